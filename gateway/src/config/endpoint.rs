@@ -1,0 +1,109 @@
+//! An upstream's URL.
+
+use std::fmt;
+use std::str::FromStr;
+
+use http::Uri;
+use http::uri::Authority;
+
+/// Where an upstream listens. Its query may hold a key, so it is never shown.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Endpoint {
+    pub tls: bool,
+    pub port: u16,
+    authority: Authority,
+    base_path: String,
+    query: Option<String>,
+}
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const WRONG: &str =
+            "expected a URL that starts with http:// or https://, such as http://127.0.0.1:8080/v1";
+        let uri: Uri = text.trim().parse().map_err(|_| WRONG)?;
+        let (tls, default_port) = match uri.scheme_str() {
+            Some("http") => (false, 80),
+            Some("https") => (true, 443),
+            _ => return Err(WRONG),
+        };
+        let authority =
+            uri.authority().filter(|authority| !authority.host().is_empty()).ok_or(WRONG)?;
+        if authority.as_str().contains('@') {
+            return Err(
+                "the URL holds a user name or password; name a variable that holds the key in its place",
+            );
+        }
+        let port = match authority.port_u16() {
+            None if authority.as_str() == authority.host() => default_port,
+            Some(port @ 1..) => port,
+            _ => return Err("the URL's port must be from 1 to 65535"),
+        };
+        let base_path =
+            Some(uri.path().trim_end_matches('/')).filter(|path| !path.is_empty()).unwrap_or("/v1");
+        let query = uri.query().filter(|query| !query.is_empty()).map(str::to_owned);
+        Ok(Endpoint {
+            tls,
+            port,
+            authority: authority.clone(),
+            base_path: base_path.to_owned(),
+            query,
+        })
+    }
+}
+
+impl Endpoint {
+    /// A name or an IP address, without brackets.
+    pub fn host(&self) -> &str {
+        self.authority.host().trim_start_matches('[').trim_end_matches(']')
+    }
+
+    pub fn authority(&self) -> &str {
+        self.authority.as_str()
+    }
+
+    /// The request target for a path below the base, such as `/models`.
+    pub fn target(&self, suffix: &str) -> Uri {
+        self.with_query(format!("{}{suffix}", self.base_path))
+    }
+
+    /// The request target for a path of the engine's own that stands beside `/v1`, such as `/props`.
+    pub fn native_target(&self, suffix: &str) -> Uri {
+        self.with_query(format!(
+            "{}{suffix}",
+            self.base_path.strip_suffix("/v1").unwrap_or(&self.base_path)
+        ))
+    }
+
+    /// The query's values, but for the one that is known not to be a key.
+    pub fn possible_secrets(&self) -> impl Iterator<Item = &str> {
+        let pairs = self.query.iter().flat_map(|query| query.split('&'));
+        pairs
+            .filter(|pair| !pair.starts_with("api-version="))
+            .map(|pair| pair.split_once('=').map_or(pair, |pair| pair.1))
+    }
+
+    fn with_query(&self, path: String) -> Uri {
+        let target = self.query.as_ref().map(|query| format!("{path}?{query}")).unwrap_or(path);
+        target.parse().expect("the parts of a valid URL and a constant path make a valid target")
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "{}://{}{}",
+            if self.tls { "https" } else { "http" },
+            self.authority,
+            self.base_path
+        )
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}

@@ -1,0 +1,103 @@
+//! Errors in a configuration, with the line and the likely fix.
+//!
+//! They never quote the line, because a misplaced secret is a likely mistake.
+
+use std::ops::Range;
+
+use toml::Spanned;
+
+const MAX_NAME_BYTES: usize = 256;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {message}")]
+pub struct ConfigError {
+    pub line: usize,
+    pub message: String,
+}
+
+/// An error that knows its place in bytes but not yet in lines.
+pub(super) struct Problem {
+    at: usize,
+    message: String,
+}
+
+impl Problem {
+    pub fn new(span: Range<usize>, message: impl Into<String>) -> Problem {
+        Problem { at: span.start, message: message.into() }
+    }
+
+    pub fn from_toml(error: &toml::de::Error, text: &str) -> Problem {
+        let span = error.span().unwrap_or_default();
+        let message = error
+            .message()
+            .replace("unknown field", "unknown key")
+            .replace("missing field", "missing key");
+        let message = message
+            .replace("unknown variant", "unknown value")
+            .replace("invalid type", "wrong type");
+        let mut quoted = message.split('`').skip(1).step_by(2);
+        let hint = match (message.starts_with("unknown"), quoted.next()) {
+            (true, Some(written)) => did_you_mean(written, quoted),
+            _ => String::new(),
+        };
+        let key = key_before(text, span.start).map(|key| format!("`{key}`: ")).unwrap_or_default();
+        Problem::new(span, format!("{key}{message}{hint}"))
+    }
+
+    pub fn located_in(self, text: &[u8]) -> ConfigError {
+        let line = 1 + text.iter().take(self.at).filter(|&&byte| byte == b'\n').count();
+        ConfigError { line, message: self.message }
+    }
+}
+
+/// The key whose value starts at `at`.
+fn key_before(text: &str, at: usize) -> Option<&str> {
+    let before = text
+        .get(..at)?
+        .trim_end_matches([' ', '\t'])
+        .strip_suffix('=')?
+        .trim_end_matches([' ', '\t']);
+    let is_key = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
+    before.rsplit(|letter| !is_key(letter)).next().filter(|key| !key.is_empty())
+}
+
+/// A suggestion to append to a message, or nothing if no candidate is close.
+pub(super) fn did_you_mean<'a>(
+    written: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> String {
+    let written = written.to_lowercase();
+    let scored = candidates
+        .into_iter()
+        .map(|name| (strsim::jaro_winkler(&written, &name.to_lowercase()), name));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((score, name)) if score > 0.8 => format!("; did you mean `{name}`?"),
+        _ => String::new(),
+    }
+}
+
+/// Checks a name that will stand in receipts and metric labels, and that none of `taken` has it.
+pub(super) fn check_name<'a>(
+    what: &str,
+    name: &Spanned<String>,
+    mut taken: impl Iterator<Item = &'a str>,
+) -> Result<(), Problem> {
+    let text = name.get_ref();
+    if !is_valid_name(text) {
+        let message = format!(
+            "the name of {what} must have 1 to {MAX_NAME_BYTES} bytes and no control characters"
+        );
+        return Err(Problem::new(name.span(), message));
+    }
+    if taken.any(|earlier| earlier == text) {
+        return Err(Problem::new(
+            name.span(),
+            format!("`{text}` is already the name of {what}; choose another"),
+        ));
+    }
+    Ok(())
+}
+
+pub fn is_valid_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+}

@@ -1,0 +1,140 @@
+//! The configuration: its keys, their defaults, and errors that say where and what to fix.
+
+mod endpoint;
+mod error;
+mod models;
+mod settings;
+mod units;
+mod upstreams;
+
+use std::net::SocketAddr;
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+pub use self::endpoint::Endpoint;
+use self::error::Problem;
+pub use self::error::{ConfigError, is_valid_name};
+use self::models::ModelEntry;
+pub use self::models::{ModelConfig, TargetConfig};
+use self::settings::{Admin, Currency, Ledger};
+pub use self::settings::{Attribution, Cors, Durability, Limits, Log, LogFormat, Timeouts};
+pub use self::units::listen_address;
+use self::upstreams::UpstreamEntry;
+pub use self::upstreams::{OnMissingUsage, Secret, UpstreamConfig, UpstreamTimeouts};
+
+#[derive(Debug)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    /// `None` stands for the user's data folder.
+    pub data_dir: Option<PathBuf>,
+    pub currency: String,
+    /// `None` stands for one thread a core.
+    pub threads: Option<NonZeroU16>,
+    pub first_key: bool,
+    pub durability: Durability,
+    pub timeouts: Timeouts,
+    pub limits: Limits,
+    pub cors: Cors,
+    pub attribution: Attribution,
+    pub log: Log,
+    pub upstreams: Vec<UpstreamConfig>,
+    pub models: Vec<ModelConfig>,
+}
+
+/// Looks up an environment variable.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    #[serde(deserialize_with = "units::address")]
+    listen: SocketAddr,
+    data_dir: Option<PathBuf>,
+    currency: Currency,
+    threads: Option<NonZeroU16>,
+    first_key: bool,
+    admin: Admin,
+    ledger: Ledger,
+    timeouts: Timeouts,
+    limits: Limits,
+    cors: Cors,
+    attribution: Attribution,
+    log: Log,
+    upstreams: Vec<UpstreamEntry>,
+    models: Vec<ModelEntry>,
+}
+
+impl Default for File {
+    fn default() -> Self {
+        File {
+            listen: ([127, 0, 0, 1], 4100).into(),
+            data_dir: None,
+            currency: Currency("USD".into()),
+            threads: None,
+            first_key: true,
+            admin: Admin::default(),
+            ledger: Ledger::default(),
+            timeouts: Timeouts::default(),
+            limits: Limits::default(),
+            cors: Cors::default(),
+            attribution: Attribution::default(),
+            log: Log::default(),
+            upstreams: Vec::new(),
+            models: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8], environment: Environment<'_>) -> Result<Config, ConfigError> {
+        let text = std::str::from_utf8(bytes).map_err(|error| {
+            let at = error.valid_up_to();
+            Problem::new(at..at, "the file is not UTF-8 text; save it as UTF-8").located_in(bytes)
+        })?;
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let file = toml::from_str::<File>(text).map_err(|error| Problem::from_toml(&error, text));
+        file.and_then(|file| file.resolve(environment))
+            .map_err(|problem| problem.located_in(text.as_bytes()))
+    }
+
+    /// Adds an upstream as `--upstream` does: of unknown kind, serving the models that it lists.
+    pub fn add_upstream(&mut self, endpoint: Endpoint, api_key: Option<Secret>) {
+        let base = endpoint.authority().to_owned();
+        let names =
+            std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}-{number}")));
+        let name = names
+            .into_iter()
+            .find(|name| self.upstreams.iter().all(|upstream| *upstream.name != **name));
+        let upstream = UpstreamConfig::new(name.unwrap_or(base).into(), endpoint, &self.timeouts);
+        self.upstreams.push(UpstreamConfig { api_key, ..upstream });
+    }
+}
+
+impl File {
+    fn resolve(self, environment: Environment<'_>) -> Result<Config, Problem> {
+        let discover = self.models.is_empty();
+        let upstreams = upstreams::resolve(self.upstreams, &self.timeouts, discover, environment)?;
+        Ok(Config {
+            listen: self.listen,
+            admin_listen: self.admin.listen,
+            data_dir: self.data_dir,
+            currency: self.currency.0,
+            threads: self.threads,
+            first_key: self.first_key,
+            durability: self.ledger.durability,
+            timeouts: self.timeouts,
+            limits: self.limits,
+            cors: self.cors,
+            attribution: self.attribution,
+            log: self.log,
+            models: models::resolve(self.models, &upstreams)?,
+            upstreams,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

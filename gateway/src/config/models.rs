@@ -1,0 +1,169 @@
+//! `[[models]]`.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess};
+use serde::{Deserialize, Deserializer};
+use toml::Spanned;
+
+use super::UpstreamConfig;
+use super::error::{Problem, check_name, did_you_mean};
+use crate::meter::money::{Money, Price};
+
+const DEFAULT_MAX_OUTPUT_TOKENS: u32 = 32_768;
+
+#[derive(Clone, Debug)]
+pub struct ModelConfig {
+    pub name: Arc<str>,
+    pub max_output_tokens: u32,
+    /// Never empty.
+    pub targets: Vec<TargetConfig>,
+}
+
+/// One upstream's way of serving a model.
+#[derive(Clone, Debug)]
+pub struct TargetConfig {
+    /// A position in the configuration's upstreams.
+    pub upstream: usize,
+    pub upstream_model: Arc<str>,
+    pub price: Option<Price>,
+    pub weight: NonZeroU32,
+    pub context_window: Option<u64>,
+}
+
+impl ModelConfig {
+    /// A model that an upstream lists, with no targets yet.
+    pub fn listed(name: Arc<str>) -> ModelConfig {
+        ModelConfig { name, max_output_tokens: DEFAULT_MAX_OUTPUT_TOKENS, targets: Vec::new() }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ModelEntry {
+    name: Spanned<String>,
+    upstreams: Spanned<Vec<Spanned<NameOrTable>>>,
+    upstream_model: Option<String>,
+    max_output_tokens: Option<NonZeroU32>,
+    context_window: Option<NonZeroU32>,
+    price: Option<PriceEntry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TargetEntry {
+    name: String,
+    upstream_model: Option<String>,
+    price: Option<PriceEntry>,
+    weight: Option<NonZeroU32>,
+    context_window: Option<NonZeroU32>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PriceEntry {
+    input: Money,
+    cached_input: Option<Money>,
+    cache_write: Option<Money>,
+    #[serde(default)]
+    output: Money,
+}
+
+impl From<PriceEntry> for Price {
+    fn from(PriceEntry { input, cached_input, cache_write, output }: PriceEntry) -> Price {
+        Price { input, cached_input: cached_input.unwrap_or(input), cache_write, output }
+    }
+}
+
+/// Written by hand because an untagged enum would hide which key of the table is wrong.
+struct NameOrTable(TargetEntry);
+
+impl<'de> Deserialize<'de> for NameOrTable {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NameOrTableVisitor).map(NameOrTable)
+    }
+}
+
+struct NameOrTableVisitor;
+
+impl<'de> de::Visitor<'de> for NameOrTableVisitor {
+    type Value = TargetEntry;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .write_str("an upstream's name, or a table such as { name = \"gpu-1\", weight = 2 }")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<TargetEntry, E> {
+        Ok(TargetEntry {
+            name: name.into(),
+            upstream_model: None,
+            price: None,
+            weight: None,
+            context_window: None,
+        })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<TargetEntry, A::Error> {
+        TargetEntry::deserialize(MapAccessDeserializer::new(table))
+    }
+}
+
+pub(super) fn resolve(
+    entries: Vec<ModelEntry>,
+    upstreams: &[UpstreamConfig],
+) -> Result<Vec<ModelConfig>, Problem> {
+    let mut models: Vec<ModelConfig> = Vec::new();
+    for entry in entries {
+        check_name("a model", &entry.name, models.iter().map(|model| &*model.name))?;
+        if entry.upstreams.get_ref().is_empty() {
+            return Err(Problem::new(
+                entry.upstreams.span(),
+                "`upstreams` is empty; name at least one",
+            ));
+        }
+        let targets =
+            entry.upstreams.get_ref().iter().map(|target| entry.target(target, upstreams));
+        models.push(ModelConfig {
+            name: entry.name.get_ref().as_str().into(),
+            max_output_tokens: entry.max_output_tokens.map_or(DEFAULT_MAX_OUTPUT_TOKENS, u32::from),
+            targets: targets.collect::<Result<_, _>>()?,
+        });
+    }
+    Ok(models)
+}
+
+impl ModelEntry {
+    fn target(
+        &self,
+        entry: &Spanned<NameOrTable>,
+        upstreams: &[UpstreamConfig],
+    ) -> Result<TargetConfig, Problem> {
+        let NameOrTable(target) = entry.get_ref();
+        let upstream = upstreams
+            .iter()
+            .position(|upstream| *upstream.name == target.name)
+            .ok_or_else(|| {
+                let hint =
+                    did_you_mean(&target.name, upstreams.iter().map(|upstream| &*upstream.name));
+                Problem::new(
+                    entry.span(),
+                    format!("no [[upstreams]] entry is named `{}`{hint}", target.name),
+                )
+            })?;
+        let upstream_model = target.upstream_model.as_ref().or(self.upstream_model.as_ref());
+        Ok(TargetConfig {
+            upstream,
+            upstream_model: upstream_model.unwrap_or(self.name.get_ref()).as_str().into(),
+            price: target.price.or(self.price).map(Price::from),
+            weight: target.weight.unwrap_or(NonZeroU32::MIN),
+            context_window: target
+                .context_window
+                .or(self.context_window)
+                .map(|tokens| tokens.get().into()),
+        })
+    }
+}

@@ -1,0 +1,114 @@
+use std::time::Duration;
+
+use super::*;
+
+const UPSTREAM: &str = "[[upstreams]]\nname = \"gpu-1\"\nurl = \"http://127.0.0.1:8080\"\n";
+
+fn parse(text: &str) -> Result<Config, ConfigError> {
+    Config::parse(text.as_bytes(), &|name| (name == "GPU_KEY").then(|| "secret-marker\n".into()))
+}
+
+#[test]
+fn an_empty_file_listens_on_loopback_with_no_total_limit() {
+    let config = parse("").unwrap();
+    assert_eq!(config.listen.to_string(), "127.0.0.1:4100");
+    assert_eq!(config.admin_listen.to_string(), "127.0.0.1:4101");
+    assert_eq!(
+        (config.timeouts.first_token, config.timeouts.total),
+        (Duration::from_secs(600), None)
+    );
+    assert!(config.timeouts.pool_idle < Duration::from_secs(5));
+}
+
+#[test]
+fn specific_settings_override_general_ones() {
+    let text = format!(
+        "[timeouts]\nidle = \"1m\"\nconnect = \"1s\"\n{UPSTREAM}timeouts = {{ idle = \"250ms\" }}\n\
+         api_key_env = \"GPU_KEY\"\nkind = \"openai\"\n\
+         [[models]]\nname = \"chat\"\nupstream_model = \"smol\"\nprice = {{ input = 0.10, output = \"0.4\" }}\n\
+         upstreams = [\"gpu-1\", {{ name = \"gpu-1\", upstream_model = \"big\", price = {{ input = 3 }} }}]\n"
+    );
+    let config = parse(&format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();
+    let upstream = &config.upstreams[0];
+    assert_eq!(
+        (upstream.timeouts.idle.as_millis(), upstream.timeouts.connect.as_millis()),
+        (250, 1_000)
+    );
+    assert_eq!(upstream.api_key.as_ref().unwrap().expose(), "secret-marker");
+    assert!(upstream.external && !upstream.discover_models);
+    assert!(!format!("{config:?}").contains("secret-marker"));
+
+    let shown = |target: &TargetConfig| {
+        format!("{} {}", target.upstream_model, target.price.unwrap().cached_input)
+    };
+    assert_eq!(
+        config.models[0].targets.iter().map(shown).collect::<Vec<_>>(),
+        ["smol 0.10", "big 3.00"]
+    );
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_the_likely_fix() {
+    let model = "[[models]]\nname = \"chat\"\n";
+    let cases = [
+        ("\nlistn = \"127.0.0.1:1\"".to_owned(), 2, "did you mean `listen`?"),
+        ("listen = 4100".into(), 1, "`listen`: expected an IP address and a port"),
+        ("listen = \"127.0.0.1:1\"\nlisten = \"127.0.0.1:2\"".into(), 2, "duplicate"),
+        ("[timeouts]\nidle = 30".into(), 2, "such as \"500ms\""),
+        ("[timeouts]\nidle = \"0s\"".into(), 2, "above zero"),
+        ("[limits]\nrequest_body = \"lots\"".into(), 2, "such as \"64MiB\""),
+        ("[cors]\norigins = [\"app.example\"]".into(), 2, "not an origin"),
+        ("[attribution]\nuser_headers = [\"Authorization\"]".into(), 2, "carries a secret"),
+        ("[[upstreams]]\nname = \"a\"".into(), 1, "missing key `url`"),
+        (format!("{UPSTREAM}kind = \"llamacpp\""), 4, "did you mean `llama.cpp`?"),
+        (format!("{UPSTREAM}on_missing_usage = \"estimat\""), 4, "did you mean `estimate`?"),
+        (format!("{UPSTREAM}api_key_env = \"UNSET\""), 4, "UNSET is not set"),
+        (format!("{UPSTREAM}{UPSTREAM}"), 5, "already the name of an upstream"),
+        (UPSTREAM.replace("http://", ""), 3, "starts with http://"),
+        (UPSTREAM.replace("8080", "80800"), 3, "port"),
+        (format!("{UPSTREAM}{model}upstreams = [\n\"gpu1\"]"), 7, "did you mean `gpu-1`?"),
+        (format!("{UPSTREAM}{model}upstreams = []"), 6, "at least one"),
+        (
+            format!("{UPSTREAM}{model}upstreams = [{{ name = \"gpu-1\", wieght = 2 }}]"),
+            6,
+            "did you mean `weight`?",
+        ),
+        (
+            format!("{UPSTREAM}{model}upstreams = [\"gpu-1\"]\nprice = {{ input = -1 }}"),
+            7,
+            "not negative",
+        ),
+    ];
+    for (text, line, expected) in cases {
+        let error = parse(&text).unwrap_err();
+        assert!(error.line == line && error.message.contains(expected), "{text}\n{error}");
+    }
+}
+
+#[test]
+fn a_misplaced_secret_is_not_repeated() {
+    let texts = [
+        format!("{UPSTREAM}api_key = \"sk-marker\""),
+        format!("{UPSTREAM}api_key_env = \"sk-marker\""),
+        UPSTREAM.replace("http://", "http://user:sk-marker@"),
+    ];
+    for text in texts {
+        assert!(!parse(&text).unwrap_err().to_string().contains("marker"), "{text}");
+    }
+}
+
+#[test]
+fn an_empty_path_means_v1_and_any_other_is_kept() {
+    let cases = [
+        ("http://h", "/v1/models"),
+        ("http://h:1/", "/v1/models"),
+        ("http://[::1]:1/v1/", "/v1/models"),
+        ("https://h/api/v4", "/api/v4/models"),
+        ("https://h/openai/?api-version=1&key=k", "/openai/models?api-version=1&key=k"),
+    ];
+    for (url, target) in cases {
+        let endpoint: Endpoint = url.parse().unwrap();
+        assert_eq!(endpoint.target("/models"), target);
+        assert!(!endpoint.to_string().contains('?'));
+    }
+}

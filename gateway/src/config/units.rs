@@ -1,0 +1,65 @@
+//! Values that are written with a unit or in a notation of their own.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use http::HeaderName;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+/// Long enough to mean "never", and short enough to add to any instant.
+const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+
+pub(super) fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    let duration = value.as_str().and_then(|text| humantime::parse_duration(text).ok());
+    duration.filter(|duration| !duration.is_zero() && *duration <= LONGEST).ok_or_else(|| {
+        D::Error::custom(r#"expected a duration in quotes, above zero and up to a year, such as "500ms", "5s" or "10m""#)
+    })
+}
+
+pub(super) fn some_duration<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Duration>, D::Error> {
+    duration(deserializer).map(Some)
+}
+
+pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
+    let bytes = match toml::Value::deserialize(deserializer)? {
+        toml::Value::Integer(bytes) => usize::try_from(bytes).ok(),
+        toml::Value::String(text) => {
+            text.parse::<bytesize::ByteSize>().ok().and_then(|size| size.0.try_into().ok())
+        }
+        _ => None,
+    };
+    let wrong =
+        || D::Error::custom(r#"expected a size above zero, such as "64MiB" or a number of bytes"#);
+    bytes.filter(|&bytes| bytes > 0).ok_or_else(wrong)
+}
+
+pub fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let text =
+        text.strip_prefix("localhost:").map_or(text.to_owned(), |port| format!("127.0.0.1:{port}"));
+    text.parse().map_err(|_| r#"expected an IP address and a port, such as "127.0.0.1:4100""#)
+}
+
+pub(super) fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    listen_address(toml::Value::deserialize(deserializer)?.as_str().unwrap_or_default())
+        .map_err(D::Error::custom)
+}
+
+/// Names of headers whose values are stored, which rules out those that carry credentials.
+pub(super) fn stored_headers<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<HeaderName>, D::Error> {
+    let parse = |text: &String| match text.parse::<HeaderName>() {
+        Ok(name) if crate::protocol::headers::CREDENTIALS.contains(&name) => Err(D::Error::custom(
+            format!("`{name}` carries a secret, and secrets are never stored"),
+        )),
+        Ok(name) => Ok(name),
+        Err(_) => Err(D::Error::custom(format!(
+            "`{text}` is not a header name; write one such as \"x-user-id\""
+        ))),
+    };
+    Vec::<String>::deserialize(deserializer)?.iter().map(parse).collect()
+}

@@ -1,0 +1,233 @@
+//! `[[upstreams]]`.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::error::{Problem, check_name, did_you_mean};
+use super::{Endpoint, Environment, Timeouts, units};
+use crate::protocol::dialect::{self, Dialect};
+use crate::protocol::plan::Liberties;
+
+#[derive(Clone, Debug)]
+pub struct UpstreamConfig {
+    pub name: Arc<str>,
+    pub endpoint: Endpoint,
+    /// `None` until the engine has been asked what it is.
+    pub dialect: Option<&'static Dialect>,
+    pub api_key: Option<Secret>,
+    pub ca_file: Option<PathBuf>,
+    pub external: bool,
+    pub discover_models: bool,
+    pub liberties: Liberties,
+    pub on_missing_usage: OnMissingUsage,
+    pub timeouts: UpstreamTimeouts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UpstreamTimeouts {
+    pub connect: Duration,
+    pub queue: Duration,
+    pub first_token: Duration,
+    pub idle: Duration,
+    pub total: Option<Duration>,
+    pub pool_idle: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnMissingUsage {
+    #[default]
+    Reject,
+    Estimate,
+}
+
+/// A key of printable ASCII, which `Debug` does not show.
+#[derive(Clone)]
+pub struct Secret(String);
+
+impl Secret {
+    /// The errors do not repeat a name that is not one: it may be the key itself.
+    pub fn from_variable(name: &str, environment: Environment<'_>) -> Result<Secret, String> {
+        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        {
+            return Err(
+                "expected the name of an environment variable that holds the key, not the key"
+                    .into(),
+            );
+        }
+        let value = environment(name).unwrap_or_default();
+        match value.trim() {
+            "" => Err(format!(
+                "the environment variable {name} is not set; set it to the upstream's key"
+            )),
+            key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
+                Ok(Secret(key.to_owned()))
+            }
+            _ => Err(format!(
+                "the environment variable {name} holds characters that a key cannot have"
+            )),
+        }
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Secret")
+    }
+}
+
+impl UpstreamConfig {
+    pub(super) fn new(name: Arc<str>, endpoint: Endpoint, timeouts: &Timeouts) -> UpstreamConfig {
+        let dialect = Dialect::of_host(endpoint.host());
+        UpstreamConfig {
+            name,
+            endpoint,
+            dialect,
+            api_key: None,
+            ca_file: None,
+            external: dialect.is_some_and(|dialect| dialect.hosted),
+            discover_models: true,
+            liberties: Liberties {
+                stream_blocking: true,
+                include_usage: true,
+                running_counts: true,
+            },
+            on_missing_usage: OnMissingUsage::default(),
+            timeouts: TimeoutOverrides::default().over(timeouts),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct UpstreamEntry {
+    name: Spanned<String>,
+    url: Spanned<String>,
+    kind: Option<Spanned<String>>,
+    api_key_env: Option<Spanned<String>>,
+    ca_file: Option<PathBuf>,
+    external: Option<bool>,
+    protocols: Option<Spanned<Vec<Protocol>>>,
+    discover_models: Option<bool>,
+    stream_blocking: Option<bool>,
+    include_usage: Option<bool>,
+    running_counts: Option<bool>,
+    #[serde(default)]
+    on_missing_usage: OnMissingUsage,
+    #[serde(default)]
+    timeouts: TimeoutOverrides,
+}
+
+#[derive(PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Protocol {
+    Chat,
+    Responses,
+    Messages,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct TimeoutOverrides {
+    #[serde(deserialize_with = "units::some_duration")]
+    connect: Option<Duration>,
+    #[serde(deserialize_with = "units::some_duration")]
+    queue: Option<Duration>,
+    #[serde(deserialize_with = "units::some_duration")]
+    first_token: Option<Duration>,
+    #[serde(deserialize_with = "units::some_duration")]
+    idle: Option<Duration>,
+    #[serde(deserialize_with = "units::some_duration")]
+    total: Option<Duration>,
+    #[serde(deserialize_with = "units::some_duration")]
+    pool_idle: Option<Duration>,
+}
+
+impl TimeoutOverrides {
+    fn over(&self, general: &Timeouts) -> UpstreamTimeouts {
+        UpstreamTimeouts {
+            connect: self.connect.unwrap_or(general.connect),
+            queue: self.queue.unwrap_or(general.queue),
+            first_token: self.first_token.unwrap_or(general.first_token),
+            idle: self.idle.unwrap_or(general.idle),
+            total: self.total.or(general.total),
+            pool_idle: self.pool_idle.unwrap_or(general.pool_idle),
+        }
+    }
+}
+
+pub(super) fn resolve(
+    entries: Vec<UpstreamEntry>,
+    timeouts: &Timeouts,
+    discover_by_default: bool,
+    environment: Environment<'_>,
+) -> Result<Vec<UpstreamConfig>, Problem> {
+    let mut upstreams: Vec<UpstreamConfig> = Vec::new();
+    for entry in entries {
+        check_name("an upstream", &entry.name, upstreams.iter().map(|upstream| &*upstream.name))?;
+        let endpoint = entry
+            .url
+            .get_ref()
+            .parse()
+            .map_err(|why| Problem::new(entry.url.span(), format!("`url`: {why}")))?;
+        let defaults = UpstreamConfig::new(entry.name.into_inner().into(), endpoint, timeouts);
+        let dialect =
+            entry.kind.as_ref().map(dialect_of).transpose()?.flatten().or(defaults.dialect);
+        let read_key = |name: Spanned<String>| {
+            let key = Secret::from_variable(name.get_ref(), environment);
+            key.map_err(|why| Problem::new(name.span(), format!("`api_key_env`: {why}")))
+        };
+        if let Some(protocols) =
+            entry.protocols.filter(|protocols| !protocols.get_ref().contains(&Protocol::Chat))
+        {
+            return Err(Problem::new(
+                protocols.span(),
+                "`protocols` must include \"chat\", which is what Tacho sends",
+            ));
+        }
+        upstreams.push(UpstreamConfig {
+            dialect,
+            api_key: entry.api_key_env.map(read_key).transpose()?,
+            ca_file: entry.ca_file,
+            external: entry
+                .external
+                .unwrap_or(defaults.external || dialect.is_some_and(|dialect| dialect.hosted)),
+            discover_models: entry.discover_models.unwrap_or(discover_by_default),
+            liberties: Liberties {
+                stream_blocking: entry.stream_blocking.unwrap_or(true),
+                include_usage: entry.include_usage.unwrap_or(true),
+                running_counts: entry.running_counts.unwrap_or(true),
+            },
+            on_missing_usage: entry.on_missing_usage,
+            timeouts: entry.timeouts.over(timeouts),
+            ..defaults
+        });
+    }
+    Ok(upstreams)
+}
+
+/// `None` for `auto`.
+fn dialect_of(kind: &Spanned<String>) -> Result<Option<&'static Dialect>, Problem> {
+    let name = kind.get_ref();
+    if let dialect @ Some(_) = Dialect::named(name) {
+        return Ok(dialect);
+    } else if name == "auto" {
+        return Ok(None);
+    }
+    let known: Vec<_> =
+        ["auto"].into_iter().chain(dialect::ALL.map(|dialect| dialect.name)).collect();
+    let hint = did_you_mean(name, known.iter().copied());
+    Err(Problem::new(
+        kind.span(),
+        format!("`kind`: unknown value `{name}`, expected one of {}{hint}", known.join(", ")),
+    ))
+}

@@ -1,0 +1,80 @@
+//! The distribution of gaps between events, in constant memory.
+
+use std::time::Duration;
+
+/// Each doubling is cut into 2^5 buckets, so a bucket's middle is within 1.6% of its values.
+const PRECISION_BITS: u32 = 5;
+const BUCKETS: usize = ((u32::BITS - PRECISION_BITS + 1) << PRECISION_BITS) as usize;
+
+pub(super) struct Gaps {
+    buckets: [u32; BUCKETS],
+    count: u64,
+    min_us: u32,
+    max_us: u32,
+}
+
+impl Default for Gaps {
+    fn default() -> Self {
+        Gaps { buckets: [0; BUCKETS], count: 0, min_us: u32::MAX, max_us: 0 }
+    }
+}
+
+impl Gaps {
+    pub fn record(&mut self, gap: Duration) {
+        let us = u32::try_from(gap.as_micros()).unwrap_or(u32::MAX);
+        let bucket = &mut self.buckets[bucket_of(us)];
+        *bucket = bucket.saturating_add(1);
+        self.count += 1;
+        self.min_us = self.min_us.min(us);
+        self.max_us = self.max_us.max(us);
+    }
+
+    /// The smallest gap that `percent` of all gaps do not exceed.
+    pub fn percentile_ms(&self, percent: u64) -> f64 {
+        let rank = (self.count * percent).div_ceil(100);
+        let mut below = 0;
+        let holds_rank = |&bucket: &usize| {
+            below += u64::from(self.buckets[bucket]);
+            below >= rank
+        };
+        let bucket =
+            (bucket_of(self.min_us)..BUCKETS).find(holds_rank).filter(|_| rank < self.count);
+        let us =
+            bucket.map_or(self.max_us, |bucket| middle_of(bucket).clamp(self.min_us, self.max_us));
+        f64::from(us) / 1000.0
+    }
+}
+
+fn bucket_of(us: u32) -> usize {
+    let dropped_bits = (us | 1).ilog2().saturating_sub(PRECISION_BITS);
+    ((dropped_bits << PRECISION_BITS) + (us >> dropped_bits)) as usize
+}
+
+fn middle_of(bucket: usize) -> u32 {
+    let dropped_bits = (bucket as u32 >> PRECISION_BITS).saturating_sub(1);
+    let kept = bucket as u32 - (dropped_bits << PRECISION_BITS);
+    (kept << dropped_bits) + (1 << dropped_bits >> 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_within_two_percent_of_the_exact_ones() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..300 {
+            let mut gaps = Gaps::default();
+            let scale = random.u32(..32);
+            let mut exact: Vec<_> =
+                (0..random.usize(1..500)).map(|_| random.u32(..) >> scale).collect();
+            exact.iter().for_each(|&us| gaps.record(Duration::from_micros(us.into())));
+            exact.sort_unstable();
+            for percent in [50, 99] {
+                let wanted = f64::from(exact[(exact.len() * percent).div_ceil(100) - 1]) / 1000.0;
+                assert!((gaps.percentile_ms(percent as u64) - wanted).abs() <= wanted * 0.016);
+            }
+            assert_eq!(gaps.percentile_ms(100), f64::from(exact[exact.len() - 1]) / 1000.0);
+        }
+    }
+}

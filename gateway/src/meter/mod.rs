@@ -1,0 +1,175 @@
+//! Measures one request and reconciles the measurement with what the engine reported.
+//!
+//! Nothing here touches a socket or a clock: chunks and instants are handed in.
+
+mod gaps;
+pub mod id;
+pub mod money;
+mod pace;
+mod reading;
+pub mod receipt;
+mod report;
+pub mod time;
+
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use self::pace::{Pace, Span};
+pub use self::reading::{Clock, Reading};
+use self::report::{Report, Seen};
+use crate::protocol::dialect::{Dialect, Totals};
+use crate::protocol::reply::{Choice, Reply};
+use crate::protocol::request::Request;
+
+/// Follows the reply to one call of an upstream.
+pub struct Meter {
+    expected: Expected,
+    dialect: &'static Dialect,
+    /// In order of index.
+    choices: SmallVec<[ChoiceMeter; 1]>,
+    latest_choice: Option<u32>,
+    whole: Report,
+    /// Whether the latest counts covered one choice and not the whole request.
+    counts_are_per_choice: bool,
+    output: Seen,
+    reasoning: Seen,
+    has_results: bool,
+    pace: Pace,
+}
+
+/// What the request leads the meter to expect.
+#[derive(Clone, Copy, Debug)]
+pub struct Expected {
+    pub generates: bool,
+    pub choices: u32,
+    pub choices_per_prompt: u32,
+    pub estimated_input_tokens: u64,
+}
+
+#[derive(Default)]
+struct ChoiceMeter {
+    index: u32,
+    output: Seen,
+    report: Report,
+    span: Option<Span>,
+    finished: bool,
+    has_audio: bool,
+}
+
+impl From<&Request> for Expected {
+    fn from(request: &Request) -> Self {
+        Expected {
+            generates: request.route.generates(),
+            choices: request.choices(),
+            choices_per_prompt: request.choices_per_prompt,
+            estimated_input_tokens: request.estimated_input_tokens,
+        }
+    }
+}
+
+impl Meter {
+    pub fn new(expected: Expected, dialect: &'static Dialect) -> Self {
+        Meter {
+            expected,
+            dialect,
+            choices: SmallVec::new(),
+            latest_choice: None,
+            whole: Report::default(),
+            counts_are_per_choice: false,
+            output: Seen::default(),
+            reasoning: Seen::default(),
+            has_results: false,
+            pace: Pace::default(),
+        }
+    }
+
+    /// Notes a chunk of a stream that arrived at `at`.
+    pub fn observe_chunk(&mut self, chunk: &Reply<'_>, at: Instant) {
+        let covers_one_choice = match self.dialect.totals {
+            Totals::Choice => true,
+            Totals::ChoiceUntilUsageChunk => !chunk.choices.is_empty(),
+            // Only llama.cpp and its forks send `timings`, so this is one of them under another name.
+            Totals::Request => chunk.timings.is_some(),
+        };
+        let running_count = self.running_count(chunk);
+        for choice in &chunk.choices {
+            let position = self.observe_choice(choice);
+            if choice.has_output() {
+                self.pace.note_output(&mut self.choices[position].span, at, running_count);
+            }
+        }
+        if chunk.is_progress || (chunk.usage.is_none() && chunk.timings.is_none()) {
+            return self.whole.update_times(chunk);
+        }
+        self.whole.update(chunk, self.output);
+        self.counts_are_per_choice = covers_one_choice;
+        if let Some(index) = self.latest_choice.filter(|_| covers_one_choice) {
+            let position = self.position_of(index);
+            let choice = &mut self.choices[position];
+            choice.report.update(chunk, choice.output);
+        }
+    }
+
+    /// Notes a reply that came in one piece, which says nothing about when its tokens were made.
+    pub fn observe_whole(&mut self, reply: &Reply<'_>) {
+        for choice in &reply.choices {
+            self.observe_choice(choice);
+        }
+        self.has_results = reply.has_results;
+        self.whole.update(reply, self.output);
+    }
+
+    /// From here on, events wait for a slow client, so their arrival times are not the engine's.
+    pub fn stop_timing(&mut self) {
+        self.pace.stop();
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.output.events > 0
+    }
+
+    /// Whether every choice has its finish reason.
+    ///
+    /// `saw_done` allows for fewer choices than were asked for, since Ollama ignores `n`, and for
+    /// OpenAI's audio streams, which may have no finish reason.
+    pub fn is_finished(&self, saw_done: bool) -> bool {
+        let needed = if saw_done { 1 } else { self.expected.choices as usize };
+        self.choices.len() >= needed
+            && self.choices.iter().all(|choice| choice.finished || (saw_done && choice.has_audio))
+    }
+
+    fn running_count(&self, chunk: &Reply<'_>) -> Option<u64> {
+        self.dialect.running_count.filter(|_| chunk.choices.len() == 1)?;
+        let from_timings = chunk.timings.and_then(|timings| timings.predicted_n.valid());
+        from_timings.or_else(|| chunk.usage?.completion.valid())
+    }
+
+    fn observe_choice(&mut self, choice: &Choice) -> usize {
+        self.latest_choice = Some(choice.index);
+        let position = self.position_of(choice.index);
+        let meter = &mut self.choices[position];
+        meter.finished |= choice.finished;
+        meter.has_audio |= choice.has_audio;
+        if choice.has_output() {
+            meter.output.add(choice.output);
+            self.output.add(choice.output);
+            if choice.has_reasoning {
+                self.reasoning.add(choice.output);
+            }
+        }
+        position
+    }
+
+    fn position_of(&mut self, index: u32) -> usize {
+        self.choices.binary_search_by_key(&index, |choice| choice.index).unwrap_or_else(
+            |position| {
+                self.choices.insert(position, ChoiceMeter { index, ..ChoiceMeter::default() });
+                position
+            },
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,82 @@
+//! When output arrived: the first token, and the gaps after it.
+
+use std::time::{Duration, Instant};
+
+use super::gaps::Gaps;
+use super::receipt::InterToken;
+use super::time::{milliseconds, rounded};
+
+#[derive(Default)]
+pub(super) struct Pace {
+    pub first_output: Option<Instant>,
+    pub stopped: bool,
+    gaps: Option<Box<Gaps>>,
+}
+
+/// One choice's first and last output events.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    first: Mark,
+    last: Mark,
+}
+
+#[derive(Clone, Copy)]
+struct Mark {
+    at: Instant,
+    running_count: Option<u64>,
+}
+
+impl Pace {
+    pub fn note_output(
+        &mut self,
+        span: &mut Option<Span>,
+        at: Instant,
+        running_count: Option<u64>,
+    ) {
+        self.first_output.get_or_insert(at);
+        let mark = Mark { at, running_count };
+        match span {
+            _ if self.stopped => {}
+            None => *span = Some(Span { first: mark, last: mark }),
+            Some(span) => {
+                self.gaps
+                    .get_or_insert_default()
+                    .record(at.saturating_duration_since(span.last.at));
+                span.last = mark;
+            }
+        }
+    }
+
+    pub fn stop(&mut self) {
+        self.stopped = true;
+    }
+
+    /// `streamed_tokens` is the engine's count of what all the spans hold, where that is known.
+    pub fn inter_token(
+        &self,
+        spans: impl Iterator<Item = Span> + Clone,
+        streamed_tokens: Option<u64>,
+    ) -> InterToken {
+        let Some(gaps) = &self.gaps else { return InterToken::default() };
+        // Running counts tell exactly what lies between the two ends: not the end-of-text token,
+        // nor the extra tokens of a first event that held several.
+        let by_running_counts: Option<u64> = spans
+            .clone()
+            .map(|span| span.last.running_count?.checked_sub(span.first.running_count?))
+            .sum();
+        let by_total =
+            || streamed_tokens.filter(|_| !self.stopped)?.checked_sub(spans.clone().count() as u64);
+        let intervals = by_running_counts
+            .filter(|&count| count > 0)
+            .or_else(by_total)
+            .filter(|&count| count > 0);
+        let elapsed: Duration =
+            spans.map(|span| span.last.at.saturating_duration_since(span.first.at)).sum();
+        InterToken {
+            mean: intervals.map(|intervals| rounded(milliseconds(elapsed) / intervals as f64)),
+            p50: Some(gaps.percentile_ms(50)),
+            p99: Some(gaps.percentile_ms(99)),
+            max: Some(gaps.percentile_ms(100)),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! Errors that the gateway reports, in OpenAI's shape.
+
+use http::StatusCode;
+use serde::Serialize;
+
+/// Every cause of an error. Being a closed set, it is safe as a metric label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Code {
+    InvalidJson,
+    JsonTooDeep,
+    InvalidType,
+    InvalidValue,
+    MissingField,
+    DuplicateField,
+    UnsupportedParameter,
+    IncompleteBody,
+    InvalidApiKey,
+    InvalidAdminToken,
+    ModelNotFound,
+    NotFound,
+    MethodNotAllowed,
+    RequestTimeout,
+    AlreadyExists,
+    RequestTooLarge,
+    UnsupportedEncoding,
+    ClientDisconnected,
+    ClientStalled,
+    InternalError,
+    UpstreamUnreachable,
+    UpstreamRefused,
+    UpstreamError,
+    UpstreamInvalidResponse,
+    UpstreamStreamCut,
+    UpstreamReplyTooLarge,
+    InvalidTokenCount,
+    Overloaded,
+    LedgerUnavailable,
+    ShuttingDown,
+    GatewayDied,
+    ConnectTimeout,
+    FirstTokenTimeout,
+    IdleTimeout,
+    TotalTimeout,
+}
+
+impl Code {
+    pub fn as_str(self) -> &'static str {
+        self.into()
+    }
+
+    pub fn status(self) -> StatusCode {
+        use Code::*;
+        match self {
+            InvalidJson | JsonTooDeep | InvalidType | InvalidValue | MissingField
+            | DuplicateField | UnsupportedParameter | IncompleteBody | UpstreamRefused => {
+                StatusCode::BAD_REQUEST
+            }
+            InvalidApiKey | InvalidAdminToken => StatusCode::UNAUTHORIZED,
+            ModelNotFound | NotFound => StatusCode::NOT_FOUND,
+            MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
+            RequestTimeout => StatusCode::REQUEST_TIMEOUT,
+            AlreadyExists => StatusCode::CONFLICT,
+            RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            // nginx's status for a client that left; it is recorded but has no one to be sent to.
+            ClientDisconnected | ClientStalled => StatusCode::from_u16(499).unwrap_or_default(),
+            InternalError | GatewayDied => StatusCode::INTERNAL_SERVER_ERROR,
+            UpstreamUnreachable
+            | UpstreamError
+            | UpstreamInvalidResponse
+            | UpstreamStreamCut
+            | UpstreamReplyTooLarge
+            | InvalidTokenCount => StatusCode::BAD_GATEWAY,
+            Overloaded | LedgerUnavailable | ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {
+                StatusCode::GATEWAY_TIMEOUT
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ApiError {
+    pub code: Code,
+    pub status: StatusCode,
+    pub message: String,
+    pub param: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    error: Details<'a>,
+}
+
+#[derive(Serialize)]
+struct Details<'a> {
+    message: &'a str,
+    r#type: &'static str,
+    param: Option<&'static str>,
+    code: &'static str,
+}
+
+impl ApiError {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        ApiError { code, status: code.status(), message: message.into(), param: None }
+    }
+
+    /// An error that one field of the request caused.
+    pub fn in_field(code: Code, param: &'static str, problem: impl std::fmt::Display) -> Self {
+        ApiError { param: Some(param), ..ApiError::new(code, format!("'{param}' {problem}.")) }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            400..500 => "invalid_request_error",
+            502 | 504 => "upstream_error",
+            _ => "server_error",
+        };
+        let error = Details {
+            message: &self.message,
+            r#type: kind,
+            param: self.param,
+            code: self.code.as_str(),
+        };
+        serde_json::to_vec(&Envelope { error }).expect("strings always serialise")
+    }
+}
+
+/// The start of a text that someone else wrote, short enough to quote in a message.
+pub fn excerpt(text: &str, max_bytes: usize) -> String {
+    let kept = &text[..text.floor_char_boundary(max_bytes)];
+    if kept.len() < text.len() { format!("{kept}…") } else { kept.to_owned() }
+}

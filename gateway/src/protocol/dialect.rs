@@ -1,0 +1,237 @@
+//! Everything that differs between engines, in one table.
+
+use http::HeaderMap;
+use serde::Deserialize;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Dialect {
+    /// The `kind` in the configuration.
+    pub name: &'static str,
+    /// Whether prompts leave the building, unless the configuration says otherwise.
+    pub hosted: bool,
+    pub key_header: KeyHeader,
+    /// How to ask for a count that follows every token.
+    pub running_count: Option<RunningCount>,
+    pub totals: Totals,
+    /// What keeps a blocking request from being streamed, beyond [`Hazard::EVERYWHERE`].
+    pub hazards: &'static [Hazard],
+    /// Whether a blocking reply counts the tokens of all its choices.
+    pub counts_blocking_choices: bool,
+    /// Whether `/completions` streams carry usage unasked.
+    pub completions_always_have_usage: bool,
+    /// Whether asking for usage moves `timings` from the finish chunk to the usage chunk.
+    pub usage_chunk_takes_timings: bool,
+    /// Whether a blocking message without text has `"content": ""` and not null.
+    pub content_is_never_null: bool,
+    /// The engine's flag that makes it report cached tokens.
+    pub cached_count_flag: Option<&'static str>,
+    /// The output cap that the engine is sure to obey on the chat route.
+    pub chat_cap_field: &'static str,
+    pub context_source: ContextSource,
+    /// The `owned_by` that the engine gives its models.
+    owner: Option<&'static str>,
+    host_suffixes: &'static [&'static str],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyHeader {
+    Bearer,
+    ApiKey,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunningCount {
+    TimingsPerToken,
+    ContinuousUsageStats,
+}
+
+/// Where an engine tells the context window that it is running with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ContextSource {
+    ModelList,
+    /// llama.cpp's `/props`.
+    Props,
+    /// Ollama's `/api/ps`.
+    LoadedModels,
+}
+
+/// What the counts in a stream's chunk cover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Totals {
+    /// Always the whole request.
+    Request,
+    /// The chunk's choice or, in a chunk without one, the choice before it.
+    Choice,
+    /// The chunk's choice or, in a chunk without one, the whole request.
+    ChoiceUntilUsageChunk,
+}
+
+/// An option whose streamed reply is refused, or cannot be put back together as it would have been.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hazard {
+    BestOf,
+    BeamSearch,
+    PromptLogprobs,
+    Echo,
+    Audio,
+    CustomTools,
+    WebSearch,
+    Logprobs,
+    LogprobsWithTools,
+    Tools,
+    TokenIds,
+}
+
+impl Hazard {
+    pub const EVERYWHERE: &[Hazard] = &[
+        Hazard::BestOf,
+        Hazard::BeamSearch,
+        Hazard::PromptLogprobs,
+        Hazard::Echo,
+        Hazard::Audio,
+        Hazard::CustomTools,
+        Hazard::WebSearch,
+    ];
+}
+
+const PLAIN: Dialect = Dialect {
+    name: "compatible",
+    hosted: false,
+    key_header: KeyHeader::Bearer,
+    running_count: None,
+    totals: Totals::Request,
+    hazards: &[],
+    counts_blocking_choices: true,
+    completions_always_have_usage: false,
+    usage_chunk_takes_timings: false,
+    content_is_never_null: false,
+    cached_count_flag: None,
+    chat_cap_field: "max_tokens",
+    context_source: ContextSource::ModelList,
+    owner: None,
+    host_suffixes: &[],
+};
+
+/// Any server may stand behind this one, so it avoids what some engine refuses to stream.
+pub static COMPATIBLE: Dialect =
+    Dialect { hazards: &[Hazard::LogprobsWithTools, Hazard::TokenIds], ..PLAIN };
+
+pub static LLAMA_CPP: Dialect = Dialect {
+    name: "llama.cpp",
+    running_count: Some(RunningCount::TimingsPerToken),
+    totals: Totals::Choice,
+    // Its streams leave out the log probabilities of tokens that yield no text.
+    hazards: &[Hazard::Logprobs],
+    // Build 9222 counts the first choice only, and a reply does not say which behaviour it has.
+    counts_blocking_choices: false,
+    completions_always_have_usage: true,
+    usage_chunk_takes_timings: true,
+    content_is_never_null: true,
+    context_source: ContextSource::Props,
+    owner: Some("llamacpp"),
+    ..PLAIN
+};
+
+pub static VLLM: Dialect = Dialect {
+    name: "vllm",
+    running_count: Some(RunningCount::ContinuousUsageStats),
+    totals: Totals::ChoiceUntilUsageChunk,
+    // Its streaming and blocking tool parsers disagree on some outputs.
+    hazards: &[Hazard::Tools],
+    cached_count_flag: Some("--enable-prompt-tokens-details"),
+    owner: Some("vllm"),
+    ..PLAIN
+};
+
+pub static SGLANG: Dialect = Dialect {
+    name: "sglang",
+    running_count: Some(RunningCount::ContinuousUsageStats),
+    totals: Totals::ChoiceUntilUsageChunk,
+    hazards: &[Hazard::TokenIds],
+    cached_count_flag: Some("--enable-cache-report"),
+    owner: Some("sglang"),
+    ..PLAIN
+};
+
+pub static OLLAMA: Dialect = Dialect {
+    name: "ollama",
+    content_is_never_null: true,
+    context_source: ContextSource::LoadedModels,
+    owner: Some("library"),
+    ..PLAIN
+};
+
+pub static OPENAI: Dialect = Dialect {
+    name: "openai",
+    hosted: true,
+    chat_cap_field: "max_completion_tokens",
+    host_suffixes: &["api.openai.com"],
+    ..PLAIN
+};
+
+pub static AZURE: Dialect = Dialect {
+    name: "azure",
+    hosted: true,
+    key_header: KeyHeader::ApiKey,
+    chat_cap_field: "max_completion_tokens",
+    host_suffixes: &["openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"],
+    ..PLAIN
+};
+
+pub static ALL: [&Dialect; 7] = [&LLAMA_CPP, &VLLM, &SGLANG, &OLLAMA, &COMPATIBLE, &OPENAI, &AZURE];
+
+/// One entry of an engine's `GET /models`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct ListedModel {
+    pub id: String,
+    #[serde(default)]
+    pub owned_by: serde_json::Value,
+    #[serde(flatten)]
+    pub details: serde_json::Map<String, serde_json::Value>,
+}
+
+impl ListedModel {
+    pub fn context_window(&self) -> Option<u64> {
+        let stated = ["max_model_len", "context_length", "context_window"]
+            .into_iter()
+            .find_map(|name| self.details.get(name)?.as_u64());
+        stated.or_else(|| self.details.get("meta")?.get("n_ctx")?.as_u64())
+    }
+}
+
+impl Dialect {
+    pub fn named(name: &str) -> Option<&'static Dialect> {
+        ALL.into_iter().find(|dialect| dialect.name == name)
+    }
+
+    /// The hosted API that lives at this host name, if one does.
+    pub fn of_host(host: &str) -> Option<&'static Dialect> {
+        let host = format!(".{}", host.to_ascii_lowercase());
+        let is_under =
+            |suffix: &&str| host.strip_suffix(suffix).is_some_and(|rest| rest.ends_with('.'));
+        ALL.into_iter().find(|dialect| dialect.host_suffixes.iter().any(is_under))
+    }
+
+    /// The engine that answers `GET /models` like this, if it gives itself away.
+    pub fn of_model_list(headers: &HeaderMap, models: &[ListedModel]) -> Option<&'static Dialect> {
+        let server = headers.get(http::header::SERVER);
+        ALL.into_iter().find(|dialect| {
+            let owns =
+                |model: &ListedModel| dialect.owner.is_some_and(|owner| model.owned_by == owner);
+            server.is_some_and(|server| server == dialect.name) || models.iter().any(owns)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosted_apis_are_known_by_whole_labels_of_their_host() {
+        assert_eq!(Dialect::of_host("API.openai.com"), Some(&OPENAI));
+        assert_eq!(Dialect::of_host("acme.openai.azure.com"), Some(&AZURE));
+        assert_eq!(Dialect::of_host("notapi.openai.com"), None);
+        assert_eq!(Dialect::of_host("api.openai.com.example"), None);
+    }
+}

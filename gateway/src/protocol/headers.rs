@@ -1,0 +1,108 @@
+//! Which headers cross the gateway.
+
+use http::header::{AUTHORIZATION, CONNECTION, COOKIE, PROXY_AUTHORIZATION};
+use http::{HeaderMap, HeaderName};
+
+pub const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+pub const API_KEY: HeaderName = HeaderName::from_static("api-key");
+
+pub static CREDENTIALS: [HeaderName; 5] =
+    [AUTHORIZATION, X_API_KEY, API_KEY, COOKIE, PROXY_AUTHORIZATION];
+
+/// The key that a client presented, in whichever header its SDK uses.
+pub fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
+    let plain = |name| {
+        headers.get(name).map(|value| value.as_bytes().trim_ascii()).filter(|key| !key.is_empty())
+    };
+    bearer_token(headers).or_else(|| plain(X_API_KEY)).or_else(|| plain(API_KEY))
+}
+
+pub fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) =
+        headers.get(AUTHORIZATION)?.as_bytes().split_at_checked("bearer ".len())?;
+    Some(token.trim_ascii())
+        .filter(|token| scheme.eq_ignore_ascii_case(b"bearer ") && !token.is_empty())
+}
+
+/// The headers of a client's request that an upstream may see.
+///
+/// An engine of one's own gets all that the gateway does not own. An external one gets only what
+/// tracing needs, since other headers may name people or choose whom a shared account bills.
+pub fn for_upstream(client: &HeaderMap, external: bool) -> HeaderMap {
+    let key = presented_key(client).unwrap_or_default();
+    let holds_key = |value: &[u8]| {
+        !key.is_empty() && value.len() >= key.len() && memchr::memmem::find(value, key).is_some()
+    };
+    let passes = |name: &HeaderName| match name.as_str() {
+        "user-agent" | "traceparent" | "tracestate" => true,
+        _ if external || CREDENTIALS.contains(name) => false,
+        // Ollama refuses a foreign origin, and the gateway has already judged it.
+        "origin" | "referer" | "host" | "expect" | "accept" | "accept-encoding"
+        | "content-type" => false,
+        "forwarded" | "x-real-ip" | "content-md5" | "content-digest" => false,
+        name => !name.starts_with("x-forwarded-") && !stops_at_the_gateway(name, client),
+    };
+    let mut kept = HeaderMap::with_capacity(client.len() + 4);
+    for (name, value) in
+        client.iter().filter(|(name, value)| passes(name) && !holds_key(value.as_bytes()))
+    {
+        kept.append(name, value.clone());
+    }
+    kept
+}
+
+/// The headers of an upstream's reply that a client may see.
+///
+/// Left out are those about the upstream's own site, and the state of the account that all
+/// tenants share there.
+pub fn for_client(upstream: &HeaderMap) -> HeaderMap {
+    let passes = |name: &str| match name {
+        "server"
+        | "date"
+        | "set-cookie"
+        | "alt-svc"
+        | "strict-transport-security"
+        | "location"
+        | "etag"
+        | "www-authenticate"
+        | "vary"
+        | "content-md5"
+        | "content-digest" => false,
+        _ => {
+            !name.starts_with("access-control-")
+                && !name.starts_with("x-ratelimit-")
+                && !stops_at_the_gateway(name, upstream)
+        }
+    };
+    let mut kept = HeaderMap::with_capacity(upstream.len() + 6);
+    for (name, value) in upstream.iter().filter(|(name, _)| passes(name.as_str())) {
+        kept.append(name, value.clone());
+    }
+    kept
+}
+
+fn stops_at_the_gateway(name: &str, all: &HeaderMap) -> bool {
+    let named_by_connection = || {
+        let options = all
+            .get_all(CONNECTION)
+            .iter()
+            .flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+        options.into_iter().any(|option| option.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
+    };
+    matches!(
+        name,
+        "connection"
+            | "keep-alive"
+            | "proxy-connection"
+            | "proxy-authenticate"
+            | "te"
+            | "trailer"
+            | "upgrade"
+            | "transfer-encoding"
+            | "content-length"
+            | "content-encoding"
+            | "openai-organization"
+            | "openai-project"
+    ) || name.starts_with("x-tacho-")
+        || named_by_connection()
+}

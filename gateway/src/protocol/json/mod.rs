@@ -1,0 +1,17 @@
+//! Reading and editing JSON in place.
+//!
+//! The gateway forwards bytes that it does not own, so it never parses a document into a tree and
+//! writes it back. It scans once, remembers where the fields it cares about lie, and splices.
+
+mod scanner;
+mod splice;
+mod value;
+
+pub use scanner::{JsonError, Member, Scanner};
+pub use splice::{Splices, copy_without_members};
+pub use value::{Kind, Value};
+
+/// `text` as a JSON string, quotes included.
+pub fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}

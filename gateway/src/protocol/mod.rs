@@ -1,0 +1,19 @@
+//! What travels on the wire: JSON, server-sent events, OpenAI's shapes and each engine's dialect.
+//!
+//! Nothing here touches a socket or a clock.
+
+pub mod api_error;
+pub mod conceal;
+pub mod counts;
+pub mod dialect;
+pub mod estimate;
+pub mod fault;
+pub mod headers;
+pub mod json;
+pub mod plan;
+mod prompt;
+pub mod reassemble;
+pub mod reply;
+pub mod request;
+pub mod route;
+pub mod sse;

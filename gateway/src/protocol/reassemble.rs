@@ -1,0 +1,112 @@
+//! Puts a stream's chunks back together into the reply that a blocking call would have had.
+
+mod node;
+mod rules;
+
+use std::collections::BTreeMap;
+
+use self::node::{Fields, Size};
+use self::rules::Place;
+use super::dialect::Dialect;
+use super::json::Scanner;
+use super::reply::{Malformed, Reply};
+use super::route::Route;
+
+pub struct Reassembly {
+    route: Route,
+    content_is_never_null: bool,
+    top: Fields,
+    choices: BTreeMap<u32, Fields>,
+    latest_choice: u32,
+    size: Size,
+}
+
+/// Counts over all choices, for an engine whose chunks count one choice each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SummedUsage {
+    pub input: u64,
+    pub cached_input: Option<u64>,
+    pub output: u64,
+}
+
+impl Reassembly {
+    pub fn new(route: Route, dialect: &Dialect) -> Self {
+        Reassembly {
+            route,
+            content_is_never_null: dialect.content_is_never_null,
+            top: Fields::default(),
+            choices: BTreeMap::new(),
+            latest_choice: 0,
+            size: Size::default(),
+        }
+    }
+
+    /// Adds the chunk whose text is `json` and which was read as `chunk`.
+    pub fn add(&mut self, json: &[u8], chunk: &Reply<'_>) -> Result<(), Malformed> {
+        self.latest_choice = chunk.choices.last().map_or(self.latest_choice, |choice| choice.index);
+        let mut indices = chunk.choices.iter().map(|choice| choice.index);
+        Scanner::for_reply(json).object(|scanner, member| match &*member.name {
+            b"choices" => scanner.if_array(|scanner| {
+                let choice =
+                    self.choices.entry(indices.next().ok_or(Malformed::Choices)?).or_default();
+                choice.merge(scanner, Place::Choice, &mut self.size)
+            }),
+            // A blocking reply has the timings of its first choice.
+            b"timings" if self.latest_choice != 0 && self.top.has("timings") => Ok(scanner.skip()?),
+            _ => self.top.merge_member(scanner, &member, Place::Top, &mut self.size),
+        })
+    }
+
+    /// About how many bytes are held.
+    pub fn size(&self) -> usize {
+        self.size.bytes()
+    }
+
+    pub fn finish(mut self, summed: Option<SummedUsage>) -> Vec<u8> {
+        let is_chat = self.route == Route::Chat;
+        let mut choices = Vec::with_capacity(self.size() + 2);
+        for (index, mut choice) in self.choices {
+            choice.set("index", index.to_string());
+            if is_chat {
+                let message = choice.renamed_object("delta", "message");
+                message.set_unless_present("role", "\"assistant\"");
+                message.set_unless_present(
+                    "content",
+                    if self.content_is_never_null { "\"\"" } else { "null" },
+                );
+            } else {
+                choice.set_unless_present("text", "\"\"");
+            }
+            choices.push(if choices.is_empty() { b'[' } else { b',' });
+            choice.write(&mut choices);
+        }
+        choices.extend_from_slice(if choices.is_empty() { b"[]" } else { b"]" });
+
+        self.top.set("object", if is_chat { "\"chat.completion\"" } else { "\"text_completion\"" });
+        self.top.set("choices", choices);
+        if let Some(summed) = summed {
+            let usage = summed.written_over(self.top.whole("usage"));
+            self.top.set("usage", usage);
+        }
+        let mut reply = Vec::with_capacity(self.size.bytes() + 256);
+        self.top.write(&mut reply);
+        reply
+    }
+}
+
+impl SummedUsage {
+    fn written_over(self, last_usage: Option<&[u8]>) -> String {
+        let usage = last_usage.and_then(|usage| serde_json::from_slice(usage).ok());
+        let mut usage = serde_json::Value::Object(usage.unwrap_or_default());
+        usage["prompt_tokens"] = self.input.into();
+        usage["completion_tokens"] = self.output.into();
+        usage["total_tokens"] = (self.input + self.output).into();
+        if let Some(cached) = usage.pointer_mut("/prompt_tokens_details/cached_tokens") {
+            *cached = self.cached_input.into();
+        }
+        usage.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests;

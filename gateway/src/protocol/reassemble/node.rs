@@ -1,0 +1,279 @@
+//! The growing reply. Values are kept as the engine wrote them, so numbers keep their digits and a
+//! surrogate pair that was split between two chunks joins up again.
+
+use smallvec::SmallVec;
+
+use super::rules::{Place, Rule, rule};
+use crate::protocol::json::{JsonError, Kind, Member, Scanner, Value};
+use crate::protocol::reply::Malformed;
+
+/// Both are searched in order for every chunk, so both must stay short.
+const MAX_FIELDS: usize = 256;
+const MAX_CALLS: usize = 1024;
+
+/// An object's members in the order they first came. Names are as written, without their quotes.
+#[derive(Default)]
+pub(super) struct Fields(Vec<(Name, Node)>);
+
+type Name = SmallVec<[u8; 24]>;
+
+#[derive(Default)]
+enum Node {
+    #[default]
+    Null,
+    Whole(Vec<u8>),
+    /// What stands between a string's quotes.
+    Text(Vec<u8>),
+    /// What stands between an array's brackets.
+    Items(Vec<u8>),
+    Object(Fields),
+    Calls(Vec<Call>),
+}
+
+struct Call {
+    index: Option<i64>,
+    fields: Fields,
+}
+
+#[derive(Default)]
+pub(super) struct Size(usize);
+
+impl Size {
+    pub(super) fn bytes(&self) -> usize {
+        self.0
+    }
+}
+
+impl Fields {
+    pub(super) fn merge(
+        &mut self,
+        scanner: &mut Scanner<'_>,
+        place: Place,
+        size: &mut Size,
+    ) -> Result<(), Malformed> {
+        scanner.object(|scanner, member| self.merge_member(scanner, &member, place, size))
+    }
+
+    pub(super) fn merge_member(
+        &mut self,
+        scanner: &mut Scanner<'_>,
+        member: &Member<'_>,
+        place: Place,
+        size: &mut Size,
+    ) -> Result<(), Malformed> {
+        let rule = rule(place, &member.name);
+        if rule == Rule::Drop {
+            return Ok(scanner.skip()?);
+        }
+        let name = member.quoted_name.inner();
+        let known = self.0.len();
+        let position = self.position_or_add(name);
+        if position >= MAX_FIELDS {
+            return Err(Malformed::TooManyParts);
+        } else if position == known {
+            size.0 += name.len() + size_of::<(Name, Node)>();
+        }
+        self.0[position].1.merge(scanner, rule, size)
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|node| !matches!(node, Node::Null))
+    }
+
+    pub(super) fn whole(&self, name: &str) -> Option<&[u8]> {
+        match self.get(name)? {
+            Node::Whole(json) => Some(json),
+            _ => None,
+        }
+    }
+
+    pub(super) fn set(&mut self, name: &str, json: impl Into<Vec<u8>>) {
+        let position = self.position_or_add(name.as_bytes());
+        self.0[position].1 = Node::Whole(json.into());
+    }
+
+    pub(super) fn set_unless_present(&mut self, name: &str, json: &str) {
+        if !self.has(name) {
+            self.set(name, json);
+        }
+    }
+
+    /// The object called `from`, from now on called `to`. It is made if there is none.
+    pub(super) fn renamed_object(&mut self, from: &str, to: &str) -> &mut Fields {
+        self.0.retain(|(name, _)| name.as_slice() != to.as_bytes());
+        let position = self.position_or_add(from.as_bytes());
+        let (name, node) = &mut self.0[position];
+        *name = Name::from_slice(to.as_bytes());
+        node.object()
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        out.push(b'{');
+        for (position, (name, node)) in self.0.iter().enumerate() {
+            extend(out, [if position == 0 { b"\"" } else { b",\"" }, name, b"\":"]);
+            node.write(out);
+        }
+        out.push(b'}');
+    }
+
+    fn get(&self, wanted: &str) -> Option<&Node> {
+        self.0.iter().find(|(name, _)| name.as_slice() == wanted.as_bytes()).map(|(_, node)| node)
+    }
+
+    fn position_or_add(&mut self, wanted: &[u8]) -> usize {
+        self.0.iter().position(|(name, _)| name.as_slice() == wanted).unwrap_or_else(|| {
+            self.0.push((Name::from_slice(wanted), Node::Null));
+            self.0.len() - 1
+        })
+    }
+}
+
+impl Node {
+    fn merge(
+        &mut self,
+        scanner: &mut Scanner<'_>,
+        rule: Rule,
+        size: &mut Size,
+    ) -> Result<(), Malformed> {
+        match (rule, scanner.peek()?) {
+            (Rule::Grow(place), Kind::Object) => return self.object().merge(scanner, place, size),
+            (Rule::GrowUnlessRepeated, Kind::Object) => {
+                return self.object().merge(scanner, Place::Unknown, size);
+            }
+            (Rule::ToolCalls, Kind::Array) => {
+                return scanner.array(|scanner| self.add_to_call(scanner.value()?, size));
+            }
+            _ => {}
+        }
+        let value = scanner.value()?;
+        let size_before = self.own_bytes().len();
+        match (rule, value.kind()) {
+            (_, Kind::Null) | (Rule::Drop | Rule::ToolCalls, _) => {}
+            (Rule::FirstNonEmpty, _) if !self.is_empty() => {}
+            (Rule::FirstNonEmpty | Rule::LastNonEmpty, _)
+                if !value.is_truthy() && !matches!(self, Node::Null) => {}
+            (Rule::GrowUnlessRepeated, Kind::String) if matches!(self, Node::Text(text) if text == value.inner()) =>
+                {}
+            (Rule::Grow(_) | Rule::GrowUnlessRepeated, Kind::String) => {
+                self.add_text(value.inner())
+            }
+            (Rule::Grow(_) | Rule::GrowUnlessRepeated, Kind::Array) => {
+                self.add_items(value.inner().trim_ascii())
+            }
+            _ if matches!(self, Node::Whole(json) if json == value.raw()) => {}
+            _ => *self = Node::Whole(value.raw().to_vec()),
+        }
+        size.0 = (size.0 + self.own_bytes().len()).saturating_sub(size_before);
+        Ok(())
+    }
+
+    fn own_bytes(&self) -> &[u8] {
+        match self {
+            Node::Whole(bytes) | Node::Text(bytes) | Node::Items(bytes) => bytes,
+            Node::Null | Node::Object(_) | Node::Calls(_) => &[],
+        }
+    }
+
+    /// Azure's first chunk has `""` and `0` where it has nothing to say yet.
+    fn is_empty(&self) -> bool {
+        matches!(self.own_bytes(), b"" | b"\"\"" | b"0")
+    }
+
+    fn object(&mut self) -> &mut Fields {
+        match self {
+            Node::Object(fields) => fields,
+            other => {
+                *other = Node::Object(Fields::default());
+                other.object()
+            }
+        }
+    }
+
+    fn add_text(&mut self, more: &[u8]) {
+        match self {
+            Node::Text(text) => text.extend_from_slice(more),
+            Node::Items(_) => self.add_items(&text_part(more)),
+            _ => *self = Node::Text(more.to_vec()),
+        }
+    }
+
+    fn add_items(&mut self, more: &[u8]) {
+        match self {
+            Node::Items(items) => {
+                let comma: &[u8] = if items.is_empty() || more.is_empty() { b"" } else { b"," };
+                extend(items, [comma, more]);
+            }
+            Node::Text(_) if more.is_empty() => {}
+            // Mistral sends `content` as a string in one chunk and as a list of parts in the next.
+            Node::Text(text) => {
+                *self = Node::Items(text_part(text));
+                self.add_items(more);
+            }
+            _ => *self = Node::Items(more.to_vec()),
+        }
+    }
+
+    fn add_to_call(&mut self, fragment: Value<'_>, size: &mut Size) -> Result<(), Malformed> {
+        let Node::Calls(calls) = self else {
+            *self = Node::Calls(Vec::new());
+            return self.add_to_call(fragment, size);
+        };
+        let (mut index, mut id) = (None, None);
+        Scanner::for_reply(fragment.raw()).object(|scanner, member| {
+            let value = scanner.value()?;
+            match &*member.name {
+                b"index" => index = value.as_i64(),
+                b"id" if value.is_truthy() => id = Some(value.raw()),
+                _ => {}
+            }
+            Ok::<_, JsonError>(())
+        })?;
+        // Gemini gives no index and some engines give every call index 0, so the id decides first.
+        let continues = |call: &Call| {
+            let known_id = call.fields.get("id").filter(|id| !id.is_empty()).map(Node::own_bytes);
+            (index.is_none() || index == call.index)
+                && (id.is_none() || known_id.is_none() || id == known_id)
+        };
+        let position = calls.iter().rposition(continues).unwrap_or_else(|| {
+            size.0 += size_of::<Call>();
+            calls.push(Call { index, fields: Fields::default() });
+            calls.len() - 1
+        });
+        if position >= MAX_CALLS {
+            return Err(Malformed::TooManyParts);
+        }
+        calls[position].fields.merge(&mut Scanner::for_reply(fragment.raw()), Place::Call, size)
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Node::Null => out.extend_from_slice(b"null"),
+            Node::Whole(json) => out.extend_from_slice(json),
+            Node::Text(text) => extend(out, [b"\"", text, b"\""]),
+            Node::Items(items) => extend(out, [b"[", items, b"]"]),
+            Node::Object(fields) => fields.write(out),
+            Node::Calls(calls) => {
+                out.push(b'[');
+                for (position, call) in calls.iter().enumerate() {
+                    if position > 0 {
+                        out.push(b',');
+                    }
+                    call.fields.write(out);
+                }
+                out.push(b']');
+            }
+        }
+    }
+}
+
+fn text_part(text: &[u8]) -> Vec<u8> {
+    if text.is_empty() {
+        Vec::new()
+    } else {
+        [br#"{"type":"text","text":""#, text, br#""}"#].concat()
+    }
+}
+
+fn extend<const N: usize>(out: &mut Vec<u8>, pieces: [&[u8]; N]) {
+    pieces.into_iter().for_each(|piece| out.extend_from_slice(piece));
+}

@@ -1,0 +1,359 @@
+//! One pass over a request body: checks it and notes what the gateway needs to know.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use strum::{EnumCount, VariantArray};
+
+use super::api_error::{ApiError, Code, excerpt};
+use super::estimate::Weight;
+use super::json::{JsonError, Kind, Member, Scanner, Value};
+use super::prompt::{weigh, weigh_messages, weigh_prompts};
+use super::route::Route;
+
+/// The most choices that one request may ask for, over all its prompts.
+pub const MAX_CHOICES: u32 = 1024;
+
+/// A request body and what was found in it.
+pub struct Request {
+    pub route: Route,
+    pub body: Bytes,
+    pub model: String,
+    pub stream: bool,
+    pub user: Option<String>,
+    pub choices_per_prompt: u32,
+    pub prompts: u32,
+    pub estimated_input_tokens: u64,
+    pub(super) stream_options: StreamOptions,
+    pub(super) has_custom_tools: bool,
+    /// Where the last member of the body ends, and so where another can be added.
+    pub(super) members_end: usize,
+    found: [Option<Found>; Field::COUNT],
+}
+
+/// The top-level fields that the gateway reads.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::EnumCount,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
+pub enum Field {
+    Model,
+    Stream,
+    StreamOptions,
+    User,
+    Messages,
+    Prompt,
+    Input,
+    Tools,
+    N,
+    /// llama.cpp's own name for `n`.
+    NCmpl,
+    BestOf,
+    MaxTokens,
+    MaxCompletionTokens,
+    TimingsPerToken,
+    Logprobs,
+    PromptLogprobs,
+    Echo,
+    Audio,
+    UseBeamSearch,
+    ReturnTokenIds,
+    ReturnPromptTokenIds,
+    ReturnMetaInfo,
+    WebSearchOptions,
+}
+
+#[derive(Clone)]
+pub(super) struct Found {
+    pub member: Range<usize>,
+    pub value: Range<usize>,
+    is_truthy: bool,
+    is_null: bool,
+}
+
+#[derive(Default)]
+pub(super) struct StreamOptions {
+    pub include_usage: bool,
+    pub continuous_usage_stats: bool,
+    /// The members that the gateway does not read, each followed by a comma.
+    pub others: Vec<u8>,
+}
+
+impl From<JsonError> for ApiError {
+    fn from(error: JsonError) -> Self {
+        match error {
+            JsonError::Syntax { .. } => ApiError::new(
+                Code::InvalidJson,
+                format!("The request body is not valid JSON: {error}."),
+            ),
+            JsonError::TooDeep { .. } => ApiError::new(
+                Code::JsonTooDeep,
+                format!("The request body is {error}, beyond the gateway's JSON depth limit."),
+            ),
+        }
+    }
+}
+
+impl Request {
+    pub fn inspect(route: Route, body: Bytes, max_depth: u32) -> Result<Request, ApiError> {
+        if let Err(error) = simdutf8::compat::from_utf8(&body) {
+            return Err(JsonError::Syntax { at: error.valid_up_to(), expected: "UTF-8" }.into());
+        }
+        let mut request = Request {
+            route,
+            body: Bytes::new(),
+            model: String::new(),
+            stream: false,
+            user: None,
+            choices_per_prompt: 1,
+            prompts: 1,
+            estimated_input_tokens: 0,
+            stream_options: StreamOptions::default(),
+            has_custom_tools: false,
+            members_end: 0,
+            found: Default::default(),
+        };
+        let mut prompt = Weight::NONE;
+        let mut scanner = Scanner::strict(&body, max_depth);
+        scanner.object(|scanner, member| {
+            prompt += request.read_member(scanner, &member)?;
+            request.members_end = scanner.position();
+            Ok::<_, ApiError>(())
+        })?;
+        scanner.finish()?;
+        request.check_whole()?;
+        request.estimated_input_tokens = prompt.tokens();
+        request.body = body;
+        Ok(request)
+    }
+
+    pub fn choices(&self) -> u32 {
+        self.prompts.saturating_mul(self.choices_per_prompt)
+    }
+
+    pub(super) fn found(&self, field: Field) -> Option<&Found> {
+        self.found[field as usize].as_ref()
+    }
+
+    /// Whether the field is there and is not null, false, zero or empty.
+    pub(super) fn enables(&self, field: Field) -> bool {
+        self.found(field).is_some_and(|found| found.is_truthy)
+    }
+
+    /// Whether the field is there and is not null.
+    pub(super) fn has(&self, field: Field) -> bool {
+        self.found(field).is_some_and(|found| !found.is_null)
+    }
+
+    /// Reads one top-level member and returns what it adds to the prompt.
+    fn read_member(
+        &mut self,
+        scanner: &mut Scanner<'_>,
+        member: &Member<'_>,
+    ) -> Result<Weight, ApiError> {
+        let name = std::str::from_utf8(&member.name).unwrap_or_default();
+        let Ok(field) = name.parse::<Field>() else {
+            refuse_respelling(name, Field::VARIANTS.iter().map(|&field| field.into()))?;
+            // Engines build prompts from more fields than OpenAI has, so any text may be prompt.
+            let (value, weight) = weigh(scanner)?;
+            let is_text = matches!(value.kind(), Kind::String | Kind::Array | Kind::Object);
+            return Ok(if is_text { weight } else { Weight::NONE });
+        };
+        if self.found(field).is_some() {
+            return Err(given_twice(field.into()));
+        }
+        let mut weight = Weight::NONE;
+        let value = scanner.capture(|scanner| {
+            weight = self.read_field(field, scanner)?;
+            Ok::<_, ApiError>(())
+        })?;
+        let end = scanner.position();
+        self.found[field as usize] = Some(Found {
+            member: member.start..end,
+            value: end - value.raw().len()..end,
+            is_truthy: value.is_truthy(),
+            is_null: value.is_null(),
+        });
+        Ok(weight)
+    }
+
+    fn read_field(&mut self, field: Field, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+        let name: &'static str = field.into();
+        match field {
+            Field::Messages => {
+                require(scanner, name, &[Kind::Array])?;
+                return Ok(weigh_messages(scanner)?);
+            }
+            Field::Prompt | Field::Input => {
+                require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
+                let prompts = weigh_prompts(scanner)?;
+                if (self.route, field) == (Route::Completions, Field::Prompt) {
+                    self.prompts = prompts.count.try_into().unwrap_or(u32::MAX);
+                }
+                return Ok(prompts.weight);
+            }
+            Field::Tools => return self.read_tools(scanner),
+            Field::StreamOptions => self.read_stream_options(scanner)?,
+            Field::Model => self.model = text(scanner, name)?.unwrap_or_default(),
+            Field::User => self.user = text(scanner, name)?,
+            Field::Stream => self.stream = flag(scanner, name)? && self.route.generates(),
+            Field::TimingsPerToken => drop(flag(scanner, name)?),
+            Field::N | Field::NCmpl => {
+                self.choices_per_prompt = self.choices_per_prompt.max(choice_count(scanner, name)?);
+            }
+            Field::BestOf => drop(choice_count(scanner, name)?),
+            Field::MaxTokens | Field::MaxCompletionTokens => drop(integer(scanner, name)?),
+            _ => scanner.skip()?,
+        }
+        Ok(Weight::NONE)
+    }
+
+    fn read_tools(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+        require(scanner, "tools", &[Kind::Array])?;
+        let escapes_before = scanner.unicode_escapes();
+        let tools = scanner.capture(|scanner| {
+            scanner.if_array(|scanner| {
+                scanner.if_object(|scanner, member| {
+                    let value = scanner.value()?;
+                    self.has_custom_tools |=
+                        *member.name == *b"type" && value.inner() != b"function";
+                    Ok::<_, JsonError>(())
+                })
+            })
+        })?;
+        Ok(Weight::of_json(tools.raw(), scanner.unicode_escapes() - escapes_before))
+    }
+
+    fn read_stream_options(&mut self, scanner: &mut Scanner<'_>) -> Result<(), ApiError> {
+        const READ: [&str; 2] = ["include_usage", "continuous_usage_stats"];
+        require(scanner, "stream_options", &[Kind::Object])?;
+        let mut flags = [None; 2];
+        let others = &mut self.stream_options.others;
+        scanner.if_object(|scanner, member| {
+            let name = std::str::from_utf8(&member.name).unwrap_or_default();
+            if let Some(index) = READ.iter().position(|read| *read == name) {
+                let earlier = flags[index].replace(flag(scanner, READ[index])?);
+                return earlier.map_or(Ok(()), |_| Err(given_twice(READ[index])));
+            }
+            refuse_respelling(name, READ.into_iter())?;
+            for piece in [member.quoted_name.raw(), b":", scanner.value()?.raw(), b","] {
+                others.extend_from_slice(piece);
+            }
+            Ok(())
+        })?;
+        self.stream_options.include_usage = flags[0] == Some(true);
+        self.stream_options.continuous_usage_stats = flags[1] == Some(true);
+        Ok(())
+    }
+
+    fn check_whole(&self) -> Result<(), ApiError> {
+        let needed = match self.route {
+            Route::Chat => Some(Field::Messages),
+            Route::Completions => Some(Field::Prompt),
+            // Engines also take other names for these two routes' input, so they judge it.
+            Route::Embeddings | Route::Rerank => None,
+        };
+        if let Some(field) =
+            [Field::Model].into_iter().chain(needed).find(|&field| !self.has(field))
+        {
+            return Err(ApiError::in_field(Code::MissingField, field.into(), "is required"));
+        }
+        if self.choices() > MAX_CHOICES {
+            let problem = format!("times 'n' asks for more than {MAX_CHOICES} choices");
+            return Err(ApiError::in_field(Code::InvalidValue, "prompt", problem));
+        }
+        Ok(())
+    }
+}
+
+fn given_twice(name: &'static str) -> ApiError {
+    ApiError::in_field(
+        Code::DuplicateField,
+        name,
+        "is given twice; engines differ on which one counts",
+    )
+}
+
+/// Go's JSON decoder, and so Ollama, matches names without regard to case. It would obey `"Model"`
+/// after the gateway had checked `"model"`.
+fn refuse_respelling(
+    name: &str,
+    mut read: impl Iterator<Item = &'static str>,
+) -> Result<(), ApiError> {
+    if name.bytes().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        return Ok(());
+    }
+    let fold = |letter: char| match letter {
+        '\u{17f}' => 's',
+        '\u{212a}' => 'k',
+        other => other.to_ascii_lowercase(),
+    };
+    match read.find(|proper| name.chars().map(fold).eq(proper.chars())) {
+        None => Ok(()),
+        Some(proper) => {
+            let problem = format!("is spelled '{}'; write it in lower case", excerpt(name, 64));
+            Err(ApiError::in_field(Code::DuplicateField, proper, problem))
+        }
+    }
+}
+
+/// Checks that the next value is null or of one of `kinds`, without passing it.
+fn require(scanner: &mut Scanner<'_>, name: &'static str, kinds: &[Kind]) -> Result<(), ApiError> {
+    let kind = scanner.peek()?;
+    if kind == Kind::Null || kinds.contains(&kind) {
+        return Ok(());
+    }
+    // If it is no value at all, that is the better thing to say.
+    scanner.skip()?;
+    let wanted: Vec<_> = kinds.iter().map(|kind| kind.described()).collect();
+    let problem = format!("must be {}, not {}", wanted.join(" or "), kind.described());
+    Err(ApiError::in_field(Code::InvalidType, name, problem))
+}
+
+fn nullable<'a>(
+    scanner: &mut Scanner<'a>,
+    name: &'static str,
+    kind: Kind,
+) -> Result<Option<Value<'a>>, ApiError> {
+    require(scanner, name, &[kind])?;
+    Ok(Some(scanner.value()?).filter(|value| !value.is_null()))
+}
+
+fn flag(scanner: &mut Scanner<'_>, name: &'static str) -> Result<bool, ApiError> {
+    Ok(nullable(scanner, name, Kind::Bool)?.is_some_and(Value::is_truthy))
+}
+
+fn text(scanner: &mut Scanner<'_>, name: &'static str) -> Result<Option<String>, ApiError> {
+    let decode = |value: Value<'_>| {
+        let text = value.as_str().map(|text| text.into_owned());
+        text.ok_or_else(|| ApiError::in_field(Code::InvalidValue, name, "is not valid Unicode"))
+    };
+    nullable(scanner, name, Kind::String)?.map(decode).transpose()
+}
+
+fn integer(scanner: &mut Scanner<'_>, name: &'static str) -> Result<Option<i64>, ApiError> {
+    let decode = |value: Value<'_>| {
+        value
+            .as_i64()
+            .ok_or_else(|| ApiError::in_field(Code::InvalidType, name, "must be an integer"))
+    };
+    nullable(scanner, name, Kind::Number)?.map(decode).transpose()
+}
+
+fn choice_count(scanner: &mut Scanner<'_>, name: &'static str) -> Result<u32, ApiError> {
+    let count = u32::try_from(integer(scanner, name)?.unwrap_or(1)).ok();
+    count.filter(|count| (1..=MAX_CHOICES).contains(count)).ok_or_else(|| {
+        ApiError::in_field(Code::InvalidValue, name, format!("must be from 1 to {MAX_CHOICES}"))
+    })
+}
+
+#[cfg(test)]
+mod tests;
