@@ -2,6 +2,13 @@
 //!
 //! `docs/architecture.md` maps the modules and follows one request through them.
 
-pub mod config;
-pub mod meter;
-pub mod protocol;
+mod admin;
+pub mod cli;
+mod config;
+mod meter;
+mod protocol;
+mod proxy;
+mod server;
+mod store;
+mod telemetry;
+mod upstream;

@@ -22,7 +22,7 @@ use self::settings::{Admin, Currency, Ledger};
 pub use self::settings::{Attribution, Cors, Durability, Limits, Log, LogFormat, Timeouts};
 pub use self::units::listen_address;
 use self::upstreams::UpstreamEntry;
-pub use self::upstreams::{OnMissingUsage, Secret, UpstreamConfig, UpstreamTimeouts};
+pub use self::upstreams::{OnMissingUsage, Secret, UpstreamConfig};
 
 #[derive(Debug)]
 pub struct Config {

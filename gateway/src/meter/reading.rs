@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Meter;
 use super::receipt::{
-    EngineTimes, Flag, InterToken, Method, Speed, TokenSource, Tokens, TtftSource,
+    EngineTimes, Flag, InterToken, Method, Receipt, Speed, TokenSource, Tokens, TtftSource,
 };
 use super::report::{Report, Seen};
 use super::time::{milliseconds, rounded};
@@ -48,7 +48,27 @@ struct Part<'a> {
 
 struct Parts<'a>(SmallVec<[Part<'a>; 1]>);
 
+impl Reading {
+    pub fn is_estimate(&self) -> bool {
+        self.tokens.source == Some(TokenSource::Estimated)
+    }
+
+    pub fn write_into(self, receipt: &mut Receipt) {
+        (receipt.latency.ttft_ms, receipt.latency.ttft_source) = self.ttft.unzip();
+        (receipt.latency.itl_ms, receipt.speed, receipt.engine) =
+            (self.itl_ms, self.speed, self.engine);
+        receipt.charge(self.tokens);
+        self.flags.into_iter().for_each(|flag| receipt.raise(flag));
+    }
+}
+
 impl Meter {
+    /// Whether every choice has finished and has a valid count, so that nothing more need come.
+    pub fn has_it_all(&self) -> bool {
+        let parts = self.parts();
+        self.is_finished(false) && (parts.usage_output().is_some() || parts.pair().is_some())
+    }
+
     /// The figures of a finished request, or `None` if the engine gave no valid count.
     pub fn complete(&self, clock: Clock) -> Option<Reading> {
         if !self.expected.generates {

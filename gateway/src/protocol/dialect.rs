@@ -1,7 +1,6 @@
 //! Everything that differs between engines, in one table.
 
 use http::HeaderMap;
-use serde::Deserialize;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Dialect {
@@ -181,21 +180,24 @@ pub static AZURE: Dialect = Dialect {
 pub static ALL: [&Dialect; 7] = [&LLAMA_CPP, &VLLM, &SGLANG, &OLLAMA, &COMPATIBLE, &OPENAI, &AZURE];
 
 /// One entry of an engine's `GET /models`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListedModel {
     pub id: String,
-    #[serde(default)]
-    pub owned_by: serde_json::Value,
-    #[serde(flatten)]
-    pub details: serde_json::Map<String, serde_json::Value>,
+    pub context_window: Option<u64>,
+    /// The engine that its `owned_by` points to.
+    engine: Option<&'static Dialect>,
 }
 
 impl ListedModel {
-    pub fn context_window(&self) -> Option<u64> {
-        let stated = ["max_model_len", "context_length", "context_window"]
-            .into_iter()
-            .find_map(|name| self.details.get(name)?.as_u64());
-        stated.or_else(|| self.details.get("meta")?.get("n_ctx")?.as_u64())
+    pub fn read(entry: &serde_json::Value) -> Option<ListedModel> {
+        let contexts = ["/max_model_len", "/context_length", "/context_window", "/meta/n_ctx"];
+        let is_owner =
+            |dialect: &&Dialect| dialect.owner.is_some_and(|owner| entry["owned_by"] == owner);
+        Some(ListedModel {
+            id: entry["id"].as_str()?.to_owned(),
+            context_window: contexts.into_iter().find_map(|place| entry.pointer(place)?.as_u64()),
+            engine: ALL.into_iter().find(is_owner),
+        })
     }
 }
 
@@ -214,12 +216,8 @@ impl Dialect {
 
     /// The engine that answers `GET /models` like this, if it gives itself away.
     pub fn of_model_list(headers: &HeaderMap, models: &[ListedModel]) -> Option<&'static Dialect> {
-        let server = headers.get(http::header::SERVER);
-        ALL.into_iter().find(|dialect| {
-            let owns =
-                |model: &ListedModel| dialect.owner.is_some_and(|owner| model.owned_by == owner);
-            server.is_some_and(|server| server == dialect.name) || models.iter().any(owns)
-        })
+        let by_server = || Dialect::named(headers.get(http::header::SERVER)?.to_str().ok()?);
+        models.iter().find_map(|model| model.engine).or_else(by_server)
     }
 }
 

@@ -19,7 +19,6 @@ pub struct Liberties {
 pub struct Plan {
     /// The body to send, in pieces.
     pub body: Vec<Bytes>,
-    pub streamed: bool,
     pub unasked: Unasked,
 }
 
@@ -50,9 +49,8 @@ impl Plan {
                     .chain(dialect.hazards)
                     .any(|&hazard| meets(request, hazard))
         };
-        let streamed = request.stream || convertible();
         let mut unasked = Unasked::default();
-        if streamed {
+        if request.stream || convertible() {
             if !request.stream {
                 edits.set(Field::Stream, "true");
             }
@@ -64,7 +62,7 @@ impl Plan {
                 edits.splices.remove_member(&request.body, found.member.clone());
             }
         }
-        Ok(Plan { body: edits.splices.apply(&request.body), streamed, unasked })
+        Ok(Plan { body: edits.splices.apply(&request.body), unasked })
     }
 }
 

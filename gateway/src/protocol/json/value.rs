@@ -73,10 +73,6 @@ impl<'a> Value<'a> {
         }
     }
 
-    pub fn as_bool(self) -> Option<bool> {
-        (self.kind() == Kind::Bool).then(|| self.0 == b"true")
-    }
-
     /// The value if it is written as an integer: `64.0` and `1e2` are not.
     pub fn as_i64(self) -> Option<i64> {
         std::str::from_utf8(self.0).ok()?.parse().ok()

@@ -86,7 +86,7 @@ fn options_that_are_off_or_safe_do_not_stop_streaming() {
         (r#","logprobs":true,"n":2"#, &COMPATIBLE),
     ];
     for (members, dialect) in cases {
-        assert!(plan(members, dialect, FREE).unwrap().streamed, "{members}");
+        assert!(sent(members, dialect, FREE).contains(r#""stream":true"#), "{members}");
     }
 }
 

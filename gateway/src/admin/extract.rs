@@ -1,0 +1,73 @@
+//! Extractors whose errors have the API's own shape.
+
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use http::request::Parts;
+use serde::de::DeserializeOwned;
+
+use crate::protocol::api_error::{ApiError, Code, excerpt};
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+
+/// A JSON body, whatever its content type says, since `curl -d` says it is a form.
+pub(super) struct Input<T>(pub T);
+
+pub(super) struct Query<T>(pub T);
+
+pub(super) struct Path(pub String);
+
+impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        let body = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES).await;
+        let body = body.map_err(|_| {
+            ApiError::new(
+                Code::RequestTooLarge,
+                "The request body is over 1 MiB, or was cut short.",
+            )
+        })?;
+        // serde would take a list for a struct, field by field.
+        if !body.trim_ascii_start().starts_with(b"{") {
+            return Err(ApiError::new(
+                Code::InvalidJson,
+                "The request body must be a JSON object.",
+            ));
+        }
+        axum::Json::from_bytes(&body).map(|json| Input(json.0)).map_err(|rejection| {
+            let is_syntax =
+                matches!(rejection, axum::extract::rejection::JsonRejection::JsonSyntaxError(_));
+            invalid(
+                if is_syntax { Code::InvalidJson } else { Code::InvalidValue },
+                "request body",
+                &rejection.body_text(),
+            )
+        })
+    }
+}
+
+impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query
+            .map(|query| Query(query.0))
+            .map_err(|rejection| invalid(Code::InvalidValue, "query", &rejection.body_text()))
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Path {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Path(path.0))
+            .map_err(|_| ApiError::new(Code::NotFound, "The path is not valid UTF-8."))
+    }
+}
+
+/// axum opens its messages with a clause about its own workings.
+fn invalid(code: Code, what: &str, rejection: &str) -> ApiError {
+    let cause = rejection.split_once(": ").map_or(rejection, |(_, cause)| cause);
+    ApiError::new(code, format!("The {what} is not valid: {}.", excerpt(cause, 1_000)))
+}

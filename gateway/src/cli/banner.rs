@@ -1,0 +1,101 @@
+//! What `tacho serve` prints once it is serving: all that is needed to make a first request.
+
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use crate::protocol::json::quoted;
+use crate::store::AdminToken;
+use crate::upstream::{Catalog, Upstream};
+
+const MODELS_SHOWN: usize = 8;
+
+pub(super) struct Banner<'a> {
+    pub proxy: SocketAddr,
+    pub admin: SocketAddr,
+    pub data_dir: &'a Path,
+    pub token_file: Option<PathBuf>,
+    pub first_key: Option<String>,
+    pub catalog: &'a Catalog,
+}
+
+impl fmt::Display for Banner<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (base_url, admin_url) = (format!("{}/v1", url(self.proxy)), url(self.admin));
+        let token = self
+            .token_file
+            .as_ref()
+            .map_or(AdminToken::VARIABLE.into(), |file| file.display().to_string());
+        let models = self.catalog.models();
+
+        writeln!(out, "Tacho {} is serving.\n", env!("CARGO_PKG_VERSION"))?;
+        writeln!(out, "  Base URL   {base_url}")?;
+        if let Some(key) = &self.first_key {
+            writeln!(out, "  API key    {key}\n             (shown only this once)")?;
+        }
+        writeln!(out, "  Admin API  {admin_url} (token in {token})")?;
+        writeln!(out, "  Data       {}", self.data_dir.display())?;
+        for upstream in &self.catalog.upstreams {
+            writeln!(out, "  Upstream   {}", describe(upstream))?;
+        }
+        if !models.is_empty() {
+            let names: Vec<&str> =
+                models.iter().take(MODELS_SHOWN).map(|model| &*model.config.name).collect();
+            let more = models.len() - names.len();
+            let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+            writeln!(out, "  Models     {}{more}", names.join(", "))?;
+        }
+
+        if self.first_key.is_none() {
+            let token = match &self.token_file {
+                Some(file) => format!("$(cat {})", shell_quoted(&file.to_string_lossy())),
+                None => format!("${}", AdminToken::VARIABLE),
+            };
+            writeln!(out, "\nTo make a key:\n")?;
+            writeln!(
+                out,
+                r#"  curl {admin_url}/admin/v1/keys -H "Authorization: Bearer {token}" -d '{{"tenant":"default"}}'"#
+            )?;
+        }
+        if self.catalog.upstreams.is_empty() {
+            return writeln!(
+                out,
+                "\nThere is no engine behind it. Start it with --upstream URL or --config FILE."
+            );
+        }
+        let model = quoted(models.first().map_or("MODEL", |model| &model.config.name));
+        let body = format!(
+            r#"{{"model":{model},"messages":[{{"role":"user","content":"Hello"}}],"max_tokens":64}}"#
+        );
+        writeln!(out, "\nTo try it:\n\n  curl -i {base_url}/chat/completions \\")?;
+        writeln!(
+            out,
+            "    -H \"Authorization: Bearer {}\" \\",
+            self.first_key.as_deref().unwrap_or("$KEY")
+        )?;
+        writeln!(out, "    -d {}", shell_quoted(&body))
+    }
+}
+
+fn describe(upstream: &Upstream) -> String {
+    let endpoint = &upstream.config.endpoint;
+    let kind = upstream.known_dialect().map_or("kind not known yet", |dialect| dialect.name);
+    match upstream.latest_survey().and_then(|survey| survey.problem.clone()) {
+        Some(problem) => {
+            format!("{endpoint} ({kind})\n             {problem} It will be asked again.")
+        }
+        None => format!("{endpoint} ({kind})"),
+    }
+}
+
+fn url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    format!("http://{address}")
+}
+
+/// An upstream chooses its models' names, and this is meant to be pasted into a shell.
+fn shell_quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

@@ -1,0 +1,140 @@
+//! `tacho check`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+
+use super::say;
+use super::source::Source;
+use crate::config::{Config, ModelConfig, OnMissingUsage};
+use crate::meter::money::Price;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::upstream::probe::{Findings, probe};
+use crate::upstream::{Catalog, Upstream};
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    #[command(flatten)]
+    source: Source,
+    /// Also ask each upstream for one token, and report its dialect, context and counts
+    #[arg(long)]
+    probe: bool,
+}
+
+pub(super) async fn run(options: Options) -> anyhow::Result<()> {
+    let source = &options.source;
+    ensure!(
+        source.config.is_some() || !source.upstream.is_empty(),
+        "name what to check, with --config or --upstream"
+    );
+    let config = source.load()?;
+    let catalog = Catalog::new(&config.upstreams, &config.models)?;
+    say(format_args!(
+        "The configuration is valid. Upstreams: {}. Models: {}.",
+        config.upstreams.len(),
+        config.models.len()
+    ));
+    for model in &config.models {
+        say(describe(model, &config));
+    }
+    if !options.probe {
+        return Ok(());
+    }
+    let mut failures = 0;
+    for (position, upstream) in catalog.upstreams.iter().enumerate() {
+        say(format_args!("\n{} at {}", upstream.name(), upstream.config.endpoint));
+        if let Err(error) = report(upstream, configured_models(&config, position)).await {
+            say(format_args!("  failed: {error}"));
+            failures += 1;
+        }
+    }
+    if failures > 0 {
+        bail!("{failures} of {} upstreams failed the probe", catalog.upstreams.len());
+    }
+    Ok(())
+}
+
+/// A model with its defaults filled in.
+fn describe(model: &ModelConfig, config: &Config) -> String {
+    let targets = model.targets.iter().map(|target| {
+        let price = target.price.map_or(
+            "no price".into(),
+            |Price { input, cached_input, output, .. }| {
+                format!(
+                    "{input} in, {cached_input} cached, {output} out ({} per million)",
+                    config.currency
+                )
+            },
+        );
+        format!(
+            "\n    {} as {}: {price}",
+            config.upstreams[target.upstream].name, target.upstream_model
+        )
+    });
+    format!(
+        "  {} (max_output_tokens {}){}",
+        model.name,
+        model.max_output_tokens,
+        String::from_iter(targets)
+    )
+}
+
+/// The names that the configuration sends to one upstream, each once.
+fn configured_models(config: &Config, upstream: usize) -> Vec<Arc<str>> {
+    let targets = config
+        .models
+        .iter()
+        .flat_map(|model| &model.targets)
+        .filter(|target| target.upstream == upstream);
+    let mut names: Vec<_> = targets.map(|target| target.upstream_model.clone()).collect();
+    names.sort_unstable();
+    names.dedup();
+    names
+}
+
+async fn report(upstream: &Upstream, mut models: Vec<Arc<str>>) -> Result<(), ApiError> {
+    let survey = upstream.survey(Duration::ZERO).await;
+    let dialect = match upstream.known_dialect() {
+        Some(dialect) => dialect,
+        None => upstream.detect_dialect().await?,
+    };
+    let origin = if upstream.config.dialect.is_some() { "configured" } else { "detected" };
+    say(format_args!("  dialect: {} ({origin})", dialect.name));
+    if models.is_empty() {
+        let no_models = || {
+            survey.problem.clone().unwrap_or(upstream.error(Code::ModelNotFound, "lists no models"))
+        };
+        models.push(upstream.listed_models().first().ok_or_else(no_models)?.id.as_str().into());
+    }
+    for model in models {
+        say(format_args!("  model: {model}"));
+        let findings = probe(upstream, dialect, &model).await?;
+        show(&findings, dialect.cached_count_flag);
+        if !findings.valid_count && upstream.config.on_missing_usage == OnMissingUsage::Reject {
+            let problem =
+                "gave no valid token count, so its replies would be rejected; see on_missing_usage";
+            return Err(upstream.error(Code::InvalidTokenCount, problem));
+        }
+    }
+    Ok(())
+}
+
+fn show(findings: &Findings, cached_count_flag: Option<&str>) {
+    let yes_or_no = |given| if given { "yes" } else { "no" };
+    let context =
+        findings.context_window.map_or("not told".into(), |tokens| format!("{tokens} tokens"));
+    let remedy = cached_count_flag
+        .filter(|_| !findings.cached_count)
+        .map(|flag| format!(" (start the engine with {flag})"));
+    say(format_args!("    route: {}", findings.route));
+    say(format_args!("    context: {context}"));
+    say(format_args!("    usage: {}", yes_or_no(findings.usage)));
+    say(format_args!(
+        "    cached tokens: {}{}",
+        yes_or_no(findings.cached_count),
+        remedy.unwrap_or_default()
+    ));
+    say(format_args!("    timings: {}", yes_or_no(findings.timings)));
+    say(format_args!("    running count: {}", yes_or_no(findings.running_count)));
+}

@@ -1,0 +1,94 @@
+//! Who and what a request is for, as its caller tells it.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use http::{HeaderMap, HeaderName};
+
+use crate::config;
+
+const USER: HeaderName = HeaderName::from_static("x-tacho-user");
+const SESSION: HeaderName = HeaderName::from_static("x-tacho-session");
+const TAGS: HeaderName = HeaderName::from_static("x-tacho-tags");
+const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+
+const MAX_VALUE_BYTES: usize = 256;
+const MAX_TAG_NAME_BYTES: usize = 64;
+const MAX_TAGS: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Attribution {
+    pub end_user: Option<String>,
+    pub session: Option<String>,
+    pub tags: BTreeMap<String, String>,
+    pub trace_id: Option<String>,
+    /// Whether something was cut to fit. A label is no reason to fail a request.
+    pub truncated: bool,
+}
+
+impl Attribution {
+    pub fn read(
+        headers: &HeaderMap,
+        user_in_body: Option<String>,
+        named: &config::Attribution,
+    ) -> Attribution {
+        let text = |name: &HeaderName| {
+            headers
+                .get(name)
+                .filter(|value| !value.is_empty())
+                .map(|value| String::from_utf8_lossy(value.as_bytes()))
+        };
+        let user = text(&USER).or_else(|| named.user_headers.iter().find_map(text));
+        let user = user.or(user_in_body.filter(|user| !user.is_empty()).map(Cow::Owned));
+        let session = text(&SESSION).or_else(|| named.session_headers.iter().find_map(text));
+
+        let mut found = Attribution {
+            trace_id: text(&TRACEPARENT).and_then(|parent| trace_id(&parent)),
+            ..Attribution::default()
+        };
+        found.end_user = user.map(|user| found.fit(&user, MAX_VALUE_BYTES));
+        found.session = session.map(|session| found.fit(&session, MAX_VALUE_BYTES));
+        for name in &named.tag_headers {
+            text(name).inspect(|value| found.tag(name.as_str(), value));
+        }
+        for list in headers.get_all(TAGS) {
+            for pair in String::from_utf8_lossy(list.as_bytes()).split(',') {
+                let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+                found.tag(name.trim(), value.trim());
+            }
+        }
+        found
+    }
+
+    fn tag(&mut self, name: &str, value: &str) {
+        if name.is_empty() {
+            return;
+        }
+        let (name, value) = (self.fit(name, MAX_TAG_NAME_BYTES), self.fit(value, MAX_VALUE_BYTES));
+        if self.tags.len() < MAX_TAGS || self.tags.contains_key(&name) {
+            self.tags.insert(name, value);
+        } else {
+            self.truncated = true;
+        }
+    }
+
+    fn fit(&mut self, text: &str, max_bytes: usize) -> String {
+        self.truncated |= text.len() > max_bytes;
+        text[..text.floor_char_boundary(max_bytes)].to_owned()
+    }
+}
+
+/// The trace id of a W3C `traceparent`, if the header is valid.
+fn trace_id(traceparent: &str) -> Option<String> {
+    let mut fields = traceparent.split('-');
+    let mut hex = |digits: usize| {
+        let is_hex = |field: &&str| {
+            field.len() == digits
+                && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+        };
+        fields.next().filter(is_hex)
+    };
+    let (version, trace, parent, _flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+    let is_zero = |id: &str| id.bytes().all(|digit| digit == b'0');
+    (version != "ff" && !is_zero(trace) && !is_zero(parent)).then(|| trace.to_owned())
+}

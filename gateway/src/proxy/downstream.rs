@@ -1,0 +1,185 @@
+//! The reply as the client gets it: when its status is committed, and how it ends.
+
+use std::task::Context;
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+
+use super::link::{Head, Inlet, Outlet};
+use super::response::{self, Body, Response};
+use super::trouble::Trouble;
+use crate::meter::id::RequestId;
+use crate::meter::receipt::Receipt;
+use crate::protocol::api_error::{ApiError, Code};
+
+const KEEP_ALIVE_COMMENT: &[u8] = b": keep-alive\n\n";
+
+/// An upstream that sends this much before any output gets no more benefit of the doubt.
+const MAX_HELD_BYTES: usize = 256 * 1024;
+
+const KEPT_CAPACITY: usize = 16 * 1024;
+
+pub(super) struct Downstream {
+    outlet: Outlet,
+    id: RequestId,
+    /// Those of the upstream's headers that the client gets.
+    pub headers: HeaderMap,
+    /// Events that the client has not been sent yet.
+    pub unsent: Vec<u8>,
+    /// Whether 200 has been sent, so that an error can only be an event.
+    committed: bool,
+    /// Whether events go out as they come. Until then, they are held.
+    flowing: bool,
+    has_sent_output: bool,
+    ended: bool,
+}
+
+/// Waits for the exchange to decide on a status.
+pub(super) async fn reply(inlet: Inlet) -> Response {
+    match inlet.head().await {
+        Some(Head::Whole(response)) => response.map(Body::from),
+        Some(Head::Stream(headers)) => {
+            let mut response = Response::new(Body::streaming(inlet));
+            *response.headers_mut() = headers;
+            response
+        }
+        None => response::error(&internal_error()).map(Body::from),
+    }
+}
+
+impl Downstream {
+    pub fn new(outlet: Outlet, id: RequestId) -> Downstream {
+        let (headers, unsent) = Default::default();
+        Downstream {
+            outlet,
+            id,
+            headers,
+            unsent,
+            committed: false,
+            flowing: false,
+            has_sent_output: false,
+            ended: false,
+        }
+    }
+
+    pub fn is_committed(&self) -> bool {
+        self.committed
+    }
+
+    pub fn interruption(&self, cx: &Context<'_>) -> Option<Code> {
+        self.outlet.interruption(cx)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.outlet.has_room()
+    }
+
+    pub fn has_sent_output(&self) -> bool {
+        self.has_sent_output
+    }
+
+    /// Notes that `unsent` has output in it, which is what a stream's status waits for.
+    pub fn begin_output(&mut self) {
+        self.let_flow();
+        self.has_sent_output = true;
+    }
+
+    /// From now on the client is sent each event as it comes, after those that were held.
+    pub fn let_flow(&mut self) {
+        self.commit();
+        self.flowing = true;
+    }
+
+    /// Sends what may be sent, and tells whether the client can take more.
+    pub fn flush(&mut self) -> bool {
+        if self.unsent.len() > MAX_HELD_BYTES {
+            self.let_flow();
+        }
+        if !self.flowing || self.unsent.is_empty() {
+            return true;
+        }
+        let has_room = self.outlet.send_bytes(&self.unsent);
+        self.unsent.clear();
+        self.unsent.shrink_to(KEPT_CAPACITY);
+        has_room
+    }
+
+    pub fn keep_alive(&mut self) {
+        self.commit();
+        if self.has_room() {
+            self.outlet.send_bytes(KEEP_ALIVE_COMMENT);
+        }
+    }
+
+    pub fn end_stream(mut self, last_event: &[u8]) {
+        self.unsent.extend_from_slice(last_event);
+        self.let_flow();
+        self.flush();
+        self.ended = true;
+    }
+
+    pub fn end_whole(mut self, json: Bytes, receipt: &Receipt) {
+        let mut response = http::Response::new(json);
+        *response.headers_mut() = std::mem::take(&mut self.headers);
+        response.headers_mut().insert(CONTENT_TYPE, response::JSON);
+        response::add_measurements(response.headers_mut(), receipt);
+        self.send_whole(response);
+    }
+
+    pub fn fail(mut self, trouble: Trouble) {
+        self.send_failure(trouble);
+    }
+
+    /// The status that the client has had, or will have from [`Downstream::fail`].
+    pub fn status_with(&self, error: &ApiError) -> StatusCode {
+        if self.committed { StatusCode::OK } else { error.status }
+    }
+
+    fn commit(&mut self) {
+        if std::mem::replace(&mut self.committed, true) {
+            return;
+        }
+        let mut headers = std::mem::take(&mut self.headers);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        // Without it, an nginx in front gathers events into blocks.
+        headers
+            .insert(HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no"));
+        response::identify(&mut headers, self.id);
+        self.outlet.send_head(Head::Stream(headers));
+    }
+
+    fn send_failure(&mut self, trouble: Trouble) {
+        if self.committed {
+            self.unsent.extend_from_slice(&trouble.into_event());
+            self.let_flow();
+            self.flush();
+            self.ended = true;
+            return;
+        }
+        let mut response = trouble.into_response();
+        let own = std::mem::replace(response.headers_mut(), std::mem::take(&mut self.headers));
+        response.headers_mut().extend(own);
+        self.send_whole(response);
+    }
+
+    fn send_whole(&mut self, mut response: http::Response<Bytes>) {
+        response::identify(response.headers_mut(), self.id);
+        self.outlet.send_head(Head::Whole(response));
+        self.ended = true;
+    }
+}
+
+impl Drop for Downstream {
+    /// After a panic, a stream must not look as if it had simply ended.
+    fn drop(&mut self) {
+        if !self.ended {
+            self.send_failure(internal_error().into());
+        }
+    }
+}
+
+fn internal_error() -> ApiError {
+    ApiError::new(Code::InternalError, "The gateway failed while serving this request.")
+}

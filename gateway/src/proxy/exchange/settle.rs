@@ -1,0 +1,151 @@
+//! Decides what a request's ending means: its outcome, its charge, and the client's last bytes.
+
+use std::time::Instant;
+
+use http::StatusCode;
+
+use super::Exchange;
+use crate::config::OnMissingUsage;
+use crate::meter::receipt::{Failure, Flag, Outcome, Receipt, TokenSource};
+use crate::meter::{Clock, Reading};
+use crate::protocol::api_error::{ApiError, Code};
+use crate::proxy::gateway::ledger_unavailable;
+use crate::proxy::relay::Ending;
+use crate::proxy::trouble::Trouble;
+use crate::telemetry::Refusal;
+
+impl Exchange {
+    /// Records the receipt, and only then lets the client see the end of its reply.
+    pub(super) async fn settle(mut self: Box<Self>, ending: Result<Ending, Trouble>) {
+        let ended = Instant::now();
+        self.end_attempt(ended);
+        let trouble = match ending {
+            Err(trouble) if trouble.error.code == Code::UnsupportedParameter => {
+                return self.refuse(trouble);
+            }
+            Err(trouble) => trouble,
+            Ok(ending) => match self.reading_if_finished(ended) {
+                Ok(reading) => return self.succeed(ending, reading, ended).await,
+                Err(error) => error.into(),
+            },
+        };
+        let reading = self.reading_after(trouble.outcome(), ended);
+        let status = self.downstream.status_with(&trouble.error);
+        let failure = Failure::new(trouble.error.code, self.upstream_status());
+        let fill = self.filler();
+        self.guard.settle(
+            |receipt| fill(receipt, trouble.outcome(), status, Some(failure), reading),
+            |_| {},
+        );
+        self.downstream.fail(trouble);
+    }
+
+    async fn succeed(mut self: Box<Self>, ending: Ending, reading: Reading, ended: Instant) {
+        if let Some(call) = self
+            .call
+            .as_ref()
+            .filter(|_| reading.flags.contains(&Flag::CachedUnknown) && !reading.is_estimate())
+        {
+            self.watch.upstream.warn_of_missing_cached_count(call.dialect);
+        }
+        let fill = self.filler();
+        let (downstream, upstream_status) = (&self.downstream, self.upstream_status());
+        let had_output = self.downstream.has_sent_output();
+        let call = self.call.as_ref().filter(|_| had_output);
+        let partial = || {
+            call.map(|call| {
+                call.meter.partial(Clock { started: self.started, sent: call.sent, ended })
+            })
+        };
+        let recorded = self.guard.settle(
+            |receipt| fill(receipt, Outcome::Ok, StatusCode::OK, None, reading),
+            |receipt| {
+                let error = ledger_unavailable();
+                (receipt.outcome, receipt.status) =
+                    (Outcome::Failed, Some(downstream.status_with(&error).as_u16()));
+                receipt.error = Some(Failure::new(error.code, upstream_status));
+                receipt.speed = Default::default();
+                receipt.charge(partial().unwrap_or_default().tokens);
+            },
+        );
+        match (recorded, ending) {
+            (Some(recorded), ending) if self.gateway.store.ledger.secure(&recorded).await => {
+                match ending {
+                    Ending::Stream { last_event } => self.downstream.end_stream(&last_event),
+                    Ending::Whole(json) => self.downstream.end_whole(json, &recorded.receipt),
+                }
+            }
+            _ => self.downstream.fail(ledger_unavailable().into()),
+        }
+    }
+
+    /// Whether a request can be counted truly depends on the engine, which is known only now.
+    fn refuse(mut self: Box<Self>, trouble: Trouble) {
+        if let Some(receipt) = self.guard.withdraw() {
+            let route =
+                crate::protocol::route::Route::from_path(&receipt.route).map(|route| route.path());
+            self.gateway.telemetry.refuse(&Refusal {
+                id: receipt.id,
+                route,
+                key: Some(&self.key),
+                error: &trouble.error,
+            });
+        }
+        self.downstream.fail(trouble);
+    }
+
+    fn reading_if_finished(&self, ended: Instant) -> Result<Reading, ApiError> {
+        let upstream = &self.watch.upstream;
+        let reading = self.call.as_ref().and_then(|call| {
+            let clock = Clock { started: self.started, sent: call.sent, ended };
+            let may_estimate = upstream.config.on_missing_usage == OnMissingUsage::Estimate;
+            call.meter
+                .complete(clock)
+                .or_else(|| may_estimate.then(|| as_estimate(call.meter.partial(clock))))
+        });
+        let problem =
+            "gave no valid token count, in 'usage' or in 'timings', so its reply is rejected";
+        reading.ok_or_else(|| upstream.error(Code::InvalidTokenCount, problem))
+    }
+
+    /// A hang-up is always charged. A failure is charged only for output that the client had.
+    fn reading_after(&self, outcome: Outcome, ended: Instant) -> Reading {
+        let Some(call) = &self.call else { return Reading::default() };
+        let partial = call.meter.partial(Clock { started: self.started, sent: call.sent, ended });
+        match (outcome, self.downstream.has_sent_output()) {
+            (Outcome::Rejected, true) => {
+                Reading { tokens: partial.tokens, flags: partial.flags, ..Reading::default() }
+            }
+            (Outcome::Rejected, false) => Reading::default(),
+            (Outcome::Cancelled, _) | (_, true) => partial,
+            (_, false) => {
+                Reading { ttft: partial.ttft, itl_ms: partial.itl_ms, ..Reading::default() }
+            }
+        }
+    }
+
+    fn upstream_status(&self) -> Option<u16> {
+        self.call.as_ref()?.status.map(u16::from)
+    }
+
+    /// Something that writes an ending into the receipt, along with where the request went.
+    fn filler(
+        &mut self,
+    ) -> impl FnOnce(&mut Receipt, Outcome, StatusCode, Option<Failure>, Reading) + use<> {
+        let attempts = std::mem::take(&mut self.attempts);
+        let (upstream, price) =
+            (self.watch.upstream.name().clone(), self.model.config.targets[self.target].price);
+        move |receipt, outcome, status, error, reading| {
+            (receipt.outcome, receipt.status, receipt.error) =
+                (outcome, Some(status.as_u16()), error);
+            (receipt.upstream, receipt.price, receipt.attempts) = (upstream, price, attempts);
+            reading.write_into(receipt);
+        }
+    }
+}
+
+fn as_estimate(mut reading: Reading) -> Reading {
+    reading.tokens.source = Some(TokenSource::Estimated);
+    reading.flags.push(Flag::UsageMissing);
+    reading
+}

@@ -1,0 +1,72 @@
+//! The one place where a request ends. However it ends, this emits exactly one receipt.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Gateway;
+use super::link::Stopper;
+use crate::meter::id::RequestId;
+use crate::meter::receipt::{Failure, Outcome, Receipt};
+use crate::meter::time::milliseconds;
+use crate::protocol::api_error::Code;
+use crate::store::ledger::Recorded;
+
+pub(super) struct Guard {
+    gateway: Arc<Gateway>,
+    id: RequestId,
+    started: Instant,
+    is_open: bool,
+}
+
+impl Guard {
+    /// `receipt` is the one that stands if the process dies.
+    pub fn open(
+        gateway: Arc<Gateway>,
+        receipt: Receipt,
+        started: Instant,
+        stopper: Stopper,
+    ) -> Guard {
+        let id = receipt.id;
+        gateway.running.insert(id, stopper);
+        gateway.store.ledger.begin(receipt, started);
+        Guard { gateway, id, started, is_open: true }
+    }
+
+    /// Completes the receipt with `fill` and hands it to every sink. `if_unrecordable` may change
+    /// it when the ledger cannot make it safe, since the client is then not given its reply.
+    pub fn settle(
+        &mut self,
+        fill: impl FnOnce(&mut Receipt),
+        if_unrecordable: impl FnOnce(&mut Receipt),
+    ) -> Option<Recorded> {
+        let mut receipt = self.close()?;
+        receipt.latency.total_ms = Some(milliseconds(self.started.elapsed()));
+        fill(&mut receipt);
+        let recorded = self.gateway.store.ledger.record(receipt, if_unrecordable);
+        self.gateway.telemetry.record(&recorded.receipt);
+        Some(recorded)
+    }
+
+    /// Ends a request that is refused after all, before any upstream has had it. It gets no receipt,
+    /// and what was known of it is handed back.
+    pub fn withdraw(&mut self) -> Option<Receipt> {
+        let receipt = self.close()?;
+        self.gateway.store.ledger.withdraw(self.id);
+        Some(receipt)
+    }
+
+    fn close(&mut self) -> Option<Receipt> {
+        std::mem::take(&mut self.is_open).then(|| self.gateway.store.ledger.end(self.id)).flatten()
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let after_a_panic = |receipt: &mut Receipt| {
+            receipt.outcome = Outcome::Failed;
+            receipt.error = Some(Failure::new(Code::InternalError, None));
+        };
+        self.settle(after_a_panic, |_| {});
+        self.gateway.running.remove(&self.id);
+    }
+}

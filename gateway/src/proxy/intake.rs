@@ -1,0 +1,102 @@
+//! Reads a request's body within its limits.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, EXPECT};
+use http_body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+
+use super::Gateway;
+use crate::protocol::api_error::{ApiError, Code};
+
+/// A length that is only announced gets no more room than this before its bytes arrive.
+const MAX_PREALLOCATION: usize = 1 << 20;
+
+const LINGER: Duration = Duration::from_secs(5);
+
+pub(super) struct Intake {
+    body: Incoming,
+    is_compressed: bool,
+    /// Whether the client sends its body only once it is told to.
+    awaits_go_ahead: bool,
+}
+
+impl Intake {
+    pub fn new(body: Incoming, headers: &HeaderMap) -> Intake {
+        let is_compressed = headers
+            .get(CONTENT_ENCODING)
+            .is_some_and(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"identity"));
+        Intake { body, is_compressed, awaits_go_ahead: headers.contains_key(EXPECT) }
+    }
+
+    pub async fn read(&mut self, gateway: &Gateway) -> Result<Bytes, ApiError> {
+        if self.is_compressed {
+            let message = "The request body has a content-encoding. Send it uncompressed.";
+            return Err(ApiError::new(Code::UnsupportedEncoding, message));
+        }
+        let limit = gateway.limits.request_body;
+        let announced = self
+            .body
+            .size_hint()
+            .exact()
+            .map(|length| usize::try_from(length).unwrap_or(usize::MAX));
+        check_size(announced.unwrap_or(0), limit)?;
+        self.awaits_go_ahead = false;
+
+        let mut reservation = gateway.memory.reservation();
+        let mut body = Vec::new();
+        while let Some(piece) = self.next_piece(gateway.timeouts.client).await? {
+            let length = body.len() + piece.len();
+            check_size(length, limit)?;
+            reservation.resize(length)?;
+            if body.is_empty() {
+                if announced == Some(length) {
+                    return Ok(reservation.attach(piece));
+                }
+                body.reserve(announced.unwrap_or(0).min(MAX_PREALLOCATION));
+            }
+            body.extend_from_slice(&piece);
+        }
+        Ok(reservation.attach(body))
+    }
+
+    /// Reads on for a while in the background. Closing a socket that has unread bytes resets it,
+    /// and a client that is still sending would lose the error that explains why.
+    pub fn discard_rest(mut self) {
+        if !self.awaits_go_ahead && !self.body.is_end_stream() {
+            let discard = async move { while let Some(Ok(_)) = self.body.frame().await {} };
+            tokio::spawn(tokio::time::timeout(LINGER, discard));
+        }
+    }
+
+    async fn next_piece(&mut self, patience: Duration) -> Result<Option<Bytes>, ApiError> {
+        match tokio::time::timeout(patience, self.body.frame()).await {
+            // The only other kind of frame holds trailers, which end a body.
+            Ok(Some(Ok(frame))) => Ok(frame.into_data().ok()),
+            Ok(None) => Ok(None),
+            Ok(Some(Err(_))) => Err(ApiError::new(
+                Code::IncompleteBody,
+                "The request body was cut short or badly framed.",
+            )),
+            Err(_) => Err(ApiError::new(
+                Code::RequestTimeout,
+                format!("No more of the request body came within {patience:?}."),
+            )),
+        }
+    }
+}
+
+fn check_size(length: usize, limit: usize) -> Result<(), ApiError> {
+    if length <= limit {
+        return Ok(());
+    }
+    let message = format!(
+        "The request body is larger than the limit of {} (limits.request_body).",
+        ByteSize(limit as u64)
+    );
+    Err(ApiError::new(Code::RequestTooLarge, message))
+}

@@ -1,0 +1,152 @@
+//! Carries a reply from the task that makes it to the client's connection, and a hang-up back.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use bytes::{Bytes, BytesMut};
+use http::HeaderMap;
+use parking_lot::Mutex;
+
+use crate::protocol::api_error::Code;
+
+/// How far an upstream may be read ahead of a slow client, on top of the socket's own buffers.
+const READ_AHEAD_BYTES: usize = 256 * 1024;
+
+pub(super) enum Head {
+    Whole(http::Response<Bytes>),
+    Stream(HeaderMap),
+}
+
+/// The exchange's end. Dropping it ends the stream.
+pub(super) struct Outlet(Arc<Mutex<State>>);
+
+/// The connection's end. hyper drops it when the client leaves.
+pub(super) struct Inlet(Arc<Mutex<State>>);
+
+/// Lets an operator end the request.
+pub(super) struct Stopper(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    head: Option<Head>,
+    bytes: BytesMut,
+    ended: bool,
+    client_left: bool,
+    stopped: Option<Code>,
+    connection: Option<Waker>,
+    exchange: Option<Waker>,
+}
+
+pub(super) fn link() -> (Outlet, Inlet, Stopper) {
+    let state = Arc::<Mutex<State>>::default();
+    (Outlet(state.clone()), Inlet(state.clone()), Stopper(state))
+}
+
+impl Outlet {
+    pub fn send_head(&self, head: Head) {
+        self.tell_connection(|state| state.head = Some(head));
+    }
+
+    /// Tells whether there is room for more.
+    pub fn send_bytes(&self, bytes: &[u8]) -> bool {
+        self.tell_connection(|state| {
+            if !state.client_left {
+                state.bytes.extend_from_slice(bytes);
+            }
+            state.has_room()
+        })
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.0.lock().has_room()
+    }
+
+    /// Why the request should end, if it should. The task is woken when that, or the room, changes.
+    pub fn interruption(&self, cx: &Context<'_>) -> Option<Code> {
+        let mut state = self.0.lock();
+        remember(&mut state.exchange, cx);
+        state.stopped.or(state.client_left.then_some(Code::ClientDisconnected))
+    }
+
+    fn tell_connection<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.0.lock();
+        let (result, connection) = (change(&mut state), state.connection.take());
+        drop(state);
+        if let Some(connection) = connection {
+            connection.wake();
+        }
+        result
+    }
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        self.tell_connection(|state| (state.ended, state.exchange) = (true, None));
+    }
+}
+
+impl Inlet {
+    /// `None` if the exchange ended without giving one.
+    pub async fn head(&self) -> Option<Head> {
+        poll_fn(|cx| {
+            let mut state = self.0.lock();
+            if state.head.is_none() && !state.ended {
+                remember(&mut state.connection, cx);
+                return Poll::Pending;
+            }
+            Poll::Ready(state.head.take())
+        })
+        .await
+    }
+
+    pub fn poll_bytes(&self, cx: &Context<'_>) -> Poll<Option<Bytes>> {
+        let mut state = self.0.lock();
+        if !state.has_room() {
+            state.wake_exchange();
+            // Taken whole, so that the link does not keep a large buffer for the rest of the stream.
+            Poll::Ready(Some(std::mem::take(&mut state.bytes).freeze()))
+        } else if !state.bytes.is_empty() {
+            Poll::Ready(Some(state.bytes.split().freeze()))
+        } else if state.ended {
+            Poll::Ready(None)
+        } else {
+            remember(&mut state.connection, cx);
+            Poll::Pending
+        }
+    }
+}
+
+impl Drop for Inlet {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        (state.client_left, state.bytes, state.connection) = (true, BytesMut::new(), None);
+        state.wake_exchange();
+    }
+}
+
+impl Stopper {
+    pub fn stop(&self, reason: Code) {
+        let mut state = self.0.lock();
+        state.stopped = Some(reason);
+        state.wake_exchange();
+    }
+}
+
+impl State {
+    fn has_room(&self) -> bool {
+        self.bytes.len() < READ_AHEAD_BYTES
+    }
+
+    fn wake_exchange(&mut self) {
+        if let Some(exchange) = self.exchange.take() {
+            exchange.wake();
+        }
+    }
+}
+
+fn remember(slot: &mut Option<Waker>, cx: &Context<'_>) {
+    if !slot.as_ref().is_some_and(|known| known.will_wake(cx.waker())) {
+        *slot = Some(cx.waker().clone());
+    }
+}

@@ -1,0 +1,83 @@
+//! What a key may read without reaching an engine: the models, and its own receipts.
+
+use http::StatusCode;
+use percent_encoding::percent_decode_str;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Gateway;
+use super::response::{self, Body, Response};
+use crate::protocol::api_error::{ApiError, Code};
+use crate::store::Key;
+use crate::upstream::Model;
+
+pub(super) enum Lookup {
+    Models,
+    Model(String),
+    Receipt(String),
+}
+
+#[derive(Serialize)]
+struct ModelView<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    owned_by: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    context_window: Option<u64>,
+}
+
+impl Lookup {
+    pub fn from_path(path: &str) -> Option<Lookup> {
+        let below = |prefix| {
+            path.strip_prefix(prefix)
+                .map(|rest| percent_decode_str(rest).decode_utf8_lossy().into_owned())
+        };
+        match path {
+            "/v1/models" | "/v1/models/" => Some(Lookup::Models),
+            _ => below("/v1/models/")
+                .map(Lookup::Model)
+                .or_else(|| below("/v1/receipts/").map(Lookup::Receipt)),
+        }
+    }
+
+    pub async fn answer(self, gateway: &Gateway, key: &Key) -> Result<Response, ApiError> {
+        let response = match self {
+            Lookup::Models => {
+                gateway.catalog.refresh_lists().await;
+                let models = gateway.catalog.models();
+                let views: Vec<_> = models.iter().map(|model| view(gateway, model)).collect();
+                response::json(StatusCode::OK, &json!({"object": "list", "data": views}))
+            }
+            Lookup::Model(name) => {
+                response::json(StatusCode::OK, &view(gateway, &*gateway.catalog.find(&name).await?))
+            }
+            Lookup::Receipt(id) => {
+                // Another key's receipt is reported as missing, so that ids cannot be probed.
+                let receipt =
+                    gateway.receipt(&id).await?.filter(|receipt| receipt.key_id == key.id);
+                let missing =
+                    || ApiError::new(Code::NotFound, "This key has no receipt with that id.");
+                response::json(StatusCode::OK, &receipt.ok_or_else(missing)?)
+            }
+        };
+        Ok(response.map(Body::from))
+    }
+}
+
+fn view<'a>(gateway: &Gateway, model: &'a Model) -> ModelView<'a> {
+    ModelView {
+        id: &model.config.name,
+        object: "model",
+        created: gateway.started_at.unix_us() / 1_000_000,
+        owned_by: "tacho",
+        // `None` is the least, so one upstream with an unknown window makes the whole unknown.
+        context_window: model
+            .config
+            .targets
+            .iter()
+            .map(|target| target.context_window)
+            .min()
+            .flatten(),
+    }
+}

@@ -1,0 +1,150 @@
+//! Reads an upstream's answer through the meter, and on to the client or into a whole reply.
+
+mod events;
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use http::StatusCode;
+
+use super::Gateway;
+use super::downstream::Downstream;
+use super::trouble::Trouble;
+use super::watch::Watch;
+use crate::meter::Meter;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::dialect::Dialect;
+use crate::protocol::plan::Unasked;
+use crate::protocol::reply::Reply;
+use crate::protocol::route::Route;
+use crate::protocol::sse::BOM;
+use crate::upstream::{AnswerBody, ReadError};
+
+const MAX_ERROR_BODY_BYTES: usize = 1 << 20;
+
+pub(super) struct Relay<'a> {
+    pub gateway: &'a Gateway,
+    pub watch: &'a mut Watch,
+    pub downstream: &'a mut Downstream,
+    pub meter: &'a mut Meter,
+    pub body: &'a mut AnswerBody,
+    pub route: Route,
+    pub dialect: &'static Dialect,
+}
+
+/// What the client is sent once the receipt is safe.
+pub(super) enum Ending {
+    Stream { last_event: Vec<u8> },
+    Whole(Bytes),
+}
+
+impl Relay<'_> {
+    /// `streaming` is given for a client that asked for a stream.
+    pub async fn run(
+        mut self,
+        status: StatusCode,
+        streaming: Option<Unasked>,
+    ) -> Result<Ending, Trouble> {
+        if !status.is_success() {
+            self.watch.output_began(Instant::now());
+            // The status is the news. A body that fails to come does not change it.
+            let report = self
+                .watch
+                .over(self.downstream, Box::pin(self.body.collect(MAX_ERROR_BODY_BYTES)))
+                .await;
+            let report = match report {
+                Err(error) if error.code != Code::IdleTimeout => return Err(error.into()),
+                other => other.ok().and_then(Result::ok).unwrap_or_default(),
+            };
+            return Err(Trouble::reported(&self.watch.upstream, status, &report));
+        }
+        // Servers label their replies carelessly, so the first byte decides.
+        match self.opening_bytes().await? {
+            (opening, b'{' | b'[') => self.whole(opening).await,
+            (_, b'<') => Err(self.invalid("sent HTML in place of JSON or an event stream").into()),
+            (opening, _) if self.route.generates() => self.events(opening, streaming).await,
+            _ => Err(self.invalid("sent something other than JSON").into()),
+        }
+    }
+
+    /// Reads up to the first byte that is not white space, and tells what that byte is.
+    async fn opening_bytes(&mut self) -> Result<(Bytes, u8), ApiError> {
+        let mut earlier = Vec::new();
+        loop {
+            let Some((bytes, _)) = self.next().await? else {
+                return Err(self.invalid("sent an empty reply"));
+            };
+            let telling = bytes
+                .iter()
+                .find(|byte| !byte.is_ascii_whitespace() && !BOM.contains(byte))
+                .copied();
+            match telling {
+                Some(byte) if earlier.is_empty() => return Ok((bytes, byte)),
+                Some(byte) => return Ok(([&earlier[..], &bytes].concat().into(), byte)),
+                // Blank lines keep some connections alive, and say nothing.
+                None if earlier.len() > 1024 => {}
+                None => earlier.extend_from_slice(&bytes),
+            }
+        }
+    }
+
+    async fn whole(mut self, opening: Bytes) -> Result<Ending, Trouble> {
+        self.watch.output_began(Instant::now());
+        let mut reservation = self.gateway.memory.reservation();
+        let mut json = Vec::new();
+        let mut piece = Some(opening);
+        while let Some(bytes) = piece {
+            self.check_reply_size(json.len() + bytes.len())?;
+            reservation.resize(json.len() + bytes.len())?;
+            json.extend_from_slice(&bytes);
+            piece = self.next().await?.map(|(bytes, _)| bytes);
+        }
+        let document = json.strip_prefix(BOM).unwrap_or(&json);
+        let reply = Reply::read(document)
+            .map_err(|why| self.invalid(format_args!("sent a reply that cannot be used: {why}")))?;
+        if reply.error.is_some() {
+            return Err(Trouble::reported(&self.watch.upstream, StatusCode::OK, document));
+        } else if self.route.generates() && reply.choices.is_empty() {
+            return Err(self.invalid("sent a reply with no choices").into());
+        } else if self.downstream.is_committed() {
+            return Err(self
+                .invalid("sent one JSON document in place of the stream that was asked for")
+                .into());
+        }
+        self.meter.observe_whole(&reply);
+        drop(reply);
+        Ok(Ending::Whole(reservation.attach(json)))
+    }
+
+    /// The next bytes and when they came.
+    async fn next(&mut self) -> Result<Option<(Bytes, Instant)>, ApiError> {
+        let bytes = self.watch.over(self.downstream, self.body.next()).await?.map_err(|error| {
+            let code = match error {
+                ReadError::Cut(_) => Code::UpstreamStreamCut,
+                ReadError::Undecodable(_) => Code::UpstreamInvalidResponse,
+            };
+            self.watch.upstream.error(code, error)
+        })?;
+        let now = Instant::now();
+        self.watch.heard(self.downstream, now)?;
+        Ok(bytes.map(|bytes| (bytes, now)))
+    }
+
+    fn check_reply_size(&self, bytes: usize) -> Result<(), ApiError> {
+        let limit = self.gateway.limits.reply;
+        if bytes > limit { Err(self.too_large("a reply", limit, "reply")) } else { Ok(()) }
+    }
+
+    fn too_large(&self, what: &str, limit: usize, setting: &str) -> ApiError {
+        let problem = format!(
+            "sent {what} larger than the limit of {} (limits.{setting})",
+            ByteSize(limit as u64)
+        );
+        self.watch.upstream.error(Code::UpstreamReplyTooLarge, problem)
+    }
+
+    fn invalid(&self, predicate: impl std::fmt::Display) -> ApiError {
+        self.watch.upstream.error(Code::UpstreamInvalidResponse, predicate)
+    }
+}

@@ -1,0 +1,245 @@
+//! The relay of an event stream. Streaming and blocking clients share all of it but the sink.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::StatusCode;
+
+use super::{Ending, Relay};
+use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::conceal::Concealer;
+use crate::protocol::plan::Unasked;
+use crate::protocol::reassemble::Reassembly;
+use crate::protocol::reply::Reply;
+use crate::protocol::sse::{EventTooLarge, Frame, Framer};
+use crate::proxy::memory::Reservation;
+use crate::proxy::trouble::Trouble;
+
+/// The longest that a finish chunk waits for the timings that belong on it.
+const FINISH_CHUNK_PATIENCE: Duration = Duration::from_millis(50);
+
+/// A shorter wait is the connection's task taking its turn, and not the client's doing.
+const SLOW_CLIENT_WAIT: Duration = Duration::from_millis(20);
+
+enum Sink {
+    Client(Concealer),
+    Whole(Box<Reassembly>),
+}
+
+struct Stream {
+    sink: Sink,
+    reservation: Reservation,
+    has_events: bool,
+    /// Whether the body has ended, so that the frame in hand may be only part of one.
+    is_at_end: bool,
+}
+
+impl Relay<'_> {
+    pub(super) async fn events(
+        mut self,
+        opening: Bytes,
+        streaming: Option<Unasked>,
+    ) -> Result<Ending, Trouble> {
+        let sink = match streaming {
+            Some(unasked) => Sink::Client(Concealer::new(unasked, self.dialect)),
+            None => Sink::Whole(Box::new(Reassembly::new(self.route, self.dialect))),
+        };
+        let mut stream = Stream {
+            sink,
+            reservation: self.gateway.memory.reservation(),
+            has_events: false,
+            is_at_end: false,
+        };
+        let last_event = self.read_events(&mut stream, opening).await;
+        if let Sink::Client(concealer) = &mut stream.sink {
+            concealer.release(&mut self.downstream.unsent);
+        }
+        let last_event = match last_event {
+            // Everything but the goodbye has come.
+            Err(trouble)
+                if matches!(trouble.error.code, Code::UpstreamStreamCut | Code::IdleTimeout)
+                    && self.meter.has_it_all() =>
+            {
+                Vec::new()
+            }
+            other => other?,
+        };
+        Ok(match stream.sink {
+            Sink::Client(_) => Ending::Stream { last_event },
+            Sink::Whole(reassembly) => Ending::Whole(
+                stream.reservation.attach(reassembly.finish(self.meter.summed_usage())),
+            ),
+        })
+    }
+
+    /// Reads to the end, and returns the `[DONE]` event, if there was one, without sending it.
+    async fn read_events(
+        &mut self,
+        stream: &mut Stream,
+        opening: Bytes,
+    ) -> Result<Vec<u8>, Trouble> {
+        let limit = self.gateway.limits.event;
+        let mut framer = Framer::new(limit);
+        let mut arrival = Some((opening, Instant::now()));
+        loop {
+            let at = match arrival {
+                Some((bytes, at)) => {
+                    framer.push(&bytes);
+                    at
+                }
+                None => {
+                    framer.close();
+                    stream.is_at_end = true;
+                    Instant::now()
+                }
+            };
+            while let Some(frame) = framer
+                .next_frame()
+                .map_err(|EventTooLarge| self.too_large("an event", limit, "event"))?
+            {
+                if self.take_frame(stream, &frame, at)? {
+                    self.check_finished(stream, true)?;
+                    return Ok(frame.raw.to_vec());
+                }
+            }
+            if stream.is_at_end {
+                self.check_finished(stream, false)?;
+                return Ok(Vec::new());
+            }
+            self.pass_on(stream, framer.buffered()).await?;
+            arrival = self.next_for(stream).await?;
+        }
+    }
+
+    /// Meters a frame and gives it to the sink. Tells whether it was `[DONE]`.
+    fn take_frame(
+        &mut self,
+        stream: &mut Stream,
+        frame: &Frame<'_>,
+        at: Instant,
+    ) -> Result<bool, Trouble> {
+        let data = frame.data().unwrap_or_default();
+        let name = frame.event_name().unwrap_or(b"message");
+        if let Some(report) = frame.error_line().or((name == b"error").then_some(&data)) {
+            return Err(Trouble::reported(&self.watch.upstream, StatusCode::OK, report));
+        }
+        let chunk = match data.trim_ascii() {
+            b"[DONE]" => return Ok(true),
+            b"" => None,
+            _ => match Reply::read(&data) {
+                Ok(chunk) => Some(chunk),
+                Err(_) if stream.is_at_end => {
+                    return Err(self.cut("in the middle of an event").into());
+                }
+                Err(why) if name == b"message" => {
+                    return Err(self
+                        .invalid(format_args!("sent an event that cannot be used: {why}"))
+                        .into());
+                }
+                Err(_) => None,
+            },
+        };
+        match (chunk, &mut stream.sink) {
+            (Some(chunk), _) if chunk.error.is_some() => {
+                return Err(Trouble::reported(&self.watch.upstream, StatusCode::OK, &data));
+            }
+            (Some(chunk), _) => self.take_chunk(stream, frame, &data, &chunk, at)?,
+            (None, Sink::Client(concealer)) if !stream.is_at_end => {
+                concealer.release(&mut self.downstream.unsent);
+                self.downstream.unsent.extend_from_slice(frame.raw);
+            }
+            (None, _) => {}
+        }
+        Ok(false)
+    }
+
+    fn take_chunk(
+        &mut self,
+        stream: &mut Stream,
+        frame: &Frame<'_>,
+        json: &[u8],
+        chunk: &Reply<'_>,
+        at: Instant,
+    ) -> Result<(), ApiError> {
+        stream.has_events = true;
+        self.meter.observe_chunk(chunk, at);
+        if chunk.has_output() || chunk.finishes_a_choice() {
+            self.watch.output_began(at);
+            self.watch.outlasts_client = self.meter.is_finished(false);
+        }
+        match &mut stream.sink {
+            Sink::Client(concealer) => {
+                concealer.pass(frame, json, chunk, &mut self.downstream.unsent);
+                if chunk.has_output() {
+                    self.downstream.begin_output();
+                } else if chunk.is_progress && self.downstream.is_committed() {
+                    self.downstream.let_flow();
+                }
+                Ok(())
+            }
+            Sink::Whole(reassembly) => {
+                let added = reassembly.add(json, chunk);
+                added.map_err(|why| {
+                    self.invalid(format_args!("sent a stream that cannot be put together: {why}"))
+                })?;
+                self.check_reply_size(reassembly.size())
+            }
+        }
+    }
+
+    /// Sends a streaming client what has come, and accounts for what is kept.
+    async fn pass_on(
+        &mut self,
+        stream: &mut Stream,
+        unframed_bytes: usize,
+    ) -> Result<(), ApiError> {
+        if let Sink::Whole(reassembly) = &stream.sink {
+            return stream.reservation.resize(unframed_bytes + reassembly.size());
+        }
+        stream.reservation.resize(unframed_bytes)?;
+        if !self.downstream.flush() {
+            let waiting_since = Instant::now();
+            Box::pin(self.watch.wait_for_room(self.downstream, self.gateway.timeouts.client))
+                .await?;
+            if waiting_since.elapsed() > SLOW_CLIENT_WAIT {
+                self.meter.stop_timing();
+            }
+        }
+        Ok(())
+    }
+
+    async fn next_for(
+        &mut self,
+        stream: &mut Stream,
+    ) -> Result<Option<(Bytes, Instant)>, ApiError> {
+        if let Sink::Client(concealer) = &mut stream.sink
+            && concealer.is_waiting()
+        {
+            if let Ok(arrival) =
+                Box::pin(tokio::time::timeout(FINISH_CHUNK_PATIENCE, self.next())).await
+            {
+                return arrival;
+            }
+            concealer.release(&mut self.downstream.unsent);
+            self.downstream.flush();
+        }
+        self.next().await
+    }
+
+    /// `[DONE]` does not prove success, and neither does a body that ends cleanly.
+    fn check_finished(&self, stream: &Stream, saw_done: bool) -> Result<(), ApiError> {
+        if !stream.has_events {
+            self.gateway.telemetry.metrics.count_empty_stream(self.watch.upstream.name());
+            return Err(self.invalid("sent neither JSON nor a stream with any event in it"));
+        }
+        if self.meter.is_finished(saw_done) {
+            Ok(())
+        } else {
+            Err(self.cut("before its finish reason"))
+        }
+    }
+
+    fn cut(&self, place: &str) -> ApiError {
+        self.watch.upstream.error(Code::UpstreamStreamCut, format_args!("ended its stream {place}"))
+    }
+}

@@ -1,0 +1,138 @@
+//! Building responses.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use http_body::{Frame, SizeHint};
+use serde::Serialize;
+
+use super::link::Inlet;
+use crate::meter::id::RequestId;
+use crate::meter::receipt::Receipt;
+use crate::protocol::api_error::{ApiError, Code, excerpt};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-tacho-request-id");
+const TTFT_MS: HeaderName = HeaderName::from_static("x-tacho-ttft-ms");
+const ITL_MS: HeaderName = HeaderName::from_static("x-tacho-itl-ms");
+const TOKENS_PER_SECOND: HeaderName = HeaderName::from_static("x-tacho-tokens-per-second");
+const METHOD: HeaderName = HeaderName::from_static("x-tacho-method");
+const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+
+/// The headers that a page's script may read, when CORS is on.
+pub const EXPOSED_HEADERS: [HeaderName; 7] =
+    [REQUEST_ID, TTFT_MS, ITL_MS, TOKENS_PER_SECOND, METHOD, SHOULD_RETRY, RETRY_AFTER];
+
+pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
+pub type Response = http::Response<Body>;
+
+#[derive(Default)]
+pub struct Body {
+    whole: Bytes,
+    stream: Option<Inlet>,
+}
+
+pub fn json(status: StatusCode, value: &impl Serialize) -> http::Response<Bytes> {
+    json_bytes(status, serde_json::to_vec(value).expect("replies are plain data"))
+}
+
+pub(super) fn json_bytes(status: StatusCode, json: impl Into<Bytes>) -> http::Response<Bytes> {
+    let mut response = http::Response::new(json.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, JSON);
+    response
+}
+
+pub fn error(error: &ApiError) -> http::Response<Bytes> {
+    let mut response = json_bytes(error.status, error.to_json());
+    let (name, value) = match error.code {
+        // The SDKs retry a 502, and each try would cost the engine another answer.
+        Code::InvalidTokenCount => (SHOULD_RETRY, "false"),
+        Code::Overloaded | Code::LedgerUnavailable | Code::ShuttingDown => (RETRY_AFTER, "1"),
+        Code::InvalidApiKey | Code::InvalidAdminToken => (WWW_AUTHENTICATE, "Bearer"),
+        _ => return response,
+    };
+    response.headers_mut().insert(name, HeaderValue::from_static(value));
+    response
+}
+
+pub fn no_such_route(method: &Method, path: &str) -> ApiError {
+    let is_missing_v1 =
+        crate::protocol::route::Route::ALL.iter().any(|route| route.suffix() == path)
+            || path == "/models";
+    let hint = if is_missing_v1 { " The base URL must end in /v1." } else { "" };
+    let (method, path) = (excerpt(method.as_str(), 16), excerpt(path, 256));
+    ApiError::new(Code::NotFound, format!("There is no route {method} {path}.{hint}"))
+}
+
+pub(super) fn identify(headers: &mut HeaderMap, id: RequestId) {
+    set(headers, REQUEST_ID, id.as_str());
+}
+
+/// Adds a blocking reply's measurements, each only if it is known.
+pub(super) fn add_measurements(headers: &mut HeaderMap, receipt: &Receipt) {
+    let figures = [
+        (TTFT_MS, receipt.latency.ttft_ms),
+        (ITL_MS, receipt.latency.itl_ms.mean),
+        (TOKENS_PER_SECOND, receipt.speed.tokens_per_second),
+    ];
+    for (name, figure) in figures {
+        if let Some(figure) = figure.and_then(serde_json::Number::from_f64) {
+            set(headers, name, &figure.to_string());
+        }
+    }
+    if let Some(method) = receipt.speed.method {
+        headers.insert(METHOD, HeaderValue::from_static(method.into()));
+    }
+}
+
+fn set(headers: &mut HeaderMap, name: HeaderName, value: &str) {
+    if let Ok(value) = HeaderValue::from_str(value) {
+        headers.insert(name, value);
+    }
+}
+
+impl From<Bytes> for Body {
+    fn from(whole: Bytes) -> Body {
+        Body { whole, stream: None }
+    }
+}
+
+impl Body {
+    pub(super) fn streaming(inlet: Inlet) -> Body {
+        Body { whole: Bytes::new(), stream: Some(inlet) }
+    }
+}
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        let bytes = match &self.stream {
+            Some(inlet) => inlet.poll_bytes(cx),
+            None => {
+                Poll::Ready(Some(std::mem::take(&mut self.whole)).filter(|whole| !whole.is_empty()))
+            }
+        };
+        bytes.map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.stream.is_none() && self.whole.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self.stream {
+            Some(_) => SizeHint::default(),
+            None => SizeHint::with_exact(self.whole.len() as u64),
+        }
+    }
+}

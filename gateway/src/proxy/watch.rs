@@ -1,0 +1,173 @@
+//! Everything that can cut a wait short: the client, an operator, and the time-outs.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use tokio::time::Sleep;
+
+use super::downstream::Downstream;
+use super::gateway::shutting_down;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::upstream::Upstream;
+
+pub(super) struct Watch {
+    pub upstream: Arc<Upstream>,
+    /// It is moved only when it fires or must fire sooner, so an event costs no timer work.
+    timer: Pin<Box<Sleep>>,
+    started: Instant,
+    phase: Phase,
+    keep_alive: Option<KeepAlive>,
+    /// Set once the answer is complete and only its usage is still to come.
+    pub outlasts_client: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    BeforeOutput { since: Instant },
+    Flowing { last_heard: Instant },
+}
+
+#[derive(Clone, Copy)]
+struct KeepAlive {
+    due: Instant,
+    interval: Duration,
+}
+
+impl Watch {
+    /// `keep_alive` is how long a streaming client is left with nothing before the first output.
+    pub fn new(upstream: Arc<Upstream>, started: Instant, keep_alive: Option<Duration>) -> Watch {
+        Watch {
+            timer: Box::pin(tokio::time::sleep_until(
+                (started + upstream.config.timeouts.first_token).into(),
+            )),
+            upstream,
+            started,
+            phase: Phase::BeforeOutput { since: started },
+            keep_alive: keep_alive.map(|interval| KeepAlive { due: started + interval, interval }),
+            outlasts_client: false,
+        }
+    }
+
+    pub fn turn_to(&mut self, upstream: Arc<Upstream>, now: Instant) {
+        (self.upstream, self.phase) = (upstream, Phase::BeforeOutput { since: now });
+    }
+
+    /// From here the idle time-out applies, in place of the one for the first token.
+    pub fn output_began(&mut self, now: Instant) {
+        (self.phase, self.keep_alive) = (Phase::Flowing { last_heard: now }, None);
+    }
+
+    /// Notes that bytes came. The deadlines are checked here too, since an upstream that never
+    /// pauses never lets the timer be looked at.
+    pub fn heard(&mut self, downstream: &mut Downstream, now: Instant) -> Result<(), ApiError> {
+        if let Phase::Flowing { last_heard } = &mut self.phase {
+            *last_heard = now;
+        }
+        self.act_on_deadlines(downstream, now)
+    }
+
+    /// Runs `work`, unless something ends the request first.
+    pub async fn over<T>(
+        &mut self,
+        downstream: &mut Downstream,
+        work: impl Future<Output = T>,
+    ) -> Result<T, ApiError> {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            self.check_interruption(downstream, cx)?;
+            if let Poll::Ready(result) = work.as_mut().poll(cx) {
+                return Poll::Ready(Ok(result));
+            }
+            self.poll_timer(downstream, cx).map(Err)
+        })
+        .await
+    }
+
+    /// Waits until a slow client has taken what it was sent. The upstream is not idle meanwhile.
+    pub async fn wait_for_room(
+        &mut self,
+        downstream: &Downstream,
+        patience: Duration,
+    ) -> Result<(), ApiError> {
+        let room = poll_fn(|cx| {
+            self.check_interruption(downstream, cx)?;
+            if downstream.has_room() { Poll::Ready(Ok(())) } else { Poll::Pending }
+        });
+        let stalled = || {
+            ApiError::new(Code::ClientStalled, format!("The client read nothing for {patience:?}."))
+        };
+        tokio::time::timeout(patience, room).await.unwrap_or_else(|_| Err(stalled()))?;
+        if let Phase::Flowing { last_heard } = &mut self.phase {
+            *last_heard = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn check_interruption(
+        &self,
+        downstream: &Downstream,
+        cx: &Context<'_>,
+    ) -> Result<(), ApiError> {
+        match downstream.interruption(cx) {
+            None => Ok(()),
+            Some(Code::ClientDisconnected) if self.outlasts_client => Ok(()),
+            Some(Code::ShuttingDown) => Err(shutting_down()),
+            Some(code) => Err(ApiError::new(code, "The request was cancelled.")),
+        }
+    }
+
+    fn poll_timer(&mut self, downstream: &mut Downstream, cx: &mut Context<'_>) -> Poll<ApiError> {
+        loop {
+            let deadline = self.deadline().0;
+            let due =
+                self.keep_alive.map_or(deadline, |keep_alive| keep_alive.due.min(deadline)).into();
+            if self.timer.is_elapsed() || self.timer.deadline() > due {
+                self.timer.as_mut().reset(due);
+            }
+            ready!(self.timer.as_mut().poll(cx));
+            if let Err(error) = self.act_on_deadlines(downstream, Instant::now()) {
+                return Poll::Ready(error);
+            }
+        }
+    }
+
+    fn deadline(&self) -> (Instant, Code, Duration) {
+        let timeouts = &self.upstream.config.timeouts;
+        let of_phase = match self.phase {
+            Phase::BeforeOutput { since } => {
+                (since + timeouts.first_token, Code::FirstTokenTimeout, timeouts.first_token)
+            }
+            Phase::Flowing { last_heard } => {
+                (last_heard + timeouts.idle, Code::IdleTimeout, timeouts.idle)
+            }
+        };
+        let total = timeouts.total.map(|total| (self.started + total, Code::TotalTimeout, total));
+        total.filter(|total| total.0 < of_phase.0).unwrap_or(of_phase)
+    }
+
+    fn act_on_deadlines(
+        &mut self,
+        downstream: &mut Downstream,
+        now: Instant,
+    ) -> Result<(), ApiError> {
+        let (deadline, code, limit) = self.deadline();
+        if now >= deadline {
+            let what = match code {
+                Code::FirstTokenTimeout => "sent no first token within",
+                Code::IdleTimeout => "stalled, sending nothing for",
+                _ => "did not finish within",
+            };
+            return Err(self.upstream.error(code, format_args!("{what} {limit:?}")));
+        }
+        if let Some(keep_alive) =
+            self.keep_alive.as_mut().filter(|keep_alive| now >= keep_alive.due)
+        {
+            keep_alive.due = now + keep_alive.interval;
+            downstream.keep_alive();
+        }
+        Ok(())
+    }
+}

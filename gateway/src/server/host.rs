@@ -1,0 +1,127 @@
+//! Runs listeners under pingora.
+
+use std::os::fd::IntoRawFd;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use pingora_core::apps::ServerApp;
+use pingora_core::listeners::{L4BufferSettings, ListenerConfig};
+use pingora_core::server::configuration::ServerConf;
+use pingora_core::server::{
+    ListenFds, RunArgs, Server, ShutdownSignal, ShutdownSignalWatch, ShutdownWatch,
+};
+use pingora_core::services::{Service, listening};
+use tokio::sync::{Notify, watch};
+
+use super::listener::Listener;
+
+/// pingora sleeps out the whole of its grace period, so the process ends itself once it has drained.
+const ENDLESS_GRACE_SECONDS: u64 = u32::MAX as u64;
+
+pub(super) struct Host {
+    stop: Arc<Notify>,
+}
+
+/// A listening service on a socket that is already bound.
+pub(super) struct Hosted {
+    service: Box<dyn Service>,
+    listener: Option<Listener>,
+    upkeep: parking_lot::Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
+    /// Stands in for pingora's signal in a service that is never told to stop.
+    never: Option<watch::Sender<bool>>,
+}
+
+struct StopRequest(Arc<Notify>);
+
+pub(super) fn service(
+    name: &str,
+    listener: Listener,
+    app: impl ServerApp + Send + Sync + 'static,
+    threads: usize,
+) -> Hosted {
+    let mut service = listening::Service::new(name.to_owned(), app);
+    // hyper has buffers of its own.
+    service.add_listener(
+        ListenerConfig::tcp(&listener.address.to_string())
+            .l4_buffer(L4BufferSettings::unbuffered()),
+    );
+    service.threads = Some(threads);
+    Hosted {
+        service: Box::new(service),
+        listener: Some(listener),
+        upkeep: None.into(),
+        never: None,
+    }
+}
+
+impl Hosted {
+    /// Runs `upkeep` on this service's threads.
+    pub fn with_upkeep(self, upkeep: impl Future<Output = ()> + Send + 'static) -> Hosted {
+        *self.upkeep.lock() = Some(Box::pin(upkeep));
+        self
+    }
+
+    pub fn until_exit(self) -> Hosted {
+        Hosted { never: Some(watch::Sender::new(false)), ..self }
+    }
+}
+
+impl Host {
+    pub fn start(services: Vec<Hosted>) -> std::io::Result<Host> {
+        let stop = Arc::new(Notify::new());
+        let shutdown_signal = StopRequest(stop.clone());
+        std::thread::Builder::new().name("host".into()).spawn(move || {
+            let conf = ServerConf {
+                grace_period_seconds: Some(ENDLESS_GRACE_SECONDS),
+                ..ServerConf::default()
+            };
+            let mut server = Server::new_with_opt_and_conf(None, conf);
+            server.bootstrap();
+            for service in services {
+                server.add_service(service);
+            }
+            server.run(RunArgs { shutdown_signal: Box::new(shutdown_signal) });
+        })?;
+        Ok(Host { stop })
+    }
+
+    /// Closes the listeners, and lets each connection finish the request that it has.
+    pub fn stop_accepting(&self) {
+        self.stop.notify_one();
+    }
+}
+
+#[async_trait]
+impl Service for Hosted {
+    async fn start_service(
+        &mut self,
+        fds: Option<ListenFds>,
+        shutdown: ShutdownWatch,
+        listeners_per_fd: usize,
+    ) {
+        // pingora adopts a socket that it finds in this table, as it does after an upgrade.
+        if let (Some(fds), Some(Listener { socket, address })) = (&fds, self.listener.take()) {
+            fds.lock().add(address.to_string(), socket.into_raw_fd());
+        }
+        self.upkeep.get_mut().take().map(tokio::spawn);
+        let shutdown = self.never.as_ref().map_or(shutdown, watch::Sender::subscribe);
+        self.service.start_service(fds, shutdown, listeners_per_fd).await;
+    }
+
+    fn name(&self) -> &str {
+        self.service.name()
+    }
+
+    fn threads(&self) -> Option<usize> {
+        self.service.threads()
+    }
+}
+
+#[async_trait]
+impl ShutdownSignalWatch for StopRequest {
+    async fn recv(&self) -> ShutdownSignal {
+        self.0.notified().await;
+        ShutdownSignal::GracefulTerminate
+    }
+}

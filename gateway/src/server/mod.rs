@@ -1,0 +1,137 @@
+//! The process: its two listeners, and an orderly end.
+
+mod connection;
+mod cors;
+mod host;
+mod listener;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tower::ServiceBuilder;
+
+use self::connection::{Connections, HttpApp};
+use self::host::Host;
+use self::listener::Listener;
+use crate::config::Config;
+use crate::proxy::{self, Gateway};
+use crate::store::AdminToken;
+
+/// More threads than this add nothing to a gateway, and it often shares its machine with an engine.
+const MAX_DEFAULT_THREADS: usize = 8;
+
+/// How long stopped requests get to write their receipts and tell their clients.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// Both addresses, bound but not yet served.
+pub struct Listeners {
+    proxy: Listener,
+    admin: Listener,
+}
+
+pub struct Server {
+    gateway: Arc<Gateway>,
+    host: Host,
+    connections: Connections,
+    signals: Signals,
+}
+
+struct Signals([Signal; 2]);
+
+impl Listeners {
+    pub fn bind(config: &Config) -> anyhow::Result<Listeners> {
+        let bind = |address, setting| {
+            let listener = Listener::bind(address, config.timeouts.client);
+            listener.with_context(|| {
+                format!("cannot listen on {address} (choose another address with {setting})")
+            })
+        };
+        Ok(Listeners {
+            proxy: bind(config.listen, "--listen")?,
+            admin: bind(config.admin_listen, "--admin-listen")?,
+        })
+    }
+
+    /// The proxy's address and the admin API's, with the ports that the system chose for port 0.
+    pub fn addresses(&self) -> (SocketAddr, SocketAddr) {
+        (self.proxy.address, self.admin.address)
+    }
+}
+
+impl Server {
+    /// Starts serving. It must be called within a Tokio runtime, which is then the one to call `run` on.
+    pub fn start(
+        config: &Config,
+        listeners: Listeners,
+        gateway: Arc<Gateway>,
+        token: AdminToken,
+    ) -> anyhow::Result<Server> {
+        let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+        listener::allow_many_open_files();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads =
+            config.threads.map_or(cores.min(MAX_DEFAULT_THREADS), |threads| threads.get().into());
+
+        let shared = gateway.clone();
+        let proxy = ServiceBuilder::new().option_layer(cors::layer(&config.cors)).service_fn(
+            move |request| {
+                let gateway = shared.clone();
+                async move { Ok::<_, Infallible>(proxy::serve(gateway, request).await) }
+            },
+        );
+        let connections = Connections::default();
+        let proxy = HttpApp::new(proxy, config.timeouts.client, connections.clone());
+        let admin = HttpApp::new(
+            crate::admin::router(gateway.clone(), token),
+            config.timeouts.client,
+            Connections::default(),
+        );
+
+        let shared = gateway.clone();
+        let upkeep = async move { shared.catalog.maintain().await };
+        let host = Host::start(vec![
+            host::service("proxy", listeners.proxy, proxy, threads).with_upkeep(upkeep),
+            // It stays up through a drain, to fail readiness and to be watched.
+            host::service("admin", listeners.admin, admin, 1).until_exit(),
+        ])?;
+        Ok(Server { gateway, host, connections, signals })
+    }
+
+    /// Serves until SIGTERM or SIGINT, then drains. A second signal cuts the drain short.
+    pub async fn run(mut self) {
+        self.signals.next().await;
+        self.gateway.begin_drain();
+        self.host.stop_accepting();
+        let (gateway, limit) = (&self.gateway, self.gateway.timeouts.drain);
+        log::info!(
+            "shutting down: waiting up to {limit:?} for {} running requests",
+            gateway.requests_in_flight()
+        );
+
+        let drained = async || {
+            while gateway.requests_in_flight() > 0 || self.connections.count() > 0 {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        tokio::select! {
+            _ = tokio::time::timeout(limit, drained()) => {}
+            () = self.signals.next() => {}
+        }
+        gateway.stop_all();
+        let _ = tokio::time::timeout(LAST_WORDS, drained()).await;
+    }
+}
+
+impl Signals {
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

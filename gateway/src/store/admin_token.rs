@@ -1,0 +1,60 @@
+//! The token that guards the admin API.
+
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::secrets::{Digest, random_name, sha256};
+use super::{StoreError, at};
+
+const FILE_NAME: &str = "admin-token";
+
+pub struct AdminToken {
+    digest: Digest,
+    /// Where it is kept, unless it came from the environment.
+    pub file: Option<PathBuf>,
+}
+
+impl AdminToken {
+    pub const VARIABLE: &str = "TACHO_ADMIN_TOKEN";
+
+    /// The token from the environment if there is one; else the one in `folder`, made at first start.
+    pub fn load(folder: &Path, from_environment: Option<String>) -> Result<AdminToken, StoreError> {
+        if let Some(token) =
+            from_environment.as_deref().map(str::trim).filter(|token| !token.is_empty())
+        {
+            return Ok(AdminToken { digest: sha256(token.as_bytes()), file: None });
+        }
+        let path = folder.join(FILE_NAME);
+        let token = read_or_make(&path).map_err(at(&path))?;
+        Ok(AdminToken { digest: sha256(token.trim().as_bytes()), file: Some(path) })
+    }
+
+    /// Digests are compared, so the time taken says nothing about the token.
+    pub fn matches(&self, presented: &[u8]) -> bool {
+        sha256(presented) == self.digest
+    }
+}
+
+fn read_or_make(path: &Path) -> io::Result<String> {
+    if !path.try_exists()? {
+        // Written whole under another name, so that no crash or second process can see half of it.
+        let draft = path.with_extension(random_name::<4>("new-"));
+        let mut file =
+            std::fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        writeln!(file, "{}", random_name::<32>("tacho_admin_"))?;
+        file.sync_all()?;
+        let linked = std::fs::hard_link(&draft, path);
+        match linked {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                std::fs::rename(&draft, path)?
+            }
+            _ => std::fs::remove_file(&draft)?,
+        }
+    }
+    let token = std::fs::read_to_string(path)?;
+    if token.trim().is_empty() {
+        return Err(io::Error::other("the file is empty; delete it to have a new token made"));
+    }
+    Ok(token)
+}

@@ -1,0 +1,216 @@
+//! The ledger of receipts.
+//!
+//! A request pays for one append to this process's journal, which outlives `kill -9`. A writer
+//! thread moves receipts from there into SQLite in batches, each of which reaches the disk.
+
+mod journal;
+mod recovery;
+mod rows;
+mod search;
+mod writer;
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::watch;
+
+use self::journal::{Journal, Segment};
+pub use self::search::{Cursor, Filter, Page};
+use self::writer::Writer;
+use super::database::Database;
+use super::{StoreError, at};
+use crate::config::Durability;
+use crate::meter::id::RequestId;
+use crate::meter::receipt::Receipt;
+
+/// Beyond this much that the database has not taken, new requests are refused.
+const MAX_BACKLOG_BYTES: usize = 64 << 20;
+
+/// How long a listing waits for the latest receipts before it shows what the database has.
+const LISTING_PATIENCE: Duration = Duration::from_secs(2);
+
+const FULL_DURABILITY_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Ledger {
+    database: Arc<Database>,
+    durability: Durability,
+    open: DashMap<RequestId, Box<OpenRequest>>,
+    backlog: Mutex<Backlog>,
+    wake_writer: Condvar,
+    /// How many of this process's receipts are in the database.
+    committed: watch::Sender<u64>,
+    available: AtomicBool,
+    writer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
+}
+
+struct OpenRequest {
+    since: Instant,
+    /// The receipt that the request gets if this process dies.
+    receipt: Receipt,
+}
+
+/// Receipts that are not yet in the database.
+struct Backlog {
+    receipts: VecDeque<Arc<Receipt>>,
+    withdrawn: Vec<RequestId>,
+    bytes: usize,
+    recorded: u64,
+    segment: Segment,
+    journal_failed: bool,
+    urgent: bool,
+    closing: bool,
+}
+
+/// A receipt that the ledger has taken.
+pub struct Recorded {
+    pub receipt: Arc<Receipt>,
+    journaled: bool,
+    number: u64,
+}
+
+impl Ledger {
+    pub(super) fn open(
+        folder: &Path,
+        database: Arc<Database>,
+        durability: Durability,
+    ) -> Result<Arc<Ledger>, StoreError> {
+        let (journal, segment) = Journal::create(folder)?;
+        let backlog = Backlog {
+            receipts: VecDeque::new(),
+            withdrawn: Vec::new(),
+            bytes: 0,
+            recorded: 0,
+            segment,
+            journal_failed: false,
+            urgent: false,
+            closing: false,
+        };
+        let ledger = Arc::new(Ledger {
+            database,
+            durability,
+            open: DashMap::new(),
+            backlog: Mutex::new(backlog),
+            wake_writer: Condvar::new(),
+            committed: watch::Sender::new(0),
+            available: AtomicBool::new(true),
+            writer: Mutex::default(),
+        });
+        let writer = Writer::new(ledger.clone(), journal)?;
+        let thread = std::thread::Builder::new()
+            .name("ledger".into())
+            .spawn(|| writer.run())
+            .map_err(at(folder))?;
+        *ledger.writer.lock() = Some(thread);
+        Ok(ledger)
+    }
+
+    /// Whether a new request could be recorded.
+    pub fn is_available(&self) -> bool {
+        self.available.load(Ordering::Relaxed)
+    }
+
+    /// Notes a running request, with the receipt that it gets if this process dies.
+    pub fn begin(&self, receipt: Receipt, since: Instant) {
+        self.open.insert(receipt.id, Box::new(OpenRequest { since, receipt }));
+    }
+
+    /// Hands back what [`Ledger::begin`] was given.
+    ///
+    /// It comes before [`Ledger::record`], so the writer never notes as open a request whose
+    /// receipt it has already stored.
+    pub fn end(&self, id: RequestId) -> Option<Receipt> {
+        self.open.remove(&id).map(|(_, open)| open.receipt)
+    }
+
+    /// Says of a request that has ended that it will have no receipt.
+    pub fn withdraw(&self, id: RequestId) {
+        self.backlog.lock().withdrawn.push(id);
+    }
+
+    /// Takes a receipt. If it cannot be journaled, `amend` may first say that the request failed.
+    pub fn record(&self, mut receipt: Receipt, amend: impl FnOnce(&mut Receipt)) -> Recorded {
+        let entry = journal::entry(&receipt);
+        let mut backlog = self.backlog.lock();
+        let appended = backlog.segment.append(&entry);
+        if let Err(error) = &appended {
+            amend(&mut receipt);
+            if !std::mem::replace(&mut backlog.journal_failed, true) {
+                log::error!(
+                    "the ledger's journal cannot be written, so requests are refused: {error}"
+                );
+            }
+        }
+        let receipt = Arc::new(receipt);
+        backlog.receipts.push_back(receipt.clone());
+        backlog.bytes += entry.len();
+        backlog.recorded += 1;
+        if !backlog.has_room() {
+            self.available.store(false, Ordering::Relaxed);
+        }
+        Recorded { receipt, journaled: appended.is_ok(), number: backlog.recorded }
+    }
+
+    /// Waits until a receipt is as safe as the configuration demands, and tells whether it is.
+    pub async fn secure(&self, recorded: &Recorded) -> bool {
+        match self.durability {
+            Durability::Normal => recorded.journaled,
+            Durability::Full => {
+                recorded.journaled
+                    && self.commit_up_to(recorded.number, FULL_DURABILITY_PATIENCE).await
+            }
+        }
+    }
+
+    pub async fn get(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
+        // A receipt leaves the backlog only once it is in the database, so this order misses none.
+        if let Some(receipt) = self.backlog.lock().receipts.iter().rfind(|receipt| receipt.id == id)
+        {
+            return Ok(Some(receipt.clone()));
+        }
+        Ok(self.database.run(move |connection| search::by_id(connection, id)).await?.map(Arc::new))
+    }
+
+    /// Receipts, newest first.
+    pub async fn list(
+        &self,
+        filter: Filter,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page, StoreError> {
+        let recorded = self.backlog.lock().recorded;
+        self.commit_up_to(recorded, LISTING_PATIENCE).await;
+        self.database.run(move |connection| search::page(connection, &filter, after, limit)).await
+    }
+
+    /// Stores the backlog and stops the writer. After an error, the journal stays for the next start.
+    pub fn close(&self) -> Result<(), StoreError> {
+        self.backlog.lock().closing = true;
+        self.wake_writer.notify_one();
+        let writer = self.writer.lock().take();
+        writer.map_or(Ok(()), |thread| thread.join().unwrap_or(Err(StoreError::Abandoned)))
+    }
+
+    async fn commit_up_to(&self, number: u64, patience: Duration) -> bool {
+        let mut committed = self.committed.subscribe();
+        if *committed.borrow() < number {
+            self.backlog.lock().urgent = true;
+            self.wake_writer.notify_one();
+        }
+        tokio::time::timeout(patience, committed.wait_for(|&count| count >= number)).await.is_ok()
+    }
+}
+
+impl Backlog {
+    fn has_room(&self) -> bool {
+        !self.journal_failed && self.bytes < MAX_BACKLOG_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,178 @@
+//! The one thread that moves receipts into the database.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use rusqlite::{Connection, TransactionBehavior};
+
+use super::journal::Journal;
+use super::{Ledger, recovery, rows};
+use crate::meter::id::RequestId;
+use crate::meter::receipt::Receipt;
+use crate::store::database::is_busy;
+use crate::store::{StoreError, at};
+
+/// With the wait for a busy database, this keeps what a power cut can lose under a second.
+const ROUND: Duration = Duration::from_millis(250);
+const BUSY_TIMEOUT: Duration = Duration::from_millis(400);
+
+/// With one round, this makes sure that a request is noted before it has been open for a second.
+const NOTE_AFTER: Duration = Duration::from_millis(650);
+
+const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// As much as one receipt, to learn whether a journal that failed can be written again.
+const TRIAL_ENTRY: [u8; 1024] = [b'\n'; 1024];
+
+pub(super) struct Writer {
+    ledger: Arc<Ledger>,
+    journal: Journal,
+    connection: Connection,
+    /// The requests that have a row in `open_requests`.
+    noted: HashSet<RequestId>,
+    withdrawn: Vec<RequestId>,
+    last_recovery: Instant,
+    failing: bool,
+    recovery_failing: bool,
+}
+
+impl Writer {
+    pub fn new(ledger: Arc<Ledger>, journal: Journal) -> Result<Writer, StoreError> {
+        let mut connection = ledger.database.connect()?;
+        recovery::recover(&mut connection, &journal)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        let (noted, last_recovery) = (HashSet::new(), Instant::now());
+        Ok(Writer {
+            ledger,
+            journal,
+            connection,
+            noted,
+            withdrawn: Vec::new(),
+            last_recovery,
+            failing: false,
+            recovery_failing: false,
+        })
+    }
+
+    pub fn run(mut self) -> Result<(), StoreError> {
+        while self.wait_for_next_round() {
+            let result = self.store_backlog().or_else(|error| self.fall_back_on_journal(error));
+            self.update_availability(result);
+            if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
+                self.recover_neighbours();
+            }
+        }
+        self.connection.busy_timeout(BUSY_TIMEOUT * 10)?;
+        self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
+        // A request that outlasted the drain may yet be recorded, and then the journal must stay.
+        let backlog = self.ledger.backlog.lock();
+        if backlog.receipts.is_empty() && self.ledger.open.is_empty() {
+            self.journal.remove()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Tells whether to go on.
+    fn wait_for_next_round(&self) -> bool {
+        let mut backlog = self.ledger.backlog.lock();
+        let is_quiet =
+            |backlog: &mut super::Backlog| !backlog.closing && (!backlog.urgent || self.failing);
+        self.ledger.wake_writer.wait_while_for(&mut backlog, is_quiet, ROUND);
+        backlog.urgent = false;
+        !backlog.closing
+    }
+
+    fn store_backlog(&mut self) -> Result<(), StoreError> {
+        // Looked at before the backlog, so each one's receipt is in this batch or a later one.
+        let is_due = |id: &RequestId, since: Instant| {
+            since.elapsed() >= NOTE_AFTER && !self.noted.contains(id)
+        };
+        let open = self.ledger.open.iter().filter(|open| is_due(open.key(), open.since));
+        let open: Vec<Receipt> = open.map(|open| open.receipt.clone()).collect();
+
+        let (batch, batch_bytes, recorded) = {
+            let mut backlog = self.ledger.backlog.lock();
+            self.withdrawn.append(&mut backlog.withdrawn);
+            if self.journal.spare.is_empty {
+                std::mem::swap(&mut backlog.segment, &mut self.journal.spare);
+            }
+            (Vec::from_iter(backlog.receipts.iter().cloned()), backlog.bytes, backlog.recorded)
+        };
+        if !(batch.is_empty() && open.is_empty() && self.withdrawn.is_empty()) {
+            self.commit(&open, &batch)?;
+            let mut backlog = self.ledger.backlog.lock();
+            backlog.receipts.drain(..batch.len());
+            backlog.bytes -= batch_bytes;
+            drop(backlog);
+            self.ledger.committed.send_replace(recorded);
+        }
+        self.journal.spare.clear().map_err(at(&self.journal.folder()))
+    }
+
+    fn commit(&mut self, open: &[Receipt], batch: &[Arc<Receipt>]) -> Result<(), StoreError> {
+        let newly_noted: HashSet<RequestId> = open.iter().map(|receipt| receipt.id).collect();
+        let was_noted = |id: &RequestId| self.noted.contains(id) || newly_noted.contains(id);
+        self.withdrawn.retain(was_noted);
+        let closed = batch.iter().map(|receipt| receipt.id).filter(was_noted);
+        let closed: Vec<RequestId> = closed.chain(self.withdrawn.iter().copied()).collect();
+
+        let transaction =
+            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        rows::note_open(&transaction, &self.journal.process, open)?;
+        rows::insert(&transaction, batch.iter().map(Arc::as_ref))?;
+        rows::forget_open(&transaction, &closed)?;
+        transaction.commit()?;
+
+        self.withdrawn.clear();
+        self.noted.extend(newly_noted);
+        for id in &closed {
+            self.noted.remove(id);
+        }
+        Ok(())
+    }
+
+    /// While someone else holds the database, the journal alone keeps receipts safe.
+    fn fall_back_on_journal(&self, error: StoreError) -> Result<(), StoreError> {
+        let synced = self.sync_journal();
+        match error {
+            StoreError::Sqlite(error) if is_busy(&error) => synced,
+            other => Err(other),
+        }
+    }
+
+    fn sync_journal(&self) -> Result<(), StoreError> {
+        let handles = [self.ledger.backlog.lock().segment.handle(), self.journal.spare.handle()];
+        handles
+            .into_iter()
+            .try_for_each(|handle| handle?.sync_data())
+            .map_err(at(&self.journal.folder()))
+    }
+
+    fn update_availability(&mut self, stored: Result<(), StoreError>) {
+        match (&stored, self.failing) {
+            (Err(error), false) => {
+                log::error!("the ledger cannot be written, so requests are refused: {error}")
+            }
+            (Ok(()), true) => log::info!("the ledger can be written again"),
+            _ => {}
+        }
+        self.failing = stored.is_err();
+        let mut backlog = self.ledger.backlog.lock();
+        if backlog.journal_failed && !self.failing {
+            backlog.journal_failed = backlog.segment.append(&TRIAL_ENTRY).is_err();
+        }
+        self.ledger.available.store(!self.failing && backlog.has_room(), Ordering::Relaxed);
+    }
+
+    fn recover_neighbours(&mut self) {
+        self.last_recovery = Instant::now();
+        let result = recovery::recover(&mut self.connection, &self.journal);
+        if let (Err(error), false) = (&result, self.recovery_failing) {
+            log::warn!("what a dead process left cannot be recovered yet: {error}");
+        }
+        self.recovery_failing = result.is_err();
+    }
+}

@@ -1,0 +1,90 @@
+//! What the gateway tells about itself: Prometheus metrics, the rings of `/metrics/cache`, and the log.
+
+pub mod log;
+mod prometheus;
+mod rings;
+
+use self::log::{Level, Line};
+pub use self::prometheus::Metrics;
+use self::rings::Rings;
+pub use self::rings::Snapshot;
+use crate::meter::id::RequestId;
+use crate::meter::receipt::{Outcome, Receipt};
+use crate::protocol::api_error::ApiError;
+use crate::store::Key;
+
+pub struct Telemetry {
+    pub metrics: Metrics,
+    rings: Rings,
+    log_requests: bool,
+}
+
+/// A request that was turned away before it was routed, and so has no receipt.
+pub struct Refusal<'a> {
+    pub id: RequestId,
+    /// `None` for a path that is not a route; what a client wrote there is not repeated.
+    pub route: Option<&'static str>,
+    pub key: Option<&'a Key>,
+    pub error: &'a ApiError,
+}
+
+impl Telemetry {
+    pub fn new(currency: &str, log_requests: bool) -> Telemetry {
+        Telemetry { metrics: Metrics::new(currency), rings: Rings::default(), log_requests }
+    }
+
+    pub fn record(&self, receipt: &Receipt) {
+        self.metrics.record(receipt);
+        self.rings.record(receipt);
+        if self.log_requests {
+            log_receipt(receipt);
+        }
+    }
+
+    pub fn refuse(&self, refusal: &Refusal<'_>) {
+        let code = refusal.error.code.as_str();
+        self.metrics.refuse(refusal.key.map(|key| &key.tenant), code);
+        self.rings.count_error(code);
+        if self.log_requests {
+            Line::new(Level::Info, "refused")
+                .field("id", refusal.id.as_str())
+                .field("tenant", refusal.key.map(|key| &*key.tenant))
+                .field("key_id", refusal.key.map(|key| &*key.id))
+                .field("route", refusal.route)
+                .field("status", refusal.error.status.as_u16())
+                .field("error", code)
+                .emit();
+        }
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.rings.snapshot()
+    }
+}
+
+fn log_receipt(receipt: &Receipt) {
+    let level = if matches!(receipt.outcome, Outcome::Ok | Outcome::Cancelled) {
+        Level::Info
+    } else {
+        Level::Warn
+    };
+    Line::new(level, "request")
+        .field("id", receipt.id.as_str())
+        .field("tenant", &*receipt.tenant)
+        .field("key_id", &*receipt.key_id)
+        .field("model", &*receipt.model)
+        .field("upstream", &*receipt.upstream)
+        .field("route", &*receipt.route)
+        .field("stream", receipt.stream)
+        .field("outcome", receipt.outcome)
+        .field("status", receipt.status)
+        .field("error", receipt.error.as_ref().map(|error| &*error.code))
+        .field("input_tokens", receipt.tokens.input)
+        .field("output_tokens", receipt.tokens.output)
+        .field("token_source", receipt.tokens.source)
+        .field("ttft_ms", receipt.latency.ttft_ms)
+        .field("itl_ms", receipt.latency.itl_ms.mean)
+        .field("total_ms", receipt.latency.total_ms)
+        .field("cost", receipt.cost)
+        .emit();
+}

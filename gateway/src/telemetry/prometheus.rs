@@ -1,0 +1,259 @@
+//! Prometheus metrics. Every label value comes from the configuration, the store or a closed set.
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::{EncodeLabelSet, EncodeLabelValue, LabelValueEncoder};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::meter::receipt::{Receipt, TokenSource, Word};
+
+const TTFT_BUCKETS: [f64; 19] = [
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
+    30.0, 60.0, 300.0,
+];
+const ITL_BUCKETS: [f64; 16] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5];
+const DURATION_BUCKETS: [f64; 14] =
+    [0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0];
+
+type Histograms = Family<Served, Histogram, fn() -> Histogram>;
+
+pub struct Metrics {
+    registry: Registry,
+    currency: Name,
+    requests: Family<RequestLabels, Counter>,
+    errors: Family<ErrorLabels, Counter>,
+    refusals: Family<RefusalLabels, Counter>,
+    flags: Family<FlagLabels, Counter>,
+    tokens: Family<TokenLabels, Counter>,
+    cost: Family<CostLabels, Counter<f64, AtomicU64>>,
+    ttft: Histograms,
+    itl: Histograms,
+    duration: Histograms,
+    empty_streams: Family<UpstreamLabel, Counter>,
+    in_flight: Gauge,
+    ledger_available: Gauge,
+    dropped_log_lines: Counter,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Name(Arc<str>);
+
+impl EncodeLabelValue for Name {
+    fn encode(&self, encoder: &mut LabelValueEncoder<'_>) -> fmt::Result {
+        encoder.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct Served {
+    tenant: Name,
+    model: Name,
+    upstream: Name,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct RequestLabels {
+    #[prometheus(flatten)]
+    served: Served,
+    route: Word,
+    outcome: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct ErrorLabels {
+    #[prometheus(flatten)]
+    served: Served,
+    code: Word,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct RefusalLabels {
+    tenant: Option<Name>,
+    code: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct FlagLabels {
+    upstream: Name,
+    flag: Word,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct TokenLabels {
+    tenant: Name,
+    model: Name,
+    r#type: &'static str,
+    source: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct CostLabels {
+    tenant: Name,
+    model: Name,
+    currency: Name,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct UpstreamLabel {
+    upstream: Name,
+}
+
+impl Metrics {
+    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+    pub(super) fn new(currency: &str) -> Metrics {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let histograms = Histograms::new_with_constructor;
+        let mut registry = Registry::with_prefix("tacho");
+        let all = &mut registry;
+        Metrics {
+            currency: Name(currency.into()),
+            requests: add(all, "requests", "Requests that have a receipt", Family::default()),
+            errors: add(all, "errors", "Receipts that have an error", Family::default()),
+            refusals: add(
+                all,
+                "refusals",
+                "Requests turned away before routing",
+                Family::default(),
+            ),
+            flags: add(all, "flags", "Flags raised on receipts", Family::default()),
+            tokens: add(all, "tokens", "Tokens charged", Family::default()),
+            cost: add(all, "cost", "Money charged", Family::default()),
+            ttft: add(
+                all,
+                "ttft_seconds",
+                "Time to first token",
+                histograms(|| Histogram::new(TTFT_BUCKETS)),
+            ),
+            itl: add(
+                all,
+                "itl_seconds",
+                "Each request's mean inter-token latency",
+                histograms(|| Histogram::new(ITL_BUCKETS)),
+            ),
+            duration: add(
+                all,
+                "request_duration_seconds",
+                "Time to the end of a reply",
+                histograms(|| Histogram::new(DURATION_BUCKETS)),
+            ),
+            empty_streams: add(
+                all,
+                "empty_streams",
+                "Streams that ended without one event",
+                Family::default(),
+            ),
+            in_flight: add(all, "requests_in_flight", "Requests running now", Gauge::default()),
+            ledger_available: add(
+                all,
+                "ledger_available",
+                "1 while receipts can be recorded",
+                Gauge::default(),
+            ),
+            dropped_log_lines: add(
+                all,
+                "log_lines_dropped",
+                "Log lines lost to a slow reader",
+                Counter::default(),
+            ),
+            registry,
+        }
+    }
+
+    pub fn render(&self, in_flight: usize, ledger_available: bool) -> String {
+        self.in_flight.set(in_flight as i64);
+        self.ledger_available.set(ledger_available.into());
+        self.dropped_log_lines
+            .inner()
+            .store(super::log::dropped_lines(), std::sync::atomic::Ordering::Relaxed);
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("a string takes any text");
+        text
+    }
+
+    pub fn count_empty_stream(&self, upstream: &Arc<str>) {
+        self.empty_streams.get_or_create(&UpstreamLabel { upstream: Name(upstream.clone()) }).inc();
+    }
+
+    pub(super) fn refuse(&self, tenant: Option<&Arc<str>>, code: &'static str) {
+        self.refusals
+            .get_or_create(&RefusalLabels { tenant: tenant.cloned().map(Name), code })
+            .inc();
+    }
+
+    pub(super) fn record(&self, receipt: &Receipt) {
+        let [tenant, model, upstream] =
+            [&receipt.tenant, &receipt.model, &receipt.upstream].map(|name| Name(name.clone()));
+        let labels = RequestLabels {
+            served: Served { tenant, model, upstream },
+            route: receipt.route.clone(),
+            outcome: receipt.outcome.into(),
+        };
+        self.requests.get_or_create(&labels).inc();
+        let served = labels.served;
+        if let Some(error) = &receipt.error {
+            self.errors
+                .get_or_create(&ErrorLabels { served: served.clone(), code: error.code.clone() })
+                .inc();
+        }
+        for flag in &receipt.flags {
+            self.flags
+                .get_or_create(&FlagLabels {
+                    upstream: served.upstream.clone(),
+                    flag: flag.clone(),
+                })
+                .inc();
+        }
+        if receipt.is_performance_sample() {
+            let latency = receipt.latency;
+            for (histograms, ms) in [
+                (&self.ttft, latency.ttft_ms),
+                (&self.itl, latency.itl_ms.mean),
+                (&self.duration, latency.total_ms),
+            ] {
+                ms.inspect(|ms| histograms.get_or_create(&served).observe(ms / 1000.0));
+            }
+        }
+        self.record_charge(receipt, served);
+    }
+
+    fn record_charge(&self, receipt: &Receipt, Served { tenant, model, .. }: Served) {
+        let tokens = receipt.tokens;
+        let Some(source) = tokens.source else { return };
+        let input_source =
+            if receipt.counted_input().is_some() { source } else { TokenSource::Estimated };
+        let counts = [
+            ("input", tokens.input, input_source),
+            ("cached_input", tokens.cached_input, source),
+            ("cache_write", tokens.cache_write, source),
+            ("output", tokens.output, source),
+            ("reasoning", tokens.reasoning, source),
+        ];
+        let mut labels = TokenLabels { tenant, model, r#type: "", source: "" };
+        for (kind, count, source) in counts {
+            (labels.r#type, labels.source) = (kind, source.into());
+            if let Some(count) = count {
+                self.tokens.get_or_create(&labels).inc_by(count);
+            }
+        }
+        if let Some(cost) = receipt.cost {
+            let labels = CostLabels {
+                tenant: labels.tenant,
+                model: labels.model,
+                currency: self.currency.clone(),
+            };
+            self.cost.get_or_create(&labels).inc_by(cost.billionths() as f64 / 1e9);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! An upstream's response, read piece by piece.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::header::CONTENT_ENCODING;
+use http::{HeaderMap, StatusCode};
+use http_body::Body;
+use hyper::body::Incoming;
+
+use super::connection::{Connection, Pieces, SendError, root_cause};
+use super::decode::{Decoded, Decoder};
+
+pub struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: AnswerBody,
+}
+
+/// Dropping it before its end closes the connection, which is how an engine is told to stop.
+pub struct AnswerBody {
+    connection: Connection,
+    incoming: Incoming,
+    decoder: Option<Box<Decoder>>,
+    ended: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("broke off its reply: {0}")]
+    Cut(String),
+    #[error("sent a compressed reply that cannot be decoded: {0}")]
+    Undecodable(std::io::Error),
+}
+
+impl Connection {
+    pub async fn send(mut self, request: http::Request<Pieces>) -> Result<Answer, SendError> {
+        let (head, incoming) = self.exchange(request).await?.into_parts();
+        let decoder = head
+            .headers
+            .get(CONTENT_ENCODING)
+            .and_then(|coding| Decoder::new(coding.as_bytes()))
+            .map(Box::new);
+        let body = AnswerBody { connection: self, incoming, decoder, ended: false };
+        Ok(Answer { status: head.status, headers: head.headers, body })
+    }
+}
+
+impl AnswerBody {
+    /// The next bytes, decoded, or `None` at the end. No byte is lost if the future is dropped.
+    pub fn next(&mut self) -> impl Future<Output = Result<Option<Bytes>, ReadError>> {
+        poll_fn(|cx| self.poll_decoded(cx))
+    }
+
+    /// Reads all of a body that should be small. What lies beyond `limit` is left unread.
+    pub async fn collect(&mut self, limit: usize) -> Result<Vec<u8>, ReadError> {
+        let mut all = Vec::new();
+        while all.len() < limit
+            && let Some(bytes) = self.next().await?
+        {
+            all.extend_from_slice(&bytes);
+        }
+        Ok(all)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    pub(super) fn into_idle_connection(mut self) -> Option<Connection> {
+        drop(self.incoming);
+        (self.ended && self.connection.is_idle()).then_some(self.connection)
+    }
+
+    fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
+        loop {
+            let Some(decoder) = &mut self.decoder else { return self.poll_raw(cx) };
+            // A few bytes may decode to very many, and other requests share this thread.
+            let turn = ready!(tokio::task::coop::poll_proceed(cx));
+            let decoded = decoder.read().map_err(ReadError::Undecodable)?;
+            turn.made_progress();
+            match decoded {
+                Decoded::Bytes(bytes) => return Poll::Ready(Ok(Some(bytes))),
+                Decoded::End if self.ended => return Poll::Ready(Ok(None)),
+                Decoded::End | Decoded::NeedsInput => {}
+            }
+            let input = ready!(self.poll_raw(cx))?;
+            if let Some(decoder) = &mut self.decoder {
+                decoder.feed(input);
+            }
+        }
+    }
+
+    fn poll_raw(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
+        while !self.ended {
+            match ready!(
+                self.connection
+                    .poll_with(cx.waker(), |cx| Pin::new(&mut self.incoming).poll_frame(cx))
+            ) {
+                None => self.ended = true,
+                Some(Err(error)) => return Poll::Ready(Err(ReadError::Cut(root_cause(&error)))),
+                Some(Ok(frame)) => {
+                    if let Ok(bytes) = frame.into_data() {
+                        return Poll::Ready(Ok(Some(bytes)));
+                    }
+                }
+            }
+        }
+        Poll::Ready(Ok(None))
+    }
+}

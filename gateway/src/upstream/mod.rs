@@ -1,0 +1,199 @@
+//! The engines behind the gateway: connections to them, what they are, and which models they serve.
+
+mod answer;
+mod catalog;
+mod connection;
+mod decode;
+mod inline;
+mod pool;
+pub mod probe;
+mod socket;
+mod survey;
+mod tls;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use bytes::Bytes;
+use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Method, Uri};
+
+pub use self::answer::{Answer, AnswerBody, ReadError};
+pub use self::catalog::{Catalog, Choice, Model};
+pub use self::connection::{Connection, Pieces, SendError};
+use self::pool::Pool;
+use self::socket::Dialler;
+use self::survey::Surveyor;
+pub use self::tls::TlsError;
+use crate::config::UpstreamConfig;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::dialect::{Dialect, KeyHeader};
+use crate::protocol::headers::API_KEY;
+use crate::protocol::route::Route;
+
+/// A shorter value would be found by chance in ordinary words.
+const SHORTEST_SECRET: usize = 6;
+
+pub struct Upstream {
+    pub config: UpstreamConfig,
+    dialler: Dialler,
+    pool: Pool,
+    surveyor: Surveyor,
+    in_flight: AtomicU64,
+    warned_of_cached_count: AtomicBool,
+    /// The request target of each of [`Route::ALL`].
+    targets: [Uri; 4],
+    headers: HeaderMap,
+}
+
+/// One request's share of an upstream's load, for as long as it is held.
+pub struct Load(Arc<Upstream>);
+
+impl Upstream {
+    fn new(config: UpstreamConfig, roots: &tls::SystemRoots) -> Result<Upstream, TlsError> {
+        Ok(Upstream {
+            dialler: Dialler::new(&config, roots)?,
+            pool: Pool::new(config.timeouts.pool_idle),
+            surveyor: Surveyor::default(),
+            in_flight: AtomicU64::new(0),
+            warned_of_cached_count: AtomicBool::new(false),
+            targets: Route::ALL.map(|route| config.endpoint.target(route.suffix())),
+            headers: fixed_headers(&config),
+            config,
+        })
+    }
+
+    pub fn name(&self) -> &Arc<str> {
+        &self.config.name
+    }
+
+    pub fn in_flight(&self) -> u64 {
+        self.in_flight.load(Ordering::Relaxed)
+    }
+
+    pub fn take_load(self: &Arc<Self>) -> Load {
+        self.in_flight.fetch_add(1, Ordering::Relaxed);
+        Load(self.clone())
+    }
+
+    /// A connection that has served before and still looks alive.
+    pub fn idle_connection(&self) -> Option<Connection> {
+        self.pool.take()
+    }
+
+    pub async fn connect(&self) -> Result<Connection, ApiError> {
+        let limit = self.config.timeouts.connect;
+        let dialled = tokio::time::timeout(limit, async {
+            Connection::over(self.dialler.dial().await?).await
+        })
+        .await;
+        let error = match dialled {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(cause)) => {
+                self.error(Code::UpstreamUnreachable, format_args!("cannot be reached: {cause}"))
+            }
+            Err(_) => self.error(
+                Code::ConnectTimeout,
+                format_args!("did not accept a connection within {limit:?}"),
+            ),
+        };
+        // What comes back up at this address may be another engine.
+        self.surveyor.doubt();
+        Err(error)
+    }
+
+    /// Keeps a finished answer's connection for the next request, if it can serve one.
+    pub fn recycle(&self, body: AnswerBody) {
+        if let Some(connection) = body.into_idle_connection() {
+            self.pool.put(connection);
+        }
+    }
+
+    /// A call of `route`. `headers` are those of the client's that may pass.
+    pub fn request(
+        &self,
+        route: Route,
+        headers: HeaderMap,
+        body: Vec<Bytes>,
+    ) -> http::Request<Pieces> {
+        let mut request = self.request_to(self.targets[route as usize].clone(), headers, body);
+        *request.method_mut() = Method::POST;
+        request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        request
+    }
+
+    /// An error that names this upstream. `predicate` completes "Upstream 'x' …".
+    pub fn error(&self, code: Code, predicate: impl std::fmt::Display) -> ApiError {
+        let message = format!("Upstream '{}' {predicate}", self.name());
+        ApiError::new(code, if message.ends_with(['.', '…']) { message } else { message + "." })
+    }
+
+    /// Removes this upstream's credentials from something it said, since some repeat what they refuse.
+    pub fn without_secrets(&self, said: &[u8]) -> Vec<u8> {
+        let key = self.config.api_key.iter().map(|key| key.expose());
+        let secrets = key
+            .chain(self.config.endpoint.possible_secrets())
+            .filter(|secret| secret.len() >= SHORTEST_SECRET);
+        secrets.fold(said.to_vec(), |text, secret| {
+            let (mut clean, mut kept_from) = (Vec::with_capacity(text.len()), 0);
+            for found in memchr::memmem::find_iter(&text, secret) {
+                clean.extend_from_slice(&text[kept_from..found]);
+                clean.extend_from_slice(b"[redacted]");
+                kept_from = found + secret.len();
+            }
+            clean.extend_from_slice(&text[kept_from..]);
+            clean
+        })
+    }
+
+    /// Says once that this engine's cached tokens are charged as uncached, and how to change that.
+    pub fn warn_of_missing_cached_count(&self, dialect: &Dialect) {
+        if self.warned_of_cached_count.load(Ordering::Relaxed)
+            || self.warned_of_cached_count.swap(true, Ordering::Relaxed)
+        {
+            return;
+        }
+        let remedy =
+            dialect.cached_count_flag.map(|flag| format!("; start {} with {flag}", dialect.name));
+        let (name, remedy) = (self.name(), remedy.unwrap_or_default());
+        log::warn!(
+            "upstream '{name}' does not report cached tokens, so all its input is charged as uncached{remedy}"
+        );
+    }
+
+    fn request_to(
+        &self,
+        target: Uri,
+        mut headers: HeaderMap,
+        body: Vec<Bytes>,
+    ) -> http::Request<Pieces> {
+        for (name, value) in &self.headers {
+            headers.insert(name, value.clone());
+        }
+        headers
+            .entry(USER_AGENT)
+            .or_insert(HeaderValue::from_static(concat!("tacho/", env!("CARGO_PKG_VERSION"))));
+        let mut request = http::Request::new(Pieces::from(body));
+        *request.uri_mut() = target;
+        *request.headers_mut() = headers;
+        request
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.0.in_flight.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+fn fixed_headers(config: &UpstreamConfig) -> HeaderMap {
+    let key =
+        config.api_key.as_ref().map(|key| match config.dialect.map(|dialect| dialect.key_header) {
+            Some(KeyHeader::ApiKey) => (API_KEY, key.expose().to_owned()),
+            Some(KeyHeader::Bearer) | None => (AUTHORIZATION, format!("Bearer {}", key.expose())),
+        });
+    let plain =
+        [(HOST, config.endpoint.authority()), (ACCEPT, "*/*"), (ACCEPT_ENCODING, "identity")];
+    let all = plain.into_iter().map(|(name, value)| (name, value.to_owned())).chain(key);
+    all.filter_map(|(name, value)| Some((name, value.try_into().ok()?))).collect()
+}

@@ -1,0 +1,136 @@
+//! Opening a socket to an upstream, with or without TLS.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::tls::{self, SystemRoots, TlsError};
+use crate::config::UpstreamConfig;
+
+/// How long one address is given before the next is tried beside it (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Keeps a silent connection, as during a long prefill, known to the NAT gateways on its way.
+const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(30);
+
+pub(super) struct Dialler {
+    host: String,
+    port: u16,
+    tls: Option<(TlsConnector, ServerName<'static>)>,
+}
+
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
+pub(super) struct Socket {
+    transport: Box<dyn Transport>,
+    /// Set by every byte that arrives. A request that has had none may be sent again.
+    pub heard: Arc<AtomicBool>,
+}
+
+impl Dialler {
+    pub fn new(config: &UpstreamConfig, roots: &SystemRoots) -> Result<Dialler, TlsError> {
+        let host = config.endpoint.host().to_owned();
+        let secure = || {
+            let name = ServerName::try_from(host.clone())
+                .map_err(|_| "its host is not a valid name for TLS")?;
+            Ok((tls::connector(config.ca_file.as_deref(), roots)?, name))
+        };
+        let tls = config.endpoint.tls.then(secure).transpose();
+        let tls = tls.map_err(|problem| TlsError { upstream: config.name.clone(), problem })?;
+        Ok(Dialler { host, port: config.endpoint.port, tls })
+    }
+
+    pub async fn dial(&self) -> io::Result<Socket> {
+        let stream =
+            first_to_accept(tokio::net::lookup_host((self.host.as_str(), self.port)).await?)
+                .await?;
+        stream.set_nodelay(true)?;
+        socket2::SockRef::from(&stream)
+            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEP_ALIVE_AFTER))?;
+        let transport: Box<dyn Transport> = match &self.tls {
+            Some((connector, name)) => {
+                Box::new(Box::pin(connector.connect(name.clone(), stream)).await?)
+            }
+            None => Box::new(stream),
+        };
+        Ok(Socket { transport, heard: Arc::default() })
+    }
+}
+
+async fn first_to_accept(mut addresses: impl Iterator<Item = SocketAddr>) -> io::Result<TcpStream> {
+    let mut trying = FuturesUnordered::new();
+    let mut failure = io::Error::other("its host name has no address");
+    loop {
+        trying.extend(addresses.next().map(TcpStream::connect));
+        match tokio::time::timeout(HEAD_START, trying.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(stream),
+            Ok(Some(Err(error))) => failure = error,
+            Ok(None) => return Err(failure),
+            Err(_still_trying) => {}
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let polled = Pin::new(&mut self.transport).poll_read(cx, buffer);
+        if buffer.filled().len() > before {
+            self.heard.store(true, Ordering::Relaxed);
+        }
+        match polled {
+            // Many servers close without TLS's goodbye. HTTP's framing and the meter notice a real cut.
+            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Poll::Ready(Ok(()))
+            }
+            other => other,
+        }
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.transport).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.transport).poll_write_vectored(cx, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.transport.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.transport).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.transport).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,182 @@
+//! Asks an upstream what engine it is and which models it has.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwapOption;
+use http::{HeaderMap, StatusCode, Uri};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::Upstream;
+use crate::config::is_valid_name;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::dialect::{COMPATIBLE, Dialect, ListedModel, OLLAMA};
+
+const MAX_MODELS: usize = 1024;
+const MAX_LIST_BYTES: usize = 8 << 20;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// How long an upstream that gave no usable answer is served as `compatible` before it is asked again.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(super) struct Surveyor {
+    latest: ArcSwapOption<Survey>,
+    /// Held while asking, so that many requests share one question.
+    asking: tokio::sync::Mutex<()>,
+    detected: Mutex<Option<&'static Dialect>>,
+    in_doubt: AtomicBool,
+    /// The last list that the upstream gave. Its models stay known while it is down.
+    models: ArcSwapOption<Vec<ListedModel>>,
+    list_changed: AtomicBool,
+}
+
+pub struct Survey {
+    finished_at: Instant,
+    /// Why the upstream gave no list of models.
+    pub problem: Option<ApiError>,
+}
+
+struct Fetched {
+    status: StatusCode,
+    headers: HeaderMap,
+    json: Value,
+}
+
+impl Surveyor {
+    pub fn doubt(&self) {
+        self.in_doubt.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Survey {
+    fn connection_failure(&self) -> Option<&ApiError> {
+        self.problem
+            .as_ref()
+            .filter(|error| matches!(error.code, Code::UpstreamUnreachable | Code::ConnectTimeout))
+    }
+
+    /// Whether the upstream may well have models that it could not tell of.
+    pub fn is_inconclusive(&self) -> bool {
+        self.problem.as_ref().is_some_and(|error| error.code != Code::UpstreamRefused)
+    }
+}
+
+impl Upstream {
+    /// The dialect, if it is configured or has been detected.
+    pub fn known_dialect(&self) -> Option<&'static Dialect> {
+        let surveyor = &self.surveyor;
+        self.config.dialect.or_else(|| {
+            surveyor.detected.lock().filter(|_| !surveyor.in_doubt.load(Ordering::Relaxed))
+        })
+    }
+
+    /// Asks the upstream for its dialect. It fails only if no connection can be made.
+    pub async fn detect_dialect(&self) -> Result<&'static Dialect, ApiError> {
+        match self.survey(RETRY_AFTER).await.connection_failure() {
+            Some(error) => Err(error.clone()),
+            None => Ok(self.surveyor.detected.lock().unwrap_or(&COMPATIBLE)),
+        }
+    }
+
+    pub fn listed_models(&self) -> Arc<Vec<ListedModel>> {
+        self.surveyor.models.load_full().unwrap_or_default()
+    }
+
+    /// Whether [`Upstream::listed_models`] has changed since this was last asked.
+    pub(super) fn take_list_change(&self) -> bool {
+        self.surveyor.list_changed.swap(false, Ordering::Acquire)
+    }
+
+    pub fn latest_survey(&self) -> Option<Arc<Survey>> {
+        self.surveyor.latest.load_full()
+    }
+
+    /// The result of a survey no older than `max_age`. An upstream that was down is always asked again.
+    pub async fn survey(&self, max_age: Duration) -> Arc<Survey> {
+        let surveyor = &self.surveyor;
+        let wanted_at = Instant::now();
+        let _asking = surveyor.asking.lock().await;
+        let is_recent = |survey: &Arc<Survey>| {
+            let in_doubt = surveyor.in_doubt.load(Ordering::Relaxed);
+            survey.finished_at >= wanted_at || (survey.finished_at.elapsed() < max_age && !in_doubt)
+        };
+        if let Some(survey) = self.latest_survey().filter(is_recent) {
+            return survey;
+        }
+        let problem = self.ask().await.err();
+        let survey = Arc::new(Survey { finished_at: Instant::now(), problem });
+        surveyor.in_doubt.store(survey.connection_failure().is_some(), Ordering::Relaxed);
+        surveyor.latest.store(Some(survey.clone()));
+        survey
+    }
+
+    async fn ask(&self) -> Result<(), ApiError> {
+        let list = self.fetch(self.config.endpoint.target("/models")).await?;
+        let entries = [&list.json["data"], &list.json].into_iter().find_map(Value::as_array);
+        let models = entries.into_iter().flatten().filter_map(ListedModel::read);
+        let models: Vec<_> =
+            models.filter(|model| is_valid_name(&model.id)).take(MAX_MODELS).collect();
+
+        let is_passing_trouble =
+            list.status.is_server_error() || list.status == StatusCode::TOO_MANY_REQUESTS;
+        if self.config.dialect.is_none() {
+            let dialect = match Dialect::of_model_list(&list.headers, &models) {
+                None if is_passing_trouble => None,
+                None if list.status.is_success() && self.answers_like_ollama().await => {
+                    Some(&OLLAMA)
+                }
+                known => known.or(Some(&COMPATIBLE)),
+            };
+            let mut detected = self.surveyor.detected.lock();
+            *detected = dialect.or(*detected);
+        }
+        if !list.status.is_success() || list.json.is_null() {
+            let code = if is_passing_trouble { Code::UpstreamError } else { Code::UpstreamRefused };
+            let answer = if list.status.is_success() {
+                "something other than JSON"
+            } else {
+                list.status.as_str()
+            };
+            return Err(
+                self.error(code, format_args!("answered {answer} when asked for its models"))
+            );
+        }
+        if *self.listed_models() != models {
+            self.surveyor.models.store(Some(Arc::new(models)));
+            self.surveyor.list_changed.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// Ollama's list gives it away only while it has a model from its own library.
+    async fn answers_like_ollama(&self) -> bool {
+        self.fetch_native("/api/version").await.is_some_and(|answer| answer["version"].is_string())
+    }
+
+    /// The JSON at one of the engine's own paths, if it has that path.
+    pub(super) async fn fetch_native(&self, path: &str) -> Option<Value> {
+        let fetched = self.fetch(self.config.endpoint.native_target(path)).await.ok()?;
+        fetched.status.is_success().then_some(fetched.json)
+    }
+
+    async fn fetch(&self, target: Uri) -> Result<Fetched, ApiError> {
+        let connection = self.connect().await?;
+        let fetch = async {
+            let request = self.request_to(target, HeaderMap::new(), Vec::new());
+            let mut answer = connection.send(request).await.ok()?;
+            let json = serde_json::from_slice(&answer.body.collect(MAX_LIST_BYTES).await.ok()?)
+                .unwrap_or_default();
+            Some(Fetched { status: answer.status, headers: answer.headers, json })
+        };
+        let fetched = tokio::time::timeout(PATIENCE.min(self.config.timeouts.first_token), fetch)
+            .await
+            .ok()
+            .flatten();
+        fetched.ok_or_else(|| {
+            self.error(Code::UpstreamError, "gave no answer when asked for its models")
+        })
+    }
+}

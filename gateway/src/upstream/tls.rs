@@ -1,0 +1,62 @@
+//! Whom to trust when an upstream speaks TLS.
+
+use std::cell::OnceCell;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+use tokio_rustls::TlsConnector;
+
+#[derive(Debug, thiserror::Error)]
+#[error("upstream '{upstream}': {problem}")]
+pub struct TlsError {
+    pub(super) upstream: Arc<str>,
+    pub(super) problem: String,
+}
+
+/// The system's roots, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`. Read only if an upstream needs them.
+#[derive(Default)]
+pub(super) struct SystemRoots(OnceCell<Arc<RootCertStore>>);
+
+pub(super) fn connector(
+    ca_file: Option<&Path>,
+    system: &SystemRoots,
+) -> Result<TlsConnector, String> {
+    let roots = match ca_file {
+        Some(path) => {
+            Arc::new(roots_in(path).map_err(|why| format!("ca_file {}: {why}", path.display()))?)
+        }
+        None => system.0.get_or_init(system_roots).clone(),
+    };
+    if roots.is_empty() {
+        return Err("no trusted certificates were found; install ca-certificates, or set SSL_CERT_FILE or ca_file".into());
+    }
+    #[allow(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, but builds with a C compiler alone"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
+    let mut config = ClientConfig::builder_with_provider(Arc::new(provider))
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+fn system_roots() -> Arc<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    Arc::new(roots)
+}
+
+fn roots_in(path: &Path) -> Result<RootCertStore, Box<dyn std::error::Error>> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_file_iter(path)? {
+        roots.add(certificate?)?;
+    }
+    if roots.is_empty() { Err("it holds no PEM certificate".into()) } else { Ok(roots) }
+}
