@@ -71,6 +71,8 @@ impl Server {
         token: AdminToken,
     ) -> anyhow::Result<Server> {
         let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+        // Handled, a file-size limit fails the write as a full disk does, and does not end the process.
+        drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         listener::allow_many_open_files();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads =

@@ -66,6 +66,10 @@ impl Writer {
         }
         self.connection.busy_timeout(BUSY_TIMEOUT * 10)?;
         self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
+        // So that the database file is whole by itself. It is refused while another process reads.
+        let _ = self
+            .connection
+            .execute_batch("PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint(TRUNCATE);");
         // A request that outlasted the drain may yet be recorded, and then the journal must stay.
         let backlog = self.ledger.backlog.lock();
         if backlog.receipts.is_empty() && self.ledger.open.is_empty() {

@@ -1,0 +1,118 @@
+//! Finding out what an upstream is and which models it has.
+
+use crate::support::*;
+
+fn listing(upstream: &Upstream, models: Value) {
+    upstream.answer_gets(move |received, wire| match received.target.as_str() {
+        "/v1/models" => wire.json(200, json!({"data": models})),
+        _ => wire.whole(404, "", ""),
+    });
+}
+
+fn model_names(tacho: &Tacho) -> Vec<Value> {
+    tacho.client.get("/v1/models").json()["data"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|model| model["id"].clone())
+        .collect()
+}
+
+#[test]
+fn each_engine_is_recognised() {
+    let upstream = Upstream::start();
+    let detected = || {
+        let banner = Tacho::with_config(&config(&upstream.url(), "auto", "")).banner.clone();
+        banner.split_once("/v1 (").unwrap().1.split_once(')').unwrap().0.to_owned()
+    };
+    let owners = [
+        ("llamacpp", "llama.cpp"),
+        ("vllm", "vllm"),
+        ("sglang", "sglang"),
+        ("library", "ollama"),
+        ("acme", "compatible"),
+    ];
+    for (owner, kind) in owners {
+        listing(&upstream, json!([{"id": "smol", "owned_by": owner}]));
+        assert_eq!(detected(), kind);
+    }
+    upstream.answer_gets(|_, wire| wire.whole(503, "server: llama.cpp\r\n", "{}"));
+    assert_eq!(detected(), "llama.cpp", "it is still loading its model");
+    upstream.answer_gets(|received, wire| {
+        wire.json(200, json!({"data": null, "version": received.target.strip_prefix("/api/")}))
+    });
+    assert_eq!(detected(), "ollama", "it has no models yet");
+    upstream.answer_gets(|_, wire| wire.whole(404, "", "<html></html>"));
+    assert_eq!(detected(), "compatible");
+}
+
+#[test]
+fn an_upstream_that_is_down_at_start_is_picked_up_when_it_comes() {
+    let (socket, address) = reserved_port();
+    let url = format!("http://{address}");
+    let (listed, configured) =
+        (Tacho::with_flags(&["--upstream", &url]), Tacho::with_config(&config(&url, "auto", "")));
+    assert!(listed.banner.contains("cannot be reached"), "{}", listed.banner);
+    assert_eq!(listed.client.get("/readyz").status, 200);
+    assert!(
+        listed
+            .chat(request(false))
+            .assert_error(502, "upstream_unreachable")
+            .contains("No models are known yet")
+    );
+
+    let upstream = Upstream::on_with(socket, |upstream| {
+        listing(upstream, json!([{"id": "chat", "owned_by": "llamacpp"}]))
+    });
+    for tacho in [listed, configured] {
+        assert_eq!(tacho.chat(request(false)).status, 200);
+        assert_eq!(upstream.last_post().json()["timings_per_token"], true);
+    }
+}
+
+#[test]
+fn listed_models_are_served_and_equal_names_are_pooled() {
+    let (a, b) = (Upstream::start(), Upstream::start());
+    listing(
+        &a,
+        json!([{"id": "chat", "max_model_len": 4096}, {"id": "org/only-a", "max_model_len": 8192}, {"id": "bad\nname"}, 7]),
+    );
+    listing(&b, json!([{"id": "chat", "max_model_len": 2048}, {"id": "tagged:latest"}]));
+    let tacho = Tacho::with_flags(&[
+        "--upstream",
+        &a.url(),
+        "--upstream",
+        &b.url(),
+        "--upstream-key-env",
+        "ENGINE_KEY",
+    ]);
+    assert_eq!(model_names(&tacho), ["chat", "org/only-a", "tagged:latest"]);
+    assert_has(
+        &tacho.client.get("/v1/models/chat").json(),
+        json!({"id": "chat", "object": "model", "context_window": 2048}),
+    );
+    for path in ["/v1/models/org/only-a", "/v1/models/org%2Fonly-a"] {
+        assert_eq!(tacho.client.get(path).json()["id"], "org/only-a");
+    }
+    tacho.client.get("/v1/models/nope").assert_error(404, "model_not_found");
+
+    (0..4)
+        .for_each(|_| assert_eq!(tacho.receipt(&tacho.chat(request(false)))["cost"], json!(null)));
+    assert_eq!((a.posts().len(), b.posts().len()), (2, 2));
+    assert_eq!(b.last_post().header("authorization"), Some("Bearer engine-key-marker"));
+    assert_eq!(tacho.chat(with(request(false), json!({"model": "tagged"}))).status, 200);
+
+    listing(&b, json!([{"id": "new"}]));
+    eventually(|| {
+        (tacho.chat(with(request(false), json!({"model": "new"}))).status == 200).then_some(())
+    });
+    assert_eq!(model_names(&tacho), ["chat", "new", "org/only-a"]);
+}
+
+#[test]
+fn configured_models_hide_the_upstream_s_own() {
+    let (_upstream, tacho) = rig("auto", "");
+    assert_eq!(model_names(&tacho), ["chat"]);
+    let (_upstream, tacho) = rig("auto", "discover_models = true");
+    assert_eq!(model_names(&tacho), ["chat", "smol"]);
+}

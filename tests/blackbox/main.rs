@@ -1,0 +1,21 @@
+//! Black-box tests: the real `tacho` binary between a raw HTTP client and a scripted upstream.
+//!
+//! They are one binary because each test binary is slow to link.
+
+mod admin;
+mod bad_requests;
+mod cancellation;
+mod commands;
+mod connections;
+mod counting;
+mod discovery;
+mod documents;
+mod durability;
+mod framing;
+mod passthrough;
+mod recordings;
+mod shutdown;
+mod support;
+mod telemetry;
+mod timing;
+mod upstream_faults;

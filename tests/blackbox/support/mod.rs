@@ -1,0 +1,128 @@
+mod client;
+mod tacho;
+mod upstream;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use serde_json::{Value, json};
+
+pub use self::client::{Client, Reply};
+pub use self::tacho::{ADMIN_TOKEN, Tacho, command};
+pub use self::upstream::{Upstream, Wire};
+
+pub const CHAT: &str = "/v1/chat/completions";
+
+/// Far longer than anything should take, so that only a real fault reaches it.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A scripted upstream of the given `kind`, and a gateway that serves it as the model `chat`.
+///
+/// `settings` may add keys to the upstream's table, and then tables of its own.
+pub fn rig(kind: &str, settings: &str) -> (Upstream, Tacho) {
+    let upstream = Upstream::start();
+    let tacho = Tacho::with_config(&config(&upstream.url(), kind, settings));
+    (upstream, tacho)
+}
+
+pub fn config(url: &str, kind: &str, settings: &str) -> String {
+    format!(
+        "[[models]]\nname = \"chat\"\nupstreams = [\"engine\"]\nupstream_model = \"smol\"\n\
+         price = {{ input = 0.10, cached_input = 0.01, output = 0.40 }}\n\
+         [[upstreams]]\nname = \"engine\"\nurl = \"{url}\"\nkind = \"{kind}\"\n{settings}\n"
+    )
+}
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+pub fn request(stream: bool) -> Value {
+    json!({"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "stream": stream})
+}
+
+/// `object` with the members of `more` added.
+pub fn with(mut object: Value, more: Value) -> Value {
+    object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    object
+}
+
+pub fn delta(delta: Value) -> Value {
+    json!({"id": "c1", "object": "chat.completion.chunk", "choices": [{"index": 0, "delta": delta, "finish_reason": null}]})
+}
+
+pub fn text(text: &str) -> Value {
+    delta(json!({"content": text}))
+}
+
+pub fn role() -> Value {
+    delta(json!({"role": "assistant", "content": ""}))
+}
+
+pub fn finish() -> Value {
+    json!({"id": "c1", "choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
+}
+
+pub fn usage(input: u64, output: u64) -> Value {
+    let details = json!({"cached_tokens": 0});
+    json!({"choices": [], "usage": {"prompt_tokens": input, "completion_tokens": output, "prompt_tokens_details": details}})
+}
+
+pub fn timings(predicted_n: u64, predicted_ms: f64) -> Value {
+    json!({"timings": {"cache_n": 996, "prompt_n": 4, "prompt_ms": 0.01, "predicted_n": predicted_n, "predicted_ms": predicted_ms}})
+}
+
+/// A whole stream of two tokens for a prompt of five.
+pub fn hello(wire: &mut Wire) {
+    wire.events([role(), text("Hel"), text("lo"), finish(), usage(5, 2)]).done();
+}
+
+pub fn sleep_ms(ms: u64) {
+    std::thread::sleep(Duration::from_millis(ms));
+}
+
+#[track_caller]
+pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = attempt() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "it never happened");
+        sleep_ms(10);
+    }
+}
+
+/// Asserts that `actual` has everything that `expected` has, at every depth.
+#[track_caller]
+pub fn assert_has(actual: &Value, expected: Value) {
+    fn has(actual: &Value, expected: &Value) -> bool {
+        match (actual, expected) {
+            (Value::Object(actual), Value::Object(expected)) => expected
+                .iter()
+                .all(|(name, value)| actual.get(name).is_some_and(|found| has(found, value))),
+            (Value::Array(actual), Value::Array(expected)) => {
+                actual.len() == expected.len()
+                    && actual.iter().zip(expected).all(|(a, e)| has(a, e))
+            }
+            _ => actual == expected,
+        }
+    }
+    assert!(has(actual, &expected), "expected {expected}\n   within {actual}");
+}
+
+#[track_caller]
+pub fn assert_between(figure: &Value, low: f64, high: f64) {
+    assert!(
+        figure.as_f64().is_some_and(|figure| (low..=high).contains(&figure)),
+        "{figure} is not in {low}..={high}"
+    );
+}
+
+/// A loopback address where nothing listens, and which no other test can be given.
+pub fn reserved_port() -> (socket2::Socket, std::net::SocketAddr) {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    let address = socket.local_addr().unwrap().as_socket().unwrap();
+    (socket, address)
+}

@@ -1,0 +1,226 @@
+//! The `tacho` binary, running on ports of its own with a store of its own.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::{NamedTempFile, TempDir};
+
+use super::{CHAT, Client, Reply, eventually};
+
+pub const ADMIN_TOKEN: &str = "admin-token-marker";
+
+pub struct Tacho {
+    /// Calls the proxy listener with the first key.
+    pub client: Client,
+    /// Calls the admin listener with its token.
+    pub admin: Client,
+    pub key: String,
+    pub banner: String,
+    child: Child,
+    log: NamedTempFile,
+    folder: Arc<TempDir>,
+    adjust: Arc<dyn Fn(&mut Command) + Send + Sync>,
+}
+
+pub fn command() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tacho"));
+    command.env("TACHO_ADMIN_TOKEN", ADMIN_TOKEN).env("ENGINE_KEY", "engine-key-marker");
+    command
+}
+
+impl Tacho {
+    pub fn with_config(config: &str) -> Tacho {
+        Tacho::with_config_and(config, |_| {})
+    }
+
+    pub fn with_config_and(
+        config: &str,
+        adjust: impl Fn(&mut Command) + Send + Sync + 'static,
+    ) -> Tacho {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("tacho.toml");
+        std::fs::write(&path, config).unwrap();
+        let adjust = move |command: &mut Command| adjust(command.arg("--config").arg(&path));
+        Tacho::start(Arc::new(folder), Arc::new(adjust), String::new())
+    }
+
+    pub fn with_flags(flags: &[&str]) -> Tacho {
+        let flags: Vec<String> = flags.iter().map(|&flag| flag.into()).collect();
+        let adjust = move |command: &mut Command| _ = command.args(&flags);
+        Tacho::start(Arc::new(tempfile::tempdir().unwrap()), Arc::new(adjust), String::new())
+    }
+
+    /// Another process with the same configuration and store.
+    pub fn another(&self) -> Tacho {
+        Tacho::start(self.folder.clone(), self.adjust.clone(), self.key.clone())
+    }
+
+    fn start(
+        folder: Arc<TempDir>,
+        adjust: Arc<dyn Fn(&mut Command) + Send + Sync>,
+        known_key: String,
+    ) -> Tacho {
+        let log = NamedTempFile::new().unwrap();
+        let mut command = command();
+        command.args([
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--admin-listen",
+            "127.0.0.1:0",
+            "--data-dir",
+        ]);
+        command
+            .arg(folder.path().join("data"))
+            .stdout(Stdio::piped())
+            .stderr(File::create(log.path()).unwrap());
+        adjust(&mut command);
+        let mut child = command.spawn().unwrap();
+
+        let mut banner = String::new();
+        for line in BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok) {
+            banner += &format!("{line}\n");
+            if line.starts_with("    -d ") || line.starts_with("There is no engine") {
+                break;
+            }
+        }
+        let field = |name: &str| {
+            banner.split_once(name).and_then(|(_, rest)| rest.split_whitespace().next())
+        };
+        let address = |name: &str| {
+            let url = field(name).unwrap_or_else(|| {
+                panic!("it did not start: {:?}", std::fs::read_to_string(log.path()))
+            });
+            url.trim_start_matches("http://").trim_end_matches("/v1").parse().unwrap()
+        };
+        let key = field("API key").map_or(known_key, str::to_owned);
+        let (client, admin) = (
+            Client::new(address("Base URL")).bearer(&key),
+            Client::new(address("Admin API")).bearer(ADMIN_TOKEN),
+        );
+        Tacho { client, admin, key, banner, child, log, folder, adjust }
+    }
+
+    pub fn chat(&self, body: impl ToString) -> Reply {
+        self.client.post(CHAT, body)
+    }
+
+    /// The receipt of a reply that has ended. It must be there at once.
+    #[track_caller]
+    pub fn receipt(&self, reply: &Reply) -> Value {
+        let found = self.client.get(&format!("/v1/receipts/{}", reply.id()));
+        assert_eq!(found.status, 200, "no receipt for {} {}", reply.status, reply.text());
+        found.json()
+    }
+
+    /// Every receipt, newest first.
+    pub fn receipts(&self) -> Vec<Value> {
+        let (mut all, mut after) = (Vec::new(), String::new());
+        loop {
+            let page = self.admin.get(&format!("/admin/v1/requests?limit=1000{after}")).json();
+            all.extend(page["data"].as_array().unwrap().iter().cloned());
+            let Some(next) = page["next"].as_str() else { return all };
+            after = format!("&after={next}");
+        }
+    }
+
+    /// Waits for the receipt of the `number`th request, whose client did not wait for its end.
+    #[track_caller]
+    pub fn nth_receipt(&self, number: usize) -> Value {
+        let receipts =
+            eventually(|| Some(self.receipts()).filter(|receipts| receipts.len() >= number));
+        assert_eq!(receipts.len(), number, "{receipts:?}");
+        receipts[0].clone()
+    }
+
+    /// Makes a tenant and a key for it, and returns the key's details.
+    #[track_caller]
+    pub fn new_key(&self, tenant: &str) -> Value {
+        self.admin.post("/admin/v1/tenants", json!({"name": tenant}));
+        let reply = self.admin.post("/admin/v1/keys", json!({"tenant": tenant}));
+        assert_eq!(reply.status, 201, "{}", reply.text());
+        reply.json()
+    }
+
+    pub fn cache(&self) -> Value {
+        self.admin.get("/metrics/cache").json()
+    }
+
+    /// The sum of the samples of a metric whose labels include all of `labels`.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        let text = self.admin.get("/metrics").text();
+        let is_named =
+            |line: &&str| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(['{', ' ']));
+        let samples = text
+            .lines()
+            .filter(is_named)
+            .filter(|line| labels.iter().all(|label| line.contains(label)));
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.log.path()).unwrap()
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    pub fn database(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.data_dir().join("tacho.db")).unwrap()
+    }
+
+    /// The bytes of every file in the data folder.
+    pub fn stored_bytes(&self) -> Vec<u8> {
+        fn below(path: &Path) -> Vec<u8> {
+            match std::fs::read_dir(path) {
+                Ok(entries) => entries.flat_map(|entry| below(&entry.unwrap().path())).collect(),
+                Err(_) => std::fs::read(path).unwrap_or_default(),
+            }
+        }
+        below(&self.data_dir())
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        eventually(|| self.child.try_wait().unwrap())
+    }
+
+    #[track_caller]
+    pub fn terminate(&mut self) {
+        self.signal(Signal::TERM);
+        assert!(self.wait().success(), "{}", self.log());
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Tacho {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!(
+                "The gateway's log ends:\n{}",
+                Vec::from_iter(self.log().lines().rev().take(5)).join("\n")
+            );
+        } else {
+            assert!(!self.log().contains("panicked"), "{}", self.log());
+        }
+    }
+}
