@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 
 use crate::support::*;
 
-fn certificate_for(name: &str) -> (CertifiedKey<KeyPair>, NamedTempFile) {
+pub fn certificate_for(name: &str) -> (CertifiedKey<KeyPair>, NamedTempFile) {
     let certified = rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
     let mut file = NamedTempFile::new().unwrap();
     file.write_all(certified.cert.pem().as_bytes()).unwrap();

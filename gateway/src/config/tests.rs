@@ -112,3 +112,10 @@ fn an_empty_path_means_v1_and_any_other_is_kept() {
         assert!(!endpoint.to_string().contains('?'));
     }
 }
+
+#[test]
+fn the_manual_shows_the_real_defaults() {
+    let manual = include_str!("../../../docs/configuration.md");
+    let defaults = manual.split_once("```toml").unwrap().1.split_once("```").unwrap().0;
+    assert_eq!(format!("{:?}", parse(defaults).unwrap()), format!("{:?}", parse("").unwrap()));
+}

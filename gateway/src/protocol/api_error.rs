@@ -5,6 +5,7 @@ use serde::Serialize;
 
 /// Every cause of an error. Being a closed set, it is safe as a metric label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[cfg_attr(test, derive(strum::VariantArray))]
 #[strum(serialize_all = "snake_case")]
 pub enum Code {
     InvalidJson,
@@ -133,4 +134,22 @@ impl ApiError {
 pub fn excerpt(text: &str, max_bytes: usize) -> String {
     let kept = &text[..text.floor_char_boundary(max_bytes)];
     if kept.len() < text.len() { format!("{kept}…") } else { kept.to_owned() }
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::VariantArray;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_code_under_its_status() {
+        let manual = include_str!("../../../docs/api.md");
+        for code in Code::VARIANTS {
+            let line = manual.lines().rfind(|line| line.contains(&format!("`{}`", code.as_str())));
+            let line = line.unwrap_or_else(|| panic!("{code:?} is not documented"));
+            let is_placed = line.starts_with(&format!("| {} |", code.status().as_u16()));
+            assert!(is_placed || line.starts_with("| 4xx") || line.ends_with("only in receipts."), "{line}");
+        }
+    }
 }
