@@ -1,0 +1,75 @@
+# shellcheck shell=bash
+# Source this to install the engines, SDKs, linters and models.
+# A step runs again only when its recipe or its inputs change.
+
+interop=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+root=$(cd "$interop/../.." && pwd)
+mkdir -p "${TACHO_INTEROP_CACHE:=$root/target/interop}"
+cache=$(cd "$TACHO_INTEROP_CACHE" && pwd)
+export TACHO_INTEROP_CACHE=$cache
+export PATH=$cache/venv/bin:$cache/conda/bin:$cache/ollama/bin:$PATH
+
+# Usage: once NAME FOLDER INPUT...
+# Runs make_NAME to fill FOLDER. The stamp is written last, so an interrupted step starts over.
+once() {
+    local name=$1 folder=$2 digest
+    shift 2
+    digest=$({ declare -f "make_$name"; echo "$folder"; cat /dev/null "$@"; } | sha256sum)
+    if [[ -f $folder/.stamp && $(<"$folder/.stamp") == "$digest" ]]; then
+        return
+    fi
+    echo "Making $folder" >&2
+    rm -rf "$folder"
+    "make_$name" "$folder"
+    echo "$digest" >"$folder/.stamp"
+}
+
+conda_install() {
+    if ! command -v micromamba >/dev/null; then
+        echo "micromamba is not on PATH. Install it: the engines and Node come from conda-forge." >&2
+        exit 1
+    fi
+    micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "$@"
+}
+
+make_conda() {
+    conda_install "$1" 'llama.cpp=9222=cpu*' nodejs=22 shellcheck=0.11.0
+}
+
+# In one prefix with llama.cpp, Ollama loads that package's ggml and crashes.
+make_ollama() {
+    conda_install "$1" 'ollama=0.24.0=cpu*'
+}
+
+make_venv() {
+    python3 -m venv "$1"
+    "$1/bin/pip" install --quiet --requirement "$interop/requirements.txt"
+}
+
+make_node_modules() {
+    (cd "$interop" && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier)
+}
+
+make_models() {
+    mkdir "$1"
+    export HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_PROGRESS_BARS=1
+    python "$interop/models/hf_to_gguf.py" HuggingFaceTB/SmolLM2-135M-Instruct "$1/smol-f16.gguf"
+    if ! llama-quantize "$1/smol-f16.gguf" "$1/smol.gguf" Q8_0 >"$1/quantize.log" 2>&1; then
+        cat "$1/quantize.log" >&2
+        exit 1
+    fi
+    rm "$1/smol-f16.gguf"
+    python "$interop/models/reranker_to_gguf.py" cross-encoder/ms-marco-MiniLM-L6-v2 "$1/reranker.gguf"
+}
+
+install_tools() {
+    once conda "$cache/conda"
+    once venv "$cache/venv" "$interop/requirements.txt"
+    # Node finds a module's imports only in the folders above it, so these cannot be in the cache.
+    once node_modules "$interop/node_modules" "$interop/package.json" "$interop/package-lock.json"
+}
+
+install_ollama_and_models() {
+    once ollama "$cache/ollama"
+    once models "$cache/models" "$interop"/models/*.py "$cache/conda/.stamp"
+}
