@@ -1,0 +1,59 @@
+"""Engines last for the whole run. Each test gets its own gateway, and so an empty ledger."""
+
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+
+from harness.engines import Engine, LlamaCpp, Ollama
+from harness.gateway import Gateway
+
+TOOLS_TEMPLATE = Path(__file__).parent / "models" / "tools.jinja"
+
+# The servers have their own process groups, so only the fixtures' teardown ends them.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory: pytest.TempPathFactory) -> Iterator[LlamaCpp]:
+    with LlamaCpp(tmp_path_factory.mktemp("llama"), "--chat-template-file", TOOLS_TEMPLATE) as it:
+        yield it
+
+
+@pytest.fixture(scope="session")
+def ollama(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Ollama]:
+    with Ollama(tmp_path_factory.mktemp("ollama")) as it:
+        yield it
+
+
+@pytest.fixture(params=["llama", "ollama"])
+def engine(request: pytest.FixtureRequest) -> Engine:
+    """Each engine in turn."""
+    chosen: Engine = request.getfixturevalue(request.param)
+    return chosen
+
+
+@pytest.fixture(params=[LlamaCpp, Ollama], ids=["llama", "ollama"])
+def start_engine(request: pytest.FixtureRequest) -> Callable[..., Engine]:
+    """Each engine's class in turn, for a test that starts or kills one itself."""
+    chosen: Callable[..., Engine] = request.param
+    return chosen
+
+
+@pytest.fixture
+def gateway(engine: Engine, tmp_path: Path) -> Iterator[Gateway]:
+    with Gateway.before(engine, tmp_path / "gateway") as it:
+        yield it
+
+
+@pytest.fixture
+def llama_gateway(llama: LlamaCpp, tmp_path: Path) -> Iterator[Gateway]:
+    with Gateway.before(llama, tmp_path / "gateway") as it:
+        yield it
+
+
+@pytest.fixture
+def ollama_gateway(ollama: Ollama, tmp_path: Path) -> Iterator[Gateway]:
+    with Gateway.before(ollama, tmp_path / "gateway") as it:
+        yield it

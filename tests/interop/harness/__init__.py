@@ -1,0 +1,1 @@
+"""Starts real engines and the real gateway, and calls them through the official SDK."""

@@ -1,0 +1,103 @@
+"""llama.cpp and Ollama, serving the same weights.
+
+Each computes on one thread. Their threads spin while they wait for each other, so on a busy
+machine two are many times slower than one.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import httpx2
+
+from harness.calls import Client
+from harness.process import PATIENCE_S, Process, free_port, run
+
+MODELS = Path(os.environ["TACHO_INTEROP_CACHE"]) / "models"
+CONTEXT_TOKENS = 2048
+SLOTS = 4
+
+MODELFILE = f'''FROM {MODELS / "smol.gguf"}
+PARAMETER num_thread 1
+TEMPLATE """{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}}
+{{{{ .Content }}}}<|im_end|>
+{{{{ end }}}}<|im_start|>assistant
+"""
+'''
+
+
+class Engine(Process):
+    kind: str
+    model: str
+
+    def __init__(
+        self, command: Sequence[str | Path], folder: Path, env: Mapping[str, str], port: int
+    ) -> None:
+        super().__init__(command, folder, env)
+        self.url = f"http://127.0.0.1:{port}"
+        self.wait_for("the engine answer", self._answers)
+        self.client = Client(f"{self.url}/v1", "unused", self.model)
+
+    def _answers(self) -> bool:
+        try:
+            return httpx2.get(f"{self.url}/v1/models").is_success
+        except httpx2.TransportError:
+            return False
+
+
+class LlamaCpp(Engine):
+    kind = "llama.cpp"
+
+    def __init__(
+        self, folder: Path, *flags: str | Path, model: str = "smol", port: int | None = None
+    ) -> None:
+        self.model = model
+        port = port or free_port()
+        command: list[str | Path] = [
+            "llama-server",
+            *("--model", MODELS / f"{model}.gguf", "--alias", model),
+            *("--host", "127.0.0.1", "--port", str(port), "--offline", "--no-ui"),
+            *("--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT_TOKENS)),
+            *("--threads", "1", "--cache-ram", "0", "--fit", "off"),
+            *flags,
+        ]
+        super().__init__(command, folder, {}, port)
+
+    def slots(self) -> list[dict[str, Any]]:
+        slots: list[dict[str, Any]] = httpx2.get(f"{self.url}/slots", timeout=PATIENCE_S).json()
+        return slots
+
+    def busy_slots(self) -> list[dict[str, Any]]:
+        return [slot for slot in self.slots() if slot["is_processing"]]
+
+    def generated_tokens(self, slot_id: int) -> int:
+        """The count for the slot's current request or, once it is idle, for its last."""
+        count: int = self.slots()[slot_id]["next_token"][0]["n_decoded"]
+        return count
+
+    def wait_until_idle(self) -> None:
+        self.wait_for("every slot idle", lambda: not self.busy_slots())
+
+
+class Ollama(Engine):
+    kind = "ollama"
+    model = "smol:latest"
+
+    def __init__(self, folder: Path, port: int | None = None) -> None:
+        port = port or free_port()
+        env = {
+            "HOME": str(folder),
+            "OLLAMA_HOST": f"127.0.0.1:{port}",
+            "OLLAMA_MODELS": str(folder / "models"),
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_CONTEXT_LENGTH": str(CONTEXT_TOKENS),
+            "OLLAMA_KEEP_ALIVE": "1h",
+        }
+        super().__init__(["ollama", "serve"], folder, env, port)
+        try:
+            (folder / "Modelfile").write_text(MODELFILE)
+            run(["ollama", "create", self.model, "--file", folder / "Modelfile"], env)
+        except BaseException:
+            self.kill()
+            raise

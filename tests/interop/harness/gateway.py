@@ -1,0 +1,55 @@
+"""The `tacho` binary under test."""
+
+import os
+import re
+from pathlib import Path
+
+import httpx2
+
+from harness.calls import Client, Json
+from harness.engines import Engine
+from harness.process import Process
+
+TACHO = Path(os.environ["TACHO_BIN"])
+
+
+class Gateway(Process):
+    """`tacho serve`, reached with nothing but what its banner prints."""
+
+    def __init__(self, folder: Path, model: str, *flags: str | Path) -> None:
+        addresses = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
+        data = folder / "data"
+        super().__init__([TACHO, "serve", *flags, *addresses, "--data-dir", data], folder, {})
+        self.base_url = self._banner_field("Base URL")
+        self.key = self._banner_field("API key")
+        self.admin_url = self._banner_field("Admin API")
+        self.admin_token = (data / "admin-token").read_text().strip()
+        self.client = Client(self.base_url, self.key, model)
+
+    @classmethod
+    def before(cls, engine: Engine, folder: Path) -> "Gateway":
+        return cls(folder, engine.model, "--upstream", engine.url)
+
+    def _banner_field(self, label: str) -> str:
+        return self.wait_for(label, lambda: re.search(rf"{label} +(\S+)\s", self.output()))[1]
+
+    def receipt(self, request_id: str) -> Json:
+        """Asks once: a receipt must be there by the time the client has the end of its reply."""
+        return get(f"{self.base_url}/receipts/{request_id}", self.key)
+
+    def receipts(self) -> list[Json]:
+        """The latest receipts, newest first."""
+        page = get(f"{self.admin_url}/admin/v1/requests", self.admin_token)
+        receipts: list[Json] = page["data"]
+        return receipts
+
+    def wait_for_only_receipt(self) -> Json:
+        """For a request that its client left, which settles a moment later."""
+        (receipt,) = self.wait_for("a receipt", self.receipts)
+        return receipt
+
+
+def get(url: str, token: str) -> Json:
+    response = httpx2.get(url, headers={"authorization": f"Bearer {token}"})
+    body: Json = response.raise_for_status().json()
+    return body

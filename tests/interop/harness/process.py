@@ -1,0 +1,84 @@
+"""Servers that a test starts on loopback and is sure to end."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self, TypeVar
+
+# A bound on hangs, not a measure of speed.
+PATIENCE_S = 120
+
+T = TypeVar("T")
+
+
+class Process:
+    def __init__(self, command: Sequence[str | Path], folder: Path, env: Mapping[str, str]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._log = folder / "output.log"
+        with self._log.open("wb") as log:
+            self._child = subprocess.Popen(
+                command,
+                # The user's own LLAMA_*, OLLAMA_* and TACHO_* settings must not reach a test.
+                env={"PATH": os.environ["PATH"], "HOME": str(folder), **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # Ollama runs its models in children, which must end with it.
+                process_group=0,
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def output(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, what: str, look: Callable[[], T | None]) -> T:
+        """Polls until `look` gives something true. If it never does, the process is ended."""
+        deadline = time.monotonic() + PATIENCE_S
+        try:
+            while self._child.poll() is None and time.monotonic() < deadline:
+                if found := look():
+                    return found
+                time.sleep(0.02)
+            raise RuntimeError(f"never saw {what}; {self._log} ends:\n{self.output()[-3000:]}")
+        except BaseException:
+            self.kill()
+            raise
+
+    def kill(self) -> None:
+        # Once the child is reaped, its id may belong to a stranger.
+        if self._child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port: int = listener.getsockname()[1]
+        return port
+
+
+def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> str:
+    """The standard output of a command that must succeed."""
+    done = subprocess.run(
+        command,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_S,
+        check=False,
+    )
+    if done.returncode != 0:
+        raise AssertionError(f"{command} exited with {done.returncode}\n{done.stdout}{done.stderr}")
+    return done.stdout
