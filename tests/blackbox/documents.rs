@@ -21,7 +21,9 @@ fn examples(text: &str, language: &str) -> Vec<String> {
 /// A value with its leaves replaced by the names of their types.
 fn shape(value: &Value) -> Value {
     match value {
-        Value::Object(members) => members.iter().map(|(name, value)| (name.clone(), shape(value))).collect(),
+        Value::Object(members) => {
+            members.iter().map(|(name, value)| (name.clone(), shape(value))).collect()
+        }
         Value::Array(items) => items.iter().take(1).map(shape).collect(),
         Value::Number(number) => if number.is_f64() { "number" } else { "integer" }.into(),
         Value::String(_) => "string".into(),
@@ -33,7 +35,9 @@ fn shape(value: &Value) -> Value {
 #[test]
 fn the_documented_shapes_are_the_real_ones() {
     let (upstream, tacho) = rig("llama.cpp", "");
-    upstream.answer(|wire| wire.events([text("a"), text("b"), finish(), with(usage(5, 2), timings(2, 0.01))]).done());
+    upstream.answer(|wire| {
+        wire.events([text("a"), text("b"), finish(), with(usage(5, 2), timings(2, 0.01))]).done()
+    });
     let receipt = tacho.receipt(&tacho.chat(request(false)));
     tacho.chat("{");
     for (name, real) in [("receipts", receipt), ("monitoring", tacho.cache())] {
@@ -45,7 +49,9 @@ fn the_documented_shapes_are_the_real_ones() {
 #[test]
 fn the_documented_metrics_are_the_real_ones() {
     let (upstream, tacho) = rig("compatible", "");
-    upstream.answer(|wire| wire.events([text("a"), text("b"), finish(), with(usage(5, 2), timings(3, 0.01))]).done());
+    upstream.answer(|wire| {
+        wire.events([text("a"), text("b"), finish(), with(usage(5, 2), timings(3, 0.01))]).done()
+    });
     tacho.chat(request(false));
     upstream.answer(Wire::done);
     tacho.chat(request(false));
@@ -53,9 +59,12 @@ fn the_documented_metrics_are_the_real_ones() {
 
     let exposition = tacho.admin.get("/metrics").text();
     let types = exposition.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
-    let real: BTreeSet<_> = types.map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" })).collect();
+    let real: BTreeSet<_> = types
+        .map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" }))
+        .collect();
     let manual = page("monitoring");
-    let documented = manual.split('`').filter(|word| word.starts_with("tacho_")).map(str::to_owned).collect();
+    let documented =
+        manual.split('`').filter(|word| word.starts_with("tacho_")).map(str::to_owned).collect();
     assert_eq!(real, documented);
 }
 
@@ -63,15 +72,23 @@ fn the_documented_metrics_are_the_real_ones() {
 fn every_example_configuration_is_valid() {
     let read = |path: PathBuf| std::fs::read_to_string(path).unwrap();
     let in_the_manual = files_in("docs").into_iter().flat_map(|path| examples(&read(path), "toml"));
-    let configurations: Vec<_> = files_in("config").into_iter().map(read).chain(in_the_manual).collect();
+    let configurations: Vec<_> =
+        files_in("config").into_iter().map(read).chain(in_the_manual).collect();
     assert!(configurations.len() >= 4);
 
-    let (roots, file) = (crate::connections::certificate_for("nobody.example").1, tempfile::NamedTempFile::new().unwrap());
+    let (roots, file) = (
+        crate::connections::certificate_for("nobody.example").1,
+        tempfile::NamedTempFile::new().unwrap(),
+    );
     for configuration in configurations {
         std::fs::write(file.path(), &configuration).unwrap();
         let mut check = command();
         check.args(["check", "--config"]).arg(file.path()).env("SSL_CERT_FILE", roots.path());
         let output = check.env("GPU_1_KEY", "key").env("OPENAI_API_KEY", "key").output().unwrap();
-        assert!(output.status.success(), "{configuration}\n{}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{configuration}\n{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
     }
 }

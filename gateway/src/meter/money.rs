@@ -6,7 +6,6 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 const PLACES: usize = 9;
-const UNIT: i64 = 10_i64.pow(PLACES as u32);
 const TOKENS_PER_PRICE: i128 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +60,23 @@ impl Money {
     pub fn billionths(self) -> i64 {
         self.0
     }
+
+    /// With two to nine decimal places. Every receipt has four amounts, and `write!` is slow.
+    fn written_into(self, text: &mut [u8; 24]) -> &str {
+        let point = text.len() - 1 - PLACES;
+        let (mut rest, mut start) = (self.0.unsigned_abs(), text.len());
+        while rest > 0 || start >= point {
+            start -= 1;
+            (text[start], rest) =
+                if start == point { (b'.', rest) } else { (b'0' + (rest % 10) as u8, rest / 10) };
+        }
+        if self.0 < 0 {
+            start -= 1;
+            text[start] = b'-';
+        }
+        let last = text.iter().rposition(|&digit| digit != b'0').unwrap_or(0).max(point + 2);
+        std::str::from_utf8(&text[start..=last]).unwrap_or_default()
+    }
 }
 
 impl FromStr for Money {
@@ -80,18 +96,13 @@ impl FromStr for Money {
 
 impl fmt::Display for Money {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut fraction, mut places) = ((self.0 % UNIT).abs(), PLACES);
-        while places > 2 && fraction % 10 == 0 {
-            (fraction, places) = (fraction / 10, places - 1);
-        }
-        let sign = if self.0 < 0 { "-" } else { "" };
-        write!(formatter, "{sign}{}.{fraction:0places$}", (self.0 / UNIT).abs())
+        formatter.write_str(self.written_into(&mut Default::default()))
     }
 }
 
 impl Serialize for Money {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        serializer.serialize_str(self.written_into(&mut Default::default()))
     }
 }
 
@@ -152,6 +163,8 @@ mod tests {
         ] {
             assert_eq!(written.parse::<Money>().unwrap().to_string(), shown);
         }
+        assert_eq!(Money(i64::MIN).to_string(), "-9223372036.854775808");
+        assert_eq!([Money(0), Money(-5)].map(|money| money.to_string()), ["0.00", "-0.000000005"]);
         for wrong in
             ["", "-1", "+1", "1.", ".5", "1e3", "0.0000000001", "10000000000", "NaN", "1,5"]
         {

@@ -149,7 +149,10 @@ mod tests {
             let line = manual.lines().rfind(|line| line.contains(&format!("`{}`", code.as_str())));
             let line = line.unwrap_or_else(|| panic!("{code:?} is not documented"));
             let is_placed = line.starts_with(&format!("| {} |", code.status().as_u16()));
-            assert!(is_placed || line.starts_with("| 4xx") || line.ends_with("only in receipts."), "{line}");
+            assert!(
+                is_placed || line.starts_with("| 4xx") || line.ends_with("only in receipts."),
+                "{line}"
+            );
         }
     }
 }

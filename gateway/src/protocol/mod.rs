@@ -10,6 +10,7 @@ pub mod estimate;
 pub mod fault;
 pub mod headers;
 pub mod json;
+pub mod pattern;
 pub mod plan;
 mod prompt;
 pub mod reassemble;

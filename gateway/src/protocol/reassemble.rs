@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use self::node::{Fields, Size};
 use self::rules::Place;
 use super::dialect::Dialect;
-use super::json::Scanner;
-use super::reply::{Malformed, Reply};
+use super::json::{Member, Scanner};
+use super::reply::{Malformed, Repeat, Reply, TextField};
 use super::route::Route;
 
 pub struct Reassembly {
@@ -44,6 +44,17 @@ impl Reassembly {
     /// Adds the chunk whose text is `json` and which was read as `chunk`.
     pub fn add(&mut self, json: &[u8], chunk: &Reply<'_>) -> Result<(), Malformed> {
         self.latest_choice = chunk.choices.last().map_or(self.latest_choice, |choice| choice.index);
+        if let Some(Repeat { field, text, rest_at }) = chunk.repeat {
+            let choice = self.choices.entry(self.latest_choice).or_default();
+            match field {
+                TextField::Own => choice.append_text("text", text, &mut self.size),
+                TextField::Delta(name) => {
+                    choice.object("delta").append_text(name, text, &mut self.size)
+                }
+            }
+            let mut rest = Scanner::for_reply(json).starting_at(rest_at);
+            return rest.rest_of_object(|scanner, member| self.add_to_top(scanner, &member));
+        }
         let mut indices = chunk.choices.iter().map(|choice| choice.index);
         Scanner::for_reply(json).object(|scanner, member| match &*member.name {
             b"choices" => scanner.if_array(|scanner| {
@@ -51,10 +62,20 @@ impl Reassembly {
                     self.choices.entry(indices.next().ok_or(Malformed::Choices)?).or_default();
                 choice.merge(scanner, Place::Choice, &mut self.size)
             }),
-            // A blocking reply has the timings of its first choice.
-            b"timings" if self.latest_choice != 0 && self.top.has("timings") => Ok(scanner.skip()?),
-            _ => self.top.merge_member(scanner, &member, Place::Top, &mut self.size),
+            _ => self.add_to_top(scanner, &member),
         })
+    }
+
+    fn add_to_top(
+        &mut self,
+        scanner: &mut Scanner<'_>,
+        member: &Member<'_>,
+    ) -> Result<(), Malformed> {
+        // A blocking reply has the timings of its first choice.
+        if self.latest_choice != 0 && *member.name == *b"timings" && self.top.has("timings") {
+            return Ok(scanner.skip()?);
+        }
+        self.top.merge_member(scanner, member, Place::Top, &mut self.size)
     }
 
     /// About how many bytes are held.

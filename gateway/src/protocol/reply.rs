@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::counts::{PhaseTimes, Timings, Usage};
 use super::estimate::Weight;
-use super::json::{JsonError, Kind, Scanner, Value};
+use super::json::{JsonError, Kind, Member, Scanner, Value};
 use super::request::MAX_CHOICES;
 
 /// What the meter needs from one JSON document of an upstream.
@@ -24,6 +24,24 @@ pub struct Reply<'a> {
     pub error: Option<Value<'a>>,
     pub usage_member: Option<Range<usize>>,
     pub timings_member: Option<Range<usize>>,
+    pub(super) repeat: Option<Repeat<'a>>,
+}
+
+/// All that is new in a chunk that repeats the one before it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Repeat<'a> {
+    pub field: TextField,
+    pub text: Value<'a>,
+    /// Where the members begin that are not repeated.
+    pub rest_at: usize,
+}
+
+/// Where in a choice the text stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum TextField {
+    /// `text`, as in completions.
+    Own,
+    Delta(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,7 +67,7 @@ pub enum Malformed {
 impl<'a> Reply<'a> {
     pub fn read(json: &'a [u8]) -> Result<Reply<'a>, Malformed> {
         let mut reply = Reply::default();
-        let mut describes_an_error = false;
+        let mut is_an_error = false;
         let mut scanner = Scanner::for_reply(json);
         let whole = scanner.capture(|scanner| {
             if scanner.peek()? == Kind::Array {
@@ -57,34 +75,57 @@ impl<'a> Reply<'a> {
                 reply.has_results = scanner.value()?.is_truthy();
                 return Ok(());
             }
-            scanner.object(|scanner, member| {
-                match &*member.name {
-                    b"choices" => scanner
-                        .if_array(|scanner| reply.read_choice(scanner, &mut describes_an_error))?,
-                    b"usage" => {
-                        reply.usage = Usage::read(scanner, &mut reply.times)?.or(reply.usage);
-                        reply.usage_member = Some(member.start..scanner.position());
-                    }
-                    b"timings" => {
-                        reply.timings = Timings::read(scanner)?;
-                        reply.timings_member = Some(member.start..scanner.position());
-                    }
-                    b"metrics" => reply.times.read(scanner)?,
-                    b"x_groq" => reply.read_groq_extension(scanner)?,
-                    b"prompt_progress" => reply.is_progress = !scanner.value()?.is_null(),
-                    b"data" | b"results" => reply.has_results |= scanner.value()?.is_truthy(),
-                    b"error" => reply.note_error(scanner.value()?),
-                    b"object" => describes_an_error |= scanner.value()?.inner() == b"error",
-                    _ => scanner.skip()?,
-                }
-                Ok::<_, Malformed>(())
-            })
+            scanner.object(|scanner, member| reply.read_member(scanner, &member, &mut is_an_error))
         })?;
         scanner.finish()?;
-        if describes_an_error {
+        if is_an_error {
             reply.error.get_or_insert(whole);
         }
         Ok(reply)
+    }
+
+    /// Reads the members that follow a repeated part. Anything unusual is left to [`Reply::read`].
+    pub(super) fn read_rest(
+        json: &'a [u8],
+        choice: Choice,
+        repeat: Repeat<'a>,
+    ) -> Option<Reply<'a>> {
+        let mut reply =
+            Reply { choices: [choice].into(), repeat: Some(repeat), ..Reply::default() };
+        let mut is_unusual = false;
+        let mut scanner = Scanner::for_reply(json).starting_at(repeat.rest_at);
+        let read = scanner.rest_of_object(|scanner, member| {
+            is_unusual |= *member.name == *b"choices";
+            reply.read_member(scanner, &member, &mut is_unusual)
+        });
+        (read.is_ok() && scanner.finish().is_ok() && !is_unusual).then_some(reply)
+    }
+
+    fn read_member(
+        &mut self,
+        scanner: &mut Scanner<'a>,
+        member: &Member<'a>,
+        is_an_error: &mut bool,
+    ) -> Result<(), Malformed> {
+        match &*member.name {
+            b"choices" => scanner.if_array(|scanner| self.read_choice(scanner, is_an_error))?,
+            b"usage" => {
+                self.usage = Usage::read(scanner, &mut self.times)?.or(self.usage);
+                self.usage_member = Some(member.start..scanner.position());
+            }
+            b"timings" => {
+                self.timings = Timings::read(scanner)?;
+                self.timings_member = Some(member.start..scanner.position());
+            }
+            b"metrics" => self.times.read(scanner)?,
+            b"x_groq" => self.read_groq_extension(scanner)?,
+            b"prompt_progress" => self.is_progress = !scanner.value()?.is_null(),
+            b"data" | b"results" => self.has_results |= scanner.value()?.is_truthy(),
+            b"error" => self.note_error(scanner.value()?),
+            b"object" => *is_an_error |= scanner.value()?.inner() == b"error",
+            _ => scanner.skip()?,
+        }
+        Ok(())
     }
 
     pub fn has_output(&self) -> bool {

@@ -46,6 +46,10 @@ impl<'a> Scanner<'a> {
         Scanner { allow_non_finite: true, ..Scanner::strict(bytes, REPLY_DEPTH) }
     }
 
+    pub fn starting_at(self, position: usize) -> Self {
+        Scanner { at: position.min(self.bytes.len()), ..self }
+    }
+
     pub fn position(&self) -> usize {
         self.at
     }
@@ -61,21 +65,26 @@ impl<'a> Scanner<'a> {
     }
 
     /// Passes over the next value, checking it.
+    #[inline]
     pub fn value(&mut self) -> Result<Value<'a>, JsonError> {
         let kind = self.peek()?;
         let start = self.at;
         match kind {
-            Kind::String => drop(self.string()?),
+            Kind::String => _ = self.string()?,
+            other => self.pass_unquoted(other)?,
+        }
+        Ok(self.since(start))
+    }
+
+    fn pass_unquoted(&mut self, kind: Kind) -> Result<(), JsonError> {
+        match kind {
             Kind::Object => self.object(|scanner, _| scanner.skip())?,
             Kind::Array => self.array(Self::skip)?,
             Kind::Number => self.number()?,
-            Kind::Bool | Kind::Null => {
-                if !(self.take(b"null") || self.take(b"true") || self.take(b"false")) {
-                    return Err(self.expected("a value"));
-                }
-            }
+            _ if self.take(b"null") || self.take(b"true") || self.take(b"false") => {}
+            _ => return Err(self.expected("a value")),
         }
-        Ok(self.since(start))
+        Ok(())
     }
 
     pub fn skip(&mut self) -> Result<(), JsonError> {
@@ -105,6 +114,19 @@ impl<'a> Scanner<'a> {
             more = self.separator(b'}', "',' or '}'")?;
         }
         self.depth_left += 1;
+        Ok(())
+    }
+
+    /// Reads what is left of the outermost object, from the end of one of its members.
+    pub fn rest_of_object<E: From<JsonError>>(
+        &mut self,
+        mut each: impl FnMut(&mut Self, Member<'a>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.depth_left = self.depth_left.saturating_sub(1);
+        while self.separator(b'}', "',' or '}'")? {
+            let member = self.member()?;
+            each(self, member)?;
+        }
         Ok(())
     }
 
@@ -199,6 +221,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    #[inline]
     fn member(&mut self) -> Result<Member<'a>, JsonError> {
         if self.next_byte() != Some(b'"') {
             return Err(self.expected("a field name in double quotes"));
@@ -217,15 +240,22 @@ impl<'a> Scanner<'a> {
     }
 
     /// Passes a string and tells whether it has escapes.
+    #[inline(always)]
     fn string(&mut self) -> Result<bool, JsonError> {
-        self.at += 1;
-        let mut has_escapes = false;
+        self.at += 1 + plain_text_len(&self.bytes[self.at + 1..]);
+        if self.bytes.get(self.at) == Some(&b'"') {
+            self.at += 1;
+            return Ok(false);
+        }
+        self.string_from_an_escape().map(|()| true)
+    }
+
+    fn string_from_an_escape(&mut self) -> Result<(), JsonError> {
         loop {
-            self.at += plain_text_len(&self.bytes[self.at..]);
             self.at += match self.bytes[self.at..] {
                 [b'"', ..] => {
                     self.at += 1;
-                    return Ok(has_escapes);
+                    return Ok(());
                 }
                 [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
                 [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => {
@@ -236,7 +266,7 @@ impl<'a> Scanner<'a> {
                 [] => return Err(self.expected("a closing quote")),
                 _ => return Err(self.expected("an escape in place of a control character")),
             };
-            has_escapes = true;
+            self.at += plain_text_len(&self.bytes[self.at..]);
         }
     }
 
@@ -269,6 +299,7 @@ impl<'a> Scanner<'a> {
 ///
 /// Prompts are most of what the gateway reads, so this tests eight bytes at a time: subtracting
 /// from every byte of a word sets the top bit of the first byte that was smaller.
+#[inline(always)]
 fn plain_text_len(bytes: &[u8]) -> usize {
     const ONES: u64 = u64::MAX / 0xff;
     let below = |word: u64, limit: u64| word.wrapping_sub(ONES * limit) & !word & (ONES * 0x80);

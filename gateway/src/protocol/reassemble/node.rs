@@ -76,6 +76,20 @@ impl Fields {
         self.0[position].1.merge(scanner, rule, size)
     }
 
+    pub(super) fn append_text(&mut self, name: &str, text: Value<'_>, size: &mut Size) {
+        let position = self.position_or_add(name.as_bytes());
+        let node = &mut self.0[position].1;
+        let size_before = node.own_bytes().len();
+        node.add_text(text.inner());
+        size.0 = (size.0 + node.own_bytes().len()).saturating_sub(size_before);
+    }
+
+    /// The object of that name, which is made if there is none.
+    pub(super) fn object(&mut self, name: &str) -> &mut Fields {
+        let position = self.position_or_add(name.as_bytes());
+        self.0[position].1.object()
+    }
+
     pub(super) fn has(&self, name: &str) -> bool {
         self.get(name).is_some_and(|node| !matches!(node, Node::Null))
     }
@@ -160,11 +174,17 @@ impl Node {
             (Rule::Grow(_) | Rule::GrowUnlessRepeated, Kind::Array) => {
                 self.add_items(value.inner().trim_ascii())
             }
-            _ if matches!(self, Node::Whole(json) if json == value.raw()) => {}
-            _ => *self = Node::Whole(value.raw().to_vec()),
+            _ => self.replace(value.raw()),
         }
         size.0 = (size.0 + self.own_bytes().len()).saturating_sub(size_before);
         Ok(())
+    }
+
+    fn replace(&mut self, json: &[u8]) {
+        match self {
+            Node::Whole(old) => json.clone_into(old),
+            _ => *self = Node::Whole(json.to_vec()),
+        }
     }
 
     fn own_bytes(&self) -> &[u8] {

@@ -8,6 +8,7 @@ use http::StatusCode;
 use super::{Ending, Relay};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::conceal::Concealer;
+use crate::protocol::pattern::ChunkReader;
 use crate::protocol::plan::Unasked;
 use crate::protocol::reassemble::Reassembly;
 use crate::protocol::reply::Reply;
@@ -27,6 +28,7 @@ enum Sink {
 }
 
 struct Stream {
+    reader: ChunkReader,
     sink: Sink,
     reservation: Reservation,
     has_events: bool,
@@ -45,6 +47,7 @@ impl Relay<'_> {
             None => Sink::Whole(Box::new(Reassembly::new(self.route, self.dialect))),
         };
         let mut stream = Stream {
+            reader: ChunkReader::default(),
             sink,
             reservation: self.gateway.memory.reservation(),
             has_events: false,
@@ -126,7 +129,7 @@ impl Relay<'_> {
         let chunk = match data.trim_ascii() {
             b"[DONE]" => return Ok(true),
             b"" => None,
-            _ => match Reply::read(&data) {
+            _ => match stream.reader.read(&data) {
                 Ok(chunk) => Some(chunk),
                 Err(_) if stream.is_at_end => {
                     return Err(self.cut("in the middle of an event").into());
