@@ -102,7 +102,7 @@ impl Exchange {
         Ok((exchange, downstream::reply(inlet)))
     }
 
-    pub async fn run(mut self: Box<Self>, request: Request, client_headers: HeaderMap) {
+    pub async fn run(mut self: Box<Self>, request: Box<Request>, client_headers: HeaderMap) {
         let (route, streaming) = (request.route, request.stream);
         let answer = self.obtain_answer(&request, &client_headers).await;
         // No retry can need them now, and a stream may last for minutes.

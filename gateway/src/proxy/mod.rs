@@ -82,7 +82,7 @@ async fn forward(
     let body = intake.read(gateway).await?;
     let (started, started_at) = (Instant::now(), Timestamp::from(SystemTime::now()));
 
-    let mut request = Request::inspect(route, body, gateway.limits.json_depth)?;
+    let mut request = Box::new(Request::inspect(route, body, gateway.limits.json_depth)?);
     let model = gateway.catalog.find(&request.model).await?;
     gateway.admit()?;
 

@@ -1,9 +1,11 @@
 //! Gives each connection that pingora accepts to hyper, and its requests to a tower service.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -16,9 +18,12 @@ use pingora_core::apps::ServerApp;
 use pingora_core::protocols::Stream;
 use pingora_core::server::ShutdownWatch;
 
+use super::client_socket::ClientSocket;
+
 /// Bounds a request's headers, and what an open connection holds.
 const MAX_BUFFER_BYTES: usize = 64 * 1024;
 
+#[derive(Clone)]
 pub(super) struct HttpApp<S> {
     service: S,
     http: http1::Builder,
@@ -75,15 +80,27 @@ where
         shutdown: &ShutdownWatch,
     ) -> Option<Stream> {
         let _counted = self.connections.add();
+        let is_stopping = || shutdown.has_changed().unwrap_or(true);
         let mut shutdown = shutdown.clone();
         let service = TowerToHyperService::new(self.service.clone());
-        let mut connection = pin!(self.http.serve_connection(TokioIo::new(stream), service));
+        let mut connection =
+            pin!(self.http.serve_connection(TokioIo::new(ClientSocket::from(stream)), service));
         // A connection's error is a client that left or does not speak HTTP, and hyper has told it so.
-        tokio::select! {
-            biased;
-            _ = connection.as_mut() => return None,
-            _ = shutdown.changed() => connection.as_mut().graceful_shutdown(),
+        let mut told_to_stop = pin!(tokio::task::unconstrained(shutdown.changed()));
+        let mut is_listening = false;
+        let closed = poll_fn(|cx| {
+            // Polling the signal takes a lock, and this runs for every event. Once is enough to be woken.
+            let needs_look = !std::mem::replace(&mut is_listening, true) || is_stopping();
+            match connection.as_mut().poll(cx) {
+                Poll::Ready(_) => Poll::Ready(true),
+                Poll::Pending if needs_look => told_to_stop.as_mut().poll(cx).map(|_| false),
+                Poll::Pending => Poll::Pending,
+            }
+        });
+        if closed.await {
+            return None;
         }
+        connection.as_mut().graceful_shutdown();
         let _ = connection.await;
         None
     }

@@ -12,6 +12,7 @@ use pingora_core::server::{
     ListenFds, RunArgs, Server, ShutdownSignal, ShutdownSignalWatch, ShutdownWatch,
 };
 use pingora_core::services::{Service, listening};
+use socket2::Socket;
 use tokio::sync::{Notify, watch};
 
 use super::listener::Listener;
@@ -23,10 +24,14 @@ pub(super) struct Host {
     stop: Arc<Notify>,
 }
 
-/// A listening service on a socket that is already bound.
+/// One thread that accepts and serves connections on a socket that is already bound.
+///
+/// Threads share no work. Each takes its tasks in order, so it runs like code for many requests in
+/// a row, which costs a third less CPU than Tokio's work-stealing scheduler.
 pub(super) struct Hosted {
     service: Box<dyn Service>,
-    listener: Option<Listener>,
+    /// With the name under which pingora looks for it.
+    socket: Option<(String, Socket)>,
     upkeep: parking_lot::Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
     /// Stands in for pingora's signal in a service that is never told to stop.
     never: Option<watch::Sender<bool>>,
@@ -34,32 +39,32 @@ pub(super) struct Hosted {
 
 struct StopRequest(Arc<Notify>);
 
-pub(super) fn service(
+pub(super) fn services(
     name: &str,
     listener: Listener,
-    app: impl ServerApp + Send + Sync + 'static,
-    threads: usize,
-) -> Hosted {
-    let mut service = listening::Service::new(name.to_owned(), app);
-    // hyper has buffers of its own.
-    service.add_listener(
-        ListenerConfig::tcp(&listener.address.to_string())
-            .l4_buffer(L4BufferSettings::unbuffered()),
-    );
-    service.threads = Some(threads);
-    Hosted {
-        service: Box::new(service),
-        listener: Some(listener),
-        upkeep: None.into(),
-        never: None,
-    }
+    app: impl ServerApp + Clone + Send + Sync + 'static,
+) -> Vec<Hosted> {
+    let host = |(number, socket)| {
+        let socket_name = format!("{}#{number}", listener.address);
+        let mut service = listening::Service::new(name.to_owned(), app.clone());
+        // hyper has buffers of its own.
+        service.add_listener(
+            ListenerConfig::tcp(&socket_name).l4_buffer(L4BufferSettings::unbuffered()),
+        );
+        Hosted {
+            service: Box::new(service),
+            socket: Some((socket_name, socket)),
+            upkeep: None.into(),
+            never: None,
+        }
+    };
+    listener.sockets.into_iter().enumerate().map(host).collect()
 }
 
 impl Hosted {
-    /// Runs `upkeep` on this service's threads.
-    pub fn with_upkeep(self, upkeep: impl Future<Output = ()> + Send + 'static) -> Hosted {
+    /// Runs `upkeep` on this thread too.
+    pub fn take_on(&self, upkeep: impl Future<Output = ()> + Send + 'static) {
         *self.upkeep.lock() = Some(Box::pin(upkeep));
-        self
     }
 
     pub fn until_exit(self) -> Hosted {
@@ -73,6 +78,8 @@ impl Host {
         let shutdown_signal = StopRequest(stop.clone());
         std::thread::Builder::new().name("host".into()).spawn(move || {
             let conf = ServerConf {
+                threads: 1,
+                work_stealing: false,
                 grace_period_seconds: Some(ENDLESS_GRACE_SECONDS),
                 ..ServerConf::default()
             };
@@ -101,8 +108,8 @@ impl Service for Hosted {
         listeners_per_fd: usize,
     ) {
         // pingora adopts a socket that it finds in this table, as it does after an upgrade.
-        if let (Some(fds), Some(Listener { socket, address })) = (&fds, self.listener.take()) {
-            fds.lock().add(address.to_string(), socket.into_raw_fd());
+        if let (Some(fds), Some((name, socket))) = (&fds, self.socket.take()) {
+            fds.lock().add(name, socket.into_raw_fd());
         }
         self.upkeep.get_mut().take().map(tokio::spawn);
         let shutdown = self.never.as_ref().map_or(shutdown, watch::Sender::subscribe);
@@ -111,10 +118,6 @@ impl Service for Hosted {
 
     fn name(&self) -> &str {
         self.service.name()
-    }
-
-    fn threads(&self) -> Option<usize> {
-        self.service.threads()
     }
 }
 

@@ -15,21 +15,47 @@ const BACKLOG: i32 = 65_535;
 /// macOS refuses a higher limit even when the hard one is unlimited.
 const OPEN_FILES_IF_UNLIMITED: u64 = 10_240;
 
+/// One address, with a socket for each thread that serves it.
 pub(super) struct Listener {
-    pub socket: Socket,
+    pub sockets: Vec<Socket>,
     pub address: SocketAddr,
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr, client_timeout: Duration) -> io::Result<Listener> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_reuse_address(true)?;
-        socket.set_nonblocking(true)?;
-        drop_clients_that_stop_reading(&socket, client_timeout);
-        socket.bind(&address.into())?;
-        socket.listen(BACKLOG)?;
-        let address = socket.local_addr()?.as_socket().unwrap_or(address);
-        Ok(Listener { socket, address })
+    pub fn bind(
+        address: SocketAddr,
+        threads: usize,
+        client_timeout: Duration,
+    ) -> io::Result<Listener> {
+        let open = || {
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            socket.set_nonblocking(true)?;
+            drop_clients_that_stop_reading(&socket, client_timeout);
+            io::Result::Ok(socket)
+        };
+        // Bound before it is made shareable, so that a port which another process has is an error.
+        let first = open()?;
+        first.bind(&address.into())?;
+        let address = first.local_addr()?.as_socket().unwrap_or(address);
+        let may_share =
+            cfg!(target_os = "linux") && threads > 1 && first.set_reuse_port(true).is_ok();
+        first.listen(BACKLOG)?;
+
+        // Linux spreads connections evenly over sockets that share a port. Elsewhere, threads take
+        // turns on one socket.
+        let sharing = || {
+            let socket = open()?;
+            socket.set_reuse_port(true)?;
+            socket.bind(&address.into())?;
+            socket.listen(BACKLOG)?;
+            io::Result::Ok(socket)
+        };
+        let another =
+            |_| may_share.then(sharing).and_then(Result::ok).map_or_else(|| first.try_clone(), Ok);
+        let mut sockets = (1..threads).map(another).collect::<io::Result<Vec<_>>>()?;
+        sockets.push(first);
+        Ok(Listener { sockets, address })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The process: its two listeners, and an orderly end.
 
+mod client_socket;
 mod connection;
 mod cors;
 mod host;
@@ -15,7 +16,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tower::ServiceBuilder;
 
 use self::connection::{Connections, HttpApp};
-use self::host::Host;
+use self::host::{Host, Hosted};
 use self::listener::Listener;
 use crate::config::Config;
 use crate::proxy::{self, Gateway};
@@ -44,15 +45,18 @@ struct Signals([Signal; 2]);
 
 impl Listeners {
     pub fn bind(config: &Config) -> anyhow::Result<Listeners> {
-        let bind = |address, setting| {
-            let listener = Listener::bind(address, config.timeouts.client);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads =
+            config.threads.map_or(cores.min(MAX_DEFAULT_THREADS), |threads| threads.get().into());
+        let bind = |address, threads, setting| {
+            let listener = Listener::bind(address, threads, config.timeouts.client);
             listener.with_context(|| {
                 format!("cannot listen on {address} (choose another address with {setting})")
             })
         };
         Ok(Listeners {
-            proxy: bind(config.listen, "--listen")?,
-            admin: bind(config.admin_listen, "--admin-listen")?,
+            proxy: bind(config.listen, threads, "--listen")?,
+            admin: bind(config.admin_listen, 1, "--admin-listen")?,
         })
     }
 
@@ -74,9 +78,6 @@ impl Server {
         // Handled, a file-size limit fails the write as a full disk does, and does not end the process.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         listener::allow_many_open_files();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads =
-            config.threads.map_or(cores.min(MAX_DEFAULT_THREADS), |threads| threads.get().into());
 
         let shared = gateway.clone();
         let proxy = ServiceBuilder::new().option_layer(cors::layer(&config.cors)).service_fn(
@@ -93,13 +94,14 @@ impl Server {
             Connections::default(),
         );
 
+        let mut services = host::services("proxy", listeners.proxy, proxy);
+        // The admin listener stays up through a drain, to fail readiness and to be watched.
+        services.extend(
+            host::services("admin", listeners.admin, admin).into_iter().map(Hosted::until_exit),
+        );
         let shared = gateway.clone();
-        let upkeep = async move { shared.catalog.maintain().await };
-        let host = Host::start(vec![
-            host::service("proxy", listeners.proxy, proxy, threads).with_upkeep(upkeep),
-            // It stays up through a drain, to fail readiness and to be watched.
-            host::service("admin", listeners.admin, admin, 1).until_exit(),
-        ])?;
+        services[0].take_on(async move { shared.catalog.maintain().await });
+        let host = Host::start(services)?;
         Ok(Server { gateway, host, connections, signals })
     }
 

@@ -71,14 +71,11 @@ impl Connection {
         mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<T> {
         self.inline.poll(task, |cx| {
-            if let ready @ Poll::Ready(_) = poll(cx) {
-                return ready;
-            }
             // An error reaches the response or its body, and is reported from there.
             if self.driver.as_mut().is_some_and(|driver| Pin::new(driver).poll(cx).is_ready()) {
                 self.driver = None;
             }
-            Poll::Pending
+            poll(cx)
         })
     }
 

@@ -1,7 +1,7 @@
 //! Polls futures that wake each other within one task, without a trip through the scheduler.
 //!
-//! hyper's connection and the body that it feeds wake each other on every event. Tokio takes a task
-//! that wakes itself for one that yields, and rouses another thread to steal it.
+//! hyper's connection and the body that it feeds wake each other on every event, which would send
+//! their task to the back of the queue twice.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};

@@ -9,6 +9,7 @@ mod pool;
 pub mod probe;
 mod socket;
 mod survey;
+mod tcp;
 mod tls;
 
 use std::sync::Arc;

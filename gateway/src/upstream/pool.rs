@@ -1,18 +1,27 @@
 //! Idle connections to one upstream.
 
 use std::collections::VecDeque;
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::connection::Connection;
+use super::tcp::this_thread;
 
 const MAX_IDLE: usize = 1024;
 
 pub(super) struct Pool {
     /// Oldest first. The newest is used next, so that the surplus after a burst ages out.
-    idle: Mutex<VecDeque<(Instant, Connection)>>,
+    idle: Mutex<VecDeque<Idle>>,
     max_age: Duration,
+}
+
+struct Idle {
+    since: Instant,
+    /// Another thread can take it, at the cost of moving its socket.
+    home: ThreadId,
+    connection: Connection,
 }
 
 impl Pool {
@@ -21,8 +30,16 @@ impl Pool {
     }
 
     pub fn take(&self) -> Option<Connection> {
+        let here = this_thread();
         loop {
-            let (since, mut connection) = self.idle.lock().pop_back()?;
+            let Idle { since, mut connection, .. } = {
+                let mut idle = self.idle.lock();
+                let position = idle
+                    .iter()
+                    .rposition(|idle| idle.home == here)
+                    .or(idle.len().checked_sub(1))?;
+                idle.remove(position)?
+            };
             if since.elapsed() < self.max_age && connection.is_idle() {
                 return Some(connection);
             }
@@ -32,13 +49,13 @@ impl Pool {
     pub fn put(&self, connection: Connection) {
         let mut idle = self.idle.lock();
         if idle.len() < MAX_IDLE {
-            idle.push_back((Instant::now(), connection));
+            idle.push_back(Idle { since: Instant::now(), home: this_thread(), connection });
         }
     }
 
     pub fn close_expired(&self) {
         let mut idle = self.idle.lock();
-        let count = idle.partition_point(|(since, _)| since.elapsed() >= self.max_age);
+        let count = idle.partition_point(|idle| idle.since.elapsed() >= self.max_age);
         let expired: Vec<_> = idle.drain(..count).collect();
         // Closing sockets takes system calls, which others should not wait behind.
         drop(idle);

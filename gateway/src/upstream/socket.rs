@@ -15,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::tcp::Tcp;
 use super::tls::{self, SystemRoots, TlsError};
 use crate::config::UpstreamConfig;
 
@@ -60,6 +61,7 @@ impl Dialler {
         stream.set_nodelay(true)?;
         socket2::SockRef::from(&stream)
             .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEP_ALIVE_AFTER))?;
+        let stream = Tcp::new(stream);
         let transport: Box<dyn Transport> = match &self.tls {
             Some((connector, name)) => {
                 Box::new(Box::pin(connector.connect(name.clone(), stream)).await?)

@@ -1,0 +1,88 @@
+//! A TCP stream that follows its user from thread to thread.
+//!
+//! Each serving thread polls its own sockets, and all share one pool. Left with the thread that
+//! opened it, a socket would cost a wake-up across threads for every event.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::thread::ThreadId;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+pub(super) struct Tcp {
+    /// `None` if a move failed.
+    stream: Option<TcpStream>,
+    home: ThreadId,
+}
+
+pub(super) fn this_thread() -> ThreadId {
+    thread_local!(static ID: ThreadId = std::thread::current().id());
+    ID.with(|id| *id)
+}
+
+impl Tcp {
+    pub fn new(stream: TcpStream) -> Tcp {
+        Tcp { stream: Some(stream), home: this_thread() }
+    }
+
+    fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
+        self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    /// Only a write moves it. The read that checks an idle connection must see what its old thread
+    /// has learnt, such as that the upstream has closed it.
+    fn stream_here(&mut self, cx: &Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+        if std::mem::replace(&mut self.home, this_thread()) != self.home {
+            self.stream = self
+                .stream
+                .take()
+                .map(|stream| TcpStream::from_std(stream.into_std()?))
+                .transpose()?;
+            // A read that was waiting has lost its waker.
+            cx.waker().wake_by_ref();
+        }
+        self.stream()
+    }
+}
+
+impl AsyncRead for Tcp {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.stream()?.poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Tcp {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.stream_here(cx)?.poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.stream_here(cx)?.poll_write_vectored(cx, pieces)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream()?.poll_shutdown(cx)
+    }
+}
