@@ -9,8 +9,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 const QUICK_TOKENS: usize = 8;
-const PACED_TOKENS: usize = 100;
-const PACE: Duration = Duration::from_millis(20);
+/// Long enough that the cost of the request itself, which other cases measure, hardly shows.
+const PACED_TOKENS: usize = 400;
+const PACE: Duration = Duration::from_millis(10);
 
 const IDENTITY: &str = r#""created":1798189136,"id":"chatcmpl-FUwHjuyzd1LYGIVcUnmSLMCdIqUYwjZv","model":"smol","system_fingerprint":"b1-3c585b3""#;
 const STREAM_HEAD: &str =

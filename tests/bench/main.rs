@@ -41,7 +41,7 @@ struct Case {
 fn cases() -> Vec<Case> {
     let small =
         Load { model: "plain", clients: 32, stream: false, prompt_bytes: 200, paced: false };
-    let paced = Load { clients: 200, stream: true, paced: true, ..small };
+    let paced = Load { clients: 100, stream: true, paced: true, ..small };
     let per_request = |name, load| Case { name, load, per_event: false };
     vec![
         per_request("small request, blocking", small),
