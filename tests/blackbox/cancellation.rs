@@ -109,3 +109,30 @@ fn a_client_that_stops_reading_is_given_up_on() {
         json!({"outcome": "cancelled", "tokens": {"source": "estimated"}}),
     );
 }
+
+#[test]
+fn a_hang_up_is_noticed_behind_stray_bytes() {
+    let (upstream, tacho) = rig("compatible", "");
+    upstream.answer(Wire::stall);
+    let bytes =
+        [tacho.client.bytes("POST", CHAT, &request(false).to_string()), b"\r\n".to_vec()].concat();
+    let call = tacho.client.try_raw(&bytes).unwrap();
+    upstream.wait_for_posts(1);
+    drop(call);
+    upstream.wait_for_hang_ups(1);
+    assert_eq!(tacho.nth_receipt(1)["outcome"], "cancelled");
+}
+
+#[test]
+fn leaving_during_an_upstream_s_refusal_costs_nothing() {
+    let (upstream, tacho) = rig("compatible", "");
+    upstream.answer(|wire| wire.head(429, "").stall());
+    let call = tacho.client.send("POST", CHAT, request(false));
+    upstream.wait_for_posts(1);
+    sleep_ms(300);
+    drop(call);
+    assert_has(
+        &tacho.nth_receipt(1),
+        json!({"outcome": "failed", "error": {"upstream_status": 429}, "cost": "0.00"}),
+    );
+}

@@ -180,3 +180,14 @@ fn an_upstream_that_cannot_be_reached_passes_its_request_to_the_next() {
     );
     assert_eq!(up.last_post().json()["model"], "other");
 }
+
+#[test]
+fn requests_sent_back_to_back_on_one_connection_are_all_answered() {
+    let (upstream, tacho) = rig("compatible", "");
+    upstream.answer(|wire| hello(wire.pause(50)));
+    let bytes = tacho.client.bytes("POST", CHAT, &request(false).to_string());
+    let mut call = tacho.client.try_raw(&bytes.repeat(2)).unwrap();
+    upstream.wait_for_posts(1);
+    call.socket().write_all(&bytes).unwrap();
+    assert_eq!([(); 3].map(|()| call.try_finish().unwrap().status), [200; 3]);
+}

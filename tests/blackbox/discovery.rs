@@ -116,3 +116,34 @@ fn configured_models_hide_the_upstream_s_own() {
     let (_upstream, tacho) = rig("auto", "discover_models = true");
     assert_eq!(model_names(&tacho), ["chat", "smol"]);
 }
+
+#[test]
+fn an_upstream_that_will_not_say_what_it_is_holds_requests_only_until_it_has_been_asked() {
+    let upstream = Upstream::start();
+    upstream.answer_gets(|_, wire| wire.stall());
+    let tacho =
+        Tacho::with_config(&config(&upstream.url(), "auto", "timeouts = { queue = \"300ms\" }"));
+    let queue_ms = || tacho.receipt(&tacho.chat(request(false)))["latency"]["queue_ms"].take();
+    assert_between(&queue_ms(), 300.0, 2_000.0);
+
+    upstream.answer_gets(|_, wire| wire.whole(503, "", ""));
+    eventually(|| (queue_ms() == 0.0).then_some(()));
+    listing(&upstream, json!([{"id": "smol", "owned_by": "llamacpp"}]));
+    eventually(|| {
+        (queue_ms() == 0.0 && upstream.last_post().json()["timings_per_token"] == true)
+            .then_some(())
+    });
+}
+
+#[test]
+fn a_refusal_does_not_overturn_what_was_detected() {
+    let upstream = Upstream::start();
+    listing(&upstream, json!([{"id": "chat", "owned_by": "llamacpp"}]));
+    let tacho = Tacho::with_flags(&["--upstream", &upstream.url()]);
+    upstream.answer_gets(|_, wire| wire.whole(403, "", ""));
+    eventually(|| {
+        tacho.client.get("/v1/models/other").text().contains("answered 403").then_some(())
+    });
+    assert_eq!(tacho.chat(request(false)).status, 200);
+    assert_eq!(upstream.last_post().json()["timings_per_token"], true);
+}

@@ -113,7 +113,7 @@ fn a_locked_database_delays_nothing_and_loses_nothing() {
 }
 
 #[test]
-fn with_full_durability_a_reply_ends_only_once_its_receipt_is_in_the_database() {
+fn with_full_durability_a_reply_ends_only_once_its_receipt_is_on_the_disk() {
     let (_upstream, tacho) = rig("compatible", "[ledger]\ndurability = \"full\"");
     for count in 1..=10 {
         assert_eq!(tacho.chat(request(count % 2 == 0)).status, 200);
@@ -122,6 +122,10 @@ fn with_full_durability_a_reply_ends_only_once_its_receipt_is_in_the_database() 
             Ok(count)
         );
     }
+    // With the database held by someone else, the synced journal serves as well.
+    let holder = tacho.database();
+    holder.execute_batch("BEGIN IMMEDIATE").unwrap();
+    assert_eq!(tacho.chat(request(false)).status, 200);
 }
 
 #[cfg(target_os = "linux")]

@@ -193,3 +193,37 @@ fn a_healthy_stream_outlasts_the_idle_limit_and_only_a_total_limit_ends_it() {
     assert!(tacho.chat(request(true)).has_done());
     cut_short.finish().assert_error(504, "total_timeout");
 }
+
+#[test]
+fn one_document_in_place_of_a_stream_serves_only_a_blocking_client() {
+    let (upstream, tacho) = rig("compatible", "");
+    upstream.answer(|wire| {
+        wire.json(200, with(usage(5, 1), json!({"choices": [{"message": {"content": "a"}}]})))
+    });
+    assert_eq!(tacho.chat(request(false)).status, 200);
+    assert!(
+        tacho
+            .chat(request(true))
+            .assert_error(502, "upstream_invalid_response")
+            .contains("in place of the stream")
+    );
+}
+
+#[test]
+fn an_upstream_s_key_is_kept_from_the_client_in_any_spelling() {
+    let upstream = Upstream::start();
+    let url = format!("{}/v1?key=a%2Fb%2Bmarker%3D", upstream.url());
+    let tacho = Tacho::with_config(&config(&url, "compatible", "api_key_env = \"ENGINE_KEY\""));
+    for spelling in
+        ["a/b+marker=", r"a\/b\u002Bmarker=", "a%2Fb%2Bmarker%3D", r"engine\u002dkey-marker"]
+    {
+        let body = format!(r#"{{"error":{{"message":"bad key {spelling}"}}}}"#);
+        upstream
+            .answer(move |wire| wire.whole(401, "x-detail: Bearer engine-key-marker\r\n", &body));
+        let reply = tacho.chat(request(false));
+        assert_eq!(
+            (&reply.json()["error"]["message"], reply.header("x-detail")),
+            (&json!("bad key [redacted]"), None)
+        );
+    }
+}

@@ -36,6 +36,8 @@ pub struct Meter {
     reasoning: Seen,
     has_results: bool,
     pace: Pace,
+    last_chunk: Option<Instant>,
+    ends_at_last_chunk: bool,
 }
 
 /// What the request leads the meter to expect.
@@ -68,6 +70,12 @@ impl From<&Request> for Expected {
     }
 }
 
+impl Expected {
+    fn prompts(&self) -> u32 {
+        self.choices / self.choices_per_prompt
+    }
+}
+
 impl Meter {
     pub fn new(expected: Expected, dialect: &'static Dialect) -> Self {
         Meter {
@@ -81,6 +89,8 @@ impl Meter {
             reasoning: Seen::default(),
             has_results: false,
             pace: Pace::default(),
+            last_chunk: None,
+            ends_at_last_chunk: false,
         }
     }
 
@@ -92,6 +102,7 @@ impl Meter {
             // Only llama.cpp and its forks send `timings`, so this is one of them under another name.
             Totals::Request => chunk.timings.is_some(),
         };
+        self.last_chunk = Some(at);
         let running_count = self.running_count(chunk);
         for choice in &chunk.choices {
             let position = self.observe_choice(choice);
@@ -123,6 +134,11 @@ impl Meter {
     /// From here on, events wait for a slow client, so their arrival times are not the engine's.
     pub fn stop_timing(&mut self) {
         self.pace.stop();
+    }
+
+    /// The stream had no proper end, and the wait for one is not the engine's time.
+    pub fn end_at_last_chunk(&mut self) {
+        self.ends_at_last_chunk = true;
     }
 
     pub fn has_output(&self) -> bool {

@@ -82,12 +82,15 @@ impl Meter {
             (None, None) => return None,
         };
         let mut reading = self.with_tokens(&parts, output, reasoning, source);
-        let wall_ms = milliseconds(clock.ended.saturating_duration_since(clock.sent));
+        let ended = self.last_chunk.filter(|_| self.ends_at_last_chunk).unwrap_or(clock.ended);
+        let wall_ms = milliseconds(ended.saturating_duration_since(clock.sent));
         // One token has no interval to be timed over, and llama.cpp reports 0.001 ms for it.
         let timed_pair = pair.filter(|&(tokens, _)| tokens > parts.0.len() as u64);
         reading.speed = timed_pair
             .and_then(|(tokens, ms)| Speed::new(Method::Timings, tokens, ms))
-            .or_else(|| Speed::new(Method::UsageWall, output, wall_ms))
+            .or_else(|| {
+                Speed::new(Method::UsageWall, output, wall_ms).filter(|_| !self.pace.stopped)
+            })
             .unwrap_or_default();
         reading.engine = self.engine_times(&parts, output);
         reading.ttft = self.ttft(clock).or_else(|| self.engine_ttft(&reading.engine));
@@ -142,7 +145,7 @@ impl Meter {
             return Parts([whole].into());
         }
         let mut counted_prompt = None;
-        let last_prompt = self.expected.choices / self.expected.choices_per_prompt - 1;
+        let last_prompt = self.expected.prompts() - 1;
         let parts = self.choices.iter().map(|choice| {
             let prompt = Some((choice.index / self.expected.choices_per_prompt).min(last_prompt));
             let has_counts = choice.report.usage.is_some() || choice.report.timings.is_some();
@@ -180,7 +183,12 @@ impl Meter {
         reasoning: Option<u64>,
         source: TokenSource,
     ) -> Reading {
-        let believable = |input: &u64| *input > 0 || !(self.has_output() || self.has_results);
+        // A choice's count covers its own prompt, and says nothing of prompts that have not begun.
+        let prompts_counted = parts.0.iter().filter(|part| part.counts_its_prompt).count();
+        let is_whole =
+            !self.counts_are_per_choice || prompts_counted >= self.expected.prompts() as usize;
+        let believable =
+            |input: &u64| is_whole && (*input > 0 || !(self.has_output() || self.has_results));
         let by_usage = parts.prompt_sum(|report| report.usage?.prompt.valid()).filter(believable);
         let by_timings = parts.prompt_sum(|report| report.timings?.input()).filter(believable);
         let cached_by_usage = parts.prompt_sum(|report| report.usage?.cached.valid());
@@ -284,8 +292,8 @@ impl Part<'_> {
         let by_usage = report.usage.and_then(|usage| usage.output_and_reasoning());
         let by_timings = report.timings.and_then(|timings| timings.predicted_n.valid());
         let reports = [
-            by_timings.map(|tokens| (tokens, report.seen_at_timings, TokenSource::Timings)),
-            by_usage.map(|(tokens, _)| (tokens, report.seen_at_usage, TokenSource::Usage)),
+            by_timings.map(|tokens| (tokens, report.by_timings.seen, TokenSource::Timings)),
+            by_usage.map(|(tokens, _)| (tokens, report.by_usage.seen, TokenSource::Usage)),
         ];
         let estimate = self.seen.estimated_tokens();
         let is_current =

@@ -32,9 +32,15 @@ pub(super) struct Report {
     pub usage: Option<Usage>,
     pub timings: Option<Timings>,
     pub times: PhaseTimes,
-    /// The output that had been seen when each last gave an output count.
-    pub seen_at_usage: Seen,
-    pub seen_at_timings: Seen,
+    pub by_usage: Counted,
+    pub by_timings: Counted,
+}
+
+/// How often output has been counted, and how much had been seen the last time.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counted {
+    pub seen: Seen,
+    times: u32,
 }
 
 impl Report {
@@ -43,12 +49,12 @@ impl Report {
         if let Some(usage) = &reply.usage {
             self.usage.get_or_insert_default().update(usage);
             if usage.completion.valid().is_some() {
-                self.seen_at_usage = seen;
+                self.by_usage = self.by_usage.again(seen);
             }
         }
         if reply.timings.is_some() {
             self.timings = reply.timings;
-            self.seen_at_timings = seen;
+            self.by_timings = self.by_timings.again(seen);
         }
     }
 
@@ -59,17 +65,27 @@ impl Report {
     /// Output and reasoning tokens, if `usage` gives a valid count of all that was seen.
     pub fn usage_output(&self, seen: Seen) -> Option<(u64, Option<u64>)> {
         let (output, reasoning) = self.usage?.output_and_reasoning()?;
-        accounts_for(output, self.seen_at_usage, seen).then_some((output, reasoning))
+        self.by_usage.accounts_for(output, seen).then_some((output, reasoning))
     }
 
     /// `predicted_n` and `predicted_ms`, if they are a complete pair for all that was seen.
     pub fn pair(&self, seen: Seen) -> Option<(u64, f64)> {
-        self.timings?.pair().filter(|&(tokens, _)| accounts_for(tokens, self.seen_at_timings, seen))
+        self.timings?.pair().filter(|&(tokens, _)| self.by_timings.accounts_for(tokens, seen))
     }
 }
 
-/// A count that output followed is a running total that stopped, unless it is large enough to be
-/// a final one that came early. Zero never accounts for output.
-fn accounts_for(count: u64, seen_then: Seen, seen_now: Seen) -> bool {
-    count >= seen_now.events || (count > 0 && seen_then == seen_now)
+impl Counted {
+    fn again(self, seen: Seen) -> Counted {
+        Counted { seen, times: self.times.saturating_add(1) }
+    }
+
+    /// A count that output followed is a running total that stopped, unless it was the only one and
+    /// is large enough to be a final count that came early. Zero never accounts for output.
+    fn accounts_for(self, count: u64, seen_now: Seen) -> bool {
+        if self.seen == seen_now {
+            count > 0 || seen_now.events == 0
+        } else {
+            self.times == 1 && count >= seen_now.events
+        }
+    }
 }

@@ -393,3 +393,40 @@ fn time_spent_waiting_for_the_client_is_not_timed() {
         (None, Some(10.0), vec![Flag::SlowClient])
     );
 }
+
+#[test]
+fn a_running_total_that_stopped_is_no_count_even_if_it_outnumbers_the_events() {
+    let mut bench = Bench::new(&VLLM);
+    for event in 1..=10 {
+        let chunk = text(0, "abc");
+        bench.at(event, if event <= 4 { with(chunk, "usage", usage(5, event * 3)) } else { chunk });
+    }
+    assert_eq!(bench.complete(11), None);
+}
+
+#[test]
+fn a_prompt_that_has_not_been_counted_is_not_free() {
+    let mut bench = Bench::for_choices(&LLAMA_CPP, 2, 1);
+    bench.at(1, with(text(0, "a"), "timings", timings(1, 0.001)));
+    assert_eq!(bench.partial().0, Some(ESTIMATED_INPUT));
+}
+
+#[test]
+fn input_includes_the_cache_whatever_the_habit() {
+    for (prompt, total) in [(10, 1_005), (10, 15), (1_000, 1_005)] {
+        let usage = json!({"prompt_tokens": prompt, "completion_tokens": 5, "total_tokens": total,
+                           "cache_read_input_tokens": 900, "cache_creation_input_tokens": 90});
+        let tokens = ending_with(json!({"usage": usage})).unwrap().tokens;
+        let counts = [tokens.input, tokens.cached_input, tokens.cache_write, tokens.output];
+        assert_eq!(counts, [1_000, 900, 90, 5].map(Some), "{usage}");
+    }
+}
+
+#[test]
+fn wall_speed_leaves_out_waits_that_are_not_the_engine_s() {
+    let mut bench = Bench::new(&COMPATIBLE);
+    bench.at(10, text(0, "a")).at(2_000, json!({"usage": usage(5, 64)})).meter.end_at_last_chunk();
+    assert_eq!(bench.complete(120_000).unwrap().speed.tokens_per_second, Some(32.0));
+    bench.meter.stop_timing();
+    assert_eq!(bench.complete(120_000).unwrap().speed, Default::default());
+}

@@ -73,7 +73,7 @@ impl Usage {
         times: &mut PhaseTimes,
     ) -> Result<Option<Usage>, JsonError> {
         let present = scanner.peek()? != Kind::Null;
-        let mut usage = Usage::default();
+        let (mut usage, mut has_anthropic_names) = (Usage::default(), false);
         scanner.if_object(|scanner, member| match &*member.name {
             b"prompt_tokens_details" | b"completion_tokens_details" => {
                 scanner.if_object(|scanner, member| {
@@ -83,9 +83,26 @@ impl Usage {
             name => scanner.value().map(|value| {
                 usage.note(name, value);
                 times.note(name, value);
+                has_anthropic_names |=
+                    name.starts_with(b"cache_") && name.ends_with(b"_input_tokens");
             }),
         })?;
+        if has_anthropic_names {
+            usage.add_cache_to_prompt_if_left_out();
+        }
         Ok(present.then_some(usage))
+    }
+
+    /// Anthropic counts the cache apart from the prompt, and some servers that relay it keep the habit.
+    fn add_cache_to_prompt_if_left_out(&mut self) {
+        let Some(prompt) = self.prompt.valid() else { return };
+        let cache = self.cached.valid().unwrap_or(0) + self.cache_write.valid().unwrap_or(0);
+        let total_has_it_apart =
+            self.total.valid() == self.completion.valid().map(|output| prompt + cache + output);
+        if cache > prompt || (total_has_it_apart && self.total.valid().is_some()) {
+            self.prompt = u32::try_from(prompt + cache).map_or(Count::Invalid, Count::Valid);
+            self.total = Count::Absent;
+        }
     }
 
     fn note(&mut self, name: &[u8], value: Value<'_>) {

@@ -52,9 +52,13 @@ impl Weight {
 
     /// The weight of JSON text in which `unicode_escapes` characters are written as `\uXXXX`.
     pub fn of_json(text: &[u8], unicode_escapes: usize) -> Weight {
-        let written = Weight::of_text(text);
+        Weight::of_text(text).allowing_for(unicode_escapes)
+    }
+
+    /// Takes off what that many `\uXXXX` escapes weigh beyond the characters that they stand for.
+    pub fn allowing_for(self, unicode_escapes: usize) -> Weight {
         let floor = Weight(unicode_escapes as u64 * TOKEN);
-        (written - Weight(unicode_escapes as u64 * UNICODE_ESCAPE_EXCESS)).max(floor)
+        (self - Weight(unicode_escapes as u64 * UNICODE_ESCAPE_EXCESS)).max(floor)
     }
 
     pub fn tokens(self) -> u64 {

@@ -15,9 +15,10 @@ pub(super) fn weigh<'a>(scanner: &mut Scanner<'a>) -> Result<(Value<'a>, Weight)
 /// Passes over `messages`, giving each attachment a fixed allowance in place of its bytes.
 pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Weight, JsonError> {
     let escapes_before = scanner.unicode_escapes();
-    let (mut attachments, mut attachment_bytes) = (0, Weight::NONE);
+    let (mut attachments, mut attachment_bytes, mut attachment_escapes) = (0, Weight::NONE, 0);
     let mut read_part = |scanner: &mut Scanner<'_>| {
         scanner.if_object(|scanner, member| {
+            let escapes_before = scanner.unicode_escapes();
             let value = scanner.value()?;
             let is_attachment = matches!(
                 &*member.name,
@@ -26,6 +27,7 @@ pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Weight, JsonEr
             if is_attachment && value.is_truthy() {
                 attachments += 1;
                 attachment_bytes += Weight::of_text(value.raw());
+                attachment_escapes += scanner.unicode_escapes() - escapes_before;
             }
             Ok::<_, JsonError>(())
         })
@@ -38,8 +40,9 @@ pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Weight, JsonEr
             })
         })
     })?;
-    let written = Weight::of_json(messages.raw(), scanner.unicode_escapes() - escapes_before);
-    Ok(written - attachment_bytes + Weight::of_tokens(attachments * TOKENS_PER_ATTACHMENT))
+    let escapes = scanner.unicode_escapes() - escapes_before - attachment_escapes;
+    let text = (Weight::of_text(messages.raw()) - attachment_bytes).allowing_for(escapes);
+    Ok(text + Weight::of_tokens(attachments * TOKENS_PER_ATTACHMENT))
 }
 
 /// A `prompt` or `input`: a text, a list of token ids, or a list of either.

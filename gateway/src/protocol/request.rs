@@ -28,6 +28,7 @@ pub struct Request {
     pub(super) has_custom_tools: bool,
     /// Where the last member of the body ends, and so where another can be added.
     pub(super) members_end: usize,
+    n_cmpl: Option<i64>,
     found: [Option<Found>; Field::COUNT],
 }
 
@@ -119,6 +120,7 @@ impl Request {
             stream_options: StreamOptions::default(),
             has_custom_tools: false,
             members_end: 0,
+            n_cmpl: None,
             found: Default::default(),
         };
         let mut prompt = Weight::NONE;
@@ -206,9 +208,8 @@ impl Request {
             Field::User => self.user = text(scanner, name)?,
             Field::Stream => self.stream = flag(scanner, name)? && self.route.generates(),
             Field::TimingsPerToken => drop(flag(scanner, name)?),
-            Field::N | Field::NCmpl => {
-                self.choices_per_prompt = self.choices_per_prompt.max(choice_count(scanner, name)?);
-            }
+            Field::N => self.choices_per_prompt = choice_count(scanner, name)?,
+            Field::NCmpl => self.n_cmpl = integer(scanner, name)?,
             Field::BestOf => drop(choice_count(scanner, name)?),
             Field::MaxTokens | Field::MaxCompletionTokens => drop(integer(scanner, name)?),
             _ => scanner.skip()?,
@@ -265,6 +266,10 @@ impl Request {
             [Field::Model].into_iter().chain(needed).find(|&field| !self.has(field))
         {
             return Err(ApiError::in_field(Code::MissingField, field.into(), "is required"));
+        }
+        if self.n_cmpl.is_some_and(|count| count != i64::from(self.choices_per_prompt)) {
+            let problem = "differs from 'n', and engines differ on which one counts; use 'n'";
+            return Err(ApiError::in_field(Code::InvalidValue, "n_cmpl", problem));
         }
         if self.choices() > MAX_CHOICES {
             let problem = format!("times 'n' asks for more than {MAX_CHOICES} choices");

@@ -54,6 +54,8 @@ pub(super) struct Exchange {
     load: Option<Load>,
     attempts: Vec<Attempt>,
     attempt_began: Instant,
+    /// How long the request was held while an upstream was asked what it is.
+    queued: Duration,
     /// There is none until an upstream may have seen the request.
     call: Option<Call>,
 }
@@ -96,6 +98,7 @@ impl Exchange {
             load: None,
             attempts: Vec::with_capacity(1),
             attempt_began: started,
+            queued: Duration::ZERO,
             call: None,
         });
         exchange.begin_attempt(choice, reason);
@@ -112,6 +115,7 @@ impl Exchange {
             (Ok(answer), Some(call)) => {
                 call.status = Some(answer.status);
                 self.downstream.headers = headers::for_client(&answer.headers);
+                self.watch.upstream.redactor.headers(&mut self.downstream.headers);
                 let Answer { status, mut body, .. } = { answer };
                 let relay = Relay {
                     gateway: &self.gateway,
@@ -170,7 +174,13 @@ impl Exchange {
         let dialect = match upstream.known_dialect() {
             Some(dialect) => dialect,
             None => {
-                self.watch.over(&mut self.downstream, Box::pin(upstream.detect_dialect())).await??
+                let waiting_since = Instant::now();
+                let detected = self
+                    .watch
+                    .over(&mut self.downstream, Box::pin(upstream.detect_dialect()))
+                    .await;
+                self.queued += waiting_since.elapsed();
+                detected??
             }
         };
         let upstream_model = self.model.config.targets[self.target].upstream_model.clone();
@@ -268,12 +278,8 @@ impl Opening {
             error: Some(Failure::new(Code::GatewayDied, None)),
             attempts: Vec::new(),
             tokens: Tokens::default(),
-            // Nothing holds a request back between its admission and its upstream.
-            latency: Latency {
-                budget_wait_ms: Some(0.0),
-                queue_ms: Some(0.0),
-                ..Latency::default()
-            },
+
+            latency: Latency { budget_wait_ms: Some(0.0), ..Latency::default() },
             speed: Default::default(),
             engine: Default::default(),
             price: model.config.targets[choice.target].price,

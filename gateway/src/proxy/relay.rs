@@ -48,20 +48,17 @@ impl Relay<'_> {
     ) -> Result<Ending, Trouble> {
         if !status.is_success() {
             self.watch.output_began(Instant::now());
-            // The status is the news. A body that fails to come does not change it.
+            // The status is the news. Neither a body that fails to come nor a client that leaves changes it.
             let report = self
                 .watch
                 .over(self.downstream, Box::pin(self.body.collect(MAX_ERROR_BODY_BYTES)))
                 .await;
-            let report = match report {
-                Err(error) if error.code != Code::IdleTimeout => return Err(error.into()),
-                other => other.ok().and_then(Result::ok).unwrap_or_default(),
-            };
+            let report = report.ok().and_then(Result::ok).unwrap_or_default();
             return Err(Trouble::reported(&self.watch.upstream, status, &report));
         }
         // Servers label their replies carelessly, so the first byte decides.
         match self.opening_bytes().await? {
-            (opening, b'{' | b'[') => self.whole(opening).await,
+            (opening, b'{' | b'[') => self.whole(opening, streaming.is_some()).await,
             (_, b'<') => Err(self.invalid("sent HTML in place of JSON or an event stream").into()),
             (opening, _) if self.route.generates() => self.events(opening, streaming).await,
             _ => Err(self.invalid("sent something other than JSON").into()),
@@ -89,7 +86,7 @@ impl Relay<'_> {
         }
     }
 
-    async fn whole(mut self, opening: Bytes) -> Result<Ending, Trouble> {
+    async fn whole(mut self, opening: Bytes, wants_stream: bool) -> Result<Ending, Trouble> {
         self.watch.output_began(Instant::now());
         let mut reservation = self.gateway.memory.reservation();
         let mut json = Vec::new();
@@ -107,7 +104,8 @@ impl Relay<'_> {
             return Err(Trouble::reported(&self.watch.upstream, StatusCode::OK, document));
         } else if self.route.generates() && reply.choices.is_empty() {
             return Err(self.invalid("sent a reply with no choices").into());
-        } else if self.downstream.is_committed() {
+        } else if wants_stream {
+            // An SDK would find no events in it, and report an empty answer as a success.
             return Err(self
                 .invalid("sent one JSON document in place of the stream that was asked for")
                 .into());

@@ -29,7 +29,7 @@ impl From<ApiError> for Trouble {
 impl Trouble {
     /// An upstream's report of a failure: a reply with an error status, or an error under 200.
     pub fn reported(upstream: &Upstream, status: StatusCode, report: &[u8]) -> Trouble {
-        let json = upstream.without_secrets(report);
+        let json = upstream.redactor.body(report);
         let fault = Fault::read(&json);
         let (status, what) = match status {
             status if status.is_success() => (fault.status, "reported an error".to_owned()),

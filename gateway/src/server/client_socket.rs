@@ -1,4 +1,4 @@
-//! A client's socket, tuned for the many small writes of a stream.
+//! A client's socket: cheap small writes, and a hang-up that is always noticed.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -12,15 +12,20 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// cheaper than `writev`, which goes through the kernel's file layer.
 const MAX_JOINED_BYTES: usize = 1024;
 
+const MAX_READ_AHEAD_BYTES: usize = 64;
+
 pub(super) struct ClientSocket {
     stream: Stream,
     /// hyper flushes on every turn, and pingora's stream reads the clock each time.
     needs_flush: bool,
+    /// Whether hyper is waiting to read, and so will see the client leave.
+    is_watched: bool,
+    read_ahead: Vec<u8>,
 }
 
 impl From<Stream> for ClientSocket {
     fn from(stream: Stream) -> Self {
-        ClientSocket { stream, needs_flush: false }
+        ClientSocket { stream, needs_flush: false, is_watched: false, read_ahead: Vec::new() }
     }
 }
 
@@ -30,7 +35,36 @@ impl AsyncRead for ClientSocket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
+        if !self.read_ahead.is_empty() {
+            let length = self.read_ahead.len().min(buffer.remaining());
+            buffer.put_slice(self.read_ahead.drain(..length).as_slice());
+            return Poll::Ready(Ok(()));
+        }
+        let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        self.is_watched = read.is_pending();
+        read
+    }
+}
+
+impl ClientSocket {
+    /// hyper stops reading while it holds bytes beyond the request in hand, such as a stray line
+    /// break after the body. The engine would then work on for a client that has gone.
+    fn watch_for_hang_up(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        while !self.is_watched && self.read_ahead.len() < MAX_READ_AHEAD_BYTES {
+            let mut bytes = [0; 64];
+            let mut buffer = ReadBuf::new(&mut bytes);
+            match Pin::new(&mut self.stream).poll_read(cx, &mut buffer)? {
+                Poll::Pending => break,
+                Poll::Ready(()) if buffer.filled().is_empty() => {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+                Poll::Ready(()) => {
+                    self.read_ahead.extend_from_slice(buffer.filled());
+                    cx.waker().wake_by_ref();
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -64,7 +98,7 @@ impl AsyncWrite for ClientSocket {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.needs_flush {
-            return Poll::Ready(Ok(()));
+            return Poll::Ready(self.watch_for_hang_up(cx));
         }
         let flushed = Pin::new(&mut self.stream).poll_flush(cx);
         self.needs_flush = flushed.is_pending();

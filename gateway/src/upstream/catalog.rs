@@ -81,16 +81,7 @@ impl Catalog {
 
     /// Asks each upstream what the configuration leaves open.
     pub async fn survey_all(&self) {
-        let has_questions = |upstream: &&Arc<Upstream>| {
-            upstream.config.discover_models || upstream.config.dialect.is_none()
-        };
-        join_all(
-            self.upstreams
-                .iter()
-                .filter(has_questions)
-                .map(|upstream| self.survey(upstream, LIST_MAX_AGE)),
-        )
-        .await;
+        join_all(self.in_question().map(|upstream| self.survey(upstream, LIST_MAX_AGE))).await;
     }
 
     /// Keeps pools and model lists fresh. It never returns.
@@ -102,16 +93,16 @@ impl Catalog {
                 self.upstreams.iter().for_each(|upstream| upstream.pool.close_expired());
             }
         };
-        let lists = self.listing().map(|upstream| async {
+        let lists = self.in_question().map(|upstream| async {
             loop {
                 every_second().await;
                 let is_settled =
                     upstream.latest_survey().is_some_and(|survey| !survey.is_inconclusive());
-                self.survey(
-                    upstream,
-                    if is_settled { LIST_MAX_AGE } else { LIST_MAX_AGE_ON_A_MISS },
-                )
-                .await;
+                if !is_settled {
+                    self.survey(upstream, LIST_MAX_AGE_ON_A_MISS).await;
+                } else if upstream.config.discover_models {
+                    self.survey(upstream, LIST_MAX_AGE).await;
+                }
             }
         });
         tokio::join!(pools, join_all(lists));
@@ -130,6 +121,13 @@ impl Catalog {
             .filter(|position| !tried.contains(position))
             .min_by_key(load)?;
         Some(Choice { target, upstream: self.upstreams[targets[target].upstream].clone() })
+    }
+
+    /// The upstreams whose dialect or models the configuration leaves open.
+    fn in_question(&self) -> impl Iterator<Item = &Arc<Upstream>> {
+        self.upstreams
+            .iter()
+            .filter(|upstream| upstream.config.discover_models || upstream.config.dialect.is_none())
     }
 
     fn listing(&self) -> impl Iterator<Item = &Arc<Upstream>> {

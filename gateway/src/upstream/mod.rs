@@ -7,6 +7,7 @@ mod decode;
 mod inline;
 mod pool;
 pub mod probe;
+mod redact;
 mod socket;
 mod survey;
 mod tcp;
@@ -23,6 +24,7 @@ pub use self::answer::{Answer, AnswerBody, ReadError};
 pub use self::catalog::{Catalog, Choice, Model};
 pub use self::connection::{Connection, Pieces, SendError};
 use self::pool::Pool;
+use self::redact::Redactor;
 use self::socket::Dialler;
 use self::survey::Surveyor;
 pub use self::tls::TlsError;
@@ -32,11 +34,9 @@ use crate::protocol::dialect::{Dialect, KeyHeader};
 use crate::protocol::headers::API_KEY;
 use crate::protocol::route::Route;
 
-/// A shorter value would be found by chance in ordinary words.
-const SHORTEST_SECRET: usize = 6;
-
 pub struct Upstream {
     pub config: UpstreamConfig,
+    pub redactor: Redactor,
     dialler: Dialler,
     pool: Pool,
     surveyor: Surveyor,
@@ -53,6 +53,7 @@ pub struct Load(Arc<Upstream>);
 impl Upstream {
     fn new(config: UpstreamConfig, roots: &tls::SystemRoots) -> Result<Upstream, TlsError> {
         Ok(Upstream {
+            redactor: Redactor::new(&config),
             dialler: Dialler::new(&config, roots)?,
             pool: Pool::new(config.timeouts.pool_idle),
             surveyor: Surveyor::default(),
@@ -127,24 +128,6 @@ impl Upstream {
     pub fn error(&self, code: Code, predicate: impl std::fmt::Display) -> ApiError {
         let message = format!("Upstream '{}' {predicate}", self.name());
         ApiError::new(code, if message.ends_with(['.', '…']) { message } else { message + "." })
-    }
-
-    /// Removes this upstream's credentials from something it said, since some repeat what they refuse.
-    pub fn without_secrets(&self, said: &[u8]) -> Vec<u8> {
-        let key = self.config.api_key.iter().map(|key| key.expose());
-        let secrets = key
-            .chain(self.config.endpoint.possible_secrets())
-            .filter(|secret| secret.len() >= SHORTEST_SECRET);
-        secrets.fold(said.to_vec(), |text, secret| {
-            let (mut clean, mut kept_from) = (Vec::with_capacity(text.len()), 0);
-            for found in memchr::memmem::find_iter(&text, secret) {
-                clean.extend_from_slice(&text[kept_from..found]);
-                clean.extend_from_slice(b"[redacted]");
-                kept_from = found + secret.len();
-            }
-            clean.extend_from_slice(&text[kept_from..]);
-            clean
-        })
     }
 
     /// Says once that this engine's cached tokens are charged as uncached, and how to change that.

@@ -122,7 +122,7 @@ async fn fetch(upstream: &Upstream, route: Route, body: Vec<Bytes>) -> Result<Ve
 
 fn failure(upstream: &Upstream, answer: &str, body: &[u8]) -> ApiError {
     let message =
-        Fault::read(&upstream.without_secrets(body)).message.map(|message| format!(": {message}"));
+        Fault::read(&upstream.redactor.body(body)).message.map(|message| format!(": {message}"));
     upstream.error(
         Code::UpstreamError,
         format_args!("answered {answer}{}", message.unwrap_or_default()),

@@ -18,9 +18,6 @@ const MAX_MODELS: usize = 1024;
 const MAX_LIST_BYTES: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// How long an upstream that gave no usable answer is served as `compatible` before it is asked again.
-const RETRY_AFTER: Duration = Duration::from_secs(5);
-
 #[derive(Default)]
 pub(super) struct Surveyor {
     latest: ArcSwapOption<Survey>,
@@ -65,20 +62,27 @@ impl Survey {
 }
 
 impl Upstream {
-    /// The dialect, if it is configured or has been detected.
+    /// The dialect, unless the upstream must be asked first. One that has been asked and gave nothing
+    /// away is `compatible`, while it is asked again in the background.
     pub fn known_dialect(&self) -> Option<&'static Dialect> {
         let surveyor = &self.surveyor;
-        self.config.dialect.or_else(|| {
-            surveyor.detected.lock().filter(|_| !surveyor.in_doubt.load(Ordering::Relaxed))
-        })
+        let was_asked =
+            || surveyor.latest.load().is_some() && !surveyor.in_doubt.load(Ordering::Relaxed);
+        self.config.dialect.or_else(|| was_asked().then(|| self.likeliest_dialect()))
     }
 
     /// Asks the upstream for its dialect. It fails only if no connection can be made.
     pub async fn detect_dialect(&self) -> Result<&'static Dialect, ApiError> {
-        match self.survey(RETRY_AFTER).await.connection_failure() {
+        let survey =
+            tokio::time::timeout(self.config.timeouts.queue, self.survey(Duration::MAX)).await;
+        match survey.as_ref().ok().and_then(|survey| survey.connection_failure()) {
             Some(error) => Err(error.clone()),
-            None => Ok(self.surveyor.detected.lock().unwrap_or(&COMPATIBLE)),
+            None => Ok(self.likeliest_dialect()),
         }
+    }
+
+    fn likeliest_dialect(&self) -> &'static Dialect {
+        self.surveyor.detected.lock().unwrap_or(&COMPATIBLE)
     }
 
     pub fn listed_models(&self) -> Arc<Vec<ListedModel>> {
@@ -124,10 +128,9 @@ impl Upstream {
             list.status.is_server_error() || list.status == StatusCode::TOO_MANY_REQUESTS;
         if self.config.dialect.is_none() {
             let dialect = match Dialect::of_model_list(&list.headers, &models) {
-                None if is_passing_trouble => None,
-                None if list.status.is_success() && self.answers_like_ollama().await => {
-                    Some(&OLLAMA)
-                }
+                // A refusal may come from a proxy in front, so it overturns no earlier finding.
+                None if !list.status.is_success() => None,
+                None if self.answers_like_ollama().await => Some(&OLLAMA),
                 known => known.or(Some(&COMPATIBLE)),
             };
             let mut detected = self.surveyor.detected.lock();

@@ -92,7 +92,7 @@ fn options_that_are_off_or_safe_do_not_stop_streaming() {
 
 #[test]
 fn choices_that_the_engine_would_undercount_are_refused() {
-    for members in [r#","n":2,"logprobs":true"#, r#","n_cmpl":2,"logprobs":true"#] {
+    for members in [r#","n":2,"logprobs":true"#, r#","n":2,"n_cmpl":2,"logprobs":true"#] {
         let error = plan(members, &LLAMA_CPP, FREE).err().unwrap();
         assert_eq!((error.code, error.param), (Code::UnsupportedParameter, Some("n")));
     }

@@ -16,6 +16,8 @@ fn bad_fields_are_named() {
         (r#""n":2.0"#, Code::InvalidType, "n"),
         (r#""n":0"#, Code::InvalidValue, "n"),
         (r#""n":5000"#, Code::InvalidValue, "n"),
+        (r#""n":2,"n_cmpl":1"#, Code::InvalidValue, "n_cmpl"),
+        (r#""n_cmpl":2"#, Code::InvalidValue, "n_cmpl"),
         (r#""max_tokens":"9""#, Code::InvalidType, "max_tokens"),
         (r#""user":7"#, Code::InvalidType, "user"),
         (r#""user":"\ud800""#, Code::InvalidValue, "user"),
@@ -98,4 +100,14 @@ fn text_in_any_field_counts_towards_the_estimate() {
     for member in [format!(r#""tools":[{{"x":"{text}"}}]"#), format!(r#""documents":["{text}"]"#)] {
         assert!(chat_with(&member).unwrap().estimated_input_tokens > 1_000);
     }
+}
+
+#[test]
+fn escapes_in_an_image_take_nothing_off_the_text() {
+    let (text, image) = ("word ".repeat(10_000), r"A\u002B".repeat(100_000));
+    let body = format!(
+        r#"{{"model":"m","messages":[{{"content":[{{"text":"{text}"}},{{"image_url":"{image}"}}]}}]}}"#
+    );
+    let estimate = inspect(Route::Chat, body).unwrap().estimated_input_tokens;
+    assert!((13_250..13_300).contains(&estimate), "{estimate}");
 }

@@ -7,6 +7,7 @@ use http::StatusCode;
 use super::Exchange;
 use crate::config::OnMissingUsage;
 use crate::meter::receipt::{Failure, Flag, Outcome, Receipt, TokenSource};
+use crate::meter::time::milliseconds;
 use crate::meter::{Clock, Reading};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::gateway::ledger_unavailable;
@@ -132,13 +133,14 @@ impl Exchange {
     fn filler(
         &mut self,
     ) -> impl FnOnce(&mut Receipt, Outcome, StatusCode, Option<Failure>, Reading) + use<> {
-        let attempts = std::mem::take(&mut self.attempts);
+        let (attempts, queue_ms) = (std::mem::take(&mut self.attempts), milliseconds(self.queued));
         let (upstream, price) =
             (self.watch.upstream.name().clone(), self.model.config.targets[self.target].price);
         move |receipt, outcome, status, error, reading| {
             (receipt.outcome, receipt.status, receipt.error) =
                 (outcome, Some(status.as_u16()), error);
             (receipt.upstream, receipt.price, receipt.attempts) = (upstream, price, attempts);
+            receipt.latency.queue_ms = Some(queue_ms);
             reading.write_into(receipt);
         }
     }

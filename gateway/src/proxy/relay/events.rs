@@ -63,6 +63,7 @@ impl Relay<'_> {
                 if matches!(trouble.error.code, Code::UpstreamStreamCut | Code::IdleTimeout)
                     && self.meter.has_it_all() =>
             {
+                self.meter.end_at_last_chunk();
                 Vec::new()
             }
             other => other?,

@@ -58,6 +58,10 @@ impl Journal {
                 Segment::create(&draft.join(SEGMENTS[1]))?,
             );
             fs::rename(&draft, all_journals.join(&process))?;
+            // A synced journal is of no use after a power cut unless its name is on the disk too.
+            for folder in [&all_journals.join(&process), &all_journals] {
+                File::open(folder)?.sync_all()?;
+            }
             Ok((lock, active, spare))
         };
         let (lock, active, spare) = fill().map_err(at(&draft))?;

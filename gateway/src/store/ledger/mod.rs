@@ -43,10 +43,17 @@ pub struct Ledger {
     open: DashMap<RequestId, Box<OpenRequest>>,
     backlog: Mutex<Backlog>,
     wake_writer: Condvar,
-    /// How many of this process's receipts are in the database.
-    committed: watch::Sender<u64>,
+    progress: watch::Sender<Progress>,
     available: AtomicBool,
     writer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
+}
+
+/// How many of this process's receipts have got how far.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    /// In the database, or in a journal that has been synced.
+    on_disk: u64,
+    in_database: u64,
 }
 
 struct OpenRequest {
@@ -97,7 +104,7 @@ impl Ledger {
             open: DashMap::new(),
             backlog: Mutex::new(backlog),
             wake_writer: Condvar::new(),
-            committed: watch::Sender::new(0),
+            progress: watch::Sender::default(),
             available: AtomicBool::new(true),
             writer: Mutex::default(),
         });
@@ -162,7 +169,12 @@ impl Ledger {
             Durability::Normal => recorded.journaled,
             Durability::Full => {
                 recorded.journaled
-                    && self.commit_up_to(recorded.number, FULL_DURABILITY_PATIENCE).await
+                    && self
+                        .hurry(
+                            |progress| progress.on_disk >= recorded.number,
+                            FULL_DURABILITY_PATIENCE,
+                        )
+                        .await
             }
         }
     }
@@ -184,7 +196,7 @@ impl Ledger {
         limit: u32,
     ) -> Result<Page, StoreError> {
         let recorded = self.backlog.lock().recorded;
-        self.commit_up_to(recorded, LISTING_PATIENCE).await;
+        self.hurry(|progress| progress.in_database >= recorded, LISTING_PATIENCE).await;
         self.database.run(move |connection| search::page(connection, &filter, after, limit)).await
     }
 
@@ -196,13 +208,14 @@ impl Ledger {
         writer.map_or(Ok(()), |thread| thread.join().unwrap_or(Err(StoreError::Abandoned)))
     }
 
-    async fn commit_up_to(&self, number: u64, patience: Duration) -> bool {
-        let mut committed = self.committed.subscribe();
-        if *committed.borrow() < number {
+    /// Has the writer start its round now, and tells whether it got far enough in time.
+    async fn hurry(&self, is_enough: impl Fn(&Progress) -> bool, patience: Duration) -> bool {
+        let mut progress = self.progress.subscribe();
+        if !is_enough(&progress.borrow()) {
             self.backlog.lock().urgent = true;
             self.wake_writer.notify_one();
         }
-        tokio::time::timeout(patience, committed.wait_for(|&count| count >= number)).await.is_ok()
+        tokio::time::timeout(patience, progress.wait_for(is_enough)).await.is_ok()
     }
 }
 

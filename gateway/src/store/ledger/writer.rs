@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rusqlite::{Connection, TransactionBehavior};
 
 use super::journal::Journal;
-use super::{Ledger, recovery, rows};
+use super::{Ledger, Progress, recovery, rows};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::store::database::is_busy;
@@ -111,7 +111,9 @@ impl Writer {
             backlog.receipts.drain(..batch.len());
             backlog.bytes -= batch_bytes;
             drop(backlog);
-            self.ledger.committed.send_replace(recorded);
+            self.ledger
+                .progress
+                .send_replace(Progress { on_disk: recorded, in_database: recorded });
         }
         self.journal.spare.clear().map_err(at(&self.journal.folder()))
     }
@@ -148,11 +150,16 @@ impl Writer {
     }
 
     fn sync_journal(&self) -> Result<(), StoreError> {
-        let handles = [self.ledger.backlog.lock().segment.handle(), self.journal.spare.handle()];
-        handles
+        let (active, recorded) = {
+            let backlog = self.ledger.backlog.lock();
+            (backlog.segment.handle(), backlog.recorded)
+        };
+        let synced = [active, self.journal.spare.handle()]
             .into_iter()
-            .try_for_each(|handle| handle?.sync_data())
-            .map_err(at(&self.journal.folder()))
+            .try_for_each(|handle| handle?.sync_data());
+        synced.map_err(at(&self.journal.folder()))?;
+        self.ledger.progress.send_modify(|progress| progress.on_disk = recorded);
+        Ok(())
     }
 
     fn update_availability(&mut self, stored: Result<(), StoreError>) {
