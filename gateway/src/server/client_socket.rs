@@ -35,14 +35,15 @@ impl AsyncRead for ClientSocket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if !self.read_ahead.is_empty() {
-            let length = self.read_ahead.len().min(buffer.remaining());
-            buffer.put_slice(self.read_ahead.drain(..length).as_slice());
+        let kept = self.read_ahead.len().min(buffer.remaining());
+        buffer.put_slice(self.read_ahead.drain(..kept).as_slice());
+        if !self.read_ahead.is_empty() || buffer.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
+        // Reading on keeps a large body from coming in pieces the size of the read-ahead.
         let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
-        self.is_watched = read.is_pending();
-        read
+        self.is_watched = read.is_pending() && kept == 0;
+        if kept > 0 && read.is_pending() { Poll::Ready(Ok(())) } else { read }
     }
 }
 
