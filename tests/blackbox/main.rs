@@ -2,6 +2,8 @@
 //!
 //! They are one binary because each test binary is slow to link.
 
+mod access;
+mod activity;
 mod admin;
 mod bad_requests;
 mod cancellation;

@@ -5,6 +5,7 @@ use http::request::Parts;
 use serde::de::DeserializeOwned;
 
 use crate::protocol::api_error::{ApiError, Code, excerpt};
+use crate::store::Actor;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 
@@ -26,6 +27,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
                 "The request body is over 1 MiB, or was cut short.",
             )
         })?;
+        let body = if body.is_empty() { "{}".into() } else { body };
         // serde would take a list for a struct, field by field.
         if !body.trim_ascii_start().starts_with(b"{") {
             return Err(ApiError::new(
@@ -63,6 +65,17 @@ impl<S: Send + Sync> FromRequestParts<S> for Path {
         let path = axum::extract::Path::from_request_parts(parts, state).await;
         path.map(|path| Path(path.0))
             .map_err(|_| ApiError::new(Code::NotFound, "The path is not valid UTF-8."))
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Actor {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
+        let named = parts.headers.get("x-tacho-actor").filter(|name| !name.is_empty());
+        Ok(Actor(named.map_or("admin".into(), |name| {
+            excerpt(&String::from_utf8_lossy(name.as_bytes()), 256)
+        })))
     }
 }
 

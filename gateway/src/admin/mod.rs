@@ -1,9 +1,12 @@
 //! The admin listener: the admin API and metrics.
 
-mod access;
+mod activity;
 mod extract;
+mod fields;
+mod keys;
 mod reply;
 mod requests;
+mod tenants;
 
 use std::sync::Arc;
 
@@ -12,47 +15,71 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{delete, get, post};
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderValue, Method, Uri};
 
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::headers::bearer_token;
 use crate::proxy::{Gateway, response};
-use crate::store::AdminToken;
+use crate::store::AdminTokens;
 use crate::telemetry::{Metrics, Snapshot};
 
-pub fn router(gateway: Arc<Gateway>, token: AdminToken) -> Router {
+pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
     let wrong_method =
         async || ApiError::new(Code::MethodNotAllowed, "This route does not take that method.");
     Router::new()
-        .route("/admin/v1/tenants", post(access::create_tenant))
-        .route("/admin/v1/keys", post(access::create_key))
+        .route("/admin/v1/tenants", get(tenants::list).post(tenants::create))
+        .route(
+            "/admin/v1/tenants/{name}",
+            get(tenants::read).patch(tenants::update).delete(tenants::delete),
+        )
+        .route("/admin/v1/keys", get(keys::list).post(keys::create))
+        .route("/admin/v1/keys/{id}", get(keys::read).patch(keys::update).delete(keys::revoke))
+        .route("/admin/v1/keys/{id}/rotate", post(keys::rotate))
+        .route("/admin/v1/active", get(activity::active))
+        .route("/admin/v1/active/{id}", delete(activity::stop))
+        .route("/admin/v1/refusals", get(activity::refusals))
+        .route("/admin/v1/audit", get(activity::audit))
         .route("/admin/v1/requests", get(requests::list))
         .route("/admin/v1/requests/{id}", get(requests::read))
         .route("/metrics", get(metrics))
         .route("/metrics/cache", get(cache))
         .fallback(async |method: Method, uri: Uri| response::no_such_route(&method, uri.path()))
         .method_not_allowed_fallback(wrong_method)
-        .layer(from_fn_with_state((gateway.clone(), Arc::new(token)), guard))
+        .layer(from_fn_with_state((gateway.clone(), Arc::new(tokens)), guard))
         .with_state(gateway)
 }
 
 async fn guard(
-    State((gateway, token)): State<(Arc<Gateway>, Arc<AdminToken>)>,
+    State((gateway, tokens)): State<(Arc<Gateway>, Arc<AdminTokens>)>,
     request: Request,
     next: Next,
 ) -> Response {
     if let Some(health) = gateway.health(request.method(), request.uri().path()) {
         return health.map(Body::from);
     }
-    if !bearer_token(request.headers()).is_some_and(|presented| token.matches(presented)) {
-        let message = "This needs the admin token, as 'Authorization: Bearer TOKEN'.";
-        return ApiError::new(Code::InvalidAdminToken, message).into_response();
+    if let Err(error) = authorize(&tokens, &request) {
+        return error.into_response();
     }
     let mut response = next.run(request).await;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
+}
+
+fn authorize(tokens: &AdminTokens, request: &Request) -> Result<(), ApiError> {
+    match bearer_token(request.headers()) {
+        // Looked at first, so that one value given for both grants the lesser right.
+        Some(presented) if tokens.read_only.matches(presented) => match *request.method() {
+            Method::GET | Method::HEAD => Ok(()),
+            _ => Err(ApiError::new(Code::ReadOnlyToken, "This token may only read.")),
+        },
+        Some(presented) if tokens.full.matches(presented) => Ok(()),
+        _ => Err(ApiError::new(
+            Code::InvalidAdminToken,
+            "This needs the admin token, as 'Authorization: Bearer TOKEN'.",
+        )),
+    }
 }
 
 async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use crate::protocol::json::quoted;
-use crate::store::AdminToken;
+use crate::store::AdminTokens;
 use crate::upstream::{Catalog, Upstream};
 
 const MODELS_SHOWN: usize = 8;
@@ -25,7 +25,7 @@ impl fmt::Display for Banner<'_> {
         let token = self
             .token_file
             .as_ref()
-            .map_or(AdminToken::VARIABLE.into(), |file| file.display().to_string());
+            .map_or(AdminTokens::VARIABLE.into(), |file| file.display().to_string());
         let models = self.catalog.models();
 
         writeln!(out, "Tacho {} is serving.\n", env!("CARGO_PKG_VERSION"))?;
@@ -49,7 +49,7 @@ impl fmt::Display for Banner<'_> {
         if self.first_key.is_none() {
             let token = match &self.token_file {
                 Some(file) => format!("$(cat {})", shell_quoted(&file.to_string_lossy())),
-                None => format!("${}", AdminToken::VARIABLE),
+                None => format!("${}", AdminTokens::VARIABLE),
             };
             writeln!(out, "\nTo make a key:\n")?;
             writeln!(

@@ -13,7 +13,7 @@ use super::source::{Source, environment};
 use crate::config::{Config, listen_address};
 use crate::proxy::Gateway;
 use crate::server::{Listeners, Server};
-use crate::store::{AdminToken, Store};
+use crate::store::{AdminTokens, Store};
 use crate::telemetry;
 use crate::upstream::Catalog;
 
@@ -49,18 +49,22 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let listeners = Listeners::bind(&config)?;
     let opening = || format!("cannot open the store in {}", data_dir.display());
     let store = Store::open(&data_dir, config.durability).with_context(opening)?;
-    let token = AdminToken::load(&data_dir, environment(AdminToken::VARIABLE))?;
+    let tokens = AdminTokens::load(&data_dir, &environment)?;
     let gateway = Arc::new(Gateway::new(&config, store, catalog));
     let _ = tokio::time::timeout(SURVEY_PATIENCE, gateway.catalog.survey_all()).await;
 
-    let ((proxy, admin), token_file) = (listeners.addresses(), token.file.clone());
-    let server = Server::start(&config, listeners, gateway.clone(), token)?;
-    let first_key = config
-        .first_key
-        .then(|| gateway.store.directory.create_first_key())
-        .transpose()
-        .with_context(opening)?;
-    let first_key = first_key.flatten().map(|key| key.secret);
+    let ((proxy, admin), token_file) = (listeners.addresses(), tokens.full.file.clone());
+    let server = Server::start(&config, listeners, gateway.clone(), tokens)?;
+    let first_key = match config.first_key {
+        true => gateway
+            .store
+            .directory
+            .create_first_key()
+            .await
+            .with_context(opening)?
+            .and_then(|key| key.secret),
+        false => None,
+    };
     super::say(Banner {
         proxy,
         admin,

@@ -13,7 +13,7 @@ const LENGTH: usize = PREFIX.len() + 32;
 /// `req_` and 32 hex digits: 56 bits of start time, then 72 random bits.
 ///
 /// Ids made later sort later, so the ledger's index on them grows at one end.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId([u8; LENGTH]);
 
 #[derive(Debug, thiserror::Error)]

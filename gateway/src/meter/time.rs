@@ -14,6 +14,10 @@ impl Timestamp {
         Timestamp(jiff::Timestamp::from_microsecond(us).unwrap_or_default())
     }
 
+    pub fn after(self, duration: Duration) -> Timestamp {
+        Timestamp(self.0.checked_add(duration).unwrap_or(jiff::Timestamp::MAX))
+    }
+
     pub fn unix_us(self) -> i64 {
         self.0.as_microsecond()
     }

@@ -37,6 +37,8 @@ pub(super) struct Opening {
     pub started_at: Timestamp,
     pub key: Arc<Key>,
     pub model: Arc<Model>,
+    /// Positions in the model's targets that this caller may not use.
+    pub barred: Vec<usize>,
     pub attribution: Attribution,
 }
 
@@ -51,6 +53,8 @@ pub(super) struct Exchange {
     started: Instant,
     /// A position in the model's targets.
     target: usize,
+    /// Those that are barred, or have been tried.
+    ruled_out: Vec<usize>,
     load: Option<Load>,
     attempts: Vec<Attempt>,
     attempt_began: Instant,
@@ -72,16 +76,18 @@ impl Exchange {
     /// Chooses an upstream and opens the request's account. The future is the client's response.
     pub fn open(
         gateway: Arc<Gateway>,
-        opening: Opening,
+        mut opening: Opening,
         request: &Request,
     ) -> Result<(Box<Exchange>, impl Future<Output = Response> + use<>), ApiError> {
         let (started, key, model) = (opening.started, opening.key.clone(), opening.model.clone());
-        let choice = gateway.catalog.choose(&model, &[]);
+        let ruled_out = std::mem::take(&mut opening.barred);
+        let choice = gateway.catalog.choose(&model, &ruled_out);
         let choice = choice
             .ok_or_else(|| ApiError::new(Code::ModelNotFound, "The model has no upstream."))?;
         let receipt = opening.into_receipt_if_interrupted(request, &choice);
         let (outlet, inlet, stopper) = link();
-        let reason = if model.config.targets.len() == 1 { "only" } else { "least_loaded" };
+        let reason =
+            if model.config.targets.len() - ruled_out.len() == 1 { "only" } else { "least_loaded" };
         let mut exchange = Box::new(Exchange {
             downstream: Downstream::new(outlet, receipt.id),
             guard: Guard::open(gateway.clone(), receipt, started, stopper),
@@ -95,6 +101,7 @@ impl Exchange {
             model,
             started,
             target: choice.target,
+            ruled_out,
             load: None,
             attempts: Vec::with_capacity(1),
             attempt_began: started,
@@ -150,14 +157,15 @@ impl Exchange {
         request: &Request,
         client_headers: &HeaderMap,
     ) -> Result<Answer, ApiError> {
-        let mut tried = Vec::new();
         loop {
             match self.call_upstream(request, client_headers).await {
                 Err(error)
                     if matches!(error.code, Code::UpstreamUnreachable | Code::ConnectTimeout) =>
                 {
-                    tried.push(self.target);
-                    let next = self.gateway.catalog.choose(&self.model, &tried).ok_or(error)?;
+                    self.ruled_out.push(self.target);
+                    let next =
+                        self.gateway.catalog.choose(&self.model, &self.ruled_out).ok_or(error)?;
+                    self.guard.reroute(next.upstream.name().clone());
                     self.begin_attempt(next, "failover");
                 }
                 other => return other,

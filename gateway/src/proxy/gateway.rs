@@ -61,6 +61,11 @@ impl Gateway {
         self.draining.store(true, Ordering::SeqCst);
     }
 
+    /// Cancels a request, and tells whether it was running.
+    pub fn stop(&self, id: RequestId) -> bool {
+        self.running.get(&id).map(|request| request.stop(Code::StoppedByOperator)).is_some()
+    }
+
     /// Ends every running request, with its receipt, and admits no more.
     pub fn stop_all(&self) {
         self.stopped.store(true, Ordering::SeqCst);

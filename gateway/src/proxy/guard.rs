@@ -32,6 +32,10 @@ impl Guard {
         Guard { gateway, id, started, is_open: true }
     }
 
+    pub fn reroute(&self, upstream: Arc<str>) {
+        self.gateway.store.ledger.reroute(self.id, upstream);
+    }
+
     /// Completes the receipt with `fill` and hands it to every sink. `if_unrecordable` may change
     /// it when the ledger cannot make it safe, since the client is then not given its reply.
     pub fn settle(

@@ -5,10 +5,10 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Gateway;
 use super::response::{self, Body, Response};
+use super::{Gateway, access};
 use crate::protocol::api_error::{ApiError, Code};
-use crate::store::Key;
+use crate::store::Caller;
 use crate::upstream::Model;
 
 pub(super) enum Lookup {
@@ -41,21 +41,26 @@ impl Lookup {
         }
     }
 
-    pub async fn answer(self, gateway: &Gateway, key: &Key) -> Result<Response, ApiError> {
+    pub async fn answer(self, gateway: &Gateway, caller: &Caller) -> Result<Response, ApiError> {
         let response = match self {
             Lookup::Models => {
                 gateway.catalog.refresh_lists().await;
                 let models = gateway.catalog.models();
-                let views: Vec<_> = models.iter().map(|model| view(gateway, model)).collect();
+                let views: Vec<_> = models
+                    .iter()
+                    .filter(|model| access::barred_targets(gateway, caller, model).is_ok())
+                    .map(|model| view(gateway, model))
+                    .collect();
                 response::json(StatusCode::OK, &json!({"object": "list", "data": views}))
             }
-            Lookup::Model(name) => {
-                response::json(StatusCode::OK, &view(gateway, &*gateway.catalog.find(&name).await?))
-            }
+            Lookup::Model(name) => response::json(
+                StatusCode::OK,
+                &view(gateway, &access::model(gateway, caller, &name).await?.0),
+            ),
             Lookup::Receipt(id) => {
                 // Another key's receipt is reported as missing, so that ids cannot be probed.
                 let receipt =
-                    gateway.receipt(&id).await?.filter(|receipt| receipt.key_id == key.id);
+                    gateway.receipt(&id).await?.filter(|receipt| receipt.key_id == caller.key.id);
                 let missing =
                     || ApiError::new(Code::NotFound, "This key has no receipt with that id.");
                 response::json(StatusCode::OK, &receipt.ok_or_else(missing)?)

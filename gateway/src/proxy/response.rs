@@ -50,8 +50,8 @@ pub(super) fn json_bytes(status: StatusCode, json: impl Into<Bytes>) -> http::Re
 pub fn error(error: &ApiError) -> http::Response<Bytes> {
     let mut response = json_bytes(error.status, error.to_json());
     let (name, value) = match error.code {
-        // The SDKs retry a 502, and each try would cost the engine another answer.
-        Code::InvalidTokenCount => (SHOULD_RETRY, "false"),
+        // The SDKs retry these statuses, and each try would cost the engine another answer.
+        Code::InvalidTokenCount | Code::StoppedByOperator => (SHOULD_RETRY, "false"),
         Code::Overloaded | Code::LedgerUnavailable | Code::ShuttingDown => (RETRY_AFTER, "1"),
         Code::InvalidApiKey | Code::InvalidAdminToken => (WWW_AUTHENTICATE, "Bearer"),
         _ => return response,

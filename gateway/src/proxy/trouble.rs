@@ -49,9 +49,10 @@ impl Trouble {
 
     pub fn outcome(&self) -> Outcome {
         match self.error.code {
-            Code::ClientDisconnected | Code::ClientStalled | Code::ShuttingDown => {
-                Outcome::Cancelled
-            }
+            Code::ClientDisconnected
+            | Code::ClientStalled
+            | Code::ShuttingDown
+            | Code::StoppedByOperator => Outcome::Cancelled,
             Code::InvalidTokenCount => Outcome::Rejected,
             _ => Outcome::Failed,
         }

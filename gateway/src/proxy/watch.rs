@@ -115,6 +115,9 @@ impl Watch {
             None => Ok(()),
             Some(Code::ClientDisconnected) if self.outlasts_client => Ok(()),
             Some(Code::ShuttingDown) => Err(shutting_down()),
+            Some(code @ Code::StoppedByOperator) => {
+                Err(ApiError::new(code, "An operator stopped the request."))
+            }
             Some(code) => Err(ApiError::new(code, "The request was cancelled.")),
         }
     }

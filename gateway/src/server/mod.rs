@@ -20,7 +20,7 @@ use self::host::{Host, Hosted};
 use self::listener::Listener;
 use crate::config::Config;
 use crate::proxy::{self, Gateway};
-use crate::store::AdminToken;
+use crate::store::AdminTokens;
 
 /// More threads than this add nothing to a gateway, and it often shares its machine with an engine.
 const MAX_DEFAULT_THREADS: usize = 8;
@@ -72,7 +72,7 @@ impl Server {
         config: &Config,
         listeners: Listeners,
         gateway: Arc<Gateway>,
-        token: AdminToken,
+        tokens: AdminTokens,
     ) -> anyhow::Result<Server> {
         let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
         // Handled, a file-size limit fails the write as a full disk does, and does not end the process.
@@ -89,7 +89,7 @@ impl Server {
         let connections = Connections::default();
         let proxy = HttpApp::new(proxy, config.timeouts.client, connections.clone());
         let admin = HttpApp::new(
-            crate::admin::router(gateway.clone(), token),
+            crate::admin::router(gateway.clone(), tokens),
             config.timeouts.client,
             Connections::default(),
         );

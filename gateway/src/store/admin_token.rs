@@ -1,4 +1,4 @@
-//! The token that guards the admin API.
+//! The tokens that guard the admin API.
 
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -6,8 +6,13 @@ use std::path::{Path, PathBuf};
 
 use super::secrets::{Digest, random_name, sha256};
 use super::{StoreError, at};
+use crate::config::Environment;
 
-const FILE_NAME: &str = "admin-token";
+/// One token may do everything. The other may only read, which suits dashboards and scrapers.
+pub struct AdminTokens {
+    pub full: AdminToken,
+    pub read_only: AdminToken,
+}
 
 pub struct AdminToken {
     digest: Digest,
@@ -15,17 +20,29 @@ pub struct AdminToken {
     pub file: Option<PathBuf>,
 }
 
-impl AdminToken {
+impl AdminTokens {
     pub const VARIABLE: &str = "TACHO_ADMIN_TOKEN";
+    const READ_ONLY_VARIABLE: &str = "TACHO_ADMIN_READ_TOKEN";
 
-    /// The token from the environment if there is one; else the one in `folder`, made at first start.
-    pub fn load(folder: &Path, from_environment: Option<String>) -> Result<AdminToken, StoreError> {
+    /// Each is taken from the environment if it is there; else from `folder`, where it is made at first start.
+    pub fn load(folder: &Path, environment: Environment<'_>) -> Result<AdminTokens, StoreError> {
+        Ok(AdminTokens {
+            full: AdminToken::load(folder.join("admin-token"), environment(Self::VARIABLE))?,
+            read_only: AdminToken::load(
+                folder.join("admin-read-token"),
+                environment(Self::READ_ONLY_VARIABLE),
+            )?,
+        })
+    }
+}
+
+impl AdminToken {
+    fn load(path: PathBuf, from_environment: Option<String>) -> Result<AdminToken, StoreError> {
         if let Some(token) =
             from_environment.as_deref().map(str::trim).filter(|token| !token.is_empty())
         {
             return Ok(AdminToken { digest: sha256(token.as_bytes()), file: None });
         }
-        let path = folder.join(FILE_NAME);
         let token = read_or_make(&path).map_err(at(&path))?;
         Ok(AdminToken { digest: sha256(token.trim().as_bytes()), file: Some(path) })
     }

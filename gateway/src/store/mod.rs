@@ -1,8 +1,9 @@
 //! Everything that outlives the process: the ledger, tenants and keys, in one SQLite database.
 
 mod admin_token;
+mod columns;
 mod database;
-mod keys;
+mod directory;
 pub mod ledger;
 mod migrations;
 mod secrets;
@@ -12,10 +13,14 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use self::admin_token::AdminToken;
+pub use self::admin_token::AdminTokens;
 use self::database::Database;
-pub use self::keys::{Directory, DirectoryError, Key, NewKey, Tenant};
+pub use self::directory::{
+    Actor, AuditEntry, Caller, Directory, DirectoryError, Key, KeySettings, Metadata, NewKey,
+    Tenant, TenantSettings,
+};
 use self::ledger::Ledger;
+pub use self::secrets::Digest;
 use crate::config::Durability;
 
 pub struct Store {

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use rand::RngCore;
 use rand::rngs::OsRng;
 
-pub(super) type Digest = [u8; 32];
+pub type Digest = [u8; 32];
 
 /// A slow password hash would add nothing for 256 random bits, and would cost every request.
 pub(super) fn sha256(secret: &[u8]) -> Digest {

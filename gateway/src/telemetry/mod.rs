@@ -2,10 +2,13 @@
 
 pub mod log;
 mod prometheus;
+mod refusals;
 mod rings;
 
 use self::log::{Level, Line};
 pub use self::prometheus::Metrics;
+use self::refusals::Refusals;
+pub use self::refusals::Refused;
 use self::rings::Rings;
 pub use self::rings::Snapshot;
 use crate::meter::id::RequestId;
@@ -15,6 +18,7 @@ use crate::store::Key;
 
 pub struct Telemetry {
     pub metrics: Metrics,
+    pub refusals: Refusals,
     rings: Rings,
     log_requests: bool,
 }
@@ -30,7 +34,12 @@ pub struct Refusal<'a> {
 
 impl Telemetry {
     pub fn new(currency: &str, log_requests: bool) -> Telemetry {
-        Telemetry { metrics: Metrics::new(currency), rings: Rings::default(), log_requests }
+        Telemetry {
+            metrics: Metrics::new(currency),
+            refusals: Refusals::default(),
+            rings: Rings::default(),
+            log_requests,
+        }
     }
 
     pub fn record(&self, receipt: &Receipt) {
@@ -45,6 +54,7 @@ impl Telemetry {
         let code = refusal.error.code.as_str();
         self.metrics.refuse(refusal.key.map(|key| &key.tenant), code);
         self.rings.count_error(code);
+        self.refusals.record(refusal);
         if self.log_requests {
             Line::new(Level::Info, "refused")
                 .field("id", refusal.id.as_str())

@@ -65,12 +65,17 @@ impl Catalog {
         self.models.load().values().cloned().collect()
     }
 
-    pub async fn find(&self, name: &str) -> Result<Arc<Model>, ApiError> {
+    /// An error names only the models that `is_visible`.
+    pub async fn find(
+        &self,
+        name: &str,
+        is_visible: impl Fn(&Model) -> bool,
+    ) -> Result<Arc<Model>, ApiError> {
         if let Some(model) = self.lookup(name) {
             return Ok(model);
         }
         Box::pin(self.refresh_lists()).await;
-        self.lookup(name).ok_or_else(|| self.not_found(name))
+        self.lookup(name).ok_or_else(|| self.not_found(name, is_visible))
     }
 
     /// Brings the models that upstreams list up to date.
@@ -181,7 +186,7 @@ impl Catalog {
             .store(Arc::new(models.map(|model| (model.config.name.clone(), model)).collect()));
     }
 
-    fn not_found(&self, name: &str) -> ApiError {
+    fn not_found(&self, name: &str, is_visible: impl Fn(&Model) -> bool) -> ApiError {
         let name = excerpt(name, 256);
         let models = self.models.load();
         let problem = self
@@ -194,10 +199,13 @@ impl Catalog {
         }) {
             return ApiError::new(reason.code, format!("No models are known yet. {reason}"));
         }
-        let known: Vec<&str> =
-            models.keys().take(MODELS_NAMED_IN_AN_ERROR).map(|name| &**name).collect();
-        let known = match models.len() {
-            0 => "This gateway serves no models.".into(),
+        let known: Vec<&str> = models
+            .values()
+            .filter(|model| is_visible(model))
+            .map(|model| &*model.config.name)
+            .collect();
+        let known = match known.len() {
+            0 => "No model is open to this key.".into(),
             1..=MODELS_NAMED_IN_AN_ERROR => format!("This gateway serves: {}.", known.join(", ")),
             _ => "GET /v1/models lists those that do.".into(),
         };

@@ -51,6 +51,14 @@ impl Client {
         self.send("POST", path, body).finish()
     }
 
+    pub fn patch(&self, path: &str, body: impl ToString) -> Reply {
+        self.send("PATCH", path, body).finish()
+    }
+
+    pub fn delete(&self, path: &str) -> Reply {
+        self.send("DELETE", path, "").finish()
+    }
+
     pub fn send(&self, method: &str, path: &str, body: impl ToString) -> Call {
         self.try_send(method, path, body).unwrap()
     }

@@ -120,9 +120,14 @@ impl Tacho {
 
     /// Every receipt, newest first.
     pub fn receipts(&self) -> Vec<Value> {
+        self.every("requests?limit=1000")
+    }
+
+    /// Every page of an admin listing.
+    pub fn every(&self, listing: &str) -> Vec<Value> {
         let (mut all, mut after) = (Vec::new(), String::new());
         loop {
-            let page = self.admin.get(&format!("/admin/v1/requests?limit=1000{after}")).json();
+            let page = self.admin.get(&format!("/admin/v1/{listing}{after}")).json();
             all.extend(page["data"].as_array().unwrap().iter().cloned());
             let Some(next) = page["next"].as_str() else { return all };
             after = format!("&after={next}");

@@ -27,7 +27,8 @@ use super::database::Database;
 use super::{StoreError, at};
 use crate::config::Durability;
 use crate::meter::id::RequestId;
-use crate::meter::receipt::Receipt;
+use crate::meter::receipt::{Receipt, Word};
+use crate::meter::time::{Timestamp, milliseconds};
 
 /// Beyond this much that the database has not taken, new requests are refused.
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
@@ -72,6 +73,21 @@ struct Backlog {
     journal_failed: bool,
     urgent: bool,
     closing: bool,
+}
+
+/// A request that has not ended.
+#[derive(serde::Serialize)]
+pub struct Running {
+    pub id: RequestId,
+    started_at: Timestamp,
+    elapsed_ms: f64,
+    tenant: Arc<str>,
+    key_id: Arc<str>,
+    end_user: Option<String>,
+    model: Arc<str>,
+    upstream: Arc<str>,
+    route: Word,
+    stream: bool,
 }
 
 /// A receipt that the ledger has taken.
@@ -125,6 +141,34 @@ impl Ledger {
     /// Notes a running request, with the receipt that it gets if this process dies.
     pub fn begin(&self, receipt: Receipt, since: Instant) {
         self.open.insert(receipt.id, Box::new(OpenRequest { since, receipt }));
+    }
+
+    /// Notes that a running request has gone to another upstream.
+    pub fn reroute(&self, id: RequestId, upstream: Arc<str>) {
+        if let Some(mut open) = self.open.get_mut(&id) {
+            open.receipt.upstream = upstream;
+        }
+    }
+
+    /// This process's running requests, in no order.
+    pub fn running(&self, is_wanted: impl Fn(&Receipt) -> bool) -> Vec<Running> {
+        let describe = |OpenRequest { since, receipt }: &OpenRequest| Running {
+            id: receipt.id,
+            started_at: receipt.started_at,
+            elapsed_ms: milliseconds(since.elapsed()),
+            tenant: receipt.tenant.clone(),
+            key_id: receipt.key_id.clone(),
+            end_user: receipt.end_user.clone(),
+            model: receipt.model.clone(),
+            upstream: receipt.upstream.clone(),
+            route: receipt.route.clone(),
+            stream: receipt.stream,
+        };
+        self.open
+            .iter()
+            .filter(|open| is_wanted(&open.receipt))
+            .map(|open| describe(&open))
+            .collect()
     }
 
     /// Hands back what [`Ledger::begin`] was given.

@@ -5,13 +5,12 @@ use std::sync::LazyLock;
 
 use rusqlite::types::{FromSql, FromSqlError, Type};
 use rusqlite::{Connection, Error, Result, Row, Statement, params};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::meter::id::RequestId;
 use crate::meter::money::{Money, Price};
 use crate::meter::receipt::{EngineTimes, Failure, InterToken, Latency, Receipt, Speed, Tokens};
-use crate::meter::time::Timestamp;
+use crate::store::columns::Json;
 
 /// In the order in which [`insert_one`] binds them and [`read`] takes them.
 pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_user, session, tags, \
@@ -41,13 +40,13 @@ fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Result<usize>
     let count = |tokens: Option<u64>| tokens.map(u64::cast_signed);
     statement.execute(params![
         receipt.id.as_str(),
-        receipt.started_at.unix_us(),
+        receipt.started_at,
         receipt.trace_id,
         receipt.tenant,
         receipt.key_id,
         receipt.end_user,
         receipt.session,
-        json_unless(receipt.tags.is_empty(), &receipt.tags)?,
+        (!receipt.tags.is_empty()).then_some(Json(&receipt.tags)),
         receipt.model,
         receipt.served_model,
         receipt.upstream,
@@ -57,7 +56,7 @@ fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Result<usize>
         receipt.status,
         error.as_ref().map(|error| &*error.code),
         error.as_ref().and_then(|error| error.upstream_status),
-        json_unless(receipt.attempts.is_empty(), &receipt.attempts)?,
+        (!receipt.attempts.is_empty()).then_some(Json(&receipt.attempts)),
         count(tokens.input),
         count(tokens.cached_input),
         count(tokens.cache_write),
@@ -87,7 +86,7 @@ fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Result<usize>
         price.and_then(|price| price.cache_write).map(Money::billionths),
         price.map(|price| price.output.billionths()),
         receipt.cost.map(Money::billionths),
-        json_unless(receipt.flags.is_empty(), &receipt.flags)?,
+        (!receipt.flags.is_empty()).then_some(Json(&receipt.flags)),
     ])
 }
 
@@ -96,7 +95,7 @@ pub(super) fn read(row: &Row<'_>) -> Result<Receipt> {
     let mut row = Columns { row, next: 0 };
     Ok(Receipt {
         id: row.required_word()?,
-        started_at: Timestamp::from_unix_us(row.get()?),
+        started_at: row.get()?,
         trace_id: row.get()?,
         tenant: row.get()?,
         key_id: row.get()?,
@@ -160,7 +159,7 @@ pub(super) fn note_open(
     let mut statement =
         connection.prepare_cached("INSERT OR REPLACE INTO open_requests VALUES (?, ?, ?)")?;
     for receipt in receipts {
-        statement.execute(params![receipt.id.as_str(), process, json_unless(false, receipt)?])?;
+        statement.execute(params![receipt.id.as_str(), process, Json(receipt)])?;
     }
     Ok(())
 }
@@ -176,11 +175,6 @@ pub(super) fn take_open(connection: &Connection, process: &str) -> Result<Vec<Re
     let rows =
         statement.query_map([process], |row| Columns { row, next: 0 }.json::<Option<Receipt>>())?;
     rows.filter_map(Result::transpose).collect()
-}
-
-fn json_unless(empty: bool, value: &impl Serialize) -> Result<Option<String>> {
-    let json = (!empty).then(|| serde_json::to_string(value)).transpose();
-    json.map_err(|error| Error::ToSqlConversionFailure(error.into()))
 }
 
 /// Takes a row's columns in order.
@@ -214,10 +208,7 @@ impl Columns<'_, '_> {
     }
 
     fn json<T: DeserializeOwned + Default>(&mut self) -> Result<T> {
-        let json = self.get::<Option<String>>()?;
-        json.map_or(Ok(T::default()), |json| {
-            serde_json::from_str(&json).map_err(|_| self.unreadable())
-        })
+        Ok(self.get::<Option<Json<T>>>()?.map(|json| json.0).unwrap_or_default())
     }
 
     fn failure(&mut self) -> Result<Option<Failure>> {

@@ -2,16 +2,41 @@
 
 CREATE TABLE tenants (
     name       TEXT PRIMARY KEY,
-    created_at INTEGER NOT NULL
+    settings   TEXT NOT NULL, -- a JSON object
+    created_at INTEGER NOT NULL,
+    deleted_at INTEGER
 ) STRICT;
 
 CREATE TABLE keys (
-    id         TEXT PRIMARY KEY,
+    seq        INTEGER PRIMARY KEY,
+    id         TEXT NOT NULL UNIQUE,
     tenant     TEXT NOT NULL REFERENCES tenants (name),
-    name       TEXT,
-    sha256     BLOB NOT NULL UNIQUE,
-    created_at INTEGER NOT NULL
+    settings   TEXT NOT NULL, -- a JSON object
+    created_at INTEGER NOT NULL,
+    revoked_at INTEGER
 ) STRICT;
+
+CREATE INDEX keys_by_tenant ON keys (tenant);
+
+-- A secret that has been replaced keeps its row, so that it can never be adopted again.
+CREATE TABLE secrets (
+    sha256     BLOB PRIMARY KEY,
+    key_id     TEXT NOT NULL REFERENCES keys (id),
+    expires_at INTEGER
+) STRICT;
+
+CREATE INDEX secrets_by_key ON secrets (key_id);
+
+CREATE TABLE audit (
+    id      INTEGER PRIMARY KEY AUTOINCREMENT,
+    at      INTEGER NOT NULL,
+    actor   TEXT NOT NULL,
+    action  TEXT NOT NULL,
+    target  TEXT NOT NULL,
+    details TEXT NOT NULL -- a JSON object
+) STRICT;
+
+CREATE INDEX audit_by_target ON audit (target);
 
 CREATE TABLE receipts (
     -- AUTOINCREMENT, so that a reader's place in the ledger is never given to another row.

@@ -1,0 +1,121 @@
+//! `/admin/v1/tenants[/{name}]`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use http::StatusCode;
+use serde::Deserialize;
+
+use super::extract::{Input, Path, Query};
+use super::fields::{Models, Name, Notes, given, set};
+use super::reply::{Answer, Created, Limit, List};
+use crate::protocol::api_error::{ApiError, Code};
+use crate::proxy::Gateway;
+use crate::store::{Actor, Tenant, TenantSettings};
+
+/// The body of a creation or of a patch.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Fields {
+    #[serde(default, deserialize_with = "given")]
+    name: Option<Name>,
+    #[serde(default, deserialize_with = "given")]
+    models: Option<Option<Models>>,
+    #[serde(default, deserialize_with = "given")]
+    allow_external: Option<bool>,
+    #[serde(default, deserialize_with = "given")]
+    metadata: Option<Option<Notes>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Search {
+    #[serde(default)]
+    limit: Limit,
+    #[serde(default)]
+    after: String,
+}
+
+impl Fields {
+    fn apply(self, settings: &mut TenantSettings) {
+        set(&mut settings.models, self.models.map(|models| models.map(|models| models.0)));
+        set(&mut settings.allow_external, self.allow_external);
+        set(
+            &mut settings.metadata,
+            self.metadata.map(|notes| notes.map(|notes| notes.0).unwrap_or_default()),
+        );
+    }
+}
+
+pub(super) async fn create(
+    State(gateway): State<Arc<Gateway>>,
+    actor: Actor,
+    Input(mut fields): Input<Fields>,
+) -> Created<Arc<Tenant>> {
+    let Name(name) = fields
+        .name
+        .take()
+        .ok_or_else(|| ApiError::in_field(Code::MissingField, "name", "is required"))?;
+    let mut settings = TenantSettings::default();
+    fields.apply(&mut settings);
+    Ok((
+        StatusCode::CREATED,
+        Json(gateway.store.directory.create_tenant(actor, name, settings).await?),
+    ))
+}
+
+pub(super) async fn list(
+    State(gateway): State<Arc<Gateway>>,
+    Query(search): Query<Search>,
+) -> Answer<List<Tenant>> {
+    // A name is any text, and a cursor must be safe to put in a query as it is.
+    let after = hex_decoded(&search.after).ok_or_else(super::reply::bad_cursor)?;
+    let tenants = gateway.store.directory.tenants(after, search.limit.and_one_more()).await?;
+    Ok(Json(
+        search.limit.page(tenants, |tenant| {
+            tenant.name.bytes().map(|byte| format!("{byte:02x}")).collect()
+        }),
+    ))
+}
+
+pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(name): Path) -> Answer<Tenant> {
+    Ok(Json(gateway.store.directory.tenant(name).await?))
+}
+
+pub(super) async fn update(
+    State(gateway): State<Arc<Gateway>>,
+    actor: Actor,
+    Path(name): Path,
+    Input(fields): Input<Fields>,
+) -> Answer<Arc<Tenant>> {
+    if fields.name.as_ref().is_some_and(|given| given.0 != name) {
+        return Err(ApiError::in_field(
+            Code::InvalidValue,
+            "name",
+            "cannot be changed, since receipts carry it",
+        ));
+    }
+    Ok(Json(
+        gateway
+            .store
+            .directory
+            .update_tenant(actor, name, |settings| fields.apply(settings))
+            .await?,
+    ))
+}
+
+pub(super) async fn delete(
+    State(gateway): State<Arc<Gateway>>,
+    actor: Actor,
+    Path(name): Path,
+) -> Result<StatusCode, ApiError> {
+    gateway.store.directory.delete_tenant(actor, name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn hex_decoded(hex: &str) -> Option<String> {
+    let bytes =
+        (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok());
+    String::from_utf8(bytes.collect::<Option<_>>()?).ok()
+}

@@ -1,0 +1,73 @@
+//! What a caller may do.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use http::Method;
+use http::request::Parts;
+
+use super::Gateway;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::headers::presented_key;
+use crate::store::Caller;
+use crate::upstream::Model;
+
+/// The caller, if it has a key that may be used now and has asked with the right method.
+pub(super) fn permit<'a>(
+    head: &Parts,
+    method: &Method,
+    caller: Option<&'a Caller>,
+) -> Result<&'a Caller, ApiError> {
+    if head.method != method {
+        return Err(ApiError::new(
+            Code::MethodNotAllowed,
+            format!("This route takes {method} only."),
+        ));
+    }
+    let problem = match caller.map(|caller| (caller, caller.objection(|| SystemTime::now().into())))
+    {
+        Some((caller, None)) => return Ok(caller),
+        Some((_, Some(objection))) => objection,
+        None if presented_key(&head.headers).is_some() => "is not valid",
+        None => "is missing. Send it as 'Authorization: Bearer KEY', 'x-api-key' or 'api-key'",
+    };
+    Err(ApiError::new(Code::InvalidApiKey, format!("The API key {problem}.")))
+}
+
+/// The model of that name, and the positions of those of its targets that the caller must keep off.
+pub(super) async fn model(
+    gateway: &Gateway,
+    caller: &Caller,
+    name: &str,
+) -> Result<(Arc<Model>, Vec<usize>), ApiError> {
+    let model =
+        gateway.catalog.find(name, |model| barred_targets(gateway, caller, model).is_ok()).await?;
+    let barred = barred_targets(gateway, caller, &model)?;
+    Ok((model, barred))
+}
+
+/// It is an error if that would be all of them.
+pub(super) fn barred_targets(
+    gateway: &Gateway,
+    caller: &Caller,
+    model: &Model,
+) -> Result<Vec<usize>, ApiError> {
+    let (name, targets) = (&model.config.name, &model.config.targets);
+    let refuse =
+        |code, message| Err(ApiError { param: Some("model"), ..ApiError::new(code, message) });
+    if !caller.may_use(name) {
+        return refuse(Code::ModelNotAllowed, format!("This key may not use the model '{name}'."));
+    } else if caller.tenant.settings.allow_external {
+        return Ok(Vec::new());
+    }
+    let is_external =
+        |&position: &usize| gateway.catalog.upstreams[targets[position].upstream].config.external;
+    let barred: Vec<usize> = (0..targets.len()).filter(is_external).collect();
+    if barred.len() == targets.len() {
+        let message = format!(
+            "The model '{name}' is served only externally, which this tenant's 'allow_external' forbids."
+        );
+        return refuse(Code::ExternalNotAllowed, message);
+    }
+    Ok(barred)
+}

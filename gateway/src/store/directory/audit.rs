@@ -1,0 +1,104 @@
+//! Who changed what. An entry is written in the same transaction as its change.
+
+use rusqlite::params;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Change, Directory, DirectoryError};
+use crate::meter::time::Timestamp;
+use crate::store::StoreError;
+use crate::store::columns::Json;
+
+/// There is one admin token, so a person is known only by the name that their call gives.
+#[derive(Clone, Debug)]
+pub struct Actor(pub String);
+
+#[derive(Debug, Serialize)]
+pub struct AuditEntry {
+    pub id: i64,
+    pub at: Timestamp,
+    pub actor: String,
+    pub action: String,
+    /// A tenant's name, a key's id or a request's id.
+    pub target: String,
+    pub details: Value,
+}
+
+impl Actor {
+    pub(super) fn first_start() -> Actor {
+        Actor("first start".into())
+    }
+}
+
+impl Directory {
+    /// Records something that changed no tenant or key.
+    pub async fn record_action(
+        &self,
+        actor: Actor,
+        action: &'static str,
+        target: String,
+    ) -> Result<(), DirectoryError> {
+        self.change(actor, move |change| change.audit(action, &target, json!({}))).await
+    }
+
+    /// Newest first.
+    pub async fn audit_trail(
+        &self,
+        target: Option<String>,
+        before_id: i64,
+        limit: u32,
+    ) -> Result<Vec<AuditEntry>, StoreError> {
+        let of_target = if target.is_some() { "target = ?1" } else { "?1 IS NULL" };
+        let sql = format!(
+            "SELECT id, at, actor, action, target, details FROM audit WHERE {of_target} AND id < ?2 ORDER BY id DESC LIMIT ?3"
+        );
+        let read = |row: &rusqlite::Row<'_>| {
+            let (id, at, actor, action, target, Json(details)) = row.try_into()?;
+            Ok(AuditEntry { id, at, actor, action, target, details })
+        };
+        self.query(move |connection| {
+            connection
+                .prepare_cached(&sql)?
+                .query_map(params![target, before_id, limit], read)?
+                .collect()
+        })
+        .await
+    }
+}
+
+impl Change<'_> {
+    pub(super) fn audit(
+        &self,
+        action: &str,
+        target: &str,
+        details: impl Serialize,
+    ) -> Result<(), DirectoryError> {
+        let sql = "INSERT INTO audit (at, actor, action, target, details) VALUES (?, ?, ?, ?, ?)";
+        self.connection.prepare_cached(sql)?.execute(params![
+            self.now,
+            self.actor.0,
+            action,
+            target,
+            Json(details)
+        ])?;
+        Ok(())
+    }
+
+    /// Records each setting that differs, as `{from, to}`. An edit that changes nothing leaves no entry.
+    pub(super) fn audit_edit<T: Serialize>(
+        &self,
+        action: &str,
+        target: &str,
+        before: &T,
+        after: &T,
+    ) -> Result<(), DirectoryError> {
+        let (before, after) = (json!(before), json!(after));
+        let differing =
+            after.as_object().into_iter().flatten().filter(|(name, value)| before[name] != **value);
+        let changes = super::Metadata::from_iter(
+            differing
+                .map(|(name, value)| (name.clone(), json!({"from": before[name], "to": value}))),
+        );
+        if changes.is_empty() { Ok(()) } else { self.audit(action, target, changes) }
+    }
+}

@@ -1,0 +1,237 @@
+//! Keys. A key keeps its id while its secret is rotated, and of a secret only the SHA-256 is stored.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Actor, Change, Directory, DirectoryError, Metadata};
+use crate::meter::time::Timestamp;
+use crate::store::StoreError;
+use crate::store::columns::Json;
+use crate::store::secrets::{Digest, random_name, sha256};
+
+const SELECT: &str = "SELECT id, tenant, settings, created_at, revoked_at FROM keys";
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Key {
+    pub id: Arc<str>,
+    pub tenant: Arc<str>,
+    #[serde(flatten)]
+    pub settings: KeySettings,
+    pub created_at: Timestamp,
+    pub revoked_at: Option<Timestamp>,
+}
+
+/// Stored as JSON, so that a setting added later takes its default in older rows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KeySettings {
+    pub name: Option<String>,
+    /// `None` allows every model that the tenant may use.
+    pub models: Option<Vec<String>>,
+    pub expires_at: Option<Timestamp>,
+    pub disabled: bool,
+    pub metadata: Metadata,
+}
+
+/// A key at the one moment when its secret is known.
+#[derive(Serialize)]
+pub struct NewKey {
+    #[serde(flatten)]
+    pub details: Arc<Key>,
+    /// `None` for a key that was adopted by its digest.
+    #[serde(rename = "key")]
+    pub secret: Option<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Secret {
+    pub key_id: Arc<str>,
+    /// The end of its overlap, once it has been replaced.
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Directory {
+    /// `adopted` is the digest of a secret that was made elsewhere.
+    pub async fn create_key(
+        &self,
+        actor: Actor,
+        tenant: String,
+        settings: KeySettings,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
+        self.change(actor, move |change| change.create_key(&tenant, settings, adopted)).await
+    }
+
+    pub async fn key(&self, id: String) -> Result<Key, DirectoryError> {
+        self.query(move |connection| find(connection, &id)).await?.ok_or(DirectoryError::NoSuchKey)
+    }
+
+    /// Oldest first, revoked ones too. `after` is a key's id.
+    pub async fn keys(
+        &self,
+        tenant: Option<String>,
+        after: String,
+        limit: u32,
+    ) -> Result<Vec<Key>, StoreError> {
+        let of_tenant = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
+        let start = "CASE ?2 WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
+        let sql = format!("{SELECT} WHERE {of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
+        self.query(move |connection| {
+            connection
+                .prepare_cached(&sql)?
+                .query_map(params![tenant, after, limit], read)?
+                .collect()
+        })
+        .await
+    }
+
+    pub async fn update_key(
+        &self,
+        actor: Actor,
+        id: String,
+        edit: impl FnOnce(&mut KeySettings) + Send + 'static,
+    ) -> Result<Arc<Key>, DirectoryError> {
+        self.change(actor, move |change| {
+            let before = change.live_key(&id)?;
+            let mut key = before.clone();
+            edit(&mut key.settings);
+            change.audit_edit("key.update", &id, &before.settings, &key.settings)?;
+            change.save_key(key)
+        })
+        .await
+    }
+
+    /// Revoking a key again changes nothing.
+    pub async fn revoke_key(&self, actor: Actor, id: String) -> Result<Arc<Key>, DirectoryError> {
+        self.change(actor, move |change| {
+            match find(change.connection, &id)?.ok_or(DirectoryError::NoSuchKey)? {
+                key if key.revoked_at.is_some() => Ok(Arc::new(key)),
+                key => {
+                    change.audit("key.revoke", &id, json!({}))?;
+                    change.save_key(Key { revoked_at: Some(change.now), ..key })
+                }
+            }
+        })
+        .await
+    }
+
+    /// Gives a key a new secret. Its earlier ones work for at most `overlap` more.
+    pub async fn rotate_key(
+        &self,
+        actor: Actor,
+        id: String,
+        overlap: Duration,
+    ) -> Result<NewKey, DirectoryError> {
+        self.change(actor, move |change| {
+            let key = Arc::new(change.live_key(&id)?);
+            // With no overlap the end lies long ago, so that a clock set back cannot undo it.
+            let ends_at = if overlap.is_zero() { Timestamp::default() } else { change.now.after(overlap) };
+            let sql = "UPDATE secrets SET expires_at = ?2 WHERE key_id = ?1 AND (expires_at IS NULL OR expires_at > ?2)
+                       RETURNING sha256, key_id, expires_at";
+            for ended in change.connection.prepare_cached(sql)?.query_map(params![id, ends_at], read_secret)? {
+                change.secrets.push(ended?);
+            }
+            change.audit("key.rotate", &id, json!({"overlap_seconds": overlap.as_secs()}))?;
+            change.add_secret(key, None)
+        })
+        .await
+    }
+}
+
+impl Change<'_> {
+    pub(super) fn create_key(
+        &mut self,
+        tenant: &str,
+        settings: KeySettings,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
+        let (id, tenant) = (random_name::<10>("key_").into(), self.tenant(tenant)?.name);
+        let key =
+            self.save_key(Key { id, tenant, settings, created_at: self.now, revoked_at: None })?;
+        self.audit(if adopted.is_some() { "key.adopt" } else { "key.create" }, &key.id, &key)?;
+        self.add_secret(key, adopted)
+    }
+
+    /// Tells how many there were.
+    pub(super) fn revoke_keys_of(&mut self, tenant: &str) -> Result<usize, DirectoryError> {
+        let mut live = self
+            .connection
+            .prepare(&format!("{SELECT} WHERE tenant = ? AND revoked_at IS NULL"))?;
+        let keys: Vec<Key> = live.query_map([tenant], read)?.collect::<Result<_, _>>()?;
+        let count = keys.len();
+        for key in keys {
+            self.save_key(Key { revoked_at: Some(self.now), ..key })?;
+        }
+        Ok(count)
+    }
+
+    fn live_key(&self, id: &str) -> Result<Key, DirectoryError> {
+        let key = find(self.connection, id)?.ok_or(DirectoryError::NoSuchKey)?;
+        if key.revoked_at.is_some() { Err(DirectoryError::Revoked) } else { Ok(key) }
+    }
+
+    fn save_key(&mut self, key: Key) -> Result<Arc<Key>, DirectoryError> {
+        let sql = "INSERT INTO keys (id, tenant, settings, created_at, revoked_at) VALUES (?1, ?2, ?3, ?4, ?5)
+                   ON CONFLICT (id) DO UPDATE SET settings = ?3, revoked_at = ?5";
+        let values =
+            params![key.id, key.tenant, Json(&key.settings), key.created_at, key.revoked_at];
+        self.connection.prepare_cached(sql)?.execute(values)?;
+        let key = Arc::new(key);
+        self.keys.push(key.clone());
+        Ok(key)
+    }
+
+    fn add_secret(
+        &mut self,
+        key: Arc<Key>,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
+        let (secret, digest) = match adopted {
+            Some(digest) => (None, digest),
+            None => {
+                let secret = random_name::<32>("tacho_");
+                let digest = sha256(secret.as_bytes());
+                (Some(secret), digest)
+            }
+        };
+        let sql = "INSERT INTO secrets (sha256, key_id) VALUES (?, ?) ON CONFLICT DO NOTHING";
+        if self.connection.prepare_cached(sql)?.execute(params![digest, key.id])? == 0 {
+            return Err(DirectoryError::SecretTaken);
+        }
+        self.secrets.push((digest, Secret { key_id: key.id.clone(), expires_at: None }));
+        Ok(NewKey { details: key, secret })
+    }
+}
+
+pub(super) fn load(connection: &Connection) -> rusqlite::Result<DashMap<Arc<str>, Arc<Key>>> {
+    connection
+        .prepare(SELECT)?
+        .query_map([], |row| read(row).map(|key| (key.id.clone(), Arc::new(key))))?
+        .collect()
+}
+
+pub(super) fn load_secrets(connection: &Connection) -> rusqlite::Result<DashMap<Digest, Secret>> {
+    connection
+        .prepare("SELECT sha256, key_id, expires_at FROM secrets")?
+        .query_map([], read_secret)?
+        .collect()
+}
+
+fn find(connection: &Connection, id: &str) -> rusqlite::Result<Option<Key>> {
+    connection.prepare_cached(&format!("{SELECT} WHERE id = ?"))?.query_row([id], read).optional()
+}
+
+fn read(row: &Row<'_>) -> rusqlite::Result<Key> {
+    let (id, tenant, Json(settings), created_at, revoked_at) = row.try_into()?;
+    Ok(Key { id, tenant, settings, created_at, revoked_at })
+}
+
+fn read_secret(row: &Row<'_>) -> rusqlite::Result<(Digest, Secret)> {
+    let (digest, key_id, expires_at) = row.try_into()?;
+    Ok((digest, Secret { key_id, expires_at }))
+}

@@ -1,0 +1,193 @@
+//! Tenants and their keys, and the record of who changed them.
+//!
+//! Requests are checked against a copy in memory. A change is committed and copied before its
+//! caller is answered, so it applies to the very next request.
+
+mod audit;
+mod keys;
+mod tenants;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use rusqlite::{Connection, TransactionBehavior};
+
+pub use self::audit::{Actor, AuditEntry};
+use self::keys::Secret;
+pub use self::keys::{Key, KeySettings, NewKey};
+pub use self::tenants::{Tenant, TenantSettings};
+use super::StoreError;
+use super::database::Database;
+use super::secrets::{Digest, sha256};
+use crate::meter::time::Timestamp;
+
+const FIRST_TENANT: &str = "default";
+
+pub type Metadata = serde_json::Map<String, serde_json::Value>;
+
+#[derive(Clone)]
+pub struct Directory(Arc<Shared>);
+
+struct Shared {
+    database: Arc<Database>,
+    tenants: DashMap<Arc<str>, Arc<Tenant>>,
+    keys: DashMap<Arc<str>, Arc<Key>>,
+    secrets: DashMap<Digest, Secret>,
+    /// Held from a change's first read until its copy, so that memory sees changes in their order.
+    changing: Mutex<()>,
+}
+
+/// The holder of a key that exists, whether or not it may be used.
+#[derive(Clone)]
+pub struct Caller {
+    pub key: Arc<Key>,
+    pub tenant: Arc<Tenant>,
+    secret_expires_at: Option<Timestamp>,
+}
+
+/// A change in the making. Nothing of it is seen unless all of it is committed.
+struct Change<'a> {
+    connection: &'a Connection,
+    actor: &'a Actor,
+    now: Timestamp,
+    tenants: Vec<Arc<Tenant>>,
+    keys: Vec<Arc<Key>>,
+    secrets: Vec<(Digest, Secret)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DirectoryError {
+    #[error("a tenant has or had that name")]
+    NameTaken,
+    #[error("a key has or had that secret")]
+    SecretTaken,
+    #[error("there is no such tenant")]
+    NoSuchTenant,
+    #[error("there is no such key")]
+    NoSuchKey,
+    #[error("the key is revoked")]
+    Revoked,
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl From<rusqlite::Error> for DirectoryError {
+    fn from(error: rusqlite::Error) -> Self {
+        DirectoryError::Store(error.into())
+    }
+}
+
+impl Directory {
+    pub(super) fn load(database: Arc<Database>) -> Result<Directory, StoreError> {
+        let (tenants, keys, secrets) = database.with(|connection| {
+            let snapshot = connection.transaction()?;
+            Ok::<_, StoreError>((
+                tenants::load(&snapshot)?,
+                keys::load(&snapshot)?,
+                keys::load_secrets(&snapshot)?,
+            ))
+        })?;
+        Ok(Directory(Arc::new(Shared {
+            database,
+            tenants,
+            keys,
+            secrets,
+            changing: Mutex::default(),
+        })))
+    }
+
+    pub fn identify(&self, presented: &[u8]) -> Option<Caller> {
+        let secret = self.0.secrets.get(&sha256(presented))?.clone();
+        let key = self.0.keys.get(&secret.key_id)?.clone();
+        let tenant = self.0.tenants.get(&key.tenant)?.clone();
+        Some(Caller { key, tenant, secret_expires_at: secret.expires_at })
+    }
+
+    /// Makes a tenant and a key, if the store has never had a tenant.
+    pub async fn create_first_key(&self) -> Result<Option<NewKey>, DirectoryError> {
+        if !self.0.tenants.is_empty() {
+            return Ok(None);
+        }
+        let created = self.change(Actor::first_start(), |change| {
+            change.create_tenant(FIRST_TENANT, TenantSettings::default())?;
+            let settings = KeySettings { name: Some("first key".into()), ..KeySettings::default() };
+            change.create_key(FIRST_TENANT, settings, None)
+        });
+        match created.await {
+            // Another process on the same store was first.
+            Err(DirectoryError::NameTaken) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    async fn change<T: Send + 'static>(
+        &self,
+        actor: Actor,
+        work: impl FnOnce(&mut Change<'_>) -> Result<T, DirectoryError> + Send + 'static,
+    ) -> Result<T, DirectoryError> {
+        let shared = self.0.clone();
+        let change = move |connection: &mut Connection| {
+            let _changing = shared.changing.lock();
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let (tenants, keys, secrets) = Default::default();
+            let mut change = Change {
+                connection: &transaction,
+                actor: &actor,
+                now: SystemTime::now().into(),
+                tenants,
+                keys,
+                secrets,
+            };
+            let result = work(&mut change)?;
+            let Change { tenants, keys, secrets, .. } = change;
+            transaction.commit()?;
+            for tenant in tenants {
+                shared.tenants.insert(tenant.name.clone(), tenant);
+            }
+            for key in keys {
+                shared.keys.insert(key.id.clone(), key);
+            }
+            for (digest, secret) in secrets {
+                shared.secrets.insert(digest, secret);
+            }
+            Ok(result)
+        };
+        self.0.database.run(change).await
+    }
+
+    async fn query<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.0.database.run(|connection| Ok(work(connection)?)).await
+    }
+}
+
+impl Caller {
+    /// Why the key may not be used now, as the end of "The API key …".
+    pub fn objection(&self, now: impl Fn() -> Timestamp) -> Option<&'static str> {
+        let has_passed = |time: Option<Timestamp>| time.is_some_and(|time| time <= now());
+        if self.key.revoked_at.is_some() || self.tenant.deleted_at.is_some() {
+            Some("has been revoked")
+        } else if self.key.settings.disabled {
+            Some("is disabled")
+        } else if has_passed(self.key.settings.expires_at) {
+            Some("has expired")
+        } else if has_passed(self.secret_expires_at) {
+            Some("has been replaced by a newer one")
+        } else {
+            None
+        }
+    }
+
+    /// Whether both the key's list of models and its tenant's allow this one.
+    pub fn may_use(&self, model: &str) -> bool {
+        let names_it =
+            |listed: &String| listed == model || model.strip_suffix(":latest") == Some(listed);
+        let lists = [&self.key.settings.models, &self.tenant.settings.models];
+        lists.into_iter().flatten().all(|list| list.iter().any(names_it))
+    }
+}

@@ -1,0 +1,148 @@
+//! Tenants. A deleted one keeps its row, so that its name never comes to mean someone else.
+
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde::{Deserialize, Serialize};
+
+use super::{Actor, Change, Directory, DirectoryError, Metadata};
+use crate::meter::time::Timestamp;
+use crate::store::StoreError;
+use crate::store::columns::Json;
+
+const SELECT: &str = "SELECT name, settings, created_at, deleted_at FROM tenants";
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Tenant {
+    pub name: Arc<str>,
+    #[serde(flatten)]
+    pub settings: TenantSettings,
+    pub created_at: Timestamp,
+    #[serde(skip)]
+    pub deleted_at: Option<Timestamp>,
+}
+
+/// Stored as JSON, so that a setting added later takes its default in older rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TenantSettings {
+    /// `None` allows every model.
+    pub models: Option<Vec<String>>,
+    pub allow_external: bool,
+    pub metadata: Metadata,
+}
+
+impl Default for TenantSettings {
+    fn default() -> Self {
+        TenantSettings { models: None, allow_external: true, metadata: Metadata::new() }
+    }
+}
+
+impl Directory {
+    pub async fn create_tenant(
+        &self,
+        actor: Actor,
+        name: String,
+        settings: TenantSettings,
+    ) -> Result<Arc<Tenant>, DirectoryError> {
+        self.change(actor, move |change| change.create_tenant(&name, settings)).await
+    }
+
+    pub async fn tenant(&self, name: String) -> Result<Tenant, DirectoryError> {
+        self.query(move |connection| find(connection, &name))
+            .await?
+            .ok_or(DirectoryError::NoSuchTenant)
+    }
+
+    /// In order of name.
+    pub async fn tenants(&self, after: String, limit: u32) -> Result<Vec<Tenant>, StoreError> {
+        let sql = format!("{SELECT} WHERE deleted_at IS NULL AND name > ? ORDER BY name LIMIT ?");
+        self.query(move |connection| {
+            connection.prepare_cached(&sql)?.query_map(params![after, limit], read)?.collect()
+        })
+        .await
+    }
+
+    pub async fn update_tenant(
+        &self,
+        actor: Actor,
+        name: String,
+        edit: impl FnOnce(&mut TenantSettings) + Send + 'static,
+    ) -> Result<Arc<Tenant>, DirectoryError> {
+        self.change(actor, move |change| {
+            let before = change.tenant(&name)?;
+            let mut tenant = before.clone();
+            edit(&mut tenant.settings);
+            change.audit_edit("tenant.update", &name, &before.settings, &tenant.settings)?;
+            change.save_tenant(tenant)
+        })
+        .await
+    }
+
+    /// Revokes its keys too. Its receipts stay.
+    pub async fn delete_tenant(&self, actor: Actor, name: String) -> Result<(), DirectoryError> {
+        self.change(actor, move |change| {
+            let tenant = Tenant { deleted_at: Some(change.now), ..change.tenant(&name)? };
+            let revoked_keys = change.revoke_keys_of(&name)?;
+            change.audit(
+                "tenant.delete",
+                &name,
+                serde_json::json!({"revoked_keys": revoked_keys}),
+            )?;
+            change.save_tenant(tenant).map(drop)
+        })
+        .await
+    }
+}
+
+impl Change<'_> {
+    pub(super) fn create_tenant(
+        &mut self,
+        name: &str,
+        settings: TenantSettings,
+    ) -> Result<Arc<Tenant>, DirectoryError> {
+        if self.connection.prepare_cached("SELECT 1 FROM tenants WHERE name = ?")?.exists([name])? {
+            return Err(DirectoryError::NameTaken);
+        }
+        self.audit("tenant.create", name, &settings)?;
+        self.save_tenant(Tenant {
+            name: name.into(),
+            settings,
+            created_at: self.now,
+            deleted_at: None,
+        })
+    }
+
+    pub(super) fn tenant(&self, name: &str) -> Result<Tenant, DirectoryError> {
+        find(self.connection, name)?.ok_or(DirectoryError::NoSuchTenant)
+    }
+
+    fn save_tenant(&mut self, tenant: Tenant) -> Result<Arc<Tenant>, DirectoryError> {
+        self.connection.execute(
+            "INSERT INTO tenants (name, settings, created_at, deleted_at) VALUES (?1, ?2, ?3, ?4)
+             ON CONFLICT (name) DO UPDATE SET settings = ?2, deleted_at = ?4",
+            params![tenant.name, Json(&tenant.settings), tenant.created_at, tenant.deleted_at],
+        )?;
+        let tenant = Arc::new(tenant);
+        self.tenants.push(tenant.clone());
+        Ok(tenant)
+    }
+}
+
+pub(super) fn load(connection: &Connection) -> rusqlite::Result<DashMap<Arc<str>, Arc<Tenant>>> {
+    let by_name = |row: &Row<'_>| read(row).map(|tenant| (tenant.name.clone(), Arc::new(tenant)));
+    connection.prepare(SELECT)?.query_map([], by_name)?.collect()
+}
+
+fn find(connection: &Connection, name: &str) -> rusqlite::Result<Option<Tenant>> {
+    connection
+        .prepare_cached(&format!("{SELECT} WHERE name = ? AND deleted_at IS NULL"))?
+        .query_row([name], read)
+        .optional()
+}
+
+fn read(row: &Row<'_>) -> rusqlite::Result<Tenant> {
+    let (name, Json(settings), created_at, deleted_at) = row.try_into()?;
+    Ok(Tenant { name, settings, created_at, deleted_at })
+}
