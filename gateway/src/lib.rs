@@ -8,6 +8,7 @@ mod config;
 mod meter;
 mod protocol;
 mod proxy;
+mod quota;
 mod server;
 mod store;
 mod telemetry;

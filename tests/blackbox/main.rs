@@ -15,6 +15,7 @@ mod documents;
 mod durability;
 mod framing;
 mod passthrough;
+mod quotas;
 mod recordings;
 mod shutdown;
 mod support;

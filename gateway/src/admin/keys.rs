@@ -13,6 +13,7 @@ use super::fields::{Models, Name, Notes, Sha256, Time, given, set};
 use super::reply::{Answer, Created, Limit, List, bad_cursor};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
+use crate::quota::limits::Limits;
 use crate::store::{Actor, DirectoryError, Key, KeySettings, NewKey};
 
 const MAX_OVERLAP_SECONDS: u64 = 366 * 24 * 3600;
@@ -27,6 +28,8 @@ pub(super) struct Fields {
     name: Option<Option<Name>>,
     #[serde(default, deserialize_with = "given")]
     models: Option<Option<Models>>,
+    #[serde(default, deserialize_with = "given")]
+    limits: Option<Option<Limits>>,
     #[serde(default, deserialize_with = "given")]
     expires_at: Option<Option<Time>>,
     #[serde(default, deserialize_with = "given")]
@@ -55,6 +58,7 @@ pub(super) struct Search {
 impl Fields {
     fn apply(self, settings: &mut KeySettings) {
         set(&mut settings.name, self.name.map(|name| name.map(|name| name.0)));
+        set(&mut settings.limits, self.limits.map(Option::unwrap_or_default));
         set(&mut settings.models, self.models.map(|models| models.map(|models| models.0)));
         set(&mut settings.expires_at, self.expires_at.map(|time| time.map(|time| time.0)));
         set(&mut settings.disabled, self.disabled);

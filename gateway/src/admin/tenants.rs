@@ -12,6 +12,8 @@ use super::fields::{Models, Name, Notes, given, set};
 use super::reply::{Answer, Created, Limit, List};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
+use crate::quota::calendar::Zone;
+use crate::quota::limits::Limits;
 use crate::store::{Actor, Tenant, TenantSettings};
 
 /// The body of a creation or of a patch.
@@ -22,6 +24,10 @@ pub(super) struct Fields {
     name: Option<Name>,
     #[serde(default, deserialize_with = "given")]
     models: Option<Option<Models>>,
+    #[serde(default, deserialize_with = "given")]
+    limits: Option<Option<Limits>>,
+    #[serde(default, deserialize_with = "given")]
+    timezone: Option<Option<Zone>>,
     #[serde(default, deserialize_with = "given")]
     allow_external: Option<bool>,
     #[serde(default, deserialize_with = "given")]
@@ -39,6 +45,8 @@ pub(super) struct Search {
 
 impl Fields {
     fn apply(self, settings: &mut TenantSettings) {
+        set(&mut settings.limits, self.limits.map(Option::unwrap_or_default));
+        set(&mut settings.timezone, self.timezone.map(Option::unwrap_or_default));
         set(&mut settings.models, self.models.map(|models| models.map(|models| models.0)));
         set(&mut settings.allow_external, self.allow_external);
         set(

@@ -54,6 +54,8 @@ struct ChoiceMeter {
     index: u32,
     output: Seen,
     report: Report,
+    /// The count that came with the latest output, plus one for each event without a count since.
+    running_count: Option<u64>,
     span: Option<Span>,
     finished: bool,
     has_audio: bool,
@@ -107,6 +109,8 @@ impl Meter {
         for choice in &chunk.choices {
             let position = self.observe_choice(choice);
             if choice.has_output() {
+                let known = &mut self.choices[position].running_count;
+                *known = running_count.filter(|&count| count > 0).or(known.map(|count| count + 1));
                 self.pace.note_output(&mut self.choices[position].span, at, running_count);
             }
         }
@@ -139,6 +143,12 @@ impl Meter {
     /// The stream had no proper end, and the wait for one is not the engine's time.
     pub fn end_at_last_chunk(&mut self) {
         self.ends_at_last_chunk = true;
+    }
+
+    /// The fewest tokens that the output so far can be: the engine's running counts, or else one an event.
+    pub fn least_output(&self) -> u64 {
+        let of_choice = |choice: &ChoiceMeter| choice.running_count.unwrap_or(choice.output.events);
+        self.choices.iter().map(of_choice).sum()
     }
 
     pub fn has_output(&self) -> bool {

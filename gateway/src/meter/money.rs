@@ -53,7 +53,7 @@ impl Price {
 }
 
 impl Money {
-    pub fn from_billionths(billionths: i64) -> Money {
+    pub const fn from_billionths(billionths: i64) -> Money {
         Money(billionths)
     }
 

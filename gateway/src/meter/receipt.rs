@@ -157,6 +157,7 @@ pub enum Flag {
     InputEstimated,
     UsageMissing,
     SlowClient,
+    CapLowered,
     AttributionTruncated,
 }
 

@@ -21,6 +21,10 @@ pub enum Code {
     ReadOnlyToken,
     ModelNotAllowed,
     ExternalNotAllowed,
+    ModelNotPriced,
+    RateLimitExceeded,
+    InsufficientQuota,
+    OutputOverCap,
     ModelNotFound,
     NotFound,
     MethodNotAllowed,
@@ -67,7 +71,10 @@ impl Code {
             MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             RequestTimeout => StatusCode::REQUEST_TIMEOUT,
             AlreadyExists | KeyRevoked | StoppedByOperator => StatusCode::CONFLICT,
-            ReadOnlyToken | ModelNotAllowed | ExternalNotAllowed => StatusCode::FORBIDDEN,
+            ReadOnlyToken | ModelNotAllowed | ExternalNotAllowed | ModelNotPriced => {
+                StatusCode::FORBIDDEN
+            }
+            RateLimitExceeded | InsufficientQuota => StatusCode::TOO_MANY_REQUESTS,
             RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
             // nginx's status for a client that left; it is recorded but has no one to be sent to.
@@ -78,7 +85,8 @@ impl Code {
             | UpstreamInvalidResponse
             | UpstreamStreamCut
             | UpstreamReplyTooLarge
-            | InvalidTokenCount => StatusCode::BAD_GATEWAY,
+            | InvalidTokenCount
+            | OutputOverCap => StatusCode::BAD_GATEWAY,
             Overloaded | LedgerUnavailable | ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
             ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {
                 StatusCode::GATEWAY_TIMEOUT
@@ -94,6 +102,7 @@ pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
     pub param: Option<&'static str>,
+    pub retry_after: Option<std::time::Duration>,
 }
 
 #[derive(Serialize)]
@@ -111,7 +120,13 @@ struct Details<'a> {
 
 impl ApiError {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        ApiError { code, status: code.status(), message: message.into(), param: None }
+        ApiError {
+            code,
+            status: code.status(),
+            message: message.into(),
+            param: None,
+            retry_after: None,
+        }
     }
 
     /// An error that one field of the request caused.
@@ -123,6 +138,8 @@ impl ApiError {
         let kind = match self.status.as_u16() {
             401 => "authentication_error",
             403 => "permission_error",
+            429 if self.code == Code::InsufficientQuota => "insufficient_quota",
+            429 => "rate_limit_error",
             400..500 => "invalid_request_error",
             502 | 504 => "upstream_error",
             _ => "server_error",

@@ -36,10 +36,14 @@ impl Plan {
         upstream_model: &str,
         dialect: &Dialect,
         liberties: Liberties,
+        budget_cap: Option<u64>,
     ) -> Result<Plan, ApiError> {
         let mut edits = Edits { request, splices: Splices::default() };
         if request.model != upstream_model {
             edits.set(Field::Model, quoted(upstream_model));
+        }
+        if let Some(cap) = budget_cap.filter(|_| request.route.generates()) {
+            edits.hold_to(cap, dialect);
         }
         let convertible = || {
             request.route.generates()
@@ -117,6 +121,24 @@ impl Edits<'_> {
         let name: &str = field.into();
         let end = self.request.members_end;
         self.splices.replace(end..end, [b",\"", name.as_bytes(), b"\":", json.as_ref()].concat());
+    }
+
+    /// Lowers every cap that the client gave, and adds the one that this engine obeys.
+    fn hold_to(&mut self, cap: u64, dialect: &Dialect) {
+        let given = &self.request.caps;
+        let obeyed = dialect
+            .chat_cap_field
+            .parse()
+            .ok()
+            .filter(|_| self.request.route == Route::Chat)
+            .unwrap_or(Field::MaxTokens);
+        // Some engines take zero, like a negative cap, for no cap at all.
+        let too_high = given
+            .iter()
+            .filter(|(_, value)| !(1..=i128::from(cap)).contains(&(*value).into()))
+            .map(|(field, _)| *field);
+        let missing = Some(obeyed).filter(|obeyed| given.iter().all(|(field, _)| field != obeyed));
+        too_high.chain(missing).for_each(|field| self.set(field, cap.to_string()));
     }
 
     fn ask_for_counts(&mut self, dialect: &Dialect, liberties: Liberties) -> Unasked {

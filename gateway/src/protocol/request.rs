@@ -28,6 +28,9 @@ pub struct Request {
     pub(super) has_custom_tools: bool,
     /// Where the last member of the body ends, and so where another can be added.
     pub(super) members_end: usize,
+    /// Each field that caps the output, with its value.
+    pub(super) caps: Vec<(Field, i64)>,
+    best_of: u32,
     n_cmpl: Option<i64>,
     found: [Option<Found>; Field::COUNT],
 }
@@ -60,6 +63,8 @@ pub enum Field {
     BestOf,
     MaxTokens,
     MaxCompletionTokens,
+    /// llama.cpp's own name for the cap.
+    NPredict,
     TimingsPerToken,
     Logprobs,
     PromptLogprobs,
@@ -120,6 +125,8 @@ impl Request {
             stream_options: StreamOptions::default(),
             has_custom_tools: false,
             members_end: 0,
+            caps: Vec::new(),
+            best_of: 1,
             n_cmpl: None,
             found: Default::default(),
         };
@@ -139,6 +146,18 @@ impl Request {
 
     pub fn choices(&self) -> u32 {
         self.prompts.saturating_mul(self.choices_per_prompt)
+    }
+
+    /// How many sequences the engine generates, whether or not it returns them all.
+    pub fn generations(&self) -> u64 {
+        u64::from(self.route.generates())
+            * u64::from(self.prompts)
+            * u64::from(self.choices_per_prompt.max(self.best_of))
+    }
+
+    /// The highest cap given, since engines differ on which they obey. A negative one means no cap.
+    pub fn cap(&self) -> Option<u64> {
+        self.caps.iter().filter_map(|&(_, cap)| u64::try_from(cap).ok()).max().map(|cap| cap.max(1))
     }
 
     pub(super) fn found(&self, field: Field) -> Option<&Found> {
@@ -210,8 +229,10 @@ impl Request {
             Field::TimingsPerToken => drop(flag(scanner, name)?),
             Field::N => self.choices_per_prompt = choice_count(scanner, name)?,
             Field::NCmpl => self.n_cmpl = integer(scanner, name)?,
-            Field::BestOf => drop(choice_count(scanner, name)?),
-            Field::MaxTokens | Field::MaxCompletionTokens => drop(integer(scanner, name)?),
+            Field::BestOf => self.best_of = choice_count(scanner, name)?,
+            Field::MaxTokens | Field::MaxCompletionTokens | Field::NPredict => {
+                self.caps.extend(integer(scanner, name)?.map(|cap| (field, cap)))
+            }
             _ => scanner.skip()?,
         }
         Ok(Weight::NONE)

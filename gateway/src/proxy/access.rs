@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use http::Method;
 use http::request::Parts;
+use http::{HeaderMap, Method};
 
 use super::Gateway;
 use crate::protocol::api_error::{ApiError, Code};
@@ -24,11 +24,18 @@ pub(super) fn permit<'a>(
             format!("This route takes {method} only."),
         ));
     }
+    usable(&head.headers, caller)
+}
+
+pub(super) fn usable<'a>(
+    headers: &HeaderMap,
+    caller: Option<&'a Caller>,
+) -> Result<&'a Caller, ApiError> {
     let problem = match caller.map(|caller| (caller, caller.objection(|| SystemTime::now().into())))
     {
         Some((caller, None)) => return Ok(caller),
         Some((_, Some(objection))) => objection,
-        None if presented_key(&head.headers).is_some() => "is not valid",
+        None if presented_key(headers).is_some() => "is not valid",
         None => "is missing. Send it as 'Authorization: Bearer KEY', 'x-api-key' or 'api-key'",
     };
     Err(ApiError::new(Code::InvalidApiKey, format!("The API key {problem}.")))

@@ -12,6 +12,7 @@ use super::attribution::Attribution;
 use super::downstream::{self, Downstream};
 use super::guard::Guard;
 use super::link::link;
+use super::quotas::Permit;
 use super::relay::{Ending, Relay};
 use super::response::Response;
 use super::trouble::Trouble;
@@ -33,12 +34,15 @@ const BODY_END_PATIENCE: Duration = Duration::from_secs(1);
 
 /// What is known of a request when it is admitted.
 pub(super) struct Opening {
+    pub id: RequestId,
     pub started: Instant,
     pub started_at: Timestamp,
     pub key: Arc<Key>,
     pub model: Arc<Model>,
     /// Positions in the model's targets that this caller may not use.
     pub barred: Vec<usize>,
+    pub permit: Option<Permit>,
+    pub is_cap_lowered: bool,
     pub attribution: Attribution,
 }
 
@@ -55,6 +59,9 @@ pub(super) struct Exchange {
     target: usize,
     /// Those that are barred, or have been tried.
     ruled_out: Vec<usize>,
+    /// Under a budget: the cap of each generation, and the output that is held for all of them.
+    cap: Option<u64>,
+    held_output: Option<u64>,
     load: Option<Load>,
     attempts: Vec<Attempt>,
     attempt_began: Instant,
@@ -84,13 +91,15 @@ impl Exchange {
         let choice = gateway.catalog.choose(&model, &ruled_out);
         let choice = choice
             .ok_or_else(|| ApiError::new(Code::ModelNotFound, "The model has no upstream."))?;
-        let receipt = opening.into_receipt_if_interrupted(request, &choice);
+        let permit = opening.permit.take();
+        let cap = permit.as_ref().and_then(|permit| permit.grant.cap);
+        let receipt = opening.into_receipt_if_interrupted(request, &choice, permit.as_ref());
         let (outlet, inlet, stopper) = link();
         let reason =
             if model.config.targets.len() - ruled_out.len() == 1 { "only" } else { "least_loaded" };
         let mut exchange = Box::new(Exchange {
             downstream: Downstream::new(outlet, receipt.id),
-            guard: Guard::open(gateway.clone(), receipt, started, stopper),
+            guard: Guard::open(gateway.clone(), receipt, started, stopper, permit),
             watch: Watch::new(
                 choice.upstream.clone(),
                 started,
@@ -102,6 +111,8 @@ impl Exchange {
             started,
             target: choice.target,
             ruled_out,
+            cap,
+            held_output: cap.map(|cap| cap.saturating_mul(request.generations())),
             load: None,
             attempts: Vec::with_capacity(1),
             attempt_began: started,
@@ -132,6 +143,7 @@ impl Exchange {
                     body: &mut body,
                     route,
                     dialect: call.dialect,
+                    held_output: self.held_output,
                 };
                 let ending = relay.run(status, streaming.then_some(call.unasked)).await;
                 // Otherwise the body is dropped here, which stops the engine before anything else is done.
@@ -192,7 +204,8 @@ impl Exchange {
             }
         };
         let upstream_model = self.model.config.targets[self.target].upstream_model.clone();
-        let plan = || Plan::new(request, &upstream_model, dialect, upstream.config.liberties);
+        let cap = self.cap;
+        let plan = || Plan::new(request, &upstream_model, dialect, upstream.config.liberties, cap);
 
         let mut first_plan = Some(plan()?);
         let mut idle = upstream.idle_connection();
@@ -265,11 +278,16 @@ impl Exchange {
 }
 
 impl Opening {
-    fn into_receipt_if_interrupted(self, request: &Request, choice: &Choice) -> Receipt {
-        let Opening { started_at, key, model, attribution, .. } = self;
+    fn into_receipt_if_interrupted(
+        self,
+        request: &Request,
+        choice: &Choice,
+        permit: Option<&Permit>,
+    ) -> Receipt {
+        let Opening { id, started_at, key, model, attribution, is_cap_lowered, .. } = self;
         let mut receipt = Receipt {
-            id: RequestId::new(started_at, rand::random()),
-            started_at,
+            id,
+            started_at: permit.map_or(started_at, |permit| permit.grant.counted_at),
             trace_id: attribution.trace_id,
             tenant: key.tenant.clone(),
             key_id: key.id.clone(),
@@ -287,7 +305,10 @@ impl Opening {
             attempts: Vec::new(),
             tokens: Tokens::default(),
 
-            latency: Latency { budget_wait_ms: Some(0.0), ..Latency::default() },
+            latency: Latency {
+                budget_wait_ms: Some(permit.map_or(0.0, |permit| milliseconds(permit.waited))),
+                ..Latency::default()
+            },
             speed: Default::default(),
             engine: Default::default(),
             price: model.config.targets[choice.target].price,
@@ -295,6 +316,9 @@ impl Opening {
             flags: Vec::new(),
         };
         receipt.charge(Tokens::default());
+        if is_cap_lowered {
+            receipt.raise(Flag::CapLowered);
+        }
         if attribution.truncated {
             receipt.raise(Flag::AttributionTruncated);
         }

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::link::Stopper;
 use super::memory::Memory;
+use super::quotas::Quotas;
 use super::response;
 use crate::config::{Attribution, Config, Limits, Timeouts};
 use crate::meter::id::RequestId;
@@ -28,6 +29,7 @@ pub struct Gateway {
     pub timeouts: Timeouts,
     pub(super) limits: Limits,
     pub(super) attribution: Attribution,
+    pub(super) quotas: Quotas,
     pub(super) memory: Arc<Memory>,
     pub(super) started_at: Timestamp,
     pub(super) running: DashMap<RequestId, Stopper>,
@@ -44,6 +46,7 @@ impl Gateway {
             timeouts: config.timeouts,
             limits: config.limits,
             attribution: config.attribution.clone(),
+            quotas: Quotas::default(),
             memory: Memory::new(config.limits.bodies_in_memory),
             started_at: SystemTime::now().into(),
             running: DashMap::new(),

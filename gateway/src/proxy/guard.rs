@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::Gateway;
 use super::link::Stopper;
+use super::quotas::Permit;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Failure, Outcome, Receipt};
 use crate::meter::time::milliseconds;
@@ -16,6 +17,7 @@ pub(super) struct Guard {
     id: RequestId,
     started: Instant,
     is_open: bool,
+    permit: Option<Permit>,
 }
 
 impl Guard {
@@ -25,11 +27,12 @@ impl Guard {
         receipt: Receipt,
         started: Instant,
         stopper: Stopper,
+        permit: Option<Permit>,
     ) -> Guard {
         let id = receipt.id;
         gateway.running.insert(id, stopper);
         gateway.store.ledger.begin(receipt, started);
-        Guard { gateway, id, started, is_open: true }
+        Guard { gateway, id, started, is_open: true, permit }
     }
 
     pub fn reroute(&self, upstream: Arc<str>) {
@@ -46,7 +49,12 @@ impl Guard {
         let mut receipt = self.close()?;
         receipt.latency.total_ms = Some(milliseconds(self.started.elapsed()));
         fill(&mut receipt);
-        let recorded = self.gateway.store.ledger.record(receipt, if_unrecordable);
+        let recorded = self
+            .gateway
+            .store
+            .ledger
+            .record(receipt, if_unrecordable, |receipt| self.gateway.quotas.settle(receipt));
+        self.permit = None;
         self.gateway.telemetry.record(&recorded.receipt);
         Some(recorded)
     }
@@ -56,6 +64,7 @@ impl Guard {
     pub fn withdraw(&mut self) -> Option<Receipt> {
         let receipt = self.close()?;
         self.gateway.store.ledger.withdraw(self.id);
+        self.permit = None;
         Some(receipt)
     }
 

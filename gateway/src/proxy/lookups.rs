@@ -1,4 +1,4 @@
-//! What a key may read without reaching an engine: the models, and its own receipts.
+//! What a key may read without reaching an engine: the models, its quota and its own receipts.
 
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
@@ -15,6 +15,7 @@ pub(super) enum Lookup {
     Models,
     Model(String),
     Receipt(String),
+    Quota,
 }
 
 #[derive(Serialize)]
@@ -34,6 +35,7 @@ impl Lookup {
                 .map(|rest| percent_decode_str(rest).decode_utf8_lossy().into_owned())
         };
         match path {
+            "/v1/quota" => Some(Lookup::Quota),
             "/v1/models" | "/v1/models/" => Some(Lookup::Models),
             _ => below("/v1/models/")
                 .map(Lookup::Model)
@@ -57,6 +59,10 @@ impl Lookup {
                 StatusCode::OK,
                 &view(gateway, &access::model(gateway, caller, &name).await?.0),
             ),
+            Lookup::Quota => {
+                let [tenant, key] = gateway.quotas.standing(&gateway.store.ledger, caller).await?;
+                response::json(StatusCode::OK, &json!({"tenant": tenant, "key": key}))
+            }
             Lookup::Receipt(id) => {
                 // Another key's receipt is reported as missing, so that ids cannot be probed.
                 let receipt =

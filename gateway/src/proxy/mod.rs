@@ -1,6 +1,7 @@
 //! The story of a request: authenticate, inspect, admit, route, relay, settle.
 
 mod access;
+mod admission;
 mod attribution;
 mod downstream;
 mod exchange;
@@ -10,6 +11,7 @@ mod intake;
 mod link;
 mod lookups;
 mod memory;
+mod quotas;
 mod relay;
 pub mod response;
 mod trouble;
@@ -22,6 +24,7 @@ use http::Method;
 use http::request::Parts;
 use hyper::body::Incoming;
 
+use self::admission::Admission;
 use self::attribution::Attribution;
 use self::exchange::{Exchange, Opening};
 pub use self::gateway::Gateway;
@@ -56,7 +59,7 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
         }
         (None, None) => Err(response::no_such_route(&head.method, head.uri.path())),
     };
-    answer.unwrap_or_else(|error| {
+    let mut response = answer.unwrap_or_else(|error| {
         intake.discard_rest();
         let id = RequestId::new(SystemTime::now().into(), rand::random());
         gateway.telemetry.refuse(&Refusal {
@@ -68,7 +71,11 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
         let mut response = response::error(&error).map(Body::from);
         response::identify(response.headers_mut(), id);
         response
-    })
+    });
+    if let Some(caller) = caller.filter(|_| route.is_some()) {
+        gateway.quotas.add_rate_headers(&caller, response.headers_mut());
+    }
+    response
 }
 
 /// An error from here is a refusal, and has no receipt. Once the exchange is open, it has one.
@@ -85,13 +92,39 @@ async fn forward(
 
     let mut request = Box::new(Request::inspect(route, body, gateway.limits.json_depth)?);
     let (model, barred) = access::model(gateway, caller, &request.model).await?;
-    gateway.admit()?;
+    let id = RequestId::new(started_at, rand::random());
+    let admission = Admission {
+        id,
+        started_at,
+        caller,
+        headers: &head.headers,
+        request: &request,
+        model: &model,
+        barred: &barred,
+    };
+    let permit = admission.obtain(gateway).await?;
+    let lowered_cap = permit
+        .as_ref()
+        .and_then(|permit| permit.grant.cap)
+        .filter(|&cap| cap < admission::wanted_cap(&request, &model));
 
     let attribution = Attribution::read(&head.headers, request.user.take(), &gateway.attribution);
-    let opening =
-        Opening { started, started_at, key: caller.key.clone(), model, barred, attribution };
+    let key = caller.key.clone();
+    let opening = Opening {
+        id,
+        started,
+        started_at,
+        key,
+        model,
+        barred,
+        permit,
+        is_cap_lowered: lowered_cap.is_some(),
+        attribution,
+    };
     let (exchange, reply) = Exchange::open(gateway.clone(), opening, &request)?;
     // A task of its own reads the upstream on time whatever the client does, and always settles.
     tokio::spawn(exchange.run(request, head.headers));
-    Ok(reply.await)
+    let mut response = reply.await;
+    response.headers_mut().extend(lowered_cap.map(|cap| (response::MAX_TOKENS, cap.into())));
+    Ok(response)
 }

@@ -31,6 +31,8 @@ pub(super) struct Relay<'a> {
     pub body: &'a mut AnswerBody,
     pub route: Route,
     pub dialect: &'static Dialect,
+    /// The most output that a budget allows.
+    pub held_output: Option<u64>,
 }
 
 /// What the client is sent once the receipt is safe.

@@ -20,11 +20,27 @@ const TTFT_MS: HeaderName = HeaderName::from_static("x-tacho-ttft-ms");
 const ITL_MS: HeaderName = HeaderName::from_static("x-tacho-itl-ms");
 const TOKENS_PER_SECOND: HeaderName = HeaderName::from_static("x-tacho-tokens-per-second");
 const METHOD: HeaderName = HeaderName::from_static("x-tacho-method");
+pub(super) const MAX_TOKENS: HeaderName = HeaderName::from_static("x-tacho-max-tokens");
+const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 /// The headers that a page's script may read, when CORS is on.
-pub const EXPOSED_HEADERS: [HeaderName; 7] =
-    [REQUEST_ID, TTFT_MS, ITL_MS, TOKENS_PER_SECOND, METHOD, SHOULD_RETRY, RETRY_AFTER];
+pub fn exposed_headers() -> Vec<HeaderName> {
+    let own = [
+        REQUEST_ID,
+        TTFT_MS,
+        ITL_MS,
+        TOKENS_PER_SECOND,
+        METHOD,
+        MAX_TOKENS,
+        SHOULD_RETRY,
+        RETRY_AFTER,
+        RETRY_AFTER_MS,
+    ];
+    own.into_iter()
+        .chain(super::quotas::RATE_HEADERS.into_iter().flatten().map(HeaderName::from_static))
+        .collect()
+}
 
 pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
@@ -49,9 +65,18 @@ pub(super) fn json_bytes(status: StatusCode, json: impl Into<Bytes>) -> http::Re
 
 pub fn error(error: &ApiError) -> http::Response<Bytes> {
     let mut response = json_bytes(error.status, error.to_json());
+    if let Some(wait) = error.retry_after {
+        let ms = u64::try_from(wait.as_millis()).unwrap_or(u64::MAX);
+        response
+            .headers_mut()
+            .extend([(RETRY_AFTER, ms.div_ceil(1000).into()), (RETRY_AFTER_MS, ms.into())]);
+    }
     let (name, value) = match error.code {
-        // The SDKs retry these statuses, and each try would cost the engine another answer.
-        Code::InvalidTokenCount | Code::StoppedByOperator => (SHOULD_RETRY, "false"),
+        // The SDKs retry these statuses, and another try would end the same way.
+        Code::InvalidTokenCount
+        | Code::StoppedByOperator
+        | Code::OutputOverCap
+        | Code::InsufficientQuota => (SHOULD_RETRY, "false"),
         Code::Overloaded | Code::LedgerUnavailable | Code::ShuttingDown => (RETRY_AFTER, "1"),
         Code::InvalidApiKey | Code::InvalidAdminToken => (WWW_AUTHENTICATE, "Bearer"),
         _ => return response,

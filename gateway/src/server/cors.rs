@@ -6,7 +6,7 @@ use http::Method;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::config::Cors;
-use crate::proxy::response::EXPOSED_HEADERS;
+use crate::proxy::response::exposed_headers;
 
 pub(super) fn layer(cors: &Cors) -> Option<CorsLayer> {
     let origins = match &cors.origins[..] {
@@ -19,7 +19,7 @@ pub(super) fn layer(cors: &Cors) -> Option<CorsLayer> {
         .allow_methods([Method::GET, Method::POST])
         // The SDKs send headers of their own, and a wildcard would not cover `Authorization`.
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers(EXPOSED_HEADERS)
+        .expose_headers(exposed_headers())
         .max_age(Duration::from_secs(3600));
     Some(layer)
 }

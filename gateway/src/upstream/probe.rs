@@ -68,7 +68,7 @@ async fn call(
     body: Value,
 ) -> Result<Findings, ApiError> {
     let request = Request::inspect(route, Bytes::from(body.to_string()), 8)?;
-    let plan = Plan::new(&request, &request.model, dialect, upstream.config.liberties)?;
+    let plan = Plan::new(&request, &request.model, dialect, upstream.config.liberties, None)?;
     let started = Instant::now();
     let limit = upstream.config.timeouts.first_token;
     let reply = tokio::time::timeout(limit, fetch(upstream, route, plan.body)).await;

@@ -43,6 +43,19 @@ class Gateway(Process):
         receipts: list[Json] = page["data"]
         return receipts
 
+    def refusals(self) -> list[Json]:
+        page = get(f"{self.admin_url}/admin/v1/refusals", self.admin_token)
+        refusals: list[Json] = page["data"]
+        return refusals
+
+    def limit(self, limits: Json) -> None:
+        """Sets the limits of the tenant that the printed key belongs to."""
+        httpx2.patch(
+            f"{self.admin_url}/admin/v1/tenants/default",
+            headers={"authorization": f"Bearer {self.admin_token}"},
+            json={"limits": limits},
+        ).raise_for_status()
+
     def wait_for_only_receipt(self) -> Json:
         """For a request that its client left, which settles a moment later."""
         (receipt,) = self.wait_for("a receipt", self.receipts)

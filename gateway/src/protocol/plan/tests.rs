@@ -6,7 +6,7 @@ const FREE: Liberties =
 
 fn plan(members: &str, dialect: &Dialect, liberties: Liberties) -> Result<Plan, ApiError> {
     let body = format!(r#"{{"model":"m","messages":[]{members}}}"#);
-    Plan::new(&Request::inspect(Route::Chat, body.into(), 16)?, "m", dialect, liberties)
+    Plan::new(&Request::inspect(Route::Chat, body.into(), 16)?, "m", dialect, liberties, None)
 }
 
 /// What follows `messages` in the body that the engine is sent.
@@ -23,7 +23,7 @@ fn everything_that_the_gateway_does_not_own_keeps_its_bytes() {
     "#;
     let request =
         Request::inspect(Route::Chat, format!(r#"{{ "model" : "alias",{rest}"#).into(), 16);
-    let plan = Plan::new(&request.unwrap(), "real \"one\"", &COMPATIBLE, FREE).unwrap();
+    let plan = Plan::new(&request.unwrap(), "real \"one\"", &COMPATIBLE, FREE, None).unwrap();
     assert_eq!(plan.body.concat(), format!(r#"{{ "model" : "real \"one\"",{rest}"#).into_bytes());
     assert_eq!(plan.unasked, Unasked::default());
 }

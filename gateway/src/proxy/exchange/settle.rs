@@ -136,7 +136,12 @@ impl Exchange {
         let (attempts, queue_ms) = (std::mem::take(&mut self.attempts), milliseconds(self.queued));
         let (upstream, price) =
             (self.watch.upstream.name().clone(), self.model.config.targets[self.target].price);
-        move |receipt, outcome, status, error, reading| {
+        let held_output = self.held_output.unwrap_or(u64::MAX);
+        move |receipt, outcome, status, error, mut reading| {
+            // An estimate leans high, and a cut stream has gone one event too far. Neither may break a budget.
+            if outcome != Outcome::Ok || reading.is_estimate() {
+                reading.tokens.output = reading.tokens.output.map(|output| output.min(held_output));
+            }
             (receipt.outcome, receipt.status, receipt.error) =
                 (outcome, Some(status.as_u16()), error);
             (receipt.upstream, receipt.price, receipt.attempts) = (upstream, price, attempts);

@@ -167,6 +167,11 @@ impl Relay<'_> {
     ) -> Result<(), ApiError> {
         stream.has_events = true;
         self.meter.observe_chunk(chunk, at);
+        if let Some(held) = self.held_output.filter(|&held| self.meter.least_output() > held) {
+            let problem =
+                format!("ran past the {held} output tokens that the budget holds, so it was cut");
+            return Err(self.watch.upstream.error(Code::OutputOverCap, problem));
+        }
         if chunk.has_output() || chunk.finishes_a_choice() {
             self.watch.output_began(at);
             self.watch.outlasts_client = self.meter.is_finished(false);

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
 use crate::meter::time::Timestamp;
+use crate::quota::limits::Limits;
 use crate::store::StoreError;
 use crate::store::columns::Json;
 use crate::store::secrets::{Digest, random_name, sha256};
@@ -31,6 +32,7 @@ pub struct Key {
 #[serde(default)]
 pub struct KeySettings {
     pub name: Option<String>,
+    pub limits: Limits,
     /// `None` allows every model that the tenant may use.
     pub models: Option<Vec<String>>,
     pub expires_at: Option<Timestamp>,

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
 use crate::meter::time::Timestamp;
+use crate::quota::calendar::Zone;
+use crate::quota::limits::Limits;
 use crate::store::StoreError;
 use crate::store::columns::Json;
 
@@ -27,6 +29,8 @@ pub struct Tenant {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TenantSettings {
+    pub limits: Limits,
+    pub timezone: Zone,
     /// `None` allows every model.
     pub models: Option<Vec<String>>,
     pub allow_external: bool,
@@ -35,7 +39,13 @@ pub struct TenantSettings {
 
 impl Default for TenantSettings {
     fn default() -> Self {
-        TenantSettings { models: None, allow_external: true, metadata: Metadata::new() }
+        TenantSettings {
+            limits: Limits::default(),
+            timezone: Zone::default(),
+            models: None,
+            allow_external: true,
+            metadata: Metadata::new(),
+        }
     }
 }
 

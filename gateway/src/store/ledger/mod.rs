@@ -7,6 +7,7 @@ mod journal;
 mod recovery;
 mod rows;
 mod search;
+mod spend;
 mod writer;
 
 use std::collections::VecDeque;
@@ -14,7 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use dashmap::DashMap;
 use parking_lot::{Condvar, Mutex};
@@ -22,6 +23,8 @@ use tokio::sync::watch;
 
 use self::journal::{Journal, Segment};
 pub use self::search::{Cursor, Filter, Page};
+pub use self::spend::Spender;
+use self::spend::Sums;
 use self::writer::Writer;
 use super::database::Database;
 use super::{StoreError, at};
@@ -29,6 +32,8 @@ use crate::config::Durability;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Receipt, Word};
 use crate::meter::time::{Timestamp, milliseconds};
+use crate::quota::Spend;
+use crate::quota::calendar::{Windows, Zone};
 
 /// Beyond this much that the database has not taken, new requests are refused.
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
@@ -43,6 +48,8 @@ pub struct Ledger {
     durability: Durability,
     open: DashMap<RequestId, Box<OpenRequest>>,
     backlog: Mutex<Backlog>,
+    /// Held while receipts are in both the database and the backlog.
+    moving: Mutex<()>,
     wake_writer: Condvar,
     progress: watch::Sender<Progress>,
     available: AtomicBool,
@@ -119,6 +126,7 @@ impl Ledger {
             durability,
             open: DashMap::new(),
             backlog: Mutex::new(backlog),
+            moving: Mutex::default(),
             wake_writer: Condvar::new(),
             progress: watch::Sender::default(),
             available: AtomicBool::new(true),
@@ -185,7 +193,14 @@ impl Ledger {
     }
 
     /// Takes a receipt. If it cannot be journaled, `amend` may first say that the request failed.
-    pub fn record(&self, mut receipt: Receipt, amend: impl FnOnce(&mut Receipt)) -> Recorded {
+    ///
+    /// `count` sees it either before or after any one [`Ledger::read_spend`] does, never during.
+    pub fn record(
+        &self,
+        mut receipt: Receipt,
+        amend: impl FnOnce(&mut Receipt),
+        count: impl FnOnce(&Receipt),
+    ) -> Recorded {
         let entry = journal::entry(&receipt);
         let mut backlog = self.backlog.lock();
         let appended = backlog.segment.append(&entry);
@@ -197,6 +212,7 @@ impl Ledger {
                 );
             }
         }
+        count(&receipt);
         let receipt = Arc::new(receipt);
         backlog.receipts.push_back(receipt.clone());
         backlog.bytes += entry.len();
@@ -230,6 +246,29 @@ impl Ledger {
             return Ok(Some(receipt.clone()));
         }
         Ok(self.database.run(move |connection| search::by_id(connection, id)).await?.map(Arc::new))
+    }
+
+    /// Gives `take` what has been spent in the present periods, up to the very last receipt recorded.
+    pub async fn read_spend(
+        self: &Arc<Self>,
+        spender: Spender,
+        zone: Zone,
+        take: impl FnOnce(Windows, [Spend; 4]) + Send + 'static,
+    ) -> Result<(), StoreError> {
+        let ledger = self.clone();
+        let read = move |connection: &mut rusqlite::Connection| loop {
+            let _still = ledger.moving.lock();
+            let windows = zone.windows_at(SystemTime::now().into());
+            let mut sums = Sums::stored(connection, &spender, windows.each)?;
+            let backlog = ledger.backlog.lock();
+            // If midnight has passed meanwhile, the new day's first receipts would be missed.
+            if zone.windows_at(SystemTime::now().into()).each == windows.each {
+                backlog.receipts.iter().for_each(|receipt| sums.include(receipt));
+                take(windows, sums.spent);
+                return Ok(());
+            }
+        };
+        self.database.run(read).await
     }
 
     /// Receipts, newest first.

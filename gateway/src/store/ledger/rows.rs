@@ -32,7 +32,14 @@ pub(super) fn insert<'a>(
     receipts: impl IntoIterator<Item = &'a Receipt>,
 ) -> Result<usize> {
     let mut statement = connection.prepare_cached(&INSERT)?;
-    receipts.into_iter().map(|receipt| insert_one(&mut statement, receipt)).sum()
+    let mut inserted = Vec::new();
+    for receipt in receipts {
+        if insert_one(&mut statement, receipt)? > 0 {
+            inserted.push(receipt);
+        }
+    }
+    super::spend::add(connection, &inserted)?;
+    Ok(inserted.len())
 }
 
 fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Result<usize> {

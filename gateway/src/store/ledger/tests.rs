@@ -39,7 +39,7 @@ async fn all(ledger: &Ledger) -> Vec<Receipt> {
 async fn a_receipt_is_readable_at_once_and_comes_back_whole_after_a_restart() {
     let folder = tempfile::tempdir().unwrap();
     let (ledger, written) = (open(folder.path()), receipt(1));
-    ledger.record(written.clone(), |_| panic!("the journal failed"));
+    ledger.record(written.clone(), |_| panic!("the journal failed"), |_| {});
     assert_eq!(ledger.get(written.id).await.unwrap().as_deref(), Some(&written));
     ledger.close().unwrap();
     assert_eq!(fs::read_dir(folder.path().join("journal")).unwrap().count(), 0);
@@ -52,7 +52,7 @@ async fn a_dead_journal_is_replayed_once_and_past_a_torn_entry() {
     let folder = tempfile::tempdir().unwrap();
     let (stored, lost, torn) = (receipt(1), receipt(2), receipt(3));
     let ledger = open(folder.path());
-    ledger.record(stored.clone(), |_| {});
+    ledger.record(stored.clone(), |_| {}, |_| {});
     ledger.close().unwrap();
 
     let (journal, mut segment) = Journal::create(folder.path()).unwrap();
@@ -94,7 +94,7 @@ async fn pages_cover_every_receipt_once_even_with_equal_times() {
     let folder = tempfile::tempdir().unwrap();
     let ledger = open(folder.path());
     let mut ids: Vec<_> =
-        (0..10).map(|n| ledger.record(receipt(n / 4), |_| {}).receipt.id).collect();
+        (0..10).map(|n| ledger.record(receipt(n / 4), |_| {}, |_| {}).receipt.id).collect();
     ids.reverse();
 
     let (mut listed, mut after) = (Vec::new(), None);
@@ -102,7 +102,7 @@ async fn pages_cover_every_receipt_once_even_with_equal_times() {
         let page = ledger.list(Filter::default(), after, 2).await.unwrap();
         listed.extend(page.receipts.iter().map(|receipt| receipt.id));
         after = page.next;
-        ledger.record(receipt(100), |_| {});
+        ledger.record(receipt(100), |_| {}, |_| {});
     }
     assert_eq!((listed, after), (ids, None));
 }

@@ -106,6 +106,8 @@ impl Writer {
             (Vec::from_iter(backlog.receipts.iter().cloned()), backlog.bytes, backlog.recorded)
         };
         if !(batch.is_empty() && open.is_empty() && self.withdrawn.is_empty()) {
+            let ledger = self.ledger.clone();
+            let _moving = ledger.moving.lock();
             self.commit(&open, &batch)?;
             let mut backlog = self.ledger.backlog.lock();
             backlog.receipts.drain(..batch.len());

@@ -103,3 +103,14 @@ CREATE TABLE open_requests (
     process TEXT NOT NULL,
     receipt TEXT NOT NULL
 ) STRICT;
+
+-- The sums of receipts that budgets are read from. An empty key_id stands for the whole tenant.
+CREATE TABLE spend (
+    tenant        TEXT NOT NULL,
+    key_id        TEXT NOT NULL,
+    slot          INTEGER NOT NULL, -- the start of a quarter of an hour
+    tokens        INTEGER NOT NULL,
+    cached_tokens INTEGER NOT NULL,
+    cost          INTEGER NOT NULL,
+    PRIMARY KEY (tenant, key_id, slot)
+) STRICT, WITHOUT ROWID;

@@ -1,0 +1,87 @@
+//! What a request asks of its caller's limits.
+
+use http::HeaderMap;
+
+use super::Gateway;
+use super::access;
+use super::quotas::{Permit, terms};
+use crate::meter::id::RequestId;
+use crate::meter::money::Price;
+use crate::meter::time::Timestamp;
+use crate::protocol::api_error::ApiError;
+use crate::protocol::headers::presented_key;
+use crate::protocol::request::Request;
+use crate::quota::Ask;
+use crate::store::Caller;
+use crate::upstream::Model;
+
+pub(super) struct Admission<'a> {
+    pub id: RequestId,
+    pub started_at: Timestamp,
+    pub caller: &'a Caller,
+    pub headers: &'a HeaderMap,
+    pub request: &'a Request,
+    pub model: &'a Model,
+    pub barred: &'a [usize],
+}
+
+impl Admission<'_> {
+    /// Takes the request's place under its limits, waiting if need be. `None` if there are none.
+    pub async fn obtain(self, gateway: &Gateway) -> Result<Option<Permit>, ApiError> {
+        gateway.admit()?;
+        if terms(self.caller).is_unlimited() {
+            return Ok(None);
+        }
+        let ask = Ask {
+            id: self.id,
+            started_at: self.started_at,
+            estimated_input: self.request.estimated_input_tokens,
+            generations: self.request.generations(),
+            cap: wanted_cap(self.request, self.model),
+            price: self.dearest_price(),
+        };
+        let current = || {
+            gateway.admit()?;
+            let caller =
+                presented_key(self.headers).and_then(|key| gateway.store.directory.identify(key));
+            access::usable(self.headers, caller.as_ref()).cloned()
+        };
+        Box::pin(gateway.quotas.admit(
+            &gateway.store.ledger,
+            self.caller,
+            ask,
+            gateway.timeouts.queue,
+            current,
+        ))
+        .await
+        .map(Some)
+    }
+
+    /// Any of the model's upstreams may end up serving the request, and any input may be written to the cache.
+    fn dearest_price(&self) -> Option<Price> {
+        let targets = self
+            .model
+            .config
+            .targets
+            .iter()
+            .enumerate()
+            .filter(|(position, _)| !self.barred.contains(position));
+        let prices: Vec<Price> = targets.map(|(_, target)| target.price).collect::<Option<_>>()?;
+        let input = prices
+            .iter()
+            .flat_map(|price| {
+                [price.input, price.cached_input].into_iter().chain(price.cache_write)
+            })
+            .max()?;
+        Some(Price {
+            input,
+            cached_input: input,
+            cache_write: None,
+            output: prices.iter().map(|price| price.output).max()?,
+        })
+    }
+}
+
+pub(super) fn wanted_cap(request: &Request, model: &Model) -> u64 {
+    request.cap().unwrap_or(model.config.max_output_tokens.into())
+}

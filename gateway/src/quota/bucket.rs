@@ -1,0 +1,62 @@
+//! A token bucket that holds a minute's worth and may go into debt.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub(super) struct Bucket {
+    per_minute: u64,
+    level: f64,
+    filled_at: Instant,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct RateStatus {
+    pub limit: u64,
+    pub remaining: u64,
+    /// Until it is full again.
+    #[serde(skip)]
+    pub reset: Duration,
+}
+
+impl Bucket {
+    /// `earlier` as it stands at `now`, under a rate that may have changed.
+    pub fn refilled(earlier: Option<Bucket>, per_minute: u64, now: Instant) -> Bucket {
+        let capacity = per_minute as f64;
+        let used = earlier.map_or(0.0, |earlier| {
+            let minutes = now.saturating_duration_since(earlier.filled_at).as_secs_f64() / 60.0;
+            (earlier.per_minute as f64 - earlier.level - minutes * earlier.per_minute as f64)
+                .max(0.0)
+        });
+        Bucket {
+            per_minute,
+            level: capacity - used,
+            filled_at: earlier.map_or(now, |earlier| earlier.filled_at.max(now)),
+        }
+    }
+
+    /// A negative amount gives back.
+    pub fn take(&mut self, amount: f64) {
+        self.level = (self.level - amount).min(self.per_minute as f64);
+    }
+
+    /// How long until one can be taken, if it cannot now.
+    pub fn wait(&self) -> Option<Duration> {
+        (self.level < 1.0).then(|| self.time_to_reach(1.0))
+    }
+
+    pub fn status(&self) -> RateStatus {
+        RateStatus {
+            limit: self.per_minute,
+            remaining: self.level as u64,
+            reset: self.time_to_reach(self.per_minute as f64),
+        }
+    }
+
+    fn time_to_reach(&self, level: f64) -> Duration {
+        Duration::from_millis(
+            ((level - self.level) * 60_000.0 / self.per_minute as f64).ceil() as u64
+        )
+    }
+}

@@ -1,0 +1,229 @@
+//! Rates, concurrency and budgets: whether a request may run, and what it holds meanwhile.
+//!
+//! Nothing here touches a socket or a clock. One [`Book`] covers a tenant and its keys, so a request
+//! is checked against both and entered in both in one step.
+
+mod account;
+mod bucket;
+pub mod calendar;
+pub mod limits;
+mod standing;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use self::account::Spend;
+use self::account::{Account, Hold};
+pub use self::bucket::RateStatus;
+use self::calendar::{Windows, Zone};
+use self::limits::{Amount, Budget, Limits};
+pub use self::standing::Standing;
+use crate::meter::id::RequestId;
+use crate::meter::money::{Billable, Price};
+use crate::meter::time::Timestamp;
+
+#[derive(Default)]
+pub struct Book {
+    tenant: Account,
+    keys: HashMap<Arc<str>, Account>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Owner {
+    Tenant,
+    Key,
+}
+
+/// The limits that apply to a request. They are handed in each time, so a change applies at once.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub tenant: &'a Limits,
+    pub key: &'a Limits,
+    pub key_id: &'a Arc<str>,
+    pub zone: &'a Zone,
+}
+
+/// Budgets follow the calendar. Rates follow a clock that is never set back.
+#[derive(Clone, Copy)]
+pub struct Now {
+    pub wall: Timestamp,
+    pub tick: Instant,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ask {
+    pub id: RequestId,
+    pub started_at: Timestamp,
+    pub estimated_input: u64,
+    /// Zero for a route that generates nothing.
+    pub generations: u64,
+    /// The most output that each generation may have.
+    pub cap: u64,
+    /// The dearest that the request can be, or `None` if it may be served without a price.
+    pub price: Option<Price>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// What each generation is held to. `None` where no budget is enforced.
+    pub cap: Option<u64>,
+    /// The request's start, unless a new day began while it waited.
+    pub counted_at: Timestamp,
+    /// Budgets that only warn, and that have newly been found spent.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// What this owner has spent must be read from the ledger first.
+    Unloaded(Owner),
+    Rate {
+        message: String,
+        retry_after: Duration,
+    },
+    /// Only other requests' holds are in the way.
+    Held(String),
+    Spent(String),
+    Unpriced(Owner),
+}
+
+impl Terms<'_> {
+    pub fn is_unlimited(&self) -> bool {
+        self.tenant.is_none() && self.key.is_none()
+    }
+}
+
+impl Book {
+    /// Enters a request, or says why not and changes nothing.
+    pub fn admit(&mut self, terms: Terms<'_>, ask: &Ask, now: Now) -> Result<Grant, Denial> {
+        let mut accounts = self.brought_up_to(terms, now)?;
+        let mut cap = None;
+        for (owner, limits, account) in &accounts {
+            for budget in limits.enforced() {
+                let affordable = affordable_cap(budget, account.unspent(budget), ask)
+                    .ok_or(Denial::Unpriced(*owner))?;
+                if affordable == 0 {
+                    let (described, input) =
+                        (account.describe(*owner, budget), ask.estimated_input);
+                    return Err(Denial::Spent(format!(
+                        "A prompt of about {input} tokens does not fit. {described}"
+                    )));
+                }
+                cap = Some(affordable.min(cap.unwrap_or(ask.cap)));
+            }
+        }
+        for (owner, limits, account) in &accounts {
+            account.check_rates(*owner, limits)?;
+        }
+        let amount = cap.map(|cap| ask.most_with(cap)).unwrap_or_default();
+        for (owner, limits, account) in &accounts {
+            let has_no_room = |budget: &&Budget| {
+                account.held(budget) + budget.measure(amount) > account.unspent(budget)
+            };
+            if let Some(budget) = limits.enforced().find(has_no_room) {
+                return Err(Denial::Held(format!(
+                    "Running requests hold what is left. {}",
+                    account.describe(*owner, budget)
+                )));
+            }
+        }
+
+        // A day that is over has no counter any more, so a request that waited past its end counts in the next.
+        let counted_at = accounts
+            .iter()
+            .filter_map(|(_, _, account)| account.day_start())
+            .fold(ask.started_at, Ord::max);
+        let mut warnings = Vec::new();
+        for (owner, limits, account) in &mut accounts {
+            account.open(ask.id, Hold { counted_at, amount, estimated_input: ask.estimated_input });
+            warnings.extend(account.take_warnings(*owner, limits));
+        }
+        Ok(Grant { cap, counted_at, warnings })
+    }
+
+    /// Frees what a request holds and charges what it used. It need not have been admitted here.
+    pub fn settle(&mut self, id: RequestId, key_id: &str, counted_at: Timestamp, used: Spend) {
+        for account in [Some(&mut self.tenant), self.keys.get_mut(key_id)].into_iter().flatten() {
+            account.close(id, counted_at, used);
+        }
+    }
+
+    /// Takes what the ledger says an owner has spent in each of `windows`.
+    pub fn load(&mut self, owner: Owner, key_id: &Arc<str>, windows: Windows, spent: [Spend; 4]) {
+        match owner {
+            Owner::Tenant => self.tenant.load(windows, spent),
+            Owner::Key => self.keys.entry(key_id.clone()).or_default().load(windows, spent),
+        }
+    }
+
+    /// The tenant's standing and the key's.
+    pub fn standing(&mut self, terms: Terms<'_>, now: Now) -> Result<[Standing; 2], Denial> {
+        Ok(self
+            .brought_up_to(terms, now)?
+            .map(|(_, limits, account)| Standing::of(account, limits)))
+    }
+
+    /// Of the tenant's and the key's, the request rate and the token rate that have the least left.
+    pub fn tightest_rates(&self, key_id: &str) -> [Option<RateStatus>; 2] {
+        let accounts = || [Some(&self.tenant), self.keys.get(key_id)].into_iter().flatten();
+        [0, 1].map(|kind| {
+            accounts().filter_map(|account| account.rates()[kind]).min_by_key(|rate| rate.remaining)
+        })
+    }
+
+    fn brought_up_to<'a>(
+        &mut self,
+        terms: Terms<'a>,
+        now: Now,
+    ) -> Result<[(Owner, &'a Limits, &mut Account); 2], Denial> {
+        let key = self.keys.entry(terms.key_id.clone()).or_default();
+        let mut accounts =
+            [(Owner::Tenant, terms.tenant, &mut self.tenant), (Owner::Key, terms.key, key)];
+        for (owner, limits, account) in &mut accounts {
+            if !account.advance(limits, terms.zone, now) {
+                return Err(Denial::Unloaded(*owner));
+            }
+        }
+        Ok(accounts)
+    }
+}
+
+impl Ask {
+    fn billable_with(&self, cap: u64) -> Billable {
+        Billable {
+            input: self.estimated_input,
+            output: cap.saturating_mul(self.generations),
+            ..Billable::default()
+        }
+    }
+
+    /// The most that the request can use, with no token taken to be cached.
+    fn most_with(&self, cap: u64) -> Spend {
+        let tokens = self.billable_with(cap);
+        let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().unsigned_abs());
+        Spend { tokens: tokens.input.saturating_add(tokens.output), cached: 0, cost }
+    }
+}
+
+/// The highest cap, up to the one asked for, with which the request fits in `unspent`. Zero if none does.
+fn affordable_cap(budget: &Budget, unspent: u128, ask: &Ask) -> Option<u64> {
+    if matches!(budget.amount, Amount::Cost(_)) {
+        ask.price?;
+    }
+    // Searching by the very sum that is held leaves no room for two roundings to disagree.
+    let fits = |cap| unspent > 0 && budget.measure(ask.most_with(cap)) <= unspent;
+    let (mut fitting, mut too_high) = (0, ask.cap.max(1));
+    if fits(too_high) {
+        return Some(too_high);
+    }
+    while too_high - fitting > 1 {
+        let middle = fitting + (too_high - fitting) / 2;
+        *(if fits(middle) { &mut fitting } else { &mut too_high }) = middle;
+    }
+    Some(fitting)
+}
+
+#[cfg(test)]
+mod tests;
