@@ -22,6 +22,9 @@ use crate::protocol::dialect::{Dialect, Totals};
 use crate::protocol::reply::{Choice, Reply};
 use crate::protocol::request::Request;
 
+/// llama.cpp may spend several events on one token, or flush held text after its last count.
+const EVENTS_OF_ONE_TOKEN: u64 = 8;
+
 /// Follows the reply to one call of an upstream.
 pub struct Meter {
     expected: Expected,
@@ -54,8 +57,8 @@ struct ChoiceMeter {
     index: u32,
     output: Seen,
     report: Report,
-    /// The count that came with the latest output, plus one for each event without a count since.
-    running_count: Option<u64>,
+    /// The latest count that came with output, and how many output events there had been by then.
+    running_count: Option<(u64, u64)>,
     span: Option<Span>,
     finished: bool,
     has_audio: bool,
@@ -109,9 +112,11 @@ impl Meter {
         for choice in &chunk.choices {
             let position = self.observe_choice(choice);
             if choice.has_output() {
-                let known = &mut self.choices[position].running_count;
-                *known = running_count.filter(|&count| count > 0).or(known.map(|count| count + 1));
-                self.pace.note_output(&mut self.choices[position].span, at, running_count);
+                let meter = &mut self.choices[position];
+                if let Some(count @ 1..) = running_count {
+                    meter.running_count = Some((count, meter.output.events));
+                }
+                self.pace.note_output(&mut meter.span, at, running_count);
             }
         }
         if chunk.is_progress || (chunk.usage.is_none() && chunk.timings.is_none()) {
@@ -147,7 +152,12 @@ impl Meter {
 
     /// The fewest tokens that the output so far can be: the engine's running counts, or else one an event.
     pub fn least_output(&self) -> u64 {
-        let of_choice = |choice: &ChoiceMeter| choice.running_count.unwrap_or(choice.output.events);
+        let of_choice = |choice: &ChoiceMeter| match choice.running_count {
+            Some((count, events)) => {
+                count + (choice.output.events - events).saturating_sub(EVENTS_OF_ONE_TOKEN)
+            }
+            None => choice.output.events,
+        };
         self.choices.iter().map(of_choice).sum()
     }
 

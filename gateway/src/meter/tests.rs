@@ -430,3 +430,14 @@ fn wall_speed_leaves_out_waits_that_are_not_the_engine_s() {
     bench.meter.stop_timing();
     assert_eq!(bench.complete(120_000).unwrap().speed, Default::default());
 }
+
+#[test]
+fn text_flushed_after_the_last_count_is_no_extra_token_unless_it_goes_on() {
+    let mut bench = Bench::new(&LLAMA_CPP);
+    bench.at(1, with(text(0, "a"), "timings", timings(10, 1.0))).at(2, text(0, "held text"));
+    assert_eq!(bench.meter.least_output(), 10);
+    for ms in 3..30 {
+        bench.at(ms, text(0, "a"));
+    }
+    assert_eq!(bench.meter.least_output(), 30);
+}

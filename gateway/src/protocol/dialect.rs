@@ -2,6 +2,8 @@
 
 use http::HeaderMap;
 
+use super::request::Field;
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Dialect {
     /// The `kind` in the configuration.
@@ -24,8 +26,8 @@ pub struct Dialect {
     pub content_is_never_null: bool,
     /// The engine's flag that makes it report cached tokens.
     pub cached_count_flag: Option<&'static str>,
-    /// The output cap that the engine is sure to obey on the chat route.
-    pub chat_cap_field: &'static str,
+    /// The output caps that the engine is sure to obey on the chat route, the preferred one first.
+    pub chat_caps: &'static [Field],
     pub context_source: ContextSource,
     /// The `owned_by` that the engine gives its models.
     owner: Option<&'static str>,
@@ -93,6 +95,9 @@ impl Hazard {
     ];
 }
 
+/// OpenAI refuses a request that has both, and its newer models refuse the second.
+const EITHER_CAP: &[Field] = &[Field::MaxCompletionTokens, Field::MaxTokens];
+
 const PLAIN: Dialect = Dialect {
     name: "compatible",
     hosted: false,
@@ -105,7 +110,7 @@ const PLAIN: Dialect = Dialect {
     usage_chunk_takes_timings: false,
     content_is_never_null: false,
     cached_count_flag: None,
-    chat_cap_field: "max_tokens",
+    chat_caps: &[Field::MaxTokens],
     context_source: ContextSource::ModelList,
     owner: None,
     host_suffixes: &[],
@@ -163,7 +168,7 @@ pub static OLLAMA: Dialect = Dialect {
 pub static OPENAI: Dialect = Dialect {
     name: "openai",
     hosted: true,
-    chat_cap_field: "max_completion_tokens",
+    chat_caps: EITHER_CAP,
     host_suffixes: &["api.openai.com"],
     ..PLAIN
 };
@@ -172,7 +177,7 @@ pub static AZURE: Dialect = Dialect {
     name: "azure",
     hosted: true,
     key_header: KeyHeader::ApiKey,
-    chat_cap_field: "max_completion_tokens",
+    chat_caps: EITHER_CAP,
     host_suffixes: &["openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"],
     ..PLAIN
 };

@@ -126,18 +126,17 @@ impl Edits<'_> {
     /// Lowers every cap that the client gave, and adds the one that this engine obeys.
     fn hold_to(&mut self, cap: u64, dialect: &Dialect) {
         let given = &self.request.caps;
-        let obeyed = dialect
-            .chat_cap_field
-            .parse()
-            .ok()
-            .filter(|_| self.request.route == Route::Chat)
-            .unwrap_or(Field::MaxTokens);
+        let obeyed =
+            if self.request.route == Route::Chat { dialect.chat_caps } else { &[Field::MaxTokens] };
         // Some engines take zero, like a negative cap, for no cap at all.
         let too_high = given
             .iter()
             .filter(|(_, value)| !(1..=i128::from(cap)).contains(&(*value).into()))
             .map(|(field, _)| *field);
-        let missing = Some(obeyed).filter(|obeyed| given.iter().all(|(field, _)| field != obeyed));
+        let missing = obeyed
+            .first()
+            .copied()
+            .filter(|_| !given.iter().any(|(field, _)| obeyed.contains(field)));
         too_high.chain(missing).for_each(|field| self.set(field, cap.to_string()));
     }
 

@@ -40,13 +40,10 @@ pub async fn probe(
     model: &str,
 ) -> Result<Findings, ApiError> {
     let messages = json!([{"role": "user", "content": "Say a word."}]);
-    let mut result = call(
-        upstream,
-        dialect,
-        Route::Chat,
-        json!({"model": model, "messages": messages, dialect.chat_cap_field: 1}),
-    )
-    .await;
+    let cap: &str = dialect.chat_caps[0].into();
+    let mut result =
+        call(upstream, dialect, Route::Chat, json!({"model": model, "messages": messages, cap: 1}))
+            .await;
     let others = [
         (Route::Embeddings, json!({"model": model, "input": "word"})),
         (Route::Rerank, json!({"model": model, "query": "word", "documents": ["word"]})),

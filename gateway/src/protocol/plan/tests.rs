@@ -98,3 +98,16 @@ fn choices_that_the_engine_would_undercount_are_refused() {
     }
     assert!(plan(r#","n":2,"logprobs":true,"stream":true"#, &LLAMA_CPP, FREE).is_ok());
 }
+
+#[test]
+fn a_budget_never_gives_openai_both_caps() {
+    for (given, sent) in
+        [("", r#","max_completion_tokens":5"#), (r#","max_tokens":9"#, r#","max_tokens":5"#)]
+    {
+        let start = r#"{"model":"m","messages":[],"echo":true"#;
+        let request =
+            Request::inspect(Route::Chat, format!("{start}{given}}}").into(), 16).unwrap();
+        let plan = Plan::new(&request, "m", &OPENAI, FREE, Some(5)).unwrap();
+        assert_eq!(plan.body.concat(), format!("{start}{sent}}}").into_bytes());
+    }
+}
