@@ -45,6 +45,21 @@ pub(super) fn set<T>(setting: &mut T, given: Option<T>) {
     }
 }
 
+/// Like [`set`], for a field that null puts back to its default.
+pub(super) fn set_or_clear<G, T: Default>(
+    setting: &mut T,
+    given: Option<Option<G>>,
+    value: impl FnOnce(G) -> T,
+) {
+    set(setting, given.map(|given| given.map(value).unwrap_or_default()));
+}
+
+pub(super) fn hex_decoded(hex: &str) -> Option<Vec<u8>> {
+    let digit = |byte: &u8| char::from(*byte).to_digit(16);
+    let byte = |pair: &[u8]| Some((digit(pair.first()?)? * 16 + digit(pair.get(1)?)?) as u8);
+    hex.as_bytes().chunks(2).map(byte).collect()
+}
+
 impl TryFrom<String> for Name {
     type Error = String;
 
@@ -95,9 +110,10 @@ impl TryFrom<String> for Sha256 {
     type Error = &'static str;
 
     fn try_from(hex: String) -> Result<Self, Self::Error> {
-        let digits: Option<Vec<u32>> = hex.chars().map(|digit| digit.to_digit(16)).collect();
-        let digits = digits.filter(|digits| digits.len() == 64).ok_or("expected 64 hex digits")?;
-        Ok(Sha256(std::array::from_fn(|byte| (digits[2 * byte] * 16 + digits[2 * byte + 1]) as u8)))
+        hex_decoded(&hex)
+            .and_then(|bytes| bytes.try_into().ok())
+            .map(Sha256)
+            .ok_or("expected 64 hex digits")
     }
 }
 

@@ -1,5 +1,6 @@
 //! `/admin/v1/keys[/{id}[/rotate]]`.
 
+use std::convert::identity;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use http::StatusCode;
 use serde::Deserialize;
 
 use super::extract::{Input, Path, Query};
-use super::fields::{Models, Name, Notes, Sha256, Time, given, set};
+use super::fields::{Models, Name, Notes, Sha256, Time, given, set, set_or_clear};
 use super::reply::{Answer, Created, Limit, List, bad_cursor};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
@@ -57,15 +58,12 @@ pub(super) struct Search {
 
 impl Fields {
     fn apply(self, settings: &mut KeySettings) {
-        set(&mut settings.name, self.name.map(|name| name.map(|name| name.0)));
-        set(&mut settings.limits, self.limits.map(Option::unwrap_or_default));
-        set(&mut settings.models, self.models.map(|models| models.map(|models| models.0)));
-        set(&mut settings.expires_at, self.expires_at.map(|time| time.map(|time| time.0)));
+        set_or_clear(&mut settings.limits, self.limits, identity);
+        set_or_clear(&mut settings.models, self.models, |models| Some(models.0));
+        set_or_clear(&mut settings.metadata, self.metadata, |notes| notes.0);
+        set_or_clear(&mut settings.name, self.name, |name| Some(name.0));
+        set_or_clear(&mut settings.expires_at, self.expires_at, |time| Some(time.0));
         set(&mut settings.disabled, self.disabled);
-        set(
-            &mut settings.metadata,
-            self.metadata.map(|notes| notes.map(|notes| notes.0).unwrap_or_default()),
-        );
     }
 }
 

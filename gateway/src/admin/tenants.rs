@@ -1,5 +1,6 @@
 //! `/admin/v1/tenants[/{name}]`.
 
+use std::convert::identity;
 use std::sync::Arc;
 
 use axum::Json;
@@ -8,7 +9,7 @@ use http::StatusCode;
 use serde::Deserialize;
 
 use super::extract::{Input, Path, Query};
-use super::fields::{Models, Name, Notes, given, set};
+use super::fields::{Models, Name, Notes, given, hex_decoded, set, set_or_clear};
 use super::reply::{Answer, Created, Limit, List};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
@@ -45,14 +46,11 @@ pub(super) struct Search {
 
 impl Fields {
     fn apply(self, settings: &mut TenantSettings) {
-        set(&mut settings.limits, self.limits.map(Option::unwrap_or_default));
-        set(&mut settings.timezone, self.timezone.map(Option::unwrap_or_default));
-        set(&mut settings.models, self.models.map(|models| models.map(|models| models.0)));
+        set_or_clear(&mut settings.limits, self.limits, identity);
+        set_or_clear(&mut settings.models, self.models, |models| Some(models.0));
+        set_or_clear(&mut settings.metadata, self.metadata, |notes| notes.0);
+        set_or_clear(&mut settings.timezone, self.timezone, identity);
         set(&mut settings.allow_external, self.allow_external);
-        set(
-            &mut settings.metadata,
-            self.metadata.map(|notes| notes.map(|notes| notes.0).unwrap_or_default()),
-        );
     }
 }
 
@@ -78,7 +76,9 @@ pub(super) async fn list(
     Query(search): Query<Search>,
 ) -> Answer<List<Tenant>> {
     // A name is any text, and a cursor must be safe to put in a query as it is.
-    let after = hex_decoded(&search.after).ok_or_else(super::reply::bad_cursor)?;
+    let after = hex_decoded(&search.after)
+        .and_then(|name| String::from_utf8(name).ok())
+        .ok_or_else(super::reply::bad_cursor)?;
     let tenants = gateway.store.directory.tenants(after, search.limit.and_one_more()).await?;
     Ok(Json(
         search.limit.page(tenants, |tenant| {
@@ -120,10 +120,4 @@ pub(super) async fn delete(
 ) -> Result<StatusCode, ApiError> {
     gateway.store.directory.delete_tenant(actor, name).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-fn hex_decoded(hex: &str) -> Option<String> {
-    let bytes =
-        (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok());
-    String::from_utf8(bytes.collect::<Option<_>>()?).ok()
 }

@@ -12,6 +12,11 @@ use crate::protocol::headers::presented_key;
 use crate::store::Caller;
 use crate::upstream::Model;
 
+/// Whose key the request has, if anyone's.
+pub(super) fn identify(gateway: &Gateway, headers: &HeaderMap) -> Option<Caller> {
+    gateway.store.directory.identify(presented_key(headers)?)
+}
+
 /// The caller, if it has a key that may be used now and has asked with the right method.
 pub(super) fn permit<'a>(
     head: &Parts,

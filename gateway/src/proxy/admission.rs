@@ -9,7 +9,6 @@ use crate::meter::id::RequestId;
 use crate::meter::money::Price;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::ApiError;
-use crate::protocol::headers::presented_key;
 use crate::protocol::request::Request;
 use crate::quota::Ask;
 use crate::store::Caller;
@@ -42,8 +41,7 @@ impl Admission<'_> {
         };
         let current = || {
             gateway.admit()?;
-            let caller =
-                presented_key(self.headers).and_then(|key| gateway.store.directory.identify(key));
+            let caller = access::identify(gateway, self.headers);
             access::usable(self.headers, caller.as_ref()).cloned()
         };
         Box::pin(gateway.quotas.admit(

@@ -113,6 +113,10 @@ impl Downstream {
     }
 
     pub fn end_stream(mut self, last_event: &[u8]) {
+        self.send_last_event(last_event);
+    }
+
+    fn send_last_event(&mut self, last_event: &[u8]) {
         self.unsent.extend_from_slice(last_event);
         self.let_flow();
         self.flush();
@@ -152,11 +156,7 @@ impl Downstream {
 
     fn send_failure(&mut self, trouble: Trouble) {
         if self.committed {
-            self.unsent.extend_from_slice(&trouble.into_event());
-            self.let_flow();
-            self.flush();
-            self.ended = true;
-            return;
+            return self.send_last_event(&trouble.into_event());
         }
         let mut response = trouble.into_response();
         let own = std::mem::replace(response.headers_mut(), std::mem::take(&mut self.headers));

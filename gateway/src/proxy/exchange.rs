@@ -26,6 +26,7 @@ use crate::protocol::dialect::Dialect;
 use crate::protocol::headers;
 use crate::protocol::plan::{Plan, Unasked};
 use crate::protocol::request::Request;
+use crate::protocol::route::Route;
 use crate::store::Key;
 use crate::upstream::{Answer, AnswerBody, Choice, Connection, Load, Model, SendError};
 
@@ -54,6 +55,7 @@ pub(super) struct Exchange {
     gateway: Arc<Gateway>,
     key: Arc<Key>,
     model: Arc<Model>,
+    route: Route,
     started: Instant,
     /// A position in the model's targets.
     target: usize,
@@ -109,6 +111,7 @@ impl Exchange {
             key,
             model,
             started,
+            route: request.route,
             target: choice.target,
             ruled_out,
             cap,
@@ -124,7 +127,7 @@ impl Exchange {
     }
 
     pub async fn run(mut self: Box<Self>, request: Box<Request>, client_headers: HeaderMap) {
-        let (route, streaming) = (request.route, request.stream);
+        let streaming = request.stream;
         let answer = self.obtain_answer(&request, &client_headers).await;
         // No retry can need them now, and a stream may last for minutes.
         drop((request, client_headers));
@@ -141,7 +144,7 @@ impl Exchange {
                     downstream: &mut self.downstream,
                     meter: &mut call.meter,
                     body: &mut body,
-                    route,
+                    route: self.route,
                     dialect: call.dialect,
                     held_output: self.held_output,
                 };

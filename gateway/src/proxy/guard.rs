@@ -16,7 +16,6 @@ pub(super) struct Guard {
     gateway: Arc<Gateway>,
     id: RequestId,
     started: Instant,
-    is_open: bool,
     permit: Option<Permit>,
 }
 
@@ -32,7 +31,7 @@ impl Guard {
         let id = receipt.id;
         gateway.running.insert(id, stopper);
         gateway.store.ledger.begin(receipt, started);
-        Guard { gateway, id, started, is_open: true, permit }
+        Guard { gateway, id, started, permit }
     }
 
     pub fn reroute(&self, upstream: Arc<str>) {
@@ -46,7 +45,7 @@ impl Guard {
         fill: impl FnOnce(&mut Receipt),
         if_unrecordable: impl FnOnce(&mut Receipt),
     ) -> Option<Recorded> {
-        let mut receipt = self.close()?;
+        let mut receipt = self.gateway.store.ledger.end(self.id)?;
         receipt.latency.total_ms = Some(milliseconds(self.started.elapsed()));
         fill(&mut receipt);
         let recorded = self
@@ -59,17 +58,11 @@ impl Guard {
         Some(recorded)
     }
 
-    /// Ends a request that is refused after all, before any upstream has had it. It gets no receipt,
-    /// and what was known of it is handed back.
-    pub fn withdraw(&mut self) -> Option<Receipt> {
-        let receipt = self.close()?;
+    /// Ends a request that is refused after all, before any upstream has had it. It gets no receipt.
+    pub fn withdraw(&mut self) -> RequestId {
         self.gateway.store.ledger.withdraw(self.id);
         self.permit = None;
-        Some(receipt)
-    }
-
-    fn close(&mut self) -> Option<Receipt> {
-        std::mem::take(&mut self.is_open).then(|| self.gateway.store.ledger.end(self.id)).flatten()
+        self.id
     }
 }
 

@@ -34,7 +34,6 @@ use self::response::{Body, Response};
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::ApiError;
-use crate::protocol::headers::presented_key;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::store::Caller;
@@ -47,17 +46,17 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
     if let Some(health) = gateway.health(&head.method, head.uri.path()) {
         return health.map(Body::from);
     }
-    let caller = presented_key(&head.headers).and_then(|key| gateway.store.directory.identify(key));
+    let caller = access::identify(&gateway, &head.headers);
     let route = Route::from_path(head.uri.path());
-    let answer = match (route, Lookup::from_path(head.uri.path())) {
-        (Some(route), _) => forward(&gateway, route, caller.as_ref(), head, &mut intake).await,
-        (None, Some(lookup)) => {
-            let asked = async {
-                lookup.answer(&gateway, access::permit(&head, &Method::GET, caller.as_ref())?).await
-            };
-            Box::pin(asked).await
-        }
-        (None, None) => Err(response::no_such_route(&head.method, head.uri.path())),
+    let answer = if let Some(route) = route {
+        forward(&gateway, route, caller.as_ref(), head, &mut intake).await
+    } else if let Some(lookup) = Lookup::from_path(head.uri.path()) {
+        let asked = async {
+            lookup.answer(&gateway, access::permit(&head, &Method::GET, caller.as_ref())?).await
+        };
+        Box::pin(asked).await
+    } else {
+        Err(response::no_such_route(&head.method, head.uri.path()))
     };
     let mut response = answer.unwrap_or_else(|error| {
         intake.discard_rest();

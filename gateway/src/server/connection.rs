@@ -85,13 +85,13 @@ where
         let service = TowerToHyperService::new(self.service.clone());
         let mut connection =
             pin!(self.http.serve_connection(TokioIo::new(ClientSocket::from(stream)), service));
-        // A connection's error is a client that left or does not speak HTTP, and hyper has told it so.
         let mut told_to_stop = pin!(tokio::task::unconstrained(shutdown.changed()));
         let mut is_listening = false;
         let closed = poll_fn(|cx| {
             // Polling the signal takes a lock, and this runs for every event. Once is enough to be woken.
             let needs_look = !std::mem::replace(&mut is_listening, true) || is_stopping();
             match connection.as_mut().poll(cx) {
+                // An error is a client that left or does not speak HTTP, and hyper has told it so.
                 Poll::Ready(_) => Poll::Ready(true),
                 Poll::Pending if needs_look => told_to_stop.as_mut().poll(cx).map(|_| false),
                 Poll::Pending => Poll::Pending,

@@ -82,16 +82,12 @@ impl Exchange {
 
     /// Whether a request can be counted truly depends on the engine, which is known only now.
     fn refuse(mut self: Box<Self>, trouble: Trouble) {
-        if let Some(receipt) = self.guard.withdraw() {
-            let route =
-                crate::protocol::route::Route::from_path(&receipt.route).map(|route| route.path());
-            self.gateway.telemetry.refuse(&Refusal {
-                id: receipt.id,
-                route,
-                key: Some(&self.key),
-                error: &trouble.error,
-            });
-        }
+        self.gateway.telemetry.refuse(&Refusal {
+            id: self.guard.withdraw(),
+            route: Some(self.route.path()),
+            key: Some(&self.key),
+            error: &trouble.error,
+        });
         self.downstream.fail(trouble);
     }
 

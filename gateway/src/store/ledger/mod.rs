@@ -187,8 +187,9 @@ impl Ledger {
         self.open.remove(&id).map(|(_, open)| open.receipt)
     }
 
-    /// Says of a request that has ended that it will have no receipt.
+    /// Ends a request that will have no receipt.
     pub fn withdraw(&self, id: RequestId) {
+        self.end(id);
         self.backlog.lock().withdrawn.push(id);
     }
 
