@@ -13,3 +13,4 @@ mod server;
 mod store;
 mod telemetry;
 mod upstream;
+mod web;

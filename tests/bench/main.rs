@@ -3,6 +3,7 @@
 //! `docs/performance.md` has the method. It needs Linux, and `nginx` on the path.
 
 mod engine;
+mod ledger;
 mod load;
 mod proxies;
 
@@ -28,8 +29,16 @@ struct Options {
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..))]
     seconds: u8,
     /// Cargo passes this
-    #[arg(long, hide = true)]
+    #[arg(long, hide = true, global = true)]
     bench: bool,
+    #[command(subcommand)]
+    other: Option<Other>,
+}
+
+#[derive(clap::Subcommand)]
+enum Other {
+    /// Time the start, reports and pages of receipts on a large ledger
+    Ledger(ledger::Options),
 }
 
 struct Case {
@@ -61,6 +70,9 @@ fn cases() -> Vec<Case> {
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     let engine = engine::start().await?;
+    if let Some(Other::Ledger(sizes)) = options.other {
+        return ledger::run(sizes, engine, options.threads, options.rounds).await;
+    }
     let folder = tempfile::tempdir()?;
     let nginx = Proxy::nginx(folder.path(), engine, options.threads).await?;
     let tacho = Proxy::tacho(folder.path(), engine, options.threads)?;

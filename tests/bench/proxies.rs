@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 pub struct Proxy {
     pub address: SocketAddr,
+    /// Empty where the store is not new.
     pub key: String,
     child: Child,
 }
@@ -37,16 +38,13 @@ impl Proxy {
             .stderr(File::create(folder.join("tacho.log"))?)
             .spawn()?;
 
-        let mut banner =
-            BufReader::new(child.stdout.take().context("no output")?).lines().map_while(Result::ok);
-        let mut field = |name: &str| {
-            banner
-                .find_map(|line| Some(line.split_once(name)?.1.trim().to_owned()))
-                .context("Tacho did not start")
-        };
-        let address =
-            field("Base URL")?.trim_start_matches("http://").trim_end_matches("/v1").parse()?;
-        Ok(Proxy { address, key: field("API key")?, child })
+        let lines = BufReader::new(child.stdout.take().context("no output")?).lines();
+        let banner =
+            Vec::from_iter(lines.map_while(Result::ok).take_while(|it| !it.contains("Admin API")));
+        let field = |name| banner.iter().find_map(|line| Some(line.split_once(name)?.1.trim()));
+        let url = field("Base URL").context("Tacho did not start")?;
+        let address = url.trim_start_matches("http://").trim_end_matches("/v1").parse()?;
+        Ok(Proxy { address, key: field("API key").unwrap_or_default().into(), child })
     }
 
     /// As lean as it can be set: no log, no key check, nothing written to disk.

@@ -42,7 +42,7 @@ fn bad_admin_input_is_told_its_cause() {
     let (_upstream, tacho) = rig("compatible", "");
     let posts = [
         ("tenants", r#"{"name":"default"}"#, 409, "already_exists", "'name'"),
-        ("tenants", r#"{"name":""}"#, 400, "invalid_value", "name: expected up to 256 bytes"),
+        ("tenants", r#"{"name":""}"#, 400, "invalid_value", "name: expected up to 256 characters"),
         ("tenants", r#"{"name":7}"#, 400, "invalid_value", "name"),
         ("tenants", r#"{"nmae":"a"}"#, 400, "invalid_value", "nmae"),
         ("tenants", r#"{"name":"#, 400, "invalid_json", "line 1"),

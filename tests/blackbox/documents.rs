@@ -48,7 +48,15 @@ fn the_documented_shapes_are_the_real_ones() {
 
 #[test]
 fn the_documented_metrics_are_the_real_ones() {
-    let (upstream, tacho) = rig("compatible", "");
+    let receiver = Upstream::start();
+    receiver.answer(|wire| wire.json(200, "{}"));
+    let webhook = format!(
+        "[warnings]\nwebhook_url = {:?}\nwebhook_secret_env = \"ENGINE_KEY\"",
+        receiver.url()
+    );
+    let (upstream, tacho) = rig("compatible", &webhook);
+    let budget = json!({"tokens": 1, "per": "total", "enforce": false});
+    tacho.admin.patch("/admin/v1/tenants/default", json!({"limits": {"budgets": [budget]}}));
     upstream.answer(|wire| {
         wire.events([text("a"), text("b"), finish(), with(usage(5, 2), timings(3, 0.01))]).done()
     });
@@ -57,6 +65,7 @@ fn the_documented_metrics_are_the_real_ones() {
     tacho.chat(request(false));
     tacho.chat("{");
 
+    eventually(|| (tacho.metric("tacho_webhook_calls_total", &[]) > 0.0).then_some(()));
     let exposition = tacho.admin.get("/metrics").text();
     let types = exposition.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     let real: BTreeSet<_> = types
@@ -84,7 +93,12 @@ fn every_example_configuration_is_valid() {
         std::fs::write(file.path(), &configuration).unwrap();
         let mut check = command();
         check.args(["check", "--config"]).arg(file.path()).env("SSL_CERT_FILE", roots.path());
-        let output = check.env("GPU_1_KEY", "key").env("OPENAI_API_KEY", "key").output().unwrap();
+        let output = check
+            .env("TACHO_WEBHOOK_SECRET", "key")
+            .env("GPU_1_KEY", "key")
+            .env("OPENAI_API_KEY", "key")
+            .output()
+            .unwrap();
         assert!(
             output.status.success(),
             "{configuration}\n{}",

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+from harness.gateway import TACHO
 from harness.process import run
 
 ROOT = Path(__file__).parents[2]
@@ -33,3 +34,15 @@ def test_every_curl_in_the_manual_succeeds(llama_gateway):
 
     assert '"tenant":"acme"' in printed
     assert llama_gateway.receipts()[-1]["tags"] == {"team": "search", "env": "dev"}
+
+
+def test_every_management_command_in_the_manual_succeeds(llama_gateway):
+    pages = README.read_text() + (ROOT / "docs" / "cli.md").read_text()
+    examples = re.findall(r"^tacho (?:tenants|keys|usage|requests).*$", pages, re.MULTILINE)
+    llama_gateway.client.generate(messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
+    script = "\n".join([f'tacho() {{ "{TACHO}" "$@"; }}', *examples])
+
+    printed = run(["bash", "-ec", script], {"TACHO_DATA_DIR": str(llama_gateway.data_dir)})
+
+    assert "40.00/month" in printed
+    assert re.search(r"^default +1 +\d+ +\d+ +2 ", printed, re.MULTILINE)

@@ -1,45 +1,46 @@
-//! What is running, what was lately refused, and who changed what.
+//! What is running, what was lately refused or warned of, and who changed what.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use http::StatusCode;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::extract::{Path, Query};
-use super::reply::{Answer, Limit, List};
+use super::paging::{Latest, Limit, List, Number};
+use super::reply::{Answer, NoContent};
 use crate::meter::id::RequestId;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
 use crate::store::ledger::Running;
-use crate::store::{Actor, AuditEntry};
+use crate::store::{Actor, AuditEntry, StoredWarning};
 use crate::telemetry::Refused;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Search<Cursor> {
+pub(super) struct ActiveSearch {
     tenant: Option<String>,
     #[serde(default)]
     limit: Limit,
-    after: Option<Cursor>,
+    after: Option<RequestId>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct AuditSearch {
     target: Option<String>,
     #[serde(default)]
     limit: Limit,
-    after: Option<i64>,
+    after: Option<Number>,
 }
 
 /// Oldest first, since those are the ones that an operator is looking for.
 pub(super) async fn active(
     State(gateway): State<Arc<Gateway>>,
-    Query(search): Query<Search<RequestId>>,
+    Query(search): Query<ActiveSearch>,
 ) -> Json<List<Running>> {
-    let Search { tenant, limit, after } = search;
+    let ActiveSearch { tenant, limit, after } = search;
     let mut running = gateway.store.ledger.running(|receipt| {
         tenant.as_ref().is_none_or(|tenant| **tenant == *receipt.tenant) && Some(receipt.id) > after
     });
@@ -51,25 +52,30 @@ pub(super) async fn stop(
     State(gateway): State<Arc<Gateway>>,
     actor: Actor,
     Path(id): Path,
-) -> Result<StatusCode, ApiError> {
+) -> Result<NoContent, ApiError> {
     if !id.parse().is_ok_and(|id| gateway.stop(id)) {
         return Err(ApiError::new(Code::NotFound, "No request with that id is running."));
     }
     gateway.store.directory.record_action(actor, "request.stop", id).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub(super) async fn refusals(
     State(gateway): State<Arc<Gateway>>,
-    Query(search): Query<Search<u64>>,
+    Query(latest): Query<Latest>,
 ) -> Json<List<Refused>> {
-    let Search { tenant, limit, after } = search;
-    let found = gateway.telemetry.refusals.latest(
-        tenant.as_deref(),
-        after.unwrap_or(u64::MAX),
-        limit.and_one_more(),
-    );
-    Json(limit.page(found, |refused| refused.number.to_string()))
+    let (tenant, before) = (latest.tenant.as_deref(), latest.before().cast_unsigned());
+    let found = gateway.telemetry.refusals.latest(tenant, before, latest.limit.and_one_more());
+    Json(latest.limit.page(found, |refused| refused.number.to_string()))
+}
+
+pub(super) async fn warnings(
+    State(gateway): State<Arc<Gateway>>,
+    Query(latest): Query<Latest>,
+) -> Answer<List<StoredWarning>> {
+    let (before, limit) = (latest.before(), latest.limit);
+    let found = gateway.store.warnings.list(latest.tenant, before, limit.and_one_more()).await?;
+    Ok(Json(limit.page(found, |warning| warning.seq.to_string())))
 }
 
 pub(super) async fn audit(
@@ -80,7 +86,7 @@ pub(super) async fn audit(
     let entries = gateway
         .store
         .directory
-        .audit_trail(target, after.unwrap_or(i64::MAX), limit.and_one_more())
+        .audit_trail(target, Number::or_last(after), limit.and_one_more())
         .await?;
     Ok(Json(limit.page(entries, |entry| entry.id.to_string())))
 }

@@ -28,7 +28,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
             )
         })?;
         let body = if body.is_empty() { "{}".into() } else { body };
-        // serde would take a list for a struct, field by field.
+        // serde would take a list for the struct, field by field.
         if !body.trim_ascii_start().starts_with(b"{") {
             return Err(ApiError::new(
                 Code::InvalidJson,

@@ -1,11 +1,15 @@
 //! Fields of admin requests that are valid by construction. serde names the field in their errors.
 
-use serde::{Deserialize, Deserializer};
+use schemars::json_schema;
+use serde::Deserialize;
 
+use super::paging::hex_decoded;
+use crate::meter::schema::schema;
 use crate::meter::time::Timestamp;
+use crate::quota::calendar::Zone;
 use crate::store::{Digest, Metadata};
 
-const MAX_NAME_BYTES: usize = 256;
+const MAX_NAME_LENGTH: usize = 256;
 const MAX_MODELS: usize = 1_000;
 const MAX_METADATA_BYTES: usize = 4_096;
 
@@ -26,49 +30,52 @@ pub(super) struct Notes(pub Metadata);
 #[serde(try_from = "String")]
 pub(super) struct Sha256(pub Digest);
 
-/// An RFC 3339 time, or a date, which stands for its midnight in UTC.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct Time(pub Timestamp);
-
-/// For a field that may be left out, to tell that from its being null.
-pub(super) fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
-    deserializer: D,
-) -> Result<Option<T>, D::Error> {
-    T::deserialize(deserializer).map(Some)
+pub(super) enum Time {
+    Instant(Timestamp),
+    Date(jiff::civil::Date),
 }
 
-/// Applies a field of a patch: one that was left out changes nothing.
-pub(super) fn set<T>(setting: &mut T, given: Option<T>) {
-    if let Some(value) = given {
-        *setting = value;
+impl Time {
+    /// A date stands for its start.
+    pub fn in_zone(self, zone: &Zone) -> Timestamp {
+        match self {
+            Time::Instant(instant) => instant,
+            Time::Date(date) => zone.dawn(date).unwrap_or(jiff::Timestamp::MAX.into()),
+        }
     }
 }
 
-/// Like [`set`], for a field that null puts back to its default.
-pub(super) fn set_or_clear<G, T: Default>(
-    setting: &mut T,
-    given: Option<Option<G>>,
-    value: impl FnOnce(G) -> T,
-) {
-    set(setting, given.map(|given| given.map(value).unwrap_or_default()));
-}
+schema!(Name, |_| json_schema!({
+    "type": "string", "minLength": 1, "maxLength": MAX_NAME_LENGTH,
+    "pattern": r"^[^\x00]*[^\x00\t\n\x0c\r .][^\x00]*$",
+}));
 
-pub(super) fn hex_decoded(hex: &str) -> Option<Vec<u8>> {
-    let digit = |byte: &u8| char::from(*byte).to_digit(16);
-    let byte = |pair: &[u8]| Some((digit(pair.first()?)? * 16 + digit(pair.get(1)?)?) as u8);
-    hex.as_bytes().chunks(2).map(byte).collect()
-}
+schema!(Models, |generator| json_schema!({
+    "type": "array", "items": generator.subschema_for::<Name>(), "maxItems": MAX_MODELS,
+}));
+
+schema!(
+    Notes,
+    |_| json_schema!({"type": "object", "description": "Of at most 4 KiB and 16 levels"})
+);
+
+schema!(Sha256, |_| json_schema!({"type": "string", "pattern": "^[0-9a-fA-F]{64}$"}));
+
+schema!(Time, |_| json_schema!({
+    "anyOf": [{"type": "string", "format": "date-time"}, {"type": "string", "format": "date"}],
+}));
 
 impl TryFrom<String> for Name {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
         // Clients would resolve the dots as a path, so such a tenant could never be addressed.
-        let is_blank = matches!(name.trim(), "" | "." | "..");
-        if is_blank || name.len() > MAX_NAME_BYTES || name.contains('\0') {
+        let is_blank = name.bytes().all(|byte| byte == b'.' || byte.is_ascii_whitespace());
+        if is_blank || name.chars().count() > MAX_NAME_LENGTH || name.contains('\0') {
             return Err(format!(
-                "expected up to {MAX_NAME_BYTES} bytes of text that is not blank and has no NUL"
+                "expected up to {MAX_NAME_LENGTH} characters that are more than dots and blanks, and no NUL"
             ));
         }
         Ok(Name(name))
@@ -121,11 +128,14 @@ impl TryFrom<String> for Time {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let full =
-            if text.len() == "2026-01-01".len() { format!("{text}T00:00:00Z") } else { text };
-        let time = full.parse::<jiff::Timestamp>();
-        let time =
-            time.map_err(|_| "expected a date or an RFC 3339 time, such as 2026-01-31T09:00:00Z")?;
-        Ok(Time(Timestamp::from_unix_us(time.as_microsecond())))
+        // jiff takes more forms than these two, such as a time with no seconds.
+        let time = match text.as_bytes() {
+            [_, _, _, _, b'-', _, _, b'-', _, _] => text.parse().map(Time::Date).ok(),
+            [_, _, _, _, b'-', _, _, b'-', _, _, _, _, _, b':', _, _, b':', ..] => {
+                text.parse::<jiff::Timestamp>().map(|time| Time::Instant(time.into())).ok()
+            }
+            _ => None,
+        };
+        time.ok_or("expected a date or an RFC 3339 time, such as 2026-01-31T09:00:00Z (in a query, write + as %2B)")
     }
 }

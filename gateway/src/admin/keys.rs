@@ -1,89 +1,103 @@
-//! `/admin/v1/keys[/{id}[/rotate]]`.
+//! `/admin/v1/keys[/{id}[/rotate, /quota]]`.
 
-use std::convert::identity;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use http::StatusCode;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::extract::{Input, Path, Query};
-use super::fields::{Models, Name, Notes, Sha256, Time, given, set, set_or_clear};
-use super::reply::{Answer, Created, Limit, List, bad_cursor};
+use super::fields::{Models, Name, Notes, Sha256, Time};
+use super::paging::{Limit, List, bad_cursor};
+use super::patch::{Given, narrowed};
+use super::reply::{Answer, Created};
+use crate::meter::schema::schema;
+use crate::meter::strict::{Object, Whole};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
+use crate::quota::Standing;
+use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
-use crate::store::{Actor, DirectoryError, Key, KeySettings, NewKey};
+use crate::store::{Actor, DirectoryError, Key, KeySettings, NewKey, Priority};
 
-const MAX_OVERLAP_SECONDS: u64 = 366 * 24 * 3600;
+const MAX_OVERLAP_SECONDS: i64 = 366 * 24 * 3600;
 
-/// The body of a creation or of a patch.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Fields {
-    tenant: Option<Name>,
-    key_sha256: Option<Sha256>,
-    #[serde(default, deserialize_with = "given")]
-    name: Option<Option<Name>>,
-    #[serde(default, deserialize_with = "given")]
-    models: Option<Option<Models>>,
-    #[serde(default, deserialize_with = "given")]
-    limits: Option<Option<Limits>>,
-    #[serde(default, deserialize_with = "given")]
-    expires_at: Option<Option<Time>>,
-    #[serde(default, deserialize_with = "given")]
-    disabled: Option<bool>,
-    #[serde(default, deserialize_with = "given")]
-    metadata: Option<Option<Notes>>,
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Fields {
+    tenant: Given<Name>,
+    /// Adopts a secret that was made elsewhere.
+    key_sha256: Given<Option<Sha256>>,
+    name: Given<Option<Name>>,
+    models: Given<Option<Models>>,
+    #[schemars(with = "Given<Option<Limits>>")]
+    limits: Given<Option<Object<Limits>>>,
+    /// A date is its start in UTC.
+    expires_at: Given<Option<Time>>,
+    disabled: Given<bool>,
+    priority: Given<Priority>,
+    metadata: Given<Option<Notes>>,
 }
 
 #[derive(Deserialize)]
+pub(super) struct Creation(Fields);
+
+#[derive(Deserialize)]
+pub(super) struct Patch(Fields);
+
+schema!(Creation, |generator| narrowed::<Fields>(generator, Some("tenant"), &[]));
+
+schema!(Patch, |generator| narrowed::<Fields>(generator, None, &["tenant", "key_sha256"]));
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Rotation {
+    /// How much longer the earlier secrets work.
     #[serde(default)]
-    overlap_seconds: u64,
+    overlap_seconds: Whole<0, MAX_OVERLAP_SECONDS>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Search {
     tenant: Option<String>,
     #[serde(default)]
     limit: Limit,
     #[serde(default)]
+    #[schemars(regex(pattern = "^(key_|$)"))]
     after: String,
 }
 
 impl Fields {
     fn apply(self, settings: &mut KeySettings) {
-        set_or_clear(&mut settings.limits, self.limits, identity);
-        set_or_clear(&mut settings.models, self.models, |models| Some(models.0));
-        set_or_clear(&mut settings.metadata, self.metadata, |notes| notes.0);
-        set_or_clear(&mut settings.name, self.name, |name| Some(name.0));
-        set_or_clear(&mut settings.expires_at, self.expires_at, |time| Some(time.0));
-        set(&mut settings.disabled, self.disabled);
+        self.limits.set_or_clear(&mut settings.limits, |limits| limits.0);
+        self.models.set_or_clear(&mut settings.models, |models| Some(models.0));
+        self.metadata.set_or_clear(&mut settings.metadata, |notes| notes.0);
+        self.name.set_or_clear(&mut settings.name, |name| Some(name.0));
+        self.expires_at
+            .set_or_clear(&mut settings.expires_at, |it| Some(it.in_zone(&Zone::default())));
+        self.disabled.set(&mut settings.disabled);
+        self.priority.set(&mut settings.priority);
     }
 }
 
 pub(super) async fn create(
     State(gateway): State<Arc<Gateway>>,
     actor: Actor,
-    Input(mut fields): Input<Fields>,
-) -> Created<NewKey> {
-    let Name(tenant) = fields
-        .tenant
-        .take()
-        .ok_or_else(|| ApiError::in_field(Code::MissingField, "tenant", "is required"))?;
-    let adopted = fields.key_sha256.take().map(|digest| digest.0);
+    Input(Creation(mut fields)): Input<Creation>,
+) -> Result<Created<NewKey>, ApiError> {
+    let missing = || ApiError::in_field(Code::MissingField, "tenant", "is required");
+    let Name(tenant) = fields.tenant.0.take().ok_or_else(missing)?;
+    let adopted = fields.key_sha256.0.take().flatten().map(|digest| digest.0);
     let mut settings = KeySettings::default();
     fields.apply(&mut settings);
     match gateway.store.directory.create_key(actor, tenant, settings, adopted).await {
         Err(DirectoryError::NoSuchTenant) => {
             Err(ApiError::in_field(Code::NotFound, "tenant", "names no tenant"))
         }
-        created => Ok((StatusCode::CREATED, Json(created?))),
+        created => Ok(Created(created?)),
     }
 }
 
@@ -100,16 +114,24 @@ pub(super) async fn list(
 }
 
 pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(id): Path) -> Answer<Key> {
-    Ok(Json(gateway.store.directory.key(id).await?))
+    Ok(Json(live_key(&gateway, id).await?))
+}
+
+pub(super) async fn quota(State(gateway): State<Arc<Gateway>>, Path(id): Path) -> Answer<Standing> {
+    let Key { tenant, .. } = live_key(&gateway, id.clone()).await?;
+    let holder =
+        gateway.store.directory.holder(&tenant, Some(&id)).ok_or(DirectoryError::NoSuchTenant)?;
+    Ok(Json(gateway.standing(&holder).await?))
 }
 
 pub(super) async fn update(
     State(gateway): State<Arc<Gateway>>,
     actor: Actor,
     Path(id): Path,
-    Input(fields): Input<Fields>,
+    Input(Patch(fields)): Input<Patch>,
 ) -> Answer<Arc<Key>> {
-    let fixed = [("tenant", fields.tenant.is_some()), ("key_sha256", fields.key_sha256.is_some())];
+    let fixed =
+        [("tenant", fields.tenant.0.is_some()), ("key_sha256", fields.key_sha256.0.is_some())];
     if let Some((name, _)) = fixed.into_iter().find(|(_, is_given)| *is_given) {
         return Err(ApiError::in_field(
             Code::InvalidValue,
@@ -117,9 +139,9 @@ pub(super) async fn update(
             "cannot be changed; make another key",
         ));
     }
-    Ok(Json(
-        gateway.store.directory.update_key(actor, id, |settings| fields.apply(settings)).await?,
-    ))
+    let key = gateway.store.directory.update_key(actor, id, |it| fields.apply(it)).await?;
+    gateway.quotas.review(&key.tenant, Some(key.id.clone()));
+    Ok(Json(key))
 }
 
 pub(super) async fn revoke(
@@ -136,18 +158,15 @@ pub(super) async fn rotate(
     Path(id): Path,
     Input(rotation): Input<Rotation>,
 ) -> Answer<NewKey> {
-    if rotation.overlap_seconds > MAX_OVERLAP_SECONDS {
-        return Err(ApiError::in_field(
-            Code::InvalidValue,
-            "overlap_seconds",
-            "must be a year at most",
-        ));
-    }
-    Ok(Json(
-        gateway
-            .store
-            .directory
-            .rotate_key(actor, id, Duration::from_secs(rotation.overlap_seconds))
-            .await?,
-    ))
+    let overlap = Duration::from_secs(rotation.overlap_seconds.size());
+    Ok(Json(gateway.store.directory.rotate_key(actor, id, overlap).await?))
+}
+
+/// A revoked key is gone, but for its place in the list.
+async fn live_key(gateway: &Gateway, id: String) -> Result<Key, ApiError> {
+    let key = gateway.store.directory.key(id).await?;
+    let gone = |at| {
+        ApiError::new(Code::NotFound, format!("The key was revoked at {at}. It is still listed."))
+    };
+    key.revoked_at.map_or(Ok(key), |at| Err(gone(at)))
 }

@@ -1,12 +1,19 @@
 //! The admin listener: the admin API and metrics.
 
 mod activity;
+mod adjustments;
 mod extract;
 mod fields;
 mod keys;
+mod metrics;
+mod openapi;
+mod paging;
+mod patch;
 mod reply;
 mod requests;
+mod routes;
 mod tenants;
+mod usage;
 
 use std::sync::Arc;
 
@@ -15,36 +22,21 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{delete, get, post};
-use http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::routing::get;
+use http::header::CACHE_CONTROL;
 use http::{HeaderValue, Method, Uri};
 
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::headers::bearer_token;
 use crate::proxy::{Gateway, response};
 use crate::store::AdminTokens;
-use crate::telemetry::{Metrics, Snapshot};
 
 pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
     let wrong_method =
         async || ApiError::new(Code::MethodNotAllowed, "This route does not take that method.");
-    Router::new()
-        .route("/admin/v1/tenants", get(tenants::list).post(tenants::create))
-        .route(
-            "/admin/v1/tenants/{name}",
-            get(tenants::read).patch(tenants::update).delete(tenants::delete),
-        )
-        .route("/admin/v1/keys", get(keys::list).post(keys::create))
-        .route("/admin/v1/keys/{id}", get(keys::read).patch(keys::update).delete(keys::revoke))
-        .route("/admin/v1/keys/{id}/rotate", post(keys::rotate))
-        .route("/admin/v1/active", get(activity::active))
-        .route("/admin/v1/active/{id}", delete(activity::stop))
-        .route("/admin/v1/refusals", get(activity::refusals))
-        .route("/admin/v1/audit", get(activity::audit))
-        .route("/admin/v1/requests", get(requests::list))
-        .route("/admin/v1/requests/{id}", get(requests::read))
-        .route("/metrics", get(metrics))
-        .route("/metrics/cache", get(cache))
+    routes::all()
+        .router
+        .route("/admin/v1/openapi.json", get(async || axum::Json(routes::all().document())))
         .fallback(async |method: Method, uri: Uri| response::no_such_route(&method, uri.path()))
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state((gateway.clone(), Arc::new(tokens)), guard))
@@ -80,16 +72,4 @@ fn authorize(tokens: &AdminTokens, request: &Request) -> Result<(), ApiError> {
             "This needs the admin token, as 'Authorization: Bearer TOKEN'.",
         )),
     }
-}
-
-async fn metrics(State(gateway): State<Arc<Gateway>>) -> impl IntoResponse {
-    let text = gateway
-        .telemetry
-        .metrics
-        .render(gateway.requests_in_flight(), gateway.store.ledger.is_available());
-    ([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], text)
-}
-
-async fn cache(State(gateway): State<Arc<Gateway>>) -> axum::Json<Snapshot> {
-    axum::Json(gateway.telemetry.snapshot())
 }

@@ -1,60 +1,25 @@
 //! The shapes that admin replies share.
 
-use std::num::NonZeroU32;
-
 use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::response;
 use crate::store::DirectoryError;
 
-const DEFAULT_LIMIT: u32 = 100;
-const MAX_LIMIT: u32 = 1_000;
+pub(super) use axum::response::NoContent;
 
 pub(super) type Answer<T> = Result<Json<T>, ApiError>;
-pub(super) type Created<T> = Result<(StatusCode, Json<T>), ApiError>;
 
-#[derive(Serialize)]
-pub(super) struct List<T> {
-    pub data: Vec<T>,
-    /// What to pass as `after` for the next page.
-    pub next: Option<String>,
-}
+pub(super) struct Created<T>(pub T);
 
-/// The length of a page.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(from = "NonZeroU32")]
-pub(super) struct Limit(Option<NonZeroU32>);
-
-impl From<NonZeroU32> for Limit {
-    fn from(asked: NonZeroU32) -> Limit {
-        Limit(Some(asked))
+impl<T: Serialize> IntoResponse for Created<T> {
+    fn into_response(self) -> Response {
+        (StatusCode::CREATED, Json(self.0)).into_response()
     }
-}
-
-impl Limit {
-    pub fn get(self) -> u32 {
-        self.0.map_or(DEFAULT_LIMIT, u32::from).min(MAX_LIMIT)
-    }
-
-    /// How many to fetch, to learn whether there is another page.
-    pub fn and_one_more(self) -> u32 {
-        self.get() + 1
-    }
-
-    pub fn page<T>(self, mut found: Vec<T>, cursor: impl FnOnce(&T) -> String) -> List<T> {
-        let has_more = found.len() > self.get() as usize;
-        found.truncate(self.get() as usize);
-        List { next: found.last().filter(|_| has_more).map(cursor), data: found }
-    }
-}
-
-pub(super) fn bad_cursor() -> ApiError {
-    ApiError::in_field(Code::InvalidValue, "after", "must be the 'next' of an earlier page")
 }
 
 impl IntoResponse for ApiError {

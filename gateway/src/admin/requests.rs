@@ -1,22 +1,26 @@
-//! `GET /admin/v1/requests[/{id}]`.
+//! `GET /admin/v1/requests[/{id}]` and `GET /admin/v1/feed`.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use schemars::{JsonSchema, json_schema};
 use serde::Deserialize;
 
 use super::extract::{Path, Query};
 use super::fields::Time;
-use super::reply::{Answer, Limit, List, bad_cursor};
+use super::paging::{Limit, List, Number};
+use super::reply::Answer;
 use crate::meter::receipt::{Outcome, Receipt};
+use crate::meter::schema::schema;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
-use crate::store::ledger::Filter;
+use crate::quota::calendar::Zone;
+use crate::store::ledger::{Cursor, Filter};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Search {
+pub(super) struct Search<After> {
     tenant: Option<String>,
     key_id: Option<String>,
     end_user: Option<String>,
@@ -24,36 +28,40 @@ pub(super) struct Search {
     upstream: Option<String>,
     outcome: Option<Outcome>,
     min_ttft_ms: Option<f64>,
+    /// Inclusive. A date is its start in UTC.
     from: Option<Time>,
+    /// Exclusive.
     to: Option<Time>,
     #[serde(default)]
     limit: Limit,
-    after: Option<String>,
+    after: Option<After>,
 }
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct ListPlace(Cursor);
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct FeedPlace(i64);
 
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
-    Query(search): Query<Search>,
+    Query(mut search): Query<Search<ListPlace>>,
 ) -> Answer<List<Receipt>> {
-    let Search {
-        tenant,
-        key_id,
-        end_user,
-        model,
-        upstream,
-        outcome,
-        min_ttft_ms,
-        from,
-        to,
-        limit,
-        after,
-    } = search;
-    let (from, to) = (from.map(|time| time.0), to.map(|time| time.0));
-    let filter =
-        Filter { tenant, key_id, end_user, model, upstream, outcome, min_ttft_ms, from, to };
-    let after = after.map(|cursor| cursor.parse()).transpose().map_err(|()| bad_cursor())?;
-    let page = gateway.store.ledger.list(filter, after, limit.get()).await?;
-    Ok(Json(List { data: page.receipts, next: page.next.map(|cursor| cursor.to_string()) }))
+    let (after, limit) = (search.after.take().map(|place| place.0), search.limit.get());
+    let page = gateway.store.ledger.list(search.into_filter()?, after, limit).await?;
+    let next = page.next.map(|Cursor { started_at, seq }| format!("{started_at}_{seq}"));
+    Ok(Json(List { data: page.receipts, next }))
+}
+
+pub(super) async fn feed(
+    State(gateway): State<Arc<Gateway>>,
+    Query(mut search): Query<Search<FeedPlace>>,
+) -> Answer<List<Receipt>> {
+    let (after, limit) = (search.after.take().map_or(0, |place| place.0), search.limit.get());
+    let page = gateway.store.ledger.feed(search.into_filter()?, after, limit).await?;
+    Ok(Json(List { data: page.receipts, next: Some(page.next.to_string()) }))
 }
 
 pub(super) async fn read(
@@ -66,3 +74,36 @@ pub(super) async fn read(
         .map(Json)
         .ok_or_else(|| ApiError::new(Code::NotFound, "There is no receipt with that id."))
 }
+
+impl<After> Search<After> {
+    fn into_filter(self) -> Result<Filter, ApiError> {
+        let Search { tenant, key_id, end_user, model, upstream, outcome, min_ttft_ms, .. } = self;
+        if min_ttft_ms.is_some_and(|ms| !ms.is_finite()) {
+            return Err(ApiError::in_field(Code::InvalidValue, "min_ttft_ms", "must be a number"));
+        }
+        let [from, to] = [self.from, self.to].map(|time| Some(time?.in_zone(&Zone::default())));
+        Ok(Filter { tenant, key_id, end_user, model, upstream, outcome, min_ttft_ms, from, to })
+    }
+}
+
+impl TryFrom<String> for ListPlace {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let (started_at, seq) = text.split_once('_').unwrap_or_default();
+        let [started_at, seq] = [started_at, seq].map(|part| Number::try_from(part.to_owned()));
+        Ok(ListPlace(Cursor { started_at: started_at?.0, seq: seq?.0 }))
+    }
+}
+
+impl TryFrom<String> for FeedPlace {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Ok(FeedPlace(if text == "now" { i64::MAX } else { Number::try_from(text)?.0 }))
+    }
+}
+
+schema!(ListPlace, |_| json_schema!({"type": "string", "pattern": "^[0-9]{1,18}_[0-9]{1,18}$"}));
+
+schema!(FeedPlace, |_| json_schema!({"type": "string", "pattern": "^(now|[0-9]{1,18})$"}));

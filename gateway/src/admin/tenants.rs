@@ -5,86 +5,94 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use http::StatusCode;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::extract::{Input, Path, Query};
-use super::fields::{Models, Name, Notes, given, hex_decoded, set, set_or_clear};
-use super::reply::{Answer, Created, Limit, List};
+use super::fields::{Models, Name, Notes};
+use super::paging::{Limit, List, bad_cursor, hex, hex_decoded};
+use super::patch::{Given, narrowed};
+use super::reply::{Answer, Created, NoContent};
+use crate::meter::schema::schema;
+use crate::meter::strict::Object;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
+use crate::quota::Standing;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
-use crate::store::{Actor, Tenant, TenantSettings};
+use crate::store::{Actor, DirectoryError, Tenant, TenantSettings, Weight};
 
-/// The body of a creation or of a patch.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Fields {
-    #[serde(default, deserialize_with = "given")]
-    name: Option<Name>,
-    #[serde(default, deserialize_with = "given")]
-    models: Option<Option<Models>>,
-    #[serde(default, deserialize_with = "given")]
-    limits: Option<Option<Limits>>,
-    #[serde(default, deserialize_with = "given")]
-    timezone: Option<Option<Zone>>,
-    #[serde(default, deserialize_with = "given")]
-    allow_external: Option<bool>,
-    #[serde(default, deserialize_with = "given")]
-    metadata: Option<Option<Notes>>,
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Fields {
+    name: Given<Name>,
+    models: Given<Option<Models>>,
+    #[schemars(with = "Given<Option<Limits>>")]
+    limits: Given<Option<Object<Limits>>>,
+    timezone: Given<Option<Zone>>,
+    weight: Given<Weight>,
+    allow_external: Given<bool>,
+    metadata: Given<Option<Notes>>,
 }
 
 #[derive(Deserialize)]
+pub(super) struct Creation(Fields);
+
+#[derive(Deserialize)]
+pub(super) struct Patch(Fields);
+
+schema!(Creation, |generator| narrowed::<Fields>(generator, Some("name"), &[]));
+
+schema!(Patch, |generator| narrowed::<Fields>(generator, None, &["name"]));
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Search {
     #[serde(default)]
     limit: Limit,
     #[serde(default)]
+    #[schemars(regex(pattern = "^([0-9a-fA-F]{2})*$"))]
     after: String,
 }
 
 impl Fields {
     fn apply(self, settings: &mut TenantSettings) {
-        set_or_clear(&mut settings.limits, self.limits, identity);
-        set_or_clear(&mut settings.models, self.models, |models| Some(models.0));
-        set_or_clear(&mut settings.metadata, self.metadata, |notes| notes.0);
-        set_or_clear(&mut settings.timezone, self.timezone, identity);
-        set(&mut settings.allow_external, self.allow_external);
+        self.limits.set_or_clear(&mut settings.limits, |limits| limits.0);
+        self.models.set_or_clear(&mut settings.models, |models| Some(models.0));
+        self.metadata.set_or_clear(&mut settings.metadata, |notes| notes.0);
+        self.timezone.set_or_clear(&mut settings.timezone, identity);
+        self.weight.set(&mut settings.weight);
+        self.allow_external.set(&mut settings.allow_external);
     }
 }
 
 pub(super) async fn create(
     State(gateway): State<Arc<Gateway>>,
     actor: Actor,
-    Input(mut fields): Input<Fields>,
-) -> Created<Arc<Tenant>> {
-    let Name(name) = fields
-        .name
-        .take()
-        .ok_or_else(|| ApiError::in_field(Code::MissingField, "name", "is required"))?;
+    Input(Creation(mut fields)): Input<Creation>,
+) -> Result<Created<Arc<Tenant>>, ApiError> {
+    let missing = || ApiError::in_field(Code::MissingField, "name", "is required");
+    let Name(name) = fields.name.0.take().ok_or_else(missing)?;
     let mut settings = TenantSettings::default();
     fields.apply(&mut settings);
-    Ok((
-        StatusCode::CREATED,
-        Json(gateway.store.directory.create_tenant(actor, name, settings).await?),
-    ))
+    Ok(Created(gateway.store.directory.create_tenant(actor, name, settings).await?))
 }
 
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
-    Query(search): Query<Search>,
+    Query(Search { limit, after }): Query<Search>,
 ) -> Answer<List<Tenant>> {
-    // A name is any text, and a cursor must be safe to put in a query as it is.
-    let after = hex_decoded(&search.after)
-        .and_then(|name| String::from_utf8(name).ok())
-        .ok_or_else(super::reply::bad_cursor)?;
-    let tenants = gateway.store.directory.tenants(after, search.limit.and_one_more()).await?;
-    Ok(Json(
-        search.limit.page(tenants, |tenant| {
-            tenant.name.bytes().map(|byte| format!("{byte:02x}")).collect()
-        }),
-    ))
+    let after = String::from_utf8_lossy(&hex_decoded(&after).ok_or_else(bad_cursor)?).into_owned();
+    let tenants = gateway.store.directory.tenants(after, limit.and_one_more()).await?;
+    Ok(Json(limit.page(tenants, |tenant| hex(tenant.name.as_bytes()))))
+}
+
+pub(super) async fn quota(
+    State(gateway): State<Arc<Gateway>>,
+    Path(name): Path,
+) -> Answer<Standing> {
+    let holder = gateway.store.directory.holder(&name, None).ok_or(DirectoryError::NoSuchTenant)?;
+    Ok(Json(gateway.standing(&holder).await?))
 }
 
 pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(name): Path) -> Answer<Tenant> {
@@ -95,29 +103,25 @@ pub(super) async fn update(
     State(gateway): State<Arc<Gateway>>,
     actor: Actor,
     Path(name): Path,
-    Input(fields): Input<Fields>,
+    Input(Patch(fields)): Input<Patch>,
 ) -> Answer<Arc<Tenant>> {
-    if fields.name.as_ref().is_some_and(|given| given.0 != name) {
+    if fields.name.0.as_ref().is_some_and(|given| given.0 != name) {
         return Err(ApiError::in_field(
             Code::InvalidValue,
             "name",
             "cannot be changed, since receipts carry it",
         ));
     }
-    Ok(Json(
-        gateway
-            .store
-            .directory
-            .update_tenant(actor, name, |settings| fields.apply(settings))
-            .await?,
-    ))
+    let tenant = gateway.store.directory.update_tenant(actor, name, |it| fields.apply(it)).await?;
+    gateway.quotas.review(&tenant.name, None);
+    Ok(Json(tenant))
 }
 
 pub(super) async fn delete(
     State(gateway): State<Arc<Gateway>>,
     actor: Actor,
     Path(name): Path,
-) -> Result<StatusCode, ApiError> {
+) -> Result<NoContent, ApiError> {
     gateway.store.directory.delete_tenant(actor, name).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }

@@ -1,9 +1,10 @@
 //! What `tacho serve` prints once it is serving: all that is needed to make a first request.
 
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use super::place::{self, url};
 use crate::protocol::json::quoted;
 use crate::store::AdminTokens;
 use crate::upstream::{Catalog, Upstream};
@@ -47,14 +48,12 @@ impl fmt::Display for Banner<'_> {
         }
 
         if self.first_key.is_none() {
-            let token = match &self.token_file {
-                Some(file) => format!("$(cat {})", shell_quoted(&file.to_string_lossy())),
-                None => format!("${}", AdminTokens::VARIABLE),
-            };
-            writeln!(out, "\nTo make a key:\n")?;
+            let is_usual = place::data_dir(None).is_ok_and(|usual| usual == self.data_dir);
+            let folder = format!(" --data-dir {}", shell_quoted(&self.data_dir.to_string_lossy()));
             writeln!(
                 out,
-                r#"  curl {admin_url}/admin/v1/keys -H "Authorization: Bearer {token}" -d '{{"tenant":"default"}}'"#
+                "\nTo make a key:\n\n  tacho keys create{}",
+                if is_usual { "" } else { &folder }
             )?;
         }
         if self.catalog.upstreams.is_empty() {
@@ -86,13 +85,6 @@ fn describe(upstream: &Upstream) -> String {
         }
         None => format!("{endpoint} ({kind})"),
     }
-}
-
-fn url(mut address: SocketAddr) -> String {
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
-    format!("http://{address}")
 }
 
 /// An upstream chooses its models' names, and this is meant to be pasted into a shell.

@@ -1,17 +1,26 @@
 //! The `tacho` command.
 
+mod backup;
 mod banner;
 mod check;
+mod manage;
+mod place;
 mod serve;
 mod source;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// An OpenAI-compatible gateway that measures every request.
 #[derive(Parser)]
 #[command(name = "tacho", version, args_conflicts_with_subcommands = true)]
+#[command(after_help = "\
+Examples:
+  tacho serve --upstream http://127.0.0.1:8080
+  tacho keys create --name laptop
+  tacho usage --group-by day,model
+  tacho requests --follow")]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
@@ -25,6 +34,22 @@ enum Command {
     Serve(serve::Options),
     /// Validate a configuration without serving it
     Check(check::Options),
+    /// List, create and change tenants: those who are billed
+    Tenants(manage::tenants::Options),
+    /// List, create, rotate and revoke API keys
+    Keys(manage::keys::Options),
+    /// Report tokens and cost, and correct them
+    Usage(manage::usage::Options),
+    /// List receipts, follow them live, and see or stop running requests
+    Requests(manage::requests::Options),
+    /// Copy the ledger, tenants and keys, while the gateway runs or not
+    Backup(backup::Options),
+    /// Print a shell's completion script
+    #[command(after_help = "\
+Examples:
+  tacho completions bash > ~/.local/share/bash-completion/completions/tacho
+  tacho completions fish > ~/.config/fish/completions/tacho.fish")]
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -41,11 +66,26 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Serve(options) => block_on(serve::run(options)),
+        Command::Check(options) => block_on(check::run(options)),
+        Command::Tenants(options) => manage::tenants::run(options),
+        Command::Keys(options) => manage::keys::run(options),
+        Command::Usage(options) => manage::usage::run(options),
+        Command::Requests(options) => manage::requests::run(options),
+        Command::Backup(options) => backup::run(options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "tacho", &mut script);
+            say(String::from_utf8_lossy(&script).trim_end());
+            Ok(())
+        }
+    }
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = match command {
-        Command::Serve(options) => runtime.block_on(serve::run(options)),
-        Command::Check(options) => runtime.block_on(check::run(options)),
-    };
+    let result = runtime.block_on(work);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
@@ -53,6 +93,11 @@ fn run(command: Command) -> anyhow::Result<()> {
 
 /// Prints to standard output. Unlike `println!`, it does not panic if the reader has gone.
 fn say(text: impl std::fmt::Display) {
+    is_heard(text);
+}
+
+/// Prints, and tells whether the reader is still there.
+fn is_heard(text: impl std::fmt::Display) -> bool {
     use std::io::Write;
-    let _ = writeln!(std::io::stdout(), "{text}");
+    writeln!(std::io::stdout(), "{text}").is_ok()
 }

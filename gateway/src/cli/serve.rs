@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::banner::Banner;
+use super::place;
 use super::source::{Source, environment};
 use crate::config::{Config, listen_address};
 use crate::proxy::Gateway;
@@ -31,7 +32,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
     admin_listen: Option<SocketAddr>,
     /// Where the ledger and keys are kept [default: tacho, in the user's data folder]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", env = "TACHO_DATA_DIR")]
     data_dir: Option<PathBuf>,
     /// Threads that serve requests [default: one a core, up to 8]
     #[arg(long, value_name = "N")]
@@ -41,20 +42,20 @@ pub(super) struct Options {
 pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let config = options.into_config()?;
     telemetry::log::start(config.log.format)?;
-    let data_dir = config.data_dir.clone().or_else(|| Some(dirs::data_dir()?.join("tacho")));
-    let data_dir = data_dir.context("this user has no data folder; name one with --data-dir")?;
+    let data_dir = place::data_dir(config.data_dir.clone())?;
 
     // Whatever can fail comes before the first key is made, since that is shown only once.
     let catalog = Catalog::new(&config.upstreams, &config.models)?;
     let listeners = Listeners::bind(&config)?;
     let opening = || format!("cannot open the store in {}", data_dir.display());
-    let store = Store::open(&data_dir, config.durability).with_context(opening)?;
+    let store = Store::open(&data_dir, &config).with_context(opening)?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;
     let gateway = Arc::new(Gateway::new(&config, store, catalog));
     let _ = tokio::time::timeout(SURVEY_PATIENCE, gateway.catalog.survey_all()).await;
 
     let ((proxy, admin), token_file) = (listeners.addresses(), tokens.full.file.clone());
     let server = Server::start(&config, listeners, gateway.clone(), tokens)?;
+    place::note_admin_address(&data_dir, admin);
     let first_key = match config.first_key {
         true => gateway
             .store

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 
-use crate::config::{Config, Endpoint, Secret};
+use crate::config::{Config, Endpoint, Environment, Secret};
 
 #[derive(clap::Args)]
 pub(super) struct Source {
@@ -21,10 +21,7 @@ pub(super) struct Source {
 
 impl Source {
     pub fn load(&self) -> anyhow::Result<Config> {
-        let mut config = match &self.config {
-            Some(path) => read(path)?,
-            None => Config::parse(b"", &environment)?,
-        };
+        let mut config = read(self.config.as_deref(), &environment)?;
         let key =
             self.upstream_key_env.as_ref().map(|name| Secret::from_variable(name, &environment));
         let key = key.transpose().map_err(|why| anyhow!("--upstream-key-env: {why}"))?;
@@ -42,9 +39,10 @@ pub(super) fn environment(name: &str) -> Option<String> {
 }
 
 /// Paths in the file are taken from the file's own folder, so it means the same from anywhere.
-fn read(path: &Path) -> anyhow::Result<Config> {
+pub(super) fn read(path: Option<&Path>, environment: Environment<'_>) -> anyhow::Result<Config> {
+    let Some(path) = path else { return Ok(Config::parse(b"", environment)?) };
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let mut config = Config::parse(&bytes, &environment)
+    let mut config = Config::parse(&bytes, environment)
         .map_err(|error| anyhow!("{}, {error}", path.display()))?;
     let folder = path.parent().unwrap_or(Path::new(""));
     let ca_files = config.upstreams.iter_mut().filter_map(|upstream| upstream.ca_file.as_mut());

@@ -6,6 +6,7 @@ mod models;
 mod settings;
 mod units;
 mod upstreams;
+mod warnings;
 
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
@@ -18,11 +19,15 @@ use self::error::Problem;
 pub use self::error::{ConfigError, is_valid_name};
 use self::models::ModelEntry;
 pub use self::models::{ModelConfig, TargetConfig};
-use self::settings::{Admin, Currency, Ledger};
-pub use self::settings::{Attribution, Cors, Durability, Limits, Log, LogFormat, Timeouts};
+use self::settings::{Admin, Currency};
+pub use self::settings::{
+    Attribution, Cors, Durability, LedgerSettings, Limits, Log, LogFormat, Timeouts,
+};
 pub use self::units::listen_address;
 use self::upstreams::UpstreamEntry;
 pub use self::upstreams::{OnMissingUsage, Secret, UpstreamConfig};
+use self::warnings::WarningsEntry;
+pub use self::warnings::{WarningSettings, WebhookSettings};
 
 #[derive(Debug)]
 pub struct Config {
@@ -34,7 +39,8 @@ pub struct Config {
     /// `None` stands for one thread a core.
     pub threads: Option<NonZeroU16>,
     pub first_key: bool,
-    pub durability: Durability,
+    pub ledger: LedgerSettings,
+    pub warnings: WarningSettings,
     pub timeouts: Timeouts,
     pub limits: Limits,
     pub cors: Cors,
@@ -57,7 +63,8 @@ struct File {
     threads: Option<NonZeroU16>,
     first_key: bool,
     admin: Admin,
-    ledger: Ledger,
+    ledger: LedgerSettings,
+    warnings: WarningsEntry,
     timeouts: Timeouts,
     limits: Limits,
     cors: Cors,
@@ -76,7 +83,8 @@ impl Default for File {
             threads: None,
             first_key: true,
             admin: Admin::default(),
-            ledger: Ledger::default(),
+            ledger: LedgerSettings::default(),
+            warnings: WarningsEntry::default(),
             timeouts: Timeouts::default(),
             limits: Limits::default(),
             cors: Cors::default(),
@@ -124,7 +132,8 @@ impl File {
             currency: self.currency.0,
             threads: self.threads,
             first_key: self.first_key,
-            durability: self.ledger.durability,
+            ledger: self.ledger,
+            warnings: self.warnings.resolve(environment)?,
             timeouts: self.timeouts,
             limits: self.limits,
             cors: self.cors,

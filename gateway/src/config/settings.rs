@@ -97,10 +97,15 @@ impl Default for Admin {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Ledger {
+pub struct LedgerSettings {
     pub durability: Durability,
+    /// `None` keeps receipts for ever.
+    #[serde(deserialize_with = "units::age")]
+    pub retention: Option<Duration>,
+    /// The label that stored costs were wrongly given.
+    pub former_currency: Option<Currency>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -113,9 +118,9 @@ pub enum Durability {
     Full,
 }
 
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct Currency(pub String);
+pub struct Currency(pub String);
 
 impl TryFrom<String> for Currency {
     type Error = &'static str;

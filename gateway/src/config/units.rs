@@ -24,6 +24,18 @@ pub(super) fn some_duration<'de, D: Deserializer<'de>>(
     duration(deserializer).map(Some)
 }
 
+pub(super) fn age<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Duration>, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    let age = value.as_str().and_then(|text| humantime::parse_duration(text).ok());
+    age.filter(|age| !age.is_zero() && *age <= LONGEST * 50).map(Some).ok_or_else(|| {
+        D::Error::custom(
+            r#"expected a duration in quotes, above zero and up to 50 years, such as "90d""#,
+        )
+    })
+}
+
 pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<usize, D::Error> {
     let bytes = match toml::Value::deserialize(deserializer)? {
         toml::Value::Integer(bytes) => usize::try_from(bytes).ok(),

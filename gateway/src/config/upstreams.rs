@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
+use strum::VariantArray;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};
 use super::{Endpoint, Environment, Timeouts, units};
 use crate::protocol::dialect::{self, Dialect};
+use crate::protocol::extras::Extra;
 use crate::protocol::plan::Liberties;
 
 #[derive(Clone, Debug)]
@@ -22,6 +24,7 @@ pub struct UpstreamConfig {
     pub api_key: Option<Secret>,
     pub ca_file: Option<PathBuf>,
     pub external: bool,
+    pub allow: Vec<Extra>,
     pub discover_models: bool,
     pub liberties: Liberties,
     pub on_missing_usage: OnMissingUsage,
@@ -62,9 +65,7 @@ impl Secret {
         }
         let value = environment(name).unwrap_or_default();
         match value.trim() {
-            "" => Err(format!(
-                "the environment variable {name} is not set; set it to the upstream's key"
-            )),
+            "" => Err(format!("the environment variable {name} is not set; set it to the key")),
             key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
                 Ok(Secret(key.to_owned()))
             }
@@ -88,13 +89,15 @@ impl fmt::Debug for Secret {
 impl UpstreamConfig {
     pub(super) fn new(name: Arc<str>, endpoint: Endpoint, timeouts: &Timeouts) -> UpstreamConfig {
         let dialect = Dialect::of_host(endpoint.host());
+        let external = dialect.is_some_and(|dialect| dialect.hosted);
         UpstreamConfig {
             name,
             endpoint,
             dialect,
             api_key: None,
             ca_file: None,
-            external: dialect.is_some_and(|dialect| dialect.hosted),
+            external,
+            allow: allowed_by_default(external),
             discover_models: true,
             liberties: Liberties {
                 stream_blocking: true,
@@ -116,6 +119,7 @@ pub(super) struct UpstreamEntry {
     api_key_env: Option<Spanned<String>>,
     ca_file: Option<PathBuf>,
     external: Option<bool>,
+    allow: Option<Vec<Extra>>,
     protocols: Option<Spanned<Vec<Protocol>>>,
     discover_models: Option<bool>,
     stream_blocking: Option<bool>,
@@ -194,13 +198,14 @@ pub(super) fn resolve(
                 "`protocols` must include \"chat\", which is what Tacho sends",
             ));
         }
+        let is_hosted = defaults.external || dialect.is_some_and(|dialect| dialect.hosted);
+        let external = entry.external.unwrap_or(is_hosted);
         upstreams.push(UpstreamConfig {
             dialect,
             api_key: entry.api_key_env.map(read_key).transpose()?,
             ca_file: entry.ca_file,
-            external: entry
-                .external
-                .unwrap_or(defaults.external || dialect.is_some_and(|dialect| dialect.hosted)),
+            external,
+            allow: entry.allow.unwrap_or_else(|| allowed_by_default(external)),
             discover_models: entry.discover_models.unwrap_or(discover_by_default),
             liberties: Liberties {
                 stream_blocking: entry.stream_blocking.unwrap_or(true),
@@ -213,6 +218,11 @@ pub(super) fn resolve(
         });
     }
     Ok(upstreams)
+}
+
+/// An engine of one's own sends no bill and keeps no account that tenants would share.
+fn allowed_by_default(is_external: bool) -> Vec<Extra> {
+    if is_external { Vec::new() } else { Extra::VARIANTS.into() }
 }
 
 /// `None` for `auto`.

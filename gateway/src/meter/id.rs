@@ -3,8 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::json_schema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use super::schema::schema;
 use super::time::Timestamp;
 
 const PREFIX: &str = "req_";
@@ -67,3 +69,5 @@ impl<'de> Deserialize<'de> for RequestId {
         String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
+
+schema!(RequestId, |_| json_schema!({"type": "string", "pattern": "^req_[0-9a-fA-F]{32}$"}));

@@ -9,7 +9,10 @@ mod pace;
 mod reading;
 pub mod receipt;
 mod report;
+pub mod schema;
+pub mod strict;
 pub mod time;
+pub mod totals;
 
 use std::time::Instant;
 

@@ -3,22 +3,34 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::{JsonSchema, Schema, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use super::schema::schema;
+
 const PLACES: usize = 9;
+/// Nine billion, which is about what 64 bits hold.
+const MOST: i64 = 9_000_000_000_000_000_000;
 const TOKENS_PER_PRICE: i128 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Money(i64);
 
+/// An amount that may be written with a minus sign.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Signed(pub Money);
+
+/// A sum of amounts, in billionths, which may be more than any one amount can be.
+pub struct Sum(pub i128);
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "expected an amount such as 0.25: not negative, below 9 billion, with at most nine decimal places"
+    "expected an amount such as 0.25: not negative, up to 9 billion, with at most nine decimal places"
 )]
 pub struct NotMoney;
 
 /// Per million tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Price {
     pub input: Money,
     pub cached_input: Money,
@@ -48,7 +60,7 @@ impl Price {
         ];
         let exact: i128 =
             lines.into_iter().map(|(count, price)| i128::from(count) * i128::from(price.0)).sum();
-        Money(((exact + TOKENS_PER_PRICE / 2) / TOKENS_PER_PRICE).try_into().unwrap_or(i64::MAX))
+        Money(((exact + TOKENS_PER_PRICE / 2) / TOKENS_PER_PRICE).min(MOST.into()) as i64)
     }
 }
 
@@ -90,7 +102,8 @@ impl FromStr for Money {
         if !is_number(whole) || !is_number(fraction) || significant.len() > PLACES {
             return Err(NotMoney);
         }
-        format!("{whole}{significant:0<PLACES$}").parse().map(Money).map_err(|_| NotMoney)
+        let billionths = format!("{whole}{significant:0<PLACES$}").parse().ok();
+        billionths.filter(|it| *it <= MOST).map(Money).ok_or(NotMoney)
     }
 }
 
@@ -106,13 +119,44 @@ impl Serialize for Money {
     }
 }
 
-impl<'de> Deserialize<'de> for Money {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(MoneyVisitor)
+impl fmt::Display for Sum {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (size, one) = (self.0.unsigned_abs(), 10_u128.pow(PLACES as u32));
+        let fraction = format!("{:0PLACES$}", size % one);
+        let sign = if self.0 < 0 { "-" } else { "" };
+        write!(formatter, "{sign}{}.{:0<2}", size / one, fraction.trim_end_matches('0'))
     }
 }
 
-struct MoneyVisitor;
+impl<'de> Deserialize<'de> for Money {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MoneyVisitor { may_be_negative: false })
+    }
+}
+
+impl<'de> Deserialize<'de> for Signed {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MoneyVisitor { may_be_negative: true }).map(Signed)
+    }
+}
+
+schema!(Money, |generator| match generator.contract().is_serialize() {
+    true => json_schema!({"type": "string", "pattern": r"^-?[0-9]+\.[0-9]{2,9}$"}),
+    false => written_schema("", 0.0),
+});
+
+schema!(Signed, |_| written_schema("-?", -9e9));
+
+fn written_schema(sign: &str, least: f64) -> Schema {
+    json_schema!({"anyOf": [
+        {"type": "string", "pattern": format!(r"^{sign}0*([0-8]?[0-9]{{1,9}}(\.[0-9]{{1,9}}0*)?|90{{9}}(\.0+)?)$")},
+        {"type": "number", "minimum": least, "maximum": 9e9, "multipleOf": 1e-9},
+    ]})
+}
+
+struct MoneyVisitor {
+    may_be_negative: bool,
+}
 
 impl de::Visitor<'_> for MoneyVisitor {
     type Value = Money;
@@ -122,12 +166,24 @@ impl de::Visitor<'_> for MoneyVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Money, E> {
-        text.parse().map_err(E::custom)
+        let (sign, size) = match text.strip_prefix('-') {
+            Some(size) if self.may_be_negative => (-1, size),
+            _ => (1, text),
+        };
+        size.parse().map(|Money(size)| Money(sign * size)).map_err(|error| {
+            match self.may_be_negative {
+                true => E::custom(
+                    "expected an amount such as -0.25, of up to 9 billion and nine decimal places",
+                ),
+                false => E::custom(error),
+            }
+        })
     }
 
     /// Rust prints the shortest digits that give the same float, which are the ones that were typed.
     fn visit_f64<E: de::Error>(self, number: f64) -> Result<Money, E> {
-        self.visit_str(&number.to_string())
+        // Adding zero makes a negative zero plain.
+        self.visit_str(&(number + 0.0).to_string())
     }
 
     fn visit_i64<E: de::Error>(self, number: i64) -> Result<Money, E> {
@@ -189,6 +245,6 @@ mod tests {
         let tokens = Billable { input: 1, output: 1, ..Billable::default() };
         assert_eq!(price("0.0003", "0", "0.0003").cost(tokens).billionths(), 1);
         let tokens = Billable { output: u64::from(u32::MAX) * 1024, ..Billable::default() };
-        assert_eq!(price("0", "0", "9000000000").cost(tokens).billionths(), i64::MAX);
+        assert_eq!(price("0", "0", "9000000000").cost(tokens).to_string(), "9000000000.00");
     }
 }

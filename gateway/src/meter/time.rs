@@ -3,7 +3,10 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use schemars::json_schema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::schema::schema;
 
 /// A wall-clock time. It is kept to the microsecond, for ordering, and shown to the millisecond.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,9 +28,19 @@ impl Timestamp {
 
 impl From<SystemTime> for Timestamp {
     fn from(time: SystemTime) -> Self {
-        Timestamp::from_unix_us(
-            jiff::Timestamp::try_from(time).unwrap_or_default().as_microsecond(),
-        )
+        jiff::Timestamp::try_from(time).unwrap_or_default().into()
+    }
+}
+
+impl From<jiff::Timestamp> for Timestamp {
+    fn from(time: jiff::Timestamp) -> Self {
+        Timestamp::from_unix_us(time.as_microsecond())
+    }
+}
+
+impl From<Timestamp> for jiff::Timestamp {
+    fn from(time: Timestamp) -> Self {
+        time.0
     }
 }
 
@@ -59,3 +72,5 @@ pub fn rounded(value: f64) -> f64 {
     let rounded = (value * 1000.0).round() / 1000.0;
     if rounded.is_finite() { rounded } else { value.min(f64::MAX) }
 }
+
+schema!(Timestamp, |_| json_schema!({"type": "string", "format": "date-time"}));

@@ -1,6 +1,7 @@
 //! Errors that the gateway reports, in OpenAI's shape.
 
 use http::StatusCode;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// Every cause of an error. Being a closed set, it is safe as a metric label.
@@ -105,12 +106,14 @@ pub struct ApiError {
     pub retry_after: Option<std::time::Duration>,
 }
 
-#[derive(Serialize)]
-struct Envelope<'a> {
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub struct Envelope<'a> {
     error: Details<'a>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
 struct Details<'a> {
     message: &'a str,
     r#type: &'static str,

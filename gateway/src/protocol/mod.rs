@@ -7,6 +7,7 @@ pub mod conceal;
 pub mod counts;
 pub mod dialect;
 pub mod estimate;
+pub mod extras;
 pub mod fault;
 pub mod headers;
 pub mod json;

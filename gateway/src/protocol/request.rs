@@ -26,6 +26,8 @@ pub struct Request {
     pub estimated_input_tokens: u64,
     pub(super) stream_options: StreamOptions,
     pub(super) has_custom_tools: bool,
+    pub(super) has_hosted_tools: bool,
+    pub(super) has_dearer_tier: bool,
     /// Where the last member of the body ends, and so where another can be added.
     pub(super) members_end: usize,
     /// Each field that caps the output, with its value.
@@ -75,6 +77,11 @@ pub enum Field {
     ReturnPromptTokenIds,
     ReturnMetaInfo,
     WebSearchOptions,
+    Store,
+    Conversation,
+    PreviousResponseId,
+    Background,
+    ServiceTier,
 }
 
 #[derive(Clone)]
@@ -124,6 +131,8 @@ impl Request {
             estimated_input_tokens: 0,
             stream_options: StreamOptions::default(),
             has_custom_tools: false,
+            has_hosted_tools: false,
+            has_dearer_tier: false,
             members_end: 0,
             caps: Vec::new(),
             best_of: 1,
@@ -233,6 +242,12 @@ impl Request {
             Field::MaxTokens | Field::MaxCompletionTokens | Field::NPredict => {
                 self.caps.extend(integer(scanner, name)?.map(|cap| (field, cap)))
             }
+            Field::ServiceTier => {
+                let is_plain = |tier: String| matches!(&*tier, "auto" | "default" | "flex");
+                self.has_dearer_tier = !text(scanner, name)?.is_none_or(is_plain);
+            }
+            // An engine that does not know the field may yet put it in the prompt.
+            Field::Conversation => return Ok(weigh(scanner)?.1),
             _ => scanner.skip()?,
         }
         Ok(Weight::NONE)
@@ -245,8 +260,10 @@ impl Request {
             scanner.if_array(|scanner| {
                 scanner.if_object(|scanner, member| {
                     let value = scanner.value()?;
-                    self.has_custom_tools |=
-                        *member.name == *b"type" && value.inner() != b"function";
+                    if member.name.eq_ignore_ascii_case(b"type") && value.inner() != b"function" {
+                        self.has_custom_tools = true;
+                        self.has_hosted_tools |= value.inner() != b"custom";
+                    }
                     Ok::<_, JsonError>(())
                 })
             })

@@ -8,7 +8,9 @@ use http::{HeaderMap, Method};
 
 use super::Gateway;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::extras::Asked;
 use crate::protocol::headers::presented_key;
+use crate::protocol::request::Request;
 use crate::store::Caller;
 use crate::upstream::Model;
 
@@ -56,6 +58,28 @@ pub(super) async fn model(
         gateway.catalog.find(name, |model| barred_targets(gateway, caller, model).is_ok()).await?;
     let barred = barred_targets(gateway, caller, &model)?;
     Ok((model, barred))
+}
+
+/// Adds to `barred` the targets that do not allow all that the request asks for. Some must be left.
+pub(super) fn bar_by_extras(
+    gateway: &Gateway,
+    model: &Model,
+    request: &Request,
+    barred: &mut Vec<usize>,
+) -> Result<(), ApiError> {
+    let targets = &model.config.targets;
+    for asked @ Asked(extra, _) in request.extras() {
+        for (position, target) in targets.iter().enumerate() {
+            let allowed = &gateway.catalog.upstreams[target.upstream].config.allow;
+            if !allowed.contains(&extra) && !barred.contains(&position) {
+                barred.push(position);
+            }
+        }
+        if barred.len() == targets.len() {
+            return Err(asked.refusal());
+        }
+    }
+    Ok(())
 }
 
 /// It is an error if that would be all of them.

@@ -18,7 +18,8 @@ use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::store::{Store, StoreError};
+use crate::quota::Standing;
+use crate::store::{Holder, Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::upstream::Catalog;
 
@@ -26,10 +27,11 @@ pub struct Gateway {
     pub store: Store,
     pub catalog: Catalog,
     pub telemetry: Telemetry,
+    pub quotas: Quotas,
+    pub currency: String,
     pub timeouts: Timeouts,
     pub(super) limits: Limits,
     pub(super) attribution: Attribution,
-    pub(super) quotas: Quotas,
     pub(super) memory: Arc<Memory>,
     pub(super) started_at: Timestamp,
     pub(super) running: DashMap<RequestId, Stopper>,
@@ -43,6 +45,7 @@ impl Gateway {
             store,
             catalog,
             telemetry: Telemetry::new(&config.currency, config.log.requests),
+            currency: config.currency.clone(),
             timeouts: config.timeouts,
             limits: config.limits,
             attribution: config.attribution.clone(),
@@ -95,6 +98,10 @@ impl Gateway {
             Ok(id) => Ok(self.store.ledger.get(id).await?),
             Err(_) => Ok(None),
         }
+    }
+
+    pub async fn standing(&self, holder: &Holder) -> Result<Standing, ApiError> {
+        self.quotas.standing(&self.store.ledger, holder).await
     }
 
     pub(super) fn admit(&self) -> Result<(), ApiError> {

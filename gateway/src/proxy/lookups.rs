@@ -60,7 +60,8 @@ impl Lookup {
                 &view(gateway, &access::model(gateway, caller, &name).await?.0),
             ),
             Lookup::Quota => {
-                let [tenant, key] = gateway.quotas.standing(&gateway.store.ledger, caller).await?;
+                let [tenant, key] = &caller.holders();
+                let (tenant, key) = (gateway.standing(tenant).await?, gateway.standing(key).await?);
                 response::json(StatusCode::OK, &json!({"tenant": tenant, "key": key}))
             }
             Lookup::Receipt(id) => {

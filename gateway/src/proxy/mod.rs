@@ -15,6 +15,7 @@ mod quotas;
 mod relay;
 pub mod response;
 mod trouble;
+pub mod warnings;
 mod watch;
 
 use std::sync::Arc;
@@ -90,7 +91,8 @@ async fn forward(
     let (started, started_at) = (Instant::now(), Timestamp::from(SystemTime::now()));
 
     let mut request = Box::new(Request::inspect(route, body, gateway.limits.json_depth)?);
-    let (model, barred) = access::model(gateway, caller, &request.model).await?;
+    let (model, mut barred) = access::model(gateway, caller, &request.model).await?;
+    access::bar_by_extras(gateway, &model, &request, &mut barred)?;
     let id = RequestId::new(started_at, rand::random());
     let admission = Admission {
         id,

@@ -11,10 +11,15 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
+use crate::meter::totals::Totals;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::quota::{Ask, Book, Denial, Grant, Now, Owner, Spend, Standing, Terms};
-use crate::store::Caller;
-use crate::store::ledger::{Ledger, Spender};
+use crate::quota::limits::Share;
+use crate::quota::{
+    Ask, Book, Denial, Grant, Now, OwnTerms, Owner, Passed, Spend, Standing, Terms,
+};
+use crate::store::ledger::usage::Scope;
+use crate::store::ledger::{Correction, Ledger};
+use crate::store::{Caller, Holder, Tenant};
 
 const MAX_WAITING_PER_TENANT: usize = 4_096;
 
@@ -29,7 +34,7 @@ pub const RATE_HEADERS: [[&str; 3]; 2] = [
 
 /// A tenant has an entry from its first request that meets a limit.
 #[derive(Default)]
-pub(super) struct Quotas(DashMap<Arc<str>, Arc<Desk>>);
+pub struct Quotas(DashMap<Arc<str>, Arc<Desk>>);
 
 struct Desk {
     book: Mutex<Book>,
@@ -50,7 +55,7 @@ pub(super) struct Permit {
 
 impl Quotas {
     /// `current` gives the caller as it is by now, after a wait.
-    pub async fn admit(
+    pub(super) async fn admit(
         &self,
         ledger: &Arc<Ledger>,
         caller: &Caller,
@@ -58,31 +63,27 @@ impl Quotas {
         patience: Duration,
         current: impl Fn() -> Result<Caller, ApiError>,
     ) -> Result<Permit, ApiError> {
-        let (desk, mut caller) = (self.desk(caller), caller.clone());
+        let (desk, mut caller) = (self.desk(&caller.tenant.name), caller.clone());
         let (mut seat, mut waiting_since) = (None, None::<Instant>);
         loop {
             let mut released = pin!(desk.released.notified());
             released.as_mut().enable();
-            let message = match desk
-                .consult(ledger, &caller, |book, terms, now| book.admit(terms, &ask, now))
-                .await?
-            {
-                Ok(grant) => {
-                    grant.warnings.iter().for_each(|warning| {
-                        log::warn!("tenant '{}': {warning}", caller.tenant.name)
-                    });
-                    let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
-                    return Ok(Permit {
-                        desk: desk.clone(),
-                        id: ask.id,
-                        key_id: caller.key.id.clone(),
-                        grant,
-                        waited,
-                    });
-                }
-                Err(Denial::Held(message)) => message,
-                Err(denial) => return Err(refusal(denial)),
-            };
+            let admit = |book: &mut Book, now| book.admit(terms(&caller), &ask, now);
+            let message =
+                match desk.consult(ledger, &caller.tenant, Some(&caller.key.id), admit).await? {
+                    Ok(grant) => {
+                        let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
+                        return Ok(Permit {
+                            desk: desk.clone(),
+                            id: ask.id,
+                            key_id: caller.key.id.clone(),
+                            grant,
+                            waited,
+                        });
+                    }
+                    Err(Denial::Held(message)) => message,
+                    Err(denial) => return Err(refusal(denial)),
+                };
             seat = seat.or_else(|| desk.seats.try_acquire().ok());
             let left =
                 patience.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
@@ -94,31 +95,58 @@ impl Quotas {
         }
     }
 
-    /// The tenant's standing and the key's.
     pub async fn standing(
         &self,
         ledger: &Arc<Ledger>,
-        caller: &Caller,
-    ) -> Result<[Standing; 2], ApiError> {
-        self.desk(caller)
-            .consult(ledger, caller, |book, terms, now| book.standing(terms, now))
-            .await?
-            .map_err(refusal)
+        holder: &Holder,
+    ) -> Result<Standing, ApiError> {
+        self.ask_of(ledger, holder, Book::standing).await
+    }
+
+    pub(super) async fn passed(
+        &self,
+        ledger: &Arc<Ledger>,
+        holder: &Holder,
+        share: Share,
+    ) -> Result<Vec<Passed>, ApiError> {
+        self.ask_of(ledger, holder, |book, terms, now| book.passed(terms, share, now)).await
     }
 
     /// It must be called as the ledger takes the receipt, so that a load counts it exactly once.
-    pub fn settle(&self, receipt: &Receipt) {
+    pub(super) fn settle(&self, receipt: &Receipt) {
         if let Some(desk) = self.0.get(&receipt.tenant) {
-            desk.book.lock().settle(
-                receipt.id,
-                &receipt.key_id,
-                receipt.started_at,
-                Spend::of(receipt),
-            );
+            let used = Totals::of(receipt).into();
+            desk.book.lock().settle(receipt.id, &receipt.key_id, receipt.started_at, used);
         }
     }
 
-    pub fn add_rate_headers(&self, caller: &Caller, headers: &mut HeaderMap) {
+    /// It must be called as the ledger takes the adjustment, for the same reason.
+    pub fn adjust(&self, correction: &Correction) {
+        let (desk, key_id) =
+            (self.desk(&correction.tenant), correction.key_id.as_deref().map(Arc::from));
+        let mut book = desk.book.lock();
+        book.charge(key_id.as_ref(), correction.at, correction.totals().into());
+        book.to_review.extend([None, key_id]);
+        desk.released.notify_waiters();
+    }
+
+    /// Has the budgets of a tenant, or of a key, looked at for warnings.
+    pub fn review(&self, tenant: &str, key_id: Option<Arc<str>>) {
+        self.desk(tenant).book.lock().to_review.insert(key_id);
+    }
+
+    /// Each tenant and key that is due for review.
+    pub(super) fn take_reviews(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
+        let mut due = Vec::new();
+        for desk in &self.0 {
+            due.extend(
+                desk.book.lock().to_review.drain().map(|key_id| (desk.key().clone(), key_id)),
+            );
+        }
+        due
+    }
+
+    pub(super) fn add_rate_headers(&self, caller: &Caller, headers: &mut HeaderMap) {
         let Some(desk) = self.0.get(&caller.tenant.name).filter(|_| !terms(caller).is_unlimited())
         else {
             return;
@@ -133,7 +161,24 @@ impl Quotas {
         }
     }
 
-    fn desk(&self, caller: &Caller) -> Arc<Desk> {
+    async fn ask_of<T>(
+        &self,
+        ledger: &Arc<Ledger>,
+        holder: &Holder,
+        ask: impl Fn(&mut Book, OwnTerms<'_>, Now) -> Result<T, Denial>,
+    ) -> Result<T, ApiError> {
+        let (tenant, key_id) = (&holder.tenant, holder.key_id());
+        let terms = OwnTerms { limits: holder.limits(), key_id, zone: &tenant.settings.timezone };
+        let desk = self.desk(&tenant.name);
+        desk.consult(ledger, tenant, key_id, |book, now| ask(book, terms, now))
+            .await?
+            .map_err(refusal)
+    }
+
+    fn desk(&self, tenant: &str) -> Arc<Desk> {
+        if let Some(desk) = self.0.get(tenant) {
+            return desk.clone();
+        }
         let new = || {
             let (book, released, loading) = Default::default();
             Arc::new(Desk {
@@ -143,7 +188,7 @@ impl Quotas {
                 loading,
             })
         };
-        self.0.entry(caller.tenant.name.clone()).or_insert_with(new).clone()
+        self.0.entry(tenant.into()).or_insert_with(new).clone()
     }
 }
 
@@ -152,29 +197,29 @@ impl Desk {
     async fn consult<T>(
         self: &Arc<Self>,
         ledger: &Arc<Ledger>,
-        caller: &Caller,
-        ask: impl Fn(&mut Book, Terms<'_>, Now) -> Result<T, Denial>,
+        tenant: &Tenant,
+        key_id: Option<&Arc<str>>,
+        ask: impl Fn(&mut Book, Now) -> Result<T, Denial>,
     ) -> Result<Result<T, Denial>, ApiError> {
         let mut loading = None;
         loop {
             let now = Now { wall: SystemTime::now().into(), tick: Instant::now() };
-            let answer = ask(&mut self.book.lock(), terms(caller), now);
+            let answer = ask(&mut self.book.lock(), now);
             let Err(Denial::Unloaded(owner)) = answer else { return Ok(answer) };
             if loading.is_none() {
                 loading = Some(self.loading.lock().await);
                 continue;
             }
-            let (desk, key_id, zone) =
-                (self.clone(), caller.key.id.clone(), caller.tenant.settings.timezone.clone());
-            let spender = Spender {
-                tenant: caller.tenant.name.clone(),
-                key_id: (owner == Owner::Key).then(|| key_id.clone()),
+            let (desk, key_id) = (self.clone(), key_id.filter(|_| owner == Owner::Key).cloned());
+            let scope = Scope {
+                tenant: Some(tenant.name.to_string()),
+                key_id: key_id.as_deref().map(Into::into),
+                ..Scope::default()
             };
-            ledger
-                .read_spend(spender, zone, move |windows, spent| {
-                    desk.book.lock().load(owner, &key_id, windows, spent)
-                })
-                .await?;
+            let load = move |windows, spent: [Totals; 4]| {
+                desk.book.lock().load(key_id.as_ref(), windows, spent.map(Spend::from))
+            };
+            ledger.read_spend(scope, tenant.settings.timezone.clone(), load).await?;
         }
     }
 }

@@ -8,15 +8,15 @@ use super::calendar::{Period, Window, Windows, Zone};
 use super::limits::{Amount, Budget, Limits};
 use super::{Denial, Now, Owner};
 use crate::meter::id::RequestId;
-use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
+use crate::meter::totals::{Measure, Totals};
 
 /// `tokens` is input plus output, `cached` is part of it, and `cost` is in billionths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Spend {
-    pub tokens: u64,
-    pub cached: u64,
-    pub cost: u64,
+    pub tokens: i128,
+    pub cached: i128,
+    pub cost: i128,
 }
 
 #[derive(Clone, Copy)]
@@ -39,24 +39,20 @@ pub(super) struct Account {
 struct Counter {
     window: Window,
     spent: Spend,
-    /// The highest budget of tokens, and of cost, that has been warned of in this window.
-    warned_of: [Option<Amount>; 2],
+}
+
+impl From<Totals> for Spend {
+    fn from(totals: Totals) -> Spend {
+        let (cached, cost) = (totals[Measure::CachedInputTokens], totals[Measure::Cost]);
+        Spend { tokens: totals.tokens(), cached, cost }
+    }
 }
 
 impl Spend {
-    pub fn of(receipt: &Receipt) -> Spend {
-        let tokens = receipt.tokens;
-        Spend {
-            tokens: tokens.input.unwrap_or(0).saturating_add(tokens.output.unwrap_or(0)),
-            cached: tokens.cached_input.unwrap_or(0),
-            cost: receipt.cost.map_or(0, |cost| cost.billionths().unsigned_abs()),
-        }
-    }
-
     pub fn add(&mut self, more: Spend) {
-        self.tokens = self.tokens.saturating_add(more.tokens);
-        self.cached = self.cached.saturating_add(more.cached);
-        self.cost = self.cost.saturating_add(more.cost);
+        self.tokens += more.tokens;
+        self.cached += more.cached;
+        self.cost += more.cost;
     }
 }
 
@@ -65,7 +61,6 @@ impl Account {
         let counters = std::array::from_fn(|period| Counter {
             window: windows.each[period],
             spent: spent[period],
-            warned_of: [None; 2],
         });
         self.counters = Some(Box::new((windows.zone, counters)));
     }
@@ -74,9 +69,10 @@ impl Account {
     pub fn advance(&mut self, limits: &Limits, zone: &Zone, now: Now) -> bool {
         self.requests = limits
             .requests_per_minute
-            .map(|rate| Bucket::refilled(self.requests, rate.0, now.tick));
-        self.tokens =
-            limits.tokens_per_minute.map(|rate| Bucket::refilled(self.tokens, rate.0, now.tick));
+            .map(|rate| Bucket::refilled(self.requests, rate.size(), now.tick));
+        self.tokens = limits
+            .tokens_per_minute
+            .map(|rate| Bucket::refilled(self.tokens, rate.size(), now.tick));
         if self.counters.as_ref().is_some_and(|counters| counters.0 != *zone) {
             self.counters = None;
         }
@@ -103,9 +99,9 @@ impl Account {
                 );
             }
         }
-        match limits.concurrency.filter(|limit| self.running() >= limit.0) {
+        match limits.concurrency.filter(|limit| self.running() >= limit.size()) {
             Some(limit) => deny(
-                limit.0,
+                limit.size(),
                 "for concurrency",
                 format!("{} are running", self.running()),
                 Duration::from_secs(1),
@@ -120,10 +116,17 @@ impl Account {
         self.tokens.iter_mut().for_each(|bucket| bucket.take(hold.estimated_input as f64));
     }
 
-    pub fn close(&mut self, id: RequestId, counted_at: Timestamp, used: Spend) {
+    pub fn close(&mut self, id: RequestId, used: Spend) {
         if let (Some(hold), Some(bucket)) = (self.holds.remove(&id), &mut self.tokens) {
             bucket.take(used.tokens as f64 - hold.estimated_input as f64);
         }
+    }
+
+    pub fn has_counters(&self) -> bool {
+        self.counters.is_some()
+    }
+
+    pub fn charge(&mut self, counted_at: Timestamp, used: Spend) {
         self.turn_calendar_to(counted_at);
         let counters = self.counters.iter_mut().flat_map(|counters| &mut counters.1);
         counters
@@ -159,8 +162,12 @@ impl Account {
         holds.map(|hold| budget.measure(hold.amount)).sum()
     }
 
+    pub fn window(&self, budget: &Budget) -> Option<Window> {
+        Some(self.counter(budget.per)?.window)
+    }
+
     pub fn resets_at(&self, budget: &Budget) -> Option<Timestamp> {
-        self.counter(budget.per)?.window.end
+        self.window(budget)?.end
     }
 
     pub fn describe(&self, owner: Owner, budget: &Budget) -> String {
@@ -176,22 +183,6 @@ impl Account {
         )
     }
 
-    /// Describes each budget that only warns and is spent, once in its window.
-    pub fn take_warnings(&mut self, owner: Owner, limits: &Limits) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for budget in limits.budgets.iter().filter(|budget| !budget.enforce) {
-            let is_spent = self.unspent(budget) == 0;
-            let Some(counters) = self.counters.as_mut().filter(|_| is_spent) else { continue };
-            let warned_of = &mut counters.1[budget.per as usize].warned_of
-                [usize::from(matches!(budget.amount, Amount::Cost(_)))];
-            if *warned_of < Some(budget.amount) {
-                *warned_of = Some(budget.amount);
-                warnings.push(self.describe(owner, budget));
-            }
-        }
-        warnings
-    }
-
     fn counter(&self, period: Period) -> Option<&Counter> {
         Some(&self.counters.as_ref()?.1[period as usize])
     }
@@ -202,7 +193,7 @@ impl Account {
         if counters[Period::Day as usize].window.end.is_some_and(|end| end <= now) {
             for (counter, window) in counters.iter_mut().zip(zone.windows_at(now).each) {
                 if counter.window != window {
-                    *counter = Counter { window, spent: Spend::default(), warned_of: [None; 2] };
+                    *counter = Counter { window, spent: Spend::default() };
                 }
             }
         }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 #[derive(Clone, Copy)]
@@ -11,7 +12,7 @@ pub(super) struct Bucket {
     filled_at: Instant,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct RateStatus {
     pub limit: u64,
     pub remaining: u64,

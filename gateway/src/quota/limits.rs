@@ -1,16 +1,17 @@
 //! Limits as an operator writes them.
 
+use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
 
 use super::Spend;
 use super::calendar::Period;
 use crate::meter::money::Money;
+use crate::meter::schema::schema;
+use crate::meter::strict::{MAX_COUNT, Object, Whole};
 
-/// The largest integer that every JSON reader keeps exactly.
-const MAX_COUNT: u64 = (1 << 53) - 1;
 const MAX_BUDGETS: usize = 16;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -20,15 +21,14 @@ pub struct Limits {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<Positive>,
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "a_few")]
+    #[schemars(with = "Option<Vec<Budget>>", length(max = MAX_BUDGETS))]
     pub budgets: Vec<Budget>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "u64")]
-pub struct Positive(pub u64);
+pub type Positive = Whole<1, MAX_COUNT>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "WrittenBudget")]
+#[serde(try_from = "Object<WrittenBudget>")]
 pub struct Budget {
     #[serde(flatten)]
     pub amount: Amount,
@@ -37,7 +37,14 @@ pub struct Budget {
     pub count_cached: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub enforce: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warn_at: Option<Share>,
 }
+
+/// A part of a budget, in millionths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "f64", into = "f64")]
+pub struct Share(u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,11 +56,12 @@ pub enum Amount {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct WrittenBudget {
-    tokens: Option<u64>,
+    tokens: Option<Whole<0, MAX_COUNT>>,
     cost: Option<Money>,
     per: Period,
     count_cached: Option<bool>,
     enforce: Option<bool>,
+    warn_at: Option<Share>,
 }
 
 impl Limits {
@@ -75,12 +83,14 @@ impl Budget {
         }
     }
 
+    /// Adjustments may take a sum below zero, but they do not raise the limit.
     pub(super) fn measure(&self, spend: Spend) -> u128 {
-        u128::from(match self.amount {
+        let sum = match self.amount {
             Amount::Tokens(_) if self.count_cached => spend.tokens,
-            Amount::Tokens(_) => spend.tokens.saturating_sub(spend.cached),
+            Amount::Tokens(_) => spend.tokens - spend.cached,
             Amount::Cost(_) => spend.cost,
-        })
+        };
+        sum.try_into().unwrap_or(0)
     }
 
     /// A measure as this budget writes it: a number of tokens, or a decimal string.
@@ -93,24 +103,62 @@ impl Budget {
     }
 }
 
-impl TryFrom<u64> for Positive {
-    type Error = &'static str;
+impl Share {
+    pub const DEFAULT: Share = Share(800_000);
+    pub(super) const WHOLE: Share = Share(1_000_000);
 
-    fn try_from(count: u64) -> Result<Self, Self::Error> {
-        (1..=MAX_COUNT)
-            .contains(&count)
-            .then_some(Positive(count))
-            .ok_or("expected an integer from 1 to 2^53 - 1")
+    pub(super) fn is_reached(self, spent: u128, limit: u128) -> bool {
+        spent > 0 && spent * u128::from(Share::WHOLE.0) >= limit * u128::from(self.0)
     }
 }
 
-impl TryFrom<WrittenBudget> for Budget {
+impl TryFrom<f64> for Share {
     type Error = &'static str;
 
-    fn try_from(written: WrittenBudget) -> Result<Self, Self::Error> {
+    fn try_from(share: f64) -> Result<Self, Self::Error> {
+        (0.001..=1.0)
+            .contains(&share)
+            .then(|| Share((share * f64::from(Share::WHOLE.0)).round() as u32))
+            .ok_or("expected a share from 0.001 to 1, such as 0.8")
+    }
+}
+
+impl From<Share> for f64 {
+    fn from(share: Share) -> f64 {
+        f64::from(share.0) / f64::from(Share::WHOLE.0)
+    }
+}
+
+schema!(Share, |_| json_schema!({"type": "number", "minimum": 0.001, "maximum": 1}));
+
+schema!(Budget, |generator| {
+    let (flag, nothing) =
+        (json_schema!({"type": ["boolean", "null"]}), json_schema!({"type": "null"}));
+    let tokens = generator.subschema_for::<Whole<0, MAX_COUNT>>();
+    let cost = generator.subschema_for::<Money>();
+    let (per, warn_at) =
+        (generator.subschema_for::<Period>(), generator.subschema_for::<Option<Share>>());
+    // What is sent back may have more beside it, such as what is spent.
+    let is_open = generator.contract().is_serialize();
+    let of = |unit, tokens, cost, count_cached| {
+        json_schema!({
+            "type": "object", "required": [unit, "per"], "additionalProperties": is_open,
+            "properties": {
+                "tokens": tokens, "cost": cost, "per": per,
+                "count_cached": count_cached, "enforce": flag, "warn_at": warn_at,
+            },
+        })
+    };
+    let counts_all = json_schema!({"enum": [true, null]});
+    json_schema!({"anyOf": [of("tokens", &tokens, &nothing, &flag), of("cost", &nothing, &cost, &counts_all)]})
+});
+
+impl TryFrom<Object<WrittenBudget>> for Budget {
+    type Error = &'static str;
+
+    fn try_from(Object(written): Object<WrittenBudget>) -> Result<Self, Self::Error> {
         let amount = match (written.tokens, written.cost, written.count_cached) {
-            (Some(tokens @ ..=MAX_COUNT), None, _) => Amount::Tokens(tokens),
-            (Some(_), None, _) => return Err("`tokens` may be at most 2^53 - 1"),
+            (Some(tokens), None, _) => Amount::Tokens(tokens.size()),
             (None, Some(_), Some(false)) => {
                 return Err("`count_cached` is for budgets of `tokens`");
             }
@@ -119,7 +167,7 @@ impl TryFrom<WrittenBudget> for Budget {
         };
         let (count_cached, enforce) =
             (written.count_cached.unwrap_or(true), written.enforce.unwrap_or(true));
-        Ok(Budget { amount, per: written.per, count_cached, enforce })
+        Ok(Budget { amount, per: written.per, count_cached, enforce, warn_at: written.warn_at })
     }
 }
 

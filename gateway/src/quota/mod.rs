@@ -9,7 +9,7 @@ pub mod calendar;
 pub mod limits;
 mod standing;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,8 +17,8 @@ pub use self::account::Spend;
 use self::account::{Account, Hold};
 pub use self::bucket::RateStatus;
 use self::calendar::{Windows, Zone};
-use self::limits::{Amount, Budget, Limits};
-pub use self::standing::Standing;
+use self::limits::{Amount, Budget, Limits, Share};
+pub use self::standing::{Passed, Standing};
 use crate::meter::id::RequestId;
 use crate::meter::money::{Billable, Price};
 use crate::meter::time::Timestamp;
@@ -27,6 +27,8 @@ use crate::meter::time::Timestamp;
 pub struct Book {
     tenant: Account,
     keys: HashMap<Arc<str>, Account>,
+    /// Those whose budgets may newly have passed a share. `None` is the tenant.
+    pub to_review: HashSet<Option<Arc<str>>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -42,6 +44,15 @@ pub struct Terms<'a> {
     pub tenant: &'a Limits,
     pub key: &'a Limits,
     pub key_id: &'a Arc<str>,
+    pub zone: &'a Zone,
+}
+
+/// The limits of a tenant alone, or of one key alone.
+#[derive(Clone, Copy)]
+pub struct OwnTerms<'a> {
+    pub limits: &'a Limits,
+    /// `None` for the tenant.
+    pub key_id: Option<&'a Arc<str>>,
     pub zone: &'a Zone,
 }
 
@@ -71,8 +82,6 @@ pub struct Grant {
     pub cap: Option<u64>,
     /// The request's start, unless a new day began while it waited.
     pub counted_at: Timestamp,
-    /// Budgets that only warn, and that have newly been found spent.
-    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -92,6 +101,12 @@ pub enum Denial {
 impl Terms<'_> {
     pub fn is_unlimited(&self) -> bool {
         self.tenant.is_none() && self.key.is_none()
+    }
+}
+
+impl OwnTerms<'_> {
+    fn owner(&self) -> Owner {
+        if self.key_id.is_some() { Owner::Key } else { Owner::Tenant }
     }
 }
 
@@ -135,34 +150,50 @@ impl Book {
             .iter()
             .filter_map(|(_, _, account)| account.day_start())
             .fold(ask.started_at, Ord::max);
-        let mut warnings = Vec::new();
-        for (owner, limits, account) in &mut accounts {
+        for (_, _, account) in &mut accounts {
             account.open(ask.id, Hold { counted_at, amount, estimated_input: ask.estimated_input });
-            warnings.extend(account.take_warnings(*owner, limits));
         }
-        Ok(Grant { cap, counted_at, warnings })
+        Ok(Grant { cap, counted_at })
     }
 
     /// Frees what a request holds and charges what it used. It need not have been admitted here.
-    pub fn settle(&mut self, id: RequestId, key_id: &str, counted_at: Timestamp, used: Spend) {
+    pub fn settle(&mut self, id: RequestId, key_id: &Arc<str>, counted_at: Timestamp, used: Spend) {
         for account in [Some(&mut self.tenant), self.keys.get_mut(key_id)].into_iter().flatten() {
-            account.close(id, counted_at, used);
+            account.close(id, used);
+        }
+        if used != Spend::default() {
+            self.charge(Some(key_id), counted_at, used);
         }
     }
 
-    /// Takes what the ledger says an owner has spent in each of `windows`.
-    pub fn load(&mut self, owner: Owner, key_id: &Arc<str>, windows: Windows, spent: [Spend; 4]) {
-        match owner {
-            Owner::Tenant => self.tenant.load(windows, spent),
-            Owner::Key => self.keys.entry(key_id.clone()).or_default().load(windows, spent),
+    /// Counts against the budgets of the tenant and of the key, if there is one. Rates are not touched.
+    pub fn charge(&mut self, key_id: Option<&Arc<str>>, counted_at: Timestamp, used: Spend) {
+        let key = key_id.and_then(|id| Some((Some(id), self.keys.get_mut(id)?)));
+        for (id, account) in [Some((None, &mut self.tenant)), key].into_iter().flatten() {
+            if account.has_counters() {
+                account.charge(counted_at, used);
+                self.to_review.insert(id.cloned());
+            }
         }
     }
 
-    /// The tenant's standing and the key's.
-    pub fn standing(&mut self, terms: Terms<'_>, now: Now) -> Result<[Standing; 2], Denial> {
-        Ok(self
-            .brought_up_to(terms, now)?
-            .map(|(_, limits, account)| Standing::of(account, limits)))
+    /// Takes what the ledger says the tenant, or a key, has spent in each of `windows`.
+    pub fn load(&mut self, key_id: Option<&Arc<str>>, windows: Windows, spent: [Spend; 4]) {
+        self.account(key_id).load(windows, spent);
+    }
+
+    pub fn standing(&mut self, terms: OwnTerms<'_>, now: Now) -> Result<Standing, Denial> {
+        Ok(Standing::of(self.own_account(terms, now)?, terms.limits))
+    }
+
+    /// Each budget that has reached its share, and again each that is spent.
+    pub fn passed(
+        &mut self,
+        terms: OwnTerms<'_>,
+        share: Share,
+        now: Now,
+    ) -> Result<Vec<Passed>, Denial> {
+        Ok(Passed::all(self.own_account(terms, now)?, terms.owner(), terms.limits, share))
     }
 
     /// Of the tenant's and the key's, the request rate and the token rate that have the least left.
@@ -171,6 +202,16 @@ impl Book {
         [0, 1].map(|kind| {
             accounts().filter_map(|account| account.rates()[kind]).min_by_key(|rate| rate.remaining)
         })
+    }
+
+    fn account(&mut self, key_id: Option<&Arc<str>>) -> &mut Account {
+        key_id.map_or(&mut self.tenant, |id| self.keys.entry(id.clone()).or_default())
+    }
+
+    fn own_account(&mut self, terms: OwnTerms<'_>, now: Now) -> Result<&Account, Denial> {
+        let account = self.account(terms.key_id);
+        let is_loaded = account.advance(terms.limits, terms.zone, now);
+        is_loaded.then_some(&*account).ok_or(Denial::Unloaded(terms.owner()))
     }
 
     fn brought_up_to<'a>(
@@ -202,8 +243,8 @@ impl Ask {
     /// The most that the request can use, with no token taken to be cached.
     fn most_with(&self, cap: u64) -> Spend {
         let tokens = self.billable_with(cap);
-        let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().unsigned_abs());
-        Spend { tokens: tokens.input.saturating_add(tokens.output), cached: 0, cost }
+        let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().into());
+        Spend { tokens: i128::from(tokens.input) + i128::from(tokens.output), cached: 0, cost }
     }
 }
 

@@ -1,42 +1,87 @@
 //! Where a tenant or a key stands, from the same counters that are enforced.
 
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::RateStatus;
 use super::account::Account;
-use super::limits::{Budget, Limits};
+use super::calendar::Period;
+use super::limits::{Budget, Limits, Share};
+use super::{Owner, RateStatus};
 use crate::meter::time::Timestamp;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Standing {
     requests_per_minute: Option<RateStatus>,
     tokens_per_minute: Option<RateStatus>,
     concurrency: Option<Concurrency>,
-    budgets: Vec<BudgetStanding>,
+    pub budgets: Vec<BudgetStanding>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Concurrency {
     limit: u64,
     running: u64,
 }
 
 /// The amounts are in the budget's own form: tokens as integers, cost as decimal strings.
-#[derive(Serialize)]
-struct BudgetStanding {
+#[derive(Serialize, JsonSchema)]
+pub struct BudgetStanding {
     #[serde(flatten)]
-    budget: Budget,
+    pub budget: Budget,
+    #[serde(skip)]
+    pub spent_share: f64,
     spent: Value,
     held: Value,
     remaining: Value,
     resets_at: Option<Timestamp>,
 }
 
+/// A budget of which a share is spent.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Passed {
+    pub budget: Budget,
+    /// The share that was reached. It is 1 once all is spent.
+    pub share: Share,
+    /// In the budget's own form.
+    pub spent: Value,
+    pub period_start: Option<Timestamp>,
+    pub resets_at: Option<Timestamp>,
+    pub message: String,
+}
+
+impl Passed {
+    pub(super) fn all(
+        account: &Account,
+        owner: Owner,
+        limits: &Limits,
+        usual: Share,
+    ) -> Vec<Passed> {
+        let mut passed = Vec::new();
+        for budget in &limits.budgets {
+            let (first, spent) = (budget.warn_at.unwrap_or(usual), account.spent(budget));
+            let shares = [first].into_iter().chain((first != Share::WHOLE).then_some(Share::WHOLE));
+            let window = account.window(budget).filter(|_| budget.per != Period::Total);
+            passed.extend(shares.filter(|it| it.is_reached(spent, budget.limit())).map(|share| {
+                Passed {
+                    budget: *budget,
+                    share,
+                    spent: budget.written(spent),
+                    period_start: window.map(|window| window.start),
+                    resets_at: account.resets_at(budget),
+                    message: account.describe(owner, budget),
+                }
+            }));
+        }
+        passed
+    }
+}
+
 impl Standing {
     pub(super) fn of(account: &Account, limits: &Limits) -> Standing {
         let budget = |budget: &Budget| BudgetStanding {
             budget: *budget,
+            spent_share: account.spent(budget) as f64 / budget.limit().max(1) as f64,
             spent: budget.written(account.spent(budget)),
             held: budget.written(account.held(budget)),
             remaining: budget.written(account.unspent(budget).saturating_sub(account.held(budget))),
@@ -48,7 +93,7 @@ impl Standing {
             tokens_per_minute,
             concurrency: limits
                 .concurrency
-                .map(|limit| Concurrency { limit: limit.0, running: account.running() }),
+                .map(|limit| Concurrency { limit: limit.size(), running: account.running() }),
             budgets: limits.budgets.iter().map(budget).collect(),
         }
     }

@@ -70,7 +70,7 @@ impl Desk {
                     let spent = windows
                         .each
                         .map(|window| self.spent((owner == Owner::Key).then_some(key), window));
-                    self.book.load(owner, &key_id, windows, spent);
+                    self.book.load((owner == Owner::Key).then_some(&key_id), windows, spent);
                 }
                 other => return other,
             }
@@ -101,9 +101,29 @@ impl Desk {
         let cost = PRICE
             .cost(Billable { input, output, cached_input: input / 2, cache_write: 0 })
             .billionths();
-        let used = Spend { tokens: input + output, cached: input / 2, cost: cost.unsigned_abs() };
+        let used = Spend {
+            tokens: (input + output).into(),
+            cached: (input / 2).into(),
+            cost: cost.into(),
+        };
         self.ledger.push((key.into(), grant.counted_at, used));
-        self.book.settle(id, key, grant.counted_at, used);
+        self.book.settle(id, &key.into(), grant.counted_at, used);
+    }
+
+    fn adjust(&mut self, key: &str, at: Timestamp, tokens: i64) {
+        let change = Spend { tokens: tokens.into(), cached: 0, cost: tokens.into() };
+        self.ledger.push((key.into(), at, change));
+        self.book.charge(Some(&key.into()), at, change);
+    }
+
+    /// The tenant's, then the key's.
+    fn standing(&mut self, key: &str) -> Value {
+        let both = self.loaded(key, |book, terms, now| {
+            let mut of =
+                |limits, key_id| book.standing(OwnTerms { limits, key_id, zone: terms.zone }, now);
+            Ok([of(terms.tenant, None)?, of(terms.key, Some(terms.key_id))?])
+        });
+        json!(both.unwrap())
     }
 }
 
@@ -200,19 +220,34 @@ fn a_rate_goes_into_debt_and_does_not_hold_the_cap() {
 }
 
 #[test]
-fn a_budget_that_is_not_enforced_warns_once() {
-    let limits = json!({"budgets": [{"tokens": 10, "per": "day", "enforce": false}]});
+fn a_budget_that_is_not_enforced_passes_its_share_and_then_its_whole() {
+    let limits =
+        json!({"budgets": [{"tokens": 100, "per": "day", "enforce": false, "warn_at": 0.5}]});
     let mut desk = Desk::new(limits, json!({}), "UTC", "2027-01-01T00:00:00Z");
-    let warnings = [(); 3].map(|()| {
+    let shares = [49, 1, 49, 1, 500].map(|tokens| {
         let request = desk.ask("k", 50, 50, 1).unwrap();
-        let (cap, count) = (request.1.cap, request.1.warnings.len());
-        desk.settle("k", request, 50, 50);
-        (cap, count)
+        assert_eq!(request.1.cap, None);
+        desk.settle("k", request, tokens, 0);
+        let passed = desk.loaded("k", |book, Terms { tenant: limits, zone, .. }, now| {
+            book.passed(OwnTerms { limits, key_id: None, zone }, Share::DEFAULT, now)
+        });
+        Vec::from_iter(passed.unwrap().iter().map(|passed| f64::from(passed.share)))
     });
-    assert_eq!(warnings, [(None, 0), (None, 1), (None, 0)]);
+    assert_eq!(shares, [&[][..], &[0.5], &[0.5], &[0.5, 1.0], &[0.5, 1.0]]);
 }
 
-/// Requests end in every way, the process restarts, and the clock crosses month ends and changes of
+#[test]
+fn a_credit_is_used_first_but_never_raises_the_limit() {
+    let mut desk = Desk::new(budget(100, "day"), json!({}), "UTC", "2027-01-01T12:00:00Z");
+    desk.adjust("k", desk.now.wall, -30);
+    let request = desk.ask("k", 10, 1_000, 1).unwrap();
+    assert_eq!(request.1.cap, Some(90));
+    desk.settle("k", request, 10, 90);
+    desk.adjust("k", at("2026-12-31T23:59:59Z"), -50);
+    assert_eq!(desk.standing("k")[0]["budgets"][0]["spent"], 70);
+}
+
+/// Requests end in every way, credits are given, the process restarts, and the clock crosses month ends and changes of
 /// clocks. The model is the ledger: no window of it may pass a budget, and the counters must equal it.
 #[test]
 fn a_simulation_agrees_with_the_ledger() {
@@ -229,7 +264,8 @@ fn a_simulation_agrees_with_the_ledger() {
             let key = ["a", "b", "c"][random.usize(..3)];
             match random.u8(..100) {
                 0 => (desk.book, running) = Default::default(),
-                1..55 => {
+                1 => desk.adjust(key, desk.now.wall, -random.i64(0..500)),
+                2..55 => {
                     let (input, cap, generations) =
                         (random.u64(1..300), random.u64(1..3_000), random.u64(1..3));
                     match desk.ask(key, input, cap, generations) {
@@ -262,8 +298,7 @@ fn a_simulation_agrees_with_the_ledger() {
             .for_each(|(key, input, most, request)| desk.settle(key, request, input, most));
 
         for key in ["a", "b", "c"] {
-            let standing =
-                json!(desk.loaded(key, |book, terms, now| book.standing(terms, now)).unwrap());
+            let standing = desk.standing(key);
             for (owner, of) in [None, Some(key)].into_iter().enumerate() {
                 for (position, budget) in desk.limits[owner].budgets.iter().enumerate() {
                     let spent_around = |time| {

@@ -95,10 +95,10 @@ impl Server {
         );
 
         let mut services = host::services("proxy", listeners.proxy, proxy);
+        let admin = host::services("admin", listeners.admin, admin);
+        admin[0].take_on(proxy::warnings::watch(gateway.clone(), config.warnings.clone()));
         // The admin listener stays up through a drain, to fail readiness and to be watched.
-        services.extend(
-            host::services("admin", listeners.admin, admin).into_iter().map(Hosted::until_exit),
-        );
+        services.extend(admin.into_iter().map(Hosted::until_exit));
         let shared = gateway.clone();
         services[0].take_on(async move { shared.catalog.maintain().await });
         let host = Host::start(services)?;

@@ -23,11 +23,24 @@ pub struct AdminToken {
 impl AdminTokens {
     pub const VARIABLE: &str = "TACHO_ADMIN_TOKEN";
     const READ_ONLY_VARIABLE: &str = "TACHO_ADMIN_READ_TOKEN";
+    const FILE: &str = "admin-token";
+
+    /// For a client: the full token if it is there, or else the one that may only read.
+    pub fn in_environment(environment: Environment<'_>) -> Option<String> {
+        let tokens = [Self::VARIABLE, Self::READ_ONLY_VARIABLE].into_iter().filter_map(environment);
+        tokens.map(|token| token.trim().to_owned()).find(|token| !token.is_empty())
+    }
+
+    /// For a client on the gateway's own machine.
+    pub fn in_folder(folder: &Path) -> Result<String, StoreError> {
+        let path = folder.join(Self::FILE);
+        Ok(std::fs::read_to_string(&path).map_err(at(&path))?.trim().into())
+    }
 
     /// Each is taken from the environment if it is there; else from `folder`, where it is made at first start.
     pub fn load(folder: &Path, environment: Environment<'_>) -> Result<AdminTokens, StoreError> {
         Ok(AdminTokens {
-            full: AdminToken::load(folder.join("admin-token"), environment(Self::VARIABLE))?,
+            full: AdminToken::load(folder.join(Self::FILE), environment(Self::VARIABLE))?,
             read_only: AdminToken::load(
                 folder.join("admin-read-token"),
                 environment(Self::READ_ONLY_VARIABLE),

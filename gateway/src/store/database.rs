@@ -10,9 +10,9 @@ use tokio::sync::Semaphore;
 
 use super::{StoreError, migrations};
 
-const FILE_NAME: &str = "tacho.db";
+pub(super) const FILE_NAME: &str = "tacho.db";
 const MAX_QUERIES_AT_ONCE: usize = 4;
-const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Database {
     path: PathBuf,
@@ -35,6 +35,7 @@ impl Database {
     pub fn connect(&self) -> Result<Connection, StoreError> {
         let connection = Connection::open(&self.path)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
+        connection.set_prepared_statement_cache_capacity(64);
         // Commits are few, since receipts go in batches, so each can afford to reach the disk.
         connection.execute_batch(
             "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 67108864;",
@@ -70,6 +71,14 @@ impl Database {
             database.with(work)
         });
         task.await.map_err(|_| StoreError::Abandoned)?
+    }
+
+    /// [`Database::run`], for work that only SQLite can fail.
+    pub async fn query<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        self.run(|connection| Ok(work(connection)?)).await
     }
 }
 

@@ -5,7 +5,8 @@ use rusqlite::{Connection, TransactionBehavior};
 use super::StoreError;
 
 /// A database's format is the number of these that it has had. Once released, one is never edited.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/0001_ledger.sql")];
+pub(super) const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/0001_ledger.sql"), include_str!("migrations/0002_usage.sql")];
 
 /// "Tach", in the place that SQLite keeps for saying whose file this is.
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Tach");
@@ -35,7 +36,7 @@ fn format_among(connection: &Connection, migrations: &[&str]) -> Result<usize, S
     }
 }
 
-fn apply(connection: &mut Connection, migrations: &[&str]) -> Result<(), StoreError> {
+pub(super) fn apply(connection: &mut Connection, migrations: &[&str]) -> Result<(), StoreError> {
     if format_among(connection, migrations)? == migrations.len() {
         return Ok(());
     }

@@ -1,12 +1,15 @@
 //! Everything that outlives the process: the ledger, tenants and keys, in one SQLite database.
 
 mod admin_token;
+mod backup;
 mod columns;
 mod database;
 mod directory;
+mod facts;
 pub mod ledger;
 mod migrations;
 mod secrets;
+mod warnings;
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
@@ -14,18 +17,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::admin_token::AdminTokens;
+pub use self::backup::back_up;
 use self::database::Database;
 pub use self::directory::{
-    Actor, AuditEntry, Caller, Directory, DirectoryError, Key, KeySettings, Metadata, NewKey,
-    Tenant, TenantSettings,
+    Actor, AuditEntry, Caller, Directory, DirectoryError, Holder, Key, KeySettings, Metadata,
+    NewKey, Priority, Tenant, TenantSettings, Weight,
 };
 use self::ledger::Ledger;
 pub use self::secrets::Digest;
-use crate::config::Durability;
+pub use self::warnings::{StoredWarning, Warning, Warnings};
+use crate::config::Config;
 
 pub struct Store {
     pub ledger: Arc<Ledger>,
     pub directory: Directory,
+    pub warnings: Warnings,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +46,10 @@ pub enum StoreError {
     FromTheFuture { found: usize, known: usize },
     #[error("the database was not made by Tacho; choose another data folder")]
     Foreign,
+    #[error(
+        "its costs are in {stored}, but `currency` is {configured}; set that back, or, if they were in {configured} all along, set `former_currency = \"{stored}\"` under [ledger]"
+    )]
+    OtherCurrency { stored: String, configured: String },
     #[error("the query did not finish")]
     Abandoned,
 }
@@ -52,12 +62,15 @@ impl From<rusqlite::Error> for StoreError {
 
 impl Store {
     /// Opens the store in `folder`, making or migrating it, and recovers what dead processes left.
-    pub fn open(folder: &Path, durability: Durability) -> Result<Store, StoreError> {
+    pub fn open(folder: &Path, config: &Config) -> Result<Store, StoreError> {
         make_private_folder(folder)?;
         let database = Arc::new(Database::open(folder)?);
+        let former_currency = config.ledger.former_currency.as_ref().map(|code| &*code.0);
+        database.with(|it| facts::keep_currency(it, &config.currency, former_currency))?;
         Ok(Store {
             directory: Directory::load(database.clone())?,
-            ledger: Ledger::open(folder, database, durability)?,
+            warnings: Warnings(database.clone()),
+            ledger: Ledger::open(folder, database, &config.ledger)?,
         })
     }
 }

@@ -4,6 +4,7 @@ pub mod log;
 mod prometheus;
 mod refusals;
 mod rings;
+mod webhook;
 
 use self::log::{Level, Line};
 pub use self::prometheus::Metrics;
@@ -11,10 +12,11 @@ use self::refusals::Refusals;
 pub use self::refusals::Refused;
 use self::rings::Rings;
 pub use self::rings::Snapshot;
+pub use self::webhook::Webhook;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Outcome, Receipt};
 use crate::protocol::api_error::ApiError;
-use crate::store::Key;
+use crate::store::{Key, Warning};
 
 pub struct Telemetry {
     pub metrics: Metrics,
@@ -65,6 +67,17 @@ impl Telemetry {
                 .field("error", code)
                 .emit();
         }
+    }
+
+    pub fn warn(&self, warning: &Warning) {
+        self.metrics.count_warning(warning);
+        Line::new(Level::Warn, "budget")
+            .field("id", &warning.id)
+            .field("tenant", &*warning.tenant)
+            .field("key_id", warning.key_id.as_deref())
+            .field("share", warning.passed.share)
+            .field("standing", &warning.passed.message)
+            .emit();
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -12,6 +12,9 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::meter::receipt::{Receipt, TokenSource, Word};
+use crate::quota::Standing;
+use crate::quota::limits::{Amount, Budget};
+use crate::store::Warning;
 
 const TTFT_BUCKETS: [f64; 19] = [
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
@@ -37,6 +40,9 @@ pub struct Metrics {
     itl: Histograms,
     duration: Histograms,
     empty_streams: Family<UpstreamLabel, Counter>,
+    budgets: Family<BudgetLabels, Gauge<f64, AtomicU64>>,
+    warnings: Family<WarningLabels, Counter>,
+    webhook_calls: Family<[(&'static str, &'static str); 1], Counter>,
     in_flight: Gauge,
     ledger_available: Gauge,
     dropped_log_lines: Counter,
@@ -105,6 +111,23 @@ struct UpstreamLabel {
     upstream: Name,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct BudgetLabels {
+    tenant: Name,
+    unit: &'static str,
+    per: String,
+    limit: String,
+}
+
+/// Keys are too many to be labels.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct WarningLabels {
+    tenant: Name,
+    owner: &'static str,
+    unit: &'static str,
+    per: String,
+}
+
 impl Metrics {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -153,6 +176,14 @@ impl Metrics {
                 "Streams that ended without one event",
                 Family::default(),
             ),
+            budgets: add(
+                all,
+                "budget_spent_ratio",
+                "The part of a tenant's budget that is spent",
+                Family::default(),
+            ),
+            warnings: add(all, "budget_warnings", "Budgets that passed a share", Family::default()),
+            webhook_calls: add(all, "webhook_calls", "Calls of the webhook", Family::default()),
             in_flight: add(all, "requests_in_flight", "Requests running now", Gauge::default()),
             ledger_available: add(
                 all,
@@ -170,7 +201,20 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, in_flight: usize, ledger_available: bool) -> String {
+    pub fn render(
+        &self,
+        in_flight: usize,
+        ledger_available: bool,
+        tenants: &[(Arc<str>, Standing)],
+    ) -> String {
+        self.budgets.clear();
+        for (tenant, standing) in tenants {
+            for it in &standing.budgets {
+                let ((unit, limit), per) = (unit_and_limit(&it.budget), it.budget.per.to_string());
+                let labels = BudgetLabels { tenant: Name(tenant.clone()), unit, per, limit };
+                self.budgets.get_or_create(&labels).set(it.spent_share);
+            }
+        }
         self.in_flight.set(in_flight as i64);
         self.ledger_available.set(ledger_available.into());
         self.dropped_log_lines
@@ -184,6 +228,20 @@ impl Metrics {
 
     pub fn count_empty_stream(&self, upstream: &Arc<str>) {
         self.empty_streams.get_or_create(&UpstreamLabel { upstream: Name(upstream.clone()) }).inc();
+    }
+
+    pub(super) fn count_warning(&self, Warning { tenant, key_id, passed, .. }: &Warning) {
+        let labels = WarningLabels {
+            tenant: Name(tenant.clone()),
+            owner: if key_id.is_some() { "key" } else { "tenant" },
+            unit: unit_and_limit(&passed.budget).0,
+            per: passed.budget.per.to_string(),
+        };
+        self.warnings.get_or_create(&labels).inc();
+    }
+
+    pub(super) fn count_webhook_call(&self, result: &'static str) {
+        self.webhook_calls.get_or_create(&[("result", result)]).inc();
     }
 
     pub(super) fn refuse(&self, tenant: Option<&Arc<str>>, code: &'static str) {
@@ -255,5 +313,13 @@ impl Metrics {
             };
             self.cost.get_or_create(&labels).inc_by(cost.billionths() as f64 / 1e9);
         }
+    }
+}
+
+fn unit_and_limit(budget: &Budget) -> (&'static str, String) {
+    match budget.amount {
+        Amount::Tokens(limit) if budget.count_cached => ("tokens", limit.to_string()),
+        Amount::Tokens(limit) => ("uncached_tokens", limit.to_string()),
+        Amount::Cost(limit) => ("cost", limit.to_string()),
     }
 }

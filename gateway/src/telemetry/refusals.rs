@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Refusal;
@@ -18,7 +19,7 @@ const MAX_MESSAGE_BYTES: usize = 1_000;
 #[derive(Default)]
 pub struct Refusals(Mutex<VecDeque<Refused>>);
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct Refused {
     /// Counts up from the start of the process.
     #[serde(skip)]

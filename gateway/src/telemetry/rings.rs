@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
 use crate::meter::receipt::{Receipt, TokenSource, Word};
@@ -15,9 +16,10 @@ const RING_CAPACITY: usize = 256;
 pub(super) struct Rings(Mutex<Snapshot>);
 
 /// It has no place for a label, so it holds only what engines counted, and no estimates.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, JsonSchema)]
 pub struct Snapshot {
     #[serde(serialize_with = "as_rows")]
+    #[schemars(with = "Vec<ModelRow>")]
     models: BTreeMap<Arc<str>, CacheUse>,
     ttft: VecDeque<TtftSample>,
     itl: VecDeque<ItlSample>,
@@ -35,7 +37,7 @@ struct CacheUse {
     input_tokens_with_cached_count: u64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct ModelRow<'a> {
     model: &'a str,
     requests: u64,
@@ -44,7 +46,7 @@ struct ModelRow<'a> {
     hit_rate: Option<f64>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 struct TtftSample {
     at: Timestamp,
     model: Arc<str>,
@@ -52,7 +54,7 @@ struct TtftSample {
     ttft_ms: f64,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 struct ItlSample {
     at: Timestamp,
     model: Arc<str>,

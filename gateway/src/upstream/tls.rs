@@ -33,12 +33,7 @@ pub(super) fn connector(
     if roots.is_empty() {
         return Err("no trusted certificates were found; install ca-certificates, or set SSL_CERT_FILE or ca_file".into());
     }
-    #[allow(
-        deprecated,
-        reason = "it lacks post-quantum key exchange, but builds with a C compiler alone"
-    )]
-    let provider = rustls::crypto::ring::default_provider();
-    let mut config = ClientConfig::builder_with_provider(Arc::new(provider))
+    let mut config = ClientConfig::builder_with_provider(crate::web::cryptography())
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
         .with_root_certificates(roots)

@@ -30,6 +30,7 @@ pub struct Tacho {
 pub fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tacho"));
     command.env("TACHO_ADMIN_TOKEN", ADMIN_TOKEN).env("ENGINE_KEY", "engine-key-marker");
+    command.env_remove("TACHO_ADMIN_URL").env_remove("TACHO_DATA_DIR");
     command
 }
 
@@ -104,6 +105,34 @@ impl Tacho {
             Client::new(address("Admin API")).bearer(ADMIN_TOKEN),
         );
         Tacho { client, admin, key, banner, child, log, folder, adjust }
+    }
+
+    /// Restarts it on the same store, with more after its configuration.
+    pub fn restart_with(&mut self, settings: &str) {
+        let config = std::fs::read_to_string(self.folder.path().join("tacho.toml")).unwrap();
+        self.restart_as(&(config + settings));
+    }
+
+    pub fn restart_as(&mut self, config: &str) {
+        if self.child.try_wait().unwrap().is_none() {
+            self.terminate();
+        }
+        std::fs::write(self.folder.path().join("tacho.toml"), config).unwrap();
+        *self = self.another();
+    }
+
+    /// Another process with the same configuration, to which a store is moved.
+    pub fn another_on(&self, store: &Path) -> Tacho {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::rename(store, folder.path().join("data")).unwrap();
+        Tacho::start(Arc::new(folder), self.adjust.clone(), self.key.clone())
+    }
+
+    /// A command that is pointed at this gateway's data folder.
+    pub fn cli(&self, arguments: &[&str]) -> Command {
+        let mut command = command();
+        command.args(arguments).env("TACHO_DATA_DIR", self.data_dir());
+        command
     }
 
     pub fn chat(&self, body: impl ToString) -> Reply {

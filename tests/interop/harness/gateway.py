@@ -16,10 +16,11 @@ TACHO = Path(os.environ["TACHO_BIN"])
 class Gateway(Process):
     """`tacho serve`, reached with nothing but what its banner prints."""
 
-    def __init__(self, folder: Path, model: str, *flags: str | Path) -> None:
+    def __init__(self, folder: Path, model: str, *flags: str | Path, **env: str) -> None:
         addresses = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
         data = folder / "data"
-        super().__init__([TACHO, "serve", *flags, *addresses, "--data-dir", data], folder, {})
+        super().__init__([TACHO, "serve", *flags, *addresses, "--data-dir", data], folder, env)
+        self.data_dir = data
         self.base_url = self._banner_field("Base URL")
         self.key = self._banner_field("API key")
         self.admin_url = self._banner_field("Admin API")

@@ -69,11 +69,14 @@ def free_port() -> int:
         return port
 
 
-def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> str:
+def run(
+    command: Sequence[str | Path], env: Mapping[str, str] | None = None, cwd: Path | None = None
+) -> str:
     """The standard output of a command that must succeed."""
     done = subprocess.run(
         command,
         env={**os.environ, **(env or {})},
+        cwd=cwd,
         capture_output=True,
         text=True,
         timeout=PATIENCE_S,

@@ -1,6 +1,7 @@
 //! Who changed what. An entry is written in the same transaction as its change.
 
-use rusqlite::params;
+use rusqlite::{Connection, params};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -13,7 +14,7 @@ use crate::store::columns::Json;
 #[derive(Clone, Debug)]
 pub struct Actor(pub String);
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct AuditEntry {
     pub id: i64,
     pub at: Timestamp,
@@ -27,6 +28,20 @@ pub struct AuditEntry {
 impl Actor {
     pub(super) fn first_start() -> Actor {
         Actor("first start".into())
+    }
+
+    /// Enters a change in the audit trail, as part of the transaction that makes it.
+    pub(in crate::store) fn sign(
+        &self,
+        connection: &Connection,
+        at: Timestamp,
+        action: &str,
+        target: &str,
+        details: impl Serialize,
+    ) -> rusqlite::Result<()> {
+        let sql = "INSERT INTO audit (at, actor, action, target, details) VALUES (?, ?, ?, ?, ?)";
+        let values = params![at, self.0, action, target, Json(details)];
+        connection.prepare_cached(sql)?.execute(values).map(drop)
     }
 }
 
@@ -56,13 +71,15 @@ impl Directory {
             let (id, at, actor, action, target, Json(details)) = row.try_into()?;
             Ok(AuditEntry { id, at, actor, action, target, details })
         };
-        self.query(move |connection| {
-            connection
-                .prepare_cached(&sql)?
-                .query_map(params![target, before_id, limit], read)?
-                .collect()
-        })
-        .await
+        self.0
+            .database
+            .query(move |connection| {
+                connection
+                    .prepare_cached(&sql)?
+                    .query_map(params![target, before_id, limit], read)?
+                    .collect()
+            })
+            .await
     }
 }
 
@@ -73,15 +90,7 @@ impl Change<'_> {
         target: &str,
         details: impl Serialize,
     ) -> Result<(), DirectoryError> {
-        let sql = "INSERT INTO audit (at, actor, action, target, details) VALUES (?, ?, ?, ?, ?)";
-        self.connection.prepare_cached(sql)?.execute(params![
-            self.now,
-            self.actor.0,
-            action,
-            target,
-            Json(details)
-        ])?;
-        Ok(())
+        Ok(self.actor.sign(self.connection, self.now, action, target, details)?)
     }
 
     /// Records each setting that differs, as `{from, to}`. An edit that changes nothing leaves no entry.

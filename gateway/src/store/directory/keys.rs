@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use rusqlite::{Connection, OptionalExtension, Row, params};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -17,7 +18,7 @@ use crate::store::secrets::{Digest, random_name, sha256};
 
 const SELECT: &str = "SELECT id, tenant, settings, created_at, revoked_at FROM keys";
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Key {
     pub id: Arc<str>,
     pub tenant: Arc<str>,
@@ -27,25 +28,34 @@ pub struct Key {
     pub revoked_at: Option<Timestamp>,
 }
 
-/// Stored as JSON, so that a setting added later takes its default in older rows.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+// Stored as JSON, so that a setting added later takes its default in older rows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct KeySettings {
     pub name: Option<String>,
     pub limits: Limits,
-    /// `None` allows every model that the tenant may use.
+    /// Null allows every model that the tenant may use.
     pub models: Option<Vec<String>>,
     pub expires_at: Option<Timestamp>,
     pub disabled: bool,
+    pub priority: Priority,
     pub metadata: Metadata,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    #[default]
+    Interactive,
+    Batch,
+}
+
 /// A key at the one moment when its secret is known.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct NewKey {
     #[serde(flatten)]
     pub details: Arc<Key>,
-    /// `None` for a key that was adopted by its digest.
+    /// Null for a key that was adopted by its digest.
     #[serde(rename = "key")]
     pub secret: Option<String>,
 }
@@ -70,7 +80,11 @@ impl Directory {
     }
 
     pub async fn key(&self, id: String) -> Result<Key, DirectoryError> {
-        self.query(move |connection| find(connection, &id)).await?.ok_or(DirectoryError::NoSuchKey)
+        self.0
+            .database
+            .query(move |connection| find(connection, &id))
+            .await?
+            .ok_or(DirectoryError::NoSuchKey)
     }
 
     /// Oldest first, revoked ones too. `after` is a key's id.
@@ -83,13 +97,15 @@ impl Directory {
         let of_tenant = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
         let start = "CASE ?2 WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
         let sql = format!("{SELECT} WHERE {of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
-        self.query(move |connection| {
-            connection
-                .prepare_cached(&sql)?
-                .query_map(params![tenant, after, limit], read)?
-                .collect()
-        })
-        .await
+        self.0
+            .database
+            .query(move |connection| {
+                connection
+                    .prepare_cached(&sql)?
+                    .query_map(params![tenant, after, limit], read)?
+                    .collect()
+            })
+            .await
     }
 
     pub async fn update_key(

@@ -16,12 +16,14 @@ use rusqlite::{Connection, TransactionBehavior};
 
 pub use self::audit::{Actor, AuditEntry};
 use self::keys::Secret;
-pub use self::keys::{Key, KeySettings, NewKey};
-pub use self::tenants::{Tenant, TenantSettings};
+pub use self::keys::{Key, KeySettings, NewKey, Priority};
+pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
 use super::database::Database;
 use super::secrets::{Digest, sha256};
 use crate::meter::time::Timestamp;
+use crate::quota::calendar::Zone;
+use crate::quota::limits::Limits;
 
 const FIRST_TENANT: &str = "default";
 
@@ -45,6 +47,13 @@ pub struct Caller {
     pub key: Arc<Key>,
     pub tenant: Arc<Tenant>,
     secret_expires_at: Option<Timestamp>,
+}
+
+/// A tenant or one of its keys, as something that has limits.
+#[derive(Clone)]
+pub struct Holder {
+    pub tenant: Arc<Tenant>,
+    pub key: Option<Arc<Key>>,
 }
 
 /// A change in the making. Nothing of it is seen unless all of it is committed.
@@ -105,6 +114,28 @@ impl Directory {
         Some(Caller { key, tenant, secret_expires_at: secret.expires_at })
     }
 
+    /// A tenant that has not been deleted, or one of its keys.
+    pub fn holder(&self, tenant: &str, key_id: Option<&str>) -> Option<Holder> {
+        let tenant = self.0.tenants.get(tenant).filter(|it| it.deleted_at.is_none())?.clone();
+        let key = match key_id {
+            Some(id) => Some(self.0.keys.get(id)?.clone()),
+            None => None,
+        };
+        Some(Holder { tenant, key })
+    }
+
+    /// Of a tenant that exists or once did.
+    pub fn zone_of(&self, tenant: &str) -> Option<Zone> {
+        Some(self.0.tenants.get(tenant)?.settings.timezone.clone())
+    }
+
+    pub fn tenants_with_budgets(&self) -> Vec<Holder> {
+        let has_budgets =
+            |it: &Tenant| it.deleted_at.is_none() && !it.settings.limits.budgets.is_empty();
+        let tenants = self.0.tenants.iter().filter(|tenant| has_budgets(tenant));
+        tenants.map(|tenant| Holder { tenant: tenant.clone(), key: None }).collect()
+    }
+
     /// Makes a tenant and a key, if the store has never had a tenant.
     pub async fn create_first_key(&self) -> Result<Option<NewKey>, DirectoryError> {
         if !self.0.tenants.is_empty() {
@@ -157,16 +188,24 @@ impl Directory {
         };
         self.0.database.run(change).await
     }
+}
 
-    async fn query<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
-    ) -> Result<T, StoreError> {
-        self.0.database.run(|connection| Ok(work(connection)?)).await
+impl Holder {
+    pub fn key_id(&self) -> Option<&Arc<str>> {
+        self.key.as_ref().map(|key| &key.id)
+    }
+
+    pub fn limits(&self) -> &Limits {
+        self.key.as_ref().map_or(&self.tenant.settings.limits, |key| &key.settings.limits)
     }
 }
 
 impl Caller {
+    /// The tenant, then the key.
+    pub fn holders(&self) -> [Holder; 2] {
+        [None, Some(self.key.clone())].map(|key| Holder { tenant: self.tenant.clone(), key })
+    }
+
     /// Why the key may not be used now, as the end of "The API key …".
     pub fn objection(&self, now: impl Fn() -> Timestamp) -> Option<&'static str> {
         let has_passed = |time: Option<Timestamp>| time.is_some_and(|time| time <= now());

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use rusqlite::{Connection, OptionalExtension, Row, params};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
+use crate::meter::strict::Whole;
 use crate::meter::time::Timestamp;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
@@ -15,7 +17,9 @@ use crate::store::columns::Json;
 
 const SELECT: &str = "SELECT name, settings, created_at, deleted_at FROM tenants";
 
-#[derive(Clone, Debug, Serialize)]
+pub type Weight = Whole<1, 65_535>;
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Tenant {
     pub name: Arc<str>,
     #[serde(flatten)]
@@ -25,14 +29,15 @@ pub struct Tenant {
     pub deleted_at: Option<Timestamp>,
 }
 
-/// Stored as JSON, so that a setting added later takes its default in older rows.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+// Stored as JSON, so that a setting added later takes its default in older rows.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TenantSettings {
     pub limits: Limits,
     pub timezone: Zone,
-    /// `None` allows every model.
+    /// Null allows every model.
     pub models: Option<Vec<String>>,
+    pub weight: Weight,
     pub allow_external: bool,
     pub metadata: Metadata,
 }
@@ -43,6 +48,7 @@ impl Default for TenantSettings {
             limits: Limits::default(),
             timezone: Zone::default(),
             models: None,
+            weight: Whole(1),
             allow_external: true,
             metadata: Metadata::new(),
         }
@@ -60,7 +66,9 @@ impl Directory {
     }
 
     pub async fn tenant(&self, name: String) -> Result<Tenant, DirectoryError> {
-        self.query(move |connection| find(connection, &name))
+        self.0
+            .database
+            .query(move |connection| find(connection, &name))
             .await?
             .ok_or(DirectoryError::NoSuchTenant)
     }
@@ -68,10 +76,12 @@ impl Directory {
     /// In order of name.
     pub async fn tenants(&self, after: String, limit: u32) -> Result<Vec<Tenant>, StoreError> {
         let sql = format!("{SELECT} WHERE deleted_at IS NULL AND name > ? ORDER BY name LIMIT ?");
-        self.query(move |connection| {
-            connection.prepare_cached(&sql)?.query_map(params![after, limit], read)?.collect()
-        })
-        .await
+        self.0
+            .database
+            .query(move |connection| {
+                connection.prepare_cached(&sql)?.query_map(params![after, limit], read)?.collect()
+            })
+            .await
     }
 
     pub async fn update_tenant(

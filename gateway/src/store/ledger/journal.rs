@@ -74,9 +74,7 @@ impl Journal {
 
     /// The other processes that have a journal, alive or not.
     pub fn neighbours(&self) -> Result<Vec<String>, StoreError> {
-        let entries = fs::read_dir(&self.all_journals).map_err(at(&self.all_journals))?;
-        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        Ok(names.filter(|name| name.starts_with(PROCESS_PREFIX) && *name != self.process).collect())
+        Ok(processes(&self.all_journals)?.filter(|name| *name != self.process).collect())
     }
 
     /// What `process` left, or `None` if it is alive. One with no journal here is dead.
@@ -145,6 +143,30 @@ impl Orphan {
     pub fn remove(self) -> Result<(), StoreError> {
         remove_folder(&self.folder)
     }
+}
+
+/// Copies every process's journal to another data folder, where it will be taken for a dead one's.
+pub(in crate::store) fn copy_journals(from: &Path, to: &Path) -> Result<(), StoreError> {
+    let (from, to) = (from.join(FOLDER), to.join(FOLDER));
+    if !from.exists() {
+        return Ok(());
+    }
+    for process in processes(&from)? {
+        make_private_folder(&to.join(&process))?;
+        for path in SEGMENTS.map(|name| Path::new(&process).join(name)) {
+            let (source, copy) = (from.join(&path), to.join(&path));
+            let bytes = absent_as_none(fs::read(&source)).map_err(at(&source))?.unwrap_or_default();
+            let write = |mut file: File| file.write_all(&bytes).and_then(|()| file.sync_all());
+            File::create(&copy).and_then(write).map_err(at(&copy))?;
+        }
+    }
+    Ok(())
+}
+
+fn processes(all_journals: &Path) -> Result<impl Iterator<Item = String>, StoreError> {
+    let entries = fs::read_dir(all_journals).map_err(at(all_journals))?;
+    let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    Ok(names.filter(|name| name.starts_with(PROCESS_PREFIX)))
 }
 
 fn remove_folder(folder: &Path) -> Result<(), StoreError> {

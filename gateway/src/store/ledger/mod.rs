@@ -3,11 +3,14 @@
 //! A request pays for one append to this process's journal, which outlives `kill -9`. A writer
 //! thread moves receipts from there into SQLite in batches, each of which reaches the disk.
 
+mod adjustments;
 mod journal;
+mod queries;
 mod recovery;
+mod retention;
 mod rows;
 mod search;
-mod spend;
+pub mod usage;
 mod writer;
 
 use std::collections::VecDeque;
@@ -15,31 +18,26 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
 
+pub use self::adjustments::{Adjustment, AdjustmentError, Correction};
+pub(super) use self::journal::copy_journals;
 use self::journal::{Journal, Segment};
 pub use self::search::{Cursor, Filter, Page};
-pub use self::spend::Spender;
-use self::spend::Sums;
 use self::writer::Writer;
 use super::database::Database;
 use super::{StoreError, at};
-use crate::config::Durability;
+use crate::config::{Durability, LedgerSettings};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Receipt, Word};
 use crate::meter::time::{Timestamp, milliseconds};
-use crate::quota::Spend;
-use crate::quota::calendar::{Windows, Zone};
 
 /// Beyond this much that the database has not taken, new requests are refused.
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
-
-/// How long a listing waits for the latest receipts before it shows what the database has.
-const LISTING_PATIENCE: Duration = Duration::from_secs(2);
 
 const FULL_DURABILITY_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -48,7 +46,7 @@ pub struct Ledger {
     durability: Durability,
     open: DashMap<RequestId, Box<OpenRequest>>,
     backlog: Mutex<Backlog>,
-    /// Held while receipts are in both the database and the backlog.
+    /// Held while something is stored but not yet accounted for in memory, and while spend is read.
     moving: Mutex<()>,
     wake_writer: Condvar,
     progress: watch::Sender<Progress>,
@@ -83,7 +81,7 @@ struct Backlog {
 }
 
 /// A request that has not ended.
-#[derive(serde::Serialize)]
+#[derive(serde::Serialize, schemars::JsonSchema)]
 pub struct Running {
     pub id: RequestId,
     started_at: Timestamp,
@@ -108,7 +106,7 @@ impl Ledger {
     pub(super) fn open(
         folder: &Path,
         database: Arc<Database>,
-        durability: Durability,
+        settings: &LedgerSettings,
     ) -> Result<Arc<Ledger>, StoreError> {
         let (journal, segment) = Journal::create(folder)?;
         let backlog = Backlog {
@@ -123,7 +121,7 @@ impl Ledger {
         };
         let ledger = Arc::new(Ledger {
             database,
-            durability,
+            durability: settings.durability,
             open: DashMap::new(),
             backlog: Mutex::new(backlog),
             moving: Mutex::default(),
@@ -132,7 +130,7 @@ impl Ledger {
             available: AtomicBool::new(true),
             writer: Mutex::default(),
         });
-        let writer = Writer::new(ledger.clone(), journal)?;
+        let writer = Writer::new(ledger.clone(), journal, settings.retention)?;
         let thread = std::thread::Builder::new()
             .name("ledger".into())
             .spawn(|| writer.run())
@@ -238,50 +236,6 @@ impl Ledger {
                         .await
             }
         }
-    }
-
-    pub async fn get(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
-        // A receipt leaves the backlog only once it is in the database, so this order misses none.
-        if let Some(receipt) = self.backlog.lock().receipts.iter().rfind(|receipt| receipt.id == id)
-        {
-            return Ok(Some(receipt.clone()));
-        }
-        Ok(self.database.run(move |connection| search::by_id(connection, id)).await?.map(Arc::new))
-    }
-
-    /// Gives `take` what has been spent in the present periods, up to the very last receipt recorded.
-    pub async fn read_spend(
-        self: &Arc<Self>,
-        spender: Spender,
-        zone: Zone,
-        take: impl FnOnce(Windows, [Spend; 4]) + Send + 'static,
-    ) -> Result<(), StoreError> {
-        let ledger = self.clone();
-        let read = move |connection: &mut rusqlite::Connection| loop {
-            let _still = ledger.moving.lock();
-            let windows = zone.windows_at(SystemTime::now().into());
-            let mut sums = Sums::stored(connection, &spender, windows.each)?;
-            let backlog = ledger.backlog.lock();
-            // If midnight has passed meanwhile, the new day's first receipts would be missed.
-            if zone.windows_at(SystemTime::now().into()).each == windows.each {
-                backlog.receipts.iter().for_each(|receipt| sums.include(receipt));
-                take(windows, sums.spent);
-                return Ok(());
-            }
-        };
-        self.database.run(read).await
-    }
-
-    /// Receipts, newest first.
-    pub async fn list(
-        &self,
-        filter: Filter,
-        after: Option<Cursor>,
-        limit: u32,
-    ) -> Result<Page, StoreError> {
-        let recorded = self.backlog.lock().recorded;
-        self.hurry(|progress| progress.in_database >= recorded, LISTING_PATIENCE).await;
-        self.database.run(move |connection| search::page(connection, &filter, after, limit)).await
     }
 
     /// Stores the backlog and stops the writer. After an error, the journal stays for the next start.

@@ -7,6 +7,7 @@ use rusqlite::types::{FromSql, FromSqlError, Type};
 use rusqlite::{Connection, Error, Result, Row, Statement, params};
 use serde::de::DeserializeOwned;
 
+use super::usage::{self, Entry};
 use crate::meter::id::RequestId;
 use crate::meter::money::{Money, Price};
 use crate::meter::receipt::{EngineTimes, Failure, InterToken, Latency, Receipt, Speed, Tokens};
@@ -21,7 +22,7 @@ pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_
     engine_prefill_ms, engine_decode_ms, engine_itl_ms, draft_tokens, draft_accepted, \
     price_input, price_cached_input, price_cache_write, price_output, cost, flags";
 
-static INSERT: LazyLock<String> = LazyLock::new(|| {
+pub(super) static INSERT: LazyLock<String> = LazyLock::new(|| {
     let places = vec!["?"; COLUMNS.split(',').count()].join(", ");
     format!("INSERT INTO receipts ({COLUMNS}) VALUES ({places}) ON CONFLICT (id) DO NOTHING")
 });
@@ -35,14 +36,14 @@ pub(super) fn insert<'a>(
     let mut inserted = Vec::new();
     for receipt in receipts {
         if insert_one(&mut statement, receipt)? > 0 {
-            inserted.push(receipt);
+            inserted.push(Entry::of(receipt));
         }
     }
-    super::spend::add(connection, &inserted)?;
+    usage::add(connection, &inserted)?;
     Ok(inserted.len())
 }
 
-fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Result<usize> {
+pub(super) fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Result<usize> {
     let Receipt { tokens, latency, speed, engine, price, error, .. } = receipt;
     let count = |tokens: Option<u64>| tokens.map(u64::cast_signed);
     statement.execute(params![

@@ -1,16 +1,20 @@
 //! Finding receipts.
 
-use std::fmt;
-use std::str::FromStr;
+use std::ops::Range;
 
 use rusqlite::types::Value;
-use rusqlite::{Connection, OptionalExtension, params_from_iter};
+use rusqlite::{Connection, OptionalExtension, Result, params_from_iter};
 
 use super::rows::{self, COLUMNS};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Outcome, Receipt};
 use crate::meter::time::Timestamp;
-use crate::store::StoreError;
+
+/// The values of TTFT, in milliseconds, from which receipts have an index of their own.
+const SLOW: [u32; 3] = [10_000, 1_000, 100];
+
+/// How many receipts one page of the feed looks at, whether or not they pass its filter.
+const FEED_REACH: i64 = 100_000;
 
 #[derive(Debug, Default)]
 pub struct Filter {
@@ -27,22 +31,22 @@ pub struct Filter {
     pub to: Option<Timestamp>,
 }
 
-pub struct Page {
+pub struct Page<Next> {
     pub receipts: Vec<Receipt>,
-    pub next: Option<Cursor>,
+    pub next: Next,
 }
 
 /// A place in the listing. Receipts that arrive between two pages do not move it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cursor {
-    started_at: i64,
-    seq: i64,
+    pub started_at: i64,
+    pub seq: i64,
 }
 
-pub(super) fn by_id(connection: &Connection, id: RequestId) -> Result<Option<Receipt>, StoreError> {
+pub(super) fn by_id(connection: &Connection, id: RequestId) -> Result<Option<Receipt>> {
     let mut statement =
         connection.prepare_cached(&format!("SELECT {COLUMNS} FROM receipts WHERE id = ?"))?;
-    Ok(statement.query_row([id.as_str()], rows::read).optional()?)
+    statement.query_row([id.as_str()], rows::read).optional()
 }
 
 pub(super) fn page(
@@ -50,41 +54,17 @@ pub(super) fn page(
     filter: &Filter,
     after: Option<Cursor>,
     limit: u32,
-) -> Result<Page, StoreError> {
-    let text = |text: &Option<String>| text.clone().map(Value::Text);
-    let time = |time: Option<Timestamp>| time.map(|time| Value::Integer(time.unix_us()));
-    // The second half lets SQLite use the index that leaves out successes.
-    let outcome_test = if filter.outcome == Some(Outcome::Ok) {
-        "outcome = ?"
-    } else {
-        "outcome = ? AND outcome <> 'ok'"
-    };
-    let conditions = [
-        ("tenant = ?", text(&filter.tenant)),
-        ("key_id = ?", text(&filter.key_id)),
-        ("end_user = ?", text(&filter.end_user)),
-        ("model = ?", text(&filter.model)),
-        ("upstream = ?", text(&filter.upstream)),
-        (outcome_test, filter.outcome.map(|outcome| Value::Text(<&str>::from(outcome).into()))),
-        ("ttft_ms >= ?", filter.min_ttft_ms.map(Value::Real)),
-        ("started_at >= ?", time(filter.from)),
-        ("started_at < ?", time(filter.to)),
-    ];
-    let (mut tests, mut values): (Vec<_>, Vec<_>) =
-        conditions.into_iter().filter_map(|(test, value)| Some((test, value?))).unzip();
+) -> Result<Page<Option<Cursor>>> {
     let after = after.unwrap_or(Cursor { started_at: i64::MAX, seq: i64::MAX });
-    tests.push("(started_at, seq) < (?, ?)");
-    values.extend([after.started_at, after.seq, i64::from(limit) + 1].map(Value::Integer));
-
-    let tests = tests.join(" AND ");
-    let sql = format!(
-        "SELECT {COLUMNS}, seq FROM receipts WHERE {tests} ORDER BY started_at DESC, seq DESC LIMIT ?"
-    );
-    let mut statement = connection.prepare_cached(&sql)?;
-    let found = statement
-        .query_map(params_from_iter(values), |row| Ok((rows::read(row)?, row.get("seq")?)))?;
-    let mut found: Vec<(Receipt, i64)> = found.collect::<Result<_, _>>()?;
-
+    let (index, its_test) = filter.best_index();
+    let mut found = filter.select(
+        connection,
+        &format!("INDEXED BY {index}"),
+        &format!(
+            "{its_test} AND (started_at, seq) < (?, ?) ORDER BY started_at DESC, seq DESC LIMIT ?"
+        ),
+        [after.started_at, after.seq, i64::from(limit) + 1],
+    )?;
     let has_more = found.len() > limit as usize;
     found.truncate(limit as usize);
     let last = found.last().filter(|_| has_more);
@@ -93,20 +73,84 @@ pub(super) fn page(
     Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
 }
 
-impl fmt::Display for Cursor {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}_{}", self.started_at, self.seq)
-    }
+/// A place beyond the end stands for the end.
+pub(super) fn feed(
+    connection: &Connection,
+    filter: &Filter,
+    after: i64,
+    limit: u32,
+) -> Result<Page<i64>> {
+    let sql = "SELECT coalesce((SELECT min(seq) FROM receipts WHERE seq > ?),
+                               (SELECT seq FROM sqlite_sequence WHERE name = 'receipts'), 0),
+                      coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'receipts'), 0)";
+    let (first, last): (i64, i64) = connection.query_one(sql, [after], |row| row.try_into())?;
+    let end = last.min(first + FEED_REACH);
+    let tests = "seq > ? AND seq <= ? ORDER BY seq LIMIT ?";
+    let found = filter.select(connection, "NOT INDEXED", tests, [after, end, limit.into()])?;
+    let next = found.last().filter(|_| found.len() == limit as usize).map_or(end, |(_, seq)| *seq);
+    Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
 }
 
-impl FromStr for Cursor {
-    type Err = ();
+pub(super) fn each_within<E: From<rusqlite::Error>>(
+    connection: &Connection,
+    times: Range<i64>,
+    mut visit: impl FnMut(&Receipt) -> Result<(), E>,
+) -> Result<(), E> {
+    let sql = format!("SELECT {COLUMNS} FROM receipts WHERE started_at >= ? AND started_at < ?");
+    let mut statement = connection.prepare_cached(&sql)?;
+    let mut found = statement.query_map([times.start, times.end], rows::read)?;
+    found.try_for_each(|receipt| visit(&receipt?))
+}
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (started_at, seq) = text.split_once('_').ok_or(())?;
-        Ok(Cursor {
-            started_at: started_at.parse().map_err(drop)?,
-            seq: seq.parse().map_err(drop)?,
-        })
+impl Filter {
+    /// The index that is likely to leave the fewest receipts, and the test that lets SQLite use it.
+    /// SQLite keeps no statistics here, so by itself it would as soon go by the model as by the key.
+    fn best_index(&self) -> (String, String) {
+        let by = |column| (format!("receipts_by_{column}"), "1".into());
+        let slow = SLOW.into_iter().find(|&ms| self.min_ttft_ms >= Some(ms.into()));
+        match (self, slow) {
+            (Filter { key_id: Some(_), .. }, _) => by("key"),
+            (Filter { end_user: Some(_), .. }, _) => by("end_user"),
+            (Filter { outcome: Some(outcome), .. }, _) if *outcome != Outcome::Ok => {
+                ("receipts_not_ok".into(), "outcome <> 'ok'".into())
+            }
+            (Filter { tenant: Some(_), .. }, None | Some(..1_000)) => by("tenant"),
+            (_, Some(ms)) => (format!("receipts_past_{ms}_ms"), format!("ttft_ms >= {ms}")),
+            (Filter { model: Some(_), .. }, _) => by("model"),
+            (Filter { upstream: Some(_), .. }, _) => by("upstream"),
+            _ => by("time"),
+        }
+    }
+
+    /// Gives each receipt with its `seq`.
+    fn select(
+        &self,
+        connection: &Connection,
+        index: &str,
+        rest: &str,
+        its_values: [i64; 3],
+    ) -> Result<Vec<(Receipt, i64)>> {
+        let text = |text: &Option<String>| text.clone().map(Value::Text);
+        let time = |time: Option<Timestamp>| time.map(|time| Value::Integer(time.unix_us()));
+        let conditions = [
+            ("tenant = ?", text(&self.tenant)),
+            ("key_id = ?", text(&self.key_id)),
+            ("end_user = ?", text(&self.end_user)),
+            ("model = ?", text(&self.model)),
+            ("upstream = ?", text(&self.upstream)),
+            ("outcome = ?", self.outcome.map(|outcome| Value::Text(<&str>::from(outcome).into()))),
+            ("ttft_ms >= ?", self.min_ttft_ms.map(Value::Real)),
+            ("started_at >= ?", time(self.from)),
+            ("started_at < ?", time(self.to)),
+        ];
+        let (mut tests, mut values): (Vec<_>, Vec<_>) =
+            conditions.into_iter().filter_map(|(test, value)| Some((test, value?))).unzip();
+        tests.push(rest);
+        values.extend(its_values.map(Value::Integer));
+        let sql =
+            format!("SELECT {COLUMNS}, seq FROM receipts {index} WHERE {}", tests.join(" AND "));
+        let mut statement = connection.prepare_cached(&sql)?;
+        let read = |row: &rusqlite::Row<'_>| Ok((rows::read(row)?, row.get("seq")?));
+        statement.query_map(params_from_iter(values), read)?.collect()
     }
 }

@@ -3,12 +3,13 @@ use std::fs;
 use serde_json::json;
 
 use super::*;
+use crate::config::Config;
 use crate::meter::receipt::Outcome;
 use crate::meter::time::Timestamp;
 use crate::store::Store;
 
 /// Every field has a value of its own, so that two columns cannot be swapped unnoticed.
-fn receipt(started_at_ms: i64) -> Receipt {
+pub(super) fn receipt(started_at_ms: i64) -> Receipt {
     let started_at = Timestamp::from_unix_us(started_at_ms * 1000);
     serde_json::from_value(json!({
         "id": RequestId::new(started_at, rand::random()), "started_at": started_at, "trace_id": "trace",
@@ -28,7 +29,7 @@ fn receipt(started_at_ms: i64) -> Receipt {
 }
 
 fn open(folder: &Path) -> Arc<Ledger> {
-    Store::open(folder, Durability::Normal).unwrap().ledger
+    Store::open(folder, &Config::parse(b"", &|_| None).unwrap()).unwrap().ledger
 }
 
 async fn all(ledger: &Ledger) -> Vec<Receipt> {

@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rusqlite::{Connection, TransactionBehavior};
 
 use super::journal::Journal;
-use super::{Ledger, Progress, recovery, rows};
+use super::{Ledger, Progress, recovery, retention, rows};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::store::database::is_busy;
@@ -23,6 +23,9 @@ const NOTE_AFTER: Duration = Duration::from_millis(650);
 
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Few enough that a round stays short.
+const PRUNED_IN_A_ROUND: usize = 2_000;
+
 /// As much as one receipt, to learn whether a journal that failed can be written again.
 const TRIAL_ENTRY: [u8; 1024] = [b'\n'; 1024];
 
@@ -36,10 +39,16 @@ pub(super) struct Writer {
     last_recovery: Instant,
     failing: bool,
     recovery_failing: bool,
+    retention: Option<Duration>,
+    pruning_failing: bool,
 }
 
 impl Writer {
-    pub fn new(ledger: Arc<Ledger>, journal: Journal) -> Result<Writer, StoreError> {
+    pub fn new(
+        ledger: Arc<Ledger>,
+        journal: Journal,
+        retention: Option<Duration>,
+    ) -> Result<Writer, StoreError> {
         let mut connection = ledger.database.connect()?;
         recovery::recover(&mut connection, &journal)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
@@ -53,16 +62,21 @@ impl Writer {
             last_recovery,
             failing: false,
             recovery_failing: false,
+            retention,
+            pruning_failing: false,
         })
     }
 
     pub fn run(mut self) -> Result<(), StoreError> {
         while self.wait_for_next_round() {
+            let stored_before = self.ledger.progress.borrow().in_database;
             let result = self.store_backlog().or_else(|error| self.fall_back_on_journal(error));
             self.update_availability(result);
             if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
                 self.recover_neighbours();
             }
+            let stored = self.ledger.progress.borrow().in_database - stored_before;
+            self.prune(PRUNED_IN_A_ROUND + stored as usize);
         }
         self.connection.busy_timeout(BUSY_TIMEOUT * 10)?;
         self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
@@ -178,6 +192,18 @@ impl Writer {
             backlog.journal_failed = backlog.segment.append(&TRIAL_ENTRY).is_err();
         }
         self.ledger.available.store(!self.failing && backlog.has_room(), Ordering::Relaxed);
+    }
+
+    /// It waits while a journal may yet be replayed, which would count a deleted receipt again.
+    fn prune(&mut self, most: usize) {
+        let horizon = self.retention.and_then(|kept| SystemTime::now().checked_sub(kept));
+        let is_safe = !self.failing && !self.recovery_failing && self.journal.spare.is_empty;
+        let Some(horizon) = horizon.filter(|_| is_safe) else { return };
+        let result = retention::prune(&mut self.connection, horizon.into(), most);
+        if let (Err(error), false) = (&result, self.pruning_failing) {
+            log::warn!("old receipts cannot be deleted yet: {error}");
+        }
+        self.pruning_failing = result.is_err();
     }
 
     fn recover_neighbours(&mut self) {

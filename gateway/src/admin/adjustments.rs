@@ -1,0 +1,128 @@
+//! `/admin/v1/adjustments[/{id}]`.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use axum::Json;
+use axum::extract::State;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::extract::{Input, Path, Query};
+use super::fields::{Name, Time};
+use super::paging::{Latest, List};
+use super::patch::Given;
+use super::reply::{Answer, Created};
+use crate::meter::money::Signed;
+use crate::meter::strict::{MAX_COUNT, Whole};
+use crate::meter::time::Timestamp;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::proxy::Gateway;
+use crate::store::Actor;
+use crate::store::ledger::{Adjustment, AdjustmentError, Correction};
+
+/// How far the caller's clock may be ahead of this one.
+const CLOCK_SLACK: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(extend("anyOf" = [{"required": ["tokens"]}, {"required": ["cost"]}]))]
+pub(super) struct Fields {
+    tenant: Name,
+    key_id: Option<Name>,
+    end_user: Option<Name>,
+    model: Option<Name>,
+    /// Added to the total of tokens. It may be negative.
+    #[serde(default)]
+    tokens: Given<Whole<{ -MAX_COUNT }, MAX_COUNT>>,
+    /// Added to the cost. It may be negative.
+    #[serde(default)]
+    cost: Given<Signed>,
+    reason: Name,
+    /// The caller's own name for it. A second with the same one is refused, so a call can be repeated.
+    reference: Option<Name>,
+    /// When it counts: from 1970 until now, which is the default. A date is its start in the tenant's zone.
+    at: Option<Time>,
+}
+
+pub(super) async fn create(
+    State(gateway): State<Arc<Gateway>>,
+    actor: Actor,
+    Input(fields): Input<Fields>,
+) -> Result<Created<Adjustment>, ApiError> {
+    let correction = fields.into_correction(&gateway)?;
+    let shared = gateway.clone();
+    let count = move |correction: &Correction| shared.quotas.adjust(correction);
+    Ok(Created(gateway.store.ledger.adjust(actor, correction, count).await?))
+}
+
+pub(super) async fn list(
+    State(gateway): State<Arc<Gateway>>,
+    Query(latest): Query<Latest>,
+) -> Answer<List<Adjustment>> {
+    let (before, limit) = (latest.before(), latest.limit);
+    let found =
+        gateway.store.ledger.adjustments(latest.tenant, before, limit.and_one_more()).await?;
+    Ok(Json(limit.page(found, |adjustment| adjustment.seq.to_string())))
+}
+
+pub(super) async fn read(
+    State(gateway): State<Arc<Gateway>>,
+    Path(id): Path,
+) -> Answer<Adjustment> {
+    let missing = || ApiError::new(Code::NotFound, "There is no adjustment with that id.");
+    gateway.store.ledger.adjustment(id).await?.map(Json).ok_or_else(missing)
+}
+
+impl Fields {
+    fn into_correction(self, gateway: &Gateway) -> Result<Correction, ApiError> {
+        let (Given(tokens), Given(cost), Name(tenant)) = (self.tokens, self.cost, self.tenant);
+        if tokens.is_none() && cost.is_none() {
+            return Err(ApiError::in_field(Code::MissingField, "tokens", "or 'cost' is required"));
+        }
+        let zone = gateway.store.directory.zone_of(&tenant).ok_or(AdjustmentError::NoSuchTenant)?;
+        let now = Timestamp::from(SystemTime::now());
+        let at = self.at.map_or(now, |time| time.in_zone(&zone));
+        if at < Timestamp::default() || at > now.after(CLOCK_SLACK) {
+            return Err(ApiError::in_field(
+                Code::InvalidValue,
+                "at",
+                "must be from 1970 until now",
+            ));
+        }
+        let [key_id, end_user, model, reference] =
+            [self.key_id, self.end_user, self.model, self.reference]
+                .map(|it| it.map(|name| name.0));
+        Ok(Correction {
+            // A budget's counters take a time in the future as the turn of the calendar.
+            at: at.min(now),
+            tenant,
+            key_id,
+            end_user,
+            model,
+            tokens: tokens.unwrap_or_default().0,
+            cost: cost.unwrap_or_default().0,
+            reason: self.reason.0,
+            reference,
+        })
+    }
+}
+
+impl From<AdjustmentError> for ApiError {
+    fn from(error: AdjustmentError) -> ApiError {
+        match error {
+            AdjustmentError::NoSuchTenant => {
+                ApiError::in_field(Code::NotFound, "tenant", "names no tenant")
+            }
+            AdjustmentError::NoSuchKey => {
+                ApiError::in_field(Code::NotFound, "key_id", "names no key of that tenant")
+            }
+            AdjustmentError::Repeated(id) => ApiError::in_field(
+                Code::AlreadyExists,
+                "reference",
+                format!("is already that of {id}"),
+            ),
+            AdjustmentError::Store(error) => error.into(),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Every route of the admin listener that needs a token.
+
+use super::openapi::Api;
+use super::{activity, adjustments, keys, metrics, requests, tenants, usage};
+
+#[rustfmt::skip]
+pub(super) fn all() -> Api {
+    Api::default()
+        .route("POST /admin/v1/tenants", tenants::create, "Create a tenant")
+        .route("GET /admin/v1/tenants", tenants::list, "List tenants, in order of name")
+        .route("GET /admin/v1/tenants/{name}", tenants::read, "Read a tenant")
+        .route("PATCH /admin/v1/tenants/{name}", tenants::update, "Change a tenant")
+        .route("DELETE /admin/v1/tenants/{name}", tenants::delete, "Delete a tenant and revoke its keys")
+        .route("GET /admin/v1/tenants/{name}/quota", tenants::quota, "What a tenant has spent and holds")
+        .route("POST /admin/v1/keys", keys::create, "Create or adopt a key")
+        .route("GET /admin/v1/keys", keys::list, "List keys, oldest first")
+        .route("GET /admin/v1/keys/{id}", keys::read, "Read a key")
+        .route("PATCH /admin/v1/keys/{id}", keys::update, "Change a key")
+        .route("DELETE /admin/v1/keys/{id}", keys::revoke, "Revoke a key, which stays in the list")
+        .route("POST /admin/v1/keys/{id}/rotate", keys::rotate, "Give a key a new secret")
+        .route("GET /admin/v1/keys/{id}/quota", keys::quota, "What a key has spent and holds")
+        .route("GET /admin/v1/requests", requests::list, "List receipts, newest first")
+        .route("GET /admin/v1/requests/{id}", requests::read, "Read a receipt")
+        .route("GET /admin/v1/feed", requests::feed, "Follow receipts as requests end")
+        .route("GET /admin/v1/usage", usage::report, "Totals by group")
+        .route("POST /admin/v1/adjustments", adjustments::create, "Correct tokens or cost")
+        .route("GET /admin/v1/adjustments", adjustments::list, "List adjustments, newest first")
+        .route("GET /admin/v1/adjustments/{id}", adjustments::read, "Read an adjustment")
+        .route("GET /admin/v1/active", activity::active, "List running requests, oldest first")
+        .route("DELETE /admin/v1/active/{id}", activity::stop, "Stop a running request")
+        .route("GET /admin/v1/refusals", activity::refusals, "List the latest refusals, newest first")
+        .route("GET /admin/v1/warnings", activity::warnings, "List warnings of budgets, newest first")
+        .route("GET /admin/v1/audit", activity::audit, "List changes, newest first")
+        .route("GET /metrics", metrics::exposition, "Prometheus metrics")
+        .route("GET /metrics/cache", metrics::cache, "Cache hits and the latest latencies")
+}

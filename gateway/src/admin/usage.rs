@@ -1,0 +1,184 @@
+//! `GET /admin/v1/usage`.
+
+mod table;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
+use schemars::{JsonSchema, json_schema};
+use serde::Deserialize;
+
+use self::table::{Table, UsageReport};
+use super::extract::Query;
+use super::fields::Time;
+use super::openapi::{Describe, Operation};
+use super::paging::{Limit, Number, bad_cursor, hex, hex_decoded};
+use crate::meter::schema::schema;
+use crate::meter::time::Timestamp;
+use crate::protocol::api_error::{ApiError, Code, excerpt};
+use crate::proxy::Gateway;
+use crate::quota::calendar::{Window, Zone};
+use crate::store::StoreError;
+use crate::store::ledger::usage::{Dimension, Group, Position, Question, ReportError, Scope};
+
+/// Each page is added up afresh, so pages are longer than those of a list.
+const DEFAULT_ROWS: u32 = 1_000;
+const MAX_ROWS: u32 = 100_000;
+const MAX_DIMENSIONS: usize = 16;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Search {
+    /// With commas between: tenant, key, end_user, tag, tag:NAME, model, upstream, hour, day, month.
+    #[serde(default)]
+    group_by: GroupBy,
+    /// The zone of hours, days and months, and of `from` and `to` where they are dates.
+    #[serde(default)]
+    tz: Zone,
+    /// Inclusive.
+    from: Option<Time>,
+    /// Exclusive.
+    to: Option<Time>,
+    tenant: Option<String>,
+    key_id: Option<String>,
+    end_user: Option<String>,
+    /// NAME=VALUE.
+    tag: Option<String>,
+    model: Option<String>,
+    upstream: Option<String>,
+    /// CSV has every row, and takes no notice of `limit`.
+    #[serde(default)]
+    format: Format,
+    #[serde(default)]
+    limit: Limit,
+    #[schemars(regex(pattern = "^[0-9]{1,18}_([0-9a-fA-F]{2})*$"))]
+    after: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(try_from = "String")]
+struct GroupBy(Vec<Dimension>);
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Format {
+    #[default]
+    Json,
+    Csv,
+}
+
+pub(super) struct Written(Format, Vec<u8>);
+
+pub(super) async fn report(
+    State(gateway): State<Arc<Gateway>>,
+    Query(search): Query<Search>,
+) -> Result<Written, ApiError> {
+    let (format, question) = (search.format, search.into_question()?);
+    let (columns, tz) =
+        (question.group_by.iter().map(Dimension::to_string).collect(), question.zone.clone());
+    let report = gateway.store.ledger.report(question).await?;
+    let next = report.next.map(|next| format!("{}_{}", next.start, hex(&next.group.0)));
+    let (data, currency) = (Table { columns, rows: report.rows }, gateway.currency.clone());
+    // A long report would hold up health checks, which this thread answers too.
+    let write = move || match format {
+        Format::Json => {
+            serde_json::to_vec(&UsageReport { data, next, currency, tz }).expect("plain data")
+        }
+        Format::Csv => data.to_csv(&currency).expect("memory takes any text"),
+    };
+    Ok(Written(
+        format,
+        tokio::task::spawn_blocking(write).await.map_err(|_| StoreError::Abandoned)?,
+    ))
+}
+
+impl Search {
+    fn into_question(self) -> Result<Question, ApiError> {
+        let Search { tenant, key_id, end_user, model, upstream, tz: zone, .. } = self;
+        let tag = self.tag.map(|tag| match tag.split_once('=') {
+            Some((name, value)) => (name.into(), value.into()),
+            None => (tag, String::new()),
+        });
+        let position = |cursor: String| {
+            let (start, group) = cursor.split_once('_')?;
+            let Number(start) = start.to_owned().try_into().ok()?;
+            Some(Position { start, group: Group(hex_decoded(group)?) })
+        };
+        let [start, end] = [self.from, self.to].map(|time| time.map(|time| time.in_zone(&zone)));
+        let rows = self.limit.within(DEFAULT_ROWS, MAX_ROWS) as usize;
+        Ok(Question {
+            scope: Scope { tenant, key_id, end_user, tag, model, upstream },
+            window: Window { start: start.unwrap_or(Timestamp::default()), end },
+            zone,
+            group_by: self.group_by.0,
+            after: self.after.map(|cursor| position(cursor).ok_or_else(bad_cursor)).transpose()?,
+            limit: (self.format == Format::Json).then_some(rows),
+        })
+    }
+}
+
+impl TryFrom<String> for GroupBy {
+    type Error = String;
+
+    fn try_from(names: String) -> Result<Self, String> {
+        if names.split(',').count() > MAX_DIMENSIONS {
+            return Err(format!("expected at most {MAX_DIMENSIONS} groupings"));
+        }
+        let mut dimensions = Vec::new();
+        for name in names.split(',').filter(|_| !names.is_empty()) {
+            let dimension = name.parse().map_err(|()| {
+                format!(
+                    "`{}` is none of tenant, key, end_user, tag, tag:NAME, model, upstream, hour, day, month",
+                    excerpt(name, 64)
+                )
+            })?;
+            if !dimensions.contains(&dimension) {
+                dimensions.push(dimension);
+            }
+        }
+        Ok(GroupBy(dimensions))
+    }
+}
+
+schema!(GroupBy, |_| {
+    let one = "(tenant|key|key_id|end_user|tag|tag:[^,]+|model|upstream|hour|day|month)";
+    json_schema!({"type": "string", "pattern": format!("^({one}(,{one}){{0,{}}})?$", MAX_DIMENSIONS - 1)})
+});
+
+impl From<ReportError> for ApiError {
+    fn from(error: ReportError) -> ApiError {
+        match error {
+            ReportError::TooManyGroups => {
+                let problem =
+                    format!("asks too much: {error}. Narrow the report by time or by tenant");
+                ApiError::in_field(Code::InvalidValue, "group_by", problem)
+            }
+            ReportError::Pruned(_) => {
+                let problem = format!("and 'to' must fall on quarters of an hour, since {error}");
+                ApiError::in_field(Code::InvalidValue, "from", problem)
+            }
+            ReportError::Store(error) => error.into(),
+        }
+    }
+}
+
+impl IntoResponse for Written {
+    fn into_response(self) -> Response {
+        match self.0 {
+            Format::Json => ([(CONTENT_TYPE, "application/json")], self.1).into_response(),
+            Format::Csv => {
+                let file = (CONTENT_DISPOSITION, r#"attachment; filename="usage.csv""#);
+                ([(CONTENT_TYPE, "text/csv; charset=utf-8"), file], self.1).into_response()
+            }
+        }
+    }
+}
+
+impl Describe for Written {
+    fn describe(operation: &mut Operation<'_>) {
+        operation.answers::<UsageReport>(200, "application/json", "Done");
+        operation.answers::<String>(200, "text/csv", "Done");
+    }
+}

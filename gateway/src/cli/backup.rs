@@ -1,0 +1,29 @@
+//! `tacho backup`.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+
+use super::place::Place;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tacho backup /backups/tacho-2026-12-25
+  tacho serve --config tacho.toml --data-dir /backups/tacho-2026-12-25    # to restore")]
+pub(super) struct Options {
+    /// A new or empty folder
+    #[arg(value_name = "DIR")]
+    destination: PathBuf,
+    #[command(flatten)]
+    place: Place,
+}
+
+pub(super) fn run(Options { destination, place }: Options) -> anyhow::Result<()> {
+    let folder = place.data_dir()?;
+    let size = crate::store::back_up(&folder, &destination)
+        .with_context(|| format!("cannot back up {}", folder.display()))?;
+    let (from, to, size) = (folder.display(), destination.display(), bytesize::ByteSize(size));
+    super::say(format_args!("Copied {from} to {to} ({size})."));
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! Calls the admin API.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+
+use super::table::plain;
+use crate::cli::place::Place;
+use crate::cli::source::environment;
+use crate::store::AdminTokens;
+use crate::web;
+
+const TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_REPLY_BYTES: u64 = 1 << 30;
+
+pub(super) struct Client {
+    agent: ureq::Agent,
+    url: String,
+    token: String,
+}
+
+/// A path below `/admin/v1`, with its query.
+#[derive(Clone)]
+pub(super) struct Target(String);
+
+/// The gateway gave no answer, as opposed to a refusal.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "no gateway answers at {url} ({cause}); start one, or name it with --admin-url or --data-dir"
+)]
+pub(super) struct Unreachable {
+    url: String,
+    cause: String,
+}
+
+impl Target {
+    pub fn new(segments: &[&str]) -> Target {
+        Target(segments.iter().map(|segment| format!("/{}", encoded(segment))).collect())
+    }
+
+    pub fn with(self, name: &str, value: Option<impl ToString>) -> Target {
+        let Some(value) = value else { return self };
+        let separator = if self.0.contains('?') { '&' } else { '?' };
+        Target(format!("{}{separator}{name}={}", self.0, encoded(&value.to_string())))
+    }
+}
+
+impl Client {
+    pub fn find(named_url: Option<&str>, place: &Place) -> anyhow::Result<Client> {
+        let url = match named_url.map(|url| url.trim_end_matches('/')) {
+            Some(url) if url.contains("://") => url.to_owned(),
+            Some(address) => format!("http://{address}"),
+            None => place.admin_url()?,
+        };
+        let token = match AdminTokens::in_environment(&environment) {
+            Some(token) => token,
+            // This machine's token is not to be sent to some other one.
+            None if named_url.is_some() && !web::is_on_this_machine(&url) => {
+                bail!("set {} to the admin token of {url}", AdminTokens::VARIABLE)
+            }
+            None => AdminTokens::in_folder(&place.data_dir()?).with_context(|| {
+                let variable = AdminTokens::VARIABLE;
+                format!("no admin token was found (set {variable}, or name the gateway's --data-dir or --config)")
+            })?,
+        };
+        Ok(Client { agent: web::agent(&url, TIMEOUT), url, token })
+    }
+
+    pub fn get(&self, target: &Target) -> anyhow::Result<Value> {
+        self.call("GET", target, Value::Null)
+    }
+
+    /// Follows `next` until there are `most` entries. The result has the shape of one page.
+    pub fn list(&self, target: &Target, page_size: usize, most: usize) -> anyhow::Result<Value> {
+        let (mut data, mut after) = (Vec::new(), None);
+        loop {
+            let limit = page_size.min(most - data.len());
+            let mut page =
+                self.get(&target.clone().with("limit", Some(limit)).with("after", after))?;
+            data.append(page["data"].as_array_mut().context("the reply is not a list")?);
+            after = page["next"].as_str().map(str::to_owned);
+            if after.is_none() || data.len() >= most {
+                page["data"] = json!(data);
+                return Ok(page);
+            }
+        }
+    }
+
+    pub fn call(
+        &self,
+        method: &str,
+        target: &Target,
+        body: impl Into<Value>,
+    ) -> anyhow::Result<Value> {
+        match self.text(method, target, body.into())? {
+            text if text.is_empty() => Ok(Value::Null),
+            text => serde_json::from_str(&text).map_err(|_| self.not_the_admin_api("no JSON")),
+        }
+    }
+
+    pub fn text(&self, method: &str, target: &Target, body: Value) -> anyhow::Result<String> {
+        let user = environment("USER").filter(|user| user.bytes().all(|it| it.is_ascii_graphic()));
+        let request = http::Request::builder()
+            .method(method)
+            .uri(format!("{}/admin/v1{}", self.url, target.0))
+            .header("authorization", format!("Bearer {}", self.token))
+            .header("content-type", "application/json")
+            .header("x-tacho-actor", user.unwrap_or_default())
+            .body(if body.is_null() { String::new() } else { body.to_string() })
+            .context("the admin URL or token has characters that it cannot have")?;
+        let unreachable =
+            |error: ureq::Error| Unreachable { url: self.url.clone(), cause: error.to_string() };
+        let mut reply = self.agent.run(request).map_err(unreachable)?;
+        let text = reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string();
+        let (status, text) = (reply.status(), text.map_err(unreachable)?);
+        if status.is_success() {
+            return Ok(text);
+        }
+        let error = serde_json::from_str::<Value>(&text).unwrap_or_default()["error"].take();
+        Err(match error["message"].as_str() {
+            _ if error["code"] == "invalid_admin_token" => {
+                anyhow!("{} refused the admin token; set {}", self.url, AdminTokens::VARIABLE)
+            }
+            Some(message) if !message.starts_with("There is no route") => {
+                anyhow!("{}", plain(message))
+            }
+            _ => self.not_the_admin_api(status),
+        })
+    }
+
+    fn not_the_admin_api(&self, answer: impl std::fmt::Display) -> anyhow::Error {
+        anyhow!("{} answered with {answer}; is that the admin listener?", self.url)
+    }
+}
+
+fn encoded(text: &str) -> impl std::fmt::Display {
+    utf8_percent_encode(text, NON_ALPHANUMERIC)
+}

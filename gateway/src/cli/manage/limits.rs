@@ -1,0 +1,132 @@
+//! Limits as flags, and as they are shown.
+
+use serde_json::{Value, json};
+
+use super::table::{Column, Table, cell, items};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits (`none` lifts one)")]
+pub(super) struct LimitFlags {
+    /// Requests a minute
+    #[arg(long, value_name = "N", value_parser = count, allow_negative_numbers = true)]
+    rpm: Option<Value>,
+    /// Tokens a minute
+    #[arg(long, value_name = "N", value_parser = count, allow_negative_numbers = true)]
+    tpm: Option<Value>,
+    /// Requests at one time
+    #[arg(long, value_name = "N", value_parser = count, allow_negative_numbers = true)]
+    concurrency: Option<Value>,
+    /// Such as 5000000/day. The period is day, week, month or total. Repeatable
+    #[arg(long, value_name = "N/PER", value_parser = token_budget)]
+    token_budget: Vec<Value>,
+    /// Such as 25.00/month. Repeatable
+    #[arg(long, value_name = "AMOUNT/PER", value_parser = cost_budget)]
+    cost_budget: Vec<Value>,
+    /// All the limits, as the admin API takes them. The flags above apply on top
+    #[arg(long, value_name = "JSON", value_parser = super::json_value)]
+    limits: Option<Value>,
+}
+
+impl LimitFlags {
+    /// The new limits, if a flag was given. What no flag names stays as `present` has it.
+    pub fn over(
+        self,
+        present: impl FnOnce() -> anyhow::Result<Value>,
+    ) -> anyhow::Result<Option<Value>> {
+        let rates = super::body([
+            ("requests_per_minute", self.rpm),
+            ("tokens_per_minute", self.tpm),
+            ("concurrency", self.concurrency),
+        ]);
+        let tokens = self.token_budget.into_iter().map(|budget| ("tokens", budget));
+        let changes =
+            Vec::from_iter(tokens.chain(self.cost_budget.into_iter().map(|it| ("cost", it))));
+        if rates.is_empty() && changes.is_empty() {
+            return Ok(self.limits);
+        }
+        let mut limits = match self.limits.map_or_else(present, Ok)? {
+            Value::Object(limits) => limits,
+            Value::Null => Default::default(),
+            _ => anyhow::bail!("--limits must be a JSON object"),
+        };
+        limits.extend(rates);
+        let mut budgets = items(limits.get("budgets").unwrap_or(&Value::Null)).to_vec();
+        for (unit, change) in changes {
+            let is_same = |it: &Value| it["per"] == change["per"] && !it[unit].is_null();
+            match (budgets.iter().position(is_same), &change[unit]) {
+                (_, Value::Null) => budgets.retain(|budget| !is_same(budget)),
+                (Some(position), amount) => budgets[position][unit] = amount.clone(),
+                (None, _) => budgets.push(change),
+            }
+        }
+        limits.insert("budgets".into(), budgets.into());
+        Ok(Some(limits.into()))
+    }
+}
+
+fn count(text: &str) -> Result<Value, &'static str> {
+    match text {
+        "none" => Ok(Value::Null),
+        _ => text.parse::<u64>().map(Value::from).map_err(|_| "expected a whole number, or none"),
+    }
+}
+
+fn token_budget(text: &str) -> Result<Value, &'static str> {
+    let (amount, per) =
+        text.split_once('/').ok_or("expected a number and a period, such as 5000000/day")?;
+    Ok(json!({"tokens": count(amount)?, "per": per}))
+}
+
+fn cost_budget(text: &str) -> Result<Value, &'static str> {
+    let (amount, per) =
+        text.split_once('/').ok_or("expected an amount and a period, such as 25.00/month")?;
+    Ok(json!({"cost": super::or_none(amount.into()), "per": per}))
+}
+
+pub(super) fn limits_column() -> Column<'static> {
+    Column::of("LIMITS", |row| {
+        let limits = &row["limits"];
+        let rates = [
+            ("requests_per_minute", "rpm"),
+            ("tokens_per_minute", "tpm"),
+            ("concurrency", "at once"),
+        ];
+        let rates =
+            rates.iter().filter_map(|(name, unit)| Some(format!("{} {unit}", limits.get(name)?)));
+        let all = Vec::from_iter(rates.chain(items(&limits["budgets"]).iter().map(named)));
+        if all.is_empty() { "-".into() } else { all.join(", ") }
+    })
+}
+
+pub(super) fn models_column() -> Column<'static> {
+    Column::of("MODELS", |row| match &row["models"] {
+        Value::Null => "all".into(),
+        names if items(names).is_empty() => "none".into(),
+        names => cell(names),
+    })
+}
+
+/// Each budget with what is spent and held, after a blank line. Nothing if there are none.
+pub(super) fn standing(quota: &Value) -> String {
+    let columns = [
+        Column::of("BUDGET", named),
+        Column::figure("SPENT", "/spent"),
+        Column::figure("HELD", "/held"),
+        Column::figure("REMAINING", "/remaining"),
+        Column::text("RESETS", "/resets_at"),
+    ];
+    match items(&quota["budgets"]) {
+        [] => String::new(),
+        budgets => format!("\n\n{}", Table::new(columns).lines(budgets)),
+    }
+}
+
+fn named(budget: &Value) -> String {
+    let amount = match (&budget["cost"], budget["count_cached"] == false) {
+        (Value::Null, true) => format!("{} uncached tokens", budget["tokens"]),
+        (Value::Null, false) => format!("{} tokens", budget["tokens"]),
+        (cost, _) => cell(cost),
+    };
+    let softness = if budget["enforce"] == false { " (warns)" } else { "" };
+    format!("{amount}/{}{softness}", cell(&budget["per"]))
+}

@@ -1,0 +1,86 @@
+//! The commands that are clients of the admin API.
+
+mod client;
+pub(super) mod keys;
+mod limits;
+pub(super) mod requests;
+mod table;
+pub(super) mod tenants;
+pub(super) mod usage;
+
+use serde_json::{Map, Value};
+
+use self::client::{Client, Target};
+use super::place::Place;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection and output")]
+struct Common {
+    /// The admin API, if it is not on this machine. The token is then TACHO_ADMIN_TOKEN
+    #[arg(long, global = true, value_name = "URL", env = "TACHO_ADMIN_URL")]
+    admin_url: Option<String>,
+    #[command(flatten)]
+    place: Place,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Default, PartialEq, clap::Args)]
+struct Filters {
+    /// Only this tenant's
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// Only this key's
+    #[arg(long, value_name = "ID")]
+    key: Option<String>,
+    /// Only this end user's
+    #[arg(long, value_name = "NAME")]
+    end_user: Option<String>,
+    /// Only this model's
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Only this upstream's
+    #[arg(long, value_name = "NAME")]
+    upstream: Option<String>,
+}
+
+impl Filters {
+    fn narrowing(&self, target: Target) -> Target {
+        (target.with("tenant", self.tenant.as_ref()))
+            .with("key_id", self.key.as_ref())
+            .with("end_user", self.end_user.as_ref())
+            .with("model", self.model.as_ref())
+            .with("upstream", self.upstream.as_ref())
+    }
+}
+
+impl Common {
+    fn connect(&self) -> anyhow::Result<Client> {
+        Client::find(self.admin_url.as_deref(), &self.place)
+    }
+
+    /// Prints `value` as JSON, or what `for_people` makes of it.
+    fn show(&self, value: &Value, for_people: impl FnOnce(&Value) -> String) {
+        super::say(if self.json { format!("{value:#}") } else { for_people(value) });
+    }
+}
+
+/// A body of those fields that were given.
+fn body<const N: usize>(fields: [(&str, Option<Value>); N]) -> Map<String, Value> {
+    fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+}
+
+/// `none` clears a setting.
+fn or_none(text: String) -> Value {
+    if text == "none" { Value::Null } else { text.into() }
+}
+
+/// `all` lifts the restriction.
+fn model_list(names: Vec<String>) -> Value {
+    if names == ["all"] { Value::Null } else { names.into() }
+}
+
+fn json_value(text: &str) -> serde_json::Result<Value> {
+    serde_json::from_str(text)
+}

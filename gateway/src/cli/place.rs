@@ -1,0 +1,62 @@
+//! Where a gateway on this machine keeps its data, and how other commands find that gateway.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use super::source;
+use crate::config::Config;
+
+const ADMIN_URL_FILE: &str = "admin-url";
+
+#[derive(clap::Args)]
+pub(super) struct Place {
+    /// The gateway's configuration file, if that names its data folder
+    #[arg(long, short, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The gateway's data folder [default: tacho, in the user's data folder]
+    #[arg(long, global = true, value_name = "DIR", env = "TACHO_DATA_DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+impl Place {
+    pub fn data_dir(&self) -> anyhow::Result<PathBuf> {
+        match &self.data_dir {
+            Some(folder) => Ok(folder.clone()),
+            None => data_dir(self.config()?.data_dir),
+        }
+    }
+
+    /// Where the gateway last listened, or else where it would.
+    pub fn admin_url(&self) -> anyhow::Result<String> {
+        match std::fs::read_to_string(self.data_dir()?.join(ADMIN_URL_FILE)) {
+            Ok(noted) if !noted.trim().is_empty() => Ok(noted.trim().into()),
+            _ => Ok(url(self.config()?.admin_listen)),
+        }
+    }
+
+    fn config(&self) -> anyhow::Result<Config> {
+        // The file's secrets are the server's business, and need not be in this shell.
+        source::read(self.config.as_deref(), &|_| Some("unused".into()))
+    }
+}
+
+pub(super) fn data_dir(named: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+    let folder = named.or_else(|| Some(dirs::data_dir()?.join("tacho")));
+    folder.context("this user has no data folder; name one with --data-dir")
+}
+
+pub(super) fn note_admin_address(data_dir: &Path, address: SocketAddr) {
+    let path = data_dir.join(ADMIN_URL_FILE);
+    if let Err(error) = std::fs::write(&path, format!("{}\n", url(address))) {
+        log::warn!("other commands will need --admin-url: {}: {error}", path.display());
+    }
+}
+
+pub(super) fn url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    format!("http://{address}")
+}

@@ -1,0 +1,62 @@
+//! Warns of budgets that have passed a share. It works apart from requests, which only leave it a note.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Gateway;
+use crate::config::WarningSettings;
+use crate::protocol::api_error::ApiError;
+use crate::store::{Holder, Warning};
+use crate::telemetry::Webhook;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+
+/// Never returns.
+pub async fn watch(gateway: Arc<Gateway>, settings: WarningSettings) {
+    let review = async {
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            review_all(&gateway, &settings).await;
+        }
+    };
+    let deliver = async {
+        let Some(webhook) = settings.webhook.clone().map(Webhook::new) else { return };
+        loop {
+            webhook.deliver_due(&gateway.store.warnings, &gateway.telemetry.metrics).await;
+            tokio::time::sleep(INTERVAL).await;
+        }
+    };
+    tokio::join!(review, deliver);
+}
+
+async fn review_all(gateway: &Gateway, settings: &WarningSettings) {
+    // While the store fails the notes wait, and the log is spared a line for every round.
+    if !gateway.store.ledger.is_available() {
+        return;
+    }
+    let due = gateway.quotas.take_reviews();
+    let holders = due
+        .iter()
+        .filter_map(|(tenant, key_id)| gateway.store.directory.holder(tenant, key_id.as_deref()));
+    if warn_of(gateway, settings, holders.collect()).await.is_err() {
+        due.into_iter().for_each(|(tenant, key_id)| gateway.quotas.review(&tenant, key_id));
+    }
+}
+
+async fn warn_of(
+    gateway: &Gateway,
+    settings: &WarningSettings,
+    holders: Vec<Holder>,
+) -> Result<(), ApiError> {
+    let mut warnings = Vec::new();
+    for holder in holders.iter().filter(|holder| !holder.limits().budgets.is_empty()) {
+        let passed = gateway.quotas.passed(&gateway.store.ledger, holder, settings.warn_at).await?;
+        let warning = |it| Warning::new(holder.tenant.name.clone(), holder.key_id().cloned(), it);
+        warnings.extend(passed.into_iter().map(warning));
+    }
+    if !warnings.is_empty() {
+        let new = gateway.store.warnings.keep_new(warnings, settings.webhook.is_some()).await?;
+        new.iter().for_each(|warning| gateway.telemetry.warn(warning));
+    }
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! Corrections of tokens or cost. Like a receipt, one is never edited.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Ledger;
+use super::usage::{self, Entry};
+use crate::meter::money::Money;
+use crate::meter::time::Timestamp;
+use crate::meter::totals::Totals;
+use crate::store::secrets::random_name;
+use crate::store::{Actor, StoreError};
+
+const COLUMNS: &str =
+    "id, created_at, actor, at, tenant, key_id, end_user, model, tokens, cost, reason, reference";
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Adjustment {
+    pub id: String,
+    pub created_at: Timestamp,
+    pub actor: String,
+    #[serde(flatten)]
+    pub correction: Correction,
+    #[serde(skip)]
+    pub seq: i64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct Correction {
+    /// The time at which it counts, in reports and budgets.
+    pub at: Timestamp,
+    pub tenant: String,
+    pub key_id: Option<String>,
+    pub end_user: Option<String>,
+    pub model: Option<String>,
+    pub tokens: i64,
+    pub cost: Money,
+    pub reason: String,
+    pub reference: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AdjustmentError {
+    #[error("there never was such a tenant")]
+    NoSuchTenant,
+    #[error("the tenant never had such a key")]
+    NoSuchKey,
+    #[error("the adjustment {0} has that reference")]
+    Repeated(String),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl From<rusqlite::Error> for AdjustmentError {
+    fn from(error: rusqlite::Error) -> Self {
+        AdjustmentError::Store(error.into())
+    }
+}
+
+impl Ledger {
+    /// `count` sees it either before or after any one [`Ledger::read_spend`] does, never during.
+    pub async fn adjust(
+        self: &Arc<Self>,
+        actor: Actor,
+        correction: Correction,
+        count: impl FnOnce(&Correction) + Send + 'static,
+    ) -> Result<Adjustment, AdjustmentError> {
+        let ledger = self.clone();
+        let adjust = move |connection: &mut Connection| {
+            let _still = ledger.moving.lock();
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            check(&transaction, &correction)?;
+            let adjustment = insert(&transaction, actor, correction)?;
+            transaction.commit()?;
+            count(&adjustment.correction);
+            Ok(adjustment)
+        };
+        self.database.run(adjust).await
+    }
+
+    pub async fn adjustment(&self, id: String) -> Result<Option<Adjustment>, StoreError> {
+        self.database
+            .query(|connection| select(connection, "id = ?", [id]).map(|mut it| it.pop()))
+            .await
+    }
+
+    /// Newest first.
+    pub async fn adjustments(
+        &self,
+        tenant: Option<String>,
+        before_seq: i64,
+        limit: u32,
+    ) -> Result<Vec<Adjustment>, StoreError> {
+        let of_tenant = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
+        let tests = format!("{of_tenant} AND seq < ?2 ORDER BY seq DESC LIMIT ?3");
+        self.database
+            .query(move |connection| select(connection, &tests, params![tenant, before_seq, limit]))
+            .await
+    }
+}
+
+impl Adjustment {
+    pub(super) fn entry(&self) -> Entry<'_> {
+        let Correction { at, tenant, key_id, end_user, model, .. } = &self.correction;
+        let [key_id, end_user, model] =
+            [key_id, end_user, model].map(|label| label.as_deref().unwrap_or_default());
+        let (tags, totals) = (String::new(), self.correction.totals());
+        Entry { at: *at, tenant, key_id, end_user, tags, model, upstream: "", totals }
+    }
+}
+
+impl Correction {
+    pub fn totals(&self) -> Totals {
+        Totals::adjusting(self.tokens, self.cost.billionths())
+    }
+}
+
+pub(super) fn within(
+    connection: &Connection,
+    times: Range<i64>,
+) -> rusqlite::Result<Vec<Adjustment>> {
+    select(connection, "at >= ? AND at < ?", [times.start, times.end])
+}
+
+/// A deleted tenant or a revoked key will do, since its last bill may need correcting.
+fn check(connection: &Connection, correction: &Correction) -> Result<(), AdjustmentError> {
+    let Correction { tenant, key_id, reference, .. } = correction;
+    if !connection.prepare_cached("SELECT 1 FROM tenants WHERE name = ?")?.exists([tenant])? {
+        return Err(AdjustmentError::NoSuchTenant);
+    }
+    let mut owned = connection.prepare_cached("SELECT 1 FROM keys WHERE id = ? AND tenant = ?")?;
+    if key_id.is_some() && !owned.exists(params![key_id, tenant])? {
+        return Err(AdjustmentError::NoSuchKey);
+    }
+    let mut earlier =
+        connection.prepare_cached("SELECT id FROM adjustments WHERE reference = ?")?;
+    let earlier = earlier.query_one([reference], |row| row.get(0)).optional()?;
+    earlier.map_or(Ok(()), |id| Err(AdjustmentError::Repeated(id)))
+}
+
+pub(super) fn insert(
+    connection: &Connection,
+    actor: Actor,
+    correction: Correction,
+) -> rusqlite::Result<Adjustment> {
+    let (id, created_at) = (random_name::<10>("adj_"), Timestamp::from(SystemTime::now()));
+    let Correction { at, tenant, key_id, end_user, model, tokens, cost, reason, reference } =
+        &correction;
+    connection.execute(
+        &format!("INSERT INTO adjustments ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
+        params![
+            id,
+            created_at,
+            actor.0,
+            at,
+            tenant,
+            key_id,
+            end_user,
+            model,
+            tokens,
+            cost.billionths(),
+            reason,
+            reference
+        ],
+    )?;
+    let seq = connection.last_insert_rowid();
+    let adjustment = Adjustment { id, created_at, actor: actor.0.clone(), correction, seq };
+    usage::add(connection, &[adjustment.entry()])?;
+    let tenant = &adjustment.correction.tenant;
+    actor.sign(connection, created_at, "adjustment.create", tenant, &adjustment)?;
+    Ok(adjustment)
+}
+
+fn select(
+    connection: &Connection,
+    tests: &str,
+    values: impl rusqlite::Params,
+) -> rusqlite::Result<Vec<Adjustment>> {
+    let read = |row: &Row<'_>| {
+        let (
+            id,
+            created_at,
+            actor,
+            at,
+            tenant,
+            key_id,
+            end_user,
+            model,
+            tokens,
+            cost,
+            reason,
+            reference,
+            seq,
+        ) = row.try_into()?;
+        let cost = Money::from_billionths(cost);
+        let correction =
+            Correction { at, tenant, key_id, end_user, model, tokens, cost, reason, reference };
+        Ok(Adjustment { id, created_at, actor, correction, seq })
+    };
+    let sql = format!("SELECT {COLUMNS}, seq FROM adjustments WHERE {tests}");
+    connection.prepare_cached(&sql)?.query_map(values, read)?.collect()
+}

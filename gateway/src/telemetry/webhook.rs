@@ -1,0 +1,91 @@
+//! Sends warnings to the operator's webhook, signed as Standard Webhooks has it.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ring::hmac;
+use serde_json::json;
+
+use super::Metrics;
+use crate::config::WebhookSettings;
+use crate::meter::time::Timestamp;
+use crate::store::{StoreError, StoredWarning, Warning, Warnings};
+use crate::web;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The wait doubles from a second to an hour, so these take about a day.
+const MAX_ATTEMPTS: u32 = 36;
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub struct Webhook {
+    agent: ureq::Agent,
+    url: String,
+    key: hmac::Key,
+}
+
+impl Webhook {
+    pub fn new(WebhookSettings { url, signing_key }: WebhookSettings) -> Webhook {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, &signing_key);
+        Webhook { agent: web::agent(&url, TIMEOUT), url, key }
+    }
+
+    /// One at a time, until none is due.
+    pub async fn deliver_due(&self, outbox: &Warnings, metrics: &Metrics) {
+        while let Ok(Some(due)) = outbox.next_due().await {
+            if let Err(error) = self.attempt(due, outbox, metrics).await {
+                log::warn!(
+                    "a call of the webhook could not be noted, and will be repeated: {error}"
+                );
+                // Or a full disk would have the same warning sent without pause.
+                return tokio::time::sleep(Duration::from_secs(60)).await;
+            }
+        }
+    }
+
+    async fn attempt(
+        &self,
+        StoredWarning { warning, attempts, seq, .. }: StoredWarning,
+        outbox: &Warnings,
+        metrics: &Metrics,
+    ) -> Result<(), StoreError> {
+        let (webhook, id) = (self.clone(), warning.id.clone());
+        let sent = tokio::task::spawn_blocking(move || webhook.send(&warning)).await;
+        let now = Timestamp::from(SystemTime::now());
+        let Err(cause) = sent.map_err(|_| StoreError::Abandoned)? else {
+            metrics.count_webhook_call("delivered");
+            return outbox.note_attempt(seq, Some(now), None).await;
+        };
+        let wait = Duration::from_secs(2_u64.saturating_pow(attempts)).min(LONGEST_WAIT);
+        let wait = Some(wait).filter(|_| attempts + 1 < MAX_ATTEMPTS);
+        let sequel = wait.map_or("given up".into(), |wait| format!("tried again in {wait:?}"));
+        log::warn!("the webhook did not take {id}, which is {sequel}: {cause}");
+        metrics.count_webhook_call(if wait.is_some() { "failed" } else { "given_up" });
+        outbox.note_attempt(seq, None, wait.map(|wait| now.after(wait))).await
+    }
+
+    fn send(&self, warning: &Warning) -> Result<(), String> {
+        let body = json!({"type": "budget.warning", "timestamp": warning.at, "data": warning});
+        let body = body.to_string();
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let signature = hmac::sign(&self.key, format!("{}.{now}.{body}", warning.id).as_bytes());
+        let request = self
+            .agent
+            .post(&self.url)
+            .content_type("application/json")
+            .header("webhook-id", &warning.id)
+            .header("webhook-timestamp", now)
+            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)));
+        match request.send(&body) {
+            Ok(reply) if reply.status().is_success() => Ok(()),
+            Ok(reply) => Err(format!("it answered {}", reply.status())),
+            // These quote the URL.
+            Err(ureq::Error::BadUri(_) | ureq::Error::Http(_)) => {
+                Err("its URL is not valid".into())
+            }
+            Err(error) => Err(error.to_string()),
+        }
+    }
+}

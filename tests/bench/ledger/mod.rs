@@ -1,0 +1,128 @@
+//! How soon a gateway with a large ledger starts and answers its operator, while requests flow.
+
+mod history;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use serde_json::Value;
+
+use self::history::{MONTH, key_id};
+use crate::load::Load;
+use crate::median;
+use crate::proxies::Proxy;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1..))]
+    keys: u32,
+    #[arg(long, default_value_t = 10_000_000, value_parser = clap::value_parser!(u32).range(1..))]
+    receipts: u32,
+    /// Keep the ledger in this folder, and use it again if it is there
+    #[arg(long, value_name = "DIR")]
+    keep: Option<PathBuf>,
+}
+
+fn questions() -> Vec<(&'static str, String)> {
+    let usage = |query: &str| format!("usage?from={}&to={}&{query}", MONTH[0], MONTH[1]);
+    let page = |query: &str| format!("requests?{query}");
+    vec![
+        ("Month by tenant, UTC", usage("group_by=tenant")),
+        (
+            "Month by tenant and model, Tokyo, CSV",
+            usage("group_by=tenant,model&tz=Asia/Tokyo&format=csv"),
+        ),
+        ("Month by day and model, Kathmandu", usage("group_by=day,model&tz=Asia/Kathmandu")),
+        (
+            "One tenant's month by key, New York",
+            usage("group_by=key&tenant=tenant-7&tz=America/New_York"),
+        ),
+        ("One tenant's month by day and tag", usage("group_by=day,tag&tenant=tenant-7")),
+        ("One tenant's month by end user", usage("group_by=end_user&tenant=tenant-7")),
+        (
+            "Month by tenant and day, Paris, first page",
+            usage("group_by=tenant,day&tz=Europe/Paris"),
+        ),
+        (
+            "Month by tenant and day, Paris, CSV",
+            usage("group_by=tenant,day&tz=Europe/Paris&format=csv"),
+        ),
+        ("Month by key, UTC, CSV", usage("group_by=key&format=csv")),
+        ("Receipts of a tenant and a model", page("tenant=tenant-7&model=model-2")),
+        ("Receipts of a key", page(&format!("key_id={}", key_id(7)))),
+        ("Receipts of an end user", page("end_user=user-14")),
+        ("Failed receipts of an upstream", page("outcome=failed&upstream=gpu-1")),
+        ("Failed receipts of a tenant", page("outcome=failed&tenant=tenant-7")),
+        ("Receipts with a TTFT over 5 s", page("min_ttft_ms=5000")),
+        ("Receipts of a model, in the first week", page("model=model-1&to=2026-10-08")),
+        ("Receipts of a model that has none", page("model=none")),
+    ]
+}
+
+pub async fn run(
+    options: Options,
+    engine: SocketAddr,
+    threads: u16,
+    rounds: u8,
+) -> anyhow::Result<()> {
+    let temporary = tempfile::tempdir()?;
+    let folder = options.keep.as_deref().unwrap_or(temporary.path());
+    let data = folder.join("data");
+    if !data.exists() {
+        std::fs::create_dir_all(folder)?;
+        let (tacho, started) = (Proxy::tacho(folder, engine, threads)?, Instant::now());
+        history::add_keys(&data, options.keys as usize)?;
+        history::add_receipts(&data, options.receipts as usize, options.keys as usize).await?;
+        std::fs::write(folder.join("key"), &tacho.key)?;
+        println!("Storing the history took {:.0?}.", started.elapsed());
+    }
+    let size = bytesize::ByteSize(std::fs::metadata(data.join("tacho.db"))?.len());
+    println!("The database is {size}.\n\n| Case | Rows | Median, ms |\n|---|--:|--:|");
+
+    let start = |_| {
+        let started = Instant::now();
+        Proxy::tacho(folder, engine, threads).map(|_tacho| started.elapsed().as_secs_f64() * 1e3)
+    };
+    println!("| Start | | {:.0} |", median((0..rounds).map(start).collect::<Result<_, _>>()?));
+
+    let (tacho, key) =
+        (Proxy::tacho(folder, engine, threads)?, std::fs::read_to_string(folder.join("key"))?);
+    let (asking, started) =
+        (tokio::task::spawn_blocking(move || ask_all(&data, rounds)), Instant::now());
+    let load = Load { model: "plain", clients: 1, stream: false, prompt_bytes: 200, paced: false };
+    let mut served = 0;
+    while !asking.is_finished() {
+        served += load.run(tacho.address, &key, Duration::from_millis(200)).await?.requests;
+    }
+    asking.await??;
+    let rate = served as f64 / started.elapsed().as_secs_f64();
+    println!("\nMeanwhile it served {rate:.0} requests a second, and failed none.");
+    Ok(())
+}
+
+fn ask_all(data: &Path, rounds: u8) -> anyhow::Result<()> {
+    let read = |name| std::fs::read_to_string(data.join(name)).map(|text| text.trim().to_owned());
+    let (url, token) = (read("admin-url")?, read("admin-token")?);
+    let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+    for (name, target) in questions() {
+        let (mut times, mut body) = (Vec::new(), String::new());
+        for _ in 0..rounds {
+            // So that each question finds receipts waiting to be stored, as a lone one would.
+            std::thread::sleep(Duration::from_millis(120));
+            let started = Instant::now();
+            let request = agent.get(format!("{url}/admin/v1/{target}"));
+            let mut reply = request.header("authorization", format!("Bearer {token}")).call()?;
+            body = reply.body_mut().with_config().limit(1 << 30).read_to_string()?;
+            times.push(started.elapsed().as_secs_f64() * 1e3);
+        }
+        let as_json = serde_json::from_str::<Value>(&body).ok();
+        let rows = as_json
+            .and_then(|it| Some(it["data"].as_array()?.len()))
+            .unwrap_or(body.lines().count() - 1);
+        ensure!(rows > 0 || name.ends_with("none"), "{name} found nothing");
+        println!("| {name} | {rows} | {:.0} |", median(times));
+    }
+    Ok(())
+}
