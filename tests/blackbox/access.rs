@@ -254,3 +254,20 @@ fn the_read_only_token_reads_everything_and_changes_nothing() {
         reply.assert_error(403, "read_only_token");
     }
 }
+
+#[test]
+fn a_key_that_is_revoked_while_its_body_comes_is_refused() {
+    use std::io::Write;
+    let (_upstream, tacho) = rig("compatible", "");
+    let bytes = tacho.client.header("expect", "100-continue").bytes(
+        "POST",
+        CHAT,
+        &request(false).to_string(),
+    );
+    let (first, last) = bytes.split_at(bytes.len() - 1);
+    let mut call = tacho.client.try_raw(first).unwrap();
+    assert_eq!(call.try_finish().unwrap().status, 100);
+    tacho.admin.delete("/admin/v1/tenants/default");
+    call.socket().write_all(last).unwrap();
+    assert!(call.finish().assert_error(401, "invalid_api_key").contains("revoked"));
+}

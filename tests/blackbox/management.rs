@@ -111,6 +111,11 @@ fn the_token_and_the_port_are_found_on_the_gateway_s_machine_and_sent_nowhere_el
         failure(&mut keys(&["create", "--token-budget", "5/year"]))
             .contains("limits.budgets[0].per")
     );
+    assert!(
+        failure(&mut keys(&["create", "--token-budget", "none/day"]))
+            .contains("there is no budget")
+    );
+    assert!(printed(keys(&["create", "--expires", "9999-12-31T23:59:59Z"])).contains("9999-12-"));
     let proxy = tacho.client.address.to_string();
     assert!(failure(&mut keys(&["--admin-url", &proxy])).contains("is that the admin listener?"));
     let (_reserved, nobody) = reserved_port();

@@ -223,14 +223,73 @@ fn a_bad_limit_is_named_and_changes_nothing() {
         (budget(json!({"cost": "1", "tokens": 1, "per": "day"})), "either"),
     ];
     for (patch, field) in bad {
-        let message = tacho
-            .admin
-            .patch("/admin/v1/tenants/default", patch)
-            .assert_error(400, "invalid_value");
+        let reply = tacho.admin.patch("/admin/v1/tenants/default", &patch);
+        let (message, param) =
+            (reply.assert_error(400, "invalid_value"), reply.json()["error"]["param"].take());
+        assert!(
+            param.as_str().unwrap().starts_with(patch.as_object().unwrap().keys().next().unwrap())
+        );
         assert!(message.contains(field), "{message}");
     }
     assert_has(
         &tacho.admin.get("/admin/v1/tenants/default").json(),
         json!({"limits": tokens(5), "timezone": "UTC"}),
     );
+}
+
+#[test]
+fn a_rerank_holds_its_query_once_for_each_document() {
+    let (_upstream, tacho) = rig("compatible", "");
+    limit(&tacho, tokens(10_000));
+    let rerank =
+        json!({"model": "chat", "query": "word ".repeat(100), "documents": vec!["a"; 100]});
+    tacho.client.post("/v1/rerank", rerank).assert_error(429, "insufficient_quota");
+}
+
+#[test]
+fn a_spent_cost_budget_still_allows_what_is_free() {
+    let (upstream, tacho) = rig(
+        "compatible",
+        "[[models]]\nname = \"free\"\nupstreams = [\"engine\"]\nprice = { input = 0 }",
+    );
+    upstream.answer(hello);
+    limit(&tacho, json!({"budgets": [{"cost": "0.00", "per": "total"}]}));
+    tacho.chat(request(false)).assert_error(429, "insufficient_quota");
+    assert_eq!(tacho.chat(with(request(false), json!({"model": "free"}))).status, 200);
+}
+
+#[test]
+fn what_another_process_on_the_store_spends_comes_to_count() {
+    let (upstream, old) = rig("compatible", "");
+    upstream.answer(hello);
+    limit(&old, tokens(100_000));
+    let new = old.another();
+    new.chat(request(false));
+    old.chat(request(false));
+    eventually(|| (first_budget(&new)["spent"] == 14).then_some(()));
+}
+
+#[test]
+fn a_tenant_s_waiting_requests_leave_room_for_other_tenants_and_obey_later_changes() {
+    let (upstream, tacho) =
+        rig("compatible", "external = true\n[limits]\nbodies_in_memory = \"4MiB\"");
+    limit(&tacho, tokens(200_000));
+    upstream.answer(|wire| wire.events([text("a")]).stall());
+    let mut holder = tacho.client.send("POST", CHAT, capped(true, 199_000));
+    holder.head();
+    let large = with(
+        request(false),
+        json!({"messages": [{"role": "user", "content": "a".repeat(400_000)}]}),
+    );
+    let (sender, replies) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        (0..3).for_each(|_| drop(scope.spawn(|| sender.send(tacho.chat(&large)))));
+        for refused in replies.iter().take(2) {
+            assert!(refused.assert_error(429, "rate_limit_exceeded").contains("hold what is left"));
+        }
+        tacho.admin.patch("/admin/v1/tenants/default", json!({"allow_external": false}));
+        drop(holder);
+        replies.recv().unwrap().assert_error(403, "external_not_allowed");
+    });
+    assert_eq!(upstream.posts().len(), 1);
 }

@@ -255,3 +255,22 @@ fn stored_costs_do_not_change_their_currency_unnoticed() {
         json!({"currency": "EUR", "data": [{"cost": "1.00"}]}),
     );
 }
+
+#[test]
+fn a_total_is_never_silently_wrong() {
+    let (upstream, tacho) = rig("compatible", "");
+    tacho.new_key("other");
+    let huge = json!({"tenant": "default", "cost": 9_000_000_000_u64, "reason": "test", "at": "2026-01-01"});
+    adjust(&tacho, with(huge.clone(), json!({"reference": "same"})));
+    tacho.admin.post(ADJUSTMENTS, huge).assert_error(409, "invalid_value");
+    adjust(&tacho, json!({"tenant": "other", "cost": 9_000_000_000_u64, "reference": "same"}));
+    assert_has(&report(&tacho, ""), json!([{"cost": "18000000000.00"}]));
+
+    upstream.answer(hello);
+    let lock = tacho.database();
+    lock.execute_batch("PRAGMA busy_timeout = 5000; BEGIN IMMEDIATE").unwrap();
+    tacho.chat(request(false));
+    tacho.admin.get("/admin/v1/usage").assert_error(503, "ledger_unavailable");
+    drop(lock);
+    assert_has(&report(&tacho, ""), json!([{"requests": 1}]));
+}

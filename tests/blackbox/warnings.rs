@@ -81,3 +81,15 @@ fn the_webhook_is_tried_until_it_takes_the_warning_and_its_url_stays_secret() {
     assert_eq!(last.target, "/path-marker?token=query-marker");
     assert!(memchr::memmem::find(&tacho.stored_bytes(), b"marker").is_none());
 }
+
+#[test]
+fn a_crash_just_after_a_share_is_passed_loses_no_warning() {
+    let (upstream, mut tacho) = rig("compatible", "");
+    upstream.answer(hello);
+    set_budget(&tacho, "tenants/default", json!({"tokens": 8, "per": "total", "enforce": false}));
+    tacho.chat(request(false));
+    tacho.kill();
+    let tacho = tacho.another();
+    tacho.admin.get("/metrics");
+    assert_has(&wait_for(&tacho, 1)[0], json!({"spent": 7}));
+}

@@ -39,7 +39,7 @@ pub(super) struct Fields {
     #[serde(default)]
     cost: Given<Signed>,
     reason: Name,
-    /// The caller's own name for it. A second with the same one is refused, so a call can be repeated.
+    /// The caller's own name for it. A second one for the tenant is refused, so a call can be repeated.
     reference: Option<Name>,
     /// When it counts: from 1970 until now, which is the default. A date is its start in the tenant's zone.
     at: Option<Time>,
@@ -122,6 +122,14 @@ impl From<AdjustmentError> for ApiError {
                 "reference",
                 format!("is already that of {id}"),
             ),
+            AdjustmentError::Overflow => ApiError {
+                status: http::StatusCode::CONFLICT,
+                ..ApiError::in_field(
+                    Code::InvalidValue,
+                    "cost",
+                    "or 'tokens' would take a total past what can be kept",
+                )
+            },
             AdjustmentError::Store(error) => error.into(),
         }
     }

@@ -82,5 +82,10 @@ impl<S: Sync> FromRequestParts<S> for Actor {
 /// axum opens its messages with a clause about its own workings.
 fn invalid(code: Code, what: &str, rejection: &str) -> ApiError {
     let cause = rejection.split_once(": ").map_or(rejection, |(_, cause)| cause);
-    ApiError::new(code, format!("The {what} is not valid: {}.", excerpt(cause, 1_000)))
+    // The cause opens with the path of the field, if there is one to blame.
+    let path = cause.split_once(": ").map(|it| it.0).filter(|path| !path.contains(' '));
+    let missing = || cause.strip_prefix("missing field `")?.split('`').next();
+    let param = path.or_else(missing).filter(|_| code != Code::InvalidJson);
+    let message = format!("The {what} is not valid: {}.", excerpt(cause, 1_000));
+    ApiError { param: param.map(|path| excerpt(path, 256).into()), ..ApiError::new(code, message) }
 }

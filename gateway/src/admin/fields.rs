@@ -132,7 +132,11 @@ impl TryFrom<String> for Time {
         let time = match text.as_bytes() {
             [_, _, _, _, b'-', _, _, b'-', _, _] => text.parse().map(Time::Date).ok(),
             [_, _, _, _, b'-', _, _, b'-', _, _, _, _, _, b':', _, _, b':', ..] => {
-                text.parse::<jiff::Timestamp>().map(|time| Time::Instant(time.into())).ok()
+                // The last days of the year 9999, which often stand for "never", are beyond jiff's range.
+                let is_never = text.starts_with("9999-12-3")
+                    && text.replacen("9999", "2000", 1).parse::<jiff::Timestamp>().is_ok();
+                let never = || is_never.then_some(jiff::Timestamp::MAX);
+                text.parse().ok().or_else(never).map(|time| Time::Instant(time.into()))
             }
             _ => None,
         };

@@ -50,6 +50,11 @@ pub struct Billable {
 }
 
 impl Price {
+    pub fn is_free(&self) -> bool {
+        let all = [self.input, self.cached_input, self.output].into_iter().chain(self.cache_write);
+        all.max() == Some(Money(0))
+    }
+
     /// Exact, then rounded once to the nearest billionth.
     pub fn cost(&self, tokens: Billable) -> Money {
         let lines = [

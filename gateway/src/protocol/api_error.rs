@@ -102,7 +102,7 @@ pub struct ApiError {
     pub code: Code,
     pub status: StatusCode,
     pub message: String,
-    pub param: Option<&'static str>,
+    pub param: Option<Box<str>>,
     pub retry_after: Option<std::time::Duration>,
 }
 
@@ -117,7 +117,7 @@ pub struct Envelope<'a> {
 struct Details<'a> {
     message: &'a str,
     r#type: &'static str,
-    param: Option<&'static str>,
+    param: Option<&'a str>,
     code: &'static str,
 }
 
@@ -134,7 +134,10 @@ impl ApiError {
 
     /// An error that one field of the request caused.
     pub fn in_field(code: Code, param: &'static str, problem: impl std::fmt::Display) -> Self {
-        ApiError { param: Some(param), ..ApiError::new(code, format!("'{param}' {problem}.")) }
+        ApiError {
+            param: Some(param.into()),
+            ..ApiError::new(code, format!("'{param}' {problem}."))
+        }
     }
 
     pub fn to_json(&self) -> Vec<u8> {
@@ -150,7 +153,7 @@ impl ApiError {
         let error = Details {
             message: &self.message,
             r#type: kind,
-            param: self.param,
+            param: self.param.as_deref(),
             code: self.code.as_str(),
         };
         serde_json::to_vec(&Envelope { error }).expect("strings always serialise")

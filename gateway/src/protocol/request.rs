@@ -33,6 +33,8 @@ pub struct Request {
     /// Each field that caps the output, with its value.
     pub(super) caps: Vec<(Field, i64)>,
     best_of: u32,
+    query: Weight,
+    documents: u64,
     n_cmpl: Option<i64>,
     found: [Option<Found>; Field::COUNT],
 }
@@ -82,6 +84,10 @@ pub enum Field {
     PreviousResponseId,
     Background,
     ServiceTier,
+    Query,
+    Documents,
+    /// Text Embeddings Inference's name for the documents, which llama.cpp takes too.
+    Texts,
 }
 
 #[derive(Clone)]
@@ -136,6 +142,8 @@ impl Request {
             members_end: 0,
             caps: Vec::new(),
             best_of: 1,
+            query: Weight::NONE,
+            documents: 0,
             n_cmpl: None,
             found: Default::default(),
         };
@@ -148,7 +156,10 @@ impl Request {
         })?;
         scanner.finish()?;
         request.check_whole()?;
-        request.estimated_input_tokens = prompt.tokens();
+        // A reranker reads the query again with each document.
+        let repeats = if route == Route::Rerank { request.documents.saturating_sub(1) } else { 0 };
+        request.estimated_input_tokens =
+            prompt.tokens().saturating_add(request.query.tokens().saturating_mul(repeats));
         request.body = body;
         Ok(request)
     }
@@ -229,6 +240,15 @@ impl Request {
                     self.prompts = prompts.count.try_into().unwrap_or(u32::MAX);
                 }
                 return Ok(prompts.weight);
+            }
+            Field::Query => {
+                self.query = weigh(scanner)?.1;
+                return Ok(self.query);
+            }
+            Field::Documents | Field::Texts => {
+                let documents = weigh_prompts(scanner)?;
+                self.documents += documents.count;
+                return Ok(documents.weight);
             }
             Field::Tools => return self.read_tools(scanner),
             Field::StreamOptions => self.read_stream_options(scanner)?,

@@ -34,10 +34,12 @@ pub(super) fn permit<'a>(
     usable(&head.headers, caller)
 }
 
-pub(super) fn usable<'a>(
-    headers: &HeaderMap,
-    caller: Option<&'a Caller>,
-) -> Result<&'a Caller, ApiError> {
+/// The caller as it is by now, after a wait during which its rights may have changed.
+pub(super) fn current(gateway: &Gateway, headers: &HeaderMap) -> Result<Caller, ApiError> {
+    usable(headers, identify(gateway, headers).as_ref()).cloned()
+}
+
+fn usable<'a>(headers: &HeaderMap, caller: Option<&'a Caller>) -> Result<&'a Caller, ApiError> {
     let problem = match caller.map(|caller| (caller, caller.objection(|| SystemTime::now().into())))
     {
         Some((caller, None)) => return Ok(caller),
@@ -58,6 +60,22 @@ pub(super) async fn model(
         gateway.catalog.find(name, |model| barred_targets(gateway, caller, model).is_ok()).await?;
     let barred = barred_targets(gateway, caller, &model)?;
     Ok((model, barred))
+}
+
+/// Adds to `barred` the targets that the caller has lost the right to while its request waited.
+pub(super) fn bar_again(
+    gateway: &Gateway,
+    headers: &HeaderMap,
+    model: &Model,
+    barred: &mut Vec<usize>,
+) -> Result<(), ApiError> {
+    let by_now = barred_targets(gateway, &current(gateway, headers)?, model)?;
+    barred.extend(Vec::from_iter(by_now.into_iter().filter(|position| !barred.contains(position))));
+    if barred.len() == model.config.targets.len() {
+        let message = "Only an external upstream can serve this request, which this tenant's 'allow_external' forbids.";
+        return Err(ApiError::new(Code::ExternalNotAllowed, message));
+    }
+    Ok(())
 }
 
 /// Adds to `barred` the targets that do not allow all that the request asks for. Some must be left.
@@ -89,8 +107,9 @@ pub(super) fn barred_targets(
     model: &Model,
 ) -> Result<Vec<usize>, ApiError> {
     let (name, targets) = (&model.config.name, &model.config.targets);
-    let refuse =
-        |code, message| Err(ApiError { param: Some("model"), ..ApiError::new(code, message) });
+    let refuse = |code, message| {
+        Err(ApiError { param: Some("model".into()), ..ApiError::new(code, message) })
+    };
     if !caller.may_use(name) {
         return refuse(Code::ModelNotAllowed, format!("This key may not use the model '{name}'."));
     } else if caller.tenant.settings.allow_external {

@@ -4,7 +4,7 @@ use http::HeaderMap;
 
 use super::Gateway;
 use super::access;
-use super::quotas::{Permit, terms};
+use super::quotas::{Permit, Wait, terms};
 use crate::meter::id::RequestId;
 use crate::meter::money::Price;
 use crate::meter::time::Timestamp;
@@ -13,6 +13,9 @@ use crate::protocol::request::Request;
 use crate::quota::Ask;
 use crate::store::Caller;
 use crate::upstream::Model;
+
+/// One tenant's waiting requests must leave most of the memory for bodies to everyone else.
+const WAITING_ROOM: f64 = 1.0 / 8.0;
 
 pub(super) struct Admission<'a> {
     pub id: RequestId,
@@ -39,20 +42,15 @@ impl Admission<'_> {
             cap: wanted_cap(self.request, self.model),
             price: self.dearest_price(),
         };
-        let current = || {
-            gateway.admit()?;
-            let caller = access::identify(gateway, self.headers);
-            access::usable(self.headers, caller.as_ref()).cloned()
+        let room = gateway.limits.bodies_in_memory as f64 * WAITING_ROOM;
+        let wait = Wait {
+            patience: gateway.timeouts.queue,
+            share_of_room: self.request.body.len() as f64 / room,
         };
-        Box::pin(gateway.quotas.admit(
-            &gateway.store.ledger,
-            self.caller,
-            ask,
-            gateway.timeouts.queue,
-            current,
-        ))
-        .await
-        .map(Some)
+        let current = || gateway.admit().and_then(|()| access::current(gateway, self.headers));
+        Box::pin(gateway.quotas.admit(&gateway.store.ledger, self.caller, ask, wait, current))
+            .await
+            .map(Some)
     }
 
     /// Any of the model's upstreams may end up serving the request, and any input may be written to the cache.

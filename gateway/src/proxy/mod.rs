@@ -86,8 +86,10 @@ async fn forward(
     head: Parts,
     intake: &mut Intake,
 ) -> Result<Response, ApiError> {
-    let caller = access::permit(&head, &Method::POST, caller)?;
+    access::permit(&head, &Method::POST, caller)?;
     let body = intake.read(gateway).await?;
+    // A body may take any time to come.
+    let caller = &access::current(gateway, &head.headers)?;
     let (started, started_at) = (Instant::now(), Timestamp::from(SystemTime::now()));
 
     let mut request = Box::new(Request::inspect(route, body, gateway.limits.json_depth)?);
@@ -104,6 +106,9 @@ async fn forward(
         barred: &barred,
     };
     let permit = admission.obtain(gateway).await?;
+    if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero()) {
+        access::bar_again(gateway, &head.headers, &model, &mut barred)?;
+    }
     let lowered_cap = permit
         .as_ref()
         .and_then(|permit| permit.grant.cap)

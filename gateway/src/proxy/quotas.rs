@@ -21,7 +21,8 @@ use crate::store::ledger::usage::Scope;
 use crate::store::ledger::{Correction, Ledger};
 use crate::store::{Caller, Holder, Tenant};
 
-const MAX_WAITING_PER_TENANT: usize = 4_096;
+/// For each tenant. A request takes one, or as many as its body is a share of the tenant's room.
+const SEATS: u32 = 4_096;
 
 /// A waiting request looks again this often, since a new day or a new limit wakes nobody.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
@@ -44,6 +45,13 @@ struct Desk {
     loading: tokio::sync::Mutex<()>,
 }
 
+/// The terms on which a request may wait for holds to end.
+pub(super) struct Wait {
+    pub patience: Duration,
+    /// Of the memory that its tenant's waiting requests may take, how much its body does.
+    pub share_of_room: f64,
+}
+
 /// What an admitted request holds. Dropping it frees whatever its receipt has not.
 pub(super) struct Permit {
     desk: Arc<Desk>,
@@ -60,7 +68,7 @@ impl Quotas {
         ledger: &Arc<Ledger>,
         caller: &Caller,
         ask: Ask,
-        patience: Duration,
+        Wait { patience, share_of_room }: Wait,
         current: impl Fn() -> Result<Caller, ApiError>,
     ) -> Result<Permit, ApiError> {
         let (desk, mut caller) = (self.desk(&caller.tenant.name), caller.clone());
@@ -84,7 +92,10 @@ impl Quotas {
                     Err(Denial::Held(message)) => message,
                     Err(denial) => return Err(refusal(denial)),
                 };
-            seat = seat.or_else(|| desk.seats.try_acquire().ok());
+            seat = seat.or_else(|| {
+                let seats = (share_of_room * f64::from(SEATS)).ceil() as u32;
+                desk.seats.try_acquire_many(seats.clamp(1, SEATS)).ok()
+            });
             let left =
                 patience.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
             if seat.is_none() || left.is_zero() {
@@ -181,12 +192,7 @@ impl Quotas {
         }
         let new = || {
             let (book, released, loading) = Default::default();
-            Arc::new(Desk {
-                book,
-                released,
-                seats: Semaphore::new(MAX_WAITING_PER_TENANT),
-                loading,
-            })
+            Arc::new(Desk { book, released, seats: Semaphore::new(SEATS as usize), loading })
         };
         self.0.entry(tenant.into()).or_insert_with(new).clone()
     }
@@ -204,7 +210,11 @@ impl Desk {
         let mut loading = None;
         loop {
             let now = Now { wall: SystemTime::now().into(), tick: Instant::now() };
-            let answer = ask(&mut self.book.lock(), now);
+            let answer = {
+                let mut book = self.book.lock();
+                book.keep_to_edition(ledger.edition());
+                ask(&mut book, now)
+            };
             let Err(Denial::Unloaded(owner)) = answer else { return Ok(answer) };
             if loading.is_none() {
                 loading = Some(self.loading.lock().await);

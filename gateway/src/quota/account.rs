@@ -65,6 +65,10 @@ impl Account {
         self.counters = Some(Box::new((windows.zone, counters)));
     }
 
+    pub fn unload(&mut self) {
+        self.counters = None;
+    }
+
     /// Refills the rates and turns the calendar. Tells whether the counters that `limits` needs are loaded.
     pub fn advance(&mut self, limits: &Limits, zone: &Zone, now: Now) -> bool {
         self.requests = limits

@@ -29,6 +29,7 @@ pub struct Book {
     keys: HashMap<Arc<str>, Account>,
     /// Those whose budgets may newly have passed a share. `None` is the tenant.
     pub to_review: HashSet<Option<Arc<str>>>,
+    edition: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -122,8 +123,10 @@ impl Book {
                 if affordable == 0 {
                     let (described, input) =
                         (account.describe(*owner, budget), ask.estimated_input);
+                    let held_as =
+                        if budget.count_cached { "" } else { ", none of them known to be cached," };
                     return Err(Denial::Spent(format!(
-                        "A prompt of about {input} tokens does not fit. {described}"
+                        "A prompt of about {input} tokens{held_as} does not fit. {described}"
                     )));
                 }
                 cap = Some(affordable.min(cap.unwrap_or(ask.cap)));
@@ -180,6 +183,16 @@ impl Book {
     /// Takes what the ledger says the tenant, or a key, has spent in each of `windows`.
     pub fn load(&mut self, key_id: Option<&Arc<str>>, windows: Windows, spent: [Spend; 4]) {
         self.account(key_id).load(windows, spent);
+        // A stop may have come between a charge and its review.
+        self.to_review.insert(key_id.cloned());
+    }
+
+    /// Forgets what was loaded from an earlier edition of the ledger. Holds and rates stay.
+    pub fn keep_to_edition(&mut self, edition: u64) {
+        if self.edition < edition {
+            self.edition = edition;
+            self.keys.values_mut().chain([&mut self.tenant]).for_each(Account::unload);
+        }
     }
 
     pub fn standing(&mut self, terms: OwnTerms<'_>, now: Now) -> Result<Standing, Denial> {
@@ -250,8 +263,8 @@ impl Ask {
 
 /// The highest cap, up to the one asked for, with which the request fits in `unspent`. Zero if none does.
 fn affordable_cap(budget: &Budget, unspent: u128, ask: &Ask) -> Option<u64> {
-    if matches!(budget.amount, Amount::Cost(_)) {
-        ask.price?;
+    if matches!(budget.amount, Amount::Cost(_)) && ask.price?.is_free() {
+        return Some(ask.cap.max(1));
     }
     // Searching by the very sum that is held leaves no room for two roundings to disagree.
     let fits = |cap| unspent > 0 && budget.measure(ask.most_with(cap)) <= unspent;

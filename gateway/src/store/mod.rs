@@ -50,6 +50,8 @@ pub enum StoreError {
         "its costs are in {stored}, but `currency` is {configured}; set that back, or, if they were in {configured} all along, set `former_currency = \"{stored}\"` under [ledger]"
     )]
     OtherCurrency { stored: String, configured: String },
+    #[error("the latest receipts are not in the database yet; another program may hold its lock")]
+    Behind,
     #[error("the query did not finish")]
     Abandoned,
 }

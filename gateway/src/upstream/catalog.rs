@@ -211,7 +211,7 @@ impl Catalog {
         };
         let reason = reason.map(|reason| format!(" {reason}")).unwrap_or_default();
         let message = format!("The model '{name}' does not exist. {known}{reason}");
-        ApiError { param: Some("model"), ..ApiError::new(Code::ModelNotFound, message) }
+        ApiError { param: Some("model".into()), ..ApiError::new(Code::ModelNotFound, message) }
     }
 }
 

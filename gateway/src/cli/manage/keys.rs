@@ -73,8 +73,8 @@ struct Settings {
     /// A date, an RFC 3339 time, a time from now such as 90d, or `none`
     #[arg(long, value_name = "WHEN")]
     expires: Option<String>,
-    /// Turn it off, or on again
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    /// Turn it off, or with =false on again
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     disabled: Option<bool>,
     /// Its place among its tenant's keys
     #[arg(long, value_parser = ["interactive", "batch"])]

@@ -53,10 +53,18 @@ impl LimitFlags {
         let mut budgets = items(limits.get("budgets").unwrap_or(&Value::Null)).to_vec();
         for (unit, change) in changes {
             let is_same = |it: &Value| it["per"] == change["per"] && !it[unit].is_null();
-            match (budgets.iter().position(is_same), &change[unit]) {
-                (_, Value::Null) => budgets.retain(|budget| !is_same(budget)),
-                (Some(position), amount) => budgets[position][unit] = amount.clone(),
-                (None, _) => budgets.push(change),
+            let same = Vec::from_iter((0..budgets.len()).filter(|&at| is_same(&budgets[at])));
+            match (&same[..], &change[unit]) {
+                ([], Value::Null) => {
+                    anyhow::bail!("there is no budget of {unit} per {}", cell(&change["per"]))
+                }
+                ([], _) => budgets.push(change),
+                (&[at], Value::Null) => drop(budgets.remove(at)),
+                (&[at], amount) => budgets[at][unit] = amount.clone(),
+                _ => anyhow::bail!(
+                    "there are several budgets of {unit} per {}; set them with --limits",
+                    cell(&change["per"])
+                ),
             }
         }
         limits.insert("budgets".into(), budgets.into());

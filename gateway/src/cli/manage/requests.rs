@@ -56,22 +56,36 @@ enum Action {
     /// Show one receipt, whole
     Show { id: String },
     /// List the requests that are running now
-    Active,
+    Active {
+        /// Only this tenant's
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
+    },
     /// Stop a running request. It is charged for what it has used
     Stop { id: String },
     /// List the latest requests that were refused, and why
-    Refused,
+    Refused {
+        /// Only this tenant's
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
+        /// How many of the latest to show
+        #[arg(long, short = 'n', value_name = "N", default_value = "20")]
+        limit: std::num::NonZeroUsize,
+    },
 }
 
 pub fn run(Options { action, search, common }: Options) -> anyhow::Result<()> {
     anyhow::ensure!(
         action.is_none() || search == Search::default(),
-        "that command takes no filters"
+        "give the flags after the command's name"
     );
     let client = common.connect()?;
-    let list = |name: &str, most: usize, columns: &[(&str, &str)]| {
+    let list = |name: &str, tenant: Option<String>, most: usize, columns: &[(&str, &str)]| {
         let columns = columns.iter().map(|(title, name)| Column::text(title, format!("/{name}")));
-        common.show(&client.list(&Target::new(&[name]), 1_000, most)?, |list| table(columns, list));
+        common.show(
+            &client.list(&Target::new(&[name]).with("tenant", tenant), 1_000, most)?,
+            |list| table(columns, list),
+        );
         Ok(())
     };
     match action {
@@ -89,8 +103,9 @@ pub fn run(Options { action, search, common }: Options) -> anyhow::Result<()> {
             common.show(&json!({"stopped": id}), |_| format!("Stopped {id}."));
             Ok(())
         }
-        Some(Action::Active) => list(
+        Some(Action::Active { tenant }) => list(
             "active",
+            tenant,
             usize::MAX,
             &[
                 ("ID", "id"),
@@ -101,9 +116,10 @@ pub fn run(Options { action, search, common }: Options) -> anyhow::Result<()> {
                 ("MS", "elapsed_ms"),
             ],
         ),
-        Some(Action::Refused) => list(
+        Some(Action::Refused { tenant, limit }) => list(
             "refusals",
-            100,
+            tenant,
+            limit.get(),
             &[
                 ("AT", "at"),
                 ("TENANT", "tenant"),

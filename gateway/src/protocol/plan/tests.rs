@@ -94,7 +94,7 @@ fn options_that_are_off_or_safe_do_not_stop_streaming() {
 fn choices_that_the_engine_would_undercount_are_refused() {
     for members in [r#","n":2,"logprobs":true"#, r#","n":2,"n_cmpl":2,"logprobs":true"#] {
         let error = plan(members, &LLAMA_CPP, FREE).err().unwrap();
-        assert_eq!((error.code, error.param), (Code::UnsupportedParameter, Some("n")));
+        assert_eq!((error.code, error.param.as_deref()), (Code::UnsupportedParameter, Some("n")));
     }
     assert!(plan(r#","n":2,"logprobs":true,"stream":true"#, &LLAMA_CPP, FREE).is_ok());
 }

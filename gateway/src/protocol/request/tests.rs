@@ -38,7 +38,7 @@ fn bad_fields_are_named() {
     ];
     for (members, code, param) in cases {
         let error = chat_with(members).err().unwrap_or_else(|| panic!("{members} was accepted"));
-        assert_eq!((error.code, error.param), (code, Some(param)), "{members}");
+        assert_eq!((error.code, error.param.as_deref()), (code, Some(param)), "{members}");
         assert!(error.message.contains(param), "{}", error.message);
     }
 }

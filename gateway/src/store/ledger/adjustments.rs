@@ -52,6 +52,8 @@ pub enum AdjustmentError {
     NoSuchKey,
     #[error("the adjustment {0} has that reference")]
     Repeated(String),
+    #[error("a total would be more than can be kept")]
+    Overflow,
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -77,6 +79,9 @@ impl Ledger {
                 connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             check(&transaction, &correction)?;
             let adjustment = insert(&transaction, actor, correction)?;
+            if usage::is_at_limit(&transaction, &adjustment.entry())? {
+                return Err(AdjustmentError::Overflow);
+            }
             transaction.commit()?;
             count(&adjustment.correction);
             Ok(adjustment)
@@ -138,9 +143,9 @@ fn check(connection: &Connection, correction: &Correction) -> Result<(), Adjustm
     if key_id.is_some() && !owned.exists(params![key_id, tenant])? {
         return Err(AdjustmentError::NoSuchKey);
     }
-    let mut earlier =
-        connection.prepare_cached("SELECT id FROM adjustments WHERE reference = ?")?;
-    let earlier = earlier.query_one([reference], |row| row.get(0)).optional()?;
+    let mut earlier = connection
+        .prepare_cached("SELECT id FROM adjustments WHERE tenant = ? AND reference = ?")?;
+    let earlier = earlier.query_one(params![tenant, reference], |row| row.get(0)).optional()?;
     earlier.map_or(Ok(()), |id| Err(AdjustmentError::Repeated(id)))
 }
 

@@ -16,7 +16,7 @@ mod writer;
 use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -51,6 +51,7 @@ pub struct Ledger {
     wake_writer: Condvar,
     progress: watch::Sender<Progress>,
     available: AtomicBool,
+    edition: AtomicU64,
     writer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
 }
 
@@ -128,6 +129,7 @@ impl Ledger {
             wake_writer: Condvar::new(),
             progress: watch::Sender::default(),
             available: AtomicBool::new(true),
+            edition: AtomicU64::new(0),
             writer: Mutex::default(),
         });
         let writer = Writer::new(ledger.clone(), journal, settings.retention)?;
@@ -142,6 +144,11 @@ impl Ledger {
     /// Whether a new request could be recorded.
     pub fn is_available(&self) -> bool {
         self.available.load(Ordering::Relaxed)
+    }
+
+    /// It changes when the ledger gains what this process did not record, so that spend is read again.
+    pub fn edition(&self) -> u64 {
+        self.edition.load(Ordering::Acquire)
     }
 
     /// Notes a running request, with the receipt that it gets if this process dies.

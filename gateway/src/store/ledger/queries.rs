@@ -53,7 +53,10 @@ impl Ledger {
     }
 
     pub async fn report(&self, question: Question) -> Result<Report, ReportError> {
-        self.catch_up().await;
+        // A bill that is short of its latest receipts would look no different from a whole one.
+        if !self.catch_up().await {
+            return Err(StoreError::Behind.into());
+        }
         self.database.run(|connection| usage::answer(&*connection.transaction()?, question)).await
     }
 
@@ -89,8 +92,8 @@ impl Ledger {
         self.database.run(read).await
     }
 
-    async fn catch_up(&self) {
+    async fn catch_up(&self) -> bool {
         let recorded = self.backlog.lock().recorded;
-        self.hurry(|progress| progress.in_database >= recorded, LISTING_PATIENCE).await;
+        self.hurry(|progress| progress.in_database >= recorded, LISTING_PATIENCE).await
     }
 }

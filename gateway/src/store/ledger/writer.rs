@@ -37,6 +37,8 @@ pub(super) struct Writer {
     noted: HashSet<RequestId>,
     withdrawn: Vec<RequestId>,
     last_recovery: Instant,
+    /// How many receipts and adjustments had been numbered when this process last looked.
+    numbered: i64,
     failing: bool,
     recovery_failing: bool,
     retention: Option<Duration>,
@@ -52,6 +54,7 @@ impl Writer {
         let mut connection = ledger.database.connect()?;
         recovery::recover(&mut connection, &journal)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
+        let numbered = numbered(&connection)?;
         let (noted, last_recovery) = (HashSet::new(), Instant::now());
         Ok(Writer {
             ledger,
@@ -60,6 +63,7 @@ impl Writer {
             noted,
             withdrawn: Vec::new(),
             last_recovery,
+            numbered,
             failing: false,
             recovery_failing: false,
             retention,
@@ -75,6 +79,7 @@ impl Writer {
             if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
                 self.recover_neighbours();
             }
+            numbered(&self.connection).map(|now| self.notice(now)).unwrap_or_default();
             let stored = self.ledger.progress.borrow().in_database - stored_before;
             self.prune(PRUNED_IN_A_ROUND + stored as usize);
         }
@@ -143,10 +148,14 @@ impl Writer {
 
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let numbered_before = numbered(&transaction)?;
         rows::note_open(&transaction, &self.journal.process, open)?;
         rows::insert(&transaction, batch.iter().map(Arc::as_ref))?;
         rows::forget_open(&transaction, &closed)?;
+        let numbered_after = numbered(&transaction)?;
         transaction.commit()?;
+        self.notice(numbered_before);
+        self.numbered = numbered_after;
 
         self.withdrawn.clear();
         self.noted.extend(newly_noted);
@@ -154,6 +163,13 @@ impl Writer {
             self.noted.remove(id);
         }
         Ok(())
+    }
+
+    /// A process that is draining, or a dead one's journal, may have added to what budgets count.
+    fn notice(&mut self, numbered: i64) {
+        if std::mem::replace(&mut self.numbered, numbered) != numbered {
+            self.ledger.edition.fetch_add(1, Ordering::Release);
+        }
     }
 
     /// While someone else holds the database, the journal alone keeps receipts safe.
@@ -214,4 +230,9 @@ impl Writer {
         }
         self.recovery_failing = result.is_err();
     }
+}
+
+fn numbered(connection: &Connection) -> rusqlite::Result<i64> {
+    let sql = "SELECT coalesce(sum(seq), 0) FROM sqlite_sequence WHERE name IN ('receipts', 'adjustments')";
+    connection.prepare_cached(sql)?.query_one([], |row| row.get(0))
 }

@@ -83,7 +83,8 @@ CREATE TABLE adjustments (
     tokens     INTEGER NOT NULL,
     cost       INTEGER NOT NULL,
     reason     TEXT NOT NULL,
-    reference  TEXT UNIQUE
+    reference  TEXT,
+    UNIQUE (tenant, reference)
 ) STRICT;
 
 CREATE INDEX adjustments_by_time ON adjustments (at);

@@ -13,7 +13,7 @@ mod scope;
 pub use self::group::{Dimension, Group, Position};
 pub use self::report::{Question, Report, ReportError, Row};
 pub(super) use self::report::{answer, total};
-pub(super) use self::rollups::add;
+pub(super) use self::rollups::{add, is_at_limit};
 pub(super) use self::scope::Entry;
 pub use self::scope::Scope;
 

@@ -51,7 +51,7 @@ pub(in crate::store::ledger) fn add(connection: &Connection, entries: &[Entry<'_
         quarters.entry((start, entry.labels())).or_default().add(&entry.totals);
     }
     let mut statement = connection.prepare_cached(&ADD)?;
-    for (detail, &span) in Detail::ALL.iter().flat_map(|&d| d.spans().iter().map(move |s| (d, s))) {
+    for (detail, span) in every_rollup() {
         let mut sums = BTreeMap::<_, Totals>::new();
         for ((start, labels), totals) in &quarters {
             sums.entry((span.around(*start).start, labels.at(detail))).or_default().add(totals);
@@ -75,6 +75,39 @@ pub(in crate::store::ledger) fn add(connection: &Connection, entries: &[Entry<'_
         }
     }
     Ok(())
+}
+
+/// Whether a sum that the entry is part of has reached the most that its row holds.
+pub(in crate::store::ledger) fn is_at_limit(
+    connection: &Connection,
+    entry: &Entry<'_>,
+) -> Result<bool> {
+    let mut is_so = false;
+    for (detail, span) in every_rollup() {
+        let own = entry.labels().at(detail);
+        let scope = Scope {
+            tenant: Some(own.tenant.into()),
+            key_id: Some(own.key_id.into()),
+            ..Scope::default()
+        };
+        scan(
+            connection,
+            (detail, span),
+            span.around(entry.at.unix_us()),
+            &scope,
+            |labels, totals| {
+                is_so |= labels == own && totals.0.iter().any(|sum| sum.abs() == i64::MAX.into());
+                Ok::<_, rusqlite::Error>(())
+            },
+        )?;
+    }
+    Ok(is_so)
+}
+
+fn every_rollup() -> impl Iterator<Item = (Detail, Span)> {
+    Detail::ALL
+        .into_iter()
+        .flat_map(|detail| detail.spans().iter().map(move |&span| (detail, span)))
 }
 
 /// Visits the rows of one rollup that start within `times`.
