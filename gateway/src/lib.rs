@@ -13,4 +13,3 @@ mod server;
 mod store;
 mod telemetry;
 mod upstream;
-mod web;

@@ -22,7 +22,10 @@ pub(super) async fn exposition(State(gateway): State<Arc<Gateway>>) -> Expositio
     }
     let (in_flight, is_available) =
         (gateway.requests_in_flight(), gateway.store.ledger.is_available());
-    Exposition(gateway.telemetry.metrics.render(in_flight, is_available, &budgets))
+    let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets);
+    Exposition(
+        own.trim_end_matches("# EOF\n").to_owned() + &gateway.catalog.engine_metrics.render(),
+    )
 }
 
 pub(super) async fn cache(State(gateway): State<Arc<Gateway>>) -> Json<Snapshot> {

@@ -59,7 +59,7 @@ impl fmt::Display for Banner<'_> {
         if self.catalog.upstreams.is_empty() {
             return writeln!(
                 out,
-                "\nThere is no engine behind it. Start it with --upstream URL or --config FILE."
+                "\nThere is no engine behind it. Start it with --model, --upstream or --config."
             );
         }
         let model = quoted(models.first().map_or("MODEL", |model| &model.config.name));
@@ -77,6 +77,9 @@ impl fmt::Display for Banner<'_> {
 }
 
 fn describe(upstream: &Upstream) -> String {
+    if let Some(loaded) = upstream.loaded() {
+        return format!("built in: {loaded}");
+    }
     let endpoint = &upstream.config.endpoint;
     let kind = upstream.known_dialect().map_or("kind not known yet", |dialect| dialect.name);
     match upstream.latest_survey().and_then(|survey| survey.problem.clone()) {

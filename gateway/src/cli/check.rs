@@ -15,20 +15,23 @@ use crate::upstream::{Catalog, Upstream};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    #[command(flatten)]
-    source: Source,
     /// Also ask each upstream for one token, and report its dialect, context and counts
     #[arg(long)]
     probe: bool,
+    #[command(flatten)]
+    source: Source,
 }
 
 pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let source = &options.source;
-    ensure!(
-        source.config.is_some() || !source.upstream.is_empty(),
-        "name what to check, with --config or --upstream"
-    );
-    let config = source.load()?;
+    ensure!(!source.names_nothing(), "name what to check, with --config, --upstream or --model");
+    let mut config = source.load()?;
+    // Loading a model may mean downloading it, and only a probe may call anyone.
+    config
+        .upstreams
+        .iter_mut()
+        .filter(|_| !options.probe)
+        .for_each(|upstream| upstream.engine = None);
     let catalog = Catalog::new(&config.upstreams, &config.models)?;
     say(format_args!(
         "The configuration is valid. Upstreams: {}. Models: {}.",
@@ -43,7 +46,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     }
     let mut failures = 0;
     for (position, upstream) in catalog.upstreams.iter().enumerate() {
-        say(format_args!("\n{} at {}", upstream.name(), upstream.config.endpoint));
+        say(format_args!("\n{} ({})", upstream.name(), upstream.config.place()));
         if let Err(error) = report(upstream, configured_models(&config, position)).await {
             say(format_args!("  failed: {error}"));
             failures += 1;

@@ -3,6 +3,7 @@
 mod backup;
 mod banner;
 mod check;
+mod engine;
 mod manage;
 mod place;
 mod serve;
@@ -17,6 +18,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[command(name = "tacho", version, args_conflicts_with_subcommands = true)]
 #[command(after_help = "\
 Examples:
+  tacho
+  tacho serve --model Qwen/Qwen3-0.6B
   tacho serve --upstream http://127.0.0.1:8080
   tacho keys create --name laptop
   tacho usage --group-by day,model
@@ -34,6 +37,8 @@ enum Command {
     Serve(serve::Options),
     /// Validate a configuration without serving it
     Check(check::Options),
+    /// Run, time or check the built-in engine by itself
+    Engine(engine::Options),
     /// List, create and change tenants: those who are billed
     Tenants(manage::tenants::Options),
     /// List, create, rotate and revoke API keys
@@ -69,6 +74,7 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(options) => block_on(serve::run(options)),
         Command::Check(options) => block_on(check::run(options)),
+        Command::Engine(options) => engine::run(options),
         Command::Tenants(options) => manage::tenants::run(options),
         Command::Keys(options) => manage::keys::run(options),
         Command::Usage(options) => manage::usage::run(options),

@@ -23,8 +23,6 @@ const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    #[command(flatten)]
-    source: Source,
     /// Where apps connect [default: 127.0.0.1:4100]
     #[arg(long, value_name = "ADDR", value_parser = listen_address)]
     listen: Option<SocketAddr>,
@@ -37,6 +35,8 @@ pub(super) struct Options {
     /// Threads that serve requests [default: one a core, up to 8]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroU16>,
+    #[command(flatten)]
+    source: Source,
 }
 
 pub(super) async fn run(options: Options) -> anyhow::Result<()> {
@@ -45,8 +45,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let data_dir = place::data_dir(config.data_dir.clone())?;
 
     // Whatever can fail comes before the first key is made, since that is shown only once.
-    let catalog = Catalog::new(&config.upstreams, &config.models)?;
+    // Loading a model takes the longest, so a port that is taken is found before that.
     let listeners = Listeners::bind(&config)?;
+    let catalog = Catalog::new(&config.upstreams, &config.models)?;
     let opening = || format!("cannot open the store in {}", data_dir.display());
     let store = Store::open(&data_dir, &config).with_context(opening)?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;

@@ -1,10 +1,12 @@
 //! Where a command's configuration comes from: a file, flags, or both.
 
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 
-use crate::config::{Config, Endpoint, Environment, Secret};
+use super::engine::flags::{ModelFlags, ServingFlags};
+use crate::config::{Config, Endpoint, EngineEntry, Environment, Secret};
 
 #[derive(clap::Args)]
 pub(super) struct Source {
@@ -17,9 +19,20 @@ pub(super) struct Source {
     /// The environment variable that holds the key of every --upstream
     #[arg(long, value_name = "VAR", requires = "upstream")]
     upstream_key_env: Option<String>,
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Threads that compute [default: one a core, up to 32]
+    #[arg(long, value_name = "N")]
+    engine_threads: Option<NonZeroU16>,
+    #[command(flatten)]
+    serving: ServingFlags,
 }
 
 impl Source {
+    pub fn names_nothing(&self) -> bool {
+        self.config.is_none() && self.upstream.is_empty() && self.model.model.is_none()
+    }
+
     pub fn load(&self) -> anyhow::Result<Config> {
         let mut config = read(self.config.as_deref(), &environment)?;
         let key =
@@ -29,6 +42,14 @@ impl Source {
             // Parsed here because clap would repeat a URL that has a key in it.
             let endpoint: Endpoint = url.parse().map_err(|why| anyhow!("--upstream: {why}"))?;
             config.add_upstream(endpoint, key.clone());
+        }
+        let engine = self.model.clone().entry(self.engine_threads, self.serving.clone());
+        if engine.model.is_some() || self.names_nothing() {
+            config.add_engine(engine);
+        } else if engine != EngineEntry::default() {
+            anyhow::bail!(
+                "the built-in engine's flags need --model; in a file, they go in the upstream's `engine` table"
+            );
         }
         Ok(config)
     }
@@ -48,6 +69,12 @@ pub(super) fn read(path: Option<&Path>, environment: Environment<'_>) -> anyhow:
     let ca_files = config.upstreams.iter_mut().filter_map(|upstream| upstream.ca_file.as_mut());
     for named in ca_files.chain(&mut config.data_dir) {
         *named = folder.join(&named);
+    }
+    // A model that is not beside the file may be an id.
+    for engine in config.upstreams.iter_mut().filter_map(|upstream| upstream.engine.as_mut()) {
+        let beside = Some(folder.join(&engine.model)).filter(|path| path.exists());
+        engine.model =
+            beside.map_or(engine.model.clone(), |path| path.to_string_lossy().into_owned());
     }
     Ok(config)
 }

@@ -54,6 +54,12 @@ impl FromStr for Endpoint {
 }
 
 impl Endpoint {
+    /// For an engine in this process. It gives requests their paths, and is never dialled.
+    pub(super) fn in_process() -> Endpoint {
+        let authority = Authority::from_static("builtin.invalid");
+        Endpoint { tls: false, port: 80, authority, base_path: "/v1".into(), query: None }
+    }
+
     /// A name or an IP address, without brackets.
     pub fn host(&self) -> &str {
         self.authority.host().trim_start_matches('[').trim_end_matches(']')

@@ -1,5 +1,6 @@
 //! The configuration: its keys, their defaults, and errors that say where and what to fix.
 
+mod builtin;
 mod endpoint;
 mod error;
 mod models;
@@ -11,9 +12,11 @@ mod warnings;
 use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
+pub use self::builtin::EngineEntry;
 pub use self::endpoint::Endpoint;
 use self::error::Problem;
 pub use self::error::{ConfigError, is_valid_name};
@@ -23,11 +26,12 @@ use self::settings::{Admin, Currency};
 pub use self::settings::{
     Attribution, Cors, Durability, LedgerSettings, Limits, Log, LogFormat, Timeouts,
 };
-pub use self::units::listen_address;
+pub use self::units::{duration_or_zero, listen_address};
 use self::upstreams::UpstreamEntry;
 pub use self::upstreams::{OnMissingUsage, Secret, UpstreamConfig};
 use self::warnings::WarningsEntry;
 pub use self::warnings::{WarningSettings, WebhookSettings};
+use crate::protocol::dialect::BUILTIN;
 
 #[derive(Debug)]
 pub struct Config {
@@ -110,14 +114,31 @@ impl Config {
 
     /// Adds an upstream as `--upstream` does: of unknown kind, serving the models that it lists.
     pub fn add_upstream(&mut self, endpoint: Endpoint, api_key: Option<Secret>) {
-        let base = endpoint.authority().to_owned();
-        let names =
-            std::iter::once(base.clone()).chain((2..).map(|number| format!("{base}-{number}")));
-        let name = names
-            .into_iter()
-            .find(|name| self.upstreams.iter().all(|upstream| *upstream.name != **name));
-        let upstream = UpstreamConfig::new(name.unwrap_or(base).into(), endpoint, &self.timeouts);
+        let upstream =
+            UpstreamConfig::new(self.unused_name(endpoint.authority()), endpoint, &self.timeouts);
         self.upstreams.push(UpstreamConfig { api_key, ..upstream });
+    }
+
+    /// Adds an engine in this process, as `--model` does.
+    pub fn add_engine(&mut self, entry: EngineEntry) {
+        let upstream = UpstreamConfig::new(
+            self.unused_name(BUILTIN.name),
+            Endpoint::in_process(),
+            &self.timeouts,
+        );
+        self.upstreams.push(UpstreamConfig {
+            dialect: Some(&BUILTIN),
+            engine: Some(entry.into()),
+            ..upstream
+        });
+    }
+
+    fn unused_name(&self, base: &str) -> Arc<str> {
+        let mut names =
+            std::iter::once(base.into()).chain((2..).map(|number| format!("{base}-{number}")));
+        let is_unused =
+            |name: &String| self.upstreams.iter().all(|upstream| *upstream.name != **name);
+        names.find(is_unused).unwrap_or_default().into()
     }
 }
 

@@ -59,7 +59,7 @@ fn a_mistake_gets_its_line_and_the_likely_fix() {
         ("[limits]\nrequest_body = \"lots\"".into(), 2, "such as \"64MiB\""),
         ("[cors]\norigins = [\"app.example\"]".into(), 2, "not an origin"),
         ("[attribution]\nuser_headers = [\"Authorization\"]".into(), 2, "carries a secret"),
-        ("[[upstreams]]\nname = \"a\"".into(), 1, "missing key `url`"),
+        ("[[upstreams]]\nname = \"a\"".into(), 2, "missing key `url`"),
         (format!("{UPSTREAM}kind = \"llamacpp\""), 4, "did you mean `llama.cpp`?"),
         (format!("{UPSTREAM}on_missing_usage = \"estimat\""), 4, "did you mean `estimate`?"),
         (format!("{UPSTREAM}api_key_env = \"UNSET\""), 4, "UNSET is not set"),

@@ -24,6 +24,18 @@ pub(super) fn some_duration<'de, D: Deserializer<'de>>(
     duration(deserializer).map(Some)
 }
 
+pub fn duration_or_zero(text: &str) -> Result<Duration, &'static str> {
+    let duration = humantime::parse_duration(text).ok().filter(|duration| *duration <= LONGEST);
+    duration.ok_or(r#"expected a duration of up to a year, such as "0s" or "10m""#)
+}
+
+pub(super) fn some_duration_or_zero<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Duration>, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    duration_or_zero(value.as_str().unwrap_or_default()).map(Some).map_err(D::Error::custom)
+}
+
 pub(super) fn age<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Duration>, D::Error> {

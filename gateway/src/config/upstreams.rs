@@ -10,7 +10,7 @@ use strum::VariantArray;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};
-use super::{Endpoint, Environment, Timeouts, units};
+use super::{Endpoint, EngineEntry, Environment, Timeouts, units};
 use crate::protocol::dialect::{self, Dialect};
 use crate::protocol::extras::Extra;
 use crate::protocol::plan::Liberties;
@@ -19,6 +19,10 @@ use crate::protocol::plan::Liberties;
 pub struct UpstreamConfig {
     pub name: Arc<str>,
     pub endpoint: Endpoint,
+    /// The settings of an engine that runs in this process, in place of one at `endpoint`.
+    pub engine: Option<tacho_engine::Settings>,
+    /// Whether tenants may reuse one another's cached prompts, in an engine that can keep them apart.
+    pub share_cache: bool,
     /// `None` until the engine has been asked what it is.
     pub dialect: Option<&'static Dialect>,
     pub api_key: Option<Secret>,
@@ -93,6 +97,8 @@ impl UpstreamConfig {
         UpstreamConfig {
             name,
             endpoint,
+            engine: None,
+            share_cache: false,
             dialect,
             api_key: None,
             ca_file: None,
@@ -114,7 +120,11 @@ impl UpstreamConfig {
 #[serde(deny_unknown_fields)]
 pub(super) struct UpstreamEntry {
     name: Spanned<String>,
-    url: Spanned<String>,
+    url: Option<Spanned<String>>,
+    model: Option<String>,
+    engine: Option<EngineEntry>,
+    #[serde(default)]
+    share_cache: bool,
     kind: Option<Spanned<String>>,
     api_key_env: Option<Spanned<String>>,
     ca_file: Option<PathBuf>,
@@ -178,14 +188,10 @@ pub(super) fn resolve(
     let mut upstreams: Vec<UpstreamConfig> = Vec::new();
     for entry in entries {
         check_name("an upstream", &entry.name, upstreams.iter().map(|upstream| &*upstream.name))?;
-        let endpoint = entry
-            .url
-            .get_ref()
-            .parse()
-            .map_err(|why| Problem::new(entry.url.span(), format!("`url`: {why}")))?;
+        let kind = entry.kind.as_ref().map(dialect_of).transpose()?.flatten();
+        let (endpoint, engine) = entry.place(kind)?;
         let defaults = UpstreamConfig::new(entry.name.into_inner().into(), endpoint, timeouts);
-        let dialect =
-            entry.kind.as_ref().map(dialect_of).transpose()?.flatten().or(defaults.dialect);
+        let dialect = kind.or(defaults.dialect);
         let read_key = |name: Spanned<String>| {
             let key = Secret::from_variable(name.get_ref(), environment);
             key.map_err(|why| Problem::new(name.span(), format!("`api_key_env`: {why}")))
@@ -202,6 +208,8 @@ pub(super) fn resolve(
         let external = entry.external.unwrap_or(is_hosted);
         upstreams.push(UpstreamConfig {
             dialect,
+            engine,
+            share_cache: entry.share_cache,
             api_key: entry.api_key_env.map(read_key).transpose()?,
             ca_file: entry.ca_file,
             external,
@@ -218,6 +226,47 @@ pub(super) fn resolve(
         });
     }
     Ok(upstreams)
+}
+
+impl UpstreamEntry {
+    /// Where it listens, or what to run in this process.
+    fn place(
+        &self,
+        kind: Option<&Dialect>,
+    ) -> Result<(Endpoint, Option<tacho_engine::Settings>), Problem> {
+        let has_settings = self.model.is_some() || self.engine.is_some();
+        match &self.url {
+            Some(url) if has_settings => Err(Problem::new(
+                url.span(),
+                "an upstream has either a `url`, or a `model` and `engine` to run in this process",
+            )),
+            Some(url) => {
+                let endpoint = url
+                    .get_ref()
+                    .parse()
+                    .map_err(|why| Problem::new(url.span(), format!("`url`: {why}")))?;
+                Ok((endpoint, None))
+            }
+            None if kind == Some(&dialect::BUILTIN) => {
+                let entry = EngineEntry {
+                    model: self.model.clone(),
+                    ..self.engine.clone().unwrap_or_default()
+                };
+                Ok((Endpoint::in_process(), Some(entry.into())))
+            }
+            None => Err(Problem::new(
+                self.name.span(),
+                "missing key `url`; only kind = \"builtin\" can do without",
+            )),
+        }
+    }
+}
+
+impl UpstreamConfig {
+    /// Where it is, for an operator to read.
+    pub fn place(&self) -> String {
+        self.engine.as_ref().map_or_else(|| self.endpoint.to_string(), |_| "in this process".into())
+    }
 }
 
 /// An engine of one's own sends no bill and keeps no account that tenants would share.

@@ -259,6 +259,8 @@ impl Meter {
         };
         let times = self.whole.times;
         let itl_ms = match parts.pair() {
+            // One span over several choices says nothing of the pace of any one of them.
+            Some(_) if parts.0.len() < self.choices.len() => None,
             Some((tokens, ms)) => per_interval(ms, tokens, parts.0.len()),
             None => {
                 times.decode_ms.and_then(|ms| per_interval(ms, output, self.choices.len().max(1)))

@@ -29,6 +29,8 @@ pub struct Dialect {
     /// The output caps that the engine is sure to obey on the chat route, the preferred one first.
     pub chat_caps: &'static [Field],
     pub context_source: ContextSource,
+    /// Whether it keeps cached prompts apart by a header that names the tenant.
+    pub scopes_cache: bool,
     /// The `owned_by` that the engine gives its models.
     owner: Option<&'static str>,
     host_suffixes: &'static [&'static str],
@@ -112,6 +114,7 @@ const PLAIN: Dialect = Dialect {
     cached_count_flag: None,
     chat_caps: &[Field::MaxTokens],
     context_source: ContextSource::ModelList,
+    scopes_cache: false,
     owner: None,
     host_suffixes: &[],
 };
@@ -157,6 +160,16 @@ pub static SGLANG: Dialect = Dialect {
     ..PLAIN
 };
 
+pub static BUILTIN: Dialect = Dialect {
+    name: "builtin",
+    running_count: Some(RunningCount::ContinuousUsageStats),
+    totals: Totals::ChoiceUntilUsageChunk,
+    chat_caps: &[Field::MaxTokens, Field::MaxCompletionTokens],
+    scopes_cache: true,
+    owner: Some(tacho_engine::OWNER),
+    ..PLAIN
+};
+
 pub static OLLAMA: Dialect = Dialect {
     name: "ollama",
     content_is_never_null: true,
@@ -182,7 +195,8 @@ pub static AZURE: Dialect = Dialect {
     ..PLAIN
 };
 
-pub static ALL: [&Dialect; 7] = [&LLAMA_CPP, &VLLM, &SGLANG, &OLLAMA, &COMPATIBLE, &OPENAI, &AZURE];
+pub static ALL: [&Dialect; 8] =
+    [&BUILTIN, &LLAMA_CPP, &VLLM, &SGLANG, &OLLAMA, &COMPATIBLE, &OPENAI, &AZURE];
 
 /// One entry of an engine's `GET /models`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -221,11 +221,9 @@ impl Exchange {
                 }
             };
             let Plan { body, unasked } = first_plan.take().map_or_else(plan, Ok)?;
-            let outgoing = upstream.request(
-                request.route,
-                headers::for_upstream(client_headers, upstream.config.external),
-                body,
-            );
+            let mut headers = headers::for_upstream(client_headers, upstream.config.external);
+            upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
+            let outgoing = upstream.request(request.route, headers, body);
             let send = async {
                 let meter = Meter::new(request.into(), dialect);
                 self.call =

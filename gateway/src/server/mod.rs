@@ -3,6 +3,7 @@
 mod client_socket;
 mod connection;
 mod cors;
+mod engine;
 mod host;
 mod listener;
 
@@ -16,6 +17,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tower::ServiceBuilder;
 
 use self::connection::{Connections, HttpApp};
+pub use self::engine::EngineServer;
 use self::host::{Host, Hosted};
 use self::listener::Listener;
 use crate::config::Config;
@@ -74,7 +76,7 @@ impl Server {
         gateway: Arc<Gateway>,
         tokens: AdminTokens,
     ) -> anyhow::Result<Server> {
-        let signals = Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+        let signals = Signals::new()?;
         // Handled, a file-size limit fails the write as a full disk does, and does not end the process.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         listener::allow_many_open_files();
@@ -116,21 +118,32 @@ impl Server {
             gateway.requests_in_flight()
         );
 
-        let drained = async || {
-            while gateway.requests_in_flight() > 0 || self.connections.count() > 0 {
-                tokio::time::sleep(Duration::from_millis(10)).await;
-            }
-        };
-        tokio::select! {
-            _ = tokio::time::timeout(limit, drained()) => {}
-            () = self.signals.next() => {}
-        }
+        let is_drained = || gateway.requests_in_flight() == 0 && self.connections.count() == 0;
+        self.signals.wait_for(is_drained, limit).await;
         gateway.stop_all();
-        let _ = tokio::time::timeout(LAST_WORDS, drained()).await;
+        let _ = tokio::time::timeout(LAST_WORDS, until(is_drained)).await;
+    }
+}
+
+async fn until(is_so: impl Fn() -> bool) {
+    while !is_so() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }
 
 impl Signals {
+    fn new() -> std::io::Result<Signals> {
+        Ok(Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    /// Or for another signal, whichever is first.
+    async fn wait_for(&mut self, is_so: impl Fn() -> bool, limit: Duration) {
+        tokio::select! {
+            _ = tokio::time::timeout(limit, until(is_so)) => {}
+            () = self.next() => {}
+        }
+    }
+
     async fn next(&mut self) {
         let [terminate, interrupt] = &mut self.0;
         tokio::select! {

@@ -147,7 +147,7 @@ impl Sink {
 
 impl ::log::Log for Sink {
     fn enabled(&self, metadata: &::log::Metadata<'_>) -> bool {
-        metadata.level() <= Level::Warn || metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
+        metadata.level() <= Level::Warn || metadata.target().starts_with("tacho_")
     }
 
     fn log(&self, record: &::log::Record<'_>) {

@@ -11,7 +11,7 @@ use super::Metrics;
 use crate::config::WebhookSettings;
 use crate::meter::time::Timestamp;
 use crate::store::{StoreError, StoredWarning, Warning, Warnings};
-use crate::web;
+use tacho_engine::web;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::tls::SystemRoots;
-use super::{TlsError, Upstream};
+use super::{SetupError, Upstream};
 use crate::config::{ModelConfig, TargetConfig, UpstreamConfig};
 use crate::protocol::api_error::{ApiError, Code, excerpt};
 
@@ -27,6 +27,8 @@ const MODELS_NAMED_IN_AN_ERROR: usize = 10;
 
 pub struct Catalog {
     pub upstreams: Vec<Arc<Upstream>>,
+    /// Of the engines in this process.
+    pub engine_metrics: Arc<tacho_engine::Metrics>,
     configured: Vec<Arc<Model>>,
     models: ArcSwap<BTreeMap<Arc<str>, Arc<Model>>>,
     /// Every name that an upstream has listed. It is held while `models` is rebuilt.
@@ -46,15 +48,20 @@ pub struct Choice {
 }
 
 impl Catalog {
-    pub fn new(upstreams: &[UpstreamConfig], models: &[ModelConfig]) -> Result<Catalog, TlsError> {
-        let roots = SystemRoots::default();
-        let upstreams =
-            upstreams.iter().map(|config| Upstream::new(config.clone(), &roots).map(Arc::new));
+    pub fn new(
+        upstreams: &[UpstreamConfig],
+        models: &[ModelConfig],
+    ) -> Result<Catalog, SetupError> {
+        let (roots, engine_metrics) = (SystemRoots::default(), Arc::default());
+        let upstreams = upstreams
+            .iter()
+            .map(|config| Upstream::new(config.clone(), &roots, &engine_metrics).map(Arc::new));
         let catalog = Catalog {
             upstreams: upstreams.collect::<Result<_, _>>()?,
             configured: models.iter().cloned().map(Model::new).collect(),
             models: ArcSwap::default(),
             listed_names: Mutex::default(),
+            engine_metrics,
         };
         catalog.rebuild(&mut HashSet::new());
         Ok(catalog)

@@ -1,6 +1,7 @@
 //! The engines behind the gateway: connections to them, what they are, and which models they serve.
 
 mod answer;
+mod builtin;
 mod catalog;
 mod connection;
 mod decode;
@@ -19,6 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Uri};
+use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary};
 
 pub use self::answer::{Answer, AnswerBody, ReadError};
 pub use self::catalog::{Catalog, Choice, Model};
@@ -27,7 +29,6 @@ use self::pool::Pool;
 use self::redact::Redactor;
 use self::socket::Dialler;
 use self::survey::Surveyor;
-pub use self::tls::TlsError;
 use crate::config::UpstreamConfig;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::{Dialect, KeyHeader};
@@ -47,14 +48,33 @@ pub struct Upstream {
     headers: HeaderMap,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("upstream '{upstream}': {problem}")]
+pub struct SetupError {
+    upstream: Arc<str>,
+    problem: String,
+}
+
 /// One request's share of an upstream's load, for as long as it is held.
 pub struct Load(Arc<Upstream>);
 
 impl Upstream {
-    fn new(config: UpstreamConfig, roots: &tls::SystemRoots) -> Result<Upstream, TlsError> {
+    /// For an engine in this process, it blocks until the model is loaded.
+    fn new(
+        config: UpstreamConfig,
+        roots: &tls::SystemRoots,
+        metrics: &Arc<Metrics>,
+    ) -> Result<Upstream, SetupError> {
+        let dialler = match &config.engine {
+            Some(settings) => Engine::start(settings, metrics)
+                .map(Dialler::InProcess)
+                .map_err(|it| it.to_string()),
+            None => Dialler::new(&config, roots),
+        };
         Ok(Upstream {
             redactor: Redactor::new(&config),
-            dialler: Dialler::new(&config, roots)?,
+            dialler: dialler
+                .map_err(|problem| SetupError { upstream: config.name.clone(), problem })?,
             pool: Pool::new(config.timeouts.pool_idle),
             surveyor: Surveyor::default(),
             in_flight: AtomicU64::new(0),
@@ -67,6 +87,21 @@ impl Upstream {
 
     pub fn name(&self) -> &Arc<str> {
         &self.config.name
+    }
+
+    /// What its engine has loaded, if that runs in this process.
+    pub fn loaded(&self) -> Option<&Summary> {
+        if let Dialler::InProcess(engine) = &self.dialler { Some(&engine.summary) } else { None }
+    }
+
+    /// Names the tenant to an engine that keeps cached prompts apart. From how soon a reply comes,
+    /// one tenant could otherwise tell what another has asked.
+    pub fn scope_cache(&self, dialect: &Dialect, tenant: &str, headers: &mut HeaderMap) {
+        if dialect.scopes_cache && !self.config.share_cache {
+            let name =
+                percent_encoding::utf8_percent_encode(tenant, percent_encoding::NON_ALPHANUMERIC);
+            headers.extend(HeaderValue::try_from(name.to_string()).map(|name| (CACHE_SCOPE, name)));
+        }
     }
 
     pub fn in_flight(&self) -> u64 {

@@ -11,12 +11,13 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustls::pki_types::ServerName;
+use tacho_engine::Engine;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::tcp::Tcp;
-use super::tls::{self, SystemRoots, TlsError};
+use super::tls::{self, SystemRoots};
 use crate::config::UpstreamConfig;
 
 /// How long one address is given before the next is tried beside it (RFC 8305).
@@ -25,10 +26,9 @@ const HEAD_START: Duration = Duration::from_millis(250);
 /// Keeps a silent connection, as during a long prefill, known to the NAT gateways on its way.
 const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(30);
 
-pub(super) struct Dialler {
-    host: String,
-    port: u16,
-    tls: Option<(TlsConnector, ServerName<'static>)>,
+pub(super) enum Dialler {
+    Network { host: String, port: u16, tls: Option<(TlsConnector, ServerName<'static>)> },
+    InProcess(Arc<Engine>),
 }
 
 trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -42,27 +42,31 @@ pub(super) struct Socket {
 }
 
 impl Dialler {
-    pub fn new(config: &UpstreamConfig, roots: &SystemRoots) -> Result<Dialler, TlsError> {
+    pub fn new(config: &UpstreamConfig, roots: &SystemRoots) -> Result<Dialler, String> {
         let host = config.endpoint.host().to_owned();
         let secure = || {
             let name = ServerName::try_from(host.clone())
                 .map_err(|_| "its host is not a valid name for TLS")?;
-            Ok((tls::connector(config.ca_file.as_deref(), roots)?, name))
+            Ok::<_, String>((tls::connector(config.ca_file.as_deref(), roots)?, name))
         };
-        let tls = config.endpoint.tls.then(secure).transpose();
-        let tls = tls.map_err(|problem| TlsError { upstream: config.name.clone(), problem })?;
-        Ok(Dialler { host, port: config.endpoint.port, tls })
+        let tls = config.endpoint.tls.then(secure).transpose()?;
+        Ok(Dialler::Network { host, port: config.endpoint.port, tls })
     }
 
     pub async fn dial(&self) -> io::Result<Socket> {
-        let stream =
-            first_to_accept(tokio::net::lookup_host((self.host.as_str(), self.port)).await?)
-                .await?;
+        let (address, tls) = match self {
+            Dialler::Network { host, port, tls } => ((host.as_str(), *port), tls),
+            Dialler::InProcess(engine) => {
+                let transport = Box::new(super::builtin::connect(engine.clone()));
+                return Ok(Socket { transport, heard: Arc::default() });
+            }
+        };
+        let stream = first_to_accept(tokio::net::lookup_host(address).await?).await?;
         stream.set_nodelay(true)?;
         socket2::SockRef::from(&stream)
             .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEP_ALIVE_AFTER))?;
         let stream = Tcp::new(stream);
-        let transport: Box<dyn Transport> = match &self.tls {
+        let transport: Box<dyn Transport> = match tls {
             Some((connector, name)) => {
                 Box::new(Box::pin(connector.connect(name.clone(), stream)).await?)
             }

@@ -9,13 +9,6 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use tokio_rustls::TlsConnector;
 
-#[derive(Debug, thiserror::Error)]
-#[error("upstream '{upstream}': {problem}")]
-pub struct TlsError {
-    pub(super) upstream: Arc<str>,
-    pub(super) problem: String,
-}
-
 /// The system's roots, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`. Read only if an upstream needs them.
 #[derive(Default)]
 pub(super) struct SystemRoots(OnceCell<Arc<RootCertStore>>);
@@ -33,7 +26,7 @@ pub(super) fn connector(
     if roots.is_empty() {
         return Err("no trusted certificates were found; install ca-certificates, or set SSL_CERT_FILE or ca_file".into());
     }
-    let mut config = ClientConfig::builder_with_provider(crate::web::cryptography())
+    let mut config = ClientConfig::builder_with_provider(tacho_engine::web::cryptography())
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
         .with_root_certificates(roots)

@@ -10,7 +10,7 @@ use super::table::plain;
 use crate::cli::place::Place;
 use crate::cli::source::environment;
 use crate::store::AdminTokens;
-use crate::web;
+use tacho_engine::web;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_REPLY_BYTES: u64 = 1 << 30;

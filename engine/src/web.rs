@@ -1,4 +1,4 @@
-//! A plain, blocking HTTP client, for calls that are no part of a request's path.
+//! A plain, blocking HTTP client, for downloads and whatever else is no part of a request's path.
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -1,0 +1,94 @@
+//! Times the model alone: no HTTP, no sampling and no speculation.
+
+use std::num::NonZeroU32;
+use std::time::Instant;
+
+use tacho_kernels::{Batch, PAGE_TOKENS, Run};
+
+use crate::error::Result;
+use crate::load::{Loaded, device, load};
+use crate::{Settings, Summary};
+
+const PROMPT: usize = 512;
+const OUTPUT: usize = 64;
+const SEQUENCES: usize = 16;
+const DEPTH: usize = 4_096;
+
+pub struct Report {
+    pub summary: Summary,
+    pub bytes_per_second: f64,
+    pub cases: Vec<Measured>,
+}
+
+pub struct Measured {
+    pub name: String,
+    /// The median.
+    pub tokens_per_second: f64,
+    /// For decoding: the weights, keys and values read in a second, over what memory can give.
+    pub share_of_bandwidth: Option<f64>,
+}
+
+pub fn run(settings: &Settings, rounds: usize) -> Result<Report> {
+    let bytes_per_second = device(settings.device, settings.threads)?.measure_bandwidth()?;
+    let kv_tokens = NonZeroU32::new((DEPTH + OUTPUT) as u32);
+    let mut loaded = load(&Settings { kv_tokens, context: None, ..settings.clone() })?;
+    let summary = loaded.summary.clone();
+    let median = |loaded: &mut Loaded, sequences, positions: std::ops::Range<usize>, step| {
+        let mut rates = (0..rounds)
+            .map(|_| time(loaded, sequences, positions.clone(), step))
+            .collect::<Result<Vec<_>>>()?;
+        rates.sort_by(f64::total_cmp);
+        Ok::<_, crate::LoadError>(rates[rates.len() / 2])
+    };
+    let chunk = loaded.capacity.step_tokens;
+    let tokens_per_second = median(&mut loaded, 1, 0..PROMPT, chunk)?;
+    let mut cases = vec![Measured {
+        name: format!("Prefill, {PROMPT} tokens"),
+        tokens_per_second,
+        share_of_bandwidth: None,
+    }];
+    let decodes = [
+        ("Decode".into(), 1, 0),
+        (format!("Decode, {SEQUENCES} sequences"), SEQUENCES, 0),
+        (format!("Decode at depth {DEPTH}"), 1, DEPTH),
+    ];
+    for (name, sequences, depth) in
+        decodes.into_iter().filter(|(_, sequences, _)| *sequences <= chunk)
+    {
+        time(&mut loaded, sequences, 0..depth, chunk)?;
+        let tokens_per_second = median(&mut loaded, sequences, depth..depth + OUTPUT, 1)?;
+        let bytes_per_token =
+            summary.bytes_per_step / sequences + summary.kv_bytes_per_token * (depth + OUTPUT / 2);
+        let share_of_bandwidth =
+            Some(tokens_per_second * bytes_per_token as f64 / bytes_per_second);
+        cases.push(Measured { name, tokens_per_second, share_of_bandwidth });
+    }
+    Ok(Report { summary, bytes_per_second, cases })
+}
+
+/// Tokens a second, when each of some sequences goes through `positions` so many at a time.
+fn time(
+    loaded: &mut Loaded,
+    sequences: usize,
+    positions: std::ops::Range<usize>,
+    step: usize,
+) -> Result<f64> {
+    let (pages_each, mut random) =
+        (positions.end.div_ceil(PAGE_TOKENS), fastrand::Rng::with_seed(1));
+    let started = Instant::now();
+    for position in positions.clone().step_by(step) {
+        let (tokens, mut batch) = (step.min(positions.end - position), Batch::default());
+        for sequence in 0..sequences {
+            batch.tokens.extend((0..tokens).map(|_| random.u32(..loaded.vocabulary.size() as u32)));
+            let pages = (sequence * pages_each..(sequence + 1) * pages_each)
+                .map(|page| page as u32)
+                .collect();
+            batch.runs.push(Run { tokens, position, pages });
+            batch.outputs.extend(
+                (step == 1 || position + tokens == positions.end).then_some(batch.tokens.len() - 1),
+            );
+        }
+        loaded.model.step(&batch)?;
+    }
+    Ok((positions.len() * sequences) as f64 / started.elapsed().as_secs_f64())
+}

@@ -1,0 +1,95 @@
+//! A GGUF file, which holds all of a model.
+
+mod header;
+mod tokenizer;
+
+use std::fs::File;
+use std::path::Path;
+
+use tacho_kernels::Attention;
+
+use self::header::Metadata;
+use super::tensors::{Index, Naming};
+use super::{Architecture, Checkpoint, Defaults, Shape};
+use crate::error::{LoadError, Result, in_file, refuse};
+use crate::text::Template;
+
+pub(super) fn open(path: &Path) -> Result<Checkpoint> {
+    let file = File::open(path).map_err(in_file(path))?;
+    let size = file.metadata().map_err(in_file(path))?.len();
+    header::read(file, size)
+        .and_then(|(metadata, index)| checkpoint(&metadata, index))
+        .map_err(in_file(path))
+}
+
+fn checkpoint(metadata: &Metadata, mut index: Index) -> Result<Checkpoint> {
+    if metadata.optional_number("split.count") > Some(1.0) {
+        refuse!("it is one part of a split model; join the parts with llama-gguf-split --merge");
+    }
+    let mut shape = shape(metadata)?;
+    // Llama 3's scaling is stored as what each frequency is divided by.
+    if index.0.contains_key("rope_freqs.weight") {
+        let frequencies = &mut shape.attention.frequencies;
+        let divisors = index.take("rope_freqs.weight", 1, frequencies.len())?.values();
+        let divisors = divisors.map_err(|cause| LoadError(cause.to_string()))?;
+        frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    }
+    let is_tied = !index.0.contains_key("output.weight");
+    let weights = index.into_weights(&shape, Naming::Gguf, is_tied)?;
+
+    let token = |name| {
+        let id = metadata.optional_number(&format!("tokenizer.ggml.{name}_token_id"))?;
+        metadata.texts("tokenizer.ggml.tokens").ok()?.get(id as usize).map(String::as_str)
+    };
+    let template = metadata.text("tokenizer.chat_template").ok();
+    let template = template
+        .map(|source| Template::new(source.into(), token("bos"), token("eos")))
+        .transpose()?;
+    let advised =
+        |name| metadata.optional_number(&format!("general.sampling.{name}")).map(|it| it as f32);
+    let defaults = Defaults {
+        temperature: advised("temp"),
+        top_p: advised("top_p"),
+        top_k: advised("top_k").map(|count| count as i64),
+        min_p: advised("min_p"),
+        repetition_penalty: advised("penalty_repeat"),
+    };
+    Ok(Checkpoint {
+        shape,
+        weights,
+        vocabulary: tokenizer::vocabulary(metadata)?,
+        template,
+        defaults,
+    })
+}
+
+fn shape(metadata: &Metadata) -> Result<Shape> {
+    let architecture = Architecture::named(metadata.text("general.architecture")?)?;
+    let number = |key: &str| metadata.number(&format!("{architecture}.{key}"));
+    let size = |key: &str| number(key).map(|size| size as usize);
+    let (hidden, heads) = (size("embedding_length")?, size("attention.head_count")?);
+    let head_size = size("attention.key_length").unwrap_or(hidden / heads.max(1));
+    if size("rope.dimension_count").is_ok_and(|turned| turned != head_size) {
+        refuse!("RoPE on only a part of each head is not supported");
+    } else if let Ok(kind) = metadata.text(&format!("{architecture}.rope.scaling.type"))
+        && kind != "none"
+    {
+        refuse!("RoPE scaling of type {kind:?} is not supported; llama3 is");
+    }
+    let shape = Shape {
+        architecture,
+        attention: Attention {
+            layers: size("block_count")?,
+            heads,
+            kv_heads: size("attention.head_count_kv").unwrap_or(heads),
+            head_size,
+            frequencies: Vec::new(),
+        },
+        hidden,
+        feed_forward: size("feed_forward_length")?,
+        vocabulary: metadata.texts("tokenizer.ggml.tokens")?.len(),
+        context: size("context_length")?,
+        epsilon: number("attention.layer_norm_rms_epsilon")? as f32,
+    };
+    shape.with_rope_base(number("rope.freq_base")?)
+}

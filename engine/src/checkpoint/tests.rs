@@ -1,0 +1,220 @@
+use std::fs;
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tacho_kernels::{Batch, Reference, Run};
+
+use crate::load::{load, load_onto};
+use crate::testing::*;
+use crate::{Quant, Settings};
+
+const MODELS: [&str; 3] = ["llama3", "qwen2", "qwen3"];
+
+fn cases(model: &str) -> Vec<Value> {
+    let expected: Value =
+        serde_json::from_slice(&fs::read(checkpoint(&format!("{model}/expected.json"))).unwrap())
+            .unwrap();
+    expected["cases"].as_array().unwrap().clone()
+}
+
+fn refusal(settings: &Settings) -> String {
+    load(settings).err().expect("it was loaded").to_string()
+}
+
+fn copy_of(model: &str) -> (tempfile::TempDir, Settings) {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(checkpoint(model)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let settings = Settings { model: folder.path().to_str().unwrap().into(), ..settings(model) };
+    (folder, settings)
+}
+
+fn replace_in(path: &Path, from: &[u8], to: &[u8]) {
+    let bytes = fs::read(path).unwrap();
+    let at = bytes.windows(from.len()).position(|window| window == from).unwrap();
+    fs::write(path, [&bytes[..at], to, &bytes[at + from.len()..]].concat()).unwrap();
+}
+
+#[tokio::test]
+async fn each_architecture_matches_transformers_from_a_folder_and_from_gguf() {
+    for (model, file) in MODELS.into_iter().flat_map(|model| [(model, ""), (model, "model.gguf")]) {
+        let engine = engine(&format!("{model}/{file}"));
+        for case in cases(model) {
+            // With this, the tools are in the prompt and the reply is not read for calls.
+            let asked = json!({"temperature": 0, "repetition_penalty": 1, "max_tokens": 12, "logprobs": true, "top_logprobs": 20, "tool_choice": "none"});
+            let reply = reply(&engine, CHAT, &with(case["request"].clone(), asked)).await;
+            assert_eq!(
+                reply["usage"]["prompt_tokens"],
+                case["prompt_ids"].as_array().unwrap().len(),
+                "{model} {file}"
+            );
+            let tokens = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
+            assert_eq!(
+                Value::from_iter(tokens.iter().map(|it| it["id"].clone())),
+                case["greedy_ids"],
+                "{model} {file}"
+            );
+            for (token, expected) in tokens.iter().zip(case["top5"].as_array().unwrap()) {
+                for pair in expected.as_array().unwrap() {
+                    let found = token["top_logprobs"]
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .find(|it| it["id"] == pair[0])
+                        .unwrap();
+                    let error =
+                        (found["logprob"].as_f64().unwrap() - pair[1].as_f64().unwrap()).abs();
+                    assert!(error < 0.05, "{model} {file}: off by {error}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn prompts_are_tokenised_as_transformers_does() {
+    for (model, file) in MODELS.into_iter().flat_map(|model| [(model, ""), (model, "model.gguf")]) {
+        let vocabulary = load(&settings(&format!("{model}/{file}"))).unwrap().vocabulary;
+        for case in cases(model) {
+            let ids = vocabulary.encode_raw(case["prompt"].as_str().unwrap(), 1_024).unwrap();
+            assert_eq!(json!(ids), case["prompt_ids"], "{model} {file}");
+        }
+        assert_eq!(
+            vocabulary.is_control(vocabulary.encode_raw("a", 9).unwrap()[0]),
+            model == "llama3"
+        );
+    }
+}
+
+#[test]
+fn the_reference_device_matches_transformers_closely() {
+    for model in MODELS {
+        let (mut loaded, case) =
+            (load_onto(Reference, &settings(model)).unwrap(), cases(model).remove(0));
+        let tokens: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
+        let runs = vec![Run { tokens: tokens.len(), position: 0, pages: (0..64).collect() }];
+        let logits = loaded
+            .model
+            .step(&Batch { outputs: vec![tokens.len() - 1], tokens, runs })
+            .unwrap()
+            .remove(0);
+        let shift = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        for (id, expected) in
+            serde_json::from_value::<Vec<(usize, f32)>>(case["top5"][0].clone()).unwrap()
+        {
+            assert!((logits[id] - shift - expected).abs() < 0.001, "{model}");
+        }
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_short_says_so() {
+    for name in ["model.safetensors", "model.gguf"] {
+        let (folder, mut settings) = copy_of("llama3");
+        let (path, whole) = (folder.path().join(name), fs::read(folder.path().join(name)).unwrap());
+        settings.model += if name == "model.gguf" { "/model.gguf" } else { "" };
+        for length in [7, 30, 500, 5_000, whole.len() / 2, whole.len() - 40] {
+            fs::write(&path, &whole[..length]).unwrap();
+            let told = refusal(&settings);
+            assert!(told.contains(name) && told.contains("cut short"), "{told}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn no_corruption_of_a_header_panics() {
+    let (mut random, mut refused) = (fastrand::Rng::with_seed(5), 0);
+    for (name, header_bytes) in [
+        ("model.gguf", 1_200),
+        ("model.gguf", 16_000),
+        ("model.safetensors", 2_000),
+        ("config.json", 600),
+    ] {
+        let (folder, mut settings) = copy_of("qwen3");
+        let (path, whole) = (folder.path().join(name), fs::read(folder.path().join(name)).unwrap());
+        settings.model += if name == "model.gguf" { "/model.gguf" } else { "" };
+        for _ in 0..40 {
+            let mut bytes = whole.clone();
+            bytes[random.usize(..header_bytes.min(whole.len()))] =
+                [0, 255, b'9', random.u8(..)][random.usize(..4)];
+            fs::write(&path, bytes).unwrap();
+            match crate::Engine::start(&settings, &Default::default()) {
+                Ok(engine) => {
+                    let (_, text) =
+                        send(&engine, COMPLETIONS, &json!({"prompt": "a", "max_tokens": 2})).await;
+                    assert!(
+                        !text.contains("panicked")
+                            && !text.contains("stopped")
+                            && !text.contains("prepared"),
+                        "{text}"
+                    );
+                }
+                Err(_) => refused += 1,
+            }
+        }
+    }
+    assert!(refused > 40, "{refused}");
+}
+
+#[test]
+fn what_is_not_supported_is_named() {
+    let changes = [
+        (json!({"model_type": "gemma3"}), "architecture \"gemma3\" is not supported"),
+        (json!({"rope_theta": null}), "gives no `rope_theta`"),
+        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "RoPE scaling of type \"yarn\""),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "`quantization_config`"),
+        (json!({"hidden_size": "wide"}), "hidden_size"),
+        (json!({"num_key_value_heads": 4}), "must divide evenly"),
+        (json!({"num_hidden_layers": 3}), "model.layers.2.self_attn.q_proj.weight\" is missing"),
+        (json!({"num_hidden_layers": 1}), "it has a tensor \"model.layers.1."),
+        (json!({"intermediate_size": 32}), "the model's settings make it 32 by"),
+    ];
+    for (change, expected) in changes {
+        let (folder, settings) = copy_of("llama3");
+        let path = folder.path().join("config.json");
+        fs::write(
+            &path,
+            with(serde_json::from_slice(&fs::read(&path).unwrap()).unwrap(), change).to_string(),
+        )
+        .unwrap();
+        assert!(refusal(&settings).contains(expected), "{}", refusal(&settings));
+    }
+
+    let (folder, in_folder) = copy_of("qwen3");
+    let gguf = Settings { model: format!("{}/model.gguf", in_folder.model), ..in_folder.clone() };
+    let described =
+        [&b"output_norm.weight"[..], &1_u32.to_le_bytes(), &64_u64.to_le_bytes()].concat();
+    replace_in(
+        Path::new(&gguf.model),
+        &[&described[..], &[0]].concat(),
+        &[&described[..], &[10]].concat(),
+    );
+    assert!(refusal(&gguf).contains("is Q2_K, which is not supported"), "{}", refusal(&gguf));
+    fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
+    assert!(refusal(&in_folder).ends_with("has no tokenizer.json"));
+    assert!(refusal(&Settings::new("./nothing here")).contains("is not a file or a folder"));
+}
+
+#[test]
+fn room_that_cannot_be_had_is_refused() {
+    let with_room = |context, kv_tokens| Settings {
+        context: NonZeroU32::new(context),
+        kv_tokens: NonZeroU32::new(kv_tokens),
+        ..settings("qwen3")
+    };
+    assert!(refusal(&with_room(2_000, 0)).contains("more than the 1024 tokens"));
+    assert!(refusal(&with_room(512, 256)).contains("does not fit"));
+    assert!(refusal(&with_room(0, u32::MAX)).contains("memory"));
+    assert_eq!(load(&with_room(0, 100)).unwrap().summary.context, 112);
+}
+
+#[test]
+fn quantising_at_load_leaves_rows_that_are_not_whole_blocks() {
+    let format = |model, quant| {
+        load(&Settings { quant, ..settings(model) }).unwrap().summary.format.to_string()
+    };
+    assert_eq!([format("qwen3", None), format("qwen3", Some(Quant::Q4_0))], ["Q8_0", "Q4_0"]);
+    assert_eq!([format("qwen3/model.gguf", None), format("qwen2", None)], ["F16", "F32"]);
+}

@@ -1,0 +1,27 @@
+//! Tacho's own inference engine: it loads a model, and serves it as OpenAI's API does.
+//!
+//! `docs/architecture.md` maps the modules.
+
+pub mod bench;
+mod checkpoint;
+mod error;
+mod load;
+mod metrics;
+mod model;
+mod schedule;
+mod service;
+mod settings;
+mod source;
+mod text;
+pub mod web;
+
+pub use tacho_kernels as kernels;
+
+pub use self::error::LoadError;
+pub use self::load::{Summary, device};
+pub use self::metrics::Metrics;
+pub use self::service::{CACHE_SCOPE, Engine, OWNER};
+pub use self::settings::{DEFAULT_MODEL, DeviceChoice, Quant, Settings};
+
+#[cfg(test)]
+mod testing;

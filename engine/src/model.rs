@@ -1,0 +1,157 @@
+//! The one definition of the model, for every device. Llama, Qwen2 and Qwen3 differ only in whether
+//! queries, keys and values have a bias, and whether heads are normalised.
+
+use tacho_kernels::formats::{Format, Quantised, Rows};
+use tacho_kernels::{Batch, Device, Error, Finish, Norm};
+
+use crate::checkpoint::{Shape, Tensor, Weights};
+
+/// A model on some device.
+pub(crate) trait Forward: Send {
+    /// Stores the batch's keys and values in its pages, and gives the logits of its outputs.
+    fn step(&mut self, batch: &Batch) -> Result<Vec<&mut [f32]>, Error>;
+}
+
+/// What matrices of floats are made into. `None` leaves them as they are.
+#[derive(Clone, Copy)]
+pub(crate) struct Formats {
+    /// The embedding and the head, which lose the most by rounding.
+    pub outer: Option<Format>,
+    pub inner: Option<Format>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    pub pages: usize,
+    pub step_tokens: usize,
+    pub outputs: usize,
+}
+
+pub(crate) struct Model<D: Device> {
+    embedding: D::Matrix,
+    layers: Vec<Layer<D>>,
+    norm: Norm<D::Vector>,
+    head: Option<D::Matrix>,
+    cache: D::Cache,
+    residual: D::Buffer,
+    qkv: D::Buffer,
+    attended: D::Buffer,
+    gated: D::Buffer,
+    logits: D::Buffer,
+    device: D,
+}
+
+struct Layer<D: Device> {
+    attention_norm: Norm<D::Vector>,
+    qkv: D::Matrix,
+    qkv_bias: Option<D::Vector>,
+    head_norms: Option<[Norm<D::Vector>; 2]>,
+    attention_out: D::Matrix,
+    feed_forward_norm: Norm<D::Vector>,
+    gate_and_up: D::Matrix,
+    down: D::Matrix,
+}
+
+impl<D: Device> Model<D> {
+    pub fn load(
+        mut device: D,
+        shape: &Shape,
+        weights: &Weights,
+        formats: Formats,
+        capacity: Capacity,
+    ) -> Result<Self, Error> {
+        let matrix = |device: &mut D, parts: &[Tensor], format| {
+            let parts = Vec::from_iter(parts.iter().map(|part| in_format(part, format)));
+            device.matrix(&Vec::from_iter(parts.iter().map(|part| part as &dyn Rows)))
+        };
+        let vector = |device: &mut D, parts: &[Tensor]| {
+            device
+                .vector(&parts.iter().map(Tensor::values).collect::<Result<Vec<_>, _>>()?.concat())
+        };
+        let norm = |device: &mut D, weight: &Tensor| {
+            Ok::<_, Error>(Norm { weight: vector(device, one(weight))?, epsilon: shape.epsilon })
+        };
+        let (on, mut layers) = (&mut device, Vec::new());
+        for layer in &weights.layers {
+            layers.push(Layer {
+                attention_norm: norm(on, &layer.attention_norm)?,
+                qkv: matrix(on, &layer.qkv, formats.inner)?,
+                qkv_bias: layer.qkv_bias.as_ref().map(|parts| vector(on, parts)).transpose()?,
+                head_norms: match &layer.head_norms {
+                    Some([queries, keys]) => Some([norm(on, queries)?, norm(on, keys)?]),
+                    None => None,
+                },
+                attention_out: matrix(on, one(&layer.attention_out), formats.inner)?,
+                feed_forward_norm: norm(on, &layer.feed_forward_norm)?,
+                gate_and_up: matrix(on, &layer.gate_and_up, formats.inner)?,
+                down: matrix(on, one(&layer.down), formats.inner)?,
+            });
+        }
+        let (attention, rows) = (&shape.attention, capacity.step_tokens);
+        Ok(Model {
+            layers,
+            embedding: matrix(on, one(&weights.embedding), formats.outer)?,
+            norm: norm(on, &weights.norm)?,
+            head: weights
+                .head
+                .as_ref()
+                .map(|head| matrix(on, one(head), formats.outer))
+                .transpose()?,
+            cache: on.cache(attention, capacity.pages)?,
+            residual: on.buffer(rows, shape.hidden)?,
+            qkv: on.buffer(rows, attention.qkv_width())?,
+            attended: on.buffer(rows, attention.heads * attention.head_size)?,
+            gated: on.buffer(rows, shape.feed_forward)?,
+            logits: on.buffer(capacity.outputs, shape.vocabulary)?,
+            device,
+        })
+    }
+}
+
+impl<D: Device> Forward for Model<D> {
+    fn step(&mut self, batch: &Batch) -> Result<Vec<&mut [f32]>, Error> {
+        let Model { device, cache, residual, qkv, attended, gated, logits, .. } = self;
+        device.embed(&self.embedding, batch, residual);
+        for (number, layer) in self.layers.iter().enumerate() {
+            let bias = layer.qkv_bias.as_ref();
+            device.multiply(
+                residual,
+                Some(&layer.attention_norm),
+                &layer.qkv,
+                Finish::Store { bias },
+                qkv,
+            );
+            device.attend(qkv, layer.head_norms.as_ref(), (cache, number), batch, attended);
+            // With its last keys and values stored, a row matters only if its logits do.
+            if number + 1 == self.layers.len() {
+                device.keep_outputs(attended, batch);
+                device.keep_outputs(residual, batch);
+            }
+            device.multiply(attended, None, &layer.attention_out, Finish::Add, residual);
+            device.multiply(
+                residual,
+                Some(&layer.feed_forward_norm),
+                &layer.gate_and_up,
+                Finish::Gate,
+                gated,
+            );
+            device.multiply(gated, None, &layer.down, Finish::Add, residual);
+        }
+        let head = self.head.as_ref().unwrap_or(&self.embedding);
+        device.multiply(residual, Some(&self.norm), head, Finish::Store { bias: None }, logits);
+        device.read(logits)
+    }
+}
+
+/// A matrix stays as it is if it is quantised already, or its rows are not whole blocks.
+pub(crate) fn in_format(tensor: &Tensor, format: Option<Format>) -> Quantised<Tensor> {
+    let stored = tensor.layout();
+    let applies = |format: &Format| {
+        !stored.format.is_quantised() && stored.width.is_multiple_of(format.unit().0)
+    };
+    Quantised(tensor.clone(), format.filter(applies).unwrap_or(stored.format))
+}
+
+fn one(tensor: &Tensor) -> &[Tensor] {
+    std::slice::from_ref(tensor)
+}

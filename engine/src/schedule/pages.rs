@@ -1,0 +1,142 @@
+//! Which pages of keys and values are in use, which are free, and which still hold a known prefix.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use ring::digest::{Context, SHA256};
+
+/// Names a whole prefix, and whose it is. It is a real digest, so that no prompt can pass for another.
+pub(crate) type Digest = [u8; 32];
+
+pub(super) struct Pages {
+    pages: Vec<Page>,
+    /// The last is taken first, so that memory that was never needed is never touched.
+    free: Vec<u32>,
+    known: HashMap<Digest, u32>,
+    /// Known pages that no sequence uses, from the longest unused on.
+    idle: BTreeMap<u64, (u32, Instant)>,
+    releases: u64,
+    expiry: Duration,
+    pub evictions: u64,
+    pub expiries: u64,
+}
+
+#[derive(Clone, Default)]
+struct Page {
+    users: u32,
+    digest: Option<Digest>,
+    /// Its key in `idle`, while it is there.
+    release: u64,
+}
+
+/// The digest of the empty prefix. Prefixes with different parts here are never shared.
+pub(crate) fn scope(parts: &[&[u8]]) -> Digest {
+    digest(
+        parts
+            .iter()
+            .flat_map(|part| part.len().to_le_bytes().into_iter().chain(part.iter().copied())),
+    )
+}
+
+pub(super) fn extended(prefix: &Digest, tokens: &[u32]) -> Digest {
+    digest(prefix.iter().copied().chain(tokens.iter().flat_map(|token| token.to_le_bytes())))
+}
+
+fn digest(bytes: impl Iterator<Item = u8>) -> Digest {
+    let (mut context, mut digest) = (Context::new(&SHA256), Digest::default());
+    context.update(&Vec::from_iter(bytes));
+    digest.copy_from_slice(context.finish().as_ref());
+    digest
+}
+
+impl Pages {
+    pub fn new(count: usize, expiry: Duration) -> Pages {
+        let (known, idle) = Default::default();
+        let (pages, free) = (vec![Page::default(); count], (0..count as u32).rev().collect());
+        Pages { pages, free, known, idle, releases: 0, expiry, evictions: 0, expiries: 0 }
+    }
+
+    pub fn available(&self) -> usize {
+        self.free.len() + self.idle.len()
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.pages.len() - self.available()
+    }
+
+    pub fn cached(&self) -> usize {
+        self.idle.len()
+    }
+
+    /// A page to write in.
+    pub fn take(&mut self) -> Option<u32> {
+        if self.free.is_empty() {
+            self.evictions += u64::from(self.forget_oldest());
+        }
+        self.free.pop().inspect(|&page| self.pages[page as usize].users = 1)
+    }
+
+    /// For the longest run of these prefixes that is known: how many pages it has, and how many of
+    /// them count as available.
+    pub fn look_up(&self, prefixes: &[Digest]) -> (usize, usize) {
+        let found = prefixes.iter().map_while(|digest| self.known.get(digest));
+        found.fold((0, 0), |(all, idle), &page| {
+            (all + 1, idle + usize::from(self.pages[page as usize].users == 0))
+        })
+    }
+
+    /// The page that ends a known prefix, to read.
+    pub fn share(&mut self, prefix: &Digest) -> Option<u32> {
+        let number = *self.known.get(prefix)?;
+        let page = &mut self.pages[number as usize];
+        if page.users == 0 {
+            self.idle.remove(&page.release);
+        }
+        page.users += 1;
+        Some(number)
+    }
+
+    /// Notes that a full page ends a prefix, unless another page does.
+    pub fn publish(&mut self, page: u32, prefix: Digest) {
+        if !self.expiry.is_zero() && *self.known.entry(prefix).or_insert(page) == page {
+            self.pages[page as usize].digest = Some(prefix);
+        }
+    }
+
+    /// A sequence's last page is the first to go, since the others are of no use without those before.
+    pub fn release(&mut self, pages: impl DoubleEndedIterator<Item = u32>, now: Instant) {
+        for number in pages.rev() {
+            let page = &mut self.pages[number as usize];
+            page.users -= 1;
+            if page.users == 0 && page.digest.is_none() {
+                self.free.push(number);
+            } else if page.users == 0 {
+                self.releases += 1;
+                page.release = self.releases;
+                self.idle.insert(page.release, (number, now));
+            }
+        }
+    }
+
+    /// Tells when the next prefix will expire.
+    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+        loop {
+            let due = self.idle.values().next()?.1 + self.expiry;
+            if due > now {
+                return Some(due);
+            }
+            self.expiries += u64::from(self.forget_oldest());
+        }
+    }
+
+    pub fn forget_all(&mut self) {
+        while self.forget_oldest() {}
+    }
+
+    fn forget_oldest(&mut self) -> bool {
+        let Some((_, (page, _))) = self.idle.pop_first() else { return false };
+        self.pages[page as usize].digest.take().map(|digest| self.known.remove(&digest));
+        self.free.push(page);
+        true
+    }
+}

@@ -1,0 +1,227 @@
+//! One choice of one request, from its prompt to its last token.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use tacho_kernels::PAGE_TOKENS;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::Sender;
+use tokio::sync::mpsc::error::TrySendError;
+
+use super::pages::{Digest, Pages, extended};
+use super::sampler::{Sampler, Sampling, Scratch};
+use crate::text::{Constraint, Transcript, Vocabulary};
+
+/// What the choices of a request share.
+pub(crate) struct Order {
+    pub sampling: Arc<Sampling>,
+    pub stops: Arc<[String]>,
+    /// How many of the likeliest tokens to tell of, if log-probabilities are wanted.
+    pub logprobs: Option<usize>,
+    pub ignore_eos: bool,
+    pub scope: Digest,
+    pub events: Sender<Event>,
+    /// Why the events ended early. It is apart from them, since a slow reader leaves them no room.
+    pub failure: Arc<OnceLock<Failure>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    Unread,
+    Broken(String),
+}
+
+/// One token.
+#[derive(Debug)]
+pub(crate) struct Event {
+    pub choice: usize,
+    pub token: u32,
+    /// What has become certain with it.
+    pub text: String,
+    /// Its own, and the likeliest tokens'. They are the model's, before any setting is applied.
+    pub logprobs: Option<(f32, Vec<(u32, f32)>)>,
+    pub finish: Option<Finish>,
+    pub tally: Tally,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Finish {
+    Stop,
+    Length,
+}
+
+/// A sequence so far.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tally {
+    pub prompt: usize,
+    /// Of the prompt, when it first ran.
+    pub cached: usize,
+    pub generated: usize,
+    pub drafted: usize,
+    pub accepted: usize,
+    pub started: Instant,
+    pub first_token: Instant,
+    pub last_token: Instant,
+}
+
+pub(crate) struct Sequence {
+    order: Arc<Order>,
+    choice: usize,
+    /// The prompt and the output.
+    pub(super) tokens: Vec<u32>,
+    /// How many of them have their keys and values in `pages`.
+    pub(super) computed: usize,
+    pub(super) pages: Vec<u32>,
+    /// The digest of the prefix that ends with each full page.
+    prefixes: Vec<Digest>,
+    published: usize,
+    pub(super) max_tokens: usize,
+    /// How many tokens are worth guessing, by how the last guess fared.
+    pub(super) confidence: usize,
+    pub(super) has_run: bool,
+    pub(super) tally: Tally,
+    sampler: Sampler,
+    constraint: Option<Constraint>,
+    transcript: Transcript,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Order {
+    /// Ends every choice of the request, at the next step.
+    pub(super) fn fail(&self, failure: Failure) {
+        let _ = self.failure.set(failure);
+    }
+}
+
+impl Sequence {
+    /// `max_tokens` is at least one, and fits the context with the prompt, which is not empty.
+    pub fn new(
+        (order, choice): (Arc<Order>, usize),
+        prompt: Vec<u32>,
+        max_tokens: usize,
+        seed: u64,
+        constraint: Option<Constraint>,
+        place: OwnedSemaphorePermit,
+    ) -> Sequence {
+        let now = Instant::now();
+        Sequence {
+            choice,
+            computed: 0,
+            pages: Vec::new(),
+            prefixes: Vec::new(),
+            published: 0,
+            max_tokens,
+            confidence: 2,
+            has_run: false,
+            tally: Tally {
+                prompt: prompt.len(),
+                cached: 0,
+                generated: 0,
+                drafted: 0,
+                accepted: 0,
+                started: now,
+                first_token: now,
+                last_token: now,
+            },
+            sampler: Sampler::new(order.sampling.clone(), seed, &prompt),
+            constraint,
+            transcript: Transcript::new(order.stops.clone()),
+            tokens: prompt,
+            order,
+            _place: place,
+        }
+    }
+
+    pub(super) fn order(&self) -> &Order {
+        &self.order
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.order.events.is_closed() || self.order.failure.get().is_some()
+    }
+
+    /// Of the prefixes that end within its first `tokens`.
+    pub(super) fn prefixes(&mut self, tokens: usize) -> &[Digest] {
+        for page in self.tokens[..tokens].chunks_exact(PAGE_TOKENS).skip(self.prefixes.len()) {
+            self.prefixes.push(extended(self.prefixes.last().unwrap_or(&self.order.scope), page));
+        }
+        &self.prefixes[..tokens / PAGE_TOKENS]
+    }
+
+    /// Lets others use the pages that its first `tokens` fill.
+    pub(super) fn publish(&mut self, tokens: usize, pages: &mut Pages) {
+        for page in self.published..self.prefixes(tokens).len() {
+            pages.publish(self.pages[page], self.prefixes[page]);
+            self.published = page + 1;
+        }
+    }
+
+    pub(super) fn release(&mut self, pages: &mut Pages, now: Instant) {
+        self.publish(self.computed, pages);
+        pages.release(self.pages.drain(..), now);
+        (self.computed, self.published) = (0, 0);
+    }
+
+    /// Chooses the next token and sends it. Gives it, unless the sequence has ended.
+    pub(super) fn extend(
+        &mut self,
+        logits: &mut [f32],
+        vocabulary: &Vocabulary,
+        scratch: &mut Scratch,
+        now: Instant,
+    ) -> Option<u32> {
+        let event = self.next_event(logits, vocabulary, scratch, now).map_err(Failure::Broken);
+        let sent = event.and_then(|event| {
+            let next = event.finish.is_none().then_some(event.token);
+            match self.order.events.try_send(event) {
+                Ok(()) => Ok(next),
+                Err(TrySendError::Closed(_)) => Ok(None),
+                Err(TrySendError::Full(_)) => Err(Failure::Unread),
+            }
+        });
+        sent.unwrap_or_else(|failure| {
+            self.order.fail(failure);
+            None
+        })
+    }
+
+    fn next_event(
+        &mut self,
+        logits: &mut [f32],
+        vocabulary: &Vocabulary,
+        scratch: &mut Scratch,
+        now: Instant,
+    ) -> Result<Event, String> {
+        let raw =
+            self.order.logprobs.map(|count| (scratch.likeliest(logits, count), logits.to_vec()));
+        if let Some(constraint) = &mut self.constraint {
+            constraint.restrict(logits)?;
+        } else if self.order.ignore_eos {
+            vocabulary.ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
+        }
+        let token = self
+            .sampler
+            .choose(logits, scratch)
+            .ok_or("the model's output is not a number; its file may be corrupt")?;
+        let is_end = vocabulary.ends.contains(&token);
+        if let Some(constraint) = self.constraint.as_mut().filter(|_| !is_end) {
+            constraint.advance(token)?;
+        }
+        self.tokens.push(token);
+        let tally = &mut self.tally;
+        tally.first_token = if tally.generated == 0 { now } else { tally.first_token };
+        (tally.generated, tally.last_token) = (tally.generated + 1, now);
+
+        let is_shown = !is_end && !vocabulary.is_control(token);
+        let (mut text, is_stopped) =
+            self.transcript.push(if is_shown { vocabulary.spelling(token) } else { &[] });
+        let finish = match is_end || is_stopped {
+            true => Some(Finish::Stop),
+            false => (tally.generated == self.max_tokens).then_some(Finish::Length),
+        };
+        text.extend(finish.map(|_| self.transcript.finish()));
+        let logprobs =
+            raw.map(|((likeliest, shift), logits)| (logits[token as usize] - shift, likeliest));
+        Ok(Event { choice: self.choice, token, text, logprobs, finish, tally: *tally })
+    }
+}

@@ -1,0 +1,242 @@
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, mpsc};
+
+use super::*;
+use crate::load::{Loaded, load};
+use crate::model::Forward;
+use crate::testing::{metric, settings};
+use crate::{Metrics, Quant};
+
+/// A scheduler and a real model, stepped by hand.
+struct Rig {
+    scheduler: Scheduler,
+    model: Box<dyn Forward>,
+    metrics: Metrics,
+    now: Instant,
+}
+
+#[derive(Clone)]
+struct Job {
+    prompt: Vec<u32>,
+    max_tokens: usize,
+    seed: u64,
+    tenant: &'static str,
+}
+
+/// Each token with its log-probability, and how much of the prompt was cached.
+type Output = (Vec<(u32, f32)>, usize);
+
+impl Rig {
+    fn new(kv_tokens: u32, step_tokens: u16, cache_seconds: u64, draft_tokens: u8) -> Rig {
+        let settings = Settings {
+            quant: Some(Quant::Q8_0),
+            kv_tokens: NonZeroU32::new(kv_tokens),
+            step_tokens: NonZeroU16::new(step_tokens).unwrap(),
+            max_sequences: NonZeroU16::new(8).unwrap(),
+            cache_expiry: Duration::from_secs(cache_seconds),
+            draft_tokens,
+            ..settings("llama3")
+        };
+        let (Loaded { model, capacity, summary, vocabulary, .. }, metrics) =
+            (load(&settings).unwrap(), Metrics::default());
+        let meters = metrics.add_engine(&summary, draft_tokens).into();
+        Rig {
+            scheduler: Scheduler::new(&settings, capacity, vocabulary.into(), meters),
+            model,
+            metrics,
+            now: Instant::now(),
+        }
+    }
+
+    fn add(&mut self, job: &Job, unread: usize) -> (mpsc::Receiver<Event>, Arc<Order>) {
+        let (events, receiver) = mpsc::channel(unread);
+        // Among a few tokens the output repeats itself, so guesses are made, and some are right.
+        let bias = (65..68).map(|token| (token, 30.0)).collect();
+        let sampling =
+            Sampling { temperature: 1.5, frequency_penalty: 0.01, bias, ..Sampling::default() }
+                .into();
+        let (scope, failure) = (scope(&[job.tenant.as_bytes()]), Arc::default());
+        let order = Arc::new(Order {
+            sampling,
+            stops: [].into(),
+            logprobs: Some(0),
+            ignore_eos: true,
+            scope,
+            events,
+            failure,
+        });
+        let place = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
+        self.scheduler.add(vec![Sequence::new(
+            (order.clone(), 0),
+            job.prompt.clone(),
+            job.max_tokens,
+            job.seed,
+            None,
+            place,
+        )]);
+        (receiver, order)
+    }
+
+    fn step(&mut self) -> bool {
+        self.scheduler.step(&mut *self.model, self.now).is_ok()
+    }
+
+    fn run(&mut self, jobs: &[Job]) -> Vec<Output> {
+        let receivers = Vec::from_iter(jobs.iter().map(|job| self.add(job, 1_000).0));
+        assert!((0..20_000).any(|_| !self.step()), "it never ended");
+        assert_eq!((self.scheduler.pages.in_use(), self.scheduler.waiting.len()), (0, 0));
+        let output = |(mut receiver, job): (mpsc::Receiver<Event>, &Job)| {
+            let events = Vec::from_iter(std::iter::from_fn(|| receiver.try_recv().ok()));
+            assert_eq!(
+                (events.len(), events.last().unwrap().finish),
+                (job.max_tokens, Some(Finish::Length))
+            );
+            (
+                events.iter().map(|it| (it.token, it.logprobs.as_ref().unwrap().0)).collect(),
+                events[0].tally.cached,
+            )
+        };
+        receivers.into_iter().zip(jobs).map(output).collect()
+    }
+
+    fn metric(&self, name: &str, label: &str) -> f64 {
+        metric(&self.metrics.render(), name, label)
+    }
+}
+
+fn job(prompt: std::ops::Range<u32>, max_tokens: usize) -> Job {
+    Job { prompt: prompt.collect(), max_tokens, seed: 1, tenant: "a" }
+}
+
+fn tokens(outputs: Vec<Output>) -> Vec<Vec<(u32, f32)>> {
+    outputs.into_iter().map(|output| output.0).collect()
+}
+
+#[test]
+fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_guesses() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut new_job = |seed| {
+        let own = Vec::from_iter((0..random.usize(1..40)).map(|_| random.u32(..390)));
+        Job {
+            prompt: (0..random.u32(0..280)).chain(own).collect(),
+            max_tokens: random.usize(1..70),
+            seed,
+            tenant: "a",
+        }
+    };
+    let jobs = Vec::from_iter((0..24).map(&mut new_job));
+    let mut plain = Rig::new(1_024, 512, 0, 0);
+    let alone = tokens(jobs.iter().flat_map(|job| plain.run(std::slice::from_ref(job))).collect());
+
+    assert_eq!(tokens(Rig::new(8_192, 37, 0, 0).run(&jobs)), alone, "batched, in chunks");
+
+    let mut cached = Rig::new(8_192, 256, 60, 0);
+    assert_eq!(tokens(cached.run(&jobs)), alone, "sharing prefixes as they are computed");
+    let again = cached.run(&jobs);
+    assert!(
+        again.iter().zip(&jobs).all(|(output, job)| output.1 == (job.prompt.len() - 1) / 16 * 16)
+    );
+    assert_eq!(tokens(again), alone, "cached");
+
+    let mut guessing = Rig::new(1_024, 256, 0, 4);
+    assert_eq!(
+        tokens(jobs.chunks(2).flat_map(|pair| guessing.run(pair)).collect()),
+        alone,
+        "with guesses"
+    );
+    let [guessed, right] = ["tokens", "accepted"]
+        .map(|it| guessing.metric(&format!("tacho_engine_draft_{it}_total"), ""));
+    assert!(right > 30.0 && guessed > right + 30.0, "{right} of {guessed}");
+
+    // The burst is twelve times what the pages hold.
+    for cache_seconds in [0, 60] {
+        let mut tight = Rig::new(400, 64, cache_seconds, 4);
+        assert_eq!(tokens(tight.run(&jobs)), alone, "preempted");
+        assert!(tight.metric("vllm:num_preemptions_total", "") > 0.0);
+        assert_eq!(tight.metric("vllm:kv_cache_usage_perc", ""), 0.0);
+    }
+}
+
+#[test]
+fn a_prompt_that_is_cached_whole_still_computes_its_last_page() {
+    let mut rig = Rig::new(1_024, 256, 60, 0);
+    let [first, second] = [(); 2].map(|()| rig.run(&[job(0..32, 5)]).remove(0));
+    assert_eq!((first.1, second.1, first.0), (0, 16, second.0));
+    assert_eq!(rig.metric("tacho_engine_prompt_tokens_computed_total", ""), 48.0);
+}
+
+#[test]
+fn a_cached_prefix_is_its_tenant_s_alone_and_expires() {
+    let mut rig = Rig::new(1_024, 256, 60, 0);
+    let mut cached = |tenant, seconds_later| {
+        rig.now += Duration::from_secs(seconds_later);
+        rig.run(&[Job { tenant, ..job(0..50, 1) }])[0].1
+    };
+    assert_eq!(
+        [
+            cached("a", 0),
+            cached("b", 0),
+            cached("a", 50),
+            cached("a", 50),
+            cached("b", 0),
+            cached("a", 70)
+        ],
+        [0, 0, 48, 48, 0, 0]
+    );
+    assert_eq!(rig.metric("tacho_engine_cache_expiries_total", ""), 9.0);
+}
+
+#[test]
+fn the_end_of_the_longest_unused_prefix_is_evicted_first() {
+    let mut rig = Rig::new(160, 256, 60, 0);
+    let cached =
+        [0..65, 100..165, 200..249, 100..165, 0..65].map(|prompt| rig.run(&[job(prompt, 1)])[0].1);
+    assert_eq!(cached, [0, 0, 0, 64, 32]);
+    assert!(rig.metric("tacho_engine_cache_evictions_total", "") >= 2.0);
+}
+
+#[test]
+fn a_long_prompt_does_not_hold_up_those_that_are_decoding() {
+    let mut rig = Rig::new(1_024, 32, 0, 0);
+    let (decoding, _) = rig.add(&job(0..5, 100), 1_000);
+    rig.step();
+    let (prefilling, _) = rig.add(&job(0..300, 100), 1_000);
+    (0..9).for_each(|_| assert!(rig.step()));
+    assert_eq!(
+        (decoding.len(), prefilling.len(), rig.metric("tacho_engine_steps_total", "mixed")),
+        (10, 0, 9.0)
+    );
+}
+
+#[test]
+fn work_stops_at_the_next_step_for_a_client_that_left_or_does_not_read() {
+    let mut rig = Rig::new(1_024, 32, 0, 0);
+    let clients = [0..5, 0..300, 0..5].map(|prompt| rig.add(&job(prompt, 100), 1_000));
+    assert!(rig.step() && rig.step());
+    drop(clients);
+    assert!(!rig.step());
+
+    let (unread, order) = rig.add(&job(0..5, 100), 3);
+    assert_eq!((0..).take_while(|_| rig.step()).count(), 4);
+    assert_eq!(
+        (unread.len(), order.failure.get(), rig.scheduler.pages.in_use()),
+        (3, Some(&Failure::Unread), 0)
+    );
+}
+
+#[test]
+fn a_step_that_fails_ends_its_own_sequences_and_poisons_no_cache() {
+    struct Broken;
+    impl Forward for Broken {
+        fn step(&mut self, _: &Batch) -> Result<Vec<&mut [f32]>, tacho_kernels::Error> {
+            panic!("on purpose")
+        }
+    }
+    let mut rig = Rig::new(1_024, 256, 60, 0);
+    let (_events, order) = rig.add(&job(0..50, 5), 9);
+    rig.scheduler.step(&mut Broken, rig.now).unwrap();
+    assert!(matches!(order.failure.get(), Some(Failure::Broken(_))));
+    assert_eq!(rig.run(&[job(0..50, 5)]), Rig::new(1_024, 256, 60, 0).run(&[job(0..50, 5)]));
+}

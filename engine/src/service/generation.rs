@@ -1,0 +1,112 @@
+//! A request while it runs: its tokens as they come, read into what a client is told.
+//!
+//! Streaming and blocking replies are both made of these updates, so they cannot disagree.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use http::StatusCode;
+use tokio::sync::mpsc::Receiver;
+
+use super::error::{Refusal, Result};
+use crate::metrics::{Ending, Meters};
+use crate::schedule::{Event, Failure, Finish, Tally};
+use crate::text::{Markup, Piece};
+
+/// Dropping it ends the request at the engine's next step.
+pub(super) struct Generation {
+    pub events: Receiver<Event>,
+    pub failure: Arc<OnceLock<Failure>>,
+    pub choices: Vec<Choice>,
+    pub choices_per_prompt: usize,
+    pub arrived: Instant,
+    pub meters: Arc<Meters>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Choice {
+    markup: Option<Markup>,
+    pub tally: Option<Tally>,
+    pub reasoning_tokens: usize,
+    pub calls: usize,
+    pub ending: Option<Ending>,
+}
+
+pub(super) struct Update {
+    pub choice: usize,
+    pub token: u32,
+    pub pieces: Vec<Piece>,
+    pub logprobs: Option<(f32, Vec<(u32, f32)>)>,
+}
+
+impl Choice {
+    pub fn new(markup: Option<Markup>) -> Choice {
+        Choice { markup, ..Choice::default() }
+    }
+}
+
+impl Generation {
+    /// `None` once every choice has ended.
+    pub async fn next(&mut self) -> Result<Option<Update>> {
+        if self.choices.iter().all(|choice| choice.ending.is_some()) {
+            return Ok(None);
+        }
+        let Some(Event { choice: number, token, text, logprobs, finish, mut tally }) =
+            self.events.recv().await
+        else {
+            return Err(
+                match self.failure.get_or_init(|| Failure::Broken("it has stopped".into())) {
+                    Failure::Broken(cause) => Refusal::internal(cause),
+                    Failure::Unread => Refusal::new(
+                        StatusCode::REQUEST_TIMEOUT,
+                        "slow_reader",
+                        "The reply was not read as fast as it was made.",
+                    ),
+                },
+            );
+        };
+        // A prompt's later choices find it cached by its first, but it was computed all the same.
+        match self.choices[number - number % self.choices_per_prompt].tally {
+            Some(first) => (tally.cached, tally.started) = (first.cached, first.started),
+            None => self.meters.prompt(&tally),
+        }
+        let choice = &mut self.choices[number];
+        if choice.tally.replace(tally).is_none() {
+            self.meters.ttft.observe((tally.first_token - self.arrived).as_secs_f64());
+        }
+        let pieces = match &mut choice.markup {
+            Some(markup) => {
+                let (was_reasoning, pieces) =
+                    (markup.is_reasoning(), markup.push(&text, finish.is_some()));
+                choice.reasoning_tokens += usize::from(was_reasoning || markup.is_reasoning());
+                pieces
+            }
+            None => Vec::from_iter((!text.is_empty()).then_some(Piece::Content(text))),
+        };
+        choice.calls += pieces.iter().filter(|piece| matches!(piece, Piece::Call(_))).count();
+        choice.ending = finish.map(|finish| match finish {
+            Finish::Length => Ending::Length,
+            Finish::Stop if choice.calls > 0 => Ending::ToolCalls,
+            Finish::Stop => Ending::Stop,
+        });
+        if let Some(ending) = choice.ending {
+            self.meters.finish(&tally, self.arrived);
+            self.meters.end(ending);
+        }
+        Ok(Some(Update { choice: number, token, pieces, logprobs }))
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        let unfinished = self.choices.iter().filter(|choice| choice.ending.is_none()).count();
+        let (ending, counter) = match self.failure.get() {
+            _ if unfinished == 0 => return,
+            None => (Ending::Abort, Some(&self.meters.disconnects)),
+            Some(Failure::Unread) => (Ending::Abort, Some(&self.meters.slow_readers)),
+            Some(Failure::Broken(_)) => (Ending::Error, None),
+        };
+        counter.inspect(|counter| _ = counter.inc());
+        (0..unfinished).for_each(|_| self.meters.end(ending));
+    }
+}

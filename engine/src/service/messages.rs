@@ -1,0 +1,123 @@
+//! A chat's messages, as templates expect them.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::error::{Refusal, Result};
+use crate::text::spaced_json;
+
+/// Clients send back all that a reply had, so fields that are not known here are let be.
+#[derive(Deserialize)]
+pub(super) struct Message {
+    role: Role,
+    #[serde(default)]
+    content: Value,
+    name: Option<String>,
+    tool_calls: Option<Vec<Call>>,
+    tool_call_id: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Deserialize)]
+struct Call {
+    id: Option<String>,
+    function: Function,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    #[serde(default)]
+    arguments: Value,
+}
+
+impl Message {
+    /// Its content becomes one text, and the arguments of its calls become objects.
+    pub fn for_template(self, position: usize) -> Result<Value> {
+        let place = format!("messages[{position}].content");
+        let text_of =
+            |part: &Value| match part["type"].as_str().map(|kind| (kind, part[kind].as_str())) {
+                Some(("text" | "refusal", Some(text))) => Ok(text.to_owned()),
+                _ => Err(Refusal::unsupported(
+                    &place,
+                    format_args!(
+                        "has a part of type {}, and this engine reads only text",
+                        part["type"]
+                    ),
+                )),
+            };
+        let content = match self.content {
+            Value::Null => String::new(),
+            Value::String(text) => text,
+            Value::Array(parts) => {
+                parts.iter().map(text_of).collect::<Result<Vec<_>>>()?.join("\n")
+            }
+            _ => return Err(Refusal::invalid(&place, "must be a string or a list of parts")),
+        };
+        let call = |Call { id, function: Function { name, arguments } }| {
+            // A model's own arguments may be cut short, and the conversation must still go on.
+            let parsed = arguments.as_str().and_then(|json| serde_json::from_str(json).ok());
+            json!({"id": id, "type": "function", "function": {"name": name, "arguments": parsed.unwrap_or(arguments)}})
+        };
+        let calls = self.tool_calls.filter(|calls| !calls.is_empty());
+        let given = [
+            ("name", self.name.map(Value::from)),
+            ("tool_calls", calls.map(|calls| calls.into_iter().map(call).collect())),
+            ("tool_call_id", self.tool_call_id.map(Value::from)),
+            ("reasoning_content", self.reasoning_content.or(self.reasoning).map(Value::from)),
+        ];
+        let mut message = json!({"role": <&str>::from(self.role), "content": content});
+        given
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+            .for_each(|(name, value)| message[name] = value);
+        Ok(message)
+    }
+}
+
+/// For a template that takes no notice of tools: writes them, their calls and their results as text.
+pub(super) fn spell_out_tools(messages: &mut Vec<Value>, tools: &[Value]) {
+    for message in messages.iter_mut() {
+        let mut lines = Vec::from_iter(
+            message["content"].as_str().filter(|it| !it.is_empty()).map(str::to_owned),
+        );
+        let calls = message["tool_calls"].as_array().into_iter().flatten();
+        lines.extend(
+            calls.map(|call| {
+                format!("<tool_call>\n{}\n</tool_call>", spaced_json(&call["function"]))
+            }),
+        );
+        if message["role"] == "tool" {
+            *message = json!({"role": "user", "content": format!("<tool_response>\n{}\n</tool_response>", lines.concat())});
+        } else if message.get("tool_calls").is_some() {
+            *message = json!({"role": message["role"], "content": lines.join("\n")});
+        }
+    }
+    if tools.is_empty() {
+        return;
+    }
+    let mut instructions = format!(
+        "You can use these tools:\n{}\n\nTo use one, reply with:\n<tool_call>\n{{\"name\": NAME, \"arguments\": OBJECT}}\n</tool_call>\n\
+         Its result will follow in <tool_response> tags.",
+        Vec::from_iter(tools.iter().map(|tool| spaced_json(&tool["function"]))).join("\n")
+    );
+    if messages.first().is_some_and(|first| first["role"] == "system") {
+        instructions = format!(
+            "{}\n\n{instructions}",
+            messages.remove(0)["content"].as_str().unwrap_or_default()
+        );
+    }
+    messages.insert(0, json!({"role": "system", "content": instructions}));
+}

@@ -1,0 +1,206 @@
+//! The engine as a service: OpenAI's routes, for whatever serves HTTP.
+
+mod chat;
+mod counts;
+mod error;
+mod fields;
+mod generation;
+mod messages;
+mod options;
+mod prompts;
+mod reply;
+mod submit;
+mod tools;
+mod unsent;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use self::error::{Refusal, Result};
+use self::reply::Reply;
+use crate::checkpoint::Defaults;
+use crate::load::{Loaded, load};
+use crate::metrics::Meters;
+use crate::schedule::{Runner, Scheduler};
+use crate::text::{Grammars, Template, Vocabulary};
+use crate::{LoadError, Metrics, Settings, Summary};
+
+/// Requests share cached prefixes only if this header is the same in both. A gateway names the tenant in it.
+pub const CACHE_SCOPE: HeaderName = HeaderName::from_static("x-tacho-cache-scope");
+
+/// The `owned_by` of its model, by which a gateway knows it.
+pub const OWNER: &str = "tacho-engine";
+
+const MAX_BODY_BYTES: usize = 16 << 20;
+
+type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
+type AnyError = Box<dyn std::error::Error + Send + Sync>;
+
+pub struct Engine {
+    pub summary: Summary,
+    vocabulary: Arc<Vocabulary>,
+    template: Option<Template>,
+    grammars: Grammars,
+    defaults: Defaults,
+    runner: Runner,
+    /// One for each sequence that may be running or waiting.
+    places: Arc<Semaphore>,
+    all_places: usize,
+    /// Tokenising takes much memory for a moment, so only so many requests do it at once.
+    preparing: Arc<Semaphore>,
+    max_unread: usize,
+    metrics: Arc<Metrics>,
+    meters: Arc<Meters>,
+}
+
+impl Engine {
+    /// It blocks until the model is downloaded and loaded.
+    pub fn start(
+        settings: &Settings,
+        metrics: &Arc<Metrics>,
+    ) -> std::result::Result<Arc<Engine>, LoadError> {
+        let Loaded { model, capacity, summary, vocabulary, template, defaults } = load(settings)?;
+        let (vocabulary, meters) =
+            (Arc::new(vocabulary), Arc::new(metrics.add_engine(&summary, settings.draft_tokens)));
+        let scheduler = Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());
+        let all_places = usize::from(settings.max_sequences.get()) + usize::from(settings.queue);
+        Ok(Arc::new(Engine {
+            summary,
+            grammars: Grammars::new(vocabulary.clone()),
+            vocabulary,
+            template,
+            defaults,
+            runner: Runner::start(scheduler, model)
+                .map_err(|cause| LoadError(format!("no thread can be started: {cause}")))?,
+            places: Arc::new(Semaphore::new(all_places)),
+            all_places,
+            preparing: Arc::new(Semaphore::new(2)),
+            max_unread: settings.max_unread.get() as usize,
+            metrics: metrics.clone(),
+            meters,
+        }))
+    }
+
+    /// It needs a Tokio runtime. Dropping the future, or the response, ends the request's work.
+    pub async fn handle<B: http_body::Body<Error: Into<AnyError>>>(
+        self: Arc<Self>,
+        request: Request<B>,
+    ) -> Response {
+        self.route(request).await.unwrap_or_else(|refusal| {
+            let mut response = whole("application/json", refusal.to_json().to_string());
+            *response.status_mut() = refusal.status;
+            if refusal.status == StatusCode::TOO_MANY_REQUESTS {
+                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+            }
+            response
+        })
+    }
+
+    async fn route<B: http_body::Body<Error: Into<AnyError>>>(
+        self: Arc<Self>,
+        request: Request<B>,
+    ) -> Result<Response> {
+        let Summary { name, context, .. } = &self.summary;
+        let model = || json!({"id": name, "object": "model", "created": 0, "owned_by": OWNER, "max_model_len": context});
+        let json = |value: serde_json::Value| Ok(whole("application/json", value.to_string()));
+        let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
+        match request.uri().path() {
+            "/v1/chat/completions" if request.method() == Method::POST => {
+                self.generate(request, true).await
+            }
+            "/v1/completions" if request.method() == Method::POST => {
+                self.generate(request, false).await
+            }
+            "/v1/models" if is_read => json(json!({"object": "list", "data": [model()]})),
+            path if is_read
+                && path
+                    .strip_prefix("/v1/models/")
+                    .is_some_and(|id| id.replace("%2F", "/") == *name) =>
+            {
+                json(model())
+            }
+            "/health" if is_read => json(json!({"status": "ok"})),
+            "/metrics" if is_read => Ok(whole(Metrics::CONTENT_TYPE, self.metrics.render())),
+            "/v1/chat/completions" | "/v1/completions" | "/v1/models" | "/health" | "/metrics" => {
+                Err(Refusal::new(
+                    StatusCode::METHOD_NOT_ALLOWED,
+                    "method_not_allowed",
+                    "This route does not take that method.",
+                ))
+            }
+            _ => Err(Refusal::new(
+                StatusCode::NOT_FOUND,
+                "not_found",
+                "This engine has no such route. It serves /v1/chat/completions and /v1/completions.",
+            )),
+        }
+    }
+
+    async fn generate<B: http_body::Body<Error: Into<AnyError>>>(
+        self: Arc<Self>,
+        request: Request<B>,
+        is_chat: bool,
+    ) -> Result<Response> {
+        // Taken before the body is read, so that bodies in memory are bounded too.
+        let place = self.take_places(1)?;
+        let (head, body) = request.into_parts();
+        let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|error| {
+            match error.is::<LengthLimitError>() {
+                true => Refusal::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    "request_too_large",
+                    "The request body is over 16 MiB.",
+                ),
+                false => Refusal::new(
+                    StatusCode::BAD_REQUEST,
+                    "incomplete_body",
+                    "The request body was cut short.",
+                ),
+            }
+        });
+        let (body, arrived) = (body?.to_bytes(), Instant::now());
+
+        let (engine, turn) = (self.clone(), self.preparing.clone().acquire_owned().await);
+        let submitted = tokio::task::spawn_blocking(move || {
+            let (_turn, scope) = (turn, head.headers.get(CACHE_SCOPE).map(HeaderValue::as_bytes));
+            engine.submit(&body, is_chat, scope.unwrap_or_default(), (place, arrived))
+        });
+        let (generation, stream) = submitted
+            .await
+            .map_err(|_| Refusal::internal("the request could not be prepared"))??;
+        let reply = Reply::new(self, generation, is_chat);
+        let Some(options) = stream else {
+            return Ok(whole("application/json", reply.whole().await?));
+        };
+        let mut response =
+            typed("text/event-stream", StreamBody::new(reply.stream(options)).boxed_unsync());
+        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        Ok(response)
+    }
+}
+
+fn whole(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    typed(content_type, Full::new(body.into()).boxed_unsync())
+}
+
+fn typed(content_type: &'static str, body: UnsyncBoxBody<Bytes, Infallible>) -> Response {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+fn random_id(prefix: &str) -> String {
+    prefix.chars().chain(std::iter::repeat_with(fastrand::alphanumeric).take(24)).collect()
+}
+
+#[cfg(test)]
+mod tests;

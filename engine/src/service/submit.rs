@@ -1,0 +1,108 @@
+//! From a request's body to sequences in the queue.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::StatusCode;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+
+use super::error::{Refusal, Result};
+use super::fields::Fields;
+use super::generation::{Choice, Generation};
+use super::options::{MAX_CHOICES, Options, StreamOptions};
+use super::{Engine, chat, prompts};
+use crate::schedule::{Order, Sequence, scope};
+use crate::text::Constraint;
+
+impl Engine {
+    pub(super) fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit> {
+        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+            self.meters.refusals.inc();
+            let message = format!(
+                "The engine's queue is full: {} sequences may run or wait.",
+                self.all_places
+            );
+            Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+        })
+    }
+
+    /// It tokenises, so it may take a while.
+    pub(super) fn submit(
+        &self,
+        body: &[u8],
+        is_chat: bool,
+        tenant: &[u8],
+        (mut places, arrived): (OwnedSemaphorePermit, Instant),
+    ) -> Result<(Generation, Option<StreamOptions>)> {
+        let (mut fields, context) = (Fields::parse(body)?, self.summary.context);
+        let options = Options::take(&mut fields, &self.defaults, self.vocabulary.size())?;
+        let prompts = match is_chat {
+            true => chat::prompts(fields, self)?,
+            false => {
+                prompts::raw(fields, &self.vocabulary, context, MAX_CHOICES / options.choices)?
+            }
+        };
+        let count = prompts.each.len() * options.choices;
+        if options.ignore_eos && prompts.constraint.is_some() {
+            return Err(Refusal::unsupported(
+                "ignore_eos",
+                "cannot be used where a schema says when the reply ends",
+            ));
+        } else if count > self.all_places {
+            return Err(Refusal::invalid(
+                "n",
+                format_args!(
+                    "asks for {count} choices, and this engine has room for {}",
+                    self.all_places
+                ),
+            ));
+        }
+        places.merge(self.take_places(count - 1)?);
+
+        let (sender, events) = mpsc::channel(self.max_unread.max(count));
+        let order = Arc::new(Order {
+            sampling: options.sampling.into(),
+            stops: options.stops.into(),
+            logprobs: prompts.logprobs,
+            ignore_eos: options.ignore_eos,
+            scope: scope(&[tenant, options.cache_salt.as_bytes()]),
+            events: sender,
+            failure: Arc::default(),
+        });
+        let (cap, mut seeds) = (
+            options.max_tokens.unwrap_or(prompts.max_tokens),
+            fastrand::Rng::with_seed(options.seed),
+        );
+        let each_choice =
+            prompts.each.iter().flat_map(|prompt| std::iter::repeat_n(prompt, options.choices));
+        let sequences = each_choice.zip(std::iter::from_fn(|| places.split(1))).enumerate().map(
+            |(number, (prompt, place))| {
+                let (max_tokens, constraint) = (
+                    cap.min(context - prompt.len()),
+                    prompts.constraint.as_ref().map(Constraint::copy),
+                );
+                Sequence::new(
+                    (order.clone(), number),
+                    prompt.clone(),
+                    max_tokens,
+                    seeds.u64(..),
+                    constraint,
+                    place,
+                )
+            },
+        );
+        self.runner.submit(sequences.collect());
+        self.meters.choices.observe(options.choices as f64);
+        self.meters.caps.observe(cap.min(context) as f64);
+
+        let generation = Generation {
+            events,
+            failure: order.failure.clone(),
+            choices: vec![Choice::new(prompts.markup); count],
+            choices_per_prompt: options.choices,
+            arrived,
+            meters: self.meters.clone(),
+        };
+        Ok((generation, options.stream))
+    }
+}

@@ -1,0 +1,106 @@
+//! The tools of a chat request, and the form that its reply must have.
+
+use serde_json::{Value, json};
+
+use super::error::{Refusal, Result};
+use super::fields::Fields;
+use crate::text::Tool;
+
+const MAX_TOOLS: usize = 512;
+
+pub(super) struct Tools {
+    /// As the client gave them, for the prompt.
+    pub described: Vec<Value>,
+    /// Those that the reply may call.
+    pub callable: Vec<Tool>,
+    pub must_call: bool,
+    pub may_call_several: bool,
+    has_strict_one: bool,
+}
+
+impl Tools {
+    pub fn take(fields: &mut Fields) -> Result<Tools> {
+        let described: Vec<Value> = fields.take("tools")?.unwrap_or_default();
+        if described.len() > MAX_TOOLS {
+            return Err(Refusal::invalid("tools", format_args!("may have {MAX_TOOLS} at most")));
+        }
+        let mut callable =
+            described.iter().enumerate().map(read_tool).collect::<Result<Vec<_>>>()?;
+        let choice = fields.take::<Value>("tool_choice")?.unwrap_or("auto".into());
+        match (choice.as_str(), choice["function"]["name"].as_str()) {
+            (Some("auto" | "required"), _) => {}
+            (Some("none"), _) => callable.clear(),
+            (None, Some(name)) => callable.retain(|tool| tool.name == name),
+            _ => {
+                return Err(Refusal::unsupported(
+                    "tool_choice",
+                    "must be auto, none, required or one function",
+                ));
+            }
+        }
+        let must_call = choice != "auto" && choice != "none";
+        if must_call && callable.is_empty() {
+            return Err(Refusal::invalid("tool_choice", "asks for a tool that is not in 'tools'"));
+        }
+        Ok(Tools {
+            callable,
+            must_call,
+            may_call_several: fields.take("parallel_tool_calls")?.unwrap_or(true)
+                && choice.is_string(),
+            has_strict_one: described.iter().any(|tool| tool["function"]["strict"] == true),
+            described,
+        })
+    }
+
+    /// Otherwise the model is left free, so that a schema that cannot be enforced is no obstacle.
+    pub fn need_a_grammar(&self) -> bool {
+        !self.callable.is_empty()
+            && (self.must_call || self.has_strict_one || !self.may_call_several)
+    }
+}
+
+fn read_tool((position, tool): (usize, &Value)) -> Result<Tool> {
+    let (place, function) = (format!("tools[{position}]"), &tool["function"]);
+    if tool["type"] != "function" {
+        return Err(Refusal::unsupported(
+            &place,
+            "is not of the type function, which is the only one that this engine has",
+        ));
+    }
+    let mut parameters = match &function["parameters"] {
+        Value::Null => json!({"additionalProperties": false}),
+        parameters => parameters.clone(),
+    };
+    let (Some(name), Some(schema)) =
+        (function["name"].as_str().filter(|it| !it.is_empty()), parameters.as_object_mut())
+    else {
+        return Err(Refusal::invalid(
+            &place,
+            "needs a function with a name, whose parameters are an object",
+        ));
+    };
+    schema.entry("type").or_insert("object".into());
+    // JSON Schema would allow any others, but a tool has no use for arguments that it does not name.
+    if schema.contains_key("properties") {
+        schema.entry("additionalProperties").or_insert(false.into());
+    }
+    Ok(Tool { name: name.into(), parameters })
+}
+
+/// The schema that `response_format` asks for, if it asks for one.
+pub(super) fn answer_schema(fields: &mut Fields) -> Result<Option<Value>> {
+    let Some(format) = fields.take::<Value>("response_format")? else { return Ok(None) };
+    match (format["type"].as_str(), &format["json_schema"]["schema"], format.get("schema")) {
+        (Some("text"), ..) => Ok(None),
+        (Some("json_object"), _, None) => Ok(Some(json!({"type": "object"}))),
+        (Some("json_schema"), schema, _) | (Some("json_object"), _, Some(schema))
+            if schema.is_object() =>
+        {
+            Ok(Some(schema.clone()))
+        }
+        _ => Err(Refusal::invalid(
+            "response_format",
+            "must be text, json_object, or json_schema with an object as its json_schema.schema",
+        )),
+    }
+}

@@ -1,0 +1,202 @@
+//! What a choice has to say: in a stream since its last chunk, and otherwise in all.
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::generation::Update;
+use crate::text::{Piece, Vocabulary};
+
+/// JSON has no infinity. This is what OpenAI gives for a token that is out of the question.
+const LEAST_LOGPROB: f32 = -9999.0;
+
+#[derive(Clone, Default)]
+pub(super) struct Unsent {
+    content: String,
+    reasoning: String,
+    calls: Vec<Call>,
+    scored: Vec<Scored>,
+    /// These two go on from chunk to chunk.
+    calls_so_far: usize,
+    letters_so_far: usize,
+}
+
+#[derive(Clone, Serialize)]
+struct Call {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: Function,
+}
+
+#[derive(Clone, Serialize)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
+}
+
+#[derive(Clone)]
+struct Scored {
+    token: u32,
+    logprob: f32,
+    likeliest: Vec<(u32, f32)>,
+    offset: usize,
+}
+
+/// The members of a choice, beside its index and its finish reason.
+#[derive(Default, Serialize)]
+pub(super) struct Said {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Message>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Message>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
+    logprobs: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// Left out of a chunk that has none, and null in a whole message that has only calls.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content: Option<Option<String>>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Call>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shape {
+    Text,
+    Message,
+    FirstDelta,
+    Delta,
+    /// The end of a choice that has said nothing, which still has an empty content.
+    EmptyEnd,
+}
+
+impl Unsent {
+    pub fn add(&mut self, Update { token, pieces, logprobs, .. }: Update) {
+        let offset = self.letters_so_far;
+        self.scored.extend(logprobs.map(|(logprob, likeliest)| Scored {
+            token,
+            logprob,
+            likeliest,
+            offset,
+        }));
+        for piece in pieces {
+            match piece {
+                Piece::Content(text) => {
+                    self.letters_so_far += text.chars().count();
+                    self.content += &text;
+                }
+                Piece::Reasoning(text) => self.reasoning += &text,
+                Piece::Call(name) => {
+                    let (id, function) = (
+                        super::random_id("call_"),
+                        Function { name: Some(name), arguments: String::new() },
+                    );
+                    self.calls.push(Call {
+                        index: Some(self.calls_so_far),
+                        id: Some(id),
+                        r#type: Some("function"),
+                        function,
+                    });
+                    self.calls_so_far += 1;
+                }
+                Piece::Arguments(text) => match self.calls.last_mut() {
+                    Some(call) => call.function.arguments += &text,
+                    None => {
+                        let (index, function) = (
+                            self.calls_so_far.checked_sub(1),
+                            Function { name: None, arguments: text },
+                        );
+                        self.calls.push(Call { index, id: None, r#type: None, function })
+                    }
+                },
+            }
+        }
+    }
+
+    pub fn has_output(&self) -> bool {
+        !(self.content.is_empty() && self.reasoning.is_empty() && self.calls.is_empty())
+    }
+
+    /// Whether it has had neither content nor a call.
+    pub fn has_been_silent(&self) -> bool {
+        self.letters_so_far == 0 && self.calls_so_far == 0
+    }
+
+    pub fn take(&mut self, shape: Shape, vocabulary: &Vocabulary) -> Said {
+        let (content, scored) =
+            (std::mem::take(&mut self.content), std::mem::take(&mut self.scored));
+        let logprobs = (!scored.is_empty()).then(|| match shape {
+            Shape::Text => text_logprobs(&scored, vocabulary),
+            _ => chat_logprobs(&scored, vocabulary),
+        });
+        if shape == Shape::Text {
+            return Said { text: Some(content), logprobs, ..Said::default() };
+        }
+        let mut message = Message {
+            role: (shape != Shape::Delta).then_some("assistant"),
+            content: match shape {
+                _ if !content.is_empty() => Some(Some(content)),
+                Shape::Message | Shape::EmptyEnd => Some(self.has_been_silent().then_some(content)),
+                _ => None,
+            },
+            reasoning_content: std::mem::take(&mut self.reasoning),
+            tool_calls: std::mem::take(&mut self.calls),
+        };
+        if shape != Shape::Message {
+            return Said { delta: Some(message), logprobs, ..Said::default() };
+        }
+        message.tool_calls.iter_mut().for_each(|call| call.index = None);
+        Said { message: Some(message), logprobs, ..Said::default() }
+    }
+}
+
+fn chat_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
+    let entry = |&(id, logprob): &(u32, f32)| {
+        let bytes = vocabulary.spelling(id);
+        json!({"id": id, "token": String::from_utf8_lossy(bytes), "logprob": written(logprob), "bytes": bytes})
+    };
+    let with_likeliest = |it: &Scored| {
+        let mut chosen = entry(&(it.token, it.logprob));
+        chosen["top_logprobs"] = it.likeliest.iter().map(entry).collect();
+        chosen
+    };
+    json!({"content": Vec::from_iter(scored.iter().map(with_likeliest))})
+}
+
+/// A token that is only part of a character is written by its bytes, so that each has a name of its own.
+fn text_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
+    let name = |id| match std::str::from_utf8(vocabulary.spelling(id)) {
+        Ok(text) => text.to_owned(),
+        Err(_) => vocabulary
+            .spelling(id)
+            .iter()
+            .fold("bytes:".into(), |name: String, byte| format!("{name}\\x{byte:02x}")),
+    };
+    let likeliest = |it: &Scored| {
+        Map::from_iter(
+            it.likeliest.iter().map(|&(id, logprob)| (name(id), written(logprob).into())),
+        )
+    };
+    json!({
+        "tokens": Vec::from_iter(scored.iter().map(|it| name(it.token))),
+        "token_logprobs": Vec::from_iter(scored.iter().map(|it| written(it.logprob))),
+        "top_logprobs": Vec::from_iter(scored.iter().map(likeliest)),
+        "text_offset": Vec::from_iter(scored.iter().map(|it| it.offset)),
+    })
+}
+
+/// Without the digits that widening a 32-bit float would make up.
+fn written(logprob: f32) -> f64 {
+    (f64::from(logprob.max(LEAST_LOGPROB)) * 1e7).round() / 1e7
+}

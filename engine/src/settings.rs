@@ -1,0 +1,74 @@
+//! What an operator may choose.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use serde::Deserialize;
+
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    /// A Hugging Face id, a folder of safetensors or a GGUF file.
+    pub model: String,
+    pub device: DeviceChoice,
+    /// `None` stands for one a core.
+    pub threads: Option<NonZeroU16>,
+    /// `None` makes safetensors Q8_0, and leaves a GGUF file as it is.
+    pub quant: Option<Quant>,
+    /// The most tokens of one sequence. `None` stands for the model's own limit, if memory allows it.
+    pub context: Option<NonZeroU32>,
+    /// The tokens that all sequences and the prefix cache share. `None` chooses by the free memory.
+    pub kv_tokens: Option<NonZeroU32>,
+    pub max_sequences: NonZeroU16,
+    /// How many more sequences may wait.
+    pub queue: u16,
+    pub step_tokens: NonZeroU16,
+    /// How long an unused prefix is kept. Zero turns the prefix cache off.
+    pub cache_expiry: Duration,
+    /// The most tokens that are guessed ahead. Zero turns speculation off.
+    pub draft_tokens: u8,
+    /// How many tokens a client may leave unread before its request is ended.
+    pub max_unread: NonZeroU32,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::EnumString, strum::VariantNames,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Quant {
+    None,
+    Q8_0,
+    Q4_0,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::EnumString, strum::VariantNames,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+impl Settings {
+    pub fn new(model: impl Into<String>) -> Settings {
+        Settings {
+            model: model.into(),
+            device: DeviceChoice::Auto,
+            threads: None,
+            quant: None,
+            context: None,
+            kv_tokens: None,
+            max_sequences: const { NonZeroU16::new(64).unwrap() },
+            queue: 256,
+            step_tokens: const { NonZeroU16::new(256).unwrap() },
+            cache_expiry: Duration::from_secs(30 * 60),
+            draft_tokens: 4,
+            max_unread: const { NonZeroU32::new(8_192).unwrap() },
+        }
+    }
+}

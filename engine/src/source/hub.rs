@@ -1,0 +1,172 @@
+//! A repository on Hugging Face, through the cache that its own tools use.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::download::{self, Blob};
+use crate::error::{LoadError, Result, in_file, refuse};
+use crate::web;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_REDIRECTS: u32 = 5;
+
+pub(crate) struct Repository {
+    pub id: String,
+    folder: PathBuf,
+    /// Once there is one, every file comes from it, so that none is of another version.
+    commit: Option<String>,
+    endpoint: String,
+    token: Option<String>,
+    /// Why the hub is not asked again.
+    failure: Option<String>,
+}
+
+/// Whether it can be joined to a folder or a URL without leading out of it.
+pub(super) fn is_plain_path(path: &str) -> bool {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    path.split('/')
+        .all(|part| !part.is_empty() && !part.starts_with('.') && part.bytes().all(is_plain))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+impl Repository {
+    pub(super) fn new(id: &str) -> Result<Repository> {
+        let caches = variable("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(dirs::home_dir()?.join(".cache")));
+        let home =
+            variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches?.join("huggingface")));
+        let Some(cache) = variable("HF_HUB_CACHE")
+            .map(PathBuf::from)
+            .or_else(|| Some(home.as_ref()?.join("hub")))
+        else {
+            refuse!("this user has no home folder to keep {id} in; name one with HF_HOME")
+        };
+        let read = |path: PathBuf| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
+        let folder = cache.join(format!("models--{}", id.replace('/', "--")));
+        let is_offline = variable("HF_HUB_OFFLINE")
+            .is_some_and(|it| ["1", "true", "yes", "on"].contains(&&*it.to_lowercase()));
+        Ok(Repository {
+            id: id.into(),
+            commit: read(folder.join("refs/main")).filter(|commit| is_plain_path(commit)),
+            folder,
+            endpoint: variable("HF_ENDPOINT")
+                .unwrap_or("https://huggingface.co".into())
+                .trim_end_matches('/')
+                .into(),
+            token: variable("HF_TOKEN")
+                .or_else(|| read(home?.join("token")))
+                .filter(|token| !token.is_empty()),
+            failure: is_offline.then(|| "HF_HUB_OFFLINE is set".into()),
+        })
+    }
+
+    pub(super) fn first_of(&mut self, names: &[&str]) -> Result<Option<PathBuf>> {
+        let names = || names.iter().filter(|name| is_plain_path(name));
+        if let Some(path) = names().find_map(|name| self.known("snapshots", name)) {
+            return Ok(Some(path));
+        }
+        for name in names() {
+            if self.known(".no_exist", name).is_some() {
+                continue;
+            }
+            match self
+                .failure
+                .clone()
+                .map_or_else(|| self.fetch(name), |cause| Err(LoadError(cause)))
+            {
+                Ok(None) => {}
+                Ok(found) => return Ok(found),
+                Err(LoadError(cause)) => {
+                    let cause = self.failure.insert(cause);
+                    refuse!("{} is not in the cache, and cannot be downloaded: {cause}", self.id)
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn known(&self, kind: &str, name: &str) -> Option<PathBuf> {
+        Some(self.folder.join(kind).join(self.commit.as_ref()?).join(name))
+            .filter(|path| path.exists())
+    }
+
+    fn fetch(&mut self, name: &str) -> Result<Option<PathBuf>> {
+        let url =
+            |revision: &str| format!("{}/{}/resolve/{revision}/{name}", self.endpoint, self.id);
+        let answer = self.ask(url(self.commit.as_deref().unwrap_or("main")))?;
+        let header = |names: &[&str]| {
+            let value = names.iter().find_map(|name| answer.headers().get(*name)?.to_str().ok())?;
+            Some(value.trim_start_matches("W/").trim_matches('"'))
+                .filter(|value| is_plain_path(value))
+        };
+        match (answer.status().as_u16(), &self.commit) {
+            (200..=399, _) => {}
+            (404, None) => return Ok(None),
+            (404, Some(commit)) => {
+                // A cache that cannot be written to is only asked about again.
+                let _ = write(&self.folder.join(".no_exist").join(commit).join(name), "");
+                return Ok(None);
+            }
+            (status @ (401 | 403), _) => refuse!(
+                "the hub answered {status}. Check the id; a private or gated model also needs an HF_TOKEN that may read it"
+            ),
+            (status, _) => refuse!("the hub answered {status}"),
+        }
+        let size = header(&["x-linked-size", "content-length"]).and_then(|size| size.parse().ok());
+        let commit = self.commit.as_deref().or(header(&["x-repo-commit"])).map(str::to_owned);
+        let (Some(commit), Some(etag), Some(size)) =
+            (commit, header(&["x-linked-etag", "etag"]), size)
+        else {
+            refuse!(
+                "{} did not give the commit, tag and size of {name}, as a hub does",
+                self.endpoint
+            )
+        };
+        let blob = Blob { name, url: url(&commit), token: self.token.as_deref(), etag, size };
+        download::save(&blob, &self.folder.join("blobs").join(etag))?;
+
+        let link = self.folder.join("snapshots").join(&commit).join(name);
+        let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
+        fs::create_dir_all(link.parent().unwrap_or(&link)).map_err(in_file(&link))?;
+        // It may be there already, from another process or from before its blob was deleted.
+        if let Err(error) = std::os::unix::fs::symlink(target, &link)
+            && !link.exists()
+        {
+            return Err(in_file(&link)(error));
+        }
+        if self.commit.is_none() {
+            write(&self.folder.join("refs/main"), &commit)?;
+        }
+        self.commit = Some(commit);
+        Ok(Some(link))
+    }
+
+    /// It follows redirects only within the hub, since the one that leaves it describes the file.
+    fn ask(&self, mut url: String) -> Result<http::Response<ureq::Body>> {
+        let agent = web::agent(&self.endpoint, PATIENCE);
+        for _ in 0..MAX_REDIRECTS {
+            let answer = download::authorised(agent.head(&url), self.token.as_deref()).call();
+            let answer = answer.map_err(|cause| {
+                LoadError(format!("{} cannot be reached ({cause})", self.endpoint))
+            })?;
+            match answer.headers().get("location").and_then(|location| location.to_str().ok()) {
+                Some(path) if path.starts_with('/') => {
+                    url = Vec::from_iter(self.endpoint.split('/').take(3)).join("/") + path
+                }
+                _ => return Ok(answer),
+            }
+        }
+        refuse!("the hub redirects without end")
+    }
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| fs::write(path, text))
+        .map_err(in_file(path))
+}

@@ -1,0 +1,62 @@
+//! What the tests share: the tiny checkpoints, and a client of the service.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use http_body_util::{BodyExt, Full};
+use serde_json::Value;
+
+use crate::{Engine, Quant, Settings};
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
+
+pub fn checkpoint(path: &str) -> String {
+    format!("{}/../tests/checkpoints/{path}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn settings(path: &str) -> Settings {
+    Settings {
+        threads: NonZeroU16::new(2),
+        quant: Some(Quant::None),
+        ..Settings::new(checkpoint(path))
+    }
+}
+
+pub fn engine(path: &str) -> Arc<Engine> {
+    Engine::start(&settings(path), &Arc::default()).unwrap()
+}
+
+pub fn with(mut object: Value, more: Value) -> Value {
+    object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    object
+}
+
+pub fn request(path: &str, body: &Value) -> http::Request<Full<bytes::Bytes>> {
+    http::Request::post(path).body(body.to_string().into()).unwrap()
+}
+
+pub async fn send(engine: &Arc<Engine>, path: &str, body: &Value) -> (u16, String) {
+    let (head, body) = engine.clone().handle(request(path, body)).await.into_parts();
+    (
+        head.status.as_u16(),
+        String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap(),
+    )
+}
+
+pub async fn reply(engine: &Arc<Engine>, path: &str, body: &Value) -> Value {
+    let (status, text) = send(engine, path, body).await;
+    assert_eq!(status, 200, "{text}");
+    serde_json::from_str(&text).unwrap()
+}
+
+/// The sum of the samples whose lines start so.
+pub fn metric(exposition: &str, name: &str, label: &str) -> f64 {
+    let samples = exposition
+        .lines()
+        .filter(|line| line.starts_with(&format!("{name}{{")) && line.contains(label));
+    samples
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+        .reduce(|a, b| a + b)
+        .expect(name)
+}

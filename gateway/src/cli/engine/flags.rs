@@ -1,0 +1,92 @@
+//! The built-in engine's settings, as flags.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use strum::VariantNames;
+use tacho_engine::{DeviceChoice, Quant};
+
+use crate::config::{EngineEntry, duration_or_zero};
+
+/// What to load, and where.
+#[derive(Clone, Default, PartialEq, clap::Args)]
+#[command(next_help_heading = "Built-in engine")]
+pub(in crate::cli) struct ModelFlags {
+    /// A Hugging Face id, a folder of safetensors or a GGUF file [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    #[arg(long, short, value_name = "ID_OR_PATH")]
+    pub model: Option<String>,
+    /// Where it runs [default: auto]
+    #[arg(long, value_parser = one_of::<DeviceChoice>())]
+    device: Option<DeviceChoice>,
+    /// Quantise at load [default: q8_0 for safetensors, none for GGUF]
+    #[arg(long, value_parser = one_of::<Quant>())]
+    quant: Option<Quant>,
+}
+
+#[derive(Clone, Default, PartialEq, clap::Args)]
+#[command(next_help_heading = "Built-in engine")]
+pub(in crate::cli) struct ServingFlags {
+    /// The most tokens of a prompt and its reply [default: the model's own, if memory allows]
+    #[arg(long, value_name = "TOKENS")]
+    context: Option<NonZeroU32>,
+    /// The tokens that all sequences and the prefix cache share [default: four contexts, if memory allows]
+    #[arg(long, value_name = "TOKENS")]
+    kv_tokens: Option<NonZeroU32>,
+    /// How many sequences run at once [default: 64]
+    #[arg(long, value_name = "N")]
+    max_sequences: Option<NonZeroU16>,
+    /// How many more may wait, before requests get 429 [default: 256]
+    #[arg(long, value_name = "N")]
+    queue: Option<u16>,
+    /// The most tokens in one step. Fewer keep other streams smoother during a long prompt [default: 256]
+    #[arg(long, value_name = "TOKENS")]
+    step_tokens: Option<NonZeroU16>,
+    /// How long an unused prefix stays cached; 0s turns the cache off [default: 30m]
+    #[arg(long, value_name = "DURATION", value_parser = duration_or_zero)]
+    cache_expiry: Option<Duration>,
+    /// The most tokens guessed ahead; 0 turns speculation off [default: 4]
+    #[arg(long, value_name = "N")]
+    draft_tokens: Option<u8>,
+    /// How many tokens a client may leave unread before its request is ended [default: 8192]
+    #[arg(long, value_name = "TOKENS")]
+    max_unread: Option<NonZeroU32>,
+}
+
+impl ModelFlags {
+    pub fn entry(self, threads: Option<NonZeroU16>, serving: ServingFlags) -> EngineEntry {
+        let ModelFlags { model, device, quant } = self;
+        let ServingFlags {
+            context,
+            kv_tokens,
+            max_sequences,
+            queue,
+            step_tokens,
+            cache_expiry,
+            draft_tokens,
+            max_unread,
+        } = serving;
+        EngineEntry {
+            model,
+            device,
+            threads,
+            quant,
+            context,
+            kv_tokens,
+            max_sequences,
+            queue,
+            step_tokens,
+            cache_expiry,
+            draft_tokens,
+            max_unread,
+        }
+    }
+}
+
+pub(super) fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
+}

@@ -1,0 +1,50 @@
+//! The keys of an upstream whose engine runs in this process.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
+
+use serde::Deserialize;
+use tacho_engine::{DEFAULT_MODEL, DeviceChoice, Quant, Settings};
+
+use super::units;
+
+/// Each is a flag too, of the same name.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct EngineEntry {
+    /// It is a key of the upstream itself.
+    #[serde(skip)]
+    pub model: Option<String>,
+    pub device: Option<DeviceChoice>,
+    pub threads: Option<NonZeroU16>,
+    pub quant: Option<Quant>,
+    pub context: Option<NonZeroU32>,
+    pub kv_tokens: Option<NonZeroU32>,
+    pub max_sequences: Option<NonZeroU16>,
+    pub queue: Option<u16>,
+    pub step_tokens: Option<NonZeroU16>,
+    #[serde(deserialize_with = "units::some_duration_or_zero")]
+    pub cache_expiry: Option<Duration>,
+    pub draft_tokens: Option<u8>,
+    pub max_unread: Option<NonZeroU32>,
+}
+
+impl From<EngineEntry> for Settings {
+    fn from(entry: EngineEntry) -> Settings {
+        let usual = Settings::new(entry.model.unwrap_or(DEFAULT_MODEL.into()));
+        Settings {
+            device: entry.device.unwrap_or(usual.device),
+            threads: entry.threads,
+            quant: entry.quant,
+            context: entry.context,
+            kv_tokens: entry.kv_tokens,
+            max_sequences: entry.max_sequences.unwrap_or(usual.max_sequences),
+            queue: entry.queue.unwrap_or(usual.queue),
+            step_tokens: entry.step_tokens.unwrap_or(usual.step_tokens),
+            cache_expiry: entry.cache_expiry.unwrap_or(usual.cache_expiry),
+            draft_tokens: entry.draft_tokens.unwrap_or(usual.draft_tokens),
+            max_unread: entry.max_unread.unwrap_or(usual.max_unread),
+            ..usual
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Attention over pages: how it is divided into tasks, and how their results are put together.
+//!
+//! A query attends to one segment of positions after another, and the results are merged in order.
+//! Segments start at fixed positions, so it makes no difference whether one task takes them all, as
+//! for a prompt, or each has a task of its own, as for a lone token in a long context.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::buffer::Buffer;
+use super::cache::Cache;
+use super::memory::Divided;
+use super::pool::Pool;
+use super::segment::{MOST_QUERIES, Partial, Query, SEGMENT, Segment};
+use super::simd::{Instructions, LANES, Lanes};
+use crate::{Batch, Run};
+
+/// They share each segment while it is in the core's cache.
+const TOKENS_IN_A_TASK: usize = 16;
+
+/// With fewer tasks than this for each thread, some threads would wait for others.
+const ENOUGH_TASKS: usize = 4;
+
+/// Some tokens of one run, with the heads of queries that share one head of keys and values.
+struct Share<'a> {
+    run: &'a Run,
+    rows: Range<usize>,
+    position: usize,
+    kv_head: usize,
+}
+
+struct Job<'a> {
+    instructions: Instructions,
+    cache: &'a Cache,
+    layer: usize,
+    qkv: &'a Buffer,
+    output: Divided<'a, Lanes>,
+    stride: usize,
+}
+
+thread_local! {
+    /// For each query of a task: its result so far, and that of the latest segment.
+    static PARTIALS: RefCell<[Vec<Partial>; 2]> = RefCell::default();
+}
+
+/// `apart` is room for the results of segments that have tasks of their own.
+pub(super) fn attend(
+    (instructions, pool): (Instructions, &mut Pool),
+    qkv: &Buffer,
+    (cache, layer): (&Cache, usize),
+    batch: &Batch,
+    (output, apart): (&mut Buffer, &mut Vec<Partial>),
+) {
+    assert_eq!(output.width, cache.shape.heads * cache.shape.head_size);
+    let job = Job {
+        instructions,
+        cache,
+        layer,
+        qkv,
+        stride: output.stride,
+        output: Divided::new(&mut output.lanes),
+    };
+    let shares = shares(batch, cache.shape.kv_heads);
+    let is_enough = shares.len() >= ENOUGH_TASKS * pool.threads() || pool.threads() == 1;
+    if is_enough || shares.iter().all(|share| share.segments() == 1) {
+        return pool.run(shares.len(), |task| job.whole(&shares[task]));
+    }
+
+    let (mut tasks, mut end) = (Vec::new(), 0);
+    for share in &shares {
+        for segment in 0..share.segments() {
+            let start = end;
+            end += job.queries_in(share);
+            tasks.push((share, segment, start..end));
+        }
+    }
+    apart.resize(end.max(apart.len()), Partial::default());
+    let divided = Divided::new(apart);
+    pool.run(tasks.len(), |task| {
+        let (share, segment, places) = tasks[task].clone();
+        // SAFETY: each task was given its own places.
+        job.segment(share, segment, unsafe { divided.part(places) });
+    });
+    let mut rest = &mut apart[..];
+    for share in &shares {
+        let (own, others) = rest.split_at_mut(share.segments() * job.queries_in(share));
+        let (merged, later) = own.split_at_mut(job.queries_in(share));
+        later.chunks(merged.len()).for_each(|partials| job.merge(merged, partials));
+        job.write(share, merged);
+        rest = others;
+    }
+}
+
+/// By head first, so that each thread gets both early and late tokens, which cost less and more.
+fn shares(batch: &Batch, kv_heads: usize) -> Vec<Share<'_>> {
+    let mut shares = Vec::new();
+    for kv_head in 0..kv_heads {
+        let mut row = 0;
+        for run in &batch.runs {
+            for start in (0..run.tokens).step_by(TOKENS_IN_A_TASK) {
+                let rows = row + start..row + run.tokens.min(start + TOKENS_IN_A_TASK);
+                shares.push(Share { run, rows, position: run.position + start, kv_head });
+            }
+            row += run.tokens;
+        }
+    }
+    shares
+}
+
+impl Share<'_> {
+    fn segments(&self) -> usize {
+        (self.position + self.rows.len()).div_ceil(SEGMENT)
+    }
+}
+
+impl Job<'_> {
+    fn group(&self) -> usize {
+        self.cache.shape.heads / self.cache.shape.kv_heads
+    }
+
+    fn queries_in(&self, share: &Share<'_>) -> usize {
+        share.rows.len() * self.group()
+    }
+
+    /// The row of one of a share's queries, and its place in that row.
+    fn place(&self, share: &Share<'_>, query: usize) -> (usize, Range<usize>) {
+        let (group, length) = (self.group(), self.cache.shape.head_size / LANES);
+        let start = (share.kv_head * group + query % group) * length;
+        (share.rows.start + query / group, start..start + length)
+    }
+
+    fn whole(&self, share: &Share<'_>) {
+        PARTIALS.with_borrow_mut(|both| {
+            let count = self.queries_in(share);
+            let [merged, latest] = both.each_mut().map(|partials| {
+                partials.resize(count.max(partials.len()), Partial::default());
+                &mut partials[..count]
+            });
+            self.segment(share, 0, merged);
+            for segment in 1..share.segments() {
+                self.segment(share, segment, latest);
+                self.merge(merged, latest);
+            }
+            self.write(share, merged);
+        })
+    }
+
+    fn segment(&self, share: &Share<'_>, segment: usize, partials: &mut [Partial]) {
+        // Evenly, since a kernel for one or two queries leaves most of the core idle.
+        let each = partials.len().div_ceil(partials.len().div_ceil(MOST_QUERIES));
+        for (number, partials) in partials.chunks_mut(each).enumerate() {
+            let mut queries = [Query::default(); MOST_QUERIES];
+            for (query, at) in queries.iter_mut().zip(number * each..).take(partials.len()) {
+                let (row, place) = self.place(share, at);
+                let sees =
+                    (share.position + row - share.rows.start + 1).saturating_sub(segment * SEGMENT);
+                *query = Query {
+                    values: self.qkv.row(row)[place].as_flattened(),
+                    sees: sees.min(SEGMENT),
+                };
+            }
+            let pages = &share.run.pages[segment * SEGMENT / crate::PAGE_TOKENS..];
+            let (cache, layer, kv_head, is_cold) =
+                (self.cache, self.layer, share.kv_head, number == 0);
+            Segment { cache, layer, kv_head, pages, is_cold }.attend(
+                self.instructions,
+                &queries,
+                partials,
+            );
+        }
+    }
+
+    fn merge(&self, merged: &mut [Partial], later: &[Partial]) {
+        let size = self.cache.shape.head_size;
+        merged.iter_mut().zip(later).for_each(|(merged, later)| merged.merge(later, size));
+    }
+
+    fn write(&self, share: &Share<'_>, merged: &[Partial]) {
+        for (query, partial) in merged.iter().enumerate() {
+            let (row, place) = self.place(share, query);
+            // SAFETY: a head of a row belongs to one share.
+            let head = unsafe {
+                self.output.part(row * self.stride + place.start..row * self.stride + place.end)
+            };
+            partial.write(head.as_flattened_mut());
+        }
+    }
+}

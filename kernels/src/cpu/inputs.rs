@@ -1,0 +1,152 @@
+//! Activations as products take them: in tiles of tokens, each with its blocks in the order of use.
+
+use super::buffer::{Buffer, Vector, norm_scale};
+use super::memory::Divided;
+use super::pool::Pool;
+use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
+use crate::Norm;
+use crate::formats::BLOCK;
+
+/// The tokens that one reading of a block of weights serves.
+pub(super) const TILE: usize = 32;
+
+/// Fewer than this are prepared sooner than another thread could be told to.
+const TOKENS_IN_A_TASK: usize = 8;
+
+/// A block of activations.
+pub(super) trait Input: Copy + Default + Send + Sync {
+    /// How many `Lanes` it is made from.
+    const LANES: usize;
+
+    /// `values` has just that many.
+    fn new<S: Simd>(simd: S, values: &[S::Floats]) -> Self;
+
+    fn among(inputs: &Inputs) -> &[Self];
+}
+
+/// For quantised weights.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(16))]
+pub(super) struct Bytes {
+    pub levels: [[u8; 4]; 8],
+    pub scale: f32,
+    /// Minus eight times the sum of the values: what makes up for weights that are stored 8 too high.
+    pub offset: f32,
+    /// The like for Q6_K, whose weights are 32 too high, for each half of the block. It is in levels,
+    /// as two 16-bit sums that may have wrapped: of each four's first two, and of its last two.
+    pub half_offsets: [[u8; 4]; 2],
+}
+
+#[derive(Default)]
+pub(super) struct Inputs {
+    pub bytes: Vec<Bytes>,
+    pub floats: Vec<Lanes>,
+}
+
+struct Prepare<'a, I> {
+    input: &'a Buffer,
+    norm: Option<&'a Norm<Vector>>,
+    task: usize,
+    prepared: &'a Divided<'a, I>,
+}
+
+impl Input for Lanes {
+    const LANES: usize = 1;
+
+    #[inline(always)]
+    fn new<S: Simd>(simd: S, values: &[S::Floats]) -> Lanes {
+        simd.lanes(values[0])
+    }
+
+    fn among(inputs: &Inputs) -> &[Lanes] {
+        &inputs.floats
+    }
+}
+
+impl Input for Bytes {
+    const LANES: usize = BLOCK / LANES;
+
+    #[inline(always)]
+    fn new<S: Simd>(simd: S, values: &[S::Floats]) -> Bytes {
+        let zero = simd.splat(0.0);
+        let mut largest = zero;
+        for &lanes in values {
+            largest = simd.max(simd.max(lanes, simd.sub(zero, lanes)), largest);
+        }
+        let largest = simd.largest(largest);
+        let inverse = simd.splat(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
+        let mut rounded = [simd.round_i32(zero); 4];
+        for (rounded, &lanes) in rounded.iter_mut().zip(values) {
+            *rounded = simd.round_i32(simd.mul(lanes, inverse));
+        }
+        let levels = simd.narrow_i32(rounded);
+
+        let mut block = Bytes { scale: largest / 127.0, ..Bytes::default() };
+        block.levels.as_flattened_mut().copy_from_slice(&simd.bytes(levels));
+        let (pairs, mut sums) = (simd.bytes(simd.dot_u8(simd.splat_4([1; 4]), levels)), [0; 4]);
+        for (at, pair) in pairs.as_chunks().0.iter().enumerate() {
+            sums[at / 8 * 2 + at % 2] += i16::from_le_bytes(*pair);
+        }
+        block.offset = f32::from(sums[0] + sums[1] + sums[2] + sums[3]) * -8.0 * block.scale;
+        for (offset, sum) in
+            block.half_offsets.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(sums)
+        {
+            *offset = sum.wrapping_mul(-32).to_le_bytes();
+        }
+        block
+    }
+
+    fn among(inputs: &Inputs) -> &[Bytes] {
+        &inputs.bytes
+    }
+}
+
+pub(super) fn prepare<I: Input>(
+    (instructions, pool): (Instructions, &mut Pool),
+    input: &Buffer,
+    norm: Option<&Norm<Vector>>,
+    prepared: &mut Vec<I>,
+) {
+    let blocks = input.rows * input.stride / I::LANES;
+    prepared.resize(blocks.max(prepared.len()), I::default());
+    let prepared = &Divided::new(prepared);
+    // Neighbouring tokens share cache lines, so a task takes whole tiles where there are enough.
+    pool.run(input.rows.div_ceil(tokens_in_a_task(input)), |task| {
+        instructions.run(Prepare { input, norm, task, prepared })
+    });
+}
+
+fn tokens_in_a_task(input: &Buffer) -> usize {
+    if input.rows >= 2 * TILE { TILE } else { TOKENS_IN_A_TASK }
+}
+
+impl<I: Input> Kernel for Prepare<'_, I> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Prepare { input, norm, task, prepared } = self;
+        let (blocks, count) = (input.stride / I::LANES, tokens_in_a_task(input));
+        for token in task * count..input.rows.min((task + 1) * count) {
+            let (row, tile_start) = (input.row(token), token / TILE * TILE);
+            let tile_tokens = TILE.min(input.rows - tile_start);
+            let scale = match norm {
+                Some(norm) => norm_scale(simd, row, input.width, norm),
+                None => simd.splat(1.0),
+            };
+            for block in 0..blocks {
+                let mut values = [scale; BLOCK / LANES];
+                for (value, at) in values.iter_mut().zip(block * I::LANES..).take(I::LANES) {
+                    *value = simd.load(&row[at]);
+                    if let Some(norm) = norm {
+                        *value = simd.mul(simd.mul(*value, scale), simd.load(&norm.weight.0[at]));
+                    }
+                }
+                let place = tile_start * blocks + block * tile_tokens + token % TILE;
+                // SAFETY: a place belongs to one token, and a token to one task.
+                let place = unsafe { prepared.part(place..place + 1) };
+                place[0] = I::new(simd, &values[..I::LANES]);
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Products of a batch with a matrix.
+//!
+//! Each sum takes its row's blocks in order, whichever kernel and thread it falls to.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::buffer::{Buffer, Vector};
+use super::inputs::{Input, Inputs, TILE};
+use super::matrix::{Matrix, Part};
+use super::memory::Divided;
+use super::pool::Pool;
+use super::products::{Packed, with_packed};
+use super::simd::{Instructions, Kernel, Lanes, Simd};
+use crate::Finish;
+
+/// The groups of rows in a task. For one token each is a stream from memory, and several streams
+/// together come faster than one.
+const GROUPS: usize = 4;
+
+/// How far ahead of its place a stream asks for its bytes.
+const READ_AHEAD: usize = 1024;
+
+type Sums = [[Lanes; TILE]; GROUPS];
+
+struct Job<'a> {
+    instructions: Instructions,
+    inputs: &'a Inputs,
+    tokens: usize,
+    output: Divided<'a, Lanes>,
+    stride: usize,
+}
+
+/// Of some groups of rows with one tile of tokens.
+struct Products<'a, P: Packed> {
+    part: &'a Part,
+    groups: Range<usize>,
+    inputs: &'a [P::Input],
+    tokens: usize,
+    sums: &'a mut Sums,
+    packed: PhantomData<P>,
+}
+
+struct Finishing<'a> {
+    job: &'a Job<'a>,
+    finish: &'a Finish<'a, Vector>,
+    /// Those of the second part, where the first is a gate.
+    sums: [&'a Sums; 2],
+    tokens: Range<usize>,
+    columns: Range<usize>,
+}
+
+pub(super) fn multiply(
+    (instructions, pool): (Instructions, &mut Pool),
+    inputs: &Inputs,
+    Matrix(parts): &Matrix,
+    finish: Finish<'_, Vector>,
+    output: &mut Buffer,
+) {
+    let (tokens, stride) = (output.rows, output.stride);
+    let job = Job { instructions, inputs, tokens, output: Divided::new(&mut output.lanes), stride };
+    let (parts, up) = match finish {
+        Finish::Gate => (&parts[..1], Some(&parts[1])),
+        _ => (&parts[..], None),
+    };
+    assert_eq!(parts.iter().map(|part| part.layout.rows).sum::<usize>(), output.width);
+    assert!(parts.iter().map(|part| part.groups).sum::<usize>() == output.width.div_ceil(8));
+    let tasks_of = |part: &Part| part.groups.div_ceil(GROUPS);
+    pool.run(parts.iter().map(tasks_of).sum(), |mut task| {
+        let mut first_column = 0;
+        for part in parts {
+            if task < tasks_of(part) {
+                let groups = task * GROUPS..part.groups.min((task + 1) * GROUPS);
+                return job.run(part, up, groups, first_column, &finish);
+            }
+            (task, first_column) = (task - tasks_of(part), first_column + part.groups);
+        }
+    });
+}
+
+impl Job<'_> {
+    fn run(
+        &self,
+        part: &Part,
+        up: Option<&Part>,
+        groups: Range<usize>,
+        first_column: usize,
+        finish: &Finish<'_, Vector>,
+    ) {
+        SUMS.with_borrow_mut(|Aligned([sums, up_sums])| {
+            for start in (0..self.tokens).step_by(TILE) {
+                let tokens = start..self.tokens.min(start + TILE);
+                self.products(part, &groups, &tokens, sums);
+                up.inspect(|up| self.products(up, &groups, &tokens, up_sums));
+                let columns = first_column + groups.start..first_column + groups.end;
+                self.instructions.run(Finishing {
+                    job: self,
+                    finish,
+                    sums: [sums, up_sums],
+                    tokens,
+                    columns,
+                });
+            }
+        })
+    }
+
+    fn products(&self, part: &Part, groups: &Range<usize>, tokens: &Range<usize>, sums: &mut Sums) {
+        with_packed!(part.layout.format, P => {
+            let blocks = part.group_bytes / P::UNIT.bytes() * P::UNIT.blocks;
+            let inputs = &Input::among(self.inputs)[tokens.start * blocks..tokens.end * blocks];
+            let (groups, tokens) = (groups.clone(), tokens.len());
+            self.instructions.run(Products { part, groups, inputs, tokens, sums, packed: PhantomData::<P> })
+        })
+    }
+}
+
+thread_local! {
+    /// Clearing this much for every task would cost more than a small task does.
+    static SUMS: std::cell::RefCell<Aligned> = const { std::cell::RefCell::new(Aligned([[[[0.0; 8]; TILE]; GROUPS]; 2])) };
+}
+
+#[repr(align(64))]
+struct Aligned([Sums; 2]);
+
+impl<P: Packed> Kernel for Products<'_, P> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        if self.tokens == 1 && self.groups.len() == GROUPS {
+            return self.for_one_token(simd);
+        }
+        for (group, sums) in self.groups.zip(self.sums) {
+            let (sums, mut inputs) = (&mut sums[..self.tokens], self.inputs);
+            sums.fill(Lanes::default());
+            for unit in self.part.group(group).chunks_exact(P::UNIT.bytes()) {
+                let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
+                for block in blocks.chunks_exact(P::UNIT.block_bytes) {
+                    read_ahead::<S, P>(simd, block, 2 * READ_AHEAD);
+                    let (weights, these) = (P::unpack(simd, head, block), &inputs[..self.tokens]);
+                    for (sum, input) in sums.iter_mut().zip(these) {
+                        *sum = simd.lanes(P::add_product(simd, &weights, input, simd.load(sum)));
+                    }
+                    inputs = &inputs[self.tokens..];
+                }
+            }
+        }
+    }
+}
+
+impl<P: Packed> Products<'_, P> {
+    #[inline(always)]
+    fn for_one_token<S: Simd>(self, simd: S) {
+        for (group, sums) in self.groups.zip(self.sums) {
+            let mut sum = simd.splat(0.0);
+            for (unit, inputs) in self
+                .part
+                .group(group)
+                .chunks_exact(P::UNIT.bytes())
+                .zip(self.inputs.chunks_exact(P::UNIT.blocks))
+            {
+                let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
+                for (block, input) in blocks.chunks_exact(P::UNIT.block_bytes).zip(inputs) {
+                    read_ahead::<S, P>(simd, block, 2 * READ_AHEAD);
+                    sum = P::add_product(simd, &P::unpack(simd, head, block), input, sum);
+                }
+            }
+            sums[0] = simd.lanes(sum);
+        }
+    }
+}
+
+#[inline(always)]
+fn read_ahead<S: Simd, P: Packed>(simd: S, block: &[u8], distance: usize) {
+    for line in 0..(P::UNIT.bytes() / P::UNIT.blocks).div_ceil(64) {
+        simd.prefetch(block.as_ptr().wrapping_add(distance + line * 64));
+    }
+}
+
+impl Kernel for Finishing<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Finishing { job, finish, sums: [sums, up_sums], tokens, columns } = self;
+        for (in_tile, token) in tokens.enumerate() {
+            let start = token * job.stride;
+            // SAFETY: each column belongs to one task.
+            let outputs = unsafe { job.output.part(start + columns.start..start + columns.end) };
+            for (group, output) in outputs.iter_mut().enumerate() {
+                let sum = simd.load(&sums[group][in_tile]);
+                *output = simd.lanes(match finish {
+                    Finish::Store { bias: None } => sum,
+                    Finish::Store { bias: Some(bias) } => {
+                        simd.add(sum, simd.load(&bias.0[columns.start + group]))
+                    }
+                    Finish::Add => simd.add(sum, simd.load(output)),
+                    Finish::Gate => {
+                        let divisor =
+                            simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), sum)));
+                        simd.mul(simd.div(sum, divisor), simd.load(&up_sums[group][in_tile]))
+                    }
+                });
+            }
+        }
+    }
+}

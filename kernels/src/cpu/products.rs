@@ -1,0 +1,301 @@
+//! For each format, the product of one block of eight rows with one block of activations.
+//!
+//! Within a block the arithmetic is in integers, and so exact.
+
+use super::inputs::{Bytes, Input};
+use super::packing::Unit;
+use super::simd::{Lanes, Simd};
+use crate::formats::Format;
+
+pub(super) trait Packed {
+    const UNIT: Unit;
+    type Input: Input;
+    /// A block as registers hold it, while it serves one token after another.
+    type Weights<S: Simd>;
+
+    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S>;
+
+    fn add_product<S: Simd>(
+        simd: S,
+        weights: &Self::Weights<S>,
+        input: &Self::Input,
+        sum: S::Floats,
+    ) -> S::Floats;
+}
+
+/// Runs `$work` with `$packed` as the type for a format.
+macro_rules! with_packed {
+    ($format:expr, $packed:ident => $work:expr) => {{
+        use $crate::cpu::products::*;
+        use $crate::formats::Format::*;
+        match $format {
+            F32 => {
+                type $packed = Floats<{ F32 as u8 }>;
+                $work
+            }
+            F16 => {
+                type $packed = Floats<{ F16 as u8 }>;
+                $work
+            }
+            BF16 => {
+                type $packed = Floats<{ BF16 as u8 }>;
+                $work
+            }
+            Q8_0 => {
+                type $packed = Signed;
+                $work
+            }
+            Q4_0 => {
+                type $packed = Centred<4>;
+                $work
+            }
+            Q5_0 => {
+                type $packed = Centred<5>;
+                $work
+            }
+            Q4_K => {
+                type $packed = Floored<4>;
+                $work
+            }
+            Q5_K => {
+                type $packed = Floored<5>;
+                $work
+            }
+            Q6_K => {
+                type $packed = Halved;
+                $work
+            }
+        }
+    }};
+}
+
+pub(super) use with_packed;
+
+pub(super) struct Floats<const FORMAT: u8>;
+
+/// Q8_0.
+pub(super) struct Signed;
+
+/// Q4_0 and Q5_0.
+pub(super) struct Centred<const BITS: u8>;
+
+/// Q4_K and Q5_K.
+pub(super) struct Floored<const BITS: u8>;
+
+/// Q6_K.
+pub(super) struct Halved;
+
+type Levels<S> = [<S as Simd>::Bits; 8];
+
+impl<const FORMAT: u8> Packed for Floats<FORMAT> {
+    const UNIT: Unit =
+        Unit::of(if FORMAT == Format::F32 as u8 { Format::F32 } else { Format::F16 });
+    type Input = Lanes;
+    type Weights<S: Simd> = [S::Floats; 8];
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, _: &[u8], block: &[u8]) -> [S::Floats; 8] {
+        let mut weights = [simd.splat(0.0); 8];
+        for (at, weights) in weights.iter_mut().enumerate() {
+            *weights = if FORMAT == Format::F16 as u8 {
+                simd.load_f16(nth(block, at))
+            } else if FORMAT == Format::BF16 as u8 {
+                simd.load_bf16(nth(block, at))
+            } else {
+                let mut lanes = Lanes::default();
+                for (lane, value) in lanes.iter_mut().enumerate() {
+                    *value = f32::from_le_bytes(*nth(block, at * 8 + lane));
+                }
+                simd.load(&lanes)
+            };
+        }
+        weights
+    }
+
+    #[inline(always)]
+    fn add_product<S: Simd>(
+        simd: S,
+        weights: &[S::Floats; 8],
+        input: &Lanes,
+        sum: S::Floats,
+    ) -> S::Floats {
+        // A sum of its own, so that a block need not wait for the one before.
+        let mut product = simd.mul(weights[0], simd.splat(input[0]));
+        for at in 1..8 {
+            product = simd.mul_add(weights[at], simd.splat(input[at]), product);
+        }
+        simd.add(sum, product)
+    }
+}
+
+impl Packed for Signed {
+    const UNIT: Unit = Unit::of(Format::Q8_0);
+    type Input = Bytes;
+    type Weights<S: Simd> = (Levels<S>, Levels<S>, S::Floats);
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
+        let (mut levels, mut sizes) = ([simd.splat_4([0; 4]); 8], [simd.splat_4([0; 4]); 8]);
+        for at in 0..8 {
+            levels[at] = simd.load_bits(nth(block, at));
+            sizes[at] = simd.abs_i8(levels[at]);
+        }
+        (levels, sizes, simd.load_f16(nth(head, 0)))
+    }
+
+    /// One side of a product of bytes must be unsigned, so each weight's sign moves to its activation.
+    #[inline(always)]
+    fn add_product<S: Simd>(
+        simd: S,
+        (levels, sizes, scale): &Self::Weights<S>,
+        input: &Bytes,
+        sum: S::Floats,
+    ) -> S::Floats {
+        let mut total = simd.splat_4([0; 4]);
+        for at in 0..8 {
+            let pairs =
+                simd.dot_u8(sizes[at], simd.sign_i8(simd.splat_4(input.levels[at]), levels[at]));
+            total = simd.add_i32(total, widened(simd, pairs));
+        }
+        simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
+    }
+}
+
+impl<const BITS: u8> Packed for Centred<BITS> {
+    const UNIT: Unit = Unit::of(if BITS == 4 { Format::Q4_0 } else { Format::Q5_0 });
+    type Input = Bytes;
+    type Weights<S: Simd> = (Levels<S>, S::Floats);
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
+        (levels::<S, BITS>(simd, block), simd.load_f16(nth(head, 0)))
+    }
+
+    #[inline(always)]
+    fn add_product<S: Simd>(
+        simd: S,
+        (levels, scale): &Self::Weights<S>,
+        input: &Bytes,
+        sum: S::Floats,
+    ) -> S::Floats {
+        let offset = simd.splat(if BITS == 4 { input.offset } else { 2.0 * input.offset });
+        let product = simd.mul_add(
+            unsigned_dot::<S, BITS>(simd, levels, input),
+            simd.splat(input.scale),
+            offset,
+        );
+        simd.mul_add(product, *scale, sum)
+    }
+}
+
+impl<const BITS: u8> Packed for Floored<BITS> {
+    const UNIT: Unit = Unit::of(if BITS == 4 { Format::Q4_K } else { Format::Q5_K });
+    type Input = Bytes;
+    /// With the scale, and an eighth of the floor.
+    type Weights<S: Simd> = (Levels<S>, S::Floats, S::Floats);
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
+        let scale = simd.mul(simd.load_f16(nth(head, 0)), simd.load_u8(nth(block, 0)));
+        let floor = simd.mul(simd.load_f16(nth(head, 1)), simd.splat(0.125));
+        (levels::<S, BITS>(simd, &block[16..]), scale, simd.mul(floor, simd.load_u8(nth(block, 1))))
+    }
+
+    #[inline(always)]
+    fn add_product<S: Simd>(
+        simd: S,
+        (levels, scale, floor): &Self::Weights<S>,
+        input: &Bytes,
+        sum: S::Floats,
+    ) -> S::Floats {
+        let sum = simd.mul_add(*floor, simd.splat(input.offset), sum);
+        simd.mul_add(
+            unsigned_dot::<S, BITS>(simd, levels, input),
+            simd.mul(*scale, simd.splat(input.scale)),
+            sum,
+        )
+    }
+}
+
+impl Packed for Halved {
+    const UNIT: Unit = Unit::of(Format::Q6_K);
+    type Input = Bytes;
+    type Weights<S: Simd> = (Levels<S>, [S::Bits; 2], S::Floats);
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
+        let factors = [simd.load_i8_twice(nth(block, 0)), simd.load_i8_twice(nth(block, 1))];
+        (levels::<S, 6>(simd, &block[16..]), factors, simd.load_f16(nth(head, 0)))
+    }
+
+    /// A half's sums may wrap on the way, but once its offset is in they fit 16 bits.
+    #[inline(always)]
+    fn add_product<S: Simd>(
+        simd: S,
+        (levels, factors, scale): &Self::Weights<S>,
+        input: &Bytes,
+        sum: S::Floats,
+    ) -> S::Floats {
+        let mut total = simd.splat_4([0; 4]);
+        for (half, factor) in factors.iter().enumerate() {
+            let pairs = simd.add_i16(
+                pairs(simd, levels, input, half * 4..half * 4 + 4),
+                simd.splat_4(input.half_offsets[half]),
+            );
+            total = simd.add_i32(total, simd.dot_i16(pairs, *factor));
+        }
+        simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
+    }
+}
+
+#[inline(always)]
+fn levels<S: Simd, const BITS: u8>(simd: S, bytes: &[u8]) -> Levels<S> {
+    let mut levels = [simd.splat_4([0; 4]); 8];
+    for (at, level) in levels.iter_mut().enumerate() {
+        let (quarter, half) = (at as i32 % 4, at as i32 / 4);
+        let low = simd.field_u8(simd.load_bits(nth(bytes, at % 4)), half * 4, 15);
+        *level = match BITS {
+            4 => low,
+            5 => simd.or(low, simd.field_u8(simd.load_bits(nth(bytes, 4)), at as i32 - 4, 16)),
+            _ => simd.or(
+                low,
+                simd.field_u8(simd.load_bits(nth(bytes, 4 + at / 4)), quarter * 2 - 4, 48),
+            ),
+        };
+    }
+    levels
+}
+
+/// With four bits a whole block's sums fit 16 bits, and with five half a block's.
+#[inline(always)]
+fn unsigned_dot<S: Simd, const BITS: u8>(simd: S, levels: &Levels<S>, input: &Bytes) -> S::Floats {
+    let (first, second) = (pairs(simd, levels, input, 0..4), pairs(simd, levels, input, 4..8));
+    simd.float_i32(match BITS {
+        4 => widened(simd, simd.add_i16(first, second)),
+        _ => simd.add_i32(widened(simd, first), widened(simd, second)),
+    })
+}
+
+#[inline(always)]
+fn pairs<S: Simd>(
+    simd: S,
+    levels: &Levels<S>,
+    input: &Bytes,
+    fours: std::ops::Range<usize>,
+) -> S::Bits {
+    let mut sums = simd.splat_4([0; 4]);
+    for at in fours {
+        sums = simd.add_i16(sums, simd.dot_u8(levels[at], simd.splat_4(input.levels[at])));
+    }
+    sums
+}
+
+#[inline(always)]
+fn widened<S: Simd>(simd: S, pairs: S::Bits) -> S::Bits {
+    simd.dot_i16(pairs, simd.splat_4([1, 0, 1, 0]))
+}
+
+#[inline(always)]
+fn nth<const SIZE: usize>(bytes: &[u8], at: usize) -> &[u8; SIZE] {
+    &bytes.as_chunks().0[at]
+}

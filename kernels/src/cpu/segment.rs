@@ -1,0 +1,218 @@
+//! Attention of a few queries to one segment of positions, whose keys and values are read once for all.
+
+use super::cache::{Cache, Halves, slab};
+use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
+use crate::{Attention, PAGE_TOKENS};
+
+pub(super) const SEGMENT: usize = 256;
+
+/// Their sums fill twelve of the sixteen registers.
+pub(super) const MOST_QUERIES: usize = 6;
+
+pub(super) struct Segment<'a> {
+    pub cache: &'a Cache,
+    pub layer: usize,
+    pub kv_head: usize,
+    /// The sequence's pages from the segment's first on.
+    pub pages: &'a [u32],
+    /// Whether they have yet to come from memory.
+    pub is_cold: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Query<'a> {
+    pub values: &'a [f32],
+    /// How many of the segment's positions. It never falls from one query to the next.
+    pub sees: usize,
+}
+
+/// A query's result for some positions, with weights that are relative to their highest score.
+#[derive(Clone, Default)]
+#[repr(align(64))]
+pub(super) struct Partial {
+    weighted: [Lanes; Attention::MAX_HEAD_SIZE / LANES],
+    highest: f32,
+    weight: f32,
+}
+
+struct Attend<'a, const QUERIES: usize> {
+    segment: &'a Segment<'a>,
+    queries: &'a [Query<'a>],
+    partials: &'a mut [Partial],
+}
+
+#[repr(align(64))]
+struct Scores<const QUERIES: usize>([[Lanes; SEGMENT / LANES]; QUERIES]);
+
+impl Partial {
+    pub fn merge(&mut self, later: &Partial, head_size: usize) {
+        if later.weight == 0.0 {
+            return;
+        }
+        let gap = later.highest - self.highest;
+        let (own, other) = if gap > 0.0 { ((-gap).exp(), 1.0) } else { (1.0, gap.exp()) };
+        let both = self.weighted.as_flattened_mut()[..head_size]
+            .iter_mut()
+            .zip(later.weighted.as_flattened());
+        both.for_each(|(value, more)| *value = *value * own + more * other);
+        (self.highest, self.weight) =
+            (self.highest.max(later.highest), self.weight * own + later.weight * other);
+    }
+
+    pub fn write(&self, head: &mut [f32]) {
+        let scale = self.weight.recip();
+        head.iter_mut()
+            .zip(self.weighted.as_flattened())
+            .for_each(|(value, sum)| *value = sum * scale);
+    }
+}
+
+impl Segment<'_> {
+    pub fn attend(
+        &self,
+        instructions: Instructions,
+        queries: &[Query<'_>],
+        partials: &mut [Partial],
+    ) {
+        match partials.len() {
+            1 => instructions.run(Attend::<1> { segment: self, queries, partials }),
+            2 => instructions.run(Attend::<2> { segment: self, queries, partials }),
+            3 => instructions.run(Attend::<3> { segment: self, queries, partials }),
+            4 => instructions.run(Attend::<4> { segment: self, queries, partials }),
+            5 => instructions.run(Attend::<5> { segment: self, queries, partials }),
+            _ => instructions.run(Attend::<MOST_QUERIES> { segment: self, queries, partials }),
+        }
+    }
+
+    /// The keys, then the values.
+    #[inline(always)]
+    fn slab(&self, page: usize) -> (&[Halves], &[Halves]) {
+        let range = slab(
+            &self.cache.shape,
+            self.pages[page.min(self.pages.len() - 1)],
+            self.layer,
+            self.kv_head,
+        );
+        let all = self.cache.bytes[range].as_chunks().0;
+        all.split_at(all.len() / 2)
+    }
+}
+
+impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(mut self, simd: S) {
+        let seen = self.queries[QUERIES - 1].sees;
+        let mut scores = Scores([[Lanes::default(); SEGMENT / LANES]; QUERIES]);
+        match self.segment.is_cold {
+            true => self.score::<S, true>(simd, seen, &mut scores),
+            false => self.score::<S, false>(simd, seen, &mut scores),
+        }
+        for ((scores, query), partial) in
+            scores.0.iter_mut().zip(self.queries).zip(&mut *self.partials)
+        {
+            (partial.highest, partial.weight) =
+                weigh(simd, &mut scores[..seen.div_ceil(LANES)], query.sees);
+        }
+        let (mut done, all) = (0, self.segment.cache.shape.head_size / LANES);
+        while done < all {
+            done += match all - done {
+                4.. if QUERIES <= 3 => self.sum_values::<S, 4>(simd, seen, &scores, done),
+                2.. => self.sum_values::<S, 2>(simd, seen, &scores, done),
+                _ => self.sum_values::<S, 1>(simd, seen, &scores, done),
+            };
+        }
+    }
+}
+
+impl<const QUERIES: usize> Attend<'_, QUERIES> {
+    #[inline(always)]
+    fn score<S: Simd, const IS_COLD: bool>(
+        &self,
+        simd: S,
+        seen: usize,
+        scores: &mut Scores<QUERIES>,
+    ) {
+        let size = self.segment.cache.shape.head_size;
+        let mut queries = [&[][..]; QUERIES];
+        for (values, query) in queries.iter_mut().zip(self.queries) {
+            *values = &query.values[..size];
+        }
+        for page in 0..seen.div_ceil(PAGE_TOKENS) {
+            let keys = &self.segment.slab(page).0.as_chunks::<2>().0[..size];
+            // Pages lie apart, where the processor would not look by itself.
+            let next = self.segment.slab(page + 1).0.as_ptr().cast::<u8>();
+            let mut sums = [[simd.splat(0.0); 2]; QUERIES];
+            for at in 0..size {
+                if IS_COLD {
+                    simd.prefetch(next.wrapping_add(at * 64));
+                }
+                let keys = [simd.load_f16(&keys[at][0]), simd.load_f16(&keys[at][1])];
+                for (sums, query) in sums.iter_mut().zip(&queries) {
+                    let query = simd.splat(query[at]);
+                    *sums = [
+                        simd.mul_add(query, keys[0], sums[0]),
+                        simd.mul_add(query, keys[1], sums[1]),
+                    ];
+                }
+            }
+            for (scores, sums) in scores.0.iter_mut().zip(sums) {
+                (scores[2 * page], scores[2 * page + 1]) =
+                    (simd.lanes(sums[0]), simd.lanes(sums[1]));
+            }
+        }
+    }
+
+    /// Does `WIDTH` vectors of each query's result from `first` on, and tells that number.
+    #[inline(always)]
+    fn sum_values<S: Simd, const WIDTH: usize>(
+        &mut self,
+        simd: S,
+        seen: usize,
+        weights: &Scores<QUERIES>,
+        first: usize,
+    ) -> usize {
+        let (length, mut sums) =
+            (self.segment.cache.shape.head_size / LANES, [[simd.splat(0.0); WIDTH]; QUERIES]);
+        assert!(seen <= SEGMENT && first + WIDTH <= length);
+        for start in (0..seen).step_by(PAGE_TOKENS) {
+            let tokens = self.segment.slab(start / PAGE_TOKENS).1.chunks_exact(length);
+            for (position, token) in (start..seen.min(start + PAGE_TOKENS)).zip(tokens) {
+                let mut values = [simd.splat(0.0); WIDTH];
+                for (value, halves) in values.iter_mut().zip(&token[first..first + WIDTH]) {
+                    *value = simd.load_f16(halves);
+                }
+                for (sums, weights) in sums.iter_mut().zip(&weights.0) {
+                    let weight = simd.splat(weights.as_flattened()[position]);
+                    for (sum, value) in sums.iter_mut().zip(values) {
+                        *sum = simd.mul_add(weight, value, *sum);
+                    }
+                }
+            }
+        }
+        for (partial, sums) in self.partials.iter_mut().zip(sums) {
+            for (lanes, sum) in partial.weighted[first..].iter_mut().zip(sums) {
+                *lanes = simd.lanes(sum);
+            }
+        }
+        WIDTH
+    }
+}
+
+/// Turns scores into weights, which are exactly zero beyond what the query sees. Gives the highest
+/// score and the sum of the weights.
+#[inline(always)]
+fn weigh<S: Simd>(simd: S, scores: &mut [Lanes], sees: usize) -> (f32, f32) {
+    scores.as_flattened_mut()[sees..].fill(f32::NEG_INFINITY);
+    let mut highest = simd.splat(f32::MIN);
+    for lanes in &*scores {
+        highest = simd.max(simd.load(lanes), highest);
+    }
+    let (highest, mut sum) = (simd.largest(highest), simd.splat(0.0));
+    for lanes in scores {
+        let weights = simd.exp(simd.sub(simd.load(lanes), simd.splat(highest)));
+        (*lanes, sum) = (simd.lanes(weights), simd.add(sum, weights));
+    }
+    (highest, simd.sum(sum))
+}

@@ -1,0 +1,140 @@
+//! The vector operations that kernels are written in, once for every processor.
+//!
+//! A kernel is a [`Kernel`] whose functions are all `#[inline(always)]` and use no closures: only then
+//! is all of it compiled with the instructions that [`Instructions::run`] has enabled.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod portable;
+
+pub(super) const LANES: usize = 8;
+
+pub(super) type Lanes = [f32; LANES];
+
+/// A set of instructions that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Instructions {
+    #[cfg(target_arch = "x86_64")]
+    avx2: Option<avx2::Avx2>,
+}
+
+pub(super) trait Kernel {
+    type Output;
+
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// To hold one is proof that its instructions are there. `Floats` has eight lanes. `Bits` has 32 bytes,
+/// which an operation takes as integers of the size in its name.
+pub(super) trait Simd: Copy {
+    type Floats: Copy;
+    type Bits: Copy;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &Lanes) -> Self::Floats;
+    fn lanes(self, floats: Self::Floats) -> Lanes;
+    fn load_f16(self, bytes: &[u8; 16]) -> Self::Floats;
+    fn load_bf16(self, bytes: &[u8; 16]) -> Self::Floats;
+    fn load_u8(self, bytes: &[u8; 8]) -> Self::Floats;
+    fn narrow_f16(self, floats: Self::Floats) -> [u8; 16];
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` if either is not a number, as for `min`.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    fn round_i32(self, floats: Self::Floats) -> Self::Bits;
+    fn float_i32(self, bits: Self::Bits) -> Self::Floats;
+    /// Two to the power of each, which must be from -127 to 127. The least gives zero.
+    fn power_of_two_i32(self, bits: Self::Bits) -> Self::Floats;
+
+    fn load_bits(self, bytes: &[u8; 32]) -> Self::Bits;
+    fn bytes(self, bits: Self::Bits) -> [u8; 32];
+    fn splat_4(self, bytes: [u8; 4]) -> Self::Bits;
+    /// Each signed byte becomes two equal 16-bit integers.
+    fn load_i8_twice(self, bytes: &[u8; 8]) -> Self::Bits;
+    /// The 32-bit integers of all four, in order, as signed bytes.
+    fn narrow_i32(self, four: [Self::Bits; 4]) -> Self::Bits;
+    /// Shifts each byte right, or left if `right` is negative, and keeps the bits of `mask`. Those must
+    /// not be bits that were shifted in.
+    fn field_u8(self, bits: Self::Bits, right: i32, mask: u8) -> Self::Bits;
+    fn or(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    fn abs_i8(self, bits: Self::Bits) -> Self::Bits;
+    /// `a` times the sign of `b`.
+    fn sign_i8(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Multiplies unsigned by signed bytes, and adds neighbours into 16 bits, which must hold them.
+    fn dot_u8(self, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits;
+    /// Multiplies, and adds neighbours into 32 bits.
+    fn dot_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// It wraps.
+    fn add_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    fn add_i32(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+
+    /// Asks for memory that will soon be read. Any address will do.
+    fn prefetch(self, address: *const u8);
+
+    #[inline(always)]
+    fn sum(self, floats: Self::Floats) -> f32 {
+        let [a, b, c, d, e, f, g, h] = self.lanes(floats);
+        ((a + e) + (c + g)) + ((b + f) + (d + h))
+    }
+
+    #[inline(always)]
+    fn largest(self, floats: Self::Floats) -> f32 {
+        #[inline(always)]
+        fn max(a: f32, b: f32) -> f32 {
+            if a > b { a } else { b }
+        }
+        let [a, b, c, d, e, f, g, h] = self.lanes(floats);
+        max(max(max(a, e), max(c, g)), max(max(b, f), max(d, h)))
+    }
+
+    /// Within a few units of the last place. It is exactly zero below -88, and stops growing at 88.
+    #[inline(always)]
+    fn exp(self, x: Self::Floats) -> Self::Floats {
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+        let x = self.min(self.max(x, self.splat(-88.0)), self.splat(88.0));
+        let power = self.round_i32(self.mul(x, self.splat(std::f32::consts::LOG2_E)));
+        let rest = self.mul_add(self.float_i32(power), self.splat(-LN_2_HIGH), x);
+        let rest = self.mul_add(self.float_i32(power), self.splat(-LN_2_LOW), rest);
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        self.mul(series, self.power_of_two_i32(power))
+    }
+}
+
+impl Instructions {
+    /// What the compiler makes of plain loops, for any processor.
+    pub const PORTABLE: Instructions = Instructions {
+        #[cfg(target_arch = "x86_64")]
+        avx2: None,
+    };
+
+    pub fn best() -> Instructions {
+        Instructions {
+            #[cfg(target_arch = "x86_64")]
+            avx2: avx2::Avx2::detect(),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        #[cfg(target_arch = "x86_64")]
+        if self.avx2.is_some() {
+            return "AVX2";
+        }
+        "portable"
+    }
+
+    pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = self.avx2 {
+            return avx2.run(kernel);
+        }
+        kernel.run(portable::Portable)
+    }
+}

@@ -1,0 +1,149 @@
+//! What a model needs of the hardware that runs it.
+
+use crate::formats::Rows;
+
+/// The tokens in one page of keys and values.
+pub const PAGE_TOKENS: usize = 16;
+
+/// No operation lets one token's result depend on which others are in the batch, not even in its
+/// last bit. That is what makes output the same alone or batched, cached or cold.
+///
+/// An operation panics if the sizes of its operands do not agree. It may return before its work is
+/// done, and any failure of the hardware is then reported by [`Device::read`].
+pub trait Device: Send + 'static {
+    type Matrix: Send;
+    type Vector: Send;
+    /// A row of activations for each token.
+    type Buffer: Send;
+    /// The pages of keys and values, for every layer.
+    type Cache: Send;
+
+    fn name(&self) -> String;
+
+    /// In bytes, if it can be known.
+    fn free_memory(&self) -> Option<u64>;
+
+    /// The parts one below the other. They have equal widths, but may differ in format.
+    fn matrix(&mut self, parts: &[&dyn Rows]) -> Result<Self::Matrix, Error>;
+
+    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, Error>;
+
+    fn buffer(&mut self, most_rows: usize, width: usize) -> Result<Self::Buffer, Error>;
+
+    fn cache(&mut self, attention: &Attention, pages: usize) -> Result<Self::Cache, Error>;
+
+    /// Starts a step: `output` becomes the table's rows for the batch's tokens.
+    fn embed(&mut self, table: &Self::Matrix, batch: &Batch, output: &mut Self::Buffer);
+
+    /// Multiplies each row of `input`, normalised first if there is a `norm`, by the matrix's rows.
+    fn multiply(
+        &mut self,
+        input: &Self::Buffer,
+        norm: Option<&Norm<Self::Vector>>,
+        matrix: &Self::Matrix,
+        finish: Finish<'_, Self::Vector>,
+        output: &mut Self::Buffer,
+    );
+
+    /// Takes each token's queries, keys and values, side by side. It normalises the heads of the first
+    /// two if there are `norms`, turns them by their position, stores the keys and values, and attends.
+    ///
+    /// Everything is stored before anything is read, so a run may read pages that another one fills.
+    fn attend(
+        &mut self,
+        qkv: &mut Self::Buffer,
+        norms: Option<&[Norm<Self::Vector>; 2]>,
+        cache: (&mut Self::Cache, usize),
+        batch: &Batch,
+        output: &mut Self::Buffer,
+    );
+
+    /// Drops every row but the batch's outputs.
+    fn keep_outputs(&mut self, buffer: &mut Self::Buffer, batch: &Batch);
+
+    /// Waits for the work so far, and gives each row.
+    fn read<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<Vec<&'a mut [f32]>, Error>;
+}
+
+/// RMS normalisation.
+pub struct Norm<V> {
+    pub weight: V,
+    pub epsilon: f32,
+}
+
+/// What is done with the products.
+pub enum Finish<'a, V> {
+    Store {
+        bias: Option<&'a V>,
+    },
+    /// Adds them to the output.
+    Add,
+    /// The matrix has two parts. The SiLU of the first's products is multiplied by the second's.
+    Gate,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attention {
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    /// Radians for each position. Value `i` of a head turns with value `i + head_size / 2`.
+    pub frequencies: Vec<f32>,
+}
+
+/// The tokens of one step.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    /// They cover the tokens, in order.
+    pub runs: Vec<Run>,
+    /// The rows whose logits are wanted, in rising order.
+    pub outputs: Vec<usize>,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub tokens: usize,
+    /// Of its first token.
+    pub position: usize,
+    /// The sequence's pages, up to that of its last token.
+    pub pages: Vec<u32>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0} bytes of memory cannot be had")]
+    OutOfMemory(usize),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+impl Attention {
+    pub const MAX_HEAD_SIZE: usize = 256;
+
+    pub fn is_supported(&self) -> bool {
+        let Attention { heads, kv_heads, head_size, .. } = *self;
+        (8..=Self::MAX_HEAD_SIZE).contains(&head_size)
+            && head_size.is_multiple_of(8)
+            && heads > 0
+            && heads.is_multiple_of(kv_heads)
+    }
+
+    /// Keys and values are kept as 16-bit floats.
+    pub fn bytes_per_token(&self) -> usize {
+        self.layers * self.kv_heads * self.head_size * 2 * 2
+    }
+
+    pub fn qkv_width(&self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_size
+    }
+}
+
+impl Batch {
+    /// The run and the position of each token.
+    pub fn places(&self) -> impl Iterator<Item = (&Run, usize)> {
+        self.runs.iter().flat_map(|run| (0..run.tokens).map(move |at| (run, run.position + at)))
+    }
+}

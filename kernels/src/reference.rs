@@ -1,0 +1,140 @@
+//! Every operation in its plainest form, in 32-bit floats throughout.
+
+use std::collections::HashMap;
+
+use crate::formats::Rows;
+use crate::{Attention, Batch, Device, Error, Finish, Norm, PAGE_TOKENS};
+
+pub struct Reference;
+
+pub struct Cache {
+    attention: Attention,
+    /// A token's keys and then its values, by layer, page and place in the page.
+    tokens: HashMap<(usize, u32, usize), Vec<f32>>,
+}
+
+impl Device for Reference {
+    type Matrix = Vec<Vec<f32>>;
+    type Vector = Vec<f32>;
+    type Buffer = Vec<Vec<f32>>;
+    type Cache = Cache;
+
+    fn name(&self) -> String {
+        "the reference".into()
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        None
+    }
+
+    fn matrix(&mut self, parts: &[&dyn Rows]) -> Result<Self::Matrix, Error> {
+        let rows =
+            parts.iter().flat_map(|part| (0..part.layout().rows).map(|at| part.floats(at..at + 1)));
+        Ok(rows.collect::<Result<_, _>>()?)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Self::Vector, Error> {
+        Ok(values.into())
+    }
+
+    fn buffer(&mut self, _: usize, _: usize) -> Result<Self::Buffer, Error> {
+        Ok(Vec::new())
+    }
+
+    fn cache(&mut self, attention: &Attention, _: usize) -> Result<Cache, Error> {
+        Ok(Cache { attention: attention.clone(), tokens: HashMap::new() })
+    }
+
+    fn embed(&mut self, table: &Self::Matrix, batch: &Batch, output: &mut Self::Buffer) {
+        *output = batch.tokens.iter().map(|&token| table[token as usize].clone()).collect();
+    }
+
+    fn multiply(
+        &mut self,
+        input: &Self::Buffer,
+        norm: Option<&Norm<Self::Vector>>,
+        matrix: &Self::Matrix,
+        finish: Finish<'_, Self::Vector>,
+        output: &mut Self::Buffer,
+    ) {
+        output.resize(input.len(), Vec::new());
+        for (mut row, output) in input.iter().cloned().zip(output) {
+            norm.inspect(|norm| normalise(&mut row, norm));
+            let products = Vec::from_iter(matrix.iter().map(|weights| dot(weights, &row)));
+            let plus = |more: &[f32]| products.iter().zip(more).map(|(a, b)| a + b).collect();
+            *output = match finish {
+                Finish::Store { bias: None } => products,
+                Finish::Store { bias: Some(bias) } => plus(bias),
+                Finish::Add => plus(output),
+                Finish::Gate => {
+                    let (gates, ups) = products.split_at(products.len() / 2);
+                    gates
+                        .iter()
+                        .zip(ups)
+                        .map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up)
+                        .collect()
+                }
+            };
+        }
+    }
+
+    fn attend(
+        &mut self,
+        qkv: &mut Self::Buffer,
+        norms: Option<&[Norm<Self::Vector>; 2]>,
+        (cache, layer): (&mut Cache, usize),
+        batch: &Batch,
+        output: &mut Self::Buffer,
+    ) {
+        let Attention { heads, kv_heads, head_size: size, ref frequencies, .. } = cache.attention;
+        let slot = |pages: &[u32], at: usize| (layer, pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
+        for (row, (run, position)) in qkv.iter_mut().zip(batch.places()) {
+            for (number, head) in row.chunks_mut(size).take(heads + kv_heads).enumerate() {
+                norms.inspect(|norms| normalise(head, &norms[usize::from(number >= heads)]));
+                for (first, frequency) in frequencies.iter().enumerate() {
+                    let (sin, cos) = (position as f32 * frequency).sin_cos();
+                    let (a, b) = (head[first], head[first + size / 2]);
+                    (head[first], head[first + size / 2]) = (a * cos - b * sin, b * cos + a * sin);
+                }
+            }
+            cache.tokens.insert(slot(&run.pages, position), row[heads * size..].into());
+        }
+        output.clear();
+        for (row, (run, position)) in qkv.iter().zip(batch.places()) {
+            let seen =
+                Vec::from_iter((0..=position).map(|at| &cache.tokens[&slot(&run.pages, at)]));
+            let mut attended = Vec::new();
+            for (number, query) in row.chunks(size).take(heads).enumerate() {
+                let key = number / (heads / kv_heads) * size;
+                let scores = Vec::from_iter(
+                    seen.iter().map(|it| dot(query, &it[key..]) / (size as f32).sqrt()),
+                );
+                let most = scores.iter().copied().fold(f32::MIN, f32::max);
+                let weights = Vec::from_iter(scores.iter().map(|score| (score - most).exp()));
+                for value in (kv_heads * size + key..).take(size) {
+                    let sum: f32 =
+                        seen.iter().zip(&weights).map(|(it, weight)| it[value] * weight).sum();
+                    attended.push(sum / weights.iter().sum::<f32>());
+                }
+            }
+            output.push(attended);
+        }
+    }
+
+    fn keep_outputs(&mut self, buffer: &mut Self::Buffer, batch: &Batch) {
+        *buffer = batch.outputs.iter().map(|&row| buffer[row].clone()).collect();
+    }
+
+    fn read<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<Vec<&'a mut [f32]>, Error> {
+        Ok(buffer.iter_mut().map(Vec::as_mut_slice).collect())
+    }
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn normalise(values: &mut [f32], norm: &Norm<Vec<f32>>) {
+    let scale = (dot(values, values) / values.len() as f32 + norm.epsilon).sqrt().recip();
+    values.iter_mut().zip(&norm.weight).for_each(|(value, weight)| *value *= scale * weight);
+}
