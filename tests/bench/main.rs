@@ -3,6 +3,7 @@
 //! `docs/performance.md` has the method. It needs Linux, and `nginx` on the path.
 
 mod engine;
+mod inference;
 mod ledger;
 mod load;
 mod proxies;
@@ -39,6 +40,8 @@ struct Options {
 enum Other {
     /// Time the start, reports and pages of receipts on a large ledger
     Ledger(ledger::Options),
+    /// Time the built-in engine beside llama.cpp
+    Engine(inference::Options),
 }
 
 struct Case {
@@ -70,8 +73,12 @@ fn cases() -> Vec<Case> {
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     let engine = engine::start().await?;
-    if let Some(Other::Ledger(sizes)) = options.other {
-        return ledger::run(sizes, engine, options.threads, options.rounds).await;
+    match options.other {
+        Some(Other::Ledger(sizes)) => {
+            return ledger::run(sizes, engine, options.threads, options.rounds).await;
+        }
+        Some(Other::Engine(files)) => return inference::run(files, options.rounds),
+        None => {}
     }
     let folder = tempfile::tempdir()?;
     let nginx = Proxy::nginx(folder.path(), engine, options.threads).await?;

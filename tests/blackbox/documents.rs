@@ -18,6 +18,13 @@ fn examples(text: &str, language: &str) -> Vec<String> {
     text.split(&opening).skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
 }
 
+pub fn metric_names(exposition: &str) -> BTreeSet<String> {
+    let types = exposition.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
+    types
+        .map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" }))
+        .collect()
+}
+
 /// A value with its leaves replaced by the names of their types.
 fn shape(value: &Value) -> Value {
     match value {
@@ -66,11 +73,7 @@ fn the_documented_metrics_are_the_real_ones() {
     tacho.chat("{");
 
     eventually(|| (tacho.metric("tacho_webhook_calls_total", &[]) > 0.0).then_some(()));
-    let exposition = tacho.admin.get("/metrics").text();
-    let types = exposition.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
-    let real: BTreeSet<_> = types
-        .map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" }))
-        .collect();
+    let real = metric_names(&tacho.admin.get("/metrics").text());
     let manual = page("monitoring");
     let documented =
         manual.split('`').filter(|word| word.starts_with("tacho_")).map(str::to_owned).collect();

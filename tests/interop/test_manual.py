@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from harness.gateway import TACHO
+from harness.engines import TACHO
 from harness.process import run
 
 ROOT = Path(__file__).parents[2]

@@ -54,7 +54,14 @@ make_models() {
     mkdir "$1"
     export HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_PROGRESS_BARS=1
     python "$interop/models/hf_to_gguf.py" HuggingFaceTB/SmolLM2-135M-Instruct "$1/smol-f16.gguf"
-    if ! llama-quantize "$1/smol-f16.gguf" "$1/smol.gguf" Q8_0 >"$1/quantize.log" 2>&1; then
+    # Only the rows of ffn_down are long enough for the K formats, so each gets a third of those.
+    local mixed=(--tensor-type 'blk\.[0-9]\.ffn_down=q4_k' --tensor-type 'blk\.1[0-9]\.ffn_down=q5_k'
+        --tensor-type 'blk\.2[0-9]\.ffn_down=q6_k')
+    if ! {
+        llama-quantize "$1/smol-f16.gguf" "$1/smol.gguf" Q8_0 &&
+            llama-quantize "$1/smol-f16.gguf" "$1/smol-q4_0.gguf" Q4_0 &&
+            llama-quantize "${mixed[@]}" "$1/smol-f16.gguf" "$1/smol-mixed.gguf" Q5_0
+    } >"$1/quantize.log" 2>&1; then
         cat "$1/quantize.log" >&2
         exit 1
     fi

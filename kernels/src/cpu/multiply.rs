@@ -14,12 +14,11 @@ use super::products::{Packed, with_packed};
 use super::simd::{Instructions, Kernel, Lanes, Simd};
 use crate::Finish;
 
-/// The groups of rows in a task. For one token each is a stream from memory, and several streams
-/// together come faster than one.
+/// The groups of rows in a task. They stay in the core's cache from one tile of tokens to the next.
 const GROUPS: usize = 4;
 
-/// How far ahead of its place a stream asks for its bytes.
-const READ_AHEAD: usize = 1024;
+/// How far ahead of its place a thread asks for weights. Several streams at once were no faster.
+const READ_AHEAD: usize = 2048;
 
 type Sums = [[Lanes; TILE]; GROUPS];
 
@@ -127,7 +126,7 @@ impl<P: Packed> Kernel for Products<'_, P> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        if self.tokens == 1 && self.groups.len() == GROUPS {
+        if self.tokens == 1 {
             return self.for_one_token(simd);
         }
         for (group, sums) in self.groups.zip(self.sums) {
@@ -136,7 +135,7 @@ impl<P: Packed> Kernel for Products<'_, P> {
             for unit in self.part.group(group).chunks_exact(P::UNIT.bytes()) {
                 let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
                 for block in blocks.chunks_exact(P::UNIT.block_bytes) {
-                    read_ahead::<S, P>(simd, block, 2 * READ_AHEAD);
+                    read_ahead::<S, P>(simd, block);
                     let (weights, these) = (P::unpack(simd, head, block), &inputs[..self.tokens]);
                     for (sum, input) in sums.iter_mut().zip(these) {
                         *sum = simd.lanes(P::add_product(simd, &weights, input, simd.load(sum)));
@@ -161,8 +160,8 @@ impl<P: Packed> Products<'_, P> {
             {
                 let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
                 for (block, input) in blocks.chunks_exact(P::UNIT.block_bytes).zip(inputs) {
-                    read_ahead::<S, P>(simd, block, 2 * READ_AHEAD);
-                    sum = P::add_product(simd, &P::unpack(simd, head, block), input, sum);
+                    read_ahead::<S, P>(simd, block);
+                    sum = P::add_lone_product(simd, (head, block), input, sum);
                 }
             }
             sums[0] = simd.lanes(sum);
@@ -171,9 +170,9 @@ impl<P: Packed> Products<'_, P> {
 }
 
 #[inline(always)]
-fn read_ahead<S: Simd, P: Packed>(simd: S, block: &[u8], distance: usize) {
+fn read_ahead<S: Simd, P: Packed>(simd: S, block: &[u8]) {
     for line in 0..(P::UNIT.bytes() / P::UNIT.blocks).div_ceil(64) {
-        simd.prefetch(block.as_ptr().wrapping_add(distance + line * 64));
+        simd.prefetch(block.as_ptr().wrapping_add(READ_AHEAD + line * 64));
     }
 }
 

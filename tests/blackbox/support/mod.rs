@@ -1,4 +1,5 @@
 mod client;
+mod engine;
 mod tacho;
 mod upstream;
 
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 pub use serde_json::{Value, json};
 
 pub use self::client::{Client, Reply};
+pub use self::engine::EngineAlone;
 pub use self::tacho::{ADMIN_TOKEN, Tacho, command};
 pub use self::upstream::{Upstream, Wire};
 

@@ -52,7 +52,10 @@ impl Tacho {
 
     pub fn with_flags(flags: &[&str]) -> Tacho {
         let flags: Vec<String> = flags.iter().map(|&flag| flag.into()).collect();
-        let adjust = move |command: &mut Command| _ = command.args(&flags);
+        Tacho::with_command(move |command| _ = command.args(&flags))
+    }
+
+    pub fn with_command(adjust: impl Fn(&mut Command) + Send + Sync + 'static) -> Tacho {
         Tacho::start(Arc::new(tempfile::tempdir().unwrap()), Arc::new(adjust), String::new())
     }
 

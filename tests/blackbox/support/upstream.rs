@@ -28,6 +28,7 @@ struct Shared {
 
 #[derive(Clone, Debug)]
 pub struct Received {
+    pub method: String,
     pub target: String,
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
@@ -154,7 +155,8 @@ impl Shared {
             is_open: true,
         };
         for earlier in 0.. {
-            let Some((is_post, received)) = wire.read_request(earlier) else { return };
+            let Some(received) = wire.read_request(earlier) else { return };
+            let is_post = received.method == "POST";
             let script = if is_post { &self.on_post } else { &self.on_get }.lock().unwrap().clone();
             if is_post {
                 self.posts.lock().unwrap().push(received.clone());
@@ -255,7 +257,7 @@ impl Wire {
         self.cut();
     }
 
-    fn read_request(&mut self, earlier_on_connection: usize) -> Option<(bool, Received)> {
+    fn read_request(&mut self, earlier_on_connection: usize) -> Option<Received> {
         let mut lines =
             (&mut self.socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
         let first = lines.next()?;
@@ -263,11 +265,13 @@ impl Wire {
             line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()))
         };
         let headers = lines.filter_map(split).collect();
-        let target = first.split(' ').nth(1)?.to_owned();
-        let mut received = Received { target, headers, body: Vec::new(), earlier_on_connection };
+        let mut words = first.split(' ').map(str::to_owned);
+        let (method, target) = (words.next()?, words.next()?);
+        let mut received =
+            Received { method, target, headers, body: Vec::new(), earlier_on_connection };
         received.body =
             vec![0; received.header("content-length").map_or(0, |length| length.parse().unwrap())];
         self.socket.read_exact(&mut received.body).ok()?;
-        Some((first.starts_with("POST"), received))
+        Some(received)
     }
 }

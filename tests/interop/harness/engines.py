@@ -1,6 +1,6 @@
-"""llama.cpp and Ollama, serving the same weights.
+"""llama.cpp, Ollama and the built-in engine, serving the same weights.
 
-Each computes on one thread. Their threads spin while they wait for each other, so on a busy
+The first two compute on one thread. Their threads spin while they wait for each other, so on a busy
 machine two are many times slower than one.
 """
 
@@ -15,6 +15,13 @@ from harness.calls import Client
 from harness.process import PATIENCE_S, Process, free_port, run
 
 MODELS = Path(os.environ["TACHO_INTEROP_CACHE"]) / "models"
+TACHO = Path(os.environ["TACHO_BIN"])
+# With these, the built-in engine finds the models that the set-up downloaded.
+HUB_VARIABLES = {
+    name: value
+    for name, value in os.environ.items()
+    if name.startswith(("HF_", "SSL_CERT_")) or name in ("HOME", "XDG_CACHE_HOME")
+}
 CONTEXT_TOKENS = 2048
 SLOTS = 4
 
@@ -44,6 +51,16 @@ class Engine(Process):
             return httpx2.get(f"{self.url}/v1/models").is_success
         except httpx2.TransportError:
             return False
+
+
+class Builtin(Engine):
+    kind = "builtin"
+    model = "any"
+
+    def __init__(self, folder: Path, model: str | Path, *flags: str) -> None:
+        port = free_port()
+        command: list[str | Path] = [TACHO, "engine", "serve", "--model", model, "--listen", f"127.0.0.1:{port}"]
+        super().__init__([*command, *flags], folder, HUB_VARIABLES, port)
 
 
 class LlamaCpp(Engine):

@@ -1,16 +1,13 @@
 """The `tacho` binary under test."""
 
-import os
 import re
 from pathlib import Path
 
 import httpx2
 
 from harness.calls import Client, Json
-from harness.engines import Engine
+from harness.engines import HUB_VARIABLES, TACHO, Engine
 from harness.process import Process
-
-TACHO = Path(os.environ["TACHO_BIN"])
 
 
 class Gateway(Process):
@@ -30,6 +27,10 @@ class Gateway(Process):
     @classmethod
     def before(cls, engine: Engine, folder: Path) -> "Gateway":
         return cls(folder, engine.model, "--upstream", engine.url)
+
+    @classmethod
+    def with_builtin(cls, model: str, folder: Path) -> "Gateway":
+        return cls(folder, model, "--model", model, **HUB_VARIABLES)
 
     def _banner_field(self, label: str) -> str:
         return self.wait_for(label, lambda: re.search(rf"{label} +(\S+)\s", self.output()))[1]

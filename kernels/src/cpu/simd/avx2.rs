@@ -87,6 +87,8 @@ impl Simd for Avx2 {
             _mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed()))
         }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn is_negative_i8(bits: __m256i) -> __m256i { _mm256_cmpgt_epi8(_mm256_setzero_si256(), bits) }
         fn abs_i8(bits: __m256i) -> __m256i { _mm256_abs_epi8(bits) }
         fn sign_i8(a: __m256i, b: __m256i) -> __m256i { _mm256_sign_epi8(a, b) }
         fn dot_u8(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }

@@ -61,6 +61,9 @@ pub(super) trait Simd: Copy {
     /// not be bits that were shifted in.
     fn field_u8(self, bits: Self::Bits, right: i32, mask: u8) -> Self::Bits;
     fn or(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    fn xor(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// All ones in each byte that is negative.
+    fn is_negative_i8(self, bits: Self::Bits) -> Self::Bits;
     fn abs_i8(self, bits: Self::Bits) -> Self::Bits;
     /// `a` times the sign of `b`.
     fn sign_i8(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;

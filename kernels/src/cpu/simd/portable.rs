@@ -56,6 +56,8 @@ impl Simd for Portable {
             bits.map(|byte| (if right < 0 { byte << -right } else { byte >> right }) & mask)
         }
         fn or(a: Bits, b: Bits) -> Bits { from_fn(|i| a[i] | b[i]) }
+        fn xor(a: Bits, b: Bits) -> Bits { from_fn(|i| a[i] ^ b[i]) }
+        fn is_negative_i8(bits: Bits) -> Bits { bits.map(|byte| (byte.cast_signed() >> 7).cast_unsigned()) }
         fn abs_i8(bits: Bits) -> Bits { bits.map(|byte| byte.cast_signed().unsigned_abs()) }
         fn sign_i8(a: Bits, b: Bits) -> Bits {
             from_fn(|i| if b[i] < 128 { if b[i] == 0 { 0 } else { a[i] } } else { a[i].wrapping_neg() })

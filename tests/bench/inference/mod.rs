@@ -1,0 +1,145 @@
+//! The built-in engine beside llama.cpp: one file, the same threads, over HTTP, in turns.
+
+mod servers;
+
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use fastrand::Rng;
+use tacho_engine::DeviceChoice;
+
+use self::servers::Server;
+use crate::median;
+
+const PROMPT: usize = 512;
+const OUTPUT: usize = 64;
+const SEQUENCES: usize = 16;
+const DEPTH: usize = 4_096;
+const CONTEXT: usize = DEPTH + 256;
+
+/// llama.cpp is run with each of these, and its best figure counts.
+const ALONE: [&str; 2] = ["--flash-attn on", "--flash-attn off"];
+const TOGETHER: [&str; 3] = ["--flash-attn on", "--flash-attn off", "--flash-attn on --kv-unified"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// GGUF files
+    #[arg(required = true)]
+    models: Vec<PathBuf>,
+    /// A llama-server that was built for this processor
+    #[arg(long, value_name = "FILE")]
+    llama_server: PathBuf,
+    /// Threads that compute, in each engine
+    #[arg(long, default_value = "2")]
+    engine_threads: NonZeroU16,
+    /// Only prefill and decode
+    #[arg(long)]
+    short: bool,
+}
+
+pub fn run(options: Options, rounds: u8) -> anyhow::Result<()> {
+    println!("| Model | Case | llama.cpp | Tacho | Ratio |\n|---|---|--:|--:|--:|");
+    options.models.iter().try_for_each(|model| compare(&options, model, rounds))
+}
+
+fn compare(options: &Options, model: &Path, rounds: u8) -> anyhow::Result<()> {
+    let (name, mut random) = (model.file_stem().unwrap_or_default().display(), Rng::with_seed(1));
+    // Ids of this range are whole words and parts of words, in any of these vocabularies.
+    let mut prompt = |length| Vec::from_iter((0..length).map(|_| random.u32(1_000..20_000)));
+    let row = |case: &str, theirs: f64, ours: f64| {
+        println!("| {name} | {case} | {theirs:.1} | {ours:.1} | {:.2} |", ours / theirs)
+    };
+    // Tacho is the first of the servers.
+    let in_turns =
+        |case: &str, servers: &[Server], rate: &mut dyn FnMut(&Server) -> anyhow::Result<f64>| {
+            let mut rates = vec![Vec::new(); servers.len()];
+            for _ in 0..rounds {
+                servers
+                    .iter()
+                    .zip(&mut rates)
+                    .try_for_each(|(server, rates)| rate(server).map(|it| rates.push(it)))?;
+            }
+            let rates = Vec::from_iter(rates.into_iter().map(median));
+            row(case, rates[1..].iter().copied().fold(0.0, f64::max), rates[0]);
+            anyhow::Ok(rates[0])
+        };
+    let decode = |server: &Server, prompt: &[u32]| {
+        server
+            .generate(prompt, OUTPUT + 1)
+            .map(|span| OUTPUT as f64 / (span.1 - span.0).as_secs_f64())
+    };
+
+    let servers = start(options, model, 1, &ALONE)?;
+    servers.iter().try_for_each(|server| server.generate(&prompt(16), 4).map(drop))?;
+    in_turns(&format!("Prefill, {PROMPT} tokens"), &servers, &mut |server| {
+        let (prompt, started) = (prompt(PROMPT), Instant::now());
+        server.generate(&prompt, 1).map(|span| PROMPT as f64 / (span.0 - started).as_secs_f64())
+    })?;
+    let (mut device, mut bandwidths) =
+        (tacho_engine::device(DeviceChoice::Cpu, Some(options.engine_threads))?, Vec::new());
+    let rate = in_turns("Decode", &servers, &mut |server| {
+        bandwidths.extend(
+            std::ptr::eq(server, &servers[0]).then(|| device.measure_bandwidth()).transpose()?,
+        );
+        decode(server, &prompt(16))
+    })?;
+    let (read, bandwidth) = (rate * std::fs::metadata(model)?.len() as f64, median(bandwidths));
+    println!(
+        "| {name} | Decode, share of {:.1} GB/s | | {:.0}% | |",
+        bandwidth / 1e9,
+        100.0 * read / bandwidth
+    );
+    if options.short {
+        return Ok(());
+    }
+
+    // Each server computes the long prompt once, and then has it cached.
+    let long = prompt(DEPTH);
+    in_turns(&format!("Decode at depth {DEPTH}"), &servers, &mut |server| decode(server, &long))?;
+    let peaks = servers.iter().map(Server::peak_mebibytes).collect::<Result<Vec<_>, _>>()?;
+    row("Peak memory, MiB", peaks[1..].iter().copied().fold(f64::MAX, f64::min), peaks[0]);
+    drop(servers);
+
+    let servers = start(options, model, SEQUENCES, &TOGETHER)?;
+    in_turns(&format!("Decode, {SEQUENCES} sequences"), &servers, &mut |server| {
+        let (prompts, started) = ([(); SEQUENCES].map(|()| prompt(1)), Instant::now());
+        std::thread::scope(|scope| {
+            let clients =
+                prompts.each_ref().map(|prompt| scope.spawn(|| server.generate(prompt, OUTPUT)));
+            clients
+                .into_iter()
+                .try_for_each(|client| client.join().expect("a client panicked").map(drop))
+        })?;
+        Ok((SEQUENCES * OUTPUT) as f64 / started.elapsed().as_secs_f64())
+    })
+    .map(drop)
+}
+
+fn start(
+    options: &Options,
+    model: &Path,
+    sequences: usize,
+    variants: &[&str],
+) -> anyhow::Result<Vec<Server>> {
+    let threads = options.engine_threads;
+    let command = |program: &Path, flags: String| {
+        let mut command = Command::new(program);
+        command.args(flags.split(' ')).arg("--model").arg(model);
+        command
+    };
+    let flags = format!("engine serve --threads {threads} --kv-tokens {CONTEXT} --draft-tokens 0");
+    let tacho = command(Path::new(env!("CARGO_BIN_EXE_tacho")), flags);
+    let mut servers =
+        vec![Server::start(tacho, |port| vec![format!("--listen=127.0.0.1:{port}")])?];
+    for variant in variants {
+        let flags = format!(
+            "--threads {threads} --ctx-size {CONTEXT} --parallel {sequences} --cache-ram 0 --offline {variant}"
+        );
+        let address =
+            |port: u16| ["--host", "127.0.0.1", "--port", &port.to_string()].map(Into::into).into();
+        servers.push(Server::start(command(&options.llama_server, flags), address)?);
+    }
+    Ok(servers)
+}

@@ -1,0 +1,166 @@
+//! Models from a hub, which is scripted here so that it can fail.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::support::*;
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// Serves a tiny checkpoint under any id, with its weights on another host as the real hub has them.
+struct Hub {
+    server: Upstream,
+    _storage: Upstream,
+    /// The storage stops at this byte.
+    breaks_at: Arc<AtomicUsize>,
+    /// The first byte of each request to the storage.
+    starts: Arc<Mutex<Vec<usize>>>,
+}
+
+impl Hub {
+    fn start(spoil: fn(&mut Vec<u8>)) -> Hub {
+        let file = |target: &str| {
+            std::fs::read(
+                repository("tests/checkpoints/qwen3").join(target.rsplit('/').next().unwrap()),
+            )
+        };
+        let (server, storage) = (Upstream::start(), Upstream::start());
+        let (breaks_at, starts) =
+            (Arc::new(AtomicUsize::new(usize::MAX)), Arc::<Mutex<Vec<_>>>::default());
+        let storage_url = format!("http://localhost:{}", storage.address.port());
+        server.answer_gets(move |asked, wire| {
+            let Ok(bytes) = file(&asked.target) else { return wire.whole(404, "", "") };
+            let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
+            let digest =
+                String::from_iter(digest.as_ref().iter().map(|byte| format!("{byte:02x}")));
+            let (commit, size) = (format!("x-repo-commit: {COMMIT}\r\n"), bytes.len());
+            if asked.header("authorization") != Some("Bearer hub-token") {
+                wire.whole(401, "", "");
+            } else if size > 100_000 {
+                let linked = format!("x-linked-etag: \"{digest}\"\r\nx-linked-size: {size}\r\n");
+                wire.whole(
+                    302,
+                    &format!("{commit}{linked}location: {storage_url}{}\r\n", asked.target),
+                    "",
+                );
+            } else {
+                wire.raw(format!(
+                    "HTTP/1.1 200 OK\r\n{commit}etag: \"{}\"\r\ncontent-length: {size}\r\n\r\n",
+                    &digest[..40]
+                ));
+                wire.raw(if asked.method == "HEAD" { &[][..] } else { &bytes }).cut();
+            }
+        });
+        let (limit, seen) = (breaks_at.clone(), starts.clone());
+        storage.answer_gets(move |asked, wire| {
+            let mut bytes = file(&asked.target).unwrap();
+            spoil(&mut bytes);
+            let start =
+                asked.header("range").map_or(0, |range| range[6..range.len() - 1].parse().unwrap());
+            seen.lock().push(start);
+            let status = if asked.header("authorization").is_some() {
+                400
+            } else if start > 0 {
+                206
+            } else {
+                200
+            };
+            wire.raw(format!(
+                "HTTP/1.1 {status} X\r\ncontent-length: {}\r\n\r\n",
+                bytes.len() - start
+            ));
+            wire.raw(&bytes[start..bytes.len().min(limit.load(Ordering::SeqCst))]).cut();
+        });
+        Hub { server, _storage: storage, breaks_at, starts }
+    }
+}
+
+fn environment(endpoint: &str, cache: &Path) -> [(&'static str, String); 4] {
+    let cache = cache.to_str().unwrap();
+    [
+        ("HF_ENDPOINT", endpoint),
+        ("HF_HUB_CACHE", cache),
+        ("HF_TOKEN", "hub-token"),
+        ("HF_HUB_OFFLINE", "0"),
+    ]
+    .map(|(name, value)| (name, value.into()))
+}
+
+/// What it says, if it fails.
+fn load(model: &str, variables: &[(&str, String)]) -> Result<(), String> {
+    let output = command()
+        .args(["check", "--probe", "--model", model])
+        .envs(variables.iter().cloned())
+        .output()
+        .unwrap();
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8(output.stderr).unwrap()) }
+}
+
+#[test]
+fn with_no_arguments_it_downloads_the_default_model_and_prints_a_request_that_works() {
+    let (hub, cache) = (Hub::start(|_| {}), tempfile::tempdir().unwrap());
+    let variables = environment(&hub.server.url(), cache.path());
+    let tacho = Tacho::with_command(move |command| _ = command.envs(variables.clone()));
+    let printed = tacho.banner.rsplit_once("-d '").unwrap().1.trim_end().trim_end_matches('\'');
+    assert_has(
+        &tacho.receipt(&tacho.chat(printed)),
+        json!({"model": DEFAULT_MODEL, "outcome": "ok"}),
+    );
+
+    let folder = cache.path().join("models--HuggingFaceTB--SmolLM2-360M-Instruct");
+    assert_eq!(std::fs::read_to_string(folder.join("refs/main")).unwrap(), COMMIT);
+    assert!(
+        std::fs::read_link(folder.join("snapshots").join(COMMIT).join("config.json"))
+            .unwrap()
+            .starts_with("../../blobs")
+    );
+}
+
+#[test]
+fn a_download_goes_on_where_it_broke_off_and_then_needs_no_network() {
+    let (hub, cache, (_reserved, nobody)) =
+        (Hub::start(|_| {}), tempfile::tempdir().unwrap(), reserved_port());
+    let (online, offline) = (
+        environment(&hub.server.url(), cache.path()),
+        environment(&format!("http://{nobody}"), cache.path()),
+    );
+    assert!(
+        load("a/b", &offline)
+            .unwrap_err()
+            .contains("a/b is not in the cache, and cannot be downloaded")
+    );
+
+    hub.breaks_at.store(50_000, Ordering::SeqCst);
+    assert!(load("a/b", &online).unwrap_err().contains("the next try goes on from byte 50000"));
+    assert!(load("a/b", &offline).unwrap_err().contains("cannot be reached"));
+    hub.breaks_at.store(usize::MAX, Ordering::SeqCst);
+    assert_eq!([load("a/b", &online), load("a/b", &offline)], [Ok(()), Ok(())]);
+    assert!(
+        matches!(&hub.starts.lock()[..], [0, later @ ..] if later.iter().all(|start| *start == 50_000))
+    );
+    assert_eq!(
+        [load("a/b/model.gguf", &online), load("a/b/model.gguf", &offline)],
+        [Ok(()), Ok(())]
+    );
+}
+
+#[test]
+fn a_wrong_token_or_checksum_is_told() {
+    let (hub, cache) = (Hub::start(|bytes| bytes[90_000] ^= 1), tempfile::tempdir().unwrap());
+    let mut variables = environment(&hub.server.url(), cache.path());
+    assert!(
+        load("a/b", &variables)
+            .unwrap_err()
+            .contains("model.safetensors came with the wrong checksum")
+    );
+    variables[2].1 = "wrong-marker".into();
+    let told = load("c/d", &variables).unwrap_err();
+    assert!(
+        told.contains("401") && told.contains("HF_TOKEN") && !told.contains("marker"),
+        "{told}"
+    );
+}
