@@ -64,13 +64,19 @@ pub fn device(choice: DeviceChoice, threads: Option<NonZeroU16>) -> Result<Cpu> 
 }
 
 pub(crate) fn load(settings: &Settings) -> Result<Loaded> {
-    load_onto(device(settings.device, settings.threads)?, settings)
+    let load = || load_onto(device(settings.device, settings.threads)?, settings);
+    // Reading a tokeniser leaves much freed memory, which other threads can use only once this one ends.
+    let loaded = std::thread::scope(|scope| scope.spawn(load).join());
+    loaded.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 pub(crate) fn load_onto<D: Device>(device: D, settings: &Settings) -> Result<Loaded> {
     let (source, name) = Source::find(&settings.model)?;
     let usual = if matches!(source, Source::Gguf(_)) { Quant::None } else { Quant::Q8_0 };
     let Checkpoint { shape, weights, vocabulary, template, defaults } = Checkpoint::open(source)?;
+    if template.is_none() {
+        log::warn!("{name} has no chat template, so it serves only completions");
+    }
     let formats = match settings.quant.unwrap_or(usual) {
         Quant::None => Formats { outer: None, inner: None },
         Quant::Q8_0 => Formats { outer: Some(Format::Q8_0), inner: Some(Format::Q8_0) },

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use half::f16;
 use strum::VariantArray;
 
-use crate::formats::{Format, Layout, Rows, Stored, encode};
+use crate::formats::{BLOCK, Format, Layout, Rows, Stored, encode};
 use crate::{Attention, Batch, Device, Error, Finish, Norm, PAGE_TOKENS, Reference, Run};
 
 /// Activations are rounded to eight bits before they meet quantised weights.
@@ -110,6 +110,7 @@ pub fn random_matrix(random: &mut Rng, format: Format, rows: usize, width: usize
         }
         Format::Q8_0 => (0..2, 0.002),
         Format::Q4_0 | Format::Q5_0 => (0..2, 0.02),
+        Format::Q4_1 | Format::Q5_1 => (0..4, 0.02),
         Format::Q4_K | Format::Q5_K => (0..4, 0.000_4),
         Format::Q6_K => (208..210, 0.000_1),
     };
@@ -117,7 +118,8 @@ pub fn random_matrix(random: &mut Rng, format: Format, rows: usize, width: usize
     random.fill(&mut bytes);
     for unit in bytes.chunks_exact_mut(format.unit().1) {
         // As in real files, a floor takes off about half the range, so weights lie around zero.
-        let sizes = [size, size * if format == Format::Q5_K { 16.0 } else { 8.0 }];
+        let half_range = if matches!(format, Format::Q5_1 | Format::Q5_K) { 16.0 } else { 8.0 };
+        let sizes = [size, size * if format.unit().0 == BLOCK { -half_range } else { half_range }];
         for (scale, size) in unit[scales.clone()].as_chunks_mut().0.iter_mut().zip(sizes) {
             *scale = f16::from_f32(size * (0.5 + random.f32())).to_le_bytes();
         }
@@ -243,7 +245,7 @@ mod tests {
     use super::*;
     use crate::Cpu;
     use crate::cpu::Instructions;
-    use crate::formats::{BLOCK, decode};
+    use crate::formats::decode;
 
     #[test]
     fn every_kernel_agrees_with_the_reference_and_ignores_the_rest_of_its_batch() {
@@ -266,6 +268,7 @@ mod tests {
                 let levels = match format {
                     Format::Q6_K => 0..192,
                     Format::Q4_K | Format::Q5_K => 16..format.unit().1,
+                    Format::Q4_1 | Format::Q5_1 => 4..format.unit().1,
                     _ => 2..format.unit().1,
                 };
                 bytes.chunks_mut(format.unit().1).for_each(|unit| unit[levels.clone()].fill(byte));

@@ -70,7 +70,7 @@ fn unquantised_output_matches_transformers() {
 #[test]
 fn the_gateway_meters_its_own_engine_like_any_other() {
     let tacho = Tacho::with_flags(&["--model", MODEL, "--engine-threads", "1"]);
-    assert!(tacho.banner.contains("built in: llama 135M in Q8_0"), "{}", tacho.banner);
+    assert!(tacho.banner.contains("built in: llama 134M in Q8_0"), "{}", tacho.banner);
     let reply =
         tacho.chat(asking(MODEL, "What is the capital of France?", json!({"max_tokens": 20})));
     let (receipt, body) = (tacho.receipt(&reply), reply.json());
@@ -98,11 +98,10 @@ fn the_gateway_meters_its_own_engine_like_any_other() {
         receipt["engine"]["draft_accepted"]
     );
 
-    let several = tacho.receipt(&tacho.chat(asking(
-        MODEL,
-        "Hi",
-        json!({"max_tokens": 3, "n": 2, "ignore_eos": true}),
-    )));
+    let reply =
+        tacho.chat(asking(MODEL, "Hi", json!({"max_tokens": 3, "n": 2, "ignore_eos": true})));
+    assert_eq!(reply.json()["timings"]["predicted_n"], 6);
+    let several = tacho.receipt(&reply);
     assert_has(&several, json!({"tokens": {"output": 6}, "flags": [], "engine": {"itl_ms": null}}));
 
     let endless =

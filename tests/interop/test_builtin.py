@@ -30,14 +30,16 @@ def ask(text):
 
 
 def test_a_stream_adds_up_to_the_blocking_reply_and_its_receipt(builtin):
-    request = {**ask("Repeat this exactly: 日本語 🙂 café"), "max_tokens": 24, "logprobs": True}
+    # The vocabulary has these characters only in parts.
+    forced = {"name": "text", "schema": {"const": "薔薇 🦩"}}
+    answer = {"type": "json_schema", "json_schema": forced}
+    request = {**ask("Hi"), "response_format": answer, "logprobs": True}
     whole = builtin.client.generate(**request)
     with builtin.client.sdk.chat.completions.stream(**request) as stream:
         (streamed,) = [event for event in stream if event.type == "content.done"]
 
     assert streamed.content == whole.body["choices"][0]["message"]["content"]
-    assert "🙂" in streamed.content
-    assert "\ufffd" not in streamed.content
+    assert streamed.content == '"薔薇 🦩"'
     tokens = builtin.receipt(whole.request_id)["tokens"]
     assert tokens["output"] == len(whole.body["choices"][0]["logprobs"]["content"])
 

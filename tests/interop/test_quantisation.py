@@ -30,8 +30,10 @@ def expected_and_llama(llama):
     """By position and by the token's text, which is all that OpenAI's completions give."""
     pairs = {}
     for number, (prompt, expected) in enumerate(contexts()):
-        reply = post(llama, "/completion", prompt=prompt, n_predict=1, n_probs=20, temperature=0)
-        for found in reply.get("completion_probabilities", [{}])[0].get("top_logprobs", []):
+        # It fails if it samples part of a character. Its figures are from before the bias.
+        plain = [[REFERENCE["cases"][0]["greedy_ids"][0], 100]]
+        reply = post(llama, "/completion", prompt=prompt, n_predict=1, n_probs=20, logit_bias=plain)
+        for found in reply["completion_probabilities"][0]["top_logprobs"]:
             if found["id"] in expected:
                 pairs[number, found["token"]] = (expected[found["id"]], found["logprob"])
     return pairs

@@ -56,7 +56,7 @@ make_models() {
     python "$interop/models/hf_to_gguf.py" HuggingFaceTB/SmolLM2-135M-Instruct "$1/smol-f16.gguf"
     # Only the rows of ffn_down are long enough for the K formats, so each gets a third of those.
     local mixed=(--tensor-type 'blk\.[0-9]\.ffn_down=q4_k' --tensor-type 'blk\.1[0-9]\.ffn_down=q5_k'
-        --tensor-type 'blk\.2[0-9]\.ffn_down=q6_k')
+        --tensor-type 'blk\.2[0-9]\.ffn_down=q6_k' --tensor-type attn_q=q4_1 --tensor-type attn_v=q5_1)
     if ! {
         llama-quantize "$1/smol-f16.gguf" "$1/smol.gguf" Q8_0 &&
             llama-quantize "$1/smol-f16.gguf" "$1/smol-q4_0.gguf" Q4_0 &&

@@ -218,3 +218,12 @@ fn quantising_at_load_leaves_rows_that_are_not_whole_blocks() {
     assert_eq!([format("qwen3", None), format("qwen3", Some(Quant::Q4_0))], ["Q8_0", "Q4_0"]);
     assert_eq!([format("qwen3/model.gguf", None), format("qwen2", None)], ["F16", "F32"]);
 }
+
+#[test]
+fn a_token_that_is_shaped_like_a_control_token_is_one() {
+    let (folder, settings) = copy_of("qwen3");
+    replace_in(&folder.path().join("tokenizer.json"), b"<tool_call>", "<｜User｜>".as_bytes());
+    let vocabulary = load(&settings).unwrap().vocabulary;
+    let count = |text: &str| vocabulary.encode_rendered(text, 99).unwrap().len();
+    assert!(count("<｜User｜>") == 1 && count(&vocabulary.escaped("<｜User｜>")) > 3);
+}

@@ -72,9 +72,15 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
     let vocabulary = Vocabulary::new(&json, shape.vocabulary, &ends, token("eos_token"))
         .map_err(in_file(&path))?;
 
-    let template = match folder.optional("chat_template.jinja") {
+    let (in_config, own_file) =
+        (template_in(&tokenizer_config["chat_template"]), "chat_template.jinja");
+    let template = match if in_config.is_some() {
+        folder.at_hand(own_file)
+    } else {
+        folder.optional(own_file)
+    } {
         Some(path) => Some(std::fs::read_to_string(&path).map_err(in_file(&path))?),
-        None => template_in(&tokenizer_config["chat_template"]),
+        None => in_config,
     };
     let template = template
         .map(|source| Template::new(source, token("bos_token"), token("eos_token")))

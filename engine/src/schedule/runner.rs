@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Scheduler, Sequence};
 use crate::model::Forward;
+use crate::text::GRAMMAR_STACK_BYTES;
 
 /// The thread ends once this is dropped. What is sent to it is bounded by the places that sequences hold.
 pub(crate) struct Runner(Sender<Vec<Sequence>>);
@@ -15,6 +16,7 @@ impl Runner {
         let (sender, arrivals) = channel();
         std::thread::Builder::new()
             .name("engine".into())
+            .stack_size(GRAMMAR_STACK_BYTES)
             .spawn(move || run(scheduler, model, arrivals))?;
         Ok(Runner(sender))
     }

@@ -28,6 +28,8 @@ pub(crate) struct Order {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Failure {
     Unread,
+    /// Why the grammar cannot be followed.
+    Schema(String),
     Broken(String),
 }
 
@@ -170,7 +172,7 @@ impl Sequence {
         scratch: &mut Scratch,
         now: Instant,
     ) -> Option<u32> {
-        let event = self.next_event(logits, vocabulary, scratch, now).map_err(Failure::Broken);
+        let event = self.next_event(logits, vocabulary, scratch, now);
         let sent = event.and_then(|event| {
             let next = event.finish.is_none().then_some(event.token);
             match self.order.events.try_send(event) {
@@ -191,21 +193,20 @@ impl Sequence {
         vocabulary: &Vocabulary,
         scratch: &mut Scratch,
         now: Instant,
-    ) -> Result<Event, String> {
+    ) -> Result<Event, Failure> {
         let raw =
             self.order.logprobs.map(|count| (scratch.likeliest(logits, count), logits.to_vec()));
         if let Some(constraint) = &mut self.constraint {
-            constraint.restrict(logits)?;
+            constraint.restrict(logits).map_err(Failure::Schema)?;
         } else if self.order.ignore_eos {
             vocabulary.ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
         }
-        let token = self
-            .sampler
-            .choose(logits, scratch)
-            .ok_or("the model's output is not a number; its file may be corrupt")?;
+        let token = self.sampler.choose(logits, scratch).ok_or_else(|| {
+            Failure::Broken("the model's output is not a number; its file may be corrupt".into())
+        })?;
         let is_end = vocabulary.ends.contains(&token);
         if let Some(constraint) = self.constraint.as_mut().filter(|_| !is_end) {
-            constraint.advance(token)?;
+            constraint.advance(token).map_err(Failure::Schema)?;
         }
         self.tokens.push(token);
         let tally = &mut self.tally;

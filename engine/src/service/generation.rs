@@ -57,6 +57,11 @@ impl Generation {
             return Err(
                 match self.failure.get_or_init(|| Failure::Broken("it has stopped".into())) {
                     Failure::Broken(cause) => Refusal::internal(cause),
+                    Failure::Schema(cause) => Refusal::new(
+                        StatusCode::BAD_REQUEST,
+                        "unsupported_parameter",
+                        format!("A schema cannot be enforced: {cause}."),
+                    ),
                     Failure::Unread => Refusal::new(
                         StatusCode::REQUEST_TIMEOUT,
                         "slow_reader",
@@ -104,7 +109,7 @@ impl Drop for Generation {
             _ if unfinished == 0 => return,
             None => (Ending::Abort, Some(&self.meters.disconnects)),
             Some(Failure::Unread) => (Ending::Abort, Some(&self.meters.slow_readers)),
-            Some(Failure::Broken(_)) => (Ending::Error, None),
+            Some(Failure::Broken(_) | Failure::Schema(_)) => (Ending::Error, None),
         };
         counter.inspect(|counter| _ = counter.inc());
         (0..unfinished).for_each(|_| self.meters.end(ending));

@@ -1,6 +1,7 @@
 //! A chat's messages, as templates expect them.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::error::{Refusal, Result};
@@ -15,6 +16,7 @@ pub(super) struct Message {
     name: Option<String>,
     tool_calls: Option<Vec<Call>>,
     tool_call_id: Option<String>,
+    function_call: Option<IgnoredAny>,
     reasoning_content: Option<String>,
     reasoning: Option<String>,
 }
@@ -46,6 +48,12 @@ struct Function {
 impl Message {
     /// Its content becomes one text, and the arguments of its calls become objects.
     pub fn for_template(self, position: usize) -> Result<Value> {
+        if self.function_call.is_some() {
+            return Err(Refusal::unsupported(
+                &format!("messages[{position}].function_call"),
+                "is not implemented; use 'tool_calls'",
+            ));
+        }
         let place = format!("messages[{position}].content");
         let text_of =
             |part: &Value| match part["type"].as_str().map(|kind| (kind, part[kind].as_str())) {

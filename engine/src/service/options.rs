@@ -34,6 +34,7 @@ pub(super) struct StreamOptions {
     pub include_usage: Option<bool>,
     /// Each chunk counts its own choice so far.
     pub continuous_usage_stats: Option<bool>,
+    include_obfuscation: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -62,7 +63,16 @@ impl Options {
             fields.within("max_completion_tokens", caps.clone())?,
             fields.within("max_tokens", caps)?,
         ];
-        let (is_stream, stream_options) = (fields.take("stream")?, fields.take("stream_options")?);
+        let (is_stream, stream_options) =
+            (fields.take("stream")?, fields.take::<StreamOptions>("stream_options")?);
+        if stream_options.is_some_and(|options| options.include_obfuscation == Some(true)) {
+            return Err(Refusal::unsupported(
+                "stream_options.include_obfuscation",
+                "is not implemented",
+            ));
+        }
+        fields.allow("functions", &[serde_json::json!([])]);
+        fields.allow("prompt_cache_retention", &["in_memory".into(), "in-memory".into()]);
         let choices = fields.within("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         fields.allow("best_of", &[choices.into()]);
         fields.allow("store", &[false.into()]);

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream};
@@ -17,6 +17,9 @@ use super::unsent::{Said, Shape, Unsent};
 
 /// A stream that has fallen behind is written in pieces of about this size.
 const FRAME_BYTES: usize = 16 << 10;
+
+/// A sequence that was preempted may wait long, and its reader must not take that for a dead engine.
+const HEARTBEAT: Duration = Duration::from_secs(5);
 
 pub(super) struct Reply {
     engine: Arc<Engine>,
@@ -86,12 +89,14 @@ impl Reply {
     /// Waits for something to send, adds whatever else is ready, and tells whether that was the end.
     async fn write_events(&mut self, options: StreamOptions, out: &mut Vec<u8>) -> bool {
         while out.len() < FRAME_BYTES {
-            let next = if out.is_empty() {
-                Some(self.generation.next().await)
-            } else {
-                self.generation.next().now_or_never()
+            let has_begun = self.generation.choices.iter().any(|choice| choice.tally.is_some());
+            let next = match self.generation.next() {
+                next if !out.is_empty() => next.now_or_never(),
+                next if has_begun => tokio::time::timeout(HEARTBEAT, next).await.ok(),
+                next => Some(next.await),
             };
             match next {
+                None if out.is_empty() => out.extend(b": waiting\n\n"),
                 None => break,
                 Some(Ok(Some(update))) => self.write_update(update, options, out),
                 Some(Ok(None)) => {

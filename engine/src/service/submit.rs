@@ -14,6 +14,9 @@ use super::{Engine, chat, prompts};
 use crate::schedule::{Order, Sequence, scope};
 use crate::text::Constraint;
 
+/// In one blocking reply, which is held whole: about 100 MB of them.
+const MAX_LOGPROBS_HELD: usize = 1 << 20;
+
 impl Engine {
     pub(super) fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit> {
         self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
@@ -43,7 +46,17 @@ impl Engine {
             }
         };
         let count = prompts.each.len() * options.choices;
-        if options.ignore_eos && prompts.constraint.is_some() {
+        let cap = options.max_tokens.unwrap_or(prompts.max_tokens).min(context);
+        let held = prompts
+            .logprobs
+            .filter(|_| options.stream.is_none())
+            .map_or(0, |top| count * cap * (top + 1));
+        if held > MAX_LOGPROBS_HELD {
+            let problem = format!(
+                "could come to {held} figures, and {MAX_LOGPROBS_HELD} can be held; stream them, or lower 'max_tokens'"
+            );
+            return Err(Refusal::invalid("logprobs", problem));
+        } else if options.ignore_eos && prompts.constraint.is_some() {
             return Err(Refusal::unsupported(
                 "ignore_eos",
                 "cannot be used where a schema says when the reply ends",
@@ -69,10 +82,7 @@ impl Engine {
             events: sender,
             failure: Arc::default(),
         });
-        let (cap, mut seeds) = (
-            options.max_tokens.unwrap_or(prompts.max_tokens),
-            fastrand::Rng::with_seed(options.seed),
-        );
+        let mut seeds = fastrand::Rng::with_seed(options.seed);
         let each_choice =
             prompts.each.iter().flat_map(|prompt| std::iter::repeat_n(prompt, options.choices));
         let sequences = each_choice.zip(std::iter::from_fn(|| places.split(1))).enumerate().map(
@@ -93,7 +103,7 @@ impl Engine {
         );
         self.runner.submit(sequences.collect());
         self.meters.choices.observe(options.choices as f64);
-        self.meters.caps.observe(cap.min(context) as f64);
+        self.meters.caps.observe(cap as f64);
 
         let generation = Generation {
             events,

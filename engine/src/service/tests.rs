@@ -318,6 +318,11 @@ async fn what_cannot_be_done_is_refused_by_name() {
         (json!({"stop": ["a".repeat(257)]}), "stop"),
         (json!({"logit_bias": {"99999": 1}}), "logit_bias"),
         (json!({"top_logprobs": 3}), "top_logprobs"),
+        (json!({"logprobs": true, "top_logprobs": 20, "n": 128, "max_tokens": 900}), "logprobs"),
+        (
+            json!({"messages": [{"role": "assistant", "function_call": {}}]}),
+            "messages[0].function_call",
+        ),
         (json!({"stream_options": {"colour": true}}), "stream_options.colour"),
         (json!({"messages": []}), "messages"),
         (json!({"messages": two_calls}), "messages"),
@@ -423,4 +428,61 @@ async fn a_full_queue_answers_429_and_a_slow_reader_is_ended() {
     let counted = ["admission_refusals", "slow_readers", "disconnects"]
         .map(|it| metric(&engine.metrics.render(), &format!("tacho_engine_{it}_total"), ""));
     assert_eq!(counted, [1.0, 1.0, 0.0]);
+}
+
+#[tokio::test]
+async fn no_shape_of_schema_overflows_a_stack_or_counts_as_the_engine_s_fault() {
+    let engine = engine("qwen2");
+    let chain = |links: usize, link: fn(Value) -> Value| {
+        let each = (0..links)
+            .map(|at| (format!("d{at}"), link(json!({"$ref": format!("#/$defs/d{}", at + 1)}))));
+        json!({"$ref": "#/$defs/d0", "$defs": Value::from_iter(each.chain([(format!("d{links}"), json!({"type": "integer"}))]))})
+    };
+    let flat = |count| json!({"type": "object", "properties": Value::from_iter((0..count).map(|at| (format!("p{at}"), true)))});
+    let schemas = [
+        chain(999, |next| next),
+        chain(9_000, |next| next),
+        chain(999, |next| json!({"allOf": [next, {"type": "integer"}]})),
+        chain(999, |next| json!({"properties": {"a": next}})),
+        flat(900),
+        flat(9_900),
+        json!({"type": "string", "pattern": "(".repeat(20_000) + &")".repeat(20_000)}),
+    ];
+    for schema in schemas {
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        let (status, text) =
+            send(&engine, CHAT, &chat(json!({"response_format": format, "max_tokens": 4}))).await;
+        assert!(status == 200 || (status == 400 && text.contains("cannot be enforced")), "{text}");
+    }
+}
+
+#[tokio::test]
+async fn only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced() {
+    let engine = engine("qwen2");
+    for odd in [
+        json!({"type": "array", "uniqueItems": true}),
+        json!({"type": "string", "pattern": "(?=a)"}),
+    ] {
+        for (is_strict, status) in [(false, 200), (true, 400)] {
+            let function =
+                json!({"name": "f", "strict": is_strict, "parameters": {"properties": {"a": odd}}});
+            let asked = json!({"tools": [{"type": "function", "function": function}], "tool_choice": "required"});
+            assert_eq!(send(&engine, CHAT, &chat(asked)).await.0, status, "{odd}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_has_begun_and_must_wait_keeps_its_connection_alive() {
+    use futures_util::StreamExt;
+
+    let (engine, body) = (engine("qwen2"), chat(json!({"max_tokens": 1})).to_string());
+    let place = (engine.take_places(1).unwrap(), Instant::now());
+    let (mut generation, _) = engine.submit(body.as_bytes(), true, b"", place).unwrap();
+    generation.next().await.unwrap();
+    let (_preempted, events) = tokio::sync::mpsc::channel(1);
+    (generation.events, generation.choices[0].ending) = (events, None);
+    let frame =
+        Box::pin(Reply::new(engine, generation, true).stream(Default::default())).next().await;
+    assert_eq!(frame.unwrap().unwrap().into_data().unwrap(), ": waiting\n\n");
 }

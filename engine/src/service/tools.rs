@@ -15,7 +15,6 @@ pub(super) struct Tools {
     pub callable: Vec<Tool>,
     pub must_call: bool,
     pub may_call_several: bool,
-    has_strict_one: bool,
 }
 
 impl Tools {
@@ -47,15 +46,15 @@ impl Tools {
             must_call,
             may_call_several: fields.take("parallel_tool_calls")?.unwrap_or(true)
                 && choice.is_string(),
-            has_strict_one: described.iter().any(|tool| tool["function"]["strict"] == true),
             described,
         })
     }
 
-    /// Otherwise the model is left free, so that a schema that cannot be enforced is no obstacle.
     pub fn need_a_grammar(&self) -> bool {
         !self.callable.is_empty()
-            && (self.must_call || self.has_strict_one || !self.may_call_several)
+            && (self.must_call
+                || self.callable.iter().any(|tool| tool.is_strict)
+                || !self.may_call_several)
     }
 }
 
@@ -84,7 +83,7 @@ fn read_tool((position, tool): (usize, &Value)) -> Result<Tool> {
     if schema.contains_key("properties") {
         schema.entry("additionalProperties").or_insert(false.into());
     }
-    Ok(Tool { name: name.into(), parameters })
+    Ok(Tool { name: name.into(), parameters, is_strict: function["strict"] == true })
 }
 
 /// The schema that `response_format` asks for, if it asks for one.

@@ -1,7 +1,8 @@
 //! What a choice has to say: in a stream since its last chunk, and otherwise in all.
 
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, json};
 
 use super::generation::Update;
 use crate::text::{Piece, Vocabulary};
@@ -55,7 +56,22 @@ pub(super) struct Said {
     message: Option<Message>,
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<String>,
-    logprobs: Option<Value>,
+    logprobs: Option<Logprobs>,
+}
+
+/// Each token's part is written at once, since as a tree of values it takes ten times the memory.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Logprobs {
+    Chat {
+        content: Vec<Box<RawValue>>,
+    },
+    Text {
+        tokens: Vec<String>,
+        token_logprobs: Vec<f64>,
+        top_logprobs: Vec<Box<RawValue>>,
+        text_offset: Vec<usize>,
+    },
 }
 
 #[derive(Serialize)]
@@ -161,7 +177,7 @@ impl Unsent {
     }
 }
 
-fn chat_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
+fn chat_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Logprobs {
     let entry = |&(id, logprob): &(u32, f32)| {
         let bytes = vocabulary.spelling(id);
         json!({"id": id, "token": String::from_utf8_lossy(bytes), "logprob": written(logprob), "bytes": bytes})
@@ -171,11 +187,13 @@ fn chat_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
         chosen["top_logprobs"] = it.likeliest.iter().map(entry).collect();
         chosen
     };
-    json!({"content": Vec::from_iter(scored.iter().map(with_likeliest))})
+    Logprobs::Chat {
+        content: scored.iter().filter_map(|it| to_raw_value(&with_likeliest(it)).ok()).collect(),
+    }
 }
 
 /// A token that is only part of a character is written by its bytes, so that each has a name of its own.
-fn text_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
+fn text_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Logprobs {
     let name = |id| match std::str::from_utf8(vocabulary.spelling(id)) {
         Ok(text) => text.to_owned(),
         Err(_) => vocabulary
@@ -188,12 +206,12 @@ fn text_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
             it.likeliest.iter().map(|&(id, logprob)| (name(id), written(logprob).into())),
         )
     };
-    json!({
-        "tokens": Vec::from_iter(scored.iter().map(|it| name(it.token))),
-        "token_logprobs": Vec::from_iter(scored.iter().map(|it| written(it.logprob))),
-        "top_logprobs": Vec::from_iter(scored.iter().map(likeliest)),
-        "text_offset": Vec::from_iter(scored.iter().map(|it| it.offset)),
-    })
+    Logprobs::Text {
+        tokens: scored.iter().map(|it| name(it.token)).collect(),
+        token_logprobs: scored.iter().map(|it| written(it.logprob)).collect(),
+        top_logprobs: scored.iter().filter_map(|it| to_raw_value(&likeliest(it)).ok()).collect(),
+        text_offset: scored.iter().map(|it| it.offset).collect(),
+    }
 }
 
 /// Without the digits that widening a 32-bit float would make up.

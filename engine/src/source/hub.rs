@@ -65,12 +65,8 @@ impl Repository {
         })
     }
 
-    pub(super) fn first_of(&mut self, names: &[&str]) -> Result<Option<PathBuf>> {
-        let names = || names.iter().filter(|name| is_plain_path(name));
-        if let Some(path) = names().find_map(|name| self.known("snapshots", name)) {
-            return Ok(Some(path));
-        }
-        for name in names() {
+    pub(super) fn download_first_of(&mut self, names: &[&str]) -> Result<Option<PathBuf>> {
+        for name in names.iter().filter(|name| is_plain_path(name)) {
             if self.known(".no_exist", name).is_some() {
                 continue;
             }
@@ -90,7 +86,7 @@ impl Repository {
         Ok(None)
     }
 
-    fn known(&self, kind: &str, name: &str) -> Option<PathBuf> {
+    pub(super) fn known(&self, kind: &str, name: &str) -> Option<PathBuf> {
         Some(self.folder.join(kind).join(self.commit.as_ref()?).join(name))
             .filter(|path| path.exists())
     }
@@ -106,12 +102,13 @@ impl Repository {
         };
         match (answer.status().as_u16(), &self.commit) {
             (200..=399, _) => {}
-            (404, None) => return Ok(None),
-            (404, Some(commit)) => {
+            // Other tools trust this mark for ever, so a 404 from a proxy on the way is not enough.
+            (404, Some(commit)) if header(&["x-error-code"]) == Some("EntryNotFound") => {
                 // A cache that cannot be written to is only asked about again.
                 let _ = write(&self.folder.join(".no_exist").join(commit).join(name), "");
                 return Ok(None);
             }
+            (404, _) => return Ok(None),
             (status @ (401 | 403), _) => refuse!(
                 "the hub answered {status}. Check the id; a private or gated model also needs an HF_TOKEN that may read it"
             ),

@@ -61,24 +61,36 @@ impl Folder {
 
     /// It looks for all of them on this machine before it downloads any.
     pub fn first_of(&mut self, names: &[&str]) -> Result<PathBuf> {
-        let (found, place) = match self {
-            Folder::Local(folder) => {
-                let mut paths = names
-                    .iter()
-                    .filter(|name| hub::is_plain_path(name))
-                    .map(|name| folder.join(name));
-                (paths.find(|path| path.exists()), folder.display().to_string())
-            }
-            Folder::Hub(repository) => {
-                (repository.first_of(names)?, format!("{} on Hugging Face", repository.id))
-            }
+        let place = match self {
+            Folder::Local(folder) => folder.display().to_string(),
+            Folder::Hub(repository) => format!("{} on Hugging Face", repository.id),
         };
-        found.ok_or_else(|| LoadError(format!("{place} has no {}", names.join(" or "))))
+        self.find(names)?.ok_or_else(|| LoadError(format!("{place} has no {}", names.join(" or "))))
     }
 
     /// With no network, a file that is not in the cache is taken not to exist. So ask for these before
     /// the weights: a download that broke off then fails, and is not served without them.
     pub fn optional(&mut self, name: &str) -> Option<PathBuf> {
-        self.file(name).ok()
+        self.find(&[name])
+            .inspect_err(|_| {
+                log::warn!("the model may have a {name}, but the hub could not be asked")
+            })
+            .ok()?
+    }
+
+    /// It asks no hub.
+    pub fn at_hand(&self, name: &str) -> Option<PathBuf> {
+        match self {
+            _ if !hub::is_plain_path(name) => None,
+            Folder::Local(folder) => Some(folder.join(name)).filter(|path| path.exists()),
+            Folder::Hub(repository) => repository.known("snapshots", name),
+        }
+    }
+
+    fn find(&mut self, names: &[&str]) -> Result<Option<PathBuf>> {
+        match (names.iter().find_map(|name| self.at_hand(name)), self) {
+            (None, Folder::Hub(repository)) => repository.download_first_of(names),
+            (found, _) => Ok(found),
+        }
     }
 }

@@ -10,6 +10,14 @@ use serde_json::{Value, json};
 use super::markup::{CALL, THINK};
 use super::{CallStyle, Markup, Vocabulary};
 
+/// llguidance recurses over a schema, along its references and its lists of properties too. With
+/// these limits on what it is given, a stack of this size is many times what it can use.
+pub(crate) const GRAMMAR_STACK_BYTES: usize = 512 << 20;
+const MAX_SCHEMA_VALUES: usize = 10_000;
+/// The time that it takes grows faster than the number of an object's properties.
+const MAX_MEMBERS: usize = 1_000;
+const MAX_GRAMMAR_BYTES: usize = 512 << 10;
+
 pub(crate) struct Grammars {
     vocabulary: Arc<Vocabulary>,
     /// It takes time and memory, so it waits for the first request that needs it.
@@ -18,7 +26,7 @@ pub(crate) struct Grammars {
 
 /// What a reply may be, after any reasoning.
 pub(crate) struct Form<'a> {
-    /// The schema of an answer. `None` allows any text.
+    /// The schema of an answer, which like a tool's is an object. `None` allows any text.
     pub answer: Option<&'a Value>,
     pub tools: &'a [Tool],
     pub style: CallStyle,
@@ -29,6 +37,15 @@ pub(crate) struct Form<'a> {
 pub(crate) struct Tool {
     pub name: String,
     pub parameters: Value,
+    pub is_strict: bool,
+}
+
+/// How closely a tool that is not strict is held to its schema. Each is tried if the one before fails.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rigour {
+    Exact,
+    WhatCanBe,
+    AnyObject,
 }
 
 /// One sequence's place in its grammar.
@@ -46,12 +63,47 @@ impl Grammars {
 
     /// The error says what of a schema cannot be enforced.
     pub fn compile(&self, form: &Form<'_>, markup: &Markup) -> Result<Constraint, String> {
+        let compile = || {
+            let loose = form.tools.iter().any(|tool| !tool.is_strict);
+            let fallbacks = [Rigour::WhatCanBe, Rigour::AnyObject].into_iter().filter(|_| loose);
+            let exact = self.compile_with(form, markup, Rigour::Exact);
+            fallbacks.fold(exact, |so_far, rigour| {
+                so_far.or_else(|_| self.compile_with(form, markup, rigour))
+            })
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new()
+                .stack_size(GRAMMAR_STACK_BYTES)
+                .spawn_scoped(scope, compile);
+            thread.map_err(|cause| cause.to_string())?.join().map_err(|_| TOO_COMPLEX)?
+        })
+    }
+
+    fn compile_with(
+        &self,
+        form: &Form<'_>,
+        markup: &Markup,
+        rigour: Rigour,
+    ) -> Result<Constraint, String> {
+        let counted =
+            form.tools.iter().filter(|tool| tool.is_strict || rigour != Rigour::AnyObject);
+        let values: usize =
+            counted.map(|tool| &tool.parameters).chain(form.answer).map(values_in).sum();
+        let lark = form.lark(markup, rigour);
+        if values > MAX_SCHEMA_VALUES || lark.len() > MAX_GRAMMAR_BYTES {
+            return Err(format!(
+                "it has more than {MAX_SCHEMA_VALUES} values, {MAX_MEMBERS} in one object, or {MAX_GRAMMAR_BYTES} bytes"
+            ));
+        }
         let factory = self.factory.get_or_init(|| self.make_factory()).as_ref()?;
-        let parser = factory.create_parser(TopLevelGrammar::from_lark(form.lark(markup)));
         // After its first line, the message quotes the grammar that was made here.
-        let parser = parser
-            .map_err(|error| error.to_string().lines().next().unwrap_or_default().to_owned())?;
-        Ok(Constraint(Matcher::new(Ok(parser))))
+        let first_line = |error: String| {
+            error.lines().next().unwrap_or_default().trim_end_matches(':').to_owned()
+        };
+        let parser = factory.create_parser(TopLevelGrammar::from_lark(lark));
+        let mut matcher = Matcher::new(Ok(parser.map_err(|error| first_line(error.to_string()))?));
+        matcher.compute_mask_or_eos().map_err(|_| TOO_COMPLEX)?;
+        Ok(Constraint(matcher))
     }
 
     fn make_factory(&self) -> Result<ParserFactory, String> {
@@ -74,7 +126,7 @@ impl Grammars {
 }
 
 impl Form<'_> {
-    fn lark(&self, markup: &Markup) -> String {
+    fn lark(&self, markup: &Markup, rigour: Rigour) -> String {
         let ([open, close], [think, thought]) = (CALL.map(Value::from), THINK.map(Value::from));
         let more =
             |next: &str| if self.may_call_several { format!("({next})*") } else { String::new() };
@@ -105,11 +157,16 @@ impl Form<'_> {
             format!("thinking[lazy]: TEXT {thought}"),
             format!("opening[lazy]: TEXT {open}"),
         ];
-        rules.extend(self.answer.map(|schema| format!("answer: {}", json_rule(schema))));
+        rules.extend(
+            self.answer.map(|schema| format!("answer: {}", json_rule(schema, Rigour::Exact))),
+        );
         if !self.tools.is_empty() {
             let key = if self.style == CallStyle::Tagged { "arguments" } else { "parameters" };
-            let call = |(number, Tool { name, parameters }): (usize, &Tool)| {
-                rules.push(format!("arguments_{number}: {}", json_rule(parameters)));
+            let call = |(number, Tool { name, parameters, is_strict }): (usize, &Tool)| {
+                rules.push(format!(
+                    "arguments_{number}: {}",
+                    json_rule(parameters, if *is_strict { Rigour::Exact } else { rigour })
+                ));
                 format!(
                     r#"{} arguments_{number} "}}""#,
                     json!(format!(r#"{{"name": {}, "{key}": "#, json!(name)))
@@ -126,12 +183,25 @@ impl Form<'_> {
 }
 
 /// White space is fixed, since a small model that may write any amount of it often does.
-fn json_rule(schema: &Value) -> String {
-    let mut schema = schema.as_object().cloned().unwrap_or_default();
-    let options =
-        json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
-    schema.insert("x-guidance".into(), options);
-    format!("%json {}", Value::from(schema))
+fn json_rule(schema: &Value, rigour: Rigour) -> String {
+    let mut schema =
+        if rigour == Rigour::AnyObject { json!({"type": "object"}) } else { schema.clone() };
+    let is_lenient = rigour != Rigour::Exact;
+    schema["x-guidance"] = json!({
+        "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
+        "lenient": is_lenient, "coerce_one_of": is_lenient,
+    });
+    format!("%json {schema}")
+}
+
+/// An object with too many members counts as too many values.
+fn values_in(value: &Value) -> usize {
+    if value.as_object().is_some_and(|members| members.len() > MAX_MEMBERS) {
+        return MAX_SCHEMA_VALUES + 1;
+    }
+    let (items, members) =
+        (value.as_array().into_iter().flatten(), value.as_object().into_iter().flatten());
+    1 + items.chain(members.map(|(_, member)| member)).map(values_in).sum::<usize>()
 }
 
 impl Constraint {
@@ -154,7 +224,7 @@ impl Constraint {
     }
 }
 
-const TOO_COMPLEX: &str = "the reply's schema could not be followed further; it may be too complex";
+const TOO_COMPLEX: &str = "it is too complex to follow, or cannot be met";
 
 impl TokenizerEnv for Tokens {
     fn tok_trie(&self) -> &TokTrie {

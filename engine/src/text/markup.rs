@@ -11,7 +11,7 @@ pub(super) const CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
 pub(crate) enum CallStyle {
     /// `{"name", "arguments"}` between tags, anywhere in the reply.
     Tagged,
-    /// `{"name", "parameters"}` as the reply itself.
+    /// `{"name", "parameters"}` as the reply itself. There is only one, since these models' templates refuse more.
     Bare,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Markup {
     state: State,
     /// What has come, and is not yet known to be one thing or another.
     held: String,
-    has_content: bool,
+    is_past_opening: bool,
 }
 
 #[derive(Clone)]
@@ -68,7 +68,7 @@ impl Markup {
             Some(prompt) if !prompt.ends_with(THINK[1]) => State::MayReason,
             _ => State::Content,
         };
-        Markup { calls, state, held: String::new(), has_content: false }
+        Markup { calls, state, held: String::new(), is_past_opening: false }
     }
 
     pub fn may_reason(&self) -> bool {
@@ -119,15 +119,14 @@ impl Markup {
             }
             State::Between => {
                 self.held.drain(..blank);
-                let separator = if self.is_bare() { ";" } else { CALL[1] };
-                if self.held.starts_with(separator) {
-                    self.held.drain(..separator.len());
+                if self.held.starts_with(CALL[1]) {
+                    self.held.drain(..CALL[1].len());
                     return Some(State::Between);
                 }
-                (!separator.starts_with(&self.held)).then_some(State::Content)
+                (!CALL[1].starts_with(&self.held)).then_some(State::Content)
             }
-            State::Content if self.is_bare() && !self.has_content && first.is_empty() => None,
-            State::Content if self.is_bare() && !self.has_content && first.starts_with('{') => {
+            State::Content if self.is_bare() && !self.is_past_opening && first.is_empty() => None,
+            State::Content if self.is_bare() && !self.is_past_opening && first.starts_with('{') => {
                 Some(State::Call(Call::default()))
             }
             State::Content if self.calls.is_some() && !self.is_bare() => {
@@ -136,7 +135,7 @@ impl Markup {
                 is_found.then(|| State::Call(Call { scanned: CALL[0].len(), ..Call::default() }))
             }
             State::Content => {
-                self.has_content = true;
+                self.is_past_opening = true;
                 pieces.push(Piece::Content(std::mem::take(&mut self.held)));
                 None
             }
@@ -194,6 +193,7 @@ impl Markup {
                 }
                 pieces.push(Piece::Arguments(arguments));
                 self.held.drain(..call.scanned);
+                self.is_past_opening = true;
                 return Some(State::Between);
             }
         }
@@ -204,7 +204,7 @@ impl Markup {
 
     /// What looked like a call is text after all.
     fn give_up(&mut self, length: usize, pieces: &mut Vec<Piece>) -> Option<State> {
-        self.has_content = true;
+        self.is_past_opening = true;
         pieces.push(Piece::Content(self.held.drain(..length).collect()));
         Some(State::Content)
     }

@@ -6,7 +6,7 @@ mod template;
 mod transcript;
 mod vocabulary;
 
-pub(crate) use self::grammar::{Constraint, Form, Grammars, Tool};
+pub(crate) use self::grammar::{Constraint, Form, GRAMMAR_STACK_BYTES, Grammars, Tool};
 pub(crate) use self::markup::{CallStyle, Markup, Piece};
 pub(crate) use self::template::{Template, spaced_json};
 pub(crate) use self::transcript::Transcript;

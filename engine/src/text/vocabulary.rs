@@ -3,7 +3,8 @@
 use aho_corasick::{AhoCorasick, MatchKind};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+    AddedToken, DecoderWrapper, Model, NormalizerWrapper, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl,
 };
 
 use crate::error::{LoadError, Result, refuse};
@@ -61,15 +62,30 @@ impl Vocabulary {
             read.map_err(|_| unreadable(&"it is corrupt"))?.map_err(|cause| unreadable(&cause))?;
         if !matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_))) {
             refuse!("only a byte-level BPE tokeniser is supported");
-        } else if let Some(id) =
-            tokenizer.get_vocab(true).into_values().max().filter(|id| *id as usize >= size)
-        {
-            refuse!("the tokeniser has a token {id}, but the model has only {size}");
         }
         tokenizer.with_padding(None).with_truncation(None).map_err(|cause| unreadable(&cause))?;
+        // Some tokenisers do not mark the tokens that open a turn as special, and only their shape tells.
+        let is_shaped_so = |token: &AddedToken| {
+            ["|", "｜"].iter().any(|bar| {
+                token.content.starts_with(&format!("<{bar}"))
+                    && token.content.ends_with(&format!("{bar}>"))
+            })
+        };
+        let unmarked = tokenizer
+            .get_added_tokens_decoder()
+            .into_values()
+            .filter(|it| !it.special && is_shaped_so(it));
+        tokenizer
+            .add_special_tokens(unmarked.map(|token| token.special(true)))
+            .map_err(|cause| unreadable(&cause))?;
         tokenizer.set_encode_special_tokens(true);
 
         let added = tokenizer.get_added_tokens_decoder();
+        let (model, has_room) = (tokenizer.get_model(), |id: &u32| (*id as usize) < size);
+        let within = (0..size as u32).filter(|id| model.id_to_token(*id).is_some()).count();
+        if within < model.get_vocab_size() || !added.keys().all(has_room) {
+            refuse!("the tokeniser has tokens beyond the {size} that the model has");
+        }
         let mut spellings = (Vec::new(), Vec::new());
         for id in 0..size as u32 {
             match added.get(&id) {
@@ -92,7 +108,7 @@ impl Vocabulary {
             ENDINGS.contains(&&*added[*id].content) || Some(&*added[*id].content) == end
         };
         let mut ends = Vec::from_iter(control_ids.iter().filter(is_ending).chain(end_ids).copied());
-        ends.retain(|id| (*id as usize) < size);
+        ends.retain(has_room);
         let with_start = tokenizer.encode_fast("a", true).map_err(|cause| unreadable(&cause))?;
         let start = with_start
             .get_ids()

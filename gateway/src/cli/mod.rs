@@ -97,6 +97,11 @@ fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()
     result
 }
 
+/// Loading a model leaves tens of megabytes freed, which the allocator would keep.
+fn give_back_freed_memory() {
+    mimalloc::collect(true);
+}
+
 /// Prints to standard output. Unlike `println!`, it does not panic if the reader has gone.
 fn say(text: impl std::fmt::Display) {
     is_heard(text);

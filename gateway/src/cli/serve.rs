@@ -48,6 +48,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     // Loading a model takes the longest, so a port that is taken is found before that.
     let listeners = Listeners::bind(&config)?;
     let catalog = Catalog::new(&config.upstreams, &config.models)?;
+    super::give_back_freed_memory();
     let opening = || format!("cannot open the store in {}", data_dir.display());
     let store = Store::open(&data_dir, &config).with_context(opening)?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;

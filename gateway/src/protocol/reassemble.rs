@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use self::node::{Fields, Size};
 use self::rules::Place;
-use super::dialect::Dialect;
+use super::dialect::{Dialect, Totals};
 use super::json::{Member, Scanner};
 use super::reply::{Malformed, Repeat, Reply, TextField};
 use super::route::Route;
@@ -15,6 +15,8 @@ use super::route::Route;
 pub struct Reassembly {
     route: Route,
     content_is_never_null: bool,
+    /// Whether the last chunk's timings cover every choice.
+    has_summed_timings: bool,
     top: Fields,
     choices: BTreeMap<u32, Fields>,
     latest_choice: u32,
@@ -34,6 +36,7 @@ impl Reassembly {
         Reassembly {
             route,
             content_is_never_null: dialect.content_is_never_null,
+            has_summed_timings: dialect.totals == Totals::ChoiceUntilUsageChunk,
             top: Fields::default(),
             choices: BTreeMap::new(),
             latest_choice: 0,
@@ -71,8 +74,9 @@ impl Reassembly {
         scanner: &mut Scanner<'_>,
         member: &Member<'_>,
     ) -> Result<(), Malformed> {
-        // A blocking reply has the timings of its first choice.
-        if self.latest_choice != 0 && *member.name == *b"timings" && self.top.has("timings") {
+        // Otherwise a blocking reply has the timings of its first choice.
+        let is_of_another = !self.has_summed_timings && self.latest_choice != 0;
+        if is_of_another && *member.name == *b"timings" && self.top.has("timings") {
             return Ok(scanner.skip()?);
         }
         self.top.merge_member(scanner, member, Place::Top, &mut self.size)

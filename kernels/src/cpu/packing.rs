@@ -8,6 +8,7 @@
 //! | Floats | | 8 weights of each row |
 //! | Q8_0 | scales | 8 × 32 levels |
 //! | Q4_0, Q5_0 | scales | 4 × 32 pairs of nibbles; then 32 bytes of fifth bits |
+//! | Q4_1, Q5_1 | scales, floors | the same |
 //! | Q4_K, Q5_K | scales, floors | factors; and the same |
 //! | Q6_K | scales | factors; 4 × 32 pairs of nibbles; 2 × 32 bytes of top bits |
 
@@ -31,6 +32,8 @@ impl Unit {
             Format::Q8_0 => (16, 1, 256, BLOCK),
             Format::Q4_0 => (16, 1, 128, BLOCK),
             Format::Q5_0 => (16, 1, 160, BLOCK),
+            Format::Q4_1 => (32, 1, 128, BLOCK),
+            Format::Q5_1 => (32, 1, 160, BLOCK),
             Format::Q4_K => (32, 8, 144, 8 * BLOCK),
             Format::Q5_K => (32, 8, 176, 8 * BLOCK),
             Format::Q6_K => (16, 8, 208, 8 * BLOCK),

@@ -64,12 +64,20 @@ macro_rules! with_packed {
                 type $packed = Centred<5>;
                 $work
             }
+            Q4_1 => {
+                type $packed = Floored<4, false>;
+                $work
+            }
+            Q5_1 => {
+                type $packed = Floored<5, false>;
+                $work
+            }
             Q4_K => {
-                type $packed = Floored<4>;
+                type $packed = Floored<4, true>;
                 $work
             }
             Q5_K => {
-                type $packed = Floored<5>;
+                type $packed = Floored<5, true>;
                 $work
             }
             Q6_K => {
@@ -90,8 +98,8 @@ pub(super) struct Signed;
 /// Q4_0 and Q5_0.
 pub(super) struct Centred<const BITS: u8>;
 
-/// Q4_K and Q5_K.
-pub(super) struct Floored<const BITS: u8>;
+/// Q4_1 and Q5_1, and with factors Q4_K and Q5_K.
+pub(super) struct Floored<const BITS: u8, const HAS_FACTORS: bool>;
 
 /// Q6_K.
 pub(super) struct Halved;
@@ -224,16 +232,25 @@ impl<const BITS: u8> Packed for Centred<BITS> {
     }
 }
 
-impl<const BITS: u8> Packed for Floored<BITS> {
-    const UNIT: Unit = Unit::of(if BITS == 4 { Format::Q4_K } else { Format::Q5_K });
+impl<const BITS: u8, const HAS_FACTORS: bool> Packed for Floored<BITS, HAS_FACTORS> {
+    const UNIT: Unit = Unit::of(match (BITS, HAS_FACTORS) {
+        (4, false) => Format::Q4_1,
+        (_, false) => Format::Q5_1,
+        (4, true) => Format::Q4_K,
+        (_, true) => Format::Q5_K,
+    });
     type Input = Bytes;
     /// With the scale, and an eighth of the floor.
     type Weights<S: Simd> = (Levels<S>, S::Floats, S::Floats);
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
-        let scale = simd.mul(simd.load_f16(nth(head, 0)), simd.load_u8(nth(block, 0)));
+        let scale = simd.load_f16(nth(head, 0));
         let floor = simd.mul(simd.load_f16(nth(head, 1)), simd.splat(0.125));
+        if !HAS_FACTORS {
+            return (levels::<S, BITS>(simd, block), scale, floor);
+        }
+        let scale = simd.mul(scale, simd.load_u8(nth(block, 0)));
         (levels::<S, BITS>(simd, &block[16..]), scale, simd.mul(floor, simd.load_u8(nth(block, 1))))
     }
 

@@ -9,6 +9,9 @@ pub(super) const SEGMENT: usize = 256;
 /// Their sums fill twelve of the sixteen registers.
 pub(super) const MOST_QUERIES: usize = 6;
 
+/// Pages lie apart, where the processor would not look by itself, so each is asked for this early.
+const PAGES_AHEAD: usize = 2;
+
 pub(super) struct Segment<'a> {
     pub cache: &'a Cache,
     pub layer: usize,
@@ -96,6 +99,17 @@ impl Segment<'_> {
         let all = self.cache.bytes[range].as_chunks().0;
         all.split_at(all.len() / 2)
     }
+
+    /// What is read some turns after this one. The turns are the keys of each of so many pages, then
+    /// their values, and then the keys of the next segment.
+    #[inline(always)]
+    fn ahead_of(&self, turn: usize, pages: usize) -> *const Halves {
+        match turn + PAGES_AHEAD {
+            later if later < pages => self.slab(later).0.as_ptr(),
+            later if later < 2 * pages => self.slab(later - pages).1.as_ptr(),
+            later => self.slab(later - pages).0.as_ptr(),
+        }
+    }
 }
 
 impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
@@ -141,12 +155,11 @@ impl<const QUERIES: usize> Attend<'_, QUERIES> {
         }
         for page in 0..seen.div_ceil(PAGE_TOKENS) {
             let keys = &self.segment.slab(page).0.as_chunks::<2>().0[..size];
-            // Pages lie apart, where the processor would not look by itself.
-            let next = self.segment.slab(page + 1).0.as_ptr().cast::<u8>();
+            let ahead = self.segment.ahead_of(page, seen.div_ceil(PAGE_TOKENS));
             let mut sums = [[simd.splat(0.0); 2]; QUERIES];
             for at in 0..size {
                 if IS_COLD {
-                    simd.prefetch(next.wrapping_add(at * 64));
+                    simd.prefetch(ahead.wrapping_add(2 * at).cast());
                 }
                 let keys = [simd.load_f16(&keys[at][0]), simd.load_f16(&keys[at][1])];
                 for (sums, query) in sums.iter_mut().zip(&queries) {
@@ -175,10 +188,19 @@ impl<const QUERIES: usize> Attend<'_, QUERIES> {
     ) -> usize {
         let (length, mut sums) =
             (self.segment.cache.shape.head_size / LANES, [[simd.splat(0.0); WIDTH]; QUERIES]);
+        let (pages, is_cold) = (seen.div_ceil(PAGE_TOKENS), self.segment.is_cold && first == 0);
         assert!(seen <= SEGMENT && first + WIDTH <= length);
         for start in (0..seen).step_by(PAGE_TOKENS) {
             let tokens = self.segment.slab(start / PAGE_TOKENS).1.chunks_exact(length);
+            let ahead = self.segment.ahead_of(pages + start / PAGE_TOKENS, pages);
             for (position, token) in (start..seen.min(start + PAGE_TOKENS)).zip(tokens) {
+                if is_cold {
+                    // Two cache lines are all of a head of 64, and every other line of one of 128.
+                    simd.prefetch(ahead.wrapping_add((position - start) * length).cast());
+                    simd.prefetch(
+                        ahead.wrapping_add((position - start) * length + length / 2).cast(),
+                    );
+                }
                 let mut values = [simd.splat(0.0); WIDTH];
                 for (value, halves) in values.iter_mut().zip(&token[first..first + WIDTH]) {
                     *value = simd.load_f16(halves);

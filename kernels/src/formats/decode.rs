@@ -13,9 +13,9 @@ pub(crate) struct Block {
     /// Signed in Q8_0, and unsigned in the others.
     pub levels: [u8; BLOCK],
     pub scale: f16,
-    /// In Q4_K and Q5_K, what `factors[1]` is multiplied by to give the amount taken off each weight.
+    /// In Q4_1, Q5_1, Q4_K and Q5_K, what `factors[1]` is multiplied by to give the amount taken off each weight.
     pub floor: f16,
-    /// In Q4_K and Q5_K the first multiplies the scale. In Q6_K each does, signed, for half the block.
+    /// In those the first multiplies the scale. In Q6_K each does, signed, for half the block.
     pub factors: [u8; 2],
 }
 
@@ -44,6 +44,10 @@ pub(crate) fn block(format: Format, row: &[u8], number: usize) -> Block {
     let bytes_at = |at: usize| -> [u8; BLOCK] { from_fn(|i| unit[at + i]) };
     let nibbles_at =
         |at: usize| -> [u8; BLOCK] { from_fn(|i| (unit[at + i % 16] >> (i / 16 * 4)) & 15) };
+    let five_bits_at = |at: usize| -> [u8; BLOCK] {
+        let low = nibbles_at(at + 4);
+        from_fn(|i| low[i] | ((unit[at + i / 8] >> (i % 8)) & 1) << 4)
+    };
     let plain = |levels| Block { levels, scale: half_at(0), ..Block::default() };
     let with_floor = |levels| Block {
         levels,
@@ -56,10 +60,9 @@ pub(crate) fn block(format: Format, row: &[u8], number: usize) -> Block {
     match format {
         Format::Q8_0 => plain(bytes_at(2)),
         Format::Q4_0 => plain(nibbles_at(2)),
-        Format::Q5_0 => {
-            let low = nibbles_at(6);
-            plain(from_fn(|i| low[i] | ((unit[2 + i / 8] >> (i % 8)) & 1) << 4))
-        }
+        Format::Q5_0 => plain(five_bits_at(2)),
+        Format::Q4_1 => Block { floor: -half_at(2), factors: [1, 1], ..plain(nibbles_at(4)) },
+        Format::Q5_1 => Block { floor: -half_at(2), factors: [1, 1], ..plain(five_bits_at(4)) },
         Format::Q4_K => with_floor(low_bits(16)),
         Format::Q5_K => {
             let (low, high) = (low_bits(48), bytes_at(16));

@@ -79,15 +79,15 @@ fn format(kind: u32, tensor: &str) -> Result<Format> {
         13 => return Ok(Format::Q5_K),
         14 => return Ok(Format::Q6_K),
         30 => return Ok(Format::BF16),
-        3 => "Q4_1".into(),
-        7 => "Q5_1".into(),
+        3 => return Ok(Format::Q4_1),
+        7 => return Ok(Format::Q5_1),
         10 => "Q2_K".into(),
         11 => "Q3_K".into(),
         16..=23 | 29 => "one of the IQ formats".into(),
         _ => format!("of type {kind}"),
     };
     refuse!(
-        "the tensor {tensor:?} is {name}, which is not supported; F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K and Q6_K are"
+        "the tensor {tensor:?} is {name}, which is not supported; F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K are"
     )
 }
 

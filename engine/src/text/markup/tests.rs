@@ -72,7 +72,7 @@ fn tagged_calls_are_found_anywhere() {
 fn a_bare_call_must_open_the_reply_and_name_a_tool() {
     let read = |text| read(text, Some(CallStyle::Bare), None);
     let two = "\n{\"name\": \"add\", \"parameters\": {\"a\": 1}}; {\"name\": \"add\", \"parameters\": {}}";
-    assert_eq!(read(two), "|T:add|A:{\"a\": 1}|T:add|A:{}");
+    assert_eq!(read(two), "|T:add|A:{\"a\": 1}|C:; {\"name\": \"add\", \"parameters\": {}}");
     for text in ["{\"name\": \"Ann\", \"parameters\": {}}", "Like {\"name\": \"add\"}", " {", "  "]
     {
         assert_eq!(read(text), format!("|C:{text}"));
