@@ -7,7 +7,8 @@ use strum::VariantArray;
 use crate::formats::{BLOCK, Format, Layout, Rows, Stored, encode};
 use crate::{Attention, Batch, Device, Error, Finish, Norm, PAGE_TOKENS, Reference, Run};
 
-/// Activations are rounded to eight bits before they meet quantised weights.
+/// Activations are rounded to twelve bits before they meet Q8_0, and to eight for other quantised weights.
+const ROUNDED_TO_SHORTS: f32 = 0.001;
 const ROUNDED_TO_BYTES: f32 = 0.012;
 /// Keys and values are kept in sixteen.
 const ROUNDED_TO_HALVES: f32 = 0.002;
@@ -65,7 +66,11 @@ pub fn check(device: &mut impl Device) -> Result<Vec<Outcome>, Error> {
                 .zip(rows)
                 .map(|(it, rows)| random_matrix(random, it, rows, width));
             let (parts, inputs) = (parts.collect(), random_matrix(random, Format::F32, 71, width));
-            let tolerance = if format.is_quantised() { ROUNDED_TO_BYTES } else { UNROUNDED };
+            let tolerance = match format {
+                Format::Q8_0 => ROUNDED_TO_SHORTS,
+                _ if format.is_quantised() => ROUNDED_TO_BYTES,
+                _ => UNROUNDED,
+            };
             let tolerance = tolerance * if finish == "gate" { 3.0 } else { 1.0 };
             outcomes.push(outcome(
                 device,

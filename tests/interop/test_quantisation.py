@@ -27,7 +27,7 @@ def post(engine, path, **request):
 
 
 def expected_and_llama(llama):
-    """By position and by the token's text, which is all that OpenAI's completions give."""
+    """By position and by the token's bytes, since OpenAI's completions give no ids."""
     pairs = {}
     for number, (prompt, expected) in enumerate(contexts()):
         # It fails if it samples part of a character. Its figures are from before the bias.
@@ -35,8 +35,14 @@ def expected_and_llama(llama):
         reply = post(llama, "/completion", prompt=prompt, n_predict=1, n_probs=20, logit_bias=plain)
         for found in reply["completion_probabilities"][0]["top_logprobs"]:
             if found["id"] in expected:
-                pairs[number, found["token"]] = (expected[found["id"]], found["logprob"])
+                pairs[number, bytes(found["bytes"])] = (expected[found["id"]], found["logprob"])
     return pairs
+
+
+def bytes_of(name):
+    if name.startswith("bytes:\\x"):
+        return bytes.fromhex(name.removeprefix("bytes:").replace("\\x", ""))
+    return name.encode()
 
 
 def likeliest_of_builtin(builtin):
@@ -44,7 +50,7 @@ def likeliest_of_builtin(builtin):
     for number, (prompt, _) in enumerate(contexts()):
         reply = post(builtin, "/v1/completions", prompt=prompt, max_tokens=1, logprobs=20)
         (likeliest,) = reply["choices"][0]["logprobs"]["top_logprobs"]
-        found |= {(number, text): logprob for text, logprob in likeliest.items()}
+        found |= {(number, bytes_of(text)): logprob for text, logprob in likeliest.items()}
     return found
 
 

@@ -5,7 +5,7 @@ use super::memory::Divided;
 use super::pool::Pool;
 use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
 use crate::Norm;
-use crate::formats::BLOCK;
+use crate::formats::{BLOCK, Format};
 
 /// The tokens that one reading of a block of weights serves.
 pub(super) const TILE: usize = 32;
@@ -17,6 +17,8 @@ const TOKENS_IN_A_TASK: usize = 8;
 pub(super) trait Input: Copy + Default + Send + Sync {
     /// How many `Lanes` it is made from.
     const LANES: usize;
+    /// A value that it holds exactly, if that is its largest.
+    const EXACT: f32;
 
     /// `values` has just that many.
     fn new<S: Simd>(simd: S, values: &[S::Floats]) -> Self;
@@ -24,7 +26,14 @@ pub(super) trait Input: Copy + Default + Send + Sync {
     fn among(inputs: &Inputs) -> &[Self];
 }
 
-/// For quantised weights.
+/// For Q8_0, whose own error is so small that activations in eight bits would be most of the whole.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Shorts {
+    pub pairs: [[u8; 4]; 16],
+    pub scale: f32,
+}
+
+/// For weights of fewer bits.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(16))]
 pub(super) struct Bytes {
@@ -39,8 +48,9 @@ pub(super) struct Bytes {
 
 #[derive(Default)]
 pub(super) struct Inputs {
-    pub bytes: Vec<Bytes>,
-    pub floats: Vec<Lanes>,
+    bytes: Vec<Bytes>,
+    shorts: Vec<Shorts>,
+    floats: Vec<Lanes>,
 }
 
 struct Prepare<'a, I> {
@@ -52,6 +62,7 @@ struct Prepare<'a, I> {
 
 impl Input for Lanes {
     const LANES: usize = 1;
+    const EXACT: f32 = 1.0;
 
     #[inline(always)]
     fn new<S: Simd>(simd: S, values: &[S::Floats]) -> Lanes {
@@ -63,25 +74,34 @@ impl Input for Lanes {
     }
 }
 
+impl Input for Shorts {
+    const LANES: usize = BLOCK / LANES;
+    /// The most with which a block's sum fits 32 bits.
+    const EXACT: f32 = 2047.0;
+
+    #[inline(always)]
+    fn new<S: Simd>(simd: S, values: &[S::Floats]) -> Shorts {
+        let ([a, b, c, d], scale) = rounded(simd, values, Self::EXACT);
+        let mut block = Shorts { scale, ..Shorts::default() };
+        let halves = [simd.bytes(simd.halve_i32([a, b])), simd.bytes(simd.halve_i32([c, d]))];
+        block.pairs.as_flattened_mut().copy_from_slice(halves.as_flattened());
+        block
+    }
+
+    fn among(inputs: &Inputs) -> &[Shorts] {
+        &inputs.shorts
+    }
+}
+
 impl Input for Bytes {
     const LANES: usize = BLOCK / LANES;
+    const EXACT: f32 = 127.0;
 
     #[inline(always)]
     fn new<S: Simd>(simd: S, values: &[S::Floats]) -> Bytes {
-        let zero = simd.splat(0.0);
-        let mut largest = zero;
-        for &lanes in values {
-            largest = simd.max(simd.max(lanes, simd.sub(zero, lanes)), largest);
-        }
-        let largest = simd.largest(largest);
-        let inverse = simd.splat(if largest > 1e-30 { 127.0 / largest } else { 0.0 });
-        let mut rounded = [simd.round_i32(zero); 4];
-        for (rounded, &lanes) in rounded.iter_mut().zip(values) {
-            *rounded = simd.round_i32(simd.mul(lanes, inverse));
-        }
+        let (rounded, scale) = rounded(simd, values, Self::EXACT);
         let levels = simd.narrow_i32(rounded);
-
-        let mut block = Bytes { scale: largest / 127.0, ..Bytes::default() };
+        let mut block = Bytes { scale, ..Bytes::default() };
         block.levels.as_flattened_mut().copy_from_slice(&simd.bytes(levels));
         let (pairs, mut sums) = (simd.bytes(simd.dot_u8(simd.splat_4([1; 4]), levels)), [0; 4]);
         for (at, pair) in pairs.as_chunks().0.iter().enumerate() {
@@ -101,7 +121,45 @@ impl Input for Bytes {
     }
 }
 
-pub(super) fn prepare<I: Input>(
+/// A block as integers of which the largest is `top`, and what they must be multiplied by.
+#[inline(always)]
+fn rounded<S: Simd>(simd: S, values: &[S::Floats], top: f32) -> ([S::Bits; 4], f32) {
+    let zero = simd.splat(0.0);
+    let mut largest = zero;
+    for &lanes in values {
+        largest = simd.max(simd.max(lanes, simd.sub(zero, lanes)), largest);
+    }
+    let largest = simd.largest(largest);
+    let inverse = simd.splat(if largest > 1e-30 { top / largest } else { 0.0 });
+    let mut rounded = [simd.round_i32(zero); 4];
+    for (rounded, &lanes) in rounded.iter_mut().zip(values) {
+        *rounded = simd.round_i32(simd.mul(lanes, inverse));
+    }
+    (rounded, largest / top)
+}
+
+impl Inputs {
+    /// In each form that one of these formats takes.
+    pub fn prepare(
+        &mut self,
+        (instructions, pool): (Instructions, &mut Pool),
+        input: &Buffer,
+        norm: Option<&Norm<Vector>>,
+        formats: impl Iterator<Item = Format> + Clone,
+    ) {
+        if formats.clone().any(|format| !format.is_quantised()) {
+            prepare((instructions, pool), input, norm, &mut self.floats);
+        }
+        if formats.clone().any(|format| format == Format::Q8_0) {
+            prepare((instructions, pool), input, norm, &mut self.shorts);
+        }
+        if formats.clone().any(|format| format.is_quantised() && format != Format::Q8_0) {
+            prepare((instructions, pool), input, norm, &mut self.bytes);
+        }
+    }
+}
+
+fn prepare<I: Input>(
     (instructions, pool): (Instructions, &mut Pool),
     input: &Buffer,
     norm: Option<&Norm<Vector>>,

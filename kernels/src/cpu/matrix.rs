@@ -77,12 +77,10 @@ impl<P: Packed> Kernel for LookUp<'_, P> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        // Unlike 1, it is a whole level, so the products are exact.
-        const ONE: f32 = 127.0;
         let (width, mut ones) = (P::Input::LANES * LANES, [P::Input::default(); BLOCK]);
         for (at, one) in ones[..width].iter_mut().enumerate() {
             let (mut lanes, mut values) = (Lanes::default(), [simd.splat(0.0); BLOCK / LANES]);
-            lanes[at % LANES] = ONE;
+            lanes[at % LANES] = P::Input::EXACT;
             values[at / LANES] = simd.load(&lanes);
             *one = P::Input::new(simd, &values[..P::Input::LANES]);
         }
@@ -97,7 +95,7 @@ impl<P: Packed> Kernel for LookUp<'_, P> {
                 for (value, one) in row.iter_mut().zip(&ones) {
                     *value = simd.lanes(P::add_product(simd, &weights, one, simd.splat(0.0)))
                         [self.lane]
-                        / ONE;
+                        / P::Input::EXACT;
                 }
             }
         }

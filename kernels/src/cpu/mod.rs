@@ -101,25 +101,8 @@ impl Device for Cpu {
         if input.rows == 0 {
             return;
         }
-        let has = |is_quantised| {
-            matrix.0.iter().any(|part| part.layout.format.is_quantised() == is_quantised)
-        };
-        if has(true) {
-            inputs::prepare(
-                (self.instructions, &mut self.pool),
-                input,
-                norm,
-                &mut self.inputs.bytes,
-            );
-        }
-        if has(false) {
-            inputs::prepare(
-                (self.instructions, &mut self.pool),
-                input,
-                norm,
-                &mut self.inputs.floats,
-            );
-        }
+        let formats = matrix.0.iter().map(|part| part.layout.format);
+        self.inputs.prepare((self.instructions, &mut self.pool), input, norm, formats);
         multiply::multiply(
             (self.instructions, &mut self.pool),
             &self.inputs,

@@ -161,7 +161,7 @@ impl<P: Packed> Products<'_, P> {
                 let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
                 for (block, input) in blocks.chunks_exact(P::UNIT.block_bytes).zip(inputs) {
                     read_ahead::<S, P>(simd, block);
-                    sum = P::add_lone_product(simd, (head, block), input, sum);
+                    sum = P::add_product(simd, &P::unpack(simd, head, block), input, sum);
                 }
             }
             sums[0] = simd.lanes(sum);

@@ -87,7 +87,11 @@ fn pack_block(format: Format, block: &Block, lane: usize, mut bytes: &mut [u8]) 
     };
     for (number, all) in bytes.chunks_exact_mut(4 * LANES).enumerate() {
         let four = match (format, number) {
-            (Format::Q8_0, _) => fours[number],
+            // The first two go in the low bytes of the lane's two halves.
+            (Format::Q8_0, _) => {
+                let [a, b, c, d] = fours[number].to_le_bytes();
+                u32::from_le_bytes([a, c, b, d])
+            }
             (_, 0..4) => field(number, 0, 15, 0) | field(number + 4, 0, 15, 4),
             (Format::Q6_K, _) => (0..4).map(|at| field((number - 4) * 4 + at, 4, 3, 2 * at)).sum(),
             _ => (0..8).map(|at| field(at, 4, 1, at)).sum(),

@@ -2,7 +2,7 @@
 //!
 //! Within a block the arithmetic is in integers, and so exact.
 
-use super::inputs::{Bytes, Input};
+use super::inputs::{Bytes, Input, Shorts};
 use super::packing::Unit;
 use super::simd::{Lanes, Simd};
 use crate::formats::Format;
@@ -21,17 +21,6 @@ pub(super) trait Packed {
         input: &Self::Input,
         sum: S::Floats,
     ) -> S::Floats;
-
-    /// The same to the last bit, for a block that serves one token only.
-    #[inline(always)]
-    fn add_lone_product<S: Simd>(
-        simd: S,
-        (head, block): (&[u8], &[u8]),
-        input: &Self::Input,
-        sum: S::Floats,
-    ) -> S::Floats {
-        Self::add_product(simd, &Self::unpack(simd, head, block), input, sum)
-    }
 }
 
 /// Runs `$work` with `$packed` as the type for a format.
@@ -147,61 +136,34 @@ impl<const FORMAT: u8> Packed for Floats<FORMAT> {
     }
 }
 
-/// One side of a product of bytes must be unsigned, so each weight's sign moves to its activation.
+/// In 16 bits. With bytes, one side must be unsigned, and moving the signs takes as long as this does.
 impl Packed for Signed {
     const UNIT: Unit = Unit::of(Format::Q8_0);
-    type Input = Bytes;
-    /// Their sizes, their signs, the sum of the sizes of the negative ones, and the scale.
-    type Weights<S: Simd> = (Levels<S>, Levels<S>, S::Bits, S::Floats);
+    type Input = Shorts;
+    /// Each level times 256, and the scale over 256.
+    type Weights<S: Simd> = ([[S::Bits; 2]; 8], S::Floats);
 
     #[inline(always)]
     fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
-        let zero = simd.splat_4([0; 4]);
-        let (mut sizes, mut signs, mut negatives) = ([zero; 8], [zero; 8], zero);
-        for at in 0..8 {
-            let levels = simd.load_bits(nth(block, at));
-            (sizes[at], signs[at]) = (simd.abs_i8(levels), simd.is_negative_i8(levels));
-            negatives = simd.add_i16(negatives, simd.dot_u8(sizes[at], signs[at]));
+        let mut levels = [[simd.splat_4([0; 4]); 2]; 8];
+        for (at, levels) in levels.iter_mut().enumerate() {
+            *levels = simd.spread_i8(simd.load_bits(nth(block, at)));
         }
-        (sizes, signs, simd.dot_i16(negatives, simd.splat_4([255; 4])), simd.load_f16(nth(head, 0)))
+        (levels, simd.mul(simd.load_f16(nth(head, 0)), simd.splat(1.0 / 256.0)))
     }
 
-    /// The instruction that negates competes with the multiplications, and flipping bits does not.
-    /// That gives one less than the negation, which the sum of the negative weights makes up for.
     #[inline(always)]
     fn add_product<S: Simd>(
         simd: S,
-        (sizes, signs, negatives, scale): &Self::Weights<S>,
-        input: &Bytes,
-        sum: S::Floats,
-    ) -> S::Floats {
-        let mut total = *negatives;
-        for at in 0..8 {
-            let pairs = simd.dot_u8(sizes[at], simd.xor(simd.splat_4(input.levels[at]), signs[at]));
-            total = simd.add_i32(total, widened(simd, pairs));
-        }
-        simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
-    }
-
-    #[inline(always)]
-    fn add_lone_product<S: Simd>(
-        simd: S,
-        (head, block): (&[u8], &[u8]),
-        input: &Bytes,
+        (levels, scale): &Self::Weights<S>,
+        input: &Shorts,
         sum: S::Floats,
     ) -> S::Floats {
         let mut total = simd.splat_4([0; 4]);
-        for at in 0..8 {
-            let levels = simd.load_bits(nth(block, at));
-            let pairs = simd
-                .dot_u8(simd.abs_i8(levels), simd.sign_i8(simd.splat_4(input.levels[at]), levels));
-            total = simd.add_i32(total, widened(simd, pairs));
+        for (levels, pair) in levels.as_flattened().iter().zip(&input.pairs) {
+            total = simd.add_i32(total, simd.dot_i16(*levels, simd.splat_4(*pair)));
         }
-        simd.mul_add(
-            simd.float_i32(total),
-            simd.mul(simd.load_f16(nth(head, 0)), simd.splat(input.scale)),
-            sum,
-        )
+        simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
     }
 }
 

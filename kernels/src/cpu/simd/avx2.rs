@@ -81,16 +81,18 @@ impl Simd for Avx2 {
             // Packing works within each half of the register.
             _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         }
+        fn halve_i32(two: [__m256i; 2]) -> __m256i {
+            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(two[0], two[1]))
+        }
         fn field_u8(bits: __m256i, right: i32, mask: u8) -> __m256i {
             let count = _mm_cvtsi32_si128(right.abs());
             let shifted = if right < 0 { _mm256_sll_epi16(bits, count) } else { _mm256_srl_epi16(bits, count) };
             _mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed()))
         }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
-        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
-        fn is_negative_i8(bits: __m256i) -> __m256i { _mm256_cmpgt_epi8(_mm256_setzero_si256(), bits) }
-        fn abs_i8(bits: __m256i) -> __m256i { _mm256_abs_epi8(bits) }
-        fn sign_i8(a: __m256i, b: __m256i) -> __m256i { _mm256_sign_epi8(a, b) }
+        fn spread_i8(bits: __m256i) -> [__m256i; 2] {
+            [_mm256_slli_epi16::<8>(bits), _mm256_and_si256(bits, _mm256_set1_epi16(-256))]
+        }
         fn dot_u8(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }
         fn dot_i16(a: __m256i, b: __m256i) -> __m256i { _mm256_madd_epi16(a, b) }
         fn add_i16(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }

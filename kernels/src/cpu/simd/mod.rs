@@ -57,16 +57,14 @@ pub(super) trait Simd: Copy {
     fn load_i8_twice(self, bytes: &[u8; 8]) -> Self::Bits;
     /// The 32-bit integers of all four, in order, as signed bytes.
     fn narrow_i32(self, four: [Self::Bits; 4]) -> Self::Bits;
+    /// The 32-bit integers of both, in order, in 16 bits.
+    fn halve_i32(self, two: [Self::Bits; 2]) -> Self::Bits;
     /// Shifts each byte right, or left if `right` is negative, and keeps the bits of `mask`. Those must
     /// not be bits that were shifted in.
     fn field_u8(self, bits: Self::Bits, right: i32, mask: u8) -> Self::Bits;
     fn or(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
-    fn xor(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
-    /// All ones in each byte that is negative.
-    fn is_negative_i8(self, bits: Self::Bits) -> Self::Bits;
-    fn abs_i8(self, bits: Self::Bits) -> Self::Bits;
-    /// `a` times the sign of `b`.
-    fn sign_i8(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// The low byte of each 16 bits, and then the high one, each as the high byte of 16.
+    fn spread_i8(self, bits: Self::Bits) -> [Self::Bits; 2];
     /// Multiplies unsigned by signed bytes, and adds neighbours into 16 bits, which must hold them.
     fn dot_u8(self, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits;
     /// Multiplies, and adds neighbours into 32 bits.

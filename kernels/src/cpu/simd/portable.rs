@@ -52,15 +52,13 @@ impl Simd for Portable {
         fn splat_4(bytes: [u8; 4]) -> Bits { joined(|_| bytes) }
         fn load_i8_twice(bytes: &[u8; 8]) -> Bits { joined(|i| signed(bytes[i / 2]).to_le_bytes()) }
         fn narrow_i32(four: [Bits; 4]) -> Bits { from_fn(|i| long(&four[i / 8], i % 8).clamp(-128, 127) as u8) }
+        fn halve_i32(two: [Bits; 2]) -> Bits { joined(|i| (long(&two[i / 8], i % 8) as i16).to_le_bytes()) }
         fn field_u8(bits: Bits, right: i32, mask: u8) -> Bits {
             bits.map(|byte| (if right < 0 { byte << -right } else { byte >> right }) & mask)
         }
         fn or(a: Bits, b: Bits) -> Bits { from_fn(|i| a[i] | b[i]) }
-        fn xor(a: Bits, b: Bits) -> Bits { from_fn(|i| a[i] ^ b[i]) }
-        fn is_negative_i8(bits: Bits) -> Bits { bits.map(|byte| (byte.cast_signed() >> 7).cast_unsigned()) }
-        fn abs_i8(bits: Bits) -> Bits { bits.map(|byte| byte.cast_signed().unsigned_abs()) }
-        fn sign_i8(a: Bits, b: Bits) -> Bits {
-            from_fn(|i| if b[i] < 128 { if b[i] == 0 { 0 } else { a[i] } } else { a[i].wrapping_neg() })
+        fn spread_i8(bits: Bits) -> [Bits; 2] {
+            [joined(|i| (short(&bits, i) << 8).to_le_bytes()), joined(|i| (short(&bits, i) & -256).to_le_bytes())]
         }
         fn dot_u8(a: Bits, b: Bits) -> Bits {
             // Taking the bytes out of 16-bit lanes is the form that compilers turn into vectors.
