@@ -23,7 +23,9 @@ def contexts():
 
 
 def post(engine, path, **request):
-    return httpx2.post(engine.url + path, json=request, timeout=PATIENCE_S).raise_for_status().json()
+    return (
+        httpx2.post(engine.url + path, json=request, timeout=PATIENCE_S).raise_for_status().json()
+    )
 
 
 def expected_and_llama(llama):
@@ -64,7 +66,9 @@ def root_mean_square(differences):
 def test_no_further_from_the_reference_than_llama_cpp(file, at_load, tmp_path):
     with LlamaCpp(tmp_path / "llama", model=file) as llama:
         theirs = expected_and_llama(llama)
-    sources = [[MODELS / f"{file}.gguf"]] + [[REFERENCE["model"], "--quant", at_load]] * bool(at_load)
+    sources = [[MODELS / f"{file}.gguf"]] + [[REFERENCE["model"], "--quant", at_load]] * bool(
+        at_load
+    )
 
     for number, source in enumerate(sources):
         with Builtin(tmp_path / str(number), *source) as builtin:

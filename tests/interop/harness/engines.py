@@ -59,7 +59,15 @@ class Builtin(Engine):
 
     def __init__(self, folder: Path, model: str | Path, *flags: str) -> None:
         port = free_port()
-        command: list[str | Path] = [TACHO, "engine", "serve", "--model", model, "--listen", f"127.0.0.1:{port}"]
+        command: list[str | Path] = [
+            TACHO,
+            "engine",
+            "serve",
+            "--model",
+            model,
+            "--listen",
+            f"127.0.0.1:{port}",
+        ]
         super().__init__([*command, *flags], folder, HUB_VARIABLES, port)
 
 
