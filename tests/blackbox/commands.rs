@@ -118,6 +118,12 @@ fn a_probe_reports_the_dialect_the_context_and_the_counts() {
     assert!(succeeded && lines.iter().all(|line| said.contains(line)), "{said}");
     assert_has(&upstream.last_post().json(), json!({"model": "smol", "max_tokens": 1}));
 
+    upstream.answer_each(move |received, wire| {
+        let words = (received.json()["max_tokens"] != 1).then(|| counted(text("a")));
+        wire.events(words.into_iter().chain([counted(finish())])).done()
+    });
+    assert!(probe().1.contains("running count: yes"), "a first token with no text hid it");
+
     upstream.answer(|wire| wire.events([text("a"), finish()]).done());
     let (succeeded, said) = probe();
     assert!(!succeeded && said.contains("would be rejected"), "{said}");

@@ -20,6 +20,9 @@ use crate::protocol::sse::Framer;
 
 const MAX_REPLY_BYTES: usize = 4 << 20;
 
+/// A first token may have no text, as `<think>` has none. So many get past those.
+const TOKENS_TO_SEE_TEXT: u32 = 16;
+
 /// What one call showed.
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -29,6 +32,7 @@ pub struct Findings {
     pub timings: bool,
     pub cached_count: bool,
     pub running_count: bool,
+    has_output: bool,
     /// Whether the reply would have passed, and not been rejected.
     pub valid_count: bool,
 }
@@ -41,9 +45,15 @@ pub async fn probe(
 ) -> Result<Findings, ApiError> {
     let messages = json!([{"role": "user", "content": "Say a word."}]);
     let cap: &str = dialect.chat_caps[0].into();
-    let mut result =
-        call(upstream, dialect, Route::Chat, json!({"model": model, "messages": messages, cap: 1}))
-            .await;
+    let chat = |mut body: Value| {
+        (body["model"], body["messages"]) = (model.into(), messages.clone());
+        call(upstream, dialect, Route::Chat, body)
+    };
+    let mut result = chat(json!({cap: 1})).await;
+    // A running count shows only beside text.
+    if dialect.running_count.is_some() && result.as_ref().is_ok_and(|it| !it.has_output) {
+        result = chat(json!({cap: TOKENS_TO_SEE_TEXT, "temperature": 0})).await;
+    }
     let others = [
         (Route::Embeddings, json!({"model": model, "input": "word"})),
         (Route::Rerank, json!({"model": model, "query": "word", "documents": ["word"]})),
@@ -80,6 +90,7 @@ async fn call(
         if reply.error.is_some() {
             return Err(failure(upstream, "an error", &json));
         }
+        findings.has_output |= reply.has_output();
         findings.usage |= reply.usage.is_some();
         findings.timings |= reply.timings.is_some() || reply.times != Default::default();
         findings.running_count |= is_chunk
