@@ -1,18 +1,23 @@
-//! Times the model alone: no HTTP, no sampling and no speculation.
+//! Times the model alone: no HTTP and no speculation, and no sampling but what a GPU does itself.
 
 use std::num::NonZeroU32;
 use std::time::Instant;
 
-use tacho_kernels::{Batch, PAGE_TOKENS, Run};
+use tacho_kernels::formats::Format;
+use tacho_kernels::{Batch, Draw, PAGE_TOKENS, Run};
 
 use crate::error::Result;
-use crate::load::{Loaded, device, load};
-use crate::{Settings, Summary};
+use crate::load::load_with;
+use crate::model::Formats;
+use crate::place::{Blueprint, Placed};
+use crate::{AnyDevice, Quant, RandomShape, Settings, Summary};
 
 const PROMPT: usize = 512;
 const OUTPUT: usize = 64;
 const SEQUENCES: usize = 16;
 const DEPTH: usize = 4_096;
+/// Which tokens they are makes no difference to the time, and every model has so many.
+const TOKENS: u32 = 256;
 
 pub struct Report {
     pub summary: Summary,
@@ -28,12 +33,38 @@ pub struct Measured {
     pub share_of_bandwidth: Option<f64>,
 }
 
-pub fn run(settings: &Settings, rounds: usize) -> Result<Report> {
-    let bytes_per_second = device(settings.device, settings.threads)?.measure_bandwidth()?;
-    let kv_tokens = NonZeroU32::new((DEPTH + OUTPUT) as u32);
-    let mut loaded = load(&Settings { kv_tokens, context: None, ..settings.clone() })?;
+/// With a shape, the weights are random and the settings' model is not read.
+pub fn run(
+    mut device: AnyDevice,
+    settings: &Settings,
+    shape: Option<RandomShape>,
+    rounds: usize,
+) -> Result<Report> {
+    let bytes_per_second = device.measure_bandwidth()?;
+    let settings = &Settings {
+        kv_tokens: NonZeroU32::new((DEPTH + OUTPUT) as u32),
+        context: None,
+        ..settings.clone()
+    };
+    let mut loaded = match shape {
+        Some(size) => {
+            let formats = Formats::of(settings.quant.unwrap_or(Quant::Q8_0));
+            let (shape, weights) = size.build(
+                formats.outer.unwrap_or(Format::BF16),
+                formats.inner.unwrap_or(Format::BF16),
+            );
+            Blueprint {
+                name: format!("Random weights, {size}"),
+                shape: &shape,
+                weights: &weights,
+                formats,
+            }
+            .place(device, settings)?
+        }
+        None => load_with(settings, |blueprint| blueprint.place(device, settings))?.placed,
+    };
     let summary = loaded.summary.clone();
-    let median = |loaded: &mut Loaded, sequences, positions: std::ops::Range<usize>, step| {
+    let median = |loaded: &mut Placed, sequences, positions: std::ops::Range<usize>, step| {
         let mut rates = (0..rounds)
             .map(|_| time(loaded, sequences, positions.clone(), step))
             .collect::<Result<Vec<_>>>()?;
@@ -68,7 +99,7 @@ pub fn run(settings: &Settings, rounds: usize) -> Result<Report> {
 
 /// Tokens a second, when each of some sequences goes through `positions` so many at a time.
 fn time(
-    loaded: &mut Loaded,
+    loaded: &mut Placed,
     sequences: usize,
     positions: std::ops::Range<usize>,
     step: usize,
@@ -79,7 +110,7 @@ fn time(
     for position in positions.clone().step_by(step) {
         let (tokens, mut batch) = (step.min(positions.end - position), Batch::default());
         for sequence in 0..sequences {
-            batch.tokens.extend((0..tokens).map(|_| random.u32(..loaded.vocabulary.size() as u32)));
+            batch.tokens.extend((0..tokens).map(|_| random.u32(..TOKENS)));
             let pages = (sequence * pages_each..(sequence + 1) * pages_each)
                 .map(|page| page as u32)
                 .collect();
@@ -88,6 +119,7 @@ fn time(
                 (step == 1 || position + tokens == positions.end).then_some(batch.tokens.len() - 1),
             );
         }
+        batch.draws.resize(batch.outputs.len(), Some(Draw::likeliest()));
         loaded.model.step(&batch)?;
     }
     Ok((positions.len() * sequences) as f64 / started.elapsed().as_secs_f64())

@@ -8,6 +8,15 @@ use std::path::Path;
 #[error("{0}")]
 pub struct LoadError(pub(crate) String);
 
+/// How every message of that kind starts.
+pub(crate) const LACK_OF_MEMORY: &str = "there is too little memory";
+
+impl LoadError {
+    pub fn is_lack_of_memory(&self) -> bool {
+        self.0.starts_with(LACK_OF_MEMORY)
+    }
+}
+
 pub(crate) type Result<T> = std::result::Result<T, LoadError>;
 
 macro_rules! refuse {

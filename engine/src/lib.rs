@@ -4,22 +4,27 @@
 
 pub mod bench;
 mod checkpoint;
+mod devices;
 mod error;
 mod load;
 mod metrics;
 mod model;
+mod place;
 mod schedule;
 mod service;
 mod settings;
 mod source;
 mod text;
+mod trial;
 pub mod web;
 
 pub use tacho_kernels as kernels;
 
+pub use self::checkpoint::RandomShape;
+pub use self::devices::{AnyDevice, device, unchecked_device};
 pub use self::error::LoadError;
-pub use self::load::{Summary, device};
 pub use self::metrics::Metrics;
+pub use self::place::Summary;
 pub use self::service::{CACHE_SCOPE, Engine, OWNER};
 pub use self::settings::{DEFAULT_MODEL, DeviceChoice, Quant, Settings};
 

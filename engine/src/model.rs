@@ -2,14 +2,19 @@
 //! queries, keys and values have a bias, and whether heads are normalised.
 
 use tacho_kernels::formats::{Format, Quantised, Rows};
-use tacho_kernels::{Batch, Device, Error, Finish, Norm};
+use tacho_kernels::{Batch, Device, Error, Finish, Norm, Output};
 
+use crate::Quant;
 use crate::checkpoint::{Shape, Tensor, Weights};
+
+/// A step this small waits for memory, so guesses ride almost free. In a larger one they take the
+/// place of tokens that are certain.
+pub(crate) const ROWS_FOR_GUESSES: usize = 8;
 
 /// A model on some device.
 pub(crate) trait Forward: Send {
-    /// Stores the batch's keys and values in its pages, and gives the logits of its outputs.
-    fn step(&mut self, batch: &Batch) -> Result<Vec<&mut [f32]>, Error>;
+    /// Stores the batch's keys and values in its pages, and gives its outputs.
+    fn step(&mut self, batch: &Batch) -> Result<Vec<Output<'_>>, Error>;
 }
 
 /// What matrices of floats are made into. `None` leaves them as they are.
@@ -38,7 +43,6 @@ pub(crate) struct Model<D: Device> {
     attended: D::Buffer,
     gated: D::Buffer,
     logits: D::Buffer,
-    device: D,
 }
 
 struct Layer<D: Device> {
@@ -54,7 +58,7 @@ struct Layer<D: Device> {
 
 impl<D: Device> Model<D> {
     pub fn load(
-        mut device: D,
+        device: &mut D,
         shape: &Shape,
         weights: &Weights,
         formats: Formats,
@@ -71,7 +75,7 @@ impl<D: Device> Model<D> {
         let norm = |device: &mut D, weight: &Tensor| {
             Ok::<_, Error>(Norm { weight: vector(device, one(weight))?, epsilon: shape.epsilon })
         };
-        let (on, mut layers) = (&mut device, Vec::new());
+        let (on, mut layers) = (device, Vec::new());
         for layer in &weights.layers {
             layers.push(Layer {
                 attention_norm: norm(on, &layer.attention_norm)?,
@@ -103,14 +107,11 @@ impl<D: Device> Model<D> {
             attended: on.buffer(rows, attention.heads * attention.head_size)?,
             gated: on.buffer(rows, shape.feed_forward)?,
             logits: on.buffer(capacity.outputs, shape.vocabulary)?,
-            device,
         })
     }
-}
 
-impl<D: Device> Forward for Model<D> {
-    fn step(&mut self, batch: &Batch) -> Result<Vec<&mut [f32]>, Error> {
-        let Model { device, cache, residual, qkv, attended, gated, logits, .. } = self;
+    pub fn step(&mut self, device: &mut D, batch: &Batch) -> Result<Vec<Output<'_>>, Error> {
+        let Model { cache, residual, qkv, attended, gated, logits, .. } = self;
         device.embed(&self.embedding, batch, residual);
         for (number, layer) in self.layers.iter().enumerate() {
             let bias = layer.qkv_bias.as_ref();
@@ -139,7 +140,23 @@ impl<D: Device> Forward for Model<D> {
         }
         let head = self.head.as_ref().unwrap_or(&self.embedding);
         device.multiply(residual, Some(&self.norm), head, Finish::Store { bias: None }, logits);
-        device.read(logits)
+        device.outputs(logits, batch)
+    }
+}
+
+impl<D: Device> Forward for (Model<D>, D) {
+    fn step(&mut self, batch: &Batch) -> Result<Vec<Output<'_>>, Error> {
+        self.0.step(&mut self.1, batch)
+    }
+}
+
+impl Formats {
+    pub fn of(quant: Quant) -> Formats {
+        match quant {
+            Quant::None => Formats { outer: None, inner: None },
+            Quant::Q8_0 => Formats { outer: Some(Format::Q8_0), inner: Some(Format::Q8_0) },
+            Quant::Q4_0 => Formats { outer: Some(Format::Q8_0), inner: Some(Format::Q4_0) },
+        }
     }
 }
 

@@ -23,7 +23,8 @@ pub struct Settings {
     pub max_sequences: NonZeroU16,
     /// How many more sequences may wait.
     pub queue: u16,
-    pub step_tokens: NonZeroU16,
+    /// `None` chooses by the device.
+    pub step_tokens: Option<NonZeroU16>,
     /// How long an unused prefix is kept. Zero turns the prefix cache off.
     pub cache_expiry: Duration,
     /// The most tokens that are guessed ahead. Zero turns speculation off.
@@ -65,7 +66,7 @@ impl Settings {
             kv_tokens: None,
             max_sequences: const { NonZeroU16::new(64).unwrap() },
             queue: 256,
-            step_tokens: const { NonZeroU16::new(256).unwrap() },
+            step_tokens: None,
             cache_expiry: Duration::from_secs(30 * 60),
             draft_tokens: 4,
             max_unread: const { NonZeroU32::new(8_192).unwrap() },

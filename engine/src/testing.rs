@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http_body_util::{BodyExt, Full};
 use serde_json::Value;
 
-use crate::{Engine, Quant, Settings};
+use crate::{DeviceChoice, Engine, Quant, Settings};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
@@ -17,6 +17,7 @@ pub fn checkpoint(path: &str) -> String {
 
 pub fn settings(path: &str) -> Settings {
     Settings {
+        device: DeviceChoice::Cpu,
         threads: NonZeroU16::new(2),
         quant: Some(Quant::None),
         ..Settings::new(checkpoint(path))

@@ -1,12 +1,15 @@
 //! What a model needs of the hardware that runs it.
 
-use crate::formats::Rows;
+use std::sync::Arc;
+
+use crate::formats::{Format, Layout, Rows};
 
 /// The tokens in one page of keys and values.
 pub const PAGE_TOKENS: usize = 16;
 
-/// No operation lets one token's result depend on which others are in the batch, not even in its
-/// last bit. That is what makes output the same alone or batched, cached or cold.
+/// On the CPU, no operation lets one token's result depend on which others are in the batch, not even
+/// in its last bit. That is what makes output the same alone or batched, cached or cold. A GPU chooses
+/// its kernels by the batch, so there the rounding differs.
 ///
 /// An operation panics if the sizes of its operands do not agree. It may return before its work is
 /// done, and any failure of the hardware is then reported by [`Device::read`].
@@ -18,10 +21,19 @@ pub trait Device: Send + 'static {
     /// The pages of keys and values, for every layer.
     type Cache: Send;
 
+    /// Whether it has memory of its own, which nothing else on the machine is likely to want.
+    const IS_DEDICATED: bool = false;
+    const MAX_HEAD_SIZE: usize = Attention::MAX_HEAD_SIZE;
+
     fn name(&self) -> String;
 
     /// In bytes, if it can be known.
     fn free_memory(&self) -> Option<u64>;
+
+    /// The format and the bytes that each part of a matrix would have here.
+    fn kept_as(&self, parts: &[Layout]) -> Vec<(Format, usize)> {
+        parts.iter().map(|part| (part.format, part.bytes())).collect()
+    }
 
     /// The parts one below the other. They have equal widths, but may differ in format.
     fn matrix(&mut self, parts: &[&dyn Rows]) -> Result<Self::Matrix, Error>;
@@ -32,7 +44,7 @@ pub trait Device: Send + 'static {
 
     fn cache(&mut self, attention: &Attention, pages: usize) -> Result<Self::Cache, Error>;
 
-    /// Starts a step: `output` becomes the table's rows for the batch's tokens.
+    /// Starts a step, all of which must have this batch: `output` becomes the table's rows for its tokens.
     fn embed(&mut self, table: &Self::Matrix, batch: &Batch, output: &mut Self::Buffer);
 
     /// Multiplies each row of `input`, normalised first if there is a `norm`, by the matrix's rows.
@@ -63,6 +75,35 @@ pub trait Device: Send + 'static {
 
     /// Waits for the work so far, and gives each row.
     fn read<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<Vec<&'a mut [f32]>, Error>;
+
+    /// As `read`, but a device may make the batch's draws itself, to spare bringing the logits back.
+    fn outputs<'a>(
+        &mut self,
+        logits: &'a mut Self::Buffer,
+        _: &Batch,
+    ) -> Result<Vec<Output<'a>>, Error> {
+        Ok(self.read(logits)?.into_iter().map(Output::Logits).collect())
+    }
+}
+
+pub enum Output<'a> {
+    Logits(&'a mut [f32]),
+    /// `None` if no token was possible.
+    Token(Option<u32>),
+}
+
+/// How to choose a token: weigh the logits, filter by min-p, top-k and top-p in that order, lay what is
+/// left end to end in the order of its tokens, and take the one that is `uniform` of the way along.
+#[derive(Clone, Debug)]
+pub struct Draw {
+    /// Zero takes the likeliest. Among equals, the first token always counts as the likelier.
+    pub temperature: f32,
+    /// Zero keeps all.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub uniform: f64,
+    pub banned: Arc<[u32]>,
 }
 
 /// RMS normalisation.
@@ -100,6 +141,8 @@ pub struct Batch {
     pub runs: Vec<Run>,
     /// The rows whose logits are wanted, in rising order.
     pub outputs: Vec<usize>,
+    /// For the first so many of those, the draw that is all their logits are wanted for, if there is one.
+    pub draws: Vec<Option<Draw>>,
 }
 
 /// Consecutive tokens of one sequence.
@@ -116,6 +159,9 @@ pub struct Run {
 pub enum Error {
     #[error("{0} bytes of memory cannot be had")]
     OutOfMemory(usize),
+    /// The device is of no more use to this process.
+    #[error("{0}")]
+    Device(String),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
@@ -138,6 +184,18 @@ impl Attention {
 
     pub fn qkv_width(&self) -> usize {
         (self.heads + 2 * self.kv_heads) * self.head_size
+    }
+}
+
+impl Draw {
+    pub fn likeliest() -> Draw {
+        Draw { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, uniform: 0.0, banned: [].into() }
+    }
+}
+
+impl<'a> Output<'a> {
+    pub fn logits(self) -> Option<&'a mut [f32]> {
+        if let Output::Logits(logits) = self { Some(logits) } else { None }
     }
 }
 

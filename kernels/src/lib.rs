@@ -1,14 +1,18 @@
 //! The arithmetic of Tacho's engine.
 //!
-//! A model is written once, over [`Device`]. [`Cpu`] is the fast implementation, and [`Reference`]
-//! the plain one that [`check`] holds any other to.
+//! A model is written once, over [`Device`]. [`Cpu`] and [`Cuda`] are the fast implementations, and
+//! [`Reference`] the plain one that [`check`] holds them to.
 
 pub mod check;
 pub mod cpu;
+pub mod cuda;
 mod device;
 pub mod formats;
 mod reference;
 
 pub use self::cpu::Cpu;
-pub use self::device::{Attention, Batch, Device, Error, Finish, Norm, PAGE_TOKENS, Run};
+pub use self::cuda::Cuda;
+pub use self::device::{
+    Attention, Batch, Device, Draw, Error, Finish, Norm, Output, PAGE_TOKENS, Run,
+};
 pub use self::reference::Reference;

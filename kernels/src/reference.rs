@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::formats::Rows;
-use crate::{Attention, Batch, Device, Error, Finish, Norm, PAGE_TOKENS};
+use crate::{Attention, Batch, Device, Draw, Error, Finish, Norm, PAGE_TOKENS};
 
 pub struct Reference;
 
@@ -127,6 +127,33 @@ impl Device for Reference {
 
     fn read<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<Vec<&'a mut [f32]>, Error> {
         Ok(buffer.iter_mut().map(Vec::as_mut_slice).collect())
+    }
+}
+
+impl Reference {
+    pub fn draw(logits: &[f32], draw: &Draw) -> Option<u32> {
+        let mut kept = Vec::from_iter((0..).zip(logits.iter().map(|&logit| f64::from(logit))));
+        kept.retain(|(token, logit)| !draw.banned.contains(token) && *logit > f64::NEG_INFINITY);
+        kept.sort_by(|a, b| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)));
+        let (likeliest, highest) = *kept.first().filter(|first| first.1.is_finite())?;
+        if draw.temperature == 0.0 {
+            return Some(likeliest);
+        }
+        kept.iter_mut()
+            .for_each(|it| it.1 = ((it.1 - highest) / f64::from(draw.temperature)).exp());
+        kept.retain(|it| it.1 >= f64::from(draw.min_p));
+        kept.truncate(if draw.top_k == 0 { usize::MAX } else { draw.top_k });
+        let reaching = |kept: &[(u32, f64)], share: f64| {
+            let (mass, mut sum) = (share * kept.iter().map(|it| it.1).sum::<f64>(), 0.0);
+            let is_reached = |it: &(u32, f64)| {
+                sum += it.1;
+                sum >= mass
+            };
+            kept.iter().position(is_reached).unwrap_or(kept.len() - 1)
+        };
+        kept.truncate(reaching(&kept, draw.top_p.into()) + 1);
+        kept.sort_by_key(|it| it.0);
+        Some(kept[reaching(&kept, draw.uniform)].0)
     }
 }
 

@@ -6,10 +6,6 @@ use crate::support::*;
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-fn tiny(name: &str) -> String {
-    repository(&format!("tests/checkpoints/{name}")).to_str().unwrap().into()
-}
-
 fn asking(model: &str, text: &str, more: Value) -> Value {
     with(
         json!({"model": model, "messages": [{"role": "user", "content": text}], "temperature": 0}),
@@ -203,7 +199,7 @@ fn the_kernels_check_out_and_a_model_that_cannot_be_served_says_why() {
     let failures = [
         (
             vec!["engine", "serve", "--listen", "127.0.0.1:0", "--device", "cuda"],
-            "no CUDA back end",
+            "the device cuda cannot be used",
         ),
         (
             vec!["engine", "serve", "--listen", "127.0.0.1:0", "-m", env!("CARGO_BIN_EXE_tacho")],

@@ -12,6 +12,8 @@ mod cancellation;
 mod commands;
 mod connections;
 mod counting;
+#[cfg(target_os = "linux")]
+mod cuda;
 mod discovery;
 mod documents;
 mod download;

@@ -1,6 +1,7 @@
 //! A model's files, read as far as their headers and checked. The weights stay on disk until loaded.
 
 mod gguf;
+mod random;
 mod safetensors;
 mod tensors;
 mod transformers;
@@ -8,6 +9,7 @@ mod transformers;
 use serde::Deserialize;
 use tacho_kernels::Attention;
 
+pub use self::random::RandomShape;
 pub(crate) use self::tensors::{Tensor, Weights};
 use crate::error::{Result, refuse};
 use crate::source::Source;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use tacho_kernels::formats::{Format, Layout, Rows};
@@ -12,14 +13,20 @@ use tacho_kernels::formats::{Format, Layout, Rows};
 use super::{Architecture, Shape};
 use crate::error::{Result, refuse};
 
-/// It is read, not mapped, so a file that changes meanwhile gives an error and not a crash.
 #[derive(Clone)]
 pub(crate) struct Tensor {
-    file: Arc<File>,
-    offset: u64,
+    origin: Origin,
     layout: Layout,
     /// The size of a head whose rows are stored with the two that turn together side by side.
     paired_heads: Option<usize>,
+}
+
+#[derive(Clone)]
+enum Origin {
+    /// It is read, not mapped, so a file that changes meanwhile gives an error and not a crash.
+    File { file: Arc<File>, offset: u64 },
+    /// Some rows, over and over.
+    Repeating { rows: Arc<[u8]>, first: usize },
 }
 
 pub(crate) struct Weights {
@@ -84,7 +91,8 @@ impl Index {
             refuse!("the file is corrupt: the tensor {name:?} has rows of {width}, in {format}");
         }
         let layout = Layout { format, rows: rows as usize, width: width as usize };
-        self.0.insert(name, Tensor { file: file.clone(), offset, layout, paired_heads: None });
+        let origin = Origin::File { file: file.clone(), offset };
+        self.0.insert(name, Tensor { origin, layout, paired_heads: None });
         Ok(size)
     }
 
@@ -191,16 +199,20 @@ impl Index {
 }
 
 impl Weights {
-    /// The embedding and the head, and then the layers' own.
-    pub fn matrices(&self) -> (impl Iterator<Item = &Tensor>, impl Iterator<Item = &Tensor>) {
+    /// The parts of the embedding and the head, and then of each of the layers' own.
+    pub fn matrices(&self) -> (impl Iterator<Item = &[Tensor]>, impl Iterator<Item = &[Tensor]>) {
         let inner = self.layers.iter().flat_map(|it| {
-            it.qkv.iter().chain(&it.gate_and_up).chain([&it.attention_out, &it.down])
+            [&it.qkv[..], &it.gate_and_up, from_ref(&it.attention_out), from_ref(&it.down)]
         });
-        ([&self.embedding].into_iter().chain(&self.head), inner)
+        ([&self.embedding].into_iter().chain(&self.head).map(from_ref), inner)
     }
 }
 
 impl Tensor {
+    pub(super) fn repeating(layout: Layout, rows: Arc<[u8]>, first: usize) -> Tensor {
+        Tensor { origin: Origin::Repeating { rows, first }, layout, paired_heads: None }
+    }
+
     pub fn values(&self) -> io::Result<Vec<f32>> {
         <dyn Rows>::floats(self, 0..self.layout.rows)
     }
@@ -213,8 +225,19 @@ impl Rows for Tensor {
 
     fn read(&self, rows: Range<usize>, bytes: &mut [u8]) -> io::Result<()> {
         let length = self.layout.row_bytes();
-        let read = |bytes: &mut [u8], row: usize| {
-            self.file.read_exact_at(bytes, self.offset + (row * length) as u64)
+        let read = |bytes: &mut [u8], row: usize| match &self.origin {
+            Origin::File { file, offset } => {
+                file.read_exact_at(bytes, offset + (row * length) as u64)
+            }
+            Origin::Repeating { rows, first } => {
+                let repeated =
+                    rows.chunks_exact(length).cycle().skip((first + row) % (rows.len() / length));
+                bytes
+                    .chunks_exact_mut(length)
+                    .zip(repeated)
+                    .for_each(|(to, from)| to.copy_from_slice(from));
+                Ok(())
+            }
         };
         let Some(size) = self.paired_heads else { return read(bytes, rows.start) };
         rows.zip(bytes.chunks_exact_mut(length)).try_for_each(|(row, bytes)| {

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tacho_kernels::{Batch, Reference, Run};
 
-use crate::load::{load, load_onto};
+use crate::load::{load, load_with};
 use crate::testing::*;
 use crate::{Quant, Settings};
 
@@ -91,15 +91,20 @@ fn prompts_are_tokenised_as_transformers_does() {
 #[test]
 fn the_reference_device_matches_transformers_closely() {
     for model in MODELS {
-        let (mut loaded, case) =
-            (load_onto(Reference, &settings(model)).unwrap(), cases(model).remove(0));
+        let (mut loaded, case) = (
+            load_with(&settings(model), |it| it.place_on(Reference, &settings(model))).unwrap(),
+            cases(model).remove(0),
+        );
         let tokens: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
         let runs = vec![Run { tokens: tokens.len(), position: 0, pages: (0..64).collect() }];
         let logits = loaded
+            .placed
             .model
-            .step(&Batch { outputs: vec![tokens.len() - 1], tokens, runs })
+            .step(&Batch { outputs: vec![tokens.len() - 1], tokens, runs, draws: Vec::new() })
             .unwrap()
-            .remove(0);
+            .remove(0)
+            .logits()
+            .unwrap();
         let shift = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
         for (id, expected) in
             serde_json::from_value::<Vec<(usize, f32)>>(case["top5"][0].clone()).unwrap()
@@ -207,13 +212,13 @@ fn room_that_cannot_be_had_is_refused() {
     assert!(refusal(&with_room(2_000, 0)).contains("more than the 1024 tokens"));
     assert!(refusal(&with_room(512, 256)).contains("does not fit"));
     assert!(refusal(&with_room(0, u32::MAX)).contains("memory"));
-    assert_eq!(load(&with_room(0, 100)).unwrap().summary.context, 112);
+    assert_eq!(load(&with_room(0, 100)).unwrap().placed.summary.context, 112);
 }
 
 #[test]
 fn quantising_at_load_leaves_rows_that_are_not_whole_blocks() {
     let format = |model, quant| {
-        load(&Settings { quant, ..settings(model) }).unwrap().summary.format.to_string()
+        load(&Settings { quant, ..settings(model) }).unwrap().placed.summary.format.to_string()
     };
     assert_eq!([format("qwen3", None), format("qwen3", Some(Quant::Q4_0))], ["Q8_0", "Q4_0"]);
     assert_eq!([format("qwen3/model.gguf", None), format("qwen2", None)], ["F16", "F32"]);

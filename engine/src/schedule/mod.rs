@@ -11,10 +11,10 @@ mod sampler;
 mod sequence;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tacho_kernels::{Batch, PAGE_TOKENS, Run};
+use tacho_kernels::{Batch, Output, PAGE_TOKENS, Run};
 
 use self::pages::Pages;
 pub(crate) use self::pages::scope;
@@ -24,12 +24,8 @@ use self::sampler::Scratch;
 pub(crate) use self::sequence::{Event, Failure, Finish, Order, Sequence, Tally};
 use crate::Settings;
 use crate::metrics::Meters;
-use crate::model::Capacity;
+use crate::model::{Capacity, ROWS_FOR_GUESSES};
 use crate::text::Vocabulary;
-
-/// A step this small waits for memory, so guesses ride almost free. In a larger one they take the
-/// place of tokens that are certain.
-const ROWS_FOR_GUESSES: usize = 8;
 
 pub(crate) struct Scheduler {
     waiting: VecDeque<Sequence>,
@@ -43,6 +39,8 @@ pub(crate) struct Scheduler {
     vocabulary: Arc<Vocabulary>,
     scratch: Scratch,
     meters: Arc<Meters>,
+    /// Why the device is of no more use.
+    device_failure: Arc<OnceLock<String>>,
 }
 
 struct Share {
@@ -70,6 +68,7 @@ impl Scheduler {
             vocabulary,
             scratch: Scratch::default(),
             meters,
+            device_failure: Arc::default(),
         }
     }
 
@@ -104,11 +103,11 @@ impl Scheduler {
         if batch.tokens.is_empty() { Err(next_expiry) } else { Ok(batch) }
     }
 
-    /// Takes the logits of the step that was planned last.
-    pub fn complete(&mut self, logits: Vec<&mut [f32]>, started: Instant, now: Instant) {
+    /// Takes the outputs of the step that was planned last.
+    pub fn complete(&mut self, outputs: Vec<Output>, started: Instant, now: Instant) {
         let decoding = self.shares.iter().filter(|share| share.is_decode).count();
         self.meters.step(decoding, self.shares.len() - decoding, now - started);
-        let (mut logits, mut shares) = (logits.into_iter(), self.shares.iter());
+        let (mut outputs, mut shares) = (outputs.into_iter(), self.shares.iter());
         self.running.retain_mut(|sequence| {
             let Some(Share { known, guesses, is_decode }) = shares.next() else { return true };
             sequence.computed += known;
@@ -121,7 +120,7 @@ impl Scheduler {
             let (before, mut is_running) = (sequence.tally, true);
             sequence.tally.drafted += guesses.len();
             for (position, row) in
-                Vec::from_iter(logits.by_ref().take(1 + guesses.len())).into_iter().enumerate()
+                Vec::from_iter(outputs.by_ref().take(1 + guesses.len())).into_iter().enumerate()
             {
                 let token = sequence.extend(row, &self.vocabulary, &mut self.scratch, now);
                 is_running = token.is_some();
@@ -215,6 +214,7 @@ impl Scheduler {
         });
         if known == pending {
             batch.outputs.extend(batch.tokens.len() - 1 - guesses.len()..batch.tokens.len());
+            batch.draws.extend(sequence.draws(&self.vocabulary).take(1 + guesses.len()));
         }
         // A step stores before it reads, so the next sequence may share these pages in this very one.
         sequence.publish(end, &mut self.pages);

@@ -2,28 +2,38 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+
+use tacho_kernels::Error;
 
 use super::{Scheduler, Sequence};
 use crate::model::Forward;
 use crate::text::GRAMMAR_STACK_BYTES;
 
 /// The thread ends once this is dropped. What is sent to it is bounded by the places that sequences hold.
-pub(crate) struct Runner(Sender<Vec<Sequence>>);
+pub(crate) struct Runner {
+    arrivals: Sender<Vec<Sequence>>,
+    device_failure: Arc<OnceLock<String>>,
+}
 
 impl Runner {
     pub fn start(scheduler: Scheduler, model: Box<dyn Forward>) -> std::io::Result<Runner> {
-        let (sender, arrivals) = channel();
+        let ((sender, arrivals), device_failure) = (channel(), scheduler.device_failure.clone());
         std::thread::Builder::new()
             .name("engine".into())
             .stack_size(GRAMMAR_STACK_BYTES)
             .spawn(move || run(scheduler, model, arrivals))?;
-        Ok(Runner(sender))
+        Ok(Runner { arrivals: sender, device_failure })
+    }
+
+    pub fn device_failure(&self) -> Option<&str> {
+        self.device_failure.get().map(String::as_str)
     }
 
     /// If the thread has gone, their events end at once, which their reader reports.
     pub fn submit(&self, sequences: Vec<Sequence>) {
-        let _ = self.0.send(sequences);
+        let _ = self.arrivals.send(sequences);
     }
 }
 
@@ -47,7 +57,8 @@ fn run(mut scheduler: Scheduler, mut model: Box<dyn Forward>, arrivals: Receiver
 }
 
 impl Scheduler {
-    /// The error is that of [`Scheduler::plan`]. A step that fails ends its own sequences, not the engine.
+    /// The error is that of [`Scheduler::plan`]. A step that fails ends its own sequences. Once the
+    /// device has failed every step does, so those that wait end at once too.
     pub fn step(
         &mut self,
         model: &mut dyn Forward,
@@ -55,8 +66,11 @@ impl Scheduler {
     ) -> Result<(), Option<Instant>> {
         let batch = self.plan(started)?;
         let compute = || {
-            let logits = model.step(&batch).map_err(|error| error.to_string())?;
-            self.complete(logits, started, Instant::now().max(started));
+            let outputs = model.step(&batch).map_err(|error| match error {
+                Error::Device(cause) => self.device_failure.get_or_init(|| cause).clone(),
+                error => error.to_string(),
+            })?;
+            self.complete(outputs, started, Instant::now().max(started));
             Ok::<_, String>(())
         };
         if let Err(cause) = catch_unwind(AssertUnwindSafe(compute))

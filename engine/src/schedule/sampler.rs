@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tacho_kernels::Draw;
 use tacho_kernels::cpu::logits::{highest, weigh};
 
 /// Below this, dividing by the temperature would overflow, and the choice is certain anyway.
@@ -62,6 +63,35 @@ impl Sampler {
         }
     }
 
+    /// How its next tokens are to be drawn, one after another. There are none if that takes more than a draw.
+    pub fn draws(&self, banned: Arc<[u32]>) -> impl Iterator<Item = Draw> {
+        let Sampling { temperature, top_k, top_p, min_p, .. } = *self.settings;
+        let mut random = self.random.clone();
+        let temperature = if temperature < COLDEST { 0.0 } else { temperature };
+        let is_plain = self.settings.bias.is_empty() && !self.has_penalties();
+        std::iter::from_fn(move || {
+            is_plain.then(|| Draw {
+                temperature,
+                top_k,
+                top_p,
+                min_p,
+                uniform: random.f64(),
+                banned: banned.clone(),
+            })
+        })
+    }
+
+    /// The first of those has been made elsewhere.
+    pub fn pass_draw(&mut self) {
+        self.random.f64();
+    }
+
+    fn has_penalties(&self) -> bool {
+        let Sampling { presence_penalty, frequency_penalty, repetition_penalty, .. } =
+            *self.settings;
+        (presence_penalty, frequency_penalty, repetition_penalty) != (0.0, 0.0, 1.0)
+    }
+
     /// `None` if no token is possible.
     pub fn choose(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Option<u32> {
         let Sampling {
@@ -85,7 +115,7 @@ impl Sampler {
             let total = weigh(logits, highest, temperature, &mut scratch.weights);
             scratch.draw(&self.settings, total, self.random.f64())?
         };
-        if (presence_penalty, frequency_penalty, repetition_penalty) != (0.0, 0.0, 1.0) {
+        if self.has_penalties() {
             *self.counts.entry(token).or_default() += 1;
         }
         Some(token)
@@ -109,7 +139,7 @@ impl Scratch {
         )
     }
 
-    /// Applies min-p, top-k and top-p, in that order. The likeliest token has a weight of one.
+    /// As a [`Draw`] is made. The likeliest token has a weight of one.
     fn draw(
         &mut self,
         &Sampling { top_k, top_p, min_p, .. }: &Sampling,
@@ -141,6 +171,7 @@ impl Scratch {
             self.candidates.sort_unstable_by(likelier_first);
             self.candidates.truncate(reaching(&self.candidates, mass)? + 1);
         }
+        self.candidates.sort_unstable_by_key(|it| it.0);
         Some(self.candidates[reaching(&self.candidates, draw * sum(&self.candidates))?].0)
     }
 
@@ -229,6 +260,37 @@ mod tests {
                 (found - weight / total).abs() <= if weight == 0.0 { 0.0 } else { 0.012 }
             };
             assert!(found.iter().zip(weights).all(is_near), "{settings:?}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn a_seed_gives_the_same_tokens_here_as_on_a_device_that_draws() {
+        let (mut random, plain) = (fastrand::Rng::with_seed(3), Sampling::default);
+        let logits = Vec::from_iter((0..500).map(|_| random.f32().powi(8) * 9.0));
+        let cases = [
+            plain(),
+            Sampling { temperature: 0.0, ..plain() },
+            Sampling { top_p: 0.8, ..plain() },
+            Sampling { temperature: 0.7, top_k: 12, top_p: 0.9, min_p: 0.02, ..plain() },
+        ];
+        for settings in cases {
+            let mut sampler = Sampler::new(settings.into(), 1, &[]);
+            for (number, draw) in
+                Vec::from_iter(sampler.draws([].into()).take(50)).iter().enumerate()
+            {
+                if number % 3 == 0 {
+                    sampler.pass_draw();
+                } else {
+                    let token = sampler.choose(&mut logits.clone(), &mut Scratch::default());
+                    assert_eq!(token, tacho_kernels::Reference::draw(&logits, draw), "{draw:?}");
+                }
+            }
+        }
+        for settings in [
+            Sampling { bias: vec![(0, 1.0)], ..plain() },
+            Sampling { repetition_penalty: 1.1, ..plain() },
+        ] {
+            assert!(Sampler::new(settings.into(), 1, &[]).draws([].into()).next().is_none());
         }
     }
 

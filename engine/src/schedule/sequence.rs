@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tacho_kernels::PAGE_TOKENS;
+use tacho_kernels::{Draw, Output, PAGE_TOKENS};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
@@ -33,6 +33,9 @@ pub(crate) enum Failure {
     Broken(String),
 }
 
+/// A token's own, and the likeliest tokens'. They are the model's, before any setting is applied.
+type Logprobs = (f32, Vec<(u32, f32)>);
+
 /// One token.
 #[derive(Debug)]
 pub(crate) struct Event {
@@ -40,8 +43,7 @@ pub(crate) struct Event {
     pub token: u32,
     /// What has become certain with it.
     pub text: String,
-    /// Its own, and the likeliest tokens'. They are the model's, before any setting is applied.
-    pub logprobs: Option<(f32, Vec<(u32, f32)>)>,
+    pub logprobs: Option<Logprobs>,
     pub finish: Option<Finish>,
     pub tally: Tally,
 }
@@ -164,15 +166,23 @@ impl Sequence {
         (self.computed, self.published) = (0, 0);
     }
 
+    /// For each of its next tokens, the draw that a device may make in place of giving the logits.
+    pub(super) fn draws(&self, vocabulary: &Vocabulary) -> impl Iterator<Item = Option<Draw>> {
+        let needs_logits = self.order.logprobs.is_some() || self.constraint.is_some();
+        let banned = if self.order.ignore_eos { &vocabulary.ends[..] } else { &[] };
+        let mut draws = self.sampler.draws(banned.into());
+        std::iter::repeat_with(move || draws.next().filter(|_| !needs_logits))
+    }
+
     /// Chooses the next token and sends it. Gives it, unless the sequence has ended.
     pub(super) fn extend(
         &mut self,
-        logits: &mut [f32],
+        output: Output,
         vocabulary: &Vocabulary,
         scratch: &mut Scratch,
         now: Instant,
     ) -> Option<u32> {
-        let event = self.next_event(logits, vocabulary, scratch, now);
+        let event = self.next_event(output, vocabulary, scratch, now);
         let sent = event.and_then(|event| {
             let next = event.finish.is_none().then_some(event.token);
             match self.order.events.try_send(event) {
@@ -189,19 +199,19 @@ impl Sequence {
 
     fn next_event(
         &mut self,
-        logits: &mut [f32],
+        output: Output,
         vocabulary: &Vocabulary,
         scratch: &mut Scratch,
         now: Instant,
     ) -> Result<Event, Failure> {
-        let raw =
-            self.order.logprobs.map(|count| (scratch.likeliest(logits, count), logits.to_vec()));
-        if let Some(constraint) = &mut self.constraint {
-            constraint.restrict(logits).map_err(Failure::Schema)?;
-        } else if self.order.ignore_eos {
-            vocabulary.ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
-        }
-        let token = self.sampler.choose(logits, scratch).ok_or_else(|| {
+        let (token, logprobs) = match output {
+            Output::Logits(logits) => self.choose(logits, vocabulary, scratch)?,
+            Output::Token(token) => {
+                self.sampler.pass_draw();
+                (token, None)
+            }
+        };
+        let token = token.ok_or_else(|| {
             Failure::Broken("the model's output is not a number; its file may be corrupt".into())
         })?;
         let is_end = vocabulary.ends.contains(&token);
@@ -221,8 +231,26 @@ impl Sequence {
             false => (tally.generated == self.max_tokens).then_some(Finish::Length),
         };
         text.extend(finish.map(|_| self.transcript.finish()));
-        let logprobs =
-            raw.map(|((likeliest, shift), logits)| (logits[token as usize] - shift, likeliest));
         Ok(Event { choice: self.choice, token, text, logprobs, finish, tally: *tally })
+    }
+
+    fn choose(
+        &mut self,
+        logits: &mut [f32],
+        vocabulary: &Vocabulary,
+        scratch: &mut Scratch,
+    ) -> Result<(Option<u32>, Option<Logprobs>), Failure> {
+        let raw =
+            self.order.logprobs.map(|count| (scratch.likeliest(logits, count), logits.to_vec()));
+        if let Some(constraint) = &mut self.constraint {
+            constraint.restrict(logits).map_err(Failure::Schema)?;
+        } else if self.order.ignore_eos {
+            vocabulary.ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
+        }
+        let token = self.sampler.choose(logits, scratch);
+        let logprobs = raw.zip(token).map(|(((likeliest, shift), logits), token)| {
+            (logits[token as usize] - shift, likeliest)
+        });
+        Ok((token, logprobs))
     }
 }

@@ -6,6 +6,7 @@ use tokio::sync::{Semaphore, mpsc};
 use super::*;
 use crate::load::{Loaded, load};
 use crate::model::Forward;
+use crate::place::Placed;
 use crate::testing::{metric, settings};
 use crate::{Metrics, Quant};
 
@@ -33,13 +34,13 @@ impl Rig {
         let settings = Settings {
             quant: Some(Quant::Q8_0),
             kv_tokens: NonZeroU32::new(kv_tokens),
-            step_tokens: NonZeroU16::new(step_tokens).unwrap(),
+            step_tokens: NonZeroU16::new(step_tokens),
             max_sequences: NonZeroU16::new(8).unwrap(),
             cache_expiry: Duration::from_secs(cache_seconds),
             draft_tokens,
             ..settings("llama3")
         };
-        let (Loaded { model, capacity, summary, vocabulary, .. }, metrics) =
+        let (Loaded { placed: Placed { model, capacity, summary }, vocabulary, .. }, metrics) =
             (load(&settings).unwrap(), Metrics::default());
         let meters = metrics.add_engine(&summary, draft_tokens).into();
         Rig {
@@ -230,7 +231,10 @@ fn work_stops_at_the_next_step_for_a_client_that_left_or_does_not_read() {
 fn a_step_that_fails_ends_its_own_sequences_and_poisons_no_cache() {
     struct Broken;
     impl Forward for Broken {
-        fn step(&mut self, _: &Batch) -> Result<Vec<&mut [f32]>, tacho_kernels::Error> {
+        fn step(
+            &mut self,
+            _: &Batch,
+        ) -> Result<Vec<tacho_kernels::Output<'_>>, tacho_kernels::Error> {
             panic!("on purpose")
         }
     }

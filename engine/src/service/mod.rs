@@ -30,6 +30,7 @@ use self::reply::Reply;
 use crate::checkpoint::Defaults;
 use crate::load::{Loaded, load};
 use crate::metrics::Meters;
+use crate::place::Placed;
 use crate::schedule::{Runner, Scheduler};
 use crate::text::{Grammars, Template, Vocabulary};
 use crate::{LoadError, Metrics, Settings, Summary};
@@ -68,7 +69,8 @@ impl Engine {
         settings: &Settings,
         metrics: &Arc<Metrics>,
     ) -> std::result::Result<Arc<Engine>, LoadError> {
-        let Loaded { model, capacity, summary, vocabulary, template, defaults } = load(settings)?;
+        let Loaded { placed: Placed { model, capacity, summary }, vocabulary, template, defaults } =
+            load(settings)?;
         let (vocabulary, meters) =
             (Arc::new(vocabulary), Arc::new(metrics.add_engine(&summary, settings.draft_tokens)));
         let scheduler = Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());
@@ -88,6 +90,18 @@ impl Engine {
             metrics: metrics.clone(),
             meters,
         }))
+    }
+
+    /// Why it can serve no more, until its process starts again.
+    pub fn failure(&self) -> Option<&str> {
+        self.runner.device_failure()
+    }
+
+    fn require_device(&self) -> Result<()> {
+        self.failure().map_or(Ok(()), |cause| {
+            let message = format!("The engine must be restarted: {cause}.");
+            Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "device_failed", message))
+        })
     }
 
     /// It needs a Tokio runtime. Dropping the future, or the response, ends the request's work.
@@ -128,7 +142,9 @@ impl Engine {
             {
                 json(model())
             }
-            "/health" if is_read => json(json!({"status": "ok"})),
+            "/health" if is_read => {
+                self.require_device().and_then(|()| json(json!({"status": "ok"})))
+            }
             "/metrics" if is_read => Ok(whole(Metrics::CONTENT_TYPE, self.metrics.render())),
             "/v1/chat/completions" | "/v1/completions" | "/v1/models" | "/health" | "/metrics" => {
                 Err(Refusal::new(
@@ -150,6 +166,7 @@ impl Engine {
         request: Request<B>,
         is_chat: bool,
     ) -> Result<Response> {
+        self.require_device()?;
         // Taken before the body is read, so that bodies in memory are bounded too.
         let place = self.take_places(1)?;
         let (head, body) = request.into_parts();

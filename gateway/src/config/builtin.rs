@@ -40,7 +40,7 @@ impl From<EngineEntry> for Settings {
             kv_tokens: entry.kv_tokens,
             max_sequences: entry.max_sequences.unwrap_or(usual.max_sequences),
             queue: entry.queue.unwrap_or(usual.queue),
-            step_tokens: entry.step_tokens.unwrap_or(usual.step_tokens),
+            step_tokens: entry.step_tokens,
             cache_expiry: entry.cache_expiry.unwrap_or(usual.cache_expiry),
             draft_tokens: entry.draft_tokens.unwrap_or(usual.draft_tokens),
             max_unread: entry.max_unread.unwrap_or(usual.max_unread),

@@ -48,6 +48,7 @@ pub enum Code {
     Overloaded,
     LedgerUnavailable,
     ShuttingDown,
+    DeviceFailed,
     GatewayDied,
     ConnectTimeout,
     FirstTokenTimeout,
@@ -88,7 +89,9 @@ impl Code {
             | UpstreamReplyTooLarge
             | InvalidTokenCount
             | OutputOverCap => StatusCode::BAD_GATEWAY,
-            Overloaded | LedgerUnavailable | ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            Overloaded | LedgerUnavailable | ShuttingDown | DeviceFailed => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {
                 StatusCode::GATEWAY_TIMEOUT
             }

@@ -84,7 +84,9 @@ impl Gateway {
             _ if method != Method::GET && method != Method::HEAD => return None,
             "/healthz" => Ok(()),
             "/readyz" if self.draining.load(Ordering::SeqCst) => Err(shutting_down()),
-            "/readyz" => self.admit(),
+            "/readyz" => self.admit().and_then(|()| {
+                self.catalog.upstreams.iter().try_for_each(|it| it.require_device())
+            }),
             _ => return None,
         };
         Some(match ready {

@@ -94,6 +94,17 @@ impl Upstream {
         if let Dialler::InProcess(engine) = &self.dialler { Some(&engine.summary) } else { None }
     }
 
+    /// A GPU that has failed is of no use to its process again, so only a restart helps.
+    pub fn require_device(&self) -> Result<(), ApiError> {
+        match &self.dialler {
+            Dialler::InProcess(engine) if engine.failure().is_some() => Err(self.error(
+                Code::DeviceFailed,
+                format_args!("has lost its GPU, and the gateway must be restarted"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// Names the tenant to an engine that keeps cached prompts apart. From how soon a reply comes,
     /// one tenant could otherwise tell what another has asked.
     pub fn scope_cache(&self, dialect: &Dialect, tenant: &str, headers: &mut HeaderMap) {

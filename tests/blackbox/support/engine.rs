@@ -1,7 +1,7 @@
 //! `tacho engine serve`, on a port of its own.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -14,7 +14,10 @@ pub struct EngineAlone {
 
 impl EngineAlone {
     pub fn start(flags: &[&str]) -> EngineAlone {
-        let mut command = command();
+        EngineAlone::start_as(command(), flags)
+    }
+
+    pub fn start_as(mut command: Command, flags: &[&str]) -> EngineAlone {
         command.args(["engine", "serve", "--listen", "127.0.0.1:0", "--threads", "2"]).args(flags);
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let told = BufReader::new(child.stdout.take().unwrap())

@@ -39,6 +39,11 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
 
+/// One of the checkpoints of random weights.
+pub fn tiny(name: &str) -> String {
+    repository(&format!("tests/checkpoints/{name}")).to_str().unwrap().into()
+}
+
 pub fn request(stream: bool) -> Value {
     json!({"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "stream": stream})
 }

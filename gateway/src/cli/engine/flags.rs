@@ -17,7 +17,7 @@ pub(in crate::cli) struct ModelFlags {
     /// A Hugging Face id, a folder of safetensors or a GGUF file [default: HuggingFaceTB/SmolLM2-360M-Instruct]
     #[arg(long, short, value_name = "ID_OR_PATH")]
     pub model: Option<String>,
-    /// Where it runs [default: auto]
+    /// Where it runs; auto takes a GPU if there is one that passes its check [default: auto]
     #[arg(long, value_parser = one_of::<DeviceChoice>())]
     device: Option<DeviceChoice>,
     /// Quantise at load [default: q8_0 for safetensors, none for GGUF]
@@ -31,7 +31,7 @@ pub(in crate::cli) struct ServingFlags {
     /// The most tokens of a prompt and its reply [default: the model's own, if memory allows]
     #[arg(long, value_name = "TOKENS")]
     context: Option<NonZeroU32>,
-    /// The tokens that all sequences and the prefix cache share [default: four contexts, if memory allows]
+    /// The tokens that all sequences and the prefix cache share [default: four contexts, or on a GPU one for each sequence, if memory allows]
     #[arg(long, value_name = "TOKENS")]
     kv_tokens: Option<NonZeroU32>,
     /// How many sequences run at once [default: 64]
@@ -40,7 +40,7 @@ pub(in crate::cli) struct ServingFlags {
     /// How many more may wait, before requests get 429 [default: 256]
     #[arg(long, value_name = "N")]
     queue: Option<u16>,
-    /// The most tokens in one step. Fewer keep other streams smoother during a long prompt [default: 256]
+    /// The most tokens in one step. Fewer keep other streams smoother during a long prompt [default: 256, or 1024 on a GPU]
     #[arg(long, value_name = "TOKENS")]
     step_tokens: Option<NonZeroU16>,
     /// How long an unused prefix stays cached; 0s turns the cache off [default: 30m]

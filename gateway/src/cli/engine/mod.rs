@@ -1,14 +1,15 @@
 //! `tacho engine`.
 
+mod bench;
+mod check;
 pub(super) mod flags;
 
 use std::net::SocketAddr;
-use std::num::{NonZeroU8, NonZeroU16};
+use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
-use tacho_engine::kernels::{Device, check};
-use tacho_engine::{DeviceChoice, Engine, Metrics};
+use anyhow::Context;
+use tacho_engine::{Engine, Metrics};
 
 use self::flags::{ModelFlags, ServingFlags};
 use super::{block_on, place, say};
@@ -21,7 +22,9 @@ use crate::telemetry;
 Examples:
   tacho engine serve --model Qwen/Qwen3-0.6B --listen 127.0.0.1:8080
   tacho engine bench --model model.gguf --threads 4
-  tacho engine check")]
+  tacho engine bench --shape 8b --quant none
+  tacho engine check
+  tacho engine check --compile sm_90")]
 pub(super) struct Options {
     #[command(subcommand)]
     action: Action,
@@ -43,19 +46,9 @@ enum Action {
         serving: ServingFlags,
     },
     /// Measure prefill and decode, and the share of memory bandwidth that decode reaches
-    Bench {
-        /// How often each case is run; the median counts
-        #[arg(long, value_name = "N", default_value = "3")]
-        rounds: NonZeroU8,
-        #[command(flatten)]
-        model: ModelFlags,
-    },
+    Bench(bench::Options),
     /// Compare every kernel with the reference, on random numbers
-    Check {
-        /// Whose kernels
-        #[arg(long, value_parser = flags::one_of::<DeviceChoice>(), default_value = "auto")]
-        device: DeviceChoice,
-    },
+    Check(check::Options),
 }
 
 pub(super) fn run(Options { action, threads }: Options) -> anyhow::Result<()> {
@@ -75,49 +68,7 @@ pub(super) fn run(Options { action, threads }: Options) -> anyhow::Result<()> {
                 || say(format_args!("Serving {} at {url}/v1\n  {summary}", summary.name));
             block_on(server.run(engine, announce))
         }
-        Action::Bench { rounds, model } => {
-            let settings = model.entry(threads, ServingFlags::default()).into();
-            let report = tacho_engine::bench::run(&settings, rounds.get().into())?;
-            let (summary, gigabytes) = (&report.summary, report.bytes_per_second / 1e9);
-            say(format_args!(
-                "{}\n  {summary}\n  Memory reads at {gigabytes:.1} GB/s\n",
-                summary.name
-            ));
-            for case in report.cases {
-                let share =
-                    case.share_of_bandwidth.map(|it| format!("  {:3.0}% of that", it * 100.0));
-                say(format_args!(
-                    "{:22} {:8.1} tokens/s{}",
-                    case.name,
-                    case.tokens_per_second,
-                    share.unwrap_or_default()
-                ));
-            }
-            Ok(())
-        }
-        Action::Check { device } => {
-            let mut device = tacho_engine::device(device, threads)?;
-            let outcomes = check::check(&mut device)?;
-            for it in &outcomes {
-                let verdict = match (it.has_passed(), it.is_independent) {
-                    (true, _) => "ok",
-                    (false, true) => "TOO FAR OFF",
-                    (false, false) => "DEPENDS ON ITS BATCH",
-                };
-                say(format_args!(
-                    "{:34} error {:.1e}, allowed {:.1e}  {verdict}",
-                    it.name, it.error, it.tolerance
-                ));
-            }
-            let failures = outcomes.iter().filter(|it| !it.has_passed()).count();
-            ensure!(
-                failures == 0,
-                "{failures} of {} checks failed on {}",
-                outcomes.len(),
-                device.name()
-            );
-            say(format_args!("\nAll {} checks passed on {}.", outcomes.len(), device.name()));
-            Ok(())
-        }
+        Action::Bench(options) => bench::run(options, threads),
+        Action::Check(options) => check::run(options, threads),
     }
 }

@@ -1,0 +1,95 @@
+//! Which device a model runs on, and whether it can be trusted.
+
+use std::num::NonZeroU16;
+
+use tacho_kernels::check::{self, Outcome};
+use tacho_kernels::cpu::Instructions;
+use tacho_kernels::{Cpu, Cuda, Device};
+
+use crate::error::{LoadError, Result, refuse};
+use crate::settings::DeviceChoice;
+use crate::trial::trial;
+
+/// Beyond this many, threads wait for memory and for each other.
+const MAX_DEFAULT_THREADS: usize = 32;
+
+#[expect(clippy::large_enum_variant, reason = "there is one for each model")]
+pub enum AnyDevice {
+    Cpu(Cpu),
+    Cuda(Cuda),
+}
+
+/// One that is fit to serve. A GPU is that once its kernels have agreed with the reference.
+pub fn device(choice: DeviceChoice, threads: Option<NonZeroU16>) -> Result<AnyDevice> {
+    let mut device = unchecked_device(choice, threads)?;
+    if let AnyDevice::Cpu(_) = device {
+        return Ok(device);
+    }
+    let fault = match device.check().map(|all| all.into_iter().find(|it| !it.has_passed())) {
+        Ok(None) => return Ok(device),
+        Ok(Some(Outcome { name, error, tolerance, .. })) => format!(
+            "{} does not agree with the reference ({name}: off by {error:.1e}, where {tolerance:.1e} is allowed)",
+            device.name()
+        ),
+        Err(cause) => format!("{} could not be checked: {cause}", device.name()),
+    };
+    fall_back(choice, threads, format!("{fault}; `tacho engine check` shows each kernel"))
+}
+
+pub fn unchecked_device(choice: DeviceChoice, threads: Option<NonZeroU16>) -> Result<AnyDevice> {
+    match (choice != DeviceChoice::Cpu).then(Cuda::open) {
+        None => cpu(threads),
+        Some(Ok(gpu)) => Ok(AnyDevice::Cuda(gpu)),
+        Some(Err(cause)) if cause.is_absent() && choice == DeviceChoice::Auto => cpu(threads),
+        Some(Err(cause)) => fall_back(choice, threads, cause.to_string()),
+    }
+}
+
+fn fall_back(
+    choice: DeviceChoice,
+    threads: Option<NonZeroU16>,
+    cause: String,
+) -> Result<AnyDevice> {
+    if choice == DeviceChoice::Cuda {
+        refuse!("the device cuda cannot be used: {cause}");
+    }
+    log::warn!("the engine runs on the CPU, since {cause}");
+    cpu(threads)
+}
+
+/// `TACHO_PORTABLE_KERNELS` leaves AVX2 unused, to show what another processor would do.
+fn cpu(threads: Option<NonZeroU16>) -> Result<AnyDevice> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = threads.map_or(cores.min(MAX_DEFAULT_THREADS), |threads| threads.get().into());
+    let is_portable = std::env::var_os("TACHO_PORTABLE_KERNELS").is_some_and(|value| value == "1");
+    let instructions = if is_portable { Instructions::PORTABLE } else { Instructions::best() };
+    Ok(AnyDevice::Cpu(Cpu::new(instructions, threads)?))
+}
+
+impl AnyDevice {
+    pub fn name(&self) -> String {
+        match self {
+            AnyDevice::Cpu(it) => it.name(),
+            AnyDevice::Cuda(it) => it.name(),
+        }
+    }
+
+    /// Bytes a second.
+    pub fn measure_bandwidth(&mut self) -> Result<f64> {
+        Ok(match self {
+            AnyDevice::Cpu(it) => it.measure_bandwidth(),
+            AnyDevice::Cuda(it) => it.measure_bandwidth(),
+        }?)
+    }
+
+    /// Each kernel by itself, and then a small model.
+    pub fn check(&mut self) -> Result<Vec<Outcome>> {
+        let outcomes = match self {
+            AnyDevice::Cpu(it) => check::cpu(it).and_then(|all| Ok((all, trial(it)?))),
+            AnyDevice::Cuda(it) => check::cuda(it).and_then(|all| Ok((all, trial(it)?))),
+        };
+        outcomes
+            .map(|(all, whole)| all.into_iter().chain([whole]).collect())
+            .map_err(LoadError::from)
+    }
+}

@@ -1,0 +1,61 @@
+//! Holds a whole model on a device to the same on the reference. It shows what no kernel does by itself:
+//! that each waits for the one before it, and that a graph replayed for other tokens is still right.
+
+use tacho_kernels::check::Outcome;
+use tacho_kernels::formats::Format;
+use tacho_kernels::{Batch, Device, Error, Output, Reference, Run};
+
+use crate::checkpoint::{Shape, Weights};
+use crate::model::{Capacity, Formats, Model};
+
+const TOLERANCE: f32 = 0.02;
+const PAGES_EACH: u32 = 5;
+
+/// How many tokens each of three sequences has in each step.
+const STEPS: [[usize; 3]; 7] =
+    [[45, 20, 3], [1, 1, 1], [1, 1, 2], [1, 1, 1], [1, 0, 0], [0, 1, 0], [1, 0, 0]];
+
+pub(crate) fn trial(device: &mut impl Device) -> Result<Outcome, Error> {
+    let shape = Shape::for_trials();
+    let weights = Weights::random(&shape, false, Format::BF16, Format::Q8_0);
+    let (expected, found) =
+        (logits(&mut Reference, &shape, &weights)?, logits(device, &shape, &weights)?);
+    Ok(Outcome::comparing("a whole model".into(), TOLERANCE, &expected, &found))
+}
+
+fn logits(
+    device: &mut impl Device,
+    shape: &Shape,
+    weights: &Weights,
+) -> Result<Vec<Vec<f32>>, Error> {
+    let capacity =
+        Capacity { pages: 3 * PAGES_EACH as usize, step_tokens: STEPS[0].iter().sum(), outputs: 4 };
+    let mut model =
+        Model::load(device, shape, weights, Formats { outer: None, inner: None }, capacity)?;
+    let (mut random, mut positions, mut all) = (fastrand::Rng::with_seed(1), [0; 3], Vec::new());
+    for step in STEPS {
+        let mut batch = Batch::default();
+        for ((first_page, position), tokens) in
+            (0..).step_by(PAGES_EACH as usize).zip(&mut positions).zip(step).filter(|it| it.1 > 0)
+        {
+            batch.tokens.extend((0..tokens).map(|_| random.u32(..shape.vocabulary as u32)));
+            batch.outputs.extend(
+                batch.tokens.len() - if *position == 0 { 1 } else { tokens }..batch.tokens.len(),
+            );
+            batch.runs.push(Run {
+                tokens,
+                position: *position,
+                pages: (first_page..first_page + PAGES_EACH).collect(),
+            });
+            *position += tokens;
+        }
+        all.extend(
+            model
+                .step(device, &batch)?
+                .into_iter()
+                .filter_map(Output::logits)
+                .map(|row| row.to_vec()),
+        );
+    }
+    Ok(all)
+}

@@ -1,0 +1,77 @@
+//! `tacho engine check`.
+
+use std::num::NonZeroU16;
+
+use anyhow::ensure;
+use tacho_engine::DeviceChoice;
+use tacho_engine::kernels::cuda::{self, Usage};
+
+use super::flags::one_of;
+use crate::cli::say;
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Whose kernels
+    #[arg(long, value_parser = one_of::<DeviceChoice>(), default_value = "auto")]
+    device: DeviceChoice,
+    /// Only compile the CUDA kernels, which needs NVRTC but no GPU, and list their registers and spills
+    #[arg(long, value_name = "sm_NN", value_parser = architecture)]
+    compile: Option<u32>,
+}
+
+pub(super) fn run(
+    Options { device, compile }: Options,
+    threads: Option<NonZeroU16>,
+) -> anyhow::Result<()> {
+    if let Some(architecture) = compile {
+        ensure!(
+            device != DeviceChoice::Cpu,
+            "--compile is for the CUDA kernels, not the device cpu"
+        );
+        return list(architecture);
+    }
+    let mut device = tacho_engine::unchecked_device(device, threads)?;
+    let outcomes = device.check()?;
+    for it in &outcomes {
+        let verdict = match (it.has_passed(), it.depends_on_batch) {
+            (true, _) => "ok",
+            (false, false) => "TOO FAR OFF",
+            (false, true) => "DEPENDS ON ITS BATCH",
+        };
+        say(format_args!(
+            "{:34} error {:.1e}, allowed {:.1e}  {verdict}",
+            it.name, it.error, it.tolerance
+        ));
+    }
+    let failures = outcomes.iter().filter(|it| !it.has_passed()).count();
+    ensure!(failures == 0, "{failures} of {} checks failed on {}", outcomes.len(), device.name());
+    say(format_args!("\nAll {} checks passed on {}.", outcomes.len(), device.name()));
+    Ok(())
+}
+
+fn list(architecture: u32) -> anyhow::Result<()> {
+    let (version, kernels) = cuda::usage(architecture)?;
+    say(format_args!(
+        "{:16} {:>9} {:>13} {:>12}",
+        "KERNEL", "REGISTERS", "SPILLED BYTES", "SHARED BYTES"
+    ));
+    for Usage { name, registers, spilled_bytes, block_bytes } in &kernels {
+        say(format_args!("{name:16} {registers:9} {spilled_bytes:13} {block_bytes:12}"));
+    }
+    let (spilling, all) = (kernels.iter().filter(|it| it.spilled_bytes > 0).count(), kernels.len());
+    ensure!(
+        spilling == 0,
+        "{spilling} of {all} kernels spill on sm_{architecture} with NVRTC {version}; they work, but more slowly"
+    );
+    say(format_args!(
+        "\nAll {all} kernels compile for sm_{architecture} with NVRTC {version}, and none spills."
+    ));
+    Ok(())
+}
+
+fn architecture(text: &str) -> Result<u32, &'static str> {
+    let number = text.strip_prefix("sm_").and_then(|number| number.parse().ok());
+    number
+        .filter(|number| (80..1_000).contains(number))
+        .ok_or("expected sm_80 or later, such as sm_90")
+}

@@ -1,0 +1,212 @@
+// Draws a token from a row of logits, so that four bytes go to the host and not the whole row.
+//
+// A block has a row, and each warp a stretch of it. Two passes over the row leave each warp a list of the
+// tokens that could still be drawn. The filters then look for a threshold among those, so nothing is
+// sorted. There are no atomics, so the same logits always give the same token.
+#include "common.cuh"
+
+constexpr int WARPS = 16;
+constexpr int THREADS = WARPS * LANES;
+constexpr int DEPTH = 16;
+constexpr int MAX_BANNED = 8;
+constexpr int NO_TOKEN = 0x7fffffff;
+
+struct Draw {
+    float temperature;  // Zero takes the likeliest. If it is negative, the host draws.
+    float top_p;
+    float min_p;
+    float uniform;
+    int top_k;  // Zero keeps all.
+    int banned[MAX_BANNED];  // Negative for none.
+};
+
+struct Sample {
+    float* logits;
+    const Draw* draws;
+    u64* keys;  // Room for `stride` of them for each row.
+    int* tokens;
+    int stride;
+    int width;
+};
+
+// A token and its weight as one number, which is higher for the likelier, and then for the earlier.
+DEVICE u64 key_of(float weight, int token) { return static_cast<u64>(__float_as_uint(weight)) << 24 | (0xffffff - token); }
+DEVICE float weight_of(u64 key) { return __uint_as_float(static_cast<u32>(key >> 24)); }
+DEVICE int token_of(u64 key) { return 0xffffff - static_cast<int>(key & 0xffffff); }
+
+struct Lists {
+    float each_thread[THREADS];
+    float each_warp[WARPS];
+    int lengths[WARPS];
+};
+
+// All that are listed with a key of at least `threshold`.
+struct Kept {
+    u64 threshold;
+    int count;
+    float mass;
+};
+
+// The first of some masses in which `target` lies, which becomes what is left of it within that one.
+// Rounding may put it beyond them all, and then it is the last that is not empty.
+template <class Mass> DEVICE int reaching(int count, float& target, Mass mass_at) {
+    int found = 0;
+    float before = 0.0f, sum = 0.0f;
+    for (int at = 0; at < count && sum <= target; at++) {
+        const float mass = mass_at(at);
+        if (mass > 0.0f) {
+            found = at;
+            before = sum;
+        }
+        sum += mass;
+    }
+    target -= before;
+    return found;
+}
+
+struct Row {
+    const float* logits;
+    u64* keys;
+    int width;
+    Lists& lists;
+    int length;  // Of this warp's list.
+
+    DEVICE int stretch() const { return divide_up(width, THREADS) * LANES; }
+
+    // Visits this warp's tokens in order, 32 at a time. Many loads are under way at once.
+    template <class Visit> DEVICE void each_logit(Visit visit) const {
+        const int end = least((warp() + 1) * stretch(), width);
+        for (int start = warp() * stretch(); start < end; start += DEPTH * LANES) {
+            float loaded[DEPTH];
+#pragma unroll
+            for (int deep = 0; deep < DEPTH; deep++) {
+                const int token = start + deep * LANES + lane();
+                loaded[deep] = token < end ? logits[token] : minus_infinity();
+            }
+#pragma unroll
+            for (int deep = 0; deep < DEPTH; deep++) {
+                if (start + deep * LANES < end) visit(start + deep * LANES + lane(), loaded[deep]);
+            }
+        }
+    }
+
+    // At least `count` logits are as high as the one that is so far down among the threads' own highest.
+    DEVICE float floor_for(int count, float own) const {
+        lists.each_thread[thread()] = own;
+        __syncthreads();
+        int as_high = 0;
+#pragma unroll 8
+        for (int other = 0; other < THREADS; other++) as_high += lists.each_thread[other] >= own;
+        return across_block<WARPS>(as_high >= count ? own : minus_infinity(), Highest());
+    }
+
+    // Lists the tokens that reach both floors, and gives the weight of all. The likeliest weighs one.
+    DEVICE float list(float highest, float temperature, float logit_floor, float weight_floor) {
+        const float sharpness = LOG2_E / temperature;
+        float total = 0.0f;
+        each_logit([&](int token, float logit) {
+            const float weight = logit == highest ? 1.0f : quick_exp2((logit - highest) * sharpness);
+            const bool is_listed = weight > 0.0f && weight >= weight_floor && logit >= logit_floor;
+            const u32 listed = __ballot_sync(ALL_LANES, is_listed);
+            if (is_listed) keys[warp() * stretch() + length + __popc(listed & ((1u << lane()) - 1))] = key_of(weight, token);
+            length += __popc(listed);
+            total += weight > 0.0f ? weight : 0.0f;
+        });
+        if (lane() == 0) lists.lengths[warp()] = length;
+        return across_block<WARPS>(total, Sum());
+    }
+
+    DEVICE Kept kept_by_warp(u64 threshold) const {
+        int count = 0;
+        float mass = 0.0f;
+#pragma unroll 8
+        for (int at = lane(); at < length; at += LANES) {
+            const u64 key = keys[warp() * stretch() + at];
+            count += key >= threshold;
+            mass += key >= threshold ? weight_of(key) : 0.0f;
+        }
+        return {threshold, across_lanes(count, Sum()), across_lanes(mass, Sum())};
+    }
+
+    DEVICE Kept kept(u64 threshold) const {
+        return across_warps<WARPS>(kept_by_warp(threshold), [](Kept a, Kept b) {
+            return Kept{a.threshold, a.count + b.count, a.mass + b.mass};
+        });
+    }
+
+    // The fewest of the likeliest that are enough, but at least one. No two keys are equal, so it ends.
+    template <class Enough> DEVICE Kept fewest(Kept enough, Enough is_enough) const {
+        Kept too_few = {key_of(1.0f, 0) + 1, 0, 0.0f};
+        while (enough.count - too_few.count > 1) {
+            const Kept middle = kept((enough.threshold + too_few.threshold) / 2);
+            if (middle.count > 0 && is_enough(middle)) {
+                enough = middle;
+            } else {
+                too_few = middle;
+            }
+        }
+        return enough;
+    }
+
+    // Narrows it down to a warp's list, a thread's slice of that, and a token. Only thread 0 has the answer.
+    DEVICE int pick(u64 threshold, float target) const {
+        const float own = kept_by_warp(threshold).mass;
+        if (lane() == 0) lists.each_warp[warp()] = own;
+        __syncthreads();  // Every warp's mass is there.
+        const int chosen = reaching(WARPS, target, [&](int at) { return lists.each_warp[at]; });
+        const u64* list = keys + chosen * stretch();
+        const int count = lists.lengths[chosen], slice = divide_up(count, THREADS * DEPTH) * DEPTH;
+        const auto mass_at = [&](int at) { return at < count && list[at] >= threshold ? weight_of(list[at]) : 0.0f; };
+
+        float mass = 0.0f;
+#pragma unroll 8
+        for (int at = 0; at < slice; at++) mass += mass_at(thread() * slice + at);
+        lists.each_thread[thread()] = mass;
+        __syncthreads();  // Every slice's mass is there.
+        if (thread() > 0) return NO_TOKEN;
+        const int start = slice * reaching(divide_up(count, slice), target, [&](int at) { return lists.each_thread[at]; });
+        return token_of(list[start + reaching(slice, target, [&](int at) { return mass_at(start + at); })]);
+    }
+};
+
+DEVICE int draw_from(Row& row, const Draw& draw) {
+    float own = minus_infinity();
+    int own_token = NO_TOKEN;
+    row.each_logit([&](int token, float logit) {
+        own_token = logit > own ? token : own_token;
+        own = fmaxf(own, logit);
+    });
+    const float highest = across_block<WARPS>(own, Highest());
+    if (fabsf(highest) == -minus_infinity()) return NO_TOKEN;
+    if (draw.temperature == 0.0f) return across_block<WARPS>(own == highest ? own_token : NO_TOKEN, Lowest());
+
+    // Tokens below this floor together weigh less than top-p leaves out.
+    const bool is_only_top_p = draw.top_k == 0 && draw.min_p == 0.0f;
+    const float weight_floor = is_only_top_p ? (1.0f - draw.top_p) / row.width : draw.min_p;
+    const float logit_floor = draw.top_k > 0 ? row.floor_for(draw.top_k, own) : minus_infinity();
+    const float total = row.list(highest, draw.temperature, logit_floor, weight_floor);
+
+    Kept kept = row.kept(key_of(weight_floor, 0xffffff));
+    if (draw.top_k > 0 && kept.count > draw.top_k) {
+        kept = row.fewest(kept, [&](Kept some) { return some.count >= draw.top_k; });
+    }
+    if (draw.top_p < 1.0f) {
+        const float mass = draw.top_p * (is_only_top_p ? total : kept.mass);
+        kept = row.fewest(kept, [&](Kept some) { return some.mass >= mass; });
+    }
+    return row.pick(kept.threshold, draw.uniform * kept.mass);
+}
+
+KERNEL(sample, THREADS, 1, Sample) {
+    join_earlier_kernels();
+    const Draw& draw = arguments.draws[blockIdx.x];
+    if (draw.temperature < 0.0f) return;
+    const u64 start = static_cast<u64>(blockIdx.x) * arguments.stride;
+    for (int at = 0; thread() == 0 && at < MAX_BANNED && draw.banned[at] >= 0; at++) {
+        arguments.logits[start + draw.banned[at]] = minus_infinity();
+    }
+    __syncthreads();  // The bans are in the row.
+    Row row = {arguments.logits + start, arguments.keys + start, arguments.width, block_memory<Lists>(), 0};
+    const int token = draw_from(row, draw);
+    if (thread() == 0) arguments.tokens[blockIdx.x] = token;
+}

@@ -1,0 +1,81 @@
+// Takes the place of `cuda/ptx.cuh`, and has what CUDA itself gives a kernel.
+#pragma once
+
+#include "device.h"
+#include "halves.h"
+#include "words.cuh"
+
+#define DEVICE inline
+
+#define KERNEL(name, threads, blocks, Arguments)                             \
+    static void name##_body(const Arguments& arguments);                     \
+    static void name##_entry(const void* given) {                            \
+        Arguments arguments;                                                 \
+        emulator::take_arguments(&arguments, given, sizeof arguments);       \
+        name##_body(arguments);                                              \
+    }                                                                        \
+    extern "C" [[gnu::visibility("default")]] const emulator::Kernel         \
+        kernel_##name = {name##_entry, sizeof(Arguments), threads};          \
+    static void name##_body(const Arguments& arguments)
+
+#define threadIdx emulator::thread_index()
+#define blockIdx emulator::block_index()
+#define gridDim emulator::grid_size()
+#define __syncthreads emulator::barrier
+#define __ballot_sync emulator::ballot
+#define __uint_as_float emulator::float_of
+#define __float_as_uint emulator::bits_of
+#define __popc __builtin_popcount
+// Newer C libraries have functions of these names.
+#define rsqrtf(value) (1.0f / std::sqrt(value))
+#define sincospif(turn, sine, cosine) \
+    (*(sine) = static_cast<float>(std::sin(M_PI * (turn))), *(cosine) = static_cast<float>(std::cos(M_PI * (turn))))
+
+template <class T> T __shfl_sync(u32 mask, T value, u32 from_lane) {
+    return __builtin_bit_cast(T, emulator::shuffle(mask, __builtin_bit_cast(u32, value), from_lane % 32));
+}
+
+template <class T> T __shfl_xor_sync(u32 mask, T value, u32 distance) {
+    return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+inline u32 __byte_perm(u32 low, u32 high, u32 choices) {
+    const u64 bytes = u64{high} << 32 | low;
+    const auto chosen = [=](int at) { return static_cast<u32>(bytes >> (choices >> 4 * at & 7) * 8 & 0xff) << 8 * at; };
+    return chosen(0) | chosen(1) | chosen(2) | chosen(3);
+}
+
+template <class T> T& block_memory() {
+    static char key;
+    return *static_cast<T*>(emulator::block_memory(&key, sizeof(T)));
+}
+
+inline Words* extra_block_memory() { return static_cast<Words*>(emulator::extra_block_memory()); }
+
+using emulator::await_copies;
+using emulator::join_earlier_kernels;
+using emulator::start_copy;
+
+inline Words words_of(emulator::Quad quad) { return {{quad.at[0], quad.at[1], quad.at[2], quad.at[3]}}; }
+inline emulator::Quad quad_of(Words words) { return {{words.at[0], words.at[1], words.at[2], words.at[3]}}; }
+
+inline Words load_words(const void* from) { return words_of(emulator::load(from)); }
+inline void store_words(void* to, Words words) { emulator::store(to, quad_of(words)); }
+inline Words load_weights(const Words* from) { return words_of(emulator::load_weights(from, 16)); }
+inline u16 load_scale(const u16* from) { return emulator::load_weights(from, 2).at[0]; }
+
+inline Words load_matrices(const u16* row) { return words_of(emulator::load_matrices(row, false)); }
+inline Words load_matrices_transposed(const u16* row) { return words_of(emulator::load_matrices(row, true)); }
+inline void mma_f16(float (&c)[4], Words a, u32 b0, u32 b1) { emulator::mma(c, quad_of(a), b0, b1, false); }
+inline void mma_bf16(float (&c)[4], Words a, u32 b0, u32 b1) { emulator::mma(c, quad_of(a), b0, b1, true); }
+
+inline float from_f16(u16 half) { return emulator::widen_f16(half); }
+inline u32 pack_f16(float low, float high) { return u32{emulator::narrow_f16(high)} << 16 | emulator::narrow_f16(low); }
+inline u32 pack_bf16(float low, float high) { return u32{emulator::narrow_bf16(high)} << 16 | emulator::narrow_bf16(low); }
+
+inline u32 shift_and_scale_f16(u32 pair, u32 zeros, u32 scales) {
+    const u32 shifted = pack_f16(from_f16(pair) - from_f16(zeros), from_f16(pair >> 16) - from_f16(zeros >> 16));
+    return pack_f16(from_f16(shifted) * from_f16(scales), from_f16(shifted >> 16) * from_f16(scales >> 16));
+}
+
+inline float quick_exp2(float exponent) { return exponent < -126.0f ? 0.0f : std::exp2(exponent); }

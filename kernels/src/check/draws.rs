@@ -1,0 +1,98 @@
+//! Holds the tokens that a device draws to the reference's.
+
+use fastrand::Rng;
+
+use super::Outcome;
+use crate::formats::{Format, Layout, Stored, decode, encode};
+use crate::{Batch, Device, Draw, Error, Output, Reference};
+
+/// A draw that moving its settings by this much would change is left out, since rounding could.
+const MARGIN: f32 = 0.000_03;
+const ROUNDS: usize = 2;
+
+pub(super) fn check(device: &mut impl Device, random: &mut Rng) -> Result<Vec<Outcome>, Error> {
+    [37, 9_001].into_iter().map(|width| among(device, random, width)).collect()
+}
+
+fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Outcome, Error> {
+    // They are coarse, so that many are equal. The last row leaves nothing to draw.
+    let mut values =
+        Vec::from_iter((0..4 * width).map(|_| (random.f32().powi(12) * 64.0).round() / 8.0 - 3.0));
+    values[width..2 * width].iter_mut().step_by(5).for_each(|logit| *logit = f32::NAN);
+    values[3 * width..].fill(f32::NEG_INFINITY);
+    let table =
+        Stored(Layout { format: Format::F16, rows: 4, width }, encode(Format::F16, &values));
+    let values = decode(Format::F16, &table.1);
+    let row = |token: u32| &values[token as usize * width..][..width];
+
+    let settings = [
+        (0.0, 0, 1.0, 0.0),
+        (1.0, 0, 1.0, 0.0),
+        (0.7, 0, 0.9, 0.0),
+        (1.5, 20, 1.0, 0.0),
+        (1.0, 0, 1.0, 0.05),
+        (0.8, 40, 0.93, 0.02),
+        (2.0, 700, 0.55, 0.0),
+        (1.0, 0, 0.0, 0.0),
+    ];
+    let mut batch = Batch::default();
+    for (number, (temperature, top_k, top_p, min_p)) in
+        settings.repeat(ROUNDS).into_iter().enumerate()
+    {
+        let token = number as u32 % 3;
+        let plain = Draw { temperature, top_k, top_p, min_p, ..Draw::likeliest() };
+        let banned =
+            Reference::draw(row(token), &Draw::likeliest()).filter(|_| number >= settings.len());
+        let mut tries = (0..8).map(|_| Draw {
+            uniform: random.f64(),
+            banned: banned.into_iter().collect(),
+            ..plain.clone()
+        });
+        batch.draws.push(tries.find(|draw| is_firm(row(token), draw)));
+        batch.tokens.push(token);
+    }
+    batch.draws.extend([None, batch.draws[0].clone(), batch.draws[1].clone()]);
+    batch.tokens.extend([0, 3, 3]);
+    batch.outputs = (0..batch.tokens.len()).collect();
+
+    let (table, mut logits) =
+        (device.matrix(&[&table])?, device.buffer(batch.tokens.len(), width)?);
+    device.embed(&table, &batch, &mut logits);
+    let is_wrong = |((output, draw), &token): ((Output, &Option<Draw>), &u32)| match (output, draw)
+    {
+        (Output::Token(found), Some(draw)) => found != Reference::draw(row(token), draw),
+        (Output::Logits(found), None) => {
+            !found.iter().zip(row(token)).all(|(a, b)| a == b || (a.is_nan() && b.is_nan()))
+        }
+        _ => true,
+    };
+    let outputs = device.outputs(&mut logits, &batch)?;
+    let right = outputs
+        .into_iter()
+        .zip(&batch.draws)
+        .zip(&batch.tokens)
+        .map(is_wrong)
+        .filter(|it| !it)
+        .count();
+    let error = 1.0 - right as f32 / batch.tokens.len() as f32;
+    Ok(Outcome {
+        name: format!("sampling among {width}"),
+        error,
+        tolerance: 0.0,
+        depends_on_batch: false,
+    })
+}
+
+fn is_firm(logits: &[f32], draw: &Draw) -> bool {
+    let token = Reference::draw(logits, draw);
+    [-MARGIN, MARGIN].into_iter().all(|by| {
+        let top_p = if draw.top_p < 1.0 { draw.top_p + by } else { 1.0 };
+        let moved = Draw {
+            uniform: draw.uniform + f64::from(by),
+            top_p,
+            min_p: draw.min_p * (1.0 - by),
+            ..draw.clone()
+        };
+        Reference::draw(logits, &moved) == token
+    })
+}

@@ -1,0 +1,254 @@
+//! Holds a device to the reference, one operation at a time, on random numbers.
+
+mod cases;
+mod draws;
+mod random;
+
+use fastrand::Rng;
+use strum::VariantArray;
+
+use self::cases::{Attending, Case, Finishing, LookUp, Product, Table};
+pub use self::random::random_matrix;
+use crate::formats::Format;
+use crate::{Cpu, Cuda, Device, Error, Reference};
+
+/// On the CPU, activations are rounded to twelve bits before they meet Q8_0, and to eight for other quantised weights.
+const ROUNDED_TO_SHORTS: f32 = 0.001;
+const ROUNDED_TO_BYTES: f32 = 0.012;
+/// Keys and values are kept in F16, and tensor cores take all their operands so, unless in BF16.
+const ROUNDED_TO_HALVES: f32 = 0.002;
+const ROUNDED_TO_BF16: f32 = 0.008;
+const UNROUNDED: f32 = 0.000_01;
+
+/// Steps that reach each of a GPU's ways to multiply. They fill out buckets, and replay graphs.
+const UNEVEN: [usize; 10] = [1, 1, 2, 3, 4, 7, 13, 27, 70, 131];
+
+/// With a first sequence of 21 tokens, the third step has a long run and a short one. Later ones decode
+/// on both sides of the end of a page and of a tile, and where a split has several tiles.
+const UNEVEN_RUNS: [usize; 16] = [1, 3, 20, 1, 7, 5, 1, 46, 1, 1, 70, 131, 270, 1, 2, 16];
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub name: String,
+    /// The root mean square of the differences, over that of the reference, in the row where it is highest.
+    /// For sampling, the share of draws that differ.
+    pub error: f32,
+    pub tolerance: f32,
+    /// Whether a token gave another result alone than in the batch, on a device that promises the same.
+    pub depends_on_batch: bool,
+}
+
+impl Outcome {
+    pub fn comparing(name: String, tolerance: f32, expected: &Table, found: &Table) -> Outcome {
+        let error = |(expected, found): (&Vec<f32>, &Vec<f32>)| {
+            let differences: f32 = expected.iter().zip(found).map(|(a, b)| (a - b).powi(2)).sum();
+            (differences / expected.iter().map(|it| it * it).sum::<f32>()).sqrt()
+        };
+        let is_whole = expected.iter().map(Vec::len).eq(found.iter().map(Vec::len));
+        let error = expected.iter().zip(found).map(|rows| error(rows).abs()).max_by(f32::total_cmp);
+        let error = error.filter(|_| is_whole).unwrap_or(f32::INFINITY);
+        Outcome { name, error, tolerance, depends_on_batch: false }
+    }
+
+    pub fn has_passed(&self) -> bool {
+        self.error <= self.tolerance && !self.depends_on_batch
+    }
+}
+
+pub fn cpu(device: &mut Cpu) -> Result<Vec<Outcome>, Error> {
+    let (random, mut outcomes) = (&mut Rng::with_seed(1), Vec::new());
+    for &format in Format::VARIANTS {
+        let table = LookUp(random_matrix(random, format, 13, odd_width(format)));
+        outcomes.push(exact(device, format!("{format} look-up"), UNROUNDED, table)?);
+        let tolerance = match format {
+            Format::Q8_0 => ROUNDED_TO_SHORTS,
+            _ if format.is_quantised() => ROUNDED_TO_BYTES,
+            _ => UNROUNDED,
+        };
+        for (finish, rows) in
+            [(Finishing::Store, [72, 21]), (Finishing::Add, [8, 3]), (Finishing::Gate, [43, 43])]
+        {
+            // Files mix formats within what is one matrix here.
+            let formats = [format, if finish == Finishing::Add { Format::F16 } else { format }];
+            let case = Product::new(random, formats, rows, odd_width(format), 71, finish);
+            outcomes.push(exact(
+                device,
+                format!("{format} product, {finish}"),
+                finish.widen(tolerance),
+                case,
+            )?);
+        }
+    }
+    for (heads, has_norms) in
+        [([9, 3, 64], false), ([7, 1, 24], false), ([4, 2, 128], true), ([2, 2, 8], true)]
+    {
+        let case = Attending::new(random, heads, has_norms, [21, 530]);
+        outcomes.push(exact(device, case.name(), ROUNDED_TO_HALVES, case)?);
+    }
+    Ok(outcomes)
+}
+
+/// It runs at every start, so it is kept to what reaches each kernel and each of their loops' second turns.
+pub fn cuda(device: &mut Cuda) -> Result<Vec<Outcome>, Error> {
+    use Finishing::*;
+    use Format::*;
+    let (random, mut outcomes) = (&mut Rng::with_seed(1), Vec::new());
+    let mut products = vec![
+        ("in slices", [Q8_0; 2], [8_200, 101], 32, Store, &[1, 129][..]),
+        ("with F16", [Q4_0, F16], [72, 21], 96, Store, &[1, 3]),
+        ("with Q8_0", [Q4_0, Q8_0], [72, 21], 96, Store, &[1, 3]),
+    ];
+    for &format in Format::VARIANTS {
+        let (width, formats, is_native) =
+            (odd_width(format), [format; 2], matches!(format, F16 | BF16 | Q8_0 | Q4_0));
+        let tolerance = if is_native { UNROUNDED } else { tolerance_on_gpu(formats) };
+        let table = LookUp(random_matrix(random, format, 13, width));
+        outcomes.push(uneven(
+            device,
+            format!("{format} look-up"),
+            tolerance,
+            table,
+            &[1, 1, 3, 8],
+        )?);
+        products.extend(
+            is_native
+                .then_some([
+                    ("store", formats, [72, 21], width, Store, &UNEVEN[..]),
+                    ("add", formats, [20, 13], width, Add, &[1, 3, 27, 131]),
+                    ("gate", formats, [27, 27], width, Gate, &[1, 3, 27, 131]),
+                    ("long rows", formats, [20, 13], 4_256, Store, &[1, 3, 13, 17]),
+                ])
+                .into_iter()
+                .flatten(),
+        );
+    }
+    for (name, formats, rows, width, finish, steps) in products {
+        let case = Product::new(random, formats, rows, width, steps.iter().sum(), finish);
+        let tolerance = finish.widen(tolerance_on_gpu(formats));
+        outcomes.push(uneven(
+            device,
+            format!("{} product, {name}", formats[0]),
+            tolerance,
+            case,
+            steps,
+        )?);
+    }
+    let shapes = [
+        ([9, 3, 64], false, 555),
+        ([8, 4, 128], true, 555),
+        ([7, 1, 128], false, 135),
+        ([14, 2, 24], true, 135),
+        ([20, 1, 8], false, 65),
+    ];
+    for (heads, has_norms, length) in shapes {
+        let case = Attending::new(random, heads, has_norms, [21, length]);
+        outcomes.push(uneven(device, case.name(), ROUNDED_TO_HALVES, case, &UNEVEN_RUNS)?);
+    }
+    outcomes.extend(draws::check(device, random)?);
+    Ok(outcomes)
+}
+
+fn odd_width(format: Format) -> usize {
+    format.unit().0 * if format.is_quantised() { 3 } else { 100 }
+}
+
+/// Formats that no kernel reads are made Q8_0.
+fn tolerance_on_gpu(formats: [Format; 2]) -> f32 {
+    match formats {
+        [Format::BF16, Format::BF16] => ROUNDED_TO_BF16,
+        [Format::Q8_0, Format::Q8_0] | [Format::Q4_0, Format::Q4_0] => ROUNDED_TO_HALVES,
+        _ if formats.iter().all(|format| format.is_quantised()) => ROUNDED_TO_BYTES,
+        _ => ROUNDED_TO_HALVES,
+    }
+}
+
+fn exact(
+    device: &mut impl Device,
+    name: String,
+    tolerance: f32,
+    case: impl Case,
+) -> Result<Outcome, Error> {
+    let (expected, found) =
+        (case.run(&mut Reference, &[usize::MAX])?, case.run(device, &[usize::MAX])?);
+    let depends_on_batch = case.run(device, &[1])? != found || case.run(device, &[7])? != found;
+    Ok(Outcome { depends_on_batch, ..Outcome::comparing(name, tolerance, &expected, &found) })
+}
+
+fn uneven(
+    device: &mut impl Device,
+    name: String,
+    tolerance: f32,
+    case: impl Case,
+    steps: &[usize],
+) -> Result<Outcome, Error> {
+    Ok(Outcome::comparing(
+        name,
+        tolerance,
+        &case.run(&mut Reference, steps)?,
+        &case.run(device, steps)?,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::Instructions;
+    use crate::formats::{BLOCK, Layout, Stored, decode, encode};
+
+    #[test]
+    fn every_kernel_agrees_with_the_reference_and_ignores_the_rest_of_its_batch() {
+        for (instructions, threads) in [(Instructions::best(), 3), (Instructions::PORTABLE, 1)] {
+            for it in cpu(&mut Cpu::new(instructions, threads).unwrap()).unwrap() {
+                assert!(it.has_passed(), "{instructions:?} {it:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_largest_levels_overflow_no_sum() {
+        for &format in Format::VARIANTS.iter().filter(|format| format.is_quantised()) {
+            for (byte, activation) in
+                [(0xff, 1.0), (0xff, -1.0), (0x00, 1.0), (0x80, -1.0), (0x7f, 1.0)]
+            {
+                let Stored(layout, mut bytes) =
+                    random_matrix(&mut Rng::with_seed(1), format, 8, 256);
+                let levels = match format {
+                    Format::Q6_K => 0..192,
+                    Format::Q4_K | Format::Q5_K => 16..format.unit().1,
+                    Format::Q4_1 | Format::Q5_1 => 4..format.unit().1,
+                    _ => 2..format.unit().1,
+                };
+                bytes.chunks_mut(format.unit().1).for_each(|unit| unit[levels.clone()].fill(byte));
+                let inputs = Stored(
+                    Layout { format: Format::F32, rows: 1, width: 256 },
+                    encode(Format::F32, &[activation; 256]),
+                );
+                let case =
+                    Product { inputs, parts: vec![Stored(layout, bytes)], finish: Finishing::Add };
+                let it = exact(
+                    &mut Cpu::new(Instructions::best(), 1).unwrap(),
+                    String::new(),
+                    0.01,
+                    case,
+                )
+                .unwrap();
+                assert!(it.has_passed(), "{format} {byte}: {}", it.error);
+            }
+        }
+    }
+
+    #[test]
+    fn quantising_is_off_by_at_most_its_step() {
+        let mut random = Rng::with_seed(2);
+        let values = Vec::from_iter(
+            (0..8 * BLOCK).map(|at| if at < BLOCK { 0.0 } else { random.f32() * 2.0 - 1.0 }),
+        );
+        for (format, most) in [(Format::Q8_0, 0.57 / 127.0), (Format::Q4_0, 1.0 / 8.0)] {
+            let decoded = decode(format, &encode(format, &values));
+            assert!(
+                decoded.len() == values.len()
+                    && values.iter().zip(decoded).all(|(a, b)| (a - b).abs() <= most)
+            );
+        }
+    }
+}

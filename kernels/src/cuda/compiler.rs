@@ -1,0 +1,199 @@
+//! Compiles the kernels with NVRTC, which needs no GPU.
+
+use std::ffi::{CStr, CString, c_char};
+use std::ptr::null_mut;
+
+use cudarc::nvrtc::sys::{self, nvrtcResult};
+
+use super::libraries;
+use super::sources::{File, HEADERS, Kernel, MODULES};
+use super::unusable::{Unusable, Version};
+
+pub(super) const OPTIONS: [&str; 2] = ["--std=c++17", "--ptxas-options=-v"];
+
+#[derive(Clone, Copy)]
+pub(super) struct Compiler {
+    pub version: Version,
+    /// 90 for sm_90.
+    pub architecture: u32,
+}
+
+pub(super) struct Compiled {
+    pub cubin: Vec<u8>,
+    log: String,
+}
+
+/// What the assembler says that a kernel needs.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub name: String,
+    pub registers: usize,
+    /// What is kept in local memory, whether it was spilled or never in a register.
+    pub spilled_bytes: usize,
+    pub block_bytes: usize,
+}
+
+/// Compiles every kernel for an architecture, and tells which NVRTC did.
+pub fn usage(architecture: u32) -> Result<(Version, Vec<Usage>), Unusable> {
+    let compiler = Compiler::find(architecture)?;
+    let log = String::from_iter(
+        each_module(|module| compiler.compile(module, &HEADERS))?.into_iter().map(|it| it.log),
+    );
+    let of = |kernel: Kernel| {
+        let unreported = || {
+            Unusable::Compilation(
+                compiler.version,
+                kernel.module(),
+                format!("{kernel} is not in its report"),
+            )
+        };
+        Usage::read(&log, kernel.to_string()).ok_or_else(unreported)
+    };
+    let mut all = Kernel::all().into_iter().map(of).collect::<Result<Vec<_>, _>>()?;
+    all.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok((compiler.version, all))
+}
+
+/// All at once.
+pub(super) fn each_module<T: Send>(
+    work: impl Fn(File) -> Result<T, Unusable> + Sync,
+) -> Result<Vec<T>, Unusable> {
+    let (work, joined) =
+        (&work, |it: std::thread::Result<_>| it.unwrap_or_else(|it| std::panic::resume_unwind(it)));
+    std::thread::scope(|scope| {
+        MODULES
+            .map(|module| scope.spawn(move || work(module)))
+            .into_iter()
+            .map(|it| joined(it.join()))
+            .collect()
+    })
+}
+
+impl Compiler {
+    pub fn find(architecture: u32) -> Result<Compiler, Unusable> {
+        if !libraries::has_nvrtc() {
+            return Err(Unusable::NoNvrtc);
+        }
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: both pointers are to locals.
+        unsafe { sys::nvrtcVersion(&mut major, &mut minor) };
+        let version = Version(major as u32, minor as u32);
+        if version < Version(12, 0) {
+            Err(Unusable::OldNvrtc(version, architecture))
+        } else {
+            Ok(Compiler { version, architecture })
+        }
+    }
+
+    pub fn compile(&self, (name, text): File, headers: &[File]) -> Result<Compiled, Unusable> {
+        let target = format!("--gpu-architecture=sm_{}", self.architecture);
+        let [source, names, texts, options] = [
+            Strings::of([text, name]),
+            Strings::of(headers.iter().map(|it| it.0)),
+            Strings::of(headers.iter().map(|it| it.1)),
+            Strings::of(OPTIONS.into_iter().chain([&*target])),
+        ];
+        let (mut program, mut log, mut cubin) = (null_mut(), Vec::new(), Vec::new());
+        type Size = unsafe fn(sys::nvrtcProgram, *mut usize) -> nvrtcResult;
+        type Get = unsafe fn(sys::nvrtcProgram, *mut c_char) -> nvrtcResult;
+        // SAFETY: the strings outlive the program, and each result has the room that NVRTC asked for.
+        let result = unsafe {
+            let (count, [text, name]) =
+                (headers.len() as i32, [source.pointers[0], source.pointers[1]]);
+            let mut result = sys::nvrtcCreateProgram(
+                &mut program,
+                text,
+                name,
+                count,
+                texts.pointers.as_ptr(),
+                names.pointers.as_ptr(),
+            );
+            if result == nvrtcResult::NVRTC_SUCCESS {
+                result = sys::nvrtcCompileProgram(
+                    program,
+                    options.pointers.len() as i32,
+                    options.pointers.as_ptr(),
+                );
+                let fetch = |size: Size, get: Get, bytes: &mut Vec<u8>| {
+                    let mut length = 0;
+                    if size(program, &mut length) == nvrtcResult::NVRTC_SUCCESS && length > 0 {
+                        bytes.resize(length, 0);
+                        get(program, bytes.as_mut_ptr().cast());
+                    }
+                };
+                fetch(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog, &mut log);
+                fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN, &mut cubin);
+                sys::nvrtcDestroyProgram(&mut program);
+            }
+            result
+        };
+        let log =
+            CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned();
+        match result {
+            nvrtcResult::NVRTC_SUCCESS if !cubin.is_empty() => Ok(Compiled { cubin, log }),
+            nvrtcResult::NVRTC_ERROR_INVALID_OPTION => {
+                Err(Unusable::OldNvrtc(self.version, self.architecture))
+            }
+            _ => {
+                let cause =
+                    log.lines().find(|line| line.contains("error")).unwrap_or("it gave no reason");
+                Err(Unusable::Compilation(self.version, name, cause.trim_end_matches('.').into()))
+            }
+        }
+    }
+}
+
+/// As C takes a list of them.
+struct Strings {
+    pointers: Vec<*const c_char>,
+    _owned: Vec<CString>,
+}
+
+impl Strings {
+    fn of<'a>(texts: impl IntoIterator<Item = &'a str>) -> Strings {
+        let owned = Vec::from_iter(
+            texts.into_iter().map(|it| CString::new(it).expect("a source has a NUL")),
+        );
+        Strings { pointers: owned.iter().map(|it| it.as_ptr()).collect(), _owned: owned }
+    }
+}
+
+impl Usage {
+    fn read(log: &str, name: String) -> Option<Usage> {
+        let report = log.split_once(&format!("Function properties for {name}\n"))?.1;
+        let report = String::from_iter(report.split_inclusive('\n').take(2));
+        let before =
+            |unit: &str| report.split_once(unit)?.0.split_whitespace().last()?.parse().ok();
+        Some(Usage {
+            name,
+            registers: before(" registers")?,
+            spilled_bytes: usize::max(
+                before(" bytes stack frame")?,
+                before(" bytes spill stores")?,
+            ),
+            block_bytes: before(" bytes smem").unwrap_or(0),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spill_is_read_from_the_assembler_s_report() {
+        let log = "ptxas info    : Function properties for split_128\n\
+            ptxas         .     88 bytes stack frame, 84 bytes spill stores, 96 bytes spill loads\n\
+            ptxas info    : Used 168 registers, used 1 barriers, 88 bytes cumulative stack size, 34816 bytes smem\n\
+            ptxas info    : Function properties for rope\n\
+            ptxas         .     0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n\
+            ptxas info    : Used 32 registers, used 0 barriers\n";
+        let read = |name: &str| {
+            Usage::read(log, name.into()).map(|it| (it.registers, it.spilled_bytes, it.block_bytes))
+        };
+        assert_eq!(
+            ["split_128", "rope", "split_12"].map(read),
+            [Some((168, 88, 34_816)), Some((32, 0, 0)), None]
+        );
+    }
+}

@@ -1,0 +1,118 @@
+//! The kernels once they are loaded, and their launches.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::gpu::Gpu;
+use super::sources::Kernel;
+use crate::Error;
+
+/// More than any kernel has of its own, beside what its launch asks for.
+const OWN_BLOCK_BYTES: usize = 1_024;
+
+pub(super) struct Kernels {
+    gpu: Arc<Gpu>,
+    modules: Vec<sys::CUmodule>,
+    functions: HashMap<Kernel, sys::CUfunction>,
+}
+
+// SAFETY: modules belong to the context, not to a thread.
+unsafe impl Send for Kernels {}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Launch {
+    kernel: Kernel,
+    grid: [u32; 3],
+    pub extra_block_bytes: usize,
+    arguments: [u64; 10],
+}
+
+impl Launch {
+    pub fn new(kernel: Kernel, grid: [usize; 3], given: impl bytemuck::Pod) -> Launch {
+        let (mut arguments, given) = ([0; 10], bytemuck::bytes_of(&given));
+        bytemuck::bytes_of_mut(&mut arguments)[..given.len()].copy_from_slice(given);
+        Launch { kernel, grid: grid.map(|size| size as u32), extra_block_bytes: 0, arguments }
+    }
+}
+
+impl Kernels {
+    pub fn new(gpu: &Arc<Gpu>) -> Kernels {
+        Kernels { gpu: gpu.clone(), modules: Vec::new(), functions: HashMap::new() }
+    }
+
+    pub fn most_extra_block_bytes(&self) -> usize {
+        self.gpu.facts.block_bytes.saturating_sub(OWN_BLOCK_BYTES)
+    }
+
+    pub fn load(&mut self, name: &str, cubin: &[u8]) -> Result<(), Error> {
+        let (gpu, doing, mut module) = (&self.gpu, &format!("loading {name}"), null_mut());
+        gpu.enter()?;
+        // SAFETY: the cubin is whole, and as NVRTC made it.
+        gpu.check_room(cubin.len(), doing, unsafe {
+            sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast())
+        })?;
+        self.modules.push(module);
+        for kernel in Kernel::all().into_iter().filter(|kernel| kernel.module() == name) {
+            let (mut function, name) =
+                (null_mut(), CString::new(kernel.to_string()).unwrap_or_default());
+            // SAFETY: the module has just been loaded.
+            gpu.check_room(cubin.len(), doing, unsafe {
+                sys::cuModuleGetFunction(&mut function, module, name.as_ptr())
+            })?;
+            if let Kernel::Decode { .. } = kernel {
+                let attribute =
+                    sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                // SAFETY: the function has just been found.
+                gpu.check(doing, unsafe {
+                    sys::cuFuncSetAttribute(
+                        function,
+                        attribute,
+                        self.most_extra_block_bytes() as i32,
+                    )
+                })?;
+            }
+            self.functions.insert(kernel, function);
+        }
+        Ok(())
+    }
+
+    /// One that `overlaps` may start before the launch before it has ended.
+    pub fn launch(&self, launch: &Launch, overlaps: bool) -> Result<(), Error> {
+        let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        value.programmaticStreamSerializationAllowed = 1;
+        let id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        let mut overlap = sys::CUlaunchAttribute { id, pad: [0; 4], value };
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: launch.grid[2],
+            blockDimX: launch.kernel.threads() as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.extra_block_bytes as u32,
+            hStream: self.gpu.stream,
+            attrs: &mut overlap,
+            numAttrs: overlaps.into(),
+        };
+        let (function, mut arguments) =
+            (self.functions[&launch.kernel], launch.arguments.as_ptr().cast_mut().cast());
+        // SAFETY: the kernel takes one struct, which the driver copies from these bytes before it returns.
+        match unsafe { sys::cuLaunchKernelEx(&config, function, &mut arguments, null_mut()) } {
+            sys::CUresult::CUDA_SUCCESS => Ok(()),
+            result => self.gpu.check(&format!("launching {}", launch.kernel), result),
+        }
+    }
+}
+
+impl Drop for Kernels {
+    fn drop(&mut self) {
+        for &module in self.modules.iter().filter(|_| self.gpu.enter().is_ok()) {
+            // SAFETY: every launch has been waited for.
+            unsafe { sys::cuModuleUnload(module) };
+        }
+    }
+}

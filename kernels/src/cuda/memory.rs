@@ -1,0 +1,142 @@
+//! Memory on the GPU, and host memory that it can copy to and from by itself.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::gpu::Gpu;
+use crate::Error;
+
+pub(super) struct Allocation {
+    gpu: Arc<Gpu>,
+    pub address: u64,
+    pub bytes: usize,
+}
+
+/// Grows when more is asked of it, and then forgets what it held.
+#[derive(Default)]
+pub(super) struct Scratch(Option<Allocation>);
+
+/// Whoever starts a copy must wait for the GPU before touching it again.
+pub(super) struct Pinned {
+    gpu: Arc<Gpu>,
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: it owns its bytes.
+unsafe impl Send for Pinned {}
+
+impl Allocation {
+    pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Allocation, Error> {
+        let mut address = 0;
+        gpu.enter()?;
+        // SAFETY: the pointer is to a local.
+        gpu.check_room(bytes, "giving memory", unsafe {
+            sys::cuMemAlloc_v2(&mut address, bytes.max(1))
+        })?;
+        Ok(Allocation { gpu: gpu.clone(), address, bytes })
+    }
+
+    pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Allocation, Error> {
+        let it = Allocation::new(gpu, bytes)?;
+        // SAFETY: those bytes have just been allocated.
+        gpu.check("clearing memory", unsafe {
+            sys::cuMemsetD8Async(it.address, 0, bytes, gpu.stream)
+        })?;
+        gpu.wait().map(|()| it)
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        assert!(offset + bytes.len() <= self.bytes);
+        self.gpu.enter()?;
+        let (to, stream) = (self.address + offset as u64, self.gpu.stream);
+        // SAFETY: both ranges are in bounds. The driver has read pageable bytes by the time it returns.
+        let result =
+            unsafe { sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream) };
+        self.gpu.check("taking weights", result)?;
+        self.gpu.wait()
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.gpu.retire(self.address);
+    }
+}
+
+impl Scratch {
+    /// Its address. That changes seldom, since a graph is of no use once it has.
+    pub fn with_room(&mut self, gpu: &Arc<Gpu>, bytes: usize) -> Result<u64, Error> {
+        match &self.0 {
+            Some(it) if it.bytes >= bytes => Ok(it.address),
+            _ => Ok(self.0.insert(Allocation::new(gpu, generous(bytes))?).address),
+        }
+    }
+}
+
+impl Pinned {
+    /// What is in `slot`, replaced first if it is too small.
+    pub fn with_room<'a>(
+        slot: &'a mut Option<Pinned>,
+        gpu: &Arc<Gpu>,
+        bytes: usize,
+    ) -> Result<&'a mut Pinned, Error> {
+        if let Some(pinned) = slot.take().filter(|it| it.bytes >= bytes) {
+            return Ok(slot.insert(pinned));
+        }
+        let (mut start, bytes) = (null_mut(), generous(bytes));
+        gpu.enter()?;
+        // SAFETY: the pointer is to a local. With no flags the memory is cached, and so quick to read.
+        gpu.check_room(bytes, "pinning host memory", unsafe {
+            sys::cuMemHostAlloc(&mut start, bytes, 0)
+        })?;
+        // SAFETY: those bytes have just been allocated.
+        unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+        Ok(slot.insert(Pinned { gpu: gpu.clone(), start: start.cast(), bytes }))
+    }
+
+    /// Its bytes are aligned for any number.
+    pub fn as_slice_of<T: bytemuck::Pod>(&mut self) -> &mut [T] {
+        // SAFETY: it owns those bytes, and any of their values is a `T`.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.bytes / size_of::<T>()) }
+    }
+
+    pub fn start_upload(&self, bytes: usize, to: u64) -> Result<(), Error> {
+        assert!(bytes <= self.bytes);
+        // SAFETY: the host's range is in bounds, and the driver checks the other.
+        self.gpu.check("taking a step", unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to, self.start.cast(), bytes, self.gpu.stream)
+        })
+    }
+
+    pub fn start_download(&self, from: u64, to: Range<usize>) -> Result<(), Error> {
+        assert!(to.end <= self.bytes);
+        // SAFETY: as for an upload.
+        let result = unsafe {
+            sys::cuMemcpyDtoHAsync_v2(
+                self.start.add(to.start).cast(),
+                from,
+                to.len(),
+                self.gpu.stream,
+            )
+        };
+        self.gpu.check("giving results", result)
+    }
+}
+
+impl Drop for Pinned {
+    /// A GPU that has failed may yet write here, so then it is left.
+    fn drop(&mut self) {
+        if self.gpu.enter().is_ok() {
+            // SAFETY: it came from `cuMemHostAlloc`, and every copy has been waited for.
+            unsafe { sys::cuMemFreeHost(self.start.cast()) };
+        }
+    }
+}
+
+fn generous(bytes: usize) -> usize {
+    (bytes + bytes / 4).next_multiple_of(64 << 10).max(64 << 10)
+}

@@ -1,0 +1,232 @@
+//! An NVIDIA GPU as a device. The kernels are in `cuda/`, and are compiled when it is opened.
+
+mod arguments;
+mod attend;
+mod bandwidth;
+mod blas;
+mod buffer;
+mod compiler;
+mod cubins;
+mod gpu;
+mod kernels;
+mod libraries;
+mod matrix;
+mod memory;
+mod multiply;
+mod queue;
+mod results;
+mod sources;
+mod step;
+mod unusable;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::attend::Cache;
+use self::blas::Blas;
+use self::buffer::{Buffer, Vector};
+use self::compiler::Compiler;
+pub use self::compiler::{Usage, usage};
+use self::gpu::Gpu;
+use self::kernels::{Kernels, Launch};
+use self::matrix::{Matrix, Plan};
+use self::memory::{Pinned, Scratch};
+use self::queue::Queue;
+use self::sources::{HEAD_SIZES, Kernel, MODULES};
+use self::step::Step;
+pub use self::unusable::{Unusable, Version};
+use crate::formats::{Format, Layout, Rows};
+use crate::{Attention, Batch, Device, Error, Finish, Norm, Output};
+
+/// Far longer than any step takes.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Cuda {
+    gpu: Arc<Gpu>,
+    queue: Queue,
+    step: Step,
+    /// The step's bytes on their way, and on the GPU.
+    staged: Option<Pinned>,
+    lists: Scratch,
+    room: multiply::Room,
+    partials: Scratch,
+    sampler: results::Sampler,
+    /// The first of this step, which is told at its end.
+    failure: Option<Error>,
+}
+
+impl Cuda {
+    /// The first GPU that `CUDA_VISIBLE_DEVICES` leaves.
+    pub fn open() -> Result<Cuda, Unusable> {
+        Cuda::open_with(
+            dirs::cache_dir().map(|folder| folder.join("tacho/cuda")).as_deref(),
+            PATIENCE,
+        )
+    }
+
+    fn open_with(cache: Option<&Path>, patience: Duration) -> Result<Cuda, Unusable> {
+        let gpu = Arc::new(Gpu::open(patience)?);
+        let (Version(major, minor), driver) = (gpu.facts.capability, gpu.facts.driver);
+        let compiler = Compiler::find(10 * major + minor)?;
+        if compiler.version.0 > driver.0 {
+            return Err(Unusable::NewNvrtc { driver, nvrtc: compiler.version });
+        }
+        let mut kernels = Kernels::new(&gpu);
+        for (module, cubin) in
+            MODULES.iter().zip(compiler::each_module(|it| cubins::cubin(&compiler, it, cache))?)
+        {
+            kernels.load(module.0, &cubin)?;
+        }
+        let without = |cause: &String| {
+            log::warn!(
+                "{cause}, so long prompts will be slower; the CUDA toolkit or `pip install nvidia-cublas` has it"
+            );
+        };
+        let queue = Queue::new(&gpu, kernels, Blas::start(&gpu).inspect_err(without).ok());
+        let (step, staged, lists, room, partials, sampler, failure) = Default::default();
+        Ok(Cuda { gpu, queue, step, staged, lists, room, partials, sampler, failure })
+    }
+
+    fn keep_failure(&mut self, result: Result<(), Error>) {
+        self.failure = self.failure.take().or(result.err());
+    }
+}
+
+impl Device for Cuda {
+    type Matrix = Matrix;
+    type Vector = Vector;
+    type Buffer = Buffer;
+    type Cache = Cache;
+
+    const IS_DEDICATED: bool = true;
+    const MAX_HEAD_SIZE: usize = HEAD_SIZES[1];
+
+    fn name(&self) -> String {
+        let gpu::Facts { name, capability: Version(major, minor), .. } = &self.gpu.facts;
+        format!(
+            "{name} (sm_{major}{minor}{})",
+            if self.queue.blas.is_some() { "" } else { ", no cuBLAS" }
+        )
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        if self.queue.is_empty() {
+            self.gpu.free_retired().ok()?;
+        }
+        self.gpu.free_bytes().ok().map(|bytes| bytes as u64)
+    }
+
+    fn kept_as(&self, parts: &[Layout]) -> Vec<(Format, usize)> {
+        let plan = Plan::of(parts);
+        parts
+            .iter()
+            .map(|part| (plan.format.format(), Plan { rows: part.rows, ..plan }.bytes()))
+            .collect()
+    }
+
+    fn matrix(&mut self, parts: &[&dyn Rows]) -> Result<Matrix, Error> {
+        Matrix::load(&self.gpu, parts)
+    }
+
+    fn vector(&mut self, values: &[f32]) -> Result<Vector, Error> {
+        Vector::new(&self.gpu, values)
+    }
+
+    fn buffer(&mut self, most_rows: usize, width: usize) -> Result<Buffer, Error> {
+        Buffer::new(&self.gpu, most_rows, width)
+    }
+
+    fn cache(&mut self, attention: &Attention, pages: usize) -> Result<Cache, Error> {
+        Cache::new(&self.gpu, attention, pages)
+    }
+
+    fn embed(&mut self, table: &Matrix, batch: &Batch, output: &mut Buffer) {
+        // What a step that panicked has left was for another batch.
+        (_, self.failure) = (self.queue.take(), None);
+        assert!(
+            !batch.tokens.is_empty()
+                && batch.tokens.iter().all(|&it| (it as usize) < table.plan.rows)
+        );
+        output.set_shape(batch.tokens.len(), table.plan.width);
+        self.step = Step::of(batch);
+        let placed =
+            self.lists.with_room(&self.gpu, self.step.bytes.len()).map(|it| self.step.address = it);
+        self.keep_failure(placed);
+        let embed = arguments::Embed {
+            table: table.argument(),
+            tokens: self.step.address_of(self.step.tokens),
+            output: output.address(),
+            stride: output.stride as i32,
+            spare: 0,
+        };
+        self.queue.launch(Launch::new(
+            Kernel::Embed { format: table.plan.format },
+            [self.step.tokens.count, 1, 1],
+            embed,
+        ));
+    }
+
+    fn multiply(
+        &mut self,
+        input: &Buffer,
+        norm: Option<&Norm<Vector>>,
+        matrix: &Matrix,
+        finish: Finish<'_, Vector>,
+        output: &mut Buffer,
+    ) {
+        let noted = self.note_product((input, norm), matrix, finish, output);
+        self.keep_failure(noted);
+    }
+
+    fn attend(
+        &mut self,
+        qkv: &mut Buffer,
+        norms: Option<&[Norm<Vector>; 2]>,
+        (cache, layer): (&mut Cache, usize),
+        _: &Batch,
+        output: &mut Buffer,
+    ) {
+        let noted = self.note_attention(qkv, norms, (cache, layer), output);
+        self.keep_failure(noted);
+    }
+
+    fn keep_outputs(&mut self, buffer: &mut Buffer, batch: &Batch) {
+        let count = batch.outputs.len();
+        assert!(batch.outputs.iter().all(|&row| row < buffer.rows));
+        if !batch.outputs.iter().copied().eq(0..count) {
+            let rows = self.step.address_of(self.step.outputs);
+            let keep = arguments::Keep {
+                values: buffer.address(),
+                rows,
+                count: count as i32,
+                stride: buffer.stride as i32,
+            };
+            self.queue.launch(Launch::new(
+                Kernel::Keep,
+                [buffer.stride.div_ceil(4 * Kernel::Keep.threads()), 1, 1],
+                keep,
+            ));
+        }
+        buffer.set_shape(count, buffer.width);
+    }
+
+    fn read<'a>(&mut self, buffer: &'a mut Buffer) -> Result<Vec<&'a mut [f32]>, Error> {
+        Ok(self
+            .results(buffer, &Batch::default())?
+            .into_iter()
+            .filter_map(Output::logits)
+            .collect())
+    }
+
+    fn outputs<'a>(
+        &mut self,
+        logits: &'a mut Buffer,
+        batch: &Batch,
+    ) -> Result<Vec<Output<'a>>, Error> {
+        self.results(logits, batch)
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests;

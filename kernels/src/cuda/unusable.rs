@@ -1,0 +1,63 @@
+//! Why no GPU can be used, and what to do about it.
+
+use std::fmt;
+
+use crate::Error;
+
+const INSTALL_NVRTC: &str = "install the CUDA toolkit, or run `pip install nvidia-cuda-nvrtc` in a \
+    virtual environment that is active when Tacho starts";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    #[error(
+        "no NVIDIA driver was found (libcuda.so); install one, or in a container pass the GPU in"
+    )]
+    NoDriver,
+    #[error("the NVIDIA driver finds no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")]
+    NoGpu,
+    #[error("the NVIDIA driver does not start: {0}; check that `nvidia-smi` works")]
+    Driver(String),
+    #[error(
+        "the NVIDIA driver is for CUDA {0}, and 12.4 is needed; upgrade it to release 550 or later"
+    )]
+    OldDriver(Version),
+    #[error(
+        "the {0} has compute capability {1}, and 8.0 is needed; use an Ampere or later GPU, or the device cpu"
+    )]
+    OldGpu(String, Version),
+    #[error("the GPU has no memory free; stop what holds it, which `nvidia-smi` lists")]
+    Full,
+    #[error("NVRTC (libnvrtc.so), which compiles the kernels, was not found; {INSTALL_NVRTC}")]
+    NoNvrtc,
+    #[error("NVRTC {0} cannot compile for sm_{1}; for a later one, {INSTALL_NVRTC}")]
+    OldNvrtc(Version, u32),
+    #[error("the NVIDIA driver is for CUDA {driver}, too old for NVRTC {nvrtc}; upgrade the driver, or install NVRTC {}", .driver.0)]
+    NewNvrtc { driver: Version, nvrtc: Version },
+    #[error("NVRTC {0} did not compile {1}: {2}; try NVRTC 13.0")]
+    Compilation(Version, &'static str, String),
+    #[error(transparent)]
+    Failed(Error),
+}
+
+/// Major and minor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u32, pub u32);
+
+impl Unusable {
+    /// Whether this is simply a machine without a GPU.
+    pub fn is_absent(&self) -> bool {
+        matches!(self, Unusable::NoDriver | Unusable::NoGpu)
+    }
+}
+
+impl From<Error> for Unusable {
+    fn from(error: Error) -> Unusable {
+        if let Error::OutOfMemory(_) = error { Unusable::Full } else { Unusable::Failed(error) }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}.{}", self.0, self.1)
+    }
+}
