@@ -5,7 +5,8 @@
 template <int SIZE> DEVICE void tiled(const Attend& job) {
     join_earlier_kernels();
     const int first = blockIdx.z * WARPS * QUERIES;
-    Sweep<SIZE, TILE_KEYS> sweep = {job, job.spans[blockIdx.x], static_cast<int>(blockIdx.y), first + warp() * QUERIES, {}, {}, {}, {}};
+    Sweep<SIZE, TILE_KEYS> sweep = {
+        job, job.spans[blockIdx.x], static_cast<int>(blockIdx.y), first + warp() * QUERIES, {}, {}, {}, {}};
     const Span span = sweep.span;
     if (first / sweep.group() >= span.tokens) return;
     const int tokens = least(divide_up(first + WARPS * QUERIES, sweep.group()), span.tokens);
@@ -14,7 +15,8 @@ template <int SIZE> DEVICE void tiled(const Attend& job) {
 #pragma unroll
     for (int which = 0; which < 2; which++) {
         if (sweep.token(which) >= span.tokens) continue;
-        float* row = job.output + static_cast<u64>(span.row + sweep.token(which)) * job.output_stride + sweep.head(which) * job.cache.head_size;
+        float* row = job.output + static_cast<u64>(span.row + sweep.token(which)) * job.output_stride +
+                     sweep.head(which) * job.cache.head_size;
         const float scale = 1.0f / sweep.totals[which];
 #pragma unroll
         for (int at = 0; at < SIZE / 4; at++) {
@@ -31,7 +33,8 @@ DEVICE int keys_per_split(const Attend& job, const Span& span) {
 
 // A partial is a head's sums, then its highest score, then the total of its weights.
 DEVICE float* partial(const Attend& job, int head, int split) {
-    return job.partials + ((static_cast<u64>(blockIdx.x) * job.cache.heads + head) * job.splits + split) * (job.cache.head_size + 2);
+    return job.partials +
+           ((static_cast<u64>(blockIdx.x) * job.cache.heads + head) * job.splits + split) * (job.cache.head_size + 2);
 }
 
 template <int SIZE> union SplitMemory {
@@ -56,7 +59,8 @@ template <int SIZE> DEVICE void split(const Attend& job) {
         if (sweep.token(which) > 0) continue;
         float* own = memory.partials[warp()][sweep.query(which) - first];
 #pragma unroll
-        for (int at = 0; at < SIZE / 4; at++) own[at / 2 * 8 + lane() % 4 * 2 + at % 2] = sweep.sums[at / 2][2 * which + at % 2];
+        for (int at = 0; at < SIZE / 4; at++)
+            own[at / 2 * 8 + lane() % 4 * 2 + at % 2] = sweep.sums[at / 2][2 * which + at % 2];
         if (lane() % 4 < 2) own[SIZE + lane() % 4] = lane() % 4 ? sweep.totals[which] : sweep.highest[which];
     }
     __syncthreads();  // Every warp's partials are there.
@@ -67,24 +71,26 @@ template <int SIZE> DEVICE void split(const Attend& job) {
 #pragma unroll
         for (int other = 0; other < WARPS; other++) top = fmaxf(top, memory.partials[other][query][SIZE]);
 #pragma unroll
-        for (int other = 0; other < WARPS; other++) fades[other] = quick_exp2(memory.partials[other][query][SIZE] - top);
+        for (int other = 0; other < WARPS; other++)
+            fades[other] = quick_exp2(memory.partials[other][query][SIZE] - top);
         float* joined = partial(job, kv_head * sweep.group() + first + query, blockIdx.z);
         for (int at = lane(); at < size + 2; at += LANES) {
             float sum = 0.0f;
 #pragma unroll
-            for (int other = 0; other < WARPS; other++) sum += fades[other] * memory.partials[other][query][at < size ? at : SIZE + 1];
+            for (int other = 0; other < WARPS; other++)
+                sum += fades[other] * memory.partials[other][query][at < size ? at : SIZE + 1];
             joined[at] = at == size ? top : sum;
         }
     }
 }
 
-KERNEL(tiled_64, WARPS * LANES, 3, Attend) { tiled<64>(arguments); }
-KERNEL(tiled_128, WARPS * LANES, 2, Attend) { tiled<128>(arguments); }
-KERNEL(split_64, WARPS * LANES, 4, Attend) { split<64>(arguments); }
-KERNEL(split_128, WARPS * LANES, 3, Attend) { split<128>(arguments); }
+KERNEL(tiled_64, WARPS* LANES, 3, Attend) { tiled<64>(arguments); }
+KERNEL(tiled_128, WARPS* LANES, 2, Attend) { tiled<128>(arguments); }
+KERNEL(split_64, WARPS* LANES, 4, Attend) { split<64>(arguments); }
+KERNEL(split_128, WARPS* LANES, 3, Attend) { split<128>(arguments); }
 
 // Joins a head's splits, of which there are at most 32: one for each lane. The grid is spans by heads.
-KERNEL(merge, WARPS * LANES, 1, Attend) {
+KERNEL(merge, WARPS* LANES, 1, Attend) {
     join_earlier_kernels();
     const Span span = arguments.spans[blockIdx.x];
     if (span.tokens == 0) return;
@@ -99,10 +105,12 @@ KERNEL(merge, WARPS * LANES, 1, Attend) {
         float values[8];
 #pragma unroll
         for (int at = 0; at < 8; at++) {
-            values[at] = first + at < splits && thread() < size ? partial(arguments, blockIdx.y, first + at)[thread()] : 0.0f;
+            values[at] =
+                first + at < splits && thread() < size ? partial(arguments, blockIdx.y, first + at)[thread()] : 0.0f;
         }
 #pragma unroll
         for (int at = 0; at < 8; at++) sum += values[at] * __shfl_sync(ALL_LANES, weight, first + at);
     }
-    if (thread() < size) arguments.output[static_cast<u64>(span.row) * arguments.output_stride + blockIdx.y * size + thread()] = sum;
+    if (thread() < size)
+        arguments.output[static_cast<u64>(span.row) * arguments.output_stride + blockIdx.y * size + thread()] = sum;
 }

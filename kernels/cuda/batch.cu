@@ -52,13 +52,15 @@ template <class Format, int TALL, int WIDE, int DEPTH> struct Tiles {
 
     // A step beyond the row adds zeros. With no branch, the next step's activations can be loaded early.
     DEVICE void multiply(const Unit (&rows)[TALL][2], int step) {
-        const Words* own = job.prepared + (static_cast<u64>(first_token / 8) * steps() + step) * Format::PIECES * LANES + lane();
+        const Words* own =
+            job.prepared + (static_cast<u64>(first_token / 8) * steps() + step) * Format::PIECES * LANES + lane();
 #pragma unroll
         for (int piece = 0; piece < Format::PIECES; piece++) {
             Words inputs[WIDE];
 #pragma unroll
             for (int across = 0; across < WIDE; across++) {
-                inputs[across] = step < steps() ? load_words(own + (across * steps() * Format::PIECES + piece) * LANES) : Words{};
+                inputs[across] =
+                    step < steps() ? load_words(own + (across * steps() * Format::PIECES + piece) * LANES) : Words{};
             }
 #pragma unroll
             for (int down = 0; down < TALL; down++) {
@@ -120,8 +122,8 @@ template <class Format, int TALL, int WIDE, int DEPTH> DEVICE void batch(const B
     tiles.finish();
 }
 
-#define BATCH(name, Format)                                                                 \
-    KERNEL(batch_8_##name, WARPS * LANES, 2, Batch) { batch<Format, 1, 1, 4>(arguments); }  \
-    KERNEL(batch_16_##name, WARPS * LANES, 2, Batch) { batch<Format, 1, 2, 4>(arguments); } \
-    KERNEL(batch_32_##name, WARPS * LANES, 1, Batch) { batch<Format, 2, 4, 4>(arguments); }
+#define BATCH(name, Format)                                                                \
+    KERNEL(batch_8_##name, WARPS* LANES, 2, Batch) { batch<Format, 1, 1, 4>(arguments); }  \
+    KERNEL(batch_16_##name, WARPS* LANES, 2, Batch) { batch<Format, 1, 2, 4>(arguments); } \
+    KERNEL(batch_32_##name, WARPS* LANES, 1, Batch) { batch<Format, 2, 4, 4>(arguments); }
 FOR_EACH_FORMAT(BATCH)

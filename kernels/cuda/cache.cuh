@@ -13,5 +13,6 @@ struct Cache {
 enum Side : int { KEYS, VALUES };
 
 DEVICE u16* slab(const Cache& cache, int page, int kv_head, Side side) {
-    return cache.pages + ((static_cast<u64>(page) * cache.kv_heads + kv_head) * 2 + side) * PAGE_TOKENS * cache.head_size;
+    return cache.pages +
+           ((static_cast<u64>(page) * cache.kv_heads + kv_head) * 2 + side) * PAGE_TOKENS * cache.head_size;
 }

@@ -23,20 +23,18 @@ struct Floats {
 
 DEVICE Floats load_floats(const void* from) {
     const Words words = load_words(from);
-    return {{__uint_as_float(words.at[0]), __uint_as_float(words.at[1]),
-             __uint_as_float(words.at[2]), __uint_as_float(words.at[3])}};
+    return {{__uint_as_float(words.at[0]), __uint_as_float(words.at[1]), __uint_as_float(words.at[2]),
+             __uint_as_float(words.at[3])}};
 }
 
 DEVICE void store_floats(void* to, const float* four) {
-    store_words(to, {{__float_as_uint(four[0]), __float_as_uint(four[1]), __float_as_uint(four[2]),
-                      __float_as_uint(four[3])}});
+    store_words(
+        to, {{__float_as_uint(four[0]), __float_as_uint(four[1]), __float_as_uint(four[2]), __float_as_uint(four[3])}});
 }
 
 // What is beyond the range becomes the largest there is, as on the CPU. What is not a number stays so.
 DEVICE u32 pack_f16_saturated(float low, float high) {
-    const auto within = [](float value) {
-        return fabsf(value) > LARGEST_F16 ? copysignf(LARGEST_F16, value) : value;
-    };
+    const auto within = [](float value) { return fabsf(value) > LARGEST_F16 ? copysignf(LARGEST_F16, value) : value; };
     return pack_f16(within(low), within(high));
 }
 

@@ -88,5 +88,5 @@ template <class Format> DEVICE void decode(const Decode& job) {
 }
 
 #define DECODE(name, Format) \
-    KERNEL(decode_##name, WARPS * LANES, 2, Decode) { decode<Format>(arguments); }
+    KERNEL(decode_##name, WARPS* LANES, 2, Decode) { decode<Format>(arguments); }
 FOR_EACH_FORMAT(DECODE)

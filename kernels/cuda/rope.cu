@@ -32,7 +32,7 @@ DEVICE void turn(float& first, float& second, float angle) {
 }
 
 // The grid is tokens by heads. A warp has a head, and a lane two neighbours in each half of it.
-KERNEL(rope, WARPS * LANES, 1, Rope) {
+KERNEL(rope, WARPS* LANES, 1, Rope) {
     join_earlier_kernels();
     const Cache& cache = arguments.cache;
     const Place place = arguments.places[blockIdx.x];
@@ -53,7 +53,8 @@ KERNEL(rope, WARPS * LANES, 1, Rope) {
     if (at >= half) return;
 
     if (norm) {
-        const float scale = rsqrtf(squares / cache.head_size + (is_query ? arguments.query_epsilon : arguments.key_epsilon));
+        const float scale =
+            rsqrtf(squares / cache.head_size + (is_query ? arguments.query_epsilon : arguments.key_epsilon));
 #pragma unroll
         for (int i = 0; i < 4; i++) values[i] *= scale * norm[column(i)];
     }

@@ -22,7 +22,8 @@ template <class Format> DEVICE void embed(const Embed& job) {
         for (int four = 0; four < 2 * Format::PIECES; four++) {
             float values[4];
 #pragma unroll
-            for (int at = 0; at < 4; at++) values[at] = Format::level(unit, four / 2, four % 2 * 4 + at) * Format::scale(unit);
+            for (int at = 0; at < 4; at++)
+                values[at] = Format::level(unit, four / 2, four % 2 * 4 + at) * Format::scale(unit);
             store_floats(row + number * Format::PIECES * PIECE + 4 * four, values);
         }
     }
@@ -115,7 +116,8 @@ KERNEL(conclude, THREADS, 1, Conclude) {
     const int token = blockIdx.x, pair = blockIdx.y * THREADS + thread(), pairs = pairs_of(arguments.rows);
     if (pair >= pairs) return;
     const float* products = arguments.products + static_cast<u64>(token) * arguments.stride;
-    const float factor = arguments.factors[token], second = pair + pairs < arguments.rows ? products[pair + pairs] : 0.0f;
+    const float factor = arguments.factors[token],
+                second = pair + pairs < arguments.rows ? products[pair + pairs] : 0.0f;
     finish_pair(arguments.output, arguments.rows, token, pair, products[pair] * factor, second * factor);
 }
 
@@ -133,7 +135,8 @@ KERNEL(keep, THREADS, 1, Keep) {
     if (column >= arguments.stride) return;
     for (int to = 0; to < arguments.count; to++) {
         const u64 from = arguments.rows[to], stride = arguments.stride;
-        if (from != to) store_words(arguments.values + to * stride + column, load_words(arguments.values + from * stride + column));
+        if (from != to)
+            store_words(arguments.values + to * stride + column, load_words(arguments.values + from * stride + column));
     }
 }
 

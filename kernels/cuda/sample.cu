@@ -16,7 +16,7 @@ struct Draw {
     float top_p;
     float min_p;
     float uniform;
-    int top_k;  // Zero keeps all.
+    int top_k;               // Zero keeps all.
     int banned[MAX_BANNED];  // Negative for none.
 };
 
@@ -30,7 +30,9 @@ struct Sample {
 };
 
 // A token and its weight as one number, which is higher for the likelier, and then for the earlier.
-DEVICE u64 key_of(float weight, int token) { return static_cast<u64>(__float_as_uint(weight)) << 24 | (0xffffff - token); }
+DEVICE u64 key_of(float weight, int token) {
+    return static_cast<u64>(__float_as_uint(weight)) << 24 | (0xffffff - token);
+}
 DEVICE float weight_of(u64 key) { return __uint_as_float(static_cast<u32>(key >> 24)); }
 DEVICE int token_of(u64 key) { return 0xffffff - static_cast<int>(key & 0xffffff); }
 
@@ -108,7 +110,8 @@ struct Row {
             const float weight = logit == highest ? 1.0f : quick_exp2((logit - highest) * sharpness);
             const bool is_listed = weight > 0.0f && weight >= weight_floor && logit >= logit_floor;
             const u32 listed = __ballot_sync(ALL_LANES, is_listed);
-            if (is_listed) keys[warp() * stretch() + length + __popc(listed & ((1u << lane()) - 1))] = key_of(weight, token);
+            if (is_listed)
+                keys[warp() * stretch() + length + __popc(listed & ((1u << lane()) - 1))] = key_of(weight, token);
             length += __popc(listed);
             total += weight > 0.0f ? weight : 0.0f;
         });
@@ -164,7 +167,8 @@ struct Row {
         lists.each_thread[thread()] = mass;
         __syncthreads();  // Every slice's mass is there.
         if (thread() > 0) return NO_TOKEN;
-        const int start = slice * reaching(divide_up(count, slice), target, [&](int at) { return lists.each_thread[at]; });
+        const int start =
+            slice * reaching(divide_up(count, slice), target, [&](int at) { return lists.each_thread[at]; });
         return token_of(list[start + reaching(slice, target, [&](int at) { return mass_at(start + at); })]);
     }
 };

@@ -59,7 +59,8 @@ template <int SIZE, int SHARE> struct Sweep {
     DEVICE void load_queries() {
 #pragma unroll
         for (int which = 0; which < 2; which++) {
-            const float* row = job.qkv + static_cast<u64>(span.row + token(which)) * job.qkv_stride + head(which) * job.cache.head_size;
+            const float* row = job.qkv + static_cast<u64>(span.row + token(which)) * job.qkv_stride +
+                               head(which) * job.cache.head_size;
 #pragma unroll
             for (int eight = 0; eight < SIZE / 8; eight++) {
                 const int at = 8 * eight + lane() % 4 * 2;
@@ -163,7 +164,8 @@ template <int SIZE, int SHARE> struct Sweep {
             __syncthreads();  // The values are here, and no warp still reads the keys.
             if ((tile + 1) * TILE_KEYS < keys) start_page(memory, KEYS, page, tile + 1, keys);
 #pragma unroll
-            for (int which = 0; which < 2; which++) weigh(scores, which, visible[which] - tile * TILE_KEYS - first_key, scale);
+            for (int which = 0; which < 2; which++)
+                weigh(scores, which, visible[which] - tile * TILE_KEYS - first_key, scale);
             add_values(memory, first_key, scores);
         }
         totals[0] = across_lanes<4>(totals[0], Sum());

@@ -20,10 +20,14 @@ Settings Settings::current() {
     Settings it;
     const std::map<std::string, std::string*> texts = {
         {"order", &it.order}, {"trace", &it.trace}, {"fail_if", &it.fail_if}, {"hang_if", &it.hang_if}};
-    const std::map<std::string, long*> numbers = {
-        {"devices", &it.devices}, {"driver", &it.driver}, {"capability", &it.capability},
-        {"multiprocessors", &it.multiprocessors}, {"block_bytes", &it.block_bytes}, {"mebibytes", &it.mebibytes},
-        {"reported_mebibytes", &it.reported_mebibytes}, {"wrong_mma", &it.wrong_mma}};
+    const std::map<std::string, long*> numbers = {{"devices", &it.devices},
+                                                  {"driver", &it.driver},
+                                                  {"capability", &it.capability},
+                                                  {"multiprocessors", &it.multiprocessors},
+                                                  {"block_bytes", &it.block_bytes},
+                                                  {"mebibytes", &it.mebibytes},
+                                                  {"reported_mebibytes", &it.reported_mebibytes},
+                                                  {"wrong_mma", &it.wrong_mma}};
     const char* environment = std::getenv("TACHO_EMULATOR");
     std::istringstream all(configured.value_or(environment ? environment : ""));
     for (std::string name, value; std::getline(all, name, '=') && std::getline(all, value, ',');) {

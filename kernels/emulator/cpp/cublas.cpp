@@ -29,7 +29,8 @@ struct Operand {
     std::vector<float> widened(Type type) const {
         std::vector<float> values(lines * depth);
         for (size_t at = 0; at < values.size(); at++) {
-            const uint16_t half = halves[is_depth_contiguous ? at / depth * leading + at % depth : at % depth * leading + at / depth];
+            const uint16_t half =
+                halves[is_depth_contiguous ? at / depth * leading + at % depth : at % depth * leading + at / depth];
             values[at] = type == R_16F ? widen_f16(half) : widen_bf16(half);
         }
         return values;
@@ -62,7 +63,8 @@ Status cublasGemmEx(const Handle* handle, int transpose_a, int transpose_b, int 
     if (a_type != b_type || a_type == R_32F || c_type != R_32F || compute != COMPUTE_32F) return NOT_SUPPORTED;
     const Operand left = {a, size_t(lda), size_t(m), size_t(k), transpose_a != 0};
     const Operand right = {b, size_t(ldb), size_t(n), size_t(k), transpose_b == 0};
-    if (m <= 0 || n <= 0 || k <= 0 || left.leading < left.contiguous() || right.leading < right.contiguous() || ldc < m) return BAD_VALUE;
+    if (m <= 0 || n <= 0 || k <= 0 || left.leading < left.contiguous() || right.leading < right.contiguous() || ldc < m)
+        return BAD_VALUE;
     Context* stream = handle->stream;
     if (!stream || stream != current_context()) return EXECUTION_FAILED;
     stream->trace("launch cublas");

@@ -59,7 +59,8 @@ Result copy(Context* stream, void* to, const void* from, const void* on_device, 
     if (!stream || !stream->memory.find(on_device, bytes)) return INVALID_VALUE;
     stream->trace(to == on_device ? "upload " + std::to_string(bytes) : "download " + std::to_string(bytes));
     return enqueue(stream, [=] {
-        if (!stream->memory.find(on_device, bytes)) return Fault{ILLEGAL_ADDRESS, "memory was freed before it was copied"};
+        if (!stream->memory.find(on_device, bytes))
+            return Fault{ILLEGAL_ADDRESS, "memory was freed before it was copied"};
         std::memcpy(to, from, bytes);
         return Fault{};
     });
@@ -88,14 +89,17 @@ Result cuDeviceGetName(char* name, int length, int) {
 
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
     const Settings it = Settings::current();
-    const std::map<int, long> values = {{16, it.multiprocessors}, {75, it.capability / 10}, {76, it.capability % 10}, {97, it.block_bytes}};
+    const std::map<int, long> values = {
+        {16, it.multiprocessors}, {75, it.capability / 10}, {76, it.capability % 10}, {97, it.block_bytes}};
     return values.count(attribute) ? give(value, values.at(attribute)) : INVALID_VALUE;
 }
 
 Result cuGetErrorString(Result result, const char** text) {
     const Context* context = current_context();
     if (context && context->fault.result == result) return give(text, context->fault.cause.c_str());
-    return give(text, result == NO_DEVICE ? "no CUDA-capable device is detected" : result == OUT_OF_MEMORY ? "out of memory" : "refused");
+    return give(text, result == NO_DEVICE       ? "no CUDA-capable device is detected"
+                      : result == OUT_OF_MEMORY ? "out of memory"
+                                                : "refused");
 }
 
 Result cuDevicePrimaryCtxRetain(Context** context, int) {
@@ -140,8 +144,12 @@ Result cuMemFreeHost(void* address) {
     return SUCCESS;
 }
 
-Result cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Context* stream) { return copy(stream, to, from, to, bytes); }
-Result cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Context* stream) { return copy(stream, to, from, from, bytes); }
+Result cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Context* stream) {
+    return copy(stream, to, from, to, bytes);
+}
+Result cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Context* stream) {
+    return copy(stream, to, from, from, bytes);
+}
 
 Result cuMemsetD8Async(void* to, uint8_t byte, size_t bytes, Context* stream) {
     return enqueue(stream, [=] {
@@ -174,7 +182,9 @@ Result cuStreamEndCapture(Context* stream, Graph** graph) {
     return give(graph, new Graph(std::exchange(stream->captured, {})));
 }
 
-Result cuGraphInstantiateWithFlags(Graph** ready, const Graph* graph, uint64_t) { return give(ready, new Graph(*graph)); }
+Result cuGraphInstantiateWithFlags(Graph** ready, const Graph* graph, uint64_t) {
+    return give(ready, new Graph(*graph));
+}
 
 Result cuGraphDestroy(Graph* graph) {
     delete graph;
@@ -228,8 +238,9 @@ Result cuLaunchKernelEx(const LaunchConfig* config, const Function* function, ui
     if (!is_valid) return INVALID_VALUE;
     stream->trace("launch " + function->name + (overlaps ? " overlapping" : ""));
     // The arguments are copied now, so a graph keeps those that it was captured with.
-    const Launch launch = {function->name, function->kernel, grid, block.x, extra_bytes,
-                           {arguments[0], arguments[0] + function->kernel->argument_bytes}};
+    const Launch launch = {function->name, function->kernel,
+                           grid,           block.x,
+                           extra_bytes,    {arguments[0], arguments[0] + function->kernel->argument_bytes}};
     return enqueue(stream, [launch, context = stream] { return run(*context, launch); });
 }
 }

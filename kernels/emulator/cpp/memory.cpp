@@ -22,7 +22,8 @@ static size_t mapped_bytes(size_t size) { return marks_offset(size) + (size / 4 
 
 Region::Region(size_t size)
     : size(size),
-      bytes(static_cast<uint8_t*>(mmap(nullptr, mapped_bytes(size), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))),
+      bytes(static_cast<uint8_t*>(mmap(nullptr, mapped_bytes(size), PROT_READ | PROT_WRITE,
+                                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))),
       marks(reinterpret_cast<Marks*>(bytes + marks_offset(size))) {
     std::memset(bytes, 0xff, size);
 }
@@ -81,7 +82,8 @@ void* block_memory(const void* key, size_t bytes) {
         block_regions.push_back(region.get());
         std::memset(region->bytes, 0xff, bytes);
         static_bytes += key ? bytes : 0;
-        if (static_bytes > STATIC_BLOCK_BYTES || static_bytes + extra_bytes > static_cast<size_t>(running.context->settings.block_bytes)) {
+        if (static_bytes > STATIC_BLOCK_BYTES ||
+            static_bytes + extra_bytes > static_cast<size_t>(running.context->settings.block_bytes)) {
             fail(LAUNCH_FAILED, "more block memory than there is");
         }
     }
@@ -97,7 +99,9 @@ void require_block_memory(const void* address) {
 // Nothing orders two blocks of a launch, or two threads of a block between the same two barriers.
 static void mark(Region& region, const void* address, size_t bytes, bool is_write, uint64_t since) {
     const uint64_t own = running.epoch << THREAD_BITS | running.thread->number;
-    const auto is_other_block = [&](uint64_t mark) { return mark >> THREAD_BITS >= since && mark >> THREAD_BITS < running.block_epoch; };
+    const auto is_other_block = [&](uint64_t mark) {
+        return mark >> THREAD_BITS >= since && mark >> THREAD_BITS < running.block_epoch;
+    };
     const auto is_other_thread = [&](uint64_t mark) { return mark >> THREAD_BITS == running.epoch && mark != own; };
     const size_t offset = static_cast<const uint8_t*>(address) - region.bytes;
     for (size_t word = offset / 4; word * 4 < offset + bytes; word++) {
@@ -115,7 +119,8 @@ static void mark(Region& region, const void* address, size_t bytes, bool is_writ
 }
 
 static void require_alignment(const void* address, size_t alignment, bool is_write) {
-    if (reinterpret_cast<uintptr_t>(address) & (alignment - 1)) fail(MISALIGNED_ADDRESS, is_write ? "a misaligned write" : "a misaligned load");
+    if (reinterpret_cast<uintptr_t>(address) & (alignment - 1))
+        fail(MISALIGNED_ADDRESS, is_write ? "a misaligned write" : "a misaligned load");
 }
 
 static Region& global_region(const void* address, size_t bytes, bool is_write) {
@@ -127,7 +132,8 @@ static Region& global_region(const void* address, size_t bytes, bool is_write) {
 void check_access(const void* address, size_t bytes, size_t alignment, bool is_write) {
     if (running.thread->owns(address)) return;
     require_alignment(address, alignment, is_write);
-    if (Region* shared = find_in_block(address, bytes)) return mark(*shared, address, bytes, is_write, running.block_epoch);
+    if (Region* shared = find_in_block(address, bytes))
+        return mark(*shared, address, bytes, is_write, running.block_epoch);
     Region& global = global_region(address, bytes, is_write);
     if (!running.thread->has_joined) fail(LAUNCH_FAILED, "memory was touched before earlier kernels were joined");
     global.was_written_by_a_kernel |= is_write;
@@ -148,7 +154,8 @@ void store(void* to, Quad words) {
 
 Quad load_weights(const void* from, size_t bytes) {
     require_alignment(from, bytes, false);
-    if (global_region(from, bytes, false).was_written_by_a_kernel) fail(LAUNCH_FAILED, "what a kernel wrote was loaded as weights");
+    if (global_region(from, bytes, false).was_written_by_a_kernel)
+        fail(LAUNCH_FAILED, "what a kernel wrote was loaded as weights");
     Quad words = {};
     std::memcpy(&words, from, bytes);
     return words;
@@ -167,10 +174,10 @@ void await_copies() {
     running.thread->copies.clear();
 }
 
-#define HOOKS(bytes)                                                                                            \
+#define HOOKS(bytes)                                                                                                   \
     extern "C" void __tsan_read##bytes(const void* at) { check_access(at, bytes, (bytes) % 16 ? (bytes) : 8, false); } \
     extern "C" void __tsan_write##bytes(const void* at) { check_access(at, bytes, (bytes) % 16 ? (bytes) : 8, true); } \
-    extern "C" void __tsan_unaligned_read##bytes(const void* at) { check_access(at, bytes, 1, false); }            \
+    extern "C" void __tsan_unaligned_read##bytes(const void* at) { check_access(at, bytes, 1, false); }                \
     extern "C" void __tsan_unaligned_write##bytes(const void* at) { check_access(at, bytes, 1, true); }
 
 HOOKS(1)

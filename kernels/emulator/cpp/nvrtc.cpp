@@ -47,7 +47,8 @@ Result nvrtcVersion(int* major, int* minor) {
     return SUCCESS;
 }
 
-Result nvrtcCreateProgram(Program** program, const char* source, const char* name, int count, const char* const* headers, const char* const* names) {
+Result nvrtcCreateProgram(Program** program, const char* source, const char* name, int count,
+                          const char* const* headers, const char* const* names) {
     *program = new Program{name, {{name, source}}, {}, {}};
     for (int at = 0; at < count; at++) (*program)->files[names[at]] = headers[at];
     (*program)->files.erase("ptx.cuh");
@@ -64,10 +65,11 @@ Result nvrtcCompileProgram(Program* program, int, const char* const*) {
     std::string folder = fs::temp_directory_path() / "tacho-emulator-XXXXXX";
     if (!mkdtemp(folder.data())) return COMPILATION;
     for (const auto& [name, text] : program->files) std::ofstream(fs::path(folder) / name) << text;
-    const std::string command =
-        "cd '" + folder + "' && exec >log 2>&1 && '" COMPILER "' -std=c++17 -O2 -fPIC -fvisibility=hidden -fno-exceptions" +
-        " -fno-strict-aliasing -fsanitize=thread -I. -I'" TWIN "' -x c++ -c " + program->name + " -o object" +
-        " && '" COMPILER "' -shared object '" DRIVER "' -o image";
+    const std::string command = "cd '" + folder +
+                                "' && exec >log 2>&1 && '" COMPILER
+                                "' -std=c++17 -O2 -fPIC -fvisibility=hidden -fno-exceptions" +
+                                " -fno-strict-aliasing -fsanitize=thread -I. -I'" TWIN "' -x c++ -c " + program->name +
+                                " -o object" + " && '" COMPILER "' -shared object '" DRIVER "' -o image";
     const bool has_compiled = std::system(command.c_str()) == 0;
     program->log = contents(fs::path(folder) / "log");
     program->image = contents(fs::path(folder) / "image");
@@ -76,7 +78,11 @@ Result nvrtcCompileProgram(Program* program, int, const char* const*) {
 }
 
 Result nvrtcGetProgramLogSize(const Program* program, size_t* size) { return give(size, program->log.size() + 1); }
-Result nvrtcGetProgramLog(const Program* program, char* log) { return give(log, program->log.c_str(), program->log.size() + 1); }
+Result nvrtcGetProgramLog(const Program* program, char* log) {
+    return give(log, program->log.c_str(), program->log.size() + 1);
+}
 Result nvrtcGetCUBINSize(const Program* program, size_t* size) { return give(size, program->image.size()); }
-Result nvrtcGetCUBIN(const Program* program, char* image) { return give(image, program->image.data(), program->image.size()); }
+Result nvrtcGetCUBIN(const Program* program, char* image) {
+    return give(image, program->image.data(), program->image.size());
+}
 }

@@ -43,7 +43,8 @@ void wake(uint32_t first, uint32_t count) {
 
 [[noreturn]] void run_next() {
     if (finished == running.launch->threads) _longjmp(launcher, 1);
-    if (ready.empty()) fail(LAUNCH_FAILED, "a deadlock: threads wait for others that have ended, or that wait elsewhere");
+    if (ready.empty())
+        fail(LAUNCH_FAILED, "a deadlock: threads wait for others that have ended, or that wait elsewhere");
     Thread* next = running.thread = ready.back();
     ready.pop_back();
     _longjmp(std::exchange(next->has_started, true) ? next->paused : next->start, 1);
@@ -78,7 +79,9 @@ void add_fiber() {
 
 void run_block(uint64_t number) {
     const Launch& launch = *running.launch;
-    const auto along = [&](uint32_t size) { return static_cast<uint32_t>(std::exchange(number, number / size) % size); };
+    const auto along = [&](uint32_t size) {
+        return static_cast<uint32_t>(std::exchange(number, number / size) % size);
+    };
     running.block = {along(launch.grid.x), along(launch.grid.y), along(launch.grid.z)};
     running.block_epoch = ++running.epoch;
     start_block_memory(launch.extra_block_bytes);
@@ -113,14 +116,16 @@ Fault run(Context& context, const Launch& launch) {
 void fail(Result result, const char* cause) {
     const auto [x, y, z] = running.block;
     fault = {result, std::string(cause) + ", in " + running.launch->name + ", block " + std::to_string(x) + " " +
-                         std::to_string(y) + " " + std::to_string(z) + ", thread " + std::to_string(running.thread->number)};
+                         std::to_string(y) + " " + std::to_string(z) + ", thread " +
+                         std::to_string(running.thread->number)};
     _longjmp(launcher, 1);
 }
 
 void meet_warp(void (*work)(uint32_t)) {
     const uint32_t warp = running.thread->number / LANES;
     Meeting& meeting = meetings[warp];
-    if (meeting.arrived > 0 && meeting.work != work) fail(LAUNCH_FAILED, "a warp's lanes are at different instructions");
+    if (meeting.arrived > 0 && meeting.work != work)
+        fail(LAUNCH_FAILED, "a warp's lanes are at different instructions");
     meeting.work = work;
     if (++meeting.arrived == LANES) {
         meeting.arrived = 0;

@@ -54,8 +54,10 @@ template <float (*WIDEN)(uint16_t)> void do_mma(uint32_t first) {
     for (uint32_t lane = 0; lane < LANES; lane++) {
         const uint32_t g = lane / 4, t = lane % 4;
         for (uint32_t h = 0; h < 2; h++) {
-            for (uint32_t i = 0; i < 4; i++) a[g + 8 * (i & 1)][2 * t + h + 8 * (i >> 1)] = WIDEN(half_of(lanes[first + lane].a.at[i], h));
-            for (uint32_t i = 0; i < 2; i++) b[2 * t + h + 8 * i][g] = WIDEN(half_of(lanes[first + lane].b[i ^ swap], h));
+            for (uint32_t i = 0; i < 4; i++)
+                a[g + 8 * (i & 1)][2 * t + h + 8 * (i >> 1)] = WIDEN(half_of(lanes[first + lane].a.at[i], h));
+            for (uint32_t i = 0; i < 2; i++)
+                b[2 * t + h + 8 * i][g] = WIDEN(half_of(lanes[first + lane].b[i ^ swap], h));
         }
     }
     for (uint32_t row = 0; row < 16; row++) {
@@ -64,7 +66,8 @@ template <float (*WIDEN)(uint16_t)> void do_mma(uint32_t first) {
         }
     }
     for (uint32_t lane = 0; lane < LANES; lane++) {
-        for (uint32_t i = 0; i < 4; i++) lanes[first + lane].c[i] += c[lane / 4 + 8 * (i >> 1)][2 * (lane % 4) + (i & 1)];
+        for (uint32_t i = 0; i < 4; i++)
+            lanes[first + lane].c[i] += c[lane / 4 + 8 * (i >> 1)][2 * (lane % 4) + (i & 1)];
     }
 }
 

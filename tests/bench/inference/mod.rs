@@ -129,7 +129,9 @@ fn start(
         command.args(flags.split(' ')).arg("--model").arg(model);
         command
     };
-    let flags = format!("engine serve --threads {threads} --kv-tokens {CONTEXT} --draft-tokens 0");
+    let flags = format!(
+        "engine serve --device cpu --threads {threads} --kv-tokens {CONTEXT} --draft-tokens 0"
+    );
     let tacho = command(Path::new(env!("CARGO_BIN_EXE_tacho")), flags);
     let mut servers =
         vec![Server::start(tacho, |port| vec![format!("--listen=127.0.0.1:{port}")])?];

@@ -13,6 +13,9 @@ from typing import Self, TypeVar
 # A bound on hangs, not a measure of speed.
 PATIENCE_S = 120
 
+# Tests demand equal output, which engines give only on the CPU.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
 T = TypeVar("T")
 
 
@@ -24,7 +27,7 @@ class Process:
             self._child = subprocess.Popen(
                 command,
                 # The user's own LLAMA_*, OLLAMA_* and TACHO_* settings must not reach a test.
-                env={"PATH": os.environ["PATH"], "HOME": str(folder), **env},
+                env={"PATH": os.environ["PATH"], "HOME": str(folder), **NO_GPU, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -7,15 +7,15 @@
 
 #define DEVICE inline
 
-#define KERNEL(name, threads, blocks, Arguments)                             \
-    static void name##_body(const Arguments& arguments);                     \
-    static void name##_entry(const void* given) {                            \
-        Arguments arguments;                                                 \
-        emulator::take_arguments(&arguments, given, sizeof arguments);       \
-        name##_body(arguments);                                              \
-    }                                                                        \
-    extern "C" [[gnu::visibility("default")]] const emulator::Kernel         \
-        kernel_##name = {name##_entry, sizeof(Arguments), threads};          \
+#define KERNEL(name, threads, blocks, Arguments)                                                                       \
+    static void name##_body(const Arguments& arguments);                                                               \
+    static void name##_entry(const void* given) {                                                                      \
+        Arguments arguments;                                                                                           \
+        emulator::take_arguments(&arguments, given, sizeof arguments);                                                 \
+        name##_body(arguments);                                                                                        \
+    }                                                                                                                  \
+    extern "C" [[gnu::visibility("default")]] const emulator::Kernel kernel_##name = {name##_entry, sizeof(Arguments), \
+                                                                                      threads};                        \
     static void name##_body(const Arguments& arguments)
 
 #define threadIdx emulator::thread_index()
@@ -71,7 +71,9 @@ inline void mma_bf16(float (&c)[4], Words a, u32 b0, u32 b1) { emulator::mma(c, 
 
 inline float from_f16(u16 half) { return emulator::widen_f16(half); }
 inline u32 pack_f16(float low, float high) { return u32{emulator::narrow_f16(high)} << 16 | emulator::narrow_f16(low); }
-inline u32 pack_bf16(float low, float high) { return u32{emulator::narrow_bf16(high)} << 16 | emulator::narrow_bf16(low); }
+inline u32 pack_bf16(float low, float high) {
+    return u32{emulator::narrow_bf16(high)} << 16 | emulator::narrow_bf16(low);
+}
 
 inline u32 shift_and_scale_f16(u32 pair, u32 zeros, u32 scales) {
     const u32 shifted = pack_f16(from_f16(pair) - from_f16(zeros), from_f16(pair >> 16) - from_f16(zeros >> 16));
