@@ -20,7 +20,7 @@ template <int TILES> struct Parts {
 };
 
 // A tile is 8 pairs of rows by 8 tokens, and a block has `TALL` by `WIDE` of them. A step is four units
-// of each row, and a warp has `DEPTH` steps on their way.
+// of each row, and a warp loads `DEPTH` steps at a time.
 template <class Format, int TALL, int WIDE, int DEPTH> struct Tiles {
     const Batch& job;
     int first_pair;

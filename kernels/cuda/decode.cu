@@ -1,6 +1,6 @@
 // The product of a matrix with one token, from its norm to its finish, in 32-bit floats.
 //
-// Only the rate at which weights arrive matters. Two blocks stay on each multiprocessor. Each of their
+// What matters most is the rate at which weights arrive. Two blocks stay on each multiprocessor. Each of their
 // warps goes through pairs of rows, and always has the next 4 KiB on their way while it works on the last.
 #include "operands.cuh"
 

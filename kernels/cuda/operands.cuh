@@ -49,9 +49,10 @@ DEVICE void finish_pair(const Output& output, int rows, int token, int pair, flo
         values[pair] = first / (1.0f + quick_exp2(-first * LOG2_E)) * second;
         return;
     }
+    const bool has_more = output.finish == ADD || output.bias;
     const float* more = output.finish == ADD ? values : output.bias;
     const int other = pair + pairs_of(rows);
-    const float before = more ? more[pair] : 0.0f, other_before = more && other < rows ? more[other] : 0.0f;
+    const float before = has_more ? more[pair] : 0.0f, other_before = has_more && other < rows ? more[other] : 0.0f;
     values[pair] = first + before;
     if (other < rows) values[other] = second + other_before;
 }

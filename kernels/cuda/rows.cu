@@ -135,7 +135,7 @@ KERNEL(keep, THREADS, 1, Keep) {
     if (column >= arguments.stride) return;
     for (int to = 0; to < arguments.count; to++) {
         const u64 from = arguments.rows[to], stride = arguments.stride;
-        if (from != to)
+        if (arguments.rows[to] != to)
             store_words(arguments.values + to * stride + column, load_words(arguments.values + from * stride + column));
     }
 }

@@ -60,7 +60,8 @@ template <int BITS> struct Quantised {
     static DEVICE float scale(const Unit& unit) { return from_f16(unit.scale); }
 
     static DEVICE float level(const Unit& unit, int piece, int at) {
-        const u32 raised = __byte_perm(bytes(unit, piece, at / 4), 0x4b000000, 0x7440 + at % 4);
+        // The instruction has room for one constant, which must be the selector. `blockIdx.z` is zero.
+        const u32 raised = __byte_perm(bytes(unit, piece, at / 4), 0x4b000000 + blockIdx.z, 0x7440 + at % 4);
         return __uint_as_float(raised) - (8388608.0f + ZERO);
     }
 

@@ -26,7 +26,10 @@ fn main() {
             .to_command()
             // A fortified `longjmp` will not move between stacks.
             .args(["-std=c++17", "-shared", "-Wall", "-Wextra", "-U_FORTIFY_SOURCE"])
-            .arg(format!("-Wl,-Bsymbolic,-z,nodelete,-soname,lib{name}.so"))
+            .arg(format!(
+                "-Wl,-Bsymbolic,-z,nodelete,-soname,lib{name}.so{}",
+                if name == "cuda" { "" } else { ".13" }
+            ))
             .arg(format!("-DCOMPILER={:?}", compiler.path()))
             .arg(format!("-DTWIN={:?}", sources.join("twin")))
             .arg(format!("-DDRIVER={driver:?}"))
@@ -37,5 +40,9 @@ fn main() {
             .status()
             .expect("the emulator needs a C++ compiler");
         assert!(status.success(), "lib{name}.so could not be built");
+        // Under the name that is tried first, it is found before any real one.
+        let versioned = out.join(format!("{name}/lib{name}.so.13"));
+        let _ = fs::remove_file(&versioned);
+        fs::hard_link(out.join(format!("{name}/lib{name}.so")), versioned).unwrap();
     }
 }

@@ -13,6 +13,8 @@ namespace {
 
 enum Result { SUCCESS = 0, COMPILATION = 6 };
 
+constexpr int ARCHITECTURES[] = {80, 89, 90, 120};
+
 struct Program {
     std::string name;
     std::map<std::string, std::string> files;
@@ -45,6 +47,15 @@ Result nvrtcVersion(int* major, int* minor) {
     *major = 13;
     *minor = 99;
     return SUCCESS;
+}
+
+Result nvrtcGetNumSupportedArchs(int* count) {
+    *count = std::size(ARCHITECTURES);
+    return SUCCESS;
+}
+
+Result nvrtcGetSupportedArchs(char* list) {
+    return give(list, reinterpret_cast<const char*>(ARCHITECTURES), sizeof ARCHITECTURES);
 }
 
 Result nvrtcCreateProgram(Program** program, const char* source, const char* name, int count,

@@ -1,19 +1,33 @@
 //! The one call of cuBLAS.
 
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::cublas::sys::{
-    self, cublasOperation_t as Operation, cublasStatus_t as Status, cudaDataType as Type,
+    self, cublasHandle_t as Handle, cublasOperation_t as Operation, cudaDataType as Type,
 };
 
 use super::gpu::Gpu;
 use super::libraries;
 use crate::Error;
 
+libraries::functions!(Functions -> u32 {
+    cublasCreate_v2(*mut Handle);
+    cublasDestroy_v2(Handle);
+    cublasSetStream_v2(Handle, sys::cudaStream_t);
+    cublasGemmEx(
+        Handle, Operation, Operation, i32, i32, i32, *const c_void, *const c_void, Type, i32, *const c_void, Type,
+        i32, *const c_void, *mut c_void, Type, i32, sys::cublasComputeType_t, sys::cublasGemmAlgo_t
+    );
+});
+
+const SUCCESS: u32 = 0;
+
 pub(super) struct Blas {
     gpu: Arc<Gpu>,
-    handle: sys::cublasHandle_t,
+    functions: Functions,
+    handle: Handle,
 }
 
 // SAFETY: a handle may move between threads, as long as one uses it at a time.
@@ -36,19 +50,25 @@ pub(super) struct Product {
 impl Blas {
     /// The error says why there is none.
     pub fn start(gpu: &Arc<Gpu>) -> Result<Blas, String> {
-        if !libraries::has_cublas() {
-            return Err("cuBLAS (libcublas.so) was not found".into());
+        let mut cause = "cuBLAS (libcublas.so) was not found".to_owned();
+        let found = libraries::each("libcublas", "libcublasLt", gpu.facts.driver.0);
+        for functions in found.filter_map(Functions::of) {
+            match Blas::start_with(gpu, functions) {
+                Ok(blas) => return Ok(blas),
+                Err(status) => cause = format!("cuBLAS does not start (status {status})"),
+            }
         }
-        let started = |status| match status {
-            Status::CUBLAS_STATUS_SUCCESS => Ok(()),
-            _ => Err(format!("cuBLAS does not start (status {})", status as u32)),
-        };
+        Err(cause)
+    }
+
+    fn start_with(gpu: &Arc<Gpu>, functions: Functions) -> Result<Blas, u32> {
+        let started = |status| if status == SUCCESS { Ok(()) } else { Err(status) };
         let mut handle = null_mut();
         // SAFETY: the pointer is to a local, and the context is this thread's.
-        started(unsafe { sys::cublasCreate_v2(&mut handle) })?;
-        let blas = Blas { gpu: gpu.clone(), handle };
+        started(unsafe { (functions.cublasCreate_v2)(&mut handle) })?;
+        let blas = Blas { gpu: gpu.clone(), functions, handle };
         // SAFETY: the stream outlives the handle.
-        started(unsafe { sys::cublasSetStream_v2(handle, gpu.stream.cast()) }).map(|()| blas)
+        started(unsafe { (functions.cublasSetStream_v2)(handle, gpu.stream.cast()) }).map(|()| blas)
     }
 
     /// cuBLAS stores by columns, so to it each of our matrices is its own transpose.
@@ -58,7 +78,7 @@ impl Blas {
             ([it.rows, it.tokens, it.width, it.stride].map(|it| it as i32), [1.0_f32, 0.0]);
         // SAFETY: the two scalars are read before it returns, and the rest lies on the GPU.
         let status = unsafe {
-            sys::cublasGemmEx(
+            (self.functions.cublasGemmEx)(
                 self.handle,
                 Operation::CUBLAS_OP_T,
                 Operation::CUBLAS_OP_N,
@@ -81,8 +101,8 @@ impl Blas {
             )
         };
         match status {
-            Status::CUBLAS_STATUS_SUCCESS => Ok(()),
-            _ => Err(self.gpu.fail("in cuBLAS", &format!("status {}", status as u32))),
+            SUCCESS => Ok(()),
+            _ => Err(self.gpu.fail("in cuBLAS", &format!("status {status}"))),
         }
     }
 }
@@ -91,7 +111,7 @@ impl Drop for Blas {
     fn drop(&mut self) {
         if self.gpu.enter().is_ok() {
             // SAFETY: every product has been waited for.
-            unsafe { sys::cublasDestroy_v2(self.handle) };
+            unsafe { (self.functions.cublasDestroy_v2)(self.handle) };
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::null_mut;
 
-use cudarc::nvrtc::sys::{self, nvrtcResult};
+use cudarc::nvrtc::sys::nvrtcProgram as Program;
 
 use super::libraries;
 use super::sources::{File, HEADERS, Kernel, MODULES};
@@ -11,8 +11,27 @@ use super::unusable::{Unusable, Version};
 
 pub(super) const OPTIONS: [&str; 2] = ["--std=c++17", "--ptxas-options=-v"];
 
+/// From here NVRTC has a cache in the driver, and what it finds there comes with no report of registers.
+const FIRST_TO_CACHE: Version = Version(12, 9);
+
+const SUCCESS: u32 = 0;
+
+libraries::functions!(Functions -> u32 {
+    nvrtcVersion(*mut u32, *mut u32);
+    nvrtcGetNumSupportedArchs(*mut u32);
+    nvrtcGetSupportedArchs(*mut u32);
+    nvrtcCreateProgram(*mut Program, *const c_char, *const c_char, i32, *const *const c_char, *const *const c_char);
+    nvrtcCompileProgram(Program, i32, *const *const c_char);
+    nvrtcGetProgramLogSize(Program, *mut usize);
+    nvrtcGetProgramLog(Program, *mut c_char);
+    nvrtcGetCUBINSize(Program, *mut usize);
+    nvrtcGetCUBIN(Program, *mut c_char);
+    nvrtcDestroyProgram(*mut Program);
+});
+
 #[derive(Clone, Copy)]
 pub(super) struct Compiler {
+    functions: Functions,
     pub version: Version,
     /// 90 for sm_90.
     pub architecture: u32,
@@ -35,7 +54,7 @@ pub struct Usage {
 
 /// Compiles every kernel for an architecture, and tells which NVRTC did.
 pub fn usage(architecture: u32) -> Result<(Version, Vec<Usage>), Unusable> {
-    let compiler = Compiler::find(architecture)?;
+    let compiler = Compiler::find(architecture, None)?;
     let log = String::from_iter(
         each_module(|module| compiler.compile(module, &HEADERS))?.into_iter().map(|it| it.log),
     );
@@ -70,37 +89,57 @@ pub(super) fn each_module<T: Send>(
 }
 
 impl Compiler {
-    pub fn find(architecture: u32) -> Result<Compiler, Unusable> {
-        if !libraries::has_nvrtc() {
-            return Err(Unusable::NoNvrtc);
+    /// The first that knows the architecture, and whose work the driver can load.
+    pub fn find(architecture: u32, driver: Option<Version>) -> Result<Compiler, Unusable> {
+        let suffix = driver.map_or("", |driver| libraries::package_suffix(driver.0));
+        let mut problem = Unusable::NoNvrtc(suffix);
+        for functions in
+            libraries::each("libnvrtc", "libnvrtc-builtins", u32::MAX).filter_map(Functions::of)
+        {
+            let (mut version, mut count) = (Version(0, 0), 0);
+            // SAFETY: the pointers are to locals, and the list has the room that NVRTC asked for.
+            let known = unsafe {
+                (functions.nvrtcVersion)(&mut version.0, &mut version.1);
+                (functions.nvrtcGetNumSupportedArchs)(&mut count);
+                let mut known = vec![0; count as usize];
+                (functions.nvrtcGetSupportedArchs)(known.as_mut_ptr());
+                known
+            };
+            problem = match driver {
+                Some(driver) if version.0 > driver.0 => {
+                    Unusable::NewNvrtc { driver, nvrtc: version }
+                }
+                _ if version.0 < 12 || !known.contains(&architecture) => {
+                    Unusable::OldNvrtc(version, architecture, suffix)
+                }
+                _ => return Ok(Compiler { functions, version, architecture }),
+            };
         }
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: both pointers are to locals.
-        unsafe { sys::nvrtcVersion(&mut major, &mut minor) };
-        let version = Version(major as u32, minor as u32);
-        if version < Version(12, 0) {
-            Err(Unusable::OldNvrtc(version, architecture))
-        } else {
-            Ok(Compiler { version, architecture })
-        }
+        Err(problem)
     }
 
     pub fn compile(&self, (name, text): File, headers: &[File]) -> Result<Compiled, Unusable> {
+        let nvrtc = self.functions;
         let target = format!("--gpu-architecture=sm_{}", self.architecture);
         let [source, names, texts, options] = [
             Strings::of([text, name]),
             Strings::of(headers.iter().map(|it| it.0)),
             Strings::of(headers.iter().map(|it| it.1)),
-            Strings::of(OPTIONS.into_iter().chain([&*target])),
+            Strings::of(
+                OPTIONS
+                    .into_iter()
+                    .chain([&*target])
+                    .chain((self.version >= FIRST_TO_CACHE).then_some("--no-cache")),
+            ),
         ];
         let (mut program, mut log, mut cubin) = (null_mut(), Vec::new(), Vec::new());
-        type Size = unsafe fn(sys::nvrtcProgram, *mut usize) -> nvrtcResult;
-        type Get = unsafe fn(sys::nvrtcProgram, *mut c_char) -> nvrtcResult;
+        type Size = unsafe extern "C" fn(Program, *mut usize) -> u32;
+        type Get = unsafe extern "C" fn(Program, *mut c_char) -> u32;
         // SAFETY: the strings outlive the program, and each result has the room that NVRTC asked for.
         let result = unsafe {
             let (count, [text, name]) =
                 (headers.len() as i32, [source.pointers[0], source.pointers[1]]);
-            let mut result = sys::nvrtcCreateProgram(
+            let mut result = (nvrtc.nvrtcCreateProgram)(
                 &mut program,
                 text,
                 name,
@@ -108,32 +147,29 @@ impl Compiler {
                 texts.pointers.as_ptr(),
                 names.pointers.as_ptr(),
             );
-            if result == nvrtcResult::NVRTC_SUCCESS {
-                result = sys::nvrtcCompileProgram(
+            if result == SUCCESS {
+                result = (nvrtc.nvrtcCompileProgram)(
                     program,
                     options.pointers.len() as i32,
                     options.pointers.as_ptr(),
                 );
                 let fetch = |size: Size, get: Get, bytes: &mut Vec<u8>| {
                     let mut length = 0;
-                    if size(program, &mut length) == nvrtcResult::NVRTC_SUCCESS && length > 0 {
+                    if size(program, &mut length) == SUCCESS && length > 0 {
                         bytes.resize(length, 0);
                         get(program, bytes.as_mut_ptr().cast());
                     }
                 };
-                fetch(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog, &mut log);
-                fetch(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN, &mut cubin);
-                sys::nvrtcDestroyProgram(&mut program);
+                fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, &mut log);
+                fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, &mut cubin);
+                (nvrtc.nvrtcDestroyProgram)(&mut program);
             }
             result
         };
         let log =
             CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned();
         match result {
-            nvrtcResult::NVRTC_SUCCESS if !cubin.is_empty() => Ok(Compiled { cubin, log }),
-            nvrtcResult::NVRTC_ERROR_INVALID_OPTION => {
-                Err(Unusable::OldNvrtc(self.version, self.architecture))
-            }
+            SUCCESS if !cubin.is_empty() => Ok(Compiled { cubin, log }),
             _ => {
                 let cause =
                     log.lines().find(|line| line.contains("error")).unwrap_or("it gave no reason");

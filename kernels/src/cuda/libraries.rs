@@ -1,36 +1,65 @@
-//! Finds NVIDIA's libraries at run time. cudarc panics on one that is missing, so each is looked for first.
+//! Finds NVIDIA's libraries at run time.
+//!
+//! cudarc takes the first library of a name, and panics if there is none. That suits the driver. Of NVRTC
+//! and cuBLAS a machine often has several, some too new for its driver, so those are opened here.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
-use cudarc::{cublas, driver, nvrtc};
+use libloading::Library;
+
+/// The major versions of CUDA that will do, the latest first.
+const MAJORS: [u32; 2] = [13, 12];
 
 pub(super) fn has_driver() -> bool {
     // SAFETY: loading a library runs its initialisers, and NVIDIA's are trusted.
-    unsafe { driver::sys::is_culib_present() }
+    unsafe { cudarc::driver::sys::is_culib_present() }
 }
 
-/// NVRTC opens its second library by name alone, so that must be loaded from the same folder.
-pub(super) fn has_nvrtc() -> bool {
-    find(nvrtc::sys::is_culib_present, ["libnvrtc-builtins.so.", "libnvrtc.so."])
-}
+/// Declares some functions of a library, which stays loaded once they have been found.
+macro_rules! functions {
+    ($name:ident -> $result:ty { $($function:ident($($argument:ty),*);)* }) => {
+        #[derive(Clone, Copy)]
+        #[allow(non_snake_case, clippy::type_complexity, reason = "they are NVIDIA's")]
+        struct $name {
+            $($function: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
 
-pub(super) fn has_cublas() -> bool {
-    find(cublas::sys::is_culib_present, ["libcublasLt.so.", "libcublas.so."])
+        impl $name {
+            fn of(library: libloading::Library) -> Option<$name> {
+                // SAFETY: these are their signatures in every version that is opened, and it is never closed.
+                let found = unsafe { $name { $($function: *library.get(stringify!($function)).ok()?,)* } };
+                std::mem::forget(library);
+                Some(found)
+            }
+        }
+    };
 }
+pub(super) use functions;
 
-/// cudarc asks the loader by name. That also finds a library that has been loaded by its path.
-fn find(is_present: unsafe fn() -> bool, prefixes: [&str; 2]) -> bool {
+/// Each library of that name, opened only when it is asked for: those that the loader knows, then those in
+/// [`folders`]. It opens its `companion` by name alone, so that is first loaded from the same folder.
+pub(super) fn each(name: &str, companion: &str, latest: u32) -> impl Iterator<Item = Library> {
     // SAFETY: as for the driver.
-    let is_present = || unsafe { is_present() };
-    let load_from = |folder: &Path| {
-        prefixes.iter().all(|prefix| {
-            // SAFETY: as for the driver.
-            let load = |path: PathBuf| unsafe { libloading::Library::new(path) }.ok();
-            starting_with(folder, prefix).pop().and_then(load).map(std::mem::forget).is_some()
+    let open = |path: PathBuf| unsafe { Library::new(path) }.ok();
+    let majors = move || MAJORS.into_iter().filter(move |&major| major <= latest);
+    let by_name =
+        majors().map(move |major| format!("{name}.so.{major}")).chain([format!("{name}.so")]);
+    let in_folder = move |folder: PathBuf| {
+        majors().filter_map(move |major| {
+            let companion = starting_with(&folder, &format!("{companion}.so.{major}")).pop()?;
+            std::mem::forget(open(companion)?);
+            open(folder.join(format!("{name}.so.{major}")))
         })
     };
-    is_present() || folders().iter().any(|folder| load_from(folder) && is_present())
+    by_name
+        .filter_map(move |name| open(name.into()))
+        .chain(folders().into_iter().flat_map(in_folder))
+}
+
+/// The end of a package's name on PyPI, for a driver of that major version.
+pub(super) fn package_suffix(driver: u32) -> &'static str {
+    if driver == 12 { "-cu12" } else { "" }
 }
 
 /// Where a toolkit, conda and pip put them.

@@ -68,10 +68,7 @@ impl Cuda {
     fn open_with(cache: Option<&Path>, patience: Duration) -> Result<Cuda, Unusable> {
         let gpu = Arc::new(Gpu::open(patience)?);
         let (Version(major, minor), driver) = (gpu.facts.capability, gpu.facts.driver);
-        let compiler = Compiler::find(10 * major + minor)?;
-        if compiler.version.0 > driver.0 {
-            return Err(Unusable::NewNvrtc { driver, nvrtc: compiler.version });
-        }
+        let compiler = Compiler::find(10 * major + minor, Some(driver))?;
         let mut kernels = Kernels::new(&gpu);
         for (module, cubin) in
             MODULES.iter().zip(compiler::each_module(|it| cubins::cubin(&compiler, it, cache))?)
@@ -80,7 +77,8 @@ impl Cuda {
         }
         let without = |cause: &String| {
             log::warn!(
-                "{cause}, so long prompts will be slower; the CUDA toolkit or `pip install nvidia-cublas` has it"
+                "{cause}, so long prompts will be slower; the CUDA toolkit or `pip install nvidia-cublas{}` has it",
+                libraries::package_suffix(driver.0)
             );
         };
         let queue = Queue::new(&gpu, kernels, Blas::start(&gpu).inspect_err(without).ok());

@@ -12,7 +12,7 @@ use super::sources::HEADERS;
 use super::*;
 use crate::check::{self, random_matrix};
 
-/// Once they are loaded by path, cudarc finds them by name.
+/// Once they are loaded by path, they are found by name.
 static EMULATOR: LazyLock<[Library; 3]> = LazyLock::new(|| {
     // SAFETY: they are this project's own.
     tacho_emulator::LIBRARIES
@@ -133,8 +133,8 @@ fn the_emulator_catches_faults_that_are_planted_in_the_kernels() {
         ),
         (
             "rows.cu",
-            "number < job.table.units_per_row",
-            "number <= job.table.units_per_row",
+            "arguments.factors[token] = factor",
+            "arguments.factors[token - 1] = factor",
             "a write out of bounds",
         ),
         (
@@ -155,8 +155,11 @@ fn the_emulator_catches_faults_that_are_planted_in_the_kernels() {
         let plant = |(name, text): sources::File| (name, &*text.replace(from, to).leak());
         let (mut device, module) =
             (emulated(""), MODULES.into_iter().find(|it| it.0 == name).unwrap());
-        let cubin =
-            Compiler::find(90).unwrap().compile(plant(module), &HEADERS.map(plant)).unwrap().cubin;
+        let cubin = Compiler::find(90, None)
+            .unwrap()
+            .compile(plant(module), &HEADERS.map(plant))
+            .unwrap()
+            .cubin;
         device.queue.kernels.load(name, &cubin).unwrap();
         let told = check::cuda(&mut device).expect_err(from).to_string();
         assert!(told.contains(cause), "{from}: {told}");
@@ -197,7 +200,7 @@ fn running_out_of_memory_fails_one_step_and_not_the_gpu() {
 fn a_cached_module_is_used_again_unless_it_is_damaged_or_from_other_sources() {
     configure("");
     let (folder, compiler, rope) =
-        (tempfile::tempdir().unwrap(), Compiler::find(90).unwrap(), MODULES[5]);
+        (tempfile::tempdir().unwrap(), Compiler::find(90, None).unwrap(), MODULES[5]);
     let path = folder.path().join("rope.cu.sm_90");
     // Whether it was compiled.
     let fetch = |module| {

@@ -4,8 +4,13 @@ use std::fmt;
 
 use crate::Error;
 
-const INSTALL_NVRTC: &str = "install the CUDA toolkit, or run `pip install nvidia-cuda-nvrtc` in a \
-    virtual environment that is active when Tacho starts";
+/// It is given the end of the package's name.
+fn install_nvrtc(suffix: &str) -> String {
+    format!(
+        "install the CUDA toolkit, or run `pip install --upgrade nvidia-cuda-nvrtc{suffix}` in a virtual \
+         environment that is active when Tacho starts"
+    )
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
@@ -27,11 +32,13 @@ pub enum Unusable {
     OldGpu(String, Version),
     #[error("the GPU has no memory free; stop what holds it, which `nvidia-smi` lists")]
     Full,
-    #[error("NVRTC (libnvrtc.so), which compiles the kernels, was not found; {INSTALL_NVRTC}")]
-    NoNvrtc,
-    #[error("NVRTC {0} cannot compile for sm_{1}; for a later one, {INSTALL_NVRTC}")]
-    OldNvrtc(Version, u32),
-    #[error("the NVIDIA driver is for CUDA {driver}, too old for NVRTC {nvrtc}; upgrade the driver, or install NVRTC {}", .driver.0)]
+    #[error("NVRTC (libnvrtc.so), which compiles the kernels, was not found; {}", install_nvrtc(.0))]
+    NoNvrtc(&'static str),
+    #[error("NVRTC {} cannot compile for sm_{}; for a later one, {}", .0, .1, install_nvrtc(.2))]
+    OldNvrtc(Version, u32, &'static str),
+    #[error(
+        "the NVIDIA driver is for CUDA {driver}, too old for NVRTC {nvrtc}; upgrade the driver, or install NVRTC 12 (`pip install nvidia-cuda-nvrtc-cu12`)"
+    )]
     NewNvrtc { driver: Version, nvrtc: Version },
     #[error("NVRTC {0} did not compile {1}: {2}; try NVRTC 13.0")]
     Compilation(Version, &'static str, String),
