@@ -9,6 +9,7 @@ mod meter;
 mod protocol;
 mod proxy;
 mod quota;
+mod routing;
 mod server;
 mod store;
 mod telemetry;

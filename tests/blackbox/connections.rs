@@ -107,7 +107,7 @@ fn a_reused_connection_that_dies_unanswered_is_retried_once_and_on_the_record() 
     assert_has(&on_reuse(Wire::cut), json!({"outcome": "ok", "attempts": attempts}));
     assert_has(
         &on_reuse(|wire| wire.raw("HTTP/1.1 2").cut()),
-        json!({"outcome": "failed", "attempts": [{"reason": "only"}]}),
+        json!({"attempts": [{"reason": "only", "error": "upstream_stream_cut"}, {"reason": "retry"}]}),
     );
 }
 

@@ -71,6 +71,7 @@ fn the_documented_metrics_are_the_real_ones() {
     upstream.answer(Wire::done);
     tacho.chat(request(false));
     tacho.chat("{");
+    tacho.admin.post("/admin/v1/reload", "");
 
     eventually(|| (tacho.metric("tacho_webhook_calls_total", &[]) > 0.0).then_some(()));
     let real = metric_names(&tacho.admin.get("/metrics").text());

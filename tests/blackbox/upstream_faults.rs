@@ -7,18 +7,16 @@ fn uncharged_failure(code: &str) -> Value {
 }
 
 #[test]
-fn an_upstream_that_is_down_gives_502() {
+fn an_upstream_that_is_down_gives_502_and_once_that_is_known_503() {
     let (_reserved, address) = reserved_port();
-    for kind in ["auto", "vllm"] {
-        let tacho = Tacho::with_config(&config(&format!("http://{address}"), kind, ""));
-        for stream in [true, false] {
+    for (kind, stream) in [("auto", true), ("vllm", false)] {
+        let url = format!("http://{address}");
+        let tacho = Tacho::with_config(&config(&url, kind, "health_check = false"));
+        for (status, code) in [(502, "upstream_unreachable"), (503, "no_upstream_available")] {
             let reply = tacho.chat(request(stream));
-            assert!(
-                reply
-                    .assert_error(502, "upstream_unreachable")
-                    .contains("'engine' cannot be reached: Connection refused")
-            );
-            assert_has(&tacho.receipt(&reply), uncharged_failure("upstream_unreachable"));
+            let message = reply.assert_error(status, code);
+            assert!(message.contains("'engine' cannot be reached: Connection refused"));
+            assert_has(&tacho.receipt(&reply), uncharged_failure(code));
         }
     }
 }

@@ -22,10 +22,10 @@ pub(super) async fn exposition(State(gateway): State<Arc<Gateway>>) -> Expositio
     }
     let (in_flight, is_available) =
         (gateway.requests_in_flight(), gateway.store.ledger.is_available());
-    let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets);
-    Exposition(
-        own.trim_end_matches("# EOF\n").to_owned() + &gateway.catalog.engine_metrics.render(),
-    )
+    let catalog = &gateway.setup().catalog;
+    let upstreams = Vec::from_iter(catalog.upstreams.iter().map(|it| it.view()));
+    let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets, &upstreams);
+    Exposition(own.trim_end_matches("# EOF\n").to_owned() + &catalog.engine_metrics.render())
 }
 
 pub(super) async fn cache(State(gateway): State<Arc<Gateway>>) -> Json<Snapshot> {

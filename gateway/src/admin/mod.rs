@@ -13,6 +13,7 @@ mod reply;
 mod requests;
 mod routes;
 mod tenants;
+mod upstreams;
 mod usage;
 
 use std::sync::Arc;

@@ -39,6 +39,23 @@ pub(super) struct Latest {
     after: Option<Number>,
 }
 
+/// The query of a list in order of name.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ByName {
+    #[serde(default)]
+    pub limit: Limit,
+    #[serde(default)]
+    #[schemars(regex(pattern = "^([0-9a-fA-F]{2})*$"))]
+    after: String,
+}
+
+impl ByName {
+    pub fn after(&self) -> Result<String, ApiError> {
+        Ok(String::from_utf8_lossy(&hex_decoded(&self.after).ok_or_else(bad_cursor)?).into_owned())
+    }
+}
+
 impl Latest {
     pub fn before(&self) -> i64 {
         Number::or_last(self.after)

@@ -1,7 +1,7 @@
 //! Every route of the admin listener that needs a token.
 
 use super::openapi::Api;
-use super::{activity, adjustments, keys, metrics, requests, tenants, usage};
+use super::{activity, adjustments, keys, metrics, requests, tenants, upstreams, usage};
 
 #[rustfmt::skip]
 pub(super) fn all() -> Api {
@@ -28,6 +28,11 @@ pub(super) fn all() -> Api {
         .route("GET /admin/v1/adjustments/{id}", adjustments::read, "Read an adjustment")
         .route("GET /admin/v1/active", activity::active, "List running requests, oldest first")
         .route("DELETE /admin/v1/active/{id}", activity::stop, "Stop a running request")
+        .route("GET /admin/v1/upstreams", upstreams::list, "List upstreams with their health and load, in order of name")
+        .route("GET /admin/v1/upstreams/{name}", upstreams::read, "Read an upstream")
+        .route("POST /admin/v1/upstreams/{name}/drain", upstreams::drain, "Send an upstream no new requests")
+        .route("POST /admin/v1/upstreams/{name}/resume", upstreams::resume, "End an upstream's drain")
+        .route("POST /admin/v1/reload", upstreams::reload, "Read the configuration and the certificates again")
         .route("GET /admin/v1/refusals", activity::refusals, "List the latest refusals, newest first")
         .route("GET /admin/v1/warnings", activity::warnings, "List warnings of budgets, newest first")
         .route("GET /admin/v1/audit", activity::audit, "List changes, newest first")

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::extract::{Input, Path, Query};
 use super::fields::{Models, Name, Notes};
-use super::paging::{Limit, List, bad_cursor, hex, hex_decoded};
+use super::paging::{ByName, List, hex};
 use super::patch::{Given, narrowed};
 use super::reply::{Answer, Created, NoContent};
 use crate::meter::schema::schema;
@@ -45,16 +45,6 @@ schema!(Creation, |generator| narrowed::<Fields>(generator, Some("name"), &[]));
 
 schema!(Patch, |generator| narrowed::<Fields>(generator, None, &["name"]));
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Search {
-    #[serde(default)]
-    limit: Limit,
-    #[serde(default)]
-    #[schemars(regex(pattern = "^([0-9a-fA-F]{2})*$"))]
-    after: String,
-}
-
 impl Fields {
     fn apply(self, settings: &mut TenantSettings) {
         self.limits.set_or_clear(&mut settings.limits, |limits| limits.0);
@@ -80,9 +70,9 @@ pub(super) async fn create(
 
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
-    Query(Search { limit, after }): Query<Search>,
+    Query(page): Query<ByName>,
 ) -> Answer<List<Tenant>> {
-    let after = String::from_utf8_lossy(&hex_decoded(&after).ok_or_else(bad_cursor)?).into_owned();
+    let (limit, after) = (page.limit, page.after()?);
     let tenants = gateway.store.directory.tenants(after, limit.and_one_more()).await?;
     Ok(Json(limit.page(tenants, |tenant| hex(tenant.name.as_bytes()))))
 }

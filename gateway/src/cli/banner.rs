@@ -1,10 +1,9 @@
 //! What `tacho serve` prints once it is serving: all that is needed to make a first request.
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use super::place::{self, url};
+use super::place;
 use crate::protocol::json::quoted;
 use crate::store::AdminTokens;
 use crate::upstream::{Catalog, Upstream};
@@ -12,8 +11,8 @@ use crate::upstream::{Catalog, Upstream};
 const MODELS_SHOWN: usize = 8;
 
 pub(super) struct Banner<'a> {
-    pub proxy: SocketAddr,
-    pub admin: SocketAddr,
+    pub proxy: String,
+    pub admin: String,
     pub data_dir: &'a Path,
     pub token_file: Option<PathBuf>,
     pub first_key: Option<String>,
@@ -22,7 +21,7 @@ pub(super) struct Banner<'a> {
 
 impl fmt::Display for Banner<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (base_url, admin_url) = (format!("{}/v1", url(self.proxy)), url(self.admin));
+        let (base_url, admin_url) = (format!("{}/v1", self.proxy), &self.admin);
         let token = self
             .token_file
             .as_ref()

@@ -10,6 +10,7 @@ use super::source::Source;
 use crate::config::{Config, ModelConfig, OnMissingUsage};
 use crate::meter::money::Price;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::server::Certificates;
 use crate::upstream::probe::{Findings, probe};
 use crate::upstream::{Catalog, Upstream};
 
@@ -32,7 +33,8 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         .iter_mut()
         .filter(|_| !options.probe)
         .for_each(|upstream| upstream.engine = None);
-    let catalog = Catalog::new(&config.upstreams, &config.models)?;
+    let catalog = Catalog::new(&config, None)?;
+    Certificates::read(&config)?;
     say(format_args!(
         "The configuration is valid. Upstreams: {}. Models: {}.",
         config.upstreams.len(),

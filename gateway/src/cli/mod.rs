@@ -47,6 +47,10 @@ enum Command {
     Usage(manage::usage::Options),
     /// List receipts, follow them live, and see or stop running requests
     Requests(manage::requests::Options),
+    /// See each upstream's health and load, and drain or resume one
+    Upstreams(manage::upstreams::Options),
+    /// Have the gateway read its configuration and certificates again
+    Reload(manage::upstreams::ReloadOptions),
     /// Copy the ledger, tenants and keys, while the gateway runs or not
     Backup(backup::Options),
     /// Print a shell's completion script
@@ -79,6 +83,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Keys(options) => manage::keys::run(options),
         Command::Usage(options) => manage::usage::run(options),
         Command::Requests(options) => manage::requests::run(options),
+        Command::Upstreams(options) => manage::upstreams::run(options),
+        Command::Reload(options) => manage::upstreams::reload(options),
         Command::Backup(options) => backup::run(options),
         Command::Completions { shell } => {
             let mut script = Vec::new();

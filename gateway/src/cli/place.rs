@@ -32,7 +32,7 @@ impl Place {
     pub fn admin_url(&self) -> anyhow::Result<String> {
         match std::fs::read_to_string(self.data_dir()?.join(ADMIN_URL_FILE)) {
             Ok(noted) if !noted.trim().is_empty() => Ok(noted.trim().into()),
-            _ => Ok(url(self.config()?.admin_listen)),
+            _ => self.config().map(|it| url(it.admin_listen, it.admin_tls.is_some())),
         }
     }
 
@@ -47,16 +47,16 @@ pub(super) fn data_dir(named: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     folder.context("this user has no data folder; name one with --data-dir")
 }
 
-pub(super) fn note_admin_address(data_dir: &Path, address: SocketAddr) {
+pub(super) fn note_admin_url(data_dir: &Path, url: &str) {
     let path = data_dir.join(ADMIN_URL_FILE);
-    if let Err(error) = std::fs::write(&path, format!("{}\n", url(address))) {
+    if let Err(error) = std::fs::write(&path, format!("{url}\n")) {
         log::warn!("other commands will need --admin-url: {}: {error}", path.display());
     }
 }
 
-pub(super) fn url(mut address: SocketAddr) -> String {
+pub(super) fn url(mut address: SocketAddr, has_tls: bool) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    format!("http://{address}")
+    format!("{}://{address}", if has_tls { "https" } else { "http" })
 }

@@ -4,22 +4,23 @@ use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
+use pingora_core::server::Fds;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 
 use super::banner::Banner;
 use super::place;
 use super::source::{Source, environment};
 use crate::config::{Config, listen_address};
-use crate::proxy::Gateway;
-use crate::server::{Listeners, Server};
+use crate::proxy::{Gateway, Setup};
+use crate::server::{Certificates, Listeners, Parts, Predecessor, Server};
 use crate::store::{AdminTokens, Store};
 use crate::telemetry;
 use crate::upstream::Catalog;
 
-/// How long the start waits to learn of its upstreams. Those that take longer are asked again later.
-const SURVEY_PATIENCE: Duration = Duration::from_secs(2);
+const WAITING_RELOADS: usize = 16;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -35,30 +36,57 @@ pub(super) struct Options {
     /// Threads that serve requests [default: one a core, up to 8]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroU16>,
+    /// Take over from the gateway that is running on the same data folder, with no request lost
+    #[arg(long)]
+    upgrade: bool,
     #[command(flatten)]
     source: Source,
 }
 
 pub(super) async fn run(options: Options) -> anyhow::Result<()> {
-    let config = options.into_config()?;
+    let config = options.read_config()?;
     telemetry::log::start(config.log.format)?;
     let data_dir = place::data_dir(config.data_dir.clone())?;
+    let certificates = Certificates::read(&config)?;
 
     // Whatever can fail comes before the first key is made, since that is shown only once.
     // Loading a model takes the longest, so a port that is taken is found before that.
-    let listeners = Listeners::bind(&config)?;
-    let catalog = Catalog::new(&config.upstreams, &config.models)?;
+    let (predecessor, inherited) = match options.upgrade {
+        true => {
+            let mut predecessor = Predecessor::find(&data_dir).await?;
+            let sockets = predecessor.sockets().await?;
+            (Some(predecessor), sockets)
+        }
+        false => (None, Fds::new()),
+    };
+    let listeners = Listeners::bind(&config, inherited)?;
+    let catalog = Catalog::new(&config, None)?;
     super::give_back_freed_memory();
     let opening = || format!("cannot open the store in {}", data_dir.display());
     let store = Store::open(&data_dir, &config).with_context(opening)?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;
-    let gateway = Arc::new(Gateway::new(&config, store, catalog));
-    let _ = tokio::time::timeout(SURVEY_PATIENCE, gateway.catalog.survey_all()).await;
+    catalog.survey_briefly().await;
 
-    let ((proxy, admin), token_file) = (listeners.addresses(), tokens.full.file.clone());
-    let server = Server::start(&config, listeners, gateway.clone(), tokens)?;
-    place::note_admin_address(&data_dir, admin);
-    let first_key = match config.first_key {
+    let (proxy, admin) = listeners.addresses();
+    let (proxy, admin) =
+        (place::url(proxy, config.tls.is_some()), place::url(admin, config.admin_tls.is_some()));
+    let (wants_first_key, token_file) = (config.first_key, tokens.full.file.clone());
+    let (ask_for_reload, reloads) = mpsc::channel(WAITING_RELOADS);
+    let gateway = Arc::new(Gateway::new(Setup::new(config, catalog), store, ask_for_reload));
+    let read_config = Arc::new(move || options.read_config());
+    let parts = Parts {
+        listeners,
+        certificates,
+        tokens,
+        data_dir: &data_dir,
+        read_config,
+        reloads,
+        predecessor,
+    };
+    upgrade_on_signal()?;
+    let server = Server::start(gateway.clone(), parts).await?;
+    place::note_admin_url(&data_dir, &admin);
+    let first_key = match wants_first_key {
         true => gateway
             .store
             .directory
@@ -74,7 +102,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         data_dir: &data_dir,
         token_file,
         first_key,
-        catalog: &gateway.catalog,
+        catalog: &gateway.setup().catalog,
     });
 
     server.run().await;
@@ -85,13 +113,31 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         .context("the last receipts stay in the journal until the next start")
 }
 
+/// On SIGUSR2, runs whatever is by then at this program's path, with the same arguments and `--upgrade`.
+fn upgrade_on_signal() -> std::io::Result<()> {
+    let (program, mut asked) = (std::env::current_exe(), signal(SignalKind::user_defined2())?);
+    let Ok(program) = program else { return Ok(()) };
+    let arguments = std::env::args_os().skip(1).filter(|it| it != "--upgrade");
+    let arguments = Vec::from_iter(arguments.chain(["--upgrade".into()]));
+    tokio::spawn(async move {
+        while asked.recv().await.is_some() {
+            match std::process::Command::new(&program).args(&arguments).spawn() {
+                // If it gives up, it must be reaped.
+                Ok(mut child) => drop(std::thread::spawn(move || child.wait())),
+                Err(error) => log::error!("{} cannot be started: {error}", program.display()),
+            }
+        }
+    });
+    Ok(())
+}
+
 impl Options {
-    fn into_config(self) -> anyhow::Result<Config> {
+    fn read_config(&self) -> anyhow::Result<Config> {
         let config = self.source.load()?;
         Ok(Config {
             listen: self.listen.unwrap_or(config.listen),
             admin_listen: self.admin_listen.unwrap_or(config.admin_listen),
-            data_dir: self.data_dir.or(config.data_dir),
+            data_dir: self.data_dir.clone().or(config.data_dir),
             threads: self.threads.or(config.threads),
             ..config
         })

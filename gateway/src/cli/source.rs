@@ -67,7 +67,9 @@ pub(super) fn read(path: Option<&Path>, environment: Environment<'_>) -> anyhow:
         .map_err(|error| anyhow!("{}, {error}", path.display()))?;
     let folder = path.parent().unwrap_or(Path::new(""));
     let ca_files = config.upstreams.iter_mut().filter_map(|upstream| upstream.ca_file.as_mut());
-    for named in ca_files.chain(&mut config.data_dir) {
+    let own = [&mut config.tls, &mut config.admin_tls].into_iter().flatten();
+    let own = own.flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]);
+    for named in ca_files.chain(own).chain(&mut config.data_dir) {
         *named = folder.join(&named);
     }
     // A model that is not beside the file may be an id.

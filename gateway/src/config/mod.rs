@@ -4,6 +4,7 @@ mod builtin;
 mod endpoint;
 mod error;
 mod models;
+mod routing;
 mod settings;
 mod units;
 mod upstreams;
@@ -22,9 +23,10 @@ use self::error::Problem;
 pub use self::error::{ConfigError, is_valid_name};
 use self::models::ModelEntry;
 pub use self::models::{ModelConfig, TargetConfig};
+pub use self::routing::Routing;
 use self::settings::{Admin, Currency};
 pub use self::settings::{
-    Attribution, Cors, Durability, LedgerSettings, Limits, Log, LogFormat, Timeouts,
+    Attribution, Cors, Durability, LedgerSettings, Limits, Log, LogFormat, Timeouts, Tls,
 };
 pub use self::units::{duration_or_zero, listen_address};
 use self::upstreams::UpstreamEntry;
@@ -37,6 +39,8 @@ use crate::protocol::dialect::BUILTIN;
 pub struct Config {
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
+    pub tls: Option<Tls>,
+    pub admin_tls: Option<Tls>,
     /// `None` stands for the user's data folder.
     pub data_dir: Option<PathBuf>,
     pub currency: String,
@@ -47,6 +51,7 @@ pub struct Config {
     pub warnings: WarningSettings,
     pub timeouts: Timeouts,
     pub limits: Limits,
+    pub routing: Routing,
     pub cors: Cors,
     pub attribution: Attribution,
     pub log: Log,
@@ -66,7 +71,9 @@ struct File {
     currency: Currency,
     threads: Option<NonZeroU16>,
     first_key: bool,
+    tls: Option<Tls>,
     admin: Admin,
+    routing: Routing,
     ledger: LedgerSettings,
     warnings: WarningsEntry,
     timeouts: Timeouts,
@@ -86,7 +93,9 @@ impl Default for File {
             currency: Currency("USD".into()),
             threads: None,
             first_key: true,
+            tls: None,
             admin: Admin::default(),
+            routing: Routing::default(),
             ledger: LedgerSettings::default(),
             warnings: WarningsEntry::default(),
             timeouts: Timeouts::default(),
@@ -133,6 +142,21 @@ impl Config {
         });
     }
 
+    /// The first key that differs and that a running process cannot change.
+    pub fn needs_restart_for(&self, next: &Config) -> Option<&'static str> {
+        let is_kept = [
+            ("listen", self.listen == next.listen),
+            ("admin.listen", self.admin_listen == next.admin_listen),
+            ("data_dir", self.data_dir == next.data_dir),
+            ("threads", self.threads == next.threads),
+            ("currency", self.currency == next.currency),
+            ("ledger.durability", self.ledger.durability == next.ledger.durability),
+            ("ledger.retention", self.ledger.retention == next.ledger.retention),
+            ("log.format", self.log.format == next.log.format),
+        ];
+        is_kept.into_iter().find(|(_, is_kept)| !is_kept).map(|(key, _)| key)
+    }
+
     fn unused_name(&self, base: &str) -> Arc<str> {
         let mut names =
             std::iter::once(base.into()).chain((2..).map(|number| format!("{base}-{number}")));
@@ -149,6 +173,9 @@ impl File {
         Ok(Config {
             listen: self.listen,
             admin_listen: self.admin.listen,
+            tls: self.tls,
+            admin_tls: self.admin.tls,
+            routing: self.routing,
             data_dir: self.data_dir,
             currency: self.currency.0,
             threads: self.threads,

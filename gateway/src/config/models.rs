@@ -12,8 +12,10 @@ use toml::Spanned;
 use super::UpstreamConfig;
 use super::error::{Problem, check_name, did_you_mean};
 use crate::meter::money::{Money, Price};
+use crate::routing::{Policy, Trigger};
 
 const DEFAULT_MAX_OUTPUT_TOKENS: u32 = 32_768;
+const DEFAULT_TRIGGERS: [Trigger; 3] = [Trigger::Unavailable, Trigger::Error, Trigger::RateLimited];
 
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
@@ -21,6 +23,11 @@ pub struct ModelConfig {
     pub max_output_tokens: u32,
     /// Never empty.
     pub targets: Vec<TargetConfig>,
+    /// `None` stands for that of `[routing]`.
+    pub policy: Option<Policy>,
+    /// Names of other configured models, in order.
+    pub fallbacks: Vec<Arc<str>>,
+    pub fallback_on: Vec<Trigger>,
 }
 
 /// One upstream's way of serving a model.
@@ -37,7 +44,14 @@ pub struct TargetConfig {
 impl ModelConfig {
     /// A model that an upstream lists, with no targets yet.
     pub fn listed(name: Arc<str>) -> ModelConfig {
-        ModelConfig { name, max_output_tokens: DEFAULT_MAX_OUTPUT_TOKENS, targets: Vec::new() }
+        ModelConfig {
+            name,
+            max_output_tokens: DEFAULT_MAX_OUTPUT_TOKENS,
+            targets: Vec::new(),
+            policy: None,
+            fallbacks: Vec::new(),
+            fallback_on: Vec::new(),
+        }
     }
 }
 
@@ -50,6 +64,10 @@ pub(super) struct ModelEntry {
     max_output_tokens: Option<NonZeroU32>,
     context_window: Option<NonZeroU32>,
     price: Option<PriceEntry>,
+    policy: Option<Policy>,
+    #[serde(default)]
+    fallbacks: Vec<Spanned<String>>,
+    fallback_on: Option<Spanned<Vec<Trigger>>>,
 }
 
 #[derive(Deserialize)]
@@ -117,7 +135,7 @@ pub(super) fn resolve(
     upstreams: &[UpstreamConfig],
 ) -> Result<Vec<ModelConfig>, Problem> {
     let mut models: Vec<ModelConfig> = Vec::new();
-    for entry in entries {
+    for entry in &entries {
         check_name("a model", &entry.name, models.iter().map(|model| &*model.name))?;
         if entry.upstreams.get_ref().is_empty() {
             return Err(Problem::new(
@@ -131,12 +149,41 @@ pub(super) fn resolve(
             name: entry.name.get_ref().as_str().into(),
             max_output_tokens: entry.max_output_tokens.map_or(DEFAULT_MAX_OUTPUT_TOKENS, u32::from),
             targets: targets.collect::<Result<_, _>>()?,
+            policy: entry.policy,
+            fallbacks: entry.fallbacks(&entries)?,
+            fallback_on: entry
+                .fallback_on
+                .as_ref()
+                .map_or(DEFAULT_TRIGGERS.into(), |named| named.get_ref().clone()),
         });
     }
     Ok(models)
 }
 
 impl ModelEntry {
+    fn fallbacks(&self, all: &[ModelEntry]) -> Result<Vec<Arc<str>>, Problem> {
+        if let Some(triggers) = self.fallback_on.as_ref().filter(|_| self.fallbacks.is_empty()) {
+            return Err(Problem::new(
+                triggers.span(),
+                "`fallback_on` needs `fallbacks`; name a model there",
+            ));
+        }
+        let (names, mut found) = (all.iter().map(|it| it.name.get_ref().as_str()), Vec::new());
+        for fallback in &self.fallbacks {
+            let name = fallback.get_ref().as_str();
+            let problem = if !names.clone().any(|known| known == name) {
+                format!("no [[models]] entry is named `{name}`{}", did_you_mean(name, names))
+            } else if name == self.name.get_ref() || found.contains(&name.into()) {
+                format!("`{name}` would be tried twice; leave it out of `fallbacks`")
+            } else {
+                found.push(name.into());
+                continue;
+            };
+            return Err(Problem::new(fallback.span(), problem));
+        }
+        Ok(found)
+    }
+
     fn target(
         &self,
         entry: &Spanned<NameOrTable>,

@@ -1,6 +1,8 @@
 //! The tables that hold plain settings, with their defaults.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, Uri};
@@ -9,6 +11,7 @@ use serde::Deserialize;
 use super::units;
 
 const MIB: usize = 1 << 20;
+const MANY: NonZeroU32 = NonZeroU32::new(16_384).unwrap();
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -30,7 +33,13 @@ pub struct Timeouts {
     #[serde(deserialize_with = "units::duration")]
     pub client: Duration,
     #[serde(deserialize_with = "units::duration")]
+    pub headers: Duration,
+    #[serde(deserialize_with = "units::duration")]
+    pub body: Duration,
+    #[serde(deserialize_with = "units::duration")]
     pub drain: Duration,
+    #[serde(deserialize_with = "units::duration")]
+    pub upgrade: Duration,
 }
 
 impl Default for Timeouts {
@@ -45,7 +54,10 @@ impl Default for Timeouts {
             pool_idle: Duration::from_secs(4),
             keep_alive: Duration::from_secs(15),
             client: Duration::from_secs(120),
+            headers: Duration::from_secs(15),
+            body: Duration::from_secs(300),
             drain: Duration::from_secs(60),
+            upgrade: Duration::from_secs(3_600),
         }
     }
 }
@@ -63,6 +75,8 @@ pub struct Limits {
     pub reply: usize,
     #[serde(deserialize_with = "units::size")]
     pub bodies_in_memory: usize,
+    pub connections: NonZeroU32,
+    pub requests: NonZeroU32,
 }
 
 impl Default for Limits {
@@ -73,6 +87,8 @@ impl Default for Limits {
             event: 16 * MIB,
             reply: 64 * MIB,
             bodies_in_memory: 1024 * MIB,
+            connections: MANY,
+            requests: MANY,
         }
     }
 }
@@ -89,11 +105,20 @@ fn json_depth<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, 
 pub(super) struct Admin {
     #[serde(deserialize_with = "units::address")]
     pub listen: SocketAddr,
+    pub tls: Option<Tls>,
+}
+
+/// Both are PEM.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
 }
 
 impl Default for Admin {
     fn default() -> Self {
-        Admin { listen: ([127, 0, 0, 1], 4101).into() }
+        Admin { listen: ([127, 0, 0, 1], 4101).into(), tls: None }
     }
 }
 

@@ -15,6 +15,8 @@ use crate::protocol::dialect::{self, Dialect};
 use crate::protocol::extras::Extra;
 use crate::protocol::plan::Liberties;
 
+const DEFAULT_QUEUE: u32 = 1_024;
+
 #[derive(Clone, Debug)]
 pub struct UpstreamConfig {
     pub name: Arc<str>,
@@ -33,6 +35,10 @@ pub struct UpstreamConfig {
     pub liberties: Liberties,
     pub on_missing_usage: OnMissingUsage,
     pub timeouts: UpstreamTimeouts,
+    /// `None` leaves it to the engine to say, and zero stands for no limit.
+    pub concurrency: Option<u32>,
+    pub queue: u32,
+    pub health_check: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,6 +118,9 @@ impl UpstreamConfig {
             },
             on_missing_usage: OnMissingUsage::default(),
             timeouts: TimeoutOverrides::default().over(timeouts),
+            concurrency: None,
+            queue: DEFAULT_QUEUE,
+            health_check: !external,
         }
     }
 }
@@ -135,6 +144,9 @@ pub(super) struct UpstreamEntry {
     stream_blocking: Option<bool>,
     include_usage: Option<bool>,
     running_counts: Option<bool>,
+    concurrency: Option<u32>,
+    queue: Option<u32>,
+    health_check: Option<bool>,
     #[serde(default)]
     on_missing_usage: OnMissingUsage,
     #[serde(default)]
@@ -222,6 +234,9 @@ pub(super) fn resolve(
             },
             on_missing_usage: entry.on_missing_usage,
             timeouts: entry.timeouts.over(timeouts),
+            concurrency: entry.concurrency,
+            queue: entry.queue.unwrap_or(DEFAULT_QUEUE),
+            health_check: entry.health_check.unwrap_or(!external),
             ..defaults
         });
     }

@@ -19,7 +19,7 @@ pub struct WarningSettings {
 }
 
 /// Many services put a secret in the URL, so neither field is ever shown.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct WebhookSettings {
     pub url: String,
     pub signing_key: Vec<u8>,

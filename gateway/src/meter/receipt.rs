@@ -82,6 +82,9 @@ pub struct Attempt {
     pub in_flight: u64,
     pub status: Option<u16>,
     pub ms: f64,
+    /// The code of what went wrong, if anything did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<Word>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -45,6 +45,9 @@ pub enum Code {
     UpstreamStreamCut,
     UpstreamReplyTooLarge,
     InvalidTokenCount,
+    NoUpstreamAvailable,
+    QueueFull,
+    InvalidConfiguration,
     Overloaded,
     LedgerUnavailable,
     ShuttingDown,
@@ -61,6 +64,10 @@ impl Code {
         self.into()
     }
 
+    pub fn is_lack_of_connection(self) -> bool {
+        matches!(self, Code::UpstreamUnreachable | Code::ConnectTimeout)
+    }
+
     pub fn status(self) -> StatusCode {
         use Code::*;
         match self {
@@ -72,11 +79,13 @@ impl Code {
             ModelNotFound | NotFound => StatusCode::NOT_FOUND,
             MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             RequestTimeout => StatusCode::REQUEST_TIMEOUT,
-            AlreadyExists | KeyRevoked | StoppedByOperator => StatusCode::CONFLICT,
+            AlreadyExists | KeyRevoked | StoppedByOperator | InvalidConfiguration => {
+                StatusCode::CONFLICT
+            }
             ReadOnlyToken | ModelNotAllowed | ExternalNotAllowed | ModelNotPriced => {
                 StatusCode::FORBIDDEN
             }
-            RateLimitExceeded | InsufficientQuota => StatusCode::TOO_MANY_REQUESTS,
+            RateLimitExceeded | InsufficientQuota | QueueFull => StatusCode::TOO_MANY_REQUESTS,
             RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
             // nginx's status for a client that left; it is recorded but has no one to be sent to.
@@ -89,7 +98,7 @@ impl Code {
             | UpstreamReplyTooLarge
             | InvalidTokenCount
             | OutputOverCap => StatusCode::BAD_GATEWAY,
-            Overloaded | LedgerUnavailable | ShuttingDown | DeviceFailed => {
+            NoUpstreamAvailable | Overloaded | LedgerUnavailable | ShuttingDown | DeviceFailed => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {

@@ -29,6 +29,8 @@ pub struct Dialect {
     /// The output caps that the engine is sure to obey on the chat route, the preferred one first.
     pub chat_caps: &'static [Field],
     pub context_source: ContextSource,
+    /// Where it tells its health. Without one, its list of models is asked for.
+    pub health_path: Option<&'static str>,
     /// Whether it keeps cached prompts apart by a header that names the tenant.
     pub scopes_cache: bool,
     /// The `owned_by` that the engine gives its models.
@@ -114,6 +116,7 @@ const PLAIN: Dialect = Dialect {
     cached_count_flag: None,
     chat_caps: &[Field::MaxTokens],
     context_source: ContextSource::ModelList,
+    health_path: None,
     scopes_cache: false,
     owner: None,
     host_suffixes: &[],
@@ -135,6 +138,7 @@ pub static LLAMA_CPP: Dialect = Dialect {
     usage_chunk_takes_timings: true,
     content_is_never_null: true,
     context_source: ContextSource::Props,
+    health_path: Some("/health"),
     owner: Some("llamacpp"),
     ..PLAIN
 };
@@ -146,6 +150,7 @@ pub static VLLM: Dialect = Dialect {
     // Its streaming and blocking tool parsers disagree on some outputs.
     hazards: &[Hazard::Tools],
     cached_count_flag: Some("--enable-prompt-tokens-details"),
+    health_path: Some("/health"),
     owner: Some("vllm"),
     ..PLAIN
 };
@@ -166,6 +171,7 @@ pub static BUILTIN: Dialect = Dialect {
     totals: Totals::ChoiceUntilUsageChunk,
     chat_caps: &[Field::MaxTokens, Field::MaxCompletionTokens],
     scopes_cache: true,
+    health_path: Some("/health"),
     owner: Some(tacho_engine::OWNER),
     ..PLAIN
 };

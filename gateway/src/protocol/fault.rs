@@ -10,12 +10,25 @@ const MAX_MESSAGE_BYTES: usize = 1_000;
 /// A larger account is not worth building a tree for.
 const MAX_PARSED_BYTES: usize = 1 << 20;
 
+/// How llama.cpp, OpenAI, vLLM, SGLang and others say that a prompt is too long, in lower case.
+const OVERFLOW_WORDINGS: [&str; 8] = [
+    "exceed_context_size",
+    "context_length_exceeded",
+    "context length",
+    "context size",
+    "context window",
+    "maximum model length",
+    "maximum allowed length",
+    "prompt is too long",
+];
+
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Fault {
     pub message: Option<String>,
     /// The HTTP status that the upstream put in the body, having already sent 200.
     pub status: Option<StatusCode>,
     pub is_json: bool,
+    pub is_overflow: bool,
     /// Whether it is `{"error": {…}}`, which OpenAI's SDKs raise as it stands.
     pub has_openai_shape: bool,
 }
@@ -29,6 +42,7 @@ impl Fault {
             let is_prose = !text.is_empty() && !text.starts_with(['<', '{']);
             return Fault {
                 message: is_prose.then(|| excerpt(text, MAX_MESSAGE_BYTES)),
+                is_overflow: tells_of_overflow(text),
                 ..Fault::default()
             };
         };
@@ -45,9 +59,18 @@ impl Fault {
             message: message.map(|message| excerpt(message, MAX_MESSAGE_BYTES)),
             status,
             is_json: true,
+            is_overflow: [details["type"].as_str(), details["code"].as_str(), message]
+                .into_iter()
+                .flatten()
+                .any(tells_of_overflow),
             has_openai_shape: json["error"].as_object().is_some_and(|error| !error.is_empty()),
         }
     }
+}
+
+fn tells_of_overflow(text: &str) -> bool {
+    let text = excerpt(text, MAX_MESSAGE_BYTES).to_ascii_lowercase();
+    OVERFLOW_WORDINGS.iter().any(|wording| text.contains(wording))
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Which headers cross the gateway.
 
+use std::time::{Duration, SystemTime};
+
 use http::header::{AUTHORIZATION, CONNECTION, COOKIE, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName};
 
@@ -79,6 +81,20 @@ pub fn for_client(upstream: &HeaderMap) -> HeaderMap {
         kept.append(name, value.clone());
     }
     kept
+}
+
+/// How long an upstream asks to be left alone, read as OpenAI's SDKs read it. A day is the most.
+pub fn retry_after(reply: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = |name| Some(reply.get(name)?.to_str().ok()?.trim());
+    let number = |name, per_second: f64| {
+        let seconds = text(name)?.parse::<f64>().ok().filter(|it| *it >= 0.0)? / per_second;
+        Some(Duration::from_secs_f64(seconds.min(86_400.0)))
+    };
+    let date = || {
+        let wait = httpdate::parse_http_date(text("retry-after")?).ok()?.duration_since(now);
+        Some(wait.unwrap_or_default().min(Duration::from_secs(86_400)))
+    };
+    number("retry-after-ms", 1_000.0).or_else(|| number("retry-after", 1.0)).or_else(date)
 }
 
 fn stops_at_the_gateway(name: &str, all: &HeaderMap) -> bool {

@@ -4,6 +4,7 @@
 
 pub mod api_error;
 pub mod conceal;
+pub mod conversation;
 pub mod counts;
 pub mod dialect;
 pub mod estimate;

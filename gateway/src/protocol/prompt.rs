@@ -1,5 +1,6 @@
 //! Weighs the parts of a request that become its prompt, as the scanner passes over them.
 
+use super::conversation::Outline;
 use super::estimate::{TOKENS_PER_ATTACHMENT, Weight};
 use super::json::{JsonError, Kind, Scanner, Value};
 
@@ -13,7 +14,11 @@ pub(super) fn weigh<'a>(scanner: &mut Scanner<'a>) -> Result<(Value<'a>, Weight)
 }
 
 /// Passes over `messages`, giving each attachment a fixed allowance in place of its bytes.
-pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Weight, JsonError> {
+pub(super) fn weigh_messages(
+    scanner: &mut Scanner<'_>,
+    outline: &mut Outline,
+) -> Result<Weight, JsonError> {
+    *outline = Outline::starting_at(scanner.position());
     let escapes_before = scanner.unicode_escapes();
     let (mut attachments, mut attachment_bytes, mut attachment_escapes) = (0, Weight::NONE, 0);
     let mut read_part = |scanner: &mut Scanner<'_>| {
@@ -34,10 +39,14 @@ pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Weight, JsonEr
     };
     let messages = scanner.capture(|scanner| {
         scanner.if_array(|scanner| {
+            let mut is_answer = false;
             scanner.if_object(|scanner, member| match &*member.name {
                 b"content" => scanner.if_array(&mut read_part),
+                b"role" => scanner.value().map(|role| is_answer = role.raw() == br#""assistant""#),
                 _ => scanner.skip(),
-            })
+            })?;
+            outline.add_message(scanner.position(), is_answer);
+            Ok::<_, JsonError>(())
         })
     })?;
     let escapes = scanner.unicode_escapes() - escapes_before - attachment_escapes;

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use strum::{EnumCount, VariantArray};
 
 use super::api_error::{ApiError, Code, excerpt};
+use super::conversation::Outline;
 use super::estimate::Weight;
 use super::json::{JsonError, Kind, Member, Scanner, Value};
 use super::prompt::{weigh, weigh_messages, weigh_prompts};
@@ -24,6 +25,7 @@ pub struct Request {
     pub choices_per_prompt: u32,
     pub prompts: u32,
     pub estimated_input_tokens: u64,
+    pub outline: Outline,
     pub(super) stream_options: StreamOptions,
     pub(super) has_custom_tools: bool,
     pub(super) has_hosted_tools: bool,
@@ -135,6 +137,7 @@ impl Request {
             choices_per_prompt: 1,
             prompts: 1,
             estimated_input_tokens: 0,
+            outline: Outline::default(),
             stream_options: StreamOptions::default(),
             has_custom_tools: false,
             has_hosted_tools: false,
@@ -173,6 +176,12 @@ impl Request {
         u64::from(self.route.generates())
             * u64::from(self.prompts)
             * u64::from(self.choices_per_prompt.max(self.best_of))
+    }
+
+    /// About how much of an engine's context one of its prompts takes. Zero where that is not known.
+    pub fn longest_context(&self) -> u64 {
+        u64::from(self.route.generates()) * self.estimated_input_tokens
+            / u64::from(self.prompts.max(1))
     }
 
     /// The highest cap given, since engines differ on which they obey. A negative one means no cap.
@@ -231,12 +240,14 @@ impl Request {
         match field {
             Field::Messages => {
                 require(scanner, name, &[Kind::Array])?;
-                return Ok(weigh_messages(scanner)?);
+                return Ok(weigh_messages(scanner, &mut self.outline)?);
             }
             Field::Prompt | Field::Input => {
                 require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
-                let prompts = weigh_prompts(scanner)?;
+                let (start, prompts) = (scanner.position(), weigh_prompts(scanner)?);
                 if (self.route, field) == (Route::Completions, Field::Prompt) {
+                    // Without its closing quote or bracket, which a longer one would not have there.
+                    self.outline = Outline::of_plain(start..scanner.position() - 1);
                     self.prompts = prompts.count.try_into().unwrap_or(u32::MAX);
                 }
                 return Ok(prompts.weight);

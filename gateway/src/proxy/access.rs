@@ -6,13 +6,16 @@ use std::time::SystemTime;
 use http::request::Parts;
 use http::{HeaderMap, Method};
 
+use smallvec::SmallVec;
+
 use super::Gateway;
+use super::itinerary::{Itinerary, Leg};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::extras::Asked;
 use crate::protocol::headers::presented_key;
 use crate::protocol::request::Request;
 use crate::store::Caller;
-use crate::upstream::Model;
+use crate::upstream::{Catalog, Model};
 
 /// Whose key the request has, if anyone's.
 pub(super) fn identify(gateway: &Gateway, headers: &HeaderMap) -> Option<Caller> {
@@ -50,79 +53,92 @@ fn usable<'a>(headers: &HeaderMap, caller: Option<&'a Caller>) -> Result<&'a Cal
     Err(ApiError::new(Code::InvalidApiKey, format!("The API key {problem}.")))
 }
 
-/// The model of that name, and the positions of those of its targets that the caller must keep off.
+/// The model of that name, if the caller may use it.
 pub(super) async fn model(
-    gateway: &Gateway,
+    catalog: &Catalog,
     caller: &Caller,
     name: &str,
-) -> Result<(Arc<Model>, Vec<usize>), ApiError> {
-    let model =
-        gateway.catalog.find(name, |model| barred_targets(gateway, caller, model).is_ok()).await?;
-    let barred = barred_targets(gateway, caller, &model)?;
-    Ok((model, barred))
+) -> Result<Arc<Model>, ApiError> {
+    let model = catalog.find(name, |model| open_targets(caller, model).is_ok()).await?;
+    open_targets(caller, &model).map(|_| model)
 }
 
-/// Adds to `barred` the targets that the caller has lost the right to while its request waited.
-pub(super) fn bar_again(
+/// Everywhere that the request may go. A fallback that it may not use is left out.
+pub(super) fn itinerary(
+    catalog: &Catalog,
+    caller: &Caller,
+    model: Arc<Model>,
+    request: &Request,
+) -> Result<Itinerary, ApiError> {
+    let has_cost_budget = || caller.holders().iter().any(|it| it.limits().has_cost_budget());
+    let fallback = |name: &Arc<str>| {
+        let mut leg = leg(caller, catalog.lookup(name)?, request).ok()?;
+        let targets = &leg.model.config.targets;
+        leg.open.retain(|target| targets[*target].price.is_some() || !has_cost_budget());
+        Some(leg).filter(|leg| !leg.open.is_empty())
+    };
+    let first = leg(caller, model.clone(), request)?;
+    let fallbacks = model.config.fallbacks.iter().filter_map(fallback);
+    Ok(Itinerary::new([first].into_iter().chain(fallbacks).collect()))
+}
+
+/// Takes out what the caller has lost the right to while its request waited for a budget.
+pub(super) fn narrow(itinerary: &mut Itinerary, caller: &Caller) -> Result<(), ApiError> {
+    open_targets(caller, itinerary.asked())?;
+    itinerary
+        .retain(|model, target| open_targets(caller, model).is_ok_and(|it| it.contains(&target)));
+    if itinerary.leg().open.is_empty() { Err(no_longer_external()) } else { Ok(()) }
+}
+
+fn no_longer_external() -> ApiError {
+    let message = "This request was bound for an external upstream, which this tenant's 'allow_external' now forbids.";
+    ApiError::new(Code::ExternalNotAllowed, message)
+}
+
+/// That the caller has kept the right to a target while its request waited.
+pub(super) fn confirm(
     gateway: &Gateway,
     headers: &HeaderMap,
     model: &Model,
-    barred: &mut Vec<usize>,
+    target: usize,
 ) -> Result<(), ApiError> {
-    let by_now = barred_targets(gateway, &current(gateway, headers)?, model)?;
-    barred.extend(Vec::from_iter(by_now.into_iter().filter(|position| !barred.contains(position))));
-    if barred.len() == model.config.targets.len() {
-        let message = "Only an external upstream can serve this request, which this tenant's 'allow_external' forbids.";
-        return Err(ApiError::new(Code::ExternalNotAllowed, message));
-    }
-    Ok(())
+    let is_open = open_targets(&current(gateway, headers)?, model)?.contains(&target);
+    if is_open { Ok(()) } else { Err(no_longer_external()) }
 }
 
-/// Adds to `barred` the targets that do not allow all that the request asks for. Some must be left.
-pub(super) fn bar_by_extras(
-    gateway: &Gateway,
-    model: &Model,
-    request: &Request,
-    barred: &mut Vec<usize>,
-) -> Result<(), ApiError> {
-    let targets = &model.config.targets;
+/// Of the targets that are open to the caller, those that allow all that the request asks for.
+fn leg(caller: &Caller, model: Arc<Model>, request: &Request) -> Result<Leg, ApiError> {
+    let mut open = open_targets(caller, &model)?;
     for asked @ Asked(extra, _) in request.extras() {
-        for (position, target) in targets.iter().enumerate() {
-            let allowed = &gateway.catalog.upstreams[target.upstream].config.allow;
-            if !allowed.contains(&extra) && !barred.contains(&position) {
-                barred.push(position);
-            }
-        }
-        if barred.len() == targets.len() {
+        open.retain(|target| model.upstreams[*target].config.allow.contains(&extra));
+        if open.is_empty() {
             return Err(asked.refusal());
         }
     }
-    Ok(())
+    Ok(Leg::new(model, open))
 }
 
-/// It is an error if that would be all of them.
-pub(super) fn barred_targets(
-    gateway: &Gateway,
+/// Positions in the model's targets. It is an error if there are none.
+pub(super) fn open_targets(
     caller: &Caller,
     model: &Model,
-) -> Result<Vec<usize>, ApiError> {
-    let (name, targets) = (&model.config.name, &model.config.targets);
+) -> Result<SmallVec<[usize; 4]>, ApiError> {
+    let name = &model.config.name;
     let refuse = |code, message| {
         Err(ApiError { param: Some("model".into()), ..ApiError::new(code, message) })
     };
     if !caller.may_use(name) {
         return refuse(Code::ModelNotAllowed, format!("This key may not use the model '{name}'."));
-    } else if caller.tenant.settings.allow_external {
-        return Ok(Vec::new());
     }
-    let is_external =
-        |&position: &usize| gateway.catalog.upstreams[targets[position].upstream].config.external;
-    let barred: Vec<usize> = (0..targets.len()).filter(is_external).collect();
-    if barred.len() == targets.len() {
+    let is_open = |&target: &usize| {
+        caller.tenant.settings.allow_external || !model.upstreams[target].config.external
+    };
+    let open = SmallVec::from_iter((0..model.upstreams.len()).filter(is_open));
+    if open.is_empty() {
         let message = format!(
             "The model '{name}' is served only externally, which this tenant's 'allow_external' forbids."
         );
         return refuse(Code::ExternalNotAllowed, message);
     }
-    Ok(barred)
+    Ok(open)
 }

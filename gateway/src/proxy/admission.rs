@@ -4,7 +4,10 @@ use http::HeaderMap;
 
 use super::Gateway;
 use super::access;
+use super::gateway::shutting_down;
+use super::itinerary::{Itinerary, Leg};
 use super::quotas::{Permit, Wait, terms};
+use crate::config::Config;
 use crate::meter::id::RequestId;
 use crate::meter::money::Price;
 use crate::meter::time::Timestamp;
@@ -23,14 +26,18 @@ pub(super) struct Admission<'a> {
     pub caller: &'a Caller,
     pub headers: &'a HeaderMap,
     pub request: &'a Request,
-    pub model: &'a Model,
-    pub barred: &'a [usize],
+    pub itinerary: &'a Itinerary,
 }
 
 impl Admission<'_> {
     /// Takes the request's place under its limits, waiting if need be. `None` if there are none.
-    pub async fn obtain(self, gateway: &Gateway) -> Result<Option<Permit>, ApiError> {
+    pub async fn obtain(
+        self,
+        gateway: &Gateway,
+        config: &Config,
+    ) -> Result<Option<Permit>, ApiError> {
         gateway.admit()?;
+        gateway.require_room(&config.limits)?;
         if terms(self.caller).is_unlimited() {
             return Ok(None);
         }
@@ -39,30 +46,33 @@ impl Admission<'_> {
             started_at: self.started_at,
             estimated_input: self.request.estimated_input_tokens,
             generations: self.request.generations(),
-            cap: wanted_cap(self.request, self.model),
+            cap: wanted_cap(self.request, self.itinerary.asked()),
             price: self.dearest_price(),
         };
-        let room = gateway.limits.bodies_in_memory as f64 * WAITING_ROOM;
+        let room = config.limits.bodies_in_memory as f64 * WAITING_ROOM;
         let wait = Wait {
-            patience: gateway.timeouts.queue,
+            patience: config.timeouts.queue,
             share_of_room: self.request.body.len() as f64 / room,
         };
         let current = || gateway.admit().and_then(|()| access::current(gateway, self.headers));
-        Box::pin(gateway.quotas.admit(&gateway.store.ledger, self.caller, ask, wait, current))
-            .await
-            .map(Some)
+        let check_open =
+            || if gateway.succession.is_underway() { Err(shutting_down()) } else { Ok(()) };
+        Box::pin(gateway.quotas.admit(
+            &gateway.store.ledger,
+            self.caller,
+            ask,
+            wait,
+            current,
+            check_open,
+        ))
+        .await
+        .map(Some)
     }
 
-    /// Any of the model's upstreams may end up serving the request, and any input may be written to the cache.
+    /// Any upstream of the itinerary may end up serving the request, and any input may be written to the cache.
     fn dearest_price(&self) -> Option<Price> {
-        let targets = self
-            .model
-            .config
-            .targets
-            .iter()
-            .enumerate()
-            .filter(|(position, _)| !self.barred.contains(position));
-        let prices: Vec<Price> = targets.map(|(_, target)| target.price).collect::<Option<_>>()?;
+        let prices = self.itinerary.legs().iter().flat_map(Leg::prices);
+        let prices: Vec<Price> = prices.collect::<Option<_>>()?;
         let input = prices
             .iter()
             .flat_map(|price| {

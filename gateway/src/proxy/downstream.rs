@@ -71,6 +71,10 @@ impl Downstream {
         self.outlet.interruption(cx)
     }
 
+    pub fn has_client_left(&self) -> bool {
+        self.outlet.has_client_left()
+    }
+
     pub fn has_room(&self) -> bool {
         self.outlet.has_room()
     }
@@ -89,6 +93,12 @@ impl Downstream {
     pub fn let_flow(&mut self) {
         self.commit();
         self.flowing = true;
+    }
+
+    /// Forgets an attempt that failed before any output, and gives its headers.
+    pub fn start_over(&mut self) -> HeaderMap {
+        (self.unsent, self.flowing) = Default::default();
+        std::mem::take(&mut self.headers)
     }
 
     /// Sends what may be sent, and tells whether the client can take more.

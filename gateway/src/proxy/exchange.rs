@@ -1,22 +1,27 @@
 //! One admitted request, from the choice of an upstream to the end of its reply.
 
+mod call;
+mod failover;
+mod place;
 mod settle;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 
-use super::Gateway;
 use super::attribution::Attribution;
 use super::downstream::{self, Downstream};
 use super::guard::Guard;
+use super::intake::Held;
+use super::itinerary::Itinerary;
 use super::link::link;
 use super::quotas::Permit;
 use super::relay::{Ending, Relay};
 use super::response::Response;
 use super::trouble::Trouble;
 use super::watch::Watch;
+use super::{Gateway, Setup};
 use crate::meter::Meter;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Attempt, Failure, Flag, Latency, Outcome, Receipt, Tokens};
@@ -24,11 +29,11 @@ use crate::meter::time::{Timestamp, milliseconds};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::Dialect;
 use crate::protocol::headers;
-use crate::protocol::plan::{Plan, Unasked};
+use crate::protocol::plan::Unasked;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
-use crate::store::Key;
-use crate::upstream::{Answer, AnswerBody, Choice, Connection, Load, Model, SendError};
+use crate::store::{Caller, Key};
+use crate::upstream::{Answer, AnswerBody, Model, Slot};
 
 /// How long the end of an HTTP body is awaited after `[DONE]`, so that its connection can serve again.
 const BODY_END_PATIENCE: Duration = Duration::from_secs(1);
@@ -38,12 +43,10 @@ pub(super) struct Opening {
     pub id: RequestId,
     pub started: Instant,
     pub started_at: Timestamp,
-    pub key: Arc<Key>,
-    pub model: Arc<Model>,
-    /// Positions in the model's targets that this caller may not use.
-    pub barred: Vec<usize>,
+    pub caller: Caller,
+    pub itinerary: Itinerary,
     pub permit: Option<Permit>,
-    pub is_cap_lowered: bool,
+    pub lowered_cap: Option<u64>,
     pub attribution: Attribution,
 }
 
@@ -53,21 +56,23 @@ pub(super) struct Exchange {
     downstream: Downstream,
     watch: Watch,
     gateway: Arc<Gateway>,
+    /// It keeps the settings that it began with.
+    setup: Arc<Setup>,
     key: Arc<Key>,
-    model: Arc<Model>,
+    weight: u32,
     route: Route,
     started: Instant,
-    /// A position in the model's targets.
+    itinerary: Itinerary,
+    /// Those of the latest attempt. The target is a position in the model's.
+    model: Arc<Model>,
     target: usize,
-    /// Those that are barred, or have been tried.
-    ruled_out: Vec<usize>,
     /// Under a budget: the cap of each generation, and the output that is held for all of them.
     cap: Option<u64>,
     held_output: Option<u64>,
-    load: Option<Load>,
+    slot: Option<Slot>,
     attempts: Vec<Attempt>,
     attempt_began: Instant,
-    /// How long the request was held while an upstream was asked what it is.
+    /// How long the request waited for a place, or while an upstream was asked what it is.
     queued: Duration,
     /// There is none until an upstream may have seen the request.
     call: Option<Call>,
@@ -82,83 +87,66 @@ struct Call {
 }
 
 impl Exchange {
-    /// Chooses an upstream and opens the request's account. The future is the client's response.
+    /// Opens the request's account. The future is the client's response.
     pub fn open(
         gateway: Arc<Gateway>,
+        setup: Arc<Setup>,
         mut opening: Opening,
         request: &Request,
-    ) -> Result<(Box<Exchange>, impl Future<Output = Response> + use<>), ApiError> {
-        let (started, key, model) = (opening.started, opening.key.clone(), opening.model.clone());
-        let ruled_out = std::mem::take(&mut opening.barred);
-        let choice = gateway.catalog.choose(&model, &ruled_out);
-        let choice = choice
-            .ok_or_else(|| ApiError::new(Code::ModelNotFound, "The model has no upstream."))?;
+    ) -> (Box<Exchange>, impl Future<Output = Response> + use<>) {
         let permit = opening.permit.take();
         let cap = permit.as_ref().and_then(|permit| permit.grant.cap);
-        let receipt = opening.into_receipt_if_interrupted(request, &choice, permit.as_ref());
+        let receipt = opening.receipt_if_interrupted(request, permit.as_ref());
+        let Opening { started, caller, itinerary, .. } = opening;
+        let (model, target) = (itinerary.asked().clone(), itinerary.leg().open[0]);
         let (outlet, inlet, stopper) = link();
-        let reason =
-            if model.config.targets.len() - ruled_out.len() == 1 { "only" } else { "least_loaded" };
-        let mut exchange = Box::new(Exchange {
+        let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
+        let exchange = Box::new(Exchange {
             downstream: Downstream::new(outlet, receipt.id),
             guard: Guard::open(gateway.clone(), receipt, started, stopper, permit),
-            watch: Watch::new(
-                choice.upstream.clone(),
-                started,
-                request.stream.then_some(gateway.timeouts.keep_alive),
-            ),
+            watch: Watch::new(model.upstreams[target].clone(), started, keep_alive),
+            weight: caller.tenant.settings.weight.size() as u32,
+            key: caller.key,
             gateway,
-            key,
+            setup,
+            itinerary,
             model,
+            target,
             started,
             route: request.route,
-            target: choice.target,
-            ruled_out,
             cap,
             held_output: cap.map(|cap| cap.saturating_mul(request.generations())),
-            load: None,
+            slot: None,
             attempts: Vec::with_capacity(1),
             attempt_began: started,
             queued: Duration::ZERO,
             call: None,
         });
-        exchange.begin_attempt(choice, reason);
-        Ok((exchange, downstream::reply(inlet)))
+        (exchange, downstream::reply(inlet))
     }
 
-    pub async fn run(mut self: Box<Self>, request: Box<Request>, client_headers: HeaderMap) {
-        let streaming = request.stream;
-        let answer = self.obtain_answer(&request, &client_headers).await;
-        // No retry can need them now, and a stream may last for minutes.
-        drop((request, client_headers));
-
-        let (ending, body): (Result<Ending, Trouble>, _) = match (answer, &mut self.call) {
-            (Ok(answer), Some(call)) => {
-                call.status = Some(answer.status);
-                self.downstream.headers = headers::for_client(&answer.headers);
-                self.watch.upstream.redactor.headers(&mut self.downstream.headers);
-                let Answer { status, mut body, .. } = { answer };
-                let relay = Relay {
-                    gateway: &self.gateway,
-                    watch: &mut self.watch,
-                    downstream: &mut self.downstream,
-                    meter: &mut call.meter,
-                    body: &mut body,
-                    route: self.route,
-                    dialect: call.dialect,
-                    held_output: self.held_output,
-                };
-                let ending = relay.run(status, streaming.then_some(call.unasked)).await;
-                // Otherwise the body is dropped here, which stops the engine before anything else is done.
-                let is_worth_keeping = ending.is_ok() || body.has_ended();
-                (ending, is_worth_keeping.then_some(body))
+    /// Tries again for as long as that may help, and the client has had no output.
+    pub async fn run(mut self: Box<Self>, held: Box<Held>) {
+        let (mut held, mut setback) = (Some(held), None);
+        let (ending, body) = loop {
+            let Some(request) = &held else { unreachable!("it is kept until there is output") };
+            if let Err(trouble) = self.go_on(request, setback).await {
+                break (Err(trouble), None);
             }
-            (Err(error), _) => (Err(error.into()), None),
-            (Ok(_), None) => (
-                Err(ApiError::new(Code::InternalError, "An answer came without a call.").into()),
-                None,
-            ),
+            let (ending, body) = match self.call_upstream(request).await {
+                Ok(answer) => self.relay(answer, &mut held).await,
+                Err(error) => (Err(error.into()), None),
+            };
+            let Err(trouble) = ending else { break (ending, body) };
+            self.report(&trouble);
+            let is_awaited = held.is_some() && !self.downstream.has_client_left();
+            let Some(trigger) = trouble.trigger().filter(|_| is_awaited) else {
+                break (Err(trouble), body);
+            };
+            body.into_iter().for_each(|body| self.watch.upstream.recycle(body));
+            setback = Some(self.set_back(trouble, trigger));
         };
+        drop(held);
         let upstream = self.watch.upstream.clone();
         self.settle(ending).await;
         if let Some(body) = body {
@@ -166,126 +154,90 @@ impl Exchange {
         }
     }
 
-    /// Tries the model's upstreams in turn, for as long as they cannot be connected to.
-    async fn obtain_answer(
+    /// It gives the answer's body back if its connection may serve again.
+    async fn relay(
         &mut self,
-        request: &Request,
-        client_headers: &HeaderMap,
-    ) -> Result<Answer, ApiError> {
-        loop {
-            match self.call_upstream(request, client_headers).await {
-                Err(error)
-                    if matches!(error.code, Code::UpstreamUnreachable | Code::ConnectTimeout) =>
-                {
-                    self.ruled_out.push(self.target);
-                    let next =
-                        self.gateway.catalog.choose(&self.model, &self.ruled_out).ok_or(error)?;
-                    self.guard.reroute(next.upstream.name().clone());
-                    self.begin_attempt(next, "failover");
-                }
-                other => return other,
-            }
-        }
-    }
-
-    async fn call_upstream(
-        &mut self,
-        request: &Request,
-        client_headers: &HeaderMap,
-    ) -> Result<Answer, ApiError> {
-        let upstream = self.watch.upstream.clone();
-        let dialect = match upstream.known_dialect() {
-            Some(dialect) => dialect,
-            None => {
-                let waiting_since = Instant::now();
-                let detected = self
-                    .watch
-                    .over(&mut self.downstream, Box::pin(upstream.detect_dialect()))
-                    .await;
-                self.queued += waiting_since.elapsed();
-                detected??
-            }
+        answer: Answer,
+        held: &mut Option<Box<Held>>,
+    ) -> (Result<Ending, Trouble>, Option<AnswerBody>) {
+        let (Some(call), Some(slot)) = (&mut self.call, &self.slot) else {
+            let error = ApiError::new(Code::InternalError, "An answer came without a call.");
+            return (Err(error.into()), None);
         };
-        let upstream_model = self.model.config.targets[self.target].upstream_model.clone();
-        let cap = self.cap;
-        let plan = || Plan::new(request, &upstream_model, dialect, upstream.config.liberties, cap);
-
-        let mut first_plan = Some(plan()?);
-        let mut idle = upstream.idle_connection();
-        loop {
-            let is_reused = idle.is_some();
-            let connection: Connection = match idle.take() {
-                Some(connection) => connection,
-                None => {
-                    self.watch.over(&mut self.downstream, Box::pin(upstream.connect())).await??
-                }
-            };
-            let Plan { body, unasked } = first_plan.take().map_or_else(plan, Ok)?;
-            let mut headers = headers::for_upstream(client_headers, upstream.config.external);
-            upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
-            let outgoing = upstream.request(request.route, headers, body);
-            let send = async {
-                let meter = Meter::new(request.into(), dialect);
-                self.call =
-                    Some(Call { dialect, unasked, meter, sent: Instant::now(), status: None });
-                connection.send(outgoing).await
-            };
-            match self.watch.over(&mut self.downstream, send).await? {
-                Ok(answer) => return Ok(answer),
-                // The upstream closed an idle connection just as it was taken. Whether it saw the
-                // request cannot be known, so the second try is on the receipt.
-                Err(SendError { silent: true, .. }) if is_reused => {
-                    self.begin_attempt(
-                        Choice { target: self.target, upstream: upstream.clone() },
-                        "stale_connection",
-                    );
-                }
-                Err(SendError { is_not_http: true, .. }) => {
-                    return Err(
-                        upstream.error(Code::UpstreamInvalidResponse, "did not answer in HTTP")
-                    );
-                }
-                Err(SendError { cause, .. }) => {
-                    return Err(upstream
-                        .error(Code::UpstreamStreamCut, format_args!("did not answer: {cause}")));
-                }
-            }
-        }
+        call.status = Some(answer.status);
+        self.downstream.headers = headers::for_client(&answer.headers);
+        self.watch.upstream.redactor.headers(&mut self.downstream.headers);
+        let Answer { status, mut body, .. } = { answer };
+        let streaming = held.as_ref().is_some_and(|held| held.request.stream);
+        let relay = Relay {
+            gateway: &self.gateway,
+            config: &self.setup.config,
+            watch: &mut self.watch,
+            downstream: &mut self.downstream,
+            meter: &mut call.meter,
+            body: &mut body,
+            route: self.route,
+            dialect: call.dialect,
+            held_output: self.held_output,
+            until_output: held,
+            slot,
+        };
+        let ending = relay.run(status, streaming.then_some(call.unasked)).await;
+        // Otherwise the body is dropped here, which stops the engine before anything else is done.
+        let is_worth_keeping = ending.is_ok() || body.has_ended();
+        (ending, is_worth_keeping.then_some(body))
     }
 
-    fn begin_attempt(&mut self, Choice { target, upstream }: Choice, reason: &'static str) {
-        let now = Instant::now();
-        self.end_attempt(now);
-        let in_flight = upstream.in_flight();
+    fn begin_attempt(&mut self, target: usize, slot: Slot, reason: &'static str) {
+        let model = &self.itinerary.leg().model;
+        if target != self.target || !Arc::ptr_eq(model, &self.model) {
+            (self.model, self.target) = (model.clone(), target);
+            self.guard.reroute(|receipt| {
+                receipt.served_model = model.config.name.clone();
+                receipt.upstream = model.upstreams[target].name().clone();
+                receipt.price = model.config.targets[target].price;
+                receipt.charge(Tokens::default());
+            });
+        }
+        self.slot = Some(slot);
+        self.note_attempt(reason);
+    }
+
+    fn note_attempt(&mut self, reason: &'static str) {
+        let (now, upstream) = (Instant::now(), self.model.upstreams[self.target].clone());
         self.attempts.push(Attempt {
             upstream: upstream.name().clone(),
             reason: reason.into(),
-            in_flight,
+            in_flight: self.slot.as_ref().map_or(0, |slot| slot.place.in_flight.into()),
             status: None,
             ms: 0.0,
+            error: None,
         });
-        (self.target, self.load, self.attempt_began, self.call) =
-            (target, Some(upstream.take_load()), now, None);
+        (self.attempt_began, self.call) = (now, None);
         self.watch.turn_to(upstream, now);
     }
 
-    fn end_attempt(&mut self, now: Instant) {
-        self.load = None;
+    /// Nothing happens if none is under way.
+    fn end_attempt(&mut self, now: Instant, error: Option<Code>) {
+        if self.slot.take().is_some() {
+            self.end_attempt_but_keep_place(now, error);
+        }
+    }
+
+    fn end_attempt_but_keep_place(&mut self, now: Instant, error: Option<Code>) {
         if let Some(attempt) = self.attempts.last_mut() {
             attempt.status = self.call.as_ref().and_then(|call| call.status).map(u16::from);
             attempt.ms = milliseconds(now.saturating_duration_since(self.attempt_began));
+            attempt.error = error.map(|code| code.as_str().into());
         }
     }
 }
 
 impl Opening {
-    fn into_receipt_if_interrupted(
-        self,
-        request: &Request,
-        choice: &Choice,
-        permit: Option<&Permit>,
-    ) -> Receipt {
-        let Opening { id, started_at, key, model, attribution, is_cap_lowered, .. } = self;
+    fn receipt_if_interrupted(&mut self, request: &Request, permit: Option<&Permit>) -> Receipt {
+        let (attribution, key) = (std::mem::take(&mut self.attribution), &self.caller.key);
+        let Opening { id, started_at, .. } = *self;
+        let (model, target) = (self.itinerary.asked(), self.itinerary.leg().open[0]);
         let mut receipt = Receipt {
             id,
             started_at: permit.map_or(started_at, |permit| permit.grant.counted_at),
@@ -297,7 +249,7 @@ impl Opening {
             tags: attribution.tags,
             model: model.config.name.clone(),
             served_model: model.config.name.clone(),
-            upstream: choice.upstream.name().clone(),
+            upstream: model.upstreams[target].name().clone(),
             route: request.route.path().into(),
             stream: request.stream,
             outcome: Outcome::Interrupted,
@@ -312,12 +264,12 @@ impl Opening {
             },
             speed: Default::default(),
             engine: Default::default(),
-            price: model.config.targets[choice.target].price,
+            price: model.config.targets[target].price,
             cost: None,
             flags: Vec::new(),
         };
         receipt.charge(Tokens::default());
-        if is_cap_lowered {
+        if self.lowered_cap.is_some() {
             receipt.raise(Flag::CapLowered);
         }
         if attribution.truncated {

@@ -1,65 +1,129 @@
 //! What all requests share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::SystemTime;
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 use dashmap::DashMap;
 use http::{Method, StatusCode};
 use serde_json::json;
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::link::Stopper;
 use super::memory::Memory;
 use super::quotas::Quotas;
 use super::response;
-use crate::config::{Attribution, Config, Limits, Timeouts};
+use super::succession::Succession;
+use crate::config::{Config, Limits};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::quota::Standing;
-use crate::store::{Holder, Store, StoreError};
+use crate::store::{Actor, Holder, Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::upstream::Catalog;
 
 pub struct Gateway {
     pub store: Store,
-    pub catalog: Catalog,
     pub telemetry: Telemetry,
     pub quotas: Quotas,
+    pub succession: Succession,
     pub currency: String,
-    pub timeouts: Timeouts,
-    pub(super) limits: Limits,
-    pub(super) attribution: Attribution,
+    /// To whoever can read the configuration again.
+    pub reloads: mpsc::Sender<Reload>,
+    setup: ArcSwap<Setup>,
     pub(super) memory: Arc<Memory>,
     pub(super) started_at: Timestamp,
     pub(super) running: DashMap<RequestId, Stopper>,
+    pub(super) in_flight: AtomicUsize,
     draining: AtomicBool,
     stopped: AtomicBool,
 }
 
+/// All that a reload replaces.
+pub struct Setup {
+    pub config: Config,
+    pub catalog: Catalog,
+    replaced: Notify,
+}
+
+pub struct Reload {
+    pub actor: Actor,
+    /// The error is the reason for a refusal.
+    pub outcome: oneshot::Sender<Result<(), String>>,
+}
+
+impl Setup {
+    pub fn new(config: Config, catalog: Catalog) -> Arc<Setup> {
+        Arc::new(Setup { config, catalog, replaced: Notify::new() })
+    }
+}
+
 impl Gateway {
-    pub fn new(config: &Config, store: Store, catalog: Catalog) -> Gateway {
-        Gateway {
+    pub fn new(setup: Arc<Setup>, store: Store, reloads: mpsc::Sender<Reload>) -> Gateway {
+        let gateway = Gateway {
             store,
-            catalog,
-            telemetry: Telemetry::new(&config.currency, config.log.requests),
-            currency: config.currency.clone(),
-            timeouts: config.timeouts,
-            limits: config.limits,
-            attribution: config.attribution.clone(),
+            reloads,
+            telemetry: Telemetry::new(&setup.config.currency),
+            currency: setup.config.currency.clone(),
             quotas: Quotas::default(),
-            memory: Memory::new(config.limits.bodies_in_memory),
+            succession: Succession::default(),
+            memory: Memory::new(setup.config.limits.bodies_in_memory),
             started_at: SystemTime::now().into(),
             running: DashMap::new(),
+            in_flight: AtomicUsize::new(0),
             draining: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
+            setup: setup.into(),
+        };
+        gateway.apply_setup();
+        gateway
+    }
+
+    pub fn setup(&self) -> Arc<Setup> {
+        self.setup.load_full()
+    }
+
+    /// Requests that have begun keep the former one.
+    pub fn replace_setup(&self, setup: Arc<Setup>) {
+        self.setup.swap(setup).replaced.notify_one();
+        self.apply_setup();
+    }
+
+    fn apply_setup(&self) {
+        let Setup { config, catalog, .. } = &*self.setup();
+        self.apply_drains();
+        catalog.install();
+        self.memory.set_limit(config.limits.bodies_in_memory);
+        self.telemetry.set_log_requests(config.log.requests);
+    }
+
+    /// Brings routing in line with what the store says is drained.
+    pub fn apply_drains(&self) {
+        let Setup { catalog, .. } = &*self.setup();
+        self.store.directory.with_drained(|drained| {
+            for upstream in &catalog.upstreams {
+                catalog.dispatcher.set_drained(upstream.lane, drained.contains(&**upstream.name()));
+            }
+        });
+    }
+
+    /// Looks after the upstreams of whichever configuration is in force. It never returns.
+    pub async fn maintain(&self) {
+        loop {
+            let setup = self.setup();
+            tokio::select! {
+                () = setup.catalog.maintain() => {}
+                () = setup.replaced.notified() => {}
+            }
         }
     }
 
     pub fn requests_in_flight(&self) -> usize {
-        self.running.len()
+        self.in_flight.load(Ordering::Acquire)
     }
 
     /// Fails readiness. A request that is already on its way in is still served.
@@ -85,7 +149,7 @@ impl Gateway {
             "/healthz" => Ok(()),
             "/readyz" if self.draining.load(Ordering::SeqCst) => Err(shutting_down()),
             "/readyz" => self.admit().and_then(|()| {
-                self.catalog.upstreams.iter().try_for_each(|it| it.require_device())
+                self.setup().catalog.upstreams.iter().try_for_each(|it| it.require_device())
             }),
             _ => return None,
         };
@@ -104,6 +168,14 @@ impl Gateway {
 
     pub async fn standing(&self, holder: &Holder) -> Result<Standing, ApiError> {
         self.quotas.standing(&self.store.ledger, holder).await
+    }
+
+    pub(super) fn require_room(&self, limits: &Limits) -> Result<(), ApiError> {
+        if self.requests_in_flight() < limits.requests.get() as usize {
+            return Ok(());
+        }
+        let message = "The gateway has as many requests as its limit (limits.requests) allows.";
+        Err(ApiError::new(Code::Overloaded, message))
     }
 
     pub(super) fn admit(&self) -> Result<(), ApiError> {

@@ -1,6 +1,7 @@
 //! The one place where a request ends. However it ends, this emits exactly one receipt.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::Gateway;
@@ -30,12 +31,13 @@ impl Guard {
     ) -> Guard {
         let id = receipt.id;
         gateway.running.insert(id, stopper);
+        gateway.in_flight.fetch_add(1, Ordering::AcqRel);
         gateway.store.ledger.begin(receipt, started);
         Guard { gateway, id, started, permit }
     }
 
-    pub fn reroute(&self, upstream: Arc<str>) {
-        self.gateway.store.ledger.reroute(self.id, upstream);
+    pub fn reroute(&self, edit: impl FnOnce(&mut Receipt)) {
+        self.gateway.store.ledger.reroute(self.id, edit);
     }
 
     /// Completes the receipt with `fill` and hands it to every sink. `if_unrecordable` may change
@@ -74,5 +76,6 @@ impl Drop for Guard {
         };
         self.settle(after_a_panic, |_| {});
         self.gateway.running.remove(&self.id);
+        self.gateway.in_flight.fetch_sub(1, Ordering::AcqRel);
     }
 }

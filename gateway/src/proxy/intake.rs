@@ -1,6 +1,6 @@
 //! Reads a request's body within its limits.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use bytesize::ByteSize;
@@ -11,12 +11,20 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 
 use super::Gateway;
+use crate::config::{Config, Timeouts};
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::request::Request;
 
 /// A length that is only announced gets no more room than this before its bytes arrive.
 const MAX_PREALLOCATION: usize = 1 << 20;
 
 const LINGER: Duration = Duration::from_secs(5);
+
+/// A request as it came, which is kept for as long as it may be tried again.
+pub(super) struct Held {
+    pub request: Request,
+    pub headers: HeaderMap,
+}
 
 pub(super) struct Intake {
     body: Incoming,
@@ -33,12 +41,12 @@ impl Intake {
         Intake { body, is_compressed, awaits_go_ahead: headers.contains_key(EXPECT) }
     }
 
-    pub async fn read(&mut self, gateway: &Gateway) -> Result<Bytes, ApiError> {
+    pub async fn read(&mut self, gateway: &Gateway, config: &Config) -> Result<Bytes, ApiError> {
         if self.is_compressed {
             let message = "The request body has a content-encoding. Send it uncompressed.";
             return Err(ApiError::new(Code::UnsupportedEncoding, message));
         }
-        let limit = gateway.limits.request_body;
+        let limit = config.limits.request_body;
         let announced = self
             .body
             .size_hint()
@@ -48,8 +56,8 @@ impl Intake {
         self.awaits_go_ahead = false;
 
         let mut reservation = gateway.memory.reservation();
-        let mut body = Vec::new();
-        while let Some(piece) = self.next_piece(gateway.timeouts.client).await? {
+        let (mut body, began) = (Vec::new(), Instant::now());
+        while let Some(piece) = self.next_piece(&config.timeouts, began).await? {
             let length = body.len() + piece.len();
             check_size(length, limit)?;
             reservation.resize(length)?;
@@ -73,7 +81,13 @@ impl Intake {
         }
     }
 
-    async fn next_piece(&mut self, patience: Duration) -> Result<Option<Bytes>, ApiError> {
+    async fn next_piece(
+        &mut self,
+        timeouts: &Timeouts,
+        began: Instant,
+    ) -> Result<Option<Bytes>, ApiError> {
+        let Timeouts { client, body, .. } = *timeouts;
+        let patience = client.min(body.saturating_sub(began.elapsed()));
         match tokio::time::timeout(patience, self.body.frame()).await {
             // The only other kind of frame holds trailers, which end a body.
             Ok(Some(Ok(frame))) => Ok(frame.into_data().ok()),
@@ -82,9 +96,13 @@ impl Intake {
                 Code::IncompleteBody,
                 "The request body was cut short or badly framed.",
             )),
+            Err(_) if patience < client => Err(ApiError::new(
+                Code::RequestTimeout,
+                format!("The request body took more than {body:?} (timeouts.body)."),
+            )),
             Err(_) => Err(ApiError::new(
                 Code::RequestTimeout,
-                format!("No more of the request body came within {patience:?}."),
+                format!("No more of the request body came within {client:?}."),
             )),
         }
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::protocol::api_error::Code;
 
 /// How far an upstream may be read ahead of a slow client, on top of the socket's own buffers.
-const READ_AHEAD_BYTES: usize = 256 * 1024;
+const READ_AHEAD_BYTES: usize = 64 * 1024;
 
 pub(super) enum Head {
     Whole(http::Response<Bytes>),
@@ -56,6 +56,10 @@ impl Outlet {
             }
             state.has_room()
         })
+    }
+
+    pub fn has_client_left(&self) -> bool {
+        self.0.lock().client_left
     }
 
     pub fn has_room(&self) -> bool {

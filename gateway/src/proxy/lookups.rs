@@ -44,20 +44,21 @@ impl Lookup {
     }
 
     pub async fn answer(self, gateway: &Gateway, caller: &Caller) -> Result<Response, ApiError> {
+        let setup = gateway.setup();
         let response = match self {
             Lookup::Models => {
-                gateway.catalog.refresh_lists().await;
-                let models = gateway.catalog.models();
+                setup.catalog.refresh_lists().await;
+                let models = setup.catalog.models();
                 let views: Vec<_> = models
                     .iter()
-                    .filter(|model| access::barred_targets(gateway, caller, model).is_ok())
+                    .filter(|model| access::open_targets(caller, model).is_ok())
                     .map(|model| view(gateway, model))
                     .collect();
                 response::json(StatusCode::OK, &json!({"object": "list", "data": views}))
             }
             Lookup::Model(name) => response::json(
                 StatusCode::OK,
-                &view(gateway, &access::model(gateway, caller, &name).await?.0),
+                &view(gateway, &*access::model(&setup.catalog, caller, &name).await?),
             ),
             Lookup::Quota => {
                 let [tenant, key] = &caller.holders();

@@ -9,7 +9,7 @@ use crate::protocol::api_error::{ApiError, Code};
 
 pub(super) struct Memory {
     used: AtomicUsize,
-    limit: usize,
+    limit: AtomicUsize,
 }
 
 /// A share of the cap, given back when dropped.
@@ -25,7 +25,11 @@ struct Counted<T> {
 
 impl Memory {
     pub fn new(limit: usize) -> Arc<Memory> {
-        Arc::new(Memory { used: AtomicUsize::new(0), limit })
+        Arc::new(Memory { used: AtomicUsize::new(0), limit: limit.into() })
+    }
+
+    pub fn set_limit(&self, limit: usize) {
+        self.limit.store(limit, Ordering::Relaxed);
     }
 
     pub fn reservation(self: &Arc<Self>) -> Reservation {
@@ -38,7 +42,7 @@ impl Reservation {
         if bytes == self.bytes {
             return Ok(());
         }
-        let Memory { used, limit } = &*self.memory;
+        let (used, limit) = (&self.memory.used, &self.memory.limit.load(Ordering::Relaxed));
         let resized = |used: usize| {
             Some(used - self.bytes + bytes).filter(|total| total <= limit || bytes < self.bytes)
         };

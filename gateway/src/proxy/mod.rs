@@ -8,12 +8,14 @@ mod exchange;
 mod gateway;
 mod guard;
 mod intake;
+mod itinerary;
 mod link;
 mod lookups;
 mod memory;
 mod quotas;
 mod relay;
 pub mod response;
+mod succession;
 mod trouble;
 pub mod warnings;
 mod watch;
@@ -21,17 +23,20 @@ mod watch;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use http::Method;
+use bytes::Bytes;
 use http::request::Parts;
+use http::{HeaderMap, Method};
+use http_body_util::Full;
 use hyper::body::Incoming;
 
 use self::admission::Admission;
 use self::attribution::Attribution;
 use self::exchange::{Exchange, Opening};
-pub use self::gateway::Gateway;
-use self::intake::Intake;
+pub use self::gateway::{Gateway, Reload, Setup};
+use self::intake::{Held, Intake};
 use self::lookups::Lookup;
 use self::response::{Body, Response};
+pub use self::succession::Phase;
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::ApiError;
@@ -43,6 +48,10 @@ use crate::telemetry::Refusal;
 /// Answers one request to the proxy listener.
 pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> Response {
     let (head, body) = request.into_parts();
+    if let Some(successor) = gateway.succession.successor().await {
+        let relayed = Box::pin(successor.relay(head, body)).await;
+        return relayed.unwrap_or_else(|error| response::error(&error).map(Body::from));
+    }
     let mut intake = Intake::new(body, &head.headers);
     if let Some(health) = gateway.health(&head.method, head.uri.path()) {
         return health.map(Body::from);
@@ -72,7 +81,7 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
         response::identify(response.headers_mut(), id);
         response
     });
-    if let Some(caller) = caller.filter(|_| route.is_some()) {
+    if let Some(caller) = caller.filter(|_| route.is_some() && !response.body().is_relayed()) {
         gateway.quotas.add_rate_headers(&caller, response.headers_mut());
     }
     response
@@ -87,50 +96,62 @@ async fn forward(
     intake: &mut Intake,
 ) -> Result<Response, ApiError> {
     access::permit(&head, &Method::POST, caller)?;
-    let body = intake.read(gateway).await?;
+    let body = intake.read(gateway, &gateway.setup().config).await?;
+    let setup = gateway.setup();
+    let (opening, request) = loop {
+        if let Some(successor) = gateway.succession.successor().await {
+            return Box::pin(successor.relay(head, Full::new(body))).await;
+        }
+        match admit(gateway, &setup, route, &head.headers, body.clone()).await {
+            Err(_) if gateway.succession.is_underway() => {}
+            other => break other?,
+        }
+    };
+    drop(body);
+
+    let lowered_cap = opening.lowered_cap;
+    let (exchange, reply) = Exchange::open(gateway.clone(), setup, opening, &request);
+    // A task of its own reads the upstream on time whatever the client does, and always settles.
+    tokio::spawn(exchange.run(Box::new(Held { request: *request, headers: head.headers })));
+    let mut response = reply.await;
+    response.headers_mut().extend(lowered_cap.map(|cap| (response::MAX_TOKENS, cap.into())));
+    Ok(response)
+}
+
+async fn admit(
+    gateway: &Gateway,
+    Setup { config, catalog, .. }: &Setup,
+    route: Route,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Result<(Opening, Box<Request>), ApiError> {
     // A body may take any time to come.
-    let caller = &access::current(gateway, &head.headers)?;
+    let mut caller = access::current(gateway, headers)?;
     let (started, started_at) = (Instant::now(), Timestamp::from(SystemTime::now()));
 
-    let mut request = Box::new(Request::inspect(route, body, gateway.limits.json_depth)?);
-    let (model, mut barred) = access::model(gateway, caller, &request.model).await?;
-    access::bar_by_extras(gateway, &model, &request, &mut barred)?;
+    let mut request = Box::new(Request::inspect(route, body, config.limits.json_depth)?);
+    let model = access::model(catalog, &caller, &request.model).await?;
+    let mut itinerary = access::itinerary(catalog, &caller, model, &request)?;
     let id = RequestId::new(started_at, rand::random());
     let admission = Admission {
         id,
         started_at,
-        caller,
-        headers: &head.headers,
+        caller: &caller,
+        headers,
         request: &request,
-        model: &model,
-        barred: &barred,
+        itinerary: &itinerary,
     };
-    let permit = admission.obtain(gateway).await?;
+    let permit = admission.obtain(gateway, config).await?;
     if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero()) {
-        access::bar_again(gateway, &head.headers, &model, &mut barred)?;
+        caller = access::current(gateway, headers)?;
+        access::narrow(&mut itinerary, &caller)?;
     }
     let lowered_cap = permit
         .as_ref()
         .and_then(|permit| permit.grant.cap)
-        .filter(|&cap| cap < admission::wanted_cap(&request, &model));
-
-    let attribution = Attribution::read(&head.headers, request.user.take(), &gateway.attribution);
-    let key = caller.key.clone();
-    let opening = Opening {
-        id,
-        started,
-        started_at,
-        key,
-        model,
-        barred,
-        permit,
-        is_cap_lowered: lowered_cap.is_some(),
-        attribution,
-    };
-    let (exchange, reply) = Exchange::open(gateway.clone(), opening, &request)?;
-    // A task of its own reads the upstream on time whatever the client does, and always settles.
-    tokio::spawn(exchange.run(request, head.headers));
-    let mut response = reply.await;
-    response.headers_mut().extend(lowered_cap.map(|cap| (response::MAX_TOKENS, cap.into())));
-    Ok(response)
+        .filter(|&cap| cap < admission::wanted_cap(&request, itinerary.asked()));
+    let attribution = Attribution::read(headers, request.user.take(), &config.attribution);
+    let opening =
+        Opening { id, started, started_at, caller, itinerary, permit, lowered_cap, attribution };
+    Ok((opening, request))
 }

@@ -15,7 +15,7 @@ use crate::meter::totals::Totals;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::quota::limits::Share;
 use crate::quota::{
-    Ask, Book, Denial, Grant, Now, OwnTerms, Owner, Passed, Spend, Standing, Terms,
+    Ask, Book, Denial, Grant, Holding, Now, OwnTerms, Owner, Passed, Spend, Standing, Terms,
 };
 use crate::store::ledger::usage::Scope;
 use crate::store::ledger::{Correction, Ledger};
@@ -62,7 +62,8 @@ pub(super) struct Permit {
 }
 
 impl Quotas {
-    /// `current` gives the caller as it is by now, after a wait.
+    /// `current` gives the caller as it is by now, after a wait. `check_open` is called under the book's
+    /// lock, so once it fails, [`Quotas::holds`] misses none.
     pub(super) async fn admit(
         &self,
         ledger: &Arc<Ledger>,
@@ -70,16 +71,21 @@ impl Quotas {
         ask: Ask,
         Wait { patience, share_of_room }: Wait,
         current: impl Fn() -> Result<Caller, ApiError>,
+        check_open: impl Fn() -> Result<(), ApiError>,
     ) -> Result<Permit, ApiError> {
         let (desk, mut caller) = (self.desk(&caller.tenant.name), caller.clone());
         let (mut seat, mut waiting_since) = (None, None::<Instant>);
         loop {
             let mut released = pin!(desk.released.notified());
             released.as_mut().enable();
-            let admit = |book: &mut Book, now| book.admit(terms(&caller), &ask, now);
+            let admit = |book: &mut Book, now| match check_open() {
+                Ok(()) => book.admit(terms(&caller), &ask, now).map(Ok),
+                Err(closed) => Ok(Err(closed)),
+            };
             let message =
                 match desk.consult(ledger, &caller.tenant, Some(&caller.key.id), admit).await? {
-                    Ok(grant) => {
+                    Ok(Err(closed)) => return Err(closed),
+                    Ok(Ok(grant)) => {
                         let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
                         return Ok(Permit {
                             desk: desk.clone(),
@@ -138,6 +144,27 @@ impl Quotas {
         let mut book = desk.book.lock();
         book.charge(key_id.as_ref(), correction.at, correction.totals().into());
         book.to_review.extend([None, key_id]);
+        desk.released.notify_waiters();
+    }
+
+    /// What every running request holds, with its tenant.
+    pub fn holds(&self) -> Vec<(Arc<str>, Holding)> {
+        let mut all = Vec::new();
+        for desk in &self.0 {
+            all.extend(desk.book.lock().holdings().map(|it| (desk.key().clone(), it)));
+        }
+        all
+    }
+
+    /// Counts what a request of another process holds.
+    pub fn adopt(&self, tenant: &str, holding: &Holding) {
+        self.desk(tenant).book.lock().adopt(holding);
+    }
+
+    /// Its receipt must be in the ledger's present edition by now.
+    pub fn release_adopted(&self, tenant: &str, Holding { id, key_id, counted_at, .. }: &Holding) {
+        let desk = self.desk(tenant);
+        desk.book.lock().settle(*id, key_id, *counted_at, Spend::default());
         desk.released.notify_waiters();
     }
 

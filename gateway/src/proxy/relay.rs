@@ -10,8 +10,10 @@ use http::StatusCode;
 
 use super::Gateway;
 use super::downstream::Downstream;
+use super::intake::Held;
 use super::trouble::Trouble;
 use super::watch::Watch;
+use crate::config::Config;
 use crate::meter::Meter;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::Dialect;
@@ -19,12 +21,14 @@ use crate::protocol::plan::Unasked;
 use crate::protocol::reply::Reply;
 use crate::protocol::route::Route;
 use crate::protocol::sse::BOM;
-use crate::upstream::{AnswerBody, ReadError};
+use crate::upstream::{AnswerBody, ReadError, Slot};
 
 const MAX_ERROR_BODY_BYTES: usize = 1 << 20;
 
 pub(super) struct Relay<'a> {
     pub gateway: &'a Gateway,
+    pub config: &'a Config,
+    pub slot: &'a Slot,
     pub watch: &'a mut Watch,
     pub downstream: &'a mut Downstream,
     pub meter: &'a mut Meter,
@@ -33,6 +37,8 @@ pub(super) struct Relay<'a> {
     pub dialect: &'static Dialect,
     /// The most output that a budget allows.
     pub held_output: Option<u64>,
+    /// It is freed at the client's first output, since nothing is tried again after that.
+    pub until_output: &'a mut Option<Box<Held>>,
 }
 
 /// What the client is sent once the receipt is safe.
@@ -132,7 +138,7 @@ impl Relay<'_> {
     }
 
     fn check_reply_size(&self, bytes: usize) -> Result<(), ApiError> {
-        let limit = self.gateway.limits.reply;
+        let limit = self.config.limits.reply;
         if bytes > limit { Err(self.too_large("a reply", limit, "reply")) } else { Ok(()) }
     }
 

@@ -1,6 +1,5 @@
 //! Building responses.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -8,6 +7,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use http_body::{Frame, SizeHint};
+use hyper::body::Incoming;
 use serde::Serialize;
 
 use super::link::Inlet;
@@ -46,10 +46,13 @@ pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json"
 
 pub type Response = http::Response<Body>;
 
-#[derive(Default)]
-pub struct Body {
-    whole: Bytes,
-    stream: Option<Inlet>,
+pub struct Body(Source);
+
+enum Source {
+    Whole(Bytes),
+    Stream(Inlet),
+    /// From the process that has taken over.
+    Relayed(Incoming),
 }
 
 pub fn json(status: StatusCode, value: &impl Serialize) -> http::Response<Bytes> {
@@ -121,43 +124,59 @@ fn set(headers: &mut HeaderMap, name: HeaderName, value: &str) {
     }
 }
 
+impl Default for Body {
+    fn default() -> Body {
+        Bytes::new().into()
+    }
+}
+
 impl From<Bytes> for Body {
     fn from(whole: Bytes) -> Body {
-        Body { whole, stream: None }
+        Body(Source::Whole(whole))
     }
 }
 
 impl Body {
     pub(super) fn streaming(inlet: Inlet) -> Body {
-        Body { whole: Bytes::new(), stream: Some(inlet) }
+        Body(Source::Stream(inlet))
+    }
+
+    pub(super) fn relayed(body: Incoming) -> Body {
+        Body(Source::Relayed(body))
+    }
+
+    pub(super) fn is_relayed(&self) -> bool {
+        matches!(self.0, Source::Relayed(_))
     }
 }
 
 impl http_body::Body for Body {
     type Data = Bytes;
-    type Error = Infallible;
+    type Error = hyper::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        let bytes = match &self.stream {
-            Some(inlet) => inlet.poll_bytes(cx),
-            None => {
-                Poll::Ready(Some(std::mem::take(&mut self.whole)).filter(|whole| !whole.is_empty()))
+    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        let bytes = match &mut self.0 {
+            Source::Whole(whole) => {
+                Poll::Ready(Some(std::mem::take(whole)).filter(|it| !it.is_empty()))
             }
+            Source::Stream(inlet) => inlet.poll_bytes(cx),
+            Source::Relayed(body) => return Pin::new(body).poll_frame(cx),
         };
         bytes.map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.stream.is_none() && self.whole.is_empty()
+        matches!(&self.0, Source::Whole(whole) if whole.is_empty())
     }
 
     fn size_hint(&self) -> SizeHint {
-        match self.stream {
-            Some(_) => SizeHint::default(),
-            None => SizeHint::with_exact(self.whole.len() as u64),
+        match &self.0 {
+            Source::Whole(whole) => SizeHint::with_exact(whole.len() as u64),
+            Source::Stream(_) => SizeHint::default(),
+            Source::Relayed(body) => body.size_hint(),
         }
     }
 }

@@ -7,12 +7,14 @@ use super::response;
 use crate::meter::receipt::Outcome;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::fault::Fault;
+use crate::routing::Trigger;
 use crate::upstream::Upstream;
 
 pub(super) struct Trouble {
     pub error: ApiError,
     /// The upstream's own JSON, which the client gets in place of `error` where it can use it.
     relayed: Option<Box<Relayed>>,
+    is_overflow: bool,
 }
 
 struct Relayed {
@@ -22,7 +24,7 @@ struct Relayed {
 
 impl From<ApiError> for Trouble {
     fn from(error: ApiError) -> Trouble {
-        Trouble { error, relayed: None }
+        Trouble { error, relayed: None, is_overflow: false }
     }
 }
 
@@ -44,7 +46,25 @@ impl Trouble {
             None => upstream.error(Code::UpstreamError, format_args!("{what}{message}")),
         };
         let relayed = Relayed { json, has_openai_shape: fault.has_openai_shape };
-        Trouble { error, relayed: fault.is_json.then(|| Box::new(relayed)) }
+        Trouble {
+            error,
+            relayed: fault.is_json.then(|| Box::new(relayed)),
+            is_overflow: fault.is_overflow,
+        }
+    }
+
+    /// `None` if going elsewhere would not help.
+    pub fn trigger(&self) -> Option<Trigger> {
+        match self.error.code {
+            code if code.is_lack_of_connection() => Some(Trigger::Unavailable),
+            _ if self.error.status == StatusCode::TOO_MANY_REQUESTS => Some(Trigger::RateLimited),
+            _ if self.is_overflow => Some(Trigger::ContextOverflow),
+            Code::UpstreamError | Code::UpstreamStreamCut | Code::UpstreamInvalidResponse => {
+                Some(Trigger::Error)
+            }
+            Code::FirstTokenTimeout | Code::IdleTimeout => Some(Trigger::Timeout),
+            _ => None,
+        }
     }
 
     pub fn outcome(&self) -> Outcome {

@@ -12,17 +12,25 @@ use crate::telemetry::Webhook;
 const INTERVAL: Duration = Duration::from_millis(500);
 
 /// Never returns.
-pub async fn watch(gateway: Arc<Gateway>, settings: WarningSettings) {
+pub async fn watch(gateway: Arc<Gateway>) {
     let review = async {
         loop {
             tokio::time::sleep(INTERVAL).await;
+            let settings = gateway.setup().config.warnings.clone();
             review_all(&gateway, &settings).await;
         }
     };
     let deliver = async {
-        let Some(webhook) = settings.webhook.clone().map(Webhook::new) else { return };
+        let (mut settings, mut webhook) = (None, None);
         loop {
-            webhook.deliver_due(&gateway.store.warnings, &gateway.telemetry.metrics).await;
+            let by_now = gateway.setup().config.warnings.webhook.clone();
+            if by_now != settings {
+                (webhook, settings) = (by_now.clone().map(Webhook::new), by_now);
+            }
+            // Two processes would both deliver.
+            if let Some(webhook) = webhook.as_ref().filter(|_| !gateway.succession.is_underway()) {
+                webhook.deliver_due(&gateway.store.warnings, &gateway.telemetry.metrics).await;
+            }
             tokio::time::sleep(INTERVAL).await;
         }
     };

@@ -11,7 +11,12 @@ use tokio::time::Sleep;
 use super::downstream::Downstream;
 use super::gateway::shutting_down;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::upstream::Upstream;
+use crate::upstream::{Slot, Upstream};
+
+const NEVER: Duration = Duration::from_secs(3 * 366 * 24 * 3600);
+
+/// How long a client that reads nothing may keep a place that others are waiting for.
+const STALL_WHILE_WANTED: Duration = Duration::from_secs(5);
 
 pub(super) struct Watch {
     pub upstream: Arc<Upstream>,
@@ -26,8 +31,14 @@ pub(super) struct Watch {
 
 #[derive(Clone, Copy)]
 enum Phase {
-    BeforeOutput { since: Instant },
-    Flowing { last_heard: Instant },
+    /// For a place at an upstream, which has a time-out of its own.
+    InLine,
+    BeforeOutput {
+        since: Instant,
+    },
+    Flowing {
+        last_heard: Instant,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -45,7 +56,7 @@ impl Watch {
             )),
             upstream,
             started,
-            phase: Phase::BeforeOutput { since: started },
+            phase: Phase::InLine,
             keep_alive: keep_alive.map(|interval| KeepAlive { due: started + interval, interval }),
             outlasts_client: false,
         }
@@ -55,9 +66,14 @@ impl Watch {
         (self.upstream, self.phase) = (upstream, Phase::BeforeOutput { since: now });
     }
 
+    /// After an attempt that failed.
+    pub fn wait_in_line(&mut self) {
+        (self.phase, self.outlasts_client) = (Phase::InLine, false);
+    }
+
     /// From here the idle time-out applies, in place of the one for the first token.
     pub fn output_began(&mut self, now: Instant) {
-        (self.phase, self.keep_alive) = (Phase::Flowing { last_heard: now }, None);
+        self.phase = Phase::Flowing { last_heard: now };
     }
 
     /// Notes that bytes came. The deadlines are checked here too, since an upstream that never
@@ -90,16 +106,25 @@ impl Watch {
     pub async fn wait_for_room(
         &mut self,
         downstream: &Downstream,
+        slot: &Slot,
         patience: Duration,
     ) -> Result<(), ApiError> {
-        let room = poll_fn(|cx| {
+        let mut room = poll_fn(|cx| {
             self.check_interruption(downstream, cx)?;
-            if downstream.has_room() { Poll::Ready(Ok(())) } else { Poll::Pending }
+            if downstream.has_room() { Poll::Ready(Ok::<_, ApiError>(())) } else { Poll::Pending }
         });
-        let stalled = || {
-            ApiError::new(Code::ClientStalled, format!("The client read nothing for {patience:?}."))
-        };
-        tokio::time::timeout(patience, room).await.unwrap_or_else(|_| Err(stalled()))?;
+        let mut waited = Duration::ZERO;
+        loop {
+            let step = STALL_WHILE_WANTED.min(patience - waited);
+            if let Ok(result) = tokio::time::timeout(step, &mut room).await {
+                break result?;
+            }
+            waited += step;
+            if waited >= patience || slot.is_wanted() {
+                let message = format!("The client read nothing for {waited:?}.");
+                return Err(ApiError::new(Code::ClientStalled, message));
+            }
+        }
         if let Phase::Flowing { last_heard } = &mut self.phase {
             *last_heard = Instant::now();
         }
@@ -125,8 +150,11 @@ impl Watch {
     fn poll_timer(&mut self, downstream: &mut Downstream, cx: &mut Context<'_>) -> Poll<ApiError> {
         loop {
             let deadline = self.deadline().0;
-            let due =
-                self.keep_alive.map_or(deadline, |keep_alive| keep_alive.due.min(deadline)).into();
+            let due = self
+                .keep_alive
+                .filter(|_| !self.is_flowing())
+                .map_or(deadline, |keep_alive| keep_alive.due.min(deadline))
+                .into();
             if self.timer.is_elapsed() || self.timer.deadline() > due {
                 self.timer.as_mut().reset(due);
             }
@@ -137,9 +165,14 @@ impl Watch {
         }
     }
 
+    fn is_flowing(&self) -> bool {
+        matches!(self.phase, Phase::Flowing { .. })
+    }
+
     fn deadline(&self) -> (Instant, Code, Duration) {
         let timeouts = &self.upstream.config.timeouts;
         let of_phase = match self.phase {
+            Phase::InLine => (self.started + NEVER, Code::TotalTimeout, NEVER),
             Phase::BeforeOutput { since } => {
                 (since + timeouts.first_token, Code::FirstTokenTimeout, timeouts.first_token)
             }
@@ -165,8 +198,9 @@ impl Watch {
             };
             return Err(self.upstream.error(code, format_args!("{what} {limit:?}")));
         }
-        if let Some(keep_alive) =
-            self.keep_alive.as_mut().filter(|keep_alive| now >= keep_alive.due)
+        if !self.is_flowing()
+            && let Some(keep_alive) =
+                self.keep_alive.as_mut().filter(|keep_alive| now >= keep_alive.due)
         {
             keep_alive.due = now + keep_alive.interval;
             downstream.keep_alive();

@@ -12,7 +12,7 @@ use crate::meter::time::Timestamp;
 use crate::meter::totals::{Measure, Totals};
 
 /// `tokens` is input plus output, `cached` is part of it, and `cost` is in billionths.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Spend {
     pub tokens: i128,
     pub cached: i128,
@@ -28,7 +28,7 @@ pub(super) struct Hold {
 
 #[derive(Default)]
 pub(super) struct Account {
-    holds: HashMap<RequestId, Hold>,
+    pub holds: HashMap<RequestId, Hold>,
     /// `None` until a budget needs them. In the order of [`Period`].
     counters: Option<Box<(Zone, [Counter; 4])>>,
     requests: Option<Bucket>,

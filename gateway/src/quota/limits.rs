@@ -69,6 +69,10 @@ impl Limits {
         *self == Limits::default()
     }
 
+    pub fn has_cost_budget(&self) -> bool {
+        self.enforced().any(|budget| matches!(budget.amount, Amount::Cost(_)))
+    }
+
     pub(super) fn enforced(&self) -> impl Iterator<Item = &Budget> {
         self.budgets.iter().filter(|budget| budget.enforce)
     }

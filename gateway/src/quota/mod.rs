@@ -13,6 +13,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 pub use self::account::Spend;
 use self::account::{Account, Hold};
 pub use self::bucket::RateStatus;
@@ -83,6 +85,15 @@ pub struct Grant {
     pub cap: Option<u64>,
     /// The request's start, unless a new day began while it waited.
     pub counted_at: Timestamp,
+}
+
+/// What one running request holds, as one process tells it to another.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub id: RequestId,
+    pub key_id: Arc<str>,
+    pub counted_at: Timestamp,
+    amount: Spend,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -166,6 +177,24 @@ impl Book {
         }
         if used != Spend::default() {
             self.charge(Some(key_id), counted_at, used);
+        }
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = Holding> {
+        self.keys.iter().flat_map(|(key_id, account)| {
+            account.holds.iter().map(|(&id, &Hold { counted_at, amount, .. })| Holding {
+                id,
+                key_id: key_id.clone(),
+                counted_at,
+                amount,
+            })
+        })
+    }
+
+    /// Enters a request that was admitted elsewhere. Rates are not touched.
+    pub fn adopt(&mut self, &Holding { id, ref key_id, counted_at, amount }: &Holding) {
+        for owner in [None, Some(key_id)] {
+            self.account(owner).holds.insert(id, Hold { counted_at, amount, estimated_input: 0 });
         }
     }
 

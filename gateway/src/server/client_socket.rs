@@ -1,4 +1,4 @@
-//! A client's socket: cheap small writes, and a hang-up that is always noticed.
+//! A client's socket: TLS, the version of HTTP, cheap small writes, and a hang-up that is always noticed.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -6,7 +6,8 @@ use std::task::{Context, Poll};
 
 use pingora_core::protocols::Stream;
 use smallvec::SmallVec;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio_rustls::TlsAcceptor;
 
 /// hyper writes an event as three pieces. Up to this size, joining them and calling `send` is
 /// cheaper than `writev`, which goes through the kernel's file layer.
@@ -14,8 +15,16 @@ const MAX_JOINED_BYTES: usize = 1024;
 
 const MAX_READ_AHEAD_BYTES: usize = 64;
 
+/// How a connection of HTTP/2 starts, with TLS or without.
+const HTTP2_OPENING: &[u8] = b"PRI ";
+
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+
 pub(super) struct ClientSocket {
-    stream: Stream,
+    stream: Box<dyn Transport>,
+    pub is_http2: bool,
     /// hyper flushes on every turn, and pingora's stream reads the clock each time.
     needs_flush: bool,
     /// Whether hyper is waiting to read, and so will see the client leave.
@@ -23,9 +32,23 @@ pub(super) struct ClientSocket {
     read_ahead: Vec<u8>,
 }
 
-impl From<Stream> for ClientSocket {
-    fn from(stream: Stream) -> Self {
-        ClientSocket { stream, needs_flush: false, is_watched: false, read_ahead: Vec::new() }
+impl ClientSocket {
+    /// Shakes hands, and reads enough to tell what the client speaks.
+    pub async fn open(stream: Stream, tls: Option<&TlsAcceptor>) -> io::Result<ClientSocket> {
+        let mut stream: Box<dyn Transport> = match tls {
+            Some(tls) => Box::new(tls.accept(stream).await?),
+            None => Box::new(stream),
+        };
+        let mut opening = vec![0; HTTP2_OPENING.len()];
+        stream.read_exact(&mut opening).await?;
+        let is_http2 = opening == HTTP2_OPENING;
+        Ok(ClientSocket {
+            stream,
+            is_http2,
+            needs_flush: false,
+            is_watched: false,
+            read_ahead: opening,
+        })
     }
 }
 
@@ -51,7 +74,7 @@ impl ClientSocket {
     /// hyper stops reading while it holds bytes beyond the request in hand, such as a stray line
     /// break after the body. The engine would then work on for a client that has gone.
     fn watch_for_hang_up(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        while !self.is_watched && self.read_ahead.len() < MAX_READ_AHEAD_BYTES {
+        while !self.is_http2 && !self.is_watched && self.read_ahead.len() < MAX_READ_AHEAD_BYTES {
             let mut bytes = [0; 64];
             let mut buffer = ReadBuf::new(&mut bytes);
             match Pin::new(&mut self.stream).poll_read(cx, &mut buffer)? {

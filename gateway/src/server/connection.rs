@@ -1,107 +1,215 @@
 //! Gives each connection that pingora accepts to hyper, and its requests to a tower service.
 
 use std::convert::Infallible;
-use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::Poll;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use http::{Request, Response};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use http::header::CONNECTION;
+use http::{HeaderValue, Request, Response};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use pingora_core::apps::ServerApp;
 use pingora_core::protocols::Stream;
 use pingora_core::server::ShutdownWatch;
+use tokio::time::{Instant, timeout, timeout_at};
+use tower::ServiceExt;
 
+use super::activity::{Activity, Streams};
 use super::client_socket::ClientSocket;
+use super::door::{self, Door, Rules};
+use crate::proxy::response;
 
 /// Bounds a request's headers, and what an open connection holds.
 const MAX_BUFFER_BYTES: usize = 64 * 1024;
+const MAX_STREAMS: u32 = 256;
+
+/// After a hand-over, a connection that is in use is told to close with its next reply. One is closed
+/// unasked only when it has been quiet for this long, since a request on its way would be lost.
+const QUIET_BEFORE_CLOSING: Duration = Duration::from_millis(500);
+
+const TIME_TO_TURN_AWAY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(super) struct HttpApp<S> {
-    service: S,
-    http: http1::Builder,
-    connections: Connections,
+    pub service: S,
+    pub door: Arc<Door>,
 }
 
-/// How many connections are open.
-#[derive(Clone, Default)]
-pub(super) struct Connections(Arc<AtomicUsize>);
-
-struct Counted<'a>(&'a AtomicUsize);
-
-impl Connections {
-    pub fn count(&self) -> usize {
-        self.0.load(Ordering::Acquire)
-    }
-
-    fn add(&self) -> Counted<'_> {
-        self.0.fetch_add(1, Ordering::AcqRel);
-        Counted(&self.0)
-    }
+pub(super) trait App:
+    tower::Service<
+        Request<Incoming>,
+        Response = Response<Self::Body>,
+        Error = Infallible,
+        Future: Send,
+    > + Clone
+    + Send
+    + Sync
+    + 'static
+{
+    type Body: http_body::Body<Data = Bytes, Error: std::error::Error + Send + Sync>
+        + Unpin
+        + Send
+        + 'static;
 }
 
-impl Drop for Counted<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::AcqRel);
-    }
+impl<S, B> App for S
+where
+    S: tower::Service<Request<Incoming>, Response = Response<B>, Error = Infallible, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    B: http_body::Body<Data = Bytes, Error: std::error::Error + Send + Sync>
+        + Unpin
+        + Send
+        + 'static,
+{
+    type Body = B;
 }
 
-impl<S> HttpApp<S> {
-    pub fn new(service: S, client_timeout: Duration, connections: Connections) -> Self {
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new())
-            .header_read_timeout(client_timeout)
-            .max_buf_size(MAX_BUFFER_BYTES);
-        HttpApp { service, http, connections }
-    }
+struct Client<'a> {
+    door: &'a Arc<Door>,
+    rules: &'a Rules,
+    shutdown: ShutdownWatch,
+    /// By then the head of its first request must have come.
+    deadline: Instant,
+    activity: Arc<Activity>,
 }
 
 #[async_trait]
-impl<S, B> ServerApp for HttpApp<S>
-where
-    S: tower::Service<Request<Incoming>, Response = Response<B>, Error = Infallible>
-        + Clone
-        + Send
-        + Sync
-        + 'static,
-    S::Future: Send,
-    B: http_body::Body<Data: Send, Error: std::error::Error + Send + Sync> + Send + 'static,
-{
+impl<S: App> ServerApp for HttpApp<S> {
     async fn process_new(
         self: &Arc<Self>,
         stream: Stream,
         shutdown: &ShutdownWatch,
     ) -> Option<Stream> {
-        let _counted = self.connections.add();
-        let is_stopping = || shutdown.has_changed().unwrap_or(true);
-        let mut shutdown = shutdown.clone();
-        let service = TowerToHyperService::new(self.service.clone());
-        let mut connection =
-            pin!(self.http.serve_connection(TokioIo::new(ClientSocket::from(stream)), service));
-        let mut told_to_stop = pin!(tokio::task::unconstrained(shutdown.changed()));
-        let mut is_listening = false;
-        let closed = poll_fn(|cx| {
-            // Polling the signal takes a lock, and this runs for every event. Once is enough to be woken.
-            let needs_look = !std::mem::replace(&mut is_listening, true) || is_stopping();
-            match connection.as_mut().poll(cx) {
-                // An error is a client that left or does not speak HTTP, and hyper has told it so.
-                Poll::Ready(_) => Poll::Ready(true),
-                Poll::Pending if needs_look => told_to_stop.as_mut().poll(cx).map(|_| false),
-                Poll::Pending => Poll::Pending,
+        let (door, rules) = (&self.door, &*self.door.rules.load_full());
+        let pass = door.let_in(rules)?;
+        let deadline = Instant::now() + rules.timeouts.headers;
+        let client =
+            Client { door, rules, shutdown: shutdown.clone(), deadline, activity: Arc::default() };
+        if pass.is_turned_away {
+            let serve = Box::pin(client.serve(stream, tower::service_fn(turn_away)));
+            let _ = timeout(TIME_TO_TURN_AWAY, serve).await;
+        } else {
+            client.serve(stream, self.service.clone()).await;
+        }
+        None
+    }
+}
+
+/// The body is read first, since closing a socket that has unread bytes resets it.
+async fn turn_away(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    let mut body = request.into_body();
+    let discard = async { while let Some(Ok(_)) = body.frame().await {} };
+    let _ = timeout(TIME_TO_TURN_AWAY / 2, discard).await;
+    let mut response = response::error(&door::overloaded()).map(Full::new);
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    Ok(response)
+}
+
+impl Client<'_> {
+    /// An error is a client that left or does not speak HTTP, and hyper has told it so.
+    async fn serve(&self, stream: Stream, app: impl App) {
+        let opening = Box::pin(ClientSocket::open(stream, self.rules.tls.as_ref()));
+        let opened =
+            drive(pin!(timeout_at(self.deadline, opening)), self.told_to_stop(false)).await;
+        let Ok(Ok(Ok(socket))) = opened else { return };
+        let (is_http2, patience) = (socket.is_http2, self.rules.timeouts.client);
+        let (activity, door) = (self.activity.clone(), self.door.clone());
+        let service = service_fn(move |request| {
+            let (busy, door, answer) =
+                (activity.begin(), door.clone(), app.clone().oneshot(request));
+            async move {
+                let mut response = answer.await?;
+                if !is_http2 && door.is_handed_over.load(Ordering::Relaxed) {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(response.map(|body| busy.track(body, is_http2)))
             }
         });
-        if closed.await {
-            return None;
+        if is_http2 {
+            let mut builder = http2::Builder::new(Streams(patience));
+            builder
+                .max_concurrent_streams(MAX_STREAMS)
+                .max_header_list_size(MAX_BUFFER_BYTES as u32)
+                .max_send_buf_size(MAX_BUFFER_BYTES);
+            let mut connection = Box::pin(builder.serve_connection(TokioIo::new(socket), service));
+            if matches!(
+                drive(connection.as_mut(), self.supervise(true)).await,
+                Err(Closing::Gracefully)
+            ) {
+                connection.as_mut().graceful_shutdown();
+                // It would wait for ever for a client that does not answer its goodbye.
+                let _ =
+                    drive(connection.as_mut(), self.activity.idle_for(self.rules.timeouts.headers))
+                        .await;
+            }
+        } else {
+            let mut builder = http1::Builder::new();
+            builder
+                .timer(TokioTimer::new())
+                .header_read_timeout(patience)
+                .max_buf_size(MAX_BUFFER_BYTES);
+            let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+            if matches!(
+                drive(connection.as_mut(), self.supervise(false)).await,
+                Err(Closing::Gracefully)
+            ) {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+            }
         }
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
-        None
+    }
+
+    /// Returns when the connection should end.
+    async fn supervise(&self, is_http2: bool) -> Closing {
+        let unused = async {
+            tokio::time::sleep_until(self.deadline).await;
+            match self.activity.has_had_a_request() {
+                false => return Closing::AtOnce,
+                true if is_http2 => self.activity.idle_for(self.rules.timeouts.client).await,
+                // hyper times an idle one itself.
+                true => std::future::pending().await,
+            }
+            Closing::Gracefully
+        };
+        tokio::select! {
+            closing = unused => closing,
+            () = self.told_to_stop(is_http2) => Closing::Gracefully,
+        }
+    }
+
+    /// HTTP/2 can say goodbye without losing a request.
+    async fn told_to_stop(&self, is_http2: bool) {
+        let _ = self.shutdown.clone().wait_for(|is_told| *is_told).await;
+        if !is_http2 && self.door.is_handed_over.load(Ordering::Relaxed) {
+            self.activity.idle_for(QUIET_BEFORE_CLOSING).await;
+        }
+    }
+}
+
+enum Closing {
+    AtOnce,
+    Gracefully,
+}
+
+/// Runs `work` until it or `interruption` ends. `work` is polled for every event, and the other, which
+/// takes locks, only when it has been woken itself.
+async fn drive<T, E>(
+    work: Pin<&mut impl Future<Output = T>>,
+    interruption: impl Future<Output = E>,
+) -> Result<T, E> {
+    let mut interruption = FuturesUnordered::from_iter([interruption]);
+    tokio::select! {
+        biased;
+        done = work => Ok(done),
+        Some(cause) = interruption.next() => Err(cause),
     }
 }

@@ -6,17 +6,18 @@ use std::sync::Arc;
 
 use tacho_engine::Engine;
 
-use super::Signals;
-use super::connection::{Connections, HttpApp};
+use super::connection::HttpApp;
+use super::door::{Door, Rules};
 use super::host::{self, Host};
 use super::listener::{self, Listener};
-use crate::config::Timeouts;
+use super::signals::Signals;
+use crate::config::{Limits, Timeouts};
 
 pub struct EngineServer(Listener);
 
 impl EngineServer {
     pub fn bind(address: SocketAddr) -> std::io::Result<EngineServer> {
-        Listener::bind(address, 1, Timeouts::default().client).map(EngineServer)
+        Listener::bind("engine", address, 1, Timeouts::default().client).map(EngineServer)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -25,19 +26,20 @@ impl EngineServer {
 
     /// Serves until SIGTERM or SIGINT, then lets running requests finish. A second signal cuts that short.
     pub async fn run(self, engine: Arc<Engine>, once_serving: impl FnOnce()) -> anyhow::Result<()> {
-        let (mut signals, connections, timeouts) =
-            (Signals::new()?, Connections::default(), Timeouts::default());
+        let (mut signals, timeouts) = (Signals::new()?, Timeouts::default());
         listener::allow_many_open_files();
+        let connections = Limits::default().connections.get() as usize;
+        let door = Door::new(Rules { tls: None, connections, timeouts }, |_| {});
         let service = tower::service_fn(move |request| {
             let answer = engine.clone().handle(request);
             async { Ok::<_, Infallible>(answer.await) }
         });
-        let app = HttpApp::new(service, timeouts.client, connections.clone());
-        let host = Host::start(host::services("engine", self.0, app))?;
+        let app = HttpApp { service, door: door.clone() };
+        let host = Host::start(host::services(self.0, app))?;
         once_serving();
         signals.next().await;
         host.stop_accepting();
-        signals.wait_for(|| connections.count() == 0, timeouts.drain).await;
+        signals.wait_for(|| door.connections() == 0, timeouts.drain).await;
         Ok(())
     }
 }

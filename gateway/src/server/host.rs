@@ -1,6 +1,6 @@
 //! Runs listeners under pingora.
 
-use std::os::fd::IntoRawFd;
+use std::os::fd::RawFd;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -12,7 +12,6 @@ use pingora_core::server::{
     ListenFds, RunArgs, Server, ShutdownSignal, ShutdownSignalWatch, ShutdownWatch,
 };
 use pingora_core::services::{Service, listening};
-use socket2::Socket;
 use tokio::sync::{Notify, watch};
 
 use super::listener::Listener;
@@ -21,7 +20,10 @@ use super::listener::Listener;
 const ENDLESS_GRACE_SECONDS: u64 = u32::MAX as u64;
 
 pub(super) struct Host {
+    /// They are open until it stops accepting.
+    pub sockets: Vec<(String, RawFd)>,
     stop: Arc<Notify>,
+    stop_the_rest: Vec<watch::Sender<bool>>,
 }
 
 /// One thread that accepts and serves connections on a socket that is already bound.
@@ -31,21 +33,20 @@ pub(super) struct Host {
 pub(super) struct Hosted {
     service: Box<dyn Service>,
     /// With the name under which pingora looks for it.
-    socket: Option<(String, Socket)>,
+    socket: (String, RawFd),
     upkeep: parking_lot::Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
-    /// Stands in for pingora's signal in a service that is never told to stop.
-    never: Option<watch::Sender<bool>>,
+    /// Stands in for pingora's signal in a service that goes on through a drain.
+    own_signal: Option<watch::Sender<bool>>,
 }
 
 struct StopRequest(Arc<Notify>);
 
 pub(super) fn services(
-    name: &str,
     listener: Listener,
     app: impl ServerApp + Clone + Send + Sync + 'static,
 ) -> Vec<Hosted> {
-    let host = |(number, socket)| {
-        let socket_name = format!("{}#{number}", listener.address);
+    let host = |(socket_name, fd): (String, RawFd)| {
+        let name = socket_name.split('@').next().unwrap_or_default();
         let mut service = listening::Service::new(name.to_owned(), app.clone());
         // hyper has buffers of its own.
         service.add_listener(
@@ -53,12 +54,12 @@ pub(super) fn services(
         );
         Hosted {
             service: Box::new(service),
-            socket: Some((socket_name, socket)),
+            socket: (socket_name, fd),
             upkeep: None.into(),
-            never: None,
+            own_signal: None,
         }
     };
-    listener.sockets.into_iter().enumerate().map(host).collect()
+    listener.sockets.into_iter().map(host).collect()
 }
 
 impl Hosted {
@@ -67,14 +68,16 @@ impl Hosted {
         *self.upkeep.lock() = Some(Box::pin(upkeep));
     }
 
-    pub fn until_exit(self) -> Hosted {
-        Hosted { never: Some(watch::Sender::new(false)), ..self }
+    pub fn through_a_drain(self) -> Hosted {
+        Hosted { own_signal: Some(watch::Sender::new(false)), ..self }
     }
 }
 
 impl Host {
     pub fn start(services: Vec<Hosted>) -> std::io::Result<Host> {
         let stop = Arc::new(Notify::new());
+        let sockets = services.iter().map(|it| it.socket.clone()).collect();
+        let stop_the_rest = services.iter().filter_map(|it| it.own_signal.clone()).collect();
         let shutdown_signal = StopRequest(stop.clone());
         std::thread::Builder::new().name("host".into()).spawn(move || {
             let conf = ServerConf {
@@ -90,12 +93,18 @@ impl Host {
             }
             server.run(RunArgs { shutdown_signal: Box::new(shutdown_signal) });
         })?;
-        Ok(Host { stop })
+        Ok(Host { sockets, stop, stop_the_rest })
     }
 
     /// Closes the listeners, and lets each connection finish the request that it has.
     pub fn stop_accepting(&self) {
         self.stop.notify_one();
+    }
+
+    /// Those that go on through a drain too.
+    pub fn stop_accepting_anywhere(&self) {
+        self.stop_accepting();
+        self.stop_the_rest.iter().for_each(|signal| _ = signal.send_replace(true));
     }
 }
 
@@ -108,11 +117,11 @@ impl Service for Hosted {
         listeners_per_fd: usize,
     ) {
         // pingora adopts a socket that it finds in this table, as it does after an upgrade.
-        if let (Some(fds), Some((name, socket))) = (&fds, self.socket.take()) {
-            fds.lock().add(name, socket.into_raw_fd());
+        if let Some(fds) = &fds {
+            fds.lock().add(self.socket.0.clone(), self.socket.1);
         }
         self.upkeep.get_mut().take().map(tokio::spawn);
-        let shutdown = self.never.as_ref().map_or(shutdown, watch::Sender::subscribe);
+        let shutdown = self.own_signal.as_ref().map_or(shutdown, watch::Sender::subscribe);
         self.service.start_service(fds, shutdown, listeners_per_fd).await;
     }
 

@@ -1,154 +1,171 @@
-//! The process: its two listeners, and an orderly end.
+//! The process: its two listeners, reloads, upgrades, and an orderly end.
 
+mod activity;
 mod client_socket;
 mod connection;
 mod cors;
+mod door;
+mod doors;
 mod engine;
 mod host;
 mod listener;
+mod reload;
+mod signals;
+mod tls;
+mod upgrade;
 
-use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::Context;
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tower::ServiceBuilder;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
 
-use self::connection::{Connections, HttpApp};
+use self::connection::HttpApp;
+use self::doors::Doors;
 pub use self::engine::EngineServer;
 use self::host::{Host, Hosted};
-use self::listener::Listener;
-use crate::config::Config;
-use crate::proxy::{self, Gateway};
-use crate::store::AdminTokens;
-
-/// More threads than this add nothing to a gateway, and it often shares its machine with an engine.
-const MAX_DEFAULT_THREADS: usize = 8;
+pub use self::listener::Listeners;
+pub use self::reload::ReadConfig;
+use self::reload::Reloader;
+use self::signals::{Signals, until};
+pub use self::tls::Certificates;
+pub use self::upgrade::Predecessor;
+use self::upgrade::{Heir, Office};
+use crate::proxy::{self, Gateway, Reload};
+use crate::store::{Actor, AdminTokens};
 
 /// How long stopped requests get to write their receipts and tell their clients.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
-/// Both addresses, bound but not yet served.
-pub struct Listeners {
-    proxy: Listener,
-    admin: Listener,
-}
+/// For a connection that was accepted just before the listeners closed to be counted.
+const LAST_ARRIVALS: Duration = Duration::from_millis(200);
 
 pub struct Server {
     gateway: Arc<Gateway>,
     host: Host,
-    connections: Connections,
+    doors: Doors,
     signals: Signals,
+    office: Option<Office>,
 }
 
-struct Signals([Signal; 2]);
-
-impl Listeners {
-    pub fn bind(config: &Config) -> anyhow::Result<Listeners> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads =
-            config.threads.map_or(cores.min(MAX_DEFAULT_THREADS), |threads| threads.get().into());
-        let bind = |address, threads, setting| {
-            let listener = Listener::bind(address, threads, config.timeouts.client);
-            listener.with_context(|| {
-                format!("cannot listen on {address} (choose another address with {setting})")
-            })
-        };
-        Ok(Listeners {
-            proxy: bind(config.listen, threads, "--listen")?,
-            admin: bind(config.admin_listen, 1, "--admin-listen")?,
-        })
-    }
-
-    /// The proxy's address and the admin API's, with the ports that the system chose for port 0.
-    pub fn addresses(&self) -> (SocketAddr, SocketAddr) {
-        (self.proxy.address, self.admin.address)
-    }
+/// What a server is made of, beside its gateway.
+pub struct Parts<'a> {
+    pub listeners: Listeners,
+    pub certificates: Certificates,
+    pub tokens: AdminTokens,
+    pub data_dir: &'a Path,
+    pub read_config: ReadConfig,
+    pub reloads: mpsc::Receiver<Reload>,
+    pub predecessor: Option<Predecessor>,
 }
 
 impl Server {
-    /// Starts serving. It must be called within a Tokio runtime, which is then the one to call `run` on.
-    pub fn start(
-        config: &Config,
-        listeners: Listeners,
-        gateway: Arc<Gateway>,
-        tokens: AdminTokens,
-    ) -> anyhow::Result<Server> {
-        let signals = Signals::new()?;
+    /// Starts serving. The runtime that it is called on is the one to call `run` on.
+    pub async fn start(gateway: Arc<Gateway>, parts: Parts<'_>) -> anyhow::Result<Server> {
+        let (signals, mut hang_ups) = (Signals::new()?, signal(SignalKind::hangup())?);
         // Handled, a file-size limit fails the write as a full disk does, and does not end the process.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         listener::allow_many_open_files();
 
-        let shared = gateway.clone();
-        let proxy = ServiceBuilder::new().option_layer(cors::layer(&config.cors)).service_fn(
-            move |request| {
-                let gateway = shared.clone();
-                async move { Ok::<_, Infallible>(proxy::serve(gateway, request).await) }
-            },
-        );
-        let connections = Connections::default();
-        let proxy = HttpApp::new(proxy, config.timeouts.client, connections.clone());
-        let admin = HttpApp::new(
-            crate::admin::router(gateway.clone(), tokens),
-            config.timeouts.client,
-            Connections::default(),
-        );
-
-        let mut services = host::services("proxy", listeners.proxy, proxy);
-        let admin = host::services("admin", listeners.admin, admin);
-        admin[0].take_on(proxy::warnings::watch(gateway.clone(), config.warnings.clone()));
+        let doors = Doors::new(&gateway, parts.certificates);
+        let proxy = HttpApp { service: doors.proxy_app(&gateway), door: doors.proxy.clone() };
+        let admin = crate::admin::router(gateway.clone(), parts.tokens);
+        let admin = HttpApp { service: admin, door: doors.admin.clone() };
+        let mut services = host::services(parts.listeners.proxy, proxy);
+        let admin = host::services(parts.listeners.admin, admin);
+        admin[0].take_on(proxy::warnings::watch(gateway.clone()));
         // The admin listener stays up through a drain, to fail readiness and to be watched.
-        services.extend(admin.into_iter().map(Hosted::until_exit));
+        services.extend(admin.into_iter().map(Hosted::through_a_drain));
         let shared = gateway.clone();
-        services[0].take_on(async move { shared.catalog.maintain().await });
+        services[0].take_on(async move { shared.maintain().await });
+
+        let mut inheritance = match parts.predecessor {
+            Some(predecessor) => Some(predecessor.take_over(&gateway).await?),
+            None => None,
+        };
         let host = Host::start(services)?;
-        Ok(Server { gateway, host, connections, signals })
+        if let Some(inheritance) = &mut inheritance {
+            inheritance.say_serving().await?;
+        }
+        let unusable = |error: &_| log::warn!("this process cannot be upgraded in place: {error}");
+        let office = Office::open(parts.data_dir).inspect_err(unusable).ok();
+        if let Some(inheritance) = inheritance {
+            let is_inheriting =
+                office.as_ref().map(|it| it.is_inheriting.clone()).unwrap_or_default();
+            is_inheriting.store(true, Ordering::Release);
+            let following = inheritance.follow(gateway.clone());
+            tokio::spawn(async move {
+                following.await;
+                is_inheriting.store(false, Ordering::Release);
+            });
+        }
+
+        let reloader =
+            Reloader { gateway: gateway.clone(), doors: doors.clone(), read: parts.read_config };
+        tokio::spawn(reloader.serve(parts.reloads));
+        let reloads = gateway.reloads.clone();
+        tokio::spawn(async move {
+            while hang_ups.recv().await.is_some() {
+                let reload =
+                    Reload { actor: Actor("SIGHUP".into()), outcome: oneshot::channel().0 };
+                let _ = reloads.send(reload).await;
+            }
+        });
+        Ok(Server { gateway, host, doors, signals, office })
     }
 
-    /// Serves until SIGTERM or SIGINT, then drains. A second signal cuts the drain short.
+    /// Serves until SIGTERM or SIGINT, or until another process takes over, and then drains. A signal cuts
+    /// the drain short.
     pub async fn run(mut self) {
-        self.signals.next().await;
-        self.gateway.begin_drain();
-        self.host.stop_accepting();
-        let (gateway, limit) = (&self.gateway, self.gateway.timeouts.drain);
-        log::info!(
-            "shutting down: waiting up to {limit:?} for {} running requests",
-            gateway.requests_in_flight()
-        );
-
-        let is_drained = || gateway.requests_in_flight() == 0 && self.connections.count() == 0;
+        let heir = async {
+            match &self.office {
+                Some(office) => office.wait_for_heir(&self.gateway, &self.host.sockets).await,
+                None => std::future::pending().await,
+            }
+        };
+        let heir = tokio::select! {
+            () = self.signals.next() => None,
+            heir = heir => Some(heir),
+        };
+        self.office = None;
+        let limit = match heir {
+            Some(heir) => self.give_way(heir).await,
+            None => self.shut_down(),
+        };
+        let (gateway, doors) = (&self.gateway, &self.doors);
+        let is_drained = || {
+            let is_admin_busy = gateway.succession.is_underway() && doors.admin.connections() > 0;
+            gateway.requests_in_flight() == 0 && doors.proxy.connections() == 0 && !is_admin_busy
+        };
         self.signals.wait_for(is_drained, limit).await;
         gateway.stop_all();
         let _ = tokio::time::timeout(LAST_WORDS, until(is_drained)).await;
     }
-}
 
-async fn until(is_so: impl Fn() -> bool) {
-    while !is_so() {
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-}
-
-impl Signals {
-    fn new() -> std::io::Result<Signals> {
-        Ok(Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    /// Each of these two gives the time that running requests have.
+    fn shut_down(&self) -> Duration {
+        self.gateway.begin_drain();
+        self.host.stop_accepting();
+        let (limit, running) =
+            (self.gateway.setup().config.timeouts.drain, self.gateway.requests_in_flight());
+        log::info!("shutting down: waiting up to {limit:?} for {running} running requests");
+        limit
     }
 
-    /// Or for another signal, whichever is first.
-    async fn wait_for(&mut self, is_so: impl Fn() -> bool, limit: Duration) {
-        tokio::select! {
-            _ = tokio::time::timeout(limit, until(is_so)) => {}
-            () = self.next() => {}
+    async fn give_way(&self, heir: Heir) -> Duration {
+        tokio::spawn(heir.keep_informed(self.gateway.clone()));
+        for door in [&self.doors.proxy, &self.doors.admin] {
+            door.is_handed_over.store(true, Ordering::Relaxed);
         }
-    }
-
-    async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        self.host.stop_accepting_anywhere();
+        let (limit, running) =
+            (self.gateway.setup().config.timeouts.upgrade, self.gateway.requests_in_flight());
+        log::info!(
+            "a new process has taken over: waiting up to {limit:?} for {running} running requests"
+        );
+        tokio::time::sleep(LAST_ARRIVALS).await;
+        limit
     }
 }

@@ -5,8 +5,11 @@ use rusqlite::{Connection, TransactionBehavior};
 use super::StoreError;
 
 /// A database's format is the number of these that it has had. Once released, one is never edited.
-pub(super) const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/0001_ledger.sql"), include_str!("migrations/0002_usage.sql")];
+pub(super) const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/0001_ledger.sql"),
+    include_str!("migrations/0002_usage.sql"),
+    include_str!("migrations/0003_drains.sql"),
+];
 
 /// "Tach", in the place that SQLite keeps for saying whose file this is.
 const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Tach");

@@ -77,7 +77,7 @@ impl Store {
     }
 }
 
-fn make_private_folder(path: &Path) -> Result<(), StoreError> {
+pub fn make_private_folder(path: &Path) -> Result<(), StoreError> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(at(path))
 }
 

@@ -147,7 +147,9 @@ impl Sink {
 
 impl ::log::Log for Sink {
     fn enabled(&self, metadata: &::log::Metadata<'_>) -> bool {
-        metadata.level() <= Level::Warn || metadata.target().starts_with("tacho_")
+        // pingora calls it an error that sockets which are on their way have not come yet.
+        let is_noise = metadata.target().ends_with("::transfer_fd");
+        (metadata.level() <= Level::Warn && !is_noise) || metadata.target().starts_with("tacho_")
     }
 
     fn log(&self, record: &::log::Record<'_>) {

@@ -1,10 +1,14 @@
 //! What the gateway tells about itself: Prometheus metrics, the rings of `/metrics/cache`, and the log.
 
+mod labels;
 pub mod log;
 mod prometheus;
 mod refusals;
 mod rings;
+mod upstreams;
 mod webhook;
+
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use self::log::{Level, Line};
 pub use self::prometheus::Metrics;
@@ -22,7 +26,7 @@ pub struct Telemetry {
     pub metrics: Metrics,
     pub refusals: Refusals,
     rings: Rings,
-    log_requests: bool,
+    log_requests: AtomicBool,
 }
 
 /// A request that was turned away before it was routed, and so has no receipt.
@@ -35,19 +39,23 @@ pub struct Refusal<'a> {
 }
 
 impl Telemetry {
-    pub fn new(currency: &str, log_requests: bool) -> Telemetry {
+    pub fn new(currency: &str) -> Telemetry {
         Telemetry {
             metrics: Metrics::new(currency),
             refusals: Refusals::default(),
             rings: Rings::default(),
-            log_requests,
+            log_requests: true.into(),
         }
+    }
+
+    pub fn set_log_requests(&self, is_on: bool) {
+        self.log_requests.store(is_on, Ordering::Relaxed);
     }
 
     pub fn record(&self, receipt: &Receipt) {
         self.metrics.record(receipt);
         self.rings.record(receipt);
-        if self.log_requests {
+        if self.log_requests.load(Ordering::Relaxed) {
             log_receipt(receipt);
         }
     }
@@ -57,7 +65,7 @@ impl Telemetry {
         self.metrics.refuse(refusal.key.map(|key| &key.tenant), code);
         self.rings.count_error(code);
         self.refusals.record(refusal);
-        if self.log_requests {
+        if self.log_requests.load(Ordering::Relaxed) {
             Line::new(Level::Info, "refused")
                 .field("id", refusal.id.as_str())
                 .field("tenant", refusal.key.map(|key| &*key.tenant))

@@ -1,19 +1,21 @@
 //! Prometheus metrics. Every label value comes from the configuration, the store or a closed set.
 
-use std::fmt::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use prometheus_client::encoding::{EncodeLabelSet, EncodeLabelValue, LabelValueEncoder};
+use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::registry::{Metric, Registry};
+use prometheus_client::registry::Registry;
 
+use super::labels::{Name, add};
+use super::upstreams::UpstreamMetrics;
 use crate::meter::receipt::{Receipt, TokenSource, Word};
 use crate::quota::Standing;
 use crate::quota::limits::{Amount, Budget};
+use crate::routing::LaneView;
 use crate::store::Warning;
 
 const TTFT_BUCKETS: [f64; 19] = [
@@ -43,18 +45,11 @@ pub struct Metrics {
     budgets: Family<BudgetLabels, Gauge<f64, AtomicU64>>,
     warnings: Family<WarningLabels, Counter>,
     webhook_calls: Family<[(&'static str, &'static str); 1], Counter>,
+    upstreams: UpstreamMetrics,
+    reloads: Family<[(&'static str, &'static str); 1], Counter>,
     in_flight: Gauge,
     ledger_available: Gauge,
     dropped_log_lines: Counter,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Name(Arc<str>);
-
-impl EncodeLabelValue for Name {
-    fn encode(&self, encoder: &mut LabelValueEncoder<'_>) -> fmt::Result {
-        encoder.write_str(&self.0)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
@@ -132,10 +127,6 @@ impl Metrics {
     pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
     pub(super) fn new(currency: &str) -> Metrics {
-        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
         let histograms = Histograms::new_with_constructor;
         let mut registry = Registry::with_prefix("tacho");
         let all = &mut registry;
@@ -184,6 +175,8 @@ impl Metrics {
             ),
             warnings: add(all, "budget_warnings", "Budgets that passed a share", Family::default()),
             webhook_calls: add(all, "webhook_calls", "Calls of the webhook", Family::default()),
+            upstreams: UpstreamMetrics::new(all),
+            reloads: add(all, "reloads", "Reloads of the configuration", Family::default()),
             in_flight: add(all, "requests_in_flight", "Requests running now", Gauge::default()),
             ledger_available: add(
                 all,
@@ -206,7 +199,9 @@ impl Metrics {
         in_flight: usize,
         ledger_available: bool,
         tenants: &[(Arc<str>, Standing)],
+        upstreams: &[LaneView],
     ) -> String {
+        self.upstreams.set(upstreams);
         self.budgets.clear();
         for (tenant, standing) in tenants {
             for it in &standing.budgets {
@@ -238,6 +233,10 @@ impl Metrics {
             per: passed.budget.per.to_string(),
         };
         self.warnings.get_or_create(&labels).inc();
+    }
+
+    pub fn count_reload(&self, result: &'static str) {
+        self.reloads.get_or_create(&[("result", result)]).inc();
     }
 
     pub(super) fn count_webhook_call(&self, result: &'static str) {
@@ -283,6 +282,7 @@ impl Metrics {
                 ms.inspect(|ms| histograms.get_or_create(&served).observe(ms / 1000.0));
             }
         }
+        self.upstreams.record(receipt);
         self.record_charge(receipt, served);
     }
 

@@ -1,9 +1,9 @@
-//! Which upstreams serve which models, and which of them takes the next request.
+//! Which upstreams serve which models.
 
 use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -11,9 +11,10 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::tls::SystemRoots;
-use super::{SetupError, Upstream};
-use crate::config::{ModelConfig, TargetConfig, UpstreamConfig};
+use super::{Dispatcher, SetupError, Surroundings, Upstream};
+use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::protocol::api_error::{ApiError, Code, excerpt};
+use crate::routing::Evidence;
 
 /// Model names become metric labels, so upstreams may not invent them without end.
 const MAX_LISTED_NAMES: usize = 4096;
@@ -23,12 +24,16 @@ const LIST_MAX_AGE: Duration = Duration::from_secs(30);
 /// A request for an unknown model prompts a new look, since it may just have been loaded.
 const LIST_MAX_AGE_ON_A_MISS: Duration = Duration::from_secs(1);
 
+const BRIEFLY: Duration = Duration::from_secs(2);
+const TICK: Duration = Duration::from_millis(100);
+
 const MODELS_NAMED_IN_AN_ERROR: usize = 10;
 
 pub struct Catalog {
     pub upstreams: Vec<Arc<Upstream>>,
     /// Of the engines in this process.
     pub engine_metrics: Arc<tacho_engine::Metrics>,
+    pub dispatcher: Arc<Dispatcher>,
     configured: Vec<Arc<Model>>,
     models: ArcSwap<BTreeMap<Arc<str>, Arc<Model>>>,
     /// Every name that an upstream has listed. It is held while `models` is rebuilt.
@@ -37,34 +42,45 @@ pub struct Catalog {
 
 pub struct Model {
     pub config: ModelConfig,
-    turn: AtomicU64,
-}
-
-/// An upstream chosen for a request.
-pub struct Choice {
-    /// A position in the model's targets.
-    pub target: usize,
-    pub upstream: Arc<Upstream>,
+    /// That of each of its targets.
+    pub upstreams: Vec<Arc<Upstream>>,
+    pub turns: AtomicU64,
 }
 
 impl Catalog {
-    pub fn new(
-        upstreams: &[UpstreamConfig],
-        models: &[ModelConfig],
-    ) -> Result<Catalog, SetupError> {
-        let (roots, engine_metrics) = (SystemRoots::default(), Arc::default());
-        let upstreams = upstreams
-            .iter()
-            .map(|config| Upstream::new(config.clone(), &roots, &engine_metrics).map(Arc::new));
+    /// It keeps what is known of the `former` one's upstreams, and changes nothing until it is installed.
+    pub fn new(config: &Config, former: Option<&Catalog>) -> Result<Catalog, SetupError> {
+        let shared = former.map(|it| (it.dispatcher.clone(), it.engine_metrics.clone()));
+        let (dispatcher, engine_metrics) = shared.unwrap_or_default();
+        let around = Surroundings {
+            roots: SystemRoots::default(),
+            routing: config.routing,
+            dispatcher: &dispatcher,
+            metrics: &engine_metrics,
+            former: former.map_or(&[], |it| &it.upstreams),
+        };
+        let upstream = |config: &_| Upstream::new(Clone::clone(config), &around).map(Arc::new);
+        let upstreams = config.upstreams.iter().map(upstream).collect::<Result<Vec<_>, _>>()?;
         let catalog = Catalog {
-            upstreams: upstreams.collect::<Result<_, _>>()?,
-            configured: models.iter().cloned().map(Model::new).collect(),
+            configured: config.models.iter().map(|it| Model::new(it.clone(), &upstreams)).collect(),
             models: ArcSwap::default(),
             listed_names: Mutex::default(),
+            upstreams,
+            dispatcher,
             engine_metrics,
         };
-        catalog.rebuild(&mut HashSet::new());
+        catalog.rebuild(&mut catalog.listed_names.lock());
         Ok(catalog)
+    }
+
+    /// Puts its limits in force.
+    pub fn install(&self) {
+        self.upstreams.iter().for_each(|upstream| upstream.configure_lane());
+        self.rebuild(&mut self.listed_names.lock());
+    }
+
+    pub fn upstream(&self, name: &str) -> Option<&Arc<Upstream>> {
+        self.upstreams.iter().find(|upstream| &**upstream.name() == name)
     }
 
     /// In order of name.
@@ -91,18 +107,23 @@ impl Catalog {
             .await;
     }
 
-    /// Asks each upstream what the configuration leaves open.
-    pub async fn survey_all(&self) {
-        join_all(self.in_question().map(|upstream| self.survey(upstream, LIST_MAX_AGE))).await;
+    /// Asks each upstream what the configuration leaves open. Those that are slow are asked again later.
+    pub async fn survey_briefly(&self) {
+        let surveys = self.in_question().map(|upstream| self.survey(upstream, Duration::ZERO));
+        let _ = tokio::time::timeout(BRIEFLY, join_all(surveys)).await;
     }
 
-    /// Keeps pools and model lists fresh. It never returns.
+    /// Keeps pools, health and model lists fresh. It never returns.
     pub async fn maintain(&self) {
         let every_second = || tokio::time::sleep(Duration::from_secs(1));
         let pools = async {
             loop {
-                every_second().await;
-                self.upstreams.iter().for_each(|upstream| upstream.pool.close_expired());
+                tokio::time::sleep(TICK).await;
+                for upstream in &self.upstreams {
+                    upstream.pool.close_expired();
+                    upstream.configure_lane();
+                    upstream.learn(Evidence::TimePassed);
+                }
             }
         };
         let lists = self.in_question().map(|upstream| async {
@@ -112,34 +133,17 @@ impl Catalog {
                     upstream.latest_survey().is_some_and(|survey| !survey.is_inconclusive());
                 if !is_settled {
                     self.survey(upstream, LIST_MAX_AGE_ON_A_MISS).await;
-                } else if upstream.config.discover_models {
+                } else if upstream.config.discover_models || !upstream.config.external {
                     self.survey(upstream, LIST_MAX_AGE).await;
                 }
             }
         });
-        tokio::join!(pools, join_all(lists));
+        let checks = self.upstreams.iter().map(|upstream| upstream.keep_checking());
+        tokio::join!(pools, join_all(lists), join_all(checks));
     }
 
-    /// The target with the least load for its weight, leaving out `tried`. Equals take turns by weight.
-    pub fn choose(&self, model: &Model, tried: &[usize]) -> Option<Choice> {
-        let targets = &model.config.targets;
-        let first = model.next_in_turn();
-        let load = |&position: &usize| {
-            let target: &TargetConfig = &targets[position];
-            (self.upstreams[target.upstream].in_flight() << 20) / u64::from(target.weight.get())
-        };
-        let target = (first..targets.len())
-            .chain(0..first)
-            .filter(|position| !tried.contains(position))
-            .min_by_key(load)?;
-        Some(Choice { target, upstream: self.upstreams[targets[target].upstream].clone() })
-    }
-
-    /// The upstreams whose dialect or models the configuration leaves open.
     fn in_question(&self) -> impl Iterator<Item = &Arc<Upstream>> {
-        self.upstreams
-            .iter()
-            .filter(|upstream| upstream.config.discover_models || upstream.config.dialect.is_none())
+        self.upstreams.iter().filter(|upstream| upstream.is_surveyed())
     }
 
     fn listing(&self) -> impl Iterator<Item = &Arc<Upstream>> {
@@ -155,7 +159,7 @@ impl Catalog {
         }
     }
 
-    fn lookup(&self, name: &str) -> Option<Arc<Model>> {
+    pub fn lookup(&self, name: &str) -> Option<Arc<Model>> {
         let models = self.models.load();
         // Ollama lists `name:latest`, and its users leave the tag off.
         models.get(name).or_else(|| models.get(format!("{name}:latest").as_str())).cloned()
@@ -188,7 +192,10 @@ impl Catalog {
             }
         }
         // A configured model comes last, and so takes the place of a listed one of the same name.
-        let models = listed.into_values().map(Model::new).chain(self.configured.iter().cloned());
+        let models = listed
+            .into_values()
+            .map(|it| Model::new(it, &self.upstreams))
+            .chain(self.configured.iter().cloned());
         self.models
             .store(Arc::new(models.map(|model| (model.config.name.clone(), model)).collect()));
     }
@@ -223,17 +230,14 @@ impl Catalog {
 }
 
 impl Model {
-    fn new(config: ModelConfig) -> Arc<Model> {
-        Arc::new(Model { config, turn: AtomicU64::new(0) })
+    fn new(config: ModelConfig, all: &[Arc<Upstream>]) -> Arc<Model> {
+        let upstreams = config.targets.iter().map(|target| all[target.upstream].clone()).collect();
+        Arc::new(Model { config, upstreams, turns: AtomicU64::new(0) })
     }
 
-    fn next_in_turn(&self) -> usize {
-        let weights = self.config.targets.iter().map(|target| u64::from(target.weight.get()));
-        if weights.len() < 2 {
-            return 0;
-        }
-        let mut ticket = self.turn.fetch_add(1, Ordering::Relaxed) % weights.clone().sum::<u64>();
-        let holds_ticket = |weight| ticket.checked_sub(weight).map(|rest| ticket = rest).is_none();
-        weights.into_iter().position(holds_ticket).unwrap_or(0)
+    /// Of one of its targets: what the configuration says, or else what the engine does.
+    pub fn context_at(&self, target: usize) -> Option<u64> {
+        let TargetConfig { context_window, upstream_model, .. } = &self.config.targets[target];
+        context_window.or_else(|| self.upstreams[target].context_of(upstream_model))
     }
 }

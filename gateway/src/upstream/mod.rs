@@ -3,8 +3,10 @@
 mod answer;
 mod builtin;
 mod catalog;
+mod checks;
 mod connection;
 mod decode;
+mod dispatch;
 mod inline;
 mod pool;
 pub mod probe;
@@ -15,7 +17,7 @@ mod tcp;
 mod tls;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
@@ -23,25 +25,31 @@ use http::{HeaderMap, HeaderValue, Method, Uri};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary};
 
 pub use self::answer::{Answer, AnswerBody, ReadError};
-pub use self::catalog::{Catalog, Choice, Model};
+pub use self::catalog::{Catalog, Model};
+use self::checks::Checker;
 pub use self::connection::{Connection, Pieces, SendError};
+pub use self::dispatch::{Dispatcher, Entry, News, Slot};
 use self::pool::Pool;
 use self::redact::Redactor;
 use self::socket::Dialler;
 use self::survey::Surveyor;
-use crate::config::UpstreamConfig;
+use crate::config::{Routing, UpstreamConfig};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::{Dialect, KeyHeader};
 use crate::protocol::headers::API_KEY;
 use crate::protocol::route::Route;
+use crate::routing::{Evidence, LaneId, LaneSettings, LaneView};
 
 pub struct Upstream {
     pub config: UpstreamConfig,
     pub redactor: Redactor,
     dialler: Dialler,
     pool: Pool,
-    surveyor: Surveyor,
-    in_flight: AtomicU64,
+    pub lane: LaneId,
+    dispatcher: Arc<Dispatcher>,
+    routing: Routing,
+    surveyor: Arc<Surveyor>,
+    checker: Checker,
     warned_of_cached_count: AtomicBool,
     /// The request target of each of [`Route::ALL`].
     targets: [Uri; 4],
@@ -55,29 +63,41 @@ pub struct SetupError {
     problem: String,
 }
 
-/// One request's share of an upstream's load, for as long as it is held.
-pub struct Load(Arc<Upstream>);
+/// What the upstreams of one configuration are made with.
+struct Surroundings<'a> {
+    roots: tls::SystemRoots,
+    routing: Routing,
+    dispatcher: &'a Arc<Dispatcher>,
+    metrics: &'a Arc<Metrics>,
+    /// Those of the configuration before.
+    former: &'a [Arc<Upstream>],
+}
 
 impl Upstream {
-    /// For an engine in this process, it blocks until the model is loaded.
-    fn new(
-        config: UpstreamConfig,
-        roots: &tls::SystemRoots,
-        metrics: &Arc<Metrics>,
-    ) -> Result<Upstream, SetupError> {
-        let dialler = match &config.engine {
-            Some(settings) => Engine::start(settings, metrics)
+    /// For an engine in this process, it blocks until the model is loaded, unless it already is.
+    fn new(config: UpstreamConfig, around: &Surroundings<'_>) -> Result<Upstream, SetupError> {
+        let former = around.former.iter().find(|it| {
+            let was = &it.config;
+            (&was.name, &was.endpoint, &was.engine, was.dialect)
+                == (&config.name, &config.endpoint, &config.engine, config.dialect)
+        });
+        let dialler = match (&config.engine, former.map(|it| &it.dialler)) {
+            (_, Some(Dialler::InProcess(engine))) => Ok(Dialler::InProcess(engine.clone())),
+            (Some(settings), _) => Engine::start(settings, around.metrics)
                 .map(Dialler::InProcess)
                 .map_err(|it| it.to_string()),
-            None => Dialler::new(&config, roots),
+            (None, _) => Dialler::new(&config, &around.roots),
         };
         Ok(Upstream {
             redactor: Redactor::new(&config),
             dialler: dialler
                 .map_err(|problem| SetupError { upstream: config.name.clone(), problem })?,
             pool: Pool::new(config.timeouts.pool_idle),
-            surveyor: Surveyor::default(),
-            in_flight: AtomicU64::new(0),
+            lane: around.dispatcher.lane(&config.name),
+            dispatcher: around.dispatcher.clone(),
+            routing: around.routing,
+            surveyor: former.map(|it| it.surveyor.clone()).unwrap_or_default(),
+            checker: Checker::default(),
             warned_of_cached_count: AtomicBool::new(false),
             targets: Route::ALL.map(|route| config.endpoint.target(route.suffix())),
             headers: fixed_headers(&config),
@@ -115,13 +135,22 @@ impl Upstream {
         }
     }
 
-    pub fn in_flight(&self) -> u64 {
-        self.in_flight.load(Ordering::Relaxed)
+    pub fn view(&self) -> LaneView {
+        self.dispatcher.view(self.lane)
     }
 
-    pub fn take_load(self: &Arc<Self>) -> Load {
-        self.in_flight.fetch_add(1, Ordering::Relaxed);
-        Load(self.clone())
+    pub fn learn(&self, evidence: Evidence) {
+        self.dispatcher.learn(self.lane, evidence);
+    }
+
+    /// Gives its lane what the configuration and the engine say.
+    fn configure_lane(&self) {
+        let own = self.config.engine.as_ref().map(|engine| engine.max_sequences.get().into());
+        let concurrency = self.config.concurrency.or(own).or_else(|| self.surveyor.slots());
+        let Routing { retry_budget, eject_after, eject_for, .. } = self.routing;
+        let (concurrency, queue) = (concurrency.filter(|&most| most > 0), self.config.queue);
+        let settings = LaneSettings { concurrency, queue, retry_budget, eject_after, eject_for };
+        self.dispatcher.configure(self.lane, settings);
     }
 
     /// A connection that has served before and still looks alive.
@@ -207,12 +236,6 @@ impl Upstream {
         *request.uri_mut() = target;
         *request.headers_mut() = headers;
         request
-    }
-}
-
-impl Drop for Load {
-    fn drop(&mut self) {
-        self.0.in_flight.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

@@ -154,12 +154,7 @@ fn documents(reply: &[u8]) -> Vec<(Vec<u8>, bool)> {
 
 async fn context_window(upstream: &Upstream, dialect: &Dialect, model: &str) -> Option<u64> {
     match dialect.context_source {
-        ContextSource::ModelList => {
-            upstream.listed_models().iter().find(|listed| listed.id == model)?.context_window
-        }
-        ContextSource::Props => {
-            upstream.fetch_native("/props").await?["default_generation_settings"]["n_ctx"].as_u64()
-        }
+        ContextSource::ModelList | ContextSource::Props => upstream.context_of(model),
         ContextSource::LoadedModels => {
             let loaded = upstream.fetch_native("/api/ps").await?;
             let is_model = |entry: &&Value| {

@@ -1,4 +1,4 @@
-//! Asks an upstream what engine it is and which models it has.
+//! Asks an upstream what engine it is, which models it has, and how much it can take.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::Upstream;
 use crate::config::is_valid_name;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::{COMPATIBLE, Dialect, ListedModel, OLLAMA};
+use crate::protocol::dialect::{COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA};
 
 const MAX_MODELS: usize = 1024;
 const MAX_LIST_BYTES: usize = 8 << 20;
@@ -28,6 +28,14 @@ pub(super) struct Surveyor {
     /// The last list that the upstream gave. Its models stay known while it is down.
     models: ArcSwapOption<Vec<ListedModel>>,
     list_changed: AtomicBool,
+    props: Mutex<Props>,
+}
+
+/// What llama.cpp is running with.
+#[derive(Clone, Copy, Default)]
+struct Props {
+    slots: Option<u32>,
+    context: Option<u64>,
 }
 
 pub struct Survey {
@@ -36,13 +44,17 @@ pub struct Survey {
     pub problem: Option<ApiError>,
 }
 
-struct Fetched {
-    status: StatusCode,
+pub(super) struct Fetched {
+    pub status: StatusCode,
     headers: HeaderMap,
     json: Value,
 }
 
 impl Surveyor {
+    pub fn slots(&self) -> Option<u32> {
+        self.props.lock().slots
+    }
+
     pub fn doubt(&self) {
         self.in_doubt.store(true, Ordering::Relaxed);
     }
@@ -50,9 +62,7 @@ impl Surveyor {
 
 impl Survey {
     fn connection_failure(&self) -> Option<&ApiError> {
-        self.problem
-            .as_ref()
-            .filter(|error| matches!(error.code, Code::UpstreamUnreachable | Code::ConnectTimeout))
+        self.problem.as_ref().filter(|error| error.code.is_lack_of_connection())
     }
 
     /// Whether the upstream may well have models that it could not tell of.
@@ -87,6 +97,17 @@ impl Upstream {
 
     pub fn listed_models(&self) -> Arc<Vec<ListedModel>> {
         self.surveyor.models.load_full().unwrap_or_default()
+    }
+
+    /// A hosted API is asked only what the configuration leaves open.
+    pub(super) fn is_surveyed(&self) -> bool {
+        self.config.discover_models || self.config.dialect.is_none() || !self.config.external
+    }
+
+    /// What the engine has said of a model's context.
+    pub fn context_of(&self, model: &str) -> Option<u64> {
+        let listed = || self.listed_models().iter().find(|it| it.id == model)?.context_window;
+        self.surveyor.props.lock().context.or_else(listed)
     }
 
     /// Whether [`Upstream::listed_models`] has changed since this was last asked.
@@ -147,11 +168,28 @@ impl Upstream {
                 self.error(code, format_args!("answered {answer} when asked for its models"))
             );
         }
+        self.ask_for_props().await;
         if *self.listed_models() != models {
             self.surveyor.models.store(Some(Arc::new(models)));
             self.surveyor.list_changed.store(true, Ordering::Release);
         }
         Ok(())
+    }
+
+    async fn ask_for_props(&self) {
+        let dialect = self.config.dialect.unwrap_or_else(|| self.likeliest_dialect());
+        let json = match dialect.context_source {
+            ContextSource::Props => self.fetch_native("/props").await,
+            _ => Some(Value::Null),
+        };
+        // In front of several models, llama.cpp gives zeros.
+        let positive = |value: &Value| value.as_u64().filter(|&it| it > 0);
+        if let Some(json) = json {
+            *self.surveyor.props.lock() = Props {
+                slots: positive(&json["total_slots"]).and_then(|it| it.try_into().ok()),
+                context: positive(&json["default_generation_settings"]["n_ctx"]),
+            };
+        }
     }
 
     /// Ollama's list gives it away only while it has a model from its own library.
@@ -165,7 +203,7 @@ impl Upstream {
         fetched.status.is_success().then_some(fetched.json)
     }
 
-    async fn fetch(&self, target: Uri) -> Result<Fetched, ApiError> {
+    pub(super) async fn fetch(&self, target: Uri) -> Result<Fetched, ApiError> {
         let connection = self.connect().await?;
         let fetch = async {
             let request = self.request_to(target, HeaderMap::new(), Vec::new());

@@ -1,5 +1,6 @@
 mod client;
 mod engine;
+mod fleet;
 mod tacho;
 mod upstream;
 
@@ -10,6 +11,7 @@ pub use serde_json::{Value, json};
 
 pub use self::client::{Client, Reply};
 pub use self::engine::EngineAlone;
+pub use self::fleet::{Gate, attempts, fleet, fleet_config};
 pub use self::tacho::{ADMIN_TOKEN, Tacho, command};
 pub use self::upstream::{Upstream, Wire};
 

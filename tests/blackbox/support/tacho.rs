@@ -66,6 +66,54 @@ impl Tacho {
         Tacho::start(self.folder.clone(), self.adjust.clone(), self.key.clone())
     }
 
+    /// Another process, which takes over from this one.
+    pub fn upgraded(&self) -> Tacho {
+        let adjust = self.adjust.clone();
+        let upgrade = move |command: &mut Command| adjust(command.arg("--upgrade"));
+        let mut heir = Tacho::start(self.folder.clone(), Arc::new(upgrade), self.key.clone());
+        heir.adjust = self.adjust.clone();
+        heir
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.folder.path().join("tacho.toml")
+    }
+
+    /// Writes the file, and asks for it to be read.
+    pub fn reload(&self, config: &str) -> Reply {
+        std::fs::write(self.config_file(), config).unwrap();
+        self.admin.post("/admin/v1/reload", "")
+    }
+
+    pub fn upstream(&self, name: &str) -> Value {
+        self.admin.get(&format!("/admin/v1/upstreams/{name}")).json()
+    }
+
+    #[track_caller]
+    pub fn wait_until_upstream(&self, name: &str, field: &str, value: impl Into<Value>) {
+        let value = value.into();
+        eventually(|| (self.upstream(name)[field] == value).then_some(()));
+    }
+
+    /// A client with a new key of that tenant, which is made if need be.
+    pub fn client_of(&self, tenant: Value, key: Value) -> Client {
+        self.admin.post("/admin/v1/tenants", &tenant);
+        let made =
+            self.admin.post("/admin/v1/keys", super::with(key, json!({"tenant": tenant["name"]})));
+        self.client.bearer(made.json()["key"].as_str().unwrap())
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn resident_mebibytes(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+    }
+
     fn start(
         folder: Arc<TempDir>,
         adjust: Arc<dyn Fn(&mut Command) + Send + Sync>,
@@ -102,7 +150,7 @@ impl Tacho {
             let url = field(name).unwrap_or_else(|| {
                 panic!("it did not start: {:?}", std::fs::read_to_string(log.path()))
             });
-            url.trim_start_matches("http://").trim_end_matches("/v1").parse().unwrap()
+            url.split_once("://").unwrap().1.trim_end_matches("/v1").parse().unwrap()
         };
         let key = field("API key").map_or(known_key, str::to_owned);
         let (client, admin) = (
@@ -114,7 +162,7 @@ impl Tacho {
 
     /// Restarts it on the same store, with more after its configuration.
     pub fn restart_with(&mut self, settings: &str) {
-        let config = std::fs::read_to_string(self.folder.path().join("tacho.toml")).unwrap();
+        let config = std::fs::read_to_string(self.config_file()).unwrap();
         self.restart_as(&(config + settings));
     }
 
@@ -122,7 +170,7 @@ impl Tacho {
         if self.child.try_wait().unwrap().is_none() {
             self.terminate();
         }
-        std::fs::write(self.folder.path().join("tacho.toml"), config).unwrap();
+        std::fs::write(self.config_file(), config).unwrap();
         *self = self.another();
     }
 

@@ -6,6 +6,7 @@ mod limits;
 pub(super) mod requests;
 mod table;
 pub(super) mod tenants;
+pub(super) mod upstreams;
 pub(super) mod usage;
 
 use serde_json::{Map, Value};

@@ -1,6 +1,6 @@
 //! Decides what a request's ending means: its outcome, its charge, and the client's last bytes.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::StatusCode;
 
@@ -19,11 +19,9 @@ impl Exchange {
     /// Records the receipt, and only then lets the client see the end of its reply.
     pub(super) async fn settle(mut self: Box<Self>, ending: Result<Ending, Trouble>) {
         let ended = Instant::now();
-        self.end_attempt(ended);
+        self.end_attempt(ended, ending.as_ref().err().map(|trouble| trouble.error.code));
         let trouble = match ending {
-            Err(trouble) if trouble.error.code == Code::UnsupportedParameter => {
-                return self.refuse(trouble);
-            }
+            Err(trouble) if self.is_refusal(&trouble.error) => return self.refuse(trouble),
             Err(trouble) => trouble,
             Ok(ending) => match self.reading_if_finished(ended) {
                 Ok(reading) => return self.succeed(ending, reading, ended).await,
@@ -49,6 +47,10 @@ impl Exchange {
         {
             self.watch.upstream.warn_of_missing_cached_count(call.dialect);
         }
+        self.setup
+            .catalog
+            .dispatcher
+            .learn_of_success(self.watch.upstream.lane, self.prefill(&reading));
         let fill = self.filler();
         let (downstream, upstream_status) = (&self.downstream, self.upstream_status());
         let had_output = self.downstream.has_sent_output();
@@ -80,7 +82,27 @@ impl Exchange {
         }
     }
 
-    /// Whether a request can be counted truly depends on the engine, which is known only now.
+    /// Whether it was turned away before any upstream had it. Whether a request can be counted truly
+    /// depends on the engine, and so is known only once it has one.
+    fn is_refusal(&self, error: &ApiError) -> bool {
+        match error.code {
+            Code::UnsupportedParameter => self.attempts.len() == 1,
+            _ => {
+                self.attempts.is_empty()
+                    && (400..499).contains(&error.status.as_u16())
+                    && error.code != Code::StoppedByOperator
+            }
+        }
+    }
+
+    /// How many tokens of the prompt were computed, and in what time.
+    fn prefill(&self, reading: &Reading) -> Option<(u64, Duration)> {
+        let waited = milliseconds(self.call.as_ref()?.sent - self.started);
+        let ms = reading.engine.prefill_ms.or(reading.ttft.map(|(ms, _)| ms - waited))?;
+        let computed = reading.tokens.input?.saturating_sub(reading.tokens.cached_input?);
+        Some((computed, Duration::try_from_secs_f64(ms / 1000.0).ok()?))
+    }
+
     fn refuse(mut self: Box<Self>, trouble: Trouble) {
         self.gateway.telemetry.refuse(&Refusal {
             id: self.guard.withdraw(),
@@ -125,13 +147,11 @@ impl Exchange {
         self.call.as_ref()?.status.map(u16::from)
     }
 
-    /// Something that writes an ending into the receipt, along with where the request went.
+    /// Something that writes an ending into the receipt, along with its attempts.
     fn filler(
         &mut self,
     ) -> impl FnOnce(&mut Receipt, Outcome, StatusCode, Option<Failure>, Reading) + use<> {
         let (attempts, queue_ms) = (std::mem::take(&mut self.attempts), milliseconds(self.queued));
-        let (upstream, price) =
-            (self.watch.upstream.name().clone(), self.model.config.targets[self.target].price);
         let held_output = self.held_output.unwrap_or(u64::MAX);
         move |receipt, outcome, status, error, mut reading| {
             // An estimate leans high, and a cut stream has gone one event too far. Neither may break a budget.
@@ -140,8 +160,7 @@ impl Exchange {
             }
             (receipt.outcome, receipt.status, receipt.error) =
                 (outcome, Some(status.as_u16()), error);
-            (receipt.upstream, receipt.price, receipt.attempts) = (upstream, price, attempts);
-            receipt.latency.queue_ms = Some(queue_ms);
+            (receipt.attempts, receipt.latency.queue_ms) = (attempts, Some(queue_ms));
             reading.write_into(receipt);
         }
     }

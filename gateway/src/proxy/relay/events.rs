@@ -82,7 +82,7 @@ impl Relay<'_> {
         stream: &mut Stream,
         opening: Bytes,
     ) -> Result<Vec<u8>, Trouble> {
-        let limit = self.gateway.limits.event;
+        let limit = self.config.limits.event;
         let mut framer = Framer::new(limit);
         let mut arrival = Some((opening, Instant::now()));
         loop {
@@ -181,6 +181,7 @@ impl Relay<'_> {
                 concealer.pass(frame, json, chunk, &mut self.downstream.unsent);
                 if chunk.has_output() {
                     self.downstream.begin_output();
+                    *self.until_output = None;
                 } else if chunk.is_progress && self.downstream.is_committed() {
                     self.downstream.let_flow();
                 }
@@ -208,8 +209,12 @@ impl Relay<'_> {
         stream.reservation.resize(unframed_bytes)?;
         if !self.downstream.flush() {
             let waiting_since = Instant::now();
-            Box::pin(self.watch.wait_for_room(self.downstream, self.gateway.timeouts.client))
-                .await?;
+            Box::pin(self.watch.wait_for_room(
+                self.downstream,
+                self.slot,
+                self.config.timeouts.client,
+            ))
+            .await?;
             if waiting_since.elapsed() > SLOW_CLIENT_WAIT {
                 self.meter.stop_timing();
             }

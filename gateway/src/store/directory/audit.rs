@@ -20,7 +20,7 @@ pub struct AuditEntry {
     pub at: Timestamp,
     pub actor: String,
     pub action: String,
-    /// A tenant's name, a key's id or a request's id.
+    /// A tenant's name, a key's id, a request's id or an upstream's name.
     pub target: String,
     pub details: Value,
 }
@@ -81,6 +81,12 @@ impl Directory {
             })
             .await
     }
+}
+
+pub(super) fn last_number(connection: &Connection) -> rusqlite::Result<i64> {
+    connection
+        .prepare_cached("SELECT coalesce(max(id), 0) FROM audit")?
+        .query_one([], |row| row.get(0))
 }
 
 impl Change<'_> {

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -226,14 +225,14 @@ impl Change<'_> {
     }
 }
 
-pub(super) fn load(connection: &Connection) -> rusqlite::Result<DashMap<Arc<str>, Arc<Key>>> {
+pub(super) fn load(connection: &Connection) -> rusqlite::Result<Vec<(Arc<str>, Arc<Key>)>> {
     connection
         .prepare(SELECT)?
         .query_map([], |row| read(row).map(|key| (key.id.clone(), Arc::new(key))))?
         .collect()
 }
 
-pub(super) fn load_secrets(connection: &Connection) -> rusqlite::Result<DashMap<Digest, Secret>> {
+pub(super) fn load_secrets(connection: &Connection) -> rusqlite::Result<Vec<(Digest, Secret)>> {
     connection
         .prepare("SELECT sha256, key_id, expires_at FROM secrets")?
         .query_map([], read_secret)?

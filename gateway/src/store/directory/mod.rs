@@ -4,9 +4,11 @@
 //! caller is answered, so it applies to the very next request.
 
 mod audit;
+mod drains;
 mod keys;
 mod tenants;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -37,8 +39,10 @@ struct Shared {
     tenants: DashMap<Arc<str>, Arc<Tenant>>,
     keys: DashMap<Arc<str>, Arc<Key>>,
     secrets: DashMap<Digest, Secret>,
-    /// Held from a change's first read until its copy, so that memory sees changes in their order.
-    changing: Mutex<()>,
+    drained: Mutex<HashSet<String>>,
+    /// Held from a change's first read until its copy, so that memory sees changes in their order. It has the
+    /// number of the last entry of the audit trail up to which memory is known to be whole.
+    changing: Mutex<i64>,
 }
 
 /// The holder of a key that exists, whether or not it may be used.
@@ -64,6 +68,7 @@ struct Change<'a> {
     tenants: Vec<Arc<Tenant>>,
     keys: Vec<Arc<Key>>,
     secrets: Vec<(Digest, Secret)>,
+    drained: Option<HashSet<String>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -90,21 +95,16 @@ impl From<rusqlite::Error> for DirectoryError {
 
 impl Directory {
     pub(super) fn load(database: Arc<Database>) -> Result<Directory, StoreError> {
-        let (tenants, keys, secrets) = database.with(|connection| {
-            let snapshot = connection.transaction()?;
-            Ok::<_, StoreError>((
-                tenants::load(&snapshot)?,
-                keys::load(&snapshot)?,
-                keys::load_secrets(&snapshot)?,
-            ))
-        })?;
-        Ok(Directory(Arc::new(Shared {
-            database,
-            tenants,
-            keys,
-            secrets,
-            changing: Mutex::default(),
-        })))
+        let (tenants, keys, secrets, drained) = Default::default();
+        let shared = Shared { database, tenants, keys, secrets, drained, changing: Mutex::new(-1) };
+        shared.database.with(|connection| shared.catch_up(connection))?;
+        Ok(Directory(Arc::new(shared)))
+    }
+
+    /// Takes in what another process on the same store has changed.
+    pub async fn catch_up(&self) -> Result<(), StoreError> {
+        let shared = self.0.clone();
+        self.0.database.run(move |connection| shared.catch_up(connection)).await
     }
 
     pub fn identify(&self, presented: &[u8]) -> Option<Caller> {
@@ -160,7 +160,7 @@ impl Directory {
     ) -> Result<T, DirectoryError> {
         let shared = self.0.clone();
         let change = move |connection: &mut Connection| {
-            let _changing = shared.changing.lock();
+            let mut seen = shared.changing.lock();
             let transaction =
                 connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let (tenants, keys, secrets) = Default::default();
@@ -171,10 +171,19 @@ impl Directory {
                 tenants,
                 keys,
                 secrets,
+                drained: None,
             };
+            let was_whole = audit::last_number(&transaction)? == *seen;
             let result = work(&mut change)?;
-            let Change { tenants, keys, secrets, .. } = change;
+            let Change { tenants, keys, secrets, drained, .. } = change;
+            let last = audit::last_number(&transaction)?;
             transaction.commit()?;
+            if was_whole {
+                *seen = last;
+            }
+            if let Some(drained) = drained {
+                *shared.drained.lock() = drained;
+            }
             for tenant in tenants {
                 shared.tenants.insert(tenant.name.clone(), tenant);
             }
@@ -187,6 +196,25 @@ impl Directory {
             Ok(result)
         };
         self.0.database.run(change).await
+    }
+}
+
+impl Shared {
+    /// No row is ever deleted, so reading them all again leaves nothing stale.
+    fn catch_up(&self, connection: &mut Connection) -> Result<(), StoreError> {
+        fn copy<K: Eq + std::hash::Hash, V>(from: Vec<(K, V)>, to: &DashMap<K, V>) {
+            from.into_iter().for_each(|(key, value)| _ = to.insert(key, value));
+        }
+        let mut seen = self.changing.lock();
+        let snapshot = connection.transaction()?;
+        let last = audit::last_number(&snapshot)?;
+        if last != *seen {
+            copy(tenants::load(&snapshot)?, &self.tenants);
+            copy(keys::load(&snapshot)?, &self.keys);
+            copy(keys::load_secrets(&snapshot)?, &self.secrets);
+            (*self.drained.lock(), *seen) = (drains::load(&snapshot)?, last);
+        }
+        Ok(())
     }
 }
 

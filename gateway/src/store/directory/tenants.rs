@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use dashmap::DashMap;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -150,7 +149,7 @@ impl Change<'_> {
     }
 }
 
-pub(super) fn load(connection: &Connection) -> rusqlite::Result<DashMap<Arc<str>, Arc<Tenant>>> {
+pub(super) fn load(connection: &Connection) -> rusqlite::Result<Vec<(Arc<str>, Arc<Tenant>)>> {
     let by_name = |row: &Row<'_>| read(row).map(|tenant| (tenant.name.clone(), Arc::new(tenant)));
     connection.prepare(SELECT)?.query_map([], by_name)?.collect()
 }

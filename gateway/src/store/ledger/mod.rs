@@ -14,7 +14,7 @@ pub mod usage;
 mod writer;
 
 use std::collections::VecDeque;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
@@ -42,7 +42,10 @@ const MAX_BACKLOG_BYTES: usize = 64 << 20;
 const FULL_DURABILITY_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Ledger {
+    /// It is there for as long as this process may have receipts that the database lacks.
+    pub journal_folder: PathBuf,
     database: Arc<Database>,
+    is_shared: AtomicBool,
     durability: Durability,
     open: DashMap<RequestId, Box<OpenRequest>>,
     backlog: Mutex<Backlog>,
@@ -121,6 +124,8 @@ impl Ledger {
             closing: false,
         };
         let ledger = Arc::new(Ledger {
+            journal_folder: journal.folder(),
+            is_shared: false.into(),
             database,
             durability: settings.durability,
             open: DashMap::new(),
@@ -151,15 +156,33 @@ impl Ledger {
         self.edition.load(Ordering::Acquire)
     }
 
+    /// Begins a new edition. Any reading of spend that is under way ends first, so none that is stale stays.
+    fn turn_edition(&self) {
+        let _still = self.moving.lock();
+        self.edition.fetch_add(1, Ordering::Release);
+    }
+
+    /// Another process has said that it has stored receipts.
+    pub async fn expect_more(self: &Arc<Self>) {
+        let ledger = self.clone();
+        let _ = tokio::task::spawn_blocking(move || ledger.turn_edition()).await;
+    }
+
+    /// Whether another process answers for this one's receipts. A reply then ends only once its receipt is
+    /// in the database, where that one can read it.
+    pub fn set_shared(&self, is_shared: bool) {
+        self.is_shared.store(is_shared, Ordering::SeqCst);
+    }
+
     /// Notes a running request, with the receipt that it gets if this process dies.
     pub fn begin(&self, receipt: Receipt, since: Instant) {
         self.open.insert(receipt.id, Box::new(OpenRequest { since, receipt }));
     }
 
     /// Notes that a running request has gone to another upstream.
-    pub fn reroute(&self, id: RequestId, upstream: Arc<str>) {
+    pub fn reroute(&self, id: RequestId, edit: impl FnOnce(&mut Receipt)) {
         if let Some(mut open) = self.open.get_mut(&id) {
-            open.receipt.upstream = upstream;
+            edit(&mut open.receipt);
         }
     }
 
@@ -231,6 +254,9 @@ impl Ledger {
 
     /// Waits until a receipt is as safe as the configuration demands, and tells whether it is.
     pub async fn secure(&self, recorded: &Recorded) -> bool {
+        if self.is_shared.load(Ordering::SeqCst) {
+            Box::pin(self.catch_up()).await;
+        }
         match self.durability {
             Durability::Normal => recorded.journaled,
             Durability::Full => {

@@ -92,7 +92,8 @@ impl Ledger {
         self.database.run(read).await
     }
 
-    async fn catch_up(&self) -> bool {
+    /// Waits, though not for long, until all that has been recorded is in the database, and tells if it is.
+    pub async fn catch_up(&self) -> bool {
         let recorded = self.backlog.lock().recorded;
         self.hurry(|progress| progress.in_database >= recorded, LISTING_PATIENCE).await
     }

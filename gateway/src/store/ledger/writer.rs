@@ -79,7 +79,9 @@ impl Writer {
             if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
                 self.recover_neighbours();
             }
-            numbered(&self.connection).map(|now| self.notice(now)).unwrap_or_default();
+            if numbered(&self.connection).is_ok_and(|now| self.notice(now)) {
+                self.ledger.turn_edition();
+            }
             let stored = self.ledger.progress.borrow().in_database - stored_before;
             self.prune(PRUNED_IN_A_ROUND + stored as usize);
         }
@@ -154,7 +156,10 @@ impl Writer {
         rows::forget_open(&transaction, &closed)?;
         let numbered_after = numbered(&transaction)?;
         transaction.commit()?;
-        self.notice(numbered_before);
+        // The caller holds `moving`.
+        if self.notice(numbered_before) {
+            self.ledger.edition.fetch_add(1, Ordering::Release);
+        }
         self.numbered = numbered_after;
 
         self.withdrawn.clear();
@@ -166,10 +171,8 @@ impl Writer {
     }
 
     /// A process that is draining, or a dead one's journal, may have added to what budgets count.
-    fn notice(&mut self, numbered: i64) {
-        if std::mem::replace(&mut self.numbered, numbered) != numbered {
-            self.ledger.edition.fetch_add(1, Ordering::Release);
-        }
+    fn notice(&mut self, numbered: i64) -> bool {
+        std::mem::replace(&mut self.numbered, numbered) != numbered
     }
 
     /// While someone else holds the database, the journal alone keeps receipts safe.

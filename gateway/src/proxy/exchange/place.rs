@@ -1,0 +1,92 @@
+//! Gets a request a place at one of its model's upstreams, waiting in line if need be.
+
+use std::time::Instant;
+
+use super::{Exchange, Held};
+use crate::protocol::api_error::ApiError;
+use crate::protocol::conversation::Marks;
+use crate::proxy::access;
+use crate::routing::{Ask, Customer, Policy, Reason, Trigger};
+use crate::store::Priority;
+use crate::upstream::{Entry, News, Slot};
+
+/// The bodies in one upstream's queue may take so much of the memory for all bodies.
+const QUEUE_ROOM: f64 = 1.0 / 4.0;
+
+pub(super) struct Placed {
+    /// A position in the model's targets.
+    pub target: usize,
+    pub slot: Slot,
+    pub reason: Reason,
+}
+
+impl Exchange {
+    /// The inner error is what stands in the way on this model.
+    pub(super) async fn take_place(
+        &mut self,
+        held: &Held,
+    ) -> Result<Result<Placed, Trigger>, ApiError> {
+        let (setup, request, leg) = (&self.setup, &held.request, self.itinerary.leg());
+        let (dispatcher, model) = (&setup.catalog.dispatcher, &leg.model);
+        let policy = model.config.policy.unwrap_or(setup.config.routing.policy);
+        let marks = match policy == Policy::Affinity && model.upstreams.len() > 1 {
+            true => request.outline.marks(
+                &request.body,
+                [&self.key.tenant, &model.config.name],
+                request.estimated_input_tokens,
+            ),
+            false => Marks::default(),
+        };
+        let bound = leg.upstreams().map(|it| it.config.queue).min().unwrap_or(0).max(1);
+        let room = setup.config.limits.bodies_in_memory as f64 * QUEUE_ROOM;
+        let customer = Customer {
+            tenant: self.key.tenant.clone(),
+            weight: self.weight,
+            is_batch: self.key.settings.priority == Priority::Batch,
+            seats: ((request.body.len() as f64 / room * f64::from(bound)).ceil() as u32)
+                .clamp(1, bound),
+        };
+        let candidates = leg.candidates();
+        let mut ask = Ask {
+            customer: &customer,
+            candidates: &candidates,
+            policy,
+            prompt_tokens: request.longest_context(),
+            home: dispatcher.home_of(&marks),
+            turns: &model.turns,
+            leaves_on: self.itinerary.leaves_on(),
+        };
+        let began = Instant::now();
+        let limit = leg.upstreams().map(|it| it.config.timeouts.queue).max().unwrap_or_default();
+        let (mut ticket, mut has_left_home) = (None, false);
+        let (slot, reason) = loop {
+            let waiting = match dispatcher.enter(&ask, ticket) {
+                Entry::Go(slot, reason) => break (slot, reason),
+                Entry::Unfit(trigger) => return Ok(Err(trigger)),
+                Entry::Wait(waiting) => waiting,
+            };
+            let (reason, is_for_home) = (waiting.reason, waiting.patience.is_some());
+            let until = began + waiting.patience.map_or(limit, |it| it.min(limit / 2));
+            let since = Instant::now();
+            ticket = Some(waiting.ticket);
+            let news = self.watch.over(&mut self.downstream, Box::pin(waiting.news(until))).await;
+            self.queued += since.elapsed();
+            match news? {
+                Some(News::Granted(slot)) => break (slot, reason),
+                Some(News::Replan) => {}
+                None | Some(News::Evicted) if is_for_home => {
+                    (ask.home, has_left_home) = (None, true)
+                }
+                None | Some(News::Evicted) => return Ok(Err(Trigger::QueueFull)),
+            }
+        };
+        let reason = if has_left_home { Reason::Spill } else { reason };
+        let is_there = |target: &usize| model.upstreams[*target].lane == slot.place.lane;
+        let target = leg.open.iter().copied().find(is_there).expect("a lane is a candidate's");
+        if ticket.is_some() || !self.attempts.is_empty() {
+            access::confirm(&self.gateway, &held.headers, model, target)?;
+        }
+        dispatcher.remember(marks.left(), slot.place.lane);
+        Ok(Ok(Placed { target, slot, reason }))
+    }
+}

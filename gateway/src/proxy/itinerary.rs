@@ -1,0 +1,132 @@
+//! The models and upstreams that one request may go to, and what is left of them after each failure.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use crate::meter::money::Price;
+use crate::routing::{Candidate, State, Trigger};
+use crate::upstream::{Model, Upstream};
+
+/// The model that was asked for, and then its fallbacks.
+pub(super) struct Itinerary {
+    legs: SmallVec<[Leg; 1]>,
+    at: usize,
+    /// What the latest attempt on this model met with.
+    trigger: Option<Trigger>,
+    pub retries: u8,
+}
+
+pub(super) struct Leg {
+    pub model: Arc<Model>,
+    /// Positions in the model's targets that may be tried now.
+    pub open: SmallVec<[usize; 4]>,
+    /// Those that have failed, each with when it may be tried again.
+    resting: Vec<(usize, Instant)>,
+}
+
+impl Leg {
+    pub fn new(model: Arc<Model>, open: SmallVec<[usize; 4]>) -> Leg {
+        Leg { model, open, resting: Vec::new() }
+    }
+
+    pub fn upstreams(&self) -> impl Iterator<Item = &Arc<Upstream>> {
+        self.open.iter().map(|&target| &self.model.upstreams[target])
+    }
+
+    pub fn prices(&self) -> impl Iterator<Item = Option<Price>> {
+        self.open.iter().map(|&target| self.model.config.targets[target].price)
+    }
+
+    pub fn candidates(&self) -> SmallVec<[Candidate; 4]> {
+        let candidate = |&target: &usize| Candidate {
+            lane: self.model.upstreams[target].lane,
+            weight: self.model.config.targets[target].weight.get(),
+            context: if self.open.len() > 1 { self.model.context_at(target) } else { None },
+        };
+        self.open.iter().map(candidate).collect()
+    }
+}
+
+impl Itinerary {
+    /// The first leg must have a target.
+    pub fn new(legs: SmallVec<[Leg; 1]>) -> Itinerary {
+        Itinerary { legs, at: 0, trigger: None, retries: 0 }
+    }
+
+    pub fn asked(&self) -> &Arc<Model> {
+        &self.legs[0].model
+    }
+
+    pub fn leg(&self) -> &Leg {
+        &self.legs[self.at]
+    }
+
+    pub fn legs(&self) -> &[Leg] {
+        &self.legs
+    }
+
+    /// Of fallbacks, it keeps only those that still have a target.
+    pub fn retain(&mut self, is_kept: impl Fn(&Model, usize) -> bool) {
+        self.legs.iter_mut().for_each(|leg| leg.open.retain(|it| is_kept(&leg.model, *it)));
+        let asked = self.asked().clone();
+        self.legs.retain(|leg| Arc::ptr_eq(&leg.model, &asked) || !leg.open.is_empty());
+    }
+
+    /// The triggers for which a later model is ready to step in.
+    pub fn leaves_on(&self) -> &[Trigger] {
+        let mut later = self.legs[self.at + 1..].iter().flat_map(Leg::upstreams);
+        if later.any(|it| it.view().state == State::Up) {
+            &self.asked().config.fallback_on
+        } else {
+            &[]
+        }
+    }
+
+    /// Without `again_at`, the target is not tried again.
+    pub fn note_failure(&mut self, target: usize, trigger: Trigger, again_at: Option<Instant>) {
+        let Leg { model, open, resting } = &mut self.legs[self.at];
+        let too_small = model.context_at(target).filter(|_| trigger == Trigger::ContextOverflow);
+        let is_as_small = |other| model.context_at(other).is_some_and(|it| Some(it) <= too_small);
+        open.retain(|other| *other != target && !is_as_small(*other));
+        resting.extend(again_at.map(|time| (target, time)));
+        self.trigger = Some(trigger);
+    }
+
+    /// Nothing more is tried on this model.
+    pub fn close_leg(&mut self) {
+        let leg = &mut self.legs[self.at];
+        (leg.open, leg.resting) = Default::default();
+    }
+
+    /// Moves to the next model, if there is one and its operator asks for that. `obstacle` is what keeps
+    /// the request from the upstreams that it has not tried.
+    pub fn fall_back(&mut self, obstacle: Option<Trigger>) -> Option<Trigger> {
+        let is_named = |trigger: &Trigger| {
+            // A fallback that is not there is passed over, whatever the request came to it for.
+            self.asked().config.fallback_on.contains(trigger)
+                || (self.at > 0 && *trigger == Trigger::Unavailable)
+        };
+        let trigger = [self.trigger, obstacle].into_iter().flatten().find(is_named);
+        let trigger = trigger.filter(|_| self.at + 1 < self.legs.len())?;
+        (self.at, self.trigger, self.retries) = (self.at + 1, None, 0);
+        Some(trigger)
+    }
+
+    /// Of the targets that have failed, the first that may be tried again, if that is within `patience`.
+    pub fn next_rested(&mut self, patience: Duration) -> Option<(usize, Instant)> {
+        let resting = &mut self.legs[self.at].resting;
+        let first = (0..resting.len()).min_by_key(|&at| resting[at].1)?;
+        (resting[first].1 <= Instant::now() + patience).then(|| resting.swap_remove(first))
+    }
+
+    /// For a request that has had no attempt yet.
+    pub fn start_again(&mut self) {
+        self.at = 0;
+    }
+
+    pub fn reopen(&mut self, target: usize) {
+        self.legs[self.at].open.push(target);
+    }
+}

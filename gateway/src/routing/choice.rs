@@ -1,0 +1,156 @@
+//! The choice among a model's lanes.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use serde::Deserialize;
+use smallvec::{SmallVec, smallvec};
+
+use super::lane::Lane;
+use super::{Customer, Home, LaneId, State};
+
+/// A home is overloaded beyond this many times the least load, and so many requests more.
+const OVERLOAD_FACTOR: f64 = 1.5;
+const OVERLOAD_SLACK: f64 = 8.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Policy {
+    #[default]
+    Affinity,
+    LeastLoaded,
+    Weighted,
+}
+
+/// What can keep a model from serving a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Trigger {
+    Unavailable,
+    Error,
+    RateLimited,
+    Timeout,
+    ContextOverflow,
+    QueueFull,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Reason {
+    Only,
+    OnlyAvailable,
+    ContextFit,
+    Affinity,
+    /// Its home could not take it.
+    Spill,
+    LeastLoaded,
+    Weighted,
+    LastResort,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    pub lane: LaneId,
+    pub weight: u32,
+    pub context: Option<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ask<'a> {
+    pub customer: &'a Customer,
+    pub candidates: &'a [Candidate],
+    pub policy: Policy,
+    pub prompt_tokens: u64,
+    pub home: Option<Home>,
+    /// Counts the model's choices, so that equals take turns.
+    pub turns: &'a AtomicU64,
+    /// For these it has another model, which is better than a last resort.
+    pub leaves_on: &'a [Trigger],
+}
+
+pub(super) enum Chosen {
+    Free(LaneId, Reason),
+    Busy { lanes: SmallVec<[LaneId; 4]>, reason: Reason, patience: Option<Duration> },
+    Unfit(Trigger),
+}
+
+type Field = SmallVec<[Candidate; 4]>;
+
+pub(super) fn choose(lanes: &[Lane], ask: &Ask<'_>) -> Chosen {
+    let (field, forced) = match narrow(lanes, ask) {
+        Ok(narrowed) => narrowed,
+        Err(trigger) => return Chosen::Unfit(trigger),
+    };
+    let lane = |it: &Candidate| &lanes[it.lane.0];
+    let load = |it: &Candidate| f64::from(lane(it).in_flight()) / f64::from(it.weight);
+    let exactly = |it: &Candidate, reason, patience| match lane(it).has_room() {
+        true => Chosen::Free(it.lane, reason),
+        false => Chosen::Busy { lanes: smallvec![it.lane], reason, patience },
+    };
+    if let Some(home) = ask.home
+        && let Some(it) = field.iter().find(|it| it.lane == home.lane)
+    {
+        let least = field.iter().map(load).fold(f64::MAX, f64::min);
+        if load(it) <= OVERLOAD_FACTOR * least + OVERLOAD_SLACK / f64::from(it.weight) {
+            // Waiting for as long as moving would cost is never more than twice as slow as the better choice.
+            let patience = (field.len() > 1).then(|| lane(it).time_to_prefill(home.tokens));
+            return exactly(it, Reason::Affinity, patience);
+        }
+    }
+    let first = in_turn(&field, ask.turns);
+    if ask.policy == Policy::Weighted {
+        return exactly(&field[first], forced.unwrap_or(Reason::Weighted), None);
+    }
+    let reason =
+        forced.unwrap_or(if ask.home.is_some() { Reason::Spill } else { Reason::LeastLoaded });
+    let free = field[first..].iter().chain(&field[..first]).filter(|it| lane(it).has_room());
+    match free.min_by(|a, b| load(a).total_cmp(&load(b))) {
+        Some(it) => Chosen::Free(it.lane, reason),
+        None => {
+            let mut lanes = SmallVec::<[LaneId; 4]>::from_iter(field.iter().map(|it| it.lane));
+            lanes.sort_unstable_by_key(|lane| lane.0);
+            lanes.dedup();
+            Chosen::Busy { lanes, reason, patience: None }
+        }
+    }
+}
+
+/// Those worth choosing from, with the reason if that leaves no real choice.
+fn narrow(lanes: &[Lane], ask: &Ask<'_>) -> Result<(Field, Option<Reason>), Trigger> {
+    let state = |it: &Candidate| lanes[it.lane.0].state();
+    let is_usable = |it: &Candidate| !matches!(state(it), State::Down | State::Drained);
+    let mut field = Field::from_iter(ask.candidates.iter().copied().filter(is_usable));
+    let usable = field.len();
+    // The estimate leans high, so where none seems large enough, the largest judges for itself.
+    let context = |it: &Candidate| it.context.unwrap_or(u64::MAX);
+    let needed =
+        field.iter().map(context).max().ok_or(Trigger::Unavailable)?.min(ask.prompt_tokens);
+    field.retain(|it| context(it) >= needed);
+    let fitting = field.len();
+
+    let best = [State::Up, State::RateLimited, State::Ejected]
+        .into_iter()
+        .find(|&best| field.iter().any(|it| state(it) == best));
+    field.retain(|it| Some(state(it)) == best);
+    let trigger = if best == Some(State::Ejected) { Trigger::Error } else { Trigger::RateLimited };
+    let forced = match field.len() {
+        _ if best != Some(State::Up) && ask.leaves_on.contains(&trigger) => return Err(trigger),
+        _ if best != Some(State::Up) => Some(Reason::LastResort),
+        _ if ask.candidates.len() == 1 => Some(Reason::Only),
+        1 if fitting < usable => Some(Reason::ContextFit),
+        1 => Some(Reason::OnlyAvailable),
+        _ => None,
+    };
+    Ok((field, forced))
+}
+
+/// Each comes up as often as its weight.
+fn in_turn(field: &[Candidate], turns: &AtomicU64) -> usize {
+    if field.len() < 2 {
+        return 0;
+    }
+    let weights = field.iter().map(|it| u64::from(it.weight));
+    let mut turn = turns.fetch_add(1, Ordering::Relaxed) % weights.clone().sum::<u64>();
+    let has_turn = |weight| turn.checked_sub(weight).map(|rest| turn = rest).is_none();
+    weights.into_iter().position(has_turn).unwrap_or(0)
+}

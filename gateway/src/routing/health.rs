@@ -1,0 +1,112 @@
+//! What checks and requests have shown of an upstream.
+
+use std::time::{Duration, Instant};
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::LaneSettings;
+
+const FAILED_CHECKS_UNTIL_DOWN: u32 = 2;
+const LONGEST_ABSENCE: Duration = Duration::from_secs(300);
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    JsonSchema,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    Up,
+    /// It has asked for a pause. It is used only if there is nothing better.
+    RateLimited,
+    /// Requests have failed in a row. It is used only if there is nothing better.
+    Ejected,
+    Down,
+    Drained,
+}
+
+#[derive(Debug)]
+pub enum Evidence {
+    Served,
+    Failed(String),
+    Unreachable(String),
+    AskedForPause(Duration),
+    CheckPassed,
+    /// It is sure if the upstream itself says that it is unavailable.
+    CheckFailed {
+        cause: String,
+        is_sure: bool,
+    },
+    TimePassed,
+}
+
+#[derive(Default)]
+pub(super) struct Health {
+    down: Option<String>,
+    ejected: Option<(Instant, String)>,
+    paused_until: Option<Instant>,
+    failures: u32,
+    ejections: u32,
+    failed_checks: u32,
+    has_passed_a_check: bool,
+}
+
+impl Health {
+    pub fn state(&self) -> State {
+        match self {
+            Health { down: Some(_), .. } => State::Down,
+            Health { ejected: Some(_), .. } => State::Ejected,
+            Health { paused_until: Some(_), .. } => State::RateLimited,
+            _ => State::Up,
+        }
+    }
+
+    pub fn cause(&self) -> Option<&str> {
+        self.down.as_deref().or(self.ejected.as_ref().map(|(_, cause)| &**cause))
+    }
+
+    pub fn learn(&mut self, evidence: Evidence, settings: &LaneSettings, now: Instant) {
+        match evidence {
+            // It lifts no verdict: an engine that is shutting down still finishes what it has.
+            Evidence::Served if self.ejected.is_some() => self.failed_checks = 0,
+            Evidence::Served => (self.failures, self.ejections, self.failed_checks) = (0, 0, 0),
+            Evidence::Failed(cause) => {
+                self.failures = self.failures.saturating_add(1);
+                if (1..=self.failures).contains(&settings.eject_after) && self.ejected.is_none() {
+                    let absence = settings.eject_for.saturating_mul(1 << self.ejections.min(16));
+                    let until = now + absence.min(LONGEST_ABSENCE.max(settings.eject_for));
+                    (self.ejected, self.ejections) = (Some((until, cause)), self.ejections + 1);
+                }
+            }
+            Evidence::Unreachable(cause) => self.down = Some(cause),
+            Evidence::AskedForPause(pause) => {
+                self.paused_until = self.paused_until.max(Some(now + pause.min(LONGEST_ABSENCE)));
+            }
+            // What comes back from being down is likely a new process, and starts with a clean record.
+            Evidence::CheckPassed if self.down.is_some() => {
+                *self = Health { has_passed_a_check: true, ..Health::default() };
+            }
+            Evidence::CheckPassed => (self.failed_checks, self.has_passed_a_check) = (0, true),
+            Evidence::CheckFailed { cause, is_sure } if is_sure || self.has_passed_a_check => {
+                self.failed_checks = self.failed_checks.saturating_add(1);
+                if self.failed_checks >= FAILED_CHECKS_UNTIL_DOWN || self.down.is_some() {
+                    self.down = Some(cause);
+                }
+            }
+            // A check that has never passed may be at fault itself. All that it shows is a connection.
+            Evidence::CheckFailed { .. } => self.down = None,
+            Evidence::TimePassed => {
+                self.ejected.take_if(|(until, _)| *until <= now);
+                self.paused_until.take_if(|until| *until <= now);
+            }
+        }
+    }
+}

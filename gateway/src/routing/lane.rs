@@ -1,0 +1,147 @@
+//! One upstream, as routing sees it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Place;
+use super::health::{Evidence, Health, State};
+use super::queue::{Customer, Queue, Ticket};
+
+/// The most retries that can be saved up, and how many come with each second whatever the traffic.
+const MAX_SAVED_RETRIES: f64 = 10.0;
+const RETRIES_A_SECOND: f64 = 0.5;
+
+/// Until a reply has shown how fast the engine reads a prompt.
+const ASSUMED_SECONDS_PER_TOKEN: f64 = 0.001;
+/// Of fewer tokens, the time is mostly overhead.
+const FEWEST_TELLING_TOKENS: u64 = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneId(pub(super) usize);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LaneSettings {
+    pub concurrency: Option<u32>,
+    pub queue: u32,
+    /// Retries earned by each request.
+    pub retry_budget: f64,
+    pub eject_after: u32,
+    pub eject_for: Duration,
+}
+
+pub struct Lane {
+    pub(super) name: Arc<str>,
+    pub settings: LaneSettings,
+    pub is_drained: bool,
+    /// What the process that this one replaces is running there, or has waiting.
+    pub inherited: u32,
+    pub(super) queue: Queue,
+    health: Health,
+    running: u32,
+    retries_owed: f64,
+    last_retry: Option<Instant>,
+    seconds_per_token: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct LaneView {
+    pub name: Arc<str>,
+    pub state: State,
+    /// Why it is down or ejected.
+    pub cause: Option<String>,
+    pub in_flight: u32,
+    /// A request that any of several upstreams could take counts for each.
+    pub queued: usize,
+    /// Null for no limit.
+    pub concurrency: Option<u32>,
+}
+
+impl Lane {
+    pub(super) fn new(name: Arc<str>) -> Lane {
+        Lane {
+            name,
+            settings: LaneSettings::default(),
+            is_drained: false,
+            inherited: 0,
+            queue: Queue::default(),
+            health: Health::default(),
+            running: 0,
+            retries_owed: 0.0,
+            last_retry: None,
+            seconds_per_token: None,
+        }
+    }
+
+    pub fn state(&self) -> State {
+        if self.is_drained { State::Drained } else { self.health.state() }
+    }
+
+    pub fn learn(&mut self, evidence: Evidence, now: Instant) {
+        self.health.learn(evidence, &self.settings, now);
+    }
+
+    pub fn learn_prefill(&mut self, tokens: u64, time: Duration) {
+        if tokens >= FEWEST_TELLING_TOKENS {
+            let seen = time.as_secs_f64() / tokens as f64;
+            self.seconds_per_token =
+                Some(self.seconds_per_token.map_or(seen, |known| 0.8 * known + 0.2 * seen));
+        }
+    }
+
+    /// Takes one from the budget, if it has one.
+    pub fn pay_for_retry(&mut self, now: Instant) -> bool {
+        let since = self.last_retry.replace(now).map_or(Duration::ZERO, |last| now - last);
+        self.retries_owed = (self.retries_owed - since.as_secs_f64() * RETRIES_A_SECOND).max(0.0);
+        let can_pay = self.retries_owed + 1.0 <= MAX_SAVED_RETRIES;
+        self.retries_owed += f64::from(can_pay);
+        can_pay
+    }
+
+    pub(super) fn time_to_prefill(&self, tokens: u64) -> Duration {
+        let seconds = tokens as f64 * self.seconds_per_token.unwrap_or(ASSUMED_SECONDS_PER_TOKEN);
+        Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+    }
+
+    pub(super) fn in_flight(&self) -> u32 {
+        self.running + self.inherited
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.settings.concurrency.is_none_or(|most| self.in_flight() < most)
+    }
+
+    /// Who must go for the queue to be within its bound.
+    pub(super) fn surplus(&self) -> Option<Ticket> {
+        self.queue.surplus(self.settings.queue)
+    }
+
+    pub(super) fn start(&mut self, id: LaneId, customer: &Customer, now: Instant) -> Place {
+        let in_flight = self.in_flight();
+        self.running += 1;
+        self.retries_owed = (self.retries_owed - self.settings.retry_budget).max(0.0);
+        // Without a limit nobody waits, and so there are no turns to keep fair.
+        if self.settings.concurrency.is_some() {
+            self.queue.start(customer, now);
+        }
+        Place { lane: id, tenant: customer.tenant.clone(), in_flight }
+    }
+
+    pub(super) fn finish(&mut self, tenant: &str, now: Instant) {
+        self.running -= 1;
+        self.queue.finish(tenant, now);
+    }
+
+    pub(super) fn view(&self) -> LaneView {
+        LaneView {
+            name: self.name.clone(),
+            state: self.state(),
+            cause: self.health.cause().map(Into::into),
+            in_flight: self.in_flight(),
+            queued: self.queue.len(),
+            concurrency: self.settings.concurrency,
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The requests that wait for one lane, taken fairly between tenants.
+//!
+//! A tenant is charged for the time that its requests hold places, over its weight, and the one charged
+//! least goes next. So long requests buy no larger share than short ones. A tenant that has nothing here
+//! is forgotten, and comes back level with the least charged: it can neither save up nor be left behind.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+#[derive(Clone, Debug)]
+pub struct Customer {
+    pub tenant: Arc<str>,
+    pub weight: u32,
+    pub is_batch: bool,
+    /// How much of a queue's bound its request takes.
+    pub seats: u32,
+}
+
+/// Within a tenant, the lower goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket {
+    is_batch: bool,
+    number: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    shares: HashMap<Arc<str>, Share>,
+    length: usize,
+    seats: u64,
+}
+
+struct Share {
+    weight: f64,
+    running: u32,
+    charged: f64,
+    charged_until: Instant,
+    waiting: BTreeSet<Ticket>,
+    seats: u64,
+}
+
+impl Ticket {
+    pub(super) fn new(customer: &Customer, number: u64) -> Ticket {
+        Ticket { is_batch: customer.is_batch, number }
+    }
+}
+
+impl Queue {
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    pub fn add(&mut self, customer: &Customer, ticket: Ticket, now: Instant) {
+        self.level_before_waiting(customer, now);
+        let share = self.share(customer, now);
+        share.waiting.insert(ticket);
+        share.seats += u64::from(customer.seats);
+        (self.length, self.seats) = (self.length + 1, self.seats + u64::from(customer.seats));
+    }
+
+    pub fn remove(&mut self, customer: &Customer, ticket: Ticket) {
+        (self.length, self.seats) = (self.length - 1, self.seats - u64::from(customer.seats));
+        self.edit(&customer.tenant, |share| {
+            share.waiting.remove(&ticket);
+            share.seats -= u64::from(customer.seats);
+        });
+    }
+
+    pub fn start(&mut self, customer: &Customer, now: Instant) {
+        self.share(customer, now).running += 1;
+    }
+
+    pub fn finish(&mut self, tenant: &str, now: Instant) {
+        self.edit(tenant, |share| {
+            share.charge(now);
+            // It may have begun before there was a limit.
+            share.running = share.running.saturating_sub(1);
+        });
+    }
+
+    /// Of equals, the one with the fewest places for its weight, and then the one that came first.
+    pub fn next(&self, now: Instant) -> Option<Ticket> {
+        let rank = |share: &Share| {
+            let places = f64::from(share.running) / share.weight;
+            Some((
+                (share.charged_at(now), places, share.waiting.first()?.number),
+                *share.waiting.first()?,
+            ))
+        };
+        let ranked = self.shares.values().filter(|_| self.length > 0).filter_map(rank);
+        ranked.reduce(|best, other| if other.0 < best.0 { other } else { best }).map(|it| it.1)
+    }
+
+    /// The last in line of the tenant that has the most waiting for its weight, so a flood loses its own.
+    pub fn surplus(&self, bound: u32) -> Option<Ticket> {
+        let rank = |share: &Share| {
+            let last = *share.waiting.last()?;
+            Some(((share.seats as f64 / share.weight, last.number), last))
+        };
+        let ranked = self.shares.values().filter(|_| self.seats > bound.into()).filter_map(rank);
+        ranked.reduce(|most, other| if other.0 > most.0 { other } else { most }).map(|it| it.1)
+    }
+
+    fn share(&mut self, customer: &Customer, now: Instant) -> &mut Share {
+        let level = match self.shares.contains_key(&customer.tenant) {
+            true => 0.0,
+            false => self.level(now),
+        };
+        let share = self.shares.entry(customer.tenant.clone()).or_insert_with(|| Share {
+            weight: 1.0,
+            running: 0,
+            charged: level,
+            charged_until: now,
+            waiting: BTreeSet::new(),
+            seats: 0,
+        });
+        share.charge(now);
+        share.weight = customer.weight.into();
+        share
+    }
+
+    /// The least charge among those that wait. Without any, it is the highest of all.
+    fn level(&self, now: Instant) -> f64 {
+        let charges = |is_waiting| {
+            let shares = self.shares.values().filter(move |it| it.waiting.is_empty() != is_waiting);
+            shares.map(|it| it.charged_at(now))
+        };
+        charges(true).reduce(f64::min).or_else(|| charges(false).reduce(f64::max)).unwrap_or(0.0)
+    }
+
+    /// While a tenant asked for no more than it had, it saved up nothing. And while nobody waited, what
+    /// anyone took was at nobody's cost.
+    fn level_before_waiting(&mut self, customer: &Customer, now: Instant) {
+        let level = self.level(now);
+        let is_concerned = |tenant: &Arc<str>| self.length == 0 || *tenant == customer.tenant;
+        for (_, share) in self.shares.iter_mut().filter(|(tenant, _)| is_concerned(tenant)) {
+            share.charge(now);
+            share.charged = share.charged.max(level);
+        }
+    }
+
+    fn edit(&mut self, tenant: &str, edit: impl FnOnce(&mut Share)) {
+        let Some(share) = self.shares.get_mut(tenant) else { return };
+        edit(share);
+        if share.running == 0 && share.waiting.is_empty() {
+            self.shares.remove(tenant);
+        }
+    }
+}
+
+impl Share {
+    fn charged_at(&self, now: Instant) -> f64 {
+        let time = now.saturating_duration_since(self.charged_until).as_secs_f64();
+        self.charged + f64::from(self.running) * time / self.weight
+    }
+
+    fn charge(&mut self, now: Instant) {
+        (self.charged, self.charged_until) = (self.charged_at(now), now.max(self.charged_until));
+    }
+}

@@ -1,0 +1,220 @@
+use std::sync::atomic::AtomicU64;
+
+use super::*;
+
+struct Rig {
+    board: Board<u32>,
+    candidates: Vec<Candidate>,
+    turns: AtomicU64,
+    now: Instant,
+}
+
+fn customer(tenant: &str, weight: u32) -> Customer {
+    Customer { tenant: tenant.into(), weight, is_batch: false, seats: 1 }
+}
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+impl Rig {
+    fn new(lanes: usize, concurrency: Option<u32>, queue: u32) -> Rig {
+        let (mut board, now) = (Board::default(), Instant::now());
+        let settings = LaneSettings {
+            concurrency,
+            queue,
+            retry_budget: 0.2,
+            eject_after: 3,
+            eject_for: seconds(10),
+        };
+        let candidate = |number: usize| {
+            let lane = board.lane(&number.to_string().into());
+            board.change(lane, now, |lane| lane.settings = settings);
+            Candidate { lane, weight: 1, context: None }
+        };
+        Rig { candidates: (0..lanes).map(candidate).collect(), board, turns: 0.into(), now }
+    }
+
+    fn enter(&mut self, customer: &Customer, name: u32, edit: impl FnOnce(&mut Ask)) -> Verdict {
+        let mut ask = Ask {
+            customer,
+            candidates: &self.candidates,
+            policy: Policy::Affinity,
+            prompt_tokens: 100,
+            home: None,
+            turns: &self.turns,
+            leaves_on: &[],
+        };
+        edit(&mut ask);
+        self.board.enter(&ask, None, self.now, || name)
+    }
+
+    /// Where a request goes that need not wait. It keeps its place.
+    fn go(&mut self, edit: impl FnOnce(&mut Ask)) -> (usize, Reason) {
+        match self.enter(&customer("t", 1), 0, edit) {
+            Verdict::Go(place, reason) => (place.lane.0, reason),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn learn(&mut self, lane: usize, evidence: Evidence) -> State {
+        let now = self.now;
+        self.board.change(LaneId(lane), now, |lane| lane.learn(evidence, now));
+        self.board.view(LaneId(lane)).state
+    }
+}
+
+fn at_home(ask: &mut Ask) {
+    ask.home = Some(Home { lane: LaneId(1), tokens: 3_000 });
+}
+
+#[test]
+fn a_conversation_stays_at_home_until_that_is_overloaded() {
+    let mut rig = Rig::new(2, None, 0);
+    assert_eq!([(); 9].map(|()| rig.go(at_home)), [(1, Reason::Affinity); 9]);
+    assert_eq!([(); 2].map(|()| rig.go(at_home)), [(0, Reason::Spill), (1, Reason::Affinity)]);
+}
+
+#[test]
+fn it_waits_for_a_full_home_as_long_as_moving_would_cost() {
+    let mut rig = Rig::new(2, Some(1), 9);
+    rig.go(at_home);
+    rig.board.change(LaneId(1), rig.now, |lane| lane.learn_prefill(500, seconds(1)));
+    let verdict = rig.enter(&customer("t", 1), 0, at_home);
+    assert!(matches!(verdict, Verdict::Wait { patience: Some(it), .. } if it == seconds(6)));
+    assert_eq!(rig.go(|_| {}), (0, Reason::LeastLoaded));
+}
+
+#[test]
+fn weights_share_out_requests_under_both_other_policies() {
+    for policy in [Policy::LeastLoaded, Policy::Weighted] {
+        let mut rig = Rig::new(2, None, 0);
+        rig.candidates[0].weight = 3;
+        let firsts = (0..400).filter(|_| rig.go(|ask| ask.policy = policy).0 == 0).count();
+        assert_eq!(firsts, 300, "{policy:?}");
+    }
+}
+
+#[test]
+fn a_small_context_is_skipped_unless_all_are_small() {
+    let mut rig = Rig::new(2, None, 0);
+    (rig.candidates[0].context, rig.candidates[1].context) = (Some(50), Some(200));
+    assert_eq!([(); 2].map(|()| rig.go(|_| {})), [(1, Reason::ContextFit); 2]);
+    assert_eq!(rig.go(|ask| ask.prompt_tokens = 900), (1, Reason::ContextFit));
+    assert_eq!(rig.go(|ask| ask.prompt_tokens = 50), (0, Reason::LeastLoaded));
+}
+
+#[test]
+fn failures_in_a_row_eject_for_longer_each_time_and_never_leave_nothing() {
+    let (mut rig, failed) = (Rig::new(2, None, 0), || Evidence::Failed("no".into()));
+    for evidence in [failed(), failed(), Evidence::Served, failed(), failed()] {
+        assert_eq!(rig.learn(0, evidence), State::Up);
+    }
+    for absence in [10, 20, 40] {
+        assert_eq!(rig.learn(0, failed()), State::Ejected);
+        assert_eq!(rig.go(|_| {}), (1, Reason::OnlyAvailable));
+        rig.now += seconds(absence - 1);
+        assert_eq!(rig.learn(0, Evidence::TimePassed), State::Ejected);
+        rig.now += seconds(1);
+        assert_eq!(rig.learn(0, Evidence::TimePassed), State::Up);
+    }
+    rig.learn(0, failed());
+    rig.learn(1, Evidence::Unreachable("no".into()));
+    assert_eq!(rig.go(|_| {}), (0, Reason::LastResort));
+    let verdict = rig.enter(&customer("t", 1), 0, |ask| ask.leaves_on = &[Trigger::Error]);
+    assert_eq!(verdict, Verdict::Unfit(Trigger::Error));
+}
+
+#[test]
+fn a_check_counts_only_once_it_has_passed_or_if_the_upstream_says_so() {
+    let failed = |is_sure| Evidence::CheckFailed { cause: "no".into(), is_sure };
+    let mut rig = Rig::new(2, None, 0);
+    assert_eq!([false; 3].map(|it| rig.learn(0, failed(it))), [State::Up; 3]);
+    assert_eq!([true; 2].map(|it| rig.learn(1, failed(it))), [State::Up, State::Down]);
+    assert_eq!(rig.learn(1, Evidence::CheckPassed), State::Up);
+    assert_eq!([false; 2].map(|it| rig.learn(1, failed(it))), [State::Up, State::Down]);
+}
+
+#[test]
+fn retries_stay_within_their_share_of_requests() {
+    let (mut rig, mut paid) = (Rig::new(1, None, 0), 0);
+    for _ in 0..1_000 {
+        rig.go(|_| {});
+        let now = rig.now;
+        rig.board.change(LaneId(0), now, |lane| paid += u32::from(lane.pay_for_retry(now)));
+    }
+    assert!((205..=210).contains(&paid), "{paid}");
+}
+
+#[test]
+fn a_full_queue_turns_away_the_flood_and_its_batch_requests_first() {
+    let (mut rig, flood) = (Rig::new(1, Some(1), 3), customer("flood", 1));
+    let batch = Customer { is_batch: true, ..flood.clone() };
+    let Verdict::Go(mut place, _) = rig.enter(&flood, 0, |_| {}) else { panic!() };
+    for (name, customer) in
+        (1..).zip([&batch, &batch, &flood, &flood, &customer("other", 1), &flood])
+    {
+        rig.enter(customer, name, |_| {});
+    }
+    let woken = std::mem::take(&mut rig.board.woken);
+    assert_eq!(woken, [2, 1, 6].map(|name| (name, Wake::Evicted)));
+    for expected in [5, 3, 4] {
+        rig.now += seconds(1);
+        rig.board.release(&place, rig.now);
+        let Some((name, Wake::Granted(next))) = rig.board.woken.pop() else { panic!() };
+        assert_eq!(name, expected);
+        place = next;
+    }
+}
+
+/// Closed loops of (tenant, clients, seconds a request). Gives each one's seconds in service, and longest wait.
+fn simulate(concurrency: u32, tenants: &[(Customer, usize, u64)]) -> Vec<(u64, Duration)> {
+    let (mut rig, mut random) = (Rig::new(1, Some(concurrency), 999), fastrand::Rng::with_seed(1));
+    let clients = tenants.iter().enumerate().flat_map(|(at, it)| vec![at; it.1]);
+    let clients = Vec::from_iter(clients);
+    let (mut asked, mut totals) =
+        (vec![rig.now; clients.len()], vec![(0, Duration::ZERO); tenants.len()]);
+    let mut events = Vec::from_iter((0..clients.len()).map(|it| (rig.now, it, None::<Place>)));
+    for _ in 0..20_000 {
+        let next = (0..events.len()).min_by_key(|&at| events[at].0).unwrap();
+        let (now, client, place) = events.swap_remove(next);
+        rig.now = now;
+        if let Some(place) = place {
+            rig.board.release(&place, now);
+            events.push((now + Duration::from_millis(random.u64(1..300)), client, None));
+        } else {
+            asked[client] = now;
+            if let Verdict::Go(place, _) =
+                rig.enter(&tenants[clients[client]].0, client as u32, |_| {})
+            {
+                rig.board.woken.push((client as u32, Wake::Granted(place)));
+            }
+        }
+        for (client, wake) in std::mem::take(&mut rig.board.woken) {
+            let (Wake::Granted(place), client) = (wake, client as usize) else { panic!() };
+            let (total, time) = (&mut totals[clients[client]], tenants[clients[client]].2);
+            *total = (total.0 + time, total.1.max(now - asked[client]));
+            events.push((now + seconds(time), client, Some(place)));
+        }
+        assert!(rig.board.view(LaneId(0)).in_flight <= concurrency);
+    }
+    totals
+}
+
+#[test]
+fn beside_a_flood_a_tenant_waits_no_longer_than_one_request_takes() {
+    for concurrency in [1, 4] {
+        let totals =
+            simulate(concurrency, &[(customer("flood", 1), 50, 2), (customer("b", 1), 1, 2)]);
+        assert!(totals[1].1 <= seconds(2) && totals[0].0 >= totals[1].0, "{totals:?}");
+    }
+}
+
+#[test]
+fn time_in_service_follows_the_weights_however_long_each_request_is() {
+    for concurrency in [1, 4] {
+        let totals = simulate(concurrency, &[(customer("a", 3), 20, 1), (customer("b", 1), 40, 7)]);
+        let ratio = totals[0].0 as f64 / totals[1].0 as f64;
+        assert!((2.9..3.1).contains(&ratio), "{ratio}");
+    }
+}

@@ -1,0 +1,35 @@
+//! The signals that end a process, and waiting until it may end.
+
+use std::time::Duration;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub(super) struct Signals([Signal; 2]);
+
+impl Signals {
+    pub fn new() -> std::io::Result<Signals> {
+        Ok(Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    /// Or for another signal, whichever is first.
+    pub async fn wait_for(&mut self, is_so: impl Fn() -> bool, limit: Duration) {
+        tokio::select! {
+            _ = tokio::time::timeout(limit, until(is_so)) => {}
+            () = self.next() => {}
+        }
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+pub(super) async fn until(is_so: impl Fn() -> bool) {
+    while !is_so() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}

@@ -1,0 +1,76 @@
+//! Active health checks.
+
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+
+use super::Upstream;
+use crate::protocol::api_error::Code;
+use crate::routing::{Evidence, State};
+
+const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
+
+/// When the last one ended. It is held during a check, so that many requests share one.
+#[derive(Default)]
+pub(super) struct Checker(tokio::sync::Mutex<Option<Instant>>);
+
+impl Upstream {
+    /// It never returns. One that is not to be checked still is while it is down, or it could not come back.
+    pub(super) async fn keep_checking(&self) {
+        let mut last = Instant::now();
+        loop {
+            let interval = self.routing.check_interval;
+            tokio::time::sleep(interval.min(INTERVAL_WHILE_DOWN)).await;
+            let is_due = self.config.health_check && last.elapsed() >= interval;
+            if is_due || self.is_down() {
+                self.check().await;
+                last = Instant::now();
+            }
+        }
+    }
+
+    pub async fn check(&self) {
+        let wanted_at = Instant::now();
+        let mut ended = self.checker.0.lock().await;
+        if ended.is_some_and(|ended| ended >= wanted_at) {
+            return;
+        }
+        let evidence = self.look().await;
+        if matches!(evidence, Evidence::CheckPassed) && self.is_down() && self.is_surveyed() {
+            // It may have come back as another engine, or with other slots.
+            self.survey(Duration::ZERO).await;
+        }
+        self.learn(evidence);
+        *ended = Some(Instant::now());
+    }
+
+    /// A drained one may be down too.
+    fn is_down(&self) -> bool {
+        let view = self.view();
+        view.state == State::Down || (view.state == State::Drained && view.cause.is_some())
+    }
+
+    async fn look(&self) -> Evidence {
+        let endpoint = &self.config.endpoint;
+        let status = match self.known_dialect().and_then(|dialect| dialect.health_path) {
+            _ if !self.config.health_check => self.connect().await.map(|_| StatusCode::OK),
+            Some(path) => self.fetch(endpoint.native_target(path)).await.map(|it| it.status),
+            None => self.fetch(endpoint.target("/models")).await.map(|it| it.status),
+        };
+        let failed = |what: &str, is_sure| Evidence::CheckFailed {
+            cause: self.error(Code::UpstreamError, format_args!("{what} its health check")).message,
+            is_sure,
+        };
+        match status {
+            // A refusal shows a server that is alive.
+            Ok(status) if !status.is_server_error() => Evidence::CheckPassed,
+            Ok(status) => {
+                failed(&format!("answered {status} to"), status == StatusCode::SERVICE_UNAVAILABLE)
+            }
+            Err(error) if error.code.is_lack_of_connection() => {
+                Evidence::Unreachable(error.message)
+            }
+            Err(_) => failed("did not answer", false),
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Retries, and fallback to other models.
+
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+type Script = fn(&mut Wire);
+
+fn broken(wire: &mut Wire) {
+    wire.whole(500, "x-from: broken\r\n", "{}");
+}
+
+#[test]
+fn a_failure_before_any_output_goes_to_another_upstream_under_one_receipt() {
+    let faults: [(Script, &str); 6] = [
+        (broken, "upstream_error"),
+        (|wire| wire.json(429, "{}"), "upstream_refused"),
+        (|wire| wire.json(200, json!({"error": {"message": "busy"}})), "upstream_error"),
+        (
+            |wire| wire.events([role(), json!({"error": {"message": "busy"}})]).done(),
+            "upstream_error",
+        ),
+        (|wire| wire.event(role()).cut(), "upstream_stream_cut"),
+        (|wire| wire.whole(200, "", "<html>"), "upstream_invalid_response"),
+    ];
+    for (stream, (fault, code)) in
+        [true, false].into_iter().flat_map(|it| faults.map(|fault| (it, fault)))
+    {
+        let ([a, b], tacho) = fleet(["", ""], "");
+        a.answer(fault);
+        let reply = tacho.chat(request(stream));
+        assert_eq!(
+            attempts(&tacho, &reply),
+            [format!("a least_loaded {code}"), "b failover".into()]
+        );
+        assert_eq!((reply.text().matches("assistant").count(), reply.header("x-from")), (1, None));
+        assert_eq!(a.last_post().body, b.last_post().body);
+        let receipt =
+            json!({"outcome": "ok", "upstream": "b", "tokens": {"input": 5, "output": 2}});
+        assert_has(&tacho.nth_receipt(1), receipt);
+    }
+}
+
+#[test]
+fn output_that_has_reached_the_client_is_never_repeated() {
+    for stream in [true, false] {
+        let ([a, b], tacho) = fleet(["", ""], "");
+        a.answer(|wire| wire.event(text("Lost")).pause(50).cut());
+        let reply = tacho.chat(request(stream));
+        if stream {
+            assert_eq!(
+                (reply.assert_error_event()["code"].as_str(), b.posts().len()),
+                (Some("upstream_stream_cut"), 0)
+            );
+        } else {
+            assert_eq!(reply.json()["choices"][0]["message"]["content"], "Hello");
+        }
+    }
+}
+
+#[test]
+fn a_stream_that_has_had_only_keep_alives_is_still_retried() {
+    let ([a, _b], tacho) = fleet(["", ""], "[timeouts]\nkeep_alive = \"30ms\"");
+    a.answer(|wire| wire.event(role()).pause(200).cut());
+    let reply = tacho.chat(request(true));
+    assert!(reply.text().starts_with(": keep-alive") && reply.has_done(), "{}", reply.text());
+    assert_eq!(reply.text().matches("assistant").count(), 1);
+}
+
+#[test]
+fn a_client_s_own_fault_and_a_missing_count_are_not_retried_or_held_against_the_upstream() {
+    let scripts: [Script; 2] =
+        [|wire| wire.json(400, "{}"), |wire| wire.events([text("a"), finish()]).done()];
+    for script in scripts {
+        let (upstreams, tacho) = fleet(["", ""], "[routing]\neject_after = 1");
+        upstreams.iter().for_each(|upstream| upstream.answer(script));
+        assert_eq!(attempts(&tacho, &tacho.chat(request(false))).len(), 1);
+        assert_eq!(tacho.upstream("a")["state"], "up");
+    }
+}
+
+#[test]
+fn retry_after_is_honoured_by_this_request_and_by_others() {
+    let ([a], tacho) = fleet([""], "");
+    let posts = std::sync::atomic::AtomicBool::new(false);
+    a.answer(move |wire| match posts.swap(true, std::sync::atomic::Ordering::SeqCst) {
+        false => wire.whole(429, "retry-after: 1\r\n", "{}"),
+        true => hello(wire),
+    });
+    let began = Instant::now();
+    assert_eq!(
+        attempts(&tacho, &tacho.chat(request(true))),
+        ["a only upstream_refused", "a retry"]
+    );
+    assert!(began.elapsed() >= Duration::from_secs(1));
+
+    a.answer(|wire| wire.whole(429, "retry-after: 30\r\n", "{}"));
+    let reply = tacho.chat(request(true));
+    assert_eq!((reply.status, reply.header("retry-after"), a.posts().len()), (429, Some("30"), 3));
+
+    let ([a, _b], tacho) = fleet(["", ""], "");
+    a.answer(|wire| wire.whole(429, "retry-after: Fri, 01 Jan 2100 00:00:00 GMT\r\n", "{}"));
+    assert!((0..6).all(|_| tacho.chat(request(true)).has_done()));
+    assert_eq!((a.posts().len(), &tacho.upstream("a")["state"]), (1, &json!("rate_limited")));
+}
+
+#[test]
+fn retries_are_few_for_a_request_and_a_small_share_of_many() {
+    let ([a], tacho) = fleet([""], "");
+    a.answer(broken);
+    let reply = tacho.chat(request(false));
+    assert_eq!((reply.status, reply.header("x-from")), (502, Some("broken")));
+    assert_eq!(
+        attempts(&tacho, &reply),
+        ["a only upstream_error", "a retry upstream_error", "a retry upstream_error"]
+    );
+    assert_has(
+        &tacho.receipt(&reply),
+        json!({"error": {"upstream_status": 500}, "tokens": {"input": null}}),
+    );
+
+    let began = Instant::now();
+    let calls = Vec::from_iter((0..100).map(|_| tacho.client.send("POST", CHAT, request(false))));
+    assert!(calls.into_iter().all(|call| call.finish().status == 502));
+    let most = 103 + 10 + 25 + began.elapsed().as_secs() as usize;
+    assert!(a.posts().len() <= most, "{}", a.posts().len());
+}
+
+/// `chat` on `a`, falling back to `hosted` on `b`, which is external, and then to `small` on `c`.
+fn with_fallbacks(triggers: &str) -> ([Upstream; 3], Tacho) {
+    let upstreams = [(); 3].map(|()| Upstream::start());
+    let [a, b, c] = upstreams.each_ref().map(Upstream::url);
+    let tacho = Tacho::with_config(&format!(
+        r#"
+        upstreams = [
+            {{ name = "a", url = "{a}", concurrency = 1, queue = 0, timeouts = {{ first_token = "2s" }} }},
+            {{ name = "b", url = "{b}", external = true }},
+            {{ name = "c", url = "{c}" }},
+        ]
+        models = [
+            {{ name = "chat", upstreams = ["a"], price = {{ input = 1, output = 1 }}, fallbacks = ["hosted", "small"]{triggers} }},
+            {{ name = "hosted", upstreams = ["b"], upstream_model = "big", price = {{ input = 10, output = 100 }} }},
+            {{ name = "small", upstreams = ["c"] }},
+        ]"#
+    ));
+    (upstreams, tacho)
+}
+
+#[test]
+fn a_fallback_serves_in_order_at_its_own_price() {
+    let ([a, b, _c], tacho) = with_fallbacks("");
+    a.answer(broken);
+    let reply = tacho.chat(request(false));
+    assert_eq!(attempts(&tacho, &reply), ["a only upstream_error", "b fallback_error"]);
+    let receipt =
+        json!({"model": "chat", "served_model": "hosted", "upstream": "b", "cost": "0.00025"});
+    assert_has(&tacho.receipt(&reply), receipt);
+    assert_eq!(b.last_post().json()["model"], "big");
+
+    b.answer(|wire| wire.json(429, "{}"));
+    let reply = tacho.chat(request(true));
+    assert_eq!(
+        attempts(&tacho, &reply)[1..],
+        ["b fallback_error upstream_refused", "c fallback_rate_limited"]
+    );
+    assert_has(&tacho.receipt(&reply), json!({"served_model": "small", "cost": null}));
+}
+
+#[test]
+fn a_fallback_keeps_within_the_caller_s_rights_and_budget() {
+    let ([_a, b, _c], tacho) = with_fallbacks("");
+    tacho.admin.post("/admin/v1/upstreams/a/drain", "");
+    let budget = |cost: &str| json!({"budgets": [{"cost": cost, "per": "total"}]});
+    let callers = [
+        (json!({"name": "inside", "allow_external": false}), json!({}), Some("c")),
+        (json!({"name": "listed"}), json!({"models": ["chat", "small"]}), Some("c")),
+        (json!({"name": "narrow", "models": ["chat"]}), json!({}), None),
+        (
+            json!({"name": "paying", "allow_external": false, "limits": budget("1")}),
+            json!({}),
+            None,
+        ),
+    ];
+    for (tenant, key, expected) in callers {
+        let reply = tacho.client_of(tenant, key).post(CHAT, request(false));
+        match expected {
+            Some(name) => {
+                assert_eq!(attempts(&tacho, &reply), [format!("{name} fallback_unavailable")])
+            }
+            None => _ = reply.assert_error(503, "no_upstream_available"),
+        }
+    }
+    assert!(b.posts().is_empty());
+
+    // At the first model's price this would buy 2,000 tokens.
+    let client = tacho.client_of(json!({"name": "poor", "limits": budget("0.002")}), json!({}));
+    assert_eq!(client.post(CHAT, request(false)).status, 200);
+    assert_between(&b.last_post().json()["max_tokens"], 15.0, 20.0);
+}
+
+#[test]
+fn only_the_triggers_that_are_named_lead_to_a_fallback() {
+    let overflow: Script =
+        |wire| wire.json(400, json!({"error": {"code": "context_length_exceeded"}}));
+    let ([a, _b, _c], tacho) = with_fallbacks("");
+    a.answer(overflow);
+    assert_eq!(tacho.chat(request(false)).status, 400);
+
+    let ([a, _b, _c], tacho) =
+        with_fallbacks(r#", fallback_on = ["context_overflow", "timeout", "queue_full"]"#);
+    a.answer(overflow);
+    assert_eq!(attempts(&tacho, &tacho.chat(request(false)))[1], "b fallback_context_overflow");
+    a.answer(broken);
+    assert_eq!(tacho.chat(request(false)).status, 502);
+    a.answer(Wire::stall);
+    let stalled = tacho.client.send("POST", CHAT, request(true));
+    tacho.wait_until_upstream("a", "in_flight", 1);
+    assert_eq!(attempts(&tacho, &tacho.chat(request(false))), ["b fallback_queue_full"]);
+    assert_eq!(
+        attempts(&tacho, &stalled.finish()),
+        ["a only first_token_timeout", "b fallback_timeout"]
+    );
+}
