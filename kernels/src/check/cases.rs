@@ -128,7 +128,7 @@ fn norm<D: Device>(device: &mut D, width: usize, slope: f32) -> Result<Norm<D::V
 impl Case for LookUp {
     fn run<D: Device>(&self, device: &mut D, steps: &[usize]) -> Result<Table, Error> {
         let complete = |batch: &mut Batch, rows: Range<usize>| {
-            batch.outputs.retain(|row| (rows.start + row) % 3 > 0)
+            batch.outputs.retain(|row| !(rows.start + row).is_multiple_of(3))
         };
         in_steps(device, (&self.0, steps), complete, None, |device, batch, rows, _| {
             device.keep_outputs(rows, batch)

@@ -116,8 +116,8 @@ impl Queue {
             .enumerate()
             .try_for_each(|(at, work)| self.start(work, can_overlap && at > 0));
         // SAFETY: the pointer is to a local.
-        started
-            .and(gpu.check(doing, unsafe { sys::cuStreamEndCapture(gpu.stream, &mut graph) }))?;
+        let ended = unsafe { sys::cuStreamEndCapture(gpu.stream, &mut graph) };
+        started.and(gpu.check(doing, ended))?;
         // SAFETY: the graph has just been captured, and what is made from it does not need it.
         let result = unsafe {
             [sys::cuGraphInstantiateWithFlags(&mut ready, graph, 0), sys::cuGraphDestroy(graph)][0]
