@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import httpx2
 import openai
 
 from harness.process import PATIENCE_S
@@ -33,9 +34,13 @@ class Reply:
 
 
 class Client:
-    def __init__(self, base_url: str, key: str, model: str) -> None:
+    def __init__(
+        self, base_url: str, key: str, model: str, http: httpx2.Client | None = None
+    ) -> None:
         # A retry would hide a failure and leave a second receipt.
-        self.sdk = openai.OpenAI(base_url=base_url, api_key=key, max_retries=0, timeout=PATIENCE_S)
+        self.sdk = openai.OpenAI(
+            base_url=base_url, api_key=key, max_retries=0, timeout=PATIENCE_S, http_client=http
+        )
         self.model = model
 
     def start(self, **request: Any) -> Any:

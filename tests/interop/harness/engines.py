@@ -12,7 +12,7 @@ from typing import Any
 import httpx2
 
 from harness.calls import Client
-from harness.process import PATIENCE_S, Process, free_port, run
+from harness.process import PATIENCE_S, Process, answers, free_port, run
 
 MODELS = Path(os.environ["TACHO_INTEROP_CACHE"]) / "models"
 TACHO = Path(os.environ["TACHO_BIN"])
@@ -42,15 +42,10 @@ class Engine(Process):
         self, command: Sequence[str | Path], folder: Path, env: Mapping[str, str], port: int
     ) -> None:
         super().__init__(command, folder, env)
+        self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        self.wait_for("the engine answer", self._answers)
+        self.wait_for("the engine answer", lambda: answers(f"{self.url}/v1/models"))
         self.client = Client(f"{self.url}/v1", "unused", self.model)
-
-    def _answers(self) -> bool:
-        try:
-            return httpx2.get(f"{self.url}/v1/models").is_success
-        except httpx2.TransportError:
-            return False
 
 
 class Builtin(Engine):
@@ -75,16 +70,24 @@ class LlamaCpp(Engine):
     kind = "llama.cpp"
 
     def __init__(
-        self, folder: Path, *flags: str | Path, model: str = "smol", port: int | None = None
+        self,
+        folder: Path,
+        *flags: str | Path,
+        model: str = "smol",
+        port: int | None = None,
+        slots: int = SLOTS,
+        context_tokens: int = CONTEXT_TOKENS,
+        cache_mib: int = 0,
+        program: str | Path = "llama-server",
     ) -> None:
         self.model = model
         port = port or free_port()
         command: list[str | Path] = [
-            "llama-server",
+            program,
             *("--model", MODELS / f"{model}.gguf", "--alias", model),
             *("--host", "127.0.0.1", "--port", str(port), "--offline", "--no-ui"),
-            *("--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT_TOKENS)),
-            *("--threads", "1", "--cache-ram", "0", "--fit", "off"),
+            *("--parallel", str(slots), "--ctx-size", str(slots * context_tokens)),
+            *("--threads", "1", "--cache-ram", str(cache_mib), "--fit", "off"),
             *flags,
         ]
         super().__init__(command, folder, {}, port)

@@ -9,6 +9,8 @@ from harness.calls import Client, Json
 from harness.engines import HUB_VARIABLES, TACHO, Engine
 from harness.process import Process
 
+CONFIG = "tacho.toml"
+
 
 class Gateway(Process):
     """`tacho serve`, reached with nothing but what its banner prints."""
@@ -16,11 +18,13 @@ class Gateway(Process):
     def __init__(self, folder: Path, model: str, *flags: str | Path, **env: str) -> None:
         addresses = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
         data = folder / "data"
-        super().__init__([TACHO, "serve", *flags, *addresses, "--data-dir", data], folder, env)
+        self._command = [TACHO, "serve", *flags, *addresses, "--data-dir", data]
+        super().__init__(self._command, folder, env)
+        self.config_file = folder / CONFIG
         self.data_dir = data
-        self.base_url = self._banner_field("Base URL")
-        self.key = self._banner_field("API key")
-        self.admin_url = self._banner_field("Admin API")
+        self.base_url = banner_field(self, "Base URL")
+        self.key = banner_field(self, "API key")
+        self.admin_url = banner_field(self, "Admin API")
         self.admin_token = (data / "admin-token").read_text().strip()
         self.client = Client(self.base_url, self.key, model)
 
@@ -29,11 +33,26 @@ class Gateway(Process):
         return cls(folder, engine.model, "--upstream", engine.url)
 
     @classmethod
+    def configured(cls, config: str, folder: Path, model: str = "smol") -> "Gateway":
+        folder.mkdir(parents=True)
+        (folder / CONFIG).write_text(config)
+        return cls(folder, model, "--config", folder / CONFIG)
+
+    @classmethod
     def with_builtin(cls, model: str, folder: Path) -> "Gateway":
         return cls(folder, model, "--model", model, **HUB_VARIABLES)
 
-    def _banner_field(self, label: str) -> str:
-        return self.wait_for(label, lambda: re.search(rf"{label} +(\S+)\s", self.output()))[1]
+    def successor(self, folder: Path) -> Process:
+        """Starts the process that takes over this one's sockets, and so answers its methods."""
+        return Process([*self._command, "--upgrade"], folder, {})
+
+    def reload(self) -> httpx2.Response:
+        headers = {"authorization": f"Bearer {self.admin_token}"}
+        return httpx2.post(f"{self.admin_url}/admin/v1/reload", headers=headers)
+
+    def upstreams(self) -> dict[str, Json]:
+        page = get(f"{self.admin_url}/admin/v1/upstreams", self.admin_token)
+        return {upstream["name"]: upstream for upstream in page["data"]}
 
     def receipt(self, request_id: str) -> Json:
         """Asks once: a receipt must be there by the time the client has the end of its reply."""
@@ -41,7 +60,7 @@ class Gateway(Process):
 
     def receipts(self) -> list[Json]:
         """The latest receipts, newest first."""
-        page = get(f"{self.admin_url}/admin/v1/requests", self.admin_token)
+        page = get(f"{self.admin_url}/admin/v1/requests?limit=1000", self.admin_token)
         receipts: list[Json] = page["data"]
         return receipts
 
@@ -62,6 +81,15 @@ class Gateway(Process):
         """For a request that its client left, which settles a moment later."""
         (receipt,) = self.wait_for("a receipt", self.receipts)
         return receipt
+
+
+def upstreams_config(**engines: Engine) -> str:
+    tables = (f'[[upstreams]]\nname = "{name}"\nurl = "{it.url}"\n' for name, it in engines.items())
+    return "".join(tables)
+
+
+def banner_field(process: Process, label: str) -> str:
+    return process.wait_for(label, lambda: re.search(rf"{label} +(\S+)\s", process.output()))[1]
 
 
 def get(url: str, token: str) -> Json:

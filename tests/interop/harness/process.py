@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
+import httpx2
+
 # A bound on hangs, not a measure of speed.
 PATIENCE_S = 120
 
@@ -57,12 +59,25 @@ class Process:
             self.kill()
             raise
 
+    def send(self, number: signal.Signals) -> None:
+        self._child.send_signal(number)
+
+    def wait_for_exit(self) -> int:
+        return self._child.wait(PATIENCE_S)
+
     def kill(self) -> None:
         # Once the child is reaped, its id may belong to a stranger.
         if self._child.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._child.pid, signal.SIGKILL)
             self._child.wait()
+
+
+def answers(url: str) -> bool:
+    try:
+        return httpx2.get(url).is_success
+    except httpx2.TransportError:
+        return False
 
 
 def free_port() -> int:
