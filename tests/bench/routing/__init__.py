@@ -1,0 +1,1 @@
+"""How much of their prompts two engines find cached, behind each of several routers."""
