@@ -221,3 +221,29 @@ fn only_the_triggers_that_are_named_lead_to_a_fallback() {
         ["a only first_token_timeout", "b fallback_timeout"]
     );
 }
+
+#[test]
+fn a_fallback_that_is_out_of_service_changes_nothing() {
+    let ([a, _b, _c], tacho) = with_fallbacks("");
+    for name in ["b", "c"] {
+        tacho.admin.post(&format!("/admin/v1/upstreams/{name}/drain"), "");
+    }
+    a.answer(broken);
+    for _ in 0..2 {
+        assert_eq!(attempts(&tacho, &tacho.chat(request(false)))[1], "a retry upstream_error");
+    }
+    assert_eq!(tacho.upstream("a")["state"], "up", "a request's retries count as one failure");
+}
+
+#[test]
+fn under_a_budget_a_fallback_is_held_to_its_own_cap() {
+    let more = "fallbacks = [\"small\"]\n[[models]]\nname = \"small\"\nupstreams = [\"b\"]\nmax_output_tokens = 99";
+    let ([a, b], tacho) = fleet(["", ""], more);
+    let config =
+        fleet_config([a.url(), b.url()], [""; 2], more).replace(r#"["a", "b"]"#, r#"["a"]"#);
+    assert_eq!(tacho.reload(&config).status, 200);
+    a.answer(broken);
+    let limits = json!({"budgets": [{"tokens": 1_000_000, "per": "day"}]});
+    tacho.client_of(json!({"name": "t", "limits": limits}), json!({})).post(CHAT, request(false));
+    assert_eq!([a, b].map(|it| it.last_post().json()["max_tokens"].take()), [32_768, 99]);
+}

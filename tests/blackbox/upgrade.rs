@@ -171,3 +171,20 @@ fn sigusr2_starts_the_new_process() {
     kill_process(Pid::from_raw(heir).unwrap(), Signal::KILL).unwrap();
     assert!(reply.has_done());
 }
+
+#[test]
+fn the_old_process_obeys_the_new_one_s_changes_and_its_queue_does_not_hold_that_one_up() {
+    let ([upstream], old) = fleet(["concurrency = 1"], "");
+    let (gate, key) = (Gate::before_output(&upstream), old.new_key("leaving"));
+    let running = old.client.send("POST", CHAT, request(true));
+    upstream.wait_for_posts(1);
+    let waiting = old.client.bearer(key["key"].as_str().unwrap()).send("POST", CHAT, request(true));
+    old.wait_until_upstream("a", "queued", 1);
+    let new = old.upgraded();
+    upstream.answer(hello);
+    assert!(new.chat(request(true)).has_done());
+    new.admin.delete(&format!("/admin/v1/keys/{}", key["id"].as_str().unwrap()));
+    drop(gate);
+    assert!(running.finish().has_done());
+    waiting.finish().assert_error(401, "invalid_api_key");
+}

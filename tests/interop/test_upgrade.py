@@ -96,7 +96,6 @@ def test_upgrade_under_load(llama, gateway, tmp_path):
             assert prices(gateway) == {"1.00", "2.00"}
 
 
-@pytest.mark.xfail(reason="Python's h2 fails on any frame after a GOAWAY, even for an open stream")
 def test_http2_stream_outlives_an_upgrade(llama, tmp_path):
     authority, cert, key = Authority(tmp_path / "ca"), tmp_path / "cert.pem", tmp_path / "key.pem"
     authority.issue(cert, key)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use pingora_core::server::Fds;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::banner::Banner;
@@ -44,6 +44,9 @@ pub(super) struct Options {
 }
 
 pub(super) async fn run(options: Options) -> anyhow::Result<()> {
+    // Unhandled, these would end a process that is still loading.
+    let (hang_ups, upgrades) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
     let config = options.read_config()?;
     telemetry::log::start(config.log.format)?;
     let data_dir = place::data_dir(config.data_dir.clone())?;
@@ -81,10 +84,11 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         data_dir: &data_dir,
         read_config,
         reloads,
+        hang_ups,
         predecessor,
     };
-    upgrade_on_signal()?;
     let server = Server::start(gateway.clone(), parts).await?;
+    tokio::spawn(upgrade_on(upgrades));
     place::note_admin_url(&data_dir, &admin);
     let first_key = match wants_first_key {
         true => gateway
@@ -113,22 +117,19 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         .context("the last receipts stay in the journal until the next start")
 }
 
-/// On SIGUSR2, runs whatever is by then at this program's path, with the same arguments and `--upgrade`.
-fn upgrade_on_signal() -> std::io::Result<()> {
-    let (program, mut asked) = (std::env::current_exe(), signal(SignalKind::user_defined2())?);
-    let Ok(program) = program else { return Ok(()) };
-    let arguments = std::env::args_os().skip(1).filter(|it| it != "--upgrade");
-    let arguments = Vec::from_iter(arguments.chain(["--upgrade".into()]));
-    tokio::spawn(async move {
-        while asked.recv().await.is_some() {
-            match std::process::Command::new(&program).args(&arguments).spawn() {
-                // If it gives up, it must be reaped.
-                Ok(mut child) => drop(std::thread::spawn(move || child.wait())),
-                Err(error) => log::error!("{} cannot be started: {error}", program.display()),
-            }
+/// Runs the command that started this process, with `--upgrade`. A link or a file that has been replaced since
+/// leads to the new program.
+async fn upgrade_on(mut signal: Signal) {
+    let mut words = Vec::from_iter(std::env::args_os().filter(|it| it != "--upgrade")).into_iter();
+    let Some(program) = words.next() else { return };
+    let arguments = Vec::from_iter(words.chain(["--upgrade".into()]));
+    while signal.recv().await.is_some() {
+        match std::process::Command::new(&program).args(&arguments).spawn() {
+            // If it gives up, it must be reaped.
+            Ok(mut child) => drop(std::thread::spawn(move || child.wait())),
+            Err(error) => log::error!("{} cannot be started: {error}", program.display()),
         }
-    });
-    Ok(())
+    }
 }
 
 impl Options {

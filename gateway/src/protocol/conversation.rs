@@ -1,7 +1,7 @@
 //! Recognises a request as a later turn of an earlier one.
 //!
 //! A request is known by digests of its prompt up to the end of each message. It leaves only those of its
-//! whole prompt and of its last answer, so two that share no more than a system prompt never match.
+//! whole prompt and of its last answers, so two that share no more than a system prompt never match.
 
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::Xxh3;
@@ -21,8 +21,11 @@ pub struct Outline {
     start: usize,
     /// The latest, in order.
     ends: SmallVec<[usize; 4]>,
-    /// Clients rewrite the last message from turn to turn more often than what came before it.
-    last_answer_end: usize,
+    /// Of the last two. Clients rewrite their latest messages from turn to turn, to move a cache's marker.
+    answer_ends: [usize; 2],
+    /// An answer before any question is a greeting, which all conversations share.
+    has_question: bool,
+    was_answer: bool,
 }
 
 pub struct Mark {
@@ -46,14 +49,16 @@ impl Outline {
         Outline { ends: ends.collect(), ..Outline::starting_at(prompt.start) }
     }
 
-    pub(super) fn add_message(&mut self, end: usize, is_answer: bool) {
+    pub(super) fn add_message(&mut self, end: usize, role: &[u8]) {
         if self.ends.len() == 2 * MAX_ENDS {
             self.ends.drain(..MAX_ENDS);
         }
         self.ends.push(end);
+        let is_answer = role == b"assistant" && self.has_question;
         if is_answer {
-            self.last_answer_end = end;
+            self.answer_ends = [self.answer_ends[usize::from(!self.was_answer)], end];
         }
+        (self.has_question, self.was_answer) = (self.has_question || role == b"user", is_answer);
     }
 
     /// `scope` keeps apart what no engine would share. `tokens` is the estimate for the whole body.
@@ -69,7 +74,7 @@ impl Outline {
                 digest: hasher.digest(),
                 // All but what follows has been seen, the tools too wherever they stand.
                 tokens: (tokens as f64 * (1.0 - new_bytes as f64 / body.len() as f64)) as u64,
-                is_left: end == self.last_answer_end || Some(&end) == self.ends.last(),
+                is_left: self.answer_ends.contains(&end) || Some(&end) == self.ends.last(),
             }
         };
         Marks(self.ends.iter().map(mark).collect())
@@ -123,6 +128,12 @@ mod tests {
         assert!(!continues(&chat(&["S", "a", "b", "c"]), &chat(&["S", "A", "b", "c"])));
         assert!(!continues(&chat(&["S", "a"]), &chat(&["S", "a"])));
         assert!(continues(&chat(&["S", &"a".repeat(2_000)]), &chat(&["S", &"a".repeat(2_000)])));
+        let greeted = |text| json!({"model": "m", "messages": [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": text}]});
+        assert!(!continues(&greeted("a"), &greeted("b")));
+        assert!(continues(
+            &chat(&["S", "a", "b", "c", "d", "e"]),
+            &chat(&["S", "a", "b", "C", "D", "E", "f", "g"])
+        ));
         assert!(!continues(&chat(&[]), &chat(&[])));
     }
 

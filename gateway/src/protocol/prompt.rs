@@ -39,13 +39,13 @@ pub(super) fn weigh_messages(
     };
     let messages = scanner.capture(|scanner| {
         scanner.if_array(|scanner| {
-            let mut is_answer = false;
+            let mut role: &[u8] = b"";
             scanner.if_object(|scanner, member| match &*member.name {
                 b"content" => scanner.if_array(&mut read_part),
-                b"role" => scanner.value().map(|role| is_answer = role.raw() == br#""assistant""#),
+                b"role" => scanner.value().map(|value| role = value.inner()),
                 _ => scanner.skip(),
             })?;
-            outline.add_message(scanner.position(), is_answer);
+            outline.add_message(scanner.position(), role);
             Ok::<_, JsonError>(())
         })
     })?;

@@ -111,6 +111,12 @@ impl Gateway {
         });
     }
 
+    /// Takes in what the other process of an upgrade has changed. If the store fails, the next call does.
+    pub async fn follow_directory(&self) {
+        let _ = self.store.directory.catch_up().await;
+        self.apply_drains();
+    }
+
     /// Looks after the upstreams of whichever configuration is in force. It never returns.
     pub async fn maintain(&self) {
         loop {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rand::seq::SliceRandom;
 use smallvec::SmallVec;
 
 use crate::meter::money::Price;
-use crate::routing::{Candidate, State, Trigger};
+use crate::routing::{Candidate, LaneId, State, Trigger};
 use crate::upstream::{Model, Upstream};
 
 /// The model that was asked for, and then its fallbacks.
@@ -37,6 +38,19 @@ impl Leg {
 
     pub fn prices(&self) -> impl Iterator<Item = Option<Price>> {
         self.open.iter().map(|&target| self.model.config.targets[target].price)
+    }
+
+    /// The one on that lane. Of several, each comes up as often as its weight.
+    pub fn target_on(&self, lane: LaneId) -> usize {
+        let there = self.open.iter().copied().filter(|&it| self.model.upstreams[it].lane == lane);
+        let weight = |&target: &usize| self.model.config.targets[target].weight.get();
+        let there = SmallVec::<[usize; 4]>::from_iter(there);
+        if let [only] = there[..] {
+            return only;
+        }
+        *there
+            .choose_weighted(&mut rand::thread_rng(), |it| f64::from(weight(it)))
+            .expect("a lane is a candidate's")
     }
 
     pub fn candidates(&self) -> SmallVec<[Candidate; 4]> {
@@ -100,7 +114,7 @@ impl Itinerary {
         (leg.open, leg.resting) = Default::default();
     }
 
-    /// Moves to the next model, if there is one and its operator asks for that. `obstacle` is what keeps
+    /// Moves to the next model that is in service, if there is one and its operator asks for that. `obstacle` is what keeps
     /// the request from the upstreams that it has not tried.
     pub fn fall_back(&mut self, obstacle: Option<Trigger>) -> Option<Trigger> {
         let is_named = |trigger: &Trigger| {
@@ -108,9 +122,12 @@ impl Itinerary {
             self.asked().config.fallback_on.contains(trigger)
                 || (self.at > 0 && *trigger == Trigger::Unavailable)
         };
-        let trigger = [self.trigger, obstacle].into_iter().flatten().find(is_named);
-        let trigger = trigger.filter(|_| self.at + 1 < self.legs.len())?;
-        (self.at, self.trigger, self.retries) = (self.at + 1, None, 0);
+        let trigger = [self.trigger, obstacle].into_iter().flatten().find(is_named)?;
+        let is_usable =
+            |it: &Arc<Upstream>| !matches!(it.view().state, State::Down | State::Drained);
+        let mut later = self.at + 1..self.legs.len();
+        let next = later.find(|&at| self.legs[at].upstreams().any(is_usable))?;
+        (self.at, self.trigger, self.retries) = (next, None, 0);
         Some(trigger)
     }
 
@@ -119,11 +136,6 @@ impl Itinerary {
         let resting = &mut self.legs[self.at].resting;
         let first = (0..resting.len()).min_by_key(|&at| resting[at].1)?;
         (resting[first].1 <= Instant::now() + patience).then(|| resting.swap_remove(first))
-    }
-
-    /// For a request that has had no attempt yet.
-    pub fn start_again(&mut self) {
-        self.at = 0;
     }
 
     pub fn reopen(&mut self, target: usize) {

@@ -133,8 +133,14 @@ fn narrow(lanes: &[Lane], ask: &Ask<'_>) -> Result<(Field, Option<Reason>), Trig
         .find(|&best| field.iter().any(|it| state(it) == best));
     field.retain(|it| Some(state(it)) == best);
     let trigger = if best == Some(State::Ejected) { Trigger::Error } else { Trigger::RateLimited };
+    let is_hopeless = |it: &Candidate| match state(it) {
+        State::Ejected => lanes[it.lane.0].health.has_failed_for(&ask.customer.tenant),
+        other => other != State::Up,
+    };
     let forced = match field.len() {
-        _ if best != Some(State::Up) && ask.leaves_on.contains(&trigger) => return Err(trigger),
+        _ if field.iter().all(is_hopeless) && ask.leaves_on.contains(&trigger) => {
+            return Err(trigger);
+        }
         _ if best != Some(State::Up) => Some(Reason::LastResort),
         _ if ask.candidates.len() == 1 => Some(Reason::Only),
         1 if fitting < usable => Some(Reason::ContextFit),

@@ -1,5 +1,6 @@
 //! What checks and requests have shown of an upstream.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use schemars::JsonSchema;
@@ -36,7 +37,10 @@ pub enum State {
 #[derive(Debug)]
 pub enum Evidence {
     Served,
-    Failed(String),
+    Failed {
+        cause: String,
+        tenant: Arc<str>,
+    },
     Unreachable(String),
     AskedForPause(Duration),
     CheckPassed,
@@ -54,6 +58,8 @@ pub(super) struct Health {
     ejected: Option<(Instant, String)>,
     paused_until: Option<Instant>,
     failures: u32,
+    /// The tenant of all those failures, if they were one tenant's.
+    only_witness: Option<Arc<str>>,
     ejections: u32,
     failed_checks: u32,
     has_passed_a_check: bool,
@@ -73,12 +79,19 @@ impl Health {
         self.down.as_deref().or(self.ejected.as_ref().map(|(_, cause)| &**cause))
     }
 
+    /// One tenant's requests may fail by their own fault, which says little of how another's would fare.
+    pub fn has_failed_for(&self, tenant: &str) -> bool {
+        self.only_witness.as_deref().is_none_or(|witness| witness == tenant)
+    }
+
     pub fn learn(&mut self, evidence: Evidence, settings: &LaneSettings, now: Instant) {
         match evidence {
             // It lifts no verdict: an engine that is shutting down still finishes what it has.
             Evidence::Served if self.ejected.is_some() => self.failed_checks = 0,
             Evidence::Served => (self.failures, self.ejections, self.failed_checks) = (0, 0, 0),
-            Evidence::Failed(cause) => {
+            Evidence::Failed { cause, tenant } => {
+                let is_alone = self.failures == 0 || self.only_witness.as_ref() == Some(&tenant);
+                self.only_witness = is_alone.then_some(tenant);
                 self.failures = self.failures.saturating_add(1);
                 if (1..=self.failures).contains(&settings.eject_after) && self.ejected.is_none() {
                     let absence = settings.eject_for.saturating_mul(1 << self.ejections.min(16));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::LaneId;
 use crate::protocol::conversation::Marks;
 
-/// Up to twice as many are kept, in about 4 MiB. A turn leaves one or two.
+/// Up to twice as many are kept, in about 4 MiB. A turn adds one or two.
 const GENERATION: usize = 57_000;
 
 #[derive(Default)]

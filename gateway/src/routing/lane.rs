@@ -36,10 +36,10 @@ pub struct Lane {
     pub(super) name: Arc<str>,
     pub settings: LaneSettings,
     pub is_drained: bool,
-    /// What the process that this one replaces is running there, or has waiting.
+    /// What the process that this one replaces is running there.
     pub inherited: u32,
     pub(super) queue: Queue,
-    health: Health,
+    pub(super) health: Health,
     running: u32,
     retries_owed: f64,
     last_retry: Option<Instant>,

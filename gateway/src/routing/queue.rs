@@ -1,8 +1,8 @@
 //! The requests that wait for one lane, taken fairly between tenants.
 //!
 //! A tenant is charged for the time that its requests hold places, over its weight, and the one charged
-//! least goes next. So long requests buy no larger share than short ones. A tenant that has nothing here
-//! is forgotten, and comes back level with the least charged: it can neither save up nor be left behind.
+//! least goes next. So long requests buy no larger share than short ones. A tenant that has had nothing here
+//! comes back no lower than the one that went last, so it cannot save up.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -27,6 +27,8 @@ pub struct Ticket {
 #[derive(Default)]
 pub(super) struct Queue {
     shares: HashMap<Arc<str>, Share>,
+    /// What the tenant that went last had been charged by then.
+    level: f64,
     length: usize,
     seats: u64,
 }
@@ -35,6 +37,8 @@ struct Share {
     weight: f64,
     running: u32,
     charged: f64,
+    /// What it was charged when it last had nothing here.
+    came_at: f64,
     charged_until: Instant,
     waiting: BTreeSet<Ticket>,
     seats: u64,
@@ -65,10 +69,15 @@ impl Queue {
             share.waiting.remove(&ticket);
             share.seats -= u64::from(customer.seats);
         });
+        if self.length == 0 {
+            self.shares.retain(|_, share| !share.is_idle());
+        }
     }
 
     pub fn start(&mut self, customer: &Customer, now: Instant) {
-        self.share(customer, now).running += 1;
+        let share = self.share(customer, now);
+        share.running += 1;
+        self.level = share.charged.max(self.level);
     }
 
     pub fn finish(&mut self, tenant: &str, now: Instant) {
@@ -103,14 +112,15 @@ impl Queue {
     }
 
     fn share(&mut self, customer: &Customer, now: Instant) -> &mut Share {
-        let level = match self.shares.contains_key(&customer.tenant) {
-            true => 0.0,
-            false => self.level(now),
-        };
+        let level = self.level;
+        if !self.shares.contains_key(&customer.tenant) {
+            self.shares.retain(|_, share| !share.is_idle() || share.charged > level);
+        }
         let share = self.shares.entry(customer.tenant.clone()).or_insert_with(|| Share {
             weight: 1.0,
             running: 0,
             charged: level,
+            came_at: level,
             charged_until: now,
             waiting: BTreeSet::new(),
             seats: 0,
@@ -120,36 +130,44 @@ impl Queue {
         share
     }
 
-    /// The least charge among those that wait. Without any, it is the highest of all.
-    fn level(&self, now: Instant) -> f64 {
-        let charges = |is_waiting| {
-            let shares = self.shares.values().filter(move |it| it.waiting.is_empty() != is_waiting);
-            shares.map(|it| it.charged_at(now))
-        };
-        charges(true).reduce(f64::min).or_else(|| charges(false).reduce(f64::max)).unwrap_or(0.0)
-    }
-
     /// While a tenant asked for no more than it had, it saved up nothing. And while nobody waited, what
     /// anyone took was at nobody's cost.
     fn level_before_waiting(&mut self, customer: &Customer, now: Instant) {
-        let level = self.level(now);
+        if self.length == 0 {
+            for share in self.shares.values_mut() {
+                share.charge(now);
+                self.level = self.level.max(share.charged);
+            }
+        }
         let is_concerned = |tenant: &Arc<str>| self.length == 0 || *tenant == customer.tenant;
         for (_, share) in self.shares.iter_mut().filter(|(tenant, _)| is_concerned(tenant)) {
             share.charge(now);
-            share.charged = share.charged.max(level);
+            share.charged = share.charged.max(self.level);
+            if share.is_idle() || self.length == 0 {
+                share.came_at = share.charged;
+            }
         }
     }
 
     fn edit(&mut self, tenant: &str, edit: impl FnOnce(&mut Share)) {
         let Some(share) = self.shares.get_mut(tenant) else { return };
         edit(share);
-        if share.running == 0 && share.waiting.is_empty() {
+        if share.is_idle() && self.length == 0 {
             self.shares.remove(tenant);
+        } else if share.is_idle() {
+            // Half is let off, so that one who asks for little goes before a flood. Were it all, several
+            // such could keep the rest waiting for ever.
+            share.charged = f64::midpoint(share.came_at, share.charged);
+            share.came_at = share.charged;
         }
     }
 }
 
 impl Share {
+    fn is_idle(&self) -> bool {
+        self.running == 0 && self.waiting.is_empty()
+    }
+
     fn charged_at(&self, now: Instant) -> f64 {
         let time = now.saturating_duration_since(self.charged_until).as_secs_f64();
         self.charged + f64::from(self.running) * time / self.weight

@@ -106,7 +106,8 @@ fn a_small_context_is_skipped_unless_all_are_small() {
 
 #[test]
 fn failures_in_a_row_eject_for_longer_each_time_and_never_leave_nothing() {
-    let (mut rig, failed) = (Rig::new(2, None, 0), || Evidence::Failed("no".into()));
+    let (mut rig, failed) =
+        (Rig::new(2, None, 0), || Evidence::Failed { cause: "no".into(), tenant: "t".into() });
     for evidence in [failed(), failed(), Evidence::Served, failed(), failed()] {
         assert_eq!(rig.learn(0, evidence), State::Up);
     }
@@ -123,6 +124,11 @@ fn failures_in_a_row_eject_for_longer_each_time_and_never_leave_nothing() {
     assert_eq!(rig.go(|_| {}), (0, Reason::LastResort));
     let verdict = rig.enter(&customer("t", 1), 0, |ask| ask.leaves_on = &[Trigger::Error]);
     assert_eq!(verdict, Verdict::Unfit(Trigger::Error));
+    let verdict = rig.enter(&customer("other", 1), 0, |ask| ask.leaves_on = &[Trigger::Error]);
+    assert!(
+        matches!(verdict, Verdict::Go(_, Reason::LastResort)),
+        "the fault may be the first tenant's"
+    );
 }
 
 #[test]
@@ -217,4 +223,11 @@ fn time_in_service_follows_the_weights_however_long_each_request_is() {
         let ratio = totals[0].0 as f64 / totals[1].0 as f64;
         assert!((2.9..3.1).contains(&ratio), "{ratio}");
     }
+}
+
+#[test]
+fn tenants_that_ask_one_at_a_time_cannot_starve_one_that_always_waits() {
+    let light = |name| (customer(name, 1), 1, 1);
+    let totals = simulate(1, &[(customer("a", 10), 2, 1), light("b"), light("c"), light("d")]);
+    assert!(totals[0].0 > 4 * totals[1].0 && totals[0].1 <= seconds(6), "{totals:?}");
 }

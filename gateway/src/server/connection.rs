@@ -186,10 +186,15 @@ impl Client<'_> {
         }
     }
 
-    /// HTTP/2 can say goodbye without losing a request.
     async fn told_to_stop(&self, is_http2: bool) {
         let _ = self.shutdown.clone().wait_for(|is_told| *is_told).await;
-        if !is_http2 && self.door.is_handed_over.load(Ordering::Relaxed) {
+        let is_handed_over = self.door.is_handed_over.load(Ordering::Relaxed);
+        if is_http2 {
+            // Its goodbye lets open streams finish, but Python's clients take it for the end of them all.
+            let quiet =
+                if is_handed_over { QUIET_BEFORE_CLOSING } else { Duration::from_millis(10) };
+            let _ = timeout(self.rules.timeouts.drain / 2, self.activity.idle_for(quiet)).await;
+        } else if is_handed_over {
             self.activity.idle_for(QUIET_BEFORE_CLOSING).await;
         }
     }

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 
 use self::connection::HttpApp;
@@ -58,13 +58,14 @@ pub struct Parts<'a> {
     pub data_dir: &'a Path,
     pub read_config: ReadConfig,
     pub reloads: mpsc::Receiver<Reload>,
+    pub hang_ups: Signal,
     pub predecessor: Option<Predecessor>,
 }
 
 impl Server {
     /// Starts serving. The runtime that it is called on is the one to call `run` on.
     pub async fn start(gateway: Arc<Gateway>, parts: Parts<'_>) -> anyhow::Result<Server> {
-        let (signals, mut hang_ups) = (Signals::new()?, signal(SignalKind::hangup())?);
+        let (signals, mut hang_ups) = (Signals::new()?, parts.hang_ups);
         // Handled, a file-size limit fails the write as a full disk does, and does not end the process.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         listener::allow_many_open_files();

@@ -28,7 +28,9 @@ impl Exchange {
             }
         };
         let upstream_model = self.model.config.targets[self.target].upstream_model.clone();
-        let cap = self.cap;
+        // A fallback may allow less than the model that the budget was reckoned for.
+        let own_cap = request.cap().unwrap_or(self.model.config.max_output_tokens.into());
+        let cap = self.cap.map(|cap| cap.min(own_cap));
         let plan = || Plan::new(request, &upstream_model, dialect, upstream.config.liberties, cap);
 
         let mut first_plan = Some(plan()?);

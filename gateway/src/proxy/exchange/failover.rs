@@ -28,11 +28,15 @@ pub(super) struct Setback {
 impl Exchange {
     /// Tells the upstream's lane what a failure says of it.
     pub(super) fn report(&self, trouble: &Trouble) {
-        let cause = || trouble.error.code.as_str().to_owned();
+        let (earlier, name) = (self.attempts.iter().rev().skip(1), self.watch.upstream.name());
+        let is_repeated = earlier.filter(|it| it.status.is_some()).any(|it| it.upstream == *name);
         self.watch.upstream.learn(match trouble.trigger() {
             Some(Trigger::Unavailable) => Evidence::Unreachable(trouble.error.message.clone()),
             // An upstream's own message may quote a prompt, and a cause is logged.
-            Some(Trigger::Error | Trigger::Timeout) => Evidence::Failed(cause()),
+            Some(Trigger::Error | Trigger::Timeout) if !is_repeated => Evidence::Failed {
+                cause: trouble.error.code.as_str().into(),
+                tenant: self.key.tenant.clone(),
+            },
             Some(Trigger::RateLimited) => match self.asked_pause() {
                 Some(pause) => Evidence::AskedForPause(pause),
                 None => return,
@@ -129,7 +133,6 @@ impl Exchange {
         let down = upstreams.filter(|it| it.view().state == State::Down).map(|it| it.check());
         let checks = tokio::time::timeout(LAST_LOOK, join_all(down));
         let _ = self.watch.over(&mut self.downstream, checks).await?;
-        self.itinerary.start_again();
         Ok(())
     }
 

@@ -81,9 +81,12 @@ impl Exchange {
             }
         };
         let reason = if has_left_home { Reason::Spill } else { reason };
-        let is_there = |target: &usize| model.upstreams[*target].lane == slot.place.lane;
-        let target = leg.open.iter().copied().find(is_there).expect("a lane is a candidate's");
+        let target = leg.target_on(slot.place.lane);
         if ticket.is_some() || !self.attempts.is_empty() {
+            // After a hand-over, rights are changed through the other process.
+            if self.gateway.succession.is_underway() {
+                Box::pin(self.gateway.store.directory.catch_up()).await?;
+            }
             access::confirm(&self.gateway, &held.headers, model, target)?;
         }
         dispatcher.remember(marks.left(), slot.place.lane);

@@ -57,7 +57,7 @@ struct Estate {
 struct Report {
     /// Each with its tenant.
     holds: Vec<(Arc<str>, Holding)>,
-    /// By upstream: the requests that it has, and those that wait for it.
+    /// By upstream: the places that are taken.
     load: BTreeMap<Arc<str>, u32>,
 }
 

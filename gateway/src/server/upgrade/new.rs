@@ -98,10 +98,7 @@ impl Inheritance {
             settle(&gateway, &report, &Report::default()).await;
         };
         // A call of its admin API may have been under way.
-        let catch_up = async || {
-            let _ = gateway.store.directory.catch_up().await;
-            gateway.apply_drains();
-        };
+        let catch_up = || gateway.follow_directory();
         tokio::select! {
             () = reports => {}
             () = serve_relayed(relay, &gateway) => {}

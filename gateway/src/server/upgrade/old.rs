@@ -127,6 +127,7 @@ impl Heir {
         let mut told = None;
         loop {
             tokio::time::sleep(REPORT_INTERVAL).await;
+            gateway.follow_directory().await;
             if let Some(report) = report(&gateway).await.filter(|it| told.as_ref() != Some(it)) {
                 let _ = self.line.send(&report).await;
                 told = Some(report);
@@ -139,6 +140,9 @@ impl Heir {
 async fn report(gateway: &Gateway) -> Option<Report> {
     let holds = gateway.quotas.holds();
     let views = gateway.setup().catalog.dispatcher.views().into_iter();
-    let load = views.map(|it| (it.name, it.in_flight + it.queued as u32)).collect();
+    // Each place that comes free here goes to this queue, so one is left out of the count, or the new
+    // process would have to wait for the whole of it.
+    let load =
+        views.map(|it| (it.name, it.in_flight.saturating_sub((it.queued > 0).into()))).collect();
     gateway.store.ledger.catch_up().await.then_some(Report { holds, load })
 }
