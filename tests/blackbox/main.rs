@@ -24,6 +24,7 @@ mod framing;
 mod management;
 mod passthrough;
 mod protection;
+mod protocols;
 mod queueing;
 mod quotas;
 mod recordings;

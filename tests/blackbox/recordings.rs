@@ -26,7 +26,10 @@ impl Recording {
                 .any(|name| line.to_lowercase().starts_with(name))
         };
         Recording {
-            path: if name.contains("/completions") { "/v1/completions" } else { CHAT },
+            path: ["/v1/completions", "/v1/messages", "/v1/responses"]
+                .into_iter()
+                .find(|path| name.contains(&path["/v1".len()..]))
+                .unwrap_or(CHAT),
             request: with(serde_json::from_str(&request).unwrap(), json!({"model": "chat"})),
             status: head[9..12].parse().unwrap(),
             headers: head
@@ -67,6 +70,10 @@ fn expectations() -> Vec<(&'static str, Value)> {
         ),
         ("llama.cpp-b9222/chat-stream-usage", llama(8)),
         ("llama.cpp-b9222/completions-stream", ok(3, Some(2), 3, "usage", "timings")),
+        ("llama.cpp-b9222/messages-blocking", ok(37, Some(36), 4, "usage", "usage_wall")),
+        ("llama.cpp-b9222/messages-stream", ok(37, Some(36), 4, "usage", "usage_wall")),
+        ("llama.cpp-b9222/responses-stream", ok(37, Some(36), 4, "usage", "usage_wall")),
+        ("ollama-0.24/messages-stream", ollama(16, 4)),
         ("llama.cpp-1.0/chat-blocking", ok(37, Some(0), 8, "usage", "timings")),
         ("llama.cpp-1.0/chat-n2-blocking", llama(6)),
         ("llama.cpp-1.0/chat-one-token", one_token),
@@ -108,7 +115,7 @@ fn every_recording_has_an_expectation() {
 #[test]
 fn every_recording_reaches_the_client_unchanged_and_is_counted_rightly() {
     for kind in ["llama.cpp", "ollama", "compatible"] {
-        let (upstream, tacho) = rig(kind, "");
+        let (upstream, tacho) = rig(kind, "\nprotocols = [\"chat\", \"messages\", \"responses\"]");
         for (name, expected) in expectations()
             .into_iter()
             .filter(|(name, _)| kind == "compatible" || name.starts_with(kind))

@@ -185,7 +185,9 @@ fn each_event_is_sent_before_the_next_one_comes() {
 
 #[test]
 fn a_stream_s_status_waits_for_output_and_then_gives_way_to_keep_alives() {
-    let (upstream, tacho) = rig("compatible", "[timeouts]\nkeep_alive = \"400ms\"");
+    // With retries, the pauses between them would outlast `keep_alive`.
+    let settings = "[timeouts]\nkeep_alive = \"400ms\"\n[routing]\nretries = 0";
+    let (upstream, tacho) = rig("compatible", settings);
     upstream.answer(|wire| {
         wire.event(role())
             .chunk(": ping\n\n")

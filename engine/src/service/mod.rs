@@ -23,7 +23,7 @@ use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
 use serde_json::json;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::error::{Refusal, Result};
 use self::reply::Reply;
@@ -134,6 +134,10 @@ impl Engine {
             "/v1/completions" if request.method() == Method::POST => {
                 self.generate(request, false).await
             }
+            "/v1/chat/completions/input_tokens" if request.method() == Method::POST => {
+                let count = self.clone().prepare(request, |engine, _, body, _| engine.count(body));
+                json(json!({"input_tokens": count.await?}))
+            }
             "/v1/models" if is_read => json(json!({"object": "list", "data": [model()]})),
             path if is_read
                 && path
@@ -167,6 +171,28 @@ impl Engine {
         is_chat: bool,
     ) -> Result<Response> {
         self.require_device()?;
+        let submit = move |engine: &Engine, scope: &[u8], body: &[u8], arrival| {
+            engine.submit(body, is_chat, scope, arrival)
+        };
+        let (generation, stream) = self.clone().prepare(request, submit).await?;
+        let reply = Reply::new(self, generation, is_chat);
+        let Some(options) = stream else {
+            return Ok(whole("application/json", reply.whole().await?));
+        };
+        let mut response =
+            typed("text/event-stream", StreamBody::new(reply.stream(options)).boxed_unsync());
+        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+        Ok(response)
+    }
+
+    /// Reads the body, and gives it to `work` on a thread that may block, after the cache's scope.
+    async fn prepare<B: http_body::Body<Error: Into<AnyError>>, T: Send + 'static>(
+        self: Arc<Self>,
+        request: Request<B>,
+        work: impl FnOnce(&Engine, &[u8], &[u8], (OwnedSemaphorePermit, Instant)) -> Result<T>
+        + Send
+        + 'static,
+    ) -> Result<T> {
         // Taken before the body is read, so that bodies in memory are bounded too.
         let place = self.take_places(1)?;
         let (head, body) = request.into_parts();
@@ -186,22 +212,12 @@ impl Engine {
         });
         let (body, arrived) = (body?.to_bytes(), Instant::now());
 
-        let (engine, turn) = (self.clone(), self.preparing.clone().acquire_owned().await);
-        let submitted = tokio::task::spawn_blocking(move || {
+        let turn = self.preparing.clone().acquire_owned().await;
+        let prepared = tokio::task::spawn_blocking(move || {
             let (_turn, scope) = (turn, head.headers.get(CACHE_SCOPE).map(HeaderValue::as_bytes));
-            engine.submit(&body, is_chat, scope.unwrap_or_default(), (place, arrived))
+            work(&self, scope.unwrap_or_default(), &body, (place, arrived))
         });
-        let (generation, stream) = submitted
-            .await
-            .map_err(|_| Refusal::internal("the request could not be prepared"))??;
-        let reply = Reply::new(self, generation, is_chat);
-        let Some(options) = stream else {
-            return Ok(whole("application/json", reply.whole().await?));
-        };
-        let mut response =
-            typed("text/event-stream", StreamBody::new(reply.stream(options)).boxed_unsync());
-        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-        Ok(response)
+        prepared.await.map_err(|_| Refusal::internal("the request could not be prepared"))?
     }
 }
 

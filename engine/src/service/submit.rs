@@ -29,6 +29,13 @@ impl Engine {
         })
     }
 
+    /// The tokens of a chat's prompt.
+    pub(super) fn count(&self, body: &[u8]) -> Result<usize> {
+        let mut fields = Fields::parse(body)?;
+        Options::take(&mut fields, &self.defaults, self.vocabulary.size())?;
+        Ok(chat::prompts(fields, self)?.each[0].len())
+    }
+
     /// It tokenises, so it may take a while.
     pub(super) fn submit(
         &self,

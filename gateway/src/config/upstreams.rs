@@ -14,6 +14,7 @@ use super::{Endpoint, EngineEntry, Environment, Timeouts, units};
 use crate::protocol::dialect::{self, Dialect};
 use crate::protocol::extras::Extra;
 use crate::protocol::plan::Liberties;
+use crate::protocol::route::Protocol;
 
 const DEFAULT_QUEUE: u32 = 1_024;
 
@@ -30,6 +31,7 @@ pub struct UpstreamConfig {
     pub api_key: Option<Secret>,
     pub ca_file: Option<PathBuf>,
     pub external: bool,
+    pub protocols: Vec<Protocol>,
     pub allow: Vec<Extra>,
     pub discover_models: bool,
     pub liberties: Liberties,
@@ -109,12 +111,14 @@ impl UpstreamConfig {
             api_key: None,
             ca_file: None,
             external,
+            protocols: dialect.unwrap_or(&dialect::COMPATIBLE).protocols.into(),
             allow: allowed_by_default(external),
             discover_models: true,
             liberties: Liberties {
                 stream_blocking: true,
                 include_usage: true,
                 running_counts: true,
+                forbid_storing: external,
             },
             on_missing_usage: OnMissingUsage::default(),
             timeouts: TimeoutOverrides::default().over(timeouts),
@@ -151,14 +155,6 @@ pub(super) struct UpstreamEntry {
     on_missing_usage: OnMissingUsage,
     #[serde(default)]
     timeouts: TimeoutOverrides,
-}
-
-#[derive(PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Protocol {
-    Chat,
-    Responses,
-    Messages,
 }
 
 #[derive(Default, Deserialize)]
@@ -208,30 +204,35 @@ pub(super) fn resolve(
             let key = Secret::from_variable(name.get_ref(), environment);
             key.map_err(|why| Problem::new(name.span(), format!("`api_key_env`: {why}")))
         };
-        if let Some(protocols) =
-            entry.protocols.filter(|protocols| !protocols.get_ref().contains(&Protocol::Chat))
-        {
-            return Err(Problem::new(
-                protocols.span(),
-                "`protocols` must include \"chat\", which is what Tacho sends",
-            ));
-        }
+        let protocols = match entry.protocols {
+            None => dialect.unwrap_or(&dialect::COMPATIBLE).protocols.into(),
+            Some(named) if named.get_ref().iter().any(|&it| it != Protocol::Responses) => {
+                named.into_inner()
+            }
+            Some(named) => {
+                let problem = "`protocols` must include \"chat\" or \"messages\", which the others are translated to";
+                return Err(Problem::new(named.span(), problem));
+            }
+        };
         let is_hosted = defaults.external || dialect.is_some_and(|dialect| dialect.hosted);
         let external = entry.external.unwrap_or(is_hosted);
+        let allow = entry.allow.unwrap_or_else(|| allowed_by_default(external));
         upstreams.push(UpstreamConfig {
+            protocols,
             dialect,
             engine,
             share_cache: entry.share_cache,
             api_key: entry.api_key_env.map(read_key).transpose()?,
             ca_file: entry.ca_file,
             external,
-            allow: entry.allow.unwrap_or_else(|| allowed_by_default(external)),
             discover_models: entry.discover_models.unwrap_or(discover_by_default),
             liberties: Liberties {
                 stream_blocking: entry.stream_blocking.unwrap_or(true),
                 include_usage: entry.include_usage.unwrap_or(true),
                 running_counts: entry.running_counts.unwrap_or(true),
+                forbid_storing: !allow.contains(&Extra::Store),
             },
+            allow,
             on_missing_usage: entry.on_missing_usage,
             timeouts: entry.timeouts.over(timeouts),
             concurrency: entry.concurrency,

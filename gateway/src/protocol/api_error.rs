@@ -1,8 +1,9 @@
-//! Errors that the gateway reports, in OpenAI's shape.
+//! Errors that the gateway reports, in the shape of each protocol.
 
 use http::StatusCode;
 use schemars::JsonSchema;
 use serde::Serialize;
+use serde_json::json;
 
 /// Every cause of an error. Being a closed set, it is safe as a metric label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
@@ -153,6 +154,34 @@ impl ApiError {
     }
 
     pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(&Envelope { error: self.details() }).expect("strings always serialise")
+    }
+
+    pub fn to_anthropic_json(&self, request_id: &str) -> Vec<u8> {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            408 | 504 => "timeout_error",
+            400..500 => "invalid_request_error",
+            503 | 529 => "overloaded_error",
+            _ => "api_error",
+        };
+        let error = Details { r#type: kind, ..self.details() };
+        json!({"type": "error", "error": error, "request_id": request_id}).to_string().into()
+    }
+
+    /// The protocol's event is flat, and clients that also read chat look for `error`.
+    pub fn to_response_event(&self) -> Vec<u8> {
+        let error @ Details { message, param, code, .. } = self.details();
+        json!({"type": "error", "code": code, "message": message, "param": param, "error": error})
+            .to_string()
+            .into()
+    }
+
+    fn details(&self) -> Details<'_> {
         let kind = match self.status.as_u16() {
             401 => "authentication_error",
             403 => "permission_error",
@@ -162,13 +191,12 @@ impl ApiError {
             502 | 504 => "upstream_error",
             _ => "server_error",
         };
-        let error = Details {
+        Details {
             message: &self.message,
             r#type: kind,
             param: self.param.as_deref(),
             code: self.code.as_str(),
-        };
-        serde_json::to_vec(&Envelope { error }).expect("strings always serialise")
+        }
     }
 }
 

@@ -13,7 +13,7 @@ pub enum Count {
 }
 
 impl Count {
-    fn of(value: Value<'_>) -> Count {
+    pub(super) fn of(value: Value<'_>) -> Count {
         match value.as_i64().map(u32::try_from) {
             _ if value.is_null() => Count::Absent,
             Some(Ok(count)) => Count::Valid(count),
@@ -28,7 +28,7 @@ impl Count {
         }
     }
 
-    fn update(&mut self, later: Count) {
+    pub(super) fn update(&mut self, later: Count) {
         if later != Count::Absent {
             *self = later;
         }

@@ -3,6 +3,7 @@
 use http::HeaderMap;
 
 use super::request::Field;
+use super::route::{Protocol, Route};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Dialect {
@@ -11,6 +12,13 @@ pub struct Dialect {
     /// Whether prompts leave the building, unless the configuration says otherwise.
     pub hosted: bool,
     pub key_header: KeyHeader,
+    /// What it is sent natively, unless the configuration says otherwise.
+    pub protocols: &'static [Protocol],
+    pub reasoning: Reasoning,
+    /// How it counts a chat's prompt without answering it.
+    pub counter: Option<Counter>,
+    /// Whether it refuses a thinking block that has no signature.
+    pub signs_thinking: bool,
     /// How to ask for a count that follows every token.
     pub running_count: Option<RunningCount>,
     pub totals: Totals,
@@ -42,6 +50,26 @@ pub struct Dialect {
 pub enum KeyHeader {
     Bearer,
     ApiKey,
+    XApiKey,
+}
+
+/// How a chat request turns reasoning on or off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reasoning {
+    /// `reasoning_effort`.
+    Effort,
+    /// `chat_template_kwargs`.
+    TemplateVariables,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    /// `/v1/chat/completions/input_tokens`.
+    InputTokens,
+    /// `/tokenize`, which takes messages.
+    Tokenize,
+    /// `/apply-template`, and then `/tokenize`, which takes text.
+    TemplateThenTokenize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +134,10 @@ const PLAIN: Dialect = Dialect {
     name: "compatible",
     hosted: false,
     key_header: KeyHeader::Bearer,
+    protocols: &[Protocol::Chat],
+    reasoning: Reasoning::Effort,
+    counter: None,
+    signs_thinking: false,
     running_count: None,
     totals: Totals::Request,
     hazards: &[],
@@ -128,6 +160,8 @@ pub static COMPATIBLE: Dialect =
 
 pub static LLAMA_CPP: Dialect = Dialect {
     name: "llama.cpp",
+    reasoning: Reasoning::TemplateVariables,
+    counter: Some(Counter::TemplateThenTokenize),
     running_count: Some(RunningCount::TimingsPerToken),
     totals: Totals::Choice,
     // Its streams leave out the log probabilities of tokens that yield no text.
@@ -145,6 +179,8 @@ pub static LLAMA_CPP: Dialect = Dialect {
 
 pub static VLLM: Dialect = Dialect {
     name: "vllm",
+    reasoning: Reasoning::TemplateVariables,
+    counter: Some(Counter::Tokenize),
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
     // Its streaming and blocking tool parsers disagree on some outputs.
@@ -157,6 +193,7 @@ pub static VLLM: Dialect = Dialect {
 
 pub static SGLANG: Dialect = Dialect {
     name: "sglang",
+    reasoning: Reasoning::TemplateVariables,
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
     hazards: &[Hazard::TokenIds],
@@ -167,6 +204,8 @@ pub static SGLANG: Dialect = Dialect {
 
 pub static BUILTIN: Dialect = Dialect {
     name: "builtin",
+    reasoning: Reasoning::TemplateVariables,
+    counter: Some(Counter::InputTokens),
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
     chat_caps: &[Field::MaxTokens, Field::MaxCompletionTokens],
@@ -186,6 +225,7 @@ pub static OLLAMA: Dialect = Dialect {
 
 pub static OPENAI: Dialect = Dialect {
     name: "openai",
+    protocols: &[Protocol::Chat, Protocol::Responses],
     hosted: true,
     chat_caps: EITHER_CAP,
     host_suffixes: &["api.openai.com"],
@@ -194,6 +234,7 @@ pub static OPENAI: Dialect = Dialect {
 
 pub static AZURE: Dialect = Dialect {
     name: "azure",
+    protocols: &[Protocol::Chat, Protocol::Responses],
     hosted: true,
     key_header: KeyHeader::ApiKey,
     chat_caps: EITHER_CAP,
@@ -201,8 +242,18 @@ pub static AZURE: Dialect = Dialect {
     ..PLAIN
 };
 
-pub static ALL: [&Dialect; 8] =
-    [&BUILTIN, &LLAMA_CPP, &VLLM, &SGLANG, &OLLAMA, &COMPATIBLE, &OPENAI, &AZURE];
+pub static ANTHROPIC: Dialect = Dialect {
+    name: "anthropic",
+    hosted: true,
+    key_header: KeyHeader::XApiKey,
+    protocols: &[Protocol::Messages],
+    signs_thinking: true,
+    host_suffixes: &["api.anthropic.com"],
+    ..PLAIN
+};
+
+pub static ALL: [&Dialect; 9] =
+    [&BUILTIN, &LLAMA_CPP, &VLLM, &SGLANG, &OLLAMA, &COMPATIBLE, &OPENAI, &AZURE, &ANTHROPIC];
 
 /// One entry of an engine's `GET /models`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -215,7 +266,13 @@ pub struct ListedModel {
 
 impl ListedModel {
     pub fn read(entry: &serde_json::Value) -> Option<ListedModel> {
-        let contexts = ["/max_model_len", "/context_length", "/context_window", "/meta/n_ctx"];
+        let contexts = [
+            "/max_model_len",
+            "/context_length",
+            "/context_window",
+            "/max_input_tokens",
+            "/meta/n_ctx",
+        ];
         let is_owner =
             |dialect: &&Dialect| dialect.owner.is_some_and(|owner| entry["owned_by"] == owner);
         Some(ListedModel {
@@ -227,6 +284,11 @@ impl ListedModel {
 }
 
 impl Dialect {
+    /// An engine's habits of counting are those of its chat. In another protocol it is like any other.
+    pub fn on(&'static self, route: Route) -> &'static Dialect {
+        if route.protocol() == Protocol::Chat { self } else { &COMPATIBLE }
+    }
+
     pub fn named(name: &str) -> Option<&'static Dialect> {
         ALL.into_iter().find(|dialect| dialect.name == name)
     }

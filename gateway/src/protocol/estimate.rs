@@ -5,6 +5,8 @@
 
 use std::ops::{Add, AddAssign, Sub};
 
+use super::json::Value;
+
 /// What an image, a sound or a file stands for, whatever its size in bytes.
 pub const TOKENS_PER_ATTACHMENT: u64 = 2_000;
 
@@ -53,6 +55,11 @@ impl Weight {
     /// The weight of JSON text in which `unicode_escapes` characters are written as `\uXXXX`.
     pub fn of_json(text: &[u8], unicode_escapes: usize) -> Weight {
         Weight::of_text(text).allowing_for(unicode_escapes)
+    }
+
+    /// Of what stands between a value's quotes or brackets.
+    pub fn of_value(value: Value<'_>) -> Weight {
+        Weight::of_json(value.inner(), memchr::memmem::find_iter(value.inner(), br"\u").count())
     }
 
     /// Takes off what that many `\uXXXX` escapes weigh beyond the characters that they stand for.

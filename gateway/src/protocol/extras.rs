@@ -2,6 +2,7 @@
 
 use super::api_error::{ApiError, Code};
 use super::request::{Field, Request};
+use super::route::Route;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, strum::Display, strum::VariantArray,
@@ -26,6 +27,12 @@ impl Request {
             (Extra::Store, Field::Store, on(Field::Store)),
             (Extra::Store, Field::Conversation, on(Field::Conversation)),
             (Extra::Store, Field::PreviousResponseId, on(Field::PreviousResponseId)),
+            (Extra::Store, Field::Prompt, self.route == Route::Responses && on(Field::Prompt)),
+            (Extra::Store, Field::Input, self.has_reference),
+            (Extra::HostedTools, Field::McpServers, on(Field::McpServers)),
+            (Extra::HostedTools, Field::Container, on(Field::Container)),
+            (Extra::ServiceTier, Field::Speed, self.is_fast),
+            (Extra::ServiceTier, Field::InferenceGeo, on(Field::InferenceGeo)),
             (Extra::HostedTools, Field::Tools, self.has_hosted_tools),
             // An empty object is enough to turn the search on.
             (Extra::HostedTools, Field::WebSearchOptions, self.has(Field::WebSearchOptions)),

@@ -31,6 +31,8 @@ pub struct Fault {
     pub is_overflow: bool,
     /// Whether it is `{"error": {…}}`, which OpenAI's SDKs raise as it stands.
     pub has_openai_shape: bool,
+    /// Its own `type`, which Messages and Responses give an error.
+    pub event: Option<String>,
 }
 
 impl Fault {
@@ -46,7 +48,7 @@ impl Fault {
                 ..Fault::default()
             };
         };
-        let places = ["/error", "/x_groq/error", "/choices/0/error"];
+        let places = ["/error", "/response/error", "/x_groq/error", "/choices/0/error"];
         let details =
             places.iter().find_map(|place| json.pointer(place).filter(|error| !error.is_null()));
         let details = details.unwrap_or(&json);
@@ -55,9 +57,18 @@ impl Fault {
         let status = ["code", "http_status_code", "status"]
             .into_iter()
             .find_map(|name| StatusCode::from_u16(details[name].as_u64()?.try_into().ok()?).ok());
+        let by_name =
+            ["type", "code"].into_iter().find_map(|name| match details[name].as_str()? {
+                "rate_limit_error" | "rate_limit_exceeded" => Some(StatusCode::TOO_MANY_REQUESTS),
+                "invalid_request_error" | "context_length_exceeded" => {
+                    Some(StatusCode::BAD_REQUEST)
+                }
+                _ => None,
+            });
         Fault {
             message: message.map(|message| excerpt(message, MAX_MESSAGE_BYTES)),
-            status,
+            status: status.or(by_name),
+            event: json["type"].as_str().map(|it| excerpt(it, 64)),
             is_json: true,
             is_overflow: [details["type"].as_str(), details["code"].as_str(), message]
                 .into_iter()

@@ -6,6 +6,7 @@ use http::header::{AUTHORIZATION, CONNECTION, COOKIE, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderName};
 
 pub const X_API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+pub const ANTHROPIC_VERSION: HeaderName = HeaderName::from_static("anthropic-version");
 pub const API_KEY: HeaderName = HeaderName::from_static("api-key");
 
 pub static CREDENTIALS: [HeaderName; 5] =
@@ -30,13 +31,15 @@ pub fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
 ///
 /// An engine of one's own gets all that the gateway does not own. An external one gets only what
 /// tracing needs, since other headers may name people or choose whom a shared account bills.
-pub fn for_upstream(client: &HeaderMap, external: bool) -> HeaderMap {
+/// Anthropic's own headers are part of its protocol, and go wherever that does.
+pub fn for_upstream(client: &HeaderMap, external: bool, is_messages: bool) -> HeaderMap {
     let key = presented_key(client).unwrap_or_default();
     let holds_key = |value: &[u8]| {
         !key.is_empty() && value.len() >= key.len() && memchr::memmem::find(value, key).is_some()
     };
     let passes = |name: &HeaderName| match name.as_str() {
         "user-agent" | "traceparent" | "tracestate" => true,
+        name if name.starts_with("anthropic-") => is_messages,
         _ if external || CREDENTIALS.contains(name) => false,
         // Ollama refuses a foreign origin, and the gateway has already judged it.
         "origin" | "referer" | "host" | "expect" | "accept" | "accept-encoding"

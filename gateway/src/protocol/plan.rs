@@ -5,8 +5,9 @@ use bytes::Bytes;
 use super::api_error::{ApiError, Code};
 use super::dialect::{Dialect, Hazard, RunningCount};
 use super::json::{Splices, quoted};
+use super::messages::unsigned_thinking;
 use super::request::{Field, Request};
-use super::route::Route;
+use super::route::{Protocol, Route};
 
 /// What an upstream's configuration lets the gateway change in a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +15,8 @@ pub struct Liberties {
     pub stream_blocking: bool,
     pub include_usage: bool,
     pub running_counts: bool,
+    /// Responses are stored on the provider's account unless they say otherwise.
+    pub forbid_storing: bool,
 }
 
 pub struct Plan {
@@ -44,6 +47,13 @@ impl Plan {
         }
         if let Some(cap) = budget_cap.filter(|_| request.route.generates()) {
             edits.hold_to(cap, dialect);
+        }
+        if request.route.protocol() != Protocol::Chat {
+            edits.prepare_natively(dialect, liberties)?;
+            return Ok(Plan {
+                body: edits.splices.apply(&request.body),
+                unasked: Unasked::default(),
+            });
         }
         let convertible = || {
             request.route.generates()
@@ -126,8 +136,11 @@ impl Edits<'_> {
     /// Lowers every cap that the client gave, and adds the one that this engine obeys.
     fn hold_to(&mut self, cap: u64, dialect: &Dialect) {
         let given = &self.request.caps;
-        let obeyed =
-            if self.request.route == Route::Chat { dialect.chat_caps } else { &[Field::MaxTokens] };
+        let obeyed = match self.request.route {
+            Route::Chat => dialect.chat_caps,
+            Route::Responses => &[Field::MaxOutputTokens],
+            _ => &[Field::MaxTokens],
+        };
         // Some engines take zero, like a negative cap, for no cap at all.
         let too_high = given
             .iter()
@@ -138,6 +151,30 @@ impl Edits<'_> {
             .copied()
             .filter(|_| !given.iter().any(|(field, _)| obeyed.contains(field)));
         too_high.chain(missing).for_each(|field| self.set(field, cap.to_string()));
+    }
+
+    /// Messages and Responses give their counts unasked.
+    fn prepare_natively(
+        &mut self,
+        dialect: &Dialect,
+        liberties: Liberties,
+    ) -> Result<(), ApiError> {
+        let request = self.request;
+        if request.route.generates() && !request.stream && liberties.stream_blocking {
+            self.set(Field::Stream, "true");
+        }
+        if request.route == Route::Responses
+            && liberties.forbid_storing
+            && !request.has(Field::Store)
+        {
+            self.set(Field::Store, "false");
+        }
+        if let Some(messages) = request.found(Field::Messages).filter(|_| dialect.signs_thinking) {
+            for (place, blocks) in unsigned_thinking(&request.body, messages.value.start)? {
+                self.splices.replace(place, blocks);
+            }
+        }
+        Ok(())
     }
 
     fn ask_for_counts(&mut self, dialect: &Dialect, liberties: Liberties) -> Unasked {

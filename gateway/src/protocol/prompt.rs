@@ -13,45 +13,79 @@ pub(super) fn weigh<'a>(scanner: &mut Scanner<'a>) -> Result<(Value<'a>, Weight)
     Ok((value, Weight::of_json(value.raw(), scanner.unicode_escapes() - escapes_before)))
 }
 
-/// Passes over `messages`, giving each attachment a fixed allowance in place of its bytes.
-pub(super) fn weigh_messages(
-    scanner: &mut Scanner<'_>,
-    outline: &mut Outline,
-) -> Result<Weight, JsonError> {
-    *outline = Outline::starting_at(scanner.position());
-    let escapes_before = scanner.unicode_escapes();
-    let (mut attachments, mut attachment_bytes, mut attachment_escapes) = (0, Weight::NONE, 0);
-    let mut read_part = |scanner: &mut Scanner<'_>| {
-        scanner.if_object(|scanner, member| {
-            let escapes_before = scanner.unicode_escapes();
-            let value = scanner.value()?;
-            let is_attachment = matches!(
-                &*member.name,
-                b"image_url" | b"input_audio" | b"audio_url" | b"video_url" | b"file"
-            );
-            if is_attachment && value.is_truthy() {
-                attachments += 1;
-                attachment_bytes += Weight::of_text(value.raw());
-                attachment_escapes += scanner.unicode_escapes() - escapes_before;
-            }
-            Ok::<_, JsonError>(())
-        })
-    };
+#[derive(Default)]
+pub(super) struct Messages {
+    pub weight: Weight,
+    pub outline: Outline,
+    pub has_attachments: bool,
+    /// Whether one stands for an item that the provider has stored.
+    pub has_reference: bool,
+}
+
+#[derive(Default)]
+struct Attachments {
+    count: u64,
+    bytes: Weight,
+    escapes: usize,
+}
+
+/// Passes over the messages of any protocol, giving each attachment a fixed allowance in place of its bytes.
+pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
+    let (escapes_before, mut attachments) = (scanner.unicode_escapes(), Attachments::default());
+    let mut found =
+        Messages { outline: Outline::starting_at(scanner.position()), ..Messages::default() };
     let messages = scanner.capture(|scanner| {
         scanner.if_array(|scanner| {
-            let mut role: &[u8] = b"";
+            let (mut role, mut kind) = (Value::NULL, Value::NULL);
             scanner.if_object(|scanner, member| match &*member.name {
-                b"content" => scanner.if_array(&mut read_part),
-                b"role" => scanner.value().map(|value| role = value.inner()),
+                b"content" | b"output" => attachments.find_among_parts(scanner),
+                b"role" => scanner.value().map(|value| role = value),
+                b"type" => scanner.value().map(|value| kind = value),
                 _ => scanner.skip(),
             })?;
-            outline.add_message(scanner.position(), role);
+            let is_call = kind.inner().ends_with(b"_call");
+            found
+                .outline
+                .add_message(scanner.position(), if is_call { b"assistant" } else { role.inner() });
+            found.has_reference |=
+                role.is_null() && kind.as_str().is_none_or(|it| it == "item_reference");
             Ok::<_, JsonError>(())
         })
     })?;
-    let escapes = scanner.unicode_escapes() - escapes_before - attachment_escapes;
-    let text = (Weight::of_text(messages.raw()) - attachment_bytes).allowing_for(escapes);
-    Ok(text + Weight::of_tokens(attachments * TOKENS_PER_ATTACHMENT))
+    let escapes = scanner.unicode_escapes() - escapes_before - attachments.escapes;
+    let text = (Weight::of_text(messages.raw()) - attachments.bytes).allowing_for(escapes);
+    Ok(Messages {
+        weight: text + Weight::of_tokens(attachments.count * TOKENS_PER_ATTACHMENT),
+        has_attachments: attachments.count > 0,
+        ..found
+    })
+}
+
+impl Attachments {
+    fn find_among_parts(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
+        scanner.if_array(|scanner| {
+            scanner.if_object(|scanner, member| {
+                // A tool's result has parts of its own.
+                if *member.name == *b"content" {
+                    return self.find_among_parts(scanner);
+                }
+                let escapes_before = scanner.unicode_escapes();
+                let value = scanner.value()?;
+                let is_attachment = match &*member.name {
+                    b"image_url" | b"input_audio" | b"audio_url" | b"video_url" | b"file" => true,
+                    b"file_data" | b"file_url" | b"file_id" => true,
+                    b"source" => matches!(value.get("type").inner(), b"base64" | b"url" | b"file"),
+                    _ => false,
+                };
+                if is_attachment && value.is_truthy() {
+                    self.count += 1;
+                    self.bytes += Weight::of_text(value.raw());
+                    self.escapes += scanner.unicode_escapes() - escapes_before;
+                }
+                Ok(())
+            })
+        })
+    }
 }
 
 /// A `prompt` or `input`: a text, a list of token ids, or a list of either.

@@ -18,6 +18,8 @@ pub struct Reply<'a> {
     pub times: PhaseTimes,
     /// Whether it reports prefill progress. llama.cpp fills such a chunk's timings with stale ones.
     pub is_progress: bool,
+    /// Whether it ends its stream, as `[DONE]` does in chat.
+    pub is_last: bool,
     /// Whether it has embeddings or rankings.
     pub has_results: bool,
     /// The upstream's account of a failure, in whatever shape it chose.
@@ -62,6 +64,8 @@ pub enum Malformed {
     Choices,
     #[error("it has more fields or tool calls than can be put together")]
     TooManyParts,
+    #[error("it goes on with a tool call's arguments after they were whole")]
+    LateArguments,
 }
 
 impl<'a> Reply<'a> {

@@ -10,7 +10,7 @@ use super::conversation::Outline;
 use super::estimate::Weight;
 use super::json::{JsonError, Kind, Member, Scanner, Value};
 use super::prompt::{weigh, weigh_messages, weigh_prompts};
-use super::route::Route;
+use super::route::{Protocol, Route};
 
 /// The most choices that one request may ask for, over all its prompts.
 pub const MAX_CHOICES: u32 = 1024;
@@ -26,10 +26,13 @@ pub struct Request {
     pub prompts: u32,
     pub estimated_input_tokens: u64,
     pub outline: Outline,
+    pub has_attachments: bool,
     pub(super) stream_options: StreamOptions,
     pub(super) has_custom_tools: bool,
     pub(super) has_hosted_tools: bool,
     pub(super) has_dearer_tier: bool,
+    pub(super) is_fast: bool,
+    pub(super) has_reference: bool,
     /// Where the last member of the body ends, and so where another can be added.
     pub(super) members_end: usize,
     /// Each field that caps the output, with its value.
@@ -90,6 +93,26 @@ pub enum Field {
     Documents,
     /// Text Embeddings Inference's name for the documents, which llama.cpp takes too.
     Texts,
+    MaxOutputTokens,
+    Metadata,
+    McpServers,
+    Container,
+    Speed,
+    InferenceGeo,
+}
+
+impl Field {
+    fn is_read_in(self, protocol: Protocol) -> bool {
+        match self {
+            Field::MaxOutputTokens => protocol == Protocol::Responses,
+            Field::Metadata
+            | Field::McpServers
+            | Field::Container
+            | Field::Speed
+            | Field::InferenceGeo => protocol == Protocol::Messages,
+            _ => true,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -142,13 +165,16 @@ impl Request {
             has_custom_tools: false,
             has_hosted_tools: false,
             has_dearer_tier: false,
+            is_fast: false,
+            has_attachments: false,
+            has_reference: false,
             members_end: 0,
             caps: Vec::new(),
             best_of: 1,
             query: Weight::NONE,
             documents: 0,
             n_cmpl: None,
-            found: Default::default(),
+            found: [const { None }; Field::COUNT],
         };
         let mut prompt = Weight::NONE;
         let mut scanner = Scanner::strict(&body, max_depth);
@@ -210,8 +236,12 @@ impl Request {
         member: &Member<'_>,
     ) -> Result<Weight, ApiError> {
         let name = std::str::from_utf8(&member.name).unwrap_or_default();
-        let Ok(field) = name.parse::<Field>() else {
-            refuse_respelling(name, Field::VARIANTS.iter().map(|&field| field.into()))?;
+        let is_read = |field: &Field| field.is_read_in(self.route.protocol());
+        let Some(field) = name.parse::<Field>().ok().filter(is_read) else {
+            refuse_respelling(
+                name,
+                Field::VARIANTS.iter().copied().filter(is_read).map(Into::into),
+            )?;
             // Engines build prompts from more fields than OpenAI has, so any text may be prompt.
             let (value, weight) = weigh(scanner)?;
             let is_text = matches!(value.kind(), Kind::String | Kind::Array | Kind::Object);
@@ -240,7 +270,11 @@ impl Request {
         match field {
             Field::Messages => {
                 require(scanner, name, &[Kind::Array])?;
-                return Ok(weigh_messages(scanner, &mut self.outline)?);
+                return self.read_messages(scanner);
+            }
+            Field::Input if self.route == Route::Responses => {
+                require(scanner, name, &[Kind::String, Kind::Array])?;
+                return self.read_messages(scanner);
             }
             Field::Prompt | Field::Input => {
                 require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
@@ -270,18 +304,31 @@ impl Request {
             Field::N => self.choices_per_prompt = choice_count(scanner, name)?,
             Field::NCmpl => self.n_cmpl = integer(scanner, name)?,
             Field::BestOf => self.best_of = choice_count(scanner, name)?,
-            Field::MaxTokens | Field::MaxCompletionTokens | Field::NPredict => {
+            Field::MaxTokens
+            | Field::MaxCompletionTokens
+            | Field::NPredict
+            | Field::MaxOutputTokens => {
                 self.caps.extend(integer(scanner, name)?.map(|cap| (field, cap)))
             }
             Field::ServiceTier => {
-                let is_plain = |tier: String| matches!(&*tier, "auto" | "default" | "flex");
+                let is_plain =
+                    |tier: String| matches!(&*tier, "auto" | "default" | "flex" | "standard_only");
                 self.has_dearer_tier = !text(scanner, name)?.is_none_or(is_plain);
             }
+            Field::Speed => self.is_fast = text(scanner, name)?.is_some_and(|it| it != "standard"),
+            Field::Metadata => self.user = scanner.value()?.get("user_id").as_str().map(Into::into),
             // An engine that does not know the field may yet put it in the prompt.
             Field::Conversation => return Ok(weigh(scanner)?.1),
             _ => scanner.skip()?,
         }
         Ok(Weight::NONE)
+    }
+
+    fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+        let messages = weigh_messages(scanner)?;
+        (self.outline, self.has_attachments) = (messages.outline, messages.has_attachments);
+        self.has_reference |= messages.has_reference && self.route == Route::Responses;
+        Ok(messages.weight)
     }
 
     fn read_tools(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
@@ -293,7 +340,7 @@ impl Request {
                     let value = scanner.value()?;
                     if member.name.eq_ignore_ascii_case(b"type") && value.inner() != b"function" {
                         self.has_custom_tools = true;
-                        self.has_hosted_tools |= value.inner() != b"custom";
+                        self.has_hosted_tools |= !is_run_by_the_client(value.inner());
                     }
                     Ok::<_, JsonError>(())
                 })
@@ -326,15 +373,29 @@ impl Request {
 
     fn check_whole(&self) -> Result<(), ApiError> {
         let needed = match self.route {
-            Route::Chat => Some(Field::Messages),
+            Route::Chat | Route::Messages | Route::CountTokens => Some(Field::Messages),
             Route::Completions => Some(Field::Prompt),
-            // Engines also take other names for these two routes' input, so they judge it.
-            Route::Embeddings | Route::Rerank => None,
+            // Engines also take other names for these routes' input, so they judge it.
+            Route::Embeddings | Route::Rerank | Route::Responses => None,
         };
-        if let Some(field) =
-            [Field::Model].into_iter().chain(needed).find(|&field| !self.has(field))
+        if let Some(field) = [Field::Model]
+            .into_iter()
+            .chain(needed)
+            .chain((self.route == Route::Messages).then_some(Field::MaxTokens))
+            .find(|&field| !self.has(field))
         {
             return Err(ApiError::in_field(Code::MissingField, field.into(), "is required"));
+        }
+        if self.route.protocol() != Protocol::Chat && self.choices_per_prompt > 1 {
+            return Err(ApiError::in_field(
+                Code::UnsupportedParameter,
+                "n",
+                "must be 1 on this route",
+            ));
+        }
+        if self.route == Route::Responses && self.enables(Field::Background) {
+            let problem = "asks for work that goes on after the reply, which cannot be metered";
+            return Err(ApiError::in_field(Code::UnsupportedParameter, "background", problem));
         }
         if self.n_cmpl.is_some_and(|count| count != i64::from(self.choices_per_prompt)) {
             let problem = "differs from 'n', and engines differ on which one counts; use 'n'";
@@ -346,6 +407,13 @@ impl Request {
         }
         Ok(())
     }
+}
+
+/// Of a tool's type. Anthropic's end in a date.
+fn is_run_by_the_client(kind: &[u8]) -> bool {
+    let dated: [&[u8]; 4] = [b"bash_", b"text_editor_", b"computer", b"memory_"];
+    matches!(kind, b"custom" | b"namespace" | b"local_shell" | b"apply_patch")
+        || dated.iter().any(|name| kind.starts_with(name))
 }
 
 fn given_twice(name: &'static str) -> ApiError {

@@ -1,15 +1,37 @@
 //! The routes that reach an engine.
 
+use serde::Deserialize;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
     Chat,
     Completions,
     Embeddings,
     Rerank,
+    Messages,
+    Responses,
+    CountTokens,
+}
+
+/// The ways to hold a conversation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    Chat,
+    Responses,
+    Messages,
 }
 
 impl Route {
-    pub const ALL: [Route; 4] = [Route::Chat, Route::Completions, Route::Embeddings, Route::Rerank];
+    pub const ALL: [Route; 7] = [
+        Route::Chat,
+        Route::Completions,
+        Route::Embeddings,
+        Route::Rerank,
+        Route::Messages,
+        Route::Responses,
+        Route::CountTokens,
+    ];
 
     pub fn from_path(path: &str) -> Option<Route> {
         Route::ALL.into_iter().find(|route| route.path() == path)
@@ -21,6 +43,9 @@ impl Route {
             Route::Completions => "/v1/completions",
             Route::Embeddings => "/v1/embeddings",
             Route::Rerank => "/v1/rerank",
+            Route::Messages => "/v1/messages",
+            Route::Responses => "/v1/responses",
+            Route::CountTokens => "/v1/messages/count_tokens",
         }
     }
 
@@ -31,6 +56,25 @@ impl Route {
 
     /// Whether the engine generates tokens, and so can stream.
     pub fn generates(self) -> bool {
-        matches!(self, Route::Chat | Route::Completions)
+        matches!(self, Route::Chat | Route::Completions | Route::Messages | Route::Responses)
+    }
+
+    /// The routes that hold no conversation have their errors and their streams in chat's form.
+    pub fn protocol(self) -> Protocol {
+        match self {
+            Route::Messages | Route::CountTokens => Protocol::Messages,
+            Route::Responses => Protocol::Responses,
+            _ => Protocol::Chat,
+        }
+    }
+
+    /// The route that it becomes at an upstream which takes `protocols`.
+    pub fn on_the_wire(self, protocols: &[Protocol]) -> Route {
+        match self {
+            Route::Completions | Route::Embeddings | Route::Rerank => self,
+            _ if protocols.contains(&self.protocol()) => self,
+            _ if protocols.contains(&Protocol::Chat) => Route::Chat,
+            _ => Route::Messages,
+        }
     }
 }

@@ -10,10 +10,14 @@ use smallvec::SmallVec;
 
 use super::Gateway;
 use super::itinerary::{Itinerary, Leg};
+use crate::config::Config;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::dialect::COMPATIBLE;
 use crate::protocol::extras::Asked;
 use crate::protocol::headers::presented_key;
 use crate::protocol::request::Request;
+use crate::protocol::route::Route;
+use crate::protocol::translate::{self, Destination};
 use crate::store::Caller;
 use crate::upstream::{Catalog, Model};
 
@@ -80,6 +84,40 @@ pub(super) fn itinerary(
     let first = leg(caller, model.clone(), request)?;
     let fallbacks = model.config.fallbacks.iter().filter_map(fallback);
     Ok(Itinerary::new([first].into_iter().chain(fallbacks).collect()))
+}
+
+/// Where upstreams differ in protocol, takes out those that the request cannot be translated for. Where they
+/// do not, the first attempt finds that out, and the request is translated only once.
+pub(super) fn leave_untranslatable(
+    itinerary: &mut Itinerary,
+    request: &Request,
+    config: &Config,
+) -> Result<(), ApiError> {
+    let wires =
+        itinerary.legs().iter().flat_map(Leg::upstreams).map(|it| it.wire_for(request.route));
+    let wires = SmallVec::<[Route; 8]>::from_iter(wires);
+    let is_one_of_several =
+        |wire: &Route| wires.contains(wire) && wires.iter().any(|other| other != wire);
+    for route in [Route::Chat, Route::Messages]
+        .into_iter()
+        .filter(|&it| it != request.route)
+        .filter(is_one_of_several)
+    {
+        let to = Destination {
+            route,
+            dialect: &COMPATIBLE,
+            max_output_tokens: 1,
+            max_depth: config.limits.json_depth,
+        };
+        if let Err(error) = translate::request(request, to) {
+            itinerary
+                .retain(|model, target| model.upstreams[target].wire_for(request.route) != route);
+            if itinerary.leg().open.is_empty() {
+                return Err(error);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Takes out what the caller has lost the right to while its request waited for a budget.

@@ -12,6 +12,8 @@ const SESSION: HeaderName = HeaderName::from_static("x-tacho-session");
 const TAGS: HeaderName = HeaderName::from_static("x-tacho-tags");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
+const CLAUDE_CODE_SESSION: HeaderName = HeaderName::from_static("x-claude-code-session-id");
+
 const MAX_VALUE_BYTES: usize = 256;
 const MAX_TAG_NAME_BYTES: usize = 64;
 const MAX_TAGS: usize = 16;
@@ -41,6 +43,7 @@ impl Attribution {
         let user = text(&USER).or_else(|| named.user_headers.iter().find_map(text));
         let user = user.or(user_in_body.filter(|user| !user.is_empty()).map(Cow::Owned));
         let session = text(&SESSION).or_else(|| named.session_headers.iter().find_map(text));
+        let session = session.or_else(|| text(&CLAUDE_CODE_SESSION));
 
         let mut found = Attribution {
             trace_id: text(&TRACEPARENT).and_then(|parent| trace_id(&parent)),

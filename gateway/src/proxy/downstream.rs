@@ -2,6 +2,7 @@
 
 use std::task::Context;
 
+use crate::protocol::route::Protocol;
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
@@ -14,6 +15,7 @@ use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code};
 
 const KEEP_ALIVE_COMMENT: &[u8] = b": keep-alive\n\n";
+const PING: &[u8] = b"event: ping\ndata: {\"type\":\"ping\"}\n\n";
 
 /// An upstream that sends this much before any output gets no more benefit of the doubt.
 const MAX_HELD_BYTES: usize = 256 * 1024;
@@ -23,6 +25,7 @@ const KEPT_CAPACITY: usize = 16 * 1024;
 pub(super) struct Downstream {
     outlet: Outlet,
     id: RequestId,
+    protocol: Protocol,
     /// Those of the upstream's headers that the client gets.
     pub headers: HeaderMap,
     /// Events that the client has not been sent yet.
@@ -49,11 +52,12 @@ pub(super) async fn reply(inlet: Inlet) -> Response {
 }
 
 impl Downstream {
-    pub fn new(outlet: Outlet, id: RequestId) -> Downstream {
+    pub fn new(outlet: Outlet, id: RequestId, protocol: Protocol) -> Downstream {
         let (headers, unsent) = Default::default();
         Downstream {
             outlet,
             id,
+            protocol,
             headers,
             unsent,
             committed: false,
@@ -77,6 +81,11 @@ impl Downstream {
 
     pub fn has_room(&self) -> bool {
         self.outlet.has_room()
+    }
+
+    /// Whether the client has had the start of a reply, in a protocol that cannot start again.
+    pub fn is_past_return(&self) -> bool {
+        self.flowing && self.protocol != Protocol::Chat
     }
 
     pub fn has_sent_output(&self) -> bool {
@@ -118,7 +127,11 @@ impl Downstream {
     pub fn keep_alive(&mut self) {
         self.commit();
         if self.has_room() {
-            self.outlet.send_bytes(KEEP_ALIVE_COMMENT);
+            self.outlet.send_bytes(if self.protocol == Protocol::Messages {
+                PING
+            } else {
+                KEEP_ALIVE_COMMENT
+            });
         }
     }
 
@@ -160,22 +173,22 @@ impl Downstream {
         // Without it, an nginx in front gathers events into blocks.
         headers
             .insert(HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no"));
-        response::identify(&mut headers, self.id);
+        response::identify(&mut headers, self.id, self.protocol);
         self.outlet.send_head(Head::Stream(headers));
     }
 
     fn send_failure(&mut self, trouble: Trouble) {
         if self.committed {
-            return self.send_last_event(&trouble.into_event());
+            return self.send_last_event(&trouble.into_event(self.protocol, self.id));
         }
-        let mut response = trouble.into_response();
+        let mut response = trouble.into_response(self.protocol, self.id);
         let own = std::mem::replace(response.headers_mut(), std::mem::take(&mut self.headers));
         response.headers_mut().extend(own);
         self.send_whole(response);
     }
 
     fn send_whole(&mut self, mut response: http::Response<Bytes>) {
-        response::identify(response.headers_mut(), self.id);
+        response::identify(response.headers_mut(), self.id, self.protocol);
         self.outlet.send_head(Head::Whole(response));
         self.ended = true;
     }

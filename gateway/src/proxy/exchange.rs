@@ -18,7 +18,7 @@ use super::itinerary::Itinerary;
 use super::link::link;
 use super::quotas::Permit;
 use super::relay::{Ending, Relay};
-use super::response::Response;
+use super::response::{self, Response};
 use super::trouble::Trouble;
 use super::watch::Watch;
 use super::{Gateway, Setup};
@@ -32,6 +32,7 @@ use crate::protocol::headers;
 use crate::protocol::plan::Unasked;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
+use crate::protocol::translate::Translation;
 use crate::store::{Caller, Key};
 use crate::upstream::{Answer, AnswerBody, Model, Slot};
 
@@ -55,6 +56,7 @@ pub(super) struct Exchange {
     guard: Guard,
     downstream: Downstream,
     watch: Watch,
+    id: RequestId,
     gateway: Arc<Gateway>,
     /// It keeps the settings that it began with.
     setup: Arc<Setup>,
@@ -80,6 +82,11 @@ pub(super) struct Exchange {
 
 struct Call {
     dialect: &'static Dialect,
+    /// The route that the upstream was sent.
+    wire: Route,
+    translation: Option<Box<Translation>>,
+    /// What the translation left out.
+    ignored: Vec<&'static str>,
     unasked: Unasked,
     meter: Meter,
     sent: Instant,
@@ -97,16 +104,17 @@ impl Exchange {
         let permit = opening.permit.take();
         let cap = permit.as_ref().and_then(|permit| permit.grant.cap);
         let receipt = opening.receipt_if_interrupted(request, permit.as_ref());
-        let Opening { started, caller, itinerary, .. } = opening;
+        let Opening { id, started, caller, itinerary, .. } = opening;
         let (model, target) = (itinerary.asked().clone(), itinerary.leg().open[0]);
         let (outlet, inlet, stopper) = link();
         let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
         let exchange = Box::new(Exchange {
-            downstream: Downstream::new(outlet, receipt.id),
+            downstream: Downstream::new(outlet, receipt.id, request.route.protocol()),
             guard: Guard::open(gateway.clone(), receipt, started, stopper, permit),
             watch: Watch::new(model.upstreams[target].clone(), started, keep_alive),
             weight: caller.tenant.settings.weight.size() as u32,
             key: caller.key,
+            id,
             gateway,
             setup,
             itinerary,
@@ -139,7 +147,9 @@ impl Exchange {
             };
             let Err(trouble) = ending else { break (ending, body) };
             self.report(&trouble);
-            let is_awaited = held.is_some() && !self.downstream.has_client_left();
+            let is_awaited = held.is_some()
+                && !self.downstream.has_client_left()
+                && !self.downstream.is_past_return();
             let Some(trigger) = trouble.trigger().filter(|_| is_awaited) else {
                 break (Err(trouble), body);
             };
@@ -167,6 +177,11 @@ impl Exchange {
         call.status = Some(answer.status);
         self.downstream.headers = headers::for_client(&answer.headers);
         self.watch.upstream.redactor.headers(&mut self.downstream.headers);
+        if !call.ignored.is_empty() {
+            self.downstream
+                .headers
+                .extend(call.ignored.join(",").parse().map(|it| (response::IGNORED, it)));
+        }
         let Answer { status, mut body, .. } = { answer };
         let streaming = held.as_ref().is_some_and(|held| held.request.stream);
         let relay = Relay {
@@ -176,8 +191,9 @@ impl Exchange {
             downstream: &mut self.downstream,
             meter: &mut call.meter,
             body: &mut body,
-            route: self.route,
-            dialect: call.dialect,
+            route: call.wire,
+            dialect: call.dialect.on(call.wire),
+            translation: call.translation.take(),
             held_output: self.held_output,
             until_output: held,
             slot,

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use dashmap::DashMap;
 use http::{Method, StatusCode};
 use serde_json::json;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
 use super::link::Stopper;
 use super::memory::Memory;
@@ -26,6 +26,9 @@ use crate::store::{Actor, Holder, Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::upstream::Catalog;
 
+/// Upstreams are asked to count no more prompts at once, since those wait in no queue. Any others are estimated.
+const COUNTS_AT_ONCE: usize = 16;
+
 pub struct Gateway {
     pub store: Store,
     pub telemetry: Telemetry,
@@ -36,6 +39,7 @@ pub struct Gateway {
     pub reloads: mpsc::Sender<Reload>,
     setup: ArcSwap<Setup>,
     pub(super) memory: Arc<Memory>,
+    pub(super) counts: Semaphore,
     pub(super) started_at: Timestamp,
     pub(super) running: DashMap<RequestId, Stopper>,
     pub(super) in_flight: AtomicUsize,
@@ -72,6 +76,7 @@ impl Gateway {
             quotas: Quotas::default(),
             succession: Succession::default(),
             memory: Memory::new(setup.config.limits.bodies_in_memory),
+            counts: Semaphore::new(COUNTS_AT_ONCE),
             started_at: SystemTime::now().into(),
             running: DashMap::new(),
             in_flight: AtomicUsize::new(0),

@@ -2,12 +2,12 @@
 
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
-use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::response::{self, Body, Response};
 use super::{Gateway, access};
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::route::Protocol;
 use crate::store::Caller;
 use crate::upstream::Model;
 
@@ -16,16 +16,6 @@ pub(super) enum Lookup {
     Model(String),
     Receipt(String),
     Quota,
-}
-
-#[derive(Serialize)]
-struct ModelView<'a> {
-    id: &'a str,
-    object: &'static str,
-    created: i64,
-    owned_by: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    context_window: Option<u64>,
 }
 
 impl Lookup {
@@ -43,7 +33,12 @@ impl Lookup {
         }
     }
 
-    pub async fn answer(self, gateway: &Gateway, caller: &Caller) -> Result<Response, ApiError> {
+    pub async fn answer(
+        self,
+        gateway: &Gateway,
+        caller: &Caller,
+        protocol: Protocol,
+    ) -> Result<Response, ApiError> {
         let setup = gateway.setup();
         let response = match self {
             Lookup::Models => {
@@ -52,13 +47,20 @@ impl Lookup {
                 let views: Vec<_> = models
                     .iter()
                     .filter(|model| access::open_targets(caller, model).is_ok())
-                    .map(|model| view(gateway, model))
+                    .map(|model| view(gateway, model, protocol))
                     .collect();
-                response::json(StatusCode::OK, &json!({"object": "list", "data": views}))
+                let [first, last] = [views.first(), views.last()].map(|it| it.map(|it| &it["id"]));
+                let list = match protocol {
+                    Protocol::Messages => {
+                        json!({"data": views, "has_more": false, "first_id": first, "last_id": last})
+                    }
+                    _ => json!({"object": "list", "data": views}),
+                };
+                response::json(StatusCode::OK, &list)
             }
             Lookup::Model(name) => response::json(
                 StatusCode::OK,
-                &view(gateway, &*access::model(&setup.catalog, caller, &name).await?),
+                &view(gateway, &*access::model(&setup.catalog, caller, &name).await?, protocol),
             ),
             Lookup::Quota => {
                 let [tenant, key] = &caller.holders();
@@ -78,19 +80,18 @@ impl Lookup {
     }
 }
 
-fn view<'a>(gateway: &Gateway, model: &'a Model) -> ModelView<'a> {
-    ModelView {
-        id: &model.config.name,
-        object: "model",
-        created: gateway.started_at.unix_us() / 1_000_000,
-        owned_by: "tacho",
-        // `None` is the least, so one upstream with an unknown window makes the whole unknown.
-        context_window: model
-            .config
-            .targets
-            .iter()
-            .map(|target| target.context_window)
-            .min()
-            .flatten(),
+fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
+    // `None` is the least, so one upstream with an unknown window makes the whole unknown.
+    let context = model.config.targets.iter().map(|target| target.context_window).min().flatten();
+    let (name, created) = (&model.config.name, gateway.started_at);
+    if protocol == Protocol::Messages {
+        return json!({
+            "type": "model", "id": name, "display_name": name, "created_at": created,
+            "lifecycle": "active", "max_input_tokens": context,
+        });
     }
+    let created = created.unix_us() / 1_000_000;
+    let mut view = json!({"id": name, "object": "model", "created": created, "owned_by": "tacho"});
+    context.into_iter().for_each(|tokens| view["context_window"] = tokens.into());
+    view
 }

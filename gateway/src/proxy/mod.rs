@@ -3,6 +3,7 @@
 mod access;
 mod admission;
 mod attribution;
+mod counting;
 mod downstream;
 mod exchange;
 mod gateway;
@@ -48,9 +49,11 @@ use crate::telemetry::Refusal;
 /// Answers one request to the proxy listener.
 pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> Response {
     let (head, body) = request.into_parts();
+    let protocol = response::protocol_of(&head);
     if let Some(successor) = gateway.succession.successor().await {
         let relayed = Box::pin(successor.relay(head, body)).await;
-        return relayed.unwrap_or_else(|error| response::error(&error).map(Body::from));
+        return relayed
+            .unwrap_or_else(|error| response::error_in(protocol, &error, "").map(Body::from));
     }
     let mut intake = Intake::new(body, &head.headers);
     if let Some(health) = gateway.health(&head.method, head.uri.path()) {
@@ -58,11 +61,15 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
     }
     let caller = access::identify(&gateway, &head.headers);
     let route = Route::from_path(head.uri.path());
-    let answer = if let Some(route) = route {
+    let answer = if route == Some(Route::CountTokens) {
+        Box::pin(counting::answer(&gateway, caller.as_ref(), &head, &mut intake)).await
+    } else if let Some(route) = route {
         forward(&gateway, route, caller.as_ref(), head, &mut intake).await
     } else if let Some(lookup) = Lookup::from_path(head.uri.path()) {
         let asked = async {
-            lookup.answer(&gateway, access::permit(&head, &Method::GET, caller.as_ref())?).await
+            lookup
+                .answer(&gateway, access::permit(&head, &Method::GET, caller.as_ref())?, protocol)
+                .await
         };
         Box::pin(asked).await
     } else {
@@ -77,8 +84,8 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
             key: caller.as_ref().map(|caller| &*caller.key),
             error: &error,
         });
-        let mut response = response::error(&error).map(Body::from);
-        response::identify(response.headers_mut(), id);
+        let mut response = response::error_in(protocol, &error, id.as_str()).map(Body::from);
+        response::identify(response.headers_mut(), id, protocol);
         response
     });
     if let Some(caller) = caller.filter(|_| route.is_some() && !response.body().is_relayed()) {
@@ -132,6 +139,7 @@ async fn admit(
     let mut request = Box::new(Request::inspect(route, body, config.limits.json_depth)?);
     let model = access::model(catalog, &caller, &request.model).await?;
     let mut itinerary = access::itinerary(catalog, &caller, model, &request)?;
+    access::leave_untranslatable(&mut itinerary, &request, config)?;
     let id = RequestId::new(started_at, rand::random());
     let admission = Admission {
         id,

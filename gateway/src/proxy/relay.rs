@@ -11,16 +11,20 @@ use http::StatusCode;
 use super::Gateway;
 use super::downstream::Downstream;
 use super::intake::Held;
+use super::memory::Reservation;
 use super::trouble::Trouble;
 use super::watch::Watch;
 use crate::config::Config;
 use crate::meter::Meter;
+use crate::meter::receipt::Tokens;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::Dialect;
 use crate::protocol::plan::Unasked;
-use crate::protocol::reply::Reply;
+use crate::protocol::reader::Reader;
+use crate::protocol::reply::Malformed;
 use crate::protocol::route::Route;
 use crate::protocol::sse::BOM;
+use crate::protocol::translate::{Counts, Translation};
 use crate::upstream::{AnswerBody, ReadError, Slot};
 
 const MAX_ERROR_BODY_BYTES: usize = 1 << 20;
@@ -33,7 +37,9 @@ pub(super) struct Relay<'a> {
     pub downstream: &'a mut Downstream,
     pub meter: &'a mut Meter,
     pub body: &'a mut AnswerBody,
+    /// The one that the upstream was sent.
     pub route: Route,
+    pub translation: Option<Box<Translation>>,
     pub dialect: &'static Dialect,
     /// The most output that a budget allows.
     pub held_output: Option<u64>,
@@ -41,10 +47,41 @@ pub(super) struct Relay<'a> {
     pub until_output: &'a mut Option<Box<Held>>,
 }
 
-/// What the client is sent once the receipt is safe.
 pub(super) enum Ending {
-    Stream { last_event: Vec<u8> },
+    AsItCame(LastBytes),
+    /// It ends with the receipt's own counts.
+    Translated(Box<Translation>, Reservation),
+}
+
+/// What the client is sent once the receipt is safe.
+pub(super) enum LastBytes {
+    Stream(Vec<u8>),
     Whole(Bytes),
+}
+
+impl Ending {
+    pub fn with_counts(self, tokens: &Tokens) -> Result<LastBytes, ApiError> {
+        let (translation, reservation) = match self {
+            Ending::AsItCame(last) => return Ok(last),
+            Ending::Translated(translation, reservation) => (translation, reservation),
+        };
+        let Tokens { cached_input: cached, cache_write, reasoning, .. } = *tokens;
+        let [input, output] = [tokens.input, tokens.output].map(Option::unwrap_or_default);
+        let is_streamed = translation.is_streamed();
+        let last = translation
+            .finish(Counts { input, cached, cache_write, output, reasoning })
+            .map_err(|why| {
+                ApiError::new(
+                    Code::UpstreamInvalidResponse,
+                    format!("The reply cannot be translated: {why}."),
+                )
+            })?;
+        Ok(if is_streamed {
+            LastBytes::Stream(last)
+        } else {
+            LastBytes::Whole(reservation.attach(last))
+        })
+    }
 }
 
 impl Relay<'_> {
@@ -62,7 +99,7 @@ impl Relay<'_> {
                 .over(self.downstream, Box::pin(self.body.collect(MAX_ERROR_BODY_BYTES)))
                 .await;
             let report = report.ok().and_then(Result::ok).unwrap_or_default();
-            return Err(Trouble::reported(&self.watch.upstream, status, &report));
+            return Err(self.reported(status, &report));
         }
         // Servers label their replies carelessly, so the first byte decides.
         match self.opening_bytes().await? {
@@ -106,10 +143,10 @@ impl Relay<'_> {
             piece = self.next().await?.map(|(bytes, _)| bytes);
         }
         let document = json.strip_prefix(BOM).unwrap_or(&json);
-        let reply = Reply::read(document)
+        let reply = Reader::whole(self.route.protocol(), document)
             .map_err(|why| self.invalid(format_args!("sent a reply that cannot be used: {why}")))?;
         if reply.error.is_some() {
-            return Err(Trouble::reported(&self.watch.upstream, StatusCode::OK, document));
+            return Err(self.reported(StatusCode::OK, document));
         } else if self.route.generates() && reply.choices.is_empty() {
             return Err(self.invalid("sent a reply with no choices").into());
         } else if wants_stream {
@@ -120,7 +157,19 @@ impl Relay<'_> {
         }
         self.meter.observe_whole(&reply);
         drop(reply);
-        Ok(Ending::Whole(reservation.attach(json)))
+        let Some(mut translation) = self.translation.take() else {
+            return Ok(Ending::AsItCame(LastBytes::Whole(reservation.attach(json))));
+        };
+        translation.add(document, &mut Vec::new()).map_err(|why| self.unusable(why))?;
+        Ok(Ending::Translated(translation, reservation))
+    }
+
+    fn reported(&self, status: StatusCode, report: &[u8]) -> Trouble {
+        Trouble::reported(&self.watch.upstream, self.route.protocol(), status, report)
+    }
+
+    fn unusable(&self, why: Malformed) -> ApiError {
+        self.invalid(format_args!("sent a reply that cannot be put together: {why}"))
     }
 
     /// The next bytes and when they came.

@@ -14,6 +14,8 @@ use super::link::Inlet;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code, excerpt};
+use crate::protocol::headers::ANTHROPIC_VERSION;
+use crate::protocol::route::{Protocol, Route};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-tacho-request-id");
 const TTFT_MS: HeaderName = HeaderName::from_static("x-tacho-ttft-ms");
@@ -21,6 +23,9 @@ const ITL_MS: HeaderName = HeaderName::from_static("x-tacho-itl-ms");
 const TOKENS_PER_SECOND: HeaderName = HeaderName::from_static("x-tacho-tokens-per-second");
 const METHOD: HeaderName = HeaderName::from_static("x-tacho-method");
 pub(super) const MAX_TOKENS: HeaderName = HeaderName::from_static("x-tacho-max-tokens");
+pub(super) const IGNORED: HeaderName = HeaderName::from_static("x-tacho-ignored");
+pub(super) const COUNT: HeaderName = HeaderName::from_static("x-tacho-count");
+const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
@@ -33,6 +38,8 @@ pub fn exposed_headers() -> Vec<HeaderName> {
         TOKENS_PER_SECOND,
         METHOD,
         MAX_TOKENS,
+        IGNORED,
+        COUNT,
         SHOULD_RETRY,
         RETRY_AFTER,
         RETRY_AFTER_MS,
@@ -66,6 +73,28 @@ pub(super) fn json_bytes(status: StatusCode, json: impl Into<Bytes>) -> http::Re
     response
 }
 
+/// The protocol in which a caller is answered. Off the routes, Anthropic's clients are known by a header.
+pub fn protocol_of(head: &http::request::Parts) -> Protocol {
+    let elsewhere = || {
+        if head.headers.contains_key(ANTHROPIC_VERSION) {
+            Protocol::Messages
+        } else {
+            Protocol::Chat
+        }
+    };
+    Route::from_path(head.uri.path()).map_or_else(elsewhere, Route::protocol)
+}
+
+/// `id` is empty for a request that has none.
+pub fn error_in(protocol: Protocol, error: &ApiError, id: &str) -> http::Response<Bytes> {
+    let response = self::error(error);
+    if protocol == Protocol::Messages {
+        response.map(|_| error.to_anthropic_json(id).into())
+    } else {
+        response
+    }
+}
+
 pub fn error(error: &ApiError) -> http::Response<Bytes> {
     let mut response = json_bytes(error.status, error.to_json());
     if let Some(wait) = error.retry_after {
@@ -89,16 +118,21 @@ pub fn error(error: &ApiError) -> http::Response<Bytes> {
 }
 
 pub fn no_such_route(method: &Method, path: &str) -> ApiError {
-    let is_missing_v1 =
-        crate::protocol::route::Route::ALL.iter().any(|route| route.suffix() == path)
-            || path == "/models";
-    let hint = if is_missing_v1 { " The base URL must end in /v1." } else { "" };
+    let is_missing_v1 = Route::ALL.iter().any(|route| route.suffix() == path) || path == "/models";
+    let hint = match path {
+        _ if is_missing_v1 => " The base URL must end in /v1.",
+        _ if path.starts_with("/v1/v1/") => " For this client, the base URL must not end in /v1.",
+        _ => "",
+    };
     let (method, path) = (excerpt(method.as_str(), 16), excerpt(path, 256));
     ApiError::new(Code::NotFound, format!("There is no route {method} {path}.{hint}"))
 }
 
-pub(super) fn identify(headers: &mut HeaderMap, id: RequestId) {
+pub(super) fn identify(headers: &mut HeaderMap, id: RequestId, protocol: Protocol) {
     set(headers, REQUEST_ID, id.as_str());
+    if protocol == Protocol::Messages && !headers.contains_key(ANTHROPIC_REQUEST_ID) {
+        set(headers, ANTHROPIC_REQUEST_ID, id.as_str());
+    }
 }
 
 /// Adds a blocking reply's measurements, each only if it is known.

@@ -4,11 +4,16 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use super::response;
+use crate::meter::id::RequestId;
 use crate::meter::receipt::Outcome;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::fault::Fault;
+use crate::protocol::route::Protocol;
 use crate::routing::Trigger;
 use crate::upstream::Upstream;
+
+/// Anthropic's status for being overloaded, which its clients have an exception for.
+const OVERLOADED: u16 = 529;
 
 pub(super) struct Trouble {
     pub error: ApiError,
@@ -19,7 +24,9 @@ pub(super) struct Trouble {
 
 struct Relayed {
     json: Vec<u8>,
+    wire: Protocol,
     has_openai_shape: bool,
+    event: Option<String>,
 }
 
 impl From<ApiError> for Trouble {
@@ -30,7 +37,12 @@ impl From<ApiError> for Trouble {
 
 impl Trouble {
     /// An upstream's report of a failure: a reply with an error status, or an error under 200.
-    pub fn reported(upstream: &Upstream, status: StatusCode, report: &[u8]) -> Trouble {
+    pub fn reported(
+        upstream: &Upstream,
+        wire: Protocol,
+        status: StatusCode,
+        report: &[u8],
+    ) -> Trouble {
         let json = upstream.redactor.body(report);
         let fault = Fault::read(&json);
         let (status, what) = match status {
@@ -38,14 +50,16 @@ impl Trouble {
             status => (Some(status), format!("answered {status}")),
         };
         let message = fault.message.map(|message| format!(": {message}")).unwrap_or_default();
-        let error = match status.filter(StatusCode::is_client_error) {
+        let mut error = match status.filter(StatusCode::is_client_error) {
             Some(status) => ApiError {
                 status,
                 ..upstream.error(Code::UpstreamRefused, format_args!("{what}{message}"))
             },
             None => upstream.error(Code::UpstreamError, format_args!("{what}{message}")),
         };
-        let relayed = Relayed { json, has_openai_shape: fault.has_openai_shape };
+        error.status = status.filter(|&status| status == OVERLOADED).unwrap_or(error.status);
+        let relayed =
+            Relayed { json, wire, has_openai_shape: fault.has_openai_shape, event: fault.event };
         Trouble {
             error,
             relayed: fault.is_json.then(|| Box::new(relayed)),
@@ -78,23 +92,59 @@ impl Trouble {
         }
     }
 
-    pub fn into_response(self) -> http::Response<Bytes> {
-        match self.relayed {
-            Some(relayed) if self.error.code == Code::UpstreamRefused => {
-                response::json_bytes(self.error.status, relayed.json)
-            }
-            _ => response::error(&self.error),
+    pub fn into_response(self, client: Protocol, id: RequestId) -> http::Response<Bytes> {
+        let is_relayed =
+            self.error.code == Code::UpstreamRefused || self.error.status == OVERLOADED;
+        let suits = |it: &Relayed| match (client, it.wire) {
+            (Protocol::Messages, _) => it.is_anthropic_s(),
+            (_, Protocol::Messages) => false,
+            (_, Protocol::Responses) => it.has_openai_shape,
+            (_, Protocol::Chat) => true,
+        };
+        match self.relayed.as_ref().filter(|it| is_relayed && suits(it)) {
+            Some(relayed) => response::json_bytes(self.error.status, relayed.json.clone()),
+            None => response::error_in(client, &self.told_to(client), id.as_str()),
         }
     }
 
-    /// An event that OpenAI's SDKs raise as an error.
-    pub fn into_event(self) -> Vec<u8> {
-        let mut json = match self.relayed {
-            Some(relayed) if relayed.has_openai_shape => relayed.json,
-            _ => self.error.to_json(),
+    /// An event that the client's SDK takes for an error.
+    pub fn into_event(self, client: Protocol, id: RequestId) -> Vec<u8> {
+        let relayed = self.relayed.as_deref().filter(|it| it.wire == client);
+        let (name, mut json) = match (client, relayed, relayed.and_then(|it| it.event.as_deref())) {
+            (Protocol::Chat, Some(it), _) if it.has_openai_shape => (None, it.json.clone()),
+            (Protocol::Chat, ..) => (None, self.error.to_json()),
+            (Protocol::Messages, Some(it), _) if it.is_anthropic_s() => {
+                (Some("error"), it.json.clone())
+            }
+            (Protocol::Messages, ..) => {
+                (Some("error"), self.told_to(client).to_anthropic_json(id.as_str()))
+            }
+            (Protocol::Responses, Some(it), name @ Some("error" | "response.failed")) => {
+                (name, it.json.clone())
+            }
+            (Protocol::Responses, ..) => (Some("error"), self.error.to_response_event()),
         };
         // In valid JSON a line break is only ever white space.
         json.retain(|byte| !matches!(byte, b'\n' | b'\r'));
-        [b"data: ", &json[..], b"\n\n"].concat()
+        let name = name.map(|name| format!("event: {name}\n")).unwrap_or_default();
+        [name.as_bytes(), b"data: ", &json[..], b"\n\n"].concat()
+    }
+
+    /// Anthropic's clients know by these words that they must shorten the conversation.
+    fn told_to(&self, client: Protocol) -> ApiError {
+        let opening = if self.is_overflow && client == Protocol::Messages {
+            "prompt is too long: "
+        } else {
+            ""
+        };
+        ApiError { message: format!("{opening}{}", self.error.message), ..self.error.clone() }
+    }
+}
+
+impl Relayed {
+    fn is_anthropic_s(&self) -> bool {
+        self.wire == Protocol::Messages
+            && self.has_openai_shape
+            && self.event.as_deref() == Some("error")
     }
 }

@@ -106,10 +106,11 @@ impl<S: App> ServerApp for HttpApp<S> {
 
 /// The body is read first, since closing a socket that has unread bytes resets it.
 async fn turn_away(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
-    let mut body = request.into_body();
+    let (head, mut body) = request.into_parts();
     let discard = async { while let Some(Ok(_)) = body.frame().await {} };
     let _ = timeout(TIME_TO_TURN_AWAY / 2, discard).await;
-    let mut response = response::error(&door::overloaded()).map(Full::new);
+    let mut response =
+        response::error_in(response::protocol_of(&head), &door::overloaded(), "").map(Full::new);
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     Ok(response)
 }

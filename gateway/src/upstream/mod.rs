@@ -5,6 +5,7 @@ mod builtin;
 mod catalog;
 mod checks;
 mod connection;
+mod count;
 mod decode;
 mod dispatch;
 mod inline;
@@ -36,8 +37,8 @@ use self::survey::Surveyor;
 use crate::config::{Routing, UpstreamConfig};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::{Dialect, KeyHeader};
-use crate::protocol::headers::API_KEY;
-use crate::protocol::route::Route;
+use crate::protocol::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
+use crate::protocol::route::{Protocol, Route};
 use crate::routing::{Evidence, LaneId, LaneSettings, LaneView};
 
 pub struct Upstream {
@@ -52,7 +53,7 @@ pub struct Upstream {
     checker: Checker,
     warned_of_cached_count: AtomicBool,
     /// The request target of each of [`Route::ALL`].
-    targets: [Uri; 4],
+    targets: [Uri; Route::ALL.len()],
     headers: HeaderMap,
 }
 
@@ -193,7 +194,16 @@ impl Upstream {
         headers: HeaderMap,
         body: Vec<Bytes>,
     ) -> http::Request<Pieces> {
-        let mut request = self.request_to(self.targets[route as usize].clone(), headers, body);
+        self.post_to(self.targets[route as usize].clone(), headers, body)
+    }
+
+    /// The route that it is sent for a client's.
+    pub fn wire_for(&self, route: Route) -> Route {
+        route.on_the_wire(&self.config.protocols)
+    }
+
+    fn post_to(&self, target: Uri, headers: HeaderMap, body: Vec<Bytes>) -> http::Request<Pieces> {
+        let mut request = self.request_to(target, headers, body);
         *request.method_mut() = Method::POST;
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         request
@@ -232,6 +242,9 @@ impl Upstream {
         headers
             .entry(USER_AGENT)
             .or_insert(HeaderValue::from_static(concat!("tacho/", env!("CARGO_PKG_VERSION"))));
+        if self.config.protocols.contains(&Protocol::Messages) {
+            headers.entry(ANTHROPIC_VERSION).or_insert(HeaderValue::from_static("2023-06-01"));
+        }
         let mut request = http::Request::new(Pieces::from(body));
         *request.uri_mut() = target;
         *request.headers_mut() = headers;
@@ -243,6 +256,7 @@ fn fixed_headers(config: &UpstreamConfig) -> HeaderMap {
     let key =
         config.api_key.as_ref().map(|key| match config.dialect.map(|dialect| dialect.key_header) {
             Some(KeyHeader::ApiKey) => (API_KEY, key.expose().to_owned()),
+            Some(KeyHeader::XApiKey) => (X_API_KEY, key.expose().to_owned()),
             Some(KeyHeader::Bearer) | None => (AUTHORIZATION, format!("Bearer {}", key.expose())),
         });
     let plain =

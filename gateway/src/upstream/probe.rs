@@ -13,7 +13,7 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::{ContextSource, Dialect};
 use crate::protocol::fault::Fault;
 use crate::protocol::plan::Plan;
-use crate::protocol::reply::Reply;
+use crate::protocol::reader::Reader;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::protocol::sse::Framer;
@@ -44,10 +44,11 @@ pub async fn probe(
     model: &str,
 ) -> Result<Findings, ApiError> {
     let messages = json!([{"role": "user", "content": "Say a word."}]);
-    let cap: &str = dialect.chat_caps[0].into();
+    let route = upstream.wire_for(Route::Chat);
+    let cap: &str = if route == Route::Chat { dialect.chat_caps[0].into() } else { "max_tokens" };
     let chat = |mut body: Value| {
         (body["model"], body["messages"]) = (model.into(), messages.clone());
-        call(upstream, dialect, Route::Chat, body)
+        call(upstream, dialect, route, body)
     };
     let mut result = chat(json!({cap: 1})).await;
     // A running count shows only beside text.
@@ -83,10 +84,11 @@ async fn call(
         upstream.error(Code::FirstTokenTimeout, format_args!("gave no token within {limit:?}"))
     })??;
 
-    let mut meter = Meter::new((&request).into(), dialect);
+    let mut meter = Meter::new((&request).into(), dialect.on(route));
+    let mut reader = Reader::new(route.protocol());
     let mut findings = Findings { route: route.path(), ..Findings::default() };
     for (json, is_chunk) in documents(&reply) {
-        let Ok(reply) = Reply::read(&json) else { continue };
+        let Ok(reply) = reader.event(&json) else { continue };
         if reply.error.is_some() {
             return Err(failure(upstream, "an error", &json));
         }

@@ -6,6 +6,7 @@
 mod scanner;
 mod splice;
 mod value;
+mod walk;
 
 pub use scanner::{JsonError, Member, Scanner};
 pub use splice::{Splices, copy_without_members};

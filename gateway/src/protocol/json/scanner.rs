@@ -46,6 +46,10 @@ impl<'a> Scanner<'a> {
         Scanner { allow_non_finite: true, ..Scanner::strict(bytes, REPLY_DEPTH) }
     }
 
+    pub(super) fn with_depth(self, depth_left: u32) -> Self {
+        Scanner { depth_left, ..self }
+    }
+
     pub fn starting_at(self, position: usize) -> Self {
         Scanner { at: position.min(self.bytes.len()), ..self }
     }

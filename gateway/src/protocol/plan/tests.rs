@@ -1,8 +1,12 @@
 use super::*;
 use crate::protocol::dialect::{ALL, COMPATIBLE, LLAMA_CPP, OPENAI, SGLANG, VLLM};
 
-const FREE: Liberties =
-    Liberties { stream_blocking: true, include_usage: true, running_counts: true };
+const FREE: Liberties = Liberties {
+    stream_blocking: true,
+    include_usage: true,
+    running_counts: true,
+    forbid_storing: false,
+};
 
 fn plan(members: &str, dialect: &Dialect, liberties: Liberties) -> Result<Plan, ApiError> {
     let body = format!(r#"{{"model":"m","messages":[]{members}}}"#);
@@ -48,7 +52,12 @@ fn a_client_cannot_turn_the_counts_off() {
 
 #[test]
 fn an_upstream_can_turn_every_addition_off() {
-    let none = Liberties { stream_blocking: false, include_usage: false, running_counts: false };
+    let none = Liberties {
+        stream_blocking: false,
+        include_usage: false,
+        running_counts: false,
+        forbid_storing: false,
+    };
     for dialect in ALL {
         assert_eq!(sent("", dialect, none), "");
         assert_eq!(sent(r#","stream":true"#, dialect, none), r#","stream":true"#);

@@ -1,12 +1,19 @@
 //! Puts a request to the upstream that it has a place at.
 
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
+
+use bytes::Bytes;
 
 use super::{Call, Exchange, Held};
 use crate::meter::Meter;
+use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::dialect::Dialect;
 use crate::protocol::headers;
 use crate::protocol::plan::Plan;
+use crate::protocol::request::Request;
+use crate::protocol::route::Route;
+use crate::protocol::translate::{self, Destination, Translation};
 use crate::upstream::{Answer, Connection, SendError};
 
 impl Exchange {
@@ -27,13 +34,7 @@ impl Exchange {
                 detected??
             }
         };
-        let upstream_model = self.model.config.targets[self.target].upstream_model.clone();
-        // A fallback may allow less than the model that the budget was reckoned for.
-        let own_cap = request.cap().unwrap_or(self.model.config.max_output_tokens.into());
-        let cap = self.cap.map(|cap| cap.min(own_cap));
-        let plan = || Plan::new(request, &upstream_model, dialect, upstream.config.liberties, cap);
-
-        let mut first_plan = Some(plan()?);
+        let mut first = Some(self.prepare(request, dialect)?);
         let mut idle = upstream.idle_connection();
         loop {
             let is_reused = idle.is_some();
@@ -43,14 +44,14 @@ impl Exchange {
                     self.watch.over(&mut self.downstream, Box::pin(upstream.connect())).await??
                 }
             };
-            let Plan { body, unasked } = first_plan.take().map_or_else(plan, Ok)?;
-            let mut headers = headers::for_upstream(client_headers, upstream.config.external);
+            let (call, body) = first.take().map_or_else(|| self.prepare(request, dialect), Ok)?;
+            let is_messages = call.wire == Route::Messages;
+            let mut headers =
+                headers::for_upstream(client_headers, upstream.config.external, is_messages);
             upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
-            let outgoing = upstream.request(request.route, headers, body);
+            let outgoing = upstream.request(call.wire, headers, body);
             let send = async {
-                let meter = Meter::new(request.into(), dialect);
-                self.call =
-                    Some(Call { dialect, unasked, meter, sent: Instant::now(), status: None });
+                self.call = Some(Call { sent: Instant::now(), ..call });
                 connection.send(outgoing).await
             };
             match self.watch.over(&mut self.downstream, send).await? {
@@ -72,5 +73,60 @@ impl Exchange {
                 }
             }
         }
+    }
+
+    /// The body for this upstream, in its protocol.
+    fn prepare(
+        &self,
+        request: &Request,
+        dialect: &'static Dialect,
+    ) -> Result<(Call, Vec<Bytes>), ApiError> {
+        let (upstream, model) = (&self.watch.upstream, &self.model.config);
+        let (wire, max_output_tokens) = (upstream.wire_for(request.route), model.max_output_tokens);
+        let to = Destination {
+            route: wire,
+            dialect,
+            max_output_tokens,
+            max_depth: self.setup.config.limits.json_depth,
+        };
+        let mut translated =
+            (wire != request.route).then(|| translate::request(request, to)).transpose()?;
+        if let Some(Request { body, .. }) = translated.as_mut().map(|it| &mut it.request) {
+            let mut reservation = self.gateway.memory.reservation();
+            reservation.resize(body.len())?;
+            *body = reservation.attach(std::mem::take(body));
+        }
+        // A fallback may allow less than the model that the budget was reckoned for.
+        let cap = self.cap.map(|cap| cap.min(request.cap().unwrap_or(max_output_tokens.into())));
+        let sent = translated.as_ref().map_or(request, |it| &it.request);
+        let upstream_model = &model.targets[self.target].upstream_model;
+        let Plan { body, unasked } =
+            Plan::new(sent, upstream_model, dialect, upstream.config.liberties, cap)?;
+
+        let ignored =
+            translated.as_mut().map(|it| std::mem::take(&mut it.ignored)).unwrap_or_default();
+        let translation = translated.map(|translated| {
+            let created = Timestamp::from(SystemTime::now()).unix_us() / 1_000_000;
+            Box::new(Translation::new(
+                translated,
+                request.route,
+                self.id.as_str().trim_start_matches("req_"),
+                created,
+            ))
+        });
+        let meter = Meter::new(request.into(), dialect.on(wire));
+        Ok((
+            Call {
+                dialect,
+                wire,
+                translation,
+                ignored,
+                unasked,
+                meter,
+                sent: Instant::now(),
+                status: None,
+            },
+            body,
+        ))
     }
 }

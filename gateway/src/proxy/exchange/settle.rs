@@ -11,7 +11,7 @@ use crate::meter::time::milliseconds;
 use crate::meter::{Clock, Reading};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::gateway::ledger_unavailable;
-use crate::proxy::relay::Ending;
+use crate::proxy::relay::{Ending, LastBytes};
 use crate::proxy::trouble::Trouble;
 use crate::telemetry::Refusal;
 
@@ -23,8 +23,11 @@ impl Exchange {
         let trouble = match ending {
             Err(trouble) if self.is_refusal(&trouble.error) => return self.refuse(trouble),
             Err(trouble) => trouble,
-            Ok(ending) => match self.reading_if_finished(ended) {
-                Ok(reading) => return self.succeed(ending, reading, ended).await,
+            Ok(ending) => match self
+                .reading_if_finished(ended)
+                .and_then(|reading| Ok((ending.with_counts(&reading.tokens)?, reading)))
+            {
+                Ok((ending, reading)) => return self.succeed(ending, reading, ended).await,
                 Err(error) => error.into(),
             },
         };
@@ -39,7 +42,7 @@ impl Exchange {
         self.downstream.fail(trouble);
     }
 
-    async fn succeed(mut self: Box<Self>, ending: Ending, reading: Reading, ended: Instant) {
+    async fn succeed(mut self: Box<Self>, ending: LastBytes, reading: Reading, ended: Instant) {
         if let Some(call) = self
             .call
             .as_ref()
@@ -74,25 +77,21 @@ impl Exchange {
         match (recorded, ending) {
             (Some(recorded), ending) if self.gateway.store.ledger.secure(&recorded).await => {
                 match ending {
-                    Ending::Stream { last_event } => self.downstream.end_stream(&last_event),
-                    Ending::Whole(json) => self.downstream.end_whole(json, &recorded.receipt),
+                    LastBytes::Stream(last_event) => self.downstream.end_stream(&last_event),
+                    LastBytes::Whole(json) => self.downstream.end_whole(json, &recorded.receipt),
                 }
             }
             _ => self.downstream.fail(ledger_unavailable().into()),
         }
     }
 
-    /// Whether it was turned away before any upstream had it. Whether a request can be counted truly
-    /// depends on the engine, and so is known only once it has one.
+    /// Whether it was turned away before any upstream had it. Whether a request can be translated, or counted
+    /// truly, depends on the engine, and so is known only once it has one.
     fn is_refusal(&self, error: &ApiError) -> bool {
-        match error.code {
-            Code::UnsupportedParameter => self.attempts.len() == 1,
-            _ => {
-                self.attempts.is_empty()
-                    && (400..499).contains(&error.status.as_u16())
-                    && error.code != Code::StoppedByOperator
-            }
-        }
+        let is_unsent = self.attempts.len() <= 1 && self.call.is_none();
+        is_unsent
+            && (400..499).contains(&error.status.as_u16())
+            && error.code != Code::StoppedByOperator
     }
 
     /// How many tokens of the prompt were computed, and in what time.

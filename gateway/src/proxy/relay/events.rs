@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::StatusCode;
 
-use super::{Ending, Relay};
+use super::{Ending, LastBytes, Relay};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::conceal::Concealer;
-use crate::protocol::pattern::ChunkReader;
+use crate::protocol::gatherer::Gatherer;
 use crate::protocol::plan::Unasked;
-use crate::protocol::reassemble::Reassembly;
+use crate::protocol::reader::Reader;
 use crate::protocol::reply::Reply;
+use crate::protocol::route::Protocol;
 use crate::protocol::sse::{EventTooLarge, Frame, Framer};
+use crate::protocol::translate::Translation;
 use crate::proxy::memory::Reservation;
 use crate::proxy::trouble::Trouble;
 
@@ -24,16 +26,35 @@ const SLOW_CLIENT_WAIT: Duration = Duration::from_millis(20);
 
 enum Sink {
     Client(Concealer),
-    Whole(Box<Reassembly>),
+    Whole(Gatherer),
+    Translated(Box<Translation>),
 }
 
 struct Stream {
-    reader: ChunkReader,
+    reader: Reader,
     sink: Sink,
     reservation: Reservation,
     has_events: bool,
     /// Whether the body has ended, so that the frame in hand may be only part of one.
     is_at_end: bool,
+}
+
+impl Sink {
+    fn is_streamed(&self) -> bool {
+        match self {
+            Sink::Client(_) => true,
+            Sink::Whole(_) => false,
+            Sink::Translated(translation) => translation.is_streamed(),
+        }
+    }
+
+    fn size(&self) -> usize {
+        match self {
+            Sink::Client(_) => 0,
+            Sink::Whole(gatherer) => gatherer.size(),
+            Sink::Translated(translation) => translation.size(),
+        }
+    }
 }
 
 impl Relay<'_> {
@@ -42,12 +63,13 @@ impl Relay<'_> {
         opening: Bytes,
         streaming: Option<Unasked>,
     ) -> Result<Ending, Trouble> {
-        let sink = match streaming {
-            Some(unasked) => Sink::Client(Concealer::new(unasked, self.dialect)),
-            None => Sink::Whole(Box::new(Reassembly::new(self.route, self.dialect))),
+        let sink = match (self.translation.take(), streaming) {
+            (Some(translation), _) => Sink::Translated(translation),
+            (None, Some(unasked)) => Sink::Client(Concealer::new(unasked, self.dialect)),
+            (None, None) => Sink::Whole(Gatherer::new(self.route, self.dialect)),
         };
         let mut stream = Stream {
-            reader: ChunkReader::default(),
+            reader: Reader::new(self.route.protocol()),
             sink,
             reservation: self.gateway.memory.reservation(),
             has_events: false,
@@ -69,14 +91,16 @@ impl Relay<'_> {
             other => other?,
         };
         Ok(match stream.sink {
-            Sink::Client(_) => Ending::Stream { last_event },
-            Sink::Whole(reassembly) => Ending::Whole(
-                stream.reservation.attach(reassembly.finish(self.meter.summed_usage())),
-            ),
+            Sink::Client(_) => Ending::AsItCame(LastBytes::Stream(last_event)),
+            Sink::Whole(gatherer) => {
+                let whole = gatherer.finish(self.meter.summed_usage());
+                Ending::AsItCame(LastBytes::Whole(stream.reservation.attach(whole)))
+            }
+            Sink::Translated(translation) => Ending::Translated(translation, stream.reservation),
         })
     }
 
-    /// Reads to the end, and returns the `[DONE]` event, if there was one, without sending it.
+    /// Reads to the end, and returns the event that says so, if there was one, without sending it.
     async fn read_events(
         &mut self,
         stream: &mut Stream,
@@ -115,7 +139,7 @@ impl Relay<'_> {
         }
     }
 
-    /// Meters a frame and gives it to the sink. Tells whether it was `[DONE]`.
+    /// Meters a frame and gives it to the sink. Tells whether it was the last.
     fn take_frame(
         &mut self,
         stream: &mut Stream,
@@ -125,17 +149,17 @@ impl Relay<'_> {
         let data = frame.data().unwrap_or_default();
         let name = frame.event_name().unwrap_or(b"message");
         if let Some(report) = frame.error_line().or((name == b"error").then_some(&data)) {
-            return Err(Trouble::reported(&self.watch.upstream, StatusCode::OK, report));
+            return Err(self.reported(StatusCode::OK, report));
         }
         let chunk = match data.trim_ascii() {
             b"[DONE]" => return Ok(true),
             b"" => None,
-            _ => match stream.reader.read(&data) {
+            _ => match stream.reader.event(&data) {
                 Ok(chunk) => Some(chunk),
                 Err(_) if stream.is_at_end => {
                     return Err(self.cut("in the middle of an event").into());
                 }
-                Err(why) if name == b"message" => {
+                Err(why) if name == b"message" || self.route.protocol() != Protocol::Chat => {
                     return Err(self
                         .invalid(format_args!("sent an event that cannot be used: {why}"))
                         .into());
@@ -145,9 +169,12 @@ impl Relay<'_> {
         };
         match (chunk, &mut stream.sink) {
             (Some(chunk), _) if chunk.error.is_some() => {
-                return Err(Trouble::reported(&self.watch.upstream, StatusCode::OK, &data));
+                return Err(self.reported(StatusCode::OK, &data));
             }
-            (Some(chunk), _) => self.take_chunk(stream, frame, &data, &chunk, at)?,
+            (Some(chunk), _) => {
+                self.take_chunk(stream, frame, &data, &chunk, at)?;
+                return Ok(chunk.is_last);
+            }
             (None, Sink::Client(concealer)) if !stream.is_at_end => {
                 concealer.release(&mut self.downstream.unsent);
                 self.downstream.unsent.extend_from_slice(frame.raw);
@@ -176,25 +203,24 @@ impl Relay<'_> {
             self.watch.output_began(at);
             self.watch.outlasts_client = self.meter.is_finished(false);
         }
-        match &mut stream.sink {
+        let added = match &mut stream.sink {
+            Sink::Client(_) if chunk.is_last => Ok(()),
             Sink::Client(concealer) => {
                 concealer.pass(frame, json, chunk, &mut self.downstream.unsent);
-                if chunk.has_output() {
-                    self.downstream.begin_output();
-                    *self.until_output = None;
-                } else if chunk.is_progress && self.downstream.is_committed() {
+                if chunk.is_progress && self.downstream.is_committed() {
                     self.downstream.let_flow();
                 }
                 Ok(())
             }
-            Sink::Whole(reassembly) => {
-                let added = reassembly.add(json, chunk);
-                added.map_err(|why| {
-                    self.invalid(format_args!("sent a stream that cannot be put together: {why}"))
-                })?;
-                self.check_reply_size(reassembly.size())
-            }
+            Sink::Whole(gatherer) => gatherer.add(json, chunk),
+            Sink::Translated(translation) => translation.add(json, &mut self.downstream.unsent),
+        };
+        added.map_err(|why| self.unusable(why))?;
+        if chunk.has_output() && stream.sink.is_streamed() {
+            self.downstream.begin_output();
+            *self.until_output = None;
         }
+        self.check_reply_size(stream.sink.size())
     }
 
     /// Sends a streaming client what has come, and accounts for what is kept.
@@ -203,11 +229,8 @@ impl Relay<'_> {
         stream: &mut Stream,
         unframed_bytes: usize,
     ) -> Result<(), ApiError> {
-        if let Sink::Whole(reassembly) = &stream.sink {
-            return stream.reservation.resize(unframed_bytes + reassembly.size());
-        }
-        stream.reservation.resize(unframed_bytes)?;
-        if !self.downstream.flush() {
+        stream.reservation.resize(unframed_bytes + stream.sink.size())?;
+        if stream.sink.is_streamed() && !self.downstream.flush() {
             let waiting_since = Instant::now();
             Box::pin(self.watch.wait_for_room(
                 self.downstream,

@@ -1,0 +1,66 @@
+//! Looks into a value that has been checked. What is not there, or is of another kind, reads as null or empty.
+
+use std::borrow::Cow;
+
+use super::{JsonError, Kind, Scanner, Value};
+
+/// Beyond any limit that a request can be given, with what a translation adds.
+const MAX_DEPTH: u32 = 520;
+
+impl<'a> Value<'a> {
+    pub const NULL: Value<'static> = Value(b"null");
+
+    /// Checks that `json` is one object.
+    pub fn object_in(json: &'a [u8]) -> Result<Value<'a>, JsonError> {
+        let mut scanner = Scanner::for_reply(json).with_depth(MAX_DEPTH);
+        let object = scanner.capture(|scanner| scanner.object(|scanner, _| scanner.skip()))?;
+        scanner.finish().map(|()| object)
+    }
+
+    pub fn get(self, name: &str) -> Value<'a> {
+        self.pick([name])[0]
+    }
+
+    /// In one pass. Of two members with one name, the later counts.
+    pub fn pick<const N: usize>(self, names: [&str; N]) -> [Value<'a>; N] {
+        let mut found = [Value::NULL; N];
+        for (name, value) in self.members() {
+            if let Some(position) = names.iter().position(|wanted| *wanted.as_bytes() == *name) {
+                found[position] = value;
+            }
+        }
+        found
+    }
+
+    pub fn members(self) -> impl Iterator<Item = (Cow<'a, [u8]>, Value<'a>)> {
+        let mut parts = self.parts_if(Kind::Object);
+        std::iter::from_fn(move || {
+            let (name, value) = (parts.next()?, parts.next()?);
+            let decoded = name.inner().contains(&b'\\').then(|| name.as_str()).flatten();
+            Some((
+                decoded.map_or(name.inner().into(), |it| it.into_owned().into_bytes().into()),
+                value,
+            ))
+        })
+    }
+
+    pub fn items(self) -> impl Iterator<Item = Value<'a>> {
+        self.parts_if(Kind::Array)
+    }
+
+    /// The string's text with its escapes, which can be joined to others and quoted again as it is.
+    pub fn escaped(self) -> Cow<'a, str> {
+        if self.kind() == Kind::String { String::from_utf8_lossy(self.inner()) } else { "".into() }
+    }
+
+    /// The values between the brackets, which single commas and colons keep apart.
+    fn parts_if(self, kind: Kind) -> impl Iterator<Item = Value<'a>> {
+        let mut rest = if self.kind() == kind { self.inner() } else { &[] };
+        std::iter::from_fn(move || {
+            let mut scanner = Scanner::for_reply(rest).with_depth(MAX_DEPTH);
+            let value = scanner.value().ok()?;
+            rest = rest[scanner.position()..].trim_ascii_start().get(1..).unwrap_or_default();
+            Some(value)
+        })
+    }
+}

@@ -1,0 +1,14 @@
+//! Translation between the protocols, for an upstream that does not take the client's.
+//!
+//! A request goes through chat's form, whatever it comes from or goes to. A reply goes through a list of
+//! blocks. Texts are moved with their escapes and schemas as they are written, so nothing is decoded.
+
+mod reply;
+mod request;
+mod write;
+
+pub use self::reply::{Counts, Translation};
+pub use self::request::{Destination, Translated, request};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,160 @@
+//! Translates a reply. A blocking client's is put together from the very events that a streaming one gets.
+
+mod blocks;
+mod decode;
+mod to_chat;
+mod to_messages;
+mod to_responses;
+
+use self::blocks::{Blocks, Kind};
+use self::decode::Decoder;
+pub(super) use self::to_responses::{ResponseForm, ToolName, unseal};
+use super::Translated;
+use super::write::Object;
+use crate::protocol::dialect::COMPATIBLE;
+use crate::protocol::gatherer::Gatherer;
+use crate::protocol::reader::Reader;
+use crate::protocol::reply::Malformed;
+use crate::protocol::route::Route;
+
+pub struct Translation {
+    decoder: Decoder,
+    blocks: Blocks,
+    writer: Box<dyn Writer>,
+    label: Label,
+    has_begun: bool,
+    /// For a blocking client.
+    whole: Option<(Reader, Gatherer)>,
+}
+
+/// What the reply must look like.
+pub(super) enum Form {
+    Chat { wants_usage: bool },
+    Messages,
+    Responses(ResponseForm),
+}
+
+/// The receipt's: `input` includes both kinds of cached tokens, and `output` includes reasoning.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub input: u64,
+    pub cached: Option<u64>,
+    pub cache_write: Option<u64>,
+    pub output: u64,
+    pub reasoning: Option<u64>,
+}
+
+/// Texts here and below have their escapes.
+#[derive(Clone)]
+struct Label {
+    id: String,
+    model: String,
+    created: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+enum Stop {
+    #[default]
+    Finished,
+    Sequence(String),
+    Calls,
+    Length,
+    Filtered,
+}
+
+/// One block is open at a time.
+trait Writer: Send + Sync {
+    fn begin(&mut self, label: &Label, out: &mut Vec<u8>);
+    fn open(&mut self, kind: &Kind, out: &mut Vec<u8>);
+    fn text(&mut self, text: &str, out: &mut Vec<u8>);
+    fn close(&mut self, out: &mut Vec<u8>);
+    fn end(&mut self, stop: &Stop, counts: Counts, out: &mut Vec<u8>);
+    /// How many bytes it holds.
+    fn size(&self) -> usize {
+        0
+    }
+}
+
+impl Translation {
+    /// `id` sets its own ids apart from any other reply's. `created` is in seconds since 1970.
+    pub fn new(translated: Translated, client: Route, id: &str, created: i64) -> Translation {
+        let Translated { request, form, .. } = translated;
+        let model = crate::protocol::json::quoted(&request.model);
+        Translation {
+            decoder: Decoder::new(request.route),
+            blocks: Blocks::new(id),
+            writer: match form {
+                Form::Chat { wants_usage } => Box::new(to_chat::ToChat::new(wants_usage)),
+                Form::Messages => Box::<to_messages::ToMessages>::default(),
+                Form::Responses(form) => Box::new(to_responses::ToResponses::new(form)),
+            },
+            label: Label { id: id.into(), model: model[1..model.len() - 1].into(), created },
+            has_begun: false,
+            whole: (!request.stream)
+                .then(|| (Reader::new(client.protocol()), Gatherer::new(client, &COMPATIBLE))),
+        }
+    }
+
+    /// Takes an event of the upstream's, or its whole reply, and adds to `out` what a streaming client gets.
+    pub fn add(&mut self, json: &[u8], out: &mut Vec<u8>) -> Result<(), Malformed> {
+        self.decoder.decode(json, &mut self.blocks)?;
+        if self.blocks.is_empty() {
+            return Ok(());
+        }
+        let mut unseen = Vec::new();
+        let out = if self.whole.is_some() { &mut unseen } else { out };
+        self.begin(out);
+        self.blocks.write(&mut *self.writer, false, out);
+        self.gather(&unseen)
+    }
+
+    /// About how many bytes are held.
+    pub fn size(&self) -> usize {
+        let gathered = self.whole.as_ref().map_or(0, |(_, gatherer)| gatherer.size());
+        self.decoder.size() + self.blocks.size() + self.writer.size() + gathered
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.whole.is_none()
+    }
+
+    /// The last events of a stream, or the whole reply.
+    pub fn finish(mut self, counts: Counts) -> Result<Vec<u8>, Malformed> {
+        let mut out = Vec::new();
+        self.begin(&mut out);
+        self.blocks.write(&mut *self.writer, true, &mut out);
+        // Some engines end a turn of calls as they end any other.
+        let stop = match std::mem::take(&mut self.decoder.stop) {
+            Stop::Finished | Stop::Calls if self.blocks.has_had_calls() => Stop::Calls,
+            Stop::Calls => Stop::Finished,
+            other => other,
+        };
+        self.writer.end(&stop, counts, &mut out);
+        self.gather(&out)?;
+        Ok(self.whole.map_or(out, |(_, gatherer)| gatherer.finish(None)))
+    }
+
+    fn begin(&mut self, out: &mut Vec<u8>) {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            self.label.model =
+                self.decoder.model.take().unwrap_or(std::mem::take(&mut self.label.model));
+            self.writer.begin(&self.label, out);
+        }
+    }
+
+    fn gather(&mut self, events: &[u8]) -> Result<(), Malformed> {
+        let Some((reader, gatherer)) = &mut self.whole else { return Ok(()) };
+        let data =
+            events.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: "));
+        data.filter(|json| *json != b"[DONE]")
+            .try_for_each(|json| gatherer.add(json, &reader.event(json)?))
+    }
+}
+
+/// What a client wrote may be among it, and between JSON's tokens a line break is only white space.
+fn send(name: Option<&str>, data: &Object, out: &mut Vec<u8>) {
+    out.extend(name.into_iter().flat_map(|name| ["event: ", name, "\n"]).flat_map(str::bytes));
+    out.extend(b"data: ");
+    out.extend(data.to_string().bytes().filter(|byte| !matches!(byte, b'\n' | b'\r')));
+    out.extend(b"\n\n");
+}

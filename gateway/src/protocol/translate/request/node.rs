@@ -1,0 +1,127 @@
+//! A part of a request, which knows its own place so that an error can name it.
+
+use std::borrow::Cow;
+use std::fmt::{self, Display};
+
+use crate::protocol::api_error::{ApiError, Code, excerpt};
+use crate::protocol::json::{Kind, Value};
+
+pub(super) type Result<T> = std::result::Result<T, ApiError>;
+
+const MAX_MEMBERS: usize = 256;
+
+pub(super) struct Node<'a> {
+    pub value: Value<'a>,
+    path: String,
+}
+
+/// An object's members, taken one by one. One that is null counts as left out.
+pub(super) struct Members<'a> {
+    path: String,
+    left: Vec<(Cow<'a, [u8]>, Value<'a>)>,
+}
+
+impl<'a> Node<'a> {
+    pub fn root(body: &'a [u8]) -> Result<Members<'a>> {
+        Node { value: Value::object_in(body)?, path: String::new() }.object()
+    }
+
+    pub fn object(&self) -> Result<Members<'a>> {
+        self.require(Kind::Object)?;
+        let left =
+            Vec::from_iter(self.value.members().filter(|it| !it.1.is_null()).take(MAX_MEMBERS + 1));
+        if left.len() > MAX_MEMBERS {
+            return Err(self.error(Code::InvalidValue, "has too many fields"));
+        }
+        Ok(Members { path: self.path.clone(), left })
+    }
+
+    pub fn items(&self) -> Result<impl Iterator<Item = Node<'a>>> {
+        self.require(Kind::Array)?;
+        let node = |(position, value)| Node { value, path: format!("{}[{position}]", self.path) };
+        Ok(self.value.items().enumerate().map(node))
+    }
+
+    /// With its escapes.
+    pub fn text(&self) -> Result<&'a str> {
+        self.require(Kind::String)?;
+        Ok(simdutf8::basic::from_utf8(self.value.inner()).unwrap_or_default())
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.value.kind() == Kind::String
+    }
+
+    /// `what` completes "'x' …, which cannot be translated".
+    pub fn untranslatable(&self, what: impl Display) -> ApiError {
+        let problem = format!("{what}, which cannot be translated for this model's upstream");
+        self.error(Code::UnsupportedParameter, problem)
+    }
+
+    pub fn of_unknown_type(&self, kind: &str) -> ApiError {
+        self.untranslatable(format_args!("is of the type '{}'", excerpt(kind, 64)))
+    }
+
+    pub fn error(&self, code: Code, problem: impl Display) -> ApiError {
+        let path = if self.path.is_empty() { "body" } else { &self.path };
+        ApiError { param: Some(path.into()), ..ApiError::new(code, format!("'{path}' {problem}.")) }
+    }
+
+    fn require(&self, kind: Kind) -> Result<()> {
+        match self.value.kind() {
+            found if found == kind => Ok(()),
+            found => Err(self.error(
+                Code::InvalidType,
+                format_args!("must be {}, not {}", kind.described(), found.described()),
+            )),
+        }
+    }
+}
+
+/// As it was written.
+impl Display for Node<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(simdutf8::basic::from_utf8(self.value.raw()).unwrap_or("null"))
+    }
+}
+
+impl<'a> Members<'a> {
+    pub fn take(&mut self, name: &str) -> Option<Node<'a>> {
+        let taken = self.left.extract_if(.., |(known, _)| **known == *name.as_bytes());
+        taken.last().map(|(_, value)| self.node(name, value))
+    }
+
+    pub fn require(&mut self, name: &str) -> Result<Node<'a>> {
+        self.take(name)
+            .ok_or_else(|| self.node(name, Value::NULL).error(Code::MissingField, "is required"))
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<&'a str> {
+        self.require(name)?.text()
+    }
+
+    pub fn text_or(&mut self, name: &str, default: &'a str) -> Result<&'a str> {
+        self.take(name).map_or(Ok(default), |node| node.text())
+    }
+
+    /// Refuses the first of these that asks for anything.
+    pub fn refuse(&mut self, names: &[&str]) -> Result<()> {
+        let mut given = names.iter().filter_map(|name| self.take(name));
+        given
+            .find(|node| node.value.is_truthy())
+            .map_or(Ok(()), |node| Err(node.untranslatable("is set")))
+    }
+
+    /// Those that nobody has taken, each name with its escapes.
+    pub fn rest(self) -> impl Iterator<Item = (String, Node<'a>)> {
+        self.left.into_iter().map(|(name, value)| {
+            let name = crate::protocol::json::quoted(&String::from_utf8_lossy(&name));
+            (name[1..name.len() - 1].to_owned(), Node { value, path: String::new() })
+        })
+    }
+
+    fn node(&self, name: &str, value: Value<'a>) -> Node<'a> {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        Node { value, path: format!("{}{dot}{name}", self.path) }
+    }
+}

@@ -1,0 +1,20 @@
+mod replies;
+mod requests;
+
+use serde_json::Value;
+
+use super::*;
+use crate::protocol::api_error::ApiError;
+use crate::protocol::dialect::{ANTHROPIC, Dialect};
+use crate::protocol::request::Request;
+use crate::protocol::route::Route;
+
+fn translated(from: Route, body: impl ToString, dialect: &Dialect) -> Result<Translated, ApiError> {
+    let route = if *dialect == ANTHROPIC { Route::Messages } else { Route::Chat };
+    let to = Destination { route, dialect, max_output_tokens: 999, max_depth: 32 };
+    request(&Request::inspect(from, body.to_string().into(), 32)?, to)
+}
+
+fn parsed(json: &[u8]) -> Value {
+    serde_json::from_slice(json).unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(json)))
+}

@@ -1,0 +1,77 @@
+//! `POST /v1/messages/count_tokens`. Nothing is generated, so it has no receipt.
+
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{HeaderValue, Method, StatusCode};
+use serde_json::json;
+
+use super::intake::Intake;
+use super::response::{self, Body, Response};
+use super::{Gateway, Setup, access};
+use crate::protocol::api_error::ApiError;
+use crate::protocol::dialect::COMPATIBLE;
+use crate::protocol::headers;
+use crate::protocol::plan::{Liberties, Plan};
+use crate::protocol::request::Request;
+use crate::protocol::route::Route;
+use crate::protocol::translate::{self, Destination};
+use crate::routing::State;
+use crate::store::Caller;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+const AS_IT_IS: Liberties = Liberties {
+    stream_blocking: false,
+    include_usage: false,
+    running_counts: false,
+    forbid_storing: false,
+};
+
+pub(super) async fn answer(
+    gateway: &Gateway,
+    caller: Option<&Caller>,
+    head: &Parts,
+    intake: &mut Intake,
+) -> Result<Response, ApiError> {
+    access::permit(head, &Method::POST, caller)?;
+    let Setup { config, catalog, .. } = &*gateway.setup();
+    let max_depth = config.limits.json_depth;
+    let request =
+        Request::inspect(Route::CountTokens, intake.read(gateway, config).await?, max_depth)?;
+    let caller = access::current(gateway, &head.headers)?;
+    let model = access::model(catalog, &caller, &request.model).await?;
+    let open = access::open_targets(&caller, &model)?;
+    let up = open.iter().copied().find(|&it| model.upstreams[it].view().state == State::Up);
+    let target = up.unwrap_or(open[0]);
+    let (upstream, name) = (&model.upstreams[target], &model.config.targets[target].upstream_model);
+    let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE);
+
+    let to = Destination { route: Route::Chat, dialect, max_output_tokens: 1, max_depth };
+    let is_native = upstream.wire_for(Route::CountTokens) == Route::CountTokens;
+    let chat =
+        (!is_native).then(|| translate::request(&request, to)).transpose()?.map(|it| it.request);
+    let sent = chat.as_ref().unwrap_or(&request);
+    let body = Plan::new(sent, name, dialect, AS_IT_IS, None)?.body;
+    let count = async {
+        let _turn = gateway.counts.try_acquire().ok().filter(|_| up.is_some())?;
+        if is_native {
+            upstream
+                .count_messages(
+                    headers::for_upstream(&head.headers, upstream.config.external, true),
+                    body,
+                )
+                .await
+        } else {
+            // A template leaves out what an image will take.
+            upstream.count_chat(dialect.counter.filter(|_| !sent.has_attachments)?, body).await
+        }
+    };
+    let (tokens, basis) = match tokio::time::timeout(PATIENCE, count).await.ok().flatten() {
+        Some(tokens) => (tokens.into(), "exact"),
+        None => (sent.estimated_input_tokens, "estimated"),
+    };
+    let mut response = response::json(StatusCode::OK, &json!({"input_tokens": tokens}));
+    response.headers_mut().insert(response::COUNT, HeaderValue::from_static(basis));
+    Ok(response.map(Body::from))
+}

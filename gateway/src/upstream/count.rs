@@ -1,0 +1,64 @@
+//! Has an engine count a prompt without answering it.
+
+use bytes::Bytes;
+use http::{HeaderMap, Uri};
+use serde_json::{Value, json};
+
+use super::Upstream;
+use crate::protocol::dialect::Counter;
+use crate::protocol::route::Route;
+
+/// Enough for the ids of some millions of tokens.
+const MAX_REPLY_BYTES: usize = 32 << 20;
+
+#[derive(serde::Deserialize)]
+struct Counted {
+    #[serde(alias = "count")]
+    input_tokens: Option<u32>,
+    prompt: Option<String>,
+    tokens: Option<Vec<serde::de::IgnoredAny>>,
+}
+
+impl Upstream {
+    pub async fn count_messages(&self, headers: HeaderMap, body: Vec<Bytes>) -> Option<u32> {
+        let target = self.targets[Route::CountTokens as usize].clone();
+        self.ask_to_count(target, headers, body).await?.input_tokens
+    }
+
+    pub async fn count_chat(&self, counter: Counter, body: Vec<Bytes>) -> Option<u32> {
+        let endpoint = &self.config.endpoint;
+        let ask = |target, body| self.ask_to_count(target, HeaderMap::new(), body);
+        match counter {
+            Counter::InputTokens => {
+                ask(endpoint.target("/chat/completions/input_tokens"), body).await?.input_tokens
+            }
+            Counter::Tokenize => ask(endpoint.native_target("/tokenize"), body).await?.input_tokens,
+            Counter::TemplateThenTokenize => {
+                let prompt = ask(endpoint.native_target("/apply-template"), body).await?.prompt?;
+                let text: Value = json!({"content": prompt, "add_special": true});
+                let tokens =
+                    ask(endpoint.native_target("/tokenize"), vec![text.to_string().into()])
+                        .await?
+                        .tokens?;
+                tokens.len().try_into().ok()
+            }
+        }
+    }
+
+    async fn ask_to_count(
+        &self,
+        target: Uri,
+        headers: HeaderMap,
+        body: Vec<Bytes>,
+    ) -> Option<Counted> {
+        let mut answer =
+            self.connect().await.ok()?.send(self.post_to(target, headers, body)).await.ok()?;
+        let reply = answer
+            .body
+            .collect(MAX_REPLY_BYTES)
+            .await
+            .ok()
+            .filter(|_| answer.status.is_success())?;
+        serde_json::from_slice(&reply).ok()
+    }
+}
