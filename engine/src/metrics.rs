@@ -125,6 +125,7 @@ series! {
     steps: Counter = "tacho_engine_steps", "Steps, by what they computed", "shape";
     step_time: Counter<f64, AtomicU64> = "tacho_engine_step_seconds", "The time that they took", "shape";
     drafted: Counter = "tacho_engine_draft_tokens", "Tokens guessed, by their place in the guess", "position";
+    reached: Counter = "tacho_engine_draft_reached", "Those that followed only right ones", "position";
     accepted: Counter = "tacho_engine_draft_accepted", "Those that were right", "position";
 }
 
@@ -142,7 +143,7 @@ impl Metrics {
         text
     }
 
-    pub(crate) fn add_engine(&self, summary: &Summary, draft_tokens: u8) -> Meters {
+    pub(crate) fn add_engine(&self, summary: &Summary, draft_tokens: u8) -> (u64, Meters) {
         let number = self.engines.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         let own = vec![("model_name", summary.name.clone()), ("engine", number.to_string())];
         let meters = self.labelled(own, |label| match label {
@@ -155,7 +156,7 @@ impl Metrics {
         });
         meters.kv_tokens.set(summary.kv_tokens as i64);
         meters.kv_bytes.set((summary.kv_tokens * summary.kv_bytes_per_token) as i64);
-        meters
+        (number, meters)
     }
 }
 
@@ -176,6 +177,7 @@ impl Meters {
     pub fn draft(&self, guessed: usize, accepted: usize) {
         self.drafted[..guessed]
             .iter()
+            .chain(&self.reached[..guessed.min(accepted + 1)])
             .chain(&self.accepted[..accepted])
             .for_each(|counter| _ = counter.inc());
     }

@@ -6,6 +6,7 @@ mod admin;
 pub mod cli;
 mod config;
 mod meter;
+mod observe;
 mod protocol;
 mod proxy;
 mod quota;

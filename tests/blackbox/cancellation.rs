@@ -88,7 +88,7 @@ fn a_request_that_never_went_upstream_costs_nothing() {
     let tacho =
         crate::connections::trusting_nobody_in_particular(&format!("https://{address}"), "");
     let call = tacho.client.send("POST", CHAT, request(true));
-    let _accepted = socket.accept().unwrap();
+    eventually(|| tacho.every("active?limit=1").pop());
     drop(call);
     assert_has(
         &tacho.nth_receipt(1),

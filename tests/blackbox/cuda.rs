@@ -237,10 +237,14 @@ fn a_device_error_fails_running_and_waiting_requests_and_readiness() {
     let switch = folder.path().join("fail");
     let settings = format!("fail_if={}", switch.display());
     let alone = on_gpu(&tiny("qwen2"), &settings, &[]);
-    let tacho = Tacho::with_command(move |command| {
-        emulate(command, &LIBRARIES, &settings);
-        command.args(["--model", &tiny("qwen2"), "--max-sequences=1", "--step-tokens=64"]);
-    });
+    // With no limit in the gateway, the second request waits in the engine.
+    let config = format!(
+        "routing.retries = 0\n[[upstreams]]\nname = 'e'\nkind = 'builtin'\nmodel = '{}'\nconcurrency = 0\n\
+         engine = {{ max_sequences = 1, step_tokens = 64 }}",
+        tiny("qwen2")
+    );
+    let tacho =
+        Tacho::with_config_and(&config, move |command| _ = emulate(command, &LIBRARIES, &settings));
     let endless = json!({"model": "qwen2", "prompt": "a", "max_tokens": 1_000, "logit_bias": {"70": 100}, "stream": true});
     let mut running = tacho.client.send("POST", COMPLETIONS, &endless);
     running.read_until("text");

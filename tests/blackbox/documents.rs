@@ -84,7 +84,10 @@ fn the_documented_metrics_are_the_real_ones() {
 #[test]
 fn every_example_configuration_is_valid() {
     let read = |path: PathBuf| std::fs::read_to_string(path).unwrap();
-    let in_the_manual = files_in("docs").into_iter().flat_map(|path| examples(&read(path), "toml"));
+    let in_the_manual = files_in("docs")
+        .into_iter()
+        .filter(|path| path.extension().is_some_and(|it| it == "md"))
+        .flat_map(|path| examples(&read(path), "toml"));
     let configurations: Vec<_> =
         files_in("config").into_iter().map(read).chain(in_the_manual).collect();
     assert!(configurations.len() >= 4);

@@ -15,17 +15,17 @@ fn printed(mut command: Command) -> String {
 }
 
 #[track_caller]
-fn run(tacho: &Tacho, words: &str) -> String {
+pub fn run(tacho: &Tacho, words: &str) -> String {
     printed(tacho.cli(&Vec::from_iter(words.split(' '))))
 }
 
 #[track_caller]
-fn run_json(tacho: &Tacho, words: &str) -> Value {
+pub fn run_json(tacho: &Tacho, words: &str) -> Value {
     serde_json::from_str(&run(tacho, &format!("{words} --json"))).unwrap()
 }
 
 #[track_caller]
-fn failure(command: &mut Command) -> String {
+pub fn failure(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(!output.status.success() && output.stdout.is_empty(), "{output:?}");
     String::from_utf8(output.stderr).unwrap()
@@ -158,7 +158,8 @@ fn every_command_has_examples_that_parse_and_every_shell_has_completions() {
         command.args(arguments);
         printed(command)
     };
-    for name in ["tenants", "keys", "usage", "requests", "backup"] {
+    for name in ["tenants", "keys", "usage", "requests", "backup", "upstreams", "envelope", "bench"]
+    {
         let help = tacho(&[name, "--help"]);
         let examples = Vec::from_iter(help.split_once("Examples:\n").unwrap().1.lines());
         assert!(examples.len() >= 2);

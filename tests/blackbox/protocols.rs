@@ -263,6 +263,31 @@ fn refusals_and_models_take_anthropic_s_shape() {
 }
 
 #[test]
+fn what_coding_agents_send_and_listen_for_is_translated() {
+    let (upstream, tacho) = rig("llama.cpp", "");
+    let found = json!({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "tool_reference", "tool_name": "Grep"}]});
+    let thought = json!({"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}]});
+    let user = json!({"device_id": "d1", "account_uuid": "", "session_id": "s"}).to_string();
+    let more = json!({"messages": [{"role": "user", "content": [found]}, thought], "metadata": {"user_id": user}});
+    let reply = tacho.client.post(MESSAGES, with(asking(MESSAGES, false), more));
+    let result =
+        json!({"role": "tool", "tool_call_id": "c", "content": "The tool Grep is available."});
+    assert_eq!(upstream.last_post().json()["messages"], json!([result]));
+    assert_eq!(tacho.receipt(&reply)["end_user"], "d1");
+
+    upstream.answer(|wire| {
+        wire.json(
+            400,
+            json!({"error": {"code": 400, "type": "exceed_context_size_error", "message": "No"}}),
+        )
+    });
+    tacho
+        .client
+        .post(RESPONSES, asking(RESPONSES, true))
+        .assert_error(400, "context_length_exceeded");
+}
+
+#[test]
 fn a_budget_caps_every_path_and_an_image_is_held_at_its_allowance() {
     for (path, kind, keys) in paths() {
         let (upstream, tacho) = rig(kind, keys);

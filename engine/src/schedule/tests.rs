@@ -42,7 +42,7 @@ impl Rig {
         };
         let (Loaded { placed: Placed { model, capacity, summary }, vocabulary, .. }, metrics) =
             (load(&settings).unwrap(), Metrics::default());
-        let meters = metrics.add_engine(&summary, draft_tokens).into();
+        let meters = metrics.add_engine(&summary, draft_tokens).1.into();
         Rig {
             scheduler: Scheduler::new(&settings, capacity, vocabulary.into(), meters),
             model,

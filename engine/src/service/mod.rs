@@ -48,6 +48,8 @@ type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Engine {
     pub summary: Summary,
+    /// Its label `engine`, among the metrics that it shares.
+    pub number: u64,
     vocabulary: Arc<Vocabulary>,
     template: Option<Template>,
     grammars: Grammars,
@@ -71,12 +73,13 @@ impl Engine {
     ) -> std::result::Result<Arc<Engine>, LoadError> {
         let Loaded { placed: Placed { model, capacity, summary }, vocabulary, template, defaults } =
             load(settings)?;
-        let (vocabulary, meters) =
-            (Arc::new(vocabulary), Arc::new(metrics.add_engine(&summary, settings.draft_tokens)));
+        let (number, meters) = metrics.add_engine(&summary, settings.draft_tokens);
+        let (vocabulary, meters) = (Arc::new(vocabulary), Arc::new(meters));
         let scheduler = Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());
         let all_places = usize::from(settings.max_sequences.get()) + usize::from(settings.queue);
         Ok(Arc::new(Engine {
             summary,
+            number,
             grammars: Grammars::new(vocabulary.clone()),
             vocabulary,
             template,

@@ -1,7 +1,9 @@
-//! The admin listener: the admin API and metrics.
+//! The admin listener: the admin API, metrics and the dashboard.
 
 mod activity;
 mod adjustments;
+mod benchmarks;
+mod dashboard;
 mod extract;
 mod fields;
 mod keys;
@@ -9,6 +11,7 @@ mod metrics;
 mod openapi;
 mod paging;
 mod patch;
+mod performance;
 mod reply;
 mod requests;
 mod routes;
@@ -51,6 +54,9 @@ async fn guard(
 ) -> Response {
     if let Some(health) = gateway.health(request.method(), request.uri().path()) {
         return health.map(Body::from);
+    }
+    if let Some(file) = dashboard::file(request.method(), request.uri().path()) {
+        return file;
     }
     if let Err(error) = authorize(&tokens, &request) {
         return error.into_response();

@@ -121,7 +121,7 @@ impl Operation<'_> {
         response["content"][media_type]["schema"] = self.outputs.subschema_for::<T>().into();
     }
 
-    fn fails(&mut self, status: u16, meaning: &str) {
+    pub fn fails(&mut self, status: u16, meaning: &str) {
         self.answers::<Envelope>(status, "application/json", meaning);
     }
 }

@@ -1,7 +1,10 @@
 //! Every route of the admin listener that needs a token.
 
 use super::openapi::Api;
-use super::{activity, adjustments, keys, metrics, requests, tenants, upstreams, usage};
+use super::{
+    activity, adjustments, benchmarks, keys, metrics, performance, requests, tenants, upstreams,
+    usage,
+};
 
 #[rustfmt::skip]
 pub(super) fn all() -> Api {
@@ -32,6 +35,10 @@ pub(super) fn all() -> Api {
         .route("GET /admin/v1/upstreams/{name}", upstreams::read, "Read an upstream")
         .route("POST /admin/v1/upstreams/{name}/drain", upstreams::drain, "Send an upstream no new requests")
         .route("POST /admin/v1/upstreams/{name}/resume", upstreams::resume, "End an upstream's drain")
+        .route("GET /admin/v1/envelope", performance::envelope, "How each model has performed on each upstream")
+        .route("GET /admin/v1/traffic", performance::traffic, "Requests, errors and latencies over time")
+        .route("POST /admin/v1/benchmarks", benchmarks::run, "Measure one request, and store the result")
+        .route("GET /admin/v1/benchmarks", benchmarks::list, "List benchmarks, newest first")
         .route("POST /admin/v1/reload", upstreams::reload, "Read the configuration and the certificates again")
         .route("GET /admin/v1/refusals", activity::refusals, "List the latest refusals, newest first")
         .route("GET /admin/v1/warnings", activity::warnings, "List warnings of budgets, newest first")

@@ -15,7 +15,7 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::{Gateway, Reload};
 use crate::routing::LaneView;
 use crate::store::Actor;
-use crate::upstream::{self, Catalog};
+use crate::upstream::{self, Catalog, EngineTelemetry};
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Upstream {
@@ -27,6 +27,8 @@ pub(super) struct Upstream {
     url: Option<String>,
     external: bool,
     models: Vec<Arc<str>>,
+    /// Null if the engine has told nothing of itself.
+    telemetry: Option<EngineTelemetry>,
 }
 
 /// What is in force now.
@@ -117,6 +119,7 @@ fn describe(catalog: &Catalog, upstream: &Arc<upstream::Upstream>) -> Upstream {
         kind: upstream.known_dialect().map(|dialect| dialect.name),
         url: config.engine.is_none().then(|| config.endpoint.to_string()),
         external: config.external,
+        telemetry: upstream.telemetry(),
         models: models.iter().map(|model| model.config.name.clone()).collect(),
     }
 }

@@ -34,6 +34,7 @@ impl fmt::Display for Banner<'_> {
             writeln!(out, "  API key    {key}\n             (shown only this once)")?;
         }
         writeln!(out, "  Admin API  {admin_url} (token in {token})")?;
+        writeln!(out, "  Dashboard  {admin_url}/")?;
         writeln!(out, "  Data       {}", self.data_dir.display())?;
         for upstream in &self.catalog.upstreams {
             writeln!(out, "  Upstream   {}", describe(upstream))?;

@@ -5,6 +5,7 @@ mod banner;
 mod check;
 mod engine;
 mod manage;
+mod observe;
 mod place;
 mod serve;
 mod source;
@@ -49,6 +50,12 @@ enum Command {
     Requests(manage::requests::Options),
     /// See each upstream's health and load, and drain or resume one
     Upstreams(manage::upstreams::Options),
+    /// See how each model has performed under real traffic, from the ledger
+    Envelope(manage::envelope::Options),
+    /// Measure a model with one request, or sweep any server's concurrency
+    Bench(manage::bench::Options),
+    /// Report an engine's performance from its own log, sending it nothing
+    Observe(observe::Observe),
     /// Have the gateway read its configuration and certificates again
     Reload(manage::upstreams::ReloadOptions),
     /// Copy the ledger, tenants and keys, while the gateway runs or not
@@ -84,6 +91,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Usage(options) => manage::usage::run(options),
         Command::Requests(options) => manage::requests::run(options),
         Command::Upstreams(options) => manage::upstreams::run(options),
+        Command::Envelope(options) => manage::envelope::run(options),
+        Command::Bench(options) => manage::bench::run(options),
+        Command::Observe(options) => options.run(),
         Command::Reload(options) => manage::upstreams::reload(options),
         Command::Backup(options) => backup::run(options),
         Command::Completions { shell } => {

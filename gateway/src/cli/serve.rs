@@ -17,7 +17,7 @@ use crate::config::{Config, listen_address};
 use crate::proxy::{Gateway, Setup};
 use crate::server::{Certificates, Listeners, Parts, Predecessor, Server};
 use crate::store::{AdminTokens, Store};
-use crate::telemetry;
+use crate::telemetry::{self, Telemetry};
 use crate::upstream::Catalog;
 
 const WAITING_RELOADS: usize = 16;
@@ -51,6 +51,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     telemetry::log::start(config.log.format)?;
     let data_dir = place::data_dir(config.data_dir.clone())?;
     let certificates = Certificates::read(&config)?;
+    let telemetry = Telemetry::start(&config)?;
 
     // Whatever can fail comes before the first key is made, since that is shown only once.
     // Loading a model takes the longest, so a port that is taken is found before that.
@@ -75,7 +76,8 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         (place::url(proxy, config.tls.is_some()), place::url(admin, config.admin_tls.is_some()));
     let (wants_first_key, token_file) = (config.first_key, tokens.full.file.clone());
     let (ask_for_reload, reloads) = mpsc::channel(WAITING_RELOADS);
-    let gateway = Arc::new(Gateway::new(Setup::new(config, catalog), store, ask_for_reload));
+    let gateway =
+        Arc::new(Gateway::new(Setup::new(config, catalog), store, telemetry, ask_for_reload));
     let read_config = Arc::new(move || options.read_config());
     let parts = Parts {
         listeners,
@@ -110,11 +112,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     });
 
     server.run().await;
-    gateway
-        .store
-        .ledger
-        .close()
-        .context("the last receipts stay in the journal until the next start")
+    let closed = gateway.store.ledger.close();
+    gateway.telemetry.otlp.iter().for_each(|it| it.close());
+    closed.context("the last receipts stay in the journal until the next start")
 }
 
 /// Runs the command that started this process, with `--upgrade`. A link or a file that has been replaced since

@@ -9,21 +9,26 @@ use toml::Spanned;
 const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("line {line}: {message}")]
+#[error("{}{message}", if *line == 0 { String::new() } else { format!("line {line}: ") })]
 pub struct ConfigError {
+    /// Zero for a fault in the environment.
     pub line: usize,
     pub message: String,
 }
 
 /// An error that knows its place in bytes but not yet in lines.
 pub(super) struct Problem {
-    at: usize,
+    at: Option<usize>,
     message: String,
 }
 
 impl Problem {
     pub fn new(span: Range<usize>, message: impl Into<String>) -> Problem {
-        Problem { at: span.start, message: message.into() }
+        Problem { at: Some(span.start), message: message.into() }
+    }
+
+    pub fn in_environment(message: impl Into<String>) -> Problem {
+        Problem { at: None, message: message.into() }
     }
 
     pub fn from_toml(error: &toml::de::Error, text: &str) -> Problem {
@@ -45,7 +50,8 @@ impl Problem {
     }
 
     pub fn located_in(self, text: &[u8]) -> ConfigError {
-        let line = 1 + text.iter().take(self.at).filter(|&&byte| byte == b'\n').count();
+        let line =
+            self.at.map_or(0, |at| 1 + text.iter().take(at).filter(|&&byte| byte == b'\n').count());
         ConfigError { line, message: self.message }
     }
 }

@@ -6,6 +6,7 @@ mod error;
 mod models;
 mod routing;
 mod settings;
+mod telemetry;
 mod units;
 mod upstreams;
 mod warnings;
@@ -28,6 +29,8 @@ use self::settings::{Admin, Currency};
 pub use self::settings::{
     Attribution, Cors, Durability, LedgerSettings, Limits, Log, LogFormat, Timeouts, Tls,
 };
+use self::telemetry::TelemetryEntry;
+pub use self::telemetry::{Collector, Otlp, TelemetrySettings, TraceExport, Transport};
 pub use self::units::{duration_or_zero, listen_address};
 use self::upstreams::UpstreamEntry;
 pub use self::upstreams::{OnMissingUsage, Secret, UpstreamConfig};
@@ -55,6 +58,7 @@ pub struct Config {
     pub cors: Cors,
     pub attribution: Attribution,
     pub log: Log,
+    pub telemetry: TelemetrySettings,
     pub upstreams: Vec<UpstreamConfig>,
     pub models: Vec<ModelConfig>,
 }
@@ -81,6 +85,7 @@ struct File {
     cors: Cors,
     attribution: Attribution,
     log: Log,
+    telemetry: TelemetryEntry,
     upstreams: Vec<UpstreamEntry>,
     models: Vec<ModelEntry>,
 }
@@ -103,6 +108,7 @@ impl Default for File {
             cors: Cors::default(),
             attribution: Attribution::default(),
             log: Log::default(),
+            telemetry: TelemetryEntry::default(),
             upstreams: Vec::new(),
             models: Vec::new(),
         }
@@ -153,6 +159,7 @@ impl Config {
             ("ledger.durability", self.ledger.durability == next.ledger.durability),
             ("ledger.retention", self.ledger.retention == next.ledger.retention),
             ("log.format", self.log.format == next.log.format),
+            ("telemetry", self.telemetry.otlp == next.telemetry.otlp),
         ];
         is_kept.into_iter().find(|(_, is_kept)| !is_kept).map(|(key, _)| key)
     }
@@ -187,6 +194,7 @@ impl File {
             cors: self.cors,
             attribution: self.attribution,
             log: self.log,
+            telemetry: self.telemetry.resolve(environment)?,
             models: models::resolve(self.models, &upstreams)?,
             upstreams,
         })

@@ -41,6 +41,8 @@ pub struct UpstreamConfig {
     pub concurrency: Option<u32>,
     pub queue: u32,
     pub health_check: bool,
+    pub scrape: bool,
+    pub allow_benchmark: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +127,8 @@ impl UpstreamConfig {
             concurrency: None,
             queue: DEFAULT_QUEUE,
             health_check: !external,
+            scrape: !external,
+            allow_benchmark: true,
         }
     }
 }
@@ -151,6 +155,8 @@ pub(super) struct UpstreamEntry {
     concurrency: Option<u32>,
     queue: Option<u32>,
     health_check: Option<bool>,
+    scrape: Option<bool>,
+    allow_benchmark: Option<bool>,
     #[serde(default)]
     on_missing_usage: OnMissingUsage,
     #[serde(default)]
@@ -238,6 +244,8 @@ pub(super) fn resolve(
             concurrency: entry.concurrency,
             queue: entry.queue.unwrap_or(DEFAULT_QUEUE),
             health_check: entry.health_check.unwrap_or(!external),
+            scrape: entry.scrape.unwrap_or(!external),
+            allow_benchmark: entry.allow_benchmark.unwrap_or(true),
             ..defaults
         });
     }

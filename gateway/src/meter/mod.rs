@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches a socket or a clock: chunks and instants are handed in.
 
+pub mod envelope;
 mod gaps;
 pub mod id;
 pub mod money;
@@ -10,9 +11,11 @@ mod reading;
 pub mod receipt;
 mod report;
 pub mod schema;
+pub mod spread;
 pub mod strict;
 pub mod time;
 pub mod totals;
+pub mod traceparent;
 
 use std::time::Instant;
 

@@ -53,6 +53,11 @@ impl Reading {
         self.tokens.source == Some(TokenSource::Estimated)
     }
 
+    /// The input tokens, if they are the engine's count and not an estimate.
+    pub fn counted_input(&self) -> Option<u64> {
+        self.tokens.input.filter(|_| !self.flags.contains(&Flag::InputEstimated))
+    }
+
     pub fn write_into(self, receipt: &mut Receipt) {
         (receipt.latency.ttft_ms, receipt.latency.ttft_source) = self.ttft.unzip();
         (receipt.latency.itl_ms, receipt.speed, receipt.engine) =

@@ -208,6 +208,20 @@ impl Receipt {
         self.tokens.input.filter(|_| !self.has_flag(Flag::InputEstimated))
     }
 
+    /// Each count that is known, with its name as metrics have it and its source.
+    pub fn charged_tokens(&self) -> impl Iterator<Item = (&'static str, u64, TokenSource)> {
+        let Tokens { input, cached_input, cache_write, output, reasoning, source } = self.tokens;
+        let is_counted = self.counted_input().is_some();
+        let all = [
+            ("input", input, source.map(|it| if is_counted { it } else { TokenSource::Estimated })),
+            ("cached_input", cached_input, source),
+            ("cache_write", cache_write, source),
+            ("output", output, source),
+            ("reasoning", reasoning, source),
+        ];
+        all.into_iter().filter_map(|(name, count, source)| Some((name, count?, source?)))
+    }
+
     /// Sets the counts, and the cost that follows from them.
     pub fn charge(&mut self, tokens: Tokens) {
         self.tokens = tokens;

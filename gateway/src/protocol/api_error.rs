@@ -17,6 +17,7 @@ pub enum Code {
     MissingField,
     DuplicateField,
     UnsupportedParameter,
+    ContextLengthExceeded,
     IncompleteBody,
     InvalidApiKey,
     InvalidAdminToken,
@@ -24,6 +25,7 @@ pub enum Code {
     ModelNotAllowed,
     ExternalNotAllowed,
     ModelNotPriced,
+    BenchmarkNotAllowed,
     RateLimitExceeded,
     InsufficientQuota,
     OutputOverCap,
@@ -72,10 +74,16 @@ impl Code {
     pub fn status(self) -> StatusCode {
         use Code::*;
         match self {
-            InvalidJson | JsonTooDeep | InvalidType | InvalidValue | MissingField
-            | DuplicateField | UnsupportedParameter | IncompleteBody | UpstreamRefused => {
-                StatusCode::BAD_REQUEST
-            }
+            InvalidJson
+            | JsonTooDeep
+            | InvalidType
+            | InvalidValue
+            | MissingField
+            | DuplicateField
+            | UnsupportedParameter
+            | ContextLengthExceeded
+            | IncompleteBody
+            | UpstreamRefused => StatusCode::BAD_REQUEST,
             InvalidApiKey | InvalidAdminToken => StatusCode::UNAUTHORIZED,
             ModelNotFound | NotFound => StatusCode::NOT_FOUND,
             MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
@@ -83,9 +91,8 @@ impl Code {
             AlreadyExists | KeyRevoked | StoppedByOperator | InvalidConfiguration => {
                 StatusCode::CONFLICT
             }
-            ReadOnlyToken | ModelNotAllowed | ExternalNotAllowed | ModelNotPriced => {
-                StatusCode::FORBIDDEN
-            }
+            ReadOnlyToken | ModelNotAllowed | ExternalNotAllowed | ModelNotPriced
+            | BenchmarkNotAllowed => StatusCode::FORBIDDEN,
             RateLimitExceeded | InsufficientQuota | QueueFull => StatusCode::TOO_MANY_REQUESTS,
             RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,

@@ -17,6 +17,8 @@ pub struct Dialect {
     pub reasoning: Reasoning,
     /// How it counts a chat's prompt without answering it.
     pub counter: Option<Counter>,
+    /// What turns its `/metrics` on.
+    pub metrics_flag: Option<&'static str>,
     /// Whether it refuses a thinking block that has no signature.
     pub signs_thinking: bool,
     /// How to ask for a count that follows every token.
@@ -137,6 +139,7 @@ const PLAIN: Dialect = Dialect {
     protocols: &[Protocol::Chat],
     reasoning: Reasoning::Effort,
     counter: None,
+    metrics_flag: None,
     signs_thinking: false,
     running_count: None,
     totals: Totals::Request,
@@ -160,6 +163,7 @@ pub static COMPATIBLE: Dialect =
 
 pub static LLAMA_CPP: Dialect = Dialect {
     name: "llama.cpp",
+    metrics_flag: Some("--metrics"),
     reasoning: Reasoning::TemplateVariables,
     counter: Some(Counter::TemplateThenTokenize),
     running_count: Some(RunningCount::TimingsPerToken),
@@ -193,6 +197,7 @@ pub static VLLM: Dialect = Dialect {
 
 pub static SGLANG: Dialect = Dialect {
     name: "sglang",
+    metrics_flag: Some("--enable-metrics"),
     reasoning: Reasoning::TemplateVariables,
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,

@@ -316,7 +316,9 @@ impl Request {
                 self.has_dearer_tier = !text(scanner, name)?.is_none_or(is_plain);
             }
             Field::Speed => self.is_fast = text(scanner, name)?.is_some_and(|it| it != "standard"),
-            Field::Metadata => self.user = scanner.value()?.get("user_id").as_str().map(Into::into),
+            Field::Metadata => {
+                self.user = scanner.value()?.get("user_id").as_str().map(|id| lasting_user(&id))
+            }
             // An engine that does not know the field may yet put it in the prompt.
             Field::Conversation => return Ok(weigh(scanner)?.1),
             _ => scanner.skip()?,
@@ -407,6 +409,14 @@ impl Request {
         }
         Ok(())
     }
+}
+
+/// Claude Code's id is a JSON object that names its session too, which would make each a user of its own.
+fn lasting_user(id: &str) -> String {
+    let parts = Some(id).filter(|id| id.len() < 1024).and_then(|id| serde_json::from_str(id).ok());
+    let parts: serde_json::Value = parts.unwrap_or_default();
+    let named = |name| parts[name].as_str().filter(|it| !it.is_empty());
+    named("account_uuid").or(named("device_id")).unwrap_or(id).into()
 }
 
 /// Of a tool's type. Anthropic's end in a date.

@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use http::{HeaderMap, HeaderName};
 
 use crate::config;
+use crate::meter::traceparent::Traceparent;
 
 const USER: HeaderName = HeaderName::from_static("x-tacho-user");
 const SESSION: HeaderName = HeaderName::from_static("x-tacho-session");
 const TAGS: HeaderName = HeaderName::from_static("x-tacho-tags");
-const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
 const CLAUDE_CODE_SESSION: HeaderName = HeaderName::from_static("x-claude-code-session-id");
 
@@ -46,7 +46,7 @@ impl Attribution {
         let session = session.or_else(|| text(&CLAUDE_CODE_SESSION));
 
         let mut found = Attribution {
-            trace_id: text(&TRACEPARENT).and_then(|parent| trace_id(&parent)),
+            trace_id: Traceparent::of(headers).map(|it| it.trace_id()),
             ..Attribution::default()
         };
         found.end_user = user.map(|user| found.fit(&user, MAX_VALUE_BYTES));
@@ -79,19 +79,4 @@ impl Attribution {
         self.truncated |= text.len() > max_bytes;
         text[..text.floor_char_boundary(max_bytes)].to_owned()
     }
-}
-
-/// The trace id of a W3C `traceparent`, if the header is valid.
-fn trace_id(traceparent: &str) -> Option<String> {
-    let mut fields = traceparent.split('-');
-    let mut hex = |digits: usize| {
-        let is_hex = |field: &&str| {
-            field.len() == digits
-                && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-        };
-        fields.next().filter(is_hex)
-    };
-    let (version, trace, parent, _flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
-    let is_zero = |id: &str| id.bytes().all(|digit| digit == b'0');
-    (version != "ff" && !is_zero(trace) && !is_zero(parent)).then(|| trace.to_owned())
 }

@@ -34,6 +34,7 @@ use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::protocol::translate::Translation;
 use crate::store::{Caller, Key};
+use crate::telemetry::Trace;
 use crate::upstream::{Answer, AnswerBody, Model, Slot};
 
 /// How long the end of an HTTP body is awaited after `[DONE]`, so that its connection can serve again.
@@ -49,6 +50,7 @@ pub(super) struct Opening {
     pub permit: Option<Permit>,
     pub lowered_cap: Option<u64>,
     pub attribution: Attribution,
+    pub trace: Option<Box<Trace>>,
 }
 
 pub(super) struct Exchange {
@@ -104,13 +106,13 @@ impl Exchange {
         let permit = opening.permit.take();
         let cap = permit.as_ref().and_then(|permit| permit.grant.cap);
         let receipt = opening.receipt_if_interrupted(request, permit.as_ref());
-        let Opening { id, started, caller, itinerary, .. } = opening;
+        let Opening { id, started, caller, itinerary, trace, .. } = opening;
         let (model, target) = (itinerary.asked().clone(), itinerary.leg().open[0]);
         let (outlet, inlet, stopper) = link();
         let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
         let exchange = Box::new(Exchange {
             downstream: Downstream::new(outlet, receipt.id, request.route.protocol()),
-            guard: Guard::open(gateway.clone(), receipt, started, stopper, permit),
+            guard: Guard::open(gateway.clone(), receipt, started, stopper, permit, trace),
             watch: Watch::new(model.upstreams[target].clone(), started, keep_alive),
             weight: caller.tenant.settings.weight.size() as u32,
             key: caller.key,
@@ -229,6 +231,14 @@ impl Exchange {
             ms: 0.0,
             error: None,
         });
+        self.guard.stake = Some(upstream.stake());
+        if let Some(trace) = &mut self.guard.trace {
+            trace.begin_attempt(
+                &upstream,
+                &self.model.config.targets[self.target].upstream_model,
+                now,
+            );
+        }
         (self.attempt_began, self.call) = (now, None);
         self.watch.turn_to(upstream, now);
     }
@@ -257,7 +267,7 @@ impl Opening {
         let mut receipt = Receipt {
             id,
             started_at: permit.map_or(started_at, |permit| permit.grant.counted_at),
-            trace_id: attribution.trace_id,
+            trace_id: attribution.trace_id.or_else(|| self.trace.as_ref()?.id()),
             tenant: key.tenant.clone(),
             key_id: key.id.clone(),
             end_user: attribution.end_user,

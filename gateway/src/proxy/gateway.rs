@@ -37,6 +37,8 @@ pub struct Gateway {
     pub currency: String,
     /// To whoever can read the configuration again.
     pub reloads: mpsc::Sender<Reload>,
+    /// Held while a benchmark runs.
+    pub benchmarking: tokio::sync::Mutex<()>,
     setup: ArcSwap<Setup>,
     pub(super) memory: Arc<Memory>,
     pub(super) counts: Semaphore,
@@ -67,11 +69,17 @@ impl Setup {
 }
 
 impl Gateway {
-    pub fn new(setup: Arc<Setup>, store: Store, reloads: mpsc::Sender<Reload>) -> Gateway {
+    pub fn new(
+        setup: Arc<Setup>,
+        store: Store,
+        telemetry: Telemetry,
+        reloads: mpsc::Sender<Reload>,
+    ) -> Gateway {
         let gateway = Gateway {
             store,
             reloads,
-            telemetry: Telemetry::new(&setup.config.currency),
+            telemetry,
+            benchmarking: Default::default(),
             currency: setup.config.currency.clone(),
             quotas: Quotas::default(),
             succession: Succession::default(),
@@ -127,7 +135,7 @@ impl Gateway {
         loop {
             let setup = self.setup();
             tokio::select! {
-                () = setup.catalog.maintain() => {}
+                () = setup.catalog.maintain(setup.config.telemetry.scrape_interval) => {}
                 () = setup.replaced.notified() => {}
             }
         }

@@ -12,12 +12,17 @@ use crate::meter::receipt::{Failure, Outcome, Receipt};
 use crate::meter::time::milliseconds;
 use crate::protocol::api_error::Code;
 use crate::store::ledger::Recorded;
+use crate::telemetry::Trace;
+use crate::upstream::Stake;
 
 pub(super) struct Guard {
     gateway: Arc<Gateway>,
     id: RequestId,
     started: Instant,
     permit: Option<Permit>,
+    pub trace: Option<Box<Trace>>,
+    /// In the upstream of the latest attempt.
+    pub stake: Option<Arc<Stake>>,
 }
 
 impl Guard {
@@ -28,12 +33,13 @@ impl Guard {
         started: Instant,
         stopper: Stopper,
         permit: Option<Permit>,
+        trace: Option<Box<Trace>>,
     ) -> Guard {
         let id = receipt.id;
         gateway.running.insert(id, stopper);
         gateway.in_flight.fetch_add(1, Ordering::AcqRel);
         gateway.store.ledger.begin(receipt, started);
-        Guard { gateway, id, started, permit }
+        Guard { gateway, id, started, permit, trace, stake: None }
     }
 
     pub fn reroute(&self, edit: impl FnOnce(&mut Receipt)) {
@@ -56,7 +62,8 @@ impl Guard {
             .ledger
             .record(receipt, if_unrecordable, |receipt| self.gateway.quotas.settle(receipt));
         self.permit = None;
-        self.gateway.telemetry.record(&recorded.receipt);
+        self.stake.take().inspect(|stake| stake.settle(recorded.receipt.tokens.output));
+        self.gateway.telemetry.record(&recorded.receipt, self.trace.take());
         Some(recorded)
     }
 

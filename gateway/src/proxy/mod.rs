@@ -159,7 +159,17 @@ async fn admit(
         .and_then(|permit| permit.grant.cap)
         .filter(|&cap| cap < admission::wanted_cap(&request, itinerary.asked()));
     let attribution = Attribution::read(headers, request.user.take(), &config.attribution);
-    let opening =
-        Opening { id, started, started_at, caller, itinerary, permit, lowered_cap, attribution };
+    let trace = gateway.telemetry.otlp.as_ref().map(|it| it.begin(headers, started));
+    let opening = Opening {
+        id,
+        started,
+        started_at,
+        caller,
+        itinerary,
+        permit,
+        lowered_cap,
+        attribution,
+        trace,
+    };
     Ok((opening, request))
 }

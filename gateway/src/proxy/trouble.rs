@@ -98,6 +98,7 @@ impl Trouble {
         let suits = |it: &Relayed| match (client, it.wire) {
             (Protocol::Messages, _) => it.is_anthropic_s(),
             (_, Protocol::Messages) => false,
+            (Protocol::Responses, Protocol::Chat) if self.is_overflow => false,
             (_, Protocol::Responses) => it.has_openai_shape,
             (_, Protocol::Chat) => true,
         };
@@ -122,7 +123,7 @@ impl Trouble {
             (Protocol::Responses, Some(it), name @ Some("error" | "response.failed")) => {
                 (name, it.json.clone())
             }
-            (Protocol::Responses, ..) => (Some("error"), self.error.to_response_event()),
+            (Protocol::Responses, ..) => (Some("error"), self.told_to(client).to_response_event()),
         };
         // In valid JSON a line break is only ever white space.
         json.retain(|byte| !matches!(byte, b'\n' | b'\r'));
@@ -130,14 +131,18 @@ impl Trouble {
         [name.as_bytes(), b"data: ", &json[..], b"\n\n"].concat()
     }
 
-    /// Anthropic's clients know by these words that they must shorten the conversation.
+    /// Agents know by these words, or by this code, that they must shorten the conversation.
     fn told_to(&self, client: Protocol) -> ApiError {
-        let opening = if self.is_overflow && client == Protocol::Messages {
-            "prompt is too long: "
-        } else {
-            ""
-        };
-        ApiError { message: format!("{opening}{}", self.error.message), ..self.error.clone() }
+        let error = self.error.clone();
+        match client {
+            Protocol::Messages if self.is_overflow => {
+                ApiError { message: format!("prompt is too long: {}", error.message), ..error }
+            }
+            Protocol::Responses if self.is_overflow => {
+                ApiError { code: Code::ContextLengthExceeded, ..error }
+            }
+            _ => error,
+        }
     }
 }
 

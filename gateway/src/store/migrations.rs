@@ -9,6 +9,7 @@ pub(super) const MIGRATIONS: &[&str] = &[
     include_str!("migrations/0001_ledger.sql"),
     include_str!("migrations/0002_usage.sql"),
     include_str!("migrations/0003_drains.sql"),
+    include_str!("migrations/0004_benchmarks.sql"),
 ];
 
 /// "Tach", in the place that SQLite keeps for saying whose file this is.

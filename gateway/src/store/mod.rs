@@ -2,6 +2,7 @@
 
 mod admin_token;
 mod backup;
+mod benchmarks;
 mod columns;
 mod database;
 mod directory;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 pub use self::admin_token::AdminTokens;
 pub use self::backup::back_up;
+pub use self::benchmarks::{Benchmark, Benchmarks};
 use self::database::Database;
 pub use self::directory::{
     Actor, AuditEntry, Caller, Directory, DirectoryError, Holder, Key, KeySettings, Metadata,
@@ -32,6 +34,7 @@ pub struct Store {
     pub ledger: Arc<Ledger>,
     pub directory: Directory,
     pub warnings: Warnings,
+    pub benchmarks: Benchmarks,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,6 +75,7 @@ impl Store {
         Ok(Store {
             directory: Directory::load(database.clone())?,
             warnings: Warnings(database.clone()),
+            benchmarks: Benchmarks(database.clone()),
             ledger: Ledger::open(folder, database, &config.ledger)?,
         })
     }

@@ -1,22 +1,27 @@
-//! What the gateway tells about itself: Prometheus metrics, the rings of `/metrics/cache`, and the log.
+//! What the gateway tells about itself: Prometheus metrics, OTLP, the rings of `/metrics/cache`, and the log.
 
 mod labels;
 pub mod log;
+mod otlp;
 mod prometheus;
 mod refusals;
 mod rings;
 mod upstreams;
 mod webhook;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use self::log::{Level, Line};
+use self::otlp::Exporter;
+pub use self::otlp::Trace;
 pub use self::prometheus::Metrics;
 use self::refusals::Refusals;
 pub use self::refusals::Refused;
 use self::rings::Rings;
 pub use self::rings::Snapshot;
 pub use self::webhook::Webhook;
+use crate::config::Config;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Outcome, Receipt};
 use crate::protocol::api_error::ApiError;
@@ -25,6 +30,7 @@ use crate::store::{Key, Warning};
 pub struct Telemetry {
     pub metrics: Metrics,
     pub refusals: Refusals,
+    pub otlp: Option<Exporter>,
     rings: Rings,
     log_requests: AtomicBool,
 }
@@ -39,21 +45,26 @@ pub struct Refusal<'a> {
 }
 
 impl Telemetry {
-    pub fn new(currency: &str) -> Telemetry {
-        Telemetry {
-            metrics: Metrics::new(currency),
+    pub fn start(config: &Config) -> anyhow::Result<Telemetry> {
+        let metrics = Metrics::new(&config.currency);
+        Ok(Telemetry {
+            otlp: Exporter::start(&config.telemetry.otlp, &config.currency, &metrics.otlp)?,
+            metrics,
             refusals: Refusals::default(),
             rings: Rings::default(),
             log_requests: true.into(),
-        }
+        })
     }
 
     pub fn set_log_requests(&self, is_on: bool) {
         self.log_requests.store(is_on, Ordering::Relaxed);
     }
 
-    pub fn record(&self, receipt: &Receipt) {
+    pub fn record(&self, receipt: &Arc<Receipt>, trace: Option<Box<Trace>>) {
         self.metrics.record(receipt);
+        if let Some((exporter, trace)) = self.otlp.as_ref().zip(trace) {
+            exporter.record(receipt, trace);
+        }
         self.rings.record(receipt);
         if self.log_requests.load(Ordering::Relaxed) {
             log_receipt(receipt);
@@ -62,7 +73,9 @@ impl Telemetry {
 
     pub fn refuse(&self, refusal: &Refusal<'_>) {
         let code = refusal.error.code.as_str();
-        self.metrics.refuse(refusal.key.map(|key| &key.tenant), code);
+        let tenant = refusal.key.map(|key| &key.tenant);
+        self.metrics.refuse(tenant, code);
+        self.otlp.iter().for_each(|it| it.refuse(tenant, code));
         self.rings.count_error(code);
         self.refusals.record(refusal);
         if self.log_requests.load(Ordering::Relaxed) {

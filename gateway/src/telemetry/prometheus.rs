@@ -11,8 +11,9 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use super::labels::{Name, add};
+use super::otlp::Losses;
 use super::upstreams::UpstreamMetrics;
-use crate::meter::receipt::{Receipt, TokenSource, Word};
+use crate::meter::receipt::{Receipt, Word};
 use crate::quota::Standing;
 use crate::quota::limits::{Amount, Budget};
 use crate::routing::LaneView;
@@ -50,6 +51,7 @@ pub struct Metrics {
     in_flight: Gauge,
     ledger_available: Gauge,
     dropped_log_lines: Counter,
+    pub(super) otlp: Losses,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
@@ -190,6 +192,20 @@ impl Metrics {
                 "Log lines lost to a slow reader",
                 Counter::default(),
             ),
+            otlp: Losses {
+                spans: add(
+                    all,
+                    "otlp_spans_dropped",
+                    "Spans that no collector took",
+                    Counter::default(),
+                ),
+                failed_exports: add(
+                    all,
+                    "otlp_exports_failed",
+                    "Calls of a collector that failed",
+                    Counter::default(),
+                ),
+            },
             registry,
         }
     }
@@ -287,25 +303,12 @@ impl Metrics {
     }
 
     fn record_charge(&self, receipt: &Receipt, Served { tenant, model, .. }: Served) {
-        let tokens = receipt.tokens;
-        let Some(source) = tokens.source else { return };
-        let input_source =
-            if receipt.counted_input().is_some() { source } else { TokenSource::Estimated };
-        let counts = [
-            ("input", tokens.input, input_source),
-            ("cached_input", tokens.cached_input, source),
-            ("cache_write", tokens.cache_write, source),
-            ("output", tokens.output, source),
-            ("reasoning", tokens.reasoning, source),
-        ];
         let mut labels = TokenLabels { tenant, model, r#type: "", source: "" };
-        for (kind, count, source) in counts {
+        for (kind, count, source) in receipt.charged_tokens() {
             (labels.r#type, labels.source) = (kind, source.into());
-            if let Some(count) = count {
-                self.tokens.get_or_create(&labels).inc_by(count);
-            }
+            self.tokens.get_or_create(&labels).inc_by(count);
         }
-        if let Some(cost) = receipt.cost {
+        if let Some(cost) = receipt.cost.filter(|_| receipt.tokens.source.is_some()) {
             let labels = CostLabels {
                 tenant: labels.tenant,
                 model: labels.model,

@@ -113,8 +113,8 @@ impl Catalog {
         let _ = tokio::time::timeout(BRIEFLY, join_all(surveys)).await;
     }
 
-    /// Keeps pools, health and model lists fresh. It never returns.
-    pub async fn maintain(&self) {
+    /// Keeps pools, health, model lists and the engines' own figures fresh. It never returns.
+    pub async fn maintain(&self, scrape_interval: Duration) {
         let every_second = || tokio::time::sleep(Duration::from_secs(1));
         let pools = async {
             loop {
@@ -139,7 +139,9 @@ impl Catalog {
             }
         });
         let checks = self.upstreams.iter().map(|upstream| upstream.keep_checking());
-        tokio::join!(pools, join_all(lists), join_all(checks));
+        let scraped = self.upstreams.iter().filter(|it| it.config.scrape);
+        let scrapes = scraped.map(|upstream| upstream.keep_scraping(scrape_interval));
+        tokio::join!(pools, join_all(lists), join_all(checks), join_all(scrapes));
     }
 
     fn in_question(&self) -> impl Iterator<Item = &Arc<Upstream>> {

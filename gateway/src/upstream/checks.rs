@@ -45,7 +45,7 @@ impl Upstream {
     }
 
     /// A drained one may be down too.
-    fn is_down(&self) -> bool {
+    pub(super) fn is_down(&self) -> bool {
         let view = self.view();
         view.state == State::Down || (view.state == State::Drained && view.cause.is_some())
     }

@@ -1,6 +1,7 @@
 //! The engines behind the gateway: connections to them, what they are, and which models they serve.
 
 mod answer;
+mod benchmark;
 mod builtin;
 mod catalog;
 mod checks;
@@ -12,6 +13,7 @@ mod inline;
 mod pool;
 pub mod probe;
 mod redact;
+mod scrape;
 mod socket;
 mod survey;
 mod tcp;
@@ -26,13 +28,16 @@ use http::{HeaderMap, HeaderValue, Method, Uri};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary};
 
 pub use self::answer::{Answer, AnswerBody, ReadError};
+pub use self::benchmark::{Measured, Workload};
 pub use self::catalog::{Catalog, Model};
 use self::checks::Checker;
 pub use self::connection::{Connection, Pieces, SendError};
 pub use self::dispatch::{Dispatcher, Entry, News, Slot};
 use self::pool::Pool;
 use self::redact::Redactor;
-use self::socket::Dialler;
+use self::scrape::Scraper;
+pub use self::scrape::{EngineTelemetry, Stake};
+pub use self::socket::Dialler;
 use self::survey::Surveyor;
 use crate::config::{Routing, UpstreamConfig};
 use crate::protocol::api_error::{ApiError, Code};
@@ -50,6 +55,7 @@ pub struct Upstream {
     dispatcher: Arc<Dispatcher>,
     routing: Routing,
     surveyor: Arc<Surveyor>,
+    scraper: Arc<Scraper>,
     checker: Checker,
     warned_of_cached_count: AtomicBool,
     /// The request target of each of [`Route::ALL`].
@@ -87,7 +93,9 @@ impl Upstream {
             (Some(settings), _) => Engine::start(settings, around.metrics)
                 .map(Dialler::InProcess)
                 .map_err(|it| it.to_string()),
-            (None, _) => Dialler::new(&config, &around.roots),
+            (None, _) => {
+                Dialler::to(&config.endpoint, config.ca_file.as_deref(), "http/1.1", &around.roots)
+            }
         };
         Ok(Upstream {
             redactor: Redactor::new(&config),
@@ -98,6 +106,10 @@ impl Upstream {
             dispatcher: around.dispatcher.clone(),
             routing: around.routing,
             surveyor: former.map(|it| it.surveyor.clone()).unwrap_or_default(),
+            scraper: former
+                .filter(|_| config.scrape)
+                .map(|it| it.scraper.clone())
+                .unwrap_or_default(),
             checker: Checker::default(),
             warned_of_cached_count: AtomicBool::new(false),
             targets: Route::ALL.map(|route| config.endpoint.target(route.suffix())),

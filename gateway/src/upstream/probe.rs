@@ -130,7 +130,7 @@ async fn fetch(upstream: &Upstream, route: Route, body: Vec<Bytes>) -> Result<Ve
     }
 }
 
-fn failure(upstream: &Upstream, answer: &str, body: &[u8]) -> ApiError {
+pub(super) fn failure(upstream: &Upstream, answer: &str, body: &[u8]) -> ApiError {
     let message =
         Fault::read(&upstream.redactor.body(body)).message.map(|message| format!(": {message}"));
     upstream.error(

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,7 +19,7 @@ use tokio_rustls::TlsConnector;
 
 use super::tcp::Tcp;
 use super::tls::{self, SystemRoots};
-use crate::config::UpstreamConfig;
+use crate::config::Endpoint;
 
 /// How long one address is given before the next is tried beside it (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -26,7 +27,7 @@ const HEAD_START: Duration = Duration::from_millis(250);
 /// Keeps a silent connection, as during a long prefill, known to the NAT gateways on its way.
 const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(30);
 
-pub(super) enum Dialler {
+pub enum Dialler {
     Network { host: String, port: u16, tls: Option<(TlsConnector, ServerName<'static>)> },
     InProcess(Arc<Engine>),
 }
@@ -35,22 +36,28 @@ trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
-pub(super) struct Socket {
+pub struct Socket {
     transport: Box<dyn Transport>,
     /// Set by every byte that arrives. A request that has had none may be sent again.
     pub heard: Arc<AtomicBool>,
 }
 
 impl Dialler {
-    pub fn new(config: &UpstreamConfig, roots: &SystemRoots) -> Result<Dialler, String> {
-        let host = config.endpoint.host().to_owned();
+    /// `protocol` is what TLS offers to speak.
+    pub fn to(
+        endpoint: &Endpoint,
+        ca_file: Option<&Path>,
+        protocol: &str,
+        roots: &SystemRoots,
+    ) -> Result<Dialler, String> {
+        let host = endpoint.host().to_owned();
         let secure = || {
             let name = ServerName::try_from(host.clone())
                 .map_err(|_| "its host is not a valid name for TLS")?;
-            Ok::<_, String>((tls::connector(config.ca_file.as_deref(), roots)?, name))
+            Ok::<_, String>((tls::connector(ca_file, protocol, roots)?, name))
         };
-        let tls = config.endpoint.tls.then(secure).transpose()?;
-        Ok(Dialler::Network { host, port: config.endpoint.port, tls })
+        let tls = endpoint.tls.then(secure).transpose()?;
+        Ok(Dialler::Network { host, port: endpoint.port, tls })
     }
 
     pub async fn dial(&self) -> io::Result<Socket> {

@@ -44,10 +44,10 @@ pub struct Survey {
     pub problem: Option<ApiError>,
 }
 
-pub(super) struct Fetched {
+pub(super) struct Fetched<Body = Value> {
     pub status: StatusCode,
     headers: HeaderMap,
-    json: Value,
+    pub body: Body,
 }
 
 impl Surveyor {
@@ -140,7 +140,7 @@ impl Upstream {
 
     async fn ask(&self) -> Result<(), ApiError> {
         let list = self.fetch(self.config.endpoint.target("/models")).await?;
-        let entries = [&list.json["data"], &list.json].into_iter().find_map(Value::as_array);
+        let entries = [&list.body["data"], &list.body].into_iter().find_map(Value::as_array);
         let models = entries.into_iter().flatten().filter_map(ListedModel::read);
         let models: Vec<_> =
             models.filter(|model| is_valid_name(&model.id)).take(MAX_MODELS).collect();
@@ -157,7 +157,7 @@ impl Upstream {
             let mut detected = self.surveyor.detected.lock();
             *detected = dialect.or(*detected);
         }
-        if !list.status.is_success() || list.json.is_null() {
+        if !list.status.is_success() || list.body.is_null() {
             let code = if is_passing_trouble { Code::UpstreamError } else { Code::UpstreamRefused };
             let answer = if list.status.is_success() {
                 "something other than JSON"
@@ -200,24 +200,30 @@ impl Upstream {
     /// The JSON at one of the engine's own paths, if it has that path.
     pub(super) async fn fetch_native(&self, path: &str) -> Option<Value> {
         let fetched = self.fetch(self.config.endpoint.native_target(path)).await.ok()?;
-        fetched.status.is_success().then_some(fetched.json)
+        fetched.status.is_success().then_some(fetched.body)
     }
 
     pub(super) async fn fetch(&self, target: Uri) -> Result<Fetched, ApiError> {
+        let silence =
+            || self.error(Code::UpstreamError, "gave no answer when asked for its models");
+        let Fetched { status, headers, body } =
+            self.fetch_bytes(target).await?.ok_or_else(silence)?;
+        Ok(Fetched { status, headers, body: serde_json::from_slice(&body).unwrap_or_default() })
+    }
+
+    /// `None` if it takes the connection but gives no whole answer.
+    pub(super) async fn fetch_bytes(
+        &self,
+        target: Uri,
+    ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
         let connection = self.connect().await?;
         let fetch = async {
             let request = self.request_to(target, HeaderMap::new(), Vec::new());
             let mut answer = connection.send(request).await.ok()?;
-            let json = serde_json::from_slice(&answer.body.collect(MAX_LIST_BYTES).await.ok()?)
-                .unwrap_or_default();
-            Some(Fetched { status: answer.status, headers: answer.headers, json })
+            let body = answer.body.collect(MAX_LIST_BYTES).await.ok()?;
+            Some(Fetched { status: answer.status, headers: answer.headers, body })
         };
-        let fetched = tokio::time::timeout(PATIENCE.min(self.config.timeouts.first_token), fetch)
-            .await
-            .ok()
-            .flatten();
-        fetched.ok_or_else(|| {
-            self.error(Code::UpstreamError, "gave no answer when asked for its models")
-        })
+        let patience = PATIENCE.min(self.config.timeouts.first_token);
+        Ok(tokio::time::timeout(patience, fetch).await.ok().flatten())
     }
 }

@@ -11,10 +11,11 @@ use tokio_rustls::TlsConnector;
 
 /// The system's roots, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`. Read only if an upstream needs them.
 #[derive(Default)]
-pub(super) struct SystemRoots(OnceCell<Arc<RootCertStore>>);
+pub struct SystemRoots(OnceCell<Arc<RootCertStore>>);
 
 pub(super) fn connector(
     ca_file: Option<&Path>,
+    protocol: &str,
     system: &SystemRoots,
 ) -> Result<TlsConnector, String> {
     let roots = match ca_file {
@@ -31,7 +32,7 @@ pub(super) fn connector(
         .map_err(|error| error.to_string())?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    config.alpn_protocols = vec![protocol.into()];
     Ok(Arc::new(config).into())
 }
 

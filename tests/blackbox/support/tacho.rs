@@ -31,6 +31,11 @@ pub fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tacho"));
     command.env("TACHO_ADMIN_TOKEN", ADMIN_TOKEN).env("ENGINE_KEY", "engine-key-marker");
     command.env_remove("TACHO_ADMIN_URL").env_remove("TACHO_DATA_DIR");
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"OTEL_"))
+    {
+        command.env_remove(name);
+    }
     // Tests demand equal output, which only the CPU promises. The emulator does not heed this.
     command.env("CUDA_VISIBLE_DEVICES", "");
     command

@@ -1,6 +1,8 @@
 //! The commands that are clients of the admin API.
 
+pub(super) mod bench;
 mod client;
+pub(super) mod envelope;
 pub(super) mod keys;
 mod limits;
 pub(super) mod requests;

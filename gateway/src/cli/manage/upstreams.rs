@@ -4,12 +4,13 @@ use serde_json::Value;
 
 use super::Common;
 use super::client::Target;
-use super::table::{Column, details, table};
+use super::table::{Column, cell, details, items, table};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   tacho upstreams
+  tacho upstreams show gpu-1
   tacho upstreams drain gpu-1
   tacho upstreams resume gpu-1")]
 pub struct Options {
@@ -23,6 +24,8 @@ pub struct Options {
 enum Action {
     /// List the upstreams, with their health and load (the default)
     List,
+    /// Show one, with what its engine says of itself
+    Show { name: String },
     /// Send an upstream no new requests. Those that it has go on
     Drain { name: String },
     /// End an upstream's drain
@@ -44,6 +47,11 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
     let (name, verb) = match action.unwrap_or(Action::List) {
         Action::Drain { name } => (name, "drain"),
         Action::Resume { name } => (name, "resume"),
+        Action::Show { name } => {
+            let upstream = client.get(&Target::new(&["upstreams", &name]))?;
+            common.show(&upstream, |it| details(columns(), it) + &engine_figures(&it["telemetry"]));
+            return Ok(());
+        }
         Action::List => {
             let all = client.list(&Target::new(&["upstreams"]), 1_000, usize::MAX)?;
             common.show(&all, |it| table(columns(), it));
@@ -61,6 +69,47 @@ pub fn reload(ReloadOptions { common }: ReloadOptions) -> anyhow::Result<()> {
         format!("Reloaded. Upstreams: {}. Models: {}.", it["upstreams"], it["models"])
     });
     Ok(())
+}
+
+/// Only those that the engine has.
+fn engine_figures(telemetry: &Value) -> String {
+    let percent = |it: &Value| format!("{:.1}%", it.as_f64().unwrap_or(0.0) * 100.0);
+    let curve = |it: &Value| Vec::from_iter(items(it).iter().map(percent)).join(" ");
+    let latency = |it: &Value| {
+        ["mean", "p50", "p95", "p99"].map(|key| format!("{key} {}", cell(&it[key]))).join(", ")
+    };
+    type Show<'a> = &'a dyn Fn(&Value) -> String;
+    let all: [(&str, &str, Show<'_>); _] = [
+        ("Not read", "/error", &cell),
+        ("Read at", "/at", &cell),
+        ("Running", "/running", &cell),
+        ("Waiting", "/waiting", &cell),
+        ("Slots", "/slots", &cell),
+        ("Context", "/context", &cell),
+        ("KV in use", "/kv_usage", &percent),
+        ("KV tokens", "/kv_tokens", &cell),
+        ("KV bytes", "/kv_bytes", &cell),
+        ("Requests", "/requests", &cell),
+        ("Output tokens", "/output_tokens", &cell),
+        ("Not through here", "/comparison/unmetered_output_tokens", &cell),
+        ("Prefix hit rate", "/prefix_hit_rate", &percent),
+        ("Preemptions", "/preemptions", &cell),
+        ("TTFT ms", "/ttft_ms", &latency),
+        ("ITL ms", "/itl_ms", &latency),
+        ("Total ms", "/total_ms", &latency),
+        ("Draft acceptance", "/draft/acceptance", &percent),
+        ("By position", "/draft/positions", &curve),
+    ];
+    let known = Vec::from_iter(all.into_iter().filter_map(|(title, pointer, show)| {
+        let text = show(telemetry.pointer(pointer).filter(|it| !it.is_null())?);
+        Some(Column::of(title, move |_| text.clone()))
+    }));
+    match known.is_empty() {
+        true => "\n\nIts engine has told nothing of itself.".into(),
+        false => {
+            format!("\n\nThe whole server, by its own account:\n{}", details(known, telemetry))
+        }
+    }
 }
 
 fn columns() -> [Column<'static>; 8] {

@@ -49,6 +49,7 @@ impl Exchange {
             let mut headers =
                 headers::for_upstream(client_headers, upstream.config.external, is_messages);
             upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
+            self.guard.trace.iter_mut().for_each(|trace| trace.call(dialect, &mut headers));
             let outgoing = upstream.request(call.wire, headers, body);
             let send = async {
                 self.call = Some(Call { sent: Instant::now(), ..call });

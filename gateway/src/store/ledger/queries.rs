@@ -9,6 +9,7 @@ use super::usage::{self, Entry, Question, Report, ReportError, Scope};
 use super::{Cursor, Filter, Ledger, Page, search};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
+use crate::meter::time::Timestamp;
 use crate::meter::totals::Totals;
 use crate::quota::calendar::{Windows, Zone};
 use crate::store::StoreError;
@@ -39,6 +40,31 @@ impl Ledger {
     ) -> Result<Page<Option<Cursor>>, StoreError> {
         self.catch_up().await;
         self.database.query(move |connection| search::page(connection, &filter, after, limit)).await
+    }
+
+    /// Gathers about the `most` latest receipts. If there are more, it tells when the oldest of those began.
+    pub async fn fold<T: Send + 'static>(
+        &self,
+        filter: Filter,
+        most: usize,
+        mut gathered: T,
+        gather: impl Fn(&mut T, &Receipt) + Send + 'static,
+    ) -> Result<(T, Option<Timestamp>), StoreError> {
+        const PAGE: u32 = 1_000;
+        self.catch_up().await;
+        let read = move |connection: &Connection| {
+            let mut after = None;
+            for _ in 0..most.div_ceil(PAGE as usize) {
+                let page = search::page(connection, &filter, after, PAGE)?;
+                page.receipts.iter().for_each(|receipt| gather(&mut gathered, receipt));
+                after = page.next;
+                if after.is_none() {
+                    break;
+                }
+            }
+            Ok((gathered, after.map(|it| Timestamp::from_unix_us(it.started_at))))
+        };
+        self.database.query(read).await
     }
 
     /// Receipts in the order in which they were stored, from after the one numbered `after`.

@@ -104,6 +104,8 @@ impl<'a> Conversation<'a> {
     }
 
     pub fn finish(mut self) -> String {
+        // An agent whose stream was cut sends back the thoughts that it had, which are no answer to continue.
+        self.answer.take_if(|it| it.text.is_empty() && it.calls.is_empty());
         self.end_answer();
         self.end_user();
         if !self.system.is_empty() {

@@ -119,6 +119,9 @@ fn parts(content: &Node<'_>) -> Result<Vec<Part>> {
 fn part(block: &Node<'_>, kind: &str, mut members: Members<'_>) -> Result<Part> {
     if kind == "text" {
         return Ok(Part::Text(members.text("text")?.into()));
+    } else if kind == "tool_reference" {
+        // Chat defers no tools, so the one that a search found is already declared.
+        return Ok(Part::Text(format!("The tool {} is available.", members.text("tool_name")?)));
     } else if kind != "image" && kind != "document" {
         return Err(block.of_unknown_type(kind));
     }

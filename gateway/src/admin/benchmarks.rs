@@ -1,0 +1,142 @@
+//! `/admin/v1/benchmarks`.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::extract::{Input, Query};
+use super::fields::Name;
+use super::openapi::{Describe, Operation};
+use super::paging::{Limit, List, Number};
+use super::reply::{Answer, Created};
+use crate::meter::receipt::{Speed, Word};
+use crate::meter::strict::Whole;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::proxy::Gateway;
+use crate::routing::State as Health;
+use crate::store::{Actor, Benchmark};
+use crate::upstream::{Measured, Model, Workload};
+
+const WORKLOAD: Workload = Workload { prompt_words: 32, max_tokens: 128 };
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Order {
+    model: Name,
+    /// One of the model's. The default is the least busy that allows it.
+    upstream: Option<Name>,
+    /// The default is 128.
+    max_tokens: Option<Whole<1, 4_096>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Page {
+    #[serde(default)]
+    limit: Limit,
+    after: Option<Number>,
+}
+
+pub(super) struct Run(Benchmark);
+
+pub(super) async fn run(
+    State(gateway): State<Arc<Gateway>>,
+    actor: Actor,
+    Input(order): Input<Order>,
+) -> Result<Run, ApiError> {
+    let model = gateway.setup().catalog.find(&order.model.0, |_| true).await?;
+    let target = choose(&model, order.upstream.map(|it| it.0).as_deref())?;
+    let _turn = gateway.benchmarking.try_lock().map_err(|_| ApiError {
+        retry_after: Some(Duration::from_secs(1)),
+        ..ApiError::new(
+            Code::Overloaded,
+            "Another benchmark is running, and each would slow the other.",
+        )
+    })?;
+    let (upstream, name) = (&model.upstreams[target], &model.config.targets[target].upstream_model);
+    gateway
+        .store
+        .directory
+        .record_action(actor, "benchmark.run", upstream.name().to_string())
+        .await?;
+
+    let (at, in_flight) = (SystemTime::now().into(), upstream.view().in_flight);
+    let max_tokens = order.max_tokens.map_or(WORKLOAD.max_tokens, |it| it.0 as u32);
+    let Measured { reading, .. } =
+        upstream.measure(name, Workload { max_tokens, ..WORKLOAD }).await?;
+    let Speed {
+        method: Some(method),
+        tokens: Some(tokens),
+        ms: Some(ms),
+        tokens_per_second: Some(tokens_per_second),
+    } = reading.speed
+    else {
+        return Err(upstream.error(Code::InvalidTokenCount, "generated nothing to measure"));
+    };
+    let benchmark = Benchmark {
+        id: Benchmark::new_id(),
+        at,
+        model: model.config.name.clone(),
+        upstream: upstream.name().clone(),
+        in_flight,
+        method,
+        tokens,
+        ms,
+        tokens_per_second,
+        input_tokens: reading.counted_input(),
+        ttft_ms: reading.ttft.map(|(ms, _)| ms),
+        itl_ms: reading.itl_ms.mean,
+        engine: reading.engine,
+        flags: reading.flags.into_iter().map(|flag| Word::Borrowed(flag.into())).collect(),
+    };
+    gateway.store.benchmarks.keep(benchmark.clone()).await?;
+    Ok(Run(benchmark))
+}
+
+pub(super) async fn list(
+    State(gateway): State<Arc<Gateway>>,
+    Query(page): Query<Page>,
+) -> Answer<List<Benchmark>> {
+    let found =
+        gateway.store.benchmarks.list(Number::or_last(page.after), page.limit.and_one_more());
+    let List { data, next } = page.limit.page(found.await?, |(_, seq)| seq.to_string());
+    Ok(Json(List { data: data.into_iter().map(|(benchmark, _)| benchmark).collect(), next }))
+}
+
+/// A position in the model's targets.
+fn choose(model: &Model, named: Option<&str>) -> Result<usize, ApiError> {
+    let all = model.upstreams.iter().enumerate();
+    let best = all.filter(|(_, it)| named.is_none_or(|name| **it.name() == *name)).min_by_key(
+        |(_, it)| {
+            let view = it.view();
+            (!it.config.allow_benchmark, view.state != Health::Up, view.in_flight)
+        },
+    );
+    match best {
+        None => Err(ApiError::in_field(Code::NotFound, "upstream", "is not one of that model's")),
+        Some((target, upstream)) if upstream.config.allow_benchmark => Ok(target),
+        Some((_, upstream)) => Err(upstream.error(
+            Code::BenchmarkNotAllowed,
+            "has allow_benchmark = false. How it performs under real traffic is in `tacho envelope`, or GET /admin/v1/envelope",
+        )),
+    }
+}
+
+impl IntoResponse for Run {
+    fn into_response(self) -> Response {
+        Created(self.0).into_response()
+    }
+}
+
+impl Describe for Run {
+    fn describe(operation: &mut Operation<'_>) {
+        Created::<Benchmark>::describe(operation);
+        operation.fails(502, "The upstream failed, or gave no valid count");
+        operation.fails(504, "The upstream took too long");
+    }
+}

@@ -1,0 +1,44 @@
+// Asks for the admin token.
+
+import { token } from "./api.js";
+import { h, submitted } from "./dom.js";
+import { field } from "./parts.js";
+import { refresh } from "./route.js";
+
+/**
+ * Takes a token from the URL, and out of the address bar.
+ * @type {() => void}
+ */
+export function adoptToken() {
+  const given = /^#token=(.*)/.exec(location.hash)?.[1];
+  if (given === undefined) return;
+  history.replaceState(null, "", location.pathname);
+  // In a query a plus is a space, but a token in base64 means it.
+  token.set(new URLSearchParams(`token=${given.replaceAll("+", "%2B")}`).get("token") ?? "");
+}
+
+/** @type {(problem: string | null) => Child} */
+export function signIn(problem) {
+  const onsubmit = (/** @type {Event} */ event) => {
+    token.set(submitted(event).token);
+    refresh();
+  };
+  const code = (/** @type {string} */ text) => h("code", {}, text);
+  const secret = { name: "token", type: "password", autocomplete: "off", required: true };
+  return h(
+    "form",
+    { class: "card sign-in", "data-key": "sign-in", onsubmit },
+    h("img", { src: "dashboard/icon.svg", alt: "" }),
+    h("h1", {}, "Sign in to Tacho"),
+    field("Admin token", h("input", { ...secret, autofocus: true })),
+    problem && h("p", { class: "notice bad", role: "alert", "data-key": "problem" }, problem),
+    h("button", { class: "primary" }, "Sign in"),
+    h(
+      "p",
+      { class: "note" },
+      ["It is ", code("TACHO_ADMIN_TOKEN"), " if that is set, or else the file "],
+      [code("admin-token"), " in the data folder that Tacho prints when it starts. "],
+      ["The one in ", code("admin-read-token"), " may look, but change nothing."],
+    ),
+  );
+}

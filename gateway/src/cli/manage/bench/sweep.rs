@@ -1,0 +1,152 @@
+//! Loads any server at one concurrency after another. It needs no gateway, and stores nothing.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, bail};
+use futures_util::{StreamExt, stream};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
+
+use crate::cli::manage::Common;
+use crate::cli::manage::table::{Column, cell, items, plain, table};
+use crate::cli::source::environment;
+use crate::config::{Config, Secret};
+use crate::meter::receipt::Method;
+use crate::meter::spread::Samples;
+use crate::meter::time::{milliseconds, rounded};
+use crate::protocol::api_error::ApiError;
+use crate::upstream::{Catalog, Measured, Upstream, Workload};
+
+#[derive(clap::Args)]
+#[group(id = "sweep")]
+#[command(next_help_heading = "A sweep of any server")]
+pub struct Options {
+    /// The base URL of an engine or a gateway
+    #[arg(long, value_name = "URL")]
+    pub url: Option<String>,
+    /// The variable that holds its key
+    #[arg(long, value_name = "VAR", requires = "url")]
+    key_env: Option<String>,
+    /// How many requests run at once, at each level
+    #[arg(
+        long,
+        value_name = "N,N",
+        value_delimiter = ',',
+        default_value = "1,2,4,8",
+        requires = "url"
+    )]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=512))]
+    concurrency: Vec<u32>,
+    /// A level has so many times as many requests as run at once
+    #[arg(long, value_name = "N", default_value_t = 3, requires = "url")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=100))]
+    rounds: u32,
+    /// The length of each prompt. A word is about a token
+    #[arg(long, value_name = "N", default_value_t = 128, requires = "url")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=200_000))]
+    prompt_words: u32,
+}
+
+pub(super) async fn run(
+    options: Options,
+    model: Option<String>,
+    max_tokens: u32,
+    common: &Common,
+) -> anyhow::Result<()> {
+    let upstream = &*connect(&options).await?.upstreams[0].clone();
+    let listed =
+        || super::only_model(upstream.listed_models().iter().map(|it| it.id.clone()).collect());
+    let model = model.map_or_else(listed, Ok)?;
+    let workload = Workload { prompt_words: options.prompt_words, max_tokens };
+
+    let total = options.concurrency.iter().map(|it| u64::from(it * options.rounds)).sum();
+    let style =
+        ProgressStyle::with_template("{msg:12} {wide_bar} {pos}/{len} requests, {eta} left")?;
+    let bar = ProgressBar::new(total).with_style(style).with_message("Warming up");
+    bar.tick();
+    // The first request may load the model.
+    let warm_up =
+        upstream.measure(&model, Workload { max_tokens: max_tokens.min(8), ..workload }).await;
+    warm_up.map_err(|error| anyhow!("{}", plain(&error.message)))?;
+    let mut levels = Vec::new();
+    for &at_once in &options.concurrency {
+        bar.set_message(format!("{at_once} at once"));
+        let (calls, began) = (stream::iter(0..at_once * options.rounds), Instant::now());
+        let calls =
+            calls.map(|_| upstream.measure(&model, workload)).buffer_unordered(at_once as usize);
+        let results: Vec<_> = calls.inspect(|_| bar.inc(1)).collect().await;
+        levels.push(level(at_once, &results, began.elapsed()));
+    }
+    bar.finish_and_clear();
+
+    let first_error = levels.iter().find_map(|it| it["first_error"].as_str().map(plain));
+    common.show(&json!({"model": model, "data": levels}), |it| table(columns(), it));
+    first_error.map_or(Ok(()), |error| bail!("some requests failed, and are in no figure. {error}"))
+}
+
+async fn connect(options: &Options) -> anyhow::Result<Catalog> {
+    // Parsed here because clap would repeat a URL that has a key in it.
+    let endpoint = options
+        .url
+        .as_deref()
+        .unwrap_or_default()
+        .parse()
+        .map_err(|why| anyhow!("--url: {why}"))?;
+    let key = options.key_env.as_ref().map(|name| Secret::from_variable(name, &environment));
+    let mut config = Config::parse(b"", &|_| None)?;
+    config.add_upstream(endpoint, key.transpose().map_err(|why| anyhow!("--key-env: {why}"))?);
+    let catalog = Catalog::new(&config, None)?;
+    let upstream: &Upstream = &catalog.upstreams[0];
+    match &upstream.survey(Duration::ZERO).await.problem {
+        Some(error) if error.code.is_lack_of_connection() => bail!("{}", plain(&error.message)),
+        Some(error) => eprintln!("{}", plain(&error.message)),
+        None => {}
+    }
+    Ok(catalog)
+}
+
+fn level(concurrency: u32, results: &[Result<Measured, ApiError>], wall: Duration) -> Value {
+    let measured = || results.iter().flatten();
+    let spread = |figure: &dyn Fn(&Measured) -> Option<f64>| {
+        Samples::from_iter(measured().filter_map(figure)).spread()
+    };
+    let speed = |method: Method| {
+        let speed = |it: &Measured| {
+            it.reading.speed.tokens_per_second.filter(|_| it.reading.speed.method == Some(method))
+        };
+        spread(&speed).map(|spread| json!({"method": method, "tokens_per_second": spread}))
+    };
+    let output: u64 = measured().filter_map(|it| it.reading.tokens.output).sum();
+    let errors = || results.iter().filter_map(|it| it.as_ref().err());
+    json!({
+        "concurrency": concurrency,
+        "requests": results.len(),
+        "errors": errors().count(),
+        "first_error": errors().next().map(|it| &it.message),
+        "output_tokens": output,
+        "ms": milliseconds(wall),
+        "total_tokens_per_second": (output > 0).then(|| rounded(output as f64 / wall.as_secs_f64())),
+        "decode": Vec::from_iter([Method::Timings, Method::UsageWall].into_iter().filter_map(speed)),
+        "ttft_ms": spread(&|it| it.reading.ttft.map(|(ms, _)| ms)),
+        "itl_ms": spread(&|it| it.reading.itl_ms.mean),
+        "total_ms": spread(&|it| Some(milliseconds(it.clock.ended - it.clock.sent))),
+    })
+}
+
+fn columns() -> [Column<'static>; 9] {
+    let each =
+        |it: &Value| format!("{} ({})", cell(&it["tokens_per_second"]["p50"]), cell(&it["method"]));
+    [
+        Column::figure("AT ONCE", "/concurrency"),
+        Column::figure("REQUESTS", "/requests"),
+        Column::figure("ERRORS", "/errors"),
+        Column::figure("TOKENS/S IN ALL", "/total_tokens_per_second"),
+        Column::figure("TTFT P50", "/ttft_ms/p50"),
+        Column::figure("TTFT P95", "/ttft_ms/p95"),
+        Column::figure("ITL P50", "/itl_ms/p50"),
+        Column::figure("ITL P95", "/itl_ms/p95"),
+        Column::of("TOKENS/S EACH, P50", move |level| {
+            Vec::from_iter(items(&level["decode"]).iter().map(each)).join(", ")
+        }),
+    ]
+}

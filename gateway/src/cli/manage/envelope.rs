@@ -1,0 +1,86 @@
+//! `tacho envelope`.
+
+use serde_json::Value;
+
+use super::Common;
+use super::client::Target;
+use super::table::{Column, Table, cell, items, plain};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tacho envelope
+  tacho envelope --upstream gpu-1 --from 2026-12-01")]
+pub struct Options {
+    /// Only the model of this name
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Only the upstream of this name
+    #[arg(long, value_name = "NAME")]
+    upstream: Option<String>,
+    /// A date or an RFC 3339 time [default: a day before the end]
+    #[arg(long, value_name = "TIME")]
+    from: Option<String>,
+    /// The end, which is left out [default: now]
+    #[arg(long, value_name = "TIME")]
+    to: Option<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub fn run(Options { model, upstream, from, to, common }: Options) -> anyhow::Result<()> {
+    let target = Target::new(&["envelope"]).with("model", model).with("upstream", upstream);
+    let all = common.connect()?.get(&target.with("from", from).with("to", to))?;
+    common.show(&all, |all| {
+        let mut parts = Vec::from_iter(items(&all["data"]).iter().map(describe));
+        if parts.is_empty() {
+            parts.push("There were no requests in that time.".into());
+        } else if all["truncated"] == true {
+            parts.push("Only the latest 100,000 receipts were read.".into());
+        }
+        parts.join("\n\n")
+    });
+    Ok(())
+}
+
+fn describe(envelope: &Value) -> String {
+    let mut rows = Vec::new();
+    let mut add = |name: String, spread: &Value, scale: f64| {
+        let Some(spread) = spread.as_object() else { return };
+        let scaled =
+            |(key, value): (&String, &Value)| match value.as_f64().filter(|_| key != "samples") {
+                Some(figure) => (key.clone(), (figure * scale).into()),
+                None => (key.clone(), value.clone()),
+            };
+        rows.push(Value::Object(
+            spread.iter().map(scaled).chain([("name".into(), name.into())]).collect(),
+        ));
+    };
+    for decode in items(&envelope["decode"]) {
+        add(format!("Tokens/s by {}", cell(&decode["method"])), &decode["tokens_per_second"], 1.0);
+    }
+    let prefill = &envelope["prefill"];
+    let lengths = format!("{} to {}", prefill["min_tokens"], prefill["max_tokens"]);
+    add(format!("Prefill tokens/s, {lengths} uncached"), &prefill["tokens_per_second"], 1.0);
+    add("TTFT ms".into(), &envelope["ttft_ms"], 1.0);
+    add("ITL ms".into(), &envelope["itl_ms"], 1.0);
+    add("Draft acceptance %".into(), &envelope["draft_acceptance"], 100.0);
+
+    let [model, upstream, requests, cancelled] =
+        ["model", "upstream", "requests", "cancelled"].map(|it| plain(&cell(&envelope[it])));
+    let reuse =
+        envelope["prefix_reuse"].as_f64().map(|it| format!(" Prefix reuse: {:.1}%.", it * 100.0));
+    let heading = format!(
+        "{model} on {upstream}. Requests: {requests}. Cancelled: {cancelled}.{}",
+        reuse.unwrap_or_default()
+    );
+    let figures = ["samples", "min", "p5", "p50", "p95", "max"]
+        .map(|it| Column::figure(&it.to_uppercase(), &format!("/{it}")));
+    match rows.is_empty() {
+        true => heading,
+        false => format!(
+            "{heading}\n{}",
+            Table::new([Column::text("", "/name")].into_iter().chain(figures)).lines(&rows)
+        ),
+    }
+}

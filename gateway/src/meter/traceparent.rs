@@ -1,0 +1,45 @@
+//! W3C's `traceparent` header.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Traceparent {
+    pub trace: u128,
+    pub span: u64,
+    pub is_sampled: bool,
+}
+
+impl Traceparent {
+    pub fn of(headers: &http::HeaderMap) -> Option<Traceparent> {
+        let mut fields = headers.get("traceparent")?.to_str().ok()?.split('-');
+        let mut hex = |digits: usize| {
+            let is_hex = |field: &&str| {
+                field.len() == digits
+                    && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+            };
+            u128::from_str_radix(fields.next().filter(is_hex)?, 16).ok()
+        };
+        let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)? as u64, hex(2)?);
+        (version != 0xff && trace != 0 && span != 0).then_some(Traceparent {
+            trace,
+            span,
+            is_sampled: flags & 1 == 1,
+        })
+    }
+
+    pub fn trace_id(&self) -> String {
+        format!("{:032x}", self.trace)
+    }
+}
+
+impl fmt::Display for Traceparent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "00-{:032x}-{:016x}-{:02x}",
+            self.trace,
+            self.span,
+            u8::from(self.is_sampled)
+        )
+    }
+}

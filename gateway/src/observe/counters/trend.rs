@@ -1,0 +1,101 @@
+//! What successive readings show: restarts, rates, and tokens that the ledger does not have.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Figures;
+use crate::meter::time::{Timestamp, rounded};
+
+const MOMENTS: usize = 120;
+
+#[derive(Default)]
+pub struct Trend {
+    pub latest: Option<Figures>,
+    pub restarts: u32,
+    pub history: VecDeque<Moment>,
+    pub comparison: Option<Comparison>,
+    read_at: Option<Instant>,
+    /// When the engine's count was first read, and what the ledger had just before.
+    origin: Option<(Timestamp, u64)>,
+    /// Since the origin, across restarts.
+    generated: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Moment {
+    pub at: Timestamp,
+    pub running: Option<u64>,
+    pub waiting: Option<u64>,
+    pub kv_usage: Option<f64>,
+    /// Of the whole server, since the reading before.
+    pub output_tokens_per_second: Option<f64>,
+    pub unmetered_output_tokens: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
+pub struct Comparison {
+    pub since: Timestamp,
+    pub until: Timestamp,
+    pub engine_output_tokens: u64,
+    /// It includes requests that ended while those that ran at `until` were awaited.
+    pub ledger_output_tokens: u64,
+    /// At least so many were generated for others than this gateway.
+    pub unmetered_output_tokens: u64,
+}
+
+impl Trend {
+    /// `metered` is what the ledger had from this engine before the reading was asked for.
+    pub fn add(&mut self, figures: Figures, metered: u64, at: Timestamp, now: Instant) {
+        let counters = |it: &Figures| [it.output_tokens, it.input_tokens, it.requests];
+        let before = self.latest.as_ref().map(counters).unwrap_or_default();
+        let has_fallen = |(before, now): (&Option<u64>, Option<u64>)| {
+            before.is_some_and(|it| now.unwrap_or(0) < it)
+        };
+        let is_reset = before.iter().zip(counters(&figures)).any(has_fallen);
+        self.restarts = self.restarts.saturating_add(is_reset.into());
+
+        // The first count that is seen is only where counting starts from.
+        let output = figures.output_tokens.filter(|_| self.origin.is_some());
+        let added = output.map(|now| now - before[0].filter(|_| !is_reset).unwrap_or(0));
+        self.generated = self.generated.saturating_add(added.unwrap_or(0));
+        self.origin = self.origin.or(figures.output_tokens.map(|_| (at, metered)));
+
+        let seconds = self.read_at.replace(now).map(|before| (now - before).as_secs_f64());
+        let rate = added.zip(seconds).map(|(tokens, seconds)| tokens as f64 / seconds);
+        if self.history.len() == MOMENTS {
+            self.history.pop_front();
+        }
+        self.history.push_back(Moment {
+            at,
+            running: figures.running,
+            waiting: figures.waiting,
+            kv_usage: figures.kv_usage,
+            output_tokens_per_second: rate.filter(|it| it.is_finite() && !is_reset).map(rounded),
+            unmetered_output_tokens: self.comparison.map(|it| it.unmetered_output_tokens),
+        });
+        self.latest = Some(figures);
+    }
+
+    /// What the engine has generated since it was first read.
+    pub fn generated(&self) -> u64 {
+        self.generated
+    }
+
+    /// `generated` is as of `until`. `metered` must be from when every request that ran then had ended.
+    pub fn compare(&mut self, generated: u64, until: Timestamp, metered: u64) {
+        let Some((since, metered_before)) = self.origin else { return };
+        let metered = metered.saturating_sub(metered_before);
+        // Each difference is a lower bound of something that only grows.
+        let known = self.comparison.map_or(0, |it| it.unmetered_output_tokens);
+        self.comparison = Some(Comparison {
+            since,
+            until,
+            engine_output_tokens: generated,
+            ledger_output_tokens: metered,
+            unmetered_output_tokens: generated.saturating_sub(metered).max(known),
+        });
+    }
+}

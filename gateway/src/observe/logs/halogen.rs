@@ -1,0 +1,34 @@
+//! The lines of halogen-flash-server.
+
+use super::event::{Event, Reading, Request, Timed};
+use super::pattern::start;
+use super::wrapping::around;
+
+pub(super) fn read(text: &str) -> Reading {
+    match around(text, "serve_api: ") {
+        Some((_, rest)) if rest.contains("serve_api:") => Reading::Damaged,
+        Some((_, rest)) if rest.contains(" tok in") => request(rest).map(Event::Request).into(),
+        _ if around(text, "Started server process [").is_some() => Reading::Event(Event::Started),
+        _ => Reading::Unknown,
+    }
+}
+
+/// Which fields stand between the bars depends on the release, and on how the request was decoded.
+fn request(text: &str) -> Option<Request> {
+    let timed = |tokens: f64, seconds: f64| Timed { tokens: tokens as u64, ms: seconds * 1000.0 };
+    let ([output, decode_s], rest) = start(text, "* % tok in #s =")?;
+    let mut fields = rest.split('|');
+    let rounds = fields.clone().find_map(|it| start(it, "% rounds, commit #/round"));
+    let ([prompt], rest) = fields.find_map(|it| start(it, "prompt %"))?;
+    let (cached, rest) = match start(rest, "(% cached") {
+        Some(([cached], rest)) => (cached, rest.split_once(')')?.1),
+        None => (0.0, rest),
+    };
+    let ([prefill_s], _) = start(rest, ", prefill #s")?;
+    (cached <= prompt).then(|| Request {
+        prefill: timed(prompt - cached, prefill_s),
+        cached: cached as u64,
+        decode: timed(output, decode_s),
+        per_round: rounds.filter(|([count, _], _)| *count > 0.0).map(|([_, tokens], _)| tokens),
+    })
+}

@@ -1,0 +1,70 @@
+//! The names of OpenTelemetry's GenAI conventions, as of 1.41. They are still changing, so all are here.
+
+use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue, any_value::Value};
+
+use crate::protocol::route::Route;
+
+pub const OPERATION: &str = "gen_ai.operation.name";
+pub const PROVIDER: &str = "gen_ai.provider.name";
+pub const MODEL: &str = "gen_ai.request.model";
+pub const STREAM: &str = "gen_ai.request.stream";
+pub const CONVERSATION: &str = "gen_ai.conversation.id";
+pub const FIRST_CHUNK: &str = "gen_ai.response.time_to_first_chunk";
+pub const INPUT: &str = "gen_ai.usage.input_tokens";
+pub const CACHE_READ: &str = "gen_ai.usage.cache_read.input_tokens";
+pub const CACHE_WRITE: &str = "gen_ai.usage.cache_creation.input_tokens";
+pub const OUTPUT: &str = "gen_ai.usage.output_tokens";
+pub const REASONING: &str = "gen_ai.usage.reasoning.output_tokens";
+pub const TOKEN_TYPE: &str = "gen_ai.token.type";
+pub const ERROR: &str = "error.type";
+
+pub const TOKEN_USAGE: &str = "gen_ai.client.token.usage";
+pub const CALL_DURATION: &str = "gen_ai.client.operation.duration";
+pub const REQUEST_DURATION: &str = "gen_ai.server.request.duration";
+pub const TTFT: &str = "gen_ai.server.time_to_first_token";
+pub const ITL: &str = "gen_ai.server.time_per_output_token";
+
+pub fn operation(path: &str) -> &'static str {
+    match Route::from_path(path) {
+        Some(Route::Completions) => "text_completion",
+        Some(Route::Embeddings) => "embeddings",
+        Some(Route::Rerank) => "rerank",
+        _ => "chat",
+    }
+}
+
+pub fn provider(kind: &'static str) -> &'static str {
+    if kind == "azure" { "azure.ai.openai" } else { kind }
+}
+
+/// What is unknown is left out.
+#[derive(Default)]
+pub struct Attributes(pub Vec<KeyValue>);
+
+impl Attributes {
+    pub fn add(&mut self, key: &str, value: Option<Value>) -> &mut Self {
+        let pair = |value| KeyValue {
+            key: key.into(),
+            value: Some(AnyValue { value: Some(value) }),
+            ..Default::default()
+        };
+        self.0.extend(value.map(pair));
+        self
+    }
+
+    pub fn text(&mut self, key: &str, text: &str) -> &mut Self {
+        self.some_text(key, Some(text))
+    }
+
+    pub fn some_text<'a>(&mut self, key: &str, text: Option<impl Into<&'a str>>) -> &mut Self {
+        self.add(key, text.map(|text| Value::StringValue(text.into().into())))
+    }
+
+    pub fn count(&mut self, key: &str, count: Option<impl Into<u64>>) -> &mut Self {
+        self.add(key, count.map(|count| Value::IntValue(count.into().cast_signed())))
+    }
+
+    pub fn number(&mut self, key: &str, number: Option<f64>) -> &mut Self {
+        self.add(key, number.map(Value::DoubleValue))
+    }
+}

@@ -1,0 +1,159 @@
+//! Reads an engine's `/metrics`, which takes nothing from its GPU.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Upstream;
+use super::socket::Dialler;
+use crate::meter::time::Timestamp;
+use crate::observe::counters::{Comparison, Figures, Moment, Trend};
+
+/// An engine that has no metrics may yet be restarted with them.
+const INTERVAL_WITHOUT_METRICS: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct Scraper {
+    /// A reading puts a new one in its place, and so can tell when the requests before it have ended.
+    stake: ArcSwap<Stake>,
+    state: Mutex<State>,
+}
+
+/// A running request's part in its engine's counters. It is held until the request is recorded.
+#[derive(Default)]
+pub struct Stake {
+    metered: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct State {
+    trend: Trend,
+    error: Option<String>,
+    /// A reading that waits for the requests that ran when it was taken.
+    pending: Option<(u64, Timestamp, Weak<Stake>)>,
+}
+
+/// What the engine says of itself. It describes the whole server, and never a request.
+#[derive(Serialize, JsonSchema)]
+pub struct EngineTelemetry {
+    /// When `/metrics` was last read. Null if it never has been.
+    at: Option<Timestamp>,
+    /// Why the latest reading failed.
+    error: Option<String>,
+    /// How often its counters were seen to start again.
+    restarts: u32,
+    slots: Option<u32>,
+    context: Option<u64>,
+    #[serde(flatten)]
+    figures: Figures,
+    comparison: Option<Comparison>,
+    /// The latest 120 readings, oldest first.
+    history: Vec<Moment>,
+}
+
+impl Stake {
+    pub fn settle(&self, output_tokens: Option<u64>) {
+        self.metered.fetch_add(output_tokens.unwrap_or(0), Ordering::Release);
+    }
+}
+
+impl Scraper {
+    fn metered(&self) -> u64 {
+        self.stake.load().metered.load(Ordering::Acquire)
+    }
+
+    fn take_in(&self, figures: Figures, metered_before: u64) {
+        let (mut state, at) = (self.state.lock(), Timestamp::from(SystemTime::now()));
+        state.error = None;
+        state.trend.add(figures, metered_before, at, Instant::now());
+        self.compare_if_due(&mut state);
+        if state.pending.is_none() {
+            let next = Stake { metered: self.stake.load().metered.clone() };
+            let running = Arc::downgrade(&self.stake.swap(next.into()));
+            state.pending = Some((state.trend.generated(), at, running));
+            self.compare_if_due(&mut state);
+        }
+    }
+
+    fn compare_if_due(&self, state: &mut State) {
+        if let Some((generated, at, _)) = state.pending.take_if(|it| it.2.strong_count() == 0) {
+            state.trend.compare(generated, at, self.metered());
+        }
+    }
+}
+
+impl Upstream {
+    pub fn stake(&self) -> Arc<Stake> {
+        self.scraper.stake.load_full()
+    }
+
+    /// `None` if it has told nothing.
+    pub fn telemetry(&self) -> Option<EngineTelemetry> {
+        let State { trend, error, .. } = &*self.scraper.state.lock();
+        let own_slots = self.config.engine.as_ref().map(|it| it.max_sequences.get().into());
+        let slots = own_slots.or(self.surveyor.slots());
+        (trend.latest.is_some() || slots.is_some()).then(|| EngineTelemetry {
+            at: trend.history.back().map(|it| it.at),
+            error: error.clone(),
+            restarts: trend.restarts,
+            slots,
+            context: self.listed_models().first().and_then(|it| self.context_of(&it.id)),
+            figures: trend.latest.clone().unwrap_or_default(),
+            comparison: trend.comparison,
+            history: trend.history.clone().into(),
+        })
+    }
+
+    /// It never returns.
+    pub(super) async fn keep_scraping(&self, interval: Duration) {
+        loop {
+            let is_absent =
+                !self.scrape().await && self.scraper.state.lock().trend.latest.is_none();
+            let pause =
+                if is_absent { (interval * 12).min(INTERVAL_WITHOUT_METRICS) } else { interval };
+            tokio::time::sleep(pause.max(interval)).await;
+        }
+    }
+
+    /// False if it answered that it has none.
+    async fn scrape(&self) -> bool {
+        let fail = |cause: String| self.scraper.state.lock().error = Some(cause);
+        let is_known = self.latest_survey().is_some_and(|it| !it.is_inconclusive());
+        if self.is_down() || (self.is_surveyed() && !is_known) {
+            fail("It is not answering.".into());
+            return true;
+        }
+        let metered_before = self.scraper.metered();
+        let fetched = match self.fetch_bytes(self.config.endpoint.native_target("/metrics")).await {
+            Ok(Some(fetched)) => fetched,
+            Ok(None) | Err(_) => {
+                fail("It gave no answer at /metrics.".into());
+                return true;
+            }
+        };
+        let own = if let Dialler::InProcess(it) = &self.dialler {
+            Some(it.number.to_string())
+        } else {
+            None
+        };
+        let text = String::from_utf8_lossy(&fetched.body);
+        let Some(figures) =
+            Figures::read(&text, own.as_deref()).filter(|_| fetched.status.is_success())
+        else {
+            let flag = self.known_dialect().and_then(|it| it.metrics_flag);
+            let remedy = flag.map(|flag| format!(" Start it with {flag}.")).unwrap_or_default();
+            fail(format!(
+                "Its /metrics answered {}, with no figures.{remedy}",
+                fetched.status.as_u16()
+            ));
+            return false;
+        };
+        self.scraper.take_in(figures, metered_before);
+        true
+    }
+}

@@ -1,0 +1,229 @@
+//! Spans and metrics as a collector gets them, and collectors that fail. gRPC is in the interop suite.
+
+use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
+use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
+use opentelemetry_proto::tonic::metrics::v1::{metric::Data, number_data_point};
+use opentelemetry_proto::tonic::trace::v1::Span;
+use prost::Message;
+use serde_json::{Value, json};
+
+use crate::management::failure;
+use crate::support::*;
+
+const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
+const PARENT: &str = "b7ad6b7169203331";
+const DROPPED: &str = "tacho_otlp_spans_dropped_total";
+
+fn collector() -> Upstream {
+    let collector = Upstream::start();
+    collector.answer(|wire| wire.whole(200, "", ""));
+    collector
+}
+
+fn exporting(config: &str, to: &Upstream, more: &'static [(&str, &str)]) -> Tacho {
+    let url = to.url();
+    Tacho::with_config_and(config, move |command| {
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", &url).env("OTEL_BSP_SCHEDULE_DELAY", "20");
+        command.envs(more.iter().copied());
+    })
+}
+
+fn bodies(collector: &Upstream, path: &str) -> Vec<Vec<u8>> {
+    collector.posts().into_iter().filter(|it| it.target == path).map(|it| it.body).collect()
+}
+
+fn spans(collector: &Upstream) -> Vec<Span> {
+    let calls = bodies(collector, "/v1/traces").into_iter();
+    let all =
+        calls.flat_map(|body| ExportTraceServiceRequest::decode(&body[..]).unwrap().resource_spans);
+    all.flat_map(|it| it.scope_spans).flat_map(|it| it.spans).collect()
+}
+
+fn object(attributes: &[KeyValue]) -> Value {
+    let value = |it: &KeyValue| match it.value.clone().unwrap().value.unwrap() {
+        any_value::Value::StringValue(text) => json!(text),
+        any_value::Value::IntValue(count) => json!(count),
+        any_value::Value::DoubleValue(number) => json!(number),
+        any_value::Value::BoolValue(is_so) => json!(is_so),
+        other => panic!("{other:?}"),
+    };
+    Value::Object(attributes.iter().map(|it| (it.key.clone(), value(it))).collect())
+}
+
+fn hex(id: &[u8]) -> String {
+    id.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[test]
+fn a_request_is_a_span_under_its_caller_s_with_one_for_each_attempt() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let headers = &[("OTEL_EXPORTER_OTLP_HEADERS", "x-key=a%20b")];
+    let tacho = exporting(
+        &config(&upstream.url(), "vllm", "api_key_env = 'ENGINE_KEY'"),
+        &collector,
+        headers,
+    );
+    let calls = std::sync::atomic::AtomicU32::new(0);
+    upstream.answer(move |wire| match calls.fetch_add(1, std::sync::atomic::Ordering::Relaxed) {
+        0 => wire.json(500, json!({"error": {"message": "prompt-marker"}})),
+        _ => hello(wire),
+    });
+    let client = tacho.client.header("traceparent", &format!("00-{TRACE}-{PARENT}-01"));
+    let messages = json!({"messages": [{"role": "user", "content": "prompt-marker"}]});
+    let receipt = tacho.receipt(&client.post(CHAT, with(request(false), messages)));
+
+    let [server, failed, last] = eventually(|| <[Span; 3]>::try_from(spans(&collector)).ok());
+    assert_eq!(
+        (hex(&server.parent_span_id), &*server.name, server.kind),
+        (PARENT.into(), "POST /v1/chat/completions", 2)
+    );
+    for (span, call) in [&failed, &last].into_iter().zip(upstream.posts()) {
+        assert_eq!(
+            (&span.parent_span_id, &*span.name, span.kind),
+            (&server.span_id, "chat smol", 3)
+        );
+        assert_eq!(
+            call.header("traceparent").unwrap(),
+            format!("00-{}-{}-01", hex(&span.trace_id), hex(&span.span_id))
+        );
+        assert!(
+            server.start_time_unix_nano <= span.start_time_unix_nano
+                && hex(&span.trace_id) == TRACE
+        );
+    }
+    assert!(failed.end_time_unix_nano < last.start_time_unix_nano);
+    assert_eq!((failed.status.unwrap().code, last.status, server.status), (2, None, None));
+    let speed = json!({"tacho.tenant": "default", "tacho.method": "usage_wall", "tacho.ttft_ms": receipt["latency"]["ttft_ms"], "tacho.itl_ms": receipt["latency"]["itl_ms"]["mean"]});
+    assert_has(
+        &object(&server.attributes),
+        with(speed.clone(), json!({"tacho.request_id": receipt["id"]})),
+    );
+    let usage = json!({"gen_ai.provider.name": "vllm", "gen_ai.usage.input_tokens": 5, "gen_ai.usage.output_tokens": 2});
+    assert_has(&object(&last.attributes), with(speed, usage));
+    assert_eq!(object(&failed.attributes)["error.type"], "upstream_error");
+    assert!(object(&failed.attributes)["gen_ai.usage.output_tokens"].is_null());
+    for call in collector.posts() {
+        assert_eq!(call.header("x-key"), Some("a b"));
+        assert!(!String::from_utf8_lossy(&call.body).contains("marker"));
+    }
+}
+
+#[test]
+fn metrics_count_what_is_not_sampled_and_all_is_sent_at_the_end() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let mut tacho = exporting(
+        &config(&upstream.url(), "vllm", ""),
+        &collector,
+        &[("OTEL_BSP_SCHEDULE_DELAY", "600000")],
+    );
+    tacho
+        .client
+        .header("traceparent", &format!("00-{TRACE}-{PARENT}-00"))
+        .post(CHAT, request(true));
+    assert!(upstream.last_post().header("traceparent").unwrap().ends_with("-00"));
+    let begun_here =
+        tacho.receipt(&tacho.client.header("traceparent", "nonsense").post(CHAT, request(false)));
+    tacho.chat("{");
+    tacho.terminate();
+
+    let traces = Vec::from_iter(spans(&collector).iter().map(|it| hex(&it.trace_id)));
+    assert_eq!(traces, [begun_here["trace_id"].as_str().unwrap(); 2]);
+    let [body] = bodies(&collector, "/v1/metrics").try_into().unwrap();
+    let all = ExportMetricsServiceRequest::decode(&body[..]).unwrap().resource_metrics.remove(0);
+    let mut found = json!({});
+    for metric in &all.scope_metrics[0].metrics {
+        let mut note = |attributes: &[KeyValue], value: Value| {
+            let attributes = object(attributes);
+            assert_eq!(attributes["tacho.tenant"], "default");
+            found[format!(
+                "{} {}",
+                metric.name,
+                attributes["gen_ai.token.type"].as_str().unwrap_or("")
+            )
+            .trim()] = value;
+        };
+        match metric.data.as_ref().unwrap() {
+            Data::Sum(sum) => sum.data_points.iter().for_each(|it| match it.value.unwrap() {
+                number_data_point::Value::AsInt(count) => note(&it.attributes, count.into()),
+                number_data_point::Value::AsDouble(sum) => note(&it.attributes, sum.into()),
+            }),
+            Data::Histogram(all) if metric.unit == "s" => {
+                all.data_points.iter().for_each(|it| note(&it.attributes, it.count.into()))
+            }
+            Data::Histogram(all) => all
+                .data_points
+                .iter()
+                .for_each(|it| note(&it.attributes, it.bucket_counts[..3].into())),
+            other => panic!("{other:?}"),
+        }
+    }
+    let expected = json!({
+        "tacho.requests": 2, "tacho.refusals": 1, "tacho.cost": 0.000_002_6,
+        "tacho.tokens input": 10, "tacho.tokens cached_input": 0, "tacho.tokens output": 4,
+        "gen_ai.client.token.usage input": [0, 0, 2], "gen_ai.client.token.usage output": [0, 2, 0],
+        "gen_ai.client.operation.duration": 2, "gen_ai.server.request.duration": 2,
+        "gen_ai.server.time_to_first_token": 2, "gen_ai.server.time_per_output_token": 2,
+    });
+    assert_eq!(found, expected);
+}
+
+#[test]
+fn a_collector_that_stalls_holds_up_no_request_and_the_drops_are_counted() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    collector.answer(Wire::stall);
+    let small = &[("OTEL_BSP_MAX_QUEUE_SIZE", "4"), ("OTEL_EXPORTER_OTLP_TIMEOUT", "600000")];
+    let mut tacho = exporting(&config(&upstream.url(), "vllm", ""), &collector, small);
+    tacho.chat(request(false));
+    collector.wait_for_posts(1);
+    (0..30).for_each(|_| assert_eq!(tacho.chat(request(false)).status, 200));
+    assert_eq!(tacho.metric(DROPPED, &[]), 2.0 * 26.0);
+    tacho.terminate();
+}
+
+#[test]
+fn only_a_passing_failure_is_tried_again() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let settings =
+        format!("[telemetry]\notlp_endpoint = '{}/otlp/'\nmetrics = false", collector.url());
+    let tacho = exporting(&config(&upstream.url(), "vllm", &settings), &upstream, &[]);
+    let export = |posts: usize, dropped: f64| {
+        tacho.chat(request(false));
+        eventually(|| (tacho.metric(DROPPED, &[]) == dropped).then_some(()));
+        assert_eq!(bodies(&collector, "/otlp/v1/traces").len(), posts);
+    };
+    collector.answer(|wire| wire.whole(503, "retry-after: 0\r\n", ""));
+    export(5, 2.0);
+    collector.answer(|wire| wire.whole(400, "", ""));
+    export(6, 4.0);
+    let partial_success =
+        Some(ExportTracePartialSuccess { rejected_spans: 1, ..Default::default() });
+    let reply = ExportTraceServiceResponse { partial_success }.encode_to_vec();
+    collector.answer(move |wire| wire.whole(200, "", &reply));
+    export(7, 5.0);
+    assert_eq!(tacho.metric("tacho_otlp_exports_failed_total", &[]), 6.0);
+}
+
+#[test]
+fn a_wrong_variable_is_named_and_its_value_is_not() {
+    for (name, value) in [
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "marker"),
+        ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "marker:4317"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer marker"),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "-1"),
+        ("OTEL_TRACES_SAMPLER", "marker"),
+    ] {
+        let mut check = command();
+        check.args(["check", "--upstream", "http://127.0.0.1:9"]);
+        let told = failure(
+            check.env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:9").env(name, value),
+        );
+        assert!(
+            told.starts_with(&format!("error: {name}: expected")) && !told.contains("marker"),
+            "{told}"
+        );
+        assert!(check.env("OTEL_SDK_DISABLED", "true").output().unwrap().status.success());
+    }
+}
