@@ -244,7 +244,7 @@ fn a_device_error_fails_running_and_waiting_requests_and_readiness() {
         tiny("qwen2")
     );
     let tacho =
-        Tacho::with_config_and(&config, move |command| _ = emulate(command, &LIBRARIES, &settings));
+        Tacho::with_config_and(&config, move |command| emulate(command, &LIBRARIES, &settings));
     let endless = json!({"model": "qwen2", "prompt": "a", "max_tokens": 1_000, "logit_bias": {"70": 100}, "stream": true});
     let mut running = tacho.client.send("POST", COMPLETIONS, &endless);
     running.read_until("text");
