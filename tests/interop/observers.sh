@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# Source this in place of toolchain.sh to install the readers of Tacho's telemetry too.
+
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "${BASH_SOURCE[0]}")/toolchain.sh"
+
+# Phoenix brings over a hundred packages, which must not decide the versions of the SDKs' own.
+make_observers() {
+    python3 -m venv "$1"
+    "$1/bin/pip" install --quiet --no-compile --no-deps --requirement "$interop/observers/requirements.txt"
+}
+
+# conda-forge's package has no promtool. Debian's is only unpacked, since installing it starts a
+# service, and its lists are our own, so this needs no root and leaves the system as it was.
+make_prometheus() {
+    local apt=(-o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "APT::Sandbox::User=$(id -un)")
+    local packages=(prometheus) file
+    mkdir -p "$1/apt/lists/partial"
+    apt-get -qq "${apt[@]}" update
+    # From Debian 13 on, it is a package of its own.
+    if [[ $(apt-cache "${apt[@]}" pkgnames promtool) == promtool ]]; then
+        packages+=(promtool)
+    fi
+    (cd "$1/apt" && apt-get -qq "${apt[@]}" download "${packages[@]}")
+    for file in "$1"/apt/*.deb; do
+        dpkg --extract "$file" "$1"
+    done
+    rm -r "$1/apt"
+}
+
+install_observers() {
+    if command -v apt-get >/dev/null; then
+        once prometheus "$cache/prometheus"
+        export PATH=$cache/prometheus/usr/bin:$PATH
+    elif ! command -v prometheus >/dev/null || ! command -v promtool >/dev/null; then
+        echo "prometheus and promtool must be on PATH. Install them: there is no apt-get to fetch them." >&2
+        exit 1
+    fi
+    once observers "$cache/observers" "$interop/observers/requirements.txt"
+}
