@@ -21,7 +21,10 @@ fn examples(text: &str, language: &str) -> Vec<String> {
 pub fn metric_names(exposition: &str) -> BTreeSet<String> {
     let types = exposition.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     types
-        .map(|(name, kind)| format!("{name}{}", if kind == "counter" { "_total" } else { "" }))
+        .map(|(name, kind)| match kind {
+            "counter" => format!("{}_total", name.trim_end_matches("_total")),
+            _ => name.to_owned(),
+        })
         .collect()
 }
 
@@ -79,6 +82,15 @@ fn the_documented_metrics_are_the_real_ones() {
     let documented =
         manual.split('`').filter(|word| word.starts_with("tacho_")).map(str::to_owned).collect();
     assert_eq!(real, documented);
+    for (accept, described) in
+        [("*/*", "tacho_requests_total"), ("application/openmetrics-text", "tacho_requests")]
+    {
+        let text = tacho.admin.header("accept", accept).get("/metrics").text();
+        assert!(
+            text.contains(&format!("\n# TYPE {described} counter\ntacho_requests_total{{")),
+            "{text}"
+        );
+    }
 }
 
 #[test]

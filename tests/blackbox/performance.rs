@@ -59,15 +59,17 @@ fn tokens_that_went_round_the_gateway_are_told_from_those_of_a_running_request()
     );
 
     generated.store(5, Ordering::SeqCst);
+    telemetry_with(&tacho, "engine", "/output_tokens", 5);
+    generated.store(10, Ordering::SeqCst);
     assert_eq!(
         telemetry_with(&tacho, "engine", "/comparison/unmetered_output_tokens", 45)["restarts"],
         1
     );
     generated.store(-1, Ordering::SeqCst);
     let cause = "Its /metrics answered 501, with no figures. Start it with --metrics.";
-    assert_eq!(telemetry_with(&tacho, "engine", "/error", cause)["output_tokens"], 5);
+    assert_eq!(telemetry_with(&tacho, "engine", "/error", cause)["output_tokens"], 10);
     let shown = run(&tacho, "upstreams show engine");
-    assert!(shown.contains("Not through here  45") && !shown.contains("KV"), "{shown}");
+    assert!(shown.contains("45 output tokens since") && !shown.contains("KV"), "{shown}");
 }
 
 #[test]
@@ -127,7 +129,7 @@ fn the_envelope_keeps_methods_apart_and_takes_no_sample_from_a_failure() {
     for other in ["--model x", "--upstream x", "--to 2020-01-01"] {
         assert_eq!(
             run(&tacho, &format!("envelope {other}")).trim(),
-            "There were no requests in that time."
+            "No request matches in that time."
         );
     }
 

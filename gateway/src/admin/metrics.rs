@@ -5,15 +5,22 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use http::header::CONTENT_TYPE;
+use http::HeaderMap;
+use http::header::{ACCEPT, CONTENT_TYPE};
 
 use super::openapi::{Describe, Operation};
 use crate::proxy::Gateway;
 use crate::telemetry::{Metrics, Snapshot};
 
-pub(super) struct Exposition(String);
+pub(super) struct Exposition {
+    media_type: &'static str,
+    text: String,
+}
 
-pub(super) async fn exposition(State(gateway): State<Arc<Gateway>>) -> Exposition {
+pub(super) async fn exposition(
+    State(gateway): State<Arc<Gateway>>,
+    headers: HeaderMap,
+) -> Exposition {
     let mut budgets = Vec::new();
     for holder in gateway.store.directory.tenants_with_budgets() {
         // The other metrics matter most when the store fails.
@@ -25,7 +32,32 @@ pub(super) async fn exposition(State(gateway): State<Arc<Gateway>>) -> Expositio
     let catalog = &gateway.setup().catalog;
     let upstreams = Vec::from_iter(catalog.upstreams.iter().map(|it| it.view()));
     let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets, &upstreams);
-    Exposition(own.trim_end_matches("# EOF\n").to_owned() + &catalog.engine_metrics.render())
+    let text = own.trim_end_matches("# EOF\n").to_owned() + &catalog.engine_metrics.render();
+    let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|it| it.to_str().ok());
+    match accepted.any(|it| it.contains("application/openmetrics-text")) {
+        true => Exposition { media_type: Metrics::CONTENT_TYPE, text },
+        false => Exposition {
+            media_type: "text/plain; version=0.0.4; charset=utf-8",
+            text: classic(&text),
+        },
+    }
+}
+
+/// The samples are the same in both formats, but the older describes a counter under its name with `_total`.
+fn classic(open_metrics: &str) -> String {
+    let (mut text, mut lines) =
+        (String::with_capacity(open_metrics.len()), open_metrics.lines().peekable());
+    let counter =
+        |line: &str| Some(line.strip_prefix("# TYPE ")?.strip_suffix(" counter")?.to_owned());
+    while let Some(line) = lines.next() {
+        let described = lines.peek().filter(|_| line.starts_with("# HELP ")).unwrap_or(&line);
+        match counter(described) {
+            Some(name) => text += &line.replacen(&name, &format!("{name}_total"), 1),
+            None => text += line,
+        }
+        text.push('\n');
+    }
+    text
 }
 
 pub(super) async fn cache(State(gateway): State<Arc<Gateway>>) -> Json<Snapshot> {
@@ -34,12 +66,17 @@ pub(super) async fn cache(State(gateway): State<Arc<Gateway>>) -> Json<Snapshot>
 
 impl IntoResponse for Exposition {
     fn into_response(self) -> Response {
-        ([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], self.0).into_response()
+        ([(CONTENT_TYPE, self.media_type)], self.text).into_response()
     }
 }
 
 impl Describe for Exposition {
     fn describe(operation: &mut Operation<'_>) {
         operation.answers::<String>(200, "application/openmetrics-text", "Done");
+        operation.answers::<String>(200, "text/plain", "Done");
     }
+}
+
+impl Describe for HeaderMap {
+    fn describe(_: &mut Operation<'_>) {}
 }

@@ -77,6 +77,9 @@ impl Scraper {
             let running = Arc::downgrade(&self.stake.swap(next.into()));
             state.pending = Some((state.trend.generated(), at, running));
             self.compare_if_due(&mut state);
+            if state.pending.is_none() {
+                state.trend.note_quiet(self.metered());
+            }
         }
     }
 

@@ -34,7 +34,7 @@ pub fn run(Options { model, upstream, from, to, common }: Options) -> anyhow::Re
     common.show(&all, |all| {
         let mut parts = Vec::from_iter(items(&all["data"]).iter().map(describe));
         if parts.is_empty() {
-            parts.push("There were no requests in that time.".into());
+            parts.push("No request matches in that time.".into());
         } else if all["truncated"] == true {
             parts.push("Only the latest 100,000 receipts were read.".into());
         }
@@ -60,7 +60,10 @@ fn describe(envelope: &Value) -> String {
         add(format!("Tokens/s by {}", cell(&decode["method"])), &decode["tokens_per_second"], 1.0);
     }
     let prefill = &envelope["prefill"];
-    let lengths = format!("{} to {}", prefill["min_tokens"], prefill["max_tokens"]);
+    let lengths = match (&prefill["min_tokens"], &prefill["max_tokens"]) {
+        (least, most) if least == most => most.to_string(),
+        (least, most) => format!("{least} to {most}"),
+    };
     add(format!("Prefill tokens/s, {lengths} uncached"), &prefill["tokens_per_second"], 1.0);
     add("TTFT ms".into(), &envelope["ttft_ms"], 1.0);
     add("ITL ms".into(), &envelope["itl_ms"], 1.0);

@@ -78,6 +78,10 @@ fn engine_figures(telemetry: &Value) -> String {
     let latency = |it: &Value| {
         ["mean", "p50", "p95", "p99"].map(|key| format!("{key} {}", cell(&it[key]))).join(", ")
     };
+    let size = |it: &Value| bytesize::ByteSize(it.as_u64().unwrap_or(0)).to_string();
+    let bypass = |it: &Value| {
+        format!("{} output tokens since {}", it["unmetered_output_tokens"], cell(&it["since"]))
+    };
     type Show<'a> = &'a dyn Fn(&Value) -> String;
     let all: [(&str, &str, Show<'_>); _] = [
         ("Not read", "/error", &cell),
@@ -88,10 +92,11 @@ fn engine_figures(telemetry: &Value) -> String {
         ("Context", "/context", &cell),
         ("KV in use", "/kv_usage", &percent),
         ("KV tokens", "/kv_tokens", &cell),
-        ("KV bytes", "/kv_bytes", &cell),
+        ("KV size", "/kv_bytes", &size),
         ("Requests", "/requests", &cell),
+        ("Input tokens", "/input_tokens", &cell),
         ("Output tokens", "/output_tokens", &cell),
-        ("Not through here", "/comparison/unmetered_output_tokens", &cell),
+        ("Round the gateway", "/comparison", &bypass),
         ("Prefix hit rate", "/prefix_hit_rate", &percent),
         ("Preemptions", "/preemptions", &cell),
         ("TTFT ms", "/ttft_ms", &latency),
@@ -102,7 +107,7 @@ fn engine_figures(telemetry: &Value) -> String {
     ];
     let known = Vec::from_iter(all.into_iter().filter_map(|(title, pointer, show)| {
         let text = show(telemetry.pointer(pointer).filter(|it| !it.is_null())?);
-        Some(Column::of(title, move |_| text.clone()))
+        Some(Column::of(&title.to_uppercase(), move |_| text.clone()))
     }));
     match known.is_empty() {
         true => "\n\nIts engine has told nothing of itself.".into(),

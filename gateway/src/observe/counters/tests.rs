@@ -105,9 +105,32 @@ fn a_restart_keeps_the_total_and_gives_no_rate() {
     }
     let rates = Vec::from_iter(trend.history.iter().map(|it| it.output_tokens_per_second));
     assert_eq!(rates, [None, Some(50.0), None, Some(10.0)]);
-    assert_eq!((trend.restarts, trend.generated()), (1, 80));
+    assert_eq!((trend.restarts, trend.generated()), (1, 60));
 
-    trend.compare(80, Timestamp::default(), 7 + 60);
-    trend.compare(80, Timestamp::default(), 7 + 95);
+    trend.compare(60, Timestamp::default(), 7 + 40);
+    trend.compare(60, Timestamp::default(), 7 + 95);
     assert_eq!(trend.comparison.unwrap().unmetered_output_tokens, 20);
+}
+
+#[test]
+fn tokens_that_the_engine_never_counts_hide_none_from_others() {
+    let mut trend = Trend::default();
+    let mut quiet_reading = |count: Option<u64>, metered: u64| {
+        let at = Timestamp::default();
+        trend.add(
+            Figures { output_tokens: count, ..Figures::default() },
+            metered,
+            at,
+            Instant::now(),
+        );
+        trend.compare(trend.generated(), at, metered);
+        trend.note_quiet(metered);
+        trend.comparison.unwrap().unmetered_output_tokens
+    };
+    let late_count = [(Some(500), 0), (Some(500), 5), (Some(505), 5)];
+    let hang_up = [(Some(505), 25), (Some(505), 25), (Some(512), 25)];
+    let gap = [(None, 25), (Some(512), 25), (Some(513), 25)];
+    let unmetered = [late_count, hang_up, gap]
+        .map(|it| it.map(|(count, metered)| quiet_reading(count, metered)));
+    assert_eq!(unmetered, [[0, 0, 0], [0, 0, 7], [7, 7, 8]]);
 }

@@ -22,6 +22,10 @@ pub struct Trend {
     origin: Option<(Timestamp, u64)>,
     /// Since the origin, across restarts.
     generated: u64,
+    /// What the ledger has and the engine never counted, as llama.cpp does not after a hang-up.
+    uncounted: u64,
+    /// What the ledger had when each of the last two readings was asked for.
+    metered_before: [Option<u64>; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -57,9 +61,9 @@ impl Trend {
         let is_reset = before.iter().zip(counters(&figures)).any(has_fallen);
         self.restarts = self.restarts.saturating_add(is_reset.into());
 
-        // The first count that is seen is only where counting starts from.
-        let output = figures.output_tokens.filter(|_| self.origin.is_some());
-        let added = output.map(|now| now - before[0].filter(|_| !is_reset).unwrap_or(0));
+        // Nothing is known of what was generated across a restart, so nothing is claimed.
+        let both = figures.output_tokens.zip(before[0]).filter(|_| !is_reset);
+        let added = both.map(|(now, before)| now - before);
         self.generated = self.generated.saturating_add(added.unwrap_or(0));
         self.origin = self.origin.or(figures.output_tokens.map(|_| (at, metered)));
 
@@ -73,10 +77,20 @@ impl Trend {
             running: figures.running,
             waiting: figures.waiting,
             kv_usage: figures.kv_usage,
-            output_tokens_per_second: rate.filter(|it| it.is_finite() && !is_reset).map(rounded),
+            output_tokens_per_second: rate.filter(|it| it.is_finite()).map(rounded),
             unmetered_output_tokens: self.comparison.map(|it| it.unmetered_output_tokens),
         });
         self.latest = Some(figures);
+        self.metered_before = [self.metered_before[1], Some(metered)];
+    }
+
+    /// For when no request ran at the latest reading. If none has ended since the one before either, an engine
+    /// that is still behind the ledger will stay so, and the gap would hide as many tokens from others.
+    pub fn note_quiet(&mut self, metered: u64) {
+        if let Some(now) = self.comparison.filter(|_| self.metered_before[0] == Some(metered)) {
+            let accounted = now.ledger_output_tokens.saturating_add(now.unmetered_output_tokens);
+            self.uncounted = accounted.saturating_sub(now.engine_output_tokens);
+        }
     }
 
     /// What the engine has generated since it was first read.
@@ -95,7 +109,10 @@ impl Trend {
             until,
             engine_output_tokens: generated,
             ledger_output_tokens: metered,
-            unmetered_output_tokens: generated.saturating_sub(metered).max(known),
+            unmetered_output_tokens: generated
+                .saturating_add(self.uncounted)
+                .saturating_sub(metered)
+                .max(known),
         });
     }
 }

@@ -26,8 +26,8 @@ const MAX_REPLY_BYTES: usize = 64 << 10;
 /// A flag for compression, and the length.
 const GRPC_PREFIX_BYTES: usize = 5;
 
-/// Cancelled, deadline exceeded, resource exhausted, aborted, out of range, unavailable and data loss.
-const PASSING_GRPC_CODES: [&str; 7] = ["1", "4", "8", "10", "11", "14", "15"];
+/// Cancelled, deadline exceeded, aborted, out of range, unavailable and data loss.
+const PASSING_GRPC_CODES: [&str; 6] = ["1", "4", "10", "11", "14", "15"];
 
 #[derive(Clone, Copy, strum::Display)]
 #[strum(serialize_all = "snake_case")]

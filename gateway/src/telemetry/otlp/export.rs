@@ -18,6 +18,9 @@ use super::instruments::Instruments;
 use super::{Finished, Losses, scope};
 use crate::config::TraceExport;
 
+/// A gRPC server takes 4 MiB by default.
+const MESSAGE_BYTES: usize = 2 << 20;
+
 const TRIES: u32 = 5;
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
@@ -95,8 +98,16 @@ impl Outbox {
     pub async fn send_metrics(mut self, interval: Duration, instruments: Arc<Instruments>) {
         loop {
             let is_last_round = !self.pause(interval).await;
-            let metrics = instruments.collect();
-            if !metrics.is_empty() {
+            let mut parts = instruments.collect().into_iter().peekable();
+            while let Some(first) = parts.next() {
+                let (mut size, mut metrics) = (first.encoded_len(), vec![first]);
+                while let Some(part) = parts.next_if(|it| {
+                    size + it.encoded_len() <= MESSAGE_BYTES
+                        && metrics.iter().all(|other| other.name != it.name)
+                }) {
+                    size += part.encoded_len();
+                    metrics.push(part);
+                }
                 let scope_metrics =
                     vec![ScopeMetrics { scope: scope(), metrics, ..Default::default() }];
                 let all = ResourceMetrics {

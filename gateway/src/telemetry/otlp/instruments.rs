@@ -18,6 +18,9 @@ use crate::meter::receipt::{Receipt, TokenSource, Word};
 /// Beyond it, what would be a new series is added to one that says so.
 const MAX_SERIES: usize = 20_000;
 
+/// So that an export can be cut into messages that a collector takes.
+const POINTS_IN_A_PART: usize = 500;
+
 const TOKENS: [f64; 14] = [
     1., 4., 16., 64., 256., 1024., 4096., 16384., 65536., 262144., 1048576., 4194304., 16777216.,
     67108864.,
@@ -157,10 +160,13 @@ impl Instruments {
         }
         let times = [since, now]
             .map(|it| it.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64);
-        by_instrument
-            .into_iter()
-            .map(|(instrument, all)| self.metric(instrument, all, times))
-            .collect()
+        let mut parts = Vec::new();
+        for (instrument, all) in by_instrument {
+            parts.extend(
+                all.chunks(POINTS_IN_A_PART).map(|it| self.metric(instrument, it.into(), times)),
+            );
+        }
+        parts
     }
 
     fn metric(

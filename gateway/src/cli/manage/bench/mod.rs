@@ -42,7 +42,10 @@ pub fn run(
     }
     let (client, target) = (common.connect()?, Target::new(&["benchmarks"]));
     if list {
-        common.show(&client.list(&target, 50, 50)?, |it| table(columns(), it));
+        common.show(&client.list(&target, 50, 50)?, |it| match items(&it["data"]) {
+            [] => "No benchmark has been run.".into(),
+            _ => table(columns(), it),
+        });
         return Ok(());
     }
     let model = model.map_or_else(|| only_model(served_models(&client)?), Ok)?;
@@ -67,7 +70,9 @@ fn only_model(mut names: Vec<String>) -> anyhow::Result<String> {
         names.truncate(10);
         bail!("name a model, such as one of these: {}", plain(&names.join(", ")));
     }
-    names.pop().context("no model is listed; name one")
+    names
+        .pop()
+        .context("no model is listed; name one, and for a server that needs a key give --key-env")
 }
 
 fn columns() -> [Column<'static>; 9] {

@@ -61,7 +61,7 @@ pub(super) async fn run(
 
     let total = options.concurrency.iter().map(|it| u64::from(it * options.rounds)).sum();
     let style =
-        ProgressStyle::with_template("{msg:12} {wide_bar} {pos}/{len} requests, {eta} left")?;
+        ProgressStyle::with_template("{msg:12} {wide_bar} {pos}/{len} requests, {elapsed}")?;
     let bar = ProgressBar::new(total).with_style(style).with_message("Warming up");
     bar.tick();
     // The first request may load the model.
@@ -141,10 +141,10 @@ fn columns() -> [Column<'static>; 9] {
         Column::figure("REQUESTS", "/requests"),
         Column::figure("ERRORS", "/errors"),
         Column::figure("TOKENS/S IN ALL", "/total_tokens_per_second"),
-        Column::figure("TTFT P50", "/ttft_ms/p50"),
-        Column::figure("TTFT P95", "/ttft_ms/p95"),
-        Column::figure("ITL P50", "/itl_ms/p50"),
-        Column::figure("ITL P95", "/itl_ms/p95"),
+        Column::figure("TTFT MS P50", "/ttft_ms/p50"),
+        Column::figure("TTFT MS P95", "/ttft_ms/p95"),
+        Column::figure("ITL MS P50", "/itl_ms/p50"),
+        Column::figure("ITL MS P95", "/itl_ms/p95"),
         Column::of("TOKENS/S EACH, P50", move |level| {
             Vec::from_iter(items(&level["decode"]).iter().map(each)).join(", ")
         }),
