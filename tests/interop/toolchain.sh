@@ -80,3 +80,20 @@ install_ollama_and_models() {
     once ollama "$cache/ollama"
     once models "$cache/models" "$interop"/models/*.py "$cache/conda/.stamp"
 }
+
+# conda-forge has no Chromium, so this one step changes the system, and only if there is no browser.
+install_browser() {
+    local names=(chromium-headless-shell chromium chromium-browser google-chrome) found
+    found=${TACHO_CHROMIUM:-$(command -v "${names[@]}" || true)}
+    if [[ -z $found ]]; then
+        if [[ $EUID -ne 0 ]] || ! command -v apt-get >/dev/null; then
+            echo "The dashboard's tests need Chromium. Install it, or name it in TACHO_CHROMIUM." >&2
+            exit 1
+        fi
+        echo "Installing ${names[0]}" >&2
+        apt-get -qq update
+        DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "${names[0]}" >/dev/null
+        found=$(command -v "${names[0]}")
+    fi
+    export TACHO_CHROMIUM=${found%%$'\n'*}
+}

@@ -52,7 +52,7 @@ export function selfReport(telemetry) {
     ["Slots", count(telemetry.slots)],
     ["Context", count(telemetry.context), "tokens"],
     ["KV cache size", count(telemetry.kv_tokens), "tokens"],
-    ["KV cache memory", bytes(telemetry.kv_bytes)],
+    ["KV cache memory, when full", bytes(telemetry.kv_bytes)],
     ["Preemptions", count(telemetry.preemptions)],
     ["Restarts seen", count(telemetry.restarts || null)],
   ]);
