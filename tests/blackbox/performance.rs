@@ -140,6 +140,10 @@ fn the_envelope_keeps_methods_apart_and_takes_no_sample_from_a_failure() {
         traffic["data"].as_array().unwrap().iter().map(|it| it["requests"].as_u64().unwrap()),
     );
     assert_eq!((steps.len(), steps[50..].iter().sum::<u64>()), (60, 5));
+    assert_eq!(
+        [&traffic["data"][0]["cached_tokens"], &traffic["total"]["cached_tokens"]],
+        [&json!(null), &json!(1_399)]
+    );
     tacho.admin.get("/admin/v1/traffic?minutes=0").assert_error(400, "invalid_value");
 }
 

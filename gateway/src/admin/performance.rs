@@ -73,7 +73,8 @@ struct Point {
     errors: u64,
     cancelled: u64,
     input_tokens: u64,
-    cached_tokens: u64,
+    /// Null if no receipt says.
+    cached_tokens: Option<u64>,
     output_tokens: u64,
     ttft_ms: Option<Spread>,
     itl_ms: Option<Spread>,
@@ -138,7 +139,9 @@ impl Point {
             Outcome::Failed | Outcome::Rejected | Outcome::Interrupted => self.errors += 1,
         }
         self.input_tokens += receipt.tokens.input.unwrap_or(0);
-        self.cached_tokens += receipt.tokens.cached_input.unwrap_or(0);
+        if let Some(cached) = receipt.tokens.cached_input {
+            *self.cached_tokens.get_or_insert(0) += cached;
+        }
         self.output_tokens += receipt.tokens.output.unwrap_or(0);
         if receipt.is_performance_sample() {
             self.samples[0].add(receipt.latency.ttft_ms);

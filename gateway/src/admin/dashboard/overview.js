@@ -83,7 +83,7 @@ function totals(total) {
   return tiles([
     ["Requests", count(requests), `${count(total.cancelled)} cancelled`],
     ["Error rate", percent(errors / requests), counted(errors, "error")],
-    ["Input tokens", compact(input), cached ? `${percent(cached / input)} cached` : null],
+    ["Input tokens", compact(input), cached === null ? null : `${percent(cached / input)} cached`],
     ["Output tokens", compact(total.output_tokens)],
     ["Time to first token", duration(total.ttft_ms?.p50), tail(total.ttft_ms)],
     ["Inter-token latency", duration(total.itl_ms?.p50), tail(total.itl_ms)],

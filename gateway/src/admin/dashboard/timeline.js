@@ -46,8 +46,11 @@ function inTurn(start, phases) {
 /** @type {(receipt: Receipt) => Span[]} */
 function byGateway({ latency, attempts }) {
   const { budget_wait_ms: budget, queue_ms: queue, total_ms: total } = latency;
-  const retries = attempts.slice(0, -1).reduce((sum, attempt) => sum + attempt.ms, 0);
-  const sent = (budget ?? 0) + (queue ?? 0) + retries;
+  const waited = (budget ?? 0) + (queue ?? 0);
+  // Reckoned back from the end, so that the pauses between attempts are not taken for prefill.
+  const last = attempts.length > 1 ? attempts.at(-1) : undefined;
+  const retries = last && total !== null ? Math.max(total - last.ms - waited, 0) : 0;
+  const sent = waited + retries;
   // A first token that the engine timed is no moment on the gateway's clock.
   const first = latency.ttft_source === "gateway" ? latency.ttft_ms : null;
   const isUnsplit = first === null && total !== null && attempts.length > 0;
