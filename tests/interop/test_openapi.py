@@ -22,6 +22,7 @@ def test_schemathesis_finds_nothing(llama_gateway, tmp_path):
 
     schemathesis = Path(sys.executable).with_name("schemathesis")
     flags = ["--checks", "all", "--header", f"Authorization: {authorization}"]
-    printed = run([schemathesis, "--config-file", SETTINGS, "run", url, *flags], {}, cwd=tmp_path)
+    command = [schemathesis, "--config-file", SETTINGS, "run", url, *flags]
+    printed = run(command, {}, cwd=tmp_path, patience_s=600)
 
-    assert "Tested: 27" in printed
+    assert "Tested: 36" in printed

@@ -88,7 +88,10 @@ def free_port() -> int:
 
 
 def run(
-    command: Sequence[str | Path], env: Mapping[str, str] | None = None, cwd: Path | None = None
+    command: Sequence[str | Path],
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    patience_s: int = PATIENCE_S,
 ) -> str:
     """The standard output of a command that must succeed."""
     done = subprocess.run(
@@ -97,7 +100,7 @@ def run(
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=PATIENCE_S,
+        timeout=patience_s,
         check=False,
     )
     if done.returncode != 0:
