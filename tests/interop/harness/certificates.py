@@ -14,9 +14,9 @@ NEW = [
 class Authority:
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
-        self._cert, self._key = folder / "cert.pem", folder / "key.pem"
+        self.cert_file, self._key = folder / "cert.pem", folder / "key.pem"
         about = ["-subj", f"/CN={folder.name}", "-addext", "keyUsage=critical,keyCertSign"]
-        run([*NEW, *about, "-out", self._cert, "-keyout", self._key])
+        run([*NEW, *about, "-out", self.cert_file, "-keyout", self._key])
 
     def issue(self, cert_file: Path, key_file: Path) -> None:
         """Writes a server's certificate for the loopback address."""
@@ -25,9 +25,9 @@ class Authority:
             *("-addext", "subjectAltName=IP:127.0.0.1"),
             *("-addext", "basicConstraints=critical,CA:FALSE"),
         ]
-        signer: list[str | Path] = ["-CA", self._cert, "-CAkey", self._key]
+        signer: list[str | Path] = ["-CA", self.cert_file, "-CAkey", self._key]
         run([*NEW, *about, *signer, "-out", cert_file, "-keyout", key_file])
 
     def trust(self) -> ssl.SSLContext:
         """Trusts this authority and no other."""
-        return ssl.create_default_context(cafile=self._cert)
+        return ssl.create_default_context(cafile=self.cert_file)

@@ -43,6 +43,13 @@ class Process:
     def __exit__(self, *_: object) -> None:
         self.kill()
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def is_running(self) -> bool:
+        return self._child.poll() is None
+
     def output(self) -> str:
         return self._log.read_text(errors="replace")
 
