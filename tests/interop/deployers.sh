@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# Source this after observers.sh to install the programs that read the files in deploy/.
+
+make_deployers() {
+    conda_install "$1" kubernetes-helm=4.2.0 docker-compose=5.5.1 nginx=1.30.0
+}
+
+# Unpacked like Prometheus. The program's run path is the system's, so a script gives it another.
+make_systemd() {
+    local apt=(-o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "APT::Sandbox::User=$(id -un)")
+    local libraries file
+    mkdir -p "$1/apt/lists/partial" "$1/wrapper"
+    apt-get -qq "${apt[@]}" update
+    # Those of its libraries that a system without it may lack.
+    mapfile -t libraries < <(apt-cache "${apt[@]}" depends --important libsystemd-shared |
+        awk '$2 ~ /^lib/ && $2 != "libc6" { print $2 }')
+    (cd "$1/apt" && apt-get -qq "${apt[@]}" download systemd libsystemd-shared "${libraries[@]}")
+    for file in "$1"/apt/*.deb; do
+        dpkg --extract "$file" "$1"
+    done
+    rm -r "$1/apt"
+    cat >"$1/wrapper/systemd-analyze" <<END
+#!/bin/sh
+LD_LIBRARY_PATH='$(find "$1" -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:)' \\
+    exec '$1/usr/bin/systemd-analyze' "\$@"
+END
+    chmod +x "$1/wrapper/systemd-analyze"
+}
+
+install_deployers() {
+    once deployers "${cache:?}/deployers"
+    # Last, since the prefix also has its own openssl and the like.
+    export PATH=$PATH:$cache/deployers/bin
+    if command -v systemd-analyze >/dev/null; then
+        return
+    elif ! command -v apt-get >/dev/null; then
+        echo "systemd-analyze must be on PATH. Install it: there is no apt-get to fetch it." >&2
+        exit 1
+    fi
+    once systemd "$cache/systemd"
+    export PATH=$PATH:$cache/systemd/wrapper
+}
