@@ -3,9 +3,12 @@
 
 make_deployers() {
     conda_install "$1" kubernetes-helm=4.2.0 docker-compose=5.5.1 nginx=1.30.0
+    # Only these go on PATH, since the prefix also has its own openssl and the like.
+    mkdir "$1/programs"
+    ln -s "$1"/{bin/helm,bin/docker-compose,sbin/nginx} "$1/programs"
 }
 
-# Unpacked like Prometheus. The program's run path is the system's, so a script gives it another.
+# Unpacked like Prometheus. It would look in the system for its libraries and units, so a script points it here.
 make_systemd() {
     local apt=(-o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "APT::Sandbox::User=$(id -un)")
     local libraries file
@@ -22,6 +25,7 @@ make_systemd() {
     cat >"$1/wrapper/systemd-analyze" <<END
 #!/bin/sh
 LD_LIBRARY_PATH='$(find "$1" -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:)' \\
+    SYSTEMD_UNIT_PATH='$1/lib/systemd/system:$1/usr/lib/systemd/system' \\
     exec '$1/usr/bin/systemd-analyze' "\$@"
 END
     chmod +x "$1/wrapper/systemd-analyze"
@@ -29,8 +33,7 @@ END
 
 install_deployers() {
     once deployers "${cache:?}/deployers"
-    # Last, since the prefix also has its own openssl and the like.
-    export PATH=$PATH:$cache/deployers/bin
+    export PATH=$cache/deployers/programs:$PATH
     if command -v systemd-analyze >/dev/null; then
         return
     elif ! command -v apt-get >/dev/null; then

@@ -25,6 +25,8 @@ from harness.stores import Postgres, Valkey
 COMPOSE = DEPLOY / "compose"
 REPLICAS = ["tacho-1", "tacho-2", "tacho-3"]
 VARIABLES = {**SECRETS, "GRAFANA_ADMIN_PASSWORD": "the-grafana-password"}
+# Run by root, nginx would want a group `nobody`, which Debian lacks. For others, it ignores `user`.
+NGINX = ["nginx", "-e", "stderr", "-g", "daemon off; user root;"]
 CONFIG = (COMPOSE / "tacho" / "tacho.toml").read_text()
 
 
@@ -58,7 +60,7 @@ class Balancer(Process):
                 changes[address] = url.split("/")[2]
         folder.mkdir()
         (folder / "nginx.conf").write_text(replaced((COMPOSE / "nginx.conf").read_text(), changes))
-        command = ["nginx", "-e", "stderr", "-c", folder / "nginx.conf", "-g", "daemon off;"]
+        command = [*NGINX, "-c", folder / "nginx.conf"]
         super().__init__(command, folder, {})
         self.url, self.admin_url = (f"http://127.0.0.1:{port}" for port in ports.values())
         self.wait_for("nginx answer", lambda: answers(f"{self.url}/healthz"))
@@ -114,6 +116,16 @@ def test_prometheus_scrapes_every_replica_and_has_the_rules(services, tmp_path):
     assert "1 rule files found" in run(["promtool", "check", "config", file])
     (job,) = yaml.safe_load(file.read_text())["scrape_configs"]
     assert job["static_configs"] == [{"targets": [f"{name}:4101" for name in REPLICAS]}]
+
+
+def test_nginx_accepts_the_replicas_by_name(tmp_path):
+    # This opens the ports, but looks no name up.
+    changes = {f"listen {port}": f"listen 127.0.0.1:{free_port()}" for port in (4100, 4101)}
+    file = tmp_path / "nginx.conf"
+    text = (COMPOSE / "nginx.conf").read_text()
+    file.write_text(replaced(text, {"/tmp/": f"{tmp_path}/", **changes}))
+
+    assert "server tacho-1:4100 resolve" in run([*NGINX, "-T", "-c", file])
 
 
 def test_the_balancer_finds_a_live_replica_and_holds_nothing_back(tmp_path):
