@@ -4,6 +4,7 @@
 
 mod admin;
 pub mod cli;
+mod cluster;
 mod config;
 mod meter;
 mod observe;
@@ -14,4 +15,5 @@ mod routing;
 mod server;
 mod store;
 mod telemetry;
+mod trust;
 mod upstream;

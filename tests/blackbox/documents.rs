@@ -114,6 +114,8 @@ fn every_example_configuration_is_valid() {
         check.args(["check", "--config"]).arg(file.path()).env("SSL_CERT_FILE", roots.path());
         let output = check
             .env("TACHO_WEBHOOK_SECRET", "key")
+            .envs([("TACHO_POSTGRES_PASSWORD", "key"), ("TACHO_VALKEY_PASSWORD", "key")])
+            .envs([("TACHO_POSTGRES_URL", "postgres://u@db"), ("TACHO_VALKEY_URL", "redis://db")])
             .env("GPU_1_KEY", "key")
             .env("OPENAI_API_KEY", "key")
             .output()

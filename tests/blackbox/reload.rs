@@ -28,7 +28,7 @@ fn a_reload_applies_to_new_requests_and_leaves_running_ones_as_they_began() {
     assert_has(&tacho.receipt(&running.finish()), json!({"outcome": "ok", "cost": "0.000005"}));
 
     let renamed = fleet_config([b.url()], [""], "").replace("\"chat\"", "\"renamed\"");
-    std::fs::write(tacho.config_file(), renamed).unwrap();
+    tacho.write_config(&renamed);
     tacho.signal(Signal::HUP);
     eventually(|| (tacho.every("audit?target=config").len() == 2).then_some(()));
     assert_eq!(tacho.client.get("/v1/models").json()["data"][0]["id"], "renamed");

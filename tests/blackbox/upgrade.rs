@@ -165,7 +165,7 @@ fn sigusr2_starts_the_new_process() {
     old.signal(Signal::USR2);
     assert!(old.wait().success());
     let journal =
-        std::fs::read_dir(old.data_dir().join("journal")).unwrap().next().unwrap().unwrap();
+        std::fs::read_dir(old.store_dir().join("journal")).unwrap().next().unwrap().unwrap();
     let heir = journal.file_name().to_str().unwrap().split('-').nth(1).unwrap().parse().unwrap();
     let reply = old.chat(request(true));
     kill_process(Pid::from_raw(heir).unwrap(), Signal::KILL).unwrap();

@@ -239,13 +239,10 @@ fn stored_costs_do_not_change_their_currency_unnoticed() {
     let (_upstream, mut tacho) = rig("compatible", "");
     adjust(&tacho, json!({"cost": 1}));
     tacho.terminate();
-    let (folder, in_euros) =
-        (tacho.data_dir(), format!("currency = \"EUR\"\ndata_dir = {:?}\n", tacho.data_dir()));
-    std::fs::write(folder.join("euros.toml"), &in_euros).unwrap();
+    tacho.write_config(&format!("currency = \"EUR\"\ndata_dir = {:?}\n", tacho.data_dir()));
     let mut serve = command();
     serve.args(["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--config"]);
-    let told =
-        String::from_utf8(serve.arg(folder.join("euros.toml")).output().unwrap().stderr).unwrap();
+    let told = String::from_utf8(serve.arg(tacho.config_file()).output().unwrap().stderr).unwrap();
     assert!(told.contains("its costs are in USD, but `currency` is EUR"), "{told}");
 
     tacho.restart_as("currency = \"EUR\"\n[ledger]\nformer_currency = \"USD\"");

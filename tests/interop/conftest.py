@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.cluster import Cluster
 from harness.engines import Engine, LlamaCpp, Ollama
 from harness.gateway import Gateway
+from harness.scripted import Scripted
+from harness.stores import Postgres, Valkey
 
 TOOLS_TEMPLATE = Path(__file__).parent / "models" / "tools.jinja"
 
@@ -56,4 +59,31 @@ def llama_gateway(llama: LlamaCpp, tmp_path: Path) -> Iterator[Gateway]:
 @pytest.fixture
 def ollama_gateway(ollama: Ollama, tmp_path: Path) -> Iterator[Gateway]:
     with Gateway.before(ollama, tmp_path / "gateway") as it:
+        yield it
+
+
+@pytest.fixture
+def scripted() -> Iterator[Scripted]:
+    with Scripted() as it:
+        yield it
+
+
+@pytest.fixture
+def postgres(tmp_path: Path) -> Iterator[Postgres]:
+    with Postgres(tmp_path / "postgres") as it:
+        yield it
+
+
+@pytest.fixture
+def valkey(tmp_path: Path) -> Iterator[Valkey]:
+    with Valkey(tmp_path / "valkey") as it:
+        yield it
+
+
+@pytest.fixture
+def cluster(
+    postgres: Postgres, valkey: Valkey, scripted: Scripted, tmp_path: Path
+) -> Iterator[Cluster]:
+    """With no replica yet."""
+    with Cluster(tmp_path / "replicas", postgres, valkey, scripted.url) as it:
         yield it

@@ -25,4 +25,4 @@ def test_schemathesis_finds_nothing(llama_gateway, tmp_path):
     command = [schemathesis, "--config-file", SETTINGS, "run", url, *flags]
     printed = run(command, {}, cwd=tmp_path, patience_s=600)
 
-    assert "Tested: 36" in printed
+    assert "Tested: 37" in printed

@@ -41,10 +41,7 @@ pub(super) async fn active(
     Query(search): Query<ActiveSearch>,
 ) -> Json<List<Running>> {
     let ActiveSearch { tenant, limit, after } = search;
-    let mut running = gateway.store.ledger.running(|receipt| {
-        tenant.as_ref().is_none_or(|tenant| **tenant == *receipt.tenant) && Some(receipt.id) > after
-    });
-    running.sort_unstable_by_key(|request| request.id);
+    let running = gateway.running_anywhere(tenant, after, limit.and_one_more() as usize).await;
     Json(limit.page(running, |request| request.id.as_str().into()))
 }
 
@@ -53,8 +50,12 @@ pub(super) async fn stop(
     actor: Actor,
     Path(id): Path,
 ) -> Result<NoContent, ApiError> {
-    if !id.parse().is_ok_and(|id| gateway.stop(id)) {
-        return Err(ApiError::new(Code::NotFound, "No request with that id is running."));
+    let missing = || ApiError::new(Code::NotFound, "No request with that id is running.");
+    let request = id.parse().map_err(|_| missing())?;
+    // It must not be stopped unless that can be entered in the audit trail.
+    gateway.store.require_reachable()?;
+    if !gateway.stop_anywhere(request).await {
+        return Err(missing());
     }
     gateway.store.directory.record_action(actor, "request.stop", id).await?;
     Ok(NoContent)
@@ -64,9 +65,10 @@ pub(super) async fn refusals(
     State(gateway): State<Arc<Gateway>>,
     Query(latest): Query<Latest>,
 ) -> Json<List<Refused>> {
-    let (tenant, before) = (latest.tenant.as_deref(), latest.before().cast_unsigned());
-    let found = gateway.telemetry.refusals.latest(tenant, before, latest.limit.and_one_more());
-    Json(latest.limit.page(found, |refused| refused.number.to_string()))
+    let (before, limit) = (latest.before().cast_unsigned(), latest.limit);
+    let found = gateway.refusals(latest.tenant, before, limit.and_one_more()).await;
+    let List { data, next } = limit.page(found, |(number, _)| number.to_string());
+    Json(List { data: data.into_iter().map(|(_, refused)| refused).collect(), next })
 }
 
 pub(super) async fn warnings(

@@ -12,7 +12,7 @@ use super::extract::{Input, Path, Query};
 use super::fields::{Name, Time};
 use super::paging::{Latest, List};
 use super::patch::Given;
-use super::reply::{Answer, Created};
+use super::reply::{Answer, Created, to_the_end};
 use crate::meter::money::Signed;
 use crate::meter::strict::{MAX_COUNT, Whole};
 use crate::meter::time::Timestamp;
@@ -53,7 +53,13 @@ pub(super) async fn create(
     let correction = fields.into_correction(&gateway)?;
     let shared = gateway.clone();
     let count = move |correction: &Correction| shared.quotas.adjust(correction);
-    Ok(Created(gateway.store.ledger.adjust(actor, correction, count).await?))
+    to_the_end(async move {
+        let adjustment = gateway.store.ledger.adjust(actor, correction, count).await?;
+        let Correction { tenant, key_id, .. } = &adjustment.correction;
+        gateway.recount(tenant, key_id.as_deref()).await;
+        Ok(Created(adjustment))
+    })
+    .await
 }
 
 pub(super) async fn list(

@@ -12,7 +12,7 @@ use super::extract::{Input, Path, Query};
 use super::fields::{Models, Name, Notes, Sha256, Time};
 use super::paging::{Limit, List, bad_cursor};
 use super::patch::{Given, narrowed};
-use super::reply::{Answer, Created};
+use super::reply::{Answer, Created, to_the_end};
 use crate::meter::schema::schema;
 use crate::meter::strict::{Object, Whole};
 use crate::protocol::api_error::{ApiError, Code};
@@ -93,12 +93,16 @@ pub(super) async fn create(
     let adopted = fields.key_sha256.0.take().flatten().map(|digest| digest.0);
     let mut settings = KeySettings::default();
     fields.apply(&mut settings);
-    match gateway.store.directory.create_key(actor, tenant, settings, adopted).await {
+    let key = match gateway.store.directory.create_key(actor, tenant, settings, adopted).await {
         Err(DirectoryError::NoSuchTenant) => {
-            Err(ApiError::in_field(Code::NotFound, "tenant", "names no tenant"))
+            return Err(ApiError::in_field(Code::NotFound, "tenant", "names no tenant"));
         }
-        created => Ok(Created(created?)),
+        created => created?,
+    };
+    if !key.details.settings.limits.budgets.is_empty() {
+        gateway.quotas.review(&key.details.tenant, Some(key.details.id.clone()));
     }
+    Ok(Created(key))
 }
 
 pub(super) async fn list(
@@ -139,9 +143,12 @@ pub(super) async fn update(
             "cannot be changed; make another key",
         ));
     }
-    let key = gateway.store.directory.update_key(actor, id, |it| fields.apply(it)).await?;
-    gateway.quotas.review(&key.tenant, Some(key.id.clone()));
-    Ok(Json(key))
+    to_the_end(async move {
+        let key = gateway.store.directory.update_key(actor, id, |it| fields.apply(it)).await?;
+        gateway.recount(&key.tenant, Some(&key.id)).await;
+        Ok(Json(key))
+    })
+    .await
 }
 
 pub(super) async fn revoke(

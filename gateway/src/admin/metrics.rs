@@ -1,6 +1,7 @@
 //! `GET /metrics[/cache]`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::Json;
 use axum::extract::State;
@@ -10,7 +11,7 @@ use http::header::{ACCEPT, CONTENT_TYPE};
 
 use super::openapi::{Describe, Operation};
 use crate::proxy::Gateway;
-use crate::telemetry::{Metrics, Snapshot};
+use crate::telemetry::{Metrics, ReplicaFigures, Snapshot};
 
 pub(super) struct Exposition {
     media_type: &'static str,
@@ -32,7 +33,9 @@ pub(super) async fn exposition(
     let catalog = &gateway.setup().catalog;
     let upstreams = Vec::from_iter(catalog.upstreams.iter().map(|it| it.view()));
     let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets, &upstreams);
-    let text = own.trim_end_matches("# EOF\n").to_owned() + &catalog.engine_metrics.render();
+    let replica = replica_figures(&gateway).await.map(|it| it.render()).unwrap_or_default();
+    let text =
+        [own.trim_end_matches("# EOF\n"), &replica, &catalog.engine_metrics.render()].concat();
     let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|it| it.to_str().ok());
     match accepted.any(|it| it.contains("application/openmetrics-text")) {
         true => Exposition { media_type: Metrics::CONTENT_TYPE, text },
@@ -41,6 +44,17 @@ pub(super) async fn exposition(
             text: classic(&text),
         },
     }
+}
+
+async fn replica_figures(gateway: &Gateway) -> Option<ReplicaFigures> {
+    let cluster = gateway.cluster.as_ref()?;
+    Some(ReplicaFigures {
+        is_postgres_up: gateway.store.is_reachable(),
+        is_valkey_up: cluster.outage().is_none(),
+        waiting: gateway.store.ledger.waiting().await.ok(),
+        local_admissions: gateway.quotas.local_admissions.load(Ordering::Relaxed),
+        budget_reloads: cluster.counters.reloads.load(Ordering::Relaxed),
+    })
 }
 
 /// The samples are the same in both formats, but the older describes a counter under its name with `_total`.

@@ -3,6 +3,7 @@
 mod activity;
 mod adjustments;
 mod benchmarks;
+mod cluster;
 mod dashboard;
 mod extract;
 mod fields;
@@ -60,6 +61,12 @@ async fn guard(
     }
     if let Err(error) = authorize(&tokens, &request) {
         return error.into_response();
+    }
+    // What was changed through another replica a moment ago counts here too.
+    if let Some(membership) = &gateway.store.membership
+        && request.uri().path().starts_with("/admin/")
+    {
+        membership.refresh().await;
     }
     let mut response = next.run(request).await;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));

@@ -16,6 +16,14 @@ pub(super) type Answer<T> = Result<Json<T>, ApiError>;
 
 pub(super) struct Created<T>(pub T);
 
+/// Runs a change in a task of its own, so that what must follow it does even if the caller hangs up.
+pub(super) async fn to_the_end<T: Send + 'static>(
+    change: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+) -> Result<T, ApiError> {
+    let unfinished = |_| ApiError::new(Code::InternalError, "The change did not finish.");
+    tokio::spawn(change).await.map_err(unfinished)?
+}
+
 impl<T: Serialize> IntoResponse for Created<T> {
     fn into_response(self) -> Response {
         (StatusCode::CREATED, Json(self.0)).into_response()

@@ -2,8 +2,8 @@
 
 use super::openapi::Api;
 use super::{
-    activity, adjustments, benchmarks, keys, metrics, performance, requests, tenants, upstreams,
-    usage,
+    activity, adjustments, benchmarks, cluster, keys, metrics, performance, requests, tenants,
+    upstreams, usage,
 };
 
 #[rustfmt::skip]
@@ -39,6 +39,7 @@ pub(super) fn all() -> Api {
         .route("GET /admin/v1/traffic", performance::traffic, "Requests, errors and latencies over time")
         .route("POST /admin/v1/benchmarks", benchmarks::run, "Measure one request, and store the result")
         .route("GET /admin/v1/benchmarks", benchmarks::list, "List benchmarks, newest first")
+        .route("GET /admin/v1/cluster", cluster::read, "The replicas, and whether the two stores can be reached")
         .route("POST /admin/v1/reload", upstreams::reload, "Read the configuration and the certificates again")
         .route("GET /admin/v1/refusals", activity::refusals, "List the latest refusals, newest first")
         .route("GET /admin/v1/warnings", activity::warnings, "List warnings of budgets, newest first")

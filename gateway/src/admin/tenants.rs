@@ -12,7 +12,7 @@ use super::extract::{Input, Path, Query};
 use super::fields::{Models, Name, Notes};
 use super::paging::{ByName, List, hex};
 use super::patch::{Given, narrowed};
-use super::reply::{Answer, Created, NoContent};
+use super::reply::{Answer, Created, NoContent, to_the_end};
 use crate::meter::schema::schema;
 use crate::meter::strict::Object;
 use crate::protocol::api_error::{ApiError, Code};
@@ -65,7 +65,11 @@ pub(super) async fn create(
     let Name(name) = fields.name.0.take().ok_or_else(missing)?;
     let mut settings = TenantSettings::default();
     fields.apply(&mut settings);
-    Ok(Created(gateway.store.directory.create_tenant(actor, name, settings).await?))
+    let tenant = gateway.store.directory.create_tenant(actor, name, settings).await?;
+    if !tenant.settings.limits.budgets.is_empty() {
+        gateway.quotas.review(&tenant.name, None);
+    }
+    Ok(Created(tenant))
 }
 
 pub(super) async fn list(
@@ -102,9 +106,13 @@ pub(super) async fn update(
             "cannot be changed, since receipts carry it",
         ));
     }
-    let tenant = gateway.store.directory.update_tenant(actor, name, |it| fields.apply(it)).await?;
-    gateway.quotas.review(&tenant.name, None);
-    Ok(Json(tenant))
+    to_the_end(async move {
+        let tenant =
+            gateway.store.directory.update_tenant(actor, name, |it| fields.apply(it)).await?;
+        gateway.recount(&tenant.name, None).await;
+        Ok(Json(tenant))
+    })
+    .await
 }
 
 pub(super) async fn delete(

@@ -1,5 +1,6 @@
 //! `/admin/v1/upstreams` and `/admin/v1/reload`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::Json;
@@ -10,9 +11,9 @@ use tokio::sync::oneshot;
 
 use super::extract::{Path, Query};
 use super::paging::{ByName, List, hex};
-use super::reply::Answer;
+use super::reply::{Answer, to_the_end};
 use crate::protocol::api_error::{ApiError, Code};
-use crate::proxy::{Gateway, Reload};
+use crate::proxy::{Gateway, Load, Reload};
 use crate::routing::LaneView;
 use crate::store::Actor;
 use crate::upstream::{self, Catalog, EngineTelemetry};
@@ -43,8 +44,9 @@ pub(super) async fn list(
     Query(page): Query<ByName>,
 ) -> Answer<List<Upstream>> {
     let (catalog, after) = (&gateway.setup().catalog, page.after()?);
+    let elsewhere = load_elsewhere(&gateway).await;
     let later = catalog.upstreams.iter().filter(|it| **it.name() > *after);
-    let mut found = Vec::from_iter(later.map(|it| describe(catalog, it)));
+    let mut found = Vec::from_iter(later.map(|it| describe(catalog, it, &elsewhere)));
     found.sort_by(|a, b| a.lane.name.cmp(&b.lane.name));
     Ok(Json(page.limit.page(found, |it| hex(it.lane.name.as_bytes()))))
 }
@@ -54,7 +56,7 @@ pub(super) async fn read(
     Path(name): Path,
 ) -> Answer<Upstream> {
     let catalog = &gateway.setup().catalog;
-    Ok(Json(describe(catalog, find(catalog, &name)?)))
+    Ok(Json(describe(catalog, find(catalog, &name)?, &load_elsewhere(&gateway).await)))
 }
 
 pub(super) async fn drain(
@@ -94,16 +96,22 @@ async fn set_drained(
 ) -> Answer<Upstream> {
     let catalog = &gateway.setup().catalog;
     let upstream = find(catalog, &name)?;
-    // In a task of its own, so that routing follows the store even if the caller hangs up.
-    let change = tokio::spawn(async move {
-        let stored = gateway.store.directory.set_drained(actor, name, is_drained).await;
-        gateway.apply_drains();
-        stored
-    });
-    change
-        .await
-        .map_err(|_| ApiError::new(Code::InternalError, "The change did not finish."))??;
-    Ok(Json(describe(catalog, upstream)))
+    let shared = gateway.clone();
+    to_the_end(async move {
+        let stored = shared.store.directory.set_drained(actor, name, is_drained).await;
+        shared.apply_drains();
+        Ok(stored?)
+    })
+    .await?;
+    Ok(Json(describe(catalog, upstream, &load_elsewhere(&gateway).await)))
+}
+
+/// Each other replica's, by upstream. `None` on a single node.
+type Elsewhere = Option<Vec<BTreeMap<Arc<str>, Load>>>;
+
+async fn load_elsewhere(gateway: &Gateway) -> Elsewhere {
+    gateway.cluster.as_ref()?;
+    Some(gateway.load_elsewhere().await)
 }
 
 fn find<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a Arc<upstream::Upstream>, ApiError> {
@@ -111,15 +119,31 @@ fn find<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a Arc<upstream::Upstre
     catalog.upstream(name).ok_or_else(missing)
 }
 
-fn describe(catalog: &Catalog, upstream: &Arc<upstream::Upstream>) -> Upstream {
+fn describe(
+    catalog: &Catalog,
+    upstream: &Arc<upstream::Upstream>,
+    elsewhere: &Elsewhere,
+) -> Upstream {
     let (config, mut models) = (&upstream.config, catalog.models());
     models.retain(|model| model.upstreams.iter().any(|it| Arc::ptr_eq(it, upstream)));
+    let (mut lane, mut telemetry) = (upstream.view(), upstream.telemetry());
+    // An engine in a replica's process serves that one alone.
+    if let Some(replicas) = elsewhere.as_ref().filter(|_| config.engine.is_none()) {
+        for load in replicas.iter().filter_map(|it| it.get(&lane.name)) {
+            lane.in_flight = lane.in_flight.saturating_add(load.in_flight);
+            lane.queued = lane.queued.saturating_add(load.queued);
+            lane.concurrency =
+                lane.concurrency.zip(load.concurrency).map(|(a, b)| a.saturating_add(b));
+        }
+        // The other replicas' requests would look like traffic that went round the gateway.
+        telemetry.iter_mut().for_each(|it| it.comparison = None);
+    }
     Upstream {
-        lane: upstream.view(),
+        lane,
         kind: upstream.known_dialect().map(|dialect| dialect.name),
         url: config.engine.is_none().then(|| config.endpoint.to_string()),
         external: config.external,
-        telemetry: upstream.telemetry(),
+        telemetry,
         models: models.iter().map(|model| model.config.name.clone()).collect(),
     }
 }

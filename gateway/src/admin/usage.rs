@@ -78,6 +78,7 @@ pub(super) async fn report(
     let (format, question) = (search.format, search.into_question()?);
     let (columns, tz) =
         (question.group_by.iter().map(Dimension::to_string).collect(), question.zone.clone());
+    gateway.gather_receipts().await?;
     let report = gateway.store.ledger.report(question).await?;
     let next = report.next.map(|next| format!("{}_{}", next.start, hex(&next.group.0)));
     let (data, currency) = (Table { columns, rows: report.rows }, gateway.currency.clone());

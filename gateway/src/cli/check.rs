@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 
-use super::say;
 use super::source::Source;
-use crate::config::{Config, ModelConfig, OnMissingUsage};
+use super::{off_the_runtime, say};
+use crate::config::{ClusterSettings, Config, ModelConfig, OnMissingUsage};
 use crate::meter::money::Price;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::server::Certificates;
@@ -16,7 +16,7 @@ use crate::upstream::{Catalog, Upstream};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Also ask each upstream for one token, and report its dialect, context and counts
+    /// Also ask each upstream for one token, and report its dialect, context and counts; and reach a cluster's stores
     #[arg(long)]
     probe: bool,
     #[command(flatten)]
@@ -54,10 +54,33 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
             failures += 1;
         }
     }
+    if let Some(cluster) = &config.cluster {
+        ensure!(report_stores(cluster).await, "a store of the cluster failed the probe");
+    }
     if failures > 0 {
         bail!("{failures} of {} upstreams failed the probe", catalog.upstreams.len());
     }
     Ok(())
+}
+
+/// Tells whether both can be used.
+async fn report_stores(cluster: &ClusterSettings) -> bool {
+    let postgres = off_the_runtime(|| crate::store::cluster::probe(&cluster.postgres));
+    let postgres = postgres.map_err(anyhow::Error::from).map(|(version, format)| match format {
+        0 => format!("{version}, with a database that is new to Tacho"),
+        _ => format!("{version}, with a store of format {format}"),
+    });
+    let valkey = crate::cluster::probe(&cluster.valkey).await;
+    let valkey =
+        valkey.map(|(version, warning)| [version].into_iter().chain(warning.map(Into::into)));
+    let valkey = valkey.map(|parts| Vec::from_iter(parts).join("; "));
+    for (store, found) in [("PostgreSQL", &postgres), ("Valkey", &valkey)] {
+        match found {
+            Ok(found) => say(format_args!("\n{store}\n  {found}")),
+            Err(error) => say(format_args!("\n{store}\n  failed: {error}")),
+        }
+    }
+    postgres.is_ok() && valkey.is_ok()
 }
 
 /// A model with its defaults filled in.

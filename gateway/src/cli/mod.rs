@@ -60,6 +60,8 @@ enum Command {
     Reload(manage::upstreams::ReloadOptions),
     /// Copy the ledger, tenants and keys, while the gateway runs or not
     Backup(backup::Options),
+    /// See the replicas, or move a single node's data into a cluster
+    Cluster(manage::cluster::Options),
     /// Print a shell's completion script
     #[command(after_help = "\
 Examples:
@@ -96,6 +98,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Observe(options) => options.run(),
         Command::Reload(options) => manage::upstreams::reload(options),
         Command::Backup(options) => backup::run(options),
+        Command::Cluster(options) => manage::cluster::run(options),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "tacho", &mut script);
@@ -111,6 +114,12 @@ fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
+}
+
+/// For work that blocks on PostgreSQL, which a runtime's own thread may not do.
+fn off_the_runtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let result = std::thread::scope(|scope| scope.spawn(work).join());
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Loading a model leaves tens of megabytes freed, which the allocator would keep.

@@ -36,9 +36,14 @@ impl Place {
         }
     }
 
+    pub fn config_of_stores(&self) -> anyhow::Result<Config> {
+        source::read(self.config.as_deref(), |bytes| {
+            Config::parse_for_stores(bytes, &source::environment)
+        })
+    }
+
     fn config(&self) -> anyhow::Result<Config> {
-        // The file's secrets are the server's business, and need not be in this shell.
-        source::read(self.config.as_deref(), &|_| Some("unused".into()))
+        source::read(self.config.as_deref(), Config::parse_without_secrets)
     }
 }
 

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use pingora_core::server::Fds;
@@ -11,8 +12,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::banner::Banner;
-use super::place;
 use super::source::{Source, environment};
+use super::{off_the_runtime, place};
+use crate::cluster::Cluster;
 use crate::config::{Config, listen_address};
 use crate::proxy::{Gateway, Setup};
 use crate::server::{Certificates, Listeners, Parts, Predecessor, Server};
@@ -21,6 +23,7 @@ use crate::telemetry::{self, Telemetry};
 use crate::upstream::Catalog;
 
 const WAITING_RELOADS: usize = 16;
+const LEAVING: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -67,17 +70,31 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let catalog = Catalog::new(&config, None)?;
     super::give_back_freed_memory();
     let opening = || format!("cannot open the store in {}", data_dir.display());
-    let store = Store::open(&data_dir, &config).with_context(opening)?;
+    let store = off_the_runtime(|| Store::open(&data_dir, &config)).with_context(opening)?;
+    let cluster = Cluster::join(config.cluster.as_ref(), &store).await?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;
+    if cluster.is_some() && tokens.full.file.is_some() {
+        log::warn!(
+            "the admin token is this replica's alone; give all the same {}",
+            AdminTokens::VARIABLE
+        );
+    }
     catalog.survey_briefly().await;
 
     let (proxy, admin) = listeners.addresses();
     let (proxy, admin) =
         (place::url(proxy, config.tls.is_some()), place::url(admin, config.admin_tls.is_some()));
-    let (wants_first_key, token_file) = (config.first_key, tokens.full.file.clone());
+    let (wants_first_key, token_file) =
+        (config.first_key && store.is_reachable(), tokens.full.file.clone());
     let (ask_for_reload, reloads) = mpsc::channel(WAITING_RELOADS);
-    let gateway =
-        Arc::new(Gateway::new(Setup::new(config, catalog), store, telemetry, ask_for_reload));
+    let gateway = Arc::new(Gateway::new(
+        Setup::new(config, catalog),
+        store,
+        cluster,
+        telemetry,
+        ask_for_reload,
+    ));
+    tokio::spawn(gateway.clone().attend_to_peers());
     let read_config = Arc::new(move || options.read_config());
     let parts = Parts {
         listeners,
@@ -113,8 +130,20 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
 
     server.run().await;
     let closed = gateway.store.ledger.close();
+    leave_cluster(&gateway, closed.is_ok()).await;
     gateway.telemetry.otlp.iter().for_each(|it| it.close());
     closed.context("the last receipts stay in the journal until the next start")
+}
+
+async fn leave_cluster(gateway: &Gateway, is_journal_empty: bool) {
+    let Some(membership) = &gateway.store.membership else { return };
+    match gateway.store.ledger.ship_the_rest().await {
+        // A successor has the same outbox, and the same place in the list.
+        _ if gateway.succession.is_underway() => {}
+        Ok(0) if is_journal_empty => _ = tokio::time::timeout(LEAVING, membership.leave()).await,
+        Ok(waiting) => log::warn!("{waiting} receipts stay in the outbox until the next start"),
+        Err(error) => log::warn!("receipts may stay in the outbox until the next start: {error}"),
+    }
 }
 
 /// Runs the command that started this process, with `--upgrade`. A link or a file that has been replaced since

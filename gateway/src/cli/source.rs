@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow};
 
 use super::engine::flags::{ModelFlags, ServingFlags};
-use crate::config::{Config, Endpoint, EngineEntry, Environment, Secret};
+use crate::config::{Config, ConfigError, Endpoint, EngineEntry, Secret};
 
 #[derive(clap::Args)]
 pub(super) struct Source {
@@ -34,7 +34,7 @@ impl Source {
     }
 
     pub fn load(&self) -> anyhow::Result<Config> {
-        let mut config = read(self.config.as_deref(), &environment)?;
+        let mut config = read(self.config.as_deref(), |bytes| Config::parse(bytes, &environment))?;
         let key =
             self.upstream_key_env.as_ref().map(|name| Secret::from_variable(name, &environment));
         let key = key.transpose().map_err(|why| anyhow!("--upstream-key-env: {why}"))?;
@@ -60,16 +60,20 @@ pub(super) fn environment(name: &str) -> Option<String> {
 }
 
 /// Paths in the file are taken from the file's own folder, so it means the same from anywhere.
-pub(super) fn read(path: Option<&Path>, environment: Environment<'_>) -> anyhow::Result<Config> {
-    let Some(path) = path else { return Ok(Config::parse(b"", environment)?) };
+pub(super) fn read(
+    path: Option<&Path>,
+    parse: impl Fn(&[u8]) -> Result<Config, ConfigError>,
+) -> anyhow::Result<Config> {
+    let Some(path) = path else { return Ok(parse(b"")?) };
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let mut config = Config::parse(&bytes, environment)
-        .map_err(|error| anyhow!("{}, {error}", path.display()))?;
+    let mut config = parse(&bytes).map_err(|error| anyhow!("{}, {error}", path.display()))?;
     let folder = path.parent().unwrap_or(Path::new(""));
     let ca_files = config.upstreams.iter_mut().filter_map(|upstream| upstream.ca_file.as_mut());
     let own = [&mut config.tls, &mut config.admin_tls].into_iter().flatten();
     let own = own.flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]);
-    for named in ca_files.chain(own).chain(&mut config.data_dir) {
+    let stores = config.cluster.iter_mut();
+    let stores = stores.flat_map(|it| [&mut it.postgres.ca_file, &mut it.valkey.ca_file]).flatten();
+    for named in ca_files.chain(own).chain(stores).chain(&mut config.data_dir) {
         *named = folder.join(&named);
     }
     // A model that is not beside the file may be an id.

@@ -1,6 +1,7 @@
 //! The configuration: its keys, their defaults, and errors that say where and what to fix.
 
 mod builtin;
+mod cluster;
 mod endpoint;
 mod error;
 mod models;
@@ -19,6 +20,8 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 pub use self::builtin::EngineEntry;
+use self::cluster::ClusterEntry;
+pub use self::cluster::{ClusterSettings, PostgresSettings, ValkeySettings, WithoutValkey};
 pub use self::endpoint::Endpoint;
 use self::error::Problem;
 pub use self::error::{ConfigError, is_valid_name};
@@ -51,6 +54,7 @@ pub struct Config {
     pub threads: Option<NonZeroU16>,
     pub first_key: bool,
     pub ledger: LedgerSettings,
+    pub cluster: Option<ClusterSettings>,
     pub warnings: WarningSettings,
     pub timeouts: Timeouts,
     pub limits: Limits,
@@ -66,6 +70,8 @@ pub struct Config {
 /// Looks up an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
+const ANY_SECRET: Environment<'_> = &|_| Some("unused".into());
+
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
@@ -79,6 +85,7 @@ struct File {
     admin: Admin,
     routing: Routing,
     ledger: LedgerSettings,
+    cluster: Option<toml::Spanned<ClusterEntry>>,
     warnings: WarningsEntry,
     timeouts: Timeouts,
     limits: Limits,
@@ -102,6 +109,7 @@ impl Default for File {
             admin: Admin::default(),
             routing: Routing::default(),
             ledger: LedgerSettings::default(),
+            cluster: None,
             warnings: WarningsEntry::default(),
             timeouts: Timeouts::default(),
             limits: Limits::default(),
@@ -117,14 +125,36 @@ impl Default for File {
 
 impl Config {
     pub fn parse(bytes: &[u8], environment: Environment<'_>) -> Result<Config, ConfigError> {
+        Config::parse_with(bytes, |file| file.resolve(environment))
+    }
+
+    /// For a command that only has to find the gateway, in a shell that need not have the file's secrets.
+    pub fn parse_without_secrets(bytes: &[u8]) -> Result<Config, ConfigError> {
+        Config::parse_with(bytes, |file| File { cluster: None, ..file }.resolve(ANY_SECRET))
+    }
+
+    /// The same, but with those of `[cluster]`.
+    pub fn parse_for_stores(
+        bytes: &[u8],
+        environment: Environment<'_>,
+    ) -> Result<Config, ConfigError> {
+        Config::parse_with(bytes, |mut file| {
+            let cluster = file.cluster.take().map(|it| cluster::resolve(it, environment));
+            Ok(Config { cluster: cluster.transpose()?, ..file.resolve(ANY_SECRET)? })
+        })
+    }
+
+    fn parse_with(
+        bytes: &[u8],
+        resolve: impl FnOnce(File) -> Result<Config, Problem>,
+    ) -> Result<Config, ConfigError> {
         let text = std::str::from_utf8(bytes).map_err(|error| {
             let at = error.valid_up_to();
             Problem::new(at..at, "the file is not UTF-8 text; save it as UTF-8").located_in(bytes)
         })?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let file = toml::from_str::<File>(text).map_err(|error| Problem::from_toml(&error, text));
-        file.and_then(|file| file.resolve(environment))
-            .map_err(|problem| problem.located_in(text.as_bytes()))
+        file.and_then(resolve).map_err(|problem| problem.located_in(text.as_bytes()))
     }
 
     /// Adds an upstream as `--upstream` does: of unknown kind, serving the models that it lists.
@@ -158,6 +188,7 @@ impl Config {
             ("currency", self.currency == next.currency),
             ("ledger.durability", self.ledger.durability == next.ledger.durability),
             ("ledger.retention", self.ledger.retention == next.ledger.retention),
+            ("cluster", self.cluster == next.cluster),
             ("log.format", self.log.format == next.log.format),
             ("telemetry", self.telemetry.otlp == next.telemetry.otlp),
         ];
@@ -188,6 +219,7 @@ impl File {
             threads: self.threads,
             first_key: self.first_key,
             ledger: self.ledger,
+            cluster: self.cluster.map(|it| cluster::resolve(it, environment)).transpose()?,
             warnings: self.warnings.resolve(environment)?,
             timeouts: self.timeouts,
             limits: self.limits,

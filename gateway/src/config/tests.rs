@@ -119,3 +119,55 @@ fn the_manual_shows_the_real_defaults() {
     let defaults = manual.split_once("```toml").unwrap().1.split_once("```").unwrap().0;
     assert_eq!(format!("{:?}", parse(defaults).unwrap()), format!("{:?}", parse("").unwrap()));
 }
+
+fn cluster(keys: &str) -> Result<ClusterSettings, String> {
+    let environment = |name: &str| (name == "SECRET").then(|| "marker".to_owned());
+    let config = Config::parse(format!("[cluster]\n{keys}").as_bytes(), &environment);
+    config.map(|it| it.cluster.unwrap()).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_store_s_url_says_whether_it_has_tls_and_its_password_is_never_shown() {
+    let with = |postgres: &str, valkey: &str| {
+        cluster(&format!(
+            "postgres_url = \"{postgres}\"\nvalkey_url = \"{valkey}\"\nvalkey_password_env = \"SECRET\""
+        ))
+    };
+    let plain = with("postgresql://u:marker%2F@db/tacho", "valkey://[::1]/2").unwrap();
+    assert!(!plain.postgres.uses_tls() && !plain.valkey.uses_tls);
+    assert_eq!(plain.postgres.client.get_password(), Some(&b"marker/"[..]));
+    assert_eq!((plain.valkey.login.password(), plain.valkey.login.db()), (Some("marker"), 2));
+    assert!(!format!("{plain:?}").contains("marker"));
+    for query in
+        ["sslmode=require", "sslmode=verify-full", "sslrootcert=ca.pem", "sslrootcert=system"]
+    {
+        let secure = with(&format!("postgres://u@db/tacho?{query}"), "rediss://cache").unwrap();
+        assert!(secure.postgres.uses_tls() && secure.valkey.uses_tls, "{query}");
+    }
+    for (postgres, valkey, told) in [
+        ("postgres://u:marker@db?sslmode=prefer", "redis://v", "line 2: `postgres_url`: `sslmode`"),
+        ("postgres://u:marker@db?marker=1", "redis://v", "a parameter that is unknown"),
+        ("host=db password=marker", "redis://v", "expected postgres://USER@HOST"),
+        ("postgres://db/marker", "redis://v", "expected postgres://USER@HOST"),
+        ("postgres://u@db", "redis://:mar/ker@v", "line 3: `valkey_url`: expected redis://"),
+        ("postgres://u@db", "marker:6379", "expected redis://"),
+    ] {
+        let error = with(postgres, valkey).unwrap_err();
+        assert!(error.contains(told) && !error.contains("marker"), "{error}");
+    }
+}
+
+#[test]
+fn a_cluster_needs_both_stores_and_a_lease_that_can_be_renewed() {
+    let postgres = "postgres_url = \"postgres://u@db\"\n";
+    for (more, told) in [
+        ("", "needs one of `valkey_url` and `valkey_url_env`"),
+        ("valkey_url_env = \"UNSET\"", "UNSET is not set"),
+        ("valkey_url = \"redis://v\"\nvalkey_ca_file = \"ca.pem\"", "begin the URL with rediss://"),
+        ("valkey_url = \"redis://v\"\nhold_lease = \"1s\"", "at least 2s"),
+        ("valkey_url = \"redis://v\"\nbudgets_without_valkey = \"locl\"", "did you mean `local`"),
+    ] {
+        let error = cluster(&format!("{postgres}{more}")).unwrap_err();
+        assert!(error.contains(told), "{error}");
+    }
+}

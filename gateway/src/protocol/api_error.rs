@@ -53,6 +53,8 @@ pub enum Code {
     InvalidConfiguration,
     Overloaded,
     LedgerUnavailable,
+    StoreUnavailable,
+    QuotaUnavailable,
     ShuttingDown,
     DeviceFailed,
     GatewayDied,
@@ -106,9 +108,8 @@ impl Code {
             | UpstreamReplyTooLarge
             | InvalidTokenCount
             | OutputOverCap => StatusCode::BAD_GATEWAY,
-            NoUpstreamAvailable | Overloaded | LedgerUnavailable | ShuttingDown | DeviceFailed => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            NoUpstreamAvailable | Overloaded | LedgerUnavailable | StoreUnavailable
+            | QuotaUnavailable | ShuttingDown | DeviceFailed => StatusCode::SERVICE_UNAVAILABLE,
             ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {
                 StatusCode::GATEWAY_TIMEOUT
             }

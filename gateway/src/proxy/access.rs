@@ -26,6 +26,13 @@ pub(super) fn identify(gateway: &Gateway, headers: &HeaderMap) -> Option<Caller>
     gateway.store.directory.identify(presented_key(headers)?)
 }
 
+/// Another replica may have made the key a moment ago.
+pub(super) async fn identify_if_new(gateway: &Gateway, headers: &HeaderMap) -> Option<Caller> {
+    let (membership, presented) = (gateway.store.membership.as_ref()?, presented_key(headers)?);
+    membership.refresh().await;
+    gateway.store.directory.identify(presented)
+}
+
 /// The caller, if it has a key that may be used now and has asked with the right method.
 pub(super) fn permit<'a>(
     head: &Parts,

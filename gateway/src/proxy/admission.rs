@@ -57,16 +57,7 @@ impl Admission<'_> {
         let current = || gateway.admit().and_then(|()| access::current(gateway, self.headers));
         let check_open =
             || if gateway.succession.is_underway() { Err(shutting_down()) } else { Ok(()) };
-        Box::pin(gateway.quotas.admit(
-            &gateway.store.ledger,
-            self.caller,
-            ask,
-            wait,
-            current,
-            check_open,
-        ))
-        .await
-        .map(Some)
+        Box::pin(gateway.quotas.admit(self.caller, ask, wait, current, check_open)).await.map(Some)
     }
 
     /// Any upstream of the itinerary may end up serving the request, and any input may be written to the cache.

@@ -16,9 +16,9 @@ use super::memory::Memory;
 use super::quotas::Quotas;
 use super::response;
 use super::succession::Succession;
+use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
 use crate::meter::id::RequestId;
-use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::quota::Standing;
@@ -31,6 +31,7 @@ const COUNTS_AT_ONCE: usize = 16;
 
 pub struct Gateway {
     pub store: Store,
+    pub cluster: Option<Arc<Cluster>>,
     pub telemetry: Telemetry,
     pub quotas: Quotas,
     pub succession: Succession,
@@ -72,16 +73,18 @@ impl Gateway {
     pub fn new(
         setup: Arc<Setup>,
         store: Store,
+        cluster: Option<Arc<Cluster>>,
         telemetry: Telemetry,
         reloads: mpsc::Sender<Reload>,
     ) -> Gateway {
         let gateway = Gateway {
+            quotas: Quotas::new(store.ledger.clone(), cluster.clone()),
             store,
+            cluster,
             reloads,
             telemetry,
             benchmarking: Default::default(),
             currency: setup.config.currency.clone(),
-            quotas: Quotas::default(),
             succession: Succession::default(),
             memory: Memory::new(setup.config.limits.bodies_in_memory),
             counts: Semaphore::new(COUNTS_AT_ONCE),
@@ -126,7 +129,7 @@ impl Gateway {
 
     /// Takes in what the other process of an upgrade has changed. If the store fails, the next call does.
     pub async fn follow_directory(&self) {
-        let _ = self.store.directory.catch_up().await;
+        let _ = self.store.catch_up().await;
         self.apply_drains();
     }
 
@@ -151,7 +154,7 @@ impl Gateway {
     }
 
     /// Cancels a request, and tells whether it was running.
-    pub fn stop(&self, id: RequestId) -> bool {
+    pub(super) fn stop(&self, id: RequestId) -> bool {
         self.running.get(&id).map(|request| request.stop(Code::StoppedByOperator)).is_some()
     }
 
@@ -178,15 +181,8 @@ impl Gateway {
         })
     }
 
-    pub async fn receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
-        match id.parse() {
-            Ok(id) => Ok(self.store.ledger.get(id).await?),
-            Err(_) => Ok(None),
-        }
-    }
-
     pub async fn standing(&self, holder: &Holder) -> Result<Standing, ApiError> {
-        self.quotas.standing(&self.store.ledger, holder).await
+        self.quotas.standing(holder).await
     }
 
     pub(super) fn require_room(&self, limits: &Limits) -> Result<(), ApiError> {
@@ -211,6 +207,11 @@ impl Gateway {
 impl From<StoreError> for ApiError {
     /// The cause goes to the log, since it may name paths that a client has no business with.
     fn from(error: StoreError) -> ApiError {
+        // The outage is in the log already.
+        if let StoreError::Unreachable(_) = error {
+            let message = "PostgreSQL cannot be reached, so this cannot be done now.";
+            return ApiError::new(Code::StoreUnavailable, message);
+        }
         log::error!("the store failed: {error}");
         ApiError::new(Code::LedgerUnavailable, "The gateway's store failed. Its log has the cause.")
     }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use tokio::task::JoinHandle;
+
 use super::Gateway;
 use super::link::Stopper;
 use super::quotas::Permit;
@@ -20,6 +22,7 @@ pub(super) struct Guard {
     id: RequestId,
     started: Instant,
     permit: Option<Permit>,
+    settlement: Option<JoinHandle<()>>,
     pub trace: Option<Box<Trace>>,
     /// In the upstream of the latest attempt.
     pub stake: Option<Arc<Stake>>,
@@ -39,7 +42,7 @@ impl Guard {
         gateway.running.insert(id, stopper);
         gateway.in_flight.fetch_add(1, Ordering::AcqRel);
         gateway.store.ledger.begin(receipt, started);
-        Guard { gateway, id, started, permit, trace, stake: None }
+        Guard { gateway, id, started, permit, settlement: None, trace, stake: None }
     }
 
     pub fn reroute(&self, edit: impl FnOnce(&mut Receipt)) {
@@ -61,10 +64,17 @@ impl Guard {
             .store
             .ledger
             .record(receipt, if_unrecordable, |receipt| self.gateway.quotas.settle(receipt));
-        self.permit = None;
+        self.settlement = self.permit.take().and_then(|permit| permit.settle(&recorded.receipt));
         self.stake.take().inspect(|stake| stake.settle(recorded.receipt.tokens.output));
         self.gateway.telemetry.record(&recorded.receipt, self.trace.take());
         Some(recorded)
+    }
+
+    /// Until the other replicas count the receipt, so that the client's next request finds its hold gone.
+    pub async fn await_settlement(&mut self) {
+        if let Some(settlement) = self.settlement.take() {
+            let _ = settlement.await;
+        }
     }
 
     /// Ends a request that is refused after all, before any upstream has had it. It gets no receipt.

@@ -2,6 +2,7 @@
 
 mod access;
 mod admission;
+mod affinity;
 mod attribution;
 mod counting;
 mod downstream;
@@ -13,6 +14,7 @@ mod itinerary;
 mod link;
 mod lookups;
 mod memory;
+mod peers;
 mod quotas;
 mod relay;
 pub mod response;
@@ -25,6 +27,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
+use futures_util::future::join;
 use http::request::Parts;
 use http::{HeaderMap, Method};
 use http_body_util::Full;
@@ -36,6 +39,7 @@ use self::exchange::{Exchange, Opening};
 pub use self::gateway::{Gateway, Reload, Setup};
 use self::intake::{Held, Intake};
 use self::lookups::Lookup;
+pub use self::peers::Load;
 use self::response::{Body, Response};
 pub use self::succession::Phase;
 use crate::meter::id::RequestId;
@@ -59,7 +63,10 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
     if let Some(health) = gateway.health(&head.method, head.uri.path()) {
         return health.map(Body::from);
     }
-    let caller = access::identify(&gateway, &head.headers);
+    let caller = match access::identify(&gateway, &head.headers) {
+        None => Box::pin(access::identify_if_new(&gateway, &head.headers)).await,
+        known => known,
+    };
     let route = Route::from_path(head.uri.path());
     let answer = if route == Some(Route::CountTokens) {
         Box::pin(counting::answer(&gateway, caller.as_ref(), &head, &mut intake)).await
@@ -149,7 +156,15 @@ async fn admit(
         request: &request,
         itinerary: &itinerary,
     };
-    let permit = admission.obtain(gateway, config).await?;
+    let permit = match gateway.cluster {
+        None => admission.obtain(gateway, config).await?,
+        // Both go to Valkey, and share the wait.
+        Some(_) => {
+            let marks = affinity::marks(config, itinerary.leg(), &caller.key.tenant, &request);
+            let recall = affinity::recall(gateway, itinerary.leg(), &marks);
+            Box::pin(join(admission.obtain(gateway, config), recall)).await.0?
+        }
+    };
     if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero()) {
         caller = access::current(gateway, headers)?;
         access::narrow(&mut itinerary, &caller)?;

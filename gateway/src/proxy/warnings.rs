@@ -27,7 +27,7 @@ pub async fn watch(gateway: Arc<Gateway>) {
             if by_now != settings {
                 (webhook, settings) = (by_now.clone().map(Webhook::new), by_now);
             }
-            // Two processes would both deliver.
+            // A process that is on its way out leaves that to its successor.
             if let Some(webhook) = webhook.as_ref().filter(|_| !gateway.succession.is_underway()) {
                 webhook.deliver_due(&gateway.store.warnings, &gateway.telemetry.metrics).await;
             }
@@ -39,7 +39,7 @@ pub async fn watch(gateway: Arc<Gateway>) {
 
 async fn review_all(gateway: &Gateway, settings: &WarningSettings) {
     // While the store fails the notes wait, and the log is spared a line for every round.
-    if !gateway.store.ledger.is_available() {
+    if !gateway.store.ledger.is_available() || !gateway.store.is_reachable() {
         return;
     }
     let due = gateway.quotas.take_reviews();
@@ -58,7 +58,7 @@ async fn warn_of(
 ) -> Result<(), ApiError> {
     let mut warnings = Vec::new();
     for holder in holders.iter().filter(|holder| !holder.limits().budgets.is_empty()) {
-        let passed = gateway.quotas.passed(&gateway.store.ledger, holder, settings.warn_at).await?;
+        let passed = gateway.quotas.passed(holder, settings.warn_at).await?;
         let warning = |it| Warning::new(holder.tenant.name.clone(), holder.key_id().cloned(), it);
         warnings.extend(passed.into_iter().map(warning));
     }

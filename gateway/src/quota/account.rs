@@ -6,8 +6,10 @@ use std::time::Duration;
 use super::bucket::{Bucket, RateStatus};
 use super::calendar::{Period, Window, Windows, Zone};
 use super::limits::{Amount, Budget, Limits};
+use super::view::View;
 use super::{Denial, Now, Owner};
 use crate::meter::id::RequestId;
+use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
 use crate::meter::totals::{Measure, Totals};
 
@@ -33,12 +35,15 @@ pub(super) struct Account {
     counters: Option<Box<(Zone, [Counter; 4])>>,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
+    /// Requests that are not in `holds`.
+    running_elsewhere: u64,
 }
 
 #[derive(Clone, Copy)]
 struct Counter {
     window: Window,
     spent: Spend,
+    held_elsewhere: Spend,
 }
 
 impl From<Totals> for Spend {
@@ -49,6 +54,10 @@ impl From<Totals> for Spend {
 }
 
 impl Spend {
+    pub fn of(receipt: &Receipt) -> Spend {
+        Totals::of(receipt).into()
+    }
+
     pub fn add(&mut self, more: Spend) {
         self.tokens += more.tokens;
         self.cached += more.cached;
@@ -61,8 +70,28 @@ impl Account {
         let counters = std::array::from_fn(|period| Counter {
             window: windows.each[period],
             spent: spent[period],
+            held_elsewhere: Spend::default(),
         });
         self.counters = Some(Box::new((windows.zone, counters)));
+    }
+
+    /// Takes its rates and what is spent.
+    pub fn follow(&mut self, view: &View, zone: &Zone, now: Now) {
+        [self.requests, self.tokens] =
+            view.rates.map(|rate| rate.map(|(limit, used)| Bucket::at(limit, used, now.tick)));
+        if let Some(counted) = &view.counted {
+            self.load(zone.windows_at(counted.day_start), counted.spent);
+        }
+    }
+
+    /// Takes what is running and held too.
+    pub fn become_as(&mut self, view: &View, zone: &Zone, now: Now) {
+        self.follow(view, zone, now);
+        self.running_elsewhere = view.running;
+        let counters = self.counters.iter_mut().flat_map(|counters| &mut counters.1);
+        for (counter, held) in counters.zip(view.counted.iter().flat_map(|it| it.held)) {
+            counter.held_elsewhere = held;
+        }
     }
 
     pub fn unload(&mut self) {
@@ -139,7 +168,7 @@ impl Account {
     }
 
     pub fn running(&self) -> u64 {
-        self.holds.len() as u64
+        self.holds.len() as u64 + self.running_elsewhere
     }
 
     /// Requests, then tokens.
@@ -163,7 +192,8 @@ impl Account {
     pub fn held(&self, budget: &Budget) -> u128 {
         let Some(counter) = self.counter(budget.per) else { return 0 };
         let holds = self.holds.values().filter(|hold| counter.window.contains(hold.counted_at));
-        holds.map(|hold| budget.measure(hold.amount)).sum()
+        let amounts = holds.map(|hold| hold.amount).chain([counter.held_elsewhere]);
+        amounts.map(|amount| budget.measure(amount)).sum()
     }
 
     pub fn window(&self, budget: &Budget) -> Option<Window> {
@@ -197,7 +227,11 @@ impl Account {
         if counters[Period::Day as usize].window.end.is_some_and(|end| end <= now) {
             for (counter, window) in counters.iter_mut().zip(zone.windows_at(now).each) {
                 if counter.window != window {
-                    *counter = Counter { window, spent: Spend::default() };
+                    *counter = Counter {
+                        window,
+                        spent: Spend::default(),
+                        held_elsewhere: Spend::default(),
+                    };
                 }
             }
         }

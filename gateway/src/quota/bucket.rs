@@ -22,6 +22,10 @@ pub struct RateStatus {
 }
 
 impl Bucket {
+    pub fn at(per_minute: u64, used: f64, now: Instant) -> Bucket {
+        Bucket { per_minute, level: per_minute as f64 - used, filled_at: now }
+    }
+
     /// `earlier` as it stands at `now`, under a rate that may have changed.
     pub fn refilled(earlier: Option<Bucket>, per_minute: u64, now: Instant) -> Bucket {
         let capacity = per_minute as f64;

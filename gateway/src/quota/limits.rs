@@ -73,14 +73,14 @@ impl Limits {
         self.enforced().any(|budget| matches!(budget.amount, Amount::Cost(_)))
     }
 
-    pub(super) fn enforced(&self) -> impl Iterator<Item = &Budget> {
+    pub fn enforced(&self) -> impl Iterator<Item = &Budget> {
         self.budgets.iter().filter(|budget| budget.enforce)
     }
 }
 
 impl Budget {
     /// In tokens or in billionths, as are the results of [`Budget::measure`].
-    pub(super) fn limit(&self) -> u128 {
+    pub fn limit(&self) -> u128 {
         match self.amount {
             Amount::Tokens(tokens) => tokens.into(),
             Amount::Cost(cost) => cost.billionths().unsigned_abs().into(),

@@ -8,6 +8,7 @@ mod bucket;
 pub mod calendar;
 pub mod limits;
 mod standing;
+mod view;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub use self::bucket::RateStatus;
 use self::calendar::{Windows, Zone};
 use self::limits::{Amount, Budget, Limits, Share};
 pub use self::standing::{Passed, Standing};
+pub use self::view::{Counted, View};
 use crate::meter::id::RequestId;
 use crate::meter::money::{Billable, Price};
 use crate::meter::time::Timestamp;
@@ -88,12 +90,12 @@ pub struct Grant {
 }
 
 /// What one running request holds, as one process tells it to another.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Holding {
     pub id: RequestId,
     pub key_id: Arc<str>,
     pub counted_at: Timestamp,
-    amount: Spend,
+    pub amount: Spend,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -113,6 +115,14 @@ pub enum Denial {
 impl Terms<'_> {
     pub fn is_unlimited(&self) -> bool {
         self.tenant.is_none() && self.key.is_none()
+    }
+
+    pub fn has_budgets(&self) -> bool {
+        !(self.tenant.budgets.is_empty() && self.key.budgets.is_empty())
+    }
+
+    pub fn enforces_a_budget(&self) -> bool {
+        self.tenant.enforced().chain(self.key.enforced()).next().is_some()
     }
 }
 

@@ -11,6 +11,7 @@ mod host;
 mod listener;
 mod reload;
 mod signals;
+mod supervisor;
 mod tls;
 mod upgrade;
 
@@ -30,6 +31,7 @@ pub use self::listener::Listeners;
 pub use self::reload::ReadConfig;
 use self::reload::Reloader;
 use self::signals::{Signals, until};
+use self::supervisor::State;
 pub use self::tls::Certificates;
 pub use self::upgrade::Predecessor;
 use self::upgrade::{Heir, Office};
@@ -120,6 +122,7 @@ impl Server {
     /// Serves until SIGTERM or SIGINT, or until another process takes over, and then drains. A signal cuts
     /// the drain short.
     pub async fn run(mut self) {
+        supervisor::tell(State::Ready);
         let heir = async {
             match &self.office {
                 Some(office) => office.wait_for_heir(&self.gateway, &self.host.sockets).await,
@@ -147,6 +150,7 @@ impl Server {
 
     /// Each of these two gives the time that running requests have.
     fn shut_down(&self) -> Duration {
+        supervisor::tell(State::Stopping);
         self.gateway.begin_drain();
         self.host.stop_accepting();
         let (limit, running) =
@@ -156,6 +160,8 @@ impl Server {
     }
 
     async fn give_way(&self, heir: Heir) -> Duration {
+        // Or the end of this process would be taken for the end of the service.
+        heir.process_id().inspect(|id| supervisor::tell(State::MainPid(*id)));
         tokio::spawn(heir.keep_informed(self.gateway.clone()));
         for door in [&self.doors.proxy, &self.doors.admin] {
             door.is_handed_over.store(true, Ordering::Relaxed);

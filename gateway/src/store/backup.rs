@@ -3,13 +3,19 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::OpenFlags;
 
 use super::secrets::random_name;
-use super::{StoreError, at, database, ledger, make_private_folder, migrations};
+use super::sql::{Connection, Value, sqlite};
+use super::{StoreError, at, cluster, database, ledger, make_private_folder, migrations};
 
 /// Nothing is migrated, so the copy opens in the release that wrote the store. Gives its size in bytes.
 pub fn back_up(folder: &Path, destination: &Path) -> Result<u64, StoreError> {
+    if cluster::replica_folder(folder).exists() {
+        return Err(StoreError::Misplaced(
+            "it is a replica's, and the cluster's data is in PostgreSQL; back that up with pg_dump",
+        ));
+    }
     let source = folder.join(database::FILE_NAME);
     fs::metadata(&source).map_err(at(&source))?;
     if fs::read_dir(destination)
@@ -37,11 +43,13 @@ fn fill(folder: &Path, draft: &Path) -> Result<u64, StoreError> {
     ledger::copy_journals(folder, draft)?;
 
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-    let source = Connection::open_with_flags(folder.join(database::FILE_NAME), flags)?;
-    source.busy_timeout(database::BUSY_TIMEOUT)?;
-    migrations::check_format(&source)?;
+    let source = rusqlite::Connection::open_with_flags(folder.join(database::FILE_NAME), flags)?;
+    let source = Connection::Sqlite(source);
+    sqlite::wait_at_most(&source, sqlite::BUSY_TIMEOUT)?;
+    migrations::SINGLE.format_of(&source)?;
     let copy = std::path::absolute(draft.join(database::FILE_NAME)).map_err(at(draft))?;
-    source.execute("VACUUM INTO CAST(? AS TEXT)", [copy.as_os_str().as_encoded_bytes()])?;
+    let path = Value::Blob(copy.as_os_str().as_encoded_bytes().into());
+    source.execute("VACUUM INTO CAST(? AS TEXT)", &[path])?;
     sync(&copy)?;
     sync(draft)?;
     Ok(fs::metadata(&copy).map_err(at(&copy))?.len())

@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use rusqlite::{Connection, Row, params};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::StoreError;
-use super::columns::Json;
 use super::database::Database;
 use super::secrets::random_name;
+use super::sql::{Connection, Json, Row, Turn, values};
 use crate::meter::receipt::{EngineTimes, Method, Word};
 use crate::meter::time::Timestamp;
 
@@ -45,13 +44,13 @@ impl Benchmark {
 
 impl Benchmarks {
     pub async fn keep(&self, benchmark: Benchmark) -> Result<(), StoreError> {
-        let keep = move |connection: &mut Connection| {
-            let transaction = connection.transaction()?;
-            transaction
-                .execute("INSERT INTO benchmarks (benchmark) VALUES (?)", [Json(&benchmark)])?;
-            let oldest = transaction.last_insert_rowid() - KEPT;
-            transaction.execute("DELETE FROM benchmarks WHERE seq <= ?", [oldest])?;
-            Ok(transaction.commit()?)
+        let keep = move |connection: &Connection| {
+            let transaction = connection.write(Turn::Tidying)?;
+            let insert = "INSERT INTO benchmarks (benchmark) VALUES (?)";
+            transaction.execute(insert, &values![Json(&benchmark)])?;
+            let prune = "DELETE FROM benchmarks WHERE seq <= (SELECT max(seq) FROM benchmarks) - ?";
+            transaction.execute(prune, &values![KEPT])?;
+            transaction.commit()
         };
         self.0.run(keep).await
     }
@@ -59,11 +58,7 @@ impl Benchmarks {
     /// Newest first, each with its number.
     pub async fn list(&self, before: i64, limit: u32) -> Result<Vec<(Benchmark, i64)>, StoreError> {
         let sql = "SELECT benchmark, seq FROM benchmarks WHERE seq < ? ORDER BY seq DESC LIMIT ?";
-        let read = |row: &Row<'_>| row.try_into().map(|(Json(benchmark), seq)| (benchmark, seq));
-        self.0
-            .query(move |it| {
-                it.prepare_cached(sql)?.query_map(params![before, limit], read)?.collect()
-            })
-            .await
+        let read = |row: &dyn Row| row.take().map(|(Json(benchmark), seq)| (benchmark, seq));
+        self.0.run(move |it| it.all(sql, &values![before, limit], read)).await
     }
 }

@@ -1,56 +1,73 @@
-//! Connections to the SQLite database.
+//! A few connections to one database, and the threads on which they may block.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use rusqlite::{Connection, ErrorCode};
 use tokio::sync::Semaphore;
 
-use super::{StoreError, migrations};
+use super::StoreError;
+use super::migrations::Schema;
+use super::sql::postgres::{Patience, Server};
+use super::sql::{Connection, Result, sqlite};
 
 pub(super) const FILE_NAME: &str = "tacho.db";
 const MAX_QUERIES_AT_ONCE: usize = 4;
-pub(super) const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+const LONGEST_QUERY: Duration = Duration::from_secs(60);
 
 pub(super) struct Database {
-    path: PathBuf,
+    source: Source,
     idle: Mutex<Vec<Connection>>,
     permits: Arc<Semaphore>,
 }
 
+enum Source {
+    File(PathBuf),
+    Postgres(Arc<Server>),
+}
+
 impl Database {
-    pub fn open(folder: &Path) -> Result<Database, StoreError> {
-        let permits = Arc::new(Semaphore::new(MAX_QUERIES_AT_ONCE));
-        let database = Database { path: folder.join(FILE_NAME), idle: Mutex::default(), permits };
+    /// Makes or migrates the file in `folder`.
+    pub fn open(folder: &Path, schema: Schema) -> Result<Arc<Database>> {
+        let database = Database::on(Source::File(folder.join(FILE_NAME)));
         database.with(|connection| {
-            migrations::check_format(connection)?;
-            enable_write_ahead_log(connection)?;
-            migrations::run(connection)
+            schema.format_of(connection)?;
+            sqlite::enable_write_ahead_log(connection)?;
+            schema.migrate(connection)
         })?;
         Ok(database)
     }
 
-    pub fn connect(&self) -> Result<Connection, StoreError> {
-        let connection = Connection::open(&self.path)?;
-        connection.busy_timeout(BUSY_TIMEOUT)?;
-        connection.set_prepared_statement_cache_capacity(64);
-        // Commits are few, since receipts go in batches, so each can afford to reach the disk.
-        connection.execute_batch(
-            "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 67108864;",
-        )?;
-        Ok(connection)
+    pub fn at(server: Arc<Server>) -> Arc<Database> {
+        Database::on(Source::Postgres(server))
+    }
+
+    fn on(source: Source) -> Arc<Database> {
+        let permits = Arc::new(Semaphore::new(MAX_QUERIES_AT_ONCE));
+        Arc::new(Database { source, idle: Mutex::default(), permits })
+    }
+
+    pub fn connect(&self) -> Result<Connection> {
+        match &self.source {
+            Source::File(path) => sqlite::connect(path),
+            Source::Postgres(server) => server.connect(Patience::WhileUp(LONGEST_QUERY)),
+        }
+    }
+
+    /// After an outage they may lead nowhere, with nothing to show it.
+    pub fn close_idle(&self) {
+        self.idle.lock().clear();
     }
 
     /// Runs `work` on this thread.
     pub fn with<T, E: From<StoreError>>(
         &self,
-        work: impl FnOnce(&mut Connection) -> Result<T, E>,
+        work: impl FnOnce(&Connection) -> Result<T, E>,
     ) -> Result<T, E> {
-        let idle = self.idle.lock().pop();
-        let mut connection = idle.map_or_else(|| self.connect(), Ok)?;
-        let result = work(&mut connection);
+        let idle = std::iter::from_fn(|| self.idle.lock().pop()).find(Connection::is_sound);
+        let connection = idle.map_or_else(|| self.connect(), Ok)?;
+        let result = work(&connection);
         self.idle.lock().push(connection);
         result
     }
@@ -58,7 +75,7 @@ impl Database {
     /// Runs `work` on a thread that may block. It finishes even if the caller stops waiting.
     pub async fn run<T, E>(
         self: &Arc<Self>,
-        work: impl FnOnce(&mut Connection) -> Result<T, E> + Send + 'static,
+        work: impl FnOnce(&Connection) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E>
     where
         T: Send + 'static,
@@ -71,38 +88,5 @@ impl Database {
             database.with(work)
         });
         task.await.map_err(|_| StoreError::Abandoned)?
-    }
-
-    /// [`Database::run`], for work that only SQLite can fail.
-    pub async fn query<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
-    ) -> Result<T, StoreError> {
-        self.run(|connection| Ok(work(connection)?)).await
-    }
-}
-
-/// SQLite does not apply its busy time-out here, and two processes may start at once.
-fn enable_write_ahead_log(connection: &Connection) -> Result<(), StoreError> {
-    let deadline = Instant::now() + BUSY_TIMEOUT;
-    loop {
-        match connection.pragma_update(None, "journal_mode", "WAL") {
-            Err(error) if is_busy(&error) && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(10))
-            }
-            result => return Ok(result?),
-        }
-    }
-}
-
-pub(super) fn is_busy(error: &rusqlite::Error) -> bool {
-    error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_linked_sqlite_is_free_of_the_wal_reset_race() {
-        assert!(rusqlite::version_number() >= 3_051_003, "{}", rusqlite::version());
     }
 }

@@ -1,40 +1,62 @@
 //! What is true of the store as a whole.
 
-use rusqlite::types::{FromSql, ToSql};
-use rusqlite::{Connection, OptionalExtension, Result, params};
+use std::str::FromStr;
 
 use super::StoreError;
+use super::sql::{Connection, Result, Value, values};
+use crate::config::Config;
 
 #[derive(Clone, Copy, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub(super) enum Fact {
     Currency,
     PrunedBefore,
+    /// The id of the cluster that this is, or belongs to.
+    Cluster,
+    /// The id of a replica's data folder.
+    Replica,
+    /// How far a replica's copy of the tenants and keys has come.
+    Mirrored,
+    /// How much a single node held when it was moved. It is noted at both ends.
+    Moved,
 }
 
-pub(super) fn get<T: FromSql>(connection: &Connection, fact: Fact) -> Result<Option<T>> {
-    let mut statement = connection.prepare_cached("SELECT value FROM facts WHERE name = ?")?;
-    statement.query_one([<&str>::from(fact)], |row| row.get(0)).optional()
+pub(super) struct Currency {
+    code: String,
+    former: Option<String>,
 }
 
-pub(super) fn set(connection: &Connection, fact: Fact, value: impl ToSql) -> Result<()> {
-    let mut statement = connection.prepare_cached("INSERT OR REPLACE INTO facts VALUES (?, ?)")?;
-    statement.execute(params![<&str>::from(fact), value]).map(drop)
+pub(super) fn get<T: FromStr>(connection: &Connection, fact: Fact) -> Result<Option<T>> {
+    let sql = "SELECT CAST(value AS TEXT) FROM facts WHERE name = ?";
+    let text: Option<String> = connection.value(sql, &values![<&str>::from(fact)])?;
+    text.map(|text| text.parse().map_err(|_| StoreError::Unreadable(0))).transpose()
+}
+
+pub(super) fn set<'a>(
+    connection: &Connection,
+    fact: Fact,
+    value: impl Into<Value<'a>>,
+) -> Result<()> {
+    let sql = "INSERT INTO facts VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2";
+    connection.execute(sql, &[<&str>::from(fact).into(), value.into()]).map(drop)
 }
 
 /// Amounts carry no currency of their own, so a change would add one currency to another.
-pub(super) fn keep_currency(
-    connection: &Connection,
-    currency: &str,
-    former: Option<&str>,
-) -> Result<(), StoreError> {
-    let stored: Option<String> = get(connection, Fact::Currency)?;
-    let has_costs = "SELECT 1 FROM usage WHERE detail = 0 AND cost <> 0";
-    match stored {
-        Some(stored) if stored == currency => Ok(()),
-        Some(stored) if former != Some(&stored) && connection.prepare(has_costs)?.exists([])? => {
-            Err(StoreError::OtherCurrency { stored, configured: currency.into() })
+pub(super) fn keep_currency(connection: &Connection, currency: &Currency) -> Result<()> {
+    let Currency { code, former } = currency;
+    let has_costs = || connection.exists("SELECT 1 FROM usage WHERE detail = 0 AND cost <> 0", &[]);
+    match get::<String>(connection, Fact::Currency)? {
+        Some(stored) if stored == *code => Ok(()),
+        Some(stored) if former.as_ref() != Some(&stored) && has_costs()? => {
+            Err(StoreError::OtherCurrency { stored, configured: code.clone() })
         }
-        _ => Ok(set(connection, Fact::Currency, currency)?),
+        _ => set(connection, Fact::Currency, code),
+    }
+}
+
+impl Currency {
+    pub fn of(config: &Config) -> Currency {
+        let former = config.ledger.former_currency.as_ref().map(|code| code.0.clone());
+        Currency { code: config.currency.clone(), former }
     }
 }

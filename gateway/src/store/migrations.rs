@@ -1,57 +1,83 @@
 //! Brings a database of any earlier format up to the current one.
 
-use rusqlite::{Connection, TransactionBehavior};
-
 use super::StoreError;
+use super::sql::{Connection, Result, Turn};
 
-/// A database's format is the number of these that it has had. Once released, one is never edited.
-pub(super) const MIGRATIONS: &[&str] = &[
-    include_str!("migrations/0001_ledger.sql"),
-    include_str!("migrations/0002_usage.sql"),
-    include_str!("migrations/0003_drains.sql"),
-    include_str!("migrations/0004_benchmarks.sql"),
-];
-
-/// "Tach", in the place that SQLite keeps for saying whose file this is.
-const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Tach");
-
-/// Tells the format of a database that this release can use, changing nothing.
-pub(super) fn check_format(connection: &Connection) -> Result<usize, StoreError> {
-    format_among(connection, MIGRATIONS)
+#[derive(Clone, Copy)]
+pub(super) struct Schema {
+    /// In the place that SQLite keeps for saying whose file this is.
+    pub mark: &'static [u8; 4],
+    /// A database's format is the number of these that it has had. Once released, one is never edited.
+    pub migrations: &'static [&'static str],
 }
 
-pub(super) fn run(connection: &mut Connection) -> Result<(), StoreError> {
-    apply(connection, MIGRATIONS)
-}
+/// The whole store of a single node, in SQLite.
+pub(super) const SINGLE: Schema = Schema {
+    mark: b"Tach",
+    migrations: &[
+        include_str!("migrations/single/0001_ledger.sql"),
+        include_str!("migrations/single/0002_usage.sql"),
+        include_str!("migrations/single/0003_drains.sql"),
+        include_str!("migrations/single/0004_benchmarks.sql"),
+    ],
+};
 
-fn format_among(connection: &Connection, migrations: &[&str]) -> Result<usize, StoreError> {
-    let (format, application, tables): (u32, i32, u32) = connection.query_row(
-        "SELECT user_version, application_id, (SELECT count(*) FROM sqlite_schema)
-         FROM pragma_user_version, pragma_application_id",
-        [],
-        |row| row.try_into(),
-    )?;
-    match format as usize {
-        _ if application != APPLICATION_ID && tables > 0 => Err(StoreError::Foreign),
-        found if found > migrations.len() => {
-            Err(StoreError::FromTheFuture { found, known: migrations.len() })
+/// What a replica keeps for itself, in SQLite.
+pub(super) const REPLICA: Schema =
+    Schema { mark: b"TacR", migrations: &[include_str!("migrations/replica/0001_outbox.sql")] };
+
+/// The store of a cluster, in PostgreSQL.
+pub(super) const CLUSTER: Schema =
+    Schema { mark: b"TacC", migrations: &[include_str!("migrations/cluster/0001_cluster.sql")] };
+
+impl Schema {
+    /// Tells the format of a database that this release can use, changing nothing.
+    pub fn format_of(self, connection: &Connection) -> Result<usize> {
+        let (format, is_foreign) = match connection {
+            Connection::Sqlite(_) => {
+                let sql = "SELECT user_version, application_id <> ? AND EXISTS (SELECT 1 FROM sqlite_schema)
+                           FROM pragma_user_version, pragma_application_id";
+                let mark = i64::from(i32::from_be_bytes(*self.mark));
+                connection.all(sql, &[mark.into()], |row| row.take())?.pop().unwrap_or_default()
+            }
+            // Other programs' tables may stand beside ours. If one has the same name, the migration says so.
+            Connection::Postgres(_) => {
+                let table = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'tacho_format'";
+                let format = match connection.exists(table, &[])? {
+                    true => connection.value::<u32>("SELECT format FROM tacho_format", &[])?,
+                    false => None,
+                };
+                (format.unwrap_or(0), false)
+            }
+        };
+        let (found, known) = (format as usize, self.migrations.len());
+        match found {
+            _ if is_foreign => Err(StoreError::Foreign),
+            _ if found > known => Err(StoreError::FromTheFuture { found, known }),
+            _ => Ok(found),
         }
-        format => Ok(format),
     }
-}
 
-pub(super) fn apply(connection: &mut Connection, migrations: &[&str]) -> Result<(), StoreError> {
-    if format_among(connection, migrations)? == migrations.len() {
-        return Ok(());
+    pub fn is_current(self, connection: &Connection) -> Result<bool> {
+        Ok(self.format_of(connection)? == self.migrations.len())
     }
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    // Asked again under the write lock, in case another process has just done the work.
-    for migration in &migrations[format_among(&transaction, migrations)?..] {
-        transaction.execute_batch(migration)?;
+
+    pub fn migrate(self, connection: &Connection) -> Result<()> {
+        if self.is_current(connection)? {
+            return Ok(());
+        }
+        let transaction = connection.write(Turn::Migration)?;
+        // Asked again under the lock, in case another process has just done the work.
+        for migration in &self.migrations[self.format_of(&transaction)?..] {
+            transaction.script(migration)?;
+        }
+        let (mark, format) = (i32::from_be_bytes(*self.mark), self.migrations.len());
+        transaction.script(&connection.either(
+            format!("PRAGMA application_id = {mark}; PRAGMA user_version = {format}"),
+            format!("UPDATE tacho_format SET format = {format}"),
+        ))?;
+        transaction.commit()
     }
-    transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-    transaction.pragma_update(None, "user_version", migrations.len() as u32)?;
-    Ok(transaction.commit()?)
 }
 
 #[cfg(test)]
@@ -61,37 +87,45 @@ mod tests {
     const FIRST: &str = "CREATE TABLE t (a); INSERT INTO t VALUES (1);";
     const SECOND: &str = "ALTER TABLE t ADD COLUMN b DEFAULT 2;";
 
+    fn schema(migrations: &'static [&'static str]) -> Schema {
+        Schema { migrations, ..SINGLE }
+    }
+
+    fn in_memory() -> Connection {
+        Connection::Sqlite(rusqlite::Connection::open_in_memory().unwrap())
+    }
+
     fn at_first_format() -> Connection {
-        let mut connection = Connection::open_in_memory().unwrap();
-        apply(&mut connection, &[FIRST]).unwrap();
+        let connection = in_memory();
+        schema(&[FIRST]).migrate(&connection).unwrap();
         connection
     }
 
     #[test]
     fn only_the_missing_migrations_run_and_data_survives() {
-        let mut connection = at_first_format();
-        apply(&mut connection, &[FIRST, SECOND]).unwrap();
-        apply(&mut connection, &[FIRST, SECOND]).unwrap();
-        let row: (u32, u32) =
-            connection.query_one("SELECT a, b FROM t", [], |row| row.try_into()).unwrap();
-        assert_eq!(row, (1, 2));
+        let connection = at_first_format();
+        schema(&[FIRST, SECOND]).migrate(&connection).unwrap();
+        schema(&[FIRST, SECOND]).migrate(&connection).unwrap();
+        let rows = connection.all("SELECT a, b FROM t", &[], |row| row.take::<(u32, u32)>());
+        assert_eq!(rows.unwrap(), [(1, 2)]);
     }
 
     #[test]
     fn a_failed_migration_leaves_the_database_as_it_was() {
-        let mut connection = at_first_format();
-        assert!(apply(&mut connection, &[FIRST, SECOND, "nonsense"]).is_err());
-        assert_eq!(format_among(&connection, &[FIRST]).unwrap(), 1);
-        assert!(connection.prepare("SELECT b FROM t").is_err());
+        let connection = at_first_format();
+        assert!(schema(&[FIRST, SECOND, "nonsense"]).migrate(&connection).is_err());
+        assert_eq!(schema(&[FIRST]).format_of(&connection).unwrap(), 1);
+        assert!(connection.exists("SELECT b FROM t", &[]).is_err());
     }
 
     #[test]
     fn a_newer_or_foreign_database_is_refused() {
-        let newer = apply(&mut at_first_format(), &[]);
+        let newer = schema(&[]).migrate(&at_first_format());
         assert!(matches!(newer, Err(StoreError::FromTheFuture { found: 1, known: 0 })));
+        assert!(matches!(REPLICA.migrate(&at_first_format()), Err(StoreError::Foreign)));
 
-        let mut foreign = Connection::open_in_memory().unwrap();
-        foreign.execute_batch(FIRST).unwrap();
-        assert!(matches!(run(&mut foreign), Err(StoreError::Foreign)));
+        let foreign = in_memory();
+        foreign.script(FIRST).unwrap();
+        assert!(matches!(SINGLE.migrate(&foreign), Err(StoreError::Foreign)));
     }
 }

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rusqlite::{Connection, Row, TransactionBehavior, params};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::StoreError;
-use super::columns::Json;
 use super::database::Database;
 use super::secrets::random_name;
+use super::sql::{Connection, Json, Result, Row, Turn, Value, if_given, values};
 use crate::meter::time::Timestamp;
 use crate::quota::Passed;
 
@@ -56,16 +55,15 @@ impl Warnings {
         warnings: Vec<Warning>,
         is_for_webhook: bool,
     ) -> Result<Vec<Warning>, StoreError> {
-        let keep = move |connection: &mut Connection| {
+        let keep = move |connection: &Connection| {
             let mut new = Vec::new();
             for warning in warnings {
                 let known = "SELECT 1 FROM warnings WHERE tenant = ? AND occasion = ?";
-                let values = params![warning.tenant, occasion(&warning)];
-                if !connection.prepare_cached(known)?.exists(values)? {
+                if !connection.exists(known, &values![&warning.tenant, occasion(&warning)])? {
                     new.push(warning);
                 }
             }
-            if new.is_empty() { Ok(new) } else { Ok(insert(connection, new, is_for_webhook)?) }
+            if new.is_empty() { Ok(new) } else { insert(connection, new, is_for_webhook) }
         };
         self.0.run(keep).await
     }
@@ -77,16 +75,23 @@ impl Warnings {
         before_seq: i64,
         limit: u32,
     ) -> Result<Vec<StoredWarning>, StoreError> {
-        let of_tenant = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
-        let tests = format!("{of_tenant} AND seq < ?2 ORDER BY seq DESC LIMIT ?3");
-        self.0.query(move |it| select(it, &tests, params![tenant, before_seq, limit])).await
+        let tests =
+            format!("{} AND seq < ?2 ORDER BY seq DESC LIMIT ?3", if_given("tenant", &tenant));
+        self.0.run(move |it| select(it, &tests, &values![tenant, before_seq, limit])).await
     }
 
-    /// The one that has been due for the webhook the longest.
-    pub async fn next_due(&self) -> Result<Option<StoredWarning>, StoreError> {
-        let (tests, now) =
-            ("due_at <= ? ORDER BY due_at LIMIT 1", Timestamp::from(SystemTime::now()));
-        self.0.query(move |connection| Ok(select(connection, tests, [now])?.pop())).await
+    /// The one that has been due for the webhook the longest. No other process is given it for `claimed_for`.
+    pub async fn claim_due(&self, claimed_for: Duration) -> Result<Option<StoredWarning>> {
+        let now = Timestamp::from(SystemTime::now());
+        let claim = move |connection: &Connection| loop {
+            let oldest = select(connection, "due_at <= ? ORDER BY due_at LIMIT 1", &values![now])?;
+            let Some(due) = oldest.into_iter().next() else { return Ok(None) };
+            let sql = "UPDATE warnings SET due_at = ? WHERE seq = ? AND due_at <= ?";
+            if connection.execute(sql, &values![now.after(claimed_for), due.seq, now])? > 0 {
+                return Ok(Some(due));
+            }
+        };
+        self.0.run(claim).await
     }
 
     pub async fn note_attempt(
@@ -96,9 +101,7 @@ impl Warnings {
         again_at: Option<Timestamp>,
     ) -> Result<(), StoreError> {
         let sql = "UPDATE warnings SET attempts = attempts + 1, delivered_at = ?, due_at = ? WHERE seq = ?";
-        self.0
-            .query(move |it| it.execute(sql, params![delivered_at, again_at, seq]).map(drop))
-            .await
+        self.0.run(move |it| it.execute(sql, &values![delivered_at, again_at, seq]).map(drop)).await
     }
 }
 
@@ -109,21 +112,21 @@ fn occasion(Warning { key_id, passed, .. }: &Warning) -> String {
 }
 
 fn insert(
-    connection: &mut Connection,
+    connection: &Connection,
     warnings: Vec<Warning>,
     is_for_webhook: bool,
-) -> rusqlite::Result<Vec<Warning>> {
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+) -> Result<Vec<Warning>> {
+    let transaction = connection.write(Turn::Tidying)?;
     let long_ago = Timestamp::from(SystemTime::now() - KEPT_FOR);
-    transaction.execute("DELETE FROM warnings WHERE period_end < ?", [long_ago])?;
+    transaction.execute("DELETE FROM warnings WHERE period_end < ?", &values![long_ago])?;
     let sql = "INSERT INTO warnings (tenant, occasion, warning, period_end, due_at)
                VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
     let mut inserted = Vec::new();
     for warning in warnings {
         let (period_end, due_at) = (warning.passed.resets_at, is_for_webhook.then_some(warning.at));
         let values =
-            params![warning.tenant, occasion(&warning), Json(&warning), period_end, due_at];
-        if transaction.prepare_cached(sql)?.execute(values)? > 0 {
+            values![&warning.tenant, occasion(&warning), Json(&warning), period_end, due_at];
+        if transaction.execute(sql, &values)? > 0 {
             inserted.push(warning);
         }
     }
@@ -134,12 +137,12 @@ fn insert(
 fn select(
     connection: &Connection,
     tests: &str,
-    values: impl rusqlite::Params,
-) -> rusqlite::Result<Vec<StoredWarning>> {
-    let read = |row: &Row<'_>| {
-        let (Json(warning), attempts, delivered_at, seq) = row.try_into()?;
+    values: &[Value<'_>],
+) -> Result<Vec<StoredWarning>> {
+    let read = |row: &dyn Row| {
+        let (Json(warning), attempts, delivered_at, seq) = row.take()?;
         Ok(StoredWarning { warning, attempts, delivered_at, seq })
     };
     let sql = format!("SELECT warning, attempts, delivered_at, seq FROM warnings WHERE {tests}");
-    connection.prepare_cached(&sql)?.query_map(values, read)?.collect()
+    connection.all(&sql, values, read)
 }

@@ -1,5 +1,6 @@
 //! What the gateway tells about itself: Prometheus metrics, OTLP, the rings of `/metrics/cache`, and the log.
 
+mod cluster;
 mod labels;
 pub mod log;
 mod otlp;
@@ -12,6 +13,7 @@ mod webhook;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+pub use self::cluster::ReplicaFigures;
 use self::log::{Level, Line};
 use self::otlp::Exporter;
 pub use self::otlp::Trace;

@@ -34,7 +34,7 @@ impl Webhook {
 
     /// One at a time, until none is due.
     pub async fn deliver_due(&self, outbox: &Warnings, metrics: &Metrics) {
-        while let Ok(Some(due)) = outbox.next_due().await {
+        while let Ok(Some(due)) = outbox.claim_due(TIMEOUT + TIMEOUT / 2).await {
             if let Err(error) = self.attempt(due, outbox, metrics).await {
                 log::warn!(
                     "a call of the webhook could not be noted, and will be repeated: {error}"

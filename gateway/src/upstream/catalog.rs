@@ -10,11 +10,11 @@ use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::tls::SystemRoots;
 use super::{Dispatcher, SetupError, Surroundings, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::protocol::api_error::{ApiError, Code, excerpt};
 use crate::routing::Evidence;
+use crate::trust::SystemRoots;
 
 /// Model names become metric labels, so upstreams may not invent them without end.
 const MAX_LISTED_NAMES: usize = 4096;

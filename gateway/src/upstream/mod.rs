@@ -17,7 +17,6 @@ mod scrape;
 mod socket;
 mod survey;
 mod tcp;
-mod tls;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -72,7 +71,7 @@ pub struct SetupError {
 
 /// What the upstreams of one configuration are made with.
 struct Surroundings<'a> {
-    roots: tls::SystemRoots,
+    roots: crate::trust::SystemRoots,
     routing: Routing,
     dispatcher: &'a Arc<Dispatcher>,
     metrics: &'a Arc<Metrics>,

@@ -51,7 +51,7 @@ pub struct EngineTelemetry {
     context: Option<u64>,
     #[serde(flatten)]
     figures: Figures,
-    comparison: Option<Comparison>,
+    pub comparison: Option<Comparison>,
     /// The latest 120 readings, oldest first.
     history: Vec<Moment>,
 }

@@ -18,8 +18,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::tcp::Tcp;
-use super::tls::{self, SystemRoots};
 use crate::config::Endpoint;
+use crate::trust::{self, SystemRoots};
 
 /// How long one address is given before the next is tried beside it (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -54,7 +54,8 @@ impl Dialler {
         let secure = || {
             let name = ServerName::try_from(host.clone())
                 .map_err(|_| "its host is not a valid name for TLS")?;
-            Ok::<_, String>((tls::connector(ca_file, protocol, roots)?, name))
+            let config = trust::client_config(ca_file, Some(protocol), roots)?;
+            Ok::<_, String>((std::sync::Arc::new(config).into(), name))
         };
         let tls = endpoint.tls.then(secure).transpose()?;
         Ok(Dialler::Network { host, port: endpoint.port, tls })

@@ -1,3 +1,4 @@
+mod back_end;
 mod client;
 mod engine;
 mod fleet;

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{CHAT, Client, Reply, eventually};
+use super::{CHAT, Client, Reply, back_end, eventually};
 
 pub const ADMIN_TOKEN: &str = "admin-token-marker";
 
@@ -52,7 +52,7 @@ impl Tacho {
     ) -> Tacho {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("tacho.toml");
-        std::fs::write(&path, config).unwrap();
+        back_end::write_config(&path, config);
         let adjust = move |command: &mut Command| adjust(command.arg("--config").arg(&path));
         Tacho::start(Arc::new(folder), Arc::new(adjust), String::new())
     }
@@ -84,9 +84,13 @@ impl Tacho {
         self.folder.path().join("tacho.toml")
     }
 
+    pub fn write_config(&self, config: &str) {
+        back_end::write_config(&self.config_file(), config);
+    }
+
     /// Writes the file, and asks for it to be read.
     pub fn reload(&self, config: &str) -> Reply {
-        std::fs::write(self.config_file(), config).unwrap();
+        self.write_config(config);
         self.admin.post("/admin/v1/reload", "")
     }
 
@@ -175,7 +179,7 @@ impl Tacho {
         if self.child.try_wait().unwrap().is_none() {
             self.terminate();
         }
-        std::fs::write(self.config_file(), config).unwrap();
+        self.write_config(config);
         *self = self.another();
     }
 
@@ -263,8 +267,13 @@ impl Tacho {
         self.folder.path().join("data")
     }
 
+    /// Where its own database and its journals are.
+    pub fn store_dir(&self) -> PathBuf {
+        self.data_dir().join(if back_end::is_cluster() { "replica" } else { "" })
+    }
+
     pub fn database(&self) -> rusqlite::Connection {
-        rusqlite::Connection::open(self.data_dir().join("tacho.db")).unwrap()
+        rusqlite::Connection::open(self.store_dir().join("tacho.db")).unwrap()
     }
 
     /// The bytes of every file in the data folder.

@@ -2,6 +2,7 @@
 
 pub(super) mod bench;
 mod client;
+pub(super) mod cluster;
 pub(super) mod envelope;
 pub(super) mod keys;
 mod limits;

@@ -1,12 +1,12 @@
 //! Gets a request a place at one of its model's upstreams, waiting in line if need be.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Exchange, Held};
 use crate::protocol::api_error::ApiError;
-use crate::protocol::conversation::Marks;
-use crate::proxy::access;
-use crate::routing::{Ask, Customer, Policy, Reason, Trigger};
+use crate::proxy::{access, affinity};
+use crate::routing::{Ask, Customer, Reason, Trigger};
 use crate::store::Priority;
 use crate::upstream::{Entry, News, Slot};
 
@@ -28,15 +28,12 @@ impl Exchange {
     ) -> Result<Result<Placed, Trigger>, ApiError> {
         let (setup, request, leg) = (&self.setup, &held.request, self.itinerary.leg());
         let (dispatcher, model) = (&setup.catalog.dispatcher, &leg.model);
-        let policy = model.config.policy.unwrap_or(setup.config.routing.policy);
-        let marks = match policy == Policy::Affinity && model.upstreams.len() > 1 {
-            true => request.outline.marks(
-                &request.body,
-                [&self.key.tenant, &model.config.name],
-                request.estimated_input_tokens,
-            ),
-            false => Marks::default(),
-        };
+        let policy = affinity::policy(&setup.config, leg);
+        let marks = affinity::marks(&setup.config, leg, &self.key.tenant, request);
+        // For the model that was asked for, this was done along with its admission.
+        if !Arc::ptr_eq(model, self.itinerary.asked()) {
+            Box::pin(affinity::recall(&self.gateway, leg, &marks)).await;
+        }
         let bound = leg.upstreams().map(|it| it.config.queue).min().unwrap_or(0).max(1);
         let room = setup.config.limits.bodies_in_memory as f64 * QUEUE_ROOM;
         let customer = Customer {
@@ -85,11 +82,14 @@ impl Exchange {
         if ticket.is_some() || !self.attempts.is_empty() {
             // After a hand-over, rights are changed through the other process.
             if self.gateway.succession.is_underway() {
-                Box::pin(self.gateway.store.directory.catch_up()).await?;
+                Box::pin(self.gateway.store.catch_up()).await?;
             }
             access::confirm(&self.gateway, &held.headers, model, target)?;
         }
         dispatcher.remember(marks.left(), slot.place.lane);
+        if let Some(cluster) = &self.gateway.cluster {
+            cluster.homes.remember(marks.left().collect(), model.upstreams[target].name().clone());
+        }
         Ok(Ok(Placed { target, slot, reason }))
     }
 }

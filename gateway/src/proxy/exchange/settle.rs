@@ -39,6 +39,7 @@ impl Exchange {
             |receipt| fill(receipt, trouble.outcome(), status, Some(failure), reading),
             |_| {},
         );
+        self.guard.await_settlement().await;
         self.downstream.fail(trouble);
     }
 
@@ -74,6 +75,7 @@ impl Exchange {
                 receipt.charge(partial().unwrap_or_default().tokens);
             },
         );
+        self.guard.await_settlement().await;
         match (recorded, ending) {
             (Some(recorded), ending) if self.gateway.store.ledger.secure(&recorded).await => {
                 match ending {

@@ -74,7 +74,7 @@ impl Predecessor {
         report.holds.iter().for_each(|(tenant, holding)| gateway.quotas.adopt(tenant, holding));
         count_load(gateway, &report);
         gateway.store.ledger.expect_more().await;
-        gateway.store.directory.catch_up().await?;
+        gateway.store.catch_up().await?;
         gateway.apply_drains();
         Ok(Inheritance { line: self.line, relay, journal_folder, report })
     }

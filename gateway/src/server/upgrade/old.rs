@@ -122,6 +122,10 @@ impl Drop for Pause<'_> {
 }
 
 impl Heir {
+    pub fn process_id(&self) -> Option<u32> {
+        self.line.0.get_ref().peer_cred().ok()?.pid()?.try_into().ok()
+    }
+
     /// It never returns. The line closes with the process, which is how the heir learns of its end.
     pub async fn keep_informed(mut self, gateway: Arc<Gateway>) {
         let mut told = None;
@@ -144,5 +148,5 @@ async fn report(gateway: &Gateway) -> Option<Report> {
     // process would have to wait for the whole of it.
     let load =
         views.map(|it| (it.name, it.in_flight.saturating_sub((it.queued > 0).into()))).collect();
-    gateway.store.ledger.catch_up().await.then_some(Report { holds, load })
+    gateway.store.ledger.store_now().await.then_some(Report { holds, load })
 }

@@ -1,6 +1,5 @@
 //! Who changed what. An entry is written in the same transaction as its change.
 
-use rusqlite::{Connection, params};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -8,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Change, Directory, DirectoryError};
 use crate::meter::time::Timestamp;
 use crate::store::StoreError;
-use crate::store::columns::Json;
+use crate::store::sql::{Connection, Json, Result, Row, if_given, values};
 
 /// There is one admin token, so a person is known only by the name that their call gives.
 #[derive(Clone, Debug)]
@@ -38,10 +37,9 @@ impl Actor {
         action: &str,
         target: &str,
         details: impl Serialize,
-    ) -> rusqlite::Result<()> {
+    ) -> Result<()> {
         let sql = "INSERT INTO audit (at, actor, action, target, details) VALUES (?, ?, ?, ?, ?)";
-        let values = params![at, self.0, action, target, Json(details)];
-        connection.prepare_cached(sql)?.execute(values).map(drop)
+        connection.execute(sql, &values![at, &self.0, action, target, Json(details)]).map(drop)
     }
 }
 
@@ -63,30 +61,16 @@ impl Directory {
         before_id: i64,
         limit: u32,
     ) -> Result<Vec<AuditEntry>, StoreError> {
-        let of_target = if target.is_some() { "target = ?1" } else { "?1 IS NULL" };
+        let of_target = if_given("target", &target);
         let sql = format!(
             "SELECT id, at, actor, action, target, details FROM audit WHERE {of_target} AND id < ?2 ORDER BY id DESC LIMIT ?3"
         );
-        let read = |row: &rusqlite::Row<'_>| {
-            let (id, at, actor, action, target, Json(details)) = row.try_into()?;
+        let read = |row: &dyn Row| {
+            let (id, at, actor, action, target, Json(details)) = row.take()?;
             Ok(AuditEntry { id, at, actor, action, target, details })
         };
-        self.0
-            .database
-            .query(move |connection| {
-                connection
-                    .prepare_cached(&sql)?
-                    .query_map(params![target, before_id, limit], read)?
-                    .collect()
-            })
-            .await
+        self.0.database.run(move |it| it.all(&sql, &values![target, before_id, limit], read)).await
     }
-}
-
-pub(super) fn last_number(connection: &Connection) -> rusqlite::Result<i64> {
-    connection
-        .prepare_cached("SELECT coalesce(max(id), 0) FROM audit")?
-        .query_one([], |row| row.get(0))
 }
 
 impl Change<'_> {

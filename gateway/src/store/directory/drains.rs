@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use rusqlite::Connection;
 use serde_json::json;
 
 use super::{Actor, Directory, DirectoryError};
+use crate::store::sql::{Connection, Result, values};
 
 impl Directory {
     /// No change is made while `read` runs.
@@ -20,20 +20,19 @@ impl Directory {
         is_drained: bool,
     ) -> Result<(), DirectoryError> {
         let (sql, action) = match is_drained {
-            true => ("INSERT OR IGNORE INTO drained VALUES (?)", "upstream.drain"),
+            true => ("INSERT INTO drained VALUES (?) ON CONFLICT DO NOTHING", "upstream.drain"),
             false => ("DELETE FROM drained WHERE upstream = ?", "upstream.resume"),
         };
         self.change(actor, move |change| {
-            if change.connection.execute(sql, [&upstream])? > 0 {
+            if change.connection.execute(sql, &values![&upstream])? > 0 {
                 change.audit(action, &upstream, json!({}))?;
             }
-            change.drained = Some(load(change.connection)?);
             Ok(())
         })
         .await
     }
 }
 
-pub(super) fn load(connection: &Connection) -> rusqlite::Result<HashSet<String>> {
-    connection.prepare("SELECT upstream FROM drained")?.query_map([], |row| row.get(0))?.collect()
+pub(super) fn load(connection: &Connection) -> Result<HashSet<String>> {
+    connection.all("SELECT upstream FROM drained", &[], |row| row.get(0)).map(HashSet::from_iter)
 }

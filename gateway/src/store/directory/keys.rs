@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -12,10 +11,8 @@ use super::{Actor, Change, Directory, DirectoryError, Metadata};
 use crate::meter::time::Timestamp;
 use crate::quota::limits::Limits;
 use crate::store::StoreError;
-use crate::store::columns::Json;
 use crate::store::secrets::{Digest, random_name, sha256};
-
-const SELECT: &str = "SELECT id, tenant, settings, created_at, revoked_at FROM keys";
+use crate::store::sql::{Connection, Json, Result, Row, Value, if_given, values};
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Key {
@@ -79,11 +76,7 @@ impl Directory {
     }
 
     pub async fn key(&self, id: String) -> Result<Key, DirectoryError> {
-        self.0
-            .database
-            .query(move |connection| find(connection, &id))
-            .await?
-            .ok_or(DirectoryError::NoSuchKey)
+        self.0.database.run(move |connection| find(connection, &id)).await
     }
 
     /// Oldest first, revoked ones too. `after` is a key's id.
@@ -93,18 +86,11 @@ impl Directory {
         after: String,
         limit: u32,
     ) -> Result<Vec<Key>, StoreError> {
-        let of_tenant = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
-        let start = "CASE ?2 WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
-        let sql = format!("{SELECT} WHERE {of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
-        self.0
-            .database
-            .query(move |connection| {
-                connection
-                    .prepare_cached(&sql)?
-                    .query_map(params![tenant, after, limit], read)?
-                    .collect()
-            })
-            .await
+        let of_tenant = if_given("tenant", &tenant);
+        let start =
+            "CASE CAST(?2 AS TEXT) WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
+        let tests = format!("{of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
+        self.0.database.run(move |it| select(it, &tests, &values![tenant, after, limit])).await
     }
 
     pub async fn update_key(
@@ -125,13 +111,11 @@ impl Directory {
 
     /// Revoking a key again changes nothing.
     pub async fn revoke_key(&self, actor: Actor, id: String) -> Result<Arc<Key>, DirectoryError> {
-        self.change(actor, move |change| {
-            match find(change.connection, &id)?.ok_or(DirectoryError::NoSuchKey)? {
-                key if key.revoked_at.is_some() => Ok(Arc::new(key)),
-                key => {
-                    change.audit("key.revoke", &id, json!({}))?;
-                    change.save_key(Key { revoked_at: Some(change.now), ..key })
-                }
+        self.change(actor, move |change| match find(change.connection, &id)? {
+            key if key.revoked_at.is_some() => Ok(Arc::new(key)),
+            key => {
+                change.audit("key.revoke", &id, json!({}))?;
+                change.save_key(Key { revoked_at: Some(change.now), ..key })
             }
         })
         .await
@@ -148,11 +132,8 @@ impl Directory {
             let key = Arc::new(change.live_key(&id)?);
             // With no overlap the end lies long ago, so that a clock set back cannot undo it.
             let ends_at = if overlap.is_zero() { Timestamp::default() } else { change.now.after(overlap) };
-            let sql = "UPDATE secrets SET expires_at = ?2 WHERE key_id = ?1 AND (expires_at IS NULL OR expires_at > ?2)
-                       RETURNING sha256, key_id, expires_at";
-            for ended in change.connection.prepare_cached(sql)?.query_map(params![id, ends_at], read_secret)? {
-                change.secrets.push(ended?);
-            }
+            let sql = "UPDATE secrets SET expires_at = ?2 WHERE key_id = ?1 AND (expires_at IS NULL OR expires_at > ?2)";
+            change.connection.execute(sql, &values![&id, ends_at])?;
             change.audit("key.rotate", &id, json!({"overlap_seconds": overlap.as_secs()}))?;
             change.add_secret(key, None)
         })
@@ -162,7 +143,7 @@ impl Directory {
 
 impl Change<'_> {
     pub(super) fn create_key(
-        &mut self,
+        &self,
         tenant: &str,
         settings: KeySettings,
         adopted: Option<Digest>,
@@ -175,11 +156,8 @@ impl Change<'_> {
     }
 
     /// Tells how many there were.
-    pub(super) fn revoke_keys_of(&mut self, tenant: &str) -> Result<usize, DirectoryError> {
-        let mut live = self
-            .connection
-            .prepare(&format!("{SELECT} WHERE tenant = ? AND revoked_at IS NULL"))?;
-        let keys: Vec<Key> = live.query_map([tenant], read)?.collect::<Result<_, _>>()?;
+    pub(super) fn revoke_keys_of(&self, tenant: &str) -> Result<usize, DirectoryError> {
+        let keys = select(self.connection, "tenant = ? AND revoked_at IS NULL", &values![tenant])?;
         let count = keys.len();
         for key in keys {
             self.save_key(Key { revoked_at: Some(self.now), ..key })?;
@@ -188,26 +166,16 @@ impl Change<'_> {
     }
 
     fn live_key(&self, id: &str) -> Result<Key, DirectoryError> {
-        let key = find(self.connection, id)?.ok_or(DirectoryError::NoSuchKey)?;
+        let key = find(self.connection, id)?;
         if key.revoked_at.is_some() { Err(DirectoryError::Revoked) } else { Ok(key) }
     }
 
-    fn save_key(&mut self, key: Key) -> Result<Arc<Key>, DirectoryError> {
-        let sql = "INSERT INTO keys (id, tenant, settings, created_at, revoked_at) VALUES (?1, ?2, ?3, ?4, ?5)
-                   ON CONFLICT (id) DO UPDATE SET settings = ?3, revoked_at = ?5";
-        let values =
-            params![key.id, key.tenant, Json(&key.settings), key.created_at, key.revoked_at];
-        self.connection.prepare_cached(sql)?.execute(values)?;
-        let key = Arc::new(key);
-        self.keys.push(key.clone());
-        Ok(key)
+    fn save_key(&self, key: Key) -> Result<Arc<Key>, DirectoryError> {
+        save(self.connection, &key)?;
+        Ok(Arc::new(key))
     }
 
-    fn add_secret(
-        &mut self,
-        key: Arc<Key>,
-        adopted: Option<Digest>,
-    ) -> Result<NewKey, DirectoryError> {
+    fn add_secret(&self, key: Arc<Key>, adopted: Option<Digest>) -> Result<NewKey, DirectoryError> {
         let (secret, digest) = match adopted {
             Some(digest) => (None, digest),
             None => {
@@ -217,38 +185,52 @@ impl Change<'_> {
             }
         };
         let sql = "INSERT INTO secrets (sha256, key_id) VALUES (?, ?) ON CONFLICT DO NOTHING";
-        if self.connection.prepare_cached(sql)?.execute(params![digest, key.id])? == 0 {
+        if self.connection.execute(sql, &values![&digest, &key.id])? == 0 {
             return Err(DirectoryError::SecretTaken);
         }
-        self.secrets.push((digest, Secret { key_id: key.id.clone(), expires_at: None }));
         Ok(NewKey { details: key, secret })
     }
 }
 
-pub(super) fn load(connection: &Connection) -> rusqlite::Result<Vec<(Arc<str>, Arc<Key>)>> {
+pub(super) fn save(connection: &Connection, key: &Key) -> Result<()> {
+    let sql = "INSERT INTO keys (id, tenant, settings, created_at, revoked_at) VALUES (?1, ?2, ?3, ?4, ?5)
+               ON CONFLICT (id) DO UPDATE SET settings = ?3, revoked_at = ?5";
+    let Key { id, tenant, settings, created_at, revoked_at } = key;
     connection
-        .prepare(SELECT)?
-        .query_map([], |row| read(row).map(|key| (key.id.clone(), Arc::new(key))))?
-        .collect()
+        .execute(sql, &values![id, tenant, Json(settings), *created_at, *revoked_at])
+        .map(drop)
 }
 
-pub(super) fn load_secrets(connection: &Connection) -> rusqlite::Result<Vec<(Digest, Secret)>> {
-    connection
-        .prepare("SELECT sha256, key_id, expires_at FROM secrets")?
-        .query_map([], read_secret)?
-        .collect()
+pub(super) fn select(
+    connection: &Connection,
+    tests: &str,
+    values: &[Value<'_>],
+) -> Result<Vec<Key>> {
+    let read = |row: &dyn Row| {
+        let (id, tenant, Json(settings), created_at, revoked_at) = row.take()?;
+        Ok(Key { id, tenant, settings, created_at, revoked_at })
+    };
+    let sql =
+        format!("SELECT id, tenant, settings, created_at, revoked_at FROM keys WHERE {tests}");
+    connection.all(&sql, values, read)
 }
 
-fn find(connection: &Connection, id: &str) -> rusqlite::Result<Option<Key>> {
-    connection.prepare_cached(&format!("{SELECT} WHERE id = ?"))?.query_row([id], read).optional()
+pub(super) fn secrets(
+    connection: &Connection,
+    tests: &str,
+    values: &[Value<'_>],
+) -> Result<Vec<(Digest, Secret)>> {
+    let read = |row: &dyn Row| {
+        let (digest, key_id, expires_at) = row.take()?;
+        Ok((digest, Secret { key_id, expires_at }))
+    };
+    connection.all(
+        &format!("SELECT sha256, key_id, expires_at FROM secrets WHERE {tests}"),
+        values,
+        read,
+    )
 }
 
-fn read(row: &Row<'_>) -> rusqlite::Result<Key> {
-    let (id, tenant, Json(settings), created_at, revoked_at) = row.try_into()?;
-    Ok(Key { id, tenant, settings, created_at, revoked_at })
-}
-
-fn read_secret(row: &Row<'_>) -> rusqlite::Result<(Digest, Secret)> {
-    let (digest, key_id, expires_at) = row.try_into()?;
-    Ok((digest, Secret { key_id, expires_at }))
+fn find(connection: &Connection, id: &str) -> Result<Key, DirectoryError> {
+    select(connection, "id = ?", &values![id])?.pop().ok_or(DirectoryError::NoSuchKey)
 }

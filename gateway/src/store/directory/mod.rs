@@ -1,28 +1,32 @@
 //! Tenants and their keys, and the record of who changed them.
 //!
 //! Requests are checked against a copy in memory. A change is committed and copied before its
-//! caller is answered, so it applies to the very next request.
+//! caller is answered, so it applies to the very next request. Other processes learn of it from the audit trail.
 
 mod audit;
 mod drains;
 mod keys;
+mod news;
 mod tenants;
 
 use std::collections::HashSet;
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use rusqlite::{Connection, TransactionBehavior};
 
 pub use self::audit::{Actor, AuditEntry};
 use self::keys::Secret;
 pub use self::keys::{Key, KeySettings, NewKey, Priority};
+pub(super) use self::news::Mirror;
+use self::news::{Mark, News};
 pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
 use super::database::Database;
 use super::secrets::{Digest, sha256};
+use super::sql::{Connection, Turn};
 use crate::meter::time::Timestamp;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
@@ -40,9 +44,8 @@ struct Shared {
     keys: DashMap<Arc<str>, Arc<Key>>,
     secrets: DashMap<Digest, Secret>,
     drained: Mutex<HashSet<String>>,
-    /// Held from a change's first read until its copy, so that memory sees changes in their order. It has the
-    /// number of the last entry of the audit trail up to which memory is known to be whole.
-    changing: Mutex<i64>,
+    /// The entry of the audit trail that memory is as of. It is held while memory is changed.
+    seen: Mutex<Option<Mark>>,
 }
 
 /// The holder of a key that exists, whether or not it may be used.
@@ -65,10 +68,6 @@ struct Change<'a> {
     connection: &'a Connection,
     actor: &'a Actor,
     now: Timestamp,
-    tenants: Vec<Arc<Tenant>>,
-    keys: Vec<Arc<Key>>,
-    secrets: Vec<(Digest, Secret)>,
-    drained: Option<HashSet<String>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -87,24 +86,23 @@ pub enum DirectoryError {
     Store(#[from] StoreError),
 }
 
-impl From<rusqlite::Error> for DirectoryError {
-    fn from(error: rusqlite::Error) -> Self {
-        DirectoryError::Store(error.into())
-    }
-}
-
 impl Directory {
-    pub(super) fn load(database: Arc<Database>) -> Result<Directory, StoreError> {
-        let (tenants, keys, secrets, drained) = Default::default();
-        let shared = Shared { database, tenants, keys, secrets, drained, changing: Mutex::new(-1) };
-        shared.database.with(|connection| shared.catch_up(connection))?;
-        Ok(Directory(Arc::new(shared)))
+    /// It is empty until it has caught up.
+    pub(super) fn new(database: Arc<Database>) -> Directory {
+        let (tenants, keys, secrets, drained, seen) = Default::default();
+        Directory(Arc::new(Shared { database, tenants, keys, secrets, drained, seen }))
     }
 
     /// Takes in what another process on the same store has changed.
-    pub async fn catch_up(&self) -> Result<(), StoreError> {
-        let shared = self.0.clone();
-        self.0.database.run(move |connection| shared.catch_up(connection)).await
+    pub(super) async fn catch_up(&self) -> Result<(), StoreError> {
+        let directory = self.clone();
+        self.0.database.run(move |connection| directory.catch_up_on(connection)).await
+    }
+
+    pub(super) fn catch_up_on(&self, connection: &Connection) -> Result<(), StoreError> {
+        let seen = *self.0.seen.lock();
+        News::if_any(connection, seen)?.into_iter().for_each(|news| self.0.take_in(news));
+        Ok(())
     }
 
     pub fn identify(&self, presented: &[u8]) -> Option<Caller> {
@@ -136,6 +134,14 @@ impl Directory {
         tenants.map(|tenant| Holder { tenant: tenant.clone(), key: None }).collect()
     }
 
+    /// Each with its tenant.
+    pub fn keys_with_budgets(&self) -> Vec<(Arc<str>, Arc<str>)> {
+        let has_budgets =
+            |it: &Key| it.revoked_at.is_none() && !it.settings.limits.budgets.is_empty();
+        let keys = self.0.keys.iter().filter(|key| has_budgets(key));
+        keys.map(|key| (key.tenant.clone(), key.id.clone())).collect()
+    }
+
     /// Makes a tenant and a key, if the store has never had a tenant.
     pub async fn create_first_key(&self) -> Result<Option<NewKey>, DirectoryError> {
         if !self.0.tenants.is_empty() {
@@ -156,43 +162,16 @@ impl Directory {
     async fn change<T: Send + 'static>(
         &self,
         actor: Actor,
-        work: impl FnOnce(&mut Change<'_>) -> Result<T, DirectoryError> + Send + 'static,
+        work: impl FnOnce(&Change<'_>) -> Result<T, DirectoryError> + Send + 'static,
     ) -> Result<T, DirectoryError> {
         let shared = self.0.clone();
-        let change = move |connection: &mut Connection| {
-            let mut seen = shared.changing.lock();
-            let transaction =
-                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let (tenants, keys, secrets) = Default::default();
-            let mut change = Change {
-                connection: &transaction,
-                actor: &actor,
-                now: SystemTime::now().into(),
-                tenants,
-                keys,
-                secrets,
-                drained: None,
-            };
-            let was_whole = audit::last_number(&transaction)? == *seen;
-            let result = work(&mut change)?;
-            let Change { tenants, keys, secrets, drained, .. } = change;
-            let last = audit::last_number(&transaction)?;
+        let change = move |connection: &Connection| {
+            let transaction = connection.write(Turn::Change)?;
+            let (now, seen) = (SystemTime::now().into(), *shared.seen.lock());
+            let result = work(&Change { connection, actor: &actor, now })?;
+            let news = News::read(connection, seen)?;
             transaction.commit()?;
-            if was_whole {
-                *seen = last;
-            }
-            if let Some(drained) = drained {
-                *shared.drained.lock() = drained;
-            }
-            for tenant in tenants {
-                shared.tenants.insert(tenant.name.clone(), tenant);
-            }
-            for key in keys {
-                shared.keys.insert(key.id.clone(), key);
-            }
-            for (digest, secret) in secrets {
-                shared.secrets.insert(digest, secret);
-            }
+            shared.take_in(news);
             Ok(result)
         };
         self.0.database.run(change).await
@@ -200,21 +179,25 @@ impl Directory {
 }
 
 impl Shared {
-    /// No row is ever deleted, so reading them all again leaves nothing stale.
-    fn catch_up(&self, connection: &mut Connection) -> Result<(), StoreError> {
-        fn copy<K: Eq + std::hash::Hash, V>(from: Vec<(K, V)>, to: &DashMap<K, V>) {
+    fn take_in(&self, news: News) {
+        fn copy<K: Eq + Hash, V>(from: Vec<(K, V)>, to: &DashMap<K, V>, is_whole: bool) {
+            if is_whole {
+                let kept = HashSet::<_>::from_iter(from.iter().map(|(key, _)| key));
+                to.retain(|key, _| kept.contains(key));
+            }
             from.into_iter().for_each(|(key, value)| _ = to.insert(key, value));
         }
-        let mut seen = self.changing.lock();
-        let snapshot = connection.transaction()?;
-        let last = audit::last_number(&snapshot)?;
-        if last != *seen {
-            copy(tenants::load(&snapshot)?, &self.tenants);
-            copy(keys::load(&snapshot)?, &self.keys);
-            copy(keys::load_secrets(&snapshot)?, &self.secrets);
-            (*self.drained.lock(), *seen) = (drains::load(&snapshot)?, last);
+        let mut seen = self.seen.lock();
+        // Later news has come first.
+        if *seen != news.asked_after && *seen >= Some(news.mark) {
+            return;
         }
-        Ok(())
+        let tenants = news.tenants.into_iter().map(|it| (it.name.clone(), Arc::new(it)));
+        copy(tenants.collect(), &self.tenants, news.is_whole);
+        let keys = news.keys.into_iter().map(|it| (it.id.clone(), Arc::new(it)));
+        copy(keys.collect(), &self.keys, news.is_whole);
+        copy(news.secrets, &self.secrets, news.is_whole);
+        (*self.drained.lock(), *seen) = (news.drained, Some(news.mark));
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use rusqlite::{Connection, OptionalExtension, Row, params};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,9 +11,7 @@ use crate::meter::time::Timestamp;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
 use crate::store::StoreError;
-use crate::store::columns::Json;
-
-const SELECT: &str = "SELECT name, settings, created_at, deleted_at FROM tenants";
+use crate::store::sql::{Connection, Json, Result, Row, Value, values};
 
 pub type Weight = Whole<1, 65_535>;
 
@@ -65,22 +62,13 @@ impl Directory {
     }
 
     pub async fn tenant(&self, name: String) -> Result<Tenant, DirectoryError> {
-        self.0
-            .database
-            .query(move |connection| find(connection, &name))
-            .await?
-            .ok_or(DirectoryError::NoSuchTenant)
+        self.0.database.run(move |connection| find(connection, &name)).await
     }
 
     /// In order of name.
     pub async fn tenants(&self, after: String, limit: u32) -> Result<Vec<Tenant>, StoreError> {
-        let sql = format!("{SELECT} WHERE deleted_at IS NULL AND name > ? ORDER BY name LIMIT ?");
-        self.0
-            .database
-            .query(move |connection| {
-                connection.prepare_cached(&sql)?.query_map(params![after, limit], read)?.collect()
-            })
-            .await
+        let tests = "deleted_at IS NULL AND name > ? ORDER BY name LIMIT ?";
+        self.0.database.run(move |it| select(it, tests, &values![after, limit])).await
     }
 
     pub async fn update_tenant(
@@ -117,11 +105,11 @@ impl Directory {
 
 impl Change<'_> {
     pub(super) fn create_tenant(
-        &mut self,
+        &self,
         name: &str,
         settings: TenantSettings,
     ) -> Result<Arc<Tenant>, DirectoryError> {
-        if self.connection.prepare_cached("SELECT 1 FROM tenants WHERE name = ?")?.exists([name])? {
+        if self.connection.exists("SELECT 1 FROM tenants WHERE name = ?", &values![name])? {
             return Err(DirectoryError::NameTaken);
         }
         self.audit("tenant.create", name, &settings)?;
@@ -134,34 +122,36 @@ impl Change<'_> {
     }
 
     pub(super) fn tenant(&self, name: &str) -> Result<Tenant, DirectoryError> {
-        find(self.connection, name)?.ok_or(DirectoryError::NoSuchTenant)
+        find(self.connection, name)
     }
 
-    fn save_tenant(&mut self, tenant: Tenant) -> Result<Arc<Tenant>, DirectoryError> {
-        self.connection.execute(
-            "INSERT INTO tenants (name, settings, created_at, deleted_at) VALUES (?1, ?2, ?3, ?4)
-             ON CONFLICT (name) DO UPDATE SET settings = ?2, deleted_at = ?4",
-            params![tenant.name, Json(&tenant.settings), tenant.created_at, tenant.deleted_at],
-        )?;
-        let tenant = Arc::new(tenant);
-        self.tenants.push(tenant.clone());
-        Ok(tenant)
+    fn save_tenant(&self, tenant: Tenant) -> Result<Arc<Tenant>, DirectoryError> {
+        save(self.connection, &tenant)?;
+        Ok(Arc::new(tenant))
     }
 }
 
-pub(super) fn load(connection: &Connection) -> rusqlite::Result<Vec<(Arc<str>, Arc<Tenant>)>> {
-    let by_name = |row: &Row<'_>| read(row).map(|tenant| (tenant.name.clone(), Arc::new(tenant)));
-    connection.prepare(SELECT)?.query_map([], by_name)?.collect()
+pub(super) fn save(connection: &Connection, tenant: &Tenant) -> Result<()> {
+    let sql = "INSERT INTO tenants (name, settings, created_at, deleted_at) VALUES (?1, ?2, ?3, ?4)
+               ON CONFLICT (name) DO UPDATE SET settings = ?2, deleted_at = ?4";
+    let Tenant { name, settings, created_at, deleted_at } = tenant;
+    connection.execute(sql, &values![name, Json(settings), *created_at, *deleted_at]).map(drop)
 }
 
-fn find(connection: &Connection, name: &str) -> rusqlite::Result<Option<Tenant>> {
-    connection
-        .prepare_cached(&format!("{SELECT} WHERE name = ? AND deleted_at IS NULL"))?
-        .query_row([name], read)
-        .optional()
+pub(super) fn select(
+    connection: &Connection,
+    tests: &str,
+    values: &[Value<'_>],
+) -> Result<Vec<Tenant>> {
+    let read = |row: &dyn Row| {
+        let (name, Json(settings), created_at, deleted_at) = row.take()?;
+        Ok(Tenant { name, settings, created_at, deleted_at })
+    };
+    let sql = format!("SELECT name, settings, created_at, deleted_at FROM tenants WHERE {tests}");
+    connection.all(&sql, values, read)
 }
 
-fn read(row: &Row<'_>) -> rusqlite::Result<Tenant> {
-    let (name, Json(settings), created_at, deleted_at) = row.try_into()?;
-    Ok(Tenant { name, settings, created_at, deleted_at })
+fn find(connection: &Connection, name: &str) -> Result<Tenant, DirectoryError> {
+    let mut found = select(connection, "name = ? AND deleted_at IS NULL", &values![name])?;
+    found.pop().ok_or(DirectoryError::NoSuchTenant)
 }

@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior, params};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -14,6 +13,7 @@ use crate::meter::money::Money;
 use crate::meter::time::Timestamp;
 use crate::meter::totals::Totals;
 use crate::store::secrets::random_name;
+use crate::store::sql::{Connection, Result, Row, Turn, Value, if_given, places, values};
 use crate::store::{Actor, StoreError};
 
 const COLUMNS: &str =
@@ -58,12 +58,6 @@ pub enum AdjustmentError {
     Store(#[from] StoreError),
 }
 
-impl From<rusqlite::Error> for AdjustmentError {
-    fn from(error: rusqlite::Error) -> Self {
-        AdjustmentError::Store(error.into())
-    }
-}
-
 impl Ledger {
     /// `count` sees it either before or after any one [`Ledger::read_spend`] does, never during.
     pub async fn adjust(
@@ -73,10 +67,9 @@ impl Ledger {
         count: impl FnOnce(&Correction) + Send + 'static,
     ) -> Result<Adjustment, AdjustmentError> {
         let ledger = self.clone();
-        let adjust = move |connection: &mut Connection| {
-            let _still = ledger.moving.lock();
-            let transaction =
-                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let adjust = move |connection: &Connection| {
+            let _still = ledger.hold_records_still();
+            let transaction = connection.write(Turn::Change)?;
             check(&transaction, &correction)?;
             let adjustment = insert(&transaction, actor, correction)?;
             if usage::is_at_limit(&transaction, &adjustment.entry())? {
@@ -86,12 +79,12 @@ impl Ledger {
             count(&adjustment.correction);
             Ok(adjustment)
         };
-        self.database.run(adjust).await
+        self.records.run(adjust).await
     }
 
     pub async fn adjustment(&self, id: String) -> Result<Option<Adjustment>, StoreError> {
-        self.database
-            .query(|connection| select(connection, "id = ?", [id]).map(|mut it| it.pop()))
+        self.records
+            .run(|connection| select(connection, "id = ?", &values![id]).map(|mut it| it.pop()))
             .await
     }
 
@@ -102,10 +95,10 @@ impl Ledger {
         before_seq: i64,
         limit: u32,
     ) -> Result<Vec<Adjustment>, StoreError> {
-        let of_tenant = if tenant.is_some() { "tenant = ?1" } else { "?1 IS NULL" };
+        let of_tenant = if_given("tenant", &tenant);
         let tests = format!("{of_tenant} AND seq < ?2 ORDER BY seq DESC LIMIT ?3");
-        self.database
-            .query(move |connection| select(connection, &tests, params![tenant, before_seq, limit]))
+        self.records
+            .run(move |connection| select(connection, &tests, &values![tenant, before_seq, limit]))
             .await
     }
 }
@@ -126,26 +119,22 @@ impl Correction {
     }
 }
 
-pub(super) fn within(
-    connection: &Connection,
-    times: Range<i64>,
-) -> rusqlite::Result<Vec<Adjustment>> {
-    select(connection, "at >= ? AND at < ?", [times.start, times.end])
+pub(super) fn within(connection: &Connection, times: Range<i64>) -> Result<Vec<Adjustment>> {
+    select(connection, "at >= ? AND at < ?", &values![times.start, times.end])
 }
 
 /// A deleted tenant or a revoked key will do, since its last bill may need correcting.
 fn check(connection: &Connection, correction: &Correction) -> Result<(), AdjustmentError> {
     let Correction { tenant, key_id, reference, .. } = correction;
-    if !connection.prepare_cached("SELECT 1 FROM tenants WHERE name = ?")?.exists([tenant])? {
+    if !connection.exists("SELECT 1 FROM tenants WHERE name = ?", &values![tenant])? {
         return Err(AdjustmentError::NoSuchTenant);
     }
-    let mut owned = connection.prepare_cached("SELECT 1 FROM keys WHERE id = ? AND tenant = ?")?;
-    if key_id.is_some() && !owned.exists(params![key_id, tenant])? {
+    let owned = "SELECT 1 FROM keys WHERE id = ? AND tenant = ?";
+    if key_id.is_some() && !connection.exists(owned, &values![key_id, tenant])? {
         return Err(AdjustmentError::NoSuchKey);
     }
-    let mut earlier = connection
-        .prepare_cached("SELECT id FROM adjustments WHERE tenant = ? AND reference = ?")?;
-    let earlier = earlier.query_one(params![tenant, reference], |row| row.get(0)).optional()?;
+    let earlier = "SELECT id FROM adjustments WHERE tenant = ? AND reference = ?";
+    let earlier = connection.value(earlier, &values![tenant, reference])?;
     earlier.map_or(Ok(()), |id| Err(AdjustmentError::Repeated(id)))
 }
 
@@ -153,28 +142,20 @@ pub(super) fn insert(
     connection: &Connection,
     actor: Actor,
     correction: Correction,
-) -> rusqlite::Result<Adjustment> {
+) -> Result<Adjustment> {
     let (id, created_at) = (random_name::<10>("adj_"), Timestamp::from(SystemTime::now()));
     let Correction { at, tenant, key_id, end_user, model, tokens, cost, reason, reference } =
         &correction;
-    connection.execute(
-        &format!("INSERT INTO adjustments ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
-        params![
-            id,
-            created_at,
-            actor.0,
-            at,
-            tenant,
-            key_id,
-            end_user,
-            model,
-            tokens,
-            cost.billionths(),
-            reason,
-            reference
-        ],
-    )?;
-    let seq = connection.last_insert_rowid();
+    let cost = cost.billionths();
+    let values = values![
+        &id, created_at, &actor.0, *at, tenant, key_id, end_user, model, *tokens, cost, reason,
+        reference
+    ];
+    let sql = format!(
+        "INSERT INTO adjustments ({COLUMNS}) VALUES ({}) RETURNING seq",
+        places(values.len())
+    );
+    let seq = connection.value(&sql, &values)?.unwrap_or_default();
     let adjustment = Adjustment { id, created_at, actor: actor.0.clone(), correction, seq };
     usage::add(connection, &[adjustment.entry()])?;
     let tenant = &adjustment.correction.tenant;
@@ -182,32 +163,21 @@ pub(super) fn insert(
     Ok(adjustment)
 }
 
-fn select(
-    connection: &Connection,
-    tests: &str,
-    values: impl rusqlite::Params,
-) -> rusqlite::Result<Vec<Adjustment>> {
-    let read = |row: &Row<'_>| {
-        let (
-            id,
-            created_at,
-            actor,
+fn select(connection: &Connection, tests: &str, values: &[Value<'_>]) -> Result<Vec<Adjustment>> {
+    let read = |row: &dyn Row| {
+        let (id, created_at, actor, at, tenant, key_id) = row.take()?;
+        let correction = Correction {
             at,
             tenant,
             key_id,
-            end_user,
-            model,
-            tokens,
-            cost,
-            reason,
-            reference,
-            seq,
-        ) = row.try_into()?;
-        let cost = Money::from_billionths(cost);
-        let correction =
-            Correction { at, tenant, key_id, end_user, model, tokens, cost, reason, reference };
-        Ok(Adjustment { id, created_at, actor, correction, seq })
+            end_user: row.get(6)?,
+            model: row.get(7)?,
+            tokens: row.get(8)?,
+            cost: Money::from_billionths(row.get(9)?),
+            reason: row.get(10)?,
+            reference: row.get(11)?,
+        };
+        Ok(Adjustment { id, created_at, actor, correction, seq: row.get(12)? })
     };
-    let sql = format!("SELECT {COLUMNS}, seq FROM adjustments WHERE {tests}");
-    connection.prepare_cached(&sql)?.query_map(values, read)?.collect()
+    connection.all(&format!("SELECT {COLUMNS}, seq FROM adjustments WHERE {tests}"), values, read)
 }

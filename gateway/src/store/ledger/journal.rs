@@ -163,6 +163,11 @@ pub(in crate::store) fn copy_journals(from: &Path, to: &Path) -> Result<(), Stor
     Ok(())
 }
 
+pub(in crate::store) fn has_journals(data_folder: &Path) -> Result<bool, StoreError> {
+    let all_journals = data_folder.join(FOLDER);
+    Ok(all_journals.exists() && processes(&all_journals)?.next().is_some())
+}
+
 fn processes(all_journals: &Path) -> Result<impl Iterator<Item = String>, StoreError> {
     let entries = fs::read_dir(all_journals).map_err(at(all_journals))?;
     let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());

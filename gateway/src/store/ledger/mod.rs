@@ -1,15 +1,19 @@
 //! The ledger of receipts.
 //!
 //! A request pays for one append to this process's journal, which outlives `kill -9`. A writer
-//! thread moves receipts from there into SQLite in batches, each of which reaches the disk.
+//! thread moves receipts from there into SQLite in batches, each of which reaches the disk. On a replica that
+//! SQLite is an outbox, from which another thread ships them to PostgreSQL.
 
 mod adjustments;
 mod journal;
+pub(super) mod outbox;
 mod queries;
 mod recovery;
 mod retention;
 mod rows;
 mod search;
+mod shipper;
+mod spend;
 pub mod usage;
 mod writer;
 
@@ -17,19 +21,25 @@ use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::Receiver;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::watch;
 
 pub use self::adjustments::{Adjustment, AdjustmentError, Correction};
-pub(super) use self::journal::copy_journals;
 use self::journal::{Journal, Segment};
+pub(super) use self::journal::{copy_journals, has_journals};
+use self::outbox::Outbox;
+pub use self::outbox::{Shipped, Waiting};
+use self::retention::Retention;
 pub use self::search::{Cursor, Filter, Page};
+use self::shipper::Shipper;
 use self::writer::Writer;
 use super::database::Database;
+use super::sql::Connection;
 use super::{StoreError, at};
 use crate::config::{Durability, LedgerSettings};
 use crate::meter::id::RequestId;
@@ -40,11 +50,17 @@ use crate::meter::time::{Timestamp, milliseconds};
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
 
 const FULL_DURABILITY_PATIENCE: Duration = Duration::from_secs(30);
+const LAST_SHIPMENT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Stores those receipts that are new in this machine's database, and tells how many they were.
+type Keep = fn(&Connection, &[&Receipt]) -> Result<usize, StoreError>;
 
 pub struct Ledger {
     /// It is there for as long as this process may have receipts that the database lacks.
     pub journal_folder: PathBuf,
-    database: Arc<Database>,
+    /// Where receipts end up, and are read from.
+    records: Arc<Database>,
+    outbox: Option<Arc<Outbox>>,
     is_shared: AtomicBool,
     durability: Durability,
     open: DashMap<RequestId, Box<OpenRequest>>,
@@ -63,7 +79,10 @@ pub struct Ledger {
 struct Progress {
     /// In the database, or in a journal that has been synced.
     on_disk: u64,
+    /// In this machine's.
     in_database: u64,
+    /// `None` until the outbox has once been emptied, since it may hold what earlier processes left.
+    shipped: Option<u64>,
 }
 
 struct OpenRequest {
@@ -85,7 +104,7 @@ struct Backlog {
 }
 
 /// A request that has not ended.
-#[derive(serde::Serialize, schemars::JsonSchema)]
+#[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 pub struct Running {
     pub id: RequestId,
     started_at: Timestamp,
@@ -109,7 +128,8 @@ pub struct Recorded {
 impl Ledger {
     pub(super) fn open(
         folder: &Path,
-        database: Arc<Database>,
+        records: Arc<Database>,
+        outbox: Option<(Outbox, Receiver<()>)>,
         settings: &LedgerSettings,
     ) -> Result<Arc<Ledger>, StoreError> {
         let (journal, segment) = Journal::create(folder)?;
@@ -123,10 +143,12 @@ impl Ledger {
             urgent: false,
             closing: false,
         };
+        let (outbox, woken) = outbox.unzip();
         let ledger = Arc::new(Ledger {
             journal_folder: journal.folder(),
             is_shared: false.into(),
-            database,
+            records,
+            outbox: outbox.map(Arc::new),
             durability: settings.durability,
             open: DashMap::new(),
             backlog: Mutex::new(backlog),
@@ -137,13 +159,34 @@ impl Ledger {
             edition: AtomicU64::new(0),
             writer: Mutex::default(),
         });
-        let writer = Writer::new(ledger.clone(), journal, settings.retention)?;
+        let local_retention = Retention::new(settings.retention.filter(|_| woken.is_none()));
+        let writer = Writer::new(ledger.clone(), journal, local_retention)?;
+        if let Some((outbox, woken)) = ledger.outbox.clone().zip(woken) {
+            let retention = Retention::new(settings.retention);
+            let shipper = Shipper { ledger: ledger.clone(), outbox, woken, retention };
+            let thread = std::thread::Builder::new().name("outbox".into());
+            thread.spawn(|| shipper.run()).map_err(at(folder))?;
+        }
         let thread = std::thread::Builder::new()
             .name("ledger".into())
             .spawn(|| writer.run())
             .map_err(at(folder))?;
         *ledger.writer.lock() = Some(thread);
         Ok(ledger)
+    }
+
+    fn local(&self) -> &Arc<Database> {
+        self.outbox.as_ref().map_or(&self.records, |outbox| &outbox.database)
+    }
+
+    fn keep(&self) -> Keep {
+        if self.outbox.is_some() { outbox::insert } else { rows::insert }
+    }
+
+    /// Meanwhile this process adds nothing to `records`. On a replica that does not stop the writer, which
+    /// must never wait for PostgreSQL.
+    fn hold_records_still(&self) -> MutexGuard<'_, ()> {
+        self.outbox.as_ref().map_or(&self.moving, |outbox| &outbox.shipping).lock()
     }
 
     /// Whether a new request could be recorded.
@@ -158,7 +201,7 @@ impl Ledger {
 
     /// Begins a new edition. Any reading of spend that is under way ends first, so none that is stale stays.
     fn turn_edition(&self) {
-        let _still = self.moving.lock();
+        let _still = self.hold_records_still();
         self.edition.fetch_add(1, Ordering::Release);
     }
 
@@ -255,7 +298,7 @@ impl Ledger {
     /// Waits until a receipt is as safe as the configuration demands, and tells whether it is.
     pub async fn secure(&self, recorded: &Recorded) -> bool {
         if self.is_shared.load(Ordering::SeqCst) {
-            Box::pin(self.catch_up()).await;
+            Box::pin(self.store_now()).await;
         }
         match self.durability {
             Durability::Normal => recorded.journaled,
@@ -277,6 +320,20 @@ impl Ledger {
         self.wake_writer.notify_one();
         let writer = self.writer.lock().take();
         writer.map_or(Ok(()), |thread| thread.join().unwrap_or(Err(StoreError::Abandoned)))
+    }
+
+    /// After [`Ledger::close`], gives the outbox some time to empty, and tells how many receipts stay in it.
+    pub async fn ship_the_rest(&self) -> Result<i64, StoreError> {
+        let deadline = Instant::now() + LAST_SHIPMENT_PATIENCE;
+        loop {
+            let waiting = self.waiting().await?.receipts;
+            let may_ship = |it: &&Arc<Outbox>| it.server.is_up() && Instant::now() < deadline;
+            match self.outbox.as_ref().filter(may_ship) {
+                Some(outbox) if waiting > 0 => outbox.wake_shipper(),
+                _ => return Ok(waiting),
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 
     /// Has the writer start its round now, and tells whether it got far enough in time.

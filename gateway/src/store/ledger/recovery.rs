@@ -2,27 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use rusqlite::{Connection, TransactionBehavior};
-
 use super::journal::Journal;
-use super::rows;
-use crate::store::StoreError;
+use super::{Keep, rows};
+use crate::store::sql::{Connection, Result, Turn, values};
 
-pub(super) fn recover(connection: &mut Connection, journal: &Journal) -> Result<(), StoreError> {
-    let mut processes: BTreeSet<String> = connection
-        .prepare_cached("SELECT DISTINCT process FROM open_requests WHERE process <> ?")?
-        .query_map([&journal.process], |row| row.get(0))?
-        .collect::<Result<_, _>>()?;
+pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) -> Result<()> {
+    let sql = "SELECT DISTINCT process FROM open_requests WHERE process <> ?";
+    let noted = connection.all(sql, &values![&journal.process], |row| row.get::<String>(0))?;
+    let mut processes = BTreeSet::from_iter(noted);
     processes.extend(journal.neighbours()?);
 
     for process in processes {
         let Some(orphan) = journal.orphan(&process)? else { continue };
         let finished = orphan.receipts()?;
-        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let transaction = connection.write_sharing(Turn::Numbering)?;
         let open = rows::take_open(&transaction, &process)?;
         // The first receipt for an id stands, so a request that did finish is not marked interrupted.
-        let recovered = rows::insert(&transaction, &finished)?;
-        let interrupted = rows::insert(&transaction, &open)?;
+        let recovered = keep(&transaction, &Vec::from_iter(&finished))?;
+        let interrupted = keep(&transaction, &Vec::from_iter(&open))?;
         transaction.commit()?;
         orphan.remove()?;
         if recovered + interrupted > 0 {

@@ -1,21 +1,47 @@
 //! Deletes old receipts. Their totals stay, since those were added up when they were stored.
 
-use rusqlite::{Connection, Result, TransactionBehavior, params};
+use std::time::{Duration, SystemTime};
 
 use crate::meter::time::Timestamp;
 use crate::store::facts::{self, Fact};
+use crate::store::sql::{Connection, Result, Turn, values};
+
+/// Few enough that a round stays short.
+const PRUNED_IN_A_ROUND: usize = 2_000;
+
+pub(super) struct Retention {
+    kept_for: Option<Duration>,
+    is_failing: bool,
+}
+
+impl Retention {
+    pub fn new(kept_for: Option<Duration>) -> Retention {
+        Retention { kept_for, is_failing: false }
+    }
+
+    /// It deletes more than were just `stored`, so that it never falls behind.
+    pub fn prune_some(&mut self, connection: &Connection, stored: usize) {
+        let horizon = self.kept_for.and_then(|kept| SystemTime::now().checked_sub(kept));
+        let Some(horizon) = horizon else { return };
+        let result = prune(connection, horizon.into(), PRUNED_IN_A_ROUND + stored);
+        if let (Err(error), false) = (&result, self.is_failing) {
+            log::warn!("old receipts cannot be deleted yet: {error}");
+        }
+        self.is_failing = result.is_err();
+    }
+}
 
 /// Deletes the oldest receipts that started before `horizon`, up to `most` of them.
-pub(super) fn prune(connection: &mut Connection, horizon: Timestamp, most: usize) -> Result<()> {
+pub(super) fn prune(connection: &Connection, horizon: Timestamp, most: usize) -> Result<()> {
     const OLDEST: &str =
         "SELECT seq FROM receipts WHERE started_at < ?1 ORDER BY started_at LIMIT ?2";
-    let values = params![horizon, most as i64];
+    let values = values![horizon, most as i64];
     // Asked first, so that a round with nothing to do takes no lock.
-    if !connection.prepare_cached(OLDEST)?.exists(values)? {
+    if !connection.exists(OLDEST, &values)? {
         return Ok(());
     }
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    transaction.execute(&format!("DELETE FROM receipts WHERE seq IN ({OLDEST})"), values)?;
+    let transaction = connection.write(Turn::Tidying)?;
+    transaction.execute(&format!("DELETE FROM receipts WHERE seq IN ({OLDEST})"), &values)?;
     let horizon = pruned_before(&transaction)?.map_or(horizon, |earlier| earlier.max(horizon));
     facts::set(&transaction, Fact::PrunedBefore, horizon)?;
     transaction.commit()
@@ -23,5 +49,5 @@ pub(super) fn prune(connection: &mut Connection, horizon: Timestamp, most: usize
 
 /// The time from which every receipt is still there, if any was ever deleted.
 pub(super) fn pruned_before(connection: &Connection) -> Result<Option<Timestamp>> {
-    facts::get(connection, Fact::PrunedBefore)
+    Ok(facts::get(connection, Fact::PrunedBefore)?.map(Timestamp::from_unix_us))
 }

@@ -3,17 +3,16 @@
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use rusqlite::types::{FromSql, FromSqlError, Type};
-use rusqlite::{Connection, Error, Result, Row, Statement, params};
 use serde::de::DeserializeOwned;
 
 use super::usage::{self, Entry};
 use crate::meter::id::RequestId;
 use crate::meter::money::{Money, Price};
 use crate::meter::receipt::{EngineTimes, Failure, InterToken, Latency, Receipt, Speed, Tokens};
-use crate::store::columns::Json;
+use crate::store::StoreError;
+use crate::store::sql::{Connection, FromValue, Json, Result, Row, Value, places, values};
 
-/// In the order in which [`insert_one`] binds them and [`read`] takes them.
+/// In the order in which [`values_of`] gives them and [`read`] takes them.
 pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_user, session, tags, \
     model, served_model, upstream, route, stream, outcome, status, error_code, upstream_status, attempts, \
     input_tokens, cached_input_tokens, cache_write_tokens, output_tokens, reasoning_tokens, token_source, \
@@ -22,42 +21,37 @@ pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_
     engine_prefill_ms, engine_decode_ms, engine_itl_ms, draft_tokens, draft_accepted, \
     price_input, price_cached_input, price_cache_write, price_output, cost, flags";
 
+pub(super) const WIDTH: usize = 48;
+
 pub(super) static INSERT: LazyLock<String> = LazyLock::new(|| {
-    let places = vec!["?"; COLUMNS.split(',').count()].join(", ");
+    let places = places(WIDTH);
     format!("INSERT INTO receipts ({COLUMNS}) VALUES ({places}) ON CONFLICT (id) DO NOTHING")
 });
 
 /// Inserts those receipts whose ids are new, and tells how many they were.
-pub(super) fn insert<'a>(
-    connection: &Connection,
-    receipts: impl IntoIterator<Item = &'a Receipt>,
-) -> Result<usize> {
-    let mut statement = connection.prepare_cached(&INSERT)?;
-    let mut inserted = Vec::new();
-    for receipt in receipts {
-        if insert_one(&mut statement, receipt)? > 0 {
-            inserted.push(Entry::of(receipt));
-        }
-    }
+pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<usize> {
+    let counts = connection.execute_each(&INSERT, receipts.iter().map(|it| values_of(it)))?;
+    let inserted = receipts.iter().zip(counts).filter(|(_, count)| *count > 0);
+    let inserted = Vec::from_iter(inserted.map(|(receipt, _)| Entry::of(receipt)));
     usage::add(connection, &inserted)?;
     Ok(inserted.len())
 }
 
-pub(super) fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Result<usize> {
+pub(super) fn values_of(receipt: &Receipt) -> [Value<'_>; WIDTH] {
     let Receipt { tokens, latency, speed, engine, price, error, .. } = receipt;
     let count = |tokens: Option<u64>| tokens.map(u64::cast_signed);
-    statement.execute(params![
+    values![
         receipt.id.as_str(),
         receipt.started_at,
-        receipt.trace_id,
-        receipt.tenant,
-        receipt.key_id,
-        receipt.end_user,
-        receipt.session,
+        &receipt.trace_id,
+        &receipt.tenant,
+        &receipt.key_id,
+        &receipt.end_user,
+        &receipt.session,
         (!receipt.tags.is_empty()).then_some(Json(&receipt.tags)),
-        receipt.model,
-        receipt.served_model,
-        receipt.upstream,
+        &receipt.model,
+        &receipt.served_model,
+        &receipt.upstream,
         &*receipt.route,
         receipt.stream,
         <&str>::from(receipt.outcome),
@@ -95,11 +89,11 @@ pub(super) fn insert_one(statement: &mut Statement<'_>, receipt: &Receipt) -> Re
         price.map(|price| price.output.billionths()),
         receipt.cost.map(Money::billionths),
         (!receipt.flags.is_empty()).then_some(Json(&receipt.flags)),
-    ])
+    ]
 }
 
 /// Reads a row that starts with [`COLUMNS`].
-pub(super) fn read(row: &Row<'_>) -> Result<Receipt> {
+pub(super) fn read(row: &dyn Row) -> Result<Receipt> {
     let mut row = Columns { row, next: 0 };
     Ok(Receipt {
         id: row.required_word()?,
@@ -164,35 +158,28 @@ pub(super) fn note_open(
     process: &str,
     receipts: &[Receipt],
 ) -> Result<()> {
-    let mut statement =
-        connection.prepare_cached("INSERT OR REPLACE INTO open_requests VALUES (?, ?, ?)")?;
-    for receipt in receipts {
-        statement.execute(params![receipt.id.as_str(), process, Json(receipt)])?;
-    }
-    Ok(())
+    let rows = receipts.iter().map(|it| values![it.id.as_str(), process, Json(it)]);
+    connection.execute_each("INSERT OR REPLACE INTO open_requests VALUES (?, ?, ?)", rows).map(drop)
 }
 
 pub(super) fn forget_open(connection: &Connection, ids: &[RequestId]) -> Result<()> {
-    let mut statement = connection.prepare_cached("DELETE FROM open_requests WHERE id = ?")?;
-    ids.iter().try_for_each(|id| statement.execute([id.as_str()]).map(drop))
+    let ids = ids.iter().map(|id| values![id.as_str()]);
+    connection.execute_each("DELETE FROM open_requests WHERE id = ?", ids).map(drop)
 }
 
 pub(super) fn take_open(connection: &Connection, process: &str) -> Result<Vec<Receipt>> {
-    let mut statement =
-        connection.prepare("DELETE FROM open_requests WHERE process = ? RETURNING receipt")?;
-    let rows =
-        statement.query_map([process], |row| Columns { row, next: 0 }.json::<Option<Receipt>>())?;
-    rows.filter_map(Result::transpose).collect()
+    let sql = "DELETE FROM open_requests WHERE process = ? RETURNING receipt";
+    connection.all(sql, &values![process], |row| row.get(0).map(|Json(receipt)| receipt))
 }
 
 /// Takes a row's columns in order.
-struct Columns<'a, 'b> {
-    row: &'a Row<'b>,
+struct Columns<'a> {
+    row: &'a dyn Row,
     next: usize,
 }
 
-impl Columns<'_, '_> {
-    fn get<T: FromSql>(&mut self) -> Result<T> {
+impl Columns<'_> {
+    fn get<T: FromValue>(&mut self) -> Result<T> {
         self.next += 1;
         self.row.get(self.next - 1)
     }
@@ -233,7 +220,7 @@ impl Columns<'_, '_> {
         })
     }
 
-    fn unreadable(&self) -> Error {
-        Error::FromSqlConversionFailure(self.next - 1, Type::Text, FromSqlError::InvalidType.into())
+    fn unreadable(&self) -> StoreError {
+        StoreError::Unreadable(self.next - 1)
     }
 }

@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use rusqlite::types::Value;
-use rusqlite::{Connection, OptionalExtension, Result, params_from_iter};
-
 use super::rows::{self, COLUMNS};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Outcome, Receipt};
 use crate::meter::time::Timestamp;
+use crate::store::StoreError;
+use crate::store::sql::{Connection, Result, Row, Turn, Value, places, values};
 
 /// The values of TTFT, in milliseconds, from which receipts have an index of their own.
 const SLOW: [u32; 3] = [10_000, 1_000, 100];
@@ -44,9 +43,20 @@ pub struct Cursor {
 }
 
 pub(super) fn by_id(connection: &Connection, id: RequestId) -> Result<Option<Receipt>> {
-    let mut statement =
-        connection.prepare_cached(&format!("SELECT {COLUMNS} FROM receipts WHERE id = ?"))?;
-    statement.query_row([id.as_str()], rows::read).optional()
+    let sql = format!("SELECT {COLUMNS} FROM receipts WHERE id = ?");
+    Ok(connection.all(&sql, &values![id.as_str()], rows::read)?.pop())
+}
+
+/// Those of `ids` that have a receipt.
+pub(super) fn stored(connection: &Connection, ids: &[String]) -> Result<Vec<String>> {
+    const AT_ONCE: usize = 500;
+    let sql = format!("SELECT id FROM receipts WHERE id IN ({})", places(AT_ONCE));
+    let mut found = Vec::new();
+    for some in ids.chunks(AT_ONCE) {
+        let values = Vec::from_iter((0..AT_ONCE).map(|position| some.get(position).into()));
+        found.extend(connection.all(&sql, &values, |row| row.get::<String>(0))?);
+    }
+    Ok(found)
 }
 
 pub(super) fn page(
@@ -80,10 +90,9 @@ pub(super) fn feed(
     after: i64,
     limit: u32,
 ) -> Result<Page<i64>> {
-    let sql = "SELECT coalesce((SELECT min(seq) FROM receipts WHERE seq > ?),
-                               (SELECT seq FROM sqlite_sequence WHERE name = 'receipts'), 0),
-                      coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'receipts'), 0)";
-    let (first, last): (i64, i64) = connection.query_one(sql, [after], |row| row.try_into())?;
+    let last = last_number(connection)?;
+    let first = connection.value("SELECT min(seq) FROM receipts WHERE seq > ?", &values![after])?;
+    let first: i64 = first.unwrap_or(last);
     let end = last.min(first + FEED_REACH);
     let tests = "seq > ? AND seq <= ? ORDER BY seq LIMIT ?";
     let found = filter.select(connection, "NOT INDEXED", tests, [after, end, limit.into()])?;
@@ -91,22 +100,32 @@ pub(super) fn feed(
     Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
 }
 
-pub(super) fn each_within<E: From<rusqlite::Error>>(
+/// No receipt is yet to be stored under this number or a lower one.
+fn last_number(connection: &Connection) -> Result<i64> {
+    let (_turn, sql) = match connection {
+        Connection::Sqlite(_) => (None, "SELECT seq FROM sqlite_sequence WHERE name = 'receipts'"),
+        Connection::Postgres(_) => (
+            Some(connection.write(Turn::Numbering)?),
+            "SELECT last_value FROM receipts_seq_seq WHERE is_called",
+        ),
+    };
+    Ok(connection.value(sql, &[])?.unwrap_or(0))
+}
+
+pub(super) fn each_within<E: From<StoreError>>(
     connection: &Connection,
     times: Range<i64>,
     mut visit: impl FnMut(&Receipt) -> Result<(), E>,
 ) -> Result<(), E> {
     let sql = format!("SELECT {COLUMNS} FROM receipts WHERE started_at >= ? AND started_at < ?");
-    let mut statement = connection.prepare_cached(&sql)?;
-    let mut found = statement.query_map([times.start, times.end], rows::read)?;
-    found.try_for_each(|receipt| visit(&receipt?))
+    connection.each(&sql, &values![times.start, times.end], |row| visit(&rows::read(row)?))
 }
 
 impl Filter {
     /// The index that is likely to leave the fewest receipts, and the test that lets SQLite use it.
     /// SQLite keeps no statistics here, so by itself it would as soon go by the model as by the key.
     fn best_index(&self) -> (String, String) {
-        let by = |column| (format!("receipts_by_{column}"), "1".into());
+        let by = |column| (format!("receipts_by_{column}"), "TRUE".into());
         let slow = SLOW.into_iter().find(|&ms| self.min_ttft_ms >= Some(ms.into()));
         match (self, slow) {
             (Filter { key_id: Some(_), .. }, _) => by("key"),
@@ -130,15 +149,15 @@ impl Filter {
         rest: &str,
         its_values: [i64; 3],
     ) -> Result<Vec<(Receipt, i64)>> {
-        let text = |text: &Option<String>| text.clone().map(Value::Text);
-        let time = |time: Option<Timestamp>| time.map(|time| Value::Integer(time.unix_us()));
+        let text = |text: &Option<String>| text.clone().map(Value::from);
+        let time = |time: Option<Timestamp>| time.map(Value::from);
         let conditions = [
             ("tenant = ?", text(&self.tenant)),
             ("key_id = ?", text(&self.key_id)),
             ("end_user = ?", text(&self.end_user)),
             ("model = ?", text(&self.model)),
             ("upstream = ?", text(&self.upstream)),
-            ("outcome = ?", self.outcome.map(|outcome| Value::Text(<&str>::from(outcome).into()))),
+            ("outcome = ?", self.outcome.map(|outcome| <&str>::from(outcome).into())),
             ("ttft_ms >= ?", self.min_ttft_ms.map(Value::Real)),
             ("started_at >= ?", time(self.from)),
             ("started_at < ?", time(self.to)),
@@ -147,10 +166,9 @@ impl Filter {
             conditions.into_iter().filter_map(|(test, value)| Some((test, value?))).unzip();
         tests.push(rest);
         values.extend(its_values.map(Value::Integer));
-        let sql =
-            format!("SELECT {COLUMNS}, seq FROM receipts {index} WHERE {}", tests.join(" AND "));
-        let mut statement = connection.prepare_cached(&sql)?;
-        let read = |row: &rusqlite::Row<'_>| Ok((rows::read(row)?, row.get("seq")?));
-        statement.query_map(params_from_iter(values), read)?.collect()
+        let (index, tests) = (connection.either(index, ""), tests.join(" AND "));
+        let sql = format!("SELECT {COLUMNS}, seq FROM receipts {index} WHERE {tests}");
+        let read = |row: &dyn Row| Ok((rows::read(row)?, row.get(rows::WIDTH)?));
+        connection.all(&sql, &values, read)
     }
 }

@@ -72,7 +72,7 @@ async fn a_dead_journal_is_replayed_once_and_past_a_torn_entry() {
 #[tokio::test]
 async fn recovery_closes_only_a_dead_process_s_requests_and_prefers_their_real_receipts() {
     let folder = tempfile::tempdir().unwrap();
-    let database = Database::open(folder.path()).unwrap();
+    let database = Database::open(folder.path(), crate::store::migrations::SINGLE).unwrap();
     let interrupted =
         |receipt: &Receipt| Receipt { outcome: Outcome::Interrupted, ..receipt.clone() };
     let (running, cut_off, finished) = (receipt(1), receipt(2), receipt(3));

@@ -1,17 +1,16 @@
-//! The one thread that moves receipts into the database.
+//! The one thread that moves receipts into this machine's database: a single node's ledger, or a replica's outbox.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant, SystemTime};
-
-use rusqlite::{Connection, TransactionBehavior};
+use std::time::{Duration, Instant};
 
 use super::journal::Journal;
-use super::{Ledger, Progress, recovery, retention, rows};
+use super::retention::Retention;
+use super::{Ledger, recovery, rows};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
-use crate::store::database::is_busy;
+use crate::store::sql::{Connection, Turn, sqlite};
 use crate::store::{StoreError, at};
 
 /// With the wait for a busy database, this keeps what a power cut can lose under a second.
@@ -22,9 +21,6 @@ const BUSY_TIMEOUT: Duration = Duration::from_millis(400);
 const NOTE_AFTER: Duration = Duration::from_millis(650);
 
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
-
-/// Few enough that a round stays short.
-const PRUNED_IN_A_ROUND: usize = 2_000;
 
 /// As much as one receipt, to learn whether a journal that failed can be written again.
 const TRIAL_ENTRY: [u8; 1024] = [b'\n'; 1024];
@@ -41,19 +37,18 @@ pub(super) struct Writer {
     numbered: i64,
     failing: bool,
     recovery_failing: bool,
-    retention: Option<Duration>,
-    pruning_failing: bool,
+    retention: Retention,
 }
 
 impl Writer {
     pub fn new(
         ledger: Arc<Ledger>,
         journal: Journal,
-        retention: Option<Duration>,
+        retention: Retention,
     ) -> Result<Writer, StoreError> {
-        let mut connection = ledger.database.connect()?;
-        recovery::recover(&mut connection, &journal)?;
-        connection.busy_timeout(BUSY_TIMEOUT)?;
+        let connection = ledger.local().connect()?;
+        recovery::recover(&connection, &journal, ledger.keep())?;
+        sqlite::wait_at_most(&connection, BUSY_TIMEOUT)?;
         let numbered = numbered(&connection)?;
         let (noted, last_recovery) = (HashSet::new(), Instant::now());
         Ok(Writer {
@@ -67,7 +62,6 @@ impl Writer {
             failing: false,
             recovery_failing: false,
             retention,
-            pruning_failing: false,
         })
     }
 
@@ -83,14 +77,17 @@ impl Writer {
                 self.ledger.turn_edition();
             }
             let stored = self.ledger.progress.borrow().in_database - stored_before;
-            self.prune(PRUNED_IN_A_ROUND + stored as usize);
+            // Pruning waits while a journal may yet be replayed, which would count a deleted receipt again.
+            if !self.failing && !self.recovery_failing && self.journal.spare.is_empty {
+                self.retention.prune_some(&self.connection, stored as usize);
+            }
+            self.ledger.outbox.iter().for_each(|outbox| outbox.wake_shipper());
         }
-        self.connection.busy_timeout(BUSY_TIMEOUT * 10)?;
+        sqlite::wait_at_most(&self.connection, BUSY_TIMEOUT * 10)?;
         self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
         // So that the database file is whole by itself. It is refused while another process reads.
-        let _ = self
-            .connection
-            .execute_batch("PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint(TRUNCATE);");
+        let _ =
+            self.connection.script("PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint(TRUNCATE);");
         // A request that outlasted the drain may yet be recorded, and then the journal must stay.
         let backlog = self.ledger.backlog.lock();
         if backlog.receipts.is_empty() && self.ledger.open.is_empty() {
@@ -136,7 +133,7 @@ impl Writer {
             drop(backlog);
             self.ledger
                 .progress
-                .send_replace(Progress { on_disk: recorded, in_database: recorded });
+                .send_modify(|it| (it.on_disk, it.in_database) = (recorded, recorded));
         }
         self.journal.spare.clear().map_err(at(&self.journal.folder()))
     }
@@ -148,11 +145,10 @@ impl Writer {
         let closed = batch.iter().map(|receipt| receipt.id).filter(was_noted);
         let closed: Vec<RequestId> = closed.chain(self.withdrawn.iter().copied()).collect();
 
-        let transaction =
-            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let transaction = self.connection.write_sharing(Turn::Numbering)?;
         let numbered_before = numbered(&transaction)?;
         rows::note_open(&transaction, &self.journal.process, open)?;
-        rows::insert(&transaction, batch.iter().map(Arc::as_ref))?;
+        self.ledger.keep()(&transaction, &Vec::from_iter(batch.iter().map(Arc::as_ref)))?;
         rows::forget_open(&transaction, &closed)?;
         let numbered_after = numbered(&transaction)?;
         transaction.commit()?;
@@ -178,10 +174,7 @@ impl Writer {
     /// While someone else holds the database, the journal alone keeps receipts safe.
     fn fall_back_on_journal(&self, error: StoreError) -> Result<(), StoreError> {
         let synced = self.sync_journal();
-        match error {
-            StoreError::Sqlite(error) if is_busy(&error) => synced,
-            other => Err(other),
-        }
+        if sqlite::is_busy(&error) { synced } else { Err(error) }
     }
 
     fn sync_journal(&self) -> Result<(), StoreError> {
@@ -213,21 +206,9 @@ impl Writer {
         self.ledger.available.store(!self.failing && backlog.has_room(), Ordering::Relaxed);
     }
 
-    /// It waits while a journal may yet be replayed, which would count a deleted receipt again.
-    fn prune(&mut self, most: usize) {
-        let horizon = self.retention.and_then(|kept| SystemTime::now().checked_sub(kept));
-        let is_safe = !self.failing && !self.recovery_failing && self.journal.spare.is_empty;
-        let Some(horizon) = horizon.filter(|_| is_safe) else { return };
-        let result = retention::prune(&mut self.connection, horizon.into(), most);
-        if let (Err(error), false) = (&result, self.pruning_failing) {
-            log::warn!("old receipts cannot be deleted yet: {error}");
-        }
-        self.pruning_failing = result.is_err();
-    }
-
     fn recover_neighbours(&mut self) {
         self.last_recovery = Instant::now();
-        let result = recovery::recover(&mut self.connection, &self.journal);
+        let result = recovery::recover(&self.connection, &self.journal, self.ledger.keep());
         if let (Err(error), false) = (&result, self.recovery_failing) {
             log::warn!("what a dead process left cannot be recovered yet: {error}");
         }
@@ -235,7 +216,7 @@ impl Writer {
     }
 }
 
-fn numbered(connection: &Connection) -> rusqlite::Result<i64> {
-    let sql = "SELECT coalesce(sum(seq), 0) FROM sqlite_sequence WHERE name IN ('receipts', 'adjustments')";
-    connection.prepare_cached(sql)?.query_one([], |row| row.get(0))
+fn numbered(connection: &Connection) -> Result<i64, StoreError> {
+    let sql = "SELECT sum(seq) FROM sqlite_sequence WHERE name IN ('receipts', 'adjustments')";
+    Ok(connection.value(sql, &[])?.unwrap_or(0))
 }

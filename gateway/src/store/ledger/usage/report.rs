@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use rusqlite::{Connection, OptionalExtension};
-
 use super::cover::{Piece, cover};
 use super::group::{Dimension, Group, Label, Position};
 use super::rollups;
@@ -14,6 +12,7 @@ use crate::meter::totals::Totals;
 use crate::quota::calendar::{Window, Zone};
 use crate::store::StoreError;
 use crate::store::ledger::{adjustments, retention, search};
+use crate::store::sql::{Connection, values};
 
 /// About 200 MB of them.
 const MAX_GROUPS: usize = 500_000;
@@ -55,20 +54,13 @@ pub enum ReportError {
     Store(#[from] StoreError),
 }
 
-impl From<rusqlite::Error> for ReportError {
-    fn from(error: rusqlite::Error) -> Self {
-        ReportError::Store(error.into())
-    }
-}
-
 /// `connection` must be in a transaction, since pieces read at different moments would not add up.
 pub(in crate::store::ledger) fn answer(
     connection: &Connection,
     mut question: Question,
 ) -> Result<Report, ReportError> {
     if let (None, Some(key_id)) = (&question.scope.tenant, &question.scope.key_id) {
-        let mut owner = connection.prepare_cached("SELECT tenant FROM keys WHERE id = ?")?;
-        let owner = owner.query_one([key_id], |row| row.get(0)).optional()?;
+        let owner = connection.value("SELECT tenant FROM keys WHERE id = ?", &values![key_id])?;
         question.scope.tenant = Some(owner.unwrap_or_default());
     }
     let Question { window, zone, group_by, after, limit, .. } = &question;
@@ -106,12 +98,12 @@ pub(in crate::store::ledger) fn total(
     connection: &Connection,
     scope: &Scope,
     window: Window,
-) -> rusqlite::Result<Totals> {
+) -> Result<Totals, StoreError> {
     let (mut sum, detail) = (Totals::default(), scope.detail());
     for piece in cover(microseconds(window), detail.spans()) {
         scan(connection, detail, scope, piece, |_, totals| {
             sum.add(&totals);
-            Ok::<_, rusqlite::Error>(())
+            Ok::<_, StoreError>(())
         })?;
     }
     Ok(sum)
@@ -142,7 +134,7 @@ fn groups(
     Ok(sums.into_iter().collect())
 }
 
-fn scan<E: From<rusqlite::Error>>(
+fn scan<E: From<StoreError>>(
     connection: &Connection,
     detail: Detail,
     scope: &Scope,

@@ -1,31 +1,43 @@
 //! The `usage` table.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use rusqlite::types::ToSql;
-use rusqlite::{Connection, Result, params, params_from_iter};
 use strum::VariantArray;
 
 use super::cover::Span;
 use super::scope::{Detail, Entry, Labels, Scope};
 use crate::meter::totals::{Measure, Totals};
+use crate::store::StoreError;
+use crate::store::sql::{Connection, Result, Value, places, values};
 
 const LABELS: &str = "tenant, key_id, end_user, tags, model, upstream";
 
 static MEASURES: LazyLock<Vec<&str>> =
     LazyLock::new(|| Measure::VARIANTS.iter().map(<&str>::from).collect());
 
-/// A sum that overflows becomes a float, which the table would refuse for ever after.
-static ADD: LazyLock<String> = LazyLock::new(|| {
-    let places = vec!["?"; 9 + MEASURES.len()].join(", ");
-    let sum = |name| format!("{name} = max(min({name} + excluded.{name}, {0}), -{0})", i64::MAX);
-    format!(
-        "INSERT INTO usage (detail, span, start, {LABELS}, {}) VALUES ({places}) ON CONFLICT DO UPDATE SET {}",
-        MEASURES.join(", "),
-        Vec::from_iter(MEASURES.iter().map(sum)).join(", "),
-    )
+/// For SQLite, then for PostgreSQL. A sum that overflowed would fail its statement for ever after, so it stops
+/// at the most that a column holds.
+static ADD: LazyLock<[String; 2]> = LazyLock::new(|| {
+    let statement = |key: &str, greatest: &str, least: &str, wide: &str| {
+        let (places, most) = (places(9 + MEASURES.len()), i64::MAX);
+        let sum = |name| {
+            format!(
+                "{name} = {greatest}({least}(usage.{name}{wide} + excluded.{name}, {most}), -{most})"
+            )
+        };
+        format!(
+            "INSERT INTO usage (detail, span, start, {LABELS}, {}) VALUES ({places}) ON CONFLICT {key} DO UPDATE SET {}",
+            MEASURES.join(", "),
+            Vec::from_iter(MEASURES.iter().map(sum)).join(", "),
+        )
+    };
+    [
+        statement("", "max", "min", ""),
+        statement("ON CONSTRAINT usage_pkey", "greatest", "least", "::numeric"),
+    ]
 });
 
 impl Detail {
@@ -50,31 +62,32 @@ pub(in crate::store::ledger) fn add(connection: &Connection, entries: &[Entry<'_
         let start = Span::Quarter.around(entry.at.unix_us()).start;
         quarters.entry((start, entry.labels())).or_default().add(&entry.totals);
     }
-    let mut statement = connection.prepare_cached(&ADD)?;
+    // Replicas lock rows in this one order, so none waits for another that waits for it. The rows that all of
+    // them add to come last, and are held the shortest.
+    let mut sums = BTreeMap::<_, Totals>::new();
     for (detail, span) in every_rollup() {
-        let mut sums = BTreeMap::<_, Totals>::new();
         for ((start, labels), totals) in &quarters {
-            sums.entry((span.around(*start).start, labels.at(detail))).or_default().add(totals);
-        }
-        for ((start, labels), totals) in sums {
-            let Labels { tenant, key_id, end_user, tags, model, upstream } = labels;
-            let key = params![
-                detail as u8,
-                span as u8,
-                start,
-                tenant,
-                key_id,
-                end_user,
-                tags,
-                model,
-                upstream
-            ];
-            let sums = totals.0.map(|sum| sum.clamp((-i64::MAX).into(), i64::MAX.into()) as i64);
-            let sums = sums.iter().map(|sum| sum as &dyn ToSql);
-            statement.execute(params_from_iter(key.iter().copied().chain(sums)))?;
+            let row = (Reverse(detail), span, span.around(*start).start, labels.at(detail));
+            sums.entry(row).or_default().add(totals);
         }
     }
-    Ok(())
+    let rows = sums.into_iter().map(|((Reverse(detail), span, start, labels), totals)| {
+        let Labels { tenant, key_id, end_user, tags, model, upstream } = labels;
+        let key = values![
+            detail as i64,
+            span as i64,
+            start,
+            tenant,
+            key_id,
+            end_user,
+            tags,
+            model,
+            upstream
+        ];
+        let sums = totals.0.map(|sum| sum.clamp((-i64::MAX).into(), i64::MAX.into()) as i64);
+        Vec::from_iter(key.into_iter().chain(sums.map(Value::Integer)))
+    });
+    connection.execute_each(connection.either(&ADD[0], &ADD[1]), rows).map(drop)
 }
 
 /// Whether a sum that the entry is part of has reached the most that its row holds.
@@ -97,7 +110,7 @@ pub(in crate::store::ledger) fn is_at_limit(
             &scope,
             |labels, totals| {
                 is_so |= labels == own && totals.0.iter().any(|sum| sum.abs() == i64::MAX.into());
-                Ok::<_, rusqlite::Error>(())
+                Ok::<_, StoreError>(())
             },
         )?;
     }
@@ -111,7 +124,7 @@ fn every_rollup() -> impl Iterator<Item = (Detail, Span)> {
 }
 
 /// Visits the rows of one rollup that start within `times`.
-pub(super) fn scan<E: From<rusqlite::Error>>(
+pub(super) fn scan<E: From<StoreError>>(
     connection: &Connection,
     (detail, span): (Detail, Span),
     times: Range<i64>,
@@ -131,35 +144,30 @@ pub(super) fn scan<E: From<rusqlite::Error>>(
     };
     let tests: String = scope.columns().map(|(column, _)| format!(" AND {column} = ?")).collect();
     let sql = format!("SELECT {LABELS}, {} {ROLLUP} AND {starts}{tests}", MEASURES.join(", "));
-    let rollup = params![detail as u8, span as u8, times.start, times.end];
-    let values = rollup.iter().copied().chain(scope.columns().map(|(_, value)| value as _));
-
-    let mut statement = connection.prepare_cached(&sql)?;
-    let mut rows = statement.query(params_from_iter(values))?;
-    while let Some(row) = rows.next()? {
-        let text = |column: usize| -> Result<&str> { Ok(row.get_ref(column)?.as_str()?) };
+    let mut values = Vec::from(values![detail as i64, span as i64, times.start, times.end]);
+    values.extend(scope.columns().map(|(_, value)| value.into()));
+    connection.each(&sql, &values, |row| {
         let labels = Labels {
-            tenant: text(0)?,
-            key_id: text(1)?,
-            end_user: text(2)?,
-            tags: text(3)?,
-            model: text(4)?,
-            upstream: text(5)?,
+            tenant: &row.text(0)?,
+            key_id: &row.text(1)?,
+            end_user: &row.text(2)?,
+            tags: &row.text(3)?,
+            model: &row.text(4)?,
+            upstream: &row.text(5)?,
         };
         let mut totals = Totals::default();
-        for (sum, column) in totals.0.iter_mut().zip(6_usize..) {
-            *sum = row.get::<_, i64>(column)?.into();
+        for (sum, column) in totals.0.iter_mut().zip(6..) {
+            *sum = row.get::<i64>(column)?.into();
         }
-        visit(labels, totals)?;
-    }
-    Ok(())
+        visit(labels, totals)
+    })
 }
 
 /// A time from `from` on, before which nothing was used. `None` if nothing was used after it either.
 pub(super) fn first_use(connection: &Connection, from: i64) -> Result<Option<i64>> {
     let sql = "SELECT min(start) FROM usage WHERE detail = ? AND span = ? AND start >= ?";
     let values =
-        params![Detail::Model as u8, Span::Quarter as u8, Span::Quarter.around(from).start];
-    let start: Option<i64> = connection.prepare_cached(sql)?.query_one(values, |row| row.get(0))?;
+        values![Detail::Model as i64, Span::Quarter as i64, Span::Quarter.around(from).start];
+    let start: Option<i64> = connection.value(sql, &values)?;
     Ok(start.map(|start| start.max(from)))
 }

@@ -1,18 +1,23 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use rusqlite::Connection;
 
 use super::cover::{Span, cover};
 use super::scope::Detail;
 use super::*;
+use crate::config::PostgresSettings;
 use crate::meter::money::Money;
 use crate::meter::receipt::{Flag, Outcome, Receipt, TokenSource};
 use crate::meter::time::Timestamp;
 use crate::meter::totals::{Measure, Totals};
 use crate::quota::calendar::{Step, Window, Zone};
+use crate::store::Actor;
+use crate::store::database::Database;
 use crate::store::ledger::{Correction, adjustments, retention, rows, tests};
-use crate::store::{Actor, migrations};
+use crate::store::migrations::{CLUSTER, SINGLE, Schema};
+use crate::store::secrets::random_name;
+use crate::store::sql::postgres::Server;
+use crate::store::sql::{Connection, Row, Value};
 
 const DAY_MS: i64 = 86_400_000;
 /// 2027-02-20. In the 75 days from it, clocks change in every zone below that changes them.
@@ -66,13 +71,29 @@ fn receipts(random: &mut Rng, count: usize) -> Vec<Receipt> {
     (0..count).map(one).collect()
 }
 
+fn in_memory(schema: Schema) -> Connection {
+    let connection = Connection::Sqlite(rusqlite::Connection::open_in_memory().unwrap());
+    schema.migrate(&connection).unwrap();
+    connection
+}
+
+/// The interop suite runs these tests again with a PostgreSQL, in which each gets a schema of its own.
 fn database() -> Connection {
-    let mut connection = Connection::open_in_memory().unwrap();
-    migrations::run(&mut connection).unwrap();
+    let Ok(url) = std::env::var("TACHO_TEST_POSTGRES") else { return with_keys(in_memory(SINGLE)) };
+    let mut settings = PostgresSettings { client: url.parse().unwrap(), ca_file: None };
+    settings.client.ssl_mode(tokio_postgres::config::SslMode::Disable);
+    let connection = Database::at(Server::new(&settings).unwrap()).connect().unwrap();
+    let name = random_name::<8>("test_");
+    connection.script(&format!("CREATE SCHEMA {name}; SET search_path = {name}")).unwrap();
+    CLUSTER.migrate(&connection).unwrap();
+    with_keys(connection)
+}
+
+fn with_keys(connection: Connection) -> Connection {
     let keys = "INSERT INTO tenants VALUES ('a', '{}', 0, NULL), ('b', '{}', 0, NULL);
                 INSERT INTO keys (id, tenant, settings, created_at)
                 VALUES ('a1', 'a', '{}', 0), ('a2', 'a', '{}', 0), ('b1', 'b', '{}', 0)";
-    connection.execute_batch(keys).unwrap();
+    connection.script(keys).unwrap();
     connection
 }
 
@@ -150,11 +171,11 @@ fn check(connection: &Connection, entries: &[Entry<'_>], mut question: Question)
 
 #[test]
 fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pruning() {
-    let (mut random, mut connection) = (Rng::with_seed(3), database());
+    let (mut random, connection) = (Rng::with_seed(3), database());
     let receipts = receipts(&mut random, 500);
     // Batches overlap, as they do when a journal is replayed.
     for batch in receipts.windows(60).step_by(20) {
-        rows::insert(&connection, batch).unwrap();
+        rows::insert(&connection, &Vec::from_iter(batch)).unwrap();
     }
     let adjust = |_| {
         let correction = Correction {
@@ -177,8 +198,8 @@ fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pr
         (0..150).map(|_| check(&connection, &entries, question(&mut random, 1))).sum();
     assert!(rows > 2_000, "{rows}");
 
-    retention::prune(&mut connection, Timestamp::from_unix_us(i64::MAX / 1_000), 1_000).unwrap();
-    assert!(!connection.prepare("SELECT 1 FROM receipts").unwrap().exists([]).unwrap());
+    retention::prune(&connection, Timestamp::from_unix_us(i64::MAX / 1_000), 1_000).unwrap();
+    assert!(!connection.exists("SELECT 1 FROM receipts", &[]).unwrap());
     let rows: usize =
         (0..100).map(|_| check(&connection, &entries, question(&mut random, 900_000))).sum();
     assert!(rows > 1_000, "{rows}");
@@ -190,21 +211,15 @@ fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pr
 #[test]
 fn receipts_of_the_first_format_get_the_rollups_that_new_ones_do() {
     let receipts = receipts(&mut Rng::with_seed(4), 300);
-    let (new, mut old) = (database(), Connection::open_in_memory().unwrap());
-    rows::insert(&new, &receipts).unwrap();
-    migrations::apply(&mut old, &migrations::MIGRATIONS[..1]).unwrap();
-    for receipt in &receipts {
-        rows::insert_one(&mut old.prepare_cached(&rows::INSERT).unwrap(), receipt).unwrap();
-    }
-    migrations::run(&mut old).unwrap();
+    let first = Schema { migrations: &SINGLE.migrations[..1], ..SINGLE };
+    let (new, old) = (in_memory(SINGLE), in_memory(first));
+    rows::insert(&new, &Vec::from_iter(&receipts)).unwrap();
+    old.execute_each(&rows::INSERT, receipts.iter().map(rows::values_of)).unwrap();
+    SINGLE.migrate(&old).unwrap();
 
     let [new, old] = [new, old].map(|connection| {
-        let read = |row: &rusqlite::Row<'_>| (0..23_usize).map(|column| row.get(column)).collect();
-        let mut all = connection.prepare("SELECT * FROM usage").unwrap();
-        all.query_map([], read)
-            .unwrap()
-            .map(Result::unwrap)
-            .collect::<Vec<Vec<rusqlite::types::Value>>>()
+        let read = |row: &dyn Row| (0..23).map(|column| row.get(column)).collect();
+        connection.all::<Vec<Value>>("SELECT * FROM usage", &[], read).unwrap()
     });
     assert!(new.len() > 1_000);
     assert_eq!(old, new);

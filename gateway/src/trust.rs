@@ -1,4 +1,4 @@
-//! Whom to trust when an upstream speaks TLS.
+//! Whom to trust when an upstream or a store speaks TLS.
 
 use std::cell::OnceCell;
 use std::path::Path;
@@ -7,17 +7,16 @@ use std::sync::Arc;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
-use tokio_rustls::TlsConnector;
 
-/// The system's roots, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`. Read only if an upstream needs them.
+/// The system's roots, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`. Read only if they are needed.
 #[derive(Default)]
 pub struct SystemRoots(OnceCell<Arc<RootCertStore>>);
 
-pub(super) fn connector(
+pub fn client_config(
     ca_file: Option<&Path>,
-    protocol: &str,
+    protocol: Option<&str>,
     system: &SystemRoots,
-) -> Result<TlsConnector, String> {
+) -> Result<ClientConfig, String> {
     let roots = match ca_file {
         Some(path) => {
             Arc::new(roots_in(path).map_err(|why| format!("ca_file {}: {why}", path.display()))?)
@@ -32,8 +31,8 @@ pub(super) fn connector(
         .map_err(|error| error.to_string())?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    config.alpn_protocols = vec![protocol.into()];
-    Ok(Arc::new(config).into())
+    config.alpn_protocols = Vec::from_iter(protocol.map(Vec::from));
+    Ok(config)
 }
 
 fn system_roots() -> Arc<RootCertStore> {

@@ -1,31 +1,34 @@
 //! The books of all tenants, and the waiting that their pure arithmetic leaves out.
 
+mod desk;
+mod shared;
+
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::task::JoinHandle;
 
+use self::desk::{Desk, SEATS};
+use crate::cluster::{Claim, Cluster};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
-use crate::meter::totals::Totals;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::quota::limits::Share;
 use crate::quota::{
-    Ask, Book, Denial, Grant, Holding, Now, OwnTerms, Owner, Passed, Spend, Standing, Terms,
+    Ask, Book, Denial, Grant, Holding, Now, OwnTerms, Passed, Spend, Standing, Terms,
 };
-use crate::store::ledger::usage::Scope;
 use crate::store::ledger::{Correction, Ledger};
-use crate::store::{Caller, Holder, Tenant};
-
-/// For each tenant. A request takes one, or as many as its body is a share of the tenant's room.
-const SEATS: u32 = 4_096;
+use crate::store::{Caller, Holder};
 
 /// A waiting request looks again this often, since a new day or a new limit wakes nobody.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
+
+/// An admission that takes this long has waited for a budget's counters, and its receipt says so.
+const NOTICEABLE: Duration = Duration::from_millis(250);
 
 /// For requests, then for tokens: the limit, what remains, and the time until it is full again.
 pub const RATE_HEADERS: [[&str; 3]; 2] = [
@@ -33,16 +36,14 @@ pub const RATE_HEADERS: [[&str; 3]; 2] = [
     ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"],
 ];
 
-/// A tenant has an entry from its first request that meets a limit.
-#[derive(Default)]
-pub struct Quotas(DashMap<Arc<str>, Arc<Desk>>);
-
-struct Desk {
-    book: Mutex<Book>,
-    released: Notify,
-    seats: Semaphore,
-    /// Lets a burst of first requests share one reading of the ledger.
-    loading: tokio::sync::Mutex<()>,
+pub struct Quotas {
+    /// A tenant has one from its first request that meets a limit.
+    desks: DashMap<Arc<str>, Arc<Desk>>,
+    ledger: Arc<Ledger>,
+    /// With one, the books only follow its counters, and decide when those cannot be had.
+    cluster: Option<Arc<Cluster>>,
+    /// Of a replica's requests, those that its own books admitted.
+    pub local_admissions: AtomicU64,
 }
 
 /// The terms on which a request may wait for holds to end.
@@ -57,16 +58,20 @@ pub(super) struct Permit {
     desk: Arc<Desk>,
     id: RequestId,
     key_id: Arc<str>,
+    claim: Option<Claim>,
     pub grant: Grant,
     pub waited: Duration,
 }
 
 impl Quotas {
+    pub(super) fn new(ledger: Arc<Ledger>, cluster: Option<Arc<Cluster>>) -> Quotas {
+        Quotas { desks: DashMap::new(), ledger, cluster, local_admissions: AtomicU64::new(0) }
+    }
+
     /// `current` gives the caller as it is by now, after a wait. `check_open` is called under the book's
     /// lock, so once it fails, [`Quotas::holds`] misses none.
     pub(super) async fn admit(
         &self,
-        ledger: &Arc<Ledger>,
         caller: &Caller,
         ask: Ask,
         Wait { patience, share_of_room }: Wait,
@@ -78,26 +83,30 @@ impl Quotas {
         loop {
             let mut released = pin!(desk.released.notified());
             released.as_mut().enable();
-            let admit = |book: &mut Book, now| match check_open() {
-                Ok(()) => book.admit(terms(&caller), &ask, now).map(Ok),
-                Err(closed) => Ok(Err(closed)),
+            let asked = Instant::now();
+            let answer = match &self.cluster {
+                None => {
+                    self.admit_here(&desk, &caller, &ask, &check_open).await?.map(|it| (it, None))
+                }
+                Some(cluster) => {
+                    // Or every release would send Valkey as many calls at once as there are waiters.
+                    let _turn =
+                        if seat.is_some() { Some(desk.retrying.lock().await) } else { None };
+                    let shared = self.admit_shared(cluster, &desk, &caller, &ask, &check_open);
+                    Box::pin(shared).await?.map(|(grant, claim)| (grant, Some(claim)))
+                }
             };
-            let message =
-                match desk.consult(ledger, &caller.tenant, Some(&caller.key.id), admit).await? {
-                    Ok(Err(closed)) => return Err(closed),
-                    Ok(Ok(grant)) => {
-                        let waited = waiting_since.map(|since| since.elapsed()).unwrap_or_default();
-                        return Ok(Permit {
-                            desk: desk.clone(),
-                            id: ask.id,
-                            key_id: caller.key.id.clone(),
-                            grant,
-                            waited,
-                        });
-                    }
-                    Err(Denial::Held(message)) => message,
-                    Err(denial) => return Err(refusal(denial)),
-                };
+            let message = match answer {
+                Ok((grant, claim)) => {
+                    let since =
+                        waiting_since.or(Some(asked).filter(|it| it.elapsed() > NOTICEABLE));
+                    let waited = since.map(|since| since.elapsed()).unwrap_or_default();
+                    let (desk, key_id) = (desk.clone(), caller.key.id.clone());
+                    return Ok(Permit { desk, id: ask.id, key_id, claim, grant, waited });
+                }
+                Err(Denial::Held(message)) => message,
+                Err(denial) => return Err(refusal(denial)),
+            };
             seat = seat.or_else(|| {
                 let seats = (share_of_room * f64::from(SEATS)).ceil() as u32;
                 desk.seats.try_acquire_many(seats.clamp(1, SEATS)).ok()
@@ -112,27 +121,39 @@ impl Quotas {
         }
     }
 
-    pub async fn standing(
+    async fn admit_here(
         &self,
-        ledger: &Arc<Ledger>,
-        holder: &Holder,
-    ) -> Result<Standing, ApiError> {
-        self.ask_of(ledger, holder, Book::standing).await
+        desk: &Arc<Desk>,
+        caller: &Caller,
+        ask: &Ask,
+        check_open: &impl Fn() -> Result<(), ApiError>,
+    ) -> Result<Result<Grant, Denial>, ApiError> {
+        let admit = |book: &mut Book, now| match check_open() {
+            Ok(()) => book.admit(terms(caller), ask, now).map(Ok),
+            Err(closed) => Ok(Err(closed)),
+        };
+        match desk.consult(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await? {
+            Ok(granted) => granted.map(Ok),
+            Err(denial) => Ok(Err(denial)),
+        }
+    }
+
+    pub async fn standing(&self, holder: &Holder) -> Result<Standing, ApiError> {
+        self.ask_of(holder, Book::standing).await
     }
 
     pub(super) async fn passed(
         &self,
-        ledger: &Arc<Ledger>,
         holder: &Holder,
         share: Share,
     ) -> Result<Vec<Passed>, ApiError> {
-        self.ask_of(ledger, holder, |book, terms, now| book.passed(terms, share, now)).await
+        self.ask_of(holder, |book, terms, now| book.passed(terms, share, now)).await
     }
 
     /// It must be called as the ledger takes the receipt, so that a load counts it exactly once.
     pub(super) fn settle(&self, receipt: &Receipt) {
-        if let Some(desk) = self.0.get(&receipt.tenant) {
-            let used = Totals::of(receipt).into();
+        if let Some(desk) = self.desks.get(&receipt.tenant) {
+            let used = Spend::of(receipt);
             desk.book.lock().settle(receipt.id, &receipt.key_id, receipt.started_at, used);
         }
     }
@@ -150,7 +171,7 @@ impl Quotas {
     /// What every running request holds, with its tenant.
     pub fn holds(&self) -> Vec<(Arc<str>, Holding)> {
         let mut all = Vec::new();
-        for desk in &self.0 {
+        for desk in &self.desks {
             all.extend(desk.book.lock().holdings().map(|it| (desk.key().clone(), it)));
         }
         all
@@ -168,6 +189,11 @@ impl Quotas {
         desk.released.notify_waiters();
     }
 
+    /// Another replica's holds have ended.
+    pub(super) fn wake(&self, tenant: &str) {
+        self.desks.get(tenant).inspect(|desk| desk.released.notify_waiters());
+    }
+
     /// Has the budgets of a tenant, or of a key, looked at for warnings.
     pub fn review(&self, tenant: &str, key_id: Option<Arc<str>>) {
         self.desk(tenant).book.lock().to_review.insert(key_id);
@@ -175,8 +201,8 @@ impl Quotas {
 
     /// Each tenant and key that is due for review.
     pub(super) fn take_reviews(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
-        let mut due = Vec::new();
-        for desk in &self.0 {
+        let mut due = Vec::from_iter(self.cluster.iter().flat_map(|it| it.counters.take_charged()));
+        for desk in &self.desks {
             due.extend(
                 desk.book.lock().to_review.drain().map(|key_id| (desk.key().clone(), key_id)),
             );
@@ -185,7 +211,8 @@ impl Quotas {
     }
 
     pub(super) fn add_rate_headers(&self, caller: &Caller, headers: &mut HeaderMap) {
-        let Some(desk) = self.0.get(&caller.tenant.name).filter(|_| !terms(caller).is_unlimited())
+        let Some(desk) =
+            self.desks.get(&caller.tenant.name).filter(|_| !terms(caller).is_unlimited())
         else {
             return;
         };
@@ -201,63 +228,34 @@ impl Quotas {
 
     async fn ask_of<T>(
         &self,
-        ledger: &Arc<Ledger>,
         holder: &Holder,
         ask: impl Fn(&mut Book, OwnTerms<'_>, Now) -> Result<T, Denial>,
     ) -> Result<T, ApiError> {
         let (tenant, key_id) = (&holder.tenant, holder.key_id());
         let terms = OwnTerms { limits: holder.limits(), key_id, zone: &tenant.settings.timezone };
         let desk = self.desk(&tenant.name);
-        desk.consult(ledger, tenant, key_id, |book, now| ask(book, terms, now))
+        if let Some(cluster) = &self.cluster
+            && let Some((mut book, now)) = self.shared_book(cluster, &desk, holder).await?
+        {
+            return ask(&mut book, terms, now).map_err(refusal);
+        }
+        desk.consult(&self.ledger, tenant, key_id, |book, now| ask(book, terms, now))
             .await?
             .map_err(refusal)
     }
 
     fn desk(&self, tenant: &str) -> Arc<Desk> {
-        if let Some(desk) = self.0.get(tenant) {
+        if let Some(desk) = self.desks.get(tenant) {
             return desk.clone();
         }
-        let new = || {
-            let (book, released, loading) = Default::default();
-            Arc::new(Desk { book, released, seats: Semaphore::new(SEATS as usize), loading })
-        };
-        self.0.entry(tenant.into()).or_insert_with(new).clone()
+        self.desks.entry(tenant.into()).or_insert_with(Desk::new).clone()
     }
 }
 
-impl Desk {
-    /// Asks the book, first reading from the ledger whatever it lacks.
-    async fn consult<T>(
-        self: &Arc<Self>,
-        ledger: &Arc<Ledger>,
-        tenant: &Tenant,
-        key_id: Option<&Arc<str>>,
-        ask: impl Fn(&mut Book, Now) -> Result<T, Denial>,
-    ) -> Result<Result<T, Denial>, ApiError> {
-        let mut loading = None;
-        loop {
-            let now = Now { wall: SystemTime::now().into(), tick: Instant::now() };
-            let answer = {
-                let mut book = self.book.lock();
-                book.keep_to_edition(ledger.edition());
-                ask(&mut book, now)
-            };
-            let Err(Denial::Unloaded(owner)) = answer else { return Ok(answer) };
-            if loading.is_none() {
-                loading = Some(self.loading.lock().await);
-                continue;
-            }
-            let (desk, key_id) = (self.clone(), key_id.filter(|_| owner == Owner::Key).cloned());
-            let scope = Scope {
-                tenant: Some(tenant.name.to_string()),
-                key_id: key_id.as_deref().map(Into::into),
-                ..Scope::default()
-            };
-            let load = move |windows, spent: [Totals; 4]| {
-                desk.book.lock().load(key_id.as_ref(), windows, spent.map(Spend::from))
-            };
-            ledger.read_spend(scope, tenant.settings.timezone.clone(), load).await?;
-        }
+impl Permit {
+    /// The task ends once other replicas count the receipt.
+    pub fn settle(mut self, receipt: &Receipt) -> Option<JoinHandle<()>> {
+        self.claim.as_mut()?.settle(Spend::of(receipt))
     }
 }
 

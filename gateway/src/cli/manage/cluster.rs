@@ -1,0 +1,82 @@
+//! `tacho cluster`.
+
+use anyhow::Context;
+use serde_json::{Value, json};
+
+use super::Common;
+use super::client::Target;
+use super::table::{Column, cell, table};
+use crate::store::cluster::import;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  tacho cluster
+  tacho cluster import --config cluster.toml --data-dir /var/lib/tacho")]
+pub struct Options {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Show the replicas, and whether the two stores can be reached (the default)
+    Status,
+    /// Copy all the data of a single node that is stopped into the new database that --config names
+    Import,
+}
+
+pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
+    match action.unwrap_or(Action::Status) {
+        Action::Status => common.show(&common.connect()?.get(&Target::new(&["cluster"]))?, status),
+        Action::Import => move_in(&common)?,
+    }
+    Ok(())
+}
+
+fn status(cluster: &Value) -> String {
+    if cluster["replica"].is_null() {
+        return "This is a single node. It has no [cluster].".into();
+    }
+    let state = |store: &str| match &cluster[store]["cause"] {
+        Value::Null => "up".into(),
+        cause => format!("down ({})", cell(cause)),
+    };
+    let columns = [
+        Column::text("NAME", "/name"),
+        Column::of("STATE", |it| if it["up"] == true { "up" } else { "lost" }.into()),
+        Column::text("VERSION", "/version"),
+        Column::text("STARTED", "/started_at"),
+        Column::text("SEEN", "/seen_at"),
+        Column::figure("OUTBOX", "/waiting_receipts"),
+    ];
+    let (replica, postgres, valkey) =
+        (cell(&cluster["replica"]), state("postgres"), state("valkey"));
+    let stores = format!("From {replica}, PostgreSQL is {postgres} and Valkey is {valkey}.");
+    match cluster["postgres"]["up"] == true {
+        true => format!("{stores}\n\n{}", table(columns, &cluster["replicas"])),
+        false => stores,
+    }
+}
+
+fn move_in(common: &Common) -> anyhow::Result<()> {
+    let (config, folder) = (common.place.config_of_stores()?, common.place.data_dir()?);
+    let settings =
+        config.cluster.as_ref().context("name a file that has [cluster], with --config")?;
+    let copied = import(&folder, &config, settings)
+        .with_context(|| format!("cannot import {}", folder.display()))?;
+    let rows = copied
+        .as_ref()
+        .map(|tables| Value::from_iter(tables.iter().map(|(table, count)| (*table, *count))));
+    common.show(&json!({"copied": rows}), |_| match &copied {
+        None => format!("The cluster has all of {} already.", folder.display()),
+        Some(tables) => {
+            let lines = tables.iter().map(|(table, count)| format!("  {table:<12}{count:>12}\n"));
+            let (from, lines) = (folder.display(), String::from_iter(lines));
+            format!("Copied {from}, whose data is left as it was:\n\n{lines}\nThe replicas may start now.")
+        }
+    });
+    Ok(())
+}

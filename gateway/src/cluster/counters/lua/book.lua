@@ -1,0 +1,130 @@
+-- What every script on one tenant's limits begins with. Numbers travel and rest as packed doubles.
+--
+-- KEYS: the epoch, then the tenant's
+--   accounts:  '@' for the tenant and each key's id, to an account; and the few notes that are read below
+--   entries:   a request's id to what it holds while it runs, and then to what it spent, until that is in PostgreSQL
+--   deadlines: the ids of running requests, by the time at which their holds run out
+-- ARGV: the epoch that the caller has joined, the channel for news of released holds, the tenant; then a script's own.
+
+local ACCOUNTS, ENTRIES, DEADLINES = KEYS[2], KEYS[3], KEYS[4]
+local TENANT = '@'
+
+-- An account. Each rate has its limit, or 0, and after it how much of that is used.
+local REQUESTS, TOKENS, FILLED_AT, RUNNING = 1, 3, 5, 6
+-- The rest is there only once it has been read from the ledger: for each period its start, and then for each
+-- measure (tokens, uncached tokens, cost) what is spent and held. A double is exact only up to 2^53, so what is
+-- spent has two parts.
+local ZONE, LOADED_AT = 7, 8
+local HIGH, LOW, HELD, SPLIT = 0, 1, 2, 4294967296
+local SHORT, LONG = '<dddddd', '<dddddddddddddddddddddddddddddddddddddddddddddddd'
+local function start_of(period) return 9 + 10 * period end
+local function sums_of(period, measure) return 10 + 10 * period + 3 * measure end
+
+-- An entry. The three measures follow AMOUNT, and its key's id comes last.
+local ENTRY = '<dddddd'
+local SETTLED_AT, COUNTED_AT, INPUT, AMOUNT, KEY = 1, 2, 3, 4, 7
+
+local epoch = redis.call('HMGET', KEYS[1], 'id', 'ready_at')
+if epoch[1] ~= ARGV[1] then
+    return redis.error_reply('EPOCH the counters have been lost')
+end
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + clock[2] / 1000
+
+local notes = redis.call('HMGET', ACCOUNTS, '#epoch', '#waiting', '#lock', '#unlisted_until')
+if notes[1] ~= ARGV[1] then
+    redis.call('UNLINK', ACCOUNTS, ENTRIES, DEADLINES)
+    redis.call('HSET', ACCOUNTS, '#epoch', ARGV[1])
+    notes = {}
+end
+local is_awaited, lock, unlisted_until = notes[2], notes[3], tonumber(notes[4]) or 0
+
+local function doubles(packed)
+    local numbers = { struct.unpack('<' .. string.rep('d', #packed / 8), packed) }
+    numbers[#numbers] = nil
+    return numbers
+end
+
+local opened = {}
+
+local function account(name)
+    if not opened[name] then
+        local packed = redis.call('HGET', ACCOUNTS, name)
+        opened[name] = packed and doubles(packed) or { 0, 0, 0, 0, now, 0 }
+    end
+    return opened[name]
+end
+
+local function packed(it)
+    return struct.pack(it[ZONE] and LONG or SHORT, unpack(it))
+end
+
+local function save_accounts()
+    local fields = {}
+    for name, it in pairs(opened) do
+        fields[#fields + 1] = name
+        fields[#fields + 1] = packed(it)
+    end
+    if #fields > 0 then
+        redis.call('HSET', ACCOUNTS, unpack(fields))
+    end
+end
+
+local function to_entry(text)
+    local entry = { struct.unpack(ENTRY, text) }
+    entry[KEY] = string.sub(text, 49)
+    return entry
+end
+
+local function read_entry(id)
+    local text = redis.call('HGET', ENTRIES, id)
+    return text and to_entry(text)
+end
+
+local function write_entry(id, entry)
+    redis.call('HSET', ENTRIES, id, struct.pack(ENTRY, unpack(entry, 1, KEY - 1)) .. entry[KEY])
+end
+
+-- Adds an entry's amounts to what is HELD or to the LOW part of what is spent, in the periods that it belongs to.
+local function add(it, entry, part, sign)
+    for period = 0, it[ZONE] and 3 or -1 do
+        if entry[COUNTED_AT] >= it[start_of(period)] then
+            for measure = 0, 2 do
+                local at = sums_of(period, measure) + part
+                it[at] = it[at] + sign * entry[AMOUNT + measure]
+            end
+        end
+    end
+end
+
+local function hold(id, entry, lease)
+    for _, it in ipairs({ account(TENANT), account(entry[KEY]) }) do
+        it[RUNNING] = it[RUNNING] + 1
+        add(it, entry, HELD, 1)
+    end
+    write_entry(id, entry)
+    redis.call('ZADD', DEADLINES, now + lease, id)
+end
+
+local function wake_waiters()
+    if is_awaited then
+        is_awaited = false
+        redis.call('HDEL', ACCOUNTS, '#waiting')
+        redis.call('PUBLISH', ARGV[2], ARGV[3])
+    end
+end
+
+-- The entry itself is left for the caller to delete or replace.
+local function release(id, entry)
+    for _, it in ipairs({ account(TENANT), account(entry[KEY]) }) do
+        it[RUNNING] = math.max(it[RUNNING] - 1, 0)
+        add(it, entry, HELD, -1)
+    end
+    redis.call('ZREM', DEADLINES, id)
+    wake_waiters()
+end
+
+-- A lock is the time until which it stands, and a token.
+local function is_locked()
+    return lock and tonumber(string.match(lock, '^%d+')) > now
+end

@@ -1,0 +1,250 @@
+//! The calls on one tenant's limits in Valkey, each one round trip. The scripts in `lua/` say what they do.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use redis::{FromRedisValue, Script, ScriptInvocation};
+
+use crate::cluster::RELEASED;
+use crate::cluster::valkey::{Away, Valkey};
+use crate::meter::time::Timestamp;
+use crate::quota::calendar::{Windows, Zone};
+use crate::quota::limits::{Amount, Limits, Positive};
+use crate::quota::{Ask, Counted, Grant, Holding, Spend, View};
+
+macro_rules! scripts {
+    ($($name:ident: $file:literal),*) => {$(
+        static $name: LazyLock<Script> =
+            LazyLock::new(|| Script::new(concat!(include_str!("lua/book.lua"), include_str!($file))));
+    )*};
+}
+
+scripts! {
+    ADMIT: "lua/admit.lua", SETTLE: "lua/settle.lua", RENEW: "lua/renew.lua",
+    FORGET: "lua/forget.lua", LOCK: "lua/lock.lua", RELOAD: "lua/reload.lua"
+}
+
+/// Counters that are in use are read from the ledger this often, which mends whatever else has not.
+const RELOAD_AFTER: Duration = Duration::from_secs(300);
+
+/// The highest that a double holds exactly.
+const MAX_CAP: u64 = 1 << 53;
+
+/// `None` is the tenant, and any other is one of its keys.
+pub type Owner = Option<Arc<str>>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Scripts<'a> {
+    pub valkey: &'a Valkey,
+    pub tenant: &'a str,
+    pub lease: Duration,
+}
+
+pub struct Query<'a> {
+    pub owners: &'a [(Owner, &'a Limits)],
+    pub zone: &'a Zone,
+    pub now: Timestamp,
+    /// `None` only looks.
+    pub ask: Option<&'a Ask>,
+}
+
+pub(super) enum Verdict {
+    Granted(Grant),
+    Denied,
+    Unloaded,
+    Warming,
+}
+
+pub(super) struct Reply {
+    pub verdict: Verdict,
+    pub is_reload_due: bool,
+    pub views: Vec<View>,
+}
+
+impl Scripts<'_> {
+    pub async fn admit(self, query: &Query<'_>) -> Result<Reply, Away> {
+        let Query { owners, ask, .. } = *query;
+        let parts: Vec<Vec<u8>> = self
+            .run(&ADMIT, |call| {
+                call.arg(ask.map_or("", |ask| ask.id.as_str())).arg(packed(self.numbers(query)));
+                owners.iter().for_each(|(owner, _)| _ = call.arg(name_of(owner)));
+            })
+            .await?;
+        let (head, accounts) = parts.split_first().ok_or(Away)?;
+        let [verdict, cap, counted_at, is_due] = unpacked(head)[..] else { return Err(Away) };
+        let verdict = match (verdict as u8, ask) {
+            (0, Some(ask)) => {
+                let is_capped = owners.iter().any(|(_, limits)| limits.enforced().next().is_some());
+                let cap = if cap as u64 == MAX_CAP { ask.cap } else { cap as u64 };
+                let counted_at = Timestamp::from_unix_us(counted_at as i64);
+                Verdict::Granted(Grant { cap: is_capped.then_some(cap), counted_at })
+            }
+            (2, _) => Verdict::Unloaded,
+            (3, _) => Verdict::Warming,
+            _ => Verdict::Denied,
+        };
+        let views = owners.iter().zip(accounts).map(|((owner, _), it)| view(owner, &unpacked(it)));
+        let views = views.collect::<Option<_>>().ok_or(Away)?;
+        Ok(Reply { verdict, is_reload_due: is_due > 0.0, views })
+    }
+
+    /// `used` has what was used in place of what was held. It tells whether a reload is needed.
+    pub async fn settle(self, used: &Holding, has_budgets: bool) -> Result<bool, Away> {
+        self.run(&SETTLE, |call| {
+            _ = call.arg(used.id.as_str()).arg(entry(used, 0)).arg(has_budgets)
+        })
+        .await
+    }
+
+    /// Each with its estimated input.
+    pub async fn renew(self, holdings: &[(Holding, u64)]) -> Result<(), Away> {
+        self.run(&RENEW, |call| {
+            call.arg(self.lease.as_millis() as u64);
+            holdings
+                .iter()
+                .for_each(|(it, input)| _ = call.arg(it.id.as_str()).arg(entry(it, *input)));
+        })
+        .await
+    }
+
+    /// Tells which were never settled, or `None` if it must be called again later.
+    pub async fn forget(self, ids: &[&str]) -> Result<Option<Vec<usize>>, Away> {
+        self.run(&FORGET, |call| _ = call.arg(ids)).await
+    }
+
+    pub async fn lock(self) -> Result<Option<String>, Away> {
+        self.run(&LOCK, |call| _ = call.arg(rand::random::<u64>())).await
+    }
+
+    pub async fn entries(self) -> Result<Vec<String>, Away> {
+        self.valkey.call(redis::cmd("HKEYS").arg(self.key("entries"))).await
+    }
+
+    /// `counted` are those of the entries that `spent` includes. It tells whether the lock still stood.
+    pub async fn reload(
+        self,
+        lock: &str,
+        windows: &Windows,
+        spent: &[(Owner, [Spend; 4])],
+        counted: &[String],
+    ) -> Result<bool, Away> {
+        self.run(&RELOAD, |call| {
+            call.arg(lock).arg(packed(calendar(windows))).arg(spent.len());
+            for (owner, sums) in spent {
+                let sums = sums.iter().flat_map(measures).flat_map(split);
+                call.arg(name_of(owner)).arg(packed(sums));
+            }
+            call.arg(counted);
+        })
+        .await
+    }
+
+    fn key(self, kind: &str) -> String {
+        self.valkey.name(&["{", self.tenant, "}:", kind].concat())
+    }
+
+    async fn run<T: FromRedisValue>(
+        self,
+        script: &Script,
+        add_arguments: impl FnOnce(&mut ScriptInvocation<'_>),
+    ) -> Result<T, Away> {
+        let (link, mut call) = (self.valkey.link()?, script.key(self.valkey.name("epoch")));
+        call.key(&["accounts", "entries", "deadlines"].map(|kind| self.key(kind)));
+        add_arguments(call.arg(&link.epoch).arg(self.valkey.name(RELEASED)).arg(self.tenant));
+        self.valkey.run(&link, &call).await
+    }
+
+    /// In the order in which `admit.lua` takes them.
+    fn numbers(self, &Query { owners, zone, now, ask }: &Query<'_>) -> Vec<f64> {
+        let mut numbers = Vec::from([self.lease, RELOAD_AFTER].map(|it| it.as_millis() as f64));
+        numbers.extend(calendar(&zone.windows_at(now)));
+        numbers.extend(ask.map_or([0.0; 8], |ask| {
+            let price = ask.price;
+            [
+                ask.started_at.unix_us() as f64,
+                ask.estimated_input as f64,
+                ask.generations as f64,
+                ask.cap.min(MAX_CAP) as f64,
+                price.is_some().into(),
+                price.is_some_and(|it| it.is_free()).into(),
+                price.map_or(0.0, |it| it.input.billionths() as f64),
+                price.map_or(0.0, |it| it.output.billionths() as f64),
+            ]
+        }));
+        for (_, limits) in owners {
+            let size = |limit: Option<Positive>| limit.map_or(0.0, |it| it.size() as f64);
+            numbers.extend(
+                [limits.requests_per_minute, limits.tokens_per_minute, limits.concurrency]
+                    .map(size),
+            );
+            // A budget that only warns must not hold a request up.
+            let enforced = limits.enforced().count();
+            let needs_counters = if ask.is_some() { enforced } else { limits.budgets.len() } > 0;
+            numbers.extend([needs_counters.into(), enforced as f64]);
+            for budget in limits.enforced() {
+                let measure = match budget.amount {
+                    Amount::Tokens(_) => u8::from(!budget.count_cached),
+                    Amount::Cost(_) => 2,
+                };
+                numbers.extend([budget.per as u8, measure].map(f64::from));
+                numbers.extend(split(budget.limit() as i128));
+            }
+        }
+        numbers
+    }
+}
+
+fn name_of(owner: &Owner) -> &str {
+    owner.as_deref().unwrap_or("@")
+}
+
+/// A number that stands for the zone, and the start of each period.
+fn calendar(windows: &Windows) -> impl Iterator<Item = f64> {
+    let zone = xxhash_rust::xxh3::xxh3_64(String::from(windows.zone.clone()).as_bytes()) >> 16;
+    [zone as f64].into_iter().chain(windows.each.map(|window| window.start.unix_us() as f64))
+}
+
+fn measures(spend: &Spend) -> [i128; 3] {
+    [spend.tokens, spend.tokens - spend.cached, spend.cost]
+}
+
+fn split(sum: i128) -> [f64; 2] {
+    [(sum >> 32) as f64, (sum & 0xffff_ffff) as f64]
+}
+
+fn entry(Holding { key_id, counted_at, amount, .. }: &Holding, estimated_input: u64) -> Vec<u8> {
+    let head = [0.0, counted_at.unix_us() as f64, estimated_input as f64];
+    let mut entry = packed(head.into_iter().chain(measures(amount).map(|it| it as f64)));
+    entry.extend(key_id.as_bytes());
+    entry
+}
+
+fn view(owner: &Owner, account: &[f64]) -> Option<View> {
+    let (&[requests, requests_used, tokens, tokens_used, _, running], counters) =
+        account.split_first_chunk()?;
+    let rate = |limit: f64, used| (limit > 0.0).then_some((limit as u64, used));
+    let counted = counters.get(2..).filter(|periods| periods.len() == 40).map(|periods| {
+        let spend = |sum: fn(&[f64]) -> i128| {
+            std::array::from_fn(|period| {
+                let [tokens, uncached, cost] =
+                    [1, 4, 7].map(|at| sum(&periods[10 * period + at..]));
+                Spend { tokens, cached: tokens - uncached, cost }
+            })
+        };
+        Counted {
+            day_start: Timestamp::from_unix_us(periods[0] as i64),
+            spent: spend(|it| (i128::from(it[0] as i64) << 32) + i128::from(it[1] as i64)),
+            held: spend(|it| (it[2] as i64).into()),
+        }
+    });
+    let rates = [rate(requests, requests_used), rate(tokens, tokens_used)];
+    Some(View { key_id: owner.clone(), rates, running: running as u64, counted })
+}
+
+fn packed(numbers: impl IntoIterator<Item = f64>) -> Vec<u8> {
+    numbers.into_iter().flat_map(f64::to_le_bytes).collect()
+}
+
+fn unpacked(bytes: &[u8]) -> Vec<f64> {
+    bytes.as_chunks().0.iter().copied().map(f64::from_le_bytes).collect()
+}

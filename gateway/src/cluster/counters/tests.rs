@@ -1,0 +1,288 @@
+//! The scripts, held to the same verdicts as the book in memory. The interop suite runs these with a real Valkey.
+
+use std::time::Instant;
+
+use fastrand::Rng;
+use serde_json::json;
+
+use super::*;
+use crate::cluster::valkey::Session;
+use crate::config::Config;
+use crate::meter::money::{Billable, Money, Price};
+use crate::meter::time::Timestamp;
+use crate::quota::limits::Limits;
+use crate::quota::{Ask, Book, Denial, Now, OwnTerms, Terms};
+
+const KEYS: [&str; 3] = ["a", "b", "c"];
+const PRICE: Price = Price {
+    input: Money::from_billionths(333_333_333),
+    cached_input: Money::from_billionths(333_333_333),
+    cache_write: None,
+    output: Money::from_billionths(777_777_777),
+};
+
+/// Valkey beside a book, with a ledger that both are loaded from and a calendar that moves only when told to.
+struct Pair {
+    valkey: Valkey,
+    _session: Session,
+    book: Book,
+    limits: [Limits; 2],
+    zone: Zone,
+    now: Now,
+    lease: Duration,
+    /// Each with whether it has been shipped.
+    ledger: Vec<(Holding, bool)>,
+}
+
+impl Pair {
+    async fn new(limits: [serde_json::Value; 2], zone: &str) -> Pair {
+        let url = std::env::var("TACHO_TEST_VALKEY").expect("TACHO_TEST_VALKEY is not set");
+        let file =
+            format!("[cluster]\npostgres_url = \"postgres://u@unused\"\nvalkey_url = {url:?}");
+        let settings = Config::parse(file.as_bytes(), &|_| None).unwrap().cluster.unwrap();
+        let valkey = Valkey::new(&settings.valkey, &rand::random::<u64>().to_string()).unwrap();
+        let session = valkey.open(&[], tokio::sync::mpsc::channel(1).0).await.unwrap();
+        let mut warm = redis::cmd("HSET");
+        valkey.call::<()>(warm.arg(valkey.name("epoch")).arg("ready_at").arg(0)).await.unwrap();
+        let wall = serde_json::from_value(json!("2027-02-26T00:00:00Z")).unwrap();
+        Pair {
+            valkey,
+            _session: session,
+            book: Book::default(),
+            limits: limits.map(|it| serde_json::from_value(it).unwrap()),
+            zone: zone.to_owned().try_into().unwrap(),
+            now: Now { wall, tick: Instant::now() },
+            lease: Duration::from_secs(600),
+            ledger: Vec::new(),
+        }
+    }
+
+    fn scripts(&self) -> Scripts<'_> {
+        Scripts { valkey: &self.valkey, tenant: "tenant", lease: self.lease }
+    }
+
+    fn spent(&self, owner: &Owner, only_shipped: bool) -> [Spend; 4] {
+        self.zone.windows_at(self.now.wall).each.map(|window| {
+            let mut sum = Spend::default();
+            for (it, _) in self.ledger.iter().filter(|it| it.1 || !only_shipped) {
+                if window.contains(it.counted_at)
+                    && owner.as_ref().is_none_or(|key| *key == it.key_id)
+                {
+                    sum.add(it.amount);
+                }
+            }
+            sum
+        })
+    }
+
+    /// `meanwhile` receipts are shipped after the ledger has been read, and before the reload ends.
+    async fn reload(&mut self, meanwhile: usize) {
+        let (lock, windows) =
+            (self.scripts().lock().await.unwrap().unwrap(), self.zone.windows_at(self.now.wall));
+        let owners = [None].into_iter().chain(KEYS.map(|key| Some(key.into())));
+        let spent = Vec::from_iter(owners.map(|owner| (owner.clone(), self.spent(&owner, true))));
+        let mut counted = self.scripts().entries().await.unwrap();
+        counted.retain(|id| {
+            self.ledger.iter().any(|(it, is_shipped)| *is_shipped && it.id.as_str() == id)
+        });
+        let late = self.ship(meanwhile);
+        let late = Vec::from_iter(late.iter().map(RequestId::as_str));
+        assert!(late.is_empty() || self.scripts().forget(&late).await.unwrap().is_none());
+        assert!(self.scripts().lock().await.unwrap().is_none());
+        assert!(self.scripts().reload(&lock, &windows, &spent, &counted).await.unwrap());
+        for (owner, _) in spent {
+            self.book.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
+        }
+    }
+
+    fn ship(&mut self, most: usize) -> Vec<RequestId> {
+        let waiting = self.ledger.iter_mut().filter(|it| !it.1).take(most);
+        waiting.map(|(it, is_shipped)| (*is_shipped = true, it.id).1).collect()
+    }
+
+    async fn ask(
+        &mut self,
+        key: &str,
+        input: u64,
+        cap: u64,
+        generations: u64,
+    ) -> Result<(Holding, Grant), Denial> {
+        let (key_id, id) = (Arc::from(key), RequestId::new(self.now.wall, rand::random()));
+        let ask = Ask {
+            id,
+            started_at: self.now.wall,
+            estimated_input: input,
+            generations,
+            cap,
+            price: Some(PRICE),
+        };
+        let [tenant, key] = &self.limits;
+        let terms = Terms { tenant, key, key_id: &key_id, zone: &self.zone };
+        let owners = [(None, tenant), (Some(key_id.clone()), key)];
+        let query =
+            Query { owners: &owners, zone: &self.zone, now: self.now.wall, ask: Some(&ask) };
+        let Reply { verdict, views, .. } = self.scripts().admit(&query).await.unwrap();
+        let shared = match verdict {
+            Verdict::Granted(grant) => Ok(grant),
+            _ => Err(Book::of(&views, &self.zone, self.now)
+                .admit(terms, &ask, self.now)
+                .unwrap_err()),
+        };
+        assert_eq!(shared, self.book.admit(terms, &ask, self.now));
+        shared.map(|grant| (ask.holding(&key_id, &grant), grant))
+    }
+
+    fn end(&mut self, holding: Holding, input: u64, output: u64) -> Holding {
+        let cost =
+            PRICE.cost(Billable { input, output, ..Billable::default() }).billionths().into();
+        let amount = Spend { tokens: (input + output).into(), cached: (input / 2).into(), cost };
+        self.book.settle(holding.id, &holding.key_id, holding.counted_at, amount);
+        let used = Holding { amount, ..holding };
+        self.ledger.push((used.clone(), false));
+        used
+    }
+
+    /// In Valkey, then in the book.
+    async fn standings(&mut self, owner: Owner) -> [serde_json::Value; 2] {
+        let limits = &self.limits[usize::from(owner.is_some())];
+        let query = Query {
+            owners: &[(owner.clone(), limits)],
+            zone: &self.zone,
+            now: self.now.wall,
+            ask: None,
+        };
+        let views = self.scripts().admit(&query).await.unwrap().views;
+        let terms = OwnTerms { limits, key_id: owner.as_ref(), zone: &self.zone };
+        [&mut Book::of(&views, &self.zone, self.now), &mut self.book]
+            .map(|book| json!(book.standing(terms, self.now).unwrap()))
+    }
+}
+
+fn total(tokens: u64) -> [serde_json::Value; 2] {
+    [json!({"budgets": [{"tokens": tokens, "per": "total"}]}), json!({})]
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn the_scripts_agree_with_the_book_whatever_is_repeated_lost_or_reloaded() {
+    let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}]});
+    let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}]});
+    let (mut lowered, mut held, mut spent) = (0, 0, 0);
+    for (seed, zone) in
+        ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"].into_iter().enumerate()
+    {
+        let (mut random, mut running) =
+            (Rng::with_seed(seed as u64), Vec::<(Holding, u64, u64)>::new());
+        let mut pair = Pair::new([tenant.clone(), key.clone()], zone).await;
+        pair.reload(0).await;
+        for _ in 0..2_500 {
+            pair.now.wall = pair.now.wall.after(Duration::from_secs(random.u64(..3_000)));
+            let key = KEYS[random.usize(..3)];
+            match random.u8(..100) {
+                0 => {
+                    let mut flush = redis::cmd("DEL");
+                    pair.valkey
+                        .call::<()>(flush.arg(pair.valkey.name("{tenant}:accounts")))
+                        .await
+                        .unwrap();
+                    let holds = Vec::from_iter(running.iter().map(|it| (it.0.clone(), it.1)));
+                    pair.scripts().renew(&holds).await.unwrap();
+                    pair.ship(usize::MAX);
+                    pair.reload(0).await;
+                }
+                1..5 => pair.reload(random.usize(..3)).await,
+                5..12 => {
+                    let shipped = pair.ship(random.usize(1..5));
+                    let ids = Vec::from_iter(shipped.iter().map(RequestId::as_str));
+                    // The replica may die before it says so.
+                    if !ids.is_empty() && random.bool() {
+                        pair.scripts().forget(&ids).await.unwrap().unwrap();
+                    }
+                }
+                12..60 => {
+                    let (input, cap, generations) =
+                        (random.u64(1..300), random.u64(1..3_000), random.u64(1..3));
+                    match pair.ask(key, input, cap, generations).await {
+                        Ok((holding, grant)) => {
+                            lowered += usize::from(grant.cap < Some(cap));
+                            running.push((holding, input, grant.cap.unwrap() * generations));
+                        }
+                        Err(Denial::Held(_)) => held += 1,
+                        Err(Denial::Spent(_)) => spent += 1,
+                        Err(other) => assert_eq!(running.len(), 6, "{other:?}"),
+                    }
+                }
+                _ if running.is_empty() => {}
+                ending => {
+                    let (holding, input, most) = running.swap_remove(random.usize(..running.len()));
+                    let used = pair.end(holding, input, random.u64(..=most));
+                    if ending < 64 {
+                        // Its settlement is lost, which shows when its receipt is shipped.
+                        pair.ship(usize::MAX);
+                        let unsettled = pair.scripts().forget(&[used.id.as_str()]).await.unwrap();
+                        assert_eq!(unsettled, Some(vec![0]));
+                        pair.reload(0).await;
+                    }
+                    for _ in 0..[0, 2, 1][usize::from(ending >= 64) + usize::from(ending >= 70)] {
+                        assert!(!pair.scripts().settle(&used, true).await.unwrap());
+                    }
+                }
+            }
+            for owner in [None, Some(key.into())] {
+                let [shared, own] = pair.standings(owner).await;
+                assert_eq!(shared, own, "seed {seed}");
+            }
+        }
+    }
+    assert!(
+        lowered > 20 && held > 20 && spent > 20,
+        "{lowered} lowered, {held} held, {spent} spent"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn the_last_billionth_counts_in_a_sum_beyond_what_a_double_holds() {
+    let limits = json!({"budgets": [{"cost": "9000000000.00", "per": "total"}]});
+    let mut pair = Pair::new([limits, json!({})], "UTC").await;
+    let amount = Spend { cost: 9_000_000_000_000_000_000 - 1_110, ..Spend::default() };
+    let id = RequestId::new(Timestamp::default(), 0);
+    pair.ledger.push((Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount }, true));
+    pair.reload(0).await;
+    assert!(matches!(pair.ask("a", 1, 1, 1).await, Err(Denial::Spent(_))));
+    pair.ledger[0].0.amount.cost -= 1;
+    pair.reload(0).await;
+    assert_eq!(pair.ask("a", 1, u64::MAX, 1).await.unwrap().1.cap, Some(1));
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn a_hold_runs_out_and_a_late_settlement_is_still_charged() {
+    let mut pair = Pair::new(total(100), "UTC").await;
+    pair.lease = Duration::ZERO;
+    pair.reload(0).await;
+    let (holding, _) = pair.ask("a", 10, 50, 1).await.unwrap();
+    assert_eq!(pair.standings(None).await[0]["budgets"][0]["held"], 0);
+    let used = pair.end(holding, 10, 120);
+    assert!(pair.scripts().settle(&used, true).await.unwrap());
+    assert_eq!(pair.standings(None).await[0]["budgets"][0]["spent"], 130);
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
+    let mut pair = Pair::new(total(1_000_000), "UTC").await;
+    pair.reload(0).await;
+    let amount = Spend { tokens: 1, ..Spend::default() };
+    for _ in 0..102 {
+        let settle = async |_| {
+            let id = RequestId::new(pair.now.wall, rand::random());
+            let used = Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount };
+            pair.scripts().settle(&used, true).await.unwrap()
+        };
+        futures_util::future::join_all((0..500).map(&settle)).await;
+    }
+    assert_eq!(pair.scripts().entries().await.unwrap().len(), 50_000);
+    pair.reload(0).await;
+    assert_eq!(pair.standings(None).await[0]["budgets"][0]["spent"], 51_000);
+}

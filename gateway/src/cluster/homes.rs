@@ -1,0 +1,58 @@
+//! Which upstream last had each conversation, on any replica.
+
+use std::sync::{Arc, LazyLock};
+
+use redis::Script;
+
+use super::valkey::Valkey;
+
+/// Up to twice as many are kept, in about 60 MB.
+const GENERATION: u32 = 500_000;
+
+static FIND: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "for position, digest in ipairs(ARGV) do
+             local home = redis.call('HGET', KEYS[1], digest) or redis.call('HGET', KEYS[2], digest)
+             if home then return { position - 1, home } end
+         end
+         return false",
+    )
+});
+
+static REMEMBER: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "if redis.call('HLEN', KEYS[1]) >= tonumber(ARGV[1]) then
+             redis.call('UNLINK', KEYS[2])
+             redis.call('RENAME', KEYS[1], KEYS[2])
+         end
+         for position = 3, #ARGV do redis.call('HSET', KEYS[1], ARGV[position], ARGV[2]) end
+         return 0",
+    )
+});
+
+pub struct Homes(pub(super) Arc<Valkey>);
+
+impl Homes {
+    /// The first of `digests` that has a home, with that upstream's name.
+    pub async fn find(&self, digests: &[u64]) -> Option<(u64, String)> {
+        let link = self.0.link().ok().filter(|_| !digests.is_empty())?;
+        let mut call = FIND.key(&keys(&self.0));
+        let found: Option<(usize, String)> = self.0.run(&link, call.arg(digests)).await.ok()?;
+        found.and_then(|(position, upstream)| Some((*digests.get(position)?, upstream)))
+    }
+
+    /// Nobody waits for it.
+    pub fn remember(&self, digests: Vec<u64>, upstream: Arc<str>) {
+        let Some(link) = self.0.link().ok().filter(|_| !digests.is_empty()) else { return };
+        let valkey = self.0.clone();
+        tokio::spawn(async move {
+            let mut call = REMEMBER.key(&keys(&valkey));
+            let _ =
+                valkey.run::<()>(&link, call.arg(GENERATION).arg(&*upstream).arg(digests)).await;
+        });
+    }
+}
+
+fn keys(valkey: &Valkey) -> [String; 2] {
+    ["{homes}:newer", "{homes}:older"].map(|it| valkey.name(it))
+}

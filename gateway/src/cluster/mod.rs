@@ -1,0 +1,167 @@
+//! What replicas share through Valkey: limits, the homes of conversations, and questions to each other.
+
+mod counters;
+mod homes;
+mod peers;
+mod valkey;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use redis::InfoDict;
+use tokio::sync::mpsc;
+
+pub use self::counters::{Answer, Claim, Counters, Query, Unavailable};
+use self::homes::Homes;
+pub use self::peers::Letter;
+use self::peers::Peers;
+use self::valkey::{Message, Session, Valkey};
+use crate::config::{ClusterSettings, ValkeySettings, WithoutValkey};
+use crate::store::Store;
+use crate::store::cluster::Membership;
+use crate::store::ledger::Ledger;
+
+/// Channels.
+const QUESTIONS: &str = "questions";
+const RELEASED: &str = "released";
+
+const INBOX: usize = 4_096;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+
+pub struct Cluster {
+    pub counters: Arc<Counters>,
+    pub homes: Homes,
+    pub peers: Peers,
+    pub membership: Arc<Membership>,
+    pub budgets_without_valkey: WithoutValkey,
+    valkey: Arc<Valkey>,
+    inbox: tokio::sync::Mutex<mpsc::Receiver<Message>>,
+}
+
+pub enum News {
+    /// Holds of this tenant have ended.
+    Released(String),
+    Question(Letter),
+}
+
+impl Cluster {
+    /// `None` for a single node. It is run by tasks on the present runtime, and starts even if Valkey is away.
+    pub async fn join(
+        settings: Option<&ClusterSettings>,
+        store: &Store,
+    ) -> anyhow::Result<Option<Arc<Cluster>>> {
+        let Some((settings, membership)) = settings.zip(store.membership.clone()) else {
+            return Ok(None);
+        };
+        let valkey = Arc::new(Valkey::new(&settings.valkey, &membership.cluster_id)?);
+        let (ledger, directory) = (store.ledger.clone(), store.directory.clone());
+        let (post, inbox) = mpsc::channel(INBOX);
+        let cluster = Arc::new(Cluster {
+            counters: Counters::new(
+                valkey.clone(),
+                ledger.clone(),
+                directory,
+                membership.clone(),
+                settings.hold_lease,
+            ),
+            homes: Homes(valkey.clone()),
+            peers: Peers::new(valkey.clone()),
+            membership,
+            budgets_without_valkey: settings.budgets_without_valkey,
+            valkey,
+            inbox: inbox.into(),
+        });
+        let first = match cluster.open(&post).await {
+            Err(error) if valkey::is_misconfigured(&error) => {
+                anyhow::bail!("cannot use Valkey: {error}")
+            }
+            other => other.inspect_err(|error| cluster.valkey.declare_outage(error)),
+        };
+        let shipments =
+            cluster.membership.take_news_of_shipments().context("it has joined before")?;
+        let shared = cluster.clone();
+        tokio::spawn(async move {
+            let counters = &shared.counters;
+            tokio::join!(
+                shared.stay_connected(first, &post, &ledger),
+                counters.follow_shipments(shipments),
+                counters.settle_doubts(),
+            )
+        });
+        Ok(Some(cluster))
+    }
+
+    /// Why Valkey cannot be used, while that is so.
+    pub fn outage(&self) -> Option<String> {
+        self.valkey.outage()
+    }
+
+    /// Somebody must keep calling it, since answers to questions come the same way.
+    pub async fn next_news(&self) -> Option<News> {
+        let mut inbox = self.inbox.lock().await;
+        loop {
+            let Message { channel, payload } = inbox.recv().await?;
+            if channel == self.peers.address {
+                self.peers.take_answer(&payload);
+            } else if channel.ends_with(RELEASED) {
+                return Some(News::Released(String::from_utf8_lossy(&payload).into()));
+            } else if let Some(question) = self.peers.read_question(&payload) {
+                return Some(News::Question(question));
+            }
+        }
+    }
+
+    async fn open(&self, post: &mpsc::Sender<Message>) -> anyhow::Result<Session> {
+        let channels =
+            [self.valkey.name(QUESTIONS), self.valkey.name(RELEASED), self.peers.address.clone()];
+        let session = self.valkey.open(&channels, post.clone()).await?;
+        eviction_warning(&session.about).inspect(|warning| log::warn!("Valkey: {warning}"));
+        Ok(session)
+    }
+
+    async fn stay_connected(
+        &self,
+        mut session: anyhow::Result<Session>,
+        post: &mpsc::Sender<Message>,
+        ledger: &Ledger,
+    ) {
+        loop {
+            let error = match session {
+                Ok(session) => self.serve(&session, ledger).await,
+                Err(error) => error,
+            };
+            self.valkey.declare_outage(&error);
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+            session = self.open(post).await;
+        }
+    }
+
+    async fn serve(&self, session: &Session, ledger: &Ledger) -> anyhow::Error {
+        // What has ended here must be in the ledger by the time that budgets are read from it.
+        let catch_up = async {
+            ledger.catch_up().await;
+            if session.has_begun_epoch {
+                self.counters.doubt_all();
+            }
+        };
+        let work = async { tokio::join!(self.counters.keep_holds_alive(), catch_up) };
+        tokio::select! {
+            Err(error) = self.valkey.watch(session) => error,
+            _ = work => anyhow::anyhow!("holds are no longer renewed"),
+        }
+    }
+}
+
+/// Tells the server's version, and what is wrong with its settings. It changes nothing.
+pub async fn probe(settings: &ValkeySettings) -> anyhow::Result<(String, Option<&'static str>)> {
+    let about = Valkey::new(settings, "")?.probe().await?;
+    let version = about.get("valkey_version").or_else(|| about.get("redis_version"));
+    Ok((version.unwrap_or_default(), eviction_warning(&about)))
+}
+
+fn eviction_warning(about: &InfoDict) -> Option<&'static str> {
+    let may_evict = about.get::<u64>("maxmemory") > Some(0)
+        && about.get::<String>("maxmemory_policy").is_some_and(|it| it.starts_with("allkeys"));
+    may_evict.then_some("it may evict the holds on budgets; set `maxmemory-policy noeviction`")
+}

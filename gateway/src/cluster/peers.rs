@@ -1,0 +1,92 @@
+//! Puts a question to every other replica, by Valkey's channels, and gathers the answers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::{Semaphore, mpsc};
+
+use super::QUESTIONS;
+use super::valkey::{Away, Valkey};
+
+const QUESTIONS_AT_ONCE: usize = 16;
+const MOST_PEERS: usize = 4_096;
+
+pub struct Peers {
+    valkey: Arc<Valkey>,
+    /// The channel on which this process is answered.
+    pub(super) address: String,
+    asked: AtomicU64,
+    open: DashMap<u64, mpsc::Sender<Value>>,
+    room: Semaphore,
+}
+
+/// A question or an answer. Releases that differ must understand each other, so it only ever gains fields.
+#[derive(Serialize, Deserialize)]
+pub struct Letter {
+    from: String,
+    number: u64,
+    pub body: Value,
+}
+
+struct Open<'a>(&'a Peers, u64);
+
+impl Peers {
+    pub(super) fn new(valkey: Arc<Valkey>) -> Peers {
+        let address = valkey.name(&format!("answers:{:016x}", rand::random::<u64>()));
+        let (asked, open, room) =
+            (AtomicU64::new(0), DashMap::new(), Semaphore::new(QUESTIONS_AT_ONCE));
+        Peers { valkey, address, asked, open, room }
+    }
+
+    /// The answers that come in time. Without Valkey there are none.
+    pub async fn ask<A: DeserializeOwned>(&self, question: Value, patience: Duration) -> Vec<A> {
+        let mut answers = Vec::new();
+        let gather = async {
+            let _room = self.room.acquire().await;
+            let (sender, mut received) = mpsc::channel(MOST_PEERS);
+            let open = Open(self, self.asked.fetch_add(1, Ordering::Relaxed));
+            self.open.insert(open.1, sender);
+            // This process hears it too.
+            for _ in 1..self.send(&self.valkey.name(QUESTIONS), open.1, question).await? {
+                answers.extend(serde_json::from_value(received.recv().await.ok_or(Away)?).ok());
+            }
+            Ok::<_, Away>(())
+        };
+        let _ = tokio::time::timeout(patience, gather).await;
+        answers
+    }
+
+    pub async fn answer(&self, question: Letter, answer: Value) {
+        let _ = self.send(&question.from, question.number, answer).await;
+    }
+
+    /// `None` for one of its own.
+    pub(super) fn read_question(&self, payload: &[u8]) -> Option<Letter> {
+        serde_json::from_slice(payload).ok().filter(|it: &Letter| it.from != self.address)
+    }
+
+    pub(super) fn take_answer(&self, payload: &[u8]) {
+        if let Ok(Letter { number, body, .. }) = serde_json::from_slice(payload)
+            && let Some(asker) = self.open.get(&number)
+        {
+            let _ = asker.try_send(body);
+        }
+    }
+
+    /// Tells how many heard it.
+    async fn send(&self, channel: &str, number: u64, body: Value) -> Result<usize, Away> {
+        let letter = serde_json::to_vec(&Letter { from: self.address.clone(), number, body });
+        self.valkey.call(redis::cmd("PUBLISH").arg(channel).arg(letter.map_err(|_| Away)?)).await
+    }
+}
+
+impl Drop for Open<'_> {
+    fn drop(&mut self) {
+        self.0.open.remove(&self.1);
+    }
+}

@@ -1,0 +1,226 @@
+//! The one connection to Valkey, which all requests share. While it is down every call fails at once.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, FromRedisValue, InfoDict, PushInfo, RedisError, RedisResult};
+use redis::{Script, ScriptInvocation};
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsConnector;
+
+use crate::config::ValkeySettings;
+use crate::trust::{self, SystemRoots};
+
+const HEARTBEAT: Duration = Duration::from_millis(250);
+const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+
+static EPOCH: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("epoch.lua")));
+
+pub struct Valkey {
+    settings: ValkeySettings,
+    tls: Option<TlsConnector>,
+    /// Of every key and channel.
+    prefix: String,
+    link: ArcSwapOption<Link>,
+    /// Why there is no link.
+    outage: Mutex<Option<String>>,
+    broken: Notify,
+}
+
+pub struct Link {
+    connection: MultiplexedConnection,
+    pub epoch: String,
+}
+
+/// Valkey did not do it, or did not say so in time.
+#[derive(Debug)]
+pub struct Away;
+
+pub struct Message {
+    pub channel: String,
+    pub payload: Vec<u8>,
+}
+
+/// A connection that has not failed yet. Dropping it closes it.
+pub struct Session {
+    pub link: Arc<Link>,
+    /// Whether it found the counters lost, and was the first to.
+    pub has_begun_epoch: bool,
+    pub about: InfoDict,
+    _driver: JoinSet<()>,
+}
+
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+
+impl Valkey {
+    pub fn new(settings: &ValkeySettings, cluster_id: &str) -> anyhow::Result<Valkey> {
+        let tls = settings.uses_tls.then(|| {
+            trust::client_config(settings.ca_file.as_deref(), None, &SystemRoots::default())
+        });
+        let tls = tls.transpose().map_err(|why| anyhow::anyhow!("Valkey: {why}"))?;
+        Ok(Valkey {
+            settings: settings.clone(),
+            tls: tls.map(|config| Arc::new(config).into()),
+            prefix: format!("tacho:{cluster_id}:"),
+            link: ArcSwapOption::empty(),
+            outage: Mutex::default(),
+            broken: Notify::new(),
+        })
+    }
+
+    pub fn name(&self, rest: &str) -> String {
+        [&self.prefix, rest].concat()
+    }
+
+    pub fn link(&self) -> Result<Arc<Link>, Away> {
+        self.link.load_full().ok_or(Away)
+    }
+
+    pub fn outage(&self) -> Option<String> {
+        self.outage.lock().clone()
+    }
+
+    /// Connects and logs in, and no more. It gives what the server says of itself.
+    pub async fn probe(&self) -> anyhow::Result<InfoDict> {
+        Ok(self.connect(mpsc::channel(1).0).await?.1)
+    }
+
+    /// Joins the epoch and listens to `channels`. Messages that find no room in `inbox` are dropped.
+    pub async fn open(
+        &self,
+        channels: &[String],
+        inbox: mpsc::Sender<Message>,
+    ) -> anyhow::Result<Session> {
+        let (mut connection, about, driver) = self.connect(inbox).await?;
+        for channel in channels {
+            connection.subscribe(channel).await?;
+        }
+        let (epoch, has_begun_epoch) = self.beat(&mut connection, &about).await?;
+        let link = Arc::new(Link { connection, epoch });
+        self.link.store(Some(link.clone()));
+        if self.outage.lock().take().is_some() {
+            log::info!("Valkey is back");
+        }
+        Ok(Session { link, has_begun_epoch, about, _driver: driver })
+    }
+
+    /// Returns once the session has failed.
+    pub async fn watch(&self, session: &Session) -> anyhow::Result<()> {
+        let mut connection = session.link.connection.clone();
+        loop {
+            let _ = tokio::time::timeout(HEARTBEAT, self.broken.notified()).await;
+            let (epoch, _) = self.beat(&mut connection, &session.about).await?;
+            ensure!(epoch == session.link.epoch, "it has lost its counters");
+            ensure!(self.link().is_ok(), "it did not answer in {:?}", self.settings.timeout);
+        }
+    }
+
+    pub fn declare_outage(&self, error: &anyhow::Error) {
+        self.link.store(None);
+        let cause = Some(error.to_string());
+        if std::mem::replace(&mut *self.outage.lock(), cause.clone()) != cause {
+            log::error!("Valkey cannot be used, so limits are not shared: {error}");
+        }
+    }
+
+    pub async fn run<T: FromRedisValue>(
+        &self,
+        link: &Arc<Link>,
+        script: &ScriptInvocation<'_>,
+    ) -> Result<T, Away> {
+        self.judge(link, script.invoke_async(&mut link.connection.clone()).await)
+    }
+
+    pub async fn call<T: FromRedisValue>(&self, command: &redis::Cmd) -> Result<T, Away> {
+        let link = self.link()?;
+        self.judge(&link, command.query_async(&mut link.connection.clone()).await)
+    }
+
+    /// After one call has waited in vain, no other does. Whether any other error is an outage, the heartbeat finds.
+    fn judge<T>(&self, link: &Arc<Link>, result: RedisResult<T>) -> Result<T, Away> {
+        result.map_err(|error| {
+            if error.is_io_error() || error.code() == Some("EPOCH") {
+                self.link.compare_and_swap(link, None);
+            } else if self.link().is_ok() {
+                log::error!("Valkey refused a call: {error}");
+            }
+            self.broken.notify_one();
+            Away
+        })
+    }
+
+    async fn beat(
+        &self,
+        connection: &mut MultiplexedConnection,
+        about: &InfoDict,
+    ) -> RedisResult<(String, bool)> {
+        let run_id: String = about.get("run_id").unwrap_or_default();
+        let mut beat = EPOCH.key(self.name("epoch"));
+        beat.arg(run_id)
+            .arg(format!("{:016x}", rand::random::<u64>()))
+            .invoke_async(connection)
+            .await
+    }
+
+    async fn connect(
+        &self,
+        inbox: mpsc::Sender<Message>,
+    ) -> anyhow::Result<(MultiplexedConnection, InfoDict, JoinSet<()>)> {
+        let deliver = move |push: PushInfo| {
+            if let Some(message) = redis::Msg::from_push_info(push) {
+                let (channel, payload) = (message.get_channel_name(), message.get_payload_bytes());
+                let _ =
+                    inbox.try_send(Message { channel: channel.into(), payload: payload.into() });
+            }
+            Ok::<_, RedisError>(())
+        };
+        let config = AsyncConnectionConfig::new()
+            .set_response_timeout(Some(self.settings.timeout))
+            .set_pipeline_buffer_size(1_024)
+            .set_push_sender(deliver);
+        let connect = async {
+            let (login, socket) = (&self.settings.login, self.socket().await?);
+            anyhow::Ok(MultiplexedConnection::new_with_config(login, socket, config).await?)
+        };
+        let connected = tokio::time::timeout(CONNECT_PATIENCE, connect).await;
+        let (mut connection, driving) = connected.ok().context("it does not answer")??;
+        let mut driver = JoinSet::new();
+        driver.spawn(driving);
+        let about: InfoDict = redis::cmd("INFO").query_async(&mut connection).await?;
+        if about.get("cluster_enabled") == Some(1) {
+            bail!("it is in cluster mode; use one primary");
+        }
+        Ok((connection, about, driver))
+    }
+
+    async fn socket(&self) -> anyhow::Result<Box<dyn Socket>> {
+        let host = self.settings.host.trim_matches(['[', ']']);
+        let socket = TcpStream::connect((host, self.settings.port)).await?;
+        socket.set_nodelay(true)?;
+        Ok(match &self.tls {
+            Some(tls) => {
+                Box::new(tls.connect(ServerName::try_from(host.to_owned())?, socket).await?)
+            }
+            None => Box::new(socket),
+        })
+    }
+}
+
+/// Whether it is a fault of the settings, which no wait would mend.
+pub fn is_misconfigured(error: &anyhow::Error) -> bool {
+    let is_tls = |io: &std::io::Error| io.get_ref().is_some_and(|it| it.is::<rustls::Error>());
+    let is_refused = |it: &RedisError| {
+        it.kind() == redis::ErrorKind::AuthenticationFailed
+            || matches!(it.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
+    };
+    error.downcast_ref().is_some_and(is_tls) || error.downcast_ref().is_some_and(is_refused)
+}

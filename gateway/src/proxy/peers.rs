@@ -1,0 +1,212 @@
+//! What only the replica that has a request knows. Each call here covers the whole cluster, or a single node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use super::Gateway;
+use crate::cluster::News;
+use crate::meter::id::RequestId;
+use crate::meter::receipt::Receipt;
+use crate::protocol::api_error::ApiError;
+use crate::store::StoreError;
+use crate::store::ledger::Running;
+use crate::telemetry::Refused;
+
+/// A replica that has frozen is waited for so long. One that has died is not.
+const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE_TO_SHIP: Duration = Duration::from_millis(2_500);
+
+const ANSWERS_AT_ONCE: usize = 256;
+const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
+
+/// How often budgets that go on locally are read from the ledger, to count what other replicas have spent.
+const LOCAL_RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A release that does not know a question answers null, which is left out.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Question {
+    Ship,
+    Receipt(RequestId),
+    Running { tenant: Option<String>, after: Option<RequestId>, most: usize },
+    Stop(RequestId),
+    Refusals { tenant: Option<String>, before: u64, most: u32 },
+    Load,
+}
+
+/// Of one upstream.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Load {
+    pub in_flight: u32,
+    pub queued: usize,
+    pub concurrency: Option<u32>,
+}
+
+impl Gateway {
+    /// Has the other replicas ship what has ended by now. It fails if one says that it cannot.
+    pub async fn gather_receipts(&self) -> Result<(), StoreError> {
+        let is_whole = self.ask_others::<bool>(&Question::Ship).await.into_iter().all(|it| it);
+        if is_whole || !self.store.is_reachable() { Ok(()) } else { Err(StoreError::Behind) }
+    }
+
+    pub async fn receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
+        let Ok(id) = id.parse() else { return Ok(None) };
+        match self.store.ledger.get(id).await {
+            Ok(None) | Err(_) if self.cluster.is_some() => {}
+            found => return Ok(found?),
+        }
+        match self.ask_others::<Receipt>(&Question::Receipt(id)).await.pop() {
+            Some(receipt) => Ok(Some(receipt.into())),
+            // It may have been shipped meanwhile.
+            None => Ok(self.store.ledger.get(id).await?),
+        }
+    }
+
+    /// Oldest first.
+    pub async fn running_anywhere(
+        &self,
+        tenant: Option<String>,
+        after: Option<RequestId>,
+        most: usize,
+    ) -> Vec<Running> {
+        let mut all = self.running_here(tenant.as_deref(), after, most);
+        let others =
+            self.ask_others::<Vec<Running>>(&Question::Running { tenant, after, most }).await;
+        all.extend(others.into_iter().flatten());
+        all.sort_unstable_by_key(|request| request.id);
+        all
+    }
+
+    /// Cancels a request, and tells whether it was running.
+    pub async fn stop_anywhere(&self, id: RequestId) -> bool {
+        self.stop(id) || self.ask_others(&Question::Stop(id)).await.contains(&true)
+    }
+
+    /// Newest first, each with its number.
+    pub async fn refusals(
+        &self,
+        tenant: Option<String>,
+        before: u64,
+        most: u32,
+    ) -> Vec<(u64, Refused)> {
+        let mut all = self.telemetry.refusals.latest(tenant.as_deref(), before, most);
+        let others = self.ask_others::<Vec<_>>(&Question::Refusals { tenant, before, most }).await;
+        all.extend(others.into_iter().flatten());
+        all.sort_unstable_by_key(|(number, _)| std::cmp::Reverse(*number));
+        all
+    }
+
+    /// Each other replica's, by upstream.
+    pub async fn load_elsewhere(&self) -> Vec<BTreeMap<Arc<str>, Load>> {
+        self.ask_others(&Question::Load).await
+    }
+
+    /// After a budget or an adjustment has been stored, brings the counters and the warnings in line.
+    pub async fn recount(&self, tenant: &str, key_id: Option<&str>) {
+        let holders = [None].into_iter().chain(key_id.map(Some));
+        let holders = holders.filter_map(|it| self.store.directory.holder(tenant, it));
+        let holders = Vec::from_iter(holders.filter(|it| !it.limits().budgets.is_empty()));
+        let owners = Vec::from_iter(holders.iter().map(|it| it.key_id().cloned()));
+        if let Some((cluster, first)) = self.cluster.as_ref().zip(holders.first()) {
+            // Valkey has not heard of what was spent while there was no budget.
+            let _ = tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
+            let (name, zone) = (&first.tenant.name, &first.tenant.settings.timezone);
+            cluster.counters.recount(name, zone, owners.clone()).await;
+        }
+        owners.into_iter().for_each(|owner| self.quotas.review(tenant, owner));
+    }
+
+    /// Answers the other replicas, and follows what they change. On a replica it never returns.
+    pub async fn attend_to_peers(self: Arc<Self>) {
+        let Some(cluster) = &self.cluster else { return };
+        let answer = async {
+            let room = Arc::new(Semaphore::new(ANSWERS_AT_ONCE));
+            while let Some(news) = cluster.next_news().await {
+                match (news, room.clone().try_acquire_owned()) {
+                    (News::Released(tenant), _) => self.quotas.wake(&tenant),
+                    (News::Question(letter), Ok(place)) => {
+                        let (gateway, cluster) = (self.clone(), cluster.clone());
+                        tokio::spawn(async move {
+                            let answer = gateway.answer(&letter.body).await;
+                            cluster.peers.answer(letter, answer).await;
+                            drop(place);
+                        });
+                    }
+                    (News::Question(_), Err(_)) => {}
+                }
+            }
+        };
+        let follow_drains = async {
+            loop {
+                tokio::time::sleep(DRAIN_INTERVAL).await;
+                self.apply_drains();
+            }
+        };
+        let follow_spend = async {
+            loop {
+                tokio::time::sleep(LOCAL_RELOAD_INTERVAL).await;
+                if cluster.outage().is_some() && cluster.membership.is_reachable_now().await {
+                    self.store.ledger.expect_more().await;
+                }
+            }
+        };
+        tokio::join!(answer, follow_drains, follow_spend);
+    }
+
+    async fn answer(&self, question: &Value) -> Value {
+        let Ok(question) = Question::deserialize(question) else { return Value::Null };
+        match question {
+            Question::Ship => json!(self.store.ledger.catch_up().await),
+            Question::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),
+            Question::Running { tenant, after, most } => {
+                json!(self.running_here(tenant.as_deref(), after, most))
+            }
+            Question::Stop(id) => json!(self.stop(id)),
+            Question::Refusals { tenant, before, most } => {
+                json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
+            }
+            // Its successor counts its places already.
+            Question::Load if self.succession.is_underway() => Value::Null,
+            Question::Load => {
+                let setup = self.setup();
+                let views = setup.catalog.upstreams.iter().map(|it| it.view());
+                json!(BTreeMap::from_iter(views.map(|it| {
+                    (
+                        it.name,
+                        Load {
+                            in_flight: it.in_flight,
+                            queued: it.queued,
+                            concurrency: it.concurrency,
+                        },
+                    )
+                })))
+            }
+        }
+    }
+
+    async fn ask_others<A: DeserializeOwned>(&self, question: &Question) -> Vec<A> {
+        let Some(cluster) = &self.cluster else { return Vec::new() };
+        let patience = if matches!(question, Question::Ship) { PATIENCE_TO_SHIP } else { PATIENCE };
+        cluster.peers.ask(json!(question), patience).await
+    }
+
+    fn running_here(
+        &self,
+        tenant: Option<&str>,
+        after: Option<RequestId>,
+        most: usize,
+    ) -> Vec<Running> {
+        let is_wanted =
+            |it: &Receipt| tenant.is_none_or(|name| *name == *it.tenant) && Some(it.id) > after;
+        let mut running = self.store.ledger.running(is_wanted);
+        running.sort_unstable_by_key(|request| request.id);
+        running.truncate(most);
+        running
+    }
+}

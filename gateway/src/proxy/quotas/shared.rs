@@ -1,0 +1,100 @@
+//! Limits in a cluster, and what a replica does when the shared counters cannot be had.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::desk::{Desk, now};
+use super::{Quotas, terms};
+use crate::cluster::{Answer, Claim, Cluster, Query, Unavailable};
+use crate::config::WithoutValkey;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::quota::calendar::Zone;
+use crate::quota::{Ask, Book, Denial, Grant, Now, View};
+use crate::store::{Caller, Holder};
+
+impl Quotas {
+    pub(super) async fn admit_shared(
+        &self,
+        cluster: &Cluster,
+        desk: &Arc<Desk>,
+        caller: &Caller,
+        ask: &Ask,
+        check_open: &impl Fn() -> Result<(), ApiError>,
+    ) -> Result<Result<(Grant, Claim), Denial>, ApiError> {
+        check_open()?;
+        let (terms, tenant) = (terms(caller), &caller.tenant.name);
+        let unheld = ask.holding(terms.key_id, &Grant { cap: None, counted_at: ask.started_at });
+        let mut claim = cluster.counters.claim(tenant, unheld, terms.has_budgets());
+        let owners = [(None, terms.tenant), (Some(terms.key_id.clone()), terms.key)];
+        let query = Query { owners: &owners, zone: terms.zone, now: now().wall, ask: Some(ask) };
+        let decided = match cluster.counters.ask(tenant, &query, &desk.loading).await {
+            Ok(Answer { grant, views }) => {
+                let now = self.follow(desk, &views, terms.zone);
+                let Some(grant) = grant else {
+                    claim.dismiss();
+                    // The two can differ by a rounding, and then it is asked again.
+                    let denial = Book::of(&views, terms.zone, now).admit(terms, ask, now).err();
+                    return Ok(Err(denial.unwrap_or(Denial::Held("The limit is reached.".into()))));
+                };
+                desk.book.lock().enter(terms, ask, &grant);
+                Ok(grant)
+            }
+            Err(cause) => {
+                if terms.enforces_a_budget() {
+                    require_leave(cluster, cause)?;
+                }
+                let decided = self.admit_here(desk, caller, ask, check_open).await?;
+                self.local_admissions.fetch_add(decided.is_ok().into(), Ordering::Relaxed);
+                decided
+            }
+        };
+        Ok(decided.map(|grant| {
+            claim.keep(ask.holding(terms.key_id, &grant), ask.estimated_input);
+            (grant, claim)
+        }))
+    }
+
+    /// A book of the holder's shared account alone, or `None` if this replica's own has to do.
+    pub(super) async fn shared_book(
+        &self,
+        cluster: &Cluster,
+        desk: &Desk,
+        holder: &Holder,
+    ) -> Result<Option<(Book, Now)>, ApiError> {
+        let (tenant, zone) = (&holder.tenant.name, &holder.tenant.settings.timezone);
+        let owners = [(holder.key_id().cloned(), holder.limits())];
+        let query = Query { owners: &owners, zone, now: now().wall, ask: None };
+        match cluster.counters.ask(tenant, &query, &desk.loading).await {
+            Ok(Answer { views, .. }) => {
+                let now = self.follow(desk, &views, zone);
+                Ok(Some((Book::of(&views, zone, now), now)))
+            }
+            Err(cause) if holder.limits().enforced().next().is_some() => {
+                require_leave(cluster, cause).map(|()| None)
+            }
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn follow(&self, desk: &Desk, views: &[View], zone: &Zone) -> Now {
+        let (mut book, now) = (desk.book.lock(), now());
+        book.keep_to_edition(self.ledger.edition());
+        book.follow(views, zone, now);
+        now
+    }
+}
+
+/// That budgets may go on locally.
+fn require_leave(cluster: &Cluster, cause: Unavailable) -> Result<(), ApiError> {
+    let cause = match (cluster.budgets_without_valkey, cause) {
+        (WithoutValkey::Local, _) => return Ok(()),
+        (WithoutValkey::Refuse, Unavailable::Valkey) => "Valkey cannot be reached",
+        (WithoutValkey::Refuse, Unavailable::Ledger) => {
+            "what it has spent cannot be read from PostgreSQL"
+        }
+    };
+    Err(ApiError::new(
+        Code::QuotaUnavailable,
+        format!("The budget cannot be checked now, since {cause}."),
+    ))
+}

@@ -1,0 +1,64 @@
+//! Accounts that are kept elsewhere, for a whole cluster. A book that is made from them gives the same
+//! refusals and standings, in the same words, as one that kept them itself.
+
+use std::sync::Arc;
+
+use super::account::Hold;
+use super::calendar::Zone;
+use super::{Ask, Book, Grant, Holding, Now, Spend, Terms};
+use crate::meter::time::Timestamp;
+
+#[derive(Debug)]
+pub struct View {
+    /// `None` for the tenant.
+    pub key_id: Option<Arc<str>>,
+    /// For requests, then for tokens: the limit, and how much of it is used.
+    pub rates: [Option<(u64, f64)>; 2],
+    pub running: u64,
+    pub counted: Option<Counted>,
+}
+
+/// In the order of the periods.
+#[derive(Debug)]
+pub struct Counted {
+    pub day_start: Timestamp,
+    pub spent: [Spend; 4],
+    pub held: [Spend; 4],
+}
+
+impl Book {
+    pub fn of(views: &[View], zone: &Zone, now: Now) -> Book {
+        let mut book = Book::default();
+        views.iter().for_each(|it| book.account(it.key_id.as_ref()).become_as(it, zone, now));
+        book
+    }
+
+    /// Keeps up with them, so that it can go on from there if it is left alone. It holds only for its own requests.
+    pub fn follow(&mut self, views: &[View], zone: &Zone, now: Now) {
+        for view in views {
+            let account = self.account(view.key_id.as_ref());
+            let is_first = !account.has_counters() && view.counted.is_some();
+            account.follow(view, zone, now);
+            // As after a load: a stop may have come between a charge and its review.
+            if is_first {
+                self.to_review.insert(view.key_id.clone());
+            }
+        }
+    }
+
+    /// Enters a request of its own that the keeper of the accounts has admitted.
+    pub fn enter(&mut self, terms: Terms<'_>, ask: &Ask, grant: &Grant) {
+        let Holding { id, counted_at, amount, .. } = ask.holding(terms.key_id, grant);
+        for owner in [None, Some(terms.key_id)] {
+            let hold = Hold { counted_at, amount, estimated_input: ask.estimated_input };
+            self.account(owner).holds.insert(id, hold);
+        }
+    }
+}
+
+impl Ask {
+    pub fn holding(&self, key_id: &Arc<str>, grant: &Grant) -> Holding {
+        let amount = grant.cap.map(|cap| self.most_with(cap)).unwrap_or_default();
+        Holding { id: self.id, key_id: key_id.clone(), counted_at: grant.counted_at, amount }
+    }
+}

@@ -1,0 +1,211 @@
+//! A replica's store: PostgreSQL for all that is shared, and a folder of its own for its outbox.
+
+mod heartbeat;
+mod import;
+mod replicas;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+
+use self::heartbeat::Heartbeat;
+pub use self::import::import;
+pub use self::replicas::Replica;
+use super::database::{self, Database};
+use super::directory::Mirror;
+use super::facts::{self, Currency, Fact};
+use super::ledger::outbox::{self, Outbox};
+use super::ledger::{self, Ledger, Shipped};
+use super::migrations::{CLUSTER, REPLICA};
+use super::secrets::random_name;
+use super::sql::postgres::{Patience, Server};
+use super::sql::{Connection, Result, Turn};
+use super::{Directory, Store, StoreError, at, make_private_folder};
+use crate::config::{ClusterSettings, Config, PostgresSettings};
+use crate::meter::time::Timestamp;
+
+/// For a migration, or for another replica's.
+const LONG_WORK: Patience = Patience::Alone(Duration::from_secs(3_600));
+
+/// How long a request with an unknown key waits to learn whether that has just been made.
+const REFRESH_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Membership {
+    pub cluster_id: String,
+    /// This replica's.
+    pub name: String,
+    replica_id: String,
+    started_at: Timestamp,
+    server: Arc<Server>,
+    database: Arc<Database>,
+    shipped: Mutex<Option<mpsc::Receiver<Vec<Shipped>>>>,
+    hurry: SyncSender<()>,
+    /// When the latest heartbeat that has ended began.
+    beaten: watch::Sender<Instant>,
+    /// Held through each heartbeat's report.
+    has_left: Mutex<bool>,
+}
+
+impl Membership {
+    /// Why PostgreSQL cannot be used, while that is so.
+    pub fn outage(&self) -> Option<String> {
+        self.server.outage.borrow().clone()
+    }
+
+    /// Waits, though not for long, until the directory has every change that was made before this call.
+    /// Calls that come together share one query, so a flood of wrong keys cannot load PostgreSQL.
+    pub async fn refresh(&self) {
+        self.is_reachable_now().await;
+    }
+
+    /// By a heartbeat that begins after this call.
+    pub async fn is_reachable_now(&self) -> bool {
+        let (asked, mut beaten) = (Instant::now(), self.beaten.subscribe());
+        let beat = async {
+            let _ = self.hurry.try_send(());
+            tokio::time::timeout(REFRESH_PATIENCE, beaten.wait_for(|it| *it > asked)).await.is_ok()
+        };
+        self.server.is_up() && beat.await && self.server.is_up()
+    }
+
+    /// There is one reader.
+    pub fn take_news_of_shipments(&self) -> Option<mpsc::Receiver<Vec<Shipped>>> {
+        self.shipped.lock().take()
+    }
+
+    /// In order of name.
+    pub async fn replicas(&self) -> Result<Vec<Replica>> {
+        self.database.run(replicas::all).await
+    }
+
+    /// Takes this replica off the list. It must have nothing left to ship.
+    pub async fn leave(self: &Arc<Self>) -> Result<()> {
+        let membership = self.clone();
+        let leave = move |connection: &Connection| {
+            *membership.has_left.lock() = true;
+            replicas::remove(connection, &membership.replica_id)
+        };
+        self.database.run(leave).await
+    }
+}
+
+pub(super) fn replica_folder(data_folder: &Path) -> PathBuf {
+    data_folder.join("replica")
+}
+
+/// A replica that has joined before starts even while PostgreSQL is away.
+pub(super) fn join(
+    data_folder: &Path,
+    config: &Config,
+    settings: &ClusterSettings,
+) -> Result<Store> {
+    import::require_nothing_unmoved(data_folder)?;
+    let (server, currency) = (Server::new(&settings.postgres)?, Currency::of(config));
+    let (folder, database) = (replica_folder(data_folder), Database::at(server.clone()));
+    let directory = Directory::new(database.clone());
+    make_private_folder(&folder)?;
+    let local = Database::open(&folder, REPLICA)?;
+    let mut mirror = Mirror::open(local.connect()?, &directory)?;
+
+    let known_id: Option<String> = local.with(|it| facts::get(it, Fact::Cluster))?;
+    let reached = database.with(|connection| {
+        let id = prepare(&server, connection, known_id.as_deref(), &currency)?;
+        local.with(|it| facts::set(it, Fact::Cluster, &id))?;
+        directory.catch_up_on(connection)?;
+        mirror.follow(&directory, connection).map(|()| id)
+    });
+    let cluster_id = match (reached, known_id) {
+        (Err(StoreError::Unreachable(cause)), Some(id)) if mirror.is_filled() => {
+            log::warn!(
+                "PostgreSQL cannot be reached, so the keys are those that were last known: {cause}"
+            );
+            server.outage.send_replace(Some(cause));
+            id
+        }
+        (reached, _) => reached?,
+    };
+
+    let (outbox, woken, shipped) = Outbox::new(local.clone(), server.clone());
+    let ledger = Ledger::open(&folder, database.clone(), Some((outbox, woken)), &config.ledger)?;
+    let (hurry, hurried) = sync_channel(1);
+    let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let membership = Arc::new(Membership {
+        cluster_id,
+        name: settings.replica.clone().unwrap_or_else(host),
+        replica_id: local.with(replica_id)?,
+        started_at: SystemTime::now().into(),
+        server,
+        database: database.clone(),
+        shipped: Some(shipped).into(),
+        hurry,
+        beaten: watch::Sender::new(Instant::now()),
+        has_left: false.into(),
+    });
+    let heartbeat = Heartbeat::new(membership.clone(), directory.clone(), mirror, local, currency);
+    let thread = std::thread::Builder::new().name("heartbeat".into());
+    thread.spawn(move || heartbeat.run(&hurried)).map_err(at(&folder))?;
+    Ok(Store::on(database, ledger, directory, Some(membership)))
+}
+
+/// Tells the server's version and the store's format, changing nothing. It blocks.
+pub fn probe(settings: &PostgresSettings) -> Result<(String, usize)> {
+    let connection = Database::at(Server::new(settings)?).connect()?;
+    let version = connection.value("SELECT current_setting('server_version')", &[])?;
+    Ok((version.unwrap_or_default(), CLUSTER.format_of(&connection)?))
+}
+
+/// A single node would never ship what a replica has left in its folder.
+pub(super) fn require_none_waiting(data_folder: &Path) -> Result<()> {
+    let folder = replica_folder(data_folder);
+    if !folder.join(database::FILE_NAME).exists() {
+        return Ok(());
+    }
+    let waiting = Database::open(&folder, REPLICA)?.with(outbox::waiting)?;
+    match waiting.receipts > 0 || ledger::has_journals(&folder)? {
+        true => Err(StoreError::Misplaced(
+            "it is a replica's, and may have receipts that the cluster lacks; run it once more with [cluster] and stop it cleanly, or use another folder",
+        )),
+        false => Ok(()),
+    }
+}
+
+/// Migrates the database, checks that it is the one `expected`, and gives its id.
+fn prepare(
+    server: &Arc<Server>,
+    connection: &Connection,
+    expected: Option<&str>,
+    currency: &Currency,
+) -> Result<String> {
+    const OTHER: StoreError = StoreError::Misplaced(
+        "this replica belongs to another cluster than the one in this database; correct `postgres_url`, or delete `replica` in the data folder, with any receipts that wait in it",
+    );
+    let encoding: Option<String> =
+        connection.value("SELECT current_setting('server_encoding')", &[])?;
+    if encoding.as_deref() != Some("UTF8") {
+        return Err(StoreError::Postgres("the database's encoding must be UTF8".into()));
+    }
+    if expected.is_some() && CLUSTER.format_of(connection)? == 0 {
+        return Err(OTHER);
+    }
+    if !CLUSTER.is_current(connection)? {
+        CLUSTER.migrate(&server.connect(LONG_WORK)?)?;
+    }
+    let id: String = facts::get(connection, Fact::Cluster)?.ok_or(OTHER)?;
+    if expected.is_some_and(|expected| expected != id) {
+        return Err(OTHER);
+    }
+    facts::keep_currency(connection, currency)?;
+    Ok(id)
+}
+
+fn replica_id(local: &Connection) -> Result<String> {
+    let transaction = local.write(Turn::Change)?;
+    let id =
+        facts::get(&transaction, Fact::Replica)?.unwrap_or_else(|| random_name::<8>("replica_"));
+    facts::set(&transaction, Fact::Replica, &id)?;
+    transaction.commit().map(|()| id)
+}

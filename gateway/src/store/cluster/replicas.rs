@@ -1,0 +1,68 @@
+//! The list of replicas. One that has died stays on it, since its folder may hold receipts.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Membership;
+use crate::meter::time::Timestamp;
+use crate::store::ledger::Waiting;
+use crate::store::sql::{Connection, Result, Row, values};
+
+const LOST_AFTER: Duration = Duration::from_secs(10);
+const LISTED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+const MOST_LISTED: u32 = 1_000;
+
+/// The server's, so that the replicas' own clocks do not matter.
+const NOW: &str = "CAST(extract(epoch FROM now()) * 1000000 AS BIGINT)";
+
+#[derive(Serialize, JsonSchema)]
+pub struct Replica {
+    pub name: String,
+    pub version: String,
+    pub started_at: Timestamp,
+    pub seen_at: Timestamp,
+    /// False once it has been silent for ten seconds.
+    pub up: bool,
+    /// In its outbox, when it was last seen.
+    pub waiting_receipts: i64,
+    pub waiting_since: Option<Timestamp>,
+}
+
+pub(super) fn report(connection: &Connection, own: &Membership, waiting: Waiting) -> Result<()> {
+    let sql = format!(
+        "WITH forgotten AS (DELETE FROM replicas WHERE seen_at < {NOW} - {} AND id <> ?1)
+         INSERT INTO replicas VALUES (?1, ?2, ?3, ?4, {NOW}, ?5, ?6) ON CONFLICT (id) DO UPDATE
+         SET name = ?2, version = ?3, started_at = ?4, seen_at = {NOW}, waiting = ?5, waiting_since = ?6",
+        LISTED_FOR.as_micros()
+    );
+    let (version, Waiting { receipts, since }) = (env!("CARGO_PKG_VERSION"), waiting);
+    let values = values![&own.replica_id, &own.name, version, own.started_at, receipts, since];
+    connection.execute(&sql, &values).map(drop)
+}
+
+pub(super) fn remove(connection: &Connection, id: &str) -> Result<()> {
+    connection.execute("DELETE FROM replicas WHERE id = ?", &values![id]).map(drop)
+}
+
+pub(super) fn all(connection: &Connection) -> Result<Vec<Replica>> {
+    let sql = format!(
+        "SELECT name, version, started_at, seen_at, seen_at > {NOW} - {}, waiting, waiting_since
+         FROM replicas ORDER BY name, started_at LIMIT {MOST_LISTED}",
+        LOST_AFTER.as_micros()
+    );
+    let read = |row: &dyn Row| {
+        let (name, version, started_at, seen_at, up, waiting_receipts) = row.take()?;
+        Ok(Replica {
+            name,
+            version,
+            started_at,
+            seen_at,
+            up,
+            waiting_receipts,
+            waiting_since: row.get(6)?,
+        })
+    };
+    connection.all(&sql, &[], read)
+}

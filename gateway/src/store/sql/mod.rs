@@ -1,0 +1,173 @@
+//! One way to call SQLite and PostgreSQL, so that the store is written once.
+//!
+//! Statements are in the SQL that both understand, with SQLite's `?` and `?1` for parameters. Every call blocks.
+
+pub mod postgres;
+pub mod sqlite;
+mod value;
+
+use std::ops::Deref;
+
+pub(super) use self::value::values;
+pub use self::value::{FromValue, Json, Row, Value};
+use super::StoreError;
+
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+pub enum Connection {
+    Sqlite(rusqlite::Connection),
+    Postgres(postgres::Session),
+}
+
+/// Dropping it undoes it.
+pub struct Transaction<'a> {
+    connection: &'a Connection,
+    is_open: bool,
+}
+
+/// What replicas take turns at. The numbers are shared by all releases.
+#[derive(Clone, Copy)]
+pub enum Turn {
+    Migration = 1,
+    /// Whatever is entered in the audit trail, which is thus numbered in the order of its commits.
+    Change = 2,
+    /// Shared by all who store receipts, so whoever has it alone knows that no earlier number is yet to come.
+    Numbering = 3,
+    Tidying = 4,
+}
+
+impl Connection {
+    /// For what the two cannot be told alike.
+    pub fn either<T>(&self, sqlite: T, postgres: T) -> T {
+        match self {
+            Connection::Sqlite(_) => sqlite,
+            Connection::Postgres(_) => postgres,
+        }
+    }
+
+    /// Runs statements that have no parameters.
+    pub fn script(&self, sql: &str) -> Result<()> {
+        match self {
+            Connection::Sqlite(it) => Ok(it.execute_batch(sql)?),
+            Connection::Postgres(it) => it.script(sql),
+        }
+    }
+
+    /// Tells how many rows it changed.
+    pub fn execute(&self, sql: &str, values: &[Value<'_>]) -> Result<u64> {
+        Ok(self.execute_each(sql, [values])?.iter().sum())
+    }
+
+    /// Runs one statement with each set of values, in order and with no wait between them.
+    pub fn execute_each<'a>(
+        &self,
+        sql: &str,
+        sets: impl IntoIterator<Item: AsRef<[Value<'a>]>>,
+    ) -> Result<Vec<u64>> {
+        match self {
+            Connection::Sqlite(it) => sqlite::execute_each(it, sql, sets),
+            Connection::Postgres(it) => it.execute_each(sql, sets),
+        }
+    }
+
+    /// `visit` must not use the connection.
+    pub fn each<E: From<StoreError>>(
+        &self,
+        sql: &str,
+        values: &[Value<'_>],
+        mut visit: impl FnMut(&dyn Row) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match self {
+            Connection::Sqlite(it) => sqlite::each(it, sql, values, &mut visit),
+            Connection::Postgres(it) => it.each(sql, values, &mut visit),
+        }
+    }
+
+    pub fn all<T>(
+        &self,
+        sql: &str,
+        values: &[Value<'_>],
+        read: impl Fn(&dyn Row) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut found = Vec::new();
+        self.each(sql, values, |row| read(row).map(|it| found.push(it)))?;
+        Ok(found)
+    }
+
+    /// The one column of a statement that gives at most one row. `None` for no row, and for null.
+    pub fn value<T: FromValue>(&self, sql: &str, values: &[Value<'_>]) -> Result<Option<T>> {
+        Ok(self.all(sql, values, |row| row.get(0))?.pop().flatten())
+    }
+
+    pub fn exists(&self, select: &str, values: &[Value<'_>]) -> Result<bool> {
+        Ok(self.value(&format!("SELECT EXISTS ({select})"), values)? == Some(true))
+    }
+
+    /// All that is read in it is of one moment.
+    pub fn snapshot(&self) -> Result<Transaction<'_>> {
+        self.begin(self.either("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"))
+    }
+
+    /// A transaction that no other with the same turn runs beside. SQLite has one writer anyway.
+    pub fn write(&self, turn: Turn) -> Result<Transaction<'_>> {
+        self.write_with("pg_advisory_xact_lock", turn)
+    }
+
+    /// The same, but beside any others that share the turn.
+    pub fn write_sharing(&self, turn: Turn) -> Result<Transaction<'_>> {
+        self.write_with("pg_advisory_xact_lock_shared", turn)
+    }
+
+    /// Whether it can be used again.
+    pub fn is_sound(&self) -> bool {
+        match self {
+            Connection::Sqlite(it) => it.is_autocommit(),
+            Connection::Postgres(it) => it.is_sound(),
+        }
+    }
+
+    fn write_with(&self, lock: &str, turn: Turn) -> Result<Transaction<'_>> {
+        let (owner, turn) = (i32::from_be_bytes(*b"Tach"), turn as u8);
+        let begin = format!("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}({owner}, {turn})");
+        self.begin(self.either("BEGIN IMMEDIATE", &begin))
+    }
+
+    fn begin(&self, sql: &str) -> Result<Transaction<'_>> {
+        let transaction = Transaction { connection: self, is_open: true };
+        self.script(sql).map(|()| transaction)
+    }
+}
+
+impl Transaction<'_> {
+    pub fn commit(mut self) -> Result<()> {
+        self.connection.script("COMMIT")?;
+        self.is_open = false;
+        Ok(())
+    }
+}
+
+impl Deref for Transaction<'_> {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        self.connection
+    }
+}
+
+impl Drop for Transaction<'_> {
+    fn drop(&mut self) {
+        if self.is_open {
+            let _ = self.connection.script("ROLLBACK");
+        }
+    }
+}
+
+/// A test of a column that every row passes if the value is null. The value is the first parameter.
+pub fn if_given(column: &str, value: &Option<String>) -> String {
+    value.as_ref().map_or("CAST(?1 AS TEXT) IS NULL".into(), |_| format!("{column} = ?1"))
+}
+
+/// `?, ?, ?`
+pub fn places(count: usize) -> String {
+    vec!["?"; count].join(", ")
+}

@@ -1,0 +1,76 @@
+"""An engine that answers at once, for tests that need much traffic or a request that stays open."""
+
+import contextlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Self
+
+from harness.calls import Json
+
+INPUT_TOKENS = 5
+OUTPUT_TOKENS = 20
+TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
+
+
+class Scripted(ThreadingHTTPServer):
+    """A request may have `pause_ms` before its end, or `gated`, to wait for `gate`."""
+
+    request_queue_size = 512
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.gate = threading.Event()
+        self.received: list[Json] = []
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.gate.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_: Any) -> None:
+        """Gateways are killed in the middle of a request."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: Scripted
+
+    def do_GET(self) -> None:
+        self._begin("application/json", b"{}")
+
+    def do_POST(self) -> None:
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        self.server.received.append(request)
+        output = min(request.get("max_tokens", OUTPUT_TOKENS), OUTPUT_TOKENS)
+        usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": output}
+        first = event({"choices": [{"index": 0, "delta": {"content": "a"}}]})
+        finish = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": usage}
+        rest = event(finish) + b"data: [DONE]\n\n"
+        with contextlib.suppress(ConnectionError):
+            self._begin("text/event-stream", first, len(rest))
+            time.sleep(request.get("pause_ms", 0) / 1000)
+            if request.get("gated"):
+                self.server.gate.wait(120)
+            self.wfile.write(rest)
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+    def _begin(self, kind: str, body: bytes, more: int = 0) -> None:
+        self.send_response(200)
+        self.send_header("content-type", kind)
+        self.send_header("content-length", str(len(body) + more))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def event(document: Json) -> bytes:
+    return f"data: {json.dumps(document)}\n\n".encode()

@@ -1,0 +1,111 @@
+"""Data moves into a cluster whole, comes back from a backup, and is never left behind unnoticed."""
+
+import json
+import time
+
+from harness.cluster import HTTP, QUESTION, bearer, eventually, tokens
+from harness.process import run
+from harness.scripted import TOKENS
+
+LISTINGS = [
+    *("tenants", "keys", "audit", "requests", "feed", "adjustments", "warnings", "benchmarks"),
+    *("usage?group_by=tenant,key,end_user,tag,model,upstream,hour", "tenants/acme/quota"),
+]
+
+
+def everything(replica):
+    return {listing: replica.get(listing) for listing in LISTINGS}
+
+
+def test_a_single_node_moves_into_a_cluster_whole(cluster):
+    node = cluster.prepare("").start()
+    key, gone = node.new_key("acme", tokens(10 * TOKENS), metadata={"a": "\0"}), node.new_key("Old")
+    newer = node.admin("POST", f"keys/{key['id']}/rotate", {"overlap_seconds": 3600}).json()
+    for number in range(8):
+        headers = {**bearer(key["key"]), "x-tacho-tags": f"team=t{number % 2}"}
+        body = {**QUESTION, "user": f"user\0{number % 3}", "stream": number % 2 == 0}
+        HTTP.post(f"{node.base_url}/chat/completions", json=body, headers=headers)
+    node.chat(gone).raise_for_status()
+    node.admin("DELETE", "tenants/Old").raise_for_status()
+    credit = {"tenant": "acme", "tokens": -3, "cost": "-0.25", "reason": "goodwill"}
+    eventually(lambda: node.get("warnings")["data"])
+    node.admin("POST", "adjustments", credit).raise_for_status()
+    node.admin("POST", "benchmarks", {"model": "chat"}).raise_for_status()
+    last = node.chat(newer, max_tokens=1)
+    node.admin("POST", "upstreams/engine-0/drain").raise_for_status()
+    before = everything(node)
+    assert all(before[it]["data"] for it in LISTINGS[:-1])
+
+    node.config_file.write_text(cluster.serving + cluster.table())
+    assert "a gateway is running on it" in node.command("cluster", "import").stderr
+    node.process.kill()
+    assert "move that with `tacho cluster import`" in node.failure_to_start()
+    copied = json.loads(node.command("cluster", "import", "--json").stdout)["copied"]
+    assert (copied["receipts"], copied["secrets"], copied["drained"]) == (10, 4, 1)
+    assert "has all of" in node.command("cluster", "import").stdout
+
+    (other,) = cluster.start(1)
+    assert everything(node.start()) == everything(other) == before
+    assert other.chat(key).status_code == 503
+    other.admin("POST", "upstreams/engine-0/resume").raise_for_status()
+    assert [other.chat(it, max_tokens=1).status_code for it in (key, gone)] == [200, 401]
+    assert len(other.get(f"feed?after={before['feed']['next']}")["data"]) == 1
+    assert other.get(f"requests/{last.headers['x-tacho-request-id']}")["outcome"] == "ok"
+    assert other.admin("POST", "tenants", {"name": "Old"}).status_code == 409
+    assert len(other.get("warnings")["data"]) == 1
+
+
+def test_an_import_into_a_cluster_that_is_in_use_changes_nothing(cluster):
+    (replica,) = cluster.start(1)
+    node = cluster.prepare("").start()
+    node.chat(node.new_key("acme")).raise_for_status()
+    node.stop()
+    node.config_file.write_text(cluster.serving + cluster.table())
+    assert "import into a new database" in node.command("cluster", "import").stderr
+    assert [it["name"] for it in replica.get("tenants")["data"]] == ["default"]
+    assert "move that with `tacho cluster import`" in node.failure_to_start()
+
+
+def test_an_outbox_is_neither_dropped_nor_shipped_to_a_stranger(cluster):
+    (replica,) = cluster.start(1)
+    key, own = replica.new_key("acme"), replica.config_file.read_text()
+    cluster.postgres.kill()
+    replica.chat(key).raise_for_status()
+    replica.stop()
+    assert "PostgreSQL cannot be reached" in cluster.prepare(cluster.table()).failure_to_start()
+    assert "pg_dump" in replica.command("backup", str(replica.folder / "copy")).stderr
+    replica.config_file.write_text(cluster.serving)
+    assert "receipts that the cluster lacks" in replica.failure_to_start()
+
+    cluster.postgres.start()
+    cluster.postgres.query("CREATE DATABASE other")
+    other = cluster.postgres.url_of("other")
+    replica.config_file.write_text(own.replace(cluster.postgres.url, other))
+    assert "belongs to another cluster" in replica.failure_to_start()
+    replica.config_file.write_text(own)
+    assert replica.start().get("usage")["data"][0]["requests"] == 1
+
+    replica.stop()
+    cluster.postgres.query("UPDATE tacho_format SET format = 99")
+    assert "run a newer Tacho" in replica.failure_to_start()
+
+
+def test_a_dump_restores_the_cluster(cluster, tmp_path):
+    (replica,) = cluster.start(1)
+    key = replica.new_key("acme", tokens(1_000))
+    replica.chat(key).raise_for_status()
+    before, dump = everything(replica), tmp_path / "tacho.dump"
+    run(["pg_dump", "--format=custom", f"--file={dump}", cluster.postgres.url])
+    later = replica.new_key("acme")
+    replica.chat(later).raise_for_status()
+    time.sleep(0.5)
+    replica.stop()
+
+    cluster.postgres.query("CREATE DATABASE restored")
+    restored = cluster.postgres.url_of("restored")
+    run(["pg_restore", "--single-transaction", f"--dbname={restored}", dump])
+    cluster.valkey.call("flushall")
+    config = replica.config_file.read_text()
+    replica.config_file.write_text(config.replace(cluster.postgres.url, restored))
+    assert everything(replica.start()) == before
+    assert [replica.chat(it).status_code for it in (key, later)] == [200, 401]

@@ -1,0 +1,35 @@
+"""The Rust tests of the store and of quotas, which `cargo test` runs on SQLite, run again on a cluster."""
+
+import re
+from pathlib import Path
+
+from harness.process import run
+
+BLACK_BOX = [
+    *("access::", "activity::", "admin::", "cancellation::", "durability::", "management::"),
+    *("quotas::", "routing::", "shutdown::", "upgrade::", "usage::", "warnings::"),
+]
+
+# These read the receipts from a single node's file.
+OF_SQLITE_ALONE = ["with_full_durability", "running_requests_finish_and_every_receipt"]
+
+
+def passed(postgres, valkey, target, *arguments):
+    stores = {"TACHO_TEST_POSTGRES": postgres.url, "TACHO_TEST_VALKEY": valkey.url}
+    # The whole workspace, so that what `cargo test` built is used again.
+    command = ["cargo", "test", "--locked", *target, "--", "--test-threads=4", *arguments]
+    output = run(command, stores, Path(__file__).parents[2], patience_s=1_200)
+    return sum(map(int, re.findall(r"(\d+) passed", output)))
+
+
+def test_the_black_box_suite_passes_on_a_cluster(postgres, valkey):
+    skipped = [f"--skip={name}" for name in OF_SQLITE_ALONE]
+    assert passed(postgres, valkey, ["--test", "blackbox"], *BLACK_BOX, *skipped) >= 60
+    (clusters,) = postgres.query("SELECT count(*) FROM pg_tables WHERE tablename = 'receipts'")
+    assert int(clusters) >= 60
+
+
+def test_reports_and_counters_agree_with_their_models(postgres, valkey):
+    filters = ["--include-ignored", "store::ledger::usage::", "cluster::counters::"]
+    assert passed(postgres, valkey, ["--lib"], *filters) >= 9
+    assert postgres.query("SELECT 1 FROM pg_tables WHERE tablename = 'usage'")
