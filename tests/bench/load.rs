@@ -63,7 +63,7 @@ impl Load {
         Ok(total)
     }
 
-    fn request(self, key: &str) -> String {
+    pub fn request(self, key: &str) -> String {
         let line =
             r#"Explain why `let total = items.len() * 2;` prints \"42\" here, step by step.\n"#;
         let prompt = line.repeat(self.prompt_bytes.div_ceil(line.len()));
@@ -90,21 +90,31 @@ async fn keep_busy(
     socket.set_nodelay(true)?;
     let (mut tally, mut reply) = (Tally::default(), Vec::with_capacity(4096));
     while Instant::now() < until {
-        socket.write_all(request.as_bytes()).await?;
-        reply.clear();
-        while !reply.ends_with(b"\r\n0\r\n\r\n") && announced_end(&reply) != Some(reply.len()) {
-            ensure!(socket.read_buf(&mut reply).await? > 0, "the proxy closed the connection");
-        }
-        let is_complete = memmem::rfind(&reply, br#""finish_reason":"stop""#).is_some();
-        ensure!(
-            reply.starts_with(b"HTTP/1.1 200") && is_complete,
-            "{}",
-            String::from_utf8_lossy(&reply)
-        );
+        exchange(&mut socket, &request, &mut reply).await?;
         tally.requests += 1;
         tally.events += memmem::find_iter(&reply, br#""content":" token""#).count() as u64;
     }
     Ok(tally)
+}
+
+/// Sends one request, and reads all of its reply, which must be a success.
+pub async fn exchange(
+    socket: &mut TcpStream,
+    request: &str,
+    reply: &mut Vec<u8>,
+) -> anyhow::Result<()> {
+    socket.write_all(request.as_bytes()).await?;
+    reply.clear();
+    while !reply.ends_with(b"\r\n0\r\n\r\n") && announced_end(reply) != Some(reply.len()) {
+        ensure!(socket.read_buf(reply).await? > 0, "the proxy closed the connection");
+    }
+    let is_complete = memmem::rfind(reply, br#""finish_reason":"stop""#).is_some();
+    ensure!(
+        reply.starts_with(b"HTTP/1.1 200") && is_complete,
+        "{}",
+        String::from_utf8_lossy(reply)
+    );
+    Ok(())
 }
 
 /// Where an HTTP message that has a `content-length` ends.

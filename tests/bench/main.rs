@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method. It needs Linux, and `nginx` on the path.
 
+mod cluster;
 mod engine;
 mod inference;
 mod ledger;
@@ -42,6 +43,8 @@ enum Other {
     Ledger(ledger::Options),
     /// Time the built-in engine beside llama.cpp
     Engine(inference::Options),
+    /// Time a replica beside a single node. tests/bench/cluster/run starts the stores and calls this
+    Cluster(cluster::Stores),
 }
 
 struct Case {
@@ -78,6 +81,10 @@ async fn main() -> anyhow::Result<()> {
             return ledger::run(sizes, engine, options.threads, options.rounds).await;
         }
         Some(Other::Engine(files)) => return inference::run(files, options.rounds),
+        Some(Other::Cluster(stores)) => {
+            let turn = Duration::from_secs(options.seconds.into());
+            return cluster::run(&stores, engine, options.rounds, turn).await;
+        }
         None => {}
     }
     let folder = tempfile::tempdir()?;

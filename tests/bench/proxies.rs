@@ -20,8 +20,18 @@ pub struct Proxy {
 impl Proxy {
     /// With its key check, prices, ledger and request log on, as it ships.
     pub fn tacho(folder: &Path, engine: SocketAddr, threads: u16) -> anyhow::Result<Proxy> {
+        Proxy::tacho_with(folder, engine, threads, "")
+    }
+
+    /// `tables` are added to its configuration.
+    pub fn tacho_with(
+        folder: &Path,
+        engine: SocketAddr,
+        threads: u16,
+        tables: &str,
+    ) -> anyhow::Result<Proxy> {
         let mut config = format!(
-            "listen = \"127.0.0.1:0\"\nadmin.listen = \"127.0.0.1:0\"\ndata_dir = \"data\"\nthreads = {threads}\n"
+            "listen = \"127.0.0.1:0\"\nadmin.listen = \"127.0.0.1:0\"\ndata_dir = \"data\"\nthreads = {threads}\n{tables}\n"
         );
         for (name, kind) in [("plain", "compatible"), ("llama", "llama.cpp")] {
             config += &format!(
@@ -82,21 +92,25 @@ impl Proxy {
         bail!("nginx did not start")
     }
 
-    /// User and system time of all its threads, and of its workers.
     pub fn cpu_time(&self) -> anyhow::Result<Duration> {
-        let mut ticks = 0;
-        for process in fs::read_dir("/proc").context("this benchmark needs Linux")?.flatten() {
-            let Ok(stat) = fs::read_to_string(process.path().join("stat")) else { continue };
-            let Some((_, after_name)) = stat.rsplit_once(") ") else { continue };
-            let fields: Vec<&str> = after_name.split(' ').collect();
-            let own = self.child.id().to_string();
-            // proc_pid_stat(5), counting from the state: the parent is at 1, the two times at 11 and 12.
-            if process.file_name() == *own || fields[1] == own {
-                ticks += fields[11].parse::<u32>()? + fields[12].parse::<u32>()?;
-            }
-        }
-        Ok(Duration::from_millis(10) * ticks)
+        cpu_time(self.child.id())
     }
+}
+
+/// User and system time of all a process's threads, and of its workers.
+pub fn cpu_time(id: u32) -> anyhow::Result<Duration> {
+    let mut ticks = 0;
+    for process in fs::read_dir("/proc").context("this benchmark needs Linux")?.flatten() {
+        let Ok(stat) = fs::read_to_string(process.path().join("stat")) else { continue };
+        let Some((_, after_name)) = stat.rsplit_once(") ") else { continue };
+        let fields: Vec<&str> = after_name.split(' ').collect();
+        let own = id.to_string();
+        // proc_pid_stat(5), counting from the state: the parent is at 1, the two times at 11 and 12.
+        if process.file_name() == *own || fields[1] == own {
+            ticks += fields[11].parse::<u32>()? + fields[12].parse::<u32>()?;
+        }
+    }
+    Ok(Duration::from_millis(10) * ticks)
 }
 
 impl Drop for Proxy {

@@ -90,6 +90,8 @@ def test_a_request_costs_one_call_to_admit_and_one_to_settle(cluster, tmp_path):
     everything = {"requests_per_minute": 99, "tokens_per_minute": 9_999, "concurrency": 9}
     key = replica.new_key("acme", {**everything, **tokens(1_000)})
     replica.chat(key).raise_for_status()
+    # By now Valkey has every script, and is called by their digests.
+    eventually(lambda: cluster.valkey.call("keys", "*{acme}:entries") == "")
     watch = ["valkey-cli", "-h", "127.0.0.1", "-p", str(cluster.valkey.port), "monitor"]
     with Process(watch, tmp_path / "monitor", {}) as monitor:
         monitor.wait_for("it to listen", lambda: "OK" in monitor.output())
@@ -193,7 +195,8 @@ def test_a_conversation_keeps_its_engine_whichever_replica_it_reaches(
             (home,) = {it["upstream"] for it in attempts}
             homes.add(home)
         assert homes == {"llama", "ollama"}
-        assert replicas[2].budget("acme")["spent"] == cluster.charged()[0]
+        (usage,) = replicas[1].get("usage")["data"]
+        assert replicas[2].budget("acme")["spent"] == usage["input_tokens"] + usage["output_tokens"]
 
 
 def test_any_text_that_a_client_sends_is_stored_and_found_again(cluster):

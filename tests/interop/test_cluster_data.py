@@ -49,7 +49,8 @@ def test_a_single_node_moves_into_a_cluster_whole(cluster):
     assert other.chat(key).status_code == 503
     other.admin("POST", "upstreams/engine-0/resume").raise_for_status()
     assert [other.chat(it, max_tokens=1).status_code for it in (key, gone)] == [200, 401]
-    assert len(other.get(f"feed?after={before['feed']['next']}")["data"]) == 1
+    since = other.get(f"feed?after={before['feed']['next']}")["data"]
+    assert [it["status"] for it in since] == [503, 200]
     assert other.get(f"requests/{last.headers['x-tacho-request-id']}")["outcome"] == "ok"
     assert other.admin("POST", "tenants", {"name": "Old"}).status_code == 409
     assert len(other.get("warnings")["data"]) == 1

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from harness.browser import Dashboard, chromium
 from harness.calls import Client
+from harness.cluster import TOKEN
 from harness.engines import HUB_VARIABLES
 from harness.gateway import Gateway, upstreams_config
 
@@ -278,3 +279,23 @@ def test_hostile_names_stay_text_and_fit_a_phone(open_tab, builtin):
     tab.card("Receipts").get_by_role("link").click()
     check(tab.figure("End user"))
     expect(tab.figure("Tags")).to_contain_text("<img src=x onerror=alert(1)>")
+
+
+def test_any_replica_shows_the_whole_cluster_and_says_what_an_outage_hides(open_tab, cluster):
+    replicas = cluster.start(3)
+    key = replicas[0].new_key("acme")
+    for replica in replicas:
+        replica.chat(key).raise_for_status()
+    tab = open_tab(replicas[1])
+    tab.sign_in(TOKEN)
+    expect(tab.figure("Requests")).to_have_text("3")
+    expect(tab.card("Replicas").locator(".badge")).to_have_text(["up"] * 3)
+
+    replicas[2].process.kill()
+    cluster.valkey.kill()
+    expect(tab.page.get_by_text("Valkey cannot be used")).to_be_visible()
+    expect(tab.card("Replicas").locator(".badge")).to_have_text(["up", "up", "lost"])
+    expect(tab.page.get_by_text("last receipts arrive when it starts again")).to_be_visible()
+    tab.expected_failures.append("503")
+    cluster.postgres.kill()
+    expect(tab.page.get_by_text("PostgreSQL cannot be reached")).to_be_visible()

@@ -20,6 +20,8 @@ PASSWORD = "marker/pass:w@rd"
 class Server:
     """With an `authority`, it demands TLS and `PASSWORD`."""
 
+    url: str
+
     def __init__(self, folder: Path, command: Sequence[str | Path]) -> None:
         self._folder, self._command = folder, command
         self.start()

@@ -21,6 +21,7 @@ const FILES: &[(&str, &str)] = files![
     "api.js",
     "budgets.js",
     "charts.js",
+    "cluster.js",
     "dialog.js",
     "dom.js",
     "engines.js",

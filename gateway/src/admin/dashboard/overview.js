@@ -2,10 +2,12 @@
 
 import { all, get } from "./api.js";
 import { bars, legend, lines } from "./charts.js";
+import { clusterNotices, replicasCard } from "./cluster.js";
 import { h, submitted } from "./dom.js";
 import { clock, compact, count, counted, dayAndClock, duration, percent } from "./format.js";
 import { second, when } from "./format.js";
-import { card, choice, empty, heading, name, notice, select, table, tiles } from "./parts.js";
+import { card, empty, heading, name, notice, select, table, tiles } from "./parts.js";
+import { tenantAndModel } from "./parts.js";
 import { filter, href } from "./route.js";
 
 /** @import { Chart } from "./charts.js" */
@@ -22,41 +24,33 @@ const PERIODS = [
 export async function overview(query) {
   const [minutes] = PERIODS.find(([value]) => value === query.get("minutes")) ?? PERIODS[1];
   const [tenant, model] = [query.get("tenant"), query.get("model")];
-  /** @type {[Traffic, List<Tenant>, Upstream[], List<Refusal>]} */
-  const [traffic, tenants, upstreams, refusals] = await Promise.all([
+  /** @type {[Traffic, List<Tenant>, Upstream[], List<Refusal>, Cluster]} */
+  const [traffic, tenants, upstreams, refusals, cluster] = await Promise.all([
     get("traffic", { minutes, tenant, model }),
     get("tenants", { limit: 1000 }),
     all("upstreams"),
     get("refusals", { tenant, limit: 5 }),
+    get("cluster"),
   ]);
   const apply = (/** @type {Event} */ event) => filter("overview", submitted(event));
   const filters = h(
     "form",
     { class: "filters", onchange: apply, onsubmit: apply },
-    choice(
-      "Tenant",
-      "tenant",
-      tenants.data.map((it) => it.name),
-      query,
-    ),
-    choice(
-      "Model",
-      "model",
-      upstreams.flatMap((it) => it.models),
-      query,
-    ),
+    tenantAndModel(tenants.data, upstreams, query),
     select("Period", "minutes", PERIODS, minutes),
   );
   const since = Date.now() - Number(minutes) * 60_000;
   const refused = model ? [] : refusals.data.filter(({ at }) => Date.parse(at) >= since);
   return [
     heading("Overview", "Every figure comes from the receipts in the ledger.", filters),
+    clusterNotices(cluster),
     outages(upstreams),
     traffic.truncated && notice("warn", "Only the newest receipts of this period were read."),
     traffic.total.requests > 0
       ? [totals(traffic.total), charts(traffic, Number(minutes))]
       : quiet(),
     refused.length > 0 && refusalsCard(refused),
+    replicasCard(cluster),
   ];
 }
 

@@ -16,6 +16,7 @@ const TONES = {
   rejected: "bad",
   interrupted: "bad",
   down: "bad",
+  lost: "bad",
 };
 
 /** @type {(state: string) => Child} */
@@ -132,4 +133,10 @@ export function pager(first, next) {
     href && h("a", { class: "button", href, "data-key": text }, text);
   const links = [link(first, "First page"), link(next, "Next page")];
   return (first || next) && h("div", { class: "pager", "data-key": "pager" }, links);
+}
+
+/** @type {(tenants: Tenant[], upstreams: Upstream[], query: URLSearchParams) => Child} */
+export function tenantAndModel(tenants, upstreams, query) {
+  const [names, models] = [tenants.map((it) => it.name), upstreams.flatMap((it) => it.models)];
+  return [choice("Tenant", "tenant", names, query), choice("Model", "model", models, query)];
 }

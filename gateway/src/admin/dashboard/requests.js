@@ -4,6 +4,7 @@ import { all, currency, get } from "./api.js";
 import { h, submitted } from "./dom.js";
 import { count, duration, money, when } from "./format.js";
 import { badge, card, choice, empty, field, heading, name, pager, table } from "./parts.js";
+import { tenantAndModel } from "./parts.js";
 import { receipt } from "./receipt.js";
 import { filter, href } from "./route.js";
 
@@ -57,18 +58,7 @@ function form(query, tenants, upstreams) {
   return h(
     "form",
     { class: "filters", autocomplete: "off", onchange: apply, onsubmit: apply },
-    choice(
-      "Tenant",
-      "tenant",
-      tenants.map((it) => it.name),
-      query,
-    ),
-    choice(
-      "Model",
-      "model",
-      upstreams.flatMap((it) => it.models),
-      query,
-    ),
+    tenantAndModel(tenants, upstreams, query),
     choice(
       "Engine",
       "upstream",

@@ -170,6 +170,19 @@ interface Usage {
   cost: string | null;
 }
 
+interface Cluster {
+  replica: string | null;
+  valkey: { up: boolean; cause: string | null } | null;
+  replicas: {
+    name: string;
+    version: string;
+    started_at: string;
+    seen_at: string;
+    up: boolean;
+    waiting_receipts: number;
+  }[];
+}
+
 interface Refusal {
   at: string;
   tenant: string | null;

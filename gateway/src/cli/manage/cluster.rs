@@ -56,7 +56,7 @@ fn status(cluster: &Value) -> String {
         (cell(&cluster["replica"]), state("postgres"), state("valkey"));
     let stores = format!("From {replica}, PostgreSQL is {postgres} and Valkey is {valkey}.");
     match cluster["postgres"]["up"] == true {
-        true => format!("{stores}\n\n{}", table(columns, &cluster["replicas"])),
+        true => format!("{stores}\n\n{}", table(columns, &json!({"data": cluster["replicas"]}))),
         false => stores,
     }
 }
