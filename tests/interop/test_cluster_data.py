@@ -55,6 +55,13 @@ def test_a_single_node_moves_into_a_cluster_whole(cluster):
     assert other.admin("POST", "tenants", {"name": "Old"}).status_code == 409
     assert len(other.get("warnings")["data"]) == 1
 
+    node.stop()
+    node.config_file.write_text(cluster.serving)
+    assert "delete the file `moved-to-cluster`" in node.failure_to_start()
+    (node.folder / "data" / "moved-to-cluster").unlink()
+    assert everything(node.start()) == before
+    assert node.command("backup", str(node.folder / "copy")).returncode == 0
+
 
 def test_an_import_into_a_cluster_that_is_in_use_changes_nothing(cluster):
     (replica,) = cluster.start(1)

@@ -6,18 +6,12 @@ from decimal import Decimal
 
 import pytest
 
-from harness.cluster import HTTP, Load, code, eventually, tokens
+from harness.cluster import HTTP, LOCAL, SHORT_LEASE, Load, code, eventually, spend_all, tokens, wait_until
 from harness.scripted import TOKENS
 
-LOCAL = 'budgets_without_valkey = "local"'
-SHORT_LEASE = 'hold_lease = "2s"'
 FAULTS = pytest.mark.parametrize(
     ("fail", "recover"), [("kill", "start"), ("freeze", "thaw")], ids=["killed", "frozen"]
 )
-
-
-def wait_until(replicas, store, is_up):
-    eventually(lambda: all(it.sees(store) == is_up for it in replicas))
 
 
 @pytest.mark.parametrize("policy", ["", LOCAL], ids=["refuse", "local"])
@@ -96,8 +90,7 @@ def test_without_postgres_known_keys_work_and_receipts_wait_on_disk(cluster, fai
     eventually(lambda: b.metric("tacho_outbox_receipts") == 3)
     assert b.metric("tacho_outbox_age_seconds") > 0
     # The budget is still one for all.
-    while a.chat(key).is_success:
-        pass
+    spend_all(a, key)
     assert code(b.chat(key)) == "insufficient_quota"
     spent = b.budget("acme")["spent"]
 
@@ -119,7 +112,7 @@ def test_without_valkey_rates_are_local_and_budgets_refuse(cluster, scripted, fa
         getattr(cluster.valkey, fail)()
         refused = b.chat(budgeted)
         assert (refused.status_code, code(refused)) == (503, "quota_unavailable")
-        assert "Valkey cannot be reached" in refused.text
+        assert "Valkey cannot be used" in refused.text
         assert b.chat(free).is_success
         for replica in replicas:
             assert [replica.chat(rated).status_code for _ in range(4)] == [200, 200, 200, 429]
@@ -146,19 +139,14 @@ def test_budgets_that_go_on_locally_keep_to_the_documented_overshoot(cluster, ha
         cluster.postgres.kill()
     cluster.valkey.kill()
 
-    def spend_all(replica):
-        while (reply := replica.chat(key)).is_success:
-            pass
-        assert code(reply) == "insufficient_quota"
-
     if has_postgres:
         # Each comes to count what the others have spent.
-        spend_all(replicas[0])
+        spend_all(replicas[0], key)
         eventually(lambda: all(it.budget("acme")["remaining"] < TOKENS for it in replicas))
         assert 39 * TOKENS <= cluster.charged()[0] <= 40 * TOKENS
     else:
         with ThreadPoolExecutor(3) as pool:
-            list(pool.map(spend_all, replicas))
+            list(pool.map(spend_all, replicas, [key] * 3))
         cluster.postgres.start()
         eventually(lambda: all(it.metric("tacho_outbox_receipts") == 0 for it in replicas))
         eventually(lambda: cluster.charged()[0] >= 57 * TOKENS)

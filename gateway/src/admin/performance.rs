@@ -97,7 +97,7 @@ pub(super) async fn envelope(
                 .add(receipt);
         }
     };
-    let _ = gateway.gather_receipts().await;
+    gateway.gather_receipts().await;
     let (all, cut_at) =
         gateway.store.ledger.fold(filter, MAX_SAMPLES, BTreeMap::new(), gather).await?;
     let data = all.into_iter().map(|((model, upstream), it)| it.finish(model, upstream)).collect();
@@ -121,7 +121,7 @@ pub(super) async fn traffic(
         let point = points.get_mut(((receipt.started_at.unix_us() - start) / step) as usize);
         point.into_iter().chain([total]).for_each(|point| point.add(receipt));
     };
-    let _ = gateway.gather_receipts().await;
+    gateway.gather_receipts().await;
     let ((total, mut points), cut_at) =
         gateway.store.ledger.fold(filter, MAX_SAMPLES, (Point::default(), points), gather).await?;
     let from = cut_at.unwrap_or(at(0));

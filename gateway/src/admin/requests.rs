@@ -50,7 +50,7 @@ pub(super) async fn list(
     Query(mut search): Query<Search<ListPlace>>,
 ) -> Answer<List<Receipt>> {
     let (after, limit) = (search.after.take().map(|place| place.0), search.limit.get());
-    let _ = gateway.gather_receipts().await;
+    gateway.gather_receipts().await;
     let page = gateway.store.ledger.list(search.into_filter()?, after, limit).await?;
     let next = page.next.map(|Cursor { started_at, seq }| format!("{started_at}_{seq}"));
     Ok(Json(List { data: page.receipts, next }))
@@ -61,7 +61,7 @@ pub(super) async fn feed(
     Query(mut search): Query<Search<FeedPlace>>,
 ) -> Answer<List<Receipt>> {
     let (after, limit) = (search.after.take().map_or(0, |place| place.0), search.limit.get());
-    let _ = gateway.gather_receipts().await;
+    gateway.gather_receipts().await;
     let page = gateway.store.ledger.feed(search.into_filter()?, after, limit).await?;
     Ok(Json(List { data: page.receipts, next: Some(page.next.to_string()) }))
 }

@@ -69,7 +69,12 @@ enum Format {
     Csv,
 }
 
-pub(super) struct Written(Format, Vec<u8>);
+pub(super) struct Written {
+    format: Format,
+    body: Vec<u8>,
+    /// How many replicas may have receipts that it lacks.
+    silent: usize,
+}
 
 pub(super) async fn report(
     State(gateway): State<Arc<Gateway>>,
@@ -78,21 +83,21 @@ pub(super) async fn report(
     let (format, question) = (search.format, search.into_question()?);
     let (columns, tz) =
         (question.group_by.iter().map(Dimension::to_string).collect(), question.zone.clone());
-    gateway.gather_receipts().await?;
+    let silent_replicas = gateway.gather_all_receipts().await?;
+    let silent = silent_replicas.len();
     let report = gateway.store.ledger.report(question).await?;
     let next = report.next.map(|next| format!("{}_{}", next.start, hex(&next.group.0)));
     let (data, currency) = (Table { columns, rows: report.rows }, gateway.currency.clone());
     // A long report would hold up health checks, which this thread answers too.
     let write = move || match format {
         Format::Json => {
-            serde_json::to_vec(&UsageReport { data, next, currency, tz }).expect("plain data")
+            serde_json::to_vec(&UsageReport { data, next, currency, tz, silent_replicas })
+                .expect("plain data")
         }
         Format::Csv => data.to_csv(&currency).expect("memory takes any text"),
     };
-    Ok(Written(
-        format,
-        tokio::task::spawn_blocking(write).await.map_err(|_| StoreError::Abandoned)?,
-    ))
+    let body = tokio::task::spawn_blocking(write).await.map_err(|_| StoreError::Abandoned)?;
+    Ok(Written { format, body, silent })
 }
 
 impl Search {
@@ -167,13 +172,18 @@ impl From<ReportError> for ApiError {
 
 impl IntoResponse for Written {
     fn into_response(self) -> Response {
-        match self.0 {
-            Format::Json => ([(CONTENT_TYPE, "application/json")], self.1).into_response(),
+        let Written { format, body, silent } = self;
+        let mut response = match format {
+            Format::Json => ([(CONTENT_TYPE, "application/json")], body).into_response(),
             Format::Csv => {
                 let file = (CONTENT_DISPOSITION, r#"attachment; filename="usage.csv""#);
-                ([(CONTENT_TYPE, "text/csv; charset=utf-8"), file], self.1).into_response()
+                ([(CONTENT_TYPE, "text/csv; charset=utf-8"), file], body).into_response()
             }
+        };
+        if silent > 0 {
+            response.headers_mut().insert("x-tacho-silent-replicas", silent.into());
         }
+        response
     }
 }
 

@@ -1,13 +1,16 @@
 //! Which upstream last had each conversation, on any replica.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use redis::Script;
 
 use super::valkey::Valkey;
 
-/// Up to twice as many are kept, in about 60 MB.
-const GENERATION: u32 = 500_000;
+/// Up to twice as many are kept, in about 55 MB; or in a ninth of a smaller server's memory.
+const GENERATION: u64 = 500_000;
+const BYTES_FOR_EACH: u64 = 1_000;
 
 static FIND: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
@@ -21,7 +24,8 @@ static FIND: LazyLock<Script> = LazyLock::new(|| {
 
 static REMEMBER: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
-        "if redis.call('HLEN', KEYS[1]) >= tonumber(ARGV[1]) then
+        "#!lua
+         if redis.call('HLEN', KEYS[1]) >= tonumber(ARGV[1]) then
              redis.call('UNLINK', KEYS[2])
              redis.call('RENAME', KEYS[1], KEYS[2])
          end
@@ -45,11 +49,23 @@ impl Homes {
     pub fn remember(&self, digests: Vec<u64>, upstream: Arc<str>) {
         let Some(link) = self.0.link().ok().filter(|_| !digests.is_empty()) else { return };
         let valkey = self.0.clone();
+        let generation =
+            link.memory_limit.map_or(GENERATION, |it| GENERATION.min(it / BYTES_FOR_EACH + 1));
         tokio::spawn(async move {
             let mut call = REMEMBER.key(&keys(&valkey));
             let _ =
-                valkey.run::<()>(&link, call.arg(GENERATION).arg(&*upstream).arg(digests)).await;
+                valkey.run::<()>(&link, call.arg(generation).arg(&*upstream).arg(digests)).await;
         });
+    }
+
+    /// They are only hints, so on a server that is full they give way to the counters. It never returns.
+    pub(super) async fn give_way_when_full(&self) {
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            if self.0.was_full.swap(false, Ordering::Relaxed) {
+                let _ = self.0.call::<()>(redis::cmd("UNLINK").arg(&keys(&self.0))).await;
+            }
+        }
     }
 }
 

@@ -6,7 +6,7 @@ mod peers;
 mod valkey;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use redis::InfoDict;
@@ -16,11 +16,11 @@ pub use self::counters::{Answer, Claim, Counters, Query, Unavailable};
 use self::homes::Homes;
 pub use self::peers::Letter;
 use self::peers::Peers;
-use self::valkey::{Message, Session, Valkey};
+use self::valkey::{Away, Message, Session, Valkey};
 use crate::config::{ClusterSettings, ValkeySettings, WithoutValkey};
+use crate::meter::time::Timestamp;
 use crate::store::Store;
 use crate::store::cluster::Membership;
-use crate::store::ledger::Ledger;
 
 /// Channels.
 const QUESTIONS: &str = "questions";
@@ -28,6 +28,9 @@ const RELEASED: &str = "released";
 
 const INBOX: usize = 4_096;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+
+/// Beside the time-out, how long before a failure shows a call may have been lost.
+const MARGIN: Duration = Duration::from_secs(1);
 
 pub struct Cluster {
     pub counters: Arc<Counters>,
@@ -60,7 +63,7 @@ impl Cluster {
         let cluster = Arc::new(Cluster {
             counters: Counters::new(
                 valkey.clone(),
-                ledger.clone(),
+                ledger,
                 directory,
                 membership.clone(),
                 settings.hold_lease,
@@ -84,7 +87,9 @@ impl Cluster {
         tokio::spawn(async move {
             let counters = &shared.counters;
             tokio::join!(
-                shared.stay_connected(first, &post, &ledger),
+                shared.stay_connected(first, &post),
+                shared.homes.give_way_when_full(),
+                counters.keep_holds_alive(),
                 counters.follow_shipments(shipments),
                 counters.settle_doubts(),
             )
@@ -116,7 +121,7 @@ impl Cluster {
         let channels =
             [self.valkey.name(QUESTIONS), self.valkey.name(RELEASED), self.peers.address.clone()];
         let session = self.valkey.open(&channels, post.clone()).await?;
-        eviction_warning(&session.about).inspect(|warning| log::warn!("Valkey: {warning}"));
+        warning(&session.about).inspect(|warning| log::warn!("Valkey: {warning}"));
         Ok(session)
     }
 
@@ -124,11 +129,25 @@ impl Cluster {
         &self,
         mut session: anyhow::Result<Session>,
         post: &mpsc::Sender<Message>,
-        ledger: &Ledger,
     ) {
+        // The epoch that has last been told everything, and from when on it has not.
+        let mut told: Option<(String, Timestamp)> = None;
         loop {
             let error = match session {
-                Ok(session) => self.serve(&session, ledger).await,
+                Ok(session) => {
+                    let epoch = &session.link.epoch;
+                    let unheard_since = match &told {
+                        Some((earlier, since)) if earlier == epoch => Some(*since),
+                        None if !session.has_begun_epoch => None,
+                        _ => Some(Timestamp::default()),
+                    };
+                    let error = self.serve(&session, unheard_since).await;
+                    if !self.valkey.is_joining() {
+                        let since = SystemTime::now() - self.valkey.timeout() - MARGIN;
+                        told = Some((epoch.clone(), since.into()));
+                    }
+                    error
+                }
                 Err(error) => error,
             };
             self.valkey.declare_outage(&error);
@@ -137,18 +156,18 @@ impl Cluster {
         }
     }
 
-    async fn serve(&self, session: &Session, ledger: &Ledger) -> anyhow::Error {
-        // What has ended here must be in the ledger by the time that budgets are read from it.
-        let catch_up = async {
-            ledger.catch_up().await;
+    async fn serve(&self, session: &Session, unheard_since: Option<Timestamp>) -> anyhow::Error {
+        let join = async {
+            self.counters.restate(unheard_since).await?;
+            self.valkey.finish_joining();
             if session.has_begun_epoch {
                 self.counters.doubt_all();
             }
+            Ok::<_, Away>(())
         };
-        let work = async { tokio::join!(self.counters.keep_holds_alive(), catch_up) };
         tokio::select! {
             Err(error) = self.valkey.watch(session) => error,
-            _ = work => anyhow::anyhow!("holds are no longer renewed"),
+            Err(Away) = join => anyhow::anyhow!("it did not take this replica's holds"),
         }
     }
 }
@@ -157,11 +176,17 @@ impl Cluster {
 pub async fn probe(settings: &ValkeySettings) -> anyhow::Result<(String, Option<&'static str>)> {
     let about = Valkey::new(settings, "")?.probe().await?;
     let version = about.get("valkey_version").or_else(|| about.get("redis_version"));
-    Ok((version.unwrap_or_default(), eviction_warning(&about)))
+    Ok((version.unwrap_or_default(), warning(&about)))
 }
 
-fn eviction_warning(about: &InfoDict) -> Option<&'static str> {
+fn warning(about: &InfoDict) -> Option<&'static str> {
     let may_evict = about.get::<u64>("maxmemory") > Some(0)
         && about.get::<String>("maxmemory_policy").is_some_and(|it| it.starts_with("allkeys"));
-    may_evict.then_some("it may evict the holds on budgets; set `maxmemory-policy noeviction`")
+    match (may_evict, about.contains_key(&"run_id")) {
+        (true, _) => Some("it may evict the holds on budgets; set `maxmemory-policy noeviction`"),
+        (_, false) => Some(
+            "its INFO has no `run_id`, so writes that a failover loses go unnoticed for minutes",
+        ),
+        _ => None,
+    }
 }

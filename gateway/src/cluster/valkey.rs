@@ -1,14 +1,15 @@
 //! The one connection to Valkey, which all requests share. While it is down every call fails at once.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, FromRedisValue, InfoDict, PushInfo, RedisError, RedisResult};
-use redis::{Script, ScriptInvocation};
+use redis::{ErrorKind, Script, ScriptInvocation};
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -22,6 +23,9 @@ use crate::trust::{self, SystemRoots};
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 
+/// A call that is refused counts as an outage for so long, and is logged no more often.
+const REFUSAL_LASTS: Duration = Duration::from_secs(5);
+
 static EPOCH: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("epoch.lua")));
 
 pub struct Valkey {
@@ -32,17 +36,28 @@ pub struct Valkey {
     link: ArcSwapOption<Link>,
     /// Why there is no link.
     outage: Mutex<Option<String>>,
+    refusal: Mutex<Option<(Instant, String)>>,
     broken: Notify,
+    /// While this replica is telling Valkey what it may lack.
+    is_joining: AtomicBool,
+    pub(super) was_full: AtomicBool,
 }
 
 pub struct Link {
     connection: MultiplexedConnection,
     pub epoch: String,
+    /// In bytes.
+    pub memory_limit: Option<u64>,
 }
 
 /// Valkey did not do it, or did not say so in time.
 #[derive(Debug)]
 pub struct Away;
+
+/// A fault of the server's kind or settings, which no wait would mend.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unfit(&'static str);
 
 pub struct Message {
     pub channel: String,
@@ -73,7 +88,10 @@ impl Valkey {
             prefix: format!("tacho:{cluster_id}:"),
             link: ArcSwapOption::empty(),
             outage: Mutex::default(),
+            refusal: Mutex::default(),
             broken: Notify::new(),
+            is_joining: false.into(),
+            was_full: false.into(),
         })
     }
 
@@ -86,12 +104,29 @@ impl Valkey {
     }
 
     pub fn outage(&self) -> Option<String> {
-        self.outage.lock().clone()
+        let refusal = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < REFUSAL_LASTS);
+        self.outage.lock().clone().or(refusal.map(|(_, cause)| cause))
     }
 
-    /// Connects and logs in, and no more. It gives what the server says of itself.
+    pub fn timeout(&self) -> Duration {
+        self.settings.timeout
+    }
+
+    pub fn is_joining(&self) -> bool {
+        self.is_joining.load(Ordering::Acquire)
+    }
+
+    pub fn finish_joining(&self) {
+        self.is_joining.store(false, Ordering::Release);
+    }
+
+    /// Tries what a replica must be allowed, changing nothing. It gives what the server says of itself.
     pub async fn probe(&self) -> anyhow::Result<InfoDict> {
-        Ok(self.connect(mpsc::channel(1).0).await?.1)
+        let (mut connection, about, _driver) = self.connect(mpsc::channel(1).0).await?;
+        connection.subscribe(self.name("probe")).await?;
+        let unlink = Script::new("#!lua flags=allow-oom\nreturn redis.call('UNLINK', KEYS[1])");
+        unlink.key(self.name("probe")).invoke_async::<()>(&mut connection).await?;
+        Ok(about)
     }
 
     /// Joins the epoch and listens to `channels`. Messages that find no room in `inbox` are dropped.
@@ -104,8 +139,10 @@ impl Valkey {
         for channel in channels {
             connection.subscribe(channel).await?;
         }
+        self.is_joining.store(true, Ordering::Release);
         let (epoch, has_begun_epoch) = self.beat(&mut connection, &about).await?;
-        let link = Arc::new(Link { connection, epoch });
+        let memory_limit = about.get("maxmemory").filter(|bytes| *bytes > 0);
+        let link = Arc::new(Link { connection, epoch, memory_limit });
         self.link.store(Some(link.clone()));
         if self.outage.lock().take().is_some() {
             log::info!("Valkey is back");
@@ -145,15 +182,20 @@ impl Valkey {
         self.judge(&link, command.query_async(&mut link.connection.clone()).await)
     }
 
-    /// After one call has waited in vain, no other does. Whether any other error is an outage, the heartbeat finds.
+    /// After one call has waited in vain, no other does.
     fn judge<T>(&self, link: &Arc<Link>, result: RedisResult<T>) -> Result<T, Away> {
         result.map_err(|error| {
             if error.is_io_error() || error.code() == Some("EPOCH") {
                 self.link.compare_and_swap(link, None);
-            } else if self.link().is_ok() {
-                log::error!("Valkey refused a call: {error}");
+                self.broken.notify_one();
+                return Away;
             }
-            self.broken.notify_one();
+            self.was_full.fetch_or(error.code() == Some("OOM"), Ordering::Relaxed);
+            let mut refusal = self.refusal.lock();
+            if refusal.as_ref().is_none_or(|(at, _)| at.elapsed() >= REFUSAL_LASTS) {
+                log::error!("Valkey refuses calls: {error}");
+                *refusal = Some((Instant::now(), error.to_string()));
+            }
             Away
         })
     }
@@ -167,6 +209,7 @@ impl Valkey {
         let mut beat = EPOCH.key(self.name("epoch"));
         beat.arg(run_id)
             .arg(format!("{:016x}", rand::random::<u64>()))
+            .arg(self.is_joining())
             .invoke_async(connection)
             .await
     }
@@ -189,16 +232,33 @@ impl Valkey {
             .set_push_sender(deliver);
         let connect = async {
             let (login, socket) = (&self.settings.login, self.socket().await?);
-            anyhow::Ok(MultiplexedConnection::new_with_config(login, socket, config).await?)
+            match MultiplexedConnection::new_with_config(login, socket, config).await {
+                // That answer repeats the command, with its password.
+                Err(error)
+                    if error.to_string().contains("unknown command")
+                        || error.kind() == ErrorKind::RESP3NotSupported =>
+                {
+                    Err(Unfit("it does not know HELLO; use Valkey, or Redis 7 or later").into())
+                }
+                other => anyhow::Ok(other?),
+            }
         };
         let connected = tokio::time::timeout(CONNECT_PATIENCE, connect).await;
         let (mut connection, driving) = connected.ok().context("it does not answer")??;
         let mut driver = JoinSet::new();
         driver.spawn(driving);
         let about: InfoDict = redis::cmd("INFO").query_async(&mut connection).await?;
-        if about.get("cluster_enabled") == Some(1) {
-            bail!("it is in cluster mode; use one primary");
-        }
+        let version = about.get::<String>("redis_version").unwrap_or_default();
+        let is_old = version
+            .split('.')
+            .next()
+            .and_then(|it| it.parse().ok())
+            .is_some_and(|major: u32| major < 7);
+        ensure!(!is_old, Unfit("it is too old; use Valkey, or Redis 7 or later"));
+        ensure!(
+            about.get("cluster_enabled") != Some(1),
+            Unfit("it is in cluster mode; use one primary")
+        );
         Ok((connection, about, driver))
     }
 
@@ -219,8 +279,10 @@ impl Valkey {
 pub fn is_misconfigured(error: &anyhow::Error) -> bool {
     let is_tls = |io: &std::io::Error| io.get_ref().is_some_and(|it| it.is::<rustls::Error>());
     let is_refused = |it: &RedisError| {
-        it.kind() == redis::ErrorKind::AuthenticationFailed
+        it.kind() == ErrorKind::AuthenticationFailed
             || matches!(it.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
     };
-    error.downcast_ref().is_some_and(is_tls) || error.downcast_ref().is_some_and(is_refused)
+    error.is::<Unfit>()
+        || error.downcast_ref().is_some_and(is_tls)
+        || error.downcast_ref().is_some_and(is_refused)
 }

@@ -162,7 +162,7 @@ fn postgres(
     }
     let is_url = ["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme));
     let parse = |url: &str| url.parse::<tokio_postgres::Config>().ok().filter(|_| is_url);
-    parse(address).ok_or(FORM)?;
+    parse(address).filter(|_| address.matches('@').count() < 2).ok_or(FORM)?;
     let mut client = parse(&format!("{address}?{}", others.join("&")))
         .ok_or("what follows the `?` has a parameter that is unknown or wrong")?;
     if client.get_hosts().is_empty() || client.get_user().is_none() {
@@ -176,6 +176,10 @@ fn postgres(
         let patience = client.get_connect_timeout().copied().unwrap_or(Duration::from_secs(1));
         client.connect_timeout(patience);
     }
+    // The usual two hours are longer than a NAT remembers a connection.
+    client.keepalives_idle(client.get_keepalives_idle().min(Duration::from_secs(30)));
+    let unacknowledged = client.get_tcp_user_timeout().copied().unwrap_or(Duration::from_secs(15));
+    client.tcp_user_timeout(unacknowledged);
     if client.get_application_name().is_none() {
         client.application_name("tacho");
     }

@@ -147,6 +147,7 @@ fn a_store_s_url_says_whether_it_has_tls_and_its_password_is_never_shown() {
     for (postgres, valkey, told) in [
         ("postgres://u:marker@db?sslmode=prefer", "redis://v", "line 2: `postgres_url`: `sslmode`"),
         ("postgres://u:marker@db?marker=1", "redis://v", "a parameter that is unknown"),
+        ("postgres://u:mar@ker@db", "redis://v", "written as %2F, %3F or %40"),
         ("host=db password=marker", "redis://v", "expected postgres://USER@HOST"),
         ("postgres://db/marker", "redis://v", "expected postgres://USER@HOST"),
         ("postgres://u@db", "redis://:mar/ker@v", "line 3: `valkey_url`: expected redis://"),

@@ -49,10 +49,22 @@ pub struct Load {
 }
 
 impl Gateway {
-    /// Has the other replicas ship what has ended by now. It fails if one says that it cannot.
-    pub async fn gather_receipts(&self) -> Result<(), StoreError> {
-        let is_whole = self.ask_others::<bool>(&Question::Ship).await.into_iter().all(|it| it);
-        if is_whole || !self.store.is_reachable() { Ok(()) } else { Err(StoreError::Behind) }
+    /// Has the other replicas ship what has ended by now. It gives the id of each that answers, and whether it has.
+    pub async fn gather_receipts(&self) -> Vec<(String, bool)> {
+        self.ask_others(&Question::Ship).await
+    }
+
+    /// The same, for a bill. It names those that are silent, and fails if one says that it is behind.
+    pub async fn gather_all_receipts(&self) -> Result<Vec<String>, StoreError> {
+        let Some(membership) = &self.store.membership else { return Ok(Vec::new()) };
+        let (mut listed, answers) = (membership.replicas().await?, self.gather_receipts().await);
+        if !answers.iter().all(|(_, has_shipped)| *has_shipped) {
+            return Err(StoreError::Behind);
+        }
+        listed.retain(|it| {
+            it.id != membership.replica_id && answers.iter().all(|(id, _)| *id != it.id)
+        });
+        Ok(listed.into_iter().map(|it| it.name).collect())
     }
 
     pub async fn receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
@@ -115,7 +127,7 @@ impl Gateway {
         let owners = Vec::from_iter(holders.iter().map(|it| it.key_id().cloned()));
         if let Some((cluster, first)) = self.cluster.as_ref().zip(holders.first()) {
             // Valkey has not heard of what was spent while there was no budget.
-            let _ = tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
+            tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
             let (name, zone) = (&first.tenant.name, &first.tenant.settings.timezone);
             cluster.counters.recount(name, zone, owners.clone()).await;
         }
@@ -151,7 +163,7 @@ impl Gateway {
         let follow_spend = async {
             loop {
                 tokio::time::sleep(LOCAL_RELOAD_INTERVAL).await;
-                if cluster.outage().is_some() && cluster.membership.is_reachable_now().await {
+                if cluster.outage().is_some() && self.store.is_reachable() {
                     self.store.ledger.expect_more().await;
                 }
             }
@@ -162,7 +174,10 @@ impl Gateway {
     async fn answer(&self, question: &Value) -> Value {
         let Ok(question) = Question::deserialize(question) else { return Value::Null };
         match question {
-            Question::Ship => json!(self.store.ledger.catch_up().await),
+            Question::Ship => {
+                let id = self.store.membership.as_ref().map(|it| &it.replica_id);
+                json!((id, self.store.ledger.catch_up().await))
+            }
             Question::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),
             Question::Running { tenant, after, most } => {
                 json!(self.running_here(tenant.as_deref(), after, most))

@@ -33,6 +33,8 @@ pub(super) struct Account {
     pub holds: HashMap<RequestId, Hold>,
     /// `None` until a budget needs them. In the order of [`Period`].
     counters: Option<Box<(Zone, [Counter; 4])>>,
+    /// Whether the ledger may have more than the counters.
+    pub is_outdated: bool,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
     /// Requests that are not in `holds`.
@@ -73,6 +75,7 @@ impl Account {
             held_elsewhere: Spend::default(),
         });
         self.counters = Some(Box::new((windows.zone, counters)));
+        self.is_outdated = false;
     }
 
     /// Takes its rates and what is spent.
@@ -94,10 +97,6 @@ impl Account {
         }
     }
 
-    pub fn unload(&mut self) {
-        self.counters = None;
-    }
-
     /// Refills the rates and turns the calendar. Tells whether the counters that `limits` needs are loaded.
     pub fn advance(&mut self, limits: &Limits, zone: &Zone, now: Now) -> bool {
         self.requests = limits
@@ -110,7 +109,7 @@ impl Account {
             self.counters = None;
         }
         self.turn_calendar_to(now.wall);
-        self.counters.is_some() || limits.budgets.is_empty()
+        (self.counters.is_some() && !self.is_outdated) || limits.budgets.is_empty()
     }
 
     pub fn check_rates(&self, owner: Owner, limits: &Limits) -> Result<(), Denial> {

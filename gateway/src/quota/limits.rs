@@ -69,6 +69,11 @@ impl Limits {
         *self == Limits::default()
     }
 
+    /// Without the budgets that only warn.
+    pub fn binding(&self) -> Limits {
+        Limits { budgets: self.enforced().copied().collect(), ..self.clone() }
+    }
+
     pub fn has_cost_budget(&self) -> bool {
         self.enforced().any(|budget| matches!(budget.amount, Amount::Cost(_)))
     }

@@ -226,12 +226,19 @@ impl Book {
         self.to_review.insert(key_id.cloned());
     }
 
-    /// Forgets what was loaded from an earlier edition of the ledger. Holds and rates stay.
+    /// What was loaded from an earlier edition of the ledger must be loaded again. Holds and rates stay.
     pub fn keep_to_edition(&mut self, edition: u64) {
         if self.edition < edition {
             self.edition = edition;
-            self.keys.values_mut().chain([&mut self.tenant]).for_each(Account::unload);
+            self.keys.values_mut().chain([&mut self.tenant]).for_each(|it| it.is_outdated = true);
         }
+    }
+
+    /// Goes on with counters that cannot be loaded again, and tells whether there are any.
+    pub fn make_do(&mut self, key_id: Option<&Arc<str>>) -> bool {
+        let account = self.account(key_id);
+        account.is_outdated = false;
+        account.has_counters()
     }
 
     pub fn standing(&mut self, terms: OwnTerms<'_>, now: Now) -> Result<Standing, Denial> {

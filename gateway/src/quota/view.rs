@@ -39,6 +39,8 @@ impl Book {
             let account = self.account(view.key_id.as_ref());
             let is_first = !account.has_counters() && view.counted.is_some();
             account.follow(view, zone, now);
+            // By the time that it is left alone this may be old, so it is only for when the ledger is away too.
+            account.is_outdated = true;
             // As after a load: a stop may have come between a charge and its review.
             if is_first {
                 self.to_review.insert(view.key_id.clone());

@@ -89,7 +89,7 @@ impl Store {
         if let Some(settings) = &config.cluster {
             return cluster::join(folder, config, settings);
         }
-        cluster::require_none_waiting(folder)?;
+        cluster::require_fit_for_a_single_node(folder)?;
         let database = Database::open(folder, migrations::SINGLE)?;
         let directory = Directory::new(database.clone());
         database.with(|connection| {
@@ -113,7 +113,7 @@ impl Store {
     /// Takes in the tenants and keys that another process has changed. A replica that cannot goes on without.
     pub async fn catch_up(&self) -> Result<(), StoreError> {
         match &self.membership {
-            Some(membership) => _ = membership.is_reachable_now().await,
+            Some(membership) => membership.refresh().await,
             None => self.directory.catch_up().await?,
         }
         Ok(())

@@ -20,6 +20,8 @@ from harness.stores import Postgres, Valkey
 
 TOKEN = "admin-token-marker"
 ENVIRONMENT = {"TACHO_ADMIN_TOKEN": TOKEN}
+LOCAL = 'budgets_without_valkey = "local"'
+SHORT_LEASE = 'hold_lease = "2s"'
 QUESTION = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}]}
 
 # Making a client reads the system's certificates, which takes longer than a request.
@@ -209,3 +211,14 @@ def eventually(look: Callable[[], T | None], patience_s: float = 40) -> T:
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return found
+
+
+def wait_until(replicas: Sequence[Replica], store: str, is_up: bool) -> None:
+    eventually(lambda: all(it.sees(store) == is_up for it in replicas))
+
+
+def spend_all(replica: Replica, key: Json) -> None:
+    for _ in range(200):
+        if not (reply := replica.chat(key)).is_success:
+            break
+    assert code(reply) == "insufficient_quota"

@@ -22,6 +22,8 @@ pub(super) struct UsageReport {
     pub next: Option<String>,
     pub currency: String,
     pub tz: Zone,
+    /// Replicas that did not answer, and so may hold receipts that it lacks.
+    pub silent_replicas: Vec<String>,
 }
 
 pub(super) struct Table {

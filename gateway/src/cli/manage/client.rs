@@ -113,6 +113,14 @@ impl Client {
         let unreachable =
             |error: ureq::Error| Unreachable { url: self.url.clone(), cause: error.to_string() };
         let mut reply = self.agent.run(request).map_err(unreachable)?;
+        if let Some(count) =
+            reply.headers().get("x-tacho-silent-replicas").and_then(|it| it.to_str().ok())
+        {
+            eprintln!(
+                "warning: receipts may be missing, from replicas that are silent ({}); see `tacho cluster`",
+                plain(count)
+            );
+        }
         let text = reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string();
         let (status, text) = (reply.status(), text.map_err(unreachable)?);
         if status.is_success() {

@@ -3,21 +3,23 @@
 //! What is spent is a cache of the ledger. A request has an entry from its admission until its receipt is in
 //! PostgreSQL, so a reload can tell exactly what the ledger lacks, and no request counts twice or not at all.
 
+mod reload;
 mod scripts;
 mod upkeep;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
 
+use self::scripts::{Kind, Reply, Scripts, Verdict};
 pub use self::scripts::{Owner, Query};
-use self::scripts::{Reply, Scripts, Verdict};
 use super::valkey::{Away, Valkey};
 use crate::meter::id::RequestId;
 use crate::quota::calendar::Zone;
@@ -56,7 +58,7 @@ struct Running {
 pub struct Claim {
     counters: Arc<Counters>,
     tenant: Arc<str>,
-    has_budgets: bool,
+    kind: Kind,
     /// `None` once there is nothing to settle.
     holding: Option<Holding>,
 }
@@ -73,6 +75,11 @@ pub enum Unavailable {
     Valkey,
     /// Valkey lacks them, and they cannot be read.
     Ledger,
+}
+
+enum Hindrance {
+    Unloaded,
+    Warming,
 }
 
 impl From<Away> for Unavailable {
@@ -108,33 +115,59 @@ impl Counters {
     /// One round trip, unless the counters must first be read from the ledger. `turn` lets a burst of first
     /// requests share one reading, and one wait.
     pub async fn ask(
-        &self,
+        self: &Arc<Self>,
         tenant: &Arc<str>,
         query: &Query<'_>,
         turn: &tokio::sync::Mutex<()>,
     ) -> Result<Answer, Unavailable> {
-        let (deadline, mut own_turn) = (Instant::now() + PATIENCE, None);
-        let budgeted = || {
-            let owners = query.owners.iter().filter(|(_, limits)| !limits.budgets.is_empty());
-            Vec::from_iter(owners.map(|(owner, _)| owner.clone()))
-        };
-        loop {
-            let Reply { verdict, is_reload_due, views } = self.scripts(tenant).admit(query).await?;
-            if is_reload_due {
-                self.doubt(tenant, budgeted());
-            }
-            let is_ready = match verdict {
-                Verdict::Granted(grant) => return Ok(Answer { grant: Some(grant), views }),
-                Verdict::Denied => return Ok(Answer { grant: None, views }),
-                _ if Instant::now() > deadline => return Err(Unavailable::Ledger),
-                _ if own_turn.is_none() => own_turn.replace(turn.lock().await).is_none(),
-                Verdict::Unloaded => self.reload(tenant, query.zone, budgeted()).await?,
-                Verdict::Warming => false,
-            };
-            if !is_ready {
-                tokio::time::sleep(ASK_AGAIN).await;
-            }
+        if let Ok(answer) = self.ask_once(tenant, query, false).await? {
+            return Ok(answer);
         }
+        let prepare = async {
+            let _turn = turn.lock().await;
+            loop {
+                match self.ask_once(tenant, query, false).await? {
+                    Ok(answer) => return Ok::<_, Away>(Some(answer)),
+                    Err(Hindrance::Unloaded) => {
+                        match self.reload(tenant, query.zone, budgeted(query)).await {
+                            Ok(false) => sleep(ASK_AGAIN).await,
+                            _ => return Ok(None),
+                        }
+                    }
+                    Err(Hindrance::Warming) => sleep(ASK_AGAIN).await,
+                }
+            }
+        };
+        match timeout(PATIENCE, prepare).await.unwrap_or(Ok(None))? {
+            Some(answer) => Ok(answer),
+            None => self.ask_once(tenant, query, true).await?.map_err(|_| Unavailable::Ledger),
+        }
+    }
+
+    async fn ask_once(
+        &self,
+        tenant: &Arc<str>,
+        query: &Query<'_>,
+        makes_do: bool,
+    ) -> Result<Result<Answer, Hindrance>, Away> {
+        // Valkey may lack what this very replica has spent.
+        if self.valkey.is_joining()
+            && query.owners.iter().any(|it| it.1.enforced().next().is_some())
+        {
+            return self.valkey.link().map(|_| Err(Hindrance::Warming));
+        }
+        let makes_do = makes_do || self.membership.outage().is_some();
+        let Reply { verdict, is_reload_due, views } =
+            self.scripts(tenant).admit(query, makes_do).await?;
+        if is_reload_due {
+            self.doubt(tenant, budgeted(query));
+        }
+        Ok(match verdict {
+            Verdict::Granted(grant) => Ok(Answer { grant: Some(grant), views }),
+            Verdict::Denied => Ok(Answer { grant: None, views }),
+            Verdict::Unloaded => Err(Hindrance::Unloaded),
+            Verdict::Warming => Err(Hindrance::Warming),
+        })
     }
 
     /// Made before the request is asked for, since its caller may leave while Valkey is entering it.
@@ -147,20 +180,21 @@ impl Counters {
         Claim {
             counters: self.clone(),
             tenant: tenant.clone(),
-            has_budgets,
+            kind: if has_budgets { Kind::Budgeted } else { Kind::Unbudgeted },
             holding: Some(holding),
         }
     }
 
     /// Reads the ledger again now, or else as soon as that can be done.
-    pub async fn recount(&self, tenant: &Arc<str>, zone: &Zone, owners: Vec<Owner>) {
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            match self.reload(tenant, zone, owners.clone()).await {
-                Ok(true) => return,
-                Ok(false) if Instant::now() < deadline => tokio::time::sleep(ASK_AGAIN).await,
-                _ => return self.doubt(tenant, owners),
+    pub async fn recount(self: &Arc<Self>, tenant: &Arc<str>, zone: &Zone, owners: Vec<Owner>) {
+        let reload = async {
+            while !self.reload(tenant, zone, owners.clone()).await? {
+                sleep(ASK_AGAIN).await;
             }
+            Ok::<_, Unavailable>(())
+        };
+        if !matches!(timeout(PATIENCE, reload).await, Ok(Ok(()))) {
+            self.doubt(tenant, owners);
         }
     }
 
@@ -173,39 +207,21 @@ impl Counters {
         Scripts { valkey: &self.valkey, tenant, lease: self.lease }
     }
 
+    async fn settle(&self, tenant: &Arc<str>, used: &[Holding], kind: Kind) -> Result<(), Away> {
+        if self.scripts(tenant).settle(used, kind).await? {
+            self.doubt(tenant, used.iter().map(|it| Some(it.key_id.clone())).chain([None]));
+        }
+        Ok(())
+    }
+
     fn doubt(&self, tenant: &Arc<str>, owners: impl IntoIterator<Item = Owner>) {
         self.doubtful.lock().entry(tenant.clone()).or_default().extend(owners);
     }
+}
 
-    /// Tells whether it was done. If not, another reload was in the way.
-    async fn reload(
-        &self,
-        tenant: &Arc<str>,
-        zone: &Zone,
-        owners: Vec<Owner>,
-    ) -> Result<bool, Unavailable> {
-        if self.membership.outage().is_some() {
-            return Err(Unavailable::Ledger);
-        }
-        let Some(lock) = self.scripts(tenant).lock().await? else { return Ok(false) };
-        let windows = zone.windows_at(SystemTime::now().into());
-        let (valkey, name, lease) = (self.valkey.clone(), tenant.clone(), self.lease);
-        let entries =
-            async move { Scripts { valkey: &valkey, tenant: &name, lease }.entries().await.ok() };
-        let statement =
-            self.ledger.statement(tenant.clone(), owners.clone(), windows.clone(), entries);
-        let statement = statement.await.map_err(|error| {
-            log::warn!("a budget cannot be read from the ledger: {error}");
-            Unavailable::Ledger
-        })?;
-        let statement = statement.ok_or(Away)?;
-        let spent = statement.spent.into_iter().map(|totals| totals.map(Spend::from));
-        let spent = Vec::from_iter(owners.into_iter().zip(spent));
-        let is_done =
-            self.scripts(tenant).reload(&lock, &windows, &spent, &statement.counted).await?;
-        self.reloads.fetch_add(is_done.into(), Ordering::Relaxed);
-        Ok(is_done)
-    }
+fn budgeted(query: &Query<'_>) -> Vec<Owner> {
+    let owners = query.owners.iter().filter(|(_, limits)| !limits.budgets.is_empty());
+    owners.map(|(owner, _)| owner.clone()).collect()
 }
 
 impl Claim {
@@ -224,15 +240,12 @@ impl Claim {
     /// The task ends once the other replicas can see it, or Valkey has failed.
     pub fn settle(&mut self, used: Spend) -> Option<JoinHandle<()>> {
         let used = Holding { amount: used, ..self.holding.take()? };
-        let (counters, tenant, has_budgets) =
-            (self.counters.clone(), self.tenant.clone(), self.has_budgets);
+        let (counters, tenant, kind) = (self.counters.clone(), self.tenant.clone(), self.kind);
         counters.running.remove(&used.id);
-        // A settlement that is lost here is noticed when its receipt is shipped.
+        // One that is lost here is made when the replica joins again, or noticed when its receipt is shipped.
         counters.valkey.link().ok()?;
         Some(self.counters.runtime.spawn(async move {
-            if let Ok(true) = counters.scripts(&tenant).settle(&used, has_budgets).await {
-                counters.doubt(&tenant, [None, Some(used.key_id)]);
-            }
+            let _ = counters.settle(&tenant, &[used], kind).await;
         }))
     }
 }

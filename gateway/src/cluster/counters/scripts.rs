@@ -12,17 +12,22 @@ use crate::quota::calendar::{Windows, Zone};
 use crate::quota::limits::{Amount, Limits, Positive};
 use crate::quota::{Ask, Counted, Grant, Holding, Spend, View};
 
-macro_rules! scripts {
-    ($($name:ident: $file:literal),*) => {$(
-        static $name: LazyLock<Script> =
-            LazyLock::new(|| Script::new(concat!(include_str!("lua/book.lua"), include_str!($file))));
-    )*};
+macro_rules! script {
+    ($first_line:literal, $file:literal) => {
+        LazyLock::new(|| Script::new(concat!($first_line, include_str!("lua/book.lua"), include_str!($file))))
+    };
+    ($file:literal) => {
+        // A server that is full must admit no more, but the rest is how it comes to have room again.
+        script!("#!lua flags=allow-oom\n", $file)
+    };
 }
 
-scripts! {
-    ADMIT: "lua/admit.lua", SETTLE: "lua/settle.lua", RENEW: "lua/renew.lua",
-    FORGET: "lua/forget.lua", LOCK: "lua/lock.lua", RELOAD: "lua/reload.lua"
-}
+static ADMIT: LazyLock<Script> = script!("#!lua\n", "lua/admit.lua");
+static SETTLE: LazyLock<Script> = script!("lua/settle.lua");
+static RENEW: LazyLock<Script> = script!("lua/renew.lua");
+static FORGET: LazyLock<Script> = script!("lua/forget.lua");
+static LOCK: LazyLock<Script> = script!("lua/lock.lua");
+static RELOAD: LazyLock<Script> = script!("lua/reload.lua");
 
 /// Counters that are in use are read from the ledger this often, which mends whatever else has not.
 const RELOAD_AFTER: Duration = Duration::from_secs(300);
@@ -48,6 +53,16 @@ pub struct Query<'a> {
     pub ask: Option<&'a Ask>,
 }
 
+/// What is known of the requests in a settlement.
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Kind {
+    Unbudgeted,
+    Budgeted,
+    /// Budgeted, and an earlier process may have settled them.
+    PerhapsRepeated,
+}
+
 pub(super) enum Verdict {
     Granted(Grant),
     Denied,
@@ -62,11 +77,13 @@ pub(super) struct Reply {
 }
 
 impl Scripts<'_> {
-    pub async fn admit(self, query: &Query<'_>) -> Result<Reply, Away> {
+    /// With `makes_do`, counters that are due for a reload are used as they are.
+    pub async fn admit(self, query: &Query<'_>, makes_do: bool) -> Result<Reply, Away> {
         let Query { owners, ask, .. } = *query;
         let parts: Vec<Vec<u8>> = self
             .run(&ADMIT, |call| {
-                call.arg(ask.map_or("", |ask| ask.id.as_str())).arg(packed(self.numbers(query)));
+                call.arg(ask.map_or("", |ask| ask.id.as_str()))
+                    .arg(packed(self.numbers(query, makes_do)));
                 owners.iter().for_each(|(owner, _)| _ = call.arg(name_of(owner)));
             })
             .await?;
@@ -88,10 +105,11 @@ impl Scripts<'_> {
         Ok(Reply { verdict, is_reload_due: is_due > 0.0, views })
     }
 
-    /// `used` has what was used in place of what was held. It tells whether a reload is needed.
-    pub async fn settle(self, used: &Holding, has_budgets: bool) -> Result<bool, Away> {
+    /// Each has what was used in place of what was held. It tells whether a reload is needed.
+    pub async fn settle(self, used: &[Holding], kind: Kind) -> Result<bool, Away> {
         self.run(&SETTLE, |call| {
-            _ = call.arg(used.id.as_str()).arg(entry(used, 0)).arg(has_budgets)
+            call.arg(<&str>::from(kind));
+            used.iter().for_each(|it| _ = call.arg(it.id.as_str()).arg(entry(it, 0)));
         })
         .await
     }
@@ -112,8 +130,9 @@ impl Scripts<'_> {
         self.run(&FORGET, |call| _ = call.arg(ids)).await
     }
 
-    pub async fn lock(self) -> Result<Option<String>, Away> {
-        self.run(&LOCK, |call| _ = call.arg(rand::random::<u64>())).await
+    /// Tells whether the token has the lock now.
+    pub async fn lock(self, token: u64, is_renewal: bool) -> Result<bool, Away> {
+        self.run(&LOCK, |call| _ = call.arg(token).arg(is_renewal)).await
     }
 
     pub async fn entries(self) -> Result<Vec<String>, Away> {
@@ -123,13 +142,13 @@ impl Scripts<'_> {
     /// `counted` are those of the entries that `spent` includes. It tells whether the lock still stood.
     pub async fn reload(
         self,
-        lock: &str,
+        token: u64,
         windows: &Windows,
         spent: &[(Owner, [Spend; 4])],
         counted: &[String],
     ) -> Result<bool, Away> {
         self.run(&RELOAD, |call| {
-            call.arg(lock).arg(packed(calendar(windows))).arg(spent.len());
+            call.arg(token).arg(packed(calendar(windows))).arg(spent.len());
             for (owner, sums) in spent {
                 let sums = sums.iter().flat_map(measures).flat_map(split);
                 call.arg(name_of(owner)).arg(packed(sums));
@@ -155,8 +174,9 @@ impl Scripts<'_> {
     }
 
     /// In the order in which `admit.lua` takes them.
-    fn numbers(self, &Query { owners, zone, now, ask }: &Query<'_>) -> Vec<f64> {
+    fn numbers(self, &Query { owners, zone, now, ask }: &Query<'_>, makes_do: bool) -> Vec<f64> {
         let mut numbers = Vec::from([self.lease, RELOAD_AFTER].map(|it| it.as_millis() as f64));
+        numbers.push(makes_do.into());
         numbers.extend(calendar(&zone.windows_at(now)));
         numbers.extend(ask.map_or([0.0; 8], |ask| {
             let price = ask.price;

@@ -1,5 +1,6 @@
 //! The scripts, held to the same verdicts as the book in memory. The interop suite runs these with a real Valkey.
 
+use std::slice::from_ref;
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -77,8 +78,8 @@ impl Pair {
 
     /// `meanwhile` receipts are shipped after the ledger has been read, and before the reload ends.
     async fn reload(&mut self, meanwhile: usize) {
-        let (lock, windows) =
-            (self.scripts().lock().await.unwrap().unwrap(), self.zone.windows_at(self.now.wall));
+        let windows = self.zone.windows_at(self.now.wall);
+        assert!(self.scripts().lock(1, false).await.unwrap());
         let owners = [None].into_iter().chain(KEYS.map(|key| Some(key.into())));
         let spent = Vec::from_iter(owners.map(|owner| (owner.clone(), self.spent(&owner, true))));
         let mut counted = self.scripts().entries().await.unwrap();
@@ -88,8 +89,11 @@ impl Pair {
         let late = self.ship(meanwhile);
         let late = Vec::from_iter(late.iter().map(RequestId::as_str));
         assert!(late.is_empty() || self.scripts().forget(&late).await.unwrap().is_none());
-        assert!(self.scripts().lock().await.unwrap().is_none());
-        assert!(self.scripts().reload(&lock, &windows, &spent, &counted).await.unwrap());
+        assert!(
+            !self.scripts().lock(2, false).await.unwrap()
+                && self.scripts().lock(1, true).await.unwrap()
+        );
+        assert!(self.scripts().reload(1, &windows, &spent, &counted).await.unwrap());
         for (owner, _) in spent {
             self.book.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
         }
@@ -121,7 +125,7 @@ impl Pair {
         let owners = [(None, tenant), (Some(key_id.clone()), key)];
         let query =
             Query { owners: &owners, zone: &self.zone, now: self.now.wall, ask: Some(&ask) };
-        let Reply { verdict, views, .. } = self.scripts().admit(&query).await.unwrap();
+        let Reply { verdict, views, .. } = self.scripts().admit(&query, true).await.unwrap();
         let shared = match verdict {
             Verdict::Granted(grant) => Ok(grant),
             _ => Err(Book::of(&views, &self.zone, self.now)
@@ -151,7 +155,7 @@ impl Pair {
             now: self.now.wall,
             ask: None,
         };
-        let views = self.scripts().admit(&query).await.unwrap().views;
+        let views = self.scripts().admit(&query, true).await.unwrap().views;
         let terms = OwnTerms { limits, key_id: owner.as_ref(), zone: &self.zone };
         [&mut Book::of(&views, &self.zone, self.now), &mut self.book]
             .map(|book| json!(book.standing(terms, self.now).unwrap()))
@@ -224,7 +228,9 @@ async fn the_scripts_agree_with_the_book_whatever_is_repeated_lost_or_reloaded()
                         pair.reload(0).await;
                     }
                     for _ in 0..[0, 2, 1][usize::from(ending >= 64) + usize::from(ending >= 70)] {
-                        assert!(!pair.scripts().settle(&used, true).await.unwrap());
+                        assert!(
+                            !pair.scripts().settle(from_ref(&used), Kind::Budgeted).await.unwrap()
+                        );
                     }
                 }
             }
@@ -264,7 +270,7 @@ async fn a_hold_runs_out_and_a_late_settlement_is_still_charged() {
     let (holding, _) = pair.ask("a", 10, 50, 1).await.unwrap();
     assert_eq!(pair.standings(None).await[0]["budgets"][0]["held"], 0);
     let used = pair.end(holding, 10, 120);
-    assert!(pair.scripts().settle(&used, true).await.unwrap());
+    assert!(pair.scripts().settle(from_ref(&used), Kind::Budgeted).await.unwrap());
     assert_eq!(pair.standings(None).await[0]["budgets"][0]["spent"], 130);
 }
 
@@ -274,13 +280,14 @@ async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
     let mut pair = Pair::new(total(1_000_000), "UTC").await;
     pair.reload(0).await;
     let amount = Spend { tokens: 1, ..Spend::default() };
-    for _ in 0..102 {
-        let settle = async |_| {
-            let id = RequestId::new(pair.now.wall, rand::random());
-            let used = Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount };
-            pair.scripts().settle(&used, true).await.unwrap()
-        };
-        futures_util::future::join_all((0..500).map(&settle)).await;
+    let all = Vec::from_iter((0..51_000).map(|_| {
+        let id = RequestId::new(pair.now.wall, rand::random());
+        Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount }
+    }));
+    for kind in [Kind::Budgeted, Kind::PerhapsRepeated] {
+        for some in all.chunks(250) {
+            pair.scripts().settle(some, kind).await.unwrap();
+        }
     }
     assert_eq!(pair.scripts().entries().await.unwrap().len(), 50_000);
     pair.reload(0).await;

@@ -1,19 +1,24 @@
-//! What keeps the shared counters true, apart from any request. None of these loops returns.
+//! What keeps the shared counters true, apart from any request.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 
 use super::Counters;
+use super::scripts::Kind;
 use crate::cluster::valkey::Away;
+use crate::meter::time::Timestamp;
 use crate::quota::{Holding, Spend};
 use crate::store::ledger::Shipped;
 
 /// A script holds up all of Valkey, so none is given more than takes a millisecond or two.
 const REQUESTS_AT_ONCE: usize = 250;
 const OWNERS_AT_ONCE: usize = 16;
+const CALLS_AT_ONCE: usize = 16;
+const RECEIPTS_IN_A_PAGE: u32 = 2_000;
 
 const RELOAD_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -22,11 +27,48 @@ const FORGET_ATTEMPTS: u32 = 20;
 const FORGET_PAUSE: Duration = Duration::from_millis(25);
 
 impl Counters {
-    /// It begins with a renewal, which enters again what Valkey has lost or never had.
+    /// Enters what Valkey has lost or never had: running requests, and receipts that cannot be shipped yet.
+    /// `unheard_since` is from when it may lack them, or `None` if this process cannot know.
+    pub(in crate::cluster) async fn restate(
+        &self,
+        unheard_since: Option<Timestamp>,
+    ) -> Result<(), Away> {
+        self.renew().await?;
+        if self.ledger.catch_up().await {
+            return Ok(());
+        }
+        self.ledger.store_now().await;
+        let kind = unheard_since.map_or(Kind::PerhapsRepeated, |_| Kind::Budgeted);
+        let (since, mut after) = (unheard_since.unwrap_or_default(), 0);
+        // An outbox that cannot be read has been reported by its shipper.
+        while let Ok(page) = self.ledger.unshipped(since, after, RECEIPTS_IN_A_PAGE).await {
+            let is_last = page.len() < RECEIPTS_IN_A_PAGE as usize;
+            let mut by_tenant = HashMap::<_, Vec<_>>::new();
+            for (receipt, seq) in page {
+                after = seq;
+                if self.has_budgets(&receipt.tenant, &receipt.key_id) {
+                    let (id, amount, counted_at) =
+                        (receipt.id, Spend::of(&receipt), receipt.started_at);
+                    let used = Holding { id, key_id: receipt.key_id, counted_at, amount };
+                    by_tenant.entry(receipt.tenant).or_default().push(used);
+                }
+            }
+            all_of(Vec::from_iter(
+                in_parts(&by_tenant).map(|(tenant, used)| self.settle(tenant, used, kind)),
+            ))
+            .await?;
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// This loop and the next two never end.
     pub(in crate::cluster) async fn keep_holds_alive(&self) {
         loop {
-            let _ = self.renew().await;
             tokio::time::sleep(self.lease / 4).await;
+            let _ = self.renew().await;
         }
     }
 
@@ -36,19 +78,18 @@ impl Counters {
     ) {
         while let Some(batch) = news.recv().await {
             let mut by_tenant = HashMap::<_, Vec<_>>::new();
-            for it in batch.into_iter().filter(|it| self.has_budgets(it)) {
+            for it in batch.into_iter().filter(|it| self.has_budgets(&it.tenant, &it.key_id)) {
                 let owners = [None, Some(it.key_id.clone())];
                 self.charged.lock().extend(owners.map(|owner| (it.tenant.clone(), owner)));
                 by_tenant.entry(it.tenant.clone()).or_default().push(it);
             }
-            let chunks = by_tenant.iter().flat_map(|(tenant, all)| {
-                all.chunks(REQUESTS_AT_ONCE).map(move |shipped| self.forget(tenant, shipped))
-            });
-            futures_util::future::join_all(Vec::from_iter(chunks)).await;
+            let calls =
+                Vec::from_iter(in_parts(&by_tenant).map(|(tenant, it)| self.forget(tenant, it)));
+            stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).collect::<()>().await;
         }
     }
 
-    pub(in crate::cluster) async fn settle_doubts(&self) {
+    pub(in crate::cluster) async fn settle_doubts(self: &Arc<Self>) {
         loop {
             tokio::time::sleep(RELOAD_INTERVAL).await;
             if self.valkey.link().is_err() || self.membership.outage().is_some() {
@@ -84,18 +125,21 @@ impl Counters {
             let holdings = by_tenant.entry(it.tenant.clone()).or_default();
             holdings.push((it.holding.clone(), it.estimated_input));
         }
-        for (tenant, holdings) in by_tenant {
-            for some in holdings.chunks(REQUESTS_AT_ONCE) {
-                self.scripts(&tenant).renew(some).await?;
-                // One that ended meanwhile may just have been entered again.
-                let ended = some.iter().filter(|(it, _)| !self.running.contains_key(&it.id));
-                for (holding, _) in Vec::from_iter(ended) {
-                    let unused = Holding { amount: Spend::default(), ..holding.clone() };
-                    self.scripts(&tenant).settle(&unused, false).await?;
-                }
-            }
+        all_of(Vec::from_iter(in_parts(&by_tenant).map(|(tenant, it)| self.renew_some(tenant, it))))
+            .await
+    }
+
+    async fn renew_some(&self, tenant: &Arc<str>, holdings: &[(Holding, u64)]) -> Result<(), Away> {
+        self.scripts(tenant).renew(holdings).await?;
+        // One that ended meanwhile may just have been entered again.
+        let ended = holdings.iter().filter(|(it, _)| !self.running.contains_key(&it.id));
+        let unused =
+            Vec::from_iter(ended.map(|(it, _)| Holding { amount: Spend::default(), ..it.clone() }));
+        if unused.is_empty() {
+            Ok(())
+        } else {
+            self.settle(tenant, &unused, Kind::Unbudgeted).await
         }
-        Ok(())
     }
 
     async fn forget(&self, tenant: &Arc<str>, shipped: &[Shipped]) {
@@ -117,11 +161,21 @@ impl Counters {
         }
     }
 
-    fn has_budgets(&self, Shipped { tenant, key_id, .. }: &Shipped) -> bool {
-        [None, Some(&**key_id)].into_iter().any(|owner| self.owner_has_budgets(tenant, owner))
+    fn has_budgets(&self, tenant: &str, key_id: &str) -> bool {
+        [None, Some(key_id)].into_iter().any(|owner| self.owner_has_budgets(tenant, owner))
     }
 
     fn owner_has_budgets(&self, tenant: &str, key_id: Option<&str>) -> bool {
         self.directory.holder(tenant, key_id).is_some_and(|it| !it.limits().budgets.is_empty())
     }
+}
+
+fn in_parts<T>(by_tenant: &HashMap<Arc<str>, Vec<T>>) -> impl Iterator<Item = (&Arc<str>, &[T])> {
+    by_tenant
+        .iter()
+        .flat_map(|(tenant, all)| all.chunks(REQUESTS_AT_ONCE).map(move |it| (tenant, it)))
+}
+
+async fn all_of(calls: Vec<impl Future<Output = Result<(), Away>>>) -> Result<(), Away> {
+    stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).try_collect().await
 }

@@ -54,7 +54,10 @@ impl Desk {
             let load = move |windows, spent: [Totals; 4]| {
                 desk.book.lock().load(key_id.as_ref(), windows, spent.map(Spend::from))
             };
-            ledger.read_spend(owner, tenant.settings.timezone.clone(), load).await?;
+            match ledger.read_spend(owner.clone(), tenant.settings.timezone.clone(), load).await {
+                Err(StoreError::Unreachable(_)) if self.book.lock().make_do(owner.1.as_ref()) => {}
+                other => other?,
+            }
         }
     }
 }

@@ -83,11 +83,12 @@ impl Quotas {
         loop {
             let mut released = pin!(desk.released.notified());
             released.as_mut().enable();
-            let asked = Instant::now();
+            let asked = self.cluster.as_ref().map(|_| Instant::now());
             let answer = match &self.cluster {
-                None => {
-                    self.admit_here(&desk, &caller, &ask, &check_open).await?.map(|it| (it, None))
-                }
+                None => self
+                    .admit_here(&desk, &caller, terms(&caller), &ask, &check_open)
+                    .await?
+                    .map(|it| (it, None)),
                 Some(cluster) => {
                     // Or every release would send Valkey as many calls at once as there are waiters.
                     let _turn =
@@ -98,8 +99,7 @@ impl Quotas {
             };
             let message = match answer {
                 Ok((grant, claim)) => {
-                    let since =
-                        waiting_since.or(Some(asked).filter(|it| it.elapsed() > NOTICEABLE));
+                    let since = waiting_since.or(asked.filter(|it| it.elapsed() > NOTICEABLE));
                     let waited = since.map(|since| since.elapsed()).unwrap_or_default();
                     let (desk, key_id) = (desk.clone(), caller.key.id.clone());
                     return Ok(Permit { desk, id: ask.id, key_id, claim, grant, waited });
@@ -125,11 +125,12 @@ impl Quotas {
         &self,
         desk: &Arc<Desk>,
         caller: &Caller,
+        terms: Terms<'_>,
         ask: &Ask,
         check_open: &impl Fn() -> Result<(), ApiError>,
     ) -> Result<Result<Grant, Denial>, ApiError> {
         let admit = |book: &mut Book, now| match check_open() {
-            Ok(()) => book.admit(terms(caller), ask, now).map(Ok),
+            Ok(()) => book.admit(terms, ask, now).map(Ok),
             Err(closed) => Ok(Err(closed)),
         };
         match desk.consult(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await? {

@@ -9,7 +9,7 @@ use crate::cluster::{Answer, Claim, Cluster, Query, Unavailable};
 use crate::config::WithoutValkey;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::quota::calendar::Zone;
-use crate::quota::{Ask, Book, Denial, Grant, Now, View};
+use crate::quota::{Ask, Book, Denial, Grant, Now, Terms, View};
 use crate::store::{Caller, Holder};
 
 impl Quotas {
@@ -43,7 +43,10 @@ impl Quotas {
                 if terms.enforces_a_budget() {
                     require_leave(cluster, cause)?;
                 }
-                let decided = self.admit_here(desk, caller, ask, check_open).await?;
+                let (tenant, key) = (&terms.tenant.binding(), &terms.key.binding());
+                let decided = self
+                    .admit_here(desk, caller, Terms { tenant, key, ..terms }, ask, check_open)
+                    .await?;
                 self.local_admissions.fetch_add(decided.is_ok().into(), Ordering::Relaxed);
                 decided
             }
@@ -88,7 +91,7 @@ impl Quotas {
 fn require_leave(cluster: &Cluster, cause: Unavailable) -> Result<(), ApiError> {
     let cause = match (cluster.budgets_without_valkey, cause) {
         (WithoutValkey::Local, _) => return Ok(()),
-        (WithoutValkey::Refuse, Unavailable::Valkey) => "Valkey cannot be reached",
+        (WithoutValkey::Refuse, Unavailable::Valkey) => "Valkey cannot be used",
         (WithoutValkey::Refuse, Unavailable::Ledger) => {
             "what it has spent cannot be read from PostgreSQL"
         }

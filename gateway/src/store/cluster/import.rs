@@ -26,6 +26,9 @@ const TABLES: [(&str, Option<&str>); 10] = [
     ("benchmarks", Some("seq")),
 ];
 
+/// In the data folder of a node that has been moved.
+const MARKER: &str = "moved-to-cluster";
+
 const ROWS_AT_ONCE: usize = 5_000;
 
 /// Tells how many rows each table had, or `None` if this very store has been moved there already. It blocks.
@@ -61,8 +64,14 @@ pub fn import(
     transaction.commit()?;
     facts::set(&still, Fact::Moved, &extent)?;
     still.commit()?;
+    let note = "tacho.db has been copied into a cluster. Delete this file to run a single node on it again.\n";
+    std::fs::write(folder.join(MARKER), note).map_err(at(folder))?;
     target.script(&format!("ANALYZE {}", TABLES.map(|(table, _)| table).join(", ")))?;
     Ok(copied)
+}
+
+pub(super) fn is_moved(folder: &Path) -> bool {
+    folder.join(MARKER).exists()
 }
 
 /// A replica would never look at what a single node has left in its folder.

@@ -38,7 +38,7 @@ pub struct Membership {
     pub cluster_id: String,
     /// This replica's.
     pub name: String,
-    replica_id: String,
+    pub replica_id: String,
     started_at: Timestamp,
     server: Arc<Server>,
     database: Arc<Database>,
@@ -59,17 +59,11 @@ impl Membership {
     /// Waits, though not for long, until the directory has every change that was made before this call.
     /// Calls that come together share one query, so a flood of wrong keys cannot load PostgreSQL.
     pub async fn refresh(&self) {
-        self.is_reachable_now().await;
-    }
-
-    /// By a heartbeat that begins after this call.
-    pub async fn is_reachable_now(&self) -> bool {
-        let (asked, mut beaten) = (Instant::now(), self.beaten.subscribe());
-        let beat = async {
+        if self.server.is_up() {
+            let (asked, mut beaten) = (Instant::now(), self.beaten.subscribe());
             let _ = self.hurry.try_send(());
-            tokio::time::timeout(REFRESH_PATIENCE, beaten.wait_for(|it| *it > asked)).await.is_ok()
-        };
-        self.server.is_up() && beat.await && self.server.is_up()
+            let _ = tokio::time::timeout(REFRESH_PATIENCE, beaten.wait_for(|it| *it > asked)).await;
+        }
     }
 
     /// There is one reader.
@@ -93,7 +87,13 @@ impl Membership {
     }
 }
 
-pub(super) fn replica_folder(data_folder: &Path) -> PathBuf {
+/// Whether the data that counts is in a cluster, and not in the folder.
+pub(super) fn is_a_replica_s(data_folder: &Path) -> bool {
+    let has_own = data_folder.join(database::FILE_NAME).exists();
+    import::is_moved(data_folder) || (!has_own && replica_folder(data_folder).exists())
+}
+
+fn replica_folder(data_folder: &Path) -> PathBuf {
     data_folder.join("replica")
 }
 
@@ -158,8 +158,13 @@ pub fn probe(settings: &PostgresSettings) -> Result<(String, usize)> {
     Ok((version.unwrap_or_default(), CLUSTER.format_of(&connection)?))
 }
 
-/// A single node would never ship what a replica has left in its folder.
-pub(super) fn require_none_waiting(data_folder: &Path) -> Result<()> {
+/// A single node would not know of keys that a cluster has revoked, nor ship what a replica has left.
+pub(super) fn require_fit_for_a_single_node(data_folder: &Path) -> Result<()> {
+    if import::is_moved(data_folder) {
+        return Err(StoreError::Misplaced(
+            "its data has been moved into a cluster; add [cluster], or, to go back to the data as it was then, delete the file `moved-to-cluster` in it",
+        ));
+    }
     let folder = replica_folder(data_folder);
     if !folder.join(database::FILE_NAME).exists() {
         return Ok(());

@@ -19,6 +19,8 @@ const NOW: &str = "CAST(extract(epoch FROM now()) * 1000000 AS BIGINT)";
 
 #[derive(Serialize, JsonSchema)]
 pub struct Replica {
+    #[serde(skip)]
+    pub id: String,
     pub name: String,
     pub version: String,
     pub started_at: Timestamp,
@@ -48,13 +50,14 @@ pub(super) fn remove(connection: &Connection, id: &str) -> Result<()> {
 
 pub(super) fn all(connection: &Connection) -> Result<Vec<Replica>> {
     let sql = format!(
-        "SELECT name, version, started_at, seen_at, seen_at > {NOW} - {}, waiting, waiting_since
+        "SELECT name, version, started_at, seen_at, seen_at > {NOW} - {}, waiting, waiting_since, id
          FROM replicas ORDER BY name, started_at LIMIT {MOST_LISTED}",
         LOST_AFTER.as_micros()
     );
     let read = |row: &dyn Row| {
         let (name, version, started_at, seen_at, up, waiting_receipts) = row.take()?;
         Ok(Replica {
+            id: row.get(7)?,
             name,
             version,
             started_at,

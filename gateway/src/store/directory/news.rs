@@ -57,7 +57,7 @@ impl News {
         let values = Vec::from_iter(since.map(Into::into));
         let only = |test: String| since.map_or("TRUE".into(), |_| test);
         let changed_keys = format!(
-            "id IN ({TARGETS} UNION SELECT id FROM keys WHERE tenant IN ({TARGETS} AND action = 'tenant.delete'))"
+            "id IN ({TARGETS} UNION ALL SELECT id FROM keys WHERE tenant IN ({TARGETS} AND action = 'tenant.delete'))"
         );
         Ok(News {
             asked_after: None,

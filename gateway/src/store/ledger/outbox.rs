@@ -64,10 +64,17 @@ pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<u
     Ok(connection.execute_each(sql, rows)?.iter().sum::<u64>() as usize)
 }
 
-/// Each with its number.
-pub(super) fn oldest(connection: &Connection, most: u32) -> Result<Vec<(Receipt, i64)>> {
+/// Oldest first, each with its number. They were stored from `since` on, and are numbered past `after`.
+pub(super) fn page(
+    connection: &Connection,
+    since: Timestamp,
+    after: i64,
+    most: u32,
+) -> Result<Vec<(Receipt, i64)>> {
+    let sql =
+        "SELECT receipt, seq FROM outbox WHERE stored_at >= ? AND seq > ? ORDER BY seq LIMIT ?";
     let read = |row: &dyn Row| row.take().map(|(Json(receipt), seq)| (receipt, seq));
-    connection.all("SELECT receipt, seq FROM outbox ORDER BY seq LIMIT ?", &values![most], read)
+    connection.all(sql, &values![since, after, most], read)
 }
 
 pub(super) fn delete_through(connection: &Connection, seq: i64) -> Result<()> {

@@ -34,6 +34,17 @@ impl Ledger {
         }
     }
 
+    /// A page of the outbox, each with its number.
+    pub async fn unshipped(
+        &self,
+        since: Timestamp,
+        after: i64,
+        most: u32,
+    ) -> Result<Vec<(Receipt, i64)>, StoreError> {
+        let Some(it) = &self.outbox else { return Ok(Vec::new()) };
+        it.database.run(move |local| outbox::page(local, since, after, most)).await
+    }
+
     /// In the outbox, if there is one.
     pub async fn waiting(&self) -> Result<Waiting, StoreError> {
         let Some(it) = &self.outbox else { return Ok(Waiting::default()) };

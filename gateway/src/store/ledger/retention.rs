@@ -9,6 +9,12 @@ use crate::store::sql::{Connection, Result, Turn, values};
 /// Few enough that a round stays short.
 const PRUNED_IN_A_ROUND: usize = 2_000;
 
+/// A replica that has been silent, or has had a receipt waiting, for so long is stalled.
+const STALLED_AFTER_US: i64 = 10_000_000;
+
+/// How long before it is stored a receipt may have started.
+const LONGEST_REQUEST_US: i64 = 24 * 3_600_000_000;
+
 pub(super) struct Retention {
     kept_for: Option<Duration>,
     is_failing: bool,
@@ -23,12 +29,23 @@ impl Retention {
     pub fn prune_some(&mut self, connection: &Connection, stored: usize) {
         let horizon = self.kept_for.and_then(|kept| SystemTime::now().checked_sub(kept));
         let Some(horizon) = horizon else { return };
-        let result = prune(connection, horizon.into(), PRUNED_IN_A_ROUND + stored);
+        let result = clear_of_outboxes(connection, horizon.into())
+            .and_then(|horizon| prune(connection, horizon, PRUNED_IN_A_ROUND + stored));
         if let (Err(error), false) = (&result, self.is_failing) {
             log::warn!("old receipts cannot be deleted yet: {error}");
         }
         self.is_failing = result.is_err();
     }
+}
+
+/// A stalled replica may ship again what it has shipped, which would count twice if it had been deleted.
+fn clear_of_outboxes(connection: &Connection, horizon: Timestamp) -> Result<Timestamp> {
+    let Connection::Postgres(_) = connection else { return Ok(horizon) };
+    let sql = "SELECT min(least(seen_at, waiting_since)) FROM replicas";
+    let stalled_before = Timestamp::from(SystemTime::now()).unix_us() - STALLED_AFTER_US;
+    let since = connection.value::<i64>(sql, &[])?.filter(|since| *since < stalled_before);
+    Ok(since
+        .map_or(horizon, |since| horizon.min(Timestamp::from_unix_us(since - LONGEST_REQUEST_US))))
 }
 
 /// Deletes the oldest receipts that started before `horizon`, up to `most` of them.

@@ -65,7 +65,7 @@ impl Shipper {
 
     fn ship_batch(&self) -> Result<usize> {
         let local = &self.outbox.database;
-        let batch = local.with(|it| outbox::oldest(it, BATCH))?;
+        let batch = local.with(|it| outbox::page(it, Default::default(), 0, BATCH))?;
         let Some(&(_, last)) = batch.last() else { return Ok(0) };
         let shipping = self.outbox.shipping.lock();
         self.ledger.records.with(|connection| {

@@ -4,6 +4,7 @@
 
 local GRANTED, DENIED, UNLOADED, WARMING = 0, 1, 2, 3
 local COST = 2
+local ready_at = tonumber(epoch[2])
 local EXPIRED_AT_ONCE = 200
 
 local id, numbers, taken = ARGV[4], doubles(ARGV[5]), 0
@@ -11,7 +12,7 @@ local function take()
     taken = taken + 1
     return numbers[taken]
 end
-local lease, reload_after, zone = take(), take(), take()
+local lease, reload_after, makes_do, zone = take(), take(), take() == 1, take()
 local starts = { [0] = take(), take(), take(), take() }
 local counted_at, input, generations, wanted_cap = take(), take(), take(), take()
 local is_priced, is_free, input_price, output_price = take() == 1, take() == 1, take(), take()
@@ -64,11 +65,13 @@ for position = 6, #ARGV do
         turn_calendar(it)
         counted_at = math.max(counted_at, it[start_of(0)])
     end
-    if needs_counters and now < tonumber(epoch[2]) then
+    -- Counters from before the latest warm-up, or of a hold that has run out, may lack a settlement.
+    local is_doubtful = is_loaded and it[LOADED_AT] < ready_at
+    if needs_counters and now < ready_at then
         verdict = WARMING
-    elseif needs_counters and not is_loaded then
+    elseif needs_counters and (not is_loaded or (is_doubtful and not makes_do)) then
         verdict = UNLOADED
-    elseif needs_counters and now - it[LOADED_AT] > reload_after then
+    elseif needs_counters and (is_doubtful or now - it[LOADED_AT] > reload_after) then
         is_due = 1
     end
     for _ = 1, take() do
@@ -143,10 +146,10 @@ if verdict == GRANTED then
         it[TOKENS + 1] = it[TOKENS + 1] + input
     end
 end
-save_accounts()
 
-local reply = { struct.pack('<dddd', verdict, cap, counted_at, is_due) }
-for _, it in ipairs(owners) do
-    reply[#reply + 1] = struct.pack(it[ZONE] == zone and LONG or SHORT, unpack(it))
+local saved, reply = save_accounts(), { struct.pack('<dddd', verdict, cap, counted_at, is_due) }
+for position, it in ipairs(owners) do
+    local text = saved[ARGV[5 + position]]
+    reply[1 + position] = it[ZONE] == zone and text or string.sub(text, 1, 48)
 end
 return reply

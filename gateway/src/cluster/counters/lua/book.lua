@@ -55,19 +55,18 @@ local function account(name)
     return opened[name]
 end
 
-local function packed(it)
-    return struct.pack(it[ZONE] and LONG or SHORT, unpack(it))
-end
-
+-- It gives each as it is packed.
 local function save_accounts()
-    local fields = {}
+    local fields, saved = {}, {}
     for name, it in pairs(opened) do
+        saved[name] = struct.pack(it[ZONE] and LONG or SHORT, unpack(it))
         fields[#fields + 1] = name
-        fields[#fields + 1] = packed(it)
+        fields[#fields + 1] = saved[name]
     end
     if #fields > 0 then
         redis.call('HSET', ACCOUNTS, unpack(fields))
     end
+    return saved
 end
 
 local function to_entry(text)
@@ -124,7 +123,9 @@ local function release(id, entry)
     wake_waiters()
 end
 
--- A lock is the time until which it stands, and a token.
-local function is_locked()
-    return lock and tonumber(string.match(lock, '^%d+')) > now
+-- A lock is the time until which it stands, and its holder's token.
+local locked_until, lock_holder = 0, nil
+if lock then
+    locked_until, lock_holder = string.match(lock, '^(%d+):(.*)')
 end
+local is_locked = tonumber(locked_until) > now

@@ -1,12 +1,12 @@
 -- Ends a reload. What an account has spent becomes what the ledger had, plus the entries that the ledger lacked.
--- ARGV: the lock; the zone and the start of each period; the number of accounts; each one's name and what it has
+-- ARGV: the lock's token; the zone and the start of each period; the number of accounts; each one's name and what it has
 -- spent; then the ids of the entries that the ledger had.
 -- It gives 0 if the lock was lost, and then changes nothing.
 
 -- An entry is left so long for the replica that shipped it to delete, or else waits so long to be shipped.
 local SHIPPED_KEPT, UNSHIPPED_KEPT = 60000, 86400000
 
-if lock ~= ARGV[4] then
+if lock_holder ~= ARGV[4] then
     return 0
 end
 redis.call('HDEL', ACCOUNTS, '#lock')

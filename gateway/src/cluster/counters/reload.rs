@@ -1,0 +1,74 @@
+//! Reads a tenant's counters from the ledger into Valkey.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use super::{Counters, Owner, Unavailable};
+use crate::cluster::valkey::Away;
+use crate::quota::Spend;
+use crate::quota::calendar::{Windows, Zone};
+
+/// A third of the time for which `lock.lua` gives the lock.
+const LOCK_RENEWAL: Duration = Duration::from_secs(1);
+
+impl Counters {
+    /// Tells whether it was done. If not, another reload was in the way. It goes on even if the caller stops
+    /// waiting, so that a slow PostgreSQL is waited for once.
+    pub(super) async fn reload(
+        self: &Arc<Self>,
+        tenant: &Arc<str>,
+        zone: &Zone,
+        owners: Vec<Owner>,
+    ) -> Result<bool, Unavailable> {
+        if self.membership.outage().is_some() {
+            return Err(Unavailable::Ledger);
+        }
+        let (counters, tenant) = (self.clone(), tenant.clone());
+        let windows = zone.windows_at(SystemTime::now().into());
+        let task = self.runtime.spawn(async move {
+            let (scripts, token) = (counters.scripts(&tenant), rand::random());
+            if !scripts.lock(token, false).await? {
+                return Ok(false);
+            }
+            let keep_lock = async {
+                loop {
+                    tokio::time::sleep(LOCK_RENEWAL).await;
+                    if !scripts.lock(token, true).await? {
+                        return Ok(false);
+                    }
+                }
+            };
+            tokio::select! {
+                biased;
+                result = counters.reload_under(token, &tenant, windows, owners) => result,
+                lost = keep_lock => lost,
+            }
+        });
+        task.await.unwrap_or(Err(Unavailable::Ledger))
+    }
+
+    async fn reload_under(
+        self: &Arc<Self>,
+        token: u64,
+        tenant: &Arc<str>,
+        windows: Windows,
+        owners: Vec<Owner>,
+    ) -> Result<bool, Unavailable> {
+        let (counters, name) = (self.clone(), tenant.clone());
+        let entries = async move { counters.scripts(&name).entries().await.ok() };
+        let statement =
+            self.ledger.statement(tenant.clone(), owners.clone(), windows.clone(), entries);
+        let statement = statement.await.map_err(|error| {
+            log::warn!("a budget cannot be read from the ledger: {error}");
+            Unavailable::Ledger
+        })?;
+        let statement = statement.ok_or(Away)?;
+        let spent = statement.spent.into_iter().map(|totals| totals.map(Spend::from));
+        let spent = Vec::from_iter(owners.into_iter().zip(spent));
+        let is_done =
+            self.scripts(tenant).reload(token, &windows, &spent, &statement.counted).await?;
+        self.reloads.fetch_add(is_done.into(), Ordering::Relaxed);
+        Ok(is_done)
+    }
+}
