@@ -35,6 +35,8 @@ pub(super) struct Account {
     counters: Option<Box<(Zone, [Counter; 4])>>,
     /// Whether the ledger may have more than the counters.
     pub is_outdated: bool,
+    /// What a cluster's counters last showed. The ledger lags behind those, so no load goes below them.
+    floor: Option<Box<[(Window, Spend); 4]>>,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
     /// Requests that are not in `holds`.
@@ -68,7 +70,14 @@ impl Spend {
 }
 
 impl Account {
-    pub fn load(&mut self, windows: Windows, spent: [Spend; 4]) {
+    pub fn load(&mut self, windows: Windows, mut spent: [Spend; 4]) {
+        for ((spent, window), floor) in
+            spent.iter_mut().zip(windows.each).zip(self.floor.iter().flat_map(|it| **it))
+        {
+            if floor.0 == window && (floor.1.tokens > spent.tokens || floor.1.cost > spent.cost) {
+                *spent = floor.1;
+            }
+        }
         let counters = std::array::from_fn(|period| Counter {
             window: windows.each[period],
             spent: spent[period],
@@ -83,7 +92,10 @@ impl Account {
         [self.requests, self.tokens] =
             view.rates.map(|rate| rate.map(|(limit, used)| Bucket::at(limit, used, now.tick)));
         if let Some(counted) = &view.counted {
-            self.load(zone.windows_at(counted.day_start), counted.spent);
+            let windows = zone.windows_at(counted.day_start);
+            self.floor =
+                Some(Box::new(std::array::from_fn(|it| (windows.each[it], counted.spent[it]))));
+            self.load(windows, counted.spent);
         }
     }
 

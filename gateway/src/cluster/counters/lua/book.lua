@@ -17,8 +17,9 @@ local REQUESTS, TOKENS, FILLED_AT, RUNNING = 1, 3, 5, 6
 local ZONE, LOADED_AT = 7, 8
 local HIGH, LOW, HELD, SPLIT = 0, 1, 2, 4294967296
 local SHORT, LONG = '<dddddd', '<dddddddddddddddddddddddddddddddddddddddddddddddd'
-local function start_of(period) return 9 + 10 * period end
-local function sums_of(period, measure) return 10 + 10 * period + 3 * measure end
+local PERIOD_SIZE = 10
+local function start_of(period) return 9 + PERIOD_SIZE * period end
+local function sums_of(period, measure) return 10 + PERIOD_SIZE * period + 3 * measure end
 
 -- An entry. The three measures follow AMOUNT, and its key's id comes last.
 local ENTRY = '<dddddd'
@@ -85,13 +86,14 @@ local function write_entry(id, entry)
 end
 
 -- Adds an entry's amounts to what is HELD or to the LOW part of what is spent, in the periods that it belongs to.
+-- It runs six times a request, so it steps through the account with no calls.
 local function add(it, entry, part, sign)
-    for period = 0, it[ZONE] and 3 or -1 do
-        if entry[COUNTED_AT] >= it[start_of(period)] then
-            for measure = 0, 2 do
-                local at = sums_of(period, measure) + part
-                it[at] = it[at] + sign * entry[AMOUNT + measure]
-            end
+    local counted_at = entry[COUNTED_AT]
+    local tokens, uncached, cost = sign * entry[AMOUNT], sign * entry[AMOUNT + 1], sign * entry[AMOUNT + 2]
+    for start = start_of(0), #it, PERIOD_SIZE do
+        if counted_at >= it[start] then
+            local at = start + 1 + part
+            it[at], it[at + 3], it[at + 6] = it[at] + tokens, it[at + 3] + uncached, it[at + 6] + cost
         end
     end
 end
