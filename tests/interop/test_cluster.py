@@ -203,7 +203,9 @@ def test_any_text_that_a_client_sends_is_stored_and_found_again(cluster):
     (replica,) = cluster.start(1)
     key, user = replica.new_key("acme"), "a\0b\1'\\x00 日本"
     # Digests do not compress, so these are longer than an entry of an index may be.
-    tags = {f"t{n}": "".join(f"{hash((n, m, 0.5)) & 0xFFFF:x}\\" for m in range(50)) for n in range(16)}
+    tags = {
+        f"t{n}": "".join(f"{hash((n, m, 0.5)) & 0xFFFF:x}\\" for m in range(50)) for n in range(16)
+    }
     headers = {**bearer(key["key"]), "x-tacho-tags": ",".join(map("=".join, tags.items()))}
     body = {"model": "chat", "messages": [], "user": user}
     for _ in range(2):

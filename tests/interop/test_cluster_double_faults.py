@@ -123,7 +123,9 @@ def test_a_slow_reload_is_waited_for_once_and_no_request_waits_for_all_of_it(clu
         time.sleep(1)
         assert [code(it.chat(key)) for it in (a, b)] == ["quota_unavailable"] * 2
         readers = "wait_event_type = 'Lock' AND query LIKE 'SELECT tenant%'"
-        assert cluster.postgres.query(f"SELECT count(*) FROM pg_stat_activity WHERE {readers}") == ["1"]
+        assert cluster.postgres.query(f"SELECT count(*) FROM pg_stat_activity WHERE {readers}") == [
+            "1"
+        ]
         cluster.postgres.query(f"SELECT pg_terminate_backend(pid) {sleeper}")
     assert b.chat(key).is_success
 

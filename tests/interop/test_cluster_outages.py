@@ -6,7 +6,17 @@ from decimal import Decimal
 
 import pytest
 
-from harness.cluster import HTTP, LOCAL, SHORT_LEASE, Load, code, eventually, spend_all, tokens, wait_until
+from harness.cluster import (
+    HTTP,
+    LOCAL,
+    SHORT_LEASE,
+    Load,
+    code,
+    eventually,
+    spend_all,
+    tokens,
+    wait_until,
+)
 from harness.scripted import TOKENS
 
 FAULTS = pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The Rust tests of the store and of quotas, which `cargo test` runs on SQLite, run again on a cluster."""
+"""The Rust tests of the store and of quotas, run again on a cluster in place of SQLite."""
 
 import re
 from pathlib import Path

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Replica:
-    """It keeps its data folder when it is started again. With no `[cluster]`, it is a single node."""
+    """It keeps its data folder over a restart. With no `[cluster]`, it is a single node."""
 
     def __init__(self, folder: Path, config: str) -> None:
         folder.mkdir(parents=True)
