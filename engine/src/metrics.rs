@@ -10,7 +10,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use crate::Summary;
-use crate::schedule::Tally;
+use crate::schedule::{Ending, Tally};
 
 const TTFT: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
@@ -34,16 +34,6 @@ type Labels = Vec<(&'static str, String)>;
 type Of<M> = Family<Labels, M, fn() -> M>;
 type Share = Gauge<f64, AtomicU64>;
 
-#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
-#[strum(serialize_all = "snake_case")]
-pub(crate) enum Ending {
-    Stop,
-    Length,
-    ToolCalls,
-    Abort,
-    Error,
-}
-
 /// Declares each series once: its field, type, name, help, maker, and any label of its own.
 macro_rules! series {
     (
@@ -63,6 +53,8 @@ macro_rules! series {
         pub(crate) struct Meters {
             $(pub $field: $type,)*
             $($list: Vec<$list_type>,)*
+            /// Takes its series out of the exposition.
+            retire: Box<dyn Fn() + Send + Sync>,
         }
 
         impl Default for Metrics {
@@ -83,7 +75,16 @@ macro_rules! series {
         impl Metrics {
             fn labelled(&self, own: Labels, values: impl Fn(&str) -> Vec<String>) -> Meters {
                 let with = |label, value| [own.clone(), vec![(label, value)]].concat();
+                let series = (
+                    $((self.$field.clone(), vec![own.clone()]),)*
+                    $((self.$list.clone(), Vec::from_iter(values($label).into_iter().map(|it| with($label, it)))),)*
+                );
                 Meters {
+                    retire: Box::new(move || {
+                        let ($($field,)* $($list,)*) = &series;
+                        $($field.1.iter().for_each(|labels| _ = $field.0.remove(labels));)*
+                        $($list.1.iter().for_each(|labels| _ = $list.0.remove(labels));)*
+                    }),
                     $($field: self.$field.get_or_create(&own).clone(),)*
                     $($list: values($label).into_iter().map(|it| self.$list.get_or_create(&with($label, it)).clone()).collect(),)*
                 }
@@ -157,6 +158,13 @@ impl Metrics {
         meters.kv_tokens.set(summary.kv_tokens as i64);
         meters.kv_bytes.set((summary.kv_tokens * summary.kv_bytes_per_token) as i64);
         (number, meters)
+    }
+}
+
+/// A reload may replace an engine.
+impl Drop for Meters {
+    fn drop(&mut self) {
+        (self.retire)();
     }
 }
 

@@ -12,7 +12,7 @@ pub struct Settings {
     /// A Hugging Face id, a folder of safetensors or a GGUF file.
     pub model: String,
     pub device: DeviceChoice,
-    /// `None` stands for one a core.
+    /// `None` stands for one a core, up to 32.
     pub threads: Option<NonZeroU16>,
     /// `None` makes safetensors Q8_0, and leaves a GGUF file as it is.
     pub quant: Option<Quant>,

@@ -8,17 +8,28 @@ use http::Uri;
 use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
+pub const USER_AGENT: &str = concat!("tacho/", env!("CARGO_PKG_VERSION"));
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For calls to `url`. It follows no redirect, and takes any status for an answer.
 pub fn agent(url: &str, timeout: Duration) -> Agent {
+    agent_with(tls(url.starts_with("http://") && is_on_this_machine(url)), url, timeout)
+}
+
+/// The same, for a call that is let follow redirects, which may lead anywhere.
+pub(crate) fn roaming_agent(url: &str, timeout: Duration) -> Agent {
+    agent_with(tls(false), url, timeout)
+}
+
+fn agent_with(tls: TlsConfig, url: &str, timeout: Duration) -> Agent {
     let config = Agent::config_builder()
         .http_status_as_error(false)
         .max_redirects(0)
-        .user_agent(concat!("tacho/", env!("CARGO_PKG_VERSION")))
+        .user_agent(USER_AGENT)
         .timeout_connect(Some(CONNECT_TIMEOUT))
         .timeout_global(Some(timeout))
-        .tls_config(tls(url.starts_with("http://") && is_on_this_machine(url)));
+        .tls_config(tls);
     if is_on_this_machine(url) { config.proxy(None) } else { config }.build().new_agent()
 }
 

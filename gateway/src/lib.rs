@@ -6,6 +6,8 @@ mod admin;
 pub mod cli;
 mod cluster;
 mod config;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod meter;
 mod observe;
 mod protocol;

@@ -21,7 +21,7 @@ pub(crate) use self::pages::scope;
 pub(crate) use self::runner::Runner;
 pub(crate) use self::sampler::Sampling;
 use self::sampler::Scratch;
-pub(crate) use self::sequence::{Event, Failure, Finish, Order, Sequence, Tally};
+pub(crate) use self::sequence::{Ending, Event, Failure, Finish, Order, Sequence, Tally};
 use crate::Settings;
 use crate::metrics::Meters;
 use crate::model::{Capacity, ROWS_FOR_GUESSES};

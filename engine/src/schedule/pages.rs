@@ -103,7 +103,7 @@ impl Pages {
         }
     }
 
-    /// A sequence's last page is the first to go, since the others are of no use without those before.
+    /// A sequence's last page is the first to go, since a page is of no use without those before it.
     pub fn release(&mut self, pages: impl DoubleEndedIterator<Item = u32>, now: Instant) {
         for number in pages.rev() {
             let page = &mut self.pages[number as usize];

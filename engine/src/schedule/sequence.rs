@@ -54,6 +54,17 @@ pub(crate) enum Finish {
     Length,
 }
 
+/// How a choice ended, as its `finish_reason` and the metrics name it.
+#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Ending {
+    Stop,
+    Length,
+    ToolCalls,
+    Abort,
+    Error,
+}
+
 /// A sequence so far.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tally {

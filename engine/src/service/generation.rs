@@ -9,7 +9,8 @@ use http::StatusCode;
 use tokio::sync::mpsc::Receiver;
 
 use super::error::{Refusal, Result};
-use crate::metrics::{Ending, Meters};
+use crate::metrics::Meters;
+use crate::schedule::Ending;
 use crate::schedule::{Event, Failure, Finish, Tally};
 use crate::text::{Markup, Piece};
 

@@ -86,7 +86,7 @@ fn fill(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
 
 fn fetch_rest(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
     let mut start = file.metadata()?.len();
-    let request = authorised(web::agent(&blob.url, SILENCE).get(&blob.url), blob.token);
+    let request = authorised(web::roaming_agent(&blob.url, SILENCE).get(&blob.url), blob.token);
     let request =
         if start > 0 { request.header("range", format!("bytes={start}-")) } else { request };
     let settings =

@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use super::reply::Answer;
 use crate::proxy::Gateway;
+use crate::store::Replica;
 use crate::store::StoreError;
-use crate::store::cluster::Replica;
 
 /// On a single node all is null or empty.
 #[derive(Default, Serialize, JsonSchema)]

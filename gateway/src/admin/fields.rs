@@ -4,8 +4,8 @@ use schemars::json_schema;
 use serde::Deserialize;
 
 use super::paging::hex_decoded;
-use crate::meter::schema::schema;
 use crate::meter::time::Timestamp;
+use crate::protocol::schema::schema;
 use crate::quota::calendar::Zone;
 use crate::store::{Digest, Metadata};
 

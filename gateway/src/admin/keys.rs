@@ -13,9 +13,9 @@ use super::fields::{Models, Name, Notes, Sha256, Time};
 use super::paging::{Limit, List, bad_cursor};
 use super::patch::{Given, narrowed};
 use super::reply::{Answer, Created, to_the_end};
-use crate::meter::schema::schema;
-use crate::meter::strict::{Object, Whole};
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::schema::schema;
+use crate::protocol::strict::{Object, Whole};
 use crate::proxy::Gateway;
 use crate::quota::Standing;
 use crate::quota::calendar::Zone;
@@ -99,7 +99,7 @@ pub(super) async fn create(
         }
         created => created?,
     };
-    if !key.details.settings.limits.budgets.is_empty() {
+    if key.details.settings.limits.has_budgets() {
         gateway.quotas.review(&key.details.tenant, Some(key.details.id.clone()));
     }
     Ok(Created(key))

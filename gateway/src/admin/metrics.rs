@@ -2,16 +2,21 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use futures_util::future::join_all;
 use http::HeaderMap;
 use http::header::{ACCEPT, CONTENT_TYPE};
 
 use super::openapi::{Describe, Operation};
 use crate::proxy::Gateway;
-use crate::telemetry::{Metrics, ReplicaFigures, Snapshot};
+use crate::telemetry::{ReplicaFigures, Snapshot};
+
+const BUDGETS_AT_ONCE: usize = 32;
+const BUDGETS_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Exposition {
     media_type: &'static str,
@@ -22,11 +27,13 @@ pub(super) async fn exposition(
     State(gateway): State<Arc<Gateway>>,
     headers: HeaderMap,
 ) -> Exposition {
-    let mut budgets = Vec::new();
-    for holder in gateway.store.directory.tenants_with_budgets() {
-        // The other metrics matter most when the store fails.
-        let Ok(standing) = gateway.standing(&holder).await else { break };
-        budgets.push((holder.tenant.name.clone(), standing));
+    let (mut budgets, holders) = (Vec::new(), gateway.store.directory.tenants_with_budgets());
+    let began = Instant::now();
+    // The other metrics matter most when a store fails, so they do not wait for long.
+    for some in holders.chunks(BUDGETS_AT_ONCE).take_while(|_| began.elapsed() < BUDGETS_PATIENCE) {
+        let standings = join_all(some.iter().map(|holder| gateway.standing(holder))).await;
+        let named = some.iter().map(|holder| holder.tenant.name.clone()).zip(standings);
+        budgets.extend(named.filter_map(|(name, standing)| Some((name, standing.ok()?))));
     }
     let (in_flight, is_available) =
         (gateway.requests_in_flight(), gateway.store.ledger.is_available());
@@ -38,7 +45,7 @@ pub(super) async fn exposition(
         [own.trim_end_matches("# EOF\n"), &replica, &catalog.engine_metrics.render()].concat();
     let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|it| it.to_str().ok());
     match accepted.any(|it| it.contains("application/openmetrics-text")) {
-        true => Exposition { media_type: Metrics::CONTENT_TYPE, text },
+        true => Exposition { media_type: tacho_engine::Metrics::CONTENT_TYPE, text },
         false => Exposition {
             media_type: "text/plain; version=0.0.4; charset=utf-8",
             text: classic(&text),

@@ -5,8 +5,8 @@ use std::num::NonZeroU32;
 use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
 
-use crate::meter::schema::schema;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::schema::schema;
 
 const DEFAULT_LIMIT: u32 = 100;
 const MAX_LIMIT: u32 = 1_000;

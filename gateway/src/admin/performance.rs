@@ -15,8 +15,8 @@ use super::reply::Answer;
 use crate::meter::envelope::{Envelope, Gathering};
 use crate::meter::receipt::{Outcome, Receipt};
 use crate::meter::spread::{MAX_SAMPLES, Samples, Spread};
-use crate::meter::strict::Whole;
 use crate::meter::time::Timestamp;
+use crate::protocol::strict::Whole;
 use crate::proxy::Gateway;
 use crate::quota::calendar::Zone;
 use crate::store::ledger::Filter;
@@ -89,13 +89,17 @@ pub(super) async fn envelope(
     let [from, to] = [period.from, period.to].map(|time| Some(time?.in_zone(&Zone::default())));
     let end = to.unwrap_or(SystemTime::now().into());
     let from = from.unwrap_or(Timestamp::from_unix_us(end.unix_us() - DAY.as_micros() as i64));
-    let filter = Filter { upstream: period.upstream, from: Some(from), to, ..Filter::default() };
+    let filter = Filter {
+        served_model: period.model,
+        upstream: period.upstream,
+        from: Some(from),
+        to,
+        ..Filter::default()
+    };
     let gather = move |all: &mut BTreeMap<_, Gathering>, receipt: &Receipt| {
-        if period.model.as_deref().is_none_or(|model| *receipt.served_model == *model) {
-            all.entry((receipt.served_model.clone(), receipt.upstream.clone()))
-                .or_default()
-                .add(receipt);
-        }
+        all.entry((receipt.served_model.clone(), receipt.upstream.clone()))
+            .or_default()
+            .add(receipt);
     };
     gateway.gather_receipts().await;
     let (all, cut_at) =

@@ -12,8 +12,8 @@ use super::fields::Time;
 use super::paging::{Limit, List, Number};
 use super::reply::Answer;
 use crate::meter::receipt::{Outcome, Receipt};
-use crate::meter::schema::schema;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::schema::schema;
 use crate::proxy::Gateway;
 use crate::quota::calendar::Zone;
 use crate::store::ledger::{Cursor, Filter};
@@ -84,7 +84,18 @@ impl<After> Search<After> {
             return Err(ApiError::in_field(Code::InvalidValue, "min_ttft_ms", "must be a number"));
         }
         let [from, to] = [self.from, self.to].map(|time| Some(time?.in_zone(&Zone::default())));
-        Ok(Filter { tenant, key_id, end_user, model, upstream, outcome, min_ttft_ms, from, to })
+        Ok(Filter {
+            tenant,
+            key_id,
+            end_user,
+            model,
+            served_model: None,
+            upstream,
+            outcome,
+            min_ttft_ms,
+            from,
+            to,
+        })
     }
 }
 

@@ -13,9 +13,9 @@ use super::fields::{Models, Name, Notes};
 use super::paging::{ByName, List, hex};
 use super::patch::{Given, narrowed};
 use super::reply::{Answer, Created, NoContent, to_the_end};
-use crate::meter::schema::schema;
-use crate::meter::strict::Object;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::schema::schema;
+use crate::protocol::strict::Object;
 use crate::proxy::Gateway;
 use crate::quota::Standing;
 use crate::quota::calendar::Zone;
@@ -66,7 +66,7 @@ pub(super) async fn create(
     let mut settings = TenantSettings::default();
     fields.apply(&mut settings);
     let tenant = gateway.store.directory.create_tenant(actor, name, settings).await?;
-    if !tenant.settings.limits.budgets.is_empty() {
+    if tenant.settings.limits.has_budgets() {
         gateway.quotas.review(&tenant.name, None);
     }
     Ok(Created(tenant))

@@ -7,7 +7,7 @@ use anyhow::{bail, ensure};
 
 use super::source::Source;
 use super::{off_the_runtime, say};
-use crate::config::{ClusterSettings, Config, ModelConfig, OnMissingUsage};
+use crate::config::{ClusterSettings, Config, LogFormat, ModelConfig, OnMissingUsage};
 use crate::meter::money::Price;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::server::Certificates;
@@ -27,6 +27,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let source = &options.source;
     ensure!(!source.names_nothing(), "name what to check, with --config, --upstream or --model");
     let mut config = source.load()?;
+    crate::telemetry::log::start(LogFormat::Text)?;
     // Loading a model may mean downloading it, and only a probe may call anyone.
     config
         .upstreams

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use pingora_core::server::Fds;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::banner::Banner;
@@ -17,7 +17,7 @@ use super::{off_the_runtime, place};
 use crate::cluster::Cluster;
 use crate::config::{Config, listen_address};
 use crate::proxy::{Gateway, Setup};
-use crate::server::{Certificates, Listeners, Parts, Predecessor, Server};
+use crate::server::{Certificates, Listeners, Parts, Predecessor, Server, upgrade_on};
 use crate::store::{AdminTokens, Store};
 use crate::telemetry::{self, Telemetry};
 use crate::upstream::Catalog;
@@ -143,21 +143,6 @@ async fn leave_cluster(gateway: &Gateway, is_journal_empty: bool) {
         Ok(0) if is_journal_empty => _ = tokio::time::timeout(LEAVING, membership.leave()).await,
         Ok(waiting) => log::warn!("{waiting} receipts stay in the outbox until the next start"),
         Err(error) => log::warn!("receipts may stay in the outbox until the next start: {error}"),
-    }
-}
-
-/// Runs the command that started this process, with `--upgrade`. A link or a file that has been replaced since
-/// leads to the new program.
-async fn upgrade_on(mut signal: Signal) {
-    let mut words = Vec::from_iter(std::env::args_os().filter(|it| it != "--upgrade")).into_iter();
-    let Some(program) = words.next() else { return };
-    let arguments = Vec::from_iter(words.chain(["--upgrade".into()]));
-    while signal.recv().await.is_some() {
-        match std::process::Command::new(&program).args(&arguments).spawn() {
-            // If it gives up, it must be reaped.
-            Ok(mut child) => drop(std::thread::spawn(move || child.wait())),
-            Err(error) => log::error!("{} cannot be started: {error}", program.display()),
-        }
     }
 }
 

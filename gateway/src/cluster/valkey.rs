@@ -277,12 +277,11 @@ impl Valkey {
 
 /// Whether it is a fault of the settings, which no wait would mend.
 pub fn is_misconfigured(error: &anyhow::Error) -> bool {
-    let is_tls = |io: &std::io::Error| io.get_ref().is_some_and(|it| it.is::<rustls::Error>());
     let is_refused = |it: &RedisError| {
         it.kind() == ErrorKind::AuthenticationFailed
             || matches!(it.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
     };
     error.is::<Unfit>()
-        || error.downcast_ref().is_some_and(is_tls)
+        || error.downcast_ref().is_some_and(crate::trust::is_tls_failure)
         || error.downcast_ref().is_some_and(is_refused)
 }

@@ -40,6 +40,13 @@ impl Problem {
         let message = message
             .replace("unknown variant", "unknown value")
             .replace("invalid type", "wrong type");
+        // Nor is a string repeated that stands where none should.
+        let message = match (message.split_once("string \""), message.rsplit_once("\", expected")) {
+            (Some((before, _)), Some((_, after))) if before == "wrong type: " => {
+                format!("{before}a string, expected{after}")
+            }
+            _ => message,
+        };
         let mut quoted = message.split('`').skip(1).step_by(2);
         let hint = match (message.starts_with("unknown"), quoted.next()) {
             (true, Some(written)) => did_you_mean(written, quoted),

@@ -50,7 +50,7 @@ pub struct Config {
     /// `None` stands for the user's data folder.
     pub data_dir: Option<PathBuf>,
     pub currency: String,
-    /// `None` stands for one thread a core.
+    /// `None` stands for one thread a core, up to 8.
     pub threads: Option<NonZeroU16>,
     pub first_key: bool,
     pub ledger: LedgerSettings,
@@ -159,8 +159,12 @@ impl Config {
 
     /// Adds an upstream as `--upstream` does: of unknown kind, serving the models that it lists.
     pub fn add_upstream(&mut self, endpoint: Endpoint, api_key: Option<Secret>) {
-        let upstream =
-            UpstreamConfig::new(self.unused_name(endpoint.authority()), endpoint, &self.timeouts);
+        let upstream = UpstreamConfig::new(
+            self.unused_name(endpoint.authority()),
+            endpoint,
+            (None, None),
+            &self.timeouts,
+        );
         self.upstreams.push(UpstreamConfig { api_key, ..upstream });
     }
 
@@ -169,13 +173,10 @@ impl Config {
         let upstream = UpstreamConfig::new(
             self.unused_name(BUILTIN.name),
             Endpoint::in_process(),
+            (Some(&BUILTIN), None),
             &self.timeouts,
         );
-        self.upstreams.push(UpstreamConfig {
-            dialect: Some(&BUILTIN),
-            engine: Some(entry.into()),
-            ..upstream
-        });
+        self.upstreams.push(UpstreamConfig { engine: Some(entry.into()), ..upstream });
     }
 
     /// The first key that differs and that a running process cannot change.

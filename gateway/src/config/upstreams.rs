@@ -26,7 +26,7 @@ pub struct UpstreamConfig {
     pub engine: Option<tacho_engine::Settings>,
     /// Whether tenants may reuse one another's cached prompts, in an engine that can keep them apart.
     pub share_cache: bool,
-    /// `None` until the engine has been asked what it is.
+    /// `None` for `kind = "auto"`. What is found out then is `Upstream::known_dialect`.
     pub dialect: Option<&'static Dialect>,
     pub api_key: Option<Secret>,
     pub ca_file: Option<PathBuf>,
@@ -78,6 +78,10 @@ impl Secret {
             );
         }
         let value = environment(name).unwrap_or_default();
+        // Many keys would pass for names, but none is a few words in capitals.
+        let is_word =
+            |part: &str| part.len() < 16 && !part.bytes().any(|it| it.is_ascii_lowercase());
+        let name = if name.split('_').all(is_word) { name } else { "that it names" };
         match value.trim() {
             "" => Err(format!("the environment variable {name} is not set; set it to the key")),
             key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
@@ -101,9 +105,16 @@ impl fmt::Debug for Secret {
 }
 
 impl UpstreamConfig {
-    pub(super) fn new(name: Arc<str>, endpoint: Endpoint, timeouts: &Timeouts) -> UpstreamConfig {
-        let dialect = Dialect::of_host(endpoint.host());
-        let external = dialect.is_some_and(|dialect| dialect.hosted);
+    /// With every other key at its default, which may depend on these.
+    pub(super) fn new(
+        name: Arc<str>,
+        endpoint: Endpoint,
+        (kind, external): (Option<&'static Dialect>, Option<bool>),
+        timeouts: &Timeouts,
+    ) -> UpstreamConfig {
+        let by_host = Dialect::of_host(endpoint.host());
+        let external = external.unwrap_or(kind.into_iter().chain(by_host).any(|it| it.hosted));
+        let dialect = kind.or(by_host);
         UpstreamConfig {
             name,
             endpoint,
@@ -114,7 +125,8 @@ impl UpstreamConfig {
             ca_file: None,
             external,
             protocols: dialect.unwrap_or(&dialect::COMPATIBLE).protocols.into(),
-            allow: allowed_by_default(external),
+            // An engine of one's own sends no bill and keeps no account that tenants would share.
+            allow: if external { Vec::new() } else { Extra::VARIANTS.into() },
             discover_models: true,
             liberties: Liberties {
                 stream_blocking: true,
@@ -204,14 +216,18 @@ pub(super) fn resolve(
         check_name("an upstream", &entry.name, upstreams.iter().map(|upstream| &*upstream.name))?;
         let kind = entry.kind.as_ref().map(dialect_of).transpose()?.flatten();
         let (endpoint, engine) = entry.place(kind)?;
-        let defaults = UpstreamConfig::new(entry.name.into_inner().into(), endpoint, timeouts);
-        let dialect = kind.or(defaults.dialect);
+        let defaults = UpstreamConfig::new(
+            entry.name.into_inner().into(),
+            endpoint,
+            (kind, entry.external),
+            timeouts,
+        );
         let read_key = |name: Spanned<String>| {
             let key = Secret::from_variable(name.get_ref(), environment);
             key.map_err(|why| Problem::new(name.span(), format!("`api_key_env`: {why}")))
         };
         let protocols = match entry.protocols {
-            None => dialect.unwrap_or(&dialect::COMPATIBLE).protocols.into(),
+            None => defaults.protocols,
             Some(named) if named.get_ref().iter().any(|&it| it != Protocol::Responses) => {
                 named.into_inner()
             }
@@ -220,32 +236,28 @@ pub(super) fn resolve(
                 return Err(Problem::new(named.span(), problem));
             }
         };
-        let is_hosted = defaults.external || dialect.is_some_and(|dialect| dialect.hosted);
-        let external = entry.external.unwrap_or(is_hosted);
-        let allow = entry.allow.unwrap_or_else(|| allowed_by_default(external));
+        let (allow, usual) = (entry.allow.unwrap_or(defaults.allow), defaults.liberties);
         upstreams.push(UpstreamConfig {
             protocols,
-            dialect,
             engine,
             share_cache: entry.share_cache,
             api_key: entry.api_key_env.map(read_key).transpose()?,
             ca_file: entry.ca_file,
-            external,
             discover_models: entry.discover_models.unwrap_or(discover_by_default),
             liberties: Liberties {
-                stream_blocking: entry.stream_blocking.unwrap_or(true),
-                include_usage: entry.include_usage.unwrap_or(true),
-                running_counts: entry.running_counts.unwrap_or(true),
+                stream_blocking: entry.stream_blocking.unwrap_or(usual.stream_blocking),
+                include_usage: entry.include_usage.unwrap_or(usual.include_usage),
+                running_counts: entry.running_counts.unwrap_or(usual.running_counts),
                 forbid_storing: !allow.contains(&Extra::Store),
             },
             allow,
             on_missing_usage: entry.on_missing_usage,
             timeouts: entry.timeouts.over(timeouts),
             concurrency: entry.concurrency,
-            queue: entry.queue.unwrap_or(DEFAULT_QUEUE),
-            health_check: entry.health_check.unwrap_or(!external),
-            scrape: entry.scrape.unwrap_or(!external),
-            allow_benchmark: entry.allow_benchmark.unwrap_or(true),
+            queue: entry.queue.unwrap_or(defaults.queue),
+            health_check: entry.health_check.unwrap_or(defaults.health_check),
+            scrape: entry.scrape.unwrap_or(defaults.scrape),
+            allow_benchmark: entry.allow_benchmark.unwrap_or(defaults.allow_benchmark),
             ..defaults
         });
     }
@@ -291,11 +303,6 @@ impl UpstreamConfig {
     pub fn place(&self) -> String {
         self.engine.as_ref().map_or_else(|| self.endpoint.to_string(), |_| "in this process".into())
     }
-}
-
-/// An engine of one's own sends no bill and keeps no account that tenants would share.
-fn allowed_by_default(is_external: bool) -> Vec<Extra> {
-    if is_external { Vec::new() } else { Extra::VARIANTS.into() }
 }
 
 /// `None` for `auto`.

@@ -6,8 +6,8 @@ use std::str::FromStr;
 use schemars::json_schema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::schema::schema;
 use super::time::Timestamp;
+use crate::protocol::schema::schema;
 
 const PREFIX: &str = "req_";
 const LENGTH: usize = PREFIX.len() + 32;

@@ -10,12 +10,9 @@ mod pace;
 mod reading;
 pub mod receipt;
 mod report;
-pub mod schema;
 pub mod spread;
-pub mod strict;
 pub mod time;
 pub mod totals;
-pub mod traceparent;
 
 use std::time::Instant;
 

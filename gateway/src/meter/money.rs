@@ -6,7 +6,7 @@ use std::str::FromStr;
 use schemars::{JsonSchema, Schema, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::schema::schema;
+use crate::protocol::schema::schema;
 
 const PLACES: usize = 9;
 /// Nine billion, which is about what 64 bits hold.
@@ -127,9 +127,9 @@ impl Serialize for Money {
 impl fmt::Display for Sum {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (size, one) = (self.0.unsigned_abs(), 10_u128.pow(PLACES as u32));
-        let fraction = format!("{:0PLACES$}", size % one);
-        let sign = if self.0 < 0 { "-" } else { "" };
-        write!(formatter, "{sign}{}.{:0<2}", size / one, fraction.trim_end_matches('0'))
+        let (sign, fraction) =
+            (if self.0 < 0 { "-" } else { "" }, Money((size % one) as i64).to_string());
+        write!(formatter, "{sign}{}{}", size / one, fraction.trim_start_matches('0'))
     }
 }
 

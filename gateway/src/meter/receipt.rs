@@ -208,6 +208,11 @@ impl Receipt {
         self.tokens.input.filter(|_| !self.has_flag(Flag::InputEstimated))
     }
 
+    /// `None` unless it was charged for something, at a price.
+    pub fn charged_cost(&self) -> Option<Money> {
+        self.cost.filter(|_| self.tokens.source.is_some())
+    }
+
     /// Each count that is known, with its name as metrics have it and its source.
     pub fn charged_tokens(&self) -> impl Iterator<Item = (&'static str, u64, TokenSource)> {
         let Tokens { input, cached_input, cache_write, output, reasoning, source } = self.tokens;

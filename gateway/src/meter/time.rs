@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use schemars::json_schema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::schema::schema;
+use crate::protocol::schema::schema;
 
 /// A wall-clock time. It is kept to the microsecond, for ordering, and shown to the millisecond.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

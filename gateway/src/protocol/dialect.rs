@@ -38,6 +38,8 @@ pub struct Dialect {
     pub cached_count_flag: Option<&'static str>,
     /// The output caps that the engine is sure to obey on the chat route, the preferred one first.
     pub chat_caps: &'static [Field],
+    /// Whether a cap that its context has no room for is an error.
+    pub refuses_cap_beyond_context: bool,
     pub context_source: ContextSource,
     /// Where it tells its health. Without one, its list of models is asked for.
     pub health_path: Option<&'static str>,
@@ -46,6 +48,17 @@ pub struct Dialect {
     /// The `owned_by` that the engine gives its models.
     owner: Option<&'static str>,
     host_suffixes: &'static [&'static str],
+}
+
+/// Ollama lists `name:latest`, and its users leave the tag off.
+const DEFAULT_TAG: &str = ":latest";
+
+pub fn with_default_tag(name: &str) -> String {
+    [name, DEFAULT_TAG].concat()
+}
+
+pub fn is_name_of(name: &str, model: &str) -> bool {
+    model.strip_prefix(name).is_some_and(|tag| tag.is_empty() || tag == DEFAULT_TAG)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,6 +165,7 @@ const PLAIN: Dialect = Dialect {
     chat_caps: &[Field::MaxTokens],
     context_source: ContextSource::ModelList,
     health_path: None,
+    refuses_cap_beyond_context: false,
     scopes_cache: false,
     owner: None,
     host_suffixes: &[],
@@ -191,6 +205,7 @@ pub static VLLM: Dialect = Dialect {
     hazards: &[Hazard::Tools],
     cached_count_flag: Some("--enable-prompt-tokens-details"),
     health_path: Some("/health"),
+    refuses_cap_beyond_context: true,
     owner: Some("vllm"),
     ..PLAIN
 };
@@ -203,6 +218,7 @@ pub static SGLANG: Dialect = Dialect {
     totals: Totals::ChoiceUntilUsageChunk,
     hazards: &[Hazard::TokenIds],
     cached_count_flag: Some("--enable-cache-report"),
+    refuses_cap_beyond_context: true,
     owner: Some("sglang"),
     ..PLAIN
 };

@@ -43,15 +43,21 @@ impl Request {
     }
 }
 
-impl Asked {
-    pub fn refusal(self) -> ApiError {
-        let Asked(extra, field) = self;
-        let what = match extra {
+impl Extra {
+    pub(super) fn described(self) -> &'static str {
+        match self {
             Extra::Store => "state on the provider's account, which all tenants share",
             Extra::HostedTools => "a tool that the provider runs, which has no price here",
             Extra::Background => "work that goes on after the reply, which cannot be metered",
             Extra::ServiceTier => "a tier that may cost more than the model's price",
-        };
+        }
+    }
+}
+
+impl Asked {
+    pub fn refusal(self) -> ApiError {
+        let Asked(extra, field) = self;
+        let what = extra.described();
         let problem =
             format!("asks for {what}. The operator may add \"{extra}\" to the upstream's 'allow'");
         ApiError::in_field(Code::UnsupportedParameter, field.into(), problem)

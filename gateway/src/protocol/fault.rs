@@ -30,7 +30,7 @@ pub struct Fault {
     pub is_json: bool,
     pub is_overflow: bool,
     /// Whether it is `{"error": {…}}`, which OpenAI's SDKs raise as it stands.
-    pub has_openai_shape: bool,
+    pub has_error_object: bool,
     /// Its own `type`, which Messages and Responses give an error.
     pub event: Option<String>,
 }
@@ -74,7 +74,7 @@ impl Fault {
                 .into_iter()
                 .flatten()
                 .any(tells_of_overflow),
-            has_openai_shape: json["error"].as_object().is_some_and(|error| !error.is_empty()),
+            has_error_object: json["error"].as_object().is_some_and(|error| !error.is_empty()),
         }
     }
 }

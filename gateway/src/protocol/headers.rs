@@ -59,7 +59,7 @@ pub fn for_upstream(client: &HeaderMap, external: bool, is_messages: bool) -> He
 /// The headers of an upstream's reply that a client may see.
 ///
 /// Left out are those about the upstream's own site, and the state of the account that all
-/// tenants share there.
+/// tenants share there. Anthropic's rate limits pass, since its clients pace themselves by them.
 pub fn for_client(upstream: &HeaderMap) -> HeaderMap {
     let passes = |name: &str| match name {
         "server"
@@ -120,6 +120,7 @@ fn stops_at_the_gateway(name: &str, all: &HeaderMap) -> bool {
             | "transfer-encoding"
             | "content-length"
             | "content-encoding"
+            | "anthropic-organization-id"
             | "openai-organization"
             | "openai-project"
     ) || name.starts_with("x-tacho-")

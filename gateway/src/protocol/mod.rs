@@ -3,6 +3,7 @@
 //! Nothing here touches a socket or a clock.
 
 pub mod api_error;
+mod calls;
 pub mod conceal;
 pub mod conversation;
 pub mod counts;
@@ -23,5 +24,8 @@ pub mod reply;
 pub mod request;
 mod responses;
 pub mod route;
+pub mod schema;
 pub mod sse;
+pub mod strict;
+pub mod traceparent;
 pub mod translate;

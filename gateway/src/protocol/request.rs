@@ -1,14 +1,20 @@
 //! One pass over a request body: checks it and notes what the gateway needs to know.
 
+mod field;
+mod typed;
+
 use std::ops::Range;
 
 use bytes::Bytes;
 use strum::{EnumCount, VariantArray};
 
-use super::api_error::{ApiError, Code, excerpt};
+pub use self::field::Field;
+use self::typed::{choice_count, flag, given_twice, integer, refuse_respelling, require, text};
+use super::api_error::{ApiError, Code};
 use super::conversation::Outline;
 use super::estimate::Weight;
-use super::json::{JsonError, Kind, Member, Scanner, Value};
+use super::extras::Extra;
+use super::json::{JsonError, Kind, Member, Scanner};
 use super::prompt::{weigh, weigh_messages, weigh_prompts};
 use super::route::{Protocol, Route};
 
@@ -42,77 +48,6 @@ pub struct Request {
     documents: u64,
     n_cmpl: Option<i64>,
     found: [Option<Found>; Field::COUNT],
-}
-
-/// The top-level fields that the gateway reads.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    strum::EnumString,
-    strum::IntoStaticStr,
-    strum::EnumCount,
-    strum::VariantArray,
-)]
-#[strum(serialize_all = "snake_case")]
-pub enum Field {
-    Model,
-    Stream,
-    StreamOptions,
-    User,
-    Messages,
-    Prompt,
-    Input,
-    Tools,
-    N,
-    /// llama.cpp's own name for `n`.
-    NCmpl,
-    BestOf,
-    MaxTokens,
-    MaxCompletionTokens,
-    /// llama.cpp's own name for the cap.
-    NPredict,
-    TimingsPerToken,
-    Logprobs,
-    PromptLogprobs,
-    Echo,
-    Audio,
-    UseBeamSearch,
-    ReturnTokenIds,
-    ReturnPromptTokenIds,
-    ReturnMetaInfo,
-    WebSearchOptions,
-    Store,
-    Conversation,
-    PreviousResponseId,
-    Background,
-    ServiceTier,
-    Query,
-    Documents,
-    /// Text Embeddings Inference's name for the documents, which llama.cpp takes too.
-    Texts,
-    MaxOutputTokens,
-    Metadata,
-    McpServers,
-    Container,
-    Speed,
-    InferenceGeo,
-}
-
-impl Field {
-    fn is_read_in(self, protocol: Protocol) -> bool {
-        match self {
-            Field::MaxOutputTokens => protocol == Protocol::Responses,
-            Field::Metadata
-            | Field::McpServers
-            | Field::Container
-            | Field::Speed
-            | Field::InferenceGeo => protocol == Protocol::Messages,
-            _ => true,
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -204,8 +139,8 @@ impl Request {
             * u64::from(self.choices_per_prompt.max(self.best_of))
     }
 
-    /// About how much of an engine's context one of its prompts takes. Zero where that is not known.
-    pub fn longest_context(&self) -> u64 {
+    /// About how much of an engine's context its prompts take on average. Zero where that is not known.
+    pub fn mean_context(&self) -> u64 {
         u64::from(self.route.generates()) * self.estimated_input_tokens
             / u64::from(self.prompts.max(1))
     }
@@ -396,7 +331,7 @@ impl Request {
             ));
         }
         if self.route == Route::Responses && self.enables(Field::Background) {
-            let problem = "asks for work that goes on after the reply, which cannot be metered";
+            let problem = format!("asks for {}", Extra::Background.described());
             return Err(ApiError::in_field(Code::UnsupportedParameter, "background", problem));
         }
         if self.n_cmpl.is_some_and(|count| count != i64::from(self.choices_per_prompt)) {
@@ -424,87 +359,6 @@ fn is_run_by_the_client(kind: &[u8]) -> bool {
     let dated: [&[u8]; 4] = [b"bash_", b"text_editor_", b"computer", b"memory_"];
     matches!(kind, b"custom" | b"namespace" | b"local_shell" | b"apply_patch")
         || dated.iter().any(|name| kind.starts_with(name))
-}
-
-fn given_twice(name: &'static str) -> ApiError {
-    ApiError::in_field(
-        Code::DuplicateField,
-        name,
-        "is given twice; engines differ on which one counts",
-    )
-}
-
-/// Go's JSON decoder, and so Ollama, matches names without regard to case. It would obey `"Model"`
-/// after the gateway had checked `"model"`.
-fn refuse_respelling(
-    name: &str,
-    mut read: impl Iterator<Item = &'static str>,
-) -> Result<(), ApiError> {
-    if name.bytes().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
-        return Ok(());
-    }
-    let fold = |letter: char| match letter {
-        '\u{17f}' => 's',
-        '\u{212a}' => 'k',
-        other => other.to_ascii_lowercase(),
-    };
-    match read.find(|proper| name.chars().map(fold).eq(proper.chars())) {
-        None => Ok(()),
-        Some(proper) => {
-            let problem = format!("is spelled '{}'; write it in lower case", excerpt(name, 64));
-            Err(ApiError::in_field(Code::DuplicateField, proper, problem))
-        }
-    }
-}
-
-/// Checks that the next value is null or of one of `kinds`, without passing it.
-fn require(scanner: &mut Scanner<'_>, name: &'static str, kinds: &[Kind]) -> Result<(), ApiError> {
-    let kind = scanner.peek()?;
-    if kind == Kind::Null || kinds.contains(&kind) {
-        return Ok(());
-    }
-    // If it is no value at all, that is the better thing to say.
-    scanner.skip()?;
-    let wanted: Vec<_> = kinds.iter().map(|kind| kind.described()).collect();
-    let problem = format!("must be {}, not {}", wanted.join(" or "), kind.described());
-    Err(ApiError::in_field(Code::InvalidType, name, problem))
-}
-
-fn nullable<'a>(
-    scanner: &mut Scanner<'a>,
-    name: &'static str,
-    kind: Kind,
-) -> Result<Option<Value<'a>>, ApiError> {
-    require(scanner, name, &[kind])?;
-    Ok(Some(scanner.value()?).filter(|value| !value.is_null()))
-}
-
-fn flag(scanner: &mut Scanner<'_>, name: &'static str) -> Result<bool, ApiError> {
-    Ok(nullable(scanner, name, Kind::Bool)?.is_some_and(Value::is_truthy))
-}
-
-fn text(scanner: &mut Scanner<'_>, name: &'static str) -> Result<Option<String>, ApiError> {
-    let decode = |value: Value<'_>| {
-        let text = value.as_str().map(|text| text.into_owned());
-        text.ok_or_else(|| ApiError::in_field(Code::InvalidValue, name, "is not valid Unicode"))
-    };
-    nullable(scanner, name, Kind::String)?.map(decode).transpose()
-}
-
-fn integer(scanner: &mut Scanner<'_>, name: &'static str) -> Result<Option<i64>, ApiError> {
-    let decode = |value: Value<'_>| {
-        value
-            .as_i64()
-            .ok_or_else(|| ApiError::in_field(Code::InvalidType, name, "must be an integer"))
-    };
-    nullable(scanner, name, Kind::Number)?.map(decode).transpose()
-}
-
-fn choice_count(scanner: &mut Scanner<'_>, name: &'static str) -> Result<u32, ApiError> {
-    let count = u32::try_from(integer(scanner, name)?.unwrap_or(1)).ok();
-    count.filter(|count| (1..=MAX_CHOICES).contains(count)).ok_or_else(|| {
-        ApiError::in_field(Code::InvalidValue, name, format!("must be from 1 to {MAX_CHOICES}"))
-    })
 }
 
 #[cfg(test)]

@@ -64,10 +64,10 @@ impl Framer {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// Completes a last frame that lacks its blank line. Tells whether there was one.
-    pub fn close(&mut self) -> bool {
+    /// Completes a last frame that lacks its blank line.
+    pub fn close(&mut self) {
         let ending: &[u8] = match &self.buffer[self.line_start..] {
-            _ if self.buffered() == 0 => return false,
+            _ if self.buffered() == 0 => return,
             [] if self.last_line_ended_in_crlf => b"\r\n",
             [] | [b'\r'] => b"\n",
             [.., b'\r'] => b"\r",
@@ -75,7 +75,6 @@ impl Framer {
         };
         self.last_line_ended_in_crlf = false;
         self.push(ending);
-        true
     }
 
     /// The size of the unfinished frame.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use http::{HeaderMap, HeaderName};
 
 use crate::config;
-use crate::meter::traceparent::Traceparent;
+use crate::protocol::traceparent::Traceparent;
 
 const USER: HeaderName = HeaderName::from_static("x-tacho-user");
 const SESSION: HeaderName = HeaderName::from_static("x-tacho-session");

@@ -76,6 +76,7 @@ pub(super) struct Exchange {
     slot: Option<Slot>,
     attempts: Vec<Attempt>,
     attempt_began: Instant,
+    has_had_a_setback: bool,
     /// How long the request waited for a place, or while an upstream was asked what it is.
     queued: Duration,
     /// There is none until an upstream may have seen the request.
@@ -129,6 +130,7 @@ impl Exchange {
             slot: None,
             attempts: Vec::with_capacity(1),
             attempt_began: started,
+            has_had_a_setback: false,
             queued: Duration::ZERO,
             call: None,
         });

@@ -123,8 +123,7 @@ impl Itinerary {
                 || (self.at > 0 && *trigger == Trigger::Unavailable)
         };
         let trigger = [self.trigger, obstacle].into_iter().flatten().find(is_named)?;
-        let is_usable =
-            |it: &Arc<Upstream>| !matches!(it.view().state, State::Down | State::Drained);
+        let is_usable = |it: &Arc<Upstream>| it.view().state.is_usable();
         let mut later = self.at + 1..self.legs.len();
         let next = later.find(|&at| self.legs[at].upstreams().any(is_usable))?;
         (self.at, self.trigger, self.retries) = (next, None, 0);

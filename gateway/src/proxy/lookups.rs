@@ -82,7 +82,7 @@ impl Lookup {
 
 fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
     // `None` is the least, so one upstream with an unknown window makes the whole unknown.
-    let context = model.config.targets.iter().map(|target| target.context_window).min().flatten();
+    let context = (0..model.upstreams.len()).map(|target| model.context_at(target)).min().flatten();
     let (name, created) = (&model.config.name, gateway.started_at);
     if protocol == Protocol::Messages {
         return json!({

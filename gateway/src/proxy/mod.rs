@@ -7,6 +7,7 @@ mod attribution;
 mod counting;
 mod downstream;
 mod exchange;
+mod following;
 mod gateway;
 mod guard;
 mod intake;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::Gateway;
-use crate::cluster::News;
+use crate::cluster::{Cluster, News};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::ApiError;
@@ -23,10 +23,6 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const PATIENCE_TO_SHIP: Duration = Duration::from_millis(2_500);
 
 const ANSWERS_AT_ONCE: usize = 256;
-const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
-
-/// How often budgets that go on locally are read from the ledger, to count what other replicas have spent.
-const LOCAL_RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A release that does not know a question answers null, which is left out.
 #[derive(Serialize, Deserialize)]
@@ -119,56 +115,23 @@ impl Gateway {
         self.ask_others(&Question::Load).await
     }
 
-    /// After a budget or an adjustment has been stored, brings the counters and the warnings in line.
-    pub async fn recount(&self, tenant: &str, key_id: Option<&str>) {
-        let holders = [None].into_iter().chain(key_id.map(Some));
-        let holders = holders.filter_map(|it| self.store.directory.holder(tenant, it));
-        let holders = Vec::from_iter(holders.filter(|it| !it.limits().budgets.is_empty()));
-        let owners = Vec::from_iter(holders.iter().map(|it| it.key_id().cloned()));
-        if let Some((cluster, first)) = self.cluster.as_ref().zip(holders.first()) {
-            // Valkey has not heard of what was spent while there was no budget.
-            tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
-            let (name, zone) = (&first.tenant.name, &first.tenant.settings.timezone);
-            cluster.counters.recount(name, zone, owners.clone()).await;
+    /// It never returns.
+    pub(super) async fn answer_peers(self: &Arc<Self>, cluster: &Arc<Cluster>) {
+        let room = Arc::new(Semaphore::new(ANSWERS_AT_ONCE));
+        while let Some(news) = cluster.next_news().await {
+            match (news, room.clone().try_acquire_owned()) {
+                (News::Released(tenant), _) => self.quotas.wake(&tenant),
+                (News::Question(letter), Ok(place)) => {
+                    let (gateway, cluster) = (self.clone(), cluster.clone());
+                    tokio::spawn(async move {
+                        let answer = gateway.answer(&letter.body).await;
+                        cluster.peers.answer(letter, answer).await;
+                        drop(place);
+                    });
+                }
+                (News::Question(_), Err(_)) => {}
+            }
         }
-        owners.into_iter().for_each(|owner| self.quotas.review(tenant, owner));
-    }
-
-    /// Answers the other replicas, and follows what they change. On a replica it never returns.
-    pub async fn attend_to_peers(self: Arc<Self>) {
-        let Some(cluster) = &self.cluster else { return };
-        let answer = async {
-            let room = Arc::new(Semaphore::new(ANSWERS_AT_ONCE));
-            while let Some(news) = cluster.next_news().await {
-                match (news, room.clone().try_acquire_owned()) {
-                    (News::Released(tenant), _) => self.quotas.wake(&tenant),
-                    (News::Question(letter), Ok(place)) => {
-                        let (gateway, cluster) = (self.clone(), cluster.clone());
-                        tokio::spawn(async move {
-                            let answer = gateway.answer(&letter.body).await;
-                            cluster.peers.answer(letter, answer).await;
-                            drop(place);
-                        });
-                    }
-                    (News::Question(_), Err(_)) => {}
-                }
-            }
-        };
-        let follow_drains = async {
-            loop {
-                tokio::time::sleep(DRAIN_INTERVAL).await;
-                self.apply_drains();
-            }
-        };
-        let follow_spend = async {
-            loop {
-                tokio::time::sleep(LOCAL_RELOAD_INTERVAL).await;
-                if cluster.outage().is_some() && self.store.is_reachable() {
-                    self.store.ledger.expect_more().await;
-                }
-            }
-        };
-        tokio::join!(answer, follow_drains, follow_spend);
     }
 
     async fn answer(&self, question: &Value) -> Value {

@@ -51,6 +51,9 @@ pub fn exposed_headers() -> Vec<HeaderName> {
 
 pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
+/// By this the commands know that they have not reached the admin API.
+pub const NO_SUCH_ROUTE: &str = "There is no route";
+
 pub type Response = http::Response<Body>;
 
 pub struct Body(Source);
@@ -125,7 +128,7 @@ pub fn no_such_route(method: &Method, path: &str) -> ApiError {
         _ => "",
     };
     let (method, path) = (excerpt(method.as_str(), 16), excerpt(path, 256));
-    ApiError::new(Code::NotFound, format!("There is no route {method} {path}.{hint}"))
+    ApiError::new(Code::NotFound, format!("{NO_SUCH_ROUTE} {method} {path}.{hint}"))
 }
 
 pub(super) fn identify(headers: &mut HeaderMap, id: RequestId, protocol: Protocol) {

@@ -25,7 +25,7 @@ pub(super) struct Trouble {
 struct Relayed {
     json: Vec<u8>,
     wire: Protocol,
-    has_openai_shape: bool,
+    has_error_object: bool,
     event: Option<String>,
 }
 
@@ -59,7 +59,7 @@ impl Trouble {
         };
         error.status = status.filter(|&status| status == OVERLOADED).unwrap_or(error.status);
         let relayed =
-            Relayed { json, wire, has_openai_shape: fault.has_openai_shape, event: fault.event };
+            Relayed { json, wire, has_error_object: fault.has_error_object, event: fault.event };
         Trouble {
             error,
             relayed: fault.is_json.then(|| Box::new(relayed)),
@@ -99,7 +99,7 @@ impl Trouble {
             (Protocol::Messages, _) => it.is_anthropic_s(),
             (_, Protocol::Messages) => false,
             (Protocol::Responses, Protocol::Chat) if self.is_overflow => false,
-            (_, Protocol::Responses) => it.has_openai_shape,
+            (_, Protocol::Responses) => it.has_error_object,
             (_, Protocol::Chat) => true,
         };
         match self.relayed.as_ref().filter(|it| is_relayed && suits(it)) {
@@ -112,7 +112,7 @@ impl Trouble {
     pub fn into_event(self, client: Protocol, id: RequestId) -> Vec<u8> {
         let relayed = self.relayed.as_deref().filter(|it| it.wire == client);
         let (name, mut json) = match (client, relayed, relayed.and_then(|it| it.event.as_deref())) {
-            (Protocol::Chat, Some(it), _) if it.has_openai_shape => (None, it.json.clone()),
+            (Protocol::Chat, Some(it), _) if it.has_error_object => (None, it.json.clone()),
             (Protocol::Chat, ..) => (None, self.error.to_json()),
             (Protocol::Messages, Some(it), _) if it.is_anthropic_s() => {
                 (Some("error"), it.json.clone())
@@ -149,7 +149,7 @@ impl Trouble {
 impl Relayed {
     fn is_anthropic_s(&self) -> bool {
         self.wire == Protocol::Messages
-            && self.has_openai_shape
+            && self.has_error_object
             && self.event.as_deref() == Some("error")
     }
 }

@@ -57,7 +57,7 @@ async fn warn_of(
     holders: Vec<Holder>,
 ) -> Result<(), ApiError> {
     let mut warnings = Vec::new();
-    for holder in holders.iter().filter(|holder| !holder.limits().budgets.is_empty()) {
+    for holder in holders.iter().filter(|holder| holder.limits().has_budgets()) {
         let passed = gateway.quotas.passed(holder, settings.warn_at).await?;
         let warning = |it| Warning::new(holder.tenant.name.clone(), holder.key_id().cloned(), it);
         warnings.extend(passed.into_iter().map(warning));

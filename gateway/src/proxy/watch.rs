@@ -85,6 +85,17 @@ impl Watch {
         self.act_on_deadlines(downstream, now)
     }
 
+    /// A translation may withhold a tool call for minutes, which a proxy in front would take for a stall.
+    pub fn mind_silence(&mut self, downstream: &mut Downstream, now: Instant) {
+        let Some(KeepAlive { due, interval }) = &mut self.keep_alive else { return };
+        if !downstream.has_sent_output() || (downstream.unsent.is_empty() && now < *due) {
+            return;
+        } else if downstream.unsent.is_empty() {
+            downstream.keep_alive();
+        }
+        *due = now + *interval;
+    }
+
     /// Runs `work`, unless something ends the request first.
     pub async fn over<T>(
         &mut self,

@@ -1,10 +1,10 @@
 //! What one tenant or one key has spent and holds.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use super::bucket::{Bucket, RateStatus};
 use super::calendar::{Period, Window, Windows, Zone};
+use super::holds::{Hold, Holds};
 use super::limits::{Amount, Budget, Limits};
 use super::view::View;
 use super::{Denial, Now, Owner};
@@ -21,16 +21,9 @@ pub struct Spend {
     pub cost: i128,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Hold {
-    pub counted_at: Timestamp,
-    pub amount: Spend,
-    pub estimated_input: u64,
-}
-
 #[derive(Default)]
 pub(super) struct Account {
-    pub holds: HashMap<RequestId, Hold>,
+    pub holds: Holds,
     /// `None` until a budget needs them. In the order of [`Period`].
     counters: Option<Box<(Zone, [Counter; 4])>>,
     /// Whether the ledger may have more than the counters.
@@ -66,6 +59,10 @@ impl Spend {
         self.tokens += more.tokens;
         self.cached += more.cached;
         self.cost += more.cost;
+    }
+
+    pub(super) fn subtract(&mut self, Spend { tokens, cached, cost }: Spend) {
+        self.add(Spend { tokens: -tokens, cached: -cached, cost: -cost });
     }
 }
 
@@ -121,7 +118,7 @@ impl Account {
             self.counters = None;
         }
         self.turn_calendar_to(now.wall);
-        (self.counters.is_some() && !self.is_outdated) || limits.budgets.is_empty()
+        (self.counters.is_some() && !self.is_outdated) || !limits.has_budgets()
     }
 
     pub fn check_rates(&self, owner: Owner, limits: &Limits) -> Result<(), Denial> {
@@ -161,7 +158,7 @@ impl Account {
     }
 
     pub fn close(&mut self, id: RequestId, used: Spend) {
-        if let (Some(hold), Some(bucket)) = (self.holds.remove(&id), &mut self.tokens) {
+        if let (Some(hold), Some(bucket)) = (self.holds.remove(id), &mut self.tokens) {
             bucket.take(used.tokens as f64 - hold.estimated_input as f64);
         }
     }
@@ -179,7 +176,7 @@ impl Account {
     }
 
     pub fn running(&self) -> u64 {
-        self.holds.len() as u64 + self.running_elsewhere
+        self.holds.count() + self.running_elsewhere
     }
 
     /// Requests, then tokens.
@@ -199,11 +196,9 @@ impl Account {
         budget.limit().saturating_sub(self.spent(budget))
     }
 
-    /// Summed afresh each time, so that nothing can be held once no request runs.
     pub fn held(&self, budget: &Budget) -> u128 {
         let Some(counter) = self.counter(budget.per) else { return 0 };
-        let holds = self.holds.values().filter(|hold| counter.window.contains(hold.counted_at));
-        let amounts = holds.map(|hold| hold.amount).chain([counter.held_elsewhere]);
+        let amounts = self.holds.amounts_within(counter.window).chain([counter.held_elsewhere]);
         amounts.map(|amount| budget.measure(amount)).sum()
     }
 

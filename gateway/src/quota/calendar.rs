@@ -6,8 +6,8 @@ use jiff::tz::TimeZone;
 use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
 
-use crate::meter::schema::schema;
 use crate::meter::time::Timestamp;
+use crate::protocol::schema::schema;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
 #[serde(rename_all = "snake_case")]

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::Spend;
 use super::calendar::Period;
 use crate::meter::money::Money;
-use crate::meter::schema::schema;
-use crate::meter::strict::{MAX_COUNT, Object, Whole};
+use crate::protocol::schema::schema;
+use crate::protocol::strict::{MAX_COUNT, Object, Whole};
 
 const MAX_BUDGETS: usize = 16;
 
@@ -72,6 +72,10 @@ impl Limits {
     /// Without the budgets that only warn.
     pub fn binding(&self) -> Limits {
         Limits { budgets: self.enforced().copied().collect(), ..self.clone() }
+    }
+
+    pub fn has_budgets(&self) -> bool {
+        !self.budgets.is_empty()
     }
 
     pub fn has_cost_budget(&self) -> bool {

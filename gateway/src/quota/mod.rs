@@ -6,6 +6,7 @@
 mod account;
 mod bucket;
 pub mod calendar;
+mod holds;
 pub mod limits;
 mod standing;
 mod view;
@@ -16,10 +17,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use self::account::Account;
 pub use self::account::Spend;
-use self::account::{Account, Hold};
 pub use self::bucket::RateStatus;
 use self::calendar::{Windows, Zone};
+use self::holds::Hold;
 use self::limits::{Amount, Budget, Limits, Share};
 pub use self::standing::{Passed, Standing};
 pub use self::view::{Counted, View};
@@ -118,7 +120,7 @@ impl Terms<'_> {
     }
 
     pub fn has_budgets(&self) -> bool {
-        !(self.tenant.budgets.is_empty() && self.key.budgets.is_empty())
+        self.tenant.has_budgets() || self.key.has_budgets()
     }
 
     pub fn enforces_a_budget(&self) -> bool {
@@ -156,7 +158,7 @@ impl Book {
         for (owner, limits, account) in &accounts {
             account.check_rates(*owner, limits)?;
         }
-        let amount = cap.map(|cap| ask.most_with(cap)).unwrap_or_default();
+        let amount = ask.held_under(cap);
         for (owner, limits, account) in &accounts {
             let has_no_room = |budget: &&Budget| {
                 account.held(budget) + budget.measure(amount) > account.unspent(budget)
@@ -202,9 +204,17 @@ impl Book {
     }
 
     /// Enters a request that was admitted elsewhere. Rates are not touched.
-    pub fn adopt(&mut self, &Holding { id, ref key_id, counted_at, amount }: &Holding) {
+    pub fn adopt(&mut self, holding: &Holding) {
+        self.hold(holding, 0);
+    }
+
+    fn hold(
+        &mut self,
+        &Holding { id, ref key_id, counted_at, amount }: &Holding,
+        estimated_input: u64,
+    ) {
         for owner in [None, Some(key_id)] {
-            self.account(owner).holds.insert(id, Hold { counted_at, amount, estimated_input: 0 });
+            self.account(owner).holds.insert(id, Hold { counted_at, amount, estimated_input });
         }
     }
 
@@ -297,6 +307,10 @@ impl Ask {
             output: cap.saturating_mul(self.generations),
             ..Billable::default()
         }
+    }
+
+    fn held_under(&self, cap: Option<u64>) -> Spend {
+        cap.map(|cap| self.most_with(cap)).unwrap_or_default()
     }
 
     /// The most that the request can use, with no token taken to be cached.

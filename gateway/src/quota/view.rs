@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use super::account::Hold;
 use super::calendar::Zone;
 use super::{Ask, Book, Grant, Holding, Now, Spend, Terms};
 use crate::meter::time::Timestamp;
@@ -50,17 +49,13 @@ impl Book {
 
     /// Enters a request of its own that the keeper of the accounts has admitted.
     pub fn enter(&mut self, terms: Terms<'_>, ask: &Ask, grant: &Grant) {
-        let Holding { id, counted_at, amount, .. } = ask.holding(terms.key_id, grant);
-        for owner in [None, Some(terms.key_id)] {
-            let hold = Hold { counted_at, amount, estimated_input: ask.estimated_input };
-            self.account(owner).holds.insert(id, hold);
-        }
+        self.hold(&ask.holding(terms.key_id, grant), ask.estimated_input);
     }
 }
 
 impl Ask {
     pub fn holding(&self, key_id: &Arc<str>, grant: &Grant) -> Holding {
-        let amount = grant.cap.map(|cap| self.most_with(cap)).unwrap_or_default();
+        let amount = self.held_under(grant.cap);
         Holding { id: self.id, key_id: key_id.clone(), counted_at: grant.counted_at, amount }
     }
 }

@@ -118,7 +118,7 @@ pub(super) fn choose(lanes: &[Lane], ask: &Ask<'_>) -> Chosen {
 /// Those worth choosing from, with the reason if that leaves no real choice.
 fn narrow(lanes: &[Lane], ask: &Ask<'_>) -> Result<(Field, Option<Reason>), Trigger> {
     let state = |it: &Candidate| lanes[it.lane.0].state();
-    let is_usable = |it: &Candidate| !matches!(state(it), State::Down | State::Drained);
+    let is_usable = |it: &Candidate| state(it).is_usable();
     let mut field = Field::from_iter(ask.candidates.iter().copied().filter(is_usable));
     let usable = field.len();
     // The estimate leans high, so where none seems large enough, the largest judges for itself.

@@ -34,6 +34,12 @@ pub enum State {
     Drained,
 }
 
+impl State {
+    pub fn is_usable(self) -> bool {
+        !matches!(self, State::Down | State::Drained)
+    }
+}
+
 #[derive(Debug)]
 pub enum Evidence {
     Served,

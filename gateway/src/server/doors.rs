@@ -71,7 +71,7 @@ pub(super) fn bare_proxy_app(gateway: Arc<Gateway>) -> impl App<Body = proxy::re
 }
 
 fn rules(config: &Config, Certificates { proxy, admin }: Certificates) -> [Rules; 2] {
-    let connections = (config.limits.connections.get() as usize).min(listener::most_connections());
+    let connections = listener::most_connections(&config.limits);
     [(proxy, connections), (admin, ADMIN_CONNECTIONS)].map(|(tls, connections)| Rules {
         tls,
         connections,

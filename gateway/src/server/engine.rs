@@ -28,7 +28,7 @@ impl EngineServer {
     pub async fn run(self, engine: Arc<Engine>, once_serving: impl FnOnce()) -> anyhow::Result<()> {
         let (mut signals, timeouts) = (Signals::new()?, Timeouts::default());
         listener::allow_many_open_files();
-        let connections = Limits::default().connections.get() as usize;
+        let connections = listener::most_connections(&Limits::default());
         let door = Door::new(Rules { tls: None, connections, timeouts }, |_| {});
         let service = tower::service_fn(move |request| {
             let answer = engine.clone().handle(request);

@@ -13,7 +13,7 @@ use pingora_core::server::Fds;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
 
-use crate::config::Config;
+use crate::config::{Config, Limits};
 
 /// More threads than this add nothing to a gateway, and it often shares its machine with an engine.
 const MAX_DEFAULT_THREADS: usize = 8;
@@ -145,10 +145,11 @@ fn drop_clients_that_stop_reading(socket: &Socket, after: Duration) {
 #[cfg(not(target_os = "linux"))]
 fn drop_clients_that_stop_reading(_: &Socket, _: Duration) {}
 
-/// As many as leave each one a file for its upstream.
-pub(super) fn most_connections() -> usize {
+/// No more than leave each one a file for its upstream.
+pub(super) fn most_connections(limits: &Limits) -> usize {
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (files.saturating_sub(SPARE_FILES) / 2).max(files / 4).try_into().unwrap_or(usize::MAX)
+    (files.saturating_sub(SPARE_FILES) / 2).max(files / 4).min(limits.connections.get().into())
+        as usize
 }
 
 /// A stream takes two sockets, so the usual soft limit of 1,024 files would allow only 500.

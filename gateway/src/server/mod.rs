@@ -33,8 +33,8 @@ use self::reload::Reloader;
 use self::signals::{Signals, until};
 use self::supervisor::State;
 pub use self::tls::Certificates;
-pub use self::upgrade::Predecessor;
 use self::upgrade::{Heir, Office};
+pub use self::upgrade::{Predecessor, upgrade_on};
 use crate::proxy::{self, Gateway, Reload};
 use crate::store::{Actor, AdminTokens};
 

@@ -11,7 +11,7 @@ impl Signals {
         Ok(Signals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
     }
 
-    /// Or for another signal, whichever is first.
+    /// Waits until `is_so`, for `limit`, or for another signal, whichever ends first.
     pub async fn wait_for(&mut self, is_so: impl Fn() -> bool, limit: Duration) {
         tokio::select! {
             _ = tokio::time::timeout(limit, until(is_so)) => {}

@@ -10,6 +10,7 @@ mod directory;
 mod facts;
 pub mod ledger;
 mod migrations;
+mod replicas;
 mod secrets;
 mod sql;
 mod warnings;
@@ -30,6 +31,7 @@ pub use self::directory::{
 };
 use self::facts::Currency;
 use self::ledger::Ledger;
+pub use self::replicas::Replica;
 pub use self::secrets::Digest;
 pub use self::warnings::{StoredWarning, Warning, Warnings};
 use crate::config::Config;

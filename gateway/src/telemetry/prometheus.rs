@@ -126,8 +126,6 @@ struct WarningLabels {
 }
 
 impl Metrics {
-    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
     pub(super) fn new(currency: &str) -> Metrics {
         let histograms = Histograms::new_with_constructor;
         let mut registry = Registry::with_prefix("tacho");
@@ -308,7 +306,7 @@ impl Metrics {
             (labels.r#type, labels.source) = (kind, source.into());
             self.tokens.get_or_create(&labels).inc_by(count);
         }
-        if let Some(cost) = receipt.cost.filter(|_| receipt.tokens.source.is_some()) {
+        if let Some(cost) = receipt.charged_cost() {
             let labels = CostLabels {
                 tenant: labels.tenant,
                 model: labels.model,

@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use super::{Dispatcher, SetupError, Surroundings, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::protocol::api_error::{ApiError, Code, excerpt};
-use crate::routing::Evidence;
+use crate::protocol::dialect::with_default_tag;
+use crate::routing::{Evidence, State};
 use crate::trust::SystemRoots;
 
 /// Model names become metric labels, so upstreams may not invent them without end.
@@ -25,6 +26,8 @@ const LIST_MAX_AGE: Duration = Duration::from_secs(30);
 const LIST_MAX_AGE_ON_A_MISS: Duration = Duration::from_secs(1);
 
 const BRIEFLY: Duration = Duration::from_secs(2);
+/// Enough for an engine that has just come back.
+const IF_DOWN: Duration = Duration::from_millis(200);
 const TICK: Duration = Duration::from_millis(100);
 
 const MODELS_NAMED_IN_AN_ERROR: usize = 10;
@@ -101,10 +104,21 @@ impl Catalog {
         self.lookup(name).ok_or_else(|| self.not_found(name, is_visible))
     }
 
-    /// Brings the models that upstreams list up to date.
+    /// Brings the models that upstreams list up to date. Once some are known, one that hangs holds nobody up for long.
     pub async fn refresh_lists(&self) {
-        join_all(self.listing().map(|upstream| self.survey(upstream, LIST_MAX_AGE_ON_A_MISS)))
-            .await;
+        let has_models = !self.models.load().is_empty();
+        let refresh = |upstream: &'_ Arc<Upstream>| {
+            let patience = match upstream.view().state {
+                _ if !has_models => Duration::MAX,
+                State::Down => IF_DOWN,
+                _ => BRIEFLY,
+            };
+            let upstream = upstream.clone();
+            async move {
+                tokio::time::timeout(patience, self.survey(&upstream, LIST_MAX_AGE_ON_A_MISS)).await
+            }
+        };
+        join_all(self.listing().map(refresh)).await;
     }
 
     /// Asks each upstream what the configuration leaves open. Those that are slow are asked again later.
@@ -163,8 +177,7 @@ impl Catalog {
 
     pub fn lookup(&self, name: &str) -> Option<Arc<Model>> {
         let models = self.models.load();
-        // Ollama lists `name:latest`, and its users leave the tag off.
-        models.get(name).or_else(|| models.get(format!("{name}:latest").as_str())).cloned()
+        models.get(name).or_else(|| models.get(with_default_tag(name).as_str())).cloned()
     }
 
     fn rebuild(&self, names: &mut HashSet<Arc<str>>) {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 
 use super::Upstream;
-use crate::protocol::api_error::Code;
+use crate::protocol::api_error::{ApiError, Code};
 use crate::routing::{Evidence, State};
 
 const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
@@ -52,10 +52,12 @@ impl Upstream {
 
     async fn look(&self) -> Evidence {
         let endpoint = &self.config.endpoint;
+        let status_at =
+            async |target| Ok::<_, ApiError>(self.fetch_bytes(target).await?.map(|it| it.status));
         let status = match self.known_dialect().and_then(|dialect| dialect.health_path) {
-            _ if !self.config.health_check => self.connect().await.map(|_| StatusCode::OK),
-            Some(path) => self.fetch(endpoint.native_target(path)).await.map(|it| it.status),
-            None => self.fetch(endpoint.target("/models")).await.map(|it| it.status),
+            _ if !self.config.health_check => self.connect().await.map(|_| Some(StatusCode::OK)),
+            Some(path) => status_at(endpoint.native_target(path)).await,
+            None => status_at(endpoint.target("/models")).await,
         };
         let failed = |what: &str, is_sure| Evidence::CheckFailed {
             cause: self.error(Code::UpstreamError, format_args!("{what} its health check")).message,
@@ -63,14 +65,12 @@ impl Upstream {
         };
         match status {
             // A refusal shows a server that is alive.
-            Ok(status) if !status.is_server_error() => Evidence::CheckPassed,
-            Ok(status) => {
+            Ok(Some(status)) if !status.is_server_error() => Evidence::CheckPassed,
+            Ok(Some(status)) => {
                 failed(&format!("answered {status} to"), status == StatusCode::SERVICE_UNAVAILABLE)
             }
-            Err(error) if error.code.is_lack_of_connection() => {
-                Evidence::Unreachable(error.message)
-            }
-            Err(_) => failed("did not answer", false),
+            Ok(None) => failed("did not answer", false),
+            Err(error) => Evidence::Unreachable(error.message),
         }
     }
 }

@@ -9,7 +9,9 @@ mod connection;
 mod count;
 mod decode;
 mod dispatch;
+mod fetch;
 mod inline;
+mod own_call;
 mod pool;
 pub mod probe;
 mod redact;
@@ -24,7 +26,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Uri};
-use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary};
+use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, web};
 
 pub use self::answer::{Answer, AnswerBody, ReadError};
 pub use self::benchmark::{Measured, Workload};
@@ -155,10 +157,15 @@ impl Upstream {
         self.dispatcher.learn(self.lane, evidence);
     }
 
+    /// How many requests its engine runs at once, if that is known.
+    fn slots(&self) -> Option<u32> {
+        let own = self.config.engine.as_ref().map(|engine| engine.max_sequences.get().into());
+        own.or_else(|| self.surveyor.slots())
+    }
+
     /// Gives its lane what the configuration and the engine say.
     fn configure_lane(&self) {
-        let own = self.config.engine.as_ref().map(|engine| engine.max_sequences.get().into());
-        let concurrency = self.config.concurrency.or(own).or_else(|| self.surveyor.slots());
+        let concurrency = self.config.concurrency.or_else(|| self.slots());
         let Routing { retry_budget, eject_after, eject_for, .. } = self.routing;
         let (concurrency, queue) = (concurrency.filter(|&most| most > 0), self.config.queue);
         let settings = LaneSettings { concurrency, queue, retry_budget, eject_after, eject_for };
@@ -250,9 +257,7 @@ impl Upstream {
         for (name, value) in &self.headers {
             headers.insert(name, value.clone());
         }
-        headers
-            .entry(USER_AGENT)
-            .or_insert(HeaderValue::from_static(concat!("tacho/", env!("CARGO_PKG_VERSION"))));
+        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(web::USER_AGENT));
         if self.config.protocols.contains(&Protocol::Messages) {
             headers.entry(ANTHROPIC_VERSION).or_insert(HeaderValue::from_static("2023-06-01"));
         }

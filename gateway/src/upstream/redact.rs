@@ -4,7 +4,7 @@ use http::HeaderMap;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use crate::config::UpstreamConfig;
-use crate::protocol::json::quoted;
+use crate::protocol::json::escaped;
 
 /// A shorter value would be found by chance in ordinary words.
 const SHORTEST_SECRET: usize = 6;
@@ -20,7 +20,7 @@ impl Redactor {
             config.api_key.iter().map(|key| key.expose()).chain(config.endpoint.possible_secrets());
         let spell = |secret: &str| {
             let decoded = percent_decode_str(secret).decode_utf8_lossy().into_owned();
-            let in_json = quoted(&decoded).trim_matches('"').to_owned();
+            let in_json = escaped(&decoded);
             let in_a_url = utf8_percent_encode(&decoded, NON_ALPHANUMERIC).to_string();
             [secret.to_owned(), secret.replace('+', " "), decoded, in_json, in_a_url]
         };

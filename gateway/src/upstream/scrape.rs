@@ -98,8 +98,7 @@ impl Upstream {
     /// `None` if it has told nothing.
     pub fn telemetry(&self) -> Option<EngineTelemetry> {
         let State { trend, error, .. } = &*self.scraper.state.lock();
-        let own_slots = self.config.engine.as_ref().map(|it| it.max_sequences.get().into());
-        let slots = own_slots.or(self.surveyor.slots());
+        let slots = self.slots();
         (trend.latest.is_some() || slots.is_some()).then(|| EngineTelemetry {
             at: trend.history.back().map(|it| it.at),
             error: error.clone(),

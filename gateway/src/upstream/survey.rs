@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwapOption;
-use http::{HeaderMap, StatusCode, Uri};
+use http::StatusCode;
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -15,8 +15,6 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::{COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA};
 
 const MAX_MODELS: usize = 1024;
-const MAX_LIST_BYTES: usize = 8 << 20;
-const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Surveyor {
@@ -42,12 +40,6 @@ pub struct Survey {
     finished_at: Instant,
     /// Why the upstream gave no list of models.
     pub problem: Option<ApiError>,
-}
-
-pub(super) struct Fetched<Body = Value> {
-    pub status: StatusCode,
-    headers: HeaderMap,
-    pub body: Body,
 }
 
 impl Surveyor {
@@ -139,7 +131,9 @@ impl Upstream {
     }
 
     async fn ask(&self) -> Result<(), ApiError> {
-        let list = self.fetch(self.config.endpoint.target("/models")).await?;
+        let silence =
+            || self.error(Code::UpstreamError, "gave no answer when asked for its models");
+        let list = self.fetch(self.config.endpoint.target("/models")).await?.ok_or_else(silence)?;
         let entries = [&list.body["data"], &list.body].into_iter().find_map(Value::as_array);
         let models = entries.into_iter().flatten().filter_map(ListedModel::read);
         let models: Vec<_> =
@@ -195,35 +189,5 @@ impl Upstream {
     /// Ollama's list gives it away only while it has a model from its own library.
     async fn answers_like_ollama(&self) -> bool {
         self.fetch_native("/api/version").await.is_some_and(|answer| answer["version"].is_string())
-    }
-
-    /// The JSON at one of the engine's own paths, if it has that path.
-    pub(super) async fn fetch_native(&self, path: &str) -> Option<Value> {
-        let fetched = self.fetch(self.config.endpoint.native_target(path)).await.ok()?;
-        fetched.status.is_success().then_some(fetched.body)
-    }
-
-    pub(super) async fn fetch(&self, target: Uri) -> Result<Fetched, ApiError> {
-        let silence =
-            || self.error(Code::UpstreamError, "gave no answer when asked for its models");
-        let Fetched { status, headers, body } =
-            self.fetch_bytes(target).await?.ok_or_else(silence)?;
-        Ok(Fetched { status, headers, body: serde_json::from_slice(&body).unwrap_or_default() })
-    }
-
-    /// `None` if it takes the connection but gives no whole answer.
-    pub(super) async fn fetch_bytes(
-        &self,
-        target: Uri,
-    ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
-        let connection = self.connect().await?;
-        let fetch = async {
-            let request = self.request_to(target, HeaderMap::new(), Vec::new());
-            let mut answer = connection.send(request).await.ok()?;
-            let body = answer.body.collect(MAX_LIST_BYTES).await.ok()?;
-            Some(Fetched { status: answer.status, headers: answer.headers, body })
-        };
-        let patience = PATIENCE.min(self.config.timeouts.first_token);
-        Ok(tokio::time::timeout(patience, fetch).await.ok().flatten())
     }
 }

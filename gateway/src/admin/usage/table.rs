@@ -9,8 +9,8 @@ use serde::{Serialize, Serializer};
 use strum::VariantArray;
 
 use crate::meter::money::{Money, Sum};
-use crate::meter::schema::schema;
 use crate::meter::totals::{Measure, Totals};
+use crate::protocol::schema::schema;
 use crate::quota::calendar::Zone;
 use crate::store::ledger::usage::Row;
 

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::table::plain;
 use crate::cli::place::Place;
 use crate::cli::source::environment;
+use crate::proxy::response::NO_SUCH_ROUTE;
 use crate::store::AdminTokens;
 use tacho_engine::web;
 
@@ -131,7 +132,7 @@ impl Client {
             _ if error["code"] == "invalid_admin_token" => {
                 anyhow!("{} refused the admin token; set {}", self.url, AdminTokens::VARIABLE)
             }
-            Some(message) if !message.starts_with("There is no route") => {
+            Some(message) if !message.starts_with(NO_SUCH_ROUTE) => {
                 anyhow!("{}", plain(message))
             }
             _ => self.not_the_admin_api(status),

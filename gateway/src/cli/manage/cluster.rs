@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::Common;
 use super::client::Target;
 use super::table::{Column, cell, table};
+use crate::config::LogFormat;
 use crate::store::cluster::import;
 
 #[derive(clap::Args)]
@@ -63,6 +64,7 @@ fn status(cluster: &Value) -> String {
 
 fn move_in(common: &Common) -> anyhow::Result<()> {
     let (config, folder) = (common.place.config_of_stores()?, common.place.data_dir()?);
+    crate::telemetry::log::start(LogFormat::Text)?;
     let settings =
         config.cluster.as_ref().context("name a file that has [cluster], with --config")?;
     let copied = import(&folder, &config, settings)

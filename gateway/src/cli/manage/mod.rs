@@ -1,4 +1,4 @@
-//! The commands that are clients of the admin API.
+//! The commands that print tables or JSON. All are clients of the admin API, but for `cluster import` and a sweep.
 
 pub(super) mod bench;
 mod client;

@@ -220,7 +220,7 @@ impl Counters {
 }
 
 fn budgeted(query: &Query<'_>) -> Vec<Owner> {
-    let owners = query.owners.iter().filter(|(_, limits)| !limits.budgets.is_empty());
+    let owners = query.owners.iter().filter(|(_, limits)| limits.has_budgets());
     owners.map(|(owner, _)| owner.clone()).collect()
 }
 

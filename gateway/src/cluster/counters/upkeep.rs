@@ -166,7 +166,7 @@ impl Counters {
     }
 
     fn owner_has_budgets(&self, tenant: &str, key_id: Option<&str>) -> bool {
-        self.directory.holder(tenant, key_id).is_some_and(|it| !it.limits().budgets.is_empty())
+        self.directory.holder(tenant, key_id).is_some_and(|it| it.limits().has_budgets())
     }
 }
 

@@ -16,3 +16,9 @@ pub use value::{Kind, Value};
 pub fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
+
+/// What stands between those quotes.
+pub fn escaped(text: &str) -> String {
+    let quoted = quoted(text);
+    quoted[1..quoted.len() - 1].into()
+}

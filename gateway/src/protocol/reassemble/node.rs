@@ -4,12 +4,12 @@
 use smallvec::SmallVec;
 
 use super::rules::{Place, Rule, rule};
+use crate::protocol::calls::{CallMarks, MAX_CALLS};
 use crate::protocol::json::{JsonError, Kind, Member, Scanner, Value};
 use crate::protocol::reply::Malformed;
 
-/// Both are searched in order for every chunk, so both must stay short.
+/// They are searched in order for every chunk.
 const MAX_FIELDS: usize = 256;
-const MAX_CALLS: usize = 1024;
 
 /// An object's members in the order they first came. Names are as written, without their quotes.
 #[derive(Default)]
@@ -248,11 +248,10 @@ impl Node {
             }
             Ok::<_, JsonError>(())
         })?;
-        // Gemini gives no index and some engines give every call index 0, so the id decides first.
         let continues = |call: &Call| {
             let known_id = call.fields.get("id").filter(|id| !id.is_empty()).map(Node::own_bytes);
-            (index.is_none() || index == call.index)
-                && (id.is_none() || known_id.is_none() || id == known_id)
+            let call = CallMarks { index: call.index, id: known_id.unwrap_or_default() };
+            CallMarks { index, id: id.unwrap_or_default() }.continues(call)
         };
         let position = calls.iter().rposition(continues).unwrap_or_else(|| {
             size.0 += size_of::<Call>();

@@ -14,6 +14,7 @@ use crate::protocol::plan::Plan;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::protocol::translate::{self, Destination, Translation};
+use crate::proxy::admission::wanted_cap;
 use crate::upstream::{Answer, Connection, SendError};
 
 impl Exchange {
@@ -84,6 +85,7 @@ impl Exchange {
     ) -> Result<(Call, Vec<Bytes>), ApiError> {
         let (upstream, model) = (&self.watch.upstream, &self.model.config);
         let (wire, max_output_tokens) = (upstream.wire_for(request.route), model.max_output_tokens);
+        let upstream_model = &model.targets[self.target].upstream_model;
         let to = Destination {
             route: wire,
             dialect,
@@ -98,9 +100,15 @@ impl Exchange {
             *body = reservation.attach(std::mem::take(body));
         }
         // A fallback may allow less than the model that the budget was reckoned for.
-        let cap = self.cap.map(|cap| cap.min(request.cap().unwrap_or(max_output_tokens.into())));
+        let cap = self.cap.map(|cap| cap.min(wanted_cap(request, &self.model)));
+        // Its context then holds the reply within the budget, and a cap of ours would only fail the request.
+        let is_needless = |cap: u64| {
+            dialect.refuses_cap_beyond_context
+                && request.cap().is_none()
+                && upstream.context_of(upstream_model).is_some_and(|context| context <= cap)
+        };
+        let cap = cap.filter(|&cap| !is_needless(cap));
         let sent = translated.as_ref().map_or(request, |it| &it.request);
-        let upstream_model = &model.targets[self.target].upstream_model;
         let Plan { body, unasked } =
             Plan::new(sent, upstream_model, dialect, upstream.config.liberties, cap)?;
 

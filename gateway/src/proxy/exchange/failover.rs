@@ -71,6 +71,7 @@ impl Exchange {
             self.itinerary.close_leg();
         }
         self.watch.wait_in_line();
+        self.has_had_a_setback = true;
         Box::new(Setback { trouble, headers: self.downstream.start_over(), call: self.call.take() })
     }
 

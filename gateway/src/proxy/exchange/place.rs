@@ -48,7 +48,7 @@ impl Exchange {
             customer: &customer,
             candidates: &candidates,
             policy,
-            prompt_tokens: request.longest_context(),
+            prompt_tokens: request.mean_context(),
             home: dispatcher.home_of(&marks),
             turns: &model.turns,
             leaves_on: self.itinerary.leaves_on(),

@@ -90,7 +90,7 @@ impl Exchange {
     /// Whether it was turned away before any upstream had it. Whether a request can be translated, or counted
     /// truly, depends on the engine, and so is known only once it has one.
     fn is_refusal(&self, error: &ApiError) -> bool {
-        let is_unsent = self.attempts.len() <= 1 && self.call.is_none();
+        let is_unsent = !self.has_had_a_setback && self.attempts.len() <= 1 && self.call.is_none();
         is_unsent
             && (400..499).contains(&error.status.as_u16())
             && error.code != Code::StoppedByOperator

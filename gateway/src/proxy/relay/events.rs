@@ -134,6 +134,9 @@ impl Relay<'_> {
                 self.check_finished(stream, false)?;
                 return Ok(Vec::new());
             }
+            if matches!(stream.sink, Sink::Translated(_)) {
+                self.watch.mind_silence(self.downstream, at);
+            }
             self.pass_on(stream, framer.buffered()).await?;
             arrival = self.next_for(stream).await?;
         }

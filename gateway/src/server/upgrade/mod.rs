@@ -10,6 +10,7 @@
 //!
 //! Releases that differ must understand each other, so a message only ever gains fields that have defaults.
 
+mod launch;
 mod new;
 mod old;
 
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
+pub use self::launch::upgrade_on;
 pub use self::new::Predecessor;
 pub(super) use self::old::{Heir, Office};
 use crate::quota::Holding;

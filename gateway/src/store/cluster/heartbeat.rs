@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::{Membership, prepare, replicas};
+use super::{Membership, prepare};
 use crate::store::database::Database;
 use crate::store::directory::Mirror;
 use crate::store::facts::Currency;
 use crate::store::ledger::outbox;
+use crate::store::replicas;
 use crate::store::sql::postgres::Patience;
 use crate::store::sql::{Connection, Result};
 use crate::store::{Directory, StoreError};
@@ -82,7 +83,12 @@ impl Heartbeat {
             let waiting = self.local.with(outbox::waiting).unwrap_or_default();
             let has_left = self.membership.has_left.lock();
             if !*has_left {
-                replicas::report(&connection, &self.membership, waiting)?;
+                let Membership { replica_id, name, started_at, .. } = &*self.membership;
+                replicas::report(
+                    &connection,
+                    (replica_id, name, *started_at),
+                    (waiting.receipts, waiting.since),
+                )?;
             }
             self.reported = Some(Instant::now());
         }

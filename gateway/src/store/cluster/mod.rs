@@ -2,7 +2,6 @@
 
 mod heartbeat;
 mod import;
-mod replicas;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,13 +13,13 @@ use tokio::sync::{mpsc, watch};
 
 use self::heartbeat::Heartbeat;
 pub use self::import::import;
-pub use self::replicas::Replica;
 use super::database::{self, Database};
 use super::directory::Mirror;
 use super::facts::{self, Currency, Fact};
 use super::ledger::outbox::{self, Outbox};
 use super::ledger::{self, Ledger, Shipped};
 use super::migrations::{CLUSTER, REPLICA};
+use super::replicas::{self, Replica};
 use super::secrets::random_name;
 use super::sql::postgres::{Patience, Server};
 use super::sql::{Connection, Result, Turn};

@@ -6,6 +6,7 @@
 mod audit;
 mod drains;
 mod keys;
+mod mirror;
 mod news;
 mod tenants;
 
@@ -20,7 +21,7 @@ use parking_lot::Mutex;
 pub use self::audit::{Actor, AuditEntry};
 use self::keys::Secret;
 pub use self::keys::{Key, KeySettings, NewKey, Priority};
-pub(super) use self::news::Mirror;
+pub(super) use self::mirror::Mirror;
 use self::news::{Mark, News};
 pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
@@ -28,6 +29,7 @@ use super::database::Database;
 use super::secrets::{Digest, sha256};
 use super::sql::{Connection, Turn};
 use crate::meter::time::Timestamp;
+use crate::protocol::dialect::is_name_of;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
 
@@ -128,16 +130,14 @@ impl Directory {
     }
 
     pub fn tenants_with_budgets(&self) -> Vec<Holder> {
-        let has_budgets =
-            |it: &Tenant| it.deleted_at.is_none() && !it.settings.limits.budgets.is_empty();
+        let has_budgets = |it: &Tenant| it.deleted_at.is_none() && it.settings.limits.has_budgets();
         let tenants = self.0.tenants.iter().filter(|tenant| has_budgets(tenant));
         tenants.map(|tenant| Holder { tenant: tenant.clone(), key: None }).collect()
     }
 
     /// Each with its tenant.
     pub fn keys_with_budgets(&self) -> Vec<(Arc<str>, Arc<str>)> {
-        let has_budgets =
-            |it: &Key| it.revoked_at.is_none() && !it.settings.limits.budgets.is_empty();
+        let has_budgets = |it: &Key| it.revoked_at.is_none() && it.settings.limits.has_budgets();
         let keys = self.0.keys.iter().filter(|key| has_budgets(key));
         keys.map(|key| (key.tenant.clone(), key.id.clone())).collect()
     }
@@ -235,8 +235,7 @@ impl Caller {
 
     /// Whether both the key's list of models and its tenant's allow this one.
     pub fn may_use(&self, model: &str) -> bool {
-        let names_it =
-            |listed: &String| listed == model || model.strip_suffix(":latest") == Some(listed);
+        let names_it = |listed: &String| is_name_of(listed, model);
         let lists = [&self.key.settings.models, &self.tenant.settings.models];
         lists.into_iter().flatten().all(|list| list.iter().any(names_it))
     }

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
-use crate::meter::strict::Whole;
 use crate::meter::time::Timestamp;
+use crate::protocol::strict::Whole;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
 use crate::store::StoreError;

@@ -58,7 +58,8 @@ impl Outbox {
 
 /// Inserts those receipts whose ids are not waiting already, and tells how many they were.
 pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<usize> {
-    let sql = "INSERT INTO outbox (id, tenant, stored_at, receipt) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING";
+    // A conflict that is ignored would use up a number.
+    let sql = "INSERT INTO outbox (id, tenant, stored_at, receipt) SELECT ?1, ?2, ?3, ?4 WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE id = ?1)";
     let now = Timestamp::from(SystemTime::now());
     let rows = receipts.iter().map(|it| values![it.id.as_str(), &it.tenant, now, Json(it)]);
     Ok(connection.execute_each(sql, rows)?.iter().sum::<u64>() as usize)

@@ -4,13 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use crate::meter::time::Timestamp;
 use crate::store::facts::{self, Fact};
+use crate::store::replicas;
 use crate::store::sql::{Connection, Result, Turn, values};
 
 /// Few enough that a round stays short.
 const PRUNED_IN_A_ROUND: usize = 2_000;
-
-/// A replica that has been silent, or has had a receipt waiting, for so long is stalled.
-const STALLED_AFTER_US: i64 = 10_000_000;
 
 /// How long before it is stored a receipt may have started.
 const LONGEST_REQUEST_US: i64 = 24 * 3_600_000_000;
@@ -41,9 +39,7 @@ impl Retention {
 /// A stalled replica may ship again what it has shipped, which would count twice if it had been deleted.
 fn clear_of_outboxes(connection: &Connection, horizon: Timestamp) -> Result<Timestamp> {
     let Connection::Postgres(_) = connection else { return Ok(horizon) };
-    let sql = "SELECT min(least(seen_at, waiting_since)) FROM replicas";
-    let stalled_before = Timestamp::from(SystemTime::now()).unix_us() - STALLED_AFTER_US;
-    let since = connection.value::<i64>(sql, &[])?.filter(|since| *since < stalled_before);
+    let since = replicas::stalled_since(connection)?;
     Ok(since
         .map_or(horizon, |since| horizon.min(Timestamp::from_unix_us(since - LONGEST_REQUEST_US))))
 }

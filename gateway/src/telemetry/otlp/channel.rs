@@ -121,8 +121,7 @@ impl Channel {
             encoder.write_all(&body)?;
             body = encoder.finish()?.into();
         }
-        let mut request =
-            Request::post(path).header(USER_AGENT, concat!("tacho/", env!("CARGO_PKG_VERSION")));
+        let mut request = Request::post(path).header(USER_AGENT, tacho_engine::web::USER_AGENT);
         let encoding = if *transport == Transport::Grpc {
             let service = match self.signal {
                 Signal::Traces => "trace.v1.TraceService",

@@ -106,7 +106,7 @@ impl Instruments {
     }
 
     pub fn record(&self, receipt: &Receipt, trace: &Trace) {
-        let Receipt { tokens, latency, .. } = receipt;
+        let Receipt { latency, .. } = receipt;
         let seconds = |ms: Option<f64>| ms.map(|ms| ms / 1000.0);
         let labels = Labels {
             tenant: Some(receipt.tenant.clone()),
@@ -144,7 +144,7 @@ impl Instruments {
             }
             add(all, Instrument::Tokens, Labels { source: Some(source.into()), ..labels }, count);
         }
-        let cost = receipt.cost.filter(|_| tokens.source.is_some());
+        let cost = receipt.charged_cost();
         add(all, Instrument::Cost, labels, cost.map(|it| it.billionths() as f64));
     }
 

@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderValue};
 
 use super::names;
 use crate::config::TraceExport;
-use crate::meter::traceparent::Traceparent;
 use crate::protocol::dialect::{COMPATIBLE, Dialect};
+use crate::protocol::traceparent::Traceparent;
 use crate::upstream::Upstream;
 
 /// W3C's advice for the most that must be passed on.
@@ -66,7 +66,7 @@ impl Trace {
 
     /// `None` if it will have no spans.
     pub fn id(&self) -> Option<String> {
-        self.own.filter(|it| it.is_sampled).map(|it| it.trace_id())
+        self.own.filter(|_| self.is_sampled()).map(|it| it.trace_id())
     }
 
     pub fn begin_attempt(&mut self, upstream: &Upstream, model: &Arc<str>, now: Instant) {

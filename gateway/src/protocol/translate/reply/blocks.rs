@@ -6,9 +6,9 @@
 use std::collections::VecDeque;
 
 use super::Writer;
+use crate::protocol::calls::{CallMarks, MAX_CALLS};
 use crate::protocol::reply::Malformed;
 
-const MAX_CALLS: usize = 1_024;
 const MAX_HELD_BLOCKS: usize = 16_384;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -91,7 +91,6 @@ impl Blocks {
         Ok(())
     }
 
-    /// Some engines give no index and some give every call index 0, so a new id always begins a new call.
     pub fn add_to_call(
         &mut self,
         index: Option<i64>,
@@ -99,9 +98,9 @@ impl Blocks {
         name: &str,
         arguments: &str,
     ) -> Result<(), Malformed> {
+        let fragment = CallMarks { index, id: id.as_bytes() };
         let continues = |call: &Call| {
-            (index.is_none() || index == call.index)
-                && (id.is_empty() || call.id.is_empty() || id == call.id)
+            fragment.continues(CallMarks { index: call.index, id: call.id.as_bytes() })
         };
         let number = match self.calls.iter().rposition(continues) {
             Some(number) => number,

@@ -2,7 +2,7 @@
 
 use super::Stop;
 use super::blocks::{Blocks, Kind};
-use crate::protocol::json::{Kind as JsonKind, Value, quoted};
+use crate::protocol::json::{Kind as JsonKind, Value, escaped};
 use crate::protocol::reply::Malformed;
 use crate::protocol::route::Route;
 use crate::protocol::translate::write::Object;
@@ -162,6 +162,5 @@ fn as_text(arguments: Value<'_>) -> String {
     if arguments.kind() != JsonKind::Object || !arguments.is_truthy() {
         return arguments.escaped().into();
     }
-    let text = quoted(&String::from_utf8_lossy(arguments.raw()));
-    text[1..text.len() - 1].into()
+    escaped(&String::from_utf8_lossy(arguments.raw()))
 }

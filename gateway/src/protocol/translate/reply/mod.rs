@@ -79,7 +79,7 @@ impl Translation {
     /// `id` sets its own ids apart from any other reply's. `created` is in seconds since 1970.
     pub fn new(translated: Translated, client: Route, id: &str, created: i64) -> Translation {
         let Translated { request, form, .. } = translated;
-        let model = crate::protocol::json::quoted(&request.model);
+        let model = crate::protocol::json::escaped(&request.model);
         Translation {
             decoder: Decoder::new(request.route),
             blocks: Blocks::new(id),
@@ -88,7 +88,7 @@ impl Translation {
                 Form::Messages => Box::<to_messages::ToMessages>::default(),
                 Form::Responses(form) => Box::new(to_responses::ToResponses::new(form)),
             },
-            label: Label { id: id.into(), model: model[1..model.len() - 1].into(), created },
+            label: Label { id: id.into(), model, created },
             has_begun: false,
             whole: (!request.stream)
                 .then(|| (Reader::new(client.protocol()), Gatherer::new(client, &COMPATIBLE))),
@@ -125,8 +125,7 @@ impl Translation {
         self.blocks.write(&mut *self.writer, true, &mut out);
         // Some engines end a turn of calls as they end any other.
         let stop = match std::mem::take(&mut self.decoder.stop) {
-            Stop::Finished | Stop::Calls if self.blocks.has_had_calls() => Stop::Calls,
-            Stop::Calls => Stop::Finished,
+            Stop::Finished if self.blocks.has_had_calls() => Stop::Calls,
             other => other,
         };
         self.writer.end(&stop, counts, &mut out);

@@ -196,8 +196,9 @@ impl Draft {
     ) {
         let is_on = is_on.or(effort.map(|effort| effort != "none"));
         let Some(is_on) = is_on else { return };
-        match (to.dialect.reasoning, effort.filter(|_| is_on)) {
-            (Reasoning::TemplateVariables, effort) => match fields.take("chat_template_kwargs") {
+        let effort = effort.filter(|&effort| is_on || effort == "none");
+        match to.dialect.reasoning {
+            Reasoning::TemplateVariables => match fields.take("chat_template_kwargs") {
                 Some(own) => {
                     self.body.add("chat_template_kwargs", own);
                     self.ignored.push(field);
@@ -206,15 +207,16 @@ impl Draft {
                     let variables = Object::default().with("enable_thinking", is_on);
                     self.body.add(
                         "chat_template_kwargs",
-                        variables.with_some("reasoning_effort", effort.map(string)),
+                        variables
+                            .with_some("reasoning_effort", effort.filter(|_| is_on).map(string)),
                     );
                 }
             },
-            (Reasoning::Effort, _) if effort.is_some() => {
+            Reasoning::Effort if effort.is_some() => {
                 self.body.add_some("reasoning_effort", effort.map(string))
             }
-            // A model that cannot reason refuses the field, so it is sent only to a client that named an effort.
-            (Reasoning::Effort, _) => self.ignored.push(field),
+            // A model that cannot reason refuses the field, so it is sent only if the client named an effort.
+            Reasoning::Effort => self.ignored.push(field),
         }
     }
 }

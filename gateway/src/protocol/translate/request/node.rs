@@ -115,8 +115,8 @@ impl<'a> Members<'a> {
     /// Those that nobody has taken, each name with its escapes.
     pub fn rest(self) -> impl Iterator<Item = (String, Node<'a>)> {
         self.left.into_iter().map(|(name, value)| {
-            let name = crate::protocol::json::quoted(&String::from_utf8_lossy(&name));
-            (name[1..name.len() - 1].to_owned(), Node { value, path: String::new() })
+            let name = crate::protocol::json::escaped(&String::from_utf8_lossy(&name));
+            (name, Node { value, path: String::new() })
         })
     }
 

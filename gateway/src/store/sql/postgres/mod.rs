@@ -230,8 +230,7 @@ impl From<tokio_postgres::Error> for StoreError {
             let cause = error.source();
             let text = cause.map_or(error.to_string(), |cause| format!("{error}: {cause}"));
             let io = cause.and_then(|cause| cause.downcast_ref::<std::io::Error>());
-            let is_lost =
-                io.is_some_and(|io| !io.get_ref().is_some_and(|it| it.is::<rustls::Error>()));
+            let is_lost = io.is_some_and(|io| !crate::trust::is_tls_failure(io));
             return match is_lost || error.is_closed() {
                 true => StoreError::Unreachable(text),
                 false => StoreError::Postgres(text),

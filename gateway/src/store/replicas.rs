@@ -5,9 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::Membership;
 use crate::meter::time::Timestamp;
-use crate::store::ledger::Waiting;
 use crate::store::sql::{Connection, Result, Row, values};
 
 const LOST_AFTER: Duration = Duration::from_secs(10);
@@ -32,15 +30,19 @@ pub struct Replica {
     pub waiting_since: Option<Timestamp>,
 }
 
-pub(super) fn report(connection: &Connection, own: &Membership, waiting: Waiting) -> Result<()> {
+/// `own` is its id, its name and its start. `waiting` is how many receipts are in its outbox, and since when.
+pub(super) fn report(
+    connection: &Connection,
+    own: (&str, &str, Timestamp),
+    waiting: (i64, Option<Timestamp>),
+) -> Result<()> {
     let sql = format!(
         "WITH forgotten AS (DELETE FROM replicas WHERE seen_at < {NOW} - {} AND id <> ?1)
          INSERT INTO replicas VALUES (?1, ?2, ?3, ?4, {NOW}, ?5, ?6) ON CONFLICT (id) DO UPDATE
          SET name = ?2, version = ?3, started_at = ?4, seen_at = {NOW}, waiting = ?5, waiting_since = ?6",
         LISTED_FOR.as_micros()
     );
-    let (version, Waiting { receipts, since }) = (env!("CARGO_PKG_VERSION"), waiting);
-    let values = values![&own.replica_id, &own.name, version, own.started_at, receipts, since];
+    let values = values![own.0, own.1, env!("CARGO_PKG_VERSION"), own.2, waiting.0, waiting.1];
     connection.execute(&sql, &values).map(drop)
 }
 
@@ -68,4 +70,11 @@ pub(super) fn all(connection: &Connection) -> Result<Vec<Replica>> {
         })
     };
     connection.all(&sql, &[], read)
+}
+
+/// Since when some replica has been silent, or has had a receipt waiting, if that is for too long.
+pub(super) fn stalled_since(connection: &Connection) -> Result<Option<i64>> {
+    let (since, limit) = ("least(seen_at, waiting_since)", LOST_AFTER.as_micros());
+    connection
+        .value(&format!("SELECT min({since}) FROM replicas WHERE {since} < {NOW} - {limit}"), &[])
 }

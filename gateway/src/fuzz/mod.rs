@@ -1,0 +1,166 @@
+//! What must hold of our parsers for any bytes. `tests/fuzz/run` gives these to libFuzzer, and
+//! `cargo test` gives them seeded mutations of the same inputs.
+//!
+//! An input's first two bytes choose its settings, such as the route and the dialect.
+
+mod framing;
+mod models;
+mod observing;
+mod replies;
+mod requests;
+
+use std::path::Path;
+
+use crate::protocol::json::Scanner;
+
+pub struct Target {
+    pub name: &'static str,
+    /// It panics at a fault.
+    pub check: fn(&[u8]),
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+pub const TARGETS: [Target; 8] = [
+    Target { name: "framing", check: framing::events, seeds: streams },
+    Target { name: "inspection", check: requests::inspection, seeds: requests },
+    Target { name: "request-translation", check: requests::translation, seeds: requests },
+    Target { name: "reassembly", check: replies::reassembly, seeds: streams },
+    Target { name: "reply-translation", check: replies::translation, seeds: streams },
+    Target { name: "logs", check: observing::logs, seeds: || in_pieces("server.log") },
+    Target { name: "metrics", check: observing::metrics, seeds: || in_pieces("metrics.txt") },
+    Target { name: "gguf", check: models::gguf, seeds: models::headers },
+];
+
+/// Hands out the settings that an input has chosen.
+struct Choices(usize);
+
+impl Choices {
+    fn take(input: &[u8]) -> (Choices, &[u8]) {
+        let (chosen, rest) = input.split_first_chunk().unwrap_or((&[0; 2], &[]));
+        (Choices(u16::from_le_bytes(*chosen).into()), rest)
+    }
+
+    fn one_of<T: Copy>(&mut self, all: &[T]) -> T {
+        let chosen = all[self.0 % all.len()];
+        self.0 /= all.len();
+        chosen
+    }
+
+    fn flag(&mut self) -> bool {
+        self.one_of(&[false, true])
+    }
+}
+
+#[track_caller]
+fn assert_json(text: &[u8]) {
+    let mut scanner = Scanner::for_reply(text);
+    let scanned = scanner.skip().and_then(|()| scanner.finish());
+    let is_too_deep = matches!(scanned, Err(crate::protocol::json::JsonError::TooDeep { .. }));
+    assert!(scanned.is_ok() || is_too_deep, "{scanned:?} in {}", String::from_utf8_lossy(text));
+}
+
+fn requests() -> Vec<Vec<u8>> {
+    with_settings(samples(".request.json"))
+}
+
+fn streams() -> Vec<Vec<u8>> {
+    let body = |reply: Vec<u8>| {
+        let start = memchr::memmem::find(&reply, b"\r\n\r\n").map_or(0, |head| head + 4);
+        reply[start..].to_vec()
+    };
+    let short = samples(".response.http").into_iter().filter(|it| it.len() < 8_000);
+    with_settings(short.map(body).chain(samples(".events")))
+}
+
+fn in_pieces(ending: &str) -> Vec<Vec<u8>> {
+    with_settings(samples(ending).iter().flat_map(|it| it.chunks(4_000)).map(Vec::from))
+}
+
+/// Enough that each meets every route.
+fn with_settings(samples: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
+    let each = |sample: Vec<u8>| {
+        (0..7_u16).map(move |it| [&(it * 4_099).to_le_bytes()[..], &sample].concat())
+    };
+    samples.into_iter().flat_map(each).collect()
+}
+
+fn samples(ending: &str) -> Vec<Vec<u8>> {
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
+    let inside =
+        |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|it| it.path());
+    let folders = inside(&tests.join("recordings")).chain([tests.join("fuzz/seeds")]);
+    let mut files = Vec::from_iter(folders.flat_map(|folder| Vec::from_iter(inside(&folder))));
+    files.retain(|file| file.to_string_lossy().ends_with(ending));
+    files.sort();
+    files.iter().map(|file| std::fs::read(file).expect("a sample can be read")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::TARGETS;
+
+    const SPLINTERS: [&str; 16] = [
+        "null",
+        "\"\"",
+        "[]",
+        "{}",
+        "-1",
+        "1e999",
+        "4294967296",
+        "true",
+        "\\",
+        "\"",
+        ",",
+        "\n",
+        "\r",
+        "\\u0000",
+        "\\ud83d",
+        "é",
+    ];
+
+    fn mutate(input: &mut Vec<u8>, other: &[u8], random: &mut Rng) {
+        let some_of = |bytes: &[u8], random: &mut Rng| {
+            let start = random.usize(..=bytes.len());
+            start..(start + random.usize(..40)).min(bytes.len())
+        };
+        let mut place = some_of(input, random);
+        let new = match random.u8(..5) {
+            0 => Vec::new(),
+            1 => other[some_of(other, random)].to_vec(),
+            2 => {
+                place.end = place.start + place.len().min(1);
+                vec![random.u8(..)]
+            }
+            // In place of a value, which often leaves JSON valid.
+            _ => {
+                let find = |from: usize, any: &[u8]| {
+                    input[from..]
+                        .iter()
+                        .position(|it| any.contains(it))
+                        .map_or(input.len(), |it| from + it)
+                };
+                let start = (find(place.start, b":") + 1).min(input.len());
+                place = start..find(start, b",}\n");
+                SPLINTERS[random.usize(..SPLINTERS.len())].into()
+            }
+        };
+        input.splice(place, new);
+    }
+
+    #[test]
+    fn mutations_of_real_inputs_break_no_parser() {
+        for target in TARGETS {
+            let (seeds, mut random) = ((target.seeds)(), Rng::with_seed(10));
+            assert!(!seeds.is_empty(), "{} has no inputs", target.name);
+            seeds.iter().for_each(|seed| (target.check)(seed));
+            for _ in 0..if target.name == "gguf" { 100 } else { 2_000 } {
+                let [mut input, other] =
+                    [(); 2].map(|()| seeds[random.usize(..seeds.len())].clone());
+                (0..random.u8(1..4)).for_each(|_| mutate(&mut input, &other, &mut random));
+                (target.check)(&input);
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! What engines say of themselves gives finite figures or none.
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::Choices;
+use crate::meter::time::Timestamp;
+use crate::observe::counters::{Figures, Trend};
+use crate::observe::logs::Log;
+use crate::observe::logs::pcie::{Dmon, Link};
+
+pub(super) fn logs(input: &[u8]) {
+    let (mut choices, text) = Choices::take(input);
+    let read_in = |size| {
+        let mut log = Log::default();
+        text.chunks(size).for_each(|bytes| log.feed(bytes));
+        log.end_line();
+        json!(log.report())["runs"].take()
+    };
+    assert_eq!(read_in(choices.one_of(&[1, 7, 301])), read_in(usize::MAX));
+
+    let mut pcie = Dmon::default();
+    pcie.feed(text);
+    pcie.end_line();
+    pcie.report(|_| Link::new(4, 16, "flags"));
+}
+
+/// Its halves are two readings of one engine.
+pub(super) fn metrics(input: &[u8]) {
+    let (mut choices, text) = Choices::take(input);
+    let (engine, mut trend, mut now) =
+        (choices.one_of(&[None, Some("0")]), Trend::default(), Instant::now());
+    for reading in [&text[..text.len() / 2], text, &text[text.len() / 2..]] {
+        let Some(figures) = Figures::read(&String::from_utf8_lossy(reading), engine) else {
+            continue;
+        };
+        let shown = format!("{figures:?}");
+        assert!(!shown.contains("inf") && !shown.contains("NaN"), "{shown}");
+        now += Duration::from_secs(5);
+        trend.add(figures, 7, Timestamp::from_unix_us(0), now);
+        trend.compare(trend.generated(), Timestamp::from_unix_us(0), 7);
+    }
+}

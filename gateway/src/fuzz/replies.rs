@@ -1,0 +1,116 @@
+//! Whatever an upstream says, the client gets valid JSON or an error, and the meter a finite reading.
+
+use std::time::{Duration, Instant};
+
+use super::framing::each_frame;
+use super::{Choices, assert_json};
+use crate::meter::{Clock, Expected, Meter};
+use crate::protocol::conceal::Concealer;
+use crate::protocol::dialect::{self, ANTHROPIC, COMPATIBLE};
+use crate::protocol::fault::Fault;
+use crate::protocol::gatherer::Gatherer;
+use crate::protocol::plan::Unasked;
+use crate::protocol::reader::Reader;
+use crate::protocol::request::Request;
+use crate::protocol::route::{Protocol, Route};
+use crate::protocol::translate::{self, Counts, Destination, Translation};
+
+pub(super) fn reassembly(input: &[u8]) {
+    let (mut choices, stream) = Choices::take(input);
+    let route =
+        choices.one_of(&[Route::Chat, Route::Completions, Route::Messages, Route::Responses]);
+    let dialect = choices.one_of(&dialect::ALL).on(route);
+    let is_chat = route.protocol() == Protocol::Chat;
+    let [usage, running_usage, running_timings] = [(); 3].map(|()| choices.flag() && is_chat);
+    let (count, each) = choices.one_of(&[(1, 1), (2, 2), (4, 2)]);
+    let expected = Expected {
+        generates: true,
+        choices: count,
+        choices_per_prompt: each,
+        estimated_input_tokens: 9,
+    };
+    let mut concealer = Concealer::new(Unasked { usage, running_usage, running_timings }, dialect);
+    let (mut meter, mut reader) = (Meter::new(expected, dialect), Reader::new(route.protocol()));
+    let (mut gatherer, mut passed) = (Some(Gatherer::new(route, dialect)), Vec::new());
+    let started = Instant::now();
+    let mut now = started;
+
+    Fault::read(stream);
+    Reader::whole(route.protocol(), stream).iter().for_each(|whole| meter.observe_whole(whole));
+    each_frame(stream, usize::MAX, |frame| {
+        let Some(json) = frame.data() else { return };
+        let read = reader.event(&json);
+        if is_chat {
+            let in_full = Reader::whole(Protocol::Chat, &json)
+                .map(|it| (it.choices, it.usage_member, it.timings_member));
+            let quickly = read
+                .as_ref()
+                .map(|it| (it.choices.clone(), it.usage_member.clone(), it.timings_member.clone()));
+            assert_eq!(quickly.ok(), in_full.ok(), "the short cut read it otherwise");
+        }
+        let Ok(chunk) = read else { return gatherer = None };
+        now += Duration::from_millis(3);
+        meter.observe_chunk(&chunk, now);
+        concealer.pass(frame, &json, &chunk, &mut passed);
+        gatherer.take_if(|gatherer| gatherer.add(&json, &chunk).is_err());
+    });
+    concealer.release(&mut passed);
+    assert_events(&passed);
+    let clock = Clock { started, sent: started, ended: now };
+    for reading in meter.complete(clock).into_iter().chain([meter.partial(clock)]) {
+        let figures =
+            format!("{:?}", (reading.ttft, reading.itl_ms, reading.speed, reading.engine));
+        assert!(!["inf", "NaN", "(-"].iter().any(|it| figures.contains(it)), "{figures}");
+        assert!(reading.tokens.cached_input <= reading.tokens.input, "{:?}", reading.tokens);
+    }
+    if let Some(gatherer) = gatherer.filter(|_| meter.is_finished(true)) {
+        assert_json(&gatherer.finish(meter.summed_usage()));
+    }
+}
+
+pub(super) fn translation(input: &[u8]) {
+    let (mut choices, stream) = Choices::take(input);
+    let (client, route, dialect) = choices.one_of(&[
+        (Route::Messages, Route::Chat, &COMPATIBLE),
+        (Route::Responses, Route::Chat, &COMPATIBLE),
+        (Route::Chat, Route::Messages, &ANTHROPIC),
+        (Route::Responses, Route::Messages, &ANTHROPIC),
+    ]);
+    let is_streamed = choices.flag();
+    let asked = match client {
+        Route::Responses => r#""input":"Hi","tools":[{"type":"custom","name":"patch"}]"#,
+        _ => r#""messages":[{"role":"user","content":"Hi"}],"max_tokens":9"#,
+    };
+    let body = format!(r#"{{"model":"m","stream":{is_streamed},{asked}}}"#);
+    let request = Request::inspect(client, body.into(), 8).expect("it is valid");
+    let to = Destination { route, dialect, max_output_tokens: 9, max_depth: 8 };
+    let translated = translate::request(&request, to).expect("it can be translated");
+    let (mut translation, mut out) =
+        (Some(Translation::new(translated, client, "1", 1)), Vec::new());
+
+    let mut reader = Reader::new(route.protocol());
+    let mut add = |json: &[u8]| {
+        translation.take_if(|it| reader.event(json).is_err() || it.add(json, &mut out).is_err());
+    };
+    if stream.starts_with(b"{") {
+        add(stream);
+    } else {
+        each_frame(stream, usize::MAX, |frame| {
+            frame.data().iter().filter(|it| ***it != *b"[DONE]").for_each(|it| add(it))
+        });
+    }
+    assert_events(&out);
+    match translation
+        .map(|it| it.finish(Counts { input: 9, cached: Some(3), output: 2, ..Counts::default() }))
+    {
+        Some(Ok(last)) if is_streamed => assert_events(&last),
+        Some(Ok(whole)) => assert_json(&whole),
+        _ => {}
+    }
+}
+
+fn assert_events(stream: &[u8]) {
+    each_frame(stream, usize::MAX, |frame| {
+        frame.data().iter().filter(|data| ***data != *b"[DONE]").for_each(|data| assert_json(data));
+    });
+}

@@ -1,0 +1,100 @@
+//! A request is refused, or reaches the engine as valid JSON with nothing changed but what was meant to be.
+
+use bytes::Bytes;
+use serde::de::IgnoredAny;
+
+use super::Choices;
+use crate::protocol::api_error::Code;
+use crate::protocol::dialect::{self, Dialect};
+use crate::protocol::json::Value;
+use crate::protocol::plan::{Liberties, Plan};
+use crate::protocol::request::Request;
+use crate::protocol::route::Route;
+use crate::protocol::translate::{self, Destination};
+
+const DEPTH: u32 = 32;
+const MODEL: &str = "another \"name\"";
+const CAP: u64 = 50;
+
+/// All that a plan may touch, but for the thinking that one dialect leaves out of `messages`.
+const OURS: [&str; 9] = [
+    "model",
+    "stream",
+    "stream_options",
+    "timings_per_token",
+    "store",
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "n_predict",
+];
+
+pub(super) fn inspection(input: &[u8]) {
+    let (mut choices, body) = Choices::take(input);
+    match Request::inspect(choices.one_of(&Route::ALL), Bytes::copy_from_slice(body), DEPTH) {
+        Ok(request) => {
+            assert!(is_json(body), "it took what is not JSON");
+            request.outline.marks(body, ["tenant", "model"], request.estimated_input_tokens);
+            check_plan(&request, choices.one_of(&dialect::ALL), choices);
+        }
+        Err(error)
+            if error.code == Code::InvalidJson && body.trim_ascii_start().starts_with(b"{") =>
+        {
+            assert!(!is_json(body), "it refused JSON: {}", error.message);
+        }
+        Err(_) => {}
+    }
+}
+
+pub(super) fn translation(input: &[u8]) {
+    let (mut choices, body) = Choices::take(input);
+    let from =
+        choices.one_of(&[Route::Chat, Route::Messages, Route::Responses, Route::CountTokens]);
+    let Ok(request) = Request::inspect(from, Bytes::copy_from_slice(body), DEPTH) else { return };
+    let dialect = choices.one_of(&dialect::ALL);
+    let route = from.on_the_wire(dialect.protocols);
+    if route == from {
+        return;
+    }
+    let to = Destination { route, dialect, max_output_tokens: 999, max_depth: DEPTH };
+    match translate::request(&request, to) {
+        Ok(translated) => {
+            assert_eq!(
+                (&translated.request.model, translated.request.stream),
+                (&request.model, request.stream)
+            );
+            check_plan(&translated.request, dialect, choices);
+        }
+        Err(error) => assert_ne!(error.code, Code::InvalidJson, "{}", error.message),
+    }
+}
+
+fn check_plan(request: &Request, dialect: &Dialect, mut choices: Choices) {
+    let [stream_blocking, include_usage, running_counts, forbid_storing, has_budget] =
+        [(); 5].map(|()| !choices.flag());
+    let liberties = Liberties { stream_blocking, include_usage, running_counts, forbid_storing };
+    let Ok(plan) = Plan::new(request, MODEL, dialect, liberties, has_budget.then_some(CAP)) else {
+        return;
+    };
+    let body = plan.body.concat();
+    assert!(is_json(&body), "{}", String::from_utf8_lossy(&body));
+    let sent = Request::inspect(request.route, body.into(), DEPTH * 2)
+        .expect("what is sent would be taken");
+    assert_eq!(sent.model, MODEL);
+    if has_budget && request.route.generates() {
+        assert!(sent.cap().is_some_and(|cap| cap <= CAP), "it got round the cap");
+    }
+    let is_ours = |name: &[u8]| {
+        OURS.iter().any(|it| it.as_bytes() == name)
+            || (dialect.signs_thinking && name == b"messages")
+    };
+    let others = |body| {
+        Value::object_in(body).expect("it is an object").members().filter(|it| !is_ours(&it.0))
+    };
+    assert!(others(&request.body).eq(others(&sent.body)), "a member of the client's was changed");
+}
+
+fn is_json(bytes: &[u8]) -> bool {
+    // serde_json would decode a name, and refuse half a surrogate pair there. Skipping, it does not.
+    std::str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+}

@@ -1,0 +1,138 @@
+//! A request that the gateway makes for itself, read through the same meter as a client's.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use serde_json::{Value, json};
+
+use super::{Answer, Connection, Upstream};
+use crate::meter::Meter;
+use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::dialect::Dialect;
+use crate::protocol::fault::Fault;
+use crate::protocol::plan::Plan;
+use crate::protocol::reader::Reader;
+use crate::protocol::reply::Reply;
+use crate::protocol::request::Request;
+use crate::protocol::route::Route;
+use crate::protocol::sse::Framer;
+
+const MAX_EVENT_BYTES: usize = 4 << 20;
+const MAX_REPLY_BYTES: usize = 64 << 20;
+
+pub(super) struct OwnCall<'a> {
+    upstream: &'a Upstream,
+    route: Route,
+    body: Vec<Bytes>,
+    pub meter: Meter,
+    /// Whether the reply was a stream that said `[DONE]`.
+    pub saw_done: bool,
+}
+
+impl Upstream {
+    /// The route and the body of a chat of one turn.
+    pub(super) fn chat_of(
+        &self,
+        dialect: &Dialect,
+        model: &str,
+        prompt: &str,
+        cap: u32,
+    ) -> (Route, Value) {
+        let route = self.wire_for(Route::Chat);
+        let field = if route == Route::Chat { dialect.chat_caps[0].into() } else { "max_tokens" };
+        (
+            route,
+            json!({"model": model, "messages": [{"role": "user", "content": prompt}], field: cap}),
+        )
+    }
+}
+
+impl<'a> OwnCall<'a> {
+    pub fn new(
+        upstream: &'a Upstream,
+        dialect: &'static Dialect,
+        route: Route,
+        body: &Value,
+    ) -> Result<Self, ApiError> {
+        let request = Request::inspect(route, Bytes::from(body.to_string()), 8)?;
+        let plan = Plan::new(&request, &request.model, dialect, upstream.config.liberties, None)?;
+        let meter = Meter::new((&request).into(), dialect.on(route));
+        Ok(OwnCall { upstream, route, body: plan.body, meter, saw_done: false })
+    }
+
+    /// `notice` is shown each document of the reply, and whether it is a chunk of a stream.
+    pub async fn run(
+        &mut self,
+        connection: Connection,
+        mut notice: impl FnMut(&Reply<'_>, bool),
+    ) -> Result<(), ApiError> {
+        let upstream = self.upstream;
+        let cut = |how: String| upstream.error(Code::UpstreamStreamCut, how);
+        let too_large = || upstream.error(Code::UpstreamReplyTooLarge, "sent too much");
+        let request =
+            upstream.request(self.route, HeaderMap::new(), std::mem::take(&mut self.body));
+        let Answer { status, mut body, .. } = connection
+            .send(request)
+            .await
+            .map_err(|it| cut(format!("did not answer: {}", it.cause)))?;
+        if !status.is_success() {
+            let report = body.collect(MAX_EVENT_BYTES).await.unwrap_or_default();
+            return Err(self.failure(status.as_str(), &report));
+        }
+        let (mut framer, mut room) = (Framer::new(MAX_EVENT_BYTES), MAX_REPLY_BYTES);
+        let (mut reader, mut is_stream) = (Reader::new(self.route.protocol()), false);
+        loop {
+            let (bytes, arrived) =
+                (body.next().await.map_err(|it| cut(it.to_string()))?, Instant::now());
+            match bytes.as_deref().map(|bytes| (bytes, bytes.trim_ascii_start().first())) {
+                Some((opening, Some(b'{' | b'['))) if !is_stream => {
+                    let rest = body.collect(room).await.map_err(|it| cut(it.to_string()))?;
+                    let json = [opening, &rest].concat();
+                    let reply = self.read(&mut reader, &json)?;
+                    self.meter.observe_whole(&reply);
+                    notice(&reply, false);
+                    return Ok(());
+                }
+                Some((bytes, first)) => {
+                    room = room.checked_sub(bytes.len()).ok_or_else(too_large)?;
+                    is_stream |= first.is_some();
+                    framer.push(bytes);
+                }
+                None => framer.close(),
+            }
+            while let Some(frame) = framer.next_frame().map_err(|_| too_large())? {
+                let Some(data) = frame.data().filter(|it| !it.trim_ascii().is_empty()) else {
+                    continue;
+                };
+                if data.trim_ascii() == b"[DONE]" {
+                    self.saw_done = true;
+                    return Ok(());
+                }
+                let chunk = self.read(&mut reader, &data)?;
+                self.meter.observe_chunk(&chunk, arrived);
+                notice(&chunk, true);
+            }
+            if bytes.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn read<'j>(&self, reader: &mut Reader, json: &'j [u8]) -> Result<Reply<'j>, ApiError> {
+        match reader.event(json) {
+            Ok(reply) if reply.error.is_some() => Err(self.failure("an error", json)),
+            Ok(reply) => Ok(reply),
+            Err(why) => Err(self.upstream.error(
+                Code::UpstreamInvalidResponse,
+                format_args!("sent a reply that cannot be used: {why}"),
+            )),
+        }
+    }
+
+    fn failure(&self, answer: &str, body: &[u8]) -> ApiError {
+        let message = Fault::read(&self.upstream.redactor.body(body)).message;
+        let message = message.map(|message| format!(": {message}")).unwrap_or_default();
+        self.upstream.error(Code::UpstreamError, format_args!("answered {answer}{message}"))
+    }
+}
