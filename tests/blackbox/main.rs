@@ -21,6 +21,8 @@ mod durability;
 mod extras;
 mod failover;
 mod framing;
+#[cfg(target_os = "linux")]
+mod limits;
 mod management;
 mod observe;
 mod otlp;
@@ -33,6 +35,7 @@ mod quotas;
 mod recordings;
 mod reload;
 mod routing;
+mod secrecy;
 mod shutdown;
 mod support;
 mod telemetry;

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 pub use serde_json::{Value, json};
 
-pub use self::client::{Client, Reply};
+pub use self::client::{Call, Client, Reply};
 pub use self::engine::EngineAlone;
 pub use self::fleet::{Gate, attempts, fleet, fleet_config};
 pub use self::tacho::{ADMIN_TOKEN, Tacho, command};
-pub use self::upstream::{Upstream, Wire};
+pub use self::upstream::{Received, Upstream, Wire};
 
 pub const CHAT: &str = "/v1/chat/completions";
 

@@ -1,0 +1,127 @@
+//! Each limit, at its default, refuses what is far beyond it in a process that has little memory.
+
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use rustix::process::{Resource, Rlimit, prlimit};
+
+use crate::support::*;
+
+const MEMORY_CAP: u64 = 512 << 20;
+const MEBIBYTE: usize = 1 << 20;
+
+/// An allocation beyond the cap would end it.
+fn capped(settings: &str) -> (Upstream, Tacho) {
+    let upstream = Upstream::start();
+    let config =
+        config(&upstream.url(), "compatible", &format!("[routing]\nretries = 0\n{settings}"));
+    // The allocator would otherwise have mapped a GiB before the cap is set.
+    let tacho = Tacho::with_config_and(&config, |it| _ = it.env("MIMALLOC_ARENA_RESERVE", "32MiB"));
+    let cap = Rlimit { current: Some(MEMORY_CAP), maximum: Some(MEMORY_CAP) };
+    prlimit(Some(tacho.pid()), Resource::Data, cap).unwrap();
+    (upstream, tacho)
+}
+
+#[track_caller]
+fn assert_serves((upstream, tacho): (Upstream, Tacho)) {
+    upstream.answer(hello);
+    assert!(tacho.chat(request(true)).has_done());
+}
+
+/// Sends a body of no announced length, until the gateway takes no more or `mebibytes` have gone.
+fn upload(client: &Client, path: &str, mebibytes: usize) -> Call {
+    let head = client.head("POST", path) + "transfer-encoding: chunked\r\n\r\n";
+    let (call, piece) = (
+        client.try_raw(head.as_bytes()).unwrap(),
+        format!("{MEBIBYTE:x}\r\n{}\r\n", " ".repeat(MEBIBYTE)),
+    );
+    let _ = (0..mebibytes).try_for_each(|_| call.socket().write_all(piece.as_bytes()));
+    call
+}
+
+#[test]
+fn those_on_a_request() {
+    let (upstream, tacho) = capped("");
+    let announced = tacho.client.head("POST", CHAT) + "content-length: 1000000000000\r\n\r\n";
+    for call in
+        [tacho.client.try_raw(announced.as_bytes()).unwrap(), upload(&tacho.client, CHAT, 700)]
+    {
+        assert!(
+            call.finish().assert_error(413, "request_too_large").contains("limits.request_body")
+        );
+    }
+    upload(&tacho.admin, "/admin/v1/tenants", 700).finish().assert_error(413, "request_too_large");
+    tacho.chat(format!("{{\"a\":{}", "[".repeat(30 * MEBIBYTE))).assert_error(400, "json_too_deep");
+    tacho
+        .chat(with(request(false), json!({"n": 1_000_000_000})))
+        .assert_error(400, "invalid_value");
+    let prompts = format!("{{\"model\":\"chat\",\"prompt\":[{}\"\"]}}", "\"\",".repeat(MEBIBYTE));
+    tacho.client.post("/v1/completions", prompts).assert_error(400, "invalid_value");
+    let long_head =
+        tacho.client.header("x-long", &"x".repeat(70_000)).try_send("GET", "/healthz", "");
+    assert!(long_head.and_then(|mut it| it.try_finish()).ok().is_none_or(|it| it.status == 431));
+
+    let tags = String::from_iter((0..3_000).map(|number| format!("t{number}=a,")));
+    let user = json!({"user": "u".repeat(8 * MEBIBYTE)});
+    let receipt = tacho.receipt(
+        &tacho.client.header("x-tacho-tags", &tags).post(CHAT, with(request(false), user)),
+    );
+    assert_eq!(
+        (receipt["tags"].as_object().unwrap().len(), receipt["end_user"].as_str().unwrap().len()),
+        (16, 256)
+    );
+    assert_serves((upstream, tacho));
+}
+
+#[test]
+fn that_on_all_bodies_together() {
+    let (upstream, tacho) = capped("[limits]\nbodies_in_memory = \"128MiB\"");
+    let calls = Vec::from_iter((0..12).map(|_| upload(&tacho.client, CHAT, 60)));
+    let ends = calls.into_iter().map(|call| {
+        let _ = call.socket().write_all(b"0\r\n\r\n");
+        call.finish().status
+    });
+    assert_eq!(Vec::from_iter(ends), [[400; 2].as_slice(), &[503; 10]].concat());
+    assert_serves((upstream, tacho));
+}
+
+#[test]
+fn those_on_a_reply() {
+    let (upstream, tacho) = capped("");
+    let filler = "x".repeat(MEBIBYTE);
+    let endless = |opening: &'static str, piece: String| {
+        upstream.answer(move |wire| {
+            wire.chunk(opening);
+            while wire.chunk(&piece).is_open() {}
+        });
+    };
+    let refusal = |path, body| tacho.client.post(path, body).text();
+    endless("data: ", filler.clone());
+    assert!(refusal(CHAT, request(true)).contains("limits.event"));
+    endless("{\"a\":\"", filler.clone());
+    assert!(refusal(CHAT, request(false)).contains("limits.reply"));
+    endless("", format!("data: {}\n\n", text(&filler)));
+    assert!(refusal(CHAT, request(false)).contains("limits.reply"));
+    assert!(
+        refusal("/v1/responses", json!({"model": "chat", "input": "Hi"})).contains("limits.reply")
+    );
+
+    // A gigabyte, as members of a kilobyte each.
+    let mut member = GzEncoder::new(Vec::new(), Compression::default());
+    member.write_all(filler.as_bytes()).unwrap();
+    let bomb = member.finish().unwrap().repeat(1_000);
+    upstream.answer(move |wire| wire.whole(200, "content-encoding: gzip\r\n", &bomb));
+    assert!(refusal(CHAT, request(false)).contains("limits.event"));
+    upstream.answer(move |wire| {
+        wire.head(500, "");
+        while wire.chunk(&filler).is_open() {}
+    });
+    tacho.chat(request(false)).assert_error(502, "upstream_error");
+    upstream.answer(|wire| {
+        wire.raw("HTTP/1.1 200 OK\r\nx-long: ");
+        while wire.raw("x".repeat(4_096)).is_open() {}
+    });
+    tacho.chat(request(false)).assert_error(502, "upstream_invalid_response");
+    assert_serves((upstream, tacho));
+}

@@ -1,0 +1,184 @@
+//! Markers are planted in every prompt, output and secret, and must turn up nowhere else.
+
+use crate::support::*;
+
+const ROUTES: [&str; 7] = [
+    "chat/completions",
+    "completions",
+    "embeddings",
+    "rerank",
+    "responses",
+    "messages",
+    "messages/count_tokens",
+];
+
+/// An upstream's ways to end, most of which quote what they were sent.
+const ENDINGS: [&str; 11] =
+    ["ok", "call", "400", "401", "429", "500", "error", "garbage", "cut", "uncounted", "html"];
+
+fn question(route: &str, ending: &str, stream: bool) -> Value {
+    let prompt = "prompt-marker";
+    let own = match route {
+        "completions" => json!({"prompt": prompt}),
+        "embeddings" => json!({"input": prompt}),
+        "rerank" => json!({"query": prompt, "documents": [prompt]}),
+        "responses" => json!({"input": prompt, "instructions": prompt, "metadata": {"a": prompt}}),
+        _ => json!({"messages": [{"role": "user", "content": prompt}], "max_tokens": 9}),
+    };
+    with(json!({"model": "chat", "stream": stream, "ending": ending}), own)
+}
+
+fn answer(received: &Received, wire: &mut Wire) {
+    let (body, key) = (received.json(), received.header("authorization"));
+    let quoting =
+        json!({"error": {"message": format!("{key:?} at {} sent {body}", received.target)}});
+    let call = json!({"tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{\"output-marker"}}]});
+    match body["ending"].as_str().unwrap_or("ok") {
+        "ok" if body["stream"] != true => {
+            wire.json(200, json!({"data": ["output-marker"], "usage": {"prompt_tokens": 5}}))
+        }
+        "ok" => wire.events([text("output-marker"), finish(), usage(5, 1)]).done(),
+        "call" => wire.events([delta(call), finish(), usage(5, 1)]).done(),
+        "error" => wire.event(text("output-marker")).event(quoting).done(),
+        "garbage" => wire.event("{\"output-marker").done(),
+        "cut" => wire.event(text("output-marker")).cut(),
+        "uncounted" => wire.events([text("output-marker"), finish()]).done(),
+        "html" => wire.whole(200, "", "<p>output-marker"),
+        status => wire.json(status.parse().unwrap(), quoting),
+    }
+}
+
+#[track_caller]
+fn assert_free(place: &str, bytes: &[u8], of: &[&str]) {
+    for marker in of {
+        let found = memchr::memmem::find(bytes, marker.as_bytes());
+        let around = found.map(|at| &bytes[at.saturating_sub(200)..(at + 50).min(bytes.len())]);
+        assert_eq!(around.map(String::from_utf8_lossy), None, "in {place}");
+    }
+}
+
+#[test]
+fn no_prompt_output_or_secret_is_stored_logged_exported_or_told() {
+    let (upstream, listener) = (Upstream::start(), Upstream::start());
+    upstream.answer_each(answer);
+    listener.answer(|wire| wire.whole(200, "", ""));
+    let settings = format!(
+        "api_key_env = \"ENGINE_KEY\"\n[routing]\nretries = 0\n[telemetry]\notlp_endpoint = \"{0}\"\n\
+         [warnings]\nwebhook_url = \"{0}/hook\"\nwebhook_secret_env = \"ENGINE_KEY\"",
+        listener.url()
+    );
+    let url = format!("{}/v1?key=query-marker", upstream.url());
+    let mut tacho = Tacho::with_config(&config(&url, "auto", &settings));
+    let budgets = json!([{"tokens": 1, "per": "total", "enforce": false}]);
+    tacho.admin.patch("/admin/v1/tenants/default", json!({"limits": {"budgets": budgets}}));
+    let client =
+        tacho.client.header("x-other-key", "header-marker").header("cookie", "cookie-marker");
+    let key = tacho.key.clone();
+    let secrets = [
+        "key-marker",
+        "query-marker",
+        "token-marker",
+        "header-marker",
+        "cookie-marker",
+        "client-marker",
+        &key,
+    ];
+
+    let mut redacted = 0;
+    for (route, ending) in ROUTES.into_iter().flat_map(|route| ENDINGS.map(|it| (route, it))) {
+        for stream in [false, true] {
+            let reply = client
+                .post(&format!("/v1/{route}?key=client-marker"), question(route, ending, stream));
+            // A client may be told what the upstream says of its own prompt, but of no secret.
+            assert_free(
+                ending,
+                format!("{:?}{}", reply.headers, reply.text()).as_bytes(),
+                &secrets,
+            );
+            redacted += reply.text().matches("[redacted]").count();
+            if ["garbage", "html"].contains(&ending) {
+                assert_free(ending, reply.text().as_bytes(), &["marker"]);
+            }
+        }
+    }
+    assert!(redacted > 20, "the upstream's quotations never came back");
+
+    let part = |part: Value| json!({"messages": [{"role": "user", "content": [part]}]});
+    for (route, fault) in [
+        ("chat/completions", json!({"messages": "prompt-marker"})),
+        ("chat/completions", json!({"max_tokens": "prompt-marker"})),
+        ("messages", part(json!("prompt-marker"))),
+        ("messages", part(json!({"type": "text", "text": ["prompt-marker"]}))),
+        (
+            "messages",
+            part(json!({"type": "image", "source": {"type": "file", "file_id": "prompt-marker"}})),
+        ),
+        ("responses", json!({"input": [{"type": "function_call", "arguments": "prompt-marker"}]})),
+        ("responses", json!({"previous_response_id": "prompt-marker"})),
+    ] {
+        let body = with(question(route, "ok", false), fault).to_string();
+        for body in [&body, &body[..body.len() - 1]] {
+            let reply = client.post(&format!("/v1/{route}"), body);
+            assert_eq!(reply.status, 400, "{body}");
+            assert_free("a refusal", reply.text().as_bytes(), &["marker"]);
+        }
+    }
+    drop(upstream);
+    let stranger = client.bearer("wrong-marker");
+    for reply in
+        [stranger.post(CHAT, request(true)), tacho.admin.bearer("wrong-marker").get("/metrics")]
+    {
+        assert_free("a refusal", reply.text().as_bytes(), &["marker"]);
+    }
+
+    let all = ["marker", key.as_str()];
+    let paths = tacho.admin.get("/admin/v1/openapi.json").json()["paths"].take();
+    let listings = paths
+        .as_object()
+        .unwrap()
+        .keys()
+        .filter(|path| !path.contains('{') && !path.contains("openapi"));
+    let more = [
+        "/admin/v1/requests?limit=1000",
+        "/admin/v1/usage?group_by=key,end_user,tag&format=csv",
+        "/metrics",
+    ];
+    for path in listings.map(String::as_str).chain(more) {
+        assert_free(path, tacho.admin.get(path).text().as_bytes(), &all);
+    }
+    let has_had = |target: &str| listener.posts().iter().any(|it| it.target == target);
+    eventually(|| has_had("/hook").then_some(()));
+    assert_free("the running store", &tacho.stored_bytes(), &all);
+    tacho.terminate();
+    assert!(has_had("/v1/traces") && has_had("/v1/metrics"));
+    for post in listener.posts() {
+        assert_free(
+            &post.target,
+            &[format!("{:?}", post.headers).into_bytes(), post.body].concat(),
+            &all,
+        );
+    }
+    assert_free("the store", &tacho.stored_bytes(), &all);
+    assert_free("the log", tacho.log().as_bytes(), &all);
+    assert_free("the banner", tacho.banner.as_bytes(), &["marker"]);
+}
+
+#[test]
+fn a_secret_in_the_wrong_place_of_the_file_is_not_repeated() {
+    let upstream = "[[upstreams]]\nname = \"a\"\nurl = \"http://127.0.0.1:1\"";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for mistake in [
+        format!("{upstream}\napi_key = \"sk-marker\""),
+        format!("{upstream}\napi_key_env = \"sk-marker\""),
+        format!("{upstream}\napi_key_env = \"gsk_marker\""),
+        format!("{upstream}\napi_key_env = \"AKIAMARKER0123456789\""),
+        format!("{upstream}\napi_key_env = sk-marker"),
+        "admin = \"a \\\"marker\\\"\"".into(),
+        "cluster = \"postgres://u:marker@db\"".into(),
+    ] {
+        std::fs::write(file.path(), &mistake).unwrap();
+        let said = command().args(["check", "--config"]).arg(file.path()).output().unwrap().stderr;
+        assert!(said.starts_with(b"error: "), "{mistake}");
+        assert_free(&mistake, &said, &["marker", "MARKER"]);
+    }
+}
