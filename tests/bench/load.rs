@@ -4,16 +4,20 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
-use memchr::memmem;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use anyhow::Context;
 use tokio::task::JoinSet;
+
+use crate::process::Process;
+use crate::script::Script;
+use crate::wire::{self, Client};
 
 /// Paced streams start over this long, so that their events do not come in step.
 const STAGGER: Duration = Duration::from_millis(200);
 
-const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
+
+/// Storing the last receipts is part of the cost.
+const AFTERMATH: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy)]
 pub struct Load {
@@ -21,17 +25,57 @@ pub struct Load {
     pub clients: u32,
     pub stream: bool,
     pub prompt_bytes: usize,
-    /// Whether tokens come one by one as from a real engine, and not all at once.
-    pub paced: bool,
+    pub script: Script,
+}
+
+/// A proxy, on loopback and in front of the engine.
+pub struct Proxy {
+    pub address: SocketAddr,
+    pub key: String,
+    pub process: Process,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
     pub requests: u64,
-    pub events: u64,
+    pub tokens: u64,
+}
+
+pub struct Cost {
+    pub tally: Tally,
+    microseconds: f64,
+}
+
+impl Cost {
+    pub fn per_request(&self) -> f64 {
+        self.microseconds / self.tally.requests as f64
+    }
+
+    pub fn per_token(&self) -> f64 {
+        self.microseconds / self.tally.tokens as f64
+    }
 }
 
 impl Load {
+    pub const SMALL: Load = Load {
+        model: "plain",
+        clients: 32,
+        stream: false,
+        prompt_bytes: 200,
+        script: Script::QUICK,
+    };
+    pub const LARGE: Load = Load { clients: 8, prompt_bytes: 420_000, ..Load::SMALL };
+    pub const PACED: Load =
+        Load { clients: 100, stream: true, script: Script::PACED, ..Load::SMALL };
+
+    /// What a proxy spends of its CPU on this load.
+    pub async fn cost(self, proxy: &Proxy, length: Duration) -> anyhow::Result<Cost> {
+        let before = proxy.process.cpu_time()?;
+        let tally = self.run(proxy.address, &proxy.key, length).await?;
+        tokio::time::sleep(AFTERMATH).await;
+        Ok(Cost { tally, microseconds: (proxy.process.cpu_time()? - before).as_secs_f64() * 1e6 })
+    }
+
     pub async fn run(
         self,
         address: SocketAddr,
@@ -42,40 +86,37 @@ impl Load {
         let until = Instant::now() + length;
         let mut clients = JoinSet::new();
         for number in 0..self.clients {
-            let delay = if self.paced {
-                STAGGER.mul_f64(fastrand::Rng::with_seed(number.into()).f64())
-            } else {
-                Duration::ZERO
-            };
-            clients.spawn(tokio::time::timeout(
-                length + GIVE_UP_AFTER,
-                keep_busy(address, request.clone(), delay, until),
-            ));
+            let share = fastrand::Rng::with_seed(number.into()).f64();
+            let delay = STAGGER.mul_f64(if self.script.gap_ms > 0 { share } else { 0.0 });
+            let busy = keep_busy(address, request.clone(), delay, until);
+            clients.spawn(tokio::time::timeout(length + GIVE_UP_AFTER, busy));
         }
         let mut total = Tally::default();
         while let Some(tally) = clients.join_next().await {
             let tally = tally?.context("a reply never ended")??;
-            total = Tally {
-                requests: total.requests + tally.requests,
-                events: total.events + tally.events,
-            };
+            total.requests += tally.requests;
+            total.tokens += tally.tokens;
         }
         Ok(total)
     }
 
     pub fn request(self, key: &str) -> String {
+        wire::post("chat/completions", key, "", &self.body())
+    }
+
+    pub fn body(self) -> String {
+        let Load { model, stream, .. } = self;
+        let prompt = self.prompt();
+        format!(
+            r#"{{"model":"{model}","messages":[{{"role":"user","content":"{prompt}"}}],"stream":{stream}}}"#
+        )
+    }
+
+    /// As it stands in JSON.
+    pub fn prompt(self) -> String {
         let line =
             r#"Explain why `let total = items.len() * 2;` prints \"42\" here, step by step.\n"#;
-        let prompt = line.repeat(self.prompt_bytes.div_ceil(line.len()));
-        let Load { model, stream, paced, .. } = self;
-        let body = format!(
-            r#"{{"model":"{model}","messages":[{{"role":"user","content":"{prompt}"}}],"stream":{stream},"paced":{paced}}}"#
-        );
-        format!(
-            "POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\nauthorization: Bearer {key}\r\n\
-             content-type: application/json\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        )
+        format!("{}{}", self.script, line.repeat(self.prompt_bytes.div_ceil(line.len())))
     }
 }
 
@@ -86,44 +127,31 @@ async fn keep_busy(
     until: Instant,
 ) -> anyhow::Result<Tally> {
     tokio::time::sleep(delay).await;
-    let mut socket = TcpStream::connect(address).await?;
-    socket.set_nodelay(true)?;
-    let (mut tally, mut reply) = (Tally::default(), Vec::with_capacity(4096));
+    let (mut client, mut tally) = (Client::connect(address).await?, Tally::default());
     while Instant::now() < until {
-        exchange(&mut socket, &request, &mut reply).await?;
+        client.exchange(&request).await?;
         tally.requests += 1;
-        tally.events += memmem::find_iter(&reply, br#""content":" token""#).count() as u64;
+        tally.tokens += wire::tokens_in(&client.reply);
     }
     Ok(tally)
 }
 
-/// Sends one request, and reads all of its reply, which must be a success.
-pub async fn exchange(
-    socket: &mut TcpStream,
-    request: &str,
-    reply: &mut Vec<u8>,
-) -> anyhow::Result<()> {
-    socket.write_all(request.as_bytes()).await?;
-    reply.clear();
-    while !reply.ends_with(b"\r\n0\r\n\r\n") && announced_end(reply) != Some(reply.len()) {
-        ensure!(socket.read_buf(reply).await? > 0, "the proxy closed the connection");
+/// The milliseconds of each request, over one connection. Without an `interval`, each follows the last at once.
+pub async fn round_trips(
+    address: SocketAddr,
+    requests: &[String],
+    interval: Option<Duration>,
+    length: Duration,
+) -> anyhow::Result<Vec<f64>> {
+    let (mut client, mut times) = (Client::connect(address).await?, Vec::new());
+    let (until, mut ticks) = (Instant::now() + length, interval.map(tokio::time::interval));
+    for request in requests.iter().cycle().take_while(|_| Instant::now() < until) {
+        if let Some(ticks) = &mut ticks {
+            ticks.tick().await;
+        }
+        let sent = Instant::now();
+        client.exchange(request).await?;
+        times.push(sent.elapsed().as_secs_f64() * 1e3);
     }
-    let is_complete = memmem::rfind(reply, br#""finish_reason":"stop""#).is_some();
-    ensure!(
-        reply.starts_with(b"HTTP/1.1 200") && is_complete,
-        "{}",
-        String::from_utf8_lossy(reply)
-    );
-    Ok(())
-}
-
-/// Where an HTTP message that has a `content-length` ends.
-pub fn announced_end(message: &[u8]) -> Option<usize> {
-    let head_length = memmem::find(message, b"\r\n\r\n")? + 4;
-    let mut headers = std::str::from_utf8(&message[..head_length])
-        .ok()?
-        .lines()
-        .filter_map(|line| line.split_once(": "));
-    let (_, length) = headers.find(|(name, _)| name.eq_ignore_ascii_case("content-length"))?;
-    Some(head_length + length.parse::<usize>().ok()?)
+    Ok(times)
 }

@@ -1,4 +1,4 @@
-//! The built-in engine beside llama.cpp: one file, the same threads, over HTTP, in turns.
+//! The built-in engine, through the gateway, beside llama.cpp: one file, the same threads, over HTTP, in turns.
 
 mod servers;
 
@@ -11,7 +11,8 @@ use fastrand::Rng;
 use tacho_engine::DeviceChoice;
 
 use self::servers::Server;
-use crate::median;
+use crate::figures::median;
+use crate::stage::Stage;
 
 const PROMPT: usize = 512;
 const OUTPUT: usize = 64;
@@ -39,12 +40,12 @@ pub struct Options {
     short: bool,
 }
 
-pub fn run(options: Options, rounds: u8) -> anyhow::Result<()> {
+pub fn run(options: Options, stage: &Stage) -> anyhow::Result<()> {
     println!("| Model | Case | llama.cpp | Tacho | Ratio |\n|---|---|--:|--:|--:|");
-    options.models.iter().try_for_each(|model| compare(&options, model, rounds))
+    options.models.iter().try_for_each(|model| compare(&options, model, stage))
 }
 
-fn compare(options: &Options, model: &Path, rounds: u8) -> anyhow::Result<()> {
+fn compare(options: &Options, model: &Path, stage: &Stage) -> anyhow::Result<()> {
     let (name, mut random) = (model.file_stem().unwrap_or_default().display(), Rng::with_seed(1));
     // Ids of this range are whole words and parts of words, in any of these vocabularies.
     let mut prompt = |length| Vec::from_iter((0..length).map(|_| random.u32(1_000..20_000)));
@@ -55,7 +56,7 @@ fn compare(options: &Options, model: &Path, rounds: u8) -> anyhow::Result<()> {
     let in_turns =
         |case: &str, servers: &[Server], rate: &mut dyn FnMut(&Server) -> anyhow::Result<f64>| {
             let mut rates = vec![Vec::new(); servers.len()];
-            for _ in 0..rounds {
+            for _ in 0..stage.rounds {
                 servers
                     .iter()
                     .zip(&mut rates)
@@ -71,7 +72,7 @@ fn compare(options: &Options, model: &Path, rounds: u8) -> anyhow::Result<()> {
             .map(|span| OUTPUT as f64 / (span.1 - span.0).as_secs_f64())
     };
 
-    let servers = start(options, model, 1, &ALONE)?;
+    let servers = start(stage, options, model, 1, &ALONE)?;
     servers.iter().try_for_each(|server| server.generate(&prompt(16), 4).map(drop))?;
     in_turns(&format!("Prefill, {PROMPT} tokens"), &servers, &mut |server| {
         let (prompt, started) = (prompt(PROMPT), Instant::now());
@@ -98,11 +99,12 @@ fn compare(options: &Options, model: &Path, rounds: u8) -> anyhow::Result<()> {
     // Each server computes the long prompt once, and then has it cached.
     let long = prompt(DEPTH);
     in_turns(&format!("Decode at depth {DEPTH}"), &servers, &mut |server| decode(server, &long))?;
-    let peaks = servers.iter().map(Server::peak_mebibytes).collect::<Result<Vec<_>, _>>()?;
+    let peaks =
+        servers.iter().map(|it| it.process.peak_mebibytes()).collect::<Result<Vec<_>, _>>()?;
     row("Peak memory, MiB", peaks[1..].iter().copied().fold(f64::MAX, f64::min), peaks[0]);
     drop(servers);
 
-    let servers = start(options, model, SEQUENCES, &TOGETHER)?;
+    let servers = start(stage, options, model, SEQUENCES, &TOGETHER)?;
     in_turns(&format!("Decode, {SEQUENCES} sequences"), &servers, &mut |server| {
         let (prompts, started) = ([(); SEQUENCES].map(|()| prompt(1)), Instant::now());
         std::thread::scope(|scope| {
@@ -118,30 +120,21 @@ fn compare(options: &Options, model: &Path, rounds: u8) -> anyhow::Result<()> {
 }
 
 fn start(
+    stage: &Stage,
     options: &Options,
     model: &Path,
     sequences: usize,
     variants: &[&str],
 ) -> anyhow::Result<Vec<Server>> {
     let threads = options.engine_threads;
-    let command = |program: &Path, flags: String| {
-        let mut command = Command::new(program);
-        command.args(flags.split(' ')).arg("--model").arg(model);
-        command
-    };
-    let flags = format!(
-        "engine serve --device cpu --threads {threads} --kv-tokens {CONTEXT} --draft-tokens 0"
-    );
-    let tacho = command(Path::new(env!("CARGO_BIN_EXE_tacho")), flags);
-    let mut servers =
-        vec![Server::start(tacho, |port| vec![format!("--listen=127.0.0.1:{port}")])?];
+    let mut servers = vec![Server::gateway(stage, model, threads, CONTEXT)?];
     for variant in variants {
         let flags = format!(
             "--threads {threads} --ctx-size {CONTEXT} --parallel {sequences} --cache-ram 0 --offline {variant}"
         );
-        let address =
-            |port: u16| ["--host", "127.0.0.1", "--port", &port.to_string()].map(Into::into).into();
-        servers.push(Server::start(command(&options.llama_server, flags), address)?);
+        let mut command = Command::new(&options.llama_server);
+        servers
+            .push(Server::llama(stage, command.args(flags.split(' ')).arg("--model").arg(model))?);
     }
     Ok(servers)
 }

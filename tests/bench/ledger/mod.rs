@@ -2,17 +2,17 @@
 
 mod history;
 
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use serde_json::Value;
 
 use self::history::{MONTH, key_id};
+use crate::figures::median;
 use crate::load::Load;
-use crate::median;
-use crate::proxies::Proxy;
+use crate::stage::Stage;
+use crate::tacho::{Admin, Tacho};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -61,21 +61,17 @@ fn questions() -> Vec<(&'static str, String)> {
     ]
 }
 
-pub async fn run(
-    options: Options,
-    engine: SocketAddr,
-    threads: u16,
-    rounds: u8,
-) -> anyhow::Result<()> {
+pub async fn run(options: Options, stage: &Stage) -> anyhow::Result<()> {
+    let rounds = stage.rounds;
     let temporary = tempfile::tempdir()?;
     let folder = options.keep.as_deref().unwrap_or(temporary.path());
     let data = folder.join("data");
     if !data.exists() {
         std::fs::create_dir_all(folder)?;
-        let (tacho, started) = (Proxy::tacho(folder, engine, threads)?, Instant::now());
+        let (tacho, started) = (Tacho::start(stage, folder, "")?, Instant::now());
         history::add_keys(&data, options.keys as usize)?;
         history::add_receipts(&data, options.receipts as usize, options.keys as usize).await?;
-        std::fs::write(folder.join("key"), &tacho.key)?;
+        std::fs::write(folder.join("key"), &tacho.proxy.key)?;
         println!("Storing the history took {:.0?}.", started.elapsed());
     }
     let size = bytesize::ByteSize(std::fs::metadata(data.join("tacho.db"))?.len());
@@ -83,18 +79,19 @@ pub async fn run(
 
     let start = |_| {
         let started = Instant::now();
-        Proxy::tacho(folder, engine, threads).map(|_tacho| started.elapsed().as_secs_f64() * 1e3)
+        Tacho::start(stage, folder, "").map(|_tacho| started.elapsed().as_secs_f64() * 1e3)
     };
     println!("| Start | | {:.0} |", median((0..rounds).map(start).collect::<Result<_, _>>()?));
 
     let (tacho, key) =
-        (Proxy::tacho(folder, engine, threads)?, std::fs::read_to_string(folder.join("key"))?);
+        (Tacho::start(stage, folder, "")?, std::fs::read_to_string(folder.join("key"))?);
+    let admin = tacho.admin.clone();
     let (asking, started) =
-        (tokio::task::spawn_blocking(move || ask_all(&data, rounds)), Instant::now());
-    let load = Load { model: "plain", clients: 1, stream: false, prompt_bytes: 200, paced: false };
+        (tokio::task::spawn_blocking(move || ask_all(&admin, rounds)), Instant::now());
+    let load = Load { clients: 1, ..Load::SMALL };
     let mut served = 0;
     while !asking.is_finished() {
-        served += load.run(tacho.address, &key, Duration::from_millis(200)).await?.requests;
+        served += load.run(tacho.proxy.address, &key, Duration::from_millis(200)).await?.requests;
     }
     asking.await??;
     let rate = served as f64 / started.elapsed().as_secs_f64();
@@ -102,19 +99,14 @@ pub async fn run(
     Ok(())
 }
 
-fn ask_all(data: &Path, rounds: u8) -> anyhow::Result<()> {
-    let read = |name| std::fs::read_to_string(data.join(name)).map(|text| text.trim().to_owned());
-    let (url, token) = (read("admin-url")?, read("admin-token")?);
-    let agent = ureq::Agent::config_builder().proxy(None).build().new_agent();
+fn ask_all(admin: &Admin, rounds: u8) -> anyhow::Result<()> {
     for (name, target) in questions() {
         let (mut times, mut body) = (Vec::new(), String::new());
         for _ in 0..rounds {
             // So that each question finds receipts waiting to be stored, as a lone one would.
             std::thread::sleep(Duration::from_millis(120));
             let started = Instant::now();
-            let request = agent.get(format!("{url}/admin/v1/{target}"));
-            let mut reply = request.header("authorization", format!("Bearer {token}")).call()?;
-            body = reply.body_mut().with_config().limit(1 << 30).read_to_string()?;
+            body = admin.text("GET", &format!("admin/v1/{target}"), Value::Null)?;
             times.push(started.elapsed().as_secs_f64() * 1e3);
         }
         let as_json = serde_json::from_str::<Value>(&body).ok();
