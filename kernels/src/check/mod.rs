@@ -197,7 +197,11 @@ mod tests {
 
     #[test]
     fn every_kernel_agrees_with_the_reference_and_ignores_the_rest_of_its_batch() {
-        for (instructions, threads) in [(Instructions::best(), 3), (Instructions::PORTABLE, 1)] {
+        for (instructions, threads) in [
+            (Instructions::best(), 3),
+            (Instructions::best().without_vnni(), 2),
+            (Instructions::PORTABLE, 1),
+        ] {
             for it in cpu(&mut Cpu::new(instructions, threads).unwrap()).unwrap() {
                 assert!(it.has_passed(), "{instructions:?} {it:?}");
             }
@@ -206,6 +210,11 @@ mod tests {
 
     #[test]
     fn the_largest_levels_overflow_no_sum() {
+        overflows_no_sum(Instructions::best());
+        overflows_no_sum(Instructions::best().without_vnni());
+    }
+
+    fn overflows_no_sum(instructions: Instructions) {
         for &format in Format::VARIANTS.iter().filter(|format| format.is_quantised()) {
             for (byte, activation) in
                 [(0xff, 1.0), (0xff, -1.0), (0x00, 1.0), (0x80, -1.0), (0x7f, 1.0)]
@@ -225,13 +234,8 @@ mod tests {
                 );
                 let case =
                     Product { inputs, parts: vec![Stored(layout, bytes)], finish: Finishing::Add };
-                let it = exact(
-                    &mut Cpu::new(Instructions::best(), 1).unwrap(),
-                    String::new(),
-                    0.01,
-                    case,
-                )
-                .unwrap();
+                let it = exact(&mut Cpu::new(instructions, 1).unwrap(), String::new(), 0.01, case)
+                    .unwrap();
                 assert!(it.has_passed(), "{format} {byte}: {}", it.error);
             }
         }

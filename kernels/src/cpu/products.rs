@@ -161,7 +161,7 @@ impl Packed for Signed {
     ) -> S::Floats {
         let mut total = simd.splat_4([0; 4]);
         for (levels, pair) in levels.as_flattened().iter().zip(&input.pairs) {
-            total = simd.add_i32(total, simd.dot_i16(*levels, simd.splat_4(*pair)));
+            total = simd.add_dot_i16(total, *levels, simd.splat_4(*pair));
         }
         simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
     }
@@ -257,7 +257,7 @@ impl Packed for Halved {
                 pairs(simd, levels, input, half * 4..half * 4 + 4),
                 simd.splat_4(input.half_offsets[half]),
             );
-            total = simd.add_i32(total, simd.dot_i16(pairs, *factor));
+            total = simd.add_dot_i16(total, pairs, *factor);
         }
         simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
     }
@@ -284,11 +284,24 @@ fn levels<S: Simd, const BITS: u8>(simd: S, bytes: &[u8]) -> Levels<S> {
 /// With four bits a whole block's sums fit 16 bits, and with five half a block's.
 #[inline(always)]
 fn unsigned_dot<S: Simd, const BITS: u8>(simd: S, levels: &Levels<S>, input: &Bytes) -> S::Floats {
+    if let Some(sums) = direct_dot(simd, levels, input) {
+        return simd.float_i32(sums);
+    }
     let (first, second) = (pairs(simd, levels, input, 0..4), pairs(simd, levels, input, 4..8));
+    let (zero, ones) = (simd.splat_4([0; 4]), simd.splat_4([1, 0, 1, 0]));
     simd.float_i32(match BITS {
-        4 => widened(simd, simd.add_i16(first, second)),
-        _ => simd.add_i32(widened(simd, first), widened(simd, second)),
+        4 => simd.add_dot_i16(zero, simd.add_i16(first, second), ones),
+        _ => simd.add_dot_i16(simd.add_dot_i16(zero, first, ones), second, ones),
     })
+}
+
+#[inline(always)]
+fn direct_dot<S: Simd>(simd: S, levels: &Levels<S>, input: &Bytes) -> Option<S::Bits> {
+    let mut sums = simd.splat_4([0; 4]);
+    for (levels, four) in levels.iter().zip(&input.levels) {
+        sums = simd.add_dot_u8(sums, *levels, simd.splat_4(*four))?;
+    }
+    Some(sums)
 }
 
 #[inline(always)]
@@ -303,11 +316,6 @@ fn pairs<S: Simd>(
         sums = simd.add_i16(sums, simd.dot_u8(levels[at], simd.splat_4(input.levels[at])));
     }
     sums
-}
-
-#[inline(always)]
-fn widened<S: Simd>(simd: S, pairs: S::Bits) -> S::Bits {
-    simd.dot_i16(pairs, simd.splat_4([1, 0, 1, 0]))
 }
 
 #[inline(always)]

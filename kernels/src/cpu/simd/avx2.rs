@@ -1,4 +1,5 @@
-//! AVX2, with FMA and F16C.
+//! AVX2, with FMA and F16C. With AVX-512's VNNI, the same vectors have twice the registers, and a product
+//! and its sum take one instruction. The results are the same to the bit.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -6,23 +7,31 @@ use std::mem::transmute;
 use super::{Kernel, Lanes, Simd};
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Avx2(());
+pub(super) struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
-    pub fn detect() -> Option<Avx2> {
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
         let is_there = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        is_there.then_some(Avx2(()))
+        let has_vnni = is_x86_feature_detected!("avx512vnni")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq");
+        (is_there && (has_vnni || !VNNI)).then_some(Avx2(()))
     }
 
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<K: Kernel>(simd: Avx2, kernel: K) -> K::Output {
+        fn plain<K: Kernel>(simd: impl Simd, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avx512vnni,avx512vl,avx512bw,avx512dq")]
+        fn with_vnni<K: Kernel>(simd: impl Simd, kernel: K) -> K::Output {
             kernel.run(simd)
         }
         // SAFETY: `self` exists only where the instructions do.
-        unsafe { enabled(self, kernel) }
+        unsafe { if VNNI { with_vnni(self, kernel) } else { plain(self, kernel) } }
     }
 }
 
@@ -37,7 +46,7 @@ macro_rules! operations {
     )*};
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = __m256;
     type Bits = __m256i;
 
@@ -94,9 +103,13 @@ impl Simd for Avx2 {
             [_mm256_slli_epi16::<8>(bits), _mm256_and_si256(bits, _mm256_set1_epi16(-256))]
         }
         fn dot_u8(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }
-        fn dot_i16(a: __m256i, b: __m256i) -> __m256i { _mm256_madd_epi16(a, b) }
+        fn add_dot_i16(sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            if VNNI { _mm256_dpwssd_epi32(sums, a, b) } else { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
+        }
         fn add_i16(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
-        fn add_i32(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn add_dot_u8(sums: __m256i, unsigned: __m256i, signed: __m256i) -> Option<__m256i> {
+            if VNNI { Some(_mm256_dpbusd_epi32(sums, unsigned, signed)) } else { None }
+        }
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }

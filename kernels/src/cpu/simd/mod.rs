@@ -15,7 +15,9 @@ pub(super) type Lanes = [f32; LANES];
 #[derive(Clone, Copy, Debug)]
 pub struct Instructions {
     #[cfg(target_arch = "x86_64")]
-    avx2: Option<avx2::Avx2>,
+    avx2: Option<avx2::Avx2<false>>,
+    #[cfg(target_arch = "x86_64")]
+    vnni: Option<avx2::Avx2<true>>,
 }
 
 pub(super) trait Kernel {
@@ -67,11 +69,15 @@ pub(super) trait Simd: Copy {
     fn spread_i8(self, bits: Self::Bits) -> [Self::Bits; 2];
     /// Multiplies unsigned by signed bytes, and adds neighbours into 16 bits, which must hold them.
     fn dot_u8(self, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits;
-    /// Multiplies, and adds neighbours into 32 bits.
-    fn dot_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Multiplies, and adds each two neighbours to their 32-bit sum.
+    fn add_dot_i16(self, sums: Self::Bits, a: Self::Bits, b: Self::Bits) -> Self::Bits;
     /// It wraps.
     fn add_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
-    fn add_i32(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Multiplies unsigned by signed bytes, and adds each four to their 32-bit sum, if one instruction does that.
+    #[inline(always)]
+    fn add_dot_u8(self, _sums: Self::Bits, _: Self::Bits, _: Self::Bits) -> Option<Self::Bits> {
+        None
+    }
 
     /// Asks for memory that will soon be read. Any address will do.
     fn prefetch(self, address: *const u8);
@@ -114,26 +120,41 @@ impl Instructions {
     pub const PORTABLE: Instructions = Instructions {
         #[cfg(target_arch = "x86_64")]
         avx2: None,
+        #[cfg(target_arch = "x86_64")]
+        vnni: None,
     };
 
     pub fn best() -> Instructions {
         Instructions {
             #[cfg(target_arch = "x86_64")]
             avx2: avx2::Avx2::detect(),
+            #[cfg(target_arch = "x86_64")]
+            vnni: avx2::Avx2::detect(),
         }
+    }
+
+    /// So that one processor can test what an older one runs.
+    #[cfg(test)]
+    pub(crate) fn without_vnni(self) -> Instructions {
+        #[cfg(target_arch = "x86_64")]
+        return Instructions { vnni: None, ..self };
+        #[cfg(not(target_arch = "x86_64"))]
+        self
     }
 
     pub fn name(self) -> &'static str {
         #[cfg(target_arch = "x86_64")]
         if self.avx2.is_some() {
-            return "AVX2";
+            return if self.vnni.is_some() { "AVX2 and VNNI" } else { "AVX2" };
         }
         "portable"
     }
 
     pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = self.avx2 {
+        if let Some(vnni) = self.vnni {
+            return vnni.run(kernel);
+        } else if let Some(avx2) = self.avx2 {
             return avx2.run(kernel);
         }
         kernel.run(portable::Portable)

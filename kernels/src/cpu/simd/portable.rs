@@ -68,14 +68,14 @@ impl Simd for Portable {
                 low.wrapping_add((a >> 8).cast_signed().wrapping_mul(b >> 8)).to_le_bytes()
             })
         }
-        fn dot_i16(a: Bits, b: Bits) -> Bits {
+        fn add_dot_i16(sums: Bits, a: Bits, b: Bits) -> Bits {
             joined(|i| {
                 let (a, b) = (long(&a, i), long(&b, i));
-                ((a << 16 >> 16) * (b << 16 >> 16)).wrapping_add((a >> 16) * (b >> 16)).to_le_bytes()
+                let dot = ((a << 16 >> 16) * (b << 16 >> 16)).wrapping_add((a >> 16) * (b >> 16));
+                long(&sums, i).wrapping_add(dot).to_le_bytes()
             })
         }
         fn add_i16(a: Bits, b: Bits) -> Bits { joined(|i| short(&a, i).wrapping_add(short(&b, i)).to_le_bytes()) }
-        fn add_i32(a: Bits, b: Bits) -> Bits { joined(|i| long(&a, i).wrapping_add(long(&b, i)).to_le_bytes()) }
 
         fn prefetch(_address: *const u8) -> () {}
     }
