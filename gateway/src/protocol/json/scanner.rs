@@ -10,6 +10,8 @@ use super::value::{Kind, Value};
 /// Deeper than any reply an engine sends, and shallow enough for the stack.
 const REPLY_DEPTH: u32 = 256;
 
+const BLOCK: usize = 64;
+
 pub struct Scanner<'a> {
     bytes: &'a [u8],
     at: usize,
@@ -255,7 +257,13 @@ impl<'a> Scanner<'a> {
     }
 
     fn string_from_an_escape(&mut self) -> Result<(), JsonError> {
+        let mut next_try = self.at + BLOCK;
         loop {
+            if self.at >= next_try {
+                self.at += common_text_len(&self.bytes[self.at..]);
+                self.at += plain_text_len(&self.bytes[self.at..]);
+                next_try = self.at + BLOCK;
+            }
             self.at += match self.bytes[self.at..] {
                 [b'"', ..] => {
                     self.at += 1;
@@ -297,6 +305,31 @@ impl<'a> Scanner<'a> {
         self.at += count;
         count > 0
     }
+}
+
+/// How far whole blocks hold only plain text and the escapes that prose and code are full of. It never
+/// ends within an escape.
+///
+/// Where no backslash follows another, each byte can be judged by the one before it. That has no
+/// branches, so the compiler does it with vectors.
+fn common_text_len(bytes: &[u8]) -> usize {
+    if bytes.first().is_none_or(|&byte| byte == b'"' || byte < 0x20) {
+        return 0;
+    }
+    let mut last = 0;
+    while let Some(window) = bytes[last..].first_chunk::<{ BLOCK + 1 }>() {
+        let mut rare = 0;
+        for (&before, &byte) in window[..BLOCK].iter().zip(&window[1..]) {
+            let (is_escaped, is_quote) = (before == b'\\', byte == b'"');
+            let is_common = is_quote | (byte == b'n') | (byte == b't') | (byte == b'r');
+            rare |= u8::from((is_escaped & !is_common) | (!is_escaped & is_quote) | (byte < 0x20));
+        }
+        if rare != 0 {
+            break;
+        }
+        last += BLOCK;
+    }
+    last + usize::from(bytes[last] != b'\\')
 }
 
 /// The number of bytes before the first quote, backslash or control character.
@@ -354,6 +387,24 @@ mod tests {
             accepted += usize::from(theirs);
         }
         assert!(accepted > 1_000, "the mutations leave too few valid documents: {accepted}");
+    }
+
+    #[test]
+    fn agrees_with_serde_json_on_long_strings() {
+        let common = ["word ", "n", "é", "\\n", "\\\"", "\\t"];
+        let rare = ["\\\\", "\\u00e9", "\\/", "\\", "\"", "\\x", "\n", "\\u12", "\",\""];
+        let (mut random, mut accepted) = (fastrand::Rng::with_seed(3), 0);
+        for _ in 0..5_000 {
+            let piece = |_| {
+                let kind = if random.u8(..80) == 0 { &rare[..] } else { &common };
+                kind[random.usize(..kind.len())]
+            };
+            let text = format!("[\"{}\"]", String::from_iter((0..200).map(piece)));
+            let theirs = serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok();
+            assert_eq!(scan(text.as_bytes(), 16).is_ok(), theirs, "{text}");
+            accepted += usize::from(theirs);
+        }
+        assert!((1_000..4_000).contains(&accepted), "{accepted} of the strings are valid");
     }
 
     #[test]
