@@ -17,5 +17,6 @@ mod routing;
 mod server;
 mod store;
 mod telemetry;
+mod transport;
 mod trust;
 mod upstream;

@@ -41,7 +41,7 @@ fn a_stream_may_be_split_at_every_byte() {
     for stream in [stream(), format!("\u{feff}{}", stream().replace('\n', "\r\n"))] {
         for at in 0..stream.len() {
             let bytes = stream.clone().into_bytes();
-            upstream.answer(move |wire| wire.chunk(&bytes[..at]).chunk(&bytes[at..]).end());
+            upstream.answer(move |wire| wire.piece(&bytes[..at]).chunk(&bytes[at..]).end());
             assert_relayed(&tacho, &stream);
         }
     }
@@ -56,7 +56,7 @@ fn every_line_ending_works_one_byte_at_a_time_with_or_without_the_space() {
         let stream = stream().replace('\n', ending).replace("data: ", field);
         let bytes = stream.clone().into_bytes();
         upstream
-            .answer(move |wire| bytes.chunks(1).fold(wire, |wire, byte| wire.chunk(byte)).end());
+            .answer(move |wire| bytes.chunks(1).fold(wire, |wire, byte| wire.piece(byte)).end());
         assert_relayed(&tacho, &stream);
     }
 }
@@ -224,4 +224,35 @@ fn no_damage_to_a_stream_causes_a_panic_or_a_request_without_a_receipt() {
         }
     }
     assert_eq!(tacho.receipts().len(), 400);
+}
+
+#[test]
+fn a_client_of_http_1_0_gets_its_events_without_chunks() {
+    let (upstream, tacho) = rig("compatible", "");
+    upstream.answer(|wire| {
+        (0..3).for_each(|_| _ = wire.event(text("a")).pause(20));
+        wire.events([finish(), usage(5, 3)]).done();
+    });
+    let bytes = tacho.client.bytes("POST", CHAT, &request(true).to_string());
+    let old = String::from_utf8(bytes).unwrap().replacen("HTTP/1.1", "HTTP/1.0", 1);
+    let call = tacho.client.try_raw(old.as_bytes()).unwrap();
+    let reply = std::io::read_to_string(call.socket()).unwrap();
+    let event = format!("data: {}\n\n", text("a"));
+    let expected = format!("{}data: {}\n\ndata: [DONE]\n\n", event.repeat(3), finish());
+    assert_eq!(reply.split_once("\r\n\r\n").unwrap().1, expected);
+}
+
+#[test]
+fn small_events_reach_a_client_that_reads_in_fits_whole_and_in_order() {
+    let (upstream, tacho) = rig("compatible", "");
+    let word = |number: u64| text(&format!("{number:900}"));
+    upstream.answer(move |wire| {
+        (0..1_500).for_each(|number| _ = wire.piece(format!("data: {}\n\n", word(number))));
+        wire.events([finish(), usage(5, 1_500)]).done();
+    });
+    let mut call = tacho.client.send("POST", CHAT, request(true));
+    call.head();
+    sleep_ms(500);
+    let events = call.finish().events();
+    assert!(events.into_iter().eq((0..1_500).map(word).chain([finish()])));
 }

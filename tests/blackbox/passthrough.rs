@@ -67,7 +67,7 @@ fn headers_cross_unless_they_belong_to_the_gateway_or_to_a_shared_account() {
     for (kind, custom) in [("vllm", Some("1")), ("openai", None)] {
         let (upstream, tacho) = rig(kind, "");
         upstream.answer(|wire| {
-            hello(wire.head(200, "x-request-id: theirs\r\nset-cookie: a=b\r\nx-ratelimit-remaining-tokens: 9\r\nx-tacho-method: lie\r\n"));
+            hello(wire.head(200, "x-request-id: theirs\r\nset-cookie: a=b\r\nx-ratelimit-remaining-tokens: 9\r\nx-tacho-method: lie\r\nanthropic-organization-id: o\r\n"));
         });
         let client = tacho.client.header("x-custom", "1").header("traceparent", traceparent);
         let client = client
@@ -87,9 +87,14 @@ fn headers_cross_unless_they_belong_to_the_gateway_or_to_a_shared_account() {
         );
         assert_eq!(reply.header("x-request-id"), Some("theirs"));
         assert_eq!(
-            ["set-cookie", "x-ratelimit-remaining-tokens", "x-tacho-method"]
-                .map(|name| reply.header(name)),
-            [None; 3]
+            [
+                "set-cookie",
+                "x-ratelimit-remaining-tokens",
+                "x-tacho-method",
+                "anthropic-organization-id"
+            ]
+            .map(|name| reply.header(name)),
+            [None; 4]
         );
         assert_eq!(tacho.receipt(&reply)["trace_id"], "0af7651916cd43dd8448eb211c80319c");
     }

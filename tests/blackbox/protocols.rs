@@ -423,3 +423,20 @@ fn tokens_are_counted_by_whoever_can_and_otherwise_estimated() {
         tacho.receipt(&tacho.client.post(MESSAGES, asked))["tokens"]["input"].as_u64().unwrap();
     assert_eq!(counted(&tacho, "qwen3"), (input, "exact".into()));
 }
+
+#[test]
+fn a_client_is_kept_alive_while_a_translation_withholds_what_comes() {
+    let (upstream, tacho) = rig("compatible", "[timeouts]\nkeep_alive = \"50ms\"");
+    upstream.answer(|wire| {
+        let call = |function| {
+            delta(json!({"tool_calls": [{"index": 0, "id": "c", "function": function}]}))
+        };
+        wire.events([text("So"), call(json!({"name": "patch", "arguments": "{\"input\":\""}))]);
+        (0..10).for_each(|_| _ = wire.pause(20).event(call(json!({"arguments": "a"}))));
+        wire.events([call(json!({"arguments": "\"}"})), finish(), usage(5, 12)]).done();
+    });
+    let tools = json!({"tools": [{"type": "custom", "name": "patch"}]});
+    let reply = tacho.client.post(RESPONSES, with(asking(RESPONSES, true), tools)).text();
+    let (_, after_the_text) = reply.split_once("\"So\"").unwrap();
+    assert!(after_the_text.contains(": keep-alive") && reply.contains("aaaaaaaaaa"), "{reply}");
+}

@@ -105,6 +105,24 @@ fn no_spelling_of_a_cap_gets_round_a_budget() {
 }
 
 #[test]
+fn an_engine_whose_context_keeps_to_the_budget_is_sent_no_cap_that_it_would_refuse() {
+    for (context, cap) in [(512, false), (1_000_000, true)] {
+        let upstream = Upstream::start();
+        let models =
+            json!({"data": [{"id": "smol", "owned_by": "vllm", "max_model_len": context}]});
+        upstream.answer_gets(move |_, wire| wire.json(200, &models));
+        upstream.answer(hello);
+        let tacho = Tacho::with_config(&config(&upstream.url(), "vllm", ""));
+        limit(&tacho, tokens(1_000_000));
+        eventually(|| {
+            (tacho.client.get("/v1/models/chat").json()["context_window"] == context).then_some(())
+        });
+        assert_eq!(tacho.chat(request(false)).status, 200);
+        assert_eq!(upstream.last_post().json().get("max_tokens").is_some(), cap);
+    }
+}
+
+#[test]
 fn an_engine_that_ignores_its_cap_is_cut() {
     let (upstream, tacho) = rig("compatible", "");
     upstream.answer(|wire| wire.events((0..50).map(|_| text("several words"))).stall());

@@ -225,3 +225,23 @@ fn an_upstream_s_key_is_kept_from_the_client_in_any_spelling() {
         );
     }
 }
+
+#[test]
+fn an_upstream_that_refuses_a_body_before_it_has_read_it_is_heard() {
+    use std::io::{Read, Write};
+
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let mut kept_open = Vec::new();
+        for mut socket in listener.incoming().flatten() {
+            let _ = socket.read(&mut [0; 512]);
+            let _ = socket.write_all(b"HTTP/1.1 413 X\r\ncontent-length: 9\r\n\r\ntoo large");
+            kept_open.push(socket);
+        }
+    });
+    let tacho = Tacho::with_config(&config(&url, "compatible", "[timeouts]\npool_idle = \"1ms\""));
+    let large = with(request(false), json!({"prompt": "x".repeat(16 << 20)}));
+    let reply = tacho.chat(large);
+    assert!(reply.status == 413 && reply.text().contains("too large"), "{}", reply.text());
+}

@@ -11,13 +11,13 @@ use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, FromRedisValue, InfoDict, PushInfo, RedisError, RedisResult};
 use redis::{ErrorKind, Script, ScriptInvocation};
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 
 use crate::config::ValkeySettings;
+use crate::transport::Socket;
 use crate::trust::{self, SystemRoots};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -72,9 +72,6 @@ pub struct Session {
     pub about: InfoDict,
     _driver: JoinSet<()>,
 }
-
-trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 
 impl Valkey {
     pub fn new(settings: &ValkeySettings, cluster_id: &str) -> anyhow::Result<Valkey> {
@@ -262,7 +259,7 @@ impl Valkey {
         Ok((connection, about, driver))
     }
 
-    async fn socket(&self) -> anyhow::Result<Box<dyn Socket>> {
+    async fn socket(&self) -> anyhow::Result<Socket> {
         let host = self.settings.host.trim_matches(['[', ']']);
         let socket = TcpStream::connect((host, self.settings.port)).await?;
         socket.set_nodelay(true)?;

@@ -90,6 +90,8 @@ fn a_misplaced_secret_is_not_repeated() {
     let texts = [
         format!("{UPSTREAM}api_key = \"sk-marker\""),
         format!("{UPSTREAM}api_key_env = \"sk-marker\""),
+        format!("{UPSTREAM}api_key_env = \"gsk_marker\""),
+        format!("{UPSTREAM}external = \"sk-marker\""),
         UPSTREAM.replace("http://", "http://user:sk-marker@"),
     ];
     for text in texts {

@@ -1,6 +1,7 @@
 //! Where reads fall changes nothing.
 
 use super::Choices;
+use crate::protocol::http1;
 use crate::protocol::sse::{Frame, Framer};
 
 pub(super) fn each_frame(stream: &[u8], read: usize, mut visit: impl FnMut(&Frame<'_>)) {
@@ -34,6 +35,18 @@ pub(super) fn events(input: &[u8]) {
             "bytes were lost or added"
         );
         events
+    };
+    assert_eq!(read_in(choices.one_of(&[1, 2, 3, 5, 17, 64, 301])), read_in(usize::MAX));
+}
+
+pub(super) fn http(input: &[u8]) {
+    let (mut choices, reply) = Choices::take(input);
+    let Ok(Some((head, start))) = http1::read_head(reply) else { return };
+    let read_in = |size| {
+        let (mut framing, mut body) = (head.framing, Vec::new());
+        let reads = reply[start..].chunks(size);
+        let beyond: usize = reads.map(|it| framing.read(it, |it| body.extend_from_slice(it))).sum();
+        (framing, body, beyond)
     };
     assert_eq!(read_in(choices.one_of(&[1, 2, 3, 5, 17, 64, 301])), read_in(usize::MAX));
 }

@@ -59,10 +59,9 @@ pub(super) fn translation(input: &[u8]) {
     let to = Destination { route, dialect, max_output_tokens: 999, max_depth: DEPTH };
     match translate::request(&request, to) {
         Ok(translated) => {
-            assert_eq!(
-                (&translated.request.model, translated.request.stream),
-                (&request.model, request.stream)
-            );
+            assert_eq!(translated.request.model, request.model);
+            // A request to count goes where `stream` means nothing.
+            assert!(translated.request.stream == request.stream || !from.generates());
             check_plan(&translated.request, dialect, choices);
         }
         Err(error) => assert_ne!(error.code, Code::InvalidJson, "{}", error.message),

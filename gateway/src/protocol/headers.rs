@@ -101,13 +101,6 @@ pub fn retry_after(reply: &HeaderMap, now: SystemTime) -> Option<Duration> {
 }
 
 fn stops_at_the_gateway(name: &str, all: &HeaderMap) -> bool {
-    let named_by_connection = || {
-        let options = all
-            .get_all(CONNECTION)
-            .iter()
-            .flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
-        options.into_iter().any(|option| option.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
-    };
     matches!(
         name,
         "connection"
@@ -124,5 +117,11 @@ fn stops_at_the_gateway(name: &str, all: &HeaderMap) -> bool {
             | "openai-organization"
             | "openai-project"
     ) || name.starts_with("x-tacho-")
-        || named_by_connection()
+        || listed(all, CONNECTION).any(|option| option.eq_ignore_ascii_case(name.as_bytes()))
+}
+
+/// The items of a header that holds a list.
+pub(super) fn listed(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let values = headers.get_all(name).into_iter();
+    values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }

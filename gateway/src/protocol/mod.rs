@@ -13,6 +13,7 @@ pub mod extras;
 pub mod fault;
 pub mod gatherer;
 pub mod headers;
+pub mod http1;
 pub mod json;
 mod messages;
 pub mod pattern;

@@ -43,7 +43,9 @@ pub(super) async fn reply(inlet: Inlet) -> Response {
     match inlet.head().await {
         Some(Head::Whole(response)) => response.map(Body::from),
         Some(Head::Stream(headers)) => {
+            let wants_shortcut = inlet.wants_shortcut();
             let mut response = Response::new(Body::streaming(inlet));
+            response.extensions_mut().insert(wants_shortcut);
             *response.headers_mut() = headers;
             response
         }

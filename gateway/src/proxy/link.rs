@@ -27,6 +27,25 @@ pub(super) struct Inlet(Arc<Mutex<State>>);
 /// Lets an operator end the request.
 pub(super) struct Stopper(Arc<Mutex<State>>);
 
+/// A way to the client's socket that spares an event the turn of the connection's task.
+pub trait Shortcut: Send + Sync {
+    /// Nothing may take it until the connection has written all that it has been given.
+    fn close_until_flushed(&self);
+
+    fn send(&self, bytes: &[u8]) -> Sent;
+}
+
+pub enum Sent {
+    Wholly,
+    /// The connection must be woken to write the rest.
+    Partly,
+    NotAtAll,
+}
+
+/// Among a stream's extensions, for a connection that has a [`Shortcut`] to give.
+#[derive(Clone)]
+pub struct WantsShortcut(Arc<Mutex<State>>);
+
 #[derive(Default)]
 struct State {
     head: Option<Head>,
@@ -34,7 +53,9 @@ struct State {
     ended: bool,
     client_left: bool,
     stopped: Option<Code>,
+    /// Set only while the connection waits, having taken all that there was.
     connection: Option<Waker>,
+    shortcut: Option<Arc<dyn Shortcut>>,
     exchange: Option<Waker>,
 }
 
@@ -50,9 +71,18 @@ impl Outlet {
 
     /// Tells whether there is room for more.
     pub fn send_bytes(&self, bytes: &[u8]) -> bool {
+        let sent = match &*self.0.lock() {
+            State { connection: Some(_), shortcut: Some(shortcut), .. } => shortcut.send(bytes),
+            _ => Sent::NotAtAll,
+        };
+        let rest = match sent {
+            Sent::Wholly => return true,
+            Sent::Partly => &[],
+            Sent::NotAtAll => bytes,
+        };
         self.tell_connection(|state| {
             if !state.client_left {
-                state.bytes.extend_from_slice(bytes);
+                state.bytes.extend_from_slice(rest);
             }
             state.has_room()
         })
@@ -104,6 +134,10 @@ impl Inlet {
         .await
     }
 
+    pub fn wants_shortcut(&self) -> WantsShortcut {
+        WantsShortcut(self.0.clone())
+    }
+
     pub fn poll_bytes(&self, cx: &Context<'_>) -> Poll<Option<Bytes>> {
         let mut state = self.0.lock();
         if !state.has_room() {
@@ -115,6 +149,7 @@ impl Inlet {
         } else if state.ended {
             Poll::Ready(None)
         } else {
+            state.shortcut.iter().for_each(|shortcut| shortcut.close_until_flushed());
             remember(&mut state.connection, cx);
             Poll::Pending
         }
@@ -125,7 +160,15 @@ impl Drop for Inlet {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         (state.client_left, state.bytes, state.connection) = (true, BytesMut::new(), None);
+        // It would keep the socket open.
+        state.shortcut = None;
         state.wake_exchange();
+    }
+}
+
+impl WantsShortcut {
+    pub fn give(self, shortcut: Arc<dyn Shortcut>) {
+        self.0.lock().shortcut = Some(shortcut);
     }
 }
 

@@ -39,6 +39,7 @@ use self::attribution::Attribution;
 use self::exchange::{Exchange, Opening};
 pub use self::gateway::{Gateway, Reload, Setup};
 use self::intake::{Held, Intake};
+pub use self::link::{Sent, Shortcut, WantsShortcut};
 use self::lookups::Lookup;
 pub use self::peers::Load;
 use self::response::{Body, Response};

@@ -2,53 +2,153 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 
+use parking_lot::Mutex;
 use pingora_core::protocols::Stream;
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsAcceptor;
 
-/// hyper writes an event as three pieces. Up to this size, joining them and calling `send` is
+use crate::proxy::{Sent, Shortcut};
+use crate::transport::Socket;
+
+/// hyper writes a body as several pieces. Up to this size, joining them and calling `send` is
 /// cheaper than `writev`, which goes through the kernel's file layer.
-const MAX_JOINED_BYTES: usize = 1024;
+const MAX_JOINED_BYTES: usize = 4096;
 
 const MAX_READ_AHEAD_BYTES: usize = 64;
 
 /// How a connection of HTTP/2 starts, with TLS or without.
 const HTTP2_OPENING: &[u8] = b"PRI ";
 
-trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
+type Joined = SmallVec<[u8; MAX_JOINED_BYTES]>;
 
 pub(super) struct ClientSocket {
-    stream: Box<dyn Transport>,
+    wire: Arc<Mutex<Wire>>,
     pub is_http2: bool,
-    /// hyper flushes on every turn, and pingora's stream reads the clock each time.
-    needs_flush: bool,
     /// Whether hyper is waiting to read, and so will see the client leave.
     is_watched: bool,
     read_ahead: Vec<u8>,
 }
 
+/// What hyper shares with the shortcut.
+struct Wire {
+    stream: Socket,
+    /// TLS may hold back what it has taken.
+    is_buffered: bool,
+    /// hyper flushes on every turn, and pingora's stream reads the clock each time.
+    needs_flush: bool,
+    /// hyper flushes the socket only once its own buffer is empty, so from then on nothing is in the way.
+    is_clear: bool,
+    /// The end of a chunk that the shortcut began. It goes before anything else.
+    unfinished: Vec<u8>,
+}
+
 impl ClientSocket {
     /// Shakes hands, and reads enough to tell what the client speaks.
     pub async fn open(stream: Stream, tls: Option<&TlsAcceptor>) -> io::Result<ClientSocket> {
-        let mut stream: Box<dyn Transport> = match tls {
+        let mut stream: Socket = match tls {
             Some(tls) => Box::new(tls.accept(stream).await?),
             None => Box::new(stream),
         };
         let mut opening = vec![0; HTTP2_OPENING.len()];
         stream.read_exact(&mut opening).await?;
-        let is_http2 = opening == HTTP2_OPENING;
-        Ok(ClientSocket {
+        Ok(ClientSocket::over(stream, tls.is_some(), opening))
+    }
+
+    fn over(stream: Socket, is_buffered: bool, opening: Vec<u8>) -> ClientSocket {
+        let wire = Wire {
             stream,
-            is_http2,
+            is_buffered,
             needs_flush: false,
+            is_clear: false,
+            unfinished: Vec::new(),
+        };
+        ClientSocket {
+            wire: Arc::new(wire.into()),
+            is_http2: opening == HTTP2_OPENING,
             is_watched: false,
             read_ahead: opening,
-        })
+        }
+    }
+
+    /// It writes chunks, so it is only for a stream in HTTP/1.1.
+    pub fn shortcut(&self) -> Arc<dyn Shortcut> {
+        self.wire.clone()
+    }
+
+    /// hyper stops reading while it holds bytes beyond the request in hand, such as a stray line
+    /// break after the body. The engine would then work on for a client that has gone.
+    fn watch_for_hang_up(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
+        while !self.is_http2 && !self.is_watched && self.read_ahead.len() < MAX_READ_AHEAD_BYTES {
+            let mut bytes = [0; 64];
+            let mut buffer = ReadBuf::new(&mut bytes);
+            match self.wire.lock().stream().poll_read(cx, &mut buffer)? {
+                Poll::Pending => break,
+                Poll::Ready(()) if buffer.filled().is_empty() => {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+                Poll::Ready(()) => {
+                    self.read_ahead.extend_from_slice(buffer.filled());
+                    cx.waker().wake_by_ref();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Wire {
+    fn stream(&mut self) -> Pin<&mut Socket> {
+        Pin::new(&mut self.stream)
+    }
+
+    fn poll_finish_chunk(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.unfinished.is_empty() {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unfinished))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => drop(self.unfinished.drain(..written)),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_for_writing(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Pin<&mut Socket>>> {
+        (self.needs_flush, self.is_clear) = (true, false);
+        ready!(self.poll_finish_chunk(cx))?;
+        Poll::Ready(Ok(self.stream()))
+    }
+}
+
+impl Shortcut for Mutex<Wire> {
+    fn close_until_flushed(&self) {
+        self.lock().is_clear = false;
+    }
+
+    fn send(&self, bytes: &[u8]) -> Sent {
+        let mut wire = self.lock();
+        let size = bytes.len();
+        if !wire.is_clear || !(1..MAX_JOINED_BYTES - 8).contains(&size) {
+            return Sent::NotAtAll;
+        }
+        let mut chunk = Joined::new();
+        let digits = (0..=size.ilog2() / 4).rev().map(|place| size >> (4 * place) & 15);
+        chunk.extend(digits.map(|digit| b"0123456789ABCDEF"[digit]));
+        [b"\r\n", bytes, b"\r\n"].iter().for_each(|piece| chunk.extend_from_slice(piece));
+        // Whatever does not go at once, an error included, is left to the connection's task.
+        let cx = &mut Context::from_waker(Waker::noop());
+        let Poll::Ready(Ok(written @ 1..)) = wire.stream().poll_write(cx, &chunk) else {
+            return Sent::NotAtAll;
+        };
+        if written == chunk.len()
+            && (!wire.is_buffered || matches!(wire.stream().poll_flush(cx), Poll::Ready(Ok(()))))
+        {
+            return Sent::Wholly;
+        }
+        (wire.unfinished, wire.needs_flush, wire.is_clear) = (chunk[written..].into(), true, false);
+        Sent::Partly
     }
 }
 
@@ -64,54 +164,30 @@ impl AsyncRead for ClientSocket {
             return Poll::Ready(Ok(()));
         }
         // Reading on keeps a large body from coming in pieces the size of the read-ahead.
-        let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
+        let read = self.wire.lock().stream().poll_read(cx, buffer);
         self.is_watched = read.is_pending() && kept == 0;
         if kept > 0 && read.is_pending() { Poll::Ready(Ok(())) } else { read }
     }
 }
 
-impl ClientSocket {
-    /// hyper stops reading while it holds bytes beyond the request in hand, such as a stray line
-    /// break after the body. The engine would then work on for a client that has gone.
-    fn watch_for_hang_up(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
-        while !self.is_http2 && !self.is_watched && self.read_ahead.len() < MAX_READ_AHEAD_BYTES {
-            let mut bytes = [0; 64];
-            let mut buffer = ReadBuf::new(&mut bytes);
-            match Pin::new(&mut self.stream).poll_read(cx, &mut buffer)? {
-                Poll::Pending => break,
-                Poll::Ready(()) if buffer.filled().is_empty() => {
-                    return Err(io::ErrorKind::UnexpectedEof.into());
-                }
-                Poll::Ready(()) => {
-                    self.read_ahead.extend_from_slice(buffer.filled());
-                    cx.waker().wake_by_ref();
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
 impl AsyncWrite for ClientSocket {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.needs_flush = true;
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
+        ready!(self.wire.lock().poll_for_writing(cx))?.poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         if pieces.iter().map(|piece| piece.len()).sum::<usize>() > MAX_JOINED_BYTES {
-            self.needs_flush = true;
-            return Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
+            return ready!(self.wire.lock().poll_for_writing(cx))?.poll_write_vectored(cx, pieces);
         }
-        let mut joined = SmallVec::<[u8; MAX_JOINED_BYTES]>::new();
+        let mut joined = Joined::new();
         pieces.iter().for_each(|piece| joined.extend_from_slice(piece));
         self.poll_write(cx, &joined)
     }
@@ -121,15 +197,43 @@ impl AsyncWrite for ClientSocket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.needs_flush {
-            return Poll::Ready(self.watch_for_hang_up(cx));
+        let mut wire = self.wire.lock();
+        let has_written = wire.needs_flush;
+        if has_written {
+            ready!(ready!(wire.poll_for_writing(cx))?.poll_flush(cx))?;
         }
-        let flushed = Pin::new(&mut self.stream).poll_flush(cx);
-        self.needs_flush = flushed.is_pending();
-        flushed
+        (wire.needs_flush, wire.is_clear) = (false, true);
+        drop(wire);
+        Poll::Ready(if has_written { Ok(()) } else { self.watch_for_hang_up(cx) })
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.wire.lock().poll_for_writing(cx))?.poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_chunk_that_the_socket_took_in_part_is_finished_before_anything_else() {
+        let (near, mut far) = tokio::io::duplex(10);
+        let mut socket = ClientSocket::over(Box::new(near), false, Vec::new());
+        let shortcut = socket.shortcut();
+        assert!(matches!(shortcut.send(b"early"), Sent::NotAtAll));
+        socket.flush().await.unwrap();
+        assert!(matches!(shortcut.send(b"a"), Sent::Wholly));
+        assert!(matches!(shortcut.send(b"0123456789abcdefg"), Sent::Partly));
+        assert!(socket.flush().now_or_never().is_none());
+        assert!(matches!(shortcut.send(b"out of turn"), Sent::NotAtAll));
+
+        let mut all = String::new();
+        let end = async { socket.write_all(b"0\r\n\r\n").await.and(socket.shutdown().await) };
+        tokio::try_join!(end, far.read_to_string(&mut all)).unwrap();
+        assert_eq!(all, "1\r\na\r\n11\r\n0123456789abcdefg\r\n0\r\n\r\n");
     }
 }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use http::header::CONNECTION;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, Version};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
@@ -26,7 +26,7 @@ use tower::ServiceExt;
 use super::activity::{Activity, Streams};
 use super::client_socket::ClientSocket;
 use super::door::{self, Door, Rules};
-use crate::proxy::response;
+use crate::proxy::{WantsShortcut, response};
 
 /// Bounds a request's headers, and what an open connection holds.
 const MAX_BUFFER_BYTES: usize = 64 * 1024;
@@ -124,11 +124,18 @@ impl Client<'_> {
         let Ok(Ok(Ok(socket))) = opened else { return };
         let (is_http2, patience) = (socket.is_http2, self.rules.timeouts.client);
         let (activity, door) = (self.activity.clone(), self.door.clone());
-        let service = service_fn(move |request| {
+        let shortcut = socket.shortcut();
+        let service = service_fn(move |request: Request<Incoming>| {
+            let shortcut = (request.version() == Version::HTTP_11).then(|| shortcut.clone());
             let (busy, door, answer) =
                 (activity.begin(), door.clone(), app.clone().oneshot(request));
             async move {
                 let mut response = answer.await?;
+                if let Some((stream, shortcut)) =
+                    response.extensions_mut().remove::<WantsShortcut>().zip(shortcut)
+                {
+                    stream.give(shortcut);
+                }
                 if !is_http2 && door.is_handed_over.load(Ordering::Relaxed) {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
@@ -157,6 +164,7 @@ impl Client<'_> {
             builder
                 .timer(TokioTimer::new())
                 .header_read_timeout(patience)
+                .max_header_size(MAX_BUFFER_BYTES)
                 .max_buf_size(MAX_BUFFER_BYTES);
             let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
             if matches!(

@@ -1,16 +1,13 @@
 //! An upstream's response, read piece by piece.
 
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, StatusCode};
-use http_body::Body;
-use hyper::body::Incoming;
 
-use super::connection::{Connection, Pieces, SendError, root_cause};
+use super::connection::{Connection, Outgoing, SendError};
 use super::decode::{Decoded, Decoder};
 
 pub struct Answer {
@@ -22,7 +19,6 @@ pub struct Answer {
 /// Dropping it before its end closes the connection, which is how an engine is told to stop.
 pub struct AnswerBody {
     connection: Connection,
-    incoming: Incoming,
     decoder: Option<Box<Decoder>>,
     ended: bool,
 }
@@ -30,20 +26,20 @@ pub struct AnswerBody {
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
     #[error("broke off its reply: {0}")]
-    Cut(String),
+    Cut(std::io::Error),
     #[error("sent a compressed reply that cannot be decoded: {0}")]
     Undecodable(std::io::Error),
 }
 
 impl Connection {
-    pub async fn send(mut self, request: http::Request<Pieces>) -> Result<Answer, SendError> {
-        let (head, incoming) = self.exchange(request).await?.into_parts();
+    pub async fn send(mut self, request: Outgoing) -> Result<Answer, SendError> {
+        let head = self.exchange(request).await?;
         let decoder = head
             .headers
             .get(CONTENT_ENCODING)
             .and_then(|coding| Decoder::new(coding.as_bytes()))
             .map(Box::new);
-        let body = AnswerBody { connection: self, incoming, decoder, ended: false };
+        let body = AnswerBody { connection: self, decoder, ended: false };
         Ok(Answer { status: head.status, headers: head.headers, body })
     }
 }
@@ -70,7 +66,6 @@ impl AnswerBody {
     }
 
     pub(super) fn into_idle_connection(mut self) -> Option<Connection> {
-        drop(self.incoming);
         (self.ended && self.connection.is_idle()).then_some(self.connection)
     }
 
@@ -94,20 +89,8 @@ impl AnswerBody {
     }
 
     fn poll_raw(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
-        while !self.ended {
-            match ready!(
-                self.connection
-                    .poll_with(cx.waker(), |cx| Pin::new(&mut self.incoming).poll_frame(cx))
-            ) {
-                None => self.ended = true,
-                Some(Err(error)) => return Poll::Ready(Err(ReadError::Cut(root_cause(&error)))),
-                Some(Ok(frame)) => {
-                    if let Ok(bytes) = frame.into_data() {
-                        return Poll::Ready(Ok(Some(bytes)));
-                    }
-                }
-            }
-        }
-        Poll::Ready(Ok(None))
+        let bytes = ready!(self.connection.poll_body(cx)).map_err(ReadError::Cut)?;
+        self.ended = bytes.is_none();
+        Poll::Ready(Ok(bytes))
     }
 }

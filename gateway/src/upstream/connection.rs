@@ -2,31 +2,41 @@
 //!
 //! It has no task of its own, so an event costs no hand-over and dropping it closes the socket at once.
 
-use std::convert::Infallible;
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::io;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Waker};
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
 
-use bytes::Bytes;
-use http_body::{Frame, SizeHint};
-use hyper::body::Incoming;
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
+use bytes::{Buf, Bytes};
+use smallvec::SmallVec;
+use tokio::io::ReadBuf;
 
-use super::inline::Inline;
-use super::socket::Socket;
+use crate::protocol::http1::{self, Framing, Head, NotHttp};
+use crate::transport::Socket;
 
-const MAX_BUFFER_BYTES: usize = 64 * 1024;
+const READ_BYTES: usize = 32 * 1024;
+
+/// Up to this size, copying a body behind its head is cheaper than `writev`.
+const MAX_JOINED_BYTES: usize = 8 * 1024;
+
+thread_local! {
+    /// Shared by a thread's connections, so that it stays in the cache and a waiting stream holds none.
+    static INPUT: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
+}
+
+/// Its body is in pieces, so that a large one is written without being joined.
+pub type Outgoing = http::Request<Vec<Bytes>>;
 
 pub struct Connection {
-    sender: http1::SendRequest<Pieces>,
-    /// `None` once it has closed.
-    driver: Option<Box<http1::Connection<TokioIo<Socket>, Pieces>>>,
-    inline: Inline,
-    heard: Arc<AtomicBool>,
+    socket: Socket,
+    /// An upstream may answer before it has read the whole request.
+    unsent: Option<VecDeque<Bytes>>,
+    framing: Framing,
+    /// Those of the body that have been read and not yet handed on.
+    arrived: Vec<u8>,
+    may_serve_again: bool,
 }
 
 #[derive(Debug)]
@@ -37,81 +47,156 @@ pub struct SendError {
     pub cause: String,
 }
 
-/// A request body in pieces, which are written without being joined.
-pub struct Pieces(std::vec::IntoIter<Bytes>);
-
 impl Connection {
-    pub(super) async fn over(socket: Socket) -> io::Result<Connection> {
-        let heard = socket.heard.clone();
-        let handshake =
-            http1::Builder::new().max_buf_size(MAX_BUFFER_BYTES).handshake(TokioIo::new(socket));
-        let (sender, driver) = handshake.await.map_err(io::Error::other)?;
-        Ok(Connection { sender, driver: Some(Box::new(driver)), inline: Inline::new(), heard })
+    pub(super) fn over(socket: Socket) -> Connection {
+        let framing = Framing::Ended;
+        Connection { socket, unsent: None, framing, arrived: Vec::new(), may_serve_again: true }
     }
 
-    pub(super) async fn exchange(
-        &mut self,
-        request: http::Request<Pieces>,
-    ) -> Result<http::Response<Incoming>, SendError> {
-        self.heard.store(false, Ordering::Relaxed);
-        let mut response = pin!(self.sender.send_request(request));
-        let response =
-            poll_fn(|cx| self.poll_with(cx.waker(), |cx| response.as_mut().poll(cx))).await;
-        response.map_err(|error| SendError {
-            silent: !self.heard.load(Ordering::Relaxed),
-            is_not_http: error.is_parse(),
-            cause: root_cause(&error),
-        })
+    pub(super) async fn exchange(&mut self, request: Outgoing) -> Result<Head, SendError> {
+        self.unsent = Some(on_the_wire(request));
+        let mut earlier = Vec::new();
+        poll_fn(|cx| self.poll_head(cx, &mut earlier)).await
     }
 
-    /// Polls something that this connection feeds, moving bytes as needed.
-    pub(super) fn poll_with<T>(
-        &mut self,
-        task: &Waker,
-        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
-    ) -> Poll<T> {
-        self.inline.poll(task, |cx| {
-            // An error reaches the response or its body, and is reported from there.
-            if self.driver.as_mut().is_some_and(|driver| Pin::new(driver).poll(cx).is_ready()) {
-                self.driver = None;
+    /// All of the body that has come since the last call, or `None` at its end.
+    pub(super) fn poll_body(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
+        self.write_on(cx);
+        while self.arrived.is_empty() {
+            match self.framing {
+                Framing::Ended => return Poll::Ready(Ok(None)),
+                Framing::Broken => {
+                    return Poll::Ready(Err(io::Error::other("its chunks are badly framed")));
+                }
+                _ => {}
             }
-            poll(cx)
-        })
+            if ready!(self.poll_input(cx, Connection::take_body))?.is_none() {
+                if self.framing != Framing::UntilClose {
+                    return Poll::Ready(Err(closed("before the end of the body")));
+                }
+                self.framing = Framing::Ended;
+            }
+        }
+        Poll::Ready(Ok(Some(std::mem::take(&mut self.arrived).into())))
     }
 
     /// Whether it is open and between requests, as far as can be known without waiting.
     pub(super) fn is_idle(&mut self) -> bool {
-        let _ = self.poll_with(Waker::noop(), |_| Poll::<()>::Pending);
-        self.driver.is_some() && self.sender.is_ready()
+        self.may_serve_again
+            && self.framing == Framing::Ended
+            && self.unsent.is_none()
+            && self.poll_input(&mut Context::from_waker(Waker::noop()), |_, _| ()).is_pending()
+    }
+
+    fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+        earlier: &mut Vec<u8>,
+    ) -> Poll<Result<Head, SendError>> {
+        self.write_on(cx);
+        loop {
+            let silent = earlier.is_empty();
+            let read =
+                self.poll_input(cx, |connection, input| connection.take_head(earlier, input));
+            let (silent, is_not_http, cause) = match ready!(read) {
+                Ok(Some(Ok(None))) => continue,
+                Ok(Some(Ok(Some(head)))) => return Poll::Ready(Ok(head)),
+                Ok(Some(Err(NotHttp))) => (false, true, io::Error::other("its reply is not HTTP")),
+                Ok(None) => (silent, false, closed("before a reply")),
+                Err(error) => (silent, false, error),
+            };
+            return Poll::Ready(Err(SendError { silent, is_not_http, cause: cause.to_string() }));
+        }
+    }
+
+    fn take_head(&mut self, earlier: &mut Vec<u8>, input: &[u8]) -> Result<Option<Head>, NotHttp> {
+        let is_first = earlier.is_empty();
+        if !is_first {
+            earlier.extend_from_slice(input);
+        }
+        let all = if is_first { input } else { &earlier[..] };
+        let Some((head, body_start)) = http1::read_head(all)? else {
+            earlier.extend_from_slice(if is_first { input } else { &[] });
+            return Ok(None);
+        };
+        self.framing = head.framing;
+        self.may_serve_again &= head.keeps_alive;
+        self.take_body(&all[body_start..]);
+        Ok(Some(head))
+    }
+
+    fn take_body(&mut self, input: &[u8]) {
+        self.arrived.reserve_exact(input.len());
+        let beyond = self.framing.read(input, |content| self.arrived.extend_from_slice(content));
+        self.may_serve_again &= beyond == 0;
+    }
+
+    /// `None` once the upstream has closed the connection.
+    fn poll_input<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        take: impl FnOnce(&mut Connection, &[u8]) -> T,
+    ) -> Poll<io::Result<Option<T>>> {
+        INPUT.with_borrow_mut(|input| {
+            let mut input = ReadBuf::new(input);
+            match ready!(Pin::new(&mut *self.socket).poll_read(cx, &mut input)) {
+                // Many servers close without TLS's goodbye. HTTP's framing and the meter notice a real cut.
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+                other => other?,
+            }
+            let input = Some(input.filled()).filter(|it| !it.is_empty());
+            Poll::Ready(Ok(input.map(|input| take(self, input))))
+        })
+    }
+
+    /// A failure is left for a read to find, after any reply that explains it.
+    fn write_on(&mut self, cx: &mut Context<'_>) {
+        if let Some(unsent) = &mut self.unsent
+            && let Poll::Ready(written) = poll_write_all(&mut self.socket, cx, unsent)
+        {
+            self.unsent = None;
+            self.may_serve_again &= written.is_ok();
+        }
     }
 }
 
-pub(super) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+fn on_the_wire(request: Outgoing) -> VecDeque<Bytes> {
+    let (head, mut body) = request.into_parts();
+    let length = body.iter().map(Bytes::len).sum();
+    let is_joined = length <= MAX_JOINED_BYTES;
+    let mut first = http1::request_head(&head, length, if is_joined { length } else { 0 });
+    if is_joined {
+        body.drain(..).for_each(|piece| first.extend_from_slice(&piece));
+    }
+    body.retain(|piece| !piece.is_empty());
+    body.insert(0, first.into());
+    body.into()
 }
 
-impl From<Vec<Bytes>> for Pieces {
-    fn from(pieces: Vec<Bytes>) -> Self {
-        Pieces(pieces.into_iter())
+fn poll_write_all(
+    socket: &mut Socket,
+    cx: &mut Context<'_>,
+    unsent: &mut VecDeque<Bytes>,
+) -> Poll<io::Result<()>> {
+    let mut socket = Pin::new(&mut **socket);
+    while let Some(first) = unsent.front() {
+        let mut written = ready!(if unsent.len() == 1 {
+            socket.as_mut().poll_write(cx, first)
+        } else {
+            let pieces = unsent.iter().take(16).map(|piece| IoSlice::new(piece));
+            socket.as_mut().poll_write_vectored(cx, &SmallVec::<[_; 16]>::from_iter(pieces))
+        })?;
+        if written == 0 {
+            return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+        }
+        while let Some(whole) = unsent.pop_front_if(|piece| piece.len() <= written) {
+            written -= whole.len();
+        }
+        unsent.front_mut().into_iter().for_each(|piece| piece.advance(written));
     }
+    socket.poll_flush(cx)
 }
 
-impl http_body::Body for Pieces {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.next().map(|piece| Ok(Frame::data(piece))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.len() == 0
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.as_slice().iter().map(|piece| piece.len() as u64).sum())
-    }
+fn closed(when: &str) -> io::Error {
+    io::Error::other(format!("it closed the connection {when}"))
 }

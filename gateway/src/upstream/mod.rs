@@ -10,7 +10,6 @@ mod count;
 mod decode;
 mod dispatch;
 mod fetch;
-mod inline;
 mod own_call;
 mod pool;
 pub mod probe;
@@ -32,7 +31,7 @@ pub use self::answer::{Answer, AnswerBody, ReadError};
 pub use self::benchmark::{Measured, Workload};
 pub use self::catalog::{Catalog, Model};
 use self::checks::Checker;
-pub use self::connection::{Connection, Pieces, SendError};
+pub use self::connection::{Connection, Outgoing, SendError};
 pub use self::dispatch::{Dispatcher, Entry, News, Slot};
 use self::pool::Pool;
 use self::redact::Redactor;
@@ -179,12 +178,8 @@ impl Upstream {
 
     pub async fn connect(&self) -> Result<Connection, ApiError> {
         let limit = self.config.timeouts.connect;
-        let dialled = tokio::time::timeout(limit, async {
-            Connection::over(self.dialler.dial().await?).await
-        })
-        .await;
-        let error = match dialled {
-            Ok(Ok(connection)) => return Ok(connection),
+        let error = match tokio::time::timeout(limit, self.dialler.dial()).await {
+            Ok(Ok(socket)) => return Ok(Connection::over(socket)),
             Ok(Err(cause)) => {
                 self.error(Code::UpstreamUnreachable, format_args!("cannot be reached: {cause}"))
             }
@@ -206,12 +201,7 @@ impl Upstream {
     }
 
     /// A call of `route`. `headers` are those of the client's that may pass.
-    pub fn request(
-        &self,
-        route: Route,
-        headers: HeaderMap,
-        body: Vec<Bytes>,
-    ) -> http::Request<Pieces> {
+    pub fn request(&self, route: Route, headers: HeaderMap, body: Vec<Bytes>) -> Outgoing {
         self.post_to(self.targets[route as usize].clone(), headers, body)
     }
 
@@ -220,7 +210,7 @@ impl Upstream {
         route.on_the_wire(&self.config.protocols)
     }
 
-    fn post_to(&self, target: Uri, headers: HeaderMap, body: Vec<Bytes>) -> http::Request<Pieces> {
+    fn post_to(&self, target: Uri, headers: HeaderMap, body: Vec<Bytes>) -> Outgoing {
         let mut request = self.request_to(target, headers, body);
         *request.method_mut() = Method::POST;
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -248,12 +238,7 @@ impl Upstream {
         );
     }
 
-    fn request_to(
-        &self,
-        target: Uri,
-        mut headers: HeaderMap,
-        body: Vec<Bytes>,
-    ) -> http::Request<Pieces> {
+    fn request_to(&self, target: Uri, mut headers: HeaderMap, body: Vec<Bytes>) -> Outgoing {
         for (name, value) in &self.headers {
             headers.insert(name, value.clone());
         }
@@ -261,7 +246,7 @@ impl Upstream {
         if self.config.protocols.contains(&Protocol::Messages) {
             headers.entry(ANTHROPIC_VERSION).or_insert(HeaderValue::from_static("2023-06-01"));
         }
-        let mut request = http::Request::new(Pieces::from(body));
+        let mut request = http::Request::new(body);
         *request.uri_mut() = target;
         *request.headers_mut() = headers;
         request

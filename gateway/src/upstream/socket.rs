@@ -1,24 +1,21 @@
 //! Opening a socket to an upstream, with or without TLS.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustls::pki_types::ServerName;
 use tacho_engine::Engine;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::tcp::Tcp;
 use crate::config::Endpoint;
+use crate::transport::Socket;
 use crate::trust::{self, SystemRoots};
 
 /// How long one address is given before the next is tried beside it (RFC 8305).
@@ -30,16 +27,6 @@ const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(30);
 pub enum Dialler {
     Network { host: String, port: u16, tls: Option<(TlsConnector, ServerName<'static>)> },
     InProcess(Arc<Engine>),
-}
-
-trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
-
-pub struct Socket {
-    transport: Box<dyn Transport>,
-    /// Set by every byte that arrives. A request that has had none may be sent again.
-    pub heard: Arc<AtomicBool>,
 }
 
 impl Dialler {
@@ -65,8 +52,7 @@ impl Dialler {
         let (address, tls) = match self {
             Dialler::Network { host, port, tls } => ((host.as_str(), *port), tls),
             Dialler::InProcess(engine) => {
-                let transport = Box::new(super::builtin::connect(engine.clone()));
-                return Ok(Socket { transport, heard: Arc::default() });
+                return Ok(Box::new(super::builtin::connect(engine.clone())));
             }
         };
         let stream = first_to_accept(tokio::net::lookup_host(address).await?).await?;
@@ -74,13 +60,12 @@ impl Dialler {
         socket2::SockRef::from(&stream)
             .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEP_ALIVE_AFTER))?;
         let stream = Tcp::new(stream);
-        let transport: Box<dyn Transport> = match tls {
+        Ok(match tls {
             Some((connector, name)) => {
                 Box::new(Box::pin(connector.connect(name.clone(), stream)).await?)
             }
             None => Box::new(stream),
-        };
-        Ok(Socket { transport, heard: Arc::default() })
+        })
     }
 }
 
@@ -95,56 +80,5 @@ async fn first_to_accept(mut addresses: impl Iterator<Item = SocketAddr>) -> io:
             Ok(None) => return Err(failure),
             Err(_still_trying) => {}
         }
-    }
-}
-
-impl AsyncRead for Socket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let polled = Pin::new(&mut self.transport).poll_read(cx, buffer);
-        if buffer.filled().len() > before {
-            self.heard.store(true, Ordering::Relaxed);
-        }
-        match polled {
-            // Many servers close without TLS's goodbye. HTTP's framing and the meter notice a real cut.
-            Poll::Ready(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                Poll::Ready(Ok(()))
-            }
-            other => other,
-        }
-    }
-}
-
-impl AsyncWrite for Socket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.transport).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        pieces: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.transport).poll_write_vectored(cx, pieces)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.transport.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.transport).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.transport).poll_shutdown(cx)
     }
 }

@@ -33,15 +33,13 @@ impl Tcp {
 
     /// Only a write moves it. The read that checks an idle connection must see what its old thread
     /// has learnt, such as that the upstream has closed it.
-    fn stream_here(&mut self, cx: &Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+    fn stream_here(&mut self) -> io::Result<Pin<&mut TcpStream>> {
         if std::mem::replace(&mut self.home, this_thread()) != self.home {
             self.stream = self
                 .stream
                 .take()
                 .map(|stream| TcpStream::from_std(stream.into_std()?))
                 .transpose()?;
-            // A read that was waiting has lost its waker.
-            cx.waker().wake_by_ref();
         }
         self.stream()
     }
@@ -63,7 +61,7 @@ impl AsyncWrite for Tcp {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.stream_here(cx)?.poll_write(cx, bytes)
+        self.stream_here()?.poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -71,7 +69,7 @@ impl AsyncWrite for Tcp {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.stream_here(cx)?.poll_write_vectored(cx, pieces)
+        self.stream_here()?.poll_write_vectored(cx, pieces)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -193,7 +193,7 @@ impl Wire {
         self.raw(format!("HTTP/1.1 {status} X\r\ntransfer-encoding: chunked\r\n{headers}\r\n"))
     }
 
-    /// Writes one HTTP chunk, which the gateway receives as a piece of its own.
+    /// Writes one HTTP chunk.
     pub fn chunk(&mut self, bytes: impl AsRef<[u8]>) -> &mut Wire {
         if !self.has_head {
             self.head(200, "content-type: text/event-stream\r\n");
@@ -204,6 +204,13 @@ impl Wire {
                 self.raw([format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat())
             }
         }
+    }
+
+    /// The same, and gives the gateway time to read it before more comes.
+    pub fn piece(&mut self, bytes: impl AsRef<[u8]>) -> &mut Wire {
+        self.chunk(bytes);
+        std::thread::sleep(std::time::Duration::from_micros(200));
+        self
     }
 
     pub fn event(&mut self, data: impl ToString) -> &mut Wire {

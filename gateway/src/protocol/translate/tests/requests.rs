@@ -100,7 +100,8 @@ fn responses_become_chat() {
             {"role": "tool", "tool_call_id": "2", "content": "Two"},
         ],
     });
-    assert_eq!(sent(Route::Responses, given, &LLAMA_CPP), expected);
+    assert_eq!(sent(Route::Responses, given.clone(), &LLAMA_CPP), expected);
+    assert_eq!(sent(Route::Responses, given, &OPENAI)["reasoning_effort"], "none");
 }
 
 #[test]
