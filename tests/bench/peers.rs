@@ -73,8 +73,10 @@ fn nginx(stage: &Stage, folder: &Path, address: SocketAddr) -> anyhow::Result<Co
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path {kind};"))
         .concat();
+    // Under root it would change to a group that not every system has.
+    let user = if rustix::process::geteuid().is_root() { "user root;" } else { "" };
     let config = format!(
-        "daemon off; pid nginx.pid; worker_processes {workers}; events {{ worker_connections 1000; }}
+        "{user} daemon off; pid nginx.pid; worker_processes {workers}; events {{ worker_connections 1000; }}
          http {{
            access_log off; {temporary} keepalive_requests 100000000; client_max_body_size 1m; client_body_buffer_size 1m;
            upstream engine {{ server {engine}; keepalive 512; keepalive_requests 100000000; }}

@@ -7,7 +7,7 @@ const PRECISION_BITS: u32 = 5;
 const BUCKETS: usize = ((u32::BITS - PRECISION_BITS + 1) << PRECISION_BITS) as usize;
 
 pub(super) struct Gaps {
-    buckets: [u32; BUCKETS],
+    buckets: Box<[u32; BUCKETS]>,
     count: u64,
     min_us: u32,
     max_us: u32,
@@ -15,7 +15,7 @@ pub(super) struct Gaps {
 
 impl Default for Gaps {
     fn default() -> Self {
-        Gaps { buckets: [0; BUCKETS], count: 0, min_us: u32::MAX, max_us: 0 }
+        Gaps { buckets: Box::new([0; BUCKETS]), count: 0, min_us: u32::MAX, max_us: 0 }
     }
 }
 

@@ -10,7 +10,7 @@ use super::time::{milliseconds, rounded};
 pub(super) struct Pace {
     pub first_output: Option<Instant>,
     pub stopped: bool,
-    gaps: Option<Box<Gaps>>,
+    gaps: Option<Gaps>,
 }
 
 /// One choice's first and last output events.

@@ -38,6 +38,7 @@ impl Concealer {
             return self.release(out);
         }
         self.release(out);
+        out.reserve(frame.raw.len());
 
         let hidden = self.hidden_members(chunk);
         if self.returns_timings && chunk.finishes_a_choice() && chunk.timings_member.is_none() {

@@ -11,7 +11,7 @@ use super::headers::listed;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 const MAX_HEADERS: usize = 100;
 
-/// For what stands between two chunks' data, and for the trailers.
+/// For the line before a chunk's data, and for the trailers.
 const MAX_FRAMING_BYTES: u16 = 16 * 1024;
 
 pub struct Head {
@@ -134,6 +134,12 @@ impl Framing {
 
     /// Hands on the body's bytes among `input`, and tells how many bytes lie beyond its end.
     pub fn read(&mut self, mut input: &[u8], mut content: impl FnMut(&[u8])) -> usize {
+        while matches!(self, Framing::Chunked { next: Part::Size(None), .. })
+            && let Some((data, rest)) = whole_chunk(input)
+        {
+            content(data);
+            input = rest;
+        }
         let mut take = |input: &mut &[u8], wanted: u64| {
             let (taken, rest) = input.split_at(wanted.min(input.len() as u64) as usize);
             content(taken);
@@ -160,6 +166,9 @@ impl Framing {
                         (Part::Trailers { is_line_empty: true }, _) if *byte == b'\n' => {
                             Framing::Ended
                         }
+                        (_, Some(next @ Part::Size(None))) => {
+                            Framing::Chunked { next, framing_bytes: 0 }
+                        }
                         (_, Some(next)) => {
                             Framing::Chunked { next, framing_bytes: framing_bytes + 1 }
                         }
@@ -170,6 +179,15 @@ impl Framing {
         }
         input.len()
     }
+}
+
+/// The data of a plain chunk that has come in one piece, as nearly all do, and what follows it.
+fn whole_chunk(input: &[u8]) -> Option<(&[u8], &[u8])> {
+    let digits = input.iter().take(6).map_while(|&byte| char::from(byte).to_digit(16));
+    let (length, size) =
+        digits.fold((0, 0), |(length, size), digit| (length + 1, size * 16 + digit));
+    let (data, rest) = input[length..].strip_prefix(b"\r\n")?.split_at_checked(size as usize)?;
+    Some((data, rest.strip_prefix(b"\r\n")?)).filter(|_| size > 0)
 }
 
 impl Part {

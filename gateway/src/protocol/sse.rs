@@ -5,9 +5,6 @@ use std::ops::Range;
 
 pub const BOM: &[u8] = b"\xef\xbb\xbf";
 
-/// A buffer that one large event grew is given back once it is empty.
-const KEPT_CAPACITY: usize = 16 * 1024;
-
 pub struct Framer {
     buffer: Vec<u8>,
     frame_start: usize,
@@ -53,15 +50,23 @@ impl Framer {
     }
 
     /// Adds bytes. Call [`Framer::next_frame`] until it gives `None` before adding more.
-    pub fn push(&mut self, bytes: &[u8]) {
-        self.buffer.drain(..self.frame_start);
-        self.line_start -= self.frame_start;
-        self.searched_to -= self.frame_start;
-        self.frame_start = 0;
-        if self.buffer.is_empty() && self.buffer.capacity() > KEPT_CAPACITY.max(bytes.len() * 2) {
-            self.buffer = Vec::new();
+    pub fn push(&mut self, bytes: impl Into<Vec<u8>>) {
+        self.forget_frames();
+        if self.buffer.is_empty() {
+            self.buffer = bytes.into();
+        } else {
+            self.buffer.append(&mut bytes.into());
         }
-        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// Between events it holds nothing, so a stream that waits costs no memory and no miss of the cache.
+    fn forget_frames(&mut self) {
+        if self.frame_start > 0 {
+            self.buffer = self.buffer[self.frame_start..].into();
+            self.line_start -= self.frame_start;
+            self.searched_to -= self.frame_start;
+            self.frame_start = 0;
+        }
     }
 
     /// Completes a last frame that lacks its blank line.
@@ -95,6 +100,7 @@ impl Framer {
             self.frame_start = self.line_start;
             return Ok(Some(Frame { raw, fields: std::mem::take(&mut self.fields) }));
         }
+        self.forget_frames();
         if self.buffered() > self.max_event_bytes { Err(EventTooLarge) } else { Ok(None) }
     }
 

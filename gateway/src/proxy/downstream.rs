@@ -20,8 +20,6 @@ const PING: &[u8] = b"event: ping\ndata: {\"type\":\"ping\"}\n\n";
 /// An upstream that sends this much before any output gets no more benefit of the doubt.
 const MAX_HELD_BYTES: usize = 256 * 1024;
 
-const KEPT_CAPACITY: usize = 16 * 1024;
-
 pub(super) struct Downstream {
     outlet: Outlet,
     id: RequestId,
@@ -120,10 +118,7 @@ impl Downstream {
         if !self.flowing || self.unsent.is_empty() {
             return true;
         }
-        let has_room = self.outlet.send_bytes(&self.unsent);
-        self.unsent.clear();
-        self.unsent.shrink_to(KEPT_CAPACITY);
-        has_room
+        self.outlet.send_bytes(&std::mem::take(&mut self.unsent))
     }
 
     pub fn keep_alive(&mut self) {

@@ -56,6 +56,8 @@ struct State {
     /// Set only while the connection waits, having taken all that there was.
     connection: Option<Waker>,
     shortcut: Option<Arc<dyn Shortcut>>,
+    /// Whether the connection has found nothing to take since it last took something.
+    has_paused: bool,
     exchange: Option<Waker>,
 }
 
@@ -140,6 +142,7 @@ impl Inlet {
 
     pub fn poll_bytes(&self, cx: &Context<'_>) -> Poll<Option<Bytes>> {
         let mut state = self.0.lock();
+        state.has_paused &= state.bytes.is_empty();
         if !state.has_room() {
             state.wake_exchange();
             // Taken whole, so that the link does not keep a large buffer for the rest of the stream.
@@ -149,7 +152,9 @@ impl Inlet {
         } else if state.ended {
             Poll::Ready(None)
         } else {
-            state.shortcut.iter().for_each(|shortcut| shortcut.close_until_flushed());
+            if !std::mem::replace(&mut state.has_paused, true) {
+                state.shortcut.iter().for_each(|shortcut| shortcut.close_until_flushed());
+            }
             remember(&mut state.connection, cx);
             Poll::Pending
         }

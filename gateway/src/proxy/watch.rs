@@ -1,11 +1,12 @@
 //! Everything that can cut a wait short: the client, an operator, and the time-outs.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use tokio::task::coop::has_budget_remaining;
 use tokio::time::Sleep;
 
 use super::downstream::Downstream;
@@ -22,6 +23,8 @@ pub(super) struct Watch {
     pub upstream: Arc<Upstream>,
     /// It is moved only when it fires or must fire sooner, so an event costs no timer work.
     timer: Pin<Box<Sleep>>,
+    /// When it will wake the task. Until then it need not be touched, which would miss the cache.
+    wakes_at: Option<Instant>,
     started: Instant,
     phase: Phase,
     keep_alive: Option<KeepAlive>,
@@ -54,6 +57,7 @@ impl Watch {
             timer: Box::pin(tokio::time::sleep_until(
                 (started + upstream.config.timeouts.first_token).into(),
             )),
+            wakes_at: None,
             upstream,
             started,
             phase: Phase::InLine,
@@ -97,20 +101,18 @@ impl Watch {
     }
 
     /// Runs `work`, unless something ends the request first.
-    pub async fn over<T>(
+    pub fn over<T>(
         &mut self,
         downstream: &mut Downstream,
-        work: impl Future<Output = T>,
-    ) -> Result<T, ApiError> {
-        let mut work = pin!(work);
-        poll_fn(|cx| {
+        mut work: impl Future<Output = T> + Unpin,
+    ) -> impl Future<Output = Result<T, ApiError>> {
+        poll_fn(move |cx| {
             self.check_interruption(downstream, cx)?;
-            if let Poll::Ready(result) = work.as_mut().poll(cx) {
+            if let Poll::Ready(result) = Pin::new(&mut work).poll(cx) {
                 return Poll::Ready(Ok(result));
             }
             self.poll_timer(downstream, cx).map(Err)
         })
-        .await
     }
 
     /// Waits until a slow client has taken what it was sent. The upstream is not idle meanwhile.
@@ -164,11 +166,15 @@ impl Watch {
             let due = self
                 .keep_alive
                 .filter(|_| !self.is_flowing())
-                .map_or(deadline, |keep_alive| keep_alive.due.min(deadline))
-                .into();
-            if self.timer.is_elapsed() || self.timer.deadline() > due {
-                self.timer.as_mut().reset(due);
+                .map_or(deadline, |keep_alive| keep_alive.due.min(deadline));
+            if self.wakes_at.is_some_and(|at| at <= due && Instant::now() < at) {
+                return Poll::Pending;
             }
+            if self.timer.is_elapsed() || self.timer.deadline() > due.into() {
+                self.timer.as_mut().reset(due.into());
+            }
+            // A task that has used up its turn is polled again, and the timer is not set until then.
+            self.wakes_at = has_budget_remaining().then(|| self.timer.deadline().into());
             ready!(self.timer.as_mut().poll(cx));
             if let Err(error) = self.act_on_deadlines(downstream, Instant::now()) {
                 return Poll::Ready(error);

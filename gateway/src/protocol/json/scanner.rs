@@ -227,8 +227,22 @@ impl<'a> Scanner<'a> {
         }
     }
 
+    /// Most of a chunk is names, and they seldom have escapes or white space.
     #[inline]
     fn member(&mut self) -> Result<Member<'a>, JsonError> {
+        let start = self.at;
+        if let [b'"', rest @ ..] = &self.bytes[start..]
+            && let (name, [b'"', b':', ..]) = rest.split_at(plain_text_len(rest))
+        {
+            self.at += name.len() + 3;
+            let quoted_name = Value(&self.bytes[start..self.at - 1]);
+            return Ok(Member { name: name.into(), quoted_name, start });
+        }
+        self.any_member()
+    }
+
+    #[inline(never)]
+    fn any_member(&mut self) -> Result<Member<'a>, JsonError> {
         if self.next_byte() != Some(b'"') {
             return Err(self.expected("a field name in double quotes"));
         }

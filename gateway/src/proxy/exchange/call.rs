@@ -1,5 +1,6 @@
 //! Puts a request to the upstream that it has a place at.
 
+use std::pin::pin;
 use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
@@ -53,10 +54,11 @@ impl Exchange {
             self.guard.trace.iter_mut().for_each(|trace| trace.call(dialect, &mut headers));
             let outgoing = upstream.request(call.wire, headers, body);
             let send = async {
-                self.call = Some(Call { sent: Instant::now(), ..call });
+                self.call.insert(*call).sent = Instant::now();
                 connection.send(outgoing).await
             };
-            match self.watch.over(&mut self.downstream, send).await? {
+            let answered = self.watch.over(&mut self.downstream, pin!(send)).await?;
+            match answered {
                 Ok(answer) => return Ok(answer),
                 // The upstream closed an idle connection just as it was taken. Whether it saw the
                 // request cannot be known, so the second try is on the receipt.
@@ -77,12 +79,12 @@ impl Exchange {
         }
     }
 
-    /// The body for this upstream, in its protocol.
+    /// The body for this upstream, in its protocol. The call is boxed to keep the task small, which spawning copies.
     fn prepare(
         &self,
         request: &Request,
         dialect: &'static Dialect,
-    ) -> Result<(Call, Vec<Bytes>), ApiError> {
+    ) -> Result<(Box<Call>, Vec<Bytes>), ApiError> {
         let (upstream, model) = (&self.watch.upstream, &self.model.config);
         let (wire, max_output_tokens) = (upstream.wire_for(request.route), model.max_output_tokens);
         let upstream_model = &model.targets[self.target].upstream_model;
@@ -125,7 +127,7 @@ impl Exchange {
         });
         let meter = Meter::new(request.into(), dialect.on(wire));
         Ok((
-            Call {
+            Box::new(Call {
                 dialect,
                 wire,
                 translation,
@@ -134,7 +136,7 @@ impl Exchange {
                 meter,
                 sent: Instant::now(),
                 status: None,
-            },
+            }),
             body,
         ))
     }

@@ -1,5 +1,6 @@
 //! What follows a failure: another upstream, another model, the same again, or the end.
 
+use std::pin::pin;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
@@ -123,7 +124,7 @@ impl Exchange {
         {
             return Ok(false);
         }
-        self.watch.over(&mut self.downstream, tokio::time::sleep_until(time.into())).await?;
+        self.watch.over(&mut self.downstream, pin!(tokio::time::sleep_until(time.into()))).await?;
         self.itinerary.reopen(target);
         Ok(true)
     }
@@ -133,7 +134,7 @@ impl Exchange {
         let upstreams = self.itinerary.legs().iter().flat_map(Leg::upstreams);
         let down = upstreams.filter(|it| it.view().state == State::Down).map(|it| it.check());
         let checks = tokio::time::timeout(LAST_LOOK, join_all(down));
-        let _ = self.watch.over(&mut self.downstream, checks).await?;
+        let _ = self.watch.over(&mut self.downstream, pin!(checks)).await?;
         Ok(())
     }
 

@@ -112,7 +112,7 @@ impl Relay<'_> {
         loop {
             let at = match arrival {
                 Some((bytes, at)) => {
-                    framer.push(&bytes);
+                    framer.push(bytes);
                     at
                 }
                 None => {
