@@ -24,3 +24,12 @@ install_from_pypi() {
     once from_pypi "$cache/$1" "$bench/requirements/$1.txt"
     export PATH=$PATH:$cache/$1/bin
 }
+
+use_tacho() {
+    if [[ ! -f $1 || ! -x $1 ]]; then
+        echo "Name a tacho binary, such as target/release/tacho." >&2
+        exit 2
+    fi
+    TACHO_BIN=$(realpath "$1")
+    export TACHO_BIN
+}
