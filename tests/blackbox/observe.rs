@@ -222,7 +222,8 @@ fn wrappings_and_encodings_change_nothing() {
             format!("\x1b[34m{}\x1b[0m", line.replace(" I ", "\x1b[0m \x1b[1;32mI "))
         });
         let marked = format!("\u{feff}{}", as_records(&log).replace('\n', "\r\n"));
-        let forms: [Vec<u8>; 10] = [
+        let forms: [Vec<u8>; 11] = [
+            log.replace(' ', "\u{a0}").into(),
             log.replace('\n', "\r\n").into(),
             in_journal(&log, 7).into(),
             as_records(&log).into(),

@@ -14,7 +14,7 @@ pub(super) struct Entry<'a> {
 /// `None` for JSON that is cut.
 pub(super) fn unwrap(line: &str) -> Option<Entry<'_>> {
     if !line.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"')) {
-        return Some(Entry { text: without_colours(line.into()), process: None });
+        return Some(Entry { text: plain(line.into()), process: None });
     }
     let record: Value = serde_json::from_str(line).ok()?;
     let text = match record.get("MESSAGE").or(record.get("log")) {
@@ -27,7 +27,7 @@ pub(super) fn unwrap(line: &str) -> Option<Entry<'_>> {
         _ => line.into(),
     };
     let process = record["_PID"].as_str().and_then(|it| it.parse().ok());
-    Some(Entry { text: without_colours(text), process })
+    Some(Entry { text: plain(text), process })
 }
 
 /// The `[number]` of journald's `unit[pid]:`, or after it the port by which llama.cpp's router marks
@@ -46,6 +46,12 @@ pub(super) fn around<'a>(text: &'a str, mark: &str) -> Option<(&'a str, &'a str)
     let (before, after) = text.split_once(mark)?;
     let is_prefix = before.len() <= MAX_PREFIX_BYTES && !before.contains(['"', '\'', '{']);
     is_prefix.then_some((before, after))
+}
+
+/// A log that was pasted from a web page has no-break spaces.
+fn plain(text: Cow<'_, str>) -> Cow<'_, str> {
+    let text = without_colours(text);
+    if text.contains('\u{a0}') { text.replace('\u{a0}', " ").into() } else { text }
 }
 
 fn without_colours(text: Cow<'_, str>) -> Cow<'_, str> {
