@@ -2,12 +2,19 @@
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 /// Each doubling is cut into 2^5 buckets, so a bucket's middle is within 1.6% of its values.
 const PRECISION_BITS: u32 = 5;
 const BUCKETS: usize = ((u32::BITS - PRECISION_BITS + 1) << PRECISION_BITS) as usize;
 
+/// So many wait to go into the buckets together. A short reply then needs no buckets, and a long one
+/// seldom misses the cache.
+const MAX_RECENT: usize = 16;
+
 pub(super) struct Gaps {
-    buckets: Box<[u32; BUCKETS]>,
+    recent: SmallVec<[u16; MAX_RECENT]>,
+    buckets: Vec<u32>,
     count: u64,
     min_us: u32,
     max_us: u32,
@@ -15,15 +22,22 @@ pub(super) struct Gaps {
 
 impl Default for Gaps {
     fn default() -> Self {
-        Gaps { buckets: Box::new([0; BUCKETS]), count: 0, min_us: u32::MAX, max_us: 0 }
+        let (recent, buckets) = Default::default();
+        Gaps { recent, buckets, count: 0, min_us: u32::MAX, max_us: 0 }
     }
 }
 
 impl Gaps {
     pub fn record(&mut self, gap: Duration) {
         let us = u32::try_from(gap.as_micros()).unwrap_or(u32::MAX);
-        let bucket = &mut self.buckets[bucket_of(us)];
-        *bucket = bucket.saturating_add(1);
+        if self.recent.len() == MAX_RECENT {
+            self.buckets.resize(BUCKETS, 0);
+            for bucket in self.recent.drain(..) {
+                let count = &mut self.buckets[usize::from(bucket)];
+                *count = count.saturating_add(1);
+            }
+        }
+        self.recent.push(bucket_of(us) as u16);
         self.count += 1;
         self.min_us = self.min_us.min(us);
         self.max_us = self.max_us.max(us);
@@ -32,15 +46,19 @@ impl Gaps {
     /// The smallest gap that `percent` of all gaps do not exceed.
     pub fn percentile_ms(&self, percent: u64) -> f64 {
         let rank = (self.count * percent).div_ceil(100);
-        let mut below = 0;
-        let holds_rank = |&bucket: &usize| {
-            below += u64::from(self.buckets[bucket]);
+        let mut recent = self.recent.clone();
+        recent.sort_unstable();
+        let (mut recent, mut below) = (recent.iter().map(|&it| usize::from(it)).peekable(), 0);
+        let holds_rank = |bucket: &usize| {
+            below += self.buckets.get(*bucket).map_or(0, |&count| u64::from(count));
+            below += std::iter::from_fn(|| recent.next_if_eq(bucket)).count() as u64;
             below >= rank
         };
-        let bucket =
-            (bucket_of(self.min_us)..BUCKETS).find(holds_rank).filter(|_| rank < self.count);
-        let us =
-            bucket.map_or(self.max_us, |bucket| middle_of(bucket).clamp(self.min_us, self.max_us));
+        let candidates = bucket_of(self.min_us)..if rank < self.count { BUCKETS } else { 0 };
+        let us = candidates
+            .into_iter()
+            .find(holds_rank)
+            .map_or(self.max_us, |bucket| middle_of(bucket).clamp(self.min_us, self.max_us));
         f64::from(us) / 1000.0
     }
 }

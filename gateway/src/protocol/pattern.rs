@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::estimate::Weight;
 use super::json::{JsonError, Kind, Scanner};
 use super::reply::{Choice, Malformed, Repeat, Reply, TextField};
@@ -15,6 +17,7 @@ const LABELS: [&[u8]; 7] =
 
 const DELTA_TEXTS: [&str; 3] = ["content", "reasoning", "reasoning_content"];
 
+const USUAL_PATTERN_BYTES: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
 
 /// Streams of tool calls or of alternating choices never repeat, so learning them is tried seldom.
@@ -31,7 +34,7 @@ pub struct ChunkReader {
 
 struct Pattern {
     /// The chunk up to its last label, without its text.
-    fixed: Vec<u8>,
+    fixed: SmallVec<[u8; USUAL_PATTERN_BYTES]>,
     text_at: usize,
     field: TextField,
     choice: Choice,
@@ -93,8 +96,9 @@ impl Pattern {
         });
         let (field, text) = survey.text.filter(|_| scanned.is_ok() && survey.is_plain)?;
         let (before, after) = (&json[..text.start], &json[text.end..fixed_end]);
-        let fixed =
-            (before.len() + after.len() <= MAX_PATTERN_BYTES).then(|| [before, after].concat())?;
+        let is_short = before.len() + after.len() <= MAX_PATTERN_BYTES;
+        let mut fixed = is_short.then(|| SmallVec::from_slice(before))?;
+        fixed.extend_from_slice(after);
         Some(Pattern { fixed, text_at: text.start, field, choice })
     }
 }

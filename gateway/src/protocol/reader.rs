@@ -6,6 +6,7 @@ use super::reply::{Malformed, Reply};
 use super::responses;
 use super::route::Protocol;
 
+#[expect(clippy::large_enum_variant, reason = "a box would miss the cache for every event")]
 pub enum Reader {
     Chat(ChunkReader),
     Messages(MessageReader),

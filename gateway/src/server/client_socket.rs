@@ -18,6 +18,9 @@ use crate::transport::Socket;
 /// cheaper than `writev`, which goes through the kernel's file layer.
 const MAX_JOINED_BYTES: usize = 4096;
 
+/// hyper doubles its buffer each time that a read fills it, and keeps it for the whole of a stream.
+const MAX_FRUGAL_READ_BYTES: usize = 16 * 1024 - 1;
+
 const MAX_READ_AHEAD_BYTES: usize = 64;
 
 /// How a connection of HTTP/2 starts, with TLS or without.
@@ -28,6 +31,8 @@ type Joined = SmallVec<[u8; MAX_JOINED_BYTES]>;
 pub(super) struct ClientSocket {
     wire: Arc<Mutex<Wire>>,
     pub is_http2: bool,
+    /// Whether to spend system calls on a large body, to save memory after it.
+    pub is_frugal: bool,
     /// Whether hyper is waiting to read, and so will see the client leave.
     is_watched: bool,
     read_ahead: Vec<u8>,
@@ -69,6 +74,7 @@ impl ClientSocket {
         ClientSocket {
             wire: Arc::new(wire.into()),
             is_http2: opening == HTTP2_OPENING,
+            is_frugal: false,
             is_watched: false,
             read_ahead: opening,
         }
@@ -164,7 +170,15 @@ impl AsyncRead for ClientSocket {
             return Poll::Ready(Ok(()));
         }
         // Reading on keeps a large body from coming in pieces the size of the read-ahead.
-        let read = self.wire.lock().stream().poll_read(cx, buffer);
+        let read = if self.is_frugal && buffer.remaining() > MAX_FRUGAL_READ_BYTES {
+            let mut part = ReadBuf::new(buffer.initialize_unfilled_to(MAX_FRUGAL_READ_BYTES));
+            let read = self.wire.lock().stream().poll_read(cx, &mut part);
+            let filled = part.filled().len();
+            buffer.advance(filled);
+            read
+        } else {
+            self.wire.lock().stream().poll_read(cx, buffer)
+        };
         self.is_watched = read.is_pending() && kept == 0;
         if kept > 0 && read.is_pending() { Poll::Ready(Ok(())) } else { read }
     }
@@ -235,5 +249,19 @@ mod tests {
         let end = async { socket.write_all(b"0\r\n\r\n").await.and(socket.shutdown().await) };
         tokio::try_join!(end, far.read_to_string(&mut all)).unwrap();
         assert_eq!(all, "1\r\na\r\n11\r\n0123456789abcdefg\r\n0\r\n\r\n");
+    }
+
+    #[tokio::test]
+    async fn frugal_reads_are_short_and_lose_nothing() {
+        let (near, mut far) = tokio::io::duplex(1 << 20);
+        let mut socket = ClientSocket::over(Box::new(near), false, b"POST".into());
+        socket.is_frugal = true;
+        let sent = Vec::from_iter((0..100_000).map(|it| (it % 251) as u8));
+        far.write_all(&sent).await.unwrap();
+        drop(far);
+        let mut all = Vec::with_capacity(1 << 20);
+        assert_eq!(socket.read_buf(&mut all).await.unwrap(), 4 + MAX_FRUGAL_READ_BYTES);
+        socket.read_to_end(&mut all).await.unwrap();
+        assert!(all == [b"POST", &sent[..]].concat());
     }
 }

@@ -32,6 +32,9 @@ use crate::proxy::{WantsShortcut, response};
 const MAX_BUFFER_BYTES: usize = 64 * 1024;
 const MAX_STREAMS: u32 = 256;
 
+/// So many may each keep a buffer of the full size.
+const MANY_CONNECTIONS: usize = 1024;
+
 /// After a hand-over, a connection that is in use is told to close with its next reply. One is closed
 /// unasked only when it has been quiet for this long, since a request on its way would be lost.
 const QUIET_BEFORE_CLOSING: Duration = Duration::from_millis(500);
@@ -121,7 +124,8 @@ impl Client<'_> {
         let opening = Box::pin(ClientSocket::open(stream, self.rules.tls.as_ref()));
         let opened =
             drive(pin!(timeout_at(self.deadline, opening)), self.told_to_stop(false)).await;
-        let Ok(Ok(Ok(socket))) = opened else { return };
+        let Ok(Ok(Ok(mut socket))) = opened else { return };
+        socket.is_frugal = self.door.connections() > MANY_CONNECTIONS;
         let (is_http2, patience) = (socket.is_http2, self.rules.timeouts.client);
         let (activity, door) = (self.activity.clone(), self.door.clone());
         let shortcut = socket.shortcut();

@@ -83,6 +83,8 @@ impl Host {
             let conf = ServerConf {
                 threads: 1,
                 work_stealing: false,
+                // Its own timers have a thread that wakes every 10 ms.
+                fast_timeout_to_tokio_threshold_seconds: Some(0),
                 grace_period_seconds: Some(ENDLESS_GRACE_SECONDS),
                 ..ServerConf::default()
             };
