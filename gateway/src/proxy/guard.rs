@@ -64,7 +64,8 @@ impl Guard {
             .store
             .ledger
             .record(receipt, if_unrecordable, |receipt| self.gateway.quotas.settle(receipt));
-        self.settlement = self.permit.take().and_then(|permit| permit.settle(&recorded.receipt));
+        self.settlement =
+            self.permit.take().and_then(|permit| permit.settle(Some(&recorded.receipt)));
         self.stake.take().inspect(|stake| stake.settle(recorded.receipt.tokens.output));
         self.gateway.telemetry.record(&recorded.receipt, self.trace.take());
         Some(recorded)
@@ -80,7 +81,7 @@ impl Guard {
     /// Ends a request that is refused after all, before any upstream has had it. It gets no receipt.
     pub fn withdraw(&mut self) -> RequestId {
         self.gateway.store.ledger.withdraw(self.id);
-        self.permit = None;
+        self.settlement = self.permit.take().and_then(|permit| permit.settle(None));
         self.id
     }
 }

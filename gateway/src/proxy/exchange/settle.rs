@@ -21,7 +21,7 @@ impl Exchange {
         let ended = Instant::now();
         self.end_attempt(ended, ending.as_ref().err().map(|trouble| trouble.error.code));
         let trouble = match ending {
-            Err(trouble) if self.is_refusal(&trouble.error) => return self.refuse(trouble),
+            Err(trouble) if self.is_refusal(&trouble.error) => return self.refuse(trouble).await,
             Err(trouble) => trouble,
             Ok(ending) => match self
                 .reading_if_finished(ended)
@@ -104,13 +104,14 @@ impl Exchange {
         Some((computed, Duration::try_from_secs_f64(ms / 1000.0).ok()?))
     }
 
-    fn refuse(mut self: Box<Self>, trouble: Trouble) {
+    async fn refuse(mut self: Box<Self>, trouble: Trouble) {
         self.gateway.telemetry.refuse(&Refusal {
             id: self.guard.withdraw(),
             route: Some(self.route.path()),
             key: Some(&self.key),
             error: &trouble.error,
         });
+        self.guard.await_settlement().await;
         self.downstream.fail(trouble);
     }
 

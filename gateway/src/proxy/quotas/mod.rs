@@ -254,9 +254,9 @@ impl Quotas {
 }
 
 impl Permit {
-    /// The task ends once other replicas count the receipt.
-    pub fn settle(mut self, receipt: &Receipt) -> Option<JoinHandle<()>> {
-        self.claim.as_mut()?.settle(Spend::of(receipt))
+    /// The task ends once other replicas count the receipt, or without one see the hold gone.
+    pub fn settle(mut self, receipt: Option<&Receipt>) -> Option<JoinHandle<()>> {
+        self.claim.as_mut()?.settle(receipt.map(Spend::of).unwrap_or_default())
     }
 }
 
