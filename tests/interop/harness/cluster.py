@@ -42,7 +42,7 @@ class Replica:
 
     def launch(self) -> None:
         addresses = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
-        command = [TACHO, "serve", *self.place, *addresses]
+        command: list[str | Path] = [TACHO, "serve", *self.place, *addresses]
         self.process = Process(command, self.folder, self.environment)
 
     def wait_until_serving(self) -> Self:
@@ -64,7 +64,7 @@ class Replica:
         assert self.process.wait_for_exit() == 0
 
     def command(self, *words: str) -> subprocess.CompletedProcess[str]:
-        command = [TACHO, *words, *self.place]
+        command: list[str | Path] = [TACHO, *words, *self.place]
         return subprocess.run(
             command, env=self.environment, capture_output=True, text=True, timeout=60, check=False
         )
