@@ -75,6 +75,23 @@ fn those_on_a_request() {
 }
 
 #[test]
+fn those_on_what_a_translation_would_multiply() {
+    let (upstream, tacho) = capped("");
+    let many = |item: &str, count| vec![item; count].join(",");
+    let with_tools = |tools: String| {
+        tacho
+            .client
+            .post("/v1/responses", format!(r#"{{"model":"chat","input":"a","tools":[{tools}]}}"#))
+    };
+    let tools = many(r#"{"type":"custom","name":"a"}"#, 800_000);
+    assert!(with_tools(tools).assert_error(400, "unsupported_parameter").contains("100000"));
+    let (name, tools) = ("n".repeat(100_000), many(r#"{"type":"function","name":"a"}"#, 5_000));
+    let namespace = format!(r#"{{"type":"namespace","name":"{name}","tools":[{tools}]}}"#);
+    assert!(with_tools(namespace).assert_error(400, "invalid_value").contains("256 bytes"));
+    assert_serves((upstream, tacho));
+}
+
+#[test]
 fn that_on_all_bodies_together() {
     let (upstream, tacho) = capped("[limits]\nbodies_in_memory = \"128MiB\"");
     let calls = Vec::from_iter((0..12).map(|_| upload(&tacho.client, CHAT, 60)));

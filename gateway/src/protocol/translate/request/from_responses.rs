@@ -23,6 +23,9 @@ const ADVICE: [&str; 9] = [
     "client_metadata",
 ];
 
+/// It is repeated in the name of each of its tools.
+const MAX_NAMESPACE_BYTES: usize = 256;
+
 /// What a response repeats of its request, each with what it says if that was left out.
 const ECHOED: [(&str, &str); 10] = [
     ("instructions", "null"),
@@ -202,6 +205,10 @@ fn add_tool(
     let kind = members.text("type")?;
     if kind == "namespace" && namespace.is_empty() {
         let (name, tools) = (members.text("name")?, members.require("tools")?);
+        if !(1..=MAX_NAMESPACE_BYTES).contains(&name.len()) {
+            let problem = format!("must have a name of 1 to {MAX_NAMESPACE_BYTES} bytes");
+            return Err(tool.error(Code::InvalidValue, problem));
+        }
         return tools.items()?.try_for_each(|tool| add_tool(&tool, name, functions, names));
     } else if kind != "function" && kind != "custom" {
         return Err(tool.of_unknown_type(kind));

@@ -1,7 +1,9 @@
 //! A part of a request, which knows its own place so that an error can name it.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::fmt::{self, Display};
+use std::rc::Rc;
 
 use crate::protocol::api_error::{ApiError, Code, excerpt};
 use crate::protocol::json::{Kind, Value};
@@ -10,35 +12,51 @@ pub(super) type Result<T> = std::result::Result<T, ApiError>;
 
 const MAX_MEMBERS: usize = 256;
 
+/// Messages, parts and tools, in all. The least of them takes many times its own size to translate.
+const MAX_OBJECTS: u32 = 100_000;
+
 pub(super) struct Node<'a> {
     pub value: Value<'a>,
     path: String,
+    /// How many the whole request has shown so far.
+    objects: Rc<Cell<u32>>,
 }
 
 /// An object's members, taken one by one. One that is null counts as left out.
 pub(super) struct Members<'a> {
     path: String,
+    objects: Rc<Cell<u32>>,
     left: Vec<(Cow<'a, [u8]>, Value<'a>)>,
 }
 
 impl<'a> Node<'a> {
     pub fn root(body: &'a [u8]) -> Result<Members<'a>> {
-        Node { value: Value::object_in(body)?, path: String::new() }.object()
+        Node { value: Value::object_in(body)?, path: String::new(), objects: Rc::default() }
+            .object()
     }
 
     pub fn object(&self) -> Result<Members<'a>> {
         self.require(Kind::Object)?;
+        if self.objects.replace(self.objects.get() + 1) >= MAX_OBJECTS {
+            return Err(self.untranslatable(format_args!(
+                "is beyond the first {MAX_OBJECTS} messages, parts and tools"
+            )));
+        }
         let left =
             Vec::from_iter(self.value.members().filter(|it| !it.1.is_null()).take(MAX_MEMBERS + 1));
         if left.len() > MAX_MEMBERS {
             return Err(self.error(Code::InvalidValue, "has too many fields"));
         }
-        Ok(Members { path: self.path.clone(), left })
+        Ok(Members { path: self.path.clone(), objects: self.objects.clone(), left })
     }
 
     pub fn items(&self) -> Result<impl Iterator<Item = Node<'a>>> {
         self.require(Kind::Array)?;
-        let node = |(position, value)| Node { value, path: format!("{}[{position}]", self.path) };
+        let node = |(position, value)| Node {
+            value,
+            path: format!("{}[{position}]", self.path),
+            objects: self.objects.clone(),
+        };
         Ok(self.value.items().enumerate().map(node))
     }
 
@@ -114,14 +132,14 @@ impl<'a> Members<'a> {
 
     /// Those that nobody has taken, each name with its escapes.
     pub fn rest(self) -> impl Iterator<Item = (String, Node<'a>)> {
-        self.left.into_iter().map(|(name, value)| {
+        self.left.into_iter().map(move |(name, value)| {
             let name = crate::protocol::json::escaped(&String::from_utf8_lossy(&name));
-            (name, Node { value, path: String::new() })
+            (name, Node { value, path: String::new(), objects: self.objects.clone() })
         })
     }
 
     fn node(&self, name: &str, value: Value<'a>) -> Node<'a> {
         let dot = if self.path.is_empty() { "" } else { "." };
-        Node { value, path: format!("{}{dot}{name}", self.path) }
+        Node { value, path: format!("{}{dot}{name}", self.path), objects: self.objects.clone() }
     }
 }
