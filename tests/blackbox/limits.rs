@@ -113,7 +113,12 @@ fn those_on_a_reply() {
             while wire.chunk(&piece).is_open() {}
         });
     };
-    let refusal = |path, body| tacho.client.post(path, body).text();
+    let refusal = |path, body| {
+        let call = tacho.client.send("POST", path, body);
+        // An unoptimised build on a busy machine is slow to read so much.
+        call.socket().set_read_timeout(Some(PATIENCE * 6)).unwrap();
+        call.finish().text()
+    };
     endless("data: ", filler.clone());
     assert!(refusal(CHAT, request(true)).contains("limits.event"));
     endless("{\"a\":\"", filler.clone());
