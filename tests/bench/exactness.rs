@@ -48,6 +48,7 @@ pub async fn run(Options { probes, requests }: Options, stage: &Stage) -> anyhow
         "TTFT median, ms",
         "TTFT p99, ms",
         "Mean ITL median, %",
+        "Mean ITL p99, %",
         "Mean ITL worst, %",
     ]);
     for (company, crowd) in [("idle", Load { clients: 0, ..CROWD }), ("beside 500 streams", CROWD)]
@@ -67,9 +68,10 @@ pub async fn run(Options { probes, requests }: Options, stage: &Stage) -> anyhow
                 itl.push((mean / itl_ms - 1.0).abs() * 100.0);
             }
             let (usual, tail) = (median(ttft.clone()), percentile(ttft, 99));
-            let (usual_itl, worst) = (median(itl.clone()), percentile(itl, 100));
+            let (usual_itl, tail_itl) = (median(itl.clone()), percentile(itl.clone(), 99));
+            let worst = percentile(itl, 100);
             println!(
-                "| {path}, {company} | {usual:.2} | {tail:.2} | {usual_itl:.2} | {worst:.2} |"
+                "| {path}, {company} | {usual:.2} | {tail:.2} | {usual_itl:.2} | {tail_itl:.2} | {worst:.2} |"
             );
         }
     }

@@ -61,10 +61,11 @@ impl Peer {
         Ok(proxy)
     }
 
-    /// A core of LiteLLM cannot relay all the paced streams.
+    /// A peer treats every engine alike, so it has one model. A core of LiteLLM cannot relay all the paced streams.
     pub fn bearable(self, load: Load) -> Load {
         let is_too_much = self == Peer::Litellm && load.script.gap_ms > 0;
-        Load { clients: if is_too_much { load.clients / 10 } else { load.clients }, ..load }
+        let clients = if is_too_much { load.clients / 10 } else { load.clients };
+        Load { model: "plain", clients, ..load }
     }
 }
 
@@ -102,12 +103,9 @@ fn router(stage: &Stage, address: SocketAddr, program: &str) -> anyhow::Result<C
 
 fn litellm(stage: &Stage, folder: &Path, address: SocketAddr) -> anyhow::Result<Command> {
     let (engine, port) = (stage.engine.address, address.port());
-    let model = |name| {
-        let params = serde_json::json!({"model": "openai/smol", "api_base": format!("http://{engine}/v1"), "api_key": "none"});
-        serde_json::json!({"model_name": name, "litellm_params": params})
-    };
+    let params = serde_json::json!({"model": "openai/smol", "api_base": format!("http://{engine}/v1"), "api_key": "none"});
     let config = serde_json::json!({
-        "model_list": [model("plain"), model("llama")],
+        "model_list": [{"model_name": "plain", "litellm_params": params}],
         "litellm_settings": {"telemetry": false},
         "general_settings": {"master_key": KEY},
     });
@@ -116,6 +114,8 @@ fn litellm(stage: &Stage, folder: &Path, address: SocketAddr) -> anyhow::Result<
     let mut command =
         words(&format!("litellm --config litellm.yaml --host 127.0.0.1 --port {port}"));
     command.env("LITELLM_LOG", "ERROR").env("LITELLM_MODE", "PRODUCTION");
+    // The engine says one word over and over, which it would take for a fault.
+    command.env("REPEATED_STREAMING_CHUNK_LIMIT", "1000");
     // Each of these it would otherwise fetch from its makers.
     for table in LITELLM_TABLES {
         command.env(format!("LITELLM_LOCAL_{table}"), "True");
