@@ -61,7 +61,7 @@ def profile(gateway: Gateway, folder: Path) -> list[Json]:
         # Left alone, it looks for GPU exporters on two fixed ports.
         *("--no-gpu-telemetry", "--no-server-metrics", "--zmq-ipc-path", folder / "sockets"),
     ]
-    run(command, {"HF_HUB_OFFLINE": "1"}, folder, patience_s=900)
+    run(command, {"HF_HUB_DISABLE_TELEMETRY": "1"}, folder, patience_s=900)
     lines = (folder / "aiperf" / "profile_export.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
 
