@@ -160,7 +160,9 @@ fn by_itself_it_has_health_models_and_the_documented_metrics() {
         json!({"data": [{"id": "model", "max_model_len": 1_024}]}),
     );
     engine.client.post("/v1/embeddings", "{}").assert_error(404, "not_found");
-    engine.client.get(CHAT).assert_error(405, "method_not_allowed");
+    for path in [CHAT, "/v1/chat/completions/input_tokens"] {
+        engine.client.get(path).assert_error(405, "method_not_allowed");
+    }
     engine.client.post(CHAT, "{").assert_error(400, "invalid_json");
 
     let exposition = engine.client.get("/metrics").text();

@@ -17,7 +17,7 @@ pub fn certificate_for(name: &str) -> (CertifiedKey<KeyPair>, NamedTempFile) {
     (certified, file)
 }
 
-fn secure_upstream(certified: &CertifiedKey<KeyPair>) -> Upstream {
+pub fn secure_upstream(certified: &CertifiedKey<KeyPair>) -> Upstream {
     let key = PrivateKeyDer::Pkcs8(certified.signing_key.serialize_der().into());
     #[allow(deprecated, reason = "ring is the provider that the gateway is built with")]
     let config = rustls::ServerConfig::builder()
@@ -26,7 +26,7 @@ fn secure_upstream(certified: &CertifiedKey<KeyPair>) -> Upstream {
     Upstream::on(reserved_port().0, Some(config.unwrap()))
 }
 
-fn trusting(roots: NamedTempFile, url: &str, settings: &str) -> Tacho {
+pub fn trusting(roots: NamedTempFile, url: &str, settings: &str) -> Tacho {
     let roots = Arc::new(roots);
     let adjust = move |command: &mut std::process::Command| {
         _ = command.env("SSL_CERT_FILE", roots.path()).env_remove("SSL_CERT_DIR")

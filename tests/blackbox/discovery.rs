@@ -110,6 +110,21 @@ fn listed_models_are_served_and_equal_names_are_pooled() {
 }
 
 #[test]
+fn the_list_of_models_does_not_wait_for_an_upstream_that_hangs() {
+    let (a, b) = (Upstream::start(), Upstream::start());
+    listing(&a, json!([{"id": "of-a"}]));
+    listing(&b, json!([{"id": "of-b"}]));
+    let tacho = Tacho::with_flags(&["--upstream", &a.url(), "--upstream", &b.url()]);
+    listing(&a, json!([{"id": "new"}]));
+    b.answer_gets(|_, wire| wire.stall());
+    sleep_ms(1_100);
+    let asked = std::time::Instant::now();
+    assert_eq!(model_names(&tacho), ["new", "of-b"]);
+    // The call to the upstream itself is given five seconds.
+    assert!(asked.elapsed().as_millis() < 4_900);
+}
+
+#[test]
 fn configured_models_hide_the_upstream_s_own() {
     let (_upstream, tacho) = rig("auto", "");
     assert_eq!(model_names(&tacho), ["chat"]);

@@ -23,15 +23,19 @@ struct Hub {
 
 impl Hub {
     fn start(spoil: fn(&mut Vec<u8>)) -> Hub {
+        Hub::with_storage(Upstream::start(), "http", spoil)
+    }
+
+    fn with_storage(storage: Upstream, scheme: &str, spoil: fn(&mut Vec<u8>)) -> Hub {
         let file = |target: &str| {
             std::fs::read(
                 repository("tests/checkpoints/qwen3").join(target.rsplit('/').next().unwrap()),
             )
         };
-        let (server, storage) = (Upstream::start(), Upstream::start());
+        let server = Upstream::start();
         let (breaks_at, starts) =
             (Arc::new(AtomicUsize::new(usize::MAX)), Arc::<Mutex<Vec<_>>>::default());
-        let storage_url = format!("http://localhost:{}", storage.address.port());
+        let storage_url = format!("{scheme}://localhost:{}", storage.address.port());
         server.answer_gets(move |asked, wire| {
             let Ok(bytes) = file(&asked.target) else { return wire.whole(404, "", "") };
             let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
@@ -146,6 +150,17 @@ fn a_download_goes_on_where_it_broke_off_and_then_needs_no_network() {
         [load("a/b/model.gguf", &online), load("a/b/model.gguf", &offline)],
         [Ok(()), Ok(())]
     );
+}
+
+#[test]
+fn a_plain_mirror_may_send_a_download_on_to_a_host_with_tls() {
+    let (certified, roots) = crate::connections::certificate_for("localhost");
+    let hub = Hub::with_storage(crate::connections::secure_upstream(&certified), "https", |_| {});
+    let cache = tempfile::tempdir().unwrap();
+    let mut variables = Vec::from(environment(&hub.server.url(), cache.path()));
+    variables.push(("SSL_CERT_FILE", roots.path().to_str().unwrap().into()));
+    assert_eq!(load("a/b", &variables), Ok(()));
+    assert_eq!(hub.starts.lock()[..], [0]);
 }
 
 #[test]

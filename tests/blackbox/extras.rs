@@ -58,3 +58,23 @@ fn a_request_for_one_goes_to_an_upstream_that_allows_it() {
         );
     }
 }
+
+#[test]
+fn a_translation_is_no_way_round_what_is_allowed() {
+    let (upstream, tacho) = rig("anthropic", "");
+    let extras = [
+        json!({"mcp_servers": [{"type": "url"}]}),
+        json!({"container": "c"}),
+        json!({"speed": "fast"}),
+        json!({"inference_geo": "us"}),
+    ];
+    for extra in extras {
+        let responses = json!({"model": "chat", "input": "Hi"});
+        for (path, body) in [(CHAT, request(false)), ("/v1/responses", responses)] {
+            let reply = tacho.client.post(path, with(body, extra.clone()));
+            assert!(reply.assert_error(400, "unsupported_parameter").contains("'allow'"));
+            assert!(extra.get(reply.json()["error"]["param"].as_str().unwrap()).is_some());
+        }
+    }
+    assert!(upstream.posts().is_empty() && tacho.receipts().is_empty());
+}

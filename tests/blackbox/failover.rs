@@ -59,6 +59,16 @@ fn output_that_has_reached_the_client_is_never_repeated() {
 }
 
 #[test]
+fn a_request_that_one_upstream_has_had_gets_a_receipt_even_if_the_next_cannot_take_it() {
+    let ([a, b], tacho) = fleet(["", "kind = 'llama.cpp'\nstream_blocking = false"], "");
+    a.answer(broken);
+    let reply = tacho.chat(with(request(false), json!({"n": 2})));
+    reply.assert_error(400, "unsupported_parameter");
+    assert_eq!((a.posts().len(), b.posts().len()), (1, 0));
+    assert_has(&tacho.receipt(&reply), json!({"outcome": "failed", "status": 400}));
+}
+
+#[test]
 fn a_stream_that_has_had_only_keep_alives_is_still_retried() {
     let ([a, _b], tacho) = fleet(["", ""], "[timeouts]\nkeep_alive = \"30ms\"");
     a.answer(|wire| wire.event(role()).pause(200).cut());

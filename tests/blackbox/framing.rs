@@ -256,3 +256,14 @@ fn small_events_reach_a_client_that_reads_in_fits_whole_and_in_order() {
     let events = call.finish().events();
     assert!(events.into_iter().eq((0..1_500).map(word).chain([finish()])));
 }
+
+#[test]
+fn a_compressed_reply_that_never_gives_a_byte_runs_out_of_time() {
+    let (upstream, tacho) = rig("compatible", "[timeouts]\nfirst_token = \"300ms\"");
+    upstream.answer(|wire| {
+        let empty_blocks = [0, 0, 0, 0xff, 0xff].repeat(100_000);
+        wire.head(200, "content-encoding: deflate\r\n").chunk([0x78, 0x01]);
+        while wire.chunk(&empty_blocks).is_open() {}
+    });
+    tacho.chat(request(false)).assert_error(504, "first_token_timeout");
+}

@@ -104,6 +104,19 @@ fn that_on_all_bodies_together() {
 }
 
 #[test]
+fn what_a_client_leaves_unread_after_its_request_has_ended_is_among_those_bodies() {
+    let (upstream, tacho) =
+        capped("[limits]\nrequest_body = \"8MiB\"\nbodies_in_memory = \"16MiB\"");
+    let echoed = json!({"a": "x".repeat(6 * MEBIBYTE)});
+    let body = json!({"model": "chat", "input": "Hi", "stream": true, "metadata": echoed});
+    let mut unread = tacho.client.send("POST", "/v1/responses", &body);
+    unread.head();
+    tacho.client.post("/v1/responses", &body).assert_error(503, "overloaded");
+    assert!(unread.finish().text().contains("response.completed"));
+    assert_serves((upstream, tacho));
+}
+
+#[test]
 fn those_on_a_reply() {
     let (upstream, tacho) = capped("");
     let filler = "x".repeat(MEBIBYTE);
@@ -135,6 +148,9 @@ fn those_on_a_reply() {
     let bomb = member.finish().unwrap().repeat(1_000);
     upstream.answer(move |wire| wire.whole(200, "content-encoding: gzip\r\n", &bomb));
     assert!(refusal(CHAT, request(false)).contains("limits.event"));
+    // Brotli's extension for large windows, here of a gigabyte.
+    upstream.answer(|wire| wire.whole(200, "content-encoding: br\r\n", [0x11, 0x1e, 0, 0, 0, 0]));
+    assert!(refusal(CHAT, request(false)).contains("is not gzip, deflate, br or zstd"));
     upstream.answer(move |wire| {
         wire.head(500, "");
         while wire.chunk(&filler).is_open() {}

@@ -440,3 +440,22 @@ fn a_client_is_kept_alive_while_a_translation_withholds_what_comes() {
     let (_, after_the_text) = reply.split_once("\"So\"").unwrap();
     assert!(after_the_text.contains(": keep-alive") && reply.contains("aaaaaaaaaa"), "{reply}");
 }
+
+#[test]
+fn an_upstream_cannot_make_a_translation_hold_or_repeat_without_bound() {
+    let (upstream, tacho) = rig("anthropic", "[routing]\nretries = 0\n[limits]\nreply = \"1MiB\"");
+    let send = |events: Vec<Value>| {
+        upstream.answer(move |wire| wire.chunk(String::from_iter(events.iter().map(named))).end());
+        tacho.chat(request(true))
+    };
+    let mut events = script(MESSAGES);
+    events[0]["message"]["model"] = "m".repeat(100_000).into();
+    let reply = send(events);
+    assert!(reply.has_done() && reply.text().len() < 10_000);
+
+    let start = |block| json!({"type": "content_block_start", "index": 0, "content_block": block});
+    let waiting = start(json!({"type": "tool_use", "id": "t", "name": "f", "input": {}}));
+    let sealed = start(json!({"type": "redacted_thinking", "data": "x".repeat(100_000)}));
+    let events = [vec![script(MESSAGES).remove(0), waiting], vec![sealed; 20]].concat();
+    assert!(send(events).text().contains("limits.reply"));
+}

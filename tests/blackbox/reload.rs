@@ -80,6 +80,29 @@ fn an_engine_in_the_process_keeps_its_cache_through_a_reload() {
     assert_eq!((cached(), tacho.upstream("own")["concurrency"].take()), (json!(16), json!(3)));
 }
 
+#[test]
+fn an_engine_that_a_reload_replaces_leaves_the_metrics_to_its_successor() {
+    let config = |model: &str, sequences: u8| {
+        format!(
+            "[[upstreams]]\nname = 'own'\nkind = 'builtin'\nmodel = {:?}\nengine = {{ threads = 1, max_sequences = {sequences} }}",
+            tiny(model)
+        )
+    };
+    let tacho = Tacho::with_config(&config("qwen2", 2));
+    for (model, sequences, max_tokens) in [("qwen3", 2, 3), ("qwen3", 3, 5)] {
+        assert_eq!(tacho.reload(&config(model, sequences)).status, 200);
+        let asked =
+            json!({"model": model, "prompt": "a", "max_tokens": max_tokens, "ignore_eos": true});
+        assert_eq!(tacho.client.post("/v1/completions", asked).status, 200);
+        eventually(|| {
+            let metrics = tacho.admin.get("/metrics").text();
+            let series =
+                metrics.lines().filter(|it| it.starts_with("vllm:generation_tokens_total{"));
+            matches!(Vec::from_iter(series)[..], [only] if only.contains(model) && only.ends_with(&format!(" {max_tokens}"))).then_some(())
+        });
+    }
+}
+
 /// The answer to `GET /healthz`, if the listener has that certificate.
 fn health_over_tls(
     address: SocketAddr,

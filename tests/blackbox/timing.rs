@@ -28,6 +28,37 @@ fn the_clock_starts_when_the_request_body_has_been_read() {
     assert_between(&tacho.receipt(&call.finish())["latency"]["total_ms"], 0.0, 700.0);
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn time_that_the_gateway_lost_is_not_put_down_to_the_engine() {
+    use rustix::process::{Signal, kill_process};
+
+    use crate::connections::{certificate_for, secure_upstream, trusting};
+
+    let (certified, roots) = certificate_for("localhost");
+    let secure = secure_upstream(&certified);
+    let url = format!("https://localhost:{}", secure.address.port());
+    for (upstream, tacho) in [rig("compatible", ""), (secure, trusting(roots, &url, ""))] {
+        // The kernel starts to stamp a moment after it is first asked to.
+        tacho.chat(request(false));
+        let gateway = tacho.pid();
+        let held_up = move |wire: &mut Wire, events: Vec<Value>| {
+            kill_process(gateway, Signal::STOP).unwrap();
+            wire.pause(200).events(events).pause(700);
+            kill_process(gateway, Signal::CONT).unwrap();
+        };
+        upstream.answer(move |wire| {
+            held_up(wire, vec![text("a")]);
+            held_up(wire.pause(300), vec![text("b"), finish(), usage(5, 2)]);
+            wire.done();
+        });
+        let latency = &tacho.receipt(&tacho.chat(request(false)))["latency"];
+        assert_between(&latency["ttft_ms"], 200.0, 800.0);
+        assert_between(&latency["itl_ms"]["mean"], 1_200.0, 1_800.0);
+        assert_between(&latency["total_ms"], 2_100.0, 4_000.0);
+    }
+}
+
 #[test]
 fn gaps_between_events_and_time_per_token_are_told_apart() {
     let (upstream, tacho) = rig("compatible", "");

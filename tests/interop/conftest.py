@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import Cluster
-from harness.engines import Engine, LlamaCpp, Ollama
+from harness.engines import BUILTIN_MODEL, Engine, LlamaCpp, Ollama
 from harness.gateway import Gateway
 from harness.scripted import Scripted
 from harness.stores import Postgres, Valkey
@@ -59,6 +59,13 @@ def llama_gateway(llama: LlamaCpp, tmp_path: Path) -> Iterator[Gateway]:
 @pytest.fixture
 def ollama_gateway(ollama: Ollama, tmp_path: Path) -> Iterator[Gateway]:
     with Gateway.before(ollama, tmp_path / "gateway") as it:
+        yield it
+
+
+@pytest.fixture(scope="module")
+def builtin(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Gateway]:
+    """A gateway with its own engine. It lasts for one file of tests, to load the model once."""
+    with Gateway.with_builtin(BUILTIN_MODEL, tmp_path_factory.mktemp("builtin")) as it:
         yield it
 
 

@@ -7,9 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from harness.gateway import Gateway
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from harness.engines import BUILTIN_MODEL as MODEL
 
 
 class Weather(pydantic.BaseModel):
@@ -17,12 +15,6 @@ class Weather(pydantic.BaseModel):
 
     city: Literal["Paris", "Tokyo"]
     is_metric: bool
-
-
-@pytest.fixture(scope="module")
-def builtin(tmp_path_factory):
-    with Gateway.with_builtin(MODEL, tmp_path_factory.mktemp("builtin")) as gateway:
-        yield gateway
 
 
 def ask(text):

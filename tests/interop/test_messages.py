@@ -6,10 +6,8 @@ import anthropic
 import pytest
 
 from harness.engines import CONTEXT_TOKENS, LlamaCpp
-from harness.gateway import Gateway
 from harness.process import PATIENCE_S
 from harness.protocols import (
-    BUILTIN_MODEL,
     FORECAST,
     PAGE_TOKENS,
     QUESTION,
@@ -29,12 +27,6 @@ either_mode = pytest.mark.parametrize("stream", [False, True], ids=["blocking", 
 either_path = pytest.mark.parametrize(
     "protocols", [["chat"], ["chat", "messages"]], ids=["translated", "native"]
 )
-
-
-@pytest.fixture(scope="module")
-def builtin(tmp_path_factory):
-    with Gateway.with_builtin(BUILTIN_MODEL, tmp_path_factory.mktemp("builtin")) as gateway:
-        yield gateway
 
 
 def sdk(gateway, **options):

@@ -4,20 +4,30 @@ import sys
 from pathlib import Path
 
 import httpx2
+import pytest
 from openapi_spec_validator import validate
 
+from harness.deploy import TINY_MODEL
+from harness.gateway import Gateway
 from harness.process import run
 
 SETTINGS = Path(__file__).parent / "schemathesis.toml"
 
 
-def test_schemathesis_finds_nothing(llama_gateway, tmp_path):
+@pytest.fixture
+def tiny(tmp_path):
+    """With a real model, most of the time would go to the benchmarks that it orders."""
+    with Gateway(tmp_path / "gateway", TINY_MODEL.name, "--model", TINY_MODEL) as gateway:
+        yield gateway
+
+
+def test_schemathesis_finds_nothing(tiny, tmp_path):
     # So that the lists have a receipt, a refusal and a warning to check.
-    llama_gateway.limit({"budgets": [{"tokens": 1, "per": "day", "enforce": False}]})
-    llama_gateway.client.generate(messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
-    httpx2.get(f"{llama_gateway.base_url}/models")
-    url = f"{llama_gateway.admin_url}/admin/v1/openapi.json"
-    authorization = f"Bearer {llama_gateway.admin_token}"
+    tiny.limit({"budgets": [{"tokens": 1, "per": "day", "enforce": False}]})
+    tiny.client.generate(messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
+    httpx2.get(f"{tiny.base_url}/models")
+    url = f"{tiny.admin_url}/admin/v1/openapi.json"
+    authorization = f"Bearer {tiny.admin_token}"
     validate(httpx2.get(url, headers={"authorization": authorization}).json())
 
     schemathesis = Path(sys.executable).with_name("schemathesis")

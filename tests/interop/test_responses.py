@@ -9,10 +9,8 @@ import openai
 import pytest
 
 from harness.engines import LlamaCpp
-from harness.gateway import Gateway
 from harness.process import PATIENCE_S
 from harness.protocols import (
-    BUILTIN_MODEL,
     FORECAST,
     PAGE_TOKENS,
     QUESTION,
@@ -41,12 +39,6 @@ either_mode = pytest.mark.parametrize("stream", [False, True], ids=["blocking", 
 either_path = pytest.mark.parametrize(
     "protocols", [["chat"], ["chat", "responses"]], ids=["translated", "native"]
 )
-
-
-@pytest.fixture(scope="module")
-def builtin(tmp_path_factory):
-    with Gateway.with_builtin(BUILTIN_MODEL, tmp_path_factory.mktemp("builtin")) as gateway:
-        yield gateway
 
 
 def open_stream(client, is_native, **request):

@@ -129,37 +129,33 @@ impl Engine {
         let Summary { name, context, .. } = &self.summary;
         let model = || json!({"id": name, "object": "model", "created": 0, "owned_by": OWNER, "max_model_len": context});
         let json = |value: serde_json::Value| Ok(whole("application/json", value.to_string()));
-        let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
+        let method = request.method().clone();
+        let takes = |methods: &[Method]| match methods.contains(&method) {
+            true => Ok(()),
+            false => Err(Refusal::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "method_not_allowed",
+                "This route does not take that method.",
+            )),
+        };
+        let (post, read) = (|| takes(&[Method::POST]), || takes(&[Method::GET, Method::HEAD]));
+        let is_own = |id: &str| id.replace("%2F", "/") == *name;
         match request.uri().path() {
-            "/v1/chat/completions" if request.method() == Method::POST => {
-                self.generate(request, true).await
+            path @ ("/v1/chat/completions" | "/v1/completions") => {
+                let is_chat = post().map(|()| path.contains("chat"))?;
+                self.generate(request, is_chat).await
             }
-            "/v1/completions" if request.method() == Method::POST => {
-                self.generate(request, false).await
-            }
-            "/v1/chat/completions/input_tokens" if request.method() == Method::POST => {
+            "/v1/chat/completions/input_tokens" => {
+                post()?;
                 let count = self.clone().prepare(request, |engine, _, body, _| engine.count(body));
                 json(json!({"input_tokens": count.await?}))
             }
-            "/v1/models" if is_read => json(json!({"object": "list", "data": [model()]})),
-            path if is_read
-                && path
-                    .strip_prefix("/v1/models/")
-                    .is_some_and(|id| id.replace("%2F", "/") == *name) =>
-            {
-                json(model())
+            "/v1/models" => read().and(json(json!({"object": "list", "data": [model()]}))),
+            path if path.strip_prefix("/v1/models/").is_some_and(is_own) => {
+                read().and(json(model()))
             }
-            "/health" if is_read => {
-                self.require_device().and_then(|()| json(json!({"status": "ok"})))
-            }
-            "/metrics" if is_read => Ok(whole(Metrics::CONTENT_TYPE, self.metrics.render())),
-            "/v1/chat/completions" | "/v1/completions" | "/v1/models" | "/health" | "/metrics" => {
-                Err(Refusal::new(
-                    StatusCode::METHOD_NOT_ALLOWED,
-                    "method_not_allowed",
-                    "This route does not take that method.",
-                ))
-            }
+            "/health" => read().and(self.require_device()).and(json(json!({"status": "ok"}))),
+            "/metrics" => read().map(|()| whole(Metrics::CONTENT_TYPE, self.metrics.render())),
             _ => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 "not_found",

@@ -22,7 +22,7 @@ use crate::routing::State as Health;
 use crate::store::{Actor, Benchmark};
 use crate::upstream::{Measured, Model, Workload};
 
-const WORKLOAD: Workload = Workload { prompt_words: 32, max_tokens: 128 };
+const WORKLOAD: Workload = Workload { prompt_words: 32, max_tokens: Workload::USUAL_TOKENS };
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -31,7 +31,7 @@ pub(super) struct Order {
     /// One of the model's. The default is the least busy that allows it.
     upstream: Option<Name>,
     /// The default is 128.
-    max_tokens: Option<Whole<1, 4_096>>,
+    max_tokens: Option<Whole<1, { Workload::MOST_TOKENS as _ }>>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -72,7 +72,7 @@ impl<S: Sync> FromRequestParts<S> for Actor {
     type Rejection = std::convert::Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
-        let named = parts.headers.get("x-tacho-actor").filter(|name| !name.is_empty());
+        let named = parts.headers.get(super::ACTOR_HEADER).filter(|name| !name.is_empty());
         Ok(Actor(named.map_or("admin".into(), |name| {
             excerpt(&String::from_utf8_lossy(name.as_bytes()), 256)
         })))

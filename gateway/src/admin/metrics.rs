@@ -13,7 +13,7 @@ use http::header::{ACCEPT, CONTENT_TYPE};
 
 use super::openapi::{Describe, Operation};
 use crate::proxy::Gateway;
-use crate::telemetry::{ReplicaFigures, Snapshot};
+use crate::telemetry::{ReplicaFigures, Snapshot, classic};
 
 const BUDGETS_AT_ONCE: usize = 32;
 const BUDGETS_PATIENCE: Duration = Duration::from_secs(2);
@@ -62,23 +62,6 @@ async fn replica_figures(gateway: &Gateway) -> Option<ReplicaFigures> {
         local_admissions: gateway.quotas.local_admissions.load(Ordering::Relaxed),
         budget_reloads: cluster.counters.reloads.load(Ordering::Relaxed),
     })
-}
-
-/// The samples are the same in both formats, but the older describes a counter under its name with `_total`.
-fn classic(open_metrics: &str) -> String {
-    let (mut text, mut lines) =
-        (String::with_capacity(open_metrics.len()), open_metrics.lines().peekable());
-    let counter =
-        |line: &str| Some(line.strip_prefix("# TYPE ")?.strip_suffix(" counter")?.to_owned());
-    while let Some(line) = lines.next() {
-        let described = lines.peek().filter(|_| line.starts_with("# HELP ")).unwrap_or(&line);
-        match counter(described) {
-            Some(name) => text += &line.replacen(&name, &format!("{name}_total"), 1),
-            None => text += line,
-        }
-        text.push('\n');
-    }
-    text
 }
 
 pub(super) async fn cache(State(gateway): State<Arc<Gateway>>) -> Json<Snapshot> {

@@ -36,6 +36,12 @@ use crate::protocol::headers::bearer_token;
 use crate::proxy::{Gateway, response};
 use crate::store::AdminTokens;
 
+/// Names who makes a change, for the audit trail.
+pub const ACTOR_HEADER: &str = "x-tacho-actor";
+
+/// How many replicas may hold receipts that a report lacks.
+pub const SILENT_REPLICAS_HEADER: &str = "x-tacho-silent-replicas";
+
 pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
     let wrong_method =
         async || ApiError::new(Code::MethodNotAllowed, "This route does not take that method.");

@@ -154,7 +154,7 @@ impl<T> Describe for State<T> {
 impl Describe for Actor {
     fn describe(operation: &mut Operation<'_>) {
         operation.parameters.push(json!({
-            "name": "x-tacho-actor", "in": "header", "schema": {"type": "string"},
+            "name": super::ACTOR_HEADER, "in": "header", "schema": {"type": "string"},
             "description": "Who makes the change, for the audit trail",
         }));
     }

@@ -13,7 +13,7 @@ use super::extract::{Path, Query};
 use super::paging::{ByName, List, hex};
 use super::reply::{Answer, to_the_end};
 use crate::protocol::api_error::{ApiError, Code};
-use crate::proxy::{Gateway, Load, Reload};
+use crate::proxy::{Gateway, Load, Reload, shutting_down};
 use crate::routing::LaneView;
 use crate::store::Actor;
 use crate::upstream::{self, Catalog, EngineTelemetry};
@@ -78,9 +78,7 @@ pub(super) async fn resume(
 pub(super) async fn reload(State(gateway): State<Arc<Gateway>>, actor: Actor) -> Answer<Reloaded> {
     let (outcome, told) = oneshot::channel();
     let _ = gateway.reloads.send(Reload { actor, outcome }).await;
-    let told =
-        told.await.map_err(|_| ApiError::new(Code::ShuttingDown, "The gateway is shutting down."));
-    told?.map_err(|cause| {
+    told.await.map_err(|_| shutting_down())?.map_err(|cause| {
         let message = format!("The reload is refused, and the former settings stay: {cause}.");
         ApiError::new(Code::InvalidConfiguration, message)
     })?;

@@ -181,7 +181,7 @@ impl IntoResponse for Written {
             }
         };
         if silent > 0 {
-            response.headers_mut().insert("x-tacho-silent-replicas", silent.into());
+            response.headers_mut().insert(super::SILENT_REPLICAS_HEADER, silent.into());
         }
         response
     }

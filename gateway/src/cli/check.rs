@@ -124,10 +124,7 @@ fn configured_models(config: &Config, upstream: usize) -> Vec<Arc<str>> {
 
 async fn report(upstream: &Upstream, mut models: Vec<Arc<str>>) -> Result<(), ApiError> {
     let survey = upstream.survey(Duration::ZERO).await;
-    let dialect = match upstream.known_dialect() {
-        Some(dialect) => dialect,
-        None => upstream.detect_dialect().await?,
-    };
+    let dialect = upstream.dialect().await?;
     let origin = if upstream.config.dialect.is_some() { "configured" } else { "detected" };
     say(format_args!("  dialect: {} ({origin})", dialect.name));
     if models.is_empty() {

@@ -6,6 +6,7 @@ mod endpoint;
 mod error;
 mod models;
 mod routing;
+mod secret;
 mod settings;
 mod telemetry;
 mod units;
@@ -28,6 +29,7 @@ pub use self::error::{ConfigError, is_valid_name};
 use self::models::ModelEntry;
 pub use self::models::{ModelConfig, TargetConfig};
 pub use self::routing::Routing;
+pub use self::secret::Secret;
 use self::settings::{Admin, Currency};
 pub use self::settings::{
     Attribution, Cors, Durability, LedgerSettings, Limits, Log, LogFormat, Timeouts, Tls,
@@ -36,7 +38,7 @@ use self::telemetry::TelemetryEntry;
 pub use self::telemetry::{Collector, Otlp, TelemetrySettings, TraceExport, Transport};
 pub use self::units::{duration_or_zero, listen_address};
 use self::upstreams::UpstreamEntry;
-pub use self::upstreams::{OnMissingUsage, Secret, UpstreamConfig};
+pub use self::upstreams::{OnMissingUsage, UpstreamConfig};
 use self::warnings::WarningsEntry;
 pub use self::warnings::{WarningSettings, WebhookSettings};
 use crate::protocol::dialect::BUILTIN;

@@ -8,8 +8,6 @@ use serde::Serialize;
 use super::receipt::{Method, Outcome, Receipt};
 use super::spread::{LongestPrompts, Prefill, Samples, Spread, share};
 
-const METHODS: [Method; 2] = [Method::Timings, Method::UsageWall];
-
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Envelope {
     /// The model that served.
@@ -38,7 +36,7 @@ pub struct Decode {
 pub struct Gathering {
     requests: u64,
     cancelled: u64,
-    speeds: [Samples; METHODS.len()],
+    speeds: [Samples; Method::ALL.len()],
     prompts: LongestPrompts,
     cached_and_input: (f64, f64),
     acceptance: Samples,
@@ -54,7 +52,7 @@ impl Gathering {
             return;
         }
         let Receipt { speed, engine, latency, tokens, .. } = receipt;
-        if let Some(place) = METHODS.iter().position(|&it| speed.method == Some(it)) {
+        if let Some(place) = Method::ALL.iter().position(|&it| speed.method == Some(it)) {
             self.speeds[place].add(speed.tokens_per_second);
         }
         if let Some((input, cached)) = receipt.counted_input().zip(tokens.cached_input) {
@@ -77,7 +75,7 @@ impl Gathering {
             upstream,
             requests: self.requests,
             cancelled: self.cancelled,
-            decode: METHODS.into_iter().zip(self.speeds).filter_map(decode).collect(),
+            decode: Method::ALL.into_iter().zip(self.speeds).filter_map(decode).collect(),
             prefill: self.prompts.prefill(),
             prefix_reuse: share(self.cached_and_input.0, self.cached_and_input.1),
             draft_acceptance: self.acceptance.spread(),

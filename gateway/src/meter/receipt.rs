@@ -57,6 +57,7 @@ pub type Word = Cow<'static, str>;
     EnumString,
     IntoStaticStr,
     JsonSchema,
+    strum::VariantNames,
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -163,6 +164,10 @@ pub struct Speed {
 pub enum Method {
     Timings,
     UsageWall,
+}
+
+impl Method {
+    pub const ALL: [Method; 2] = [Method::Timings, Method::UsageWall];
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

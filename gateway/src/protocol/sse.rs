@@ -35,6 +35,14 @@ struct Fields {
 #[derive(Debug, PartialEq, Eq)]
 pub struct EventTooLarge;
 
+/// In valid JSON a line break is only ever white space, and here it would end the event's line.
+pub fn write_event(name: Option<&str>, json: &[u8], out: &mut Vec<u8>) {
+    out.extend(name.into_iter().flat_map(|name| ["event: ", name, "\n"]).flat_map(str::bytes));
+    out.extend(b"data: ");
+    out.extend(json.iter().filter(|byte| !matches!(byte, b'\n' | b'\r')));
+    out.extend(b"\n\n");
+}
+
 impl Framer {
     pub fn new(max_event_bytes: usize) -> Self {
         Framer {

@@ -5,19 +5,12 @@ use std::time::SystemTime;
 
 use http::request::Parts;
 use http::{HeaderMap, Method};
-
 use smallvec::SmallVec;
 
 use super::Gateway;
-use super::itinerary::{Itinerary, Leg};
-use crate::config::Config;
+use super::itinerary::Itinerary;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::COMPATIBLE;
-use crate::protocol::extras::Asked;
 use crate::protocol::headers::presented_key;
-use crate::protocol::request::Request;
-use crate::protocol::route::Route;
-use crate::protocol::translate::{self, Destination};
 use crate::store::Caller;
 use crate::upstream::{Catalog, Model};
 
@@ -74,59 +67,6 @@ pub(super) async fn model(
     open_targets(caller, &model).map(|_| model)
 }
 
-/// Everywhere that the request may go. A fallback that it may not use is left out.
-pub(super) fn itinerary(
-    catalog: &Catalog,
-    caller: &Caller,
-    model: Arc<Model>,
-    request: &Request,
-) -> Result<Itinerary, ApiError> {
-    let has_cost_budget = || caller.holders().iter().any(|it| it.limits().has_cost_budget());
-    let fallback = |name: &Arc<str>| {
-        let mut leg = leg(caller, catalog.lookup(name)?, request).ok()?;
-        let targets = &leg.model.config.targets;
-        leg.open.retain(|target| targets[*target].price.is_some() || !has_cost_budget());
-        Some(leg).filter(|leg| !leg.open.is_empty())
-    };
-    let first = leg(caller, model.clone(), request)?;
-    let fallbacks = model.config.fallbacks.iter().filter_map(fallback);
-    Ok(Itinerary::new([first].into_iter().chain(fallbacks).collect()))
-}
-
-/// Where upstreams differ in protocol, takes out those that the request cannot be translated for. Where they
-/// do not, the first attempt finds that out, and the request is translated only once.
-pub(super) fn leave_untranslatable(
-    itinerary: &mut Itinerary,
-    request: &Request,
-    config: &Config,
-) -> Result<(), ApiError> {
-    let wires =
-        itinerary.legs().iter().flat_map(Leg::upstreams).map(|it| it.wire_for(request.route));
-    let wires = SmallVec::<[Route; 8]>::from_iter(wires);
-    let is_one_of_several =
-        |wire: &Route| wires.contains(wire) && wires.iter().any(|other| other != wire);
-    for route in [Route::Chat, Route::Messages]
-        .into_iter()
-        .filter(|&it| it != request.route)
-        .filter(is_one_of_several)
-    {
-        let to = Destination {
-            route,
-            dialect: &COMPATIBLE,
-            max_output_tokens: 1,
-            max_depth: config.limits.json_depth,
-        };
-        if let Err(error) = translate::request(request, to) {
-            itinerary
-                .retain(|model, target| model.upstreams[target].wire_for(request.route) != route);
-            if itinerary.leg().open.is_empty() {
-                return Err(error);
-            }
-        }
-    }
-    Ok(())
-}
-
 /// Takes out what the caller has lost the right to while its request waited for a budget.
 pub(super) fn narrow(itinerary: &mut Itinerary, caller: &Caller) -> Result<(), ApiError> {
     open_targets(caller, itinerary.asked())?;
@@ -149,18 +89,6 @@ pub(super) fn confirm(
 ) -> Result<(), ApiError> {
     let is_open = open_targets(&current(gateway, headers)?, model)?.contains(&target);
     if is_open { Ok(()) } else { Err(no_longer_external()) }
-}
-
-/// Of the targets that are open to the caller, those that allow all that the request asks for.
-fn leg(caller: &Caller, model: Arc<Model>, request: &Request) -> Result<Leg, ApiError> {
-    let mut open = open_targets(caller, &model)?;
-    for asked @ Asked(extra, _) in request.extras() {
-        open.retain(|target| model.upstreams[*target].config.allow.contains(&extra));
-        if open.is_empty() {
-            return Err(asked.refusal());
-        }
-    }
-    Ok(Leg::new(model, open))
 }
 
 /// Positions in the model's targets. It is an error if there are none.

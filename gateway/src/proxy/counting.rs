@@ -7,8 +7,8 @@ use http::{HeaderValue, Method, StatusCode};
 use serde_json::json;
 
 use super::intake::Intake;
-use super::response::{self, Body, Response};
-use super::{Gateway, Setup, access};
+use super::response::{self, Response};
+use super::{Body, Gateway, Setup, access};
 use crate::protocol::api_error::ApiError;
 use crate::protocol::dialect::COMPATIBLE;
 use crate::protocol::headers;

@@ -7,8 +7,9 @@ use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
+use super::Body;
 use super::link::{Head, Inlet, Outlet};
-use super::response::{self, Body, Response};
+use super::response::{self, Response};
 use super::trouble::Trouble;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;

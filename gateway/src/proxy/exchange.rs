@@ -109,7 +109,7 @@ impl Exchange {
         let receipt = opening.receipt_if_interrupted(request, permit.as_ref());
         let Opening { id, started, caller, itinerary, trace, .. } = opening;
         let (model, target) = (itinerary.asked().clone(), itinerary.leg().open[0]);
-        let (outlet, inlet, stopper) = link();
+        let (outlet, inlet, stopper) = link(gateway.memory.reservation());
         let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
         let exchange = Box::new(Exchange {
             downstream: Downstream::new(outlet, receipt.id, request.route.protocol()),
@@ -285,7 +285,6 @@ impl Opening {
             error: Some(Failure::new(Code::GatewayDied, None)),
             attempts: Vec::new(),
             tokens: Tokens::default(),
-
             latency: Latency {
                 budget_wait_ms: Some(permit.map_or(0.0, |permit| milliseconds(permit.waited))),
                 ..Latency::default()

@@ -222,7 +222,7 @@ impl From<StoreError> for ApiError {
     }
 }
 
-pub(super) fn shutting_down() -> ApiError {
+pub fn shutting_down() -> ApiError {
     ApiError::new(Code::ShuttingDown, "The gateway is shutting down.")
 }
 

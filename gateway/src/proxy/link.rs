@@ -8,10 +8,15 @@ use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use parking_lot::Mutex;
 
+use super::memory::Reservation;
 use crate::protocol::api_error::Code;
 
 /// How far an upstream may be read ahead of a slow client, on top of the socket's own buffers.
 const READ_AHEAD_BYTES: usize = 64 * 1024;
+
+/// More than this waits only after a very large event. A slow client could keep that long after its request has
+/// ended, so it counts among the bodies in memory.
+const UNCOUNTED_BYTES: usize = 4 * READ_AHEAD_BYTES;
 
 pub(super) enum Head {
     Whole(http::Response<Bytes>),
@@ -46,10 +51,10 @@ pub enum Sent {
 #[derive(Clone)]
 pub struct WantsShortcut(Arc<Mutex<State>>);
 
-#[derive(Default)]
 struct State {
     head: Option<Head>,
     bytes: BytesMut,
+    reservation: Reservation,
     ended: bool,
     client_left: bool,
     stopped: Option<Code>,
@@ -61,8 +66,19 @@ struct State {
     exchange: Option<Waker>,
 }
 
-pub(super) fn link() -> (Outlet, Inlet, Stopper) {
-    let state = Arc::<Mutex<State>>::default();
+pub(super) fn link(reservation: Reservation) -> (Outlet, Inlet, Stopper) {
+    let state = Arc::new(Mutex::new(State {
+        head: None,
+        bytes: BytesMut::new(),
+        reservation,
+        ended: false,
+        client_left: false,
+        stopped: None,
+        connection: None,
+        shortcut: None,
+        has_paused: false,
+        exchange: None,
+    }));
     (Outlet(state.clone()), Inlet(state.clone()), Stopper(state))
 }
 
@@ -85,6 +101,9 @@ impl Outlet {
         self.tell_connection(|state| {
             if !state.client_left {
                 state.bytes.extend_from_slice(rest);
+            }
+            if state.bytes.len() > UNCOUNTED_BYTES {
+                state.reservation.grow_to(state.bytes.len());
             }
             state.has_room()
         })
@@ -146,7 +165,7 @@ impl Inlet {
         if !state.has_room() {
             state.wake_exchange();
             // Taken whole, so that the link does not keep a large buffer for the rest of the stream.
-            Poll::Ready(Some(std::mem::take(&mut state.bytes).freeze()))
+            Poll::Ready(Some(state.reservation.take().attach(std::mem::take(&mut state.bytes))))
         } else if !state.bytes.is_empty() {
             Poll::Ready(Some(state.bytes.split().freeze()))
         } else if state.ended {

@@ -4,8 +4,8 @@ use http::StatusCode;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use super::response::{self, Body, Response};
-use super::{Gateway, access};
+use super::response::{self, Response};
+use super::{Body, Gateway, access};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::route::Protocol;
 use crate::store::Caller;

@@ -54,6 +54,18 @@ impl Reservation {
         Ok(())
     }
 
+    /// For what is already in memory, and so cannot be refused. Others then are.
+    pub fn grow_to(&mut self, bytes: usize) {
+        let more = bytes.saturating_sub(self.bytes);
+        self.memory.used.fetch_add(more, Ordering::Relaxed);
+        self.bytes += more;
+    }
+
+    /// Moves its share to a reservation of its own.
+    pub fn take(&mut self) -> Reservation {
+        std::mem::replace(self, self.memory.reservation())
+    }
+
     /// `contents` as bytes that hold this reservation until the last slice of them is dropped.
     pub fn attach(self, contents: impl AsRef<[u8]> + Send + 'static) -> Bytes {
         Bytes::from_owner(Counted { contents, _reservation: self })

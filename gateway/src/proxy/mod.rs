@@ -4,6 +4,7 @@ mod access;
 mod admission;
 mod affinity;
 mod attribution;
+mod body;
 mod counting;
 mod downstream;
 mod exchange;
@@ -16,6 +17,7 @@ mod link;
 mod lookups;
 mod memory;
 mod peers;
+mod planning;
 mod quotas;
 mod relay;
 pub mod response;
@@ -36,13 +38,14 @@ use hyper::body::Incoming;
 
 use self::admission::Admission;
 use self::attribution::Attribution;
+pub use self::body::Body;
 use self::exchange::{Exchange, Opening};
-pub use self::gateway::{Gateway, Reload, Setup};
+pub use self::gateway::{Gateway, Reload, Setup, shutting_down};
 use self::intake::{Held, Intake};
 pub use self::link::{Sent, Shortcut, WantsShortcut};
 use self::lookups::Lookup;
 pub use self::peers::Load;
-use self::response::{Body, Response};
+use self::response::Response;
 pub use self::succession::Phase;
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
@@ -147,8 +150,8 @@ async fn admit(
 
     let mut request = Box::new(Request::inspect(route, body, config.limits.json_depth)?);
     let model = access::model(catalog, &caller, &request.model).await?;
-    let mut itinerary = access::itinerary(catalog, &caller, model, &request)?;
-    access::leave_untranslatable(&mut itinerary, &request, config)?;
+    let mut itinerary = planning::itinerary(catalog, &caller, model, &request)?;
+    planning::leave_untranslatable(&mut itinerary, &request, config)?;
     let id = RequestId::new(started_at, rand::random());
     let admission = Admission {
         id,
@@ -158,7 +161,7 @@ async fn admit(
         request: &request,
         itinerary: &itinerary,
     };
-    let permit = match gateway.cluster {
+    let mut permit = match gateway.cluster {
         None => admission.obtain(gateway, config).await?,
         // Both go to Valkey, and share the wait.
         Some(_) => {
@@ -168,8 +171,14 @@ async fn admit(
         }
     };
     if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero()) {
-        caller = access::current(gateway, headers)?;
-        access::narrow(&mut itinerary, &caller)?;
+        let now_is = access::current(gateway, headers)
+            .and_then(|caller| access::narrow(&mut itinerary, &caller).map(|()| caller));
+        // So that the client's next request finds the hold gone.
+        if let Some(settlement) = permit.take_if(|_| now_is.is_err()).and_then(|it| it.settle(None))
+        {
+            let _ = settlement.await;
+        }
+        caller = now_is?;
     }
     let lowered_cap = permit
         .as_ref()

@@ -20,7 +20,7 @@ use crate::meter::receipt::Tokens;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::Dialect;
 use crate::protocol::plan::Unasked;
-use crate::protocol::reader::Reader;
+use crate::protocol::reader::{Opening, Reader};
 use crate::protocol::reply::Malformed;
 use crate::protocol::route::Route;
 use crate::protocol::sse::BOM;
@@ -92,7 +92,7 @@ impl Relay<'_> {
         streaming: Option<Unasked>,
     ) -> Result<Ending, Trouble> {
         if !status.is_success() {
-            self.watch.output_began(Instant::now());
+            self.watch.output_began();
             // The status is the news. Neither a body that fails to come nor a client that leaves changes it.
             let report = self
                 .watch
@@ -101,29 +101,28 @@ impl Relay<'_> {
             let report = report.ok().and_then(Result::ok).unwrap_or_default();
             return Err(self.reported(status, &report));
         }
-        // Servers label their replies carelessly, so the first byte decides.
         match self.opening_bytes().await? {
-            (opening, b'{' | b'[') => self.whole(opening, streaming.is_some()).await,
-            (_, b'<') => Err(self.invalid("sent HTML in place of JSON or an event stream").into()),
-            (opening, _) if self.route.generates() => self.events(opening, streaming).await,
+            (opening, Opening::Document) => self.whole(opening, streaming.is_some()).await,
+            (_, Opening::Markup) => {
+                Err(self.invalid("sent HTML in place of JSON or an event stream").into())
+            }
+            (opening, Opening::Other) if self.route.generates() => {
+                self.events(opening, streaming).await
+            }
             _ => Err(self.invalid("sent something other than JSON").into()),
         }
     }
 
-    /// Reads up to the first byte that is not white space, and tells what that byte is.
-    async fn opening_bytes(&mut self) -> Result<(Bytes, u8), ApiError> {
+    /// Reads up to the first byte that is not white space.
+    async fn opening_bytes(&mut self) -> Result<(Bytes, Opening), ApiError> {
         let mut earlier = Vec::new();
         loop {
-            let Some((bytes, _)) = self.next().await? else {
+            let Some(bytes) = self.next().await? else {
                 return Err(self.invalid("sent an empty reply"));
             };
-            let telling = bytes
-                .iter()
-                .find(|byte| !byte.is_ascii_whitespace() && !BOM.contains(byte))
-                .copied();
-            match telling {
-                Some(byte) if earlier.is_empty() => return Ok((bytes, byte)),
-                Some(byte) => return Ok(([&earlier[..], &bytes].concat().into(), byte)),
+            match Opening::of(&bytes) {
+                Some(kind) if earlier.is_empty() => return Ok((bytes, kind)),
+                Some(kind) => return Ok(([&earlier[..], &bytes].concat().into(), kind)),
                 // Blank lines keep some connections alive, and say nothing.
                 None if earlier.len() > 1024 => {}
                 None => earlier.extend_from_slice(&bytes),
@@ -132,7 +131,7 @@ impl Relay<'_> {
     }
 
     async fn whole(mut self, opening: Bytes, wants_stream: bool) -> Result<Ending, Trouble> {
-        self.watch.output_began(Instant::now());
+        self.watch.output_began();
         let mut reservation = self.gateway.memory.reservation();
         let mut json = Vec::new();
         let mut piece = Some(opening);
@@ -140,7 +139,7 @@ impl Relay<'_> {
             self.check_reply_size(json.len() + bytes.len())?;
             reservation.resize(json.len() + bytes.len())?;
             json.extend_from_slice(&bytes);
-            piece = self.next().await?.map(|(bytes, _)| bytes);
+            piece = self.next().await?;
         }
         let document = json.strip_prefix(BOM).unwrap_or(&json);
         let reply = Reader::whole(self.route.protocol(), document)
@@ -172,8 +171,7 @@ impl Relay<'_> {
         self.invalid(format_args!("sent a reply that cannot be put together: {why}"))
     }
 
-    /// The next bytes and when they came.
-    async fn next(&mut self) -> Result<Option<(Bytes, Instant)>, ApiError> {
+    async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         let bytes = self.watch.over(self.downstream, self.body.next()).await?.map_err(|error| {
             let code = match error {
                 ReadError::Cut(_) => Code::UpstreamStreamCut,
@@ -181,9 +179,8 @@ impl Relay<'_> {
             };
             self.watch.upstream.error(code, error)
         })?;
-        let now = Instant::now();
-        self.watch.heard(self.downstream, now)?;
-        Ok(bytes.map(|bytes| (bytes, now)))
+        self.watch.heard(self.downstream, Instant::now())?;
+        Ok(bytes)
     }
 
     fn check_reply_size(&self, bytes: usize) -> Result<(), ApiError> {

@@ -1,16 +1,11 @@
 //! Building responses.
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
-
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
-use http_body::{Frame, SizeHint};
-use hyper::body::Incoming;
 use serde::Serialize;
 
-use super::link::Inlet;
+use super::Body;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code, excerpt};
@@ -55,15 +50,6 @@ pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json"
 pub const NO_SUCH_ROUTE: &str = "There is no route";
 
 pub type Response = http::Response<Body>;
-
-pub struct Body(Source);
-
-enum Source {
-    Whole(Bytes),
-    Stream(Inlet),
-    /// From the process that has taken over.
-    Relayed(Incoming),
-}
 
 pub fn json(status: StatusCode, value: &impl Serialize) -> http::Response<Bytes> {
     json_bytes(status, serde_json::to_vec(value).expect("replies are plain data"))
@@ -158,62 +144,5 @@ pub(super) fn add_measurements(headers: &mut HeaderMap, receipt: &Receipt) {
 fn set(headers: &mut HeaderMap, name: HeaderName, value: &str) {
     if let Ok(value) = HeaderValue::from_str(value) {
         headers.insert(name, value);
-    }
-}
-
-impl Default for Body {
-    fn default() -> Body {
-        Bytes::new().into()
-    }
-}
-
-impl From<Bytes> for Body {
-    fn from(whole: Bytes) -> Body {
-        Body(Source::Whole(whole))
-    }
-}
-
-impl Body {
-    pub(super) fn streaming(inlet: Inlet) -> Body {
-        Body(Source::Stream(inlet))
-    }
-
-    pub(super) fn relayed(body: Incoming) -> Body {
-        Body(Source::Relayed(body))
-    }
-
-    pub(super) fn is_relayed(&self) -> bool {
-        matches!(self.0, Source::Relayed(_))
-    }
-}
-
-impl http_body::Body for Body {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
-        let bytes = match &mut self.0 {
-            Source::Whole(whole) => {
-                Poll::Ready(Some(std::mem::take(whole)).filter(|it| !it.is_empty()))
-            }
-            Source::Stream(inlet) => inlet.poll_bytes(cx),
-            Source::Relayed(body) => return Pin::new(body).poll_frame(cx),
-        };
-        bytes.map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        matches!(&self.0, Source::Whole(whole) if whole.is_empty())
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match &self.0 {
-            Source::Whole(whole) => SizeHint::with_exact(whole.len() as u64),
-            Source::Stream(_) => SizeHint::default(),
-            Source::Relayed(body) => body.size_hint(),
-        }
     }
 }

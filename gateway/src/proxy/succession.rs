@@ -12,8 +12,9 @@ use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
+use super::Body;
 use super::gateway::shutting_down;
-use super::response::{Body, Response};
+use super::response::Response;
 use crate::protocol::api_error::ApiError;
 
 #[derive(Default)]

@@ -9,6 +9,7 @@ use crate::meter::receipt::Outcome;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::fault::Fault;
 use crate::protocol::route::Protocol;
+use crate::protocol::sse;
 use crate::routing::Trigger;
 use crate::upstream::Upstream;
 
@@ -111,7 +112,7 @@ impl Trouble {
     /// An event that the client's SDK takes for an error.
     pub fn into_event(self, client: Protocol, id: RequestId) -> Vec<u8> {
         let relayed = self.relayed.as_deref().filter(|it| it.wire == client);
-        let (name, mut json) = match (client, relayed, relayed.and_then(|it| it.event.as_deref())) {
+        let (name, json) = match (client, relayed, relayed.and_then(|it| it.event.as_deref())) {
             (Protocol::Chat, Some(it), _) if it.has_error_object => (None, it.json.clone()),
             (Protocol::Chat, ..) => (None, self.error.to_json()),
             (Protocol::Messages, Some(it), _) if it.is_anthropic_s() => {
@@ -125,10 +126,9 @@ impl Trouble {
             }
             (Protocol::Responses, ..) => (Some("error"), self.told_to(client).to_response_event()),
         };
-        // In valid JSON a line break is only ever white space.
-        json.retain(|byte| !matches!(byte, b'\n' | b'\r'));
-        let name = name.map(|name| format!("event: {name}\n")).unwrap_or_default();
-        [name.as_bytes(), b"data: ", &json[..], b"\n\n"].concat()
+        let mut event = Vec::new();
+        sse::write_event(name, &json, &mut event);
+        event
     }
 
     /// Agents know by these words, or by this code, that they must shorten the conversation.

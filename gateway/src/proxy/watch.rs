@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use tokio::task::coop::has_budget_remaining;
@@ -76,8 +76,10 @@ impl Watch {
     }
 
     /// From here the idle time-out applies, in place of the one for the first token.
-    pub fn output_began(&mut self, now: Instant) {
-        self.phase = Phase::Flowing { last_heard: now };
+    pub fn output_began(&mut self) {
+        if !self.is_flowing() {
+            self.phase = Phase::Flowing { last_heard: Instant::now() };
+        }
     }
 
     /// Notes that bytes came. The deadlines are checked here too, since an upstream that never
@@ -175,9 +177,14 @@ impl Watch {
             }
             // A task that has used up its turn is polled again, and the timer is not set until then.
             self.wakes_at = has_budget_remaining().then(|| self.timer.deadline().into());
-            ready!(self.timer.as_mut().poll(cx));
-            if let Err(error) = self.act_on_deadlines(downstream, Instant::now()) {
+            let has_fired = self.timer.as_mut().poll(cx).is_ready();
+            // One that uses up every turn, on bytes that decode to nothing, would never see it fire.
+            if (has_fired || self.wakes_at.is_none())
+                && let Err(error) = self.act_on_deadlines(downstream, Instant::now())
+            {
                 return Poll::Ready(error);
+            } else if !has_fired {
+                return Poll::Pending;
             }
         }
     }

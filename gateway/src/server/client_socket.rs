@@ -19,7 +19,7 @@ use crate::transport::Socket;
 const MAX_JOINED_BYTES: usize = 4096;
 
 /// hyper doubles its buffer each time that a read fills it, and keeps it for the whole of a stream.
-const MAX_FRUGAL_READ_BYTES: usize = 16 * 1024 - 1;
+const MAX_FRUGAL_READ_BYTES: usize = 8 * 1024 - 1;
 
 const MAX_READ_AHEAD_BYTES: usize = 64;
 

@@ -63,7 +63,7 @@ impl Doors {
     }
 }
 
-pub(super) fn bare_proxy_app(gateway: Arc<Gateway>) -> impl App<Body = proxy::response::Body> {
+pub(super) fn bare_proxy_app(gateway: Arc<Gateway>) -> impl App<Body = proxy::Body> {
     tower::service_fn(move |request| {
         let gateway = gateway.clone();
         async move { Ok::<_, Infallible>(proxy::serve(gateway, request).await) }

@@ -17,7 +17,7 @@ pub use self::cluster::ReplicaFigures;
 use self::log::{Level, Line};
 use self::otlp::Exporter;
 pub use self::otlp::Trace;
-pub use self::prometheus::Metrics;
+pub use self::prometheus::{Metrics, classic};
 use self::refusals::Refusals;
 pub use self::refusals::Refused;
 use self::rings::Rings;

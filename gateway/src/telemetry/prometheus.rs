@@ -317,6 +317,23 @@ impl Metrics {
     }
 }
 
+/// The samples are the same in both formats, but the older describes a counter under its name with `_total`.
+pub fn classic(open_metrics: &str) -> String {
+    let (mut text, mut lines) =
+        (String::with_capacity(open_metrics.len()), open_metrics.lines().peekable());
+    let counter =
+        |line: &str| Some(line.strip_prefix("# TYPE ")?.strip_suffix(" counter")?.to_owned());
+    while let Some(line) = lines.next() {
+        let described = lines.peek().filter(|_| line.starts_with("# HELP ")).unwrap_or(&line);
+        match counter(described) {
+            Some(name) => text += &line.replacen(&name, &format!("{name}_total"), 1),
+            None => text += line,
+        }
+        text.push('\n');
+    }
+    text
+}
+
 fn unit_and_limit(budget: &Budget) -> (&'static str, String) {
     match budget.amount {
         Amount::Tokens(limit) if budget.count_cached => ("tokens", limit.to_string()),

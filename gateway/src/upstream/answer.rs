@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
@@ -20,7 +21,8 @@ pub struct Answer {
 pub struct AnswerBody {
     connection: Connection,
     decoder: Option<Box<Decoder>>,
-    ended: bool,
+    /// When the latest bytes reached this machine. Until some have, when the request was sent.
+    pub arrived: Instant,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -33,13 +35,14 @@ pub enum ReadError {
 
 impl Connection {
     pub async fn send(mut self, request: Outgoing) -> Result<Answer, SendError> {
+        let arrived = Instant::now();
         let head = self.exchange(request).await?;
         let decoder = head
             .headers
             .get(CONTENT_ENCODING)
             .and_then(|coding| Decoder::new(coding.as_bytes()))
             .map(Box::new);
-        let body = AnswerBody { connection: self, decoder, ended: false };
+        let body = AnswerBody { connection: self, decoder, arrived };
         Ok(Answer { status: head.status, headers: head.headers, body })
     }
 }
@@ -62,11 +65,11 @@ impl AnswerBody {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended
+        self.connection.has_ended()
     }
 
     pub(super) fn into_idle_connection(mut self) -> Option<Connection> {
-        (self.ended && self.connection.is_idle()).then_some(self.connection)
+        self.connection.is_idle().then_some(self.connection)
     }
 
     fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
@@ -78,7 +81,7 @@ impl AnswerBody {
             turn.made_progress();
             match decoded {
                 Decoded::Bytes(bytes) => return Poll::Ready(Ok(Some(bytes))),
-                Decoded::End if self.ended => return Poll::Ready(Ok(None)),
+                Decoded::End if self.connection.has_ended() => return Poll::Ready(Ok(None)),
                 Decoded::End | Decoded::NeedsInput => {}
             }
             let input = ready!(self.poll_raw(cx))?;
@@ -90,7 +93,10 @@ impl AnswerBody {
 
     fn poll_raw(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
         let bytes = ready!(self.connection.poll_body(cx)).map_err(ReadError::Cut)?;
-        self.ended = bytes.is_none();
+        // In this order, a pause between the two clocks cannot date bytes before they came.
+        let (age, now) = (self.connection.age_of_input(), Instant::now());
+        // The age is by the wall clock, which may be set at any time.
+        self.arrived = now - age.min(now - self.arrived);
         Poll::Ready(Ok(bytes))
     }
 }

@@ -20,6 +20,11 @@ pub struct Workload {
     pub max_tokens: u32,
 }
 
+impl Workload {
+    pub const USUAL_TOKENS: u32 = 128;
+    pub const MOST_TOKENS: u32 = 4_096;
+}
+
 pub struct Measured {
     pub reading: Reading,
     pub clock: Clock,
@@ -27,10 +32,7 @@ pub struct Measured {
 
 impl Upstream {
     pub async fn measure(&self, model: &str, workload: Workload) -> Result<Measured, ApiError> {
-        let dialect = match self.known_dialect() {
-            Some(dialect) => dialect,
-            None => self.detect_dialect().await?,
-        };
+        let dialect = self.dialect().await?;
         let (route, mut body) =
             self.chat_of(dialect, model, &prompt(workload.prompt_words), workload.max_tokens);
         body["stream"] = true.into();

@@ -8,13 +8,14 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 use tokio::io::ReadBuf;
 
+use super::arrival::Stamped;
 use crate::protocol::http1::{self, Framing, Head, NotHttp};
-use crate::transport::Socket;
 
 const READ_BYTES: usize = 32 * 1024;
 
@@ -30,7 +31,7 @@ thread_local! {
 pub type Outgoing = http::Request<Vec<Bytes>>;
 
 pub struct Connection {
-    socket: Socket,
+    socket: Box<dyn Stamped>,
     /// An upstream may answer before it has read the whole request.
     unsent: Option<VecDeque<Bytes>>,
     framing: Framing,
@@ -48,7 +49,7 @@ pub struct SendError {
 }
 
 impl Connection {
-    pub(super) fn over(socket: Socket) -> Connection {
+    pub(super) fn over(socket: Box<dyn Stamped>) -> Connection {
         let framing = Framing::Ended;
         Connection { socket, unsent: None, framing, arrived: Vec::new(), may_serve_again: true }
     }
@@ -80,10 +81,20 @@ impl Connection {
         Poll::Ready(Ok(Some(std::mem::take(&mut self.arrived).into())))
     }
 
+    /// How long ago the last of the bytes that have been read came, or zero if that is not known.
+    pub(super) fn age_of_input(&self) -> Duration {
+        self.socket.arrival().and_then(|it| it.elapsed().ok()).unwrap_or_default()
+    }
+
+    /// Whether all of the body has been handed on.
+    pub(super) fn has_ended(&self) -> bool {
+        self.framing == Framing::Ended && self.arrived.is_empty()
+    }
+
     /// Whether it is open and between requests, as far as can be known without waiting.
     pub(super) fn is_idle(&mut self) -> bool {
         self.may_serve_again
-            && self.framing == Framing::Ended
+            && self.has_ended()
             && self.unsent.is_none()
             && self.poll_input(&mut Context::from_waker(Waker::noop()), |_, _| ()).is_pending()
     }
@@ -152,7 +163,7 @@ impl Connection {
     /// A failure is left for a read to find, after any reply that explains it.
     fn write_on(&mut self, cx: &mut Context<'_>) {
         if let Some(unsent) = &mut self.unsent
-            && let Poll::Ready(written) = poll_write_all(&mut self.socket, cx, unsent)
+            && let Poll::Ready(written) = poll_write_all(&mut *self.socket, cx, unsent)
         {
             self.unsent = None;
             self.may_serve_again &= written.is_ok();
@@ -174,11 +185,11 @@ fn on_the_wire(request: Outgoing) -> VecDeque<Bytes> {
 }
 
 fn poll_write_all(
-    socket: &mut Socket,
+    socket: &mut dyn Stamped,
     cx: &mut Context<'_>,
     unsent: &mut VecDeque<Bytes>,
 ) -> Poll<io::Result<()>> {
-    let mut socket = Pin::new(&mut **socket);
+    let mut socket = Pin::new(socket);
     while let Some(first) = unsent.front() {
         let mut written = ready!(if unsent.len() == 1 {
             socket.as_mut().poll_write(cx, first)

@@ -12,10 +12,13 @@ const BLOCK_BYTES: usize = 32 * 1024;
 /// The 8 MiB that RFC 9659 allows for HTTP.
 const ZSTD_MAX_WINDOW_LOG: u32 = 23;
 
+/// How Brotli's extension for windows of up to a gigabyte starts. RFC 7932 has no such stream.
+const BROTLI_LARGE_WINDOW: u8 = 0x11;
+
 pub(super) enum Decoder {
     Gzip(MultiGzDecoder<Input>),
     Deflate(ZlibDecoder<Input>),
-    Brotli(Box<brotli_decompressor::Decompressor<Input>>),
+    Brotli { decoder: Box<brotli_decompressor::Decompressor<Input>>, has_begun: bool },
     Zstd(zstd::Decoder<'static, io::BufReader<Input>>),
     Unknown,
 }
@@ -41,10 +44,10 @@ impl Decoder {
             b"" | b"identity" => return None,
             b"gzip" | b"x-gzip" => Decoder::Gzip(MultiGzDecoder::new(input)),
             b"deflate" => Decoder::Deflate(ZlibDecoder::new(input)),
-            b"br" => Decoder::Brotli(Box::new(brotli_decompressor::Decompressor::new(
-                input,
-                BLOCK_BYTES,
-            ))),
+            b"br" => Decoder::Brotli {
+                decoder: Box::new(brotli_decompressor::Decompressor::new(input, BLOCK_BYTES)),
+                has_begun: false,
+            },
             b"zstd" => zstd_decoder(input).map_or(Decoder::Unknown, Decoder::Zstd),
             _ => Decoder::Unknown,
         })
@@ -55,7 +58,15 @@ impl Decoder {
         let input = match self {
             Decoder::Gzip(decoder) => decoder.get_mut(),
             Decoder::Deflate(decoder) => decoder.get_mut(),
-            Decoder::Brotli(decoder) => decoder.get_mut(),
+            Decoder::Brotli { has_begun: false, .. }
+                if bytes.as_ref().is_some_and(|it| it.starts_with(&[BROTLI_LARGE_WINDOW])) =>
+            {
+                return *self = Decoder::Unknown;
+            }
+            Decoder::Brotli { decoder, has_begun } => {
+                *has_begun = true;
+                decoder.get_mut()
+            }
             Decoder::Zstd(decoder) => decoder.get_mut().get_mut(),
             Decoder::Unknown => return,
         };
@@ -67,7 +78,7 @@ impl Decoder {
         let read = match self {
             Decoder::Gzip(decoder) => decoder.read(&mut block),
             Decoder::Deflate(decoder) => decoder.read(&mut block),
-            Decoder::Brotli(decoder) => decoder.read(&mut block),
+            Decoder::Brotli { decoder, .. } => decoder.read(&mut block),
             Decoder::Zstd(decoder) => decoder.read(&mut block),
             Decoder::Unknown => {
                 Err(io::Error::other("its content-encoding is not gzip, deflate, br or zstd"))

@@ -1,6 +1,7 @@
 //! The engines behind the gateway: connections to them, what they are, and which models they serve.
 
 mod answer;
+mod arrival;
 mod benchmark;
 mod builtin;
 mod catalog;

@@ -1,7 +1,5 @@
 //! A request that the gateway makes for itself, read through the same meter as a client's.
 
-use std::time::Instant;
-
 use bytes::Bytes;
 use http::HeaderMap;
 use serde_json::{Value, json};
@@ -12,11 +10,11 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::Dialect;
 use crate::protocol::fault::Fault;
 use crate::protocol::plan::Plan;
-use crate::protocol::reader::Reader;
-use crate::protocol::reply::Reply;
+use crate::protocol::reader::{Event, Opening, Reader};
+use crate::protocol::reply::{Malformed, Reply};
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
-use crate::protocol::sse::Framer;
+use crate::protocol::sse::{BOM, Framer};
 
 const MAX_EVENT_BYTES: usize = 4 << 20;
 const MAX_REPLY_BYTES: usize = 64 << 20;
@@ -70,6 +68,10 @@ impl<'a> OwnCall<'a> {
         let upstream = self.upstream;
         let cut = |how: String| upstream.error(Code::UpstreamStreamCut, how);
         let too_large = || upstream.error(Code::UpstreamReplyTooLarge, "sent too much");
+        let unusable = |why: Malformed| {
+            let problem = format_args!("sent a reply that cannot be used: {why}");
+            upstream.error(Code::UpstreamInvalidResponse, problem)
+        };
         let request =
             upstream.request(self.route, HeaderMap::new(), std::mem::take(&mut self.body));
         let Answer { status, mut body, .. } = connection
@@ -83,50 +85,43 @@ impl<'a> OwnCall<'a> {
         let (mut framer, mut room) = (Framer::new(MAX_EVENT_BYTES), MAX_REPLY_BYTES);
         let (mut reader, mut is_stream) = (Reader::new(self.route.protocol()), false);
         loop {
-            let (bytes, arrived) =
-                (body.next().await.map_err(|it| cut(it.to_string()))?, Instant::now());
-            match bytes.as_deref().map(|bytes| (bytes, bytes.trim_ascii_start().first())) {
-                Some((opening, Some(b'{' | b'['))) if !is_stream => {
+            let bytes = body.next().await.map_err(|it| cut(it.to_string()))?;
+            match bytes.as_deref().map(|bytes| (bytes, Opening::of(bytes))) {
+                Some((opening, Some(Opening::Document))) if !is_stream => {
                     let rest = body.collect(room).await.map_err(|it| cut(it.to_string()))?;
-                    let json = [opening, &rest].concat();
-                    let reply = self.read(&mut reader, &json)?;
+                    let json = [opening.strip_prefix(BOM).unwrap_or(opening), &rest].concat();
+                    let reply = Reader::whole(self.route.protocol(), &json).map_err(unusable)?;
+                    if reply.error.is_some() {
+                        return Err(self.failure("an error", &json));
+                    }
                     self.meter.observe_whole(&reply);
                     notice(&reply, false);
                     return Ok(());
                 }
-                Some((bytes, first)) => {
+                Some((bytes, opening)) => {
                     room = room.checked_sub(bytes.len()).ok_or_else(too_large)?;
-                    is_stream |= first.is_some();
+                    is_stream |= opening.is_some();
                     framer.push(bytes);
                 }
                 None => framer.close(),
             }
             while let Some(frame) = framer.next_frame().map_err(|_| too_large())? {
-                let Some(data) = frame.data().filter(|it| !it.trim_ascii().is_empty()) else {
-                    continue;
-                };
-                if data.trim_ascii() == b"[DONE]" {
-                    self.saw_done = true;
-                    return Ok(());
+                match reader.frame(&frame, &frame.data().unwrap_or_default()).map_err(unusable)? {
+                    Event::Chunk(chunk) => {
+                        self.meter.observe_chunk(&chunk, body.arrived);
+                        notice(&chunk, true);
+                    }
+                    Event::Done => {
+                        self.saw_done = true;
+                        return Ok(());
+                    }
+                    Event::Failure(report) => return Err(self.failure("an error", report)),
+                    Event::Aside => {}
                 }
-                let chunk = self.read(&mut reader, &data)?;
-                self.meter.observe_chunk(&chunk, arrived);
-                notice(&chunk, true);
             }
             if bytes.is_none() {
                 return Ok(());
             }
-        }
-    }
-
-    fn read<'j>(&self, reader: &mut Reader, json: &'j [u8]) -> Result<Reply<'j>, ApiError> {
-        match reader.event(json) {
-            Ok(reply) if reply.error.is_some() => Err(self.failure("an error", json)),
-            Ok(reply) => Ok(reply),
-            Err(why) => Err(self.upstream.error(
-                Code::UpstreamInvalidResponse,
-                format_args!("sent a reply that cannot be used: {why}"),
-            )),
         }
     }
 

@@ -13,9 +13,9 @@ use tacho_engine::Engine;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::arrival::Stamped;
 use super::tcp::Tcp;
 use crate::config::Endpoint;
-use crate::transport::Socket;
 use crate::trust::{self, SystemRoots};
 
 /// How long one address is given before the next is tried beside it (RFC 8305).
@@ -42,13 +42,13 @@ impl Dialler {
             let name = ServerName::try_from(host.clone())
                 .map_err(|_| "its host is not a valid name for TLS")?;
             let config = trust::client_config(ca_file, Some(protocol), roots)?;
-            Ok::<_, String>((std::sync::Arc::new(config).into(), name))
+            Ok::<_, String>((Arc::new(config).into(), name))
         };
         let tls = endpoint.tls.then(secure).transpose()?;
         Ok(Dialler::Network { host, port: endpoint.port, tls })
     }
 
-    pub async fn dial(&self) -> io::Result<Socket> {
+    pub async fn dial(&self) -> io::Result<Box<dyn Stamped>> {
         let (address, tls) = match self {
             Dialler::Network { host, port, tls } => ((host.as_str(), *port), tls),
             Dialler::InProcess(engine) => {

@@ -73,8 +73,11 @@ impl Upstream {
         self.config.dialect.or_else(|| was_asked().then(|| self.likeliest_dialect()))
     }
 
-    /// Asks the upstream for its dialect. It fails only if no connection can be made.
-    pub async fn detect_dialect(&self) -> Result<&'static Dialect, ApiError> {
+    /// Asks the upstream, unless it is known. It fails only if no connection can be made.
+    pub async fn dialect(&self) -> Result<&'static Dialect, ApiError> {
+        if let Some(known) = self.known_dialect() {
+            return Ok(known);
+        }
         let survey =
             tokio::time::timeout(self.config.timeouts.queue, self.survey(Duration::MAX)).await;
         match survey.as_ref().ok().and_then(|survey| survey.connection_failure()) {

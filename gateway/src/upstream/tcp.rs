@@ -5,16 +5,20 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::thread::ThreadId;
+use std::time::SystemTime;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+
+use super::arrival::{self, Stamped};
 
 pub(super) struct Tcp {
     /// `None` if a move failed.
     stream: Option<TcpStream>,
     home: ThreadId,
+    arrival: Option<SystemTime>,
 }
 
 pub(super) fn this_thread() -> ThreadId {
@@ -24,7 +28,8 @@ pub(super) fn this_thread() -> ThreadId {
 
 impl Tcp {
     pub fn new(stream: TcpStream) -> Tcp {
-        Tcp { stream: Some(stream), home: this_thread() }
+        arrival::ask_for_stamps(&stream);
+        Tcp { stream: Some(stream), home: this_thread(), arrival: None }
     }
 
     fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
@@ -51,7 +56,14 @@ impl AsyncRead for Tcp {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.stream()?.poll_read(cx, buffer)
+        self.arrival = ready!(arrival::poll_read(&*self.stream()?, cx, buffer))?;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Stamped for Tcp {
+    fn arrival(&self) -> Option<SystemTime> {
+        self.arrival
     }
 }
 

@@ -10,11 +10,10 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import snapshot_download
 
 from harness.calls import Json
-from harness.engines import LlamaCpp
+from harness.engines import BUILTIN_MODEL, LlamaCpp
 from harness.gateway import Gateway
 from harness.process import run
 
-TOKENISER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REQUESTS = 100
 
 FIGURES: list[tuple[str, str, Callable[[Json], float]]] = [
@@ -49,7 +48,7 @@ def main() -> None:
 
 
 def profile(gateway: Gateway, folder: Path) -> list[Json]:
-    tokeniser = snapshot_download(TOKENISER, allow_patterns=["*token*.json", "config.json"])
+    tokeniser = snapshot_download(BUILTIN_MODEL, allow_patterns=["*token*.json", "config.json"])
     command: list[str | Path] = [
         *("aiperf", "profile", "--model", "smol", "--tokenizer", tokeniser),
         *("--url", gateway.base_url.removesuffix("/v1"), "--api-key", gateway.key),

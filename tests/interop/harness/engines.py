@@ -22,6 +22,7 @@ HUB_VARIABLES = {
     for name, value in os.environ.items()
     if name.startswith(("HF_", "SSL_CERT_")) or name in ("HOME", "XDG_CACHE_HOME")
 }
+BUILTIN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT_TOKENS = 2048
 SLOTS = 4
 

@@ -9,7 +9,6 @@ from harness.calls import Json
 from harness.engines import Engine
 from harness.gateway import Gateway, upstreams_config
 
-BUILTIN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The built-in engine reuses only whole pages of a prompt.
 PAGE_TOKENS = 16
 

@@ -90,3 +90,31 @@ where
 {
     PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Args;
+    use tacho_engine::{DEFAULT_MODEL, Settings};
+
+    use super::*;
+
+    #[test]
+    fn the_help_gives_the_engine_s_real_defaults() {
+        let command = ServingFlags::augment_args(ModelFlags::augment_args(clap::Command::new("")));
+        let real = Settings::new(DEFAULT_MODEL);
+        for (flag, default) in [
+            ("model", real.model),
+            ("max_sequences", real.max_sequences.to_string()),
+            ("queue", real.queue.to_string()),
+            ("cache_expiry", humantime::format_duration(real.cache_expiry).to_string()),
+            ("draft_tokens", real.draft_tokens.to_string()),
+            ("max_unread", real.max_unread.to_string()),
+        ] {
+            let help = command.get_arguments().find(|it| it.get_id() == flag).unwrap().get_help();
+            assert!(
+                help.unwrap().to_string().ends_with(&format!("[default: {default}]")),
+                "{flag}"
+            );
+        }
+    }
+}

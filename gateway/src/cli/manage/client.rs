@@ -7,6 +7,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::table::plain;
+use crate::admin::{ACTOR_HEADER, SILENT_REPLICAS_HEADER};
 use crate::cli::place::Place;
 use crate::cli::source::environment;
 use crate::proxy::response::NO_SUCH_ROUTE;
@@ -108,14 +109,14 @@ impl Client {
             .uri(format!("{}/admin/v1{}", self.url, target.0))
             .header("authorization", format!("Bearer {}", self.token))
             .header("content-type", "application/json")
-            .header("x-tacho-actor", user.unwrap_or_default())
+            .header(ACTOR_HEADER, user.unwrap_or_default())
             .body(if body.is_null() { String::new() } else { body.to_string() })
             .context("the admin URL or token has characters that it cannot have")?;
         let unreachable =
             |error: ureq::Error| Unreachable { url: self.url.clone(), cause: error.to_string() };
         let mut reply = self.agent.run(request).map_err(unreachable)?;
         if let Some(count) =
-            reply.headers().get("x-tacho-silent-replicas").and_then(|it| it.to_str().ok())
+            reply.headers().get(SILENT_REPLICAS_HEADER).and_then(|it| it.to_str().ok())
         {
             eprintln!(
                 "warning: receipts may be missing, from replicas that are silent ({}); see `tacho cluster`",

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
+use strum::VariantNames;
 
 use super::client::{Client, Target, Unreachable};
 use super::table::{Column, Table, cell, items, table};
 use super::{Common, Filters};
 use crate::cli::{is_heard, say};
+use crate::meter::receipt::Outcome;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
 
@@ -38,7 +41,7 @@ struct Search {
     #[command(flatten)]
     of: Filters,
     /// Only those that ended so
-    #[arg(long, value_parser = ["ok", "cancelled", "failed", "rejected", "interrupted"])]
+    #[arg(long, value_parser = PossibleValuesParser::new(Outcome::VARIANTS))]
     outcome: Option<String>,
     /// Only those that took this long to their first token
     #[arg(long, value_name = "MS")]

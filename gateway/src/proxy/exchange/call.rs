@@ -28,10 +28,8 @@ impl Exchange {
             Some(dialect) => dialect,
             None => {
                 let waiting_since = Instant::now();
-                let detected = self
-                    .watch
-                    .over(&mut self.downstream, Box::pin(upstream.detect_dialect()))
-                    .await;
+                let detected =
+                    self.watch.over(&mut self.downstream, Box::pin(upstream.dialect())).await;
                 self.queued += waiting_since.elapsed();
                 detected??
             }
@@ -96,7 +94,13 @@ impl Exchange {
         };
         let mut translated =
             (wire != request.route).then(|| translate::request(request, to)).transpose()?;
-        if let Some(Request { body, .. }) = translated.as_mut().map(|it| &mut it.request) {
+        if let Some(request) = translated.as_mut().map(|it| &mut it.request) {
+            // A field that was passed on may mean something only in the upstream's protocol.
+            if let Some(asked) = request.extras().find(|it| !upstream.config.allow.contains(&it.0))
+            {
+                return Err(asked.refusal());
+            }
+            let body = &mut request.body;
             let mut reservation = self.gateway.memory.reservation();
             reservation.resize(body.len())?;
             *body = reservation.attach(std::mem::take(body));

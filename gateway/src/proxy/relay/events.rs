@@ -10,9 +10,8 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::conceal::Concealer;
 use crate::protocol::gatherer::Gatherer;
 use crate::protocol::plan::Unasked;
-use crate::protocol::reader::Reader;
+use crate::protocol::reader::{Event, Reader};
 use crate::protocol::reply::Reply;
-use crate::protocol::route::Protocol;
 use crate::protocol::sse::{EventTooLarge, Frame, Framer};
 use crate::protocol::translate::Translation;
 use crate::proxy::memory::Reservation;
@@ -108,24 +107,20 @@ impl Relay<'_> {
     ) -> Result<Vec<u8>, Trouble> {
         let limit = self.config.limits.event;
         let mut framer = Framer::new(limit);
-        let mut arrival = Some((opening, Instant::now()));
+        let mut arrival = Some(opening);
         loop {
-            let at = match arrival {
-                Some((bytes, at)) => {
-                    framer.push(bytes);
-                    at
-                }
+            match arrival {
+                Some(bytes) => framer.push(bytes),
                 None => {
                     framer.close();
                     stream.is_at_end = true;
-                    Instant::now()
                 }
-            };
+            }
             while let Some(frame) = framer
                 .next_frame()
                 .map_err(|EventTooLarge| self.too_large("an event", limit, "event"))?
             {
-                if self.take_frame(stream, &frame, at)? {
+                if self.take_frame(stream, &frame)? {
                     self.check_finished(stream, true)?;
                     return Ok(frame.raw.to_vec());
                 }
@@ -135,7 +130,7 @@ impl Relay<'_> {
                 return Ok(Vec::new());
             }
             if matches!(stream.sink, Sink::Translated(_)) {
-                self.watch.mind_silence(self.downstream, at);
+                self.watch.mind_silence(self.downstream, Instant::now());
             }
             self.pass_on(stream, framer.buffered()).await?;
             arrival = self.next_for(stream).await?;
@@ -143,46 +138,27 @@ impl Relay<'_> {
     }
 
     /// Meters a frame and gives it to the sink. Tells whether it was the last.
-    fn take_frame(
-        &mut self,
-        stream: &mut Stream,
-        frame: &Frame<'_>,
-        at: Instant,
-    ) -> Result<bool, Trouble> {
+    fn take_frame(&mut self, stream: &mut Stream, frame: &Frame<'_>) -> Result<bool, Trouble> {
         let data = frame.data().unwrap_or_default();
-        let name = frame.event_name().unwrap_or(b"message");
-        if let Some(report) = frame.error_line().or((name == b"error").then_some(&data)) {
-            return Err(self.reported(StatusCode::OK, report));
-        }
-        let chunk = match data.trim_ascii() {
-            b"[DONE]" => return Ok(true),
-            b"" => None,
-            _ => match stream.reader.event(&data) {
-                Ok(chunk) => Some(chunk),
-                Err(_) if stream.is_at_end => {
-                    return Err(self.cut("in the middle of an event").into());
-                }
-                Err(why) if name == b"message" || self.route.protocol() != Protocol::Chat => {
-                    return Err(self
-                        .invalid(format_args!("sent an event that cannot be used: {why}"))
-                        .into());
-                }
-                Err(_) => None,
-            },
-        };
-        match (chunk, &mut stream.sink) {
-            (Some(chunk), _) if chunk.error.is_some() => {
-                return Err(self.reported(StatusCode::OK, &data));
-            }
-            (Some(chunk), _) => {
-                self.take_chunk(stream, frame, &data, &chunk, at)?;
+        match (stream.reader.frame(frame, &data), &mut stream.sink) {
+            (Ok(Event::Chunk(chunk)), _) => {
+                self.take_chunk(stream, frame, &data, &chunk)?;
                 return Ok(chunk.is_last);
             }
-            (None, Sink::Client(concealer)) if !stream.is_at_end => {
+            (Ok(Event::Done), _) => return Ok(true),
+            (Ok(Event::Failure(report)), _) => return Err(self.reported(StatusCode::OK, report)),
+            (Ok(Event::Aside), Sink::Client(concealer)) if !stream.is_at_end => {
                 concealer.release(&mut self.downstream.unsent);
                 self.downstream.unsent.extend_from_slice(frame.raw);
             }
-            (None, _) => {}
+            (Ok(Event::Aside), _) => {}
+            (Err(_), _) if stream.is_at_end => {
+                return Err(self.cut("in the middle of an event").into());
+            }
+            (Err(why), _) => {
+                let problem = format_args!("sent an event that cannot be used: {why}");
+                return Err(self.invalid(problem).into());
+            }
         }
         Ok(false)
     }
@@ -193,17 +169,16 @@ impl Relay<'_> {
         frame: &Frame<'_>,
         json: &[u8],
         chunk: &Reply<'_>,
-        at: Instant,
     ) -> Result<(), ApiError> {
         stream.has_events = true;
-        self.meter.observe_chunk(chunk, at);
+        self.meter.observe_chunk(chunk, self.body.arrived);
         if let Some(held) = self.held_output.filter(|&held| self.meter.least_output() > held) {
             let problem =
                 format!("ran past the {held} output tokens that the budget holds, so it was cut");
             return Err(self.watch.upstream.error(Code::OutputOverCap, problem));
         }
         if chunk.has_output() || chunk.finishes_a_choice() {
-            self.watch.output_began(at);
+            self.watch.output_began();
             self.watch.outlasts_client = self.meter.is_finished(false);
         }
         let added = match &mut stream.sink {
@@ -248,10 +223,7 @@ impl Relay<'_> {
         Ok(())
     }
 
-    async fn next_for(
-        &mut self,
-        stream: &mut Stream,
-    ) -> Result<Option<(Bytes, Instant)>, ApiError> {
+    async fn next_for(&mut self, stream: &mut Stream) -> Result<Option<Bytes>, ApiError> {
         if let Sink::Client(concealer) = &mut stream.sink
             && concealer.is_waiting()
         {

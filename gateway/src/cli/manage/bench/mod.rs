@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::client::{Client, Target};
 use super::table::{Column, cell, details, items, plain, table};
 use super::{Common, body};
+use crate::upstream::Workload;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -20,7 +21,7 @@ pub struct Options {
     /// It may be left out if there is only one
     model: Option<String>,
     /// The most tokens of each reply
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..=4096))]
+    #[arg(long, value_name = "N", default_value_t = Workload::USUAL_TOKENS, value_parser = clap::value_parser!(u32).range(1..=Workload::MOST_TOKENS.into()))]
     max_tokens: u32,
     /// Which of the model's upstreams [default: the least busy]
     #[arg(long, value_name = "NAME", conflicts_with = "url")]

@@ -126,7 +126,7 @@ fn level(concurrency: u32, results: &[Result<Measured, ApiError>], wall: Duratio
         "output_tokens": output,
         "ms": milliseconds(wall),
         "total_tokens_per_second": (output > 0).then(|| rounded(output as f64 / wall.as_secs_f64())),
-        "decode": Vec::from_iter([Method::Timings, Method::UsageWall].into_iter().filter_map(speed)),
+        "decode": Vec::from_iter(Method::ALL.into_iter().filter_map(speed)),
         "ttft_ms": spread(&|it| it.reading.ttft.map(|(ms, _)| ms)),
         "itl_ms": spread(&|it| it.reading.itl_ms.mean),
         "total_ms": spread(&|it| Some(milliseconds(it.clock.ended - it.clock.sent))),

@@ -148,6 +148,7 @@ impl Blocks {
         if self.held.len() >= MAX_HELD_BLOCKS {
             return Err(Malformed::TooManyParts);
         }
+        self.size += kind.sealed_bytes();
         self.held.push_back(Block { kind, unwritten: String::new(), nesting: Nesting::default() });
         Ok(())
     }
@@ -177,9 +178,16 @@ impl Blocks {
                 return;
             }
             writer.close(out);
+            self.size -= block.kind.sealed_bytes();
             self.held.pop_front();
             (self.is_open, self.closed) = (false, self.closed + 1);
         }
+    }
+}
+
+impl Kind {
+    fn sealed_bytes(&self) -> usize {
+        if let Kind::Sealed(block) = self { block.len() } else { 0 }
     }
 }
 

@@ -7,6 +7,9 @@ use crate::protocol::reply::Malformed;
 use crate::protocol::route::Route;
 use crate::protocol::translate::write::Object;
 
+/// Chat repeats it in every chunk.
+const MAX_MODEL_BYTES: usize = 1_024;
+
 pub(super) struct Decoder {
     route: Route,
     pub model: Option<String>,
@@ -35,7 +38,8 @@ impl Decoder {
 
     fn note_model(&mut self, model: Value<'_>) {
         if self.model.is_none() {
-            self.model = Some(model.escaped()).filter(|it| !it.is_empty()).map(Into::into);
+            let is_a_name = (1..=MAX_MODEL_BYTES).contains(&model.escaped().len());
+            self.model = is_a_name.then(|| model.escaped().into());
         }
     }
 

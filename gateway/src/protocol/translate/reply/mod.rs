@@ -16,6 +16,7 @@ use crate::protocol::gatherer::Gatherer;
 use crate::protocol::reader::Reader;
 use crate::protocol::reply::Malformed;
 use crate::protocol::route::Route;
+use crate::protocol::sse;
 
 pub struct Translation {
     decoder: Decoder,
@@ -150,10 +151,6 @@ impl Translation {
     }
 }
 
-/// What a client wrote may be among it, and between JSON's tokens a line break is only white space.
 fn send(name: Option<&str>, data: &Object, out: &mut Vec<u8>) {
-    out.extend(name.into_iter().flat_map(|name| ["event: ", name, "\n"]).flat_map(str::bytes));
-    out.extend(b"data: ");
-    out.extend(data.to_string().bytes().filter(|byte| !matches!(byte, b'\n' | b'\r')));
-    out.extend(b"\n\n");
+    sse::write_event(name, data.to_string().as_bytes(), out);
 }

@@ -50,8 +50,7 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         fields.take("truncation").filter(|it| it.value.inner() == b"auto").map(|_| "truncation"),
     );
     if let Some(include) = fields.take("include")
-        && let Some(asked) =
-            include.items()?.find(|it| it.value.inner() == b"message.output_text.logprobs")
+        && let Some(asked) = include.item_that_is("message.output_text.logprobs")?
     {
         return Err(asked.untranslatable("asks for log probabilities"));
     }

@@ -52,12 +52,18 @@ impl<'a> Node<'a> {
 
     pub fn items(&self) -> Result<impl Iterator<Item = Node<'a>>> {
         self.require(Kind::Array)?;
-        let node = |(position, value)| Node {
-            value,
-            path: format!("{}[{position}]", self.path),
-            objects: self.objects.clone(),
-        };
-        Ok(self.value.items().enumerate().map(node))
+        Ok(self.value.items().enumerate().map(|item| self.item(item)))
+    }
+
+    /// Texts are not counted as objects are, so no path is made for the others.
+    pub fn item_that_is(&self, text: &str) -> Result<Option<Node<'a>>> {
+        self.require(Kind::Array)?;
+        let found = self.value.items().enumerate().find(|(_, it)| it.inner() == text.as_bytes());
+        Ok(found.map(|item| self.item(item)))
+    }
+
+    fn item(&self, (position, value): (usize, Value<'a>)) -> Node<'a> {
+        Node { value, path: format!("{}[{position}]", self.path), objects: self.objects.clone() }
     }
 
     /// With its escapes.

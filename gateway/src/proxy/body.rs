@@ -1,0 +1,76 @@
+//! The body of a reply to a client.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http_body::{Frame, SizeHint};
+use hyper::body::Incoming;
+
+use super::link::Inlet;
+
+pub struct Body(Source);
+
+enum Source {
+    Whole(Bytes),
+    Stream(Inlet),
+    /// From the process that has taken over.
+    Relayed(Incoming),
+}
+
+impl Default for Body {
+    fn default() -> Body {
+        Bytes::new().into()
+    }
+}
+
+impl From<Bytes> for Body {
+    fn from(whole: Bytes) -> Body {
+        Body(Source::Whole(whole))
+    }
+}
+
+impl Body {
+    pub(super) fn streaming(inlet: Inlet) -> Body {
+        Body(Source::Stream(inlet))
+    }
+
+    pub(super) fn relayed(body: Incoming) -> Body {
+        Body(Source::Relayed(body))
+    }
+
+    pub(super) fn is_relayed(&self) -> bool {
+        matches!(self.0, Source::Relayed(_))
+    }
+}
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        let bytes = match &mut self.0 {
+            Source::Whole(whole) => {
+                Poll::Ready(Some(std::mem::take(whole)).filter(|it| !it.is_empty()))
+            }
+            Source::Stream(inlet) => inlet.poll_bytes(cx),
+            Source::Relayed(body) => return Pin::new(body).poll_frame(cx),
+        };
+        bytes.map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(&self.0, Source::Whole(whole) if whole.is_empty())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.0 {
+            Source::Whole(whole) => SizeHint::with_exact(whole.len() as u64),
+            Source::Stream(_) => SizeHint::default(),
+            Source::Relayed(body) => body.size_hint(),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! When bytes came, by the kernel's own record.
+//!
+//! A serving thread may wait some milliseconds for its core, or for its other streams. That is not the engine's time.
+
+use std::io::{self, ErrorKind, IoSliceMut};
+use std::os::fd::AsRawFd;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, SystemTime};
+
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
+use tokio::io::{DuplexStream, Interest, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
+
+use crate::transport::Transport;
+
+pub trait Stamped: Transport {
+    /// When the last of the bytes that have been read came, if that is known.
+    fn arrival(&self) -> Option<SystemTime>;
+}
+
+impl<T: Stamped> Stamped for TlsStream<T> {
+    fn arrival(&self) -> Option<SystemTime> {
+        self.get_ref().0.arrival()
+    }
+}
+
+impl Stamped for DuplexStream {
+    fn arrival(&self) -> Option<SystemTime> {
+        None
+    }
+}
+
+/// Room for one stamp, aligned as the kernel's headers are.
+#[repr(align(8))]
+struct Control([u8; 64]);
+
+/// Only Linux stamps TCP. Elsewhere, and in some sandboxes, bytes count as coming when they are read.
+pub(super) fn ask_for_stamps(stream: &TcpStream) {
+    let _ = setsockopt(stream, sockopt::ReceiveTimestamp, &true);
+}
+
+pub(super) fn poll_read(
+    stream: &TcpStream,
+    cx: &mut Context<'_>,
+    buffer: &mut ReadBuf<'_>,
+) -> Poll<io::Result<Option<SystemTime>>> {
+    loop {
+        ready!(stream.poll_read_ready(cx))?;
+        let mut received = None;
+        let tried = stream.try_io(Interest::READABLE, || {
+            let room = buffer.initialize_unfilled();
+            let (length, _) = *received.insert(receive(stream, room)?);
+            // A short read has emptied the socket. Saying so spares the call that would find that out.
+            if (1..room.len()).contains(&length) {
+                Err(ErrorKind::WouldBlock.into())
+            } else {
+                Ok(())
+            }
+        });
+        match (received, tried) {
+            (Some((length, arrival)), _) => {
+                buffer.advance(length);
+                return Poll::Ready(Ok(arrival));
+            }
+            (None, Err(error)) if error.kind() != ErrorKind::WouldBlock => {
+                return Poll::Ready(Err(error));
+            }
+            (None, _) => {}
+        }
+    }
+}
+
+fn receive(stream: &TcpStream, room: &mut [u8]) -> io::Result<(usize, Option<SystemTime>)> {
+    let (mut room, mut control) = ([IoSliceMut::new(room)], Control([0; _]));
+    let message =
+        recvmsg::<()>(stream.as_raw_fd(), &mut room, Some(&mut control.0), MsgFlags::empty())?;
+    let Some(ControlMessageOwned::ScmTimestamp(stamp)) =
+        message.cmsgs().ok().and_then(|mut all| all.next())
+    else {
+        return Ok((message.bytes, None));
+    };
+    let since_1970 = Duration::from_secs(stamp.tv_sec().unsigned_abs())
+        + Duration::from_micros(stamp.tv_usec() as u64);
+    Ok((message.bytes, SystemTime::UNIX_EPOCH.checked_add(since_1970)))
+}
