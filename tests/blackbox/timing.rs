@@ -59,6 +59,20 @@ fn time_that_the_gateway_lost_is_not_put_down_to_the_engine() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn time_that_a_request_waited_to_be_read_is_part_of_its_time_to_first_token() {
+    use rustix::process::Signal;
+
+    let (_upstream, tacho) = rig("compatible", "");
+    tacho.chat(request(false));
+    tacho.signal(Signal::STOP);
+    let call = tacho.client.send("POST", CHAT, request(false));
+    sleep_ms(300);
+    tacho.signal(Signal::CONT);
+    assert_between(&tacho.receipt(&call.finish())["latency"]["ttft_ms"], 300.0, 1_500.0);
+}
+
 #[test]
 fn gaps_between_events_and_time_per_token_are_told_apart() {
     let (upstream, tacho) = rig("compatible", "");

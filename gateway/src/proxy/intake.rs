@@ -1,11 +1,13 @@
 //! Reads a request's body within its limits.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use bytesize::ByteSize;
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, EXPECT};
+use http::request::Parts;
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -19,6 +21,14 @@ use crate::protocol::request::Request;
 const MAX_PREALLOCATION: usize = 1 << 20;
 
 const LINGER: Duration = Duration::from_secs(5);
+
+/// A longer one means that the wall clock was set, or that the request was sent behind another.
+const MAX_WAIT_TO_BE_READ: Duration = Duration::from_secs(1);
+
+/// Among a request's extensions, if its connection knows when bytes came.
+pub trait Arrivals: Send + Sync {
+    fn age_of_latest(&self) -> Duration;
+}
 
 /// A request as it came, which is kept for as long as it may be tried again.
 pub(super) struct Held {
@@ -106,6 +116,12 @@ impl Intake {
             )),
         }
     }
+}
+
+/// How long a body that has just been read had been here before that. Its client has waited as long.
+pub(super) fn wait_to_be_read(head: &Parts) -> Duration {
+    let age = head.extensions.get::<Arc<dyn Arrivals>>().map(|it| it.age_of_latest());
+    age.filter(|&age| age <= MAX_WAIT_TO_BE_READ).unwrap_or_default()
 }
 
 fn check_size(length: usize, limit: usize) -> Result<(), ApiError> {

@@ -31,8 +31,8 @@ use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::join;
+use http::Method;
 use http::request::Parts;
-use http::{HeaderMap, Method};
 use http_body_util::Full;
 use hyper::body::Incoming;
 
@@ -41,6 +41,7 @@ use self::attribution::Attribution;
 pub use self::body::Body;
 use self::exchange::{Exchange, Opening};
 pub use self::gateway::{Gateway, Reload, Setup, shutting_down};
+pub use self::intake::Arrivals;
 use self::intake::{Held, Intake};
 pub use self::link::{Sent, Shortcut, WantsShortcut};
 use self::lookups::Lookup;
@@ -48,7 +49,6 @@ pub use self::peers::Load;
 use self::response::Response;
 pub use self::succession::Phase;
 use crate::meter::id::RequestId;
-use crate::meter::time::Timestamp;
 use crate::protocol::api_error::ApiError;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
@@ -121,7 +121,7 @@ async fn forward(
         if let Some(successor) = gateway.succession.successor().await {
             return Box::pin(successor.relay(head, Full::new(body))).await;
         }
-        match admit(gateway, &setup, route, &head.headers, body.clone()).await {
+        match admit(gateway, &setup, route, &head, body.clone()).await {
             Err(_) if gateway.succession.is_underway() => {}
             other => break other?,
         }
@@ -141,12 +141,13 @@ async fn admit(
     gateway: &Gateway,
     Setup { config, catalog, .. }: &Setup,
     route: Route,
-    headers: &HeaderMap,
+    head: &Parts,
     body: Bytes,
 ) -> Result<(Opening, Box<Request>), ApiError> {
+    let (headers, waited) = (&head.headers, intake::wait_to_be_read(head));
+    let (started, started_at) = (Instant::now() - waited, (SystemTime::now() - waited).into());
     // A body may take any time to come.
     let mut caller = access::current(gateway, headers)?;
-    let (started, started_at) = (Instant::now(), Timestamp::from(SystemTime::now()));
 
     let mut request = Box::new(Request::inspect(route, body, config.limits.json_depth)?);
     let model = access::model(catalog, &caller, &request.model).await?;

@@ -4,15 +4,16 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use pingora_core::protocols::Stream;
+use pingora_core::protocols::{Stream, l4};
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsAcceptor;
 
-use crate::proxy::{Sent, Shortcut};
-use crate::transport::Socket;
+use crate::proxy::{Arrivals, Sent, Shortcut};
+use crate::transport::Stamped;
 
 /// hyper writes a body as several pieces. Up to this size, joining them and calling `send` is
 /// cheaper than `writev`, which goes through the kernel's file layer.
@@ -25,6 +26,8 @@ const MAX_READ_AHEAD_BYTES: usize = 64;
 
 /// How a connection of HTTP/2 starts, with TLS or without.
 const HTTP2_OPENING: &[u8] = b"PRI ";
+
+type Socket = Box<dyn Stamped>;
 
 type Joined = SmallVec<[u8; MAX_JOINED_BYTES]>;
 
@@ -54,9 +57,13 @@ struct Wire {
 impl ClientSocket {
     /// Shakes hands, and reads enough to tell what the client speaks.
     pub async fn open(stream: Stream, tls: Option<&TlsAcceptor>) -> io::Result<ClientSocket> {
+        let stream = stream.into_any().downcast::<l4::stream::Stream>();
+        let mut stream = stream.map_err(|_| io::ErrorKind::Unsupported)?;
+        // Some sandboxes lack the option.
+        let _ = stream.set_rx_timestamp();
         let mut stream: Socket = match tls {
-            Some(tls) => Box::new(tls.accept(stream).await?),
-            None => Box::new(stream),
+            Some(tls) => Box::new(tls.accept(*stream).await?),
+            None => stream,
         };
         let mut opening = vec![0; HTTP2_OPENING.len()];
         stream.read_exact(&mut opening).await?;
@@ -82,6 +89,10 @@ impl ClientSocket {
 
     /// It writes chunks, so it is only for a stream in HTTP/1.1.
     pub fn shortcut(&self) -> Arc<dyn Shortcut> {
+        self.wire.clone()
+    }
+
+    pub fn arrivals(&self) -> Arc<dyn Arrivals> {
         self.wire.clone()
     }
 
@@ -125,6 +136,18 @@ impl Wire {
         (self.needs_flush, self.is_clear) = (true, false);
         ready!(self.poll_finish_chunk(cx))?;
         Poll::Ready(Ok(self.stream()))
+    }
+}
+
+impl Stamped for l4::stream::Stream {
+    fn arrival(&self) -> Option<SystemTime> {
+        self.rx_ts
+    }
+}
+
+impl Arrivals for Mutex<Wire> {
+    fn age_of_latest(&self) -> Duration {
+        self.lock().stream.age_of_input()
     }
 }
 

@@ -128,8 +128,9 @@ impl Client<'_> {
         socket.is_frugal = self.door.connections() > MANY_CONNECTIONS;
         let (is_http2, patience) = (socket.is_http2, self.rules.timeouts.client);
         let (activity, door) = (self.activity.clone(), self.door.clone());
-        let shortcut = socket.shortcut();
-        let service = service_fn(move |request: Request<Incoming>| {
+        let (shortcut, arrivals) = (socket.shortcut(), socket.arrivals());
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(arrivals.clone());
             let shortcut = (request.version() == Version::HTTP_11).then(|| shortcut.clone());
             let (busy, door, answer) =
                 (activity.begin(), door.clone(), app.clone().oneshot(request));

@@ -95,7 +95,6 @@ impl AnswerBody {
         let bytes = ready!(self.connection.poll_body(cx)).map_err(ReadError::Cut)?;
         // In this order, a pause between the two clocks cannot date bytes before they came.
         let (age, now) = (self.connection.age_of_input(), Instant::now());
-        // The age is by the wall clock, which may be set at any time.
         self.arrived = now - age.min(now - self.arrived);
         Poll::Ready(Ok(bytes))
     }

@@ -1,6 +1,4 @@
-//! When bytes came, by the kernel's own record.
-//!
-//! A serving thread may wait some milliseconds for its core, or for its other streams. That is not the engine's time.
+//! Reads a socket along with the kernel's record of when its bytes came.
 
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::os::fd::AsRawFd;
@@ -8,28 +6,8 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime};
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
-use tokio::io::{DuplexStream, Interest, ReadBuf};
+use tokio::io::{Interest, ReadBuf};
 use tokio::net::TcpStream;
-use tokio_rustls::client::TlsStream;
-
-use crate::transport::Transport;
-
-pub trait Stamped: Transport {
-    /// When the last of the bytes that have been read came, if that is known.
-    fn arrival(&self) -> Option<SystemTime>;
-}
-
-impl<T: Stamped> Stamped for TlsStream<T> {
-    fn arrival(&self) -> Option<SystemTime> {
-        self.get_ref().0.arrival()
-    }
-}
-
-impl Stamped for DuplexStream {
-    fn arrival(&self) -> Option<SystemTime> {
-        None
-    }
-}
 
 /// Room for one stamp, aligned as the kernel's headers are.
 #[repr(align(8))]

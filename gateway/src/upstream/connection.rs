@@ -14,8 +14,8 @@ use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 use tokio::io::ReadBuf;
 
-use super::arrival::Stamped;
 use crate::protocol::http1::{self, Framing, Head, NotHttp};
+use crate::transport::Stamped;
 
 const READ_BYTES: usize = 32 * 1024;
 
@@ -81,9 +81,8 @@ impl Connection {
         Poll::Ready(Ok(Some(std::mem::take(&mut self.arrived).into())))
     }
 
-    /// How long ago the last of the bytes that have been read came, or zero if that is not known.
     pub(super) fn age_of_input(&self) -> Duration {
-        self.socket.arrival().and_then(|it| it.elapsed().ok()).unwrap_or_default()
+        self.socket.age_of_input()
     }
 
     /// Whether all of the body has been handed on.

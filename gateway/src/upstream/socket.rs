@@ -13,9 +13,9 @@ use tacho_engine::Engine;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::arrival::Stamped;
 use super::tcp::Tcp;
 use crate::config::Endpoint;
+use crate::transport::Stamped;
 use crate::trust::{self, SystemRoots};
 
 /// How long one address is given before the next is tried beside it (RFC 8305).

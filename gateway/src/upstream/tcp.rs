@@ -12,7 +12,8 @@ use std::time::SystemTime;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::arrival::{self, Stamped};
+use super::arrival;
+use crate::transport::Stamped;
 
 pub(super) struct Tcp {
     /// `None` if a move failed.
