@@ -57,7 +57,7 @@ fn fall_back(
     cpu(threads)
 }
 
-/// `TACHO_PORTABLE_KERNELS` leaves AVX2 unused, to show what another processor would do.
+/// `TACHO_PORTABLE_KERNELS` leaves AVX2 and AVX-512 unused, to show what another processor would do.
 fn cpu(threads: Option<NonZeroU16>) -> Result<AnyDevice> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = threads.map_or(cores.min(MAX_DEFAULT_THREADS), |threads| threads.get().into());

@@ -199,7 +199,7 @@ mod tests {
     fn every_kernel_agrees_with_the_reference_and_ignores_the_rest_of_its_batch() {
         for (instructions, threads) in [
             (Instructions::best(), 3),
-            (Instructions::best().without_vnni(), 2),
+            (Instructions::best().without_avx512(), 2),
             (Instructions::PORTABLE, 1),
         ] {
             for it in cpu(&mut Cpu::new(instructions, threads).unwrap()).unwrap() {
@@ -211,7 +211,7 @@ mod tests {
     #[test]
     fn the_largest_levels_overflow_no_sum() {
         overflows_no_sum(Instructions::best());
-        overflows_no_sum(Instructions::best().without_vnni());
+        overflows_no_sum(Instructions::best().without_avx512());
     }
 
     fn overflows_no_sum(instructions: Instructions) {
@@ -220,7 +220,7 @@ mod tests {
                 [(0xff, 1.0), (0xff, -1.0), (0x00, 1.0), (0x80, -1.0), (0x7f, 1.0)]
             {
                 let Stored(layout, mut bytes) =
-                    random_matrix(&mut Rng::with_seed(1), format, 8, 256);
+                    random_matrix(&mut Rng::with_seed(1), format, 16, 256);
                 let levels = match format {
                     Format::Q6_K => 0..192,
                     Format::Q4_K | Format::Q5_K => 16..format.unit().1,
@@ -229,8 +229,8 @@ mod tests {
                 };
                 bytes.chunks_mut(format.unit().1).for_each(|unit| unit[levels.clone()].fill(byte));
                 let inputs = Stored(
-                    Layout { format: Format::F32, rows: 1, width: 256 },
-                    encode(Format::F32, &[activation; 256]),
+                    Layout { format: Format::F32, rows: 2, width: 256 },
+                    encode(Format::F32, &[activation; 2 * 256]),
                 );
                 let case =
                     Product { inputs, parts: vec![Stored(layout, bytes)], finish: Finishing::Add };

@@ -3,7 +3,7 @@
 use super::buffer::{Buffer, Vector, norm_scale};
 use super::memory::Divided;
 use super::pool::Pool;
-use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
+use super::simd::{Instructions, Kernel, LANES, Lanes, Pairs, Simd};
 use crate::Norm;
 use crate::formats::{BLOCK, Format};
 
@@ -29,7 +29,7 @@ pub(super) trait Input: Copy + Default + Send + Sync {
 /// For Q8_0, whose own error is so small that activations in eight bits would be most of the whole.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Shorts {
-    pub pairs: [[u8; 4]; 16],
+    pub pairs: Pairs,
     pub scale: f32,
 }
 

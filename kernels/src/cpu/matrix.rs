@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::OnceLock;
 
+use super::groups::Groups;
 use super::inputs::Input;
 use super::memory::{Arena, Divided, Piece};
 use super::packing::{group_bytes, pack};
@@ -91,7 +92,7 @@ impl<P: Packed> Kernel for LookUp<'_, P> {
             for (block, row) in
                 blocks.chunks_exact(P::UNIT.block_bytes).zip(row.chunks_exact_mut(width))
             {
-                let weights = P::unpack(simd, head, block);
+                let weights = P::unpack(simd, Groups([head]), Groups([block]));
                 for (value, one) in row.iter_mut().zip(&ones) {
                     *value = simd.lanes(P::add_product(simd, &weights, one, simd.splat(0.0)))
                         [self.lane]

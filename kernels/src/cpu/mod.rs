@@ -1,9 +1,10 @@
-//! The processor as a device: AVX2 where it has that, and plain loops where it has not.
+//! The processor as a device: AVX-512 or AVX2 where it has them, and plain loops where it has not.
 
 mod attention;
 mod bandwidth;
 mod buffer;
 mod cache;
+mod groups;
 mod inputs;
 pub mod logits;
 mod matrix;

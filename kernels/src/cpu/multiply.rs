@@ -6,12 +6,13 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::buffer::{Buffer, Vector};
+use super::groups::Groups;
 use super::inputs::{Input, Inputs, TILE};
 use super::matrix::{Matrix, Part};
 use super::memory::Divided;
 use super::pool::Pool;
 use super::products::{Packed, with_packed};
-use super::simd::{Instructions, Kernel, Lanes, Simd};
+use super::simd::{Instructions, Joined, Kernel, Lanes, Simd};
 use crate::Finish;
 
 /// The groups of rows in a task. They stay in the core's cache from one tile of tokens to the next.
@@ -20,7 +21,10 @@ const GROUPS: usize = 4;
 /// How far ahead of its place a thread asks for weights. Several streams at once were no faster.
 const READ_AHEAD: usize = 2048;
 
-type Sums = [[Lanes; TILE]; GROUPS];
+/// The tokens whose sums are worked on at once, where there are registers enough.
+const TOGETHER: usize = 4;
+
+type Sums = [[Lanes; GROUPS]; TILE];
 
 struct Job<'a> {
     instructions: Instructions,
@@ -115,7 +119,7 @@ impl Job<'_> {
 
 thread_local! {
     /// Clearing this much for every task would cost more than a small task does.
-    static SUMS: std::cell::RefCell<Aligned> = const { std::cell::RefCell::new(Aligned([[[[0.0; 8]; TILE]; GROUPS]; 2])) };
+    static SUMS: std::cell::RefCell<Aligned> = const { std::cell::RefCell::new(Aligned([[[[0.0; 8]; GROUPS]; TILE]; 2])) };
 }
 
 #[repr(align(64))]
@@ -125,32 +129,66 @@ impl<P: Packed> Kernel for Products<'_, P> {
     type Output = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<S: Simd>(mut self, simd: S) {
         if self.tokens == 1 {
             return self.for_one_token(simd);
         }
-        for (group, sums) in self.groups.zip(self.sums) {
-            let (sums, mut inputs) = (&mut sums[..self.tokens], self.inputs);
-            sums.fill(Lanes::default());
-            for unit in self.part.group(group).chunks_exact(P::UNIT.bytes()) {
-                let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
-                for block in blocks.chunks_exact(P::UNIT.block_bytes) {
-                    read_ahead::<S, P>(simd, block);
-                    let (weights, these) = (P::unpack(simd, head, block), &inputs[..self.tokens]);
-                    for (sum, input) in sums.iter_mut().zip(these) {
-                        *sum = simd.lanes(P::add_product(simd, &weights, input, simd.load(sum)));
-                    }
-                    inputs = &inputs[self.tokens..];
-                }
-            }
+        for group in 0..self.groups.len() {
+            self.for_tile::<S, 1>(simd, group);
+        }
+    }
+
+    /// One token waits for memory, however wide its vectors.
+    #[inline(always)]
+    fn run_wide<W: Joined<2>>(mut self, wide: W) {
+        if self.tokens == 1 || !self.groups.len().is_multiple_of(2) {
+            return self.run(wide.part());
+        }
+        for pair in 0..self.groups.len() / 2 {
+            self.for_tile::<W, 2>(wide, pair);
         }
     }
 }
 
 impl<P: Packed> Products<'_, P> {
+    /// Does the `place`th `N` of the task's groups.
+    #[inline(always)]
+    fn for_tile<S: Joined<N>, const N: usize>(&mut self, simd: S, place: usize) {
+        let mut groups = Groups([&[][..]; N]);
+        for (bytes, group) in groups.0.iter_mut().zip(self.groups.start + place * N..) {
+            *bytes = self.part.group(group);
+        }
+        let (sums, mut inputs) = (&mut self.sums[..self.tokens], self.inputs);
+        for sums in &mut *sums {
+            sums.as_chunks_mut().0[place] = [Lanes::default(); N];
+        }
+        let group_bytes = self.part.group_bytes;
+        // Groups that are read side by side are still asked for as one stream, and so a whole turn early.
+        let mut ahead =
+            groups.0[0].as_ptr().wrapping_add(if N == 1 { READ_AHEAD } else { N * group_bytes });
+        for start in (0..group_bytes).step_by(P::UNIT.bytes()) {
+            let unit = groups.piece(start, P::UNIT.bytes());
+            let (head, blocks) =
+                (unit.piece(0, P::UNIT.head_bytes), unit.after(P::UNIT.head_bytes));
+            for block in 0..P::UNIT.blocks {
+                let block = blocks.piece(block * P::UNIT.block_bytes, P::UNIT.block_bytes);
+                for _ in 0..N {
+                    read_ahead::<_, P>(simd.part(), ahead);
+                    ahead = ahead.wrapping_add(P::UNIT.bytes() / P::UNIT.blocks);
+                }
+                let (weights, these) = (P::unpack(simd, head, block), &inputs[..self.tokens]);
+                let together = if N == 1 { 0 } else { self.tokens / TOGETHER * TOGETHER };
+                let (first, rest) = sums.split_at_mut(together);
+                add_block::<S, P, N, TOGETHER>(simd, &weights, &these[..together], first, place);
+                add_block::<S, P, N, 1>(simd, &weights, &these[together..], rest, place);
+                inputs = &inputs[self.tokens..];
+            }
+        }
+    }
+
     #[inline(always)]
     fn for_one_token<S: Simd>(self, simd: S) {
-        for (group, sums) in self.groups.zip(self.sums) {
+        for (group, total) in self.groups.zip(&mut self.sums[0]) {
             let mut sum = simd.splat(0.0);
             for (unit, inputs) in self
                 .part
@@ -160,19 +198,40 @@ impl<P: Packed> Products<'_, P> {
             {
                 let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
                 for (block, input) in blocks.chunks_exact(P::UNIT.block_bytes).zip(inputs) {
-                    read_ahead::<S, P>(simd, block);
-                    sum = P::add_product(simd, &P::unpack(simd, head, block), input, sum);
+                    read_ahead::<S, P>(simd, block.as_ptr().wrapping_add(READ_AHEAD));
+                    let weights = P::unpack(simd, Groups([head]), Groups([block]));
+                    sum = P::add_product(simd, &weights, input, sum);
                 }
             }
-            sums[0] = simd.lanes(sum);
+            *total = simd.lanes(sum);
         }
     }
 }
 
 #[inline(always)]
-fn read_ahead<S: Simd, P: Packed>(simd: S, block: &[u8]) {
+fn add_block<S: Joined<N>, P: Packed, const N: usize, const TOKENS: usize>(
+    simd: S,
+    weights: &P::Weights<S>,
+    inputs: &[P::Input],
+    sums: &mut [[Lanes; GROUPS]],
+    place: usize,
+) {
+    for (sums, inputs) in sums.as_chunks_mut::<TOKENS>().0.iter_mut().zip(inputs.as_chunks().0) {
+        let mut held = [simd.splat(0.0); TOKENS];
+        for (held, sums) in held.iter_mut().zip(&*sums) {
+            *held = simd.load_all(&sums.as_chunks().0[place]);
+        }
+        P::add_products(simd, weights, inputs, &mut held);
+        for (held, sums) in held.into_iter().zip(sums) {
+            sums.as_chunks_mut().0[place] = simd.all_lanes(held);
+        }
+    }
+}
+
+#[inline(always)]
+fn read_ahead<S: Simd, P: Packed>(simd: S, block: *const u8) {
     for line in 0..(P::UNIT.bytes() / P::UNIT.blocks).div_ceil(64) {
-        simd.prefetch(block.as_ptr().wrapping_add(READ_AHEAD + line * 64));
+        simd.prefetch(block.wrapping_add(line * 64));
     }
 }
 
@@ -187,7 +246,7 @@ impl Kernel for Finishing<'_> {
             // SAFETY: each column belongs to one task.
             let outputs = unsafe { job.output.part(start + columns.start..start + columns.end) };
             for (group, output) in outputs.iter_mut().enumerate() {
-                let sum = simd.load(&sums[group][in_tile]);
+                let sum = simd.load(&sums[in_tile][group]);
                 *output = simd.lanes(match finish {
                     Finish::Store { bias: None } => sum,
                     Finish::Store { bias: Some(bias) } => {
@@ -197,7 +256,7 @@ impl Kernel for Finishing<'_> {
                     Finish::Gate => {
                         let divisor =
                             simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), sum)));
-                        simd.mul(simd.div(sum, divisor), simd.load(&up_sums[group][in_tile]))
+                        simd.mul(simd.div(sum, divisor), simd.load(&up_sums[in_tile][group]))
                     }
                 });
             }

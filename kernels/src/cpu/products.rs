@@ -1,26 +1,44 @@
-//! For each format, the product of one block of eight rows with one block of activations.
+//! For each format, the product of one block of eight or 16 rows with one block of activations.
 //!
 //! Within a block the arithmetic is in integers, and so exact.
 
+use super::groups::Groups;
 use super::inputs::{Bytes, Input, Shorts};
 use super::packing::Unit;
-use super::simd::{Lanes, Simd};
+use super::simd::{Joined, LaneWise, Lanes};
 use crate::formats::Format;
 
 pub(super) trait Packed {
     const UNIT: Unit;
     type Input: Input;
     /// A block as registers hold it, while it serves one token after another.
-    type Weights<S: Simd>;
+    type Weights<S: LaneWise>;
 
-    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S>;
+    fn unpack<S: Joined<N>, const N: usize>(
+        simd: S,
+        head: Groups<'_, N>,
+        block: Groups<'_, N>,
+    ) -> Self::Weights<S>;
 
-    fn add_product<S: Simd>(
+    fn add_product<S: LaneWise>(
         simd: S,
         weights: &Self::Weights<S>,
         input: &Self::Input,
         sum: S::Floats,
     ) -> S::Floats;
+
+    /// The same for several tokens.
+    #[inline(always)]
+    fn add_products<S: LaneWise, const TOKENS: usize>(
+        simd: S,
+        weights: &Self::Weights<S>,
+        inputs: &[Self::Input; TOKENS],
+        sums: &mut [S::Floats; TOKENS],
+    ) {
+        for (sum, input) in sums.iter_mut().zip(inputs) {
+            *sum = Self::add_product(simd, weights, input, *sum);
+        }
+    }
 }
 
 /// Runs `$work` with `$packed` as the type for a format.
@@ -93,35 +111,35 @@ pub(super) struct Floored<const BITS: u8, const HAS_FACTORS: bool>;
 /// Q6_K.
 pub(super) struct Halved;
 
-type Levels<S> = [<S as Simd>::Bits; 8];
+type Levels<S> = [<S as LaneWise>::Bits; 8];
 
 impl<const FORMAT: u8> Packed for Floats<FORMAT> {
     const UNIT: Unit =
         Unit::of(if FORMAT == Format::F32 as u8 { Format::F32 } else { Format::F16 });
     type Input = Lanes;
-    type Weights<S: Simd> = [S::Floats; 8];
+    type Weights<S: LaneWise> = [S::Floats; 8];
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, _: &[u8], block: &[u8]) -> [S::Floats; 8] {
+    fn unpack<S: Joined<N>, const N: usize>(
+        simd: S,
+        _: Groups<'_, N>,
+        block: Groups<'_, N>,
+    ) -> [S::Floats; 8] {
         let mut weights = [simd.splat(0.0); 8];
         for (at, weights) in weights.iter_mut().enumerate() {
             *weights = if FORMAT == Format::F16 as u8 {
-                simd.load_f16(nth(block, at))
+                block.f16(simd, at)
             } else if FORMAT == Format::BF16 as u8 {
-                simd.load_bf16(nth(block, at))
+                block.bf16(simd, at)
             } else {
-                let mut lanes = Lanes::default();
-                for (lane, value) in lanes.iter_mut().enumerate() {
-                    *value = f32::from_le_bytes(*nth(block, at * 8 + lane));
-                }
-                simd.load(&lanes)
+                block.f32(simd, at)
             };
         }
         weights
     }
 
     #[inline(always)]
-    fn add_product<S: Simd>(
+    fn add_product<S: LaneWise>(
         simd: S,
         weights: &[S::Floats; 8],
         input: &Lanes,
@@ -141,44 +159,77 @@ impl Packed for Signed {
     const UNIT: Unit = Unit::of(Format::Q8_0);
     type Input = Shorts;
     /// Each level times 256, and the scale over 256.
-    type Weights<S: Simd> = ([[S::Bits; 2]; 8], S::Floats);
+    type Weights<S: LaneWise> = ([[S::Bits; 2]; 8], S::Floats);
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
+    fn unpack<S: Joined<N>, const N: usize>(
+        simd: S,
+        head: Groups<'_, N>,
+        block: Groups<'_, N>,
+    ) -> Self::Weights<S> {
         let mut levels = [[simd.splat_4([0; 4]); 2]; 8];
         for (at, levels) in levels.iter_mut().enumerate() {
-            *levels = simd.spread_i8(simd.load_bits(nth(block, at)));
+            *levels = simd.spread_i8(block.bits(simd, at));
         }
-        (levels, simd.mul(simd.load_f16(nth(head, 0)), simd.splat(1.0 / 256.0)))
+        (levels, simd.mul(head.f16(simd, 0), simd.splat(1.0 / 256.0)))
     }
 
     #[inline(always)]
-    fn add_product<S: Simd>(
+    fn add_product<S: LaneWise>(
         simd: S,
-        (levels, scale): &Self::Weights<S>,
+        weights: &Self::Weights<S>,
         input: &Shorts,
         sum: S::Floats,
     ) -> S::Floats {
-        let mut total = simd.splat_4([0; 4]);
-        for (levels, pair) in levels.as_flattened().iter().zip(&input.pairs) {
-            total = simd.add_dot_i16(total, *levels, simd.splat_4(*pair));
+        let mut sums = [sum];
+        Self::add_products(simd, weights, std::array::from_ref(input), &mut sums);
+        sums[0]
+    }
+
+    /// The tokens take turns, since each of a token's 16 steps waits for the one before.
+    #[inline(always)]
+    fn add_products<S: LaneWise, const TOKENS: usize>(
+        simd: S,
+        (levels, scale): &Self::Weights<S>,
+        inputs: &[Shorts; TOKENS],
+        sums: &mut [S::Floats; TOKENS],
+    ) {
+        let mut totals = [simd.splat_4([0; 4]); TOKENS];
+        // Written out, since a loop of this size is not unrolled, and then the levels leave their registers.
+        macro_rules! steps {
+            ($($at:literal)*) => {$(
+                for (total, input) in totals.iter_mut().zip(inputs) {
+                    *total = simd.add_dot_pair::<$at>(*total, levels[$at / 2][$at % 2], &input.pairs);
+                }
+            )*};
         }
-        simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
+        steps!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+        for ((sum, total), input) in sums.iter_mut().zip(totals).zip(inputs) {
+            *sum = simd.mul_add(
+                simd.float_i32(total),
+                simd.mul(*scale, simd.splat(input.scale)),
+                *sum,
+            );
+        }
     }
 }
 
 impl<const BITS: u8> Packed for Centred<BITS> {
     const UNIT: Unit = Unit::of(if BITS == 4 { Format::Q4_0 } else { Format::Q5_0 });
     type Input = Bytes;
-    type Weights<S: Simd> = (Levels<S>, S::Floats);
+    type Weights<S: LaneWise> = (Levels<S>, S::Floats);
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
-        (levels::<S, BITS>(simd, block), simd.load_f16(nth(head, 0)))
+    fn unpack<S: Joined<N>, const N: usize>(
+        simd: S,
+        head: Groups<'_, N>,
+        block: Groups<'_, N>,
+    ) -> Self::Weights<S> {
+        (levels::<S, N, BITS>(simd, block), head.f16(simd, 0))
     }
 
     #[inline(always)]
-    fn add_product<S: Simd>(
+    fn add_product<S: LaneWise>(
         simd: S,
         (levels, scale): &Self::Weights<S>,
         input: &Bytes,
@@ -203,21 +254,25 @@ impl<const BITS: u8, const HAS_FACTORS: bool> Packed for Floored<BITS, HAS_FACTO
     });
     type Input = Bytes;
     /// With the scale, and an eighth of the floor.
-    type Weights<S: Simd> = (Levels<S>, S::Floats, S::Floats);
+    type Weights<S: LaneWise> = (Levels<S>, S::Floats, S::Floats);
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
-        let scale = simd.load_f16(nth(head, 0));
-        let floor = simd.mul(simd.load_f16(nth(head, 1)), simd.splat(0.125));
+    fn unpack<S: Joined<N>, const N: usize>(
+        simd: S,
+        head: Groups<'_, N>,
+        block: Groups<'_, N>,
+    ) -> Self::Weights<S> {
+        let scale = head.f16(simd, 0);
+        let floor = simd.mul(head.f16(simd, 1), simd.splat(0.125));
         if !HAS_FACTORS {
-            return (levels::<S, BITS>(simd, block), scale, floor);
+            return (levels::<S, N, BITS>(simd, block), scale, floor);
         }
-        let scale = simd.mul(scale, simd.load_u8(nth(block, 0)));
-        (levels::<S, BITS>(simd, &block[16..]), scale, simd.mul(floor, simd.load_u8(nth(block, 1))))
+        let scale = simd.mul(scale, block.u8(simd, 0));
+        (levels::<S, N, BITS>(simd, block.after(16)), scale, simd.mul(floor, block.u8(simd, 1)))
     }
 
     #[inline(always)]
-    fn add_product<S: Simd>(
+    fn add_product<S: LaneWise>(
         simd: S,
         (levels, scale, floor): &Self::Weights<S>,
         input: &Bytes,
@@ -235,17 +290,21 @@ impl<const BITS: u8, const HAS_FACTORS: bool> Packed for Floored<BITS, HAS_FACTO
 impl Packed for Halved {
     const UNIT: Unit = Unit::of(Format::Q6_K);
     type Input = Bytes;
-    type Weights<S: Simd> = (Levels<S>, [S::Bits; 2], S::Floats);
+    type Weights<S: LaneWise> = (Levels<S>, [S::Bits; 2], S::Floats);
 
     #[inline(always)]
-    fn unpack<S: Simd>(simd: S, head: &[u8], block: &[u8]) -> Self::Weights<S> {
-        let factors = [simd.load_i8_twice(nth(block, 0)), simd.load_i8_twice(nth(block, 1))];
-        (levels::<S, 6>(simd, &block[16..]), factors, simd.load_f16(nth(head, 0)))
+    fn unpack<S: Joined<N>, const N: usize>(
+        simd: S,
+        head: Groups<'_, N>,
+        block: Groups<'_, N>,
+    ) -> Self::Weights<S> {
+        let factors = [block.i8_twice(simd, 0), block.i8_twice(simd, 1)];
+        (levels::<S, N, 6>(simd, block.after(16)), factors, head.f16(simd, 0))
     }
 
     /// A half's sums may wrap on the way, but once its offset is in they fit 16 bits.
     #[inline(always)]
-    fn add_product<S: Simd>(
+    fn add_product<S: LaneWise>(
         simd: S,
         (levels, factors, scale): &Self::Weights<S>,
         input: &Bytes,
@@ -264,18 +323,18 @@ impl Packed for Halved {
 }
 
 #[inline(always)]
-fn levels<S: Simd, const BITS: u8>(simd: S, bytes: &[u8]) -> Levels<S> {
+fn levels<S: Joined<N>, const N: usize, const BITS: u8>(
+    simd: S,
+    bytes: Groups<'_, N>,
+) -> Levels<S> {
     let mut levels = [simd.splat_4([0; 4]); 8];
     for (at, level) in levels.iter_mut().enumerate() {
         let (quarter, half) = (at as i32 % 4, at as i32 / 4);
-        let low = simd.field_u8(simd.load_bits(nth(bytes, at % 4)), half * 4, 15);
+        let low = simd.field_u8(bytes.bits(simd, at % 4), half * 4, 15);
         *level = match BITS {
             4 => low,
-            5 => simd.or(low, simd.field_u8(simd.load_bits(nth(bytes, 4)), at as i32 - 4, 16)),
-            _ => simd.or(
-                low,
-                simd.field_u8(simd.load_bits(nth(bytes, 4 + at / 4)), quarter * 2 - 4, 48),
-            ),
+            5 => simd.or(low, simd.field_u8(bytes.bits(simd, 4), at as i32 - 4, 16)),
+            _ => simd.or(low, simd.field_u8(bytes.bits(simd, 4 + at / 4), quarter * 2 - 4, 48)),
         };
     }
     levels
@@ -283,7 +342,11 @@ fn levels<S: Simd, const BITS: u8>(simd: S, bytes: &[u8]) -> Levels<S> {
 
 /// With four bits a whole block's sums fit 16 bits, and with five half a block's.
 #[inline(always)]
-fn unsigned_dot<S: Simd, const BITS: u8>(simd: S, levels: &Levels<S>, input: &Bytes) -> S::Floats {
+fn unsigned_dot<S: LaneWise, const BITS: u8>(
+    simd: S,
+    levels: &Levels<S>,
+    input: &Bytes,
+) -> S::Floats {
     if let Some(sums) = direct_dot(simd, levels, input) {
         return simd.float_i32(sums);
     }
@@ -296,7 +359,7 @@ fn unsigned_dot<S: Simd, const BITS: u8>(simd: S, levels: &Levels<S>, input: &By
 }
 
 #[inline(always)]
-fn direct_dot<S: Simd>(simd: S, levels: &Levels<S>, input: &Bytes) -> Option<S::Bits> {
+fn direct_dot<S: LaneWise>(simd: S, levels: &Levels<S>, input: &Bytes) -> Option<S::Bits> {
     let mut sums = simd.splat_4([0; 4]);
     for (levels, four) in levels.iter().zip(&input.levels) {
         sums = simd.add_dot_u8(sums, *levels, simd.splat_4(*four))?;
@@ -305,7 +368,7 @@ fn direct_dot<S: Simd>(simd: S, levels: &Levels<S>, input: &Bytes) -> Option<S::
 }
 
 #[inline(always)]
-fn pairs<S: Simd>(
+fn pairs<S: LaneWise>(
     simd: S,
     levels: &Levels<S>,
     input: &Bytes,
@@ -316,9 +379,4 @@ fn pairs<S: Simd>(
         sums = simd.add_i16(sums, simd.dot_u8(levels[at], simd.splat_4(input.levels[at])));
     }
     sums
-}
-
-#[inline(always)]
-fn nth<const SIZE: usize>(bytes: &[u8], at: usize) -> &[u8; SIZE] {
-    &bytes.as_chunks().0[at]
 }

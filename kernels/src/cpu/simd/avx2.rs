@@ -1,10 +1,10 @@
 //! AVX2, with FMA and F16C. With AVX-512's VNNI, the same vectors have twice the registers, and a product
-//! and its sum take one instruction. The results are the same to the bit.
+//! and its sum can take one instruction. The results are the same to the bit.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Kernel, Lanes, Simd};
+use super::{Kernel, LaneWise, Lanes, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Avx2<const VNNI: bool>(());
@@ -20,18 +20,16 @@ impl<const VNNI: bool> Avx2<VNNI> {
             && is_x86_feature_detected!("avx512dq");
         (is_there && (has_vnni || !VNNI)).then_some(Avx2(()))
     }
+}
 
+impl Avx2<false> {
     pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[target_feature(enable = "avx2,fma,f16c")]
-        fn plain<K: Kernel>(simd: impl Simd, kernel: K) -> K::Output {
-            kernel.run(simd)
-        }
-        #[target_feature(enable = "avx2,fma,f16c,avx512vnni,avx512vl,avx512bw,avx512dq")]
-        fn with_vnni<K: Kernel>(simd: impl Simd, kernel: K) -> K::Output {
+        fn enabled<K: Kernel>(simd: Avx2<false>, kernel: K) -> K::Output {
             kernel.run(simd)
         }
         // SAFETY: `self` exists only where the instructions do.
-        unsafe { if VNNI { with_vnni(self, kernel) } else { plain(self, kernel) } }
+        unsafe { enabled(self, kernel) }
     }
 }
 
@@ -46,53 +44,19 @@ macro_rules! operations {
     )*};
 }
 
-impl<const VNNI: bool> Simd for Avx2<VNNI> {
+pub(super) use operations;
+
+impl<const VNNI: bool> LaneWise for Avx2<VNNI> {
     type Floats = __m256;
     type Bits = __m256i;
 
     operations! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
-        fn load(values: &Lanes) -> __m256 { _mm256_loadu_ps(values.as_ptr()) }
-        fn lanes(floats: __m256) -> Lanes { transmute::<__m256, Lanes>(floats) }
-        fn load_f16(bytes: &[u8; 16]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(bytes.as_ptr().cast())) }
-        fn load_bf16(bytes: &[u8; 16]) -> __m256 {
-            let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes.as_ptr().cast()));
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
-        }
-        fn load_u8(bytes: &[u8; 8]) -> __m256 {
-            _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*bytes))))
-        }
-        fn narrow_f16(floats: __m256) -> [u8; 16] {
-            transmute::<__m128i, [u8; 16]>(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats))
-        }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
-        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
-        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
-        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
-        fn round_i32(floats: __m256) -> __m256i { _mm256_cvtps_epi32(floats) }
         fn float_i32(bits: __m256i) -> __m256 { _mm256_cvtepi32_ps(bits) }
-        fn power_of_two_i32(bits: __m256i) -> __m256 {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(bits, _mm256_set1_epi32(127))))
-        }
-
-        fn load_bits(bytes: &[u8; 32]) -> __m256i { _mm256_loadu_si256(bytes.as_ptr().cast()) }
-        fn bytes(bits: __m256i) -> [u8; 32] { transmute::<__m256i, [u8; 32]>(bits) }
         fn splat_4(bytes: [u8; 4]) -> __m256i { _mm256_set1_epi32(i32::from_le_bytes(bytes)) }
-        fn load_i8_twice(bytes: &[u8; 8]) -> __m256i {
-            let bytes = _mm_cvtsi64_si128(i64::from_le_bytes(*bytes));
-            _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(bytes, bytes))
-        }
-        fn narrow_i32(four: [__m256i; 4]) -> __m256i {
-            let (first, second) = (_mm256_packs_epi32(four[0], four[1]), _mm256_packs_epi32(four[2], four[3]));
-            // Packing works within each half of the register.
-            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
-        }
-        fn halve_i32(two: [__m256i; 2]) -> __m256i {
-            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(two[0], two[1]))
-        }
         fn field_u8(bits: __m256i, right: i32, mask: u8) -> __m256i {
             let count = _mm_cvtsi32_si128(right.abs());
             let shifted = if right < 0 { _mm256_sll_epi16(bits, count) } else { _mm256_srl_epi16(bits, count) };
@@ -109,6 +73,47 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn add_i16(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
         fn add_dot_u8(sums: __m256i, unsigned: __m256i, signed: __m256i) -> Option<__m256i> {
             if VNNI { Some(_mm256_dpbusd_epi32(sums, unsigned, signed)) } else { None }
+        }
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    operations! {
+        fn load(values: &Lanes) -> __m256 { _mm256_loadu_ps(values.as_ptr()) }
+        fn lanes(floats: __m256) -> Lanes { transmute::<__m256, Lanes>(floats) }
+        fn load_f16(bytes: &[u8; 16]) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(bytes.as_ptr().cast())) }
+        fn load_bf16(bytes: &[u8; 16]) -> __m256 {
+            let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes.as_ptr().cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
+        }
+        fn load_u8(bytes: &[u8; 8]) -> __m256 {
+            _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*bytes))))
+        }
+        fn narrow_f16(floats: __m256) -> [u8; 16] {
+            transmute::<__m128i, [u8; 16]>(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats))
+        }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn round_i32(floats: __m256) -> __m256i { _mm256_cvtps_epi32(floats) }
+        fn power_of_two_i32(bits: __m256i) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(bits, _mm256_set1_epi32(127))))
+        }
+
+        fn load_bits(bytes: &[u8; 32]) -> __m256i { _mm256_loadu_si256(bytes.as_ptr().cast()) }
+        fn bytes(bits: __m256i) -> [u8; 32] { transmute::<__m256i, [u8; 32]>(bits) }
+        fn load_i8_twice(bytes: &[u8; 8]) -> __m256i {
+            let bytes = _mm_cvtsi64_si128(i64::from_le_bytes(*bytes));
+            _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(bytes, bytes))
+        }
+        fn narrow_i32(four: [__m256i; 4]) -> __m256i {
+            let (first, second) = (_mm256_packs_epi32(four[0], four[1]), _mm256_packs_epi32(four[2], four[3]));
+            // Packing works within each half of the register.
+            _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        }
+        fn halve_i32(two: [__m256i; 2]) -> __m256i {
+            _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(two[0], two[1]))
         }
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }

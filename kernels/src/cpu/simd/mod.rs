@@ -5,11 +5,16 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 
 pub(super) const LANES: usize = 8;
 
 pub(super) type Lanes = [f32; LANES];
+
+/// 32 integers of 16 bits.
+pub(super) type Pairs = [[u8; 4]; 16];
 
 /// A set of instructions that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -17,50 +22,35 @@ pub struct Instructions {
     #[cfg(target_arch = "x86_64")]
     avx2: Option<avx2::Avx2<false>>,
     #[cfg(target_arch = "x86_64")]
-    vnni: Option<avx2::Avx2<true>>,
+    avx512: Option<avx512::Avx512>,
 }
 
-pub(super) trait Kernel {
+pub(super) trait Kernel: Sized {
     type Output;
 
     fn run<S: Simd>(self, simd: S) -> Self::Output;
+
+    /// Where there are vectors of 16 lanes as well.
+    #[inline(always)]
+    fn run_wide<W: Joined<2>>(self, wide: W) -> Self::Output {
+        self.run(wide.part())
+    }
 }
 
-/// To hold one is proof that its instructions are there. `Floats` has eight lanes. `Bits` has 32 bytes,
-/// which an operation takes as integers of the size in its name.
-pub(super) trait Simd: Copy {
+/// Operations in which no lane sees another, so that they give the same results at any width.
+///
+/// To hold one is proof that its instructions are there. `Bits` has four bytes in each lane, which an
+/// operation takes as integers of the size in its name.
+pub(super) trait LaneWise: Copy {
     type Floats: Copy;
     type Bits: Copy;
 
     fn splat(self, value: f32) -> Self::Floats;
-    fn load(self, values: &Lanes) -> Self::Floats;
-    fn lanes(self, floats: Self::Floats) -> Lanes;
-    fn load_f16(self, bytes: &[u8; 16]) -> Self::Floats;
-    fn load_bf16(self, bytes: &[u8; 16]) -> Self::Floats;
-    fn load_u8(self, bytes: &[u8; 8]) -> Self::Floats;
-    fn narrow_f16(self, floats: Self::Floats) -> [u8; 16];
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `b` if either is not a number, as for `min`.
-    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
-    fn round_i32(self, floats: Self::Floats) -> Self::Bits;
     fn float_i32(self, bits: Self::Bits) -> Self::Floats;
-    /// Two to the power of each, which must be from -127 to 127. The least gives zero.
-    fn power_of_two_i32(self, bits: Self::Bits) -> Self::Floats;
-
-    fn load_bits(self, bytes: &[u8; 32]) -> Self::Bits;
-    fn bytes(self, bits: Self::Bits) -> [u8; 32];
     fn splat_4(self, bytes: [u8; 4]) -> Self::Bits;
-    /// Each signed byte becomes two equal 16-bit integers.
-    fn load_i8_twice(self, bytes: &[u8; 8]) -> Self::Bits;
-    /// The 32-bit integers of all four, in order, as signed bytes.
-    fn narrow_i32(self, four: [Self::Bits; 4]) -> Self::Bits;
-    /// The 32-bit integers of both, in order, in 16 bits.
-    fn halve_i32(self, two: [Self::Bits; 2]) -> Self::Bits;
     /// Shifts each byte right, or left if `right` is negative, and keeps the bits of `mask`. Those must
     /// not be bits that were shifted in.
     fn field_u8(self, bits: Self::Bits, right: i32, mask: u8) -> Self::Bits;
@@ -71,6 +61,16 @@ pub(super) trait Simd: Copy {
     fn dot_u8(self, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits;
     /// Multiplies, and adds each two neighbours to their 32-bit sum.
     fn add_dot_i16(self, sums: Self::Bits, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// The same, with one of these pairs in every lane.
+    #[inline(always)]
+    fn add_dot_pair<const AT: usize>(
+        self,
+        sums: Self::Bits,
+        a: Self::Bits,
+        pairs: &Pairs,
+    ) -> Self::Bits {
+        self.add_dot_i16(sums, a, self.splat_4(pairs[AT]))
+    }
     /// It wraps.
     fn add_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
     /// Multiplies unsigned by signed bytes, and adds each four to their 32-bit sum, if one instruction does that.
@@ -78,6 +78,44 @@ pub(super) trait Simd: Copy {
     fn add_dot_u8(self, _sums: Self::Bits, _: Self::Bits, _: Self::Bits) -> Option<Self::Bits> {
         None
     }
+}
+
+/// Vectors that are `N` of eight lanes, side by side.
+pub(super) trait Joined<const N: usize>: LaneWise {
+    type Part: Simd;
+
+    fn part(self) -> Self::Part;
+    fn join_floats(self, parts: [<Self::Part as LaneWise>::Floats; N]) -> Self::Floats;
+    fn join_bits(self, parts: [<Self::Part as LaneWise>::Bits; N]) -> Self::Bits;
+    fn load_all(self, values: &[Lanes; N]) -> Self::Floats;
+    fn all_lanes(self, floats: Self::Floats) -> [Lanes; N];
+}
+
+/// Vectors of eight lanes.
+pub(super) trait Simd: LaneWise {
+    fn load(self, values: &Lanes) -> Self::Floats;
+    fn lanes(self, floats: Self::Floats) -> Lanes;
+    fn load_f16(self, bytes: &[u8; 16]) -> Self::Floats;
+    fn load_bf16(self, bytes: &[u8; 16]) -> Self::Floats;
+    fn load_u8(self, bytes: &[u8; 8]) -> Self::Floats;
+    fn narrow_f16(self, floats: Self::Floats) -> [u8; 16];
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` if either is not a number, as for `min`.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn round_i32(self, floats: Self::Floats) -> Self::Bits;
+    /// Two to the power of each, which must be from -127 to 127. The least gives zero.
+    fn power_of_two_i32(self, bits: Self::Bits) -> Self::Floats;
+
+    fn load_bits(self, bytes: &[u8; 32]) -> Self::Bits;
+    fn bytes(self, bits: Self::Bits) -> [u8; 32];
+    /// Each signed byte becomes two equal 16-bit integers.
+    fn load_i8_twice(self, bytes: &[u8; 8]) -> Self::Bits;
+    /// The 32-bit integers of all four, in order, as signed bytes.
+    fn narrow_i32(self, four: [Self::Bits; 4]) -> Self::Bits;
+    /// The 32-bit integers of both, in order, in 16 bits.
+    fn halve_i32(self, two: [Self::Bits; 2]) -> Self::Bits;
 
     /// Asks for memory that will soon be read. Any address will do.
     fn prefetch(self, address: *const u8);
@@ -115,13 +153,42 @@ pub(super) trait Simd: Copy {
     }
 }
 
+impl<S: Simd> Joined<1> for S {
+    type Part = S;
+
+    #[inline(always)]
+    fn part(self) -> S {
+        self
+    }
+
+    #[inline(always)]
+    fn join_floats(self, [floats]: [S::Floats; 1]) -> S::Floats {
+        floats
+    }
+
+    #[inline(always)]
+    fn join_bits(self, [bits]: [S::Bits; 1]) -> S::Bits {
+        bits
+    }
+
+    #[inline(always)]
+    fn load_all(self, [values]: &[Lanes; 1]) -> S::Floats {
+        self.load(values)
+    }
+
+    #[inline(always)]
+    fn all_lanes(self, floats: S::Floats) -> [Lanes; 1] {
+        [self.lanes(floats)]
+    }
+}
+
 impl Instructions {
     /// What the compiler makes of plain loops, for any processor.
     pub const PORTABLE: Instructions = Instructions {
         #[cfg(target_arch = "x86_64")]
         avx2: None,
         #[cfg(target_arch = "x86_64")]
-        vnni: None,
+        avx512: None,
     };
 
     pub fn best() -> Instructions {
@@ -129,15 +196,15 @@ impl Instructions {
             #[cfg(target_arch = "x86_64")]
             avx2: avx2::Avx2::detect(),
             #[cfg(target_arch = "x86_64")]
-            vnni: avx2::Avx2::detect(),
+            avx512: avx512::Avx512::detect(),
         }
     }
 
     /// So that one processor can test what an older one runs.
     #[cfg(test)]
-    pub(crate) fn without_vnni(self) -> Instructions {
+    pub(crate) fn without_avx512(self) -> Instructions {
         #[cfg(target_arch = "x86_64")]
-        return Instructions { vnni: None, ..self };
+        return Instructions { avx512: None, ..self };
         #[cfg(not(target_arch = "x86_64"))]
         self
     }
@@ -145,15 +212,15 @@ impl Instructions {
     pub fn name(self) -> &'static str {
         #[cfg(target_arch = "x86_64")]
         if self.avx2.is_some() {
-            return if self.vnni.is_some() { "AVX2 and VNNI" } else { "AVX2" };
+            return if self.avx512.is_some() { "AVX-512" } else { "AVX2" };
         }
         "portable"
     }
 
     pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[cfg(target_arch = "x86_64")]
-        if let Some(vnni) = self.vnni {
-            return vnni.run(kernel);
+        if let Some(avx512) = self.avx512 {
+            return avx512.run(kernel);
         } else if let Some(avx2) = self.avx2 {
             return avx2.run(kernel);
         }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Lanes, Simd};
+use super::{LaneWise, Lanes, Simd};
 
 #[derive(Clone, Copy)]
 pub(super) struct Portable;
@@ -18,41 +18,17 @@ macro_rules! operations {
     )*};
 }
 
-impl Simd for Portable {
+impl LaneWise for Portable {
     type Floats = Lanes;
     type Bits = Bits;
 
     operations! {
         fn splat(value: f32) -> Lanes { [value; 8] }
-        fn load(values: &Lanes) -> Lanes { *values }
-        fn lanes(floats: Lanes) -> Lanes { floats }
-        fn load_f16(bytes: &[u8; 16]) -> Lanes { from_fn(|i| widened(short(bytes, i).cast_unsigned())) }
-        fn load_bf16(bytes: &[u8; 16]) -> Lanes {
-            from_fn(|i| f32::from_bits(u32::from(short(bytes, i).cast_unsigned()) << 16))
-        }
-        fn load_u8(bytes: &[u8; 8]) -> Lanes { bytes.map(f32::from) }
-        fn narrow_f16(floats: Lanes) -> [u8; 16] { joined(|i| f16::from_f32(floats[i]).to_le_bytes()) }
         fn add(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] + b[i]) }
-        fn sub(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] - b[i]) }
         fn mul(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] * b[i]) }
-        fn div(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] / b[i]) }
-        fn max(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] }) }
-        fn min(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] }) }
         fn mul_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes { from_fn(|i| a[i] * b[i] + c[i]) }
-        fn round_i32(floats: Lanes) -> Bits {
-            joined(|i| ((floats[i] + 0.5_f32.copysign(floats[i])) as i32).to_le_bytes())
-        }
         fn float_i32(bits: Bits) -> Lanes { from_fn(|i| long(&bits, i) as f32) }
-        fn power_of_two_i32(bits: Bits) -> Lanes {
-            from_fn(|i| f32::from_bits(long(&bits, i).wrapping_add(127).cast_unsigned() << 23))
-        }
-
-        fn load_bits(bytes: &Bits) -> Bits { *bytes }
-        fn bytes(bits: Bits) -> Bits { bits }
         fn splat_4(bytes: [u8; 4]) -> Bits { joined(|_| bytes) }
-        fn load_i8_twice(bytes: &[u8; 8]) -> Bits { joined(|i| signed(bytes[i / 2]).to_le_bytes()) }
-        fn narrow_i32(four: [Bits; 4]) -> Bits { from_fn(|i| long(&four[i / 8], i % 8).clamp(-128, 127) as u8) }
-        fn halve_i32(two: [Bits; 2]) -> Bits { joined(|i| (long(&two[i / 8], i % 8) as i16).to_le_bytes()) }
         fn field_u8(bits: Bits, right: i32, mask: u8) -> Bits {
             bits.map(|byte| (if right < 0 { byte << -right } else { byte >> right }) & mask)
         }
@@ -76,6 +52,35 @@ impl Simd for Portable {
             })
         }
         fn add_i16(a: Bits, b: Bits) -> Bits { joined(|i| short(&a, i).wrapping_add(short(&b, i)).to_le_bytes()) }
+    }
+}
+
+impl Simd for Portable {
+    operations! {
+        fn load(values: &Lanes) -> Lanes { *values }
+        fn lanes(floats: Lanes) -> Lanes { floats }
+        fn load_f16(bytes: &[u8; 16]) -> Lanes { from_fn(|i| widened(short(bytes, i).cast_unsigned())) }
+        fn load_bf16(bytes: &[u8; 16]) -> Lanes {
+            from_fn(|i| f32::from_bits(u32::from(short(bytes, i).cast_unsigned()) << 16))
+        }
+        fn load_u8(bytes: &[u8; 8]) -> Lanes { bytes.map(f32::from) }
+        fn narrow_f16(floats: Lanes) -> [u8; 16] { joined(|i| f16::from_f32(floats[i]).to_le_bytes()) }
+        fn sub(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] - b[i]) }
+        fn div(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] / b[i]) }
+        fn max(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] }) }
+        fn min(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] }) }
+        fn round_i32(floats: Lanes) -> Bits {
+            joined(|i| ((floats[i] + 0.5_f32.copysign(floats[i])) as i32).to_le_bytes())
+        }
+        fn power_of_two_i32(bits: Bits) -> Lanes {
+            from_fn(|i| f32::from_bits(long(&bits, i).wrapping_add(127).cast_unsigned() << 23))
+        }
+
+        fn load_bits(bytes: &Bits) -> Bits { *bytes }
+        fn bytes(bits: Bits) -> Bits { bits }
+        fn load_i8_twice(bytes: &[u8; 8]) -> Bits { joined(|i| signed(bytes[i / 2]).to_le_bytes()) }
+        fn narrow_i32(four: [Bits; 4]) -> Bits { from_fn(|i| long(&four[i / 8], i % 8).clamp(-128, 127) as u8) }
+        fn halve_i32(two: [Bits; 2]) -> Bits { joined(|i| (long(&two[i / 8], i % 8) as i16).to_le_bytes()) }
 
         fn prefetch(_address: *const u8) -> () {}
     }
