@@ -201,6 +201,7 @@ mod tests {
             (Instructions::best(), 3),
             (Instructions::best().without_avx512(), 2),
             (Instructions::PORTABLE, 1),
+            (Instructions::DOUBLED, 2),
         ] {
             for it in cpu(&mut Cpu::new(instructions, threads).unwrap()).unwrap() {
                 assert!(it.has_passed(), "{instructions:?} {it:?}");
@@ -212,6 +213,7 @@ mod tests {
     fn the_largest_levels_overflow_no_sum() {
         overflows_no_sum(Instructions::best());
         overflows_no_sum(Instructions::best().without_avx512());
+        overflows_no_sum(Instructions::DOUBLED);
     }
 
     fn overflows_no_sum(instructions: Instructions) {

@@ -7,6 +7,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(test)]
+mod doubled;
 mod portable;
 
 pub(super) const LANES: usize = 8;
@@ -23,6 +25,8 @@ pub struct Instructions {
     avx2: Option<avx2::Avx2<false>>,
     #[cfg(target_arch = "x86_64")]
     avx512: Option<avx512::Avx512>,
+    #[cfg(test)]
+    is_doubled: bool,
 }
 
 pub(super) trait Kernel: Sized {
@@ -189,7 +193,12 @@ impl Instructions {
         avx2: None,
         #[cfg(target_arch = "x86_64")]
         avx512: None,
+        #[cfg(test)]
+        is_doubled: false,
     };
+
+    #[cfg(test)]
+    pub(crate) const DOUBLED: Instructions = Instructions { is_doubled: true, ..Self::PORTABLE };
 
     pub fn best() -> Instructions {
         Instructions {
@@ -197,6 +206,8 @@ impl Instructions {
             avx2: avx2::Avx2::detect(),
             #[cfg(target_arch = "x86_64")]
             avx512: avx512::Avx512::detect(),
+            #[cfg(test)]
+            is_doubled: false,
         }
     }
 
@@ -223,6 +234,10 @@ impl Instructions {
             return avx512.run(kernel);
         } else if let Some(avx2) = self.avx2 {
             return avx2.run(kernel);
+        }
+        #[cfg(test)]
+        if self.is_doubled {
+            return kernel.run_wide(doubled::Doubled);
         }
         kernel.run(portable::Portable)
     }
