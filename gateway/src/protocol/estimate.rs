@@ -5,6 +5,8 @@
 
 use std::ops::{Add, AddAssign, Sub};
 
+use multiversion::multiversion;
+
 use super::json::Value;
 
 /// What an image, a sound or a file stands for, whatever its size in bytes.
@@ -16,6 +18,11 @@ const SPACE: u64 = 2;
 const DIGIT: u64 = 16;
 const PUNCTUATION: u64 = 11;
 const NON_ASCII_BYTE: u64 = 8;
+
+/// In the order of [`classes`]. A byte of no class is punctuation.
+const BY_CLASS: [u64; 4] = [LETTER, SPACE, DIGIT, NON_ASCII_BYTE];
+
+const LANES: usize = 32;
 
 /// By how much `\u65e5` typically outweighs the three bytes that it stands for.
 const UNICODE_ESCAPE_EXCESS: u64 = 36;
@@ -33,23 +40,13 @@ impl Weight {
     }
 
     pub fn of_text(text: &[u8]) -> Weight {
-        // Counting in blocks whose counts fit a byte lets the compiler use vector instructions.
-        let weigh_block = |block: &[u8]| {
-            let (mut letters, mut spaces, mut digits, mut non_ascii) = (0u8, 0u8, 0u8, 0u8);
-            for &byte in block {
-                letters = letters.wrapping_add(u8::from((byte | 0x20).wrapping_sub(b'a') < 26));
-                spaces = spaces.wrapping_add(u8::from(byte <= b' '));
-                digits = digits.wrapping_add(u8::from(byte.wrapping_sub(b'0') < 10));
-                non_ascii = non_ascii.wrapping_add(byte >> 7);
-            }
-            let punctuation = block.len() as u8 - letters - spaces - digits - non_ascii;
-            u64::from(letters) * LETTER
-                + u64::from(spaces) * SPACE
-                + u64::from(digits) * DIGIT
-                + u64::from(non_ascii) * NON_ASCII_BYTE
-                + u64::from(punctuation) * PUNCTUATION
-        };
-        Weight(text.chunks(224).map(weigh_block).sum())
+        let (rows, rest) = text.as_chunks::<LANES>();
+        let mut counts = [0; 4];
+        for &byte in rest {
+            counts.iter_mut().zip(classes(byte)).for_each(|(count, is)| *count += u16::from(is));
+        }
+        let of_rows = if rows.is_empty() { 0 } else { weigh_rows(rows) };
+        Weight(of_rows + weigh_counts(counts, rest.len()))
     }
 
     /// The weight of JSON text in which `unicode_escapes` characters are written as `\uXXXX`.
@@ -71,6 +68,37 @@ impl Weight {
     pub fn tokens(self) -> u64 {
         self.0.div_ceil(TOKEN)
     }
+}
+
+#[inline(always)]
+fn classes(byte: u8) -> [bool; 4] {
+    [byte.is_ascii_alphabetic(), byte <= b' ', byte.is_ascii_digit(), !byte.is_ascii()]
+}
+
+fn weigh_counts(counts: [u16; 4], bytes: usize) -> u64 {
+    let counts = counts.map(u64::from);
+    let punctuation = bytes as u64 - counts.iter().sum::<u64>();
+    let classed = counts.iter().zip(BY_CLASS).map(|(count, weight)| count * weight);
+    classed.sum::<u64>() + punctuation * PUNCTUATION
+}
+
+/// Each lane counts for itself, for as long as a count fits a byte, so the compiler does it with vectors.
+#[multiversion(targets("x86_64+avx2"))]
+fn weigh_rows(rows: &[[u8; LANES]]) -> u64 {
+    let mut weight = 0;
+    for rows in rows.chunks(u8::MAX.into()) {
+        let mut counts = [[0u8; LANES]; 4];
+        for row in rows {
+            for (lane, &byte) in row.iter().enumerate() {
+                for (counts, is_of_class) in counts.iter_mut().zip(classes(byte)) {
+                    counts[lane] = counts[lane].wrapping_add(is_of_class.into());
+                }
+            }
+        }
+        let counts = counts.map(|lanes| lanes.into_iter().map(u16::from).sum());
+        weight += weigh_counts(counts, rows.len() * LANES);
+    }
+    weight
 }
 
 impl Add for Weight {
@@ -110,6 +138,17 @@ mod tests {
         assert_eq!(tokens(&"09".repeat(800)), 1600);
         assert_eq!(tokens(&"{@[`".repeat(400)), 1100);
         assert_eq!(tokens(&"é".repeat(800)), 800);
+    }
+
+    #[test]
+    fn a_text_of_any_length_weighs_as_much_as_its_bytes() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for length in [0, 31, 32, 33, 8_159, 8_160, 8_161, 8_192, 30_000] {
+            let text = Vec::from_iter((0..length).map(|_| random.u8(..)));
+            let of_bytes = text.chunks(1).map(Weight::of_text).fold(Weight::NONE, Add::add);
+            assert_eq!(Weight::of_text(&text), of_bytes, "{length}");
+        }
+        assert_eq!(tokens(&"7".repeat(30_000)), 30_000);
     }
 
     #[test]

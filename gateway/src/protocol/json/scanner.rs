@@ -5,6 +5,8 @@
 
 use std::borrow::Cow;
 
+use multiversion::multiversion;
+
 use super::value::{Kind, Value};
 
 /// Deeper than any reply an engine sends, and shallow enough for the stack.
@@ -326,6 +328,7 @@ impl<'a> Scanner<'a> {
 ///
 /// Where no backslash follows another, each byte can be judged by the one before it. That has no
 /// branches, so the compiler does it with vectors.
+#[multiversion(targets("x86_64+avx2"))]
 fn common_text_len(bytes: &[u8]) -> usize {
     if bytes.first().is_none_or(|&byte| byte == b'"' || byte < 0x20) {
         return 0;
