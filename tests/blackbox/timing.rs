@@ -50,12 +50,13 @@ fn time_that_the_gateway_lost_is_not_put_down_to_the_engine() {
         upstream.answer(move |wire| {
             held_up(wire, vec![text("a")]);
             held_up(wire.pause(300), vec![text("b"), finish(), usage(5, 2)]);
-            wire.done();
+            // What is read together has one stamp, so the end must not catch up with those.
+            wire.pause(500).done();
         });
         let latency = &tacho.receipt(&tacho.chat(request(false)))["latency"];
         assert_between(&latency["ttft_ms"], 200.0, 800.0);
         assert_between(&latency["itl_ms"]["mean"], 1_200.0, 1_800.0);
-        assert_between(&latency["total_ms"], 2_100.0, 4_000.0);
+        assert_between(&latency["total_ms"], 2_600.0, 4_500.0);
     }
 }
 

@@ -19,9 +19,6 @@ const DIGIT: u64 = 16;
 const PUNCTUATION: u64 = 11;
 const NON_ASCII_BYTE: u64 = 8;
 
-/// In the order of [`classes`]. A byte of no class is punctuation.
-const BY_CLASS: [u64; 4] = [LETTER, SPACE, DIGIT, NON_ASCII_BYTE];
-
 const LANES: usize = 32;
 
 /// By how much `\u65e5` typically outweighs the three bytes that it stands for.
@@ -41,12 +38,12 @@ impl Weight {
 
     pub fn of_text(text: &[u8]) -> Weight {
         let (rows, rest) = text.as_chunks::<LANES>();
-        let mut counts = [0; 4];
-        for &byte in rest {
-            counts.iter_mut().zip(classes(byte)).for_each(|(count, is)| *count += u16::from(is));
-        }
         let of_rows = if rows.is_empty() { 0 } else { weigh_rows(rows) };
-        Weight(of_rows + weigh_counts(counts, rest.len()))
+        let mut counts = Counts::<1>::NONE;
+        for &byte in rest {
+            counts.add(0, byte);
+        }
+        Weight(of_rows + counts.weigh(rest.len()))
     }
 
     /// The weight of JSON text in which `unicode_escapes` characters are written as `\uXXXX`.
@@ -70,33 +67,52 @@ impl Weight {
     }
 }
 
-#[inline(always)]
-fn classes(byte: u8) -> [bool; 4] {
-    [byte.is_ascii_alphabetic(), byte <= b' ', byte.is_ascii_digit(), !byte.is_ascii()]
+/// The bytes of each class that each lane has seen, of 255 at most. The rest are punctuation.
+struct Counts<const N: usize> {
+    letters: [u8; N],
+    spaces: [u8; N],
+    digits: [u8; N],
+    non_ascii: [u8; N],
 }
 
-fn weigh_counts(counts: [u16; 4], bytes: usize) -> u64 {
-    let counts = counts.map(u64::from);
-    let punctuation = bytes as u64 - counts.iter().sum::<u64>();
-    let classed = counts.iter().zip(BY_CLASS).map(|(count, weight)| count * weight);
-    classed.sum::<u64>() + punctuation * PUNCTUATION
+impl<const N: usize> Counts<N> {
+    const NONE: Self =
+        Counts { letters: [0; N], spaces: [0; N], digits: [0; N], non_ascii: [0; N] };
+
+    #[inline(always)]
+    fn add(&mut self, lane: usize, byte: u8) {
+        self.letters[lane] += u8::from((byte | 0x20).wrapping_sub(b'a') < 26);
+        self.spaces[lane] += u8::from(byte <= b' ');
+        self.digits[lane] += u8::from(byte.wrapping_sub(b'0') < 10);
+        self.non_ascii[lane] += byte >> 7;
+    }
+
+    #[inline(always)]
+    fn weigh(self, bytes: usize) -> u64 {
+        let sum = |lanes: [u8; N]| u64::from(lanes.into_iter().map(u16::from).sum::<u16>());
+        let (letters, spaces) = (sum(self.letters), sum(self.spaces));
+        let (digits, non_ascii) = (sum(self.digits), sum(self.non_ascii));
+        let punctuation = bytes as u64 - letters - spaces - digits - non_ascii;
+        letters * LETTER
+            + spaces * SPACE
+            + digits * DIGIT
+            + non_ascii * NON_ASCII_BYTE
+            + punctuation * PUNCTUATION
+    }
 }
 
-/// Each lane counts for itself, for as long as a count fits a byte, so the compiler does it with vectors.
+/// Each lane counts for itself, so the compiler does it with vectors.
 #[multiversion(targets("x86_64+avx2"))]
 fn weigh_rows(rows: &[[u8; LANES]]) -> u64 {
     let mut weight = 0;
     for rows in rows.chunks(u8::MAX.into()) {
-        let mut counts = [[0u8; LANES]; 4];
+        let mut counts = Counts::<LANES>::NONE;
         for row in rows {
             for (lane, &byte) in row.iter().enumerate() {
-                for (counts, is_of_class) in counts.iter_mut().zip(classes(byte)) {
-                    counts[lane] = counts[lane].wrapping_add(is_of_class.into());
-                }
+                counts.add(lane, byte);
             }
         }
-        let counts = counts.map(|lanes| lanes.into_iter().map(u16::from).sum());
-        weight += weigh_counts(counts, rows.len() * LANES);
+        weight += counts.weigh(rows.len() * LANES);
     }
     weight
 }
