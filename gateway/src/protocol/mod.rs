@@ -26,6 +26,7 @@ pub mod request;
 mod responses;
 pub mod route;
 pub mod schema;
+pub mod spare;
 pub mod sse;
 pub mod strict;
 pub mod traceparent;

@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use super::spare;
+
 pub const BOM: &[u8] = b"\xef\xbb\xbf";
 
 pub struct Framer {
@@ -70,7 +72,8 @@ impl Framer {
     /// Between events it holds nothing, so a stream that waits costs no memory and no miss of the cache.
     fn forget_frames(&mut self) {
         if self.frame_start > 0 {
-            self.buffer = self.buffer[self.frame_start..].into();
+            let rest = self.buffer[self.frame_start..].into();
+            spare::keep(std::mem::replace(&mut self.buffer, rest));
             self.line_start -= self.frame_start;
             self.searched_to -= self.frame_start;
             self.frame_start = 0;

@@ -2,7 +2,6 @@
 
 use std::task::Context;
 
-use crate::protocol::route::Protocol;
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
@@ -14,6 +13,8 @@ use super::trouble::Trouble;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::route::Protocol;
+use crate::protocol::spare;
 
 const KEEP_ALIVE_COMMENT: &[u8] = b": keep-alive\n\n";
 const PING: &[u8] = b"event: ping\ndata: {\"type\":\"ping\"}\n\n";
@@ -119,7 +120,9 @@ impl Downstream {
         if !self.flowing || self.unsent.is_empty() {
             return true;
         }
-        self.outlet.send_bytes(&std::mem::take(&mut self.unsent))
+        let has_room = self.outlet.send_bytes(&self.unsent);
+        spare::keep(std::mem::take(&mut self.unsent));
+        has_room
     }
 
     pub fn keep_alive(&mut self) {

@@ -114,7 +114,7 @@ impl Relay<'_> {
     }
 
     /// Reads up to the first byte that is not white space.
-    async fn opening_bytes(&mut self) -> Result<(Bytes, Opening), ApiError> {
+    async fn opening_bytes(&mut self) -> Result<(Vec<u8>, Opening), ApiError> {
         let mut earlier = Vec::new();
         loop {
             let Some(bytes) = self.next().await? else {
@@ -122,7 +122,7 @@ impl Relay<'_> {
             };
             match Opening::of(&bytes) {
                 Some(kind) if earlier.is_empty() => return Ok((bytes, kind)),
-                Some(kind) => return Ok(([&earlier[..], &bytes].concat().into(), kind)),
+                Some(kind) => return Ok(([&earlier[..], &bytes].concat(), kind)),
                 // Blank lines keep some connections alive, and say nothing.
                 None if earlier.len() > 1024 => {}
                 None => earlier.extend_from_slice(&bytes),
@@ -130,7 +130,7 @@ impl Relay<'_> {
         }
     }
 
-    async fn whole(mut self, opening: Bytes, wants_stream: bool) -> Result<Ending, Trouble> {
+    async fn whole(mut self, opening: Vec<u8>, wants_stream: bool) -> Result<Ending, Trouble> {
         self.watch.output_began();
         let mut reservation = self.gateway.memory.reservation();
         let mut json = Vec::new();
@@ -171,7 +171,7 @@ impl Relay<'_> {
         self.invalid(format_args!("sent a reply that cannot be put together: {why}"))
     }
 
-    async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
+    async fn next(&mut self) -> Result<Option<Vec<u8>>, ApiError> {
         let bytes = self.watch.over(self.downstream, self.body.next()).await?.map_err(|error| {
             let code = match error {
                 ReadError::Cut(_) => Code::UpstreamStreamCut,

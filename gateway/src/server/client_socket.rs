@@ -1,11 +1,13 @@
 //! A client's socket: TLS, the version of HTTP, cheap small writes, and a hang-up that is always noticed.
 
 use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, SystemTime};
 
+use nix::sys::socket::{MsgFlags, send};
 use parking_lot::Mutex;
 use pingora_core::protocols::{Stream, l4};
 use smallvec::SmallVec;
@@ -44,8 +46,9 @@ pub(super) struct ClientSocket {
 /// What hyper shares with the shortcut.
 struct Wire {
     stream: Socket,
-    /// TLS may hold back what it has taken.
-    is_buffered: bool,
+    /// The stream's socket, unless there is TLS. The shortcut sends to it past the layers between, which cost a few
+    /// misses of the cache and two readings of the clock.
+    plain: Option<RawFd>,
     /// hyper flushes on every turn, and pingora's stream reads the clock each time.
     needs_flush: bool,
     /// hyper flushes the socket only once its own buffer is empty, so from then on nothing is in the way.
@@ -61,23 +64,19 @@ impl ClientSocket {
         let mut stream = stream.map_err(|_| io::ErrorKind::Unsupported)?;
         // Some sandboxes lack the option.
         let _ = stream.set_rx_timestamp();
+        let plain = tls.is_none().then(|| stream.as_raw_fd());
         let mut stream: Socket = match tls {
             Some(tls) => Box::new(tls.accept(*stream).await?),
             None => stream,
         };
         let mut opening = vec![0; HTTP2_OPENING.len()];
         stream.read_exact(&mut opening).await?;
-        Ok(ClientSocket::over(stream, tls.is_some(), opening))
+        Ok(ClientSocket::over(stream, plain, opening))
     }
 
-    fn over(stream: Socket, is_buffered: bool, opening: Vec<u8>) -> ClientSocket {
-        let wire = Wire {
-            stream,
-            is_buffered,
-            needs_flush: false,
-            is_clear: false,
-            unfinished: Vec::new(),
-        };
+    fn over(stream: Socket, plain: Option<RawFd>, opening: Vec<u8>) -> ClientSocket {
+        let wire =
+            Wire { stream, plain, needs_flush: false, is_clear: false, unfinished: Vec::new() };
         ClientSocket {
             wire: Arc::new(wire.into()),
             is_http2: opening == HTTP2_OPENING,
@@ -168,11 +167,16 @@ impl Shortcut for Mutex<Wire> {
         [b"\r\n", bytes, b"\r\n"].iter().for_each(|piece| chunk.extend_from_slice(piece));
         // Whatever does not go at once, an error included, is left to the connection's task.
         let cx = &mut Context::from_waker(Waker::noop());
-        let Poll::Ready(Ok(written @ 1..)) = wire.stream().poll_write(cx, &chunk) else {
-            return Sent::NotAtAll;
+        let written = match wire.plain {
+            Some(socket) => {
+                Poll::Ready(send(socket, &chunk, MsgFlags::empty()).map_err(Into::into))
+            }
+            None => wire.stream().poll_write(cx, &chunk),
         };
+        let Poll::Ready(Ok(written @ 1..)) = written else { return Sent::NotAtAll };
+        // TLS may hold back what it has taken.
         if written == chunk.len()
-            && (!wire.is_buffered || matches!(wire.stream().poll_flush(cx), Poll::Ready(Ok(()))))
+            && (wire.plain.is_some() || matches!(wire.stream().poll_flush(cx), Poll::Ready(Ok(()))))
         {
             return Sent::Wholly;
         }
@@ -259,7 +263,7 @@ mod tests {
     #[tokio::test]
     async fn a_chunk_that_the_socket_took_in_part_is_finished_before_anything_else() {
         let (near, mut far) = tokio::io::duplex(10);
-        let mut socket = ClientSocket::over(Box::new(near), false, Vec::new());
+        let mut socket = ClientSocket::over(Box::new(near), None, Vec::new());
         let shortcut = socket.shortcut();
         assert!(matches!(shortcut.send(b"early"), Sent::NotAtAll));
         socket.flush().await.unwrap();
@@ -277,7 +281,7 @@ mod tests {
     #[tokio::test]
     async fn frugal_reads_are_short_and_lose_nothing() {
         let (near, mut far) = tokio::io::duplex(1 << 20);
-        let mut socket = ClientSocket::over(Box::new(near), false, b"POST".into());
+        let mut socket = ClientSocket::over(Box::new(near), None, b"POST".into());
         socket.is_frugal = true;
         let sent = Vec::from_iter((0..100_000).map(|it| (it % 251) as u8));
         far.write_all(&sent).await.unwrap();

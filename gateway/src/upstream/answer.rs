@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, StatusCode};
 
@@ -49,7 +48,7 @@ impl Connection {
 
 impl AnswerBody {
     /// The next bytes, decoded, or `None` at the end. No byte is lost if the future is dropped.
-    pub fn next(&mut self) -> impl Future<Output = Result<Option<Bytes>, ReadError>> {
+    pub fn next(&mut self) -> impl Future<Output = Result<Option<Vec<u8>>, ReadError>> {
         poll_fn(|cx| self.poll_decoded(cx))
     }
 
@@ -72,7 +71,7 @@ impl AnswerBody {
         self.connection.is_idle().then_some(self.connection)
     }
 
-    fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
+    fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {
         loop {
             let Some(decoder) = &mut self.decoder else { return self.poll_raw(cx) };
             // A few bytes may decode to very many, and other requests share this thread.
@@ -86,12 +85,12 @@ impl AnswerBody {
             }
             let input = ready!(self.poll_raw(cx))?;
             if let Some(decoder) = &mut self.decoder {
-                decoder.feed(input);
+                decoder.feed(input.map(Into::into));
             }
         }
     }
 
-    fn poll_raw(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, ReadError>> {
+    fn poll_raw(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {
         let bytes = ready!(self.connection.poll_body(cx)).map_err(ReadError::Cut)?;
         // In this order, a pause between the two clocks cannot date bytes before they came.
         let (age, now) = (self.connection.age_of_input(), Instant::now());

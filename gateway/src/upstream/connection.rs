@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use tokio::io::ReadBuf;
 
 use crate::protocol::http1::{self, Framing, Head, NotHttp};
+use crate::protocol::spare;
 use crate::transport::Stamped;
 
 const READ_BYTES: usize = 32 * 1024;
@@ -61,7 +62,7 @@ impl Connection {
     }
 
     /// All of the body that has come since the last call, or `None` at its end.
-    pub(super) fn poll_body(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
+    pub(super) fn poll_body(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Vec<u8>>>> {
         self.write_on(cx);
         while self.arrived.is_empty() {
             match self.framing {
@@ -78,7 +79,7 @@ impl Connection {
                 self.framing = Framing::Ended;
             }
         }
-        Poll::Ready(Ok(Some(std::mem::take(&mut self.arrived).into())))
+        Poll::Ready(Ok(Some(std::mem::take(&mut self.arrived))))
     }
 
     pub(super) fn age_of_input(&self) -> Duration {
@@ -136,7 +137,7 @@ impl Connection {
     }
 
     fn take_body(&mut self, input: &[u8]) {
-        self.arrived.reserve_exact(input.len());
+        spare::supply(&mut self.arrived).reserve_exact(input.len());
         let beyond = self.framing.read(input, |content| self.arrived.extend_from_slice(content));
         self.may_serve_again &= beyond == 0;
     }

@@ -24,7 +24,7 @@ pub(super) enum Decoder {
 }
 
 pub(super) enum Decoded {
-    Bytes(Bytes),
+    Bytes(Vec<u8>),
     NeedsInput,
     End,
 }
@@ -86,7 +86,10 @@ impl Decoder {
         };
         match read {
             Ok(0) => Ok(Decoded::End),
-            Ok(length) => Ok(Decoded::Bytes(Bytes::from(block).slice(..length))),
+            Ok(length) => {
+                block.truncate(length);
+                Ok(Decoded::Bytes(block))
+            }
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(Decoded::NeedsInput),
             Err(error) => Err(error),
         }

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use http::StatusCode;
 
 use super::{Ending, LastBytes, Relay};
@@ -12,6 +11,7 @@ use crate::protocol::gatherer::Gatherer;
 use crate::protocol::plan::Unasked;
 use crate::protocol::reader::{Event, Reader};
 use crate::protocol::reply::Reply;
+use crate::protocol::spare;
 use crate::protocol::sse::{EventTooLarge, Frame, Framer};
 use crate::protocol::translate::Translation;
 use crate::proxy::memory::Reservation;
@@ -59,7 +59,7 @@ impl Sink {
 impl Relay<'_> {
     pub(super) async fn events(
         mut self,
-        opening: Bytes,
+        opening: Vec<u8>,
         streaming: Option<Unasked>,
     ) -> Result<Ending, Trouble> {
         let sink = match (self.translation.take(), streaming) {
@@ -103,7 +103,7 @@ impl Relay<'_> {
     async fn read_events(
         &mut self,
         stream: &mut Stream,
-        opening: Bytes,
+        opening: Vec<u8>,
     ) -> Result<Vec<u8>, Trouble> {
         let limit = self.config.limits.event;
         let mut framer = Framer::new(limit);
@@ -184,7 +184,7 @@ impl Relay<'_> {
         let added = match &mut stream.sink {
             Sink::Client(_) if chunk.is_last => Ok(()),
             Sink::Client(concealer) => {
-                concealer.pass(frame, json, chunk, &mut self.downstream.unsent);
+                concealer.pass(frame, json, chunk, spare::supply(&mut self.downstream.unsent));
                 if chunk.is_progress && self.downstream.is_committed() {
                     self.downstream.let_flow();
                 }
@@ -223,7 +223,7 @@ impl Relay<'_> {
         Ok(())
     }
 
-    async fn next_for(&mut self, stream: &mut Stream) -> Result<Option<Bytes>, ApiError> {
+    async fn next_for(&mut self, stream: &mut Stream) -> Result<Option<Vec<u8>>, ApiError> {
         if let Sink::Client(concealer) = &mut stream.sink
             && concealer.is_waiting()
         {
