@@ -76,7 +76,7 @@ async fn main() -> anyhow::Result<()> {
         Some(Other::Scale(options)) => scale::run(options, &stage.pinned()?).await,
         Some(Other::Soak(options)) => soak::run(options, &stage).await,
         Some(Other::Exactness(options)) => exactness::run(options, &stage.pinned()?).await,
-        Some(Other::Ledger(sizes)) => ledger::run(sizes, &stage).await,
+        Some(Other::Ledger(sizes)) => ledger::run(sizes, stage.into()).await,
         Some(Other::Engine(files)) => inference::run(files, &stage),
         Some(Other::Cluster(stores)) => cluster::run(&stores, &stage).await,
     }

@@ -2,7 +2,8 @@
 
 mod history;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -61,14 +62,14 @@ fn questions() -> Vec<(&'static str, String)> {
     ]
 }
 
-pub async fn run(options: Options, stage: &Stage) -> anyhow::Result<()> {
+pub async fn run(options: Options, stage: Arc<Stage>) -> anyhow::Result<()> {
     let rounds = stage.rounds;
     let temporary = tempfile::tempdir()?;
     let folder = options.keep.as_deref().unwrap_or(temporary.path());
     let data = folder.join("data");
     if !data.exists() {
         std::fs::create_dir_all(folder)?;
-        let (tacho, started) = (Tacho::start(stage, folder, "")?, Instant::now());
+        let (tacho, started) = (start(&stage, folder).await?, Instant::now());
         history::add_keys(&data, options.keys as usize)?;
         history::add_receipts(&data, options.receipts as usize, options.keys as usize).await?;
         std::fs::write(folder.join("key"), &tacho.proxy.key)?;
@@ -77,14 +78,15 @@ pub async fn run(options: Options, stage: &Stage) -> anyhow::Result<()> {
     let size = bytesize::ByteSize(std::fs::metadata(data.join("tacho.db"))?.len());
     println!("The database is {size}.\n\n| Case | Rows | Median, ms |\n|---|--:|--:|");
 
-    let start = |_| {
+    let mut times = Vec::new();
+    for _ in 0..rounds {
         let started = Instant::now();
-        Tacho::start(stage, folder, "").map(|_tacho| started.elapsed().as_secs_f64() * 1e3)
-    };
-    println!("| Start | | {:.0} |", median((0..rounds).map(start).collect::<Result<_, _>>()?));
+        let _tacho = start(&stage, folder).await?;
+        times.push(started.elapsed().as_secs_f64() * 1e3);
+    }
+    println!("| Start | | {:.0} |", median(times));
 
-    let (tacho, key) =
-        (Tacho::start(stage, folder, "")?, std::fs::read_to_string(folder.join("key"))?);
+    let (tacho, key) = (start(&stage, folder).await?, std::fs::read_to_string(folder.join("key"))?);
     let admin = tacho.admin.clone();
     let (asking, started) =
         (tokio::task::spawn_blocking(move || ask_all(&admin, rounds)), Instant::now());
@@ -97,6 +99,12 @@ pub async fn run(options: Options, stage: &Stage) -> anyhow::Result<()> {
     let rate = served as f64 / started.elapsed().as_secs_f64();
     println!("\nMeanwhile it served {rate:.0} requests a second, and failed none.");
     Ok(())
+}
+
+/// A starting gateway waits for the engine to answer, and the engine runs on this thread.
+async fn start(stage: &Arc<Stage>, folder: &Path) -> anyhow::Result<Tacho> {
+    let (stage, folder) = (stage.clone(), folder.to_owned());
+    tokio::task::spawn_blocking(move || Tacho::start(&stage, &folder, "")).await?
 }
 
 fn ask_all(admin: &Admin, rounds: u8) -> anyhow::Result<()> {
@@ -113,7 +121,10 @@ fn ask_all(admin: &Admin, rounds: u8) -> anyhow::Result<()> {
         let rows = as_json
             .and_then(|it| Some(it["data"].as_array()?.len()))
             .unwrap_or(body.lines().count() - 1);
-        ensure!(rows > 0 || name.ends_with("none"), "{name} found nothing");
+        ensure!(
+            rows > 0 || name.ends_with("none"),
+            "{name} found nothing. One receipt in a million is of the rarest kind: are there too few?"
+        );
         println!("| {name} | {rows} | {:.0} |", median(times));
     }
     Ok(())
