@@ -86,13 +86,8 @@ fn no_other_path_reaches_an_engine() {
     ] {
         tacho.client.post(path, request(false)).assert_error(404, "not_found");
     }
-    assert!(
-        tacho
-            .client
-            .post("/chat/completions", "{}")
-            .assert_error(404, "not_found")
-            .contains("must end in /v1")
-    );
+    let doubled = tacho.client.post("/v1/v1/messages", "{}");
+    assert!(doubled.assert_error(404, "not_found").contains("must not end in /v1"));
     tacho.client.get(CHAT).assert_error(405, "method_not_allowed");
     assert!(upstream.posts().is_empty());
 }
@@ -173,4 +168,13 @@ fn nonsense_on_the_socket_harms_nothing() {
     }
     assert_eq!(tacho.chat(request(false)).status, 200);
     eventually(|| (tacho.metric("tacho_requests_in_flight", &[]) == 0.0).then_some(()));
+}
+
+#[test]
+fn a_base_url_without_v1_works() {
+    let (upstream, tacho) = rig("llama.cpp", "");
+    let reply = tacho.client.post("/chat/completions", request(false));
+    assert_has(&tacho.receipt(&reply), json!({"outcome": "ok", "route": CHAT}));
+    assert_eq!(upstream.last_post().target, CHAT);
+    assert_eq!(tacho.client.get("/models").json()["data"][0]["id"], "chat");
 }

@@ -62,10 +62,13 @@ fn azure_gets_its_key_in_its_own_header_and_keeps_its_query() {
 }
 
 #[test]
-fn headers_cross_unless_they_belong_to_the_gateway_or_to_a_shared_account() {
+fn only_known_headers_and_those_that_the_operator_lists_reach_an_upstream() {
     let traceparent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
-    for (kind, custom) in [("vllm", Some("1")), ("openai", None)] {
-        let (upstream, tacho) = rig(kind, "");
+    let listed = "forward_headers = [\"X-Custom\"]";
+    for (kind, keys, custom) in
+        [("vllm", "", None), ("vllm", listed, Some("1")), ("openai", "", None)]
+    {
+        let (upstream, tacho) = rig(kind, keys);
         upstream.answer(|wire| {
             hello(wire.head(200, "x-request-id: theirs\r\nset-cookie: a=b\r\nx-ratelimit-remaining-tokens: 9\r\nx-tacho-method: lie\r\nanthropic-organization-id: o\r\n"));
         });

@@ -158,7 +158,16 @@ fn no_count_a_cut_or_an_error_reaches_each_client_in_its_own_shape_and_leaves_no
                 (receipt["error"]["code"].as_str(), receipt["tokens"]["output"].is_u64()),
                 (Some(code), stream)
             );
-            let error = if stream { reply.events().pop().unwrap() } else { reply.json() };
+            let mut events = if stream { reply.events() } else { vec![reply.json()] };
+            if stream && path == RESPONSES {
+                let failed = events.pop().unwrap();
+                let response = json!({"id": events[0]["response"]["id"], "error": {"code": code}});
+                assert_has(
+                    &failed,
+                    json!({"type": "response.failed", "sequence_number": events.len(), "response": response}),
+                );
+            }
+            let error = events.pop().unwrap();
             assert_eq!(reply.status, if stream { 200 } else { 502 });
             assert!(error["error"]["message"].is_string(), "{told}");
             assert_eq!(

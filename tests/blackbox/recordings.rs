@@ -92,7 +92,7 @@ fn expectations() -> Vec<(&'static str, Value)> {
         ("ollama-0.24/completions-stream", ollama(12, 3)),
         (
             "ollama-0.24/unknown-model",
-            json!({"outcome": "failed", "status": 404, "error": {"upstream_status": 404}}),
+            json!({"outcome": "failed", "status": 502, "error": {"upstream_status": 404}}),
         ),
     ]
 }
@@ -127,6 +127,8 @@ fn every_recording_reaches_the_client_unchanged_and_is_counted_rightly() {
             assert_eq!(reply.header("access-control-allow-origin"), None);
             if expected["outcome"] == "rejected" {
                 reply.assert_error_event();
+            } else if expected["status"] == 502 {
+                reply.assert_error(502, "upstream_account_error");
             } else if (kind, recording.path) != ("compatible", "/v1/completions") {
                 assert_eq!(
                     (reply.status, reply.text()),

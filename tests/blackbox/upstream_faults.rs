@@ -79,12 +79,12 @@ fn an_upstream_s_own_4xx_is_relayed() {
             json!({"outcome": "failed", "status": 429, "error": {"upstream_status": 429}}),
         );
     }
-    upstream.answer(|wire| wire.whole(404, "", "404 page not found"));
+    upstream.answer(|wire| wire.whole(413, "", "Request Entity Too Large"));
     assert!(
         tacho
             .chat(request(false))
-            .assert_error(404, "upstream_refused")
-            .contains("404 page not found")
+            .assert_error(413, "upstream_refused")
+            .contains("Request Entity Too Large")
     );
 
     // vLLM sends 200 first, and would have answered a blocking call with this status.
@@ -217,7 +217,7 @@ fn an_upstream_s_key_is_kept_from_the_client_in_any_spelling() {
     {
         let body = format!(r#"{{"error":{{"message":"bad key {spelling}"}}}}"#);
         upstream
-            .answer(move |wire| wire.whole(401, "x-detail: Bearer engine-key-marker\r\n", &body));
+            .answer(move |wire| wire.whole(400, "x-detail: Bearer engine-key-marker\r\n", &body));
         let reply = tacho.chat(request(false));
         assert_eq!(
             (&reply.json()["error"]["message"], reply.header("x-detail")),

@@ -16,7 +16,7 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::{Gateway, Load, Reload, shutting_down};
 use crate::routing::LaneView;
 use crate::store::Actor;
-use crate::upstream::{self, Catalog, EngineTelemetry};
+use crate::upstream::{self, Catalog, EngineTelemetry, LastError};
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Upstream {
@@ -27,6 +27,8 @@ pub(super) struct Upstream {
     /// Null for an engine in this process.
     url: Option<String>,
     external: bool,
+    /// The latest failure that it was to blame for, since the configuration was read. A replica has its own.
+    last_error: Option<LastError>,
     models: Vec<Arc<str>>,
     /// Null if the engine has told nothing of itself.
     telemetry: Option<EngineTelemetry>,
@@ -140,7 +142,8 @@ fn describe(
         lane,
         kind: upstream.known_dialect().map(|dialect| dialect.name),
         url: config.engine.is_none().then(|| config.endpoint.to_string()),
-        external: config.external,
+        external: upstream.is_external(),
+        last_error: upstream.last_error(),
         telemetry,
         models: models.iter().map(|model| model.config.name.clone()).collect(),
     }

@@ -1,6 +1,7 @@
 //! An upstream's URL.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use http::Uri;
@@ -65,6 +66,13 @@ impl Endpoint {
         self.authority.host().trim_start_matches('[').trim_end_matches(']')
     }
 
+    /// Whether its host is on this machine or on a private network. `None` for a name that must be looked up.
+    pub fn is_private(&self) -> Option<bool> {
+        let host = self.host().trim_end_matches('.').to_ascii_lowercase();
+        let is_localhost = host == "localhost" || host.ends_with(".localhost");
+        host.parse().ok().map(is_private_address).or(is_localhost.then_some(true))
+    }
+
     pub fn authority(&self) -> &str {
         self.authority.as_str()
     }
@@ -82,6 +90,12 @@ impl Endpoint {
         ))
     }
 
+    /// Adds to the query of a target that this endpoint gave. `pairs` must be percent-encoded.
+    pub fn with_parameters(target: &Uri, pairs: &str) -> Uri {
+        let separator = if target.query().is_some() { '&' } else { '?' };
+        format!("{target}{separator}{pairs}").parse().unwrap_or_else(|_| target.clone())
+    }
+
     /// The query's values, but for the one that is known not to be a key.
     pub fn possible_secrets(&self) -> impl Iterator<Item = &str> {
         let pairs = self.query.iter().flat_map(|query| query.split('&'));
@@ -93,6 +107,26 @@ impl Endpoint {
     fn with_query(&self, path: String) -> Uri {
         let target = self.query.as_ref().map(|query| format!("{path}?{query}")).unwrap_or(path);
         target.parse().expect("the parts of a valid URL and a constant path make a valid target")
+    }
+}
+
+pub fn is_private_address(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(address) => {
+            // 100.64/10 is carrier-grade NAT, which Tailscale and some clusters use.
+            let is_shared = matches!(address.octets(), [100, 64..128, ..]);
+            address.is_loopback()
+                || address.is_private()
+                || address.is_link_local()
+                || address.is_unspecified()
+                || is_shared
+        }
+        IpAddr::V6(address) => {
+            address.is_loopback()
+                || address.is_unique_local()
+                || address.is_unicast_link_local()
+                || address.is_unspecified()
+        }
     }
 }
 

@@ -23,7 +23,7 @@ use serde::Deserialize;
 pub use self::builtin::EngineEntry;
 use self::cluster::ClusterEntry;
 pub use self::cluster::{ClusterSettings, PostgresSettings, ValkeySettings, WithoutValkey};
-pub use self::endpoint::Endpoint;
+pub use self::endpoint::{Endpoint, is_private_address};
 use self::error::Problem;
 pub use self::error::{ConfigError, is_valid_name};
 use self::models::ModelEntry;
@@ -38,7 +38,7 @@ use self::telemetry::TelemetryEntry;
 pub use self::telemetry::{Collector, Otlp, TelemetrySettings, TraceExport, Transport};
 pub use self::units::{duration_or_zero, listen_address};
 use self::upstreams::UpstreamEntry;
-pub use self::upstreams::{OnMissingUsage, UpstreamConfig};
+pub use self::upstreams::{OnMissingUsage, OnTruncation, UpstreamConfig};
 use self::warnings::WarningsEntry;
 pub use self::warnings::{WarningSettings, WebhookSettings};
 use crate::protocol::dialect::BUILTIN;
@@ -175,7 +175,7 @@ impl Config {
         let upstream = UpstreamConfig::new(
             self.unused_name(BUILTIN.name),
             Endpoint::in_process(),
-            (Some(&BUILTIN), None),
+            (Some(&BUILTIN), Some(false)),
             &self.timeouts,
         );
         self.upstreams.push(UpstreamConfig { engine: Some(entry.into()), ..upstream });

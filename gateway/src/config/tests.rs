@@ -35,7 +35,7 @@ fn specific_settings_override_general_ones() {
         (250, 1_000)
     );
     assert_eq!(upstream.api_key.as_ref().unwrap().expose(), "secret-marker");
-    assert!(upstream.external && !upstream.discover_models);
+    assert!(upstream.external == Some(true) && !upstream.discover_models);
     assert!(!format!("{config:?}").contains("secret-marker"));
 
     let shown = |target: &TargetConfig| {

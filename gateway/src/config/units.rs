@@ -7,6 +7,8 @@ use http::HeaderName;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::protocol::headers::{CREDENTIALS, obstacle_to_forwarding};
+
 /// Long enough to mean "never", and short enough to add to any instant.
 const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 
@@ -76,14 +78,32 @@ pub(super) fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Sock
 pub(super) fn stored_headers<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Vec<HeaderName>, D::Error> {
-    let parse = |text: &String| match text.parse::<HeaderName>() {
-        Ok(name) if crate::protocol::headers::CREDENTIALS.contains(&name) => Err(D::Error::custom(
-            format!("`{name}` carries a secret, and secrets are never stored"),
-        )),
-        Ok(name) => Ok(name),
-        Err(_) => Err(D::Error::custom(format!(
-            "`{text}` is not a header name; write one such as \"x-user-id\""
-        ))),
+    header_names(deserializer, |name| {
+        CREDENTIALS.contains(name).then_some("carries a secret, and secrets are never stored")
+    })
+}
+
+pub(super) fn forwarded_headers<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<HeaderName>, D::Error> {
+    header_names(deserializer, obstacle_to_forwarding)
+}
+
+/// `objection` completes a sentence about a header that may not be in the list.
+fn header_names<'de, D: Deserializer<'de>>(
+    deserializer: D,
+    objection: fn(&HeaderName) -> Option<&'static str>,
+) -> Result<Vec<HeaderName>, D::Error> {
+    let parse = |text: &String| {
+        let name = text.parse::<HeaderName>().map_err(|_| {
+            D::Error::custom(format!(
+                "`{text}` is not a header name; write one such as \"x-user-id\""
+            ))
+        })?;
+        match objection(&name) {
+            Some(why) => Err(D::Error::custom(format!("`{name}` {why}"))),
+            None => Ok(name),
+        }
     };
     Vec::<String>::deserialize(deserializer)?.iter().map(parse).collect()
 }

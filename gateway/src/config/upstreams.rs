@@ -4,15 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderName;
 use serde::Deserialize;
-use strum::VariantArray;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};
 use super::{Endpoint, EngineEntry, Environment, Secret, Timeouts, units};
 use crate::protocol::dialect::{self, Dialect};
 use crate::protocol::extras::Extra;
-use crate::protocol::plan::Liberties;
 use crate::protocol::route::Protocol;
 
 const DEFAULT_QUEUE: u32 = 1_024;
@@ -29,18 +28,24 @@ pub struct UpstreamConfig {
     pub dialect: Option<&'static Dialect>,
     pub api_key: Option<Secret>,
     pub ca_file: Option<PathBuf>,
-    pub external: bool,
+    /// `None` leaves it to the addresses that its host name resolves to. `Upstream::is_external` has the answer.
+    pub external: Option<bool>,
     pub protocols: Vec<Protocol>,
-    pub allow: Vec<Extra>,
+    /// This, `health_check` and `scrape` have defaults that follow from whether it is external.
+    pub allow: Option<Vec<Extra>>,
+    pub forward_headers: Vec<HeaderName>,
     pub discover_models: bool,
-    pub liberties: Liberties,
+    pub stream_blocking: bool,
+    pub include_usage: bool,
+    pub running_counts: bool,
     pub on_missing_usage: OnMissingUsage,
+    pub on_truncation: OnTruncation,
     pub timeouts: UpstreamTimeouts,
     /// `None` leaves it to the engine to say, and zero stands for no limit.
     pub concurrency: Option<u32>,
     pub queue: u32,
-    pub health_check: bool,
-    pub scrape: bool,
+    pub health_check: Option<bool>,
+    pub scrape: Option<bool>,
     pub allow_benchmark: bool,
 }
 
@@ -62,6 +67,15 @@ pub enum OnMissingUsage {
     Estimate,
 }
 
+/// What is done with a prompt that the engine would cut to fit its context.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnTruncation {
+    #[default]
+    Reject,
+    Flag,
+}
+
 impl UpstreamConfig {
     /// With every other key at its default, which may depend on these.
     pub(super) fn new(
@@ -71,7 +85,9 @@ impl UpstreamConfig {
         timeouts: &Timeouts,
     ) -> UpstreamConfig {
         let by_host = Dialect::of_host(endpoint.host());
-        let external = external.unwrap_or(kind.into_iter().chain(by_host).any(|it| it.hosted));
+        let is_hosted = kind.into_iter().chain(by_host).any(|dialect| dialect.hosted);
+        let by_address = endpoint.is_private().map(|is_private| !is_private);
+        let external = external.or(is_hosted.then_some(true)).or(by_address);
         let dialect = kind.or(by_host);
         UpstreamConfig {
             name,
@@ -83,21 +99,19 @@ impl UpstreamConfig {
             ca_file: None,
             external,
             protocols: dialect.unwrap_or(&dialect::COMPATIBLE).protocols.into(),
-            // An engine of one's own sends no bill and keeps no account that tenants would share.
-            allow: if external { Vec::new() } else { Extra::VARIANTS.into() },
+            allow: None,
+            forward_headers: Vec::new(),
             discover_models: true,
-            liberties: Liberties {
-                stream_blocking: true,
-                include_usage: true,
-                running_counts: true,
-                forbid_storing: external,
-            },
+            stream_blocking: true,
+            include_usage: dialect.is_none_or(|dialect| dialect.takes_stream_options),
+            running_counts: true,
             on_missing_usage: OnMissingUsage::default(),
+            on_truncation: OnTruncation::default(),
             timeouts: TimeoutOverrides::default().over(timeouts),
             concurrency: None,
             queue: DEFAULT_QUEUE,
-            health_check: !external,
-            scrape: !external,
+            health_check: None,
+            scrape: None,
             allow_benchmark: true,
         }
     }
@@ -117,6 +131,8 @@ pub(super) struct UpstreamEntry {
     ca_file: Option<PathBuf>,
     external: Option<bool>,
     allow: Option<Vec<Extra>>,
+    #[serde(default, deserialize_with = "units::forwarded_headers")]
+    forward_headers: Vec<HeaderName>,
     protocols: Option<Spanned<Vec<Protocol>>>,
     discover_models: Option<bool>,
     stream_blocking: Option<bool>,
@@ -129,6 +145,8 @@ pub(super) struct UpstreamEntry {
     allow_benchmark: Option<bool>,
     #[serde(default)]
     on_missing_usage: OnMissingUsage,
+    #[serde(default)]
+    on_truncation: OnTruncation,
     #[serde(default)]
     timeouts: TimeoutOverrides,
 }
@@ -177,7 +195,7 @@ pub(super) fn resolve(
         let defaults = UpstreamConfig::new(
             entry.name.into_inner().into(),
             endpoint,
-            (kind, entry.external),
+            (kind, entry.external.or(engine.is_some().then_some(false))),
             timeouts,
         );
         let read_key = |name: Spanned<String>| {
@@ -186,15 +204,12 @@ pub(super) fn resolve(
         };
         let protocols = match entry.protocols {
             None => defaults.protocols,
-            Some(named) if named.get_ref().iter().any(|&it| it != Protocol::Responses) => {
-                named.into_inner()
-            }
+            Some(named) if !named.get_ref().is_empty() => named.into_inner(),
             Some(named) => {
-                let problem = "`protocols` must include \"chat\" or \"messages\", which the others are translated to";
+                let problem = "`protocols` is empty; name \"chat\", \"messages\" or \"responses\"";
                 return Err(Problem::new(named.span(), problem));
             }
         };
-        let (allow, usual) = (entry.allow.unwrap_or(defaults.allow), defaults.liberties);
         upstreams.push(UpstreamConfig {
             protocols,
             engine,
@@ -202,19 +217,18 @@ pub(super) fn resolve(
             api_key: entry.api_key_env.map(read_key).transpose()?,
             ca_file: entry.ca_file,
             discover_models: entry.discover_models.unwrap_or(discover_by_default),
-            liberties: Liberties {
-                stream_blocking: entry.stream_blocking.unwrap_or(usual.stream_blocking),
-                include_usage: entry.include_usage.unwrap_or(usual.include_usage),
-                running_counts: entry.running_counts.unwrap_or(usual.running_counts),
-                forbid_storing: !allow.contains(&Extra::Store),
-            },
-            allow,
+            stream_blocking: entry.stream_blocking.unwrap_or(defaults.stream_blocking),
+            include_usage: entry.include_usage.unwrap_or(defaults.include_usage),
+            running_counts: entry.running_counts.unwrap_or(defaults.running_counts),
+            allow: entry.allow,
+            forward_headers: entry.forward_headers,
+            on_truncation: entry.on_truncation,
             on_missing_usage: entry.on_missing_usage,
             timeouts: entry.timeouts.over(timeouts),
             concurrency: entry.concurrency,
             queue: entry.queue.unwrap_or(defaults.queue),
-            health_check: entry.health_check.unwrap_or(defaults.health_check),
-            scrape: entry.scrape.unwrap_or(defaults.scrape),
+            health_check: entry.health_check,
+            scrape: entry.scrape,
             allow_benchmark: entry.allow_benchmark.unwrap_or(defaults.allow_benchmark),
             ..defaults
         });

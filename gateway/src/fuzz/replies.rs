@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use http::StatusCode;
+
 use super::framing::each_frame;
 use super::{Choices, assert_json};
 use crate::meter::{Clock, Expected, Meter};
@@ -28,6 +30,7 @@ pub(super) fn reassembly(input: &[u8]) {
         choices: count,
         choices_per_prompt: each,
         estimated_input_tokens: 9,
+        is_all_text: true,
     };
     let mut concealer = Concealer::new(Unasked { usage, running_usage, running_timings }, dialect);
     let (mut meter, mut reader) = (Meter::new(expected, dialect), Reader::new(route.protocol()));
@@ -35,7 +38,9 @@ pub(super) fn reassembly(input: &[u8]) {
     let started = Instant::now();
     let mut now = started;
 
-    Fault::read(stream);
+    for status in [StatusCode::OK, StatusCode::BAD_REQUEST, StatusCode::INTERNAL_SERVER_ERROR] {
+        Fault::read(stream, status, dialect);
+    }
     Reader::whole(route.protocol(), stream).iter().for_each(|whole| meter.observe_whole(whole));
     each_frame(stream, usize::MAX, |frame| {
         let Some(json) = frame.data() else { return };
@@ -75,6 +80,8 @@ pub(super) fn translation(input: &[u8]) {
         (Route::Responses, Route::Chat, &COMPATIBLE),
         (Route::Chat, Route::Messages, &ANTHROPIC),
         (Route::Responses, Route::Messages, &ANTHROPIC),
+        (Route::Messages, Route::Responses, &COMPATIBLE),
+        (Route::Chat, Route::Responses, &COMPATIBLE),
     ]);
     let is_streamed = choices.flag();
     let asked = match client {
@@ -83,10 +90,10 @@ pub(super) fn translation(input: &[u8]) {
     };
     let body = format!(r#"{{"model":"m","stream":{is_streamed},{asked}}}"#);
     let request = Request::inspect(client, body.into(), 8).expect("it is valid");
-    let to = Destination { route, dialect, max_output_tokens: 9, max_depth: 8 };
+    let to = Destination::new(route, dialect, 9, 8);
     let translated = translate::request(&request, to).expect("it can be translated");
     let (mut translation, mut out) =
-        (Some(Translation::new(translated, client, "1", 1)), Vec::new());
+        (Some(Translation::new(translated, client, dialect, "1", 1)), Vec::new());
 
     let mut reader = Reader::new(route.protocol());
     let mut add = |json: &[u8]| {
@@ -100,9 +107,9 @@ pub(super) fn translation(input: &[u8]) {
         });
     }
     assert_events(&out);
-    match translation
-        .map(|it| it.finish(Counts { input: 9, cached: Some(3), output: 2, ..Counts::default() }))
-    {
+    match translation.map(|it| {
+        it.finish(Counts { input: 9, cached: Some(3), output: 2, ..Counts::default() }, 1)
+    }) {
         Some(Ok(last)) if is_streamed => assert_events(&last),
         Some(Ok(whole)) => assert_json(&whole),
         _ => {}

@@ -7,17 +7,19 @@ use super::Choices;
 use crate::protocol::api_error::Code;
 use crate::protocol::dialect::{self, Dialect};
 use crate::protocol::json::Value;
-use crate::protocol::plan::{Liberties, Plan};
+use crate::protocol::plan::{CapTerms, Liberties, Plan, Target};
 use crate::protocol::request::Request;
-use crate::protocol::route::Route;
+use crate::protocol::route::{Protocol, Route};
 use crate::protocol::translate::{self, Destination};
 
 const DEPTH: u32 = 32;
 const MODEL: &str = "another \"name\"";
 const CAP: u64 = 50;
 
-/// All that a plan may touch, but for the thinking that one dialect leaves out of `messages`.
-const OURS: [&str; 9] = [
+/// All that a plan may touch, but for the foreign reasoning that some dialects leave out of a conversation.
+const OURS: [&str; 11] = [
+    "cache_salt",
+    "thinking",
     "model",
     "stream",
     "stream_options",
@@ -35,7 +37,7 @@ pub(super) fn inspection(input: &[u8]) {
         Ok(request) => {
             assert!(is_json(body), "it took what is not JSON");
             request.outline.marks(body, ["tenant", "model"], request.estimated_input_tokens);
-            check_plan(&request, choices.one_of(&dialect::ALL), choices);
+            check_plan(&request, false, choices.one_of(&dialect::ALL), choices);
         }
         Err(error)
             if error.code == Code::InvalidJson && body.trim_ascii_start().starts_with(b"{") =>
@@ -52,40 +54,43 @@ pub(super) fn translation(input: &[u8]) {
         choices.one_of(&[Route::Chat, Route::Messages, Route::Responses, Route::CountTokens]);
     let Ok(request) = Request::inspect(from, Bytes::copy_from_slice(body), DEPTH) else { return };
     let dialect = choices.one_of(&dialect::ALL);
-    let route = from.on_the_wire(dialect.protocols);
+    let route = from.on_the_wire(choices.one_of(&[dialect.protocols, &[Protocol::Responses]]));
     if route == from {
         return;
     }
-    let to = Destination { route, dialect, max_output_tokens: 999, max_depth: DEPTH };
+    let to = Destination::new(route, dialect, 999, DEPTH);
     match translate::request(&request, to) {
         Ok(translated) => {
             assert_eq!(translated.request.model, request.model);
             // A request to count goes where `stream` means nothing.
             assert!(translated.request.stream == request.stream || !from.generates());
-            check_plan(&translated.request, dialect, choices);
+            check_plan(&translated.request, true, dialect, choices);
         }
         Err(error) => assert_ne!(error.code, Code::InvalidJson, "{}", error.message),
     }
 }
 
-fn check_plan(request: &Request, dialect: &Dialect, mut choices: Choices) {
+fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut choices: Choices) {
     let [stream_blocking, include_usage, running_counts, forbid_storing, has_budget] =
         [(); 5].map(|()| !choices.flag());
     let liberties = Liberties { stream_blocking, include_usage, running_counts, forbid_storing };
-    let Ok(plan) = Plan::new(request, MODEL, dialect, liberties, has_budget.then_some(CAP)) else {
-        return;
-    };
+    let cap = CapTerms { held: has_budget.then_some(CAP), is_translated, ..CapTerms::default() };
+    let target =
+        Target { cap, cache_owner: Some("tenant"), ..Target::new(MODEL, dialect, liberties) };
+    let Ok(plan) = Plan::new(request, &target) else { return };
     let body = plan.body.concat();
     assert!(is_json(&body), "{}", String::from_utf8_lossy(&body));
     let sent = Request::inspect(request.route, body.into(), DEPTH * 2)
         .expect("what is sent would be taken");
     assert_eq!(sent.model, MODEL);
     if has_budget && request.route.generates() {
-        assert!(sent.cap().is_some_and(|cap| cap <= CAP), "it got round the cap");
+        let default =
+            dialect.default_completions_cap.filter(|_| request.route == Route::Completions);
+        assert!(sent.cap().or(default).is_some_and(|cap| cap <= CAP), "it got round the cap");
     }
     let is_ours = |name: &[u8]| {
         OURS.iter().any(|it| it.as_bytes() == name)
-            || (dialect.signs_thinking && name == b"messages")
+            || (dialect.signs_thinking && matches!(name, b"messages" | b"input"))
     };
     let others = |body| {
         Value::object_in(body).expect("it is an object").members().filter(|it| !is_ours(&it.0))

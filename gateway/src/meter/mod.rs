@@ -40,6 +40,9 @@ pub struct Meter {
     counts_are_per_choice: bool,
     output: Seen,
     reasoning: Seen,
+    /// Whether the open block or item is reasoning, and whether any has been.
+    is_reasoning: bool,
+    has_reasoned: bool,
     has_results: bool,
     pace: Pace,
     last_chunk: Option<Instant>,
@@ -53,6 +56,8 @@ pub struct Expected {
     pub choices: u32,
     pub choices_per_prompt: u32,
     pub estimated_input_tokens: u64,
+    /// Whether the estimate is all of text. An attachment's allowance may be far off.
+    pub is_all_text: bool,
 }
 
 #[derive(Default)]
@@ -74,6 +79,7 @@ impl From<&Request> for Expected {
             choices: request.choices(),
             choices_per_prompt: request.choices_per_prompt,
             estimated_input_tokens: request.estimated_input_tokens,
+            is_all_text: !request.has_attachments,
         }
     }
 }
@@ -95,6 +101,8 @@ impl Meter {
             counts_are_per_choice: false,
             output: Seen::default(),
             reasoning: Seen::default(),
+            is_reasoning: false,
+            has_reasoned: false,
             has_results: false,
             pace: Pace::default(),
             last_chunk: None,
@@ -108,9 +116,13 @@ impl Meter {
             Totals::Choice => true,
             Totals::ChoiceUntilUsageChunk => !chunk.choices.is_empty(),
             // Only llama.cpp and its forks send `timings`, so this is one of them under another name.
-            Totals::Request => chunk.timings.is_some(),
+            Totals::Request => chunk.timings.is_some() || chunk.is_usage_of_choice,
         };
         self.last_chunk = Some(at);
+        if let Some(is_reasoning) = chunk.begins_reasoning {
+            self.is_reasoning = is_reasoning;
+            self.has_reasoned |= is_reasoning;
+        }
         let running_count = self.running_count(chunk);
         for choice in &chunk.choices {
             let position = self.observe_choice(choice);
@@ -166,6 +178,20 @@ impl Meter {
 
     pub fn has_output(&self) -> bool {
         self.output.events > 0
+    }
+
+    /// Whether the reply is within a block or an item of reasoning, whose text may be withheld.
+    pub fn is_reasoning(&self) -> bool {
+        self.is_reasoning
+    }
+
+    /// Whether it has had such a block or item.
+    pub fn has_reasoned(&self) -> bool {
+        self.has_reasoned
+    }
+
+    pub fn has_streamed_reasoning(&self) -> bool {
+        self.reasoning.events > 0
     }
 
     /// Whether every choice has its finish reason.

@@ -17,6 +17,11 @@ use crate::protocol::reassemble::SummedUsage;
 const CLOCK_TOLERANCE: f64 = 1.001;
 const CLOCK_TOLERANCE_MS: f64 = 1.0;
 
+/// The estimate of ordinary text is up to about twice its count, and that of long runs of spaces about twelve
+/// times. So a count is suspect if the estimate is more than this many times it, and is not small.
+const LOW_COUNT_FACTOR: u64 = 16;
+const LEAST_TELLING_ESTIMATE: u64 = 1_000;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     /// When the request body had been read.
@@ -56,6 +61,14 @@ impl Reading {
     /// The input tokens, if they are the engine's count and not an estimate.
     pub fn counted_input(&self) -> Option<u64> {
         self.tokens.input.filter(|_| !self.flags.contains(&Flag::InputEstimated))
+    }
+
+    /// Raises an estimated output to `tokens`, which were inferred from the time that the upstream worked.
+    pub fn raise_output_by_time(&mut self, tokens: u64) {
+        if self.is_estimate() && Some(tokens) > self.tokens.output {
+            self.tokens.output = Some(tokens);
+            self.flags.push(Flag::OutputFromTime);
+        }
     }
 
     pub fn write_into(self, receipt: &mut Receipt) {
@@ -108,6 +121,7 @@ impl Meter {
             (Flag::TimingsIncomplete, self.whole.timings.is_some() && pair.is_none()),
             (Flag::UsageInvalid, self.whole.usage.is_some() && usage.is_none()),
             (Flag::TimingsExceedWall, exceeds_wall),
+            (Flag::InputCountLow, reading.counted_input().is_some_and(|input| self.is_low(input))),
         ];
         reading.flags.extend(flags.into_iter().filter(|(_, raised)| *raised).map(|(flag, _)| flag));
         Some(reading)
@@ -130,6 +144,25 @@ impl Meter {
         reading.ttft = self.ttft(clock);
         reading.itl_ms = self.inter_token(None);
         reading
+    }
+
+    /// The prompt's counts as the engine has given them so far, if it has.
+    pub fn input_so_far(&self) -> Option<Tokens> {
+        let reading = self.with_tokens(&self.parts(), 0, None, TokenSource::Estimated);
+        reading.counted_input().map(|_| reading.tokens)
+    }
+
+    /// Whether a finished request was billed for reasoning that it did not stream, or streamed only a summary of.
+    pub fn hid_reasoning(&self, tokens: &Tokens) -> bool {
+        let output = tokens.output.unwrap_or(0);
+        self.streamed_tokens(output, tokens.reasoning) != Some(output)
+    }
+
+    fn is_low(&self, input: u64) -> bool {
+        let estimate = self.expected.estimated_input_tokens;
+        self.expected.is_all_text
+            && estimate >= LEAST_TELLING_ESTIMATE
+            && input * LOW_COUNT_FACTOR < estimate
     }
 
     /// What a blocking reply's `usage` must say, if no single chunk said it.
@@ -178,7 +211,8 @@ impl Meter {
             source: Some(TokenSource::Usage),
             ..Tokens::default()
         };
-        Some(Reading { tokens, ..Reading::default() })
+        let flags = Vec::from_iter(self.is_low(input).then_some(Flag::InputCountLow));
+        Some(Reading { tokens, flags, ..Reading::default() })
     }
 
     fn with_tokens(

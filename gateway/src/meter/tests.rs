@@ -25,6 +25,7 @@ impl Bench {
             choices: prompts * n,
             choices_per_prompt: n,
             estimated_input_tokens: ESTIMATED_INPUT,
+            is_all_text: true,
         };
         Bench { meter: Meter::new(expected, dialect), start: Instant::now() }
     }

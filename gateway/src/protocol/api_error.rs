@@ -43,6 +43,7 @@ pub enum Code {
     InternalError,
     UpstreamUnreachable,
     UpstreamRefused,
+    UpstreamAccountError,
     UpstreamError,
     UpstreamInvalidResponse,
     UpstreamStreamCut,
@@ -102,6 +103,7 @@ impl Code {
             ClientDisconnected | ClientStalled => StatusCode::from_u16(499).unwrap_or_default(),
             InternalError | GatewayDied => StatusCode::INTERNAL_SERVER_ERROR,
             UpstreamUnreachable
+            | UpstreamAccountError
             | UpstreamError
             | UpstreamInvalidResponse
             | UpstreamStreamCut
@@ -181,12 +183,14 @@ impl ApiError {
         json!({"type": "error", "error": error, "request_id": request_id}).to_string().into()
     }
 
-    /// The protocol's event is flat, and clients that also read chat look for `error`.
-    pub fn to_response_event(&self) -> Vec<u8> {
+    /// OpenAI's event is flat. Open Responses, and clients that also read chat, look for `error`.
+    pub fn to_response_event(&self, sequence_number: u64) -> Vec<u8> {
         let error @ Details { message, param, code, .. } = self.details();
-        json!({"type": "error", "code": code, "message": message, "param": param, "error": error})
-            .to_string()
-            .into()
+        let event = json!({
+            "type": "error", "sequence_number": sequence_number,
+            "code": code, "message": message, "param": param, "error": error,
+        });
+        event.to_string().into()
     }
 
     fn details(&self) -> Details<'_> {

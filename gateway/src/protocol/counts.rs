@@ -1,5 +1,7 @@
 //! The counts and times that engines report, under all the names they use.
 
+use http::HeaderMap;
+
 use super::json::{JsonError, Kind, Scanner, Value};
 
 /// A token count as reported.
@@ -10,6 +12,12 @@ pub enum Count {
     /// Present, but not a JSON integer from 0 to 2^32 − 1.
     Invalid,
     Valid(u32),
+}
+
+impl From<u64> for Count {
+    fn from(count: u64) -> Count {
+        u32::try_from(count).map_or(Count::Invalid, Count::Valid)
+    }
 }
 
 impl Count {
@@ -74,12 +82,16 @@ impl Usage {
     ) -> Result<Option<Usage>, JsonError> {
         let present = scanner.peek()? != Kind::Null;
         let (mut usage, mut has_anthropic_names) = (Usage::default(), false);
+        let (mut input, mut output) = (Count::Absent, Count::Absent);
         scanner.if_object(|scanner, member| match &*member.name {
-            b"prompt_tokens_details" | b"completion_tokens_details" => {
-                scanner.if_object(|scanner, member| {
-                    scanner.value().map(|value| usage.note(&member.name, value))
-                })
-            }
+            b"prompt_tokens_details"
+            | b"completion_tokens_details"
+            | b"input_tokens_details"
+            | b"output_tokens_details" => scanner.if_object(|scanner, member| {
+                scanner.value().map(|value| usage.note(&member.name, value))
+            }),
+            b"input_tokens" => scanner.value().map(|value| input = Count::of(value)),
+            b"output_tokens" => scanner.value().map(|value| output = Count::of(value)),
             name => scanner.value().map(|value| {
                 usage.note(name, value);
                 times.note(name, value);
@@ -87,10 +99,39 @@ impl Usage {
                     name.starts_with(b"cache_") && name.ends_with(b"_input_tokens");
             }),
         })?;
+        // Some servers use the names of Responses, and some send them as zeros beside chat's.
+        input.update(usage.prompt);
+        output.update(usage.completion);
+        usage.prompt = input;
+        usage.completion = output;
         if has_anthropic_names {
             usage.add_cache_to_prompt_if_left_out();
         }
         Ok(present.then_some(usage))
+    }
+
+    /// The usage of a reply that has only a count of its input.
+    pub fn of_input(prompt: Count) -> Option<Usage> {
+        (prompt != Count::Absent).then(|| Usage { prompt, ..Usage::default() })
+    }
+
+    /// Text Embeddings Inference counts a rerank only in a header.
+    pub fn of_headers(headers: &HeaderMap) -> Option<Usage> {
+        let tokens = headers.get("x-compute-tokens")?.to_str().ok()?.parse().ok()?;
+        Usage::of_input(Count::Valid(tokens))
+    }
+
+    /// Cohere's `meta`.
+    pub(super) fn of_cohere(meta: Value<'_>) -> Option<Usage> {
+        let counts = meta.pick(["billed_units", "tokens"]);
+        counts.into_iter().find_map(|counts| Usage::of_input(Count::of(counts.get("input_tokens"))))
+    }
+
+    /// SGLang counts each pair of query and document in that document's rank.
+    pub(super) fn of_ranks(ranks: Value<'_>) -> Option<Usage> {
+        let count = |rank: Value<'_>| Count::of(rank.get("meta_info").get("prompt_tokens")).valid();
+        let total = ranks.items().map(count).reduce(|sum, more| Some(sum? + more?))??;
+        Usage::of_input(Count::from(total))
     }
 
     /// Anthropic counts the cache apart from the prompt, and some servers that relay it keep the habit.
@@ -100,7 +141,7 @@ impl Usage {
         let total_has_it_apart =
             self.total.valid() == self.completion.valid().map(|output| prompt + cache + output);
         if cache > prompt || (total_has_it_apart && self.total.valid().is_some()) {
-            self.prompt = u32::try_from(prompt + cache).map_or(Count::Invalid, Count::Valid);
+            self.prompt = Count::from(prompt + cache);
             self.total = Count::Absent;
         }
     }

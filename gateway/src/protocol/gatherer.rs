@@ -4,14 +4,13 @@ use super::dialect::Dialect;
 use super::messages::MessageGatherer;
 use super::reassemble::{Reassembly, SummedUsage};
 use super::reply::{Malformed, Reply};
-use super::responses;
+use super::responses::ResponseGatherer;
 use super::route::{Protocol, Route};
 
 pub enum Gatherer {
     Chat(Box<Reassembly>),
     Messages(Box<MessageGatherer>),
-    /// The last event has it all.
-    Responses(Vec<u8>),
+    Responses(ResponseGatherer),
 }
 
 impl Gatherer {
@@ -19,21 +18,28 @@ impl Gatherer {
         match route.protocol() {
             Protocol::Chat => Gatherer::Chat(Box::new(Reassembly::new(route, dialect))),
             Protocol::Messages => Gatherer::Messages(Box::default()),
-            Protocol::Responses => Gatherer::Responses(Vec::new()),
+            Protocol::Responses => Gatherer::Responses(ResponseGatherer::default()),
+        }
+    }
+
+    /// For a request whose `tool_choice` names one tool.
+    pub fn forcing_one_tool(self, forces_one_tool: bool) -> Gatherer {
+        match self {
+            Gatherer::Chat(chat) => {
+                Gatherer::Chat(Box::new(chat.forcing_one_tool(forces_one_tool)))
+            }
+            other => other,
         }
     }
 
     /// Adds the event whose text is `json` and which was read as `event`.
     pub fn add(&mut self, json: &[u8], event: &Reply<'_>) -> Result<(), Malformed> {
         match self {
-            Gatherer::Chat(reassembly) => return reassembly.add(json, event),
-            Gatherer::Messages(message) => return message.add(json),
-            Gatherer::Responses(whole) if event.is_last => {
-                *whole = responses::whole_in(json).unwrap_or_default().into();
-            }
-            Gatherer::Responses(_) => {}
+            Gatherer::Chat(reassembly) => reassembly.add(json, event),
+            Gatherer::Messages(message) => message.add(json),
+            Gatherer::Responses(_) if event.has_output() => Ok(()),
+            Gatherer::Responses(response) => response.add(json),
         }
-        Ok(())
     }
 
     /// About how many bytes are held.
@@ -41,7 +47,7 @@ impl Gatherer {
         match self {
             Gatherer::Chat(reassembly) => reassembly.size(),
             Gatherer::Messages(message) => message.size(),
-            Gatherer::Responses(whole) => whole.len(),
+            Gatherer::Responses(response) => response.size(),
         }
     }
 
@@ -49,7 +55,7 @@ impl Gatherer {
         match self {
             Gatherer::Chat(reassembly) => reassembly.finish(summed),
             Gatherer::Messages(message) => message.finish(),
-            Gatherer::Responses(whole) => whole,
+            Gatherer::Responses(response) => response.finish(),
         }
     }
 }

@@ -27,25 +27,39 @@ pub fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
         .filter(|token| scheme.eq_ignore_ascii_case(b"bearer ") && !token.is_empty())
 }
 
-/// The headers of a client's request that an upstream may see.
+/// Why a header cannot be in `forward_headers`, if it cannot.
+pub fn obstacle_to_forwarding(name: &HeaderName) -> Option<&'static str> {
+    let is_the_gateways = matches!(
+        name.as_str(),
+        "host"
+            | "expect"
+            | "accept"
+            | "accept-encoding"
+            | "content-type"
+            | "content-md5"
+            | "content-digest"
+    );
+    if CREDENTIALS.contains(name) {
+        Some("carries the client's credentials, which never reach an upstream")
+    } else if is_the_gateways || stops_at_the_gateway(name.as_str(), &HeaderMap::new()) {
+        Some("is about the connection or the body, or is Tacho's own, so it cannot be passed on")
+    } else {
+        None
+    }
+}
+
+/// The headers of a client's request that an upstream may see: a short fixed list, and those in `forwarded`.
 ///
-/// An engine of one's own gets all that the gateway does not own. An external one gets only what
-/// tracing needs, since other headers may name people or choose whom a shared account bills.
-/// Anthropic's own headers are part of its protocol, and go wherever that does.
-pub fn for_upstream(client: &HeaderMap, external: bool, is_messages: bool) -> HeaderMap {
+/// Any other may be a front proxy's token, name a person, or choose whom a shared account bills.
+pub fn for_upstream(client: &HeaderMap, forwarded: &[HeaderName], is_messages: bool) -> HeaderMap {
     let key = presented_key(client).unwrap_or_default();
     let holds_key = |value: &[u8]| {
         !key.is_empty() && value.len() >= key.len() && memchr::memmem::find(value, key).is_some()
     };
     let passes = |name: &HeaderName| match name.as_str() {
         "user-agent" | "traceparent" | "tracestate" => true,
-        name if name.starts_with("anthropic-") => is_messages,
-        _ if external || CREDENTIALS.contains(name) => false,
-        // Ollama refuses a foreign origin, and the gateway has already judged it.
-        "origin" | "referer" | "host" | "expect" | "accept" | "accept-encoding"
-        | "content-type" => false,
-        "forwarded" | "x-real-ip" | "content-md5" | "content-digest" => false,
-        name => !name.starts_with("x-forwarded-") && !stops_at_the_gateway(name, client),
+        "anthropic-version" | "anthropic-beta" if is_messages => true,
+        text => forwarded.contains(name) && !stops_at_the_gateway(text, client),
     };
     let mut kept = HeaderMap::with_capacity(client.len() + 4);
     for (name, value) in
@@ -73,9 +87,12 @@ pub fn for_client(upstream: &HeaderMap) -> HeaderMap {
         | "vary"
         | "content-md5"
         | "content-digest" => false,
+        "openai-processing-ms" | "openai-version" | "openai-model" => true,
+        _ if name.starts_with("anthropic-") => name.starts_with("anthropic-ratelimit-"),
         _ => {
             !name.starts_with("access-control-")
                 && !name.starts_with("x-ratelimit-")
+                && !name.starts_with("openai-")
                 && !stops_at_the_gateway(name, upstream)
         }
     };
@@ -113,9 +130,6 @@ fn stops_at_the_gateway(name: &str, all: &HeaderMap) -> bool {
             | "transfer-encoding"
             | "content-length"
             | "content-encoding"
-            | "anthropic-organization-id"
-            | "openai-organization"
-            | "openai-project"
     ) || name.starts_with("x-tacho-")
         || listed(all, CONNECTION).any(|option| option.eq_ignore_ascii_case(name.as_bytes()))
 }

@@ -1,13 +1,20 @@
 //! Decides how a request is put to an engine, and what of the reply the client did not ask for.
 
-use bytes::Bytes;
+mod cap;
 
+use bytes::Bytes;
+use ring::digest::{Context, SHA256};
+
+pub use self::cap::CapTerms;
+pub(super) use self::cap::LEAST_THINKING_BUDGET;
 use super::api_error::{ApiError, Code};
-use super::dialect::{Dialect, Hazard, RunningCount};
+use super::dialect::{CacheScope, Dialect, Hazard, RunningCount};
 use super::json::{Splices, quoted};
 use super::messages::unsigned_thinking;
 use super::request::{Field, Request};
+use super::responses::foreign_reasoning;
 use super::route::{Protocol, Route};
+use super::workarounds::{Edit, Sent, Workarounds};
 
 /// What an upstream's configuration lets the gateway change in a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,10 +26,23 @@ pub struct Liberties {
     pub forbid_storing: bool,
 }
 
+/// The model that a request is being put to, and the terms on which it is.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub model: &'a str,
+    pub dialect: &'a Dialect,
+    pub liberties: Liberties,
+    pub workarounds: Workarounds,
+    pub cap: CapTerms,
+    /// The tenant whose cached prompts alone the request may reuse.
+    pub cache_owner: Option<&'a str>,
+}
+
 pub struct Plan {
     /// The body to send, in pieces.
     pub body: Vec<Bytes>,
     pub unasked: Unasked,
+    pub sent: Sent,
 }
 
 /// What the gateway asked for on its own account, and so keeps from a streaming client.
@@ -33,57 +53,65 @@ pub struct Unasked {
     pub running_timings: bool,
 }
 
-impl Plan {
-    pub fn new(
-        request: &Request,
-        upstream_model: &str,
-        dialect: &Dialect,
-        liberties: Liberties,
-        budget_cap: Option<u64>,
-    ) -> Result<Plan, ApiError> {
-        let mut edits = Edits { request, splices: Splices::default() };
-        if request.model != upstream_model {
-            edits.set(Field::Model, quoted(upstream_model));
-        }
-        if let Some(cap) = budget_cap.filter(|_| request.route.generates()) {
-            edits.hold_to(cap, dialect);
-        }
-        if request.route.protocol() != Protocol::Chat {
-            edits.prepare_natively(dialect, liberties)?;
-            return Ok(Plan {
-                body: edits.splices.apply(&request.body),
-                unasked: Unasked::default(),
-            });
-        }
-        let convertible = || {
-            request.route.generates()
-                && liberties.stream_blocking
-                && !Hazard::EVERYWHERE
-                    .iter()
-                    .chain(dialect.hazards)
-                    .any(|&hazard| meets(request, hazard))
-        };
-        let mut unasked = Unasked::default();
-        if request.stream || convertible() {
-            if !request.stream {
-                edits.set(Field::Stream, "true");
-            }
-            unasked = edits.ask_for_counts(dialect, liberties);
-        } else if request.route.generates() {
-            refuse_uncountable_choices(request, dialect)?;
-            // vLLM refuses `stream_options` on a blocking call.
-            if let Some(found) = request.found(Field::StreamOptions) {
-                edits.splices.remove_member(&request.body, found.member.clone());
-            }
-        }
-        Ok(Plan { body: edits.splices.apply(&request.body), unasked })
+impl<'a> Target<'a> {
+    /// With no budget, no tenant and nothing learnt.
+    pub fn new(model: &'a str, dialect: &'a Dialect, liberties: Liberties) -> Target<'a> {
+        let (workarounds, cap) = Default::default();
+        Target { model, dialect, liberties, workarounds, cap, cache_owner: None }
     }
+}
+
+impl Plan {
+    pub fn new(request: &Request, target: &Target<'_>) -> Result<Plan, ApiError> {
+        let sent = Sent {
+            is_streamed: request.stream || can_be_streamed(request, target),
+            estimated_prompt_tokens: request.mean_context(),
+            ..Sent::default()
+        };
+        let mut editor = Editor { request, target, splices: Splices::default(), sent };
+        if request.model != target.model {
+            editor.set(Field::Model, quoted(target.model));
+        }
+        if request.route.generates() {
+            editor.set_cap()?;
+        }
+        if sent.is_streamed && !request.stream {
+            editor.set(Field::Stream, "true");
+            editor.sent.edits.add(Edit::Stream);
+        }
+        let mut unasked = Unasked::default();
+        if request.route.protocol() != Protocol::Chat {
+            editor.prepare_natively()?;
+        } else if sent.is_streamed {
+            unasked = editor.ask_for_counts();
+        } else if request.route.generates() {
+            refuse_uncountable_choices(request, target.dialect)?;
+            // vLLM refuses `stream_options` on a blocking call.
+            editor.remove(Field::StreamOptions);
+        }
+        editor.salt_cache();
+        Ok(Plan { body: editor.splices.apply(&request.body), unasked, sent: editor.sent })
+    }
+}
+
+/// Whether a blocking request may be sent as a stream.
+fn can_be_streamed(request: &Request, target: &Target<'_>) -> bool {
+    let mut hazards = Hazard::EVERYWHERE.iter().chain(target.dialect.hazards);
+    request.route.generates()
+        && target.liberties.stream_blocking
+        && target.workarounds.allows(Edit::Stream)
+        && !hazards.any(|&hazard| meets(request, hazard))
 }
 
 fn meets(request: &Request, hazard: Hazard) -> bool {
     // On `/completions` it is a number, and 0 still asks for the sampled token's probability.
     let logprobs = || match request.route {
         Route::Completions => request.has(Field::Logprobs),
+        Route::Responses => {
+            let mut included = request.value(Field::Include).items();
+            request.enables(Field::TopLogprobs)
+                || included.any(|name| name.inner().ends_with(b".logprobs"))
+        }
         _ => request.enables(Field::Logprobs),
     };
     match hazard {
@@ -92,16 +120,29 @@ fn meets(request: &Request, hazard: Hazard) -> bool {
         Hazard::PromptLogprobs => request.has(Field::PromptLogprobs),
         Hazard::Echo => request.enables(Field::Echo),
         Hazard::Audio => request.has(Field::Audio),
-        Hazard::CustomTools => request.has_custom_tools,
+        // Only chat's chunks have no place for them.
+        Hazard::CustomTools => {
+            request.route == Route::Chat && request.tools.has_other_than_functions
+        }
+        Hazard::CacheWarming => {
+            request.only_warms_the_cache()
+                || request.value(Field::PromptCacheOptions).get("prewarm").is_truthy()
+        }
         Hazard::WebSearch => request.has(Field::WebSearchOptions),
         Hazard::Logprobs => logprobs(),
         Hazard::LogprobsWithTools => logprobs() && request.enables(Field::Tools),
         Hazard::Tools => request.enables(Field::Tools),
-        Hazard::TokenIds => {
-            [Field::ReturnTokenIds, Field::ReturnPromptTokenIds, Field::ReturnMetaInfo]
-                .into_iter()
-                .any(|field| request.enables(field))
-        }
+        Hazard::Internals => [
+            Field::ReturnTokenIds,
+            Field::ReturnPromptTokenIds,
+            Field::ReturnMetaInfo,
+            Field::ReturnHiddenStates,
+            Field::ReturnRoutedExperts,
+            Field::ReturnCachedTokensDetails,
+            Field::ReturnSpecTokensDetails,
+        ]
+        .into_iter()
+        .any(|field| request.enables(field)),
     }
 }
 
@@ -118,12 +159,14 @@ fn refuse_uncountable_choices(request: &Request, dialect: &Dialect) -> Result<()
     Err(ApiError::in_field(Code::UnsupportedParameter, field, problem))
 }
 
-struct Edits<'a> {
+struct Editor<'a> {
     request: &'a Request,
+    target: &'a Target<'a>,
     splices: Splices,
+    sent: Sent,
 }
 
-impl Edits<'_> {
+impl Editor<'_> {
     fn set(&mut self, field: Field, json: impl AsRef<[u8]> + Into<Bytes>) {
         if let Some(found) = self.request.found(field) {
             return self.splices.replace(found.value.clone(), json);
@@ -133,43 +176,43 @@ impl Edits<'_> {
         self.splices.replace(end..end, [b",\"", name.as_bytes(), b"\":", json.as_ref()].concat());
     }
 
-    /// Lowers every cap that the client gave, and adds the one that this engine obeys.
-    fn hold_to(&mut self, cap: u64, dialect: &Dialect) {
-        let given = &self.request.caps;
-        let obeyed = match self.request.route {
-            Route::Chat => dialect.chat_caps,
-            Route::Responses => &[Field::MaxOutputTokens],
-            _ => &[Field::MaxTokens],
-        };
-        // Some engines take zero, like a negative cap, for no cap at all.
-        let too_high = given
-            .iter()
-            .filter(|(_, value)| !(1..=i128::from(cap)).contains(&(*value).into()))
-            .map(|(field, _)| *field);
-        let missing = obeyed
-            .first()
-            .copied()
-            .filter(|_| !given.iter().any(|(field, _)| obeyed.contains(field)));
-        too_high.chain(missing).for_each(|field| self.set(field, cap.to_string()));
+    fn remove(&mut self, field: Field) {
+        if let Some(found) = self.request.found(field) {
+            self.splices.remove_member(&self.request.body, found.member.clone());
+        }
+    }
+
+    /// From how soon a reply comes, one tenant could otherwise tell what another has asked. The client's own
+    /// salt still divides its tenant's cache, and cannot be made to equal another tenant's.
+    fn salt_cache(&mut self) {
+        let Target { dialect, workarounds, cache_owner, .. } = self.target;
+        let takes_salt =
+            dialect.cache_scope == Some(CacheScope::Salt) && workarounds.allows(Edit::CacheSalt);
+        let Some(tenant) = cache_owner.filter(|_| takes_salt) else { return };
+        let mut digest = Context::new(&SHA256);
+        for part in [tenant.as_bytes(), b"\0", self.request.value(Field::CacheSalt).raw()] {
+            digest.update(part);
+        }
+        let salt =
+            digest.finish().as_ref().first_chunk().map_or(0, |bytes| u128::from_be_bytes(*bytes));
+        self.set(Field::CacheSalt, format!("\"{salt:032x}\""));
+        self.sent.edits.add(Edit::CacheSalt);
     }
 
     /// Messages and Responses give their counts unasked.
-    fn prepare_natively(
-        &mut self,
-        dialect: &Dialect,
-        liberties: Liberties,
-    ) -> Result<(), ApiError> {
-        let request = self.request;
-        if request.route.generates() && !request.stream && liberties.stream_blocking {
-            self.set(Field::Stream, "true");
-        }
-        if request.route == Route::Responses
-            && liberties.forbid_storing
-            && !request.has(Field::Store)
-        {
-            self.set(Field::Store, "false");
-        }
-        if let Some(messages) = request.found(Field::Messages).filter(|_| dialect.signs_thinking) {
+    fn prepare_natively(&mut self) -> Result<(), ApiError> {
+        let (request, Target { dialect, liberties, .. }) = (self.request, self.target);
+        let conversation = |field| request.found(field).filter(|_| dialect.signs_thinking);
+        if request.route == Route::Responses {
+            if liberties.forbid_storing && !request.has(Field::Store) {
+                self.set(Field::Store, "false");
+            }
+            if let Some(input) = conversation(Field::Input) {
+                for item in foreign_reasoning(&request.body, input.value.start)? {
+                    self.splices.replace(item, Bytes::new());
+                }
+            }
+        } else if let Some(messages) = conversation(Field::Messages) {
             for (place, blocks) in unsigned_thinking(&request.body, messages.value.start)? {
                 self.splices.replace(place, blocks);
             }
@@ -177,20 +220,29 @@ impl Edits<'_> {
         Ok(())
     }
 
-    fn ask_for_counts(&mut self, dialect: &Dialect, liberties: Liberties) -> Unasked {
-        let request = self.request;
+    fn ask_for_counts(&mut self) -> Unasked {
+        let (request, Target { dialect, liberties, workarounds, .. }) = (self.request, self.target);
         let asked = &request.stream_options;
-        let running = dialect.running_count.filter(|_| liberties.running_counts);
+        let may_ask = liberties.include_usage && workarounds.allows(Edit::Usage);
+        let running = dialect
+            .running_count
+            .filter(|_| liberties.running_counts && workarounds.allows(Edit::RunningCount));
         let comes_anyway =
             request.route == Route::Completions && dialect.completions_always_have_usage;
         let unasked = Unasked {
-            usage: liberties.include_usage && !asked.include_usage && !comes_anyway,
-            running_usage: liberties.include_usage
+            usage: may_ask && !asked.include_usage && !comes_anyway,
+            running_usage: may_ask
                 && running == Some(RunningCount::ContinuousUsageStats)
                 && !asked.continuous_usage_stats,
             running_timings: running == Some(RunningCount::TimingsPerToken)
                 && !request.enables(Field::TimingsPerToken),
         };
+        if unasked.usage {
+            self.sent.edits.add(Edit::Usage);
+        }
+        if unasked.running_usage || unasked.running_timings {
+            self.sent.edits.add(Edit::RunningCount);
+        }
         if unasked.usage || unasked.running_usage {
             let ours: &[u8] = if unasked.running_usage || asked.continuous_usage_stats {
                 br#""include_usage":true,"continuous_usage_stats":true}"#

@@ -3,6 +3,7 @@
 use super::conversation::Outline;
 use super::estimate::{TOKENS_PER_ATTACHMENT, Weight};
 use super::json::{JsonError, Kind, Scanner, Value};
+use super::tools::ToolKinds;
 
 /// Passes over any value and weighs it as written.
 ///
@@ -19,26 +20,33 @@ pub(super) struct Messages {
     pub outline: Outline,
     pub has_attachments: bool,
     /// Whether one stands for an item that the provider has stored.
-    pub has_reference: bool,
+    pub has_item_reference: bool,
+    pub has_stored_file: bool,
+    /// Those that are declared within the conversation.
+    pub tools: ToolKinds,
 }
 
+/// What the parts of all messages hold beside text.
 #[derive(Default)]
-struct Attachments {
-    count: u64,
-    bytes: Weight,
-    escapes: usize,
+struct Parts {
+    attachments: u64,
+    attachment_bytes: Weight,
+    attachment_escapes: usize,
+    has_stored_file: bool,
+    tools: ToolKinds,
 }
 
 /// Passes over the messages of any protocol, giving each attachment a fixed allowance in place of its bytes.
 pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
-    let (escapes_before, mut attachments) = (scanner.unicode_escapes(), Attachments::default());
+    let (escapes_before, mut parts) = (scanner.unicode_escapes(), Parts::default());
     let mut found =
         Messages { outline: Outline::starting_at(scanner.position()), ..Messages::default() };
     let messages = scanner.capture(|scanner| {
         scanner.if_array(|scanner| {
             let (mut role, mut kind) = (Value::NULL, Value::NULL);
             scanner.if_object(|scanner, member| match &*member.name {
-                b"content" | b"output" => attachments.find_among_parts(scanner),
+                b"content" | b"output" => parts.read(scanner),
+                b"tools" => parts.tools.read_list(scanner),
                 b"role" => scanner.value().map(|value| role = value),
                 b"type" => scanner.value().map(|value| kind = value),
                 _ => scanner.skip(),
@@ -47,44 +55,56 @@ pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Messages, Json
             found
                 .outline
                 .add_message(scanner.position(), if is_call { b"assistant" } else { role.inner() });
-            found.has_reference |=
+            found.has_item_reference |=
                 role.is_null() && kind.as_str().is_none_or(|it| it == "item_reference");
             Ok::<_, JsonError>(())
         })
     })?;
-    let escapes = scanner.unicode_escapes() - escapes_before - attachments.escapes;
-    let text = (Weight::of_text(messages.raw()) - attachments.bytes).allowing_for(escapes);
+    let escapes = scanner.unicode_escapes() - escapes_before - parts.attachment_escapes;
+    let text = (Weight::of_text(messages.raw()) - parts.attachment_bytes).allowing_for(escapes);
     Ok(Messages {
-        weight: text + Weight::of_tokens(attachments.count * TOKENS_PER_ATTACHMENT),
-        has_attachments: attachments.count > 0,
+        weight: text + Weight::of_tokens(parts.attachments * TOKENS_PER_ATTACHMENT),
+        has_attachments: parts.attachments > 0,
+        has_stored_file: parts.has_stored_file,
+        tools: parts.tools,
         ..found
     })
 }
 
-impl Attachments {
-    fn find_among_parts(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
+impl Parts {
+    fn read(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
         scanner.if_array(|scanner| {
-            scanner.if_object(|scanner, member| {
+            scanner.if_object(|scanner, member| match &*member.name {
                 // A tool's result has parts of its own.
-                if *member.name == *b"content" {
-                    return self.find_among_parts(scanner);
-                }
-                let escapes_before = scanner.unicode_escapes();
-                let value = scanner.value()?;
-                let is_attachment = match &*member.name {
-                    b"image_url" | b"input_audio" | b"audio_url" | b"video_url" | b"file" => true,
-                    b"file_data" | b"file_url" | b"file_id" => true,
-                    b"source" => matches!(value.get("type").inner(), b"base64" | b"url" | b"file"),
-                    _ => false,
-                };
-                if is_attachment && value.is_truthy() {
-                    self.count += 1;
-                    self.bytes += Weight::of_text(value.raw());
-                    self.escapes += scanner.unicode_escapes() - escapes_before;
-                }
-                Ok(())
+                b"content" => self.read(scanner),
+                // That of Anthropic's `tool_addition`.
+                b"tool" => self.tools.read_tool(scanner),
+                name => self.read_member(name, scanner),
             })
         })
+    }
+
+    fn read_member(&mut self, name: &[u8], scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
+        let escapes_before = scanner.unicode_escapes();
+        let value = scanner.value()?;
+        let (is_attachment, file_id) = match name {
+            b"image_url" | b"input_audio" | b"audio_url" | b"video_url" => (true, Value::NULL),
+            b"file_data" | b"file_url" => (true, Value::NULL),
+            b"file_id" => (true, value),
+            b"file" => (true, value.get("file_id")),
+            b"source" => {
+                let [kind, file_id] = value.pick(["type", "file_id"]);
+                (matches!(kind.inner(), b"base64" | b"url" | b"file"), file_id)
+            }
+            _ => return Ok(()),
+        };
+        self.has_stored_file |= file_id.is_truthy();
+        if is_attachment && value.is_truthy() {
+            self.attachments += 1;
+            self.attachment_bytes += Weight::of_text(value.raw());
+            self.attachment_escapes += scanner.unicode_escapes() - escapes_before;
+        }
+        Ok(())
     }
 }
 

@@ -15,6 +15,8 @@ use super::route::Route;
 pub struct Reassembly {
     route: Route,
     content_is_never_null: bool,
+    /// Whether the request named the tool to call. Only then does a reply with calls finish as `stop`.
+    forces_one_tool: bool,
     /// Whether the last chunk's timings cover every choice.
     has_summed_timings: bool,
     top: Fields,
@@ -36,12 +38,17 @@ impl Reassembly {
         Reassembly {
             route,
             content_is_never_null: dialect.content_is_never_null,
+            forces_one_tool: false,
             has_summed_timings: dialect.totals == Totals::ChoiceUntilUsageChunk,
             top: Fields::default(),
             choices: BTreeMap::new(),
             latest_choice: 0,
             size: Size::default(),
         }
+    }
+
+    pub fn forcing_one_tool(self, forces_one_tool: bool) -> Self {
+        Reassembly { forces_one_tool, ..self }
     }
 
     /// Adds the chunk whose text is `json` and which was read as `chunk`.
@@ -92,7 +99,21 @@ impl Reassembly {
         let mut choices = Vec::with_capacity(self.size() + 2);
         for (index, mut choice) in self.choices {
             choice.set("index", index.to_string());
+            if let Some(usage) = choice.whole("usage").filter(|_| !self.top.has("usage")) {
+                self.top.set("usage", usage);
+            }
+            choice.remove("usage");
             if is_chat {
+                // Together repeats each delta as `text`.
+                choice.remove("text");
+                // Gemini and others stream a turn of calls with the finish reason of a plain answer.
+                let has_calls = choice.object("delta").has("tool_calls");
+                if has_calls
+                    && !self.forces_one_tool
+                    && choice.whole("finish_reason") == Some(b"\"stop\"")
+                {
+                    choice.set("finish_reason", "\"tool_calls\"");
+                }
                 let message = choice.renamed_object("delta", "message");
                 message.set_unless_present("role", "\"assistant\"");
                 message.set_unless_present(
@@ -109,6 +130,14 @@ impl Reassembly {
 
         self.top.set("object", if is_chat { "\"chat.completion\"" } else { "\"text_completion\"" });
         self.top.set("choices", choices);
+        if self.top.has("x_groq") {
+            let extension = self.top.object("x_groq");
+            let usage = extension.whole("usage").map(<[u8]>::to_vec);
+            extension.remove("usage");
+            if let Some(usage) = usage.filter(|_| !self.top.has("usage")) {
+                self.top.set("usage", usage);
+            }
+        }
         if let Some(summed) = summed {
             let usage = summed.written_over(self.top.whole("usage"));
             self.top.set("usage", usage);
@@ -116,6 +145,37 @@ impl Reassembly {
         let mut reply = Vec::with_capacity(self.size.bytes() + 256);
         self.top.write(&mut reply);
         reply
+    }
+}
+
+/// The members of a streamed chat message that a translation has no place for, merged as in a whole reply.
+#[derive(Default)]
+pub(super) struct MessageMembers {
+    fields: Fields,
+    size: Size,
+}
+
+impl MessageMembers {
+    /// Takes those members of a message, or of a delta, that have one of `names`.
+    pub fn add(&mut self, message: &[u8], names: &[&str]) -> Result<(), Malformed> {
+        Scanner::for_reply(message).if_object(|scanner, member| {
+            if names.iter().any(|name| name.as_bytes() == &*member.name) {
+                self.fields.merge_member(scanner, &member, Place::Message, &mut self.size)
+            } else {
+                Ok(scanner.skip()?)
+            }
+        })
+    }
+
+    pub fn size(&self) -> usize {
+        self.size.bytes()
+    }
+
+    /// As a JSON object.
+    pub fn finish(self) -> String {
+        let mut json = Vec::with_capacity(self.size());
+        self.fields.write(&mut json);
+        String::from_utf8_lossy(&json).into_owned()
     }
 }
 

@@ -4,10 +4,21 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::counts::{PhaseTimes, Timings, Usage};
+use super::counts::{Count, PhaseTimes, Timings, Usage};
 use super::estimate::Weight;
 use super::json::{JsonError, Kind, Member, Scanner, Value};
 use super::request::MAX_CHOICES;
+
+/// The finish reasons of a generation that the upstream gave up: OpenRouter's and Mistral's, vLLM's and
+/// SGLang's, DeepSeek's, and Z.ai's.
+const INTERRUPTIONS: [&[u8]; 6] = [
+    b"error",
+    b"abort",
+    b"server_interrupted",
+    b"aborted",
+    b"insufficient_system_resource",
+    b"network_error",
+];
 
 /// What the meter needs from one JSON document of an upstream.
 #[derive(Debug, Default)]
@@ -16,6 +27,10 @@ pub struct Reply<'a> {
     pub usage: Option<Usage>,
     pub timings: Option<Timings>,
     pub times: PhaseTimes,
+    /// Whether `usage` stood inside a choice, and so counts that choice alone.
+    pub is_usage_of_choice: bool,
+    /// Whether the block or item that it begins is reasoning, which may run long and unseen.
+    pub begins_reasoning: Option<bool>,
     /// Whether it reports prefill progress. llama.cpp fills such a chunk's timings with stale ones.
     pub is_progress: bool,
     /// Whether it ends its stream, as `[DONE]` does in chat.
@@ -75,8 +90,10 @@ impl<'a> Reply<'a> {
         let mut scanner = Scanner::for_reply(json);
         let whole = scanner.capture(|scanner| {
             if scanner.peek()? == Kind::Array {
-                // Rerankers in the manner of Text Embeddings Inference answer with a bare list.
-                reply.has_results = scanner.value()?.is_truthy();
+                // SGLang and Text Embeddings Inference answer a rerank with a bare list.
+                let ranks = scanner.value()?;
+                reply.has_results = ranks.is_truthy();
+                reply.usage = Usage::of_ranks(ranks);
                 return Ok(());
             }
             scanner.object(|scanner, member| reply.read_member(scanner, &member, &mut is_an_error))
@@ -114,7 +131,10 @@ impl<'a> Reply<'a> {
         match &*member.name {
             b"choices" => scanner.if_array(|scanner| self.read_choice(scanner, is_an_error))?,
             b"usage" => {
-                self.usage = Usage::read(scanner, &mut self.times)?.or(self.usage);
+                if let Some(usage) = Usage::read(scanner, &mut self.times)? {
+                    self.usage = Some(usage);
+                    self.is_usage_of_choice = false;
+                }
                 self.usage_member = Some(member.start..scanner.position());
             }
             b"timings" => {
@@ -122,9 +142,16 @@ impl<'a> Reply<'a> {
                 self.timings_member = Some(member.start..scanner.position());
             }
             b"metrics" => self.times.read(scanner)?,
+            b"meta" => self.usage = self.usage.or(Usage::of_cohere(scanner.value()?)),
+            // DeepInfra's rerank, and Ollama's own embeddings.
+            b"input_tokens" | b"prompt_eval_count" => {
+                self.usage = self.usage.or(Usage::of_input(Count::of(scanner.value()?)))
+            }
             b"x_groq" => self.read_groq_extension(scanner)?,
             b"prompt_progress" => self.is_progress = !scanner.value()?.is_null(),
-            b"data" | b"results" => self.has_results |= scanner.value()?.is_truthy(),
+            b"data" | b"results" | b"scores" | b"embeddings" => {
+                self.has_results |= scanner.value()?.is_truthy()
+            }
             b"error" => self.note_error(scanner.value()?),
             b"object" => *is_an_error |= scanner.value()?.inner() == b"error",
             _ => scanner.skip()?,
@@ -171,8 +198,15 @@ impl<'a> Reply<'a> {
                 b"finish_reason" => {
                     let reason = scanner.value()?;
                     choice.finished = reason.is_truthy();
-                    // vLLM and SGLang say "abort" of a generation that they gave up.
-                    *failed |= matches!(reason.inner(), b"error" | b"abort");
+                    *failed |= INTERRUPTIONS.contains(&reason.inner());
+                }
+                // Moonshot puts it here.
+                b"usage" => {
+                    let usage = Usage::read(scanner, &mut self.times)?;
+                    if self.usage.is_none() && usage.is_some() {
+                        self.usage = usage;
+                        self.is_usage_of_choice = true;
+                    }
                 }
                 b"error" => self.note_error(scanner.value()?),
                 _ => scanner.skip()?,
@@ -298,11 +332,33 @@ mod tests {
             r#"{"choices":[],"x_groq":{"error":"over capacity"}}"#,
             r#"{"choices":[{"delta":{},"finish_reason":"error"}]}"#,
             r#"{"choices":[{"delta":{},"finish_reason":"abort"}]}"#,
+            r#"{"choices":[{"delta":{},"finish_reason":"server_interrupted"}]}"#,
+            r#"{"choices":[{"message":{},"finish_reason":"insufficient_system_resource"}]}"#,
         ];
         for json in errors {
             assert!(Reply::read(json.as_bytes()).unwrap().error.is_some(), "{json}");
         }
         assert!(Reply::read(br#"{"error":null,"choices":[]}"#).unwrap().error.is_none());
+    }
+
+    #[test]
+    fn an_input_count_is_found_wherever_it_stands() {
+        let replies = [
+            r#"{"choices":[{"delta":{},"usage":{"prompt_tokens":24,"completion_tokens":4}}]}"#,
+            r#"{"usage":{"prompt_tokens":24},"choices":[{"usage":{"prompt_tokens":1}}]}"#,
+            r#"{"data":[1],"usage":{"input_tokens":24}}"#,
+            r#"{"data":[1],"usage":{"prompt_tokens":24,"input_tokens":0}}"#,
+            r#"{"results":[1],"meta":{"tokens":{"input_tokens":24}}}"#,
+            r#"{"results":[1],"meta":{"billed_units":{"input_tokens":24,"search_units":1}}}"#,
+            r#"{"scores":[1],"input_tokens":24}"#,
+            r#"[{"meta_info":{"prompt_tokens":12}},{"meta_info":{"prompt_tokens":12}}]"#,
+        ];
+        for json in replies {
+            let usage = Reply::read(json.as_bytes()).unwrap().usage;
+            assert_eq!(usage.map(|usage| usage.prompt), Some(Count::Valid(24)), "{json}");
+        }
+        let half_counted = br#"[{"meta_info":{"prompt_tokens":12}},{"score":1}]"#;
+        assert_eq!(Reply::read(half_counted).unwrap().usage, None);
     }
 
     #[test]

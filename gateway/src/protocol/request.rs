@@ -14,9 +14,10 @@ use super::api_error::{ApiError, Code};
 use super::conversation::Outline;
 use super::estimate::Weight;
 use super::extras::Extra;
-use super::json::{JsonError, Kind, Member, Scanner};
+use super::json::{JsonError, Kind, Member, Scanner, Value};
 use super::prompt::{weigh, weigh_messages, weigh_prompts};
 use super::route::{Protocol, Route};
+use super::tools::ToolKinds;
 
 /// The most choices that one request may ask for, over all its prompts.
 pub const MAX_CHOICES: u32 = 1024;
@@ -34,10 +35,13 @@ pub struct Request {
     pub outline: Outline,
     pub has_attachments: bool,
     pub(super) stream_options: StreamOptions,
-    pub(super) has_custom_tools: bool,
-    pub(super) has_hosted_tools: bool,
+    /// Those in `tools`.
+    pub(super) tools: ToolKinds,
+    /// Those that are declared within the conversation.
+    pub(super) inline_tools: ToolKinds,
     pub(super) has_dearer_tier: bool,
     pub(super) is_fast: bool,
+    /// Whether the conversation refers to an item or a file that the provider has stored.
     pub(super) has_reference: bool,
     /// Where the last member of the body ends, and so where another can be added.
     pub(super) members_end: usize,
@@ -97,8 +101,8 @@ impl Request {
             estimated_input_tokens: 0,
             outline: Outline::default(),
             stream_options: StreamOptions::default(),
-            has_custom_tools: false,
-            has_hosted_tools: false,
+            tools: ToolKinds::default(),
+            inline_tools: ToolKinds::default(),
             has_dearer_tier: false,
             is_fast: false,
             has_attachments: false,
@@ -152,6 +156,37 @@ impl Request {
 
     pub(super) fn found(&self, field: Field) -> Option<&Found> {
         self.found[field as usize].as_ref()
+    }
+
+    /// The reasoning effort that it asks for, in any protocol. It is `none` for reasoning that is turned off,
+    /// and empty for reasoning that is turned on with no effort named.
+    pub fn reasoning_effort(&self) -> Option<&[u8]> {
+        if self.has(Field::ReasoningEffort) {
+            Some(self.value(Field::ReasoningEffort).inner())
+        } else if self.enables(Field::Reasoning) {
+            Some(self.value(Field::Reasoning).get("effort").inner())
+        } else if self.enables(Field::Thinking) {
+            let is_off = self.value(Field::Thinking).get("type").inner() == b"disabled";
+            Some(if is_off { b"none" } else { b"" })
+        } else {
+            None
+        }
+    }
+
+    /// Messages takes a cap of 0 for a request to fill the prompt cache and generate nothing.
+    pub(super) fn only_warms_the_cache(&self) -> bool {
+        self.route == Route::Messages && self.caps == [(Field::MaxTokens, 0)]
+    }
+
+    /// Whether `tool_choice` names one tool, after which a reply finishes as `stop`.
+    pub fn forces_one_tool(&self) -> bool {
+        !self.value(Field::ToolChoice).get("function").is_null()
+    }
+
+    /// It scans the value again, so it is for small ones. A field that is not there reads as null.
+    pub(super) fn value(&self, field: Field) -> Value<'_> {
+        let read = |found: &Found| Scanner::for_reply(&self.body[found.value.clone()]).value().ok();
+        self.found(field).and_then(read).unwrap_or(Value::NULL)
     }
 
     /// Whether the field is there and is not null, false, zero or empty.
@@ -254,8 +289,7 @@ impl Request {
             Field::Metadata => {
                 self.user = scanner.value()?.get("user_id").as_str().map(|id| lasting_user(&id))
             }
-            // An engine that does not know the field may yet put it in the prompt.
-            Field::Conversation => return Ok(weigh(scanner)?.1),
+            _ if field.may_be_prompt() => return Ok(weigh(scanner)?.1),
             _ => scanner.skip()?,
         }
         Ok(Weight::NONE)
@@ -264,25 +298,16 @@ impl Request {
     fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
         let messages = weigh_messages(scanner)?;
         (self.outline, self.has_attachments) = (messages.outline, messages.has_attachments);
-        self.has_reference |= messages.has_reference && self.route == Route::Responses;
+        self.has_reference |= messages.has_stored_file
+            || (messages.has_item_reference && self.route == Route::Responses);
+        self.inline_tools.merge(messages.tools);
         Ok(messages.weight)
     }
 
     fn read_tools(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
         require(scanner, "tools", &[Kind::Array])?;
         let escapes_before = scanner.unicode_escapes();
-        let tools = scanner.capture(|scanner| {
-            scanner.if_array(|scanner| {
-                scanner.if_object(|scanner, member| {
-                    let value = scanner.value()?;
-                    if member.name.eq_ignore_ascii_case(b"type") && value.inner() != b"function" {
-                        self.has_custom_tools = true;
-                        self.has_hosted_tools |= !is_run_by_the_client(value.inner());
-                    }
-                    Ok::<_, JsonError>(())
-                })
-            })
-        })?;
+        let tools = scanner.capture(|scanner| self.tools.read_list(scanner))?;
         Ok(Weight::of_json(tools.raw(), scanner.unicode_escapes() - escapes_before))
     }
 
@@ -352,13 +377,6 @@ fn lasting_user(id: &str) -> String {
     let parts: serde_json::Value = parts.unwrap_or_default();
     let named = |name| parts[name].as_str().filter(|it| !it.is_empty());
     named("account_uuid").or(named("device_id")).unwrap_or(id).into()
-}
-
-/// Of a tool's type. Anthropic's end in a date.
-fn is_run_by_the_client(kind: &[u8]) -> bool {
-    let dated: [&[u8]; 4] = [b"bash_", b"text_editor_", b"computer", b"memory_"];
-    matches!(kind, b"custom" | b"namespace" | b"local_shell" | b"apply_patch")
-        || dated.iter().any(|name| kind.starts_with(name))
 }
 
 #[cfg(test)]

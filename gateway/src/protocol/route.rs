@@ -33,8 +33,10 @@ impl Route {
         Route::CountTokens,
     ];
 
+    /// A base URL may leave out `/v1`.
     pub fn from_path(path: &str) -> Option<Route> {
-        Route::ALL.into_iter().find(|route| route.path() == path)
+        let suffix = path.strip_prefix("/v1").unwrap_or(path);
+        Route::ALL.into_iter().find(|route| route.suffix() == suffix)
     }
 
     pub fn path(self) -> &'static str {
@@ -74,7 +76,8 @@ impl Route {
             Route::Completions | Route::Embeddings | Route::Rerank => self,
             _ if protocols.contains(&self.protocol()) => self,
             _ if protocols.contains(&Protocol::Chat) => Route::Chat,
-            _ => Route::Messages,
+            _ if protocols.contains(&Protocol::Messages) => Route::Messages,
+            _ => Route::Responses,
         }
     }
 }

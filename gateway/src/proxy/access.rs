@@ -104,7 +104,7 @@ pub(super) fn open_targets(
         return refuse(Code::ModelNotAllowed, format!("This key may not use the model '{name}'."));
     }
     let is_open = |&target: &usize| {
-        caller.tenant.settings.allow_external || !model.upstreams[target].config.external
+        caller.tenant.settings.allow_external || !model.upstreams[target].is_external()
     };
     let open = SmallVec::from_iter((0..model.upstreams.len()).filter(is_open));
     if open.is_empty() {

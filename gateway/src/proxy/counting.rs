@@ -12,7 +12,7 @@ use super::{Body, Gateway, Setup, access};
 use crate::protocol::api_error::ApiError;
 use crate::protocol::dialect::COMPATIBLE;
 use crate::protocol::headers;
-use crate::protocol::plan::{Liberties, Plan};
+use crate::protocol::plan::{Liberties, Plan, Target};
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::protocol::translate::{self, Destination};
@@ -47,18 +47,21 @@ pub(super) async fn answer(
     let (upstream, name) = (&model.upstreams[target], &model.config.targets[target].upstream_model);
     let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE);
 
-    let to = Destination { route: Route::Chat, dialect, max_output_tokens: 1, max_depth };
+    let to = Destination::new(Route::Chat, dialect, 1, max_depth);
     let is_native = upstream.wire_for(Route::CountTokens) == Route::CountTokens;
     let chat =
         (!is_native).then(|| translate::request(&request, to)).transpose()?.map(|it| it.request);
     let sent = chat.as_ref().unwrap_or(&request);
-    let body = Plan::new(sent, name, dialect, AS_IT_IS, None)?.body;
+    // Counting reaches the account too: a stored file is read, and an MCP server is asked for its tools.
+    let is_allowed = !is_native
+        || request.extras().all(|asked| asked.is_a_declared_tool() || upstream.allows(asked.0));
+    let body = Plan::new(sent, &Target::new(name, dialect, AS_IT_IS))?.body;
     let count = async {
-        let _turn = gateway.counts.try_acquire().ok().filter(|_| up.is_some())?;
+        let _turn = gateway.counts.try_acquire().ok().filter(|_| up.is_some() && is_allowed)?;
         if is_native {
             upstream
                 .count_messages(
-                    headers::for_upstream(&head.headers, upstream.config.external, true),
+                    headers::for_upstream(&head.headers, &upstream.config.forward_headers, true),
                     body,
                 )
                 .await

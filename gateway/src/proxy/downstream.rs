@@ -13,6 +13,7 @@ use super::trouble::Trouble;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::responses::ResponseProgress;
 use crate::protocol::route::Protocol;
 use crate::protocol::spare;
 
@@ -30,6 +31,8 @@ pub(super) struct Downstream {
     pub headers: HeaderMap,
     /// Events that the client has not been sent yet.
     pub unsent: Vec<u8>,
+    /// How far a stream of Responses has come, which the events of a failure must follow on from.
+    pub progress: Option<Box<ResponseProgress>>,
     /// Whether 200 has been sent, so that an error can only be an event.
     committed: bool,
     /// Whether events go out as they come. Until then, they are held.
@@ -62,11 +65,16 @@ impl Downstream {
             protocol,
             headers,
             unsent,
+            progress: None,
             committed: false,
             flowing: false,
             has_sent_output: false,
             ended: false,
         }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
     }
 
     pub fn is_committed(&self) -> bool {
@@ -108,7 +116,7 @@ impl Downstream {
 
     /// Forgets an attempt that failed before any output, and gives its headers.
     pub fn start_over(&mut self) -> HeaderMap {
-        (self.unsent, self.flowing) = Default::default();
+        (self.unsent, self.flowing, self.progress) = Default::default();
         std::mem::take(&mut self.headers)
     }
 
@@ -180,7 +188,8 @@ impl Downstream {
 
     fn send_failure(&mut self, trouble: Trouble) {
         if self.committed {
-            return self.send_last_event(&trouble.into_event(self.protocol, self.id));
+            let events = trouble.into_event(self.protocol, self.id, self.progress.as_deref());
+            return self.send_last_event(&events);
         }
         let mut response = trouble.into_response(self.protocol, self.id);
         let own = std::mem::replace(response.headers_mut(), std::mem::take(&mut self.headers));

@@ -2,14 +2,18 @@
 
 mod call;
 mod failover;
+mod learning;
 mod place;
 mod settle;
+mod truncation;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 
+use super::admission::wanted_cap;
 use super::attribution::Attribution;
 use super::downstream::{self, Downstream};
 use super::guard::Guard;
@@ -20,22 +24,25 @@ use super::quotas::Permit;
 use super::relay::{Ending, Relay};
 use super::response::{self, Response};
 use super::trouble::Trouble;
-use super::watch::Watch;
+use super::watch::{Watch, cancelled};
 use super::{Gateway, Setup};
 use crate::meter::Meter;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Attempt, Failure, Flag, Latency, Outcome, Receipt, Tokens};
 use crate::meter::time::{Timestamp, milliseconds};
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::counts::Usage;
 use crate::protocol::dialect::Dialect;
+use crate::protocol::fit_check::PromptFit;
 use crate::protocol::headers;
 use crate::protocol::plan::Unasked;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::protocol::translate::Translation;
+use crate::protocol::workarounds::{Sent, Shape};
 use crate::store::{Caller, Key};
 use crate::telemetry::Trace;
-use crate::upstream::{Answer, AnswerBody, Model, Slot};
+use crate::upstream::{Answer, AnswerBody, Lessons, Model, Slot};
 
 /// How long the end of an HTTP body is awaited after `[DONE]`, so that its connection can serve again.
 const BODY_END_PATIENCE: Duration = Duration::from_secs(1);
@@ -73,6 +80,14 @@ pub(super) struct Exchange {
     /// Under a budget: the cap of each generation, and the output that is held for all of them.
     cap: Option<u64>,
     held_output: Option<u64>,
+    /// The most output that the request can have, over all its generations, and how many of those there are.
+    most_output: u64,
+    generations: u64,
+    shape: Shape,
+    /// What earlier requests have shown of the latest attempt's target, and what this one has since.
+    lessons: Lessons,
+    /// Whether that target would read all of the prompt, if it is one that cuts prompts.
+    prompt_fit: Option<PromptFit>,
     slot: Option<Slot>,
     attempts: Vec<Attempt>,
     attempt_began: Instant,
@@ -89,8 +104,10 @@ struct Call {
     wire: Route,
     translation: Option<Box<Translation>>,
     /// What the translation left out.
-    ignored: Vec<&'static str>,
+    ignored: Vec<Cow<'static, str>>,
     unasked: Unasked,
+    edits: Sent,
+    forces_one_tool: bool,
     meter: Meter,
     sent: Instant,
     status: Option<StatusCode>,
@@ -109,6 +126,7 @@ impl Exchange {
         let receipt = opening.receipt_if_interrupted(request, permit.as_ref());
         let Opening { id, started, caller, itinerary, trace, .. } = opening;
         let (model, target) = (itinerary.asked().clone(), itinerary.leg().open[0]);
+        let most_output = wanted_cap(request, &model).saturating_mul(request.generations());
         let (outlet, inlet, stopper) = link(gateway.memory.reservation());
         let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
         let exchange = Box::new(Exchange {
@@ -127,6 +145,11 @@ impl Exchange {
             route: request.route,
             cap,
             held_output: cap.map(|cap| cap.saturating_mul(request.generations())),
+            most_output,
+            generations: request.generations(),
+            shape: Shape::of(request),
+            lessons: Lessons::default(),
+            prompt_fit: None,
             slot: None,
             attempts: Vec::with_capacity(1),
             attempt_began: started,
@@ -139,21 +162,33 @@ impl Exchange {
 
     /// Tries again for as long as that may help, and the client has had no output.
     pub async fn run(mut self: Box<Self>, held: Box<Held>) {
-        let (mut held, mut setback) = (Some(held), None);
+        let (mut held, mut setback, mut is_resending) = (Some(held), None, false);
         let (ending, body) = loop {
             let Some(request) = &held else { unreachable!("it is kept until there is output") };
-            if let Err(trouble) = self.go_on(request, setback).await {
+            if !is_resending && let Err(trouble) = self.go_on(request, setback.take()).await {
                 break (Err(trouble), None);
             }
             let (ending, body) = match self.call_upstream(request).await {
                 Ok(answer) => self.relay(answer, &mut held).await,
                 Err(error) => (Err(error.into()), None),
             };
-            let Err(trouble) = ending else { break (ending, body) };
-            self.report(&trouble);
+            let trouble = match ending.and_then(|ending| self.require_whole_prompt(ending)) {
+                Ok(ending) => break (Ok(ending), body),
+                // Whatever became of the reply afterwards, it was the client that ended it.
+                Err(_) if self.watch.has_read_on() => {
+                    break (Err(cancelled(Code::ClientDisconnected).into()), None);
+                }
+                Err(trouble) => trouble,
+            };
             let is_awaited = held.is_some()
                 && !self.downstream.has_client_left()
                 && !self.downstream.is_past_return();
+            is_resending = is_awaited && self.work_around(&trouble);
+            if is_resending {
+                body.into_iter().for_each(|body| self.watch.upstream.recycle(body));
+                continue;
+            }
+            self.report(&trouble);
             let Some(trigger) = trouble.trigger().filter(|_| is_awaited) else {
                 break (Err(trouble), body);
             };
@@ -186,6 +221,12 @@ impl Exchange {
                 .headers
                 .extend(call.ignored.join(",").parse().map(|it| (response::IGNORED, it)));
         }
+        if !Arc::ptr_eq(&self.model, self.itinerary.asked()) {
+            let name = HeaderValue::from_bytes(self.model.config.name.as_bytes());
+            self.downstream.headers.extend(name.map(|name| (response::SERVED_MODEL, name)));
+        }
+        let header_usage =
+            (!call.wire.generates()).then(|| Usage::of_headers(&answer.headers)).flatten();
         let Answer { status, mut body, .. } = { answer };
         let streaming = held.as_ref().is_some_and(|held| held.request.stream);
         let relay = Relay {
@@ -196,7 +237,9 @@ impl Exchange {
             meter: &mut call.meter,
             body: &mut body,
             route: call.wire,
-            dialect: call.dialect.on(call.wire),
+            dialect: call.dialect,
+            header_usage,
+            forces_one_tool: call.forces_one_tool,
             translation: call.translation.take(),
             held_output: self.held_output,
             until_output: held,
@@ -220,6 +263,8 @@ impl Exchange {
             });
         }
         self.slot = Some(slot);
+        self.lessons = self.model.experience[target].of(self.shape, Instant::now());
+        self.prompt_fit = None;
         self.note_attempt(reason);
     }
 

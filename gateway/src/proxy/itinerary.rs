@@ -57,7 +57,7 @@ impl Leg {
         let candidate = |&target: &usize| Candidate {
             lane: self.model.upstreams[target].lane,
             weight: self.model.config.targets[target].weight.get(),
-            context: if self.open.len() > 1 { self.model.context_at(target) } else { None },
+            context: if self.open.len() > 1 { self.model.assured_context_at(target) } else { None },
         };
         self.open.iter().map(candidate).collect()
     }

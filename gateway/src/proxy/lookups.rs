@@ -20,16 +20,18 @@ pub(super) enum Lookup {
 
 impl Lookup {
     pub fn from_path(path: &str) -> Option<Lookup> {
+        // A base URL may leave out `/v1`.
+        let path = path.strip_prefix("/v1").unwrap_or(path);
         let below = |prefix| {
             path.strip_prefix(prefix)
                 .map(|rest| percent_decode_str(rest).decode_utf8_lossy().into_owned())
         };
         match path {
-            "/v1/quota" => Some(Lookup::Quota),
-            "/v1/models" | "/v1/models/" => Some(Lookup::Models),
-            _ => below("/v1/models/")
+            "/quota" => Some(Lookup::Quota),
+            "/models" | "/models/" => Some(Lookup::Models),
+            _ => below("/models/")
                 .map(Lookup::Model)
-                .or_else(|| below("/v1/receipts/").map(Lookup::Receipt)),
+                .or_else(|| below("/receipts/").map(Lookup::Receipt)),
         }
     }
 

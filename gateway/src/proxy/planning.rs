@@ -47,17 +47,12 @@ pub(super) fn leave_untranslatable(
     let wires = SmallVec::<[Route; 8]>::from_iter(wires);
     let is_one_of_several =
         |wire: &Route| wires.contains(wire) && wires.iter().any(|other| other != wire);
-    for route in [Route::Chat, Route::Messages]
+    for route in [Route::Chat, Route::Messages, Route::Responses]
         .into_iter()
         .filter(|&it| it != request.route)
         .filter(is_one_of_several)
     {
-        let to = Destination {
-            route,
-            dialect: &COMPATIBLE,
-            max_output_tokens: 1,
-            max_depth: config.limits.json_depth,
-        };
+        let to = Destination::new(route, &COMPATIBLE, 1, config.limits.json_depth);
         if let Err(error) = translate::request(request, to) {
             itinerary
                 .retain(|model, target| model.upstreams[target].wire_for(request.route) != route);
@@ -70,10 +65,17 @@ pub(super) fn leave_untranslatable(
 }
 
 /// Of the targets that are open to the caller, those that allow all that the request asks for.
+///
+/// A translation may leave out what is not allowed, and is checked again once it is written. So where no target
+/// allows something, those that need a translation stay, and a refusal comes only if `allow` is really in the way.
 fn leg(caller: &Caller, model: Arc<Model>, request: &Request) -> Result<Leg, ApiError> {
     let mut open = open_targets(caller, &model)?;
     for asked @ Asked(extra, _) in request.extras() {
-        open.retain(|target| model.upstreams[*target].config.allow.contains(&extra));
+        let allows = |target: usize| model.upstreams[target].allows(extra);
+        let is_translated =
+            |target: usize| model.upstreams[target].wire_for(request.route) != request.route;
+        let keeps_translated = asked.is_a_declared_tool() || !open.iter().copied().any(allows);
+        open.retain(|target| allows(*target) || (keeps_translated && is_translated(*target)));
         if open.is_empty() {
             return Err(asked.refusal());
         }

@@ -2,7 +2,7 @@
 
 mod events;
 
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use bytes::Bytes;
 use bytesize::ByteSize;
@@ -17,7 +17,9 @@ use super::watch::Watch;
 use crate::config::Config;
 use crate::meter::Meter;
 use crate::meter::receipt::Tokens;
+use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::counts::Usage;
 use crate::protocol::dialect::Dialect;
 use crate::protocol::plan::Unasked;
 use crate::protocol::reader::{Opening, Reader};
@@ -40,7 +42,12 @@ pub(super) struct Relay<'a> {
     /// The one that the upstream was sent.
     pub route: Route,
     pub translation: Option<Box<Translation>>,
+    /// The upstream's own, whichever protocol it was sent.
     pub dialect: &'static Dialect,
+    /// A count that came in the answer's headers.
+    pub header_usage: Option<Usage>,
+    /// Whether the request named the one tool to call.
+    pub forces_one_tool: bool,
     /// The most output that a budget allows.
     pub held_output: Option<u64>,
     /// It is freed at the client's first output, since nothing is tried again after that.
@@ -65,23 +72,29 @@ impl Ending {
             Ending::AsItCame(last) => return Ok(last),
             Ending::Translated(translation, reservation) => (translation, reservation),
         };
-        let Tokens { cached_input: cached, cache_write, reasoning, .. } = *tokens;
-        let [input, output] = [tokens.input, tokens.output].map(Option::unwrap_or_default);
         let is_streamed = translation.is_streamed();
-        let last = translation
-            .finish(Counts { input, cached, cache_write, output, reasoning })
-            .map_err(|why| {
-                ApiError::new(
-                    Code::UpstreamInvalidResponse,
-                    format!("The reply cannot be translated: {why}."),
-                )
-            })?;
+        let last = translation.finish(counts(tokens), unix_seconds()).map_err(|why| {
+            ApiError::new(
+                Code::UpstreamInvalidResponse,
+                format!("The reply cannot be translated: {why}."),
+            )
+        })?;
         Ok(if is_streamed {
             LastBytes::Stream(last)
         } else {
             LastBytes::Whole(reservation.attach(last))
         })
     }
+}
+
+fn counts(tokens: &Tokens) -> Counts {
+    let Tokens { cached_input: cached, cache_write, reasoning, .. } = *tokens;
+    let [input, output] = [tokens.input, tokens.output].map(Option::unwrap_or_default);
+    Counts { input, cached, cache_write, output, reasoning }
+}
+
+pub(super) fn unix_seconds() -> i64 {
+    Timestamp::from(SystemTime::now()).unix_us() / 1_000_000
 }
 
 impl Relay<'_> {
@@ -92,6 +105,7 @@ impl Relay<'_> {
         streaming: Option<Unasked>,
     ) -> Result<Ending, Trouble> {
         if !status.is_success() {
+            self.watch.may_be_reasoning = false;
             self.watch.output_began();
             // The status is the news. Neither a body that fails to come nor a client that leaves changes it.
             let report = self
@@ -142,7 +156,7 @@ impl Relay<'_> {
             piece = self.next().await?;
         }
         let document = json.strip_prefix(BOM).unwrap_or(&json);
-        let reply = Reader::whole(self.route.protocol(), document)
+        let mut reply = Reader::whole(self.route.protocol(), document)
             .map_err(|why| self.invalid(format_args!("sent a reply that cannot be used: {why}")))?;
         if reply.error.is_some() {
             return Err(self.reported(StatusCode::OK, document));
@@ -154,6 +168,7 @@ impl Relay<'_> {
                 .invalid("sent one JSON document in place of the stream that was asked for")
                 .into());
         }
+        reply.usage = reply.usage.or(self.header_usage);
         self.meter.observe_whole(&reply);
         drop(reply);
         let Some(mut translation) = self.translation.take() else {
@@ -164,7 +179,7 @@ impl Relay<'_> {
     }
 
     fn reported(&self, status: StatusCode, report: &[u8]) -> Trouble {
-        Trouble::reported(&self.watch.upstream, self.route.protocol(), status, report)
+        Trouble::reported(&self.watch.upstream, self.dialect, self.route.protocol(), status, report)
     }
 
     fn unusable(&self, why: Malformed) -> ApiError {

@@ -19,6 +19,7 @@ const TOKENS_PER_SECOND: HeaderName = HeaderName::from_static("x-tacho-tokens-pe
 const METHOD: HeaderName = HeaderName::from_static("x-tacho-method");
 pub(super) const MAX_TOKENS: HeaderName = HeaderName::from_static("x-tacho-max-tokens");
 pub(super) const IGNORED: HeaderName = HeaderName::from_static("x-tacho-ignored");
+pub(super) const SERVED_MODEL: HeaderName = HeaderName::from_static("x-tacho-served-model");
 pub(super) const COUNT: HeaderName = HeaderName::from_static("x-tacho-count");
 const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
@@ -34,6 +35,7 @@ pub fn exposed_headers() -> Vec<HeaderName> {
         METHOD,
         MAX_TOKENS,
         IGNORED,
+        SERVED_MODEL,
         COUNT,
         SHOULD_RETRY,
         RETRY_AFTER,
@@ -97,6 +99,7 @@ pub fn error(error: &ApiError) -> http::Response<Bytes> {
         Code::InvalidTokenCount
         | Code::StoppedByOperator
         | Code::OutputOverCap
+        | Code::UpstreamAccountError
         | Code::InsufficientQuota => (SHOULD_RETRY, "false"),
         Code::Overloaded | Code::LedgerUnavailable | Code::ShuttingDown => (RETRY_AFTER, "1"),
         Code::InvalidApiKey | Code::InvalidAdminToken => (WWW_AUTHENTICATE, "Bearer"),
@@ -107,11 +110,10 @@ pub fn error(error: &ApiError) -> http::Response<Bytes> {
 }
 
 pub fn no_such_route(method: &Method, path: &str) -> ApiError {
-    let is_missing_v1 = Route::ALL.iter().any(|route| route.suffix() == path) || path == "/models";
-    let hint = match path {
-        _ if is_missing_v1 => " The base URL must end in /v1.",
-        _ if path.starts_with("/v1/v1/") => " For this client, the base URL must not end in /v1.",
-        _ => "",
+    let hint = if path.starts_with("/v1/v1/") {
+        " For this client, the base URL must not end in /v1."
+    } else {
+        ""
     };
     let (method, path) = (excerpt(method.as_str(), 16), excerpt(path, 256));
     ApiError::new(Code::NotFound, format!("{NO_SUCH_ROUTE} {method} {path}.{hint}"))

@@ -7,7 +7,9 @@ use super::response;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Outcome;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::fault::Fault;
+use crate::protocol::dialect::Dialect;
+use crate::protocol::fault::{Cause, Fault};
+use crate::protocol::responses::ResponseProgress;
 use crate::protocol::route::Protocol;
 use crate::protocol::sse;
 use crate::routing::Trigger;
@@ -16,23 +18,27 @@ use crate::upstream::Upstream;
 /// Anthropic's status for being overloaded, which its clients have an exception for.
 const OVERLOADED: u16 = 529;
 
+/// How Anthropic begins its refusal of a long prompt.
+const TOO_LONG: &str = "prompt is too long";
+
 pub(super) struct Trouble {
     pub error: ApiError,
-    /// The upstream's own JSON, which the client gets in place of `error` where it can use it.
-    relayed: Option<Box<Relayed>>,
-    is_overflow: bool,
+    report: Option<Box<Report>>,
 }
 
-struct Relayed {
+/// An upstream's own account of a failure.
+struct Report {
+    fault: Fault,
+    /// The client gets it in place of `error` where it can use it.
     json: Vec<u8>,
     wire: Protocol,
-    has_error_object: bool,
-    event: Option<String>,
+    /// All that the upstream said, which for an error of the account is not for the client.
+    description: String,
 }
 
 impl From<ApiError> for Trouble {
     fn from(error: ApiError) -> Trouble {
-        Trouble { error, relayed: None, is_overflow: false }
+        Trouble { error, report: None }
     }
 }
 
@@ -40,44 +46,68 @@ impl Trouble {
     /// An upstream's report of a failure: a reply with an error status, or an error under 200.
     pub fn reported(
         upstream: &Upstream,
+        dialect: &Dialect,
         wire: Protocol,
         status: StatusCode,
-        report: &[u8],
+        body: &[u8],
     ) -> Trouble {
-        let json = upstream.redactor.body(report);
-        let fault = Fault::read(&json);
-        let (status, what) = match status {
-            status if status.is_success() => (fault.status, "reported an error".to_owned()),
-            status => (Some(status), format!("answered {status}")),
+        let json = upstream.redactor.body(body);
+        let fault = Fault::read(&json, status, dialect);
+        let what = if status.is_success() {
+            "reported an error".into()
+        } else {
+            format!("answered {status}")
         };
-        let message = fault.message.map(|message| format!(": {message}")).unwrap_or_default();
-        let mut error = match status.filter(StatusCode::is_client_error) {
-            Some(status) => ApiError {
-                status,
-                ..upstream.error(Code::UpstreamRefused, format_args!("{what}{message}"))
-            },
-            None => upstream.error(Code::UpstreamError, format_args!("{what}{message}")),
-        };
-        error.status = status.filter(|&status| status == OVERLOADED).unwrap_or(error.status);
-        let relayed =
-            Relayed { json, wire, has_error_object: fault.has_error_object, event: fault.event };
-        Trouble {
-            error,
-            relayed: fault.is_json.then(|| Box::new(relayed)),
-            is_overflow: fault.is_overflow,
+        let message =
+            fault.message.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
+        let mut error = upstream.error(Code::UpstreamError, format_args!("{what}{message}"));
+        let description = error.message.clone();
+        match fault.cause {
+            Cause::Engine => {
+                error.status =
+                    fault.status.filter(|&status| status == OVERLOADED).unwrap_or(error.status)
+            }
+            Cause::Account => {
+                let problem = "refused this gateway's key, credit, permission or model name. Its operator can see why";
+                error = upstream.error(Code::UpstreamAccountError, problem);
+            }
+            _ => {
+                error.code = Code::UpstreamRefused;
+                error.status = fault
+                    .status
+                    .filter(StatusCode::is_client_error)
+                    .unwrap_or(StatusCode::BAD_REQUEST);
+            }
         }
+        Trouble { error, report: Some(Box::new(Report { fault, json, wire, description })) }
+    }
+
+    pub fn fault(&self) -> Option<&Fault> {
+        self.report.as_ref().map(|report| &report.fault)
+    }
+
+    /// What went wrong, for the operator.
+    pub fn description(&self) -> &str {
+        self.report.as_ref().map_or(&self.error.message, |report| &report.description)
     }
 
     /// `None` if going elsewhere would not help.
     pub fn trigger(&self) -> Option<Trigger> {
-        match self.error.code {
-            code if code.is_lack_of_connection() => Some(Trigger::Unavailable),
-            _ if self.error.status == StatusCode::TOO_MANY_REQUESTS => Some(Trigger::RateLimited),
-            _ if self.is_overflow => Some(Trigger::ContextOverflow),
-            Code::UpstreamError | Code::UpstreamStreamCut | Code::UpstreamInvalidResponse => {
-                Some(Trigger::Error)
+        match (self.error.code, self.cause()) {
+            (code, _) if code.is_lack_of_connection() => Some(Trigger::Unavailable),
+            (_, Some(Cause::RateLimit)) => Some(Trigger::RateLimited),
+            // A larger context has room for the cap too.
+            (Code::ContextLengthExceeded, _) | (_, Some(Cause::Overflow | Cause::NoRoomForCap)) => {
+                Some(Trigger::ContextOverflow)
             }
-            Code::FirstTokenTimeout | Code::IdleTimeout => Some(Trigger::Timeout),
+            (
+                Code::UpstreamError
+                | Code::UpstreamAccountError
+                | Code::UpstreamStreamCut
+                | Code::UpstreamInvalidResponse,
+                _,
+            ) => Some(Trigger::Error),
+            (Code::FirstTokenTimeout | Code::IdleTimeout, _) => Some(Trigger::Timeout),
             _ => None,
         }
     }
@@ -94,51 +124,93 @@ impl Trouble {
     }
 
     pub fn into_response(self, client: Protocol, id: RequestId) -> http::Response<Bytes> {
-        let is_relayed =
-            self.error.code == Code::UpstreamRefused || self.error.status == OVERLOADED;
-        let suits = |it: &Relayed| match (client, it.wire) {
-            (Protocol::Messages, _) => it.is_anthropic_s(),
-            (_, Protocol::Messages) => false,
-            (Protocol::Responses, Protocol::Chat) if self.is_overflow => false,
-            (_, Protocol::Responses) => it.has_error_object,
-            (_, Protocol::Chat) => true,
+        let suits = |report: &&Report| {
+            // The body of a 500 that is passed on as a 400 would contradict its status.
+            let is_as_it_came = report.fault.status == Some(self.error.status)
+                && (self.error.code == Code::UpstreamRefused || self.error.status == OVERLOADED);
+            is_as_it_came
+                && match (client, report.wire) {
+                    (Protocol::Messages, _) => report.is_anthropic_s(),
+                    (_, Protocol::Messages) => false,
+                    (_, Protocol::Responses) => report.fault.has_error_object,
+                    (_, Protocol::Chat) => true,
+                }
         };
-        match self.relayed.as_ref().filter(|it| is_relayed && suits(it)) {
-            Some(relayed) => response::json_bytes(self.error.status, relayed.json.clone()),
+        match self.relayable(client).filter(suits) {
+            Some(report) => response::json_bytes(self.error.status, report.json.clone()),
             None => response::error_in(client, &self.told_to(client), id.as_str()),
         }
     }
 
-    /// An event that the client's SDK takes for an error.
-    pub fn into_event(self, client: Protocol, id: RequestId) -> Vec<u8> {
-        let relayed = self.relayed.as_deref().filter(|it| it.wire == client);
-        let (name, json) = match (client, relayed, relayed.and_then(|it| it.event.as_deref())) {
-            (Protocol::Chat, Some(it), _) if it.has_error_object => (None, it.json.clone()),
-            (Protocol::Chat, ..) => (None, self.error.to_json()),
-            (Protocol::Messages, Some(it), _) if it.is_anthropic_s() => {
-                (Some("error"), it.json.clone())
+    /// Events that the client's SDK takes for an error.
+    pub fn into_event(
+        self,
+        client: Protocol,
+        id: RequestId,
+        progress: Option<&ResponseProgress>,
+    ) -> Vec<u8> {
+        let report = self.relayable(client).filter(|report| report.wire == client);
+        let (name, json) = match (client, report) {
+            (Protocol::Chat, Some(report)) if report.fault.has_error_object => {
+                (None, report.json.clone())
             }
-            (Protocol::Messages, ..) => {
+            (Protocol::Chat, _) => (None, self.error.to_json()),
+            (Protocol::Messages, Some(report)) if report.is_anthropic_s() => {
+                (Some("error"), report.json.clone())
+            }
+            (Protocol::Messages, _) => {
                 (Some("error"), self.told_to(client).to_anthropic_json(id.as_str()))
             }
-            (Protocol::Responses, Some(it), name @ Some("error" | "response.failed")) => {
-                (name, it.json.clone())
+            (Protocol::Responses, Some(report))
+                if report.fault.event.as_deref() == Some("response.failed") =>
+            {
+                (Some("response.failed"), report.json.clone())
             }
-            (Protocol::Responses, ..) => (Some("error"), self.told_to(client).to_response_event()),
+            (Protocol::Responses, _) => {
+                let unbegun = || ResponseProgress {
+                    id: id.as_str().replace("req_", "resp_"),
+                    ..Default::default()
+                };
+                let progress = progress.cloned().unwrap_or_else(unbegun);
+                return progress.failure_events(&self.told_to(client));
+            }
         };
         let mut event = Vec::new();
         sse::write_event(name, &json, &mut event);
         event
     }
 
+    fn cause(&self) -> Option<Cause> {
+        self.fault().map(|fault| fault.cause)
+    }
+
+    fn is_overflow(&self) -> bool {
+        self.error.code == Code::ContextLengthExceeded || self.cause() == Some(Cause::Overflow)
+    }
+
+    /// The upstream's own JSON, unless it is about the account, or tells of an overflow in words that the
+    /// client would not know.
+    fn relayable(&self, client: Protocol) -> Option<&Report> {
+        let report = self.report.as_deref().filter(|report| report.fault.is_json)?;
+        let is_understood = match client {
+            _ if !self.is_overflow() => true,
+            Protocol::Chat => true,
+            Protocol::Messages => {
+                report.fault.message.as_ref().is_some_and(|text| text.starts_with(TOO_LONG))
+            }
+            Protocol::Responses => report.fault.is_named(Code::ContextLengthExceeded.as_str()),
+        };
+        (is_understood && report.fault.cause != Cause::Account).then_some(report)
+    }
+
     /// Agents know by these words, or by this code, that they must shorten the conversation.
     fn told_to(&self, client: Protocol) -> ApiError {
         let error = self.error.clone();
         match client {
-            Protocol::Messages if self.is_overflow => {
-                ApiError { message: format!("prompt is too long: {}", error.message), ..error }
+            Protocol::Messages if self.is_overflow() => {
+                ApiError { message: format!("{TOO_LONG}: {}", error.message), ..error }
             }
-            Protocol::Responses if self.is_overflow => {
+            Protocol::Responses if self.is_overflow() => {
                 ApiError { code: Code::ContextLengthExceeded, ..error }
             }
             _ => error,
@@ -146,10 +218,10 @@ impl Trouble {
     }
 }
 
-impl Relayed {
+impl Report {
     fn is_anthropic_s(&self) -> bool {
         self.wire == Protocol::Messages
-            && self.has_error_object
-            && self.event.as_deref() == Some("error")
+            && self.fault.has_error_object
+            && self.fault.event.as_deref() == Some("error")
     }
 }

@@ -19,6 +19,9 @@ const NEVER: Duration = Duration::from_secs(3 * 366 * 24 * 3600);
 /// How long a client that reads nothing may keep a place that others are waiting for.
 const STALL_WHILE_WANTED: Duration = Duration::from_secs(5);
 
+/// How long a reply is read on after its client has left, in the hope of its usage.
+const READ_ON_FOR_USAGE: Duration = Duration::from_secs(2);
+
 pub(super) struct Watch {
     pub upstream: Arc<Upstream>,
     /// It is moved only when it fires or must fire sooner, so an event costs no timer work.
@@ -30,6 +33,13 @@ pub(super) struct Watch {
     keep_alive: Option<KeepAlive>,
     /// Set once the answer is complete and only its usage is still to come.
     pub outlasts_client: bool,
+    /// Whether only the final usage can tell what the reply has cost, so that it is worth a short wait.
+    pub reads_on_for_usage: bool,
+    /// When that wait began.
+    client_left_at: Option<Instant>,
+    /// Whether the model may be at work on reasoning that it does not send. That is timed like the wait for a
+    /// first token, except that any byte shows the upstream to be alive.
+    pub may_be_reasoning: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -63,6 +73,9 @@ impl Watch {
             phase: Phase::InLine,
             keep_alive: keep_alive.map(|interval| KeepAlive { due: started + interval, interval }),
             outlasts_client: false,
+            reads_on_for_usage: false,
+            client_left_at: None,
+            may_be_reasoning: false,
         }
     }
 
@@ -72,7 +85,15 @@ impl Watch {
 
     /// After an attempt that failed.
     pub fn wait_in_line(&mut self) {
-        (self.phase, self.outlasts_client) = (Phase::InLine, false);
+        self.phase = Phase::InLine;
+        self.outlasts_client = false;
+        self.reads_on_for_usage = false;
+        self.may_be_reasoning = false;
+    }
+
+    /// Whether the client left before the answer was complete, and the reply was read on.
+    pub fn has_read_on(&self) -> bool {
+        self.client_left_at.is_some()
     }
 
     /// From here the idle time-out applies, in place of the one for the first token.
@@ -85,8 +106,10 @@ impl Watch {
     /// Notes that bytes came. The deadlines are checked here too, since an upstream that never
     /// pauses never lets the timer be looked at.
     pub fn heard(&mut self, downstream: &mut Downstream, now: Instant) -> Result<(), ApiError> {
-        if let Phase::Flowing { last_heard } = &mut self.phase {
-            *last_heard = now;
+        match &mut self.phase {
+            Phase::Flowing { last_heard } => *last_heard = now,
+            Phase::BeforeOutput { since } if self.may_be_reasoning => *since = now,
+            _ => {}
         }
         self.act_on_deadlines(downstream, now)
     }
@@ -147,18 +170,22 @@ impl Watch {
     }
 
     fn check_interruption(
-        &self,
+        &mut self,
         downstream: &Downstream,
         cx: &Context<'_>,
     ) -> Result<(), ApiError> {
         match downstream.interruption(cx) {
             None => Ok(()),
             Some(Code::ClientDisconnected) if self.outlasts_client => Ok(()),
+            Some(Code::ClientDisconnected) if self.reads_on_for_usage => {
+                self.client_left_at.get_or_insert_with(Instant::now);
+                Ok(())
+            }
             Some(Code::ShuttingDown) => Err(shutting_down()),
             Some(code @ Code::StoppedByOperator) => {
                 Err(ApiError::new(code, "An operator stopped the request."))
             }
-            Some(code) => Err(ApiError::new(code, "The request was cancelled.")),
+            Some(code) => Err(cancelled(code)),
         }
     }
 
@@ -201,9 +228,18 @@ impl Watch {
                 (since + timeouts.first_token, Code::FirstTokenTimeout, timeouts.first_token)
             }
             Phase::Flowing { last_heard } => {
-                (last_heard + timeouts.idle, Code::IdleTimeout, timeouts.idle)
+                let limit = if self.may_be_reasoning {
+                    timeouts.idle.max(timeouts.first_token)
+                } else {
+                    timeouts.idle
+                };
+                (last_heard + limit, Code::IdleTimeout, limit)
             }
         };
+        if let Some(left_at) = self.client_left_at.filter(|&at| at + READ_ON_FOR_USAGE < of_phase.0)
+        {
+            return (left_at + READ_ON_FOR_USAGE, Code::ClientDisconnected, READ_ON_FOR_USAGE);
+        }
         let total = timeouts.total.map(|total| (self.started + total, Code::TotalTimeout, total));
         total.filter(|total| total.0 < of_phase.0).unwrap_or(of_phase)
     }
@@ -216,6 +252,7 @@ impl Watch {
         let (deadline, code, limit) = self.deadline();
         if now >= deadline {
             let what = match code {
+                Code::ClientDisconnected => return Err(cancelled(code)),
                 Code::FirstTokenTimeout => "sent no first token within",
                 Code::IdleTimeout => "stalled, sending nothing for",
                 _ => "did not finish within",
@@ -231,4 +268,8 @@ impl Watch {
         }
         Ok(())
     }
+}
+
+pub(super) fn cancelled(code: Code) -> ApiError {
+    ApiError::new(code, "The request was cancelled.")
 }

@@ -26,7 +26,7 @@ pub use self::webhook::Webhook;
 use crate::config::Config;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Outcome, Receipt};
-use crate::protocol::api_error::ApiError;
+use crate::protocol::api_error::{ApiError, Code};
 use crate::store::{Key, Warning};
 
 pub struct Telemetry {
@@ -88,6 +88,24 @@ impl Telemetry {
                 .field("route", refusal.route)
                 .field("status", refusal.error.status.as_u16())
                 .field("error", code)
+                .emit();
+        }
+    }
+
+    /// The upstream's own message is left out, since it may quote a prompt.
+    pub fn log_failed_attempt(
+        &self,
+        id: RequestId,
+        upstream: &str,
+        code: Code,
+        status: Option<u16>,
+    ) {
+        if self.log_requests.load(Ordering::Relaxed) {
+            Line::new(Level::Warn, "attempt failed")
+                .field("id", id.as_str())
+                .field("upstream", upstream)
+                .field("upstream_status", status)
+                .field("error", code.as_str())
                 .emit();
         }
     }

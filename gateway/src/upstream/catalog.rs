@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::{Dispatcher, SetupError, Surroundings, Upstream};
+use super::{Dispatcher, Experience, SetupError, Surroundings, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::protocol::api_error::{ApiError, Code, excerpt};
 use crate::protocol::dialect::with_default_tag;
@@ -47,6 +47,8 @@ pub struct Model {
     pub config: ModelConfig,
     /// That of each of its targets.
     pub upstreams: Vec<Arc<Upstream>>,
+    /// That of each of its targets too.
+    pub experience: Vec<Experience>,
     pub turns: AtomicU64,
 }
 
@@ -123,7 +125,12 @@ impl Catalog {
 
     /// Asks each upstream what the configuration leaves open. Those that are slow are asked again later.
     pub async fn survey_briefly(&self) {
-        let surveys = self.in_question().map(|upstream| self.survey(upstream, Duration::ZERO));
+        let surveys = self.upstreams.iter().map(|upstream| async {
+            upstream.look_up().await;
+            if upstream.is_surveyed() {
+                self.survey(upstream, Duration::ZERO).await;
+            }
+        });
         let _ = tokio::time::timeout(BRIEFLY, join_all(surveys)).await;
     }
 
@@ -140,26 +147,33 @@ impl Catalog {
                 }
             }
         };
-        let lists = self.in_question().map(|upstream| async {
+        let lists = self.upstreams.iter().map(|upstream| async {
             loop {
                 every_second().await;
+                if !upstream.is_surveyed() {
+                    continue;
+                }
                 let is_settled =
                     upstream.latest_survey().is_some_and(|survey| !survey.is_inconclusive());
-                if !is_settled {
+                if upstream.take_outdated() {
+                    self.survey(upstream, Duration::ZERO).await;
+                } else if !is_settled {
                     self.survey(upstream, LIST_MAX_AGE_ON_A_MISS).await;
-                } else if upstream.config.discover_models || !upstream.config.external {
+                } else if upstream.config.discover_models || !upstream.is_external() {
                     self.survey(upstream, LIST_MAX_AGE).await;
                 }
             }
         });
         let checks = self.upstreams.iter().map(|upstream| upstream.keep_checking());
-        let scraped = self.upstreams.iter().filter(|it| it.config.scrape);
-        let scrapes = scraped.map(|upstream| upstream.keep_scraping(scrape_interval));
-        tokio::join!(pools, join_all(lists), join_all(checks), join_all(scrapes));
-    }
-
-    fn in_question(&self) -> impl Iterator<Item = &Arc<Upstream>> {
-        self.upstreams.iter().filter(|upstream| upstream.is_surveyed())
+        let scrapes = self.upstreams.iter().map(|upstream| upstream.keep_scraping(scrape_interval));
+        let lookups = self.upstreams.iter().map(|upstream| upstream.keep_looking_up());
+        tokio::join!(
+            pools,
+            join_all(lists),
+            join_all(checks),
+            join_all(scrapes),
+            join_all(lookups)
+        );
     }
 
     fn listing(&self) -> impl Iterator<Item = &Arc<Upstream>> {
@@ -202,7 +216,7 @@ impl Catalog {
                         upstream_model: name.clone(),
                         price: None,
                         weight: NonZeroU32::MIN,
-                        context_window: model.context_window,
+                        context_window: None,
                     });
             }
         }
@@ -247,7 +261,15 @@ impl Catalog {
 impl Model {
     fn new(config: ModelConfig, all: &[Arc<Upstream>]) -> Arc<Model> {
         let upstreams = config.targets.iter().map(|target| all[target.upstream].clone()).collect();
-        Arc::new(Model { config, upstreams, turns: AtomicU64::new(0) })
+        let experience = config.targets.iter().map(|_| Experience::default()).collect();
+        Arc::new(Model { config, upstreams, experience, turns: AtomicU64::new(0) })
+    }
+
+    /// The context that routing may count on. An engine that cuts long prompts and has not told its context
+    /// is taken to have its smallest, so that it is not where the longest prompts go.
+    pub fn assured_context_at(&self, target: usize) -> Option<u64> {
+        self.context_at(target)
+            .or_else(|| self.upstreams[target].known_dialect()?.cuts_prompts_from)
     }
 
     /// Of one of its targets: what the configuration says, or else what the engine does.

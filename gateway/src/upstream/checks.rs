@@ -21,7 +21,7 @@ impl Upstream {
         loop {
             let interval = self.routing.check_interval;
             tokio::time::sleep(interval.min(INTERVAL_WHILE_DOWN)).await;
-            let is_due = self.config.health_check && last.elapsed() >= interval;
+            let is_due = self.is_health_checked() && last.elapsed() >= interval;
             if is_due || self.is_down() {
                 self.check().await;
                 last = Instant::now();
@@ -50,14 +50,28 @@ impl Upstream {
         view.state == State::Down || (view.state == State::Drained && view.cause.is_some())
     }
 
-    async fn look(&self) -> Evidence {
+    /// `None` if it gives no answer.
+    async fn health_status(&self) -> Result<Option<StatusCode>, ApiError> {
         let endpoint = &self.config.endpoint;
         let status_at =
-            async |target| Ok::<_, ApiError>(self.fetch_bytes(target).await?.map(|it| it.status));
-        let status = match self.known_dialect().and_then(|dialect| dialect.health_path) {
-            _ if !self.config.health_check => self.connect().await.map(|_| Some(StatusCode::OK)),
-            Some(path) => status_at(endpoint.native_target(path)).await,
-            None => status_at(endpoint.target("/models")).await,
+            async |target| Ok(self.fetch_bytes(target).await?.map(|fetched| fetched.status));
+        let paths = self.known_dialect().map_or(&[][..], |dialect| dialect.health_paths);
+        let Some((last, earlier)) = paths.split_last() else {
+            return status_at(endpoint.target("/models")).await;
+        };
+        for path in earlier {
+            match status_at(endpoint.native_target(path)).await? {
+                Some(StatusCode::NOT_FOUND) => {}
+                status => return Ok(status),
+            }
+        }
+        status_at(endpoint.native_target(last)).await
+    }
+
+    async fn look(&self) -> Evidence {
+        let status = match self.is_health_checked() {
+            true => self.health_status().await,
+            false => self.connect().await.map(|_| Some(StatusCode::OK)),
         };
         let failed = |what: &str, is_sure| Evidence::CheckFailed {
             cause: self.error(Code::UpstreamError, format_args!("{what} its health check")).message,

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode, Uri};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
-use super::Upstream;
+use super::{Outgoing, Upstream};
 use crate::protocol::api_error::ApiError;
 
 const MAX_BYTES: usize = 8 << 20;
@@ -32,19 +33,39 @@ impl Upstream {
         }))
     }
 
-    /// `None` if it takes the connection but gives no whole answer.
     pub(super) async fn fetch_bytes(
         &self,
         target: Uri,
     ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
+        self.exchange_briefly(self.request_to(target, HeaderMap::new(), Vec::new())).await
+    }
+
+    pub(super) async fn exchange_briefly(
+        &self,
+        request: Outgoing,
+    ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
+        self.exchange(request, PATIENCE.min(self.config.timeouts.first_token), MAX_BYTES).await
+    }
+
+    /// `None` if it takes the connection but gives no whole answer in time.
+    pub(super) async fn exchange(
+        &self,
+        request: Outgoing,
+        timeout: Duration,
+        max_bytes: usize,
+    ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
         let connection = self.connect().await?;
         let fetch = async {
-            let request = self.request_to(target, HeaderMap::new(), Vec::new());
             let mut answer = connection.send(request).await.ok()?;
-            let body = answer.body.collect(MAX_BYTES).await.ok()?;
+            let body = answer.body.collect(max_bytes).await.ok()?;
             Some(Fetched { status: answer.status, headers: answer.headers, body })
         };
-        let patience = PATIENCE.min(self.config.timeouts.first_token);
-        Ok(tokio::time::timeout(patience, fetch).await.ok().flatten())
+        Ok(tokio::time::timeout(timeout, fetch).await.ok().flatten())
     }
+}
+
+/// Text as the value of a query's parameter.
+pub(super) fn query_value(text: &str) -> impl std::fmt::Display {
+    const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    utf8_percent_encode(text, UNRESERVED)
 }

@@ -10,7 +10,11 @@ mod connection;
 mod count;
 mod decode;
 mod dispatch;
+mod experience;
+mod exposure;
 mod fetch;
+mod last_error;
+mod ollama;
 mod own_call;
 mod pool;
 pub mod probe;
@@ -26,6 +30,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Uri};
+use parking_lot::Mutex;
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, web};
 
 pub use self::answer::{Answer, AnswerBody, ReadError};
@@ -34,6 +39,9 @@ pub use self::catalog::{Catalog, Model};
 use self::checks::Checker;
 pub use self::connection::{Connection, Outgoing, SendError};
 pub use self::dispatch::{Dispatcher, Entry, News, Slot};
+pub use self::experience::{Experience, Lessons};
+use self::exposure::Lookup;
+pub use self::last_error::LastError;
 use self::pool::Pool;
 use self::redact::Redactor;
 use self::scrape::Scraper;
@@ -42,7 +50,7 @@ pub use self::socket::Dialler;
 use self::survey::Surveyor;
 use crate::config::{Routing, UpstreamConfig};
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::{Dialect, KeyHeader};
+use crate::protocol::dialect::{CacheScope, Dialect, KeyHeader};
 use crate::protocol::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
 use crate::protocol::route::{Protocol, Route};
 use crate::routing::{Evidence, LaneId, LaneSettings, LaneView};
@@ -57,7 +65,9 @@ pub struct Upstream {
     routing: Routing,
     surveyor: Arc<Surveyor>,
     scraper: Arc<Scraper>,
+    lookup: Arc<Lookup>,
     checker: Checker,
+    last_error: Mutex<Option<LastError>>,
     warned_of_cached_count: AtomicBool,
     /// The request target of each of [`Route::ALL`].
     targets: [Uri; Route::ALL.len()],
@@ -108,10 +118,12 @@ impl Upstream {
             routing: around.routing,
             surveyor: former.map(|it| it.surveyor.clone()).unwrap_or_default(),
             scraper: former
-                .filter(|_| config.scrape)
+                .filter(|_| config.scrape != Some(false))
                 .map(|it| it.scraper.clone())
                 .unwrap_or_default(),
+            lookup: former.map(|it| it.lookup.clone()).unwrap_or_default(),
             checker: Checker::default(),
+            last_error: Mutex::default(),
             warned_of_cached_count: AtomicBool::new(false),
             targets: Route::ALL.map(|route| config.endpoint.target(route.suffix())),
             headers: fixed_headers(&config),
@@ -142,7 +154,7 @@ impl Upstream {
     /// Names the tenant to an engine that keeps cached prompts apart. From how soon a reply comes,
     /// one tenant could otherwise tell what another has asked.
     pub fn scope_cache(&self, dialect: &Dialect, tenant: &str, headers: &mut HeaderMap) {
-        if dialect.scopes_cache && !self.config.share_cache {
+        if dialect.cache_scope == Some(CacheScope::Header) && !self.config.share_cache {
             let name =
                 percent_encoding::utf8_percent_encode(tenant, percent_encoding::NON_ALPHANUMERIC);
             headers.extend(HeaderValue::try_from(name.to_string()).map(|name| (CACHE_SCOPE, name)));
@@ -203,7 +215,13 @@ impl Upstream {
 
     /// A call of `route`. `headers` are those of the client's that may pass.
     pub fn request(&self, route: Route, headers: HeaderMap, body: Vec<Bytes>) -> Outgoing {
-        self.post_to(self.targets[route as usize].clone(), headers, body)
+        let is_beside_v1 = route == Route::Rerank
+            && self.known_dialect().is_some_and(|dialect| dialect.reranks_beside_v1);
+        let target = match is_beside_v1 {
+            true => self.config.endpoint.native_target(route.suffix()),
+            false => self.targets[route as usize].clone(),
+        };
+        self.post_to(target, headers, body)
     }
 
     /// The route that it is sent for a client's.

@@ -1,15 +1,16 @@
 //! A request that the gateway makes for itself, read through the same meter as a client's.
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
 use super::{Answer, Connection, Upstream};
 use crate::meter::Meter;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::Dialect;
+use crate::protocol::counts::Usage;
+use crate::protocol::dialect::{COMPATIBLE, Dialect};
 use crate::protocol::fault::Fault;
-use crate::protocol::plan::Plan;
+use crate::protocol::plan::{Plan, Target};
 use crate::protocol::reader::{Event, Opening, Reader};
 use crate::protocol::reply::{Malformed, Reply};
 use crate::protocol::request::Request;
@@ -38,6 +39,10 @@ impl Upstream {
         cap: u32,
     ) -> (Route, Value) {
         let route = self.wire_for(Route::Chat);
+        if route == Route::Responses {
+            let cap = u64::from(cap).max(dialect.least_responses_cap);
+            return (route, json!({"model": model, "input": prompt, "max_output_tokens": cap}));
+        }
         let field = if route == Route::Chat { dialect.chat_caps[0].into() } else { "max_tokens" };
         (
             route,
@@ -54,7 +59,8 @@ impl<'a> OwnCall<'a> {
         body: &Value,
     ) -> Result<Self, ApiError> {
         let request = Request::inspect(route, Bytes::from(body.to_string()), 8)?;
-        let plan = Plan::new(&request, &request.model, dialect, upstream.config.liberties, None)?;
+        let plan =
+            Plan::new(&request, &Target::new(&request.model, dialect, upstream.liberties()))?;
         let meter = Meter::new((&request).into(), dialect.on(route));
         Ok(OwnCall { upstream, route, body: plan.body, meter, saw_done: false })
     }
@@ -74,7 +80,7 @@ impl<'a> OwnCall<'a> {
         };
         let request =
             upstream.request(self.route, HeaderMap::new(), std::mem::take(&mut self.body));
-        let Answer { status, mut body, .. } = connection
+        let Answer { status, headers, mut body } = connection
             .send(request)
             .await
             .map_err(|it| cut(format!("did not answer: {}", it.cause)))?;
@@ -90,7 +96,9 @@ impl<'a> OwnCall<'a> {
                 Some((opening, Some(Opening::Document))) if !is_stream => {
                     let rest = body.collect(room).await.map_err(|it| cut(it.to_string()))?;
                     let json = [opening.strip_prefix(BOM).unwrap_or(opening), &rest].concat();
-                    let reply = Reader::whole(self.route.protocol(), &json).map_err(unusable)?;
+                    let mut reply =
+                        Reader::whole(self.route.protocol(), &json).map_err(unusable)?;
+                    reply.usage = reply.usage.or_else(|| Usage::of_headers(&headers));
                     if reply.error.is_some() {
                         return Err(self.failure("an error", &json));
                     }
@@ -126,7 +134,8 @@ impl<'a> OwnCall<'a> {
     }
 
     fn failure(&self, answer: &str, body: &[u8]) -> ApiError {
-        let message = Fault::read(&self.upstream.redactor.body(body)).message;
+        let message =
+            Fault::read(&self.upstream.redactor.body(body), StatusCode::OK, &COMPATIBLE).message;
         let message = message.map(|message| format!(": {message}")).unwrap_or_default();
         self.upstream.error(Code::UpstreamError, format_args!("answered {answer}{message}"))
     }

@@ -1,6 +1,6 @@
 //! Asks an upstream for one token, to learn what it reports. This is `tacho check --probe`.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ use super::own_call::OwnCall;
 use crate::meter::Clock;
 use crate::meter::receipt::Flag;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::{ContextSource, Dialect, is_name_of};
+use crate::protocol::dialect::Dialect;
 use crate::protocol::reply::Reply;
 use crate::protocol::route::Route;
 
@@ -45,9 +45,10 @@ pub async fn probe(
         body["temperature"] = 0.into();
         result = call(upstream, dialect, route, body).await;
     }
+    let documents = if dialect.reranks_beside_v1 { "texts" } else { "documents" };
     let others = [
         (Route::Embeddings, json!({"model": model, "input": "word"})),
-        (Route::Rerank, json!({"model": model, "query": "word", "documents": ["word"]})),
+        (Route::Rerank, json!({"model": model, "query": "word", documents: ["word"]})),
         (Route::Completions, json!({"model": model, "prompt": "A word:", "max_tokens": 1})),
     ];
     for (route, body) in others {
@@ -55,8 +56,9 @@ pub async fn probe(
             result = call(upstream, dialect, route, body).await.or(result);
         }
     }
-    // Asked last, because Ollama knows it only once the model is loaded.
-    Ok(Findings { context_window: context_window(upstream, dialect, model).await, ..result? })
+    // Asked last, because Ollama and llama.cpp's router know it only once the model is loaded.
+    upstream.survey(Duration::ZERO).await;
+    Ok(Findings { context_window: upstream.context_of(model), ..result? })
 }
 
 async fn call(
@@ -85,16 +87,4 @@ async fn call(
     findings.cached_count = route.generates()
         && reading.is_some_and(|reading| !reading.flags.contains(&Flag::CachedUnknown));
     Ok(findings)
-}
-
-async fn context_window(upstream: &Upstream, dialect: &Dialect, model: &str) -> Option<u64> {
-    match dialect.context_source {
-        ContextSource::ModelList | ContextSource::Props => upstream.context_of(model),
-        ContextSource::LoadedModels => {
-            let loaded = upstream.fetch_native("/api/ps").await?;
-            let is_model =
-                |entry: &&Value| entry["name"].as_str().is_some_and(|it| is_name_of(model, it));
-            loaded["models"].as_array()?.iter().find(is_model)?["context_length"].as_u64()
-        }
-    }
 }

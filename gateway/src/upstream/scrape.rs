@@ -5,17 +5,24 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwap;
+use http::StatusCode;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Upstream;
+use super::fetch::{Fetched, query_value};
 use super::socket::Dialler;
+use crate::config::Endpoint;
 use crate::meter::time::Timestamp;
 use crate::observe::counters::{Comparison, Figures, Moment, Trend};
+use crate::protocol::dialect::ContextSource;
 
 /// An engine that has no metrics may yet be restarted with them.
 const INTERVAL_WITHOUT_METRICS: Duration = Duration::from_secs(60);
+
+/// The router keeps four loaded by default.
+const MAX_ROUTED_MODELS: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Scraper {
@@ -114,12 +121,45 @@ impl Upstream {
     /// It never returns.
     pub(super) async fn keep_scraping(&self, interval: Duration) {
         loop {
-            let is_absent =
-                !self.scrape().await && self.scraper.state.lock().trend.latest.is_none();
+            let is_absent = self.is_scraped()
+                && !self.scrape().await
+                && self.scraper.state.lock().trend.latest.is_none();
             let pause =
                 if is_absent { (interval * 12).min(INTERVAL_WITHOUT_METRICS) } else { interval };
             tokio::time::sleep(pause.max(interval)).await;
         }
+    }
+
+    /// llama.cpp's router has metrics only for one named model at a time, so those of its loaded models are
+    /// joined. If it has none loaded, the status is 204.
+    async fn fetch_metrics(&self) -> Option<Fetched<Vec<u8>>> {
+        let target = self.config.endpoint.native_target("/metrics");
+        let mut all = self.fetch_bytes(target.clone()).await.ok()??;
+        let is_router = self
+            .known_dialect()
+            .is_some_and(|dialect| dialect.context_source == ContextSource::Props);
+        if all.status != StatusCode::BAD_REQUEST || !is_router {
+            return Some(all);
+        }
+        // Models are loaded on demand, so the list of the last survey may be out of date.
+        let (_, models) = self.list_models().await.ok()?;
+        all.status = StatusCode::NO_CONTENT;
+        all.body.clear();
+        for model in
+            models.iter().filter(|model| model.is_loaded != Some(false)).take(MAX_ROUTED_MODELS)
+        {
+            // Without `autoload=false`, asking would load a model that has just been unloaded.
+            let parameters = format!("model={}&autoload=false", query_value(&model.id));
+            let one =
+                self.fetch_bytes(Endpoint::with_parameters(&target, &parameters)).await.ok()??;
+            if one.status.is_success() {
+                all.body.extend(one.body.into_iter().chain([b'\n']));
+            }
+            if all.status != StatusCode::OK && one.status != StatusCode::BAD_REQUEST {
+                all.status = one.status;
+            }
+        }
+        Some(all)
     }
 
     /// False if it answered that it has none.
@@ -131,13 +171,14 @@ impl Upstream {
             return true;
         }
         let metered_before = self.scraper.metered();
-        let fetched = match self.fetch_bytes(self.config.endpoint.native_target("/metrics")).await {
-            Ok(Some(fetched)) => fetched,
-            Ok(None) | Err(_) => {
-                fail("It gave no answer at /metrics.".into());
-                return true;
-            }
+        let Some(fetched) = self.fetch_metrics().await else {
+            fail("It gave no answer at /metrics.".into());
+            return true;
         };
+        if fetched.body.is_empty() && fetched.status == StatusCode::NO_CONTENT {
+            fail("It has no model loaded.".into());
+            return true;
+        }
         let own = if let Dialler::InProcess(it) = &self.dialler {
             Some(it.number.to_string())
         } else {

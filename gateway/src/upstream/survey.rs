@@ -10,11 +10,17 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::Upstream;
-use crate::config::is_valid_name;
+use super::fetch::{Fetched, query_value};
+use crate::config::{Endpoint, is_valid_name};
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::{COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA};
+use crate::protocol::dialect::{
+    COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA, is_name_of,
+};
 
 const MAX_MODELS: usize = 1024;
+
+/// Anthropic's pages have 20 models each.
+const MAX_PAGES: usize = 52;
 
 #[derive(Default)]
 pub(super) struct Surveyor {
@@ -26,6 +32,7 @@ pub(super) struct Surveyor {
     /// The last list that the upstream gave. Its models stay known while it is down.
     models: ArcSwapOption<Vec<ListedModel>>,
     list_changed: AtomicBool,
+    is_outdated: AtomicBool,
     props: Mutex<Props>,
 }
 
@@ -34,6 +41,7 @@ pub(super) struct Surveyor {
 struct Props {
     slots: Option<u32>,
     context: Option<u64>,
+    default_cap: Option<u64>,
 }
 
 pub struct Survey {
@@ -96,13 +104,33 @@ impl Upstream {
 
     /// A hosted API is asked only what the configuration leaves open.
     pub(super) fn is_surveyed(&self) -> bool {
-        self.config.discover_models || self.config.dialect.is_none() || !self.config.external
+        self.config.discover_models || self.config.dialect.is_none() || !self.is_external()
     }
 
     /// What the engine has said of a model's context.
     pub fn context_of(&self, model: &str) -> Option<u64> {
-        let listed = || self.listed_models().iter().find(|it| it.id == model)?.context_window;
-        self.surveyor.props.lock().context.or_else(listed)
+        let of_server = self.surveyor.props.lock().context;
+        of_server.or_else(|| self.listed(model, |listed| listed.context_window))
+    }
+
+    /// The cap that the engine gives a request for this model which has none, if it has told of one.
+    pub fn default_cap_of(&self, model: &str) -> Option<u64> {
+        let of_server = self.surveyor.props.lock().default_cap;
+        of_server.or_else(|| self.listed(model, |listed| listed.default_cap))
+    }
+
+    fn listed(&self, model: &str, figure: impl Fn(&ListedModel) -> Option<u64>) -> Option<u64> {
+        let models = self.surveyor.models.load();
+        figure(models.as_ref()?.iter().find(|listed| is_name_of(model, &listed.id))?)
+    }
+
+    /// Has the next survey come at once, for something that the engine can tell only now.
+    pub fn survey_soon(&self) {
+        self.surveyor.is_outdated.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn take_outdated(&self) -> bool {
+        self.surveyor.is_outdated.swap(false, Ordering::Relaxed)
     }
 
     /// Whether [`Upstream::listed_models`] has changed since this was last asked.
@@ -134,14 +162,7 @@ impl Upstream {
     }
 
     async fn ask(&self) -> Result<(), ApiError> {
-        let silence =
-            || self.error(Code::UpstreamError, "gave no answer when asked for its models");
-        let list = self.fetch(self.config.endpoint.target("/models")).await?.ok_or_else(silence)?;
-        let entries = [&list.body["data"], &list.body].into_iter().find_map(Value::as_array);
-        let models = entries.into_iter().flatten().filter_map(ListedModel::read);
-        let models: Vec<_> =
-            models.filter(|model| is_valid_name(&model.id)).take(MAX_MODELS).collect();
-
+        let (list, mut models) = self.list_models().await?;
         let is_passing_trouble =
             list.status.is_server_error() || list.status == StatusCode::TOO_MANY_REQUESTS;
         if self.config.dialect.is_none() {
@@ -165,7 +186,11 @@ impl Upstream {
                 self.error(code, format_args!("answered {answer} when asked for its models"))
             );
         }
-        self.ask_for_props().await;
+        let source = self.config.dialect.unwrap_or_else(|| self.likeliest_dialect()).context_source;
+        if source == ContextSource::LoadedModels {
+            self.describe_ollama_models(&mut models, &self.listed_models()).await;
+        }
+        self.ask_for_props(source).await;
         if *self.listed_models() != models {
             self.surveyor.models.store(Some(Arc::new(models)));
             self.surveyor.list_changed.store(true, Ordering::Release);
@@ -173,9 +198,45 @@ impl Upstream {
         Ok(())
     }
 
-    async fn ask_for_props(&self) {
-        let dialect = self.config.dialect.unwrap_or_else(|| self.likeliest_dialect());
-        let json = match dialect.context_source {
+    /// The reply that has the first page, and the models of all pages.
+    pub(super) async fn list_models(&self) -> Result<(Fetched, Vec<ListedModel>), ApiError> {
+        let endpoint = &self.config.endpoint;
+        let silence =
+            || self.error(Code::UpstreamError, "gave no answer when asked for its models");
+        let fetch = async |target| self.fetch(target).await?.ok_or_else(silence);
+        let first = fetch(endpoint.target("/models")).await?;
+        let may_be_tei =
+            self.config.dialect.is_none_or(|dialect| dialect.context_source == ContextSource::Info);
+        if first.status == StatusCode::NOT_FOUND
+            && may_be_tei
+            && let Ok(info) = fetch(endpoint.native_target("/info")).await
+            && let Some(model) =
+                ListedModel::of_info(&info.body).filter(|model| is_valid_name(&model.id))
+        {
+            return Ok((info, vec![model]));
+        }
+        let mut models = models_in(&first.body);
+        let mut next = next_page(&first.body);
+        for _ in 1..MAX_PAGES {
+            let Some(parameters) = next.take().filter(|_| models.len() < MAX_MODELS) else { break };
+            let page =
+                fetch(Endpoint::with_parameters(&endpoint.target("/models"), &parameters)).await?;
+            if !page.status.is_success() {
+                // A part of the list must not take the place of the whole.
+                return Ok((page, models));
+            }
+            // A server that ignores the parameter gives the same page again.
+            let mut more = models_in(&page.body);
+            more.retain(|model| models.iter().all(|known| known.id != model.id));
+            next = next_page(&page.body).filter(|_| !more.is_empty());
+            models.extend(more);
+        }
+        models.truncate(MAX_MODELS);
+        Ok((first, models))
+    }
+
+    async fn ask_for_props(&self, source: ContextSource) {
+        let json = match source {
             ContextSource::Props => self.fetch_native("/props").await,
             _ => Some(Value::Null),
         };
@@ -185,6 +246,7 @@ impl Upstream {
             *self.surveyor.props.lock() = Props {
                 slots: positive(&json["total_slots"]).and_then(|it| it.try_into().ok()),
                 context: positive(&json["default_generation_settings"]["n_ctx"]),
+                default_cap: positive(&json["default_generation_settings"]["params"]["n_predict"]),
             };
         }
     }
@@ -193,4 +255,19 @@ impl Upstream {
     async fn answers_like_ollama(&self) -> bool {
         self.fetch_native("/api/version").await.is_some_and(|answer| answer["version"].is_string())
     }
+}
+
+fn models_in(page: &Value) -> Vec<ListedModel> {
+    let entries = [&page["data"], page].into_iter().find_map(Value::as_array);
+    let models = entries.into_iter().flatten().filter_map(ListedModel::read);
+    models.filter(|model| is_valid_name(&model.id)).take(MAX_MODELS).collect()
+}
+
+/// The query that asks for the page after this one, if there is one. Anthropic reads `after_id`, and servers
+/// that page in OpenAI's manner read `after`.
+fn next_page(page: &Value) -> Option<String> {
+    let entries = page["data"].as_array().filter(|_| page["has_more"] == true)?;
+    let last = page["last_id"].as_str().or(entries.last()?["id"].as_str())?;
+    let name = if page["object"] == "list" { "after" } else { "after_id" };
+    Some(format!("{name}={}", query_value(last)))
 }

@@ -49,7 +49,11 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
         Action::Resume { name } => (name, "resume"),
         Action::Show { name } => {
             let upstream = client.get(&Target::new(&["upstreams", &name]))?;
-            common.show(&upstream, |it| details(columns(), it) + &engine_figures(&it["telemetry"]));
+            common.show(&upstream, |it| {
+                details(columns(), it)
+                    + &last_error(&it["last_error"])
+                    + &engine_figures(&it["telemetry"])
+            });
             return Ok(());
         }
         Action::List => {
@@ -69,6 +73,20 @@ pub fn reload(ReloadOptions { common }: ReloadOptions) -> anyhow::Result<()> {
         format!("Reloaded. Upstreams: {}. Models: {}.", it["upstreams"], it["models"])
     });
     Ok(())
+}
+
+fn last_error(error: &Value) -> String {
+    let columns = [
+        Column::text("AT", "/at"),
+        Column::text("REQUEST", "/request_id"),
+        Column::text("CODE", "/code"),
+        Column::text("MESSAGE", "/message"),
+    ];
+    if error.is_null() {
+        String::new()
+    } else {
+        format!("\n\nIts latest error:\n{}", details(columns, error))
+    }
 }
 
 /// Only those that the engine has.

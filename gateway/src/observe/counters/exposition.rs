@@ -1,6 +1,11 @@
 //! Reads Prometheus's text format, and OpenMetrics. A line that is neither is skipped.
 
+use std::collections::HashMap;
+
 const MAX_SERIES: usize = 100_000;
+
+/// SGLang's ranks of one replica work on the same batch, and each may report it. Its `dp_rank` is a replica.
+const RANK_LABELS: [&str; 5] = ["tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank", "pid"];
 
 pub(super) struct Exposition<'a>(Vec<Series<'a>>);
 
@@ -20,12 +25,19 @@ impl<'a> Exposition<'a> {
     /// The series of the first of `names` that has any. `*:` stands for any engine's own prefix.
     pub fn first_of(&self, names: &[&str]) -> Vec<Series<'a>> {
         let all = |name: &&str| Vec::from_iter(self.0.iter().filter(|it| it.is(name)).copied());
-        names.iter().map(all).find(|found| !found.is_empty()).unwrap_or_default()
+        without_repeats(names.iter().map(all).find(|found| !found.is_empty()).unwrap_or_default())
+    }
+
+    /// The sum of a gauge. With priorities, SGLang has one series for each, and their total under an empty one.
+    pub fn level(&self, names: &[&str]) -> Option<f64> {
+        let all = self.first_of(names);
+        let is_total = |series: &Series<'_>| series.label("priority") == Some("");
+        let has_total = all.iter().any(is_total);
+        total(all.into_iter().filter(|series| !has_total || is_total(series)))
     }
 
     pub fn sum(&self, names: &[&str]) -> Option<f64> {
-        let values = self.first_of(names).into_iter().map(|it| it.value);
-        values.reduce(|a, b| a + b).filter(|it| it.is_finite())
+        total(self.first_of(names).into_iter())
     }
 
     pub fn mean(&self, names: &[&str]) -> Option<f64> {
@@ -42,6 +54,27 @@ impl<'a> Exposition<'a> {
     }
 }
 
+fn total<'a>(series: impl Iterator<Item = Series<'a>>) -> Option<f64> {
+    series.map(|series| series.value).reduce(|sum, more| sum + more).filter(|sum| sum.is_finite())
+}
+
+/// Of series that differ only in their rank, keeps the largest.
+fn without_repeats(all: Vec<Series<'_>>) -> Vec<Series<'_>> {
+    let (ranked, mut kept): (Vec<_>, Vec<_>) =
+        all.into_iter().partition(|series| series.label("tp_rank").is_some());
+    let mut positions = HashMap::new();
+    for series in ranked {
+        let identity =
+            Vec::from_iter(series.labels().filter(|(name, _)| !RANK_LABELS.contains(name)));
+        let position = *positions.entry(identity).or_insert_with(|| {
+            kept.push(series);
+            kept.len() - 1
+        });
+        kept[position].value = kept[position].value.max(series.value);
+    }
+    kept
+}
+
 impl<'a> Series<'a> {
     fn read(line: &'a str) -> Option<Series<'a>> {
         let line = Some(line.trim_start()).filter(|line| !line.starts_with('#'))?;
@@ -54,22 +87,34 @@ impl<'a> Series<'a> {
         (value.is_finite() && value >= 0.0).then_some(Series { name, labels, value })
     }
 
+    /// SGLang's gateway, Ray and OpenTelemetry's collector write an engine's colon as an underscore.
     fn is(&self, name: &str) -> bool {
-        name.strip_prefix('*').map_or(self.name == name, |ending| self.name.ends_with(ending))
+        let Some((engine, metric)) = name.split_once(':') else { return self.name == name };
+        let Some(prefix) = self.name.strip_suffix(metric) else { return false };
+        let is_exporters =
+            |engine: &str| prefix.trim_start_matches("ray_").strip_prefix(engine) == Some("_");
+        match engine {
+            "*" => {
+                prefix.ends_with(':')
+                    || ["vllm", "sglang", "llamacpp"].into_iter().any(is_exporters)
+            }
+            _ => prefix.strip_prefix(engine) == Some(":") || is_exporters(engine),
+        }
     }
 
     /// Its value, with any escapes left in.
     pub fn label(&self, name: &str) -> Option<&'a str> {
+        self.labels().find(|(found, _)| *found == name).map(|(_, value)| value)
+    }
+
+    fn labels(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
         let mut rest = self.labels;
-        while !rest.is_empty() {
+        std::iter::from_fn(move || {
             let pair;
             (pair, rest) = split_outside_quotes(rest, ',').unwrap_or((rest, ""));
-            let (found, value) = pair.split_once('=')?;
-            if found.trim() == name {
-                return value.trim().strip_prefix('"')?.strip_suffix('"');
-            }
-        }
-        None
+            let (name, value) = pair.split_once('=')?;
+            Some((name.trim(), value.trim().strip_prefix('"')?.strip_suffix('"')?))
+        })
     }
 }
 

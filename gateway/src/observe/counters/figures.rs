@@ -53,6 +53,7 @@ impl Figures {
     pub fn read(text: &str, engine: Option<&str>) -> Option<Figures> {
         let all = Exposition::read(text, |it| engine.is_none() || it.label("engine") == engine);
         let count = |names: &[&str]| all.sum(names).map(|it| it as u64);
+        let level = |names: &[&str]| all.level(names).map(|it| it as u64);
         // llama.cpp's count leaves out the cached ones, which older builds do not count at all.
         let input_tokens = count(&["vllm:prompt_tokens_total", "sglang:prompt_tokens_total"])
             .or_else(|| {
@@ -60,12 +61,12 @@ impl Figures {
                 cached.checked_add(count(&["llamacpp:prompt_tokens_total"])?)
             });
         let figures = Figures {
-            running: count(&[
+            running: level(&[
                 "vllm:num_requests_running",
                 "llamacpp:requests_processing",
                 "sglang:num_running_reqs",
             ]),
-            waiting: count(&[
+            waiting: level(&[
                 "vllm:num_requests_waiting",
                 "llamacpp:requests_deferred",
                 "sglang:num_queue_reqs",
@@ -109,7 +110,9 @@ impl Figures {
 fn blocks_in_tokens(all: &Exposition<'_>) -> Option<u64> {
     let caches = all.first_of(&["vllm:cache_config_info"]).into_iter().map(|cache| {
         let number = |name| cache.label(name)?.parse::<u64>().ok();
-        number("num_gpu_blocks")?.checked_mul(number("block_size")?)
+        // In a hybrid model, blocks also hold recurrent state, and their size says little of tokens.
+        number("kv_cache_size_tokens")
+            .or_else(|| number("num_gpu_blocks")?.checked_mul(number("block_size")?))
     });
     caches.reduce(|a, b| a?.checked_add(b?))?
 }

@@ -129,6 +129,7 @@ fn vram(before: &str, text: &str) -> Option<Event> {
         "model" => (Holds::Model, words.next()?),
         "KV" => (Holds::KvCache, words.next()?),
         "RS" => (Holds::RecurrentState, words.next()?),
+        "compute" if before.contains("_compute_meta:") => (Holds::EncoderCompute, words.next()?),
         "compute" => (Holds::Compute, words.next()?),
         "output" => (Holds::Output, words.next()?),
         name => (Holds::Model, name),

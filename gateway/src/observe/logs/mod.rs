@@ -17,6 +17,7 @@ use self::lines::Lines;
 use self::report::{LineCounts, LogReport};
 use self::run::Run;
 use self::silence::Clues;
+use self::wrapping::Writer;
 
 const MAX_RUNS: usize = 32;
 
@@ -92,7 +93,7 @@ impl History {
 
     /// False if the event belongs to a line that is missing.
     fn apply(&mut self, event: Event, text: &str, process: Option<u32>) -> bool {
-        let writer = wrapping::writer(text).or(process);
+        let writer = wrapping::writer(text, process);
         let uptime_ms = llama::uptime_ms(text);
         let known = self.runs.iter().rposition(|run| run.writer == writer);
         let index = match known.filter(|&it| !self.runs[it].ended_before(&event, uptime_ms)) {
@@ -107,7 +108,7 @@ impl History {
         self.runs[index].apply(event, uptime_ms)
     }
 
-    fn begin_run(&mut self, writer: Option<u32>) -> usize {
+    fn begin_run(&mut self, writer: Writer) -> usize {
         if self.runs.len() == MAX_RUNS {
             // A loop of crashes must not push out the runs that served.
             self.runs.remove(self.runs.iter().position(|run| !run.is_timed()).unwrap_or(0));

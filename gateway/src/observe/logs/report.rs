@@ -84,6 +84,8 @@ pub enum Holds {
     KvCache,
     RecurrentState,
     Compute,
+    /// The compute buffer of the encoder of images or sound.
+    EncoderCompute,
     Output,
 }
 
@@ -103,6 +105,7 @@ impl From<Holds> for &str {
             Holds::KvCache => "kv_cache",
             Holds::RecurrentState => "recurrent_state",
             Holds::Compute => "compute",
+            Holds::EncoderCompute => "encoder_compute",
             Holds::Output => "output",
         }
     }

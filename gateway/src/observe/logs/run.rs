@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::event::{Event, Fact, Request, Step, Timed};
 use super::report::{Engine, PrefixReuse, RunReport};
 use super::setup::Loading;
+use super::wrapping::Writer;
 use crate::meter::spread::{LongestPrompts, Samples, share};
 
 const MAX_TASKS: usize = 1024;
@@ -13,7 +14,7 @@ const CLOCK_SLACK_MS: f64 = 1000.0;
 
 #[derive(Default)]
 pub(super) struct Run {
-    pub writer: Option<u32>,
+    pub writer: Writer,
     pub is_beside: bool,
     pub has_tasks: bool,
     pub engine: Option<Engine>,
@@ -52,7 +53,7 @@ struct Figures {
 }
 
 impl Run {
-    pub fn new(number: u64, writer: Option<u32>) -> Run {
+    pub fn new(number: u64, writer: Writer) -> Run {
         Run { number, writer, ..Run::default() }
     }
 

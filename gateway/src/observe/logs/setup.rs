@@ -33,7 +33,10 @@ impl Loading {
 
 /// A compute buffer is logged again each time that it is reserved anew.
 fn add_buffer(buffers: &mut Vec<Buffer>, new: Buffer) {
-    let mut latest = buffers.iter_mut().rev().take_while(|it| it.holds == Holds::Compute);
+    let mut latest = buffers
+        .iter_mut()
+        .rev()
+        .take_while(|it| matches!(it.holds, Holds::Compute | Holds::EncoderCompute));
     match latest.find(|it| it.holds == new.holds && it.device == new.device) {
         Some(old) => *old = new,
         None => push(buffers, new),

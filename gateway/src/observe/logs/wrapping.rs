@@ -3,12 +3,20 @@
 use std::borrow::Cow;
 
 use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64;
 
 const MAX_PREFIX_BYTES: usize = 256;
 
 pub(super) struct Entry<'a> {
     pub text: Cow<'a, str>,
     pub process: Option<u32>,
+}
+
+/// The container is a digest of its name, since no text of a log is kept.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Writer {
+    container: Option<u64>,
+    process: Option<u32>,
 }
 
 /// `None` for JSON that is cut.
@@ -30,15 +38,40 @@ pub(super) fn unwrap(line: &str) -> Option<Entry<'_>> {
     Some(Entry { text: plain(text), process })
 }
 
-/// The `[number]` of journald's `unit[pid]:`, or after it the port by which llama.cpp's router marks
-/// each model's lines.
-pub(super) fn writer(text: &str) -> Option<u32> {
-    let (process, rest) = match around(text, "]: ").filter(|it| !it.0.contains('=')) {
-        Some((prefix, rest)) => (prefix.rsplit_once('[').and_then(|it| it.1.parse().ok()), rest),
+/// Which process wrote a line, as far as what stands before the engine's own text tells.
+///
+/// That is the name of a service in Docker Compose or of a pod in `kubectl logs --prefix`, with the port by
+/// which llama.cpp's router marks each model's lines or else the `[pid]` of journald.
+pub(super) fn writer(text: &str, process: Option<u32>) -> Writer {
+    let (container, text) =
+        container_prefix(text).map_or((None, text), |(name, rest)| (Some(name), rest));
+    let (journald_pid, rest) = match around(text, "]: ").filter(|(prefix, _)| !prefix.contains('='))
+    {
+        Some((prefix, rest)) => {
+            (prefix.rsplit_once('[').and_then(|(_, pid)| pid.parse().ok()), rest)
+        }
         None => (None, text),
     };
-    let port = || rest.strip_prefix('[')?.split_once(']')?.0.trim().parse().ok();
-    port().or(process)
+    // A time and the name of a stream may come first, as in a container runtime's own file.
+    let (before, bracketed) = rest.split_once('[').unwrap_or_default();
+    let is_stamp = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_digit()) || matches!(word, "stdout" | "stderr" | "F")
+    };
+    let port = bracketed.split_once(']').and_then(|(port, _)| port.trim().parse().ok());
+    let port = port.filter(|_| before.split_whitespace().all(is_stamp));
+    Writer {
+        container: container.map(|name| xxh3_64(name.as_bytes())),
+        process: port.or(journald_pid).or(process),
+    }
+}
+
+fn container_prefix(text: &str) -> Option<(&str, &str)> {
+    if let Some(pod) = text.strip_prefix("[pod/") {
+        return pod.split_once("] ");
+    }
+    let (name, rest) = text.split_once(" | ")?;
+    let is_name_letter = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    name.trim_end().chars().all(is_name_letter).then_some((name.trim_end(), rest))
 }
 
 /// The text before and after `mark`, unless the mark is quoted, as in a request that was logged.

@@ -21,6 +21,8 @@ struct Block {
     members: Members,
     /// Still escaped.
     partial_json: Vec<u8>,
+    /// Whether the reply stopped within it. With `resumption`, such a block is kept apart from the content.
+    is_incomplete: bool,
 }
 
 /// Names with their values as written, in order.
@@ -38,7 +40,15 @@ impl MessageGatherer {
                 self.top.take_over(message, |_, _| true)?;
             }
             b"content_block_start" => {
-                self.block(index)?.members.take_over(event.get("content_block"), |_, _| true)?
+                let block = event.get("content_block");
+                // A blocking reply is labelled with the model that served it in the end.
+                if block.get("type").inner() == b"fallback" {
+                    self.top.take_over(block.get("to"), |name, _| name == b"model")?;
+                }
+                self.block(index)?.members.take_over(block, |_, _| true)?
+            }
+            b"content_block_stop" if event.get("incomplete").is_truthy() => {
+                self.block(index)?.is_incomplete = true
             }
             b"content_block_delta" => {
                 self.size += delta
@@ -49,9 +59,12 @@ impl MessageGatherer {
                 return self.block(index)?.extend(delta);
             }
             b"message_delta" => {
-                self.top.take_over(delta, |_, _| true)?;
-                self.top
-                    .take_over(event, |name, _| !matches!(name, b"type" | b"delta" | b"usage"))?;
+                self.top.take_over(delta, |name, value| {
+                    name.starts_with(b"stop_") || !value.is_null()
+                })?;
+                self.top.take_over(event, |name, value| {
+                    !matches!(name, b"type" | b"delta" | b"usage") && !value.is_null()
+                })?;
                 self.usage.take_over(usage, |_, value| !value.is_null())?;
             }
             _ => return Ok(()),
@@ -66,7 +79,12 @@ impl MessageGatherer {
     }
 
     pub fn finish(mut self) -> Vec<u8> {
-        let blocks = Vec::from_iter(self.blocks.into_values().map(Block::finish));
+        let last = self.blocks.last_entry().filter(|last| last.get().is_incomplete);
+        if let Some(last) = last {
+            self.top.set(b"incomplete_content", last.remove().into_incomplete_content());
+        }
+        let complete = self.blocks.into_values().filter(|block| !block.is_incomplete);
+        let blocks = Vec::from_iter(complete.map(Block::finish));
         self.top.set(b"content", [b"[", &*blocks.join(&b','), b"]"].concat());
         self.top.set(b"usage", self.usage.written());
         self.top.written()
@@ -83,9 +101,13 @@ impl MessageGatherer {
 
 impl Block {
     fn extend(&mut self, delta: Value<'_>) -> Result<(), Malformed> {
+        let is_whole = delta.get("type").inner() == b"compaction_delta";
         for (name, value) in delta.members() {
             match (&*name, value.kind()) {
                 (b"type", _) => {}
+                _ if is_whole => self.members.set(&name, value.raw().into()),
+                // A count of the thinking so far, which only streams have.
+                (b"estimated_tokens", _) => {}
                 (b"partial_json", Kind::String) => self.partial_json.extend(value.inner()),
                 (b"citation", _) => self.members.grow(b"citations", b"[]", b",", value.raw()),
                 (b"signature", _) => self.members.set(&name, value.raw().into()),
@@ -95,6 +117,24 @@ impl Block {
             self.members.check()?;
         }
         Ok(())
+    }
+
+    /// The list that describes a block which was left out. It is empty for a kind that is not shown.
+    fn into_incomplete_content(mut self) -> Vec<u8> {
+        let kind = self.members.take(b"type");
+        match &*kind {
+            br#""text""# => {}
+            br#""thinking""# => drop(self.members.take(b"signature")),
+            kind if kind.ends_with(br#"tool_use""#) => {
+                self.members.take(b"input");
+                let id = self.members.take(b"id");
+                self.members.set(b"tool_use_id", id);
+                self.members.set(b"partial_json", [b"\"", &*self.partial_json, b"\""].concat());
+            }
+            _ => return b"[]".into(),
+        }
+        self.members.set(b"type", [br#""incomplete_"#, &kind[1..]].concat());
+        [b"[", &*self.members.written(), b"]"].concat()
     }
 
     /// A tool's input must be an object, so text that is none is handed over inside one.
@@ -140,6 +180,12 @@ impl Members {
 
     fn set(&mut self, name: &[u8], value: Vec<u8>) {
         *self.slot(name) = value;
+    }
+
+    /// Removes a member. One that is not there reads as null.
+    fn take(&mut self, name: &[u8]) -> Vec<u8> {
+        let position = self.0.iter().position(|(known, _)| known == name);
+        position.map_or_else(|| b"null".into(), |position| self.0.remove(position).1)
     }
 
     /// Adds to a string or a list, whichever `empty` is.

@@ -7,6 +7,7 @@ use super::counts::{Count, Usage};
 use super::estimate::Weight;
 use super::json::{JsonError, Scanner, Value};
 use super::reply::{Choice, Malformed, Reply};
+use super::sealed;
 
 /// Reads events, or a whole message. Counts come in parts, so it remembers those of the input.
 #[derive(Default)]
@@ -37,7 +38,11 @@ impl MessageReader {
                 let usage = self.usage(message.get("usage"));
                 reply.usage = usage.map(|usage| Usage { completion: Count::Absent, ..usage });
             }
-            b"content_block_start" => note_output(&mut choice, block),
+            b"content_block_start" => {
+                let kind = block.get("type").inner();
+                reply.begins_reasoning = Some(kind.ends_with(b"thinking") || kind == b"compaction");
+                note_output(&mut choice, block);
+            }
             b"content_block_delta" => note_output(&mut choice, delta),
             b"message_delta" => {
                 (choice.finished, reply.usage) =
@@ -56,12 +61,13 @@ impl MessageReader {
 
     /// `input_tokens` leaves out both what was read from the cache and what was written to it.
     fn usage(&mut self, usage: Value<'_>) -> Option<Usage> {
-        let [input, cached, written, output, details] = usage.pick([
+        let [input, cached, written, output, details, iterations] = usage.pick([
             "input_tokens",
             "cache_read_input_tokens",
             "cache_creation_input_tokens",
             "output_tokens",
             "output_tokens_details",
+            "iterations",
         ]);
         for (count, value) in
             [(&mut self.uncached, input), (&mut self.cached, cached), (&mut self.written, written)]
@@ -69,19 +75,38 @@ impl MessageReader {
             count.update(Count::of(value));
         }
         let or_none = |count: Count| if count == Count::Absent { Some(0) } else { count.valid() };
-        let sum = || {
-            u32::try_from(self.uncached.valid()? + or_none(self.cached)? + or_none(self.written)?)
-                .ok()
-        };
+        let billed = |count: Count, name| with_iterations(count, iterations, name);
+        let uncached = billed(self.uncached, "input_tokens");
+        let cached = billed(self.cached, "cache_read_input_tokens");
+        let written = billed(self.written, "cache_creation_input_tokens");
+        let sum = || Some(uncached.valid()? + or_none(cached)? + or_none(written)?);
         (!usage.is_null()).then(|| Usage {
-            prompt: sum().map_or(Count::Invalid, Count::Valid),
-            completion: Count::of(output),
+            prompt: sum().map_or(Count::Invalid, Count::from),
+            completion: billed(Count::of(output), "output_tokens"),
             total: Count::Absent,
-            cached: self.cached,
-            cache_write: self.written,
+            cached,
+            cache_write: written,
             reasoning: Count::of(details.get("thinking_tokens")),
         })
     }
+}
+
+/// A count with all that `usage.iterations` adds to it.
+///
+/// The top-level count leaves out compactions and an advisor's turns. It has the answer's own turns, but after
+/// a fallback it may lack those of the model that declined.
+fn with_iterations(top_level: Count, iterations: Value<'_>, name: &str) -> Count {
+    if !iterations.is_truthy() || top_level == Count::Invalid {
+        return top_level;
+    }
+    let (mut of_answer, mut apart) = (0, 0);
+    for iteration in iterations.items() {
+        let [kind, count] = iteration.pick(["type", name]);
+        let is_answer = matches!(kind.inner(), b"message" | b"fallback_message");
+        let sum = if is_answer { &mut of_answer } else { &mut apart };
+        *sum += Count::of(count).valid().unwrap_or(0);
+    }
+    Count::from(of_answer.max(top_level.valid().unwrap_or(0)) + apart)
 }
 
 /// Of a block, or of a delta to one.
@@ -97,13 +122,17 @@ fn note_output(choice: &mut Choice, block: Value<'_>) {
 /// A part of a body, and what takes its place.
 type Splice = (std::ops::Range<usize>, Vec<u8>);
 
-/// The request's thinking blocks that have no signature, each with what should stand in its place.
+/// The request's thinking blocks that Anthropic did not sign, each with what should stand in its place.
 ///
 /// Anthropic refuses them. They are what another engine thought, earlier in the same conversation.
 pub(super) fn unsigned_thinking(body: &[u8], messages_at: usize) -> Result<Vec<Splice>, JsonError> {
     let is_unsigned = |block: &Value<'_>| {
-        let [kind, signature] = block.pick(["type", "signature"]);
-        kind.inner() == b"thinking" && !signature.is_truthy()
+        let [kind, signature, data] = block.pick(["type", "signature", "data"]);
+        match kind.inner() {
+            b"thinking" => !signature.is_truthy() || sealed::is_ours(signature.inner()),
+            b"redacted_thinking" => sealed::is_ours(data.inner()),
+            _ => false,
+        }
     };
     let (mut scanner, mut edits) = (Scanner::for_reply(body).starting_at(messages_at), Vec::new());
     scanner.if_array(|scanner| {

@@ -10,7 +10,17 @@ const FREE: Liberties = Liberties {
 
 fn plan(members: &str, dialect: &Dialect, liberties: Liberties) -> Result<Plan, ApiError> {
     let body = format!(r#"{{"model":"m","messages":[]{members}}}"#);
-    Plan::new(&Request::inspect(Route::Chat, body.into(), 16)?, "m", dialect, liberties, None)
+    Plan::new(
+        &Request::inspect(Route::Chat, body.into(), 16)?,
+        &Target::new("m", dialect, liberties),
+    )
+}
+
+fn under_budget(dialect: &Dialect, held: u64) -> Target<'_> {
+    Target {
+        cap: CapTerms { held: Some(held), ..CapTerms::default() },
+        ..Target::new("m", dialect, FREE)
+    }
 }
 
 /// What follows `messages` in the body that the engine is sent.
@@ -27,7 +37,8 @@ fn everything_that_the_gateway_does_not_own_keeps_its_bytes() {
     "#;
     let request =
         Request::inspect(Route::Chat, format!(r#"{{ "model" : "alias",{rest}"#).into(), 16);
-    let plan = Plan::new(&request.unwrap(), "real \"one\"", &COMPATIBLE, FREE, None).unwrap();
+    let plan =
+        Plan::new(&request.unwrap(), &Target::new("real \"one\"", &COMPATIBLE, FREE)).unwrap();
     assert_eq!(plan.body.concat(), format!(r#"{{ "model" : "real \"one\"",{rest}"#).into_bytes());
     assert_eq!(plan.unasked, Unasked::default());
 }
@@ -116,7 +127,7 @@ fn a_budget_never_gives_openai_both_caps() {
         let start = r#"{"model":"m","messages":[],"echo":true"#;
         let request =
             Request::inspect(Route::Chat, format!("{start}{given}}}").into(), 16).unwrap();
-        let plan = Plan::new(&request, "m", &OPENAI, FREE, Some(5)).unwrap();
+        let plan = Plan::new(&request, &under_budget(&OPENAI, 5)).unwrap();
         assert_eq!(plan.body.concat(), format!("{start}{sent}}}").into_bytes());
     }
 }

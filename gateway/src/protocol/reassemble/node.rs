@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::rules::{Place, Rule, rule};
 use crate::protocol::calls::{CallMarks, MAX_CALLS};
-use crate::protocol::json::{JsonError, Kind, Member, Scanner, Value};
+use crate::protocol::json::{Kind, Member, Scanner, Value};
 use crate::protocol::reply::Malformed;
 
 /// They are searched in order for every chunk.
@@ -27,10 +27,11 @@ enum Node {
     /// What stands between an array's brackets.
     Items(Vec<u8>),
     Object(Fields),
-    Calls(Vec<Call>),
+    /// A list whose items come in fragments: tool calls, or others that have an `index`.
+    Entries(Vec<Entry>),
 }
 
-struct Call {
+struct Entry {
     index: Option<i64>,
     fields: Fields,
 }
@@ -112,9 +113,13 @@ impl Fields {
         }
     }
 
+    pub(super) fn remove(&mut self, name: &str) {
+        self.0.retain(|(known, _)| known.as_slice() != name.as_bytes());
+    }
+
     /// The object called `from`, from now on called `to`. It is made if there is none.
     pub(super) fn renamed_object(&mut self, from: &str, to: &str) -> &mut Fields {
-        self.0.retain(|(name, _)| name.as_slice() != to.as_bytes());
+        self.remove(to);
         let position = self.position_or_add(from.as_bytes());
         let (name, node) = &mut self.0[position];
         *name = Name::from_slice(to.as_bytes());
@@ -155,16 +160,26 @@ impl Node {
                 return self.object().merge(scanner, Place::Unknown, size);
             }
             (Rule::ToolCalls, Kind::Array) => {
-                return scanner.array(|scanner| self.add_to_call(scanner.value()?, size));
+                return scanner
+                    .array(|scanner| self.add_fragment(scanner.value()?, Place::Call, size));
+            }
+            (Rule::Overlay, Kind::Object) => {
+                return self.object().merge(scanner, Place::Overlay, size);
             }
             _ => {}
         }
         let value = scanner.value()?;
+        if rule == Rule::GrowUnlessRepeated && self.takes_fragments(value) {
+            return value.items().try_for_each(|item| self.add_fragment(item, Place::Entry, size));
+        }
         let size_before = self.own_bytes().len();
         match (rule, value.kind()) {
             (_, Kind::Null) | (Rule::Drop | Rule::ToolCalls, _) => {}
             (Rule::FirstNonEmpty, _) if !self.is_empty() => {}
-            (Rule::FirstNonEmpty | Rule::LastNonEmpty, _)
+            (Rule::FinishReason, _) if value.inner() == b"stop" && !self.is_empty() => {}
+            (Rule::GrowUnlessRepeated, Kind::Array) if matches!(self, Node::Items(items) if items == value.inner().trim_ascii()) =>
+                {}
+            (Rule::FirstNonEmpty | Rule::LastNonEmpty | Rule::FinishReason | Rule::Overlay, _)
                 if !value.is_truthy() && !matches!(self, Node::Null) => {}
             (Rule::GrowUnlessRepeated, Kind::String) if matches!(self, Node::Text(text) if text == value.inner()) =>
                 {}
@@ -190,7 +205,7 @@ impl Node {
     fn own_bytes(&self) -> &[u8] {
         match self {
             Node::Whole(bytes) | Node::Text(bytes) | Node::Items(bytes) => bytes,
-            Node::Null | Node::Object(_) | Node::Calls(_) => &[],
+            Node::Null | Node::Object(_) | Node::Entries(_) => &[],
         }
     }
 
@@ -233,35 +248,52 @@ impl Node {
         }
     }
 
-    fn add_to_call(&mut self, fragment: Value<'_>, size: &mut Size) -> Result<(), Malformed> {
-        let Node::Calls(calls) = self else {
-            *self = Node::Calls(Vec::new());
-            return self.add_to_call(fragment, size);
-        };
-        let (mut index, mut id) = (None, None);
-        Scanner::for_reply(fragment.raw()).object(|scanner, member| {
-            let value = scanner.value()?;
-            match &*member.name {
-                b"index" => index = value.as_i64(),
-                b"id" if value.is_truthy() => id = Some(value.raw()),
-                _ => {}
+    /// Whether `list` holds fragments of this node's items, and not whole ones.
+    fn takes_fragments(&self, list: Value<'_>) -> bool {
+        let has_only_objects =
+            list.kind() == Kind::Array && list.items().all(|item| item.kind() == Kind::Object);
+        let is_indexed =
+            || list.items().next().is_some_and(|item| item.get("index").as_i64().is_some());
+        has_only_objects
+            && match self {
+                Node::Entries(_) => true,
+                Node::Null | Node::Items(_) => self.own_bytes().is_empty() && is_indexed(),
+                _ => false,
             }
-            Ok::<_, JsonError>(())
-        })?;
-        let continues = |call: &Call| {
-            let known_id = call.fields.get("id").filter(|id| !id.is_empty()).map(Node::own_bytes);
-            let call = CallMarks { index: call.index, id: known_id.unwrap_or_default() };
-            CallMarks { index, id: id.unwrap_or_default() }.continues(call)
+    }
+
+    /// `place` is `Call` or `Entry`.
+    fn add_fragment(
+        &mut self,
+        fragment: Value<'_>,
+        place: Place,
+        size: &mut Size,
+    ) -> Result<(), Malformed> {
+        let Node::Entries(entries) = self else {
+            *self = Node::Entries(Vec::new());
+            return self.add_fragment(fragment, place, size);
         };
-        let position = calls.iter().rposition(continues).unwrap_or_else(|| {
-            size.0 += size_of::<Call>();
-            calls.push(Call { index, fields: Fields::default() });
-            calls.len() - 1
+        let [index, id, kind] = fragment.pick(["index", "id", "type"]);
+        let marks =
+            CallMarks { index: index.as_i64(), id: if id.is_truthy() { id.raw() } else { b"" } };
+        let continues = |entry: &Entry| {
+            let known =
+                |name| entry.fields.get(name).filter(|node| !node.is_empty()).map(Node::own_bytes);
+            // OpenRouter gives a summary and its encrypted twin the same index.
+            let is_same_kind =
+                || !kind.is_truthy() || known("type").is_none_or(|known| known == kind.raw());
+            marks.continues(CallMarks { index: entry.index, id: known("id").unwrap_or_default() })
+                && (place == Place::Call || (marks.index.is_some() && is_same_kind()))
+        };
+        let position = entries.iter().rposition(continues).unwrap_or_else(|| {
+            size.0 += size_of::<Entry>();
+            entries.push(Entry { index: marks.index, fields: Fields::default() });
+            entries.len() - 1
         });
         if position >= MAX_CALLS {
             return Err(Malformed::TooManyParts);
         }
-        calls[position].fields.merge(&mut Scanner::for_reply(fragment.raw()), Place::Call, size)
+        entries[position].fields.merge(&mut Scanner::for_reply(fragment.raw()), place, size)
     }
 
     fn write(&self, out: &mut Vec<u8>) {
@@ -271,13 +303,13 @@ impl Node {
             Node::Text(text) => extend(out, [b"\"", text, b"\""]),
             Node::Items(items) => extend(out, [b"[", items, b"]"]),
             Node::Object(fields) => fields.write(out),
-            Node::Calls(calls) => {
+            Node::Entries(entries) => {
                 out.push(b'[');
-                for (position, call) in calls.iter().enumerate() {
+                for (position, entry) in entries.iter().enumerate() {
                     if position > 0 {
                         out.push(b',');
                     }
-                    call.fields.write(out);
+                    entry.fields.write(out);
                 }
                 out.push(b']');
             }

@@ -8,6 +8,12 @@ pub(super) enum Place {
     Message,
     Call,
     Function,
+    /// An entry of a list that is streamed in fragments, such as `reasoning_details`.
+    Entry,
+    /// An object that each chunk gives whole or in part, such as a content filter's verdict.
+    Overlay,
+    /// Log probabilities, whose lists may well repeat themselves.
+    Logprobs,
     Unknown,
 }
 
@@ -20,21 +26,38 @@ pub(super) enum Rule {
     /// Strings and arrays grow, and objects merge by the rules of the given place.
     Grow(Place),
     /// The same, but a string that only repeats what is there is taken for a label, not for text.
+    /// So is a list. The items of a list that have an `index` merge by it.
     GrowUnlessRepeated,
     ToolCalls,
+    /// The last that is not empty, except that a plain `stop` replaces no other.
+    FinishReason,
+    /// Objects merge member by member, and anything else is the last that is not empty.
+    Overlay,
 }
 
 pub(super) fn rule(place: Place, name: &[u8]) -> Rule {
     match (place, name) {
         (Place::Top, b"id" | b"created" | b"model" | b"object") => Rule::FirstNonEmpty,
         (Place::Top | Place::Choice | Place::Message, b"obfuscation") => Rule::Drop,
-        (Place::Top, b"prompt_progress") => Rule::Drop,
-        (Place::Top, _) => Rule::LastNonNull,
+        // Progress reports, and Cloudflare's padding.
+        (Place::Top, b"prompt_progress" | b"p") => Rule::Drop,
+        (Place::Top | Place::Choice | Place::Overlay, b"usage") | (Place::Top, b"timings") => {
+            Rule::LastNonNull
+        }
+        (Place::Top, b"x_groq" | b"sglext") => Rule::Overlay,
+        (Place::Top, _) => Rule::LastNonEmpty,
 
         (Place::Choice, b"delta") => Rule::Grow(Place::Message),
-        (Place::Choice, b"text" | b"logprobs" | b"token_ids") => Rule::Grow(Place::Unknown),
-        (Place::Choice, b"finish_reason") => Rule::LastNonEmpty,
-        (Place::Choice, _) => Rule::LastNonNull,
+        (Place::Choice, b"text" | b"token_ids") => Rule::Grow(Place::Unknown),
+        (Place::Choice, b"logprobs") | (Place::Logprobs, _) => Rule::Grow(Place::Logprobs),
+        (Place::Choice, b"finish_reason") => Rule::FinishReason,
+        // These place a chunk within its stream: Azure's, and Together's.
+        (Place::Choice, b"content_filter_offsets") | (Place::Message, b"token_id" | b"index") => {
+            Rule::Drop
+        }
+        (Place::Choice, b"content_filter_results") | (Place::Overlay, _) => Rule::Overlay,
+        (Place::Choice, b"annotations") => Rule::GrowUnlessRepeated,
+        (Place::Choice, _) => Rule::LastNonEmpty,
 
         (Place::Message, b"role") => Rule::FirstNonEmpty,
         (Place::Message, b"content" | b"refusal" | b"reasoning" | b"reasoning_content") => {
@@ -48,7 +71,10 @@ pub(super) fn rule(place: Place, name: &[u8]) -> Rule {
         (Place::Call, b"function" | b"custom") => Rule::Grow(Place::Function),
         (Place::Function, b"arguments" | b"input") => Rule::Grow(Place::Unknown),
 
-        (Place::Message | Place::Call | Place::Function | Place::Unknown, _) => {
+        (Place::Entry, b"id" | b"type" | b"format") => Rule::LastNonEmpty,
+        (Place::Entry, b"text" | b"summary") => Rule::Grow(Place::Unknown),
+
+        (Place::Message | Place::Call | Place::Function | Place::Entry | Place::Unknown, _) => {
             Rule::GrowUnlessRepeated
         }
     }

@@ -154,3 +154,72 @@ fn endless_new_fields_or_calls_are_an_error() {
         assert_eq!(text_of(Route::Chat, &chunks), Err(Malformed::TooManyParts));
     }
 }
+
+#[test]
+fn the_items_of_a_list_merge_by_their_index() {
+    let piece = |fields: Value| {
+        let mut entry = json!({"type": "reasoning.text", "format": "v1", "index": 0});
+        entry.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        json!({"reasoning_details": [entry]})
+    };
+    let message = message_of(&[
+        json!({"reasoning_details": []}),
+        piece(json!({"text": "ha", "signature": null})),
+        piece(json!({"text": "ha"})),
+        piece(json!({"signature": "c2ln"})),
+        piece(json!({"type": "reasoning.encrypted", "data": "ZGF0YQ"})),
+        json!({"reasoning_details": []}),
+    ]);
+    let expected = json!([
+        {"type": "reasoning.text", "format": "v1", "index": 0, "text": "haha", "signature": "c2ln"},
+        {"type": "reasoning.encrypted", "format": "v1", "index": 0, "data": "ZGF0YQ"},
+    ]);
+    assert_eq!(message["reasoning_details"], expected);
+}
+
+#[test]
+fn a_later_chunk_wipes_and_doubles_nothing() {
+    let cited = json!([{"type": "url_citation", "url": "a"}]);
+    let verdict = |name: &str, filtered| json!({name: {"filtered": filtered}});
+    let reply = reply_of(
+        Route::Chat,
+        &[
+            json!({"citations": ["a"], "choices": [{"delta": {"annotations": cited}, "content_filter_results": verdict("hate", true)}]}),
+            json!({"citations": ["a"], "choices": [{"delta": {"annotations": cited}, "content_filter_results": verdict("code", false)}]}),
+            json!({"citations": [], "choices": [{"delta": {"annotations": []}, "content_filter_results": {}, "finish_reason": "length"}]}),
+            json!({"choices": [{"content_filter_results": verdict("hate", false), "content_filter_offsets": {}, "finish_reason": "stop"}]}),
+        ],
+    );
+    let choice = json!({
+        "index": 0, "finish_reason": "length",
+        "message": {"role": "assistant", "content": null, "annotations": cited},
+        "content_filter_results": {"hate": {"filtered": true}, "code": {"filtered": false}},
+    });
+    assert_eq!(
+        reply,
+        json!({"object": "chat.completion", "citations": ["a"], "choices": [choice]})
+    );
+}
+
+#[test]
+fn usage_stands_where_a_blocking_reply_has_it() {
+    let usage = json!({"prompt_tokens": 9, "completion_tokens": 4});
+    let in_choice = reply_of(Route::Chat, &[json!({"choices": [{"delta": {}, "usage": usage}]})]);
+    assert_eq!((&in_choice["usage"], in_choice["choices"][0].get("usage")), (&usage, None));
+    let chunks = [json!({"x_groq": {"id": "r"}}), json!({"x_groq": {"usage": usage}})];
+    let of_groq = reply_of(Route::Chat, &chunks);
+    assert_eq!((&of_groq["usage"], &of_groq["x_groq"]), (&usage, &json!({"id": "r"})));
+}
+
+#[test]
+fn a_turn_of_calls_finishes_as_stop_only_if_the_tool_was_named() {
+    let call = json!({"id": "c", "function": {"name": "f", "arguments": "{}"}});
+    let chunk = json!({"choices": [{"delta": {"tool_calls": [call]}, "finish_reason": "stop"}]})
+        .to_string();
+    for (is_named, reason) in [(false, "tool_calls"), (true, "stop")] {
+        let mut reassembly = Reassembly::new(Route::Chat, &COMPATIBLE).forcing_one_tool(is_named);
+        reassembly.add(chunk.as_bytes(), &Reply::read(chunk.as_bytes()).unwrap()).unwrap();
+        let reply: Value = serde_json::from_slice(&reassembly.finish(None)).unwrap();
+        assert_eq!(reply["choices"][0]["finish_reason"], reason);
+    }
+}

@@ -56,9 +56,48 @@ pub enum Field {
     Container,
     Speed,
     InferenceGeo,
+    Thinking,
+    Reasoning,
+    ReasoningEffort,
+    ResponseFormat,
+    ToolChoice,
+    TopLogprobs,
+    Include,
+    PromptCacheOptions,
+    CacheSalt,
+    ReturnHiddenStates,
+    ReturnRoutedExperts,
+    ReturnCachedTokensDetails,
+    ReturnSpecTokensDetails,
+    Fallbacks,
+    Thread,
+    /// OpenRouter's other models to try.
+    Models,
+    /// OpenRouter's stored settings, which may name models and plugins.
+    Preset,
+    /// OpenRouter's web search and file parsers.
+    Plugins,
+    /// xAI's web search.
+    SearchParameters,
+    /// Azure's search of the account's own data.
+    DataSources,
+    /// Alibaba's web search.
+    EnableSearch,
+    /// Groq's hosted tools.
+    CompoundCustom,
+    /// Gemini's own options, a stored cache among them.
+    ExtraBody,
 }
 
 impl Field {
+    /// Whether it may be the prompt's text to some engine, and so counts towards the estimate.
+    pub(super) fn may_be_prompt(self) -> bool {
+        matches!(
+            self,
+            Field::Conversation | Field::ResponseFormat | Field::ToolChoice | Field::ExtraBody
+        )
+    }
+
     pub(super) fn is_read_in(self, protocol: Protocol) -> bool {
         match self {
             Field::MaxOutputTokens => protocol == Protocol::Responses,
@@ -66,7 +105,8 @@ impl Field {
             | Field::McpServers
             | Field::Container
             | Field::Speed
-            | Field::InferenceGeo => protocol == Protocol::Messages,
+            | Field::InferenceGeo
+            | Field::Thread => protocol == Protocol::Messages,
             _ => true,
         }
     }

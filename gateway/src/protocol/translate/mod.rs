@@ -3,8 +3,10 @@
 //! A request goes through chat's form, whatever it comes from or goes to. A reply goes through a list of
 //! blocks. Texts are moved with their escapes and schemas as they are written, so nothing is decoded.
 
+mod call_ids;
 mod reply;
 mod request;
+mod tool_names;
 mod write;
 
 pub use self::reply::{Counts, Translation};

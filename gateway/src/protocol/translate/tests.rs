@@ -11,7 +11,7 @@ use crate::protocol::route::Route;
 
 fn translated(from: Route, body: impl ToString, dialect: &Dialect) -> Result<Translated, ApiError> {
     let route = if *dialect == ANTHROPIC { Route::Messages } else { Route::Chat };
-    let to = Destination { route, dialect, max_output_tokens: 999, max_depth: 32 };
+    let to = Destination::new(route, dialect, 999, 32);
     request(&Request::inspect(from, body.to_string().into(), 32)?, to)
 }
 

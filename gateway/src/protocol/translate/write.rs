@@ -2,13 +2,31 @@
 
 use std::fmt::{Display, Write};
 
+use crate::protocol::json::Value;
+
 /// Quotes text that has its escapes.
 pub(super) fn string(escaped: impl Display) -> String {
     format!("\"{escaped}\"")
 }
 
+/// A value as it was written.
+pub(super) fn written(value: Value<'_>) -> String {
+    String::from_utf8_lossy(value.raw()).into_owned()
+}
+
 pub(super) fn array(items: &[String]) -> String {
     format!("[{}]", items.join(","))
+}
+
+/// A tool's input, from its arguments with their escapes. It must be an object, and a model's own
+/// arguments may be cut short, so text that is none is handed over inside one.
+pub(super) fn input_object(arguments: &str) -> String {
+    let is_json = |text: &str| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
+    match serde_json::from_str::<String>(&string(arguments)) {
+        Ok(text) if text.trim().is_empty() => "{}".into(),
+        Ok(text) if is_json(&text) && text.trim_start().starts_with('{') => text,
+        _ => Object::default().text("invalid_json", arguments).to_string(),
+    }
 }
 
 #[derive(Clone, Default)]

@@ -1,21 +1,22 @@
 //! Puts a request to the upstream that it has a place at.
 
 use std::pin::pin;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::{Call, Exchange, Held};
 use crate::meter::Meter;
-use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::Dialect;
 use crate::protocol::headers;
-use crate::protocol::plan::Plan;
+use crate::protocol::plan::{CapTerms, Plan, Target};
 use crate::protocol::request::Request;
-use crate::protocol::route::Route;
-use crate::protocol::translate::{self, Destination, Translation};
+use crate::protocol::route::{Protocol, Route};
+use crate::protocol::translate::{self, Destination, Translated, Translation};
+use crate::protocol::workarounds::Edit;
 use crate::proxy::admission::wanted_cap;
+use crate::proxy::relay::unix_seconds;
 use crate::upstream::{Answer, Connection, SendError};
 
 impl Exchange {
@@ -35,6 +36,10 @@ impl Exchange {
             }
         };
         let mut first = Some(self.prepare(request, dialect)?);
+        if let Some(least_context) = dialect.cuts_prompts_from.filter(|_| self.prompt_fit.is_none())
+        {
+            Box::pin(self.check_prompt_fit(request, dialect, least_context)).await?;
+        }
         let mut idle = upstream.idle_connection();
         loop {
             let is_reused = idle.is_some();
@@ -46,11 +51,15 @@ impl Exchange {
             };
             let (call, body) = first.take().map_or_else(|| self.prepare(request, dialect), Ok)?;
             let is_messages = call.wire == Route::Messages;
-            let mut headers =
-                headers::for_upstream(client_headers, upstream.config.external, is_messages);
+            let mut headers = headers::for_upstream(
+                client_headers,
+                &upstream.config.forward_headers,
+                is_messages,
+            );
             upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
             self.guard.trace.iter_mut().for_each(|trace| trace.call(dialect, &mut headers));
             let outgoing = upstream.request(call.wire, headers, body);
+            self.watch.may_be_reasoning = self.may_hide_reasoning(&call);
             let send = async {
                 self.call.insert(*call).sent = Instant::now();
                 connection.send(outgoing).await
@@ -83,65 +92,84 @@ impl Exchange {
         request: &Request,
         dialect: &'static Dialect,
     ) -> Result<(Box<Call>, Vec<Bytes>), ApiError> {
-        let (upstream, model) = (&self.watch.upstream, &self.model.config);
-        let (wire, max_output_tokens) = (upstream.wire_for(request.route), model.max_output_tokens);
-        let upstream_model = &model.targets[self.target].upstream_model;
-        let to = Destination {
-            route: wire,
-            dialect,
-            max_output_tokens,
-            max_depth: self.setup.config.limits.json_depth,
-        };
-        let mut translated =
-            (wire != request.route).then(|| translate::request(request, to)).transpose()?;
-        if let Some(request) = translated.as_mut().map(|it| &mut it.request) {
-            // A field that was passed on may mean something only in the upstream's protocol.
-            if let Some(asked) = request.extras().find(|it| !upstream.config.allow.contains(&it.0))
-            {
-                return Err(asked.refusal());
-            }
-            let body = &mut request.body;
-            let mut reservation = self.gateway.memory.reservation();
-            reservation.resize(body.len())?;
-            *body = reservation.attach(std::mem::take(body));
+        let upstream = &self.watch.upstream;
+        let upstream_model = &self.model.config.targets[self.target].upstream_model;
+        let workarounds = self.lessons.workarounds;
+        let mut wire = upstream.wire_for(request.route);
+        let could_use_responses =
+            wire == Route::Chat && upstream.config.protocols.contains(&Protocol::Responses);
+        if could_use_responses && !workarounds.allows(Edit::Chat) {
+            wire = Route::Responses;
         }
+        let mut translated =
+            (wire != request.route).then(|| self.translate(request, wire, dialect)).transpose()?;
         // A fallback may allow less than the model that the budget was reckoned for.
-        let cap = self.cap.map(|cap| cap.min(wanted_cap(request, &self.model)));
-        // Its context then holds the reply within the budget, and a cap of ours would only fail the request.
-        let is_needless = |cap: u64| {
-            dialect.refuses_cap_beyond_context
-                && request.cap().is_none()
-                && upstream.context_of(upstream_model).is_some_and(|context| context <= cap)
+        let held = self.cap.map(|cap| cap.min(wanted_cap(request, &self.model)));
+        let mut cap = CapTerms { held, is_translated: translated.is_some(), ..CapTerms::default() };
+        if held.is_some() || cap.is_translated {
+            cap.is_external = upstream.is_external();
+            cap.context = upstream.context_of(upstream_model);
+            cap.engine_default = upstream.default_cap_of(upstream_model);
+        }
+        let target = Target {
+            workarounds,
+            cap,
+            cache_owner: (!upstream.config.share_cache).then_some(&self.key.tenant),
+            ..Target::new(upstream_model, dialect, upstream.liberties())
         };
-        let cap = cap.filter(|&cap| !is_needless(cap));
-        let sent = translated.as_ref().map_or(request, |it| &it.request);
-        let Plan { body, unasked } =
-            Plan::new(sent, upstream_model, dialect, upstream.config.liberties, cap)?;
-
-        let ignored =
-            translated.as_mut().map(|it| std::mem::take(&mut it.ignored)).unwrap_or_default();
+        let outgoing = translated.as_ref().map_or(request, |translated| &translated.request);
+        let Plan { body, unasked, mut sent } = Plan::new(outgoing, &target)?;
+        if could_use_responses && wire == Route::Chat {
+            sent.edits.add(Edit::Chat);
+        }
+        let mut ignored = Vec::new();
+        if let Some(translated) = &mut translated {
+            sent.edits.add_all(translated.edits);
+            sent.reasoning_step = translated.reasoning_step;
+            ignored = std::mem::take(&mut translated.ignored);
+        }
         let translation = translated.map(|translated| {
-            let created = Timestamp::from(SystemTime::now()).unix_us() / 1_000_000;
-            Box::new(Translation::new(
-                translated,
-                request.route,
-                self.id.as_str().trim_start_matches("req_"),
-                created,
-            ))
+            let id = self.id.as_str().trim_start_matches("req_");
+            Box::new(Translation::new(translated, request.route, dialect, id, unix_seconds()))
         });
-        let meter = Meter::new(request.into(), dialect.on(wire));
-        Ok((
-            Box::new(Call {
-                dialect,
-                wire,
-                translation,
-                ignored,
-                unasked,
-                meter,
-                sent: Instant::now(),
-                status: None,
-            }),
-            body,
-        ))
+        let call = Call {
+            dialect,
+            wire,
+            translation,
+            ignored,
+            unasked,
+            edits: sent,
+            forces_one_tool: request.forces_one_tool(),
+            meter: Meter::new(request.into(), dialect.on(wire)),
+            sent: Instant::now(),
+            status: None,
+        };
+        Ok((Box::new(call), body))
+    }
+
+    pub(super) fn translate(
+        &self,
+        request: &Request,
+        wire: Route,
+        dialect: &Dialect,
+    ) -> Result<Translated, ApiError> {
+        let (cap, depth) =
+            (self.model.config.max_output_tokens, self.setup.config.limits.json_depth);
+        let to = Destination {
+            workarounds: self.lessons.workarounds,
+            ..Destination::new(wire, dialect, cap, depth)
+        };
+        let mut translated = translate::request(request, to)?;
+        // A field that was passed on may mean something only in the upstream's protocol.
+        if let Some(asked) =
+            translated.request.extras().find(|asked| !self.watch.upstream.allows(asked.0))
+        {
+            return Err(asked.refusal());
+        }
+        let body = &mut translated.request.body;
+        let mut reservation = self.gateway.memory.reservation();
+        reservation.resize(body.len())?;
+        *body = reservation.attach(std::mem::take(body));
+        Ok(translated)
     }
 }

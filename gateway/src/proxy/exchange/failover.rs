@@ -10,6 +10,7 @@ use super::place::Placed;
 use super::{Call, Exchange, Held};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::headers::retry_after;
+use crate::protocol::route::Route;
 use crate::proxy::itinerary::Leg;
 use crate::proxy::trouble::Trouble;
 use crate::routing::{Evidence, State, Trigger};
@@ -27,17 +28,39 @@ pub(super) struct Setback {
 }
 
 impl Exchange {
-    /// Tells the upstream's lane what a failure says of it.
+    /// Tells the log, the operator and the upstream's lane what a failure says of the upstream.
     pub(super) fn report(&self, trouble: &Trouble) {
+        let code = trouble.error.code;
+        let is_its_fault = code == Code::InvalidTokenCount
+            || trouble.trigger().is_some_and(|trigger| trigger != Trigger::ContextOverflow);
+        if is_its_fault || trouble.trigger().is_some() || trouble.fault().is_some() {
+            self.log_failure(trouble);
+        }
+        if is_its_fault {
+            self.watch.upstream.note_error(
+                self.id,
+                code,
+                self.upstream_status(),
+                trouble.description().into(),
+            );
+        } else if code == Code::OutputOverCap {
+            self.learn_of_overrun(Instant::now());
+        }
+        // A model that cannot embed or rerank is refused with these statuses too, and is in good health.
+        let may_lack_the_route = code == Code::UpstreamAccountError
+            && matches!(self.route, Route::Completions | Route::Embeddings | Route::Rerank)
+            && matches!(self.upstream_status(), Some(403 | 404));
+        if !is_its_fault || may_lack_the_route {
+            return;
+        }
         let (earlier, name) = (self.attempts.iter().rev().skip(1), self.watch.upstream.name());
         let is_repeated = earlier.filter(|it| it.status.is_some()).any(|it| it.upstream == *name);
         self.watch.upstream.learn(match trouble.trigger() {
             Some(Trigger::Unavailable) => Evidence::Unreachable(trouble.error.message.clone()),
             // An upstream's own message may quote a prompt, and a cause is logged.
-            Some(Trigger::Error | Trigger::Timeout) if !is_repeated => Evidence::Failed {
-                cause: trouble.error.code.as_str().into(),
-                tenant: self.key.tenant.clone(),
-            },
+            None | Some(Trigger::Error | Trigger::Timeout) if !is_repeated => {
+                Evidence::Failed { cause: code.as_str().into(), tenant: self.key.tenant.clone() }
+            }
             Some(Trigger::RateLimited) => match self.asked_pause() {
                 Some(pause) => Evidence::AskedForPause(pause),
                 None => return,
@@ -46,11 +69,19 @@ impl Exchange {
         });
     }
 
+    pub(super) fn log_failure(&self, trouble: &Trouble) {
+        let (upstream, status) = (self.watch.upstream.name(), self.upstream_status());
+        self.gateway.telemetry.log_failed_attempt(self.id, upstream, trouble.error.code, status);
+    }
+
     /// Ends a failed attempt, and rules out what it shows to be of no use.
     pub(super) fn set_back(&mut self, trouble: Trouble, trigger: Trigger) -> Box<Setback> {
         let (now, upstream) = (Instant::now(), self.watch.upstream.clone());
         self.end_attempt(now, Some(trouble.error.code));
-        let is_retry = matches!(trigger, Trigger::Error | Trigger::RateLimited);
+        // A refused key costs its upstream nothing and will be refused again, so leaving it is no retry.
+        let is_about_account = trouble.error.code == Code::UpstreamAccountError;
+        let is_retry =
+            matches!(trigger, Trigger::Error | Trigger::RateLimited) && !is_about_account;
         let backoff = FIRST_BACKOFF * (1 << self.itinerary.retries.min(5));
         let pause = backoff
             .mul_f64(0.5 + rand::random::<f64>())
@@ -73,7 +104,9 @@ impl Exchange {
         }
         self.watch.wait_in_line();
         self.has_had_a_setback = true;
-        Box::new(Setback { trouble, headers: self.downstream.start_over(), call: self.call.take() })
+        let headers =
+            Some(self.downstream.start_over()).filter(|_| !is_about_account).unwrap_or_default();
+        Box::new(Setback { trouble, headers, call: self.call.take() })
     }
 
     /// Begins the next attempt, or gives the error that ends the request.

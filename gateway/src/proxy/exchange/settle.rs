@@ -6,13 +6,14 @@ use http::StatusCode;
 
 use super::Exchange;
 use crate::config::OnMissingUsage;
-use crate::meter::receipt::{Failure, Flag, Outcome, Receipt, TokenSource};
+use crate::meter::receipt::{Failure, Flag, Outcome, Receipt, Speed, TokenSource};
 use crate::meter::time::milliseconds;
 use crate::meter::{Clock, Reading};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::gateway::ledger_unavailable;
 use crate::proxy::relay::{Ending, LastBytes};
 use crate::proxy::trouble::Trouble;
+use crate::proxy::watch::cancelled;
 use crate::telemetry::Refusal;
 
 impl Exchange {
@@ -20,18 +21,28 @@ impl Exchange {
     pub(super) async fn settle(mut self: Box<Self>, ending: Result<Ending, Trouble>) {
         let ended = Instant::now();
         self.end_attempt(ended, ending.as_ref().err().map(|trouble| trouble.error.code));
-        let trouble = match ending {
+        let (trouble, reading) = match ending {
             Err(trouble) if self.is_refusal(&trouble.error) => return self.refuse(trouble).await,
-            Err(trouble) => trouble,
+            Err(trouble) => (trouble, None),
+            Ok(_) if self.watch.has_read_on() => {
+                let reading = self
+                    .final_reading(ended)
+                    .map(|reading| Reading { speed: Speed::default(), ..reading });
+                (cancelled(Code::ClientDisconnected).into(), reading)
+            }
             Ok(ending) => match self
                 .reading_if_finished(ended)
                 .and_then(|reading| Ok((ending.with_counts(&reading.tokens)?, reading)))
             {
                 Ok((ending, reading)) => return self.succeed(ending, reading, ended).await,
-                Err(error) => error.into(),
+                Err(error) => {
+                    let trouble = error.into();
+                    self.report(&trouble);
+                    (trouble, None)
+                }
             },
         };
-        let reading = self.reading_after(trouble.outcome(), ended);
+        let reading = reading.unwrap_or_else(|| self.reading_after(trouble.outcome(), ended));
         let status = self.downstream.status_with(&trouble.error);
         let failure = Failure::new(trouble.error.code, self.upstream_status());
         let fill = self.filler();
@@ -43,7 +54,11 @@ impl Exchange {
         self.downstream.fail(trouble);
     }
 
-    async fn succeed(mut self: Box<Self>, ending: LastBytes, reading: Reading, ended: Instant) {
+    async fn succeed(mut self: Box<Self>, ending: LastBytes, mut reading: Reading, ended: Instant) {
+        if self.was_truncated(&reading) {
+            reading.flags.push(Flag::PromptTruncated);
+        }
+        self.learn_from_reply(&reading, ended);
         if let Some(call) = self
             .call
             .as_ref()
@@ -115,14 +130,24 @@ impl Exchange {
         self.downstream.fail(trouble);
     }
 
+    /// The figures of a reply that has ended, if it has valid counts.
+    pub(super) fn final_reading(&self, ended: Instant) -> Option<Reading> {
+        let call = self.call.as_ref()?;
+        call.meter.complete(Clock { started: self.started, sent: call.sent, ended })
+    }
+
     fn reading_if_finished(&self, ended: Instant) -> Result<Reading, ApiError> {
         let upstream = &self.watch.upstream;
-        let reading = self.call.as_ref().and_then(|call| {
-            let clock = Clock { started: self.started, sent: call.sent, ended };
-            let may_estimate = upstream.config.on_missing_usage == OnMissingUsage::Estimate;
-            call.meter
-                .complete(clock)
-                .or_else(|| may_estimate.then(|| as_estimate(call.meter.partial(clock))))
+        let reading = self.final_reading(ended).or_else(|| {
+            let call = self
+                .call
+                .as_ref()
+                .filter(|_| upstream.config.on_missing_usage == OnMissingUsage::Estimate)?;
+            Some(as_estimate(call.meter.partial(Clock {
+                started: self.started,
+                sent: call.sent,
+                ended,
+            })))
         });
         let problem =
             "gave no valid token count, in 'usage' or in 'timings', so its reply is rejected";
@@ -132,7 +157,11 @@ impl Exchange {
     /// A hang-up is always charged. A failure is charged only for output that the client had.
     fn reading_after(&self, outcome: Outcome, ended: Instant) -> Reading {
         let Some(call) = &self.call else { return Reading::default() };
-        let partial = call.meter.partial(Clock { started: self.started, sent: call.sent, ended });
+        let mut partial =
+            call.meter.partial(Clock { started: self.started, sent: call.sent, ended });
+        if outcome == Outcome::Cancelled {
+            partial.raise_output_by_time(self.output_by_time(call, ended));
+        }
         match (outcome, self.downstream.has_sent_output()) {
             (Outcome::Rejected, true) => {
                 Reading { tokens: partial.tokens, flags: partial.flags, ..Reading::default() }
@@ -145,7 +174,7 @@ impl Exchange {
         }
     }
 
-    fn upstream_status(&self) -> Option<u16> {
+    pub(super) fn upstream_status(&self) -> Option<u16> {
         self.call.as_ref()?.status.map(u16::from)
     }
 

@@ -4,13 +4,15 @@ use std::time::{Duration, Instant};
 
 use http::StatusCode;
 
-use super::{Ending, LastBytes, Relay};
+use super::{Ending, LastBytes, Relay, counts};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::conceal::Concealer;
 use crate::protocol::gatherer::Gatherer;
 use crate::protocol::plan::Unasked;
 use crate::protocol::reader::{Event, Reader};
 use crate::protocol::reply::Reply;
+use crate::protocol::responses::ResponseProgress;
+use crate::protocol::route::{Protocol, Route};
 use crate::protocol::spare;
 use crate::protocol::sse::{EventTooLarge, Frame, Framer};
 use crate::protocol::translate::Translation;
@@ -33,6 +35,8 @@ struct Stream {
     reader: Reader,
     sink: Sink,
     reservation: Reservation,
+    /// For a stream of Responses that is relayed as it is.
+    progress: Option<Box<ResponseProgress>>,
     has_events: bool,
     /// Whether the body has ended, so that the frame in hand may be only part of one.
     is_at_end: bool,
@@ -62,13 +66,18 @@ impl Relay<'_> {
         opening: Vec<u8>,
         streaming: Option<Unasked>,
     ) -> Result<Ending, Trouble> {
+        let dialect = self.dialect.on(self.route);
         let sink = match (self.translation.take(), streaming) {
             (Some(translation), _) => Sink::Translated(translation),
-            (None, Some(unasked)) => Sink::Client(Concealer::new(unasked, self.dialect)),
-            (None, None) => Sink::Whole(Gatherer::new(self.route, self.dialect)),
+            (None, Some(unasked)) => Sink::Client(Concealer::new(unasked, dialect)),
+            (None, None) => Sink::Whole(
+                Gatherer::new(self.route, dialect).forcing_one_tool(self.forces_one_tool),
+            ),
         };
         let mut stream = Stream {
             reader: Reader::new(self.route.protocol()),
+            progress: (self.route == Route::Responses && matches!(sink, Sink::Client(_)))
+                .then(Box::default),
             sink,
             reservation: self.gateway.memory.reservation(),
             has_events: false,
@@ -77,6 +86,12 @@ impl Relay<'_> {
         let last_event = self.read_events(&mut stream, opening).await;
         if let Sink::Client(concealer) = &mut stream.sink {
             concealer.release(&mut self.downstream.unsent);
+        }
+        if self.downstream.protocol() == Protocol::Responses {
+            self.downstream.progress = match &stream.sink {
+                Sink::Translated(translation) => Some(Box::new(translation.progress())),
+                _ => stream.progress.filter(|progress| progress.events > 0),
+            };
         }
         let last_event = match last_event {
             // Everything but the goodbye has come.
@@ -180,6 +195,13 @@ impl Relay<'_> {
         if chunk.has_output() || chunk.finishes_a_choice() {
             self.watch.output_began();
             self.watch.outlasts_client = self.meter.is_finished(false);
+            self.watch.reads_on_for_usage = self.dialect.may_hide_reasoning;
+        }
+        if chunk.has_output() || chunk.begins_reasoning.is_some() {
+            self.watch.may_be_reasoning = self.meter.is_reasoning();
+        }
+        if let Some(progress) = &mut stream.progress {
+            progress.note(json);
         }
         let added = match &mut stream.sink {
             Sink::Client(_) if chunk.is_last => Ok(()),
@@ -191,7 +213,14 @@ impl Relay<'_> {
                 Ok(())
             }
             Sink::Whole(gatherer) => gatherer.add(json, chunk),
-            Sink::Translated(translation) => translation.add(json, &mut self.downstream.unsent),
+            Sink::Translated(translation) => {
+                if !translation.has_begun()
+                    && let Some(tokens) = self.meter.input_so_far()
+                {
+                    translation.set_input(counts(&tokens));
+                }
+                translation.add(json, &mut self.downstream.unsent)
+            }
         };
         added.map_err(|why| self.unusable(why))?;
         if chunk.has_output() && stream.sink.is_streamed() {

@@ -34,7 +34,12 @@ pub fn operation(path: &str) -> &'static str {
 }
 
 pub fn provider(kind: &'static str) -> &'static str {
-    if kind == "azure" { "azure.ai.openai" } else { kind }
+    match kind {
+        "azure" => "azure.ai.openai",
+        "gemini" => "gcp.gemini",
+        "mistral" => "mistral_ai",
+        other => other,
+    }
 }
 
 /// What is unknown is left out.

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use super::Writer;
 use crate::protocol::calls::{CallMarks, MAX_CALLS};
 use crate::protocol::reply::Malformed;
+use crate::protocol::sealed::Sealed;
 
 const MAX_HELD_BLOCKS: usize = 16_384;
 
@@ -16,8 +17,10 @@ pub(super) enum Kind {
     Text,
     Refusal,
     Reasoning,
-    /// A whole thinking block of Anthropic's, as JSON, which the client must send back as it is.
-    Sealed(String),
+    /// Reasoning that a chat upstream must get back as `reasoning`, and not as `reasoning_content`.
+    NamedReasoning,
+    /// State that the client must send back as it is.
+    Sealed(Sealed),
     Call {
         id: String,
         name: String,
@@ -91,6 +94,28 @@ impl Blocks {
         Ok(())
     }
 
+    /// The id that the client gets for the call which a fragment with these marks belongs to.
+    pub fn id_of_call(&self, index: Option<i64>, id: &str) -> String {
+        let number = self.number_of_call(index, id).unwrap_or(self.calls.len());
+        let known = self.calls.get(number).map_or("", |call| &call.id);
+        [known, id]
+            .into_iter()
+            .find(|id| !id.is_empty())
+            .map_or_else(|| self.invented_id(number), str::to_owned)
+    }
+
+    fn number_of_call(&self, index: Option<i64>, id: &str) -> Option<usize> {
+        let fragment = CallMarks { index, id: id.as_bytes() };
+        self.calls.iter().rposition(|call| {
+            fragment.continues(CallMarks { index: call.index, id: call.id.as_bytes() })
+        })
+    }
+
+    /// For a call that the upstream gives none.
+    fn invented_id(&self, number: usize) -> String {
+        format!("call_{}_{}", self.id, number + 1)
+    }
+
     pub fn add_to_call(
         &mut self,
         index: Option<i64>,
@@ -98,11 +123,7 @@ impl Blocks {
         name: &str,
         arguments: &str,
     ) -> Result<(), Malformed> {
-        let fragment = CallMarks { index, id: id.as_bytes() };
-        let continues = |call: &Call| {
-            fragment.continues(CallMarks { index: call.index, id: call.id.as_bytes() })
-        };
-        let number = match self.calls.iter().rposition(continues) {
+        let number = match self.number_of_call(index, id) {
             Some(number) => number,
             None if self.calls.len() >= MAX_CALLS => return Err(Malformed::TooManyParts),
             None => {
@@ -112,7 +133,7 @@ impl Blocks {
                     position: self.closed + self.held.len(),
                 });
                 self.push(Kind::Call {
-                    id: format!("call_{}_{}", self.id, self.calls.len()),
+                    id: self.invented_id(self.calls.len() - 1),
                     name: String::new(),
                 })?;
                 self.calls.len() - 1
@@ -187,7 +208,7 @@ impl Blocks {
 
 impl Kind {
     fn sealed_bytes(&self) -> usize {
-        if let Kind::Sealed(block) = self { block.len() } else { 0 }
+        if let Kind::Sealed(sealed) = self { sealed.json.len() } else { 0 }
     }
 }
 

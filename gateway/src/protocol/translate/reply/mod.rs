@@ -8,13 +8,13 @@ mod to_responses;
 
 use self::blocks::{Blocks, Kind};
 use self::decode::Decoder;
-pub(super) use self::to_responses::{ResponseForm, ToolName, unseal};
 use super::Translated;
-use super::write::Object;
-use crate::protocol::dialect::COMPATIBLE;
+use super::write::{Object, string};
+use crate::protocol::dialect::{COMPATIBLE, Dialect};
 use crate::protocol::gatherer::Gatherer;
 use crate::protocol::reader::Reader;
 use crate::protocol::reply::Malformed;
+use crate::protocol::responses::ResponseProgress;
 use crate::protocol::route::Route;
 use crate::protocol::sse;
 
@@ -30,9 +30,14 @@ pub struct Translation {
 
 /// What the reply must look like.
 pub(super) enum Form {
-    Chat { wants_usage: bool },
+    Chat {
+        wants_usage: bool,
+    },
     Messages,
-    Responses(ResponseForm),
+    /// `echo` is what a response repeats of its request.
+    Responses {
+        echo: Object,
+    },
 }
 
 /// The receipt's: `input` includes both kinds of cached tokens, and `output` includes reasoning.
@@ -51,6 +56,8 @@ struct Label {
     id: String,
     model: String,
     created: i64,
+    /// The prompt's counts, if the upstream gave them with its first output.
+    input: Option<Counts>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -69,7 +76,12 @@ trait Writer: Send + Sync {
     fn open(&mut self, kind: &Kind, out: &mut Vec<u8>);
     fn text(&mut self, text: &str, out: &mut Vec<u8>);
     fn close(&mut self, out: &mut Vec<u8>);
-    fn end(&mut self, stop: &Stop, counts: Counts, out: &mut Vec<u8>);
+    /// `now` is in seconds since 1970.
+    fn end(&mut self, stop: &Stop, counts: Counts, now: i64, out: &mut Vec<u8>);
+    /// How many events it has written, if its protocol numbers them.
+    fn events(&self) -> u64 {
+        0
+    }
     /// How many bytes it holds.
     fn size(&self) -> usize {
         0
@@ -78,21 +90,52 @@ trait Writer: Send + Sync {
 
 impl Translation {
     /// `id` sets its own ids apart from any other reply's. `created` is in seconds since 1970.
-    pub fn new(translated: Translated, client: Route, id: &str, created: i64) -> Translation {
-        let Translated { request, form, .. } = translated;
+    pub fn new(
+        translated: Translated,
+        client: Route,
+        dialect: &Dialect,
+        id: &str,
+        created: i64,
+    ) -> Translation {
+        let Translated { request, form, tool_names, .. } = translated;
         let model = crate::protocol::json::escaped(&request.model);
         Translation {
-            decoder: Decoder::new(request.route),
+            decoder: Decoder::new(request.route.protocol(), dialect),
             blocks: Blocks::new(id),
             writer: match form {
-                Form::Chat { wants_usage } => Box::new(to_chat::ToChat::new(wants_usage)),
-                Form::Messages => Box::<to_messages::ToMessages>::default(),
-                Form::Responses(form) => Box::new(to_responses::ToResponses::new(form)),
+                Form::Chat { wants_usage } => {
+                    Box::new(to_chat::ToChat::new(wants_usage, tool_names))
+                }
+                Form::Messages => Box::new(to_messages::ToMessages::new(tool_names)),
+                Form::Responses { echo } => {
+                    Box::new(to_responses::ToResponses::new(echo, tool_names))
+                }
             },
-            label: Label { id: id.into(), model, created },
+            label: Label { id: id.into(), model, created, input: None },
             has_begun: false,
             whole: (!request.stream)
                 .then(|| (Reader::new(client.protocol()), Gatherer::new(client, &COMPATIBLE))),
+        }
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
+    /// Gives it the upstream's count of the prompt, which Messages has in its first event.
+    pub fn set_input(&mut self, counts: Counts) {
+        self.label.input = Some(counts);
+    }
+
+    /// What a client of Responses has been told so far.
+    pub fn progress(&self) -> ResponseProgress {
+        let Label { id, model, created, .. } = &self.label;
+        let model = serde_json::from_str(&string(model)).unwrap_or_default();
+        ResponseProgress {
+            id: format!("resp_{id}"),
+            model,
+            created_at: *created,
+            events: self.writer.events(),
         }
     }
 
@@ -119,9 +162,11 @@ impl Translation {
         self.whole.is_none()
     }
 
-    /// The last events of a stream, or the whole reply.
-    pub fn finish(mut self, counts: Counts) -> Result<Vec<u8>, Malformed> {
+    /// The last events of a stream, or the whole reply. `now` is in seconds since 1970.
+    pub fn finish(mut self, counts: Counts, now: i64) -> Result<Vec<u8>, Malformed> {
         let mut out = Vec::new();
+        self.decoder.seal_message_state(&mut self.blocks)?;
+        self.set_input(counts);
         self.begin(&mut out);
         self.blocks.write(&mut *self.writer, true, &mut out);
         // Some engines end a turn of calls as they end any other.
@@ -129,7 +174,7 @@ impl Translation {
             Stop::Finished if self.blocks.has_had_calls() => Stop::Calls,
             other => other,
         };
-        self.writer.end(&stop, counts, &mut out);
+        self.writer.end(&stop, counts, now, &mut out);
         self.gather(&out)?;
         Ok(self.whole.map_or(out, |(_, gatherer)| gatherer.finish(None)))
     }

@@ -1,10 +1,12 @@
 //! Writes chat's chunks.
 
 use super::{Counts, Kind, Label, Stop, Writer, send};
+use crate::protocol::translate::tool_names::ToolNames;
 use crate::protocol::translate::write::Object;
 
 pub(super) struct ToChat {
     wants_usage: bool,
+    tool_names: ToolNames,
     head: Object,
     calls: usize,
     /// The name of the open block's text, unless that is a call.
@@ -13,8 +15,15 @@ pub(super) struct ToChat {
 }
 
 impl ToChat {
-    pub fn new(wants_usage: bool) -> ToChat {
-        ToChat { wants_usage, head: Object::default(), calls: 0, field: None, is_empty: true }
+    pub fn new(wants_usage: bool, tool_names: ToolNames) -> ToChat {
+        ToChat {
+            wants_usage,
+            tool_names,
+            head: Object::default(),
+            calls: 0,
+            field: None,
+            is_empty: true,
+        }
     }
 
     fn chunk(&self, delta: Object, finish_reason: &str, out: &mut Vec<u8>) {
@@ -32,7 +41,7 @@ impl ToChat {
 }
 
 impl Writer for ToChat {
-    fn begin(&mut self, Label { id, model, created }: &Label, out: &mut Vec<u8>) {
+    fn begin(&mut self, Label { id, model, created, .. }: &Label, out: &mut Vec<u8>) {
         let head = Object::default()
             .text("id", format_args!("chatcmpl-{id}"))
             .text("object", "chat.completion.chunk");
@@ -45,16 +54,17 @@ impl Writer for ToChat {
         self.field = match kind {
             Kind::Text => Some("content"),
             Kind::Refusal => Some("refusal"),
-            Kind::Reasoning => Some("reasoning_content"),
-            Kind::Sealed(block) => {
+            Kind::Reasoning | Kind::NamedReasoning => Some("reasoning_content"),
+            Kind::Sealed(sealed) => {
                 self.chunk(
-                    Object::default().with("thinking_blocks", format_args!("[{block}]")),
+                    Object::default().with("thinking_blocks", format_args!("[{}]", sealed.json)),
                     "null",
                     out,
                 );
                 Some("reasoning_content")
             }
             Kind::Call { id, name } => {
+                let name = self.tool_names.tool_of(name).name;
                 let function = Object::default().text("name", name).text("arguments", "");
                 self.calls += 1;
                 self.call(
@@ -83,7 +93,7 @@ impl Writer for ToChat {
         }
     }
 
-    fn end(&mut self, stop: &Stop, counts: Counts, out: &mut Vec<u8>) {
+    fn end(&mut self, stop: &Stop, counts: Counts, _now: i64, out: &mut Vec<u8>) {
         let reason = match stop {
             Stop::Finished | Stop::Sequence(_) => r#""stop""#,
             Stop::Calls => r#""tool_calls""#,

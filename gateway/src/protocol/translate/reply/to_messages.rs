@@ -1,18 +1,33 @@
 //! Writes Anthropic's events.
 
 use super::{Counts, Kind, Label, Stop, Writer, send};
+use crate::protocol::sealed::NAMED_REASONING;
+use crate::protocol::translate::call_ids::for_messages_client;
+use crate::protocol::translate::tool_names::ToolNames;
 use crate::protocol::translate::write::{Object, string};
 
-#[derive(Default)]
 pub(super) struct ToMessages {
+    tool_names: ToolNames,
     index: usize,
     /// The type of the open block's deltas, and the name of their text.
     delta: (&'static str, &'static str),
+    /// What the open thinking block ends with.
+    signature: Option<&'static str>,
+}
+
+impl ToMessages {
+    pub fn new(tool_names: ToolNames) -> ToMessages {
+        ToMessages { tool_names, index: 0, delta: ("", ""), signature: None }
+    }
+
+    fn send_delta(&self, delta: Object, out: &mut Vec<u8>) {
+        event("content_block_delta", |it| it.with("index", self.index).with("delta", delta), out);
+    }
 }
 
 impl Writer for ToMessages {
-    /// The counts are not known yet. The last event has them all.
-    fn begin(&mut self, Label { id, model, .. }: &Label, out: &mut Vec<u8>) {
+    /// The protocol has no way to say that the prompt's count is not known yet. The last event has it.
+    fn begin(&mut self, Label { id, model, input, .. }: &Label, out: &mut Vec<u8>) {
         let message = Object::of_type("message")
             .text("id", format_args!("msg_{id}"))
             .text("role", "assistant")
@@ -20,23 +35,30 @@ impl Writer for ToMessages {
             .with("content", "[]")
             .with("stop_reason", "null")
             .with("stop_sequence", "null")
-            .with("usage", r#"{"input_tokens":0,"output_tokens":0}"#);
+            .with("usage", input_usage(input.unwrap_or_default()).with("output_tokens", 0));
         event("message_start", |it| it.with("message", message), out);
     }
 
-    /// Only Anthropic can sign thinking, so the signature stays empty.
+    /// Only Anthropic can sign thinking, so a signature is empty, or else one of Tacho's own marks.
     fn open(&mut self, kind: &Kind, out: &mut Vec<u8>) {
+        self.signature = (*kind == Kind::NamedReasoning).then_some(NAMED_REASONING);
         let block;
         (block, self.delta) = match kind {
             Kind::Text | Kind::Refusal => {
                 (Object::of_type("text").text("text", ""), ("text_delta", "text"))
             }
-            Kind::Reasoning | Kind::Sealed(_) => (
+            Kind::Reasoning | Kind::NamedReasoning => (
                 Object::of_type("thinking").text("thinking", "").text("signature", ""),
                 ("thinking_delta", "thinking"),
             ),
+            Kind::Sealed(sealed) => {
+                (Object::of_type("redacted_thinking").text("data", sealed.encoded()), ("", ""))
+            }
             Kind::Call { id, name } => (
-                Object::of_type("tool_use").text("id", id).text("name", name).with("input", "{}"),
+                Object::of_type("tool_use")
+                    .text("id", for_messages_client(id))
+                    .text("name", self.tool_names.tool_of(name).name)
+                    .with("input", "{}"),
                 ("input_json_delta", "partial_json"),
             ),
         };
@@ -48,16 +70,18 @@ impl Writer for ToMessages {
     }
 
     fn text(&mut self, text: &str, out: &mut Vec<u8>) {
-        let delta = Object::of_type(self.delta.0).text(self.delta.1, text);
-        event("content_block_delta", |it| it.with("index", self.index).with("delta", delta), out);
+        self.send_delta(Object::of_type(self.delta.0).text(self.delta.1, text), out);
     }
 
     fn close(&mut self, out: &mut Vec<u8>) {
+        if let Some(signature) = self.signature {
+            self.send_delta(Object::of_type("signature_delta").text("signature", signature), out);
+        }
         event("content_block_stop", |it| it.with("index", self.index), out);
         self.index += 1;
     }
 
-    fn end(&mut self, stop: &Stop, counts: Counts, out: &mut Vec<u8>) {
+    fn end(&mut self, stop: &Stop, counts: Counts, _now: i64, out: &mut Vec<u8>) {
         let (reason, sequence) = match stop {
             Stop::Finished => ("end_turn", None),
             Stop::Sequence(sequence) => ("stop_sequence", Some(string(sequence))),
@@ -68,19 +92,22 @@ impl Writer for ToMessages {
         let delta = Object::default()
             .text("stop_reason", reason)
             .with("stop_sequence", sequence.unwrap_or("null".into()));
-        let in_cache = counts.cached.unwrap_or(0) + counts.cache_write.unwrap_or(0);
-        let usage = Object::default()
-            .with("input_tokens", counts.input.saturating_sub(in_cache))
-            .with_some("cache_read_input_tokens", counts.cached)
-            .with_some("cache_creation_input_tokens", counts.cache_write)
-            .with("output_tokens", counts.output)
-            .with_some(
-                "output_tokens_details",
-                counts.reasoning.map(|it| Object::default().with("thinking_tokens", it)),
-            );
+        let usage = input_usage(counts).with("output_tokens", counts.output).with_some(
+            "output_tokens_details",
+            counts.reasoning.map(|it| Object::default().with("thinking_tokens", it)),
+        );
         event("message_delta", |it| it.with("delta", delta).with("usage", usage), out);
         event("message_stop", |it| it, out);
     }
+}
+
+/// `input_tokens` leaves out what was read from the cache and what was written to it.
+fn input_usage(counts: Counts) -> Object {
+    let in_cache = counts.cached.unwrap_or(0) + counts.cache_write.unwrap_or(0);
+    Object::default()
+        .with("input_tokens", counts.input.saturating_sub(in_cache))
+        .with_some("cache_read_input_tokens", counts.cached)
+        .with_some("cache_creation_input_tokens", counts.cache_write)
 }
 
 fn event(name: &str, fill: impl FnOnce(Object) -> Object, out: &mut Vec<u8>) {

@@ -1,34 +1,17 @@
 //! Writes the events of OpenAI's Responses. The last one repeats the whole output, so all of that is held.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-
 use super::{Counts, Kind, Label, Stop, Writer, send};
 use crate::protocol::json::Value;
-use crate::protocol::translate::write::{Object, array, string};
-
-/// Marks an `encrypted_content` that holds a thinking block of Anthropic's.
-const SEAL: &str = "anthropic:";
-
-pub(in crate::protocol::translate) struct ResponseForm {
-    /// What a response repeats of its request.
-    pub echo: Object,
-    pub tools: Vec<ToolName>,
-}
-
-/// A tool that the upstream knows as something other than it is.
-pub(in crate::protocol::translate) struct ToolName {
-    pub flat: String,
-    pub namespace: String,
-    pub name: String,
-    pub is_custom: bool,
-}
+use crate::protocol::sealed::NAMED_REASONING;
+use crate::protocol::translate::tool_names::{BuiltinTool, ToolKind, ToolName, ToolNames};
+use crate::protocol::translate::write::{Object, array, input_object, string};
 
 pub(super) struct ToResponses {
-    /// Its `echo` gains all that stays the same from event to event.
-    form: ResponseForm,
+    /// What a response repeats of its request. It gains all else that stays the same from event to event.
+    echo: Object,
+    tool_names: ToolNames,
     id: String,
-    sequence: usize,
+    sequence: u64,
     items: Vec<String>,
     open: Item,
     size: usize,
@@ -52,11 +35,8 @@ enum Shape {
     Sealed,
     Function,
     Custom,
-}
-
-pub(in crate::protocol::translate) fn unseal(content: &str) -> Option<String> {
-    let json = String::from_utf8(BASE64_STANDARD.decode(content.strip_prefix(SEAL)?).ok()?).ok()?;
-    serde_json::from_str::<serde::de::IgnoredAny>(&json).is_ok().then_some(json)
+    /// It has no events for its text.
+    Builtin(&'static BuiltinTool),
 }
 
 impl Shape {
@@ -68,6 +48,7 @@ impl Shape {
             Shape::Reasoning | Shape::Sealed => ("reasoning_text", "text"),
             Shape::Function => ("function_call_arguments", "arguments"),
             Shape::Custom => ("custom_tool_call_input", "input"),
+            Shape::Builtin(tool) => (tool.call_type, tool.payload),
         }
     }
 
@@ -92,6 +73,10 @@ impl Item {
             self.head.clone().text("status", if is_done { "completed" } else { "in_progress" });
         match self.shape {
             Shape::Function | Shape::Custom => item.text(self.shape.names().1, &self.text),
+            // An event is one line, and outside its strings JSON may have line ends.
+            Shape::Builtin(tool) => {
+                item.with(tool.payload, input_object(&self.text).replace(['\n', '\r'], " "))
+            }
             shape if is_done && shape.has_a_part() => {
                 item.with("content", format_args!("[{}]", self.part()))
             }
@@ -101,10 +86,11 @@ impl Item {
 }
 
 impl ToResponses {
-    pub fn new(form: ResponseForm) -> ToResponses {
-        let size = form.echo.len();
+    pub fn new(echo: Object, tool_names: ToolNames) -> ToResponses {
+        let size = echo.len();
         ToResponses {
-            form,
+            echo,
+            tool_names,
             id: String::new(),
             sequence: 0,
             items: Vec::new(),
@@ -151,31 +137,39 @@ impl ToResponses {
         );
     }
 
-    fn call(&self, call_id: &str, flat: &str) -> (Shape, &'static str, Object) {
-        let tool = self.form.tools.iter().find(|tool| tool.flat == flat);
-        let (shape, prefix, kind) = match tool.is_some_and(|tool| tool.is_custom) {
-            true => (Shape::Custom, "ctc", "custom_tool_call"),
-            false => (Shape::Function, "fc", "function_call"),
-        };
-        let namespace = tool.map(|tool| &tool.namespace).filter(|it| !it.is_empty()).map(string);
-        let head = Object::of_type(kind)
-            .text("call_id", call_id)
-            .text("name", tool.map_or(flat, |it| &it.name));
-        (shape, prefix, head.with_some("namespace", namespace))
+    fn call(&self, call_id: &str, function: &str) -> (Shape, &'static str, Object) {
+        let ToolName { namespace, name, kind } = self.tool_names.tool_of(function);
+        let head = |kind| Object::of_type(kind).text("call_id", call_id);
+        let namespace = Some(namespace).filter(|namespace| !namespace.is_empty()).map(string);
+        let named = |kind| head(kind).text("name", name).with_some("namespace", namespace);
+        match kind {
+            ToolKind::Function => (Shape::Function, "fc", named("function_call")),
+            ToolKind::Custom => (Shape::Custom, "ctc", named("custom_tool_call")),
+            ToolKind::Builtin(tool) => {
+                let execution = (tool.name == "tool_search").then(|| string("client"));
+                (
+                    Shape::Builtin(tool),
+                    "btc",
+                    head(tool.call_type).with_some("execution", execution),
+                )
+            }
+        }
     }
 }
 
 impl Writer for ToResponses {
-    fn begin(&mut self, Label { id, model, created }: &Label, out: &mut Vec<u8>) {
+    fn begin(&mut self, Label { id, model, created, .. }: &Label, out: &mut Vec<u8>) {
         self.id = id.clone();
-        self.form.echo = std::mem::take(&mut self.form.echo)
+        self.echo = std::mem::take(&mut self.echo)
             .text("id", format_args!("resp_{id}"))
             .text("object", "response")
             .with("created_at", created)
             .text("model", model)
-            .with("error", "null")
-            .with("store", false);
-        let response = self.form.echo.clone().text("status", "in_progress").with("output", "[]");
+            .with("error", "null");
+        let mut response = self.echo.clone().text("status", "in_progress").with("output", "[]");
+        for name in ["completed_at", "incomplete_details", "usage"] {
+            response.add(name, "null");
+        }
         for name in ["created", "in_progress"] {
             self.event(name, |it| it.with("response", &response), out);
         }
@@ -188,9 +182,11 @@ impl Writer for ToResponses {
             Kind::Text => (Shape::Text, "msg", message()),
             Kind::Refusal => (Shape::Refusal, "msg", message()),
             Kind::Reasoning => (Shape::Reasoning, "rs", reasoning()),
-            Kind::Sealed(block) => {
-                let sealed = format!("{SEAL}{}", BASE64_STANDARD.encode(block));
-                (Shape::Sealed, "rs", reasoning().text("encrypted_content", sealed))
+            Kind::NamedReasoning => {
+                (Shape::Reasoning, "rs", reasoning().text("encrypted_content", NAMED_REASONING))
+            }
+            Kind::Sealed(sealed) => {
+                (Shape::Sealed, "rs", reasoning().text("encrypted_content", sealed.encoded()))
             }
             Kind::Call { id, name } => self.call(id, name),
         };
@@ -206,7 +202,7 @@ impl Writer for ToResponses {
     /// A custom tool's text can be taken out of its arguments only once they are whole.
     fn text(&mut self, text: &str, out: &mut Vec<u8>) {
         self.open.text += text;
-        if self.open.shape != Shape::Custom {
+        if !matches!(self.open.shape, Shape::Custom | Shape::Builtin(_)) {
             self.delta(text, out);
         }
     }
@@ -226,7 +222,7 @@ impl Writer for ToResponses {
         } else if shape == Shape::Function && self.open.text.is_empty() {
             self.text("{}", out);
         }
-        if shape != Shape::Sealed {
+        if !matches!(shape, Shape::Sealed | Shape::Builtin(_)) {
             let ((kind, name), text) = (shape.names(), self.open.text.clone());
             self.inner_event(&format!("{kind}.done"), |it| it.text(name, text), out);
         }
@@ -241,7 +237,7 @@ impl Writer for ToResponses {
     }
 
     /// The protocol has no way to say that a count of details is not known.
-    fn end(&mut self, stop: &Stop, counts: Counts, out: &mut Vec<u8>) {
+    fn end(&mut self, stop: &Stop, counts: Counts, now: i64, out: &mut Vec<u8>) {
         let reason = |reason| Object::default().text("reason", reason).to_string();
         let (status, details) = match stop {
             Stop::Length => ("incomplete", reason("max_output_tokens")),
@@ -260,11 +256,19 @@ impl Writer for ToResponses {
                 Object::default().with("reasoning_tokens", counts.reasoning.unwrap_or(0)),
             )
             .with("total_tokens", counts.input + counts.output);
-        let response = std::mem::take(&mut self.form.echo)
+        let response = std::mem::take(&mut self.echo)
             .text("status", status)
+            .with(
+                "completed_at",
+                if status == "completed" { now.to_string() } else { "null".into() },
+            )
             .with("incomplete_details", details);
         let response = response.with("output", array(&self.items)).with("usage", usage);
         self.event(status, |it| it.with("response", response), out);
+    }
+
+    fn events(&self) -> u64 {
+        self.sequence
     }
 
     fn size(&self) -> usize {

@@ -1,14 +1,23 @@
-//! Writes a chat request.
+//! Writes a chat request, and has what the translations from chat share.
 //!
 //! What is written for a turn depends on nothing that follows it, so a conversation keeps its prefix.
 
-use super::node::{Members, Node};
-use super::{Destination, Draft};
-use crate::protocol::dialect::Reasoning;
-use crate::protocol::route::Route;
-use crate::protocol::translate::write::{Object, array, string};
+use std::collections::HashMap;
 
-const PARAGRAPH: &str = r"\n\n";
+use super::node::{Members, Node, Result};
+use super::{Destination, Draft};
+use crate::protocol::dialect::{CallIds, ReasoningField};
+use crate::protocol::json::Value;
+use crate::protocol::route::{Protocol, Route};
+use crate::protocol::sealed::{CALL_STATE, MESSAGE_STATE, NAMED_REASONING, Sealed};
+use crate::protocol::translate::call_ids::HistoryIds;
+use crate::protocol::translate::write::{Object, array, string, written};
+use crate::protocol::workarounds::Edit;
+
+pub(super) const PARAGRAPH: &str = r"\n\n";
+
+/// What Google documents for a call that Gemini did not make itself.
+const NO_SIGNATURE: &str = r#"{"google":{"thought_signature":"skip_thought_signature_validator"}}"#;
 
 /// All texts have their escapes.
 pub(super) struct Conversation<'a> {
@@ -18,6 +27,8 @@ pub(super) struct Conversation<'a> {
     /// It is written last in its turn, since results must follow their calls at once.
     user: Vec<Part>,
     answer: Option<Answer>,
+    call_ids: HistoryIds,
+    has_reasoning: bool,
 }
 
 pub(super) enum Part {
@@ -29,9 +40,15 @@ pub(super) enum Part {
 pub(super) struct Answer {
     pub text: String,
     pub reasoning: String,
-    /// Anthropic's own thinking blocks, with their signatures.
-    pub sealed: Vec<String>,
-    calls: Vec<String>,
+    /// Whether the upstream sent that as `reasoning`, and not as `reasoning_content`.
+    is_named_reasoning: bool,
+    sealed: Vec<Sealed>,
+    calls: Vec<Call>,
+}
+
+struct Call {
+    id: String,
+    function: Object,
 }
 
 impl Part {
@@ -48,9 +65,14 @@ impl Part {
 impl Answer {
     pub fn call(&mut self, id: &str, name: &str, arguments: &str) {
         let function = Object::default().text("name", name).with("arguments", arguments);
-        self.calls.push(
-            Object::of_type("function").text("id", id).with("function", function).to_string(),
-        );
+        self.calls.push(Call { id: id.into(), function });
+    }
+
+    /// Takes a signature or an encrypted content. Only those that Tacho wrote can be used.
+    pub fn unseal(&mut self, signature: Option<Node<'_>>) {
+        let Some(signature) = signature.and_then(|node| node.value.as_str()) else { return };
+        self.is_named_reasoning |= signature == NAMED_REASONING;
+        self.sealed.extend(Sealed::decode(&signature));
     }
 }
 
@@ -62,6 +84,12 @@ impl<'a> Conversation<'a> {
             messages: Vec::new(),
             user: Vec::new(),
             answer: None,
+            call_ids: HistoryIds::new(if to.route == Route::Chat {
+                to.dialect.call_ids
+            } else {
+                CallIds::Any
+            }),
+            has_reasoning: false,
         }
     }
 
@@ -97,13 +125,22 @@ impl<'a> Conversation<'a> {
                 other => self.user.push(other),
             }
         }
-        let message = Object::default().text("role", "tool").text("tool_call_id", call_id);
+        let message = Object::default()
+            .text("role", "tool")
+            .text("tool_call_id", self.call_ids.of_result(call_id));
         self.messages.push(
             message.text("content", format_args!("{prefix}{}", texts.join(PARAGRAPH))).to_string(),
         );
     }
 
-    pub fn finish(mut self) -> String {
+    /// Forgets all but the system prompt, for a summary that takes the place of what came before.
+    pub fn restart(&mut self) {
+        self.messages.clear();
+        self.user.clear();
+        self.answer = None;
+    }
+
+    pub fn finish(mut self, draft: &mut Draft) {
         // An agent whose stream was cut sends back the thoughts that it had, which are no answer to continue.
         self.answer.take_if(|it| it.text.is_empty() && it.calls.is_empty());
         self.end_answer();
@@ -114,7 +151,10 @@ impl<'a> Conversation<'a> {
                 .text("content", self.system.join(PARAGRAPH));
             self.messages.insert(0, system.to_string());
         }
-        array(&self.messages)
+        if self.has_reasoning {
+            draft.edits.add(Edit::ReasoningHistory);
+        }
+        draft.body.add("messages", array(&self.messages));
     }
 
     fn end_user(&mut self) {
@@ -134,89 +174,120 @@ impl<'a> Conversation<'a> {
     }
 
     fn end_answer(&mut self) {
-        let Some(Answer { text, reasoning, sealed, calls }) = self.answer.take() else { return };
-        let mut message = Object::default().text("role", "assistant").text("content", text);
-        // A hosted API refuses a field that it does not know.
-        if !reasoning.is_empty() && !self.to.dialect.hosted {
-            message.add("reasoning_content", string(reasoning));
+        let Some(answer) = self.answer.take() else { return };
+        let mut message = Object::default().text("role", "assistant").text("content", &answer.text);
+        if let Some(name) = self.reasoning_name(&answer) {
+            message.add(name, string(&answer.reasoning));
+            self.has_reasoning = true;
         }
-        if !sealed.is_empty() && self.to.route == Route::Messages {
-            message.add("thinking_blocks", array(&sealed));
+        let protocol = self.to.route.protocol();
+        let sealed = answer.sealed.iter().filter(|sealed| sealed.origin == protocol);
+        let mut state = Vec::new();
+        if protocol != Protocol::Chat {
+            let blocks = Vec::from_iter(sealed.map(|sealed| sealed.json.clone()));
+            message.add_some("thinking_blocks", (!blocks.is_empty()).then(|| array(&blocks)));
+        } else if self.to.dialect.takes_provider_state {
+            state.extend(sealed.filter_map(|sealed| Value::object_in(sealed.json.as_bytes()).ok()));
         }
-        if !calls.is_empty() {
-            message.add("tool_calls", array(&calls));
+        let state = ProviderState::new(state);
+        state.add_to_message(&mut message);
+        let mut calls = Vec::new();
+        for Call { id, function } in answer.calls {
+            let mut call = Object::of_type("function")
+                .text("id", self.call_ids.of_call(&id))
+                .with("function", function);
+            let is_signed = state.add_to_call(&id, &mut call);
+            // Gemini signs only the first call of a turn.
+            if !is_signed && calls.is_empty() && self.to.dialect.needs_call_signatures {
+                call.add("extra_content", NO_SIGNATURE);
+            }
+            calls.push(call.to_string());
         }
+        message.add_some("tool_calls", (!calls.is_empty()).then(|| array(&calls)));
         self.messages.push(message.to_string());
+    }
+
+    /// `None` if the answer's reasoning is not sent.
+    fn reasoning_name(&self, answer: &Answer) -> Option<&'static str> {
+        let is_sent = !answer.reasoning.is_empty()
+            && self.to.route == Route::Chat
+            && self.to.workarounds.allows(Edit::ReasoningHistory);
+        match self.to.dialect.reasoning_field {
+            ReasoningField::Named(name) if is_sent => Some(name),
+            ReasoningField::AsItCame if is_sent && answer.is_named_reasoning => Some("reasoning"),
+            ReasoningField::AsItCame if is_sent => Some("reasoning_content"),
+            _ => None,
+        }
     }
 }
 
-pub(super) fn tool(function: Object) -> String {
-    Object::of_type("function").with("function", function).to_string()
+/// What a chat upstream attached to one of its messages and to that message's calls.
+struct ProviderState<'a> {
+    of_message: Vec<Value<'a>>,
+    by_call_id: HashMap<&'a [u8], Value<'a>>,
 }
 
-pub(super) fn named_choice(name: &str) -> String {
-    tool(Object::default().text("name", name))
+impl<'a> ProviderState<'a> {
+    /// The state of a call has that call's `id`.
+    fn new(all: Vec<Value<'a>>) -> ProviderState<'a> {
+        let (of_message, of_calls): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|state| state.get("id").is_null());
+        let by_call_id =
+            of_calls.into_iter().map(|state| (state.get("id").inner(), state)).collect();
+        ProviderState { of_message, by_call_id }
+    }
+
+    /// A reply may have sealed its state in several parts. Their lists are joined, and otherwise the last counts.
+    fn add_to_message(&self, message: &mut Object) {
+        for name in MESSAGE_STATE {
+            let parts =
+                self.of_message.iter().map(|state| state.get(name)).filter(|part| part.is_truthy());
+            let items = Vec::from_iter(parts.clone().flat_map(Value::items).map(written));
+            message.add_some(
+                name,
+                if items.is_empty() { parts.map(written).next_back() } else { Some(array(&items)) },
+            );
+        }
+    }
+
+    /// Tells whether the call has any.
+    fn add_to_call(&self, id: &str, call: &mut Object) -> bool {
+        let Some(state) = self.by_call_id.get(id.as_bytes()) else { return false };
+        for name in CALL_STATE {
+            call.add_some(
+                name,
+                Some(state.get(name)).filter(|value| value.is_truthy()).map(written),
+            );
+        }
+        true
+    }
 }
 
 pub(super) fn json_schema(schema: Object) -> Object {
     Object::of_type("json_schema").with("json_schema", schema)
 }
 
-impl Draft {
-    /// Engines refuse a choice among no tools.
-    pub(super) fn set_tools(
-        &mut self,
-        tools: &[String],
-        choice: Option<String>,
-        is_parallel: Option<bool>,
-    ) {
-        if !tools.is_empty() {
-            self.body.add("tools", array(tools));
-            self.body.add_some("tool_choice", choice);
-            self.body.add_some("parallel_tool_calls", is_parallel);
-        } else {
-            self.body.add_some(
-                "tool_choice",
-                choice.filter(|it| !["\"auto\"", "\"none\""].contains(&&**it)),
-            );
+/// The other protocols have one choice, of text.
+pub(super) fn require_one_text(fields: &mut Members<'_>) -> Result<()> {
+    for (name, plain) in [("n", "1"), ("modalities", r#"["text"]"#)] {
+        if let Some(node) =
+            fields.take(name).filter(|node| node.to_string().replace(' ', "") != plain)
+        {
+            return Err(node.untranslatable(format_args!("is not {plain}")));
         }
     }
+    Ok(())
+}
 
+/// The lower of a chat request's two caps.
+pub(super) fn take_cap(fields: &mut Members<'_>) -> Option<u64> {
+    let caps =
+        ["max_completion_tokens", "max_tokens"].map(|name| fields.take(name)?.value.as_i64());
+    caps.into_iter().flatten().filter(|&cap| cap > 0).min().map(i64::unsigned_abs)
+}
+
+impl Draft {
     pub(super) fn set_cap(&mut self, cap: Option<Node<'_>>, to: Destination<'_>) {
         self.body.add_some(to.dialect.chat_caps[0].into(), cap);
-    }
-
-    /// `field` is where the client asked for it.
-    pub(super) fn set_reasoning(
-        &mut self,
-        fields: &mut Members<'_>,
-        (is_on, effort): (Option<bool>, Option<&str>),
-        to: Destination<'_>,
-        field: &'static str,
-    ) {
-        let is_on = is_on.or(effort.map(|effort| effort != "none"));
-        let Some(is_on) = is_on else { return };
-        let effort = effort.filter(|&effort| is_on || effort == "none");
-        match to.dialect.reasoning {
-            Reasoning::TemplateVariables => match fields.take("chat_template_kwargs") {
-                Some(own) => {
-                    self.body.add("chat_template_kwargs", own);
-                    self.ignored.push(field);
-                }
-                None => {
-                    let variables = Object::default().with("enable_thinking", is_on);
-                    self.body.add(
-                        "chat_template_kwargs",
-                        variables
-                            .with_some("reasoning_effort", effort.filter(|_| is_on).map(string)),
-                    );
-                }
-            },
-            Reasoning::Effort if effort.is_some() => {
-                self.body.add_some("reasoning_effort", effort.map(string))
-            }
-            // A model that cannot reason refuses the field, so it is sent only if the client named an effort.
-            Reasoning::Effort => self.ignored.push(field),
-        }
     }
 }

@@ -1,36 +1,67 @@
 //! From Anthropic's Messages to chat.
 
-use super::chat::{self, Conversation, Part};
+use super::chat::{self, Conversation, PARAGRAPH, Part};
 use super::node::{Members, Node, Result};
+use super::reasoning::Wish;
+use super::tool_list::ToolList;
 use super::{Destination, Draft};
 use crate::protocol::api_error::Code;
 use crate::protocol::json::quoted;
+use crate::protocol::route::Route;
+use crate::protocol::tools::Runner;
+use crate::protocol::translate::call_ids::from_messages_client;
 use crate::protocol::translate::reply::Form;
+use crate::protocol::translate::tool_names::ToolName;
 use crate::protocol::translate::write::{Object, string};
 
 /// Claude Code starts its system prompt with a block that differs in every request.
 const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
 
+const UNMATCHED: [&str; 5] = ["mcp_servers", "container", "inference_geo", "thread", "compaction"];
+const ADVICE: [&str; 10] = [
+    "cache_control",
+    "context_management",
+    "diagnostics",
+    "service_tier",
+    "speed",
+    "fallbacks",
+    "fallback_credit_token",
+    "billing_policy",
+    "resumption",
+    "server_timeout_minutes",
+];
+
+struct Reader<'a, 'b> {
+    conversation: Conversation<'a>,
+    tools: ToolList,
+    draft: &'b mut Draft,
+}
+
 pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> Result<Form> {
     let mut fields = Node::root(body)?;
-    fields.refuse(&["mcp_servers", "container", "inference_geo"])?;
-    draft.ignore(
-        &mut fields,
-        &["cache_control", "context_management", "diagnostics", "service_tier", "speed"],
-    );
+    fields.refuse(&UNMATCHED)?;
+    draft.ignore(&mut fields, &ADVICE);
+    if !to.dialect.takes_top_k || to.route == Route::Responses {
+        draft.ignore(&mut fields, &["top_k"]);
+    }
     fields.take("metadata");
 
-    let mut conversation = Conversation::new(to);
+    let mut reader =
+        Reader { conversation: Conversation::new(to), tools: ToolList::default(), draft };
+    if let Some(tools) = fields.take("tools") {
+        tools.items()?.try_for_each(|tool| reader.declare(&tool))?;
+    }
     for part in fields.take("system").as_ref().map(parts).transpose()?.into_iter().flatten() {
         if !matches!(&part, Part::Text(text) if text.starts_with(BILLING_BLOCK)) {
-            conversation.system(part);
+            reader.conversation.system(part);
         }
     }
-    fields.require("messages")?.items()?.try_for_each(|it| add_message(&it, &mut conversation))?;
-    draft.body.add("messages", conversation.finish());
+    fields.require("messages")?.items()?.try_for_each(|message| reader.add_message(&message))?;
+    let Reader { conversation, tools, draft } = reader;
+    conversation.finish(draft);
     draft.set_cap(fields.take("max_tokens"), to);
     draft.body.add_some("stop", fields.take("stop_sequences").filter(|it| it.value.is_truthy()));
-    add_tools(&mut fields, draft)?;
+    add_tools(&mut fields, tools, draft)?;
 
     let mut output = fields.take("output_config").map(|it| it.object()).transpose()?;
     let format = output.as_mut().and_then(|it| it.take("format")).or(fields.take("output_format"));
@@ -43,31 +74,114 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
     let effort =
         output.as_mut().and_then(|it| it.take("effort")).map(|it| it.text()).transpose()?;
     let thinking = fields.take("thinking").map(|it| it.object()?.text("type")).transpose()?;
-    let is_on = thinking.map(|kind| kind != "disabled");
-    draft.set_reasoning(
-        &mut fields,
-        (is_on, effort.filter(|_| is_on != Some(false))),
-        to,
-        "thinking",
-    );
+    let wish = match thinking {
+        Some("disabled") => Some(Wish::Off),
+        Some(_) => Some(Wish::On { effort }),
+        None => effort.map(Wish::of_effort),
+    };
+    if let Some(wish) = wish {
+        draft.set_chat_reasoning(&fields, wish, to, "thinking");
+    }
     draft.pass_on(fields);
     Ok(Form::Messages)
 }
 
-fn add_message(message: &Node<'_>, conversation: &mut Conversation<'_>) -> Result<()> {
-    let mut members = message.object()?;
-    let (role, content) = (members.require("role")?, members.require("content")?);
-    match role.text()? {
-        "system" => parts(&content)?.into_iter().for_each(|part| conversation.system(part)),
-        "user" if content.is_text() => conversation.user(Part::Text(content.text()?.into())),
-        "user" => content.items()?.try_for_each(|block| add_user_block(&block, conversation))?,
-        "assistant" if content.is_text() => conversation.answer().text += content.text()?,
-        "assistant" => {
-            content.items()?.try_for_each(|block| add_answer_block(&block, conversation))?
+impl Reader<'_, '_> {
+    fn add_message(&mut self, message: &Node<'_>) -> Result<()> {
+        let mut members = message.object()?;
+        let (role, content) = (members.require("role")?, members.require("content")?);
+        let conversation = &mut self.conversation;
+        match role.text()? {
+            "system" if content.is_text() => {
+                conversation.system(Part::Text(content.text()?.into()))
+            }
+            "system" => content.items()?.try_for_each(|block| self.add_system_block(&block))?,
+            "user" if content.is_text() => conversation.user(Part::Text(content.text()?.into())),
+            "user" => {
+                content.items()?.try_for_each(|block| add_user_block(&block, conversation))?
+            }
+            "assistant" if content.is_text() => conversation.answer().text += content.text()?,
+            "assistant" => content.items()?.try_for_each(|block| self.add_answer_block(&block))?,
+            _ => return Err(role.error(Code::InvalidValue, "must be user, assistant or system")),
         }
-        _ => return Err(role.error(Code::InvalidValue, "must be user, assistant or system")),
+        Ok(())
     }
-    Ok(())
+
+    /// Chat has one list of tools, so it is the list as the conversation's changes leave it.
+    fn add_system_block(&mut self, block: &Node<'_>) -> Result<()> {
+        let mut members = block.object()?;
+        let kind = members.text("type")?;
+        if kind != "tool_addition" && kind != "tool_removal" {
+            self.conversation.system(part(block, kind, members)?);
+            return Ok(());
+        }
+        let mut tool = members.require("tool")?.object()?;
+        match tool.text("type")? {
+            "tool_definition" => self.declare(&tool.require("definition")?)?,
+            "tool_reference" => {
+                let function = self.function_named(tool.text("name")?);
+                self.tools.set_offered(&function, kind == "tool_addition");
+            }
+            hosted => self.draft.note_ignored_tool(hosted),
+        }
+        Ok(())
+    }
+
+    fn add_answer_block(&mut self, block: &Node<'_>) -> Result<()> {
+        let mut members = block.object()?;
+        match members.text("type")? {
+            "text" => self.conversation.answer().text += members.text("text")?,
+            "thinking" => {
+                let answer = self.conversation.answer();
+                answer.reasoning += members.text_or("thinking", "")?;
+                answer.unseal(members.take("signature"));
+            }
+            "redacted_thinking" => self.conversation.answer().unseal(members.take("data")),
+            "tool_use" => {
+                let arguments = quoted(&members.require("input")?.to_string());
+                let id = from_messages_client(members.text("id")?);
+                let function = self.function_named(members.text("name")?);
+                self.conversation.answer().call(&id, &function, &arguments);
+            }
+            // Anthropic reads nothing before a summary. One with no content is a compaction that failed.
+            "compaction" => {
+                if let Some(summary) = members.take("content") {
+                    self.conversation.restart();
+                    self.conversation.user(Part::Text(summary.text()?.into()));
+                }
+            }
+            // A record of what Anthropic did in an earlier turn. The text beside it has what came of that.
+            "server_tool_use" | "mcp_tool_use" | "mcp_tool_listing" | "fallback" => {}
+            kind if kind.ends_with("_tool_result") => {}
+            kind => return Err(block.of_unknown_type(kind)),
+        }
+        Ok(())
+    }
+
+    fn declare(&mut self, tool: &Node<'_>) -> Result<()> {
+        let mut members = tool.object()?;
+        match members.text_or("type", "custom")? {
+            "custom" => {
+                let name = self.function_named(members.text("name")?);
+                let function = Object::default()
+                    .text("name", &name)
+                    .with_some("description", members.take("description"))
+                    .with("parameters", members.require("input_schema")?)
+                    .with_some("strict", members.take("strict"));
+                self.tools.declare(name, function);
+            }
+            kind if Runner::of_type(kind.as_bytes()) == Runner::Provider => {
+                self.tools.note_hosted();
+                self.draft.note_ignored_tool(kind);
+            }
+            kind => return Err(tool.of_unknown_type(kind)),
+        }
+        Ok(())
+    }
+
+    fn function_named(&mut self, name: &str) -> String {
+        self.draft.tool_names.function_for(ToolName::function(name))
+    }
 }
 
 fn add_user_block(block: &Node<'_>, conversation: &mut Conversation<'_>) -> Result<()> {
@@ -78,28 +192,12 @@ fn add_user_block(block: &Node<'_>, conversation: &mut Conversation<'_>) -> Resu
             let content =
                 members.take("content").as_ref().map(parts).transpose()?.unwrap_or_default();
             conversation.result(
-                members.text("tool_use_id")?,
+                &from_messages_client(members.text("tool_use_id")?),
                 if has_failed { "Error: " } else { "" },
                 content,
             );
         }
         kind => conversation.user(part(block, kind, members)?),
-    }
-    Ok(())
-}
-
-fn add_answer_block(block: &Node<'_>, conversation: &mut Conversation<'_>) -> Result<()> {
-    let (mut members, answer) = (block.object()?, conversation.answer());
-    match members.text("type")? {
-        "text" => answer.text += members.text("text")?,
-        "thinking" => answer.reasoning += members.text_or("thinking", "")?,
-        // Only Anthropic can read it.
-        "redacted_thinking" => {}
-        "tool_use" => {
-            let arguments = quoted(&members.require("input")?.to_string());
-            answer.call(members.text("id")?, members.text("name")?, &arguments);
-        }
-        kind => return Err(block.of_unknown_type(kind)),
     }
     Ok(())
 }
@@ -122,6 +220,11 @@ fn part(block: &Node<'_>, kind: &str, mut members: Members<'_>) -> Result<Part> 
     } else if kind == "tool_reference" {
         // Chat defers no tools, so the one that a search found is already declared.
         return Ok(Part::Text(format!("The tool {} is available.", members.text("tool_name")?)));
+    } else if kind == "search_result" {
+        let content = members.require("content")?;
+        let passages = content.value.items().map(|passage| passage.get("text").escaped());
+        let heading = [members.text("title")?, members.text("source")?].map(Into::into);
+        return Ok(Part::Text(Vec::from_iter(heading.into_iter().chain(passages)).join(PARAGRAPH)));
     } else if kind != "image" && kind != "document" {
         return Err(block.of_unknown_type(kind));
     }
@@ -150,40 +253,29 @@ fn part(block: &Node<'_>, kind: &str, mut members: Members<'_>) -> Result<Part> 
                 source.text("data")?,
             ];
             Ok(Part::Text(
-                Vec::from_iter(texts.into_iter().filter(|it| !it.is_empty())).join(r"\n\n"),
+                Vec::from_iter(texts.into_iter().filter(|it| !it.is_empty())).join(PARAGRAPH),
             ))
         }
         _ => Err(place.of_unknown_type(origin)),
     }
 }
 
-fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
-    let function = |tool: Node<'_>| {
-        let mut members = tool.object()?;
-        match members.text_or("type", "custom")? {
-            "custom" => Ok(chat::tool(
-                Object::default()
-                    .text("name", members.text("name")?)
-                    .with_some("description", members.take("description"))
-                    .with("parameters", members.require("input_schema")?)
-                    .with_some("strict", members.take("strict")),
-            )),
-            kind => Err(tool.of_unknown_type(kind)),
-        }
-    };
-    let tools =
-        fields.take("tools").map(|it| it.items()?.map(function).collect::<Result<Vec<_>>>());
+fn add_tools(fields: &mut Members<'_>, tools: ToolList, draft: &mut Draft) -> Result<()> {
     let (mut choice, mut is_parallel) = (None, None);
     if let Some(given) = fields.take("tool_choice") {
         let mut members = given.object()?;
         is_parallel = members.take("disable_parallel_tool_use").map(|it| !it.value.is_truthy());
         choice = Some(match members.text("type")? {
             kind @ ("auto" | "none") => string(kind),
-            "any" => string("required"),
-            "tool" => chat::named_choice(members.text("name")?),
+            "any" => tools.required_choice(&given)?,
+            "tool" => {
+                let function =
+                    draft.tool_names.function_for(ToolName::function(members.text("name")?));
+                tools.named_choice(&function, &given)?
+            }
             kind => return Err(given.of_unknown_type(kind)),
         });
     }
-    draft.set_tools(&tools.transpose()?.unwrap_or_default(), choice, is_parallel);
+    tools.write(choice, is_parallel, &mut draft.body);
     Ok(())
 }

@@ -4,23 +4,34 @@ mod chat;
 mod from_messages;
 mod from_responses;
 mod node;
+mod reasoning;
 mod to_messages;
+mod to_responses;
+mod tool_list;
+
+use std::borrow::Cow;
 
 use self::node::{Members, Result};
 use super::reply::Form;
+use super::tool_names::{ToolNames, is_word_letter};
 use super::write::Object;
 use crate::protocol::dialect::Dialect;
 use crate::protocol::request::Request;
 use crate::protocol::route::{Protocol, Route};
+use crate::protocol::workarounds::{Edits, ReasoningStep, Workarounds};
 
 /// What a translation adds to the depth of a body.
 const MORE_DEPTH: u32 = 4;
 
+/// They go into one header.
+const MAX_IGNORED: usize = 32;
+
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
-    /// Chat or Messages.
+    /// Chat, Messages or Responses.
     pub route: Route,
     pub dialect: &'a Dialect,
+    pub workarounds: Workarounds,
     /// Messages needs a cap, and this one stands in if the request has none.
     pub max_output_tokens: u32,
     pub max_depth: u32,
@@ -28,16 +39,38 @@ pub struct Destination<'a> {
 
 pub struct Translated {
     pub request: Request,
-    /// Fields that only advise, and that the upstream has no place for.
-    pub ignored: Vec<&'static str>,
+    /// Fields that only advise, and the types of hosted tools that were only offered.
+    pub ignored: Vec<Cow<'static, str>>,
+    /// What the translation chose to send, and can do without.
+    pub edits: Edits,
+    pub reasoning_step: Option<ReasoningStep>,
     pub(super) form: Form,
+    pub(super) tool_names: ToolNames,
 }
 
 /// A request's top level as it is being written.
 #[derive(Default)]
 struct Draft {
     body: Object,
-    ignored: Vec<&'static str>,
+    ignored: Vec<Cow<'static, str>>,
+    edits: Edits,
+    reasoning_step: Option<ReasoningStep>,
+    tool_names: ToolNames,
+    /// The client's name for the field that asked for reasoning.
+    reasoning_field: Option<&'static str>,
+}
+
+impl<'a> Destination<'a> {
+    /// With nothing learnt of the upstream.
+    pub fn new(route: Route, dialect: &'a Dialect, max_output_tokens: u32, max_depth: u32) -> Self {
+        Destination {
+            route,
+            dialect,
+            workarounds: Workarounds::default(),
+            max_output_tokens,
+            max_depth,
+        }
+    }
 }
 
 pub fn request(request: &Request, to: Destination<'_>) -> Result<Translated> {
@@ -49,28 +82,46 @@ pub fn request(request: &Request, to: Destination<'_>) -> Result<Translated> {
         Protocol::Messages => from_messages::translate(&request.body, to, &mut draft)?,
         Protocol::Responses => from_responses::translate(&request.body, to, &mut draft)?,
     };
-    if to.route == Route::Messages {
+    if to.route != Route::Chat {
         let written =
             (request.route != Route::Chat).then(|| std::mem::take(&mut draft.body).to_string());
-        to_messages::translate(
-            written.as_ref().map_or(&request.body, |it| it.as_bytes()),
-            to,
-            &mut draft,
-        )?;
+        let chat = written.as_ref().map_or(&*request.body, String::as_bytes);
+        if to.route == Route::Messages {
+            to_messages::translate(chat, to, &mut draft)?;
+        } else {
+            to_responses::translate(chat, to, &mut draft)?;
+        }
     }
-    let body = draft.body.to_string().into();
-    let request = Request::inspect(to.route, body, to.max_depth + MORE_DEPTH)?;
-    Ok(Translated { request, ignored: draft.ignored, form })
+    let Draft { body, ignored, edits, reasoning_step, mut tool_names, .. } = draft;
+    tool_names.forget_unchanged();
+    let request = Request::inspect(to.route, body.to_string().into(), to.max_depth + MORE_DEPTH)?;
+    Ok(Translated { request, ignored, edits, reasoning_step, form, tool_names })
 }
 
 impl Draft {
     fn ignore(&mut self, fields: &mut Members<'_>, names: &[&'static str]) {
-        let is_given = |name: &&str| fields.take(name).is_some_and(|node| node.value.is_truthy());
-        self.ignored.extend(names.iter().copied().filter(is_given));
+        for name in names {
+            if fields.take(name).is_some_and(|node| node.value.is_truthy()) {
+                self.note_ignored(*name);
+            }
+        }
+    }
+
+    fn note_ignored(&mut self, name: impl Into<Cow<'static, str>>) {
+        let name = name.into();
+        if self.ignored.len() < MAX_IGNORED && !self.ignored.contains(&name) {
+            self.ignored.push(name);
+        }
+    }
+
+    /// A tool's type is the client's text, so only a plain word is repeated in a header.
+    fn note_ignored_tool(&mut self, kind: &str) {
+        let is_plain = (1..=64).contains(&kind.len()) && kind.chars().all(is_word_letter);
+        self.note_ignored(if is_plain { kind } else { "tools" }.to_owned());
     }
 
     /// What is not known here may be the engine's own, and is for it to judge.
     fn pass_on(&mut self, fields: Members<'_>) {
-        fields.rest().for_each(|(name, value)| self.body.add(&name, value));
+        self.body = fields.add_rest_to(std::mem::take(&mut self.body));
     }
 }

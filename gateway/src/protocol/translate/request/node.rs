@@ -6,26 +6,27 @@ use std::fmt::{self, Display};
 use std::rc::Rc;
 
 use crate::protocol::api_error::{ApiError, Code, excerpt};
-use crate::protocol::json::{Kind, Value};
+use crate::protocol::json::{Kind, Value, escaped};
+use crate::protocol::translate::write::Object;
 
 pub(super) type Result<T> = std::result::Result<T, ApiError>;
 
 const MAX_MEMBERS: usize = 256;
 
 /// Messages, parts and tools, in all. The least of them takes many times its own size to translate.
-const MAX_OBJECTS: u32 = 100_000;
+const MAX_OBJECTS: usize = 100_000;
 
 pub(super) struct Node<'a> {
     pub value: Value<'a>,
     path: String,
     /// How many the whole request has shown so far.
-    objects: Rc<Cell<u32>>,
+    objects: Rc<Cell<usize>>,
 }
 
 /// An object's members, taken one by one. One that is null counts as left out.
 pub(super) struct Members<'a> {
     path: String,
-    objects: Rc<Cell<u32>>,
+    objects: Rc<Cell<usize>>,
     left: Vec<(Cow<'a, [u8]>, Value<'a>)>,
 }
 
@@ -37,17 +38,24 @@ impl<'a> Node<'a> {
 
     pub fn object(&self) -> Result<Members<'a>> {
         self.require(Kind::Object)?;
-        if self.objects.replace(self.objects.get() + 1) >= MAX_OBJECTS {
-            return Err(self.untranslatable(format_args!(
-                "is beyond the first {MAX_OBJECTS} messages, parts and tools"
-            )));
-        }
+        self.count_as(1)?;
         let left =
             Vec::from_iter(self.value.members().filter(|it| !it.1.is_null()).take(MAX_MEMBERS + 1));
         if left.len() > MAX_MEMBERS {
             return Err(self.error(Code::InvalidValue, "has too many fields"));
         }
         Ok(Members { path: self.path.clone(), objects: self.objects.clone(), left })
+    }
+
+    /// Counts it towards the bound on a translation's work, as so many objects.
+    pub fn count_as(&self, objects: usize) -> Result<()> {
+        self.objects.set(self.objects.get().saturating_add(objects));
+        if self.objects.get() > MAX_OBJECTS {
+            let problem =
+                format_args!("is beyond the first {MAX_OBJECTS} messages, parts and tools");
+            return Err(self.untranslatable(problem));
+        }
+        Ok(())
     }
 
     pub fn items(&self) -> Result<impl Iterator<Item = Node<'a>>> {
@@ -115,6 +123,10 @@ impl<'a> Members<'a> {
         taken.last().map(|(_, value)| self.node(name, value))
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.left.iter().any(|(known, _)| **known == *name.as_bytes())
+    }
+
     pub fn require(&mut self, name: &str) -> Result<Node<'a>> {
         self.take(name)
             .ok_or_else(|| self.node(name, Value::NULL).error(Code::MissingField, "is required"))
@@ -136,11 +148,10 @@ impl<'a> Members<'a> {
             .map_or(Ok(()), |node| Err(node.untranslatable("is set")))
     }
 
-    /// Those that nobody has taken, each name with its escapes.
-    pub fn rest(self) -> impl Iterator<Item = (String, Node<'a>)> {
-        self.left.into_iter().map(move |(name, value)| {
-            let name = crate::protocol::json::escaped(&String::from_utf8_lossy(&name));
-            (name, Node { value, path: String::new(), objects: self.objects.clone() })
+    /// Adds those that nobody has taken to an object, as they were written.
+    pub fn add_rest_to(self, object: Object) -> Object {
+        self.left.iter().fold(object, |object, (name, value)| {
+            object.with(&escaped(&String::from_utf8_lossy(name)), self.node("", *value))
         })
     }
 

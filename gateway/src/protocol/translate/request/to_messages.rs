@@ -1,10 +1,15 @@
 //! From chat to Anthropic's Messages.
 
+use super::chat;
 use super::node::{Members, Node, Result};
 use super::{Destination, Draft};
 use crate::protocol::api_error::Code;
+use crate::protocol::dialect::CallIds;
 use crate::protocol::json::Value;
-use crate::protocol::translate::write::{Object, array, string};
+use crate::protocol::translate::call_ids::HistoryIds;
+use crate::protocol::translate::tool_names::ToolNames;
+use crate::protocol::translate::write::{Object, array, input_object, string, written};
+use crate::protocol::workarounds::Edit;
 
 const UNMATCHED: [&str; 10] = [
     "logprobs",
@@ -18,7 +23,8 @@ const UNMATCHED: [&str; 10] = [
     "function_call",
     "web_search_options",
 ];
-const ADVICE: [&str; 8] = [
+const ADVICE: [&str; 9] = [
+    "prompt_cache_options",
     "seed",
     "store",
     "metadata",
@@ -30,10 +36,13 @@ const ADVICE: [&str; 8] = [
 ];
 
 /// Roles take turns, so messages of one role in a row are one.
-#[derive(Default)]
-struct Turns {
-    system: Vec<String>,
+struct Turns<'a> {
+    system: Vec<Object>,
     turns: Vec<(&'static str, Vec<String>)>,
+    call_ids: HistoryIds,
+    tool_names: &'a mut ToolNames,
+    /// Whether the client has said itself what to cache.
+    has_cache_marker: bool,
 }
 
 pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> Result<()> {
@@ -41,24 +50,33 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
     fields.refuse(&UNMATCHED)?;
     draft.ignore(&mut fields, &ADVICE);
     fields.take("stream_options");
-    for (name, plain) in [("n", "1"), ("modalities", r#"["text"]"#)] {
-        if let Some(node) = fields.take(name).filter(|it| it.to_string().replace(' ', "") != plain)
-        {
-            return Err(node.untranslatable(format_args!("is not {plain}")));
-        }
-    }
-    let mut turns = Turns::default();
+    chat::require_one_text(&mut fields)?;
+    let mut turns = Turns {
+        system: Vec::new(),
+        turns: Vec::new(),
+        call_ids: HistoryIds::new(CallIds::Word),
+        tool_names: &mut draft.tool_names,
+        has_cache_marker: fields.has("cache_control"),
+    };
     fields.require("messages")?.items()?.try_for_each(|message| turns.add_message(&message))?;
     let turn = |(role, blocks): &(&str, Vec<String>)| {
         Object::default().text("role", role).with("content", array(blocks)).to_string()
     };
-    draft.body.add_some("system", (!turns.system.is_empty()).then(|| array(&turns.system)));
-    draft.body.add("messages", array(&Vec::from_iter(turns.turns.iter().map(turn))));
+    let Turns { mut system, turns, has_cache_marker, .. } = turns;
+    if to.dialect.caches_on_request
+        && to.workarounds.allows(Edit::CacheControl)
+        && !has_cache_marker
+    {
+        let is_session = draft.ignored.iter().any(|name| name == "prompt_cache_key");
+        let will_go_on = is_session || fields.has("tools") || turns.len() > 1;
+        ask_to_cache(&mut system, will_go_on, draft);
+    }
+    let system = Vec::from_iter(system.iter().map(Object::to_string));
+    draft.body.add_some("system", (!system.is_empty()).then(|| array(&system)));
+    draft.body.add("messages", array(&Vec::from_iter(turns.iter().map(turn))));
 
-    let caps =
-        ["max_completion_tokens", "max_tokens"].map(|name| fields.take(name)?.value.as_i64());
-    let cap = caps.into_iter().flatten().filter(|&cap| cap > 0).min();
-    draft.body.add("max_tokens", cap.unwrap_or(to.max_output_tokens.into()));
+    let cap = chat::take_cap(&mut fields).unwrap_or(to.max_output_tokens.into());
+    draft.body.add("max_tokens", cap);
     let stops =
         fields.take("stop").map(|it| if it.is_text() { format!("[{it}]") } else { it.to_string() });
     draft.body.add_some("stop_sequences", stops);
@@ -67,12 +85,25 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         fields.take("user").map(|user| Object::default().with("user_id", user)),
     );
     add_tools(&mut fields, draft)?;
-    add_output_config(&mut fields, draft)?;
+    add_output_config(&mut fields, cap, to, draft)?;
     draft.pass_on(fields);
     Ok(())
 }
 
-impl Turns {
+/// Other APIs cache every prompt unasked. Anthropic charges more for a write, so the whole prompt is cached
+/// only if a later turn is likely to read it.
+fn ask_to_cache(system: &mut [Object], will_go_on: bool, draft: &mut Draft) {
+    let marker = Object::of_type("ephemeral");
+    if let Some(last) = system.last_mut() {
+        last.add("cache_control", &marker);
+    }
+    if will_go_on {
+        draft.body.add("cache_control", marker);
+    }
+    draft.edits.add(Edit::CacheControl);
+}
+
+impl Turns<'_> {
     fn add(&mut self, role: &'static str, blocks: Vec<String>) {
         match self.turns.last_mut() {
             _ if blocks.is_empty() => {}
@@ -85,13 +116,21 @@ impl Turns {
         let mut members = message.object()?;
         members.refuse(&["function_call", "audio"])?;
         let role = members.require("role")?;
-        let content = members.take("content").as_ref().map(blocks).transpose()?.unwrap_or_default();
+        let content = members.take("content");
+        let is_marked = |part: Value<'_>| part.get("cache_control").is_truthy();
+        self.has_cache_marker |=
+            content.iter().flat_map(|parts| parts.value.items()).any(is_marked);
+        let blocks = content.as_ref().map(blocks).transpose()?.unwrap_or_default();
+        if matches!(role.text()?, "system" | "developer") && self.turns.is_empty() {
+            self.system.extend(blocks);
+            return Ok(());
+        }
+        let content = Vec::from_iter(blocks.iter().map(Object::to_string));
         match role.text()? {
-            "system" | "developer" if self.turns.is_empty() => self.system.extend(content),
             "system" | "developer" | "user" => self.add("user", content),
             "tool" => {
                 let result = Object::of_type("tool_result")
-                    .text("tool_use_id", call_id(members.text("tool_call_id")?));
+                    .text("tool_use_id", self.call_ids.of_result(members.text("tool_call_id")?));
                 self.add("user", vec![result.with("content", array(&content)).to_string()]);
             }
             // `reasoning_content` has no signature, and Anthropic takes no thinking without one.
@@ -101,19 +140,12 @@ impl Turns {
                 };
                 let thinking =
                     members.take("thinking_blocks").map_or(Value::NULL, |it| it.value).items();
-                self.add(
-                    "assistant",
-                    thinking
-                        .filter(is_sealed)
-                        .map(|it| String::from_utf8_lossy(it.raw()).into())
-                        .collect(),
-                );
+                self.add("assistant", thinking.filter(is_sealed).map(written).collect());
                 self.add("assistant", content);
                 if let Some(calls) = members.take("tool_calls") {
-                    self.add(
-                        "assistant",
-                        calls.items()?.map(|call| tool_use(&call)).collect::<Result<_>>()?,
-                    );
+                    let uses =
+                        calls.items()?.map(|call| self.tool_use(&call)).collect::<Result<_>>()?;
+                    self.add("assistant", uses);
                 }
             }
             _ => {
@@ -125,13 +157,31 @@ impl Turns {
         }
         Ok(())
     }
+
+    fn tool_use(&mut self, call: &Node<'_>) -> Result<String> {
+        let mut members = call.object()?;
+        let mut function = members.require("function")?.object()?;
+        let block = Object::of_type("tool_use")
+            .text("id", self.call_ids.of_call(members.text("id")?))
+            .text("name", self.tool_names.function_for_chat(function.text("name")?))
+            .with("input", input_object(function.text_or("arguments", "")?));
+        Ok(block.to_string())
+    }
 }
 
-/// Anthropic refuses an empty text.
-fn blocks(content: &Node<'_>) -> Result<Vec<String>> {
-    let text = |text: &str| (!text.is_empty()).then(|| Object::of_type("text").text("text", text));
+/// Of a text with its escapes.
+fn is_blank(text: &str) -> bool {
+    let may_be_blank =
+        text.chars().next().is_none_or(|first| first == '\\' || first.is_whitespace());
+    may_be_blank
+        && serde_json::from_str::<String>(&string(text)).is_ok_and(|text| text.trim().is_empty())
+}
+
+/// Anthropic refuses a text that is only white space.
+fn blocks(content: &Node<'_>) -> Result<Vec<Object>> {
+    let text = |text: &str| (!is_blank(text)).then(|| Object::of_type("text").text("text", text));
     if content.is_text() {
-        return Ok(Vec::from_iter(text(content.text()?).map(|it| it.to_string())));
+        return Ok(Vec::from_iter(text(content.text()?)));
     }
     let block = |part: Node<'_>| {
         let mut members = part.object()?;
@@ -148,7 +198,7 @@ fn blocks(content: &Node<'_>) -> Result<Vec<String>> {
             }
             kind => return Err(part.of_unknown_type(kind)),
         };
-        Ok(block.map(|it| it.with_some("cache_control", members.take("cache_control")).to_string()))
+        Ok(block.map(|it| it.with_some("cache_control", members.take("cache_control"))))
     };
     content.items()?.map(block).filter_map(Result::transpose).collect()
 }
@@ -162,32 +212,9 @@ fn source(url: &str) -> Object {
     }
 }
 
-fn tool_use(call: &Node<'_>) -> Result<String> {
-    let mut members = call.object()?;
-    let mut function = members.require("function")?.object()?;
-    let arguments = function.text_or("arguments", "")?;
-    let input = match serde_json::from_str::<String>(&string(arguments)) {
-        Ok(text) if text.trim().is_empty() => "{}".into(),
-        Ok(text)
-            if serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok()
-                && text.trim_start().starts_with('{') =>
-        {
-            text
-        }
-        // A model's own arguments may be cut short, and the conversation must still go on.
-        _ => Object::default().text("invalid_json", arguments).to_string(),
-    };
-    let block = Object::of_type("tool_use").text("id", call_id(members.text("id")?));
-    Ok(block.text("name", function.text("name")?).with("input", input).to_string())
-}
-
-/// Anthropic takes only these letters, and other engines use more.
-fn call_id(id: &str) -> String {
-    id.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_")
-}
-
 fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
-    let translate = |tool: Node<'_>| {
+    let names = &mut draft.tool_names;
+    let mut translate = |tool: Node<'_>| {
         let mut members = tool.object()?;
         let mut function = match members.text("type")? {
             "function" => members.require("function")?.object()?,
@@ -197,7 +224,7 @@ fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
             .take("parameters")
             .map_or(Object::of_type("object").to_string(), |it| it.to_string());
         let tool = Object::default()
-            .text("name", function.text("name")?)
+            .text("name", names.function_for_chat(function.text("name")?))
             .with_some("description", function.take("description"));
         Ok(tool
             .with("input_schema", schema)
@@ -205,7 +232,7 @@ fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
             .to_string())
     };
     let tools =
-        fields.take("tools").map(|it| it.items()?.map(translate).collect::<Result<Vec<_>>>());
+        fields.take("tools").map(|it| it.items()?.map(&mut translate).collect::<Result<Vec<_>>>());
     let is_serial = fields.take("parallel_tool_calls").is_some_and(|it| !it.value.is_truthy());
     let choice = fields.take("tool_choice");
     let Some(tools) = tools.transpose()?.filter(|tools| !tools.is_empty()) else { return Ok(()) };
@@ -221,8 +248,10 @@ fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
             }
             kind => return Err(choice.of_unknown_type(kind)),
         },
-        Some(choice) => Object::of_type("tool")
-            .text("name", choice.object()?.require("function")?.object()?.text("name")?),
+        Some(choice) => {
+            let name = choice.object()?.require("function")?.object()?.text("name")?;
+            Object::of_type("tool").text("name", draft.tool_names.function_for_chat(name))
+        }
     };
     draft.body.add(
         "tool_choice",
@@ -231,7 +260,12 @@ fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
     Ok(())
 }
 
-fn add_output_config(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
+fn add_output_config(
+    fields: &mut Members<'_>,
+    cap: u64,
+    to: Destination<'_>,
+    draft: &mut Draft,
+) -> Result<()> {
     let mut config = Object::default();
     if let Some(format) = fields.take("response_format") {
         let mut members = format.object()?;
@@ -244,13 +278,8 @@ fn add_output_config(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> 
             kind => return Err(format.of_unknown_type(kind)),
         }
     }
-    match fields.take("reasoning_effort").map(|it| it.text()).transpose()? {
-        None => {}
-        Some("none") => draft.body.add("thinking", Object::of_type("disabled")),
-        Some(effort) => {
-            draft.body.add("thinking", Object::of_type("adaptive"));
-            config.add("effort", string(if effort == "minimal" { "low" } else { effort }));
-        }
+    if let Some(effort) = fields.take("reasoning_effort") {
+        draft.set_thinking(effort.text()?, cap, &mut config, to);
     }
     draft.body.add_some("output_config", (!config.is_empty()).then_some(config));
     Ok(())

@@ -104,7 +104,7 @@ fn run(
         _ => json!({"model": "m", "max_tokens": 9, "messages": [], "stream": stream}),
     };
     let mut translation =
-        Translation::new(translated(client, body, dialect).unwrap(), client, "7", 1);
+        Translation::new(translated(client, body, dialect).unwrap(), client, dialect, "7", 1);
     let bytes =
         String::from_iter(events.iter().map(|event| format!("data: {event}\n\n"))).into_bytes();
     let (mut framer, mut out) = (Framer::new(1 << 20), Vec::new());
@@ -114,7 +114,7 @@ fn run(
             translation.add(&frame.data().unwrap(), &mut out).unwrap();
         }
     }
-    [out, translation.finish(COUNTS).unwrap()].concat()
+    [out, translation.finish(COUNTS, 1).unwrap()].concat()
 }
 
 fn events_in(stream: &[u8]) -> Vec<Value> {
@@ -148,6 +148,14 @@ fn accumulate_message(events: &[Value]) -> Value {
             "text" => ("text_delta", "text"),
             "thinking" => ("thinking_delta", "thinking"),
             _ => ("input_json_delta", "partial_json"),
+        };
+        let deltas = match deltas {
+            [rest @ .., last] if last["delta"]["type"] == "signature_delta" => {
+                assert_eq!(kind, "thinking_delta");
+                whole["signature"] = last["delta"]["signature"].clone();
+                rest
+            }
+            all => all,
         };
         assert!(
             deltas
@@ -320,7 +328,7 @@ fn a_custom_tool_and_one_in_a_namespace_are_called_as_what_they_are() {
         json!({"model": "m", "input": "Hi", "tools": tools}),
         &COMPATIBLE,
     );
-    let mut translation = Translation::new(request.unwrap(), Route::Responses, "7", 1);
+    let mut translation = Translation::new(request.unwrap(), Route::Responses, &COMPATIBLE, "7", 1);
     let calls = json!([{"function": {"name": "patch", "arguments": r#"{"input": "a\n"}"#}}, {"function": {"name": "ns__f", "arguments": {"x": 1}}}]);
     translation
         .add(
@@ -328,7 +336,7 @@ fn a_custom_tool_and_one_in_a_namespace_are_called_as_what_they_are() {
             &mut Vec::new(),
         )
         .unwrap();
-    let output = parsed(&translation.finish(COUNTS).unwrap())["output"].take();
+    let output = parsed(&translation.finish(COUNTS, 1).unwrap())["output"].take();
     assert_eq!(
         [&output[0]["type"], &output[0]["input"], &output[0]["call_id"]],
         ["custom_tool_call", "a\n", "call_7_1"]

@@ -124,7 +124,9 @@ fn chat_becomes_messages_and_only_signed_thinking_goes_along() {
     let text = |text| json!({"type": "text", "text": text});
     let expected = json!({
         "max_tokens": 999, "stop_sequences": ["x"], "metadata": {"user_id": "u"}, "stream": true,
-        "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}, "system": [text("A")],
+        "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"},
+        "cache_control": {"type": "ephemeral"},
+        "system": [{"type": "text", "text": "A", "cache_control": {"type": "ephemeral"}}],
         "tools": [{"name": "f", "input_schema": {"type": "object"}}],
         "tool_choice": {"type": "any", "disable_parallel_tool_use": true},
         "messages": [
@@ -177,8 +179,8 @@ fn what_cannot_be_translated_is_refused_by_name() {
     let cases = [
         (
             Route::Messages,
-            json!({"tools": [{"type": "web_search_20250305", "name": "w"}]}),
-            "tools[0]",
+            json!({"tools": [{"type": "web_search_20250305", "name": "w"}], "tool_choice": {"type": "tool", "name": "w"}}),
+            "tool_choice",
         ),
         (Route::Messages, json!({"mcp_servers": [{}]}), "mcp_servers"),
         (Route::Messages, user(json!({"type": "search_result"})), "messages[0].content[0]"),
@@ -197,7 +199,11 @@ fn what_cannot_be_translated_is_refused_by_name() {
         (Route::Responses, json!({"previous_response_id": "r"}), "previous_response_id"),
         (Route::Responses, json!({"conversation": "c"}), "conversation"),
         (Route::Responses, json!({"background": true}), "background"),
-        (Route::Responses, json!({"tools": [{"type": "web_search"}]}), "tools[0]"),
+        (
+            Route::Responses,
+            json!({"tools": [{"type": "web_search"}], "tool_choice": "required"}),
+            "tool_choice",
+        ),
         (Route::Responses, json!({"input": [{"id": "stored"}]}), "input[0]"),
         (Route::Responses, json!({"input": null}), "input"),
         (Route::Responses, json!({"include": ["message.output_text.logprobs"]}), "include[0]"),

@@ -1,9 +1,17 @@
 //! OpenAI's Responses, as an upstream speaks it.
 
+mod gather;
+mod progress;
+
+use std::ops::Range;
+
+pub(super) use self::gather::ResponseGatherer;
+pub use self::progress::ResponseProgress;
 use super::counts::{Count, Timings, Usage};
 use super::estimate::Weight;
-use super::json::{Scanner, Value};
+use super::json::{JsonError, Scanner, Value};
 use super::reply::{Choice, Malformed, Reply};
+use super::sealed;
 
 /// Reads an event, or a whole response.
 pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
@@ -15,10 +23,16 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
         _ if error.is_truthy() => reply.error = Some(whole),
         b"error" | b"response.failed" | b"response.cancelled" => reply.error = Some(whole),
         b"response.completed" | b"response.incomplete" => {
-            (choice.finished, reply.is_last, reply.usage) =
-                (true, true, usage(response.get("usage")));
+            let [status, counts] = response.pick(["status", "usage"]);
+            // vLLM ends a generation that it gave up with this event too.
+            reply.error = matches!(status.inner(), b"failed" | b"cancelled").then_some(whole);
+            (choice.finished, reply.is_last, reply.usage) = (true, true, usage(counts));
         }
-        b"response.output_item.added" => choice.output = Weight::of_value(item.get("name")),
+        b"response.output_item.added" => {
+            let [kind, name] = item.pick(["type", "name"]);
+            reply.begins_reasoning = Some(matches!(kind.inner(), b"reasoning" | b"compaction"));
+            choice.output = Weight::of_value(name);
+        }
         // Output, though its length says nothing about tokens.
         b"response.audio.delta" => choice.output = Weight::ONE_TOKEN,
         kind if kind.ends_with(b".delta") && delta.is_truthy() => {
@@ -43,10 +57,32 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
     Ok(reply)
 }
 
-/// The whole response, if this is the event that ends a stream.
-pub(super) fn whole_in(json: &[u8]) -> Option<&[u8]> {
-    let [kind, response] = Value::object_in(json).ok()?.pick(["type", "response"]);
-    matches!(kind.inner(), b"response.completed" | b"response.incomplete").then(|| response.raw())
+/// Where the reasoning items lie that OpenAI did not write, each with one of its commas.
+///
+/// OpenAI refuses them. They are what another upstream thought, earlier in the same conversation.
+pub(super) fn foreign_reasoning(
+    body: &[u8],
+    input_at: usize,
+) -> Result<Vec<Range<usize>>, JsonError> {
+    let is_foreign = |item: Value<'_>| {
+        let [kind, content, encrypted] = item.pick(["type", "content", "encrypted_content"]);
+        kind.inner() == b"reasoning"
+            && (sealed::is_ours(encrypted.inner())
+                || (content.is_truthy() && !encrypted.is_truthy()))
+    };
+    let mut items = Vec::new();
+    Scanner::for_reply(body).starting_at(input_at).if_array(|scanner| {
+        let item = scanner.value()?;
+        items.push((scanner.position() - item.raw().len()..scanner.position(), is_foreign(item)));
+        Ok::<_, JsonError>(())
+    })?;
+    let Some(first_kept) = items.iter().position(|(_, is_foreign)| !is_foreign) else {
+        return Ok(Vec::new());
+    };
+    let leading = items[0].0.start..items[first_kept].0.start;
+    let later = items[first_kept..].windows(2).filter(|pair| pair[1].1);
+    let later = later.map(|pair| pair[0].0.end..pair[1].0.end);
+    Ok(std::iter::once(leading).filter(|range| !range.is_empty()).chain(later).collect())
 }
 
 fn weigh_item(item: Value<'_>) -> Weight {

@@ -1,0 +1,74 @@
+//! Reads an upstream's events, or its whole reply, into blocks.
+
+mod chat;
+mod messages;
+mod responses;
+
+use super::Stop;
+use super::blocks::Blocks;
+use crate::protocol::dialect::{Dialect, ReasoningField};
+use crate::protocol::json::{Kind, Value, escaped};
+use crate::protocol::reassemble::MessageMembers;
+use crate::protocol::reply::Malformed;
+use crate::protocol::route::Protocol;
+
+/// Chat repeats it in every chunk.
+const MAX_MODEL_BYTES: usize = 1_024;
+
+pub(super) struct Decoder {
+    protocol: Protocol,
+    pub model: Option<String>,
+    pub stop: Stop,
+    /// Whether the name of a chat's reasoning must be kept for the next turn.
+    keeps_reasoning_name: bool,
+    /// What a chat upstream has attached to its message, and has not been sealed yet.
+    message_state: Option<MessageMembers>,
+    /// Anthropic's open thinking block: its text and its signature.
+    thinking: Option<(String, String)>,
+    /// Whether the open item of a response has had any of its text as a delta.
+    has_deltas: bool,
+}
+
+impl Decoder {
+    pub fn new(protocol: Protocol, dialect: &Dialect) -> Decoder {
+        Decoder {
+            protocol,
+            model: None,
+            stop: Stop::default(),
+            keeps_reasoning_name: dialect.reasoning_field == ReasoningField::AsItCame,
+            message_state: None,
+            thinking: None,
+            has_deltas: false,
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        let thinking =
+            self.thinking.as_ref().map_or(0, |(text, signature)| text.len() + signature.len());
+        thinking + self.message_state.as_ref().map_or(0, MessageMembers::size)
+    }
+
+    pub fn decode(&mut self, json: &[u8], blocks: &mut Blocks) -> Result<(), Malformed> {
+        let event = Value::object_in(json)?;
+        match self.protocol {
+            Protocol::Chat => self.chat(event, blocks),
+            Protocol::Messages => self.messages(event, blocks),
+            Protocol::Responses => self.responses(event, blocks),
+        }
+    }
+
+    fn note_model(&mut self, model: Value<'_>) {
+        if self.model.is_none() {
+            let is_a_name = (1..=MAX_MODEL_BYTES).contains(&model.escaped().len());
+            self.model = is_a_name.then(|| model.escaped().into());
+        }
+    }
+}
+
+/// Arguments come as text, or as an object.
+fn as_text(arguments: Value<'_>) -> String {
+    if arguments.kind() != Kind::Object || !arguments.is_truthy() {
+        return arguments.escaped().into();
+    }
+    escaped(&String::from_utf8_lossy(arguments.raw()))
+}

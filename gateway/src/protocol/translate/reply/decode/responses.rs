@@ -1,0 +1,108 @@
+//! Reads the events of OpenAI's Responses, or a whole response.
+
+use super::Decoder;
+use crate::protocol::json::Value;
+use crate::protocol::reply::Malformed;
+use crate::protocol::route::Protocol;
+use crate::protocol::sealed::Sealed;
+use crate::protocol::translate::reply::Stop;
+use crate::protocol::translate::reply::blocks::{Blocks, Kind};
+use crate::protocol::translate::write::{Object, written};
+
+impl Decoder {
+    pub(super) fn responses(
+        &mut self,
+        event: Value<'_>,
+        blocks: &mut Blocks,
+    ) -> Result<(), Malformed> {
+        let [kind, index, delta, item, response] =
+            event.pick(["type", "output_index", "delta", "item", "response"]);
+        let (index, text) = (index.as_i64(), delta.escaped());
+        self.has_deltas |= !text.is_empty();
+        match kind.inner() {
+            b"response.created" => self.note_model(response.get("model")),
+            b"response.output_text.delta" => blocks.add_text(Kind::Text, &text)?,
+            b"response.refusal.delta" => blocks.add_text(Kind::Refusal, &text)?,
+            b"response.reasoning_summary_text.delta"
+            | b"response.reasoning_text.delta"
+            | b"response.reasoning.delta" => blocks.add_text(Kind::Reasoning, &text)?,
+            b"response.function_call_arguments.delta" => {
+                blocks.add_to_call(index, "", "", &text)?
+            }
+            b"response.output_item.added" => {
+                self.has_deltas = false;
+                let [kind, id, name] = item.pick(["type", "call_id", "name"]);
+                if kind.inner() == b"function_call" {
+                    blocks.add_to_call(index, &id.escaped(), &name.escaped(), "")?;
+                }
+            }
+            b"response.output_item.done" => self.finished_item(index, item, blocks)?,
+            b"response.completed" | b"response.incomplete" => self.note_status(response),
+            b"" => {
+                self.note_model(event.get("model"));
+                for (index, item) in (0..).zip(event.get("output").items()) {
+                    self.finished_item(Some(index), item, blocks)?;
+                }
+                self.note_status(event);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Its text is taken only if none came as deltas.
+    fn finished_item(
+        &mut self,
+        index: Option<i64>,
+        item: Value<'_>,
+        blocks: &mut Blocks,
+    ) -> Result<(), Malformed> {
+        let [kind, content, summary, encrypted, id, name, arguments] = item.pick([
+            "type",
+            "content",
+            "summary",
+            "encrypted_content",
+            "call_id",
+            "name",
+            "arguments",
+        ]);
+        let is_new = !std::mem::take(&mut self.has_deltas);
+        match kind.inner() {
+            b"message" if is_new => {
+                for [text, refusal] in content.items().map(|part| part.pick(["text", "refusal"])) {
+                    blocks.add_text(Kind::Text, &text.escaped())?;
+                    blocks.add_text(Kind::Refusal, &refusal.escaped())?;
+                }
+            }
+            b"function_call" if is_new => {
+                blocks.add_to_call(index, &id.escaped(), &name.escaped(), &arguments.escaped())?
+            }
+            b"reasoning" => {
+                for part in summary.items().chain(content.items()).filter(|_| is_new) {
+                    blocks.add_text(Kind::Reasoning, &part.get("text").escaped())?;
+                }
+                // With its id, OpenAI would also want the id of the item that followed it.
+                if encrypted.is_truthy() {
+                    let item = Object::of_type("reasoning")
+                        .with("summary", "[]")
+                        .with("encrypted_content", written(encrypted));
+                    blocks.push(Kind::Sealed(Sealed {
+                        origin: Protocol::Responses,
+                        json: item.to_string(),
+                    }))?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn note_status(&mut self, response: Value<'_>) {
+        let [status, details] = response.pick(["status", "incomplete_details"]);
+        self.stop = match (status.inner(), details.get("reason").inner()) {
+            (b"incomplete", b"content_filter") => Stop::Filtered,
+            (b"incomplete", _) => Stop::Length,
+            _ => Stop::Finished,
+        };
+    }
+}
