@@ -162,3 +162,52 @@ fn a_refusal_does_not_overturn_what_was_detected() {
     assert_eq!(tacho.chat(request(false)).status, 200);
     assert_eq!(upstream.last_post().json()["timings_per_token"], true);
 }
+
+#[test]
+fn every_page_of_a_list_of_models_is_read() {
+    let upstream = Upstream::on_with(reserved_port().0, |upstream| {
+        upstream.answer_gets(|received, wire| {
+            let (id, has_more) =
+                if received.target.ends_with("after_id=a") { ("b", false) } else { ("a", true) };
+            wire.json(200, json!({"data": [{"id": id}], "has_more": has_more, "last_id": id}));
+        })
+    });
+    let tacho = Tacho::with_flags(&["--upstream", &upstream.url()]);
+    assert_has(&tacho.client.get("/v1/models").json(), json!({"data": [{"id": "a"}, {"id": "b"}]}));
+}
+
+#[test]
+fn text_embeddings_inference_is_known_by_its_info() {
+    let upstream = Upstream::on_with(reserved_port().0, |upstream| {
+        upstream.answer_gets(|received, wire| match &*received.target {
+            "/info" => wire.json(200, json!({"model_id": "bge", "model_type": {"embedding": {}}, "max_input_length": 512})),
+            "/health" => wire.whole(200, "", ""),
+            _ => wire.whole(404, "", ""),
+        })
+    });
+    let tacho = Tacho::with_flags(&["--upstream", &upstream.url()]);
+    assert_has(
+        &tacho.client.get("/v1/models").json(),
+        json!({"data": [{"id": "bge", "context_window": 512}]}),
+    );
+    assert_eq!(tacho.every("upstreams?")[0]["kind"], "tei");
+}
+
+#[test]
+fn sglang_is_asked_whether_it_is_ready_and_only_an_old_one_for_its_health() {
+    for (ready, health, state) in [(503, 200, "down"), (404, 503, "down"), (200, 503, "up")] {
+        let (upstream, tacho) = rig("sglang", "[routing]\ncheck_interval = \"1s\"");
+        let checks = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+        let counter = checks.clone();
+        upstream.answer_gets(move |received, wire| match &*received.target {
+            "/ready" => {
+                counter.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+                wire.json(ready, "{}")
+            }
+            "/health" => wire.json(health, "{}"),
+            _ => wire.json(200, "{}"),
+        });
+        eventually(|| (checks.load(std::sync::atomic::Ordering::SeqCst) >= 3).then_some(()));
+        assert_eq!(tacho.upstream("engine")["state"], state);
+    }
+}

@@ -78,14 +78,16 @@ fn a_stream_that_has_had_only_keep_alives_is_still_retried() {
 }
 
 #[test]
-fn a_client_s_own_fault_and_a_missing_count_are_not_retried_or_held_against_the_upstream() {
-    let scripts: [Script; 2] =
-        [|wire| wire.json(400, "{}"), |wire| wire.events([text("a"), finish()]).done()];
-    for script in scripts {
+fn a_client_s_own_fault_and_a_missing_count_are_not_retried() {
+    let scripts: [(Script, &str); 2] = [
+        (|wire| wire.json(400, "{}"), "up"),
+        (|wire| wire.events([text("a"), finish()]).done(), "ejected"),
+    ];
+    for (script, state) in scripts {
         let (upstreams, tacho) = fleet(["", ""], "[routing]\neject_after = 1");
         upstreams.iter().for_each(|upstream| upstream.answer(script));
         assert_eq!(attempts(&tacho, &tacho.chat(request(false))).len(), 1);
-        assert_eq!(tacho.upstream("a")["state"], "up");
+        assert_eq!(tacho.upstream("a")["state"], state);
     }
 }
 

@@ -117,16 +117,16 @@ impl Drop for Follower {
     }
 }
 
-fn observed(log: impl AsRef<[u8]>) -> Value {
+pub fn observed(log: impl AsRef<[u8]>) -> Value {
     Machine::new().report(&[], log)
 }
 
-fn recorded(build: &str) -> String {
+pub fn recorded(build: &str) -> String {
     std::fs::read_to_string(repository(&format!("tests/recordings/llama.cpp-{build}/server.log")))
         .unwrap()
 }
 
-fn each_line(log: &str, change: impl Fn(&str) -> String) -> String {
+pub fn each_line(log: &str, change: impl Fn(&str) -> String) -> String {
     log.lines().map(|line| change(line) + "\n").collect()
 }
 

@@ -2,8 +2,6 @@
 
 use crate::support::*;
 
-const MESSAGES: &str = "/v1/messages";
-const RESPONSES: &str = "/v1/responses";
 const COUNT: &str = "/v1/messages/count_tokens";
 const NATIVE: &str = "protocols = [\"chat\", \"messages\", \"responses\"]";
 
@@ -467,4 +465,15 @@ fn an_upstream_cannot_make_a_translation_hold_or_repeat_without_bound() {
     let sealed = start(json!({"type": "redacted_thinking", "data": "x".repeat(100_000)}));
     let events = [vec![script(MESSAGES).remove(0), waiting], vec![sealed; 20]].concat();
     assert!(send(events).text().contains("limits.reply"));
+}
+
+#[test]
+fn a_translated_message_starts_with_the_engine_s_count_of_the_prompt() {
+    let (upstream, tacho) = rig("sglang", "");
+    let so_far = |chunk, output| with(chunk, json!({"usage": usage(900, output)["usage"]}));
+    upstream.answer(move |wire| {
+        wire.events([role(), so_far(text("a"), 1), so_far(finish(), 2), usage(900, 2)]).done()
+    });
+    let events = tacho.client.post(MESSAGES, asking(MESSAGES, true)).events();
+    assert_eq!(events[0]["message"]["usage"]["input_tokens"], 900);
 }

@@ -11,11 +11,21 @@ from harness.engines import BUILTIN_MODEL, Engine, LlamaCpp, Ollama
 from harness.gateway import Gateway
 from harness.scripted import Scripted
 from harness.stores import Postgres, Valkey
+from harness.torch_engines import Sglang, Vllm
 
 TOOLS_TEMPLATE = Path(__file__).parent / "models" / "tools.jinja"
 
 # The servers have their own process groups, so only the fixtures' teardown ends them.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """Gives one worker all of a file, or all that needs an engine which is slow to start."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        slow_engines = [it for it in ("vllm", "sglang") if it in parameters]
+        item.add_marker(pytest.mark.xdist_group(next(iter(slow_engines), item.path.stem)))
 
 
 @pytest.fixture(scope="session")
@@ -30,9 +40,28 @@ def ollama(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Ollama]:
         yield it
 
 
+@pytest.fixture(scope="session")
+def vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Vllm]:
+    with Vllm(tmp_path_factory.mktemp("vllm")) as it:
+        yield it
+
+
+@pytest.fixture(scope="session")
+def sglang(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Sglang]:
+    with Sglang(tmp_path_factory.mktemp("sglang")) as it:
+        yield it
+
+
+@pytest.fixture(scope="module", params=["llama", "ollama", "vllm", "sglang"])
+def any_engine(request: pytest.FixtureRequest) -> Engine:
+    """Each of the four engines in turn."""
+    chosen: Engine = request.getfixturevalue(request.param)
+    return chosen
+
+
 @pytest.fixture(params=["llama", "ollama"])
 def engine(request: pytest.FixtureRequest) -> Engine:
-    """Each engine in turn."""
+    """Each of the two engines that start at once, in turn."""
     chosen: Engine = request.getfixturevalue(request.param)
     return chosen
 

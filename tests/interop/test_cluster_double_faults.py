@@ -9,6 +9,8 @@ from harness.cluster import LOCAL, SHORT_LEASE, code, eventually, spend_all, tok
 from harness.process import Process, free_port
 from harness.scripted import TOKENS
 
+pytestmark = pytest.mark.full(part="cluster")
+
 BUDGET = 20 * TOKENS
 
 

@@ -19,6 +19,8 @@ from harness.cluster import (
 )
 from harness.scripted import TOKENS
 
+pytestmark = pytest.mark.full(part="cluster")
+
 FAULTS = pytest.mark.parametrize(
     ("fail", "recover"), [("kill", "start"), ("freeze", "thaw")], ids=["killed", "frozen"]
 )

@@ -3,7 +3,11 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from harness.process import run
+
+pytestmark = pytest.mark.full(part="cluster")
 
 BLACK_BOX = [
     *("access::", "activity::", "admin::", "cancellation::", "durability::", "management::"),

@@ -13,6 +13,8 @@ from harness.engines import TACHO
 from harness.gateway import banner_field
 from harness.process import Process, run
 
+pytestmark = pytest.mark.full(part="packaging")
+
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 UNIT = (DEPLOY / "systemd" / "tacho.service").read_text()
 WORKSPACE = tomllib.loads((ROOT / "Cargo.toml").read_text())

@@ -22,6 +22,8 @@ from harness.process import PATIENCE_S, Process, answers, free_port, run
 from harness.requests import exactly
 from harness.stores import Postgres, Valkey
 
+pytestmark = pytest.mark.full(part="packaging")
+
 COMPOSE = DEPLOY / "compose"
 REPLICAS = ["tacho-1", "tacho-2", "tacho-3"]
 VARIABLES = {**SECRETS, "GRAFANA_ADMIN_PASSWORD": "the-grafana-password"}

@@ -10,6 +10,8 @@ from harness.certificates import Authority
 from harness.deploy import DEPLOY, ROOT, SECRETS, check, refusal, replaced
 from harness.process import run
 
+pytestmark = pytest.mark.full(part="packaging")
+
 CHART = DEPLOY / "helm" / "tacho"
 CLUSTER_CONFIG = (ROOT / "config" / "cluster.toml").read_text()
 CLUSTER = {"replicas": 3, "config": CLUSTER_CONFIG, "existingSecret": "secrets"}

@@ -18,6 +18,8 @@ from harness.process import PATIENCE_S, run
 from harness.requests import ask, exactly
 from harness.stores import Postgres, Valkey
 
+pytestmark = pytest.mark.full(part="packaging")
+
 ALERTS = DEPLOY / "prometheus" / "alerts.yml"
 ALERT_TESTS = DEPLOY / "prometheus" / "alerts.test.yml"
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]

@@ -11,6 +11,8 @@ from harness.deploy import TINY_MODEL
 from harness.gateway import Gateway
 from harness.process import run
 
+pytestmark = pytest.mark.full(part="admin")
+
 SETTINGS = Path(__file__).parent / "schemathesis.toml"
 
 

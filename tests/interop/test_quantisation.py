@@ -10,6 +10,8 @@ import pytest
 from harness.engines import MODELS, Builtin, LlamaCpp
 from harness.process import PATIENCE_S
 
+pytestmark = pytest.mark.full(part="engine")
+
 REFERENCE = json.loads(
     (Path(__file__).parents[1] / "reference" / "smollm2-135m-instruct.json").read_text()
 )

@@ -4,10 +4,10 @@ import asyncio
 from itertools import islice
 from typing import Literal
 
-import agents
 import openai
 import pytest
 
+import agents
 from harness.engines import LlamaCpp
 from harness.process import PATIENCE_S
 from harness.protocols import (
@@ -217,7 +217,10 @@ def test_what_cannot_be_translated_is_refused_by_name(llama_gateway, stream):
     for name, field in {
         "previous_response_id": {"previous_response_id": "resp_1"},
         "background": {"background": True},
-        "tools[1]": {"tools": [*TOOLS, {"type": "web_search"}]},
+        "tool_choice": {
+            "tools": [*TOOLS, {"type": "web_search"}],
+            "tool_choice": {"type": "web_search"},
+        },
     }.items():
         with pytest.raises(openai.BadRequestError) as caught:
             send(llama_gateway.client.sdk, stream, **STORY, **field)

@@ -11,6 +11,8 @@ from harness.gateway import Gateway, banner_field, upstreams_config
 from harness.requests import STREAM_WITH_USAGE, exactly
 from harness.traffic import TOKENS, Traffic, one_receipt_each
 
+pytestmark = pytest.mark.full(part="upgrade")
+
 # Enough to outlast the change many times over.
 LONG = 128
 

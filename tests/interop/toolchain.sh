@@ -11,9 +11,12 @@ export PATH=$cache/venv/bin:$cache/conda/bin:$cache/ollama/bin:$PATH
 
 # Usage: once NAME FOLDER INPUT...
 # Runs make_NAME to fill FOLDER. The stamp is written last, so an interrupted step starts over.
-once() {
+# The lock lets scripts that run side by side ask for the same step.
+once() (
     local name=$1 folder=$2 digest
     shift 2
+    exec 9>"$cache/${folder##*/}.lock"
+    flock 9
     digest=$({ declare -f "make_$name"; echo "$folder"; cat /dev/null "$@"; } | sha256sum)
     if [[ -f $folder/.stamp && $(<"$folder/.stamp") == "$digest" ]]; then
         return
@@ -22,7 +25,7 @@ once() {
     rm -rf "$folder"
     "make_$name" "$folder"
     echo "$digest" >"$folder/.stamp"
-}
+)
 
 conda_install() {
     if ! command -v micromamba >/dev/null; then

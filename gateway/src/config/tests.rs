@@ -174,3 +174,34 @@ fn a_cluster_needs_both_stores_and_a_lease_that_can_be_renewed() {
         assert!(error.contains(told), "{error}");
     }
 }
+
+#[test]
+fn an_upstream_is_external_unless_its_address_is_private() {
+    let cases = [
+        ("http://localhost:1", "", Some(false)),
+        ("http://10.1.2.3", "", Some(false)),
+        ("http://100.100.1.1", "", Some(false)),
+        ("http://[fd00::1]", "", Some(false)),
+        ("http://[::ffff:192.168.0.1]", "", Some(false)),
+        ("https://203.0.113.7", "", Some(true)),
+        ("https://[2001:db8::1]", "", Some(true)),
+        ("https://api.groq.com/openai/v1", "", Some(true)),
+        ("http://127.0.0.1:1", "kind = \"openrouter\"", Some(true)),
+        ("https://203.0.113.7", "external = false", Some(false)),
+        // A lookup decides, and until then it is external.
+        ("https://llm.example", "", None),
+    ];
+    for (url, keys, external) in cases {
+        let config =
+            parse(&format!("[[upstreams]]\nname = \"a\"\nurl = \"{url}\"\n{keys}")).unwrap();
+        assert_eq!(config.upstreams[0].external, external, "{url}");
+    }
+}
+
+#[test]
+fn a_header_that_must_stop_at_the_gateway_cannot_be_forwarded() {
+    for name in ["Authorization", "cookie", "host", "x-tacho-user", "transfer-encoding", "a b"] {
+        let error = parse(&format!("{UPSTREAM}forward_headers = [\"{name}\"]")).err().expect(name);
+        assert!(error.to_string().contains("line 4"), "{error}");
+    }
+}

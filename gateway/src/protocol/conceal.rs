@@ -5,15 +5,16 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::dialect::Dialect;
-use super::json::copy_without_members;
+use super::json::{Value, copy_without_members};
 use super::plan::Unasked;
 use super::reply::Reply;
 use super::sse::Frame;
 
 pub struct Concealer {
     unasked: Unasked,
-    returns_timings: bool,
-    /// A finish chunk that waits for its timings, and where in it they belong.
+    /// The member that asking for usage has moved from the finish chunk to the usage chunk.
+    moved: Option<&'static str>,
+    /// A finish chunk that waits for that member, and where in it the member belongs.
     waiting: Option<(Vec<u8>, usize)>,
 }
 
@@ -21,7 +22,7 @@ impl Concealer {
     pub fn new(unasked: Unasked, dialect: &Dialect) -> Self {
         Concealer {
             unasked,
-            returns_timings: unasked.usage && dialect.usage_chunk_takes_timings,
+            moved: dialect.moves_to_usage_chunk.filter(|_| unasked.usage),
             waiting: None,
         }
     }
@@ -30,10 +31,12 @@ impl Concealer {
     pub fn pass(&mut self, frame: &Frame<'_>, json: &[u8], chunk: &Reply<'_>, out: &mut Vec<u8>) {
         let is_usage_chunk = chunk.choices.is_empty() && chunk.usage.is_some();
         if is_usage_chunk && self.unasked.usage {
-            if let (Some((finish, at)), Some(timings)) = (&mut self.waiting, &chunk.timings_member)
-            {
-                let timings = json[timings.clone()].iter().filter(|&&byte| byte != b'\n');
-                finish.splice(*at..*at, b",".iter().chain(timings).copied());
+            if let (Some((finish, at)), Some(name)) = (&mut self.waiting, self.moved) {
+                let value = member(json, name);
+                if !value.is_null() {
+                    let added = [b",\"", name.as_bytes(), b"\":", value.raw()].concat();
+                    finish.splice(*at..*at, added.into_iter().filter(|&byte| byte != b'\n'));
+                }
             }
             return self.release(out);
         }
@@ -41,7 +44,8 @@ impl Concealer {
         out.reserve(frame.raw.len());
 
         let hidden = self.hidden_members(chunk);
-        if self.returns_timings && chunk.finishes_a_choice() && chunk.timings_member.is_none() {
+        if chunk.finishes_a_choice() && self.moved.is_some_and(|name| member(json, name).is_null())
+        {
             let (mut finish, mut closing_brace) = (Vec::new(), 0);
             frame.copy_with_data(&mut finish, |finish| {
                 copy_without_members(json, &hidden, finish);
@@ -78,4 +82,8 @@ impl Concealer {
         hidden.sort_unstable_by_key(|member| member.start);
         hidden
     }
+}
+
+fn member<'a>(json: &'a [u8], name: &str) -> Value<'a> {
+    Value::object_in(json).map_or(Value::NULL, |object| object.get(name))
 }

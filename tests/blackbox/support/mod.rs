@@ -17,6 +17,8 @@ pub use self::tacho::{ADMIN_TOKEN, Tacho, command};
 pub use self::upstream::{Received, Upstream, Wire};
 
 pub const CHAT: &str = "/v1/chat/completions";
+pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
 
 /// Far longer than anything should take, so that only a real fault reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -85,6 +87,42 @@ pub fn timings(predicted_n: u64, predicted_ms: f64) -> Value {
 /// A whole stream of two tokens for a prompt of five.
 pub fn hello(wire: &mut Wire) {
     wire.events([role(), text("Hel"), text("lo"), finish(), usage(5, 2)]).done();
+}
+
+/// The same two tokens, as a stream or as one document, whichever was asked for.
+pub fn hello_either_way(received: &Received, wire: &mut Wire) {
+    if received.json()["stream"] == true {
+        return hello(wire);
+    }
+    let choice = json!({"index": 0, "message": {"content": "Hello"}, "finish_reason": "stop"});
+    wire.json(200, with(usage(5, 2), json!({"choices": [choice]})));
+}
+
+/// A stream of Messages with one block of text, which ends with `last_usage`.
+pub fn message_stream(wire: &mut Wire, last_usage: Value) {
+    let message =
+        json!({"id": "m1", "type": "message", "content": [], "usage": {"input_tokens": 5}});
+    wire.events([
+        json!({"type": "message_start", "message": message}),
+        json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}),
+        json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": "Hello"}}),
+        json!({"type": "content_block_stop", "index": 0}),
+        json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": last_usage}),
+        json!({"type": "message_stop"}),
+    ])
+    .end();
+}
+
+/// A stream of Responses with two tokens for a prompt of five.
+pub fn response_stream(wire: &mut Wire) {
+    let response = json!({"id": "r1", "status": "completed", "output": [], "usage": {"input_tokens": 5, "output_tokens": 2}});
+    wire.event(json!({"type": "response.output_text.delta", "delta": "Hello"}))
+        .event(json!({"type": "response.completed", "response": response}))
+        .end();
+}
+
+pub fn refuse(wire: &mut Wire, status: u16, message: &str) {
+    wire.json(status, json!({"error": {"message": message}}));
 }
 
 pub fn sleep_ms(ms: u64) {

@@ -1,5 +1,7 @@
 """Sends one request to an engine twice: directly, and through the gateway."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from harness.calls import Json, Reply
@@ -7,7 +9,7 @@ from harness.engines import Engine, LlamaCpp
 from harness.gateway import Gateway
 from harness.requests import uncached
 
-VARYING_FIELDS = ("id", "created")
+VARYING_FIELDS = ("id", "created", "created_at", "completed_at")
 VARYING_SUFFIXES = ("_ms", "_per_second")
 
 
@@ -34,3 +36,20 @@ def steady(value: Any) -> Any:
 
 def varies(key: str) -> bool:
     return key in VARYING_FIELDS or key.endswith(VARYING_SUFFIXES)
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value by its path, but for nulls. An id, a date or a duration is only `True`."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from leaves(item, f"{path}[{index}]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from leaves(True if item is not None and varies(key) else item, f"{path}.{key}")
+    elif value is not None:
+        yield path, value
+
+
+def fields_in(documents: list[Json]) -> set[str]:
+    """The members that have a value anywhere in a stream."""
+    return {re.sub(r"\[\d+\]", "", path) for path, _ in leaves(documents)}

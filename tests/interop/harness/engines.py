@@ -12,9 +12,9 @@ from typing import Any
 import httpx2
 
 from harness.calls import Client
-from harness.process import PATIENCE_S, Process, answers, free_port, run
+from harness.process import CACHE, PATIENCE_S, Process, answers, free_port, run
 
-MODELS = Path(os.environ["TACHO_INTEROP_CACHE"]) / "models"
+MODELS = CACHE / "models"
 TACHO = Path(os.environ["TACHO_BIN"])
 # With these, the built-in engine finds the models that the set-up downloaded.
 HUB_VARIABLES = {
@@ -38,6 +38,8 @@ TEMPLATE """{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}}
 class Engine(Process):
     kind: str
     model: str
+    ready_path = "/v1/models"
+    start_patience_s = PATIENCE_S
 
     def __init__(
         self, command: Sequence[str | Path], folder: Path, env: Mapping[str, str], port: int
@@ -45,7 +47,8 @@ class Engine(Process):
         super().__init__(command, folder, env)
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        self.wait_for("the engine answer", lambda: answers(f"{self.url}/v1/models"))
+        ready_url = self.url + self.ready_path
+        self.wait_for("the engine answer", lambda: answers(ready_url), self.start_patience_s)
         self.client = Client(f"{self.url}/v1", "unused", self.model)
 
 
@@ -109,6 +112,33 @@ class LlamaCpp(Engine):
         self.wait_for("every slot idle", lambda: not self.busy_slots())
 
 
+class LlamaRouter(Engine):
+    """llama.cpp with several models, each of which it loads when it is first asked for."""
+
+    kind = "llama.cpp"
+
+    def __init__(self, folder: Path, contexts: Mapping[str, int]) -> None:
+        self.model = next(iter(contexts))
+        folder.mkdir(parents=True)
+        presets = folder / "presets.ini"
+        section = "[{}]\nmodel = {}\nctx-size = {}\n"
+        weights = MODELS / "smol.gguf"
+        presets.write_text(
+            "".join(section.format(name, weights, it) for name, it in contexts.items())
+        )
+        port = free_port()
+        command: list[str | Path] = [
+            *("llama-server", "--models-preset", presets, "--metrics", "--parallel", "1"),
+            *("--host", "127.0.0.1", "--port", str(port), "--offline", "--no-ui"),
+            *("--threads", "1", "--fit", "off"),
+        ]
+        super().__init__(command, folder, {}, port)
+
+    def loaded(self) -> list[str]:
+        models = httpx2.get(f"{self.url}/v1/models").json()["data"]
+        return [model["id"] for model in models if model["status"]["value"] == "loaded"]
+
+
 class Ollama(Engine):
     kind = "ollama"
     model = "smol:latest"
@@ -124,9 +154,16 @@ class Ollama(Engine):
             "OLLAMA_KEEP_ALIVE": "1h",
         }
         super().__init__(["ollama", "serve"], folder, env, port)
+        self._folder, self._env = folder, env
         try:
-            (folder / "Modelfile").write_text(MODELFILE)
-            run(["ollama", "create", self.model, "--file", folder / "Modelfile"], env)
+            self.create(self.model)
         except BaseException:
             self.kill()
             raise
+
+    def create(self, name: str, parameters: str = "") -> None:
+        (self._folder / "Modelfile").write_text(MODELFILE + parameters)
+        run(["ollama", "create", name, "--file", self._folder / "Modelfile"], self._env)
+
+    def remove(self, name: str) -> None:
+        run(["ollama", "rm", name], self._env)

@@ -12,6 +12,8 @@ from typing import Self, TypeVar
 
 import httpx2
 
+CACHE = Path(os.environ["TACHO_INTEROP_CACHE"])
+
 # A bound on hangs, not a measure of speed.
 PATIENCE_S = 120
 
@@ -53,9 +55,9 @@ class Process:
     def output(self) -> str:
         return self._log.read_text(errors="replace")
 
-    def wait_for(self, what: str, look: Callable[[], T | None]) -> T:
+    def wait_for(self, what: str, look: Callable[[], T | None], patience_s: int = PATIENCE_S) -> T:
         """Polls until `look` gives something true. If it never does, the process is ended."""
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + patience_s
         try:
             while self._child.poll() is None and time.monotonic() < deadline:
                 if found := look():

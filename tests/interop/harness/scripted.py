@@ -15,7 +15,10 @@ TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
 
 
 class Scripted(ThreadingHTTPServer):
-    """A request may have `pause_ms` before its end, or `gated`, to wait for `gate`."""
+    """A request may have `pause_ms` before its end, or `gated`, to wait for `gate`.
+
+    One that has `events` is answered with those.
+    """
 
     request_queue_size = 512
 
@@ -49,6 +52,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.received.append(request)
+        if "events" in request:
+            return self._begin("text/event-stream", b"".join(map(event, request["events"])))
         output = min(request.get("max_tokens", OUTPUT_TOKENS), OUTPUT_TOKENS)
         usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": output}
         first = event({"choices": [{"index": 0, "delta": {"content": "a"}}]})
@@ -73,4 +78,5 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def event(document: Json) -> bytes:
-    return f"data: {json.dumps(document)}\n\n".encode()
+    name = f"event: {document['type']}\n" if "type" in document else ""
+    return f"{name}data: {json.dumps(document)}\n\n".encode()

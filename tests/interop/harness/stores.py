@@ -1,6 +1,7 @@
 """PostgreSQL and Valkey on loopback, which a test can kill, freeze and start again."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from harness.certificates import Authority
-from harness.process import Process, free_port, run
+from harness.process import CACHE, Process, free_port, run
 
 # It has characters that a URL must escape, and is looked for in logs.
 PASSWORD = "marker/pass:w@rd"
@@ -65,18 +66,14 @@ class Postgres(Server):
         self.port = free_port()
         self.url = self.url_of("postgres")
         self._home = Path(tempfile.mkdtemp(prefix="tacho-postgres-"))
-        data, secret = self._home / "data", self._home / "password"
-        secret.write_text(PASSWORD)
+        data = self._home / "data"
+        shutil.copytree(initialised_data(), data)
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", f"port={self.port}"]
         if authority:
             cert, key = self._home / "cert.pem", self._home / "key.pem"
             authority.issue(cert, key)
             settings += ["ssl=on", f"ssl_cert_file={cert}", f"ssl_key_file={key}"]
         user = unprivileged(self._home)
-        # Its order is not that of bytes, as in most databases that people make.
-        locale = ["--encoding=UTF8", "--locale=C", "--locale-provider=icu", "--icu-locale=en-US"]
-        made = ["initdb", "--no-sync", "--username=tacho", f"--pwfile={secret}", *locale]
-        run([*user, *made, data], cwd=self._home)
         rule = "hostssl all all all scram-sha-256" if authority else "host all all all trust"
         (data / "pg_hba.conf").write_text(f"{rule}\n")
         flags = [f"--{it}" for it in settings]
@@ -123,6 +120,25 @@ class Valkey(Server):
 
     def call(self, *words: str) -> str:
         return run(["valkey-cli", "-h", "127.0.0.1", "-p", str(self.port), *words]).strip()
+
+
+def initialised_data() -> Path:
+    """A new data folder to copy, as initdb is slow. It is kept with the programs that made it."""
+    template = CACHE / "stores" / "initialised-data"
+    with (CACHE / "initdb.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if template.exists():
+            return template
+        with tempfile.TemporaryDirectory(prefix="tacho-postgres-") as folder:
+            home = Path(folder)
+            (home / "password").write_text(PASSWORD)
+            user = ["--username=tacho", "--pwfile=password"]
+            # Its order is not that of bytes, as in most databases that people make.
+            icu = ["--encoding=UTF8", "--locale=C", "--locale-provider=icu", "--icu-locale=en-US"]
+            run([*unprivileged(home), "initdb", "--no-sync", *user, *icu, "data"], cwd=home)
+            partial = template.with_suffix(".partial")
+            shutil.copytree(home / "data", partial, dirs_exist_ok=True)
+        return partial.rename(template)
 
 
 def unprivileged(home: Path) -> list[str]:

@@ -81,6 +81,35 @@ fn sglang_and_native_names_are_read() {
 }
 
 #[test]
+fn ranks_of_one_replica_and_a_total_of_priorities_count_once() {
+    let ranks = r#"
+        sglang:num_running_reqs{dp_rank="0",pp_rank="0",tp_rank="0"} 3
+        sglang:num_running_reqs{dp_rank="0",pp_rank="0",tp_rank="1"} 3
+        sglang:num_running_reqs{dp_rank="0",pp_rank="1",tp_rank="0"} 2
+        sglang:num_running_reqs{dp_rank="1",pp_rank="0",tp_rank="2"} 4
+        sglang:num_queue_reqs{priority="",tp_rank="0"} 5
+        sglang:num_queue_reqs{priority="1",tp_rank="0"} 2
+        sglang:num_queue_reqs{priority="9",tp_rank="0"} 3"#;
+    assert_eq!(read(ranks), json!({"running": 7, "waiting": 5}));
+}
+
+#[test]
+fn an_exporter_s_spelling_of_a_name_is_read() {
+    for name in
+        ["sglang_num_running_reqs", "vllm_num_requests_running", "ray_vllm_num_requests_running"]
+    {
+        assert_eq!(read(&format!("{name}{{worker=\"a\"}} 3")), json!({"running": 3}), "{name}");
+    }
+    assert!(Figures::read("other_num_running_reqs 3", None).is_none());
+}
+
+#[test]
+fn a_hybrid_model_s_capacity_is_the_one_that_vllm_states() {
+    let info = r#"vllm:cache_config_info{block_size="4",kv_cache_size_tokens="70000",num_gpu_blocks="900"} 1"#;
+    assert_eq!(read(info), json!({"kv_tokens": 70_000}));
+}
+
+#[test]
 fn damaged_text_gives_finite_figures_or_none() {
     assert_eq!(Figures::read("<html>{\"data\": 1}\ngo_goroutines 4", None), None);
     let mut random = fastrand::Rng::with_seed(8);

@@ -36,6 +36,10 @@ struct Task {
     uncached: Option<u64>,
     output: Option<u64>,
     has_drafts: bool,
+    /// Older builds release the slot before they log its timings.
+    is_released: bool,
+    /// The tokens that the slot held at its release.
+    held: Option<u64>,
 }
 
 #[derive(Default)]
@@ -118,20 +122,28 @@ impl Run {
                 task.output = Some(decode.tokens);
                 figures.requests += u64::from(!task.is_child);
                 figures.add_decode(decode);
+                if task.is_released {
+                    figures.add_reuse_of(task);
+                }
                 self.end(id);
             }
             Step::Drafted { accepted, drafted, per_round } => {
-                self.open.entry(id).or_default().has_drafts = accepted > 0;
+                let task = self.open.entry(id).or_default();
+                task.has_drafts = accepted > 0;
+                if let Some(reuse) = figures.reuse.as_mut().filter(|_| task.is_released) {
+                    reuse.is_upper_bound |= task.may_overstate_reuse();
+                }
                 figures.acceptance.add(accepted as f64 / drafted as f64);
                 figures.per_round.add(per_round);
             }
             Step::RecentRate(rate) => figures.recent_rates.add(rate),
             Step::Released { held } => {
                 self.timings_of = None;
-                let task = self.open.remove(&id).unwrap_or_default();
-                if let Some((cached, uncached)) = task.reuse(held) {
-                    let is_upper_bound = task.has_drafts && task.prompt.is_none() && cached > 0;
-                    figures.add_reuse(cached, uncached).is_upper_bound |= is_upper_bound;
+                let task = self.open.entry(id).or_default();
+                (task.is_released, task.held) = (true, held);
+                if task.output.is_some() {
+                    figures.add_reuse_of(task);
+                    self.open.remove(&id);
                 }
             }
             Step::Cancelled => self.figures.cancelled += u64::from(self.end(id)),
@@ -169,11 +181,18 @@ impl Run {
 
 impl Task {
     /// The cached and the uncached tokens of the prompt.
-    fn reuse(&self, held: Option<u64>) -> Option<(u64, u64)> {
+    fn reuse(&self) -> Option<(u64, u64)> {
         // The slot holds the prompt and all of the output but its last token, which was never fed back.
-        let by_slot = || held?.checked_sub(self.output?.checked_sub(1)?);
+        let by_slot = || self.held?.checked_sub(self.output?.checked_sub(1)?);
         let uncached = self.uncached?;
         Some((self.prompt.or_else(by_slot)?.checked_sub(uncached)?, uncached))
+    }
+
+    /// The slot may also hold the rest of a draft, which then looks like a part of the prompt.
+    fn may_overstate_reuse(&self) -> bool {
+        self.has_drafts
+            && self.prompt.is_none()
+            && self.reuse().is_some_and(|(cached, _)| cached > 0)
     }
 }
 
@@ -195,6 +214,12 @@ impl Figures {
     fn add_decode(&mut self, Timed { tokens, ms }: Timed) {
         self.is_timed = true;
         self.decode.add((tokens > 1).then(|| tokens as f64 * 1000.0 / ms));
+    }
+
+    fn add_reuse_of(&mut self, task: &Task) {
+        if let Some((cached, uncached)) = task.reuse() {
+            self.add_reuse(cached, uncached).is_upper_bound |= task.may_overstate_reuse();
+        }
     }
 
     fn add_reuse(&mut self, cached: u64, uncached: u64) -> &mut PrefixReuse {

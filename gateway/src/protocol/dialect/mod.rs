@@ -32,8 +32,8 @@ pub struct Dialect {
     pub counts_blocking_choices: bool,
     /// Whether `/completions` streams carry usage unasked.
     pub completions_always_have_usage: bool,
-    /// Whether asking for usage moves `timings` from the finish chunk to the usage chunk.
-    pub usage_chunk_takes_timings: bool,
+    /// The member that asking for usage moves from the finish chunk to the usage chunk.
+    pub moves_to_usage_chunk: Option<&'static str>,
     /// Whether it may bill reasoning that it never streams.
     pub may_hide_reasoning: bool,
     /// The engine's flag that makes it report cached tokens.

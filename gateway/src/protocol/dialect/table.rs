@@ -77,7 +77,7 @@ const PLAIN: Dialect = Dialect {
     totals: Totals::Request,
     counts_blocking_choices: true,
     completions_always_have_usage: false,
-    usage_chunk_takes_timings: false,
+    moves_to_usage_chunk: None,
     may_hide_reasoning: false,
     cached_count_flag: None,
     counter: None,
@@ -133,7 +133,7 @@ pub static LLAMA_CPP: Dialect = Dialect {
     // Build 9222 counts the first choice only, and a reply does not say which behaviour it has.
     counts_blocking_choices: false,
     completions_always_have_usage: true,
-    usage_chunk_takes_timings: true,
+    moves_to_usage_chunk: Some("timings"),
     counter: Some(Counter::TemplateThenTokenize),
     // Its streams leave out the log probabilities of tokens that yield no text.
     hazards: &[Hazard::Logprobs],
@@ -153,6 +153,7 @@ pub static VLLM: Dialect = Dialect {
     name: "vllm",
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
+    moves_to_usage_chunk: Some("system_fingerprint"),
     cached_count_flag: Some("--enable-prompt-tokens-details"),
     counter: Some(Counter::Tokenize),
     // Its streaming and blocking tool parsers disagree on some outputs.

@@ -1,3 +1,4 @@
+mod agents;
 mod replies;
 mod requests;
 

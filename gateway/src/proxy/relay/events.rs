@@ -19,7 +19,7 @@ use crate::protocol::translate::Translation;
 use crate::proxy::memory::Reservation;
 use crate::proxy::trouble::Trouble;
 
-/// The longest that a finish chunk waits for the timings that belong on it.
+/// The longest that a finish chunk waits for the member that belongs on it.
 const FINISH_CHUNK_PATIENCE: Duration = Duration::from_millis(50);
 
 /// A shorter wait is the connection's task taking its turn, and not the client's doing.
@@ -200,7 +200,8 @@ impl Relay<'_> {
         if chunk.has_output() || chunk.begins_reasoning.is_some() {
             self.watch.may_be_reasoning = self.meter.is_reasoning();
         }
-        if let Some(progress) = &mut stream.progress {
+        // The last event is sent only if the request succeeds.
+        if let Some(progress) = stream.progress.as_mut().filter(|_| !chunk.is_last) {
             progress.note(json);
         }
         let added = match &mut stream.sink {

@@ -183,7 +183,7 @@ fn what_cannot_be_translated_is_refused_by_name() {
             "tool_choice",
         ),
         (Route::Messages, json!({"mcp_servers": [{}]}), "mcp_servers"),
-        (Route::Messages, user(json!({"type": "search_result"})), "messages[0].content[0]"),
+        (Route::Messages, user(json!({"type": "container_upload"})), "messages[0].content[0]"),
         (
             Route::Messages,
             user(json!({"type": "image", "source": {"type": "file"}})),

@@ -67,12 +67,15 @@ impl Decoder {
                 MESSAGE_STATE[1],
             ]);
         // Some engines send the same text under both names.
-        if reasoning_content.is_truthy() {
-            blocks.add_text(Kind::Reasoning, &reasoning_content.escaped())?;
-        } else {
-            let kind =
-                if self.keeps_reasoning_name { Kind::NamedReasoning } else { Kind::Reasoning };
-            blocks.add_text(kind, &reasoning.escaped())?;
+        let is_named = !reasoning_content.is_truthy();
+        let thought = if is_named { reasoning } else { reasoning_content };
+        if thought.is_truthy() {
+            let kind = if is_named && self.keeps_reasoning_name {
+                Kind::NamedReasoning
+            } else {
+                Kind::Reasoning
+            };
+            blocks.add_text(self.reasoning_kind.get_or_insert(kind).clone(), &thought.escaped())?;
         }
         if details.is_truthy() || extra.is_truthy() {
             self.message_state.get_or_insert_default().add(message.raw(), &MESSAGE_STATE)?;

@@ -5,7 +5,7 @@ mod messages;
 mod responses;
 
 use super::Stop;
-use super::blocks::Blocks;
+use super::blocks::{self, Blocks};
 use crate::protocol::dialect::{Dialect, ReasoningField};
 use crate::protocol::json::{Kind, Value, escaped};
 use crate::protocol::reassemble::MessageMembers;
@@ -21,6 +21,8 @@ pub(super) struct Decoder {
     pub stop: Stop,
     /// Whether the name of a chat's reasoning must be kept for the next turn.
     keeps_reasoning_name: bool,
+    /// That of a chat reply's first reasoning, so that a change of name begins no new block.
+    reasoning_kind: Option<blocks::Kind>,
     /// What a chat upstream has attached to its message, and has not been sealed yet.
     message_state: Option<MessageMembers>,
     /// Anthropic's open thinking block: its text and its signature.
@@ -34,6 +36,7 @@ impl Decoder {
         Decoder {
             protocol,
             model: None,
+            reasoning_kind: None,
             stop: Stop::default(),
             keeps_reasoning_name: dialect.reasoning_field == ReasoningField::AsItCame,
             message_state: None,
