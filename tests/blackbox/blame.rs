@@ -141,3 +141,17 @@ fn a_reply_from_a_fallback_names_its_model() {
         tacho.upstream("a")["last_error"]["message"].as_str().unwrap().contains("out of memory")
     );
 }
+
+#[test]
+fn a_wording_is_blamed_on_the_client_only_where_it_is_sure_to_be() {
+    let cases = [
+        ("openrouter", 404, "No allowed providers are available for the selected model.", 404),
+        ("compatible", 500, "CUDA error: out of memory while executing the model", 502),
+    ];
+    for (kind, status, message, told) in cases {
+        let (upstream, tacho) = rig(kind, "[routing]\nretries = 0");
+        upstream.answer(move |wire| refuse(wire, status, message));
+        assert_eq!(tacho.chat(request(true)).status, told);
+        assert_eq!(tacho.upstream("engine")["last_error"].is_null(), told == 404);
+    }
+}

@@ -100,6 +100,18 @@ fn an_extra_is_found_at_any_depth_and_in_any_provider_s_spelling() {
             "store",
             user(json!({"type": "document", "source": {"type": "file", "file_id": "f"}})),
         ),
+        (
+            MESSAGES,
+            "store",
+            user(
+                json!({"type": "document", "source": {"type": "content", "content": [{"source": {"file_id": "f"}}]}}),
+            ),
+        ),
+        (
+            RESPONSES,
+            "store",
+            json!({"input": [{"type": "computer_call_output", "output": {"file_id": "f"}}]}),
+        ),
         (MESSAGES, "hosted_tools", user(addition)),
         (
             RESPONSES,

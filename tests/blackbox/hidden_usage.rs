@@ -89,12 +89,15 @@ fn a_call_that_is_left_with_nothing_to_show_is_charged_for_its_time() {
     for (keys, body) in [("", reasoning_request(true)), ("stream_blocking = false", request(false))]
     {
         let (upstream, tacho) = rig("openai", keys);
+        // A reply that needed no reasoning says nothing of the next.
+        upstream.answer_each(hello_either_way);
+        tacho.chat(&body);
         upstream.answer(Wire::stall);
         let call = tacho.client.send("POST", CHAT, body);
-        upstream.wait_for_posts(1);
+        upstream.wait_for_posts(2);
         sleep_ms(400);
         drop(call);
-        let receipt = tacho.nth_receipt(1);
+        let receipt = tacho.nth_receipt(2);
         assert_has(&receipt, json!({"outcome": "cancelled", "tokens": {"source": "estimated"}}));
         assert!(
             receipt["flags"].as_array().unwrap().contains(&json!("output_from_time")),

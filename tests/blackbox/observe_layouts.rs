@@ -66,3 +66,18 @@ alloc_compute_meta:      CUDA0 compute buffer size =    90.00 MiB
         json!([{"holds": "compute", "mib": 480.0}, {"holds": "encoder_compute", "mib": 90.0}]);
     assert_has(&observed(log), json!({"runs": [{"vram": vram}]}));
 }
+
+#[test]
+fn one_container_s_log_after_another_s_is_no_restart() {
+    let log = recorded("b9222");
+    let behind = |prefix: &str| each_line(&log, |line| format!("{prefix}{line}"));
+    for [first, second] in
+        [["[pod/a/s] ", "[pod/b/s] "], ["s.1.x@n1 | ", "s.2.y@n2 | "], ["[41001] ", "[41002] "]]
+    {
+        assert_has(
+            &observed(behind(first) + &behind(second)),
+            json!({"restarts": 0, "runs": [{}, {}]}),
+        );
+        assert_has(&observed(behind(first) + &behind(first)), json!({"restarts": 1}));
+    }
+}

@@ -161,3 +161,54 @@ fn openai_is_reached_by_responses_where_its_chat_refuses() {
     }
     assert!(upstream.posts().iter().filter(|post| post.target == CHAT).count() <= 1);
 }
+
+#[test]
+fn an_added_cap_leaves_room_for_thinking_or_lowers_it() {
+    let (upstream, tacho) = rig("compatible", "");
+    let body =
+        with(request(false), json!({"thinking": {"type": "enabled", "budget_tokens": 40_000}}));
+    with_budget(&tacho, 1_000_000).post(CHAT, &body);
+    assert_has(
+        &upstream.last_post().json(),
+        json!({"max_tokens": 72_768, "thinking": {"budget_tokens": 40_000}}),
+    );
+
+    let limits = json!({"budgets": [{"tokens": 3_000, "per": "day"}]});
+    tacho.client_of(json!({"name": "poor", "limits": limits}), json!({})).post(CHAT, &body);
+    let sent = upstream.last_post().json();
+    assert_between(
+        &sent["thinking"]["budget_tokens"],
+        1_024.0,
+        sent["max_tokens"].as_f64().unwrap() - 1.0,
+    );
+}
+
+#[test]
+fn a_cap_is_sent_wherever_nothing_else_would_keep_the_reply_within_its_hold() {
+    let (upstream, tacho) = rig("compatible", "external = true");
+    let client = with_budget(&tacho, 1_000_000);
+    upstream.answer_each(|received, wire| match received.json()["max_tokens"].as_u64() {
+        Some(16_385..) => refuse(wire, 400, "Provider returned error"),
+        _ => hello_either_way(received, wire),
+    });
+    for (path, body) in [
+        (CHAT, request(true)),
+        (CHAT, with(request(false), json!({"max_completion_tokens": 50}))),
+        ("/v1/completions", json!({"model": "chat", "prompt": "Hi", "echo": true})),
+    ] {
+        assert_eq!(client.post(path, body).status, 200);
+    }
+    assert!(upstream.posts().iter().all(|post| post.json()["max_tokens"].is_u64()));
+}
+
+#[test]
+fn one_refused_effort_costs_no_other_its_reasoning() {
+    let (upstream, tacho) = rig("groq", "");
+    objecting(&upstream, |it| (it["reasoning_effort"] == "max").then_some("Bad reasoning_effort"));
+    for (effort, sent) in [("max", Value::Null), ("high", json!("high"))] {
+        let thinking = json!({"max_tokens": 9, "thinking": {"type": "adaptive"}, "output_config": {"effort": effort}});
+        let reply = tacho.client.post(MESSAGES, with(request(false), thinking));
+        assert_eq!((reply.status, &upstream.last_post().json()["reasoning_effort"]), (200, &sent));
+        assert_eq!(reply.header("x-tacho-ignored"), sent.is_null().then_some("thinking"));
+    }
+}

@@ -36,3 +36,20 @@ fn any_other_engine_s_low_count_is_flagged() {
     let receipt = tacho.receipt(&tacho.chat(long_history(false)));
     assert_has(&receipt, json!({"outcome": "ok", "flags": ["input_count_low"]}));
 }
+
+#[test]
+fn embeddings_are_checked_only_if_one_input_is_long() {
+    let (upstream, tacho) = rig("ollama", "");
+    upstream.answer_each(|received, wire| match &*received.target {
+        "/api/embed" => {
+            wire.json(400, json!({"error": "the input length exceeds the context length"}))
+        }
+        _ => {
+            wire.json(200, json!({"data": [{"embedding": [0.5]}], "usage": {"prompt_tokens": 900}}))
+        }
+    });
+    let embed =
+        |input| tacho.client.post("/v1/embeddings", json!({"model": "chat", "input": input}));
+    assert_eq!(embed(vec!["word ".repeat(20); 50]).status, 200);
+    embed(vec!["a".into(), "word ".repeat(900)]).assert_error(400, "context_length_exceeded");
+}

@@ -154,11 +154,13 @@ def schema_of(event_type):
 
 
 def test_a_translated_response_meets_the_open_responses_schema(gateway):
-    tools = [{"type": "function", "name": "ls"}]
+    tools = [{"type": "function", "name": "ls"}, {"type": "web_search"}]
+    choice = {"type": "allowed_tools", "tools": tools[:1]}
     endings = set()
     for seed in SEEDS:
         events = chat_stream(random.Random(seed), 1)
-        request = {"input": "Hi", "tools": tools, "reasoning": {"effort": "low"}, "events": events}
+        request = {"input": "Hi", "tools": tools, "tool_choice": choice, "events": events}
+        request["reasoning"] = {"effort": "low"}
         (reply,) = call(gateway, RESPONSES, **request).documents
         open_responses.ResponseResource.model_validate(reply)
 

@@ -219,7 +219,7 @@ def test_a_hosted_tool_that_must_be_called_is_refused_by_name(llama_gateway, str
     tools = [*TOOLS, {"type": "web_search_20250305", "name": "web_search"}]
     choice = {"type": "tool", "name": "web_search"}
 
-    with pytest.raises(anthropic.BadRequestError, match=r"tool_choice.*web_search") as caught:
+    with pytest.raises(anthropic.BadRequestError, match=r"tool_choice.*hosted tool") as caught:
         send(sdk(llama_gateway), stream, model="smol", **CHAT, tools=tools, tool_choice=choice)
 
     assert caught.value.body["error"]["type"] == "invalid_request_error"

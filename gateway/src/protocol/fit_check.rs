@@ -35,7 +35,14 @@ pub struct FitCheck {
 impl FitCheck {
     /// Whether a request might not fit. No tokeniser makes more than one token of a byte.
     pub fn is_needed(request: &Request, context: u64) -> bool {
-        request.estimated_input_tokens.max(request.body.len() as u64) + TEMPLATE_ALLOWANCE > context
+        let most_tokens = if request.route == Route::Embeddings {
+            // Each input has the context to itself.
+            let input = request.value(Field::Input);
+            input.items().map(|text| text.raw().len()).max().unwrap_or(input.raw().len()) as u64
+        } else {
+            request.estimated_input_tokens.max(request.body.len() as u64)
+        };
+        most_tokens + TEMPLATE_ALLOWANCE > context
     }
 
     /// For a chat, a completion or embeddings.

@@ -14,6 +14,7 @@ use super::messages::unsigned_thinking;
 use super::request::{Field, Request};
 use super::responses::foreign_reasoning;
 use super::route::{Protocol, Route};
+use super::sealed;
 use super::workarounds::{Edit, Sent, Workarounds};
 
 /// What an upstream's configuration lets the gateway change in a request.
@@ -202,18 +203,20 @@ impl Editor<'_> {
     /// Messages and Responses give their counts unasked.
     fn prepare_natively(&mut self) -> Result<(), ApiError> {
         let (request, Target { dialect, liberties, .. }) = (self.request, self.target);
-        let conversation = |field| request.found(field).filter(|_| dialect.signs_thinking);
+        let signs = dialect.signs_thinking;
+        let conversation =
+            |field| request.found(field).filter(|_| signs || sealed::may_be_in(&request.body));
         if request.route == Route::Responses {
             if liberties.forbid_storing && !request.has(Field::Store) {
                 self.set(Field::Store, "false");
             }
             if let Some(input) = conversation(Field::Input) {
-                for item in foreign_reasoning(&request.body, input.value.start)? {
+                for item in foreign_reasoning(&request.body, input.value.start, signs)? {
                     self.splices.replace(item, Bytes::new());
                 }
             }
         } else if let Some(messages) = conversation(Field::Messages) {
-            for (place, blocks) in unsigned_thinking(&request.body, messages.value.start)? {
+            for (place, blocks) in unsigned_thinking(&request.body, messages.value.start, signs)? {
                 self.splices.replace(place, blocks);
             }
         }

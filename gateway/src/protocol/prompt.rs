@@ -73,14 +73,19 @@ pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Messages, Json
 
 impl Parts {
     fn read(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
-        scanner.if_array(|scanner| {
-            scanner.if_object(|scanner, member| match &*member.name {
-                // A tool's result has parts of its own.
-                b"content" => self.read(scanner),
-                // That of Anthropic's `tool_addition`.
-                b"tool" => self.tools.read_tool(scanner),
-                name => self.read_member(name, scanner),
-            })
+        match scanner.peek()? {
+            Kind::Object => self.read_part(scanner),
+            _ => scanner.if_array(|scanner| self.read_part(scanner)),
+        }
+    }
+
+    fn read_part(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
+        scanner.if_object(|scanner, member| match &*member.name {
+            // A tool's result has parts of its own.
+            b"content" => self.read(scanner),
+            // That of Anthropic's `tool_addition`.
+            b"tool" => self.tools.read_tool(scanner),
+            name => self.read_member(name, scanner),
         })
     }
 
@@ -93,7 +98,10 @@ impl Parts {
             b"file_id" => (true, value),
             b"file" => (true, value.get("file_id")),
             b"source" => {
-                let [kind, file_id] = value.pick(["type", "file_id"]);
+                let [kind, file_id, content] = value.pick(["type", "file_id", "content"]);
+                // A document may be made of text and images.
+                let is_stored = |part: Value<'_>| part.get("source").get("file_id").is_truthy();
+                self.has_stored_file |= content.items().any(is_stored);
                 (matches!(kind.inner(), b"base64" | b"url" | b"file"), file_id)
             }
             _ => return Ok(()),

@@ -154,6 +154,17 @@ impl Request {
         self.caps.iter().filter_map(|&(_, cap)| u64::try_from(cap).ok()).max().map(|cap| cap.max(1))
     }
 
+    /// The cap to hold for a request that names none. Thinking that it has a budget for must leave room to answer.
+    pub fn cap_or(&self, default: u64) -> u64 {
+        let thinking = || {
+            self.value(Field::Thinking)
+                .get("budget_tokens")
+                .as_i64()
+                .and_then(|it| u32::try_from(it).ok())
+        };
+        self.cap().unwrap_or_else(|| default + thinking().map_or(0, u64::from))
+    }
+
     pub(super) fn found(&self, field: Field) -> Option<&Found> {
         self.found[field as usize].as_ref()
     }
@@ -165,11 +176,11 @@ impl Request {
             Some(self.value(Field::ReasoningEffort).inner())
         } else if self.enables(Field::Reasoning) {
             Some(self.value(Field::Reasoning).get("effort").inner())
-        } else if self.enables(Field::Thinking) {
-            let is_off = self.value(Field::Thinking).get("type").inner() == b"disabled";
-            Some(if is_off { b"none" } else { b"" })
+        } else if self.value(Field::Thinking).get("type").inner() == b"disabled" {
+            Some(b"none")
         } else {
-            None
+            let effort = self.value(Field::OutputConfig).get("effort");
+            (effort.is_truthy() || self.enables(Field::Thinking)).then(|| effort.inner())
         }
     }
 

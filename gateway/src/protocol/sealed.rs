@@ -53,3 +53,16 @@ impl Sealed {
 pub(super) fn is_ours(signature: &[u8]) -> bool {
     PREFIXES.iter().any(|(_, prefix)| signature.starts_with(prefix.as_bytes()))
 }
+
+/// Whether a body may hold such a signature. It is quick, so that most bodies need no closer look.
+pub(super) fn may_be_in(body: &[u8]) -> bool {
+    PREFIXES
+        .iter()
+        .any(|(_, prefix)| memchr::memmem::find(body, format!("\"{prefix}").as_bytes()).is_some())
+}
+
+/// Whether an engine made this up, for clients that expect one: vLLM's is a UUID, and SGLang's has its name.
+pub(super) fn is_from_an_engine(signature: &[u8]) -> bool {
+    (signature.len() == 32 && signature.iter().all(u8::is_ascii_hexdigit))
+        || signature.starts_with(b"sglang-")
+}

@@ -80,5 +80,5 @@ impl Admission<'_> {
 }
 
 pub(super) fn wanted_cap(request: &Request, model: &Model) -> u64 {
-    request.cap().unwrap_or(model.config.max_output_tokens.into())
+    request.cap_or(model.config.max_output_tokens.into())
 }

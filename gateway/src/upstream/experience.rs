@@ -32,19 +32,27 @@ pub struct Lessons {
     pub hides_reasoning: Option<bool>,
 }
 
+impl Lessons {
+    fn when_expired(self) -> Lessons {
+        Lessons { workarounds: self.workarounds.when_expired(), ..self }
+    }
+}
+
 impl Experience {
     pub fn of(&self, shape: Shape, now: Instant) -> Lessons {
         let state = self.0.lock();
-        let current = state.by_shape.get(&shape).filter(|(since, _)| now < *since + REMEMBERED_FOR);
-        current.map(|(_, lessons)| *lessons).unwrap_or_default()
+        match state.by_shape.get(&shape) {
+            Some((since, lessons)) if now < *since + REMEMBERED_FOR => *lessons,
+            Some((_, lessons)) => lessons.when_expired(),
+            None => Lessons::default(),
+        }
     }
 
     pub fn learn(&self, shape: Shape, now: Instant, change: impl FnOnce(&mut Lessons)) {
         let mut state = self.0.lock();
         let entry = state.by_shape.entry(shape).or_insert((now, Lessons::default()));
         if now >= entry.0 + REMEMBERED_FOR {
-            *entry =
-                (now, Lessons { hides_reasoning: entry.1.hides_reasoning, ..Lessons::default() });
+            *entry = (now, entry.1.when_expired());
         }
         change(&mut entry.1);
     }

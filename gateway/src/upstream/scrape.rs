@@ -41,6 +41,8 @@ pub struct Stake {
 struct State {
     trend: Trend,
     error: Option<String>,
+    /// The models behind a router whose figures were last asked for.
+    routed: Vec<String>,
     /// A reading that waits for the requests that ran when it was taken.
     pending: Option<(u64, Timestamp, Weak<Stake>)>,
 }
@@ -88,6 +90,12 @@ impl Scraper {
                 state.trend.note_quiet(self.metered());
             }
         }
+    }
+
+    fn note_routed(&self, models: &[String]) {
+        let mut state = self.state.lock();
+        state.trend.has_other_models |= state.routed != models;
+        state.routed = models.into();
     }
 
     fn compare_if_due(&self, state: &mut State) {
@@ -143,21 +151,21 @@ impl Upstream {
         }
         // Models are loaded on demand, so the list of the last survey may be out of date.
         let (_, models) = self.list_models().await.ok()?;
-        all.status = StatusCode::NO_CONTENT;
+        let loaded = models.into_iter().filter(|model| model.is_loaded != Some(false));
+        let loaded = Vec::from_iter(loaded.take(MAX_ROUTED_MODELS).map(|model| model.id));
+        self.scraper.note_routed(&loaded);
+        all.status = if loaded.is_empty() { StatusCode::NO_CONTENT } else { StatusCode::OK };
         all.body.clear();
-        for model in
-            models.iter().filter(|model| model.is_loaded != Some(false)).take(MAX_ROUTED_MODELS)
-        {
+        for model in &loaded {
             // Without `autoload=false`, asking would load a model that has just been unloaded.
-            let parameters = format!("model={}&autoload=false", query_value(&model.id));
+            let parameters = format!("model={}&autoload=false", query_value(model));
             let one =
                 self.fetch_bytes(Endpoint::with_parameters(&target, &parameters)).await.ok()??;
-            if one.status.is_success() {
-                all.body.extend(one.body.into_iter().chain([b'\n']));
+            if !one.status.is_success() {
+                // A sum with one model missing would look like a restart.
+                return Some(one);
             }
-            if all.status != StatusCode::OK && one.status != StatusCode::BAD_REQUEST {
-                all.status = one.status;
-            }
+            all.body.extend(one.body.into_iter().chain([b'\n']));
         }
         Some(all)
     }

@@ -163,3 +163,14 @@ fn tokens_that_the_engine_never_counts_hide_none_from_others() {
         .map(|it| it.map(|(count, metered)| quiet_reading(count, metered)));
     assert_eq!(unmetered, [[0, 0, 0], [0, 0, 7], [7, 7, 8]]);
 }
+
+#[test]
+fn a_router_s_change_of_models_is_neither_a_restart_nor_traffic() {
+    let mut trend = Trend::default();
+    for (tokens, has_other_models) in [(500_010, false), (10, true), (15, false), (500_015, true)] {
+        trend.has_other_models = has_other_models;
+        let figures = Figures { output_tokens: Some(tokens), ..Figures::default() };
+        trend.add(figures, 0, Timestamp::from(std::time::UNIX_EPOCH), Instant::now());
+    }
+    assert_eq!((trend.restarts, trend.generated()), (0, 5));
+}

@@ -18,6 +18,8 @@ pub struct Trend {
     pub history: VecDeque<Moment>,
     pub comparison: Option<Comparison>,
     read_at: Option<Instant>,
+    /// Whether the next reading sums other models than the latest did, so that the two cannot be compared.
+    pub has_other_models: bool,
     /// When the engine's count was first read, and what the ledger had just before.
     origin: Option<(Timestamp, u64)>,
     /// Since the origin, across restarts.
@@ -54,7 +56,9 @@ impl Trend {
     /// `metered` is what the ledger had from this engine before the reading was asked for.
     pub fn add(&mut self, figures: Figures, metered: u64, at: Timestamp, now: Instant) {
         let counters = |it: &Figures| [it.output_tokens, it.input_tokens, it.requests];
-        let before = self.latest.as_ref().map(counters).unwrap_or_default();
+        let is_comparable = !std::mem::take(&mut self.has_other_models);
+        let before =
+            self.latest.as_ref().filter(|_| is_comparable).map(counters).unwrap_or_default();
         let has_fallen = |(before, now): (&Option<u64>, Option<u64>)| {
             before.is_some_and(|it| now.unwrap_or(0) < it)
         };

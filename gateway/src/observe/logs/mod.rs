@@ -114,7 +114,11 @@ impl History {
             self.runs.remove(self.runs.iter().position(|run| !run.is_timed()).unwrap_or(0));
         }
         self.runs_begun += 1;
-        self.runs.push(Run::new(self.runs_begun, writer));
+        let mut run = Run::new(self.runs_begun, writer);
+        run.is_beside = !self.runs.is_empty()
+            && self.runs.iter().all(|earlier| writer.is_beside(earlier.writer));
+        self.runs_side_by_side += u64::from(run.is_beside);
+        self.runs.push(run);
         self.runs.len() - 1
     }
 }

@@ -17,6 +17,14 @@ pub(super) struct Entry<'a> {
 pub(super) struct Writer {
     container: Option<u64>,
     process: Option<u32>,
+    router_port: Option<u32>,
+}
+
+impl Writer {
+    /// Whether it is another container or another model of a router, and not the same engine started again.
+    pub fn is_beside(self, earlier: Writer) -> bool {
+        self.container != earlier.container || self.router_port != earlier.router_port
+    }
 }
 
 /// `None` for JSON that is cut.
@@ -61,7 +69,8 @@ pub(super) fn writer(text: &str, process: Option<u32>) -> Writer {
     let port = port.filter(|_| before.split_whitespace().all(is_stamp));
     Writer {
         container: container.map(|name| xxh3_64(name.as_bytes())),
-        process: port.or(journald_pid).or(process),
+        process: journald_pid.or(process),
+        router_port: port,
     }
 }
 
@@ -70,7 +79,7 @@ fn container_prefix(text: &str) -> Option<(&str, &str)> {
         return pod.split_once("] ");
     }
     let (name, rest) = text.split_once(" | ")?;
-    let is_name_letter = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    let is_name_letter = |letter: char| letter.is_ascii_alphanumeric() || "-_.@".contains(letter);
     name.trim_end().chars().all(is_name_letter).then_some((name.trim_end(), rest))
 }
 

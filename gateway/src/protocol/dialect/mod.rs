@@ -67,6 +67,8 @@ pub struct Dialect {
     /// The ways to switch reasoning in chat. The next is tried when one is refused or does not apply.
     pub reasoning: &'static [Reasoning],
     pub reasoning_field: ReasoningField,
+    /// Whether it refuses an earlier turn that has no reasoning, though it takes a blank one.
+    pub needs_reasoning_history: bool,
     pub call_ids: CallIds,
     /// Whether chat messages may carry a provider's own members, such as `extra_content`.
     pub takes_provider_state: bool,
@@ -102,8 +104,8 @@ pub enum Reasoning {
     Effort,
     /// These booleans in `chat_template_kwargs`.
     TemplateVariables(&'static [&'static str]),
-    /// `thinking.type`.
-    ThinkingType,
+    /// `thinking.type`, and perhaps `reasoning_effort` beside it.
+    ThinkingType { with_effort: bool },
 }
 
 /// Where an earlier turn's reasoning stands in an assistant's chat message.

@@ -57,6 +57,15 @@ const LLAMA_CPP_INPUT_ERRORS: &[&str] = &[
     "this server does not support",
 ];
 
+/// Those of them that no other server would say of a fault of its own.
+const SURE_INPUT_ERRORS: &[&str] = &[
+    "input is not supported",
+    "failed to parse messages",
+    "failed to parse tool",
+    "jinja exception",
+    "roles must alternate",
+];
+
 const OLLAMA_INPUT_ERRORS: &[&str] = &[
     "invalid json schema",
     "invalid format",
@@ -93,6 +102,7 @@ const PLAIN: Dialect = Dialect {
     cache_scope: None,
     reasoning: &[Reasoning::Effort],
     reasoning_field: ReasoningField::Named("reasoning_content"),
+    needs_reasoning_history: false,
     call_ids: CallIds::Any,
     takes_provider_state: false,
     takes_top_k: true,
@@ -120,7 +130,7 @@ pub static COMPATIBLE: Dialect = Dialect {
     hazards: &[Hazard::LogprobsWithTools, Hazard::Internals],
     chat_caps: &[Field::MaxTokens],
     default_completions_cap: COMPLETIONS_CAP,
-    input_errors: LLAMA_CPP_INPUT_ERRORS,
+    input_errors: SURE_INPUT_ERRORS,
     reasoning_field: ReasoningField::AsItCame,
     takes_provider_state: true,
     ..PLAIN
@@ -291,7 +301,11 @@ pub static DEEPSEEK: Dialect = Dialect {
     may_hide_reasoning: false,
     chat_caps: &[Field::MaxTokens],
     default_completions_cap: None,
-    reasoning: &[Reasoning::ThinkingType],
+    reasoning: &[
+        Reasoning::ThinkingType { with_effort: true },
+        Reasoning::ThinkingType { with_effort: false },
+    ],
+    needs_reasoning_history: true,
     reasoning_field: ReasoningField::Named("reasoning_content"),
     host_suffixes: &["api.deepseek.com"],
     ..HOSTED

@@ -52,7 +52,7 @@ const ACCOUNT_OPENINGS: [&str; 11] = [
 ];
 
 /// A 403 or a 404 that is about something in the request.
-const REQUEST_NOT_SERVED: [&str; 11] = [
+const REQUEST_NOT_SERVED: [&str; 12] = [
     "flagged",
     "moderation",
     "content policy",
@@ -63,7 +63,8 @@ const REQUEST_NOT_SERVED: [&str; 11] = [
     "file not found",
     "no such file",
     "container",
-    "no endpoints found that support",
+    "no endpoints found that",
+    "no allowed providers",
 ];
 
 /// Wordings that mean a long prompt under any status.
@@ -171,10 +172,6 @@ fn counts_the_cap(fault: &Fault) -> bool {
     if !fault.mentions(&CAP_NAMES) && !fault.mentions(&OUTPUT_SHARES) {
         return false;
     }
-    let number_after = |words: &str| {
-        let rest = fault.text.split_once(words)?.1;
-        rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok()
-    };
     let number_before = |words: &str| {
         let start = fault.text.split_once(words)?.0;
         start.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok()
@@ -187,7 +184,7 @@ fn counts_the_cap(fault: &Fault) -> bool {
         " input tokens",
     ];
     let prompt = prompt_marks.into_iter().find_map(number_before);
-    let context = number_after("context length is ");
+    let context = fault.number_after("context length is ");
     prompt.zip(context).is_none_or(|(prompt, context)| prompt < context)
 }
 

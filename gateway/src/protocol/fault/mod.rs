@@ -77,16 +77,22 @@ impl Fault {
         words.any(|word| word.starts_with(start))
     }
 
-    /// The whole numbers in its message.
+    /// The whole numbers in its message. One that is part of a name, such as a model's date, is left out.
     pub fn numbers(&self) -> impl Iterator<Item = u64> {
-        self.text.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse().ok())
+        let words = self.text.split(|c: char| !c.is_alphanumeric() && !"-_,".contains(c));
+        words.filter_map(|word| word.replace(',', "").parse().ok())
+    }
+
+    pub fn number_after(&self, words: &str) -> Option<u64> {
+        let rest = self.text.split_once(words)?.1;
+        rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
     }
 
     fn in_prose(text: &str) -> Fault {
         let is_prose = !text.is_empty() && !text.starts_with(['<', '{']);
         let message = is_prose.then(|| excerpt(text, MAX_MESSAGE_BYTES));
         Fault {
-            text: message.as_deref().unwrap_or_default().to_lowercase(),
+            text: before_any_url(message.as_deref().unwrap_or_default()).to_lowercase(),
             message,
             ..Fault::default()
         }
@@ -111,7 +117,10 @@ impl Fault {
         let status = ["code", "http_status_code", "status"].into_iter().find_map(number);
         Fault {
             cause: Cause::default(),
-            text: format!("{} {quoted}", message.as_deref().unwrap_or_default()).to_lowercase(),
+            text: [message.as_deref().unwrap_or_default(), &quoted]
+                .map(before_any_url)
+                .join(" ")
+                .to_lowercase(),
             message,
             status: status.or_else(|| names.iter().find_map(|name| status_named(name))),
             param: details["param"].as_str().map(|param| excerpt(param, 64)),
@@ -121,6 +130,11 @@ impl Fault {
             names,
         }
     }
+}
+
+/// An engine that fails to fetch an image quotes its URL, and the client's words must not pass for the engine's.
+fn before_any_url(message: &str) -> &str {
+    message.split_once("://").map_or(message, |(before, _)| before)
 }
 
 fn message_in(details: &Value) -> Option<String> {

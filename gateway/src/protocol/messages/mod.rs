@@ -122,14 +122,22 @@ fn note_output(choice: &mut Choice, block: Value<'_>) {
 /// A part of a body, and what takes its place.
 type Splice = (std::ops::Range<usize>, Vec<u8>);
 
-/// The request's thinking blocks that Anthropic did not sign, each with what should stand in its place.
+/// The request's thinking blocks that the upstream would refuse, each with what should stand in its place.
 ///
-/// Anthropic refuses them. They are what another engine thought, earlier in the same conversation.
-pub(super) fn unsigned_thinking(body: &[u8], messages_at: usize) -> Result<Vec<Splice>, JsonError> {
+/// They are what another upstream thought, earlier in the same conversation. None takes Tacho's own
+/// signatures, and one that `signs` takes only its own.
+pub(super) fn unsigned_thinking(
+    body: &[u8],
+    messages_at: usize,
+    signs: bool,
+) -> Result<Vec<Splice>, JsonError> {
     let is_unsigned = |block: &Value<'_>| {
         let [kind, signature, data] = block.pick(["type", "signature", "data"]);
         match kind.inner() {
-            b"thinking" => !signature.is_truthy() || sealed::is_ours(signature.inner()),
+            b"thinking" if sealed::is_ours(signature.inner()) => true,
+            b"thinking" => {
+                signs && (!signature.is_truthy() || sealed::is_from_an_engine(signature.inner()))
+            }
             b"redacted_thinking" => sealed::is_ours(data.inner()),
             _ => false,
         }

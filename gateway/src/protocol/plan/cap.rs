@@ -17,7 +17,6 @@ pub struct CapTerms {
     pub held: Option<u64>,
     /// Whether the gateway wrote this body, and so may fit its cap to the model.
     pub is_translated: bool,
-    pub is_external: bool,
     /// The model's context, and the cap that its engine gives a request with none, where they are known.
     pub context: Option<u64>,
     pub engine_default: Option<u64>,
@@ -39,19 +38,31 @@ impl Editor<'_> {
 
     /// For a request with no cap. One is added only if nothing else keeps the reply within `held`.
     fn add_cap(&mut self, held: u64) -> Result<(), ApiError> {
-        let workarounds = &self.target.workarounds;
         let is_below_held = |limit: Option<u64>| limit.is_some_and(|limit| limit <= held);
-        let is_bounded =
-            is_below_held(self.default_cap()) || is_below_held(workarounds.output_limit);
-        let was_refused = self.sent.is_streamed && is_below_held(workarounds.least_refused_cap);
-        if is_bounded || was_refused || self.has_no_room_for(held) {
+        let is_bounded = is_below_held(self.default_cap())
+            || is_below_held(self.target.workarounds.caps.output_limit);
+        if is_bounded || self.has_no_room_for(held) {
             return Ok(());
         }
-        self.require_least(held)?;
+        let tokens = self.fitted(held);
+        self.require_least(tokens)?;
+        self.fit_thinking_budget(tokens)?;
         let field = self.cap_field();
-        self.set(field, held.to_string());
-        self.sent.cap = Some(SentCap { tokens: held, is_added: true, is_required: false });
+        self.set(field, tokens.to_string());
+        let is_required = self.request.choices() > self.request.choices_per_prompt;
+        self.sent.cap = Some(SentCap { tokens, is_required });
         Ok(())
+    }
+
+    /// The most, up to `wanted`, that the upstream is not known to refuse.
+    fn fitted(&self, wanted: u64) -> u64 {
+        let workarounds = &self.target.workarounds;
+        let lowered = match workarounds.for_this_request.cap {
+            Some(CapChange::LowerTo(tokens)) => Some(tokens),
+            _ => None,
+        };
+        let limits = [lowered, workarounds.caps.fitting, workarounds.caps.output_limit];
+        limits.into_iter().flatten().fold(wanted, u64::min)
     }
 
     /// Lowers each cap that the client gave, and adds one if the engine would ignore them all.
@@ -68,15 +79,7 @@ impl Editor<'_> {
             self.require_least(held)?;
             self.fit_thinking_budget(held)?;
         }
-        // Hosted APIs know both of OpenAI's names, and some refuse the two together.
-        let knows_both = *target.dialect == COMPATIBLE
-            && target.cap.is_external
-            && !target.workarounds.needs_explicit_cap;
-        let is_obeyed = |field: Field| {
-            self.obeyed_caps().contains(&field)
-                || (knows_both && field == Field::MaxCompletionTokens)
-        };
-        if !request.caps.iter().any(|(field, _)| is_obeyed(*field)) {
+        if !request.caps.iter().any(|(field, _)| self.obeyed_caps().contains(field)) {
             // An engine that refused the pair has shown that it reads `max_completion_tokens`.
             let is_pair = request.has(Field::MaxCompletionTokens) && request.route == Route::Chat;
             if !is_pair || target.workarounds.allows(Edit::SecondCap) {
@@ -92,14 +95,8 @@ impl Editor<'_> {
     /// A client of Messages must name a cap, and Anthropic stops at the context whatever it is. So in another
     /// protocol too, a cap that is too large is fitted to the model and is no error.
     fn fit_translated_cap(&mut self, wanted: u64) -> Result<(), ApiError> {
-        let (request, workarounds) = (self.request, &self.target.workarounds);
+        let (request, tokens) = (self.request, self.fitted(wanted));
         let is_required = request.route == Route::Messages;
-        let lowered = match workarounds.for_this_request.cap {
-            Some(CapChange::LowerTo(tokens)) => Some(tokens),
-            _ => None,
-        };
-        let tokens =
-            [lowered, workarounds.output_limit].into_iter().flatten().fold(wanted, u64::min);
         let is_omitted = !is_required && self.has_no_room_for(tokens);
         let field = self.cap_field();
         for (given, _) in &request.caps {
@@ -115,7 +112,7 @@ impl Editor<'_> {
             self.fit_thinking_budget(tokens)?;
         }
         self.set(field, tokens.to_string());
-        self.sent.cap = Some(SentCap { tokens, is_added: false, is_required });
+        self.sent.cap = Some(SentCap { tokens, is_required });
         Ok(())
     }
 
@@ -124,26 +121,29 @@ impl Editor<'_> {
         let (dialect, workarounds) = (self.target.dialect, &self.target.workarounds);
         let context = self.target.cap.context;
         // The gateway cuts a stream at its hold, so there an estimate or a shifting context can do no harm.
-        let is_counted = self.sent.is_streamed && !workarounds.needs_explicit_cap;
+        let is_counted = self.sent.is_streamed && !workarounds.caps.needs_explicit_cap;
         let stops = dialect.stops_at_context || (is_counted && dialect.running_count.is_some());
         let total = self.sent.estimated_prompt_tokens.saturating_add(cap);
-        let was_refused = workarounds.least_refused_total.is_some_and(|refused| refused <= total)
-            && context.is_none_or(|context| context < total);
+        let was_refused =
+            workarounds.caps.least_refused_total.is_some_and(|refused| refused <= total)
+                && context.is_none_or(|context| context < total);
         workarounds.for_this_request.cap == Some(CapChange::Omit)
             || (stops && context.is_some_and(|context| context <= cap))
-            || (is_counted && was_refused && !dialect.hosted)
+            || (is_counted && was_refused && !dialect.may_hide_reasoning)
     }
 
     /// What the engine holds a request to when it names no cap. A null cap lifts the default of completions.
     fn default_cap(&self) -> Option<u64> {
         let has_default = self.request.route == Route::Completions
-            && self.request.found(Field::MaxTokens).is_none();
+            && self.request.found(Field::MaxTokens).is_none()
+            // An unknown server may have no default, and only a stream can be cut at the hold.
+            && (self.sent.is_streamed || *self.target.dialect != COMPATIBLE);
         let by_route = self.target.dialect.default_completions_cap.filter(|_| has_default);
         self.target
             .cap
             .engine_default
             .or(by_route)
-            .filter(|_| !self.target.workarounds.needs_explicit_cap)
+            .filter(|_| !self.target.workarounds.caps.needs_explicit_cap)
     }
 
     fn obeyed_caps(&self) -> &'static [Field] {

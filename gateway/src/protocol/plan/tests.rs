@@ -1,5 +1,5 @@
 use super::*;
-use crate::protocol::dialect::{ALL, COMPATIBLE, LLAMA_CPP, OPENAI, SGLANG, VLLM};
+use crate::protocol::dialect::{ALL, ANTHROPIC, COMPATIBLE, LLAMA_CPP, OPENAI, SGLANG, VLLM};
 
 const FREE: Liberties = Liberties {
     stream_blocking: true,
@@ -129,5 +129,39 @@ fn a_budget_never_gives_openai_both_caps() {
             Request::inspect(Route::Chat, format!("{start}{given}}}").into(), 16).unwrap();
         let plan = Plan::new(&request, &under_budget(&OPENAI, 5)).unwrap();
         assert_eq!(plan.body.concat(), format!("{start}{sent}}}").into_bytes());
+    }
+}
+
+#[test]
+fn an_upstream_is_not_sent_reasoning_that_it_would_refuse() {
+    let uuid = "0123456789abcdef0123456789abcdef";
+    let cases = [
+        (Route::Messages, &SGLANG, "chat:reasoning", false),
+        (Route::Messages, &SGLANG, uuid, true),
+        (Route::Messages, &ANTHROPIC, uuid, false),
+        (Route::Messages, &ANTHROPIC, "c2ln", true),
+        (Route::Responses, &VLLM, "chat:reasoning", false),
+        (Route::Responses, &SGLANG, "sglang-reasoning-v1.SG0", true),
+        (Route::Responses, &OPENAI, "sglang-reasoning-v1.SG0", false),
+        (Route::Responses, &OPENAI, "gAAAA", true),
+    ];
+    for (route, dialect, signature, is_kept) in cases {
+        let block =
+            serde_json::json!({"type": "thinking", "thinking": "Hm", "signature": signature});
+        let item = serde_json::json!({"type": "reasoning", "encrypted_content": signature});
+        let body = match route {
+            Route::Messages => format!(
+                r#"{{"model":"m","max_tokens":9,"messages":[{{"role":"assistant","content":[{block}]}}]}}"#
+            ),
+            _ => format!(r#"{{"model":"m","input":[{{"role":"user","content":"Hi"}},{item}]}}"#),
+        };
+        let request = Request::inspect(route, body.into(), 16).unwrap();
+        let sent = Plan::new(&request, &under_budget(dialect, 99)).unwrap().body.concat();
+        assert_eq!(
+            String::from_utf8_lossy(&sent).contains(signature),
+            is_kept,
+            "{} {signature}",
+            dialect.name
+        );
     }
 }

@@ -57,6 +57,7 @@ pub enum Field {
     Speed,
     InferenceGeo,
     Thinking,
+    OutputConfig,
     Reasoning,
     ReasoningEffort,
     ResponseFormat,
@@ -94,7 +95,11 @@ impl Field {
     pub(super) fn may_be_prompt(self) -> bool {
         matches!(
             self,
-            Field::Conversation | Field::ResponseFormat | Field::ToolChoice | Field::ExtraBody
+            Field::Conversation
+                | Field::OutputConfig
+                | Field::ResponseFormat
+                | Field::ToolChoice
+                | Field::ExtraBody
         )
     }
 

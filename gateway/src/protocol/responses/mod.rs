@@ -57,18 +57,21 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
     Ok(reply)
 }
 
-/// Where the reasoning items lie that OpenAI did not write, each with one of its commas.
+/// Where the reasoning items lie that the upstream would refuse, each with one of its commas.
 ///
-/// OpenAI refuses them. They are what another upstream thought, earlier in the same conversation.
+/// They are what another upstream thought, earlier in the same conversation. None takes what Tacho has
+/// sealed, and one that `signs` takes only its own.
 pub(super) fn foreign_reasoning(
     body: &[u8],
     input_at: usize,
+    signs: bool,
 ) -> Result<Vec<Range<usize>>, JsonError> {
     let is_foreign = |item: Value<'_>| {
         let [kind, content, encrypted] = item.pick(["type", "content", "encrypted_content"]);
+        let is_unsigned = (content.is_truthy() && !encrypted.is_truthy())
+            || sealed::is_from_an_engine(encrypted.inner());
         kind.inner() == b"reasoning"
-            && (sealed::is_ours(encrypted.inner())
-                || (content.is_truthy() && !encrypted.is_truthy()))
+            && (sealed::is_ours(encrypted.inner()) || (signs && is_unsigned))
     };
     let mut items = Vec::new();
     Scanner::for_reply(body).starting_at(input_at).if_array(|scanner| {

@@ -4,16 +4,15 @@
 //! request that would work without it. So a refusal is matched to the edit that caused it, the request is
 //! sent again without that edit, and what worked is kept for later requests of the same [`Shape`].
 
+mod caps;
 mod shape;
 
+pub use self::caps::{CapChange, CapLimits, SentCap};
 pub use self::shape::Shape;
 use super::fault::{Cause, Fault};
 
 /// How often one request is sent again to one upstream.
 const MAX_RESENDS: u8 = 4;
-
-/// No model's limit on output is lower, so a smaller number in a refusal is something else.
-const LEAST_OUTPUT_LIMIT: u64 = 256;
 
 /// Something that the gateway added or chose, and can do without.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,14 +52,6 @@ pub struct Sent {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SentCap {
-    pub tokens: u64,
-    /// False for one that stands for the client's own, or that the protocol requires.
-    pub is_added: bool,
-    pub is_required: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReasoningStep {
     pub position: u8,
     /// Whether a refusal of it may be due to the rest of this one request, and so says nothing of later ones.
@@ -71,17 +62,9 @@ pub struct ReasoningStep {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Workarounds {
     pub refused: Edits,
-    /// Edits that have been served. Refusals that name no field are not blamed on these.
+    /// Edits that have been served. A later refusal of one is more likely about that one request.
     accepted: Edits,
-    has_accepted_a_cap: bool,
-    /// The most that the model can generate, as a refusal stated it.
-    pub output_limit: Option<u64>,
-    /// The least cap that was refused with no limit stated.
-    pub least_refused_cap: Option<u64>,
-    /// The least sum of estimated prompt and cap that its context had no room for.
-    pub least_refused_total: Option<u64>,
-    /// Whether it has generated more than a budget held, where it was trusted to stop by itself.
-    pub needs_explicit_cap: bool,
+    pub caps: CapLimits,
     /// The first of the ways to switch reasoning that has not been refused.
     pub reasoning_step: u8,
     pub for_this_request: Resend,
@@ -92,16 +75,12 @@ pub struct Workarounds {
 pub struct Resend {
     count: u8,
     pub cap: Option<CapChange>,
+    /// Whether the cap is lowered on suspicion alone.
+    is_cap_a_guess: bool,
     pub omits_reasoning: bool,
     /// The edit that is left out on suspicion alone.
     suspect: Option<Edit>,
     cleared: Edits,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CapChange {
-    Omit,
-    LowerTo(u64),
 }
 
 impl Edits {
@@ -141,9 +120,11 @@ impl Workarounds {
                 self.without_room(sent)
             }
             Cause::CapTooLarge => self.with_smaller_cap(sent, fault),
-            Cause::Client => {
-                self.without_named_edit(sent, fault).or_else(|| self.without_suspect(sent, fault))
-            }
+            Cause::RateLimit => self.within_rate_limit(sent, fault),
+            Cause::Client => self
+                .within_rate_limit(sent, fault)
+                .or_else(|| self.without_named_edit(sent, fault))
+                .or_else(|| self.without_suspect(sent, fault)),
             // A permission to stream, or a model that is not on this route.
             Cause::Account
                 if fault.status.is_some_and(|status| matches!(status.as_u16(), 403 | 404)) =>
@@ -156,8 +137,9 @@ impl Workarounds {
 
     /// What to keep of a call that was served.
     pub fn after_success(mut self, sent: &Sent) -> Workarounds {
+        self.refused.0 &= !self.accepted.0;
         self.accepted.add_all(sent.edits);
-        self.has_accepted_a_cap |= sent.cap.is_some();
+        self.caps.note_served(sent.cap, self.for_this_request.is_cap_a_guess);
         if self.for_this_request.omits_reasoning {
             // No way worked for this request, so the refusals say nothing of which the model takes.
             self.reasoning_step = 0;
@@ -166,57 +148,26 @@ impl Workarounds {
     }
 
     /// What to keep of a call that generated more than its budget held.
-    pub fn after_overrun(self) -> Workarounds {
+    pub fn after_overrun(mut self) -> Workarounds {
+        if self.refused.has(Edit::SecondCap) {
+            self.refused.remove(Edit::SecondCap);
+            self.accepted.add(Edit::SecondCap);
+        }
         Workarounds {
-            needs_explicit_cap: true,
-            output_limit: None,
-            least_refused_cap: None,
-            least_refused_total: None,
+            caps: CapLimits::after_overrun(),
             for_this_request: Resend::default(),
             ..self
         }
     }
 
-    /// The room after the prompt is less than the cap, so the context alone keeps the reply within it.
-    fn without_room(mut self, sent: &Sent) -> Option<Workarounds> {
-        let cap = sent.cap?;
-        if cap.is_required {
-            return self.with_half_of(cap);
-        }
-        self.for_this_request.cap = Some(CapChange::Omit);
-        self.least_refused_total = Some(sent.estimated_prompt_tokens.saturating_add(cap.tokens));
-        Some(self)
-    }
-
-    fn with_smaller_cap(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
-        let cap = sent.cap?;
-        let stated = fault
-            .numbers()
-            .filter(|number| (LEAST_OUTPUT_LIMIT..cap.tokens).contains(number))
-            .max();
-        match stated {
-            Some(limit) => {
-                self.output_limit = Some(limit - u64::from(fault.mentions(&["(exclusive)"])))
-            }
-            None if cap.is_added => return self.without_cap_in_a_stream(sent),
-            None => return self.with_half_of(cap),
-        }
-        Some(self)
-    }
-
-    /// With no limit known, only the gateway's count of a stream can keep the reply within its hold.
-    fn without_cap_in_a_stream(mut self, sent: &Sent) -> Option<Workarounds> {
-        let cap = sent
-            .cap
-            .filter(|cap| cap.is_added && cap.tokens > LEAST_OUTPUT_LIMIT && sent.is_streamed)?;
-        self.least_refused_cap = Some(cap.tokens);
-        Some(self)
-    }
-
-    fn with_half_of(mut self, cap: SentCap) -> Option<Workarounds> {
-        let half = Some(cap.tokens / 2).filter(|&half| half >= LEAST_OUTPUT_LIMIT)?;
-        self.for_this_request.cap = Some(CapChange::LowerTo(half));
-        Some(self)
+    /// What outlasts the time for which refusals are remembered.
+    pub fn when_expired(self) -> Workarounds {
+        let caps = if self.caps.needs_explicit_cap {
+            CapLimits::after_overrun()
+        } else {
+            CapLimits::default()
+        };
+        Workarounds { caps, ..Workarounds::default() }
     }
 
     fn without_named_edit(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
@@ -229,12 +180,18 @@ impl Workarounds {
             Edit::Stream => {
                 fault.has_word_starting_with("stream") || fault.mentions(&["responsestream"])
             }
-            Edit::SecondCap => fault.mentions(&["max_tokens", "max_completion_tokens"]),
+            // These two guard a budget and a tenant's prompts, so once served they are never given up.
+            Edit::SecondCap | Edit::CacheSalt if self.accepted.has(edit) => false,
+            Edit::SecondCap => {
+                fault.mentions(&["max_tokens"])
+                    && (fault.mentions(&UNSUPPORTED)
+                        || fault.mentions(&["max_completion_tokens", "duplicate"]))
+            }
             Edit::UsualCapName => {
                 fault.mentions(&["max_tokens", "max_completion_tokens"])
                     && fault.mentions(&UNSUPPORTED)
             }
-            Edit::CacheSalt => fault.mentions(&["cache_salt"]),
+            Edit::CacheSalt => fault.mentions(&["cache_salt"]) && fault.mentions(&UNSUPPORTED),
             Edit::CacheControl => fault.mentions(&["cache_control"]),
             Edit::EncryptedReasoning => fault.mentions(&["encrypted content is not supported"]),
             Edit::ReasoningHistory => {
@@ -280,11 +237,13 @@ impl Workarounds {
             return None;
         }
         let this = &mut self.for_this_request;
-        let mut could_stream = sent.is_streamed;
         if let Some(innocent) = this.suspect.take() {
             self.refused.remove(innocent);
             this.cleared.add(innocent);
-            could_stream |= innocent == Edit::Stream;
+        }
+        // A refusal that names only this cap is about its value, which is the client's.
+        if fault.mentions(&["max_tokens"]) {
+            this.cleared.add(Edit::SecondCap);
         }
         let is_suspect = |&edit: &Edit| {
             sent.edits.has(edit) && !self.accepted.has(edit) && !this.cleared.has(edit)
@@ -294,16 +253,22 @@ impl Workarounds {
             self.refused.add(edit);
             return Some(self);
         }
-        if self.has_accepted_a_cap {
-            return None;
-        }
-        self.without_cap_in_a_stream(&Sent { is_streamed: could_stream, ..*sent })
+        self.with_guessed_cap(sent)
     }
 }
 
 /// Parts of a request that the gateway never adds, and that are as valid in a stream as outside one.
-const CLIENT_FIELDS: [&str; 8] =
-    ["min_tokens", "temperature", "top_p", "top_k", "penalty", "messages", "role", "image"];
+const CLIENT_FIELDS: [&str; 9] = [
+    "min_tokens",
+    "budget_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "penalty",
+    "messages",
+    "role",
+    "image",
+];
 
 const UNSUPPORTED: [&str; 6] =
     ["unsupported", "not supported", "unrecognized", "unknown", "not permitted", "not allowed"];

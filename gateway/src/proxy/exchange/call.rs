@@ -107,7 +107,6 @@ impl Exchange {
         let held = self.cap.map(|cap| cap.min(wanted_cap(request, &self.model)));
         let mut cap = CapTerms { held, is_translated: translated.is_some(), ..CapTerms::default() };
         if held.is_some() || cap.is_translated {
-            cap.is_external = upstream.is_external();
             cap.context = upstream.context_of(upstream_model);
             cap.engine_default = upstream.default_cap_of(upstream_model);
         }

@@ -37,8 +37,16 @@ impl Exchange {
         let Some(call) = self.call.as_ref().filter(|call| call.wire.generates()) else { return };
         let (experience, output) =
             (&self.model.experience[self.target], reading.tokens.output.unwrap_or(0));
-        let hid_reasoning =
-            call.edits.is_streamed.then(|| call.meter.hid_reasoning(&reading.tokens));
+        // A model that was asked to reason and found no need to has not shown whether it would hide that.
+        let is_telling = |&hid: &bool| {
+            hid || call.meter.has_streamed_reasoning()
+                || self.shape.asks_for_reasoning() != Some(true)
+        };
+        let hid_reasoning = call
+            .edits
+            .is_streamed
+            .then(|| call.meter.hid_reasoning(&reading.tokens))
+            .filter(is_telling);
         let has_resent =
             self.attempts.last().is_some_and(|attempt| attempt.reason == "edit_refused");
         experience.learn(self.shape, ended, |lessons| {

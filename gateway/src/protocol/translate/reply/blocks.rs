@@ -48,6 +48,7 @@ struct Call {
     id: String,
     /// Among all blocks, the closed ones too.
     position: usize,
+    has_arguments: bool,
 }
 
 /// Follows JSON that is itself in a JSON string, far enough to tell when its object has ended.
@@ -104,6 +105,10 @@ impl Blocks {
             .map_or_else(|| self.invented_id(number), str::to_owned)
     }
 
+    pub fn has_arguments(&self, index: Option<i64>, id: &str) -> bool {
+        self.number_of_call(index, id).is_some_and(|number| self.calls[number].has_arguments)
+    }
+
     fn number_of_call(&self, index: Option<i64>, id: &str) -> Option<usize> {
         let fragment = CallMarks { index, id: id.as_bytes() };
         self.calls.iter().rposition(|call| {
@@ -131,6 +136,7 @@ impl Blocks {
                     index,
                     id: String::new(),
                     position: self.closed + self.held.len(),
+                    has_arguments: false,
                 });
                 self.push(Kind::Call {
                     id: self.invented_id(self.calls.len() - 1),
@@ -140,6 +146,7 @@ impl Blocks {
             }
         };
         let call = &mut self.calls[number];
+        call.has_arguments |= !arguments.is_empty();
         let Some(position) = call.position.checked_sub(self.closed) else {
             let is_blank = [r"\n", r"\r", r"\t", " "]
                 .iter()

@@ -12,6 +12,8 @@ pub(super) struct ToChat {
     /// The name of the open block's text, unless that is a call.
     field: Option<&'static str>,
     is_empty: bool,
+    /// The `thinking_blocks`. They go in one chunk, since OpenAI's SDK cannot join lists that have no `index`.
+    sealed: String,
 }
 
 impl ToChat {
@@ -23,6 +25,7 @@ impl ToChat {
             calls: 0,
             field: None,
             is_empty: true,
+            sealed: String::new(),
         }
     }
 
@@ -56,11 +59,10 @@ impl Writer for ToChat {
             Kind::Refusal => Some("refusal"),
             Kind::Reasoning | Kind::NamedReasoning => Some("reasoning_content"),
             Kind::Sealed(sealed) => {
-                self.chunk(
-                    Object::default().with("thinking_blocks", format_args!("[{}]", sealed.json)),
-                    "null",
-                    out,
-                );
+                if !self.sealed.is_empty() {
+                    self.sealed.push(',');
+                }
+                self.sealed += &sealed.json;
                 Some("reasoning_content")
             }
             Kind::Call { id, name } => {
@@ -100,6 +102,11 @@ impl Writer for ToChat {
             Stop::Length => r#""length""#,
             Stop::Filtered => r#""content_filter""#,
         };
+        if !self.sealed.is_empty() {
+            let blocks =
+                Object::default().with("thinking_blocks", format_args!("[{}]", self.sealed));
+            self.chunk(blocks, "null", out);
+        }
         self.chunk(Object::default(), reason, out);
         if self.wants_usage {
             let of_input = Object::default()
@@ -117,5 +124,9 @@ impl Writer for ToChat {
             send(None, &self.head.clone().with("choices", "[]").with("usage", usage), out);
         }
         out.extend(b"data: [DONE]\n\n");
+    }
+
+    fn size(&self) -> usize {
+        self.sealed.len()
     }
 }

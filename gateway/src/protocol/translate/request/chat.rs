@@ -67,13 +67,6 @@ impl Answer {
         let function = Object::default().text("name", name).with("arguments", arguments);
         self.calls.push(Call { id: id.into(), function });
     }
-
-    /// Takes a signature or an encrypted content. Only those that Tacho wrote can be used.
-    pub fn unseal(&mut self, signature: Option<Node<'_>>) {
-        let Some(signature) = signature.and_then(|node| node.value.as_str()) else { return };
-        self.is_named_reasoning |= signature == NAMED_REASONING;
-        self.sealed.extend(Sealed::decode(&signature));
-    }
 }
 
 impl<'a> Conversation<'a> {
@@ -113,6 +106,20 @@ impl<'a> Conversation<'a> {
     pub fn answer(&mut self) -> &mut Answer {
         self.end_user();
         self.answer.get_or_insert_default()
+    }
+
+    /// Takes a signature or an encrypted content. Only those that Tacho wrote can be used.
+    pub fn unseal(&mut self, signature: Option<Node<'_>>) {
+        let Some(signature) = signature.and_then(|node| node.value.as_str()) else { return };
+        let has_said = |answer: &Answer| !answer.text.is_empty() || !answer.calls.is_empty();
+        // A chat message has its thinking first. A second message keeps the order for the next step, which
+        // joins the two again.
+        if self.to.route != Route::Chat && self.answer.as_ref().is_some_and(has_said) {
+            self.end_answer();
+        }
+        let answer = self.answer();
+        answer.is_named_reasoning |= signature == NAMED_REASONING;
+        answer.sealed.extend(Sealed::decode(&signature));
     }
 
     /// A tool's message holds only text, so its images follow as the user's.
@@ -174,7 +181,10 @@ impl<'a> Conversation<'a> {
     }
 
     fn end_answer(&mut self) {
-        let Some(answer) = self.answer.take() else { return };
+        let Some(mut answer) = self.answer.take() else { return };
+        if self.to.dialect.needs_reasoning_history && answer.reasoning.is_empty() {
+            answer.reasoning.push(' ');
+        }
         let mut message = Object::default().text("role", "assistant").text("content", &answer.text);
         if let Some(name) = self.reasoning_name(&answer) {
             message.add(name, string(&answer.reasoning));

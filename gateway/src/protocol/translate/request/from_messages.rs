@@ -44,6 +44,9 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
     if !to.dialect.takes_top_k || to.route == Route::Responses {
         draft.ignore(&mut fields, &["top_k"]);
     }
+    if to.route == Route::Responses {
+        fields.refuse(&["stop_sequences"])?;
+    }
     fields.take("metadata");
 
     let mut reader =
@@ -132,11 +135,10 @@ impl Reader<'_, '_> {
         match members.text("type")? {
             "text" => self.conversation.answer().text += members.text("text")?,
             "thinking" => {
-                let answer = self.conversation.answer();
-                answer.reasoning += members.text_or("thinking", "")?;
-                answer.unseal(members.take("signature"));
+                self.conversation.answer().reasoning += members.text_or("thinking", "")?;
+                self.conversation.unseal(members.take("signature"));
             }
-            "redacted_thinking" => self.conversation.answer().unseal(members.take("data")),
+            "redacted_thinking" => self.conversation.unseal(members.take("data")),
             "tool_use" => {
                 let arguments = quoted(&members.require("input")?.to_string());
                 let id = from_messages_client(members.text("id")?);

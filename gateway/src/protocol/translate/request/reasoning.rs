@@ -73,9 +73,15 @@ impl Draft {
                     variables.with_some("reasoning_effort", effort_if_on),
                 );
             }
-            Reasoning::ThinkingType => self
-                .body
-                .add("thinking", Object::of_type(if is_on { "enabled" } else { "disabled" })),
+            Reasoning::ThinkingType { with_effort } => {
+                self.body
+                    .add("thinking", Object::of_type(if is_on { "enabled" } else { "disabled" }));
+                match effort_if_on {
+                    Some(effort) if *with_effort => self.body.add("reasoning_effort", effort),
+                    Some(_) => self.note_ignored("effort"),
+                    None => {}
+                }
+            }
         }
     }
 

@@ -220,9 +220,12 @@ fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
             "function" => members.require("function")?.object()?,
             kind => return Err(tool.of_unknown_type(kind)),
         };
-        let schema = function
-            .take("parameters")
-            .map_or(Object::of_type("object").to_string(), |it| it.to_string());
+        // Anthropic requires the type, which OpenAI assumes.
+        let schema = match function.take("parameters") {
+            Some(schema) if !schema.value.get("type").is_null() => schema.to_string(),
+            Some(schema) => schema.object()?.add_rest_to(Object::of_type("object")).to_string(),
+            None => Object::of_type("object").to_string(),
+        };
         let tool = Object::default()
             .text("name", names.function_for_chat(function.text("name")?))
             .with_some("description", function.take("description"));

@@ -71,7 +71,9 @@ impl Input<'_> {
         let mut members = message.object()?;
         members.refuse(&["function_call", "audio"])?;
         let role = members.require("role")?;
-        let content = members.take("content").filter(|content| content.value.is_truthy());
+        let content = ["content", "refusal"]
+            .into_iter()
+            .find_map(|name| members.take(name).filter(|it| it.value.is_truthy()));
         let text_type = if role.text()? == "assistant" { "output_text" } else { "input_text" };
         let content = content.map(|content| parts(&content, text_type)).transpose()?;
         match role.text()? {

@@ -155,7 +155,7 @@ fn reasoning_is_switched_in_the_way_that_each_upstream_reads() {
         (&SGLANG, "none", json!({"reasoning_effort": "none"})),
         (&OLLAMA, "none", json!({"reasoning_effort": "none"})),
         (&LLAMA_CPP, "none", json!({"chat_template_kwargs": {"enable_thinking": false}})),
-        (&DEEPSEEK, "high", json!({"thinking": {"type": "enabled"}})),
+        (&DEEPSEEK, "high", json!({"thinking": {"type": "enabled"}, "reasoning_effort": "high"})),
     ];
     for (dialect, effort, expected) in cases {
         let body = json!({"model": "m", "input": "Hi", "reasoning": {"effort": effort}});
@@ -177,4 +177,93 @@ fn anthropic_is_sent_no_blank_text() {
         sent["messages"][1]["content"],
         json!([{"type": "tool_use", "id": "c1", "name": "ls", "input": {}}])
     );
+}
+
+#[test]
+fn reasoning_that_is_missing_or_only_in_details_is_sent_back_as_the_upstream_needs() {
+    let details = json!([{"type": "reasoning.text", "text": "Hm"}]);
+    for from in CLIENTS {
+        assert_eq!(
+            next_turn(from, &DEEPSEEK, json!({"tool_calls": [call("c1")]}))[1]["reasoning_content"],
+            " "
+        );
+        let message = json!({"reasoning_details": details, "tool_calls": [call("c1")]});
+        assert!(
+            answer(from, &asking(from, "ls"), &COMPATIBLE, message.clone())
+                .to_string()
+                .contains("\"Hm\"")
+        );
+        assert_eq!(next_turn(from, &COMPATIBLE, message)[1]["reasoning_details"], details);
+    }
+}
+
+#[test]
+fn thinking_between_calls_keeps_its_place_and_a_schema_gets_its_type() {
+    let thought = |text: &str| json!({"type": "thinking", "thinking": text, "signature": "s"});
+    let blocks = [
+        thought("A"),
+        json!({"type": "text", "text": "So"}),
+        json!({"type": "tool_use", "id": "1", "name": "ls", "input": {}}),
+        thought("B"),
+        json!({"type": "tool_use", "id": "2", "name": "ls", "input": {}}),
+    ];
+    let mut body = asking(Route::Responses, "ls");
+    body["tools"][0]["parameters"] = json!({"properties": {}});
+    let request = translated(Route::Responses, &body, &ANTHROPIC).unwrap();
+    let mut translation = Translation::new(request, Route::Responses, &ANTHROPIC, "7", 1);
+    let reply = json!({"type": "message", "content": blocks, "stop_reason": "tool_use"});
+    translation.add(reply.to_string().as_bytes(), &mut Vec::new()).unwrap();
+    let output = parsed(&translation.finish(Counts::default(), 1).unwrap())["output"].take();
+    body["input"].as_array_mut().unwrap().extend(output.as_array().unwrap().iter().cloned());
+    let sent = sent(Route::Responses, &body, &ANTHROPIC);
+    assert_eq!(sent["messages"][1]["content"], json!(blocks));
+    assert_eq!(sent["tools"][0]["input_schema"], json!({"type": "object", "properties": {}}));
+}
+
+#[test]
+fn items_that_are_finished_together_are_not_doubled_and_sealed_ones_share_a_chunk() {
+    let body = json!({"model": "m", "messages": [], "stream": true}).to_string();
+    let to = Destination::new(Route::Responses, &COMPATIBLE, 999, 32);
+    let request = request(&Request::inspect(Route::Chat, body.into(), 32).unwrap(), to).unwrap();
+    let reasoning =
+        json!({"type": "reasoning", "content": [{"text": "Hm"}], "encrypted_content": "e"});
+    let items = [
+        ("reasoning_text", "Hm", reasoning.clone()),
+        ("reasoning_text", "Hm", reasoning),
+        ("output_text", "Hello", json!({"type": "message", "content": [{"text": "Hello"}]})),
+        (
+            "function_call_arguments",
+            "{}",
+            json!({"type": "function_call", "call_id": "a", "name": "ls", "arguments": "{}"}),
+        ),
+        (
+            "function_call_arguments",
+            "",
+            json!({"type": "function_call", "call_id": "b", "name": "ls", "arguments": "[]"}),
+        ),
+    ];
+    let begun = items.iter().flat_map(|(kind, delta, item)| {
+        [
+            json!({"type": "response.output_item.added", "item": item}),
+            json!({"type": format!("response.{kind}.delta"), "delta": delta}),
+        ]
+    });
+    let finished =
+        items.iter().map(|(.., item)| json!({"type": "response.output_item.done", "item": item}));
+    let (mut translation, mut out) =
+        (Translation::new(request, Route::Chat, &COMPATIBLE, "7", 1), Vec::new());
+    begun
+        .chain(finished)
+        .for_each(|event| translation.add(event.to_string().as_bytes(), &mut out).unwrap());
+    out.extend(translation.finish(Counts::default(), 1).unwrap());
+    let stream = String::from_utf8(out).unwrap();
+    let parts = [
+        "Hm",
+        "Hello",
+        r#""arguments":"{}""#,
+        r#""arguments":"[]""#,
+        "thinking_blocks",
+        "encrypted_content",
+    ];
+    assert_eq!(parts.map(|part| stream.matches(part).count()), [2, 1, 1, 1, 1, 2], "{stream}");
 }

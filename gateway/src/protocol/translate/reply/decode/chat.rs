@@ -35,8 +35,8 @@ impl Decoder {
         Ok(())
     }
 
-    /// Hands over what the upstream has attached to its message so far. Plain text among it has been sent as
-    /// reasoning, so it is worth a block only with a signature or encrypted data.
+    /// Hands over what the upstream has attached to its message so far. Plain text that also came as
+    /// `reasoning` goes back under that name, and so is not worth a block.
     pub fn seal_message_state(&mut self, blocks: &mut Blocks) -> Result<(), Malformed> {
         let Some(state) = self.message_state.take() else { return Ok(()) };
         let json = state.finish();
@@ -44,7 +44,7 @@ impl Decoder {
         let is_opaque = |entry: Value<'_>| {
             entry.pick(["signature", "data"]).iter().any(|part| part.is_truthy())
         };
-        if extra.is_truthy() || details.items().any(is_opaque) {
+        if extra.is_truthy() || self.reasons_in_details || details.items().any(is_opaque) {
             blocks.push(Kind::Sealed(Sealed { origin: Protocol::Chat, json }))?;
         }
         Ok(())
@@ -76,6 +76,11 @@ impl Decoder {
                 Kind::Reasoning
             };
             blocks.add_text(self.reasoning_kind.get_or_insert(kind).clone(), &thought.escaped())?;
+        }
+        for entry in details.items().filter(|_| self.reasoning_kind.is_none()) {
+            let text = entry.get("text").escaped();
+            self.reasons_in_details |= !text.is_empty();
+            blocks.add_text(Kind::Reasoning, &text)?;
         }
         if details.is_truthy() || extra.is_truthy() {
             self.message_state.get_or_insert_default().add(message.raw(), &MESSAGE_STATE)?;

@@ -27,8 +27,11 @@ pub(super) struct Decoder {
     message_state: Option<MessageMembers>,
     /// Anthropic's open thinking block: its text and its signature.
     thinking: Option<(String, String)>,
-    /// Whether the open item of a response has had any of its text as a delta.
-    has_deltas: bool,
+    /// Whether a response's latest message, and its latest reasoning, have had any of their text as a delta.
+    has_text_deltas: bool,
+    has_reasoning_deltas: bool,
+    /// Whether a chat's reasoning comes only in `reasoning_details`, as MiniMax's does.
+    reasons_in_details: bool,
 }
 
 impl Decoder {
@@ -41,7 +44,9 @@ impl Decoder {
             keeps_reasoning_name: dialect.reasoning_field == ReasoningField::AsItCame,
             message_state: None,
             thinking: None,
-            has_deltas: false,
+            has_text_deltas: false,
+            has_reasoning_deltas: false,
+            reasons_in_details: false,
         }
     }
 

@@ -18,22 +18,25 @@ impl Decoder {
         let [kind, index, delta, item, response] =
             event.pick(["type", "output_index", "delta", "item", "response"]);
         let (index, text) = (index.as_i64(), delta.escaped());
-        self.has_deltas |= !text.is_empty();
         match kind.inner() {
             b"response.created" => self.note_model(response.get("model")),
-            b"response.output_text.delta" => blocks.add_text(Kind::Text, &text)?,
-            b"response.refusal.delta" => blocks.add_text(Kind::Refusal, &text)?,
+            b"response.output_text.delta" => self.add_delta(Kind::Text, &text, blocks)?,
+            b"response.refusal.delta" => self.add_delta(Kind::Refusal, &text, blocks)?,
             b"response.reasoning_summary_text.delta"
             | b"response.reasoning_text.delta"
-            | b"response.reasoning.delta" => blocks.add_text(Kind::Reasoning, &text)?,
+            | b"response.reasoning.delta" => self.add_delta(Kind::Reasoning, &text, blocks)?,
             b"response.function_call_arguments.delta" => {
                 blocks.add_to_call(index, "", "", &text)?
             }
             b"response.output_item.added" => {
-                self.has_deltas = false;
                 let [kind, id, name] = item.pick(["type", "call_id", "name"]);
-                if kind.inner() == b"function_call" {
-                    blocks.add_to_call(index, &id.escaped(), &name.escaped(), "")?;
+                match kind.inner() {
+                    b"function_call" => {
+                        blocks.add_to_call(index, &id.escaped(), &name.escaped(), "")?
+                    }
+                    b"reasoning" => self.has_reasoning_deltas = false,
+                    b"message" => self.has_text_deltas = false,
+                    _ => {}
                 }
             }
             b"response.output_item.done" => self.finished_item(index, item, blocks)?,
@@ -50,7 +53,17 @@ impl Decoder {
         Ok(())
     }
 
-    /// Its text is taken only if none came as deltas.
+    fn add_delta(&mut self, kind: Kind, text: &str, blocks: &mut Blocks) -> Result<(), Malformed> {
+        let has_deltas = if kind == Kind::Reasoning {
+            &mut self.has_reasoning_deltas
+        } else {
+            &mut self.has_text_deltas
+        };
+        *has_deltas |= !text.is_empty();
+        blocks.add_text(kind, text)
+    }
+
+    /// Its text is taken only if none came as deltas. llama.cpp finishes all its items together, at the end.
     fn finished_item(
         &mut self,
         index: Option<i64>,
@@ -66,19 +79,20 @@ impl Decoder {
             "name",
             "arguments",
         ]);
-        let is_new = !std::mem::take(&mut self.has_deltas);
         match kind.inner() {
-            b"message" if is_new => {
+            b"message" if !self.has_text_deltas => {
                 for [text, refusal] in content.items().map(|part| part.pick(["text", "refusal"])) {
                     blocks.add_text(Kind::Text, &text.escaped())?;
                     blocks.add_text(Kind::Refusal, &refusal.escaped())?;
                 }
             }
-            b"function_call" if is_new => {
+            b"function_call" if !blocks.has_arguments(index, &id.escaped()) => {
                 blocks.add_to_call(index, &id.escaped(), &name.escaped(), &arguments.escaped())?
             }
             b"reasoning" => {
-                for part in summary.items().chain(content.items()).filter(|_| is_new) {
+                for part in
+                    summary.items().chain(content.items()).filter(|_| !self.has_reasoning_deltas)
+                {
                     blocks.add_text(Kind::Reasoning, &part.get("text").escaped())?;
                 }
                 // With its id, OpenAI would also want the id of the item that followed it.

@@ -1,12 +1,13 @@
 //! What a response repeats of its request. The Open Responses schema requires every one of these.
 
 use crate::protocol::json::{Value, escaped};
+use crate::protocol::tools::Runner;
 use crate::protocol::translate::write::{Object, array, written};
 
 /// A member, with what it says if the request left it out.
 type Member = (&'static str, &'static str);
 
-const AS_GIVEN: [Member; 13] = [
+const AS_GIVEN: [Member; 12] = [
     ("instructions", "null"),
     ("max_output_tokens", "null"),
     ("max_tool_calls", "null"),
@@ -14,7 +15,6 @@ const AS_GIVEN: [Member; 13] = [
     ("parallel_tool_calls", "true"),
     ("prompt_cache_key", "null"),
     ("safety_identifier", "null"),
-    ("tool_choice", r#""auto""#),
     ("temperature", "1"),
     ("top_p", "1"),
     ("presence_penalty", "0"),
@@ -45,7 +45,15 @@ pub(super) fn of(request: Value<'_>) -> Object {
     for (name, value) in FIXED {
         echo.add(name, value);
     }
-    let [tools, reasoning, text] = request.pick(["tools", "reasoning", "text"]);
+    let [tools, choice, reasoning, text] =
+        request.pick(["tools", "tool_choice", "reasoning", "text"]);
+    let choice = match choice.get("type").inner() {
+        b"allowed_tools" => completed(choice, &[("mode", r#""auto""#)]),
+        _ if choice.is_null() => r#""auto""#.into(),
+        _ => written(choice),
+    };
+    let is_left_out =
+        |tool: &Value<'_>| Runner::of_type(tool.get("type").inner()) == Runner::Provider;
     let tool = |tool: Value<'_>| {
         let is_function = tool.get("type").inner() == b"function";
         if is_function { completed(tool, &OF_FUNCTION) } else { written(tool) }
@@ -57,12 +65,16 @@ pub(super) fn of(request: Value<'_>) -> Object {
         _ => written(format),
     };
     let verbosity = verbosity.is_truthy().then(|| written(verbosity));
-    echo.with("tools", array(&Vec::from_iter(tools.items().map(tool))))
-        .with(
-            "reasoning",
-            if reasoning.is_null() { "null".into() } else { completed(reasoning, &OF_REASONING) },
-        )
-        .with("text", Object::default().with("format", format).with_some("verbosity", verbosity))
+    echo.with(
+        "tools",
+        array(&Vec::from_iter(tools.items().filter(|it| !is_left_out(it)).map(tool))),
+    )
+    .with("tool_choice", choice)
+    .with(
+        "reasoning",
+        if reasoning.is_null() { "null".into() } else { completed(reasoning, &OF_REASONING) },
+    )
+    .with("text", Object::default().with("format", format).with_some("verbosity", verbosity))
 }
 
 /// An object with those of `required` added that it lacks.

@@ -151,7 +151,7 @@ impl<'b> Reader<'_, 'b> {
                 for part in content.or(summary).iter().flat_map(|it| it.value.items()) {
                     answer.reasoning += &part.get("text").escaped();
                 }
-                answer.unseal(members.take("encrypted_content"));
+                self.conversation.unseal(members.take("encrypted_content"));
             }
             kind @ ("function_call" | "custom_tool_call") => {
                 let (kind, arguments) = if kind == "function_call" {
