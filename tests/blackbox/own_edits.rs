@@ -212,3 +212,14 @@ fn one_refused_effort_costs_no_other_its_reasoning() {
         assert_eq!(reply.header("x-tacho-ignored"), sent.is_null().then_some("thinking"));
     }
 }
+
+#[test]
+fn a_server_that_shows_no_default_cap_is_given_one_from_then_on() {
+    let (upstream, tacho) = rig("compatible", "");
+    let client = with_budget(&tacho, 1_000_000);
+    for (output, cap) in [(16, Value::Null), (17, Value::Null), (17, json!(32_768))] {
+        upstream.answer(move |wire| wire.events([text("a"), finish(), usage(5, output)]).done());
+        client.post("/v1/completions", json!({"model": "chat", "prompt": "Hi"}));
+        assert_eq!(upstream.last_post().json()["max_tokens"], cap);
+    }
+}

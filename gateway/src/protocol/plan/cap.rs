@@ -38,10 +38,9 @@ impl Editor<'_> {
 
     /// For a request with no cap. One is added only if nothing else keeps the reply within `held`.
     fn add_cap(&mut self, held: u64) -> Result<(), ApiError> {
-        let is_below_held = |limit: Option<u64>| limit.is_some_and(|limit| limit <= held);
-        let is_bounded = is_below_held(self.default_cap())
-            || is_below_held(self.target.workarounds.caps.output_limit);
-        if is_bounded || self.has_no_room_for(held) {
+        let limits = [self.default_cap(), self.target.workarounds.caps.output_limit];
+        self.sent.trusted_limit = limits.into_iter().flatten().min().filter(|&limit| limit <= held);
+        if self.sent.trusted_limit.is_some() || self.has_no_room_for(held) {
             return Ok(());
         }
         let tokens = self.fitted(held);

@@ -46,6 +46,8 @@ pub struct Sent {
     pub is_streamed: bool,
     /// A cap that the client did not write as it stands.
     pub cap: Option<SentCap>,
+    /// The upstream's own limit on each generation, where that was trusted in place of a cap.
+    pub trusted_limit: Option<u64>,
     /// Which of the ways to switch reasoning a translation used.
     pub reasoning_step: Option<ReasoningStep>,
     pub estimated_prompt_tokens: u64,

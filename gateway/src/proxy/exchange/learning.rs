@@ -60,7 +60,10 @@ impl Exchange {
             output / self.generations.max(1),
             ended.saturating_duration_since(call.sent),
         );
-        if self.held_output.is_some_and(|held| output > held) && call.edits.cap.is_none() {
+        let trusted = call.edits.trusted_limit.map(|limit| limit.saturating_mul(self.generations));
+        if trusted.or(self.held_output).is_some_and(|most| output > most)
+            && call.edits.cap.is_none()
+        {
             self.learn_of_overrun(ended);
         }
     }
