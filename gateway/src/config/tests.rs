@@ -201,7 +201,7 @@ fn an_upstream_is_external_unless_its_address_is_private() {
 #[test]
 fn a_header_that_must_stop_at_the_gateway_cannot_be_forwarded() {
     for name in ["Authorization", "cookie", "host", "x-tacho-user", "transfer-encoding", "a b"] {
-        let error = parse(&format!("{UPSTREAM}forward_headers = [\"{name}\"]")).err().expect(name);
+        let error = parse(&format!("{UPSTREAM}forward_headers = [\"{name}\"]")).expect_err(name);
         assert!(error.to_string().contains("line 4"), "{error}");
     }
 }
