@@ -37,6 +37,7 @@ mod protocols;
 mod queueing;
 mod quotas;
 mod recordings;
+mod released;
 mod reload;
 mod routing;
 mod secrecy;

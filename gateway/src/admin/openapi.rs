@@ -27,8 +27,8 @@ struct Route {
     method: &'static str,
     path: &'static str,
     summary: &'static str,
-    /// With its module, which together name the operation.
-    handler: &'static str,
+    /// Its first word is the operation's tag.
+    id: &'static str,
     describe: fn(&mut Operation<'_>),
 }
 
@@ -56,6 +56,7 @@ impl Api {
     pub fn route<H, T: 'static>(
         mut self,
         line: &'static str,
+        id: &'static str,
         handler: H,
         summary: &'static str,
     ) -> Api
@@ -65,8 +66,7 @@ impl Api {
         let (method, path) = line.split_once(' ').expect("a method and a path");
         let filter = method.parse::<Method>().ok().and_then(|it| MethodFilter::try_from(it).ok());
         self.router = self.router.route(path, on(filter.expect("a method"), handler));
-        let handler = std::any::type_name::<H>();
-        self.routes.push(Route { method, path, summary, handler, describe: H::describe });
+        self.routes.push(Route { method, path, summary, id, describe: H::describe });
         self
     }
 
@@ -97,9 +97,8 @@ impl Api {
 
 impl Route {
     fn operation(&self, inputs: &mut SchemaGenerator, outputs: &mut SchemaGenerator) -> Value {
-        let mut names = self.handler.rsplit("::");
-        let [name, module] = [names.next(), names.next()].map(Option::unwrap_or_default);
-        let json = json!({"operationId": format!("{module}_{name}"), "tags": [module], "summary": self.summary});
+        let tag = self.id.split('_').next();
+        let json = json!({"operationId": self.id, "tags": [tag], "summary": self.summary});
         let mut operation =
             Operation { path: self.path, inputs, outputs, parameters: Vec::new(), json };
         (self.describe)(&mut operation);

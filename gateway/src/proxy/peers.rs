@@ -188,3 +188,28 @@ impl Gateway {
         running
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Letter;
+
+    fn assert_read_and_written<T: Serialize + DeserializeOwned>(message: Value) {
+        assert_eq!(json!(T::deserialize(&message).unwrap()), message);
+    }
+
+    /// Replicas of two releases run side by side during an upgrade.
+    #[test]
+    fn messages_are_those_of_the_released_protocol() {
+        let id = "req_066374048d2f37b1c1713698d90aa7c9";
+        assert_read_and_written::<Letter>(
+            json!({"from": "tacho:answers:1", "number": 4, "body": "ship"}),
+        );
+        assert_read_and_written::<Vec<Question>>(json!([
+            "ship", "load", {"receipt": id}, {"stop": id},
+            {"running": {"tenant": "acme", "after": id, "most": 100}},
+            {"refusals": {"tenant": null, "before": 9, "most": 100}},
+        ]));
+        assert_read_and_written::<Load>(json!({"in_flight": 3, "queued": 1, "concurrency": null}));
+    }
+}

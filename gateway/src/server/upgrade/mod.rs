@@ -105,3 +105,32 @@ impl Line {
         Ok(serde_json::from_slice(&line)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn assert_read_and_written<T: Serialize + DeserializeOwned>(message: Value) {
+        let read: T = serde_json::from_str(&message.to_string()).unwrap();
+        assert_eq!(json!(read), message);
+    }
+
+    /// The two processes of an upgrade are of different releases.
+    #[test]
+    fn messages_are_those_of_the_released_protocol() {
+        assert_read_and_written::<Vec<Step>>(json!(["send_sockets", "take_over", "serving"]));
+        assert_read_and_written::<Vec<Answer<()>>>(
+            json!([{"Ok": null}, {"Err": "It is stopping."}]),
+        );
+        let hold = json!({
+            "id": "req_066374048d2f37b1c1713698d90aa7c9", "key_id": "key_1c0ed863eba3437404b6",
+            "counted_at": "2026-12-25T09:00:00.000Z", "amount": {"tokens": 9, "cached": 2, "cost": 700},
+        });
+        let report = json!({"holds": [["acme", hold]], "load": {"gpu-1": 3}});
+        assert_read_and_written::<Answer<Estate>>(
+            json!({"Ok": {"journal_folder": "journal/process-1", "homes": {"gpu-1": [7]}, "report": report}}),
+        );
+    }
+}

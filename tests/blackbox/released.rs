@@ -1,0 +1,80 @@
+//! What earlier releases stored and published still holds. The samples are in `tests/released`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::support::*;
+
+fn releases() -> Vec<PathBuf> {
+    let entries = fs::read_dir(repository("tests/released")).unwrap();
+    let folders =
+        Vec::from_iter(entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()));
+    assert!(!folders.is_empty());
+    folders
+}
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let copy = to.join(entry.file_name());
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &copy);
+        } else {
+            fs::copy(entry.path(), copy).unwrap();
+        }
+    }
+}
+
+/// Whether `current` has all that `released` has. A list may gain items anywhere.
+fn keeps(current: &Value, released: &Value) -> bool {
+    match (current, released) {
+        (Value::Object(current), Value::Object(released)) => released
+            .iter()
+            .all(|(name, value)| current.get(name).is_some_and(|found| keeps(found, value))),
+        (Value::Array(current), Value::Array(released)) => {
+            released.iter().all(|item| current.iter().any(|found| keeps(found, item)))
+        }
+        _ => current == released,
+    }
+}
+
+#[test]
+fn a_released_data_folder_opens_whole() {
+    let (_upstream, empty) = rig("compatible", "");
+    for release in releases() {
+        let scratch = tempfile::tempdir().unwrap();
+        let data = scratch.path().join("data");
+        copy_folder(&release.join("single/data"), &data);
+        let expected = read_json(&release.join("single/expected.json"));
+
+        // The second start reads what the first has recovered and migrated.
+        let mut first = empty.another_on(&data);
+        first.terminate();
+        let tacho = first.another();
+        for (route, answer) in expected.as_object().unwrap() {
+            assert_has(&tacho.admin.get(route).json(), answer.clone());
+        }
+        let status_of =
+            |number| tacho.client.bearer(&format!("example-key-{number}")).get("/v1/quota").status;
+        assert_eq!([0, 1, 2, 3].map(status_of), [200, 401, 200, 401]);
+    }
+}
+
+#[test]
+fn the_admin_api_keeps_every_released_name_and_type() {
+    let (_upstream, tacho) = rig("compatible", "");
+    let current = tacho.admin.get("/admin/v1/openapi.json").json();
+    for release in releases() {
+        let released = read_json(&release.join("openapi.json"));
+        for section in ["/paths", "/components/schemas"] {
+            for (name, was) in released.pointer(section).unwrap().as_object().unwrap() {
+                let is = &current.pointer(section).unwrap()[name];
+                assert!(keeps(is, was), "{name} was {was}\nand is {is}");
+            }
+        }
+    }
+}
