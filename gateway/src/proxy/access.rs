@@ -8,7 +8,7 @@ use http::{HeaderMap, Method};
 use smallvec::SmallVec;
 
 use super::Gateway;
-use super::itinerary::Itinerary;
+use super::route_plan::RoutePlan;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::headers::presented_key;
 use crate::store::Caller;
@@ -68,11 +68,11 @@ pub(super) async fn model(
 }
 
 /// Takes out what the caller has lost the right to while its request waited for a budget.
-pub(super) fn narrow(itinerary: &mut Itinerary, caller: &Caller) -> Result<(), ApiError> {
-    open_targets(caller, itinerary.asked())?;
-    itinerary
+pub(super) fn narrow(route_plan: &mut RoutePlan, caller: &Caller) -> Result<(), ApiError> {
+    open_targets(caller, route_plan.asked())?;
+    route_plan
         .retain(|model, target| open_targets(caller, model).is_ok_and(|it| it.contains(&target)));
-    if itinerary.leg().open.is_empty() { Err(no_longer_external()) } else { Ok(()) }
+    if route_plan.model_targets().open.is_empty() { Err(no_longer_external()) } else { Ok(()) }
 }
 
 fn no_longer_external() -> ApiError {

@@ -5,8 +5,8 @@ use http::HeaderMap;
 use super::Gateway;
 use super::access;
 use super::gateway::shutting_down;
-use super::itinerary::{Itinerary, Leg};
 use super::quotas::{Permit, Wait, terms};
+use super::route_plan::{ModelTargets, RoutePlan};
 use crate::config::Config;
 use crate::meter::id::RequestId;
 use crate::meter::money::Price;
@@ -26,7 +26,7 @@ pub(super) struct Admission<'a> {
     pub caller: &'a Caller,
     pub headers: &'a HeaderMap,
     pub request: &'a Request,
-    pub itinerary: &'a Itinerary,
+    pub route_plan: &'a RoutePlan,
 }
 
 impl Admission<'_> {
@@ -46,7 +46,7 @@ impl Admission<'_> {
             started_at: self.started_at,
             estimated_input: self.request.estimated_input_tokens,
             generations: self.request.generations(),
-            cap: wanted_cap(self.request, self.itinerary.asked()),
+            cap: wanted_cap(self.request, self.route_plan.asked()),
             price: self.dearest_price(),
         };
         let room = config.limits.bodies_in_memory as f64 * WAITING_ROOM;
@@ -60,9 +60,9 @@ impl Admission<'_> {
         Box::pin(gateway.quotas.admit(self.caller, ask, wait, current, check_open)).await.map(Some)
     }
 
-    /// Any upstream of the itinerary may end up serving the request, and any input may be written to the cache.
+    /// Any upstream of the route plan may end up serving the request, and any input may be written to the cache.
     fn dearest_price(&self) -> Option<Price> {
-        let prices = self.itinerary.legs().iter().flat_map(Leg::prices);
+        let prices = self.route_plan.all_targets().iter().flat_map(ModelTargets::prices);
         let prices: Vec<Price> = prices.collect::<Option<_>>()?;
         let input = prices
             .iter()

@@ -7,13 +7,13 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 
-use super::link::Inlet;
+use super::link::BodyReceiver;
 
 pub struct Body(Source);
 
 enum Source {
     Whole(Bytes),
-    Stream(Inlet),
+    Stream(BodyReceiver),
     /// From the process that has taken over.
     Relayed(Incoming),
 }
@@ -31,8 +31,8 @@ impl From<Bytes> for Body {
 }
 
 impl Body {
-    pub(super) fn streaming(inlet: Inlet) -> Body {
-        Body(Source::Stream(inlet))
+    pub(super) fn streaming(receiver: BodyReceiver) -> Body {
+        Body(Source::Stream(receiver))
     }
 
     pub(super) fn relayed(body: Incoming) -> Body {
@@ -56,7 +56,7 @@ impl http_body::Body for Body {
             Source::Whole(whole) => {
                 Poll::Ready(Some(std::mem::take(whole)).filter(|it| !it.is_empty()))
             }
-            Source::Stream(inlet) => inlet.poll_bytes(cx),
+            Source::Stream(receiver) => receiver.poll_bytes(cx),
             Source::Relayed(body) => return Pin::new(body).poll_frame(cx),
         };
         bytes.map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))

@@ -6,7 +6,7 @@ use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
 use serde_json::json;
 
-use super::intake::Intake;
+use super::body_reader::BodyReader;
 use super::response::{self, Response};
 use super::{Body, Gateway, Setup, access};
 use crate::protocol::api_error::ApiError;
@@ -32,13 +32,13 @@ pub(super) async fn answer(
     gateway: &Gateway,
     caller: Option<&Caller>,
     head: &Parts,
-    intake: &mut Intake,
+    body_reader: &mut BodyReader,
 ) -> Result<Response, ApiError> {
     access::permit(head, &Method::POST, caller)?;
     let Setup { config, catalog, .. } = &*gateway.setup();
     let max_depth = config.limits.json_depth;
     let request =
-        Request::inspect(Route::CountTokens, intake.read(gateway, config).await?, max_depth)?;
+        Request::inspect(Route::CountTokens, body_reader.read(gateway, config).await?, max_depth)?;
     let caller = access::current(gateway, &head.headers)?;
     let model = access::model(catalog, &caller, &request.model).await?;
     let open = access::open_targets(&caller, &model)?;

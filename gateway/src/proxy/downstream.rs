@@ -7,9 +7,9 @@ use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use super::Body;
-use super::link::{Head, Inlet, Outlet};
+use super::link::{BodyReceiver, BodySender, Head};
+use super::proxy_error::ProxyError;
 use super::response::{self, Response};
-use super::trouble::Trouble;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code};
@@ -24,7 +24,7 @@ const PING: &[u8] = b"event: ping\ndata: {\"type\":\"ping\"}\n\n";
 const MAX_HELD_BYTES: usize = 256 * 1024;
 
 pub(super) struct Downstream {
-    outlet: Outlet,
+    sender: BodySender,
     id: RequestId,
     protocol: Protocol,
     /// Those of the upstream's headers that the client gets.
@@ -42,12 +42,12 @@ pub(super) struct Downstream {
 }
 
 /// Waits for the exchange to decide on a status.
-pub(super) async fn reply(inlet: Inlet) -> Response {
-    match inlet.head().await {
+pub(super) async fn reply(receiver: BodyReceiver) -> Response {
+    match receiver.head().await {
         Some(Head::Whole(response)) => response.map(Body::from),
         Some(Head::Stream(headers)) => {
-            let wants_shortcut = inlet.wants_shortcut();
-            let mut response = Response::new(Body::streaming(inlet));
+            let wants_shortcut = receiver.wants_shortcut();
+            let mut response = Response::new(Body::streaming(receiver));
             response.extensions_mut().insert(wants_shortcut);
             *response.headers_mut() = headers;
             response
@@ -57,10 +57,10 @@ pub(super) async fn reply(inlet: Inlet) -> Response {
 }
 
 impl Downstream {
-    pub fn new(outlet: Outlet, id: RequestId, protocol: Protocol) -> Downstream {
+    pub fn new(sender: BodySender, id: RequestId, protocol: Protocol) -> Downstream {
         let (headers, unsent) = Default::default();
         Downstream {
-            outlet,
+            sender,
             id,
             protocol,
             headers,
@@ -82,15 +82,15 @@ impl Downstream {
     }
 
     pub fn interruption(&self, cx: &Context<'_>) -> Option<Code> {
-        self.outlet.interruption(cx)
+        self.sender.interruption(cx)
     }
 
     pub fn has_client_left(&self) -> bool {
-        self.outlet.has_client_left()
+        self.sender.has_client_left()
     }
 
     pub fn has_room(&self) -> bool {
-        self.outlet.has_room()
+        self.sender.has_room()
     }
 
     /// Whether the client has had the start of a reply, in a protocol that cannot start again.
@@ -128,7 +128,7 @@ impl Downstream {
         if !self.flowing || self.unsent.is_empty() {
             return true;
         }
-        let has_room = self.outlet.send_bytes(&self.unsent);
+        let has_room = self.sender.send_bytes(&self.unsent);
         spare::keep(std::mem::take(&mut self.unsent));
         has_room
     }
@@ -136,7 +136,7 @@ impl Downstream {
     pub fn keep_alive(&mut self) {
         self.commit();
         if self.has_room() {
-            self.outlet.send_bytes(if self.protocol == Protocol::Messages {
+            self.sender.send_bytes(if self.protocol == Protocol::Messages {
                 PING
             } else {
                 KEEP_ALIVE_COMMENT
@@ -163,8 +163,8 @@ impl Downstream {
         self.send_whole(response);
     }
 
-    pub fn fail(mut self, trouble: Trouble) {
-        self.send_failure(trouble);
+    pub fn fail(mut self, proxy_error: ProxyError) {
+        self.send_failure(proxy_error);
     }
 
     /// The status that the client has had, or will have from [`Downstream::fail`].
@@ -183,15 +183,15 @@ impl Downstream {
         headers
             .insert(HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no"));
         response::identify(&mut headers, self.id, self.protocol);
-        self.outlet.send_head(Head::Stream(headers));
+        self.sender.send_head(Head::Stream(headers));
     }
 
-    fn send_failure(&mut self, trouble: Trouble) {
+    fn send_failure(&mut self, proxy_error: ProxyError) {
         if self.committed {
-            let events = trouble.into_event(self.protocol, self.id, self.progress.as_deref());
+            let events = proxy_error.into_event(self.protocol, self.id, self.progress.as_deref());
             return self.send_last_event(&events);
         }
-        let mut response = trouble.into_response(self.protocol, self.id);
+        let mut response = proxy_error.into_response(self.protocol, self.id);
         let own = std::mem::replace(response.headers_mut(), std::mem::take(&mut self.headers));
         response.headers_mut().extend(own);
         self.send_whole(response);
@@ -199,7 +199,7 @@ impl Downstream {
 
     fn send_whole(&mut self, mut response: http::Response<Bytes>) {
         response::identify(response.headers_mut(), self.id, self.protocol);
-        self.outlet.send_head(Head::Whole(response));
+        self.sender.send_head(Head::Whole(response));
         self.ended = true;
     }
 }

@@ -15,16 +15,16 @@ use http::{HeaderValue, StatusCode};
 
 use super::admission::wanted_cap;
 use super::attribution::Attribution;
+use super::body_reader::ReplayableRequest;
+use super::deadlines::{Deadlines, cancelled};
 use super::downstream::{self, Downstream};
 use super::guard::Guard;
-use super::intake::Held;
-use super::itinerary::Itinerary;
 use super::link::link;
+use super::proxy_error::ProxyError;
 use super::quotas::Permit;
 use super::relay::{Ending, Relay};
 use super::response::{self, Response};
-use super::trouble::Trouble;
-use super::watch::{Watch, cancelled};
+use super::route_plan::RoutePlan;
 use super::{Gateway, Setup};
 use crate::meter::Meter;
 use crate::meter::id::RequestId;
@@ -53,7 +53,7 @@ pub(super) struct Opening {
     pub started: Instant,
     pub started_at: Timestamp,
     pub caller: Caller,
-    pub itinerary: Itinerary,
+    pub route_plan: RoutePlan,
     pub permit: Option<Permit>,
     pub lowered_cap: Option<u64>,
     pub attribution: Attribution,
@@ -64,7 +64,7 @@ pub(super) struct Exchange {
     // Fields drop in order, so after a panic the receipt exists before the client is told.
     guard: Guard,
     downstream: Downstream,
-    watch: Watch,
+    deadlines: Deadlines,
     id: RequestId,
     gateway: Arc<Gateway>,
     /// It keeps the settings that it began with.
@@ -73,7 +73,7 @@ pub(super) struct Exchange {
     weight: u32,
     route: Route,
     started: Instant,
-    itinerary: Itinerary,
+    route_plan: RoutePlan,
     /// Those of the latest attempt. The target is a position in the model's.
     model: Arc<Model>,
     target: usize,
@@ -91,7 +91,7 @@ pub(super) struct Exchange {
     slot: Option<Slot>,
     attempts: Vec<Attempt>,
     attempt_began: Instant,
-    has_had_a_setback: bool,
+    has_failed_attempt: bool,
     /// How long the request waited for a place, or while an upstream was asked what it is.
     queued: Duration,
     /// There is none until an upstream may have seen the request.
@@ -124,21 +124,21 @@ impl Exchange {
         let permit = opening.permit.take();
         let cap = permit.as_ref().and_then(|permit| permit.grant.cap);
         let receipt = opening.receipt_if_interrupted(request, permit.as_ref());
-        let Opening { id, started, caller, itinerary, trace, .. } = opening;
-        let (model, target) = (itinerary.asked().clone(), itinerary.leg().open[0]);
+        let Opening { id, started, caller, route_plan, trace, .. } = opening;
+        let (model, target) = (route_plan.asked().clone(), route_plan.model_targets().open[0]);
         let most_output = wanted_cap(request, &model).saturating_mul(request.generations());
-        let (outlet, inlet, stopper) = link(gateway.memory.reservation());
+        let (sender, receiver, cancel_handle) = link(gateway.memory.reservation());
         let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
         let exchange = Box::new(Exchange {
-            downstream: Downstream::new(outlet, receipt.id, request.route.protocol()),
-            guard: Guard::open(gateway.clone(), receipt, started, stopper, permit, trace),
-            watch: Watch::new(model.upstreams[target].clone(), started, keep_alive),
+            downstream: Downstream::new(sender, receipt.id, request.route.protocol()),
+            guard: Guard::open(gateway.clone(), receipt, started, cancel_handle, permit, trace),
+            deadlines: Deadlines::new(model.upstreams[target].clone(), started, keep_alive),
             weight: caller.tenant.settings.weight.size() as u32,
             key: caller.key,
             id,
             gateway,
             setup,
-            itinerary,
+            route_plan,
             model,
             target,
             started,
@@ -153,50 +153,55 @@ impl Exchange {
             slot: None,
             attempts: Vec::with_capacity(1),
             attempt_began: started,
-            has_had_a_setback: false,
+            has_failed_attempt: false,
             queued: Duration::ZERO,
             call: None,
         });
-        (exchange, downstream::reply(inlet))
+        (exchange, downstream::reply(receiver))
     }
 
     /// Tries again for as long as that may help, and the client has had no output.
-    pub async fn run(mut self: Box<Self>, held: Box<Held>) {
-        let (mut held, mut setback, mut is_resending) = (Some(held), None, false);
+    pub async fn run(mut self: Box<Self>, replayable: Box<ReplayableRequest>) {
+        let (mut replayable, mut failed_attempt, mut is_resending) =
+            (Some(replayable), None, false);
         let (ending, body) = loop {
-            let Some(request) = &held else { unreachable!("it is kept until there is output") };
-            if !is_resending && let Err(trouble) = self.go_on(request, setback.take()).await {
-                break (Err(trouble), None);
+            let Some(request) = &replayable else {
+                unreachable!("it is kept until there is output")
+            };
+            if !is_resending
+                && let Err(proxy_error) = self.next_attempt(request, failed_attempt.take()).await
+            {
+                break (Err(proxy_error), None);
             }
             let (ending, body) = match self.call_upstream(request).await {
-                Ok(answer) => self.relay(answer, &mut held).await,
+                Ok(answer) => self.relay(answer, &mut replayable).await,
                 Err(error) => (Err(error.into()), None),
             };
-            let trouble = match ending.and_then(|ending| self.require_whole_prompt(ending)) {
+            let proxy_error = match ending.and_then(|ending| self.require_whole_prompt(ending)) {
                 Ok(ending) => break (Ok(ending), body),
                 // Whatever became of the reply afterwards, it was the client that ended it.
-                Err(_) if self.watch.has_read_on() => {
+                Err(_) if self.deadlines.has_read_on() => {
                     break (Err(cancelled(Code::ClientDisconnected).into()), None);
                 }
-                Err(trouble) => trouble,
+                Err(proxy_error) => proxy_error,
             };
-            let is_awaited = held.is_some()
+            let is_awaited = replayable.is_some()
                 && !self.downstream.has_client_left()
                 && !self.downstream.is_past_return();
-            is_resending = is_awaited && self.work_around(&trouble);
+            is_resending = is_awaited && self.work_around(&proxy_error);
             if is_resending {
-                body.into_iter().for_each(|body| self.watch.upstream.recycle(body));
+                body.into_iter().for_each(|body| self.deadlines.upstream.recycle(body));
                 continue;
             }
-            self.report(&trouble);
-            let Some(trigger) = trouble.trigger().filter(|_| is_awaited) else {
-                break (Err(trouble), body);
+            self.report(&proxy_error);
+            let Some(trigger) = proxy_error.trigger().filter(|_| is_awaited) else {
+                break (Err(proxy_error), body);
             };
-            body.into_iter().for_each(|body| self.watch.upstream.recycle(body));
-            setback = Some(self.set_back(trouble, trigger));
+            body.into_iter().for_each(|body| self.deadlines.upstream.recycle(body));
+            failed_attempt = Some(self.fail_attempt(proxy_error, trigger));
         };
-        drop(held);
-        let upstream = self.watch.upstream.clone();
+        drop(replayable);
+        let upstream = self.deadlines.upstream.clone();
         self.settle(ending).await;
         if let Some(body) = body {
             upstream.recycle(read_to_end(body).await);
@@ -207,32 +212,32 @@ impl Exchange {
     async fn relay(
         &mut self,
         answer: Answer,
-        held: &mut Option<Box<Held>>,
-    ) -> (Result<Ending, Trouble>, Option<AnswerBody>) {
+        replayable: &mut Option<Box<ReplayableRequest>>,
+    ) -> (Result<Ending, ProxyError>, Option<AnswerBody>) {
         let (Some(call), Some(slot)) = (&mut self.call, &self.slot) else {
             let error = ApiError::new(Code::InternalError, "An answer came without a call.");
             return (Err(error.into()), None);
         };
         call.status = Some(answer.status);
         self.downstream.headers = headers::for_client(&answer.headers);
-        self.watch.upstream.redactor.headers(&mut self.downstream.headers);
+        self.deadlines.upstream.redactor.headers(&mut self.downstream.headers);
         if !call.ignored.is_empty() {
             self.downstream
                 .headers
                 .extend(call.ignored.join(",").parse().map(|it| (response::IGNORED, it)));
         }
-        if !Arc::ptr_eq(&self.model, self.itinerary.asked()) {
+        if !Arc::ptr_eq(&self.model, self.route_plan.asked()) {
             let name = HeaderValue::from_bytes(self.model.config.name.as_bytes());
             self.downstream.headers.extend(name.map(|name| (response::SERVED_MODEL, name)));
         }
         let header_usage =
             (!call.wire.generates()).then(|| Usage::of_headers(&answer.headers)).flatten();
         let Answer { status, mut body, .. } = { answer };
-        let streaming = held.as_ref().is_some_and(|held| held.request.stream);
+        let streaming = replayable.as_ref().is_some_and(|replayable| replayable.request.stream);
         let relay = Relay {
             gateway: &self.gateway,
             config: &self.setup.config,
-            watch: &mut self.watch,
+            deadlines: &mut self.deadlines,
             downstream: &mut self.downstream,
             meter: &mut call.meter,
             body: &mut body,
@@ -242,7 +247,7 @@ impl Exchange {
             forces_one_tool: call.forces_one_tool,
             translation: call.translation.take(),
             held_output: self.held_output,
-            until_output: held,
+            until_output: replayable,
             slot,
         };
         let ending = relay.run(status, streaming.then_some(call.unasked)).await;
@@ -252,7 +257,7 @@ impl Exchange {
     }
 
     fn begin_attempt(&mut self, target: usize, slot: Slot, reason: &'static str) {
-        let model = &self.itinerary.leg().model;
+        let model = &self.route_plan.model_targets().model;
         if target != self.target || !Arc::ptr_eq(model, &self.model) {
             (self.model, self.target) = (model.clone(), target);
             self.guard.reroute(|receipt| {
@@ -287,7 +292,7 @@ impl Exchange {
             );
         }
         (self.attempt_began, self.call) = (now, None);
-        self.watch.turn_to(upstream, now);
+        self.deadlines.turn_to(upstream, now);
     }
 
     /// Nothing happens if none is under way.
@@ -310,7 +315,7 @@ impl Opening {
     fn receipt_if_interrupted(&mut self, request: &Request, permit: Option<&Permit>) -> Receipt {
         let (attribution, key) = (std::mem::take(&mut self.attribution), &self.caller.key);
         let Opening { id, started_at, .. } = *self;
-        let (model, target) = (self.itinerary.asked(), self.itinerary.leg().open[0]);
+        let (model, target) = (self.route_plan.asked(), self.route_plan.model_targets().open[0]);
         let mut receipt = Receipt {
             id,
             started_at: permit.map_or(started_at, |permit| permit.grant.counted_at),

@@ -11,7 +11,7 @@ use http::{Method, StatusCode};
 use serde_json::json;
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
-use super::link::Stopper;
+use super::link::CancelHandle;
 use super::memory::Memory;
 use super::quotas::Quotas;
 use super::response;
@@ -44,7 +44,7 @@ pub struct Gateway {
     pub(super) memory: Arc<Memory>,
     pub(super) counts: Semaphore,
     pub(super) started_at: Timestamp,
-    pub(super) running: DashMap<RequestId, Stopper>,
+    pub(super) running: DashMap<RequestId, CancelHandle>,
     pub(super) in_flight: AtomicUsize,
     draining: AtomicBool,
     stopped: AtomicBool,

@@ -7,7 +7,7 @@ use std::time::Instant;
 use tokio::task::JoinHandle;
 
 use super::Gateway;
-use super::link::Stopper;
+use super::link::CancelHandle;
 use super::quotas::Permit;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::{Failure, Outcome, Receipt};
@@ -34,12 +34,12 @@ impl Guard {
         gateway: Arc<Gateway>,
         receipt: Receipt,
         started: Instant,
-        stopper: Stopper,
+        cancel_handle: CancelHandle,
         permit: Option<Permit>,
         trace: Option<Box<Trace>>,
     ) -> Guard {
         let id = receipt.id;
-        gateway.running.insert(id, stopper);
+        gateway.running.insert(id, cancel_handle);
         gateway.in_flight.fetch_add(1, Ordering::AcqRel);
         gateway.store.ledger.begin(receipt, started);
         Guard { gateway, id, started, permit, settlement: None, trace, stake: None }

@@ -24,13 +24,13 @@ pub(super) enum Head {
 }
 
 /// The exchange's end. Dropping it ends the stream.
-pub(super) struct Outlet(Arc<Mutex<State>>);
+pub(super) struct BodySender(Arc<Mutex<State>>);
 
 /// The connection's end. hyper drops it when the client leaves.
-pub(super) struct Inlet(Arc<Mutex<State>>);
+pub(super) struct BodyReceiver(Arc<Mutex<State>>);
 
 /// Lets an operator end the request.
-pub(super) struct Stopper(Arc<Mutex<State>>);
+pub(super) struct CancelHandle(Arc<Mutex<State>>);
 
 /// A way to the client's socket that spares an event the turn of the connection's task.
 pub trait Shortcut: Send + Sync {
@@ -66,7 +66,7 @@ struct State {
     exchange: Option<Waker>,
 }
 
-pub(super) fn link(reservation: Reservation) -> (Outlet, Inlet, Stopper) {
+pub(super) fn link(reservation: Reservation) -> (BodySender, BodyReceiver, CancelHandle) {
     let state = Arc::new(Mutex::new(State {
         head: None,
         bytes: BytesMut::new(),
@@ -79,10 +79,10 @@ pub(super) fn link(reservation: Reservation) -> (Outlet, Inlet, Stopper) {
         has_paused: false,
         exchange: None,
     }));
-    (Outlet(state.clone()), Inlet(state.clone()), Stopper(state))
+    (BodySender(state.clone()), BodyReceiver(state.clone()), CancelHandle(state))
 }
 
-impl Outlet {
+impl BodySender {
     pub fn send_head(&self, head: Head) {
         self.tell_connection(|state| state.head = Some(head));
     }
@@ -135,13 +135,13 @@ impl Outlet {
     }
 }
 
-impl Drop for Outlet {
+impl Drop for BodySender {
     fn drop(&mut self) {
         self.tell_connection(|state| (state.ended, state.exchange) = (true, None));
     }
 }
 
-impl Inlet {
+impl BodyReceiver {
     /// `None` if the exchange ended without giving one.
     pub async fn head(&self) -> Option<Head> {
         poll_fn(|cx| {
@@ -180,7 +180,7 @@ impl Inlet {
     }
 }
 
-impl Drop for Inlet {
+impl Drop for BodyReceiver {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         (state.client_left, state.bytes, state.connection) = (true, BytesMut::new(), None);
@@ -196,7 +196,7 @@ impl WantsShortcut {
     }
 }
 
-impl Stopper {
+impl CancelHandle {
     pub fn stop(&self, reason: Code) {
         let mut state = self.0.lock();
         state.stopped = Some(reason);

@@ -5,26 +5,26 @@ mod admission;
 mod affinity;
 mod attribution;
 mod body;
+mod body_reader;
 mod counting;
+mod deadlines;
 mod downstream;
 mod exchange;
 mod following;
 mod gateway;
 mod guard;
-mod intake;
-mod itinerary;
 mod link;
 mod lookups;
 mod memory;
 mod peers;
 mod planning;
+mod proxy_error;
 mod quotas;
 mod relay;
 pub mod response;
+mod route_plan;
 mod succession;
-mod trouble;
 pub mod warnings;
-mod watch;
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -39,10 +39,10 @@ use hyper::body::Incoming;
 use self::admission::Admission;
 use self::attribution::Attribution;
 pub use self::body::Body;
+pub use self::body_reader::Arrivals;
+use self::body_reader::{BodyReader, ReplayableRequest};
 use self::exchange::{Exchange, Opening};
 pub use self::gateway::{Gateway, Reload, Setup, shutting_down};
-pub use self::intake::Arrivals;
-use self::intake::{Held, Intake};
 pub use self::link::{Sent, Shortcut, WantsShortcut};
 use self::lookups::Lookup;
 pub use self::peers::Load;
@@ -64,7 +64,7 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
         return relayed
             .unwrap_or_else(|error| response::error_in(protocol, &error, "").map(Body::from));
     }
-    let mut intake = Intake::new(body, &head.headers);
+    let mut body_reader = BodyReader::new(body, &head.headers);
     if let Some(health) = gateway.health(&head.method, head.uri.path()) {
         return health.map(Body::from);
     }
@@ -74,9 +74,9 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
     };
     let route = Route::from_path(head.uri.path());
     let answer = if route == Some(Route::CountTokens) {
-        Box::pin(counting::answer(&gateway, caller.as_ref(), &head, &mut intake)).await
+        Box::pin(counting::answer(&gateway, caller.as_ref(), &head, &mut body_reader)).await
     } else if let Some(route) = route {
-        forward(&gateway, route, caller.as_ref(), head, &mut intake).await
+        forward(&gateway, route, caller.as_ref(), head, &mut body_reader).await
     } else if let Some(lookup) = Lookup::from_path(head.uri.path()) {
         let asked = async {
             lookup
@@ -88,7 +88,7 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
         Err(response::no_such_route(&head.method, head.uri.path()))
     };
     let mut response = answer.unwrap_or_else(|error| {
-        intake.discard_rest();
+        body_reader.discard_rest();
         let id = RequestId::new(SystemTime::now().into(), rand::random());
         gateway.telemetry.refuse(&Refusal {
             id,
@@ -112,10 +112,10 @@ async fn forward(
     route: Route,
     caller: Option<&Caller>,
     head: Parts,
-    intake: &mut Intake,
+    body_reader: &mut BodyReader,
 ) -> Result<Response, ApiError> {
     access::permit(&head, &Method::POST, caller)?;
-    let body = intake.read(gateway, &gateway.setup().config).await?;
+    let body = body_reader.read(gateway, &gateway.setup().config).await?;
     let setup = gateway.setup();
     let (opening, request) = loop {
         if let Some(successor) = gateway.succession.successor().await {
@@ -131,7 +131,9 @@ async fn forward(
     let lowered_cap = opening.lowered_cap;
     let (exchange, reply) = Exchange::open(gateway.clone(), setup, opening, &request);
     // A task of its own reads the upstream on time whatever the client does, and always settles.
-    tokio::spawn(exchange.run(Box::new(Held { request: *request, headers: head.headers })));
+    tokio::spawn(
+        exchange.run(Box::new(ReplayableRequest { request: *request, headers: head.headers })),
+    );
     let mut response = reply.await;
     response.headers_mut().extend(lowered_cap.map(|cap| (response::MAX_TOKENS, cap.into())));
     Ok(response)
@@ -144,15 +146,15 @@ async fn admit(
     head: &Parts,
     body: Bytes,
 ) -> Result<(Opening, Box<Request>), ApiError> {
-    let (headers, waited) = (&head.headers, intake::wait_to_be_read(head));
+    let (headers, waited) = (&head.headers, body_reader::wait_to_be_read(head));
     let (started, started_at) = (Instant::now() - waited, (SystemTime::now() - waited).into());
     // A body may take any time to come.
     let mut caller = access::current(gateway, headers)?;
 
     let mut request = Box::new(Request::inspect(route, body, config.limits.json_depth)?);
     let model = access::model(catalog, &caller, &request.model).await?;
-    let mut itinerary = planning::itinerary(catalog, &caller, model, &request)?;
-    planning::leave_untranslatable(&mut itinerary, &request, config)?;
+    let mut route_plan = planning::route_plan(catalog, &caller, model, &request)?;
+    planning::leave_untranslatable(&mut route_plan, &request, config)?;
     let id = RequestId::new(started_at, rand::random());
     let admission = Admission {
         id,
@@ -160,20 +162,21 @@ async fn admit(
         caller: &caller,
         headers,
         request: &request,
-        itinerary: &itinerary,
+        route_plan: &route_plan,
     };
     let mut permit = match gateway.cluster {
         None => admission.obtain(gateway, config).await?,
         // Both go to Valkey, and share the wait.
         Some(_) => {
-            let marks = affinity::marks(config, itinerary.leg(), &caller.key.tenant, &request);
-            let recall = affinity::recall(gateway, itinerary.leg(), &marks);
+            let marks =
+                affinity::marks(config, route_plan.model_targets(), &caller.key.tenant, &request);
+            let recall = affinity::recall(gateway, route_plan.model_targets(), &marks);
             Box::pin(join(admission.obtain(gateway, config), recall)).await.0?
         }
     };
     if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero()) {
         let now_is = access::current(gateway, headers)
-            .and_then(|caller| access::narrow(&mut itinerary, &caller).map(|()| caller));
+            .and_then(|caller| access::narrow(&mut route_plan, &caller).map(|()| caller));
         // So that the client's next request finds the hold gone.
         if let Some(settlement) = permit.take_if(|_| now_is.is_err()).and_then(|it| it.settle(None))
         {
@@ -184,7 +187,7 @@ async fn admit(
     let lowered_cap = permit
         .as_ref()
         .and_then(|permit| permit.grant.cap)
-        .filter(|&cap| cap < admission::wanted_cap(&request, itinerary.asked()));
+        .filter(|&cap| cap < admission::wanted_cap(&request, route_plan.asked()));
     let attribution = Attribution::read(headers, request.user.take(), &config.attribution);
     let trace = gateway.telemetry.otlp.as_ref().map(|it| it.begin(headers, started));
     let opening = Opening {
@@ -192,7 +195,7 @@ async fn admit(
         started,
         started_at,
         caller,
-        itinerary,
+        route_plan,
         permit,
         lowered_cap,
         attribution,

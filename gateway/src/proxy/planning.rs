@@ -1,11 +1,11 @@
-//! Draws up a request's itinerary.
+//! Builds the route plan of a request.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::access::open_targets;
-use super::itinerary::{Itinerary, Leg};
+use super::route_plan::{ModelTargets, RoutePlan};
 use crate::config::Config;
 use crate::protocol::api_error::ApiError;
 use crate::protocol::dialect::COMPATIBLE;
@@ -17,33 +17,36 @@ use crate::store::Caller;
 use crate::upstream::{Catalog, Model};
 
 /// Everywhere that the request may go. A fallback that it may not use is left out.
-pub(super) fn itinerary(
+pub(super) fn route_plan(
     catalog: &Catalog,
     caller: &Caller,
     model: Arc<Model>,
     request: &Request,
-) -> Result<Itinerary, ApiError> {
+) -> Result<RoutePlan, ApiError> {
     let has_cost_budget = || caller.holders().iter().any(|it| it.limits().has_cost_budget());
     let fallback = |name: &Arc<str>| {
-        let mut leg = leg(caller, catalog.lookup(name)?, request).ok()?;
-        let targets = &leg.model.config.targets;
-        leg.open.retain(|target| targets[*target].price.is_some() || !has_cost_budget());
-        Some(leg).filter(|leg| !leg.open.is_empty())
+        let mut model_targets = model_targets(caller, catalog.lookup(name)?, request).ok()?;
+        let targets = &model_targets.model.config.targets;
+        model_targets.open.retain(|target| targets[*target].price.is_some() || !has_cost_budget());
+        Some(model_targets).filter(|model_targets| !model_targets.open.is_empty())
     };
-    let first = leg(caller, model.clone(), request)?;
+    let first = model_targets(caller, model.clone(), request)?;
     let fallbacks = model.config.fallbacks.iter().filter_map(fallback);
-    Ok(Itinerary::new([first].into_iter().chain(fallbacks).collect()))
+    Ok(RoutePlan::new([first].into_iter().chain(fallbacks).collect()))
 }
 
 /// Where upstreams differ in protocol, takes out those that the request cannot be translated for. Where they
 /// do not, the first attempt finds that out, and the request is translated only once.
 pub(super) fn leave_untranslatable(
-    itinerary: &mut Itinerary,
+    route_plan: &mut RoutePlan,
     request: &Request,
     config: &Config,
 ) -> Result<(), ApiError> {
-    let wires =
-        itinerary.legs().iter().flat_map(Leg::upstreams).map(|it| it.wire_for(request.route));
+    let wires = route_plan
+        .all_targets()
+        .iter()
+        .flat_map(ModelTargets::upstreams)
+        .map(|it| it.wire_for(request.route));
     let wires = SmallVec::<[Route; 8]>::from_iter(wires);
     let is_one_of_several =
         |wire: &Route| wires.contains(wire) && wires.iter().any(|other| other != wire);
@@ -54,9 +57,9 @@ pub(super) fn leave_untranslatable(
     {
         let to = Destination::new(route, &COMPATIBLE, 1, config.limits.json_depth);
         if let Err(error) = translate::request(request, to) {
-            itinerary
+            route_plan
                 .retain(|model, target| model.upstreams[target].wire_for(request.route) != route);
-            if itinerary.leg().open.is_empty() {
+            if route_plan.model_targets().open.is_empty() {
                 return Err(error);
             }
         }
@@ -68,7 +71,11 @@ pub(super) fn leave_untranslatable(
 ///
 /// A translation may leave out what is not allowed, and is checked again once it is written. So where no target
 /// allows something, those that need a translation stay, and a refusal comes only if `allow` is really in the way.
-fn leg(caller: &Caller, model: Arc<Model>, request: &Request) -> Result<Leg, ApiError> {
+fn model_targets(
+    caller: &Caller,
+    model: Arc<Model>,
+    request: &Request,
+) -> Result<ModelTargets, ApiError> {
     let mut open = open_targets(caller, &model)?;
     for asked @ Asked(extra, _) in request.extras() {
         let allows = |target: usize| model.upstreams[target].allows(extra);
@@ -80,5 +87,5 @@ fn leg(caller: &Caller, model: Arc<Model>, request: &Request) -> Result<Leg, Api
             return Err(asked.refusal());
         }
     }
-    Ok(Leg::new(model, open))
+    Ok(ModelTargets::new(model, open))
 }

@@ -9,11 +9,11 @@ use bytesize::ByteSize;
 use http::StatusCode;
 
 use super::Gateway;
+use super::body_reader::ReplayableRequest;
+use super::deadlines::Deadlines;
 use super::downstream::Downstream;
-use super::intake::Held;
 use super::memory::Reservation;
-use super::trouble::Trouble;
-use super::watch::Watch;
+use super::proxy_error::ProxyError;
 use crate::config::Config;
 use crate::meter::Meter;
 use crate::meter::receipt::Tokens;
@@ -35,7 +35,7 @@ pub(super) struct Relay<'a> {
     pub gateway: &'a Gateway,
     pub config: &'a Config,
     pub slot: &'a Slot,
-    pub watch: &'a mut Watch,
+    pub deadlines: &'a mut Deadlines,
     pub downstream: &'a mut Downstream,
     pub meter: &'a mut Meter,
     pub body: &'a mut AnswerBody,
@@ -51,7 +51,7 @@ pub(super) struct Relay<'a> {
     /// The most output that a budget allows.
     pub held_output: Option<u64>,
     /// It is freed at the client's first output, since nothing is tried again after that.
-    pub until_output: &'a mut Option<Box<Held>>,
+    pub until_output: &'a mut Option<Box<ReplayableRequest>>,
 }
 
 pub(super) enum Ending {
@@ -103,13 +103,13 @@ impl Relay<'_> {
         mut self,
         status: StatusCode,
         streaming: Option<Unasked>,
-    ) -> Result<Ending, Trouble> {
+    ) -> Result<Ending, ProxyError> {
         if !status.is_success() {
-            self.watch.may_be_reasoning = false;
-            self.watch.output_began();
+            self.deadlines.may_be_reasoning = false;
+            self.deadlines.output_began();
             // The status is the news. Neither a body that fails to come nor a client that leaves changes it.
             let report = self
-                .watch
+                .deadlines
                 .over(self.downstream, Box::pin(self.body.collect(MAX_ERROR_BODY_BYTES)))
                 .await;
             let report = report.ok().and_then(Result::ok).unwrap_or_default();
@@ -144,8 +144,8 @@ impl Relay<'_> {
         }
     }
 
-    async fn whole(mut self, opening: Vec<u8>, wants_stream: bool) -> Result<Ending, Trouble> {
-        self.watch.output_began();
+    async fn whole(mut self, opening: Vec<u8>, wants_stream: bool) -> Result<Ending, ProxyError> {
+        self.deadlines.output_began();
         let mut reservation = self.gateway.memory.reservation();
         let mut json = Vec::new();
         let mut piece = Some(opening);
@@ -178,8 +178,14 @@ impl Relay<'_> {
         Ok(Ending::Translated(translation, reservation))
     }
 
-    fn reported(&self, status: StatusCode, report: &[u8]) -> Trouble {
-        Trouble::reported(&self.watch.upstream, self.dialect, self.route.protocol(), status, report)
+    fn reported(&self, status: StatusCode, report: &[u8]) -> ProxyError {
+        ProxyError::reported(
+            &self.deadlines.upstream,
+            self.dialect,
+            self.route.protocol(),
+            status,
+            report,
+        )
     }
 
     fn unusable(&self, why: Malformed) -> ApiError {
@@ -187,14 +193,15 @@ impl Relay<'_> {
     }
 
     async fn next(&mut self) -> Result<Option<Vec<u8>>, ApiError> {
-        let bytes = self.watch.over(self.downstream, self.body.next()).await?.map_err(|error| {
-            let code = match error {
-                ReadError::Cut(_) => Code::UpstreamStreamCut,
-                ReadError::Undecodable(_) => Code::UpstreamInvalidResponse,
-            };
-            self.watch.upstream.error(code, error)
-        })?;
-        self.watch.heard(self.downstream, Instant::now())?;
+        let bytes =
+            self.deadlines.over(self.downstream, self.body.next()).await?.map_err(|error| {
+                let code = match error {
+                    ReadError::Cut(_) => Code::UpstreamStreamCut,
+                    ReadError::Undecodable(_) => Code::UpstreamInvalidResponse,
+                };
+                self.deadlines.upstream.error(code, error)
+            })?;
+        self.deadlines.reset_idle(self.downstream, Instant::now())?;
         Ok(bytes)
     }
 
@@ -208,10 +215,10 @@ impl Relay<'_> {
             "sent {what} larger than the limit of {} (limits.{setting})",
             ByteSize(limit as u64)
         );
-        self.watch.upstream.error(Code::UpstreamReplyTooLarge, problem)
+        self.deadlines.upstream.error(Code::UpstreamReplyTooLarge, problem)
     }
 
     fn invalid(&self, predicate: impl std::fmt::Display) -> ApiError {
-        self.watch.upstream.error(Code::UpstreamInvalidResponse, predicate)
+        self.deadlines.upstream.error(Code::UpstreamInvalidResponse, predicate)
     }
 }

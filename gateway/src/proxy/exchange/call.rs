@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::{Call, Exchange, Held};
+use super::{Call, Exchange, ReplayableRequest};
 use crate::meter::Meter;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::Dialect;
@@ -22,15 +22,15 @@ use crate::upstream::{Answer, Connection, SendError};
 impl Exchange {
     pub(super) async fn call_upstream(
         &mut self,
-        Held { request, headers: client_headers }: &Held,
+        ReplayableRequest { request, headers: client_headers }: &ReplayableRequest,
     ) -> Result<Answer, ApiError> {
-        let upstream = self.watch.upstream.clone();
+        let upstream = self.deadlines.upstream.clone();
         let dialect = match upstream.known_dialect() {
             Some(dialect) => dialect,
             None => {
                 let waiting_since = Instant::now();
                 let detected =
-                    self.watch.over(&mut self.downstream, Box::pin(upstream.dialect())).await;
+                    self.deadlines.over(&mut self.downstream, Box::pin(upstream.dialect())).await;
                 self.queued += waiting_since.elapsed();
                 detected??
             }
@@ -46,7 +46,9 @@ impl Exchange {
             let connection: Connection = match idle.take() {
                 Some(connection) => connection,
                 None => {
-                    self.watch.over(&mut self.downstream, Box::pin(upstream.connect())).await??
+                    self.deadlines
+                        .over(&mut self.downstream, Box::pin(upstream.connect()))
+                        .await??
                 }
             };
             let (call, body) = first.take().map_or_else(|| self.prepare(request, dialect), Ok)?;
@@ -59,12 +61,12 @@ impl Exchange {
             upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
             self.guard.trace.iter_mut().for_each(|trace| trace.call(dialect, &mut headers));
             let outgoing = upstream.request(call.wire, headers, body);
-            self.watch.may_be_reasoning = self.may_hide_reasoning(&call);
+            self.deadlines.may_be_reasoning = self.may_hide_reasoning(&call);
             let send = async {
                 self.call.insert(*call).sent = Instant::now();
                 connection.send(outgoing).await
             };
-            let answered = self.watch.over(&mut self.downstream, pin!(send)).await?;
+            let answered = self.deadlines.over(&mut self.downstream, pin!(send)).await?;
             match answered {
                 Ok(answer) => return Ok(answer),
                 // The upstream closed an idle connection just as it was taken. Whether it saw the
@@ -92,7 +94,7 @@ impl Exchange {
         request: &Request,
         dialect: &'static Dialect,
     ) -> Result<(Box<Call>, Vec<Bytes>), ApiError> {
-        let upstream = &self.watch.upstream;
+        let upstream = &self.deadlines.upstream;
         let upstream_model = &self.model.config.targets[self.target].upstream_model;
         let workarounds = self.lessons.workarounds;
         let mut wire = upstream.wire_for(request.route);
@@ -161,7 +163,7 @@ impl Exchange {
         let mut translated = translate::request(request, to)?;
         // A field that was passed on may mean something only in the upstream's protocol.
         if let Some(asked) =
-            translated.request.extras().find(|asked| !self.watch.upstream.allows(asked.0))
+            translated.request.extras().find(|asked| !self.deadlines.upstream.allows(asked.0))
         {
             return Err(asked.refusal());
         }

@@ -7,41 +7,41 @@ use futures_util::future::join_all;
 use http::HeaderMap;
 
 use super::place::Placed;
-use super::{Call, Exchange, Held};
+use super::{Call, Exchange, ReplayableRequest};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::headers::retry_after;
 use crate::protocol::route::Route;
-use crate::proxy::itinerary::Leg;
-use crate::proxy::trouble::Trouble;
+use crate::proxy::proxy_error::ProxyError;
+use crate::proxy::route_plan::ModelTargets;
 use crate::routing::{Evidence, State, Trigger};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 
 /// How long a request that finds every upstream down waits to hear whether one is back.
-const LAST_LOOK: Duration = Duration::from_millis(500);
+const RECHECK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A failed attempt, kept in case it turns out to be the last.
-pub(super) struct Setback {
-    trouble: Trouble,
+pub(super) struct FailedAttempt {
+    proxy_error: ProxyError,
     headers: HeaderMap,
     call: Option<Call>,
 }
 
 impl Exchange {
     /// Tells the log, the operator and the upstream's lane what a failure says of the upstream.
-    pub(super) fn report(&self, trouble: &Trouble) {
-        let code = trouble.error.code;
+    pub(super) fn report(&self, proxy_error: &ProxyError) {
+        let code = proxy_error.error.code;
         let is_its_fault = code == Code::InvalidTokenCount
-            || trouble.trigger().is_some_and(|trigger| trigger != Trigger::ContextOverflow);
-        if is_its_fault || trouble.trigger().is_some() || trouble.fault().is_some() {
-            self.log_failure(trouble);
+            || proxy_error.trigger().is_some_and(|trigger| trigger != Trigger::ContextOverflow);
+        if is_its_fault || proxy_error.trigger().is_some() || proxy_error.fault().is_some() {
+            self.log_failure(proxy_error);
         }
         if is_its_fault {
-            self.watch.upstream.note_error(
+            self.deadlines.upstream.note_error(
                 self.id,
                 code,
                 self.upstream_status(),
-                trouble.description().into(),
+                proxy_error.description().into(),
             );
         } else if code == Code::OutputOverCap {
             self.learn_of_overrun(Instant::now());
@@ -53,10 +53,10 @@ impl Exchange {
         if !is_its_fault || may_lack_the_route {
             return;
         }
-        let (earlier, name) = (self.attempts.iter().rev().skip(1), self.watch.upstream.name());
+        let (earlier, name) = (self.attempts.iter().rev().skip(1), self.deadlines.upstream.name());
         let is_repeated = earlier.filter(|it| it.status.is_some()).any(|it| it.upstream == *name);
-        self.watch.upstream.learn(match trouble.trigger() {
-            Some(Trigger::Unavailable) => Evidence::Unreachable(trouble.error.message.clone()),
+        self.deadlines.upstream.learn(match proxy_error.trigger() {
+            Some(Trigger::Unavailable) => Evidence::Unreachable(proxy_error.error.message.clone()),
             // An upstream's own message may quote a prompt, and a cause is logged.
             None | Some(Trigger::Error | Trigger::Timeout) if !is_repeated => {
                 Evidence::Failed { cause: code.as_str().into(), tenant: self.key.tenant.clone() }
@@ -69,61 +69,74 @@ impl Exchange {
         });
     }
 
-    pub(super) fn log_failure(&self, trouble: &Trouble) {
-        let (upstream, status) = (self.watch.upstream.name(), self.upstream_status());
-        self.gateway.telemetry.log_failed_attempt(self.id, upstream, trouble.error.code, status);
+    pub(super) fn log_failure(&self, proxy_error: &ProxyError) {
+        let (upstream, status) = (self.deadlines.upstream.name(), self.upstream_status());
+        self.gateway.telemetry.log_failed_attempt(
+            self.id,
+            upstream,
+            proxy_error.error.code,
+            status,
+        );
     }
 
     /// Ends a failed attempt, and rules out what it shows to be of no use.
-    pub(super) fn set_back(&mut self, trouble: Trouble, trigger: Trigger) -> Box<Setback> {
-        let (now, upstream) = (Instant::now(), self.watch.upstream.clone());
-        self.end_attempt(now, Some(trouble.error.code));
+    pub(super) fn fail_attempt(
+        &mut self,
+        proxy_error: ProxyError,
+        trigger: Trigger,
+    ) -> Box<FailedAttempt> {
+        let (now, upstream) = (Instant::now(), self.deadlines.upstream.clone());
+        self.end_attempt(now, Some(proxy_error.error.code));
         // A refused key costs its upstream nothing and will be refused again, so leaving it is no retry.
-        let is_about_account = trouble.error.code == Code::UpstreamAccountError;
+        let is_about_account = proxy_error.error.code == Code::UpstreamAccountError;
         let is_retry =
             matches!(trigger, Trigger::Error | Trigger::RateLimited) && !is_about_account;
-        let backoff = FIRST_BACKOFF * (1 << self.itinerary.retries.min(5));
+        let backoff = FIRST_BACKOFF * (1 << self.route_plan.retries.min(5));
         let pause = backoff
             .mul_f64(0.5 + rand::random::<f64>())
             .max(self.asked_pause().unwrap_or_default());
         // An upstream that talks nonsense would only do so again.
-        let may_pass = is_retry && trouble.error.code != Code::UpstreamInvalidResponse;
-        self.itinerary.note_failure(self.target, trigger, may_pass.then_some(now + pause));
+        let may_pass = is_retry && proxy_error.error.code != Code::UpstreamInvalidResponse;
+        self.route_plan.note_failure(self.target, trigger, may_pass.then_some(now + pause));
 
         // Leaving an upstream that is out of service moves load, and adds none.
-        let is_free = || upstream.view().state != State::Up || self.itinerary.leg().open.is_empty();
-        let may_go_on = match trigger {
+        let is_free = || {
+            upstream.view().state != State::Up || self.route_plan.model_targets().open.is_empty()
+        };
+        let may_retry = match trigger {
             Trigger::Timeout => false,
             _ if !is_retry => true,
-            _ if self.itinerary.retries >= self.setup.config.routing.retries => false,
+            _ if self.route_plan.retries >= self.setup.config.routing.retries => false,
             _ => is_free() || self.setup.catalog.dispatcher.pay_for_retry(upstream.lane),
         };
-        self.itinerary.retries = self.itinerary.retries.saturating_add(is_retry.into());
-        if !may_go_on {
-            self.itinerary.close_leg();
+        self.route_plan.retries = self.route_plan.retries.saturating_add(is_retry.into());
+        if !may_retry {
+            self.route_plan.close_model();
         }
-        self.watch.wait_in_line();
-        self.has_had_a_setback = true;
+        self.deadlines.wait_in_line();
+        self.has_failed_attempt = true;
         let headers =
             Some(self.downstream.start_over()).filter(|_| !is_about_account).unwrap_or_default();
-        Box::new(Setback { trouble, headers, call: self.call.take() })
+        Box::new(FailedAttempt { proxy_error, headers, call: self.call.take() })
     }
 
     /// Begins the next attempt, or gives the error that ends the request.
-    pub(super) async fn go_on(
+    pub(super) async fn next_attempt(
         &mut self,
-        held: &Held,
-        setback: Option<Box<Setback>>,
-    ) -> Result<(), Trouble> {
-        let mut why = setback.as_ref().map(|setback| match setback.trouble.trigger() {
-            Some(Trigger::ContextOverflow) => "context_overflow",
-            _ => "failover",
+        replayable: &ReplayableRequest,
+        failed_attempt: Option<Box<FailedAttempt>>,
+    ) -> Result<(), ProxyError> {
+        let mut why = failed_attempt.as_ref().map(|failed_attempt| {
+            match failed_attempt.proxy_error.trigger() {
+                Some(Trigger::ContextOverflow) => "context_overflow",
+                _ => "failover",
+            }
         });
-        let mut has_looked = !self.attempts.is_empty();
+        let mut has_rechecked = !self.attempts.is_empty();
         let obstacle = loop {
-            let obstacle = match self.itinerary.leg().open.is_empty() {
+            let obstacle = match self.route_plan.model_targets().open.is_empty() {
                 true => None,
-                false => match self.take_place(held).await? {
+                false => match self.acquire_slot(replayable).await? {
                     Ok(Placed { target, slot, reason }) => {
                         self.begin_attempt(target, slot, why.unwrap_or(reason.into()));
                         return Ok(());
@@ -131,58 +144,64 @@ impl Exchange {
                     Err(obstacle) => Some(obstacle),
                 },
             };
-            if let Some(trigger) = self.itinerary.fall_back(obstacle) {
+            if let Some(trigger) = self.route_plan.fall_back(obstacle) {
                 why = Some(fallback_reason(trigger));
-            } else if Box::pin(self.rest()).await? {
+            } else if Box::pin(self.backoff()).await? {
                 why = Some("retry");
-            } else if obstacle == Some(Trigger::Unavailable) && !has_looked {
-                has_looked = true;
-                Box::pin(self.look_again()).await?;
+            } else if obstacle == Some(Trigger::Unavailable) && !has_rechecked {
+                has_rechecked = true;
+                Box::pin(self.recheck_health()).await?;
             } else {
                 break obstacle;
             }
         };
-        Err(self.give_up(setback, obstacle))
+        Err(self.give_up(failed_attempt, obstacle))
     }
 
     /// Waits until an upstream that has failed may be tried again, and tells whether one may.
-    async fn rest(&mut self) -> Result<bool, ApiError> {
-        let rested = self.itinerary.next_rested(self.setup.config.routing.retry_wait);
-        let Some((target, time)) = rested else { return Ok(false) };
+    async fn backoff(&mut self) -> Result<bool, ApiError> {
+        let earliest = self.route_plan.next_after_backoff(self.setup.config.routing.retry_wait);
+        let Some((target, time)) = earliest else { return Ok(false) };
         if !self
             .setup
             .catalog
             .dispatcher
-            .pay_for_retry(self.itinerary.leg().model.upstreams[target].lane)
+            .pay_for_retry(self.route_plan.model_targets().model.upstreams[target].lane)
         {
             return Ok(false);
         }
-        self.watch.over(&mut self.downstream, pin!(tokio::time::sleep_until(time.into()))).await?;
-        self.itinerary.reopen(target);
+        self.deadlines
+            .over(&mut self.downstream, pin!(tokio::time::sleep_until(time.into())))
+            .await?;
+        self.route_plan.reopen(target);
         Ok(true)
     }
 
     /// So that an engine which has just come back need not wait for its next check.
-    async fn look_again(&mut self) -> Result<(), ApiError> {
-        let upstreams = self.itinerary.legs().iter().flat_map(Leg::upstreams);
+    async fn recheck_health(&mut self) -> Result<(), ApiError> {
+        let upstreams = self.route_plan.all_targets().iter().flat_map(ModelTargets::upstreams);
         let down = upstreams.filter(|it| it.view().state == State::Down).map(|it| it.check());
-        let checks = tokio::time::timeout(LAST_LOOK, join_all(down));
-        let _ = self.watch.over(&mut self.downstream, pin!(checks)).await?;
+        let checks = tokio::time::timeout(RECHECK_TIMEOUT, join_all(down));
+        let _ = self.deadlines.over(&mut self.downstream, pin!(checks)).await?;
         Ok(())
     }
 
-    fn give_up(&mut self, setback: Option<Box<Setback>>, obstacle: Option<Trigger>) -> Trouble {
-        let Some(setback) = setback else { return self.blocked_by(obstacle).into() };
+    fn give_up(
+        &mut self,
+        failed_attempt: Option<Box<FailedAttempt>>,
+        obstacle: Option<Trigger>,
+    ) -> ProxyError {
+        let Some(failed_attempt) = failed_attempt else { return self.blocked_by(obstacle).into() };
         let has_others = obstacle.is_some() || self.attempts.len() > 1;
-        if setback.trouble.trigger() == Some(Trigger::Unavailable) && has_others {
+        if failed_attempt.proxy_error.trigger() == Some(Trigger::Unavailable) && has_others {
             return self.blocked_by(obstacle).into();
         }
-        (self.downstream.headers, self.call) = (setback.headers, setback.call);
-        setback.trouble
+        (self.downstream.headers, self.call) = (failed_attempt.headers, failed_attempt.call);
+        failed_attempt.proxy_error
     }
 
     fn blocked_by(&self, obstacle: Option<Trigger>) -> ApiError {
-        let model = self.itinerary.asked();
+        let model = self.route_plan.asked();
         let name = &model.config.name;
         let error = if obstacle == Some(Trigger::QueueFull) {
             let message = format!(

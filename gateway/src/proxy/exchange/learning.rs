@@ -5,12 +5,12 @@ use std::time::Instant;
 use super::{Call, Exchange};
 use crate::meter::Reading;
 use crate::protocol::workarounds::Edit;
-use crate::proxy::trouble::Trouble;
+use crate::proxy::proxy_error::ProxyError;
 
 impl Exchange {
     /// If the refusal may be of the gateway's own edits, begins an attempt without them, in the same place.
-    pub(super) fn work_around(&mut self, trouble: &Trouble) -> bool {
-        let (Some(call), Some(fault)) = (&self.call, trouble.fault()) else { return false };
+    pub(super) fn work_around(&mut self, proxy_error: &ProxyError) -> bool {
+        let (Some(call), Some(fault)) = (&self.call, proxy_error.fault()) else { return false };
         let before = self.lessons.workarounds;
         let Some(workarounds) =
             before.after_refusal(&call.edits, fault).filter(|_| !call.meter.has_output())
@@ -18,16 +18,16 @@ impl Exchange {
             return false;
         };
         if before.allows(Edit::CacheSalt) && !workarounds.allows(Edit::CacheSalt) {
-            let name = self.watch.upstream.name();
+            let name = self.deadlines.upstream.name();
             log::warn!(
                 "upstream '{name}' refuses cache_salt, so tenants share its prefix cache; upgrade it"
             );
         }
         self.lessons.workarounds = workarounds;
-        self.log_failure(trouble);
-        self.end_attempt_but_keep_place(Instant::now(), Some(trouble.error.code));
+        self.log_failure(proxy_error);
+        self.end_attempt_but_keep_place(Instant::now(), Some(proxy_error.error.code));
         self.downstream.start_over();
-        self.watch.wait_in_line();
+        self.deadlines.wait_in_line();
         self.note_attempt("edit_refused");
         true
     }

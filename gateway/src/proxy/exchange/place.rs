@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Exchange, Held};
+use super::{Exchange, ReplayableRequest};
 use crate::protocol::api_error::ApiError;
 use crate::proxy::{access, affinity};
 use crate::routing::{Ask, Customer, Reason, Trigger};
@@ -22,19 +22,20 @@ pub(super) struct Placed {
 
 impl Exchange {
     /// The inner error is what stands in the way on this model.
-    pub(super) async fn take_place(
+    pub(super) async fn acquire_slot(
         &mut self,
-        held: &Held,
+        replayable: &ReplayableRequest,
     ) -> Result<Result<Placed, Trigger>, ApiError> {
-        let (setup, request, leg) = (&self.setup, &held.request, self.itinerary.leg());
-        let (dispatcher, model) = (&setup.catalog.dispatcher, &leg.model);
-        let policy = affinity::policy(&setup.config, leg);
-        let marks = affinity::marks(&setup.config, leg, &self.key.tenant, request);
+        let (setup, request, model_targets) =
+            (&self.setup, &replayable.request, self.route_plan.model_targets());
+        let (dispatcher, model) = (&setup.catalog.dispatcher, &model_targets.model);
+        let policy = affinity::policy(&setup.config, model_targets);
+        let marks = affinity::marks(&setup.config, model_targets, &self.key.tenant, request);
         // For the model that was asked for, this was done along with its admission.
-        if !Arc::ptr_eq(model, self.itinerary.asked()) {
-            Box::pin(affinity::recall(&self.gateway, leg, &marks)).await;
+        if !Arc::ptr_eq(model, self.route_plan.asked()) {
+            Box::pin(affinity::recall(&self.gateway, model_targets, &marks)).await;
         }
-        let bound = leg.upstreams().map(|it| it.config.queue).min().unwrap_or(0).max(1);
+        let bound = model_targets.upstreams().map(|it| it.config.queue).min().unwrap_or(0).max(1);
         let room = setup.config.limits.bodies_in_memory as f64 * QUEUE_ROOM;
         let customer = Customer {
             tenant: self.key.tenant.clone(),
@@ -43,7 +44,7 @@ impl Exchange {
             seats: ((request.body.len() as f64 / room * f64::from(bound)).ceil() as u32)
                 .clamp(1, bound),
         };
-        let candidates = leg.candidates();
+        let candidates = model_targets.candidates();
         let mut ask = Ask {
             customer: &customer,
             candidates: &candidates,
@@ -51,10 +52,11 @@ impl Exchange {
             prompt_tokens: request.mean_context(),
             home: dispatcher.home_of(&marks),
             turns: &model.turns,
-            leaves_on: self.itinerary.leaves_on(),
+            leaves_on: self.route_plan.leaves_on(),
         };
         let began = Instant::now();
-        let limit = leg.upstreams().map(|it| it.config.timeouts.queue).max().unwrap_or_default();
+        let limit =
+            model_targets.upstreams().map(|it| it.config.timeouts.queue).max().unwrap_or_default();
         let (mut ticket, mut has_left_home) = (None, false);
         let (slot, reason) = loop {
             let waiting = match dispatcher.enter(&ask, ticket) {
@@ -66,7 +68,8 @@ impl Exchange {
             let until = began + waiting.patience.map_or(limit, |it| it.min(limit / 2));
             let since = Instant::now();
             ticket = Some(waiting.ticket);
-            let news = self.watch.over(&mut self.downstream, Box::pin(waiting.news(until))).await;
+            let news =
+                self.deadlines.over(&mut self.downstream, Box::pin(waiting.news(until))).await;
             self.queued += since.elapsed();
             match news? {
                 Some(News::Granted(slot)) => break (slot, reason),
@@ -78,13 +81,13 @@ impl Exchange {
             }
         };
         let reason = if has_left_home { Reason::Spill } else { reason };
-        let target = leg.target_on(slot.place.lane);
+        let target = model_targets.target_on(slot.place.lane);
         if ticket.is_some() || !self.attempts.is_empty() {
             // After a hand-over, rights are changed through the other process.
             if self.gateway.succession.is_underway() {
                 Box::pin(self.gateway.store.catch_up()).await?;
             }
-            access::confirm(&self.gateway, &held.headers, model, target)?;
+            access::confirm(&self.gateway, &replayable.headers, model, target)?;
         }
         dispatcher.remember(marks.left(), slot.place.lane);
         if let Some(cluster) = &self.gateway.cluster {

@@ -10,21 +10,23 @@ use crate::meter::receipt::{Failure, Flag, Outcome, Receipt, Speed, TokenSource}
 use crate::meter::time::milliseconds;
 use crate::meter::{Clock, Reading};
 use crate::protocol::api_error::{ApiError, Code};
+use crate::proxy::deadlines::cancelled;
 use crate::proxy::gateway::ledger_unavailable;
+use crate::proxy::proxy_error::ProxyError;
 use crate::proxy::relay::{Ending, LastBytes};
-use crate::proxy::trouble::Trouble;
-use crate::proxy::watch::cancelled;
 use crate::telemetry::Refusal;
 
 impl Exchange {
     /// Records the receipt, and only then lets the client see the end of its reply.
-    pub(super) async fn settle(mut self: Box<Self>, ending: Result<Ending, Trouble>) {
+    pub(super) async fn settle(mut self: Box<Self>, ending: Result<Ending, ProxyError>) {
         let ended = Instant::now();
-        self.end_attempt(ended, ending.as_ref().err().map(|trouble| trouble.error.code));
-        let (trouble, reading) = match ending {
-            Err(trouble) if self.is_refusal(&trouble.error) => return self.refuse(trouble).await,
-            Err(trouble) => (trouble, None),
-            Ok(_) if self.watch.has_read_on() => {
+        self.end_attempt(ended, ending.as_ref().err().map(|proxy_error| proxy_error.error.code));
+        let (proxy_error, reading) = match ending {
+            Err(proxy_error) if self.is_refusal(&proxy_error.error) => {
+                return self.refuse(proxy_error).await;
+            }
+            Err(proxy_error) => (proxy_error, None),
+            Ok(_) if self.deadlines.has_read_on() => {
                 let reading = self
                     .final_reading(ended)
                     .map(|reading| Reading { speed: Speed::default(), ..reading });
@@ -36,22 +38,22 @@ impl Exchange {
             {
                 Ok((ending, reading)) => return self.succeed(ending, reading, ended).await,
                 Err(error) => {
-                    let trouble = error.into();
-                    self.report(&trouble);
-                    (trouble, None)
+                    let proxy_error = error.into();
+                    self.report(&proxy_error);
+                    (proxy_error, None)
                 }
             },
         };
-        let reading = reading.unwrap_or_else(|| self.reading_after(trouble.outcome(), ended));
-        let status = self.downstream.status_with(&trouble.error);
-        let failure = Failure::new(trouble.error.code, self.upstream_status());
+        let reading = reading.unwrap_or_else(|| self.reading_after(proxy_error.outcome(), ended));
+        let status = self.downstream.status_with(&proxy_error.error);
+        let failure = Failure::new(proxy_error.error.code, self.upstream_status());
         let fill = self.filler();
         self.guard.settle(
-            |receipt| fill(receipt, trouble.outcome(), status, Some(failure), reading),
+            |receipt| fill(receipt, proxy_error.outcome(), status, Some(failure), reading),
             |_| {},
         );
         self.guard.await_settlement().await;
-        self.downstream.fail(trouble);
+        self.downstream.fail(proxy_error);
     }
 
     async fn succeed(mut self: Box<Self>, ending: LastBytes, mut reading: Reading, ended: Instant) {
@@ -64,12 +66,12 @@ impl Exchange {
             .as_ref()
             .filter(|_| reading.flags.contains(&Flag::CachedUnknown) && !reading.is_estimate())
         {
-            self.watch.upstream.warn_of_missing_cached_count(call.dialect);
+            self.deadlines.upstream.warn_of_missing_cached_count(call.dialect);
         }
         self.setup
             .catalog
             .dispatcher
-            .learn_of_success(self.watch.upstream.lane, self.prefill(&reading));
+            .learn_of_success(self.deadlines.upstream.lane, self.prefill(&reading));
         let fill = self.filler();
         let (downstream, upstream_status) = (&self.downstream, self.upstream_status());
         let had_output = self.downstream.has_sent_output();
@@ -105,7 +107,7 @@ impl Exchange {
     /// Whether it was turned away before any upstream had it. Whether a request can be translated, or counted
     /// truly, depends on the engine, and so is known only once it has one.
     fn is_refusal(&self, error: &ApiError) -> bool {
-        let is_unsent = !self.has_had_a_setback && self.attempts.len() <= 1 && self.call.is_none();
+        let is_unsent = !self.has_failed_attempt && self.attempts.len() <= 1 && self.call.is_none();
         is_unsent
             && (400..499).contains(&error.status.as_u16())
             && error.code != Code::StoppedByOperator
@@ -119,15 +121,15 @@ impl Exchange {
         Some((computed, Duration::try_from_secs_f64(ms / 1000.0).ok()?))
     }
 
-    async fn refuse(mut self: Box<Self>, trouble: Trouble) {
+    async fn refuse(mut self: Box<Self>, proxy_error: ProxyError) {
         self.gateway.telemetry.refuse(&Refusal {
             id: self.guard.withdraw(),
             route: Some(self.route.path()),
             key: Some(&self.key),
-            error: &trouble.error,
+            error: &proxy_error.error,
         });
         self.guard.await_settlement().await;
-        self.downstream.fail(trouble);
+        self.downstream.fail(proxy_error);
     }
 
     /// The figures of a reply that has ended, if it has valid counts.
@@ -137,7 +139,7 @@ impl Exchange {
     }
 
     fn reading_if_finished(&self, ended: Instant) -> Result<Reading, ApiError> {
-        let upstream = &self.watch.upstream;
+        let upstream = &self.deadlines.upstream;
         let reading = self.final_reading(ended).or_else(|| {
             let call = self
                 .call

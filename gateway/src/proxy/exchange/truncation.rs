@@ -12,8 +12,8 @@ use crate::protocol::dialect::Dialect;
 use crate::protocol::fit_check::{FitCheck, PromptFit};
 use crate::protocol::request::Request;
 use crate::protocol::route::{Protocol, Route};
+use crate::proxy::proxy_error::ProxyError;
 use crate::proxy::relay::Ending;
-use crate::proxy::trouble::Trouble;
 
 impl Exchange {
     /// Asks before the call, so that a stream can still get a true status, or go elsewhere.
@@ -26,7 +26,7 @@ impl Exchange {
         dialect: &Dialect,
         least_context: u64,
     ) -> Result<(), ApiError> {
-        let upstream = self.watch.upstream.clone();
+        let upstream = self.deadlines.upstream.clone();
         let model = self.model.config.targets[self.target].upstream_model.clone();
         let context = upstream.context_of(&model);
         self.prompt_fit = Some(PromptFit::Unknown);
@@ -42,7 +42,8 @@ impl Exchange {
         else {
             return Ok(());
         };
-        let fit = self.watch.over(&mut self.downstream, pin!(upstream.check_fit(check))).await?;
+        let fit =
+            self.deadlines.over(&mut self.downstream, pin!(upstream.check_fit(check))).await?;
         self.prompt_fit = Some(fit);
         if context.is_none() && fit != PromptFit::Unknown {
             // The check has loaded the model, so the engine can now tell its context.
@@ -55,9 +56,9 @@ impl Exchange {
     }
 
     /// Where the engine could not be asked, its count has to tell.
-    pub(super) fn require_whole_prompt(&self, ending: Ending) -> Result<Ending, Trouble> {
+    pub(super) fn require_whole_prompt(&self, ending: Ending) -> Result<Ending, ProxyError> {
         let is_in_doubt = self.prompt_fit == Some(PromptFit::Unknown)
-            && self.watch.upstream.config.on_truncation == OnTruncation::Reject;
+            && self.deadlines.upstream.config.on_truncation == OnTruncation::Reject;
         if is_in_doubt
             && self
                 .final_reading(Instant::now())
@@ -74,7 +75,7 @@ impl Exchange {
             Some(PromptFit::Truncated) => true,
             Some(PromptFit::Unknown) => {
                 let context = self
-                    .watch
+                    .deadlines
                     .upstream
                     .context_of(&self.model.config.targets[self.target].upstream_model);
                 // Embeddings count several inputs together.
@@ -93,6 +94,6 @@ impl Exchange {
             "{verb} the prompt, which is longer than the model's context{}",
             context.unwrap_or_default()
         );
-        self.watch.upstream.error(Code::ContextLengthExceeded, problem)
+        self.deadlines.upstream.error(Code::ContextLengthExceeded, problem)
     }
 }

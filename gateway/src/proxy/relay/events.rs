@@ -17,7 +17,7 @@ use crate::protocol::spare;
 use crate::protocol::sse::{EventTooLarge, Frame, Framer};
 use crate::protocol::translate::Translation;
 use crate::proxy::memory::Reservation;
-use crate::proxy::trouble::Trouble;
+use crate::proxy::proxy_error::ProxyError;
 
 /// The longest that a finish chunk waits for the member that belongs on it.
 const FINISH_CHUNK_PATIENCE: Duration = Duration::from_millis(50);
@@ -65,7 +65,7 @@ impl Relay<'_> {
         mut self,
         opening: Vec<u8>,
         streaming: Option<Unasked>,
-    ) -> Result<Ending, Trouble> {
+    ) -> Result<Ending, ProxyError> {
         let dialect = self.dialect.on(self.route);
         let sink = match (self.translation.take(), streaming) {
             (Some(translation), _) => Sink::Translated(translation),
@@ -95,9 +95,11 @@ impl Relay<'_> {
         }
         let last_event = match last_event {
             // Everything but the goodbye has come.
-            Err(trouble)
-                if matches!(trouble.error.code, Code::UpstreamStreamCut | Code::IdleTimeout)
-                    && self.meter.has_it_all() =>
+            Err(proxy_error)
+                if matches!(
+                    proxy_error.error.code,
+                    Code::UpstreamStreamCut | Code::IdleTimeout
+                ) && self.meter.has_it_all() =>
             {
                 self.meter.end_at_last_chunk();
                 Vec::new()
@@ -119,7 +121,7 @@ impl Relay<'_> {
         &mut self,
         stream: &mut Stream,
         opening: Vec<u8>,
-    ) -> Result<Vec<u8>, Trouble> {
+    ) -> Result<Vec<u8>, ProxyError> {
         let limit = self.config.limits.event;
         let mut framer = Framer::new(limit);
         let mut arrival = Some(opening);
@@ -145,7 +147,7 @@ impl Relay<'_> {
                 return Ok(Vec::new());
             }
             if matches!(stream.sink, Sink::Translated(_)) {
-                self.watch.mind_silence(self.downstream, Instant::now());
+                self.deadlines.keep_alive_if_silent(self.downstream, Instant::now());
             }
             self.pass_on(stream, framer.buffered()).await?;
             arrival = self.next_for(stream).await?;
@@ -153,7 +155,7 @@ impl Relay<'_> {
     }
 
     /// Meters a frame and gives it to the sink. Tells whether it was the last.
-    fn take_frame(&mut self, stream: &mut Stream, frame: &Frame<'_>) -> Result<bool, Trouble> {
+    fn take_frame(&mut self, stream: &mut Stream, frame: &Frame<'_>) -> Result<bool, ProxyError> {
         let data = frame.data().unwrap_or_default();
         match (stream.reader.frame(frame, &data), &mut stream.sink) {
             (Ok(Event::Chunk(chunk)), _) => {
@@ -190,15 +192,15 @@ impl Relay<'_> {
         if let Some(held) = self.held_output.filter(|&held| self.meter.least_output() > held) {
             let problem =
                 format!("ran past the {held} output tokens that the budget holds, so it was cut");
-            return Err(self.watch.upstream.error(Code::OutputOverCap, problem));
+            return Err(self.deadlines.upstream.error(Code::OutputOverCap, problem));
         }
         if chunk.has_output() || chunk.finishes_a_choice() {
-            self.watch.output_began();
-            self.watch.outlasts_client = self.meter.is_finished(false);
-            self.watch.reads_on_for_usage = self.dialect.may_hide_reasoning;
+            self.deadlines.output_began();
+            self.deadlines.outlasts_client = self.meter.is_finished(false);
+            self.deadlines.reads_on_for_usage = self.dialect.may_hide_reasoning;
         }
         if chunk.has_output() || chunk.begins_reasoning.is_some() {
-            self.watch.may_be_reasoning = self.meter.is_reasoning();
+            self.deadlines.may_be_reasoning = self.meter.is_reasoning();
         }
         // The last event is sent only if the request succeeds.
         if let Some(progress) = stream.progress.as_mut().filter(|_| !chunk.is_last) {
@@ -240,7 +242,7 @@ impl Relay<'_> {
         stream.reservation.resize(unframed_bytes + stream.sink.size())?;
         if stream.sink.is_streamed() && !self.downstream.flush() {
             let waiting_since = Instant::now();
-            Box::pin(self.watch.wait_for_room(
+            Box::pin(self.deadlines.wait_for_room(
                 self.downstream,
                 self.slot,
                 self.config.timeouts.client,
@@ -271,7 +273,7 @@ impl Relay<'_> {
     /// `[DONE]` does not prove success, and neither does a body that ends cleanly.
     fn check_finished(&self, stream: &Stream, saw_done: bool) -> Result<(), ApiError> {
         if !stream.has_events {
-            self.gateway.telemetry.metrics.count_empty_stream(self.watch.upstream.name());
+            self.gateway.telemetry.metrics.count_empty_stream(self.deadlines.upstream.name());
             return Err(self.invalid("sent neither JSON nor a stream with any event in it"));
         }
         if self.meter.is_finished(saw_done) {
@@ -282,6 +284,8 @@ impl Relay<'_> {
     }
 
     fn cut(&self, place: &str) -> ApiError {
-        self.watch.upstream.error(Code::UpstreamStreamCut, format_args!("ended its stream {place}"))
+        self.deadlines
+            .upstream
+            .error(Code::UpstreamStreamCut, format_args!("ended its stream {place}"))
     }
 }

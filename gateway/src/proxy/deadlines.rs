@@ -22,7 +22,7 @@ const STALL_WHILE_WANTED: Duration = Duration::from_secs(5);
 /// How long a reply is read on after its client has left, in the hope of its usage.
 const READ_ON_FOR_USAGE: Duration = Duration::from_secs(2);
 
-pub(super) struct Watch {
+pub(super) struct Deadlines {
     pub upstream: Arc<Upstream>,
     /// It is moved only when it fires or must fire sooner, so an event costs no timer work.
     timer: Pin<Box<Sleep>>,
@@ -50,7 +50,7 @@ enum Phase {
         since: Instant,
     },
     Flowing {
-        last_heard: Instant,
+        last_byte_at: Instant,
     },
 }
 
@@ -60,10 +60,14 @@ struct KeepAlive {
     interval: Duration,
 }
 
-impl Watch {
+impl Deadlines {
     /// `keep_alive` is how long a streaming client is left with nothing before the first output.
-    pub fn new(upstream: Arc<Upstream>, started: Instant, keep_alive: Option<Duration>) -> Watch {
-        Watch {
+    pub fn new(
+        upstream: Arc<Upstream>,
+        started: Instant,
+        keep_alive: Option<Duration>,
+    ) -> Deadlines {
+        Deadlines {
             timer: Box::pin(tokio::time::sleep_until(
                 (started + upstream.config.timeouts.first_token).into(),
             )),
@@ -99,15 +103,19 @@ impl Watch {
     /// From here the idle time-out applies, in place of the one for the first token.
     pub fn output_began(&mut self) {
         if !self.is_flowing() {
-            self.phase = Phase::Flowing { last_heard: Instant::now() };
+            self.phase = Phase::Flowing { last_byte_at: Instant::now() };
         }
     }
 
     /// Notes that bytes came. The deadlines are checked here too, since an upstream that never
     /// pauses never lets the timer be looked at.
-    pub fn heard(&mut self, downstream: &mut Downstream, now: Instant) -> Result<(), ApiError> {
+    pub fn reset_idle(
+        &mut self,
+        downstream: &mut Downstream,
+        now: Instant,
+    ) -> Result<(), ApiError> {
         match &mut self.phase {
-            Phase::Flowing { last_heard } => *last_heard = now,
+            Phase::Flowing { last_byte_at } => *last_byte_at = now,
             Phase::BeforeOutput { since } if self.may_be_reasoning => *since = now,
             _ => {}
         }
@@ -115,7 +123,7 @@ impl Watch {
     }
 
     /// A translation may withhold a tool call for minutes, which a proxy in front would take for a stall.
-    pub fn mind_silence(&mut self, downstream: &mut Downstream, now: Instant) {
+    pub fn keep_alive_if_silent(&mut self, downstream: &mut Downstream, now: Instant) {
         let Some(KeepAlive { due, interval }) = &mut self.keep_alive else { return };
         if !downstream.has_sent_output() || (downstream.unsent.is_empty() && now < *due) {
             return;
@@ -163,8 +171,8 @@ impl Watch {
                 return Err(ApiError::new(Code::ClientStalled, message));
             }
         }
-        if let Phase::Flowing { last_heard } = &mut self.phase {
-            *last_heard = Instant::now();
+        if let Phase::Flowing { last_byte_at } = &mut self.phase {
+            *last_byte_at = Instant::now();
         }
         Ok(())
     }
@@ -227,13 +235,13 @@ impl Watch {
             Phase::BeforeOutput { since } => {
                 (since + timeouts.first_token, Code::FirstTokenTimeout, timeouts.first_token)
             }
-            Phase::Flowing { last_heard } => {
+            Phase::Flowing { last_byte_at } => {
                 let limit = if self.may_be_reasoning {
                     timeouts.idle.max(timeouts.first_token)
                 } else {
                     timeouts.idle
                 };
-                (last_heard + limit, Code::IdleTimeout, limit)
+                (last_byte_at + limit, Code::IdleTimeout, limit)
             }
         };
         if let Some(left_at) = self.client_left_at.filter(|&at| at + READ_ON_FOR_USAGE < of_phase.0)

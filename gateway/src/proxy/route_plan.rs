@@ -11,25 +11,25 @@ use crate::routing::{Candidate, LaneId, State, Trigger};
 use crate::upstream::{Model, Upstream};
 
 /// The model that was asked for, and then its fallbacks.
-pub(super) struct Itinerary {
-    legs: SmallVec<[Leg; 1]>,
+pub(super) struct RoutePlan {
+    all_targets: SmallVec<[ModelTargets; 1]>,
     at: usize,
     /// What the latest attempt on this model met with.
     trigger: Option<Trigger>,
     pub retries: u8,
 }
 
-pub(super) struct Leg {
+pub(super) struct ModelTargets {
     pub model: Arc<Model>,
     /// Positions in the model's targets that may be tried now.
     pub open: SmallVec<[usize; 4]>,
     /// Those that have failed, each with when it may be tried again.
-    resting: Vec<(usize, Instant)>,
+    backoff_until: Vec<(usize, Instant)>,
 }
 
-impl Leg {
-    pub fn new(model: Arc<Model>, open: SmallVec<[usize; 4]>) -> Leg {
-        Leg { model, open, resting: Vec::new() }
+impl ModelTargets {
+    pub fn new(model: Arc<Model>, open: SmallVec<[usize; 4]>) -> ModelTargets {
+        ModelTargets { model, open, backoff_until: Vec::new() }
     }
 
     pub fn upstreams(&self) -> impl Iterator<Item = &Arc<Upstream>> {
@@ -63,34 +63,38 @@ impl Leg {
     }
 }
 
-impl Itinerary {
-    /// The first leg must have a target.
-    pub fn new(legs: SmallVec<[Leg; 1]>) -> Itinerary {
-        Itinerary { legs, at: 0, trigger: None, retries: 0 }
+impl RoutePlan {
+    /// The first model must have a target.
+    pub fn new(all_targets: SmallVec<[ModelTargets; 1]>) -> RoutePlan {
+        RoutePlan { all_targets, at: 0, trigger: None, retries: 0 }
     }
 
     pub fn asked(&self) -> &Arc<Model> {
-        &self.legs[0].model
+        &self.all_targets[0].model
     }
 
-    pub fn leg(&self) -> &Leg {
-        &self.legs[self.at]
+    pub fn model_targets(&self) -> &ModelTargets {
+        &self.all_targets[self.at]
     }
 
-    pub fn legs(&self) -> &[Leg] {
-        &self.legs
+    pub fn all_targets(&self) -> &[ModelTargets] {
+        &self.all_targets
     }
 
     /// Of fallbacks, it keeps only those that still have a target.
     pub fn retain(&mut self, is_kept: impl Fn(&Model, usize) -> bool) {
-        self.legs.iter_mut().for_each(|leg| leg.open.retain(|it| is_kept(&leg.model, *it)));
+        self.all_targets.iter_mut().for_each(|model_targets| {
+            model_targets.open.retain(|it| is_kept(&model_targets.model, *it))
+        });
         let asked = self.asked().clone();
-        self.legs.retain(|leg| Arc::ptr_eq(&leg.model, &asked) || !leg.open.is_empty());
+        self.all_targets.retain(|model_targets| {
+            Arc::ptr_eq(&model_targets.model, &asked) || !model_targets.open.is_empty()
+        });
     }
 
     /// The triggers for which a later model is ready to step in.
     pub fn leaves_on(&self) -> &[Trigger] {
-        let mut later = self.legs[self.at + 1..].iter().flat_map(Leg::upstreams);
+        let mut later = self.all_targets[self.at + 1..].iter().flat_map(ModelTargets::upstreams);
         if later.any(|it| it.view().state == State::Up) {
             &self.asked().config.fallback_on
         } else {
@@ -100,18 +104,18 @@ impl Itinerary {
 
     /// Without `again_at`, the target is not tried again.
     pub fn note_failure(&mut self, target: usize, trigger: Trigger, again_at: Option<Instant>) {
-        let Leg { model, open, resting } = &mut self.legs[self.at];
+        let ModelTargets { model, open, backoff_until } = &mut self.all_targets[self.at];
         let too_small = model.context_at(target).filter(|_| trigger == Trigger::ContextOverflow);
         let is_as_small = |other| model.context_at(other).is_some_and(|it| Some(it) <= too_small);
         open.retain(|other| *other != target && !is_as_small(*other));
-        resting.extend(again_at.map(|time| (target, time)));
+        backoff_until.extend(again_at.map(|time| (target, time)));
         self.trigger = Some(trigger);
     }
 
     /// Nothing more is tried on this model.
-    pub fn close_leg(&mut self) {
-        let leg = &mut self.legs[self.at];
-        (leg.open, leg.resting) = Default::default();
+    pub fn close_model(&mut self) {
+        let model_targets = &mut self.all_targets[self.at];
+        (model_targets.open, model_targets.backoff_until) = Default::default();
     }
 
     /// Moves to the next model that is in service, if there is one and its operator asks for that. `obstacle` is what keeps
@@ -124,20 +128,21 @@ impl Itinerary {
         };
         let trigger = [self.trigger, obstacle].into_iter().flatten().find(is_named)?;
         let is_usable = |it: &Arc<Upstream>| it.view().state.is_usable();
-        let mut later = self.at + 1..self.legs.len();
-        let next = later.find(|&at| self.legs[at].upstreams().any(is_usable))?;
+        let mut later = self.at + 1..self.all_targets.len();
+        let next = later.find(|&at| self.all_targets[at].upstreams().any(is_usable))?;
         (self.at, self.trigger, self.retries) = (next, None, 0);
         Some(trigger)
     }
 
     /// Of the targets that have failed, the first that may be tried again, if that is within `patience`.
-    pub fn next_rested(&mut self, patience: Duration) -> Option<(usize, Instant)> {
-        let resting = &mut self.legs[self.at].resting;
-        let first = (0..resting.len()).min_by_key(|&at| resting[at].1)?;
-        (resting[first].1 <= Instant::now() + patience).then(|| resting.swap_remove(first))
+    pub fn next_after_backoff(&mut self, patience: Duration) -> Option<(usize, Instant)> {
+        let backoff_until = &mut self.all_targets[self.at].backoff_until;
+        let first = (0..backoff_until.len()).min_by_key(|&at| backoff_until[at].1)?;
+        (backoff_until[first].1 <= Instant::now() + patience)
+            .then(|| backoff_until.swap_remove(first))
     }
 
     pub fn reopen(&mut self, target: usize) {
-        self.legs[self.at].open.push(target);
+        self.all_targets[self.at].open.push(target);
     }
 }

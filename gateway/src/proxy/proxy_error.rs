@@ -21,7 +21,7 @@ const OVERLOADED: u16 = 529;
 /// How Anthropic begins its refusal of a long prompt.
 const TOO_LONG: &str = "prompt is too long";
 
-pub(super) struct Trouble {
+pub(super) struct ProxyError {
     pub error: ApiError,
     report: Option<Box<Report>>,
 }
@@ -36,13 +36,13 @@ struct Report {
     description: String,
 }
 
-impl From<ApiError> for Trouble {
-    fn from(error: ApiError) -> Trouble {
-        Trouble { error, report: None }
+impl From<ApiError> for ProxyError {
+    fn from(error: ApiError) -> ProxyError {
+        ProxyError { error, report: None }
     }
 }
 
-impl Trouble {
+impl ProxyError {
     /// An upstream's report of a failure: a reply with an error status, or an error under 200.
     pub fn reported(
         upstream: &Upstream,
@@ -50,7 +50,7 @@ impl Trouble {
         wire: Protocol,
         status: StatusCode,
         body: &[u8],
-    ) -> Trouble {
+    ) -> ProxyError {
         let json = upstream.redactor.body(body);
         let fault = Fault::read(&json, status, dialect);
         let what = if status.is_success() {
@@ -79,7 +79,7 @@ impl Trouble {
                     .unwrap_or(StatusCode::BAD_REQUEST);
             }
         }
-        Trouble { error, report: Some(Box::new(Report { fault, json, wire, description })) }
+        ProxyError { error, report: Some(Box::new(Report { fault, json, wire, description })) }
     }
 
     pub fn fault(&self) -> Option<&Fault> {

@@ -31,24 +31,24 @@ pub trait Arrivals: Send + Sync {
 }
 
 /// A request as it came, which is kept for as long as it may be tried again.
-pub(super) struct Held {
+pub(super) struct ReplayableRequest {
     pub request: Request,
     pub headers: HeaderMap,
 }
 
-pub(super) struct Intake {
+pub(super) struct BodyReader {
     body: Incoming,
     is_compressed: bool,
     /// Whether the client sends its body only once it is told to.
     awaits_go_ahead: bool,
 }
 
-impl Intake {
-    pub fn new(body: Incoming, headers: &HeaderMap) -> Intake {
+impl BodyReader {
+    pub fn new(body: Incoming, headers: &HeaderMap) -> BodyReader {
         let is_compressed = headers
             .get(CONTENT_ENCODING)
             .is_some_and(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"identity"));
-        Intake { body, is_compressed, awaits_go_ahead: headers.contains_key(EXPECT) }
+        BodyReader { body, is_compressed, awaits_go_ahead: headers.contains_key(EXPECT) }
     }
 
     pub async fn read(&mut self, gateway: &Gateway, config: &Config) -> Result<Bytes, ApiError> {
