@@ -14,14 +14,14 @@ use super::paging::{ByName, List, hex};
 use super::reply::{Answer, to_the_end};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::{Gateway, Load, Reload, shutting_down};
-use crate::routing::LaneView;
+use crate::routing::BackendView;
 use crate::store::Actor;
 use crate::upstream::{self, Catalog, EngineTelemetry, LastError};
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Upstream {
     #[serde(flatten)]
-    lane: LaneView,
+    backend: BackendView,
     /// Null until it has been detected.
     kind: Option<&'static str>,
     /// Null for an engine in this process.
@@ -49,8 +49,8 @@ pub(super) async fn list(
     let elsewhere = load_elsewhere(&gateway).await;
     let later = catalog.upstreams.iter().filter(|it| **it.name() > *after);
     let mut found = Vec::from_iter(later.map(|it| describe(catalog, it, &elsewhere)));
-    found.sort_by(|a, b| a.lane.name.cmp(&b.lane.name));
-    Ok(Json(page.limit.page(found, |it| hex(it.lane.name.as_bytes()))))
+    found.sort_by(|a, b| a.backend.name.cmp(&b.backend.name));
+    Ok(Json(page.limit.page(found, |it| hex(it.backend.name.as_bytes()))))
 }
 
 pub(super) async fn read(
@@ -126,20 +126,20 @@ fn describe(
 ) -> Upstream {
     let (config, mut models) = (&upstream.config, catalog.models());
     models.retain(|model| model.upstreams.iter().any(|it| Arc::ptr_eq(it, upstream)));
-    let (mut lane, mut telemetry) = (upstream.view(), upstream.telemetry());
+    let (mut backend, mut telemetry) = (upstream.view(), upstream.telemetry());
     // An engine in a replica's process serves that one alone.
     if let Some(replicas) = elsewhere.as_ref().filter(|_| config.engine.is_none()) {
-        for load in replicas.iter().filter_map(|it| it.get(&lane.name)) {
-            lane.in_flight = lane.in_flight.saturating_add(load.in_flight);
-            lane.queued = lane.queued.saturating_add(load.queued);
-            lane.concurrency =
-                lane.concurrency.zip(load.concurrency).map(|(a, b)| a.saturating_add(b));
+        for load in replicas.iter().filter_map(|it| it.get(&backend.name)) {
+            backend.in_flight = backend.in_flight.saturating_add(load.in_flight);
+            backend.queued = backend.queued.saturating_add(load.queued);
+            backend.concurrency =
+                backend.concurrency.zip(load.concurrency).map(|(a, b)| a.saturating_add(b));
         }
         // The other replicas' requests would look like traffic that went round the gateway.
         telemetry.iter_mut().for_each(|it| it.comparison = None);
     }
     Upstream {
-        lane,
+        backend,
         kind: upstream.known_dialect().map(|dialect| dialect.name),
         url: config.engine.is_none().then(|| config.endpoint.to_string()),
         external: upstream.is_external(),

@@ -82,7 +82,7 @@ fn describe(upstream: &Upstream) -> String {
     }
     let endpoint = &upstream.config.endpoint;
     let kind = upstream.known_dialect().map_or("kind not known yet", |dialect| dialect.name);
-    match upstream.latest_survey().and_then(|survey| survey.problem.clone()) {
+    match upstream.last_discovered().and_then(|discover| discover.problem.clone()) {
         Some(problem) => {
             format!("{endpoint} ({kind})\n             {problem} It will be asked again.")
         }

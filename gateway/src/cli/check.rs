@@ -123,13 +123,16 @@ fn configured_models(config: &Config, upstream: usize) -> Vec<Arc<str>> {
 }
 
 async fn report(upstream: &Upstream, mut models: Vec<Arc<str>>) -> Result<(), ApiError> {
-    let survey = upstream.survey(Duration::ZERO).await;
+    let discover = upstream.discover(Duration::ZERO).await;
     let dialect = upstream.dialect().await?;
     let origin = if upstream.config.dialect.is_some() { "configured" } else { "detected" };
     say(format_args!("  dialect: {} ({origin})", dialect.name));
     if models.is_empty() {
         let no_models = || {
-            survey.problem.clone().unwrap_or(upstream.error(Code::ModelNotFound, "lists no models"))
+            discover
+                .problem
+                .clone()
+                .unwrap_or(upstream.error(Code::ModelNotFound, "lists no models"))
         };
         models.push(upstream.listed_models().first().ok_or_else(no_models)?.id.as_str().into());
     }

@@ -79,7 +79,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
             AdminTokens::VARIABLE
         );
     }
-    catalog.survey_briefly().await;
+    catalog.discover_briefly().await;
 
     let (proxy, admin) = listeners.addresses();
     let (proxy, admin) =

@@ -1,7 +1,7 @@
-//! What replicas share through Valkey: limits, the homes of conversations, and questions to each other.
+//! What replicas share through Valkey: limits, conversations' affinities, and questions to each other.
 
+mod affinities;
 mod counters;
-mod homes;
 mod peers;
 mod valkey;
 
@@ -12,8 +12,8 @@ use anyhow::Context;
 use redis::InfoDict;
 use tokio::sync::mpsc;
 
+use self::affinities::AffinityTable;
 pub use self::counters::{Answer, Claim, Counters, Query, Unavailable};
-use self::homes::Homes;
 pub use self::peers::Letter;
 use self::peers::Peers;
 use self::valkey::{Away, Message, Session, Valkey};
@@ -34,7 +34,7 @@ const MARGIN: Duration = Duration::from_secs(1);
 
 pub struct Cluster {
     pub counters: Arc<Counters>,
-    pub homes: Homes,
+    pub affinities: AffinityTable,
     pub peers: Peers,
     pub membership: Arc<Membership>,
     pub budgets_without_valkey: WithoutValkey,
@@ -68,7 +68,7 @@ impl Cluster {
                 membership.clone(),
                 settings.hold_lease,
             ),
-            homes: Homes(valkey.clone()),
+            affinities: AffinityTable(valkey.clone()),
             peers: Peers::new(valkey.clone()),
             membership,
             budgets_without_valkey: settings.budgets_without_valkey,
@@ -88,7 +88,7 @@ impl Cluster {
             let counters = &shared.counters;
             tokio::join!(
                 shared.stay_connected(first, &post),
-                shared.homes.give_way_when_full(),
+                shared.affinities.give_way_when_full(),
                 counters.keep_holds_alive(),
                 counters.follow_shipments(shipments),
                 counters.settle_doubts(),

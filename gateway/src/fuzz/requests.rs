@@ -36,7 +36,11 @@ pub(super) fn inspection(input: &[u8]) {
     match Request::inspect(choices.one_of(&Route::ALL), Bytes::copy_from_slice(body), DEPTH) {
         Ok(request) => {
             assert!(is_json(body), "it took what is not JSON");
-            request.outline.marks(body, ["tenant", "model"], request.estimated_input_tokens);
+            request.outline.prefix_hashes(
+                body,
+                ["tenant", "model"],
+                request.estimated_input_tokens,
+            );
             check_plan(&request, false, choices.one_of(&dialect::ALL), choices);
         }
         Err(error)

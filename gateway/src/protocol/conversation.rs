@@ -28,14 +28,14 @@ pub struct Outline {
     was_answer: bool,
 }
 
-pub struct Mark {
+pub struct PrefixHash {
     pub digest: u64,
     pub tokens: u64,
     is_left: bool,
 }
 
 #[derive(Default)]
-pub struct Marks(Vec<Mark>);
+pub struct PrefixHashes(Vec<PrefixHash>);
 
 impl Outline {
     pub(super) fn starting_at(start: usize) -> Outline {
@@ -62,7 +62,7 @@ impl Outline {
     }
 
     /// `scope` keeps apart what no engine would share. `tokens` is the estimate for the whole body.
-    pub fn marks(&self, body: &[u8], scope: [&str; 2], tokens: u64) -> Marks {
+    pub fn prefix_hashes(&self, body: &[u8], scope: [&str; 2], tokens: u64) -> PrefixHashes {
         let (mut hasher, mut from) = (Xxh3::new(), self.start);
         scope
             .iter()
@@ -70,19 +70,19 @@ impl Outline {
         let mark = |&end: &usize| {
             hasher.update(&body[std::mem::replace(&mut from, end)..end]);
             let new_bytes = self.ends[self.ends.len() - 1] - end;
-            Mark {
+            PrefixHash {
                 digest: hasher.digest(),
                 // All but what follows has been seen, the tools too wherever they stand.
                 tokens: (tokens as f64 * (1.0 - new_bytes as f64 / body.len() as f64)) as u64,
                 is_left: self.answer_ends.contains(&end) || Some(&end) == self.ends.last(),
             }
         };
-        Marks(self.ends.iter().map(mark).collect())
+        PrefixHashes(self.ends.iter().map(mark).collect())
     }
 }
 
-impl Marks {
-    pub fn longest_first(&self) -> impl Iterator<Item = &Mark> {
+impl PrefixHashes {
+    pub fn longest_first(&self) -> impl Iterator<Item = &PrefixHash> {
         let is_short = self.0.last().is_some_and(|whole| whole.tokens < FEWEST_TOKENS_OF_A_REPEAT);
         self.0.iter().rev().skip(is_short.into())
     }
@@ -104,7 +104,7 @@ mod tests {
         let [earlier, later] = [earlier, later].map(|body| {
             let route = if body["prompt"].is_null() { Route::Chat } else { Route::Completions };
             let request = Request::inspect(route, body.to_string().into(), 8).unwrap();
-            request.outline.marks(
+            request.outline.prefix_hashes(
                 &request.body,
                 ["tenant", "model"],
                 request.estimated_input_tokens,

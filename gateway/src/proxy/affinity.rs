@@ -1,9 +1,9 @@
-//! Where a request's conversation is at home, by what any replica remembers.
+//! Which upstream last had a request's conversation, by what any replica remembers.
 
 use super::Gateway;
 use super::route_plan::ModelTargets;
 use crate::config::Config;
-use crate::protocol::conversation::Marks;
+use crate::protocol::conversation::PrefixHashes;
 use crate::protocol::request::Request;
 use crate::routing::Policy;
 
@@ -12,27 +12,31 @@ pub(super) fn policy(config: &Config, model_targets: &ModelTargets) -> Policy {
 }
 
 /// There are none where there is nothing to choose by them.
-pub(super) fn marks(
+pub(super) fn prefix_hashes(
     config: &Config,
     model_targets: &ModelTargets,
     tenant: &str,
     request: &Request,
-) -> Marks {
+) -> PrefixHashes {
     if policy(config, model_targets) != Policy::Affinity || model_targets.model.upstreams.len() < 2
     {
-        return Marks::default();
+        return PrefixHashes::default();
     }
     let scope = [tenant, &model_targets.model.config.name];
-    request.outline.marks(&request.body, scope, request.estimated_input_tokens)
+    request.outline.prefix_hashes(&request.body, scope, request.estimated_input_tokens)
 }
 
 /// Has this replica remember what the cluster does. Without Valkey, its own memory has to do.
-pub(super) async fn recall(gateway: &Gateway, model_targets: &ModelTargets, marks: &Marks) {
+pub(super) async fn recall(
+    gateway: &Gateway,
+    model_targets: &ModelTargets,
+    prefix_hashes: &PrefixHashes,
+) {
     let Some(cluster) = &gateway.cluster else { return };
-    let digests = Vec::from_iter(marks.longest_first().map(|mark| mark.digest));
-    if let Some((digest, name)) = cluster.homes.find(&digests).await
-        && let Some(home) = model_targets.model.upstreams.iter().find(|it| **it.name() == *name)
+    let digests = Vec::from_iter(prefix_hashes.longest_first().map(|mark| mark.digest));
+    if let Some((digest, name)) = cluster.affinities.find(&digests).await
+        && let Some(affinity) = model_targets.model.upstreams.iter().find(|it| **it.name() == *name)
     {
-        gateway.setup().catalog.dispatcher.remember([digest], home.lane);
+        gateway.setup().catalog.dispatcher.remember([digest], affinity.backend);
     }
 }

@@ -122,7 +122,9 @@ impl Gateway {
         let Setup { catalog, .. } = &*self.setup();
         self.store.directory.with_drained(|drained| {
             for upstream in &catalog.upstreams {
-                catalog.dispatcher.set_drained(upstream.lane, drained.contains(&**upstream.name()));
+                catalog
+                    .dispatcher
+                    .set_drained(upstream.backend, drained.contains(&**upstream.name()));
             }
         });
     }

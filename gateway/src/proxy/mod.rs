@@ -168,9 +168,13 @@ async fn admit(
         None => admission.obtain(gateway, config).await?,
         // Both go to Valkey, and share the wait.
         Some(_) => {
-            let marks =
-                affinity::marks(config, route_plan.model_targets(), &caller.key.tenant, &request);
-            let recall = affinity::recall(gateway, route_plan.model_targets(), &marks);
+            let prefix_hashes = affinity::prefix_hashes(
+                config,
+                route_plan.model_targets(),
+                &caller.key.tenant,
+                &request,
+            );
+            let recall = affinity::recall(gateway, route_plan.model_targets(), &prefix_hashes);
             Box::pin(join(admission.obtain(gateway, config), recall)).await.0?
         }
     };

@@ -7,7 +7,7 @@ use rand::seq::SliceRandom;
 use smallvec::SmallVec;
 
 use crate::meter::money::Price;
-use crate::routing::{Candidate, LaneId, State, Trigger};
+use crate::routing::{BackendId, Candidate, State, Trigger};
 use crate::upstream::{Model, Upstream};
 
 /// The model that was asked for, and then its fallbacks.
@@ -40,9 +40,10 @@ impl ModelTargets {
         self.open.iter().map(|&target| self.model.config.targets[target].price)
     }
 
-    /// The one on that lane. Of several, each comes up as often as its weight.
-    pub fn target_on(&self, lane: LaneId) -> usize {
-        let there = self.open.iter().copied().filter(|&it| self.model.upstreams[it].lane == lane);
+    /// The one on that backend. Of several, each comes up as often as its weight.
+    pub fn target_on(&self, backend: BackendId) -> usize {
+        let there =
+            self.open.iter().copied().filter(|&it| self.model.upstreams[it].backend == backend);
         let weight = |&target: &usize| self.model.config.targets[target].weight.get();
         let there = SmallVec::<[usize; 4]>::from_iter(there);
         if let [only] = there[..] {
@@ -55,7 +56,7 @@ impl ModelTargets {
 
     pub fn candidates(&self) -> SmallVec<[Candidate; 4]> {
         let candidate = |&target: &usize| Candidate {
-            lane: self.model.upstreams[target].lane,
+            backend: self.model.upstreams[target].backend,
             weight: self.model.config.targets[target].weight.get(),
             context: if self.open.len() > 1 { self.model.assured_context_at(target) } else { None },
         };

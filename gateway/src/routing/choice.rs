@@ -1,4 +1,4 @@
-//! The choice among a model's lanes.
+//! The choice among a model's backends.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::Deserialize;
 use smallvec::{SmallVec, smallvec};
 
-use super::lane::Lane;
-use super::{Customer, Home, LaneId, State};
+use super::backend::Backend;
+use super::{Affinity, BackendId, Customer, State};
 
-/// A home is overloaded beyond this many times the least load, and so many requests more.
+/// A conversation's backend is overloaded beyond this many times the least load, and so many requests more.
 const OVERLOAD_FACTOR: f64 = 1.5;
 const OVERLOAD_SLACK: f64 = 8.0;
 
@@ -41,7 +41,7 @@ pub enum Reason {
     OnlyAvailable,
     ContextFit,
     Affinity,
-    /// Its home could not take it.
+    /// The backend that has its conversation could not take it.
     Spill,
     LeastLoaded,
     Weighted,
@@ -50,18 +50,18 @@ pub enum Reason {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
-    pub lane: LaneId,
+    pub backend: BackendId,
     pub weight: u32,
     pub context: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Ask<'a> {
+pub struct RouteRequest<'a> {
     pub customer: &'a Customer,
     pub candidates: &'a [Candidate],
     pub policy: Policy,
     pub prompt_tokens: u64,
-    pub home: Option<Home>,
+    pub affinity: Option<Affinity>,
     /// Counts the model's choices, so that equals take turns.
     pub turns: &'a AtomicU64,
     /// For these it has another model, which is better than a last resort.
@@ -69,31 +69,31 @@ pub struct Ask<'a> {
 }
 
 pub(super) enum Chosen {
-    Free(LaneId, Reason),
-    Busy { lanes: SmallVec<[LaneId; 4]>, reason: Reason, patience: Option<Duration> },
+    Free(BackendId, Reason),
+    Busy { backends: SmallVec<[BackendId; 4]>, reason: Reason, patience: Option<Duration> },
     Unfit(Trigger),
 }
 
 type Field = SmallVec<[Candidate; 4]>;
 
-pub(super) fn choose(lanes: &[Lane], ask: &Ask<'_>) -> Chosen {
-    let (field, forced) = match narrow(lanes, ask) {
+pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
+    let (field, forced) = match narrow(backends, ask) {
         Ok(narrowed) => narrowed,
         Err(trigger) => return Chosen::Unfit(trigger),
     };
-    let lane = |it: &Candidate| &lanes[it.lane.0];
-    let load = |it: &Candidate| f64::from(lane(it).in_flight()) / f64::from(it.weight);
-    let exactly = |it: &Candidate, reason, patience| match lane(it).has_room() {
-        true => Chosen::Free(it.lane, reason),
-        false => Chosen::Busy { lanes: smallvec![it.lane], reason, patience },
+    let backend = |it: &Candidate| &backends[it.backend.0];
+    let load = |it: &Candidate| f64::from(backend(it).in_flight()) / f64::from(it.weight);
+    let exactly = |it: &Candidate, reason, patience| match backend(it).has_room() {
+        true => Chosen::Free(it.backend, reason),
+        false => Chosen::Busy { backends: smallvec![it.backend], reason, patience },
     };
-    if let Some(home) = ask.home
-        && let Some(it) = field.iter().find(|it| it.lane == home.lane)
+    if let Some(affinity) = ask.affinity
+        && let Some(it) = field.iter().find(|it| it.backend == affinity.backend)
     {
         let least = field.iter().map(load).fold(f64::MAX, f64::min);
         if load(it) <= OVERLOAD_FACTOR * least + OVERLOAD_SLACK / f64::from(it.weight) {
             // Waiting for as long as moving would cost is never more than twice as slow as the better choice.
-            let patience = (field.len() > 1).then(|| lane(it).time_to_prefill(home.tokens));
+            let patience = (field.len() > 1).then(|| backend(it).time_to_prefill(affinity.tokens));
             return exactly(it, Reason::Affinity, patience);
         }
     }
@@ -102,22 +102,26 @@ pub(super) fn choose(lanes: &[Lane], ask: &Ask<'_>) -> Chosen {
         return exactly(&field[first], forced.unwrap_or(Reason::Weighted), None);
     }
     let reason =
-        forced.unwrap_or(if ask.home.is_some() { Reason::Spill } else { Reason::LeastLoaded });
-    let free = field[first..].iter().chain(&field[..first]).filter(|it| lane(it).has_room());
+        forced.unwrap_or(if ask.affinity.is_some() { Reason::Spill } else { Reason::LeastLoaded });
+    let free = field[first..].iter().chain(&field[..first]).filter(|it| backend(it).has_room());
     match free.min_by(|a, b| load(a).total_cmp(&load(b))) {
-        Some(it) => Chosen::Free(it.lane, reason),
+        Some(it) => Chosen::Free(it.backend, reason),
         None => {
-            let mut lanes = SmallVec::<[LaneId; 4]>::from_iter(field.iter().map(|it| it.lane));
-            lanes.sort_unstable_by_key(|lane| lane.0);
-            lanes.dedup();
-            Chosen::Busy { lanes, reason, patience: None }
+            let mut backends =
+                SmallVec::<[BackendId; 4]>::from_iter(field.iter().map(|it| it.backend));
+            backends.sort_unstable_by_key(|backend| backend.0);
+            backends.dedup();
+            Chosen::Busy { backends, reason, patience: None }
         }
     }
 }
 
 /// Those worth choosing from, with the reason if that leaves no real choice.
-fn narrow(lanes: &[Lane], ask: &Ask<'_>) -> Result<(Field, Option<Reason>), Trigger> {
-    let state = |it: &Candidate| lanes[it.lane.0].state();
+fn narrow(
+    backends: &[Backend],
+    ask: &RouteRequest<'_>,
+) -> Result<(Field, Option<Reason>), Trigger> {
+    let state = |it: &Candidate| backends[it.backend.0].state();
     let is_usable = |it: &Candidate| state(it).is_usable();
     let mut field = Field::from_iter(ask.candidates.iter().copied().filter(is_usable));
     let usable = field.len();
@@ -134,7 +138,7 @@ fn narrow(lanes: &[Lane], ask: &Ask<'_>) -> Result<(Field, Option<Reason>), Trig
     field.retain(|it| Some(state(it)) == best);
     let trigger = if best == Some(State::Ejected) { Trigger::Error } else { Trigger::RateLimited };
     let is_hopeless = |it: &Candidate| match state(it) {
-        State::Ejected => lanes[it.lane.0].health.has_failed_for(&ask.customer.tenant),
+        State::Ejected => backends[it.backend.0].health.has_failed_for(&ask.customer.tenant),
         other => other != State::Up,
     };
     let forced = match field.len() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::LaneSettings;
+use super::BackendSettings;
 
 const FAILED_CHECKS_UNTIL_DOWN: u32 = 2;
 const LONGEST_ABSENCE: Duration = Duration::from_secs(300);
@@ -41,7 +41,7 @@ impl State {
 }
 
 #[derive(Debug)]
-pub enum Evidence {
+pub enum HealthEvent {
     Served,
     Failed {
         cause: String,
@@ -90,12 +90,12 @@ impl Health {
         self.only_witness.as_deref().is_none_or(|witness| witness == tenant)
     }
 
-    pub fn learn(&mut self, evidence: Evidence, settings: &LaneSettings, now: Instant) {
-        match evidence {
+    pub fn learn(&mut self, event: HealthEvent, settings: &BackendSettings, now: Instant) {
+        match event {
             // It lifts no verdict: an engine that is shutting down still finishes what it has.
-            Evidence::Served if self.ejected.is_some() => self.failed_checks = 0,
-            Evidence::Served => (self.failures, self.ejections, self.failed_checks) = (0, 0, 0),
-            Evidence::Failed { cause, tenant } => {
+            HealthEvent::Served if self.ejected.is_some() => self.failed_checks = 0,
+            HealthEvent::Served => (self.failures, self.ejections, self.failed_checks) = (0, 0, 0),
+            HealthEvent::Failed { cause, tenant } => {
                 let is_alone = self.failures == 0 || self.only_witness.as_ref() == Some(&tenant);
                 self.only_witness = is_alone.then_some(tenant);
                 self.failures = self.failures.saturating_add(1);
@@ -105,24 +105,24 @@ impl Health {
                     (self.ejected, self.ejections) = (Some((until, cause)), self.ejections + 1);
                 }
             }
-            Evidence::Unreachable(cause) => self.down = Some(cause),
-            Evidence::AskedForPause(pause) => {
+            HealthEvent::Unreachable(cause) => self.down = Some(cause),
+            HealthEvent::AskedForPause(pause) => {
                 self.paused_until = self.paused_until.max(Some(now + pause.min(LONGEST_ABSENCE)));
             }
             // What comes back from being down is likely a new process, and starts with a clean record.
-            Evidence::CheckPassed if self.down.is_some() => {
+            HealthEvent::CheckPassed if self.down.is_some() => {
                 *self = Health { has_passed_a_check: true, ..Health::default() };
             }
-            Evidence::CheckPassed => (self.failed_checks, self.has_passed_a_check) = (0, true),
-            Evidence::CheckFailed { cause, is_sure } if is_sure || self.has_passed_a_check => {
+            HealthEvent::CheckPassed => (self.failed_checks, self.has_passed_a_check) = (0, true),
+            HealthEvent::CheckFailed { cause, is_sure } if is_sure || self.has_passed_a_check => {
                 self.failed_checks = self.failed_checks.saturating_add(1);
                 if self.failed_checks >= FAILED_CHECKS_UNTIL_DOWN || self.down.is_some() {
                     self.down = Some(cause);
                 }
             }
             // A check that has never passed may be at fault itself. All that it shows is a connection.
-            Evidence::CheckFailed { .. } => self.down = None,
-            Evidence::TimePassed => {
+            HealthEvent::CheckFailed { .. } => self.down = None,
+            HealthEvent::TimePassed => {
                 self.ejected.take_if(|(until, _)| *until <= now);
                 self.paused_until.take_if(|until| *until <= now);
             }

@@ -1,12 +1,12 @@
 //! Where a request goes, and when.
 //!
-//! One [`Board`] has a lane for each upstream: its health, the requests that it is running, and those that
+//! One [`Balancer`] has a backend for each upstream: its health, the requests that it is running, and those that
 //! wait for it. Nothing here touches a socket or a clock.
 
+mod affinities;
+mod backend;
 mod choice;
 mod health;
-mod homes;
-mod lane;
 mod queue;
 
 use std::collections::HashMap;
@@ -15,17 +15,17 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-pub use self::choice::{Ask, Candidate, Policy, Reason, Trigger};
+pub use self::affinities::{Affinity, AffinityTable};
+use self::backend::Backend;
+pub use self::backend::{BackendId, BackendSettings, BackendView};
+pub use self::choice::{Candidate, Policy, Reason, RouteRequest, Trigger};
 use self::choice::{Chosen, choose};
-pub use self::health::{Evidence, State};
-pub use self::homes::{Home, Homes};
-use self::lane::Lane;
-pub use self::lane::{LaneId, LaneSettings, LaneView};
+pub use self::health::{HealthEvent, State};
 pub use self::queue::{Customer, Ticket};
 
 /// `W` is how a waiting request is told what has become of it.
-pub struct Board<W> {
-    lanes: Vec<Lane>,
+pub struct Balancer<W> {
+    backends: Vec<Backend>,
     waiters: HashMap<Ticket, Waiter<W>>,
     issued: u64,
     /// Those whose wait has ended, until the caller takes them.
@@ -34,23 +34,23 @@ pub struct Board<W> {
 
 struct Waiter<W> {
     customer: Customer,
-    lanes: SmallVec<[LaneId; 4]>,
+    backends: SmallVec<[BackendId; 4]>,
     waker: W,
 }
 
-/// A running request's place in a lane. It must be given back.
+/// A running request's place in a backend. It must be given back.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Place {
-    pub lane: LaneId,
+    pub backend: BackendId,
     pub tenant: Arc<str>,
-    /// How many others the lane was running.
+    /// How many others the backend was running.
     pub in_flight: u32,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
     Go(Place, Reason),
-    /// With `patience`, it waits for its home alone, and should ask again without one after that long.
+    /// With `patience`, it waits only for the backend that has its conversation, and should ask again without one after that long.
     Wait {
         ticket: Ticket,
         reason: Reason,
@@ -62,58 +62,60 @@ pub enum Verdict {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Wake {
     Granted(Place),
-    /// A lane has changed, so it must ask again.
+    /// A backend has changed, so it must ask again.
     Replan,
     /// The queue is full.
     Evicted,
 }
 
-impl<W> Default for Board<W> {
+impl<W> Default for Balancer<W> {
     fn default() -> Self {
-        Board { lanes: Vec::new(), waiters: HashMap::new(), issued: 0, woken: Vec::new() }
+        Balancer { backends: Vec::new(), waiters: HashMap::new(), issued: 0, woken: Vec::new() }
     }
 }
 
-impl<W> Board<W> {
-    /// A name keeps its lane through a reload.
-    pub fn lane(&mut self, name: &Arc<str>) -> LaneId {
-        LaneId(self.lanes.iter().position(|lane| lane.name == *name).unwrap_or_else(|| {
-            self.lanes.push(Lane::new(name.clone()));
-            self.lanes.len() - 1
-        }))
+impl<W> Balancer<W> {
+    /// A name keeps its backend through a reload.
+    pub fn backend(&mut self, name: &Arc<str>) -> BackendId {
+        BackendId(self.backends.iter().position(|backend| backend.name == *name).unwrap_or_else(
+            || {
+                self.backends.push(Backend::new(name.clone()));
+                self.backends.len() - 1
+            },
+        ))
     }
 
-    pub fn view(&self, lane: LaneId) -> LaneView {
-        self.lanes[lane.0].view()
+    pub fn view(&self, backend: BackendId) -> BackendView {
+        self.backends[backend.0].view()
     }
 
-    pub fn views(&self) -> impl Iterator<Item = LaneView> {
-        self.lanes.iter().map(Lane::view)
+    pub fn views(&self) -> impl Iterator<Item = BackendView> {
+        self.backends.iter().map(Backend::view)
     }
 
     /// One that has waited before gives its `ticket`, and keeps its place in line.
     pub fn enter(
         &mut self,
-        ask: &Ask<'_>,
+        ask: &RouteRequest<'_>,
         ticket: Option<Ticket>,
         now: Instant,
         waker: impl FnOnce() -> W,
     ) -> Verdict {
-        match choose(&self.lanes, ask) {
+        match choose(&self.backends, ask) {
             Chosen::Unfit(trigger) => Verdict::Unfit(trigger),
-            Chosen::Free(lane, reason) => {
-                Verdict::Go(self.lanes[lane.0].start(lane, ask.customer, now), reason)
+            Chosen::Free(backend, reason) => {
+                Verdict::Go(self.backends[backend.0].start(backend, ask.customer, now), reason)
             }
-            Chosen::Busy { lanes, reason, patience } => {
+            Chosen::Busy { backends, reason, patience } => {
                 self.issued += 1;
                 let ticket = ticket.unwrap_or(Ticket::new(ask.customer, self.issued));
-                for lane in &lanes {
-                    self.lanes[lane.0].queue.add(ask.customer, ticket, now);
+                for backend in &backends {
+                    self.backends[backend.0].queue.add(ask.customer, ticket, now);
                 }
                 let (customer, waker) = (ask.customer.clone(), waker());
-                self.waiters.insert(ticket, Waiter { customer, lanes: lanes.clone(), waker });
-                for lane in lanes {
-                    while let Some(surplus) = self.lanes[lane.0].surplus() {
+                self.waiters.insert(ticket, Waiter { customer, backends: backends.clone(), waker });
+                for backend in backends {
+                    while let Some(surplus) = self.backends[backend.0].surplus() {
                         self.wake(surplus, Wake::Evicted);
                     }
                 }
@@ -124,27 +126,29 @@ impl<W> Board<W> {
 
     /// Nothing happens if its wait has already ended.
     pub fn leave(&mut self, ticket: Ticket) -> Option<W> {
-        let Waiter { customer, lanes, waker } = self.waiters.remove(&ticket)?;
-        lanes.iter().for_each(|lane| self.lanes[lane.0].queue.remove(&customer, ticket));
+        let Waiter { customer, backends, waker } = self.waiters.remove(&ticket)?;
+        backends
+            .iter()
+            .for_each(|backend| self.backends[backend.0].queue.remove(&customer, ticket));
         Some(waker)
     }
 
     pub fn release(&mut self, place: &Place, now: Instant) {
-        self.lanes[place.lane.0].finish(&place.tenant, now);
-        self.fill(place.lane, now);
+        self.backends[place.backend.0].finish(&place.tenant, now);
+        self.fill(place.backend, now);
     }
 
-    /// Changes a lane, and gives its new state if that is another.
+    /// Changes a backend, and gives its new state if that is another.
     pub fn change(
         &mut self,
-        id: LaneId,
+        id: BackendId,
         now: Instant,
-        change: impl FnOnce(&mut Lane),
-    ) -> Option<LaneView> {
-        let lane = &mut self.lanes[id.0];
-        let before = lane.state();
-        change(lane);
-        let changed = (lane.state() != before).then(|| lane.view());
+        change: impl FnOnce(&mut Backend),
+    ) -> Option<BackendView> {
+        let backend = &mut self.backends[id.0];
+        let before = backend.state();
+        change(backend);
+        let changed = (backend.state() != before).then(|| backend.view());
         if changed.is_some() {
             let mut tickets = Vec::from_iter(self.waiters.keys().copied());
             tickets.sort_unstable();
@@ -154,11 +158,11 @@ impl<W> Board<W> {
         changed
     }
 
-    fn fill(&mut self, id: LaneId, now: Instant) {
-        while self.lanes[id.0].has_room()
-            && let Some(ticket) = self.lanes[id.0].queue.next(now)
+    fn fill(&mut self, id: BackendId, now: Instant) {
+        while self.backends[id.0].has_room()
+            && let Some(ticket) = self.backends[id.0].queue.next(now)
         {
-            let place = self.lanes[id.0].start(id, &self.waiters[&ticket].customer, now);
+            let place = self.backends[id.0].start(id, &self.waiters[&ticket].customer, now);
             self.wake(ticket, Wake::Granted(place));
         }
     }

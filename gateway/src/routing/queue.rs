@@ -1,4 +1,4 @@
-//! The requests that wait for one lane, taken fairly between tenants.
+//! The requests that wait for one backend, taken fairly between tenants.
 //!
 //! A tenant is charged for the time that its requests hold places, over its weight, and the one charged
 //! least goes next. So long requests buy no larger share than short ones. A tenant that has had nothing here

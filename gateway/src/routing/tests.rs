@@ -3,7 +3,7 @@ use std::sync::atomic::AtomicU64;
 use super::*;
 
 struct Rig {
-    board: Board<u32>,
+    balancer: Balancer<u32>,
     candidates: Vec<Candidate>,
     turns: AtomicU64,
     now: Instant,
@@ -18,9 +18,9 @@ fn seconds(count: u64) -> Duration {
 }
 
 impl Rig {
-    fn new(lanes: usize, concurrency: Option<u32>, queue: u32) -> Rig {
-        let (mut board, now) = (Board::default(), Instant::now());
-        let settings = LaneSettings {
+    fn new(backends: usize, concurrency: Option<u32>, queue: u32) -> Rig {
+        let (mut balancer, now) = (Balancer::default(), Instant::now());
+        let settings = BackendSettings {
             concurrency,
             queue,
             retry_budget: 0.2,
@@ -28,59 +28,67 @@ impl Rig {
             eject_for: seconds(10),
         };
         let candidate = |number: usize| {
-            let lane = board.lane(&number.to_string().into());
-            board.change(lane, now, |lane| lane.settings = settings);
-            Candidate { lane, weight: 1, context: None }
+            let backend = balancer.backend(&number.to_string().into());
+            balancer.change(backend, now, |backend| backend.settings = settings);
+            Candidate { backend, weight: 1, context: None }
         };
-        Rig { candidates: (0..lanes).map(candidate).collect(), board, turns: 0.into(), now }
+        Rig { candidates: (0..backends).map(candidate).collect(), balancer, turns: 0.into(), now }
     }
 
-    fn enter(&mut self, customer: &Customer, name: u32, edit: impl FnOnce(&mut Ask)) -> Verdict {
-        let mut ask = Ask {
+    fn enter(
+        &mut self,
+        customer: &Customer,
+        name: u32,
+        edit: impl FnOnce(&mut RouteRequest),
+    ) -> Verdict {
+        let mut ask = RouteRequest {
             customer,
             candidates: &self.candidates,
             policy: Policy::Affinity,
             prompt_tokens: 100,
-            home: None,
+            affinity: None,
             turns: &self.turns,
             leaves_on: &[],
         };
         edit(&mut ask);
-        self.board.enter(&ask, None, self.now, || name)
+        self.balancer.enter(&ask, None, self.now, || name)
     }
 
     /// Where a request goes that need not wait. It keeps its place.
-    fn go(&mut self, edit: impl FnOnce(&mut Ask)) -> (usize, Reason) {
+    fn go(&mut self, edit: impl FnOnce(&mut RouteRequest)) -> (usize, Reason) {
         match self.enter(&customer("t", 1), 0, edit) {
-            Verdict::Go(place, reason) => (place.lane.0, reason),
+            Verdict::Go(place, reason) => (place.backend.0, reason),
             other => panic!("{other:?}"),
         }
     }
 
-    fn learn(&mut self, lane: usize, evidence: Evidence) -> State {
+    fn learn(&mut self, backend: usize, event: HealthEvent) -> State {
         let now = self.now;
-        self.board.change(LaneId(lane), now, |lane| lane.learn(evidence, now));
-        self.board.view(LaneId(lane)).state
+        self.balancer.change(BackendId(backend), now, |backend| backend.learn(event, now));
+        self.balancer.view(BackendId(backend)).state
     }
 }
 
-fn at_home(ask: &mut Ask) {
-    ask.home = Some(Home { lane: LaneId(1), tokens: 3_000 });
+fn with_affinity(ask: &mut RouteRequest) {
+    ask.affinity = Some(Affinity { backend: BackendId(1), tokens: 3_000 });
 }
 
 #[test]
-fn a_conversation_stays_at_home_until_that_is_overloaded() {
+fn a_conversation_stays_with_its_backend_until_that_is_overloaded() {
     let mut rig = Rig::new(2, None, 0);
-    assert_eq!([(); 9].map(|()| rig.go(at_home)), [(1, Reason::Affinity); 9]);
-    assert_eq!([(); 2].map(|()| rig.go(at_home)), [(0, Reason::Spill), (1, Reason::Affinity)]);
+    assert_eq!([(); 9].map(|()| rig.go(with_affinity)), [(1, Reason::Affinity); 9]);
+    assert_eq!(
+        [(); 2].map(|()| rig.go(with_affinity)),
+        [(0, Reason::Spill), (1, Reason::Affinity)]
+    );
 }
 
 #[test]
-fn it_waits_for_a_full_home_as_long_as_moving_would_cost() {
+fn it_waits_for_its_full_backend_as_long_as_moving_would_cost() {
     let mut rig = Rig::new(2, Some(1), 9);
-    rig.go(at_home);
-    rig.board.change(LaneId(1), rig.now, |lane| lane.learn_prefill(500, seconds(1)));
-    let verdict = rig.enter(&customer("t", 1), 0, at_home);
+    rig.go(with_affinity);
+    rig.balancer.change(BackendId(1), rig.now, |backend| backend.learn_prefill(500, seconds(1)));
+    let verdict = rig.enter(&customer("t", 1), 0, with_affinity);
     assert!(matches!(verdict, Verdict::Wait { patience: Some(it), .. } if it == seconds(6)));
     assert_eq!(rig.go(|_| {}), (0, Reason::LeastLoaded));
 }
@@ -107,20 +115,20 @@ fn a_small_context_is_skipped_unless_all_are_small() {
 #[test]
 fn failures_in_a_row_eject_for_longer_each_time_and_never_leave_nothing() {
     let (mut rig, failed) =
-        (Rig::new(2, None, 0), || Evidence::Failed { cause: "no".into(), tenant: "t".into() });
-    for evidence in [failed(), failed(), Evidence::Served, failed(), failed()] {
-        assert_eq!(rig.learn(0, evidence), State::Up);
+        (Rig::new(2, None, 0), || HealthEvent::Failed { cause: "no".into(), tenant: "t".into() });
+    for event in [failed(), failed(), HealthEvent::Served, failed(), failed()] {
+        assert_eq!(rig.learn(0, event), State::Up);
     }
     for absence in [10, 20, 40] {
         assert_eq!(rig.learn(0, failed()), State::Ejected);
         assert_eq!(rig.go(|_| {}), (1, Reason::OnlyAvailable));
         rig.now += seconds(absence - 1);
-        assert_eq!(rig.learn(0, Evidence::TimePassed), State::Ejected);
+        assert_eq!(rig.learn(0, HealthEvent::TimePassed), State::Ejected);
         rig.now += seconds(1);
-        assert_eq!(rig.learn(0, Evidence::TimePassed), State::Up);
+        assert_eq!(rig.learn(0, HealthEvent::TimePassed), State::Up);
     }
     rig.learn(0, failed());
-    rig.learn(1, Evidence::Unreachable("no".into()));
+    rig.learn(1, HealthEvent::Unreachable("no".into()));
     assert_eq!(rig.go(|_| {}), (0, Reason::LastResort));
     let verdict = rig.enter(&customer("t", 1), 0, |ask| ask.leaves_on = &[Trigger::Error]);
     assert_eq!(verdict, Verdict::Unfit(Trigger::Error));
@@ -133,11 +141,11 @@ fn failures_in_a_row_eject_for_longer_each_time_and_never_leave_nothing() {
 
 #[test]
 fn a_check_counts_only_once_it_has_passed_or_if_the_upstream_says_so() {
-    let failed = |is_sure| Evidence::CheckFailed { cause: "no".into(), is_sure };
+    let failed = |is_sure| HealthEvent::CheckFailed { cause: "no".into(), is_sure };
     let mut rig = Rig::new(2, None, 0);
     assert_eq!([false; 3].map(|it| rig.learn(0, failed(it))), [State::Up; 3]);
     assert_eq!([true; 2].map(|it| rig.learn(1, failed(it))), [State::Up, State::Down]);
-    assert_eq!(rig.learn(1, Evidence::CheckPassed), State::Up);
+    assert_eq!(rig.learn(1, HealthEvent::CheckPassed), State::Up);
     assert_eq!([false; 2].map(|it| rig.learn(1, failed(it))), [State::Up, State::Down]);
 }
 
@@ -147,7 +155,8 @@ fn retries_stay_within_their_share_of_requests() {
     for _ in 0..1_000 {
         rig.go(|_| {});
         let now = rig.now;
-        rig.board.change(LaneId(0), now, |lane| paid += u32::from(lane.pay_for_retry(now)));
+        rig.balancer
+            .change(BackendId(0), now, |backend| paid += u32::from(backend.pay_for_retry(now)));
     }
     assert!((205..=210).contains(&paid), "{paid}");
 }
@@ -162,12 +171,12 @@ fn a_full_queue_turns_away_the_flood_and_its_batch_requests_first() {
     {
         rig.enter(customer, name, |_| {});
     }
-    let woken = std::mem::take(&mut rig.board.woken);
+    let woken = std::mem::take(&mut rig.balancer.woken);
     assert_eq!(woken, [2, 1, 6].map(|name| (name, Wake::Evicted)));
     for expected in [5, 3, 4] {
         rig.now += seconds(1);
-        rig.board.release(&place, rig.now);
-        let Some((name, Wake::Granted(next))) = rig.board.woken.pop() else { panic!() };
+        rig.balancer.release(&place, rig.now);
+        let Some((name, Wake::Granted(next))) = rig.balancer.woken.pop() else { panic!() };
         assert_eq!(name, expected);
         place = next;
     }
@@ -186,23 +195,23 @@ fn simulate(concurrency: u32, tenants: &[(Customer, usize, u64)]) -> Vec<(u64, D
         let (now, client, place) = events.swap_remove(next);
         rig.now = now;
         if let Some(place) = place {
-            rig.board.release(&place, now);
+            rig.balancer.release(&place, now);
             events.push((now + Duration::from_millis(random.u64(1..300)), client, None));
         } else {
             asked[client] = now;
             if let Verdict::Go(place, _) =
                 rig.enter(&tenants[clients[client]].0, client as u32, |_| {})
             {
-                rig.board.woken.push((client as u32, Wake::Granted(place)));
+                rig.balancer.woken.push((client as u32, Wake::Granted(place)));
             }
         }
-        for (client, wake) in std::mem::take(&mut rig.board.woken) {
+        for (client, wake) in std::mem::take(&mut rig.balancer.woken) {
             let (Wake::Granted(place), client) = (wake, client as usize) else { panic!() };
             let (total, time) = (&mut totals[clients[client]], tenants[clients[client]].2);
             *total = (total.0 + time, total.1.max(now - asked[client]));
             events.push((now + seconds(time), client, Some(place)));
         }
-        assert!(rig.board.view(LaneId(0)).in_flight <= concurrency);
+        assert!(rig.balancer.view(BackendId(0)).in_flight <= concurrency);
     }
     totals
 }

@@ -51,7 +51,7 @@ impl Reloader {
             Ok((Catalog::new(&config, Some(&former.catalog))?, config, certificates))
         };
         let (catalog, config, certificates) = tokio::task::spawn_blocking(prepare).await??;
-        catalog.survey_briefly().await;
+        catalog.discover_briefly().await;
         self.doors.set_rules(&config, certificates);
         self.gateway.replace_setup(Setup::new(config, catalog));
         Ok(())

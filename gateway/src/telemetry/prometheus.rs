@@ -16,7 +16,7 @@ use super::upstreams::UpstreamMetrics;
 use crate::meter::receipt::{Receipt, Word};
 use crate::quota::Standing;
 use crate::quota::limits::{Amount, Budget};
-use crate::routing::LaneView;
+use crate::routing::BackendView;
 use crate::store::Warning;
 
 const TTFT_BUCKETS: [f64; 19] = [
@@ -213,7 +213,7 @@ impl Metrics {
         in_flight: usize,
         ledger_available: bool,
         tenants: &[(Arc<str>, Standing)],
-        upstreams: &[LaneView],
+        upstreams: &[BackendView],
     ) -> String {
         self.upstreams.set(upstreams);
         self.budgets.clear();

@@ -9,7 +9,7 @@ use strum::VariantArray;
 
 use super::labels::{Name, add};
 use crate::meter::receipt::{Receipt, Word};
-use crate::routing::{LaneView, State};
+use crate::routing::{BackendView, State};
 
 type ByUpstream<M> = Family<[(&'static str, Name); 1], M>;
 
@@ -45,7 +45,7 @@ impl UpstreamMetrics {
     }
 
     /// It forgets upstreams that a reload has removed.
-    pub fn set(&self, upstreams: &[LaneView]) {
+    pub fn set(&self, upstreams: &[BackendView]) {
         self.states.clear();
         self.in_flight.clear();
         self.queued.clear();

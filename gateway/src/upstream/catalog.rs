@@ -14,7 +14,7 @@ use super::{Dispatcher, Experience, SetupError, Surroundings, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::protocol::api_error::{ApiError, Code, excerpt};
 use crate::protocol::dialect::with_default_tag;
-use crate::routing::{Evidence, State};
+use crate::routing::{HealthEvent, State};
 use crate::trust::SystemRoots;
 
 /// Model names become metric labels, so upstreams may not invent them without end.
@@ -80,7 +80,7 @@ impl Catalog {
 
     /// Puts its limits in force.
     pub fn install(&self) {
-        self.upstreams.iter().for_each(|upstream| upstream.configure_lane());
+        self.upstreams.iter().for_each(|upstream| upstream.configure_backend());
         self.rebuild(&mut self.listed_names.lock());
     }
 
@@ -117,21 +117,22 @@ impl Catalog {
             };
             let upstream = upstream.clone();
             async move {
-                tokio::time::timeout(patience, self.survey(&upstream, LIST_MAX_AGE_ON_A_MISS)).await
+                tokio::time::timeout(patience, self.discover(&upstream, LIST_MAX_AGE_ON_A_MISS))
+                    .await
             }
         };
         join_all(self.listing().map(refresh)).await;
     }
 
     /// Asks each upstream what the configuration leaves open. Those that are slow are asked again later.
-    pub async fn survey_briefly(&self) {
-        let surveys = self.upstreams.iter().map(|upstream| async {
+    pub async fn discover_briefly(&self) {
+        let discoveries = self.upstreams.iter().map(|upstream| async {
             upstream.look_up().await;
-            if upstream.is_surveyed() {
-                self.survey(upstream, Duration::ZERO).await;
+            if upstream.needs_discovery() {
+                self.discover(upstream, Duration::ZERO).await;
             }
         });
-        let _ = tokio::time::timeout(BRIEFLY, join_all(surveys)).await;
+        let _ = tokio::time::timeout(BRIEFLY, join_all(discoveries)).await;
     }
 
     /// Keeps pools, health, model lists and the engines' own figures fresh. It never returns.
@@ -142,25 +143,25 @@ impl Catalog {
                 tokio::time::sleep(TICK).await;
                 for upstream in &self.upstreams {
                     upstream.pool.close_expired();
-                    upstream.configure_lane();
-                    upstream.learn(Evidence::TimePassed);
+                    upstream.configure_backend();
+                    upstream.learn(HealthEvent::TimePassed);
                 }
             }
         };
         let lists = self.upstreams.iter().map(|upstream| async {
             loop {
                 every_second().await;
-                if !upstream.is_surveyed() {
+                if !upstream.needs_discovery() {
                     continue;
                 }
                 let is_settled =
-                    upstream.latest_survey().is_some_and(|survey| !survey.is_inconclusive());
+                    upstream.last_discovered().is_some_and(|discover| !discover.is_inconclusive());
                 if upstream.take_outdated() {
-                    self.survey(upstream, Duration::ZERO).await;
+                    self.discover(upstream, Duration::ZERO).await;
                 } else if !is_settled {
-                    self.survey(upstream, LIST_MAX_AGE_ON_A_MISS).await;
+                    self.discover(upstream, LIST_MAX_AGE_ON_A_MISS).await;
                 } else if upstream.config.discover_models || !upstream.is_external() {
-                    self.survey(upstream, LIST_MAX_AGE).await;
+                    self.discover(upstream, LIST_MAX_AGE).await;
                 }
             }
         });
@@ -180,9 +181,9 @@ impl Catalog {
         self.upstreams.iter().filter(|upstream| upstream.config.discover_models)
     }
 
-    async fn survey(&self, upstream: &Upstream, max_age: Duration) {
-        upstream.survey(max_age).await;
-        // Under the lock, so that nobody who shared this survey looks before the rebuild is done.
+    async fn discover(&self, upstream: &Upstream, max_age: Duration) {
+        upstream.discover(max_age).await;
+        // Under the lock, so that nobody who shared this discovery looks before the rebuild is done.
         let mut names = self.listed_names.lock();
         if upstream.take_list_change() {
             self.rebuild(&mut names);
@@ -234,11 +235,11 @@ impl Catalog {
         let models = self.models.load();
         let problem = self
             .listing()
-            .filter_map(|upstream| upstream.latest_survey())
-            .find(|survey| survey.problem.is_some());
-        let reason = problem.as_ref().and_then(|survey| survey.problem.as_ref());
+            .filter_map(|upstream| upstream.last_discovered())
+            .find(|discover| discover.problem.is_some());
+        let reason = problem.as_ref().and_then(|discover| discover.problem.as_ref());
         if let Some(reason) = reason.filter(|_| {
-            models.is_empty() && problem.as_ref().is_some_and(|survey| survey.is_inconclusive())
+            models.is_empty() && problem.as_ref().is_some_and(|discover| discover.is_inconclusive())
         }) {
             return ApiError::new(reason.code, format!("No models are known yet. {reason}"));
         }

@@ -6,7 +6,7 @@ use http::StatusCode;
 
 use super::Upstream;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::routing::{Evidence, State};
+use crate::routing::{HealthEvent, State};
 
 const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
 
@@ -35,12 +35,12 @@ impl Upstream {
         if ended.is_some_and(|ended| ended >= wanted_at) {
             return;
         }
-        let evidence = self.look().await;
-        if matches!(evidence, Evidence::CheckPassed) && self.is_down() && self.is_surveyed() {
+        let event = self.look().await;
+        if matches!(event, HealthEvent::CheckPassed) && self.is_down() && self.needs_discovery() {
             // It may have come back as another engine, or with other slots.
-            self.survey(Duration::ZERO).await;
+            self.discover(Duration::ZERO).await;
         }
-        self.learn(evidence);
+        self.learn(event);
         *ended = Some(Instant::now());
     }
 
@@ -68,23 +68,23 @@ impl Upstream {
         status_at(endpoint.native_target(last)).await
     }
 
-    async fn look(&self) -> Evidence {
+    async fn look(&self) -> HealthEvent {
         let status = match self.is_health_checked() {
             true => self.health_status().await,
             false => self.connect().await.map(|_| Some(StatusCode::OK)),
         };
-        let failed = |what: &str, is_sure| Evidence::CheckFailed {
+        let failed = |what: &str, is_sure| HealthEvent::CheckFailed {
             cause: self.error(Code::UpstreamError, format_args!("{what} its health check")).message,
             is_sure,
         };
         match status {
             // A refusal shows a server that is alive.
-            Ok(Some(status)) if !status.is_server_error() => Evidence::CheckPassed,
+            Ok(Some(status)) if !status.is_server_error() => HealthEvent::CheckPassed,
             Ok(Some(status)) => {
                 failed(&format!("answered {status} to"), status == StatusCode::SERVICE_UNAVAILABLE)
             }
             Ok(None) => failed("did not answer", false),
-            Err(error) => Evidence::Unreachable(error.message),
+            Err(error) => HealthEvent::Unreachable(error.message),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The one board that all requests share, and the waiting that its pure arithmetic leaves out.
+//! The one balancer that all requests share, and the waiting that its pure arithmetic leaves out.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::protocol::conversation::Marks;
+use crate::protocol::conversation::PrefixHashes;
 use crate::routing::{
-    Ask, Board, Evidence, Home, Homes, LaneId, LaneSettings, LaneView, Place, Reason, Ticket,
-    Trigger, Verdict, Wake,
+    Affinity, AffinityTable, BackendId, BackendSettings, BackendView, Balancer, HealthEvent, Place,
+    Reason, RouteRequest, Ticket, Trigger, Verdict, Wake,
 };
 
 /// It outlives reloads.
 #[derive(Default)]
 pub struct Dispatcher {
-    board: Mutex<Board<oneshot::Sender<News>>>,
-    homes: Mutex<Homes>,
+    balancer: Mutex<Balancer<oneshot::Sender<QueueEvent>>>,
+    affinities: Mutex<AffinityTable>,
 }
 
 /// A request's place at an upstream. Dropping it gives the place to the next.
@@ -37,29 +37,35 @@ pub struct Waiting {
     dispatcher: Arc<Dispatcher>,
     pub ticket: Ticket,
     pub reason: Reason,
-    /// How long to wait for its home, if that is all it waits for.
+    /// How long to wait for the backend that has its conversation cached, if that is all it waits for.
     pub patience: Option<Duration>,
-    news: oneshot::Receiver<News>,
+    queue_event: oneshot::Receiver<QueueEvent>,
 }
 
-pub enum News {
+pub enum QueueEvent {
     Granted(Slot),
     Replan,
     Evicted,
 }
 
 impl Dispatcher {
-    pub fn enter(self: &Arc<Self>, ask: &Ask<'_>, ticket: Option<Ticket>) -> Entry {
-        let mut news = None;
+    pub fn enter(self: &Arc<Self>, ask: &RouteRequest<'_>, ticket: Option<Ticket>) -> Entry {
+        let mut queue_event = None;
         let listen = || {
             let (sender, receiver) = oneshot::channel();
-            news = Some(receiver);
+            queue_event = Some(receiver);
             sender
         };
-        match (self.with(|board, now| board.enter(ask, ticket, now, listen)), news) {
+        match (self.with(|balancer, now| balancer.enter(ask, ticket, now, listen)), queue_event) {
             (Verdict::Go(place, reason), _) => Entry::Go(self.slot(place), reason),
-            (Verdict::Wait { ticket, reason, patience }, Some(news)) => {
-                Entry::Wait(Waiting { dispatcher: self.clone(), ticket, reason, patience, news })
+            (Verdict::Wait { ticket, reason, patience }, Some(queue_event)) => {
+                Entry::Wait(Waiting {
+                    dispatcher: self.clone(),
+                    ticket,
+                    reason,
+                    patience,
+                    queue_event,
+                })
             }
             (Verdict::Unfit(trigger), _) => Entry::Unfit(trigger),
             (Verdict::Wait { .. }, None) => {
@@ -68,65 +74,85 @@ impl Dispatcher {
         }
     }
 
-    pub fn home_of(&self, marks: &Marks) -> Option<Home> {
-        marks.longest_first().next().and_then(|_| self.homes.lock().find(marks))
+    pub fn affinity_of(&self, prefix_hashes: &PrefixHashes) -> Option<Affinity> {
+        prefix_hashes
+            .longest_first()
+            .next()
+            .and_then(|_| self.affinities.lock().find(prefix_hashes))
     }
 
-    pub fn remember(&self, digests: impl IntoIterator<Item = u64>, lane: LaneId) {
-        digests.into_iter().for_each(|digest| self.homes.lock().remember(digest, lane));
+    pub fn remember(&self, digests: impl IntoIterator<Item = u64>, backend: BackendId) {
+        digests.into_iter().for_each(|digest| self.affinities.lock().remember(digest, backend));
     }
 
-    /// For each upstream's name, the conversations that are at home there.
-    pub fn homes(&self) -> BTreeMap<Arc<str>, Vec<u64>> {
-        let of = |view: LaneView| (view.name.clone(), self.lane(&view.name));
-        let lanes = Vec::from_iter(self.views().into_iter().map(of));
-        lanes.into_iter().map(|(name, lane)| (name, self.homes.lock().of(lane))).collect()
+    /// For each upstream's name, the conversations that it last served.
+    pub fn affinities(&self) -> BTreeMap<Arc<str>, Vec<u64>> {
+        let of = |view: BackendView| (view.name.clone(), self.backend(&view.name));
+        let backends = Vec::from_iter(self.views().into_iter().map(of));
+        backends
+            .into_iter()
+            .map(|(name, backend)| (name, self.affinities.lock().of(backend)))
+            .collect()
     }
 
-    pub fn lane(&self, name: &Arc<str>) -> LaneId {
-        self.board.lock().lane(name)
+    pub fn backend(&self, name: &Arc<str>) -> BackendId {
+        self.balancer.lock().backend(name)
     }
 
-    pub fn view(&self, lane: LaneId) -> LaneView {
-        self.board.lock().view(lane)
+    pub fn view(&self, backend: BackendId) -> BackendView {
+        self.balancer.lock().view(backend)
     }
 
-    pub fn views(&self) -> Vec<LaneView> {
-        self.board.lock().views().collect()
+    pub fn views(&self) -> Vec<BackendView> {
+        self.balancer.lock().views().collect()
     }
 
-    pub fn learn(self: &Arc<Self>, lane: LaneId, evidence: Evidence) {
-        log_change(self.with(|board, now| board.change(lane, now, |it| it.learn(evidence, now))));
+    pub fn learn(self: &Arc<Self>, backend: BackendId, event: HealthEvent) {
+        log_change(
+            self.with(|balancer, now| balancer.change(backend, now, |it| it.learn(event, now))),
+        );
     }
 
     /// Of a request that ended well: how many tokens of its prompt were computed, and in what time.
-    pub fn learn_of_success(self: &Arc<Self>, lane: LaneId, prefill: Option<(u64, Duration)>) {
-        self.with(|board, now| {
-            board.change(lane, now, |lane| {
-                lane.learn(Evidence::Served, now);
-                prefill.inspect(|&(tokens, time)| lane.learn_prefill(tokens, time));
+    pub fn learn_of_success(
+        self: &Arc<Self>,
+        backend: BackendId,
+        prefill: Option<(u64, Duration)>,
+    ) {
+        self.with(|balancer, now| {
+            balancer.change(backend, now, |backend| {
+                backend.learn(HealthEvent::Served, now);
+                prefill.inspect(|&(tokens, time)| backend.learn_prefill(tokens, time));
             })
         });
     }
 
-    pub fn pay_for_retry(self: &Arc<Self>, lane: LaneId) -> bool {
+    pub fn pay_for_retry(self: &Arc<Self>, backend: BackendId) -> bool {
         let mut is_paid = false;
-        self.with(|board, now| board.change(lane, now, |lane| is_paid = lane.pay_for_retry(now)));
+        self.with(|balancer, now| {
+            balancer.change(backend, now, |backend| is_paid = backend.pay_for_retry(now))
+        });
         is_paid
     }
 
-    pub fn configure(self: &Arc<Self>, lane: LaneId, settings: LaneSettings) {
-        self.with(|board, now| board.change(lane, now, |lane| lane.settings = settings));
+    pub fn configure(self: &Arc<Self>, backend: BackendId, settings: BackendSettings) {
+        self.with(|balancer, now| {
+            balancer.change(backend, now, |backend| backend.settings = settings)
+        });
     }
 
-    pub fn set_drained(self: &Arc<Self>, lane: LaneId, is_drained: bool) {
+    pub fn set_drained(self: &Arc<Self>, backend: BackendId, is_drained: bool) {
         log_change(
-            self.with(|board, now| board.change(lane, now, |it| it.is_drained = is_drained)),
+            self.with(|balancer, now| {
+                balancer.change(backend, now, |it| it.is_drained = is_drained)
+            }),
         );
     }
 
-    pub fn set_inherited(self: &Arc<Self>, lane: LaneId, requests: u32) {
-        self.with(|board, now| board.change(lane, now, |lane| lane.inherited = requests));
+    pub fn set_inherited(self: &Arc<Self>, backend: BackendId, requests: u32) {
+        self.with(|balancer, now| {
+            balancer.change(backend, now, |backend| backend.inherited = requests)
+        });
     }
 
     fn slot(self: &Arc<Self>, place: Place) -> Slot {
@@ -136,16 +162,17 @@ impl Dispatcher {
     /// Those who are woken are told once the lock is free, since a slot that finds no taker needs it.
     fn with<T>(
         self: &Arc<Self>,
-        work: impl FnOnce(&mut Board<oneshot::Sender<News>>, Instant) -> T,
+        work: impl FnOnce(&mut Balancer<oneshot::Sender<QueueEvent>>, Instant) -> T,
     ) -> T {
-        let mut board = self.board.lock();
-        let (result, woken) = (work(&mut board, Instant::now()), std::mem::take(&mut board.woken));
-        drop(board);
+        let mut balancer = self.balancer.lock();
+        let (result, woken) =
+            (work(&mut balancer, Instant::now()), std::mem::take(&mut balancer.woken));
+        drop(balancer);
         for (waiter, wake) in woken {
             let _ = waiter.send(match wake {
-                Wake::Granted(place) => News::Granted(self.slot(place)),
-                Wake::Replan => News::Replan,
-                Wake::Evicted => News::Evicted,
+                Wake::Granted(place) => QueueEvent::Granted(self.slot(place)),
+                Wake::Replan => QueueEvent::Replan,
+                Wake::Evicted => QueueEvent::Evicted,
             });
         }
         result
@@ -155,31 +182,31 @@ impl Dispatcher {
 impl Slot {
     /// Whether others wait for its upstream.
     pub fn is_wanted(&self) -> bool {
-        self.dispatcher.view(self.place.lane).queued > 0
+        self.dispatcher.view(self.place.backend).queued > 0
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.dispatcher.with(|board, now| board.release(&self.place, now));
+        self.dispatcher.with(|balancer, now| balancer.release(&self.place, now));
     }
 }
 
 impl Waiting {
     /// `None` if there is none by then.
-    pub async fn news(mut self, until: Instant) -> Option<News> {
-        tokio::time::timeout_at(until.into(), &mut self.news).await.ok()?.ok()
+    pub async fn queue_event(mut self, until: Instant) -> Option<QueueEvent> {
+        tokio::time::timeout_at(until.into(), &mut self.queue_event).await.ok()?.ok()
     }
 }
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        self.dispatcher.board.lock().leave(self.ticket);
+        self.dispatcher.balancer.lock().leave(self.ticket);
     }
 }
 
-fn log_change(changed: Option<LaneView>) {
-    let Some(LaneView { name, state, cause, .. }) = changed else { return };
+fn log_change(changed: Option<BackendView>) {
+    let Some(BackendView { name, state, cause, .. }) = changed else { return };
     let level = if cause.is_some() { log::Level::Warn } else { log::Level::Info };
     let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
     log::log!(level, "upstream '{name}' is {}{cause}", <&str>::from(state));

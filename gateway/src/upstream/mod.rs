@@ -9,6 +9,7 @@ mod checks;
 mod connection;
 mod count;
 mod decode;
+mod discovery;
 mod dispatch;
 mod experience;
 mod exposure;
@@ -21,7 +22,6 @@ pub mod probe;
 mod redact;
 mod scrape;
 mod socket;
-mod survey;
 mod tcp;
 
 use std::sync::Arc;
@@ -38,7 +38,8 @@ pub use self::benchmark::{Measured, Workload};
 pub use self::catalog::{Catalog, Model};
 use self::checks::Checker;
 pub use self::connection::{Connection, Outgoing, SendError};
-pub use self::dispatch::{Dispatcher, Entry, News, Slot};
+use self::discovery::Discovery;
+pub use self::dispatch::{Dispatcher, Entry, QueueEvent, Slot};
 pub use self::experience::{Experience, Lessons};
 use self::exposure::Lookup;
 pub use self::last_error::LastError;
@@ -47,23 +48,22 @@ use self::redact::Redactor;
 use self::scrape::Scraper;
 pub use self::scrape::{EngineTelemetry, Stake};
 pub use self::socket::Dialler;
-use self::survey::Surveyor;
 use crate::config::{Routing, UpstreamConfig};
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::dialect::{CacheScope, Dialect, KeyHeader};
 use crate::protocol::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
 use crate::protocol::route::{Protocol, Route};
-use crate::routing::{Evidence, LaneId, LaneSettings, LaneView};
+use crate::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 
 pub struct Upstream {
     pub config: UpstreamConfig,
     pub redactor: Redactor,
     dialler: Dialler,
     pool: Pool,
-    pub lane: LaneId,
+    pub backend: BackendId,
     dispatcher: Arc<Dispatcher>,
     routing: Routing,
-    surveyor: Arc<Surveyor>,
+    discovery: Arc<Discovery>,
     scraper: Arc<Scraper>,
     lookup: Arc<Lookup>,
     checker: Checker,
@@ -113,10 +113,10 @@ impl Upstream {
             dialler: dialler
                 .map_err(|problem| SetupError { upstream: config.name.clone(), problem })?,
             pool: Pool::new(config.timeouts.pool_idle),
-            lane: around.dispatcher.lane(&config.name),
+            backend: around.dispatcher.backend(&config.name),
             dispatcher: around.dispatcher.clone(),
             routing: around.routing,
-            surveyor: former.map(|it| it.surveyor.clone()).unwrap_or_default(),
+            discovery: former.map(|it| it.discovery.clone()).unwrap_or_default(),
             scraper: former
                 .filter(|_| config.scrape != Some(false))
                 .map(|it| it.scraper.clone())
@@ -161,27 +161,27 @@ impl Upstream {
         }
     }
 
-    pub fn view(&self) -> LaneView {
-        self.dispatcher.view(self.lane)
+    pub fn view(&self) -> BackendView {
+        self.dispatcher.view(self.backend)
     }
 
-    pub fn learn(&self, evidence: Evidence) {
-        self.dispatcher.learn(self.lane, evidence);
+    pub fn learn(&self, event: HealthEvent) {
+        self.dispatcher.learn(self.backend, event);
     }
 
     /// How many requests its engine runs at once, if that is known.
     fn slots(&self) -> Option<u32> {
         let own = self.config.engine.as_ref().map(|engine| engine.max_sequences.get().into());
-        own.or_else(|| self.surveyor.slots())
+        own.or_else(|| self.discovery.slots())
     }
 
-    /// Gives its lane what the configuration and the engine say.
-    fn configure_lane(&self) {
+    /// Gives its backend what the configuration and the engine say.
+    fn configure_backend(&self) {
         let concurrency = self.config.concurrency.or_else(|| self.slots());
         let Routing { retry_budget, eject_after, eject_for, .. } = self.routing;
         let (concurrency, queue) = (concurrency.filter(|&most| most > 0), self.config.queue);
-        let settings = LaneSettings { concurrency, queue, retry_budget, eject_after, eject_for };
-        self.dispatcher.configure(self.lane, settings);
+        let settings = BackendSettings { concurrency, queue, retry_budget, eject_after, eject_for };
+        self.dispatcher.configure(self.backend, settings);
     }
 
     /// A connection that has served before and still looks alive.
@@ -202,7 +202,7 @@ impl Upstream {
             ),
         };
         // What comes back up at this address may be another engine.
-        self.surveyor.doubt();
+        self.discovery.doubt();
         Err(error)
     }
 

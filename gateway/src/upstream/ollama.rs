@@ -11,14 +11,14 @@ use super::fetch::Fetched;
 use crate::protocol::dialect::ListedModel;
 use crate::protocol::fit_check::{FitCheck, PromptFit};
 
-/// Each costs Ollama a read of the model's file, so the rest wait for a later survey.
-const MAX_SHOWN_IN_ONE_SURVEY: usize = 32;
+/// Each costs Ollama a read of the model's file, so the rest wait for a later discovery.
+const MAX_SHOWN_AT_ONCE: usize = 32;
 
 /// A rendered prompt is at most one context long, but for its last message, and its mark is near its start.
 const MAX_RENDERED_BYTES: usize = 8 << 20;
 
 impl Upstream {
-    /// Fills in what `/v1/models` leaves out. `before` is what the last survey found.
+    /// Fills in what `/v1/models` leaves out. `before` is what the last discovery found.
     pub(super) async fn describe_ollama_models(
         &self,
         models: &mut [ListedModel],
@@ -32,7 +32,7 @@ impl Upstream {
                 |known: &&ListedModel| known.id == model.id && known.created == model.created;
             match before.iter().find(is_same).filter(|known| known.is_described) {
                 Some(known) => *model = known.clone(),
-                None if loaded.is_some() && shown < MAX_SHOWN_IN_ONE_SURVEY => {
+                None if loaded.is_some() && shown < MAX_SHOWN_AT_ONCE => {
                     shown += 1;
                     self.read_parameters(model).await;
                 }

@@ -20,7 +20,7 @@ pub(super) struct Pool {
 struct Idle {
     since: Instant,
     /// Another thread can take it, at the cost of moving its socket.
-    home: ThreadId,
+    affinity: ThreadId,
     connection: Connection,
 }
 
@@ -36,7 +36,7 @@ impl Pool {
                 let mut idle = self.idle.lock();
                 let position = idle
                     .iter()
-                    .rposition(|idle| idle.home == here)
+                    .rposition(|idle| idle.affinity == here)
                     .or(idle.len().checked_sub(1))?;
                 idle.remove(position)?
             };
@@ -49,7 +49,7 @@ impl Pool {
     pub fn put(&self, connection: Connection) {
         let mut idle = self.idle.lock();
         if idle.len() < MAX_IDLE {
-            idle.push_back(Idle { since: Instant::now(), home: this_thread(), connection });
+            idle.push_back(Idle { since: Instant::now(), affinity: this_thread(), connection });
         }
     }
 

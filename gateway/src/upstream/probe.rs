@@ -57,7 +57,7 @@ pub async fn probe(
         }
     }
     // Asked last, because Ollama and llama.cpp's router know it only once the model is loaded.
-    upstream.survey(Duration::ZERO).await;
+    upstream.discover(Duration::ZERO).await;
     Ok(Findings { context_window: upstream.context_of(model), ..result? })
 }
 

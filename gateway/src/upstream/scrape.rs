@@ -149,7 +149,7 @@ impl Upstream {
         if all.status != StatusCode::BAD_REQUEST || !is_router {
             return Some(all);
         }
-        // Models are loaded on demand, so the list of the last survey may be out of date.
+        // Models are loaded on demand, so the list of the last discovery may be out of date.
         let (_, models) = self.list_models().await.ok()?;
         let loaded = models.into_iter().filter(|model| model.is_loaded != Some(false));
         let loaded = Vec::from_iter(loaded.take(MAX_ROUTED_MODELS).map(|model| model.id));
@@ -173,8 +173,8 @@ impl Upstream {
     /// False if it answered that it has none.
     async fn scrape(&self) -> bool {
         let fail = |cause: String| self.scraper.state.lock().error = Some(cause);
-        let is_known = self.latest_survey().is_some_and(|it| !it.is_inconclusive());
-        if self.is_down() || (self.is_surveyed() && !is_known) {
+        let is_known = self.last_discovered().is_some_and(|it| !it.is_inconclusive());
+        if self.is_down() || (self.needs_discovery() && !is_known) {
             fail("It is not answering.".into());
             return true;
         }

@@ -18,7 +18,7 @@ use crate::transport::Stamped;
 pub(super) struct Tcp {
     /// `None` if a move failed.
     stream: Option<TcpStream>,
-    home: ThreadId,
+    affinity: ThreadId,
     arrival: Option<SystemTime>,
 }
 
@@ -30,7 +30,7 @@ pub(super) fn this_thread() -> ThreadId {
 impl Tcp {
     pub fn new(stream: TcpStream) -> Tcp {
         arrival::ask_for_stamps(&stream);
-        Tcp { stream: Some(stream), home: this_thread(), arrival: None }
+        Tcp { stream: Some(stream), affinity: this_thread(), arrival: None }
     }
 
     fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
@@ -40,7 +40,7 @@ impl Tcp {
     /// Only a write moves it. The read that checks an idle connection must see what its old thread
     /// has learnt, such as that the upstream has closed it.
     fn stream_here(&mut self) -> io::Result<Pin<&mut TcpStream>> {
-        if std::mem::replace(&mut self.home, this_thread()) != self.home {
+        if std::mem::replace(&mut self.affinity, this_thread()) != self.affinity {
             self.stream = self
                 .stream
                 .take()

@@ -13,7 +13,7 @@ use crate::protocol::headers::retry_after;
 use crate::protocol::route::Route;
 use crate::proxy::proxy_error::ProxyError;
 use crate::proxy::route_plan::ModelTargets;
-use crate::routing::{Evidence, State, Trigger};
+use crate::routing::{HealthEvent, State, Trigger};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -28,7 +28,7 @@ pub(super) struct FailedAttempt {
 }
 
 impl Exchange {
-    /// Tells the log, the operator and the upstream's lane what a failure says of the upstream.
+    /// Tells the log, the operator and the upstream's backend what a failure says of the upstream.
     pub(super) fn report(&self, proxy_error: &ProxyError) {
         let code = proxy_error.error.code;
         let is_its_fault = code == Code::InvalidTokenCount
@@ -56,13 +56,15 @@ impl Exchange {
         let (earlier, name) = (self.attempts.iter().rev().skip(1), self.deadlines.upstream.name());
         let is_repeated = earlier.filter(|it| it.status.is_some()).any(|it| it.upstream == *name);
         self.deadlines.upstream.learn(match proxy_error.trigger() {
-            Some(Trigger::Unavailable) => Evidence::Unreachable(proxy_error.error.message.clone()),
+            Some(Trigger::Unavailable) => {
+                HealthEvent::Unreachable(proxy_error.error.message.clone())
+            }
             // An upstream's own message may quote a prompt, and a cause is logged.
             None | Some(Trigger::Error | Trigger::Timeout) if !is_repeated => {
-                Evidence::Failed { cause: code.as_str().into(), tenant: self.key.tenant.clone() }
+                HealthEvent::Failed { cause: code.as_str().into(), tenant: self.key.tenant.clone() }
             }
             Some(Trigger::RateLimited) => match self.asked_pause() {
-                Some(pause) => Evidence::AskedForPause(pause),
+                Some(pause) => HealthEvent::AskedForPause(pause),
                 None => return,
             },
             _ => return,
@@ -107,7 +109,7 @@ impl Exchange {
             Trigger::Timeout => false,
             _ if !is_retry => true,
             _ if self.route_plan.retries >= self.setup.config.routing.retries => false,
-            _ => is_free() || self.setup.catalog.dispatcher.pay_for_retry(upstream.lane),
+            _ => is_free() || self.setup.catalog.dispatcher.pay_for_retry(upstream.backend),
         };
         self.route_plan.retries = self.route_plan.retries.saturating_add(is_retry.into());
         if !may_retry {
@@ -166,7 +168,7 @@ impl Exchange {
             .setup
             .catalog
             .dispatcher
-            .pay_for_retry(self.route_plan.model_targets().model.upstreams[target].lane)
+            .pay_for_retry(self.route_plan.model_targets().model.upstreams[target].backend)
         {
             return Ok(false);
         }
@@ -209,7 +211,7 @@ impl Exchange {
             );
             ApiError::new(Code::QueueFull, message)
         } else {
-            let describe = |view: crate::routing::LaneView| match (view.state, view.cause) {
+            let describe = |view: crate::routing::BackendView| match (view.state, view.cause) {
                 (State::Down, Some(cause)) => format!(" {cause}"),
                 (state, _) => format!(" Upstream '{}' is {}.", view.name, <&str>::from(state)),
             };

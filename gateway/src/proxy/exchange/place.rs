@@ -6,9 +6,9 @@ use std::time::Instant;
 use super::{Exchange, ReplayableRequest};
 use crate::protocol::api_error::ApiError;
 use crate::proxy::{access, affinity};
-use crate::routing::{Ask, Customer, Reason, Trigger};
+use crate::routing::{Customer, Reason, RouteRequest, Trigger};
 use crate::store::Priority;
-use crate::upstream::{Entry, News, Slot};
+use crate::upstream::{Entry, QueueEvent, Slot};
 
 /// The bodies in one upstream's queue may take so much of the memory for all bodies.
 const QUEUE_ROOM: f64 = 1.0 / 4.0;
@@ -30,10 +30,11 @@ impl Exchange {
             (&self.setup, &replayable.request, self.route_plan.model_targets());
         let (dispatcher, model) = (&setup.catalog.dispatcher, &model_targets.model);
         let policy = affinity::policy(&setup.config, model_targets);
-        let marks = affinity::marks(&setup.config, model_targets, &self.key.tenant, request);
+        let prefix_hashes =
+            affinity::prefix_hashes(&setup.config, model_targets, &self.key.tenant, request);
         // For the model that was asked for, this was done along with its admission.
         if !Arc::ptr_eq(model, self.route_plan.asked()) {
-            Box::pin(affinity::recall(&self.gateway, model_targets, &marks)).await;
+            Box::pin(affinity::recall(&self.gateway, model_targets, &prefix_hashes)).await;
         }
         let bound = model_targets.upstreams().map(|it| it.config.queue).min().unwrap_or(0).max(1);
         let room = setup.config.limits.bodies_in_memory as f64 * QUEUE_ROOM;
@@ -45,43 +46,45 @@ impl Exchange {
                 .clamp(1, bound),
         };
         let candidates = model_targets.candidates();
-        let mut ask = Ask {
+        let mut ask = RouteRequest {
             customer: &customer,
             candidates: &candidates,
             policy,
             prompt_tokens: request.mean_context(),
-            home: dispatcher.home_of(&marks),
+            affinity: dispatcher.affinity_of(&prefix_hashes),
             turns: &model.turns,
             leaves_on: self.route_plan.leaves_on(),
         };
         let began = Instant::now();
         let limit =
             model_targets.upstreams().map(|it| it.config.timeouts.queue).max().unwrap_or_default();
-        let (mut ticket, mut has_left_home) = (None, false);
+        let (mut ticket, mut has_left_affinity) = (None, false);
         let (slot, reason) = loop {
             let waiting = match dispatcher.enter(&ask, ticket) {
                 Entry::Go(slot, reason) => break (slot, reason),
                 Entry::Unfit(trigger) => return Ok(Err(trigger)),
                 Entry::Wait(waiting) => waiting,
             };
-            let (reason, is_for_home) = (waiting.reason, waiting.patience.is_some());
+            let (reason, waits_for_affinity) = (waiting.reason, waiting.patience.is_some());
             let until = began + waiting.patience.map_or(limit, |it| it.min(limit / 2));
             let since = Instant::now();
             ticket = Some(waiting.ticket);
-            let news =
-                self.deadlines.over(&mut self.downstream, Box::pin(waiting.news(until))).await;
+            let queue_event = self
+                .deadlines
+                .over(&mut self.downstream, Box::pin(waiting.queue_event(until)))
+                .await;
             self.queued += since.elapsed();
-            match news? {
-                Some(News::Granted(slot)) => break (slot, reason),
-                Some(News::Replan) => {}
-                None | Some(News::Evicted) if is_for_home => {
-                    (ask.home, has_left_home) = (None, true)
+            match queue_event? {
+                Some(QueueEvent::Granted(slot)) => break (slot, reason),
+                Some(QueueEvent::Replan) => {}
+                None | Some(QueueEvent::Evicted) if waits_for_affinity => {
+                    (ask.affinity, has_left_affinity) = (None, true)
                 }
-                None | Some(News::Evicted) => return Ok(Err(Trigger::QueueFull)),
+                None | Some(QueueEvent::Evicted) => return Ok(Err(Trigger::QueueFull)),
             }
         };
-        let reason = if has_left_home { Reason::Spill } else { reason };
-        let target = model_targets.target_on(slot.place.lane);
+        let reason = if has_left_affinity { Reason::Spill } else { reason };
+        let target = model_targets.target_on(slot.place.backend);
         if ticket.is_some() || !self.attempts.is_empty() {
             // After a hand-over, rights are changed through the other process.
             if self.gateway.succession.is_underway() {
@@ -89,9 +92,11 @@ impl Exchange {
             }
             access::confirm(&self.gateway, &replayable.headers, model, target)?;
         }
-        dispatcher.remember(marks.left(), slot.place.lane);
+        dispatcher.remember(prefix_hashes.left(), slot.place.backend);
         if let Some(cluster) = &self.gateway.cluster {
-            cluster.homes.remember(marks.left().collect(), model.upstreams[target].name().clone());
+            cluster
+                .affinities
+                .remember(prefix_hashes.left().collect(), model.upstreams[target].name().clone());
         }
         Ok(Ok(Placed { target, slot, reason }))
     }

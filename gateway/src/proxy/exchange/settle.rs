@@ -71,7 +71,7 @@ impl Exchange {
         self.setup
             .catalog
             .dispatcher
-            .learn_of_success(self.deadlines.upstream.lane, self.prefill(&reading));
+            .learn_of_success(self.deadlines.upstream.backend, self.prefill(&reading));
         let fill = self.filler();
         let (downstream, upstream_status) = (&self.downstream, self.upstream_status());
         let had_output = self.downstream.has_sent_output();

@@ -47,7 +47,7 @@ impl Exchange {
         self.prompt_fit = Some(fit);
         if context.is_none() && fit != PromptFit::Unknown {
             // The check has loaded the model, so the engine can now tell its context.
-            upstream.survey_soon();
+            upstream.discover_soon();
         }
         if fit == PromptFit::Truncated && upstream.config.on_truncation == OnTruncation::Reject {
             return Err(self.truncation_error("would cut"));

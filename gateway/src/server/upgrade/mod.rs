@@ -50,7 +50,8 @@ type Answer<T> = Result<T, String>;
 struct Estate {
     journal_folder: PathBuf,
     /// By upstream.
-    homes: BTreeMap<Arc<str>, Vec<u64>>,
+    #[serde(rename = "homes")]
+    affinities: BTreeMap<Arc<str>, Vec<u64>>,
     report: Report,
 }
 

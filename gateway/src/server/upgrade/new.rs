@@ -66,10 +66,11 @@ impl Predecessor {
         gateway: &Gateway,
     ) -> anyhow::Result<Inheritance> {
         let relay = self.folder.listen(RELAY)?;
-        let Estate { journal_folder, homes, report } = ask(&mut self.line, Step::TakeOver).await?;
+        let Estate { journal_folder, affinities, report } =
+            ask(&mut self.line, Step::TakeOver).await?;
         let dispatcher = &gateway.setup().catalog.dispatcher;
-        for (name, digests) in homes {
-            dispatcher.remember(digests, dispatcher.lane(&name));
+        for (name, digests) in affinities {
+            dispatcher.remember(digests, dispatcher.backend(&name));
         }
         report.holds.iter().for_each(|(tenant, holding)| gateway.quotas.adopt(tenant, holding));
         count_load(gateway, &report);
@@ -123,7 +124,7 @@ fn count_load(gateway: &Gateway, report: &Report) {
     let dispatcher = &gateway.setup().catalog.dispatcher;
     for view in dispatcher.views() {
         let requests = report.load.get(&view.name).copied().unwrap_or(0);
-        dispatcher.set_inherited(dispatcher.lane(&view.name), requests);
+        dispatcher.set_inherited(dispatcher.backend(&view.name), requests);
     }
 }
 

@@ -88,9 +88,9 @@ impl Office {
         let pause = Pause::begin(gateway);
         let Some(report) = report(gateway).await else { bail!("its ledger is behind") };
         let journal_folder = std::path::absolute(&gateway.store.ledger.journal_folder)?;
-        let homes = gateway.setup().catalog.dispatcher.homes();
+        let affinities = gateway.setup().catalog.dispatcher.affinities();
         let exchange = async {
-            line.send(Answer::Ok(Estate { journal_folder, homes, report })).await?;
+            line.send(Answer::Ok(Estate { journal_folder, affinities, report })).await?;
             line.receive().await
         };
         let Ok(Ok(Step::Serving)) = timeout(PAUSE, exchange).await else {

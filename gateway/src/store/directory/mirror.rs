@@ -1,13 +1,13 @@
 //! The tenants and keys in a replica's own database, with which it can start while PostgreSQL is away.
 
-use super::news::{Mark, News};
+use super::news::{News, PrefixHash};
 use super::{Directory, keys, tenants};
 use crate::store::facts::{self, Fact};
 use crate::store::sql::{Connection, Json, Result, Turn, values};
 
 pub(in crate::store) struct Mirror {
     local: Connection,
-    mark: Option<Mark>,
+    mark: Option<PrefixHash>,
 }
 
 impl Mirror {
@@ -50,7 +50,7 @@ impl Mirror {
         Ok(())
     }
 
-    fn mark(local: &Connection) -> Result<Option<Mark>> {
+    fn mark(local: &Connection) -> Result<Option<PrefixHash>> {
         let text: Option<String> = facts::get(local, Fact::Mirrored)?;
         Ok(text.and_then(|text| serde_json::from_str(&text).ok()))
     }

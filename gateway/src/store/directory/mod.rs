@@ -22,7 +22,7 @@ pub use self::audit::{Actor, AuditEntry};
 use self::keys::Secret;
 pub use self::keys::{Key, KeySettings, NewKey, Priority};
 pub(super) use self::mirror::Mirror;
-use self::news::{Mark, News};
+use self::news::{News, PrefixHash};
 pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
 use super::database::Database;
@@ -47,7 +47,7 @@ struct Shared {
     secrets: DashMap<Digest, Secret>,
     drained: Mutex<HashSet<String>>,
     /// The entry of the audit trail that memory is as of. It is held while memory is changed.
-    seen: Mutex<Option<Mark>>,
+    seen: Mutex<Option<PrefixHash>>,
 }
 
 /// The holder of a key that exists, whether or not it may be used.

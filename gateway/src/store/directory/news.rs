@@ -11,14 +11,14 @@ use crate::store::sql::{Connection, Result, values};
 
 /// An entry of the audit trail. A store that is restored gives its numbers again, but not at the same times.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Mark {
+pub(super) struct PrefixHash {
     id: i64,
     at: i64,
 }
 
 pub(super) struct News {
-    pub asked_after: Option<Mark>,
-    pub mark: Mark,
+    pub asked_after: Option<PrefixHash>,
+    pub mark: PrefixHash,
     /// Whether this is all that there is, and not only what has changed.
     pub is_whole: bool,
     pub tenants: Vec<Tenant>,
@@ -28,7 +28,7 @@ pub(super) struct News {
 }
 
 impl News {
-    pub fn if_any(connection: &Connection, after: Option<Mark>) -> Result<Option<News>> {
+    pub fn if_any(connection: &Connection, after: Option<PrefixHash>) -> Result<Option<News>> {
         if after == Some(last_mark(connection)?) {
             return Ok(None);
         }
@@ -36,16 +36,16 @@ impl News {
     }
 
     /// Nothing must be able to change meanwhile.
-    pub fn read(connection: &Connection, after: Option<Mark>) -> Result<News> {
+    pub fn read(connection: &Connection, after: Option<PrefixHash>) -> Result<News> {
         let sql = "SELECT 1 FROM audit WHERE id = ? AND at = ?";
         let since = match after {
-            Some(Mark { id, at }) if connection.exists(sql, &values![id, at])? => Some(id),
+            Some(PrefixHash { id, at }) if connection.exists(sql, &values![id, at])? => Some(id),
             _ => None,
         };
         Ok(News { asked_after: after, ..News::rows(connection, since, last_mark(connection)?)? })
     }
 
-    pub fn rows(connection: &Connection, since: Option<i64>, mark: Mark) -> Result<News> {
+    pub fn rows(connection: &Connection, since: Option<i64>, mark: PrefixHash) -> Result<News> {
         const TARGETS: &str = "SELECT target FROM audit WHERE id > ?1";
         let values = Vec::from_iter(since.map(Into::into));
         let only = |test: String| since.map_or("TRUE".into(), |_| test);
@@ -64,8 +64,8 @@ impl News {
     }
 }
 
-fn last_mark(connection: &Connection) -> Result<Mark> {
+fn last_mark(connection: &Connection) -> Result<PrefixHash> {
     let sql = "SELECT id, at FROM audit ORDER BY id DESC LIMIT 1";
-    let last = connection.all(sql, &[], |row| row.take().map(|(id, at)| Mark { id, at }))?;
+    let last = connection.all(sql, &[], |row| row.take().map(|(id, at)| PrefixHash { id, at }))?;
     Ok(last.into_iter().next().unwrap_or_default())
 }

@@ -34,10 +34,10 @@ static REMEMBER: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
-pub struct Homes(pub(super) Arc<Valkey>);
+pub struct AffinityTable(pub(super) Arc<Valkey>);
 
-impl Homes {
-    /// The first of `digests` that has a home, with that upstream's name.
+impl AffinityTable {
+    /// The first of `digests` that has an upstream, with that upstream's name.
     pub async fn find(&self, digests: &[u64]) -> Option<(u64, String)> {
         let link = self.0.link().ok().filter(|_| !digests.is_empty())?;
         let mut call = FIND.key(&keys(&self.0));
@@ -70,5 +70,5 @@ impl Homes {
 }
 
 fn keys(valkey: &Valkey) -> [String; 2] {
-    ["{homes}:newer", "{homes}:older"].map(|it| valkey.name(it))
+    ["{affinities}:newer", "{affinities}:older"].map(|it| valkey.name(it))
 }

@@ -23,8 +23,8 @@ const MAX_MODELS: usize = 1024;
 const MAX_PAGES: usize = 52;
 
 #[derive(Default)]
-pub(super) struct Surveyor {
-    latest: ArcSwapOption<Survey>,
+pub(super) struct Discovery {
+    latest: ArcSwapOption<Discovered>,
     /// Held while asking, so that many requests share one question.
     asking: tokio::sync::Mutex<()>,
     detected: Mutex<Option<&'static Dialect>>,
@@ -44,13 +44,13 @@ struct Props {
     default_cap: Option<u64>,
 }
 
-pub struct Survey {
+pub struct Discovered {
     finished_at: Instant,
     /// Why the upstream gave no list of models.
     pub problem: Option<ApiError>,
 }
 
-impl Surveyor {
+impl Discovery {
     pub fn slots(&self) -> Option<u32> {
         self.props.lock().slots
     }
@@ -60,7 +60,7 @@ impl Surveyor {
     }
 }
 
-impl Survey {
+impl Discovered {
     fn connection_failure(&self) -> Option<&ApiError> {
         self.problem.as_ref().filter(|error| error.code.is_lack_of_connection())
     }
@@ -75,9 +75,9 @@ impl Upstream {
     /// The dialect, unless the upstream must be asked first. One that has been asked and gave nothing
     /// away is `compatible`, while it is asked again in the background.
     pub fn known_dialect(&self) -> Option<&'static Dialect> {
-        let surveyor = &self.surveyor;
+        let discovery = &self.discovery;
         let was_asked =
-            || surveyor.latest.load().is_some() && !surveyor.in_doubt.load(Ordering::Relaxed);
+            || discovery.latest.load().is_some() && !discovery.in_doubt.load(Ordering::Relaxed);
         self.config.dialect.or_else(|| was_asked().then(|| self.likeliest_dialect()))
     }
 
@@ -86,84 +86,85 @@ impl Upstream {
         if let Some(known) = self.known_dialect() {
             return Ok(known);
         }
-        let survey =
-            tokio::time::timeout(self.config.timeouts.queue, self.survey(Duration::MAX)).await;
-        match survey.as_ref().ok().and_then(|survey| survey.connection_failure()) {
+        let discover =
+            tokio::time::timeout(self.config.timeouts.queue, self.discover(Duration::MAX)).await;
+        match discover.as_ref().ok().and_then(|discover| discover.connection_failure()) {
             Some(error) => Err(error.clone()),
             None => Ok(self.likeliest_dialect()),
         }
     }
 
     fn likeliest_dialect(&self) -> &'static Dialect {
-        self.surveyor.detected.lock().unwrap_or(&COMPATIBLE)
+        self.discovery.detected.lock().unwrap_or(&COMPATIBLE)
     }
 
     pub fn listed_models(&self) -> Arc<Vec<ListedModel>> {
-        self.surveyor.models.load_full().unwrap_or_default()
+        self.discovery.models.load_full().unwrap_or_default()
     }
 
     /// A hosted API is asked only what the configuration leaves open.
-    pub(super) fn is_surveyed(&self) -> bool {
+    pub(super) fn needs_discovery(&self) -> bool {
         self.config.discover_models || self.config.dialect.is_none() || !self.is_external()
     }
 
     /// What the engine has said of a model's context.
     pub fn context_of(&self, model: &str) -> Option<u64> {
-        let of_server = self.surveyor.props.lock().context;
+        let of_server = self.discovery.props.lock().context;
         of_server.or_else(|| self.listed(model, |listed| listed.context_window))
     }
 
     /// The cap that the engine gives a request for this model which has none, if it has told of one.
     pub fn default_cap_of(&self, model: &str) -> Option<u64> {
-        let of_server = self.surveyor.props.lock().default_cap;
+        let of_server = self.discovery.props.lock().default_cap;
         of_server.or_else(|| self.listed(model, |listed| listed.default_cap))
     }
 
     fn listed(&self, model: &str, figure: impl Fn(&ListedModel) -> Option<u64>) -> Option<u64> {
-        let models = self.surveyor.models.load();
+        let models = self.discovery.models.load();
         figure(models.as_ref()?.iter().find(|listed| is_name_of(model, &listed.id))?)
     }
 
-    /// Has the next survey come at once, for something that the engine can tell only now.
-    pub fn survey_soon(&self) {
-        self.surveyor.is_outdated.store(true, Ordering::Relaxed);
+    /// Brings the next discovery forward, for something that the engine can tell only now.
+    pub fn discover_soon(&self) {
+        self.discovery.is_outdated.store(true, Ordering::Relaxed);
     }
 
     pub(super) fn take_outdated(&self) -> bool {
-        self.surveyor.is_outdated.swap(false, Ordering::Relaxed)
+        self.discovery.is_outdated.swap(false, Ordering::Relaxed)
     }
 
     /// Whether [`Upstream::listed_models`] has changed since this was last asked.
     pub(super) fn take_list_change(&self) -> bool {
-        self.surveyor.list_changed.swap(false, Ordering::Acquire)
+        self.discovery.list_changed.swap(false, Ordering::Acquire)
     }
 
-    pub fn latest_survey(&self) -> Option<Arc<Survey>> {
-        self.surveyor.latest.load_full()
+    pub fn last_discovered(&self) -> Option<Arc<Discovered>> {
+        self.discovery.latest.load_full()
     }
 
-    /// The result of a survey no older than `max_age`. An upstream that was down is always asked again.
-    pub async fn survey(&self, max_age: Duration) -> Arc<Survey> {
-        let surveyor = &self.surveyor;
+    /// The result of a discovery no older than `max_age`. An upstream that was down is always asked again.
+    pub async fn discover(&self, max_age: Duration) -> Arc<Discovered> {
+        let discovery = &self.discovery;
         let wanted_at = Instant::now();
-        let _asking = surveyor.asking.lock().await;
-        let is_recent = |survey: &Arc<Survey>| {
-            let in_doubt = surveyor.in_doubt.load(Ordering::Relaxed);
-            survey.finished_at >= wanted_at || (survey.finished_at.elapsed() < max_age && !in_doubt)
+        let _asking = discovery.asking.lock().await;
+        let is_recent = |discover: &Arc<Discovered>| {
+            let in_doubt = discovery.in_doubt.load(Ordering::Relaxed);
+            discover.finished_at >= wanted_at
+                || (discover.finished_at.elapsed() < max_age && !in_doubt)
         };
-        if let Some(survey) = self.latest_survey().filter(is_recent) {
-            return survey;
+        if let Some(discover) = self.last_discovered().filter(is_recent) {
+            return discover;
         }
         let problem = self.ask().await.err();
-        let survey = Arc::new(Survey { finished_at: Instant::now(), problem });
-        surveyor.in_doubt.store(survey.connection_failure().is_some(), Ordering::Relaxed);
-        surveyor.latest.store(Some(survey.clone()));
-        survey
+        let discover = Arc::new(Discovered { finished_at: Instant::now(), problem });
+        discovery.in_doubt.store(discover.connection_failure().is_some(), Ordering::Relaxed);
+        discovery.latest.store(Some(discover.clone()));
+        discover
     }
 
     async fn ask(&self) -> Result<(), ApiError> {
         let (list, mut models) = self.list_models().await?;
-        let is_passing_trouble =
+        let is_transient =
             list.status.is_server_error() || list.status == StatusCode::TOO_MANY_REQUESTS;
         if self.config.dialect.is_none() {
             let dialect = match Dialect::of_model_list(&list.headers, &models) {
@@ -172,11 +173,11 @@ impl Upstream {
                 None if self.answers_like_ollama().await => Some(&OLLAMA),
                 known => known.or(Some(&COMPATIBLE)),
             };
-            let mut detected = self.surveyor.detected.lock();
+            let mut detected = self.discovery.detected.lock();
             *detected = dialect.or(*detected);
         }
         if !list.status.is_success() || list.body.is_null() {
-            let code = if is_passing_trouble { Code::UpstreamError } else { Code::UpstreamRefused };
+            let code = if is_transient { Code::UpstreamError } else { Code::UpstreamRefused };
             let answer = if list.status.is_success() {
                 "something other than JSON"
             } else {
@@ -192,8 +193,8 @@ impl Upstream {
         }
         self.ask_for_props(source).await;
         if *self.listed_models() != models {
-            self.surveyor.models.store(Some(Arc::new(models)));
-            self.surveyor.list_changed.store(true, Ordering::Release);
+            self.discovery.models.store(Some(Arc::new(models)));
+            self.discovery.list_changed.store(true, Ordering::Release);
         }
         Ok(())
     }
@@ -243,7 +244,7 @@ impl Upstream {
         // In front of several models, llama.cpp gives zeros.
         let positive = |value: &Value| value.as_u64().filter(|&it| it > 0);
         if let Some(json) = json {
-            *self.surveyor.props.lock() = Props {
+            *self.discovery.props.lock() = Props {
                 slots: positive(&json["total_slots"]).and_then(|it| it.try_into().ok()),
                 context: positive(&json["default_generation_settings"]["n_ctx"]),
                 default_cap: positive(&json["default_generation_settings"]["params"]["n_predict"]),

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Place;
-use super::health::{Evidence, Health, State};
+use super::health::{Health, HealthEvent, State};
 use super::queue::{Customer, Queue, Ticket};
 
 /// The most retries that can be saved up, and how many come with each second whatever the traffic.
@@ -20,10 +20,10 @@ const ASSUMED_SECONDS_PER_TOKEN: f64 = 0.001;
 const FEWEST_TELLING_TOKENS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LaneId(pub(super) usize);
+pub struct BackendId(pub(super) usize);
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct LaneSettings {
+pub struct BackendSettings {
     pub concurrency: Option<u32>,
     pub queue: u32,
     /// Retries earned by each request.
@@ -32,9 +32,9 @@ pub struct LaneSettings {
     pub eject_for: Duration,
 }
 
-pub struct Lane {
+pub struct Backend {
     pub(super) name: Arc<str>,
-    pub settings: LaneSettings,
+    pub settings: BackendSettings,
     pub is_drained: bool,
     /// What the process that this one replaces is running there.
     pub inherited: u32,
@@ -47,7 +47,7 @@ pub struct Lane {
 }
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
-pub struct LaneView {
+pub struct BackendView {
     pub name: Arc<str>,
     pub state: State,
     /// Why it is down or ejected.
@@ -59,11 +59,11 @@ pub struct LaneView {
     pub concurrency: Option<u32>,
 }
 
-impl Lane {
-    pub(super) fn new(name: Arc<str>) -> Lane {
-        Lane {
+impl Backend {
+    pub(super) fn new(name: Arc<str>) -> Backend {
+        Backend {
             name,
-            settings: LaneSettings::default(),
+            settings: BackendSettings::default(),
             is_drained: false,
             inherited: 0,
             queue: Queue::default(),
@@ -79,8 +79,8 @@ impl Lane {
         if self.is_drained { State::Drained } else { self.health.state() }
     }
 
-    pub fn learn(&mut self, evidence: Evidence, now: Instant) {
-        self.health.learn(evidence, &self.settings, now);
+    pub fn learn(&mut self, event: HealthEvent, now: Instant) {
+        self.health.learn(event, &self.settings, now);
     }
 
     pub fn learn_prefill(&mut self, tokens: u64, time: Duration) {
@@ -118,7 +118,7 @@ impl Lane {
         self.queue.surplus(self.settings.queue)
     }
 
-    pub(super) fn start(&mut self, id: LaneId, customer: &Customer, now: Instant) -> Place {
+    pub(super) fn start(&mut self, id: BackendId, customer: &Customer, now: Instant) -> Place {
         let in_flight = self.in_flight();
         self.running += 1;
         self.retries_owed = (self.retries_owed - self.settings.retry_budget).max(0.0);
@@ -126,7 +126,7 @@ impl Lane {
         if self.settings.concurrency.is_some() {
             self.queue.start(customer, now);
         }
-        Place { lane: id, tenant: customer.tenant.clone(), in_flight }
+        Place { backend: id, tenant: customer.tenant.clone(), in_flight }
     }
 
     pub(super) fn finish(&mut self, tenant: &str, now: Instant) {
@@ -134,8 +134,8 @@ impl Lane {
         self.queue.finish(tenant, now);
     }
 
-    pub(super) fn view(&self) -> LaneView {
-        LaneView {
+    pub(super) fn view(&self) -> BackendView {
+        BackendView {
             name: self.name.clone(),
             state: self.state(),
             cause: self.health.cause().map(Into::into),
