@@ -56,14 +56,14 @@ fn reloads_and_upgrades_under_load_lose_no_request_and_no_receipt() {
         let upgrades = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             for _ in 0..2 {
                 assert_eq!(tacho.admin.post("/admin/v1/reload", "").status, 200);
-                let heir = tacho.upgraded();
+                let new_process = tacho.upgraded();
                 assert_eq!(
-                    (heir.client.address, heir.admin.address),
+                    (new_process.client.address, new_process.admin.address),
                     (tacho.client.address, tacho.admin.address)
                 );
                 assert!(tacho.wait().success());
-                eventually(|| heir.log().contains("replaced has ended").then_some(()));
-                tacho = heir;
+                eventually(|| new_process.log().contains("replaced has ended").then_some(()));
+                tacho = new_process;
             }
         }));
         is_over.store(true, Ordering::SeqCst);
@@ -166,9 +166,10 @@ fn sigusr2_starts_the_new_process() {
     assert!(old.wait().success());
     let journal =
         std::fs::read_dir(old.store_dir().join("journal")).unwrap().next().unwrap().unwrap();
-    let heir = journal.file_name().to_str().unwrap().split('-').nth(1).unwrap().parse().unwrap();
+    let new_process =
+        journal.file_name().to_str().unwrap().split('-').nth(1).unwrap().parse().unwrap();
     let reply = old.chat(request(true));
-    kill_process(Pid::from_raw(heir).unwrap(), Signal::KILL).unwrap();
+    kill_process(Pid::from_raw(new_process).unwrap(), Signal::KILL).unwrap();
     assert!(reply.has_done());
 }
 

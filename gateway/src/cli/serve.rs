@@ -139,7 +139,7 @@ async fn leave_cluster(gateway: &Gateway, is_journal_empty: bool) {
     let Some(membership) = &gateway.store.membership else { return };
     match gateway.store.ledger.ship_the_rest().await {
         // A successor has the same outbox, and the same place in the list.
-        _ if gateway.succession.is_underway() => {}
+        _ if gateway.handover.is_underway() => {}
         Ok(0) if is_journal_empty => _ = tokio::time::timeout(LEAVING, membership.leave()).await,
         Ok(waiting) => log::warn!("{waiting} receipts stay in the outbox until the next start"),
         Err(error) => log::warn!("receipts may stay in the outbox until the next start: {error}"),

@@ -56,7 +56,7 @@ impl Admission<'_> {
         };
         let current = || gateway.admit().and_then(|()| access::current(gateway, self.headers));
         let check_open =
-            || if gateway.succession.is_underway() { Err(shutting_down()) } else { Ok(()) };
+            || if gateway.handover.is_underway() { Err(shutting_down()) } else { Ok(()) };
         Box::pin(gateway.quotas.admit(self.caller, ask, wait, current, check_open)).await.map(Some)
     }
 

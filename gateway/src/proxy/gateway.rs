@@ -11,11 +11,11 @@ use http::{Method, StatusCode};
 use serde_json::json;
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
+use super::handover::Handover;
 use super::link::CancelHandle;
 use super::memory::Memory;
 use super::quotas::Quotas;
 use super::response;
-use super::succession::Succession;
 use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
 use crate::meter::id::RequestId;
@@ -34,7 +34,7 @@ pub struct Gateway {
     pub cluster: Option<Arc<Cluster>>,
     pub telemetry: Telemetry,
     pub quotas: Quotas,
-    pub succession: Succession,
+    pub handover: Handover,
     pub currency: String,
     /// To whoever can read the configuration again.
     pub reloads: mpsc::Sender<Reload>,
@@ -85,7 +85,7 @@ impl Gateway {
             telemetry,
             benchmarking: Default::default(),
             currency: setup.config.currency.clone(),
-            succession: Succession::default(),
+            handover: Handover::default(),
             memory: Memory::new(setup.config.limits.bodies_in_memory),
             counts: Semaphore::new(COUNTS_AT_ONCE),
             started_at: SystemTime::now().into(),

@@ -13,6 +13,7 @@ mod exchange;
 mod following;
 mod gateway;
 mod guard;
+mod handover;
 mod link;
 mod lookups;
 mod memory;
@@ -23,7 +24,6 @@ mod quotas;
 mod relay;
 pub mod response;
 mod route_plan;
-mod succession;
 pub mod warnings;
 
 use std::sync::Arc;
@@ -43,11 +43,11 @@ pub use self::body_reader::Arrivals;
 use self::body_reader::{BodyReader, ReplayableRequest};
 use self::exchange::{Exchange, Opening};
 pub use self::gateway::{Gateway, Reload, Setup, shutting_down};
+pub use self::handover::Phase;
 pub use self::link::{Sent, Shortcut, WantsShortcut};
 use self::lookups::Lookup;
 pub use self::peers::Load;
 use self::response::Response;
-pub use self::succession::Phase;
 use crate::meter::id::RequestId;
 use crate::protocol::api_error::ApiError;
 use crate::protocol::request::Request;
@@ -59,7 +59,7 @@ use crate::telemetry::Refusal;
 pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> Response {
     let (head, body) = request.into_parts();
     let protocol = response::protocol_of(&head);
-    if let Some(successor) = gateway.succession.successor().await {
+    if let Some(successor) = gateway.handover.successor().await {
         let relayed = Box::pin(successor.relay(head, body)).await;
         return relayed
             .unwrap_or_else(|error| response::error_in(protocol, &error, "").map(Body::from));
@@ -118,11 +118,11 @@ async fn forward(
     let body = body_reader.read(gateway, &gateway.setup().config).await?;
     let setup = gateway.setup();
     let (opening, request) = loop {
-        if let Some(successor) = gateway.succession.successor().await {
+        if let Some(successor) = gateway.handover.successor().await {
             return Box::pin(successor.relay(head, Full::new(body))).await;
         }
         match admit(gateway, &setup, route, &head, body.clone()).await {
-            Err(_) if gateway.succession.is_underway() => {}
+            Err(_) if gateway.handover.is_underway() => {}
             other => break other?,
         }
     };

@@ -150,7 +150,7 @@ impl Gateway {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
             }
             // Its successor counts its places already.
-            Question::Load if self.succession.is_underway() => Value::Null,
+            Question::Load if self.handover.is_underway() => Value::Null,
             Question::Load => {
                 let setup = self.setup();
                 let views = setup.catalog.upstreams.iter().map(|it| it.view());

@@ -28,7 +28,7 @@ pub async fn watch(gateway: Arc<Gateway>) {
                 (webhook, settings) = (by_now.clone().map(Webhook::new), by_now);
             }
             // A process that is on its way out leaves that to its successor.
-            if let Some(webhook) = webhook.as_ref().filter(|_| !gateway.succession.is_underway()) {
+            if let Some(webhook) = webhook.as_ref().filter(|_| !gateway.handover.is_underway()) {
                 webhook.deliver_due(&gateway.store.warnings, &gateway.telemetry.metrics).await;
             }
             tokio::time::sleep(INTERVAL).await;

@@ -25,7 +25,7 @@ use tower::ServiceExt;
 
 use super::activity::{Activity, Streams};
 use super::client_socket::ClientSocket;
-use super::door::{self, Door, Rules};
+use super::limiter::{self, ConnectionLimiter, Rules};
 use crate::proxy::{WantsShortcut, response};
 
 /// Bounds a request's headers, and what an open connection holds.
@@ -39,12 +39,12 @@ const MANY_CONNECTIONS: usize = 1024;
 /// unasked only when it has been quiet for this long, since a request on its way would be lost.
 const QUIET_BEFORE_CLOSING: Duration = Duration::from_millis(500);
 
-const TIME_TO_TURN_AWAY: Duration = Duration::from_secs(2);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(super) struct HttpApp<S> {
     pub service: S,
-    pub door: Arc<Door>,
+    pub limiter: Arc<ConnectionLimiter>,
 }
 
 pub(super) trait App:
@@ -77,7 +77,7 @@ where
 }
 
 struct Client<'a> {
-    door: &'a Arc<Door>,
+    limiter: &'a Arc<ConnectionLimiter>,
     rules: &'a Rules,
     shutdown: ShutdownWatch,
     /// By then the head of its first request must have come.
@@ -92,14 +92,19 @@ impl<S: App> ServerApp for HttpApp<S> {
         stream: Stream,
         shutdown: &ShutdownWatch,
     ) -> Option<Stream> {
-        let (door, rules) = (&self.door, &*self.door.rules.load_full());
-        let pass = door.let_in(rules)?;
+        let (limiter, rules) = (&self.limiter, &*self.limiter.rules.load_full());
+        let permit = limiter.try_acquire(rules)?;
         let deadline = Instant::now() + rules.timeouts.headers;
-        let client =
-            Client { door, rules, shutdown: shutdown.clone(), deadline, activity: Arc::default() };
-        if pass.is_turned_away {
-            let serve = Box::pin(client.serve(stream, tower::service_fn(turn_away)));
-            let _ = timeout(TIME_TO_TURN_AWAY, serve).await;
+        let client = Client {
+            limiter,
+            rules,
+            shutdown: shutdown.clone(),
+            deadline,
+            activity: Arc::default(),
+        };
+        if permit.is_refused {
+            let serve = Box::pin(client.serve(stream, tower::service_fn(refuse)));
+            let _ = timeout(REFUSAL_TIMEOUT, serve).await;
         } else {
             client.serve(stream, self.service.clone()).await;
         }
@@ -108,12 +113,12 @@ impl<S: App> ServerApp for HttpApp<S> {
 }
 
 /// The body is read first, since closing a socket that has unread bytes resets it.
-async fn turn_away(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn refuse(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
     let (head, mut body) = request.into_parts();
     let discard = async { while let Some(Ok(_)) = body.frame().await {} };
-    let _ = timeout(TIME_TO_TURN_AWAY / 2, discard).await;
+    let _ = timeout(REFUSAL_TIMEOUT / 2, discard).await;
     let mut response =
-        response::error_in(response::protocol_of(&head), &door::overloaded(), "").map(Full::new);
+        response::error_in(response::protocol_of(&head), &limiter::overloaded(), "").map(Full::new);
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     Ok(response)
 }
@@ -125,15 +130,15 @@ impl Client<'_> {
         let opened =
             drive(pin!(timeout_at(self.deadline, opening)), self.told_to_stop(false)).await;
         let Ok(Ok(Ok(mut socket))) = opened else { return };
-        socket.is_frugal = self.door.connections() > MANY_CONNECTIONS;
+        socket.is_frugal = self.limiter.connections() > MANY_CONNECTIONS;
         let (is_http2, patience) = (socket.is_http2, self.rules.timeouts.client);
-        let (activity, door) = (self.activity.clone(), self.door.clone());
+        let (activity, limiter) = (self.activity.clone(), self.limiter.clone());
         let (shortcut, arrivals) = (socket.shortcut(), socket.arrivals());
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(arrivals.clone());
             let shortcut = (request.version() == Version::HTTP_11).then(|| shortcut.clone());
-            let (busy, door, answer) =
-                (activity.begin(), door.clone(), app.clone().oneshot(request));
+            let (busy, limiter, answer) =
+                (activity.begin(), limiter.clone(), app.clone().oneshot(request));
             async move {
                 let mut response = answer.await?;
                 if let Some((stream, shortcut)) =
@@ -141,7 +146,7 @@ impl Client<'_> {
                 {
                     stream.give(shortcut);
                 }
-                if !is_http2 && door.is_handed_over.load(Ordering::Relaxed) {
+                if !is_http2 && limiter.is_handed_over.load(Ordering::Relaxed) {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 Ok::<_, Infallible>(response.map(|body| busy.track(body, is_http2)))
@@ -202,7 +207,7 @@ impl Client<'_> {
 
     async fn told_to_stop(&self, is_http2: bool) {
         let _ = self.shutdown.clone().wait_for(|is_told| *is_told).await;
-        let is_handed_over = self.door.is_handed_over.load(Ordering::Relaxed);
+        let is_handed_over = self.limiter.is_handed_over.load(Ordering::Relaxed);
         if is_http2 {
             // Its goodbye lets open streams finish, but Python's clients take it for the end of them all.
             let quiet =

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use tacho_engine::Engine;
 
 use super::connection::HttpApp;
-use super::door::{Door, Rules};
 use super::host::{self, Host};
+use super::limiter::{ConnectionLimiter, Rules};
 use super::listener::{self, Listener};
 use super::signals::Signals;
 use crate::config::{Limits, Timeouts};
@@ -29,17 +29,17 @@ impl EngineServer {
         let (mut signals, timeouts) = (Signals::new()?, Timeouts::default());
         listener::allow_many_open_files();
         let connections = listener::most_connections(&Limits::default());
-        let door = Door::new(Rules { tls: None, connections, timeouts }, |_| {});
+        let limiter = ConnectionLimiter::new(Rules { tls: None, connections, timeouts }, |_| {});
         let service = tower::service_fn(move |request| {
             let answer = engine.clone().handle(request);
             async { Ok::<_, Infallible>(answer.await) }
         });
-        let app = HttpApp { service, door: door.clone() };
+        let app = HttpApp { service, limiter: limiter.clone() };
         let host = Host::start(host::services(self.0, app))?;
         once_serving();
         signals.next().await;
         host.stop_accepting();
-        signals.wait_for(|| door.connections() == 0, timeouts.drain).await;
+        signals.wait_for(|| limiter.connections() == 0, timeouts.drain).await;
         Ok(())
     }
 }

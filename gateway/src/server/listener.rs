@@ -18,7 +18,7 @@ use crate::config::{Config, Limits};
 /// More threads than this add nothing to a gateway, and it often shares its machine with an engine.
 const MAX_DEFAULT_THREADS: usize = 8;
 
-/// For the store, pools, the admin listener and connections that are turned away.
+/// For the store, pools, the admin listener and connections that are refused.
 const SPARE_FILES: u64 = 640;
 
 /// Left alone, the kernel would keep megabytes for each client that does not read.

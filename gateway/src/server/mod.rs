@@ -4,10 +4,10 @@ mod activity;
 mod client_socket;
 mod connection;
 mod cors;
-mod door;
-mod doors;
 mod engine;
 mod host;
+mod limiter;
+mod limiters;
 mod listener;
 mod reload;
 mod signals;
@@ -24,16 +24,16 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 
 use self::connection::HttpApp;
-use self::doors::Doors;
 pub use self::engine::EngineServer;
 use self::host::{Host, Hosted};
+use self::limiters::Limiters;
 pub use self::listener::Listeners;
 pub use self::reload::ReadConfig;
 use self::reload::Reloader;
 use self::signals::{Signals, until};
 use self::supervisor::State;
 pub use self::tls::Certificates;
-use self::upgrade::{Heir, Office};
+use self::upgrade::{ControlSocket, NewProcess};
 pub use self::upgrade::{Predecessor, upgrade_on};
 use crate::proxy::{self, Gateway, Reload};
 use crate::store::{Actor, AdminTokens};
@@ -47,9 +47,9 @@ const LAST_ARRIVALS: Duration = Duration::from_millis(200);
 pub struct Server {
     gateway: Arc<Gateway>,
     host: Host,
-    doors: Doors,
+    limiters: Limiters,
     signals: Signals,
-    office: Option<Office>,
+    control_socket: Option<ControlSocket>,
 }
 
 /// What a server is made of, beside its gateway.
@@ -72,10 +72,11 @@ impl Server {
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         listener::allow_many_open_files();
 
-        let doors = Doors::new(&gateway, parts.certificates);
-        let proxy = HttpApp { service: doors.proxy_app(&gateway), door: doors.proxy.clone() };
+        let limiters = Limiters::new(&gateway, parts.certificates);
+        let proxy =
+            HttpApp { service: limiters.proxy_app(&gateway), limiter: limiters.proxy.clone() };
         let admin = crate::admin::router(gateway.clone(), parts.tokens);
-        let admin = HttpApp { service: admin, door: doors.admin.clone() };
+        let admin = HttpApp { service: admin, limiter: limiters.admin.clone() };
         let mut services = host::services(parts.listeners.proxy, proxy);
         let admin = host::services(parts.listeners.admin, admin);
         admin[0].take_on(proxy::warnings::watch(gateway.clone()));
@@ -93,10 +94,10 @@ impl Server {
             inheritance.say_serving().await?;
         }
         let unusable = |error: &_| log::warn!("this process cannot be upgraded in place: {error}");
-        let office = Office::open(parts.data_dir).inspect_err(unusable).ok();
+        let control_socket = ControlSocket::open(parts.data_dir).inspect_err(unusable).ok();
         if let Some(inheritance) = inheritance {
             let is_inheriting =
-                office.as_ref().map(|it| it.is_inheriting.clone()).unwrap_or_default();
+                control_socket.as_ref().map(|it| it.is_inheriting.clone()).unwrap_or_default();
             is_inheriting.store(true, Ordering::Release);
             let following = inheritance.follow(gateway.clone());
             tokio::spawn(async move {
@@ -105,8 +106,11 @@ impl Server {
             });
         }
 
-        let reloader =
-            Reloader { gateway: gateway.clone(), doors: doors.clone(), read: parts.read_config };
+        let reloader = Reloader {
+            gateway: gateway.clone(),
+            limiters: limiters.clone(),
+            read: parts.read_config,
+        };
         tokio::spawn(reloader.serve(parts.reloads));
         let reloads = gateway.reloads.clone();
         tokio::spawn(async move {
@@ -116,32 +120,34 @@ impl Server {
                 let _ = reloads.send(reload).await;
             }
         });
-        Ok(Server { gateway, host, doors, signals, office })
+        Ok(Server { gateway, host, limiters, signals, control_socket })
     }
 
     /// Serves until SIGTERM or SIGINT, or until another process takes over, and then drains. A signal cuts
     /// the drain short.
     pub async fn run(mut self) {
         supervisor::tell(State::Ready);
-        let heir = async {
-            match &self.office {
-                Some(office) => office.wait_for_heir(&self.gateway, &self.host.sockets).await,
+        let new_process = async {
+            match &self.control_socket {
+                Some(control_socket) => {
+                    control_socket.wait_for_new_process(&self.gateway, &self.host.sockets).await
+                }
                 None => std::future::pending().await,
             }
         };
-        let heir = tokio::select! {
+        let new_process = tokio::select! {
             () = self.signals.next() => None,
-            heir = heir => Some(heir),
+            new_process = new_process => Some(new_process),
         };
-        self.office = None;
-        let limit = match heir {
-            Some(heir) => self.give_way(heir).await,
+        self.control_socket = None;
+        let limit = match new_process {
+            Some(new_process) => self.give_way(new_process).await,
             None => self.shut_down(),
         };
-        let (gateway, doors) = (&self.gateway, &self.doors);
+        let (gateway, limiters) = (&self.gateway, &self.limiters);
         let is_drained = || {
-            let is_admin_busy = gateway.succession.is_underway() && doors.admin.connections() > 0;
-            gateway.requests_in_flight() == 0 && doors.proxy.connections() == 0 && !is_admin_busy
+            let is_admin_busy = gateway.handover.is_underway() && limiters.admin.connections() > 0;
+            gateway.requests_in_flight() == 0 && limiters.proxy.connections() == 0 && !is_admin_busy
         };
         self.signals.wait_for(is_drained, limit).await;
         gateway.stop_all();
@@ -159,12 +165,12 @@ impl Server {
         limit
     }
 
-    async fn give_way(&self, heir: Heir) -> Duration {
+    async fn give_way(&self, new_process: NewProcess) -> Duration {
         // Or the end of this process would be taken for the end of the service.
-        heir.process_id().inspect(|id| supervisor::tell(State::MainPid(*id)));
-        tokio::spawn(heir.keep_informed(self.gateway.clone()));
-        for door in [&self.doors.proxy, &self.doors.admin] {
-            door.is_handed_over.store(true, Ordering::Relaxed);
+        new_process.process_id().inspect(|id| supervisor::tell(State::MainPid(*id)));
+        tokio::spawn(new_process.keep_informed(self.gateway.clone()));
+        for limiter in [&self.limiters.proxy, &self.limiters.admin] {
+            limiter.is_handed_over.store(true, Ordering::Relaxed);
         }
         self.host.stop_accepting_anywhere();
         let (limit, running) =

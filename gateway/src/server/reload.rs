@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::bail;
 use tokio::sync::mpsc;
 
-use super::doors::Doors;
+use super::limiters::Limiters;
 use super::tls::Certificates;
 use crate::config::Config;
 use crate::proxy::{Gateway, Reload, Setup};
@@ -15,7 +15,7 @@ pub type ReadConfig = Arc<dyn Fn() -> anyhow::Result<Config> + Send + Sync>;
 
 pub(super) struct Reloader {
     pub gateway: Arc<Gateway>,
-    pub doors: Doors,
+    pub limiters: Limiters,
     pub read: ReadConfig,
 }
 
@@ -52,7 +52,7 @@ impl Reloader {
         };
         let (catalog, config, certificates) = tokio::task::spawn_blocking(prepare).await??;
         catalog.discover_briefly().await;
-        self.doors.set_rules(&config, certificates);
+        self.limiters.set_rules(&config, certificates);
         self.gateway.replace_setup(Setup::new(config, catalog));
         Ok(())
     }

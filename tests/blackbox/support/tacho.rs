@@ -75,9 +75,10 @@ impl Tacho {
     pub fn upgraded(&self) -> Tacho {
         let adjust = self.adjust.clone();
         let upgrade = move |command: &mut Command| adjust(command.arg("--upgrade"));
-        let mut heir = Tacho::start(self.folder.clone(), Arc::new(upgrade), self.key.clone());
-        heir.adjust = self.adjust.clone();
-        heir
+        let mut new_process =
+            Tacho::start(self.folder.clone(), Arc::new(upgrade), self.key.clone());
+        new_process.adjust = self.adjust.clone();
+        new_process
     }
 
     pub fn config_file(&self) -> PathBuf {

@@ -87,7 +87,7 @@ impl Exchange {
         let target = model_targets.target_on(slot.place.backend);
         if ticket.is_some() || !self.attempts.is_empty() {
             // After a hand-over, rights are changed through the other process.
-            if self.gateway.succession.is_underway() {
+            if self.gateway.handover.is_underway() {
                 Box::pin(self.gateway.store.catch_up()).await?;
             }
             access::confirm(&self.gateway, &replayable.headers, model, target)?;

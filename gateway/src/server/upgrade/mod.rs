@@ -28,7 +28,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 pub use self::launch::upgrade_on;
 pub use self::new::Predecessor;
-pub(super) use self::old::{Heir, Office};
+pub(super) use self::old::{ControlSocket, NewProcess};
 use crate::quota::Holding;
 
 const CONTROL: &str = "control.sock";
@@ -47,7 +47,7 @@ enum Step {
 type Answer<T> = Result<T, String>;
 
 #[derive(Serialize, Deserialize)]
-struct Estate {
+struct HandoverState {
     journal_folder: PathBuf,
     /// By upstream.
     #[serde(rename = "homes")]
@@ -130,7 +130,7 @@ mod tests {
             "counted_at": "2026-12-25T09:00:00.000Z", "amount": {"tokens": 9, "cached": 2, "cost": 700},
         });
         let report = json!({"holds": [["acme", hold]], "load": {"gpu-1": 3}});
-        assert_read_and_written::<Answer<Estate>>(
+        assert_read_and_written::<Answer<HandoverState>>(
             json!({"Ok": {"journal_folder": "journal/process-1", "homes": {"gpu-1": [7]}, "report": report}}),
         );
     }

@@ -15,9 +15,9 @@ use tokio::io::BufReader;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
-use super::{Answer, CONTROL, Estate, Folder, Line, RELAY, Report, SOCKETS, Step};
+use super::{Answer, CONTROL, Folder, HandoverState, Line, RELAY, Report, SOCKETS, Step};
 use crate::proxy::Gateway;
-use crate::server::doors::bare_proxy_app;
+use crate::server::limiters::bare_proxy_app;
 use crate::server::signals::until;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -66,7 +66,7 @@ impl Predecessor {
         gateway: &Gateway,
     ) -> anyhow::Result<Inheritance> {
         let relay = self.folder.listen(RELAY)?;
-        let Estate { journal_folder, affinities, report } =
+        let HandoverState { journal_folder, affinities, report } =
             ask(&mut self.line, Step::TakeOver).await?;
         let dispatcher = &gateway.setup().catalog.dispatcher;
         for (name, digests) in affinities {

@@ -12,7 +12,7 @@ use tokio::io::BufReader;
 use tokio::net::UnixListener;
 use tokio::time::timeout;
 
-use super::{Answer, CONTROL, Estate, Folder, Line, RELAY, Report, SOCKETS, Step};
+use super::{Answer, CONTROL, Folder, HandoverState, Line, RELAY, Report, SOCKETS, Step};
 use crate::proxy::{Gateway, Phase};
 
 /// pingora passes no more.
@@ -24,7 +24,7 @@ const PAUSE: Duration = Duration::from_secs(10);
 const REPORT_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Where a new process calls.
-pub struct Office {
+pub struct ControlSocket {
     folder: Arc<Folder>,
     listener: UnixListener,
     /// While the process that this one replaced still lives, nobody else may take over.
@@ -32,20 +32,28 @@ pub struct Office {
 }
 
 /// The process that has taken over.
-pub struct Heir {
+pub struct NewProcess {
     line: Line,
     /// The path of its relay leads through it.
     _folder: Arc<Folder>,
 }
 
-impl Office {
-    pub fn open(data_dir: &Path) -> anyhow::Result<Office> {
+impl ControlSocket {
+    pub fn open(data_dir: &Path) -> anyhow::Result<ControlSocket> {
         let folder = Folder::open(data_dir)?;
-        Ok(Office { listener: folder.listen(CONTROL)?, folder, is_inheriting: Arc::default() })
+        Ok(ControlSocket {
+            listener: folder.listen(CONTROL)?,
+            folder,
+            is_inheriting: Arc::default(),
+        })
     }
 
     /// Returns once a new process is serving.
-    pub async fn wait_for_heir(&self, gateway: &Gateway, sockets: &[(String, RawFd)]) -> Heir {
+    pub async fn wait_for_new_process(
+        &self,
+        gateway: &Gateway,
+        sockets: &[(String, RawFd)],
+    ) -> NewProcess {
         loop {
             let Ok((stream, _)) = self.listener.accept().await else {
                 tokio::time::sleep(Duration::from_secs(1)).await;
@@ -53,7 +61,7 @@ impl Office {
             };
             let mut line = Line(BufReader::new(stream));
             match self.hand_over(&mut line, gateway, sockets).await {
-                Ok(()) => return Heir { line, _folder: self.folder.clone() },
+                Ok(()) => return NewProcess { line, _folder: self.folder.clone() },
                 Err(cause) => {
                     log::warn!(
                         "an upgrade was given up, and this process goes on serving: {cause}"
@@ -90,7 +98,7 @@ impl Office {
         let journal_folder = std::path::absolute(&gateway.store.ledger.journal_folder)?;
         let affinities = gateway.setup().catalog.dispatcher.affinities();
         let exchange = async {
-            line.send(Answer::Ok(Estate { journal_folder, affinities, report })).await?;
+            line.send(Answer::Ok(HandoverState { journal_folder, affinities, report })).await?;
             line.receive().await
         };
         let Ok(Ok(Step::Serving)) = timeout(PAUSE, exchange).await else {
@@ -98,7 +106,7 @@ impl Office {
         };
         line.send(Answer::Ok(())).await?;
         std::mem::forget(pause);
-        gateway.succession.enter(Phase::Succeeded(self.folder.socket(RELAY).into()));
+        gateway.handover.enter(Phase::HandedOver(self.folder.socket(RELAY).into()));
         Ok(())
     }
 }
@@ -108,7 +116,7 @@ struct Pause<'a>(&'a Gateway);
 
 impl Pause<'_> {
     fn begin(gateway: &Gateway) -> Pause<'_> {
-        gateway.succession.enter(Phase::Paused);
+        gateway.handover.enter(Phase::Paused);
         gateway.store.ledger.set_shared(true);
         Pause(gateway)
     }
@@ -117,16 +125,16 @@ impl Pause<'_> {
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
         self.0.store.ledger.set_shared(false);
-        self.0.succession.enter(Phase::Serving);
+        self.0.handover.enter(Phase::Serving);
     }
 }
 
-impl Heir {
+impl NewProcess {
     pub fn process_id(&self) -> Option<u32> {
         self.line.0.get_ref().peer_cred().ok()?.pid()?.try_into().ok()
     }
 
-    /// It never returns. The line closes with the process, which is how the heir learns of its end.
+    /// It never returns. The line closes with the process, which is how the new process learns of its end.
     pub async fn keep_informed(mut self, gateway: Arc<Gateway>) {
         let mut told = None;
         loop {

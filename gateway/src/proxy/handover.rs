@@ -18,7 +18,7 @@ use super::response::Response;
 use crate::protocol::api_error::ApiError;
 
 #[derive(Default)]
-pub struct Succession {
+pub struct Handover {
     /// Spares every request a look at `phase`.
     is_underway: AtomicBool,
     phase: watch::Sender<Phase>,
@@ -31,12 +31,12 @@ pub enum Phase {
     /// Requests wait to learn whether the new process takes over.
     Paused,
     /// With the socket on which the new process takes requests.
-    Succeeded(Arc<PathBuf>),
+    HandedOver(Arc<PathBuf>),
 }
 
 pub(super) struct Successor(Arc<PathBuf>);
 
-impl Succession {
+impl Handover {
     pub fn is_underway(&self) -> bool {
         self.is_underway.load(Ordering::SeqCst)
     }
@@ -53,7 +53,7 @@ impl Succession {
         }
         let mut phase = self.phase.subscribe();
         match &*Box::pin(phase.wait_for(|it| !matches!(it, Phase::Paused))).await.ok()? {
-            Phase::Succeeded(socket) => Some(Successor(socket.clone())),
+            Phase::HandedOver(socket) => Some(Successor(socket.clone())),
             _ => None,
         }
     }

@@ -10,13 +10,13 @@ use crate::config::Timeouts;
 use crate::protocol::api_error::{ApiError, Code};
 
 /// Beyond the limit, so many more are kept for long enough to be told why. Any others are closed at once.
-const MOST_TURNED_AWAY: usize = 256;
+const MAX_REFUSED: usize = 256;
 
-pub(super) struct Door {
+pub(super) struct ConnectionLimiter {
     pub rules: ArcSwap<Rules>,
     /// Whether another process has the socket, so that a client who is told to reconnect is served.
     pub is_handed_over: AtomicBool,
-    /// Those that are served, and those that are turned away.
+    /// Those that are served, and those that are refused.
     open: [AtomicUsize; 2],
     note_refusal: Box<dyn Fn(&ApiError) + Send + Sync>,
 }
@@ -29,17 +29,17 @@ pub(super) struct Rules {
 }
 
 /// One open connection.
-pub(super) struct Pass<'a> {
+pub(super) struct ConnectionPermit<'a> {
     count: &'a AtomicUsize,
-    pub is_turned_away: bool,
+    pub is_refused: bool,
 }
 
-impl Door {
+impl ConnectionLimiter {
     pub fn new(
         rules: Rules,
         note_refusal: impl Fn(&ApiError) + Send + Sync + 'static,
-    ) -> Arc<Door> {
-        Arc::new(Door {
+    ) -> Arc<ConnectionLimiter> {
+        Arc::new(ConnectionLimiter {
             rules: ArcSwap::from_pointee(rules),
             is_handed_over: false.into(),
             open: Default::default(),
@@ -51,21 +51,21 @@ impl Door {
         self.open[0].load(Ordering::Acquire)
     }
 
-    pub fn let_in(&self, rules: &Rules) -> Option<Pass<'_>> {
-        let take = |is_turned_away: bool, most| {
-            let count = &self.open[usize::from(is_turned_away)];
+    pub fn try_acquire(&self, rules: &Rules) -> Option<ConnectionPermit<'_>> {
+        let take = |is_refused: bool, most| {
+            let count = &self.open[usize::from(is_refused)];
             let more = |open: usize| (open < most).then_some(open + 1);
             count.fetch_update(Ordering::AcqRel, Ordering::Acquire, more).ok()?;
-            Some(Pass { count, is_turned_away })
+            Some(ConnectionPermit { count, is_refused })
         };
         take(false, rules.connections).or_else(|| {
             (self.note_refusal)(&overloaded());
-            take(true, MOST_TURNED_AWAY)
+            take(true, MAX_REFUSED)
         })
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for ConnectionPermit<'_> {
     fn drop(&mut self) {
         self.count.fetch_sub(1, Ordering::AcqRel);
     }

@@ -9,7 +9,7 @@ use tower::{Layer, ServiceExt};
 use tower_http::cors::CorsLayer;
 
 use super::connection::App;
-use super::door::{Door, Rules};
+use super::limiter::{ConnectionLimiter, Rules};
 use super::tls::Certificates;
 use super::{cors, listener};
 use crate::config::Config;
@@ -22,31 +22,32 @@ use crate::telemetry::Refusal;
 const ADMIN_CONNECTIONS: usize = 256;
 
 #[derive(Clone)]
-pub(super) struct Doors {
-    pub proxy: Arc<Door>,
-    pub admin: Arc<Door>,
+pub(super) struct Limiters {
+    pub proxy: Arc<ConnectionLimiter>,
+    pub admin: Arc<ConnectionLimiter>,
     cors: Arc<ArcSwapOption<CorsLayer>>,
 }
 
-impl Doors {
-    pub fn new(gateway: &Arc<Gateway>, certificates: Certificates) -> Doors {
+impl Limiters {
+    pub fn new(gateway: &Arc<Gateway>, certificates: Certificates) -> Limiters {
         let (config, shared) = (&gateway.setup().config, gateway.clone());
         let note_refusal = move |error: &ApiError| {
             let id = RequestId::new(SystemTime::now().into(), rand::random());
             shared.telemetry.refuse(&Refusal { id, route: None, key: None, error });
         };
         let [proxy, admin] = rules(config, certificates);
-        Doors {
-            proxy: Door::new(proxy, note_refusal),
-            admin: Door::new(admin, |_| {}),
+        Limiters {
+            proxy: ConnectionLimiter::new(proxy, note_refusal),
+            admin: ConnectionLimiter::new(admin, |_| {}),
             cors: Arc::new(ArcSwapOption::from_pointee(cors::layer(&config.cors))),
         }
     }
 
     pub fn set_rules(&self, config: &Config, certificates: Certificates) {
-        for (door, rules) in [&self.proxy, &self.admin].into_iter().zip(rules(config, certificates))
+        for (limiter, rules) in
+            [&self.proxy, &self.admin].into_iter().zip(rules(config, certificates))
         {
-            door.rules.store(rules.into());
+            limiter.rules.store(rules.into());
         }
         self.cors.store(cors::layer(&config.cors).map(Arc::new));
     }
