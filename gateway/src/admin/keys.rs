@@ -17,7 +17,7 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::schema::schema;
 use crate::protocol::strict::{Object, Whole};
 use crate::proxy::Gateway;
-use crate::quota::Standing;
+use crate::quota::QuotaStatus;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
 use crate::store::{Actor, DirectoryError, Key, KeySettings, NewKey, Priority};
@@ -121,11 +121,14 @@ pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(id): Path) ->
     Ok(Json(live_key(&gateway, id).await?))
 }
 
-pub(super) async fn quota(State(gateway): State<Arc<Gateway>>, Path(id): Path) -> Answer<Standing> {
+pub(super) async fn quota(
+    State(gateway): State<Arc<Gateway>>,
+    Path(id): Path,
+) -> Answer<QuotaStatus> {
     let Key { tenant, .. } = live_key(&gateway, id.clone()).await?;
     let holder =
         gateway.store.directory.holder(&tenant, Some(&id)).ok_or(DirectoryError::NoSuchTenant)?;
-    Ok(Json(gateway.standing(&holder).await?))
+    Ok(Json(gateway.quota_status(&holder).await?))
 }
 
 pub(super) async fn update(

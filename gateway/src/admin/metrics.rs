@@ -31,9 +31,9 @@ pub(super) async fn exposition(
     let began = Instant::now();
     // The other metrics matter most when a store fails, so they do not wait for long.
     for some in holders.chunks(BUDGETS_AT_ONCE).take_while(|_| began.elapsed() < BUDGETS_PATIENCE) {
-        let standings = join_all(some.iter().map(|holder| gateway.standing(holder))).await;
-        let named = some.iter().map(|holder| holder.tenant.name.clone()).zip(standings);
-        budgets.extend(named.filter_map(|(name, standing)| Some((name, standing.ok()?))));
+        let quota_statuses = join_all(some.iter().map(|holder| gateway.quota_status(holder))).await;
+        let named = some.iter().map(|holder| holder.tenant.name.clone()).zip(quota_statuses);
+        budgets.extend(named.filter_map(|(name, quota_status)| Some((name, quota_status.ok()?))));
     }
     let (in_flight, is_available) =
         (gateway.requests_in_flight(), gateway.store.ledger.is_available());

@@ -17,7 +17,7 @@ use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::schema::schema;
 use crate::protocol::strict::Object;
 use crate::proxy::Gateway;
-use crate::quota::Standing;
+use crate::quota::QuotaStatus;
 use crate::quota::calendar::Zone;
 use crate::quota::limits::Limits;
 use crate::store::{Actor, DirectoryError, Tenant, TenantSettings, Weight};
@@ -84,9 +84,9 @@ pub(super) async fn list(
 pub(super) async fn quota(
     State(gateway): State<Arc<Gateway>>,
     Path(name): Path,
-) -> Answer<Standing> {
+) -> Answer<QuotaStatus> {
     let holder = gateway.store.directory.holder(&name, None).ok_or(DirectoryError::NoSuchTenant)?;
-    Ok(Json(gateway.standing(&holder).await?))
+    Ok(Json(gateway.quota_status(&holder).await?))
 }
 
 pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(name): Path) -> Answer<Tenant> {

@@ -14,9 +14,9 @@ use tokio::sync::mpsc;
 
 use self::affinities::AffinityTable;
 pub use self::counters::{Answer, Claim, Counters, Query, Unavailable};
-pub use self::peers::Letter;
 use self::peers::Peers;
-use self::valkey::{Away, Message, Session, Valkey};
+pub use self::peers::RpcMessage;
+use self::valkey::{Message, Session, Valkey, ValkeyUnavailable};
 use crate::config::{ClusterSettings, ValkeySettings, WithoutValkey};
 use crate::meter::time::Timestamp;
 use crate::store::Store;
@@ -42,10 +42,10 @@ pub struct Cluster {
     inbox: tokio::sync::Mutex<mpsc::Receiver<Message>>,
 }
 
-pub enum News {
+pub enum ClusterEvent {
     /// Holds of this tenant have ended.
     Released(String),
-    Question(Letter),
+    PeerRequest(RpcMessage),
 }
 
 impl Cluster {
@@ -103,16 +103,16 @@ impl Cluster {
     }
 
     /// Somebody must keep calling it, since answers to questions come the same way.
-    pub async fn next_news(&self) -> Option<News> {
+    pub async fn next_event(&self) -> Option<ClusterEvent> {
         let mut inbox = self.inbox.lock().await;
         loop {
             let Message { channel, payload } = inbox.recv().await?;
             if channel == self.peers.address {
                 self.peers.take_answer(&payload);
             } else if channel.ends_with(RELEASED) {
-                return Some(News::Released(String::from_utf8_lossy(&payload).into()));
+                return Some(ClusterEvent::Released(String::from_utf8_lossy(&payload).into()));
             } else if let Some(question) = self.peers.read_question(&payload) {
-                return Some(News::Question(question));
+                return Some(ClusterEvent::PeerRequest(question));
             }
         }
     }
@@ -163,11 +163,11 @@ impl Cluster {
             if session.has_begun_epoch {
                 self.counters.doubt_all();
             }
-            Ok::<_, Away>(())
+            Ok::<_, ValkeyUnavailable>(())
         };
         tokio::select! {
             Err(error) = self.valkey.watch(session) => error,
-            Err(Away) = join => anyhow::anyhow!("it did not take this replica's holds"),
+            Err(ValkeyUnavailable) = join => anyhow::anyhow!("it did not take this replica's holds"),
         }
     }
 }

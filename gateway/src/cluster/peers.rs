@@ -11,7 +11,7 @@ use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::QUESTIONS;
-use super::valkey::{Away, Valkey};
+use super::valkey::{Valkey, ValkeyUnavailable};
 
 const QUESTIONS_AT_ONCE: usize = 16;
 const MOST_PEERS: usize = 4_096;
@@ -27,7 +27,7 @@ pub struct Peers {
 
 /// A question or an answer. Releases that differ must understand each other, so it only ever gains fields.
 #[derive(Serialize, Deserialize)]
-pub struct Letter {
+pub struct RpcMessage {
     from: String,
     number: u64,
     pub body: Value,
@@ -53,25 +53,27 @@ impl Peers {
             self.open.insert(open.1, sender);
             // This process hears it too.
             for _ in 1..self.send(&self.valkey.name(QUESTIONS), open.1, question).await? {
-                answers.extend(serde_json::from_value(received.recv().await.ok_or(Away)?).ok());
+                answers.extend(
+                    serde_json::from_value(received.recv().await.ok_or(ValkeyUnavailable)?).ok(),
+                );
             }
-            Ok::<_, Away>(())
+            Ok::<_, ValkeyUnavailable>(())
         };
         let _ = tokio::time::timeout(patience, gather).await;
         answers
     }
 
-    pub async fn answer(&self, question: Letter, answer: Value) {
+    pub async fn answer(&self, question: RpcMessage, answer: Value) {
         let _ = self.send(&question.from, question.number, answer).await;
     }
 
     /// `None` for one of its own.
-    pub(super) fn read_question(&self, payload: &[u8]) -> Option<Letter> {
-        serde_json::from_slice(payload).ok().filter(|it: &Letter| it.from != self.address)
+    pub(super) fn read_question(&self, payload: &[u8]) -> Option<RpcMessage> {
+        serde_json::from_slice(payload).ok().filter(|it: &RpcMessage| it.from != self.address)
     }
 
     pub(super) fn take_answer(&self, payload: &[u8]) {
-        if let Ok(Letter { number, body, .. }) = serde_json::from_slice(payload)
+        if let Ok(RpcMessage { number, body, .. }) = serde_json::from_slice(payload)
             && let Some(asker) = self.open.get(&number)
         {
             let _ = asker.try_send(body);
@@ -79,9 +81,16 @@ impl Peers {
     }
 
     /// Tells how many heard it.
-    async fn send(&self, channel: &str, number: u64, body: Value) -> Result<usize, Away> {
-        let letter = serde_json::to_vec(&Letter { from: self.address.clone(), number, body });
-        self.valkey.call(redis::cmd("PUBLISH").arg(channel).arg(letter.map_err(|_| Away)?)).await
+    async fn send(
+        &self,
+        channel: &str,
+        number: u64,
+        body: Value,
+    ) -> Result<usize, ValkeyUnavailable> {
+        let message = serde_json::to_vec(&RpcMessage { from: self.address.clone(), number, body });
+        self.valkey
+            .call(redis::cmd("PUBLISH").arg(channel).arg(message.map_err(|_| ValkeyUnavailable)?))
+            .await
     }
 }
 

@@ -52,7 +52,7 @@ pub struct Link {
 
 /// Valkey did not do it, or did not say so in time.
 #[derive(Debug)]
-pub struct Away;
+pub struct ValkeyUnavailable;
 
 /// A fault of the server's kind or settings, which no wait would mend.
 #[derive(Debug, thiserror::Error)]
@@ -96,8 +96,8 @@ impl Valkey {
         [&self.prefix, rest].concat()
     }
 
-    pub fn link(&self) -> Result<Arc<Link>, Away> {
-        self.link.load_full().ok_or(Away)
+    pub fn link(&self) -> Result<Arc<Link>, ValkeyUnavailable> {
+        self.link.load_full().ok_or(ValkeyUnavailable)
     }
 
     pub fn outage(&self) -> Option<String> {
@@ -170,22 +170,25 @@ impl Valkey {
         &self,
         link: &Arc<Link>,
         script: &ScriptInvocation<'_>,
-    ) -> Result<T, Away> {
+    ) -> Result<T, ValkeyUnavailable> {
         self.judge(link, script.invoke_async(&mut link.connection.clone()).await)
     }
 
-    pub async fn call<T: FromRedisValue>(&self, command: &redis::Cmd) -> Result<T, Away> {
+    pub async fn call<T: FromRedisValue>(
+        &self,
+        command: &redis::Cmd,
+    ) -> Result<T, ValkeyUnavailable> {
         let link = self.link()?;
         self.judge(&link, command.query_async(&mut link.connection.clone()).await)
     }
 
     /// After one call has waited in vain, no other does.
-    fn judge<T>(&self, link: &Arc<Link>, result: RedisResult<T>) -> Result<T, Away> {
+    fn judge<T>(&self, link: &Arc<Link>, result: RedisResult<T>) -> Result<T, ValkeyUnavailable> {
         result.map_err(|error| {
             if error.is_io_error() || error.code() == Some("EPOCH") {
                 self.link.compare_and_swap(link, None);
                 self.broken.notify_one();
-                return Away;
+                return ValkeyUnavailable;
             }
             self.was_full.fetch_or(error.code() == Some("OOM"), Ordering::Relaxed);
             let mut refusal = self.refusal.lock();
@@ -193,7 +196,7 @@ impl Valkey {
                 log::error!("Valkey refuses calls: {error}");
                 *refusal = Some((Instant::now(), error.to_string()));
             }
-            Away
+            ValkeyUnavailable
         })
     }
 

@@ -13,7 +13,7 @@ use crate::meter::money::Price;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::ApiError;
 use crate::protocol::request::Request;
-use crate::quota::Ask;
+use crate::quota::QuotaRequest;
 use crate::store::Caller;
 use crate::upstream::Model;
 
@@ -41,7 +41,7 @@ impl Admission<'_> {
         if terms(self.caller).is_unlimited() {
             return Ok(None);
         }
-        let ask = Ask {
+        let ask = QuotaRequest {
             id: self.id,
             started_at: self.started_at,
             estimated_input: self.request.estimated_input_tokens,

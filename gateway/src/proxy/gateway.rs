@@ -21,7 +21,7 @@ use crate::config::{Config, Limits};
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
-use crate::quota::Standing;
+use crate::quota::QuotaStatus;
 use crate::store::{Actor, Holder, Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::upstream::Catalog;
@@ -183,8 +183,8 @@ impl Gateway {
         })
     }
 
-    pub async fn standing(&self, holder: &Holder) -> Result<Standing, ApiError> {
-        self.quotas.standing(holder).await
+    pub async fn quota_status(&self, holder: &Holder) -> Result<QuotaStatus, ApiError> {
+        self.quotas.quota_status(holder).await
     }
 
     pub(super) fn require_room(&self, limits: &Limits) -> Result<(), ApiError> {

@@ -66,7 +66,8 @@ impl Lookup {
             ),
             Lookup::Quota => {
                 let [tenant, key] = &caller.holders();
-                let (tenant, key) = (gateway.standing(tenant).await?, gateway.standing(key).await?);
+                let (tenant, key) =
+                    (gateway.quota_status(tenant).await?, gateway.quota_status(key).await?);
                 response::json(StatusCode::OK, &json!({"tenant": tenant, "key": key}))
             }
             Lookup::Receipt(id) => {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use super::Gateway;
-use crate::cluster::{Cluster, News};
+use crate::cluster::{Cluster, ClusterEvent};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::ApiError;
@@ -27,7 +27,7 @@ const ANSWERS_AT_ONCE: usize = 256;
 /// A release that does not know a question answers null, which is left out.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Question {
+enum PeerRequest {
     Ship,
     Receipt(RequestId),
     Running { tenant: Option<String>, after: Option<RequestId>, most: usize },
@@ -47,7 +47,7 @@ pub struct Load {
 impl Gateway {
     /// Has the other replicas ship what has ended by now. It gives the id of each that answers, and whether it has.
     pub async fn gather_receipts(&self) -> Vec<(String, bool)> {
-        self.ask_others(&Question::Ship).await
+        self.ask_others(&PeerRequest::Ship).await
     }
 
     /// The same, for a bill. It names those that are silent, and fails if one says that it is behind.
@@ -69,7 +69,7 @@ impl Gateway {
             Ok(None) | Err(_) if self.cluster.is_some() => {}
             found => return Ok(found?),
         }
-        match self.ask_others::<Receipt>(&Question::Receipt(id)).await.pop() {
+        match self.ask_others::<Receipt>(&PeerRequest::Receipt(id)).await.pop() {
             Some(receipt) => Ok(Some(receipt.into())),
             // It may have been shipped meanwhile.
             None => Ok(self.store.ledger.get(id).await?),
@@ -85,7 +85,7 @@ impl Gateway {
     ) -> Vec<Running> {
         let mut all = self.running_here(tenant.as_deref(), after, most);
         let others =
-            self.ask_others::<Vec<Running>>(&Question::Running { tenant, after, most }).await;
+            self.ask_others::<Vec<Running>>(&PeerRequest::Running { tenant, after, most }).await;
         all.extend(others.into_iter().flatten());
         all.sort_unstable_by_key(|request| request.id);
         all
@@ -93,7 +93,7 @@ impl Gateway {
 
     /// Cancels a request, and tells whether it was running.
     pub async fn stop_anywhere(&self, id: RequestId) -> bool {
-        self.stop(id) || self.ask_others(&Question::Stop(id)).await.contains(&true)
+        self.stop(id) || self.ask_others(&PeerRequest::Stop(id)).await.contains(&true)
     }
 
     /// Newest first, each with its number.
@@ -104,7 +104,8 @@ impl Gateway {
         most: u32,
     ) -> Vec<(u64, Refused)> {
         let mut all = self.telemetry.refusals.latest(tenant.as_deref(), before, most);
-        let others = self.ask_others::<Vec<_>>(&Question::Refusals { tenant, before, most }).await;
+        let others =
+            self.ask_others::<Vec<_>>(&PeerRequest::Refusals { tenant, before, most }).await;
         all.extend(others.into_iter().flatten());
         all.sort_unstable_by_key(|(number, _)| std::cmp::Reverse(*number));
         all
@@ -112,46 +113,46 @@ impl Gateway {
 
     /// Each other replica's, by upstream.
     pub async fn load_elsewhere(&self) -> Vec<BTreeMap<Arc<str>, Load>> {
-        self.ask_others(&Question::Load).await
+        self.ask_others(&PeerRequest::Load).await
     }
 
     /// It never returns.
     pub(super) async fn answer_peers(self: &Arc<Self>, cluster: &Arc<Cluster>) {
         let room = Arc::new(Semaphore::new(ANSWERS_AT_ONCE));
-        while let Some(news) = cluster.next_news().await {
-            match (news, room.clone().try_acquire_owned()) {
-                (News::Released(tenant), _) => self.quotas.wake(&tenant),
-                (News::Question(letter), Ok(place)) => {
+        while let Some(event) = cluster.next_event().await {
+            match (event, room.clone().try_acquire_owned()) {
+                (ClusterEvent::Released(tenant), _) => self.quotas.wake(&tenant),
+                (ClusterEvent::PeerRequest(message), Ok(place)) => {
                     let (gateway, cluster) = (self.clone(), cluster.clone());
                     tokio::spawn(async move {
-                        let answer = gateway.answer(&letter.body).await;
-                        cluster.peers.answer(letter, answer).await;
+                        let answer = gateway.answer(&message.body).await;
+                        cluster.peers.answer(message, answer).await;
                         drop(place);
                     });
                 }
-                (News::Question(_), Err(_)) => {}
+                (ClusterEvent::PeerRequest(_), Err(_)) => {}
             }
         }
     }
 
     async fn answer(&self, question: &Value) -> Value {
-        let Ok(question) = Question::deserialize(question) else { return Value::Null };
+        let Ok(question) = PeerRequest::deserialize(question) else { return Value::Null };
         match question {
-            Question::Ship => {
+            PeerRequest::Ship => {
                 let id = self.store.membership.as_ref().map(|it| &it.replica_id);
                 json!((id, self.store.ledger.catch_up().await))
             }
-            Question::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),
-            Question::Running { tenant, after, most } => {
+            PeerRequest::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),
+            PeerRequest::Running { tenant, after, most } => {
                 json!(self.running_here(tenant.as_deref(), after, most))
             }
-            Question::Stop(id) => json!(self.stop(id)),
-            Question::Refusals { tenant, before, most } => {
+            PeerRequest::Stop(id) => json!(self.stop(id)),
+            PeerRequest::Refusals { tenant, before, most } => {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
             }
             // Its successor counts its places already.
-            Question::Load if self.handover.is_underway() => Value::Null,
-            Question::Load => {
+            PeerRequest::Load if self.handover.is_underway() => Value::Null,
+            PeerRequest::Load => {
                 let setup = self.setup();
                 let views = setup.catalog.upstreams.iter().map(|it| it.view());
                 json!(BTreeMap::from_iter(views.map(|it| {
@@ -168,9 +169,10 @@ impl Gateway {
         }
     }
 
-    async fn ask_others<A: DeserializeOwned>(&self, question: &Question) -> Vec<A> {
+    async fn ask_others<A: DeserializeOwned>(&self, question: &PeerRequest) -> Vec<A> {
         let Some(cluster) = &self.cluster else { return Vec::new() };
-        let patience = if matches!(question, Question::Ship) { PATIENCE_TO_SHIP } else { PATIENCE };
+        let patience =
+            if matches!(question, PeerRequest::Ship) { PATIENCE_TO_SHIP } else { PATIENCE };
         cluster.peers.ask(json!(question), patience).await
     }
 
@@ -192,7 +194,7 @@ impl Gateway {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::Letter;
+    use crate::cluster::RpcMessage;
 
     fn assert_read_and_written<T: Serialize + DeserializeOwned>(message: Value) {
         assert_eq!(json!(T::deserialize(&message).unwrap()), message);
@@ -202,10 +204,10 @@ mod tests {
     #[test]
     fn messages_are_those_of_the_released_protocol() {
         let id = "req_066374048d2f37b1c1713698d90aa7c9";
-        assert_read_and_written::<Letter>(
+        assert_read_and_written::<RpcMessage>(
             json!({"from": "tacho:answers:1", "number": 4, "body": "ship"}),
         );
-        assert_read_and_written::<Vec<Question>>(json!([
+        assert_read_and_written::<Vec<PeerRequest>>(json!([
             "ship", "load", {"receipt": id}, {"stop": id},
             {"running": {"tenant": "acme", "after": id, "most": 100}},
             {"refusals": {"tenant": null, "before": 9, "most": 100}},

@@ -1,6 +1,6 @@
 //! Rates, concurrency and budgets: whether a request may run, and what it holds meanwhile.
 //!
-//! Nothing here touches a socket or a clock. One [`Book`] covers a tenant and its keys, so a request
+//! Nothing here touches a socket or a clock. One [`QuotaState`] covers a tenant and its keys, so a request
 //! is checked against both and entered in both in one step.
 
 mod account;
@@ -8,7 +8,7 @@ mod bucket;
 pub mod calendar;
 mod holds;
 pub mod limits;
-mod standing;
+mod quota_status;
 mod view;
 
 use std::collections::{HashMap, HashSet};
@@ -23,14 +23,14 @@ pub use self::bucket::RateStatus;
 use self::calendar::{Windows, Zone};
 use self::holds::Hold;
 use self::limits::{Amount, Budget, Limits, Share};
-pub use self::standing::{Passed, Standing};
+pub use self::quota_status::{Passed, QuotaStatus};
 pub use self::view::{Counted, View};
 use crate::meter::id::RequestId;
 use crate::meter::money::{Billable, Price};
 use crate::meter::time::Timestamp;
 
 #[derive(Default)]
-pub struct Book {
+pub struct QuotaState {
     tenant: Account,
     keys: HashMap<Arc<str>, Account>,
     /// Those whose budgets may newly have passed a share. `None` is the tenant.
@@ -47,7 +47,7 @@ pub enum Owner {
 
 /// The limits that apply to a request. They are handed in each time, so a change applies at once.
 #[derive(Clone, Copy)]
-pub struct Terms<'a> {
+pub struct EffectiveLimits<'a> {
     pub tenant: &'a Limits,
     pub key: &'a Limits,
     pub key_id: &'a Arc<str>,
@@ -56,7 +56,7 @@ pub struct Terms<'a> {
 
 /// The limits of a tenant alone, or of one key alone.
 #[derive(Clone, Copy)]
-pub struct OwnTerms<'a> {
+pub struct OwnLimits<'a> {
     pub limits: &'a Limits,
     /// `None` for the tenant.
     pub key_id: Option<&'a Arc<str>>,
@@ -71,7 +71,7 @@ pub struct Now {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Ask {
+pub struct QuotaRequest {
     pub id: RequestId,
     pub started_at: Timestamp,
     pub estimated_input: u64,
@@ -114,7 +114,7 @@ pub enum Denial {
     Unpriced(Owner),
 }
 
-impl Terms<'_> {
+impl EffectiveLimits<'_> {
     pub fn is_unlimited(&self) -> bool {
         self.tenant.is_none() && self.key.is_none()
     }
@@ -128,15 +128,20 @@ impl Terms<'_> {
     }
 }
 
-impl OwnTerms<'_> {
+impl OwnLimits<'_> {
     fn owner(&self) -> Owner {
         if self.key_id.is_some() { Owner::Key } else { Owner::Tenant }
     }
 }
 
-impl Book {
+impl QuotaState {
     /// Enters a request, or says why not and changes nothing.
-    pub fn admit(&mut self, terms: Terms<'_>, ask: &Ask, now: Now) -> Result<Grant, Denial> {
+    pub fn admit(
+        &mut self,
+        terms: EffectiveLimits<'_>,
+        ask: &QuotaRequest,
+        now: Now,
+    ) -> Result<Grant, Denial> {
         let mut accounts = self.brought_up_to(terms, now)?;
         let mut cap = None;
         for (owner, limits, account) in &accounts {
@@ -251,14 +256,14 @@ impl Book {
         account.has_counters()
     }
 
-    pub fn standing(&mut self, terms: OwnTerms<'_>, now: Now) -> Result<Standing, Denial> {
-        Ok(Standing::of(self.own_account(terms, now)?, terms.limits))
+    pub fn quota_status(&mut self, terms: OwnLimits<'_>, now: Now) -> Result<QuotaStatus, Denial> {
+        Ok(QuotaStatus::of(self.own_account(terms, now)?, terms.limits))
     }
 
     /// Each budget that has reached its share, and again each that is spent.
     pub fn passed(
         &mut self,
-        terms: OwnTerms<'_>,
+        terms: OwnLimits<'_>,
         share: Share,
         now: Now,
     ) -> Result<Vec<Passed>, Denial> {
@@ -277,7 +282,7 @@ impl Book {
         key_id.map_or(&mut self.tenant, |id| self.keys.entry(id.clone()).or_default())
     }
 
-    fn own_account(&mut self, terms: OwnTerms<'_>, now: Now) -> Result<&Account, Denial> {
+    fn own_account(&mut self, terms: OwnLimits<'_>, now: Now) -> Result<&Account, Denial> {
         let account = self.account(terms.key_id);
         let is_loaded = account.advance(terms.limits, terms.zone, now);
         is_loaded.then_some(&*account).ok_or(Denial::Unloaded(terms.owner()))
@@ -285,7 +290,7 @@ impl Book {
 
     fn brought_up_to<'a>(
         &mut self,
-        terms: Terms<'a>,
+        terms: EffectiveLimits<'a>,
         now: Now,
     ) -> Result<[(Owner, &'a Limits, &mut Account); 2], Denial> {
         let key = self.keys.entry(terms.key_id.clone()).or_default();
@@ -300,7 +305,7 @@ impl Book {
     }
 }
 
-impl Ask {
+impl QuotaRequest {
     fn billable_with(&self, cap: u64) -> Billable {
         Billable {
             input: self.estimated_input,
@@ -322,7 +327,7 @@ impl Ask {
 }
 
 /// The highest cap, up to the one asked for, with which the request fits in `unspent`. Zero if none does.
-fn affordable_cap(budget: &Budget, unspent: u128, ask: &Ask) -> Option<u64> {
+fn affordable_cap(budget: &Budget, unspent: u128, ask: &QuotaRequest) -> Option<u64> {
     if matches!(budget.amount, Amount::Cost(_)) && ask.price?.is_free() {
         return Some(ask.cap.max(1));
     }

@@ -1,10 +1,10 @@
-//! Accounts that are kept elsewhere, for a whole cluster. A book that is made from them gives the same
+//! Accounts that are kept elsewhere, for a whole cluster. A quota state that is made from them gives the same
 //! refusals and standings, in the same words, as one that kept them itself.
 
 use std::sync::Arc;
 
 use super::calendar::Zone;
-use super::{Ask, Book, Grant, Holding, Now, Spend, Terms};
+use super::{EffectiveLimits, Grant, Holding, Now, QuotaRequest, QuotaState, Spend};
 use crate::meter::time::Timestamp;
 
 #[derive(Debug)]
@@ -25,11 +25,13 @@ pub struct Counted {
     pub held: [Spend; 4],
 }
 
-impl Book {
-    pub fn of(views: &[View], zone: &Zone, now: Now) -> Book {
-        let mut book = Book::default();
-        views.iter().for_each(|it| book.account(it.key_id.as_ref()).become_as(it, zone, now));
-        book
+impl QuotaState {
+    pub fn of(views: &[View], zone: &Zone, now: Now) -> QuotaState {
+        let mut quota_state = QuotaState::default();
+        views
+            .iter()
+            .for_each(|it| quota_state.account(it.key_id.as_ref()).become_as(it, zone, now));
+        quota_state
     }
 
     /// Keeps up with them, so that it can go on from there if it is left alone. It holds only for its own requests.
@@ -48,12 +50,12 @@ impl Book {
     }
 
     /// Enters a request of its own that the keeper of the accounts has admitted.
-    pub fn enter(&mut self, terms: Terms<'_>, ask: &Ask, grant: &Grant) {
+    pub fn enter(&mut self, terms: EffectiveLimits<'_>, ask: &QuotaRequest, grant: &Grant) {
         self.hold(&ask.holding(terms.key_id, grant), ask.estimated_input);
     }
 }
 
-impl Ask {
+impl QuotaRequest {
     pub fn holding(&self, key_id: &Arc<str>, grant: &Grant) -> Holding {
         let amount = self.held_under(grant.cap);
         Holding { id: self.id, key_id: key_id.clone(), counted_at: grant.counted_at, amount }

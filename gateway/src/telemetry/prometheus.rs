@@ -14,7 +14,7 @@ use super::labels::{Name, add};
 use super::otlp::Losses;
 use super::upstreams::UpstreamMetrics;
 use crate::meter::receipt::{Receipt, Word};
-use crate::quota::Standing;
+use crate::quota::QuotaStatus;
 use crate::quota::limits::{Amount, Budget};
 use crate::routing::BackendView;
 use crate::store::Warning;
@@ -212,13 +212,13 @@ impl Metrics {
         &self,
         in_flight: usize,
         ledger_available: bool,
-        tenants: &[(Arc<str>, Standing)],
+        tenants: &[(Arc<str>, QuotaStatus)],
         upstreams: &[BackendView],
     ) -> String {
         self.upstreams.set(upstreams);
         self.budgets.clear();
-        for (tenant, standing) in tenants {
-            for it in &standing.budgets {
+        for (tenant, quota_status) in tenants {
+            for it in &quota_status.budgets {
                 let ((unit, limit), per) = (unit_and_limit(&it.budget), it.budget.per.to_string());
                 let labels = BudgetLabels { tenant: Name(tenant.clone()), unit, per, limit };
                 self.budgets.get_or_create(&labels).set(it.spent_share);

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Map, Value, json};
 
 use super::client::Target;
-use super::limits::{LimitFlags, limits_column, models_column, standing};
+use super::limits::{LimitFlags, limits_column, models_column, quota_status};
 use super::table::{Column, cell, details, table};
 use super::{Common, body, json_value, model_list, or_none};
 use crate::meter::time::Timestamp;
@@ -125,7 +125,7 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
         let secret = key["key"]
             .as_str()
             .map(|it| format!("\n\nThe secret is shown only this once:\n\n  {it}"));
-        details(columns, key) + &standing(&key["quota"]) + &secret.unwrap_or_default()
+        details(columns, key) + &quota_status(&key["quota"]) + &secret.unwrap_or_default()
     });
     Ok(())
 }

@@ -115,7 +115,7 @@ pub(super) fn models_column() -> Column<'static> {
 }
 
 /// Each budget with what is spent and held, after a blank line. Nothing if there are none.
-pub(super) fn standing(quota: &Value) -> String {
+pub(super) fn quota_status(quota: &Value) -> String {
     let columns = [
         Column::of("BUDGET", named),
         Column::figure("SPENT", "/spent"),

@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use serde_json::{Map, Value, json};
 
 use super::client::Target;
-use super::limits::{LimitFlags, limits_column, models_column, standing};
+use super::limits::{LimitFlags, limits_column, models_column, quota_status};
 use super::table::{Column, details, plain, table};
 use super::{Common, body, json_value, model_list};
 
@@ -65,7 +65,7 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
     let show = |tenant: Value| {
         let more = [Column::text("WEIGHT", "/weight"), Column::text("METADATA", "/metadata")];
         common.show(&tenant, |it| {
-            details(columns().into_iter().chain(more), it) + &standing(&it["quota"])
+            details(columns().into_iter().chain(more), it) + &quota_status(&it["quota"])
         })
     };
     match action.unwrap_or(Action::List) {

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use self::scripts::{Kind, Reply, Scripts, Verdict};
 pub use self::scripts::{Owner, Query};
-use super::valkey::{Away, Valkey};
+use super::valkey::{Valkey, ValkeyUnavailable};
 use crate::meter::id::RequestId;
 use crate::quota::calendar::Zone;
 use crate::quota::{Grant, Holding, Spend, View};
@@ -77,13 +77,13 @@ pub enum Unavailable {
     Ledger,
 }
 
-enum Hindrance {
+enum NotReady {
     Unloaded,
     Warming,
 }
 
-impl From<Away> for Unavailable {
-    fn from(_: Away) -> Self {
+impl From<ValkeyUnavailable> for Unavailable {
+    fn from(_: ValkeyUnavailable) -> Self {
         Unavailable::Valkey
     }
 }
@@ -127,14 +127,14 @@ impl Counters {
             let _turn = turn.lock().await;
             loop {
                 match self.ask_once(tenant, query, false).await? {
-                    Ok(answer) => return Ok::<_, Away>(Some(answer)),
-                    Err(Hindrance::Unloaded) => {
+                    Ok(answer) => return Ok::<_, ValkeyUnavailable>(Some(answer)),
+                    Err(NotReady::Unloaded) => {
                         match self.reload(tenant, query.zone, budgeted(query)).await {
                             Ok(false) => sleep(ASK_AGAIN).await,
                             _ => return Ok(None),
                         }
                     }
-                    Err(Hindrance::Warming) => sleep(ASK_AGAIN).await,
+                    Err(NotReady::Warming) => sleep(ASK_AGAIN).await,
                 }
             }
         };
@@ -149,12 +149,12 @@ impl Counters {
         tenant: &Arc<str>,
         query: &Query<'_>,
         makes_do: bool,
-    ) -> Result<Result<Answer, Hindrance>, Away> {
+    ) -> Result<Result<Answer, NotReady>, ValkeyUnavailable> {
         // Valkey may lack what this very replica has spent.
         if self.valkey.is_joining()
             && query.owners.iter().any(|it| it.1.enforced().next().is_some())
         {
-            return self.valkey.link().map(|_| Err(Hindrance::Warming));
+            return self.valkey.link().map(|_| Err(NotReady::Warming));
         }
         let makes_do = makes_do || self.membership.outage().is_some();
         let Reply { verdict, is_reload_due, views } =
@@ -165,8 +165,8 @@ impl Counters {
         Ok(match verdict {
             Verdict::Granted(grant) => Ok(Answer { grant: Some(grant), views }),
             Verdict::Denied => Ok(Answer { grant: None, views }),
-            Verdict::Unloaded => Err(Hindrance::Unloaded),
-            Verdict::Warming => Err(Hindrance::Warming),
+            Verdict::Unloaded => Err(NotReady::Unloaded),
+            Verdict::Warming => Err(NotReady::Warming),
         })
     }
 
@@ -207,7 +207,12 @@ impl Counters {
         Scripts { valkey: &self.valkey, tenant, lease: self.lease }
     }
 
-    async fn settle(&self, tenant: &Arc<str>, used: &[Holding], kind: Kind) -> Result<(), Away> {
+    async fn settle(
+        &self,
+        tenant: &Arc<str>,
+        used: &[Holding],
+        kind: Kind,
+    ) -> Result<(), ValkeyUnavailable> {
         if self.scripts(tenant).settle(used, kind).await? {
             self.doubt(tenant, used.iter().map(|it| Some(it.key_id.clone())).chain([None]));
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use super::{Counters, Owner, Unavailable};
-use crate::cluster::valkey::Away;
+use crate::cluster::valkey::ValkeyUnavailable;
 use crate::quota::Spend;
 use crate::quota::calendar::{Windows, Zone};
 
@@ -63,7 +63,7 @@ impl Counters {
             log::warn!("a budget cannot be read from the ledger: {error}");
             Unavailable::Ledger
         })?;
-        let statement = statement.ok_or(Away)?;
+        let statement = statement.ok_or(ValkeyUnavailable)?;
         let spent = statement.spent.into_iter().map(|totals| totals.map(Spend::from));
         let spent = Vec::from_iter(owners.into_iter().zip(spent));
         let is_done =

@@ -6,11 +6,11 @@ use std::time::Duration;
 use redis::{FromRedisValue, Script, ScriptInvocation};
 
 use crate::cluster::RELEASED;
-use crate::cluster::valkey::{Away, Valkey};
+use crate::cluster::valkey::{Valkey, ValkeyUnavailable};
 use crate::meter::time::Timestamp;
 use crate::quota::calendar::{Windows, Zone};
 use crate::quota::limits::{Amount, Limits, Positive};
-use crate::quota::{Ask, Counted, Grant, Holding, Spend, View};
+use crate::quota::{Counted, Grant, Holding, QuotaRequest, Spend, View};
 
 macro_rules! script {
     ($first_line:literal, $file:literal) => {
@@ -50,7 +50,7 @@ pub struct Query<'a> {
     pub zone: &'a Zone,
     pub now: Timestamp,
     /// `None` only looks.
-    pub ask: Option<&'a Ask>,
+    pub ask: Option<&'a QuotaRequest>,
 }
 
 /// What is known of the requests in a settlement.
@@ -78,7 +78,11 @@ pub(super) struct Reply {
 
 impl Scripts<'_> {
     /// With `makes_do`, counters that are due for a reload are used as they are.
-    pub async fn admit(self, query: &Query<'_>, makes_do: bool) -> Result<Reply, Away> {
+    pub async fn admit(
+        self,
+        query: &Query<'_>,
+        makes_do: bool,
+    ) -> Result<Reply, ValkeyUnavailable> {
         let Query { owners, ask, .. } = *query;
         let parts: Vec<Vec<u8>> = self
             .run(&ADMIT, |call| {
@@ -87,8 +91,10 @@ impl Scripts<'_> {
                 owners.iter().for_each(|(owner, _)| _ = call.arg(name_of(owner)));
             })
             .await?;
-        let (head, accounts) = parts.split_first().ok_or(Away)?;
-        let [verdict, cap, counted_at, is_due] = unpacked(head)[..] else { return Err(Away) };
+        let (head, accounts) = parts.split_first().ok_or(ValkeyUnavailable)?;
+        let [verdict, cap, counted_at, is_due] = unpacked(head)[..] else {
+            return Err(ValkeyUnavailable);
+        };
         let verdict = match (verdict as u8, ask) {
             (0, Some(ask)) => {
                 let is_capped = owners.iter().any(|(_, limits)| limits.enforced().next().is_some());
@@ -101,12 +107,12 @@ impl Scripts<'_> {
             _ => Verdict::Denied,
         };
         let views = owners.iter().zip(accounts).map(|((owner, _), it)| view(owner, &unpacked(it)));
-        let views = views.collect::<Option<_>>().ok_or(Away)?;
+        let views = views.collect::<Option<_>>().ok_or(ValkeyUnavailable)?;
         Ok(Reply { verdict, is_reload_due: is_due > 0.0, views })
     }
 
     /// Each has what was used in place of what was held. It tells whether a reload is needed.
-    pub async fn settle(self, used: &[Holding], kind: Kind) -> Result<bool, Away> {
+    pub async fn settle(self, used: &[Holding], kind: Kind) -> Result<bool, ValkeyUnavailable> {
         self.run(&SETTLE, |call| {
             call.arg(<&str>::from(kind));
             used.iter().for_each(|it| _ = call.arg(it.id.as_str()).arg(entry(it, 0)));
@@ -115,7 +121,7 @@ impl Scripts<'_> {
     }
 
     /// Each with its estimated input.
-    pub async fn renew(self, holdings: &[(Holding, u64)]) -> Result<(), Away> {
+    pub async fn renew(self, holdings: &[(Holding, u64)]) -> Result<(), ValkeyUnavailable> {
         self.run(&RENEW, |call| {
             call.arg(self.lease.as_millis() as u64);
             holdings
@@ -126,16 +132,16 @@ impl Scripts<'_> {
     }
 
     /// Tells which were never settled, or `None` if it must be called again later.
-    pub async fn forget(self, ids: &[&str]) -> Result<Option<Vec<usize>>, Away> {
+    pub async fn forget(self, ids: &[&str]) -> Result<Option<Vec<usize>>, ValkeyUnavailable> {
         self.run(&FORGET, |call| _ = call.arg(ids)).await
     }
 
     /// Tells whether the token has the lock now.
-    pub async fn lock(self, token: u64, is_renewal: bool) -> Result<bool, Away> {
+    pub async fn lock(self, token: u64, is_renewal: bool) -> Result<bool, ValkeyUnavailable> {
         self.run(&LOCK, |call| _ = call.arg(token).arg(is_renewal)).await
     }
 
-    pub async fn entries(self) -> Result<Vec<String>, Away> {
+    pub async fn entries(self) -> Result<Vec<String>, ValkeyUnavailable> {
         self.valkey.call(redis::cmd("HKEYS").arg(self.key("entries"))).await
     }
 
@@ -146,7 +152,7 @@ impl Scripts<'_> {
         windows: &Windows,
         spent: &[(Owner, [Spend; 4])],
         counted: &[String],
-    ) -> Result<bool, Away> {
+    ) -> Result<bool, ValkeyUnavailable> {
         self.run(&RELOAD, |call| {
             call.arg(token).arg(packed(calendar(windows))).arg(spent.len());
             for (owner, sums) in spent {
@@ -166,7 +172,7 @@ impl Scripts<'_> {
         self,
         script: &Script,
         add_arguments: impl FnOnce(&mut ScriptInvocation<'_>),
-    ) -> Result<T, Away> {
+    ) -> Result<T, ValkeyUnavailable> {
         let (link, mut call) = (self.valkey.link()?, script.key(self.valkey.name("epoch")));
         call.key(&["accounts", "entries", "deadlines"].map(|kind| self.key(kind)));
         add_arguments(call.arg(&link.epoch).arg(self.valkey.name(RELEASED)).arg(self.tenant));

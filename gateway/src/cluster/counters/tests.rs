@@ -1,4 +1,4 @@
-//! The scripts, held to the same verdicts as the book in memory. The interop suite runs these with a real Valkey.
+//! The scripts, held to the same verdicts as the quota state in memory. The interop suite runs these with a real Valkey.
 
 use std::slice::from_ref;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::meter::money::{Billable, Money, Price};
 use crate::meter::time::Timestamp;
 use crate::quota::limits::Limits;
-use crate::quota::{Ask, Book, Denial, Now, OwnTerms, Terms};
+use crate::quota::{Denial, EffectiveLimits, Now, OwnLimits, QuotaRequest, QuotaState};
 
 const KEYS: [&str; 3] = ["a", "b", "c"];
 const PRICE: Price = Price {
@@ -22,11 +22,11 @@ const PRICE: Price = Price {
     output: Money::from_billionths(777_777_777),
 };
 
-/// Valkey beside a book, with a ledger that both are loaded from and a calendar that moves only when told to.
+/// Valkey beside a quota state, with a ledger that both are loaded from and a calendar that moves only when told to.
 struct Pair {
     valkey: Valkey,
     _session: Session,
-    book: Book,
+    quota_state: QuotaState,
     limits: [Limits; 2],
     zone: Zone,
     now: Now,
@@ -49,7 +49,7 @@ impl Pair {
         Pair {
             valkey,
             _session: session,
-            book: Book::default(),
+            quota_state: QuotaState::default(),
             limits: limits.map(|it| serde_json::from_value(it).unwrap()),
             zone: zone.to_owned().try_into().unwrap(),
             now: Now { wall, tick: Instant::now() },
@@ -95,7 +95,7 @@ impl Pair {
         );
         assert!(self.scripts().reload(1, &windows, &spent, &counted).await.unwrap());
         for (owner, _) in spent {
-            self.book.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
+            self.quota_state.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
         }
     }
 
@@ -112,7 +112,7 @@ impl Pair {
         generations: u64,
     ) -> Result<(Holding, Grant), Denial> {
         let (key_id, id) = (Arc::from(key), RequestId::new(self.now.wall, rand::random()));
-        let ask = Ask {
+        let ask = QuotaRequest {
             id,
             started_at: self.now.wall,
             estimated_input: input,
@@ -121,18 +121,18 @@ impl Pair {
             price: Some(PRICE),
         };
         let [tenant, key] = &self.limits;
-        let terms = Terms { tenant, key, key_id: &key_id, zone: &self.zone };
+        let terms = EffectiveLimits { tenant, key, key_id: &key_id, zone: &self.zone };
         let owners = [(None, tenant), (Some(key_id.clone()), key)];
         let query =
             Query { owners: &owners, zone: &self.zone, now: self.now.wall, ask: Some(&ask) };
         let Reply { verdict, views, .. } = self.scripts().admit(&query, true).await.unwrap();
         let shared = match verdict {
             Verdict::Granted(grant) => Ok(grant),
-            _ => Err(Book::of(&views, &self.zone, self.now)
+            _ => Err(QuotaState::of(&views, &self.zone, self.now)
                 .admit(terms, &ask, self.now)
                 .unwrap_err()),
         };
-        assert_eq!(shared, self.book.admit(terms, &ask, self.now));
+        assert_eq!(shared, self.quota_state.admit(terms, &ask, self.now));
         shared.map(|grant| (ask.holding(&key_id, &grant), grant))
     }
 
@@ -140,14 +140,14 @@ impl Pair {
         let cost =
             PRICE.cost(Billable { input, output, ..Billable::default() }).billionths().into();
         let amount = Spend { tokens: (input + output).into(), cached: (input / 2).into(), cost };
-        self.book.settle(holding.id, &holding.key_id, holding.counted_at, amount);
+        self.quota_state.settle(holding.id, &holding.key_id, holding.counted_at, amount);
         let used = Holding { amount, ..holding };
         self.ledger.push((used.clone(), false));
         used
     }
 
-    /// In Valkey, then in the book.
-    async fn standings(&mut self, owner: Owner) -> [serde_json::Value; 2] {
+    /// In Valkey, then in the quota state.
+    async fn quota_statuses(&mut self, owner: Owner) -> [serde_json::Value; 2] {
         let limits = &self.limits[usize::from(owner.is_some())];
         let query = Query {
             owners: &[(owner.clone(), limits)],
@@ -156,9 +156,9 @@ impl Pair {
             ask: None,
         };
         let views = self.scripts().admit(&query, true).await.unwrap().views;
-        let terms = OwnTerms { limits, key_id: owner.as_ref(), zone: &self.zone };
-        [&mut Book::of(&views, &self.zone, self.now), &mut self.book]
-            .map(|book| json!(book.standing(terms, self.now).unwrap()))
+        let terms = OwnLimits { limits, key_id: owner.as_ref(), zone: &self.zone };
+        [&mut QuotaState::of(&views, &self.zone, self.now), &mut self.quota_state]
+            .map(|quota_state| json!(quota_state.quota_status(terms, self.now).unwrap()))
     }
 }
 
@@ -168,7 +168,7 @@ fn total(tokens: u64) -> [serde_json::Value; 2] {
 
 #[tokio::test]
 #[ignore = "needs Valkey"]
-async fn the_scripts_agree_with_the_book_whatever_is_repeated_lost_or_reloaded() {
+async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_reloaded() {
     let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}]});
     let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}]});
     let (mut lowered, mut held, mut spent) = (0, 0, 0);
@@ -235,7 +235,7 @@ async fn the_scripts_agree_with_the_book_whatever_is_repeated_lost_or_reloaded()
                 }
             }
             for owner in [None, Some(key.into())] {
-                let [shared, own] = pair.standings(owner).await;
+                let [shared, own] = pair.quota_statuses(owner).await;
                 assert_eq!(shared, own, "seed {seed}");
             }
         }
@@ -268,10 +268,10 @@ async fn a_hold_runs_out_and_a_late_settlement_is_still_charged() {
     pair.lease = Duration::ZERO;
     pair.reload(0).await;
     let (holding, _) = pair.ask("a", 10, 50, 1).await.unwrap();
-    assert_eq!(pair.standings(None).await[0]["budgets"][0]["held"], 0);
+    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["held"], 0);
     let used = pair.end(holding, 10, 120);
     assert!(pair.scripts().settle(from_ref(&used), Kind::Budgeted).await.unwrap());
-    assert_eq!(pair.standings(None).await[0]["budgets"][0]["spent"], 130);
+    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 130);
 }
 
 #[tokio::test]
@@ -291,5 +291,5 @@ async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
     }
     assert_eq!(pair.scripts().entries().await.unwrap().len(), 50_000);
     pair.reload(0).await;
-    assert_eq!(pair.standings(None).await[0]["budgets"][0]["spent"], 51_000);
+    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 51_000);
 }

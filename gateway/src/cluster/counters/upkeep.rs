@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::Counters;
 use super::scripts::Kind;
-use crate::cluster::valkey::Away;
+use crate::cluster::valkey::ValkeyUnavailable;
 use crate::meter::time::Timestamp;
 use crate::quota::{Holding, Spend};
 use crate::store::ledger::Shipped;
@@ -32,7 +32,7 @@ impl Counters {
     pub(in crate::cluster) async fn restate(
         &self,
         unheard_since: Option<Timestamp>,
-    ) -> Result<(), Away> {
+    ) -> Result<(), ValkeyUnavailable> {
         self.renew().await?;
         if self.ledger.catch_up().await {
             return Ok(());
@@ -119,7 +119,7 @@ impl Counters {
         }
     }
 
-    async fn renew(&self) -> Result<(), Away> {
+    async fn renew(&self) -> Result<(), ValkeyUnavailable> {
         let mut by_tenant = HashMap::<_, Vec<_>>::new();
         for it in &self.running {
             let holdings = by_tenant.entry(it.tenant.clone()).or_default();
@@ -129,7 +129,11 @@ impl Counters {
             .await
     }
 
-    async fn renew_some(&self, tenant: &Arc<str>, holdings: &[(Holding, u64)]) -> Result<(), Away> {
+    async fn renew_some(
+        &self,
+        tenant: &Arc<str>,
+        holdings: &[(Holding, u64)],
+    ) -> Result<(), ValkeyUnavailable> {
         self.scripts(tenant).renew(holdings).await?;
         // One that ended meanwhile may just have been entered again.
         let ended = holdings.iter().filter(|(it, _)| !self.running.contains_key(&it.id));
@@ -153,7 +157,7 @@ impl Counters {
                     unsettled.retain(|it| shipped.get(*it).is_some_and(|it| !it.is_free));
                     break;
                 }
-                Err(Away) => break,
+                Err(ValkeyUnavailable) => break,
             }
         }
         for position in unsettled {
@@ -176,6 +180,8 @@ fn in_parts<T>(by_tenant: &HashMap<Arc<str>, Vec<T>>) -> impl Iterator<Item = (&
         .flat_map(|(tenant, all)| all.chunks(REQUESTS_AT_ONCE).map(move |it| (tenant, it)))
 }
 
-async fn all_of(calls: Vec<impl Future<Output = Result<(), Away>>>) -> Result<(), Away> {
+async fn all_of(
+    calls: Vec<impl Future<Output = Result<(), ValkeyUnavailable>>>,
+) -> Result<(), ValkeyUnavailable> {
     stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).try_collect().await
 }

@@ -1,6 +1,6 @@
-//! The books of all tenants, and the waiting that their pure arithmetic leaves out.
+//! The quota states of all tenants, and the waiting that their pure arithmetic leaves out.
 
-mod desk;
+mod limiter;
 mod shared;
 
 use std::pin::pin;
@@ -12,14 +12,15 @@ use dashmap::DashMap;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tokio::task::JoinHandle;
 
-use self::desk::{Desk, SEATS};
+use self::limiter::{SEATS, TenantLimiter};
 use crate::cluster::{Claim, Cluster};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::quota::limits::Share;
 use crate::quota::{
-    Ask, Book, Denial, Grant, Holding, Now, OwnTerms, Passed, Spend, Standing, Terms,
+    Denial, EffectiveLimits, Grant, Holding, Now, OwnLimits, Passed, QuotaRequest, QuotaState,
+    QuotaStatus, Spend,
 };
 use crate::store::ledger::{Correction, Ledger};
 use crate::store::{Caller, Holder};
@@ -38,11 +39,11 @@ pub const RATE_HEADERS: [[&str; 3]; 2] = [
 
 pub struct Quotas {
     /// A tenant has one from its first request that meets a limit.
-    desks: DashMap<Arc<str>, Arc<Desk>>,
+    limiters: DashMap<Arc<str>, Arc<TenantLimiter>>,
     ledger: Arc<Ledger>,
-    /// With one, the books only follow its counters, and decide when those cannot be had.
+    /// With one, the quota states only follow its counters, and decide when those cannot be had.
     cluster: Option<Arc<Cluster>>,
-    /// Of a replica's requests, those that its own books admitted.
+    /// Of a replica's requests, those that its own quota states admitted.
     pub local_admissions: AtomicU64,
 }
 
@@ -55,7 +56,7 @@ pub(super) struct Wait {
 
 /// What an admitted request holds. Dropping it frees whatever its receipt has not.
 pub(super) struct Permit {
-    desk: Arc<Desk>,
+    limiter: Arc<TenantLimiter>,
     id: RequestId,
     key_id: Arc<str>,
     claim: Option<Claim>,
@@ -65,35 +66,35 @@ pub(super) struct Permit {
 
 impl Quotas {
     pub(super) fn new(ledger: Arc<Ledger>, cluster: Option<Arc<Cluster>>) -> Quotas {
-        Quotas { desks: DashMap::new(), ledger, cluster, local_admissions: AtomicU64::new(0) }
+        Quotas { limiters: DashMap::new(), ledger, cluster, local_admissions: AtomicU64::new(0) }
     }
 
-    /// `current` gives the caller as it is by now, after a wait. `check_open` is called under the book's
+    /// `current` gives the caller as it is by now, after a wait. `check_open` is called under the quota state's
     /// lock, so once it fails, [`Quotas::holds`] misses none.
     pub(super) async fn admit(
         &self,
         caller: &Caller,
-        ask: Ask,
+        ask: QuotaRequest,
         Wait { patience, share_of_room }: Wait,
         current: impl Fn() -> Result<Caller, ApiError>,
         check_open: impl Fn() -> Result<(), ApiError>,
     ) -> Result<Permit, ApiError> {
-        let (desk, mut caller) = (self.desk(&caller.tenant.name), caller.clone());
+        let (limiter, mut caller) = (self.limiter(&caller.tenant.name), caller.clone());
         let (mut seat, mut waiting_since) = (None, None::<Instant>);
         loop {
-            let mut released = pin!(desk.released.notified());
+            let mut released = pin!(limiter.released.notified());
             released.as_mut().enable();
             let asked = self.cluster.as_ref().map(|_| Instant::now());
             let answer = match &self.cluster {
                 None => self
-                    .admit_here(&desk, &caller, terms(&caller), &ask, &check_open)
+                    .admit_here(&limiter, &caller, terms(&caller), &ask, &check_open)
                     .await?
                     .map(|it| (it, None)),
                 Some(cluster) => {
                     // Or every release would send Valkey as many calls at once as there are waiters.
                     let _turn =
-                        if seat.is_some() { Some(desk.retrying.lock().await) } else { None };
-                    let shared = self.admit_shared(cluster, &desk, &caller, &ask, &check_open);
+                        if seat.is_some() { Some(limiter.retrying.lock().await) } else { None };
+                    let shared = self.admit_shared(cluster, &limiter, &caller, &ask, &check_open);
                     Box::pin(shared).await?.map(|(grant, claim)| (grant, Some(claim)))
                 }
             };
@@ -101,15 +102,15 @@ impl Quotas {
                 Ok((grant, claim)) => {
                     let since = waiting_since.or(asked.filter(|it| it.elapsed() > NOTICEABLE));
                     let waited = since.map(|since| since.elapsed()).unwrap_or_default();
-                    let (desk, key_id) = (desk.clone(), caller.key.id.clone());
-                    return Ok(Permit { desk, id: ask.id, key_id, claim, grant, waited });
+                    let (limiter, key_id) = (limiter.clone(), caller.key.id.clone());
+                    return Ok(Permit { limiter, id: ask.id, key_id, claim, grant, waited });
                 }
                 Err(Denial::Held(message)) => message,
                 Err(denial) => return Err(refusal(denial)),
             };
             seat = seat.or_else(|| {
                 let seats = (share_of_room * f64::from(SEATS)).ceil() as u32;
-                desk.seats.try_acquire_many(seats.clamp(1, SEATS)).ok()
+                limiter.seats.try_acquire_many(seats.clamp(1, SEATS)).ok()
             });
             let left =
                 patience.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
@@ -123,24 +124,24 @@ impl Quotas {
 
     async fn admit_here(
         &self,
-        desk: &Arc<Desk>,
+        limiter: &Arc<TenantLimiter>,
         caller: &Caller,
-        terms: Terms<'_>,
-        ask: &Ask,
+        terms: EffectiveLimits<'_>,
+        ask: &QuotaRequest,
         check_open: &impl Fn() -> Result<(), ApiError>,
     ) -> Result<Result<Grant, Denial>, ApiError> {
-        let admit = |book: &mut Book, now| match check_open() {
-            Ok(()) => book.admit(terms, ask, now).map(Ok),
+        let admit = |quota_state: &mut QuotaState, now| match check_open() {
+            Ok(()) => quota_state.admit(terms, ask, now).map(Ok),
             Err(closed) => Ok(Err(closed)),
         };
-        match desk.consult(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await? {
+        match limiter.consult(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await? {
             Ok(granted) => granted.map(Ok),
             Err(denial) => Ok(Err(denial)),
         }
     }
 
-    pub async fn standing(&self, holder: &Holder) -> Result<Standing, ApiError> {
-        self.ask_of(holder, Book::standing).await
+    pub async fn quota_status(&self, holder: &Holder) -> Result<QuotaStatus, ApiError> {
+        self.ask_of(holder, QuotaState::quota_status).await
     }
 
     pub(super) async fn passed(
@@ -148,76 +149,86 @@ impl Quotas {
         holder: &Holder,
         share: Share,
     ) -> Result<Vec<Passed>, ApiError> {
-        self.ask_of(holder, |book, terms, now| book.passed(terms, share, now)).await
+        self.ask_of(holder, |quota_state, terms, now| quota_state.passed(terms, share, now)).await
     }
 
     /// It must be called as the ledger takes the receipt, so that a load counts it exactly once.
     pub(super) fn settle(&self, receipt: &Receipt) {
-        if let Some(desk) = self.desks.get(&receipt.tenant) {
+        if let Some(limiter) = self.limiters.get(&receipt.tenant) {
             let used = Spend::of(receipt);
-            desk.book.lock().settle(receipt.id, &receipt.key_id, receipt.started_at, used);
+            limiter.quota_state.lock().settle(
+                receipt.id,
+                &receipt.key_id,
+                receipt.started_at,
+                used,
+            );
         }
     }
 
     /// It must be called as the ledger takes the adjustment, for the same reason.
     pub fn adjust(&self, correction: &Correction) {
-        let (desk, key_id) =
-            (self.desk(&correction.tenant), correction.key_id.as_deref().map(Arc::from));
-        let mut book = desk.book.lock();
-        book.charge(key_id.as_ref(), correction.at, correction.totals().into());
-        book.to_review.extend([None, key_id]);
-        desk.released.notify_waiters();
+        let (limiter, key_id) =
+            (self.limiter(&correction.tenant), correction.key_id.as_deref().map(Arc::from));
+        let mut quota_state = limiter.quota_state.lock();
+        quota_state.charge(key_id.as_ref(), correction.at, correction.totals().into());
+        quota_state.to_review.extend([None, key_id]);
+        limiter.released.notify_waiters();
     }
 
     /// What every running request holds, with its tenant.
     pub fn holds(&self) -> Vec<(Arc<str>, Holding)> {
         let mut all = Vec::new();
-        for desk in &self.desks {
-            all.extend(desk.book.lock().holdings().map(|it| (desk.key().clone(), it)));
+        for limiter in &self.limiters {
+            all.extend(limiter.quota_state.lock().holdings().map(|it| (limiter.key().clone(), it)));
         }
         all
     }
 
     /// Counts what a request of another process holds.
     pub fn adopt(&self, tenant: &str, holding: &Holding) {
-        self.desk(tenant).book.lock().adopt(holding);
+        self.limiter(tenant).quota_state.lock().adopt(holding);
     }
 
     /// Its receipt must be in the ledger's present edition by now.
     pub fn release_adopted(&self, tenant: &str, Holding { id, key_id, counted_at, .. }: &Holding) {
-        let desk = self.desk(tenant);
-        desk.book.lock().settle(*id, key_id, *counted_at, Spend::default());
-        desk.released.notify_waiters();
+        let limiter = self.limiter(tenant);
+        limiter.quota_state.lock().settle(*id, key_id, *counted_at, Spend::default());
+        limiter.released.notify_waiters();
     }
 
     /// Another replica's holds have ended.
     pub(super) fn wake(&self, tenant: &str) {
-        self.desks.get(tenant).inspect(|desk| desk.released.notify_waiters());
+        self.limiters.get(tenant).inspect(|limiter| limiter.released.notify_waiters());
     }
 
     /// Has the budgets of a tenant, or of a key, looked at for warnings.
     pub fn review(&self, tenant: &str, key_id: Option<Arc<str>>) {
-        self.desk(tenant).book.lock().to_review.insert(key_id);
+        self.limiter(tenant).quota_state.lock().to_review.insert(key_id);
     }
 
     /// Each tenant and key that is due for review.
     pub(super) fn take_reviews(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
         let mut due = Vec::from_iter(self.cluster.iter().flat_map(|it| it.counters.take_charged()));
-        for desk in &self.desks {
+        for limiter in &self.limiters {
             due.extend(
-                desk.book.lock().to_review.drain().map(|key_id| (desk.key().clone(), key_id)),
+                limiter
+                    .quota_state
+                    .lock()
+                    .to_review
+                    .drain()
+                    .map(|key_id| (limiter.key().clone(), key_id)),
             );
         }
         due
     }
 
     pub(super) fn add_rate_headers(&self, caller: &Caller, headers: &mut HeaderMap) {
-        let Some(desk) =
-            self.desks.get(&caller.tenant.name).filter(|_| !terms(caller).is_unlimited())
+        let Some(limiter) =
+            self.limiters.get(&caller.tenant.name).filter(|_| !terms(caller).is_unlimited())
         else {
             return;
         };
-        let rates = desk.book.lock().tightest_rates(&caller.key.id);
+        let rates = limiter.quota_state.lock().tightest_rates(&caller.key.id);
         for (rate, names) in rates.into_iter().zip(RATE_HEADERS) {
             let Some(rate) = rate else { continue };
             let reset =
@@ -230,26 +241,28 @@ impl Quotas {
     async fn ask_of<T>(
         &self,
         holder: &Holder,
-        ask: impl Fn(&mut Book, OwnTerms<'_>, Now) -> Result<T, Denial>,
+        ask: impl Fn(&mut QuotaState, OwnLimits<'_>, Now) -> Result<T, Denial>,
     ) -> Result<T, ApiError> {
         let (tenant, key_id) = (&holder.tenant, holder.key_id());
-        let terms = OwnTerms { limits: holder.limits(), key_id, zone: &tenant.settings.timezone };
-        let desk = self.desk(&tenant.name);
+        let terms = OwnLimits { limits: holder.limits(), key_id, zone: &tenant.settings.timezone };
+        let limiter = self.limiter(&tenant.name);
         if let Some(cluster) = &self.cluster
-            && let Some((mut book, now)) = self.shared_book(cluster, &desk, holder).await?
+            && let Some((mut quota_state, now)) =
+                self.shared_quota_state(cluster, &limiter, holder).await?
         {
-            return ask(&mut book, terms, now).map_err(refusal);
+            return ask(&mut quota_state, terms, now).map_err(refusal);
         }
-        desk.consult(&self.ledger, tenant, key_id, |book, now| ask(book, terms, now))
+        limiter
+            .consult(&self.ledger, tenant, key_id, |quota_state, now| ask(quota_state, terms, now))
             .await?
             .map_err(refusal)
     }
 
-    fn desk(&self, tenant: &str) -> Arc<Desk> {
-        if let Some(desk) = self.desks.get(tenant) {
-            return desk.clone();
+    fn limiter(&self, tenant: &str) -> Arc<TenantLimiter> {
+        if let Some(limiter) = self.limiters.get(tenant) {
+            return limiter.clone();
         }
-        self.desks.entry(tenant.into()).or_insert_with(Desk::new).clone()
+        self.limiters.entry(tenant.into()).or_insert_with(TenantLimiter::new).clone()
     }
 }
 
@@ -262,19 +275,19 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.desk.book.lock().settle(
+        self.limiter.quota_state.lock().settle(
             self.id,
             &self.key_id,
             self.grant.counted_at,
             Spend::default(),
         );
-        self.desk.released.notify_waiters();
+        self.limiter.released.notify_waiters();
     }
 }
 
-pub(super) fn terms(caller: &Caller) -> Terms<'_> {
+pub(super) fn terms(caller: &Caller) -> EffectiveLimits<'_> {
     let (tenant, key) = (&caller.tenant.settings, &caller.key);
-    Terms {
+    EffectiveLimits {
         tenant: &tenant.limits,
         key: &key.settings.limits,
         key_id: &key.id,

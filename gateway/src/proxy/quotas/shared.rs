@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::desk::{Desk, now};
+use super::limiter::{TenantLimiter, now};
 use super::{Quotas, terms};
 use crate::cluster::{Answer, Claim, Cluster, Query, Unavailable};
 use crate::config::WithoutValkey;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::quota::calendar::Zone;
-use crate::quota::{Ask, Book, Denial, Grant, Now, Terms, View};
+use crate::quota::{Denial, EffectiveLimits, Grant, Now, QuotaRequest, QuotaState, View};
 use crate::store::{Caller, Holder};
 
 impl Quotas {
     pub(super) async fn admit_shared(
         &self,
         cluster: &Cluster,
-        desk: &Arc<Desk>,
+        limiter: &Arc<TenantLimiter>,
         caller: &Caller,
-        ask: &Ask,
+        ask: &QuotaRequest,
         check_open: &impl Fn() -> Result<(), ApiError>,
     ) -> Result<Result<(Grant, Claim), Denial>, ApiError> {
         check_open()?;
@@ -27,16 +27,17 @@ impl Quotas {
         let mut claim = cluster.counters.claim(tenant, unheld, terms.has_budgets());
         let owners = [(None, terms.tenant), (Some(terms.key_id.clone()), terms.key)];
         let query = Query { owners: &owners, zone: terms.zone, now: now().wall, ask: Some(ask) };
-        let decided = match cluster.counters.ask(tenant, &query, &desk.loading).await {
+        let decided = match cluster.counters.ask(tenant, &query, &limiter.loading).await {
             Ok(Answer { grant, views }) => {
-                let now = self.follow(desk, &views, terms.zone);
+                let now = self.follow(limiter, &views, terms.zone);
                 let Some(grant) = grant else {
                     claim.dismiss();
                     // The two can differ by a rounding, and then it is asked again.
-                    let denial = Book::of(&views, terms.zone, now).admit(terms, ask, now).err();
+                    let denial =
+                        QuotaState::of(&views, terms.zone, now).admit(terms, ask, now).err();
                     return Ok(Err(denial.unwrap_or(Denial::Held("The limit is reached.".into()))));
                 };
-                desk.book.lock().enter(terms, ask, &grant);
+                limiter.quota_state.lock().enter(terms, ask, &grant);
                 Ok(grant)
             }
             Err(cause) => {
@@ -45,7 +46,13 @@ impl Quotas {
                 }
                 let (tenant, key) = (&terms.tenant.binding(), &terms.key.binding());
                 let decided = self
-                    .admit_here(desk, caller, Terms { tenant, key, ..terms }, ask, check_open)
+                    .admit_here(
+                        limiter,
+                        caller,
+                        EffectiveLimits { tenant, key, ..terms },
+                        ask,
+                        check_open,
+                    )
                     .await?;
                 self.local_admissions.fetch_add(decided.is_ok().into(), Ordering::Relaxed);
                 decided
@@ -57,20 +64,20 @@ impl Quotas {
         }))
     }
 
-    /// A book of the holder's shared account alone, or `None` if this replica's own has to do.
-    pub(super) async fn shared_book(
+    /// A quota state of the holder's shared account alone, or `None` if this replica's own has to do.
+    pub(super) async fn shared_quota_state(
         &self,
         cluster: &Cluster,
-        desk: &Desk,
+        limiter: &TenantLimiter,
         holder: &Holder,
-    ) -> Result<Option<(Book, Now)>, ApiError> {
+    ) -> Result<Option<(QuotaState, Now)>, ApiError> {
         let (tenant, zone) = (&holder.tenant.name, &holder.tenant.settings.timezone);
         let owners = [(holder.key_id().cloned(), holder.limits())];
         let query = Query { owners: &owners, zone, now: now().wall, ask: None };
-        match cluster.counters.ask(tenant, &query, &desk.loading).await {
+        match cluster.counters.ask(tenant, &query, &limiter.loading).await {
             Ok(Answer { views, .. }) => {
-                let now = self.follow(desk, &views, zone);
-                Ok(Some((Book::of(&views, zone, now), now)))
+                let now = self.follow(limiter, &views, zone);
+                Ok(Some((QuotaState::of(&views, zone, now), now)))
             }
             Err(cause) if holder.limits().enforced().next().is_some() => {
                 require_leave(cluster, cause).map(|()| None)
@@ -79,10 +86,10 @@ impl Quotas {
         }
     }
 
-    fn follow(&self, desk: &Desk, views: &[View], zone: &Zone) -> Now {
-        let (mut book, now) = (desk.book.lock(), now());
-        book.keep_to_edition(self.ledger.edition());
-        book.follow(views, zone, now);
+    fn follow(&self, limiter: &TenantLimiter, views: &[View], zone: &Zone) -> Now {
+        let (mut quota_state, now) = (limiter.quota_state.lock(), now());
+        quota_state.keep_to_edition(self.ledger.edition());
+        quota_state.follow(views, zone, now);
         now
     }
 }

@@ -1,6 +1,6 @@
 //! The tenants and keys in a replica's own database, with which it can start while PostgreSQL is away.
 
-use super::news::{News, PrefixHash};
+use super::news::{Changes, PrefixHash};
 use super::{Directory, keys, tenants};
 use crate::store::facts::{self, Fact};
 use crate::store::sql::{Connection, Json, Result, Turn, values};
@@ -16,7 +16,7 @@ impl Mirror {
         let snapshot = local.snapshot()?;
         let mark = Mirror::mark(&snapshot)?;
         if let Some(mark) = mark {
-            directory.0.take_in(News::rows(&snapshot, None, mark)?);
+            directory.0.take_in(Changes::rows(&snapshot, None, mark)?);
         }
         drop(snapshot);
         Ok(Mirror { local, mark })
@@ -31,7 +31,7 @@ impl Mirror {
         if self.mark == *directory.0.seen.lock() {
             return Ok(());
         }
-        let Some(news) = News::if_any(source, self.mark)? else { return Ok(()) };
+        let Some(news) = Changes::if_any(source, self.mark)? else { return Ok(()) };
         let transaction = self.local.write(Turn::Change)?;
         if news.is_whole {
             transaction.script("DELETE FROM tenants; DELETE FROM keys; DELETE FROM secrets")?;

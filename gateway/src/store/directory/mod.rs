@@ -22,7 +22,7 @@ pub use self::audit::{Actor, AuditEntry};
 use self::keys::Secret;
 pub use self::keys::{Key, KeySettings, NewKey, Priority};
 pub(super) use self::mirror::Mirror;
-use self::news::{News, PrefixHash};
+use self::news::{Changes, PrefixHash};
 pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
 use super::database::Database;
@@ -103,7 +103,7 @@ impl Directory {
 
     pub(super) fn catch_up_on(&self, connection: &Connection) -> Result<(), StoreError> {
         let seen = *self.0.seen.lock();
-        News::if_any(connection, seen)?.into_iter().for_each(|news| self.0.take_in(news));
+        Changes::if_any(connection, seen)?.into_iter().for_each(|news| self.0.take_in(news));
         Ok(())
     }
 
@@ -169,7 +169,7 @@ impl Directory {
             let transaction = connection.write(Turn::Change)?;
             let (now, seen) = (SystemTime::now().into(), *shared.seen.lock());
             let result = work(&Change { connection, actor: &actor, now })?;
-            let news = News::read(connection, seen)?;
+            let news = Changes::read(connection, seen)?;
             transaction.commit()?;
             shared.take_in(news);
             Ok(result)
@@ -179,7 +179,7 @@ impl Directory {
 }
 
 impl Shared {
-    fn take_in(&self, news: News) {
+    fn take_in(&self, news: Changes) {
         fn copy<K: Eq + Hash, V>(from: Vec<(K, V)>, to: &DashMap<K, V>, is_whole: bool) {
             if is_whole {
                 let kept = HashSet::<_>::from_iter(from.iter().map(|(key, _)| key));

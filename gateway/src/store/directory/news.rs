@@ -16,7 +16,7 @@ pub(super) struct PrefixHash {
     at: i64,
 }
 
-pub(super) struct News {
+pub(super) struct Changes {
     pub asked_after: Option<PrefixHash>,
     pub mark: PrefixHash,
     /// Whether this is all that there is, and not only what has changed.
@@ -27,32 +27,35 @@ pub(super) struct News {
     pub drained: HashSet<String>,
 }
 
-impl News {
-    pub fn if_any(connection: &Connection, after: Option<PrefixHash>) -> Result<Option<News>> {
+impl Changes {
+    pub fn if_any(connection: &Connection, after: Option<PrefixHash>) -> Result<Option<Changes>> {
         if after == Some(last_mark(connection)?) {
             return Ok(None);
         }
-        News::read(&*connection.snapshot()?, after).map(Some)
+        Changes::read(&*connection.snapshot()?, after).map(Some)
     }
 
     /// Nothing must be able to change meanwhile.
-    pub fn read(connection: &Connection, after: Option<PrefixHash>) -> Result<News> {
+    pub fn read(connection: &Connection, after: Option<PrefixHash>) -> Result<Changes> {
         let sql = "SELECT 1 FROM audit WHERE id = ? AND at = ?";
         let since = match after {
             Some(PrefixHash { id, at }) if connection.exists(sql, &values![id, at])? => Some(id),
             _ => None,
         };
-        Ok(News { asked_after: after, ..News::rows(connection, since, last_mark(connection)?)? })
+        Ok(Changes {
+            asked_after: after,
+            ..Changes::rows(connection, since, last_mark(connection)?)?
+        })
     }
 
-    pub fn rows(connection: &Connection, since: Option<i64>, mark: PrefixHash) -> Result<News> {
+    pub fn rows(connection: &Connection, since: Option<i64>, mark: PrefixHash) -> Result<Changes> {
         const TARGETS: &str = "SELECT target FROM audit WHERE id > ?1";
         let values = Vec::from_iter(since.map(Into::into));
         let only = |test: String| since.map_or("TRUE".into(), |_| test);
         let changed_keys = format!(
             "id IN ({TARGETS} UNION ALL SELECT id FROM keys WHERE tenant IN ({TARGETS} AND action = 'tenant.delete'))"
         );
-        Ok(News {
+        Ok(Changes {
             asked_after: None,
             mark,
             is_whole: since.is_none(),

@@ -11,11 +11,12 @@ use super::{Owner, RateStatus};
 use crate::meter::time::Timestamp;
 
 #[derive(Serialize, JsonSchema)]
-pub struct Standing {
+#[schemars(rename = "Standing")]
+pub struct QuotaStatus {
     requests_per_minute: Option<RateStatus>,
     tokens_per_minute: Option<RateStatus>,
     concurrency: Option<Concurrency>,
-    pub budgets: Vec<BudgetStanding>,
+    pub budgets: Vec<BudgetStatus>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -26,7 +27,8 @@ struct Concurrency {
 
 /// The amounts are in the budget's own form: tokens as integers, cost as decimal strings.
 #[derive(Serialize, JsonSchema)]
-pub struct BudgetStanding {
+#[schemars(rename = "BudgetStanding")]
+pub struct BudgetStatus {
     #[serde(flatten)]
     pub budget: Budget,
     #[serde(skip)]
@@ -77,9 +79,9 @@ impl Passed {
     }
 }
 
-impl Standing {
-    pub(super) fn of(account: &Account, limits: &Limits) -> Standing {
-        let budget = |budget: &Budget| BudgetStanding {
+impl QuotaStatus {
+    pub(super) fn of(account: &Account, limits: &Limits) -> QuotaStatus {
+        let budget = |budget: &Budget| BudgetStatus {
             budget: *budget,
             spent_share: account.spent(budget) as f64 / budget.limit().max(1) as f64,
             spent: budget.written(account.spent(budget)),
@@ -88,7 +90,7 @@ impl Standing {
             resets_at: account.resets_at(budget),
         };
         let [requests_per_minute, tokens_per_minute] = account.rates();
-        Standing {
+        QuotaStatus {
             requests_per_minute,
             tokens_per_minute,
             concurrency: limits
