@@ -16,7 +16,7 @@ use crate::proxy::Gateway;
 use crate::telemetry::{ReplicaFigures, Snapshot, classic};
 
 const BUDGETS_AT_ONCE: usize = 32;
-const BUDGETS_PATIENCE: Duration = Duration::from_secs(2);
+const BUDGETS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Exposition {
     media_type: &'static str,
@@ -30,7 +30,7 @@ pub(super) async fn exposition(
     let (mut budgets, holders) = (Vec::new(), gateway.store.directory.tenants_with_budgets());
     let began = Instant::now();
     // The other metrics matter most when a store fails, so they do not wait for long.
-    for some in holders.chunks(BUDGETS_AT_ONCE).take_while(|_| began.elapsed() < BUDGETS_PATIENCE) {
+    for some in holders.chunks(BUDGETS_AT_ONCE).take_while(|_| began.elapsed() < BUDGETS_TIMEOUT) {
         let quota_statuses = join_all(some.iter().map(|holder| gateway.quota_status(holder))).await;
         let named = some.iter().map(|holder| holder.tenant.name.clone()).zip(quota_statuses);
         budgets.extend(named.filter_map(|(name, quota_status)| Some((name, quota_status.ok()?))));

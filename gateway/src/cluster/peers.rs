@@ -44,7 +44,7 @@ impl Peers {
     }
 
     /// The answers that come in time. Without Valkey there are none.
-    pub async fn ask<A: DeserializeOwned>(&self, question: Value, patience: Duration) -> Vec<A> {
+    pub async fn ask<A: DeserializeOwned>(&self, question: Value, max_wait: Duration) -> Vec<A> {
         let mut answers = Vec::new();
         let gather = async {
             let _room = self.room.acquire().await;
@@ -59,7 +59,7 @@ impl Peers {
             }
             Ok::<_, ValkeyUnavailable>(())
         };
-        let _ = tokio::time::timeout(patience, gather).await;
+        let _ = tokio::time::timeout(max_wait, gather).await;
         answers
     }
 

@@ -21,7 +21,7 @@ use crate::transport::Socket;
 use crate::trust::{self, SystemRoots};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A call that is refused counts as an outage for so long, and is logged no more often.
 const REFUSAL_LASTS: Duration = Duration::from_secs(5);
@@ -243,7 +243,7 @@ impl Valkey {
                 other => anyhow::Ok(other?),
             }
         };
-        let connected = tokio::time::timeout(CONNECT_PATIENCE, connect).await;
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, connect).await;
         let (mut connection, driving) = connected.ok().context("it does not answer")??;
         let mut driver = JoinSet::new();
         driver.spawn(driving);

@@ -173,8 +173,8 @@ fn postgres(
     if client.get_hosts().len() > 1 {
         client.target_session_attrs(TargetSessionAttrs::ReadWrite);
         // Or a first host that is silent would use up the time for all.
-        let patience = client.get_connect_timeout().copied().unwrap_or(Duration::from_secs(1));
-        client.connect_timeout(patience);
+        let max_wait = client.get_connect_timeout().copied().unwrap_or(Duration::from_secs(1));
+        client.connect_timeout(max_wait);
     }
     // The usual two hours are longer than a NAT remembers a connection.
     client.keepalives_idle(client.get_keepalives_idle().min(Duration::from_secs(30)));

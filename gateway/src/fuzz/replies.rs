@@ -7,11 +7,11 @@ use http::StatusCode;
 use super::framing::each_frame;
 use super::{Choices, assert_json};
 use crate::meter::{Clock, Expected, Meter};
-use crate::protocol::conceal::Concealer;
 use crate::protocol::dialect::{self, ANTHROPIC, COMPATIBLE};
 use crate::protocol::fault::Fault;
 use crate::protocol::gatherer::Gatherer;
-use crate::protocol::plan::Unasked;
+use crate::protocol::injected_filter::InjectedFieldFilter;
+use crate::protocol::plan::InjectedFields;
 use crate::protocol::reader::Reader;
 use crate::protocol::request::Request;
 use crate::protocol::route::{Protocol, Route};
@@ -32,7 +32,8 @@ pub(super) fn reassembly(input: &[u8]) {
         estimated_input_tokens: 9,
         is_all_text: true,
     };
-    let mut concealer = Concealer::new(Unasked { usage, running_usage, running_timings }, dialect);
+    let mut filter =
+        InjectedFieldFilter::new(InjectedFields { usage, running_usage, running_timings }, dialect);
     let (mut meter, mut reader) = (Meter::new(expected, dialect), Reader::new(route.protocol()));
     let (mut gatherer, mut passed) = (Some(Gatherer::new(route, dialect)), Vec::new());
     let started = Instant::now();
@@ -56,10 +57,10 @@ pub(super) fn reassembly(input: &[u8]) {
         let Ok(chunk) = read else { return gatherer = None };
         now += Duration::from_millis(3);
         meter.observe_chunk(&chunk, now);
-        concealer.pass(frame, &json, &chunk, &mut passed);
+        filter.pass(frame, &json, &chunk, &mut passed);
         gatherer.take_if(|gatherer| gatherer.add(&json, &chunk).is_err());
     });
-    concealer.release(&mut passed);
+    filter.release(&mut passed);
     assert_events(&passed);
     let clock = Clock { started, sent: started, ended: now };
     for reading in meter.complete(clock).into_iter().chain([meter.partial(clock)]) {

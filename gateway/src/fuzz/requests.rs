@@ -7,7 +7,7 @@ use super::Choices;
 use crate::protocol::api_error::Code;
 use crate::protocol::dialect::{self, Dialect};
 use crate::protocol::json::Value;
-use crate::protocol::plan::{CapTerms, Liberties, Plan, Target};
+use crate::protocol::plan::{CapTerms, Plan, RewriteOptions, Target};
 use crate::protocol::request::Request;
 use crate::protocol::route::{Protocol, Route};
 use crate::protocol::translate::{self, Destination};
@@ -77,10 +77,11 @@ pub(super) fn translation(input: &[u8]) {
 fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut choices: Choices) {
     let [stream_blocking, include_usage, running_counts, forbid_storing, has_budget] =
         [(); 5].map(|()| !choices.flag());
-    let liberties = Liberties { stream_blocking, include_usage, running_counts, forbid_storing };
+    let rewrite_options =
+        RewriteOptions { stream_blocking, include_usage, running_counts, forbid_storing };
     let cap = CapTerms { held: has_budget.then_some(CAP), is_translated, ..CapTerms::default() };
     let target =
-        Target { cap, cache_owner: Some("tenant"), ..Target::new(MODEL, dialect, liberties) };
+        Target { cap, cache_owner: Some("tenant"), ..Target::new(MODEL, dialect, rewrite_options) };
     let Ok(plan) = Plan::new(request, &target) else { return };
     let body = plan.body.concat();
     assert!(is_json(&body), "{}", String::from_utf8_lossy(&body));

@@ -38,12 +38,12 @@ impl Weight {
 
     pub fn of_text(text: &[u8]) -> Weight {
         let (rows, rest) = text.as_chunks::<LANES>();
-        let of_rows = if rows.is_empty() { 0 } else { weigh_rows(rows) };
+        let of_rows = if rows.is_empty() { 0 } else { estimate_rows(rows) };
         let mut counts = Counts::<1>::NONE;
         for &byte in rest {
             counts.add(0, byte);
         }
-        Weight(of_rows + counts.weigh(rest.len()))
+        Weight(of_rows + counts.estimate_tokens(rest.len()))
     }
 
     /// The weight of JSON text in which `unicode_escapes` characters are written as `\uXXXX`.
@@ -88,7 +88,7 @@ impl<const N: usize> Counts<N> {
     }
 
     #[inline(always)]
-    fn weigh(self, bytes: usize) -> u64 {
+    fn estimate_tokens(self, bytes: usize) -> u64 {
         let sum = |lanes: [u8; N]| u64::from(lanes.into_iter().map(u16::from).sum::<u16>());
         let (letters, spaces) = (sum(self.letters), sum(self.spaces));
         let (digits, non_ascii) = (sum(self.digits), sum(self.non_ascii));
@@ -103,7 +103,7 @@ impl<const N: usize> Counts<N> {
 
 /// Each lane counts for itself, so the compiler does it with vectors.
 #[multiversion(targets("x86_64+avx2"))]
-fn weigh_rows(rows: &[[u8; LANES]]) -> u64 {
+fn estimate_rows(rows: &[[u8; LANES]]) -> u64 {
     let mut weight = 0;
     for rows in rows.chunks(u8::MAX.into()) {
         let mut counts = Counts::<LANES>::NONE;
@@ -112,7 +112,7 @@ fn weigh_rows(rows: &[[u8; LANES]]) -> u64 {
                 counts.add(lane, byte);
             }
         }
-        weight += counts.weigh(rows.len() * LANES);
+        weight += counts.estimate_tokens(rows.len() * LANES);
     }
     weight
 }

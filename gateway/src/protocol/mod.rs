@@ -3,8 +3,8 @@
 //! Nothing here touches a socket or a clock.
 
 pub mod api_error;
+pub mod buffer_pool;
 mod calls;
-pub mod conceal;
 pub mod conversation;
 pub mod counts;
 pub mod dialect;
@@ -15,6 +15,7 @@ pub mod fit_check;
 pub mod gatherer;
 pub mod headers;
 pub mod http1;
+pub mod injected_filter;
 pub mod json;
 mod messages;
 pub mod pattern;
@@ -28,7 +29,6 @@ pub mod responses;
 pub mod route;
 pub mod schema;
 mod sealed;
-pub mod spare;
 pub mod sse;
 pub mod strict;
 mod tools;

@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA256};
 pub use self::cap::CapTerms;
 pub(super) use self::cap::LEAST_THINKING_BUDGET;
 use super::api_error::{ApiError, Code};
-use super::dialect::{CacheScope, Dialect, Hazard, RunningCount};
+use super::dialect::{CacheScope, Dialect, RunningCount, Unstreamable};
 use super::json::{Splices, quoted};
 use super::messages::unsigned_thinking;
 use super::request::{Field, Request};
@@ -19,7 +19,7 @@ use super::workarounds::{Edit, Sent, Workarounds};
 
 /// What an upstream's configuration lets the gateway change in a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Liberties {
+pub struct RewriteOptions {
     pub stream_blocking: bool,
     pub include_usage: bool,
     pub running_counts: bool,
@@ -32,7 +32,7 @@ pub struct Liberties {
 pub struct Target<'a> {
     pub model: &'a str,
     pub dialect: &'a Dialect,
-    pub liberties: Liberties,
+    pub rewrite_options: RewriteOptions,
     pub workarounds: Workarounds,
     pub cap: CapTerms,
     /// The tenant whose cached prompts alone the request may reuse.
@@ -42,13 +42,13 @@ pub struct Target<'a> {
 pub struct Plan {
     /// The body to send, in pieces.
     pub body: Vec<Bytes>,
-    pub unasked: Unasked,
+    pub injected: InjectedFields,
     pub sent: Sent,
 }
 
 /// What the gateway asked for on its own account, and so keeps from a streaming client.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Unasked {
+pub struct InjectedFields {
     pub usage: bool,
     pub running_usage: bool,
     pub running_timings: bool,
@@ -56,9 +56,13 @@ pub struct Unasked {
 
 impl<'a> Target<'a> {
     /// With no budget, no tenant and nothing learnt.
-    pub fn new(model: &'a str, dialect: &'a Dialect, liberties: Liberties) -> Target<'a> {
+    pub fn new(
+        model: &'a str,
+        dialect: &'a Dialect,
+        rewrite_options: RewriteOptions,
+    ) -> Target<'a> {
         let (workarounds, cap) = Default::default();
-        Target { model, dialect, liberties, workarounds, cap, cache_owner: None }
+        Target { model, dialect, rewrite_options, workarounds, cap, cache_owner: None }
     }
 }
 
@@ -80,31 +84,31 @@ impl Plan {
             editor.set(Field::Stream, "true");
             editor.sent.edits.add(Edit::Stream);
         }
-        let mut unasked = Unasked::default();
+        let mut injected = InjectedFields::default();
         if request.route.protocol() != Protocol::Chat {
             editor.prepare_natively()?;
         } else if sent.is_streamed {
-            unasked = editor.ask_for_counts();
+            injected = editor.ask_for_counts();
         } else if request.route.generates() {
             refuse_uncountable_choices(request, target.dialect)?;
             // vLLM refuses `stream_options` on a blocking call.
             editor.remove(Field::StreamOptions);
         }
         editor.salt_cache();
-        Ok(Plan { body: editor.splices.apply(&request.body), unasked, sent: editor.sent })
+        Ok(Plan { body: editor.splices.apply(&request.body), injected, sent: editor.sent })
     }
 }
 
 /// Whether a blocking request may be sent as a stream.
 fn can_be_streamed(request: &Request, target: &Target<'_>) -> bool {
-    let mut hazards = Hazard::EVERYWHERE.iter().chain(target.dialect.hazards);
+    let mut unstreamable = Unstreamable::EVERYWHERE.iter().chain(target.dialect.unstreamable);
     request.route.generates()
-        && target.liberties.stream_blocking
+        && target.rewrite_options.stream_blocking
         && target.workarounds.allows(Edit::Stream)
-        && !hazards.any(|&hazard| meets(request, hazard))
+        && !unstreamable.any(|&option| meets(request, option))
 }
 
-fn meets(request: &Request, hazard: Hazard) -> bool {
+fn meets(request: &Request, option: Unstreamable) -> bool {
     // On `/completions` it is a number, and 0 still asks for the sampled token's probability.
     let logprobs = || match request.route {
         Route::Completions => request.has(Field::Logprobs),
@@ -115,25 +119,25 @@ fn meets(request: &Request, hazard: Hazard) -> bool {
         }
         _ => request.enables(Field::Logprobs),
     };
-    match hazard {
-        Hazard::BestOf => request.has(Field::BestOf),
-        Hazard::BeamSearch => request.enables(Field::UseBeamSearch),
-        Hazard::PromptLogprobs => request.has(Field::PromptLogprobs),
-        Hazard::Echo => request.enables(Field::Echo),
-        Hazard::Audio => request.has(Field::Audio),
+    match option {
+        Unstreamable::BestOf => request.has(Field::BestOf),
+        Unstreamable::BeamSearch => request.enables(Field::UseBeamSearch),
+        Unstreamable::PromptLogprobs => request.has(Field::PromptLogprobs),
+        Unstreamable::Echo => request.enables(Field::Echo),
+        Unstreamable::Audio => request.has(Field::Audio),
         // Only chat's chunks have no place for them.
-        Hazard::CustomTools => {
+        Unstreamable::CustomTools => {
             request.route == Route::Chat && request.tools.has_other_than_functions
         }
-        Hazard::CacheWarming => {
+        Unstreamable::CacheWarming => {
             request.only_warms_the_cache()
                 || request.value(Field::PromptCacheOptions).get("prewarm").is_truthy()
         }
-        Hazard::WebSearch => request.has(Field::WebSearchOptions),
-        Hazard::Logprobs => logprobs(),
-        Hazard::LogprobsWithTools => logprobs() && request.enables(Field::Tools),
-        Hazard::Tools => request.enables(Field::Tools),
-        Hazard::Internals => [
+        Unstreamable::WebSearch => request.has(Field::WebSearchOptions),
+        Unstreamable::Logprobs => logprobs(),
+        Unstreamable::LogprobsWithTools => logprobs() && request.enables(Field::Tools),
+        Unstreamable::Tools => request.enables(Field::Tools),
+        Unstreamable::Internals => [
             Field::ReturnTokenIds,
             Field::ReturnPromptTokenIds,
             Field::ReturnMetaInfo,
@@ -202,12 +206,12 @@ impl Editor<'_> {
 
     /// Messages and Responses give their counts unasked.
     fn prepare_natively(&mut self) -> Result<(), ApiError> {
-        let (request, Target { dialect, liberties, .. }) = (self.request, self.target);
+        let (request, Target { dialect, rewrite_options, .. }) = (self.request, self.target);
         let signs = dialect.signs_thinking;
         let conversation =
             |field| request.found(field).filter(|_| signs || sealed::may_be_in(&request.body));
         if request.route == Route::Responses {
-            if liberties.forbid_storing && !request.has(Field::Store) {
+            if rewrite_options.forbid_storing && !request.has(Field::Store) {
                 self.set(Field::Store, "false");
             }
             if let Some(input) = conversation(Field::Input) {
@@ -223,16 +227,17 @@ impl Editor<'_> {
         Ok(())
     }
 
-    fn ask_for_counts(&mut self) -> Unasked {
-        let (request, Target { dialect, liberties, workarounds, .. }) = (self.request, self.target);
+    fn ask_for_counts(&mut self) -> InjectedFields {
+        let (request, Target { dialect, rewrite_options, workarounds, .. }) =
+            (self.request, self.target);
         let asked = &request.stream_options;
-        let may_ask = liberties.include_usage && workarounds.allows(Edit::Usage);
+        let may_ask = rewrite_options.include_usage && workarounds.allows(Edit::Usage);
         let running = dialect
             .running_count
-            .filter(|_| liberties.running_counts && workarounds.allows(Edit::RunningCount));
+            .filter(|_| rewrite_options.running_counts && workarounds.allows(Edit::RunningCount));
         let comes_anyway =
             request.route == Route::Completions && dialect.completions_always_have_usage;
-        let unasked = Unasked {
+        let injected = InjectedFields {
             usage: may_ask && !asked.include_usage && !comes_anyway,
             running_usage: may_ask
                 && running == Some(RunningCount::ContinuousUsageStats)
@@ -240,24 +245,24 @@ impl Editor<'_> {
             running_timings: running == Some(RunningCount::TimingsPerToken)
                 && !request.enables(Field::TimingsPerToken),
         };
-        if unasked.usage {
+        if injected.usage {
             self.sent.edits.add(Edit::Usage);
         }
-        if unasked.running_usage || unasked.running_timings {
+        if injected.running_usage || injected.running_timings {
             self.sent.edits.add(Edit::RunningCount);
         }
-        if unasked.usage || unasked.running_usage {
-            let ours: &[u8] = if unasked.running_usage || asked.continuous_usage_stats {
+        if injected.usage || injected.running_usage {
+            let ours: &[u8] = if injected.running_usage || asked.continuous_usage_stats {
                 br#""include_usage":true,"continuous_usage_stats":true}"#
             } else {
                 br#""include_usage":true}"#
             };
             self.set(Field::StreamOptions, [b"{", &asked.others[..], ours].concat());
         }
-        if unasked.running_timings {
+        if injected.running_timings {
             self.set(Field::TimingsPerToken, "true");
         }
-        unasked
+        injected
     }
 }
 

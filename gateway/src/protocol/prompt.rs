@@ -8,7 +8,9 @@ use super::tools::ToolKinds;
 /// Passes over any value and weighs it as written.
 ///
 /// Field names and brackets are weighed too: they stand in for the chat template's own tokens.
-pub(super) fn weigh<'a>(scanner: &mut Scanner<'a>) -> Result<(Value<'a>, Weight), JsonError> {
+pub(super) fn estimate_tokens<'a>(
+    scanner: &mut Scanner<'a>,
+) -> Result<(Value<'a>, Weight), JsonError> {
     let escapes_before = scanner.unicode_escapes();
     let value = scanner.value()?;
     Ok((value, Weight::of_json(value.raw(), scanner.unicode_escapes() - escapes_before)))
@@ -37,7 +39,7 @@ struct Parts {
 }
 
 /// Passes over the messages of any protocol, giving each attachment a fixed allowance in place of its bytes.
-pub(super) fn weigh_messages(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
+pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
     let (escapes_before, mut parts) = (scanner.unicode_escapes(), Parts::default());
     let mut found =
         Messages { outline: Outline::starting_at(scanner.position()), ..Messages::default() };
@@ -122,9 +124,9 @@ pub(super) struct Prompts {
     pub weight: Weight,
 }
 
-pub(super) fn weigh_prompts(scanner: &mut Scanner<'_>) -> Result<Prompts, JsonError> {
+pub(super) fn estimate_prompts(scanner: &mut Scanner<'_>) -> Result<Prompts, JsonError> {
     if scanner.peek()? != Kind::Array {
-        return Ok(Prompts { count: 1, weight: weigh(scanner)?.1 });
+        return Ok(Prompts { count: 1, weight: estimate_tokens(scanner)?.1 });
     }
     let (mut items, mut has_token_ids, mut weight) = (0, false, Weight::NONE);
     scanner.array(|scanner| {
@@ -132,7 +134,7 @@ pub(super) fn weigh_prompts(scanner: &mut Scanner<'_>) -> Result<Prompts, JsonEr
         has_token_ids |= scanner.peek()? == Kind::Number;
         weight += match scanner.peek()? {
             Kind::Number => scanner.skip().map(|()| Weight::ONE_TOKEN)?,
-            _ => weigh_prompts(scanner)?.weight,
+            _ => estimate_prompts(scanner)?.weight,
         };
         Ok::<_, JsonError>(())
     })?;

@@ -194,7 +194,7 @@ impl<'a> Reply<'a> {
             match &*member.name {
                 b"index" => choice.index = choice_index(scanner.value()?)?.unwrap_or(choice.index),
                 b"delta" | b"message" => choice.read_message(scanner)?,
-                b"text" => choice.output += weigh_output(scanner)?,
+                b"text" => choice.output += estimate_output(scanner)?,
                 b"finish_reason" => {
                     let reason = scanner.value()?;
                     choice.finished = reason.is_truthy();
@@ -239,14 +239,14 @@ impl Choice {
         scanner.if_object(|scanner, member| {
             match &*member.name {
                 b"content" | b"refusal" | b"tool_calls" | b"function_call" => {
-                    self.output += weigh_output(scanner)?;
+                    self.output += estimate_output(scanner)?;
                 }
                 // Some engines send the same text under two of these names.
                 b"reasoning" | b"reasoning_content" | b"reasoning_details" => {
-                    reasoning = reasoning.max(weigh_output(scanner)?);
+                    reasoning = reasoning.max(estimate_output(scanner)?);
                 }
                 b"audio" => {
-                    let audio = weigh_output(scanner)?;
+                    let audio = estimate_output(scanner)?;
                     self.has_audio = audio > Weight::NONE;
                     self.output += audio;
                 }
@@ -261,7 +261,7 @@ impl Choice {
 }
 
 /// Weighs generated text: a string, or the strings that hold it within parts and tool calls.
-fn weigh_output(scanner: &mut Scanner<'_>) -> Result<Weight, JsonError> {
+fn estimate_output(scanner: &mut Scanner<'_>) -> Result<Weight, JsonError> {
     let mut weight = Weight::NONE;
     match scanner.peek()? {
         Kind::String => {
@@ -269,11 +269,13 @@ fn weigh_output(scanner: &mut Scanner<'_>) -> Result<Weight, JsonError> {
             let text = scanner.value()?.inner();
             weight = Weight::of_json(text, scanner.unicode_escapes() - escapes_before);
         }
-        Kind::Array => scanner.array(|scanner| weigh_output(scanner).map(|part| weight += part))?,
+        Kind::Array => {
+            scanner.array(|scanner| estimate_output(scanner).map(|part| weight += part))?
+        }
         Kind::Object => scanner.object(|scanner, member| {
             weight += match &*member.name {
                 b"text" | b"thinking" | b"summary" | b"transcript" | b"function" | b"custom"
-                | b"name" | b"arguments" | b"input" => weigh_output(scanner)?,
+                | b"name" | b"arguments" | b"input" => estimate_output(scanner)?,
                 // Output, though its length says nothing about tokens.
                 b"id" | b"data" => Weight::of_tokens(scanner.value()?.is_truthy().into()),
                 _ => scanner.skip().map(|()| Weight::NONE)?,

@@ -15,7 +15,7 @@ use super::conversation::Outline;
 use super::estimate::Weight;
 use super::extras::Extra;
 use super::json::{JsonError, Kind, Member, Scanner, Value};
-use super::prompt::{weigh, weigh_messages, weigh_prompts};
+use super::prompt::{estimate_messages, estimate_prompts, estimate_tokens};
 use super::route::{Protocol, Route};
 use super::tools::ToolKinds;
 
@@ -224,7 +224,7 @@ impl Request {
                 Field::VARIANTS.iter().copied().filter(is_read).map(Into::into),
             )?;
             // Engines build prompts from more fields than OpenAI has, so any text may be prompt.
-            let (value, weight) = weigh(scanner)?;
+            let (value, weight) = estimate_tokens(scanner)?;
             let is_text = matches!(value.kind(), Kind::String | Kind::Array | Kind::Object);
             return Ok(if is_text { weight } else { Weight::NONE });
         };
@@ -259,7 +259,7 @@ impl Request {
             }
             Field::Prompt | Field::Input => {
                 require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
-                let (start, prompts) = (scanner.position(), weigh_prompts(scanner)?);
+                let (start, prompts) = (scanner.position(), estimate_prompts(scanner)?);
                 if (self.route, field) == (Route::Completions, Field::Prompt) {
                     // Without its closing quote or bracket, which a longer one would not have there.
                     self.outline = Outline::of_plain(start..scanner.position() - 1);
@@ -268,11 +268,11 @@ impl Request {
                 return Ok(prompts.weight);
             }
             Field::Query => {
-                self.query = weigh(scanner)?.1;
+                self.query = estimate_tokens(scanner)?.1;
                 return Ok(self.query);
             }
             Field::Documents | Field::Texts => {
-                let documents = weigh_prompts(scanner)?;
+                let documents = estimate_prompts(scanner)?;
                 self.documents += documents.count;
                 return Ok(documents.weight);
             }
@@ -300,14 +300,14 @@ impl Request {
             Field::Metadata => {
                 self.user = scanner.value()?.get("user_id").as_str().map(|id| lasting_user(&id))
             }
-            _ if field.may_be_prompt() => return Ok(weigh(scanner)?.1),
+            _ if field.may_be_prompt() => return Ok(estimate_tokens(scanner)?.1),
             _ => scanner.skip()?,
         }
         Ok(Weight::NONE)
     }
 
     fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
-        let messages = weigh_messages(scanner)?;
+        let messages = estimate_messages(scanner)?;
         (self.outline, self.has_attachments) = (messages.outline, messages.has_attachments);
         self.has_reference |= messages.has_stored_file
             || (messages.has_item_reference && self.route == Route::Responses);

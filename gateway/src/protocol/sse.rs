@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::spare;
+use super::buffer_pool;
 
 pub const BOM: &[u8] = b"\xef\xbb\xbf";
 
@@ -73,7 +73,7 @@ impl Framer {
     fn forget_frames(&mut self) {
         if self.frame_start > 0 {
             let rest = self.buffer[self.frame_start..].into();
-            spare::keep(std::mem::replace(&mut self.buffer, rest));
+            buffer_pool::keep(std::mem::replace(&mut self.buffer, rest));
             self.line_start -= self.frame_start;
             self.searched_to -= self.frame_start;
             self.frame_start = 0;

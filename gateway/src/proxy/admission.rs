@@ -51,7 +51,7 @@ impl Admission<'_> {
         };
         let room = config.limits.bodies_in_memory as f64 * WAITING_ROOM;
         let wait = Wait {
-            patience: config.timeouts.queue,
+            max_wait: config.timeouts.queue,
             share_of_room: self.request.body.len() as f64 / room,
         };
         let current = || gateway.admit().and_then(|()| access::current(gateway, self.headers));

@@ -97,8 +97,8 @@ impl BodyReader {
         began: Instant,
     ) -> Result<Option<Bytes>, ApiError> {
         let Timeouts { client, body, .. } = *timeouts;
-        let patience = client.min(body.saturating_sub(began.elapsed()));
-        match tokio::time::timeout(patience, self.body.frame()).await {
+        let max_wait = client.min(body.saturating_sub(began.elapsed()));
+        match tokio::time::timeout(max_wait, self.body.frame()).await {
             // The only other kind of frame holds trailers, which end a body.
             Ok(Some(Ok(frame))) => Ok(frame.into_data().ok()),
             Ok(None) => Ok(None),
@@ -106,7 +106,7 @@ impl BodyReader {
                 Code::IncompleteBody,
                 "The request body was cut short or badly framed.",
             )),
-            Err(_) if patience < client => Err(ApiError::new(
+            Err(_) if max_wait < client => Err(ApiError::new(
                 Code::RequestTimeout,
                 format!("The request body took more than {body:?} (timeouts.body)."),
             )),

@@ -12,16 +12,16 @@ use super::{Body, Gateway, Setup, access};
 use crate::protocol::api_error::ApiError;
 use crate::protocol::dialect::COMPATIBLE;
 use crate::protocol::headers;
-use crate::protocol::plan::{Liberties, Plan, Target};
+use crate::protocol::plan::{Plan, RewriteOptions, Target};
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::protocol::translate::{self, Destination};
 use crate::routing::State;
 use crate::store::Caller;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-const AS_IT_IS: Liberties = Liberties {
+const AS_IT_IS: RewriteOptions = RewriteOptions {
     stream_blocking: false,
     include_usage: false,
     running_counts: false,
@@ -70,7 +70,7 @@ pub(super) async fn answer(
             upstream.count_chat(dialect.counter.filter(|_| !sent.has_attachments)?, body).await
         }
     };
-    let (tokens, basis) = match tokio::time::timeout(PATIENCE, count).await.ok().flatten() {
+    let (tokens, basis) = match tokio::time::timeout(TIMEOUT, count).await.ok().flatten() {
         Some(tokens) => (tokens.into(), "exact"),
         None => (sent.estimated_input_tokens, "estimated"),
     };

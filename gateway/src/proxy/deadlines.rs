@@ -153,7 +153,7 @@ impl Deadlines {
         &mut self,
         downstream: &Downstream,
         slot: &Slot,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Result<(), ApiError> {
         let mut room = poll_fn(|cx| {
             self.check_interruption(downstream, cx)?;
@@ -161,12 +161,12 @@ impl Deadlines {
         });
         let mut waited = Duration::ZERO;
         loop {
-            let step = STALL_WHILE_WANTED.min(patience - waited);
+            let step = STALL_WHILE_WANTED.min(max_wait - waited);
             if let Ok(result) = tokio::time::timeout(step, &mut room).await {
                 break result?;
             }
             waited += step;
-            if waited >= patience || slot.is_wanted() {
+            if waited >= max_wait || slot.is_wanted() {
                 let message = format!("The client read nothing for {waited:?}.");
                 return Err(ApiError::new(Code::ClientStalled, message));
             }

@@ -13,9 +13,9 @@ use super::response::{self, Response};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::protocol::api_error::{ApiError, Code};
+use crate::protocol::buffer_pool;
 use crate::protocol::responses::ResponseProgress;
 use crate::protocol::route::Protocol;
-use crate::protocol::spare;
 
 const KEEP_ALIVE_COMMENT: &[u8] = b": keep-alive\n\n";
 const PING: &[u8] = b"event: ping\ndata: {\"type\":\"ping\"}\n\n";
@@ -129,7 +129,7 @@ impl Downstream {
             return true;
         }
         let has_room = self.sender.send_bytes(&self.unsent);
-        spare::keep(std::mem::take(&mut self.unsent));
+        buffer_pool::keep(std::mem::take(&mut self.unsent));
         has_room
     }
 

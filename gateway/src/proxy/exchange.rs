@@ -35,7 +35,7 @@ use crate::protocol::counts::Usage;
 use crate::protocol::dialect::Dialect;
 use crate::protocol::fit_check::PromptFit;
 use crate::protocol::headers;
-use crate::protocol::plan::Unasked;
+use crate::protocol::plan::InjectedFields;
 use crate::protocol::request::Request;
 use crate::protocol::route::Route;
 use crate::protocol::translate::Translation;
@@ -45,7 +45,7 @@ use crate::telemetry::Trace;
 use crate::upstream::{Answer, AnswerBody, Lessons, Model, Slot};
 
 /// How long the end of an HTTP body is awaited after `[DONE]`, so that its connection can serve again.
-const BODY_END_PATIENCE: Duration = Duration::from_secs(1);
+const BODY_END_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What is known of a request when it is admitted.
 pub(super) struct Opening {
@@ -105,7 +105,7 @@ struct Call {
     translation: Option<Box<Translation>>,
     /// What the translation left out.
     ignored: Vec<Cow<'static, str>>,
-    unasked: Unasked,
+    injected: InjectedFields,
     edits: Sent,
     forces_one_tool: bool,
     meter: Meter,
@@ -250,7 +250,7 @@ impl Exchange {
             until_output: replayable,
             slot,
         };
-        let ending = relay.run(status, streaming.then_some(call.unasked)).await;
+        let ending = relay.run(status, streaming.then_some(call.injected)).await;
         // Otherwise the body is dropped here, which stops the engine before anything else is done.
         let is_worth_keeping = ending.is_ok() || body.has_ended();
         (ending, is_worth_keeping.then_some(body))
@@ -357,6 +357,6 @@ impl Opening {
 }
 
 async fn read_to_end(mut body: AnswerBody) -> AnswerBody {
-    let _ = tokio::time::timeout(BODY_END_PATIENCE, body.collect(1024)).await;
+    let _ = tokio::time::timeout(BODY_END_TIMEOUT, body.collect(1024)).await;
     body
 }

@@ -19,8 +19,8 @@ use crate::store::ledger::Running;
 use crate::telemetry::Refused;
 
 /// A replica that has frozen is waited for so long. One that has died is not.
-const PATIENCE: Duration = Duration::from_secs(1);
-const PATIENCE_TO_SHIP: Duration = Duration::from_millis(2_500);
+const TIMEOUT: Duration = Duration::from_secs(1);
+const SHIP_TIMEOUT: Duration = Duration::from_millis(2_500);
 
 const ANSWERS_AT_ONCE: usize = 256;
 
@@ -171,9 +171,8 @@ impl Gateway {
 
     async fn ask_others<A: DeserializeOwned>(&self, question: &PeerRequest) -> Vec<A> {
         let Some(cluster) = &self.cluster else { return Vec::new() };
-        let patience =
-            if matches!(question, PeerRequest::Ship) { PATIENCE_TO_SHIP } else { PATIENCE };
-        cluster.peers.ask(json!(question), patience).await
+        let max_wait = if matches!(question, PeerRequest::Ship) { SHIP_TIMEOUT } else { TIMEOUT };
+        cluster.peers.ask(json!(question), max_wait).await
     }
 
     fn running_here(

@@ -21,7 +21,7 @@ use crate::meter::time::Timestamp;
 use crate::protocol::api_error::{ApiError, Code};
 use crate::protocol::counts::Usage;
 use crate::protocol::dialect::Dialect;
-use crate::protocol::plan::Unasked;
+use crate::protocol::plan::InjectedFields;
 use crate::protocol::reader::{Opening, Reader};
 use crate::protocol::reply::Malformed;
 use crate::protocol::route::Route;
@@ -102,7 +102,7 @@ impl Relay<'_> {
     pub async fn run(
         mut self,
         status: StatusCode,
-        streaming: Option<Unasked>,
+        streaming: Option<InjectedFields>,
     ) -> Result<Ending, ProxyError> {
         if !status.is_success() {
             self.deadlines.may_be_reasoning = false;

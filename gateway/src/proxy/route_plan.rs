@@ -135,11 +135,11 @@ impl RoutePlan {
         Some(trigger)
     }
 
-    /// Of the targets that have failed, the first that may be tried again, if that is within `patience`.
-    pub fn next_after_backoff(&mut self, patience: Duration) -> Option<(usize, Instant)> {
+    /// Of the targets that have failed, the first that may be tried again, if that is within `max_wait`.
+    pub fn next_after_backoff(&mut self, max_wait: Duration) -> Option<(usize, Instant)> {
         let backoff_until = &mut self.all_targets[self.at].backoff_until;
         let first = (0..backoff_until.len()).min_by_key(|&at| backoff_until[at].1)?;
-        (backoff_until[first].1 <= Instant::now() + patience)
+        (backoff_until[first].1 <= Instant::now() + max_wait)
             .then(|| backoff_until.swap_remove(first))
     }
 

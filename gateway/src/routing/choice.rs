@@ -70,7 +70,7 @@ pub struct RouteRequest<'a> {
 
 pub(super) enum Chosen {
     Free(BackendId, Reason),
-    Busy { backends: SmallVec<[BackendId; 4]>, reason: Reason, patience: Option<Duration> },
+    Busy { backends: SmallVec<[BackendId; 4]>, reason: Reason, max_wait: Option<Duration> },
     Unfit(Trigger),
 }
 
@@ -83,9 +83,9 @@ pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
     };
     let backend = |it: &Candidate| &backends[it.backend.0];
     let load = |it: &Candidate| f64::from(backend(it).in_flight()) / f64::from(it.weight);
-    let exactly = |it: &Candidate, reason, patience| match backend(it).has_room() {
+    let exactly = |it: &Candidate, reason, max_wait| match backend(it).has_room() {
         true => Chosen::Free(it.backend, reason),
-        false => Chosen::Busy { backends: smallvec![it.backend], reason, patience },
+        false => Chosen::Busy { backends: smallvec![it.backend], reason, max_wait },
     };
     if let Some(affinity) = ask.affinity
         && let Some(it) = field.iter().find(|it| it.backend == affinity.backend)
@@ -93,8 +93,8 @@ pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
         let least = field.iter().map(load).fold(f64::MAX, f64::min);
         if load(it) <= OVERLOAD_FACTOR * least + OVERLOAD_SLACK / f64::from(it.weight) {
             // Waiting for as long as moving would cost is never more than twice as slow as the better choice.
-            let patience = (field.len() > 1).then(|| backend(it).time_to_prefill(affinity.tokens));
-            return exactly(it, Reason::Affinity, patience);
+            let max_wait = (field.len() > 1).then(|| backend(it).time_to_prefill(affinity.tokens));
+            return exactly(it, Reason::Affinity, max_wait);
         }
     }
     let first = in_turn(&field, ask.turns);
@@ -111,7 +111,7 @@ pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
                 SmallVec::<[BackendId; 4]>::from_iter(field.iter().map(|it| it.backend));
             backends.sort_unstable_by_key(|backend| backend.0);
             backends.dedup();
-            Chosen::Busy { backends, reason, patience: None }
+            Chosen::Busy { backends, reason, max_wait: None }
         }
     }
 }

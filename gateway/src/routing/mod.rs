@@ -50,11 +50,11 @@ pub struct Place {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
     Go(Place, Reason),
-    /// With `patience`, it waits only for the backend that has its conversation, and should ask again without one after that long.
+    /// With `max_wait`, it waits only for the backend that has its conversation, and should ask again without one after that long.
     Wait {
         ticket: Ticket,
         reason: Reason,
-        patience: Option<Duration>,
+        max_wait: Option<Duration>,
     },
     Unfit(Trigger),
 }
@@ -106,7 +106,7 @@ impl<W> Balancer<W> {
             Chosen::Free(backend, reason) => {
                 Verdict::Go(self.backends[backend.0].start(backend, ask.customer, now), reason)
             }
-            Chosen::Busy { backends, reason, patience } => {
+            Chosen::Busy { backends, reason, max_wait } => {
                 self.issued += 1;
                 let ticket = ticket.unwrap_or(Ticket::new(ask.customer, self.issued));
                 for backend in &backends {
@@ -119,7 +119,7 @@ impl<W> Balancer<W> {
                         self.wake(surplus, Wake::Evicted);
                     }
                 }
-                Verdict::Wait { ticket, reason, patience }
+                Verdict::Wait { ticket, reason, max_wait }
             }
         }
     }

@@ -89,7 +89,7 @@ fn it_waits_for_its_full_backend_as_long_as_moving_would_cost() {
     rig.go(with_affinity);
     rig.balancer.change(BackendId(1), rig.now, |backend| backend.learn_prefill(500, seconds(1)));
     let verdict = rig.enter(&customer("t", 1), 0, with_affinity);
-    assert!(matches!(verdict, Verdict::Wait { patience: Some(it), .. } if it == seconds(6)));
+    assert!(matches!(verdict, Verdict::Wait { max_wait: Some(it), .. } if it == seconds(6)));
     assert_eq!(rig.go(|_| {}), (0, Reason::LeastLoaded));
 }
 

@@ -123,10 +123,10 @@ impl<B: Body<Data = Bytes> + Unpin> Body for Tracked<B> {
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        let patience = self.0;
+        let max_wait = self.0;
         let stalled = async move {
             loop {
-                tokio::time::sleep(patience).await;
+                tokio::time::sleep(max_wait).await;
                 match TURN.with(Cell::get) {
                     Turn::Ours => {}
                     Turn::Theirs => TURN.with(|it| it.set(Turn::StillTheirs)),

@@ -131,7 +131,7 @@ impl Client<'_> {
             drive(pin!(timeout_at(self.deadline, opening)), self.told_to_stop(false)).await;
         let Ok(Ok(Ok(mut socket))) = opened else { return };
         socket.is_frugal = self.limiter.connections() > MANY_CONNECTIONS;
-        let (is_http2, patience) = (socket.is_http2, self.rules.timeouts.client);
+        let (is_http2, max_wait) = (socket.is_http2, self.rules.timeouts.client);
         let (activity, limiter) = (self.activity.clone(), self.limiter.clone());
         let (shortcut, arrivals) = (socket.shortcut(), socket.arrivals());
         let service = service_fn(move |mut request: Request<Incoming>| {
@@ -153,7 +153,7 @@ impl Client<'_> {
             }
         });
         if is_http2 {
-            let mut builder = http2::Builder::new(Streams(patience));
+            let mut builder = http2::Builder::new(Streams(max_wait));
             builder
                 .max_concurrent_streams(MAX_STREAMS)
                 .max_header_list_size(MAX_BUFFER_BYTES as u32)
@@ -173,7 +173,7 @@ impl Client<'_> {
             let mut builder = http1::Builder::new();
             builder
                 .timer(TokioTimer::new())
-                .header_read_timeout(patience)
+                .header_read_timeout(max_wait)
                 .max_header_size(MAX_BUFFER_BYTES)
                 .max_buf_size(MAX_BUFFER_BYTES);
             let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::StoreError;
 use super::database::Database;
 use super::secrets::random_name;
-use super::sql::{Connection, Json, Row, Turn, values};
+use super::sql::{AdvisoryLock, Connection, Json, Row, values};
 use crate::meter::receipt::{EngineTimes, Method, Word};
 use crate::meter::time::Timestamp;
 
@@ -45,7 +45,7 @@ impl Benchmark {
 impl Benchmarks {
     pub async fn keep(&self, benchmark: Benchmark) -> Result<(), StoreError> {
         let keep = move |connection: &Connection| {
-            let transaction = connection.write(Turn::Tidying)?;
+            let transaction = connection.write(AdvisoryLock::Tidying)?;
             let insert = "INSERT INTO benchmarks (benchmark) VALUES (?)";
             transaction.execute(insert, &values![Json(&benchmark)])?;
             let prune = "DELETE FROM benchmarks WHERE seq <= (SELECT max(seq) FROM benchmarks) - ?";

@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use super::StoreError;
 use super::migrations::Schema;
-use super::sql::postgres::{Patience, Server};
+use super::sql::postgres::{CallTimeout, Server};
 use super::sql::{Connection, Result, sqlite};
 
 pub(super) const FILE_NAME: &str = "tacho.db";
@@ -51,7 +51,7 @@ impl Database {
     pub fn connect(&self) -> Result<Connection> {
         match &self.source {
             Source::File(path) => sqlite::connect(path),
-            Source::Postgres(server) => server.connect(Patience::WhileUp(LONGEST_QUERY)),
+            Source::Postgres(server) => server.connect(CallTimeout::WhileUp(LONGEST_QUERY)),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Brings a database of any earlier format up to the current one.
 
 use super::StoreError;
-use super::sql::{Connection, Result, Turn};
+use super::sql::{AdvisoryLock, Connection, Result};
 
 #[derive(Clone, Copy)]
 pub(super) struct Schema {
@@ -66,7 +66,7 @@ impl Schema {
         if self.is_current(connection)? {
             return Ok(());
         }
-        let transaction = connection.write(Turn::Migration)?;
+        let transaction = connection.write(AdvisoryLock::Migration)?;
         // Asked again under the lock, in case another process has just done the work.
         for migration in &self.migrations[self.format_of(&transaction)?..] {
             transaction.script(migration)?;

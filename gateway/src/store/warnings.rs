@@ -10,7 +10,7 @@ use serde_json::json;
 use super::StoreError;
 use super::database::Database;
 use super::secrets::random_name;
-use super::sql::{Connection, Json, Result, Row, Turn, Value, if_given, values};
+use super::sql::{AdvisoryLock, Connection, Json, Result, Row, Value, if_given, values};
 use crate::meter::time::Timestamp;
 use crate::quota::Passed;
 
@@ -116,7 +116,7 @@ fn insert(
     warnings: Vec<Warning>,
     is_for_webhook: bool,
 ) -> Result<Vec<Warning>> {
-    let transaction = connection.write(Turn::Tidying)?;
+    let transaction = connection.write(AdvisoryLock::Tidying)?;
     let long_ago = Timestamp::from(SystemTime::now() - KEPT_FOR);
     transaction.execute("DELETE FROM warnings WHERE period_end < ?", &values![long_ago])?;
     let sql = "INSERT INTO warnings (tenant, occasion, warning, period_end, due_at)

@@ -19,7 +19,7 @@ const MAX_BUFFERED_BYTES: usize = 4 << 20;
 /// Lines that come within this time share one write.
 const GATHER: Duration = Duration::from_millis(20);
 
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static SINK: Sink = Sink {
     state: Mutex::new(State { lines: Vec::new(), writing: false }),
@@ -54,7 +54,7 @@ pub fn start(format: LogFormat) -> std::io::Result<()> {
 /// Waits, though not for long, until every line has been written.
 pub fn flush() {
     let is_behind = |state: &mut State| state.writing || !state.lines.is_empty();
-    SINK.changed.wait_while_for(&mut SINK.state.lock(), is_behind, FLUSH_PATIENCE);
+    SINK.changed.wait_while_for(&mut SINK.state.lock(), is_behind, FLUSH_TIMEOUT);
 }
 
 pub(super) fn dropped_lines() -> u64 {

@@ -110,14 +110,14 @@ impl Catalog {
     pub async fn refresh_lists(&self) {
         let has_models = !self.models.load().is_empty();
         let refresh = |upstream: &'_ Arc<Upstream>| {
-            let patience = match upstream.view().state {
+            let max_wait = match upstream.view().state {
                 _ if !has_models => Duration::MAX,
                 State::Down => IF_DOWN,
                 _ => BRIEFLY,
             };
             let upstream = upstream.clone();
             async move {
-                tokio::time::timeout(patience, self.discover(&upstream, LIST_MAX_AGE_ON_A_MISS))
+                tokio::time::timeout(max_wait, self.discover(&upstream, LIST_MAX_AGE_ON_A_MISS))
                     .await
             }
         };

@@ -14,8 +14,8 @@ use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
 use tokio::io::ReadBuf;
 
+use crate::protocol::buffer_pool;
 use crate::protocol::http1::{self, Framing, Head, NotHttp};
-use crate::protocol::spare;
 use crate::transport::Stamped;
 
 const READ_BYTES: usize = 32 * 1024;
@@ -137,7 +137,7 @@ impl Connection {
     }
 
     fn take_body(&mut self, input: &[u8]) {
-        spare::supply(&mut self.arrived).reserve_exact(input.len());
+        buffer_pool::supply(&mut self.arrived).reserve_exact(input.len());
         let beyond = self.framing.read(input, |content| self.arrived.extend_from_slice(content));
         self.may_serve_again &= beyond == 0;
     }

@@ -38,7 +38,7 @@ pub struct Waiting {
     pub ticket: Ticket,
     pub reason: Reason,
     /// How long to wait for the backend that has its conversation cached, if that is all it waits for.
-    pub patience: Option<Duration>,
+    pub max_wait: Option<Duration>,
     queue_event: oneshot::Receiver<QueueEvent>,
 }
 
@@ -58,12 +58,12 @@ impl Dispatcher {
         };
         match (self.with(|balancer, now| balancer.enter(ask, ticket, now, listen)), queue_event) {
             (Verdict::Go(place, reason), _) => Entry::Go(self.slot(place), reason),
-            (Verdict::Wait { ticket, reason, patience }, Some(queue_event)) => {
+            (Verdict::Wait { ticket, reason, max_wait }, Some(queue_event)) => {
                 Entry::Wait(Waiting {
                     dispatcher: self.clone(),
                     ticket,
                     reason,
-                    patience,
+                    max_wait,
                     queue_event,
                 })
             }

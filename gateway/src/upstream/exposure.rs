@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Upstream;
 use crate::config::is_private_address;
 use crate::protocol::extras::Extra;
-use crate::protocol::plan::Liberties;
+use crate::protocol::plan::RewriteOptions;
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -34,8 +34,8 @@ impl Upstream {
             .map_or_else(|| !self.is_external(), |allowed| allowed.contains(&extra))
     }
 
-    pub fn liberties(&self) -> Liberties {
-        Liberties {
+    pub fn rewrite_options(&self) -> RewriteOptions {
+        RewriteOptions {
             stream_blocking: self.config.stream_blocking,
             include_usage: self.config.include_usage,
             running_counts: self.config.running_counts,

@@ -10,7 +10,7 @@ use super::{Outgoing, Upstream};
 use crate::protocol::api_error::ApiError;
 
 const MAX_BYTES: usize = 8 << 20;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Fetched<Body = Value> {
     pub status: StatusCode,
@@ -44,7 +44,7 @@ impl Upstream {
         &self,
         request: Outgoing,
     ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
-        self.exchange(request, PATIENCE.min(self.config.timeouts.first_token), MAX_BYTES).await
+        self.exchange(request, TIMEOUT.min(self.config.timeouts.first_token), MAX_BYTES).await
     }
 
     /// `None` if it takes the connection but gives no whole answer in time.

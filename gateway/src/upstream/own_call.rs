@@ -60,7 +60,7 @@ impl<'a> OwnCall<'a> {
     ) -> Result<Self, ApiError> {
         let request = Request::inspect(route, Bytes::from(body.to_string()), 8)?;
         let plan =
-            Plan::new(&request, &Target::new(&request.model, dialect, upstream.liberties()))?;
+            Plan::new(&request, &Target::new(&request.model, dialect, upstream.rewrite_options()))?;
         let meter = Meter::new((&request).into(), dialect.on(route));
         Ok(OwnCall { upstream, route, body: plan.body, meter, saw_done: false })
     }

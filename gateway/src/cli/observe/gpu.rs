@@ -13,7 +13,7 @@ use crate::observe::logs::pcie::Link;
 /// one, since a card of 16 lanes may sit in a slot of 4.
 const QUERY: &str =
     "--query-gpu=index,memory.used,memory.total,pcie.link.gen.max,pcie.link.width.current";
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: u64 = 16 * 1024;
 
 pub(super) struct Gpu {
@@ -50,7 +50,7 @@ fn answer() -> Option<String> {
     let (_program, output) = Program::start(&mut command).ok()?;
     let (sender, receiver) = std::sync::mpsc::channel();
     std::thread::spawn(move || sender.send(std::io::read_to_string(output.take(MAX_ANSWER_BYTES))));
-    receiver.recv_timeout(PATIENCE).ok()?.ok()
+    receiver.recv_timeout(TIMEOUT).ok()?.ok()
 }
 
 /// A cell that the GPU cannot fill reads `[N/A]`.

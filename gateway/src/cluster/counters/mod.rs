@@ -29,7 +29,7 @@ use crate::store::cluster::Membership;
 use crate::store::ledger::Ledger;
 
 /// For a new epoch to warm up, or for the lock of a replica that has died to run out.
-const PATIENCE: Duration = Duration::from_secs(6);
+const TIMEOUT: Duration = Duration::from_secs(6);
 const ASK_AGAIN: Duration = Duration::from_millis(50);
 
 pub struct Counters {
@@ -138,7 +138,7 @@ impl Counters {
                 }
             }
         };
-        match timeout(PATIENCE, prepare).await.unwrap_or(Ok(None))? {
+        match timeout(TIMEOUT, prepare).await.unwrap_or(Ok(None))? {
             Some(answer) => Ok(answer),
             None => self.ask_once(tenant, query, true).await?.map_err(|_| Unavailable::Ledger),
         }
@@ -193,7 +193,7 @@ impl Counters {
             }
             Ok::<_, Unavailable>(())
         };
-        if !matches!(timeout(PATIENCE, reload).await, Ok(Ok(()))) {
+        if !matches!(timeout(TIMEOUT, reload).await, Ok(Ok(()))) {
             self.doubt(tenant, owners);
         }
     }

@@ -42,8 +42,8 @@ pub struct Dialect {
     pub counter: Option<Counter>,
 
     // How its streams differ from its blocking replies.
-    /// What keeps a blocking request from being streamed, beyond [`Hazard::EVERYWHERE`].
-    pub hazards: &'static [Hazard],
+    /// What keeps a blocking request from being streamed, beyond [`Unstreamable::EVERYWHERE`].
+    pub unstreamable: &'static [Unstreamable],
     /// Whether a blocking message without text has `"content": ""` and not null.
     pub content_is_never_null: bool,
 
@@ -178,7 +178,7 @@ pub enum Totals {
 
 /// An option whose streamed reply is refused, or cannot be put back together as it would have been.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hazard {
+pub enum Unstreamable {
     BestOf,
     BeamSearch,
     PromptLogprobs,
@@ -195,16 +195,16 @@ pub enum Hazard {
     Internals,
 }
 
-impl Hazard {
-    pub const EVERYWHERE: &[Hazard] = &[
-        Hazard::BestOf,
-        Hazard::BeamSearch,
-        Hazard::PromptLogprobs,
-        Hazard::Echo,
-        Hazard::Audio,
-        Hazard::CustomTools,
-        Hazard::WebSearch,
-        Hazard::CacheWarming,
+impl Unstreamable {
+    pub const EVERYWHERE: &[Unstreamable] = &[
+        Unstreamable::BestOf,
+        Unstreamable::BeamSearch,
+        Unstreamable::PromptLogprobs,
+        Unstreamable::Echo,
+        Unstreamable::Audio,
+        Unstreamable::CustomTools,
+        Unstreamable::WebSearch,
+        Unstreamable::CacheWarming,
     ];
 }
 

@@ -1,8 +1,8 @@
 //! A row for each kind of upstream.
 
 use super::{
-    CacheScope, CallIds, ContextSource, Counter, Dialect, Hazard, KeyHeader, Reasoning,
-    ReasoningField, RunningCount, Totals,
+    CacheScope, CallIds, ContextSource, Counter, Dialect, KeyHeader, Reasoning, ReasoningField,
+    RunningCount, Totals, Unstreamable,
 };
 use crate::protocol::request::Field;
 use crate::protocol::route::Protocol;
@@ -90,7 +90,7 @@ const PLAIN: Dialect = Dialect {
     may_hide_reasoning: false,
     cached_count_flag: None,
     counter: None,
-    hazards: &[],
+    unstreamable: &[],
     content_is_never_null: false,
     chat_caps: EITHER_CAP,
     default_completions_cap: None,
@@ -127,7 +127,7 @@ const HOSTED: Dialect = Dialect {
 /// Any server may stand behind this one, so it avoids what some engine refuses to stream.
 pub static COMPATIBLE: Dialect = Dialect {
     may_hide_reasoning: true,
-    hazards: &[Hazard::LogprobsWithTools, Hazard::Internals],
+    unstreamable: &[Unstreamable::LogprobsWithTools, Unstreamable::Internals],
     chat_caps: &[Field::MaxTokens],
     default_completions_cap: COMPLETIONS_CAP,
     input_errors: SURE_INPUT_ERRORS,
@@ -146,7 +146,7 @@ pub static LLAMA_CPP: Dialect = Dialect {
     moves_to_usage_chunk: Some("timings"),
     counter: Some(Counter::TemplateThenTokenize),
     // Its streams leave out the log probabilities of tokens that yield no text.
-    hazards: &[Hazard::Logprobs],
+    unstreamable: &[Unstreamable::Logprobs],
     content_is_never_null: true,
     // Older builds and forks ignore `max_completion_tokens`.
     chat_caps: &[Field::MaxTokens],
@@ -167,7 +167,7 @@ pub static VLLM: Dialect = Dialect {
     cached_count_flag: Some("--enable-prompt-tokens-details"),
     counter: Some(Counter::Tokenize),
     // Its streaming and blocking tool parsers disagree on some outputs.
-    hazards: &[Hazard::Tools],
+    unstreamable: &[Unstreamable::Tools],
     default_completions_cap: COMPLETIONS_CAP,
     stops_at_context: true,
     cache_scope: Some(CacheScope::Salt),
@@ -185,7 +185,7 @@ pub static SGLANG: Dialect = Dialect {
     totals: Totals::ChoiceUntilUsageChunk,
     cached_count_flag: Some("--enable-cache-report"),
     // Its tool parsers disagree too, and its streams have no chunk for a token that yields no text.
-    hazards: &[Hazard::Tools, Hazard::Logprobs, Hazard::Internals],
+    unstreamable: &[Unstreamable::Tools, Unstreamable::Logprobs, Unstreamable::Internals],
     default_completions_cap: COMPLETIONS_CAP,
     stops_at_context: true,
     cache_scope: Some(CacheScope::Salt),
@@ -271,7 +271,7 @@ pub static GEMINI: Dialect = Dialect {
 
 pub static OPENROUTER: Dialect = Dialect {
     name: "openrouter",
-    hazards: &[Hazard::LogprobsWithTools],
+    unstreamable: &[Unstreamable::LogprobsWithTools],
     // The default is that of the provider behind it.
     default_completions_cap: None,
     reasoning_field: ReasoningField::Named("reasoning"),

@@ -1,18 +1,22 @@
 use super::*;
 use crate::protocol::dialect::{ALL, ANTHROPIC, COMPATIBLE, LLAMA_CPP, OPENAI, SGLANG, VLLM};
 
-const FREE: Liberties = Liberties {
+const FREE: RewriteOptions = RewriteOptions {
     stream_blocking: true,
     include_usage: true,
     running_counts: true,
     forbid_storing: false,
 };
 
-fn plan(members: &str, dialect: &Dialect, liberties: Liberties) -> Result<Plan, ApiError> {
+fn plan(
+    members: &str,
+    dialect: &Dialect,
+    rewrite_options: RewriteOptions,
+) -> Result<Plan, ApiError> {
     let body = format!(r#"{{"model":"m","messages":[]{members}}}"#);
     Plan::new(
         &Request::inspect(Route::Chat, body.into(), 16)?,
-        &Target::new("m", dialect, liberties),
+        &Target::new("m", dialect, rewrite_options),
     )
 }
 
@@ -24,8 +28,9 @@ fn under_budget(dialect: &Dialect, held: u64) -> Target<'_> {
 }
 
 /// What follows `messages` in the body that the engine is sent.
-fn sent(members: &str, dialect: &Dialect, liberties: Liberties) -> String {
-    let body = String::from_utf8(plan(members, dialect, liberties).unwrap().body.concat()).unwrap();
+fn sent(members: &str, dialect: &Dialect, rewrite_options: RewriteOptions) -> String {
+    let body =
+        String::from_utf8(plan(members, dialect, rewrite_options).unwrap().body.concat()).unwrap();
     body[r#"{"model":"m","messages":[]"#.len()..body.len() - 1].to_owned()
 }
 
@@ -40,7 +45,7 @@ fn everything_that_the_gateway_does_not_own_keeps_its_bytes() {
     let plan =
         Plan::new(&request.unwrap(), &Target::new("real \"one\"", &COMPATIBLE, FREE)).unwrap();
     assert_eq!(plan.body.concat(), format!(r#"{{ "model" : "real \"one\"",{rest}"#).into_bytes());
-    assert_eq!(plan.unasked, Unasked::default());
+    assert_eq!(plan.injected, InjectedFields::default());
 }
 
 #[test]
@@ -63,7 +68,7 @@ fn a_client_cannot_turn_the_counts_off() {
 
 #[test]
 fn an_upstream_can_turn_every_addition_off() {
-    let none = Liberties {
+    let none = RewriteOptions {
         stream_blocking: false,
         include_usage: false,
         running_counts: false,

@@ -44,7 +44,7 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
             choice.finished =
                 status.is_null() || matches!(status.inner(), b"completed" | b"incomplete");
             choice.output =
-                output.items().map(weigh_item).fold(Weight::NONE, |sum, more| sum + more);
+                output.items().map(estimate_item).fold(Weight::NONE, |sum, more| sum + more);
             reply.usage = usage(counts);
             reply.error = (!choice.finished).then_some(whole);
         }
@@ -88,7 +88,7 @@ pub(super) fn foreign_reasoning(
     Ok(std::iter::once(leading).filter(|range| !range.is_empty()).chain(later).collect())
 }
 
-fn weigh_item(item: Value<'_>) -> Weight {
+fn estimate_item(item: Value<'_>) -> Weight {
     let [content, name, arguments, input] = item.pick(["content", "name", "arguments", "input"]);
     let texts = content.items().flat_map(|part| part.pick(["text", "refusal"]));
     texts

@@ -116,10 +116,10 @@ impl Exchange {
             workarounds,
             cap,
             cache_owner: (!upstream.config.share_cache).then_some(&self.key.tenant),
-            ..Target::new(upstream_model, dialect, upstream.liberties())
+            ..Target::new(upstream_model, dialect, upstream.rewrite_options())
         };
         let outgoing = translated.as_ref().map_or(request, |translated| &translated.request);
-        let Plan { body, unasked, mut sent } = Plan::new(outgoing, &target)?;
+        let Plan { body, injected, mut sent } = Plan::new(outgoing, &target)?;
         if could_use_responses && wire == Route::Chat {
             sent.edits.add(Edit::Chat);
         }
@@ -138,7 +138,7 @@ impl Exchange {
             wire,
             translation,
             ignored,
-            unasked,
+            injected,
             edits: sent,
             forces_one_tool: request.forces_one_tool(),
             meter: Meter::new(request.into(), dialect.on(wire)),

@@ -65,8 +65,8 @@ impl Exchange {
                 Entry::Unfit(trigger) => return Ok(Err(trigger)),
                 Entry::Wait(waiting) => waiting,
             };
-            let (reason, waits_for_affinity) = (waiting.reason, waiting.patience.is_some());
-            let until = began + waiting.patience.map_or(limit, |it| it.min(limit / 2));
+            let (reason, waits_for_affinity) = (waiting.reason, waiting.max_wait.is_some());
+            let until = began + waiting.max_wait.map_or(limit, |it| it.min(limit / 2));
             let since = Instant::now();
             ticket = Some(waiting.ticket);
             let queue_event = self

@@ -94,7 +94,7 @@ impl Exchange {
         );
         self.guard.await_settlement().await;
         match (recorded, ending) {
-            (Some(recorded), ending) if self.gateway.store.ledger.secure(&recorded).await => {
+            (Some(recorded), ending) if self.gateway.store.ledger.wait_durable(&recorded).await => {
                 match ending {
                     LastBytes::Stream(last_event) => self.downstream.end_stream(&last_event),
                     LastBytes::Whole(json) => self.downstream.end_whole(json, &recorded.receipt),

@@ -49,7 +49,7 @@ pub struct Quotas {
 
 /// The terms on which a request may wait for holds to end.
 pub(super) struct Wait {
-    pub patience: Duration,
+    pub max_wait: Duration,
     /// Of the memory that its tenant's waiting requests may take, how much its body does.
     pub share_of_room: f64,
 }
@@ -75,7 +75,7 @@ impl Quotas {
         &self,
         caller: &Caller,
         ask: QuotaRequest,
-        Wait { patience, share_of_room }: Wait,
+        Wait { max_wait, share_of_room }: Wait,
         current: impl Fn() -> Result<Caller, ApiError>,
         check_open: impl Fn() -> Result<(), ApiError>,
     ) -> Result<Permit, ApiError> {
@@ -113,7 +113,7 @@ impl Quotas {
                 limiter.seats.try_acquire_many(seats.clamp(1, SEATS)).ok()
             });
             let left =
-                patience.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
+                max_wait.saturating_sub(waiting_since.get_or_insert_with(Instant::now).elapsed());
             if seat.is_none() || left.is_zero() {
                 return Err(refusal(Denial::Held(message)));
             }

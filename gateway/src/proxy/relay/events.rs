@@ -6,27 +6,27 @@ use http::StatusCode;
 
 use super::{Ending, LastBytes, Relay, counts};
 use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::conceal::Concealer;
+use crate::protocol::buffer_pool;
 use crate::protocol::gatherer::Gatherer;
-use crate::protocol::plan::Unasked;
+use crate::protocol::injected_filter::InjectedFieldFilter;
+use crate::protocol::plan::InjectedFields;
 use crate::protocol::reader::{Event, Reader};
 use crate::protocol::reply::Reply;
 use crate::protocol::responses::ResponseProgress;
 use crate::protocol::route::{Protocol, Route};
-use crate::protocol::spare;
 use crate::protocol::sse::{EventTooLarge, Frame, Framer};
 use crate::protocol::translate::Translation;
 use crate::proxy::memory::Reservation;
 use crate::proxy::proxy_error::ProxyError;
 
 /// The longest that a finish chunk waits for the member that belongs on it.
-const FINISH_CHUNK_PATIENCE: Duration = Duration::from_millis(50);
+const FINISH_CHUNK_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// A shorter wait is the connection's task taking its turn, and not the client's doing.
 const SLOW_CLIENT_WAIT: Duration = Duration::from_millis(20);
 
 enum Sink {
-    Client(Concealer),
+    Client(InjectedFieldFilter),
     Whole(Gatherer),
     Translated(Box<Translation>),
 }
@@ -64,12 +64,12 @@ impl Relay<'_> {
     pub(super) async fn events(
         mut self,
         opening: Vec<u8>,
-        streaming: Option<Unasked>,
+        streaming: Option<InjectedFields>,
     ) -> Result<Ending, ProxyError> {
         let dialect = self.dialect.on(self.route);
         let sink = match (self.translation.take(), streaming) {
             (Some(translation), _) => Sink::Translated(translation),
-            (None, Some(unasked)) => Sink::Client(Concealer::new(unasked, dialect)),
+            (None, Some(injected)) => Sink::Client(InjectedFieldFilter::new(injected, dialect)),
             (None, None) => Sink::Whole(
                 Gatherer::new(self.route, dialect).forcing_one_tool(self.forces_one_tool),
             ),
@@ -84,8 +84,8 @@ impl Relay<'_> {
             is_at_end: false,
         };
         let last_event = self.read_events(&mut stream, opening).await;
-        if let Sink::Client(concealer) = &mut stream.sink {
-            concealer.release(&mut self.downstream.unsent);
+        if let Sink::Client(filter) = &mut stream.sink {
+            filter.release(&mut self.downstream.unsent);
         }
         if self.downstream.protocol() == Protocol::Responses {
             self.downstream.progress = match &stream.sink {
@@ -164,8 +164,8 @@ impl Relay<'_> {
             }
             (Ok(Event::Done), _) => return Ok(true),
             (Ok(Event::Failure(report)), _) => return Err(self.reported(StatusCode::OK, report)),
-            (Ok(Event::Aside), Sink::Client(concealer)) if !stream.is_at_end => {
-                concealer.release(&mut self.downstream.unsent);
+            (Ok(Event::Aside), Sink::Client(filter)) if !stream.is_at_end => {
+                filter.release(&mut self.downstream.unsent);
                 self.downstream.unsent.extend_from_slice(frame.raw);
             }
             (Ok(Event::Aside), _) => {}
@@ -208,8 +208,8 @@ impl Relay<'_> {
         }
         let added = match &mut stream.sink {
             Sink::Client(_) if chunk.is_last => Ok(()),
-            Sink::Client(concealer) => {
-                concealer.pass(frame, json, chunk, spare::supply(&mut self.downstream.unsent));
+            Sink::Client(filter) => {
+                filter.pass(frame, json, chunk, buffer_pool::supply(&mut self.downstream.unsent));
                 if chunk.is_progress && self.downstream.is_committed() {
                     self.downstream.let_flow();
                 }
@@ -256,15 +256,15 @@ impl Relay<'_> {
     }
 
     async fn next_for(&mut self, stream: &mut Stream) -> Result<Option<Vec<u8>>, ApiError> {
-        if let Sink::Client(concealer) = &mut stream.sink
-            && concealer.is_waiting()
+        if let Sink::Client(filter) = &mut stream.sink
+            && filter.is_waiting()
         {
             if let Ok(arrival) =
-                Box::pin(tokio::time::timeout(FINISH_CHUNK_PATIENCE, self.next())).await
+                Box::pin(tokio::time::timeout(FINISH_CHUNK_TIMEOUT, self.next())).await
             {
                 return arrival;
             }
-            concealer.release(&mut self.downstream.unsent);
+            filter.release(&mut self.downstream.unsent);
             self.downstream.flush();
         }
         self.next().await

@@ -20,7 +20,7 @@ use crate::proxy::Gateway;
 use crate::server::limiters::bare_proxy_app;
 use crate::server::signals::until;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const DIRECTORY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The process that is being replaced.
@@ -95,7 +95,7 @@ impl Inheritance {
                 report = next;
             }
             // If it was killed, its journal is still to be recovered.
-            let _ = timeout(PATIENCE, until(|| !journal_folder.exists())).await;
+            let _ = timeout(TIMEOUT, until(|| !journal_folder.exists())).await;
             settle(&gateway, &report, &Report::default()).await;
         };
         // A call of its admin API may have been under way.
@@ -145,8 +145,7 @@ async fn ask<T: DeserializeOwned>(line: &mut Line, step: Step) -> anyhow::Result
         line.send(step).await?;
         line.receive::<Answer<T>>().await
     };
-    let answer =
-        timeout(PATIENCE, exchange).await.context("the running gateway does not answer")?;
+    let answer = timeout(TIMEOUT, exchange).await.context("the running gateway does not answer")?;
     answer
         .context("the upgrade broke off")?
         .map_err(|why| anyhow!("the running gateway refuses the upgrade: {why}"))

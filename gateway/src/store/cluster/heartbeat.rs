@@ -10,7 +10,7 @@ use crate::store::directory::Mirror;
 use crate::store::facts::Currency;
 use crate::store::ledger::outbox;
 use crate::store::replicas;
-use crate::store::sql::postgres::Patience;
+use crate::store::sql::postgres::CallTimeout;
 use crate::store::sql::{Connection, Result};
 use crate::store::{Directory, StoreError};
 
@@ -21,7 +21,7 @@ const INTERVAL: Duration = Duration::from_millis(250);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(5);
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
-const PATIENCE: Patience = Patience::Alone(Duration::from_secs(5));
+const TIMEOUT: CallTimeout = CallTimeout::Alone(Duration::from_secs(5));
 
 pub(super) struct Heartbeat {
     membership: Arc<Membership>,
@@ -98,7 +98,7 @@ impl Heartbeat {
 
     fn connect(&self) -> Result<Connection> {
         let Membership { server, database, cluster_id, .. } = &*self.membership;
-        let connection = server.connect(PATIENCE)?;
+        let connection = server.connect(TIMEOUT)?;
         prepare(server, &connection, Some(cluster_id), &self.currency)?;
         database.close_idle();
         Ok(connection)

@@ -9,7 +9,7 @@ use crate::store::facts::{self, Currency, Fact};
 use crate::store::ledger::{self, Ledger};
 use crate::store::migrations::SINGLE;
 use crate::store::sql::postgres::Server;
-use crate::store::sql::{Connection, Result, Turn, Value, values};
+use crate::store::sql::{AdvisoryLock, Connection, Result, Value, values};
 use crate::store::{StoreError, at};
 
 /// Each after those that it refers to, with the column that numbers its rows.
@@ -52,9 +52,9 @@ pub fn import(
     prepare(&server, &target, None, &currency)?;
 
     // Nothing may be added here while it is copied.
-    let still = source.write(Turn::Change)?;
+    let still = source.write(AdvisoryLock::Change)?;
     let extent = extent(&still)?;
-    let transaction = target.write(Turn::Change)?;
+    let transaction = target.write(AdvisoryLock::Change)?;
     transaction.script("SET LOCAL idle_in_transaction_session_timeout = 0")?;
     let copied = match facts::get::<String>(&transaction, Fact::Moved)? {
         Some(earlier) if earlier == extent => None,

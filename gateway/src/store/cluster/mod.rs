@@ -21,17 +21,17 @@ use super::ledger::{self, Ledger, Shipped};
 use super::migrations::{CLUSTER, REPLICA};
 use super::replicas::{self, Replica};
 use super::secrets::random_name;
-use super::sql::postgres::{Patience, Server};
-use super::sql::{Connection, Result, Turn};
+use super::sql::postgres::{CallTimeout, Server};
+use super::sql::{AdvisoryLock, Connection, Result};
 use super::{Directory, Store, StoreError, at, make_private_folder};
 use crate::config::{ClusterSettings, Config, PostgresSettings};
 use crate::meter::time::Timestamp;
 
 /// For a migration, or for another replica's.
-const LONG_WORK: Patience = Patience::Alone(Duration::from_secs(3_600));
+const LONG_WORK: CallTimeout = CallTimeout::Alone(Duration::from_secs(3_600));
 
 /// How long a request with an unknown key waits to learn whether that has just been made.
-const REFRESH_PATIENCE: Duration = Duration::from_secs(2);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Membership {
     pub cluster_id: String,
@@ -42,7 +42,7 @@ pub struct Membership {
     server: Arc<Server>,
     database: Arc<Database>,
     shipped: Mutex<Option<mpsc::Receiver<Vec<Shipped>>>>,
-    hurry: SyncSender<()>,
+    flush: SyncSender<()>,
     /// When the latest heartbeat that has ended began.
     beaten: watch::Sender<Instant>,
     /// Held through each heartbeat's report.
@@ -60,8 +60,8 @@ impl Membership {
     pub async fn refresh(&self) {
         if self.server.is_up() {
             let (asked, mut beaten) = (Instant::now(), self.beaten.subscribe());
-            let _ = self.hurry.try_send(());
-            let _ = tokio::time::timeout(REFRESH_PATIENCE, beaten.wait_for(|it| *it > asked)).await;
+            let _ = self.flush.try_send(());
+            let _ = tokio::time::timeout(REFRESH_TIMEOUT, beaten.wait_for(|it| *it > asked)).await;
         }
     }
 
@@ -130,7 +130,7 @@ pub(super) fn join(
 
     let (outbox, woken, shipped) = Outbox::new(local.clone(), server.clone());
     let ledger = Ledger::open(&folder, database.clone(), Some((outbox, woken)), &config.ledger)?;
-    let (hurry, hurried) = sync_channel(1);
+    let (flush, hurried) = sync_channel(1);
     let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let membership = Arc::new(Membership {
         cluster_id,
@@ -140,7 +140,7 @@ pub(super) fn join(
         server,
         database: database.clone(),
         shipped: Some(shipped).into(),
-        hurry,
+        flush,
         beaten: watch::Sender::new(Instant::now()),
         has_left: false.into(),
     });
@@ -207,7 +207,7 @@ fn prepare(
 }
 
 fn replica_id(local: &Connection) -> Result<String> {
-    let transaction = local.write(Turn::Change)?;
+    let transaction = local.write(AdvisoryLock::Change)?;
     let id =
         facts::get(&transaction, Fact::Replica)?.unwrap_or_else(|| random_name::<8>("replica_"));
     facts::set(&transaction, Fact::Replica, &id)?;

@@ -3,7 +3,7 @@
 use super::news::{Changes, PrefixHash};
 use super::{Directory, keys, tenants};
 use crate::store::facts::{self, Fact};
-use crate::store::sql::{Connection, Json, Result, Turn, values};
+use crate::store::sql::{AdvisoryLock, Connection, Json, Result, values};
 
 pub(in crate::store) struct Mirror {
     local: Connection,
@@ -32,7 +32,7 @@ impl Mirror {
             return Ok(());
         }
         let Some(news) = Changes::if_any(source, self.mark)? else { return Ok(()) };
-        let transaction = self.local.write(Turn::Change)?;
+        let transaction = self.local.write(AdvisoryLock::Change)?;
         if news.is_whole {
             transaction.script("DELETE FROM tenants; DELETE FROM keys; DELETE FROM secrets")?;
         }

@@ -27,7 +27,7 @@ pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
 use super::database::Database;
 use super::secrets::{Digest, sha256};
-use super::sql::{Connection, Turn};
+use super::sql::{AdvisoryLock, Connection};
 use crate::meter::time::Timestamp;
 use crate::protocol::dialect::is_name_of;
 use crate::quota::calendar::Zone;
@@ -166,7 +166,7 @@ impl Directory {
     ) -> Result<T, DirectoryError> {
         let shared = self.0.clone();
         let change = move |connection: &Connection| {
-            let transaction = connection.write(Turn::Change)?;
+            let transaction = connection.write(AdvisoryLock::Change)?;
             let (now, seen) = (SystemTime::now().into(), *shared.seen.lock());
             let result = work(&Change { connection, actor: &actor, now })?;
             let news = Changes::read(connection, seen)?;

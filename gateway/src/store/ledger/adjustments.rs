@@ -13,7 +13,7 @@ use crate::meter::money::Money;
 use crate::meter::time::Timestamp;
 use crate::meter::totals::Totals;
 use crate::store::secrets::random_name;
-use crate::store::sql::{Connection, Result, Row, Turn, Value, if_given, places, values};
+use crate::store::sql::{AdvisoryLock, Connection, Result, Row, Value, if_given, places, values};
 use crate::store::{Actor, StoreError};
 
 const COLUMNS: &str =
@@ -69,7 +69,7 @@ impl Ledger {
         let ledger = self.clone();
         let adjust = move |connection: &Connection| {
             let _still = ledger.hold_records_still();
-            let transaction = connection.write(Turn::Change)?;
+            let transaction = connection.write(AdvisoryLock::Change)?;
             check(&transaction, &correction)?;
             let adjustment = insert(&transaction, actor, correction)?;
             if usage::is_at_limit(&transaction, &adjustment.entry())? {

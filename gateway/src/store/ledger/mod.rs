@@ -49,8 +49,8 @@ use crate::meter::time::{Timestamp, milliseconds};
 /// Beyond this much that the database has not taken, new requests are refused.
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
 
-const FULL_DURABILITY_PATIENCE: Duration = Duration::from_secs(30);
-const LAST_SHIPMENT_PATIENCE: Duration = Duration::from_secs(5);
+const FULL_DURABILITY_TIMEOUT: Duration = Duration::from_secs(30);
+const LAST_SHIPMENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Stores those receipts that are new in this machine's database, and tells how many they were.
 type Keep = fn(&Connection, &[&Receipt]) -> Result<usize, StoreError>;
@@ -296,7 +296,7 @@ impl Ledger {
     }
 
     /// Waits until a receipt is as safe as the configuration demands, and tells whether it is.
-    pub async fn secure(&self, recorded: &Recorded) -> bool {
+    pub async fn wait_durable(&self, recorded: &Recorded) -> bool {
         if self.is_shared.load(Ordering::SeqCst) {
             Box::pin(self.store_now()).await;
         }
@@ -305,9 +305,9 @@ impl Ledger {
             Durability::Full => {
                 recorded.journaled
                     && self
-                        .hurry(
+                        .flush(
                             |progress| progress.on_disk >= recorded.number,
-                            FULL_DURABILITY_PATIENCE,
+                            FULL_DURABILITY_TIMEOUT,
                         )
                         .await
             }
@@ -324,7 +324,7 @@ impl Ledger {
 
     /// After [`Ledger::close`], gives the outbox some time to empty, and tells how many receipts stay in it.
     pub async fn ship_the_rest(&self) -> Result<i64, StoreError> {
-        let deadline = Instant::now() + LAST_SHIPMENT_PATIENCE;
+        let deadline = Instant::now() + LAST_SHIPMENT_TIMEOUT;
         loop {
             let waiting = self.waiting().await?.receipts;
             let may_ship = |it: &&Arc<Outbox>| it.server.is_up() && Instant::now() < deadline;
@@ -337,13 +337,13 @@ impl Ledger {
     }
 
     /// Has the writer start its round now, and tells whether it got far enough in time.
-    async fn hurry(&self, is_enough: impl Fn(&Progress) -> bool, patience: Duration) -> bool {
+    async fn flush(&self, is_enough: impl Fn(&Progress) -> bool, max_wait: Duration) -> bool {
         let mut progress = self.progress.subscribe();
         if !is_enough(&progress.borrow()) {
             self.backlog.lock().urgent = true;
             self.wake_writer.notify_one();
         }
-        tokio::time::timeout(patience, progress.wait_for(is_enough)).await.is_ok()
+        tokio::time::timeout(max_wait, progress.wait_for(is_enough)).await.is_ok()
     }
 }
 

@@ -12,7 +12,7 @@ use crate::store::StoreError;
 use crate::store::sql::Connection;
 
 /// How long a listing waits for the latest receipts before it shows what the database has.
-const LISTING_PATIENCE: Duration = Duration::from_secs(2);
+const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Ledger {
     pub async fn get(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
@@ -117,12 +117,12 @@ impl Ledger {
         let Some(outbox) = &self.outbox else { return self.store_now().await };
         let recorded = self.backlog.lock().recorded;
         outbox.server.is_up()
-            && self.hurry(|it| it.shipped >= Some(recorded), LISTING_PATIENCE).await
+            && self.flush(|it| it.shipped >= Some(recorded), LISTING_TIMEOUT).await
     }
 
     /// The same, for as far as this machine's database.
     pub async fn store_now(&self) -> bool {
         let recorded = self.backlog.lock().recorded;
-        self.hurry(|progress| progress.in_database >= recorded, LISTING_PATIENCE).await
+        self.flush(|progress| progress.in_database >= recorded, LISTING_TIMEOUT).await
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::journal::Journal;
 use super::{Keep, rows};
-use crate::store::sql::{Connection, Result, Turn, values};
+use crate::store::sql::{AdvisoryLock, Connection, Result, values};
 
 pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) -> Result<()> {
     let sql = "SELECT DISTINCT process FROM open_requests WHERE process <> ?";
@@ -15,7 +15,7 @@ pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) ->
     for process in processes {
         let Some(orphan) = journal.orphan(&process)? else { continue };
         let finished = orphan.receipts()?;
-        let transaction = connection.write_sharing(Turn::Numbering)?;
+        let transaction = connection.write_sharing(AdvisoryLock::Numbering)?;
         let open = rows::take_open(&transaction, &process)?;
         // The first receipt for an id stands, so a request that did finish is not marked interrupted.
         let recovered = keep(&transaction, &Vec::from_iter(&finished))?;

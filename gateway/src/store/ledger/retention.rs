@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use crate::meter::time::Timestamp;
 use crate::store::facts::{self, Fact};
 use crate::store::replicas;
-use crate::store::sql::{Connection, Result, Turn, values};
+use crate::store::sql::{AdvisoryLock, Connection, Result, values};
 
 /// Few enough that a round stays short.
 const PRUNED_IN_A_ROUND: usize = 2_000;
@@ -53,7 +53,7 @@ pub(super) fn prune(connection: &Connection, horizon: Timestamp, most: usize) ->
     if !connection.exists(OLDEST, &values)? {
         return Ok(());
     }
-    let transaction = connection.write(Turn::Tidying)?;
+    let transaction = connection.write(AdvisoryLock::Tidying)?;
     transaction.execute(&format!("DELETE FROM receipts WHERE seq IN ({OLDEST})"), &values)?;
     let horizon = pruned_before(&transaction)?.map_or(horizon, |earlier| earlier.max(horizon));
     facts::set(&transaction, Fact::PrunedBefore, horizon)?;

@@ -7,7 +7,7 @@ use crate::meter::id::RequestId;
 use crate::meter::receipt::{Outcome, Receipt};
 use crate::meter::time::Timestamp;
 use crate::store::StoreError;
-use crate::store::sql::{Connection, Result, Row, Turn, Value, places, values};
+use crate::store::sql::{AdvisoryLock, Connection, Result, Row, Value, places, values};
 
 /// The values of TTFT, in milliseconds, from which receipts have an index of their own.
 const SLOW: [u32; 3] = [10_000, 1_000, 100];
@@ -106,7 +106,7 @@ fn last_number(connection: &Connection) -> Result<i64> {
     let (_turn, sql) = match connection {
         Connection::Sqlite(_) => (None, "SELECT seq FROM sqlite_sequence WHERE name = 'receipts'"),
         Connection::Postgres(_) => (
-            Some(connection.write(Turn::Numbering)?),
+            Some(connection.write(AdvisoryLock::Numbering)?),
             "SELECT last_value FROM receipts_seq_seq WHERE is_called",
         ),
     };

@@ -12,7 +12,7 @@ use super::retention::Retention;
 use super::{Ledger, rows};
 use crate::quota::Spend;
 use crate::store::StoreError;
-use crate::store::sql::{Result, Turn};
+use crate::store::sql::{AdvisoryLock, Result};
 
 const BATCH: u32 = 2_000;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
@@ -69,7 +69,7 @@ impl Shipper {
         let Some(&(_, last)) = batch.last() else { return Ok(0) };
         let shipping = self.outbox.shipping.lock();
         self.ledger.records.with(|connection| {
-            let transaction = connection.write_sharing(Turn::Numbering)?;
+            let transaction = connection.write_sharing(AdvisoryLock::Numbering)?;
             rows::insert(&transaction, &Vec::from_iter(batch.iter().map(|it| &it.0)))?;
             transaction.commit()
         })?;

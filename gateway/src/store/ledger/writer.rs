@@ -10,7 +10,7 @@ use super::retention::Retention;
 use super::{Ledger, recovery, rows};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
-use crate::store::sql::{Connection, Turn, sqlite};
+use crate::store::sql::{AdvisoryLock, Connection, sqlite};
 use crate::store::{StoreError, at};
 
 /// With the wait for a busy database, this keeps what a power cut can lose under a second.
@@ -145,7 +145,7 @@ impl Writer {
         let closed = batch.iter().map(|receipt| receipt.id).filter(was_noted);
         let closed: Vec<RequestId> = closed.chain(self.withdrawn.iter().copied()).collect();
 
-        let transaction = self.connection.write_sharing(Turn::Numbering)?;
+        let transaction = self.connection.write_sharing(AdvisoryLock::Numbering)?;
         let numbered_before = numbered(&transaction)?;
         rows::note_open(&transaction, &self.journal.process, open)?;
         self.ledger.keep()(&transaction, &Vec::from_iter(batch.iter().map(Arc::as_ref)))?;

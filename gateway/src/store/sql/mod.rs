@@ -27,7 +27,7 @@ pub struct Transaction<'a> {
 
 /// What replicas take turns at. The numbers are shared by all releases.
 #[derive(Clone, Copy)]
-pub enum Turn {
+pub enum AdvisoryLock {
     Migration = 1,
     /// Whatever is entered in the audit trail, which is thus numbered in the order of its commits.
     Change = 2,
@@ -109,12 +109,12 @@ impl Connection {
     }
 
     /// A transaction that no other with the same turn runs beside. SQLite has one writer anyway.
-    pub fn write(&self, turn: Turn) -> Result<Transaction<'_>> {
+    pub fn write(&self, turn: AdvisoryLock) -> Result<Transaction<'_>> {
         self.write_with("pg_advisory_xact_lock", turn)
     }
 
     /// The same, but beside any others that share the turn.
-    pub fn write_sharing(&self, turn: Turn) -> Result<Transaction<'_>> {
+    pub fn write_sharing(&self, turn: AdvisoryLock) -> Result<Transaction<'_>> {
         self.write_with("pg_advisory_xact_lock_shared", turn)
     }
 
@@ -126,7 +126,7 @@ impl Connection {
         }
     }
 
-    fn write_with(&self, lock: &str, turn: Turn) -> Result<Transaction<'_>> {
+    fn write_with(&self, lock: &str, turn: AdvisoryLock) -> Result<Transaction<'_>> {
         let (owner, turn) = (i32::from_be_bytes(*b"Tach"), turn as u8);
         let begin = format!("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}({owner}, {turn})");
         self.begin(self.either("BEGIN IMMEDIATE", &begin))

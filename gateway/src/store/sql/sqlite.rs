@@ -22,8 +22,8 @@ pub fn connect(path: &Path) -> Result<Connection> {
     Ok(Connection::Sqlite(connection))
 }
 
-pub fn wait_at_most(connection: &Connection, patience: Duration) -> Result<()> {
-    connection.script(&format!("PRAGMA busy_timeout = {}", patience.as_millis()))
+pub fn wait_at_most(connection: &Connection, max_wait: Duration) -> Result<()> {
+    connection.script(&format!("PRAGMA busy_timeout = {}", max_wait.as_millis()))
 }
 
 /// SQLite does not apply its busy time-out here, and two processes may start at once.

@@ -23,7 +23,7 @@ use crate::config::PostgresSettings;
 use crate::store::StoreError;
 use crate::trust::{self, SystemRoots};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_STATEMENTS: usize = 256;
 
 /// How many statements may be on their way at once.
@@ -47,7 +47,7 @@ pub struct Server {
 
 /// How long a call may wait for an answer.
 #[derive(Clone, Copy)]
-pub enum Patience {
+pub enum CallTimeout {
     /// So long, whatever is known of the server.
     Alone(Duration),
     /// So long, and not during an outage.
@@ -58,7 +58,7 @@ pub struct Session {
     server: Arc<Server>,
     client: Client,
     driver: AbortHandle,
-    patience: Patience,
+    max_wait: CallTimeout,
     statements: RefCell<HashMap<String, Statement>>,
     is_broken: Cell<bool>,
 }
@@ -85,24 +85,24 @@ impl Server {
         self.outage.borrow().is_none()
     }
 
-    pub fn connect(self: &Arc<Self>, patience: Patience) -> Result<Connection> {
+    pub fn connect(self: &Arc<Self>, max_wait: CallTimeout) -> Result<Connection> {
         let connect = async {
             Ok(match self.tls.clone() {
                 Some(tls) => self.config.connect(tls).await.map(|it| (it.0, tokio::spawn(it.1)))?,
                 None => self.config.connect(NoTls).await.map(|it| (it.0, tokio::spawn(it.1)))?,
             })
         };
-        let (Patience::Alone(limit) | Patience::WhileUp(limit)) = patience;
-        let to_connect = match patience {
-            Patience::Alone(_) => Patience::Alone(CONNECT_PATIENCE),
-            Patience::WhileUp(_) => Patience::WhileUp(CONNECT_PATIENCE),
+        let (CallTimeout::Alone(limit) | CallTimeout::WhileUp(limit)) = max_wait;
+        let to_connect = match max_wait {
+            CallTimeout::Alone(_) => CallTimeout::Alone(CONNECT_TIMEOUT),
+            CallTimeout::WhileUp(_) => CallTimeout::WhileUp(CONNECT_TIMEOUT),
         };
         let (client, driver) = self.runtime.block_on(self.within(to_connect, connect))?;
         let session = Session {
             server: self.clone(),
             client,
             driver: driver.abort_handle(),
-            patience,
+            max_wait,
             statements: RefCell::default(),
             is_broken: false.into(),
         };
@@ -113,15 +113,15 @@ impl Server {
 
     async fn within<T>(
         &self,
-        patience: Patience,
+        max_wait: CallTimeout,
         call: impl Future<Output = Result<T, tokio_postgres::Error>>,
     ) -> Result<T> {
-        let (Patience::Alone(limit) | Patience::WhileUp(limit)) = patience;
+        let (CallTimeout::Alone(limit) | CallTimeout::WhileUp(limit)) = max_wait;
         let mut outage = self.outage.subscribe();
         let cause = async { outage.wait_for(Option::is_some).await.ok()?.clone() };
         tokio::select! {
             biased;
-            Some(cause) = cause, if matches!(patience, Patience::WhileUp(_)) => Err(StoreError::Unreachable(cause)),
+            Some(cause) = cause, if matches!(max_wait, CallTimeout::WhileUp(_)) => Err(StoreError::Unreachable(cause)),
             answer = call => Ok(answer?),
             () = tokio::time::sleep(limit) => Err(StoreError::Unreachable(format!("no answer in {limit:?}"))),
         }
@@ -202,7 +202,7 @@ impl Session {
         &self,
         call: impl Future<Output = Result<T, tokio_postgres::Error>>,
     ) -> Result<T> {
-        let answer = self.server.within(self.patience, call).await;
+        let answer = self.server.within(self.max_wait, call).await;
         if let Err(StoreError::Unreachable(_)) = answer {
             // Closing the socket ends its transaction, and makes any later call fail at once.
             self.is_broken.set(true);
@@ -217,7 +217,7 @@ impl Drop for Session {
         // Otherwise a connection to a server that has frozen would wait to say goodbye.
         let driver = self.driver.clone();
         self.server.runtime.spawn(async move {
-            tokio::time::sleep(CONNECT_PATIENCE).await;
+            tokio::time::sleep(CONNECT_TIMEOUT).await;
             driver.abort();
         });
     }

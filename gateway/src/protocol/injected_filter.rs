@@ -6,23 +6,23 @@ use smallvec::SmallVec;
 
 use super::dialect::Dialect;
 use super::json::{Value, copy_without_members};
-use super::plan::Unasked;
+use super::plan::InjectedFields;
 use super::reply::Reply;
 use super::sse::Frame;
 
-pub struct Concealer {
-    unasked: Unasked,
+pub struct InjectedFieldFilter {
+    injected: InjectedFields,
     /// The member that asking for usage has moved from the finish chunk to the usage chunk.
     moved: Option<&'static str>,
     /// A finish chunk that waits for that member, and where in it the member belongs.
     waiting: Option<(Vec<u8>, usize)>,
 }
 
-impl Concealer {
-    pub fn new(unasked: Unasked, dialect: &Dialect) -> Self {
-        Concealer {
-            unasked,
-            moved: dialect.moves_to_usage_chunk.filter(|_| unasked.usage),
+impl InjectedFieldFilter {
+    pub fn new(injected: InjectedFields, dialect: &Dialect) -> Self {
+        InjectedFieldFilter {
+            injected,
+            moved: dialect.moves_to_usage_chunk.filter(|_| injected.usage),
             waiting: None,
         }
     }
@@ -30,7 +30,7 @@ impl Concealer {
     /// Appends what the client would have seen of this chunk had it called the engine itself.
     pub fn pass(&mut self, frame: &Frame<'_>, json: &[u8], chunk: &Reply<'_>, out: &mut Vec<u8>) {
         let is_usage_chunk = chunk.choices.is_empty() && chunk.usage.is_some();
-        if is_usage_chunk && self.unasked.usage {
+        if is_usage_chunk && self.injected.usage {
             if let (Some((finish, at)), Some(name)) = (&mut self.waiting, self.moved) {
                 let value = member(json, name);
                 if !value.is_null() {
@@ -73,9 +73,9 @@ impl Concealer {
 
     fn hidden_members(&self, chunk: &Reply<'_>) -> SmallVec<[Range<usize>; 2]> {
         let has_choices = !chunk.choices.is_empty();
-        let hide_usage = self.unasked.usage || (self.unasked.running_usage && has_choices);
+        let hide_usage = self.injected.usage || (self.injected.running_usage && has_choices);
         let hide_timings =
-            self.unasked.running_timings && has_choices && !chunk.finishes_a_choice();
+            self.injected.running_timings && has_choices && !chunk.finishes_a_choice();
         let usage = chunk.usage_member.clone().filter(|_| hide_usage);
         let timings = chunk.timings_member.clone().filter(|_| hide_timings);
         let mut hidden: SmallVec<[_; 2]> = usage.into_iter().chain(timings).collect();

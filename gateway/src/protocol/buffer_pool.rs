@@ -13,22 +13,22 @@ const MAX_BUFFERS: usize = 2;
 const MAX_CAPACITY: usize = 2048;
 
 thread_local! {
-    static SPARE: RefCell<SmallVec<[Vec<u8>; MAX_BUFFERS]>> = const { RefCell::new(SmallVec::new_const()) };
+    static POOL: RefCell<SmallVec<[Vec<u8>; MAX_BUFFERS]>> = const { RefCell::new(SmallVec::new_const()) };
 }
 
 /// Gives a buffer that has no memory a spare one's, if there is one.
 pub fn supply(buffer: &mut Vec<u8>) -> &mut Vec<u8> {
     if buffer.capacity() == 0 {
-        *buffer = SPARE.with_borrow_mut(SmallVec::pop).unwrap_or_default();
+        *buffer = POOL.with_borrow_mut(SmallVec::pop).unwrap_or_default();
     }
     buffer
 }
 
 pub fn keep(mut buffer: Vec<u8>) {
-    SPARE.with_borrow_mut(|spare| {
-        if spare.len() < MAX_BUFFERS && (1..=MAX_CAPACITY).contains(&buffer.capacity()) {
+    POOL.with_borrow_mut(|pool| {
+        if pool.len() < MAX_BUFFERS && (1..=MAX_CAPACITY).contains(&buffer.capacity()) {
             buffer.clear();
-            spare.push(buffer);
+            pool.push(buffer);
         }
     });
 }
