@@ -4,12 +4,12 @@ use std::num::NonZeroU32;
 use std::time::Instant;
 
 use tacho_kernels::formats::Format;
-use tacho_kernels::{Batch, Draw, PAGE_TOKENS, Run};
+use tacho_kernels::{Batch, PAGE_TOKENS, Run, SamplingParams};
 
 use crate::error::Result;
 use crate::load::load_with;
 use crate::model::Formats;
-use crate::place::{Blueprint, Placed};
+use crate::place::{ModelSpec, Placed};
 use crate::{AnyDevice, Quant, RandomShape, Settings, Summary};
 
 const PROMPT: usize = 512;
@@ -53,7 +53,7 @@ pub fn run(
                 formats.outer.unwrap_or(Format::BF16),
                 formats.inner.unwrap_or(Format::BF16),
             );
-            Blueprint {
+            ModelSpec {
                 name: format!("Random weights, {size}"),
                 shape: &shape,
                 weights: &weights,
@@ -61,7 +61,7 @@ pub fn run(
             }
             .place(device, settings)?
         }
-        None => load_with(settings, |blueprint| blueprint.place(device, settings))?.placed,
+        None => load_with(settings, |spec| spec.place(device, settings))?.placed,
     };
     let summary = loaded.summary.clone();
     let median = |loaded: &mut Placed, sequences, positions: std::ops::Range<usize>, step| {
@@ -119,7 +119,7 @@ fn time(
                 (step == 1 || position + tokens == positions.end).then_some(batch.tokens.len() - 1),
             );
         }
-        batch.draws.resize(batch.outputs.len(), Some(Draw::likeliest()));
+        batch.draws.resize(batch.outputs.len(), Some(SamplingParams::likeliest()));
         loaded.model.step(&batch)?;
     }
     Ok((positions.len() * sequences) as f64 / started.elapsed().as_secs_f64())

@@ -6,7 +6,7 @@ use crate::checkpoint::{Checkpoint, Defaults};
 use crate::devices::device;
 use crate::error::{Result, refuse};
 use crate::model::Formats;
-use crate::place::{Blueprint, Placed, commonest};
+use crate::place::{ModelSpec, Placed, commonest};
 use crate::settings::{Quant, Settings};
 use crate::source::Source;
 use crate::text::{Template, Vocabulary};
@@ -21,7 +21,7 @@ pub(crate) struct Loaded {
 pub(crate) fn load(settings: &Settings) -> Result<Loaded> {
     // A GPU that will not do is told of before a download, not after it.
     let device = device(settings.device, settings.threads)?;
-    let load = || load_with(settings, |blueprint| blueprint.place(device, settings));
+    let load = || load_with(settings, |spec| spec.place(device, settings));
     // Reading a tokeniser leaves much freed memory, which other threads can use only once this one ends.
     let loaded = std::thread::scope(|scope| scope.spawn(load).join());
     loaded.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -29,7 +29,7 @@ pub(crate) fn load(settings: &Settings) -> Result<Loaded> {
 
 pub(crate) fn load_with(
     settings: &Settings,
-    place: impl FnOnce(Blueprint) -> Result<Placed>,
+    place: impl FnOnce(ModelSpec) -> Result<Placed>,
 ) -> Result<Loaded> {
     let (source, name) = Source::find(&settings.model)?;
     let usual = if matches!(source, Source::Gguf(_)) { Quant::None } else { Quant::Q8_0 };
@@ -45,6 +45,6 @@ pub(crate) fn load_with(
             "{name} is already in {stored}, and is not quantised again to {asked}; leave out the quant"
         );
     }
-    let placed = place(Blueprint { name, shape: &shape, weights: &weights, formats })?;
+    let placed = place(ModelSpec { name, shape: &shape, weights: &weights, formats })?;
     Ok(Loaded { placed, vocabulary, template, defaults })
 }

@@ -10,7 +10,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
 use crate::Summary;
-use crate::schedule::{Ending, Tally};
+use crate::schedule::{Ending, SequenceStats};
 
 const TTFT: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
@@ -125,7 +125,7 @@ series! {
     endings: Counter = "vllm:request_success", "Choices that ended", "finished_reason";
     steps: Counter = "tacho_engine_steps", "Steps, by what they computed", "shape";
     step_time: Counter<f64, AtomicU64> = "tacho_engine_step_seconds", "The time that they took", "shape";
-    drafted: Counter = "tacho_engine_draft_tokens", "Tokens guessed, by their place in the guess", "position";
+    drafted: Counter = "tacho_engine_draft_tokens", "Tokens drafted, by their place in the draft", "position";
     reached: Counter = "tacho_engine_draft_reached", "Those that followed only right ones", "position";
     accepted: Counter = "tacho_engine_draft_accepted", "Those that were right", "position";
 }
@@ -182,16 +182,16 @@ impl Meters {
         self.step_time[shape].inc_by(time.as_secs_f64());
     }
 
-    pub fn draft(&self, guessed: usize, accepted: usize) {
-        self.drafted[..guessed]
+    pub fn draft(&self, drafted: usize, accepted: usize) {
+        self.drafted[..drafted]
             .iter()
-            .chain(&self.reached[..guessed.min(accepted + 1)])
+            .chain(&self.reached[..drafted.min(accepted + 1)])
             .chain(&self.accepted[..accepted])
             .for_each(|counter| _ = counter.inc());
     }
 
     /// Tokens that came in one step share the time since the one before.
-    pub fn tokens(&self, before: &Tally, after: &Tally) {
+    pub fn tokens(&self, before: &SequenceStats, after: &SequenceStats) {
         let count = after.generated - before.generated;
         self.generated_tokens.inc_by(count as u64);
         let each = (after.last_token - before.last_token).as_secs_f64() / count as f64;
@@ -199,20 +199,20 @@ impl Meters {
     }
 
     /// Once for each prompt, however many choices it has.
-    pub fn prompt(&self, tally: &Tally) {
-        self.prompt_tokens.inc_by(tally.prompt as u64);
-        self.cached_tokens.inc_by(tally.cached as u64);
+    pub fn prompt(&self, stats: &SequenceStats) {
+        self.prompt_tokens.inc_by(stats.prompt as u64);
+        self.cached_tokens.inc_by(stats.cached as u64);
         self.hit_rate.set(self.cached_tokens.get() as f64 / self.prompt_tokens.get() as f64);
     }
 
-    pub fn finish(&self, tally: &Tally, arrived: std::time::Instant) {
-        let decoding = (tally.last_token - tally.first_token).as_secs_f64();
-        self.latency.observe((tally.last_token - arrived).as_secs_f64());
+    pub fn finish(&self, stats: &SequenceStats, arrived: std::time::Instant) {
+        let decoding = (stats.last_token - stats.first_token).as_secs_f64();
+        self.latency.observe((stats.last_token - arrived).as_secs_f64());
         self.decode_time.observe(decoding);
-        self.prompt_size.observe(tally.prompt as f64);
-        self.output_size.observe(tally.generated as f64);
-        if tally.generated > 1 {
-            self.per_token.observe(decoding / (tally.generated - 1) as f64);
+        self.prompt_size.observe(stats.prompt as f64);
+        self.output_size.observe(stats.generated as f64);
+        if stats.generated > 1 {
+            self.per_token.observe(decoding / (stats.generated - 1) as f64);
         }
     }
 

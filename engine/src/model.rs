@@ -2,14 +2,14 @@
 //! queries, keys and values have a bias, and whether heads are normalised.
 
 use tacho_kernels::formats::{Format, Quantised, Rows};
-use tacho_kernels::{Batch, Device, Error, Finish, Norm, Output};
+use tacho_kernels::{Batch, Device, Epilogue, Error, Norm, Output};
 
 use crate::Quant;
 use crate::checkpoint::{Shape, Tensor, Weights};
 
-/// A step this small waits for memory, so guesses ride almost free. In a larger one they take the
+/// A step this small waits for memory, so draft tokens ride almost free. In a larger one they take the
 /// place of tokens that are certain.
-pub(crate) const ROWS_FOR_GUESSES: usize = 8;
+pub(crate) const DRAFT_ROWS: usize = 8;
 
 /// A model on some device.
 pub(crate) trait Forward: Send {
@@ -115,11 +115,11 @@ impl<D: Device> Model<D> {
         device.embed(&self.embedding, batch, residual);
         for (number, layer) in self.layers.iter().enumerate() {
             let bias = layer.qkv_bias.as_ref();
-            device.multiply(
+            device.matmul(
                 residual,
                 Some(&layer.attention_norm),
                 &layer.qkv,
-                Finish::Store { bias },
+                Epilogue::Store { bias },
                 qkv,
             );
             device.attend(qkv, layer.head_norms.as_ref(), (cache, number), batch, attended);
@@ -128,18 +128,18 @@ impl<D: Device> Model<D> {
                 device.keep_outputs(attended, batch);
                 device.keep_outputs(residual, batch);
             }
-            device.multiply(attended, None, &layer.attention_out, Finish::Add, residual);
-            device.multiply(
+            device.matmul(attended, None, &layer.attention_out, Epilogue::Add, residual);
+            device.matmul(
                 residual,
                 Some(&layer.feed_forward_norm),
                 &layer.gate_and_up,
-                Finish::Gate,
+                Epilogue::Gate,
                 gated,
             );
-            device.multiply(gated, None, &layer.down, Finish::Add, residual);
+            device.matmul(gated, None, &layer.down, Epilogue::Add, residual);
         }
         let head = self.head.as_ref().unwrap_or(&self.embedding);
-        device.multiply(residual, Some(&self.norm), head, Finish::Store { bias: None }, logits);
+        device.matmul(residual, Some(&self.norm), head, Epilogue::Store { bias: None }, logits);
         device.outputs(logits, batch)
     }
 }

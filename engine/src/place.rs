@@ -5,13 +5,13 @@ use std::fmt;
 
 use bytesize::ByteSize;
 use tacho_kernels::formats::{Format, Rows};
-use tacho_kernels::{Batch, Device, Draw, Error, PAGE_TOKENS, Run};
+use tacho_kernels::{Batch, Device, Error, PAGE_TOKENS, Run, SamplingParams};
 
 use crate::Settings;
 use crate::checkpoint::{Shape, Weights};
 use crate::devices::AnyDevice;
 use crate::error::{LACK_OF_MEMORY, Result, refuse};
-use crate::model::{Capacity, Formats, Forward, Model, ROWS_FOR_GUESSES, in_format};
+use crate::model::{Capacity, DRAFT_ROWS, Formats, Forward, Model, in_format};
 
 /// Unless told otherwise, keys and values in the machine's own memory get room for so many full contexts,
 /// within both limits below.
@@ -56,14 +56,14 @@ pub struct Summary {
 }
 
 /// A model that is not yet anywhere.
-pub(crate) struct Blueprint<'a> {
+pub(crate) struct ModelSpec<'a> {
     pub name: String,
     pub shape: &'a Shape,
     pub weights: &'a Weights,
     pub formats: Formats,
 }
 
-impl Blueprint<'_> {
+impl ModelSpec<'_> {
     pub fn place(self, device: AnyDevice, settings: &Settings) -> Result<Placed> {
         match device {
             AnyDevice::Cpu(it) => self.place_on(it, settings),
@@ -72,7 +72,7 @@ impl Blueprint<'_> {
     }
 
     pub fn place_on<D: Device>(self, mut device: D, settings: &Settings) -> Result<Placed> {
-        let (sizes, Blueprint { name, shape, weights, formats }) =
+        let (sizes, ModelSpec { name, shape, weights, formats }) =
             (Sizes::on(&device, &self), self);
         let head_size = shape.attention.head_size;
         if head_size > D::MAX_HEAD_SIZE {
@@ -87,7 +87,7 @@ impl Blueprint<'_> {
         // Every running sequence has a token in every step.
         let step_tokens =
             settings.step_tokens.map_or(usual, |it| it.get().into()).max(max_sequences);
-        let outputs = step_tokens.min(max_sequences + ROWS_FOR_GUESSES);
+        let outputs = step_tokens.min(max_sequences + DRAFT_ROWS);
         let spare =
             if D::IS_DEDICATED { working_bytes(shape, step_tokens, outputs) } else { SPARE_BYTES };
         let (context, kv_tokens) = room(&device, shape, settings, [sizes.bytes as u64, spare])?;
@@ -133,7 +133,7 @@ fn largest_step(Capacity { pages, step_tokens, outputs }: Capacity) -> Batch {
         tokens: vec![0; tokens],
         runs: (0..tokens).step_by(2 * PAGE_TOKENS).map(run).collect(),
         outputs: (0..outputs.min(tokens)).collect(),
-        draws: vec![Some(Draw::likeliest())],
+        draws: vec![Some(SamplingParams::likeliest())],
     }
 }
 
@@ -151,7 +151,7 @@ struct Sizes {
 }
 
 impl Sizes {
-    fn on(device: &impl Device, Blueprint { weights, formats, .. }: &Blueprint) -> Sizes {
+    fn on(device: &impl Device, ModelSpec { weights, formats, .. }: &ModelSpec) -> Sizes {
         let kept = |parts: &[_], format| {
             let parts = Vec::from_iter(parts.iter().map(|part| in_format(part, format).layout()));
             Vec::from_iter(

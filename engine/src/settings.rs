@@ -27,7 +27,7 @@ pub struct Settings {
     pub step_tokens: Option<NonZeroU16>,
     /// How long an unused prefix is kept. Zero turns the prefix cache off.
     pub cache_expiry: Duration,
-    /// The most tokens that are guessed ahead. Zero turns speculation off.
+    /// The most tokens that are drafted ahead. Zero turns speculation off.
     pub draft_tokens: u8,
     /// How many tokens a client may leave unread before its request is ended.
     pub max_unread: NonZeroU32,

@@ -11,7 +11,7 @@ constexpr int DEPTH = 16;
 constexpr int MAX_BANNED = 8;
 constexpr int NO_TOKEN = 0x7fffffff;
 
-struct Draw {
+struct SamplingParams {
     float temperature;  // Zero takes the likeliest. If it is negative, the host draws.
     float top_p;
     float min_p;
@@ -22,7 +22,7 @@ struct Draw {
 
 struct Sample {
     float* logits;
-    const Draw* draws;
+    const SamplingParams* draws;
     u64* keys;  // Room for `stride` of them for each row.
     int* tokens;
     int stride;
@@ -173,7 +173,7 @@ struct Row {
     }
 };
 
-DEVICE int draw_from(Row& row, const Draw& draw) {
+DEVICE int draw_from(Row& row, const SamplingParams& draw) {
     float own = minus_infinity();
     int own_token = NO_TOKEN;
     row.each_logit([&](int token, float logit) {
@@ -203,7 +203,7 @@ DEVICE int draw_from(Row& row, const Draw& draw) {
 
 KERNEL(sample, THREADS, 1, Sample) {
     join_earlier_kernels();
-    const Draw& draw = arguments.draws[blockIdx.x];
+    const SamplingParams& draw = arguments.draws[blockIdx.x];
     if (draw.temperature < 0.0f) return;
     const u64 start = static_cast<u64>(blockIdx.x) * arguments.stride;
     for (int at = 0; thread() == 0 && at < MAX_BANNED && draw.banned[at] >= 0; at++) {

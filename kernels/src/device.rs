@@ -48,12 +48,12 @@ pub trait Device: Send + 'static {
     fn embed(&mut self, table: &Self::Matrix, batch: &Batch, output: &mut Self::Buffer);
 
     /// Multiplies each row of `input`, normalised first if there is a `norm`, by the matrix's rows.
-    fn multiply(
+    fn matmul(
         &mut self,
         input: &Self::Buffer,
         norm: Option<&Norm<Self::Vector>>,
         matrix: &Self::Matrix,
-        finish: Finish<'_, Self::Vector>,
+        finish: Epilogue<'_, Self::Vector>,
         output: &mut Self::Buffer,
     );
 
@@ -95,7 +95,7 @@ pub enum Output<'a> {
 /// How to choose a token: weigh the logits, filter by min-p, top-k and top-p in that order, lay what is
 /// left end to end in the order of its tokens, and take the one that is `uniform` of the way along.
 #[derive(Clone, Debug)]
-pub struct Draw {
+pub struct SamplingParams {
     /// Zero takes the likeliest. Among equals, the first token always counts as the likelier.
     pub temperature: f32,
     /// Zero keeps all.
@@ -113,7 +113,7 @@ pub struct Norm<V> {
 }
 
 /// What is done with the products.
-pub enum Finish<'a, V> {
+pub enum Epilogue<'a, V> {
     Store {
         bias: Option<&'a V>,
     },
@@ -142,7 +142,7 @@ pub struct Batch {
     /// The rows whose logits are wanted, in rising order.
     pub outputs: Vec<usize>,
     /// For the first so many of those, the draw that is all their logits are wanted for, if there is one.
-    pub draws: Vec<Option<Draw>>,
+    pub draws: Vec<Option<SamplingParams>>,
 }
 
 /// Consecutive tokens of one sequence.
@@ -187,9 +187,16 @@ impl Attention {
     }
 }
 
-impl Draw {
-    pub fn likeliest() -> Draw {
-        Draw { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, uniform: 0.0, banned: [].into() }
+impl SamplingParams {
+    pub fn likeliest() -> SamplingParams {
+        SamplingParams {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            uniform: 0.0,
+            banned: [].into(),
+        }
     }
 }
 

@@ -13,6 +13,6 @@ mod reference;
 pub use self::cpu::Cpu;
 pub use self::cuda::Cuda;
 pub use self::device::{
-    Attention, Batch, Device, Draw, Error, Finish, Norm, Output, PAGE_TOKENS, Run,
+    Attention, Batch, Device, Epilogue, Error, Norm, Output, PAGE_TOKENS, Run, SamplingParams,
 };
 pub use self::reference::Reference;

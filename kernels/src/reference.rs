@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::formats::Rows;
-use crate::{Attention, Batch, Device, Draw, Error, Finish, Norm, PAGE_TOKENS};
+use crate::{Attention, Batch, Device, Epilogue, Error, Norm, PAGE_TOKENS, SamplingParams};
 
 pub struct Reference;
 
@@ -49,12 +49,12 @@ impl Device for Reference {
         *output = batch.tokens.iter().map(|&token| table[token as usize].clone()).collect();
     }
 
-    fn multiply(
+    fn matmul(
         &mut self,
         input: &Self::Buffer,
         norm: Option<&Norm<Self::Vector>>,
         matrix: &Self::Matrix,
-        finish: Finish<'_, Self::Vector>,
+        finish: Epilogue<'_, Self::Vector>,
         output: &mut Self::Buffer,
     ) {
         output.resize(input.len(), Vec::new());
@@ -63,10 +63,10 @@ impl Device for Reference {
             let products = Vec::from_iter(matrix.iter().map(|weights| dot(weights, &row)));
             let plus = |more: &[f32]| products.iter().zip(more).map(|(a, b)| a + b).collect();
             *output = match finish {
-                Finish::Store { bias: None } => products,
-                Finish::Store { bias: Some(bias) } => plus(bias),
-                Finish::Add => plus(output),
-                Finish::Gate => {
+                Epilogue::Store { bias: None } => products,
+                Epilogue::Store { bias: Some(bias) } => plus(bias),
+                Epilogue::Add => plus(output),
+                Epilogue::Gate => {
                     let (gates, ups) = products.split_at(products.len() / 2);
                     gates
                         .iter()
@@ -131,7 +131,7 @@ impl Device for Reference {
 }
 
 impl Reference {
-    pub fn draw(logits: &[f32], draw: &Draw) -> Option<u32> {
+    pub fn draw(logits: &[f32], draw: &SamplingParams) -> Option<u32> {
         let mut kept = Vec::from_iter((0..).zip(logits.iter().map(|&logit| f64::from(logit))));
         kept.retain(|(token, logit)| !draw.banned.contains(token) && *logit > f64::NEG_INFINITY);
         kept.sort_by(|a, b| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)));

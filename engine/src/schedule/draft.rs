@@ -1,4 +1,4 @@
-//! Guesses the next tokens by finding the last few earlier in the sequence, and repeating what followed.
+//! Drafts the next tokens by finding the last few earlier in the sequence, and repeating what followed.
 
 /// Fewer than this recur by chance too often.
 const MATCHED: usize = 3;
@@ -6,7 +6,7 @@ const MATCHED: usize = 3;
 /// How far back it looks. It bounds the cost of a step.
 const REACH: usize = 16_384;
 
-pub(super) fn guess(tokens: &[u32], most: usize) -> Vec<u32> {
+pub(super) fn propose(tokens: &[u32], most: usize) -> Vec<u32> {
     let tokens = &tokens[tokens.len().saturating_sub(REACH)..];
     let Some(ending) = tokens.last_chunk::<MATCHED>().filter(|_| most > 0) else {
         return Vec::new();
@@ -20,12 +20,12 @@ pub(super) fn guess(tokens: &[u32], most: usize) -> Vec<u32> {
 
 #[cfg(test)]
 mod tests {
-    use super::guess;
+    use super::propose;
 
     #[test]
     fn the_latest_match_is_continued() {
-        assert_eq!(guess(&[1, 2, 3, 4, 1, 2, 3, 5, 6, 7, 1, 2, 3], 2), [5, 6]);
-        assert_eq!(guess(&[9, 8, 9, 8, 9], 3), [8, 9, 8]);
-        assert_eq!([guess(&[1, 2, 3, 2, 3], 2), guess(&[1], 2)], [[0; 0]; 2]);
+        assert_eq!(propose(&[1, 2, 3, 4, 1, 2, 3, 5, 6, 7, 1, 2, 3], 2), [5, 6]);
+        assert_eq!(propose(&[9, 8, 9, 8, 9], 3), [8, 9, 8]);
+        assert_eq!([propose(&[1, 2, 3, 2, 3], 2), propose(&[1], 2)], [[0; 0]; 2]);
     }
 }

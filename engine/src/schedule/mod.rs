@@ -21,10 +21,12 @@ pub(crate) use self::pages::scope;
 pub(crate) use self::runner::Runner;
 pub(crate) use self::sampler::Sampling;
 use self::sampler::Scratch;
-pub(crate) use self::sequence::{Ending, Event, Failure, Finish, Order, Sequence, Tally};
+pub(crate) use self::sequence::{
+    Ending, Event, Failure, FinishReason, Sequence, SequenceGroup, SequenceStats,
+};
 use crate::Settings;
 use crate::metrics::Meters;
-use crate::model::{Capacity, ROWS_FOR_GUESSES};
+use crate::model::{Capacity, DRAFT_ROWS};
 use crate::text::Vocabulary;
 
 pub(crate) struct Scheduler {
@@ -46,7 +48,7 @@ pub(crate) struct Scheduler {
 struct Share {
     /// How many of the sequence's own tokens.
     known: usize,
-    guesses: Vec<u32>,
+    drafts: Vec<u32>,
     is_decode: bool,
 }
 
@@ -109,34 +111,34 @@ impl Scheduler {
         self.meters.step(decoding, self.shares.len() - decoding, now - started);
         let (mut outputs, mut shares) = (outputs.into_iter(), self.shares.iter());
         self.running.retain_mut(|sequence| {
-            let Some(Share { known, guesses, is_decode }) = shares.next() else { return true };
+            let Some(Share { known, drafts, is_decode }) = shares.next() else { return true };
             sequence.computed += known;
             self.meters.computed_tokens.inc_by(if *is_decode { 0 } else { *known as u64 });
             if sequence.computed < sequence.tokens.len() {
                 return true;
             }
-            // Each token is sampled just as it would have been. A guess only tells whether the next
+            // Each token is sampled just as it would have been. A draft token only tells whether the next
             // row was computed from the right one.
-            let (before, mut is_running) = (sequence.tally, true);
-            sequence.tally.drafted += guesses.len();
+            let (before, mut is_running) = (sequence.stats, true);
+            sequence.stats.drafted += drafts.len();
             for (position, row) in
-                Vec::from_iter(outputs.by_ref().take(1 + guesses.len())).into_iter().enumerate()
+                Vec::from_iter(outputs.by_ref().take(1 + drafts.len())).into_iter().enumerate()
             {
                 let token = sequence.extend(row, &self.vocabulary, &mut self.scratch, now);
                 is_running = token.is_some();
-                if token.is_none() || token.as_ref() != guesses.get(position) {
+                if token.is_none() || token.as_ref() != drafts.get(position) {
                     break;
                 }
                 sequence.computed += 1;
-                sequence.tally.accepted += 1;
+                sequence.stats.accepted += 1;
             }
-            let accepted = sequence.tally.accepted - before.accepted;
-            if !guesses.is_empty() {
+            let accepted = sequence.stats.accepted - before.accepted;
+            if !drafts.is_empty() {
                 sequence.confidence =
-                    if accepted == guesses.len() { 2 * accepted } else { accepted.max(1) };
-                self.meters.draft(guesses.len(), accepted);
+                    if accepted == drafts.len() { 2 * accepted } else { accepted.max(1) };
+                self.meters.draft(drafts.len(), accepted);
             }
-            self.meters.tokens(&before, &sequence.tally);
+            self.meters.tokens(&before, &sequence.stats);
             if !is_running {
                 sequence.release(&mut self.pages, now);
             }
@@ -148,7 +150,7 @@ impl Scheduler {
     /// After a step that failed, nothing in any page can be trusted.
     pub fn abandon_running(&mut self, cause: &str, now: Instant) {
         for mut sequence in self.running.drain(..) {
-            sequence.order().fail(Failure::Broken(cause.into()));
+            sequence.group().fail(Failure::Broken(cause.into()));
             sequence.release(&mut self.pages, now);
         }
         self.pages.forget_all();
@@ -173,7 +175,7 @@ impl Scheduler {
             prefixes[..cached].iter().filter_map(|prefix| self.pages.share(prefix)).collect();
         next.computed = cached * PAGE_TOKENS;
         if !std::mem::replace(&mut next.has_run, true) {
-            (next.tally.cached, next.tally.started) = (next.computed, now);
+            (next.stats.cached, next.stats.started) = (next.computed, now);
         }
         self.running.extend(self.waiting.pop_front());
         true
@@ -194,31 +196,31 @@ impl Scheduler {
         let (sequence, room) =
             (&self.running[position], self.capacity.step_tokens - batch.tokens.len());
         let pending = sequence.tokens.len() - sequence.computed;
-        let (known, is_decode) = (pending.min(room), pending == 1 && sequence.tally.generated > 0);
-        let rows = (ROWS_FOR_GUESSES.min(self.capacity.step_tokens) / self.running.len()).min(room);
-        let useful = (sequence.max_tokens - sequence.tally.generated).min(rows).saturating_sub(1);
+        let (known, is_decode) = (pending.min(room), pending == 1 && sequence.stats.generated > 0);
+        let rows = (DRAFT_ROWS.min(self.capacity.step_tokens) / self.running.len()).min(room);
+        let useful = (sequence.max_tokens - sequence.stats.generated).min(rows).saturating_sub(1);
         let most =
             if is_decode { useful.min(sequence.confidence).min(self.draft_tokens) } else { 0 };
-        let mut guesses = draft::guess(&sequence.tokens, most);
-        if !self.grow(position, guesses.len()) {
-            guesses.clear();
+        let mut drafts = draft::propose(&sequence.tokens, most);
+        if !self.grow(position, drafts.len()) {
+            drafts.clear();
         }
 
         let sequence = &mut self.running[position];
         let (start, end) = (sequence.computed, sequence.computed + known);
-        batch.tokens.extend(sequence.tokens[start..end].iter().chain(&guesses));
+        batch.tokens.extend(sequence.tokens[start..end].iter().chain(&drafts));
         batch.runs.push(Run {
-            tokens: known + guesses.len(),
+            tokens: known + drafts.len(),
             position: start,
             pages: sequence.pages.clone(),
         });
         if known == pending {
-            batch.outputs.extend(batch.tokens.len() - 1 - guesses.len()..batch.tokens.len());
-            batch.draws.extend(sequence.draws(&self.vocabulary).take(1 + guesses.len()));
+            batch.outputs.extend(batch.tokens.len() - 1 - drafts.len()..batch.tokens.len());
+            batch.draws.extend(sequence.draws(&self.vocabulary).take(1 + drafts.len()));
         }
         // A step stores before it reads, so the next sequence may share these pages in this very one.
         sequence.publish(end, &mut self.pages);
-        self.shares.push(Share { known, guesses, is_decode });
+        self.shares.push(Share { known, drafts, is_decode });
     }
 
     fn report(&mut self) {

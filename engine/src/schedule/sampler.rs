@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tacho_kernels::Draw;
+use tacho_kernels::SamplingParams;
 use tacho_kernels::cpu::logits::{highest, weigh};
 
 /// Below this, dividing by the temperature would overflow, and the choice is certain anyway.
@@ -64,13 +64,13 @@ impl Sampler {
     }
 
     /// How its next tokens are to be drawn, one after another. There are none if that takes more than a draw.
-    pub fn draws(&self, banned: Arc<[u32]>) -> impl Iterator<Item = Draw> {
+    pub fn draws(&self, banned: Arc<[u32]>) -> impl Iterator<Item = SamplingParams> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = *self.settings;
         let mut random = self.random.clone();
         let temperature = if temperature < COLDEST { 0.0 } else { temperature };
         let is_plain = self.settings.bias.is_empty() && !self.has_penalties();
         std::iter::from_fn(move || {
-            is_plain.then(|| Draw {
+            is_plain.then(|| SamplingParams {
                 temperature,
                 top_k,
                 top_p,
@@ -139,7 +139,7 @@ impl Scratch {
         )
     }
 
-    /// As a [`Draw`] is made. The likeliest token has a weight of one.
+    /// Samples as [`SamplingParams`] describes. The likeliest token has a weight of one.
     fn draw(
         &mut self,
         &Sampling { top_k, top_p, min_p, .. }: &Sampling,

@@ -3,17 +3,17 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tacho_kernels::{Draw, Output, PAGE_TOKENS};
+use tacho_kernels::{Output, PAGE_TOKENS, SamplingParams};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
 
 use super::pages::{Digest, Pages, extended};
 use super::sampler::{Sampler, Sampling, Scratch};
-use crate::text::{Constraint, Transcript, Vocabulary};
+use crate::text::{Constraint, Detokenizer, Vocabulary};
 
 /// What the choices of a request share.
-pub(crate) struct Order {
+pub(crate) struct SequenceGroup {
     pub sampling: Arc<Sampling>,
     pub stops: Arc<[String]>,
     /// How many of the likeliest tokens to tell of, if log-probabilities are wanted.
@@ -44,12 +44,12 @@ pub(crate) struct Event {
     /// What has become certain with it.
     pub text: String,
     pub logprobs: Option<Logprobs>,
-    pub finish: Option<Finish>,
-    pub tally: Tally,
+    pub finish: Option<FinishReason>,
+    pub stats: SequenceStats,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Finish {
+pub(crate) enum FinishReason {
     Stop,
     Length,
 }
@@ -67,7 +67,7 @@ pub(crate) enum Ending {
 
 /// A sequence so far.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Tally {
+pub(crate) struct SequenceStats {
     pub prompt: usize,
     /// Of the prompt, when it first ran.
     pub cached: usize,
@@ -80,7 +80,7 @@ pub(crate) struct Tally {
 }
 
 pub(crate) struct Sequence {
-    order: Arc<Order>,
+    group: Arc<SequenceGroup>,
     choice: usize,
     /// The prompt and the output.
     pub(super) tokens: Vec<u32>,
@@ -91,17 +91,17 @@ pub(crate) struct Sequence {
     prefixes: Vec<Digest>,
     published: usize,
     pub(super) max_tokens: usize,
-    /// How many tokens are worth guessing, by how the last guess fared.
+    /// How many tokens are worth drafting, by how much of the last draft was accepted.
     pub(super) confidence: usize,
     pub(super) has_run: bool,
-    pub(super) tally: Tally,
+    pub(super) stats: SequenceStats,
     sampler: Sampler,
     constraint: Option<Constraint>,
-    transcript: Transcript,
+    detokenizer: Detokenizer,
     _place: OwnedSemaphorePermit,
 }
 
-impl Order {
+impl SequenceGroup {
     /// Ends every choice of the request, at the next step.
     pub(super) fn fail(&self, failure: Failure) {
         let _ = self.failure.set(failure);
@@ -111,7 +111,7 @@ impl Order {
 impl Sequence {
     /// `max_tokens` is at least one, and fits the context with the prompt, which is not empty.
     pub fn new(
-        (order, choice): (Arc<Order>, usize),
+        (group, choice): (Arc<SequenceGroup>, usize),
         prompt: Vec<u32>,
         max_tokens: usize,
         seed: u64,
@@ -128,7 +128,7 @@ impl Sequence {
             max_tokens,
             confidence: 2,
             has_run: false,
-            tally: Tally {
+            stats: SequenceStats {
                 prompt: prompt.len(),
                 cached: 0,
                 generated: 0,
@@ -138,27 +138,27 @@ impl Sequence {
                 first_token: now,
                 last_token: now,
             },
-            sampler: Sampler::new(order.sampling.clone(), seed, &prompt),
+            sampler: Sampler::new(group.sampling.clone(), seed, &prompt),
             constraint,
-            transcript: Transcript::new(order.stops.clone()),
+            detokenizer: Detokenizer::new(group.stops.clone()),
             tokens: prompt,
-            order,
+            group,
             _place: place,
         }
     }
 
-    pub(super) fn order(&self) -> &Order {
-        &self.order
+    pub(super) fn group(&self) -> &SequenceGroup {
+        &self.group
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
-        self.order.events.is_closed() || self.order.failure.get().is_some()
+        self.group.events.is_closed() || self.group.failure.get().is_some()
     }
 
     /// Of the prefixes that end within its first `tokens`.
     pub(super) fn prefixes(&mut self, tokens: usize) -> &[Digest] {
         for page in self.tokens[..tokens].chunks_exact(PAGE_TOKENS).skip(self.prefixes.len()) {
-            self.prefixes.push(extended(self.prefixes.last().unwrap_or(&self.order.scope), page));
+            self.prefixes.push(extended(self.prefixes.last().unwrap_or(&self.group.scope), page));
         }
         &self.prefixes[..tokens / PAGE_TOKENS]
     }
@@ -178,9 +178,12 @@ impl Sequence {
     }
 
     /// For each of its next tokens, the draw that a device may make in place of giving the logits.
-    pub(super) fn draws(&self, vocabulary: &Vocabulary) -> impl Iterator<Item = Option<Draw>> {
-        let needs_logits = self.order.logprobs.is_some() || self.constraint.is_some();
-        let banned = if self.order.ignore_eos { &vocabulary.ends[..] } else { &[] };
+    pub(super) fn draws(
+        &self,
+        vocabulary: &Vocabulary,
+    ) -> impl Iterator<Item = Option<SamplingParams>> {
+        let needs_logits = self.group.logprobs.is_some() || self.constraint.is_some();
+        let banned = if self.group.ignore_eos { &vocabulary.ends[..] } else { &[] };
         let mut draws = self.sampler.draws(banned.into());
         std::iter::repeat_with(move || draws.next().filter(|_| !needs_logits))
     }
@@ -196,14 +199,14 @@ impl Sequence {
         let event = self.next_event(output, vocabulary, scratch, now);
         let sent = event.and_then(|event| {
             let next = event.finish.is_none().then_some(event.token);
-            match self.order.events.try_send(event) {
+            match self.group.events.try_send(event) {
                 Ok(()) => Ok(next),
                 Err(TrySendError::Closed(_)) => Ok(None),
                 Err(TrySendError::Full(_)) => Err(Failure::Unread),
             }
         });
         sent.unwrap_or_else(|failure| {
-            self.order.fail(failure);
+            self.group.fail(failure);
             None
         })
     }
@@ -230,19 +233,19 @@ impl Sequence {
             constraint.advance(token).map_err(Failure::Schema)?;
         }
         self.tokens.push(token);
-        let tally = &mut self.tally;
-        tally.first_token = if tally.generated == 0 { now } else { tally.first_token };
-        (tally.generated, tally.last_token) = (tally.generated + 1, now);
+        let stats = &mut self.stats;
+        stats.first_token = if stats.generated == 0 { now } else { stats.first_token };
+        (stats.generated, stats.last_token) = (stats.generated + 1, now);
 
         let is_shown = !is_end && !vocabulary.is_control(token);
         let (mut text, is_stopped) =
-            self.transcript.push(if is_shown { vocabulary.spelling(token) } else { &[] });
+            self.detokenizer.push(if is_shown { vocabulary.spelling(token) } else { &[] });
         let finish = match is_end || is_stopped {
-            true => Some(Finish::Stop),
-            false => (tally.generated == self.max_tokens).then_some(Finish::Length),
+            true => Some(FinishReason::Stop),
+            false => (stats.generated == self.max_tokens).then_some(FinishReason::Length),
         };
-        text.extend(finish.map(|_| self.transcript.finish()));
-        Ok(Event { choice: self.choice, token, text, logprobs, finish, tally: *tally })
+        text.extend(finish.map(|_| self.detokenizer.finish()));
+        Ok(Event { choice: self.choice, token, text, logprobs, finish, stats: *stats })
     }
 
     fn choose(
@@ -252,10 +255,10 @@ impl Sequence {
         scratch: &mut Scratch,
     ) -> Result<(Option<u32>, Option<Logprobs>), Failure> {
         let raw =
-            self.order.logprobs.map(|count| (scratch.likeliest(logits, count), logits.to_vec()));
+            self.group.logprobs.map(|count| (scratch.likeliest(logits, count), logits.to_vec()));
         if let Some(constraint) = &mut self.constraint {
             constraint.restrict(logits).map_err(Failure::Schema)?;
-        } else if self.order.ignore_eos {
+        } else if self.group.ignore_eos {
             vocabulary.ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
         }
         let token = self.sampler.choose(logits, scratch);

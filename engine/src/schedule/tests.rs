@@ -51,15 +51,15 @@ impl Rig {
         }
     }
 
-    fn add(&mut self, job: &Job, unread: usize) -> (mpsc::Receiver<Event>, Arc<Order>) {
+    fn add(&mut self, job: &Job, unread: usize) -> (mpsc::Receiver<Event>, Arc<SequenceGroup>) {
         let (events, receiver) = mpsc::channel(unread);
-        // Among a few tokens the output repeats itself, so guesses are made, and some are right.
+        // Among a few tokens the output repeats itself, so drafts are made, and some are right.
         let bias = (65..68).map(|token| (token, 30.0)).collect();
         let sampling =
             Sampling { temperature: 1.5, frequency_penalty: 0.01, bias, ..Sampling::default() }
                 .into();
         let (scope, failure) = (scope(&[job.tenant.as_bytes()]), Arc::default());
-        let order = Arc::new(Order {
+        let group = Arc::new(SequenceGroup {
             sampling,
             stops: [].into(),
             logprobs: Some(0),
@@ -70,14 +70,14 @@ impl Rig {
         });
         let place = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
         self.scheduler.add(vec![Sequence::new(
-            (order.clone(), 0),
+            (group.clone(), 0),
             job.prompt.clone(),
             job.max_tokens,
             job.seed,
             None,
             place,
         )]);
-        (receiver, order)
+        (receiver, group)
     }
 
     fn step(&mut self) -> bool {
@@ -92,11 +92,11 @@ impl Rig {
             let events = Vec::from_iter(std::iter::from_fn(|| receiver.try_recv().ok()));
             assert_eq!(
                 (events.len(), events.last().unwrap().finish),
-                (job.max_tokens, Some(Finish::Length))
+                (job.max_tokens, Some(FinishReason::Length))
             );
             (
                 events.iter().map(|it| (it.token, it.logprobs.as_ref().unwrap().0)).collect(),
-                events[0].tally.cached,
+                events[0].stats.cached,
             )
         };
         receivers.into_iter().zip(jobs).map(output).collect()
@@ -116,7 +116,7 @@ fn tokens(outputs: Vec<Output>) -> Vec<Vec<(u32, f32)>> {
 }
 
 #[test]
-fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_guesses() {
+fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_drafts() {
     let mut random = fastrand::Rng::with_seed(7);
     let mut new_job = |seed| {
         let own = Vec::from_iter((0..random.usize(1..40)).map(|_| random.u32(..390)));
@@ -141,15 +141,15 @@ fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_
     );
     assert_eq!(tokens(again), alone, "cached");
 
-    let mut guessing = Rig::new(1_024, 256, 0, 4);
+    let mut drafting = Rig::new(1_024, 256, 0, 4);
     assert_eq!(
-        tokens(jobs.chunks(2).flat_map(|pair| guessing.run(pair)).collect()),
+        tokens(jobs.chunks(2).flat_map(|pair| drafting.run(pair)).collect()),
         alone,
-        "with guesses"
+        "with drafts"
     );
-    let [guessed, right] = ["tokens", "accepted"]
-        .map(|it| guessing.metric(&format!("tacho_engine_draft_{it}_total"), ""));
-    assert!(right > 30.0 && guessed > right + 30.0, "{right} of {guessed}");
+    let [drafted, right] = ["tokens", "accepted"]
+        .map(|it| drafting.metric(&format!("tacho_engine_draft_{it}_total"), ""));
+    assert!(right > 30.0 && drafted > right + 30.0, "{right} of {drafted}");
 
     // The burst is twelve times what the pages hold.
     for cache_seconds in [0, 60] {
@@ -219,10 +219,10 @@ fn work_stops_at_the_next_step_for_a_client_that_left_or_does_not_read() {
     drop(clients);
     assert!(!rig.step());
 
-    let (unread, order) = rig.add(&job(0..5, 100), 3);
+    let (unread, group) = rig.add(&job(0..5, 100), 3);
     assert_eq!((0..).take_while(|_| rig.step()).count(), 4);
     assert_eq!(
-        (unread.len(), order.failure.get(), rig.scheduler.pages.in_use()),
+        (unread.len(), group.failure.get(), rig.scheduler.pages.in_use()),
         (3, Some(&Failure::Unread), 0)
     );
 }
@@ -239,8 +239,8 @@ fn a_step_that_fails_ends_its_own_sequences_and_poisons_no_cache() {
         }
     }
     let mut rig = Rig::new(1_024, 256, 60, 0);
-    let (_events, order) = rig.add(&job(0..50, 5), 9);
+    let (_events, group) = rig.add(&job(0..50, 5), 9);
     rig.scheduler.step(&mut Broken, rig.now).unwrap();
-    assert!(matches!(order.failure.get(), Some(Failure::Broken(_))));
+    assert!(matches!(group.failure.get(), Some(Failure::Broken(_))));
     assert_eq!(rig.run(&[job(0..50, 5)]), Rig::new(1_024, 256, 60, 0).run(&[job(0..50, 5)]));
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::generation::Choice;
-use crate::schedule::Tally;
+use crate::schedule::SequenceStats;
 
 #[derive(Serialize)]
 pub(super) struct Usage {
@@ -64,7 +64,7 @@ impl Counts<'_> {
     }
 
     pub fn timings(&self) -> Option<Timings> {
-        let tallies = || self.choices.iter().filter_map(|choice| choice.tally);
+        let tallies = || self.choices.iter().filter_map(|choice| choice.stats);
         let (started, first) =
             (tallies().map(|it| it.started).min()?, tallies().map(|it| it.first_token).min()?);
         let last = tallies().map(|it| it.last_token).max()?;
@@ -91,15 +91,15 @@ impl Counts<'_> {
         })
     }
 
-    fn of_choices(&self, count: impl Fn(Tally) -> usize) -> usize {
-        self.choices.iter().filter_map(|choice| choice.tally).map(count).sum()
+    fn of_choices(&self, count: impl Fn(SequenceStats) -> usize) -> usize {
+        self.choices.iter().filter_map(|choice| choice.stats).map(count).sum()
     }
 
-    fn of_prompts(&self, count: impl Fn(Tally) -> usize) -> usize {
+    fn of_prompts(&self, count: impl Fn(SequenceStats) -> usize) -> usize {
         self.choices
             .iter()
             .step_by(self.choices_per_prompt)
-            .filter_map(|choice| choice.tally)
+            .filter_map(|choice| choice.stats)
             .map(count)
             .sum()
     }

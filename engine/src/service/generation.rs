@@ -11,7 +11,7 @@ use tokio::sync::mpsc::Receiver;
 use super::error::{Refusal, Result};
 use crate::metrics::Meters;
 use crate::schedule::Ending;
-use crate::schedule::{Event, Failure, Finish, Tally};
+use crate::schedule::{Event, Failure, FinishReason, SequenceStats};
 use crate::text::{Markup, Piece};
 
 /// Dropping it ends the request at the engine's next step.
@@ -27,7 +27,7 @@ pub(super) struct Generation {
 #[derive(Clone, Default)]
 pub(super) struct Choice {
     markup: Option<Markup>,
-    pub tally: Option<Tally>,
+    pub stats: Option<SequenceStats>,
     pub reasoning_tokens: usize,
     pub calls: usize,
     pub ending: Option<Ending>,
@@ -52,7 +52,7 @@ impl Generation {
         if self.choices.iter().all(|choice| choice.ending.is_some()) {
             return Ok(None);
         }
-        let Some(Event { choice: number, token, text, logprobs, finish, mut tally }) =
+        let Some(Event { choice: number, token, text, logprobs, finish, mut stats }) =
             self.events.recv().await
         else {
             return Err(
@@ -72,13 +72,13 @@ impl Generation {
             );
         };
         // A prompt's later choices find it cached by its first, but it was computed all the same.
-        match self.choices[number - number % self.choices_per_prompt].tally {
-            Some(first) => (tally.cached, tally.started) = (first.cached, first.started),
-            None => self.meters.prompt(&tally),
+        match self.choices[number - number % self.choices_per_prompt].stats {
+            Some(first) => (stats.cached, stats.started) = (first.cached, first.started),
+            None => self.meters.prompt(&stats),
         }
         let choice = &mut self.choices[number];
-        if choice.tally.replace(tally).is_none() {
-            self.meters.ttft.observe((tally.first_token - self.arrived).as_secs_f64());
+        if choice.stats.replace(stats).is_none() {
+            self.meters.ttft.observe((stats.first_token - self.arrived).as_secs_f64());
         }
         let pieces = match &mut choice.markup {
             Some(markup) => {
@@ -91,12 +91,12 @@ impl Generation {
         };
         choice.calls += pieces.iter().filter(|piece| matches!(piece, Piece::Call(_))).count();
         choice.ending = finish.map(|finish| match finish {
-            Finish::Length => Ending::Length,
-            Finish::Stop if choice.calls > 0 => Ending::ToolCalls,
-            Finish::Stop => Ending::Stop,
+            FinishReason::Length => Ending::Length,
+            FinishReason::Stop if choice.calls > 0 => Ending::ToolCalls,
+            FinishReason::Stop => Ending::Stop,
         });
         if let Some(ending) = choice.ending {
-            self.meters.finish(&tally, self.arrived);
+            self.meters.finish(&stats, self.arrived);
             self.meters.end(ending);
         }
         Ok(Some(Update { choice: number, token, pieces, logprobs }))

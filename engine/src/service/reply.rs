@@ -89,7 +89,7 @@ impl Reply {
     /// Waits for something to send, adds whatever else is ready, and tells whether that was the end.
     async fn write_events(&mut self, options: StreamOptions, out: &mut Vec<u8>) -> bool {
         while out.len() < FRAME_BYTES {
-            let has_begun = self.generation.choices.iter().any(|choice| choice.tally.is_some());
+            let has_begun = self.generation.choices.iter().any(|choice| choice.stats.is_some());
             let next = match self.generation.next() {
                 next if !out.is_empty() => next.now_or_never(),
                 next if has_begun => tokio::time::timeout(HEARTBEAT, next).await.ok(),

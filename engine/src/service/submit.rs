@@ -11,7 +11,7 @@ use super::fields::Fields;
 use super::generation::{Choice, Generation};
 use super::options::{MAX_CHOICES, Options, StreamOptions};
 use super::{Engine, chat, prompts};
-use crate::schedule::{Order, Sequence, scope};
+use crate::schedule::{Sequence, SequenceGroup, scope};
 use crate::text::Constraint;
 
 /// In one blocking reply, which is held whole: about 100 MB of them.
@@ -80,7 +80,7 @@ impl Engine {
         places.merge(self.take_places(count - 1)?);
 
         let (sender, events) = mpsc::channel(self.max_unread.max(count));
-        let order = Arc::new(Order {
+        let group = Arc::new(SequenceGroup {
             sampling: options.sampling.into(),
             stops: options.stops.into(),
             logprobs: prompts.logprobs,
@@ -99,7 +99,7 @@ impl Engine {
                     prompts.constraint.as_ref().map(Constraint::copy),
                 );
                 Sequence::new(
-                    (order.clone(), number),
+                    (group.clone(), number),
                     prompt.clone(),
                     max_tokens,
                     seeds.u64(..),
@@ -114,7 +114,7 @@ impl Engine {
 
         let generation = Generation {
             events,
-            failure: order.failure.clone(),
+            failure: group.failure.clone(),
             choices: vec![Choice::new(prompts.markup); count],
             choices_per_prompt: options.choices,
             arrived,

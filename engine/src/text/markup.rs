@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::transcript::start_of_possible;
+use super::detokenizer::start_of_possible;
 
 pub(super) const THINK: [&str; 2] = ["<think>", "</think>"];
 pub(super) const CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];

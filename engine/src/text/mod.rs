@@ -1,13 +1,13 @@
 //! Between text and tokens, in both directions.
 
+mod detokenizer;
 mod grammar;
 mod markup;
 mod template;
-mod transcript;
 mod vocabulary;
 
+pub(crate) use self::detokenizer::Detokenizer;
 pub(crate) use self::grammar::{Constraint, Form, GRAMMAR_STACK_BYTES, Grammars, Tool};
 pub(crate) use self::markup::{CallStyle, Markup, Piece};
 pub(crate) use self::template::{Template, spaced_json};
-pub(crate) use self::transcript::Transcript;
 pub(crate) use self::vocabulary::{TooLong, Vocabulary};

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::random_matrix;
 use crate::formats::{Format, Layout, Rows, Stored};
-use crate::{Attention, Batch, Device, Error, Finish, Norm, PAGE_TOKENS, Run};
+use crate::{Attention, Batch, Device, Epilogue, Error, Norm, PAGE_TOKENS, Run};
 
 pub type Table = Vec<Vec<f32>>;
 
@@ -153,10 +153,10 @@ impl Case for Product {
             |device, _, input, output| {
                 let Some(output) = output else { return };
                 let finish =
-                    if is_gate { Finish::Gate } else { Finish::Store { bias: Some(&bias) } };
-                device.multiply(input, Some(&normalising), &matrix, finish, output);
+                    if is_gate { Epilogue::Gate } else { Epilogue::Store { bias: Some(&bias) } };
+                device.matmul(input, Some(&normalising), &matrix, finish, output);
                 if self.finish == Finishing::Add {
-                    device.multiply(input, None, &matrix, Finish::Add, output);
+                    device.matmul(input, None, &matrix, Epilogue::Add, output);
                 }
             },
         )

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::Outcome;
 use crate::formats::{Format, Layout, Stored, decode, encode};
-use crate::{Batch, Device, Draw, Error, Output, Reference};
+use crate::{Batch, Device, Error, Output, Reference, SamplingParams};
 
 /// A draw that moving its settings by this much would change is left out, since rounding could.
 const MARGIN: f32 = 0.000_03;
@@ -40,10 +40,11 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
         settings.repeat(ROUNDS).into_iter().enumerate()
     {
         let token = number as u32 % 3;
-        let plain = Draw { temperature, top_k, top_p, min_p, ..Draw::likeliest() };
-        let banned =
-            Reference::draw(row(token), &Draw::likeliest()).filter(|_| number >= settings.len());
-        let mut tries = (0..8).map(|_| Draw {
+        let plain =
+            SamplingParams { temperature, top_k, top_p, min_p, ..SamplingParams::likeliest() };
+        let banned = Reference::draw(row(token), &SamplingParams::likeliest())
+            .filter(|_| number >= settings.len());
+        let mut tries = (0..8).map(|_| SamplingParams {
             uniform: random.f64(),
             banned: banned.into_iter().collect(),
             ..plain.clone()
@@ -58,8 +59,9 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
     let (table, mut logits) =
         (device.matrix(&[&table])?, device.buffer(batch.tokens.len(), width)?);
     device.embed(&table, &batch, &mut logits);
-    let is_wrong = |((output, draw), &token): ((Output, &Option<Draw>), &u32)| match (output, draw)
-    {
+    let is_wrong = |((output, draw), &token): ((Output, &Option<SamplingParams>), &u32)| match (
+        output, draw,
+    ) {
         (Output::Token(found), Some(draw)) => found != Reference::draw(row(token), draw),
         (Output::Logits(found), None) => {
             !found.iter().zip(row(token)).all(|(a, b)| a == b || (a.is_nan() && b.is_nan()))
@@ -83,11 +85,11 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
     })
 }
 
-fn is_firm(logits: &[f32], draw: &Draw) -> bool {
+fn is_firm(logits: &[f32], draw: &SamplingParams) -> bool {
     let token = Reference::draw(logits, draw);
     [-MARGIN, MARGIN].into_iter().all(|by| {
         let top_p = if draw.top_p < 1.0 { draw.top_p + by } else { 1.0 };
-        let moved = Draw {
+        let moved = SamplingParams {
             uniform: draw.uniform + f64::from(by),
             top_p,
             min_p: draw.min_p * (1.0 - by),

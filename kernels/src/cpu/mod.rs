@@ -7,9 +7,9 @@ mod cache;
 mod groups;
 mod inputs;
 pub mod logits;
+mod matmul;
 mod matrix;
 mod memory;
-mod multiply;
 mod packing;
 mod pool;
 mod products;
@@ -25,7 +25,7 @@ use self::pool::Pool;
 use self::segment::Partial;
 pub use self::simd::Instructions;
 use crate::formats::Rows;
-use crate::{Attention, Batch, Device, Error, Finish, Norm, PAGE_TOKENS};
+use crate::{Attention, Batch, Device, Epilogue, Error, Norm, PAGE_TOKENS};
 
 pub struct Cpu {
     instructions: Instructions,
@@ -89,12 +89,12 @@ impl Device for Cpu {
         });
     }
 
-    fn multiply(
+    fn matmul(
         &mut self,
         input: &Buffer,
         norm: Option<&Norm<Vector>>,
         matrix: &Matrix,
-        finish: Finish<'_, Vector>,
+        finish: Epilogue<'_, Vector>,
         output: &mut Buffer,
     ) {
         assert!(matrix.0.iter().all(|part| part.layout.width == input.width));
@@ -104,13 +104,7 @@ impl Device for Cpu {
         }
         let formats = matrix.0.iter().map(|part| part.layout.format);
         self.inputs.prepare((self.instructions, &mut self.pool), input, norm, formats);
-        multiply::multiply(
-            (self.instructions, &mut self.pool),
-            &self.inputs,
-            matrix,
-            finish,
-            output,
-        );
+        matmul::matmul((self.instructions, &mut self.pool), &self.inputs, matrix, finish, output);
     }
 
     fn attend(

@@ -37,6 +37,6 @@ mirrored! {
         qkv_stride: i32, output_stride: i32, splits: i32, spare: u32
     }
 
-    Draw { temperature: f32, top_p: f32, min_p: f32, uniform: f32, top_k: i32, banned: [i32; 8] }
+    SamplingParams { temperature: f32, top_p: f32, min_p: f32, uniform: f32, top_k: i32, banned: [i32; 8] }
     Sample { logits: u64, draws: u64, keys: u64, tokens: u64, stride: i32, width: i32 }
 }

@@ -72,7 +72,7 @@ impl Blas {
     }
 
     /// cuBLAS stores by columns, so to it each of our matrices is its own transpose.
-    pub fn multiply(&self, it: &Product) -> Result<(), Error> {
+    pub fn matmul(&self, it: &Product) -> Result<(), Error> {
         let halves = if it.is_bf16 { Type::CUDA_R_16BF } else { Type::CUDA_R_16F };
         let ([rows, tokens, width, stride], [one, zero]) =
             ([it.rows, it.tokens, it.width, it.stride].map(|it| it as i32), [1.0_f32, 0.0]);

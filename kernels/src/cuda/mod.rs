@@ -10,9 +10,9 @@ mod cubins;
 mod gpu;
 mod kernels;
 mod libraries;
+mod matmul;
 mod matrix;
 mod memory;
-mod multiply;
 mod queue;
 mod results;
 mod sources;
@@ -37,7 +37,7 @@ use self::sources::{HEAD_SIZES, Kernel, MODULES};
 use self::step::Step;
 pub use self::unusable::{Unusable, Version};
 use crate::formats::{Format, Layout, Rows};
-use crate::{Attention, Batch, Device, Error, Finish, Norm, Output};
+use crate::{Attention, Batch, Device, Epilogue, Error, Norm, Output};
 
 /// Far longer than any step takes.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -49,7 +49,7 @@ pub struct Cuda {
     /// The step's bytes on their way, and on the GPU.
     staged: Option<Pinned>,
     lists: Scratch,
-    room: multiply::Room,
+    room: matmul::Room,
     partials: Scratch,
     sampler: results::Sampler,
     /// The first of this step, which is told at its end.
@@ -165,12 +165,12 @@ impl Device for Cuda {
         ));
     }
 
-    fn multiply(
+    fn matmul(
         &mut self,
         input: &Buffer,
         norm: Option<&Norm<Vector>>,
         matrix: &Matrix,
-        finish: Finish<'_, Vector>,
+        finish: Epilogue<'_, Vector>,
         output: &mut Buffer,
     ) {
         let noted = self.note_product((input, norm), matrix, finish, output);

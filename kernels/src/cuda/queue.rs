@@ -56,7 +56,7 @@ impl Queue {
         self.noted.push(Work::Launch(launch));
     }
 
-    pub fn multiply(&mut self, product: Product) {
+    pub fn matmul(&mut self, product: Product) {
         self.noted.push(Work::Product(product));
     }
 
@@ -97,7 +97,7 @@ impl Queue {
         match work {
             Work::Launch(launch) => self.kernels.launch(launch, overlaps),
             Work::Product(product) => {
-                self.blas.as_ref().expect("there is no cuBLAS").multiply(product)
+                self.blas.as_ref().expect("there is no cuBLAS").matmul(product)
             }
         }
     }

@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::arguments::{self, Place, Span};
-use crate::{Batch, Draw, PAGE_TOKENS};
+use crate::{Batch, PAGE_TOKENS, SamplingParams};
 
 pub(super) const LARGEST_BUCKET: usize = 64;
 /// The tokens of a span that is tiled. With a group of heads each, they fill whole blocks.
@@ -98,7 +98,7 @@ impl Step {
     }
 }
 
-const NO_DRAW: arguments::Draw = arguments::Draw {
+const NO_DRAW: arguments::SamplingParams = arguments::SamplingParams {
     temperature: -1.0,
     top_p: 1.0,
     min_p: 0.0,
@@ -108,13 +108,13 @@ const NO_DRAW: arguments::Draw = arguments::Draw {
 };
 
 /// An output's draw, if the kernel can make it.
-pub(super) fn on_device(batch: &Batch, output: usize) -> Option<&Draw> {
+pub(super) fn on_device(batch: &Batch, output: usize) -> Option<&SamplingParams> {
     batch.draws.get(output)?.as_ref().filter(|draw| draw.banned.len() <= NO_DRAW.banned.len())
 }
 
 /// The kernel compares the bits of weights, so it must not be given a zero with a sign.
-fn mirror(draw: &Draw) -> arguments::Draw {
-    arguments::Draw {
+fn mirror(draw: &SamplingParams) -> arguments::SamplingParams {
+    arguments::SamplingParams {
         temperature: draw.temperature.abs(),
         top_p: draw.top_p.clamp(0.0, 1.0),
         min_p: draw.min_p.clamp(0.0, 1.0).abs(),

@@ -92,7 +92,7 @@ fn a_token_too_wide_for_block_memory_goes_to_the_tensor_cores() {
             .unwrap();
         let [mut input, mut output] = [28_672, 20].map(|width| device.buffer(1, width).unwrap());
         device.embed(&matrix, &Batch { tokens: vec![3], ..Batch::default() }, &mut input);
-        device.multiply(&input, None, &matrix, Finish::Store { bias: None }, &mut output);
+        device.matmul(&input, None, &matrix, Epilogue::Store { bias: None }, &mut output);
         vec![device.read(&mut output).unwrap()[0].to_vec()]
     }
     let it = check::Outcome::comparing(
@@ -191,7 +191,7 @@ fn running_out_of_memory_fails_one_step_and_not_the_gpu() {
         device.matrix(&[&random_matrix(&mut Rng::with_seed(1), Format::F16, 2_048, 8)]).unwrap();
     let [mut input, mut output] = [8, 2_048].map(|width| device.buffer(100, width).unwrap());
     device.embed(&matrix, &Batch { tokens: vec![0; 100], ..Batch::default() }, &mut input);
-    device.multiply(&input, None, &matrix, Finish::Add, &mut output);
+    device.matmul(&input, None, &matrix, Epilogue::Add, &mut output);
     assert!(matches!(device.read(&mut output), Err(Error::OutOfMemory(_))));
     assert_eq!(look_up(&mut device, 2).unwrap(), expected);
 }

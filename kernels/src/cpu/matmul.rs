@@ -13,7 +13,7 @@ use super::memory::Divided;
 use super::pool::Pool;
 use super::products::{Packed, with_packed};
 use super::simd::{Instructions, Joined, Kernel, Lanes, Simd};
-use crate::Finish;
+use crate::Epilogue;
 
 /// The groups of rows in a task. They stay in the core's cache from one tile of tokens to the next.
 const GROUPS: usize = 4;
@@ -46,24 +46,24 @@ struct Products<'a, P: Packed> {
 
 struct Finishing<'a> {
     job: &'a Job<'a>,
-    finish: &'a Finish<'a, Vector>,
+    finish: &'a Epilogue<'a, Vector>,
     /// Those of the second part, where the first is a gate.
     sums: [&'a Sums; 2],
     tokens: Range<usize>,
     columns: Range<usize>,
 }
 
-pub(super) fn multiply(
+pub(super) fn matmul(
     (instructions, pool): (Instructions, &mut Pool),
     inputs: &Inputs,
     Matrix(parts): &Matrix,
-    finish: Finish<'_, Vector>,
+    finish: Epilogue<'_, Vector>,
     output: &mut Buffer,
 ) {
     let (tokens, stride) = (output.rows, output.stride);
     let job = Job { instructions, inputs, tokens, output: Divided::new(&mut output.lanes), stride };
     let (parts, up) = match finish {
-        Finish::Gate => (&parts[..1], Some(&parts[1])),
+        Epilogue::Gate => (&parts[..1], Some(&parts[1])),
         _ => (&parts[..], None),
     };
     assert_eq!(parts.iter().map(|part| part.layout.rows).sum::<usize>(), output.width);
@@ -88,7 +88,7 @@ impl Job<'_> {
         up: Option<&Part>,
         groups: Range<usize>,
         first_column: usize,
-        finish: &Finish<'_, Vector>,
+        finish: &Epilogue<'_, Vector>,
     ) {
         SUMS.with_borrow_mut(|Aligned([sums, up_sums])| {
             for start in (0..self.tokens).step_by(TILE) {
@@ -248,12 +248,12 @@ impl Kernel for Finishing<'_> {
             for (group, output) in outputs.iter_mut().enumerate() {
                 let sum = simd.load(&sums[in_tile][group]);
                 *output = simd.lanes(match finish {
-                    Finish::Store { bias: None } => sum,
-                    Finish::Store { bias: Some(bias) } => {
+                    Epilogue::Store { bias: None } => sum,
+                    Epilogue::Store { bias: Some(bias) } => {
                         simd.add(sum, simd.load(&bias.0[columns.start + group]))
                     }
-                    Finish::Add => simd.add(sum, simd.load(output)),
-                    Finish::Gate => {
+                    Epilogue::Add => simd.add(sum, simd.load(output)),
+                    Epilogue::Gate => {
                         let divisor =
                             simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), sum)));
                         simd.mul(simd.div(sum, divisor), simd.load(&up_sums[in_tile][group]))

@@ -9,7 +9,7 @@ use super::matrix::{Matrix, Plan};
 use super::memory::Scratch;
 use super::sources::{BATCH_TOKENS, Kernel, Native};
 use super::step::LARGEST_BUCKET;
-use crate::{Error, Finish, Norm};
+use crate::{Epilogue, Error, Norm};
 
 /// Quantised weights must be made F16 for cuBLAS, which moves five times their bytes. Up to here,
 /// reading them once for every 32 tokens is less.
@@ -43,14 +43,14 @@ impl Cuda {
         &mut self,
         (input, norm): (&Buffer, Option<&Norm<Vector>>),
         matrix: &Matrix,
-        finish: Finish<'_, Vector>,
+        finish: Epilogue<'_, Vector>,
         output: &mut Buffer,
     ) -> Result<(), Error> {
         let plan @ Plan { rows, width, format } = matrix.plan;
         let (code, bias, outputs) = match finish {
-            Finish::Store { bias } => (0, bias.map_or(0, |bias| bias.address_for(rows)), rows),
-            Finish::Add => (1, 0, rows),
-            Finish::Gate => (2, 0, rows / 2),
+            Epilogue::Store { bias } => (0, bias.map_or(0, |bias| bias.address_for(rows)), rows),
+            Epilogue::Add => (1, 0, rows),
+            Epilogue::Gate => (2, 0, rows / 2),
         };
         assert!(input.width == width && (outputs == rows || rows.is_multiple_of(2)));
         output.set_shape(input.rows, outputs);
@@ -147,7 +147,7 @@ impl Cuda {
                     arguments::Expand { matrix, halves, first_row: first as i32, spare: 0 },
                 );
                 self.queue.launch(Launch::new(Kernel::Expand { format }, [rows, 1, 1], arguments));
-                self.queue.multiply(Product {
+                self.queue.matmul(Product {
                     weights: halves,
                     products: products + 4 * first as u64,
                     rows,
@@ -155,7 +155,7 @@ impl Cuda {
                 });
             }
         } else {
-            self.queue.multiply(whole);
+            self.queue.matmul(whole);
         }
         let arguments = arguments::Conclude {
             output: job.output,

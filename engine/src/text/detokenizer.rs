@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-pub(crate) struct Transcript {
+pub(crate) struct Detokenizer {
     stops: Arc<[String]>,
     /// The start of a character whose other bytes are in tokens yet to come.
     unfinished: Vec<u8>,
@@ -10,9 +10,9 @@ pub(crate) struct Transcript {
     held: String,
 }
 
-impl Transcript {
-    pub fn new(stops: Arc<[String]>) -> Transcript {
-        Transcript { stops, unfinished: Vec::new(), held: String::new() }
+impl Detokenizer {
+    pub fn new(stops: Arc<[String]>) -> Detokenizer {
+        Detokenizer { stops, unfinished: Vec::new(), held: String::new() }
     }
 
     /// The text that is now certain, and whether a stop string has ended it.
@@ -60,16 +60,16 @@ mod tests {
     use super::*;
 
     fn read(bytes: &[u8], stops: &[&str], step: usize) -> (String, bool) {
-        let (mut transcript, mut all) =
-            (Transcript::new(stops.iter().map(|it| it.to_string()).collect()), String::new());
+        let (mut detokenizer, mut all) =
+            (Detokenizer::new(stops.iter().map(|it| it.to_string()).collect()), String::new());
         for piece in bytes.chunks(step) {
-            let (text, is_stopped) = transcript.push(piece);
+            let (text, is_stopped) = detokenizer.push(piece);
             all += &text;
             if is_stopped {
-                return (all + &transcript.finish(), true);
+                return (all + &detokenizer.finish(), true);
             }
         }
-        (all + &transcript.finish(), false)
+        (all + &detokenizer.finish(), false)
     }
 
     #[test]
