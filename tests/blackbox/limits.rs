@@ -99,7 +99,10 @@ fn that_on_all_bodies_together() {
         let _ = call.socket().write_all(b"0\r\n\r\n");
         call.finish().status
     });
-    assert_eq!(Vec::from_iter(ends), [[400; 2].as_slice(), &[503; 10]].concat());
+    // An upload's end may still be in the socket when the next begins, so any two may get the room.
+    let mut statuses = Vec::from_iter(ends);
+    statuses.sort_unstable();
+    assert_eq!(statuses, [[400; 2].as_slice(), &[503; 10]].concat());
     assert_serves((upstream, tacho));
 }
 
