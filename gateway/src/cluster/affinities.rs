@@ -69,6 +69,7 @@ impl AffinityTable {
     }
 }
 
+/// Replicas of different releases share these keys, so their names cannot change.
 fn keys(valkey: &Valkey) -> [String; 2] {
-    ["{affinities}:newer", "{affinities}:older"].map(|it| valkey.name(it))
+    ["{homes}:newer", "{homes}:older"].map(|key| valkey.name(key))
 }
