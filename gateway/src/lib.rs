@@ -8,14 +8,8 @@ mod cluster;
 mod config;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod meter;
-mod observe;
-mod protocol;
 mod proxy;
-mod quota;
-mod routing;
 mod server;
-mod store;
 mod telemetry;
 mod transport;
 mod trust;

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join;
 use serde_json::{Value, json};
 
-use crate::chart;
 use crate::figures::{median, percentile, print_heading};
-use crate::mixture;
 use crate::stage::Stage;
 use crate::tacho::{Admin, Tacho};
+use crate::{chart, mixture};
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 

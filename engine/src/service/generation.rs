@@ -10,8 +10,7 @@ use tokio::sync::mpsc::Receiver;
 
 use super::error::{Refusal, Result};
 use crate::metrics::Meters;
-use crate::schedule::Ending;
-use crate::schedule::{Event, Failure, FinishReason, SequenceStats};
+use crate::schedule::{Ending, Event, Failure, FinishReason, SequenceStats};
 use crate::text::{Markup, Piece};
 
 /// Dropping it ends the request at the engine's next step.

@@ -6,15 +6,16 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::id::RequestId;
+use tacho_store::ledger::Running;
+use tacho_store::{AuditEntry, StoredWarning};
 
-use super::extract::{Path, Query};
+use super::error::AdminError;
+use super::extract::{Operator, Path, Query};
 use super::paging::{Latest, Limit, List, Number};
 use super::reply::{Answer, NoContent};
-use crate::meter::id::RequestId;
-use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::Gateway;
-use crate::store::ledger::Running;
-use crate::store::{Actor, AuditEntry, StoredWarning};
 use crate::telemetry::Refused;
 
 #[derive(Deserialize, JsonSchema)]
@@ -47,15 +48,15 @@ pub(super) async fn active(
 
 pub(super) async fn stop(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(id): Path,
-) -> Result<NoContent, ApiError> {
+) -> Result<NoContent, AdminError> {
     let missing = || ApiError::new(Code::NotFound, "No request with that id is running.");
     let request = id.parse().map_err(|_| missing())?;
     // It must not be stopped unless that can be entered in the audit trail.
     gateway.store.require_reachable()?;
     if !gateway.stop_anywhere(request).await {
-        return Err(missing());
+        return Err(missing().into());
     }
     gateway.store.directory.record_action(actor, "request.stop", id).await?;
     Ok(NoContent)

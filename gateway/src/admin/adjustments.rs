@@ -7,19 +7,19 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::time::Timestamp;
+use tacho_core::pricing::Signed;
+use tacho_core::wire::strict::{MAX_COUNT, Whole};
+use tacho_store::ledger::{Adjustment, AdjustmentError, Correction};
 
-use super::extract::{Input, Path, Query};
+use super::error::AdminError;
+use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Name, Time};
 use super::paging::{Latest, List};
 use super::patch::Given;
 use super::reply::{Answer, Created, to_the_end};
-use crate::meter::money::Signed;
-use crate::meter::time::Timestamp;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::strict::{MAX_COUNT, Whole};
 use crate::proxy::Gateway;
-use crate::store::Actor;
-use crate::store::ledger::{Adjustment, AdjustmentError, Correction};
 
 /// How far the caller's clock may be ahead of this one.
 const CLOCK_SLACK: Duration = Duration::from_secs(60);
@@ -47,9 +47,9 @@ pub(super) struct Fields {
 
 pub(super) async fn create(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Input(fields): Input<Fields>,
-) -> Result<Created<Adjustment>, ApiError> {
+) -> Result<Created<Adjustment>, AdminError> {
     let correction = fields.into_correction(&gateway)?;
     let shared = gateway.clone();
     let count = move |correction: &Correction| shared.quotas.adjust(correction);
@@ -77,14 +77,16 @@ pub(super) async fn read(
     Path(id): Path,
 ) -> Answer<Adjustment> {
     let missing = || ApiError::new(Code::NotFound, "There is no adjustment with that id.");
-    gateway.store.ledger.adjustment(id).await?.map(Json).ok_or_else(missing)
+    gateway.store.ledger.adjustment(id).await?.map(Json).ok_or_else(missing).map_err(AdminError)
 }
 
 impl Fields {
-    fn into_correction(self, gateway: &Gateway) -> Result<Correction, ApiError> {
+    fn into_correction(self, gateway: &Gateway) -> Result<Correction, AdminError> {
         let (Given(tokens), Given(cost), Name(tenant)) = (self.tokens, self.cost, self.tenant);
         if tokens.is_none() && cost.is_none() {
-            return Err(ApiError::in_field(Code::MissingField, "tokens", "or 'cost' is required"));
+            return Err(
+                ApiError::in_field(Code::MissingField, "tokens", "or 'cost' is required").into()
+            );
         }
         let zone = gateway.store.directory.zone_of(&tenant).ok_or(AdjustmentError::NoSuchTenant)?;
         let now = Timestamp::from(SystemTime::now());
@@ -94,7 +96,8 @@ impl Fields {
                 Code::InvalidValue,
                 "at",
                 "must be from 1970 until now",
-            ));
+            )
+            .into());
         }
         let [key_id, end_user, model, reference] =
             [self.key_id, self.end_user, self.model, self.reference]
@@ -111,32 +114,5 @@ impl Fields {
             reason: self.reason.0,
             reference,
         })
-    }
-}
-
-impl From<AdjustmentError> for ApiError {
-    fn from(error: AdjustmentError) -> ApiError {
-        match error {
-            AdjustmentError::NoSuchTenant => {
-                ApiError::in_field(Code::NotFound, "tenant", "names no tenant")
-            }
-            AdjustmentError::NoSuchKey => {
-                ApiError::in_field(Code::NotFound, "key_id", "names no key of that tenant")
-            }
-            AdjustmentError::Repeated(id) => ApiError::in_field(
-                Code::AlreadyExists,
-                "reference",
-                format!("is already that of {id}"),
-            ),
-            AdjustmentError::Overflow => ApiError {
-                status: http::StatusCode::CONFLICT,
-                ..ApiError::in_field(
-                    Code::InvalidValue,
-                    "cost",
-                    "or 'tokens' would take a total past what can be kept",
-                )
-            },
-            AdjustmentError::Store(error) => error.into(),
-        }
     }
 }

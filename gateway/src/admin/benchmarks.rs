@@ -8,18 +8,19 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::receipt::{Speed, Word};
+use tacho_core::routing::State as Health;
+use tacho_core::wire::strict::Whole;
+use tacho_store::Benchmark;
 
-use super::extract::{Input, Query};
+use super::error::AdminError;
+use super::extract::{Input, Operator, Query};
 use super::fields::Name;
 use super::openapi::{Describe, Operation};
 use super::paging::{Limit, List, Number};
 use super::reply::{Answer, Created};
-use crate::meter::receipt::{Speed, Word};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::strict::Whole;
 use crate::proxy::Gateway;
-use crate::routing::State as Health;
-use crate::store::{Actor, Benchmark};
 use crate::upstream::{Measured, Model, Workload};
 
 const WORKLOAD: Workload = Workload { prompt_words: 32, max_tokens: Workload::USUAL_TOKENS };
@@ -46,9 +47,9 @@ pub(super) struct Run(Benchmark);
 
 pub(super) async fn run(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Input(order): Input<Order>,
-) -> Result<Run, ApiError> {
+) -> Result<Run, AdminError> {
     let model = gateway.setup().catalog.find(&order.model.0, |_| true).await?;
     let target = choose(&model, order.upstream.map(|it| it.0).as_deref())?;
     let _turn = gateway.benchmarking.try_lock().map_err(|_| ApiError {
@@ -76,7 +77,7 @@ pub(super) async fn run(
         tokens_per_second: Some(tokens_per_second),
     } = reading.speed
     else {
-        return Err(upstream.error(Code::InvalidTokenCount, "generated nothing to measure"));
+        return Err(upstream.error(Code::InvalidTokenCount, "generated nothing to measure").into());
     };
     let benchmark = Benchmark {
         id: Benchmark::new_id(),

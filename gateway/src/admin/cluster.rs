@@ -6,11 +6,10 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Serialize;
+use tacho_store::{Replica, StoreError};
 
 use super::reply::Answer;
 use crate::proxy::Gateway;
-use crate::store::Replica;
-use crate::store::StoreError;
 
 /// On a single node all is null or empty.
 #[derive(Default, Serialize, JsonSchema)]

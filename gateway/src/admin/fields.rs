@@ -2,12 +2,12 @@
 
 use schemars::json_schema;
 use serde::Deserialize;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::calendar::Zone;
+use tacho_core::schema;
+use tacho_store::{Digest, Metadata};
 
 use super::paging::hex_decoded;
-use crate::meter::time::Timestamp;
-use crate::protocol::schema::schema;
-use crate::quota::calendar::Zone;
-use crate::store::{Digest, Metadata};
 
 const MAX_NAME_LENGTH: usize = 256;
 const MAX_MODELS: usize = 1_000;

@@ -7,20 +7,21 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::quota::QuotaStatus;
+use tacho_core::quota::calendar::Zone;
+use tacho_core::quota::limits::Limits;
+use tacho_core::schema;
+use tacho_core::wire::strict::{Object, Whole};
+use tacho_store::{DirectoryError, Key, KeySettings, NewKey, Priority};
 
-use super::extract::{Input, Path, Query};
+use super::error::AdminError;
+use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Models, Name, Notes, Sha256, Time};
 use super::paging::{Limit, List, bad_cursor};
 use super::patch::{Given, narrowed};
 use super::reply::{Answer, Created, to_the_end};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::schema::schema;
-use crate::protocol::strict::{Object, Whole};
 use crate::proxy::Gateway;
-use crate::quota::QuotaStatus;
-use crate::quota::calendar::Zone;
-use crate::quota::limits::Limits;
-use crate::store::{Actor, DirectoryError, Key, KeySettings, NewKey, Priority};
 
 const MAX_OVERLAP_SECONDS: i64 = 366 * 24 * 3600;
 
@@ -85,9 +86,9 @@ impl Fields {
 
 pub(super) async fn create(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Input(Creation(mut fields)): Input<Creation>,
-) -> Result<Created<NewKey>, ApiError> {
+) -> Result<Created<NewKey>, AdminError> {
     let missing = || ApiError::in_field(Code::MissingField, "tenant", "is required");
     let Name(tenant) = fields.tenant.0.take().ok_or_else(missing)?;
     let adopted = fields.key_sha256.0.take().flatten().map(|digest| digest.0);
@@ -95,7 +96,7 @@ pub(super) async fn create(
     fields.apply(&mut settings);
     let key = match gateway.store.directory.create_key(actor, tenant, settings, adopted).await {
         Err(DirectoryError::NoSuchTenant) => {
-            return Err(ApiError::in_field(Code::NotFound, "tenant", "names no tenant"));
+            return Err(ApiError::in_field(Code::NotFound, "tenant", "names no tenant").into());
         }
         created => created?,
     };
@@ -111,7 +112,7 @@ pub(super) async fn list(
 ) -> Answer<List<Key>> {
     let Search { tenant, limit, after } = search;
     if !after.is_empty() && !after.starts_with("key_") {
-        return Err(bad_cursor());
+        return Err(bad_cursor().into());
     }
     let keys = gateway.store.directory.keys(tenant, after, limit.and_one_more()).await?;
     Ok(Json(limit.page(keys, |key| key.id.to_string())))
@@ -133,7 +134,7 @@ pub(super) async fn quota(
 
 pub(super) async fn update(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(id): Path,
     Input(Patch(fields)): Input<Patch>,
 ) -> Answer<Arc<Key>> {
@@ -144,7 +145,8 @@ pub(super) async fn update(
             Code::InvalidValue,
             name,
             "cannot be changed; make another key",
-        ));
+        )
+        .into());
     }
     to_the_end(async move {
         let key = gateway.store.directory.update_key(actor, id, |it| fields.apply(it)).await?;
@@ -156,7 +158,7 @@ pub(super) async fn update(
 
 pub(super) async fn revoke(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(id): Path,
 ) -> Answer<Arc<Key>> {
     Ok(Json(gateway.store.directory.revoke_key(actor, id).await?))
@@ -164,7 +166,7 @@ pub(super) async fn revoke(
 
 pub(super) async fn rotate(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(id): Path,
     Input(rotation): Input<Rotation>,
 ) -> Answer<NewKey> {
@@ -173,10 +175,10 @@ pub(super) async fn rotate(
 }
 
 /// A revoked key is gone, but for its place in the list.
-async fn live_key(gateway: &Gateway, id: String) -> Result<Key, ApiError> {
+async fn live_key(gateway: &Gateway, id: String) -> Result<Key, AdminError> {
     let key = gateway.store.directory.key(id).await?;
     let gone = |at| {
         ApiError::new(Code::NotFound, format!("The key was revoked at {at}. It is still listed."))
     };
-    key.revoked_at.map_or(Ok(key), |at| Err(gone(at)))
+    key.revoked_at.map_or(Ok(key), |at| Err(gone(at).into()))
 }

@@ -5,6 +5,7 @@ mod adjustments;
 mod benchmarks;
 mod cluster;
 mod dashboard;
+mod error;
 mod extract;
 mod fields;
 mod keys;
@@ -30,11 +31,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, Method, Uri};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::headers::bearer_token;
+use tacho_store::AdminTokens;
 
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::headers::bearer_token;
+use self::error::AdminError;
 use crate::proxy::{Gateway, response};
-use crate::store::AdminTokens;
 
 /// Names who makes a change, for the audit trail.
 pub const ACTOR_HEADER: &str = "x-tacho-actor";
@@ -43,12 +45,15 @@ pub const ACTOR_HEADER: &str = "x-tacho-actor";
 pub const SILENT_REPLICAS_HEADER: &str = "x-tacho-silent-replicas";
 
 pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
-    let wrong_method =
-        async || ApiError::new(Code::MethodNotAllowed, "This route does not take that method.");
+    let wrong_method = async || {
+        AdminError(ApiError::new(Code::MethodNotAllowed, "This route does not take that method."))
+    };
     routes::all()
         .router
         .route("/admin/v1/openapi.json", get(async || axum::Json(routes::all().document())))
-        .fallback(async |method: Method, uri: Uri| response::no_such_route(&method, uri.path()))
+        .fallback(async |method: Method, uri: Uri| {
+            AdminError(response::no_such_route(&method, uri.path()))
+        })
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state((gateway.clone(), Arc::new(tokens)), guard))
         .with_state(gateway)
@@ -66,7 +71,7 @@ async fn guard(
         return file;
     }
     if let Err(error) = authorize(&tokens, &request) {
-        return error.into_response();
+        return AdminError(error).into_response();
     }
     // What was changed through another replica a moment ago counts here too.
     if let Some(membership) = &gateway.store.membership

@@ -10,12 +10,12 @@ use http::Method;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
+use tacho_core::api::error::Envelope;
 
-use super::extract::{Input, Path, Query};
+use super::error::AdminError;
+use super::extract::{Input, Operator, Path, Query};
 use super::reply::{Created, NoContent};
-use crate::protocol::api_error::{ApiError, Envelope};
 use crate::proxy::Gateway;
-use crate::store::Actor;
 
 #[derive(Default)]
 pub(super) struct Api {
@@ -150,7 +150,7 @@ impl<T> Describe for State<T> {
     fn describe(_: &mut Operation<'_>) {}
 }
 
-impl Describe for Actor {
+impl Describe for Operator {
     fn describe(operation: &mut Operation<'_>) {
         operation.parameters.push(json!({
             "name": super::ACTOR_HEADER, "in": "header", "schema": {"type": "string"},
@@ -196,7 +196,7 @@ impl<T: JsonSchema> Describe for Input<T> {
     }
 }
 
-impl<T: Describe> Describe for Result<T, ApiError> {
+impl<T: Describe> Describe for Result<T, AdminError> {
     fn describe(operation: &mut Operation<'_>) {
         T::describe(operation);
         operation.fails(503, "The store cannot be used");

@@ -4,9 +4,8 @@ use std::num::NonZeroU32;
 
 use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
-
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::schema::schema;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::schema;
 
 const DEFAULT_LIMIT: u32 = 100;
 const MAX_LIMIT: u32 = 1_000;

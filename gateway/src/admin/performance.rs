@@ -8,18 +8,18 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tacho_core::meter::envelope::{Envelope, Gathering};
+use tacho_core::meter::receipt::{Outcome, Receipt};
+use tacho_core::meter::spread::{MAX_SAMPLES, Samples, Spread};
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::calendar::Zone;
+use tacho_core::wire::strict::Whole;
+use tacho_store::ledger::Filter;
 
 use super::extract::Query;
 use super::fields::Time;
 use super::reply::Answer;
-use crate::meter::envelope::{Envelope, Gathering};
-use crate::meter::receipt::{Outcome, Receipt};
-use crate::meter::spread::{MAX_SAMPLES, Samples, Spread};
-use crate::meter::time::Timestamp;
-use crate::protocol::strict::Whole;
 use crate::proxy::Gateway;
-use crate::quota::calendar::Zone;
-use crate::store::ledger::Filter;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const STEPS: i64 = 60;

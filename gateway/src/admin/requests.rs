@@ -6,17 +6,18 @@ use axum::Json;
 use axum::extract::State;
 use schemars::{JsonSchema, json_schema};
 use serde::Deserialize;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::receipt::{Outcome, Receipt};
+use tacho_core::quota::calendar::Zone;
+use tacho_core::schema;
+use tacho_store::ledger::{Cursor, Filter};
 
+use super::error::AdminError;
 use super::extract::{Path, Query};
 use super::fields::Time;
 use super::paging::{Limit, List, Number};
 use super::reply::Answer;
-use crate::meter::receipt::{Outcome, Receipt};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::schema::schema;
 use crate::proxy::Gateway;
-use crate::quota::calendar::Zone;
-use crate::store::ledger::{Cursor, Filter};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -75,6 +76,7 @@ pub(super) async fn read(
         .await?
         .map(Json)
         .ok_or_else(|| ApiError::new(Code::NotFound, "There is no receipt with that id."))
+        .map_err(AdminError)
 }
 
 impl<After> Search<After> {

@@ -7,20 +7,21 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::quota::QuotaStatus;
+use tacho_core::quota::calendar::Zone;
+use tacho_core::quota::limits::Limits;
+use tacho_core::schema;
+use tacho_core::wire::strict::Object;
+use tacho_store::{DirectoryError, Tenant, TenantSettings, Weight};
 
-use super::extract::{Input, Path, Query};
+use super::error::AdminError;
+use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Models, Name, Notes};
 use super::paging::{ByName, List, hex};
 use super::patch::{Given, narrowed};
 use super::reply::{Answer, Created, NoContent, to_the_end};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::schema::schema;
-use crate::protocol::strict::Object;
 use crate::proxy::Gateway;
-use crate::quota::QuotaStatus;
-use crate::quota::calendar::Zone;
-use crate::quota::limits::Limits;
-use crate::store::{Actor, DirectoryError, Tenant, TenantSettings, Weight};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -58,9 +59,9 @@ impl Fields {
 
 pub(super) async fn create(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Input(Creation(mut fields)): Input<Creation>,
-) -> Result<Created<Arc<Tenant>>, ApiError> {
+) -> Result<Created<Arc<Tenant>>, AdminError> {
     let missing = || ApiError::in_field(Code::MissingField, "name", "is required");
     let Name(name) = fields.name.0.take().ok_or_else(missing)?;
     let mut settings = TenantSettings::default();
@@ -95,7 +96,7 @@ pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(name): Path) 
 
 pub(super) async fn update(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(name): Path,
     Input(Patch(fields)): Input<Patch>,
 ) -> Answer<Arc<Tenant>> {
@@ -104,7 +105,8 @@ pub(super) async fn update(
             Code::InvalidValue,
             "name",
             "cannot be changed, since receipts carry it",
-        ));
+        )
+        .into());
     }
     to_the_end(async move {
         let tenant =
@@ -117,9 +119,9 @@ pub(super) async fn update(
 
 pub(super) async fn delete(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(name): Path,
-) -> Result<NoContent, ApiError> {
+) -> Result<NoContent, AdminError> {
     gateway.store.directory.delete_tenant(actor, name).await?;
     Ok(NoContent)
 }

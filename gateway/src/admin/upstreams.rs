@@ -7,15 +7,15 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Serialize;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::routing::BackendView;
+use tacho_store::Actor;
 use tokio::sync::oneshot;
 
-use super::extract::{Path, Query};
+use super::extract::{Operator, Path, Query};
 use super::paging::{ByName, List, hex};
 use super::reply::{Answer, to_the_end};
-use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::{Gateway, Load, Reload, shutting_down};
-use crate::routing::BackendView;
-use crate::store::Actor;
 use crate::upstream::{self, Catalog, EngineTelemetry, LastError};
 
 #[derive(Serialize, JsonSchema)]
@@ -63,7 +63,7 @@ pub(super) async fn read(
 
 pub(super) async fn drain(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(name): Path,
 ) -> Answer<Upstream> {
     set_drained(gateway, actor, name, true).await
@@ -71,13 +71,16 @@ pub(super) async fn drain(
 
 pub(super) async fn resume(
     State(gateway): State<Arc<Gateway>>,
-    actor: Actor,
+    Operator(actor): Operator,
     Path(name): Path,
 ) -> Answer<Upstream> {
     set_drained(gateway, actor, name, false).await
 }
 
-pub(super) async fn reload(State(gateway): State<Arc<Gateway>>, actor: Actor) -> Answer<Reloaded> {
+pub(super) async fn reload(
+    State(gateway): State<Arc<Gateway>>,
+    Operator(actor): Operator,
+) -> Answer<Reloaded> {
     let (outcome, told) = oneshot::channel();
     let _ = gateway.reloads.send(Reload { actor, outcome }).await;
     told.await.map_err(|_| shutting_down())?.map_err(|cause| {

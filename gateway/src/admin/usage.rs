@@ -9,19 +9,20 @@ use axum::response::{IntoResponse, Response};
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use schemars::{JsonSchema, json_schema};
 use serde::Deserialize;
+use tacho_core::api::error::{ApiError, excerpt};
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::calendar::{Window, Zone};
+use tacho_core::schema;
+use tacho_store::StoreError;
+use tacho_store::ledger::usage::{Dimension, Group, Position, Question, Scope};
 
 use self::table::{Table, UsageReport};
+use super::error::AdminError;
 use super::extract::Query;
 use super::fields::Time;
 use super::openapi::{Describe, Operation};
 use super::paging::{Limit, Number, bad_cursor, hex, hex_decoded};
-use crate::meter::time::Timestamp;
-use crate::protocol::api_error::{ApiError, Code, excerpt};
-use crate::protocol::schema::schema;
 use crate::proxy::Gateway;
-use crate::quota::calendar::{Window, Zone};
-use crate::store::StoreError;
-use crate::store::ledger::usage::{Dimension, Group, Position, Question, ReportError, Scope};
 
 /// Each page is added up afresh, so pages are longer than those of a list.
 const DEFAULT_ROWS: u32 = 1_000;
@@ -79,7 +80,7 @@ pub(super) struct Written {
 pub(super) async fn report(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<Search>,
-) -> Result<Written, ApiError> {
+) -> Result<Written, AdminError> {
     let (format, question) = (search.format, search.into_question()?);
     let (columns, tz) =
         (question.group_by.iter().map(Dimension::to_string).collect(), question.zone.clone());
@@ -152,23 +153,6 @@ schema!(GroupBy, |_| {
     let one = "(tenant|key|key_id|end_user|tag|tag:[^,]+|model|upstream|hour|day|month)";
     json_schema!({"type": "string", "pattern": format!("^({one}(,{one}){{0,{}}})?$", MAX_DIMENSIONS - 1)})
 });
-
-impl From<ReportError> for ApiError {
-    fn from(error: ReportError) -> ApiError {
-        match error {
-            ReportError::TooManyGroups => {
-                let problem =
-                    format!("asks too much: {error}. Narrow the report by time or by tenant");
-                ApiError::in_field(Code::InvalidValue, "group_by", problem)
-            }
-            ReportError::Pruned(_) => {
-                let problem = format!("and 'to' must fall on quarters of an hour, since {error}");
-                ApiError::in_field(Code::InvalidValue, "from", problem)
-            }
-            ReportError::Store(error) => error.into(),
-        }
-    }
-}
 
 impl IntoResponse for Written {
     fn into_response(self) -> Response {

@@ -21,7 +21,7 @@ pub(super) struct Options {
 
 pub(super) fn run(Options { destination, place }: Options) -> anyhow::Result<()> {
     let folder = place.data_dir()?;
-    let size = crate::store::back_up(&folder, &destination)
+    let size = tacho_store::back_up(&folder, &destination)
         .with_context(|| format!("cannot back up {}", folder.display()))?;
     let (from, to, size) = (folder.display(), destination.display(), bytesize::ByteSize(size));
     super::say(format_args!("Copied {from} to {to} ({size})."));

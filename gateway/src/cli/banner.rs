@@ -3,9 +3,10 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use tacho_core::wire::json::quoted;
+use tacho_store::AdminTokens;
+
 use super::place;
-use crate::protocol::json::quoted;
-use crate::store::AdminTokens;
 use crate::upstream::{Catalog, Upstream};
 
 const MODELS_SHOWN: usize = 8;

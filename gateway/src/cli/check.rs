@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::pricing::Price;
 
 use super::source::Source;
 use super::{off_the_runtime, say};
 use crate::config::{ClusterSettings, Config, LogFormat, ModelConfig, OnMissingUsage};
-use crate::meter::money::Price;
-use crate::protocol::api_error::{ApiError, Code};
 use crate::server::Certificates;
 use crate::upstream::probe::{Findings, probe};
 use crate::upstream::{Catalog, Upstream};
@@ -66,7 +66,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
 
 /// Tells whether both can be used.
 async fn report_stores(cluster: &ClusterSettings) -> bool {
-    let postgres = off_the_runtime(|| crate::store::cluster::probe(&cluster.postgres));
+    let postgres = off_the_runtime(|| tacho_store::cluster::probe(&cluster.postgres.for_store()?));
     let postgres = postgres.map_err(anyhow::Error::from).map(|(version, format)| match format {
         0 => format!("{version}, with a database that is new to Tacho"),
         _ => format!("{version}, with a store of format {format}"),

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use pingora_core::server::Fds;
+use tacho_store::{AdminTokens, Store};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -18,7 +19,6 @@ use crate::cluster::Cluster;
 use crate::config::{Config, listen_address};
 use crate::proxy::{Gateway, Setup};
 use crate::server::{Certificates, Listeners, Parts, Predecessor, Server, upgrade_on};
-use crate::store::{AdminTokens, Store};
 use crate::telemetry::{self, Telemetry};
 use crate::upstream::Catalog;
 
@@ -70,7 +70,8 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let catalog = Catalog::new(&config, None)?;
     super::give_back_freed_memory();
     let opening = || format!("cannot open the store in {}", data_dir.display());
-    let store = off_the_runtime(|| Store::open(&data_dir, &config)).with_context(opening)?;
+    let store =
+        off_the_runtime(|| Store::open(&data_dir, &config.for_store()?)).with_context(opening)?;
     let cluster = Cluster::join(config.cluster.as_ref(), &store).await?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;
     if cluster.is_some() && tokens.full.file.is_some() {

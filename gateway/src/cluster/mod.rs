@@ -10,6 +10,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use redis::InfoDict;
+use tacho_core::meter::time::Timestamp;
+use tacho_store::Store;
+use tacho_store::cluster::Membership;
 use tokio::sync::mpsc;
 
 use self::affinities::AffinityTable;
@@ -18,9 +21,6 @@ use self::peers::Peers;
 pub use self::peers::RpcMessage;
 use self::valkey::{Message, Session, Valkey, ValkeyUnavailable};
 use crate::config::{ClusterSettings, ValkeySettings, WithoutValkey};
-use crate::meter::time::Timestamp;
-use crate::store::Store;
-use crate::store::cluster::Membership;
 
 /// Channels.
 const QUESTIONS: &str = "questions";

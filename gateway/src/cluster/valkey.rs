@@ -8,8 +8,10 @@ use anyhow::{Context, ensure};
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, FromRedisValue, InfoDict, PushInfo, RedisError, RedisResult};
-use redis::{ErrorKind, Script, ScriptInvocation};
+use redis::{
+    AsyncConnectionConfig, ErrorKind, FromRedisValue, InfoDict, PushInfo, RedisError, RedisResult,
+    Script, ScriptInvocation,
+};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, mpsc};

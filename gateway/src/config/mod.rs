@@ -8,6 +8,7 @@ mod models;
 mod routing;
 mod secret;
 mod settings;
+mod store;
 mod telemetry;
 mod units;
 mod upstreams;
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Deserialize;
+use tacho_core::api::dialect::BUILTIN;
 
 pub use self::builtin::EngineEntry;
 use self::cluster::ClusterEntry;
@@ -32,7 +34,7 @@ pub use self::routing::Routing;
 pub use self::secret::Secret;
 use self::settings::{Admin, Currency};
 pub use self::settings::{
-    Attribution, Cors, Durability, LedgerSettings, Limits, Log, LogFormat, Timeouts, Tls,
+    Attribution, Cors, LedgerSettings, Limits, Log, LogFormat, Timeouts, Tls,
 };
 use self::telemetry::TelemetryEntry;
 pub use self::telemetry::{Collector, Otlp, TelemetrySettings, TraceExport, Transport};
@@ -41,7 +43,6 @@ use self::upstreams::UpstreamEntry;
 pub use self::upstreams::{OnMissingUsage, OnTruncation, UpstreamConfig};
 use self::warnings::WarningsEntry;
 pub use self::warnings::{WarningSettings, WebhookSettings};
-use crate::protocol::dialect::BUILTIN;
 
 #[derive(Debug)]
 pub struct Config {

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer};
+use tacho_core::pricing::{Money, Price};
+use tacho_core::routing::{Policy, Trigger};
 use toml::Spanned;
 
 use super::UpstreamConfig;
 use super::error::{Problem, check_name, did_you_mean};
-use crate::meter::money::{Money, Price};
-use crate::routing::{Policy, Trigger};
 
 const DEFAULT_MAX_OUTPUT_TOKENS: u32 = 32_768;
 const DEFAULT_TRIGGERS: [Trigger; 3] = [Trigger::Unavailable, Trigger::Error, Trigger::RateLimited];

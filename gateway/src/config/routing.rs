@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use serde::Deserialize;
+use tacho_core::routing::Policy;
 
 use super::units;
-use crate::routing::Policy;
 
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

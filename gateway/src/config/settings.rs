@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, Uri};
 use serde::Deserialize;
+use tacho_store::Durability;
 
 use super::units;
 
@@ -131,16 +132,6 @@ pub struct LedgerSettings {
     pub retention: Option<Duration>,
     /// The label that stored costs were wrongly given.
     pub former_currency: Option<Currency>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Durability {
-    /// A crash loses nothing, and a power cut at most a second.
-    #[default]
-    Normal,
-    /// A reply ends only once its receipt is on the disk.
-    Full,
 }
 
 #[derive(Debug, Deserialize)]

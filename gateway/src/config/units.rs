@@ -6,8 +6,7 @@ use std::time::Duration;
 use http::HeaderName;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-
-use crate::protocol::headers::{CREDENTIALS, obstacle_to_forwarding};
+use tacho_core::api::headers::{CREDENTIALS, obstacle_to_forwarding};
 
 /// Long enough to mean "never", and short enough to add to any instant.
 const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use http::HeaderName;
 use serde::Deserialize;
+use tacho_core::api::dialect::{self, Dialect};
+use tacho_core::api::extras::Extra;
+use tacho_core::api::route::Protocol;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};
 use super::{Endpoint, EngineEntry, Environment, Secret, Timeouts, units};
-use crate::protocol::dialect::{self, Dialect};
-use crate::protocol::extras::Extra;
-use crate::protocol::route::Protocol;
 
 const DEFAULT_QUEUE: u32 = 1_024;
 

@@ -5,11 +5,11 @@ use std::fmt;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
+use tacho_core::quota::limits::Share;
 use toml::Spanned;
 
 use super::error::Problem;
 use super::{Endpoint, Environment, Secret};
-use crate::quota::limits::Share;
 
 #[derive(Clone, Debug)]
 pub struct WarningSettings {

@@ -1,8 +1,9 @@
 //! Where reads fall changes nothing.
 
+use tacho_core::wire::http1;
+use tacho_core::wire::sse::{Frame, Framer};
+
 use super::Choices;
-use crate::protocol::http1;
-use crate::protocol::sse::{Frame, Framer};
 
 pub(super) fn each_frame(stream: &[u8], read: usize, mut visit: impl FnMut(&Frame<'_>)) {
     let mut framer = Framer::new(usize::MAX);

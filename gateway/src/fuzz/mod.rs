@@ -11,7 +11,7 @@ mod requests;
 
 use std::path::Path;
 
-use crate::protocol::json::Scanner;
+use tacho_core::wire::json::Scanner;
 
 pub struct Target {
     pub name: &'static str,
@@ -56,7 +56,7 @@ impl Choices {
 fn assert_json(text: &[u8]) {
     let mut scanner = Scanner::for_reply(text);
     let scanned = scanner.skip().and_then(|()| scanner.finish());
-    let is_too_deep = matches!(scanned, Err(crate::protocol::json::JsonError::TooDeep { .. }));
+    let is_too_deep = matches!(scanned, Err(tacho_core::wire::json::JsonError::TooDeep { .. }));
     assert!(scanned.is_ok() || is_too_deep, "{scanned:?} in {}", String::from_utf8_lossy(text));
 }
 

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::observe::counters::{Figures, Trend};
+use tacho_core::observe::logs::Log;
+use tacho_core::observe::logs::pcie::{Dmon, Link};
 
 use super::Choices;
-use crate::meter::time::Timestamp;
-use crate::observe::counters::{Figures, Trend};
-use crate::observe::logs::Log;
-use crate::observe::logs::pcie::{Dmon, Link};
 
 pub(super) fn logs(input: &[u8]) {
     let (mut choices, text) = Choices::take(input);

@@ -3,19 +3,19 @@
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use tacho_core::api::dialect::{self, ANTHROPIC, COMPATIBLE};
+use tacho_core::api::fault::Fault;
+use tacho_core::api::gatherer::Gatherer;
+use tacho_core::api::injected_filter::InjectedFieldFilter;
+use tacho_core::api::plan::InjectedFields;
+use tacho_core::api::reader::Reader;
+use tacho_core::api::request::Request;
+use tacho_core::api::route::{Protocol, Route};
+use tacho_core::api::translate::{self, Counts, Destination, Translation};
+use tacho_core::meter::{Clock, Expected, Meter};
 
 use super::framing::each_frame;
 use super::{Choices, assert_json};
-use crate::meter::{Clock, Expected, Meter};
-use crate::protocol::dialect::{self, ANTHROPIC, COMPATIBLE};
-use crate::protocol::fault::Fault;
-use crate::protocol::gatherer::Gatherer;
-use crate::protocol::injected_filter::InjectedFieldFilter;
-use crate::protocol::plan::InjectedFields;
-use crate::protocol::reader::Reader;
-use crate::protocol::request::Request;
-use crate::protocol::route::{Protocol, Route};
-use crate::protocol::translate::{self, Counts, Destination, Translation};
 
 pub(super) fn reassembly(input: &[u8]) {
     let (mut choices, stream) = Choices::take(input);

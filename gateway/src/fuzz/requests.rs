@@ -2,15 +2,15 @@
 
 use bytes::Bytes;
 use serde::de::IgnoredAny;
+use tacho_core::api::dialect::{self, Dialect};
+use tacho_core::api::error::Code;
+use tacho_core::api::plan::{CapTerms, Plan, RewriteOptions, Target};
+use tacho_core::api::request::Request;
+use tacho_core::api::route::{Protocol, Route};
+use tacho_core::api::translate::{self, Destination};
+use tacho_core::wire::json::Value;
 
 use super::Choices;
-use crate::protocol::api_error::Code;
-use crate::protocol::dialect::{self, Dialect};
-use crate::protocol::json::Value;
-use crate::protocol::plan::{CapTerms, Plan, RewriteOptions, Target};
-use crate::protocol::request::Request;
-use crate::protocol::route::{Protocol, Route};
-use crate::protocol::translate::{self, Destination};
 
 const DEPTH: u32 = 32;
 const MODEL: &str = "another \"name\"";

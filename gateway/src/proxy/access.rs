@@ -6,12 +6,12 @@ use std::time::SystemTime;
 use http::request::Parts;
 use http::{HeaderMap, Method};
 use smallvec::SmallVec;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::headers::presented_key;
+use tacho_store::Caller;
 
 use super::Gateway;
 use super::route_plan::RoutePlan;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::headers::presented_key;
-use crate::store::Caller;
 use crate::upstream::{Catalog, Model};
 
 /// Whose key the request has, if anyone's.

@@ -1,20 +1,19 @@
 //! What a request asks of its caller's limits.
 
 use http::HeaderMap;
+use tacho_core::api::error::ApiError;
+use tacho_core::api::request::Request;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::pricing::Price;
+use tacho_core::quota::QuotaRequest;
+use tacho_store::Caller;
 
-use super::Gateway;
-use super::access;
 use super::gateway::shutting_down;
 use super::quotas::{Permit, Wait, terms};
 use super::route_plan::{ModelTargets, RoutePlan};
+use super::{Gateway, access};
 use crate::config::Config;
-use crate::meter::id::RequestId;
-use crate::meter::money::Price;
-use crate::meter::time::Timestamp;
-use crate::protocol::api_error::ApiError;
-use crate::protocol::request::Request;
-use crate::quota::QuotaRequest;
-use crate::store::Caller;
 use crate::upstream::Model;
 
 /// One tenant's waiting requests must leave most of the memory for bodies to everyone else.

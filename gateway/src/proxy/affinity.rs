@@ -1,11 +1,12 @@
 //! Which upstream last had a request's conversation, by what any replica remembers.
 
+use tacho_core::api::conversation::PrefixHashes;
+use tacho_core::api::request::Request;
+use tacho_core::routing::Policy;
+
 use super::Gateway;
 use super::route_plan::ModelTargets;
 use crate::config::Config;
-use crate::protocol::conversation::PrefixHashes;
-use crate::protocol::request::Request;
-use crate::routing::Policy;
 
 pub(super) fn policy(config: &Config, model_targets: &ModelTargets) -> Policy {
     model_targets.model.config.policy.unwrap_or(config.routing.policy)

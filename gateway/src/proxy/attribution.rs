@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use http::{HeaderMap, HeaderName};
+use tacho_core::wire::traceparent::Traceparent;
 
 use crate::config;
-use crate::protocol::traceparent::Traceparent;
 
 const USER: HeaderName = HeaderName::from_static("x-tacho-user");
 const SESSION: HeaderName = HeaderName::from_static("x-tacho-session");

@@ -11,11 +11,11 @@ use http::request::Parts;
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::request::Request;
 
 use super::Gateway;
 use crate::config::{Config, Timeouts};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::request::Request;
 
 /// A length that is only announced gets no more room than this before its bytes arrive.
 const MAX_PREALLOCATION: usize = 1 << 20;

@@ -5,19 +5,19 @@ use std::time::Duration;
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
 use serde_json::json;
+use tacho_core::api::dialect::COMPATIBLE;
+use tacho_core::api::error::ApiError;
+use tacho_core::api::headers;
+use tacho_core::api::plan::{Plan, RewriteOptions, Target};
+use tacho_core::api::request::Request;
+use tacho_core::api::route::Route;
+use tacho_core::api::translate::{self, Destination};
+use tacho_core::routing::State;
+use tacho_store::Caller;
 
 use super::body_reader::BodyReader;
 use super::response::{self, Response};
 use super::{Body, Gateway, Setup, access};
-use crate::protocol::api_error::ApiError;
-use crate::protocol::dialect::COMPATIBLE;
-use crate::protocol::headers;
-use crate::protocol::plan::{Plan, RewriteOptions, Target};
-use crate::protocol::request::Request;
-use crate::protocol::route::Route;
-use crate::protocol::translate::{self, Destination};
-use crate::routing::State;
-use crate::store::Caller;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use tacho_core::api::error::{ApiError, Code};
 use tokio::task::coop::has_budget_remaining;
 use tokio::time::Sleep;
 
 use super::downstream::Downstream;
 use super::gateway::shutting_down;
-use crate::protocol::api_error::{ApiError, Code};
 use crate::upstream::{Slot, Upstream};
 
 const NEVER: Duration = Duration::from_secs(3 * 366 * 24 * 3600);

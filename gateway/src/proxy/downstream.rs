@@ -5,17 +5,17 @@ use std::task::Context;
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::responses::ResponseProgress;
+use tacho_core::api::route::Protocol;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::wire::buffer_pool;
 
 use super::Body;
 use super::link::{BodyReceiver, BodySender, Head};
 use super::proxy_error::ProxyError;
 use super::response::{self, Response};
-use crate::meter::id::RequestId;
-use crate::meter::receipt::Receipt;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::buffer_pool;
-use crate::protocol::responses::ResponseProgress;
-use crate::protocol::route::Protocol;
 
 const KEEP_ALIVE_COMMENT: &[u8] = b": keep-alive\n\n";
 const PING: &[u8] = b"event: ping\ndata: {\"type\":\"ping\"}\n\n";

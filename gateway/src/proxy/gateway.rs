@@ -9,6 +9,11 @@ use bytes::Bytes;
 use dashmap::DashMap;
 use http::{Method, StatusCode};
 use serde_json::json;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::QuotaStatus;
+use tacho_store::{Actor, Holder, Store};
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
 use super::handover::Handover;
@@ -18,11 +23,6 @@ use super::quotas::Quotas;
 use super::response;
 use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
-use crate::meter::id::RequestId;
-use crate::meter::time::Timestamp;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::quota::QuotaStatus;
-use crate::store::{Actor, Holder, Store, StoreError};
 use crate::telemetry::Telemetry;
 use crate::upstream::Catalog;
 
@@ -203,24 +203,6 @@ impl Gateway {
         } else {
             Ok(())
         }
-    }
-}
-
-impl From<StoreError> for ApiError {
-    /// The cause goes to the log, since it may name paths that a client has no business with.
-    fn from(error: StoreError) -> ApiError {
-        // The outage is in the log already.
-        if let StoreError::Unreachable(_) = error {
-            let message = "PostgreSQL cannot be reached, so this cannot be done now.";
-            return ApiError::new(Code::StoreUnavailable, message);
-        }
-        // It is usual for a while after an outage.
-        if let StoreError::Behind = error {
-            let message = format!("This cannot be told yet: {error}.");
-            return ApiError::new(Code::LedgerUnavailable, message);
-        }
-        log::error!("the store failed: {error}");
-        ApiError::new(Code::LedgerUnavailable, "The gateway's store failed. Its log has the cause.")
     }
 }
 

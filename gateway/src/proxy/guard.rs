@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use tacho_core::api::error::Code;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::{Failure, Outcome, Receipt};
+use tacho_core::meter::time::milliseconds;
+use tacho_store::ledger::Recorded;
 use tokio::task::JoinHandle;
 
 use super::Gateway;
 use super::link::CancelHandle;
 use super::quotas::Permit;
-use crate::meter::id::RequestId;
-use crate::meter::receipt::{Failure, Outcome, Receipt};
-use crate::meter::time::milliseconds;
-use crate::protocol::api_error::Code;
-use crate::store::ledger::Recorded;
 use crate::telemetry::Trace;
 use crate::upstream::Stake;
 

@@ -9,13 +9,13 @@ use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use http::request::Parts;
 use hyper_util::rt::TokioIo;
+use tacho_core::api::error::ApiError;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
 use super::Body;
 use super::gateway::shutting_down;
 use super::response::Response;
-use crate::protocol::api_error::ApiError;
 
 #[derive(Default)]
 pub struct Handover {

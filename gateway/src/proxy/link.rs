@@ -7,9 +7,9 @@ use std::task::{Context, Poll, Waker};
 use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use parking_lot::Mutex;
+use tacho_core::api::error::Code;
 
 use super::memory::Reservation;
-use crate::protocol::api_error::Code;
 
 /// How far an upstream may be read ahead of a slow client, on top of the socket's own buffers.
 const READ_AHEAD_BYTES: usize = 64 * 1024;

@@ -3,12 +3,12 @@
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::route::Protocol;
+use tacho_store::Caller;
 
 use super::response::{self, Response};
 use super::{Body, Gateway, access};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::route::Protocol;
-use crate::store::Caller;
 use crate::upstream::Model;
 
 pub(super) enum Lookup {

@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
-
-use crate::protocol::api_error::{ApiError, Code};
+use tacho_core::api::error::{ApiError, Code};
 
 pub(super) struct Memory {
     used: AtomicUsize,

@@ -35,6 +35,11 @@ use http::Method;
 use http::request::Parts;
 use http_body_util::Full;
 use hyper::body::Incoming;
+use tacho_core::api::error::ApiError;
+use tacho_core::api::request::Request;
+use tacho_core::api::route::Route;
+use tacho_core::meter::id::RequestId;
+use tacho_store::Caller;
 
 use self::admission::Admission;
 use self::attribution::Attribution;
@@ -48,11 +53,6 @@ pub use self::link::{Sent, Shortcut, WantsShortcut};
 use self::lookups::Lookup;
 pub use self::peers::Load;
 use self::response::Response;
-use crate::meter::id::RequestId;
-use crate::protocol::api_error::ApiError;
-use crate::protocol::request::Request;
-use crate::protocol::route::Route;
-use crate::store::Caller;
 use crate::telemetry::Refusal;
 
 /// Answers one request to the proxy listener.

@@ -7,15 +7,15 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tacho_core::api::error::ApiError;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+use tacho_store::StoreError;
+use tacho_store::ledger::Running;
 use tokio::sync::Semaphore;
 
 use super::Gateway;
 use crate::cluster::{Cluster, ClusterEvent};
-use crate::meter::id::RequestId;
-use crate::meter::receipt::Receipt;
-use crate::protocol::api_error::ApiError;
-use crate::store::StoreError;
-use crate::store::ledger::Running;
 use crate::telemetry::Refused;
 
 /// A replica that has frozen is waited for so long. One that has died is not.

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use tacho_core::api::dialect::COMPATIBLE;
+use tacho_core::api::error::ApiError;
+use tacho_core::api::extras::Asked;
+use tacho_core::api::request::Request;
+use tacho_core::api::route::Route;
+use tacho_core::api::translate::{self, Destination};
+use tacho_store::Caller;
 
 use super::access::open_targets;
 use super::route_plan::{ModelTargets, RoutePlan};
 use crate::config::Config;
-use crate::protocol::api_error::ApiError;
-use crate::protocol::dialect::COMPATIBLE;
-use crate::protocol::extras::Asked;
-use crate::protocol::request::Request;
-use crate::protocol::route::Route;
-use crate::protocol::translate::{self, Destination};
-use crate::store::Caller;
 use crate::upstream::{Catalog, Model};
 
 /// Everywhere that the request may go. A fallback that it may not use is left out.

@@ -2,17 +2,17 @@
 
 use bytes::Bytes;
 use http::StatusCode;
+use tacho_core::api::dialect::Dialect;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::fault::{Cause, Fault};
+use tacho_core::api::responses::ResponseProgress;
+use tacho_core::api::route::Protocol;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Outcome;
+use tacho_core::routing::Trigger;
+use tacho_core::wire::sse;
 
 use super::response;
-use crate::meter::id::RequestId;
-use crate::meter::receipt::Outcome;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::Dialect;
-use crate::protocol::fault::{Cause, Fault};
-use crate::protocol::responses::ResponseProgress;
-use crate::protocol::route::Protocol;
-use crate::protocol::sse;
-use crate::routing::Trigger;
 use crate::upstream::Upstream;
 
 /// Anthropic's status for being overloaded, which its clients have an exception for.

@@ -4,13 +4,13 @@ use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use serde::Serialize;
+use tacho_core::api::error::{ApiError, Code, excerpt};
+use tacho_core::api::headers::ANTHROPIC_VERSION;
+use tacho_core::api::route::{Protocol, Route};
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
 
 use super::Body;
-use crate::meter::id::RequestId;
-use crate::meter::receipt::Receipt;
-use crate::protocol::api_error::{ApiError, Code, excerpt};
-use crate::protocol::headers::ANTHROPIC_VERSION;
-use crate::protocol::route::{Protocol, Route};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-tacho-request-id");
 const TTFT_MS: HeaderName = HeaderName::from_static("x-tacho-ttft-ms");

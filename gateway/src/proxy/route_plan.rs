@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use rand::seq::SliceRandom;
 use smallvec::SmallVec;
+use tacho_core::pricing::Price;
+use tacho_core::routing::{BackendId, Candidate, State, Trigger};
 
-use crate::meter::money::Price;
-use crate::routing::{BackendId, Candidate, State, Trigger};
 use crate::upstream::{Model, Upstream};
 
 /// The model that was asked for, and then its fallbacks.

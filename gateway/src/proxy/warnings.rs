@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tacho_core::api::error::ApiError;
+use tacho_store::{Holder, Warning};
+
 use super::Gateway;
 use crate::config::WarningSettings;
-use crate::protocol::api_error::ApiError;
-use crate::store::{Holder, Warning};
 use crate::telemetry::Webhook;
 
 const INTERVAL: Duration = Duration::from_millis(500);

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use arc_swap::ArcSwap;
+use tacho_core::api::error::{ApiError, Code};
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::Timeouts;
-use crate::protocol::api_error::{ApiError, Code};
 
 /// Beyond the limit, so many more are kept for long enough to be told why. Any others are closed at once.
 const MAX_REFUSED: usize = 256;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use arc_swap::ArcSwapOption;
+use tacho_core::api::error::ApiError;
+use tacho_core::meter::id::RequestId;
 use tower::{Layer, ServiceExt};
 use tower_http::cors::CorsLayer;
 
@@ -13,8 +15,6 @@ use super::limiter::{ConnectionLimiter, Rules};
 use super::tls::Certificates;
 use super::{cors, listener};
 use crate::config::Config;
-use crate::meter::id::RequestId;
-use crate::protocol::api_error::ApiError;
 use crate::proxy::{self, Gateway};
 use crate::telemetry::Refusal;
 

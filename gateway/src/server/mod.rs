@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use tacho_store::{Actor, AdminTokens};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 
@@ -36,7 +37,6 @@ pub use self::tls::Certificates;
 use self::upgrade::{ControlSocket, NewProcess};
 pub use self::upgrade::{Predecessor, upgrade_on};
 use crate::proxy::{self, Gateway, Reload};
-use crate::store::{Actor, AdminTokens};
 
 /// How long stopped requests get to write their receipts and tell their clients.
 const LAST_WORDS: Duration = Duration::from_secs(2);

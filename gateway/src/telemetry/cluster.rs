@@ -7,10 +7,10 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use tacho_core::meter::time::Timestamp;
+use tacho_store::ledger::Waiting;
 
 use super::labels::add;
-use crate::meter::time::Timestamp;
-use crate::store::ledger::Waiting;
 
 pub struct ReplicaFigures {
     pub is_postgres_up: bool,

@@ -10,9 +10,9 @@ use std::time::{Duration, SystemTime};
 pub use ::log::Level;
 use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
+use tacho_core::meter::time::Timestamp;
 
 use crate::config::LogFormat;
-use crate::meter::time::Timestamp;
 
 const MAX_BUFFERED_BYTES: usize = 4 << 20;
 

@@ -13,6 +13,11 @@ mod webhook;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::{Outcome, Receipt};
+use tacho_store::{Key, Warning};
+
 pub use self::cluster::ReplicaFigures;
 use self::log::{Level, Line};
 use self::otlp::Exporter;
@@ -24,10 +29,6 @@ use self::rings::Rings;
 pub use self::rings::Snapshot;
 pub use self::webhook::Webhook;
 use crate::config::Config;
-use crate::meter::id::RequestId;
-use crate::meter::receipt::{Outcome, Receipt};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::store::{Key, Warning};
 
 pub struct Telemetry {
     pub metrics: Metrics,

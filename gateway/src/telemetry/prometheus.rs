@@ -9,15 +9,15 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use tacho_core::meter::receipt::{Receipt, Word};
+use tacho_core::quota::QuotaStatus;
+use tacho_core::quota::limits::{Amount, Budget};
+use tacho_core::routing::BackendView;
+use tacho_store::Warning;
 
 use super::labels::{Name, add};
 use super::otlp::Losses;
 use super::upstreams::UpstreamMetrics;
-use crate::meter::receipt::{Receipt, Word};
-use crate::quota::QuotaStatus;
-use crate::quota::limits::{Amount, Budget};
-use crate::routing::BackendView;
-use crate::store::Warning;
 
 const TTFT_BUCKETS: [f64; 19] = [
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,

@@ -7,12 +7,12 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tacho_core::api::error::excerpt;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Word;
+use tacho_core::meter::time::Timestamp;
 
 use super::Refusal;
-use crate::meter::id::RequestId;
-use crate::meter::receipt::Word;
-use crate::meter::time::Timestamp;
-use crate::protocol::api_error::excerpt;
 
 const CAPACITY: usize = 1_000;
 const MAX_MESSAGE_BYTES: usize = 1_000;

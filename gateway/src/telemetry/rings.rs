@@ -6,9 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
-
-use crate::meter::receipt::{Receipt, TokenSource, Word};
-use crate::meter::time::Timestamp;
+use tacho_core::meter::receipt::{Receipt, TokenSource, Word};
+use tacho_core::meter::time::Timestamp;
 
 const RING_CAPACITY: usize = 256;
 

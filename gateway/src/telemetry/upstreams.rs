@@ -6,10 +6,10 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use strum::VariantArray;
+use tacho_core::meter::receipt::{Receipt, Word};
+use tacho_core::routing::{BackendView, State};
 
 use super::labels::{Name, add};
-use crate::meter::receipt::{Receipt, Word};
-use crate::routing::{BackendView, State};
 
 type ByUpstream<M> = Family<[(&'static str, Name); 1], M>;
 

@@ -6,12 +6,12 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ring::hmac;
 use serde_json::json;
+use tacho_core::meter::time::Timestamp;
+use tacho_engine::web;
+use tacho_store::{StoreError, StoredWarning, Warning, Warnings};
 
 use super::Metrics;
 use crate::config::WebhookSettings;
-use crate::meter::time::Timestamp;
-use crate::store::{StoreError, StoredWarning, Warning, Warnings};
-use tacho_engine::web;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::{Clock, Reading};
+
 use super::Upstream;
 use super::own_call::OwnCall;
-use crate::meter::{Clock, Reading};
-use crate::protocol::api_error::{ApiError, Code};
 
 /// Each is one token in the usual vocabularies.
 const WORDS: [&str; 16] = [

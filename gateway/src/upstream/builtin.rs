@@ -22,3 +22,12 @@ pub(super) fn connect(engine: Arc<Engine>) -> DuplexStream {
     tokio::spawn(server.max_buf_size(PIPE_BYTES).serve_connection(TokioIo::new(theirs), service));
     ours
 }
+
+#[cfg(test)]
+mod tests {
+    /// The table of dialects cannot import the engine, so it repeats the name.
+    #[test]
+    fn the_dialect_knows_the_engine_by_its_owner() {
+        assert_eq!(tacho_core::api::dialect::BUILTIN.owner, Some(tacho_engine::OWNER));
+    }
+}

@@ -9,12 +9,12 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tacho_core::api::dialect::with_default_tag;
+use tacho_core::api::error::{ApiError, Code, excerpt};
+use tacho_core::routing::{HealthEvent, State};
 
 use super::{Dispatcher, Experience, SetupError, Surroundings, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
-use crate::protocol::api_error::{ApiError, Code, excerpt};
-use crate::protocol::dialect::with_default_tag;
-use crate::routing::{HealthEvent, State};
 use crate::trust::SystemRoots;
 
 /// Model names become metric labels, so upstreams may not invent them without end.

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::routing::{HealthEvent, State};
 
 use super::Upstream;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::routing::{HealthEvent, State};
 
 const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
 

@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use smallvec::SmallVec;
+use tacho_core::wire::buffer_pool;
+use tacho_core::wire::http1::{self, Framing, Head, NotHttp};
 use tokio::io::ReadBuf;
 
-use crate::protocol::buffer_pool;
-use crate::protocol::http1::{self, Framing, Head, NotHttp};
 use crate::transport::Stamped;
 
 const READ_BYTES: usize = 32 * 1024;

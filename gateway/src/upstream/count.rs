@@ -3,10 +3,10 @@
 use bytes::Bytes;
 use http::{HeaderMap, Uri};
 use serde_json::{Value, json};
+use tacho_core::api::dialect::Counter;
+use tacho_core::api::route::Route;
 
 use super::Upstream;
-use crate::protocol::dialect::Counter;
-use crate::protocol::route::Route;
 
 /// Enough for the ids of some millions of tokens.
 const MAX_REPLY_BYTES: usize = 32 << 20;

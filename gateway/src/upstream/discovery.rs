@@ -8,14 +8,14 @@ use arc_swap::ArcSwapOption;
 use http::StatusCode;
 use parking_lot::Mutex;
 use serde_json::Value;
+use tacho_core::api::dialect::{
+    COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA, is_name_of,
+};
+use tacho_core::api::error::{ApiError, Code};
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
 use crate::config::{Endpoint, is_valid_name};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::{
-    COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA, is_name_of,
-};
 
 const MAX_MODELS: usize = 1024;
 

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
-
-use crate::protocol::conversation::PrefixHashes;
-use crate::routing::{
+use tacho_core::api::conversation::PrefixHashes;
+use tacho_core::routing::{
     Affinity, AffinityTable, BackendId, BackendSettings, BackendView, Balancer, HealthEvent, Place,
     Reason, RouteRequest, Ticket, Trigger, Verdict, Wake,
 };
+use tokio::sync::oneshot;
 
 /// It outlives reloads.
 #[derive(Default)]

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-
-use crate::protocol::workarounds::{Shape, Workarounds};
+use tacho_core::api::workarounds::{Shape, Workarounds};
 
 /// An account may be verified, or an engine upgraded, so what was refused is tried again after this long.
 const REMEMBERED_FOR: Duration = Duration::from_secs(3_600);

@@ -3,10 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use tacho_core::api::extras::Extra;
+use tacho_core::api::plan::RewriteOptions;
+
 use super::Upstream;
 use crate::config::is_private_address;
-use crate::protocol::extras::Extra;
-use crate::protocol::plan::RewriteOptions;
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(30);
 

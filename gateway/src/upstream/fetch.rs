@@ -5,9 +5,9 @@ use std::time::Duration;
 use http::{HeaderMap, StatusCode, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
+use tacho_core::api::error::ApiError;
 
 use super::{Outgoing, Upstream};
-use crate::protocol::api_error::ApiError;
 
 const MAX_BYTES: usize = 8 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 use schemars::JsonSchema;
 use serde::Serialize;
+use tacho_core::api::error::Code;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::time::Timestamp;
 
 use super::Upstream;
-use crate::meter::id::RequestId;
-use crate::meter::time::Timestamp;
-use crate::protocol::api_error::Code;
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct LastError {

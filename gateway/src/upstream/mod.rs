@@ -31,6 +31,11 @@ use bytes::Bytes;
 use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Uri};
 use parking_lot::Mutex;
+use tacho_core::api::dialect::{CacheScope, Dialect, KeyHeader};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
+use tacho_core::api::route::{Protocol, Route};
+use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, web};
 
 pub use self::answer::{Answer, AnswerBody, ReadError};
@@ -49,11 +54,6 @@ use self::scrape::Scraper;
 pub use self::scrape::{EngineTelemetry, Stake};
 pub use self::socket::Dialler;
 use crate::config::{Routing, UpstreamConfig};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::{CacheScope, Dialect, KeyHeader};
-use crate::protocol::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
-use crate::protocol::route::{Protocol, Route};
-use crate::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 
 pub struct Upstream {
     pub config: UpstreamConfig,

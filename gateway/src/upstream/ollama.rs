@@ -5,11 +5,11 @@
 
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
+use tacho_core::api::dialect::ListedModel;
+use tacho_core::api::fit_check::{FitCheck, PromptFit};
 
 use super::Upstream;
 use super::fetch::Fetched;
-use crate::protocol::dialect::ListedModel;
-use crate::protocol::fit_check::{FitCheck, PromptFit};
 
 /// Each costs Ollama a read of the model's file, so the rest wait for a later discovery.
 const MAX_SHOWN_AT_ONCE: usize = 32;

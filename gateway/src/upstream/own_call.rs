@@ -3,19 +3,19 @@
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
+use tacho_core::api::counts::Usage;
+use tacho_core::api::dialect::{COMPATIBLE, Dialect};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::fault::Fault;
+use tacho_core::api::plan::{Plan, Target};
+use tacho_core::api::reader::{Event, Opening, Reader};
+use tacho_core::api::reply::{Malformed, Reply};
+use tacho_core::api::request::Request;
+use tacho_core::api::route::Route;
+use tacho_core::meter::Meter;
+use tacho_core::wire::sse::{BOM, Framer};
 
 use super::{Answer, Connection, Upstream};
-use crate::meter::Meter;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::counts::Usage;
-use crate::protocol::dialect::{COMPATIBLE, Dialect};
-use crate::protocol::fault::Fault;
-use crate::protocol::plan::{Plan, Target};
-use crate::protocol::reader::{Event, Opening, Reader};
-use crate::protocol::reply::{Malformed, Reply};
-use crate::protocol::request::Request;
-use crate::protocol::route::Route;
-use crate::protocol::sse::{BOM, Framer};
 
 const MAX_EVENT_BYTES: usize = 4 << 20;
 const MAX_REPLY_BYTES: usize = 64 << 20;

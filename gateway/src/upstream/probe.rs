@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use tacho_core::api::dialect::Dialect;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::reply::Reply;
+use tacho_core::api::route::Route;
+use tacho_core::meter::Clock;
+use tacho_core::meter::receipt::Flag;
 
 use super::Upstream;
 use super::own_call::OwnCall;
-use crate::meter::Clock;
-use crate::meter::receipt::Flag;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::Dialect;
-use crate::protocol::reply::Reply;
-use crate::protocol::route::Route;
 
 /// A first token may have no text, as `<think>` has none. So many get past those.
 const TOKENS_TO_SEE_TEXT: u32 = 16;

@@ -2,9 +2,9 @@
 
 use http::HeaderMap;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use tacho_core::wire::json::escaped;
 
 use crate::config::UpstreamConfig;
-use crate::protocol::json::escaped;
 
 /// A shorter value would be found by chance in ordinary words.
 const SHORTEST_SECRET: usize = 6;

@@ -9,14 +9,14 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Serialize;
+use tacho_core::api::dialect::ContextSource;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::observe::counters::{Comparison, Figures, Moment, Trend};
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
 use super::socket::Dialler;
 use crate::config::Endpoint;
-use crate::meter::time::Timestamp;
-use crate::observe::counters::{Comparison, Figures, Moment, Trend};
-use crate::protocol::dialect::ContextSource;
 
 /// An engine that has no metrics may yet be restarted with them.
 const INTERVAL_WITHOUT_METRICS: Duration = Duration::from_secs(60);

@@ -7,12 +7,11 @@ use schemars::{JsonSchema, json_schema};
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use strum::VariantArray;
-
-use crate::meter::money::{Money, Sum};
-use crate::meter::totals::{Measure, Totals};
-use crate::protocol::schema::schema;
-use crate::quota::calendar::Zone;
-use crate::store::ledger::usage::Row;
+use tacho_core::meter::totals::{Measure, Totals};
+use tacho_core::pricing::{Money, Sum};
+use tacho_core::quota::calendar::Zone;
+use tacho_core::schema;
+use tacho_store::ledger::usage::Row;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct UsageReport {

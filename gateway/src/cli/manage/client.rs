@@ -5,14 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
+use tacho_engine::web;
+use tacho_store::AdminTokens;
 
 use super::table::plain;
 use crate::admin::{ACTOR_HEADER, SILENT_REPLICAS_HEADER};
 use crate::cli::place::Place;
 use crate::cli::source::environment;
 use crate::proxy::response::NO_SUCH_ROUTE;
-use crate::store::AdminTokens;
-use tacho_engine::web;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_REPLY_BYTES: u64 = 1 << 30;

@@ -2,12 +2,12 @@
 
 use anyhow::Context;
 use serde_json::{Value, json};
+use tacho_store::cluster::import;
 
 use super::Common;
 use super::client::Target;
 use super::table::{Column, cell, table};
 use crate::config::LogFormat;
-use crate::store::cluster::import;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -65,9 +65,9 @@ fn status(cluster: &Value) -> String {
 fn move_in(common: &Common) -> anyhow::Result<()> {
     let (config, folder) = (common.place.config_of_stores()?, common.place.data_dir()?);
     crate::telemetry::log::start(LogFormat::Text)?;
-    let settings =
-        config.cluster.as_ref().context("name a file that has [cluster], with --config")?;
-    let copied = import(&folder, &config, settings)
+    let settings = config.for_store()?;
+    let replica = settings.replica.context("name a file that has [cluster], with --config")?;
+    let copied = import(&folder, &settings.currency, &replica.postgres)
         .with_context(|| format!("cannot import {}", folder.display()))?;
     let rows = copied
         .as_ref()

@@ -3,12 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Map, Value, json};
+use tacho_core::meter::time::Timestamp;
 
 use super::client::Target;
 use super::limits::{LimitFlags, limits_column, models_column, quota_status};
 use super::table::{Column, cell, details, table};
 use super::{Common, body, json_value, model_list, or_none};
-use crate::meter::time::Timestamp;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

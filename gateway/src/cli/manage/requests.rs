@@ -5,12 +5,12 @@ use std::time::Duration;
 use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
 use strum::VariantNames;
+use tacho_core::meter::receipt::Outcome;
 
 use super::client::{Client, Target, Unreachable};
 use super::table::{Column, Table, cell, items, table};
 use super::{Common, Filters};
 use crate::cli::{is_heard, say};
-use crate::meter::receipt::Outcome;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
 

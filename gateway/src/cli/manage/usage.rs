@@ -3,12 +3,12 @@
 use jiff::ToSpan;
 use jiff::civil::Date;
 use serde_json::Value;
+use tacho_store::ledger::usage::Dimension;
 
 use super::client::{Client, Target};
 use super::table::{Column, cell, details, items, table};
 use super::{Common, body};
 use crate::cli::say;
-use crate::store::ledger::usage::Dimension;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

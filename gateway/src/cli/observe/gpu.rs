@@ -5,9 +5,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use serde::Serialize;
+use tacho_core::observe::logs::pcie::Link;
 
 use super::source::Program;
-use crate::observe::logs::pcie::Link;
 
 /// The generation drops while a GPU is idle, so its maximum is asked for. The width is the current
 /// one, since a card of 16 lanes may sit in a slot of 4.

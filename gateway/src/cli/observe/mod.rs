@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use serde::Serialize;
+use tacho_core::observe::logs::Log;
+use tacho_core::observe::logs::pcie::{Dmon, Link, PcieReport};
+use tacho_core::observe::logs::report::LogReport;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use self::source::{Piece, Source};
-use crate::observe::logs::Log;
-use crate::observe::logs::pcie::{Dmon, Link, PcieReport};
-use crate::observe::logs::report::LogReport;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 
+use tacho_core::meter::spread::Spread;
+use tacho_core::observe::logs::pcie::{GpuTraffic, PcieReport, Traffic};
+use tacho_core::observe::logs::report::{Buffer, LineCounts, LogReport, PrefixReuse, RunReport};
+
 use super::Report;
 use super::gpu::Memory;
-use crate::meter::spread::Spread;
-use crate::observe::logs::pcie::{GpuTraffic, PcieReport, Traffic};
-use crate::observe::logs::report::{Buffer, LineCounts, LogReport, PrefixReuse, RunReport};
 
 pub(super) fn text(Report { log, nvidia_smi_vram, pcie }: &Report) -> String {
     let mut parts = Vec::from_iter(log.runs.iter().map(run));

@@ -14,6 +14,12 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
+use tacho_core::meter::id::RequestId;
+use tacho_core::quota::calendar::Zone;
+use tacho_core::quota::{Grant, Holding, Spend, View};
+use tacho_store::Directory;
+use tacho_store::cluster::Membership;
+use tacho_store::ledger::Ledger;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -21,12 +27,6 @@ use tokio::time::{sleep, timeout};
 use self::scripts::{Kind, Reply, Scripts, Verdict};
 pub use self::scripts::{Owner, Query};
 use super::valkey::{Valkey, ValkeyUnavailable};
-use crate::meter::id::RequestId;
-use crate::quota::calendar::Zone;
-use crate::quota::{Grant, Holding, Spend, View};
-use crate::store::Directory;
-use crate::store::cluster::Membership;
-use crate::store::ledger::Ledger;
 
 /// For a new epoch to warm up, or for the lock of a replica that has died to run out.
 const TIMEOUT: Duration = Duration::from_secs(6);

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
+use tacho_core::quota::Spend;
+use tacho_core::quota::calendar::{Windows, Zone};
+
 use super::{Counters, Owner, Unavailable};
 use crate::cluster::valkey::ValkeyUnavailable;
-use crate::quota::Spend;
-use crate::quota::calendar::{Windows, Zone};
 
 /// A third of the time for which `lock.lua` gives the lock.
 const LOCK_RENEWAL: Duration = Duration::from_secs(1);

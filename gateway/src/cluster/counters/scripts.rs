@@ -4,13 +4,13 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use redis::{FromRedisValue, Script, ScriptInvocation};
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::calendar::{Windows, Zone};
+use tacho_core::quota::limits::{Amount, Limits, Positive};
+use tacho_core::quota::{Counted, Grant, Holding, QuotaRequest, Spend, View};
 
 use crate::cluster::RELEASED;
 use crate::cluster::valkey::{Valkey, ValkeyUnavailable};
-use crate::meter::time::Timestamp;
-use crate::quota::calendar::{Windows, Zone};
-use crate::quota::limits::{Amount, Limits, Positive};
-use crate::quota::{Counted, Grant, Holding, QuotaRequest, Spend, View};
 
 macro_rules! script {
     ($first_line:literal, $file:literal) => {

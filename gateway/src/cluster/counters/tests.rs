@@ -5,14 +5,14 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use serde_json::json;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::pricing::{Billable, Money, Price};
+use tacho_core::quota::limits::Limits;
+use tacho_core::quota::{Denial, EffectiveLimits, Now, OwnLimits, QuotaRequest, QuotaState};
 
 use super::*;
 use crate::cluster::valkey::Session;
 use crate::config::Config;
-use crate::meter::money::{Billable, Money, Price};
-use crate::meter::time::Timestamp;
-use crate::quota::limits::Limits;
-use crate::quota::{Denial, EffectiveLimits, Now, OwnLimits, QuotaRequest, QuotaState};
 
 const KEYS: [&str; 3] = ["a", "b", "c"];
 const PRICE: Price = Price {

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::{Holding, Spend};
+use tacho_store::ledger::Shipped;
 use tokio::sync::mpsc;
 
 use super::Counters;
 use super::scripts::Kind;
 use crate::cluster::valkey::ValkeyUnavailable;
-use crate::meter::time::Timestamp;
-use crate::quota::{Holding, Spend};
-use crate::store::ledger::Shipped;
 
 /// A script holds up all of Valkey, so none is given more than takes a millisecond or two.
 const REQUESTS_AT_ONCE: usize = 250;

@@ -4,17 +4,17 @@ use std::pin::pin;
 use std::time::Instant;
 
 use bytes::Bytes;
+use tacho_core::api::dialect::Dialect;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::headers;
+use tacho_core::api::plan::{CapTerms, Plan, Target};
+use tacho_core::api::request::Request;
+use tacho_core::api::route::{Protocol, Route};
+use tacho_core::api::translate::{self, Destination, Translated, Translation};
+use tacho_core::api::workarounds::Edit;
+use tacho_core::meter::Meter;
 
 use super::{Call, Exchange, ReplayableRequest};
-use crate::meter::Meter;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::Dialect;
-use crate::protocol::headers;
-use crate::protocol::plan::{CapTerms, Plan, Target};
-use crate::protocol::request::Request;
-use crate::protocol::route::{Protocol, Route};
-use crate::protocol::translate::{self, Destination, Translated, Translation};
-use crate::protocol::workarounds::Edit;
 use crate::proxy::admission::wanted_cap;
 use crate::proxy::relay::unix_seconds;
 use crate::upstream::{Answer, Connection, SendError};

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::join_all;
 use http::HeaderMap;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::headers::retry_after;
+use tacho_core::api::route::Route;
+use tacho_core::routing::{HealthEvent, State, Trigger};
 
 use super::place::Placed;
 use super::{Call, Exchange, ReplayableRequest};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::headers::retry_after;
-use crate::protocol::route::Route;
 use crate::proxy::proxy_error::ProxyError;
 use crate::proxy::route_plan::ModelTargets;
-use crate::routing::{HealthEvent, State, Trigger};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -211,7 +211,7 @@ impl Exchange {
             );
             ApiError::new(Code::QueueFull, message)
         } else {
-            let describe = |view: crate::routing::BackendView| match (view.state, view.cause) {
+            let describe = |view: tacho_core::routing::BackendView| match (view.state, view.cause) {
                 (State::Down, Some(cause)) => format!(" {cause}"),
                 (state, _) => format!(" Upstream '{}' is {}.", view.name, <&str>::from(state)),
             };

@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
+use tacho_core::api::workarounds::Edit;
+use tacho_core::meter::Reading;
+
 use super::{Call, Exchange};
-use crate::meter::Reading;
-use crate::protocol::workarounds::Edit;
 use crate::proxy::proxy_error::ProxyError;
 
 impl Exchange {

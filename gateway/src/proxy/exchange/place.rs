@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use tacho_core::api::error::ApiError;
+use tacho_core::routing::{Customer, Reason, RouteRequest, Trigger};
+use tacho_store::Priority;
+
 use super::{Exchange, ReplayableRequest};
-use crate::protocol::api_error::ApiError;
 use crate::proxy::{access, affinity};
-use crate::routing::{Customer, Reason, RouteRequest, Trigger};
-use crate::store::Priority;
 use crate::upstream::{Entry, QueueEvent, Slot};
 
 /// The bodies in one upstream's queue may take so much of the memory for all bodies.

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::receipt::{Failure, Flag, Outcome, Receipt, Speed, TokenSource};
+use tacho_core::meter::time::milliseconds;
+use tacho_core::meter::{Clock, Reading};
 
 use super::Exchange;
 use crate::config::OnMissingUsage;
-use crate::meter::receipt::{Failure, Flag, Outcome, Receipt, Speed, TokenSource};
-use crate::meter::time::milliseconds;
-use crate::meter::{Clock, Reading};
-use crate::protocol::api_error::{ApiError, Code};
 use crate::proxy::deadlines::cancelled;
 use crate::proxy::gateway::ledger_unavailable;
 use crate::proxy::proxy_error::ProxyError;

@@ -3,15 +3,16 @@
 use std::pin::pin;
 use std::time::Instant;
 
+use tacho_core::api::dialect::Dialect;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::fit_check::{FitCheck, PromptFit};
+use tacho_core::api::request::Request;
+use tacho_core::api::route::{Protocol, Route};
+use tacho_core::meter::Reading;
+use tacho_core::meter::receipt::Flag;
+
 use super::Exchange;
 use crate::config::OnTruncation;
-use crate::meter::Reading;
-use crate::meter::receipt::Flag;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::dialect::Dialect;
-use crate::protocol::fit_check::{FitCheck, PromptFit};
-use crate::protocol::request::Request;
-use crate::protocol::route::{Protocol, Route};
 use crate::proxy::proxy_error::ProxyError;
 use crate::proxy::relay::Ending;
 

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
+use tacho_core::meter::totals::Totals;
+use tacho_core::quota::{Denial, Now, Owner, QuotaState, Spend};
+use tacho_store::ledger::Ledger;
+use tacho_store::{StoreError, Tenant};
 use tokio::sync::{Notify, Semaphore};
-
-use crate::meter::totals::Totals;
-use crate::quota::{Denial, Now, Owner, QuotaState, Spend};
-use crate::store::ledger::Ledger;
-use crate::store::{StoreError, Tenant};
 
 /// A waiting request takes one, or as many as its body is a share of the tenant's room.
 pub(super) const SEATS: u32 = 4_096;

@@ -10,20 +10,20 @@ use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use http::{HeaderMap, HeaderName, HeaderValue};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::quota::limits::Share;
+use tacho_core::quota::{
+    Denial, EffectiveLimits, Grant, Holding, Now, OwnLimits, Passed, QuotaRequest, QuotaState,
+    QuotaStatus, Spend,
+};
+use tacho_store::ledger::{Correction, Ledger};
+use tacho_store::{Caller, Holder};
 use tokio::task::JoinHandle;
 
 use self::limiter::{SEATS, TenantLimiter};
 use crate::cluster::{Claim, Cluster};
-use crate::meter::id::RequestId;
-use crate::meter::receipt::Receipt;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::quota::limits::Share;
-use crate::quota::{
-    Denial, EffectiveLimits, Grant, Holding, Now, OwnLimits, Passed, QuotaRequest, QuotaState,
-    QuotaStatus, Spend,
-};
-use crate::store::ledger::{Correction, Ledger};
-use crate::store::{Caller, Holder};
 
 /// A waiting request looks again this often, since a new day or a new limit wakes nobody.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::quota::calendar::Zone;
+use tacho_core::quota::{Denial, EffectiveLimits, Grant, Now, QuotaRequest, QuotaState, View};
+use tacho_store::{Caller, Holder};
+
 use super::limiter::{TenantLimiter, now};
 use super::{Quotas, terms};
 use crate::cluster::{Answer, Claim, Cluster, Query, Unavailable};
 use crate::config::WithoutValkey;
-use crate::protocol::api_error::{ApiError, Code};
-use crate::quota::calendar::Zone;
-use crate::quota::{Denial, EffectiveLimits, Grant, Now, QuotaRequest, QuotaState, View};
-use crate::store::{Caller, Holder};
 
 impl Quotas {
     pub(super) async fn admit_shared(

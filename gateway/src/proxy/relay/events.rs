@@ -3,19 +3,19 @@
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::gatherer::Gatherer;
+use tacho_core::api::injected_filter::InjectedFieldFilter;
+use tacho_core::api::plan::InjectedFields;
+use tacho_core::api::reader::{Event, Reader};
+use tacho_core::api::reply::Reply;
+use tacho_core::api::responses::ResponseProgress;
+use tacho_core::api::route::{Protocol, Route};
+use tacho_core::api::translate::Translation;
+use tacho_core::wire::buffer_pool;
+use tacho_core::wire::sse::{EventTooLarge, Frame, Framer};
 
 use super::{Ending, LastBytes, Relay, counts};
-use crate::protocol::api_error::{ApiError, Code};
-use crate::protocol::buffer_pool;
-use crate::protocol::gatherer::Gatherer;
-use crate::protocol::injected_filter::InjectedFieldFilter;
-use crate::protocol::plan::InjectedFields;
-use crate::protocol::reader::{Event, Reader};
-use crate::protocol::reply::Reply;
-use crate::protocol::responses::ResponseProgress;
-use crate::protocol::route::{Protocol, Route};
-use crate::protocol::sse::{EventTooLarge, Frame, Framer};
-use crate::protocol::translate::Translation;
 use crate::proxy::memory::Reservation;
 use crate::proxy::proxy_error::ProxyError;
 

@@ -23,13 +23,13 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tacho_core::quota::Holding;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 pub use self::launch::upgrade_on;
 pub use self::new::Predecessor;
 pub(super) use self::old::{ControlSocket, NewProcess};
-use crate::quota::Holding;
 
 const CONTROL: &str = "control.sock";
 const SOCKETS: &str = "sockets.sock";
@@ -75,7 +75,7 @@ struct Line(BufReader<UnixStream>);
 impl Folder {
     fn open(data_dir: &Path) -> anyhow::Result<Arc<Folder>> {
         let path = data_dir.join("upgrade");
-        crate::store::make_private_folder(&path)?;
+        tacho_store::make_private_folder(&path)?;
         Ok(Arc::new(Folder { handle: File::open(&path)?, path }))
     }
 

@@ -15,10 +15,10 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
 use prost::Message;
+use tacho_core::api::headers::retry_after;
 use tokio::task::JoinSet;
 
 use crate::config::{Collector, Transport};
-use crate::protocol::headers::retry_after;
 use crate::upstream::Dialler;
 
 const MAX_REPLY_BYTES: usize = 64 << 10;

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
+use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 use opentelemetry_proto::tonic::metrics::v1::{
     AggregationTemporality, Histogram, HistogramDataPoint, Metric, NumberDataPoint, Sum,
-    metric::Data, number_data_point,
+    number_data_point,
 };
 use parking_lot::Mutex;
+use tacho_core::meter::receipt::{Receipt, TokenSource, Word};
 
 use super::Trace;
 use super::names::{self, Attributes};
-use crate::meter::receipt::{Receipt, TokenSource, Word};
 
 /// Beyond it, what would be a new series is added to one that says so.
 const MAX_SERIES: usize = 20_000;

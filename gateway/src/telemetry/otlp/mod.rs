@@ -15,13 +15,13 @@ use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
 use opentelemetry_proto::tonic::resource::v1::Resource;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
+use tacho_core::meter::receipt::Receipt;
 use tokio::sync::{Notify, mpsc, watch};
 
 use self::channel::{Channel, Signal};
 use self::instruments::Instruments;
 pub use self::trace::Trace;
 use crate::config::{Otlp, TraceExport};
-use crate::meter::receipt::Receipt;
 
 pub struct Exporter {
     spans: Option<Spans>,

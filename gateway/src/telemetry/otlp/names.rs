@@ -1,8 +1,8 @@
 //! The names of OpenTelemetry's GenAI conventions, as of 1.41. They are still changing, so all are here.
 
-use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue, any_value::Value};
-
-use crate::protocol::route::Route;
+use opentelemetry_proto::tonic::common::v1::any_value::Value;
+use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue};
+use tacho_core::api::route::Route;
 
 pub const OPERATION: &str = "gen_ai.operation.name";
 pub const PROVIDER: &str = "gen_ai.provider.name";

@@ -6,11 +6,11 @@ use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{Span, Status};
+use tacho_core::meter::receipt::{Attempt, Outcome, Receipt, TokenSource, TtftSource};
 
 use super::Finished;
 use super::names::{self, Attributes};
 use super::trace::Hop;
-use crate::meter::receipt::{Attempt, Outcome, Receipt, TokenSource, TtftSource};
 
 impl Finished {
     pub fn span_count(&self) -> u64 {

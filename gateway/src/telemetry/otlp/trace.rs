@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use http::{HeaderMap, HeaderValue};
+use tacho_core::api::dialect::{COMPATIBLE, Dialect};
+use tacho_core::wire::traceparent::Traceparent;
 
 use super::names;
 use crate::config::TraceExport;
-use crate::protocol::dialect::{COMPATIBLE, Dialect};
-use crate::protocol::traceparent::Traceparent;
 use crate::upstream::Upstream;
 
 /// W3C's advice for the most that must be passed on.

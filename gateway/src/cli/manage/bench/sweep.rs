@@ -6,15 +6,15 @@ use anyhow::{anyhow, bail};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
+use tacho_core::api::error::ApiError;
+use tacho_core::meter::receipt::Method;
+use tacho_core::meter::spread::Samples;
+use tacho_core::meter::time::{milliseconds, rounded};
 
 use crate::cli::manage::Common;
 use crate::cli::manage::table::{Column, cell, items, plain, table};
 use crate::cli::source::environment;
 use crate::config::{Config, Secret};
-use crate::meter::receipt::Method;
-use crate::meter::spread::Samples;
-use crate::meter::time::{milliseconds, rounded};
-use crate::protocol::api_error::ApiError;
 use crate::upstream::{Catalog, Measured, Upstream, Workload};
 
 #[derive(clap::Args)]

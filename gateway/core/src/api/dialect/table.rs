@@ -1,0 +1,312 @@
+//! A row for each kind of upstream.
+
+use super::{
+    CacheScope, CallIds, ContextSource, Counter, Dialect, KeyHeader, Reasoning, ReasoningField,
+    RunningCount, Totals, Unstreamable,
+};
+use crate::api::request::Field;
+use crate::api::route::Protocol;
+
+pub static ALL: [&Dialect; 15] = [
+    &BUILTIN,
+    &LLAMA_CPP,
+    &VLLM,
+    &SGLANG,
+    &OLLAMA,
+    &TEI,
+    &COMPATIBLE,
+    &OPENAI,
+    &AZURE,
+    &ANTHROPIC,
+    &GEMINI,
+    &OPENROUTER,
+    &MISTRAL,
+    &GROQ,
+    &DEEPSEEK,
+];
+
+const EITHER_CAP: &[Field] = &[Field::MaxTokens, Field::MaxCompletionTokens];
+
+/// The cap that OpenAI's specification gives a completion that has none.
+const COMPLETIONS_CAP: Option<u64> = Some(16);
+
+const ENABLE_THINKING: Reasoning = Reasoning::TemplateVariables(&["enable_thinking"]);
+
+/// gpt-oss and Mistral's tokeniser read only the effort. Older releases read only a template's
+/// variables, of which DeepSeek's and Kimi's templates have `thinking`.
+const EFFORT_OR_VARIABLES: &[Reasoning] =
+    &[Reasoning::Effort, Reasoning::TemplateVariables(&["enable_thinking", "thinking"])];
+
+/// llama.cpp answers 500 to any exception that reading a request or filling a template throws.
+const LLAMA_CPP_INPUT_ERRORS: &[&str] = &[
+    "input is not supported",
+    "failed to parse messages",
+    "failed to parse tools",
+    "failed to parse tool call arguments",
+    "failed to load image",
+    "failed to download image",
+    "invalid url",
+    "invalid base64",
+    "[json.exception.",
+    "jinja exception",
+    "while executing",
+    "roles must alternate",
+    "requires --jinja",
+    "unsupported param",
+    "cannot use",
+    "this server does not support",
+];
+
+/// Those of them that no other server would say of a fault of its own.
+const SURE_INPUT_ERRORS: &[&str] = &[
+    "input is not supported",
+    "failed to parse messages",
+    "failed to parse tool",
+    "jinja exception",
+    "roles must alternate",
+];
+
+const OLLAMA_INPUT_ERRORS: &[&str] = &[
+    "invalid json schema",
+    "invalid format",
+    "missing data required for image input",
+    "failed to process inputs",
+    "image: unknown format",
+    "does not support",
+];
+
+const PLAIN: Dialect = Dialect {
+    name: "compatible",
+    hosted: false,
+    key_header: KeyHeader::Bearer,
+    protocols: &[Protocol::Chat],
+    reranks_beside_v1: false,
+    takes_stream_options: true,
+    running_count: None,
+    totals: Totals::Request,
+    counts_blocking_choices: true,
+    completions_always_have_usage: false,
+    moves_to_usage_chunk: None,
+    may_hide_reasoning: false,
+    cached_count_flag: None,
+    counter: None,
+    unstreamable: &[],
+    content_is_never_null: false,
+    chat_caps: EITHER_CAP,
+    default_completions_cap: None,
+    least_responses_cap: 1,
+    stops_at_context: false,
+    context_source: ContextSource::ModelList,
+    cuts_prompts_from: None,
+    input_errors: &[],
+    cache_scope: None,
+    reasoning: &[Reasoning::Effort],
+    reasoning_field: ReasoningField::Named("reasoning_content"),
+    needs_reasoning_history: false,
+    call_ids: CallIds::Any,
+    takes_provider_state: false,
+    takes_top_k: true,
+    needs_call_signatures: false,
+    signs_thinking: false,
+    caches_on_request: false,
+    health_paths: &[],
+    metrics_flag: None,
+    owner: None,
+    host_suffixes: &[],
+};
+
+const HOSTED: Dialect = Dialect {
+    hosted: true,
+    may_hide_reasoning: true,
+    default_completions_cap: COMPLETIONS_CAP,
+    reasoning_field: ReasoningField::Nowhere,
+    takes_top_k: false,
+    ..PLAIN
+};
+
+/// Any server may stand behind this one, so it avoids what some engine refuses to stream.
+pub static COMPATIBLE: Dialect = Dialect {
+    may_hide_reasoning: true,
+    unstreamable: &[Unstreamable::LogprobsWithTools, Unstreamable::Internals],
+    chat_caps: &[Field::MaxTokens],
+    default_completions_cap: COMPLETIONS_CAP,
+    input_errors: SURE_INPUT_ERRORS,
+    reasoning_field: ReasoningField::AsItCame,
+    takes_provider_state: true,
+    ..PLAIN
+};
+
+pub static LLAMA_CPP: Dialect = Dialect {
+    name: "llama.cpp",
+    running_count: Some(RunningCount::TimingsPerToken),
+    totals: Totals::Choice,
+    // Build 9222 counts the first choice only, and a reply does not say which behaviour it has.
+    counts_blocking_choices: false,
+    completions_always_have_usage: true,
+    moves_to_usage_chunk: Some("timings"),
+    counter: Some(Counter::TemplateThenTokenize),
+    // Its streams leave out the log probabilities of tokens that yield no text.
+    unstreamable: &[Unstreamable::Logprobs],
+    content_is_never_null: true,
+    // Older builds and forks ignore `max_completion_tokens`.
+    chat_caps: &[Field::MaxTokens],
+    context_source: ContextSource::Props,
+    input_errors: LLAMA_CPP_INPUT_ERRORS,
+    reasoning: &[ENABLE_THINKING],
+    health_paths: &["/health"],
+    metrics_flag: Some("--metrics"),
+    owner: Some("llamacpp"),
+    ..PLAIN
+};
+
+pub static VLLM: Dialect = Dialect {
+    name: "vllm",
+    running_count: Some(RunningCount::ContinuousUsageStats),
+    totals: Totals::ChoiceUntilUsageChunk,
+    moves_to_usage_chunk: Some("system_fingerprint"),
+    cached_count_flag: Some("--enable-prompt-tokens-details"),
+    counter: Some(Counter::Tokenize),
+    // Its streaming and blocking tool parsers disagree on some outputs.
+    unstreamable: &[Unstreamable::Tools],
+    default_completions_cap: COMPLETIONS_CAP,
+    stops_at_context: true,
+    cache_scope: Some(CacheScope::Salt),
+    reasoning: EFFORT_OR_VARIABLES,
+    // Its releases differ in the name, and each reads the one that it writes.
+    reasoning_field: ReasoningField::AsItCame,
+    health_paths: &["/health"],
+    owner: Some("vllm"),
+    ..PLAIN
+};
+
+pub static SGLANG: Dialect = Dialect {
+    name: "sglang",
+    running_count: Some(RunningCount::ContinuousUsageStats),
+    totals: Totals::ChoiceUntilUsageChunk,
+    cached_count_flag: Some("--enable-cache-report"),
+    // Its tool parsers disagree too, and its streams have no chunk for a token that yields no text.
+    unstreamable: &[Unstreamable::Tools, Unstreamable::Logprobs, Unstreamable::Internals],
+    default_completions_cap: COMPLETIONS_CAP,
+    stops_at_context: true,
+    cache_scope: Some(CacheScope::Salt),
+    reasoning: EFFORT_OR_VARIABLES,
+    // Its `/health` generates a token, so it is asked only of a release that has no `/ready`.
+    health_paths: &["/ready", "/health"],
+    metrics_flag: Some("--enable-metrics"),
+    owner: Some("sglang"),
+    ..PLAIN
+};
+
+pub static BUILTIN: Dialect = Dialect {
+    name: "builtin",
+    running_count: Some(RunningCount::ContinuousUsageStats),
+    totals: Totals::ChoiceUntilUsageChunk,
+    counter: Some(Counter::InputTokens),
+    cache_scope: Some(CacheScope::Header),
+    reasoning: &[ENABLE_THINKING],
+    health_paths: &["/health"],
+    owner: Some("tacho-engine"),
+    ..PLAIN
+};
+
+pub static OLLAMA: Dialect = Dialect {
+    name: "ollama",
+    content_is_never_null: true,
+    chat_caps: &[Field::MaxTokens],
+    context_source: ContextSource::LoadedModels,
+    cuts_prompts_from: Some(2_048),
+    input_errors: OLLAMA_INPUT_ERRORS,
+    reasoning_field: ReasoningField::Named("reasoning"),
+    owner: Some("library"),
+    ..PLAIN
+};
+
+/// Text Embeddings Inference.
+pub static TEI: Dialect = Dialect {
+    name: "tei",
+    reranks_beside_v1: true,
+    context_source: ContextSource::Info,
+    health_paths: &["/health"],
+    ..PLAIN
+};
+
+const OF_OPENAI: Dialect = Dialect {
+    protocols: &[Protocol::Chat, Protocol::Responses],
+    // Its newer models refuse `max_tokens`.
+    chat_caps: &[Field::MaxCompletionTokens, Field::MaxTokens],
+    least_responses_cap: 16,
+    call_ids: CallIds::AtMost(40),
+    signs_thinking: true,
+    ..HOSTED
+};
+
+pub static OPENAI: Dialect =
+    Dialect { name: "openai", host_suffixes: &["api.openai.com"], ..OF_OPENAI };
+
+pub static AZURE: Dialect = Dialect {
+    name: "azure",
+    key_header: KeyHeader::ApiKey,
+    host_suffixes: &["openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"],
+    ..OF_OPENAI
+};
+
+pub static ANTHROPIC: Dialect = Dialect {
+    name: "anthropic",
+    key_header: KeyHeader::XApiKey,
+    protocols: &[Protocol::Messages],
+    signs_thinking: true,
+    caches_on_request: true,
+    host_suffixes: &["api.anthropic.com"],
+    ..HOSTED
+};
+
+/// By its OpenAI-compatible routes.
+pub static GEMINI: Dialect = Dialect {
+    name: "gemini",
+    takes_provider_state: true,
+    needs_call_signatures: true,
+    host_suffixes: &["generativelanguage.googleapis.com"],
+    ..HOSTED
+};
+
+pub static OPENROUTER: Dialect = Dialect {
+    name: "openrouter",
+    unstreamable: &[Unstreamable::LogprobsWithTools],
+    // The default is that of the provider behind it.
+    default_completions_cap: None,
+    reasoning_field: ReasoningField::Named("reasoning"),
+    takes_provider_state: true,
+    takes_top_k: true,
+    host_suffixes: &["openrouter.ai"],
+    ..HOSTED
+};
+
+pub static MISTRAL: Dialect = Dialect {
+    name: "mistral",
+    takes_stream_options: false,
+    call_ids: CallIds::NineAlphanumerics,
+    host_suffixes: &["mistral.ai"],
+    ..HOSTED
+};
+
+pub static GROQ: Dialect = Dialect {
+    name: "groq",
+    reasoning_field: ReasoningField::Named("reasoning"),
+    host_suffixes: &["api.groq.com"],
+    ..HOSTED
+};
+
+pub static DEEPSEEK: Dialect = Dialect {
+    name: "deepseek",
+    may_hide_reasoning: false,
+    chat_caps: &[Field::MaxTokens],
+    default_completions_cap: None,
+    reasoning: &[
+        Reasoning::ThinkingType { with_effort: true },
+        Reasoning::ThinkingType { with_effort: false },
+    ],
+    needs_reasoning_history: true,
+    reasoning_field: ReasoningField::Named("reasoning_content"),
+    host_suffixes: &["api.deepseek.com"],
+    ..HOSTED
+};

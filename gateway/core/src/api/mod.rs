@@ -1,0 +1,28 @@
+//! The APIs that clients and upstreams speak: requests, replies, errors, translation, and each engine's dialect.
+
+mod calls;
+pub mod conversation;
+pub mod counts;
+pub mod dialect;
+pub mod error;
+pub mod estimate;
+pub mod extras;
+pub mod fault;
+pub mod fit_check;
+pub mod gatherer;
+pub mod headers;
+pub mod injected_filter;
+mod messages;
+pub mod pattern;
+pub mod plan;
+mod prompt;
+pub mod reader;
+pub mod reassemble;
+pub mod reply;
+pub mod request;
+pub mod responses;
+pub mod route;
+mod sealed;
+mod tools;
+pub mod translate;
+pub mod workarounds;

@@ -1,0 +1,92 @@
+//! Reads what an upstream says in any protocol into the one form that the meter takes.
+
+use super::messages::MessageReader;
+use super::pattern::ChunkReader;
+use super::reply::{Malformed, Reply};
+use super::responses;
+use super::route::Protocol;
+use crate::wire::sse::{BOM, Frame};
+
+/// How a reply begins. Servers label their replies carelessly, so the first byte decides.
+#[derive(Clone, Copy)]
+pub enum Opening {
+    Document,
+    Markup,
+    Other,
+}
+
+/// What a frame of a stream says.
+#[expect(clippy::large_enum_variant, reason = "a box would cost every event an allocation")]
+pub enum Event<'a> {
+    Chunk(Reply<'a>),
+    Done,
+    /// With the upstream's report of it.
+    Failure(&'a [u8]),
+    /// A comment, or an event that is no part of the protocol.
+    Aside,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would miss the cache for every event")]
+pub enum Reader {
+    Chat(ChunkReader),
+    Messages(MessageReader),
+    Responses,
+}
+
+impl Opening {
+    /// `None` if they are all white space.
+    pub fn of(bytes: &[u8]) -> Option<Opening> {
+        Some(
+            match bytes.iter().find(|byte| !byte.is_ascii_whitespace() && !BOM.contains(byte))? {
+                b'{' | b'[' => Opening::Document,
+                b'<' => Opening::Markup,
+                _ => Opening::Other,
+            },
+        )
+    }
+}
+
+impl Reader {
+    pub fn new(protocol: Protocol) -> Reader {
+        match protocol {
+            Protocol::Chat => Reader::Chat(ChunkReader::default()),
+            Protocol::Messages => Reader::Messages(MessageReader::default()),
+            Protocol::Responses => Reader::Responses,
+        }
+    }
+
+    /// `data` is the frame's.
+    #[inline]
+    pub fn frame<'a>(&mut self, frame: &Frame<'a>, data: &'a [u8]) -> Result<Event<'a>, Malformed> {
+        let name = frame.event_name().unwrap_or(b"message");
+        if let Some(report) = frame.error_line().or((name == b"error").then_some(data)) {
+            return Ok(Event::Failure(report));
+        }
+        match data.trim_ascii() {
+            b"[DONE]" => Ok(Event::Done),
+            b"" => Ok(Event::Aside),
+            _ => match self.event(data) {
+                Ok(chunk) if chunk.error.is_some() => Ok(Event::Failure(data)),
+                Ok(chunk) => Ok(Event::Chunk(chunk)),
+                Err(_) if name != b"message" && matches!(self, Reader::Chat(_)) => Ok(Event::Aside),
+                Err(why) => Err(why),
+            },
+        }
+    }
+
+    pub fn event<'a>(&mut self, json: &'a [u8]) -> Result<Reply<'a>, Malformed> {
+        match self {
+            Reader::Chat(reader) => reader.read(json),
+            Reader::Messages(reader) => reader.read(json),
+            Reader::Responses => responses::read(json),
+        }
+    }
+
+    pub fn whole(protocol: Protocol, json: &[u8]) -> Result<Reply<'_>, Malformed> {
+        if protocol == Protocol::Chat {
+            Reply::read(json)
+        } else {
+            Reader::new(protocol).event(json)
+        }
+    }
+}

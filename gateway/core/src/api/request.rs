@@ -1,0 +1,394 @@
+//! One pass over a request body: checks it and notes what the gateway needs to know.
+
+mod field;
+mod typed;
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use strum::{EnumCount, VariantArray};
+
+pub use self::field::Field;
+use self::typed::{choice_count, flag, given_twice, integer, refuse_respelling, require, text};
+use super::conversation::Outline;
+use super::error::{ApiError, Code};
+use super::estimate::Weight;
+use super::extras::Extra;
+use super::prompt::{estimate_messages, estimate_prompts, estimate_tokens};
+use super::route::{Protocol, Route};
+use super::tools::ToolKinds;
+use crate::wire::json::{JsonError, Kind, Member, Scanner, Value};
+
+/// The most choices that one request may ask for, over all its prompts.
+pub const MAX_CHOICES: u32 = 1024;
+
+/// A request body and what was found in it.
+pub struct Request {
+    pub route: Route,
+    pub body: Bytes,
+    pub model: String,
+    pub stream: bool,
+    pub user: Option<String>,
+    pub choices_per_prompt: u32,
+    pub prompts: u32,
+    pub estimated_input_tokens: u64,
+    pub outline: Outline,
+    pub has_attachments: bool,
+    pub(super) stream_options: StreamOptions,
+    /// Those in `tools`.
+    pub(super) tools: ToolKinds,
+    /// Those that are declared within the conversation.
+    pub(super) inline_tools: ToolKinds,
+    pub(super) has_dearer_tier: bool,
+    pub(super) is_fast: bool,
+    /// Whether the conversation refers to an item or a file that the provider has stored.
+    pub(super) has_reference: bool,
+    /// Where the last member of the body ends, and so where another can be added.
+    pub(super) members_end: usize,
+    /// Each field that caps the output, with its value.
+    pub(super) caps: Vec<(Field, i64)>,
+    best_of: u32,
+    query: Weight,
+    documents: u64,
+    n_cmpl: Option<i64>,
+    found: [Option<Found>; Field::COUNT],
+}
+
+#[derive(Clone)]
+pub(super) struct Found {
+    pub member: Range<usize>,
+    pub value: Range<usize>,
+    is_truthy: bool,
+    is_null: bool,
+}
+
+#[derive(Default)]
+pub(super) struct StreamOptions {
+    pub include_usage: bool,
+    pub continuous_usage_stats: bool,
+    /// The members that the gateway does not read, each followed by a comma.
+    pub others: Vec<u8>,
+}
+
+impl From<JsonError> for ApiError {
+    fn from(error: JsonError) -> Self {
+        match error {
+            JsonError::Syntax { .. } => ApiError::new(
+                Code::InvalidJson,
+                format!("The request body is not valid JSON: {error}."),
+            ),
+            JsonError::TooDeep { .. } => ApiError::new(
+                Code::JsonTooDeep,
+                format!("The request body is {error}, beyond the gateway's JSON depth limit."),
+            ),
+        }
+    }
+}
+
+impl Request {
+    pub fn inspect(route: Route, body: Bytes, max_depth: u32) -> Result<Request, ApiError> {
+        if let Err(error) = simdutf8::compat::from_utf8(&body) {
+            return Err(JsonError::Syntax { at: error.valid_up_to(), expected: "UTF-8" }.into());
+        }
+        let mut request = Request {
+            route,
+            body: Bytes::new(),
+            model: String::new(),
+            stream: false,
+            user: None,
+            choices_per_prompt: 1,
+            prompts: 1,
+            estimated_input_tokens: 0,
+            outline: Outline::default(),
+            stream_options: StreamOptions::default(),
+            tools: ToolKinds::default(),
+            inline_tools: ToolKinds::default(),
+            has_dearer_tier: false,
+            is_fast: false,
+            has_attachments: false,
+            has_reference: false,
+            members_end: 0,
+            caps: Vec::new(),
+            best_of: 1,
+            query: Weight::NONE,
+            documents: 0,
+            n_cmpl: None,
+            found: [const { None }; Field::COUNT],
+        };
+        let mut prompt = Weight::NONE;
+        let mut scanner = Scanner::strict(&body, max_depth);
+        scanner.object(|scanner, member| {
+            prompt += request.read_member(scanner, &member)?;
+            request.members_end = scanner.position();
+            Ok::<_, ApiError>(())
+        })?;
+        scanner.finish()?;
+        request.check_whole()?;
+        // A reranker reads the query again with each document.
+        let repeats = if route == Route::Rerank { request.documents.saturating_sub(1) } else { 0 };
+        request.estimated_input_tokens =
+            prompt.tokens().saturating_add(request.query.tokens().saturating_mul(repeats));
+        request.body = body;
+        Ok(request)
+    }
+
+    pub fn choices(&self) -> u32 {
+        self.prompts.saturating_mul(self.choices_per_prompt)
+    }
+
+    /// How many sequences the engine generates, whether or not it returns them all.
+    pub fn generations(&self) -> u64 {
+        u64::from(self.route.generates())
+            * u64::from(self.prompts)
+            * u64::from(self.choices_per_prompt.max(self.best_of))
+    }
+
+    /// About how much of an engine's context its prompts take on average. Zero where that is not known.
+    pub fn mean_context(&self) -> u64 {
+        u64::from(self.route.generates()) * self.estimated_input_tokens
+            / u64::from(self.prompts.max(1))
+    }
+
+    /// The highest cap given, since engines differ on which they obey. A negative one means no cap.
+    pub fn cap(&self) -> Option<u64> {
+        self.caps.iter().filter_map(|&(_, cap)| u64::try_from(cap).ok()).max().map(|cap| cap.max(1))
+    }
+
+    /// The cap to hold for a request that names none. Thinking that it has a budget for must leave room to answer.
+    pub fn cap_or(&self, default: u64) -> u64 {
+        let thinking = || {
+            self.value(Field::Thinking)
+                .get("budget_tokens")
+                .as_i64()
+                .and_then(|it| u32::try_from(it).ok())
+        };
+        self.cap().unwrap_or_else(|| default + thinking().map_or(0, u64::from))
+    }
+
+    pub(super) fn found(&self, field: Field) -> Option<&Found> {
+        self.found[field as usize].as_ref()
+    }
+
+    /// The reasoning effort that it asks for, in any protocol. It is `none` for reasoning that is turned off,
+    /// and empty for reasoning that is turned on with no effort named.
+    pub fn reasoning_effort(&self) -> Option<&[u8]> {
+        if self.has(Field::ReasoningEffort) {
+            Some(self.value(Field::ReasoningEffort).inner())
+        } else if self.enables(Field::Reasoning) {
+            Some(self.value(Field::Reasoning).get("effort").inner())
+        } else if self.value(Field::Thinking).get("type").inner() == b"disabled" {
+            Some(b"none")
+        } else {
+            let effort = self.value(Field::OutputConfig).get("effort");
+            (effort.is_truthy() || self.enables(Field::Thinking)).then(|| effort.inner())
+        }
+    }
+
+    /// Messages takes a cap of 0 for a request to fill the prompt cache and generate nothing.
+    pub(super) fn only_warms_the_cache(&self) -> bool {
+        self.route == Route::Messages && self.caps == [(Field::MaxTokens, 0)]
+    }
+
+    /// Whether `tool_choice` names one tool, after which a reply finishes as `stop`.
+    pub fn forces_one_tool(&self) -> bool {
+        !self.value(Field::ToolChoice).get("function").is_null()
+    }
+
+    /// It scans the value again, so it is for small ones. A field that is not there reads as null.
+    pub(super) fn value(&self, field: Field) -> Value<'_> {
+        let read = |found: &Found| Scanner::for_reply(&self.body[found.value.clone()]).value().ok();
+        self.found(field).and_then(read).unwrap_or(Value::NULL)
+    }
+
+    /// Whether the field is there and is not null, false, zero or empty.
+    pub(super) fn enables(&self, field: Field) -> bool {
+        self.found(field).is_some_and(|found| found.is_truthy)
+    }
+
+    /// Whether the field is there and is not null.
+    pub(super) fn has(&self, field: Field) -> bool {
+        self.found(field).is_some_and(|found| !found.is_null)
+    }
+
+    /// Reads one top-level member and returns what it adds to the prompt.
+    fn read_member(
+        &mut self,
+        scanner: &mut Scanner<'_>,
+        member: &Member<'_>,
+    ) -> Result<Weight, ApiError> {
+        let name = std::str::from_utf8(&member.name).unwrap_or_default();
+        let is_read = |field: &Field| field.is_read_in(self.route.protocol());
+        let Some(field) = name.parse::<Field>().ok().filter(is_read) else {
+            refuse_respelling(
+                name,
+                Field::VARIANTS.iter().copied().filter(is_read).map(Into::into),
+            )?;
+            // Engines build prompts from more fields than OpenAI has, so any text may be prompt.
+            let (value, weight) = estimate_tokens(scanner)?;
+            let is_text = matches!(value.kind(), Kind::String | Kind::Array | Kind::Object);
+            return Ok(if is_text { weight } else { Weight::NONE });
+        };
+        if self.found(field).is_some() {
+            return Err(given_twice(field.into()));
+        }
+        let mut weight = Weight::NONE;
+        let value = scanner.capture(|scanner| {
+            weight = self.read_field(field, scanner)?;
+            Ok::<_, ApiError>(())
+        })?;
+        let end = scanner.position();
+        self.found[field as usize] = Some(Found {
+            member: member.start..end,
+            value: end - value.raw().len()..end,
+            is_truthy: value.is_truthy(),
+            is_null: value.is_null(),
+        });
+        Ok(weight)
+    }
+
+    fn read_field(&mut self, field: Field, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+        let name: &'static str = field.into();
+        match field {
+            Field::Messages => {
+                require(scanner, name, &[Kind::Array])?;
+                return self.read_messages(scanner);
+            }
+            Field::Input if self.route == Route::Responses => {
+                require(scanner, name, &[Kind::String, Kind::Array])?;
+                return self.read_messages(scanner);
+            }
+            Field::Prompt | Field::Input => {
+                require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
+                let (start, prompts) = (scanner.position(), estimate_prompts(scanner)?);
+                if (self.route, field) == (Route::Completions, Field::Prompt) {
+                    // Without its closing quote or bracket, which a longer one would not have there.
+                    self.outline = Outline::of_plain(start..scanner.position() - 1);
+                    self.prompts = prompts.count.try_into().unwrap_or(u32::MAX);
+                }
+                return Ok(prompts.weight);
+            }
+            Field::Query => {
+                self.query = estimate_tokens(scanner)?.1;
+                return Ok(self.query);
+            }
+            Field::Documents | Field::Texts => {
+                let documents = estimate_prompts(scanner)?;
+                self.documents += documents.count;
+                return Ok(documents.weight);
+            }
+            Field::Tools => return self.read_tools(scanner),
+            Field::StreamOptions => self.read_stream_options(scanner)?,
+            Field::Model => self.model = text(scanner, name)?.unwrap_or_default(),
+            Field::User => self.user = text(scanner, name)?,
+            Field::Stream => self.stream = flag(scanner, name)? && self.route.generates(),
+            Field::TimingsPerToken => drop(flag(scanner, name)?),
+            Field::N => self.choices_per_prompt = choice_count(scanner, name)?,
+            Field::NCmpl => self.n_cmpl = integer(scanner, name)?,
+            Field::BestOf => self.best_of = choice_count(scanner, name)?,
+            Field::MaxTokens
+            | Field::MaxCompletionTokens
+            | Field::NPredict
+            | Field::MaxOutputTokens => {
+                self.caps.extend(integer(scanner, name)?.map(|cap| (field, cap)))
+            }
+            Field::ServiceTier => {
+                let is_plain =
+                    |tier: String| matches!(&*tier, "auto" | "default" | "flex" | "standard_only");
+                self.has_dearer_tier = !text(scanner, name)?.is_none_or(is_plain);
+            }
+            Field::Speed => self.is_fast = text(scanner, name)?.is_some_and(|it| it != "standard"),
+            Field::Metadata => {
+                self.user = scanner.value()?.get("user_id").as_str().map(|id| lasting_user(&id))
+            }
+            _ if field.may_be_prompt() => return Ok(estimate_tokens(scanner)?.1),
+            _ => scanner.skip()?,
+        }
+        Ok(Weight::NONE)
+    }
+
+    fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+        let messages = estimate_messages(scanner)?;
+        (self.outline, self.has_attachments) = (messages.outline, messages.has_attachments);
+        self.has_reference |= messages.has_stored_file
+            || (messages.has_item_reference && self.route == Route::Responses);
+        self.inline_tools.merge(messages.tools);
+        Ok(messages.weight)
+    }
+
+    fn read_tools(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+        require(scanner, "tools", &[Kind::Array])?;
+        let escapes_before = scanner.unicode_escapes();
+        let tools = scanner.capture(|scanner| self.tools.read_list(scanner))?;
+        Ok(Weight::of_json(tools.raw(), scanner.unicode_escapes() - escapes_before))
+    }
+
+    fn read_stream_options(&mut self, scanner: &mut Scanner<'_>) -> Result<(), ApiError> {
+        const READ: [&str; 2] = ["include_usage", "continuous_usage_stats"];
+        require(scanner, "stream_options", &[Kind::Object])?;
+        let mut flags = [None; 2];
+        let others = &mut self.stream_options.others;
+        scanner.if_object(|scanner, member| {
+            let name = std::str::from_utf8(&member.name).unwrap_or_default();
+            if let Some(index) = READ.iter().position(|read| *read == name) {
+                let earlier = flags[index].replace(flag(scanner, READ[index])?);
+                return earlier.map_or(Ok(()), |_| Err(given_twice(READ[index])));
+            }
+            refuse_respelling(name, READ.into_iter())?;
+            for piece in [member.quoted_name.raw(), b":", scanner.value()?.raw(), b","] {
+                others.extend_from_slice(piece);
+            }
+            Ok(())
+        })?;
+        self.stream_options.include_usage = flags[0] == Some(true);
+        self.stream_options.continuous_usage_stats = flags[1] == Some(true);
+        Ok(())
+    }
+
+    fn check_whole(&self) -> Result<(), ApiError> {
+        let needed = match self.route {
+            Route::Chat | Route::Messages | Route::CountTokens => Some(Field::Messages),
+            Route::Completions => Some(Field::Prompt),
+            // Engines also take other names for these routes' input, so they judge it.
+            Route::Embeddings | Route::Rerank | Route::Responses => None,
+        };
+        if let Some(field) = [Field::Model]
+            .into_iter()
+            .chain(needed)
+            .chain((self.route == Route::Messages).then_some(Field::MaxTokens))
+            .find(|&field| !self.has(field))
+        {
+            return Err(ApiError::in_field(Code::MissingField, field.into(), "is required"));
+        }
+        if self.route.protocol() != Protocol::Chat && self.choices_per_prompt > 1 {
+            return Err(ApiError::in_field(
+                Code::UnsupportedParameter,
+                "n",
+                "must be 1 on this route",
+            ));
+        }
+        if self.route == Route::Responses && self.enables(Field::Background) {
+            let problem = format!("asks for {}", Extra::Background.described());
+            return Err(ApiError::in_field(Code::UnsupportedParameter, "background", problem));
+        }
+        if self.n_cmpl.is_some_and(|count| count != i64::from(self.choices_per_prompt)) {
+            let problem = "differs from 'n', and engines differ on which one counts; use 'n'";
+            return Err(ApiError::in_field(Code::InvalidValue, "n_cmpl", problem));
+        }
+        if self.choices() > MAX_CHOICES {
+            let problem = format!("times 'n' asks for more than {MAX_CHOICES} choices");
+            return Err(ApiError::in_field(Code::InvalidValue, "prompt", problem));
+        }
+        Ok(())
+    }
+}
+
+/// Claude Code's id is a JSON object that names its session too, which would make each a user of its own.
+fn lasting_user(id: &str) -> String {
+    let parts = Some(id).filter(|id| id.len() < 1024).and_then(|id| serde_json::from_str(id).ok());
+    let parts: serde_json::Value = parts.unwrap_or_default();
+    let named = |name| parts[name].as_str().filter(|it| !it.is_empty());
+    named("account_uuid").or(named("device_id")).unwrap_or(id).into()
+}
+
+#[cfg(test)]
+mod tests;

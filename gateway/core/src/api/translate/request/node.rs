@@ -1,0 +1,162 @@
+//! A part of a request, which knows its own place so that an error can name it.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::fmt::{self, Display};
+use std::rc::Rc;
+
+use crate::api::error::{ApiError, Code, excerpt};
+use crate::api::translate::write::Object;
+use crate::wire::json::{Kind, Value, escaped};
+
+pub(super) type Result<T> = std::result::Result<T, ApiError>;
+
+const MAX_MEMBERS: usize = 256;
+
+/// Messages, parts and tools, in all. The least of them takes many times its own size to translate.
+const MAX_OBJECTS: usize = 100_000;
+
+pub(super) struct Node<'a> {
+    pub value: Value<'a>,
+    path: String,
+    /// How many the whole request has shown so far.
+    objects: Rc<Cell<usize>>,
+}
+
+/// An object's members, taken one by one. One that is null counts as left out.
+pub(super) struct Members<'a> {
+    path: String,
+    objects: Rc<Cell<usize>>,
+    left: Vec<(Cow<'a, [u8]>, Value<'a>)>,
+}
+
+impl<'a> Node<'a> {
+    pub fn root(body: &'a [u8]) -> Result<Members<'a>> {
+        Node { value: Value::object_in(body)?, path: String::new(), objects: Rc::default() }
+            .object()
+    }
+
+    pub fn object(&self) -> Result<Members<'a>> {
+        self.require(Kind::Object)?;
+        self.count_as(1)?;
+        let left =
+            Vec::from_iter(self.value.members().filter(|it| !it.1.is_null()).take(MAX_MEMBERS + 1));
+        if left.len() > MAX_MEMBERS {
+            return Err(self.error(Code::InvalidValue, "has too many fields"));
+        }
+        Ok(Members { path: self.path.clone(), objects: self.objects.clone(), left })
+    }
+
+    /// Counts it towards the bound on a translation's work, as so many objects.
+    pub fn count_as(&self, objects: usize) -> Result<()> {
+        self.objects.set(self.objects.get().saturating_add(objects));
+        if self.objects.get() > MAX_OBJECTS {
+            let problem =
+                format_args!("is beyond the first {MAX_OBJECTS} messages, parts and tools");
+            return Err(self.untranslatable(problem));
+        }
+        Ok(())
+    }
+
+    pub fn items(&self) -> Result<impl Iterator<Item = Node<'a>>> {
+        self.require(Kind::Array)?;
+        Ok(self.value.items().enumerate().map(|item| self.item(item)))
+    }
+
+    /// Texts are not counted as objects are, so no path is made for the others.
+    pub fn item_that_is(&self, text: &str) -> Result<Option<Node<'a>>> {
+        self.require(Kind::Array)?;
+        let found = self.value.items().enumerate().find(|(_, it)| it.inner() == text.as_bytes());
+        Ok(found.map(|item| self.item(item)))
+    }
+
+    fn item(&self, (position, value): (usize, Value<'a>)) -> Node<'a> {
+        Node { value, path: format!("{}[{position}]", self.path), objects: self.objects.clone() }
+    }
+
+    /// With its escapes.
+    pub fn text(&self) -> Result<&'a str> {
+        self.require(Kind::String)?;
+        Ok(simdutf8::basic::from_utf8(self.value.inner()).unwrap_or_default())
+    }
+
+    pub fn is_text(&self) -> bool {
+        self.value.kind() == Kind::String
+    }
+
+    /// `what` completes "'x' …, which cannot be translated".
+    pub fn untranslatable(&self, what: impl Display) -> ApiError {
+        let problem = format!("{what}, which cannot be translated for this model's upstream");
+        self.error(Code::UnsupportedParameter, problem)
+    }
+
+    pub fn of_unknown_type(&self, kind: &str) -> ApiError {
+        self.untranslatable(format_args!("is of the type '{}'", excerpt(kind, 64)))
+    }
+
+    pub fn error(&self, code: Code, problem: impl Display) -> ApiError {
+        let path = if self.path.is_empty() { "body" } else { &self.path };
+        ApiError { param: Some(path.into()), ..ApiError::new(code, format!("'{path}' {problem}.")) }
+    }
+
+    fn require(&self, kind: Kind) -> Result<()> {
+        match self.value.kind() {
+            found if found == kind => Ok(()),
+            found => Err(self.error(
+                Code::InvalidType,
+                format_args!("must be {}, not {}", kind.described(), found.described()),
+            )),
+        }
+    }
+}
+
+/// As it was written.
+impl Display for Node<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(simdutf8::basic::from_utf8(self.value.raw()).unwrap_or("null"))
+    }
+}
+
+impl<'a> Members<'a> {
+    pub fn take(&mut self, name: &str) -> Option<Node<'a>> {
+        let taken = self.left.extract_if(.., |(known, _)| **known == *name.as_bytes());
+        taken.last().map(|(_, value)| self.node(name, value))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.left.iter().any(|(known, _)| **known == *name.as_bytes())
+    }
+
+    pub fn require(&mut self, name: &str) -> Result<Node<'a>> {
+        self.take(name)
+            .ok_or_else(|| self.node(name, Value::NULL).error(Code::MissingField, "is required"))
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<&'a str> {
+        self.require(name)?.text()
+    }
+
+    pub fn text_or(&mut self, name: &str, default: &'a str) -> Result<&'a str> {
+        self.take(name).map_or(Ok(default), |node| node.text())
+    }
+
+    /// Refuses the first of these that asks for anything.
+    pub fn refuse(&mut self, names: &[&str]) -> Result<()> {
+        let mut given = names.iter().filter_map(|name| self.take(name));
+        given
+            .find(|node| node.value.is_truthy())
+            .map_or(Ok(()), |node| Err(node.untranslatable("is set")))
+    }
+
+    /// Adds those that nobody has taken to an object, as they were written.
+    pub fn add_rest_to(self, object: Object) -> Object {
+        self.left.iter().fold(object, |object, (name, value)| {
+            object.with(&escaped(&String::from_utf8_lossy(name)), self.node("", *value))
+        })
+    }
+
+    fn node(&self, name: &str, value: Value<'a>) -> Node<'a> {
+        let dot = if self.path.is_empty() { "" } else { "." };
+        Node { value, path: format!("{}{dot}{name}", self.path), objects: self.objects.clone() }
+    }
+}

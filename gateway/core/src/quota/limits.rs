@@ -1,0 +1,195 @@
+//! Limits as an operator writes them.
+
+use schemars::{JsonSchema, json_schema};
+use serde::{Deserialize, Serialize};
+
+use super::Spend;
+use super::calendar::Period;
+use crate::pricing::Money;
+use crate::schema;
+use crate::wire::strict::{MAX_COUNT, Object, Whole};
+
+const MAX_BUDGETS: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requests_per_minute: Option<Positive>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_per_minute: Option<Positive>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<Positive>,
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "a_few")]
+    #[schemars(with = "Option<Vec<Budget>>", length(max = MAX_BUDGETS))]
+    pub budgets: Vec<Budget>,
+}
+
+pub type Positive = Whole<1, MAX_COUNT>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Object<WrittenBudget>")]
+pub struct Budget {
+    #[serde(flatten)]
+    pub amount: Amount,
+    pub per: Period,
+    #[serde(skip_serializing_if = "is_default")]
+    pub count_cached: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub enforce: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warn_at: Option<Share>,
+}
+
+/// A part of a budget, in millionths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "f64", into = "f64")]
+pub struct Share(u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Amount {
+    Tokens(u64),
+    Cost(Money),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenBudget {
+    tokens: Option<Whole<0, MAX_COUNT>>,
+    cost: Option<Money>,
+    per: Period,
+    count_cached: Option<bool>,
+    enforce: Option<bool>,
+    warn_at: Option<Share>,
+}
+
+impl Limits {
+    pub fn is_none(&self) -> bool {
+        *self == Limits::default()
+    }
+
+    /// Without the budgets that only warn.
+    pub fn binding(&self) -> Limits {
+        Limits { budgets: self.enforced().copied().collect(), ..self.clone() }
+    }
+
+    pub fn has_budgets(&self) -> bool {
+        !self.budgets.is_empty()
+    }
+
+    pub fn has_cost_budget(&self) -> bool {
+        self.enforced().any(|budget| matches!(budget.amount, Amount::Cost(_)))
+    }
+
+    pub fn enforced(&self) -> impl Iterator<Item = &Budget> {
+        self.budgets.iter().filter(|budget| budget.enforce)
+    }
+}
+
+impl Budget {
+    /// In tokens or in billionths, as are the results of [`Budget::measure`].
+    pub fn limit(&self) -> u128 {
+        match self.amount {
+            Amount::Tokens(tokens) => tokens.into(),
+            Amount::Cost(cost) => cost.billionths().unsigned_abs().into(),
+        }
+    }
+
+    /// Adjustments may take a sum below zero, but they do not raise the limit.
+    pub(super) fn measure(&self, spend: Spend) -> u128 {
+        let sum = match self.amount {
+            Amount::Tokens(_) if self.count_cached => spend.tokens,
+            Amount::Tokens(_) => spend.tokens - spend.cached,
+            Amount::Cost(_) => spend.cost,
+        };
+        sum.try_into().unwrap_or(0)
+    }
+
+    /// A measure as this budget writes it: a number of tokens, or a decimal string.
+    pub(super) fn written(&self, measure: u128) -> serde_json::Value {
+        let measure = i64::try_from(measure).unwrap_or(i64::MAX);
+        match self.amount {
+            Amount::Tokens(_) => measure.into(),
+            Amount::Cost(_) => Money::from_billionths(measure).to_string().into(),
+        }
+    }
+}
+
+impl Share {
+    pub const DEFAULT: Share = Share(800_000);
+    pub(super) const WHOLE: Share = Share(1_000_000);
+
+    pub(super) fn is_reached(self, spent: u128, limit: u128) -> bool {
+        spent > 0 && spent * u128::from(Share::WHOLE.0) >= limit * u128::from(self.0)
+    }
+}
+
+impl TryFrom<f64> for Share {
+    type Error = &'static str;
+
+    fn try_from(share: f64) -> Result<Self, Self::Error> {
+        (0.001..=1.0)
+            .contains(&share)
+            .then(|| Share((share * f64::from(Share::WHOLE.0)).round() as u32))
+            .ok_or("expected a share from 0.001 to 1, such as 0.8")
+    }
+}
+
+impl From<Share> for f64 {
+    fn from(share: Share) -> f64 {
+        f64::from(share.0) / f64::from(Share::WHOLE.0)
+    }
+}
+
+schema!(Share, |_| json_schema!({"type": "number", "minimum": 0.001, "maximum": 1}));
+
+schema!(Budget, |generator| {
+    let (flag, nothing) =
+        (json_schema!({"type": ["boolean", "null"]}), json_schema!({"type": "null"}));
+    let tokens = generator.subschema_for::<Whole<0, MAX_COUNT>>();
+    let cost = generator.subschema_for::<Money>();
+    let (per, warn_at) =
+        (generator.subschema_for::<Period>(), generator.subschema_for::<Option<Share>>());
+    // What is sent back may have more beside it, such as what is spent.
+    let is_open = generator.contract().is_serialize();
+    let of = |unit, tokens, cost, count_cached| {
+        json_schema!({
+            "type": "object", "required": [unit, "per"], "additionalProperties": is_open,
+            "properties": {
+                "tokens": tokens, "cost": cost, "per": per,
+                "count_cached": count_cached, "enforce": flag, "warn_at": warn_at,
+            },
+        })
+    };
+    let counts_all = json_schema!({"enum": [true, null]});
+    json_schema!({"anyOf": [of("tokens", &tokens, &nothing, &flag), of("cost", &nothing, &cost, &counts_all)]})
+});
+
+impl TryFrom<Object<WrittenBudget>> for Budget {
+    type Error = &'static str;
+
+    fn try_from(Object(written): Object<WrittenBudget>) -> Result<Self, Self::Error> {
+        let amount = match (written.tokens, written.cost, written.count_cached) {
+            (Some(tokens), None, _) => Amount::Tokens(tokens.size()),
+            (None, Some(_), Some(false)) => {
+                return Err("`count_cached` is for budgets of `tokens`");
+            }
+            (None, Some(cost), _) => Amount::Cost(cost),
+            _ => return Err("a budget has either `tokens` or `cost`"),
+        };
+        let (count_cached, enforce) =
+            (written.count_cached.unwrap_or(true), written.enforce.unwrap_or(true));
+        Ok(Budget { amount, per: written.per, count_cached, enforce, warn_at: written.warn_at })
+    }
+}
+
+fn is_default(setting: &bool) -> bool {
+    *setting
+}
+
+fn a_few<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Budget>, D::Error> {
+    Some(Option::<Vec<Budget>>::deserialize(deserializer)?.unwrap_or_default())
+        .filter(|budgets| budgets.len() <= MAX_BUDGETS)
+        .ok_or_else(|| serde::de::Error::custom(format!("expected at most {MAX_BUDGETS} budgets")))
+}

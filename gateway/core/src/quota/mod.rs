@@ -1,0 +1,348 @@
+//! Rates, concurrency and budgets: whether a request may run, and what it holds meanwhile.
+//!
+//! Nothing here touches a socket or a clock. One [`QuotaState`] covers a tenant and its keys, so a request
+//! is checked against both and entered in both in one step.
+
+mod account;
+mod bucket;
+pub mod calendar;
+mod holds;
+pub mod limits;
+mod quota_status;
+mod view;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use self::account::Account;
+pub use self::account::Spend;
+pub use self::bucket::RateStatus;
+use self::calendar::{Windows, Zone};
+use self::holds::Hold;
+use self::limits::{Amount, Budget, Limits, Share};
+pub use self::quota_status::{Passed, QuotaStatus};
+pub use self::view::{Counted, View};
+use crate::meter::id::RequestId;
+use crate::meter::time::Timestamp;
+use crate::pricing::{Billable, Price};
+
+#[derive(Default)]
+pub struct QuotaState {
+    tenant: Account,
+    keys: HashMap<Arc<str>, Account>,
+    /// Those whose budgets may newly have passed a share. `None` is the tenant.
+    pub to_review: HashSet<Option<Arc<str>>>,
+    edition: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Owner {
+    Tenant,
+    Key,
+}
+
+/// The limits that apply to a request. They are handed in each time, so a change applies at once.
+#[derive(Clone, Copy)]
+pub struct EffectiveLimits<'a> {
+    pub tenant: &'a Limits,
+    pub key: &'a Limits,
+    pub key_id: &'a Arc<str>,
+    pub zone: &'a Zone,
+}
+
+/// The limits of a tenant alone, or of one key alone.
+#[derive(Clone, Copy)]
+pub struct OwnLimits<'a> {
+    pub limits: &'a Limits,
+    /// `None` for the tenant.
+    pub key_id: Option<&'a Arc<str>>,
+    pub zone: &'a Zone,
+}
+
+/// Budgets follow the calendar. Rates follow a clock that is never set back.
+#[derive(Clone, Copy)]
+pub struct Now {
+    pub wall: Timestamp,
+    pub tick: Instant,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QuotaRequest {
+    pub id: RequestId,
+    pub started_at: Timestamp,
+    pub estimated_input: u64,
+    /// Zero for a route that generates nothing.
+    pub generations: u64,
+    /// The most output that each generation may have.
+    pub cap: u64,
+    /// The dearest that the request can be, or `None` if it may be served without a price.
+    pub price: Option<Price>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// What each generation is held to. `None` where no budget is enforced.
+    pub cap: Option<u64>,
+    /// The request's start, unless a new day began while it waited.
+    pub counted_at: Timestamp,
+}
+
+/// What one running request holds, as one process tells it to another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub id: RequestId,
+    pub key_id: Arc<str>,
+    pub counted_at: Timestamp,
+    pub amount: Spend,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// What this owner has spent must be read from the ledger first.
+    Unloaded(Owner),
+    Rate {
+        message: String,
+        retry_after: Duration,
+    },
+    /// Only other requests' holds are in the way.
+    Held(String),
+    Spent(String),
+    Unpriced(Owner),
+}
+
+impl EffectiveLimits<'_> {
+    pub fn is_unlimited(&self) -> bool {
+        self.tenant.is_none() && self.key.is_none()
+    }
+
+    pub fn has_budgets(&self) -> bool {
+        self.tenant.has_budgets() || self.key.has_budgets()
+    }
+
+    pub fn enforces_a_budget(&self) -> bool {
+        self.tenant.enforced().chain(self.key.enforced()).next().is_some()
+    }
+}
+
+impl OwnLimits<'_> {
+    fn owner(&self) -> Owner {
+        if self.key_id.is_some() { Owner::Key } else { Owner::Tenant }
+    }
+}
+
+impl QuotaState {
+    /// Enters a request, or says why not and changes nothing.
+    pub fn admit(
+        &mut self,
+        terms: EffectiveLimits<'_>,
+        ask: &QuotaRequest,
+        now: Now,
+    ) -> Result<Grant, Denial> {
+        let mut accounts = self.brought_up_to(terms, now)?;
+        let mut cap = None;
+        for (owner, limits, account) in &accounts {
+            for budget in limits.enforced() {
+                let affordable = affordable_cap(budget, account.unspent(budget), ask)
+                    .ok_or(Denial::Unpriced(*owner))?;
+                if affordable == 0 {
+                    let (described, input) =
+                        (account.describe(*owner, budget), ask.estimated_input);
+                    let held_as =
+                        if budget.count_cached { "" } else { ", none of them known to be cached," };
+                    return Err(Denial::Spent(format!(
+                        "A prompt of about {input} tokens{held_as} does not fit. {described}"
+                    )));
+                }
+                cap = Some(affordable.min(cap.unwrap_or(ask.cap)));
+            }
+        }
+        for (owner, limits, account) in &accounts {
+            account.check_rates(*owner, limits)?;
+        }
+        let amount = ask.held_under(cap);
+        for (owner, limits, account) in &accounts {
+            let has_no_room = |budget: &&Budget| {
+                account.held(budget) + budget.measure(amount) > account.unspent(budget)
+            };
+            if let Some(budget) = limits.enforced().find(has_no_room) {
+                return Err(Denial::Held(format!(
+                    "Running requests hold what is left. {}",
+                    account.describe(*owner, budget)
+                )));
+            }
+        }
+
+        // A day that is over has no counter any more, so a request that waited past its end counts in the next.
+        let counted_at = accounts
+            .iter()
+            .filter_map(|(_, _, account)| account.day_start())
+            .fold(ask.started_at, Ord::max);
+        for (_, _, account) in &mut accounts {
+            account.open(ask.id, Hold { counted_at, amount, estimated_input: ask.estimated_input });
+        }
+        Ok(Grant { cap, counted_at })
+    }
+
+    /// Frees what a request holds and charges what it used. It need not have been admitted here.
+    pub fn settle(&mut self, id: RequestId, key_id: &Arc<str>, counted_at: Timestamp, used: Spend) {
+        for account in [Some(&mut self.tenant), self.keys.get_mut(key_id)].into_iter().flatten() {
+            account.close(id, used);
+        }
+        if used != Spend::default() {
+            self.charge(Some(key_id), counted_at, used);
+        }
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = Holding> {
+        self.keys.iter().flat_map(|(key_id, account)| {
+            account.holds.iter().map(|(&id, &Hold { counted_at, amount, .. })| Holding {
+                id,
+                key_id: key_id.clone(),
+                counted_at,
+                amount,
+            })
+        })
+    }
+
+    /// Enters a request that was admitted elsewhere. Rates are not touched.
+    pub fn adopt(&mut self, holding: &Holding) {
+        self.hold(holding, 0);
+    }
+
+    fn hold(
+        &mut self,
+        &Holding { id, ref key_id, counted_at, amount }: &Holding,
+        estimated_input: u64,
+    ) {
+        for owner in [None, Some(key_id)] {
+            self.account(owner).holds.insert(id, Hold { counted_at, amount, estimated_input });
+        }
+    }
+
+    /// Counts against the budgets of the tenant and of the key, if there is one. Rates are not touched.
+    pub fn charge(&mut self, key_id: Option<&Arc<str>>, counted_at: Timestamp, used: Spend) {
+        let key = key_id.and_then(|id| Some((Some(id), self.keys.get_mut(id)?)));
+        for (id, account) in [Some((None, &mut self.tenant)), key].into_iter().flatten() {
+            if account.has_counters() {
+                account.charge(counted_at, used);
+                self.to_review.insert(id.cloned());
+            }
+        }
+    }
+
+    /// Takes what the ledger says the tenant, or a key, has spent in each of `windows`.
+    pub fn load(&mut self, key_id: Option<&Arc<str>>, windows: Windows, spent: [Spend; 4]) {
+        self.account(key_id).load(windows, spent);
+        // A stop may have come between a charge and its review.
+        self.to_review.insert(key_id.cloned());
+    }
+
+    /// What was loaded from an earlier edition of the ledger must be loaded again. Holds and rates stay.
+    pub fn keep_to_edition(&mut self, edition: u64) {
+        if self.edition < edition {
+            self.edition = edition;
+            self.keys.values_mut().chain([&mut self.tenant]).for_each(|it| it.is_outdated = true);
+        }
+    }
+
+    /// Goes on with counters that cannot be loaded again, and tells whether there are any.
+    pub fn make_do(&mut self, key_id: Option<&Arc<str>>) -> bool {
+        let account = self.account(key_id);
+        account.is_outdated = false;
+        account.has_counters()
+    }
+
+    pub fn quota_status(&mut self, terms: OwnLimits<'_>, now: Now) -> Result<QuotaStatus, Denial> {
+        Ok(QuotaStatus::of(self.own_account(terms, now)?, terms.limits))
+    }
+
+    /// Each budget that has reached its share, and again each that is spent.
+    pub fn passed(
+        &mut self,
+        terms: OwnLimits<'_>,
+        share: Share,
+        now: Now,
+    ) -> Result<Vec<Passed>, Denial> {
+        Ok(Passed::all(self.own_account(terms, now)?, terms.owner(), terms.limits, share))
+    }
+
+    /// Of the tenant's and the key's, the request rate and the token rate that have the least left.
+    pub fn tightest_rates(&self, key_id: &str) -> [Option<RateStatus>; 2] {
+        let accounts = || [Some(&self.tenant), self.keys.get(key_id)].into_iter().flatten();
+        [0, 1].map(|kind| {
+            accounts().filter_map(|account| account.rates()[kind]).min_by_key(|rate| rate.remaining)
+        })
+    }
+
+    fn account(&mut self, key_id: Option<&Arc<str>>) -> &mut Account {
+        key_id.map_or(&mut self.tenant, |id| self.keys.entry(id.clone()).or_default())
+    }
+
+    fn own_account(&mut self, terms: OwnLimits<'_>, now: Now) -> Result<&Account, Denial> {
+        let account = self.account(terms.key_id);
+        let is_loaded = account.advance(terms.limits, terms.zone, now);
+        is_loaded.then_some(&*account).ok_or(Denial::Unloaded(terms.owner()))
+    }
+
+    fn brought_up_to<'a>(
+        &mut self,
+        terms: EffectiveLimits<'a>,
+        now: Now,
+    ) -> Result<[(Owner, &'a Limits, &mut Account); 2], Denial> {
+        let key = self.keys.entry(terms.key_id.clone()).or_default();
+        let mut accounts =
+            [(Owner::Tenant, terms.tenant, &mut self.tenant), (Owner::Key, terms.key, key)];
+        for (owner, limits, account) in &mut accounts {
+            if !account.advance(limits, terms.zone, now) {
+                return Err(Denial::Unloaded(*owner));
+            }
+        }
+        Ok(accounts)
+    }
+}
+
+impl QuotaRequest {
+    fn billable_with(&self, cap: u64) -> Billable {
+        Billable {
+            input: self.estimated_input,
+            output: cap.saturating_mul(self.generations),
+            ..Billable::default()
+        }
+    }
+
+    fn held_under(&self, cap: Option<u64>) -> Spend {
+        cap.map(|cap| self.most_with(cap)).unwrap_or_default()
+    }
+
+    /// The most that the request can use, with no token taken to be cached.
+    fn most_with(&self, cap: u64) -> Spend {
+        let tokens = self.billable_with(cap);
+        let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().into());
+        Spend { tokens: i128::from(tokens.input) + i128::from(tokens.output), cached: 0, cost }
+    }
+}
+
+/// The highest cap, up to the one asked for, with which the request fits in `unspent`. Zero if none does.
+fn affordable_cap(budget: &Budget, unspent: u128, ask: &QuotaRequest) -> Option<u64> {
+    if matches!(budget.amount, Amount::Cost(_)) && ask.price?.is_free() {
+        return Some(ask.cap.max(1));
+    }
+    // Searching by the very sum that is held leaves no room for two roundings to disagree.
+    let fits = |cap| unspent > 0 && budget.measure(ask.most_with(cap)) <= unspent;
+    let (mut fitting, mut too_high) = (0, ask.cap.max(1));
+    if fits(too_high) {
+        return Some(too_high);
+    }
+    while too_high - fitting > 1 {
+        let middle = fitting + (too_high - fitting) / 2;
+        *(if fits(middle) { &mut fitting } else { &mut too_high }) = middle;
+    }
+    Some(fitting)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,347 @@
+use serde_json::{Value, json};
+
+use super::calendar::Period;
+use super::*;
+use crate::pricing::Money;
+
+fn at(time: &str) -> Timestamp {
+    serde_json::from_value(time.into()).unwrap()
+}
+
+/// A quota state with a ledger behind it, and a clock that moves only when told to.
+struct TenantLimiter {
+    quota_state: QuotaState,
+    limits: [Limits; 2],
+    zone: Zone,
+    now: Now,
+    /// Each charge's key, time and amount.
+    ledger: Vec<(Arc<str>, Timestamp, Spend)>,
+    requests: u128,
+}
+
+const PRICE: Price = Price {
+    input: Money::from_billionths(333_333_333),
+    cached_input: Money::from_billionths(1),
+    cache_write: None,
+    output: Money::from_billionths(777_777_777),
+};
+
+impl TenantLimiter {
+    fn new(tenant: Value, key: Value, zone: &str, time: &str) -> TenantLimiter {
+        TenantLimiter {
+            quota_state: QuotaState::default(),
+            limits: [tenant, key].map(|limits| serde_json::from_value(limits).unwrap()),
+            zone: zone.to_owned().try_into().unwrap(),
+            now: Now { wall: at(time), tick: Instant::now() },
+            ledger: Vec::new(),
+            requests: 0,
+        }
+    }
+
+    fn wait(&mut self, duration: Duration) {
+        self.now = Now { wall: self.now.wall.after(duration), tick: self.now.tick + duration };
+    }
+
+    fn spent(&self, key: Option<&str>, window: calendar::Window) -> Spend {
+        let mut sum = Spend::default();
+        let counts = |(id, time, _): &&(Arc<str>, _, _)| {
+            key.is_none_or(|key| key == &**id) && window.contains(*time)
+        };
+        self.ledger.iter().filter(counts).for_each(|(_, _, spend)| sum.add(*spend));
+        sum
+    }
+
+    fn loaded<T>(
+        &mut self,
+        key: &str,
+        act: impl Fn(&mut QuotaState, EffectiveLimits<'_>, Now) -> Result<T, Denial>,
+    ) -> Result<T, Denial> {
+        let key_id = key.into();
+        loop {
+            let terms = EffectiveLimits {
+                tenant: &self.limits[0],
+                key: &self.limits[1],
+                key_id: &key_id,
+                zone: &self.zone,
+            };
+            match act(&mut self.quota_state, terms, self.now) {
+                Err(Denial::Unloaded(owner)) => {
+                    let windows = self.zone.windows_at(self.now.wall);
+                    let spent = windows
+                        .each
+                        .map(|window| self.spent((owner == Owner::Key).then_some(key), window));
+                    self.quota_state.load((owner == Owner::Key).then_some(&key_id), windows, spent);
+                }
+                other => return other,
+            }
+        }
+    }
+
+    fn ask(
+        &mut self,
+        key: &str,
+        input: u64,
+        cap: u64,
+        generations: u64,
+    ) -> Result<(RequestId, Grant), Denial> {
+        self.requests += 1;
+        let id = RequestId::new(self.now.wall, self.requests << 56);
+        let ask = QuotaRequest {
+            id,
+            started_at: self.now.wall,
+            estimated_input: input,
+            generations,
+            cap,
+            price: Some(PRICE),
+        };
+        self.loaded(key, |quota_state, terms, now| quota_state.admit(terms, &ask, now))
+            .map(|grant| (id, grant))
+    }
+
+    fn settle(&mut self, key: &str, (id, grant): (RequestId, Grant), input: u64, output: u64) {
+        let cost = PRICE
+            .cost(Billable { input, output, cached_input: input / 2, cache_write: 0 })
+            .billionths();
+        let used = Spend {
+            tokens: (input + output).into(),
+            cached: (input / 2).into(),
+            cost: cost.into(),
+        };
+        self.ledger.push((key.into(), grant.counted_at, used));
+        self.quota_state.settle(id, &key.into(), grant.counted_at, used);
+    }
+
+    fn adjust(&mut self, key: &str, at: Timestamp, tokens: i64) {
+        let change = Spend { tokens: tokens.into(), cached: 0, cost: tokens.into() };
+        self.ledger.push((key.into(), at, change));
+        self.quota_state.charge(Some(&key.into()), at, change);
+    }
+
+    /// The tenant's, then the key's.
+    fn quota_status(&mut self, key: &str) -> Value {
+        let both = self.loaded(key, |quota_state, terms, now| {
+            let mut of = |limits, key_id| {
+                quota_state.quota_status(OwnLimits { limits, key_id, zone: terms.zone }, now)
+            };
+            Ok([of(terms.tenant, None)?, of(terms.key, Some(terms.key_id))?])
+        });
+        json!(both.unwrap())
+    }
+}
+
+fn budget(tokens: u64, per: &str) -> Value {
+    json!({"budgets": [{"tokens": tokens, "per": per}]})
+}
+
+#[test]
+fn periods_follow_the_calendar_of_the_zone() {
+    let cases = [
+        (
+            "Asia/Tokyo",
+            "2027-02-28T14:59:59Z",
+            Period::Month,
+            "2027-01-31T15:00:00Z",
+            "2027-02-28T15:00:00Z",
+        ),
+        (
+            "UTC",
+            "2028-02-29T23:59:59Z",
+            Period::Month,
+            "2028-02-01T00:00:00Z",
+            "2028-03-01T00:00:00Z",
+        ),
+        (
+            "America/New_York",
+            "2027-03-14T12:00:00Z",
+            Period::Day,
+            "2027-03-14T05:00:00Z",
+            "2027-03-15T04:00:00Z",
+        ),
+        (
+            "America/Sao_Paulo",
+            "2018-11-04T12:00:00Z",
+            Period::Day,
+            "2018-11-04T03:00:00Z",
+            "2018-11-05T02:00:00Z",
+        ),
+        (
+            "Asia/Kathmandu",
+            "2026-12-27T18:14:00Z",
+            Period::Week,
+            "2026-12-20T18:15:00Z",
+            "2026-12-27T18:15:00Z",
+        ),
+    ];
+    for (zone, time, period, start, end) in cases {
+        let window =
+            Zone::try_from(zone.to_owned()).unwrap().windows_at(at(time)).each[period as usize];
+        assert_eq!((window.start, window.end), (at(start), Some(at(end))), "{zone}");
+    }
+}
+
+#[test]
+fn a_spent_month_opens_again_at_local_midnight() {
+    let mut limiter =
+        TenantLimiter::new(budget(100, "month"), json!({}), "Asia/Tokyo", "2027-01-31T14:59:00Z");
+    let request = limiter.ask("k", 10, 1_000, 1).unwrap();
+    assert_eq!(request.1.cap, Some(90));
+    limiter.settle("k", request, 10, 90);
+    let told = "The tenant's month budget of 100 tokens has 100 spent and 0 held, and resets at 2027-01-31T15:00:00.000Z.";
+    assert!(
+        matches!(limiter.ask("k", 1, 1, 1), Err(Denial::Spent(message)) if message.ends_with(told))
+    );
+    limiter.wait(Duration::from_secs(61));
+    assert_eq!(limiter.ask("k", 10, 20, 2).unwrap().1.cap, Some(20));
+}
+
+#[test]
+fn a_request_waits_only_if_holds_are_all_that_is_in_its_way() {
+    let mut limiter =
+        TenantLimiter::new(json!({}), budget(150_000, "total"), "UTC", "2027-01-01T00:00:00Z");
+    let (first, _second) =
+        (limiter.ask("k", 50, 64_000, 1).unwrap(), limiter.ask("k", 50, 64_000, 1).unwrap());
+    assert!(matches!(limiter.ask("k", 50, 64_000, 1), Err(Denial::Held(_))));
+    assert!(limiter.ask("k", 50, 100, 1).is_ok() && limiter.ask("other", 50, 64_000, 1).is_ok());
+    limiter.settle("k", first, 50, 700);
+    assert_eq!(limiter.ask("k", 50, 64_000, 1).unwrap().1.cap, Some(64_000));
+}
+
+#[test]
+fn a_rate_goes_into_debt_and_does_not_hold_the_cap() {
+    let mut limiter = TenantLimiter::new(
+        json!({"tokens_per_minute": 600}),
+        json!({}),
+        "UTC",
+        "2027-01-01T00:00:00Z",
+    );
+    let (first, second) =
+        (limiter.ask("k", 10, 64_000, 1).unwrap(), limiter.ask("k", 10, 64_000, 1).unwrap());
+    assert_eq!(first.1.cap, None);
+    limiter.settle("k", first, 10, 689);
+    limiter.settle("k", second, 0, 0);
+    let Err(Denial::Rate { retry_after, .. }) = limiter.ask("k", 1, 1, 1) else {
+        panic!("it was not in debt")
+    };
+    assert_eq!(retry_after, Duration::from_secs(10));
+    limiter.wait(Duration::from_millis(10_001));
+    assert!(limiter.ask("k", 1, 1, 1).is_ok());
+}
+
+#[test]
+fn a_budget_that_is_not_enforced_passes_its_share_and_then_its_whole() {
+    let limits =
+        json!({"budgets": [{"tokens": 100, "per": "day", "enforce": false, "warn_at": 0.5}]});
+    let mut limiter = TenantLimiter::new(limits, json!({}), "UTC", "2027-01-01T00:00:00Z");
+    let shares = [49, 1, 49, 1, 500].map(|tokens| {
+        let request = limiter.ask("k", 50, 50, 1).unwrap();
+        assert_eq!(request.1.cap, None);
+        limiter.settle("k", request, tokens, 0);
+        let passed = limiter.loaded(
+            "k",
+            |quota_state, EffectiveLimits { tenant: limits, zone, .. }, now| {
+                quota_state.passed(OwnLimits { limits, key_id: None, zone }, Share::DEFAULT, now)
+            },
+        );
+        Vec::from_iter(passed.unwrap().iter().map(|passed| f64::from(passed.share)))
+    });
+    assert_eq!(shares, [&[][..], &[0.5], &[0.5], &[0.5, 1.0], &[0.5, 1.0]]);
+}
+
+#[test]
+fn a_credit_is_used_first_but_never_raises_the_limit() {
+    let mut limiter =
+        TenantLimiter::new(budget(100, "day"), json!({}), "UTC", "2027-01-01T12:00:00Z");
+    limiter.adjust("k", limiter.now.wall, -30);
+    let request = limiter.ask("k", 10, 1_000, 1).unwrap();
+    assert_eq!(request.1.cap, Some(90));
+    limiter.settle("k", request, 10, 90);
+    limiter.adjust("k", at("2026-12-31T23:59:59Z"), -50);
+    assert_eq!(limiter.quota_status("k")[0]["budgets"][0]["spent"], 70);
+}
+
+/// Requests end in every way, credits are given, the process restarts, and the clock crosses month ends and changes of
+/// clocks. The model is the ledger: no window of it may pass a budget, and the counters must equal it.
+#[test]
+fn a_simulation_agrees_with_the_ledger() {
+    let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}]});
+    let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}]});
+    let (mut lowered, mut held, mut spent) = (0, 0, 0);
+    for seed in 0..12 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let zone = ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"][seed as usize % 3];
+        let mut limiter =
+            TenantLimiter::new(tenant.clone(), key.clone(), zone, "2027-02-26T00:00:00Z");
+        let mut running = Vec::new();
+        for _ in 0..1_500 {
+            limiter.wait(Duration::from_secs(random.u64(..5_000)));
+            let key = ["a", "b", "c"][random.usize(..3)];
+            match random.u8(..100) {
+                0 => (limiter.quota_state, running) = Default::default(),
+                1 => limiter.adjust(key, limiter.now.wall, -random.i64(0..500)),
+                2..55 => {
+                    let (input, cap, generations) =
+                        (random.u64(1..300), random.u64(1..3_000), random.u64(1..3));
+                    match limiter.ask(key, input, cap, generations) {
+                        Ok(request) => {
+                            lowered += usize::from(request.1.cap < Some(cap));
+                            running.push((
+                                key,
+                                input,
+                                request.1.cap.unwrap() * generations,
+                                request,
+                            ));
+                        }
+                        Err(Denial::Held(_)) => held += 1,
+                        Err(Denial::Spent(_)) => spent += 1,
+                        Err(other) => assert!(running.len() == 6, "{other:?}"),
+                    }
+                }
+                _ if running.is_empty() => {}
+                ending => {
+                    let (key, input, most, request) =
+                        running.swap_remove(random.usize(..running.len()));
+                    let (input, output) = [(0, 0), (input, random.u64(..=most)), (input, most)]
+                        [usize::from(ending % 3)];
+                    limiter.settle(key, request, input, output);
+                }
+            }
+        }
+        running
+            .into_iter()
+            .for_each(|(key, input, most, request)| limiter.settle(key, request, input, most));
+
+        for key in ["a", "b", "c"] {
+            let quota_status = limiter.quota_status(key);
+            for (owner, of) in [None, Some(key)].into_iter().enumerate() {
+                for (position, budget) in limiter.limits[owner].budgets.iter().enumerate() {
+                    let spent_around = |time| {
+                        budget.measure(
+                            limiter
+                                .spent(of, limiter.zone.windows_at(time).each[budget.per as usize]),
+                        )
+                    };
+                    assert!(
+                        limiter
+                            .ledger
+                            .iter()
+                            .step_by(5)
+                            .all(|(_, time, _)| spent_around(*time) <= budget.limit()),
+                        "seed {seed}"
+                    );
+                    let shown = &quota_status[owner]["budgets"][position];
+                    assert_eq!(
+                        [&shown["spent"], &shown["held"]],
+                        [spent_around(limiter.now.wall), 0]
+                            .map(|sum| budget.written(sum))
+                            .each_ref()
+                    );
+                }
+            }
+            assert_eq!(quota_status[0]["concurrency"]["running"], 0);
+        }
+    }
+    assert!(
+        lowered > 50 && held > 50 && spent > 50,
+        "{lowered} lowered, {held} held, {spent} spent"
+    );
+}

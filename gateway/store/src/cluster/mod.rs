@@ -1,0 +1,216 @@
+//! A replica's store: PostgreSQL for all that is shared, and a folder of its own for its outbox.
+
+mod heartbeat;
+mod import;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use tacho_core::meter::time::Timestamp;
+use tokio::sync::{mpsc, watch};
+
+use self::heartbeat::Heartbeat;
+pub use self::import::import;
+use super::database::{self, Database};
+use super::directory::Mirror;
+use super::facts::{self, Fact};
+use super::ledger::outbox::{self, Outbox};
+use super::ledger::{self, Ledger, Shipped};
+use super::migrations::{CLUSTER, REPLICA};
+use super::replicas::{self, Replica};
+use super::secrets::random_name;
+use super::sql::postgres::{CallTimeout, Server};
+use super::sql::{AdvisoryLock, Connection, Result};
+use super::{Directory, Store, StoreError, at, make_private_folder};
+use crate::{Currency, PostgresSettings, ReplicaSettings, Settings};
+
+/// For a migration, or for another replica's.
+const LONG_WORK: CallTimeout = CallTimeout::Alone(Duration::from_secs(3_600));
+
+/// How long a request with an unknown key waits to learn whether that has just been made.
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Membership {
+    pub cluster_id: String,
+    /// This replica's.
+    pub name: String,
+    pub replica_id: String,
+    started_at: Timestamp,
+    server: Arc<Server>,
+    database: Arc<Database>,
+    shipped: Mutex<Option<mpsc::Receiver<Vec<Shipped>>>>,
+    flush: SyncSender<()>,
+    /// When the latest heartbeat that has ended began.
+    beaten: watch::Sender<Instant>,
+    /// Held through each heartbeat's report.
+    has_left: Mutex<bool>,
+}
+
+impl Membership {
+    /// Why PostgreSQL cannot be used, while that is so.
+    pub fn outage(&self) -> Option<String> {
+        self.server.outage.borrow().clone()
+    }
+
+    /// Waits, though not for long, until the directory has every change that was made before this call.
+    /// Calls that come together share one query, so a flood of wrong keys cannot load PostgreSQL.
+    pub async fn refresh(&self) {
+        if self.server.is_up() {
+            let (asked, mut beaten) = (Instant::now(), self.beaten.subscribe());
+            let _ = self.flush.try_send(());
+            let _ = tokio::time::timeout(REFRESH_TIMEOUT, beaten.wait_for(|it| *it > asked)).await;
+        }
+    }
+
+    /// There is one reader.
+    pub fn take_news_of_shipments(&self) -> Option<mpsc::Receiver<Vec<Shipped>>> {
+        self.shipped.lock().take()
+    }
+
+    /// In order of name.
+    pub async fn replicas(&self) -> Result<Vec<Replica>> {
+        self.database.run(replicas::all).await
+    }
+
+    /// Takes this replica off the list. It must have nothing left to ship.
+    pub async fn leave(self: &Arc<Self>) -> Result<()> {
+        let membership = self.clone();
+        let leave = move |connection: &Connection| {
+            *membership.has_left.lock() = true;
+            replicas::remove(connection, &membership.replica_id)
+        };
+        self.database.run(leave).await
+    }
+}
+
+/// Whether the data that counts is in a cluster, and not in the folder.
+pub(super) fn is_a_replica_s(data_folder: &Path) -> bool {
+    let has_own = data_folder.join(database::FILE_NAME).exists();
+    import::is_moved(data_folder) || (!has_own && replica_folder(data_folder).exists())
+}
+
+fn replica_folder(data_folder: &Path) -> PathBuf {
+    data_folder.join("replica")
+}
+
+/// A replica that has joined before starts even while PostgreSQL is away.
+pub(super) fn join(
+    data_folder: &Path,
+    settings: &Settings,
+    replica: &ReplicaSettings,
+) -> Result<Store> {
+    import::require_nothing_unmoved(data_folder)?;
+    let server = Server::new(&replica.postgres)?;
+    let currency = settings.currency.clone();
+    let (folder, database) = (replica_folder(data_folder), Database::at(server.clone()));
+    let directory = Directory::new(database.clone());
+    make_private_folder(&folder)?;
+    let local = Database::open(&folder, REPLICA)?;
+    let mut mirror = Mirror::open(local.connect()?, &directory)?;
+
+    let known_id: Option<String> = local.with(|it| facts::get(it, Fact::Cluster))?;
+    let reached = database.with(|connection| {
+        let id = prepare(&server, connection, known_id.as_deref(), &currency)?;
+        local.with(|it| facts::set(it, Fact::Cluster, &id))?;
+        directory.catch_up_on(connection)?;
+        mirror.follow(&directory, connection).map(|()| id)
+    });
+    let cluster_id = match (reached, known_id) {
+        (Err(StoreError::Unreachable(cause)), Some(id)) if mirror.is_filled() => {
+            log::warn!(
+                "PostgreSQL cannot be reached, so the keys are those that were last known: {cause}"
+            );
+            server.outage.send_replace(Some(cause));
+            id
+        }
+        (reached, _) => reached?,
+    };
+
+    let (outbox, woken, shipped) = Outbox::new(local.clone(), server.clone());
+    let ledger = Ledger::open(&folder, database.clone(), Some((outbox, woken)), &settings.ledger)?;
+    let (flush, hurried) = sync_channel(1);
+    let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let membership = Arc::new(Membership {
+        cluster_id,
+        name: replica.name.clone().unwrap_or_else(host),
+        replica_id: local.with(replica_id)?,
+        started_at: SystemTime::now().into(),
+        server,
+        database: database.clone(),
+        shipped: Some(shipped).into(),
+        flush,
+        beaten: watch::Sender::new(Instant::now()),
+        has_left: false.into(),
+    });
+    let heartbeat = Heartbeat::new(membership.clone(), directory.clone(), mirror, local, currency);
+    let thread = std::thread::Builder::new().name("heartbeat".into());
+    thread.spawn(move || heartbeat.run(&hurried)).map_err(at(&folder))?;
+    Ok(Store::on(database, ledger, directory, Some(membership)))
+}
+
+/// Tells the server's version and the store's format, changing nothing. It blocks.
+pub fn probe(settings: &PostgresSettings) -> Result<(String, usize)> {
+    let connection = Database::at(Server::new(settings)?).connect()?;
+    let version = connection.value("SELECT current_setting('server_version')", &[])?;
+    Ok((version.unwrap_or_default(), CLUSTER.format_of(&connection)?))
+}
+
+/// A single node would not know of keys that a cluster has revoked, nor ship what a replica has left.
+pub(super) fn require_fit_for_a_single_node(data_folder: &Path) -> Result<()> {
+    if import::is_moved(data_folder) {
+        return Err(StoreError::Misplaced(
+            "its data has been moved into a cluster; add [cluster], or, to go back to the data as it was then, delete the file `moved-to-cluster` in it",
+        ));
+    }
+    let folder = replica_folder(data_folder);
+    if !folder.join(database::FILE_NAME).exists() {
+        return Ok(());
+    }
+    let waiting = Database::open(&folder, REPLICA)?.with(outbox::waiting)?;
+    match waiting.receipts > 0 || ledger::has_journals(&folder)? {
+        true => Err(StoreError::Misplaced(
+            "it is a replica's, and may have receipts that the cluster lacks; run it once more with [cluster] and stop it cleanly, or use another folder",
+        )),
+        false => Ok(()),
+    }
+}
+
+/// Migrates the database, checks that it is the one `expected`, and gives its id.
+fn prepare(
+    server: &Arc<Server>,
+    connection: &Connection,
+    expected: Option<&str>,
+    currency: &Currency,
+) -> Result<String> {
+    const OTHER: StoreError = StoreError::Misplaced(
+        "this replica belongs to another cluster than the one in this database; correct `postgres_url`, or delete `replica` in the data folder, with any receipts that wait in it",
+    );
+    let encoding: Option<String> =
+        connection.value("SELECT current_setting('server_encoding')", &[])?;
+    if encoding.as_deref() != Some("UTF8") {
+        return Err(StoreError::Postgres("the database's encoding must be UTF8".into()));
+    }
+    if expected.is_some() && CLUSTER.format_of(connection)? == 0 {
+        return Err(OTHER);
+    }
+    if !CLUSTER.is_current(connection)? {
+        CLUSTER.migrate(&server.connect(LONG_WORK)?)?;
+    }
+    let id: String = facts::get(connection, Fact::Cluster)?.ok_or(OTHER)?;
+    if expected.is_some_and(|expected| expected != id) {
+        return Err(OTHER);
+    }
+    facts::keep_currency(connection, currency)?;
+    Ok(id)
+}
+
+fn replica_id(local: &Connection) -> Result<String> {
+    let transaction = local.write(AdvisoryLock::Change)?;
+    let id =
+        facts::get(&transaction, Fact::Replica)?.unwrap_or_else(|| random_name::<8>("replica_"));
+    facts::set(&transaction, Fact::Replica, &id)?;
+    transaction.commit().map(|()| id)
+}

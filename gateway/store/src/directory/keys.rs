@@ -1,0 +1,236 @@
+//! Keys. A key keeps its id while its secret is rotated, and of a secret only the SHA-256 is stored.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::limits::Limits;
+
+use super::{Actor, Change, Directory, DirectoryError, Metadata};
+use crate::StoreError;
+use crate::secrets::{Digest, random_name, sha256};
+use crate::sql::{Connection, Json, Result, Row, Value, if_given, values};
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Key {
+    pub id: Arc<str>,
+    pub tenant: Arc<str>,
+    #[serde(flatten)]
+    pub settings: KeySettings,
+    pub created_at: Timestamp,
+    pub revoked_at: Option<Timestamp>,
+}
+
+// Stored as JSON, so that a setting added later takes its default in older rows.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct KeySettings {
+    pub name: Option<String>,
+    pub limits: Limits,
+    /// Null allows every model that the tenant may use.
+    pub models: Option<Vec<String>>,
+    pub expires_at: Option<Timestamp>,
+    pub disabled: bool,
+    pub priority: Priority,
+    pub metadata: Metadata,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    #[default]
+    Interactive,
+    Batch,
+}
+
+/// A key at the one moment when its secret is known.
+#[derive(Serialize, JsonSchema)]
+pub struct NewKey {
+    #[serde(flatten)]
+    pub details: Arc<Key>,
+    /// Null for a key that was adopted by its digest.
+    #[serde(rename = "key")]
+    pub secret: Option<String>,
+}
+
+#[derive(Clone)]
+pub(super) struct Secret {
+    pub key_id: Arc<str>,
+    /// The end of its overlap, once it has been replaced.
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Directory {
+    /// `adopted` is the digest of a secret that was made elsewhere.
+    pub async fn create_key(
+        &self,
+        actor: Actor,
+        tenant: String,
+        settings: KeySettings,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
+        self.change(actor, move |change| change.create_key(&tenant, settings, adopted)).await
+    }
+
+    pub async fn key(&self, id: String) -> Result<Key, DirectoryError> {
+        self.0.database.run(move |connection| find(connection, &id)).await
+    }
+
+    /// Oldest first, revoked ones too. `after` is a key's id.
+    pub async fn keys(
+        &self,
+        tenant: Option<String>,
+        after: String,
+        limit: u32,
+    ) -> Result<Vec<Key>, StoreError> {
+        let of_tenant = if_given("tenant", &tenant);
+        let start =
+            "CASE CAST(?2 AS TEXT) WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
+        let tests = format!("{of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
+        self.0.database.run(move |it| select(it, &tests, &values![tenant, after, limit])).await
+    }
+
+    pub async fn update_key(
+        &self,
+        actor: Actor,
+        id: String,
+        edit: impl FnOnce(&mut KeySettings) + Send + 'static,
+    ) -> Result<Arc<Key>, DirectoryError> {
+        self.change(actor, move |change| {
+            let before = change.live_key(&id)?;
+            let mut key = before.clone();
+            edit(&mut key.settings);
+            change.audit_edit("key.update", &id, &before.settings, &key.settings)?;
+            change.save_key(key)
+        })
+        .await
+    }
+
+    /// Revoking a key again changes nothing.
+    pub async fn revoke_key(&self, actor: Actor, id: String) -> Result<Arc<Key>, DirectoryError> {
+        self.change(actor, move |change| match find(change.connection, &id)? {
+            key if key.revoked_at.is_some() => Ok(Arc::new(key)),
+            key => {
+                change.audit("key.revoke", &id, json!({}))?;
+                change.save_key(Key { revoked_at: Some(change.now), ..key })
+            }
+        })
+        .await
+    }
+
+    /// Gives a key a new secret. Its earlier ones work for at most `overlap` more.
+    pub async fn rotate_key(
+        &self,
+        actor: Actor,
+        id: String,
+        overlap: Duration,
+    ) -> Result<NewKey, DirectoryError> {
+        self.change(actor, move |change| {
+            let key = Arc::new(change.live_key(&id)?);
+            // With no overlap the end lies long ago, so that a clock set back cannot undo it.
+            let ends_at = if overlap.is_zero() { Timestamp::default() } else { change.now.after(overlap) };
+            let sql = "UPDATE secrets SET expires_at = ?2 WHERE key_id = ?1 AND (expires_at IS NULL OR expires_at > ?2)";
+            change.connection.execute(sql, &values![&id, ends_at])?;
+            change.audit("key.rotate", &id, json!({"overlap_seconds": overlap.as_secs()}))?;
+            change.add_secret(key, None)
+        })
+        .await
+    }
+}
+
+impl Change<'_> {
+    pub(super) fn create_key(
+        &self,
+        tenant: &str,
+        settings: KeySettings,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
+        let (id, tenant) = (random_name::<10>("key_").into(), self.tenant(tenant)?.name);
+        let key =
+            self.save_key(Key { id, tenant, settings, created_at: self.now, revoked_at: None })?;
+        self.audit(if adopted.is_some() { "key.adopt" } else { "key.create" }, &key.id, &key)?;
+        self.add_secret(key, adopted)
+    }
+
+    /// Tells how many there were.
+    pub(super) fn revoke_keys_of(&self, tenant: &str) -> Result<usize, DirectoryError> {
+        let keys = select(self.connection, "tenant = ? AND revoked_at IS NULL", &values![tenant])?;
+        let count = keys.len();
+        for key in keys {
+            self.save_key(Key { revoked_at: Some(self.now), ..key })?;
+        }
+        Ok(count)
+    }
+
+    fn live_key(&self, id: &str) -> Result<Key, DirectoryError> {
+        let key = find(self.connection, id)?;
+        if key.revoked_at.is_some() { Err(DirectoryError::Revoked) } else { Ok(key) }
+    }
+
+    fn save_key(&self, key: Key) -> Result<Arc<Key>, DirectoryError> {
+        save(self.connection, &key)?;
+        Ok(Arc::new(key))
+    }
+
+    fn add_secret(&self, key: Arc<Key>, adopted: Option<Digest>) -> Result<NewKey, DirectoryError> {
+        let (secret, digest) = match adopted {
+            Some(digest) => (None, digest),
+            None => {
+                let secret = random_name::<32>("tacho_");
+                let digest = sha256(secret.as_bytes());
+                (Some(secret), digest)
+            }
+        };
+        let sql = "INSERT INTO secrets (sha256, key_id) VALUES (?, ?) ON CONFLICT DO NOTHING";
+        if self.connection.execute(sql, &values![&digest, &key.id])? == 0 {
+            return Err(DirectoryError::SecretTaken);
+        }
+        Ok(NewKey { details: key, secret })
+    }
+}
+
+pub(super) fn save(connection: &Connection, key: &Key) -> Result<()> {
+    let sql = "INSERT INTO keys (id, tenant, settings, created_at, revoked_at) VALUES (?1, ?2, ?3, ?4, ?5)
+               ON CONFLICT (id) DO UPDATE SET settings = ?3, revoked_at = ?5";
+    let Key { id, tenant, settings, created_at, revoked_at } = key;
+    connection
+        .execute(sql, &values![id, tenant, Json(settings), *created_at, *revoked_at])
+        .map(drop)
+}
+
+pub(super) fn select(
+    connection: &Connection,
+    tests: &str,
+    values: &[Value<'_>],
+) -> Result<Vec<Key>> {
+    let read = |row: &dyn Row| {
+        let (id, tenant, Json(settings), created_at, revoked_at) = row.take()?;
+        Ok(Key { id, tenant, settings, created_at, revoked_at })
+    };
+    let sql =
+        format!("SELECT id, tenant, settings, created_at, revoked_at FROM keys WHERE {tests}");
+    connection.all(&sql, values, read)
+}
+
+pub(super) fn secrets(
+    connection: &Connection,
+    tests: &str,
+    values: &[Value<'_>],
+) -> Result<Vec<(Digest, Secret)>> {
+    let read = |row: &dyn Row| {
+        let (digest, key_id, expires_at) = row.take()?;
+        Ok((digest, Secret { key_id, expires_at }))
+    };
+    connection.all(
+        &format!("SELECT sha256, key_id, expires_at FROM secrets WHERE {tests}"),
+        values,
+        read,
+    )
+}
+
+fn find(connection: &Connection, id: &str) -> Result<Key, DirectoryError> {
+    select(connection, "id = ?", &values![id])?.pop().ok_or(DirectoryError::NoSuchKey)
+}

@@ -1,0 +1,57 @@
+//! The tenants and keys in a replica's own database, with which it can start while PostgreSQL is away.
+
+use super::news::{Changes, PrefixHash};
+use super::{Directory, keys, tenants};
+use crate::facts::{self, Fact};
+use crate::sql::{AdvisoryLock, Connection, Json, Result, values};
+
+pub(crate) struct Mirror {
+    local: Connection,
+    mark: Option<PrefixHash>,
+}
+
+impl Mirror {
+    /// Fills `directory` from it.
+    pub fn open(local: Connection, directory: &Directory) -> Result<Mirror> {
+        let snapshot = local.snapshot()?;
+        let mark = Mirror::mark(&snapshot)?;
+        if let Some(mark) = mark {
+            directory.0.take_in(Changes::rows(&snapshot, None, mark)?);
+        }
+        drop(snapshot);
+        Ok(Mirror { local, mark })
+    }
+
+    pub fn is_filled(&self) -> bool {
+        self.mark.is_some()
+    }
+
+    /// Copies what `directory` has taken in since the last call.
+    pub fn follow(&mut self, directory: &Directory, source: &Connection) -> Result<()> {
+        if self.mark == *directory.0.seen.lock() {
+            return Ok(());
+        }
+        let Some(news) = Changes::if_any(source, self.mark)? else { return Ok(()) };
+        let transaction = self.local.write(AdvisoryLock::Change)?;
+        if news.is_whole {
+            transaction.script("DELETE FROM tenants; DELETE FROM keys; DELETE FROM secrets")?;
+        }
+        news.tenants.iter().try_for_each(|tenant| tenants::save(&transaction, tenant))?;
+        news.keys.iter().try_for_each(|key| keys::save(&transaction, key))?;
+        let secrets =
+            news.secrets.iter().map(|(digest, it)| values![digest, &it.key_id, it.expires_at]);
+        transaction.execute_each("INSERT OR REPLACE INTO secrets VALUES (?, ?, ?)", secrets)?;
+        transaction.script("DELETE FROM drained")?;
+        let drained = news.drained.iter().map(|name| values![name]);
+        transaction.execute_each("INSERT INTO drained VALUES (?)", drained)?;
+        facts::set(&transaction, Fact::Mirrored, Json(news.mark))?;
+        transaction.commit()?;
+        self.mark = Some(news.mark);
+        Ok(())
+    }
+
+    fn mark(local: &Connection) -> Result<Option<PrefixHash>> {
+        let text: Option<String> = facts::get(local, Fact::Mirrored)?;
+        Ok(text.and_then(|text| serde_json::from_str(&text).ok()))
+    }
+}

@@ -1,0 +1,242 @@
+//! Tenants and their keys, and the record of who changed them.
+//!
+//! Requests are checked against a copy in memory. A change is committed and copied before its
+//! caller is answered, so it applies to the very next request. Other processes learn of it from the audit trail.
+
+mod audit;
+mod drains;
+mod keys;
+mod mirror;
+mod news;
+mod tenants;
+
+use std::collections::HashSet;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use tacho_core::api::dialect::is_name_of;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::calendar::Zone;
+use tacho_core::quota::limits::Limits;
+
+pub use self::audit::{Actor, AuditEntry};
+use self::keys::Secret;
+pub use self::keys::{Key, KeySettings, NewKey, Priority};
+pub(super) use self::mirror::Mirror;
+use self::news::{Changes, PrefixHash};
+pub use self::tenants::{Tenant, TenantSettings, Weight};
+use super::StoreError;
+use super::database::Database;
+use super::secrets::{Digest, sha256};
+use super::sql::{AdvisoryLock, Connection};
+
+const FIRST_TENANT: &str = "default";
+
+pub type Metadata = serde_json::Map<String, serde_json::Value>;
+
+#[derive(Clone)]
+pub struct Directory(Arc<Shared>);
+
+struct Shared {
+    database: Arc<Database>,
+    tenants: DashMap<Arc<str>, Arc<Tenant>>,
+    keys: DashMap<Arc<str>, Arc<Key>>,
+    secrets: DashMap<Digest, Secret>,
+    drained: Mutex<HashSet<String>>,
+    /// The entry of the audit trail that memory is as of. It is held while memory is changed.
+    seen: Mutex<Option<PrefixHash>>,
+}
+
+/// The holder of a key that exists, whether or not it may be used.
+#[derive(Clone)]
+pub struct Caller {
+    pub key: Arc<Key>,
+    pub tenant: Arc<Tenant>,
+    secret_expires_at: Option<Timestamp>,
+}
+
+/// A tenant or one of its keys, as something that has limits.
+#[derive(Clone)]
+pub struct Holder {
+    pub tenant: Arc<Tenant>,
+    pub key: Option<Arc<Key>>,
+}
+
+/// A change in the making. Nothing of it is seen unless all of it is committed.
+struct Change<'a> {
+    connection: &'a Connection,
+    actor: &'a Actor,
+    now: Timestamp,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DirectoryError {
+    #[error("a tenant has or had that name")]
+    NameTaken,
+    #[error("a key has or had that secret")]
+    SecretTaken,
+    #[error("there is no such tenant")]
+    NoSuchTenant,
+    #[error("there is no such key")]
+    NoSuchKey,
+    #[error("the key is revoked")]
+    Revoked,
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl Directory {
+    /// It is empty until it has caught up.
+    pub(super) fn new(database: Arc<Database>) -> Directory {
+        let (tenants, keys, secrets, drained, seen) = Default::default();
+        Directory(Arc::new(Shared { database, tenants, keys, secrets, drained, seen }))
+    }
+
+    /// Takes in what another process on the same store has changed.
+    pub(super) async fn catch_up(&self) -> Result<(), StoreError> {
+        let directory = self.clone();
+        self.0.database.run(move |connection| directory.catch_up_on(connection)).await
+    }
+
+    pub(super) fn catch_up_on(&self, connection: &Connection) -> Result<(), StoreError> {
+        let seen = *self.0.seen.lock();
+        Changes::if_any(connection, seen)?.into_iter().for_each(|news| self.0.take_in(news));
+        Ok(())
+    }
+
+    pub fn identify(&self, presented: &[u8]) -> Option<Caller> {
+        let secret = self.0.secrets.get(&sha256(presented))?.clone();
+        let key = self.0.keys.get(&secret.key_id)?.clone();
+        let tenant = self.0.tenants.get(&key.tenant)?.clone();
+        Some(Caller { key, tenant, secret_expires_at: secret.expires_at })
+    }
+
+    /// A tenant that has not been deleted, or one of its keys.
+    pub fn holder(&self, tenant: &str, key_id: Option<&str>) -> Option<Holder> {
+        let tenant = self.0.tenants.get(tenant).filter(|it| it.deleted_at.is_none())?.clone();
+        let key = match key_id {
+            Some(id) => Some(self.0.keys.get(id)?.clone()),
+            None => None,
+        };
+        Some(Holder { tenant, key })
+    }
+
+    /// Of a tenant that exists or once did.
+    pub fn zone_of(&self, tenant: &str) -> Option<Zone> {
+        Some(self.0.tenants.get(tenant)?.settings.timezone.clone())
+    }
+
+    pub fn tenants_with_budgets(&self) -> Vec<Holder> {
+        let has_budgets = |it: &Tenant| it.deleted_at.is_none() && it.settings.limits.has_budgets();
+        let tenants = self.0.tenants.iter().filter(|tenant| has_budgets(tenant));
+        tenants.map(|tenant| Holder { tenant: tenant.clone(), key: None }).collect()
+    }
+
+    /// Each with its tenant.
+    pub fn keys_with_budgets(&self) -> Vec<(Arc<str>, Arc<str>)> {
+        let has_budgets = |it: &Key| it.revoked_at.is_none() && it.settings.limits.has_budgets();
+        let keys = self.0.keys.iter().filter(|key| has_budgets(key));
+        keys.map(|key| (key.tenant.clone(), key.id.clone())).collect()
+    }
+
+    /// Makes a tenant and a key, if the store has never had a tenant.
+    pub async fn create_first_key(&self) -> Result<Option<NewKey>, DirectoryError> {
+        if !self.0.tenants.is_empty() {
+            return Ok(None);
+        }
+        let created = self.change(Actor::first_start(), |change| {
+            change.create_tenant(FIRST_TENANT, TenantSettings::default())?;
+            let settings = KeySettings { name: Some("first key".into()), ..KeySettings::default() };
+            change.create_key(FIRST_TENANT, settings, None)
+        });
+        match created.await {
+            // Another process on the same store was first.
+            Err(DirectoryError::NameTaken) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    async fn change<T: Send + 'static>(
+        &self,
+        actor: Actor,
+        work: impl FnOnce(&Change<'_>) -> Result<T, DirectoryError> + Send + 'static,
+    ) -> Result<T, DirectoryError> {
+        let shared = self.0.clone();
+        let change = move |connection: &Connection| {
+            let transaction = connection.write(AdvisoryLock::Change)?;
+            let (now, seen) = (SystemTime::now().into(), *shared.seen.lock());
+            let result = work(&Change { connection, actor: &actor, now })?;
+            let news = Changes::read(connection, seen)?;
+            transaction.commit()?;
+            shared.take_in(news);
+            Ok(result)
+        };
+        self.0.database.run(change).await
+    }
+}
+
+impl Shared {
+    fn take_in(&self, news: Changes) {
+        fn copy<K: Eq + Hash, V>(from: Vec<(K, V)>, to: &DashMap<K, V>, is_whole: bool) {
+            if is_whole {
+                let kept = HashSet::<_>::from_iter(from.iter().map(|(key, _)| key));
+                to.retain(|key, _| kept.contains(key));
+            }
+            from.into_iter().for_each(|(key, value)| _ = to.insert(key, value));
+        }
+        let mut seen = self.seen.lock();
+        // Later news has come first.
+        if *seen != news.asked_after && *seen >= Some(news.mark) {
+            return;
+        }
+        let tenants = news.tenants.into_iter().map(|it| (it.name.clone(), Arc::new(it)));
+        copy(tenants.collect(), &self.tenants, news.is_whole);
+        let keys = news.keys.into_iter().map(|it| (it.id.clone(), Arc::new(it)));
+        copy(keys.collect(), &self.keys, news.is_whole);
+        copy(news.secrets, &self.secrets, news.is_whole);
+        (*self.drained.lock(), *seen) = (news.drained, Some(news.mark));
+    }
+}
+
+impl Holder {
+    pub fn key_id(&self) -> Option<&Arc<str>> {
+        self.key.as_ref().map(|key| &key.id)
+    }
+
+    pub fn limits(&self) -> &Limits {
+        self.key.as_ref().map_or(&self.tenant.settings.limits, |key| &key.settings.limits)
+    }
+}
+
+impl Caller {
+    /// The tenant, then the key.
+    pub fn holders(&self) -> [Holder; 2] {
+        [None, Some(self.key.clone())].map(|key| Holder { tenant: self.tenant.clone(), key })
+    }
+
+    /// Why the key may not be used now, as the end of "The API key …".
+    pub fn objection(&self, now: impl Fn() -> Timestamp) -> Option<&'static str> {
+        let has_passed = |time: Option<Timestamp>| time.is_some_and(|time| time <= now());
+        if self.key.revoked_at.is_some() || self.tenant.deleted_at.is_some() {
+            Some("has been revoked")
+        } else if self.key.settings.disabled {
+            Some("is disabled")
+        } else if has_passed(self.key.settings.expires_at) {
+            Some("has expired")
+        } else if has_passed(self.secret_expires_at) {
+            Some("has been replaced by a newer one")
+        } else {
+            None
+        }
+    }
+
+    /// Whether both the key's list of models and its tenant's allow this one.
+    pub fn may_use(&self, model: &str) -> bool {
+        let names_it = |listed: &String| is_name_of(listed, model);
+        let lists = [&self.key.settings.models, &self.tenant.settings.models];
+        lists.into_iter().flatten().all(|list| list.iter().any(names_it))
+    }
+}

@@ -1,0 +1,50 @@
+//! What is true of the store as a whole.
+
+use std::str::FromStr;
+
+use super::StoreError;
+use super::sql::{Connection, Result, Value, values};
+use crate::Currency;
+
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Fact {
+    Currency,
+    PrunedBefore,
+    /// The id of the cluster that this is, or belongs to.
+    Cluster,
+    /// The id of a replica's data folder.
+    Replica,
+    /// How far a replica's copy of the tenants and keys has come.
+    Mirrored,
+    /// How much a single node held when it was moved. It is noted at both ends.
+    Moved,
+}
+
+pub(super) fn get<T: FromStr>(connection: &Connection, fact: Fact) -> Result<Option<T>> {
+    let sql = "SELECT CAST(value AS TEXT) FROM facts WHERE name = ?";
+    let text: Option<String> = connection.value(sql, &values![<&str>::from(fact)])?;
+    text.map(|text| text.parse().map_err(|_| StoreError::Unreadable(0))).transpose()
+}
+
+pub(super) fn set<'a>(
+    connection: &Connection,
+    fact: Fact,
+    value: impl Into<Value<'a>>,
+) -> Result<()> {
+    let sql = "INSERT INTO facts VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2";
+    connection.execute(sql, &[<&str>::from(fact).into(), value.into()]).map(drop)
+}
+
+/// Amounts carry no currency of their own, so a change would add one currency to another.
+pub(super) fn keep_currency(connection: &Connection, currency: &Currency) -> Result<()> {
+    let Currency { code, former } = currency;
+    let has_costs = || connection.exists("SELECT 1 FROM usage WHERE detail = 0 AND cost <> 0", &[]);
+    match get::<String>(connection, Fact::Currency)? {
+        Some(stored) if stored == *code => Ok(()),
+        Some(stored) if former.as_ref() != Some(&stored) && has_costs()? => {
+            Err(StoreError::OtherCurrency { stored, configured: code.clone() })
+        }
+        _ => set(connection, Fact::Currency, code),
+    }
+}

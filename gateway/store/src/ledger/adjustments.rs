@@ -1,0 +1,183 @@
+//! Corrections of tokens or cost. Like a receipt, one is never edited.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::meter::totals::Totals;
+use tacho_core::pricing::Money;
+
+use super::Ledger;
+use super::usage::{self, Entry};
+use crate::secrets::random_name;
+use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, if_given, places, values};
+use crate::{Actor, StoreError};
+
+const COLUMNS: &str =
+    "id, created_at, actor, at, tenant, key_id, end_user, model, tokens, cost, reason, reference";
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Adjustment {
+    pub id: String,
+    pub created_at: Timestamp,
+    pub actor: String,
+    #[serde(flatten)]
+    pub correction: Correction,
+    #[serde(skip)]
+    pub seq: i64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+pub struct Correction {
+    /// The time at which it counts, in reports and budgets.
+    pub at: Timestamp,
+    pub tenant: String,
+    pub key_id: Option<String>,
+    pub end_user: Option<String>,
+    pub model: Option<String>,
+    pub tokens: i64,
+    pub cost: Money,
+    pub reason: String,
+    pub reference: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AdjustmentError {
+    #[error("there never was such a tenant")]
+    NoSuchTenant,
+    #[error("the tenant never had such a key")]
+    NoSuchKey,
+    #[error("the adjustment {0} has that reference")]
+    Repeated(String),
+    #[error("a total would be more than can be kept")]
+    Overflow,
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl Ledger {
+    /// `count` sees it either before or after any one [`Ledger::read_spend`] does, never during.
+    pub async fn adjust(
+        self: &Arc<Self>,
+        actor: Actor,
+        correction: Correction,
+        count: impl FnOnce(&Correction) + Send + 'static,
+    ) -> Result<Adjustment, AdjustmentError> {
+        let ledger = self.clone();
+        let adjust = move |connection: &Connection| {
+            let _still = ledger.hold_records_still();
+            let transaction = connection.write(AdvisoryLock::Change)?;
+            check(&transaction, &correction)?;
+            let adjustment = insert(&transaction, actor, correction)?;
+            if usage::is_at_limit(&transaction, &adjustment.entry())? {
+                return Err(AdjustmentError::Overflow);
+            }
+            transaction.commit()?;
+            count(&adjustment.correction);
+            Ok(adjustment)
+        };
+        self.records.run(adjust).await
+    }
+
+    pub async fn adjustment(&self, id: String) -> Result<Option<Adjustment>, StoreError> {
+        self.records
+            .run(|connection| select(connection, "id = ?", &values![id]).map(|mut it| it.pop()))
+            .await
+    }
+
+    /// Newest first.
+    pub async fn adjustments(
+        &self,
+        tenant: Option<String>,
+        before_seq: i64,
+        limit: u32,
+    ) -> Result<Vec<Adjustment>, StoreError> {
+        let of_tenant = if_given("tenant", &tenant);
+        let tests = format!("{of_tenant} AND seq < ?2 ORDER BY seq DESC LIMIT ?3");
+        self.records
+            .run(move |connection| select(connection, &tests, &values![tenant, before_seq, limit]))
+            .await
+    }
+}
+
+impl Adjustment {
+    pub(super) fn entry(&self) -> Entry<'_> {
+        let Correction { at, tenant, key_id, end_user, model, .. } = &self.correction;
+        let [key_id, end_user, model] =
+            [key_id, end_user, model].map(|label| label.as_deref().unwrap_or_default());
+        let (tags, totals) = (String::new(), self.correction.totals());
+        Entry { at: *at, tenant, key_id, end_user, tags, model, upstream: "", totals }
+    }
+}
+
+impl Correction {
+    pub fn totals(&self) -> Totals {
+        Totals::adjusting(self.tokens, self.cost.billionths())
+    }
+}
+
+pub(super) fn within(connection: &Connection, times: Range<i64>) -> Result<Vec<Adjustment>> {
+    select(connection, "at >= ? AND at < ?", &values![times.start, times.end])
+}
+
+/// A deleted tenant or a revoked key will do, since its last bill may need correcting.
+fn check(connection: &Connection, correction: &Correction) -> Result<(), AdjustmentError> {
+    let Correction { tenant, key_id, reference, .. } = correction;
+    if !connection.exists("SELECT 1 FROM tenants WHERE name = ?", &values![tenant])? {
+        return Err(AdjustmentError::NoSuchTenant);
+    }
+    let owned = "SELECT 1 FROM keys WHERE id = ? AND tenant = ?";
+    if key_id.is_some() && !connection.exists(owned, &values![key_id, tenant])? {
+        return Err(AdjustmentError::NoSuchKey);
+    }
+    let earlier = "SELECT id FROM adjustments WHERE tenant = ? AND reference = ?";
+    let earlier = connection.value(earlier, &values![tenant, reference])?;
+    earlier.map_or(Ok(()), |id| Err(AdjustmentError::Repeated(id)))
+}
+
+pub(super) fn insert(
+    connection: &Connection,
+    actor: Actor,
+    correction: Correction,
+) -> Result<Adjustment> {
+    let (id, created_at) = (random_name::<10>("adj_"), Timestamp::from(SystemTime::now()));
+    let Correction { at, tenant, key_id, end_user, model, tokens, cost, reason, reference } =
+        &correction;
+    let cost = cost.billionths();
+    let values = values![
+        &id, created_at, &actor.0, *at, tenant, key_id, end_user, model, *tokens, cost, reason,
+        reference
+    ];
+    let sql = format!(
+        "INSERT INTO adjustments ({COLUMNS}) VALUES ({}) RETURNING seq",
+        places(values.len())
+    );
+    let seq = connection.value(&sql, &values)?.unwrap_or_default();
+    let adjustment = Adjustment { id, created_at, actor: actor.0.clone(), correction, seq };
+    usage::add(connection, &[adjustment.entry()])?;
+    let tenant = &adjustment.correction.tenant;
+    actor.sign(connection, created_at, "adjustment.create", tenant, &adjustment)?;
+    Ok(adjustment)
+}
+
+fn select(connection: &Connection, tests: &str, values: &[Value<'_>]) -> Result<Vec<Adjustment>> {
+    let read = |row: &dyn Row| {
+        let (id, created_at, actor, at, tenant, key_id) = row.take()?;
+        let correction = Correction {
+            at,
+            tenant,
+            key_id,
+            end_user: row.get(6)?,
+            model: row.get(7)?,
+            tokens: row.get(8)?,
+            cost: Money::from_billionths(row.get(9)?),
+            reason: row.get(10)?,
+            reference: row.get(11)?,
+        };
+        Ok(Adjustment { id, created_at, actor, correction, seq: row.get(12)? })
+    };
+    connection.all(&format!("SELECT {COLUMNS}, seq FROM adjustments WHERE {tests}"), values, read)
+}

@@ -1,0 +1,357 @@
+//! The ledger of receipts.
+//!
+//! A request pays for one append to this process's journal, which outlives `kill -9`. A writer
+//! thread moves receipts from there into SQLite in batches, each of which reaches the disk. On a replica that
+//! SQLite is an outbox, from which another thread ships them to PostgreSQL.
+
+mod adjustments;
+mod journal;
+pub(super) mod outbox;
+mod queries;
+mod recovery;
+mod retention;
+mod rows;
+mod search;
+mod shipper;
+mod spend;
+pub mod usage;
+mod writer;
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::Receiver;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::{Receipt, Word};
+use tacho_core::meter::time::{Timestamp, milliseconds};
+use tokio::sync::watch;
+
+pub use self::adjustments::{Adjustment, AdjustmentError, Correction};
+use self::journal::{Journal, Segment};
+pub(super) use self::journal::{copy_journals, has_journals};
+use self::outbox::Outbox;
+pub use self::outbox::{Shipped, Waiting};
+use self::retention::Retention;
+pub use self::search::{Cursor, Filter, Page};
+use self::shipper::Shipper;
+use self::writer::Writer;
+use super::database::Database;
+use super::sql::Connection;
+use super::{StoreError, at};
+use crate::{Durability, LedgerSettings};
+
+/// Beyond this much that the database has not taken, new requests are refused.
+const MAX_BACKLOG_BYTES: usize = 64 << 20;
+
+const FULL_DURABILITY_TIMEOUT: Duration = Duration::from_secs(30);
+const LAST_SHIPMENT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Stores those receipts that are new in this machine's database, and tells how many they were.
+type Keep = fn(&Connection, &[&Receipt]) -> Result<usize, StoreError>;
+
+pub struct Ledger {
+    /// It is there for as long as this process may have receipts that the database lacks.
+    pub journal_folder: PathBuf,
+    /// Where receipts end up, and are read from.
+    records: Arc<Database>,
+    outbox: Option<Arc<Outbox>>,
+    is_shared: AtomicBool,
+    durability: Durability,
+    open: DashMap<RequestId, Box<OpenRequest>>,
+    backlog: Mutex<Backlog>,
+    /// Held while something is stored but not yet accounted for in memory, and while spend is read.
+    moving: Mutex<()>,
+    wake_writer: Condvar,
+    progress: watch::Sender<Progress>,
+    available: AtomicBool,
+    edition: AtomicU64,
+    writer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
+}
+
+/// How many of this process's receipts have got how far.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    /// In the database, or in a journal that has been synced.
+    on_disk: u64,
+    /// In this machine's.
+    in_database: u64,
+    /// `None` until the outbox has once been emptied, since it may hold what earlier processes left.
+    shipped: Option<u64>,
+}
+
+struct OpenRequest {
+    since: Instant,
+    /// The receipt that the request gets if this process dies.
+    receipt: Receipt,
+}
+
+/// Receipts that are not yet in the database.
+struct Backlog {
+    receipts: VecDeque<Arc<Receipt>>,
+    withdrawn: Vec<RequestId>,
+    bytes: usize,
+    recorded: u64,
+    segment: Segment,
+    journal_failed: bool,
+    urgent: bool,
+    closing: bool,
+}
+
+/// A request that has not ended.
+#[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+pub struct Running {
+    pub id: RequestId,
+    started_at: Timestamp,
+    elapsed_ms: f64,
+    tenant: Arc<str>,
+    key_id: Arc<str>,
+    end_user: Option<String>,
+    model: Arc<str>,
+    upstream: Arc<str>,
+    route: Word,
+    stream: bool,
+}
+
+/// A receipt that the ledger has taken.
+pub struct Recorded {
+    pub receipt: Arc<Receipt>,
+    journaled: bool,
+    number: u64,
+}
+
+impl Ledger {
+    pub(super) fn open(
+        folder: &Path,
+        records: Arc<Database>,
+        outbox: Option<(Outbox, Receiver<()>)>,
+        settings: &LedgerSettings,
+    ) -> Result<Arc<Ledger>, StoreError> {
+        let (journal, segment) = Journal::create(folder)?;
+        let backlog = Backlog {
+            receipts: VecDeque::new(),
+            withdrawn: Vec::new(),
+            bytes: 0,
+            recorded: 0,
+            segment,
+            journal_failed: false,
+            urgent: false,
+            closing: false,
+        };
+        let (outbox, woken) = outbox.unzip();
+        let ledger = Arc::new(Ledger {
+            journal_folder: journal.folder(),
+            is_shared: false.into(),
+            records,
+            outbox: outbox.map(Arc::new),
+            durability: settings.durability,
+            open: DashMap::new(),
+            backlog: Mutex::new(backlog),
+            moving: Mutex::default(),
+            wake_writer: Condvar::new(),
+            progress: watch::Sender::default(),
+            available: AtomicBool::new(true),
+            edition: AtomicU64::new(0),
+            writer: Mutex::default(),
+        });
+        let local_retention = Retention::new(settings.retention.filter(|_| woken.is_none()));
+        let writer = Writer::new(ledger.clone(), journal, local_retention)?;
+        if let Some((outbox, woken)) = ledger.outbox.clone().zip(woken) {
+            let retention = Retention::new(settings.retention);
+            let shipper = Shipper { ledger: ledger.clone(), outbox, woken, retention };
+            let thread = std::thread::Builder::new().name("outbox".into());
+            thread.spawn(|| shipper.run()).map_err(at(folder))?;
+        }
+        let thread = std::thread::Builder::new()
+            .name("ledger".into())
+            .spawn(|| writer.run())
+            .map_err(at(folder))?;
+        *ledger.writer.lock() = Some(thread);
+        Ok(ledger)
+    }
+
+    fn local(&self) -> &Arc<Database> {
+        self.outbox.as_ref().map_or(&self.records, |outbox| &outbox.database)
+    }
+
+    fn keep(&self) -> Keep {
+        if self.outbox.is_some() { outbox::insert } else { rows::insert }
+    }
+
+    /// Meanwhile this process adds nothing to `records`. On a replica that does not stop the writer, which
+    /// must never wait for PostgreSQL.
+    fn hold_records_still(&self) -> MutexGuard<'_, ()> {
+        self.outbox.as_ref().map_or(&self.moving, |outbox| &outbox.shipping).lock()
+    }
+
+    /// Whether a new request could be recorded.
+    pub fn is_available(&self) -> bool {
+        self.available.load(Ordering::Relaxed)
+    }
+
+    /// It changes when the ledger gains what this process did not record, so that spend is read again.
+    pub fn edition(&self) -> u64 {
+        self.edition.load(Ordering::Acquire)
+    }
+
+    /// Begins a new edition. Any reading of spend that is under way ends first, so none that is stale stays.
+    fn turn_edition(&self) {
+        let _still = self.hold_records_still();
+        self.edition.fetch_add(1, Ordering::Release);
+    }
+
+    /// Another process has said that it has stored receipts.
+    pub async fn expect_more(self: &Arc<Self>) {
+        let ledger = self.clone();
+        let _ = tokio::task::spawn_blocking(move || ledger.turn_edition()).await;
+    }
+
+    /// Whether another process answers for this one's receipts. A reply then ends only once its receipt is
+    /// in the database, where that one can read it.
+    pub fn set_shared(&self, is_shared: bool) {
+        self.is_shared.store(is_shared, Ordering::SeqCst);
+    }
+
+    /// Notes a running request, with the receipt that it gets if this process dies.
+    pub fn begin(&self, receipt: Receipt, since: Instant) {
+        self.open.insert(receipt.id, Box::new(OpenRequest { since, receipt }));
+    }
+
+    /// Notes that a running request has gone to another upstream.
+    pub fn reroute(&self, id: RequestId, edit: impl FnOnce(&mut Receipt)) {
+        if let Some(mut open) = self.open.get_mut(&id) {
+            edit(&mut open.receipt);
+        }
+    }
+
+    /// This process's running requests, in no order.
+    pub fn running(&self, is_wanted: impl Fn(&Receipt) -> bool) -> Vec<Running> {
+        let describe = |OpenRequest { since, receipt }: &OpenRequest| Running {
+            id: receipt.id,
+            started_at: receipt.started_at,
+            elapsed_ms: milliseconds(since.elapsed()),
+            tenant: receipt.tenant.clone(),
+            key_id: receipt.key_id.clone(),
+            end_user: receipt.end_user.clone(),
+            model: receipt.model.clone(),
+            upstream: receipt.upstream.clone(),
+            route: receipt.route.clone(),
+            stream: receipt.stream,
+        };
+        self.open
+            .iter()
+            .filter(|open| is_wanted(&open.receipt))
+            .map(|open| describe(&open))
+            .collect()
+    }
+
+    /// Hands back what [`Ledger::begin`] was given.
+    ///
+    /// It comes before [`Ledger::record`], so the writer never notes as open a request whose
+    /// receipt it has already stored.
+    pub fn end(&self, id: RequestId) -> Option<Receipt> {
+        self.open.remove(&id).map(|(_, open)| open.receipt)
+    }
+
+    /// Ends a request that will have no receipt.
+    pub fn withdraw(&self, id: RequestId) {
+        self.end(id);
+        self.backlog.lock().withdrawn.push(id);
+    }
+
+    /// Takes a receipt. If it cannot be journaled, `amend` may first say that the request failed.
+    ///
+    /// `count` sees it either before or after any one [`Ledger::read_spend`] does, never during.
+    pub fn record(
+        &self,
+        mut receipt: Receipt,
+        amend: impl FnOnce(&mut Receipt),
+        count: impl FnOnce(&Receipt),
+    ) -> Recorded {
+        let entry = journal::entry(&receipt);
+        let mut backlog = self.backlog.lock();
+        let appended = backlog.segment.append(&entry);
+        if let Err(error) = &appended {
+            amend(&mut receipt);
+            if !std::mem::replace(&mut backlog.journal_failed, true) {
+                log::error!(
+                    "the ledger's journal cannot be written, so requests are refused: {error}"
+                );
+            }
+        }
+        count(&receipt);
+        let receipt = Arc::new(receipt);
+        backlog.receipts.push_back(receipt.clone());
+        backlog.bytes += entry.len();
+        backlog.recorded += 1;
+        if !backlog.has_room() {
+            self.available.store(false, Ordering::Relaxed);
+        }
+        Recorded { receipt, journaled: appended.is_ok(), number: backlog.recorded }
+    }
+
+    /// Waits until a receipt is as safe as the configuration demands, and tells whether it is.
+    pub async fn wait_durable(&self, recorded: &Recorded) -> bool {
+        if self.is_shared.load(Ordering::SeqCst) {
+            Box::pin(self.store_now()).await;
+        }
+        match self.durability {
+            Durability::Normal => recorded.journaled,
+            Durability::Full => {
+                recorded.journaled
+                    && self
+                        .flush(
+                            |progress| progress.on_disk >= recorded.number,
+                            FULL_DURABILITY_TIMEOUT,
+                        )
+                        .await
+            }
+        }
+    }
+
+    /// Stores the backlog and stops the writer. After an error, the journal stays for the next start.
+    pub fn close(&self) -> Result<(), StoreError> {
+        self.backlog.lock().closing = true;
+        self.wake_writer.notify_one();
+        let writer = self.writer.lock().take();
+        writer.map_or(Ok(()), |thread| thread.join().unwrap_or(Err(StoreError::Abandoned)))
+    }
+
+    /// After [`Ledger::close`], gives the outbox some time to empty, and tells how many receipts stay in it.
+    pub async fn ship_the_rest(&self) -> Result<i64, StoreError> {
+        let deadline = Instant::now() + LAST_SHIPMENT_TIMEOUT;
+        loop {
+            let waiting = self.waiting().await?.receipts;
+            let may_ship = |it: &&Arc<Outbox>| it.server.is_up() && Instant::now() < deadline;
+            match self.outbox.as_ref().filter(may_ship) {
+                Some(outbox) if waiting > 0 => outbox.wake_shipper(),
+                _ => return Ok(waiting),
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    /// Has the writer start its round now, and tells whether it got far enough in time.
+    async fn flush(&self, is_enough: impl Fn(&Progress) -> bool, max_wait: Duration) -> bool {
+        let mut progress = self.progress.subscribe();
+        if !is_enough(&progress.borrow()) {
+            self.backlog.lock().urgent = true;
+            self.wake_writer.notify_one();
+        }
+        tokio::time::timeout(max_wait, progress.wait_for(is_enough)).await.is_ok()
+    }
+}
+
+impl Backlog {
+    fn has_room(&self) -> bool {
+        !self.journal_failed && self.bytes < MAX_BACKLOG_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests;

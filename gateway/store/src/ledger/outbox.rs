@@ -1,0 +1,104 @@
+//! A replica's receipts, from when they leave its journal until PostgreSQL has acknowledged them.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::meter::time::Timestamp;
+use tokio::sync::mpsc;
+
+use crate::database::Database;
+use crate::sql::postgres::Server;
+use crate::sql::{Connection, Json, Result, Row, values};
+
+/// Batches. News that finds no room is dropped, since counters are read again from time to time anyway.
+const NEWS_ROOM: usize = 64;
+
+pub(crate) struct Outbox {
+    pub(super) database: Arc<Database>,
+    pub(super) server: Arc<Server>,
+    /// Held while receipts may be both here and in PostgreSQL.
+    pub(super) shipping: Mutex<()>,
+    pub(super) news: mpsc::Sender<Vec<Shipped>>,
+    wake: SyncSender<()>,
+}
+
+/// A receipt that PostgreSQL has.
+pub struct Shipped {
+    pub id: RequestId,
+    pub tenant: Arc<str>,
+    pub key_id: Arc<str>,
+    /// Whether it counts for nothing in any budget.
+    pub is_free: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Waiting {
+    pub receipts: i64,
+    pub since: Option<Timestamp>,
+}
+
+impl Outbox {
+    /// With it come what wakes the shipper, and the news of what that has shipped.
+    pub fn new(
+        database: Arc<Database>,
+        server: Arc<Server>,
+    ) -> (Outbox, Receiver<()>, mpsc::Receiver<Vec<Shipped>>) {
+        let ((wake, woken), (news, shipped)) = (sync_channel(1), mpsc::channel(NEWS_ROOM));
+        (Outbox { database, server, shipping: Mutex::default(), news, wake }, woken, shipped)
+    }
+
+    pub(super) fn wake_shipper(&self) {
+        let _ = self.wake.try_send(());
+    }
+}
+
+/// Inserts those receipts whose ids are not waiting already, and tells how many they were.
+pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<usize> {
+    // A conflict that is ignored would use up a number.
+    let sql = "INSERT INTO outbox (id, tenant, stored_at, receipt) SELECT ?1, ?2, ?3, ?4 WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE id = ?1)";
+    let now = Timestamp::from(SystemTime::now());
+    let rows = receipts.iter().map(|it| values![it.id.as_str(), &it.tenant, now, Json(it)]);
+    Ok(connection.execute_each(sql, rows)?.iter().sum::<u64>() as usize)
+}
+
+/// Oldest first, each with its number. They were stored from `since` on, and are numbered past `after`.
+pub(super) fn page(
+    connection: &Connection,
+    since: Timestamp,
+    after: i64,
+    most: u32,
+) -> Result<Vec<(Receipt, i64)>> {
+    let sql =
+        "SELECT receipt, seq FROM outbox WHERE stored_at >= ? AND seq > ? ORDER BY seq LIMIT ?";
+    let read = |row: &dyn Row| row.take().map(|(Json(receipt), seq)| (receipt, seq));
+    connection.all(sql, &values![since, after, most], read)
+}
+
+pub(super) fn delete_through(connection: &Connection, seq: i64) -> Result<()> {
+    connection.execute("DELETE FROM outbox WHERE seq <= ?", &values![seq]).map(drop)
+}
+
+pub(super) fn by_id(connection: &Connection, id: RequestId) -> Result<Option<Receipt>> {
+    let found = connection.value("SELECT receipt FROM outbox WHERE id = ?", &values![id.as_str()]);
+    Ok(found?.map(|Json(receipt)| receipt))
+}
+
+pub(super) fn each_of(
+    connection: &Connection,
+    tenant: &str,
+    mut visit: impl FnMut(&Receipt),
+) -> Result<()> {
+    let sql = "SELECT receipt FROM outbox WHERE tenant = ?";
+    connection.each(sql, &values![tenant], |row| row.get(0).map(|Json(receipt)| visit(&receipt)))
+}
+
+/// Numbers have no gaps, so this takes no longer when many are waiting.
+pub(crate) fn waiting(connection: &Connection) -> Result<Waiting> {
+    let sql = "SELECT (SELECT max(seq) FROM outbox) - seq + 1, stored_at FROM outbox ORDER BY seq LIMIT 1";
+    let read = |row: &dyn Row| row.take().map(|(receipts, since)| Waiting { receipts, since });
+    Ok(connection.all(sql, &[], read)?.pop().unwrap_or_default())
+}

@@ -1,0 +1,129 @@
+//! Reading the ledger, up to the last receipt that was recorded.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::meter::time::Timestamp;
+
+use super::usage::{self, Question, Report, ReportError};
+use super::{Cursor, Filter, Ledger, Page, Waiting, outbox, search};
+use crate::StoreError;
+use crate::sql::Connection;
+
+/// How long a listing waits for the latest receipts before it shows what the database has.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Ledger {
+    pub async fn get(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
+        // A receipt leaves one place only once it is in the next, so this order misses none.
+        match self.get_unshipped(id).await? {
+            None => Ok(self.records.run(move |it| search::by_id(it, id)).await?.map(Arc::new)),
+            found => Ok(found),
+        }
+    }
+
+    /// One that only this machine has so far.
+    pub async fn get_unshipped(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
+        let recent = self.backlog.lock().receipts.iter().rfind(|it| it.id == id).cloned();
+        match (recent, &self.outbox) {
+            (None, Some(it)) => {
+                Ok(it.database.run(move |it| outbox::by_id(it, id)).await?.map(Arc::new))
+            }
+            (recent, _) => Ok(recent),
+        }
+    }
+
+    /// A page of the outbox, each with its number.
+    pub async fn unshipped(
+        &self,
+        since: Timestamp,
+        after: i64,
+        most: u32,
+    ) -> Result<Vec<(Receipt, i64)>, StoreError> {
+        let Some(it) = &self.outbox else { return Ok(Vec::new()) };
+        it.database.run(move |local| outbox::page(local, since, after, most)).await
+    }
+
+    /// In the outbox, if there is one.
+    pub async fn waiting(&self) -> Result<Waiting, StoreError> {
+        let Some(it) = &self.outbox else { return Ok(Waiting::default()) };
+        it.database.run(outbox::waiting).await
+    }
+
+    /// Receipts, newest first.
+    pub async fn list(
+        &self,
+        filter: Filter,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page<Option<Cursor>>, StoreError> {
+        self.catch_up().await;
+        self.records.run(move |connection| search::page(connection, &filter, after, limit)).await
+    }
+
+    /// Gathers about the `most` latest receipts. If there are more, it tells when the oldest of those began.
+    pub async fn fold<T: Send + 'static>(
+        &self,
+        filter: Filter,
+        most: usize,
+        mut gathered: T,
+        gather: impl Fn(&mut T, &Receipt) + Send + 'static,
+    ) -> Result<(T, Option<Timestamp>), StoreError> {
+        const PAGE: u32 = 1_000;
+        self.catch_up().await;
+        let read = move |connection: &Connection| {
+            let mut after = None;
+            for _ in 0..most.div_ceil(PAGE as usize) {
+                let page = search::page(connection, &filter, after, PAGE)?;
+                page.receipts.iter().for_each(|receipt| gather(&mut gathered, receipt));
+                after = page.next;
+                if after.is_none() {
+                    break;
+                }
+            }
+            Ok((gathered, after.map(|it| Timestamp::from_unix_us(it.started_at))))
+        };
+        self.records.run(read).await
+    }
+
+    /// Receipts in the order in which they were stored, from after the one numbered `after`.
+    pub async fn feed(
+        &self,
+        filter: Filter,
+        after: i64,
+        limit: u32,
+    ) -> Result<Page<i64>, StoreError> {
+        self.catch_up().await;
+        self.records.run(move |connection| search::feed(connection, &filter, after, limit)).await
+    }
+
+    pub async fn report(&self, question: Question) -> Result<Report, ReportError> {
+        // A bill that is short of its latest receipts would look no different from a whole one.
+        let is_whole = self.catch_up().await;
+        let answer = move |connection: &Connection| {
+            let snapshot = connection.snapshot()?;
+            if is_whole {
+                usage::answer(&snapshot, question)
+            } else {
+                Err(StoreError::Behind.into())
+            }
+        };
+        self.records.run(answer).await
+    }
+
+    /// Waits, though not for long, until all that has been recorded can be listed, and tells if it can.
+    pub async fn catch_up(&self) -> bool {
+        let Some(outbox) = &self.outbox else { return self.store_now().await };
+        let recorded = self.backlog.lock().recorded;
+        outbox.server.is_up()
+            && self.flush(|it| it.shipped >= Some(recorded), LISTING_TIMEOUT).await
+    }
+
+    /// The same, for as far as this machine's database.
+    pub async fn store_now(&self) -> bool {
+        let recorded = self.backlog.lock().recorded;
+        self.flush(|progress| progress.in_database >= recorded, LISTING_TIMEOUT).await
+    }
+}

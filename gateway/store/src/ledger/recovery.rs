@@ -1,0 +1,32 @@
+//! Takes over what dead processes left: receipts in their journals, and requests they had open.
+
+use std::collections::BTreeSet;
+
+use super::journal::Journal;
+use super::{Keep, rows};
+use crate::sql::{AdvisoryLock, Connection, Result, values};
+
+pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) -> Result<()> {
+    let sql = "SELECT DISTINCT process FROM open_requests WHERE process <> ?";
+    let noted = connection.all(sql, &values![&journal.process], |row| row.get::<String>(0))?;
+    let mut processes = BTreeSet::from_iter(noted);
+    processes.extend(journal.neighbours()?);
+
+    for process in processes {
+        let Some(orphan) = journal.orphan(&process)? else { continue };
+        let finished = orphan.receipts()?;
+        let transaction = connection.write_sharing(AdvisoryLock::Numbering)?;
+        let open = rows::take_open(&transaction, &process)?;
+        // The first receipt for an id stands, so a request that did finish is not marked interrupted.
+        let recovered = keep(&transaction, &Vec::from_iter(&finished))?;
+        let interrupted = keep(&transaction, &Vec::from_iter(&open))?;
+        transaction.commit()?;
+        orphan.remove()?;
+        if recovered + interrupted > 0 {
+            log::warn!(
+                "{process} died: {recovered} receipts were recovered and {interrupted} requests were interrupted"
+            );
+        }
+    }
+    Ok(())
+}

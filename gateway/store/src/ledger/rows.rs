@@ -1,0 +1,228 @@
+//! Receipts as rows.
+
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use serde::de::DeserializeOwned;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::{
+    EngineTimes, Failure, InterToken, Latency, Receipt, Speed, Tokens,
+};
+use tacho_core::pricing::{Money, Price};
+
+use super::usage::{self, Entry};
+use crate::StoreError;
+use crate::sql::{Connection, FromValue, Json, Result, Row, Value, places, values};
+
+/// In the order in which [`values_of`] gives them and [`read`] takes them.
+pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_user, session, tags, \
+    model, served_model, upstream, route, stream, outcome, status, error_code, upstream_status, attempts, \
+    input_tokens, cached_input_tokens, cache_write_tokens, output_tokens, reasoning_tokens, token_source, \
+    budget_wait_ms, queue_ms, ttft_ms, ttft_source, total_ms, itl_mean_ms, itl_p50_ms, itl_p99_ms, itl_max_ms, \
+    speed_method, speed_tokens, speed_ms, tokens_per_second, \
+    engine_prefill_ms, engine_decode_ms, engine_itl_ms, draft_tokens, draft_accepted, \
+    price_input, price_cached_input, price_cache_write, price_output, cost, flags";
+
+pub(super) const WIDTH: usize = 48;
+
+pub(super) static INSERT: LazyLock<String> = LazyLock::new(|| {
+    let places = places(WIDTH);
+    format!("INSERT INTO receipts ({COLUMNS}) VALUES ({places}) ON CONFLICT (id) DO NOTHING")
+});
+
+/// Inserts those receipts whose ids are new, and tells how many they were.
+pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<usize> {
+    let counts = connection.execute_each(&INSERT, receipts.iter().map(|it| values_of(it)))?;
+    let inserted = receipts.iter().zip(counts).filter(|(_, count)| *count > 0);
+    let inserted = Vec::from_iter(inserted.map(|(receipt, _)| Entry::of(receipt)));
+    usage::add(connection, &inserted)?;
+    Ok(inserted.len())
+}
+
+pub(super) fn values_of(receipt: &Receipt) -> [Value<'_>; WIDTH] {
+    let Receipt { tokens, latency, speed, engine, price, error, .. } = receipt;
+    let count = |tokens: Option<u64>| tokens.map(u64::cast_signed);
+    values![
+        receipt.id.as_str(),
+        receipt.started_at,
+        &receipt.trace_id,
+        &receipt.tenant,
+        &receipt.key_id,
+        &receipt.end_user,
+        &receipt.session,
+        (!receipt.tags.is_empty()).then_some(Json(&receipt.tags)),
+        &receipt.model,
+        &receipt.served_model,
+        &receipt.upstream,
+        &*receipt.route,
+        receipt.stream,
+        <&str>::from(receipt.outcome),
+        receipt.status,
+        error.as_ref().map(|error| &*error.code),
+        error.as_ref().and_then(|error| error.upstream_status),
+        (!receipt.attempts.is_empty()).then_some(Json(&receipt.attempts)),
+        count(tokens.input),
+        count(tokens.cached_input),
+        count(tokens.cache_write),
+        count(tokens.output),
+        count(tokens.reasoning),
+        tokens.source.map(<&str>::from),
+        latency.budget_wait_ms,
+        latency.queue_ms,
+        latency.ttft_ms,
+        latency.ttft_source.map(<&str>::from),
+        latency.total_ms,
+        latency.itl_ms.mean,
+        latency.itl_ms.p50,
+        latency.itl_ms.p99,
+        latency.itl_ms.max,
+        speed.method.map(<&str>::from),
+        count(speed.tokens),
+        speed.ms,
+        speed.tokens_per_second,
+        engine.prefill_ms,
+        engine.decode_ms,
+        engine.itl_ms,
+        count(engine.draft_tokens),
+        count(engine.draft_accepted),
+        price.map(|price| price.input.billionths()),
+        price.map(|price| price.cached_input.billionths()),
+        price.and_then(|price| price.cache_write).map(Money::billionths),
+        price.map(|price| price.output.billionths()),
+        receipt.cost.map(Money::billionths),
+        (!receipt.flags.is_empty()).then_some(Json(&receipt.flags)),
+    ]
+}
+
+/// Reads a row that starts with [`COLUMNS`].
+pub(super) fn read(row: &dyn Row) -> Result<Receipt> {
+    let mut row = Columns { row, next: 0 };
+    Ok(Receipt {
+        id: row.required_word()?,
+        started_at: row.get()?,
+        trace_id: row.get()?,
+        tenant: row.get()?,
+        key_id: row.get()?,
+        end_user: row.get()?,
+        session: row.get()?,
+        tags: row.json()?,
+        model: row.get()?,
+        served_model: row.get()?,
+        upstream: row.get()?,
+        route: row.get::<String>()?.into(),
+        stream: row.get()?,
+        outcome: row.required_word()?,
+        status: row.get()?,
+        error: row.failure()?,
+        attempts: row.json()?,
+        tokens: Tokens {
+            input: row.count()?,
+            cached_input: row.count()?,
+            cache_write: row.count()?,
+            output: row.count()?,
+            reasoning: row.count()?,
+            source: row.word()?,
+        },
+        latency: Latency {
+            budget_wait_ms: row.get()?,
+            queue_ms: row.get()?,
+            ttft_ms: row.get()?,
+            ttft_source: row.word()?,
+            total_ms: row.get()?,
+            itl_ms: InterToken {
+                mean: row.get()?,
+                p50: row.get()?,
+                p99: row.get()?,
+                max: row.get()?,
+            },
+        },
+        speed: Speed {
+            method: row.word()?,
+            tokens: row.count()?,
+            ms: row.get()?,
+            tokens_per_second: row.get()?,
+        },
+        engine: EngineTimes {
+            prefill_ms: row.get()?,
+            decode_ms: row.get()?,
+            itl_ms: row.get()?,
+            draft_tokens: row.count()?,
+            draft_accepted: row.count()?,
+        },
+        price: row.price()?,
+        cost: row.money()?,
+        flags: row.json()?,
+    })
+}
+
+pub(super) fn note_open(
+    connection: &Connection,
+    process: &str,
+    receipts: &[Receipt],
+) -> Result<()> {
+    let rows = receipts.iter().map(|it| values![it.id.as_str(), process, Json(it)]);
+    connection.execute_each("INSERT OR REPLACE INTO open_requests VALUES (?, ?, ?)", rows).map(drop)
+}
+
+pub(super) fn forget_open(connection: &Connection, ids: &[RequestId]) -> Result<()> {
+    let ids = ids.iter().map(|id| values![id.as_str()]);
+    connection.execute_each("DELETE FROM open_requests WHERE id = ?", ids).map(drop)
+}
+
+pub(super) fn take_open(connection: &Connection, process: &str) -> Result<Vec<Receipt>> {
+    let sql = "DELETE FROM open_requests WHERE process = ? RETURNING receipt";
+    connection.all(sql, &values![process], |row| row.get(0).map(|Json(receipt)| receipt))
+}
+
+/// Takes a row's columns in order.
+struct Columns<'a> {
+    row: &'a dyn Row,
+    next: usize,
+}
+
+impl Columns<'_> {
+    fn get<T: FromValue>(&mut self) -> Result<T> {
+        self.next += 1;
+        self.row.get(self.next - 1)
+    }
+
+    fn count(&mut self) -> Result<Option<u64>> {
+        Ok(self.get::<Option<i64>>()?.map(i64::cast_unsigned))
+    }
+
+    fn money(&mut self) -> Result<Option<Money>> {
+        Ok(self.get::<Option<i64>>()?.map(Money::from_billionths))
+    }
+
+    fn word<T: FromStr>(&mut self) -> Result<Option<T>> {
+        self.get::<Option<String>>()?
+            .map(|word| word.parse().map_err(|_| self.unreadable()))
+            .transpose()
+    }
+
+    fn required_word<T: FromStr>(&mut self) -> Result<T> {
+        self.word()?.ok_or_else(|| self.unreadable())
+    }
+
+    fn json<T: DeserializeOwned + Default>(&mut self) -> Result<T> {
+        Ok(self.get::<Option<Json<T>>>()?.map(|json| json.0).unwrap_or_default())
+    }
+
+    fn failure(&mut self) -> Result<Option<Failure>> {
+        let (code, upstream_status) = (self.get::<Option<String>>()?, self.get()?);
+        Ok(code.map(|code| Failure { code: code.into(), upstream_status }))
+    }
+
+    fn price(&mut self) -> Result<Option<Price>> {
+        Ok(match (self.money()?, self.money()?, self.money()?, self.money()?) {
+            (Some(input), Some(cached_input), cache_write, Some(output)) => {
+                Some(Price { input, cached_input, cache_write, output })
+            }
+            _ => None,
+        })
+    }
+
+    fn unreadable(&self) -> StoreError {
+        StoreError::Unreadable(self.next - 1)
+    }
+}

@@ -1,0 +1,177 @@
+//! Finding receipts.
+
+use std::ops::Range;
+
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::{Outcome, Receipt};
+use tacho_core::meter::time::Timestamp;
+
+use super::rows::{self, COLUMNS};
+use crate::StoreError;
+use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, places, values};
+
+/// The values of TTFT, in milliseconds, from which receipts have an index of their own.
+const SLOW: [u32; 3] = [10_000, 1_000, 100];
+
+/// How many receipts one page of the feed looks at, whether or not they pass its filter.
+const FEED_REACH: i64 = 100_000;
+
+#[derive(Debug, Default)]
+pub struct Filter {
+    pub tenant: Option<String>,
+    pub key_id: Option<String>,
+    pub end_user: Option<String>,
+    pub model: Option<String>,
+    pub served_model: Option<String>,
+    pub upstream: Option<String>,
+    pub outcome: Option<Outcome>,
+    pub min_ttft_ms: Option<f64>,
+    /// Inclusive.
+    pub from: Option<Timestamp>,
+    /// Exclusive.
+    pub to: Option<Timestamp>,
+}
+
+pub struct Page<Next> {
+    pub receipts: Vec<Receipt>,
+    pub next: Next,
+}
+
+/// A place in the listing. Receipts that arrive between two pages do not move it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cursor {
+    pub started_at: i64,
+    pub seq: i64,
+}
+
+pub(super) fn by_id(connection: &Connection, id: RequestId) -> Result<Option<Receipt>> {
+    let sql = format!("SELECT {COLUMNS} FROM receipts WHERE id = ?");
+    Ok(connection.all(&sql, &values![id.as_str()], rows::read)?.pop())
+}
+
+/// Those of `ids` that have a receipt.
+pub(super) fn stored(connection: &Connection, ids: &[String]) -> Result<Vec<String>> {
+    const AT_ONCE: usize = 500;
+    let sql = format!("SELECT id FROM receipts WHERE id IN ({})", places(AT_ONCE));
+    let mut found = Vec::new();
+    for some in ids.chunks(AT_ONCE) {
+        let values = Vec::from_iter((0..AT_ONCE).map(|position| some.get(position).into()));
+        found.extend(connection.all(&sql, &values, |row| row.get::<String>(0))?);
+    }
+    Ok(found)
+}
+
+pub(super) fn page(
+    connection: &Connection,
+    filter: &Filter,
+    after: Option<Cursor>,
+    limit: u32,
+) -> Result<Page<Option<Cursor>>> {
+    let after = after.unwrap_or(Cursor { started_at: i64::MAX, seq: i64::MAX });
+    let (index, its_test) = filter.best_index();
+    let mut found = filter.select(
+        connection,
+        &format!("INDEXED BY {index}"),
+        &format!(
+            "{its_test} AND (started_at, seq) < (?, ?) ORDER BY started_at DESC, seq DESC LIMIT ?"
+        ),
+        [after.started_at, after.seq, i64::from(limit) + 1],
+    )?;
+    let has_more = found.len() > limit as usize;
+    found.truncate(limit as usize);
+    let last = found.last().filter(|_| has_more);
+    let next =
+        last.map(|(receipt, seq)| Cursor { started_at: receipt.started_at.unix_us(), seq: *seq });
+    Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
+}
+
+/// A place beyond the end stands for the end.
+pub(super) fn feed(
+    connection: &Connection,
+    filter: &Filter,
+    after: i64,
+    limit: u32,
+) -> Result<Page<i64>> {
+    let last = last_number(connection)?;
+    let first = connection.value("SELECT min(seq) FROM receipts WHERE seq > ?", &values![after])?;
+    let first: i64 = first.unwrap_or(last);
+    let end = last.min(first + FEED_REACH);
+    let tests = "seq > ? AND seq <= ? ORDER BY seq LIMIT ?";
+    let found = filter.select(connection, "NOT INDEXED", tests, [after, end, limit.into()])?;
+    let next = found.last().filter(|_| found.len() == limit as usize).map_or(end, |(_, seq)| *seq);
+    Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
+}
+
+/// No receipt is yet to be stored under this number or a lower one.
+fn last_number(connection: &Connection) -> Result<i64> {
+    let (_turn, sql) = match connection {
+        Connection::Sqlite(_) => (None, "SELECT seq FROM sqlite_sequence WHERE name = 'receipts'"),
+        Connection::Postgres(_) => (
+            Some(connection.write(AdvisoryLock::Numbering)?),
+            "SELECT last_value FROM receipts_seq_seq WHERE is_called",
+        ),
+    };
+    Ok(connection.value(sql, &[])?.unwrap_or(0))
+}
+
+pub(super) fn each_within<E: From<StoreError>>(
+    connection: &Connection,
+    times: Range<i64>,
+    mut visit: impl FnMut(&Receipt) -> Result<(), E>,
+) -> Result<(), E> {
+    let sql = format!("SELECT {COLUMNS} FROM receipts WHERE started_at >= ? AND started_at < ?");
+    connection.each(&sql, &values![times.start, times.end], |row| visit(&rows::read(row)?))
+}
+
+impl Filter {
+    /// The index that is likely to leave the fewest receipts, and the test that lets SQLite use it.
+    /// SQLite keeps no statistics here, so by itself it would as soon go by the model as by the key.
+    fn best_index(&self) -> (String, String) {
+        let by = |column| (format!("receipts_by_{column}"), "TRUE".into());
+        let slow = SLOW.into_iter().find(|&ms| self.min_ttft_ms >= Some(ms.into()));
+        match (self, slow) {
+            (Filter { key_id: Some(_), .. }, _) => by("key"),
+            (Filter { end_user: Some(_), .. }, _) => by("end_user"),
+            (Filter { outcome: Some(outcome), .. }, _) if *outcome != Outcome::Ok => {
+                ("receipts_not_ok".into(), "outcome <> 'ok'".into())
+            }
+            (Filter { tenant: Some(_), .. }, None | Some(..1_000)) => by("tenant"),
+            (_, Some(ms)) => (format!("receipts_past_{ms}_ms"), format!("ttft_ms >= {ms}")),
+            (Filter { model: Some(_), .. }, _) => by("model"),
+            (Filter { upstream: Some(_), .. }, _) => by("upstream"),
+            _ => by("time"),
+        }
+    }
+
+    /// Gives each receipt with its `seq`.
+    fn select(
+        &self,
+        connection: &Connection,
+        index: &str,
+        rest: &str,
+        its_values: [i64; 3],
+    ) -> Result<Vec<(Receipt, i64)>> {
+        let text = |text: &Option<String>| text.clone().map(Value::from);
+        let time = |time: Option<Timestamp>| time.map(Value::from);
+        let conditions = [
+            ("tenant = ?", text(&self.tenant)),
+            ("key_id = ?", text(&self.key_id)),
+            ("end_user = ?", text(&self.end_user)),
+            ("model = ?", text(&self.model)),
+            ("served_model = ?", text(&self.served_model)),
+            ("upstream = ?", text(&self.upstream)),
+            ("outcome = ?", self.outcome.map(|outcome| <&str>::from(outcome).into())),
+            ("ttft_ms >= ?", self.min_ttft_ms.map(Value::Real)),
+            ("started_at >= ?", time(self.from)),
+            ("started_at < ?", time(self.to)),
+        ];
+        let (mut tests, mut values): (Vec<_>, Vec<_>) =
+            conditions.into_iter().filter_map(|(test, value)| Some((test, value?))).unzip();
+        tests.push(rest);
+        values.extend(its_values.map(Value::Integer));
+        let (index, tests) = (connection.either(index, ""), tests.join(" AND "));
+        let sql = format!("SELECT {COLUMNS}, seq FROM receipts {index} WHERE {tests}");
+        let read = |row: &dyn Row| Ok((rows::read(row)?, row.get(rows::WIDTH)?));
+        connection.all(&sql, &values, read)
+    }
+}

@@ -1,0 +1,89 @@
+//! The thread that moves receipts from a replica's outbox into PostgreSQL.
+//!
+//! A receipt is deleted here only after its commit there, and PostgreSQL ignores an id that it has. So whatever
+//! fails, each arrives once.
+
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use tacho_core::quota::Spend;
+
+use super::outbox::{self, Outbox, Shipped};
+use super::retention::Retention;
+use super::{Ledger, rows};
+use crate::StoreError;
+use crate::sql::{AdvisoryLock, Result};
+
+const BATCH: u32 = 2_000;
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
+
+/// The writer wakes it after each of its own rounds.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+pub(super) struct Shipper {
+    pub ledger: Arc<Ledger>,
+    pub outbox: Arc<Outbox>,
+    pub woken: Receiver<()>,
+    pub retention: Retention,
+}
+
+impl Shipper {
+    /// It ends with the process.
+    pub fn run(mut self) {
+        let mut is_failing = false;
+        loop {
+            let shipped = self.outbox.server.is_up().then(|| self.ship_all());
+            match (&shipped, is_failing) {
+                (Some(Err(error)), false) => log::warn!("receipts wait in the outbox: {error}"),
+                (Some(Ok(())), true) => log::info!("the outbox has been emptied"),
+                _ => {}
+            }
+            is_failing = !matches!(shipped, Some(Ok(())));
+            match shipped {
+                Some(Err(_)) => std::thread::sleep(PAUSE_AFTER_FAILURE),
+                _ => drop(self.woken.recv_timeout(LONGEST_SLEEP)),
+            }
+        }
+    }
+
+    fn ship_all(&mut self) -> Result<()> {
+        loop {
+            let stored = self.ledger.progress.borrow().in_database;
+            let count = self.ship_batch()?;
+            if count < BATCH as usize {
+                self.ledger.progress.send_modify(|it| it.shipped = Some(stored));
+            }
+            self.ledger.records.with(|it| {
+                self.retention.prune_some(it, count);
+                Ok::<_, StoreError>(())
+            })?;
+            if count < BATCH as usize {
+                return Ok(());
+            }
+        }
+    }
+
+    fn ship_batch(&self) -> Result<usize> {
+        let local = &self.outbox.database;
+        let batch = local.with(|it| outbox::page(it, Default::default(), 0, BATCH))?;
+        let Some(&(_, last)) = batch.last() else { return Ok(0) };
+        let shipping = self.outbox.shipping.lock();
+        self.ledger.records.with(|connection| {
+            let transaction = connection.write_sharing(AdvisoryLock::Numbering)?;
+            rows::insert(&transaction, &Vec::from_iter(batch.iter().map(|it| &it.0)))?;
+            transaction.commit()
+        })?;
+        local.with(|it| outbox::delete_through(it, last))?;
+        drop(shipping);
+        let count = batch.len();
+        let news = batch.into_iter().map(|(it, _)| Shipped {
+            is_free: Spend::of(&it) == Spend::default(),
+            id: it.id,
+            tenant: it.tenant,
+            key_id: it.key_id,
+        });
+        let _ = self.outbox.news.try_send(news.collect());
+        Ok(count)
+    }
+}

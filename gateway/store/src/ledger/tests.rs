@@ -1,0 +1,120 @@
+use std::fs;
+
+use serde_json::json;
+use tacho_core::meter::receipt::Outcome;
+use tacho_core::meter::time::Timestamp;
+
+use super::*;
+use crate::{Currency, Settings, Store};
+
+/// Every field has a value of its own, so that two columns cannot be swapped unnoticed.
+pub(super) fn receipt(started_at_ms: i64) -> Receipt {
+    let started_at = Timestamp::from_unix_us(started_at_ms * 1000);
+    serde_json::from_value(json!({
+        "id": RequestId::new(started_at, rand::random()), "started_at": started_at, "trace_id": "trace",
+        "tenant": "acme", "key_id": "key_1", "end_user": "O'Neil\u{0}日本", "session": "s", "tags": {"a": "\"b\""},
+        "model": "m", "served_model": "served", "upstream": "u", "route": "/v1/completions", "stream": true,
+        "outcome": "failed", "status": 502, "error": {"code": "from_a_later_release", "upstream_status": 500},
+        "attempts": [{"upstream": "u", "reason": "only", "in_flight": 3, "status": 500, "ms": 0.1}],
+        "tokens": {"input": 5, "cached_input": 4, "cache_write": 1, "output": 3, "reasoning": 2, "source": "timings"},
+        "latency": {"budget_wait_ms": 1.1, "queue_ms": 1.2, "ttft_ms": 1.3, "ttft_source": "engine", "total_ms": 1.4,
+                    "itl_ms": {"mean": 1.5, "p50": 1.6, "p99": 1.7, "max": 1.8}},
+        "speed": {"method": "usage_wall", "tokens": 6, "ms": 2.1, "tokens_per_second": 2.2},
+        "engine": {"prefill_ms": 3.1, "decode_ms": 3.2, "itl_ms": 3.3, "draft_tokens": 8, "draft_accepted": 7},
+        "price": {"input": "0.10", "cached_input": "0.01", "cache_write": "0.125", "output": "0.40"},
+        "cost": "0.000000001", "flags": ["count_mismatch"],
+    }))
+    .unwrap()
+}
+
+fn open(folder: &Path) -> Arc<Ledger> {
+    let currency = Currency { code: "USD".into(), former: None };
+    let settings = Settings { currency, ledger: LedgerSettings::default(), replica: None };
+    Store::open(folder, &settings).unwrap().ledger
+}
+
+async fn all(ledger: &Ledger) -> Vec<Receipt> {
+    ledger.list(Filter::default(), None, 100).await.unwrap().receipts
+}
+
+#[tokio::test]
+async fn a_receipt_is_readable_at_once_and_comes_back_whole_after_a_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let (ledger, written) = (open(folder.path()), receipt(1));
+    ledger.record(written.clone(), |_| panic!("the journal failed"), |_| {});
+    assert_eq!(ledger.get(written.id).await.unwrap().as_deref(), Some(&written));
+    ledger.close().unwrap();
+    assert_eq!(fs::read_dir(folder.path().join("journal")).unwrap().count(), 0);
+
+    assert_eq!(open(folder.path()).get(written.id).await.unwrap().as_deref(), Some(&written));
+}
+
+#[tokio::test]
+async fn a_busy_model_does_not_use_up_the_receipts_that_are_read_for_a_quiet_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = open(folder.path());
+    ledger.record(Receipt { served_model: "quiet".into(), ..receipt(0) }, |_| {}, |_| {});
+    (1..=1_001).for_each(|at| _ = ledger.record(receipt(at), |_| {}, |_| {}));
+    let quiet = Filter { served_model: Some("quiet".into()), ..Filter::default() };
+    assert_eq!(ledger.fold(quiet, 1_000, 0, |count, _| *count += 1).await.unwrap(), (1, None));
+}
+
+#[tokio::test]
+async fn a_dead_journal_is_replayed_once_and_past_a_torn_entry() {
+    let folder = tempfile::tempdir().unwrap();
+    let (stored, lost, torn) = (receipt(1), receipt(2), receipt(3));
+    let ledger = open(folder.path());
+    ledger.record(stored.clone(), |_| {}, |_| {});
+    ledger.close().unwrap();
+
+    let (journal, mut segment) = Journal::create(folder.path()).unwrap();
+    for entry in [
+        &journal::entry(&stored)[..],
+        &journal::entry(&torn)[..200],
+        &journal::entry(&lost),
+        &[0; 64],
+    ] {
+        segment.append(entry).unwrap();
+    }
+    drop(journal);
+    assert_eq!(all(&open(folder.path())).await, [lost, stored]);
+}
+
+#[tokio::test]
+async fn recovery_closes_only_a_dead_process_s_requests_and_prefers_their_real_receipts() {
+    let folder = tempfile::tempdir().unwrap();
+    let database = Database::open(folder.path(), crate::migrations::SINGLE).unwrap();
+    let interrupted =
+        |receipt: &Receipt| Receipt { outcome: Outcome::Interrupted, ..receipt.clone() };
+    let (running, cut_off, finished) = (receipt(1), receipt(2), receipt(3));
+
+    let (alive, _) = Journal::create(folder.path()).unwrap();
+    let (dead, mut segment) = Journal::create(folder.path()).unwrap();
+    let connection = database.connect().unwrap();
+    rows::note_open(&connection, &alive.process, &[interrupted(&running)]).unwrap();
+    rows::note_open(&connection, &dead.process, &[interrupted(&cut_off), interrupted(&finished)])
+        .unwrap();
+    segment.append(&journal::entry(&finished)).unwrap();
+    drop(dead);
+
+    assert_eq!(all(&open(folder.path())).await, [finished, interrupted(&cut_off)]);
+    assert!(alive.folder().exists());
+}
+
+#[tokio::test]
+async fn pages_cover_every_receipt_once_even_with_equal_times() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = open(folder.path());
+    let mut ids: Vec<_> =
+        (0..10).map(|n| ledger.record(receipt(n / 4), |_| {}, |_| {}).receipt.id).collect();
+    ids.reverse();
+
+    let (mut listed, mut after) = (Vec::new(), None);
+    for _ in 0..5 {
+        let page = ledger.list(Filter::default(), after, 2).await.unwrap();
+        listed.extend(page.receipts.iter().map(|receipt| receipt.id));
+        after = page.next;
+        ledger.record(receipt(100), |_| {}, |_| {});
+    }
+    assert_eq!((listed, after), (ids, None));
+}

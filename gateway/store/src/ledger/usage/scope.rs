@@ -1,0 +1,134 @@
+//! Whom and what usage is put down to, and the choosing of some of it.
+
+use std::collections::BTreeMap;
+
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::meter::totals::Totals;
+
+/// Each level keeps the labels of those before it. The numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Detail {
+    /// And the upstream.
+    Model = 0,
+    Tenant = 1,
+    Key = 2,
+    /// And the tags.
+    EndUser = 3,
+}
+
+/// An empty one is absent. They are in the order of the table's key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Labels<'a> {
+    pub tenant: &'a str,
+    pub key_id: &'a str,
+    pub end_user: &'a str,
+    /// A JSON object.
+    pub tags: &'a str,
+    pub model: &'a str,
+    pub upstream: &'a str,
+}
+
+/// One receipt or one adjustment.
+pub(in crate::ledger) struct Entry<'a> {
+    pub at: Timestamp,
+    pub tenant: &'a str,
+    pub key_id: &'a str,
+    pub end_user: &'a str,
+    pub tags: String,
+    pub model: &'a str,
+    pub upstream: &'a str,
+    pub totals: Totals,
+}
+
+/// The usage that has all of these.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub tenant: Option<String>,
+    pub key_id: Option<String>,
+    pub end_user: Option<String>,
+    /// A name and a value.
+    pub tag: Option<(String, String)>,
+    pub model: Option<String>,
+    pub upstream: Option<String>,
+}
+
+impl<'a> Entry<'a> {
+    pub fn of(receipt: &'a Receipt) -> Entry<'a> {
+        let tags = Some(&receipt.tags).filter(|tags| !tags.is_empty());
+        Entry {
+            at: receipt.started_at,
+            tenant: &receipt.tenant,
+            key_id: &receipt.key_id,
+            end_user: receipt.end_user.as_deref().unwrap_or_default(),
+            tags: tags.and_then(|tags| serde_json::to_string(tags).ok()).unwrap_or_default(),
+            model: &receipt.model,
+            upstream: &receipt.upstream,
+            totals: Totals::of(receipt),
+        }
+    }
+
+    pub(super) fn labels(&self) -> Labels<'_> {
+        let Entry { tenant, key_id, end_user, model, upstream, .. } = *self;
+        Labels { tenant, key_id, end_user, tags: &self.tags, model, upstream }
+    }
+
+    pub fn is_in(&self, scope: &Scope) -> bool {
+        scope.has(&self.labels())
+    }
+}
+
+impl Labels<'_> {
+    /// Without those that a level of detail does not keep.
+    pub fn at(self, detail: Detail) -> Self {
+        let kept = |label, from: Detail| if detail >= from { label } else { "" };
+        Labels {
+            tenant: kept(self.tenant, Detail::Tenant),
+            key_id: kept(self.key_id, Detail::Key),
+            end_user: kept(self.end_user, Detail::EndUser),
+            tags: kept(self.tags, Detail::EndUser),
+            ..self
+        }
+    }
+
+    pub fn tags(&self) -> BTreeMap<String, String> {
+        if self.tags.is_empty() {
+            return BTreeMap::new();
+        }
+        serde_json::from_str(self.tags).unwrap_or_default()
+    }
+}
+
+impl Scope {
+    /// The least that has the labels that it chooses by.
+    pub(super) fn detail(&self) -> Detail {
+        match self {
+            Scope { end_user: Some(_), .. } | Scope { tag: Some(_), .. } => Detail::EndUser,
+            Scope { key_id: Some(_), .. } => Detail::Key,
+            Scope { tenant: Some(_), .. } => Detail::Tenant,
+            _ => Detail::Model,
+        }
+    }
+
+    /// The columns that must have given values.
+    pub(super) fn columns(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let columns = [
+            ("tenant", &self.tenant),
+            ("key_id", &self.key_id),
+            ("end_user", &self.end_user),
+            ("model", &self.model),
+            ("upstream", &self.upstream),
+        ];
+        columns.into_iter().filter_map(|(column, value)| Some((column, value.as_ref()?)))
+    }
+
+    pub(super) fn has(&self, labels: &Labels<'_>) -> bool {
+        let is = |wanted: &Option<String>, label| wanted.as_deref().is_none_or(|it| it == label);
+        is(&self.tenant, labels.tenant)
+            && is(&self.key_id, labels.key_id)
+            && is(&self.end_user, labels.end_user)
+            && is(&self.model, labels.model)
+            && is(&self.upstream, labels.upstream)
+            && self.tag.as_ref().is_none_or(|(name, value)| labels.tags().get(name) == Some(value))
+    }
+}

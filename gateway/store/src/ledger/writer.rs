@@ -1,0 +1,223 @@
+//! The one thread that moves receipts into this machine's database: a single node's ledger, or a replica's outbox.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+
+use super::journal::Journal;
+use super::retention::Retention;
+use super::{Ledger, recovery, rows};
+use crate::sql::{AdvisoryLock, Connection, sqlite};
+use crate::{StoreError, at};
+
+/// With the wait for a busy database, this keeps what a power cut can lose under a second.
+const ROUND: Duration = Duration::from_millis(250);
+const BUSY_TIMEOUT: Duration = Duration::from_millis(400);
+
+/// With one round, this makes sure that a request is noted before it has been open for a second.
+const NOTE_AFTER: Duration = Duration::from_millis(650);
+
+const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// As much as one receipt, to learn whether a journal that failed can be written again.
+const TRIAL_ENTRY: [u8; 1024] = [b'\n'; 1024];
+
+pub(super) struct Writer {
+    ledger: Arc<Ledger>,
+    journal: Journal,
+    connection: Connection,
+    /// The requests that have a row in `open_requests`.
+    noted: HashSet<RequestId>,
+    withdrawn: Vec<RequestId>,
+    last_recovery: Instant,
+    /// How many receipts and adjustments had been numbered when this process last looked.
+    numbered: i64,
+    failing: bool,
+    recovery_failing: bool,
+    retention: Retention,
+}
+
+impl Writer {
+    pub fn new(
+        ledger: Arc<Ledger>,
+        journal: Journal,
+        retention: Retention,
+    ) -> Result<Writer, StoreError> {
+        let connection = ledger.local().connect()?;
+        recovery::recover(&connection, &journal, ledger.keep())?;
+        sqlite::wait_at_most(&connection, BUSY_TIMEOUT)?;
+        let numbered = numbered(&connection)?;
+        let (noted, last_recovery) = (HashSet::new(), Instant::now());
+        Ok(Writer {
+            ledger,
+            journal,
+            connection,
+            noted,
+            withdrawn: Vec::new(),
+            last_recovery,
+            numbered,
+            failing: false,
+            recovery_failing: false,
+            retention,
+        })
+    }
+
+    pub fn run(mut self) -> Result<(), StoreError> {
+        while self.wait_for_next_round() {
+            let stored_before = self.ledger.progress.borrow().in_database;
+            let result = self.store_backlog().or_else(|error| self.fall_back_on_journal(error));
+            self.update_availability(result);
+            if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
+                self.recover_neighbours();
+            }
+            if numbered(&self.connection).is_ok_and(|now| self.notice(now)) {
+                self.ledger.turn_edition();
+            }
+            let stored = self.ledger.progress.borrow().in_database - stored_before;
+            // Pruning waits while a journal may yet be replayed, which would count a deleted receipt again.
+            if !self.failing && !self.recovery_failing && self.journal.spare.is_empty {
+                self.retention.prune_some(&self.connection, stored as usize);
+            }
+            self.ledger.outbox.iter().for_each(|outbox| outbox.wake_shipper());
+        }
+        sqlite::wait_at_most(&self.connection, BUSY_TIMEOUT * 10)?;
+        self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
+        // So that the database file is whole by itself. It is refused while another process reads.
+        let _ =
+            self.connection.script("PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint(TRUNCATE);");
+        // A request that outlasted the drain may yet be recorded, and then the journal must stay.
+        let backlog = self.ledger.backlog.lock();
+        if backlog.receipts.is_empty() && self.ledger.open.is_empty() {
+            self.journal.remove()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Tells whether to go on.
+    fn wait_for_next_round(&self) -> bool {
+        let mut backlog = self.ledger.backlog.lock();
+        let is_quiet =
+            |backlog: &mut super::Backlog| !backlog.closing && (!backlog.urgent || self.failing);
+        self.ledger.wake_writer.wait_while_for(&mut backlog, is_quiet, ROUND);
+        backlog.urgent = false;
+        !backlog.closing
+    }
+
+    fn store_backlog(&mut self) -> Result<(), StoreError> {
+        // Looked at before the backlog, so each one's receipt is in this batch or a later one.
+        let is_due = |id: &RequestId, since: Instant| {
+            since.elapsed() >= NOTE_AFTER && !self.noted.contains(id)
+        };
+        let open = self.ledger.open.iter().filter(|open| is_due(open.key(), open.since));
+        let open: Vec<Receipt> = open.map(|open| open.receipt.clone()).collect();
+
+        let (batch, batch_bytes, recorded) = {
+            let mut backlog = self.ledger.backlog.lock();
+            self.withdrawn.append(&mut backlog.withdrawn);
+            if self.journal.spare.is_empty {
+                std::mem::swap(&mut backlog.segment, &mut self.journal.spare);
+            }
+            (Vec::from_iter(backlog.receipts.iter().cloned()), backlog.bytes, backlog.recorded)
+        };
+        if !(batch.is_empty() && open.is_empty() && self.withdrawn.is_empty()) {
+            let ledger = self.ledger.clone();
+            let _moving = ledger.moving.lock();
+            self.commit(&open, &batch)?;
+            let mut backlog = self.ledger.backlog.lock();
+            backlog.receipts.drain(..batch.len());
+            backlog.bytes -= batch_bytes;
+            drop(backlog);
+            self.ledger
+                .progress
+                .send_modify(|it| (it.on_disk, it.in_database) = (recorded, recorded));
+        }
+        self.journal.spare.clear().map_err(at(&self.journal.folder()))
+    }
+
+    fn commit(&mut self, open: &[Receipt], batch: &[Arc<Receipt>]) -> Result<(), StoreError> {
+        let newly_noted: HashSet<RequestId> = open.iter().map(|receipt| receipt.id).collect();
+        let was_noted = |id: &RequestId| self.noted.contains(id) || newly_noted.contains(id);
+        self.withdrawn.retain(was_noted);
+        let closed = batch.iter().map(|receipt| receipt.id).filter(was_noted);
+        let closed: Vec<RequestId> = closed.chain(self.withdrawn.iter().copied()).collect();
+
+        let transaction = self.connection.write_sharing(AdvisoryLock::Numbering)?;
+        let numbered_before = numbered(&transaction)?;
+        rows::note_open(&transaction, &self.journal.process, open)?;
+        self.ledger.keep()(&transaction, &Vec::from_iter(batch.iter().map(Arc::as_ref)))?;
+        rows::forget_open(&transaction, &closed)?;
+        let numbered_after = numbered(&transaction)?;
+        transaction.commit()?;
+        // The caller holds `moving`.
+        if self.notice(numbered_before) {
+            self.ledger.edition.fetch_add(1, Ordering::Release);
+        }
+        self.numbered = numbered_after;
+
+        self.withdrawn.clear();
+        self.noted.extend(newly_noted);
+        for id in &closed {
+            self.noted.remove(id);
+        }
+        Ok(())
+    }
+
+    /// A process that is draining, or a dead one's journal, may have added to what budgets count.
+    fn notice(&mut self, numbered: i64) -> bool {
+        std::mem::replace(&mut self.numbered, numbered) != numbered
+    }
+
+    /// While someone else holds the database, the journal alone keeps receipts safe.
+    fn fall_back_on_journal(&self, error: StoreError) -> Result<(), StoreError> {
+        let synced = self.sync_journal();
+        if sqlite::is_busy(&error) { synced } else { Err(error) }
+    }
+
+    fn sync_journal(&self) -> Result<(), StoreError> {
+        let (active, recorded) = {
+            let backlog = self.ledger.backlog.lock();
+            (backlog.segment.handle(), backlog.recorded)
+        };
+        let synced = [active, self.journal.spare.handle()]
+            .into_iter()
+            .try_for_each(|handle| handle?.sync_data());
+        synced.map_err(at(&self.journal.folder()))?;
+        self.ledger.progress.send_modify(|progress| progress.on_disk = recorded);
+        Ok(())
+    }
+
+    fn update_availability(&mut self, stored: Result<(), StoreError>) {
+        match (&stored, self.failing) {
+            (Err(error), false) => {
+                log::error!("the ledger cannot be written, so requests are refused: {error}")
+            }
+            (Ok(()), true) => log::info!("the ledger can be written again"),
+            _ => {}
+        }
+        self.failing = stored.is_err();
+        let mut backlog = self.ledger.backlog.lock();
+        if backlog.journal_failed && !self.failing {
+            backlog.journal_failed = backlog.segment.append(&TRIAL_ENTRY).is_err();
+        }
+        self.ledger.available.store(!self.failing && backlog.has_room(), Ordering::Relaxed);
+    }
+
+    fn recover_neighbours(&mut self) {
+        self.last_recovery = Instant::now();
+        let result = recovery::recover(&self.connection, &self.journal, self.ledger.keep());
+        if let (Err(error), false) = (&result, self.recovery_failing) {
+            log::warn!("what a dead process left cannot be recovered yet: {error}");
+        }
+        self.recovery_failing = result.is_err();
+    }
+}
+
+fn numbered(connection: &Connection) -> Result<i64, StoreError> {
+    let sql = "SELECT sum(seq) FROM sqlite_sequence WHERE name IN ('receipts', 'adjustments')";
+    Ok(connection.value(sql, &[])?.unwrap_or(0))
+}

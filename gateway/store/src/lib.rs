@@ -1,0 +1,107 @@
+//! Everything that outlives the process: the ledger, tenants and keys, in one SQLite database
+//! or in a cluster's PostgreSQL.
+
+mod admin_token;
+mod backup;
+mod benchmarks;
+pub mod cluster;
+mod database;
+mod directory;
+mod error;
+mod facts;
+pub mod ledger;
+mod migrations;
+mod replicas;
+mod secrets;
+mod settings;
+mod sql;
+mod warnings;
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use self::admin_token::AdminTokens;
+pub use self::backup::back_up;
+pub use self::benchmarks::{Benchmark, Benchmarks};
+use self::cluster::Membership;
+use self::database::Database;
+pub use self::directory::{
+    Actor, AuditEntry, Caller, Directory, DirectoryError, Holder, Key, KeySettings, Metadata,
+    NewKey, Priority, Tenant, TenantSettings, Weight,
+};
+pub use self::error::StoreError;
+use self::ledger::Ledger;
+pub use self::replicas::Replica;
+pub use self::secrets::Digest;
+pub use self::settings::{
+    Currency, Durability, LedgerSettings, PostgresSettings, ReplicaSettings, Settings,
+};
+pub use self::warnings::{StoredWarning, Warning, Warnings};
+
+pub struct Store {
+    pub ledger: Arc<Ledger>,
+    pub directory: Directory,
+    pub warnings: Warnings,
+    pub benchmarks: Benchmarks,
+    /// Of a replica.
+    pub membership: Option<Arc<Membership>>,
+}
+
+impl Store {
+    /// Opens the store in `folder`, making or migrating it, and recovers what dead processes left. It blocks.
+    pub fn open(folder: &Path, settings: &Settings) -> Result<Store, StoreError> {
+        make_private_folder(folder)?;
+        if let Some(replica) = &settings.replica {
+            return cluster::join(folder, settings, replica);
+        }
+        cluster::require_fit_for_a_single_node(folder)?;
+        let database = Database::open(folder, migrations::SINGLE)?;
+        let directory = Directory::new(database.clone());
+        database.with(|connection| {
+            facts::keep_currency(connection, &settings.currency)?;
+            directory.catch_up_on(connection)
+        })?;
+        let ledger = Ledger::open(folder, database.clone(), None, &settings.ledger)?;
+        Ok(Store::on(database, ledger, directory, None))
+    }
+
+    fn on(
+        database: Arc<Database>,
+        ledger: Arc<Ledger>,
+        directory: Directory,
+        membership: Option<Arc<Membership>>,
+    ) -> Store {
+        let (warnings, benchmarks) = (Warnings(database.clone()), Benchmarks(database));
+        Store { ledger, directory, warnings, benchmarks, membership }
+    }
+
+    /// Takes in the tenants and keys that another process has changed. A replica that cannot goes on without.
+    pub async fn catch_up(&self) -> Result<(), StoreError> {
+        match &self.membership {
+            Some(membership) => membership.refresh().await,
+            None => self.directory.catch_up().await?,
+        }
+        Ok(())
+    }
+
+    /// Whether more than the requests' own path can be expected to work.
+    pub fn is_reachable(&self) -> bool {
+        self.require_reachable().is_ok()
+    }
+
+    pub fn require_reachable(&self) -> Result<(), StoreError> {
+        let outage = self.membership.as_ref().and_then(|it| it.outage());
+        outage.map_or(Ok(()), |cause| Err(StoreError::Unreachable(cause)))
+    }
+}
+
+pub fn make_private_folder(path: &Path) -> Result<(), StoreError> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(at(path))
+}
+
+/// Names the file in an I/O error.
+fn at(path: &Path) -> impl FnOnce(std::io::Error) -> StoreError {
+    move |cause| StoreError::File { path: path.to_owned(), cause }
+}

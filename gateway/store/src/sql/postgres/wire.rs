@@ -1,0 +1,108 @@
+//! Statements and values in the form that PostgreSQL takes.
+
+use std::borrow::Cow;
+use std::error::Error;
+
+use bytes::BytesMut;
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
+
+use crate::sql::{Row, Value};
+
+type Converted<T> = Result<T, Box<dyn Error + Sync + Send>>;
+
+/// Turns `?` and `?1` into `$1`. As in SQLite, a bare one follows the highest so far.
+pub(super) fn numbered(sql: &str) -> String {
+    let mut parts = sql.split('?');
+    let (mut text, mut highest) = (parts.next().unwrap_or_default().to_owned(), 0);
+    for part in parts {
+        let rest = part.trim_start_matches(|it: char| it.is_ascii_digit());
+        let number = part[..part.len() - rest.len()].parse().unwrap_or(highest + 1);
+        highest = highest.max(number);
+        text += &format!("${number}{rest}");
+    }
+    text
+}
+
+/// Its text cannot hold U+0000, which a client's can. This keeps every text apart, and in order.
+fn escaped(text: &str) -> Cow<'_, str> {
+    match text.contains(['\0', '\u{1}']) {
+        true => text.replace('\u{1}', "\u{1}\u{3}").replace('\0', "\u{1}\u{2}").into(),
+        false => text.into(),
+    }
+}
+
+fn unescaped(text: &str) -> Cow<'_, str> {
+    match text.contains('\u{1}') {
+        true => text.replace("\u{1}\u{2}", "\0").replace("\u{1}\u{3}", "\u{1}").into(),
+        false => text.into(),
+    }
+}
+
+impl ToSql for Value<'_> {
+    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Converted<IsNull> {
+        match (self, kind) {
+            (Value::Null, _) => Ok(IsNull::Yes),
+            (Value::Integer(number), &Type::BOOL) => (*number != 0).to_sql(kind, out),
+            (Value::Integer(number), &Type::TEXT) => number.to_string().to_sql(kind, out),
+            (Value::Integer(number), _) => number.to_sql_checked(kind, out),
+            (Value::Real(number), _) => number.to_sql_checked(kind, out),
+            (Value::Text(text), _) => escaped(text).to_sql_checked(kind, out),
+            (Value::Blob(bytes), _) => bytes.to_sql_checked(kind, out),
+        }
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+impl<'a> FromSql<'a> for Value<'a> {
+    fn from_sql(kind: &Type, raw: &'a [u8]) -> Converted<Self> {
+        Ok(match *kind {
+            Type::BOOL => bool::from_sql(kind, raw)?.into(),
+            Type::INT8 => i64::from_sql(kind, raw)?.into(),
+            Type::FLOAT8 => f64::from_sql(kind, raw)?.into(),
+            Type::BYTEA => Value::Blob(raw.into()),
+            _ => Value::Text(unescaped(std::str::from_utf8(raw)?)),
+        })
+    }
+
+    fn from_sql_null(_: &Type) -> Converted<Self> {
+        Ok(Value::Null)
+    }
+
+    fn accepts(kind: &Type) -> bool {
+        [Type::BOOL, Type::INT8, Type::FLOAT8, Type::BYTEA, Type::TEXT].contains(kind)
+    }
+}
+
+impl Row for tokio_postgres::Row {
+    fn value(&self, column: usize) -> Option<Value<'_>> {
+        self.try_get(column).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parameters_are_numbered_as_sqlite_does() {
+        assert_eq!(numbered("a = ?2 AND b IN (?, ?1, ?)"), "a = $2 AND b IN ($3, $1, $4)");
+    }
+
+    #[test]
+    fn any_text_comes_back_whole_and_keeps_its_order() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut text =
+            || String::from_iter((0..random.u8(..6)).map(|_| char::from(random.u8(..5))));
+        for _ in 0..5_000 {
+            let (a, b) = (text(), text());
+            assert!(!escaped(&a).contains('\0'));
+            assert_eq!(unescaped(&escaped(&a)), a);
+            assert_eq!(escaped(&a).cmp(&escaped(&b)), a.cmp(&b));
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Connections to a SQLite file.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rusqlite::types::{Assign, ToSql, ValueRef};
+use rusqlite::{ErrorCode, params_from_iter};
+
+use super::{Connection, Result, Row, Value};
+use crate::StoreError;
+
+pub const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub fn connect(path: &Path) -> Result<Connection> {
+    let connection = rusqlite::Connection::open(path)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    connection.set_prepared_statement_cache_capacity(64);
+    // Commits are few, since receipts go in batches, so each can afford to reach the disk.
+    connection.execute_batch(
+        "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 67108864;",
+    )?;
+    Ok(Connection::Sqlite(connection))
+}
+
+pub fn wait_at_most(connection: &Connection, max_wait: Duration) -> Result<()> {
+    connection.script(&format!("PRAGMA busy_timeout = {}", max_wait.as_millis()))
+}
+
+/// SQLite does not apply its busy time-out here, and two processes may start at once.
+pub fn enable_write_ahead_log(connection: &Connection) -> Result<()> {
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    loop {
+        match connection.script("PRAGMA journal_mode = WAL") {
+            Err(error) if is_busy(&error) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            result => return result,
+        }
+    }
+}
+
+pub fn is_busy(error: &StoreError) -> bool {
+    matches!(error, StoreError::Sqlite(it) if it.sqlite_error_code() == Some(ErrorCode::DatabaseBusy))
+}
+
+pub(super) fn execute_each<'a>(
+    connection: &rusqlite::Connection,
+    sql: &str,
+    sets: impl IntoIterator<Item: AsRef<[Value<'a>]>>,
+) -> Result<Vec<u64>> {
+    let mut statement = connection.prepare_cached(sql)?;
+    let sets = sets.into_iter();
+    sets.map(|set| Ok(statement.execute(params_from_iter(set.as_ref()))? as u64)).collect()
+}
+
+pub(super) fn each<E: From<StoreError>>(
+    connection: &rusqlite::Connection,
+    sql: &str,
+    values: &[Value<'_>],
+    visit: &mut dyn FnMut(&dyn Row) -> Result<(), E>,
+) -> Result<(), E> {
+    let mut statement = connection.prepare_cached(sql).map_err(StoreError::from)?;
+    let mut rows = statement.query(params_from_iter(values)).map_err(StoreError::from)?;
+    while let Some(row) = rows.next().map_err(StoreError::from)? {
+        visit(row)?;
+    }
+    Ok(())
+}
+
+impl ToSql for Value<'_> {
+    fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
+        match self {
+            Value::Null => ValueRef::Null,
+            Value::Integer(number) => ValueRef::Integer(*number),
+            Value::Real(number) => ValueRef::Real(*number),
+            Value::Text(text) => ValueRef::Text(text.as_bytes()),
+            Value::Blob(bytes) => ValueRef::Blob(bytes),
+        }
+        .to_sql(column)
+    }
+}
+
+impl Row for rusqlite::Row<'_> {
+    fn value(&self, column: usize) -> Option<Value<'_>> {
+        Some(match self.get_ref(column).ok()? {
+            ValueRef::Null => Value::Null,
+            ValueRef::Integer(number) => Value::Integer(number),
+            ValueRef::Real(number) => Value::Real(number),
+            ValueRef::Text(bytes) => Value::Text(std::str::from_utf8(bytes).ok()?.into()),
+            ValueRef::Blob(bytes) => Value::Blob(bytes.into()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_linked_sqlite_is_free_of_the_wal_reset_race() {
+        assert!(rusqlite::version_number() >= 3_051_003, "{}", rusqlite::version());
+    }
+}
