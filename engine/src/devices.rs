@@ -53,7 +53,7 @@ fn fall_back(
     if choice == DeviceChoice::Cuda {
         refuse!("the device cuda cannot be used: {cause}");
     }
-    log::warn!("the engine runs on the CPU, since {cause}");
+    tracing::warn!("the engine runs on the CPU, since {cause}");
     cpu(threads)
 }
 

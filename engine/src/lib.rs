@@ -16,7 +16,6 @@ mod settings;
 mod source;
 mod text;
 mod trial;
-pub mod web;
 
 pub use tacho_kernels as kernels;
 

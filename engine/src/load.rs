@@ -35,7 +35,7 @@ pub(crate) fn load_with(
     let usual = if matches!(source, Source::Gguf(_)) { Quant::None } else { Quant::Q8_0 };
     let Checkpoint { shape, weights, vocabulary, template, defaults } = Checkpoint::open(source)?;
     if template.is_none() {
-        log::warn!("{name} has no chat template, so it serves only completions");
+        tracing::warn!("{name} has no chat template, so it serves only completions");
     }
     let formats = Formats::of(settings.quant.unwrap_or(usual));
     let layouts = weights.matrices().1.flatten().map(Rows::layout);

@@ -4,13 +4,13 @@
 
 mod admin;
 pub mod cli;
+mod clock;
 mod cluster;
 mod config;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod net;
 mod proxy;
 mod server;
 mod telemetry;
-mod transport;
-mod trust;
 mod upstream;

@@ -92,7 +92,12 @@ impl Admin {
         let request = http::Request::builder().method(method).uri(&url);
         let request =
             request.header("authorization", format!("Bearer {}", read("admin-token")?.trim()));
-        let agent = tacho_engine::web::agent(&url, Duration::from_secs(60));
+        let agent = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .timeout_global(Some(Duration::from_secs(60)))
+            .build()
+            .new_agent();
         let mut reply = match body {
             Value::Null if method == "GET" => agent.run(request.body(())?)?,
             Value::Null => agent.run(request.body("")?)?,

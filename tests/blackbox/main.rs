@@ -29,6 +29,7 @@ mod management;
 mod observe;
 mod observe_layouts;
 mod otlp;
+mod outbound_proxy;
 mod own_edits;
 mod passthrough;
 mod performance;

@@ -11,7 +11,6 @@ use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use serde_json::{Value, json};
 
-use crate::management::failure;
 use crate::support::*;
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
@@ -208,23 +207,52 @@ fn only_a_passing_failure_is_tried_again() {
 }
 
 #[test]
-fn a_wrong_variable_is_named_and_its_value_is_not() {
+fn a_wrong_variable_only_warns_and_its_value_is_not_repeated() {
     for (name, value) in [
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "marker"),
         ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "marker:4317"),
         ("OTEL_EXPORTER_OTLP_HEADERS", "Bearer marker"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "marker"),
         ("OTEL_BSP_MAX_QUEUE_SIZE", "-1"),
         ("OTEL_TRACES_SAMPLER", "marker"),
+        ("OTEL_TRACES_EXPORTER", "marker"),
     ] {
         let mut check = command();
         check.args(["check", "--upstream", "http://127.0.0.1:9"]);
-        let told = failure(
-            check.env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:9").env(name, value),
-        );
-        assert!(
-            told.starts_with(&format!("error: {name}: expected")) && !told.contains("marker"),
-            "{told}"
-        );
-        assert!(check.env("OTEL_SDK_DISABLED", "true").output().unwrap().status.success());
+        check.env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:9").env(name, value);
+        let output = check.output().unwrap();
+        let told = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && told.lines().count() == 1, "{told}");
+        assert!(told.starts_with(&format!("warning: {name} cannot be used: expected")), "{told}");
+        assert!(!told.contains("marker"), "{told}");
+        assert!(check.env("OTEL_SDK_DISABLED", "true").output().unwrap().stderr.is_empty());
+    }
+}
+
+#[test]
+fn with_an_unknown_sampler_and_compression_spans_are_sent_by_the_defaults() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let unknown =
+        &[("OTEL_TRACES_SAMPLER", "marker"), ("OTEL_EXPORTER_OTLP_COMPRESSION", "marker")];
+    let mut tacho = exporting(&config(&upstream.url(), "vllm", ""), &collector, unknown);
+    tacho.chat(request(false));
+    tacho.terminate();
+    assert_eq!(spans(&collector).len(), 2);
+    let log = tacho.log();
+    assert!(log.contains("OTEL_TRACES_SAMPLER cannot be used") && !log.contains("marker"), "{log}");
+}
+
+#[test]
+fn the_file_s_headers_replace_those_of_the_standard_variable() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let settings = "[telemetry]\notlp_headers_env = 'OWN_HEADERS'";
+    let headers =
+        &[("OWN_HEADERS", "x-own=50%2525"), ("OTEL_EXPORTER_OTLP_HEADERS", "x-other=key")];
+    let mut tacho = exporting(&config(&upstream.url(), "vllm", settings), &collector, headers);
+    tacho.chat(request(false));
+    tacho.terminate();
+    assert_eq!(collector.posts().len(), 2);
+    for call in collector.posts() {
+        assert_eq!((call.header("x-own"), call.header("x-other")), (Some("50%25"), None));
     }
 }

@@ -102,8 +102,7 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = std::fs::read(path).map_err(in_file(path))?;
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-        .map_err(in_file(path))
+    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(in_file(path))
 }
 
 /// There is one, or a list of named ones.

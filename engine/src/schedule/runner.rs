@@ -76,7 +76,7 @@ impl Scheduler {
         if let Err(cause) = catch_unwind(AssertUnwindSafe(compute))
             .unwrap_or_else(|_| Err("a step panicked".into()))
         {
-            log::error!("the engine failed: {cause}");
+            tracing::error!("the engine failed: {cause}");
             self.abandon_running(&cause, started);
         }
         Ok(())

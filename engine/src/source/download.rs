@@ -11,8 +11,8 @@ use ureq::RequestBuilder;
 use ureq::config::RedirectAuthHeaders;
 use ureq::typestate::WithoutBody;
 
+use super::web;
 use crate::error::{Result, in_file, refuse};
-use crate::web;
 
 const SILENCE: Duration = Duration::from_secs(60);
 const MAX_TRIES_WITHOUT_PROGRESS: u32 = 3;
@@ -137,7 +137,7 @@ fn progress(blob: &Blob<'_>) -> ProgressBar {
         .with_style(style)
         .with_message(format!("Downloading {}", blob.name));
     if bar.is_hidden() {
-        log::info!("downloading {} ({})", blob.name, bytesize::ByteSize(blob.size));
+        tracing::info!("downloading {} ({})", blob.name, bytesize::ByteSize(blob.size));
     }
     bar
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::download::{self, Blob};
+use super::web;
 use crate::error::{LoadError, Result, in_file, refuse};
-use crate::web;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: u32 = 5;

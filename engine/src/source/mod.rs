@@ -2,6 +2,7 @@
 
 mod download;
 mod hub;
+mod web;
 
 use std::path::{Path, PathBuf};
 
@@ -73,7 +74,7 @@ impl Folder {
     pub fn optional(&mut self, name: &str) -> Option<PathBuf> {
         self.find(&[name])
             .inspect_err(|_| {
-                log::warn!("the model may have a {name}, but the hub could not be asked")
+                tracing::warn!("the model may have a {name}, but the hub could not be asked")
             })
             .ok()?
     }

@@ -27,7 +27,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let source = &options.source;
     ensure!(!source.names_nothing(), "name what to check, with --config, --upstream or --model");
     let mut config = source.load()?;
-    crate::telemetry::log::start(LogFormat::Text)?;
+    crate::cli::start_log(LogFormat::Text)?;
     // Loading a model may mean downloading it, and only a probe may call anyone.
     config
         .upstreams
@@ -36,6 +36,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         .for_each(|upstream| upstream.engine = None);
     let catalog = Catalog::new(&config, None)?;
     Certificates::read(&config)?;
+    for warning in &config.telemetry.otlp.warnings {
+        eprintln!("warning: {warning}");
+    }
     say(format_args!(
         "The configuration is valid. Upstreams: {}. Models: {}.",
         config.upstreams.len(),

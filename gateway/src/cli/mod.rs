@@ -14,6 +14,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::config::{LogFormat, LogLevels};
+
 /// An OpenAI-compatible gateway that measures every request.
 #[derive(Parser)]
 #[command(name = "tacho", version, args_conflicts_with_subcommands = true)]
@@ -73,7 +75,7 @@ Examples:
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
     let result = run(arguments.command.unwrap_or(Command::Serve(arguments.serve)));
-    crate::telemetry::log::flush();
+    crate::telemetry::log::close();
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -114,6 +116,13 @@ fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     result
+}
+
+/// Starts the log of a command that has no `[log]` to follow.
+fn start_log(format: LogFormat) -> anyhow::Result<()> {
+    let levels = LogLevels::default().or_from(&source::environment).map_err(anyhow::Error::msg)?;
+    crate::telemetry::log::start(format, &levels);
+    Ok(())
 }
 
 /// For work that blocks on PostgreSQL, which a runtime's own thread may not do.

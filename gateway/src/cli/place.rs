@@ -55,7 +55,7 @@ pub(super) fn data_dir(named: Option<PathBuf>) -> anyhow::Result<PathBuf> {
 pub(super) fn note_admin_url(data_dir: &Path, url: &str) {
     let path = data_dir.join(ADMIN_URL_FILE);
     if let Err(error) = std::fs::write(&path, format!("{url}\n")) {
-        log::warn!("other commands will need --admin-url: {}: {error}", path.display());
+        tracing::warn!("other commands will need --admin-url: {}: {error}", path.display());
     }
 }
 

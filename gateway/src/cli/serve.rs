@@ -51,7 +51,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let (hang_ups, upgrades) =
         (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
     let config = options.read_config()?;
-    telemetry::log::start(config.log.format)?;
+    telemetry::log::start(config.log.format, &config.log.level);
     let data_dir = place::data_dir(config.data_dir.clone())?;
     let certificates = Certificates::read(&config)?;
     let telemetry = Telemetry::start(&config)?;
@@ -75,7 +75,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let cluster = Cluster::join(config.cluster.as_ref(), &store).await?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;
     if cluster.is_some() && tokens.full.file.is_some() {
-        log::warn!(
+        tracing::warn!(
             "the admin token is this replica's alone; give all the same {}",
             AdminTokens::VARIABLE
         );
@@ -142,8 +142,10 @@ async fn leave_cluster(gateway: &Gateway, is_journal_empty: bool) {
         // A successor has the same outbox, and the same place in the list.
         _ if gateway.handover.is_underway() => {}
         Ok(0) if is_journal_empty => _ = tokio::time::timeout(LEAVING, membership.leave()).await,
-        Ok(waiting) => log::warn!("{waiting} receipts stay in the outbox until the next start"),
-        Err(error) => log::warn!("receipts may stay in the outbox until the next start: {error}"),
+        Ok(waiting) => tracing::warn!("{waiting} receipts stay in the outbox until the next start"),
+        Err(error) => {
+            tracing::warn!("receipts may stay in the outbox until the next start: {error}")
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow};
 
 use super::engine::flags::{ModelFlags, ServingFlags};
-use crate::config::{Config, ConfigError, Endpoint, EngineEntry, Secret};
+use crate::config::{BaseUrl, Config, ConfigError, EngineEntry, Secret};
 
 #[derive(clap::Args)]
 pub(super) struct Source {
@@ -40,7 +40,7 @@ impl Source {
         let key = key.transpose().map_err(|why| anyhow!("--upstream-key-env: {why}"))?;
         for url in &self.upstream {
             // Parsed here because clap would repeat a URL that has a key in it.
-            let endpoint: Endpoint = url.parse().map_err(|why| anyhow!("--upstream: {why}"))?;
+            let endpoint: BaseUrl = url.parse().map_err(|why| anyhow!("--upstream: {why}"))?;
             config.add_upstream(endpoint, key.clone());
         }
         let engine = self.model.clone().entry(self.engine_threads, self.serving.clone());

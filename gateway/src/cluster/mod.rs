@@ -121,7 +121,7 @@ impl Cluster {
         let channels =
             [self.valkey.name(QUESTIONS), self.valkey.name(RELEASED), self.peers.address.clone()];
         let session = self.valkey.open(&channels, post.clone()).await?;
-        warning(&session.about).inspect(|warning| log::warn!("Valkey: {warning}"));
+        warning(&session.about).inspect(|warning| tracing::warn!("Valkey: {warning}"));
         Ok(session)
     }
 

@@ -19,8 +19,8 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsConnector;
 
 use crate::config::ValkeySettings;
-use crate::transport::Socket;
-use crate::trust::{self, SystemRoots};
+use crate::net::tls::{self, SystemRoots};
+use crate::net::transport::Socket;
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -77,9 +77,9 @@ pub struct Session {
 
 impl Valkey {
     pub fn new(settings: &ValkeySettings, cluster_id: &str) -> anyhow::Result<Valkey> {
-        let tls = settings.uses_tls.then(|| {
-            trust::client_config(settings.ca_file.as_deref(), None, &SystemRoots::default())
-        });
+        let tls = settings
+            .uses_tls
+            .then(|| tls::client_config(settings.ca_file.as_deref(), &[], &SystemRoots::default()));
         let tls = tls.transpose().map_err(|why| anyhow::anyhow!("Valkey: {why}"))?;
         Ok(Valkey {
             settings: settings.clone(),
@@ -144,7 +144,7 @@ impl Valkey {
         let link = Arc::new(Link { connection, epoch, memory_limit });
         self.link.store(Some(link.clone()));
         if self.outage.lock().take().is_some() {
-            log::info!("Valkey is back");
+            tracing::info!("Valkey is back");
         }
         Ok(Session { link, has_begun_epoch, about, _driver: driver })
     }
@@ -164,7 +164,7 @@ impl Valkey {
         self.link.store(None);
         let cause = Some(error.to_string());
         if std::mem::replace(&mut *self.outage.lock(), cause.clone()) != cause {
-            log::error!("Valkey cannot be used, so limits are not shared: {error}");
+            tracing::error!("Valkey cannot be used, so limits are not shared: {error}");
         }
     }
 
@@ -195,7 +195,7 @@ impl Valkey {
             self.was_full.fetch_or(error.code() == Some("OOM"), Ordering::Relaxed);
             let mut refusal = self.refusal.lock();
             if refusal.as_ref().is_none_or(|(at, _)| at.elapsed() >= REFUSAL_LASTS) {
-                log::error!("Valkey refuses calls: {error}");
+                tracing::error!("Valkey refuses calls: {error}");
                 *refusal = Some((Instant::now(), error.to_string()));
             }
             ValkeyUnavailable
@@ -284,6 +284,6 @@ pub fn is_misconfigured(error: &anyhow::Error) -> bool {
             || matches!(it.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
     };
     error.is::<Unfit>()
-        || error.downcast_ref().is_some_and(crate::trust::is_tls_failure)
+        || error.downcast_ref().is_some_and(crate::net::tls::is_tls_failure)
         || error.downcast_ref().is_some_and(is_refused)
 }

@@ -1,9 +1,10 @@
 //! The configuration: its keys, their defaults, and errors that say where and what to fix.
 
+mod base_url;
 mod builtin;
 mod cluster;
-mod endpoint;
 mod error;
+mod log;
 mod models;
 mod routing;
 mod secret;
@@ -21,23 +22,25 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use tacho_core::api::dialect::BUILTIN;
+use tacho_core::wire::text;
 
+pub use self::base_url::{BaseUrl, is_private_address};
 pub use self::builtin::EngineEntry;
 use self::cluster::ClusterEntry;
 pub use self::cluster::{ClusterSettings, PostgresSettings, ValkeySettings, WithoutValkey};
-pub use self::endpoint::{Endpoint, is_private_address};
 use self::error::Problem;
 pub use self::error::{ConfigError, is_valid_name};
+pub use self::log::{Log, LogFormat, LogLevels};
 use self::models::ModelEntry;
 pub use self::models::{ModelConfig, TargetConfig};
 pub use self::routing::Routing;
 pub use self::secret::Secret;
 use self::settings::{Admin, Currency};
-pub use self::settings::{
-    Attribution, Cors, LedgerSettings, Limits, Log, LogFormat, Timeouts, Tls,
-};
+pub use self::settings::{Attribution, Cors, LedgerSettings, Limits, Timeouts, Tls};
 use self::telemetry::TelemetryEntry;
-pub use self::telemetry::{Collector, Otlp, TelemetrySettings, TraceExport, Transport};
+pub use self::telemetry::{
+    CollectorSettings, MetricExport, Otlp, TelemetrySettings, TraceExport, Transport,
+};
 pub use self::units::{duration_or_zero, listen_address};
 use self::upstreams::UpstreamEntry;
 pub use self::upstreams::{OnMissingUsage, OnTruncation, UpstreamConfig};
@@ -73,7 +76,8 @@ pub struct Config {
 /// Looks up an environment variable.
 pub type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-const ANY_SECRET: Environment<'_> = &|_| Some("unused".into());
+/// Gives every secret a value, and leaves the variables that hold settings unset.
+const ANY_SECRET: Environment<'_> = &|name| (name != log::VARIABLE).then(|| "unused".into());
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -151,17 +155,16 @@ impl Config {
         bytes: &[u8],
         resolve: impl FnOnce(File) -> Result<Config, Problem>,
     ) -> Result<Config, ConfigError> {
-        let text = std::str::from_utf8(bytes).map_err(|error| {
-            let at = error.valid_up_to();
-            Problem::new(at..at, "the file is not UTF-8 text; save it as UTF-8").located_in(bytes)
+        let text = &*text::decode_strictly(bytes).map_err(|before| {
+            let problem = "the file is not UTF-8 text; save it as UTF-8";
+            Problem::new(before.len()..before.len(), problem).located_in(before.as_bytes())
         })?;
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let file = toml::from_str::<File>(text).map_err(|error| Problem::from_toml(&error, text));
         file.and_then(resolve).map_err(|problem| problem.located_in(text.as_bytes()))
     }
 
     /// Adds an upstream as `--upstream` does: of unknown kind, serving the models that it lists.
-    pub fn add_upstream(&mut self, endpoint: Endpoint, api_key: Option<Secret>) {
+    pub fn add_upstream(&mut self, endpoint: BaseUrl, api_key: Option<Secret>) {
         let upstream = UpstreamConfig::new(
             self.unused_name(endpoint.authority()),
             endpoint,
@@ -175,7 +178,7 @@ impl Config {
     pub fn add_engine(&mut self, entry: EngineEntry) {
         let upstream = UpstreamConfig::new(
             self.unused_name(BUILTIN.name),
-            Endpoint::in_process(),
+            BaseUrl::in_process(),
             (Some(&BUILTIN), Some(false)),
             &self.timeouts,
         );
@@ -229,7 +232,10 @@ impl File {
             limits: self.limits,
             cors: self.cors,
             attribution: self.attribution,
-            log: self.log,
+            log: Log {
+                level: self.log.level.or_from(environment).map_err(Problem::in_environment)?,
+                ..self.log
+            },
             telemetry: self.telemetry.resolve(environment)?,
             models: models::resolve(self.models, &upstreams)?,
             upstreams,

@@ -188,25 +188,3 @@ pub struct Attribution {
     #[serde(deserialize_with = "units::stored_headers")]
     pub tag_headers: Vec<HeaderName>,
 }
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Log {
-    pub format: LogFormat,
-    pub requests: bool,
-}
-
-impl Default for Log {
-    fn default() -> Self {
-        Log { format: LogFormat::Auto, requests: true }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LogFormat {
-    /// Text on a terminal, JSON anywhere else.
-    Auto,
-    Json,
-    Text,
-}

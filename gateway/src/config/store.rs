@@ -3,7 +3,7 @@
 use tacho_store::{Currency, LedgerSettings, ReplicaSettings, Settings, StoreError};
 
 use super::{Config, PostgresSettings};
-use crate::trust::{self, SystemRoots};
+use crate::net::tls::{self, SystemRoots};
 
 impl Config {
     /// Reads the certificates that PostgreSQL's are checked against, so it can fail.
@@ -30,11 +30,7 @@ impl Config {
 impl PostgresSettings {
     pub fn for_store(&self) -> Result<tacho_store::PostgresSettings, StoreError> {
         let tls = self.uses_tls().then(|| {
-            trust::client_config(
-                self.ca_file.as_deref(),
-                Some("postgresql"),
-                &SystemRoots::default(),
-            )
+            tls::client_config(self.ca_file.as_deref(), &["postgresql"], &SystemRoots::default())
         });
         let tls = tls.transpose().map_err(StoreError::Postgres)?;
         Ok(tacho_store::PostgresSettings { client: self.client.clone(), tls })

@@ -1,5 +1,7 @@
 //! `[telemetry]`, and the `OTEL_*` variables that fill in what it leaves out.
 
+use std::cell::RefCell;
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,9 +11,11 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::error::Problem;
-use super::{Endpoint, Environment, Secret, units};
+use super::{BaseUrl, Environment, Secret, units};
 
 const MAX_QUEUE: u64 = 1 << 20;
+
+const BOOLEANS: [(&str, bool); 2] = [("true", true), ("false", false)];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TelemetrySettings {
@@ -24,30 +28,32 @@ pub struct Otlp {
     pub resource: Vec<(String, String)>,
     pub traces: Option<TraceExport>,
     pub metrics: Option<MetricExport>,
+    /// One for each variable that is ignored.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TraceExport {
-    pub to: Collector,
+    pub to: CollectorSettings,
     pub sample_ratio: f64,
     /// Whether a caller's own decision stands in place of the ratio.
     pub follows_parent: bool,
     pub delay: Duration,
-    /// Both in requests.
+    /// The queue and the batch are counted in requests, not spans.
     pub queue: usize,
     pub batch: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct MetricExport {
-    pub to: Collector,
+    pub to: CollectorSettings,
     pub interval: Duration,
     pub is_delta: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Collector {
-    pub endpoint: Endpoint,
+pub struct CollectorSettings {
+    pub base_url: BaseUrl,
     /// Over HTTP. gRPC has paths of its own.
     pub path: String,
     pub transport: Transport,
@@ -79,20 +85,21 @@ pub(super) struct TelemetryEntry {
     metrics: Option<bool>,
 }
 
-/// The specification has an empty variable count as one that is not set.
-struct Variables<'a>(Environment<'a>);
-
-/// A variable's name without `OTEL_`, and its value.
-struct Variable(String, String);
+/// Reads `OTEL_*`. As the specification asks, an empty variable counts as not set, and so does one whose value
+/// cannot be used, with a warning.
+struct Variables<'a> {
+    environment: Environment<'a>,
+    warnings: RefCell<Vec<String>>,
+}
 
 impl TelemetryEntry {
     pub fn resolve(self, environment: Environment<'_>) -> Result<TelemetrySettings, Problem> {
-        let variables = Variables(environment);
-        let is_off =
-            variables.get("SDK_DISABLED").is_some_and(|it| it.1.eq_ignore_ascii_case("true"));
+        let variables = Variables { environment, warnings: RefCell::default() };
+        let is_disabled = variables.one_of("SDK_DISABLED", &BOOLEANS).unwrap_or(false);
+        let otlp = if is_disabled { Otlp::default() } else { self.otlp(&variables)? };
         Ok(TelemetrySettings {
             scrape_interval: self.scrape_interval.unwrap_or(Duration::from_secs(5)),
-            otlp: if is_off { Otlp::default() } else { self.otlp(&variables)? },
+            otlp: Otlp { warnings: variables.warnings.into_inner(), ..otlp },
         })
     }
 
@@ -102,34 +109,29 @@ impl TelemetryEntry {
         if traces.is_none() && metrics.is_none() {
             return Ok(Otlp::default());
         }
-        let metrics = metrics.map(|to| {
-            let preference = variables.get("EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE");
-            let choices = [("cumulative", false), ("delta", true), ("lowmemory", true)];
-            Ok::<_, Problem>(MetricExport {
-                to,
-                interval: milliseconds(variables.get("METRIC_EXPORT_INTERVAL"), 60_000)?,
-                is_delta: one_of(preference, &choices)?.unwrap_or(false),
-            })
+        let is_delta = [("cumulative", false), ("delta", true), ("lowmemory", true)];
+        let metrics = metrics.map(|to| MetricExport {
+            to,
+            interval: variables.milliseconds("METRIC_EXPORT_INTERVAL", 60_000),
+            is_delta: variables
+                .one_of("EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", &is_delta)
+                .unwrap_or(false),
         });
+        // Of attributes with the same key, the last one counts.
         let mut resource = vec![
             ("service.name".into(), "tacho".into()),
             ("service.version".into(), env!("CARGO_PKG_VERSION").into()),
         ];
-        let given = variables.get("RESOURCE_ATTRIBUTES").map(|it| it.pairs()).transpose()?;
-        let name = self.service_name.clone().or(variables.get("SERVICE_NAME").map(|it| it.1));
-        for (key, value) in
-            given.into_iter().flatten().chain(name.map(|it| ("service.name".into(), it)))
-        {
-            resource.retain(|(earlier, _)| *earlier != key);
-            resource.push((key, value));
-        }
+        resource.extend(variables.parse("RESOURCE_ATTRIBUTES", pairs).unwrap_or_default());
+        let name = self.service_name.clone().or_else(|| variables.get("SERVICE_NAME"));
+        resource.extend(name.map(|name| ("service.name".into(), name)));
         let traces = traces.map(|to| self.trace_export(to, variables)).transpose()?;
-        Ok(Otlp { resource, traces, metrics: metrics.transpose()? })
+        Ok(Otlp { resource, traces, metrics, warnings: Vec::new() })
     }
 
     fn trace_export(
         &self,
-        to: Collector,
+        to: CollectorSettings,
         variables: &Variables<'_>,
     ) -> Result<TraceExport, Problem> {
         const RATIO: &str = "expected a number from 0 to 1";
@@ -141,22 +143,26 @@ impl TelemetryEntry {
             ("parentbased_always_off", (true, Some(0.0))),
             ("parentbased_traceidratio", (true, None)),
         ];
-        let (follows_parent, fixed) =
-            one_of(variables.get("TRACES_SAMPLER"), &samplers)?.unwrap_or((true, Some(1.0)));
-        let is_ratio = |it: &f64| (0.0..=1.0).contains(it);
-        let sample_ratio = match (&self.sample_ratio, fixed, variables.get("TRACES_SAMPLER_ARG")) {
-            (Some(own), ..) if is_ratio(own.get_ref()) => *own.get_ref(),
-            (Some(own), ..) => {
-                return Err(Problem::new(own.span(), format!("`sample_ratio`: {RATIO}")));
+        let (follows_parent, fixed_ratio) =
+            variables.one_of("TRACES_SAMPLER", &samplers).unwrap_or((true, Some(1.0)));
+        let is_ratio = |ratio: &f64| (0.0..=1.0).contains(ratio);
+        let sample_ratio = match &self.sample_ratio {
+            Some(ratio) if is_ratio(ratio.get_ref()) => *ratio.get_ref(),
+            Some(ratio) => {
+                return Err(Problem::new(ratio.span(), format!("`sample_ratio`: {RATIO}")));
             }
-            (None, None, Some(it)) => {
-                it.1.parse().ok().filter(is_ratio).ok_or_else(|| it.wrong(RATIO))?
-            }
-            (None, fixed, _) => fixed.unwrap_or(1.0),
+            None => fixed_ratio
+                .or_else(|| {
+                    variables.parse("TRACES_SAMPLER_ARG", |text| {
+                        text.parse().ok().filter(is_ratio).ok_or(RATIO)
+                    })
+                })
+                .unwrap_or(1.0),
         };
-        let queue = number(variables.get("BSP_MAX_QUEUE_SIZE"), 2_048, MAX_QUEUE)? as usize;
-        let batch = number(variables.get("BSP_MAX_EXPORT_BATCH_SIZE"), 512, MAX_QUEUE)? as usize;
-        let delay = milliseconds(variables.get("BSP_SCHEDULE_DELAY"), 5_000)?;
+        let queue = variables.number("BSP_MAX_QUEUE_SIZE", MAX_QUEUE).unwrap_or(2_048) as usize;
+        let batch =
+            variables.number("BSP_MAX_EXPORT_BATCH_SIZE", MAX_QUEUE).unwrap_or(512) as usize;
+        let delay = variables.milliseconds("BSP_SCHEDULE_DELAY", 5_000);
         Ok(TraceExport { to, sample_ratio, follows_parent, delay, queue, batch: batch.min(queue) })
     }
 
@@ -166,103 +172,123 @@ impl TelemetryEntry {
         signal: &str,
         is_on: Option<bool>,
         variables: &Variables<'_>,
-    ) -> Result<Option<Collector>, Problem> {
-        let own = |name: &str| variables.get(&format!("EXPORTER_OTLP_{signal}_{name}"));
-        let option =
-            |name: &str| own(name).or_else(|| variables.get(&format!("EXPORTER_OTLP_{name}")));
-        let exporters = variables.get(&format!("{signal}_EXPORTER"));
-        let is_on = is_on.or(exporters.map(|it| it.1.split(',').any(|name| name.trim() == "otlp")));
-        if !is_on.unwrap_or(self.otlp_endpoint.is_some() || option("ENDPOINT").is_some()) {
+    ) -> Result<Option<CollectorSettings>, Problem> {
+        // The name of an option's variable: the signal's own if that is set, or else the general one.
+        let option = |name: &str| {
+            let own = format!("EXPORTER_OTLP_{signal}_{name}");
+            if variables.get(&own).is_some() { own } else { format!("EXPORTER_OTLP_{name}") }
+        };
+        let endpoint_variable = option("ENDPOINT");
+        let has_endpoint =
+            self.otlp_endpoint.is_some() || variables.get(&endpoint_variable).is_some();
+        if !is_on
+            .or_else(|| variables.names_otlp(&format!("{signal}_EXPORTER")))
+            .unwrap_or(has_endpoint)
+        {
             return Ok(None);
         }
         let transports = [("http/protobuf", Transport::Http), ("grpc", Transport::Grpc)];
-        let transport = match self.otlp_protocol {
-            Some(transport) => transport,
-            None => one_of(option("PROTOCOL"), &transports)?.unwrap_or(Transport::Http),
-        };
+        let transport = self
+            .otlp_protocol
+            .or_else(|| variables.one_of(&option("PROTOCOL"), &transports))
+            .unwrap_or(Transport::Http);
         let suffix = format!("/v1/{}", signal.to_lowercase());
-        let (endpoint, path) = match (&self.otlp_endpoint, option("ENDPOINT")) {
-            (Some(url), _) => place(url.get_ref(), &suffix)
-                .map_err(|why| Problem::new(url.span(), format!("`otlp_endpoint`: {why}")))?,
-            (None, Some(mut url)) => {
-                if transport == Transport::Grpc && !url.1.contains("://") {
-                    let is_plain =
-                        option("INSECURE").is_some_and(|it| it.1.eq_ignore_ascii_case("true"));
-                    url.1.insert_str(0, if is_plain { "http://" } else { "https://" });
-                }
-                let suffix = if own("ENDPOINT").is_some() { "" } else { &suffix };
-                place(&url.1, suffix).map_err(|why| url.wrong(why))?
-            }
-            (None, None) => {
-                let port = if transport == Transport::Grpc { 4317 } else { 4318 };
-                place(&format!("http://localhost:{port}"), &suffix)
-                    .map_err(Problem::in_environment)?
-            }
+        let address = if let Some(url) = &self.otlp_endpoint {
+            let problem = |why| Problem::new(url.span(), format!("`otlp_endpoint`: {why}"));
+            Some(split_url(url.get_ref(), &suffix).map_err(problem)?)
+        } else if has_endpoint {
+            let suffix = if endpoint_variable.contains(signal) { "" } else { &suffix };
+            let is_plain = variables.one_of(&option("INSECURE"), &BOOLEANS).unwrap_or(false);
+            variables.parse(&endpoint_variable, |url| match transport {
+                Transport::Grpc if !url.contains("://") => split_url(
+                    &format!("{}://{url}", if is_plain { "http" } else { "https" }),
+                    suffix,
+                ),
+                _ => split_url(url, suffix),
+            })
+        } else {
+            let port = if transport == Transport::Grpc { 4317 } else { 4318 };
+            split_url(&format!("http://localhost:{port}"), &suffix).ok()
         };
+        // With an endpoint that cannot be used, nothing is sent: `localhost` is not where it was meant to go.
+        let Some((base_url, path)) = address else { return Ok(None) };
         let headers = match &self.otlp_headers_env {
-            Some(name) => Secret::from_variable(name.get_ref(), variables.0)
+            Some(name) => Secret::from_variable(name.get_ref(), variables.environment)
                 .and_then(|text| Ok(headers(text.expose())?))
                 .map_err(|why| Problem::new(name.span(), format!("`otlp_headers_env`: {why}")))?,
-            None => option("HEADERS")
-                .map(|it| headers(&it.1).map_err(|why| it.wrong(why)))
-                .transpose()?
-                .unwrap_or_default(),
+            None => variables.parse(&option("HEADERS"), headers).unwrap_or_default(),
         };
-        Ok(Some(Collector {
-            endpoint,
+        Ok(Some(CollectorSettings {
+            base_url,
             path,
             transport,
             headers,
-            ca_file: option("CERTIFICATE").map(|it| it.1.into()),
-            timeout: milliseconds(option("TIMEOUT"), 10_000)?,
-            gzip: one_of(option("COMPRESSION"), &[("none", false), ("gzip", true)])?
+            ca_file: variables.get(&option("CERTIFICATE")).map(PathBuf::from),
+            timeout: variables.milliseconds(&option("TIMEOUT"), 10_000),
+            gzip: variables
+                .one_of(&option("COMPRESSION"), &[("none", false), ("gzip", true)])
                 .unwrap_or(false),
         }))
     }
 }
 
 impl Variables<'_> {
-    fn get(&self, name: &str) -> Option<Variable> {
-        let value = self.0(&format!("OTEL_{name}"))?;
-        Some(Variable(name.into(), value.trim().into())).filter(|it| !it.1.is_empty())
+    /// `name` is without `OTEL_`.
+    fn get(&self, name: &str) -> Option<String> {
+        let value = (self.environment)(&format!("OTEL_{name}"))?;
+        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    /// The warning does not repeat the value, which may hold a key.
+    fn parse<T, E: Display>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Option<T> {
+        let warn = |why: &E| {
+            let warning = format!("OTEL_{name} cannot be used: {why}");
+            let mut warnings = self.warnings.borrow_mut();
+            if !warnings.contains(&warning) {
+                warnings.push(warning);
+            }
+        };
+        parse(&self.get(name)?).inspect_err(warn).ok()
+    }
+
+    fn one_of<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Option<T> {
+        self.parse(name, |value| {
+            let found = choices.iter().find(|(word, _)| value.eq_ignore_ascii_case(word));
+            found.map(|&(_, choice)| choice).ok_or_else(|| {
+                let words: Vec<&str> = choices.iter().map(|&(word, _)| word).collect();
+                format!("expected one of {}", words.join(", "))
+            })
+        })
+    }
+
+    /// Whether a list of exporters has `otlp`. One that names only others turns the signal off.
+    fn names_otlp(&self, name: &str) -> Option<bool> {
+        let has_otlp = self.parse(name, |list| match list.to_lowercase() {
+            list if list.split(',').any(|exporter| exporter.trim() == "otlp") => Ok(true),
+            list if list == "none" => Ok(false),
+            _ => Err("expected otlp or none, so this signal is not sent"),
+        });
+        self.get(name).map(|_| has_otlp == Some(true))
+    }
+
+    fn number(&self, name: &str, most: u64) -> Option<u64> {
+        self.parse(name, |text| {
+            let number = text.parse().ok().filter(|number| (1..=most).contains(number));
+            number.ok_or_else(|| format!("expected an integer from 1 to {most}"))
+        })
+    }
+
+    fn milliseconds(&self, name: &str, default: u64) -> Duration {
+        Duration::from_millis(self.number(name, i32::MAX as u64).unwrap_or(default))
     }
 }
 
-impl Variable {
-    /// It does not repeat the value, which may hold a key.
-    fn wrong(&self, why: impl std::fmt::Display) -> Problem {
-        Problem::in_environment(format!("OTEL_{}: {why}", self.0))
-    }
-
-    fn pairs(&self) -> Result<Vec<(String, String)>, Problem> {
-        pairs(&self.1).map_err(|why| self.wrong(why))
-    }
-}
-
-fn one_of<T: Copy>(
-    variable: Option<Variable>,
-    choices: &[(&str, T)],
-) -> Result<Option<T>, Problem> {
-    let Some(variable) = variable else { return Ok(None) };
-    let found = choices.iter().find(|(name, _)| variable.1.eq_ignore_ascii_case(name));
-    let names = || Vec::from_iter(choices.iter().map(|it| it.0)).join(", ");
-    found
-        .map(|it| Some(it.1))
-        .ok_or_else(|| variable.wrong(format_args!("expected one of {}", names())))
-}
-
-fn number(variable: Option<Variable>, default: u64, most: u64) -> Result<u64, Problem> {
-    let Some(variable) = variable else { return Ok(default) };
-    let number = variable.1.parse().ok().filter(|it| (1..=most).contains(it));
-    number.ok_or_else(|| variable.wrong(format_args!("expected an integer from 1 to {most}")))
-}
-
-fn milliseconds(variable: Option<Variable>, default: u64) -> Result<Duration, Problem> {
-    number(variable, default, i32::MAX as u64).map(Duration::from_millis)
-}
-
-/// With no `suffix`, the URL is used as it is.
-fn place(url: &str, suffix: &str) -> Result<(Endpoint, String), &'static str> {
+/// The server, and the path with `suffix` added. With no `suffix`, the path is used as it is.
+fn split_url(url: &str, suffix: &str) -> Result<(BaseUrl, String), &'static str> {
     let endpoint = url.parse()?;
     let uri: Uri = url.trim().parse().map_err(|_| "expected a URL")?;
     let path = if suffix.is_empty() { uri.path() } else { uri.path().trim_end_matches('/') };

@@ -109,7 +109,7 @@ fn an_empty_path_means_v1_and_any_other_is_kept() {
         ("https://h/openai/?api-version=1&key=k", "/openai/models?api-version=1&key=k"),
     ];
     for (url, target) in cases {
-        let endpoint: Endpoint = url.parse().unwrap();
+        let endpoint: BaseUrl = url.parse().unwrap();
         assert_eq!(endpoint.target("/models"), target);
         assert!(!endpoint.to_string().contains('?'));
     }

@@ -12,14 +12,15 @@ use tacho_core::api::route::Protocol;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};
-use super::{Endpoint, EngineEntry, Environment, Secret, Timeouts, units};
+use super::{BaseUrl, EngineEntry, Environment, Secret, Timeouts, units};
+use crate::net::ProxyChoice;
 
 const DEFAULT_QUEUE: u32 = 1_024;
 
 #[derive(Clone, Debug)]
 pub struct UpstreamConfig {
     pub name: Arc<str>,
-    pub endpoint: Endpoint,
+    pub endpoint: BaseUrl,
     /// The settings of an engine that runs in this process, in place of one at `endpoint`.
     pub engine: Option<tacho_engine::Settings>,
     /// Whether tenants may reuse one another's cached prompts, in an engine that can keep them apart.
@@ -28,6 +29,9 @@ pub struct UpstreamConfig {
     pub dialect: Option<&'static Dialect>,
     pub api_key: Option<Secret>,
     pub ca_file: Option<PathBuf>,
+    pub proxy: ProxyChoice,
+    /// Whether TLS offers HTTP/2 beside HTTP/1.1.
+    pub http2: bool,
     /// `None` leaves it to the addresses that its host name resolves to. `Upstream::is_external` has the answer.
     pub external: Option<bool>,
     pub protocols: Vec<Protocol>,
@@ -80,7 +84,7 @@ impl UpstreamConfig {
     /// With every other key at its default, which may depend on these.
     pub(super) fn new(
         name: Arc<str>,
-        endpoint: Endpoint,
+        endpoint: BaseUrl,
         (kind, external): (Option<&'static Dialect>, Option<bool>),
         timeouts: &Timeouts,
     ) -> UpstreamConfig {
@@ -97,6 +101,8 @@ impl UpstreamConfig {
             dialect,
             api_key: None,
             ca_file: None,
+            proxy: ProxyChoice::default(),
+            http2: true,
             external,
             protocols: dialect.unwrap_or(&dialect::COMPATIBLE).protocols.into(),
             allow: None,
@@ -129,6 +135,8 @@ pub(super) struct UpstreamEntry {
     kind: Option<Spanned<String>>,
     api_key_env: Option<Spanned<String>>,
     ca_file: Option<PathBuf>,
+    proxy: Option<Spanned<String>>,
+    http2: Option<bool>,
     external: Option<bool>,
     allow: Option<Vec<Extra>>,
     #[serde(default, deserialize_with = "units::forwarded_headers")]
@@ -216,6 +224,8 @@ pub(super) fn resolve(
             share_cache: entry.share_cache,
             api_key: entry.api_key_env.map(read_key).transpose()?,
             ca_file: entry.ca_file,
+            proxy: entry.proxy.as_ref().map(proxy_choice).transpose()?.unwrap_or_default(),
+            http2: entry.http2.unwrap_or(defaults.http2),
             discover_models: entry.discover_models.unwrap_or(discover_by_default),
             stream_blocking: entry.stream_blocking.unwrap_or(defaults.stream_blocking),
             include_usage: entry.include_usage.unwrap_or(defaults.include_usage),
@@ -236,12 +246,24 @@ pub(super) fn resolve(
     Ok(upstreams)
 }
 
+fn proxy_choice(setting: &Spanned<String>) -> Result<ProxyChoice, Problem> {
+    let url = setting.get_ref().trim();
+    if url.eq_ignore_ascii_case("none") {
+        return Ok(ProxyChoice::Direct);
+    }
+    // Without a scheme, a misspelt "none" would pass for a proxy's host name.
+    let proxy = if url.contains("://") { url } else { "" }.parse();
+    proxy
+        .map(ProxyChoice::Via)
+        .map_err(|why| Problem::new(setting.span(), format!("`proxy`: {why}, or \"none\"")))
+}
+
 impl UpstreamEntry {
     /// Where it listens, or what to run in this process.
     fn place(
         &self,
         kind: Option<&Dialect>,
-    ) -> Result<(Endpoint, Option<tacho_engine::Settings>), Problem> {
+    ) -> Result<(BaseUrl, Option<tacho_engine::Settings>), Problem> {
         let has_settings = self.model.is_some() || self.engine.is_some();
         match &self.url {
             Some(url) if has_settings => Err(Problem::new(
@@ -260,7 +282,7 @@ impl UpstreamEntry {
                     model: self.model.clone(),
                     ..self.engine.clone().unwrap_or_default()
                 };
-                Ok((Endpoint::in_process(), Some(entry.into())))
+                Ok((BaseUrl::in_process(), Some(entry.into())))
             }
             None => Err(Problem::new(
                 self.name.span(),

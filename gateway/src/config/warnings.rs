@@ -9,7 +9,7 @@ use tacho_core::quota::limits::Share;
 use toml::Spanned;
 
 use super::error::Problem;
-use super::{Endpoint, Environment, Secret};
+use super::{BaseUrl, Environment, Secret};
 
 #[derive(Clone, Debug)]
 pub struct WarningSettings {
@@ -43,7 +43,7 @@ impl WarningsEntry {
             }
             (Some(url), Some(variable)) => {
                 url.get_ref()
-                    .parse::<Endpoint>()
+                    .parse::<BaseUrl>()
                     .map_err(|why| Problem::new(url.span(), format!("`webhook_url`: {why}")))?;
                 let signing_key = signing_key(variable.get_ref(), environment).map_err(|why| {
                     Problem::new(variable.span(), format!("`webhook_secret_env`: {why}"))

@@ -1,6 +1,5 @@
 //! Where reads fall changes nothing.
 
-use tacho_core::wire::http1;
 use tacho_core::wire::sse::{Frame, Framer};
 
 use super::Choices;
@@ -36,18 +35,6 @@ pub(super) fn events(input: &[u8]) {
             "bytes were lost or added"
         );
         events
-    };
-    assert_eq!(read_in(choices.one_of(&[1, 2, 3, 5, 17, 64, 301])), read_in(usize::MAX));
-}
-
-pub(super) fn http(input: &[u8]) {
-    let (mut choices, reply) = Choices::take(input);
-    let Ok(Some((head, start))) = http1::read_head(reply) else { return };
-    let read_in = |size| {
-        let (mut framing, mut body) = (head.framing, Vec::new());
-        let reads = reply[start..].chunks(size);
-        let beyond: usize = reads.map(|it| framing.read(it, |it| body.extend_from_slice(it))).sum();
-        (framing, body, beyond)
     };
     assert_eq!(read_in(choices.one_of(&[1, 2, 3, 5, 17, 64, 301])), read_in(usize::MAX));
 }

@@ -20,8 +20,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 9] = [
-    Target { name: "http", check: framing::http, seeds: http_replies },
+pub const TARGETS: [Target; 8] = [
     Target { name: "framing", check: framing::events, seeds: streams },
     Target { name: "inspection", check: requests::inspection, seeds: requests },
     Target { name: "request-translation", check: requests::translation, seeds: requests },
@@ -62,13 +61,6 @@ fn assert_json(text: &[u8]) {
 
 fn requests() -> Vec<Vec<u8>> {
     with_settings(samples(".request.json"))
-}
-
-fn http_replies() -> Vec<Vec<u8>> {
-    let chunked =
-        b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2;a\r\n{}\r\n0\r\nb: c\r\n\r\n";
-    let short = samples(".response.http").into_iter().filter(|it| it.len() < 1_000);
-    with_settings(short.chain([chunked.into()]))
 }
 
 fn streams() -> Vec<Vec<u8>> {

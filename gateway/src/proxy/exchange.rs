@@ -24,7 +24,7 @@ use tacho_core::api::translate::Translation;
 use tacho_core::api::workarounds::{Sent, Shape};
 use tacho_core::meter::Meter;
 use tacho_core::meter::id::RequestId;
-use tacho_core::meter::receipt::{Attempt, Failure, Flag, Latency, Outcome, Receipt, Tokens};
+use tacho_core::meter::receipt::{AttemptRecord, Failure, Flag, Latency, Outcome, Receipt, Tokens};
 use tacho_core::meter::time::{Timestamp, milliseconds};
 use tacho_store::{Caller, Key};
 
@@ -42,7 +42,7 @@ use super::response::{self, Response};
 use super::route_plan::RoutePlan;
 use super::{Gateway, Setup};
 use crate::telemetry::Trace;
-use crate::upstream::{Answer, AnswerBody, Lessons, Model, Slot};
+use crate::upstream::{Lessons, Model, Slot, UpstreamBody, UpstreamResponse};
 
 /// How long the end of an HTTP body is awaited after `[DONE]`, so that its connection can serve again.
 const BODY_END_TIMEOUT: Duration = Duration::from_secs(1);
@@ -89,7 +89,7 @@ pub(super) struct Exchange {
     /// Whether that target would read all of the prompt, if it is one that cuts prompts.
     prompt_fit: Option<PromptFit>,
     slot: Option<Slot>,
-    attempts: Vec<Attempt>,
+    attempts: Vec<AttemptRecord>,
     attempt_began: Instant,
     has_failed_attempt: bool,
     /// How long the request waited for a place, or while an upstream was asked what it is.
@@ -211,9 +211,9 @@ impl Exchange {
     /// It gives the answer's body back if its connection may serve again.
     async fn relay(
         &mut self,
-        answer: Answer,
+        answer: UpstreamResponse,
         replayable: &mut Option<Box<ReplayableRequest>>,
-    ) -> (Result<Ending, ProxyError>, Option<AnswerBody>) {
+    ) -> (Result<Ending, ProxyError>, Option<UpstreamBody>) {
         let (Some(call), Some(slot)) = (&mut self.call, &self.slot) else {
             let error = ApiError::new(Code::InternalError, "An answer came without a call.");
             return (Err(error.into()), None);
@@ -232,7 +232,7 @@ impl Exchange {
         }
         let header_usage =
             (!call.wire.generates()).then(|| Usage::of_headers(&answer.headers)).flatten();
-        let Answer { status, mut body, .. } = { answer };
+        let UpstreamResponse { status, mut body, .. } = { answer };
         let streaming = replayable.as_ref().is_some_and(|replayable| replayable.request.stream);
         let relay = Relay {
             gateway: &self.gateway,
@@ -275,7 +275,7 @@ impl Exchange {
 
     fn note_attempt(&mut self, reason: &'static str) {
         let (now, upstream) = (Instant::now(), self.model.upstreams[self.target].clone());
-        self.attempts.push(Attempt {
+        self.attempts.push(AttemptRecord {
             upstream: upstream.name().clone(),
             reason: reason.into(),
             in_flight: self.slot.as_ref().map_or(0, |slot| slot.place.in_flight.into()),
@@ -356,7 +356,7 @@ impl Opening {
     }
 }
 
-async fn read_to_end(mut body: AnswerBody) -> AnswerBody {
+async fn read_to_end(mut body: UpstreamBody) -> UpstreamBody {
     let _ = tokio::time::timeout(BODY_END_TIMEOUT, body.collect(1024)).await;
     body
 }

@@ -114,6 +114,7 @@ impl Gateway {
         self.apply_drains();
         catalog.install();
         self.memory.set_limit(config.limits.bodies_in_memory);
+        crate::telemetry::log::set_levels(&config.log.level);
         self.telemetry.set_log_requests(config.log.requests);
     }
 

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use http::request::Parts;
 use hyper_util::rt::TokioIo;
@@ -16,6 +15,7 @@ use tokio::sync::watch;
 use super::Body;
 use super::gateway::shutting_down;
 use super::response::Response;
+use crate::net::RequestBody;
 
 #[derive(Default)]
 pub struct Handover {
@@ -60,10 +60,7 @@ impl Handover {
 }
 
 impl Successor {
-    pub async fn relay<B>(self, mut head: Parts, body: B) -> Result<Response, ApiError>
-    where
-        B: http_body::Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
-    {
+    pub async fn relay(self, mut head: Parts, body: RequestBody) -> Result<Response, ApiError> {
         head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
         head.version = http::Version::HTTP_11;
         for name in [CONTENT_LENGTH, TRANSFER_ENCODING, EXPECT] {

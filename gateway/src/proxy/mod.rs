@@ -33,7 +33,6 @@ use bytes::Bytes;
 use futures_util::future::join;
 use http::Method;
 use http::request::Parts;
-use http_body_util::Full;
 use hyper::body::Incoming;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::request::Request;
@@ -60,7 +59,7 @@ pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> R
     let (head, body) = request.into_parts();
     let protocol = response::protocol_of(&head);
     if let Some(successor) = gateway.handover.successor().await {
-        let relayed = Box::pin(successor.relay(head, body)).await;
+        let relayed = Box::pin(successor.relay(head, crate::net::RequestBody::stream(body))).await;
         return relayed
             .unwrap_or_else(|error| response::error_in(protocol, &error, "").map(Body::from));
     }
@@ -119,7 +118,7 @@ async fn forward(
     let setup = gateway.setup();
     let (opening, request) = loop {
         if let Some(successor) = gateway.handover.successor().await {
-            return Box::pin(successor.relay(head, Full::new(body))).await;
+            return Box::pin(successor.relay(head, body.into())).await;
         }
         match admit(gateway, &setup, route, &head, body.clone()).await {
             Err(_) if gateway.handover.is_underway() => {}

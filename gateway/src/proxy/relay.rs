@@ -18,7 +18,7 @@ use tacho_core::api::translate::{Counts, Translation};
 use tacho_core::meter::Meter;
 use tacho_core::meter::receipt::Tokens;
 use tacho_core::meter::time::Timestamp;
-use tacho_core::wire::sse::BOM;
+use tacho_core::wire::text;
 
 use super::Gateway;
 use super::body_reader::ReplayableRequest;
@@ -27,7 +27,7 @@ use super::downstream::Downstream;
 use super::memory::Reservation;
 use super::proxy_error::ProxyError;
 use crate::config::Config;
-use crate::upstream::{AnswerBody, ReadError, Slot};
+use crate::upstream::{ReadError, Slot, UpstreamBody};
 
 const MAX_ERROR_BODY_BYTES: usize = 1 << 20;
 
@@ -38,7 +38,7 @@ pub(super) struct Relay<'a> {
     pub deadlines: &'a mut Deadlines,
     pub downstream: &'a mut Downstream,
     pub meter: &'a mut Meter,
-    pub body: &'a mut AnswerBody,
+    pub body: &'a mut UpstreamBody,
     /// The one that the upstream was sent.
     pub route: Route,
     pub translation: Option<Box<Translation>>,
@@ -155,7 +155,7 @@ impl Relay<'_> {
             json.extend_from_slice(&bytes);
             piece = self.next().await?;
         }
-        let document = json.strip_prefix(BOM).unwrap_or(&json);
+        let document = text::without_bom(&json);
         let mut reply = Reader::whole(self.route.protocol(), document)
             .map_err(|why| self.invalid(format_args!("sent a reply that cannot be used: {why}")))?;
         if reply.error.is_some() {

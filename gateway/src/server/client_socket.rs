@@ -14,8 +14,8 @@ use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsAcceptor;
 
+use crate::net::transport::Stamped;
 use crate::proxy::{Arrivals, Sent, Shortcut};
-use crate::transport::Stamped;
 
 /// hyper writes a body as several pieces. Up to this size, joining them and calling `send` is
 /// cheaper than `writev`, which goes through the kernel's file layer.

@@ -62,7 +62,7 @@ impl Listeners {
         let proxy = bind("proxy", config.listen, threads, "--listen")?;
         let admin = bind("admin", config.admin_listen, 1, "--admin-listen")?;
         if proxy.sockets.len() != threads {
-            log::warn!(
+            tracing::warn!(
                 "`threads` stays at {} until a restart: each has a socket",
                 proxy.sockets.len()
             );
@@ -159,7 +159,7 @@ pub(super) fn allow_many_open_files() {
     if limit.current.is_some_and(|current| current < wanted) {
         limit.current = Some(wanted);
         if let Err(error) = setrlimit(Resource::Nofile, limit) {
-            log::warn!("the limit on open files could not be raised to {wanted}: {error}");
+            tracing::warn!("the limit on open files could not be raised to {wanted}: {error}");
         }
     }
 }

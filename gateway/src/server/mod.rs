@@ -93,7 +93,8 @@ impl Server {
         if let Some(inheritance) = &mut inheritance {
             inheritance.say_serving().await?;
         }
-        let unusable = |error: &_| log::warn!("this process cannot be upgraded in place: {error}");
+        let unusable =
+            |error: &_| tracing::warn!("this process cannot be upgraded in place: {error}");
         let control_socket = ControlSocket::open(parts.data_dir).inspect_err(unusable).ok();
         if let Some(inheritance) = inheritance {
             let is_inheriting =
@@ -161,7 +162,7 @@ impl Server {
         self.host.stop_accepting();
         let (limit, running) =
             (self.gateway.setup().config.timeouts.drain, self.gateway.requests_in_flight());
-        log::info!("shutting down: waiting up to {limit:?} for {running} running requests");
+        tracing::info!("shutting down: waiting up to {limit:?} for {running} running requests");
         limit
     }
 
@@ -175,7 +176,7 @@ impl Server {
         self.host.stop_accepting_anywhere();
         let (limit, running) =
             (self.gateway.setup().config.timeouts.upgrade, self.gateway.requests_in_flight());
-        log::info!(
+        tracing::info!(
             "a new process has taken over: waiting up to {limit:?} for {running} running requests"
         );
         tokio::time::sleep(LAST_ARRIVALS).await;

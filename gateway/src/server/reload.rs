@@ -25,13 +25,13 @@ impl Reloader {
         while let Some(Reload { actor, outcome }) = asked.recv().await {
             let result = self.reload().await.map_err(|error| format!("{error:#}"));
             if let Err(cause) = &result {
-                log::error!("the reload is refused, and the former settings stay: {cause}");
+                tracing::error!("the reload is refused, and the former settings stay: {cause}");
             } else {
-                log::info!("the configuration is reloaded");
+                tracing::info!("the configuration is reloaded");
                 let directory = &self.gateway.store.directory;
                 let noted = directory.record_action(actor, "config.reload", "config".into()).await;
                 noted.unwrap_or_else(|error| {
-                    log::warn!("the reload is not in the audit trail: {error}")
+                    tracing::warn!("the reload is not in the audit trail: {error}")
                 });
             }
             let word = if result.is_ok() { "applied" } else { "refused" };

@@ -4,6 +4,6 @@ pub(super) use sd_notify::NotifyState as State;
 
 pub(super) fn tell(state: State<'_>) {
     if let Err(error) = sd_notify::notify(&[state]) {
-        log::warn!("the service manager cannot be notified: {error}");
+        tracing::warn!("the service manager cannot be notified: {error}");
     }
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, anyhow, ensure};
 use rustls::ServerConfig;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tacho_core::wire::text;
 use tokio_rustls::TlsAcceptor;
 
 use crate::config::{Config, Tls};
@@ -30,7 +31,7 @@ fn acceptor(Tls { cert_file, key_file }: &Tls) -> anyhow::Result<TlsAcceptor> {
     let read = |path: &std::path::Path| {
         let bytes =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        anyhow::Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+        anyhow::Ok(text::decode(&bytes).into_owned().into_bytes())
     };
     let (cert_name, key_name) = (cert_file.display(), key_file.display());
     let chain =
@@ -39,7 +40,7 @@ fn acceptor(Tls { cert_file, key_file }: &Tls) -> anyhow::Result<TlsAcceptor> {
     ensure!(!chain.is_empty(), "{cert_name} holds no whole PEM certificate");
     let key = PrivateKeyDer::from_pem_slice(&read(key_file)?)
         .map_err(|_| anyhow!("{key_name} holds no PEM private key, or only one with a password"))?;
-    let mut config = ServerConfig::builder_with_provider(tacho_engine::web::cryptography())
+    let mut config = ServerConfig::builder_with_provider(crate::net::tls::crypto_provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key)

@@ -19,7 +19,6 @@ use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_store::{Key, Warning};
 
 pub use self::cluster::ReplicaFigures;
-use self::log::{Level, Line};
 use self::otlp::Exporter;
 pub use self::otlp::Trace;
 pub use self::prometheus::{Metrics, classic};
@@ -29,6 +28,9 @@ use self::rings::Rings;
 pub use self::rings::Snapshot;
 pub use self::webhook::Webhook;
 use crate::config::Config;
+
+/// The target of the lines about single requests, which is `requests` in `log.level`.
+const REQUESTS: &str = "tacho_gateway::requests";
 
 pub struct Telemetry {
     pub metrics: Metrics,
@@ -51,7 +53,11 @@ impl Telemetry {
     pub fn start(config: &Config) -> anyhow::Result<Telemetry> {
         let metrics = Metrics::new(&config.currency);
         Ok(Telemetry {
-            otlp: Exporter::start(&config.telemetry.otlp, &config.currency, &metrics.otlp)?,
+            otlp: Exporter::start(
+                &config.telemetry.otlp,
+                &config.currency,
+                &metrics.failed_otlp_calls,
+            )?,
             metrics,
             refusals: Refusals::default(),
             rings: Rings::default(),
@@ -78,18 +84,22 @@ impl Telemetry {
         let code = refusal.error.code.as_str();
         let tenant = refusal.key.map(|key| &key.tenant);
         self.metrics.refuse(tenant, code);
-        self.otlp.iter().for_each(|it| it.refuse(tenant, code));
+        if let Some(exporter) = &self.otlp {
+            exporter.refuse(tenant, code);
+        }
         self.rings.count_error(code);
         self.refusals.record(refusal);
         if self.log_requests.load(Ordering::Relaxed) {
-            Line::new(Level::Info, "refused")
-                .field("id", refusal.id.as_str())
-                .field("tenant", refusal.key.map(|key| &*key.tenant))
-                .field("key_id", refusal.key.map(|key| &*key.id))
-                .field("route", refusal.route)
-                .field("status", refusal.error.status.as_u16())
-                .field("error", code)
-                .emit();
+            tracing::info!(
+                target: REQUESTS,
+                id = refusal.id.as_str(),
+                tenant = refusal.key.map(|key| &*key.tenant),
+                key_id = refusal.key.map(|key| &*key.id),
+                route = refusal.route,
+                status = refusal.error.status.as_u16(),
+                error = code,
+                "refused"
+            );
         }
     }
 
@@ -102,24 +112,27 @@ impl Telemetry {
         status: Option<u16>,
     ) {
         if self.log_requests.load(Ordering::Relaxed) {
-            Line::new(Level::Warn, "attempt failed")
-                .field("id", id.as_str())
-                .field("upstream", upstream)
-                .field("upstream_status", status)
-                .field("error", code.as_str())
-                .emit();
+            tracing::warn!(
+                target: REQUESTS,
+                id = id.as_str(),
+                upstream,
+                upstream_status = status,
+                error = code.as_str(),
+                "attempt failed"
+            );
         }
     }
 
     pub fn warn(&self, warning: &Warning) {
         self.metrics.count_warning(warning);
-        Line::new(Level::Warn, "budget")
-            .field("id", &warning.id)
-            .field("tenant", &*warning.tenant)
-            .field("key_id", warning.key_id.as_deref())
-            .field("share", warning.passed.share)
-            .field("standing", &warning.passed.message)
-            .emit();
+        tracing::warn!(
+            id = warning.id,
+            tenant = &*warning.tenant,
+            key_id = warning.key_id.as_deref(),
+            share = f64::from(warning.passed.share),
+            standing = warning.passed.message,
+            "budget"
+        );
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -128,28 +141,37 @@ impl Telemetry {
 }
 
 fn log_receipt(receipt: &Receipt) {
-    let level = if matches!(receipt.outcome, Outcome::Ok | Outcome::Cancelled) {
-        Level::Info
-    } else {
-        Level::Warn
-    };
-    Line::new(level, "request")
-        .field("id", receipt.id.as_str())
-        .field("tenant", &*receipt.tenant)
-        .field("key_id", &*receipt.key_id)
-        .field("model", &*receipt.model)
-        .field("upstream", &*receipt.upstream)
-        .field("route", &*receipt.route)
-        .field("stream", receipt.stream)
-        .field("outcome", receipt.outcome)
-        .field("status", receipt.status)
-        .field("error", receipt.error.as_ref().map(|error| &*error.code))
-        .field("input_tokens", receipt.tokens.input)
-        .field("output_tokens", receipt.tokens.output)
-        .field("token_source", receipt.tokens.source)
-        .field("ttft_ms", receipt.latency.ttft_ms)
-        .field("itl_ms", receipt.latency.itl_ms.mean)
-        .field("total_ms", receipt.latency.total_ms)
-        .field("cost", receipt.cost)
-        .emit();
+    // The level of an event is a constant, so each level needs a call of its own.
+    macro_rules! log_at {
+        ($level:expr) => {
+            tracing::event!(
+                target: REQUESTS,
+                $level,
+                id = receipt.id.as_str(),
+                tenant = &*receipt.tenant,
+                key_id = &*receipt.key_id,
+                model = &*receipt.model,
+                upstream = &*receipt.upstream,
+                route = &*receipt.route,
+                stream = receipt.stream,
+                outcome = <&str>::from(receipt.outcome),
+                status = receipt.status,
+                error = receipt.error.as_ref().map(|error| &*error.code),
+                input_tokens = receipt.tokens.input,
+                output_tokens = receipt.tokens.output,
+                token_source = receipt.tokens.source.map(<&str>::from),
+                budget_wait_ms = receipt.latency.budget_wait_ms,
+                queue_ms = receipt.latency.queue_ms,
+                ttft_ms = receipt.latency.ttft_ms,
+                itl_ms = receipt.latency.itl_ms.mean,
+                total_ms = receipt.latency.total_ms,
+                cost = receipt.cost.map(tracing::field::display),
+                "request"
+            )
+        };
+    }
+    match receipt.outcome {
+        Outcome::Ok | Outcome::Cancelled => log_at!(tracing::Level::INFO),
+        _ => log_at!(tracing::Level::WARN),
+    }
 }

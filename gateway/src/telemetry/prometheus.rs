@@ -1,7 +1,7 @@
 //! Prometheus metrics. Every label value comes from the configuration, the store or a closed set.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
@@ -16,7 +16,6 @@ use tacho_core::routing::BackendView;
 use tacho_store::Warning;
 
 use super::labels::{Name, add};
-use super::otlp::Losses;
 use super::upstreams::UpstreamMetrics;
 
 const TTFT_BUCKETS: [f64; 19] = [
@@ -51,7 +50,8 @@ pub struct Metrics {
     in_flight: Gauge,
     ledger_available: Gauge,
     dropped_log_lines: Counter,
-    pub(super) otlp: Losses,
+    dropped_spans: Counter,
+    pub(super) failed_otlp_calls: Counter,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
@@ -190,20 +190,18 @@ impl Metrics {
                 "Log lines lost to a slow reader",
                 Counter::default(),
             ),
-            otlp: Losses {
-                spans: add(
-                    all,
-                    "otlp_spans_dropped",
-                    "Spans that no collector took",
-                    Counter::default(),
-                ),
-                failed_exports: add(
-                    all,
-                    "otlp_exports_failed",
-                    "Calls of a collector that failed",
-                    Counter::default(),
-                ),
-            },
+            dropped_spans: add(
+                all,
+                "otlp_spans_dropped",
+                "Spans that no collector took",
+                Counter::default(),
+            ),
+            failed_otlp_calls: add(
+                all,
+                "otlp_exports_failed",
+                "Calls of a collector that failed",
+                Counter::default(),
+            ),
             registry,
         }
     }
@@ -226,9 +224,8 @@ impl Metrics {
         }
         self.in_flight.set(in_flight as i64);
         self.ledger_available.set(ledger_available.into());
-        self.dropped_log_lines
-            .inner()
-            .store(super::log::dropped_lines(), std::sync::atomic::Ordering::Relaxed);
+        self.dropped_log_lines.inner().store(super::log::dropped_lines(), Ordering::Relaxed);
+        self.dropped_spans.inner().store(super::otlp::dropped_spans(), Ordering::Relaxed);
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a string takes any text");

@@ -13,9 +13,10 @@ use tacho_core::api::dialect::with_default_tag;
 use tacho_core::api::error::{ApiError, Code, excerpt};
 use tacho_core::routing::{HealthEvent, State};
 
-use super::{Dispatcher, Experience, SetupError, Surroundings, Upstream};
+use super::{ConnectorFor, Dispatcher, Experience, SetupError, Surroundings, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
-use crate::trust::SystemRoots;
+use crate::net::Connector;
+use crate::net::tls::SystemRoots;
 
 /// Model names become metric labels, so upstreams may not invent them without end.
 const MAX_LISTED_NAMES: usize = 4096;
@@ -55,10 +56,30 @@ pub struct Model {
 impl Catalog {
     /// It keeps what is known of the `former` one's upstreams, and changes nothing until it is installed.
     pub fn new(config: &Config, former: Option<&Catalog>) -> Result<Catalog, SetupError> {
+        let roots = SystemRoots::default();
+        Catalog::with_connectors(config, former, &|upstream| {
+            let alpn_protocols =
+                if upstream.http2 { Connector::HTTP1_AND_2 } else { Connector::HTTP1 };
+            let ca_file = upstream.ca_file.as_deref();
+            Connector::new(
+                upstream.endpoint.origin(),
+                ca_file,
+                alpn_protocols,
+                &upstream.proxy,
+                &roots,
+            )
+        })
+    }
+
+    pub fn with_connectors(
+        config: &Config,
+        former: Option<&Catalog>,
+        connector_for: &ConnectorFor<'_>,
+    ) -> Result<Catalog, SetupError> {
         let shared = former.map(|it| (it.dispatcher.clone(), it.engine_metrics.clone()));
         let (dispatcher, engine_metrics) = shared.unwrap_or_default();
         let around = Surroundings {
-            roots: SystemRoots::default(),
+            connector_for,
             routing: config.routing,
             dispatcher: &dispatcher,
             metrics: &engine_metrics,
@@ -142,7 +163,7 @@ impl Catalog {
             loop {
                 tokio::time::sleep(TICK).await;
                 for upstream in &self.upstreams {
-                    upstream.pool.close_expired();
+                    upstream.client.close_expired();
                     upstream.configure_backend();
                     upstream.learn(HealthEvent::TimePassed);
                 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tacho_core::api::dialect::Counter;
 use tacho_core::api::route::Route;
 
-use super::Upstream;
+use super::{Upstream, UpstreamResponse};
 
 /// Enough for the ids of some millions of tokens.
 const MAX_REPLY_BYTES: usize = 32 << 20;
@@ -51,8 +51,9 @@ impl Upstream {
         headers: HeaderMap,
         body: Vec<Bytes>,
     ) -> Option<Counted> {
+        let connection = self.connect().await.ok()?;
         let mut answer =
-            self.connect().await.ok()?.send(self.post_to(target, headers, body)).await.ok()?;
+            UpstreamResponse::to(self.post_to(target, headers, body), connection).await.ok()?;
         let reply = answer
             .body
             .collect(MAX_REPLY_BYTES)

@@ -15,7 +15,7 @@ use tacho_core::api::error::{ApiError, Code};
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
-use crate::config::{Endpoint, is_valid_name};
+use crate::config::{BaseUrl, is_valid_name};
 
 const MAX_MODELS: usize = 1024;
 
@@ -221,7 +221,7 @@ impl Upstream {
         for _ in 1..MAX_PAGES {
             let Some(parameters) = next.take().filter(|_| models.len() < MAX_MODELS) else { break };
             let page =
-                fetch(Endpoint::with_parameters(&endpoint.target("/models"), &parameters)).await?;
+                fetch(BaseUrl::with_parameters(&endpoint.target("/models"), &parameters)).await?;
             if !page.status.is_success() {
                 // A part of the list must not take the place of the whole.
                 return Ok((page, models));

@@ -206,7 +206,9 @@ impl Drop for Waiting {
 
 fn log_change(changed: Option<BackendView>) {
     let Some(BackendView { name, state, cause, .. }) = changed else { return };
-    let level = if cause.is_some() { log::Level::Warn } else { log::Level::Info };
-    let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
-    log::log!(level, "upstream '{name}' is {}{cause}", <&str>::from(state));
+    let state = <&str>::from(state);
+    match cause {
+        Some(cause) => tracing::warn!("upstream '{name}' is {state}: {cause}"),
+        None => tracing::info!("upstream '{name}' is {state}"),
+    }
 }

@@ -67,7 +67,7 @@ impl Upstream {
     }
 
     /// A lookup that fails leaves the last answer standing.
-    pub(super) async fn look_up(&self) {
+    pub async fn look_up(&self) {
         let endpoint = &self.config.endpoint;
         if self.config.external.is_some() {
             return;
@@ -82,7 +82,7 @@ impl Upstream {
         let was_known = self.lookup.has_resolved.swap(true, Ordering::Relaxed);
         let was_private = self.lookup.is_private.swap(is_private, Ordering::Relaxed);
         if !is_private && (was_private || !was_known) {
-            log::info!(
+            tracing::info!(
                 "upstream '{}' has a public address, so it is external; `external` overrides that",
                 self.name()
             );

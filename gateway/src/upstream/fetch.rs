@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tacho_core::api::error::ApiError;
 
-use super::{Outgoing, Upstream};
+use super::{Upstream, UpstreamRequest, UpstreamResponse};
 
 const MAX_BYTES: usize = 8 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -42,7 +42,7 @@ impl Upstream {
 
     pub(super) async fn exchange_briefly(
         &self,
-        request: Outgoing,
+        request: UpstreamRequest,
     ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
         self.exchange(request, TIMEOUT.min(self.config.timeouts.first_token), MAX_BYTES).await
     }
@@ -50,13 +50,13 @@ impl Upstream {
     /// `None` if it takes the connection but gives no whole answer in time.
     pub(super) async fn exchange(
         &self,
-        request: Outgoing,
+        request: UpstreamRequest,
         timeout: Duration,
         max_bytes: usize,
     ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
         let connection = self.connect().await?;
         let fetch = async {
-            let mut answer = connection.send(request).await.ok()?;
+            let mut answer = UpstreamResponse::to(request, connection).await.ok()?;
             let body = answer.body.collect(max_bytes).await.ok()?;
             Some(Fetched { status: answer.status, headers: answer.headers, body })
         };

@@ -1,12 +1,9 @@
 //! The engines behind the gateway: connections to them, what they are, and which models they serve.
 
-mod answer;
-mod arrival;
 mod benchmark;
 mod builtin;
 mod catalog;
 mod checks;
-mod connection;
 mod count;
 mod decode;
 mod discovery;
@@ -17,18 +14,16 @@ mod fetch;
 mod last_error;
 mod ollama;
 mod own_call;
-mod pool;
 pub mod probe;
 mod redact;
+mod response;
 mod scrape;
-mod socket;
-mod tcp;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
-use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, HOST, USER_AGENT};
+use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Uri};
 use parking_lot::Mutex;
 use tacho_core::api::dialect::{CacheScope, Dialect, KeyHeader};
@@ -36,30 +31,31 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
 use tacho_core::api::route::{Protocol, Route};
 use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
-use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, web};
+use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary};
 
-pub use self::answer::{Answer, AnswerBody, ReadError};
 pub use self::benchmark::{Measured, Workload};
 pub use self::catalog::{Catalog, Model};
 use self::checks::Checker;
-pub use self::connection::{Connection, Outgoing, SendError};
 use self::discovery::Discovery;
 pub use self::dispatch::{Dispatcher, Entry, QueueEvent, Slot};
 pub use self::experience::{Experience, Lessons};
 use self::exposure::Lookup;
 pub use self::last_error::LastError;
-use self::pool::Pool;
 use self::redact::Redactor;
+pub use self::response::{ReadError, UpstreamBody, UpstreamResponse};
 use self::scrape::Scraper;
 pub use self::scrape::{EngineTelemetry, Stake};
-pub use self::socket::Dialler;
 use crate::config::{Routing, UpstreamConfig};
+use crate::net::{self, Client, Connection, Connector, ProxyChoice, RequestBody};
+
+pub type UpstreamRequest = http::Request<RequestBody>;
 
 pub struct Upstream {
     pub config: UpstreamConfig,
     pub redactor: Redactor,
-    dialler: Dialler,
-    pool: Pool,
+    client: Client,
+    /// Set if the engine runs in this process.
+    engine: Option<Arc<Engine>>,
     pub backend: BackendId,
     dispatcher: Arc<Dispatcher>,
     routing: Routing,
@@ -81,9 +77,12 @@ pub struct SetupError {
     problem: String,
 }
 
+/// Makes the connector of an upstream that is not in this process.
+pub type ConnectorFor<'a> = dyn Fn(&UpstreamConfig) -> Result<Connector, String> + 'a;
+
 /// What the upstreams of one configuration are made with.
 struct Surroundings<'a> {
-    roots: crate::trust::SystemRoots,
+    connector_for: &'a ConnectorFor<'a>,
     routing: Routing,
     dispatcher: &'a Arc<Dispatcher>,
     metrics: &'a Arc<Metrics>,
@@ -99,20 +98,25 @@ impl Upstream {
             (&was.name, &was.endpoint, &was.engine, was.dialect)
                 == (&config.name, &config.endpoint, &config.engine, config.dialect)
         });
-        let dialler = match (&config.engine, former.map(|it| &it.dialler)) {
-            (_, Some(Dialler::InProcess(engine))) => Ok(Dialler::InProcess(engine.clone())),
-            (Some(settings), _) => Engine::start(settings, around.metrics)
-                .map(Dialler::InProcess)
-                .map_err(|it| it.to_string()),
-            (None, _) => {
-                Dialler::to(&config.endpoint, config.ca_file.as_deref(), "http/1.1", &around.roots)
-            }
+        let setup_error = |problem| SetupError { upstream: config.name.clone(), problem };
+        let engine = match (&config.engine, former.and_then(|former| former.engine.clone())) {
+            (_, Some(running)) => Some(running),
+            (Some(settings), None) => Some(
+                Engine::start(settings, around.metrics)
+                    .map_err(|error| setup_error(error.to_string()))?,
+            ),
+            (None, None) => None,
+        };
+        let connector = match engine.clone() {
+            Some(engine) => Connector::in_memory(config.endpoint.origin(), move || {
+                builtin::connect(engine.clone())
+            }),
+            None => (around.connector_for)(&config).map_err(setup_error)?,
         };
         Ok(Upstream {
             redactor: Redactor::new(&config),
-            dialler: dialler
-                .map_err(|problem| SetupError { upstream: config.name.clone(), problem })?,
-            pool: Pool::new(config.timeouts.pool_idle),
+            client: Client::new(connector, config.timeouts.pool_idle),
+            engine,
             backend: around.dispatcher.backend(&config.name),
             dispatcher: around.dispatcher.clone(),
             routing: around.routing,
@@ -137,13 +141,13 @@ impl Upstream {
 
     /// What its engine has loaded, if that runs in this process.
     pub fn loaded(&self) -> Option<&Summary> {
-        if let Dialler::InProcess(engine) = &self.dialler { Some(&engine.summary) } else { None }
+        self.engine.as_ref().map(|engine| &engine.summary)
     }
 
     /// A GPU that has failed is of no use to its process again, so only a restart helps.
     pub fn require_device(&self) -> Result<(), ApiError> {
-        match &self.dialler {
-            Dialler::InProcess(engine) if engine.failure().is_some() => Err(self.error(
+        match &self.engine {
+            Some(engine) if engine.failure().is_some() => Err(self.error(
                 Code::DeviceFailed,
                 format_args!("has lost its GPU, and the gateway must be restarted"),
             )),
@@ -184,15 +188,23 @@ impl Upstream {
         self.dispatcher.configure(self.backend, settings);
     }
 
-    /// A connection that has served before and still looks alive.
-    pub fn idle_connection(&self) -> Option<Connection> {
-        self.pool.take()
+    /// A new connection, which other requests may share if it speaks HTTP/2.
+    pub async fn connect_shared(&self) -> Result<Connection, ApiError> {
+        self.connect().await.inspect(|connection| self.client.share(connection))
     }
 
+    /// An open connection that still looks alive.
+    pub fn pooled_connection(&self) -> Option<Connection> {
+        self.client.pooled_connection()
+    }
+
+    /// A new connection for the caller alone.
     pub async fn connect(&self) -> Result<Connection, ApiError> {
         let limit = self.config.timeouts.connect;
-        let error = match tokio::time::timeout(limit, self.dialler.dial()).await {
-            Ok(Ok(socket)) => return Ok(Connection::over(socket)),
+        // The environment's proxy is for the way out of the network, which one's own engines do not take.
+        let may_use_proxy = matches!(self.config.proxy, ProxyChoice::Via(_)) || self.is_external();
+        let error = match tokio::time::timeout(limit, self.client.connect(may_use_proxy)).await {
+            Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(cause)) => {
                 self.error(Code::UpstreamUnreachable, format_args!("cannot be reached: {cause}"))
             }
@@ -207,14 +219,12 @@ impl Upstream {
     }
 
     /// Keeps a finished answer's connection for the next request, if it can serve one.
-    pub fn recycle(&self, body: AnswerBody) {
-        if let Some(connection) = body.into_idle_connection() {
-            self.pool.put(connection);
-        }
+    pub fn recycle(&self, body: UpstreamBody) {
+        self.client.recycle(body.raw);
     }
 
     /// A call of `route`. `headers` are those of the client's that may pass.
-    pub fn request(&self, route: Route, headers: HeaderMap, body: Vec<Bytes>) -> Outgoing {
+    pub fn request(&self, route: Route, headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
         let is_beside_v1 = route == Route::Rerank
             && self.known_dialect().is_some_and(|dialect| dialect.reranks_beside_v1);
         let target = match is_beside_v1 {
@@ -229,7 +239,7 @@ impl Upstream {
         route.on_the_wire(&self.config.protocols)
     }
 
-    fn post_to(&self, target: Uri, headers: HeaderMap, body: Vec<Bytes>) -> Outgoing {
+    fn post_to(&self, target: Uri, headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
         let mut request = self.request_to(target, headers, body);
         *request.method_mut() = Method::POST;
         request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -252,20 +262,20 @@ impl Upstream {
         let remedy =
             dialect.cached_count_flag.map(|flag| format!("; start {} with {flag}", dialect.name));
         let (name, remedy) = (self.name(), remedy.unwrap_or_default());
-        log::warn!(
+        tracing::warn!(
             "upstream '{name}' does not report cached tokens, so all its input is charged as uncached{remedy}"
         );
     }
 
-    fn request_to(&self, target: Uri, mut headers: HeaderMap, body: Vec<Bytes>) -> Outgoing {
+    fn request_to(&self, target: Uri, mut headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
         for (name, value) in &self.headers {
             headers.insert(name, value.clone());
         }
-        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(web::USER_AGENT));
+        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(net::USER_AGENT));
         if self.config.protocols.contains(&Protocol::Messages) {
             headers.entry(ANTHROPIC_VERSION).or_insert(HeaderValue::from_static("2023-06-01"));
         }
-        let mut request = http::Request::new(body);
+        let mut request = http::Request::new(body.into());
         *request.uri_mut() = target;
         *request.headers_mut() = headers;
         request
@@ -279,8 +289,7 @@ fn fixed_headers(config: &UpstreamConfig) -> HeaderMap {
             Some(KeyHeader::XApiKey) => (X_API_KEY, key.expose().to_owned()),
             Some(KeyHeader::Bearer) | None => (AUTHORIZATION, format!("Bearer {}", key.expose())),
         });
-    let plain =
-        [(HOST, config.endpoint.authority()), (ACCEPT, "*/*"), (ACCEPT_ENCODING, "identity")];
+    let plain = [(ACCEPT, "*/*"), (ACCEPT_ENCODING, "identity")];
     let all = plain.into_iter().map(|(name, value)| (name, value.to_owned())).chain(key);
     all.filter_map(|(name, value)| Some((name, value.try_into().ok()?))).collect()
 }

@@ -1,7 +1,14 @@
 //! A request that the gateway makes for itself, read through the same meter as a client's.
 
+use std::fmt::Display;
+use std::pin::pin;
+use std::time::Instant;
+
 use bytes::Bytes;
+use eventsource_stream::{EventStreamError, Eventsource};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, StatusCode};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tacho_core::api::counts::Usage;
 use tacho_core::api::dialect::{COMPATIBLE, Dialect};
@@ -13,9 +20,10 @@ use tacho_core::api::reply::{Malformed, Reply};
 use tacho_core::api::request::Request;
 use tacho_core::api::route::Route;
 use tacho_core::meter::Meter;
-use tacho_core::wire::sse::{BOM, Framer};
+use tacho_core::wire::text;
 
-use super::{Answer, Connection, Upstream};
+use super::{Upstream, UpstreamBody, UpstreamResponse};
+use crate::net::Connection;
 
 const MAX_EVENT_BYTES: usize = 4 << 20;
 const MAX_REPLY_BYTES: usize = 64 << 20;
@@ -27,6 +35,29 @@ pub(super) struct OwnCall<'a> {
     pub meter: Meter,
     /// Whether the reply was a stream that said `[DONE]`.
     pub saw_done: bool,
+}
+
+/// How far an event stream has been read.
+struct Progress {
+    arrived: Instant,
+    total_bytes: usize,
+    bytes_in_event: usize,
+}
+
+impl Progress {
+    /// Tells whether the stream is still within its limits.
+    fn add(&mut self, bytes: usize, arrived: Instant) -> bool {
+        self.arrived = arrived;
+        self.total_bytes += bytes;
+        self.bytes_in_event += bytes;
+        self.total_bytes <= MAX_REPLY_BYTES && self.bytes_in_event <= MAX_EVENT_BYTES
+    }
+
+    /// Returns when the event's last bytes came.
+    fn end_event(&mut self) -> Instant {
+        self.bytes_in_event = 0;
+        self.arrived
+    }
 }
 
 impl Upstream {
@@ -71,66 +102,99 @@ impl<'a> OwnCall<'a> {
         connection: Connection,
         mut notice: impl FnMut(&Reply<'_>, bool),
     ) -> Result<(), ApiError> {
-        let upstream = self.upstream;
-        let cut = |how: String| upstream.error(Code::UpstreamStreamCut, how);
-        let too_large = || upstream.error(Code::UpstreamReplyTooLarge, "sent too much");
-        let unusable = |why: Malformed| {
-            let problem = format_args!("sent a reply that cannot be used: {why}");
-            upstream.error(Code::UpstreamInvalidResponse, problem)
-        };
         let request =
-            upstream.request(self.route, HeaderMap::new(), std::mem::take(&mut self.body));
-        let Answer { status, headers, mut body } = connection
-            .send(request)
-            .await
-            .map_err(|it| cut(format!("did not answer: {}", it.cause)))?;
+            self.upstream.request(self.route, HeaderMap::new(), std::mem::take(&mut self.body));
+        let response = UpstreamResponse::to(request, connection).await;
+        let UpstreamResponse { status, headers, mut body } =
+            response.map_err(|cause| self.cut(format_args!("did not answer: {cause}")))?;
         if !status.is_success() {
             let report = body.collect(MAX_EVENT_BYTES).await.unwrap_or_default();
             return Err(self.failure(status.as_str(), &report));
         }
-        let (mut framer, mut room) = (Framer::new(MAX_EVENT_BYTES), MAX_REPLY_BYTES);
-        let (mut reader, mut is_stream) = (Reader::new(self.route.protocol()), false);
-        loop {
-            let bytes = body.next().await.map_err(|it| cut(it.to_string()))?;
-            match bytes.as_deref().map(|bytes| (bytes, Opening::of(bytes))) {
-                Some((opening, Some(Opening::Document))) if !is_stream => {
-                    let rest = body.collect(room).await.map_err(|it| cut(it.to_string()))?;
-                    let json = [opening.strip_prefix(BOM).unwrap_or(opening), &rest].concat();
-                    let mut reply =
-                        Reader::whole(self.route.protocol(), &json).map_err(unusable)?;
-                    reply.usage = reply.usage.or_else(|| Usage::of_headers(&headers));
-                    if reply.error.is_some() {
-                        return Err(self.failure("an error", &json));
-                    }
-                    self.meter.observe_whole(&reply);
-                    notice(&reply, false);
-                    return Ok(());
-                }
-                Some((bytes, opening)) => {
-                    room = room.checked_sub(bytes.len()).ok_or_else(too_large)?;
-                    is_stream |= opening.is_some();
-                    framer.push(bytes);
-                }
-                None => framer.close(),
-            }
-            while let Some(frame) = framer.next_frame().map_err(|_| too_large())? {
-                match reader.frame(&frame, &frame.data().unwrap_or_default()).map_err(unusable)? {
-                    Event::Chunk(chunk) => {
-                        self.meter.observe_chunk(&chunk, body.arrived);
-                        notice(&chunk, true);
-                    }
-                    Event::Done => {
-                        self.saw_done = true;
-                        return Ok(());
-                    }
-                    Event::Failure(report) => return Err(self.failure("an error", report)),
-                    Event::Aside => {}
-                }
-            }
-            if bytes.is_none() {
+        let mut first_bytes = Vec::new();
+        while Opening::of(&first_bytes).is_none() && first_bytes.len() < MAX_EVENT_BYTES {
+            let Some(bytes) = body.next().await.map_err(|error| self.cut(error))? else {
                 return Ok(());
+            };
+            first_bytes.extend(bytes);
+        }
+        if !matches!(Opening::of(&first_bytes), Some(Opening::Document)) {
+            return self.read_events(first_bytes, body, notice).await;
+        }
+        let rest = body.collect(MAX_REPLY_BYTES).await.map_err(|error| self.cut(error))?;
+        let json = [text::without_bom(&first_bytes), &rest].concat();
+        let mut reply =
+            Reader::whole(self.route.protocol(), &json).map_err(|why| self.unusable(why))?;
+        reply.usage = reply.usage.or_else(|| Usage::of_headers(&headers));
+        if reply.error.is_some() {
+            return Err(self.failure("an error", &json));
+        }
+        self.meter.observe_whole(&reply);
+        notice(&reply, false);
+        Ok(())
+    }
+
+    async fn read_events(
+        &mut self,
+        first_bytes: Vec<u8>,
+        body: UpstreamBody,
+        mut notice: impl FnMut(&Reply<'_>, bool),
+    ) -> Result<(), ApiError> {
+        let upstream = self.upstream;
+        let progress =
+            Mutex::new(Progress { arrived: body.arrived, total_bytes: 0, bytes_in_event: 0 });
+        let rest = stream::try_unfold(body, async |mut body| {
+            let bytes = body
+                .next()
+                .await
+                .map_err(|error| upstream.error(Code::UpstreamStreamCut, error))?;
+            let Some(bytes) = bytes else { return Ok(None) };
+            if !progress.lock().add(bytes.len(), body.arrived) {
+                return Err(upstream.error(Code::UpstreamReplyTooLarge, "sent too much"));
+            }
+            Ok(Some((bytes, body)))
+        });
+        let mut decoder = text::Decoder::default();
+        let text =
+            stream::iter([Ok(first_bytes)]).chain(rest).map_ok(move |bytes| decoder.decode(&bytes));
+        // eventsource-stream panics if its first character is a byte order mark, and drops a last event that lacks
+        // its blank line. Blank lines before and after prevent both.
+        let blank_lines = || stream::iter([Ok("\n\n".to_owned())]);
+        let mut events = pin!(blank_lines().chain(text).chain(blank_lines()).eventsource());
+        let mut reader = Reader::new(self.route.protocol());
+        while let Some(event) = events.next().await {
+            let event = event.map_err(|error| match error {
+                EventStreamError::Transport(error) => error,
+                _ => upstream.error(
+                    Code::UpstreamInvalidResponse,
+                    "sent something other than an event stream",
+                ),
+            })?;
+            let arrived = progress.lock().end_event();
+            let event = reader.named_event(event.event.as_bytes(), event.data.as_bytes());
+            match event.map_err(|why| self.unusable(why))? {
+                Event::Chunk(chunk) => {
+                    self.meter.observe_chunk(&chunk, arrived);
+                    notice(&chunk, true);
+                }
+                Event::Done => {
+                    self.saw_done = true;
+                    break;
+                }
+                Event::Failure(report) => return Err(self.failure("an error", report)),
+                Event::Aside => {}
             }
         }
+        Ok(())
+    }
+
+    fn cut(&self, how: impl Display) -> ApiError {
+        self.upstream.error(Code::UpstreamStreamCut, how)
+    }
+
+    fn unusable(&self, why: Malformed) -> ApiError {
+        let problem = format_args!("sent a reply that cannot be used: {why}");
+        self.upstream.error(Code::UpstreamInvalidResponse, problem)
     }
 
     fn failure(&self, answer: &str, body: &[u8]) -> ApiError {

@@ -15,8 +15,7 @@ use tacho_core::observe::counters::{Comparison, Figures, Moment, Trend};
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
-use super::socket::Dialler;
-use crate::config::Endpoint;
+use crate::config::BaseUrl;
 
 /// An engine that has no metrics may yet be restarted with them.
 const INTERVAL_WITHOUT_METRICS: Duration = Duration::from_secs(60);
@@ -160,7 +159,7 @@ impl Upstream {
             // Without `autoload=false`, asking would load a model that has just been unloaded.
             let parameters = format!("model={}&autoload=false", query_value(model));
             let one =
-                self.fetch_bytes(Endpoint::with_parameters(&target, &parameters)).await.ok()??;
+                self.fetch_bytes(BaseUrl::with_parameters(&target, &parameters)).await.ok()??;
             if !one.status.is_success() {
                 // A sum with one model missing would look like a restart.
                 return Some(one);
@@ -187,11 +186,7 @@ impl Upstream {
             fail("It has no model loaded.".into());
             return true;
         }
-        let own = if let Dialler::InProcess(it) = &self.dialler {
-            Some(it.number.to_string())
-        } else {
-            None
-        };
+        let own = self.engine.as_ref().map(|engine| engine.number.to_string());
         let text = String::from_utf8_lossy(&fetched.body);
         let Some(figures) =
             Figures::read(&text, own.as_deref()).filter(|_| fetched.status.is_success())

@@ -56,7 +56,7 @@ impl From<StoreError> for ApiError {
             let message = format!("This cannot be told yet: {error}.");
             return ApiError::new(Code::LedgerUnavailable, message);
         }
-        log::error!("the store failed: {error}");
+        tracing::error!("the store failed: {error}");
         ApiError::new(Code::LedgerUnavailable, "The gateway's store failed. Its log has the cause.")
     }
 }

@@ -76,7 +76,7 @@ impl Cuda {
             kernels.load(module.0, &cubin)?;
         }
         let without = |cause: &String| {
-            log::warn!(
+            tracing::warn!(
                 "{cause}, so long prompts will be slower; the CUDA toolkit or `pip install nvidia-cublas{}` has it",
                 libraries::package_suffix(driver.0)
             );

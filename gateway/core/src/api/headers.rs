@@ -135,7 +135,7 @@ fn stops_at_the_gateway(name: &str, all: &HeaderMap) -> bool {
 }
 
 /// The items of a header that holds a list.
-pub fn listed(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+fn listed(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let values = headers.get_all(name).into_iter();
     values.flat_map(|value| value.as_bytes().split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }

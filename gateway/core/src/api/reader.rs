@@ -5,7 +5,8 @@ use super::pattern::ChunkReader;
 use super::reply::{Malformed, Reply};
 use super::responses;
 use super::route::Protocol;
-use crate::wire::sse::{BOM, Frame};
+use crate::wire::sse::Frame;
+use crate::wire::text;
 
 /// How a reply begins. Servers label their replies carelessly, so the first byte decides.
 #[derive(Clone, Copy)]
@@ -36,13 +37,11 @@ pub enum Reader {
 impl Opening {
     /// `None` if they are all white space.
     pub fn of(bytes: &[u8]) -> Option<Opening> {
-        Some(
-            match bytes.iter().find(|byte| !byte.is_ascii_whitespace() && !BOM.contains(byte))? {
-                b'{' | b'[' => Opening::Document,
-                b'<' => Opening::Markup,
-                _ => Opening::Other,
-            },
-        )
+        Some(match bytes.iter().find(|&&byte| !text::is_padding(byte))? {
+            b'{' | b'[' => Opening::Document,
+            b'<' => Opening::Markup,
+            _ => Opening::Other,
+        })
     }
 }
 
@@ -58,9 +57,16 @@ impl Reader {
     /// `data` is the frame's.
     #[inline]
     pub fn frame<'a>(&mut self, frame: &Frame<'a>, data: &'a [u8]) -> Result<Event<'a>, Malformed> {
-        let name = frame.event_name().unwrap_or(b"message");
-        if let Some(report) = frame.error_line().or((name == b"error").then_some(data)) {
-            return Ok(Event::Failure(report));
+        match frame.error_line() {
+            Some(report) => Ok(Event::Failure(report)),
+            None => self.named_event(frame.event_name().unwrap_or(b"message"), data),
+        }
+    }
+
+    #[inline]
+    pub fn named_event<'a>(&mut self, name: &[u8], data: &'a [u8]) -> Result<Event<'a>, Malformed> {
+        if name == b"error" {
+            return Ok(Event::Failure(data));
         }
         match data.trim_ascii() {
             b"[DONE]" => Ok(Event::Done),

@@ -32,7 +32,7 @@ pub struct Receipt {
     /// The status that the client was sent.
     pub status: Option<u16>,
     pub error: Option<Failure>,
-    pub attempts: Vec<Attempt>,
+    pub attempts: Vec<AttemptRecord>,
     pub tokens: Tokens,
     pub latency: Latency,
     pub speed: Speed,
@@ -76,7 +76,8 @@ pub struct Failure {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Attempt {
+#[schemars(rename = "Attempt")]
+pub struct AttemptRecord {
     pub upstream: Arc<str>,
     pub reason: Word,
     /// How many other requests the upstream had from this gateway when it was chosen.

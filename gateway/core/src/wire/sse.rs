@@ -3,9 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::buffer_pool;
-
-pub const BOM: &[u8] = b"\xef\xbb\xbf";
+use super::{buffer_pool, text};
 
 pub struct Framer {
     buffer: Vec<u8>,
@@ -134,8 +132,8 @@ impl Framer {
         self.last_line_ended_in_crlf = ending_len == 2;
         self.line_start = line.end + ending_len;
         self.searched_to = self.line_start;
-        if std::mem::take(&mut self.at_stream_start) && self.buffer[line.clone()].starts_with(BOM) {
-            line.start += BOM.len();
+        if std::mem::take(&mut self.at_stream_start) {
+            line.start = line.end - text::without_bom(&self.buffer[line.clone()]).len();
         }
         Some(line)
     }

@@ -1,7 +1,5 @@
 //! W3C's `traceparent` header.
 
-use std::fmt;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Traceparent {
     pub trace: u128,
@@ -29,17 +27,5 @@ impl Traceparent {
 
     pub fn trace_id(&self) -> String {
         format!("{:032x}", self.trace)
-    }
-}
-
-impl fmt::Display for Traceparent {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "00-{:032x}-{:016x}-{:02x}",
-            self.trace,
-            self.span,
-            u8::from(self.is_sampled)
-        )
     }
 }

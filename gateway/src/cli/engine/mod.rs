@@ -15,7 +15,6 @@ use self::flags::{ModelFlags, ServingFlags};
 use super::{block_on, place, say};
 use crate::config::{LogFormat, listen_address};
 use crate::server::EngineServer;
-use crate::telemetry;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -52,7 +51,7 @@ enum Action {
 }
 
 pub(super) fn run(Options { action, threads }: Options) -> anyhow::Result<()> {
-    telemetry::log::start(LogFormat::Auto)?;
+    crate::cli::start_log(LogFormat::Auto)?;
     match action {
         Action::Serve { listen, model, serving } => {
             let server = EngineServer::bind(listen).with_context(|| {

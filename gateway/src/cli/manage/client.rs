@@ -3,22 +3,27 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use bytes::Bytes;
+use http::Uri;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
-use tacho_engine::web;
 use tacho_store::AdminTokens;
+use tokio::runtime::Runtime;
 
 use super::table::plain;
 use crate::admin::{ACTOR_HEADER, SILENT_REPLICAS_HEADER};
 use crate::cli::place::Place;
 use crate::cli::source::environment;
+use crate::net;
 use crate::proxy::response::NO_SUCH_ROUTE;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
-const MAX_REPLY_BYTES: u64 = 1 << 30;
+const MAX_REPLY_BYTES: usize = 1 << 30;
 
 pub(super) struct Client {
-    agent: ureq::Agent,
+    http: net::Client,
+    /// The commands are not async, so each call blocks on this.
+    runtime: Runtime,
     url: String,
     token: String,
 }
@@ -56,10 +61,11 @@ impl Client {
             Some(address) => format!("http://{address}"),
             None => place.admin_url()?,
         };
+        let parsed: Uri = url.parse().context("the admin URL is not valid")?;
         let token = match AdminTokens::in_environment(&environment) {
             Some(token) => token,
             // This machine's token is not to be sent to some other one.
-            None if named_url.is_some() && !web::is_on_this_machine(&url) => {
+            None if named_url.is_some() && !net::is_loopback(&parsed) => {
                 bail!("set {} to the admin token of {url}", AdminTokens::VARIABLE)
             }
             None => AdminTokens::in_folder(&place.data_dir()?).with_context(|| {
@@ -67,7 +73,9 @@ impl Client {
                 format!("no admin token was found (set {variable}, or name the gateway's --data-dir or --config)")
             })?,
         };
-        Ok(Client { agent: web::agent(&url, TIMEOUT), url, token })
+        let http = net::Client::for_url(&parsed).map_err(|why| anyhow!("the admin URL: {why}"))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(Client { http, runtime, url, token })
     }
 
     pub fn get(&self, target: &Target) -> anyhow::Result<Value> {
@@ -110,11 +118,14 @@ impl Client {
             .header("authorization", format!("Bearer {}", self.token))
             .header("content-type", "application/json")
             .header(ACTOR_HEADER, user.unwrap_or_default())
-            .body(if body.is_null() { String::new() } else { body.to_string() })
+            .body(if body.is_null() { Bytes::new() } else { body.to_string().into() })
             .context("the admin URL or token has characters that it cannot have")?;
         let unreachable =
-            |error: ureq::Error| Unreachable { url: self.url.clone(), cause: error.to_string() };
-        let mut reply = self.agent.run(request).map_err(unreachable)?;
+            |error: std::io::Error| Unreachable { url: self.url.clone(), cause: error.to_string() };
+        let reply = self
+            .runtime
+            .block_on(self.http.fetch(request, TIMEOUT, MAX_REPLY_BYTES))
+            .map_err(unreachable)?;
         if let Some(count) =
             reply.headers().get(SILENT_REPLICAS_HEADER).and_then(|it| it.to_str().ok())
         {
@@ -123,8 +134,8 @@ impl Client {
                 plain(count)
             );
         }
-        let text = reply.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string();
-        let (status, text) = (reply.status(), text.map_err(unreachable)?);
+        let status = reply.status();
+        let text = String::from_utf8_lossy(reply.body()).into_owned();
         if status.is_success() {
             return Ok(text);
         }

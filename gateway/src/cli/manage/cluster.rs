@@ -64,7 +64,7 @@ fn status(cluster: &Value) -> String {
 
 fn move_in(common: &Common) -> anyhow::Result<()> {
     let (config, folder) = (common.place.config_of_stores()?, common.place.data_dir()?);
-    crate::telemetry::log::start(LogFormat::Text)?;
+    crate::cli::start_log(LogFormat::Text)?;
     let settings = config.for_store()?;
     let replica = settings.replica.context("name a file that has [cluster], with --config")?;
     let copied = import(&folder, &settings.currency, &replica.postgres)

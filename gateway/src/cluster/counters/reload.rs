@@ -61,7 +61,7 @@ impl Counters {
         let statement =
             self.ledger.statement(tenant.clone(), owners.clone(), windows.clone(), entries);
         let statement = statement.await.map_err(|error| {
-            log::warn!("a budget cannot be read from the ledger: {error}");
+            tracing::warn!("a budget cannot be read from the ledger: {error}");
             Unavailable::Ledger
         })?;
         let statement = statement.ok_or(ValkeyUnavailable)?;

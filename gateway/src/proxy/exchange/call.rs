@@ -15,15 +15,16 @@ use tacho_core::api::workarounds::Edit;
 use tacho_core::meter::Meter;
 
 use super::{Call, Exchange, ReplayableRequest};
+use crate::net::{Connection, SendError};
 use crate::proxy::admission::wanted_cap;
 use crate::proxy::relay::unix_seconds;
-use crate::upstream::{Answer, Connection, SendError};
+use crate::upstream::UpstreamResponse;
 
 impl Exchange {
     pub(super) async fn call_upstream(
         &mut self,
         ReplayableRequest { request, headers: client_headers }: &ReplayableRequest,
-    ) -> Result<Answer, ApiError> {
+    ) -> Result<UpstreamResponse, ApiError> {
         let upstream = self.deadlines.upstream.clone();
         let dialect = match upstream.known_dialect() {
             Some(dialect) => dialect,
@@ -40,14 +41,13 @@ impl Exchange {
         {
             Box::pin(self.check_prompt_fit(request, dialect, least_context)).await?;
         }
-        let mut idle = upstream.idle_connection();
+        let mut idle = upstream.pooled_connection();
         loop {
-            let is_reused = idle.is_some();
             let connection: Connection = match idle.take() {
                 Some(connection) => connection,
                 None => {
                     self.deadlines
-                        .over(&mut self.downstream, Box::pin(upstream.connect()))
+                        .over(&mut self.downstream, Box::pin(upstream.connect_shared()))
                         .await??
                 }
             };
@@ -59,28 +59,28 @@ impl Exchange {
                 is_messages,
             );
             upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
-            self.guard.trace.iter_mut().for_each(|trace| trace.call(dialect, &mut headers));
+            self.guard.trace.iter_mut().for_each(|trace| trace.propagate(dialect, &mut headers));
             let outgoing = upstream.request(call.wire, headers, body);
             self.deadlines.may_be_reasoning = self.may_hide_reasoning(&call);
             let send = async {
                 self.call.insert(*call).sent = Instant::now();
-                connection.send(outgoing).await
+                UpstreamResponse::to(outgoing, connection).await
             };
             let answered = self.deadlines.over(&mut self.downstream, pin!(send)).await?;
             match answered {
                 Ok(answer) => return Ok(answer),
                 // The upstream closed an idle connection just as it was taken. Whether it saw the
                 // request cannot be known, so the second try is on the receipt.
-                Err(SendError { silent: true, .. }) if is_reused => {
+                Err(SendError::Stale(_)) => {
                     self.end_attempt_but_keep_place(Instant::now(), Some(Code::UpstreamStreamCut));
                     self.note_attempt("stale_connection");
                 }
-                Err(SendError { is_not_http: true, .. }) => {
+                Err(SendError::NotHttp) => {
                     return Err(
                         upstream.error(Code::UpstreamInvalidResponse, "did not answer in HTTP")
                     );
                 }
-                Err(SendError { cause, .. }) => {
+                Err(cause) => {
                     return Err(upstream
                         .error(Code::UpstreamStreamCut, format_args!("did not answer: {cause}")));
                 }

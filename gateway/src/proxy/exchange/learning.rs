@@ -20,7 +20,7 @@ impl Exchange {
         };
         if before.allows(Edit::CacheSalt) && !workarounds.allows(Edit::CacheSalt) {
             let name = self.deadlines.upstream.name();
-            log::warn!(
+            tracing::warn!(
                 "upstream '{name}' refuses cache_salt, so tenants share its prefix cache; upgrade it"
             );
         }

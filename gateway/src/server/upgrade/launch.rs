@@ -12,7 +12,7 @@ pub async fn upgrade_on(mut signal: Signal) {
         match std::process::Command::new(&program).args(&arguments).spawn() {
             // If it gives up, it must be reaped.
             Ok(mut child) => drop(std::thread::spawn(move || child.wait())),
-            Err(error) => log::error!("{} cannot be started: {error}", program.display()),
+            Err(error) => tracing::error!("{} cannot be started: {error}", program.display()),
         }
     }
 }

@@ -106,7 +106,7 @@ impl Inheritance {
             () = async { loop { sleep(DIRECTORY_INTERVAL).await; catch_up().await } } => {}
         }
         catch_up().await;
-        log::info!("the process that this one replaced has ended");
+        tracing::info!("the process that this one replaced has ended");
     }
 }
 

@@ -63,7 +63,7 @@ impl ControlSocket {
             match self.hand_over(&mut line, gateway, sockets).await {
                 Ok(()) => return NewProcess { line, _folder: self.folder.clone() },
                 Err(cause) => {
-                    log::warn!(
+                    tracing::warn!(
                         "an upgrade was given up, and this process goes on serving: {cause}"
                     );
                     let _ = line.send(Answer::<()>::Err(cause.to_string())).await;

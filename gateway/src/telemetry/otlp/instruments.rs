@@ -1,26 +1,23 @@
-//! Counters and histograms, summed as requests end. Attributes come only from the configuration, the store and closed sets.
+//! Counters and histograms, recorded as requests end. Attributes come only from the configuration, the store and closed sets.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, OnceLock};
 
-use opentelemetry_proto::tonic::common::v1::any_value::Value;
-use opentelemetry_proto::tonic::metrics::v1::metric::Data;
-use opentelemetry_proto::tonic::metrics::v1::{
-    AggregationTemporality, Histogram, HistogramDataPoint, Metric, NumberDataPoint, Sum,
-    number_data_point,
-};
+use dashmap::DashMap;
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{Counter, Histogram, MeterProvider};
+use opentelemetry_sdk::metrics::SdkMeterProvider;
 use parking_lot::Mutex;
-use tacho_core::meter::receipt::{Receipt, TokenSource, Word};
+use tacho_core::meter::receipt::{Receipt, TokenSource};
 
 use super::Trace;
 use super::names::{self, Attributes};
 
-/// Beyond it, what would be a new series is added to one that says so.
-const MAX_SERIES: usize = 20_000;
+/// A provider exports all its series in one message, and a gRPC server takes 4 MiB by default. A group of series
+/// takes about 4 KiB, so the groups are spread over several providers.
+const GROUPS_PER_PROVIDER: usize = 256;
 
-/// So that an export can be cut into messages that a collector takes.
-const POINTS_IN_A_PART: usize = 500;
+/// Beyond these, what would be a new group is added to series that say so.
+const MAX_PROVIDERS: usize = 8;
 
 const TOKENS: [f64; 14] = [
     1., 4., 16., 64., 256., 1024., 4096., 16384., 65536., 262144., 1048576., 4194304., 16777216.,
@@ -32,224 +29,235 @@ const FIRST_TOKENS: [f64; 16] =
     [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0];
 const GAPS: [f64; 13] = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5];
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Instrument {
-    Requests,
-    Refusals,
-    Tokens,
-    Cost,
-    TokenUsage,
-    CallDuration,
-    RequestDuration,
-    Ttft,
-    Itl,
-}
-
-impl Instrument {
-    /// Its name, its unit and, for a histogram, its bounds.
-    fn definition(self) -> (&'static str, &'static str, &'static [f64]) {
-        match self {
-            Instrument::Requests => ("tacho.requests", "{request}", &[]),
-            Instrument::Refusals => ("tacho.refusals", "{request}", &[]),
-            Instrument::Tokens => ("tacho.tokens", "{token}", &[]),
-            Instrument::Cost => ("tacho.cost", "{currency}", &[]),
-            Instrument::TokenUsage => (names::TOKEN_USAGE, "{token}", &TOKENS),
-            Instrument::CallDuration => (names::CALL_DURATION, "s", &DURATIONS),
-            Instrument::RequestDuration => (names::REQUEST_DURATION, "s", &DURATIONS),
-            Instrument::Ttft => (names::TTFT, "s", &FIRST_TOKENS),
-            Instrument::Itl => (names::ITL, "s", &GAPS),
-        }
-    }
-}
-
-type AllSeries = HashMap<(Instrument, Labels), Series>;
+pub(super) type NewProvider = Box<dyn Fn() -> SdkMeterProvider + Send + Sync>;
 
 pub(super) struct Instruments {
-    currency: String,
-    is_delta: bool,
-    /// With the time since when they count.
-    state: Mutex<(SystemTime, AllSeries)>,
+    currency: Arc<str>,
+    new_provider: NewProvider,
+    /// Each is started when it is first needed.
+    providers: [OnceLock<Provider>; MAX_PROVIDERS],
+    /// The index of each group's provider.
+    groups: DashMap<Group, usize>,
+    group_count: Mutex<usize>,
 }
 
-/// The default is the series for what overflows.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-struct Labels {
+/// The series of one tenant's requests to one model on one upstream, or of its refusals.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Group {
     tenant: Option<Arc<str>>,
-    model: Option<Arc<str>>,
-    upstream: Option<Arc<str>>,
-    error: Option<Word>,
-    operation: Option<&'static str>,
-    provider: Option<&'static str>,
-    outcome: Option<&'static str>,
-    token_type: Option<&'static str>,
-    source: Option<&'static str>,
+    model_and_upstream: Option<(Arc<str>, Arc<str>)>,
 }
 
-#[derive(Clone, Default)]
-struct Series {
-    sum: f64,
-    buckets: [u64; FIRST_TOKENS.len() + 1],
+struct Provider {
+    sdk: SdkMeterProvider,
+    requests: Counter<u64>,
+    refusals: Counter<u64>,
+    tokens: Counter<u64>,
+    cost: Counter<f64>,
+    token_usage: Histogram<f64>,
+    call_duration: Histogram<f64>,
+    request_duration: Histogram<f64>,
+    ttft: Histogram<f64>,
+    itl: Histogram<f64>,
 }
 
 impl Instruments {
-    pub fn new(currency: &str, is_delta: bool) -> Instruments {
+    pub fn new(currency: &str, new_provider: NewProvider) -> Instruments {
         Instruments {
             currency: currency.into(),
-            is_delta,
-            state: Mutex::new((SystemTime::now(), HashMap::new())),
+            new_provider,
+            providers: Default::default(),
+            groups: DashMap::new(),
+            group_count: Mutex::new(0),
         }
     }
 
     pub fn refuse(&self, tenant: Option<&Arc<str>>, code: &'static str) {
-        let labels =
-            Labels { tenant: tenant.cloned(), error: Some(code.into()), ..Labels::default() };
-        add(&mut self.state.lock().1, Instrument::Refusals, labels, Some(1.0));
+        let group = Group { tenant: tenant.cloned(), model_and_upstream: None };
+        let (provider, attributes) = self.provider_of(group);
+        provider.refusals.add(1, &attributes.with(names::ERROR, code).0);
     }
 
     pub fn record(&self, receipt: &Receipt, trace: &Trace) {
-        let Receipt { latency, .. } = receipt;
-        let seconds = |ms: Option<f64>| ms.map(|ms| ms / 1000.0);
-        let labels = Labels {
+        let group_on = |upstream: &Arc<str>| Group {
             tenant: Some(receipt.tenant.clone()),
-            model: Some(receipt.model.clone()),
-            upstream: Some(receipt.upstream.clone()),
-            operation: Some(names::operation(&receipt.route)),
-            provider: trace.hops.last().map(|hop| hop.provider),
-            ..Labels::default()
+            model_and_upstream: Some((receipt.model.clone(), upstream.clone())),
         };
-        let ending =
-            Labels { error: receipt.error.as_ref().map(|it| it.code.clone()), ..labels.clone() };
-        let all = &mut self.state.lock().1;
-        add(
-            all,
-            Instrument::Requests,
-            Labels { outcome: Some(receipt.outcome.into()), ..ending.clone() },
-            Some(1.0),
-        );
-        add(all, Instrument::RequestDuration, ending, seconds(latency.total_ms));
-        for (attempt, hop) in receipt.attempts.iter().zip(&trace.hops) {
-            let (upstream, provider) = (Some(attempt.upstream.clone()), Some(hop.provider));
-            let labels =
-                Labels { upstream, provider, error: attempt.error.clone(), ..labels.clone() };
-            add(all, Instrument::CallDuration, labels, seconds(Some(attempt.ms)));
+        let operation = names::operation(&receipt.route);
+        for (attempt, span) in receipt.attempts.iter().zip(&trace.attempts) {
+            let (provider, attributes) = self.provider_of(group_on(&attempt.upstream));
+            let attributes = attributes
+                .with(names::OPERATION, operation)
+                .with(names::PROVIDER, span.provider)
+                .with_some(names::ERROR, attempt.error.clone());
+            provider.call_duration.record(attempt.ms / 1000.0, &attributes.0);
         }
+        let (provider, attributes) = self.provider_of(group_on(&receipt.upstream));
+        let attributes = attributes
+            .with(names::OPERATION, operation)
+            .with_some(names::PROVIDER, trace.attempts.last().map(|span| span.provider));
+        provider.record_outcome(receipt, &attributes);
+        provider.record_tokens(receipt, &attributes);
+        if let Some(cost) = receipt.charged_cost() {
+            let attributes = attributes.with("tacho.currency", self.currency.clone());
+            provider.cost.add(cost.billionths() as f64 / 1e9, &attributes.0);
+        }
+    }
+
+    /// Blocks while each provider exports for the last time.
+    pub fn shut_down(&self) {
+        for provider in self.providers.iter().filter_map(OnceLock::get) {
+            let _ = provider.sdk.shutdown();
+        }
+    }
+
+    /// The provider of a group, and the attributes that name the group.
+    fn provider_of(&self, group: Group) -> (&Provider, Attributes) {
+        let known = self.groups.get(&group).map(|index| *index);
+        let (index, attributes) = match known.or_else(|| self.add_group(&group)) {
+            Some(index) => (index, group.attributes()),
+            None => (0, Attributes(vec![KeyValue::new("otel.metric.overflow", true)])),
+        };
+        (self.providers[index].get_or_init(|| Provider::new((self.new_provider)())), attributes)
+    }
+
+    /// `None` if there is no room for it.
+    fn add_group(&self, group: &Group) -> Option<usize> {
+        let mut count = self.group_count.lock();
+        if let Some(index) = self.groups.get(group) {
+            return Some(*index);
+        }
+        let index = Some(*count / GROUPS_PER_PROVIDER).filter(|&index| index < MAX_PROVIDERS)?;
+        *count += 1;
+        self.groups.insert(group.clone(), index);
+        Some(index)
+    }
+}
+
+impl Group {
+    fn attributes(self) -> Attributes {
+        let (model, upstream) = self.model_and_upstream.unzip();
+        Attributes::default()
+            .with_some("tacho.tenant", self.tenant)
+            .with_some(names::MODEL, model)
+            .with_some("tacho.upstream", upstream)
+    }
+}
+
+impl Provider {
+    fn new(sdk: SdkMeterProvider) -> Provider {
+        let meter = sdk.meter_with_scope(super::scope());
+        let counter = |name: &'static str, unit: &'static str| {
+            meter.u64_counter(name).with_unit(unit).build()
+        };
+        let histogram = |name: &'static str, unit: &'static str, bounds: &[f64]| {
+            meter.f64_histogram(name).with_unit(unit).with_boundaries(bounds.into()).build()
+        };
+        Provider {
+            requests: counter("tacho.requests", "{request}"),
+            refusals: counter("tacho.refusals", "{request}"),
+            tokens: counter("tacho.tokens", "{token}"),
+            cost: meter.f64_counter("tacho.cost").with_unit("{currency}").build(),
+            token_usage: histogram(names::TOKEN_USAGE, "{token}", &TOKENS),
+            call_duration: histogram(names::CALL_DURATION, "s", &DURATIONS),
+            request_duration: histogram(names::REQUEST_DURATION, "s", &DURATIONS),
+            ttft: histogram(names::TTFT, "s", &FIRST_TOKENS),
+            itl: histogram(names::ITL, "s", &GAPS),
+            sdk,
+        }
+    }
+
+    fn record_outcome(&self, receipt: &Receipt, attributes: &Attributes) {
+        let record_ms = |histogram: &Histogram<f64>, ms: Option<f64>, attributes: &Attributes| {
+            if let Some(ms) = ms {
+                histogram.record(ms / 1000.0, &attributes.0);
+            }
+        };
         if receipt.is_performance_sample() {
-            add(all, Instrument::Ttft, labels.clone(), seconds(latency.ttft_ms));
-            add(all, Instrument::Itl, labels.clone(), seconds(latency.itl_ms.mean));
+            record_ms(&self.ttft, receipt.latency.ttft_ms, attributes);
+            record_ms(&self.itl, receipt.latency.itl_ms.mean, attributes);
         }
+        let error = receipt.error.as_ref().map(|error| error.code.clone());
+        let attributes = attributes.clone().with_some(names::ERROR, error);
+        record_ms(&self.request_duration, receipt.latency.total_ms, &attributes);
+        self.requests.add(1, &attributes.with("tacho.outcome", <&str>::from(receipt.outcome)).0);
+    }
+
+    fn record_tokens(&self, receipt: &Receipt, attributes: &Attributes) {
         for (kind, count, source) in receipt.charged_tokens() {
-            let (labels, count) =
-                (Labels { token_type: Some(kind), ..labels.clone() }, Some(count as f64));
+            let attributes = attributes.clone().with(names::TOKEN_TYPE, kind);
             if matches!(kind, "input" | "output") && source != TokenSource::Estimated {
-                add(all, Instrument::TokenUsage, labels.clone(), count);
+                self.token_usage.record(count as f64, &attributes.0);
             }
-            add(all, Instrument::Tokens, Labels { source: Some(source.into()), ..labels }, count);
+            self.tokens.add(count, &attributes.with("tacho.tokens.source", <&str>::from(source)).0);
         }
-        let cost = receipt.charged_cost();
-        add(all, Instrument::Cost, labels, cost.map(|it| it.billionths() as f64));
-    }
-
-    pub fn collect(&self) -> Vec<Metric> {
-        let now = SystemTime::now();
-        let (since, all) = match &mut *self.state.lock() {
-            state if self.is_delta => std::mem::replace(state, (now, HashMap::new())),
-            state => state.clone(),
-        };
-        let mut by_instrument = BTreeMap::<_, Vec<_>>::new();
-        for ((instrument, labels), series) in all {
-            by_instrument.entry(instrument).or_default().push((labels, series));
-        }
-        let times = [since, now]
-            .map(|it| it.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64);
-        let mut parts = Vec::new();
-        for (instrument, all) in by_instrument {
-            parts.extend(
-                all.chunks(POINTS_IN_A_PART).map(|it| self.metric(instrument, it.into(), times)),
-            );
-        }
-        parts
-    }
-
-    fn metric(
-        &self,
-        instrument: Instrument,
-        all: Vec<(Labels, Series)>,
-        [start_time_unix_nano, time_unix_nano]: [u64; 2],
-    ) -> Metric {
-        let (name, unit, bounds) = instrument.definition();
-        let temporality = if self.is_delta {
-            AggregationTemporality::Delta
-        } else {
-            AggregationTemporality::Cumulative
-        };
-        let total = |(labels, series): (Labels, Series)| {
-            let (mut attributes, mut value) =
-                (labels.attributes(), number_data_point::Value::AsInt(series.sum as i64));
-            if instrument == Instrument::Cost {
-                attributes.text("tacho.currency", &self.currency);
-                value = number_data_point::Value::AsDouble(series.sum / 1e9);
-            }
-            NumberDataPoint {
-                attributes: attributes.0,
-                value: Some(value),
-                start_time_unix_nano,
-                time_unix_nano,
-                ..Default::default()
-            }
-        };
-        let histogram = |(labels, series): (Labels, Series)| HistogramDataPoint {
-            attributes: labels.attributes().0,
-            count: series.buckets.iter().sum(),
-            sum: Some(series.sum),
-            bucket_counts: series.buckets[..=bounds.len()].into(),
-            explicit_bounds: bounds.into(),
-            start_time_unix_nano,
-            time_unix_nano,
-            ..Default::default()
-        };
-        let (all, aggregation_temporality) = (all.into_iter(), temporality.into());
-        let data = match bounds {
-            [] => Data::Sum(Sum {
-                data_points: all.map(total).collect(),
-                aggregation_temporality,
-                is_monotonic: true,
-            }),
-            _ => Data::Histogram(Histogram {
-                data_points: all.map(histogram).collect(),
-                aggregation_temporality,
-            }),
-        };
-        Metric { name: name.into(), unit: unit.into(), data: Some(data), ..Metric::default() }
     }
 }
 
-fn add(all: &mut AllSeries, instrument: Instrument, labels: Labels, value: Option<f64>) {
-    let Some(value) = value else { return };
-    let mut key = (instrument, labels);
-    if all.len() >= MAX_SERIES && !all.contains_key(&key) {
-        key.1 = Labels::default();
-    }
-    let series = all.entry(key).or_default();
-    series.sum += value;
-    series.buckets[instrument.definition().2.partition_point(|&bound| bound < value)] += 1;
-}
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
 
-impl Labels {
-    fn attributes(&self) -> Attributes {
-        let mut attributes = Attributes::default();
-        (attributes.some_text("tacho.tenant", self.tenant.as_deref()))
-            .some_text(names::MODEL, self.model.as_deref())
-            .some_text("tacho.upstream", self.upstream.as_deref())
-            .some_text(names::ERROR, self.error.as_deref())
-            .some_text(names::OPERATION, self.operation)
-            .some_text(names::PROVIDER, self.provider)
-            .some_text("tacho.outcome", self.outcome)
-            .some_text(names::TOKEN_TYPE, self.token_type)
-            .some_text("tacho.tokens.source", self.source)
-            .add(
-                "otel.metric.overflow",
-                (*self == Labels::default()).then_some(Value::BoolValue(true)),
-            );
-        attributes
+    use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
+    use opentelemetry_proto::tonic::metrics::v1::metric::Data;
+    use opentelemetry_sdk::error::OTelSdkResult;
+    use opentelemetry_sdk::metrics::Temporality;
+    use opentelemetry_sdk::metrics::data::ResourceMetrics;
+    use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
+
+    use super::*;
+
+    #[derive(Clone, Default)]
+    struct Messages(Arc<Mutex<Vec<ExportMetricsServiceRequest>>>);
+
+    impl PushMetricExporter for Messages {
+        async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
+            self.0.lock().push(metrics.into());
+            Ok(())
+        }
+
+        fn force_flush(&self) -> OTelSdkResult {
+            Ok(())
+        }
+
+        fn shutdown_with_timeout(&self, _: Duration) -> OTelSdkResult {
+            Ok(())
+        }
+
+        fn temporality(&self) -> Temporality {
+            Temporality::Cumulative
+        }
+    }
+
+    #[test]
+    fn many_tenants_are_spread_over_messages_and_the_surplus_is_summed() {
+        let messages = Messages::default();
+        let exporter = messages.clone();
+        let new_provider =
+            move || SdkMeterProvider::builder().with_periodic_exporter(exporter.clone()).build();
+        let instruments = Instruments::new("USD", Box::new(new_provider));
+        for number in (0..2_100).chain(0..2_100) {
+            instruments.refuse(Some(&format!("tenant-{number}").into()), "invalid_json");
+        }
+        instruments.shut_down();
+
+        let points_of = |message: &ExportMetricsServiceRequest| match message.resource_metrics[0]
+            .scope_metrics[0]
+            .metrics[0]
+            .data
+            .clone()
+        {
+            Some(Data::Sum(sum)) => sum.data_points,
+            other => panic!("{other:?}"),
+        };
+        let messages: Vec<_> = messages.0.lock().iter().map(points_of).collect();
+        assert_eq!(
+            messages.iter().map(Vec::len).collect::<Vec<_>>(),
+            [257, 256, 256, 256, 256, 256, 256, 256]
+        );
+        for point in messages.into_iter().flatten() {
+            let is_surplus = point.attributes.iter().any(|pair| pair.key == "otel.metric.overflow");
+            assert_eq!(point.value, Some(if is_surplus { 104_i64 } else { 2 }.into()));
+        }
     }
 }

@@ -1,52 +1,45 @@
-//! Export by OTLP. A request only leaves its receipt here; a thread of its own encodes and sends.
+//! Export by OTLP, with the OpenTelemetry SDK. A request only leaves its receipt here; other threads encode and send.
 
-mod channel;
-mod export;
+mod collector;
 mod instruments;
+mod metric_export;
 mod names;
+mod span_queue;
 mod spans;
 mod trace;
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
+use anyhow::Context;
+use futures_util::future::OptionFuture;
 use http::HeaderMap;
-use opentelemetry_proto::tonic::common::v1::InstrumentationScope;
-use opentelemetry_proto::tonic::resource::v1::Resource;
+use opentelemetry::{InstrumentationScope, KeyValue};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::trace::{Sampler, SpanExporter};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use tacho_core::meter::receipt::Receipt;
-use tokio::sync::{Notify, mpsc, watch};
+use tokio::runtime::Handle;
+use tokio::sync::{oneshot, watch};
 
-use self::channel::{Channel, Signal};
+use self::collector::Collector;
 use self::instruments::Instruments;
+use self::span_queue::SpanQueue;
+pub use self::span_queue::{RejectedSpans, dropped_spans};
+use self::spans::Finished;
 pub use self::trace::Trace;
 use crate::config::{Otlp, TraceExport};
 
+/// How long a collector may hold up the end of the process.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub struct Exporter {
-    spans: Option<Spans>,
+    spans: Option<(Sampler, SpanQueue)>,
     instruments: Option<Arc<Instruments>>,
-    dropped_spans: Counter,
-    /// Dropping the first has the thread send what is left, and end.
+    /// Dropping the sender has the thread send what is left, and end.
     thread: Mutex<Option<(watch::Sender<()>, JoinHandle<()>)>>,
-}
-
-struct Spans {
-    settings: TraceExport,
-    queue: mpsc::Sender<Finished>,
-    has_batch: Arc<Notify>,
-}
-
-struct Finished {
-    receipt: Arc<Receipt>,
-    trace: Box<Trace>,
-}
-
-/// What Prometheus shows of the export.
-#[derive(Clone, Default)]
-pub struct Losses {
-    pub spans: Counter,
-    pub failed_exports: Counter,
 }
 
 impl Exporter {
@@ -54,70 +47,68 @@ impl Exporter {
     pub fn start(
         settings: &Otlp,
         currency: &str,
-        losses: &Losses,
+        failed_calls: &Counter,
     ) -> anyhow::Result<Option<Exporter>> {
+        for warning in &settings.warnings {
+            tracing::warn!("{warning}");
+        }
         if settings.traces.is_none() && settings.metrics.is_none() {
             return Ok(None);
         }
-        let (stop, stopped) = watch::channel(());
-        let outbox = |signal, to| {
-            let channel = Channel::new(signal, to).map_err(|why| anyhow::anyhow!("OTLP: {why}"))?;
-            anyhow::Ok(export::Outbox::new(
-                channel,
-                resource(settings),
-                losses.clone(),
-                stopped.clone(),
-            ))
-        };
-        let (mut spans, mut sending_spans) = (None, None);
+        let (exports_ended, thread_may_end) = oneshot::channel::<()>();
+        let (runtime, thread) = spawn_runtime(thread_may_end)?;
+        let _within_runtime = runtime.enter();
+        let (stop, mut stopped) = watch::channel(());
+        let resource = resource(settings);
+
+        let (mut spans, mut export_spans) = (None, None);
         if let Some(traces) = &settings.traces {
-            let ((queue, waiting), has_batch) =
-                (mpsc::channel(traces.queue), Arc::new(Notify::new()));
-            sending_spans = Some(outbox(Signal::Traces, &traces.to)?.send_spans(
-                traces.clone(),
-                waiting,
-                has_batch.clone(),
-            ));
-            spans = Some(Spans { settings: traces.clone(), queue, has_batch });
+            let collector = Collector::new("traces", &traces.to, failed_calls);
+            let mut exporter = collector.span_exporter().context("OTLP")?;
+            exporter.set_resource(&resource);
+            let (queue, export) = SpanQueue::new(traces, collector, exporter, stopped.clone());
+            spans = Some((sampler(traces), queue));
+            export_spans = Some(runtime.spawn(export));
         }
-        let (mut instruments, mut sending_metrics) = (None, None);
+        let mut instruments = None;
         if let Some(metrics) = &settings.metrics {
-            let all = instruments.insert(Arc::new(Instruments::new(currency, metrics.is_delta)));
-            sending_metrics = Some(
-                outbox(Signal::Metrics, &metrics.to)?.send_metrics(metrics.interval, all.clone()),
-            );
+            let collector = Collector::new("metrics", &metrics.to, failed_calls);
+            let providers = metric_export::providers(metrics, collector, resource, runtime.clone())
+                .context("OTLP")?;
+            instruments = Some(Arc::new(Instruments::new(currency, providers)));
         }
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let thread = std::thread::Builder::new().name("otlp".into()).spawn(move || {
-            runtime.block_on(export::until_stopped(sending_spans, sending_metrics, stopped));
-            // A name lookup that hangs must not hold up the exit.
-            runtime.shutdown_background();
-        })?;
-        let thread = Mutex::new(Some((stop, thread)));
-        Ok(Some(Exporter { spans, instruments, dropped_spans: losses.spans.clone(), thread }))
+
+        let to_flush = instruments.clone();
+        runtime.spawn(async move {
+            let _ = stopped.changed().await;
+            let export_metrics = to_flush
+                .map(|instruments| tokio::task::spawn_blocking(move || instruments.shut_down()));
+            let both = async {
+                tokio::join!(OptionFuture::from(export_spans), OptionFuture::from(export_metrics))
+            };
+            let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, both).await;
+            drop(exports_ended);
+        });
+        Ok(Some(Exporter { spans, instruments, thread: Mutex::new(Some((stop, thread))) }))
     }
 
-    pub fn begin(&self, headers: &HeaderMap, started: std::time::Instant) -> Box<Trace> {
-        Box::new(Trace::new(headers, started, self.spans.as_ref().map(|it| &it.settings)))
+    pub fn begin(&self, headers: &HeaderMap, started: Instant) -> Box<Trace> {
+        Box::new(Trace::new(headers, started, self.spans.as_ref().map(|(sampler, _)| sampler)))
     }
 
     pub fn record(&self, receipt: &Arc<Receipt>, trace: Box<Trace>) {
-        self.instruments.iter().for_each(|it| it.record(receipt, &trace));
-        let Some(Spans { settings, queue, has_batch }) =
-            self.spans.as_ref().filter(|_| trace.is_sampled())
-        else {
-            return;
-        };
-        let finished = Finished { receipt: receipt.clone(), trace };
-        if let Err(refused) = queue.try_send(finished) {
-            self.dropped_spans.inc_by(refused.into_inner().span_count());
-        } else if settings.queue - queue.capacity() >= settings.batch {
-            has_batch.notify_one();
+        if let Some(instruments) = &self.instruments {
+            instruments.record(receipt, &trace);
+        }
+        if let Some((_, queue)) = self.spans.as_ref().filter(|_| trace.is_sampled()) {
+            queue.push(Finished { receipt: receipt.clone(), trace });
         }
     }
 
     pub fn refuse(&self, tenant: Option<&Arc<str>>, code: &'static str) {
-        self.instruments.iter().for_each(|it| it.refuse(tenant, code));
+        if let Some(instruments) = &self.instruments {
+            instruments.refuse(tenant, code);
+        }
     }
 
     /// Blocks, though not for long, while what is left is sent.
@@ -129,23 +120,31 @@ impl Exporter {
     }
 }
 
-/// Each process has an id of its own, so that the counters of two are not taken for one.
-fn resource(settings: &Otlp) -> Resource {
-    static INSTANCE: std::sync::LazyLock<String> =
-        std::sync::LazyLock::new(|| format!("{:032x}", rand::random::<u128>()));
-    const KEY: &str = "service.instance.id";
-    let mut attributes = names::Attributes::default();
-    settings.resource.iter().for_each(|(key, value)| _ = attributes.text(key, value));
-    if settings.resource.iter().all(|(key, _)| key != KEY) {
-        attributes.text(KEY, &INSTANCE);
-    }
-    Resource { attributes: attributes.0, ..Resource::default() }
+/// The runtime that carries the connections to collectors, until `end` completes.
+fn spawn_runtime(end: impl Future + Send + 'static) -> std::io::Result<(Handle, JoinHandle<()>)> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    let thread = std::thread::Builder::new().name("otlp".into()).spawn(move || {
+        runtime.block_on(end);
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+    })?;
+    Ok((handle, thread))
 }
 
-fn scope() -> Option<InstrumentationScope> {
-    Some(InstrumentationScope {
-        name: "tacho".into(),
-        version: env!("CARGO_PKG_VERSION").into(),
-        ..Default::default()
-    })
+fn sampler(settings: &TraceExport) -> Sampler {
+    let by_ratio = Sampler::TraceIdRatioBased(settings.sample_ratio);
+    if settings.follows_parent { Sampler::ParentBased(Box::new(by_ratio)) } else { by_ratio }
+}
+
+/// Each process has an id of its own, so that the counters of two are not taken for one.
+fn resource(settings: &Otlp) -> Resource {
+    let instance = KeyValue::new("service.instance.id", format!("{:032x}", rand::random::<u128>()));
+    let given =
+        settings.resource.iter().map(|(key, value)| KeyValue::new(key.clone(), value.clone()));
+    Resource::builder_empty().with_attribute(instance).with_attributes(given).build()
+}
+
+fn scope() -> InstrumentationScope {
+    InstrumentationScope::builder("tacho").with_version(env!("CARGO_PKG_VERSION")).build()
 }

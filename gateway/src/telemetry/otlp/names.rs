@@ -1,7 +1,6 @@
 //! The names of OpenTelemetry's GenAI conventions, as of 1.41. They are still changing, so all are here.
 
-use opentelemetry_proto::tonic::common::v1::any_value::Value;
-use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue};
+use opentelemetry::{KeyValue, Value};
 use tacho_core::api::route::Route;
 
 pub const OPERATION: &str = "gen_ai.operation.name";
@@ -42,34 +41,22 @@ pub fn provider(kind: &'static str) -> &'static str {
     }
 }
 
-/// What is unknown is left out.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Attributes(pub Vec<KeyValue>);
 
 impl Attributes {
-    pub fn add(&mut self, key: &str, value: Option<Value>) -> &mut Self {
-        let pair = |value| KeyValue {
-            key: key.into(),
-            value: Some(AnyValue { value: Some(value) }),
-            ..Default::default()
-        };
-        self.0.extend(value.map(pair));
+    pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
+        self.0.push(KeyValue::new(key, value));
         self
     }
 
-    pub fn text(&mut self, key: &str, text: &str) -> &mut Self {
-        self.some_text(key, Some(text))
+    /// What is unknown is left out.
+    pub fn with_some(mut self, key: &'static str, value: Option<impl Into<Value>>) -> Self {
+        self.0.extend(value.map(|value| KeyValue::new(key, value)));
+        self
     }
 
-    pub fn some_text<'a>(&mut self, key: &str, text: Option<impl Into<&'a str>>) -> &mut Self {
-        self.add(key, text.map(|text| Value::StringValue(text.into().into())))
-    }
-
-    pub fn count(&mut self, key: &str, count: Option<impl Into<u64>>) -> &mut Self {
-        self.add(key, count.map(|count| Value::IntValue(count.into().cast_signed())))
-    }
-
-    pub fn number(&mut self, key: &str, number: Option<f64>) -> &mut Self {
-        self.add(key, number.map(Value::DoubleValue))
+    pub fn with_count(self, key: &'static str, count: Option<impl Into<u64>>) -> Self {
+        self.with_some(key, count.map(|count| count.into().cast_signed()))
     }
 }

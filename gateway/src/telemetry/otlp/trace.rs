@@ -4,29 +4,36 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use http::{HeaderMap, HeaderValue};
+use opentelemetry::Context;
+use opentelemetry::trace::{
+    SpanContext, SpanId, SpanKind, TraceContextExt, TraceFlags, TraceState,
+};
+use opentelemetry_sdk::trace::{
+    IdGenerator, RandomIdGenerator, Sampler, SamplingDecision, ShouldSample,
+};
 use tacho_core::api::dialect::{COMPATIBLE, Dialect};
 use tacho_core::wire::traceparent::Traceparent;
 
 use super::names;
-use crate::config::TraceExport;
+use crate::clock;
 use crate::upstream::Upstream;
 
 /// W3C's advice for the most that must be passed on.
 const MAX_STATE_BYTES: usize = 512;
 
 pub struct Trace {
-    /// The server's span. `None` if only metrics are exported.
-    pub(super) own: Option<Traceparent>,
-    pub(super) parent: Option<u64>,
-    pub(super) state: String,
+    /// `None` if only metrics are exported.
+    pub(super) server_span: Option<SpanContext>,
+    /// The caller's span.
+    pub(super) parent: Option<SpanId>,
     pub(super) started_at: SystemTime,
     started: Instant,
     /// One for each of the receipt's attempts.
-    pub(super) hops: Vec<Hop>,
+    pub(super) attempts: Vec<AttemptSpan>,
 }
 
-pub(super) struct Hop {
-    pub span: u64,
+pub(super) struct AttemptSpan {
+    pub id: SpanId,
     pub began_after: Duration,
     pub provider: &'static str,
     pub model: Arc<str>,
@@ -34,46 +41,45 @@ pub(super) struct Hop {
 }
 
 impl Trace {
-    pub(super) fn new(
-        headers: &HeaderMap,
-        started: Instant,
-        settings: Option<&TraceExport>,
-    ) -> Trace {
-        let parent = Traceparent::of(headers);
-        let own = settings.map(|settings| {
-            let trace = parent.map_or_else(|| rand::random::<u128>().max(1), |it| it.trace);
-            // By the id's random end, so that every service with this ratio picks the same traces.
-            let is_drawn = ((trace as u64) << 8) as f64 <= settings.sample_ratio * u64::MAX as f64
-                && settings.sample_ratio > 0.0;
-            let is_sampled =
-                parent.filter(|_| settings.follows_parent).map_or(is_drawn, |it| it.is_sampled);
-            Traceparent { trace, span: new_span(), is_sampled }
+    pub(super) fn new(headers: &HeaderMap, started: Instant, sampler: Option<&Sampler>) -> Trace {
+        let parent = Traceparent::of(headers).map(|parent| {
+            let state = headers.get("tracestate").filter(|state| state.len() <= MAX_STATE_BYTES);
+            let state = state.and_then(|state| state.to_str().ok()?.parse().ok());
+            let flags = TraceFlags::default().with_sampled(parent.is_sampled);
+            SpanContext::new(
+                parent.trace.into(),
+                parent.span.into(),
+                flags,
+                true,
+                state.unwrap_or(TraceState::NONE),
+            )
         });
-        let state = parent.and_then(|_| headers.get("tracestate")?.to_str().ok());
         Trace {
-            own,
-            parent: parent.map(|it| it.span),
-            state: state.filter(|it| it.len() <= MAX_STATE_BYTES).unwrap_or_default().into(),
-            started_at: SystemTime::now() - started.elapsed(),
+            parent: parent.as_ref().map(SpanContext::span_id),
+            server_span: sampler.map(|sampler| server_span(parent, sampler)),
+            started_at: SystemTime::now() - clock::since(started),
             started,
-            hops: Vec::with_capacity(1),
+            attempts: Vec::with_capacity(1),
         }
     }
 
     pub(super) fn is_sampled(&self) -> bool {
-        self.own.is_some_and(|it| it.is_sampled)
+        self.server_span.as_ref().is_some_and(SpanContext::is_sampled)
     }
 
     /// `None` if it will have no spans.
     pub fn id(&self) -> Option<String> {
-        self.own.filter(|_| self.is_sampled()).map(|it| it.trace_id())
+        self.server_span
+            .as_ref()
+            .filter(|span| span.is_sampled())
+            .map(|span| span.trace_id().to_string())
     }
 
     pub fn begin_attempt(&mut self, upstream: &Upstream, model: &Arc<str>, now: Instant) {
         let config = &upstream.config;
         let is_shown = self.is_sampled() && config.engine.is_none();
-        self.hops.push(Hop {
-            span: new_span(),
+        self.attempts.push(AttemptSpan {
+            id: RandomIdGenerator::default().new_span_id(),
             began_after: now.saturating_duration_since(self.started),
             provider: names::provider(upstream.known_dialect().unwrap_or(&COMPATIBLE).name),
             model: model.clone(),
@@ -81,13 +87,14 @@ impl Trace {
         });
     }
 
-    /// Puts the upstream's spans under the latest attempt's.
-    pub fn call(&mut self, dialect: &Dialect, headers: &mut HeaderMap) {
-        let Some(hop) = self.hops.last_mut() else { return };
-        hop.provider = names::provider(dialect.name);
-        let Some(own) = self.own else { return };
-        if let Ok(value) = HeaderValue::try_from(Traceparent { span: hop.span, ..own }.to_string())
-        {
+    /// Sets the `traceparent` of the latest attempt's call, which puts the upstream's spans under the attempt's.
+    pub fn propagate(&mut self, dialect: &Dialect, headers: &mut HeaderMap) {
+        let Some(attempt) = self.attempts.last_mut() else { return };
+        attempt.provider = names::provider(dialect.name);
+        let Some(span) = &self.server_span else { return };
+        let traceparent =
+            format!("00-{}-{}-{:02x}", span.trace_id(), attempt.id, span.trace_flags());
+        if let Ok(value) = HeaderValue::try_from(traceparent) {
             headers.insert("traceparent", value);
         }
         if self.parent.is_none() {
@@ -96,6 +103,13 @@ impl Trace {
     }
 }
 
-fn new_span() -> u64 {
-    rand::random::<u64>().max(1)
+fn server_span(parent: Option<SpanContext>, sampler: &Sampler) -> SpanContext {
+    let ids = RandomIdGenerator::default();
+    let trace_id = parent.as_ref().map_or_else(|| ids.new_trace_id(), SpanContext::trace_id);
+    let parent = parent.map(|parent| Context::new().with_remote_span_context(parent));
+    let sampling =
+        sampler.should_sample(parent.as_ref(), trace_id, "", &SpanKind::Server, &[], &[]);
+    let flags =
+        TraceFlags::default().with_sampled(sampling.decision == SamplingDecision::RecordAndSample);
+    SpanContext::new(trace_id, ids.new_span_id(), flags, false, sampling.trace_state)
 }

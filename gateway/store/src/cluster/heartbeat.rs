@@ -74,7 +74,7 @@ impl Heartbeat {
         self.directory.catch_up_on(&connection)?;
         let mirrored = self.mirror.follow(&self.directory, &connection);
         if let (Err(error), false) = (&mirrored, self.is_mirror_failing) {
-            log::warn!("this replica's own copy of the keys is behind: {error}");
+            tracing::warn!("this replica's own copy of the keys is behind: {error}");
         }
         self.is_mirror_failing = mirrored.is_err();
         if self.reported.is_none_or(|at| at.elapsed() >= REPORT_INTERVAL) {
@@ -111,9 +111,9 @@ impl Heartbeat {
         if *outage.borrow() != cause {
             match &cause {
                 Some(cause) => {
-                    log::error!("PostgreSQL cannot be used, so receipts wait on disk: {cause}")
+                    tracing::error!("PostgreSQL cannot be used, so receipts wait on disk: {cause}")
                 }
-                None => log::info!("PostgreSQL is back"),
+                None => tracing::info!("PostgreSQL is back"),
             }
             outage.send_replace(cause);
         }

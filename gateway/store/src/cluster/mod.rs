@@ -120,7 +120,7 @@ pub(super) fn join(
     });
     let cluster_id = match (reached, known_id) {
         (Err(StoreError::Unreachable(cause)), Some(id)) if mirror.is_filled() => {
-            log::warn!(
+            tracing::warn!(
                 "PostgreSQL cannot be reached, so the keys are those that were last known: {cause}"
             );
             server.outage.send_replace(Some(cause));

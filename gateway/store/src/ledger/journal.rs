@@ -134,7 +134,10 @@ impl Orphan {
             {
                 match serde_json::Deserializer::from_slice(line).into_iter().next() {
                     Some(Ok(receipt)) => receipts.push(receipt),
-                    _ => log::warn!("{} has an incomplete entry, which is skipped", path.display()),
+                    _ => tracing::warn!(
+                        "{} has an incomplete entry, which is skipped",
+                        path.display()
+                    ),
                 }
             }
         }

@@ -279,7 +279,7 @@ impl Ledger {
         if let Err(error) = &appended {
             amend(&mut receipt);
             if !std::mem::replace(&mut backlog.journal_failed, true) {
-                log::error!(
+                tracing::error!(
                     "the ledger's journal cannot be written, so requests are refused: {error}"
                 );
             }

@@ -23,7 +23,7 @@ pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) ->
         transaction.commit()?;
         orphan.remove()?;
         if recovered + interrupted > 0 {
-            log::warn!(
+            tracing::warn!(
                 "{process} died: {recovered} receipts were recovered and {interrupted} requests were interrupted"
             );
         }

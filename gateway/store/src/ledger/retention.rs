@@ -31,7 +31,7 @@ impl Retention {
         let result = clear_of_outboxes(connection, horizon.into())
             .and_then(|horizon| prune(connection, horizon, PRUNED_IN_A_ROUND + stored));
         if let (Err(error), false) = (&result, self.is_failing) {
-            log::warn!("old receipts cannot be deleted yet: {error}");
+            tracing::warn!("old receipts cannot be deleted yet: {error}");
         }
         self.is_failing = result.is_err();
     }

@@ -35,8 +35,8 @@ impl Shipper {
         loop {
             let shipped = self.outbox.server.is_up().then(|| self.ship_all());
             match (&shipped, is_failing) {
-                (Some(Err(error)), false) => log::warn!("receipts wait in the outbox: {error}"),
-                (Some(Ok(())), true) => log::info!("the outbox has been emptied"),
+                (Some(Err(error)), false) => tracing::warn!("receipts wait in the outbox: {error}"),
+                (Some(Ok(())), true) => tracing::info!("the outbox has been emptied"),
                 _ => {}
             }
             is_failing = !matches!(shipped, Some(Ok(())));

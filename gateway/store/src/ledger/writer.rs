@@ -194,9 +194,9 @@ impl Writer {
     fn update_availability(&mut self, stored: Result<(), StoreError>) {
         match (&stored, self.failing) {
             (Err(error), false) => {
-                log::error!("the ledger cannot be written, so requests are refused: {error}")
+                tracing::error!("the ledger cannot be written, so requests are refused: {error}")
             }
-            (Ok(()), true) => log::info!("the ledger can be written again"),
+            (Ok(()), true) => tracing::info!("the ledger can be written again"),
             _ => {}
         }
         self.failing = stored.is_err();
@@ -211,7 +211,7 @@ impl Writer {
         self.last_recovery = Instant::now();
         let result = recovery::recover(&self.connection, &self.journal, self.ledger.keep());
         if let (Err(error), false) = (&result, self.recovery_failing) {
-            log::warn!("what a dead process left cannot be recovered yet: {error}");
+            tracing::warn!("what a dead process left cannot be recovered yet: {error}");
         }
         self.recovery_failing = result.is_err();
     }

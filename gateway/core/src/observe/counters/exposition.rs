@@ -18,7 +18,7 @@ pub(super) struct Series<'a> {
 
 impl<'a> Exposition<'a> {
     pub fn read(text: &'a str, is_wanted: impl Fn(&Series<'a>) -> bool) -> Exposition<'a> {
-        let lines = text.trim_start_matches('\u{feff}').lines();
+        let lines = text.lines().map(crate::wire::text::trim);
         Exposition(lines.filter_map(Series::read).filter(is_wanted).take(MAX_SERIES).collect())
     }
 

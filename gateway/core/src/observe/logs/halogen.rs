@@ -1,7 +1,9 @@
 //! The lines of halogen-flash-server.
 
+use regex::regex;
+
 use super::event::{Event, Reading, Request, Timed};
-use super::pattern::start;
+use super::numbers::numbers_and_rest;
 use super::wrapping::around;
 
 pub(super) fn read(text: &str) -> Reading {
@@ -16,15 +18,21 @@ pub(super) fn read(text: &str) -> Reading {
 /// Which fields stand between the bars depends on the release, and on how the request was decoded.
 fn request(text: &str) -> Option<Request> {
     let timed = |tokens: f64, seconds: f64| Timed { tokens: tokens as u64, ms: seconds * 1000.0 };
-    let ([output, decode_s], rest) = start(text, "* % tok in #s =")?;
+    let ([output, decode_s], rest) = numbers_and_rest(
+        regex!(r"^\s*[\w.,-]+\s+(\d+)\s*tok\s*in\s*(\d+(?:[.,]\d+)?)s\s*="),
+        text,
+    )?;
     let mut fields = rest.split('|');
-    let rounds = fields.clone().find_map(|it| start(it, "% rounds, commit #/round"));
-    let ([prompt], rest) = fields.find_map(|it| start(it, "prompt %"))?;
-    let (cached, rest) = match start(rest, "(% cached") {
+    let rounds = fields.clone().find_map(|it| {
+        numbers_and_rest(regex!(r"^\s*(\d+)\s*rounds,\s*commit\s*(\d+(?:[.,]\d+)?)/round"), it)
+    });
+    let ([prompt], rest) =
+        fields.find_map(|it| numbers_and_rest(regex!(r"^\s*prompt\s*(\d+)"), it))?;
+    let (cached, rest) = match numbers_and_rest(regex!(r"^\s*\(\s*(\d+)\s*cached"), rest) {
         Some(([cached], rest)) => (cached, rest.split_once(')')?.1),
         None => (0.0, rest),
     };
-    let ([prefill_s], _) = start(rest, ", prefill #s")?;
+    let ([prefill_s], _) = numbers_and_rest(regex!(r"^\s*,\s*prefill\s*(\d+(?:[.,]\d+)?)s"), rest)?;
     (cached <= prompt).then(|| Request {
         prefill: timed(prompt - cached, prefill_s),
         cached: cached as u64,

@@ -1,7 +1,9 @@
 //! The lines of llama.cpp's server.
 
+use regex::regex;
+
 use super::event::{Event, Fact, Reading, Step, Timed};
-use super::pattern::{start, whole};
+use super::numbers::{numbers, numbers_and_rest};
 use super::report::{Buffer, Holds};
 use super::wrapping::around;
 
@@ -10,17 +12,24 @@ type Parser = fn(&str) -> Option<Event>;
 /// A mark that tells a line, and how to read what follows it.
 const MARKED: &[(&str, Parser)] = &[
     ("load_model: loading model '", |_| Some(Event::Loading)),
-    ("cancel task, id_task =", |rest| task(whole(rest, "%")?, Step::Cancelled)),
-    ("send_error: task id =", |rest| task(start(rest, "%, error")?.0, Step::Failed)),
+    ("cancel task, id_task =", |rest| {
+        task(numbers(regex!(r"^\s*(\d+)\s*$"), rest)?, Step::Cancelled)
+    }),
+    ("send_error: task id =", |rest| {
+        task(numbers_and_rest(regex!(r"^\s*(\d+),\s*error"), rest)?.0, Step::Failed)
+    }),
     ("initializing, n_slots =", |rest| {
-        let ([count, context], _) = start(rest, "%, n_ctx_slot = %,")?;
+        let ([count, context], _) =
+            numbers_and_rest(regex!(r"^\s*(\d+),\s*n_ctx_slot\s*=\s*(\d+),"), rest)?;
         setup(Fact::Slots { count: count as u64, context: Some(context as u64) })
     }),
     ("initializing slots, n_slots =", |rest| {
-        let ([count], _) = start(rest, "%")?;
+        let ([count], _) = numbers_and_rest(regex!(r"^\s*(\d+)"), rest)?;
         setup(Fact::Slots { count: count as u64, context: None })
     }),
-    (": n_ctx  ", |rest| setup(Fact::Context(whole::<1>(rest, "= %")?[0] as u64))),
+    (": n_ctx  ", |rest| {
+        setup(Fact::Context(numbers::<1>(regex!(r"^\s*=\s*(\d+)\s*$"), rest)?[0] as u64))
+    }),
     ("llama_kv_cache: size =", kv_cache),
     ("llama_kv_cache_unified: size =", kv_cache),
     ("KV self size  =", kv_cache),
@@ -56,17 +65,20 @@ pub(super) fn uptime_ms(text: &str) -> Option<f64> {
     let words = text.split_whitespace().take(16);
     words.clone().zip(words.skip(1)).find_map(|(stamp, level)| {
         matches!(level, "D" | "I" | "W" | "E").then_some(())?;
-        let [minutes, seconds, ms, _] = whole(stamp, "%.%.%.%")?;
+        let [minutes, seconds, ms] = numbers(regex!(r"^(\d+)\.(\d+)\.(\d+)\.\d+$"), stamp)?;
         Some((minutes * 60.0 + seconds) * 1000.0 + ms)
     })
 }
 
 fn of_slot(before: &str, text: &str) -> Reading {
-    if let Some([_, context]) = whole(text, "% | task -1 | new slot, n_ctx = %") {
+    if let Some([_, context]) = numbers(
+        regex!(r"^\s*(\d+)\s*\|\s*task\s*-1\s*\|\s*new\s*slot,\s*n_ctx\s*=\s*(\d+)\s*$"),
+        text,
+    ) {
         return setup(Fact::SlotContext(context as u64)).into();
     }
     let is_timing = before.ends_with("print_timing");
-    match start(text, "% | task % |") {
+    match numbers_and_rest(regex!(r"^\s*(\d+)\s*\|\s*task\s*(\d+)\s*\|"), text) {
         Some(([_, id], "")) if is_timing => task([id], Step::TimingsFollow).into(),
         Some(([_, id], rest)) => step(Some(id as u64), rest),
         None if is_timing => Reading::Damaged,
@@ -82,22 +94,26 @@ fn step(id: Option<u64>, text: &str) -> Reading {
     } else if let Some(rest) = text.strip_prefix("draft acceptance") {
         drafted(rest)
     } else if let Some(rest) = text.strip_prefix("processing task") {
-        let is_child = whole(rest, ", is_child = %").or(rest.is_empty().then_some([0.0]));
+        let is_child = numbers(regex!(r"^\s*,\s*is_child\s*=\s*(\d+)\s*$"), rest)
+            .or(rest.is_empty().then_some([0.0]));
         is_child.map(|[it]| Step::Launched { is_child: it > 0.0 })
     } else if let Some(rest) = text.strip_prefix("stop processing") {
-        whole(rest, ": n_tokens = %, truncated = %")
-            .or_else(|| whole(rest, ": n_past = %, truncated = %"))
+        numbers(regex!(r"^:\s*(?:n_tokens|n_past)\s*=\s*(\d+),\s*truncated\s*=\s*(\d+)$"), rest)
             .map(|[held, cut]| Step::Released { held: (cut == 0.0).then_some(held as u64) })
     } else if let Some(rest) = text.strip_prefix("new prompt,") {
-        whole(rest, "n_ctx_slot = %, n_keep = * task.n_tokens = %")
-            .or_else(|| whole(rest, "n_ctx_slot = %, n_keep = * n_prompt_tokens = %"))
-            .map(|[_, length]| Step::PromptLength(length as u64))
+        numbers(regex!(r"^\s*n_ctx_slot\s*=\s*\d+,\s*n_keep\s*=\s*-?\d+,\s*(?:task\.n_tokens|n_prompt_tokens)\s*=\s*(\d+)$"), rest)
+            .map(|[length]| Step::PromptLength(length as u64))
     } else if let Some(rest) = text.strip_prefix("need to evaluate at least 1 token for each") {
-        whole(rest, "active slot (n_past = %, task.n_tokens() = %)")
-            .map(|[_, length]| Step::PromptLength(length as u64))
+        numbers(
+            regex!(
+                r"^\s*active\s*slot\s*\(n_past\s*=\s*(\d+),\s*task\.n_tokens\(\)\s*=\s*(\d+)\)\s*$"
+            ),
+            rest,
+        )
+        .map(|[_, length]| Step::PromptLength(length as u64))
     } else if text.contains("tg_3s") {
-        start(text, "n_gen = %, tg = # t/s, tg_3s = # t/s")
-            .or_else(|| start(text, "n_decoded = %, tg = # t/s, tg_3s = # t/s"))
+        numbers_and_rest(regex!(r"^\s*n_gen\s*=\s*(\d+),\s*tg\s*=\s*(\d+(?:[.,]\d+)?)\s*t/s,\s*tg_3s\s*=\s*(\d+(?:[.,]\d+)?)\s*t/s"), text)
+            .or_else(|| numbers_and_rest(regex!(r"^\s*n_decoded\s*=\s*(\d+),\s*tg\s*=\s*(\d+(?:[.,]\d+)?)\s*t/s,\s*tg_3s\s*=\s*(\d+(?:[.,]\d+)?)\s*t/s"), text))
             .map(|([_, _, rate], _)| Step::RecentRate(rate))
     } else {
         return Reading::Unknown;
@@ -107,20 +123,31 @@ fn step(id: Option<u64>, text: &str) -> Reading {
 
 /// The rate that the line gives is not used: some builds divide by n, and some by n − 1.
 fn timed(text: &str) -> Option<Timed> {
-    let [ms, tokens] = whole(text, "time = # ms / % tokens (* ms per token, * tokens per second)")?;
+    let [ms, tokens] = numbers(
+        regex!(
+            r"^\s*time\s*=\s*(\d+(?:[.,]\d+)?)\s*ms\s*/\s*(\d+)\s*tokens\s*\(\s*[\w.,-]*\s*ms\s*per\s*token,\s*[\w.,-]*\s*tokens\s*per\s*second\)\s*$"
+        ),
+        text,
+    )?;
     Some(Timed { tokens: tokens as u64, ms })
 }
 
 fn drafted(text: &str) -> Option<Step> {
     let text = text.strip_prefix(" rate").unwrap_or(text);
-    let ([accepted, drafted], rest) = start(text, "= * (% accepted / % generated)")?;
-    let per_round = start(rest, ", mean len = #").map(|([length], _)| length);
+    let ([accepted, drafted], rest) = numbers_and_rest(
+        regex!(r"^\s*=\s*[\w.,-]*\s*\(\s*(\d+)\s*accepted\s*/\s*(\d+)\s*generated\)"),
+        text,
+    )?;
+    let per_round = numbers_and_rest(regex!(r"^\s*,\s*mean\s*len\s*=\s*(\d+(?:[.,]\d+)?)"), rest)
+        .map(|([length], _)| length);
     let (accepted, drafted) = (accepted as u64, drafted as u64);
     (accepted <= drafted).then_some(Step::Drafted { accepted, drafted, per_round })
 }
 
 fn kv_cache(text: &str) -> Option<Event> {
-    setup(Fact::KvCacheMib(start::<1>(text, "# MiB")?.0[0]))
+    setup(Fact::KvCacheMib(
+        numbers_and_rest::<1>(regex!(r"^\s*(\d+(?:[.,]\d+)?)\s*MiB"), text)?.0[0],
+    ))
 }
 
 fn vram(before: &str, text: &str) -> Option<Event> {
@@ -141,7 +168,7 @@ fn vram(before: &str, text: &str) -> Option<Event> {
         "" => back_end.into(),
         index => format!("{back_end}{}", index.parse::<u8>().ok()?),
     };
-    let [mib] = whole(text, "# MiB")?;
+    let [mib] = numbers(regex!(r"^\s*(\d+(?:[.,]\d+)?)\s*MiB\s*$"), text)?;
     setup(Fact::Vram(Buffer { device, holds, mib }))
 }
 

@@ -4,7 +4,7 @@ mod event;
 mod halogen;
 mod lines;
 mod llama;
-mod pattern;
+mod numbers;
 pub mod pcie;
 pub mod report;
 mod run;

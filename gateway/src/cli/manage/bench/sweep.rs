@@ -97,6 +97,7 @@ async fn connect(options: &Options) -> anyhow::Result<Catalog> {
     config.add_upstream(endpoint, key.transpose().map_err(|why| anyhow!("--key-env: {why}"))?);
     let catalog = Catalog::new(&config, None)?;
     let upstream: &Upstream = &catalog.upstreams[0];
+    upstream.look_up().await;
     match &upstream.discover(Duration::ZERO).await.problem {
         Some(error) if error.code.is_lack_of_connection() => bail!("{}", plain(&error.message)),
         Some(error) => eprintln!("{}", plain(&error.message)),

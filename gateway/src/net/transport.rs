@@ -11,8 +11,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
 pub type Socket = Box<dyn Transport>;
 
-/// A serving thread may wait some milliseconds for its core, or for its other streams. The kernel's record of when
-/// bytes came keeps that out of what is measured.
+/// A transport with the kernel's receive timestamps. A serving thread may wait some milliseconds for its core or
+/// for its other streams, and the timestamps keep that wait out of what is measured.
 pub trait Stamped: Transport {
     /// When the last of the bytes that have been read came, if that is known.
     fn arrival(&self) -> Option<SystemTime>;
@@ -32,6 +32,12 @@ impl<T: Stamped> Stamped for client::TlsStream<T> {
 impl<T: Stamped> Stamped for server::TlsStream<T> {
     fn arrival(&self) -> Option<SystemTime> {
         self.get_ref().0.arrival()
+    }
+}
+
+impl Stamped for Box<dyn Stamped> {
+    fn arrival(&self) -> Option<SystemTime> {
+        (**self).arrival()
     }
 }
 

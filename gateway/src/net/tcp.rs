@@ -13,12 +13,12 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::arrival;
-use crate::transport::Stamped;
+use crate::net::transport::Stamped;
 
 pub(super) struct Tcp {
     /// `None` if a move failed.
     stream: Option<TcpStream>,
-    affinity: ThreadId,
+    thread: ThreadId,
     arrival: Option<SystemTime>,
 }
 
@@ -30,22 +30,24 @@ pub(super) fn this_thread() -> ThreadId {
 impl Tcp {
     pub fn new(stream: TcpStream) -> Tcp {
         arrival::ask_for_stamps(&stream);
-        Tcp { stream: Some(stream), affinity: this_thread(), arrival: None }
+        Tcp { stream: Some(stream), thread: this_thread(), arrival: None }
     }
 
     fn stream(&mut self) -> io::Result<Pin<&mut TcpStream>> {
         self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 
-    /// Only a write moves it. The read that checks an idle connection must see what its old thread
+    /// Moves the socket to this thread. Only a write does so: the read that checks an idle connection must see what its old thread
     /// has learnt, such as that the upstream has closed it.
-    fn stream_here(&mut self) -> io::Result<Pin<&mut TcpStream>> {
-        if std::mem::replace(&mut self.affinity, this_thread()) != self.affinity {
+    fn stream_here(&mut self, cx: &Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+        if std::mem::replace(&mut self.thread, this_thread()) != self.thread {
             self.stream = self
                 .stream
                 .take()
                 .map(|stream| TcpStream::from_std(stream.into_std()?))
                 .transpose()?;
+            // A read that was already waiting has lost its registration, and must be polled again.
+            cx.waker().wake_by_ref();
         }
         self.stream()
     }
@@ -74,7 +76,7 @@ impl AsyncWrite for Tcp {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.stream_here()?.poll_write(cx, bytes)
+        self.stream_here(cx)?.poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -82,7 +84,7 @@ impl AsyncWrite for Tcp {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.stream_here()?.poll_write_vectored(cx, pieces)
+        self.stream_here(cx)?.poll_write_vectored(cx, pieces)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -1,12 +1,14 @@
-//! Whom to trust when an upstream or a store speaks TLS.
+//! The TLS settings of outgoing connections: the cryptography, and which certificates are trusted.
 
 use std::cell::OnceCell;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
+use tacho_core::wire::text;
 
 /// The system's roots, or those in `SSL_CERT_FILE` and `SSL_CERT_DIR`. Read only if they are needed.
 #[derive(Default)]
@@ -14,7 +16,7 @@ pub struct SystemRoots(OnceCell<Arc<RootCertStore>>);
 
 pub fn client_config(
     ca_file: Option<&Path>,
-    protocol: Option<&str>,
+    alpn_protocols: &[&str],
     system: &SystemRoots,
 ) -> Result<ClientConfig, String> {
     let roots = match ca_file {
@@ -26,13 +28,21 @@ pub fn client_config(
     if roots.is_empty() {
         return Err("no trusted certificates were found; install ca-certificates, or set SSL_CERT_FILE or ca_file".into());
     }
-    let mut config = ClientConfig::builder_with_provider(tacho_engine::web::cryptography())
+    let mut config = ClientConfig::builder_with_provider(crypto_provider())
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    config.alpn_protocols = Vec::from_iter(protocol.map(Vec::from));
+    config.alpn_protocols = alpn_protocols.iter().map(|&name| name.into()).collect();
     Ok(config)
+}
+
+#[allow(
+    deprecated,
+    reason = "it lacks post-quantum key exchange, but builds with a C compiler alone"
+)]
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 pub fn is_tls_failure(error: &std::io::Error) -> bool {
@@ -47,7 +57,9 @@ fn system_roots() -> Arc<RootCertStore> {
 
 fn roots_in(path: &Path) -> Result<RootCertStore, Box<dyn std::error::Error>> {
     let mut roots = RootCertStore::empty();
-    for certificate in CertificateDer::pem_file_iter(path)? {
+    for certificate in
+        CertificateDer::pem_slice_iter(text::decode(&std::fs::read(path)?).as_bytes())
+    {
         roots.add(certificate?)?;
     }
     if roots.is_empty() { Err("it holds no PEM certificate".into()) } else { Ok(roots) }

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use http::Uri;
-use http::uri::Authority;
+use http::uri::{Authority, Scheme};
 
 /// Where an upstream listens. Its query may hold a key, so it is never shown.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Endpoint {
+pub struct BaseUrl {
     pub tls: bool,
     pub port: u16,
     authority: Authority,
@@ -17,7 +17,7 @@ pub struct Endpoint {
     query: Option<String>,
 }
 
-impl FromStr for Endpoint {
+impl FromStr for BaseUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -44,7 +44,7 @@ impl FromStr for Endpoint {
         let base_path =
             Some(uri.path().trim_end_matches('/')).filter(|path| !path.is_empty()).unwrap_or("/v1");
         let query = uri.query().filter(|query| !query.is_empty()).map(str::to_owned);
-        Ok(Endpoint {
+        Ok(BaseUrl {
             tls,
             port,
             authority: authority.clone(),
@@ -54,11 +54,11 @@ impl FromStr for Endpoint {
     }
 }
 
-impl Endpoint {
+impl BaseUrl {
     /// For an engine in this process. It gives requests their paths, and is never dialled.
-    pub(super) fn in_process() -> Endpoint {
+    pub(super) fn in_process() -> BaseUrl {
         let authority = Authority::from_static("builtin.invalid");
-        Endpoint { tls: false, port: 80, authority, base_path: "/v1".into(), query: None }
+        BaseUrl { tls: false, port: 80, authority, base_path: "/v1".into(), query: None }
     }
 
     /// A name or an IP address, without brackets.
@@ -75,6 +75,15 @@ impl Endpoint {
 
     pub fn authority(&self) -> &str {
         self.authority.as_str()
+    }
+
+    /// Its scheme, host and port.
+    pub fn origin(&self) -> Uri {
+        let origin = Uri::builder()
+            .scheme(if self.tls { Scheme::HTTPS } else { Scheme::HTTP })
+            .authority(self.authority.clone())
+            .path_and_query("/");
+        origin.build().expect("a scheme, an authority and a path make a URL")
     }
 
     /// The request target for a path below the base, such as `/models`.
@@ -130,7 +139,7 @@ pub fn is_private_address(address: IpAddr) -> bool {
     }
 }
 
-impl fmt::Display for Endpoint {
+impl fmt::Display for BaseUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             formatter,
@@ -142,7 +151,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
-impl fmt::Debug for Endpoint {
+impl fmt::Debug for BaseUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, formatter)
     }

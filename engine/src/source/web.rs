@@ -1,4 +1,4 @@
-//! A plain, blocking HTTP client, for downloads and whatever else is no part of a request's path.
+//! A plain, blocking HTTP client, for downloading models.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,17 +8,17 @@ use http::Uri;
 use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-pub const USER_AGENT: &str = concat!("tacho/", env!("CARGO_PKG_VERSION"));
+const USER_AGENT: &str = concat!("tacho/", env!("CARGO_PKG_VERSION"));
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// For calls to `url`. It follows no redirect, and takes any status for an answer.
-pub fn agent(url: &str, timeout: Duration) -> Agent {
+pub(super) fn agent(url: &str, timeout: Duration) -> Agent {
     agent_with(tls(url.starts_with("http://") && is_on_this_machine(url)), url, timeout)
 }
 
 /// The same, for a call that is let follow redirects, which may lead anywhere.
-pub(crate) fn roaming_agent(url: &str, timeout: Duration) -> Agent {
+pub(super) fn roaming_agent(url: &str, timeout: Duration) -> Agent {
     agent_with(tls(false), url, timeout)
 }
 
@@ -33,7 +33,7 @@ fn agent_with(tls: TlsConfig, url: &str, timeout: Duration) -> Agent {
     if is_on_this_machine(url) { config.proxy(None) } else { config }.build().new_agent()
 }
 
-pub fn is_on_this_machine(url: &str) -> bool {
+fn is_on_this_machine(url: &str) -> bool {
     let is_loopback = |host: &str| {
         let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
         host == "localhost" || address.is_ok_and(|address| address.is_loopback())
@@ -45,7 +45,7 @@ pub fn is_on_this_machine(url: &str) -> bool {
     deprecated,
     reason = "it lacks post-quantum key exchange, but builds with a C compiler alone"
 )]
-pub fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

@@ -7,18 +7,20 @@ use std::time::Instant;
 use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, StatusCode};
 
-use super::connection::{Connection, Outgoing, SendError};
+use super::UpstreamRequest;
 use super::decode::{Decoded, Decoder};
+use crate::clock;
+use crate::net::{Connection, ResponseBody, SendError};
 
-pub struct Answer {
+pub struct UpstreamResponse {
     pub status: StatusCode,
     pub headers: HeaderMap,
-    pub body: AnswerBody,
+    pub body: UpstreamBody,
 }
 
-/// Dropping it before its end closes the connection, which is how an engine is told to stop.
-pub struct AnswerBody {
-    connection: Connection,
+/// A response body, decompressed if need be. Dropping it before its end tells the engine to stop.
+pub struct UpstreamBody {
+    pub(super) raw: ResponseBody,
     decoder: Option<Box<Decoder>>,
     /// When the latest bytes reached this machine. Until some have, when the request was sent.
     pub arrived: Instant,
@@ -32,21 +34,22 @@ pub enum ReadError {
     Undecodable(std::io::Error),
 }
 
-impl Connection {
-    pub async fn send(mut self, request: Outgoing) -> Result<Answer, SendError> {
-        let arrived = Instant::now();
-        let head = self.exchange(request).await?;
-        let decoder = head
-            .headers
-            .get(CONTENT_ENCODING)
-            .and_then(|coding| Decoder::new(coding.as_bytes()))
-            .map(Box::new);
-        let body = AnswerBody { connection: self, decoder, arrived };
-        Ok(Answer { status: head.status, headers: head.headers, body })
+impl UpstreamResponse {
+    /// Sends `request`, and waits for the head of its response.
+    pub async fn to(
+        request: UpstreamRequest,
+        connection: Connection,
+    ) -> Result<UpstreamResponse, SendError> {
+        let arrived = clock::now();
+        let (head, raw) = connection.send(request).await?.into_parts();
+        let coding = head.headers.get(CONTENT_ENCODING);
+        let decoder = coding.and_then(|coding| Decoder::new(coding.as_bytes())).map(Box::new);
+        let body = UpstreamBody { raw, decoder, arrived };
+        Ok(UpstreamResponse { status: head.status, headers: head.headers, body })
     }
 }
 
-impl AnswerBody {
+impl UpstreamBody {
     /// The next bytes, decoded, or `None` at the end. No byte is lost if the future is dropped.
     pub fn next(&mut self) -> impl Future<Output = Result<Option<Vec<u8>>, ReadError>> {
         poll_fn(|cx| self.poll_decoded(cx))
@@ -64,11 +67,7 @@ impl AnswerBody {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.connection.has_ended()
-    }
-
-    pub(super) fn into_idle_connection(mut self) -> Option<Connection> {
-        self.connection.is_idle().then_some(self.connection)
+        self.raw.has_ended()
     }
 
     fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {
@@ -80,7 +79,7 @@ impl AnswerBody {
             turn.made_progress();
             match decoded {
                 Decoded::Bytes(bytes) => return Poll::Ready(Ok(Some(bytes))),
-                Decoded::End if self.connection.has_ended() => return Poll::Ready(Ok(None)),
+                Decoded::End if self.raw.has_ended() => return Poll::Ready(Ok(None)),
                 Decoded::End | Decoded::NeedsInput => {}
             }
             let input = ready!(self.poll_raw(cx))?;
@@ -91,9 +90,9 @@ impl AnswerBody {
     }
 
     fn poll_raw(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {
-        let bytes = ready!(self.connection.poll_body(cx)).map_err(ReadError::Cut)?;
+        let bytes = ready!(self.raw.poll_bytes(cx)).map_err(ReadError::Cut)?;
         // In this order, a pause between the two clocks cannot date bytes before they came.
-        let (age, now) = (self.connection.age_of_input(), Instant::now());
+        let (age, now) = (self.raw.age_of_input(), clock::now());
         self.arrived = now - age.min(now - self.arrived);
         Poll::Ready(Ok(bytes))
     }

@@ -1,5 +1,6 @@
 //! Reads a socket along with the kernel's record of when its bytes came.
 
+use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::task::{Context, Poll, ready};
@@ -8,6 +9,12 @@ use std::time::{Duration, SystemTime};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt};
 use tokio::io::{Interest, ReadBuf};
 use tokio::net::TcpStream;
+
+thread_local! {
+    /// What the kernel reads into. hyper's own buffer would have to be zeroed before every read, which for a
+    /// small event costs more than the copy.
+    static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; 32 * 1024].into());
+}
 
 /// Room for one stamp, aligned as the kernel's headers are.
 #[repr(align(8))]
@@ -27,20 +34,17 @@ pub(super) fn poll_read(
         ready!(stream.poll_read_ready(cx))?;
         let mut received = None;
         let tried = stream.try_io(Interest::READABLE, || {
-            let room = buffer.initialize_unfilled();
-            let (length, _) = *received.insert(receive(stream, room)?);
-            // A short read has emptied the socket. Saying so spares the call that would find that out.
-            if (1..room.len()).contains(&length) {
-                Err(ErrorKind::WouldBlock.into())
-            } else {
-                Ok(())
-            }
+            SCRATCH.with_borrow_mut(|scratch| {
+                let room = scratch.len().min(buffer.remaining());
+                let (length, arrival) = receive(stream, &mut scratch[..room])?;
+                buffer.put_slice(&scratch[..length]);
+                received = Some(arrival);
+                // A short read has emptied the socket. Saying so spares the call that would find that out.
+                if (1..room).contains(&length) { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
+            })
         });
         match (received, tried) {
-            (Some((length, arrival)), _) => {
-                buffer.advance(length);
-                return Poll::Ready(Ok(arrival));
-            }
+            (Some(arrival), _) => return Poll::Ready(Ok(arrival)),
             (None, Err(error)) if error.kind() != ErrorKind::WouldBlock => {
                 return Poll::Ready(Err(error));
             }
