@@ -1,11 +1,23 @@
-//! The monotonic clock of the request path. It is Tokio's, so that a test can pause it.
+//! The clocks of the request path. The monotonic one is Tokio's, so that a test can pause it.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
+
+use tacho_core::meter::time::Timestamp;
 
 pub fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
+pub fn unix_seconds() -> i64 {
+    Timestamp::from(SystemTime::now()).unix_us() / 1_000_000
+}
+
 pub fn since(earlier: Instant) -> Duration {
     now().saturating_duration_since(earlier)
+}
+
+pub async fn until(is_so: impl Fn() -> bool) {
+    while !is_so() {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
 }

@@ -1,5 +1,6 @@
 //! The meter's error, against the times at which the client and the engine really wrote.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -10,7 +11,7 @@ use crate::load::Load;
 use crate::mixture;
 use crate::script::Script;
 use crate::stage::Stage;
-use crate::tacho::Tacho;
+use crate::tacho::{Tacho, name_of};
 use crate::wire::{self, Client};
 
 const PROBE: Script = Script { tokens: 32, first_ms: 40, gap_ms: 10, ..Script::QUICK };
@@ -40,41 +41,21 @@ struct Probed {
     itl_ms: f64,
 }
 
-pub async fn run(Options { probes, requests }: Options, stage: &Stage) -> anyhow::Result<()> {
+pub async fn run(
+    Options { probes, requests }: Options,
+    baselines: &[PathBuf],
+    stage: &Stage,
+) -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     let tacho = Tacho::metering(stage, &folder.path().join("times"), "")?;
-    print_heading([
-        "Error",
-        "TTFT median, ms",
-        "TTFT p99, ms",
-        "Mean ITL median, %",
-        "Mean ITL p99, %",
-        "Mean ITL worst, %",
-    ]);
-    for (company, crowd) in [("idle", Load { clients: 0, ..CROWD }), ("beside 500 streams", CROWD)]
-    {
-        let each = probes.div_ceil(PROBES_AT_ONCE);
-        let length = PROBE.length() * each + Duration::from_secs(1);
-        for (path, stream) in [("Streaming", true), ("Blocking", false)] {
-            let probing =
-                (0..PROBES_AT_ONCE).map(|number| probe(stage, &tacho, number + 1, stream, each));
-            let crowding = crowd.run(tacho.proxy.address, &tacho.proxy.key, length);
-            let (probed, _) = try_join(try_join_all(probing), crowding).await?;
-            let (mut ttft, mut itl) = (Vec::new(), Vec::new());
-            for Probed { id, ttft_ms, itl_ms } in probed.into_iter().flatten() {
-                let latency = tacho.admin.get(&format!("requests/{id}"))?["latency"].take();
-                ttft.push((latency["ttft_ms"].as_f64().context("no TTFT")? - ttft_ms).abs());
-                let mean = latency["itl_ms"]["mean"].as_f64().context("no ITL")?;
-                itl.push((mean / itl_ms - 1.0).abs() * 100.0);
-            }
-            let (usual, tail) = (median(ttft.clone()), percentile(ttft, 99));
-            let (usual_itl, tail_itl) = (median(itl.clone()), percentile(itl.clone(), 99));
-            let worst = percentile(itl, 100);
-            println!(
-                "| {path}, {company} | {usual:.2} | {tail:.2} | {usual_itl:.2} | {tail_itl:.2} | {worst:.2} |"
-            );
-        }
+    for (number, program) in baselines.iter().enumerate() {
+        println!("{}:\n", name_of(program));
+        let baseline =
+            Tacho::metering_program(program, stage, &folder.path().join(number.to_string()), "")?;
+        print_errors(stage, &baseline, probes).await?;
+        println!();
     }
+    print_errors(stage, &tacho, probes).await?;
     let tacho = Tacho::metering(stage, &folder.path().join("counts"), "")?;
     let truth =
         mixture::play(&stage.engine, (tacho.proxy.address, &tacho.proxy.key), requests, None)
@@ -106,4 +87,40 @@ async fn probe(
         });
     }
     Ok(probed)
+}
+
+async fn print_errors(stage: &Stage, tacho: &Tacho, probes: u32) -> anyhow::Result<()> {
+    print_heading([
+        "Error",
+        "TTFT median, ms",
+        "TTFT p99, ms",
+        "Mean ITL median, %",
+        "Mean ITL p99, %",
+        "Mean ITL worst, %",
+    ]);
+    for (company, crowd) in [("idle", Load { clients: 0, ..CROWD }), ("beside 500 streams", CROWD)]
+    {
+        let each = probes.div_ceil(PROBES_AT_ONCE);
+        let length = PROBE.length() * each + Duration::from_secs(1);
+        for (path, stream) in [("Streaming", true), ("Blocking", false)] {
+            let probing =
+                (0..PROBES_AT_ONCE).map(|number| probe(stage, tacho, number + 1, stream, each));
+            let crowding = crowd.run(tacho.proxy.address, &tacho.proxy.key, length);
+            let (probed, _) = try_join(try_join_all(probing), crowding).await?;
+            let (mut ttft, mut itl) = (Vec::new(), Vec::new());
+            for Probed { id, ttft_ms, itl_ms } in probed.into_iter().flatten() {
+                let latency = tacho.admin.get(&format!("requests/{id}"))?["latency"].take();
+                ttft.push((latency["ttft_ms"].as_f64().context("no TTFT")? - ttft_ms).abs());
+                let mean = latency["itl_ms"]["mean"].as_f64().context("no ITL")?;
+                itl.push((mean / itl_ms - 1.0).abs() * 100.0);
+            }
+            let (usual, tail) = (median(ttft.clone()), percentile(ttft, 99));
+            let (usual_itl, tail_itl) = (median(itl.clone()), percentile(itl.clone(), 99));
+            let worst = percentile(itl, 100);
+            println!(
+                "| {path}, {company} | {usual:.2} | {tail:.2} | {usual_itl:.2} | {tail_itl:.2} | {worst:.2} |"
+            );
+        }
+    }
+    Ok(())
 }

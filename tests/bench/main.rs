@@ -19,6 +19,7 @@ mod stage;
 mod tacho;
 mod wire;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
@@ -39,6 +40,9 @@ struct Options {
     /// The length of a turn
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..))]
     seconds: u8,
+    /// Another build of Tacho, whose overhead and exactness are measured in the same run. It may be repeated
+    #[arg(long = "baseline", value_name = "PROGRAM")]
+    baselines: Vec<PathBuf>,
     /// Cargo passes this
     #[arg(long, hide = true, global = true)]
     bench: bool,
@@ -66,16 +70,18 @@ enum Other {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let Options { overhead, threads, rounds, seconds, other, .. } = Options::parse();
+    let Options { overhead, threads, rounds, seconds, baselines, other, .. } = Options::parse();
     process::allow_many_open_files()?;
     let turn = Duration::from_secs(seconds.into());
     let stage = Stage::new(Engine::start().await?, threads, rounds, turn);
     match other {
-        None => overhead::beside_peers(overhead, &stage.pinned()?).await,
+        None => overhead::beside_peers(overhead, &baselines, &stage.pinned()?).await,
         Some(Other::Features) => overhead::of_features(&stage.pinned()?).await,
         Some(Other::Scale(options)) => scale::run(options, &stage.pinned()?).await,
         Some(Other::Soak(options)) => soak::run(options, &stage).await,
-        Some(Other::Exactness(options)) => exactness::run(options, &stage.pinned()?).await,
+        Some(Other::Exactness(options)) => {
+            exactness::run(options, &baselines, &stage.pinned()?).await
+        }
         Some(Other::Ledger(sizes)) => ledger::run(sizes, stage.into()).await,
         Some(Other::Engine(files)) => inference::run(files, &stage),
         Some(Other::Cluster(stores)) => cluster::run(&stores, &stage).await,

@@ -10,7 +10,7 @@ use crate::load::{Cost, Load, Proxy, round_trips};
 use crate::peers::Peer;
 use crate::script::Script;
 use crate::stage::Stage;
-use crate::tacho::Tacho;
+use crate::tacho::{Tacho, name_of};
 
 #[derive(clap::Args)]
 #[group(id = "overhead")]
@@ -37,7 +37,11 @@ const CASES: [(&str, Load, Unit); 5] = [
 
 const LATENCY: &str = "Added latency, one connection";
 
-pub async fn beside_peers(options: Options, stage: &Stage) -> anyhow::Result<()> {
+pub async fn beside_peers(
+    options: Options,
+    baselines: &[PathBuf],
+    stage: &Stage,
+) -> anyhow::Result<()> {
     let Options { filter, peers, chart } = options;
     let is_wanted = |name: &str| {
         name.to_lowercase().contains(&filter.clone().unwrap_or_default().to_lowercase())
@@ -47,12 +51,21 @@ pub async fn beside_peers(options: Options, stage: &Stage) -> anyhow::Result<()>
     for peer in &peers {
         proxies.push(peer.start(stage, folder.path()).await?);
     }
+    for (number, program) in baselines.iter().enumerate() {
+        proxies.push(
+            Tacho::metering_program(program, stage, &folder.path().join(number.to_string()), "")?
+                .proxy,
+        );
+    }
+    let own = proxies.len();
     let Tacho { proxy, admin } = Tacho::metering(stage, folder.path(), "")?;
     proxies.push(proxy);
-    let names = Vec::from_iter(peers.iter().map(Peer::to_string).chain(["Tacho".into()]));
+    let others =
+        peers.iter().map(Peer::to_string).chain(baselines.iter().map(|program| name_of(program)));
+    let names = Vec::from_iter(others.chain(["Tacho".into()]));
     let print_row = |name: &str, figures: &[f64]| {
         let cells = String::from_iter(figures.iter().map(|it| format!(" {it:.1} |")));
-        println!("| {name} |{cells} {:.2} |", figures[peers.len()] / figures[0]);
+        println!("| {name} |{cells} {:.2} |", figures[own] / figures[0]);
     };
     print_heading([&["µs".into()], &names[..], &[format!("Tacho / {}", names[0])]].concat());
 
@@ -65,7 +78,7 @@ pub async fn beside_peers(options: Options, stage: &Stage) -> anyhow::Result<()>
                 let cost =
                     peer.map_or(load, |it| it.bearable(load)).cost(proxy, stage.turn).await?;
                 figures[position].push(unit(&cost));
-                served += if peer.is_none() { cost.tally.requests } else { 0 };
+                served += if position == own { cost.tally.requests } else { 0 };
             }
         }
         let figures = Vec::from_iter(figures.into_iter().map(median));

@@ -31,13 +31,26 @@ pub struct Admin {
 }
 
 /// The one that Cargo has built, unless `TACHO_BIN` names another.
-fn program() -> PathBuf {
+pub fn program() -> PathBuf {
     std::env::var_os("TACHO_BIN").unwrap_or(env!("CARGO_BIN_EXE_tacho").into()).into()
+}
+
+pub fn name_of(program: &Path) -> String {
+    program.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 impl Tacho {
     /// With its key check, prices, ledger, metrics and request log on, as it ships. `tables` are added to its file.
     pub fn start(stage: &Stage, folder: &Path, tables: &str) -> anyhow::Result<Tacho> {
+        Tacho::start_program(&program(), stage, folder, tables)
+    }
+
+    fn start_program(
+        program: &Path,
+        stage: &Stage,
+        folder: &Path,
+        tables: &str,
+    ) -> anyhow::Result<Tacho> {
         let (threads, engine) = (stage.threads, stage.engine.address);
         let mut config = format!(
             "listen = \"127.0.0.1:0\"\nadmin.listen = \"127.0.0.1:0\"\ndata_dir = \"data\"\nthreads = {threads}\n{tables}\n"
@@ -52,7 +65,7 @@ impl Tacho {
         fs::create_dir_all(folder)?;
         let (file, log) = (folder.join("tacho.toml"), folder.join("tacho.log"));
         fs::write(&file, config)?;
-        let mut command = Command::new(program());
+        let mut command = Command::new(program);
         command.args(["serve", "--config"]).arg(file);
         let mut process =
             stage.spawn(command.stdout(Stdio::piped()).stderr(File::create(&log)?))?;
@@ -69,7 +82,16 @@ impl Tacho {
 
     /// The same, with a budget on its key's tenant.
     pub fn metering(stage: &Stage, folder: &Path, tables: &str) -> anyhow::Result<Tacho> {
-        let tacho = Tacho::start(stage, folder, tables)?;
+        Tacho::metering_program(&program(), stage, folder, tables)
+    }
+
+    pub fn metering_program(
+        program: &Path,
+        stage: &Stage,
+        folder: &Path,
+        tables: &str,
+    ) -> anyhow::Result<Tacho> {
+        let tacho = Tacho::start_program(program, stage, folder, tables)?;
         let budgets = json!([{"tokens": 1_000_000_000_000_000_u64, "per": "total"}]);
         tacho.admin.call("PATCH", "tenants/default", json!({"limits": {"budgets": budgets}}))?;
         Ok(tacho)

@@ -25,6 +25,7 @@ mod framing;
 mod hidden_usage;
 #[cfg(target_os = "linux")]
 mod limits;
+mod log_levels;
 mod management;
 mod observe;
 mod observe_layouts;

@@ -95,7 +95,11 @@ fn a_request_is_a_span_under_its_caller_s_with_one_for_each_attempt() {
         );
     }
     assert!(failed.end_time_unix_nano < last.start_time_unix_nano);
-    assert_eq!((failed.status.unwrap().code, last.status, server.status), (2, None, None));
+    let statuses = [&failed, &last, &server].map(|span| span.status.clone().unwrap_or_default());
+    assert_eq!(
+        (statuses[0].code, &statuses[1], &statuses[2]),
+        (2, &Default::default(), &Default::default())
+    );
     let speed = json!({"tacho.tenant": "default", "tacho.method": "usage_wall", "tacho.ttft_ms": receipt["latency"]["ttft_ms"], "tacho.itl_ms": receipt["latency"]["itl_ms"]["mean"]});
     assert_has(
         &object(&server.attributes),

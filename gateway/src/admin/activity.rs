@@ -15,7 +15,7 @@ use super::error::AdminError;
 use super::extract::{Operator, Path, Query};
 use super::paging::{Latest, Limit, List, Number};
 use super::reply::{Answer, NoContent};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 use crate::telemetry::Refused;
 
 #[derive(Deserialize, JsonSchema)]

@@ -19,7 +19,7 @@ use super::fields::{Name, Time};
 use super::paging::{Latest, List};
 use super::patch::Given;
 use super::reply::{Answer, Created, to_the_end};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 /// How far the caller's clock may be ahead of this one.
 const CLOCK_SLACK: Duration = Duration::from_secs(60);
@@ -52,7 +52,7 @@ pub(super) async fn create(
 ) -> Result<Created<Adjustment>, AdminError> {
     let correction = fields.into_correction(&gateway)?;
     let shared = gateway.clone();
-    let count = move |correction: &Correction| shared.quotas.adjust(correction);
+    let count = move |correction: &Correction| shared.limiter.adjust(correction);
     to_the_end(async move {
         let adjustment = gateway.store.ledger.adjust(actor, correction, count).await?;
         let Correction { tenant, key_id, .. } = &adjustment.correction;

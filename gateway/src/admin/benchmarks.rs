@@ -20,7 +20,7 @@ use super::fields::Name;
 use super::openapi::{Describe, Operation};
 use super::paging::{Limit, List, Number};
 use super::reply::{Answer, Created};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 use crate::upstream::{Measured, Model, Workload};
 
 const WORKLOAD: Workload = Workload { prompt_words: 32, max_tokens: Workload::USUAL_TOKENS };

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tacho_store::{Replica, StoreError};
 
 use super::reply::Answer;
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 /// On a single node all is null or empty.
 #[derive(Default, Serialize, JsonSchema)]

@@ -7,7 +7,7 @@ use tacho_store::ledger::AdjustmentError;
 use tacho_store::ledger::usage::ReportError;
 use tacho_store::{DirectoryError, StoreError};
 
-use crate::proxy::response;
+use crate::response;
 
 /// An [`ApiError`] that a handler can return to axum.
 pub(super) struct AdminError(pub ApiError);

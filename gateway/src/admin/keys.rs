@@ -21,7 +21,7 @@ use super::fields::{Models, Name, Notes, Sha256, Time};
 use super::paging::{Limit, List, bad_cursor};
 use super::patch::{Given, narrowed};
 use super::reply::{Answer, Created, to_the_end};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 const MAX_OVERLAP_SECONDS: i64 = 366 * 24 * 3600;
 
@@ -101,7 +101,7 @@ pub(super) async fn create(
         created => created?,
     };
     if key.details.settings.limits.has_budgets() {
-        gateway.quotas.review(&key.details.tenant, Some(key.details.id.clone()));
+        gateway.limiter.review(&key.details.tenant, Some(key.details.id.clone()));
     }
     Ok(Created(key))
 }
@@ -129,7 +129,7 @@ pub(super) async fn quota(
     let Key { tenant, .. } = live_key(&gateway, id.clone()).await?;
     let holder =
         gateway.store.directory.holder(&tenant, Some(&id)).ok_or(DirectoryError::NoSuchTenant)?;
-    Ok(Json(gateway.quota_status(&holder).await?))
+    Ok(Json(gateway.limiter.quota_status(&holder).await?))
 }
 
 pub(super) async fn update(

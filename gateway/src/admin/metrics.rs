@@ -12,7 +12,7 @@ use http::HeaderMap;
 use http::header::{ACCEPT, CONTENT_TYPE};
 
 use super::openapi::{Describe, Operation};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 use crate::telemetry::{ReplicaFigures, Snapshot, classic};
 
 const BUDGETS_AT_ONCE: usize = 32;
@@ -31,7 +31,8 @@ pub(super) async fn exposition(
     let began = Instant::now();
     // The other metrics matter most when a store fails, so they do not wait for long.
     for some in holders.chunks(BUDGETS_AT_ONCE).take_while(|_| began.elapsed() < BUDGETS_TIMEOUT) {
-        let quota_statuses = join_all(some.iter().map(|holder| gateway.quota_status(holder))).await;
+        let quota_statuses =
+            join_all(some.iter().map(|holder| gateway.limiter.quota_status(holder))).await;
         let named = some.iter().map(|holder| holder.tenant.name.clone()).zip(quota_statuses);
         budgets.extend(named.filter_map(|(name, quota_status)| Some((name, quota_status.ok()?))));
     }
@@ -59,7 +60,7 @@ async fn replica_figures(gateway: &Gateway) -> Option<ReplicaFigures> {
         is_postgres_up: gateway.store.is_reachable(),
         is_valkey_up: cluster.outage().is_none(),
         waiting: gateway.store.ledger.waiting().await.ok(),
-        local_admissions: gateway.quotas.local_admissions.load(Ordering::Relaxed),
+        local_admissions: gateway.limiter.local_admissions.load(Ordering::Relaxed),
         budget_reloads: cluster.counters.reloads.load(Ordering::Relaxed),
     })
 }

@@ -36,7 +36,8 @@ use tacho_core::api::headers::bearer_token;
 use tacho_store::AdminTokens;
 
 use self::error::AdminError;
-use crate::proxy::{Gateway, response};
+use crate::app::Gateway;
+use crate::response;
 
 /// Names who makes a change, for the audit trail.
 pub const ACTOR_HEADER: &str = "x-tacho-actor";

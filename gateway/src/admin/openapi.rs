@@ -15,7 +15,7 @@ use tacho_core::api::error::Envelope;
 use super::error::AdminError;
 use super::extract::{Input, Operator, Path, Query};
 use super::reply::{Created, NoContent};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 #[derive(Default)]
 pub(super) struct Api {

@@ -19,7 +19,7 @@ use tacho_store::ledger::Filter;
 use super::extract::Query;
 use super::fields::Time;
 use super::reply::Answer;
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const STEPS: i64 = 60;

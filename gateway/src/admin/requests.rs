@@ -17,7 +17,7 @@ use super::extract::{Path, Query};
 use super::fields::Time;
 use super::paging::{Limit, List, Number};
 use super::reply::Answer;
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

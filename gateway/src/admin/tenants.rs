@@ -21,7 +21,7 @@ use super::fields::{Models, Name, Notes};
 use super::paging::{ByName, List, hex};
 use super::patch::{Given, narrowed};
 use super::reply::{Answer, Created, NoContent, to_the_end};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -68,7 +68,7 @@ pub(super) async fn create(
     fields.apply(&mut settings);
     let tenant = gateway.store.directory.create_tenant(actor, name, settings).await?;
     if tenant.settings.limits.has_budgets() {
-        gateway.quotas.review(&tenant.name, None);
+        gateway.limiter.review(&tenant.name, None);
     }
     Ok(Created(tenant))
 }
@@ -87,7 +87,7 @@ pub(super) async fn quota(
     Path(name): Path,
 ) -> Answer<QuotaStatus> {
     let holder = gateway.store.directory.holder(&name, None).ok_or(DirectoryError::NoSuchTenant)?;
-    Ok(Json(gateway.quota_status(&holder).await?))
+    Ok(Json(gateway.limiter.quota_status(&holder).await?))
 }
 
 pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(name): Path) -> Answer<Tenant> {

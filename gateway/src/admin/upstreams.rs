@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::extract::{Operator, Path, Query};
 use super::paging::{ByName, List, hex};
 use super::reply::{Answer, to_the_end};
-use crate::proxy::{Gateway, Load, Reload, shutting_down};
+use crate::app::{Gateway, Load, Reload, shutting_down};
 use crate::upstream::{self, Catalog, EngineTelemetry, LastError};
 
 #[derive(Serialize, JsonSchema)]

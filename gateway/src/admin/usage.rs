@@ -22,7 +22,7 @@ use super::extract::Query;
 use super::fields::Time;
 use super::openapi::{Describe, Operation};
 use super::paging::{Limit, Number, bad_cursor, hex, hex_decoded};
-use crate::proxy::Gateway;
+use crate::app::Gateway;
 
 /// Each page is added up afresh, so pages are longer than those of a list.
 const DEFAULT_ROWS: u32 = 1_000;

@@ -15,10 +15,11 @@ use tokio::sync::mpsc;
 use super::banner::Banner;
 use super::source::{Source, environment};
 use super::{off_the_runtime, place};
+use crate::app::handover::{Predecessor, upgrade_on};
+use crate::app::{Gateway, Setup};
 use crate::cluster::Cluster;
 use crate::config::{Config, listen_address};
-use crate::proxy::{Gateway, Setup};
-use crate::server::{Certificates, Listeners, Parts, Predecessor, Server, upgrade_on};
+use crate::server::{Certificates, Listeners, Parts, Server};
 use crate::telemetry::{self, Telemetry};
 use crate::upstream::Catalog;
 

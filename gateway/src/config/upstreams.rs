@@ -7,8 +7,8 @@ use std::time::Duration;
 use http::HeaderName;
 use serde::Deserialize;
 use tacho_core::api::dialect::{self, Dialect};
+use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::extras::Extra;
-use tacho_core::api::route::Protocol;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use tacho_core::api::dialect::{self, ANTHROPIC, COMPATIBLE};
+use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::fault::Fault;
 use tacho_core::api::gatherer::Gatherer;
 use tacho_core::api::injected_filter::InjectedFieldFilter;
 use tacho_core::api::plan::InjectedFields;
 use tacho_core::api::reader::Reader;
 use tacho_core::api::request::Request;
-use tacho_core::api::route::{Protocol, Route};
 use tacho_core::api::translate::{self, Counts, Destination, Translation};
 use tacho_core::meter::{Clock, Expected, Meter};
 
@@ -108,7 +108,7 @@ pub(super) fn translation(input: &[u8]) {
         });
     }
     assert_events(&out);
-    match translation.map(|it| {
+    match translation.map(|mut it| {
         it.finish(Counts { input: 9, cached: Some(3), output: 2, ..Counts::default() }, 1)
     }) {
         Some(Ok(last)) if is_streamed => assert_events(&last),

@@ -3,10 +3,10 @@
 use bytes::Bytes;
 use serde::de::IgnoredAny;
 use tacho_core::api::dialect::{self, Dialect};
+use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::Code;
-use tacho_core::api::plan::{CapTerms, Plan, RewriteOptions, Target};
+use tacho_core::api::plan::{CapTerms, Plan, RewriteOptions, RewriteTarget};
 use tacho_core::api::request::Request;
-use tacho_core::api::route::{Protocol, Route};
 use tacho_core::api::translate::{self, Destination};
 use tacho_core::wire::json::Value;
 
@@ -33,7 +33,7 @@ const OURS: [&str; 11] = [
 
 pub(super) fn inspection(input: &[u8]) {
     let (mut choices, body) = Choices::take(input);
-    match Request::inspect(choices.one_of(&Route::ALL), Bytes::copy_from_slice(body), DEPTH) {
+    match Request::inspect(choices.one_of(Route::ALL), Bytes::copy_from_slice(body), DEPTH) {
         Ok(request) => {
             assert!(is_json(body), "it took what is not JSON");
             request.outline.prefix_hashes(
@@ -80,8 +80,11 @@ fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut cho
     let rewrite_options =
         RewriteOptions { stream_blocking, include_usage, running_counts, forbid_storing };
     let cap = CapTerms { held: has_budget.then_some(CAP), is_translated, ..CapTerms::default() };
-    let target =
-        Target { cap, cache_owner: Some("tenant"), ..Target::new(MODEL, dialect, rewrite_options) };
+    let target = RewriteTarget {
+        cap,
+        cache_owner: Some("tenant"),
+        ..RewriteTarget::new(MODEL, dialect, rewrite_options)
+    };
     let Ok(plan) = Plan::new(request, &target) else { return };
     let body = plan.body.concat();
     assert!(is_json(&body), "{}", String::from_utf8_lossy(&body));

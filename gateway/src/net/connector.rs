@@ -37,7 +37,7 @@ enum Kind {
         /// An error here fails only the connections that would have used the proxy.
         proxy: Result<Option<Box<(Proxy, Host)>>, String>,
     },
-    InMemory(Box<dyn Fn() -> DuplexStream + Send + Sync>),
+    InMemory(Box<dyn Fn() -> io::Result<DuplexStream> + Send + Sync>),
 }
 
 /// A server or a proxy.
@@ -78,7 +78,7 @@ impl Connector {
     /// For a server in this process. `accept` starts serving a pipe, and returns the client's end.
     pub fn in_memory(
         origin: Uri,
-        accept: impl Fn() -> DuplexStream + Send + Sync + 'static,
+        accept: impl Fn() -> io::Result<DuplexStream> + Send + Sync + 'static,
     ) -> Connector {
         Connector { origin, kind: Kind::InMemory(Box::new(accept)) }
     }
@@ -87,7 +87,7 @@ impl Connector {
     pub async fn open(&self, may_use_proxy: bool) -> io::Result<Opened> {
         let (server, proxy) = match &self.kind {
             Kind::Network { server, proxy } => (server, proxy),
-            Kind::InMemory(accept) => return Ok(Opened::plain(Box::new(accept()))),
+            Kind::InMemory(accept) => return Ok(Opened::plain(Box::new(accept()?))),
         };
         let socket = match proxy {
             Err(problem) if may_use_proxy => return Err(io::Error::other(problem.clone())),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 
-use super::link::BodyReceiver;
+use super::channel::BodyReceiver;
 
 pub struct Body(Source);
 
@@ -35,12 +35,8 @@ impl Body {
         Body(Source::Stream(receiver))
     }
 
-    pub(super) fn relayed(body: Incoming) -> Body {
+    pub fn relayed(body: Incoming) -> Body {
         Body(Source::Relayed(body))
-    }
-
-    pub(super) fn is_relayed(&self) -> bool {
-        matches!(self.0, Source::Relayed(_))
     }
 }
 

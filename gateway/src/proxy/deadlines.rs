@@ -11,22 +11,24 @@ use tokio::task::coop::has_budget_remaining;
 use tokio::time::Sleep;
 
 use super::downstream::Downstream;
-use super::gateway::shutting_down;
+use crate::app::shutting_down;
+use crate::clock;
 use crate::upstream::{Slot, Upstream};
 
 const NEVER: Duration = Duration::from_secs(3 * 366 * 24 * 3600);
 
-/// How long a client that reads nothing may keep a place that others are waiting for.
-const STALL_WHILE_WANTED: Duration = Duration::from_secs(5);
+/// How long a client that reads nothing may keep a slot that others are waiting for.
+const MAX_STALL_WHILE_OTHERS_WAIT: Duration = Duration::from_secs(5);
 
 /// How long a reply is read on after its client has left, in the hope of its usage.
 const READ_ON_FOR_USAGE: Duration = Duration::from_secs(2);
 
 pub(super) struct Deadlines {
-    pub upstream: Arc<Upstream>,
-    /// It is moved only when it fires or must fire sooner, so an event costs no timer work.
+    /// The upstream of the latest attempt, whose time-outs apply.
+    upstream: Arc<Upstream>,
+    /// The timer is moved only when it fires or must fire sooner, so an event costs no timer work.
     timer: Pin<Box<Sleep>>,
-    /// When it will wake the task. Until then it need not be touched, which would miss the cache.
+    /// When the timer will wake the task. Until then it is not touched, which saves a cache miss.
     wakes_at: Option<Instant>,
     started: Instant,
     phase: Phase,
@@ -35,7 +37,7 @@ pub(super) struct Deadlines {
     pub outlasts_client: bool,
     /// Whether only the final usage can tell what the reply has cost, so that it is worth a short wait.
     pub reads_on_for_usage: bool,
-    /// When that wait began.
+    /// When the client left, if the reply is being read on for its usage.
     client_left_at: Option<Instant>,
     /// Whether the model may be at work on reasoning that it does not send. That is timed like the wait for a
     /// first token, except that any byte shows the upstream to be alive.
@@ -44,8 +46,8 @@ pub(super) struct Deadlines {
 
 #[derive(Clone, Copy)]
 enum Phase {
-    /// For a place at an upstream, which has a time-out of its own.
-    InLine,
+    /// Between attempts. The wait for a slot has a time-out of its own.
+    Queued,
     BeforeOutput {
         since: Instant,
     },
@@ -74,7 +76,7 @@ impl Deadlines {
             wakes_at: None,
             upstream,
             started,
-            phase: Phase::InLine,
+            phase: Phase::Queued,
             keep_alive: keep_alive.map(|interval| KeepAlive { due: started + interval, interval }),
             outlasts_client: false,
             reads_on_for_usage: false,
@@ -83,13 +85,14 @@ impl Deadlines {
         }
     }
 
-    pub fn turn_to(&mut self, upstream: Arc<Upstream>, now: Instant) {
-        (self.upstream, self.phase) = (upstream, Phase::BeforeOutput { since: now });
+    pub fn begin_attempt(&mut self, upstream: Arc<Upstream>, now: Instant) {
+        self.upstream = upstream;
+        self.phase = Phase::BeforeOutput { since: now };
     }
 
-    /// After an attempt that failed.
-    pub fn wait_in_line(&mut self) {
-        self.phase = Phase::InLine;
+    /// Stops the time-outs of an attempt that has failed.
+    pub fn end_attempt(&mut self) {
+        self.phase = Phase::Queued;
         self.outlasts_client = false;
         self.reads_on_for_usage = false;
         self.may_be_reasoning = false;
@@ -103,7 +106,7 @@ impl Deadlines {
     /// From here the idle time-out applies, in place of the one for the first token.
     pub fn output_began(&mut self) {
         if !self.is_flowing() {
-            self.phase = Phase::Flowing { last_byte_at: Instant::now() };
+            self.phase = Phase::Flowing { last_byte_at: clock::now() };
         }
     }
 
@@ -134,7 +137,7 @@ impl Deadlines {
     }
 
     /// Runs `work`, unless something ends the request first.
-    pub fn over<T>(
+    pub fn run_within<T>(
         &mut self,
         downstream: &mut Downstream,
         mut work: impl Future<Output = T> + Unpin,
@@ -161,7 +164,7 @@ impl Deadlines {
         });
         let mut waited = Duration::ZERO;
         loop {
-            let step = STALL_WHILE_WANTED.min(max_wait - waited);
+            let step = MAX_STALL_WHILE_OTHERS_WAIT.min(max_wait - waited);
             if let Ok(result) = tokio::time::timeout(step, &mut room).await {
                 break result?;
             }
@@ -172,7 +175,7 @@ impl Deadlines {
             }
         }
         if let Phase::Flowing { last_byte_at } = &mut self.phase {
-            *last_byte_at = Instant::now();
+            *last_byte_at = clock::now();
         }
         Ok(())
     }
@@ -204,7 +207,7 @@ impl Deadlines {
                 .keep_alive
                 .filter(|_| !self.is_flowing())
                 .map_or(deadline, |keep_alive| keep_alive.due.min(deadline));
-            if self.wakes_at.is_some_and(|at| at <= due && Instant::now() < at) {
+            if self.wakes_at.is_some_and(|at| at <= due && clock::now() < at) {
                 return Poll::Pending;
             }
             if self.timer.is_elapsed() || self.timer.deadline() > due.into() {
@@ -213,9 +216,9 @@ impl Deadlines {
             // A task that has used up its turn is polled again, and the timer is not set until then.
             self.wakes_at = has_budget_remaining().then(|| self.timer.deadline().into());
             let has_fired = self.timer.as_mut().poll(cx).is_ready();
-            // One that uses up every turn, on bytes that decode to nothing, would never see it fire.
+            // A task that uses up every turn, on bytes that decode to nothing, would never see it fire.
             if (has_fired || self.wakes_at.is_none())
-                && let Err(error) = self.act_on_deadlines(downstream, Instant::now())
+                && let Err(error) = self.act_on_deadlines(downstream, clock::now())
             {
                 return Poll::Ready(error);
             } else if !has_fired {
@@ -231,7 +234,7 @@ impl Deadlines {
     fn deadline(&self) -> (Instant, Code, Duration) {
         let timeouts = &self.upstream.config.timeouts;
         let of_phase = match self.phase {
-            Phase::InLine => (self.started + NEVER, Code::TotalTimeout, NEVER),
+            Phase::Queued => (self.started + NEVER, Code::TotalTimeout, NEVER),
             Phase::BeforeOutput { since } => {
                 (since + timeouts.first_token, Code::FirstTokenTimeout, timeouts.first_token)
             }

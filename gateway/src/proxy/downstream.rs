@@ -5,22 +5,22 @@ use std::task::Context;
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::responses::ResponseProgress;
-use tacho_core::api::route::Protocol;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::wire::buffer_pool;
 
-use super::Body;
-use super::link::{BodyReceiver, BodySender, Head};
-use super::proxy_error::ProxyError;
-use super::response::{self, Response};
+use super::channel::{BodyReceiver, BodySender, Head};
+use super::error::ProxyError;
+use super::{Body, Response};
+use crate::response;
 
 const KEEP_ALIVE_COMMENT: &[u8] = b": keep-alive\n\n";
 const PING: &[u8] = b"event: ping\ndata: {\"type\":\"ping\"}\n\n";
 
-/// An upstream that sends this much before any output gets no more benefit of the doubt.
+/// Events before the first output are held back, so that a failure can still change the status. Beyond this they are sent.
 const MAX_HELD_BYTES: usize = 256 * 1024;
 
 pub(super) struct Downstream {
@@ -42,7 +42,7 @@ pub(super) struct Downstream {
 }
 
 /// Waits for the exchange to decide on a status.
-pub(super) async fn reply(receiver: BodyReceiver) -> Response {
+pub(super) async fn response(receiver: BodyReceiver) -> Response {
     match receiver.head().await {
         Some(Head::Whole(response)) => response.map(Body::from),
         Some(Head::Stream(headers)) => {
@@ -58,13 +58,12 @@ pub(super) async fn reply(receiver: BodyReceiver) -> Response {
 
 impl Downstream {
     pub fn new(sender: BodySender, id: RequestId, protocol: Protocol) -> Downstream {
-        let (headers, unsent) = Default::default();
         Downstream {
             sender,
             id,
             protocol,
-            headers,
-            unsent,
+            headers: HeaderMap::new(),
+            unsent: Vec::new(),
             progress: None,
             committed: false,
             flowing: false,
@@ -94,7 +93,7 @@ impl Downstream {
     }
 
     /// Whether the client has had the start of a reply, in a protocol that cannot start again.
-    pub fn is_past_return(&self) -> bool {
+    pub fn is_unrepeatable(&self) -> bool {
         self.flowing && self.protocol != Protocol::Chat
     }
 
@@ -116,7 +115,9 @@ impl Downstream {
 
     /// Forgets an attempt that failed before any output, and gives its headers.
     pub fn start_over(&mut self) -> HeaderMap {
-        (self.unsent, self.flowing, self.progress) = Default::default();
+        self.unsent = Vec::new();
+        self.flowing = false;
+        self.progress = None;
         std::mem::take(&mut self.headers)
     }
 
@@ -182,7 +183,7 @@ impl Downstream {
         // Without it, an nginx in front gathers events into blocks.
         headers
             .insert(HeaderName::from_static("x-accel-buffering"), HeaderValue::from_static("no"));
-        response::identify(&mut headers, self.id, self.protocol);
+        response::add_request_id(&mut headers, self.id, self.protocol);
         self.sender.send_head(Head::Stream(headers));
     }
 
@@ -198,7 +199,7 @@ impl Downstream {
     }
 
     fn send_whole(&mut self, mut response: http::Response<Bytes>) {
-        response::identify(response.headers_mut(), self.id, self.protocol);
+        response::add_request_id(response.headers_mut(), self.id, self.protocol);
         self.sender.send_head(Head::Whole(response));
         self.ended = true;
     }

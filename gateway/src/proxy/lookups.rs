@@ -3,13 +3,15 @@
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
+use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::api::route::Protocol;
+use tacho_core::routing::RoutedModel;
 use tacho_store::Caller;
 
-use super::response::{self, Response};
-use super::{Body, Gateway, access};
+use super::{Body, Response};
+use crate::app::Gateway;
 use crate::upstream::Model;
+use crate::{auth, response};
 
 pub(super) enum Lookup {
     Models,
@@ -48,7 +50,7 @@ impl Lookup {
                 let models = setup.catalog.models();
                 let views: Vec<_> = models
                     .iter()
-                    .filter(|model| access::open_targets(caller, model).is_ok())
+                    .filter(|model| auth::allowed_targets(caller, model).is_ok())
                     .map(|model| view(gateway, model, protocol))
                     .collect();
                 let [first, last] = [views.first(), views.last()].map(|it| it.map(|it| &it["id"]));
@@ -62,12 +64,14 @@ impl Lookup {
             }
             Lookup::Model(name) => response::json(
                 StatusCode::OK,
-                &view(gateway, &*access::model(&setup.catalog, caller, &name).await?, protocol),
+                &view(gateway, &*auth::find_model(&setup.catalog, caller, &name).await?, protocol),
             ),
             Lookup::Quota => {
                 let [tenant, key] = &caller.holders();
-                let (tenant, key) =
-                    (gateway.quota_status(tenant).await?, gateway.quota_status(key).await?);
+                let (tenant, key) = (
+                    gateway.limiter.quota_status(tenant).await?,
+                    gateway.limiter.quota_status(key).await?,
+                );
                 response::json(StatusCode::OK, &json!({"tenant": tenant, "key": key}))
             }
             Lookup::Receipt(id) => {
@@ -95,6 +99,8 @@ fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
     }
     let created = created.unix_us() / 1_000_000;
     let mut view = json!({"id": name, "object": "model", "created": created, "owned_by": "tacho"});
-    context.into_iter().for_each(|tokens| view["context_window"] = tokens.into());
+    if let Some(tokens) = context {
+        view["context_window"] = tokens.into();
+    }
     view
 }

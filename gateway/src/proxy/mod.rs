@@ -1,208 +1,137 @@
-//! The story of a request: authenticate, inspect, admit, route, relay, settle.
+//! One request, from its key to its receipt. [`forward`] is the whole path.
 
-mod access;
-mod admission;
-mod affinity;
+mod admit;
+mod attempt;
 mod attribution;
 mod body;
-mod body_reader;
-mod counting;
+mod channel;
+mod client_request;
+mod count_tokens;
 mod deadlines;
 mod downstream;
+mod error;
 mod exchange;
-mod following;
-mod gateway;
+mod failover;
 mod guard;
-mod handover;
-mod link;
+mod inspect;
 mod lookups;
-mod memory;
-mod peers;
-mod planning;
-mod proxy_error;
-mod quotas;
+mod quirks;
 mod relay;
-pub mod response;
-mod route_plan;
-pub mod warnings;
+mod route;
+mod settle;
+#[cfg(test)]
+mod tests;
+mod truncation;
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
-use bytes::Bytes;
-use futures_util::future::join;
 use http::Method;
-use http::request::Parts;
-use hyper::body::Incoming;
-use tacho_core::api::error::ApiError;
-use tacho_core::api::request::Request;
-use tacho_core::api::route::Route;
+use tacho_core::api::endpoint::{Billing, Route};
+use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::id::RequestId;
 use tacho_store::Caller;
 
-use self::admission::Admission;
-use self::attribution::Attribution;
+use self::admit::admit;
 pub use self::body::Body;
-pub use self::body_reader::Arrivals;
-use self::body_reader::{BodyReader, ReplayableRequest};
-use self::exchange::{Exchange, Opening};
-pub use self::gateway::{Gateway, Reload, Setup, shutting_down};
-pub use self::handover::Phase;
-pub use self::link::{Sent, Shortcut, WantsShortcut};
+pub use self::channel::{Sent, Shortcut, WantsShortcut};
+pub use self::client_request::{Arrivals, ClientRequest};
+use self::exchange::Exchange;
+use self::inspect::inspect;
 use self::lookups::Lookup;
-pub use self::peers::Load;
-use self::response::Response;
+use crate::app::Gateway;
 use crate::telemetry::Refusal;
+use crate::{auth, response};
 
-/// Answers one request to the proxy listener.
-pub async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> Response {
-    let (head, body) = request.into_parts();
-    let protocol = response::protocol_of(&head);
-    if let Some(successor) = gateway.handover.successor().await {
-        let relayed = Box::pin(successor.relay(head, crate::net::RequestBody::stream(body))).await;
-        return relayed
-            .unwrap_or_else(|error| response::error_in(protocol, &error, "").map(Body::from));
-    }
-    let mut body_reader = BodyReader::new(body, &head.headers);
-    if let Some(health) = gateway.health(&head.method, head.uri.path()) {
-        return health.map(Body::from);
-    }
-    let caller = match access::identify(&gateway, &head.headers) {
-        None => Box::pin(access::identify_if_new(&gateway, &head.headers)).await,
-        known => known,
-    };
-    let route = Route::from_path(head.uri.path());
-    let answer = if route == Some(Route::CountTokens) {
-        Box::pin(counting::answer(&gateway, caller.as_ref(), &head, &mut body_reader)).await
-    } else if let Some(route) = route {
-        forward(&gateway, route, caller.as_ref(), head, &mut body_reader).await
-    } else if let Some(lookup) = Lookup::from_path(head.uri.path()) {
-        let asked = async {
-            lookup
-                .answer(&gateway, access::permit(&head, &Method::GET, caller.as_ref())?, protocol)
-                .await
-        };
-        Box::pin(asked).await
-    } else {
-        Err(response::no_such_route(&head.method, head.uri.path()))
-    };
-    let mut response = answer.unwrap_or_else(|error| {
-        body_reader.discard_rest();
-        let id = RequestId::new(SystemTime::now().into(), rand::random());
-        gateway.telemetry.refuse(&Refusal {
-            id,
-            route: route.map(Route::path),
-            key: caller.as_ref().map(|caller| &*caller.key),
-            error: &error,
-        });
-        let mut response = response::error_in(protocol, &error, id.as_str()).map(Body::from);
-        response::identify(response.headers_mut(), id, protocol);
-        response
-    });
-    if let Some(caller) = caller.filter(|_| route.is_some() && !response.body().is_relayed()) {
-        gateway.quotas.add_rate_headers(&caller, response.headers_mut());
-    }
-    response
-}
+pub type Response = http::Response<Body>;
 
-/// An error from here is a refusal, and has no receipt. Once the exchange is open, it has one.
+/// Serves a request that is billed. An error from here is a refusal, and has no receipt; once the exchange is open,
+/// there is one however the request ends.
 async fn forward(
     gateway: &Arc<Gateway>,
     route: Route,
-    caller: Option<&Caller>,
-    head: Parts,
-    body_reader: &mut BodyReader,
+    client: &mut ClientRequest,
 ) -> Result<Response, ApiError> {
-    access::permit(&head, &Method::POST, caller)?;
-    let body = body_reader.read(gateway, &gateway.setup().config).await?;
-    let setup = gateway.setup();
-    let (opening, request) = loop {
-        if let Some(successor) = gateway.handover.successor().await {
-            return Box::pin(successor.relay(head, body.into())).await;
-        }
-        match admit(gateway, &setup, route, &head, body.clone()).await {
-            Err(_) if gateway.handover.is_underway() => {}
-            other => break other?,
-        }
-    };
-    drop(body);
+    authenticate(gateway, Method::POST, client).await?;
+    let inspected = inspect(gateway, route, client).await?;
+    let admitted = admit(gateway, inspected, &client.head.headers).await?;
+    let (mut exchange, response) = Exchange::open(gateway.clone(), admitted, client.take_headers());
 
-    let lowered_cap = opening.lowered_cap;
-    let (exchange, reply) = Exchange::open(gateway.clone(), setup, opening, &request);
-    // A task of its own reads the upstream on time whatever the client does, and always settles.
-    tokio::spawn(
-        exchange.run(Box::new(ReplayableRequest { request: *request, headers: head.headers })),
-    );
-    let mut response = reply.await;
-    response.headers_mut().extend(lowered_cap.map(|cap| (response::MAX_TOKENS, cap.into())));
-    Ok(response)
+    // hyper drops a handler whose client has left, and stops polling a body whose client is slow. A task of its own
+    // reads the upstream on time in both cases, and always reaches `settle`.
+    tokio::spawn(async move {
+        let ending = loop {
+            let routed = match exchange.route().await {
+                Ok(routed) => routed,
+                Err(ending) => break ending,
+            };
+            // There is no ending if the attempt failed and another may follow.
+            if let Some(ending) = exchange.relay(routed).await {
+                break ending;
+            }
+        };
+        exchange.settle(ending).await;
+    });
+    Ok(response.await)
 }
 
-async fn admit(
-    gateway: &Gateway,
-    Setup { config, catalog, .. }: &Setup,
-    route: Route,
-    head: &Parts,
-    body: Bytes,
-) -> Result<(Opening, Box<Request>), ApiError> {
-    let (headers, waited) = (&head.headers, body_reader::wait_to_be_read(head));
-    let (started, started_at) = (Instant::now() - waited, (SystemTime::now() - waited).into());
-    // A body may take any time to come.
-    let mut caller = access::current(gateway, headers)?;
-
-    let mut request = Box::new(Request::inspect(route, body, config.limits.json_depth)?);
-    let model = access::model(catalog, &caller, &request.model).await?;
-    let mut route_plan = planning::route_plan(catalog, &caller, model, &request)?;
-    planning::leave_untranslatable(&mut route_plan, &request, config)?;
-    let id = RequestId::new(started_at, rand::random());
-    let admission = Admission {
-        id,
-        started_at,
-        caller: &caller,
-        headers,
-        request: &request,
-        route_plan: &route_plan,
-    };
-    let mut permit = match gateway.cluster {
-        None => admission.obtain(gateway, config).await?,
-        // Both go to Valkey, and share the wait.
-        Some(_) => {
-            let prefix_hashes = affinity::prefix_hashes(
-                config,
-                route_plan.model_targets(),
-                &caller.key.tenant,
-                &request,
-            );
-            let recall = affinity::recall(gateway, route_plan.model_targets(), &prefix_hashes);
-            Box::pin(join(admission.obtain(gateway, config), recall)).await.0?
-        }
-    };
-    if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero()) {
-        let now_is = access::current(gateway, headers)
-            .and_then(|caller| access::narrow(&mut route_plan, &caller).map(|()| caller));
-        // So that the client's next request finds the hold gone.
-        if let Some(settlement) = permit.take_if(|_| now_is.is_err()).and_then(|it| it.settle(None))
-        {
-            let _ = settlement.await;
-        }
-        caller = now_is?;
+/// Answers a request to any path of the proxy listener. An error must be passed to [`refuse`].
+pub async fn serve(
+    gateway: &Arc<Gateway>,
+    client: &mut ClientRequest,
+) -> Result<Response, ApiError> {
+    if let Some(route) = Route::from_path(client.head.uri.path()) {
+        let mut response = match route.endpoint().billing {
+            Billing::Free => Box::pin(count_tokens::serve(gateway, client)).await?,
+            Billing::Input | Billing::InputAndOutput => forward(gateway, route, client).await?,
+        };
+        add_rate_headers(gateway, client, &mut response);
+        Ok(response)
+    } else if let Some(lookup) = Lookup::from_path(client.head.uri.path()) {
+        let protocol = response::protocol_of(&client.head);
+        let caller = authenticate(gateway, Method::GET, client).await?;
+        Box::pin(lookup.answer(gateway, caller, protocol)).await
+    } else {
+        client.caller = auth::identify(&gateway.store, &client.head.headers).await;
+        Err(response::no_such_route(&client.head.method, client.head.uri.path()))
     }
-    let lowered_cap = permit
-        .as_ref()
-        .and_then(|permit| permit.grant.cap)
-        .filter(|&cap| cap < admission::wanted_cap(&request, route_plan.asked()));
-    let attribution = Attribution::read(headers, request.user.take(), &config.attribution);
-    let trace = gateway.telemetry.otlp.as_ref().map(|it| it.begin(headers, started));
-    let opening = Opening {
-        id,
-        started,
-        started_at,
-        caller,
-        route_plan,
-        permit,
-        lowered_cap,
-        attribution,
-        trace,
-    };
-    Ok((opening, request))
+}
+
+/// Counts and logs a request that was turned away, and gives its response.
+pub fn refuse(gateway: &Gateway, client: ClientRequest, error: &ApiError) -> Response {
+    let id = RequestId::new(SystemTime::now().into(), rand::random());
+    let route = Route::from_path(client.head.uri.path());
+    let key = client.caller.as_ref().map(|caller| &*caller.key);
+    gateway.telemetry.refuse(&Refusal { id, route: route.map(Route::path), key, error });
+
+    let protocol = response::protocol_of(&client.head);
+    let mut response = response::error_in(protocol, error, id.as_str()).map(Body::from);
+    response::add_request_id(response.headers_mut(), id, protocol);
+    if route.is_some() {
+        add_rate_headers(gateway, &client, &mut response);
+    }
+    client.discard_body();
+    response
+}
+
+/// Finds the caller, and checks its key and the method. The key's owner is noted first, so that a refusal names it.
+async fn authenticate<'a>(
+    gateway: &Gateway,
+    method: Method,
+    client: &'a mut ClientRequest,
+) -> Result<&'a Caller, ApiError> {
+    client.caller = auth::identify(&gateway.store, &client.head.headers).await;
+    if client.head.method != method {
+        return Err(ApiError::new(
+            Code::MethodNotAllowed,
+            format!("This route takes {method} only."),
+        ));
+    }
+    auth::require_valid(&client.head.headers, client.caller.as_ref())
+}
+
+fn add_rate_headers(gateway: &Gateway, client: &ClientRequest, response: &mut Response) {
+    if let Some(caller) = &client.caller {
+        gateway.limiter.add_rate_headers(caller, response.headers_mut());
+    }
 }

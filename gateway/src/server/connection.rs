@@ -26,7 +26,8 @@ use tower::ServiceExt;
 use super::activity::{Activity, Streams};
 use super::client_socket::ClientSocket;
 use super::limiter::{self, ConnectionLimiter, Rules};
-use crate::proxy::{WantsShortcut, response};
+use crate::proxy::WantsShortcut;
+use crate::response;
 
 /// Bounds a request's headers, and what an open connection holds.
 const MAX_BUFFER_BYTES: usize = 64 * 1024;

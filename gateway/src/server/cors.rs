@@ -6,7 +6,7 @@ use http::Method;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use crate::config::Cors;
-use crate::proxy::response::exposed_headers;
+use crate::response::exposed_headers;
 
 pub(super) fn layer(cors: &Cors) -> Option<CorsLayer> {
     let origins = match &cors.origins[..] {

@@ -7,15 +7,17 @@ use std::time::SystemTime;
 use arc_swap::ArcSwapOption;
 use tacho_core::api::error::ApiError;
 use tacho_core::meter::id::RequestId;
+use tokio_rustls::TlsAcceptor;
 use tower::{Layer, ServiceExt};
 use tower_http::cors::CorsLayer;
 
 use super::connection::App;
 use super::limiter::{ConnectionLimiter, Rules};
 use super::tls::Certificates;
-use super::{cors, listener};
+use super::{cors, listener, routes};
+use crate::app::{Gateway, reload};
 use crate::config::Config;
-use crate::proxy::{self, Gateway};
+use crate::proxy;
 use crate::telemetry::Refusal;
 
 /// It has its own limit, so that an operator still gets in when the proxy is full.
@@ -35,21 +37,11 @@ impl Limiters {
             let id = RequestId::new(SystemTime::now().into(), rand::random());
             shared.telemetry.refuse(&Refusal { id, route: None, key: None, error });
         };
-        let [proxy, admin] = rules(config, certificates);
         Limiters {
-            proxy: ConnectionLimiter::new(proxy, note_refusal),
-            admin: ConnectionLimiter::new(admin, |_| {}),
+            proxy: ConnectionLimiter::new(proxy_rules(config, certificates.proxy), note_refusal),
+            admin: ConnectionLimiter::new(admin_rules(config, certificates.admin), |_| {}),
             cors: Arc::new(ArcSwapOption::from_pointee(cors::layer(&config.cors))),
         }
-    }
-
-    pub fn set_rules(&self, config: &Config, certificates: Certificates) {
-        for (limiter, rules) in
-            [&self.proxy, &self.admin].into_iter().zip(rules(config, certificates))
-        {
-            limiter.rules.store(rules.into());
-        }
-        self.cors.store(cors::layer(&config.cors).map(Arc::new));
     }
 
     pub fn proxy_app(&self, gateway: &Arc<Gateway>) -> impl App + use<> {
@@ -57,25 +49,42 @@ impl Limiters {
         tower::service_fn(move |request| {
             let (gateway, cors) = (shared.0.clone(), shared.1.load_full());
             async move {
-                let Some(cors) = cors else { return Ok(proxy::serve(gateway, request).await) };
+                let Some(cors) = cors else { return Ok(routes::serve(gateway, request).await) };
                 Box::pin(cors.layer(bare_proxy_app(gateway)).oneshot(request)).await
             }
         })
     }
 }
 
+impl reload::Listeners for Limiters {
+    type Prepared = Certificates;
+
+    fn prepare(config: &Config) -> anyhow::Result<Certificates> {
+        Certificates::read(config)
+    }
+
+    fn apply(&self, config: &Config, certificates: Certificates) {
+        self.proxy.rules.store(proxy_rules(config, certificates.proxy).into());
+        self.admin.rules.store(admin_rules(config, certificates.admin).into());
+        self.cors.store(cors::layer(&config.cors).map(Arc::new));
+    }
+}
+
 pub(super) fn bare_proxy_app(gateway: Arc<Gateway>) -> impl App<Body = proxy::Body> {
     tower::service_fn(move |request| {
         let gateway = gateway.clone();
-        async move { Ok::<_, Infallible>(proxy::serve(gateway, request).await) }
+        async move { Ok::<_, Infallible>(routes::serve(gateway, request).await) }
     })
 }
 
-fn rules(config: &Config, Certificates { proxy, admin }: Certificates) -> [Rules; 2] {
-    let connections = listener::most_connections(&config.limits);
-    [(proxy, connections), (admin, ADMIN_CONNECTIONS)].map(|(tls, connections)| Rules {
+fn proxy_rules(config: &Config, tls: Option<TlsAcceptor>) -> Rules {
+    Rules {
         tls,
-        connections,
+        connections: listener::most_connections(&config.limits),
         timeouts: config.timeouts,
-    })
+    }
+}
+
+fn admin_rules(config: &Config, tls: Option<TlsAcceptor>) -> Rules {
+    Rules { tls, connections: ADMIN_CONNECTIONS, timeouts: config.timeouts }
 }

@@ -9,11 +9,10 @@ mod host;
 mod limiter;
 mod limiters;
 mod listener;
-mod reload;
+mod routes;
 mod signals;
 mod supervisor;
 mod tls;
-mod upgrade;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -29,14 +28,13 @@ pub use self::engine::EngineServer;
 use self::host::{Host, Hosted};
 use self::limiters::Limiters;
 pub use self::listener::Listeners;
-pub use self::reload::ReadConfig;
-use self::reload::Reloader;
-use self::signals::{Signals, until};
+use self::signals::Signals;
 use self::supervisor::State;
 pub use self::tls::Certificates;
-use self::upgrade::{ControlSocket, NewProcess};
-pub use self::upgrade::{Predecessor, upgrade_on};
-use crate::proxy::{self, Gateway, Reload};
+use crate::app::handover::{ControlSocket, NewProcess, Predecessor};
+use crate::app::reload::{ReadConfig, Reloader};
+use crate::app::{Gateway, Reload};
+use crate::clock::until;
 
 /// How long stopped requests get to write their receipts and tell their clients.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -79,7 +77,7 @@ impl Server {
         let admin = HttpApp { service: admin, limiter: limiters.admin.clone() };
         let mut services = host::services(parts.listeners.proxy, proxy);
         let admin = host::services(parts.listeners.admin, admin);
-        admin[0].take_on(proxy::warnings::watch(gateway.clone()));
+        admin[0].take_on(crate::app::warnings::watch(gateway.clone()));
         // The admin listener stays up through a drain, to fail readiness and to be watched.
         services.extend(admin.into_iter().map(Hosted::through_a_drain));
         let shared = gateway.clone();
@@ -100,7 +98,7 @@ impl Server {
             let is_inheriting =
                 control_socket.as_ref().map(|it| it.is_inheriting.clone()).unwrap_or_default();
             is_inheriting.store(true, Ordering::Release);
-            let following = inheritance.follow(gateway.clone());
+            let following = inheritance.follow(gateway.clone(), routes::serve_old_process);
             tokio::spawn(async move {
                 following.await;
                 is_inheriting.store(false, Ordering::Release);
@@ -109,7 +107,7 @@ impl Server {
 
         let reloader = Reloader {
             gateway: gateway.clone(),
-            limiters: limiters.clone(),
+            listeners: limiters.clone(),
             read: parts.read_config,
         };
         tokio::spawn(reloader.serve(parts.reloads));

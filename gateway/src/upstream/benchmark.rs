@@ -1,12 +1,11 @@
 //! Makes one request of an upstream, and measures it as any other is.
 
-use std::time::Instant;
-
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::{Clock, Reading};
 
 use super::Upstream;
 use super::own_call::OwnCall;
+use crate::clock;
 
 /// Each is one token in the usual vocabularies.
 const WORDS: [&str; 16] = [
@@ -39,8 +38,8 @@ impl Upstream {
         body["stream"] = true.into();
         let mut call = OwnCall::new(self, dialect, route, &body)?;
 
-        let (connection, stake) = (self.connect().await?, self.stake());
-        let started = Instant::now();
+        let (connection, token_tally) = (self.connect().await?, self.token_tally());
+        let started = clock::now();
         let limit = self.config.timeouts.total.unwrap_or(self.config.timeouts.first_token);
         let outcome = match tokio::time::timeout(limit, call.run(connection, |_, _| {})).await {
             Ok(Ok(())) if !call.meter.is_finished(call.saw_done) => {
@@ -53,10 +52,10 @@ impl Upstream {
             }
         };
         let meter = call.meter;
-        let clock = Clock { started, sent: started, ended: Instant::now() };
+        let clock = Clock { started, sent: started, ended: clock::now() };
         let reading =
             meter.complete(clock).filter(|it| outcome.is_ok() && it.speed.method.is_some());
-        stake.settle(
+        token_tally.settle(
             reading
                 .as_ref()
                 .map_or_else(|| meter.partial(clock).tokens.output, |it| it.tokens.output),

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashSet};
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -13,7 +12,7 @@ use tacho_core::api::dialect::with_default_tag;
 use tacho_core::api::error::{ApiError, Code, excerpt};
 use tacho_core::routing::{HealthEvent, State};
 
-use super::{ConnectorFor, Dispatcher, Experience, SetupError, Surroundings, Upstream};
+use super::{ConnectorFor, Dispatcher, Model, SetupError, Surroundings, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::net::Connector;
 use crate::net::tls::SystemRoots;
@@ -42,15 +41,6 @@ pub struct Catalog {
     models: ArcSwap<BTreeMap<Arc<str>, Arc<Model>>>,
     /// Every name that an upstream has listed. It is held while `models` is rebuilt.
     listed_names: Mutex<HashSet<Arc<str>>>,
-}
-
-pub struct Model {
-    pub config: ModelConfig,
-    /// That of each of its targets.
-    pub upstreams: Vec<Arc<Upstream>>,
-    /// That of each of its targets too.
-    pub experience: Vec<Experience>,
-    pub turns: AtomicU64,
 }
 
 impl Catalog {
@@ -277,26 +267,5 @@ impl Catalog {
         let reason = reason.map(|reason| format!(" {reason}")).unwrap_or_default();
         let message = format!("The model '{name}' does not exist. {known}{reason}");
         ApiError { param: Some("model".into()), ..ApiError::new(Code::ModelNotFound, message) }
-    }
-}
-
-impl Model {
-    fn new(config: ModelConfig, all: &[Arc<Upstream>]) -> Arc<Model> {
-        let upstreams = config.targets.iter().map(|target| all[target.upstream].clone()).collect();
-        let experience = config.targets.iter().map(|_| Experience::default()).collect();
-        Arc::new(Model { config, upstreams, experience, turns: AtomicU64::new(0) })
-    }
-
-    /// The context that routing may count on. An engine that cuts long prompts and has not told its context
-    /// is taken to have its smallest, so that it is not where the longest prompts go.
-    pub fn assured_context_at(&self, target: usize) -> Option<u64> {
-        self.context_at(target)
-            .or_else(|| self.upstreams[target].known_dialect()?.cuts_prompts_from)
-    }
-
-    /// Of one of its targets: what the configuration says, or else what the engine does.
-    pub fn context_at(&self, target: usize) -> Option<u64> {
-        let TargetConfig { context_window, upstream_model, .. } = &self.config.targets[target];
-        context_window.or_else(|| self.upstreams[target].context_of(upstream_model))
     }
 }

@@ -7,6 +7,7 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_core::routing::{HealthEvent, State};
 
 use super::Upstream;
+use crate::clock;
 
 const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
 
@@ -17,20 +18,20 @@ pub(super) struct Checker(tokio::sync::Mutex<Option<Instant>>);
 impl Upstream {
     /// It never returns. One that is not to be checked still is while it is down, or it could not come back.
     pub(super) async fn keep_checking(&self) {
-        let mut last = Instant::now();
+        let mut last = clock::now();
         loop {
             let interval = self.routing.check_interval;
             tokio::time::sleep(interval.min(INTERVAL_WHILE_DOWN)).await;
-            let is_due = self.is_health_checked() && last.elapsed() >= interval;
+            let is_due = self.is_health_checked() && clock::since(last) >= interval;
             if is_due || self.is_down() {
                 self.check().await;
-                last = Instant::now();
+                last = clock::now();
             }
         }
     }
 
     pub async fn check(&self) {
-        let wanted_at = Instant::now();
+        let wanted_at = clock::now();
         let mut ended = self.checker.0.lock().await;
         if ended.is_some_and(|ended| ended >= wanted_at) {
             return;
@@ -41,7 +42,7 @@ impl Upstream {
             self.discover(Duration::ZERO).await;
         }
         self.learn(event);
-        *ended = Some(Instant::now());
+        *ended = Some(clock::now());
     }
 
     /// A drained one may be down too.

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Uri};
 use serde_json::{Value, json};
 use tacho_core::api::dialect::Counter;
-use tacho_core::api::route::Route;
+use tacho_core::api::endpoint::Route;
 
 use super::{Upstream, UpstreamResponse};
 

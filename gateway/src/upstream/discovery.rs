@@ -15,6 +15,7 @@ use tacho_core::api::error::{ApiError, Code};
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
+use crate::clock;
 use crate::config::{BaseUrl, is_valid_name};
 
 const MAX_MODELS: usize = 1024;
@@ -145,18 +146,18 @@ impl Upstream {
     /// The result of a discovery no older than `max_age`. An upstream that was down is always asked again.
     pub async fn discover(&self, max_age: Duration) -> Arc<Discovered> {
         let discovery = &self.discovery;
-        let wanted_at = Instant::now();
+        let wanted_at = clock::now();
         let _asking = discovery.asking.lock().await;
         let is_recent = |discover: &Arc<Discovered>| {
             let in_doubt = discovery.in_doubt.load(Ordering::Relaxed);
             discover.finished_at >= wanted_at
-                || (discover.finished_at.elapsed() < max_age && !in_doubt)
+                || (clock::since(discover.finished_at) < max_age && !in_doubt)
         };
         if let Some(discover) = self.last_discovered().filter(is_recent) {
             return discover;
         }
         let problem = self.ask().await.err();
-        let discover = Arc::new(Discovered { finished_at: Instant::now(), problem });
+        let discover = Arc::new(Discovered { finished_at: clock::now(), problem });
         discovery.in_doubt.store(discover.connection_failure().is_some(), Ordering::Relaxed);
         discovery.latest.store(Some(discover.clone()));
         discover

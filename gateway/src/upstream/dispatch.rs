@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tacho_core::api::conversation::PrefixHashes;
 use tacho_core::routing::{
-    Affinity, AffinityTable, BackendId, BackendSettings, BackendView, Balancer, HealthEvent, Place,
-    Reason, RouteRequest, Ticket, Trigger, Verdict, Wake,
+    Affinity, AffinityTable, Assignment, BackendId, BackendSettings, BackendView, Balancer,
+    HealthEvent, Reason, RouteRequest, Selection, Ticket, Trigger, Wake,
 };
 use tokio::sync::oneshot;
+
+use crate::clock;
 
 /// It outlives reloads.
 #[derive(Default)]
@@ -19,16 +21,17 @@ pub struct Dispatcher {
     affinities: Mutex<AffinityTable>,
 }
 
-/// A request's place at an upstream. Dropping it gives the place to the next.
+/// A request's share of an upstream's concurrency. Releasing or dropping it lets the next request in.
 pub struct Slot {
     dispatcher: Arc<Dispatcher>,
-    pub place: Place,
+    pub assignment: Assignment,
+    is_released: bool,
 }
 
-pub enum Entry {
-    Go(Slot, Reason),
+pub enum Acquire {
+    Assigned(Slot, Reason),
     Wait(Waiting),
-    Unfit(Trigger),
+    Blocked(Trigger),
 }
 
 /// Dropping it leaves the queue.
@@ -48,17 +51,20 @@ pub enum QueueEvent {
 }
 
 impl Dispatcher {
-    pub fn enter(self: &Arc<Self>, ask: &RouteRequest<'_>, ticket: Option<Ticket>) -> Entry {
+    pub fn enter(self: &Arc<Self>, request: &RouteRequest<'_>, ticket: Option<Ticket>) -> Acquire {
         let mut queue_event = None;
         let listen = || {
             let (sender, receiver) = oneshot::channel();
             queue_event = Some(receiver);
             sender
         };
-        match (self.with(|balancer, now| balancer.enter(ask, ticket, now, listen)), queue_event) {
-            (Verdict::Go(place, reason), _) => Entry::Go(self.slot(place), reason),
-            (Verdict::Wait { ticket, reason, max_wait }, Some(queue_event)) => {
-                Entry::Wait(Waiting {
+        match (self.with(|balancer, now| balancer.enter(request, ticket, now, listen)), queue_event)
+        {
+            (Selection::Assigned(assignment, reason), _) => {
+                Acquire::Assigned(self.slot(assignment), reason)
+            }
+            (Selection::Wait { ticket, reason, max_wait }, Some(queue_event)) => {
+                Acquire::Wait(Waiting {
                     dispatcher: self.clone(),
                     ticket,
                     reason,
@@ -66,9 +72,9 @@ impl Dispatcher {
                     queue_event,
                 })
             }
-            (Verdict::Unfit(trigger), _) => Entry::Unfit(trigger),
-            (Verdict::Wait { .. }, None) => {
-                unreachable!("the board takes a waker from all who wait")
+            (Selection::Blocked(trigger), _) => Acquire::Blocked(trigger),
+            (Selection::Wait { .. }, None) => {
+                unreachable!("the balancer takes a waker from all who wait")
             }
         }
     }
@@ -154,8 +160,8 @@ impl Dispatcher {
         });
     }
 
-    fn slot(self: &Arc<Self>, place: Place) -> Slot {
-        Slot { dispatcher: self.clone(), place }
+    fn slot(self: &Arc<Self>, assignment: Assignment) -> Slot {
+        Slot { dispatcher: self.clone(), assignment, is_released: false }
     }
 
     /// Those who are woken are told once the lock is free, since a slot that finds no taker needs it.
@@ -165,11 +171,11 @@ impl Dispatcher {
     ) -> T {
         let mut balancer = self.balancer.lock();
         let (result, woken) =
-            (work(&mut balancer, Instant::now()), std::mem::take(&mut balancer.woken));
+            (work(&mut balancer, clock::now()), std::mem::take(&mut balancer.woken));
         drop(balancer);
         for (waiter, wake) in woken {
             let _ = waiter.send(match wake {
-                Wake::Granted(place) => QueueEvent::Granted(self.slot(place)),
+                Wake::Granted(assignment) => QueueEvent::Granted(self.slot(assignment)),
                 Wake::Replan => QueueEvent::Replan,
                 Wake::Evicted => QueueEvent::Evicted,
             });
@@ -179,15 +185,22 @@ impl Dispatcher {
 }
 
 impl Slot {
+    /// Only the first call has any effect.
+    pub fn release(&mut self) {
+        if !std::mem::replace(&mut self.is_released, true) {
+            self.dispatcher.with(|balancer, now| balancer.release(&self.assignment, now));
+        }
+    }
+
     /// Whether others wait for its upstream.
     pub fn is_wanted(&self) -> bool {
-        self.dispatcher.view(self.place.backend).queued > 0
+        self.dispatcher.view(self.assignment.backend).queued > 0
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.dispatcher.with(|balancer, now| balancer.release(&self.place, now));
+        self.release();
     }
 }
 

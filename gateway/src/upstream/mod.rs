@@ -8,13 +8,14 @@ mod count;
 mod decode;
 mod discovery;
 mod dispatch;
-mod experience;
 mod exposure;
 mod fetch;
 mod last_error;
+mod model;
 mod ollama;
 mod own_call;
 pub mod probe;
+mod profile;
 mod redact;
 mod response;
 mod scrape;
@@ -27,24 +28,25 @@ use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, USER_AG
 use http::{HeaderMap, HeaderValue, Method, Uri};
 use parking_lot::Mutex;
 use tacho_core::api::dialect::{CacheScope, Dialect, KeyHeader};
+use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
-use tacho_core::api::route::{Protocol, Route};
 use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary};
 
 pub use self::benchmark::{Measured, Workload};
-pub use self::catalog::{Catalog, Model};
+pub use self::catalog::Catalog;
 use self::checks::Checker;
 use self::discovery::Discovery;
-pub use self::dispatch::{Dispatcher, Entry, QueueEvent, Slot};
-pub use self::experience::{Experience, Lessons};
+pub use self::dispatch::{Acquire, Dispatcher, QueueEvent, Slot};
 use self::exposure::Lookup;
 pub use self::last_error::LastError;
+pub use self::model::{Model, Target};
+pub use self::profile::{Quirks, TargetProfile};
 use self::redact::Redactor;
 pub use self::response::{ReadError, UpstreamBody, UpstreamResponse};
 use self::scrape::Scraper;
-pub use self::scrape::{EngineTelemetry, Stake};
+pub use self::scrape::{EngineTelemetry, TokenTally};
 use crate::config::{Routing, UpstreamConfig};
 use crate::net::{self, Client, Connection, Connector, ProxyChoice, RequestBody};
 
@@ -66,7 +68,7 @@ pub struct Upstream {
     last_error: Mutex<Option<LastError>>,
     warned_of_cached_count: AtomicBool,
     /// The request target of each of [`Route::ALL`].
-    targets: [Uri; Route::ALL.len()],
+    targets: Vec<Uri>,
     headers: HeaderMap,
 }
 
@@ -109,7 +111,7 @@ impl Upstream {
         };
         let connector = match engine.clone() {
             Some(engine) => Connector::in_memory(config.endpoint.origin(), move || {
-                builtin::connect(engine.clone())
+                Ok(builtin::connect(engine.clone()))
             }),
             None => (around.connector_for)(&config).map_err(setup_error)?,
         };
@@ -129,7 +131,10 @@ impl Upstream {
             checker: Checker::default(),
             last_error: Mutex::default(),
             warned_of_cached_count: AtomicBool::new(false),
-            targets: Route::ALL.map(|route| config.endpoint.target(route.suffix())),
+            targets: Route::ALL
+                .iter()
+                .map(|route| config.endpoint.target(route.suffix()))
+                .collect(),
             headers: fixed_headers(&config),
             config,
         })

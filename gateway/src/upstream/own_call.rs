@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tacho_core::api::counts::Usage;
 use tacho_core::api::dialect::{COMPATIBLE, Dialect};
+use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::fault::Fault;
-use tacho_core::api::plan::{Plan, Target};
+use tacho_core::api::plan::{Plan, RewriteTarget};
 use tacho_core::api::reader::{Event, Opening, Reader};
 use tacho_core::api::reply::{Malformed, Reply};
 use tacho_core::api::request::Request;
-use tacho_core::api::route::Route;
 use tacho_core::meter::Meter;
 use tacho_core::wire::text;
 
@@ -90,8 +90,10 @@ impl<'a> OwnCall<'a> {
         body: &Value,
     ) -> Result<Self, ApiError> {
         let request = Request::inspect(route, Bytes::from(body.to_string()), 8)?;
-        let plan =
-            Plan::new(&request, &Target::new(&request.model, dialect, upstream.rewrite_options()))?;
+        let plan = Plan::new(
+            &request,
+            &RewriteTarget::new(&request.model, dialect, upstream.rewrite_options()),
+        )?;
         let meter = Meter::new((&request).into(), dialect.on(route));
         Ok(OwnCall { upstream, route, body: plan.body, meter, saw_done: false })
     }

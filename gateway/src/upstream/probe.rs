@@ -1,17 +1,18 @@
 //! Asks an upstream for one token, to learn what it reports. This is `tacho check --probe`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tacho_core::api::dialect::Dialect;
+use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::reply::Reply;
-use tacho_core::api::route::Route;
 use tacho_core::meter::Clock;
 use tacho_core::meter::receipt::Flag;
 
 use super::Upstream;
 use super::own_call::OwnCall;
+use crate::clock;
 
 /// A first token may have no text, as `<think>` has none. So many get past those.
 const TOKENS_TO_SEE_TEXT: u32 = 16;
@@ -78,11 +79,11 @@ async fn call(
             && reply.has_output()
             && (reply.usage.is_some() || reply.timings.is_some());
     };
-    let (started, limit) = (Instant::now(), upstream.config.timeouts.first_token);
+    let (started, limit) = (clock::now(), upstream.config.timeouts.first_token);
     tokio::time::timeout(limit, call.run(upstream.connect().await?, notice)).await.map_err(
         |_| upstream.error(Code::FirstTokenTimeout, format_args!("gave no token within {limit:?}")),
     )??;
-    let reading = call.meter.complete(Clock { started, sent: started, ended: Instant::now() });
+    let reading = call.meter.complete(Clock { started, sent: started, ended: clock::now() });
     findings.valid_count = reading.is_some();
     findings.cached_count = route.generates()
         && reading.is_some_and(|reading| !reading.flags.contains(&Flag::CachedUnknown));

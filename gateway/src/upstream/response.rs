@@ -66,10 +66,6 @@ impl UpstreamBody {
         Ok(all)
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.raw.has_ended()
-    }
-
     fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {
         loop {
             let Some(decoder) = &mut self.decoder else { return self.poll_raw(cx) };

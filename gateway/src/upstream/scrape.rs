@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
 use http::StatusCode;
@@ -15,6 +15,7 @@ use tacho_core::observe::counters::{Comparison, Figures, Moment, Trend};
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
+use crate::clock;
 use crate::config::BaseUrl;
 
 /// An engine that has no metrics may yet be restarted with them.
@@ -26,13 +27,13 @@ const MAX_ROUTED_MODELS: usize = 16;
 #[derive(Default)]
 pub(super) struct Scraper {
     /// A reading puts a new one in its place, and so can tell when the requests before it have ended.
-    stake: ArcSwap<Stake>,
+    token_tally: ArcSwap<TokenTally>,
     state: Mutex<State>,
 }
 
 /// A running request's part in its engine's counters. It is held until the request is recorded.
 #[derive(Default)]
-pub struct Stake {
+pub struct TokenTally {
     metered: Arc<AtomicU64>,
 }
 
@@ -43,7 +44,7 @@ struct State {
     /// The models behind a router whose figures were last asked for.
     routed: Vec<String>,
     /// A reading that waits for the requests that ran when it was taken.
-    pending: Option<(u64, Timestamp, Weak<Stake>)>,
+    pending: Option<(u64, Timestamp, Weak<TokenTally>)>,
 }
 
 /// What the engine says of itself. It describes the whole server, and never a request.
@@ -64,7 +65,7 @@ pub struct EngineTelemetry {
     history: Vec<Moment>,
 }
 
-impl Stake {
+impl TokenTally {
     pub fn settle(&self, output_tokens: Option<u64>) {
         self.metered.fetch_add(output_tokens.unwrap_or(0), Ordering::Release);
     }
@@ -72,17 +73,17 @@ impl Stake {
 
 impl Scraper {
     fn metered(&self) -> u64 {
-        self.stake.load().metered.load(Ordering::Acquire)
+        self.token_tally.load().metered.load(Ordering::Acquire)
     }
 
     fn take_in(&self, figures: Figures, metered_before: u64) {
         let (mut state, at) = (self.state.lock(), Timestamp::from(SystemTime::now()));
         state.error = None;
-        state.trend.add(figures, metered_before, at, Instant::now());
+        state.trend.add(figures, metered_before, at, clock::now());
         self.compare_if_due(&mut state);
         if state.pending.is_none() {
-            let next = Stake { metered: self.stake.load().metered.clone() };
-            let running = Arc::downgrade(&self.stake.swap(next.into()));
+            let next = TokenTally { metered: self.token_tally.load().metered.clone() };
+            let running = Arc::downgrade(&self.token_tally.swap(next.into()));
             state.pending = Some((state.trend.generated(), at, running));
             self.compare_if_due(&mut state);
             if state.pending.is_none() {
@@ -105,8 +106,8 @@ impl Scraper {
 }
 
 impl Upstream {
-    pub fn stake(&self) -> Arc<Stake> {
-        self.scraper.stake.load_full()
+    pub fn token_tally(&self) -> Arc<TokenTally> {
+        self.scraper.token_tally.load_full()
     }
 
     /// `None` if it has told nothing.

@@ -97,8 +97,8 @@ impl PrefixHashes {
 mod tests {
     use serde_json::{Value, json};
 
+    use crate::api::endpoint::Route;
     use crate::api::request::Request;
-    use crate::api::route::Route;
 
     fn continues(earlier: &Value, later: &Value) -> bool {
         let [earlier, later] = [earlier, later].map(|body| {

@@ -1,8 +1,8 @@
 //! What a provider can be asked for that Tacho cannot price, or cannot keep apart between tenants.
 
+use super::endpoint::Route;
 use super::error::{ApiError, Code};
 use super::request::{Field, Request};
-use super::route::Route;
 
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, strum::Display, strum::VariantArray,

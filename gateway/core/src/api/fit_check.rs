@@ -8,9 +8,9 @@ use bytes::Bytes;
 use http::StatusCode;
 
 use super::dialect::OLLAMA;
+use super::endpoint::Route;
 use super::fault::{Cause, Fault};
 use super::request::{Field, Request};
-use super::route::Route;
 use crate::wire::json::{JsonError, Scanner, Splices, quoted};
 
 /// Its tokens count against the context, so it is short.

@@ -1,11 +1,11 @@
 //! Makes a blocking reply of a stream in any protocol.
 
 use super::dialect::Dialect;
+use super::endpoint::{Protocol, Route};
 use super::messages::MessageGatherer;
 use super::reassemble::{Reassembly, SummedUsage};
 use super::reply::{Malformed, Reply};
 use super::responses::ResponseGatherer;
-use super::route::{Protocol, Route};
 
 pub enum Gatherer {
     Chat(Box<Reassembly>),

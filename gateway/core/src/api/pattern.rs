@@ -148,8 +148,8 @@ impl Survey {
 mod tests {
     use super::*;
     use crate::api::dialect::COMPATIBLE;
+    use crate::api::endpoint::Route;
     use crate::api::reassemble::Reassembly;
-    use crate::api::route::Route;
 
     /// `$T` stands for a text and `$N` for a number. Each comes with whether it should be learnt.
     const SHAPES: [(&str, bool); 13] = [

@@ -8,11 +8,11 @@ use ring::digest::{Context, SHA256};
 pub use self::cap::CapTerms;
 pub(super) use self::cap::LEAST_THINKING_BUDGET;
 use super::dialect::{CacheScope, Dialect, RunningCount, Unstreamable};
+use super::endpoint::{Protocol, Route};
 use super::error::{ApiError, Code};
 use super::messages::unsigned_thinking;
 use super::request::{Field, Request};
 use super::responses::foreign_reasoning;
-use super::route::{Protocol, Route};
 use super::sealed;
 use super::workarounds::{Edit, Sent, Workarounds};
 use crate::wire::json::{Splices, quoted};
@@ -29,7 +29,7 @@ pub struct RewriteOptions {
 
 /// The model that a request is being put to, and the terms on which it is.
 #[derive(Clone, Copy)]
-pub struct Target<'a> {
+pub struct RewriteTarget<'a> {
     pub model: &'a str,
     pub dialect: &'a Dialect,
     pub rewrite_options: RewriteOptions,
@@ -54,20 +54,20 @@ pub struct InjectedFields {
     pub running_timings: bool,
 }
 
-impl<'a> Target<'a> {
+impl<'a> RewriteTarget<'a> {
     /// With no budget, no tenant and nothing learnt.
     pub fn new(
         model: &'a str,
         dialect: &'a Dialect,
         rewrite_options: RewriteOptions,
-    ) -> Target<'a> {
+    ) -> RewriteTarget<'a> {
         let (workarounds, cap) = Default::default();
-        Target { model, dialect, rewrite_options, workarounds, cap, cache_owner: None }
+        RewriteTarget { model, dialect, rewrite_options, workarounds, cap, cache_owner: None }
     }
 }
 
 impl Plan {
-    pub fn new(request: &Request, target: &Target<'_>) -> Result<Plan, ApiError> {
+    pub fn new(request: &Request, target: &RewriteTarget<'_>) -> Result<Plan, ApiError> {
         let sent = Sent {
             is_streamed: request.stream || can_be_streamed(request, target),
             estimated_prompt_tokens: request.mean_context(),
@@ -100,7 +100,7 @@ impl Plan {
 }
 
 /// Whether a blocking request may be sent as a stream.
-fn can_be_streamed(request: &Request, target: &Target<'_>) -> bool {
+fn can_be_streamed(request: &Request, target: &RewriteTarget<'_>) -> bool {
     let mut unstreamable = Unstreamable::EVERYWHERE.iter().chain(target.dialect.unstreamable);
     request.route.generates()
         && target.rewrite_options.stream_blocking
@@ -166,7 +166,7 @@ fn refuse_uncountable_choices(request: &Request, dialect: &Dialect) -> Result<()
 
 struct Editor<'a> {
     request: &'a Request,
-    target: &'a Target<'a>,
+    target: &'a RewriteTarget<'a>,
     splices: Splices,
     sent: Sent,
 }
@@ -190,7 +190,7 @@ impl Editor<'_> {
     /// From how soon a reply comes, one tenant could otherwise tell what another has asked. The client's own
     /// salt still divides its tenant's cache, and cannot be made to equal another tenant's.
     fn salt_cache(&mut self) {
-        let Target { dialect, workarounds, cache_owner, .. } = self.target;
+        let RewriteTarget { dialect, workarounds, cache_owner, .. } = self.target;
         let takes_salt =
             dialect.cache_scope == Some(CacheScope::Salt) && workarounds.allows(Edit::CacheSalt);
         let Some(tenant) = cache_owner.filter(|_| takes_salt) else { return };
@@ -206,7 +206,7 @@ impl Editor<'_> {
 
     /// Messages and Responses give their counts unasked.
     fn prepare_natively(&mut self) -> Result<(), ApiError> {
-        let (request, Target { dialect, rewrite_options, .. }) = (self.request, self.target);
+        let (request, RewriteTarget { dialect, rewrite_options, .. }) = (self.request, self.target);
         let signs = dialect.signs_thinking;
         let conversation =
             |field| request.found(field).filter(|_| signs || sealed::may_be_in(&request.body));
@@ -228,7 +228,7 @@ impl Editor<'_> {
     }
 
     fn ask_for_counts(&mut self) -> InjectedFields {
-        let (request, Target { dialect, rewrite_options, workarounds, .. }) =
+        let (request, RewriteTarget { dialect, rewrite_options, workarounds, .. }) =
             (self.request, self.target);
         let asked = &request.stream_options;
         let may_ask = rewrite_options.include_usage && workarounds.allows(Edit::Usage);

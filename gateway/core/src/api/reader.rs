@@ -1,10 +1,10 @@
 //! Reads what an upstream says in any protocol into the one form that the meter takes.
 
+use super::endpoint::Protocol;
 use super::messages::MessageReader;
 use super::pattern::ChunkReader;
 use super::reply::{Malformed, Reply};
 use super::responses;
-use super::route::Protocol;
 use crate::wire::sse::Frame;
 use crate::wire::text;
 

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use self::node::{Fields, Size};
 use self::rules::Place;
 use super::dialect::{Dialect, Totals};
+use super::endpoint::Route;
 use super::reply::{Malformed, Repeat, Reply, TextField};
-use super::route::Route;
 use crate::wire::json::{Member, Scanner};
 
 pub struct Reassembly {

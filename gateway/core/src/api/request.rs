@@ -11,11 +11,11 @@ use strum::{EnumCount, VariantArray};
 pub use self::field::Field;
 use self::typed::{choice_count, flag, given_twice, integer, refuse_respelling, require, text};
 use super::conversation::Outline;
+use super::endpoint::{BodyKind, Protocol, Route};
 use super::error::{ApiError, Code};
 use super::estimate::Weight;
 use super::extras::Extra;
 use super::prompt::{estimate_messages, estimate_prompts, estimate_tokens};
-use super::route::{Protocol, Route};
 use super::tools::ToolKinds;
 use crate::wire::json::{JsonError, Kind, Member, Scanner, Value};
 
@@ -125,7 +125,11 @@ impl Request {
         scanner.finish()?;
         request.check_whole()?;
         // A reranker reads the query again with each document.
-        let repeats = if route == Route::Rerank { request.documents.saturating_sub(1) } else { 0 };
+        let repeats = if route.endpoint().body == BodyKind::Documents {
+            request.documents.saturating_sub(1)
+        } else {
+            0
+        };
         request.estimated_input_tokens =
             prompt.tokens().saturating_add(request.query.tokens().saturating_mul(repeats));
         request.body = body;
@@ -260,7 +264,7 @@ impl Request {
             Field::Prompt | Field::Input => {
                 require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
                 let (start, prompts) = (scanner.position(), estimate_prompts(scanner)?);
-                if (self.route, field) == (Route::Completions, Field::Prompt) {
+                if self.route.endpoint().body == BodyKind::Prompt && field == Field::Prompt {
                     // Without its closing quote or bracket, which a longer one would not have there.
                     self.outline = Outline::of_plain(start..scanner.position() - 1);
                     self.prompts = prompts.count.try_into().unwrap_or(u32::MAX);
@@ -345,18 +349,8 @@ impl Request {
     }
 
     fn check_whole(&self) -> Result<(), ApiError> {
-        let needed = match self.route {
-            Route::Chat | Route::Messages | Route::CountTokens => Some(Field::Messages),
-            Route::Completions => Some(Field::Prompt),
-            // Engines also take other names for these routes' input, so they judge it.
-            Route::Embeddings | Route::Rerank | Route::Responses => None,
-        };
-        if let Some(field) = [Field::Model]
-            .into_iter()
-            .chain(needed)
-            .chain((self.route == Route::Messages).then_some(Field::MaxTokens))
-            .find(|&field| !self.has(field))
-        {
+        let mut required = [&Field::Model].into_iter().chain(self.route.endpoint().required);
+        if let Some(&field) = required.find(|&&field| !self.has(field)) {
             return Err(ApiError::in_field(Code::MissingField, field.into(), "is required"));
         }
         if self.route.protocol() != Protocol::Chat && self.choices_per_prompt > 1 {

@@ -6,7 +6,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::route::Protocol;
+use super::endpoint::Protocol;
 
 /// The signature of reasoning that a chat upstream sent as `reasoning`, and not as `reasoning_content`.
 pub(super) const NAMED_REASONING: &str = "chat:reasoning";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::bucket::{Bucket, RateStatus};
+use super::bucket::{Bucket, Rates};
 use super::calendar::{Period, Window, Windows, Zone};
 use super::holds::{Hold, Holds};
 use super::limits::{Amount, Budget, Limits};
@@ -180,8 +180,11 @@ impl Account {
     }
 
     /// Requests, then tokens.
-    pub fn rates(&self) -> [Option<RateStatus>; 2] {
-        [self.requests, self.tokens].map(|bucket| bucket.map(|bucket| bucket.status()))
+    pub fn rates(&self) -> Rates {
+        Rates {
+            requests: self.requests.map(|bucket| bucket.status()),
+            tokens: self.tokens.map(|bucket| bucket.status()),
+        }
     }
 
     pub fn day_start(&self) -> Option<Timestamp> {

@@ -21,6 +21,12 @@ pub struct RateStatus {
     pub reset: Duration,
 }
 
+/// The status of each rate that has a limit.
+pub struct Rates {
+    pub requests: Option<RateStatus>,
+    pub tokens: Option<RateStatus>,
+}
+
 impl Bucket {
     pub fn at(per_minute: u64, used: f64, now: Instant) -> Bucket {
         Bucket { per_minute, level: per_minute as f64 - used, filled_at: now }

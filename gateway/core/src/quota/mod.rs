@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use self::account::Account;
 pub use self::account::Spend;
-pub use self::bucket::RateStatus;
+pub use self::bucket::{RateStatus, Rates};
 use self::calendar::{Windows, Zone};
 use self::holds::Hold;
 use self::limits::{Amount, Budget, Limits, Share};
@@ -271,11 +271,12 @@ impl QuotaState {
     }
 
     /// Of the tenant's and the key's, the request rate and the token rate that have the least left.
-    pub fn tightest_rates(&self, key_id: &str) -> [Option<RateStatus>; 2] {
+    pub fn tightest_rates(&self, key_id: &str) -> Rates {
         let accounts = || [Some(&self.tenant), self.keys.get(key_id)].into_iter().flatten();
-        [0, 1].map(|kind| {
-            accounts().filter_map(|account| account.rates()[kind]).min_by_key(|rate| rate.remaining)
-        })
+        let tightest = |kind: fn(Rates) -> Option<RateStatus>| {
+            accounts().map(Account::rates).filter_map(kind).min_by_key(|rate| rate.remaining)
+        };
+        Rates { requests: tightest(|rates| rates.requests), tokens: tightest(|rates| rates.tokens) }
     }
 
     fn account(&mut self, key_id: Option<&Arc<str>>) -> &mut Account {

@@ -89,10 +89,10 @@ impl QuotaStatus {
             remaining: budget.written(account.unspent(budget).saturating_sub(account.held(budget))),
             resets_at: account.resets_at(budget),
         };
-        let [requests_per_minute, tokens_per_minute] = account.rates();
+        let rates = account.rates();
         QuotaStatus {
-            requests_per_minute,
-            tokens_per_minute,
+            requests_per_minute: rates.requests,
+            tokens_per_minute: rates.tokens,
             concurrency: limits
                 .concurrency
                 .map(|limit| Concurrency { limit: limit.size(), running: account.running() }),

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::Place;
+use super::Assignment;
 use super::health::{Health, HealthEvent, State};
-use super::queue::{Customer, Queue, Ticket};
+use super::queue::{Queue, Requester, Ticket};
 
 /// The most retries that can be saved up, and how many come with each second whatever the traffic.
 const MAX_SAVED_RETRIES: f64 = 10.0;
@@ -118,15 +118,20 @@ impl Backend {
         self.queue.surplus(self.settings.queue)
     }
 
-    pub(super) fn start(&mut self, id: BackendId, customer: &Customer, now: Instant) -> Place {
+    pub(super) fn start(
+        &mut self,
+        id: BackendId,
+        requester: &Requester,
+        now: Instant,
+    ) -> Assignment {
         let in_flight = self.in_flight();
         self.running += 1;
         self.retries_owed = (self.retries_owed - self.settings.retry_budget).max(0.0);
         // Without a limit nobody waits, and so there are no turns to keep fair.
         if self.settings.concurrency.is_some() {
-            self.queue.start(customer, now);
+            self.queue.start(requester, now);
         }
-        Place { backend: id, tenant: customer.tenant.clone(), in_flight }
+        Assignment { backend: id, tenant: requester.tenant.clone(), in_flight }
     }
 
     pub(super) fn finish(&mut self, tenant: &str, now: Instant) {

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use smallvec::{SmallVec, smallvec};
 
 use super::backend::Backend;
-use super::{Affinity, BackendId, Customer, State};
+use super::{Affinity, BackendId, Requester, State};
 
 /// A conversation's backend is overloaded beyond this many times the least load, and so many requests more.
 const OVERLOAD_FACTOR: f64 = 1.5;
@@ -23,8 +23,9 @@ pub enum Policy {
 }
 
 /// What can keep a model from serving a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Trigger {
     Unavailable,
     Error,
@@ -57,29 +58,29 @@ pub struct Candidate {
 
 #[derive(Clone, Copy)]
 pub struct RouteRequest<'a> {
-    pub customer: &'a Customer,
+    pub requester: &'a Requester,
     pub candidates: &'a [Candidate],
     pub policy: Policy,
     pub prompt_tokens: u64,
     pub affinity: Option<Affinity>,
     /// Counts the model's choices, so that equals take turns.
     pub turns: &'a AtomicU64,
-    /// For these it has another model, which is better than a last resort.
-    pub leaves_on: &'a [Trigger],
+    /// The triggers on which a fallback model would take the request, which is better than a last resort.
+    pub fallback_triggers: &'a [Trigger],
 }
 
 pub(super) enum Chosen {
     Free(BackendId, Reason),
     Busy { backends: SmallVec<[BackendId; 4]>, reason: Reason, max_wait: Option<Duration> },
-    Unfit(Trigger),
+    Blocked(Trigger),
 }
 
 type Field = SmallVec<[Candidate; 4]>;
 
-pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
-    let (field, forced) = match narrow(backends, ask) {
+pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen {
+    let (field, forced) = match narrow(backends, request) {
         Ok(narrowed) => narrowed,
-        Err(trigger) => return Chosen::Unfit(trigger),
+        Err(trigger) => return Chosen::Blocked(trigger),
     };
     let backend = |it: &Candidate| &backends[it.backend.0];
     let load = |it: &Candidate| f64::from(backend(it).in_flight()) / f64::from(it.weight);
@@ -87,7 +88,7 @@ pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
         true => Chosen::Free(it.backend, reason),
         false => Chosen::Busy { backends: smallvec![it.backend], reason, max_wait },
     };
-    if let Some(affinity) = ask.affinity
+    if let Some(affinity) = request.affinity
         && let Some(it) = field.iter().find(|it| it.backend == affinity.backend)
     {
         let least = field.iter().map(load).fold(f64::MAX, f64::min);
@@ -97,12 +98,15 @@ pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
             return exactly(it, Reason::Affinity, max_wait);
         }
     }
-    let first = in_turn(&field, ask.turns);
-    if ask.policy == Policy::Weighted {
+    let first = in_turn(&field, request.turns);
+    if request.policy == Policy::Weighted {
         return exactly(&field[first], forced.unwrap_or(Reason::Weighted), None);
     }
-    let reason =
-        forced.unwrap_or(if ask.affinity.is_some() { Reason::Spill } else { Reason::LeastLoaded });
+    let reason = forced.unwrap_or(if request.affinity.is_some() {
+        Reason::Spill
+    } else {
+        Reason::LeastLoaded
+    });
     let free = field[first..].iter().chain(&field[..first]).filter(|it| backend(it).has_room());
     match free.min_by(|a, b| load(a).total_cmp(&load(b))) {
         Some(it) => Chosen::Free(it.backend, reason),
@@ -119,16 +123,16 @@ pub(super) fn choose(backends: &[Backend], ask: &RouteRequest<'_>) -> Chosen {
 /// Those worth choosing from, with the reason if that leaves no real choice.
 fn narrow(
     backends: &[Backend],
-    ask: &RouteRequest<'_>,
+    request: &RouteRequest<'_>,
 ) -> Result<(Field, Option<Reason>), Trigger> {
     let state = |it: &Candidate| backends[it.backend.0].state();
     let is_usable = |it: &Candidate| state(it).is_usable();
-    let mut field = Field::from_iter(ask.candidates.iter().copied().filter(is_usable));
+    let mut field = Field::from_iter(request.candidates.iter().copied().filter(is_usable));
     let usable = field.len();
     // The estimate leans high, so where none seems large enough, the largest judges for itself.
     let context = |it: &Candidate| it.context.unwrap_or(u64::MAX);
     let needed =
-        field.iter().map(context).max().ok_or(Trigger::Unavailable)?.min(ask.prompt_tokens);
+        field.iter().map(context).max().ok_or(Trigger::Unavailable)?.min(request.prompt_tokens);
     field.retain(|it| context(it) >= needed);
     let fitting = field.len();
 
@@ -138,15 +142,15 @@ fn narrow(
     field.retain(|it| Some(state(it)) == best);
     let trigger = if best == Some(State::Ejected) { Trigger::Error } else { Trigger::RateLimited };
     let is_hopeless = |it: &Candidate| match state(it) {
-        State::Ejected => backends[it.backend.0].health.has_failed_for(&ask.customer.tenant),
+        State::Ejected => backends[it.backend.0].health.has_failed_for(&request.requester.tenant),
         other => other != State::Up,
     };
     let forced = match field.len() {
-        _ if field.iter().all(is_hopeless) && ask.leaves_on.contains(&trigger) => {
+        _ if field.iter().all(is_hopeless) && request.fallback_triggers.contains(&trigger) => {
             return Err(trigger);
         }
         _ if best != Some(State::Up) => Some(Reason::LastResort),
-        _ if ask.candidates.len() == 1 => Some(Reason::Only),
+        _ if request.candidates.len() == 1 => Some(Reason::Only),
         1 if fitting < usable => Some(Reason::ContextFit),
         1 => Some(Reason::OnlyAvailable),
         _ => None,

@@ -7,7 +7,9 @@ mod affinities;
 mod backend;
 mod choice;
 mod health;
+mod plan;
 mod queue;
+pub mod retry;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +23,8 @@ pub use self::backend::{BackendId, BackendSettings, BackendView};
 pub use self::choice::{Candidate, Policy, Reason, RouteRequest, Trigger};
 use self::choice::{Chosen, choose};
 pub use self::health::{HealthEvent, State};
-pub use self::queue::{Customer, Ticket};
+pub use self::plan::{ModelTargets, RoutePlan, RoutedModel};
+pub use self::queue::{Requester, Ticket};
 
 /// `W` is how a waiting request is told what has become of it.
 pub struct Balancer<W> {
@@ -33,14 +36,14 @@ pub struct Balancer<W> {
 }
 
 struct Waiter<W> {
-    customer: Customer,
+    requester: Requester,
     backends: SmallVec<[BackendId; 4]>,
     waker: W,
 }
 
 /// A running request's place in a backend. It must be given back.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct Assignment {
     pub backend: BackendId,
     pub tenant: Arc<str>,
     /// How many others the backend was running.
@@ -48,20 +51,20 @@ pub struct Place {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Go(Place, Reason),
+pub enum Selection {
+    Assigned(Assignment, Reason),
     /// With `max_wait`, it waits only for the backend that has its conversation, and should ask again without one after that long.
     Wait {
         ticket: Ticket,
         reason: Reason,
         max_wait: Option<Duration>,
     },
-    Unfit(Trigger),
+    Blocked(Trigger),
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Wake {
-    Granted(Place),
+    Granted(Assignment),
     /// A backend has changed, so it must ask again.
     Replan,
     /// The queue is full.
@@ -96,46 +99,48 @@ impl<W> Balancer<W> {
     /// One that has waited before gives its `ticket`, and keeps its place in line.
     pub fn enter(
         &mut self,
-        ask: &RouteRequest<'_>,
+        request: &RouteRequest<'_>,
         ticket: Option<Ticket>,
         now: Instant,
         waker: impl FnOnce() -> W,
-    ) -> Verdict {
-        match choose(&self.backends, ask) {
-            Chosen::Unfit(trigger) => Verdict::Unfit(trigger),
-            Chosen::Free(backend, reason) => {
-                Verdict::Go(self.backends[backend.0].start(backend, ask.customer, now), reason)
-            }
+    ) -> Selection {
+        match choose(&self.backends, request) {
+            Chosen::Blocked(trigger) => Selection::Blocked(trigger),
+            Chosen::Free(backend, reason) => Selection::Assigned(
+                self.backends[backend.0].start(backend, request.requester, now),
+                reason,
+            ),
             Chosen::Busy { backends, reason, max_wait } => {
                 self.issued += 1;
-                let ticket = ticket.unwrap_or(Ticket::new(ask.customer, self.issued));
+                let ticket = ticket.unwrap_or(Ticket::new(request.requester, self.issued));
                 for backend in &backends {
-                    self.backends[backend.0].queue.add(ask.customer, ticket, now);
+                    self.backends[backend.0].queue.add(request.requester, ticket, now);
                 }
-                let (customer, waker) = (ask.customer.clone(), waker());
-                self.waiters.insert(ticket, Waiter { customer, backends: backends.clone(), waker });
+                let (requester, waker) = (request.requester.clone(), waker());
+                self.waiters
+                    .insert(ticket, Waiter { requester, backends: backends.clone(), waker });
                 for backend in backends {
                     while let Some(surplus) = self.backends[backend.0].surplus() {
                         self.wake(surplus, Wake::Evicted);
                     }
                 }
-                Verdict::Wait { ticket, reason, max_wait }
+                Selection::Wait { ticket, reason, max_wait }
             }
         }
     }
 
     /// Nothing happens if its wait has already ended.
     pub fn leave(&mut self, ticket: Ticket) -> Option<W> {
-        let Waiter { customer, backends, waker } = self.waiters.remove(&ticket)?;
+        let Waiter { requester, backends, waker } = self.waiters.remove(&ticket)?;
         backends
             .iter()
-            .for_each(|backend| self.backends[backend.0].queue.remove(&customer, ticket));
+            .for_each(|backend| self.backends[backend.0].queue.remove(&requester, ticket));
         Some(waker)
     }
 
-    pub fn release(&mut self, place: &Place, now: Instant) {
-        self.backends[place.backend.0].finish(&place.tenant, now);
-        self.fill(place.backend, now);
+    pub fn release(&mut self, assignment: &Assignment, now: Instant) {
+        self.backends[assignment.backend.0].finish(&assignment.tenant, now);
+        self.fill(assignment.backend, now);
     }
 
     /// Changes a backend, and gives its new state if that is another.
@@ -162,8 +167,8 @@ impl<W> Balancer<W> {
         while self.backends[id.0].has_room()
             && let Some(ticket) = self.backends[id.0].queue.next(now)
         {
-            let place = self.backends[id.0].start(id, &self.waiters[&ticket].customer, now);
-            self.wake(ticket, Wake::Granted(place));
+            let assignment = self.backends[id.0].start(id, &self.waiters[&ticket].requester, now);
+            self.wake(ticket, Wake::Granted(assignment));
         }
     }
 

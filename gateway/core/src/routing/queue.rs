@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 #[derive(Clone, Debug)]
-pub struct Customer {
+pub struct Requester {
     pub tenant: Arc<str>,
     pub weight: u32,
     pub is_batch: bool,
     /// How much of a queue's bound its request takes.
-    pub seats: u32,
+    pub queue_units: u32,
 }
 
 /// Within a tenant, the lower goes first.
@@ -30,7 +30,7 @@ pub(super) struct Queue {
     /// What the tenant that went last had been charged by then.
     level: f64,
     length: usize,
-    seats: u64,
+    queue_units: u64,
 }
 
 struct Share {
@@ -41,12 +41,12 @@ struct Share {
     came_at: f64,
     charged_until: Instant,
     waiting: BTreeSet<Ticket>,
-    seats: u64,
+    queue_units: u64,
 }
 
 impl Ticket {
-    pub(super) fn new(customer: &Customer, number: u64) -> Ticket {
-        Ticket { is_batch: customer.is_batch, number }
+    pub(super) fn new(requester: &Requester, number: u64) -> Ticket {
+        Ticket { is_batch: requester.is_batch, number }
     }
 }
 
@@ -55,27 +55,29 @@ impl Queue {
         self.length
     }
 
-    pub fn add(&mut self, customer: &Customer, ticket: Ticket, now: Instant) {
-        self.level_before_waiting(customer, now);
-        let share = self.share(customer, now);
+    pub fn add(&mut self, requester: &Requester, ticket: Ticket, now: Instant) {
+        self.level_before_waiting(requester, now);
+        let share = self.share(requester, now);
         share.waiting.insert(ticket);
-        share.seats += u64::from(customer.seats);
-        (self.length, self.seats) = (self.length + 1, self.seats + u64::from(customer.seats));
+        share.queue_units += u64::from(requester.queue_units);
+        (self.length, self.queue_units) =
+            (self.length + 1, self.queue_units + u64::from(requester.queue_units));
     }
 
-    pub fn remove(&mut self, customer: &Customer, ticket: Ticket) {
-        (self.length, self.seats) = (self.length - 1, self.seats - u64::from(customer.seats));
-        self.edit(&customer.tenant, |share| {
+    pub fn remove(&mut self, requester: &Requester, ticket: Ticket) {
+        (self.length, self.queue_units) =
+            (self.length - 1, self.queue_units - u64::from(requester.queue_units));
+        self.edit(&requester.tenant, |share| {
             share.waiting.remove(&ticket);
-            share.seats -= u64::from(customer.seats);
+            share.queue_units -= u64::from(requester.queue_units);
         });
         if self.length == 0 {
             self.shares.retain(|_, share| !share.is_idle());
         }
     }
 
-    pub fn start(&mut self, customer: &Customer, now: Instant) {
-        let share = self.share(customer, now);
+    pub fn start(&mut self, requester: &Requester, now: Instant) {
+        let share = self.share(requester, now);
         share.running += 1;
         self.level = share.charged.max(self.level);
     }
@@ -105,41 +107,42 @@ impl Queue {
     pub fn surplus(&self, bound: u32) -> Option<Ticket> {
         let rank = |share: &Share| {
             let last = *share.waiting.last()?;
-            Some(((share.seats as f64 / share.weight, last.number), last))
+            Some(((share.queue_units as f64 / share.weight, last.number), last))
         };
-        let ranked = self.shares.values().filter(|_| self.seats > bound.into()).filter_map(rank);
+        let ranked =
+            self.shares.values().filter(|_| self.queue_units > bound.into()).filter_map(rank);
         ranked.reduce(|most, other| if other.0 > most.0 { other } else { most }).map(|it| it.1)
     }
 
-    fn share(&mut self, customer: &Customer, now: Instant) -> &mut Share {
+    fn share(&mut self, requester: &Requester, now: Instant) -> &mut Share {
         let level = self.level;
-        if !self.shares.contains_key(&customer.tenant) {
+        if !self.shares.contains_key(&requester.tenant) {
             self.shares.retain(|_, share| !share.is_idle() || share.charged > level);
         }
-        let share = self.shares.entry(customer.tenant.clone()).or_insert_with(|| Share {
+        let share = self.shares.entry(requester.tenant.clone()).or_insert_with(|| Share {
             weight: 1.0,
             running: 0,
             charged: level,
             came_at: level,
             charged_until: now,
             waiting: BTreeSet::new(),
-            seats: 0,
+            queue_units: 0,
         });
         share.charge(now);
-        share.weight = customer.weight.into();
+        share.weight = requester.weight.into();
         share
     }
 
     /// While a tenant asked for no more than it had, it saved up nothing. And while nobody waited, what
     /// anyone took was at nobody's cost.
-    fn level_before_waiting(&mut self, customer: &Customer, now: Instant) {
+    fn level_before_waiting(&mut self, requester: &Requester, now: Instant) {
         if self.length == 0 {
             for share in self.shares.values_mut() {
                 share.charge(now);
                 self.level = self.level.max(share.charged);
             }
         }
-        let is_concerned = |tenant: &Arc<str>| self.length == 0 || *tenant == customer.tenant;
+        let is_concerned = |tenant: &Arc<str>| self.length == 0 || *tenant == requester.tenant;
         for (_, share) in self.shares.iter_mut().filter(|(tenant, _)| is_concerned(tenant)) {
             share.charge(now);
             share.charged = share.charged.max(self.level);

@@ -9,8 +9,8 @@ struct Rig {
     now: Instant,
 }
 
-fn customer(tenant: &str, weight: u32) -> Customer {
-    Customer { tenant: tenant.into(), weight, is_batch: false, seats: 1 }
+fn requester(tenant: &str, weight: u32) -> Requester {
+    Requester { tenant: tenant.into(), weight, is_batch: false, queue_units: 1 }
 }
 
 fn seconds(count: u64) -> Duration {
@@ -37,27 +37,27 @@ impl Rig {
 
     fn enter(
         &mut self,
-        customer: &Customer,
+        requester: &Requester,
         name: u32,
         edit: impl FnOnce(&mut RouteRequest),
-    ) -> Verdict {
-        let mut ask = RouteRequest {
-            customer,
+    ) -> Selection {
+        let mut request = RouteRequest {
+            requester,
             candidates: &self.candidates,
             policy: Policy::Affinity,
             prompt_tokens: 100,
             affinity: None,
             turns: &self.turns,
-            leaves_on: &[],
+            fallback_triggers: &[],
         };
-        edit(&mut ask);
-        self.balancer.enter(&ask, None, self.now, || name)
+        edit(&mut request);
+        self.balancer.enter(&request, None, self.now, || name)
     }
 
     /// Where a request goes that need not wait. It keeps its place.
     fn go(&mut self, edit: impl FnOnce(&mut RouteRequest)) -> (usize, Reason) {
-        match self.enter(&customer("t", 1), 0, edit) {
-            Verdict::Go(place, reason) => (place.backend.0, reason),
+        match self.enter(&requester("t", 1), 0, edit) {
+            Selection::Assigned(assignment, reason) => (assignment.backend.0, reason),
             other => panic!("{other:?}"),
         }
     }
@@ -69,8 +69,8 @@ impl Rig {
     }
 }
 
-fn with_affinity(ask: &mut RouteRequest) {
-    ask.affinity = Some(Affinity { backend: BackendId(1), tokens: 3_000 });
+fn with_affinity(request: &mut RouteRequest) {
+    request.affinity = Some(Affinity { backend: BackendId(1), tokens: 3_000 });
 }
 
 #[test]
@@ -88,8 +88,8 @@ fn it_waits_for_its_full_backend_as_long_as_moving_would_cost() {
     let mut rig = Rig::new(2, Some(1), 9);
     rig.go(with_affinity);
     rig.balancer.change(BackendId(1), rig.now, |backend| backend.learn_prefill(500, seconds(1)));
-    let verdict = rig.enter(&customer("t", 1), 0, with_affinity);
-    assert!(matches!(verdict, Verdict::Wait { max_wait: Some(it), .. } if it == seconds(6)));
+    let verdict = rig.enter(&requester("t", 1), 0, with_affinity);
+    assert!(matches!(verdict, Selection::Wait { max_wait: Some(it), .. } if it == seconds(6)));
     assert_eq!(rig.go(|_| {}), (0, Reason::LeastLoaded));
 }
 
@@ -98,7 +98,7 @@ fn weights_share_out_requests_under_both_other_policies() {
     for policy in [Policy::LeastLoaded, Policy::Weighted] {
         let mut rig = Rig::new(2, None, 0);
         rig.candidates[0].weight = 3;
-        let firsts = (0..400).filter(|_| rig.go(|ask| ask.policy = policy).0 == 0).count();
+        let firsts = (0..400).filter(|_| rig.go(|request| request.policy = policy).0 == 0).count();
         assert_eq!(firsts, 300, "{policy:?}");
     }
 }
@@ -108,8 +108,8 @@ fn a_small_context_is_skipped_unless_all_are_small() {
     let mut rig = Rig::new(2, None, 0);
     (rig.candidates[0].context, rig.candidates[1].context) = (Some(50), Some(200));
     assert_eq!([(); 2].map(|()| rig.go(|_| {})), [(1, Reason::ContextFit); 2]);
-    assert_eq!(rig.go(|ask| ask.prompt_tokens = 900), (1, Reason::ContextFit));
-    assert_eq!(rig.go(|ask| ask.prompt_tokens = 50), (0, Reason::LeastLoaded));
+    assert_eq!(rig.go(|request| request.prompt_tokens = 900), (1, Reason::ContextFit));
+    assert_eq!(rig.go(|request| request.prompt_tokens = 50), (0, Reason::LeastLoaded));
 }
 
 #[test]
@@ -130,11 +130,13 @@ fn failures_in_a_row_eject_for_longer_each_time_and_never_leave_nothing() {
     rig.learn(0, failed());
     rig.learn(1, HealthEvent::Unreachable("no".into()));
     assert_eq!(rig.go(|_| {}), (0, Reason::LastResort));
-    let verdict = rig.enter(&customer("t", 1), 0, |ask| ask.leaves_on = &[Trigger::Error]);
-    assert_eq!(verdict, Verdict::Unfit(Trigger::Error));
-    let verdict = rig.enter(&customer("other", 1), 0, |ask| ask.leaves_on = &[Trigger::Error]);
+    let verdict =
+        rig.enter(&requester("t", 1), 0, |request| request.fallback_triggers = &[Trigger::Error]);
+    assert_eq!(verdict, Selection::Blocked(Trigger::Error));
+    let verdict = rig
+        .enter(&requester("other", 1), 0, |request| request.fallback_triggers = &[Trigger::Error]);
     assert!(
-        matches!(verdict, Verdict::Go(_, Reason::LastResort)),
+        matches!(verdict, Selection::Assigned(_, Reason::LastResort)),
         "the fault may be the first tenant's"
     );
 }
@@ -163,53 +165,53 @@ fn retries_stay_within_their_share_of_requests() {
 
 #[test]
 fn a_full_queue_turns_away_the_flood_and_its_batch_requests_first() {
-    let (mut rig, flood) = (Rig::new(1, Some(1), 3), customer("flood", 1));
-    let batch = Customer { is_batch: true, ..flood.clone() };
-    let Verdict::Go(mut place, _) = rig.enter(&flood, 0, |_| {}) else { panic!() };
-    for (name, customer) in
-        (1..).zip([&batch, &batch, &flood, &flood, &customer("other", 1), &flood])
+    let (mut rig, flood) = (Rig::new(1, Some(1), 3), requester("flood", 1));
+    let batch = Requester { is_batch: true, ..flood.clone() };
+    let Selection::Assigned(mut assignment, _) = rig.enter(&flood, 0, |_| {}) else { panic!() };
+    for (name, requester) in
+        (1..).zip([&batch, &batch, &flood, &flood, &requester("other", 1), &flood])
     {
-        rig.enter(customer, name, |_| {});
+        rig.enter(requester, name, |_| {});
     }
     let woken = std::mem::take(&mut rig.balancer.woken);
     assert_eq!(woken, [2, 1, 6].map(|name| (name, Wake::Evicted)));
     for expected in [5, 3, 4] {
         rig.now += seconds(1);
-        rig.balancer.release(&place, rig.now);
+        rig.balancer.release(&assignment, rig.now);
         let Some((name, Wake::Granted(next))) = rig.balancer.woken.pop() else { panic!() };
         assert_eq!(name, expected);
-        place = next;
+        assignment = next;
     }
 }
 
 /// Closed loops of (tenant, clients, seconds a request). Gives each one's seconds in service, and longest wait.
-fn simulate(concurrency: u32, tenants: &[(Customer, usize, u64)]) -> Vec<(u64, Duration)> {
+fn simulate(concurrency: u32, tenants: &[(Requester, usize, u64)]) -> Vec<(u64, Duration)> {
     let (mut rig, mut random) = (Rig::new(1, Some(concurrency), 999), fastrand::Rng::with_seed(1));
     let clients = tenants.iter().enumerate().flat_map(|(at, it)| vec![at; it.1]);
     let clients = Vec::from_iter(clients);
     let (mut asked, mut totals) =
         (vec![rig.now; clients.len()], vec![(0, Duration::ZERO); tenants.len()]);
-    let mut events = Vec::from_iter((0..clients.len()).map(|it| (rig.now, it, None::<Place>)));
+    let mut events = Vec::from_iter((0..clients.len()).map(|it| (rig.now, it, None::<Assignment>)));
     for _ in 0..20_000 {
         let next = (0..events.len()).min_by_key(|&at| events[at].0).unwrap();
-        let (now, client, place) = events.swap_remove(next);
+        let (now, client, assignment) = events.swap_remove(next);
         rig.now = now;
-        if let Some(place) = place {
-            rig.balancer.release(&place, now);
+        if let Some(assignment) = assignment {
+            rig.balancer.release(&assignment, now);
             events.push((now + Duration::from_millis(random.u64(1..300)), client, None));
         } else {
             asked[client] = now;
-            if let Verdict::Go(place, _) =
+            if let Selection::Assigned(assignment, _) =
                 rig.enter(&tenants[clients[client]].0, client as u32, |_| {})
             {
-                rig.balancer.woken.push((client as u32, Wake::Granted(place)));
+                rig.balancer.woken.push((client as u32, Wake::Granted(assignment)));
             }
         }
         for (client, wake) in std::mem::take(&mut rig.balancer.woken) {
-            let (Wake::Granted(place), client) = (wake, client as usize) else { panic!() };
+            let (Wake::Granted(assignment), client) = (wake, client as usize) else { panic!() };
             let (total, time) = (&mut totals[clients[client]], tenants[clients[client]].2);
             *total = (total.0 + time, total.1.max(now - asked[client]));
-            events.push((now + seconds(time), client, Some(place)));
+            events.push((now + seconds(time), client, Some(assignment)));
         }
         assert!(rig.balancer.view(BackendId(0)).in_flight <= concurrency);
     }
@@ -220,7 +222,7 @@ fn simulate(concurrency: u32, tenants: &[(Customer, usize, u64)]) -> Vec<(u64, D
 fn beside_a_flood_a_tenant_waits_no_longer_than_one_request_takes() {
     for concurrency in [1, 4] {
         let totals =
-            simulate(concurrency, &[(customer("flood", 1), 50, 2), (customer("b", 1), 1, 2)]);
+            simulate(concurrency, &[(requester("flood", 1), 50, 2), (requester("b", 1), 1, 2)]);
         assert!(totals[1].1 <= seconds(2) && totals[0].0 >= totals[1].0, "{totals:?}");
     }
 }
@@ -228,7 +230,8 @@ fn beside_a_flood_a_tenant_waits_no_longer_than_one_request_takes() {
 #[test]
 fn time_in_service_follows_the_weights_however_long_each_request_is() {
     for concurrency in [1, 4] {
-        let totals = simulate(concurrency, &[(customer("a", 3), 20, 1), (customer("b", 1), 40, 7)]);
+        let totals =
+            simulate(concurrency, &[(requester("a", 3), 20, 1), (requester("b", 1), 40, 7)]);
         let ratio = totals[0].0 as f64 / totals[1].0 as f64;
         assert!((2.9..3.1).contains(&ratio), "{ratio}");
     }
@@ -236,7 +239,7 @@ fn time_in_service_follows_the_weights_however_long_each_request_is() {
 
 #[test]
 fn tenants_that_ask_one_at_a_time_cannot_starve_one_that_always_waits() {
-    let light = |name| (customer(name, 1), 1, 1);
-    let totals = simulate(1, &[(customer("a", 10), 2, 1), light("b"), light("c"), light("d")]);
+    let light = |name| (requester(name, 1), 1, 1);
+    let totals = simulate(1, &[(requester("a", 10), 2, 1), light("b"), light("c"), light("d")]);
     assert!(totals[0].0 > 4 * totals[1].0 && totals[0].1 <= seconds(6), "{totals:?}");
 }

@@ -15,7 +15,7 @@ use crate::admin::{ACTOR_HEADER, SILENT_REPLICAS_HEADER};
 use crate::cli::place::Place;
 use crate::cli::source::environment;
 use crate::net;
-use crate::proxy::response::NO_SUCH_ROUTE;
+use crate::response::NO_SUCH_ROUTE;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_REPLY_BYTES: usize = 1 << 30;

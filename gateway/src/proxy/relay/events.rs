@@ -1,23 +1,24 @@
 //! The relay of an event stream. Streaming and blocking clients share all of it but the sink.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::StatusCode;
+use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::gatherer::Gatherer;
 use tacho_core::api::injected_filter::InjectedFieldFilter;
-use tacho_core::api::plan::InjectedFields;
 use tacho_core::api::reader::{Event, Reader};
-use tacho_core::api::reply::Reply;
+use tacho_core::api::reply::{Malformed, Reply};
 use tacho_core::api::responses::ResponseProgress;
-use tacho_core::api::route::{Protocol, Route};
-use tacho_core::api::translate::Translation;
 use tacho_core::wire::buffer_pool;
 use tacho_core::wire::sse::{EventTooLarge, Frame, Framer};
 
-use super::{Ending, LastBytes, Relay, counts};
-use crate::proxy::memory::Reservation;
-use crate::proxy::proxy_error::ProxyError;
+use super::response::Relay;
+use super::{LastBytes, Unsent, counts};
+use crate::clock;
+use crate::limits::Reservation;
+use crate::proxy::attempt::Conversion;
+use crate::proxy::error::ProxyError;
 
 /// The longest that a finish chunk waits for the member that belongs on it.
 const FINISH_CHUNK_TIMEOUT: Duration = Duration::from_millis(50);
@@ -28,7 +29,8 @@ const SLOW_CLIENT_WAIT: Duration = Duration::from_millis(20);
 enum Sink {
     Client(InjectedFieldFilter),
     Whole(Gatherer),
-    Translated(Box<Translation>),
+    /// The attempt's translation, which streams or gathers as the client asked.
+    Translation,
 }
 
 struct Stream {
@@ -42,77 +44,61 @@ struct Stream {
     is_at_end: bool,
 }
 
-impl Sink {
-    fn is_streamed(&self) -> bool {
-        match self {
-            Sink::Client(_) => true,
-            Sink::Whole(_) => false,
-            Sink::Translated(translation) => translation.is_streamed(),
-        }
-    }
-
-    fn size(&self) -> usize {
-        match self {
-            Sink::Client(_) => 0,
-            Sink::Whole(gatherer) => gatherer.size(),
-            Sink::Translated(translation) => translation.size(),
-        }
-    }
-}
-
 impl Relay<'_> {
-    pub(super) async fn events(
-        mut self,
-        opening: Vec<u8>,
-        streaming: Option<InjectedFields>,
-    ) -> Result<Ending, ProxyError> {
-        let dialect = self.dialect.on(self.route);
-        let sink = match (self.translation.take(), streaming) {
-            (Some(translation), _) => Sink::Translated(translation),
-            (None, Some(injected)) => Sink::Client(InjectedFieldFilter::new(injected, dialect)),
-            (None, None) => Sink::Whole(
-                Gatherer::new(self.route, dialect).forcing_one_tool(self.forces_one_tool),
+    pub(super) async fn events(mut self, opening: Vec<u8>) -> Result<Unsent, ProxyError> {
+        let dialect = self.attempt.dialect.on(self.attempt.wire);
+        let sink = match self.attempt.conversion {
+            Conversion::Translated { .. } => Sink::Translation,
+            Conversion::Passthrough(injected) if self.is_streaming => {
+                Sink::Client(InjectedFieldFilter::new(injected, dialect))
+            }
+            Conversion::Passthrough(_) => Sink::Whole(
+                Gatherer::new(self.attempt.wire, dialect).forcing_one_tool(self.forces_one_tool),
             ),
         };
         let mut stream = Stream {
-            reader: Reader::new(self.route.protocol()),
-            progress: (self.route == Route::Responses && matches!(sink, Sink::Client(_)))
+            reader: Reader::new(self.attempt.wire.protocol()),
+            progress: (self.attempt.wire == Route::Responses && matches!(sink, Sink::Client(_)))
                 .then(Box::default),
             sink,
-            reservation: self.gateway.memory.reservation(),
+            reservation: self.exchange.gateway.memory.reservation(),
             has_events: false,
             is_at_end: false,
         };
         let last_event = self.read_events(&mut stream, opening).await;
         if let Sink::Client(filter) = &mut stream.sink {
-            filter.release(&mut self.downstream.unsent);
+            filter.release(&mut self.exchange.downstream.unsent);
         }
-        if self.downstream.protocol() == Protocol::Responses {
-            self.downstream.progress = match &stream.sink {
-                Sink::Translated(translation) => Some(Box::new(translation.progress())),
-                _ => stream.progress.filter(|progress| progress.events > 0),
+        if self.exchange.downstream.protocol() == Protocol::Responses {
+            self.exchange.downstream.progress = match &self.attempt.conversion {
+                Conversion::Translated { translation, .. } => {
+                    Some(Box::new(translation.progress()))
+                }
+                Conversion::Passthrough(_) => {
+                    stream.progress.filter(|progress| progress.events > 0)
+                }
             };
         }
         let last_event = match last_event {
-            // Everything but the goodbye has come.
+            // Everything has come but the last event, which only says so.
             Err(proxy_error)
                 if matches!(
                     proxy_error.error.code,
                     Code::UpstreamStreamCut | Code::IdleTimeout
-                ) && self.meter.has_it_all() =>
+                ) && self.attempt.meter.has_it_all() =>
             {
-                self.meter.end_at_last_chunk();
+                self.attempt.meter.end_at_last_chunk();
                 Vec::new()
             }
             other => other?,
         };
         Ok(match stream.sink {
-            Sink::Client(_) => Ending::AsItCame(LastBytes::Stream(last_event)),
+            Sink::Client(_) => Unsent::Ready(LastBytes::Stream(last_event)),
             Sink::Whole(gatherer) => {
-                let whole = gatherer.finish(self.meter.summed_usage());
-                Ending::AsItCame(LastBytes::Whole(stream.reservation.attach(whole)))
+                let whole = gatherer.finish(self.attempt.meter.summed_usage());
+                Unsent::Ready(LastBytes::Whole(stream.reservation.attach(whole)))
             }
-            Sink::Translated(translation) => Ending::Translated(translation, stream.reservation),
+            Sink::Translation => Unsent::Untranslated(stream.reservation),
         })
     }
 
@@ -122,7 +108,7 @@ impl Relay<'_> {
         stream: &mut Stream,
         opening: Vec<u8>,
     ) -> Result<Vec<u8>, ProxyError> {
-        let limit = self.config.limits.event;
+        let limit = self.exchange.setup.config.limits.event;
         let mut framer = Framer::new(limit);
         let mut arrival = Some(opening);
         loop {
@@ -146,8 +132,10 @@ impl Relay<'_> {
                 self.check_finished(stream, false)?;
                 return Ok(Vec::new());
             }
-            if matches!(stream.sink, Sink::Translated(_)) {
-                self.deadlines.keep_alive_if_silent(self.downstream, Instant::now());
+            if matches!(stream.sink, Sink::Translation) {
+                self.exchange
+                    .deadlines
+                    .keep_alive_if_silent(&mut self.exchange.downstream, clock::now());
             }
             self.pass_on(stream, framer.buffered()).await?;
             arrival = self.next_for(stream).await?;
@@ -165,8 +153,8 @@ impl Relay<'_> {
             (Ok(Event::Done), _) => return Ok(true),
             (Ok(Event::Failure(report)), _) => return Err(self.reported(StatusCode::OK, report)),
             (Ok(Event::Aside), Sink::Client(filter)) if !stream.is_at_end => {
-                filter.release(&mut self.downstream.unsent);
-                self.downstream.unsent.extend_from_slice(frame.raw);
+                filter.release(&mut self.exchange.downstream.unsent);
+                self.exchange.downstream.unsent.extend_from_slice(frame.raw);
             }
             (Ok(Event::Aside), _) => {}
             (Err(_), _) if stream.is_at_end => {
@@ -188,19 +176,21 @@ impl Relay<'_> {
         chunk: &Reply<'_>,
     ) -> Result<(), ApiError> {
         stream.has_events = true;
-        self.meter.observe_chunk(chunk, self.body.arrived);
-        if let Some(held) = self.held_output.filter(|&held| self.meter.least_output() > held) {
+        self.attempt.meter.observe_chunk(chunk, self.body.arrived);
+        if let Some(held) =
+            self.exchange.output.held().filter(|&held| self.attempt.meter.least_output() > held)
+        {
             let problem =
                 format!("ran past the {held} output tokens that the budget holds, so it was cut");
-            return Err(self.deadlines.upstream.error(Code::OutputOverCap, problem));
+            return Err(self.attempt.upstream().error(Code::OutputOverCap, problem));
         }
         if chunk.has_output() || chunk.finishes_a_choice() {
-            self.deadlines.output_began();
-            self.deadlines.outlasts_client = self.meter.is_finished(false);
-            self.deadlines.reads_on_for_usage = self.dialect.may_hide_reasoning;
+            self.exchange.deadlines.output_began();
+            self.exchange.deadlines.outlasts_client = self.attempt.meter.is_finished(false);
+            self.exchange.deadlines.reads_on_for_usage = self.attempt.dialect.may_hide_reasoning;
         }
         if chunk.has_output() || chunk.begins_reasoning.is_some() {
-            self.deadlines.may_be_reasoning = self.meter.is_reasoning();
+            self.exchange.deadlines.may_be_reasoning = self.attempt.meter.is_reasoning();
         }
         // The last event is sent only if the request succeeds.
         if let Some(progress) = stream.progress.as_mut().filter(|_| !chunk.is_last) {
@@ -209,28 +199,47 @@ impl Relay<'_> {
         let added = match &mut stream.sink {
             Sink::Client(_) if chunk.is_last => Ok(()),
             Sink::Client(filter) => {
-                filter.pass(frame, json, chunk, buffer_pool::supply(&mut self.downstream.unsent));
-                if chunk.is_progress && self.downstream.is_committed() {
-                    self.downstream.let_flow();
+                filter.pass(
+                    frame,
+                    json,
+                    chunk,
+                    buffer_pool::supply(&mut self.exchange.downstream.unsent),
+                );
+                if chunk.is_progress && self.exchange.downstream.is_committed() {
+                    self.exchange.downstream.let_flow();
                 }
                 Ok(())
             }
             Sink::Whole(gatherer) => gatherer.add(json, chunk),
-            Sink::Translated(translation) => {
-                if !translation.has_begun()
-                    && let Some(tokens) = self.meter.input_so_far()
-                {
-                    translation.set_input(counts(&tokens));
-                }
-                translation.add(json, &mut self.downstream.unsent)
-            }
+            Sink::Translation => self.translate(json),
         };
         added.map_err(|why| self.unusable(why))?;
-        if chunk.has_output() && stream.sink.is_streamed() {
-            self.downstream.begin_output();
-            *self.until_output = None;
+        if chunk.has_output() && self.is_streaming {
+            self.exchange.downstream.begin_output();
+            self.exchange.replayable = None;
         }
-        self.check_reply_size(stream.sink.size())
+        self.check_reply_size(self.bytes_held(stream))
+    }
+
+    fn translate(&mut self, json: &[u8]) -> Result<(), Malformed> {
+        let Conversion::Translated { translation, .. } = &mut self.attempt.conversion else {
+            return Ok(());
+        };
+        if !translation.has_begun()
+            && let Some(tokens) = self.attempt.meter.input_so_far()
+        {
+            translation.set_input(counts(&tokens));
+        }
+        translation.add(json, &mut self.exchange.downstream.unsent)
+    }
+
+    /// About how much of the reply is being kept in memory.
+    fn bytes_held(&self, stream: &Stream) -> usize {
+        match (&stream.sink, &self.attempt.conversion) {
+            (Sink::Whole(gatherer), _) => gatherer.size(),
+            (_, Conversion::Translated { translation, .. }) => translation.size(),
+            _ => 0,
+        }
     }
 
     /// Sends a streaming client what has come, and accounts for what is kept.
@@ -239,17 +248,18 @@ impl Relay<'_> {
         stream: &mut Stream,
         unframed_bytes: usize,
     ) -> Result<(), ApiError> {
-        stream.reservation.resize(unframed_bytes + stream.sink.size())?;
-        if stream.sink.is_streamed() && !self.downstream.flush() {
-            let waiting_since = Instant::now();
-            Box::pin(self.deadlines.wait_for_room(
-                self.downstream,
-                self.slot,
-                self.config.timeouts.client,
+        let bytes = unframed_bytes + self.bytes_held(stream);
+        stream.reservation.resize(bytes)?;
+        if self.is_streaming && !self.exchange.downstream.flush() {
+            let waiting_since = clock::now();
+            Box::pin(self.exchange.deadlines.wait_for_room(
+                &self.exchange.downstream,
+                &self.attempt.placement.slot,
+                self.exchange.setup.config.timeouts.client,
             ))
             .await?;
-            if waiting_since.elapsed() > SLOW_CLIENT_WAIT {
-                self.meter.stop_timing();
+            if clock::since(waiting_since) > SLOW_CLIENT_WAIT {
+                self.attempt.meter.stop_timing();
             }
         }
         Ok(())
@@ -264,8 +274,8 @@ impl Relay<'_> {
             {
                 return arrival;
             }
-            filter.release(&mut self.downstream.unsent);
-            self.downstream.flush();
+            filter.release(&mut self.exchange.downstream.unsent);
+            self.exchange.downstream.flush();
         }
         self.next().await
     }
@@ -273,10 +283,14 @@ impl Relay<'_> {
     /// `[DONE]` does not prove success, and neither does a body that ends cleanly.
     fn check_finished(&self, stream: &Stream, saw_done: bool) -> Result<(), ApiError> {
         if !stream.has_events {
-            self.gateway.telemetry.metrics.count_empty_stream(self.deadlines.upstream.name());
+            self.exchange
+                .gateway
+                .telemetry
+                .metrics
+                .count_empty_stream(self.attempt.upstream().name());
             return Err(self.invalid("sent neither JSON nor a stream with any event in it"));
         }
-        if self.meter.is_finished(saw_done) {
+        if self.attempt.meter.is_finished(saw_done) {
             Ok(())
         } else {
             Err(self.cut("before its finish reason"))
@@ -284,8 +298,8 @@ impl Relay<'_> {
     }
 
     fn cut(&self, place: &str) -> ApiError {
-        self.deadlines
-            .upstream
+        self.attempt
+            .upstream()
             .error(Code::UpstreamStreamCut, format_args!("ended its stream {place}"))
     }
 }

@@ -126,8 +126,9 @@ fn spawn_runtime(end: impl Future + Send + 'static) -> std::io::Result<(Handle, 
     let handle = runtime.handle().clone();
     let thread = std::thread::Builder::new().name("otlp".into()).spawn(move || {
         runtime.block_on(end);
-        // A name lookup that hangs must not hold up the exit.
-        runtime.shutdown_background();
+        // The process is ending. Shutting the runtime down would wait for a name lookup that hangs, and would panic
+        // an export of metrics that is still waiting on its timers.
+        std::mem::forget(runtime);
     })?;
     Ok((handle, thread))
 }

@@ -1,7 +1,7 @@
 //! The names of OpenTelemetry's GenAI conventions, as of 1.41. They are still changing, so all are here.
 
 use opentelemetry::{KeyValue, Value};
-use tacho_core::api::route::Route;
+use tacho_core::api::endpoint::Route;
 
 pub const OPERATION: &str = "gen_ai.operation.name";
 pub const PROVIDER: &str = "gen_ai.provider.name";
@@ -24,12 +24,7 @@ pub const TTFT: &str = "gen_ai.server.time_to_first_token";
 pub const ITL: &str = "gen_ai.server.time_per_output_token";
 
 pub fn operation(path: &str) -> &'static str {
-    match Route::from_path(path) {
-        Some(Route::Completions) => "text_completion",
-        Some(Route::Embeddings) => "embeddings",
-        Some(Route::Rerank) => "rerank",
-        _ => "chat",
-    }
+    Route::from_path(path).unwrap_or(Route::Chat).endpoint().operation
 }
 
 pub fn provider(kind: &'static str) -> &'static str {

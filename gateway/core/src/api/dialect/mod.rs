@@ -7,8 +7,8 @@ use http::HeaderMap;
 
 pub use self::listing::{ListedModel, is_name_of, with_default_tag};
 pub use self::table::*;
+use super::endpoint::{Protocol, Route};
 use super::request::Field;
-use super::route::{Protocol, Route};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Dialect {

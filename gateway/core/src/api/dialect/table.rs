@@ -4,8 +4,8 @@ use super::{
     CacheScope, CallIds, ContextSource, Counter, Dialect, KeyHeader, Reasoning, ReasoningField,
     RunningCount, Totals, Unstreamable,
 };
+use crate::api::endpoint::Protocol;
 use crate::api::request::Field;
-use crate::api::route::Protocol;
 
 pub static ALL: [&Dialect; 15] = [
     &BUILTIN,

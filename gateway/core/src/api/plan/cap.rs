@@ -2,9 +2,9 @@
 
 use super::Editor;
 use crate::api::dialect::COMPATIBLE;
+use crate::api::endpoint::Route;
 use crate::api::error::{ApiError, Code};
 use crate::api::request::Field;
-use crate::api::route::Route;
 use crate::api::workarounds::{CapChange, Edit, SentCap};
 use crate::wire::json::{JsonError, Scanner};
 

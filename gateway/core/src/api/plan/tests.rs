@@ -16,14 +16,14 @@ fn plan(
     let body = format!(r#"{{"model":"m","messages":[]{members}}}"#);
     Plan::new(
         &Request::inspect(Route::Chat, body.into(), 16)?,
-        &Target::new("m", dialect, rewrite_options),
+        &RewriteTarget::new("m", dialect, rewrite_options),
     )
 }
 
-fn under_budget(dialect: &Dialect, held: u64) -> Target<'_> {
-    Target {
+fn under_budget(dialect: &Dialect, held: u64) -> RewriteTarget<'_> {
+    RewriteTarget {
         cap: CapTerms { held: Some(held), ..CapTerms::default() },
-        ..Target::new("m", dialect, FREE)
+        ..RewriteTarget::new("m", dialect, FREE)
     }
 }
 
@@ -42,8 +42,8 @@ fn everything_that_the_gateway_does_not_own_keeps_its_bytes() {
     "#;
     let request =
         Request::inspect(Route::Chat, format!(r#"{{ "model" : "alias",{rest}"#).into(), 16);
-    let plan =
-        Plan::new(&request.unwrap(), &Target::new("real \"one\"", &COMPATIBLE, FREE)).unwrap();
+    let plan = Plan::new(&request.unwrap(), &RewriteTarget::new("real \"one\"", &COMPATIBLE, FREE))
+        .unwrap();
     assert_eq!(plan.body.concat(), format!(r#"{{ "model" : "real \"one\"",{rest}"#).into_bytes());
     assert_eq!(plan.injected, InjectedFields::default());
 }

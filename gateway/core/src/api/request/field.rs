@@ -1,6 +1,6 @@
 //! The top-level fields that the gateway reads.
 
-use crate::api::route::Protocol;
+use crate::api::endpoint::Protocol;
 
 #[derive(
     Clone,

@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use super::*;
 use crate::api::dialect::{ANTHROPIC, Dialect};
+use crate::api::endpoint::Route;
 use crate::api::error::ApiError;
 use crate::api::request::Request;
-use crate::api::route::Route;
 
 fn translated(from: Route, body: impl ToString, dialect: &Dialect) -> Result<Translated, ApiError> {
     let route = if *dialect == ANTHROPIC { Route::Messages } else { Route::Chat };

@@ -1,7 +1,7 @@
 //! The features of a request that decide what an upstream takes with it.
 
+use crate::api::endpoint::Route;
 use crate::api::request::{Field, Request};
-use crate::api::route::Route;
 
 const EFFORTS: [&[u8]; 8] =
     [b"", b"none", b"minimal", b"low", b"medium", b"high", b"xhigh", b"max"];

@@ -11,11 +11,11 @@ use self::decode::Decoder;
 use super::Translated;
 use super::write::{Object, string};
 use crate::api::dialect::{COMPATIBLE, Dialect};
+use crate::api::endpoint::Route;
 use crate::api::gatherer::Gatherer;
 use crate::api::reader::Reader;
 use crate::api::reply::Malformed;
 use crate::api::responses::ResponseProgress;
-use crate::api::route::Route;
 use crate::wire::sse;
 
 pub struct Translation {
@@ -162,8 +162,8 @@ impl Translation {
         self.whole.is_none()
     }
 
-    /// The last events of a stream, or the whole reply. `now` is in seconds since 1970.
-    pub fn finish(mut self, counts: Counts, now: i64) -> Result<Vec<u8>, Malformed> {
+    /// The last events of a stream, or the whole reply. Nothing may be added afterwards. `now` is in seconds since 1970.
+    pub fn finish(&mut self, counts: Counts, now: i64) -> Result<Vec<u8>, Malformed> {
         let mut out = Vec::new();
         self.decoder.seal_message_state(&mut self.blocks)?;
         self.set_input(counts);
@@ -176,7 +176,7 @@ impl Translation {
         };
         self.writer.end(&stop, counts, now, &mut out);
         self.gather(&out)?;
-        Ok(self.whole.map_or(out, |(_, gatherer)| gatherer.finish(None)))
+        Ok(self.whole.take().map_or(out, |(_, gatherer)| gatherer.finish(None)))
     }
 
     fn begin(&mut self, out: &mut Vec<u8>) {

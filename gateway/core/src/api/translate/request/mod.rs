@@ -16,8 +16,8 @@ use super::reply::Form;
 use super::tool_names::{ToolNames, is_word_letter};
 use super::write::Object;
 use crate::api::dialect::Dialect;
+use crate::api::endpoint::{Protocol, Route};
 use crate::api::request::Request;
-use crate::api::route::{Protocol, Route};
 use crate::api::workarounds::{Edits, ReasoningStep, Workarounds};
 
 /// What a translation adds to the depth of a body.

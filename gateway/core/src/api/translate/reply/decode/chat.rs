@@ -1,8 +1,8 @@
 //! Reads chat's chunks, or a whole completion.
 
 use super::{Decoder, as_text};
+use crate::api::endpoint::Protocol;
 use crate::api::reply::Malformed;
-use crate::api::route::Protocol;
 use crate::api::sealed::{CALL_STATE, MESSAGE_STATE, Sealed};
 use crate::api::translate::reply::Stop;
 use crate::api::translate::reply::blocks::{Blocks, Kind};

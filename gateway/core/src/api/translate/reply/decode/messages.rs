@@ -1,8 +1,8 @@
 //! Reads Anthropic's events, or a whole message.
 
 use super::{Decoder, as_text};
+use crate::api::endpoint::Protocol;
 use crate::api::reply::Malformed;
-use crate::api::route::Protocol;
 use crate::api::sealed::Sealed;
 use crate::api::translate::reply::Stop;
 use crate::api::translate::reply::blocks::{Blocks, Kind};

@@ -7,9 +7,9 @@ mod responses;
 use super::Stop;
 use super::blocks::{self, Blocks};
 use crate::api::dialect::{Dialect, ReasoningField};
+use crate::api::endpoint::Protocol;
 use crate::api::reassemble::MessageMembers;
 use crate::api::reply::Malformed;
-use crate::api::route::Protocol;
 use crate::wire::json::{Kind, Value, escaped};
 
 /// Chat repeats it in every chunk.

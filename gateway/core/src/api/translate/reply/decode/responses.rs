@@ -1,8 +1,8 @@
 //! Reads the events of OpenAI's Responses, or a whole response.
 
 use super::Decoder;
+use crate::api::endpoint::Protocol;
 use crate::api::reply::Malformed;
-use crate::api::route::Protocol;
 use crate::api::sealed::Sealed;
 use crate::api::translate::reply::Stop;
 use crate::api::translate::reply::blocks::{Blocks, Kind};

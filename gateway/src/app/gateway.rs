@@ -1,0 +1,211 @@
+//! What all requests share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use serde_json::json;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::time::Timestamp;
+use tacho_store::Store;
+use tokio::sync::{Notify, Semaphore, mpsc};
+
+use super::Reload;
+use super::handover::Handover;
+use super::running::RunningRequests;
+use crate::cluster::Cluster;
+use crate::config::{Config, Limits};
+use crate::limits::{Limiter, Memory};
+use crate::response;
+use crate::telemetry::Telemetry;
+use crate::upstream::Catalog;
+
+/// Upstreams are asked to count no more prompts at once, since those wait in no queue. Any others are estimated.
+const COUNTS_AT_ONCE: usize = 16;
+
+pub struct Gateway {
+    pub store: Store,
+    pub cluster: Option<Arc<Cluster>>,
+    pub telemetry: Telemetry,
+    pub limiter: Limiter,
+    pub handover: Handover,
+    pub currency: String,
+    /// Asks for the configuration to be read again.
+    pub reloads: mpsc::Sender<Reload>,
+    /// Held while a benchmark runs.
+    pub benchmarking: tokio::sync::Mutex<()>,
+    setup: ArcSwap<Setup>,
+    pub memory: Arc<Memory>,
+    /// A permit for each prompt that an upstream is being asked to count.
+    pub token_counts: Semaphore,
+    pub started_at: Timestamp,
+    pub running: RunningRequests,
+    draining: AtomicBool,
+    stopped: AtomicBool,
+}
+
+/// All that a reload replaces.
+pub struct Setup {
+    pub config: Config,
+    pub catalog: Catalog,
+    replaced: Notify,
+}
+
+impl Setup {
+    pub fn new(config: Config, catalog: Catalog) -> Arc<Setup> {
+        Arc::new(Setup { config, catalog, replaced: Notify::new() })
+    }
+}
+
+impl Gateway {
+    pub fn new(
+        setup: Arc<Setup>,
+        store: Store,
+        cluster: Option<Arc<Cluster>>,
+        telemetry: Telemetry,
+        reloads: mpsc::Sender<Reload>,
+    ) -> Gateway {
+        let gateway = Gateway {
+            limiter: Limiter::new(store.ledger.clone(), cluster.clone()),
+            store,
+            cluster,
+            reloads,
+            telemetry,
+            benchmarking: Default::default(),
+            currency: setup.config.currency.clone(),
+            handover: Handover::default(),
+            memory: Memory::new(setup.config.limits.bodies_in_memory),
+            token_counts: Semaphore::new(COUNTS_AT_ONCE),
+            started_at: SystemTime::now().into(),
+            running: RunningRequests::default(),
+            draining: AtomicBool::new(false),
+            stopped: AtomicBool::new(false),
+            setup: setup.into(),
+        };
+        gateway.apply_setup();
+        gateway
+    }
+
+    pub fn setup(&self) -> Arc<Setup> {
+        self.setup.load_full()
+    }
+
+    /// Requests that have begun keep the setup that they began with.
+    pub fn replace_setup(&self, setup: Arc<Setup>) {
+        self.setup.swap(setup).replaced.notify_one();
+        self.apply_setup();
+    }
+
+    fn apply_setup(&self) {
+        let Setup { config, catalog, .. } = &*self.setup();
+        self.apply_drains();
+        catalog.install();
+        self.memory.set_limit(config.limits.bodies_in_memory);
+        crate::telemetry::log::set_levels(&config.log.level);
+        self.telemetry.set_log_requests(config.log.requests);
+    }
+
+    /// Brings routing in line with what the store says is drained.
+    pub fn apply_drains(&self) {
+        let Setup { catalog, .. } = &*self.setup();
+        self.store.directory.with_drained(|drained| {
+            for upstream in &catalog.upstreams {
+                catalog
+                    .dispatcher
+                    .set_drained(upstream.backend, drained.contains(&**upstream.name()));
+            }
+        });
+    }
+
+    /// Takes in what the other process of an upgrade has changed. If the store fails, the next call does.
+    pub async fn follow_directory(&self) {
+        let _ = self.store.catch_up().await;
+        self.apply_drains();
+    }
+
+    /// Looks after the upstreams of whichever configuration is in force. It never returns.
+    pub async fn maintain(&self) {
+        loop {
+            let setup = self.setup();
+            tokio::select! {
+                () = setup.catalog.maintain(setup.config.telemetry.scrape_interval) => {}
+                () = setup.replaced.notified() => {}
+            }
+        }
+    }
+
+    pub fn requests_in_flight(&self) -> usize {
+        self.running.count()
+    }
+
+    /// Fails readiness. A request that is already on its way in is still served.
+    pub fn begin_drain(&self) {
+        self.draining.store(true, Ordering::SeqCst);
+    }
+
+    /// Cancels a request, and tells whether it was running.
+    pub(super) fn stop(&self, id: RequestId) -> bool {
+        self.running.cancel(id, Code::StoppedByOperator)
+    }
+
+    /// Ends every running request, with its receipt, and admits no more.
+    pub fn stop_all(&self) {
+        self.stopped.store(true, Ordering::SeqCst);
+        self.running.cancel_all(Code::ShuttingDown);
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(Ordering::SeqCst)
+    }
+
+    /// Answers `/healthz` and `/readyz`, which both listeners have.
+    pub fn health(&self, method: &Method, path: &str) -> Option<http::Response<Bytes>> {
+        let ready = match path {
+            _ if method != Method::GET && method != Method::HEAD => return None,
+            "/healthz" => Ok(()),
+            "/readyz" if self.draining.load(Ordering::SeqCst) => Err(shutting_down()),
+            "/readyz" => self.require_serving().and_then(|()| {
+                self.setup().catalog.upstreams.iter().try_for_each(|it| it.require_device())
+            }),
+            _ => return None,
+        };
+        Some(match ready {
+            Ok(()) => response::json(StatusCode::OK, &json!({"status": "ok"})),
+            Err(error) => response::error(&error),
+        })
+    }
+
+    pub fn require_room(&self, limits: &Limits) -> Result<(), ApiError> {
+        if self.requests_in_flight() < limits.requests.get() as usize {
+            return Ok(());
+        }
+        let message = "The gateway has as many requests as its limit (limits.requests) allows.";
+        Err(ApiError::new(Code::Overloaded, message))
+    }
+
+    /// Fails once the gateway has stopped, and while receipts cannot be recorded.
+    pub fn require_serving(&self) -> Result<(), ApiError> {
+        if self.is_stopped() {
+            Err(shutting_down())
+        } else if !self.store.ledger.is_available() {
+            Err(ledger_unavailable())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+pub fn shutting_down() -> ApiError {
+    ApiError::new(Code::ShuttingDown, "The gateway is shutting down.")
+}
+
+pub fn ledger_unavailable() -> ApiError {
+    ApiError::new(
+        Code::LedgerUnavailable,
+        "The gateway cannot write to its ledger, so it cannot serve this request.",
+    )
+}

@@ -1,0 +1,14 @@
+//! The running application: the state that all requests share, reloads, upgrades, and background tasks.
+
+mod gateway;
+pub mod handover;
+mod peers;
+pub mod reload;
+mod replica;
+mod running;
+pub mod warnings;
+
+pub use self::gateway::{Gateway, Setup, ledger_unavailable, shutting_down};
+pub use self::peers::Load;
+pub use self::reload::Reload;
+pub use self::running::Cancel;

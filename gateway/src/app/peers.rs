@@ -1,0 +1,216 @@
+//! What only the replica that has a request knows. Each call here covers the whole cluster, or a single node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tacho_core::api::error::ApiError;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+use tacho_store::StoreError;
+use tacho_store::ledger::Running;
+use tokio::sync::Semaphore;
+
+use super::Gateway;
+use crate::cluster::{Cluster, ClusterEvent};
+use crate::telemetry::Refused;
+
+/// A replica that has frozen is waited for so long. One that has died is not.
+const TIMEOUT: Duration = Duration::from_secs(1);
+const SHIP_TIMEOUT: Duration = Duration::from_millis(2_500);
+
+const ANSWERS_AT_ONCE: usize = 256;
+
+/// A release that does not know a question answers null, which is left out.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum PeerRequest {
+    Ship,
+    Receipt(RequestId),
+    Running { tenant: Option<String>, after: Option<RequestId>, most: usize },
+    Stop(RequestId),
+    Refusals { tenant: Option<String>, before: u64, most: u32 },
+    Load,
+}
+
+/// Of one upstream.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Load {
+    pub in_flight: u32,
+    pub queued: usize,
+    pub concurrency: Option<u32>,
+}
+
+impl Gateway {
+    /// Has the other replicas ship what has ended by now. It gives the id of each that answers, and whether it has.
+    pub async fn gather_receipts(&self) -> Vec<(String, bool)> {
+        self.ask_others(&PeerRequest::Ship).await
+    }
+
+    /// The same, for a bill. It names those that are silent, and fails if one says that it is behind.
+    pub async fn gather_all_receipts(&self) -> Result<Vec<String>, StoreError> {
+        let Some(membership) = &self.store.membership else { return Ok(Vec::new()) };
+        let (mut listed, answers) = (membership.replicas().await?, self.gather_receipts().await);
+        if !answers.iter().all(|(_, has_shipped)| *has_shipped) {
+            return Err(StoreError::Behind);
+        }
+        listed.retain(|it| {
+            it.id != membership.replica_id && answers.iter().all(|(id, _)| *id != it.id)
+        });
+        Ok(listed.into_iter().map(|it| it.name).collect())
+    }
+
+    pub async fn receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
+        let Ok(id) = id.parse() else { return Ok(None) };
+        match self.store.ledger.get(id).await {
+            Ok(None) | Err(_) if self.cluster.is_some() => {}
+            found => return Ok(found?),
+        }
+        match self.ask_others::<Receipt>(&PeerRequest::Receipt(id)).await.pop() {
+            Some(receipt) => Ok(Some(receipt.into())),
+            // It may have been shipped meanwhile.
+            None => Ok(self.store.ledger.get(id).await?),
+        }
+    }
+
+    /// Oldest first.
+    pub async fn running_anywhere(
+        &self,
+        tenant: Option<String>,
+        after: Option<RequestId>,
+        most: usize,
+    ) -> Vec<Running> {
+        let mut all = self.running_here(tenant.as_deref(), after, most);
+        let others =
+            self.ask_others::<Vec<Running>>(&PeerRequest::Running { tenant, after, most }).await;
+        all.extend(others.into_iter().flatten());
+        all.sort_unstable_by_key(|request| request.id);
+        all
+    }
+
+    /// Cancels a request, and tells whether it was running.
+    pub async fn stop_anywhere(&self, id: RequestId) -> bool {
+        self.stop(id) || self.ask_others(&PeerRequest::Stop(id)).await.contains(&true)
+    }
+
+    /// Newest first, each with its number.
+    pub async fn refusals(
+        &self,
+        tenant: Option<String>,
+        before: u64,
+        most: u32,
+    ) -> Vec<(u64, Refused)> {
+        let mut all = self.telemetry.refusals.latest(tenant.as_deref(), before, most);
+        let others =
+            self.ask_others::<Vec<_>>(&PeerRequest::Refusals { tenant, before, most }).await;
+        all.extend(others.into_iter().flatten());
+        all.sort_unstable_by_key(|(number, _)| std::cmp::Reverse(*number));
+        all
+    }
+
+    /// Each other replica's, by upstream.
+    pub async fn load_elsewhere(&self) -> Vec<BTreeMap<Arc<str>, Load>> {
+        self.ask_others(&PeerRequest::Load).await
+    }
+
+    /// It never returns.
+    pub(super) async fn answer_peers(self: &Arc<Self>, cluster: &Arc<Cluster>) {
+        let room = Arc::new(Semaphore::new(ANSWERS_AT_ONCE));
+        while let Some(event) = cluster.next_event().await {
+            match (event, room.clone().try_acquire_owned()) {
+                (ClusterEvent::Released(tenant), _) => self.limiter.wake(&tenant),
+                (ClusterEvent::PeerRequest(message), Ok(place)) => {
+                    let (gateway, cluster) = (self.clone(), cluster.clone());
+                    tokio::spawn(async move {
+                        let answer = gateway.answer(&message.body).await;
+                        cluster.peers.answer(message, answer).await;
+                        drop(place);
+                    });
+                }
+                (ClusterEvent::PeerRequest(_), Err(_)) => {}
+            }
+        }
+    }
+
+    async fn answer(&self, question: &Value) -> Value {
+        let Ok(question) = PeerRequest::deserialize(question) else { return Value::Null };
+        match question {
+            PeerRequest::Ship => {
+                let id = self.store.membership.as_ref().map(|it| &it.replica_id);
+                json!((id, self.store.ledger.catch_up().await))
+            }
+            PeerRequest::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),
+            PeerRequest::Running { tenant, after, most } => {
+                json!(self.running_here(tenant.as_deref(), after, most))
+            }
+            PeerRequest::Stop(id) => json!(self.stop(id)),
+            PeerRequest::Refusals { tenant, before, most } => {
+                json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
+            }
+            // Its successor counts its places already.
+            PeerRequest::Load if self.handover.is_underway() => Value::Null,
+            PeerRequest::Load => {
+                let setup = self.setup();
+                let views = setup.catalog.upstreams.iter().map(|it| it.view());
+                json!(BTreeMap::from_iter(views.map(|it| {
+                    (
+                        it.name,
+                        Load {
+                            in_flight: it.in_flight,
+                            queued: it.queued,
+                            concurrency: it.concurrency,
+                        },
+                    )
+                })))
+            }
+        }
+    }
+
+    async fn ask_others<A: DeserializeOwned>(&self, question: &PeerRequest) -> Vec<A> {
+        let Some(cluster) = &self.cluster else { return Vec::new() };
+        let max_wait = if matches!(question, PeerRequest::Ship) { SHIP_TIMEOUT } else { TIMEOUT };
+        cluster.peers.ask(json!(question), max_wait).await
+    }
+
+    fn running_here(
+        &self,
+        tenant: Option<&str>,
+        after: Option<RequestId>,
+        most: usize,
+    ) -> Vec<Running> {
+        let is_wanted =
+            |it: &Receipt| tenant.is_none_or(|name| *name == *it.tenant) && Some(it.id) > after;
+        let mut running = self.store.ledger.running(is_wanted);
+        running.sort_unstable_by_key(|request| request.id);
+        running.truncate(most);
+        running
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::RpcMessage;
+
+    fn assert_read_and_written<T: Serialize + DeserializeOwned>(message: Value) {
+        assert_eq!(json!(T::deserialize(&message).unwrap()), message);
+    }
+
+    /// Replicas of two releases run side by side during an upgrade.
+    #[test]
+    fn messages_are_those_of_the_released_protocol() {
+        let id = "req_066374048d2f37b1c1713698d90aa7c9";
+        assert_read_and_written::<RpcMessage>(
+            json!({"from": "tacho:answers:1", "number": 4, "body": "ship"}),
+        );
+        assert_read_and_written::<Vec<PeerRequest>>(json!([
+            "ship", "load", {"receipt": id}, {"stop": id},
+            {"running": {"tenant": "acme", "after": id, "most": 100}},
+            {"refusals": {"tenant": null, "before": 9, "most": 100}},
+        ]));
+        assert_read_and_written::<Load>(json!({"in_flight": 3, "queued": 1, "concurrency": null}));
+    }
+}

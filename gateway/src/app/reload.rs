@@ -1,0 +1,75 @@
+//! Reads the configuration again. Whatever can fail is done before anything is changed.
+
+use std::sync::Arc;
+
+use anyhow::bail;
+use tacho_store::Actor;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Gateway, Setup};
+use crate::config::Config;
+use crate::upstream::Catalog;
+
+pub type ReadConfig = Arc<dyn Fn() -> anyhow::Result<Config> + Send + Sync>;
+
+/// A request to read the configuration again.
+pub struct Reload {
+    pub actor: Actor,
+    /// The error is the reason for a refusal.
+    pub outcome: oneshot::Sender<Result<(), String>>,
+}
+
+/// The listeners' part in a reload.
+pub trait Listeners {
+    type Prepared: Send + 'static;
+
+    /// Does whatever can fail, such as reading certificates. It may block.
+    fn prepare(config: &Config) -> anyhow::Result<Self::Prepared>;
+
+    fn apply(&self, config: &Config, prepared: Self::Prepared);
+}
+
+pub struct Reloader<L> {
+    pub gateway: Arc<Gateway>,
+    pub listeners: L,
+    pub read: ReadConfig,
+}
+
+impl<L: Listeners> Reloader<L> {
+    /// Carries out reloads one at a time, until the channel closes.
+    pub async fn serve(self, mut asked: mpsc::Receiver<Reload>) {
+        while let Some(Reload { actor, outcome }) = asked.recv().await {
+            let result = self.reload().await.map_err(|error| format!("{error:#}"));
+            if let Err(cause) = &result {
+                tracing::error!("the reload is refused, and the former settings stay: {cause}");
+            } else {
+                tracing::info!("the configuration is reloaded");
+                let directory = &self.gateway.store.directory;
+                let noted = directory.record_action(actor, "config.reload", "config".into()).await;
+                noted.unwrap_or_else(|error| {
+                    tracing::warn!("the reload is not in the audit trail: {error}")
+                });
+            }
+            let word = if result.is_ok() { "applied" } else { "refused" };
+            self.gateway.telemetry.metrics.count_reload(word);
+            let _ = outcome.send(result);
+        }
+    }
+
+    async fn reload(&self) -> anyhow::Result<()> {
+        let (read, former) = (self.read.clone(), self.gateway.setup());
+        let prepare = move || {
+            let config = read()?;
+            if let Some(key) = former.config.needs_restart_for(&config) {
+                bail!("`{key}` has changed, which takes a restart or `tacho serve --upgrade`");
+            }
+            let prepared = L::prepare(&config)?;
+            Ok((Catalog::new(&config, Some(&former.catalog))?, config, prepared))
+        };
+        let (catalog, config, prepared) = tokio::task::spawn_blocking(prepare).await??;
+        catalog.discover_briefly().await;
+        self.listeners.apply(&config, prepared);
+        self.gateway.replace_setup(Setup::new(config, catalog));
+        Ok(())
+    }
+}

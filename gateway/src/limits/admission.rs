@@ -1,0 +1,171 @@
+//! Admits a request under its limits, waiting for other requests' holds to end if need be.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tacho_core::api::error::ApiError;
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::meter::time::milliseconds;
+use tacho_core::quota::{Denial, EffectiveLimits, Grant, QuotaRequest, QuotaState, Spend};
+use tacho_store::Caller;
+use tokio::task::JoinHandle;
+
+use super::tenant::{NotAdmitted, RECHECK_INTERVAL, TenantLimiter, WAITING_UNITS};
+use super::{Limiter, effective_limits};
+use crate::clock;
+use crate::cluster::Claim;
+
+/// An admission that Valkey takes this long over has waited for a budget's counters, and its receipt says so.
+const SLOW_ADMISSION: Duration = Duration::from_millis(250);
+
+/// How long a request may wait for holds to end, and how much room it takes meanwhile.
+pub struct WaitLimit {
+    pub max_wait: Duration,
+    /// The fraction that its body takes of the memory for its tenant's waiting requests.
+    pub share_of_room: f64,
+}
+
+/// What an admitted request holds. Dropping it frees whatever its receipt has not.
+pub struct Permit {
+    limiter: Arc<TenantLimiter>,
+    id: RequestId,
+    key_id: Arc<str>,
+    /// The hold in Valkey, on a replica.
+    claim: Option<Claim>,
+    pub grant: Grant,
+    pub waited: Duration,
+}
+
+impl Limiter {
+    /// `refresh_caller` gives the caller as it is after a wait. `check_open` is called under the quota state's lock,
+    /// so once it fails, [`Limiter::holds`] misses none.
+    pub async fn admit(
+        &self,
+        caller: &Caller,
+        request: QuotaRequest,
+        wait: WaitLimit,
+        refresh_caller: impl Fn() -> Result<Caller, ApiError>,
+        check_open: impl Fn() -> Result<(), ApiError>,
+    ) -> Result<Permit, ApiError> {
+        let limiter = self.limiter(&caller.tenant.name);
+        let mut caller = caller.clone();
+        let mut room_taken = None;
+        let mut waiting_since = None;
+        loop {
+            let mut released = pin!(limiter.released.notified());
+            released.as_mut().enable();
+            let asked_at = clock::now();
+            let admitted = match &self.cluster {
+                None => {
+                    let local = self.admit_locally(
+                        &limiter,
+                        &caller,
+                        effective_limits(&caller),
+                        &request,
+                        &check_open,
+                    );
+                    local.await.map(|grant| (grant, None))
+                }
+                Some(cluster) => {
+                    // Waiters ask one at a time, or each release would send Valkey a call for every one of them.
+                    let _one_at_a_time = if room_taken.is_some() {
+                        Some(limiter.retrying.lock().await)
+                    } else {
+                        None
+                    };
+                    let shared =
+                        self.admit_on_valkey(cluster, &limiter, &caller, &request, &check_open);
+                    Box::pin(shared).await.map(|(grant, claim)| (grant, Some(claim)))
+                }
+            };
+            let reason = match admitted {
+                Ok((grant, claim)) => {
+                    let was_slow = claim.is_some() && clock::since(asked_at) > SLOW_ADMISSION;
+                    let waited = waiting_since
+                        .or(was_slow.then_some(asked_at))
+                        .map(clock::since)
+                        .unwrap_or_default();
+                    tracing::debug!(
+                        id = request.id.as_str(),
+                        cap = grant.cap,
+                        waited_ms = milliseconds(waited),
+                        "admitted"
+                    );
+                    let key_id = caller.key.id.clone();
+                    return Ok(Permit {
+                        limiter: limiter.clone(),
+                        id: request.id,
+                        key_id,
+                        claim,
+                        grant,
+                        waited,
+                    });
+                }
+                Err(NotAdmitted::Denied(Denial::Held(reason))) => reason,
+                Err(other) => return Err(explained(request.id, other)),
+            };
+            if room_taken.is_none() {
+                let units = (wait.share_of_room * f64::from(WAITING_UNITS)).ceil() as u32;
+                room_taken =
+                    limiter.waiting_room.try_acquire_many(units.clamp(1, WAITING_UNITS)).ok();
+                tracing::debug!(
+                    id = request.id.as_str(),
+                    reason,
+                    has_room = room_taken.is_some(),
+                    "waiting for a limit"
+                );
+            }
+            let time_left = wait
+                .max_wait
+                .saturating_sub(clock::since(*waiting_since.get_or_insert_with(clock::now)));
+            if room_taken.is_none() || time_left.is_zero() {
+                return Err(explained(request.id, Denial::Held(reason).into()));
+            }
+            let _ = tokio::time::timeout(time_left.min(RECHECK_INTERVAL), released).await;
+            caller = refresh_caller()?;
+        }
+    }
+
+    pub(super) async fn admit_locally(
+        &self,
+        limiter: &Arc<TenantLimiter>,
+        caller: &Caller,
+        limits: EffectiveLimits<'_>,
+        request: &QuotaRequest,
+        check_open: &impl Fn() -> Result<(), ApiError>,
+    ) -> Result<Grant, NotAdmitted> {
+        let admit = |quota_state: &mut QuotaState, now| {
+            check_open()?;
+            Ok(quota_state.admit(limits, request, now)?)
+        };
+        limiter.consult(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await
+    }
+}
+
+/// The error for the client, which is logged too. It names limits and amounts, and none of the request's text.
+fn explained(id: RequestId, refusal: NotAdmitted) -> ApiError {
+    let error = ApiError::from(refusal);
+    tracing::debug!(id = id.as_str(), reason = error.message, "not admitted");
+    error
+}
+
+impl Permit {
+    /// The task ends once other replicas count the receipt, or without a receipt, see that the hold is gone.
+    pub fn settle(mut self, receipt: Option<&Receipt>) -> Option<JoinHandle<()>> {
+        self.claim.as_mut()?.settle(receipt.map(Spend::of).unwrap_or_default())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.limiter.quota_state.lock().settle(
+            self.id,
+            &self.key_id,
+            self.grant.counted_at,
+            Spend::default(),
+        );
+        self.limiter.released.notify_waiters();
+    }
+}

@@ -1,0 +1,160 @@
+//! Limits on tenants and keys, and the cap on bodies in memory.
+//!
+//! [`Limiter`] is the one interface. It decides from this process's own counters, or on a replica from Valkey's.
+//! The arithmetic is in `tacho_core::quota`; this module adds the loading and the waiting.
+
+mod admission;
+mod memory;
+mod rate_headers;
+mod tenant;
+mod valkey;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use dashmap::DashMap;
+use tacho_core::api::error::ApiError;
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::quota::limits::Share;
+use tacho_core::quota::{
+    Denial, EffectiveLimits, Holding, Now, OwnLimits, Passed, QuotaState, QuotaStatus, Spend,
+};
+use tacho_store::ledger::{Correction, Ledger};
+use tacho_store::{Caller, Holder};
+
+pub use self::admission::{Permit, WaitLimit};
+pub use self::memory::{Memory, Reservation};
+pub use self::rate_headers::rate_header_names;
+use self::tenant::{NotAdmitted, TenantLimiter};
+use crate::cluster::Cluster;
+
+pub struct Limiter {
+    /// By tenant. A tenant gets its entry with its first request that meets a limit.
+    limiters: DashMap<Arc<str>, Arc<TenantLimiter>>,
+    ledger: Arc<Ledger>,
+    /// On a replica, the local quota states only follow the cluster's counters, and decide when those cannot be had.
+    cluster: Option<Arc<Cluster>>,
+    /// How many requests a replica has admitted without Valkey.
+    pub local_admissions: AtomicU64,
+}
+
+impl Limiter {
+    pub fn new(ledger: Arc<Ledger>, cluster: Option<Arc<Cluster>>) -> Limiter {
+        Limiter { limiters: DashMap::new(), ledger, cluster, local_admissions: AtomicU64::new(0) }
+    }
+
+    pub async fn quota_status(&self, holder: &Holder) -> Result<QuotaStatus, ApiError> {
+        self.ask_of(holder, QuotaState::quota_status).await
+    }
+
+    pub async fn passed(&self, holder: &Holder, share: Share) -> Result<Vec<Passed>, ApiError> {
+        self.ask_of(holder, |quota_state, limits, now| quota_state.passed(limits, share, now)).await
+    }
+
+    /// It must be called as the ledger takes the receipt, so that a load counts it exactly once.
+    pub fn settle(&self, receipt: &Receipt) {
+        if let Some(limiter) = self.limiters.get(&receipt.tenant) {
+            let used = Spend::of(receipt);
+            limiter.quota_state.lock().settle(
+                receipt.id,
+                &receipt.key_id,
+                receipt.started_at,
+                used,
+            );
+        }
+    }
+
+    /// It must be called as the ledger takes the adjustment, for the same reason.
+    pub fn adjust(&self, correction: &Correction) {
+        let (limiter, key_id) =
+            (self.limiter(&correction.tenant), correction.key_id.as_deref().map(Arc::from));
+        let mut quota_state = limiter.quota_state.lock();
+        quota_state.charge(key_id.as_ref(), correction.at, correction.totals().into());
+        quota_state.to_review.extend([None, key_id]);
+        limiter.released.notify_waiters();
+    }
+
+    /// What every running request holds, with its tenant.
+    pub fn holds(&self) -> Vec<(Arc<str>, Holding)> {
+        let mut all = Vec::new();
+        for limiter in &self.limiters {
+            all.extend(limiter.quota_state.lock().holdings().map(|it| (limiter.key().clone(), it)));
+        }
+        all
+    }
+
+    /// Counts what a request of another process holds.
+    pub fn adopt(&self, tenant: &str, holding: &Holding) {
+        self.limiter(tenant).quota_state.lock().adopt(holding);
+    }
+
+    /// Its receipt must be in the ledger's present edition by now.
+    pub fn release_adopted(&self, tenant: &str, Holding { id, key_id, counted_at, .. }: &Holding) {
+        let limiter = self.limiter(tenant);
+        limiter.quota_state.lock().settle(*id, key_id, *counted_at, Spend::default());
+        limiter.released.notify_waiters();
+    }
+
+    /// Another replica's holds have ended.
+    pub fn wake(&self, tenant: &str) {
+        if let Some(limiter) = self.limiters.get(tenant) {
+            limiter.released.notify_waiters();
+        }
+    }
+
+    /// Has the budgets of a tenant, or of a key, looked at for warnings.
+    pub fn review(&self, tenant: &str, key_id: Option<Arc<str>>) {
+        self.limiter(tenant).quota_state.lock().to_review.insert(key_id);
+    }
+
+    /// Each tenant and key that is due for review.
+    pub fn take_reviews(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
+        let mut due = Vec::from_iter(self.cluster.iter().flat_map(|it| it.counters.take_charged()));
+        for limiter in &self.limiters {
+            due.extend(
+                limiter
+                    .quota_state
+                    .lock()
+                    .to_review
+                    .drain()
+                    .map(|key_id| (limiter.key().clone(), key_id)),
+            );
+        }
+        due
+    }
+
+    async fn ask_of<T>(
+        &self,
+        holder: &Holder,
+        ask: impl Fn(&mut QuotaState, OwnLimits<'_>, Now) -> Result<T, Denial>,
+    ) -> Result<T, ApiError> {
+        let (tenant, key_id) = (&holder.tenant, holder.key_id());
+        let limits = OwnLimits { limits: holder.limits(), key_id, zone: &tenant.settings.timezone };
+        let limiter = self.limiter(&tenant.name);
+        if let Some(cluster) = &self.cluster
+            && let Some((mut quota_state, now)) =
+                self.shared_quota_state(cluster, &limiter, holder).await?
+        {
+            return Ok(ask(&mut quota_state, limits, now).map_err(NotAdmitted::Denied)?);
+        }
+        let ask = |quota_state: &mut QuotaState, now| Ok(ask(quota_state, limits, now)?);
+        Ok(limiter.consult(&self.ledger, tenant, key_id, ask).await?)
+    }
+
+    fn limiter(&self, tenant: &str) -> Arc<TenantLimiter> {
+        if let Some(limiter) = self.limiters.get(tenant) {
+            return limiter.clone();
+        }
+        self.limiters.entry(tenant.into()).or_insert_with(TenantLimiter::new).clone()
+    }
+}
+
+pub fn effective_limits(caller: &Caller) -> EffectiveLimits<'_> {
+    let (tenant, key) = (&caller.tenant.settings, &caller.key);
+    EffectiveLimits {
+        tenant: &tenant.limits,
+        key: &key.settings.limits,
+        key_id: &key.id,
+        zone: &tenant.timezone,
+    }
+}

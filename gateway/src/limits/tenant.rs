@@ -1,0 +1,125 @@
+//! One tenant's quota state, and its reading from the ledger.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::totals::Totals;
+use tacho_core::quota::{Denial, Now, Owner, QuotaState, Spend};
+use tacho_store::ledger::Ledger;
+use tacho_store::{StoreError, Tenant};
+use tokio::sync::{Notify, Semaphore};
+
+use crate::clock;
+
+/// The size of a tenant's waiting room. A request takes one unit, or more in proportion to its body.
+pub(super) const WAITING_UNITS: u32 = 4_096;
+
+/// A waiting request asks again this often, since a new day or a new limit wakes nobody.
+pub(super) const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) enum NotAdmitted {
+    /// A limit stands in the way.
+    Denied(Denial),
+    /// The limits could not be checked, or the gateway admits nothing now.
+    Failed(ApiError),
+}
+
+pub(super) struct TenantLimiter {
+    pub quota_state: Mutex<QuotaState>,
+    /// Wakes the waiting requests when a hold ends.
+    pub released: Notify,
+    pub waiting_room: Semaphore,
+    /// Lets a burst of first requests share one reading of the ledger.
+    pub loading: tokio::sync::Mutex<()>,
+    /// Held by the waiting request that is asking Valkey again.
+    pub retrying: tokio::sync::Mutex<()>,
+}
+
+impl TenantLimiter {
+    pub fn new() -> Arc<TenantLimiter> {
+        Arc::new(TenantLimiter {
+            quota_state: Mutex::default(),
+            released: Notify::new(),
+            waiting_room: Semaphore::new(WAITING_UNITS as usize),
+            loading: Default::default(),
+            retrying: Default::default(),
+        })
+    }
+
+    /// Asks the quota state, first reading from the ledger whatever it lacks.
+    pub async fn consult<T>(
+        self: &Arc<Self>,
+        ledger: &Arc<Ledger>,
+        tenant: &Tenant,
+        key_id: Option<&Arc<str>>,
+        ask: impl Fn(&mut QuotaState, Now) -> Result<T, NotAdmitted>,
+    ) -> Result<T, NotAdmitted> {
+        let mut loading = None;
+        loop {
+            let answer = {
+                let mut quota_state = self.quota_state.lock();
+                quota_state.keep_to_edition(ledger.edition());
+                ask(&mut quota_state, now())
+            };
+            let Err(NotAdmitted::Denied(Denial::Unloaded(owner))) = answer else { return answer };
+            if loading.is_none() {
+                loading = Some(self.loading.lock().await);
+                continue;
+            }
+            let (limiter, key_id) = (self.clone(), key_id.filter(|_| owner == Owner::Key).cloned());
+            let owner = (tenant.name.clone(), key_id.clone());
+            let load = move |windows, spent: [Totals; 4]| {
+                limiter.quota_state.lock().load(key_id.as_ref(), windows, spent.map(Spend::from))
+            };
+            match ledger.read_spend(owner.clone(), tenant.settings.timezone.clone(), load).await {
+                Err(StoreError::Unreachable(_))
+                    if self.quota_state.lock().make_do(owner.1.as_ref()) => {}
+                other => other.map_err(ApiError::from)?,
+            }
+        }
+    }
+}
+
+pub(super) fn now() -> Now {
+    Now { wall: SystemTime::now().into(), tick: clock::now() }
+}
+
+impl From<Denial> for NotAdmitted {
+    fn from(denial: Denial) -> Self {
+        NotAdmitted::Denied(denial)
+    }
+}
+
+impl From<ApiError> for NotAdmitted {
+    fn from(error: ApiError) -> Self {
+        NotAdmitted::Failed(error)
+    }
+}
+
+impl From<NotAdmitted> for ApiError {
+    fn from(refusal: NotAdmitted) -> Self {
+        match refusal {
+            NotAdmitted::Denied(denial) => denial_error(denial),
+            NotAdmitted::Failed(error) => error,
+        }
+    }
+}
+
+fn denial_error(denial: Denial) -> ApiError {
+    let limited = |message, wait| ApiError {
+        retry_after: Some(wait),
+        ..ApiError::new(Code::RateLimitExceeded, message)
+    };
+    match denial {
+        Denial::Rate { message, retry_after } => limited(message, retry_after),
+        Denial::Held(message) => limited(message, RECHECK_INTERVAL),
+        Denial::Spent(message) => ApiError::new(Code::InsufficientQuota, message),
+        Denial::Unpriced(owner) => ApiError::new(
+            Code::ModelNotPriced,
+            format!("The {owner} has a cost budget, and this model has no price."),
+        ),
+        Denial::Unloaded(_) => ApiError::new(Code::InternalError, "The budget could not be read."),
+    }
+}

@@ -1,0 +1,111 @@
+//! Limits in a cluster, and what a replica does when the shared counters cannot be had.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::quota::calendar::Zone;
+use tacho_core::quota::{Denial, EffectiveLimits, Grant, Now, QuotaRequest, QuotaState, View};
+use tacho_store::{Caller, Holder};
+
+use super::tenant::{NotAdmitted, TenantLimiter, now};
+use super::{Limiter, effective_limits};
+use crate::cluster::{Answer, Claim, Cluster, Query, Unavailable};
+use crate::config::WithoutValkey;
+
+impl Limiter {
+    pub(super) async fn admit_on_valkey(
+        &self,
+        cluster: &Cluster,
+        limiter: &Arc<TenantLimiter>,
+        caller: &Caller,
+        ask: &QuotaRequest,
+        check_open: &impl Fn() -> Result<(), ApiError>,
+    ) -> Result<(Grant, Claim), NotAdmitted> {
+        check_open()?;
+        let (limits, tenant) = (effective_limits(caller), &caller.tenant.name);
+        let unheld = ask.holding(limits.key_id, &Grant { cap: None, counted_at: ask.started_at });
+        let mut claim = cluster.counters.claim(tenant, unheld, limits.has_budgets());
+        let owners = [(None, limits.tenant), (Some(limits.key_id.clone()), limits.key)];
+        let query = Query { owners: &owners, zone: limits.zone, now: now().wall, ask: Some(ask) };
+        let grant = match cluster.counters.ask(tenant, &query, &limiter.loading).await {
+            Ok(Answer { grant, views }) => {
+                let now = self.follow(limiter, &views, limits.zone);
+                let Some(grant) = grant else {
+                    claim.dismiss();
+                    // The local arithmetic words the refusal. If a rounding makes it admit, the request asks again.
+                    let denial =
+                        QuotaState::of(&views, limits.zone, now).admit(limits, ask, now).err();
+                    return Err(denial
+                        .unwrap_or(Denial::Held("The limit is reached.".into()))
+                        .into());
+                };
+                limiter.quota_state.lock().enter(limits, ask, &grant);
+                grant
+            }
+            Err(cause) => {
+                if limits.enforces_a_budget() {
+                    require_local_budgets(cluster, cause)?;
+                }
+                let (tenant, key) = (&limits.tenant.binding(), &limits.key.binding());
+                let grant = self
+                    .admit_locally(
+                        limiter,
+                        caller,
+                        EffectiveLimits { tenant, key, ..limits },
+                        ask,
+                        check_open,
+                    )
+                    .await?;
+                self.local_admissions.fetch_add(1, Ordering::Relaxed);
+                grant
+            }
+        };
+        claim.keep(ask.holding(limits.key_id, &grant), ask.estimated_input);
+        Ok((grant, claim))
+    }
+
+    /// A quota state of the holder's shared account alone, or `None` if this replica's own has to do.
+    pub(super) async fn shared_quota_state(
+        &self,
+        cluster: &Cluster,
+        limiter: &TenantLimiter,
+        holder: &Holder,
+    ) -> Result<Option<(QuotaState, Now)>, ApiError> {
+        let (tenant, zone) = (&holder.tenant.name, &holder.tenant.settings.timezone);
+        let owners = [(holder.key_id().cloned(), holder.limits())];
+        let query = Query { owners: &owners, zone, now: now().wall, ask: None };
+        match cluster.counters.ask(tenant, &query, &limiter.loading).await {
+            Ok(Answer { views, .. }) => {
+                let now = self.follow(limiter, &views, zone);
+                Ok(Some((QuotaState::of(&views, zone, now), now)))
+            }
+            Err(cause) if holder.limits().enforced().next().is_some() => {
+                require_local_budgets(cluster, cause).map(|()| None)
+            }
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn follow(&self, limiter: &TenantLimiter, views: &[View], zone: &Zone) -> Now {
+        let (mut quota_state, now) = (limiter.quota_state.lock(), now());
+        quota_state.keep_to_edition(self.ledger.edition());
+        quota_state.follow(views, zone, now);
+        now
+    }
+}
+
+/// Fails unless `budgets_without_valkey = "local"`.
+fn require_local_budgets(cluster: &Cluster, cause: Unavailable) -> Result<(), ApiError> {
+    let cause = match (cluster.budgets_without_valkey, cause) {
+        (WithoutValkey::Local, _) => return Ok(()),
+        (WithoutValkey::Refuse, Unavailable::Valkey) => "Valkey cannot be used",
+        (WithoutValkey::Refuse, Unavailable::Ledger) => {
+            "what it has spent cannot be read from PostgreSQL"
+        }
+    };
+    Err(ApiError::new(
+        Code::QuotaUnavailable,
+        format!("The budget cannot be checked now, since {cause}."),
+    ))
+}

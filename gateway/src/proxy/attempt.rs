@@ -1,0 +1,67 @@
+//! One try of a request at one upstream.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::StatusCode;
+use tacho_core::api::dialect::Dialect;
+use tacho_core::api::endpoint::Route;
+use tacho_core::api::fit_check::PromptFit;
+use tacho_core::api::plan::InjectedFields;
+use tacho_core::api::translate::Translation;
+use tacho_core::api::workarounds::Sent;
+use tacho_core::meter::{Clock, Meter};
+
+use crate::upstream::{Quirks, Slot, Target, Upstream};
+
+/// An attempt exists once its request is written and has a connection, so the upstream may have seen it.
+pub(super) struct Attempt {
+    pub placement: Placement,
+    pub dialect: &'static Dialect,
+    /// The route that the upstream is called on.
+    pub wire: Route,
+    pub conversion: Conversion,
+    /// What the gateway changed in the request.
+    pub edits: Sent,
+    pub meter: Meter,
+    pub sent: Instant,
+    /// `None` until the upstream answers.
+    pub status: Option<StatusCode>,
+}
+
+/// A slot at a target. It passes from one attempt to the next when a request is sent to the same upstream again.
+pub(super) struct Placement {
+    pub target: Target,
+    pub slot: Slot,
+    /// What earlier requests have shown of the target, and what this one has since.
+    pub quirks: Quirks,
+    /// Whether the target would read all of the prompt. `None` unless it is one that cuts prompts, and has been asked.
+    pub prompt_fit: Option<PromptFit>,
+}
+
+/// How the upstream's reply becomes the client's.
+pub(super) enum Conversion {
+    /// Both speak the same protocol. Only the fields that the gateway asked for are taken out.
+    Passthrough(InjectedFields),
+    Translated {
+        translation: Box<Translation>,
+        /// The request's fields that the other protocol has no place for.
+        ignored: Vec<Cow<'static, str>>,
+    },
+}
+
+impl Attempt {
+    pub fn target(&self) -> &Target {
+        &self.placement.target
+    }
+
+    pub fn upstream(&self) -> &Arc<Upstream> {
+        self.placement.target.upstream()
+    }
+
+    /// The times that the meter reckons by, for a request that began at `started`.
+    pub fn clock(&self, started: Instant, ended: Instant) -> Clock {
+        Clock { started, sent: self.sent, ended }
+    }
+}

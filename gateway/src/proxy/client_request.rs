@@ -1,0 +1,200 @@
+//! A request as it comes from a client, and the reading of its body within the limits.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use http::HeaderMap;
+use http::header::{CONTENT_ENCODING, EXPECT};
+use http::request::Parts;
+use http_body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_store::Caller;
+
+use crate::app::Gateway;
+use crate::clock;
+use crate::config::Timeouts;
+use crate::net::RequestBody;
+
+/// A length that is only announced gets no more room than this before its bytes arrive.
+const MAX_PREALLOCATION: usize = 1 << 20;
+
+/// How long the body of a refused request is read and thrown away.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// A longer wait means that the wall clock was set, or that the request was sent behind another.
+const MAX_WAIT_TO_BE_READ: Duration = Duration::from_secs(1);
+
+/// Among a request's extensions, if its connection has the kernel's receive timestamps.
+pub trait Arrivals: Send + Sync {
+    fn age_of_latest(&self) -> Duration;
+}
+
+pub struct ClientRequest {
+    pub head: Parts,
+    /// The owner of its key, once that has been looked up. The key may be one that cannot be used.
+    pub(super) caller: Option<Caller>,
+    body: BodyState,
+}
+
+enum BodyState {
+    Unread(Incoming),
+    /// Reading began and failed, or has not ended.
+    PartlyRead(Incoming),
+    Read(Bytes),
+    /// The exchange has it.
+    Taken,
+}
+
+impl ClientRequest {
+    pub fn new(request: http::Request<Incoming>) -> ClientRequest {
+        let (head, body) = request.into_parts();
+        ClientRequest { head, caller: None, body: BodyState::Unread(body) }
+    }
+
+    #[cfg(test)]
+    pub(super) fn already_read(request: http::Request<Bytes>) -> ClientRequest {
+        let (head, body) = request.into_parts();
+        ClientRequest { head, caller: None, body: BodyState::Read(body) }
+    }
+
+    /// Whether none of it has been lost, so that it can be served from the start again.
+    pub fn is_replayable(&self) -> bool {
+        matches!(self.body, BodyState::Unread(_) | BodyState::Read(_))
+    }
+
+    /// The request, to be sent on to another server. It must be replayable.
+    pub fn into_http(self) -> http::Request<RequestBody> {
+        let body = match self.body {
+            BodyState::Unread(body) | BodyState::PartlyRead(body) => RequestBody::stream(body),
+            BodyState::Read(body) => body.into(),
+            BodyState::Taken => Bytes::new().into(),
+        };
+        http::Request::from_parts(self.head, body)
+    }
+
+    /// The whole body, which counts against the memory for bodies for as long as any slice of it lives.
+    pub(super) async fn read_body(&mut self, gateway: &Gateway) -> Result<Bytes, ApiError> {
+        let coding = self.head.headers.get(CONTENT_ENCODING);
+        if coding.is_some_and(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"identity")) {
+            let message = "The request body has a content-encoding. Send it uncompressed.";
+            return Err(ApiError::new(Code::UnsupportedEncoding, message));
+        }
+        let config = &gateway.setup().config;
+        let limit = config.limits.request_body;
+        if let BodyState::Unread(body) = &self.body {
+            check_size(announced_length(body).unwrap_or(0), limit)?;
+        }
+        self.body = match std::mem::replace(&mut self.body, BodyState::Taken) {
+            BodyState::Unread(body) => BodyState::PartlyRead(body),
+            other => other,
+        };
+        let bytes = match &mut self.body {
+            BodyState::PartlyRead(body) => read(body, gateway, limit, &config.timeouts).await?,
+            BodyState::Read(bytes) => bytes.clone(),
+            BodyState::Unread(_) | BodyState::Taken => Bytes::new(),
+        };
+        self.body = BodyState::Read(bytes.clone());
+        Ok(bytes)
+    }
+
+    /// How long a body that has just been read had been on this machine before that. Its client has waited as long.
+    pub(super) fn wait_to_be_read(&self) -> Duration {
+        let age = self
+            .head
+            .extensions
+            .get::<Arc<dyn Arrivals>>()
+            .map(|arrivals| arrivals.age_of_latest());
+        age.filter(|&age| age <= MAX_WAIT_TO_BE_READ).unwrap_or_default()
+    }
+
+    /// Gives up the headers and the body, so that the exchange can free both at the first output.
+    pub(super) fn take_headers(&mut self) -> HeaderMap {
+        self.body = BodyState::Taken;
+        std::mem::take(&mut self.head.headers)
+    }
+
+    /// Reads on for a while in the background. Closing a socket that has unread bytes resets it, and a client that
+    /// is still sending would lose the error that explains why.
+    pub(super) fn discard_body(self) {
+        let mut body = match self.body {
+            // Reading would tell a client that sent `Expect: 100-continue` to send the body after all.
+            BodyState::Unread(_) if self.head.headers.contains_key(EXPECT) => return,
+            BodyState::Unread(body) | BodyState::PartlyRead(body) => body,
+            BodyState::Read(_) | BodyState::Taken => return,
+        };
+        if !body.is_end_stream() {
+            let discard = async move { while let Some(Ok(_)) = body.frame().await {} };
+            tokio::spawn(tokio::time::timeout(LINGER, discard));
+        }
+    }
+}
+
+async fn read(
+    body: &mut Incoming,
+    gateway: &Gateway,
+    limit: usize,
+    timeouts: &Timeouts,
+) -> Result<Bytes, ApiError> {
+    let announced = announced_length(body);
+    let began = clock::now();
+    let mut reservation = gateway.memory.reservation();
+    let mut whole = Vec::new();
+    while let Some(piece) = next_piece(body, timeouts, began).await? {
+        let length = whole.len() + piece.len();
+        check_size(length, limit)?;
+        reservation.resize(length)?;
+        if whole.is_empty() {
+            if announced == Some(length) {
+                return Ok(reservation.attach(piece));
+            }
+            whole.reserve(announced.unwrap_or(0).min(MAX_PREALLOCATION));
+        }
+        whole.extend_from_slice(&piece);
+    }
+    Ok(reservation.attach(whole))
+}
+
+async fn next_piece(
+    body: &mut Incoming,
+    timeouts: &Timeouts,
+    began: Instant,
+) -> Result<Option<Bytes>, ApiError> {
+    let Timeouts { client, body: for_body, .. } = *timeouts;
+    let max_wait = client.min(for_body.saturating_sub(clock::since(began)));
+    match tokio::time::timeout(max_wait, body.frame()).await {
+        // The only other kind of frame holds trailers, which end a body.
+        Ok(Some(Ok(frame))) => Ok(frame.into_data().ok()),
+        Ok(None) => Ok(None),
+        Ok(Some(Err(_))) => Err(ApiError::new(
+            Code::IncompleteBody,
+            "The request body was cut short or badly framed.",
+        )),
+        Err(_) if max_wait < client => Err(ApiError::new(
+            Code::RequestTimeout,
+            format!("The request body took more than {for_body:?} (timeouts.body)."),
+        )),
+        Err(_) => Err(ApiError::new(
+            Code::RequestTimeout,
+            format!("No more of the request body came within {client:?}."),
+        )),
+    }
+}
+
+fn announced_length(body: &Incoming) -> Option<usize> {
+    body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX))
+}
+
+fn check_size(length: usize, limit: usize) -> Result<(), ApiError> {
+    if length <= limit {
+        return Ok(());
+    }
+    let message = format!(
+        "The request body is larger than the limit of {} (limits.request_body).",
+        ByteSize(limit as u64)
+    );
+    Err(ApiError::new(Code::RequestTooLarge, message))
+}

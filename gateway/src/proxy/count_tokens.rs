@@ -1,0 +1,78 @@
+//! `POST /v1/messages/count_tokens`. Nothing is generated, so it has no receipt.
+
+use std::time::Duration;
+
+use http::{HeaderValue, Method, StatusCode};
+use serde_json::json;
+use tacho_core::api::dialect::COMPATIBLE;
+use tacho_core::api::endpoint::Route;
+use tacho_core::api::error::ApiError;
+use tacho_core::api::headers;
+use tacho_core::api::plan::{Plan, RewriteOptions, RewriteTarget};
+use tacho_core::api::request::Request;
+use tacho_core::api::translate::{self, Destination};
+use tacho_core::routing::State;
+
+use super::{Body, ClientRequest, Response, authenticate};
+use crate::app::{Gateway, Setup};
+use crate::{auth, response};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+const NO_EDITS: RewriteOptions = RewriteOptions {
+    stream_blocking: false,
+    include_usage: false,
+    running_counts: false,
+    forbid_storing: false,
+};
+
+pub(super) async fn serve(
+    gateway: &Gateway,
+    client: &mut ClientRequest,
+) -> Result<Response, ApiError> {
+    authenticate(gateway, Method::POST, client).await?;
+    let body = client.read_body(gateway).await?;
+    let head = &client.head;
+    let Setup { config, catalog, .. } = &*gateway.setup();
+    let max_depth = config.limits.json_depth;
+    let request = Request::inspect(Route::CountTokens, body, max_depth)?;
+    let caller = auth::refresh(&gateway.store, &head.headers)?;
+    let model = auth::find_model(catalog, &caller, &request.model).await?;
+    let open = auth::allowed_targets(&caller, &model)?;
+    let up = open.iter().copied().find(|&it| model.upstreams[it].view().state == State::Up);
+    let target = up.unwrap_or(open[0]);
+    let (upstream, name) = (&model.upstreams[target], &model.config.targets[target].upstream_model);
+    let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE);
+
+    let to = Destination::new(Route::Chat, dialect, 1, max_depth);
+    let is_native = upstream.wire_for(Route::CountTokens) == Route::CountTokens;
+    let chat =
+        (!is_native).then(|| translate::request(&request, to)).transpose()?.map(|it| it.request);
+    let sent = chat.as_ref().unwrap_or(&request);
+    // Counting reaches the account too: a stored file is read, and an MCP server is asked for its tools.
+    let is_allowed = !is_native
+        || request.extras().all(|asked| asked.is_a_declared_tool() || upstream.allows(asked.0));
+    let body = Plan::new(sent, &RewriteTarget::new(name, dialect, NO_EDITS))?.body;
+    let count = async {
+        let _permit =
+            gateway.token_counts.try_acquire().ok().filter(|_| up.is_some() && is_allowed)?;
+        if is_native {
+            upstream
+                .count_messages(
+                    headers::for_upstream(&head.headers, &upstream.config.forward_headers, true),
+                    body,
+                )
+                .await
+        } else {
+            // A template leaves out what an image will take.
+            upstream.count_chat(dialect.counter.filter(|_| !sent.has_attachments)?, body).await
+        }
+    };
+    let (tokens, basis) = match tokio::time::timeout(TIMEOUT, count).await.ok().flatten() {
+        Some(tokens) => (tokens.into(), "exact"),
+        None => (sent.estimated_input_tokens, "estimated"),
+    };
+    let mut response = response::json(StatusCode::OK, &json!({"input_tokens": tokens}));
+    response.headers_mut().insert(response::COUNT, HeaderValue::from_static(basis));
+    Ok(response.map(Body::from))
+}

@@ -1,0 +1,126 @@
+//! Inspect: reads the body, checks it, and plans where the request may go.
+
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use smallvec::SmallVec;
+use tacho_core::api::dialect::COMPATIBLE;
+use tacho_core::api::endpoint::Route;
+use tacho_core::api::error::ApiError;
+use tacho_core::api::extras::Asked;
+use tacho_core::api::request::Request;
+use tacho_core::api::translate::{self, Destination};
+use tacho_core::meter::id::RequestId;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::routing::{ModelTargets, RoutePlan};
+use tacho_store::Caller;
+
+use super::ClientRequest;
+use crate::app::{Gateway, Setup};
+use crate::upstream::{Catalog, Model};
+use crate::{auth, clock};
+
+pub(super) struct Inspected {
+    pub id: RequestId,
+    /// When the last byte of the body reached this machine, by the monotonic clock and by the wall clock.
+    pub started: Instant,
+    pub started_at: Timestamp,
+    /// The configuration that the request keeps through a reload.
+    pub setup: Arc<Setup>,
+    pub caller: Caller,
+    pub request: Request,
+    pub plan: RoutePlan<Model>,
+}
+
+/// The result is boxed because every future that holds it would otherwise have a copy.
+pub(super) async fn inspect(
+    gateway: &Gateway,
+    route: Route,
+    client: &mut ClientRequest,
+) -> Result<Box<Inspected>, ApiError> {
+    let body = client.read_body(gateway).await?;
+    let waited = client.wait_to_be_read();
+    let started = clock::now() - waited;
+    let started_at = Timestamp::from(SystemTime::now() - waited);
+    let setup = gateway.setup();
+    // A body may take any time to come, and the key may have been revoked meanwhile.
+    let caller = auth::refresh(&gateway.store, &client.head.headers)?;
+
+    let max_depth = setup.config.limits.json_depth;
+    let request = Request::inspect(route, body, max_depth)?;
+    let model = auth::find_model(&setup.catalog, &caller, &request.model).await?;
+    let mut plan = route_plan(&setup.catalog, &caller, model, &request)?;
+    close_untranslatable(&mut plan, &request, max_depth)?;
+    let id = RequestId::new(started_at, rand::random());
+    Ok(Box::new(Inspected { id, started, started_at, setup, caller, request, plan }))
+}
+
+/// Everywhere that the request may go. A fallback that it may not use is left out.
+fn route_plan(
+    catalog: &Catalog,
+    caller: &Caller,
+    model: Arc<Model>,
+    request: &Request,
+) -> Result<RoutePlan<Model>, ApiError> {
+    let has_cost_budget =
+        || caller.holders().iter().any(|holder| holder.limits().has_cost_budget());
+    let fallback = |name: &Arc<str>| {
+        let mut targets = usable_targets(caller, catalog.lookup(name)?, request).ok()?;
+        let configs = &targets.model.config.targets;
+        targets.open.retain(|target| configs[*target].price.is_some() || !has_cost_budget());
+        (!targets.open.is_empty()).then_some(targets)
+    };
+    let requested = usable_targets(caller, model.clone(), request)?;
+    Ok(RoutePlan::new(requested, model.config.fallbacks.iter().filter_map(fallback)))
+}
+
+/// Of the targets that the caller may use, those whose `allow` covers all that the request asks for.
+///
+/// A translation may leave out what is not allowed, and is checked again once it is written. So where no target
+/// allows something, those that need a translation stay, and a refusal comes only if `allow` is really in the way.
+fn usable_targets(
+    caller: &Caller,
+    model: Arc<Model>,
+    request: &Request,
+) -> Result<ModelTargets<Model>, ApiError> {
+    let mut open = auth::allowed_targets(caller, &model)?;
+    for asked @ Asked(extra, _) in request.extras() {
+        let allows = |target: usize| model.upstreams[target].allows(extra);
+        let is_translated =
+            |target: usize| model.upstreams[target].wire_for(request.route) != request.route;
+        let keeps_translated = asked.is_a_declared_tool() || !open.iter().copied().any(allows);
+        open.retain(|target| allows(*target) || (keeps_translated && is_translated(*target)));
+        if open.is_empty() {
+            return Err(asked.refusal());
+        }
+    }
+    Ok(ModelTargets::new(model, open))
+}
+
+/// Where upstreams differ in protocol, closes those that the request cannot be translated for. Where they do not,
+/// the first attempt finds that out, and the request is translated only once.
+fn close_untranslatable(
+    plan: &mut RoutePlan<Model>,
+    request: &Request,
+    max_depth: u32,
+) -> Result<(), ApiError> {
+    let wire_at = |model: &Model, target: usize| model.upstreams[target].wire_for(request.route);
+    let wires: SmallVec<[Route; 8]> =
+        plan.open_targets().map(|(model, target)| wire_at(model, target)).collect();
+    if wires.iter().all(|&wire| wire == wires[0]) {
+        return Ok(());
+    }
+    for &wire in
+        Route::ALL.iter().filter(|&&route| route != request.route && wires.contains(&route))
+    {
+        if let Err(error) =
+            translate::request(request, Destination::new(wire, &COMPATIBLE, 1, max_depth))
+        {
+            plan.retain(|model, target| wire_at(model, target) != wire);
+            if plan.current().open.is_empty() {
+                return Err(error);
+            }
+        }
+    }
+    Ok(())
+}

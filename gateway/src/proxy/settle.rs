@@ -1,0 +1,304 @@
+//! Settle: decides a request's outcome and charge, records its receipt, and sends the client's last bytes.
+
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::Reading;
+use tacho_core::meter::receipt::{
+    AttemptRecord, Failure, Flag, Outcome, Receipt, Speed, TokenSource, Tokens,
+};
+use tacho_core::meter::time::milliseconds;
+
+use super::attempt::{Attempt, Conversion};
+use super::deadlines::cancelled;
+use super::error::ProxyError;
+use super::exchange::Exchange;
+use super::relay::{LastBytes, Unsent, counts};
+use crate::app::ledger_unavailable;
+use crate::clock;
+use crate::config::OnMissingUsage;
+use crate::telemetry::Refusal;
+use crate::upstream::UpstreamBody;
+
+/// How long the end of an HTTP body is awaited after `[DONE]`, so that its connection can serve again.
+const BODY_END_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How a request's last attempt ended.
+pub(super) enum Ending {
+    /// The reply was read to its end. Whether it has valid counts is still to be seen.
+    Finished { attempt: Box<Attempt>, unsent: Unsent, body: Box<UpstreamBody> },
+    /// There is no attempt if the request ended while none had been sent.
+    Failed { attempt: Option<Box<Attempt>>, error: ProxyError },
+}
+
+/// What an ending writes into the receipt.
+struct Settlement {
+    outcome: Outcome,
+    status: StatusCode,
+    error: Option<Failure>,
+    reading: Reading,
+    attempts: Vec<AttemptRecord>,
+    queued: Duration,
+}
+
+impl From<ApiError> for Ending {
+    fn from(error: ApiError) -> Ending {
+        Ending::Failed { attempt: None, error: error.into() }
+    }
+}
+
+impl Exchange {
+    /// Records the receipt, and only then lets the client see the end of its reply.
+    pub(super) async fn settle(mut self: Box<Self>, ending: Ending) {
+        let ended = clock::now();
+        self.replayable = None;
+        match ending {
+            Ending::Finished { mut attempt, unsent, mut body } => {
+                attempt.placement.slot.release();
+                self.end_attempt(ended, attempt.status, None);
+                self.settle_finished(&mut attempt, unsent, ended).await;
+                let _ = tokio::time::timeout(BODY_END_TIMEOUT, body.collect(1024)).await;
+                attempt.upstream().recycle(*body);
+            }
+            Ending::Failed { attempt: None, error } if self.is_refusal(&error.error) => {
+                self.refuse(error).await
+            }
+            Ending::Failed { mut attempt, error } => {
+                if let Some(attempt) = &mut attempt {
+                    attempt.placement.slot.release();
+                }
+                let attempt = attempt.as_deref();
+                self.end_attempt(
+                    ended,
+                    attempt.and_then(|attempt| attempt.status),
+                    Some(error.error.code),
+                );
+                let reading =
+                    attempt.map(|attempt| self.reading_of_failure(attempt, error.outcome(), ended));
+                self.fail(attempt, error, reading.unwrap_or_default()).await;
+            }
+        }
+    }
+
+    async fn settle_finished(
+        self: Box<Self>,
+        attempt: &mut Attempt,
+        unsent: Unsent,
+        ended: Instant,
+    ) {
+        let reading = attempt.meter.complete(attempt.clock(self.started, ended));
+        if self.deadlines.has_read_on() {
+            // The client had left, and the reply was read on only for its counts.
+            let reading = match reading {
+                Some(reading) => Reading { speed: Speed::default(), ..reading },
+                None => self.reading_of_failure(attempt, Outcome::Cancelled, ended),
+            };
+            return self
+                .fail(Some(attempt), cancelled(Code::ClientDisconnected).into(), reading)
+                .await;
+        }
+        let finished = reading
+            .map_or_else(|| self.estimate_if_allowed(attempt, ended), Ok)
+            .and_then(|reading| {
+                let last_bytes = last_bytes(attempt, unsent, &reading.tokens)?;
+                Ok((last_bytes, reading))
+            });
+        match finished {
+            Ok((last_bytes, reading)) => self.succeed(attempt, last_bytes, reading, ended).await,
+            Err(error) => {
+                let error = ProxyError::from(error);
+                self.report_failure(attempt.target(), attempt.status, &error);
+                let reading = self.reading_of_failure(attempt, error.outcome(), ended);
+                self.fail(Some(attempt), error, reading).await;
+            }
+        }
+    }
+
+    async fn succeed(
+        mut self: Box<Self>,
+        attempt: &Attempt,
+        last_bytes: LastBytes,
+        mut reading: Reading,
+        ended: Instant,
+    ) {
+        if attempt.was_truncated(&reading) {
+            reading.flags.push(Flag::PromptTruncated);
+        }
+        self.learn_from_reply(attempt, &reading, ended);
+        let upstream = attempt.upstream();
+        if reading.flags.contains(&Flag::CachedUnknown) && !reading.is_estimate() {
+            upstream.warn_of_missing_cached_count(attempt.dialect);
+        }
+        self.setup
+            .catalog
+            .dispatcher
+            .learn_of_success(upstream.backend, self.prefill(attempt, &reading));
+
+        let settlement = self.settlement(Outcome::Ok, StatusCode::OK, None, reading);
+        // A reply whose receipt cannot be made safe fails, and is charged only for the output that the client had.
+        let if_unrecordable = |receipt: &mut Receipt| {
+            let error = ledger_unavailable();
+            receipt.outcome = Outcome::Failed;
+            receipt.status = Some(self.downstream.status_with(&error).as_u16());
+            receipt.error = Some(Failure::new(error.code, attempt.status.map(u16::from)));
+            receipt.speed = Speed::default();
+            let partial = || attempt.meter.partial(attempt.clock(self.started, ended)).tokens;
+            receipt.charge(if self.downstream.has_sent_output() {
+                partial()
+            } else {
+                Tokens::default()
+            });
+        };
+        let recorded =
+            self.receipt.settle(|receipt| settlement.write_into(receipt), if_unrecordable);
+        self.receipt.await_settlement().await;
+        match recorded {
+            Some(recorded) if self.gateway.store.ledger.wait_durable(&recorded).await => {
+                match last_bytes {
+                    LastBytes::Stream(last_event) => self.downstream.end_stream(&last_event),
+                    LastBytes::Whole(json) => self.downstream.end_whole(json, &recorded.receipt),
+                }
+            }
+            _ => self.downstream.fail(ledger_unavailable().into()),
+        }
+    }
+
+    async fn fail(
+        mut self: Box<Self>,
+        attempt: Option<&Attempt>,
+        error: ProxyError,
+        reading: Reading,
+    ) {
+        let status = self.downstream.status_with(&error.error);
+        let upstream_status = attempt.and_then(|attempt| attempt.status).map(u16::from);
+        let failure = Failure::new(error.error.code, upstream_status);
+        let settlement = self.settlement(error.outcome(), status, Some(failure), reading);
+        self.receipt.settle(|receipt| settlement.write_into(receipt), |_| {});
+        self.receipt.await_settlement().await;
+        self.downstream.fail(error);
+    }
+
+    /// Whether a request that no upstream has seen is turned away, with no receipt. Whether it can be translated,
+    /// or counted truly, depends on the engine, and so is known only once it has one.
+    fn is_refusal(&self, error: &ApiError) -> bool {
+        let is_first_attempt = !self.has_failed_attempt && self.records.len() <= 1;
+        is_first_attempt
+            && (400..499).contains(&error.status.as_u16())
+            && error.code != Code::StoppedByOperator
+    }
+
+    async fn refuse(mut self: Box<Self>, error: ProxyError) {
+        self.gateway.telemetry.refuse(&Refusal {
+            id: self.receipt.withdraw(),
+            route: Some(self.route.path()),
+            key: Some(&self.key),
+            error: &error.error,
+        });
+        self.receipt.await_settlement().await;
+        self.downstream.fail(error);
+    }
+
+    /// A reply with no valid count is rejected, unless its upstream has `on_missing_usage = "estimate"`.
+    fn estimate_if_allowed(&self, attempt: &Attempt, ended: Instant) -> Result<Reading, ApiError> {
+        let upstream = attempt.upstream();
+        if upstream.config.on_missing_usage != OnMissingUsage::Estimate {
+            let problem =
+                "gave no valid token count, in 'usage' or in 'timings', so its reply is rejected";
+            return Err(upstream.error(Code::InvalidTokenCount, problem));
+        }
+        let mut reading = attempt.meter.partial(attempt.clock(self.started, ended));
+        reading.tokens.source = Some(TokenSource::Estimated);
+        reading.flags.push(Flag::UsageMissing);
+        Ok(reading)
+    }
+
+    /// A hang-up is always charged. A failure is charged only for output that the client had.
+    fn reading_of_failure(&self, attempt: &Attempt, outcome: Outcome, ended: Instant) -> Reading {
+        let mut partial = attempt.meter.partial(attempt.clock(self.started, ended));
+        if outcome == Outcome::Cancelled {
+            partial.raise_output_by_time(self.output_by_time(attempt, ended));
+        }
+        match (outcome, self.downstream.has_sent_output()) {
+            (Outcome::Rejected, true) => {
+                Reading { tokens: partial.tokens, flags: partial.flags, ..Reading::default() }
+            }
+            (Outcome::Rejected, false) => Reading::default(),
+            (Outcome::Cancelled, _) | (_, true) => partial,
+            (_, false) => {
+                Reading { ttft: partial.ttft, itl_ms: partial.itl_ms, ..Reading::default() }
+            }
+        }
+    }
+
+    /// How many tokens of the prompt were computed, and in what time.
+    fn prefill(&self, attempt: &Attempt, reading: &Reading) -> Option<(u64, Duration)> {
+        let waited_ms = milliseconds(attempt.sent - self.started);
+        let ms = reading.engine.prefill_ms.or(reading.ttft.map(|(ms, _)| ms - waited_ms))?;
+        let computed = reading.tokens.input?.saturating_sub(reading.tokens.cached_input?);
+        Some((computed, Duration::try_from_secs_f64(ms / 1000.0).ok()?))
+    }
+
+    fn settlement(
+        &mut self,
+        outcome: Outcome,
+        status: StatusCode,
+        error: Option<Failure>,
+        mut reading: Reading,
+    ) -> Settlement {
+        // An estimate leans high, and a cut stream has gone one event too far. Neither may break a budget.
+        if let Some(held) =
+            self.output.held().filter(|_| outcome != Outcome::Ok || reading.is_estimate())
+        {
+            reading.tokens.output = reading.tokens.output.map(|output| output.min(held));
+        }
+        Settlement {
+            outcome,
+            status,
+            error,
+            reading,
+            attempts: std::mem::take(&mut self.records),
+            queued: self.queued,
+        }
+    }
+}
+
+impl Settlement {
+    fn write_into(self, receipt: &mut Receipt) {
+        receipt.outcome = self.outcome;
+        receipt.status = Some(self.status.as_u16());
+        receipt.error = self.error;
+        receipt.attempts = self.attempts;
+        receipt.latency.queue_ms = Some(milliseconds(self.queued));
+        self.reading.write_into(receipt);
+    }
+}
+
+/// A translated reply ends with the receipt's own counts, so its end is written only now.
+fn last_bytes(
+    attempt: &mut Attempt,
+    unsent: Unsent,
+    tokens: &Tokens,
+) -> Result<LastBytes, ApiError> {
+    let (translation, reservation) = match (unsent, &mut attempt.conversion) {
+        (Unsent::Ready(last_bytes), _) => return Ok(last_bytes),
+        (Unsent::Untranslated(reservation), Conversion::Translated { translation, .. }) => {
+            (translation, reservation)
+        }
+        (Unsent::Untranslated(_), Conversion::Passthrough(_)) => {
+            unreachable!("only a translation leaves its end unwritten")
+        }
+    };
+    let is_streamed = translation.is_streamed();
+    let bytes = translation.finish(counts(tokens), clock::unix_seconds()).map_err(|why| {
+        ApiError::new(
+            Code::UpstreamInvalidResponse,
+            format!("The reply cannot be translated: {why}."),
+        )
+    })?;
+    Ok(if is_streamed {
+        LastBytes::Stream(bytes)
+    } else {
+        LastBytes::Whole(reservation.attach(bytes))
+    })
+}
