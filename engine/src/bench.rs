@@ -104,11 +104,12 @@ fn time(
     positions: std::ops::Range<usize>,
     step: usize,
 ) -> Result<f64> {
-    let (pages_each, mut random) =
-        (positions.end.div_ceil(PAGE_TOKENS), fastrand::Rng::with_seed(1));
+    let pages_each = positions.end.div_ceil(PAGE_TOKENS);
+    let mut random = fastrand::Rng::with_seed(1);
     let started = Instant::now();
     for position in positions.clone().step_by(step) {
-        let (tokens, mut batch) = (step.min(positions.end - position), Batch::default());
+        let tokens = step.min(positions.end - position);
+        let mut batch = Batch::default();
         for sequence in 0..sequences {
             batch.tokens.extend((0..tokens).map(|_| random.u32(..TOKENS)));
             let pages = (sequence * pages_each..(sequence + 1) * pages_each)

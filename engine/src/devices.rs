@@ -25,7 +25,10 @@ pub fn device(choice: DeviceChoice, threads: Option<NonZeroU16>) -> Result<AnyDe
     if let AnyDevice::Cpu(_) = device {
         return Ok(device);
     }
-    let fault = match device.check().map(|all| all.into_iter().find(|it| !it.has_passed())) {
+    let fault = match device
+        .check()
+        .map(|all| all.into_iter().find(|outcome| !outcome.has_passed()))
+    {
         Ok(None) => return Ok(device),
         Ok(Some(Outcome { name, error, tolerance, .. })) => format!(
             "{} does not agree with the reference ({name}: off by {error:.1e}, where {tolerance:.1e} is allowed)",
@@ -69,24 +72,26 @@ fn cpu(threads: Option<NonZeroU16>) -> Result<AnyDevice> {
 impl AnyDevice {
     pub fn name(&self) -> String {
         match self {
-            AnyDevice::Cpu(it) => it.name(),
-            AnyDevice::Cuda(it) => it.name(),
+            AnyDevice::Cpu(device) => device.name(),
+            AnyDevice::Cuda(device) => device.name(),
         }
     }
 
     /// Bytes a second.
     pub fn measure_bandwidth(&mut self) -> Result<f64> {
         Ok(match self {
-            AnyDevice::Cpu(it) => it.measure_bandwidth(),
-            AnyDevice::Cuda(it) => it.measure_bandwidth(),
+            AnyDevice::Cpu(device) => device.measure_bandwidth(),
+            AnyDevice::Cuda(device) => device.measure_bandwidth(),
         }?)
     }
 
     /// Each kernel by itself, and then a small model.
     pub fn check(&mut self) -> Result<Vec<Outcome>> {
         let outcomes = match self {
-            AnyDevice::Cpu(it) => check::cpu(it).and_then(|all| Ok((all, trial(it)?))),
-            AnyDevice::Cuda(it) => check::cuda(it).and_then(|all| Ok((all, trial(it)?))),
+            AnyDevice::Cpu(device) => check::cpu(device).and_then(|all| Ok((all, trial(device)?))),
+            AnyDevice::Cuda(device) => {
+                check::cuda(device).and_then(|all| Ok((all, trial(device)?)))
+            }
         };
         outcomes
             .map(|(all, whole)| all.into_iter().chain([whole]).collect())

@@ -39,7 +39,7 @@ pub(crate) fn load_with(
     }
     let formats = Formats::of(settings.quant.unwrap_or(usual));
     let layouts = weights.matrices().1.flatten().map(Rows::layout);
-    let stored = commonest(layouts.map(|it| (it.format, it.rows * it.width)));
+    let stored = commonest(layouts.map(|layout| (layout.format, layout.rows * layout.width)));
     if let Some(asked) = formats.inner.filter(|asked| stored.is_quantised() && stored != *asked) {
         refuse!(
             "{name} is already in {stored}, and is not quantised again to {asked}; leave out the quant"

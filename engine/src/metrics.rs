@@ -77,7 +77,7 @@ macro_rules! series {
                 let with = |label, value| [own.clone(), vec![(label, value)]].concat();
                 let series = (
                     $((self.$field.clone(), vec![own.clone()]),)*
-                    $((self.$list.clone(), Vec::from_iter(values($label).into_iter().map(|it| with($label, it)))),)*
+                    $((self.$list.clone(), Vec::from_iter(values($label).into_iter().map(|value| with($label, value)))),)*
                 );
                 Meters {
                     retire: Box::new(move || {
@@ -86,7 +86,7 @@ macro_rules! series {
                         $($list.1.iter().for_each(|labels| _ = $list.0.remove(labels));)*
                     }),
                     $($field: self.$field.get_or_create(&own).clone(),)*
-                    $($list: values($label).into_iter().map(|it| self.$list.get_or_create(&with($label, it)).clone()).collect(),)*
+                    $($list: values($label).into_iter().map(|value| self.$list.get_or_create(&with($label, value)).clone()).collect(),)*
                 }
             }
         }
@@ -152,7 +152,7 @@ impl Metrics {
             "position" => (0..draft_tokens).map(|position| position.to_string()).collect(),
             _ => <Ending as strum::VariantArray>::VARIANTS
                 .iter()
-                .map(|it| <&str>::from(it).into())
+                .map(|ending| <&str>::from(ending).into())
                 .collect(),
         });
         meters.kv_tokens.set(summary.kv_tokens as i64);
@@ -183,11 +183,13 @@ impl Meters {
     }
 
     pub fn draft(&self, drafted: usize, accepted: usize) {
-        self.drafted[..drafted]
+        for counter in self.drafted[..drafted]
             .iter()
             .chain(&self.reached[..drafted.min(accepted + 1)])
             .chain(&self.accepted[..accepted])
-            .for_each(|counter| _ = counter.inc());
+        {
+            let _ = counter.inc();
+        }
     }
 
     /// Tokens that came in one step share the time since the one before.
@@ -195,7 +197,9 @@ impl Meters {
         let count = after.generated - before.generated;
         self.generated_tokens.inc_by(count as u64);
         let each = (after.last_token - before.last_token).as_secs_f64() / count as f64;
-        (0..count).filter(|_| before.generated > 0).for_each(|_| self.between_tokens.observe(each));
+        for _ in (0..count).filter(|_| before.generated > 0) {
+            self.between_tokens.observe(each);
+        }
     }
 
     /// Once for each prompt, however many choices it has.

@@ -65,8 +65,8 @@ impl<D: Device> Model<D> {
         capacity: Capacity,
     ) -> Result<Self, Error> {
         let matrix = |device: &mut D, parts: &[Tensor], format| {
-            let parts = Vec::from_iter(parts.iter().map(|part| in_format(part, format)));
-            device.matrix(&Vec::from_iter(parts.iter().map(|part| part as &dyn Rows)))
+            let parts = parts.iter().map(|part| in_format(part, format)).collect::<Vec<_>>();
+            device.matrix(&parts.iter().map(|part| part as &dyn Rows).collect::<Vec<_>>())
         };
         let vector = |device: &mut D, parts: &[Tensor]| {
             device
@@ -75,7 +75,8 @@ impl<D: Device> Model<D> {
         let norm = |device: &mut D, weight: &Tensor| {
             Ok::<_, Error>(Norm { weight: vector(device, one(weight))?, epsilon: shape.epsilon })
         };
-        let (on, mut layers) = (device, Vec::new());
+        let on = device;
+        let mut layers = Vec::new();
         for layer in &weights.layers {
             layers.push(Layer {
                 attention_norm: norm(on, &layer.attention_norm)?,
@@ -91,7 +92,8 @@ impl<D: Device> Model<D> {
                 down: matrix(on, one(&layer.down), formats.inner)?,
             });
         }
-        let (attention, rows) = (&shape.attention, capacity.step_tokens);
+        let attention = &shape.attention;
+        let rows = capacity.step_tokens;
         Ok(Model {
             layers,
             embedding: matrix(on, one(&weights.embedding), formats.outer)?,

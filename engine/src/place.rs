@@ -66,14 +66,14 @@ pub(crate) struct ModelSpec<'a> {
 impl ModelSpec<'_> {
     pub fn place(self, device: AnyDevice, settings: &Settings) -> Result<Placed> {
         match device {
-            AnyDevice::Cpu(it) => self.place_on(it, settings),
-            AnyDevice::Cuda(it) => self.place_on(it, settings),
+            AnyDevice::Cpu(device) => self.place_on(device, settings),
+            AnyDevice::Cuda(device) => self.place_on(device, settings),
         }
     }
 
     pub fn place_on<D: Device>(self, mut device: D, settings: &Settings) -> Result<Placed> {
-        let (sizes, ModelSpec { name, shape, weights, formats }) =
-            (Sizes::on(&device, &self), self);
+        let sizes = Sizes::on(&device, &self);
+        let ModelSpec { name, shape, weights, formats } = self;
         let head_size = shape.attention.head_size;
         if head_size > D::MAX_HEAD_SIZE {
             refuse!(
@@ -86,11 +86,11 @@ impl ModelSpec<'_> {
         let usual = if D::IS_DEDICATED { GPU_STEP_TOKENS } else { STEP_TOKENS };
         // Every running sequence has a token in every step.
         let step_tokens =
-            settings.step_tokens.map_or(usual, |it| it.get().into()).max(max_sequences);
+            settings.step_tokens.map_or(usual, |tokens| tokens.get().into()).max(max_sequences);
         let outputs = step_tokens.min(max_sequences + DRAFT_ROWS);
         let spare =
             if D::IS_DEDICATED { working_bytes(shape, step_tokens, outputs) } else { SPARE_BYTES };
-        let (context, kv_tokens) = room(&device, shape, settings, [sizes.bytes as u64, spare])?;
+        let (context, kv_tokens) = room(&device, shape, settings, sizes.bytes as u64, spare)?;
         let capacity = Capacity { pages: kv_tokens / PAGE_TOKENS, step_tokens, outputs };
         let summary = Summary {
             name,
@@ -153,24 +153,24 @@ struct Sizes {
 impl Sizes {
     fn on(device: &impl Device, ModelSpec { weights, formats, .. }: &ModelSpec) -> Sizes {
         let kept = |parts: &[_], format| {
-            let parts = Vec::from_iter(parts.iter().map(|part| in_format(part, format).layout()));
-            Vec::from_iter(
-                device
-                    .kept_as(&parts)
-                    .into_iter()
-                    .zip(parts)
-                    .map(|((format, bytes), it)| (format, it.rows * it.width, bytes)),
-            )
+            let parts =
+                parts.iter().map(|part| in_format(part, format).layout()).collect::<Vec<_>>();
+            device
+                .kept_as(&parts)
+                .into_iter()
+                .zip(parts)
+                .map(|((format, bytes), part)| (format, part.rows * part.width, bytes))
+                .collect::<Vec<_>>()
         };
         let (outer, inner) = weights.matrices();
-        let outer = Vec::from_iter(outer.flat_map(|parts| kept(parts, formats.outer)));
-        let inner = Vec::from_iter(inner.flat_map(|parts| kept(parts, formats.inner)));
-        let bytes = outer.iter().chain(&inner).map(|it| it.2).sum();
+        let outer = outer.flat_map(|parts| kept(parts, formats.outer)).collect::<Vec<_>>();
+        let inner = inner.flat_map(|parts| kept(parts, formats.inner)).collect::<Vec<_>>();
+        let bytes = outer.iter().chain(&inner).map(|&(_, _, bytes)| bytes).sum();
         Sizes {
-            parameters: outer.iter().chain(&inner).map(|it| it.1).sum(),
+            parameters: outer.iter().chain(&inner).map(|&(_, count, _)| count).sum(),
             bytes,
             bytes_per_step: bytes - if weights.head.is_some() { outer[0].2 } else { 0 },
-            format: commonest(inner.iter().map(|it| (it.0, it.1))),
+            format: commonest(inner.iter().map(|&(format, count, _)| (format, count))),
         }
     }
 }
@@ -178,10 +178,13 @@ impl Sizes {
 /// Of formats, each with a number of weights.
 pub(crate) fn commonest(parts: impl Iterator<Item = (Format, usize)>) -> Format {
     let mut counts = HashMap::<u8, (usize, Format)>::new();
-    parts.for_each(|(format, weights)| {
-        counts.entry(format as u8).or_insert((0, format)).0 += weights
-    });
-    counts.into_iter().max_by_key(|(number, it)| (it.0, *number)).map_or(Format::F32, |it| it.1.1)
+    for (format, weights) in parts {
+        counts.entry(format as u8).or_insert((0, format)).0 += weights;
+    }
+    counts
+        .into_iter()
+        .max_by_key(|(number, total)| (total.0, *number))
+        .map_or(Format::F32, |(_, (_, format))| format)
 }
 
 /// The context, and the tokens that there is room for in all.
@@ -189,15 +192,18 @@ fn room<D: Device>(
     device: &D,
     shape: &Shape,
     settings: &Settings,
-    [weight_bytes, spare]: [u64; 2],
+    weight_bytes: u64,
+    spare: u64,
 ) -> Result<(usize, usize)> {
-    let [context, kv_tokens] =
-        [settings.context, settings.kv_tokens].map(|it| it.map(|it| it.get() as usize));
-    let (per_token, free) = (shape.attention.bytes_per_token() as u64, device.free_memory());
+    let [context, kv_tokens] = [settings.context, settings.kv_tokens]
+        .map(|setting| setting.map(|tokens| tokens.get() as usize));
+    let per_token = shape.attention.bytes_per_token() as u64;
+    let free = device.free_memory();
     let left = free.map_or(u64::MAX, |free| free.saturating_sub(weight_bytes + spare));
-    let (contexts, affordable) = match D::IS_DEDICATED {
-        true => (settings.max_sequences.get().into(), left / 10 * TENTHS_OF_GPU_MEMORY),
-        false => (DEFAULT_CONTEXTS, (left / SHARE_OF_FREE_MEMORY).min(MAX_DEFAULT_KV_BYTES)),
+    let (contexts, affordable) = if D::IS_DEDICATED {
+        (settings.max_sequences.get().into(), left / 10 * TENTHS_OF_GPU_MEMORY)
+    } else {
+        (DEFAULT_CONTEXTS, (left / SHARE_OF_FREE_MEMORY).min(MAX_DEFAULT_KV_BYTES))
     };
     let usual = (context.unwrap_or(shape.context) * contexts)
         .min((affordable / per_token) as usize)

@@ -18,8 +18,8 @@ const STEPS: [[usize; 3]; 7] =
 pub(crate) fn trial(device: &mut impl Device) -> Result<Outcome, Error> {
     let shape = Shape::for_trials();
     let weights = Weights::random(&shape, false, Format::BF16, Format::Q8_0);
-    let (expected, found) =
-        (logits(&mut Reference, &shape, &weights)?, logits(device, &shape, &weights)?);
+    let expected = logits(&mut Reference, &shape, &weights)?;
+    let found = logits(device, &shape, &weights)?;
     Ok(Outcome::comparing("a whole model".into(), TOLERANCE, &expected, &found))
 }
 
@@ -32,11 +32,16 @@ fn logits(
         Capacity { pages: 3 * PAGES_EACH as usize, step_tokens: STEPS[0].iter().sum(), outputs: 4 };
     let mut model =
         Model::load(device, shape, weights, Formats { outer: None, inner: None }, capacity)?;
-    let (mut random, mut positions, mut all) = (fastrand::Rng::with_seed(1), [0; 3], Vec::new());
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut positions = [0; 3];
+    let mut all = Vec::new();
     for step in STEPS {
         let mut batch = Batch::default();
-        for ((first_page, position), tokens) in
-            (0..).step_by(PAGES_EACH as usize).zip(&mut positions).zip(step).filter(|it| it.1 > 0)
+        for ((first_page, position), tokens) in (0..)
+            .step_by(PAGES_EACH as usize)
+            .zip(&mut positions)
+            .zip(step)
+            .filter(|&(_, count)| count > 0)
         {
             batch.tokens.extend((0..tokens).map(|_| random.u32(..shape.vocabulary as u32)));
             batch.outputs.extend(

@@ -109,7 +109,8 @@ pub fn no_such_route(method: &Method, path: &str) -> ApiError {
     } else {
         ""
     };
-    let (method, path) = (excerpt(method.as_str(), 16), excerpt(path, 256));
+    let method = excerpt(method.as_str(), 16);
+    let path = excerpt(path, 256);
     ApiError::new(Code::NotFound, format!("{NO_SUCH_ROUTE} {method} {path}.{hint}"))
 }
 

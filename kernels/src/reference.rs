@@ -59,8 +59,10 @@ impl Device for Reference {
     ) {
         output.resize(input.len(), Vec::new());
         for (mut row, output) in input.iter().cloned().zip(output) {
-            norm.inspect(|norm| normalise(&mut row, norm));
-            let products = Vec::from_iter(matrix.iter().map(|weights| dot(weights, &row)));
+            if let Some(norm) = norm {
+                normalise(&mut row, norm);
+            }
+            let products = matrix.iter().map(|weights| dot(weights, &row)).collect::<Vec<_>>();
             let plus = |more: &[f32]| products.iter().zip(more).map(|(a, b)| a + b).collect();
             *output = match finish {
                 Epilogue::Store { bias: None } => products,
@@ -90,11 +92,15 @@ impl Device for Reference {
         let slot = |pages: &[u32], at: usize| (layer, pages[at / PAGE_TOKENS], at % PAGE_TOKENS);
         for (row, (run, position)) in qkv.iter_mut().zip(batch.places()) {
             for (number, head) in row.chunks_mut(size).take(heads + kv_heads).enumerate() {
-                norms.inspect(|norms| normalise(head, &norms[usize::from(number >= heads)]));
+                if let Some(norms) = norms {
+                    normalise(head, &norms[usize::from(number >= heads)]);
+                }
                 for (first, frequency) in frequencies.iter().enumerate() {
                     let (sin, cos) = (position as f32 * frequency).sin_cos();
-                    let (a, b) = (head[first], head[first + size / 2]);
-                    (head[first], head[first + size / 2]) = (a * cos - b * sin, b * cos + a * sin);
+                    let a = head[first];
+                    let b = head[first + size / 2];
+                    head[first] = a * cos - b * sin;
+                    head[first + size / 2] = b * cos + a * sin;
                 }
             }
             cache.tokens.insert(slot(&run.pages, position), row[heads * size..].into());
@@ -102,18 +108,19 @@ impl Device for Reference {
         output.clear();
         for (row, (run, position)) in qkv.iter().zip(batch.places()) {
             let seen =
-                Vec::from_iter((0..=position).map(|at| &cache.tokens[&slot(&run.pages, at)]));
+                (0..=position).map(|at| &cache.tokens[&slot(&run.pages, at)]).collect::<Vec<_>>();
             let mut attended = Vec::new();
             for (number, query) in row.chunks(size).take(heads).enumerate() {
                 let key = number / (heads / kv_heads) * size;
-                let scores = Vec::from_iter(
-                    seen.iter().map(|it| dot(query, &it[key..]) / (size as f32).sqrt()),
-                );
+                let scores = seen
+                    .iter()
+                    .map(|row| dot(query, &row[key..]) / (size as f32).sqrt())
+                    .collect::<Vec<_>>();
                 let most = scores.iter().copied().fold(f32::MIN, f32::max);
-                let weights = Vec::from_iter(scores.iter().map(|score| (score - most).exp()));
+                let weights = scores.iter().map(|score| (score - most).exp()).collect::<Vec<_>>();
                 for value in (kv_heads * size + key..).take(size) {
                     let sum: f32 =
-                        seen.iter().zip(&weights).map(|(it, weight)| it[value] * weight).sum();
+                        seen.iter().zip(&weights).map(|(row, weight)| row[value] * weight).sum();
                     attended.push(sum / weights.iter().sum::<f32>());
                 }
             }
@@ -132,27 +139,29 @@ impl Device for Reference {
 
 impl Reference {
     pub fn draw(logits: &[f32], draw: &SamplingParams) -> Option<u32> {
-        let mut kept = Vec::from_iter((0..).zip(logits.iter().map(|&logit| f64::from(logit))));
+        let mut kept = (0..).zip(logits.iter().map(|&logit| f64::from(logit))).collect::<Vec<_>>();
         kept.retain(|(token, logit)| !draw.banned.contains(token) && *logit > f64::NEG_INFINITY);
         kept.sort_by(|a, b| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)));
         let (likeliest, highest) = *kept.first().filter(|first| first.1.is_finite())?;
         if draw.temperature == 0.0 {
             return Some(likeliest);
         }
-        kept.iter_mut()
-            .for_each(|it| it.1 = ((it.1 - highest) / f64::from(draw.temperature)).exp());
-        kept.retain(|it| it.1 >= f64::from(draw.min_p));
+        for entry in kept.iter_mut() {
+            entry.1 = ((entry.1 - highest) / f64::from(draw.temperature)).exp();
+        }
+        kept.retain(|entry| entry.1 >= f64::from(draw.min_p));
         kept.truncate(if draw.top_k == 0 { usize::MAX } else { draw.top_k });
         let reaching = |kept: &[(u32, f64)], share: f64| {
-            let (mass, mut sum) = (share * kept.iter().map(|it| it.1).sum::<f64>(), 0.0);
-            let is_reached = |it: &(u32, f64)| {
-                sum += it.1;
+            let mass = share * kept.iter().map(|entry| entry.1).sum::<f64>();
+            let mut sum = 0.0;
+            let is_reached = |&(_, weight): &(u32, f64)| {
+                sum += weight;
                 sum >= mass
             };
             kept.iter().position(is_reached).unwrap_or(kept.len() - 1)
         };
         kept.truncate(reaching(&kept, draw.top_p.into()) + 1);
-        kept.sort_by_key(|it| it.0);
+        kept.sort_by_key(|&(token, _)| token);
         Some(kept[reaching(&kept, draw.uniform)].0)
     }
 }
@@ -163,5 +172,7 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 fn normalise(values: &mut [f32], norm: &Norm<Vec<f32>>) {
     let scale = (dot(values, values) / values.len() as f32 + norm.epsilon).sqrt().recip();
-    values.iter_mut().zip(&norm.weight).for_each(|(value, weight)| *value *= scale * weight);
+    for (value, weight) in values.iter_mut().zip(&norm.weight) {
+        *value *= scale * weight;
+    }
 }

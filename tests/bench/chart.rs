@@ -7,7 +7,8 @@ const BLUE: &str = "#1f6feb";
 /// A group of bars for each row, on a logarithmic scale from one half. The last of each group stands out.
 pub fn bars(title: &str, names: &[String], rows: &[(&str, Vec<f64>)]) -> String {
     const LEFT: f64 = 270.0;
-    let most = rows.iter().flat_map(|(_, values)| values).fold(2.0_f64, |most, it| most.max(*it));
+    let most =
+        rows.iter().flat_map(|(_, values)| values).fold(2.0_f64, |most, value| most.max(*value));
     let (mut shapes, mut y) = (String::new(), 44.0);
     for (case, values) in rows {
         shapes += &label(12.0, y + 11.0, "start", case);
@@ -47,7 +48,10 @@ pub fn line(title: &str, points: &[(f64, f64)]) -> String {
             &format!("{:.0} min", minutes * step),
         );
     }
-    let path = String::from_iter(points.iter().map(|it| format!("{:.1},{:.1} ", x(it.0), y(it.1))));
+    let path = points
+        .iter()
+        .map(|&(across, up)| format!("{:.1},{:.1} ", x(across), y(up)))
+        .collect::<String>();
     shapes += &format!(
         "<polyline points=\"{path}\" fill=\"none\" stroke=\"{BLUE}\" stroke-width=\"2\"/>\n"
     );

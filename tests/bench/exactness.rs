@@ -79,7 +79,7 @@ async fn probe(
         let sent = Instant::now();
         client.exchange(&request).await?;
         let (first, last) =
-            stage.engine.take_from_log(number).and_then(|it| it.span).context("no log")?;
+            stage.engine.take_from_log(number).and_then(|served| served.span).context("no log")?;
         probed.push(Probed {
             id: wire::header(&client.reply, "x-tacho-request-id").context("no id")?.into(),
             ttft_ms: (first - sent).as_secs_f64() * 1e3,

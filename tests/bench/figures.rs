@@ -11,6 +11,6 @@ pub fn percentile(mut figures: Vec<f64>, percent: usize) -> f64 {
 
 /// The first column holds words, and the others figures.
 pub fn print_heading<T: AsRef<str>>(columns: impl IntoIterator<Item = T>) {
-    let columns = Vec::from_iter(columns.into_iter().map(|it| it.as_ref().to_owned()));
+    let columns = columns.into_iter().map(|column| column.as_ref().to_owned()).collect::<Vec<_>>();
     println!("\n| {} |\n|---|{}", columns.join(" | "), "--:|".repeat(columns.len() - 1));
 }

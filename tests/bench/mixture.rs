@@ -174,7 +174,7 @@ impl Truth {
 
     fn compare(mut self, admin: &Admin) -> anyhow::Result<()> {
         let (requests, mut sent) = (self.0.len(), [0, 0]);
-        let count = |wanted| self.0.values().filter(|it| **it == wanted).count();
+        let count = |wanted| self.0.values().filter(|charge| **charge == wanted).count();
         let (estimated, uncharged) = (count(Charge::Estimated), count(Charge::Nothing));
         for charge in self.0.values() {
             if let Charge::Counted { input, output } = charge {
@@ -183,8 +183,9 @@ impl Truth {
         }
         let (mut wrong, mut in_receipts) = (Vec::new(), [0, 0]);
         admin.each_receipt(|receipt| {
-            let number = receipt["session"].as_str().and_then(|it| it.parse().ok());
-            let (charged, due) = (charge_of(receipt), number.and_then(|it| self.0.remove(&it)));
+            let number = receipt["session"].as_str().and_then(|session| session.parse().ok());
+            let (charged, due) =
+                (charge_of(receipt), number.and_then(|number| self.0.remove(&number)));
             if let Charge::Counted { input, output } = charged {
                 in_receipts = [in_receipts[0] + input, in_receipts[1] + output];
             }
@@ -197,9 +198,10 @@ impl Truth {
 
         let report = admin.totals()?;
         let figure = |name: String| report[name].as_u64().unwrap_or_default();
-        let estimates = ["input", "output"].map(|it| figure(format!("estimated_{it}_tokens")));
-        let in_report = ["input", "output"]
-            .map(|it| figure(format!("{it}_tokens")) - figure(format!("estimated_{it}_tokens")));
+        let estimates = ["input", "output"].map(|kind| figure(format!("estimated_{kind}_tokens")));
+        let in_report = ["input", "output"].map(|kind| {
+            figure(format!("{kind}_tokens")) - figure(format!("estimated_{kind}_tokens"))
+        });
         let in_metrics = |kind: &str| {
             let kind = format!("type=\"{kind}\"");
             let of = |source| admin.metric("tacho_tokens_total", &[&kind, source]);
@@ -212,9 +214,9 @@ impl Truth {
             ("Prometheus", [in_metrics("input")?, in_metrics("output")?]),
         ];
         print_heading(["Counted tokens", "Input", "Output"]);
-        places
-            .iter()
-            .for_each(|(name, [input, output])| println!("| {name} | {input} | {output} |"));
+        for (name, [input, output]) in places.iter() {
+            println!("| {name} | {input} | {output} |");
+        }
         ensure!(places.iter().all(|(_, totals)| *totals == sent), "the totals differ");
         let spent = admin.get("tenants/default/quota")?["budgets"][0]["spent"].take();
         let due: u64 = sent.iter().chain(&estimates).sum();
@@ -229,7 +231,7 @@ impl Truth {
 
 fn charge_of(receipt: &Value) -> Charge {
     let tokens = &receipt["tokens"];
-    let [input, output] = ["input", "output"].map(|it| tokens[it].as_u64().unwrap_or_default());
+    let [input, output] = ["input", "output"].map(|kind| tokens[kind].as_u64().unwrap_or_default());
     match tokens["source"].as_str() {
         Some("estimated") => Charge::Estimated,
         _ if input + output == 0 => Charge::Nothing,

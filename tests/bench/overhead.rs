@@ -62,9 +62,9 @@ pub async fn beside_peers(
     proxies.push(proxy);
     let others =
         peers.iter().map(Peer::to_string).chain(baselines.iter().map(|program| name_of(program)));
-    let names = Vec::from_iter(others.chain(["Tacho".into()]));
+    let names = others.chain(["Tacho".into()]).collect::<Vec<_>>();
     let print_row = |name: &str, figures: &[f64]| {
-        let cells = String::from_iter(figures.iter().map(|it| format!(" {it:.1} |")));
+        let cells = figures.iter().map(|figure| format!(" {figure:.1} |")).collect::<String>();
         println!("| {name} |{cells} {:.2} |", figures[own] / figures[0]);
     };
     print_heading([&["µs".into()], &names[..], &[format!("Tacho / {}", names[0])]].concat());
@@ -76,14 +76,14 @@ pub async fn beside_peers(
             for (position, proxy) in proxies.iter().enumerate() {
                 let peer = peers.get(position);
                 let cost =
-                    peer.map_or(load, |it| it.bearable(load)).cost(proxy, stage.turn).await?;
+                    peer.map_or(load, |peer| peer.bearable(load)).cost(proxy, stage.turn).await?;
                 figures[position].push(unit(&cost));
                 served += if position == own { cost.tally.requests } else { 0 };
             }
         }
-        let figures = Vec::from_iter(figures.into_iter().map(median));
+        let figures = figures.into_iter().map(median).collect::<Vec<_>>();
         print_row(name, &figures);
-        rows.push((name, Vec::from_iter(figures.iter().map(|it| it / figures[0]))));
+        rows.push((name, figures.iter().map(|figure| figure / figures[0]).collect::<Vec<_>>()));
     }
     if is_wanted(LATENCY) {
         let (added, requests) = added_latency(stage, &proxies).await?;
@@ -100,7 +100,7 @@ pub async fn beside_peers(
 /// Each proxy's median beyond the engine's own, and how many requests the last one served.
 async fn added_latency(stage: &Stage, proxies: &[Proxy]) -> anyhow::Result<(Vec<f64>, u64)> {
     let ends = proxies.iter().map(|proxy| (proxy.address, proxy.key.as_str()));
-    let ends = Vec::from_iter([(stage.engine.address, "")].into_iter().chain(ends));
+    let ends = [(stage.engine.address, "")].into_iter().chain(ends).collect::<Vec<_>>();
     let mut times = vec![Vec::new(); ends.len()];
     for _ in 0..stage.rounds {
         for (&(address, key), times) in ends.iter().zip(&mut times) {
@@ -109,8 +109,8 @@ async fn added_latency(stage: &Stage, proxies: &[Proxy]) -> anyhow::Result<(Vec<
         }
     }
     let served = times[proxies.len()].len() as u64;
-    let medians = Vec::from_iter(times.into_iter().map(median));
-    Ok((Vec::from_iter(medians[1..].iter().map(|it| (it - medians[0]) * 1e3)), served))
+    let medians = times.into_iter().map(median).collect::<Vec<_>>();
+    Ok((medians[1..].iter().map(|median| (median - medians[0]) * 1e3).collect::<Vec<_>>(), served))
 }
 
 pub async fn of_features(stage: &Stage) -> anyhow::Result<()> {

@@ -38,7 +38,7 @@ pub struct Options {
 pub async fn run(Options { streams }: Options, stage: &Stage) -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     let start =
-        |name: &str| Tacho::metering(stage, &folder.path().join(name), "").map(|it| it.proxy);
+        |name: &str| Tacho::metering(stage, &folder.path().join(name), "").map(|tacho| tacho.proxy);
     let tacho = start("requests")?;
     tokio::time::sleep(Duration::from_secs(3)).await;
     print_heading(["Memory", "MiB", "KiB a stream"]);
@@ -68,7 +68,9 @@ pub async fn run(Options { streams }: Options, stage: &Stage) -> anyhow::Result<
         let mut figures = [Vec::new(), Vec::new()];
         for _ in 0..stage.rounds {
             for (load, figures) in loads.iter().zip(&mut figures) {
-                figures.push(load.cost(&tacho, stage.turn).await.map(|it| Cost::per_request(&it))?);
+                figures.push(
+                    load.cost(&tacho, stage.turn).await.map(|cost| Cost::per_request(&cost))?,
+                );
             }
         }
         print_row(name, figures.map(median));
@@ -98,7 +100,8 @@ async fn hold_streams(stage: &Stage, tacho: &Proxy, load: Load) -> anyhow::Resul
     while let Some(client) = opening.try_next().await? {
         readers.spawn(count_tokens(client, tokens.clone()));
     }
-    for share in Vec::from_iter(apart..load.clients as usize).chunks(STREAMS_ON_A_CONNECTION) {
+    for share in (apart..load.clients as usize).collect::<Vec<_>>().chunks(STREAMS_ON_A_CONNECTION)
+    {
         let mut connection = connect_http2(tacho.address).await?;
         for _ in share {
             let request = http::Request::post("http://bench/v1/chat/completions")

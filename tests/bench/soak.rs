@@ -50,7 +50,7 @@ pub async fn run(Options { minutes, rate, chart }: Options, stage: &Stage) -> an
     print_heading(["Minutes", "Median, MiB", "Most"]);
     for quarter in samples.chunks(samples.len().div_ceil(4)) {
         let (from, to) = (quarter[0].0, quarter[quarter.len() - 1].0);
-        let sizes = Vec::from_iter(quarter.iter().map(|sample| sample.1));
+        let sizes = quarter.iter().map(|sample| sample.1).collect::<Vec<_>>();
         println!(
             "| {from:.0} to {to:.0} | {:.1} | {:.1} |",
             median(sizes.clone()),

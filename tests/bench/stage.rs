@@ -25,12 +25,14 @@ impl Stage {
     /// The clients and the engine keep to one core, and each proxy, with all its threads, to others.
     pub fn pinned(self) -> anyhow::Result<Stage> {
         let allowed = sched_getaffinity(None)?;
-        let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
+        let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect::<Vec<_>>();
         let threads = usize::from(self.threads);
         ensure!(cores.len() > threads, "{threads} threads and the clients need more cores");
         let set_of = |cores: &[usize]| {
             let mut set = CpuSet::new();
-            cores.iter().for_each(|&core| set.set(core));
+            for &core in cores.iter() {
+                set.set(core);
+            }
             set
         };
         sched_setaffinity(None, &set_of(&cores[..1]))?;

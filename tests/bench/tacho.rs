@@ -71,8 +71,10 @@ impl Tacho {
             stage.spawn(command.stdout(Stdio::piped()).stderr(File::create(&log)?))?;
 
         let lines = BufReader::new(process.0.stdout.take().context("no output")?).lines();
-        let banner =
-            Vec::from_iter(lines.map_while(Result::ok).take_while(|it| !it.contains("Admin API")));
+        let banner = lines
+            .map_while(Result::ok)
+            .take_while(|line| !line.contains("Admin API"))
+            .collect::<Vec<_>>();
         let field = |name| banner.iter().find_map(|line| Some(line.split_once(name)?.1.trim()));
         let url = field("Base URL").with_context(|| fs::read_to_string(log).unwrap_or_default())?;
         let address = url.trim_start_matches("http://").trim_end_matches("/v1").parse()?;
@@ -153,7 +155,7 @@ impl Admin {
     pub fn metric(&self, name: &str, labels: &[&str]) -> anyhow::Result<f64> {
         let text = self.text("GET", "metrics", Value::Null)?;
         let series = text.lines().filter_map(|line| line.strip_prefix(name)?.rsplit_once(' '));
-        let wanted = series.filter(|(series, _)| labels.iter().all(|it| series.contains(it)));
+        let wanted = series.filter(|(series, _)| labels.iter().all(|label| series.contains(label)));
         Ok(wanted.map(|(_, value)| value.parse::<f64>()).sum::<Result<_, _>>()?)
     }
 }

@@ -40,7 +40,11 @@ fn a_tenant_s_name_may_be_any_text() {
     names.push("default");
     names.sort_unstable();
     assert_eq!(
-        Vec::from_iter(tacho.every("tenants?limit=2").iter().map(|tenant| tenant["name"].clone())),
+        tacho
+            .every("tenants?limit=2")
+            .iter()
+            .map(|tenant| tenant["name"].clone())
+            .collect::<Vec<_>>(),
         names
     );
     tacho.terminate();

@@ -37,7 +37,8 @@ fn a_backup_under_load_has_every_reply_that_had_ended_and_can_be_served() {
 
     let restored = tacho.another_on(&copy);
     let receipts = restored.receipts();
-    let ids = HashSet::<&str>::from_iter(receipts.iter().map(|it| it["id"].as_str().unwrap()));
+    let ids =
+        receipts.iter().map(|receipt| receipt["id"].as_str().unwrap()).collect::<HashSet<&str>>();
     assert!(expected.iter().all(|id| ids.contains(id.as_str())));
     assert_eq!(restored.every("usage?limit=1")[0]["requests"], receipts.len());
     assert_eq!(restored.chat(request(false)).status, 200);

@@ -29,7 +29,7 @@ fn unquantised_output_matches_transformers() {
         let reply = engine.client.post(CHAT, chat).json();
         let (choice, tokens) =
             (&reply["choices"][0], reply["choices"][0]["logprobs"]["content"].as_array().unwrap());
-        assert_eq!(&Vec::from_iter(tokens.iter().map(|it| it["id"].clone())), greedy_ids);
+        assert_eq!(&tokens.iter().map(|token| token["id"].clone()).collect::<Vec<_>>(), greedy_ids);
         assert_eq!(
             (&choice["message"]["content"], &reply["usage"]["prompt_tokens"]),
             (&case["greedy_text"], &json!(prompt_ids.len()))
@@ -40,7 +40,7 @@ fn unquantised_output_matches_transformers() {
                     .as_array()
                     .unwrap()
                     .iter()
-                    .find(|it| it["id"] == pair[0])
+                    .find(|listed| listed["id"] == pair[0])
                     .unwrap();
                 assert_between(
                     &found["logprob"],
@@ -172,7 +172,7 @@ fn by_itself_it_has_health_models_and_the_documented_metrics() {
         .filter(|word| word.starts_with("vllm:") || word.starts_with("tacho_engine_"));
     assert_eq!(
         crate::documents::metric_names(&exposition),
-        names.filter(|it| it.len() > 5).map(Into::into).collect()
+        names.filter(|name| name.len() > 5).map(Into::into).collect()
     );
     assert!(exposition.contains(
         "vllm:request_success_total{model_name=\"model\",engine=\"0\",finished_reason=\"abort\"} 0"

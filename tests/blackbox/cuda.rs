@@ -52,7 +52,7 @@ fn refusal(mut command: Command, model: &str) -> String {
 
 /// Whether this machine has a library of NVIDIA's own, which a test cannot then be without.
 fn is_installed(library: &str) -> bool {
-    let known = Command::new("/sbin/ldconfig").arg("-p").output().map(|it| it.stdout);
+    let known = Command::new("/sbin/ldconfig").arg("-p").output().map(|output| output.stdout);
     Path::new("/usr/local/cuda").exists()
         || String::from_utf8_lossy(&known.unwrap_or_default()).contains(library)
 }
@@ -68,7 +68,13 @@ fn ask_together(engine: &EngineAlone, cases: &[Value]) -> Vec<Value> {
     let send = |case: &Value| {
         engine.client.send("POST", CHAT, with(case["request"].clone(), asked.clone()))
     };
-    Vec::from_iter(cases.iter().map(send)).into_iter().map(|call| call.finish().json()).collect()
+    cases
+        .iter()
+        .map(send)
+        .collect::<Vec<_>>()
+        .into_iter()
+        .map(|call| call.finish().json())
+        .collect()
 }
 
 fn tokens(reply: &Value) -> &[Value] {
@@ -78,14 +84,14 @@ fn tokens(reply: &Value) -> &[Value] {
 /// The same tokens, and at each of them nearly the same five likeliest.
 #[track_caller]
 fn assert_agree(found: &Value, expected: &Value, tolerance: f64) {
-    let ids = |reply| Vec::from_iter(tokens(reply).iter().map(|it| it["id"].clone()));
+    let ids = |reply| tokens(reply).iter().map(|token| token["id"].clone()).collect::<Vec<_>>();
     assert_eq!(ids(found), ids(expected));
     for (found, expected) in tokens(found).iter().zip(tokens(expected)) {
         for likely in &expected["top_logprobs"].as_array().unwrap()[..5] {
             let mut listed = found["top_logprobs"].as_array().unwrap().iter();
             let logprob = likely["logprob"].as_f64().unwrap();
             assert_between(
-                &listed.find(|it| it["id"] == likely["id"]).unwrap()["logprob"],
+                &listed.find(|other| other["id"] == likely["id"]).unwrap()["logprob"],
                 logprob - tolerance,
                 logprob + tolerance,
             );
@@ -111,7 +117,8 @@ fn each_architecture_agrees_with_the_cpu_alone_batched_and_cached() {
         for (number, case) in cases.iter().enumerate() {
             assert_agree(&cold[number], &expected[number], tolerance);
             assert_agree(&cached[number], &expected[number], tolerance);
-            let ids = Value::from_iter(tokens(&cold[number]).iter().map(|it| it["id"].clone()));
+            let ids =
+                tokens(&cold[number]).iter().map(|token| token["id"].clone()).collect::<Value>();
             assert_eq!(ids, case["greedy_ids"], "{model} is not as in Transformers");
             let whole_pages = (case["prompt_ids"].as_array().unwrap().len() - 1) / 16 * 16;
             assert_eq!(cached[number]["timings"]["cache_n"], whole_pages);
@@ -134,9 +141,10 @@ fn a_decoded_token_is_one_replay_and_only_its_id_comes_back() {
 
     let events = std::fs::read_to_string(&trace).unwrap().split_off(before);
     let figures = |event| {
-        Vec::from_iter(
-            events.lines().filter_map(|it| it.strip_prefix(event)?.parse::<usize>().ok()),
-        )
+        events
+            .lines()
+            .filter_map(|line| line.strip_prefix(event)?.parse::<usize>().ok())
+            .collect::<Vec<_>>()
     };
     let layers = 2;
     assert_eq!(figures("replay "), [7 * layers + 3; 8], "{events}");
@@ -159,8 +167,9 @@ fn the_gpu_draws_the_tokens_that_the_cpu_would_with_guesses_or_without() {
     let mut accepted = 0;
     for fields in fields {
         let asked = json!({"prompt": [5, 5, 5, 5, 5, 5, 5], "max_tokens": 10, "seed": 1});
-        let [expected, found] = [&cpu, &gpu]
-            .map(|it| it.client.post(COMPLETIONS, with(asked.clone(), fields.clone())).json());
+        let [expected, found] = [&cpu, &gpu].map(|tacho| {
+            tacho.client.post(COMPLETIONS, with(asked.clone(), fields.clone())).json()
+        });
         assert!(
             found["choices"].is_array() && found["choices"] == expected["choices"],
             "{fields}\n{found}\n{expected}"
@@ -193,7 +202,9 @@ fn a_gpu_that_cannot_be_used_says_why_and_what_to_do() {
         (&[][..], "libcuda.so", "no NVIDIA driver was found (libcuda.so); install one"),
         (&["cuda"], "libnvrtc.so", "was not found; install the CUDA toolkit, or run `pip install"),
     ];
-    for (libraries, _, cause) in missing.into_iter().filter(|it| !is_installed(it.1)) {
+    for (libraries, _, cause) in
+        missing.into_iter().filter(|&(_, library, _)| !is_installed(library))
+    {
         let told = refusal(emulated(libraries, ""), &tiny("qwen3"));
         assert!(told.contains(cause), "{told}");
     }
@@ -206,7 +217,7 @@ fn auto_takes_a_sound_gpu_and_says_why_it_leaves_any_other() {
             emulate(command, libraries, settings);
             command.args(["--model", &tiny("qwen2"), "--kv-tokens=1024", "--step-tokens=160"]);
         });
-        let prompt = Vec::from_iter(0..150);
+        let prompt = (0..150).collect::<Vec<_>>();
         let asked =
             json!({"model": "qwen2", "prompt": prompt, "max_tokens": 3, "ignore_eos": true});
         let receipt = tacho.receipt(&tacho.client.post(COMPLETIONS, asked));
@@ -257,7 +268,7 @@ fn a_device_error_fails_running_and_waiting_requests_and_readiness() {
     let cause = "the GPU failed while";
     assert!(running.assert_error_event()["message"].as_str().unwrap().contains(cause));
     assert!(waiting.assert_error(502, "upstream_error").contains(cause));
-    assert!(tacho.receipts().iter().all(|it| it["outcome"] == "failed"));
+    assert!(tacho.receipts().iter().all(|receipt| receipt["outcome"] == "failed"));
     assert!(tacho.admin.get("/readyz").assert_error(503, "device_failed").contains("restart"));
     assert_eq!(tacho.client.get("/healthz").status, 200);
 

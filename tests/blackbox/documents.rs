@@ -98,7 +98,7 @@ fn every_example_configuration_is_valid() {
     let read = |path: PathBuf| std::fs::read_to_string(path).unwrap();
     let in_the_manual = files_in("docs")
         .into_iter()
-        .filter(|path| path.extension().is_some_and(|it| it == "md"))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
         .flat_map(|path| examples(&read(path), "toml"));
     let configurations: Vec<_> =
         files_in("config").into_iter().map(read).chain(in_the_manual).collect();

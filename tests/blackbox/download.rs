@@ -40,7 +40,7 @@ impl Hub {
             let Ok(bytes) = file(&asked.target) else { return wire.whole(404, "", "") };
             let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
             let digest =
-                String::from_iter(digest.as_ref().iter().map(|byte| format!("{byte:02x}")));
+                digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>();
             let (commit, size) = (format!("x-repo-commit: {COMMIT}\r\n"), bytes.len());
             if asked.header("authorization") != Some("Bearer hub-token") {
                 wire.whole(401, "", "");

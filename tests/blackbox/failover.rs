@@ -24,7 +24,7 @@ fn a_failure_before_any_output_goes_to_another_upstream_under_one_receipt() {
         (|wire| wire.whole(200, "", "<html>"), "upstream_invalid_response"),
     ];
     for (stream, (fault, code)) in
-        [true, false].into_iter().flat_map(|it| faults.map(|fault| (it, fault)))
+        [true, false].into_iter().flat_map(|stream| faults.map(|fault| (stream, fault)))
     {
         let ([a, b], tacho) = fleet(["", ""], "");
         a.answer(fault);
@@ -85,7 +85,9 @@ fn a_client_s_own_fault_and_a_missing_count_are_not_retried() {
     ];
     for (script, state) in scripts {
         let (upstreams, tacho) = fleet(["", ""], "[routing]\neject_after = 1");
-        upstreams.iter().for_each(|upstream| upstream.answer(script));
+        for upstream in upstreams.iter() {
+            upstream.answer(script);
+        }
         assert_eq!(attempts(&tacho, &tacho.chat(request(false))).len(), 1);
         assert_eq!(tacho.upstream("a")["state"], state);
     }
@@ -95,9 +97,12 @@ fn a_client_s_own_fault_and_a_missing_count_are_not_retried() {
 fn retry_after_is_honoured_by_this_request_and_by_others() {
     let ([a], tacho) = fleet([""], "");
     let posts = std::sync::atomic::AtomicBool::new(false);
-    a.answer(move |wire| match posts.swap(true, std::sync::atomic::Ordering::SeqCst) {
-        false => wire.whole(429, "retry-after: 1\r\n", "{}"),
-        true => hello(wire),
+    a.answer(move |wire| {
+        if !posts.swap(true, std::sync::atomic::Ordering::SeqCst) {
+            wire.whole(429, "retry-after: 1\r\n", "{}")
+        } else {
+            hello(wire)
+        }
     });
     let began = Instant::now();
     assert_eq!(
@@ -132,7 +137,8 @@ fn retries_are_few_for_a_request_and_a_small_share_of_many() {
     );
 
     let began = Instant::now();
-    let calls = Vec::from_iter((0..100).map(|_| tacho.client.send("POST", CHAT, request(false))));
+    let calls =
+        (0..100).map(|_| tacho.client.send("POST", CHAT, request(false))).collect::<Vec<_>>();
     assert!(calls.into_iter().all(|call| call.finish().status == 502));
     let most = 103 + 10 + 25 + began.elapsed().as_secs() as usize;
     assert!(a.posts().len() <= most, "{}", a.posts().len());
@@ -257,5 +263,8 @@ fn under_a_budget_a_fallback_is_held_to_its_own_cap() {
     a.answer(broken);
     let limits = json!({"budgets": [{"tokens": 1_000_000, "per": "day"}]});
     tacho.client_of(json!({"name": "t", "limits": limits}), json!({})).post(CHAT, request(false));
-    assert_eq!([a, b].map(|it| it.last_post().json()["max_tokens"].take()), [32_768, 99]);
+    assert_eq!(
+        [a, b].map(|upstream| upstream.last_post().json()["max_tokens"].take()),
+        [32_768, 99]
+    );
 }

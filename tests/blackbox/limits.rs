@@ -17,7 +17,9 @@ fn capped(settings: &str) -> (Upstream, Tacho) {
     let config =
         config(&upstream.url(), "compatible", &format!("[routing]\nretries = 0\n{settings}"));
     // The allocator would otherwise have mapped a GiB before the cap is set.
-    let tacho = Tacho::with_config_and(&config, |it| _ = it.env("MIMALLOC_ARENA_RESERVE", "32MiB"));
+    let tacho = Tacho::with_config_and(&config, |command| {
+        _ = command.env("MIMALLOC_ARENA_RESERVE", "32MiB")
+    });
     let cap = Rlimit { current: Some(MEMORY_CAP), maximum: Some(MEMORY_CAP) };
     prlimit(Some(tacho.pid()), Resource::Data, cap).unwrap();
     (upstream, tacho)
@@ -60,9 +62,14 @@ fn those_on_a_request() {
     tacho.client.post("/v1/completions", prompts).assert_error(400, "invalid_value");
     let long_head =
         tacho.client.header("x-long", &"x".repeat(70_000)).try_send("GET", "/healthz", "");
-    assert!(long_head.and_then(|mut it| it.try_finish()).ok().is_none_or(|it| it.status == 431));
+    assert!(
+        long_head
+            .and_then(|mut connection| connection.try_finish())
+            .ok()
+            .is_none_or(|reply| reply.status == 431)
+    );
 
-    let tags = String::from_iter((0..3_000).map(|number| format!("t{number}=a,")));
+    let tags = (0..3_000).map(|number| format!("t{number}=a,")).collect::<String>();
     let user = json!({"user": "u".repeat(8 * MEBIBYTE)});
     let receipt = tacho.receipt(
         &tacho.client.header("x-tacho-tags", &tags).post(CHAT, with(request(false), user)),
@@ -94,13 +101,13 @@ fn those_on_what_a_translation_would_multiply() {
 #[test]
 fn that_on_all_bodies_together() {
     let (upstream, tacho) = capped("[limits]\nbodies_in_memory = \"128MiB\"");
-    let calls = Vec::from_iter((0..12).map(|_| upload(&tacho.client, CHAT, 60)));
+    let calls = (0..12).map(|_| upload(&tacho.client, CHAT, 60)).collect::<Vec<_>>();
     let ends = calls.into_iter().map(|call| {
         let _ = call.socket().write_all(b"0\r\n\r\n");
         call.finish().status
     });
     // An upload's end may still be in the socket when the next begins, so any two may get the room.
-    let mut statuses = Vec::from_iter(ends);
+    let mut statuses = ends.collect::<Vec<_>>();
     statuses.sort_unstable();
     assert_eq!(statuses, [[400; 2].as_slice(), &[503; 10]].concat());
     assert_serves((upstream, tacho));

@@ -16,7 +16,7 @@ fn printed(mut command: Command) -> String {
 
 #[track_caller]
 pub fn run(tacho: &Tacho, words: &str) -> String {
-    printed(tacho.cli(&Vec::from_iter(words.split(' '))))
+    printed(tacho.cli(&words.split(' ').collect::<Vec<_>>()))
 }
 
 #[track_caller]
@@ -161,12 +161,12 @@ fn every_command_has_examples_that_parse_and_every_shell_has_completions() {
     for name in ["tenants", "keys", "usage", "requests", "backup", "upstreams", "envelope", "bench"]
     {
         let help = tacho(&[name, "--help"]);
-        let examples = Vec::from_iter(help.split_once("Examples:\n").unwrap().1.lines());
+        let examples = help.split_once("Examples:\n").unwrap().1.lines().collect::<Vec<_>>();
         assert!(examples.len() >= 2);
         for example in examples {
             let words = example.split('#').next().unwrap().replace("'outage credit'", "credit");
             // clap reads the words in order, so it gets to the last only if the others are sound.
-            tacho(&Vec::from_iter(words.split_whitespace().skip(1).chain(["--help"])));
+            tacho(&words.split_whitespace().skip(1).chain(["--help"]).collect::<Vec<_>>());
         }
     }
     for shell in ["bash", "zsh", "fish"] {

@@ -93,7 +93,7 @@ impl Machine {
         std::thread::spawn(move || {
             output
                 .lines()
-                .try_for_each(|it| sender.send(serde_json::from_str(&it.unwrap()).unwrap()))
+                .try_for_each(|line| sender.send(serde_json::from_str(&line.unwrap()).unwrap()))
         });
         Follower { child, reports }
     }
@@ -180,7 +180,7 @@ fn the_log_of_build_9222_gives_its_figures() {
 #[test]
 fn a_child_task_does_not_repeat_its_parents_prefill() {
     let of_the_pair = |line: &&str| line.contains("task 20 ") || line.contains("task 21 ");
-    let log = Vec::from_iter(recorded("1.0").lines().filter(of_the_pair)).join("\n");
+    let log = recorded("1.0").lines().filter(of_the_pair).collect::<Vec<_>>().join("\n");
     let run = json!({
         "requests": 1, "prefill": {"tokens_per_second": {"samples": 1}},
         "decode_tokens_per_second": {"samples": 2}, "prefix_reuse": {"prompt_tokens": 37},
@@ -318,9 +318,9 @@ fn damaged_lines_are_counted_and_no_text_comes_back() {
 #[test]
 fn a_line_cut_anywhere_gives_no_false_figure() {
     let log = recorded("1.0") + HALOGEN;
-    let timings = log.lines().filter(|it| it.contains("task 82") || it.contains("serve_api"));
+    let timings = log.lines().filter(|line| line.contains("task 82") || line.contains("serve_api"));
     let cuts = timings.flat_map(|line| (0..line.len()).map(|length| &line[..length]));
-    let report = observed(Vec::from_iter(cuts).join("\n"));
+    let report = observed(cuts.collect::<Vec<_>>().join("\n"));
     let llama = json!({"requests": 0, "decode_tokens_per_second": null, "prefill": null});
     let halogen = json!({"decode_tokens_per_second": {"min": 41.892, "max": 50.0}});
     assert_has(&report["runs"], json!([llama, halogen]));
@@ -329,7 +329,7 @@ fn a_line_cut_anywhere_gives_no_false_figure() {
 #[test]
 fn a_log_with_no_timings_names_the_likely_cause() {
     let log = recorded("1.0");
-    let first = |lines| Vec::from_iter(log.lines().take(lines)).join("\n").into_bytes();
+    let first = |lines| log.lines().take(lines).collect::<Vec<_>>().join("\n").into_bytes();
     for (log, cause) in [
         (Vec::new(), "2>&1"),
         (first(3), "-lv 3"),

@@ -38,7 +38,7 @@ fn interleaved_models_and_containers_are_runs_of_their_own() {
     for [slow, fast] in pairs {
         let lines = (0..3)
             .flat_map(|task| request_lines(task, 20).into_iter().zip(request_lines(task, 80)));
-        let log = String::from_iter(lines.map(|(a, b)| format!("{slow}{a}\n{fast}{b}\n")));
+        let log = lines.map(|(a, b)| format!("{slow}{a}\n{fast}{b}\n")).collect::<String>();
         let run = |rate: f64| json!({"requests": 3, "decode_tokens_per_second": {"p50": rate}});
         assert_has(&observed(log), json!({"restarts": 0, "runs": [run(20.0), run(80.0)]}));
     }
@@ -50,7 +50,7 @@ fn a_slot_may_be_released_before_its_timings_or_after() {
     for order in [[0, 1, 2, 3, 4], [0, 4, 1, 2, 3]] {
         let lines =
             (0..2).flat_map(|task| order.map(|line| request_lines(task, 20)[line].clone() + "\n"));
-        let report = observed(String::from_iter(lines));
+        let report = observed(lines.collect::<String>());
         assert_has(&report, json!({"runs": [{"requests": 2, "prefix_reuse": reuse}]}));
     }
 }

@@ -32,25 +32,25 @@ fn exporting(config: &str, to: &Upstream, more: &'static [(&str, &str)]) -> Tach
 }
 
 fn bodies(collector: &Upstream, path: &str) -> Vec<Vec<u8>> {
-    collector.posts().into_iter().filter(|it| it.target == path).map(|it| it.body).collect()
+    collector.posts().into_iter().filter(|call| call.target == path).map(|call| call.body).collect()
 }
 
 fn spans(collector: &Upstream) -> Vec<Span> {
     let calls = bodies(collector, "/v1/traces").into_iter();
     let all =
         calls.flat_map(|body| ExportTraceServiceRequest::decode(&body[..]).unwrap().resource_spans);
-    all.flat_map(|it| it.scope_spans).flat_map(|it| it.spans).collect()
+    all.flat_map(|resource| resource.scope_spans).flat_map(|scope| scope.spans).collect()
 }
 
 fn object(attributes: &[KeyValue]) -> Value {
-    let value = |it: &KeyValue| match it.value.clone().unwrap().value.unwrap() {
+    let value = |pair: &KeyValue| match pair.value.clone().unwrap().value.unwrap() {
         any_value::Value::StringValue(text) => json!(text),
         any_value::Value::IntValue(count) => json!(count),
         any_value::Value::DoubleValue(number) => json!(number),
         any_value::Value::BoolValue(is_so) => json!(is_so),
         other => panic!("{other:?}"),
     };
-    Value::Object(attributes.iter().map(|it| (it.key.clone(), value(it))).collect())
+    Value::Object(attributes.iter().map(|pair| (pair.key.clone(), value(pair))).collect())
 }
 
 fn hex(id: &[u8]) -> String {
@@ -133,7 +133,7 @@ fn metrics_count_what_is_not_sampled_and_all_is_sent_at_the_end() {
     tacho.chat("{");
     tacho.terminate();
 
-    let traces = Vec::from_iter(spans(&collector).iter().map(|it| hex(&it.trace_id)));
+    let traces = spans(&collector).iter().map(|span| hex(&span.trace_id)).collect::<Vec<_>>();
     assert_eq!(traces, [begun_here["trace_id"].as_str().unwrap(); 2]);
     let [body] = bodies(&collector, "/v1/metrics").try_into().unwrap();
     let all = ExportMetricsServiceRequest::decode(&body[..]).unwrap().resource_metrics.remove(0);
@@ -150,17 +150,17 @@ fn metrics_count_what_is_not_sampled_and_all_is_sent_at_the_end() {
             .trim()] = value;
         };
         match metric.data.as_ref().unwrap() {
-            Data::Sum(sum) => sum.data_points.iter().for_each(|it| match it.value.unwrap() {
-                number_data_point::Value::AsInt(count) => note(&it.attributes, count.into()),
-                number_data_point::Value::AsDouble(sum) => note(&it.attributes, sum.into()),
+            Data::Sum(sum) => sum.data_points.iter().for_each(|point| match point.value.unwrap() {
+                number_data_point::Value::AsInt(count) => note(&point.attributes, count.into()),
+                number_data_point::Value::AsDouble(sum) => note(&point.attributes, sum.into()),
             }),
             Data::Histogram(all) if metric.unit == "s" => {
-                all.data_points.iter().for_each(|it| note(&it.attributes, it.count.into()))
+                all.data_points.iter().for_each(|point| note(&point.attributes, point.count.into()))
             }
             Data::Histogram(all) => all
                 .data_points
                 .iter()
-                .for_each(|it| note(&it.attributes, it.bucket_counts[..3].into())),
+                .for_each(|point| note(&point.attributes, point.bucket_counts[..3].into())),
             other => panic!("{other:?}"),
         }
     }

@@ -20,24 +20,25 @@ fn objecting(upstream: &Upstream, objection: fn(&Value) -> Option<&'static str>)
 fn a_refused_edit_is_left_out_inside_one_hold_and_not_made_again() {
     type Objection = fn(&Value) -> Option<&'static str>;
     let cases: [(&str, Value, Objection); 7] = [
-        ("openai", json!({}), |it| {
-            (it["stream"] == true).then_some("You must be verified to stream.")
+        ("openai", json!({}), |body| {
+            (body["stream"] == true).then_some("You must be verified to stream.")
         }),
-        ("gemini", json!({}), |it| (it["stream"] == true).then_some("Invalid argument.")),
-        ("compatible", json!({"stream": true}), |it| {
-            it.get("stream_options").map(|_| "stream_options: Extra inputs are not permitted")
+        ("gemini", json!({}), |body| (body["stream"] == true).then_some("Invalid argument.")),
+        ("compatible", json!({"stream": true}), |body| {
+            body.get("stream_options").map(|_| "stream_options: Extra inputs are not permitted")
         }),
-        ("openai", json!({}), |it| {
-            it.get("max_completion_tokens").map(|_| "max_tokens is too large: 32768. This model supports at most 16384 completion tokens")
+        ("openai", json!({}), |body| {
+            body.get("max_completion_tokens").map(|_| "max_tokens is too large: 32768. This model supports at most 16384 completion tokens")
         }),
-        ("compatible", json!({}), |it| {
-            it.get("max_tokens")
+        ("compatible", json!({}), |body| {
+            body.get("max_tokens")
                 .map(|_| "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens'.")
         }),
-        ("compatible", json!({"max_completion_tokens": 50}), |it| {
-            it.get("max_tokens").map(|_| "max_tokens and max_completion_tokens cannot both be set")
+        ("compatible", json!({"max_completion_tokens": 50}), |body| {
+            body.get("max_tokens")
+                .map(|_| "max_tokens and max_completion_tokens cannot both be set")
         }),
-        ("vllm", json!({}), |it| it.get("cache_salt").map(|_| "'cache_salt' is not supported")),
+        ("vllm", json!({}), |body| body.get("cache_salt").map(|_| "'cache_salt' is not supported")),
     ];
     for (kind, more, objection) in cases {
         let (upstream, tacho) = rig(kind, "");
@@ -55,9 +56,11 @@ fn a_refused_edit_is_left_out_inside_one_hold_and_not_made_again() {
 #[test]
 fn a_cap_that_leaves_the_prompt_no_room_is_left_to_the_context() {
     let wordings: [fn(&Value) -> Option<&'static str>; 2] = [
-        |it| it.get("max_tokens").map(|_| "This model's maximum context length is 40000 tokens."),
-        |it| {
-            it.get("max_tokens").map(|_| "Requested token count exceeds the model's maximum context length of 40000 tokens. \
+        |body| {
+            body.get("max_tokens").map(|_| "This model's maximum context length is 40000 tokens.")
+        },
+        |body| {
+            body.get("max_tokens").map(|_| "Requested token count exceeds the model's maximum context length of 40000 tokens. \
                 You requested 9000 tokens from the input messages and 32768 tokens for the completion.")
         },
     ];
@@ -204,7 +207,9 @@ fn a_cap_is_sent_wherever_nothing_else_would_keep_the_reply_within_its_hold() {
 #[test]
 fn one_refused_effort_costs_no_other_its_reasoning() {
     let (upstream, tacho) = rig("groq", "");
-    objecting(&upstream, |it| (it["reasoning_effort"] == "max").then_some("Bad reasoning_effort"));
+    objecting(&upstream, |body| {
+        (body["reasoning_effort"] == "max").then_some("Bad reasoning_effort")
+    });
     for (effort, sent) in [("max", Value::Null), ("high", json!("high"))] {
         let thinking = json!({"max_tokens": 9, "thinking": {"type": "adaptive"}, "output_config": {"effort": effort}});
         let reply = tacho.client.post(MESSAGES, with(request(false), thinking));

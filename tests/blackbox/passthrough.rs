@@ -160,7 +160,7 @@ fn llama_cpp_s_timings_stand_where_the_client_would_have_found_them() {
     let (running, last) = (with(text("a"), timings(1, 0.001)), with(usage(5, 2), timings(2, 0.5)));
     let script = [running.clone(), finish(), last.clone()];
     upstream.answer(move |wire| {
-        wire.chunk(String::from_iter(script.iter().map(|event| format!("data: {event}\n\n"))))
+        wire.chunk(script.iter().map(|event| format!("data: {event}\n\n")).collect::<String>())
             .done()
     });
     let seen_with = |more: Value| tacho.chat(with(request(true), more)).events();

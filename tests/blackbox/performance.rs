@@ -15,7 +15,7 @@ fn telemetry_with(tacho: &Tacho, upstream: &str, pointer: &str, value: impl Into
     let value = value.into();
     eventually(|| {
         Some(tacho.upstream(upstream)["telemetry"].take())
-            .filter(|it| it.pointer(pointer) == Some(&value))
+            .filter(|telemetry| telemetry.pointer(pointer) == Some(&value))
     })
 }
 
@@ -136,9 +136,12 @@ fn the_envelope_keeps_methods_apart_and_takes_no_sample_from_a_failure() {
     let traffic = tacho.admin.get("/admin/v1/traffic?minutes=10").json();
     let total = json!({"requests": 5, "errors": 1, "input_tokens": 3_005, "output_tokens": 8, "itl_ms": {"samples": 4}});
     assert_has(&traffic, json!({"step_seconds": 10, "total": total}));
-    let steps = Vec::from_iter(
-        traffic["data"].as_array().unwrap().iter().map(|it| it["requests"].as_u64().unwrap()),
-    );
+    let steps = traffic["data"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|point| point["requests"].as_u64().unwrap())
+        .collect::<Vec<_>>();
     assert_eq!((steps.len(), steps[50..].iter().sum::<u64>()), (60, 5));
     assert_eq!(
         [&traffic["data"][0]["cached_tokens"], &traffic["total"]["cached_tokens"]],
@@ -207,8 +210,11 @@ fn a_sweep_reaches_each_concurrency_with_prompts_that_differ() {
     let report: Value = serde_json::from_slice(&sweep.output().unwrap().stdout).unwrap();
     let level = |at_once: u32| json!({"concurrency": at_once, "errors": 0, "output_tokens": at_once * 4, "decode": [{"method": "usage_wall"}], "ttft_ms": {"samples": at_once * 2}});
     assert_has(&report, json!({"model": "smol", "data": [level(1), level(3)]}));
-    let prompts =
-        std::collections::HashSet::<_>::from_iter(upstream.posts().into_iter().map(|it| it.body));
+    let prompts = upstream
+        .posts()
+        .into_iter()
+        .map(|call| call.body)
+        .collect::<std::collections::HashSet<_>>();
     assert_eq!((prompts.len(), most.load(Ordering::SeqCst)), (9, 3));
 
     upstream.answer(|wire| wire.events([text("a"), finish()]).done());

@@ -18,9 +18,10 @@ fn endless(wire: &mut Wire) {
 
 fn is_closed(mut socket: &TcpStream) -> bool {
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket
-        .read(&mut [0])
-        .map_or_else(|it| it.kind() == std::io::ErrorKind::ConnectionReset, |it| it == 0)
+    socket.read(&mut [0]).map_or_else(
+        |error| error.kind() == std::io::ErrorKind::ConnectionReset,
+        |length| length == 0,
+    )
 }
 
 #[test]
@@ -96,26 +97,29 @@ fn a_thousand_that_stop_reading_and_a_thousand_that_send_slowly_leave_others_ser
         hello(wire);
     });
     let endless = with(request(true), json!({"stream_forever": true}));
-    let stalled = Vec::from_iter((0..1_000).map(|_| tacho.client.send("POST", CHAT, &endless)));
+    let stalled = (0..1_000).map(|_| tacho.client.send("POST", CHAT, &endless)).collect::<Vec<_>>();
     let head = tacho.client.head("POST", CHAT) + "content-length: 60000000\r\n\r\n{";
-    let slow = Vec::from_iter(
-        (0..1_000)
-            .map(|it| tacho.client.try_raw(&head.as_bytes()[..head.len() - it % 2 * 9]).unwrap()),
-    );
+    let slow = (0..1_000)
+        .map(|number| {
+            tacho.client.try_raw(&head.as_bytes()[..head.len() - number % 2 * 9]).unwrap()
+        })
+        .collect::<Vec<_>>();
     upstream.wait_for_posts(1_000);
 
     // Once every buffer on the way is full, the upstream can write no more.
     let written = || written.load(std::sync::atomic::Ordering::Relaxed);
     let has_stopped = (0..180).any(|_| {
         let before = written();
-        slow.iter().for_each(|call| _ = call.socket().write_all(b" "));
+        for call in slow.iter() {
+            _ = call.socket().write_all(b" ")
+        }
         sleep_ms(500);
         written() == before
     });
     let mebibytes = tacho.resident_mebibytes();
     println!("{mebibytes} MiB");
     assert!(has_stopped && mebibytes < 700, "{mebibytes} MiB");
-    assert!((0..20).all(|it| tacho.chat(request(it % 2 == 0)).status == 200));
+    assert!((0..20).all(|number| tacho.chat(request(number % 2 == 0)).status == 200));
     drop((stalled, slow));
     tacho.wait_until_upstream("a", "in_flight", 0);
 }

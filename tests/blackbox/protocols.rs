@@ -65,8 +65,9 @@ fn play(upstream: &Upstream, edit: fn(&mut Vec<Value>)) {
         edit(&mut events);
         wire.head(200, "anthropic-ratelimit-requests-limit: 50\r\n");
         for event in events {
-            let is_token =
-                ["\"Hm\"", "\"Hel\"", "\"lo\""].iter().any(|it| event.to_string().contains(it));
+            let is_token = ["\"Hm\"", "\"Hel\"", "\"lo\""]
+                .iter()
+                .any(|token| event.to_string().contains(token));
             wire.pause(if is_token { 60 } else { 0 });
             if event["type"].is_string() {
                 wire.chunk(named(&event))
@@ -128,7 +129,7 @@ fn every_path_is_timed_counted_and_priced_like_chat() {
 fn no_count_a_cut_or_an_error_reaches_each_client_in_its_own_shape_and_leaves_no_sample() {
     type Edit = fn(&mut Vec<Value>);
     let without_count: Edit = |events| {
-        for event in events.iter_mut().filter(|it| it["type"] != "message_start") {
+        for event in events.iter_mut().filter(|event| event["type"] != "message_start") {
             *event =
                 serde_json::from_str(&event.to_string().replace("\"usage\"", "\"other\"")).unwrap();
         }
@@ -141,13 +142,13 @@ fn no_count_a_cut_or_an_error_reaches_each_client_in_its_own_shape_and_leaves_no
     };
     let faults = [
         (without_count, "invalid_token_count"),
-        (|it| it.truncate(4), "upstream_stream_cut"),
+        (|events| events.truncate(4), "upstream_stream_cut"),
         (failing, "upstream_error"),
     ];
     for (path, kind, keys) in paths() {
         let (upstream, tacho) = rig(kind, &format!("{keys}\n[routing]\nretries = 0"));
         for (stream, (edit, code)) in
-            [true, false].into_iter().flat_map(|it| faults.map(|fault| (it, fault)))
+            [true, false].into_iter().flat_map(|stream| faults.map(|fault| (stream, fault)))
         {
             play(&upstream, edit);
             let reply = tacho.client.post(path, asking(path, stream));
@@ -203,7 +204,7 @@ fn a_native_relay_changes_no_byte_and_a_blocking_reply_is_put_together_whole() {
         (body.as_bytes(), script(MESSAGES).iter().map(named).collect())
     );
     let headers = ["anthropic-version", "anthropic-beta", "x-api-key", "authorization"]
-        .map(|it| received.header(it));
+        .map(|name| received.header(name));
     assert_eq!(headers, [Some("2026-10-21"), Some("b"), Some("engine-key-marker"), None]);
     assert_eq!(reply.header("anthropic-ratelimit-requests-limit"), Some("50"));
     assert_has(&tacho.receipt(&reply), json!({"end_user": "u", "session": "s1"}));
@@ -380,7 +381,7 @@ fn a_reply_that_stays_blocking_is_metered_and_translated_too() {
         let reply = tacho.client.post(path, asking(path, false));
         let is_cut = ["\"max_tokens\"", "\"incomplete\"", "\"length\""]
             .iter()
-            .any(|it| reply.text().contains(it));
+            .any(|word| reply.text().contains(word));
         assert!(is_cut && reply.text().contains("Hello"), "{}", reply.text());
         assert_has(
             &tacho.receipt(&reply),
@@ -452,7 +453,7 @@ fn a_client_is_kept_alive_while_a_translation_withholds_what_comes() {
 fn an_upstream_cannot_make_a_translation_hold_or_repeat_without_bound() {
     let (upstream, tacho) = rig("anthropic", "[routing]\nretries = 0\n[limits]\nreply = \"1MiB\"");
     let send = |events: Vec<Value>| {
-        upstream.answer(move |wire| wire.chunk(String::from_iter(events.iter().map(named))).end());
+        upstream.answer(move |wire| wire.chunk(events.iter().map(named).collect::<String>()).end());
         tacho.chat(request(true))
     };
     let mut events = script(MESSAGES);

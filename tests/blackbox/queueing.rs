@@ -18,17 +18,20 @@ fn the_limit_is_llama_cpp_s_slot_count_unless_it_is_set() {
         assert_eq!(start(keys).upstream("a")["concurrency"], limit);
     }
     let (tacho, gate) = (start("kind = \"llama.cpp\""), Gate::within_output(&upstream));
-    let calls = Vec::from_iter((0..5).map(|_| tacho.client.send("POST", CHAT, request(true))));
+    let calls = (0..5).map(|_| tacho.client.send("POST", CHAT, request(true))).collect::<Vec<_>>();
     tacho.wait_until_upstream("a", "queued", 3);
     upstream.wait_for_posts(2);
     sleep_ms(200);
     assert_eq!((upstream.posts().len(), tacho.metric("tacho_upstream_queued", &[])), (2, 3.0));
     drop(gate);
     let latencies = calls.into_iter().map(|call| tacho.receipt(&call.finish())["latency"].take());
-    let waited = Vec::from_iter(latencies.filter(|it| it["queue_ms"].as_f64() >= Some(200.0)));
+    let waited =
+        latencies.filter(|latency| latency["queue_ms"].as_f64() >= Some(200.0)).collect::<Vec<_>>();
     assert!(
         waited.len() == 3
-            && waited.iter().all(|it| it["ttft_ms"].as_f64() >= it["queue_ms"].as_f64())
+            && waited
+                .iter()
+                .all(|latency| latency["ttft_ms"].as_f64() >= latency["queue_ms"].as_f64())
     );
 }
 
@@ -38,7 +41,7 @@ fn a_flood_delays_another_tenant_by_one_request_and_interactive_keys_go_first() 
     let gate = Gate::before_output(&upstream);
     let batch = tacho.client_of(json!({"name": "flood"}), json!({"priority": "batch"}));
     let interactive = tacho.client_of(json!({"name": "flood"}), json!({}));
-    let mut calls = Vec::from_iter((0..30).map(|_| batch.send("POST", CHAT, named("batch"))));
+    let mut calls = (0..30).map(|_| batch.send("POST", CHAT, named("batch"))).collect::<Vec<_>>();
     tacho.wait_until_upstream("a", "queued", 29);
     calls.push(interactive.send("POST", CHAT, named("interactive")));
     calls.push(tacho.client.send("POST", CHAT, named("other")));
@@ -107,6 +110,9 @@ fn one_that_waits_can_leave_lose_its_key_or_move_to_an_upstream_that_comes_back(
     drop(gate);
     running.finish();
     assert!(
-        tacho.every("upstreams?limit=9").iter().all(|it| it["in_flight"] == 0 && it["queued"] == 0)
+        tacho
+            .every("upstreams?limit=9")
+            .iter()
+            .all(|upstream| upstream["in_flight"] == 0 && upstream["queued"] == 0)
     );
 }

@@ -107,7 +107,7 @@ fn every_recording_has_an_expectation() {
         Some(path.strip_suffix(".response.http")?.rsplit_once("recordings/")?.1.to_owned())
     });
     assert_eq!(
-        BTreeSet::from_iter(names),
+        names.collect::<BTreeSet<_>>(),
         expectations().into_iter().map(|(name, _)| name.into()).collect()
     );
 }

@@ -8,7 +8,7 @@ use crate::support::*;
 fn releases() -> Vec<PathBuf> {
     let entries = fs::read_dir(repository("tests/released")).unwrap();
     let folders =
-        Vec::from_iter(entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()));
+        entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect::<Vec<_>>();
     assert!(!folders.is_empty());
     folders
 }

@@ -72,7 +72,7 @@ fn an_engine_in_the_process_keeps_its_cache_through_a_reload() {
         "[[upstreams]]\nname = \"own\"\nkind = \"builtin\"\nmodel = {:?}\nengine = {{ threads = 1, max_sequences = 3 }}",
         tiny("qwen2")
     ));
-    let asked = json!({"model": "qwen2", "prompt": Vec::from_iter(0..20), "max_tokens": 1});
+    let asked = json!({"model": "qwen2", "prompt": (0..20).collect::<Vec<_>>(), "max_tokens": 1});
     let cached =
         || tacho.client.post("/v1/completions", &asked).json()["timings"]["cache_n"].take();
     assert_eq!(cached(), 0);
@@ -97,8 +97,8 @@ fn an_engine_that_a_reload_replaces_leaves_the_metrics_to_its_successor() {
         eventually(|| {
             let metrics = tacho.admin.get("/metrics").text();
             let series =
-                metrics.lines().filter(|it| it.starts_with("vllm:generation_tokens_total{"));
-            matches!(Vec::from_iter(series)[..], [only] if only.contains(model) && only.ends_with(&format!(" {max_tokens}"))).then_some(())
+                metrics.lines().filter(|line| line.starts_with("vllm:generation_tokens_total{"));
+            matches!(series.collect::<Vec<_>>()[..], [only] if only.contains(model) && only.ends_with(&format!(" {max_tokens}"))).then_some(())
         });
     }
 }
@@ -131,8 +131,10 @@ fn certificates_reload_and_a_bad_one_leaves_the_old_in_place() {
         std::fs::write(tacho.config_file().with_file_name("key.pem"), key).unwrap();
         tacho.reload(&config)
     };
-    let is_served =
-        |it| health_over_tls(tacho.client.address, it).is_ok_and(|it| it.contains("200 OK"));
+    let is_served = |certificate| {
+        health_over_tls(tacho.client.address, certificate)
+            .is_ok_and(|reply| reply.contains("200 OK"))
+    };
     let (new_pem, new_key) = (new.cert.pem(), new.signing_key.serialize_pem());
     assert_eq!(install(&old.cert.pem(), &old.signing_key.serialize_pem()).status, 200);
     let faults = [

@@ -18,8 +18,9 @@ fn only_attempt(tacho: &Tacho, body: Value) -> String {
 #[test]
 fn conversations_spread_and_then_stay_even_through_a_reload() {
     let (_upstreams, tacho) = fleet(["", "", ""], "");
-    let homes = Vec::from_iter((0..6).map(|it| only_attempt(&tacho, conversation(it, 1))));
-    assert_eq!(homes, ["a", "b", "c", "a", "b", "c"].map(|it| format!("{it} least_loaded")));
+    let homes =
+        (0..6).map(|number| only_attempt(&tacho, conversation(number, 1))).collect::<Vec<_>>();
+    assert_eq!(homes, ["a", "b", "c", "a", "b", "c"].map(|name| format!("{name} least_loaded")));
     for turns in 2..5 {
         for number in [4, 0, 5, 1, 3, 2] {
             let expected = homes[number].replace("least_loaded", "affinity");
@@ -50,7 +51,7 @@ fn the_other_policies_pay_no_heed_to_conversations() {
         for setting in [format!("policy = {policy:?}"), format!("[routing]\npolicy = {policy:?}")] {
             let (_upstreams, tacho) = fleet(["", ""], &setting);
             let went = [1, 2, 3].map(|turns| only_attempt(&tacho, conversation(0, turns)));
-            assert_eq!(went, ["a", "b", "a"].map(|it| format!("{it} {policy}")));
+            assert_eq!(went, ["a", "b", "a"].map(|name| format!("{name} {policy}")));
         }
     }
 }
@@ -168,8 +169,11 @@ fn a_drain_lets_requests_finish_and_lasts_through_a_restart() {
         "{table}"
     );
     assert_eq!(tacho.every("upstreams?limit=1").len(), 2);
-    let actions =
-        Vec::from_iter(tacho.every("audit?target=a").iter().map(|it| it["action"].clone()));
+    let actions = tacho
+        .every("audit?target=a")
+        .iter()
+        .map(|entry| entry["action"].clone())
+        .collect::<Vec<_>>();
     assert_eq!(actions, ["upstream.resume", "upstream.drain"]);
     tacho.admin.post("/admin/v1/upstreams/c/drain", "").assert_error(404, "not_found");
 }

@@ -85,7 +85,9 @@ fn no_prompt_output_or_secret_is_stored_logged_exported_or_told() {
     ];
 
     let mut redacted = 0;
-    for (route, ending) in ROUTES.into_iter().flat_map(|route| ENDINGS.map(|it| (route, it))) {
+    for (route, ending) in
+        ROUTES.into_iter().flat_map(|route| ENDINGS.map(|ending| (route, ending)))
+    {
         for stream in [false, true] {
             let reply = client
                 .post(&format!("/v1/{route}?key=client-marker"), question(route, ending, stream));
@@ -146,7 +148,7 @@ fn no_prompt_output_or_secret_is_stored_logged_exported_or_told() {
     for path in listings.map(String::as_str).chain(more) {
         assert_free(path, tacho.admin.get(path).text().as_bytes(), &all);
     }
-    let has_had = |target: &str| listener.posts().iter().any(|it| it.target == target);
+    let has_had = |target: &str| listener.posts().iter().any(|call| call.target == target);
     eventually(|| has_had("/hook").then_some(()));
     assert_free("the running store", &tacho.stored_bytes(), &all);
     tacho.terminate();

@@ -50,9 +50,9 @@ fn reloads_and_upgrades_under_load_lose_no_request_and_no_receipt() {
     let (client, is_over) = (tacho.client.clone(), AtomicBool::new(false));
     let replies = std::thread::scope(|scope| {
         let (client, is_over) = (&client, &is_over);
-        let clients = Vec::from_iter(
-            (0..8).map(|it| scope.spawn(move || keep_asking(client, is_over, it % 2 == 0))),
-        );
+        let clients = (0..8)
+            .map(|number| scope.spawn(move || keep_asking(client, is_over, number % 2 == 0)))
+            .collect::<Vec<_>>();
         let upgrades = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             for _ in 0..2 {
                 assert_eq!(tacho.admin.post("/admin/v1/reload", "").status, 200);
@@ -68,16 +68,18 @@ fn reloads_and_upgrades_under_load_lose_no_request_and_no_receipt() {
         }));
         is_over.store(true, Ordering::SeqCst);
         upgrades.unwrap();
-        Vec::from_iter(clients.into_iter().flat_map(|it| it.join().unwrap()))
+        clients.into_iter().flat_map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
     });
     assert!(
         replies.len() > 50
-            && replies.iter().all(|it| it.status == 200 && it.text().contains("stop"))
+            && replies.iter().all(|reply| reply.status == 200 && reply.text().contains("stop"))
     );
     let receipts = tacho.receipts();
-    let ids = BTreeSet::from_iter(
-        receipts.iter().filter(|it| it["outcome"] == "ok").map(|it| it["id"].as_str().unwrap()),
-    );
+    let ids = receipts
+        .iter()
+        .filter(|receipt| receipt["outcome"] == "ok")
+        .map(|receipt| receipt["id"].as_str().unwrap())
+        .collect::<BTreeSet<_>>();
     assert_eq!((ids, receipts.len()), (replies.iter().map(Reply::id).collect(), replies.len()));
     assert_eq!(standing(&tacho), [7 * replies.len() as u64, 0]);
 }

@@ -117,7 +117,7 @@ fn names_stay_text_in_csv() {
     let rows: Vec<std::collections::HashMap<String, String>> =
         csv::Reader::from_reader(&reply.body[..]).deserialize().map(Result::unwrap).collect();
     let written = ["'\t=1", "' @x", "''q", "'-5", "'=1+1", "a,\"b\"\nc", "日本"];
-    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["tenant"])), written);
+    assert_eq!(rows.iter().map(|row| &row["tenant"]).collect::<Vec<_>>(), written);
     assert_eq!([&rows[0]["cost"], &rows[0]["currency"]], ["-1.50", "USD"]);
 
     let as_json = report(&tacho, "group_by=tenant");

@@ -70,8 +70,9 @@ fn the_webhook_is_tried_until_it_takes_the_warning_and_its_url_stays_secret() {
 
     tacho.restart_with("");
     receiver.answer(|wire| wire.json(200, "{}"));
-    let warning =
-        eventually(|| wait_for(&tacho, 1).pop().filter(|it| it["delivered_at"].is_string()));
+    let warning = eventually(|| {
+        wait_for(&tacho, 1).pop().filter(|warning| warning["delivered_at"].is_string())
+    });
     let (first, last) = (receiver.posts().remove(0), receiver.last_post());
     assert_has(
         &last.json(),

@@ -68,9 +68,9 @@ impl Weights {
                 let most = (3.0 / width as f32).sqrt();
                 encode(
                     format,
-                    &Vec::from_iter(
-                        (0..DIFFERENT_ROWS * width).map(|_| (2.0 * random.f32() - 1.0) * most),
-                    ),
+                    &(0..DIFFERENT_ROWS * width)
+                        .map(|_| (2.0 * random.f32() - 1.0) * most)
+                        .collect::<Vec<_>>(),
                 )
                 .into()
             });

@@ -98,7 +98,9 @@ impl Index {
 
     /// It is an error if any is missing, has the wrong size, or is left over.
     pub fn into_weights(mut self, shape: &Shape, naming: Naming, is_tied: bool) -> Result<Weights> {
-        let (hidden, inner, size) = (shape.hidden, shape.feed_forward, shape.attention.head_size);
+        let hidden = shape.hidden;
+        let inner = shape.feed_forward;
+        let size = shape.attention.head_size;
         let [queries, keys] =
             [shape.attention.heads, shape.attention.kv_heads].map(|heads| heads * size);
         let is_paired = naming == Naming::Gguf && shape.architecture == Architecture::Llama;
@@ -108,17 +110,17 @@ impl Index {
             let mut take = |names: [&str; 2], kind: &str, rows, width| {
                 self.take(&format!("{prefix}.{}.{kind}", names[naming as usize]), rows, width)
             };
-            let (q, k, v) = (
-                ["self_attn.q_proj", "attn_q"],
-                ["self_attn.k_proj", "attn_k"],
-                ["self_attn.v_proj", "attn_v"],
-            );
+            let q = ["self_attn.q_proj", "attn_q"];
+            let k = ["self_attn.k_proj", "attn_k"];
+            let v = ["self_attn.v_proj", "attn_v"];
             let mut qkv = [
                 take(q, "weight", queries, hidden)?,
                 take(k, "weight", keys, hidden)?,
                 take(v, "weight", keys, hidden)?,
             ];
-            qkv[..2].iter_mut().for_each(|tensor| tensor.paired_heads = is_paired.then_some(size));
+            for tensor in qkv[..2].iter_mut() {
+                tensor.paired_heads = is_paired.then_some(size);
+            }
             layers.push(Layer {
                 attention_norm: take(["input_layernorm", "attn_norm"], "weight", 1, hidden)?,
                 qkv,
@@ -201,8 +203,13 @@ impl Index {
 impl Weights {
     /// The parts of the embedding and the head, and then of each of the layers' own.
     pub fn matrices(&self) -> (impl Iterator<Item = &[Tensor]>, impl Iterator<Item = &[Tensor]>) {
-        let inner = self.layers.iter().flat_map(|it| {
-            [&it.qkv[..], &it.gate_and_up, from_ref(&it.attention_out), from_ref(&it.down)]
+        let inner = self.layers.iter().flat_map(|layer| {
+            [
+                &layer.qkv[..],
+                &layer.gate_and_up,
+                from_ref(&layer.attention_out),
+                from_ref(&layer.down),
+            ]
         });
         ([&self.embedding].into_iter().chain(&self.head).map(from_ref), inner)
     }
@@ -232,16 +239,16 @@ impl Rows for Tensor {
             Origin::Repeating { rows, first } => {
                 let repeated =
                     rows.chunks_exact(length).cycle().skip((first + row) % (rows.len() / length));
-                bytes
-                    .chunks_exact_mut(length)
-                    .zip(repeated)
-                    .for_each(|(to, from)| to.copy_from_slice(from));
+                for (to, from) in bytes.chunks_exact_mut(length).zip(repeated) {
+                    to.copy_from_slice(from);
+                }
                 Ok(())
             }
         };
         let Some(size) = self.paired_heads else { return read(bytes, rows.start) };
         rows.zip(bytes.chunks_exact_mut(length)).try_for_each(|(row, bytes)| {
-            let (head, within) = (row / size, row % size);
+            let head = row / size;
+            let within = row % size;
             read(bytes, head * size + within % (size / 2) * 2 + within / (size / 2))
         })
     }

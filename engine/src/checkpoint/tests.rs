@@ -52,7 +52,7 @@ async fn each_architecture_matches_transformers_from_a_folder_and_from_gguf() {
             );
             let tokens = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
             assert_eq!(
-                Value::from_iter(tokens.iter().map(|it| it["id"].clone())),
+                tokens.iter().map(|token| token["id"].clone()).collect::<Value>(),
                 case["greedy_ids"],
                 "{model} {file}"
             );
@@ -62,7 +62,7 @@ async fn each_architecture_matches_transformers_from_a_folder_and_from_gguf() {
                         .as_array()
                         .unwrap()
                         .iter()
-                        .find(|it| it["id"] == pair[0])
+                        .find(|listed| listed["id"] == pair[0])
                         .unwrap();
                     let error =
                         (found["logprob"].as_f64().unwrap() - pair[1].as_f64().unwrap()).abs();
@@ -92,7 +92,10 @@ fn prompts_are_tokenised_as_transformers_does() {
 fn the_reference_device_matches_transformers_closely() {
     for model in MODELS {
         let (mut loaded, case) = (
-            load_with(&settings(model), |it| it.place_on(Reference, &settings(model))).unwrap(),
+            load_with(&settings(model), |checkpoint| {
+                checkpoint.place_on(Reference, &settings(model))
+            })
+            .unwrap(),
             cases(model).remove(0),
         );
         let tokens: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();

@@ -58,22 +58,22 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
 
     let mut optional_json =
         |name| folder.optional(name).map_or(Ok(Value::Null), |path| read_json(&path));
-    let (generation, tokenizer_config) =
-        (optional_json("generation_config.json")?, optional_json("tokenizer_config.json")?);
+    let generation = optional_json("generation_config.json")?;
+    let tokenizer_config = optional_json("tokenizer_config.json")?;
     let token =
         |name: &str| tokenizer_config[name].as_str().or(tokenizer_config[name]["content"].as_str());
-    let ends = [&config, &generation].map(|it| &it["eos_token_id"]);
+    let ends = [&config, &generation].map(|file| &file["eos_token_id"]);
     let ends = ends
         .into_iter()
         .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-    let ends = Vec::from_iter(ends.filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+    let ends = ends.filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect::<Vec<_>>();
     let path = folder.file("tokenizer.json")?;
     let json = std::fs::read(&path).map_err(in_file(&path))?;
     let vocabulary = Vocabulary::new(&json, shape.vocabulary, &ends, token("eos_token"))
         .map_err(in_file(&path))?;
 
-    let (in_config, own_file) =
-        (template_in(&tokenizer_config["chat_template"]), "chat_template.jinja");
+    let in_config = template_in(&tokenizer_config["chat_template"]);
+    let own_file = "chat_template.jinja";
     let template = match if in_config.is_some() {
         folder.at_hand(own_file)
     } else {
@@ -87,9 +87,10 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
         .transpose()?;
     let defaults = Defaults::deserialize(&generation).unwrap_or_default();
 
-    let (mut index, path) = (Index::default(), folder.first_of(&["model.safetensors", SHARDS])?);
+    let mut index = Index::default();
+    let path = folder.first_of(&["model.safetensors", SHARDS])?;
     if path.ends_with(SHARDS) {
-        for shard in BTreeSet::from_iter(read_json::<Shards>(&path)?.weight_map.into_values()) {
+        for shard in read_json::<Shards>(&path)?.weight_map.into_values().collect::<BTreeSet<_>>() {
             safetensors::add_to(&mut index, &folder.file(&shard)?)?;
         }
     } else {
@@ -107,8 +108,10 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 /// There is one, or a list of named ones.
 fn template_in(templates: &Value) -> Option<String> {
-    let usual =
-        || templates.as_array()?.iter().find(|it| it["name"] == "default")?["template"].as_str();
+    let usual = || {
+        templates.as_array()?.iter().find(|template| template["name"] == "default")?["template"]
+            .as_str()
+    };
     templates.as_str().or_else(usual).map(Into::into)
 }
 
@@ -168,7 +171,7 @@ impl Rope {
         ];
         match (
             self.rope_type.as_deref().or(self.r#type.as_deref()),
-            given.map(|it| it.filter(|it| *it > 0.0)),
+            given.map(|factor| factor.filter(|value| *value > 0.0)),
         ) {
             (Some("default"), _) | (None, [None, ..]) => {}
             (Some("llama3"), [Some(factor), Some(low), Some(high), Some(context)])

@@ -81,12 +81,13 @@ impl Scheduler {
     /// The next step. With nothing to do, it gives the time when it next has to be asked, if there is one.
     pub fn plan(&mut self, now: Instant) -> Result<Batch, Option<Instant>> {
         self.waiting.retain(|sequence| !sequence.is_abandoned());
-        self.running
-            .extract_if(.., |it| it.is_abandoned())
-            .for_each(|mut it| it.release(&mut self.pages, now));
+        for mut sequence in self.running.extract_if(.., |sequence| sequence.is_abandoned()) {
+            sequence.release(&mut self.pages, now);
+        }
         let next_expiry = self.pages.expire(now);
 
-        let (mut batch, mut may_admit) = (Batch::default(), true);
+        let mut batch = Batch::default();
+        let mut may_admit = true;
         self.shares.clear();
         while batch.tokens.len() < self.capacity.step_tokens {
             let position = self.shares.len();
@@ -109,7 +110,8 @@ impl Scheduler {
     pub fn complete(&mut self, outputs: Vec<Output>, started: Instant, now: Instant) {
         let decoding = self.shares.iter().filter(|share| share.is_decode).count();
         self.meters.step(decoding, self.shares.len() - decoding, now - started);
-        let (mut outputs, mut shares) = (outputs.into_iter(), self.shares.iter());
+        let mut outputs = outputs.into_iter();
+        let mut shares = self.shares.iter();
         self.running.retain_mut(|sequence| {
             let Some(Share { known, drafts, is_decode }) = shares.next() else { return true };
             sequence.computed += known;
@@ -119,10 +121,11 @@ impl Scheduler {
             }
             // Each token is sampled just as it would have been. A draft token only tells whether the next
             // row was computed from the right one.
-            let (before, mut is_running) = (sequence.stats, true);
+            let before = sequence.stats;
+            let mut is_running = true;
             sequence.stats.drafted += drafts.len();
             for (position, row) in
-                Vec::from_iter(outputs.by_ref().take(1 + drafts.len())).into_iter().enumerate()
+                outputs.by_ref().take(1 + drafts.len()).collect::<Vec<_>>().into_iter().enumerate()
             {
                 let token = sequence.extend(row, &self.vocabulary, &mut self.scratch, now);
                 is_running = token.is_some();
@@ -164,8 +167,8 @@ impl Scheduler {
             return false;
         };
         // Its last token is always computed, since the logits that follow it are not kept.
-        let (needed, prefixes) =
-            (next.tokens.len().div_ceil(PAGE_TOKENS), next.prefixes(next.tokens.len() - 1));
+        let needed = next.tokens.len().div_ceil(PAGE_TOKENS);
+        let prefixes = next.prefixes(next.tokens.len() - 1);
         let (cached, idle) = self.pages.look_up(prefixes);
         // A page to spare for each that is running, or it would be preempted as soon as it began.
         if needed - cached + idle + self.running.len() > self.pages.available() {
@@ -175,7 +178,8 @@ impl Scheduler {
             prefixes[..cached].iter().filter_map(|prefix| self.pages.share(prefix)).collect();
         next.computed = cached * PAGE_TOKENS;
         if !std::mem::replace(&mut next.has_run, true) {
-            (next.stats.cached, next.stats.started) = (next.computed, now);
+            next.stats.cached = next.computed;
+            next.stats.started = now;
         }
         self.running.extend(self.waiting.pop_front());
         true
@@ -193,10 +197,11 @@ impl Scheduler {
     }
 
     fn enter(&mut self, position: usize, batch: &mut Batch) {
-        let (sequence, room) =
-            (&self.running[position], self.capacity.step_tokens - batch.tokens.len());
+        let sequence = &self.running[position];
+        let room = self.capacity.step_tokens - batch.tokens.len();
         let pending = sequence.tokens.len() - sequence.computed;
-        let (known, is_decode) = (pending.min(room), pending == 1 && sequence.stats.generated > 0);
+        let known = pending.min(room);
+        let is_decode = pending == 1 && sequence.stats.generated > 0;
         let rows = (DRAFT_ROWS.min(self.capacity.step_tokens) / self.running.len()).min(room);
         let useful = (sequence.max_tokens - sequence.stats.generated).min(rows).saturating_sub(1);
         let most =
@@ -207,7 +212,8 @@ impl Scheduler {
         }
 
         let sequence = &mut self.running[position];
-        let (start, end) = (sequence.computed, sequence.computed + known);
+        let start = sequence.computed;
+        let end = sequence.computed + known;
         batch.tokens.extend(sequence.tokens[start..end].iter().chain(&drafts));
         batch.runs.push(Run {
             tokens: known + drafts.len(),
@@ -224,7 +230,8 @@ impl Scheduler {
     }
 
     fn report(&mut self) {
-        let (pages, meters) = (&mut self.pages, &self.meters);
+        let pages = &mut self.pages;
+        let meters = &self.meters;
         meters.load(
             self.running.len(),
             self.waiting.len(),

@@ -43,8 +43,9 @@ pub(super) fn extended(prefix: &Digest, tokens: &[u32]) -> Digest {
 }
 
 fn digest(bytes: impl Iterator<Item = u8>) -> Digest {
-    let (mut context, mut digest) = (Context::new(&SHA256), Digest::default());
-    context.update(&Vec::from_iter(bytes));
+    let mut context = Context::new(&SHA256);
+    let mut digest = Digest::default();
+    context.update(&bytes.collect::<Vec<_>>());
     digest.copy_from_slice(context.finish().as_ref());
     digest
 }
@@ -52,7 +53,8 @@ fn digest(bytes: impl Iterator<Item = u8>) -> Digest {
 impl Pages {
     pub fn new(count: usize, expiry: Duration) -> Pages {
         let (known, idle) = Default::default();
-        let (pages, free) = (vec![Page::default(); count], (0..count as u32).rev().collect());
+        let pages = vec![Page::default(); count];
+        let free = (0..count as u32).rev().collect();
         Pages { pages, free, known, idle, releases: 0, expiry, evictions: 0, expiries: 0 }
     }
 

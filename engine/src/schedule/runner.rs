@@ -19,7 +19,8 @@ pub(crate) struct Runner {
 
 impl Runner {
     pub fn start(scheduler: Scheduler, model: Box<dyn Forward>) -> std::io::Result<Runner> {
-        let ((sender, arrivals), device_failure) = (channel(), scheduler.device_failure.clone());
+        let (sender, arrivals) = channel();
+        let device_failure = scheduler.device_failure.clone();
         std::thread::Builder::new()
             .name("engine".into())
             .stack_size(GRAMMAR_STACK_BYTES)
@@ -42,7 +43,9 @@ fn run(mut scheduler: Scheduler, mut model: Box<dyn Forward>, arrivals: Receiver
     loop {
         match arrivals.recv_timeout(patience) {
             Ok(sequences) => {
-                [sequences].into_iter().chain(arrivals.try_iter()).for_each(|it| scheduler.add(it))
+                for sequence in [sequences].into_iter().chain(arrivals.try_iter()) {
+                    scheduler.add(sequence);
+                }
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,

@@ -59,7 +59,7 @@ impl Sampler {
         Sampler {
             settings,
             random: fastrand::Rng::with_seed(seed),
-            counts: counted.iter().map(|&it| (it, 0)).collect(),
+            counts: counted.iter().map(|&token| (token, 0)).collect(),
         }
     }
 
@@ -97,7 +97,9 @@ impl Sampler {
         let Sampling {
             temperature, presence_penalty, frequency_penalty, repetition_penalty, ..
         } = *self.settings;
-        self.settings.bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+        for &(token, bias) in self.settings.bias.iter() {
+            logits[token as usize] += bias;
+        }
         for (&token, &count) in &self.counts {
             let logit = &mut logits[token as usize];
             *logit = if *logit > 0.0 {
@@ -146,22 +148,28 @@ impl Scratch {
         total: f32,
         draw: f64,
     ) -> Option<u32> {
-        let sum =
-            |candidates: &[(u32, f32)]| candidates.iter().map(|it| f64::from(it.1)).sum::<f64>();
-        let (is_only_top_p, total, top_p) =
-            (top_k == 0 && min_p == 0.0, f64::from(total), f64::from(top_p));
+        let sum = |candidates: &[(u32, f32)]| {
+            candidates.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>()
+        };
+        let is_only_top_p = top_k == 0 && min_p == 0.0;
+        let total = f64::from(total);
+        let top_p = f64::from(top_p);
         if is_only_top_p && top_p >= 1.0 {
             return self.draw_among_all(draw * total);
         }
-        self.gather(min_p, |it| {
-            if is_only_top_p { sum(it) >= top_p * total } else { top_k > 0 && it.len() >= top_k }
+        self.gather(min_p, |gathered| {
+            if is_only_top_p {
+                sum(gathered) >= top_p * total
+            } else {
+                top_k > 0 && gathered.len() >= top_k
+            }
         });
         if top_k > 0 {
             self.keep_likeliest(top_k);
         }
         let reaching = |candidates: &[(u32, f32)], mut mass: f64| {
-            let is_reached = |it: &(u32, f32)| {
-                mass -= f64::from(it.1);
+            let is_reached = |&(_, weight): &(u32, f32)| {
+                mass -= f64::from(weight);
                 mass <= 0.0
             };
             candidates.iter().position(is_reached).or(candidates.len().checked_sub(1))
@@ -171,7 +179,7 @@ impl Scratch {
             self.candidates.sort_unstable_by(likelier_first);
             self.candidates.truncate(reaching(&self.candidates, mass)? + 1);
         }
-        self.candidates.sort_unstable_by_key(|it| it.0);
+        self.candidates.sort_unstable_by_key(|&(token, _)| token);
         Some(self.candidates[reaching(&self.candidates, draw * sum(&self.candidates))?].0)
     }
 
@@ -185,7 +193,7 @@ impl Scratch {
             .weights
             .iter()
             .position(is_reached)
-            .or_else(|| self.weights.iter().position(|it| *it == 1.0));
+            .or_else(|| self.weights.iter().position(|weight| *weight == 1.0));
         token.map(|token| token as u32)
     }
 
@@ -198,7 +206,9 @@ impl Scratch {
             for (start, weights) in (0..).step_by(64).zip(self.weights.chunks(64)) {
                 if weights.iter().fold(false, |any, weight| any | (*weight >= threshold)) {
                     self.candidates.extend(
-                        (start..).zip(weights.iter().copied()).filter(|it| it.1 >= threshold),
+                        (start..)
+                            .zip(weights.iter().copied())
+                            .filter(|&(_, weight)| weight >= threshold),
                     );
                 }
             }
@@ -266,7 +276,7 @@ mod tests {
     #[test]
     fn a_seed_gives_the_same_tokens_here_as_on_a_device_that_draws() {
         let (mut random, plain) = (fastrand::Rng::with_seed(3), Sampling::default);
-        let logits = Vec::from_iter((0..500).map(|_| random.f32().powi(8) * 9.0));
+        let logits = (0..500).map(|_| random.f32().powi(8) * 9.0).collect::<Vec<_>>();
         let cases = [
             plain(),
             Sampling { temperature: 0.0, ..plain() },
@@ -276,7 +286,7 @@ mod tests {
         for settings in cases {
             let mut sampler = Sampler::new(settings.into(), 1, &[]);
             for (number, draw) in
-                Vec::from_iter(sampler.draws([].into()).take(50)).iter().enumerate()
+                sampler.draws([].into()).take(50).collect::<Vec<_>>().iter().enumerate()
             {
                 if number % 3 == 0 {
                     sampler.pass_draw();

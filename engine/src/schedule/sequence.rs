@@ -174,7 +174,8 @@ impl Sequence {
     pub(super) fn release(&mut self, pages: &mut Pages, now: Instant) {
         self.publish(self.computed, pages);
         pages.release(self.pages.drain(..), now);
-        (self.computed, self.published) = (0, 0);
+        self.computed = 0;
+        self.published = 0;
     }
 
     /// For each of its next tokens, the draw that a device may make in place of giving the logits.
@@ -235,14 +236,16 @@ impl Sequence {
         self.tokens.push(token);
         let stats = &mut self.stats;
         stats.first_token = if stats.generated == 0 { now } else { stats.first_token };
-        (stats.generated, stats.last_token) = (stats.generated + 1, now);
+        stats.generated += 1;
+        stats.last_token = now;
 
         let is_shown = !is_end && !vocabulary.is_control(token);
         let (mut text, is_stopped) =
             self.detokenizer.push(if is_shown { vocabulary.spelling(token) } else { &[] });
-        let finish = match is_end || is_stopped {
-            true => Some(FinishReason::Stop),
-            false => (stats.generated == self.max_tokens).then_some(FinishReason::Length),
+        let finish = if is_end || is_stopped {
+            Some(FinishReason::Stop)
+        } else {
+            (stats.generated == self.max_tokens).then_some(FinishReason::Length)
         };
         text.extend(finish.map(|_| self.detokenizer.finish()));
         Ok(Event { choice: self.choice, token, text, logprobs, finish, stats: *stats })
@@ -259,7 +262,9 @@ impl Sequence {
         if let Some(constraint) = &mut self.constraint {
             constraint.restrict(logits).map_err(Failure::Schema)?;
         } else if self.group.ignore_eos {
-            vocabulary.ends.iter().for_each(|&end| logits[end as usize] = f32::NEG_INFINITY);
+            for &end in vocabulary.ends.iter() {
+                logits[end as usize] = f32::NEG_INFINITY;
+            }
         }
         let token = self.sampler.choose(logits, scratch);
         let logprobs = raw.zip(token).map(|(((likeliest, shift), logits), token)| {

@@ -85,17 +85,20 @@ impl Rig {
     }
 
     fn run(&mut self, jobs: &[Job]) -> Vec<Output> {
-        let receivers = Vec::from_iter(jobs.iter().map(|job| self.add(job, 1_000).0));
+        let receivers = jobs.iter().map(|job| self.add(job, 1_000).0).collect::<Vec<_>>();
         assert!((0..20_000).any(|_| !self.step()), "it never ended");
         assert_eq!((self.scheduler.pages.in_use(), self.scheduler.waiting.len()), (0, 0));
         let output = |(mut receiver, job): (mpsc::Receiver<Event>, &Job)| {
-            let events = Vec::from_iter(std::iter::from_fn(|| receiver.try_recv().ok()));
+            let events = std::iter::from_fn(|| receiver.try_recv().ok()).collect::<Vec<_>>();
             assert_eq!(
                 (events.len(), events.last().unwrap().finish),
                 (job.max_tokens, Some(FinishReason::Length))
             );
             (
-                events.iter().map(|it| (it.token, it.logprobs.as_ref().unwrap().0)).collect(),
+                events
+                    .iter()
+                    .map(|event| (event.token, event.logprobs.as_ref().unwrap().0))
+                    .collect(),
                 events[0].stats.cached,
             )
         };
@@ -119,7 +122,7 @@ fn tokens(outputs: Vec<Output>) -> Vec<Vec<(u32, f32)>> {
 fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_drafts() {
     let mut random = fastrand::Rng::with_seed(7);
     let mut new_job = |seed| {
-        let own = Vec::from_iter((0..random.usize(1..40)).map(|_| random.u32(..390)));
+        let own = (0..random.usize(1..40)).map(|_| random.u32(..390)).collect::<Vec<_>>();
         Job {
             prompt: (0..random.u32(0..280)).chain(own).collect(),
             max_tokens: random.usize(1..70),
@@ -127,7 +130,7 @@ fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_
             tenant: "a",
         }
     };
-    let jobs = Vec::from_iter((0..24).map(&mut new_job));
+    let jobs = (0..24).map(&mut new_job).collect::<Vec<_>>();
     let mut plain = Rig::new(1_024, 512, 0, 0);
     let alone = tokens(jobs.iter().flat_map(|job| plain.run(std::slice::from_ref(job))).collect());
 
@@ -148,7 +151,7 @@ fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_
         "with drafts"
     );
     let [drafted, right] = ["tokens", "accepted"]
-        .map(|it| drafting.metric(&format!("tacho_engine_draft_{it}_total"), ""));
+        .map(|kind| drafting.metric(&format!("tacho_engine_draft_{kind}_total"), ""));
     assert!(right > 30.0 && drafted > right + 30.0, "{right} of {drafted}");
 
     // The burst is twelve times what the pages hold.

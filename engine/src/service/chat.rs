@@ -23,24 +23,25 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
         ));
     };
     let messages = fields.require::<Vec<Message>>("messages")?.into_iter().enumerate();
-    let mut messages =
-        messages.map(|(position, it)| it.for_template(position)).collect::<Result<Vec<_>>>()?;
+    let mut messages = messages
+        .map(|(position, message)| message.for_template(position))
+        .collect::<Result<Vec<_>>>()?;
     if messages.is_empty() {
         return Err(Refusal::invalid("messages", "is empty"));
     }
-    let (mut tools, answer) = (Tools::take(&mut fields)?, answer_schema(&mut fields)?);
-    let (variables, logprobs) =
-        (variables(&mut fields, &engine.vocabulary)?, logprobs(&mut fields)?);
+    let mut tools = Tools::take(&mut fields)?;
+    let answer = answer_schema(&mut fields)?;
+    let variables = variables(&mut fields, &engine.vocabulary)?;
+    let logprobs = logprobs(&mut fields)?;
     fields.allow("modalities", &[["text"].into()]);
     fields.finish()?;
 
     if template.call_style.is_none() {
         spell_out_tools(&mut messages, &std::mem::take(&mut tools.described));
     }
-    messages
-        .iter_mut()
-        .chain(&mut tools.described)
-        .for_each(|value| escape(value, &engine.vocabulary));
+    for value in messages.iter_mut().chain(&mut tools.described) {
+        escape(value, &engine.vocabulary);
+    }
     let prompt = template.render(&messages, &tools.described, &variables).map_err(|cause| {
         Refusal::invalid(
             "messages",
@@ -51,7 +52,7 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
     let tokens = fitting("messages", engine.vocabulary.encode_rendered(&prompt, context), context)?;
 
     let style = template.call_style.unwrap_or(CallStyle::Tagged);
-    let names = Vec::from_iter(tools.callable.iter().map(|tool| tool.name.clone()));
+    let names = tools.callable.iter().map(|tool| tool.name.clone()).collect::<Vec<_>>();
     let markup = Markup::new(
         (!names.is_empty()).then_some((style, names)),
         template.has_reasoning.then_some(&prompt),
@@ -95,7 +96,9 @@ fn variables(fields: &mut Fields, vocabulary: &Vocabulary) -> Result<Map<String,
             ));
         }
     }
-    variables.values_mut().for_each(|value| escape(value, vocabulary));
+    for value in variables.values_mut() {
+        escape(value, vocabulary);
+    }
     Ok(variables)
 }
 
@@ -111,13 +114,19 @@ fn logprobs(fields: &mut Fields) -> Result<Option<usize>> {
 fn escape(value: &mut Value, vocabulary: &Vocabulary) {
     match value {
         Value::String(text) => *text = vocabulary.escaped(text),
-        Value::Array(items) => items.iter_mut().for_each(|item| escape(item, vocabulary)),
+        Value::Array(items) => {
+            for item in items.iter_mut() {
+                escape(item, vocabulary);
+            }
+        }
         Value::Object(members) => {
             *members = std::mem::take(members)
                 .into_iter()
                 .map(|(key, value)| (vocabulary.escaped(&key), value))
                 .collect();
-            members.values_mut().for_each(|member| escape(member, vocabulary));
+            for member in members.values_mut() {
+                escape(member, vocabulary);
+            }
         }
         _ => {}
     }

@@ -51,33 +51,35 @@ pub(super) struct Counts<'a> {
 
 impl Counts<'_> {
     pub fn usage(&self) -> Usage {
-        let (prompt_tokens, completion_tokens) =
-            (self.of_prompts(|it| it.prompt), self.of_choices(|it| it.generated));
+        let prompt_tokens = self.of_prompts(|stats| stats.prompt);
+        let completion_tokens = self.of_choices(|stats| stats.generated);
         let reasoning_tokens = self.choices.iter().map(|choice| choice.reasoning_tokens).sum();
         Usage {
             prompt_tokens,
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
-            prompt_tokens_details: PromptDetails { cached_tokens: self.of_prompts(|it| it.cached) },
+            prompt_tokens_details: PromptDetails {
+                cached_tokens: self.of_prompts(|stats| stats.cached),
+            },
             completion_tokens_details: CompletionDetails { reasoning_tokens },
         }
     }
 
     pub fn timings(&self) -> Option<Timings> {
         let tallies = || self.choices.iter().filter_map(|choice| choice.stats);
-        let (started, first) =
-            (tallies().map(|it| it.started).min()?, tallies().map(|it| it.first_token).min()?);
-        let last = tallies().map(|it| it.last_token).max()?;
+        let started = tallies().map(|stats| stats.started).min()?;
+        let first = tallies().map(|stats| stats.first_token).min()?;
+        let last = tallies().map(|stats| stats.last_token).max()?;
         // Never zero, which a reader would take for a time that is missing.
         let [prompt_ms, predicted_ms] = [first - started, last - first]
             .map(|time: Duration| time.as_micros().max(1) as f64 / 1e3);
-        let (prompt_n, predicted_n) =
-            (self.of_prompts(|it| it.prompt - it.cached), self.of_choices(|it| it.generated));
+        let prompt_n = self.of_prompts(|stats| stats.prompt - stats.cached);
+        let predicted_n = self.of_choices(|stats| stats.generated);
         let gaps = if last > first { predicted_n - tallies().count() } else { 0 };
         let each = |ms: f64, tokens: usize| (tokens > 0).then(|| ms / tokens as f64);
         let rounded = |figure: f64| (figure * 1e3).round() / 1e3;
         Some(Timings {
-            cache_n: self.of_prompts(|it| it.cached),
+            cache_n: self.of_prompts(|stats| stats.cached),
             prompt_n,
             prompt_ms,
             prompt_per_token_ms: each(prompt_ms, prompt_n).map(rounded),
@@ -86,8 +88,8 @@ impl Counts<'_> {
             predicted_ms,
             predicted_per_token_ms: each(predicted_ms, gaps).map(rounded),
             predicted_per_second: each(predicted_ms, gaps).map(|ms| rounded(1e3 / ms)),
-            draft_n: self.of_choices(|it| it.drafted),
-            draft_n_accepted: self.of_choices(|it| it.accepted),
+            draft_n: self.of_choices(|stats| stats.drafted),
+            draft_n_accepted: self.of_choices(|stats| stats.accepted),
         })
     }
 

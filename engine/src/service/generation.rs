@@ -72,7 +72,10 @@ impl Generation {
         };
         // A prompt's later choices find it cached by its first, but it was computed all the same.
         match self.choices[number - number % self.choices_per_prompt].stats {
-            Some(first) => (stats.cached, stats.started) = (first.cached, first.started),
+            Some(first) => {
+                stats.cached = first.cached;
+                stats.started = first.started;
+            }
             None => self.meters.prompt(&stats),
         }
         let choice = &mut self.choices[number];
@@ -81,8 +84,8 @@ impl Generation {
         }
         let pieces = match &mut choice.markup {
             Some(markup) => {
-                let (was_reasoning, pieces) =
-                    (markup.is_reasoning(), markup.push(&text, finish.is_some()));
+                let was_reasoning = markup.is_reasoning();
+                let pieces = markup.push(&text, finish.is_some());
                 choice.reasoning_tokens += usize::from(was_reasoning || markup.is_reasoning());
                 pieces
             }
@@ -111,7 +114,11 @@ impl Drop for Generation {
             Some(Failure::Unread) => (Ending::Abort, Some(&self.meters.slow_readers)),
             Some(Failure::Broken(_) | Failure::Schema(_)) => (Ending::Error, None),
         };
-        counter.inspect(|counter| _ = counter.inc());
-        (0..unfinished).for_each(|_| self.meters.end(ending));
+        if let Some(counter) = counter {
+            let _ = counter.inc();
+        }
+        for _ in 0..unfinished {
+            self.meters.end(ending);
+        }
     }
 }

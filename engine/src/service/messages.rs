@@ -87,10 +87,9 @@ impl Message {
             ("reasoning_content", self.reasoning_content.or(self.reasoning).map(Value::from)),
         ];
         let mut message = json!({"role": <&str>::from(self.role), "content": content});
-        given
-            .into_iter()
-            .filter_map(|(name, value)| Some((name, value?)))
-            .for_each(|(name, value)| message[name] = value);
+        for (name, value) in given.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            message[name] = value;
+        }
         Ok(message)
     }
 }
@@ -99,7 +98,7 @@ impl Message {
 pub(super) fn spell_out_tools(messages: &mut Vec<Value>, tools: &[Value]) {
     for message in messages.iter_mut() {
         let mut lines = Vec::from_iter(
-            message["content"].as_str().filter(|it| !it.is_empty()).map(str::to_owned),
+            message["content"].as_str().filter(|text| !text.is_empty()).map(str::to_owned),
         );
         let calls = message["tool_calls"].as_array().into_iter().flatten();
         lines.extend(
@@ -119,7 +118,7 @@ pub(super) fn spell_out_tools(messages: &mut Vec<Value>, tools: &[Value]) {
     let mut instructions = format!(
         "You can use these tools:\n{}\n\nTo use one, reply with:\n<tool_call>\n{{\"name\": NAME, \"arguments\": OBJECT}}\n</tool_call>\n\
          Its result will follow in <tool_response> tags.",
-        Vec::from_iter(tools.iter().map(|tool| spaced_json(&tool["function"]))).join("\n")
+        tools.iter().map(|tool| spaced_json(&tool["function"])).collect::<Vec<_>>().join("\n")
     );
     if messages.first().is_some_and(|first| first["role"] == "system") {
         instructions = format!(

@@ -74,7 +74,8 @@ impl Engine {
         let Loaded { placed: Placed { model, capacity, summary }, vocabulary, template, defaults } =
             load(settings)?;
         let (number, meters) = metrics.add_engine(&summary, settings.draft_tokens);
-        let (vocabulary, meters) = (Arc::new(vocabulary), Arc::new(meters));
+        let vocabulary = Arc::new(vocabulary);
+        let meters = Arc::new(meters);
         let scheduler = Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());
         let all_places = usize::from(settings.max_sequences.get()) + usize::from(settings.queue);
         Ok(Arc::new(Engine {
@@ -130,15 +131,19 @@ impl Engine {
         let model = || json!({"id": name, "object": "model", "created": 0, "owned_by": OWNER, "max_model_len": context});
         let json = |value: serde_json::Value| Ok(whole("application/json", value.to_string()));
         let method = request.method().clone();
-        let takes = |methods: &[Method]| match methods.contains(&method) {
-            true => Ok(()),
-            false => Err(Refusal::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "method_not_allowed",
-                "This route does not take that method.",
-            )),
+        let takes = |methods: &[Method]| {
+            if methods.contains(&method) {
+                Ok(())
+            } else {
+                Err(Refusal::new(
+                    StatusCode::METHOD_NOT_ALLOWED,
+                    "method_not_allowed",
+                    "This route does not take that method.",
+                ))
+            }
         };
-        let (post, read) = (|| takes(&[Method::POST]), || takes(&[Method::GET, Method::HEAD]));
+        let post = || takes(&[Method::POST]);
+        let read = || takes(&[Method::GET, Method::HEAD]);
         let is_own = |id: &str| id.replace("%2F", "/") == *name;
         match request.uri().path() {
             path @ ("/v1/chat/completions" | "/v1/completions") => {
@@ -196,24 +201,27 @@ impl Engine {
         let place = self.take_places(1)?;
         let (head, body) = request.into_parts();
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|error| {
-            match error.is::<LengthLimitError>() {
-                true => Refusal::new(
+            if error.is::<LengthLimitError>() {
+                Refusal::new(
                     StatusCode::PAYLOAD_TOO_LARGE,
                     "request_too_large",
                     "The request body is over 16 MiB.",
-                ),
-                false => Refusal::new(
+                )
+            } else {
+                Refusal::new(
                     StatusCode::BAD_REQUEST,
                     "incomplete_body",
                     "The request body was cut short.",
-                ),
+                )
             }
         });
-        let (body, arrived) = (body?.to_bytes(), Instant::now());
+        let body = body?.to_bytes();
+        let arrived = Instant::now();
 
         let turn = self.preparing.clone().acquire_owned().await;
         let prepared = tokio::task::spawn_blocking(move || {
-            let (_turn, scope) = (turn, head.headers.get(CACHE_SCOPE).map(HeaderValue::as_bytes));
+            let _turn = turn;
+            let scope = head.headers.get(CACHE_SCOPE).map(HeaderValue::as_bytes);
             work(&self, scope.unwrap_or_default(), &body, (place, arrived))
         });
         prepared.await.map_err(|_| Refusal::internal("the request could not be prepared"))?

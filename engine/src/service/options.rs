@@ -63,8 +63,8 @@ impl Options {
             fields.within("max_completion_tokens", caps.clone())?,
             fields.within("max_tokens", caps)?,
         ];
-        let (is_stream, stream_options) =
-            (fields.take("stream")?, fields.take::<StreamOptions>("stream_options")?);
+        let is_stream = fields.take("stream")?;
+        let stream_options = fields.take::<StreamOptions>("stream_options")?;
         if stream_options.is_some_and(|options| options.include_obfuscation == Some(true)) {
             return Err(Refusal::unsupported(
                 "stream_options.include_obfuscation",

@@ -70,7 +70,8 @@ impl Reply {
         }
         let choices =
             (0..self.unsent.len()).map(|index| self.take(index, Shape::Message, true)).collect();
-        let (counts, mut json) = (self.counts(0..self.unsent.len()), Vec::new());
+        let counts = self.counts(0..self.unsent.len());
+        let mut json = Vec::new();
         self.write(&mut json, "chat.completion", choices, (Some(counts.usage()), counts.timings()));
         Ok(json)
     }
@@ -80,7 +81,8 @@ impl Reply {
         options: StreamOptions,
     ) -> impl Stream<Item = std::result::Result<http_body::Frame<Bytes>, Infallible>> {
         futures_util::stream::unfold(Some(self), move |reply| async move {
-            let (mut reply, mut out) = (reply?, Vec::new());
+            let mut reply = reply?;
+            let mut out = Vec::new();
             let is_over = reply.write_events(options, &mut out).await;
             Some((Ok(http_body::Frame::data(out.into())), (!is_over).then_some(reply)))
         })
@@ -117,7 +119,8 @@ impl Reply {
     }
 
     fn write_update(&mut self, update: Update, options: StreamOptions, out: &mut Vec<u8>) {
-        let (index, is_counted) = (update.choice, options.continuous_usage_stats == Some(true));
+        let index = update.choice;
+        let is_counted = options.continuous_usage_stats == Some(true);
         let has_ended = self.generation.choices[index].ending.is_some();
         let (unsent, has_begun) = &mut self.unsent[index];
         unsent.add(update);
@@ -135,7 +138,8 @@ impl Reply {
         if has_ended {
             let shape =
                 if self.unsent[index].0.has_been_silent() { Shape::EmptyEnd } else { Shape::Delta };
-            let (choice, counts) = (self.take(index, shape, true), self.counts(index..index + 1));
+            let choice = self.take(index, shape, true);
+            let counts = self.counts(index..index + 1);
             let usage = (is_counted || options.include_usage != Some(true)).then(|| counts.usage());
             self.write_event(out, vec![choice], (usage, counts.timings()));
         }
@@ -180,8 +184,8 @@ impl Reply {
         choices: Vec<Choice>,
         (usage, timings): (Option<Usage>, Option<Timings>),
     ) {
-        let (object, model) =
-            (if self.is_chat { chat_object } else { "text_completion" }, &self.engine.summary.name);
+        let object = if self.is_chat { chat_object } else { "text_completion" };
+        let model = &self.engine.summary.name;
         let document = Document {
             id: &self.id,
             object,

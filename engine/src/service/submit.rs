@@ -44,13 +44,13 @@ impl Engine {
         tenant: &[u8],
         (mut places, arrived): (OwnedSemaphorePermit, Instant),
     ) -> Result<(Generation, Option<StreamOptions>)> {
-        let (mut fields, context) = (Fields::parse(body)?, self.summary.context);
+        let mut fields = Fields::parse(body)?;
+        let context = self.summary.context;
         let options = Options::take(&mut fields, &self.defaults, self.vocabulary.size())?;
-        let prompts = match is_chat {
-            true => chat::prompts(fields, self)?,
-            false => {
-                prompts::raw(fields, &self.vocabulary, context, MAX_CHOICES / options.choices)?
-            }
+        let prompts = if is_chat {
+            chat::prompts(fields, self)?
+        } else {
+            prompts::raw(fields, &self.vocabulary, context, MAX_CHOICES / options.choices)?
         };
         let count = prompts.each.len() * options.choices;
         let cap = options.max_tokens.unwrap_or(prompts.max_tokens).min(context);
@@ -94,10 +94,8 @@ impl Engine {
             prompts.each.iter().flat_map(|prompt| std::iter::repeat_n(prompt, options.choices));
         let sequences = each_choice.zip(std::iter::from_fn(|| places.split(1))).enumerate().map(
             |(number, (prompt, place))| {
-                let (max_tokens, constraint) = (
-                    cap.min(context - prompt.len()),
-                    prompts.constraint.as_ref().map(Constraint::copy),
-                );
+                let max_tokens = cap.min(context - prompt.len());
+                let constraint = prompts.constraint.as_ref().map(Constraint::copy);
                 Sequence::new(
                     (group.clone(), number),
                     prompt.clone(),

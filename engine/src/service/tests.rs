@@ -59,12 +59,12 @@ async fn both_ways(engine: &Arc<Engine>, path: &str, body: Value) -> Value {
         events
             .iter()
             .map(|event| &event["choices"][0])
-            .filter(|it| it["index"] == index)
-            .for_each(|it| merge(&mut merged, it));
+            .filter(|choice| choice["index"] == index)
+            .for_each(|choice| merge(&mut merged, choice));
         let said = |choice: &Value, message: &Value| {
             let calls = message["tool_calls"]
                 .as_array()
-                .map(|calls| Vec::from_iter(calls.iter().map(|it| &it["function"])));
+                .map(|calls| calls.iter().map(|call| &call["function"]).collect::<Vec<_>>());
             json!([
                 choice["text"],
                 choice["logprobs"],
@@ -146,11 +146,10 @@ async fn completions_take_texts_and_tokens_and_default_to_sixteen() {
 #[tokio::test]
 async fn a_stop_string_over_several_tokens_ends_the_text_and_the_count() {
     let engine = engine("qwen2");
-    let letters = Value::from_iter(
-        "abc"
-            .chars()
-            .map(|it| (engine.vocabulary.encode_plain(&it.to_string())[0].to_string(), 100)),
-    );
+    let letters = "abc"
+        .chars()
+        .map(|letter| (engine.vocabulary.encode_plain(&letter.to_string())[0].to_string(), 100))
+        .collect::<Value>();
     let asked = chat(json!({"logit_bias": letters, "temperature": 3}));
     let text = content(&reply(&engine, CHAT, &asked).await, 0).to_owned();
     let (stop, at) = (&text[20..24], text.find(&text[20..24]).unwrap());
@@ -180,7 +179,7 @@ async fn a_client_s_text_never_becomes_a_control_token() {
         let ids = vocabulary.encode_rendered(&vocabulary.escaped(text), 999).unwrap();
         assert!(ids.iter().all(|id| !vocabulary.is_control(*id)));
         assert_eq!(
-            Vec::from_iter(ids.iter().flat_map(|id| vocabulary.spelling(*id)).copied()),
+            ids.iter().flat_map(|id| vocabulary.spelling(*id)).copied().collect::<Vec<_>>(),
             text.as_bytes()
         );
     }
@@ -395,11 +394,12 @@ async fn a_running_count_follows_every_token() {
         &chat(json!({"stream_options": options, "ignore_eos": true})),
     )
     .await;
-    let mut counts = Vec::from_iter(
-        events.iter().map(|event| event["usage"]["completion_tokens"].as_u64().unwrap()),
-    );
+    let mut counts = events
+        .iter()
+        .map(|event| event["usage"]["completion_tokens"].as_u64().unwrap())
+        .collect::<Vec<_>>();
     counts.dedup();
-    assert_eq!(counts, Vec::from_iter(1..=40));
+    assert_eq!(counts, (1..=40).collect::<Vec<_>>());
 }
 
 #[tokio::test]
@@ -426,7 +426,7 @@ async fn a_full_queue_answers_429_and_a_slow_reader_is_ended() {
     let text = String::from_utf8(unread.collect().await.unwrap().to_bytes().into()).unwrap();
     assert!(text.ends_with("\"code\":\"slow_reader\"}}\n\n") && !text.contains("[DONE]"), "{text}");
     let counted = ["admission_refusals", "slow_readers", "disconnects"]
-        .map(|it| metric(&engine.metrics.render(), &format!("tacho_engine_{it}_total"), ""));
+        .map(|name| metric(&engine.metrics.render(), &format!("tacho_engine_{name}_total"), ""));
     assert_eq!(counted, [1.0, 1.0, 0.0]);
 }
 
@@ -436,9 +436,9 @@ async fn no_shape_of_schema_overflows_a_stack_or_counts_as_the_engine_s_fault() 
     let chain = |links: usize, link: fn(Value) -> Value| {
         let each = (0..links)
             .map(|at| (format!("d{at}"), link(json!({"$ref": format!("#/$defs/d{}", at + 1)}))));
-        json!({"$ref": "#/$defs/d0", "$defs": Value::from_iter(each.chain([(format!("d{links}"), json!({"type": "integer"}))]))})
+        json!({"$ref": "#/$defs/d0", "$defs": each.chain([(format!("d{links}"), json!({"type": "integer"}))]).collect::<Value>()})
     };
-    let flat = |count| json!({"type": "object", "properties": Value::from_iter((0..count).map(|at| (format!("p{at}"), true)))});
+    let flat = |count| json!({"type": "object", "properties": (0..count).map(|at| (format!("p{at}"), true)).collect::<Value>()});
     let schemas = [
         chain(999, |next| next),
         chain(9_000, |next| next),

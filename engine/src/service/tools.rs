@@ -59,7 +59,8 @@ impl Tools {
 }
 
 fn read_tool((position, tool): (usize, &Value)) -> Result<Tool> {
-    let (place, function) = (format!("tools[{position}]"), &tool["function"]);
+    let place = format!("tools[{position}]");
+    let function = &tool["function"];
     if tool["type"] != "function" {
         return Err(Refusal::unsupported(
             &place,
@@ -71,7 +72,7 @@ fn read_tool((position, tool): (usize, &Value)) -> Result<Tool> {
         parameters => parameters.clone(),
     };
     let (Some(name), Some(schema)) =
-        (function["name"].as_str().filter(|it| !it.is_empty()), parameters.as_object_mut())
+        (function["name"].as_str().filter(|name| !name.is_empty()), parameters.as_object_mut())
     else {
         return Err(Refusal::invalid(
             &place,

@@ -114,10 +114,8 @@ impl Unsent {
                 }
                 Piece::Reasoning(text) => self.reasoning += &text,
                 Piece::Call(name) => {
-                    let (id, function) = (
-                        super::random_id("call_"),
-                        Function { name: Some(name), arguments: String::new() },
-                    );
+                    let id = super::random_id("call_");
+                    let function = Function { name: Some(name), arguments: String::new() };
                     self.calls.push(Call {
                         index: Some(self.calls_so_far),
                         id: Some(id),
@@ -129,10 +127,8 @@ impl Unsent {
                 Piece::Arguments(text) => match self.calls.last_mut() {
                     Some(call) => call.function.arguments += &text,
                     None => {
-                        let (index, function) = (
-                            self.calls_so_far.checked_sub(1),
-                            Function { name: None, arguments: text },
-                        );
+                        let index = self.calls_so_far.checked_sub(1);
+                        let function = Function { name: None, arguments: text };
                         self.calls.push(Call { index, id: None, r#type: None, function })
                     }
                 },
@@ -150,8 +146,8 @@ impl Unsent {
     }
 
     pub fn take(&mut self, shape: Shape, vocabulary: &Vocabulary) -> Said {
-        let (content, scored) =
-            (std::mem::take(&mut self.content), std::mem::take(&mut self.scored));
+        let content = std::mem::take(&mut self.content);
+        let scored = std::mem::take(&mut self.scored);
         let logprobs = (!scored.is_empty()).then(|| match shape {
             Shape::Text => text_logprobs(&scored, vocabulary),
             _ => chat_logprobs(&scored, vocabulary),
@@ -172,7 +168,9 @@ impl Unsent {
         if shape != Shape::Message {
             return Said { delta: Some(message), logprobs, ..Said::default() };
         }
-        message.tool_calls.iter_mut().for_each(|call| call.index = None);
+        for call in message.tool_calls.iter_mut() {
+            call.index = None;
+        }
         Said { message: Some(message), logprobs, ..Said::default() }
     }
 }
@@ -182,13 +180,16 @@ fn chat_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Logprobs {
         let bytes = vocabulary.spelling(id);
         json!({"id": id, "token": String::from_utf8_lossy(bytes), "logprob": written(logprob), "bytes": bytes})
     };
-    let with_likeliest = |it: &Scored| {
-        let mut chosen = entry(&(it.token, it.logprob));
-        chosen["top_logprobs"] = it.likeliest.iter().map(entry).collect();
+    let with_likeliest = |position: &Scored| {
+        let mut chosen = entry(&(position.token, position.logprob));
+        chosen["top_logprobs"] = position.likeliest.iter().map(entry).collect();
         chosen
     };
     Logprobs::Chat {
-        content: scored.iter().filter_map(|it| to_raw_value(&with_likeliest(it)).ok()).collect(),
+        content: scored
+            .iter()
+            .filter_map(|position| to_raw_value(&with_likeliest(position)).ok())
+            .collect(),
     }
 }
 
@@ -201,16 +202,21 @@ fn text_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Logprobs {
             .iter()
             .fold("bytes:".into(), |name: String, byte| format!("{name}\\x{byte:02x}")),
     };
-    let likeliest = |it: &Scored| {
-        Map::from_iter(
-            it.likeliest.iter().map(|&(id, logprob)| (name(id), written(logprob).into())),
-        )
+    let likeliest = |position: &Scored| {
+        position
+            .likeliest
+            .iter()
+            .map(|&(id, logprob)| (name(id), written(logprob).into()))
+            .collect::<Map<_, _>>()
     };
     Logprobs::Text {
-        tokens: scored.iter().map(|it| name(it.token)).collect(),
-        token_logprobs: scored.iter().map(|it| written(it.logprob)).collect(),
-        top_logprobs: scored.iter().filter_map(|it| to_raw_value(&likeliest(it)).ok()).collect(),
-        text_offset: scored.iter().map(|it| it.offset).collect(),
+        tokens: scored.iter().map(|position| name(position.token)).collect(),
+        token_logprobs: scored.iter().map(|position| written(position.logprob)).collect(),
+        top_logprobs: scored
+            .iter()
+            .filter_map(|position| to_raw_value(&likeliest(position)).ok())
+            .collect(),
+        text_offset: scored.iter().map(|position| position.offset).collect(),
     }
 }
 

@@ -66,11 +66,13 @@ pub(super) fn save(blob: &Blob<'_>, path: &Path) -> Result<()> {
 }
 
 fn fill(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
-    let (mut furthest, mut tries) = (file.metadata()?.len(), 0);
+    let mut furthest = file.metadata()?.len();
+    let mut tries = 0;
     while furthest < blob.size {
         let outcome = fetch_rest(blob, file, bar);
         let length = file.metadata()?.len();
-        (furthest, tries) = if length > furthest { (length, 0) } else { (furthest, tries + 1) };
+        tries = if length > furthest { 0 } else { tries + 1 };
+        furthest = furthest.max(length);
         if tries == MAX_TRIES_WITHOUT_PROGRESS {
             bar.abandon();
             let cause = outcome.err().map_or("it ends too soon".into(), |error| error.to_string());
@@ -115,12 +117,13 @@ fn is_intact(blob: &Blob<'_>, file: &mut File) -> io::Result<bool> {
     if file.metadata()?.len() != blob.size || blob.etag.len() != 64 {
         return Ok(file.metadata()?.len() == blob.size);
     }
-    let (mut digest, mut piece) = (Context::new(&SHA256), vec![0; 1 << 20]);
+    let mut digest = Context::new(&SHA256);
+    let mut piece = vec![0; 1 << 20];
     file.rewind()?;
     while let length @ 1.. = file.read(&mut piece)? {
         digest.update(&piece[..length]);
     }
-    Ok(String::from_iter(digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")))
+    Ok(digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>()
         == blob.etag)
 }
 

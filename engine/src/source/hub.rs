@@ -49,7 +49,7 @@ impl Repository {
         let read = |path: PathBuf| fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
         let folder = cache.join(format!("models--{}", id.replace('/', "--")));
         let is_offline = variable("HF_HUB_OFFLINE")
-            .is_some_and(|it| ["1", "true", "yes", "on"].contains(&&*it.to_lowercase()));
+            .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
         Ok(Repository {
             id: id.into(),
             commit: read(folder.join("refs/main")).filter(|commit| is_plain_path(commit)),
@@ -153,7 +153,7 @@ impl Repository {
             })?;
             match answer.headers().get("location").and_then(|location| location.to_str().ok()) {
                 Some(path) if path.starts_with('/') => {
-                    url = Vec::from_iter(self.endpoint.split('/').take(3)).join("/") + path
+                    url = self.endpoint.split('/').take(3).collect::<Vec<_>>().join("/") + path
                 }
                 _ => return Ok(answer),
             }

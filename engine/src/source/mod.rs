@@ -25,7 +25,7 @@ impl Source {
     pub fn find(model: &str) -> Result<(Source, String)> {
         let path = Path::new(model);
         let named = |name: Option<&std::ffi::OsStr>| {
-            name.map_or("model".into(), |it| it.to_string_lossy().into_owned())
+            name.map_or("model".into(), |name| name.to_string_lossy().into_owned())
         };
         if path.is_dir() {
             let name = named(std::path::absolute(path).unwrap_or_default().file_name());

@@ -52,7 +52,7 @@ fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
 /// Reading the roots takes longer than a call on loopback does.
 fn tls(is_unused: bool) -> TlsConfig {
     let roots = if is_unused { Vec::new() } else { rustls_native_certs::load_native_certs().certs };
-    let roots = Vec::from_iter(roots.iter().map(|root| Certificate::from_der(root).to_owned()));
+    let roots = roots.iter().map(|root| Certificate::from_der(root).to_owned()).collect::<Vec<_>>();
     TlsConfig::builder()
         .root_certs(RootCerts::new_with_certs(&roots))
         .unversioned_rustls_crypto_provider(cryptography())

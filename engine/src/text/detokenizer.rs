@@ -61,7 +61,7 @@ mod tests {
 
     fn read(bytes: &[u8], stops: &[&str], step: usize) -> (String, bool) {
         let (mut detokenizer, mut all) =
-            (Detokenizer::new(stops.iter().map(|it| it.to_string()).collect()), String::new());
+            (Detokenizer::new(stops.iter().map(|stop| stop.to_string()).collect()), String::new());
         for piece in bytes.chunks(step) {
             let (text, is_stopped) = detokenizer.push(piece);
             all += &text;
@@ -84,8 +84,9 @@ mod tests {
             (b"cut \xf0\x9f\x99", &[], "cut ", false),
         ];
         for (bytes, stops, text, is_stopped) in cases {
-            (1..=bytes.len())
-                .for_each(|step| assert_eq!(read(bytes, stops, step), (text.into(), is_stopped)));
+            for step in 1..=bytes.len() {
+                assert_eq!(read(bytes, stops, step), (text.into(), is_stopped));
+            }
         }
     }
 }

@@ -109,12 +109,15 @@ impl Grammars {
     fn make_factory(&self) -> Result<ParserFactory, String> {
         let vocabulary = self.vocabulary.clone();
         let end = *vocabulary.ends.first().ok_or("the model has no token to end a reply with")?;
-        let word = |id| match vocabulary.is_control(id) {
-            true => [&[TokTrie::SPECIAL_TOKEN_MARKER], vocabulary.spelling(id)].concat(),
-            false => vocabulary.spelling(id).into(),
+        let word = |id| {
+            if vocabulary.is_control(id) {
+                [&[TokTrie::SPECIAL_TOKEN_MARKER], vocabulary.spelling(id)].concat()
+            } else {
+                vocabulary.spelling(id).into()
+            }
         };
-        let (size, words) =
-            (vocabulary.size() as u32, Vec::from_iter((0..vocabulary.size() as u32).map(word)));
+        let size = vocabulary.size() as u32;
+        let words = (0..vocabulary.size() as u32).map(word).collect::<Vec<_>>();
         let trie =
             TokTrie::from(&TokRxInfo::new(size, end), &words).with_eos_tokens(&vocabulary.ends);
         let tokens: TokEnv = Arc::new(Tokens { vocabulary, trie });
@@ -127,7 +130,8 @@ impl Grammars {
 
 impl Form<'_> {
     fn lark(&self, markup: &Markup, rigour: Rigour) -> String {
-        let ([open, close], [think, thought]) = (CALL.map(Value::from), THINK.map(Value::from));
+        let [open, close] = CALL.map(Value::from);
+        let [think, thought] = THINK.map(Value::from);
         let more =
             |next: &str| if self.may_call_several { format!("({next})*") } else { String::new() };
         let (calls, free) = match self.style {
@@ -172,7 +176,7 @@ impl Form<'_> {
                     json!(format!(r#"{{"name": {}, "{key}": "#, json!(name)))
                 )
             };
-            let each = Vec::from_iter(self.tools.iter().enumerate().map(call));
+            let each = self.tools.iter().enumerate().map(call).collect::<Vec<_>>();
             rules.extend([
                 format!("call: {}", each.join(" | ")),
                 format!(r#"tagged: "\n" call "\n" {close}"#),
@@ -199,8 +203,8 @@ fn values_in(value: &Value) -> usize {
     if value.as_object().is_some_and(|members| members.len() > MAX_MEMBERS) {
         return MAX_SCHEMA_VALUES + 1;
     }
-    let (items, members) =
-        (value.as_array().into_iter().flatten(), value.as_object().into_iter().flatten());
+    let items = value.as_array().into_iter().flatten();
+    let members = value.as_object().into_iter().flatten();
     1 + items.chain(members.map(|(_, member)| member)).map(values_in).sum::<usize>()
 }
 
@@ -214,7 +218,9 @@ impl Constraint {
         let allowed = self.0.compute_mask_or_eos().map_err(|_| TOO_COMPLEX)?;
         for (logits, bits) in logits.chunks_mut(32).zip(allowed.as_slice()) {
             let ruled_out = logits.iter_mut().enumerate().filter(|(at, _)| bits >> at & 1 == 0);
-            ruled_out.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+            for (_, logit) in ruled_out {
+                *logit = f32::NEG_INFINITY;
+            }
         }
         Ok(())
     }

@@ -168,14 +168,16 @@ impl Markup {
             }
             call.scanned += letter.len_utf8();
             let Some(start) = call.object else { continue };
-            let (depth_before, object) = (call.depth, &self.held[start..call.scanned]);
+            let depth_before = call.depth;
+            let object = &self.held[start..call.scanned];
             call.follow(letter);
             if (depth_before, call.depth, letter) == (1, 2, '{')
                 && !call.is_announced
                 && let Some((name, Some(_))) = self.read_call(&format!("{object}}}}}"))
             {
                 pieces.push(Piece::Call(name));
-                (call.is_announced, call.is_in_arguments) = (true, true);
+                call.is_announced = true;
+                call.is_in_arguments = true;
             }
             if call.is_in_arguments {
                 arguments.push(letter);
@@ -187,8 +189,8 @@ impl Markup {
                         return self.give_up(call.scanned, pieces);
                     };
                     pieces.push(Piece::Call(name));
-                    arguments = whole.map_or("{}".into(), |it| {
-                        it.as_str().map_or_else(|| it.to_string(), Into::into)
+                    arguments = whole.map_or("{}".into(), |arguments| {
+                        arguments.as_str().map_or_else(|| arguments.to_string(), Into::into)
                     });
                 }
                 pieces.push(Piece::Arguments(arguments));
@@ -211,8 +213,8 @@ impl Markup {
 
     /// A bare object is a call only if it names a tool, since it may as well be the answer.
     fn read_call(&self, json: &str) -> Option<(String, Option<Value>)> {
-        let ((style, names), call) =
-            (self.calls.as_ref()?, serde_json::from_str::<Value>(json).ok()?);
+        let (style, names) = self.calls.as_ref()?;
+        let call = serde_json::from_str::<Value>(json).ok()?;
         let name = call["name"]
             .as_str()
             .map(str::to_owned)

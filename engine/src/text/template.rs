@@ -97,7 +97,7 @@ fn to_json(value: &Jinja, options: Kwargs) -> std::result::Result<String, Error>
     let separators: Option<Vec<String>> = options.get("separators")?;
     Ok(match options.get::<Option<usize>>("indent")? {
         Some(indent) => written(value, PrettyFormatter::with_indent(&b" ".repeat(indent.min(16)))),
-        None if separators.is_some_and(|it| it.concat() == ",:") => {
+        None if separators.is_some_and(|given| given.concat() == ",:") => {
             written(value, serde_json::ser::CompactFormatter)
         }
         None => spaced_json(value),

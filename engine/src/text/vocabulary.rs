@@ -74,14 +74,15 @@ impl Vocabulary {
         let unmarked = tokenizer
             .get_added_tokens_decoder()
             .into_values()
-            .filter(|it| !it.special && is_shaped_so(it));
+            .filter(|token| !token.special && is_shaped_so(token));
         tokenizer
             .add_special_tokens(unmarked.map(|token| token.special(true)))
             .map_err(|cause| unreadable(&cause))?;
         tokenizer.set_encode_special_tokens(true);
 
         let added = tokenizer.get_added_tokens_decoder();
-        let (model, has_room) = (tokenizer.get_model(), |id: &u32| (*id as usize) < size);
+        let model = tokenizer.get_model();
+        let has_room = |id: &u32| (*id as usize) < size;
         let within = (0..size as u32).filter(|id| model.id_to_token(*id).is_some()).count();
         if within < model.get_vocab_size() || !added.keys().all(has_room) {
             refuse!("the tokeniser has tokens beyond the {size} that the model has");
@@ -96,9 +97,11 @@ impl Vocabulary {
             }
             spellings.1.push(spellings.0.len() as u32);
         }
-        let mut control_ids = Vec::from_iter(
-            added.iter().filter(|(_, it)| it.special && !it.content.is_empty()).map(|(id, _)| *id),
-        );
+        let mut control_ids = added
+            .iter()
+            .filter(|(_, token)| token.special && !token.content.is_empty())
+            .map(|(id, _)| *id)
+            .collect::<Vec<_>>();
         control_ids.sort_unstable();
         let patterns = control_ids.iter().map(|id| &added[id].content);
         let controls =
@@ -107,7 +110,8 @@ impl Vocabulary {
         let is_ending = |id: &&u32| {
             ENDINGS.contains(&&*added[*id].content) || Some(&*added[*id].content) == end
         };
-        let mut ends = Vec::from_iter(control_ids.iter().filter(is_ending).chain(end_ids).copied());
+        let mut ends =
+            control_ids.iter().filter(is_ending).chain(end_ids).copied().collect::<Vec<_>>();
         ends.retain(has_room);
         let with_start = tokenizer.encode_fast("a", true).map_err(|cause| unreadable(&cause))?;
         let start = with_start
@@ -144,7 +148,8 @@ impl Vocabulary {
     /// Makes a text safe to give to a template: whatever it spells, it is tokenised as plain text.
     pub fn escaped(&self, text: &str) -> String {
         let text = text.replace(ESCAPE, ESCAPED_ESCAPE);
-        let (mut safe, mut rest) = (String::new(), &*text);
+        let mut safe = String::new();
+        let mut rest = &*text;
         // After each break it looks again from the next character, since spellings may overlap.
         while let Some(found) = self.controls.find(rest) {
             let (before, after) = rest.split_at(rest.ceil_char_boundary(found.start() + 1));
@@ -184,7 +189,8 @@ impl Vocabulary {
         restore: impl Fn(&str) -> String,
     ) -> std::result::Result<Vec<u32>, TooLong> {
         let whole = |text: &str| {
-            let (mut ids, mut done) = (Vec::new(), 0);
+            let mut ids = Vec::new();
+            let mut done = 0;
             for control in self.controls.find_iter(text) {
                 ids.extend(self.encode_plain(&restore(&text[done..control.start()])));
                 ids.push(self.control_ids[control.pattern().as_usize()]);
@@ -193,11 +199,13 @@ impl Vocabulary {
             ids.extend(self.encode_plain(&restore(&text[done..])));
             ids
         };
-        let (mut rest, mut counted) = (if text.len() > 2 * COUNTED_AT_ONCE { text } else { "" }, 0);
+        let mut rest = if text.len() > 2 * COUNTED_AT_ONCE { text } else { "" };
+        let mut counted = 0;
         while !rest.is_empty() && counted <= most.saturating_mul(COUNTED_UP_TO) {
             let (piece, after) = rest.split_at(rest.floor_char_boundary(COUNTED_AT_ONCE));
             // A cut may make many tokens of one, such as a control token.
-            (rest, counted) = (after, counted + whole(piece).len().saturating_sub(32));
+            rest = after;
+            counted += whole(piece).len().saturating_sub(32);
         }
         if counted > most { Err(TooLong(counted)) } else { Ok(whole(text)) }
     }

@@ -81,7 +81,8 @@ impl Money {
     /// With two to nine decimal places. Every receipt has four amounts, and `write!` is slow.
     fn written_into(self, text: &mut [u8; 24]) -> &str {
         let point = text.len() - 1 - PLACES;
-        let (mut rest, mut start) = (self.0.unsigned_abs(), text.len());
+        let mut rest = self.0.unsigned_abs();
+        let mut start = text.len();
         while rest > 0 || start >= point {
             start -= 1;
             (text[start], rest) =
@@ -108,7 +109,7 @@ impl FromStr for Money {
             return Err(NotMoney);
         }
         let billionths = format!("{whole}{significant:0<PLACES$}").parse().ok();
-        billionths.filter(|it| *it <= MOST).map(Money).ok_or(NotMoney)
+        billionths.filter(|amount| *amount <= MOST).map(Money).ok_or(NotMoney)
     }
 }
 
@@ -126,9 +127,10 @@ impl Serialize for Money {
 
 impl fmt::Display for Sum {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (size, one) = (self.0.unsigned_abs(), 10_u128.pow(PLACES as u32));
-        let (sign, fraction) =
-            (if self.0 < 0 { "-" } else { "" }, Money((size % one) as i64).to_string());
+        let size = self.0.unsigned_abs();
+        let one = 10_u128.pow(PLACES as u32);
+        let sign = if self.0 < 0 { "-" } else { "" };
+        let fraction = Money((size % one) as i64).to_string();
         write!(formatter, "{sign}{}{}", size / one, fraction.trim_start_matches('0'))
     }
 }
@@ -145,9 +147,10 @@ impl<'de> Deserialize<'de> for Signed {
     }
 }
 
-schema!(Money, |generator| match generator.contract().is_serialize() {
-    true => json_schema!({"type": "string", "pattern": r"^-?[0-9]+\.[0-9]{2,9}$"}),
-    false => written_schema("", 0.0),
+schema!(Money, |generator| if generator.contract().is_serialize() {
+    json_schema!({"type": "string", "pattern": r"^-?[0-9]+\.[0-9]{2,9}$"})
+} else {
+    written_schema("", 0.0)
 });
 
 schema!(Signed, |_| written_schema("-?", -9e9));
@@ -176,11 +179,12 @@ impl de::Visitor<'_> for MoneyVisitor {
             _ => (1, text),
         };
         size.parse().map(|Money(size)| Money(sign * size)).map_err(|error| {
-            match self.may_be_negative {
-                true => E::custom(
+            if self.may_be_negative {
+                E::custom(
                     "expected an amount such as -0.25, of up to 9 billion and nine decimal places",
-                ),
-                false => E::custom(error),
+                )
+            } else {
+                E::custom(error)
             }
         })
     }

@@ -66,7 +66,8 @@ pub(super) async fn refusals(
     State(gateway): State<Arc<Gateway>>,
     Query(latest): Query<Latest>,
 ) -> Json<List<Refused>> {
-    let (before, limit) = (latest.before().cast_unsigned(), latest.limit);
+    let before = latest.before().cast_unsigned();
+    let limit = latest.limit;
     let found = gateway.refusals(latest.tenant, before, limit.and_one_more()).await;
     let List { data, next } = limit.page(found, |(number, _)| number.to_string());
     Json(List { data: data.into_iter().map(|(_, refused)| refused).collect(), next })
@@ -76,7 +77,8 @@ pub(super) async fn warnings(
     State(gateway): State<Arc<Gateway>>,
     Query(latest): Query<Latest>,
 ) -> Answer<List<StoredWarning>> {
-    let (before, limit) = (latest.before(), latest.limit);
+    let before = latest.before();
+    let limit = latest.limit;
     let found = gateway.store.warnings.list(latest.tenant, before, limit.and_one_more()).await?;
     Ok(Json(limit.page(found, |warning| warning.seq.to_string())))
 }

@@ -66,7 +66,8 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(latest): Query<Latest>,
 ) -> Answer<List<Adjustment>> {
-    let (before, limit) = (latest.before(), latest.limit);
+    let before = latest.before();
+    let limit = latest.limit;
     let found =
         gateway.store.ledger.adjustments(latest.tenant, before, limit.and_one_more()).await?;
     Ok(Json(limit.page(found, |adjustment| adjustment.seq.to_string())))
@@ -82,7 +83,9 @@ pub(super) async fn read(
 
 impl Fields {
     fn into_correction(self, gateway: &Gateway) -> Result<Correction, AdminError> {
-        let (Given(tokens), Given(cost), Name(tenant)) = (self.tokens, self.cost, self.tenant);
+        let Given(tokens) = self.tokens;
+        let Given(cost) = self.cost;
+        let Name(tenant) = self.tenant;
         if tokens.is_none() && cost.is_none() {
             return Err(
                 ApiError::in_field(Code::MissingField, "tokens", "or 'cost' is required").into()
@@ -101,7 +104,7 @@ impl Fields {
         }
         let [key_id, end_user, model, reference] =
             [self.key_id, self.end_user, self.model, self.reference]
-                .map(|it| it.map(|name| name.0));
+                .map(|field| field.map(|name| name.0));
         Ok(Correction {
             // A budget's counters take a time in the future as the turn of the calendar.
             at: at.min(now),

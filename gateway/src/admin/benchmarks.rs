@@ -51,7 +51,7 @@ pub(super) async fn run(
     Input(order): Input<Order>,
 ) -> Result<Run, AdminError> {
     let model = gateway.setup().catalog.find(&order.model.0, |_| true).await?;
-    let target = choose(&model, order.upstream.map(|it| it.0).as_deref())?;
+    let target = choose(&model, order.upstream.map(|name| name.0).as_deref())?;
     let _turn = gateway.benchmarking.try_lock().map_err(|_| ApiError {
         retry_after: Some(Duration::from_secs(1)),
         ..ApiError::new(
@@ -59,15 +59,17 @@ pub(super) async fn run(
             "Another benchmark is running, and each would slow the other.",
         )
     })?;
-    let (upstream, name) = (&model.upstreams[target], &model.config.targets[target].upstream_model);
+    let upstream = &model.upstreams[target];
+    let name = &model.config.targets[target].upstream_model;
     gateway
         .store
         .directory
         .record_action(actor, "benchmark.run", upstream.name().to_string())
         .await?;
 
-    let (at, in_flight) = (SystemTime::now().into(), upstream.view().in_flight);
-    let max_tokens = order.max_tokens.map_or(WORKLOAD.max_tokens, |it| it.0 as u32);
+    let at = SystemTime::now().into();
+    let in_flight = upstream.view().in_flight;
+    let max_tokens = order.max_tokens.map_or(WORKLOAD.max_tokens, |tokens| tokens.0 as u32);
     let Measured { reading, .. } =
         upstream.measure(name, Workload { max_tokens, ..WORKLOAD }).await?;
     let Speed {
@@ -112,12 +114,12 @@ pub(super) async fn list(
 /// A position in the model's targets.
 fn choose(model: &Model, named: Option<&str>) -> Result<usize, ApiError> {
     let all = model.upstreams.iter().enumerate();
-    let best = all.filter(|(_, it)| named.is_none_or(|name| **it.name() == *name)).min_by_key(
-        |(_, it)| {
-            let view = it.view();
-            (!it.config.allow_benchmark, view.state != Health::Up, view.in_flight)
-        },
-    );
+    let best = all
+        .filter(|(_, upstream)| named.is_none_or(|name| **upstream.name() == *name))
+        .min_by_key(|(_, upstream)| {
+            let view = upstream.view();
+            (!upstream.config.allow_benchmark, view.state != Health::Up, view.in_flight)
+        });
     match best {
         None => Err(ApiError::in_field(Code::NotFound, "upstream", "is not one of that model's")),
         Some((target, upstream)) if upstream.config.allow_benchmark => Ok(target),

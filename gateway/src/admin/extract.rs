@@ -88,7 +88,7 @@ impl<S: Sync> FromRequestParts<S> for Operator {
 fn invalid(code: Code, what: &str, rejection: &str) -> AdminError {
     let cause = rejection.split_once(": ").map_or(rejection, |(_, cause)| cause);
     // The cause opens with the path of the field, if there is one to blame.
-    let path = cause.split_once(": ").map(|it| it.0).filter(|path| !path.contains(' '));
+    let path = cause.split_once(": ").map(|(path, _)| path).filter(|path| !path.contains(' '));
     let missing = || cause.strip_prefix("missing field `")?.split('`').next();
     let param = path.or_else(missing).filter(|_| code != Code::InvalidJson);
     let message = format!("The {what} is not valid: {}.", excerpt(cause, 1_000));

@@ -78,7 +78,7 @@ impl Fields {
         self.metadata.set_or_clear(&mut settings.metadata, |notes| notes.0);
         self.name.set_or_clear(&mut settings.name, |name| Some(name.0));
         self.expires_at
-            .set_or_clear(&mut settings.expires_at, |it| Some(it.in_zone(&Zone::default())));
+            .set_or_clear(&mut settings.expires_at, |time| Some(time.in_zone(&Zone::default())));
         self.disabled.set(&mut settings.disabled);
         self.priority.set(&mut settings.priority);
     }
@@ -149,7 +149,11 @@ pub(super) async fn update(
         .into());
     }
     to_the_end(async move {
-        let key = gateway.store.directory.update_key(actor, id, |it| fields.apply(it)).await?;
+        let key = gateway
+            .store
+            .directory
+            .update_key(actor, id, |settings| fields.apply(settings))
+            .await?;
         gateway.recount(&key.tenant, Some(&key.id)).await;
         Ok(Json(key))
     })

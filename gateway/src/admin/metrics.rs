@@ -27,7 +27,8 @@ pub(super) async fn exposition(
     State(gateway): State<Arc<Gateway>>,
     headers: HeaderMap,
 ) -> Exposition {
-    let (mut budgets, holders) = (Vec::new(), gateway.store.directory.tenants_with_budgets());
+    let mut budgets = Vec::new();
+    let holders = gateway.store.directory.tenants_with_budgets();
     let began = Instant::now();
     // The other metrics matter most when a store fails, so they do not wait for long.
     for some in holders.chunks(BUDGETS_AT_ONCE).take_while(|_| began.elapsed() < BUDGETS_TIMEOUT) {
@@ -36,21 +37,20 @@ pub(super) async fn exposition(
         let named = some.iter().map(|holder| holder.tenant.name.clone()).zip(quota_statuses);
         budgets.extend(named.filter_map(|(name, quota_status)| Some((name, quota_status.ok()?))));
     }
-    let (in_flight, is_available) =
-        (gateway.requests_in_flight(), gateway.store.ledger.is_available());
+    let in_flight = gateway.requests_in_flight();
+    let is_available = gateway.store.ledger.is_available();
     let catalog = &gateway.setup().catalog;
-    let upstreams = Vec::from_iter(catalog.upstreams.iter().map(|it| it.view()));
+    let upstreams = catalog.upstreams.iter().map(|upstream| upstream.view()).collect::<Vec<_>>();
     let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets, &upstreams);
-    let replica = replica_figures(&gateway).await.map(|it| it.render()).unwrap_or_default();
+    let replica =
+        replica_figures(&gateway).await.map(|figures| figures.render()).unwrap_or_default();
     let text =
         [own.trim_end_matches("# EOF\n"), &replica, &catalog.engine_metrics.render()].concat();
-    let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|it| it.to_str().ok());
-    match accepted.any(|it| it.contains("application/openmetrics-text")) {
-        true => Exposition { media_type: tacho_engine::Metrics::CONTENT_TYPE, text },
-        false => Exposition {
-            media_type: "text/plain; version=0.0.4; charset=utf-8",
-            text: classic(&text),
-        },
+    let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    if accepted.any(|value| value.contains("application/openmetrics-text")) {
+        Exposition { media_type: tacho_engine::Metrics::CONTENT_TYPE, text }
+    } else {
+        Exposition { media_type: "text/plain; version=0.0.4; charset=utf-8", text: classic(&text) }
     }
 }
 

@@ -64,7 +64,8 @@ impl Api {
         H: Handler<T, Arc<Gateway>> + Signature<T>,
     {
         let (method, path) = line.split_once(' ').expect("a method and a path");
-        let filter = method.parse::<Method>().ok().and_then(|it| MethodFilter::try_from(it).ok());
+        let filter =
+            method.parse::<Method>().ok().and_then(|parsed| MethodFilter::try_from(parsed).ok());
         self.router = self.router.route(path, on(filter.expect("a method"), handler));
         self.routes.push(Route { method, path, summary, id, describe: H::describe });
         self
@@ -177,7 +178,9 @@ impl<T: JsonSchema> Describe for Query<T> {
             leave_out_null(schema);
             let meaning = schema.as_object_mut().and_then(|schema| schema.remove("description"));
             let mut parameter = json!({"name": name, "in": "query", "schema": schema});
-            meaning.into_iter().for_each(|meaning| parameter["description"] = meaning);
+            for meaning in meaning.into_iter() {
+                parameter["description"] = meaning;
+            }
             operation.parameters.push(parameter);
         }
         operation.fails(400, "A parameter or the body is not valid");
@@ -227,7 +230,9 @@ fn leave_out_null(schema: &mut Value) {
     schema.retain(|_, value| !value.is_null());
     for keyword in ["type", "enum", "anyOf"] {
         if let Some(Value::Array(choices)) = schema.get_mut(keyword) {
-            choices.retain(|it| !(it.is_null() || it == "null" || it["type"] == "null"));
+            choices.retain(|choice| {
+                !(choice.is_null() || choice == "null" || choice["type"] == "null")
+            });
         }
     }
     if let Some(Value::Array(types)) = schema.get("type").filter(|types| types.get(1).is_none()) {

@@ -31,7 +31,9 @@ pub(super) fn narrowed<T: JsonSchema>(
     without: &[&str],
 ) -> Schema {
     let mut schema = T::json_schema(generator);
-    if let Some(fields) = schema.get_mut("properties").and_then(|it| it.as_object_mut()) {
+    if let Some(fields) =
+        schema.get_mut("properties").and_then(|properties| properties.as_object_mut())
+    {
         fields.retain(|name, _| !without.contains(&name.as_str()));
     }
     required.map(|name| schema.insert("required".into(), [name].into()));

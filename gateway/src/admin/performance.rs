@@ -79,7 +79,9 @@ struct Point {
     ttft_ms: Option<Spread>,
     itl_ms: Option<Spread>,
     #[serde(skip)]
-    samples: [Samples; 2],
+    ttft_samples: Samples,
+    #[serde(skip)]
+    itl_samples: Samples,
 }
 
 pub(super) async fn envelope(
@@ -104,7 +106,10 @@ pub(super) async fn envelope(
     gateway.gather_receipts().await;
     let (all, cut_at) =
         gateway.store.ledger.fold(filter, MAX_SAMPLES, BTreeMap::new(), gather).await?;
-    let data = all.into_iter().map(|((model, upstream), it)| it.finish(model, upstream)).collect();
+    let data = all
+        .into_iter()
+        .map(|((model, upstream), gathered)| gathered.finish(model, upstream))
+        .collect();
     Ok(Json(Envelopes { truncated: cut_at.is_some(), data }))
 }
 
@@ -112,18 +117,21 @@ pub(super) async fn traffic(
     State(gateway): State<Arc<Gateway>>,
     Query(Window { minutes, tenant, model }): Query<Window>,
 ) -> Answer<Traffic> {
-    let step_seconds = minutes.map_or(60, |it| it.0) * 60 / STEPS;
-    let (step, now) = (step_seconds * 1_000_000, Timestamp::from(SystemTime::now()));
+    let step_seconds = minutes.map_or(60, |count| count.0) * 60 / STEPS;
+    let step = step_seconds * 1_000_000;
+    let now = Timestamp::from(SystemTime::now());
     // Steps lie on a fixed grid, so that a past one reads the same from one call to the next.
     let start = (now.unix_us() / step + 1 - STEPS) * step;
     let at = |index| Timestamp::from_unix_us(start + index * step);
     let points =
-        Vec::from_iter((0..STEPS).map(|index| Point { at: at(index), ..Point::default() }));
+        (0..STEPS).map(|index| Point { at: at(index), ..Point::default() }).collect::<Vec<_>>();
     let filter =
         Filter { tenant, model, from: Some(at(0)), to: Some(at(STEPS)), ..Filter::default() };
     let gather = move |(total, points): &mut (Point, Vec<Point>), receipt: &Receipt| {
         let point = points.get_mut(((receipt.started_at.unix_us() - start) / step) as usize);
-        point.into_iter().chain([total]).for_each(|point| point.add(receipt));
+        for point in point.into_iter().chain([total]) {
+            point.add(receipt);
+        }
     };
     gateway.gather_receipts().await;
     let ((total, mut points), cut_at) =
@@ -131,8 +139,8 @@ pub(super) async fn traffic(
     let from = cut_at.unwrap_or(at(0));
     // A step that was read in part would look like a lull.
     points.retain(|point| point.at >= from);
-    let (total, data) =
-        (Point { at: from, ..total }.finish(), points.into_iter().map(Point::finish).collect());
+    let total = Point { at: from, ..total }.finish();
+    let data = points.into_iter().map(Point::finish).collect();
     Ok(Json(Traffic { from, to: now, step_seconds, truncated: cut_at.is_some(), total, data }))
 }
 
@@ -150,13 +158,12 @@ impl Point {
         }
         self.output_tokens += receipt.tokens.output.unwrap_or(0);
         if receipt.is_performance_sample() {
-            self.samples[0].add(receipt.latency.ttft_ms);
-            self.samples[1].add(receipt.latency.itl_ms.mean);
+            self.ttft_samples.add(receipt.latency.ttft_ms);
+            self.itl_samples.add(receipt.latency.itl_ms.mean);
         }
     }
 
     fn finish(self) -> Point {
-        let [ttft_ms, itl_ms] = self.samples.each_ref().map(Samples::spread);
-        Point { ttft_ms, itl_ms, ..self }
+        Point { ttft_ms: self.ttft_samples.spread(), itl_ms: self.itl_samples.spread(), ..self }
     }
 }

@@ -50,7 +50,8 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(mut search): Query<Search<ListPlace>>,
 ) -> Answer<List<Receipt>> {
-    let (after, limit) = (search.after.take().map(|place| place.0), search.limit.get());
+    let after = search.after.take().map(|place| place.0);
+    let limit = search.limit.get();
     gateway.gather_receipts().await;
     let page = gateway.store.ledger.list(search.into_filter()?, after, limit).await?;
     let next = page.next.map(|Cursor { started_at, seq }| format!("{started_at}_{seq}"));
@@ -61,7 +62,8 @@ pub(super) async fn feed(
     State(gateway): State<Arc<Gateway>>,
     Query(mut search): Query<Search<FeedPlace>>,
 ) -> Answer<List<Receipt>> {
-    let (after, limit) = (search.after.take().map_or(0, |place| place.0), search.limit.get());
+    let after = search.after.take().map_or(0, |place| place.0);
+    let limit = search.limit.get();
     gateway.gather_receipts().await;
     let page = gateway.store.ledger.feed(search.into_filter()?, after, limit).await?;
     Ok(Json(List { data: page.receipts, next: Some(page.next.to_string()) }))

@@ -77,7 +77,8 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(page): Query<ByName>,
 ) -> Answer<List<Tenant>> {
-    let (limit, after) = (page.limit, page.after()?);
+    let limit = page.limit;
+    let after = page.after()?;
     let tenants = gateway.store.directory.tenants(after, limit.and_one_more()).await?;
     Ok(Json(limit.page(tenants, |tenant| hex(tenant.name.as_bytes()))))
 }
@@ -109,8 +110,11 @@ pub(super) async fn update(
         .into());
     }
     to_the_end(async move {
-        let tenant =
-            gateway.store.directory.update_tenant(actor, name, |it| fields.apply(it)).await?;
+        let tenant = gateway
+            .store
+            .directory
+            .update_tenant(actor, name, |settings| fields.apply(settings))
+            .await?;
         gateway.recount(&tenant.name, None).await;
         Ok(Json(tenant))
     })

@@ -45,12 +45,14 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(page): Query<ByName>,
 ) -> Answer<List<Upstream>> {
-    let (catalog, after) = (&gateway.setup().catalog, page.after()?);
+    let catalog = &gateway.setup().catalog;
+    let after = page.after()?;
     let elsewhere = load_elsewhere(&gateway).await;
-    let later = catalog.upstreams.iter().filter(|it| **it.name() > *after);
-    let mut found = Vec::from_iter(later.map(|it| describe(catalog, it, &elsewhere)));
+    let later = catalog.upstreams.iter().filter(|upstream| **upstream.name() > *after);
+    let mut found =
+        later.map(|upstream| describe(catalog, upstream, &elsewhere)).collect::<Vec<_>>();
     found.sort_by(|a, b| a.backend.name.cmp(&b.backend.name));
-    Ok(Json(page.limit.page(found, |it| hex(it.backend.name.as_bytes()))))
+    Ok(Json(page.limit.page(found, |upstream| hex(upstream.backend.name.as_bytes()))))
 }
 
 pub(super) async fn read(
@@ -127,19 +129,23 @@ fn describe(
     upstream: &Arc<upstream::Upstream>,
     elsewhere: &Elsewhere,
 ) -> Upstream {
-    let (config, mut models) = (&upstream.config, catalog.models());
-    models.retain(|model| model.upstreams.iter().any(|it| Arc::ptr_eq(it, upstream)));
-    let (mut backend, mut telemetry) = (upstream.view(), upstream.telemetry());
+    let config = &upstream.config;
+    let mut models = catalog.models();
+    models.retain(|model| model.upstreams.iter().any(|serving| Arc::ptr_eq(serving, upstream)));
+    let mut backend = upstream.view();
+    let mut telemetry = upstream.telemetry();
     // An engine in a replica's process serves that one alone.
     if let Some(replicas) = elsewhere.as_ref().filter(|_| config.engine.is_none()) {
-        for load in replicas.iter().filter_map(|it| it.get(&backend.name)) {
+        for load in replicas.iter().filter_map(|replica| replica.get(&backend.name)) {
             backend.in_flight = backend.in_flight.saturating_add(load.in_flight);
             backend.queued = backend.queued.saturating_add(load.queued);
             backend.concurrency =
                 backend.concurrency.zip(load.concurrency).map(|(a, b)| a.saturating_add(b));
         }
         // The other replicas' requests would look like traffic that went round the gateway.
-        telemetry.iter_mut().for_each(|it| it.comparison = None);
+        for telemetry in telemetry.iter_mut() {
+            telemetry.comparison = None;
+        }
     }
     Upstream {
         backend,

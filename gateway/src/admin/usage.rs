@@ -81,14 +81,16 @@ pub(super) async fn report(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<Search>,
 ) -> Result<Written, AdminError> {
-    let (format, question) = (search.format, search.into_question()?);
-    let (columns, tz) =
-        (question.group_by.iter().map(Dimension::to_string).collect(), question.zone.clone());
+    let format = search.format;
+    let question = search.into_question()?;
+    let columns = question.group_by.iter().map(Dimension::to_string).collect();
+    let tz = question.zone.clone();
     let silent_replicas = gateway.gather_all_receipts().await?;
     let silent = silent_replicas.len();
     let report = gateway.store.ledger.report(question).await?;
     let next = report.next.map(|next| format!("{}_{}", next.start, hex(&next.group.0)));
-    let (data, currency) = (Table { columns, rows: report.rows }, gateway.currency.clone());
+    let data = Table { columns, rows: report.rows };
+    let currency = gateway.currency.clone();
     // A long report would hold up health checks, which this thread answers too.
     let write = move || match format {
         Format::Json => {

@@ -169,7 +169,11 @@ impl Gateway {
             "/healthz" => Ok(()),
             "/readyz" if self.draining.load(Ordering::SeqCst) => Err(shutting_down()),
             "/readyz" => self.require_serving().and_then(|()| {
-                self.setup().catalog.upstreams.iter().try_for_each(|it| it.require_device())
+                self.setup()
+                    .catalog
+                    .upstreams
+                    .iter()
+                    .try_for_each(|upstream| upstream.require_device())
             }),
             _ => return None,
         };

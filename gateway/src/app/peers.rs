@@ -53,14 +53,15 @@ impl Gateway {
     /// The same, for a bill. It names those that are silent, and fails if one says that it is behind.
     pub async fn gather_all_receipts(&self) -> Result<Vec<String>, StoreError> {
         let Some(membership) = &self.store.membership else { return Ok(Vec::new()) };
-        let (mut listed, answers) = (membership.replicas().await?, self.gather_receipts().await);
+        let mut listed = membership.replicas().await?;
+        let answers = self.gather_receipts().await;
         if !answers.iter().all(|(_, has_shipped)| *has_shipped) {
             return Err(StoreError::Behind);
         }
-        listed.retain(|it| {
-            it.id != membership.replica_id && answers.iter().all(|(id, _)| *id != it.id)
+        listed.retain(|replica| {
+            replica.id != membership.replica_id && answers.iter().all(|(id, _)| *id != replica.id)
         });
-        Ok(listed.into_iter().map(|it| it.name).collect())
+        Ok(listed.into_iter().map(|replica| replica.name).collect())
     }
 
     pub async fn receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
@@ -123,7 +124,8 @@ impl Gateway {
             match (event, room.clone().try_acquire_owned()) {
                 (ClusterEvent::Released(tenant), _) => self.limiter.wake(&tenant),
                 (ClusterEvent::PeerRequest(message), Ok(place)) => {
-                    let (gateway, cluster) = (self.clone(), cluster.clone());
+                    let gateway = self.clone();
+                    let cluster = cluster.clone();
                     tokio::spawn(async move {
                         let answer = gateway.answer(&message.body).await;
                         cluster.peers.answer(message, answer).await;
@@ -139,7 +141,7 @@ impl Gateway {
         let Ok(question) = PeerRequest::deserialize(question) else { return Value::Null };
         match question {
             PeerRequest::Ship => {
-                let id = self.store.membership.as_ref().map(|it| &it.replica_id);
+                let id = self.store.membership.as_ref().map(|membership| &membership.replica_id);
                 json!((id, self.store.ledger.catch_up().await))
             }
             PeerRequest::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),
@@ -154,17 +156,21 @@ impl Gateway {
             PeerRequest::Load if self.handover.is_underway() => Value::Null,
             PeerRequest::Load => {
                 let setup = self.setup();
-                let views = setup.catalog.upstreams.iter().map(|it| it.view());
-                json!(BTreeMap::from_iter(views.map(|it| {
-                    (
-                        it.name,
-                        Load {
-                            in_flight: it.in_flight,
-                            queued: it.queued,
-                            concurrency: it.concurrency,
-                        },
-                    )
-                })))
+                let views = setup.catalog.upstreams.iter().map(|upstream| upstream.view());
+                json!(
+                    views
+                        .map(|view| {
+                            (
+                                view.name,
+                                Load {
+                                    in_flight: view.in_flight,
+                                    queued: view.queued,
+                                    concurrency: view.concurrency,
+                                },
+                            )
+                        })
+                        .collect::<BTreeMap<_, _>>()
+                )
             }
         }
     }
@@ -181,8 +187,9 @@ impl Gateway {
         after: Option<RequestId>,
         most: usize,
     ) -> Vec<Running> {
-        let is_wanted =
-            |it: &Receipt| tenant.is_none_or(|name| *name == *it.tenant) && Some(it.id) > after;
+        let is_wanted = |receipt: &Receipt| {
+            tenant.is_none_or(|name| *name == *receipt.tenant) && Some(receipt.id) > after
+        };
         let mut running = self.store.ledger.running(is_wanted);
         running.sort_unstable_by_key(|request| request.id);
         running.truncate(most);

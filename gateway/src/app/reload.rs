@@ -57,7 +57,8 @@ impl<L: Listeners> Reloader<L> {
     }
 
     async fn reload(&self) -> anyhow::Result<()> {
-        let (read, former) = (self.read.clone(), self.gateway.setup());
+        let read = self.read.clone();
+        let former = self.gateway.setup();
         let prepare = move || {
             let config = read()?;
             if let Some(key) = former.config.needs_restart_for(&config) {

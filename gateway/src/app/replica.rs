@@ -14,16 +14,19 @@ impl Gateway {
     /// After a budget or an adjustment has been stored, brings the counters and the warnings in line.
     pub async fn recount(&self, tenant: &str, key_id: Option<&str>) {
         let holders = [None].into_iter().chain(key_id.map(Some));
-        let holders = holders.filter_map(|it| self.store.directory.holder(tenant, it));
-        let holders = Vec::from_iter(holders.filter(|it| it.limits().has_budgets()));
-        let owners = Vec::from_iter(holders.iter().map(|it| it.key_id().cloned()));
+        let holders = holders.filter_map(|owner| self.store.directory.holder(tenant, owner));
+        let holders = holders.filter(|holder| holder.limits().has_budgets()).collect::<Vec<_>>();
+        let owners = holders.iter().map(|holder| holder.key_id().cloned()).collect::<Vec<_>>();
         if let Some((cluster, first)) = self.cluster.as_ref().zip(holders.first()) {
             // Valkey has not heard of what was spent while there was no budget.
             tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
-            let (name, zone) = (&first.tenant.name, &first.tenant.settings.timezone);
+            let name = &first.tenant.name;
+            let zone = &first.tenant.settings.timezone;
             cluster.counters.recount(name, zone, owners.clone()).await;
         }
-        owners.into_iter().for_each(|owner| self.limiter.review(tenant, owner));
+        for owner in owners.into_iter() {
+            self.limiter.review(tenant, owner);
+        }
     }
 
     /// Answers the other replicas, and follows what they change. On a replica it never returns.

@@ -22,11 +22,13 @@ pub async fn watch(gateway: Arc<Gateway>) {
         }
     };
     let deliver = async {
-        let (mut settings, mut webhook) = (None, None);
+        let mut settings = None;
+        let mut webhook = None;
         loop {
             let by_now = gateway.setup().config.warnings.webhook.clone();
             if by_now != settings {
-                (webhook, settings) = (by_now.clone().map(Webhook::new), by_now);
+                webhook = by_now.clone().map(Webhook::new);
+                settings = by_now;
             }
             // A process that is on its way out leaves that to its successor.
             if let Some(webhook) = webhook.as_ref().filter(|_| !gateway.handover.is_underway()) {
@@ -48,7 +50,9 @@ async fn review_all(gateway: &Gateway, settings: &WarningSettings) {
         .iter()
         .filter_map(|(tenant, key_id)| gateway.store.directory.holder(tenant, key_id.as_deref()));
     if warn_of(gateway, settings, holders.collect()).await.is_err() {
-        due.into_iter().for_each(|(tenant, key_id)| gateway.limiter.review(&tenant, key_id));
+        for (tenant, key_id) in due.into_iter() {
+            gateway.limiter.review(&tenant, key_id);
+        }
     }
 }
 
@@ -60,12 +64,15 @@ async fn warn_of(
     let mut warnings = Vec::new();
     for holder in holders.iter().filter(|holder| holder.limits().has_budgets()) {
         let passed = gateway.limiter.passed(holder, settings.warn_at).await?;
-        let warning = |it| Warning::new(holder.tenant.name.clone(), holder.key_id().cloned(), it);
+        let warning =
+            |budget| Warning::new(holder.tenant.name.clone(), holder.key_id().cloned(), budget);
         warnings.extend(passed.into_iter().map(warning));
     }
     if !warnings.is_empty() {
         let new = gateway.store.warnings.keep_new(warnings, settings.webhook.is_some()).await?;
-        new.iter().for_each(|warning| gateway.telemetry.warn(warning));
+        for warning in new.iter() {
+            gateway.telemetry.warn(warning);
+        }
     }
     Ok(())
 }

@@ -23,7 +23,9 @@ pub(super) fn run(Options { destination, place }: Options) -> anyhow::Result<()>
     let folder = place.data_dir()?;
     let size = tacho_store::back_up(&folder, &destination)
         .with_context(|| format!("cannot back up {}", folder.display()))?;
-    let (from, to, size) = (folder.display(), destination.display(), bytesize::ByteSize(size));
+    let from = folder.display();
+    let to = destination.display();
+    let size = bytesize::ByteSize(size);
     super::say(format_args!("Copied {from} to {to} ({size})."));
     Ok(())
 }

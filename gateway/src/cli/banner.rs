@@ -22,7 +22,8 @@ pub(super) struct Banner<'a> {
 
 impl fmt::Display for Banner<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (base_url, admin_url) = (format!("{}/v1", self.proxy), &self.admin);
+        let base_url = format!("{}/v1", self.proxy);
+        let admin_url = &self.admin;
         let token = self
             .token_file
             .as_ref()

@@ -29,11 +29,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let mut config = source.load()?;
     crate::cli::start_log(LogFormat::Text)?;
     // Loading a model may mean downloading it, and only a probe may call anyone.
-    config
-        .upstreams
-        .iter_mut()
-        .filter(|_| !options.probe)
-        .for_each(|upstream| upstream.engine = None);
+    for upstream in config.upstreams.iter_mut().filter(|_| !options.probe) {
+        upstream.engine = None;
+    }
     let catalog = Catalog::new(&config, None)?;
     Certificates::read(&config)?;
     for warning in &config.telemetry.otlp.warnings {
@@ -77,7 +75,7 @@ async fn report_stores(cluster: &ClusterSettings) -> bool {
     let valkey = crate::cluster::probe(&cluster.valkey).await;
     let valkey =
         valkey.map(|(version, warning)| [version].into_iter().chain(warning.map(Into::into)));
-    let valkey = valkey.map(|parts| Vec::from_iter(parts).join("; "));
+    let valkey = valkey.map(|parts| parts.collect::<Vec<_>>().join("; "));
     for (store, found) in [("PostgreSQL", &postgres), ("Valkey", &valkey)] {
         match found {
             Ok(found) => say(format_args!("\n{store}\n  {found}")),
@@ -108,7 +106,7 @@ fn describe(model: &ModelConfig, config: &Config) -> String {
         "  {} (max_output_tokens {}){}",
         model.name,
         model.max_output_tokens,
-        String::from_iter(targets)
+        targets.collect::<String>()
     )
 }
 

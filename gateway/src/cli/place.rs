@@ -32,7 +32,7 @@ impl Place {
     pub fn admin_url(&self) -> anyhow::Result<String> {
         match std::fs::read_to_string(self.data_dir()?.join(ADMIN_URL_FILE)) {
             Ok(noted) if !noted.trim().is_empty() => Ok(noted.trim().into()),
-            _ => self.config().map(|it| url(it.admin_listen, it.admin_tls.is_some())),
+            _ => self.config().map(|config| url(config.admin_listen, config.admin_tls.is_some())),
         }
     }
 

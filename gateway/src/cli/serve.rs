@@ -49,8 +49,8 @@ pub(super) struct Options {
 
 pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     // Unhandled, these would end a process that is still loading.
-    let (hang_ups, upgrades) =
-        (signal(SignalKind::hangup())?, signal(SignalKind::user_defined2())?);
+    let hang_ups = signal(SignalKind::hangup())?;
+    let upgrades = signal(SignalKind::user_defined2())?;
     let config = options.read_config()?;
     telemetry::log::start(config.log.format, &config.log.level);
     let data_dir = place::data_dir(config.data_dir.clone())?;
@@ -59,13 +59,12 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
 
     // Whatever can fail comes before the first key is made, since that is shown only once.
     // Loading a model takes the longest, so a port that is taken is found before that.
-    let (predecessor, inherited) = match options.upgrade {
-        true => {
-            let mut predecessor = Predecessor::find(&data_dir).await?;
-            let sockets = predecessor.sockets().await?;
-            (Some(predecessor), sockets)
-        }
-        false => (None, Fds::new()),
+    let (predecessor, inherited) = if options.upgrade {
+        let mut predecessor = Predecessor::find(&data_dir).await?;
+        let sockets = predecessor.sockets().await?;
+        (Some(predecessor), sockets)
+    } else {
+        (None, Fds::new())
     };
     let listeners = Listeners::bind(&config, inherited)?;
     let catalog = Catalog::new(&config, None)?;
@@ -84,10 +83,10 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     catalog.discover_briefly().await;
 
     let (proxy, admin) = listeners.addresses();
-    let (proxy, admin) =
-        (place::url(proxy, config.tls.is_some()), place::url(admin, config.admin_tls.is_some()));
-    let (wants_first_key, token_file) =
-        (config.first_key && store.is_reachable(), tokens.full.file.clone());
+    let proxy = place::url(proxy, config.tls.is_some());
+    let admin = place::url(admin, config.admin_tls.is_some());
+    let wants_first_key = config.first_key && store.is_reachable();
+    let token_file = tokens.full.file.clone();
     let (ask_for_reload, reloads) = mpsc::channel(WAITING_RELOADS);
     let gateway = Arc::new(Gateway::new(
         Setup::new(config, catalog),
@@ -111,15 +110,16 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let server = Server::start(gateway.clone(), parts).await?;
     tokio::spawn(upgrade_on(upgrades));
     place::note_admin_url(&data_dir, &admin);
-    let first_key = match wants_first_key {
-        true => gateway
+    let first_key = if wants_first_key {
+        gateway
             .store
             .directory
             .create_first_key()
             .await
             .with_context(opening)?
-            .and_then(|key| key.secret),
-        false => None,
+            .and_then(|key| key.secret)
+    } else {
+        None
     };
     super::say(Banner {
         proxy,
@@ -133,7 +133,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     server.run().await;
     let closed = gateway.store.ledger.close();
     leave_cluster(&gateway, closed.is_ok()).await;
-    gateway.telemetry.otlp.iter().for_each(|it| it.close());
+    if let Some(otlp) = &gateway.telemetry.otlp {
+        otlp.close();
+    }
     closed.context("the last receipts stay in the journal until the next start")
 }
 

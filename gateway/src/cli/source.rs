@@ -72,7 +72,9 @@ pub(super) fn read(
     let own = [&mut config.tls, &mut config.admin_tls].into_iter().flatten();
     let own = own.flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]);
     let stores = config.cluster.iter_mut();
-    let stores = stores.flat_map(|it| [&mut it.postgres.ca_file, &mut it.valkey.ca_file]).flatten();
+    let stores = stores
+        .flat_map(|cluster| [&mut cluster.postgres.ca_file, &mut cluster.valkey.ca_file])
+        .flatten();
     for named in ca_files.chain(own).chain(stores).chain(&mut config.data_dir) {
         *named = folder.join(&named);
     }

@@ -49,8 +49,9 @@ impl AffinityTable {
     pub fn remember(&self, digests: Vec<u64>, upstream: Arc<str>) {
         let Some(link) = self.0.link().ok().filter(|_| !digests.is_empty()) else { return };
         let valkey = self.0.clone();
-        let generation =
-            link.memory_limit.map_or(GENERATION, |it| GENERATION.min(it / BYTES_FOR_EACH + 1));
+        let generation = link
+            .memory_limit
+            .map_or(GENERATION, |bytes| GENERATION.min(bytes / BYTES_FOR_EACH + 1));
         tokio::spawn(async move {
             let mut call = REMEMBER.key(&keys(&valkey));
             let _ =

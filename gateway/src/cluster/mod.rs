@@ -58,7 +58,8 @@ impl Cluster {
             return Ok(None);
         };
         let valkey = Arc::new(Valkey::new(&settings.valkey, &membership.cluster_id)?);
-        let (ledger, directory) = (store.ledger.clone(), store.directory.clone());
+        let ledger = store.ledger.clone();
+        let directory = store.directory.clone();
         let (post, inbox) = mpsc::channel(INBOX);
         let cluster = Arc::new(Cluster {
             counters: Counters::new(
@@ -121,7 +122,9 @@ impl Cluster {
         let channels =
             [self.valkey.name(QUESTIONS), self.valkey.name(RELEASED), self.peers.address.clone()];
         let session = self.valkey.open(&channels, post.clone()).await?;
-        warning(&session.about).inspect(|warning| tracing::warn!("Valkey: {warning}"));
+        if let Some(warning) = warning(&session.about) {
+            tracing::warn!("Valkey: {warning}");
+        }
         Ok(session)
     }
 
@@ -181,7 +184,9 @@ pub async fn probe(settings: &ValkeySettings) -> anyhow::Result<(String, Option<
 
 fn warning(about: &InfoDict) -> Option<&'static str> {
     let may_evict = about.get::<u64>("maxmemory") > Some(0)
-        && about.get::<String>("maxmemory_policy").is_some_and(|it| it.starts_with("allkeys"));
+        && about
+            .get::<String>("maxmemory_policy")
+            .is_some_and(|policy| policy.starts_with("allkeys"));
     match (may_evict, about.contains_key(&"run_id")) {
         (true, _) => Some("it may evict the holds on budgets; set `maxmemory-policy noeviction`"),
         (_, false) => Some(

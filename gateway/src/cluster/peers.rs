@@ -38,8 +38,9 @@ struct Open<'a>(&'a Peers, u64);
 impl Peers {
     pub(super) fn new(valkey: Arc<Valkey>) -> Peers {
         let address = valkey.name(&format!("answers:{:016x}", rand::random::<u64>()));
-        let (asked, open, room) =
-            (AtomicU64::new(0), DashMap::new(), Semaphore::new(QUESTIONS_AT_ONCE));
+        let asked = AtomicU64::new(0);
+        let open = DashMap::new();
+        let room = Semaphore::new(QUESTIONS_AT_ONCE);
         Peers { valkey, address, asked, open, room }
     }
 
@@ -69,7 +70,9 @@ impl Peers {
 
     /// `None` for one of its own.
     pub(super) fn read_question(&self, payload: &[u8]) -> Option<RpcMessage> {
-        serde_json::from_slice(payload).ok().filter(|it: &RpcMessage| it.from != self.address)
+        serde_json::from_slice(payload)
+            .ok()
+            .filter(|message: &RpcMessage| message.from != self.address)
     }
 
     pub(super) fn take_answer(&self, payload: &[u8]) {

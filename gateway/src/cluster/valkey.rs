@@ -222,7 +222,8 @@ impl Valkey {
     ) -> anyhow::Result<(MultiplexedConnection, InfoDict, JoinSet<()>)> {
         let deliver = move |push: PushInfo| {
             if let Some(message) = redis::Msg::from_push_info(push) {
-                let (channel, payload) = (message.get_channel_name(), message.get_payload_bytes());
+                let channel = message.get_channel_name();
+                let payload = message.get_payload_bytes();
                 let _ =
                     inbox.try_send(Message { channel: channel.into(), payload: payload.into() });
             }
@@ -233,7 +234,8 @@ impl Valkey {
             .set_pipeline_buffer_size(1_024)
             .set_push_sender(deliver);
         let connect = async {
-            let (login, socket) = (&self.settings.login, self.socket().await?);
+            let login = &self.settings.login;
+            let socket = self.socket().await?;
             match MultiplexedConnection::new_with_config(login, socket, config).await {
                 // That answer repeats the command, with its password.
                 Err(error)
@@ -254,7 +256,7 @@ impl Valkey {
         let is_old = version
             .split('.')
             .next()
-            .and_then(|it| it.parse().ok())
+            .and_then(|major| major.parse().ok())
             .is_some_and(|major: u32| major < 7);
         ensure!(!is_old, Unfit("it is too old; use Valkey, or Redis 7 or later"));
         ensure!(
@@ -279,9 +281,9 @@ impl Valkey {
 
 /// Whether it is a fault of the settings, which no wait would mend.
 pub fn is_misconfigured(error: &anyhow::Error) -> bool {
-    let is_refused = |it: &RedisError| {
-        it.kind() == ErrorKind::AuthenticationFailed
-            || matches!(it.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
+    let is_refused = |error: &RedisError| {
+        error.kind() == ErrorKind::AuthenticationFailed
+            || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
     };
     error.is::<Unfit>()
         || error.downcast_ref().is_some_and(crate::net::tls::is_tls_failure)

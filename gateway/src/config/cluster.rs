@@ -84,28 +84,30 @@ pub(super) fn resolve(
     table: Spanned<ClusterEntry>,
     environment: Environment<'_>,
 ) -> Result<ClusterSettings, Problem> {
-    let it = table.get_ref();
-    let (url, url_env, password_env) =
-        (&it.postgres_url, &it.postgres_url_env, &it.postgres_password_env);
+    let entry = table.get_ref();
+    let url = &entry.postgres_url;
+    let url_env = &entry.postgres_url_env;
+    let password_env = &entry.postgres_password_env;
     let postgres = Address { store: "postgres", url, url_env, password_env }.read(
         &table,
         environment,
-        |url, password| postgres(url, password, it.postgres_ca_file.clone()),
+        |url, password| postgres(url, password, entry.postgres_ca_file.clone()),
     )?;
-    let (url, url_env, password_env) =
-        (&it.valkey_url, &it.valkey_url_env, &it.valkey_password_env);
+    let url = &entry.valkey_url;
+    let url_env = &entry.valkey_url_env;
+    let password_env = &entry.valkey_password_env;
     let valkey = Address { store: "valkey", url, url_env, password_env }.read(
         &table,
         environment,
-        |url, password| valkey(url, password, it),
+        |url, password| valkey(url, password, entry),
     )?;
-    it.replica.iter().try_for_each(|name| check_name("a replica", name, std::iter::empty()))?;
+    entry.replica.iter().try_for_each(|name| check_name("a replica", name, std::iter::empty()))?;
     Ok(ClusterSettings {
         postgres,
         valkey,
-        budgets_without_valkey: it.budgets_without_valkey,
-        hold_lease: it.hold_lease.unwrap_or(Duration::from_secs(15)),
-        replica: it.replica.as_ref().map(|name| name.get_ref().clone()),
+        budgets_without_valkey: entry.budgets_without_valkey,
+        hold_lease: entry.hold_lease.unwrap_or(Duration::from_secs(15)),
+        replica: entry.replica.as_ref().map(|name| name.get_ref().clone()),
     })
 }
 
@@ -146,7 +148,8 @@ fn postgres(
 ) -> Result<PostgresSettings, String> {
     const FORM: &str = "expected postgres://USER@HOST:PORT/DATABASE, with any `/`, `?` or `@` in a password written as %2F, %3F or %40";
     let (address, query) = url.split_once('?').unwrap_or((url, ""));
-    let (mut mode, mut others) = (None, Vec::new());
+    let mut mode = None;
+    let mut others = Vec::new();
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         match pair.split_once('=').unwrap_or_default() {
             ("sslmode", "disable") => mode = Some(SslMode::Disable),
@@ -183,7 +186,9 @@ fn postgres(
     if client.get_application_name().is_none() {
         client.application_name("tacho");
     }
-    password.inspect(|password| _ = client.password(password));
+    if let Some(password) = password {
+        client.password(password);
+    }
     Ok(PostgresSettings { client, ca_file })
 }
 
@@ -229,9 +234,16 @@ impl PostgresSettings {
 
 impl PartialEq for ValkeySettings {
     fn eq(&self, other: &Self) -> bool {
-        fn parts(it: &ValkeySettings) -> impl PartialEq {
-            let login = (it.login.username(), it.login.password(), it.login.db());
-            (&it.host, it.port, it.uses_tls, &it.ca_file, login, it.timeout)
+        fn parts(settings: &ValkeySettings) -> impl PartialEq {
+            let login = (settings.login.username(), settings.login.password(), settings.login.db());
+            (
+                &settings.host,
+                settings.port,
+                settings.uses_tls,
+                &settings.ca_file,
+                login,
+                settings.timeout,
+            )
         }
         parts(self) == parts(other)
     }

@@ -146,7 +146,7 @@ impl Config {
         environment: Environment<'_>,
     ) -> Result<Config, ConfigError> {
         Config::parse_with(bytes, |mut file| {
-            let cluster = file.cluster.take().map(|it| cluster::resolve(it, environment));
+            let cluster = file.cluster.take().map(|entry| cluster::resolve(entry, environment));
             Ok(Config { cluster: cluster.transpose()?, ..file.resolve(ANY_SECRET)? })
         })
     }
@@ -226,7 +226,7 @@ impl File {
             threads: self.threads,
             first_key: self.first_key,
             ledger: self.ledger,
-            cluster: self.cluster.map(|it| cluster::resolve(it, environment)).transpose()?,
+            cluster: self.cluster.map(|entry| cluster::resolve(entry, environment)).transpose()?,
             warnings: self.warnings.resolve(environment)?,
             timeouts: self.timeouts,
             limits: self.limits,

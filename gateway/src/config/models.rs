@@ -168,7 +168,8 @@ impl ModelEntry {
                 "`fallback_on` needs `fallbacks`; name a model there",
             ));
         }
-        let (names, mut found) = (all.iter().map(|it| it.name.get_ref().as_str()), Vec::new());
+        let names = all.iter().map(|entry| entry.name.get_ref().as_str());
+        let mut found = Vec::new();
         for fallback in &self.fallbacks {
             let name = fallback.get_ref().as_str();
             let problem = if !names.clone().any(|known| known == name) {

@@ -21,7 +21,7 @@ impl Secret {
         let value = environment(name).unwrap_or_default();
         // Many keys would pass for names, but none is a few words in capitals.
         let is_word =
-            |part: &str| part.len() < 16 && !part.bytes().any(|it| it.is_ascii_lowercase());
+            |part: &str| part.len() < 16 && !part.bytes().any(|byte| byte.is_ascii_lowercase());
         let name = if name.split('_').all(is_word) { name } else { "that it names" };
         match value.trim() {
             "" => Err(format!("the environment variable {name} is not set; set it to the key")),

@@ -300,7 +300,7 @@ fn pairs(text: &str) -> Result<Vec<(String, String)>, &'static str> {
     let decoded = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
     let pair =
         |pair: &str| pair.split_once('=').map(|(name, value)| (decoded(name), decoded(value)));
-    let all = text.split(',').filter(|it| !it.trim().is_empty()).map(pair);
+    let all = text.split(',').filter(|pair| !pair.trim().is_empty()).map(pair);
     all.collect::<Option<_>>().ok_or("expected name=value pairs with commas between them")
 }
 

@@ -125,7 +125,7 @@ fn the_manual_shows_the_real_defaults() {
 fn cluster(keys: &str) -> Result<ClusterSettings, String> {
     let environment = |name: &str| (name == "SECRET").then(|| "marker".to_owned());
     let config = Config::parse(format!("[cluster]\n{keys}").as_bytes(), &environment);
-    config.map(|it| it.cluster.unwrap()).map_err(|error| error.to_string())
+    config.map(|config| config.cluster.unwrap()).map_err(|error| error.to_string())
 }
 
 #[test]

@@ -20,7 +20,8 @@ pub(super) fn each_frame(stream: &[u8], read: usize, mut visit: impl FnMut(&Fram
 pub(super) fn events(input: &[u8]) {
     let (mut choices, stream) = Choices::take(input);
     let read_in = |size| {
-        let (mut events, mut raw) = (Vec::new(), Vec::new());
+        let mut events = Vec::new();
+        let mut raw = Vec::new();
         each_frame(stream, size, |frame| {
             let fields = [
                 frame.data().map(Vec::from),

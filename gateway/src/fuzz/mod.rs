@@ -68,18 +68,18 @@ fn streams() -> Vec<Vec<u8>> {
         let start = memchr::memmem::find(&reply, b"\r\n\r\n").map_or(0, |head| head + 4);
         reply[start..].to_vec()
     };
-    let short = samples(".response.http").into_iter().filter(|it| it.len() < 8_000);
+    let short = samples(".response.http").into_iter().filter(|sample| sample.len() < 8_000);
     with_settings(short.map(body).chain(samples(".events")))
 }
 
 fn in_pieces(ending: &str) -> Vec<Vec<u8>> {
-    with_settings(samples(ending).iter().flat_map(|it| it.chunks(4_000)).map(Vec::from))
+    with_settings(samples(ending).iter().flat_map(|sample| sample.chunks(4_000)).map(Vec::from))
 }
 
 /// Enough that each meets every route.
 fn with_settings(samples: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
     let each = |sample: Vec<u8>| {
-        (0..7_u16).map(move |it| [&(it * 4_099).to_le_bytes()[..], &sample].concat())
+        (0..7_u16).map(move |number| [&(number * 4_099).to_le_bytes()[..], &sample].concat())
     };
     samples.into_iter().flat_map(each).collect()
 }
@@ -87,7 +87,7 @@ fn with_settings(samples: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
 fn samples(ending: &str) -> Vec<Vec<u8>> {
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
     let inside =
-        |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|it| it.path());
+        |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let folders = inside(&tests.join("recordings")).chain([tests.join("fuzz/seeds")]);
     let mut files = Vec::from_iter(folders.flat_map(|folder| Vec::from_iter(inside(&folder))));
     files.retain(|file| file.to_string_lossy().ends_with(ending));
@@ -138,8 +138,8 @@ mod tests {
                 let find = |from: usize, any: &[u8]| {
                     input[from..]
                         .iter()
-                        .position(|it| any.contains(it))
-                        .map_or(input.len(), |it| from + it)
+                        .position(|byte| any.contains(byte))
+                        .map_or(input.len(), |offset| from + offset)
                 };
                 let start = (find(place.start, b":") + 1).min(input.len());
                 place = start..find(start, b",}\n");
@@ -154,11 +154,15 @@ mod tests {
         for target in TARGETS {
             let (seeds, mut random) = ((target.seeds)(), Rng::with_seed(10));
             assert!(!seeds.is_empty(), "{} has no inputs", target.name);
-            seeds.iter().for_each(|seed| (target.check)(seed));
+            for seed in seeds.iter() {
+                (target.check)(seed);
+            }
             for _ in 0..if target.name == "gguf" { 100 } else { 2_000 } {
                 let [mut input, other] =
                     [(); 2].map(|()| seeds[random.usize(..seeds.len())].clone());
-                (0..random.u8(1..4)).for_each(|_| mutate(&mut input, &other, &mut random));
+                for _ in 0..random.u8(1..4) {
+                    mutate(&mut input, &other, &mut random);
+                }
                 (target.check)(&input);
             }
         }

@@ -14,7 +14,9 @@ pub(super) fn logs(input: &[u8]) {
     let (mut choices, text) = Choices::take(input);
     let read_in = |size| {
         let mut log = Log::default();
-        text.chunks(size).for_each(|bytes| log.feed(bytes));
+        for bytes in text.chunks(size) {
+            log.feed(bytes);
+        }
         log.end_line();
         json!(log.report())["runs"].take()
     };
@@ -29,8 +31,9 @@ pub(super) fn logs(input: &[u8]) {
 /// Its halves are two readings of one engine.
 pub(super) fn metrics(input: &[u8]) {
     let (mut choices, text) = Choices::take(input);
-    let (engine, mut trend, mut now) =
-        (choices.one_of(&[None, Some("0")]), Trend::default(), Instant::now());
+    let engine = choices.one_of(&[None, Some("0")]);
+    let mut trend = Trend::default();
+    let mut now = Instant::now();
     for reading in [&text[..text.len() / 2], text, &text[text.len() / 2..]] {
         let Some(figures) = Figures::read(&String::from_utf8_lossy(reading), engine) else {
             continue;

@@ -34,24 +34,28 @@ pub(super) fn reassembly(input: &[u8]) {
     };
     let mut filter =
         InjectedFieldFilter::new(InjectedFields { usage, running_usage, running_timings }, dialect);
-    let (mut meter, mut reader) = (Meter::new(expected, dialect), Reader::new(route.protocol()));
-    let (mut gatherer, mut passed) = (Some(Gatherer::new(route, dialect)), Vec::new());
+    let mut meter = Meter::new(expected, dialect);
+    let mut reader = Reader::new(route.protocol());
+    let mut gatherer = Some(Gatherer::new(route, dialect));
+    let mut passed = Vec::new();
     let started = Instant::now();
     let mut now = started;
 
     for status in [StatusCode::OK, StatusCode::BAD_REQUEST, StatusCode::INTERNAL_SERVER_ERROR] {
         Fault::read(stream, status, dialect);
     }
-    Reader::whole(route.protocol(), stream).iter().for_each(|whole| meter.observe_whole(whole));
+    if let Ok(whole) = &Reader::whole(route.protocol(), stream) {
+        meter.observe_whole(whole);
+    }
     each_frame(stream, usize::MAX, |frame| {
         let Some(json) = frame.data() else { return };
         let read = reader.event(&json);
         if is_chat {
             let in_full = Reader::whole(Protocol::Chat, &json)
-                .map(|it| (it.choices, it.usage_member, it.timings_member));
-            let quickly = read
-                .as_ref()
-                .map(|it| (it.choices.clone(), it.usage_member.clone(), it.timings_member.clone()));
+                .map(|reply| (reply.choices, reply.usage_member, reply.timings_member));
+            let quickly = read.as_ref().map(|reply| {
+                (reply.choices.clone(), reply.usage_member.clone(), reply.timings_member.clone())
+            });
             assert_eq!(quickly.ok(), in_full.ok(), "the short cut read it otherwise");
         }
         let Ok(chunk) = read else { return gatherer = None };
@@ -66,7 +70,7 @@ pub(super) fn reassembly(input: &[u8]) {
     for reading in meter.complete(clock).into_iter().chain([meter.partial(clock)]) {
         let figures =
             format!("{:?}", (reading.ttft, reading.itl_ms, reading.speed, reading.engine));
-        assert!(!["inf", "NaN", "(-"].iter().any(|it| figures.contains(it)), "{figures}");
+        assert!(!["inf", "NaN", "(-"].iter().any(|word| figures.contains(word)), "{figures}");
         assert!(reading.tokens.cached_input <= reading.tokens.input, "{:?}", reading.tokens);
     }
     if let Some(gatherer) = gatherer.filter(|_| meter.is_finished(true)) {
@@ -93,23 +97,25 @@ pub(super) fn translation(input: &[u8]) {
     let request = Request::inspect(client, body.into(), 8).expect("it is valid");
     let to = Destination::new(route, dialect, 9, 8);
     let translated = translate::request(&request, to).expect("it can be translated");
-    let (mut translation, mut out) =
-        (Some(Translation::new(translated, client, dialect, "1", 1)), Vec::new());
+    let mut translation = Some(Translation::new(translated, client, dialect, "1", 1));
+    let mut out = Vec::new();
 
     let mut reader = Reader::new(route.protocol());
     let mut add = |json: &[u8]| {
-        translation.take_if(|it| reader.event(json).is_err() || it.add(json, &mut out).is_err());
+        translation.take_if(|translation| {
+            reader.event(json).is_err() || translation.add(json, &mut out).is_err()
+        });
     };
     if stream.starts_with(b"{") {
         add(stream);
     } else {
         each_frame(stream, usize::MAX, |frame| {
-            frame.data().iter().filter(|it| ***it != *b"[DONE]").for_each(|it| add(it))
+            frame.data().iter().filter(|data| ***data != *b"[DONE]").for_each(|data| add(data))
         });
     }
     assert_events(&out);
-    match translation.map(|mut it| {
-        it.finish(Counts { input: 9, cached: Some(3), output: 2, ..Counts::default() }, 1)
+    match translation.map(|mut translation| {
+        translation.finish(Counts { input: 9, cached: Some(3), output: 2, ..Counts::default() }, 1)
     }) {
         Some(Ok(last)) if is_streamed => assert_events(&last),
         Some(Ok(whole)) => assert_json(&whole),

@@ -38,7 +38,7 @@ pub(super) fn inspection(input: &[u8]) {
             assert!(is_json(body), "it took what is not JSON");
             request.outline.prefix_hashes(
                 body,
-                ["tenant", "model"],
+                &["tenant", "model"],
                 request.estimated_input_tokens,
             );
             check_plan(&request, false, choices.one_of(&dialect::ALL), choices);
@@ -97,11 +97,14 @@ fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut cho
         assert!(sent.cap().or(default).is_some_and(|cap| cap <= CAP), "it got round the cap");
     }
     let is_ours = |name: &[u8]| {
-        OURS.iter().any(|it| it.as_bytes() == name)
+        OURS.iter().any(|ours| ours.as_bytes() == name)
             || (dialect.signs_thinking && matches!(name, b"messages" | b"input"))
     };
     let others = |body| {
-        Value::object_in(body).expect("it is an object").members().filter(|it| !is_ours(&it.0))
+        Value::object_in(body)
+            .expect("it is an object")
+            .members()
+            .filter(|(name, _)| !is_ours(&name))
     };
     assert!(others(&request.body).eq(others(&sent.body)), "a member of the client's was changed");
 }

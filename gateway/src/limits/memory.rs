@@ -41,7 +41,8 @@ impl Reservation {
         if bytes == self.bytes {
             return Ok(());
         }
-        let (used, limit) = (&self.memory.used, &self.memory.limit.load(Ordering::Relaxed));
+        let used = &self.memory.used;
+        let limit = &self.memory.limit.load(Ordering::Relaxed);
         let resized = |used: usize| {
             Some(used - self.bytes + bytes).filter(|total| total <= limit || bytes < self.bytes)
         };

@@ -66,8 +66,8 @@ impl Limiter {
 
     /// It must be called as the ledger takes the adjustment, for the same reason.
     pub fn adjust(&self, correction: &Correction) {
-        let (limiter, key_id) =
-            (self.limiter(&correction.tenant), correction.key_id.as_deref().map(Arc::from));
+        let limiter = self.limiter(&correction.tenant);
+        let key_id = correction.key_id.as_deref().map(Arc::from);
         let mut quota_state = limiter.quota_state.lock();
         quota_state.charge(key_id.as_ref(), correction.at, correction.totals().into());
         quota_state.to_review.extend([None, key_id]);
@@ -78,7 +78,13 @@ impl Limiter {
     pub fn holds(&self) -> Vec<(Arc<str>, Holding)> {
         let mut all = Vec::new();
         for limiter in &self.limiters {
-            all.extend(limiter.quota_state.lock().holdings().map(|it| (limiter.key().clone(), it)));
+            all.extend(
+                limiter
+                    .quota_state
+                    .lock()
+                    .holdings()
+                    .map(|holding| (limiter.key().clone(), holding)),
+            );
         }
         all
     }
@@ -109,7 +115,11 @@ impl Limiter {
 
     /// Each tenant and key that is due for review.
     pub fn take_reviews(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
-        let mut due = Vec::from_iter(self.cluster.iter().flat_map(|it| it.counters.take_charged()));
+        let mut due = self
+            .cluster
+            .iter()
+            .flat_map(|cluster| cluster.counters.take_charged())
+            .collect::<Vec<_>>();
         for limiter in &self.limiters {
             due.extend(
                 limiter
@@ -128,7 +138,8 @@ impl Limiter {
         holder: &Holder,
         ask: impl Fn(&mut QuotaState, OwnLimits<'_>, Now) -> Result<T, Denial>,
     ) -> Result<T, ApiError> {
-        let (tenant, key_id) = (&holder.tenant, holder.key_id());
+        let tenant = &holder.tenant;
+        let key_id = holder.key_id();
         let limits = OwnLimits { limits: holder.limits(), key_id, zone: &tenant.settings.timezone };
         let limiter = self.limiter(&tenant.name);
         if let Some(cluster) = &self.cluster
@@ -150,7 +161,8 @@ impl Limiter {
 }
 
 pub fn effective_limits(caller: &Caller) -> EffectiveLimits<'_> {
-    let (tenant, key) = (&caller.tenant.settings, &caller.key);
+    let tenant = &caller.tenant.settings;
+    let key = &caller.key;
     EffectiveLimits {
         tenant: &tenant.limits,
         key: &key.settings.limits,

@@ -68,7 +68,8 @@ impl TenantLimiter {
                 loading = Some(self.loading.lock().await);
                 continue;
             }
-            let (limiter, key_id) = (self.clone(), key_id.filter(|_| owner == Owner::Key).cloned());
+            let limiter = self.clone();
+            let key_id = key_id.filter(|_| owner == Owner::Key).cloned();
             let owner = (tenant.name.clone(), key_id.clone());
             let load = move |windows, spent: [Totals; 4]| {
                 limiter.quota_state.lock().load(key_id.as_ref(), windows, spent.map(Spend::from))

@@ -23,7 +23,8 @@ impl Limiter {
         check_open: &impl Fn() -> Result<(), ApiError>,
     ) -> Result<(Grant, Claim), NotAdmitted> {
         check_open()?;
-        let (limits, tenant) = (effective_limits(caller), &caller.tenant.name);
+        let limits = effective_limits(caller);
+        let tenant = &caller.tenant.name;
         let unheld = ask.holding(limits.key_id, &Grant { cap: None, counted_at: ask.started_at });
         let mut claim = cluster.counters.claim(tenant, unheld, limits.has_budgets());
         let owners = [(None, limits.tenant), (Some(limits.key_id.clone()), limits.key)];
@@ -47,7 +48,8 @@ impl Limiter {
                 if limits.enforces_a_budget() {
                     require_local_budgets(cluster, cause)?;
                 }
-                let (tenant, key) = (&limits.tenant.binding(), &limits.key.binding());
+                let tenant = &limits.tenant.binding();
+                let key = &limits.key.binding();
                 let grant = self
                     .admit_locally(
                         limiter,
@@ -72,7 +74,8 @@ impl Limiter {
         limiter: &TenantLimiter,
         holder: &Holder,
     ) -> Result<Option<(QuotaState, Now)>, ApiError> {
-        let (tenant, zone) = (&holder.tenant.name, &holder.tenant.settings.timezone);
+        let tenant = &holder.tenant.name;
+        let zone = &holder.tenant.settings.timezone;
         let owners = [(holder.key_id().cloned(), holder.limits())];
         let query = Query { owners: &owners, zone, now: now().wall, ask: None };
         match cluster.counters.ask(tenant, &query, &limiter.loading).await {
@@ -88,7 +91,8 @@ impl Limiter {
     }
 
     fn follow(&self, limiter: &TenantLimiter, views: &[View], zone: &Zone) -> Now {
-        let (mut quota_state, now) = (limiter.quota_state.lock(), now());
+        let mut quota_state = limiter.quota_state.lock();
+        let now = now();
         quota_state.keep_to_edition(self.ledger.edition());
         quota_state.follow(views, zone, now);
         now

@@ -54,7 +54,8 @@ pub(super) fn poll_read(
 }
 
 fn receive(stream: &TcpStream, room: &mut [u8]) -> io::Result<(usize, Option<SystemTime>)> {
-    let (mut room, mut control) = ([IoSliceMut::new(room)], Control([0; _]));
+    let mut room = [IoSliceMut::new(room)];
+    let mut control = Control([0; _]);
     let message =
         recvmsg::<()>(stream.as_raw_fd(), &mut room, Some(&mut control.0), MsgFlags::empty())?;
     let Some(ControlMessageOwned::ScmTimestamp(stamp)) =

@@ -19,7 +19,7 @@ pub trait Stamped: Transport {
 
     /// How long ago that was, or zero. It is by the wall clock, which may be set at any time.
     fn age_of_input(&self) -> Duration {
-        self.arrival().and_then(|it| it.elapsed().ok()).unwrap_or_default()
+        self.arrival().and_then(|arrival| arrival.elapsed().ok()).unwrap_or_default()
     }
 }
 

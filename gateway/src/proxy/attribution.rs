@@ -46,13 +46,15 @@ impl Attribution {
         let session = session.or_else(|| text(&CLAUDE_CODE_SESSION));
 
         let mut found = Attribution {
-            trace_id: Traceparent::of(headers).map(|it| it.trace_id()),
+            trace_id: Traceparent::of(headers).map(|parent| parent.trace_id()),
             ..Attribution::default()
         };
         found.end_user = user.map(|user| found.fit(&user, MAX_VALUE_BYTES));
         found.session = session.map(|session| found.fit(&session, MAX_VALUE_BYTES));
         for name in &named.tag_headers {
-            text(name).inspect(|value| found.tag(name.as_str(), value));
+            if let Some(value) = text(name) {
+                found.tag(name.as_str(), &value);
+            }
         }
         for list in headers.get_all(TAGS) {
             for pair in String::from_utf8_lossy(list.as_bytes()).split(',') {
@@ -67,7 +69,8 @@ impl Attribution {
         if name.is_empty() {
             return;
         }
-        let (name, value) = (self.fit(name, MAX_TAG_NAME_BYTES), self.fit(value, MAX_VALUE_BYTES));
+        let name = self.fit(name, MAX_TAG_NAME_BYTES);
+        let value = self.fit(value, MAX_VALUE_BYTES);
         if self.tags.len() < MAX_TAGS || self.tags.contains_key(&name) {
             self.tags.insert(name, value);
         } else {

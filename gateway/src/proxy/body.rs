@@ -50,7 +50,7 @@ impl http_body::Body for Body {
     ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
         let bytes = match &mut self.0 {
             Source::Whole(whole) => {
-                Poll::Ready(Some(std::mem::take(whole)).filter(|it| !it.is_empty()))
+                Poll::Ready(Some(std::mem::take(whole)).filter(|bytes| !bytes.is_empty()))
             }
             Source::Stream(receiver) => receiver.poll_bytes(cx),
             Source::Relayed(body) => return Pin::new(body).poll_frame(cx),

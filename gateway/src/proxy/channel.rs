@@ -128,7 +128,8 @@ impl BodySender {
 
     fn tell_connection<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.0.lock();
-        let (result, connection) = (change(&mut state), state.connection.take());
+        let result = change(&mut state);
+        let connection = state.connection.take();
         drop(state);
         if let Some(connection) = connection {
             connection.wake();
@@ -174,7 +175,9 @@ impl BodyReceiver {
             Poll::Ready(None)
         } else {
             if !std::mem::replace(&mut state.has_paused, true) {
-                state.shortcut.iter().for_each(|shortcut| shortcut.close_until_flushed());
+                if let Some(shortcut) = &state.shortcut {
+                    shortcut.close_until_flushed();
+                }
             }
             remember(&mut state.connection, cx);
             Poll::Pending
@@ -185,7 +188,9 @@ impl BodyReceiver {
 impl Drop for BodyReceiver {
     fn drop(&mut self) {
         let mut state = self.0.lock();
-        (state.client_left, state.bytes, state.connection) = (true, BytesMut::new(), None);
+        state.client_left = true;
+        state.bytes = BytesMut::new();
+        state.connection = None;
         // It would keep the socket open.
         state.shortcut = None;
         state.wake_exchange();

@@ -39,15 +39,18 @@ pub(super) async fn serve(
     let caller = auth::refresh(&gateway.store, &head.headers)?;
     let model = auth::find_model(catalog, &caller, &request.model).await?;
     let open = auth::allowed_targets(&caller, &model)?;
-    let up = open.iter().copied().find(|&it| model.upstreams[it].view().state == State::Up);
+    let up = open.iter().copied().find(|&target| model.upstreams[target].view().state == State::Up);
     let target = up.unwrap_or(open[0]);
-    let (upstream, name) = (&model.upstreams[target], &model.config.targets[target].upstream_model);
+    let upstream = &model.upstreams[target];
+    let name = &model.config.targets[target].upstream_model;
     let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE);
 
     let to = Destination::new(Route::Chat, dialect, 1, max_depth);
     let is_native = upstream.wire_for(Route::CountTokens) == Route::CountTokens;
-    let chat =
-        (!is_native).then(|| translate::request(&request, to)).transpose()?.map(|it| it.request);
+    let chat = (!is_native)
+        .then(|| translate::request(&request, to))
+        .transpose()?
+        .map(|translated| translated.request);
     let sent = chat.as_ref().unwrap_or(&request);
     // Counting reaches the account too: a stored file is read, and an MCP server is asked for its tools.
     let is_allowed = !is_native

@@ -151,7 +151,8 @@ impl Exchange {
     /// Starts an attempt's record, its span and its time-outs. `reason` is why it goes there, as the receipt has it.
     pub fn begin_attempt(&mut self, placement: &Placement, reason: &'static str) {
         let now = clock::now();
-        let (target, upstream) = (&placement.target, placement.target.upstream());
+        let target = &placement.target;
+        let upstream = placement.target.upstream();
         let in_flight = placement.slot.assignment.in_flight;
         tracing::debug!(
             id = self.id.as_str(),
@@ -192,7 +193,8 @@ fn receipt_if_interrupted(
     permit: Option<&Permit>,
 ) -> Receipt {
     let Inspected { id, started_at, caller, request, plan, .. } = inspected;
-    let (model, target) = (plan.requested(), plan.current().open[0]);
+    let model = plan.requested();
+    let target = plan.current().open[0];
     let mut receipt = Receipt {
         id: *id,
         started_at: permit.map_or(*started_at, |permit| permit.grant.counted_at),

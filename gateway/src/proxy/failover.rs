@@ -43,7 +43,8 @@ impl Exchange {
         mut attempt: Box<Attempt>,
         error: ProxyError,
     ) -> Option<Ending> {
-        let (code, status) = (error.error.code, attempt.status);
+        let code = error.error.code;
+        let status = attempt.status;
         if self.deadlines.has_read_on() {
             // Whatever became of the reply afterwards, it was the client that ended it.
             return Some(Ending::Failed {
@@ -168,7 +169,8 @@ impl Exchange {
         status: Option<StatusCode>,
         error: &ProxyError,
     ) {
-        let (code, trigger) = (error.error.code, error.trigger());
+        let code = error.error.code;
+        let trigger = error.trigger();
         let is_upstream_at_fault = code == Code::InvalidTokenCount
             || trigger.is_some_and(|trigger| trigger != Trigger::ContextOverflow);
         if is_upstream_at_fault || trigger.is_some() || error.fault().is_some() {

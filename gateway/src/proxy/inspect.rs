@@ -62,8 +62,10 @@ fn route_plan(
     model: Arc<Model>,
     request: &Request,
 ) -> Result<RoutePlan<Model>, ApiError> {
-    let has_cost_budget =
-        || caller.holders().iter().any(|holder| holder.limits().has_cost_budget());
+    let has_cost_budget = || {
+        caller.tenant.settings.limits.has_cost_budget()
+            || caller.key.settings.limits.has_cost_budget()
+    };
     let fallback = |name: &Arc<str>| {
         let mut targets = usable_targets(caller, catalog.lookup(name)?, request).ok()?;
         let configs = &targets.model.config.targets;

@@ -53,7 +53,8 @@ impl Lookup {
                     .filter(|model| auth::allowed_targets(caller, model).is_ok())
                     .map(|model| view(gateway, model, protocol))
                     .collect();
-                let [first, last] = [views.first(), views.last()].map(|it| it.map(|it| &it["id"]));
+                let [first, last] =
+                    [views.first(), views.last()].map(|end| end.map(|view| &view["id"]));
                 let list = match protocol {
                     Protocol::Messages => {
                         json!({"data": views, "has_more": false, "first_id": first, "last_id": last})
@@ -67,11 +68,8 @@ impl Lookup {
                 &view(gateway, &*auth::find_model(&setup.catalog, caller, &name).await?, protocol),
             ),
             Lookup::Quota => {
-                let [tenant, key] = &caller.holders();
-                let (tenant, key) = (
-                    gateway.limiter.quota_status(tenant).await?,
-                    gateway.limiter.quota_status(key).await?,
-                );
+                let tenant = gateway.limiter.quota_status(&caller.as_tenant()).await?;
+                let key = gateway.limiter.quota_status(&caller.as_key()).await?;
                 response::json(StatusCode::OK, &json!({"tenant": tenant, "key": key}))
             }
             Lookup::Receipt(id) => {
@@ -90,7 +88,8 @@ impl Lookup {
 fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
     // `None` is the least, so one upstream with an unknown window makes the whole unknown.
     let context = (0..model.upstreams.len()).map(|target| model.context_at(target)).min().flatten();
-    let (name, created) = (&model.config.name, gateway.started_at);
+    let name = &model.config.name;
+    let created = gateway.started_at;
     if protocol == Protocol::Messages {
         return json!({
             "type": "model", "id": name, "display_name": name, "created_at": created,

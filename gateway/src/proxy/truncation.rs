@@ -30,7 +30,8 @@ impl Exchange {
         least_context: u64,
     ) -> Result<(), ApiError> {
         let target = placement.target.clone();
-        let (upstream, context) = (target.upstream(), target.engine_context());
+        let upstream = target.upstream();
+        let context = target.engine_context();
         placement.prompt_fit = Some(PromptFit::Unknown);
         if !FitCheck::is_needed(request, context.unwrap_or(least_context).min(least_context)) {
             if context.is_some() {

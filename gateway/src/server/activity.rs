@@ -84,7 +84,7 @@ impl Drop for Busy {
 impl<B> Tracked<B> {
     fn note(&self, turn: Turn) {
         if self.is_http2 {
-            let _ = TURN.try_with(|it| it.set(turn));
+            let _ = TURN.try_with(|current| current.set(turn));
         }
     }
 }
@@ -129,13 +129,14 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams
                 tokio::time::sleep(max_wait).await;
                 match TURN.with(Cell::get) {
                     Turn::Ours => {}
-                    Turn::Theirs => TURN.with(|it| it.set(Turn::StillTheirs)),
+                    Turn::Theirs => TURN.with(|current| current.set(Turn::StillTheirs)),
                     Turn::StillTheirs => return,
                 }
             }
         };
         tokio::spawn(TURN.scope(Cell::new(Turn::Ours), async move {
-            let (mut stream, mut stalled) = (pin!(stream), pin!(stalled));
+            let mut stream = pin!(stream);
+            let mut stalled = pin!(stalled);
             poll_fn(|cx| {
                 if stream.as_mut().poll(cx).is_ready() {
                     Poll::Ready(())

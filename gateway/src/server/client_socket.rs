@@ -132,7 +132,8 @@ impl Wire {
     }
 
     fn poll_for_writing(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Pin<&mut Socket>>> {
-        (self.needs_flush, self.is_clear) = (true, false);
+        self.needs_flush = true;
+        self.is_clear = false;
         ready!(self.poll_finish_chunk(cx))?;
         Poll::Ready(Ok(self.stream()))
     }
@@ -164,7 +165,9 @@ impl Shortcut for Mutex<Wire> {
         let mut chunk = Joined::new();
         let digits = (0..=size.ilog2() / 4).rev().map(|place| size >> (4 * place) & 15);
         chunk.extend(digits.map(|digit| b"0123456789ABCDEF"[digit]));
-        [b"\r\n", bytes, b"\r\n"].iter().for_each(|piece| chunk.extend_from_slice(piece));
+        for piece in [b"\r\n", bytes, b"\r\n"].iter() {
+            chunk.extend_from_slice(piece);
+        }
         // Whatever does not go at once, an error included, is left to the connection's task.
         let cx = &mut Context::from_waker(Waker::noop());
         let written = match wire.plain {
@@ -180,7 +183,9 @@ impl Shortcut for Mutex<Wire> {
         {
             return Sent::Wholly;
         }
-        (wire.unfinished, wire.needs_flush, wire.is_clear) = (chunk[written..].into(), true, false);
+        wire.unfinished = chunk[written..].into();
+        wire.needs_flush = true;
+        wire.is_clear = false;
         Sent::Partly
     }
 }
@@ -229,7 +234,9 @@ impl AsyncWrite for ClientSocket {
             return ready!(self.wire.lock().poll_for_writing(cx))?.poll_write_vectored(cx, pieces);
         }
         let mut joined = Joined::new();
-        pieces.iter().for_each(|piece| joined.extend_from_slice(piece));
+        for piece in pieces.iter() {
+            joined.extend_from_slice(piece);
+        }
         self.poll_write(cx, &joined)
     }
 
@@ -243,7 +250,8 @@ impl AsyncWrite for ClientSocket {
         if has_written {
             ready!(ready!(wire.poll_for_writing(cx))?.poll_flush(cx))?;
         }
-        (wire.needs_flush, wire.is_clear) = (false, true);
+        wire.needs_flush = false;
+        wire.is_clear = true;
         drop(wire);
         Poll::Ready(if has_written { Ok(()) } else { self.watch_for_hang_up(cx) })
     }
@@ -283,7 +291,7 @@ mod tests {
         let (near, mut far) = tokio::io::duplex(1 << 20);
         let mut socket = ClientSocket::over(Box::new(near), None, b"POST".into());
         socket.is_frugal = true;
-        let sent = Vec::from_iter((0..100_000).map(|it| (it % 251) as u8));
+        let sent = Vec::from_iter((0..100_000).map(|number| (number % 251) as u8));
         far.write_all(&sent).await.unwrap();
         drop(far);
         let mut all = Vec::with_capacity(1 << 20);

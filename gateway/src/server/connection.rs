@@ -93,7 +93,8 @@ impl<S: App> ServerApp for HttpApp<S> {
         stream: Stream,
         shutdown: &ShutdownWatch,
     ) -> Option<Stream> {
-        let (limiter, rules) = (&self.limiter, &*self.limiter.rules.load_full());
+        let limiter = &self.limiter;
+        let rules = &*self.limiter.rules.load_full();
         let permit = limiter.try_acquire(rules)?;
         let deadline = Instant::now() + rules.timeouts.headers;
         let client = Client {
@@ -132,14 +133,18 @@ impl Client<'_> {
             drive(pin!(timeout_at(self.deadline, opening)), self.told_to_stop(false)).await;
         let Ok(Ok(Ok(mut socket))) = opened else { return };
         socket.is_frugal = self.limiter.connections() > MANY_CONNECTIONS;
-        let (is_http2, max_wait) = (socket.is_http2, self.rules.timeouts.client);
-        let (activity, limiter) = (self.activity.clone(), self.limiter.clone());
-        let (shortcut, arrivals) = (socket.shortcut(), socket.arrivals());
+        let is_http2 = socket.is_http2;
+        let max_wait = self.rules.timeouts.client;
+        let activity = self.activity.clone();
+        let limiter = self.limiter.clone();
+        let shortcut = socket.shortcut();
+        let arrivals = socket.arrivals();
         let service = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(arrivals.clone());
             let shortcut = (request.version() == Version::HTTP_11).then(|| shortcut.clone());
-            let (busy, limiter, answer) =
-                (activity.begin(), limiter.clone(), app.clone().oneshot(request));
+            let busy = activity.begin();
+            let limiter = limiter.clone();
+            let answer = app.clone().oneshot(request);
             async move {
                 let mut response = answer.await?;
                 if let Some((stream, shortcut)) =

@@ -26,7 +26,8 @@ impl EngineServer {
 
     /// Serves until SIGTERM or SIGINT, then lets running requests finish. A second signal cuts that short.
     pub async fn run(self, engine: Arc<Engine>, once_serving: impl FnOnce()) -> anyhow::Result<()> {
-        let (mut signals, timeouts) = (Signals::new()?, Timeouts::default());
+        let mut signals = Signals::new()?;
+        let timeouts = Timeouts::default();
         listener::allow_many_open_files();
         let connections = listener::most_connections(&Limits::default());
         let limiter = ConnectionLimiter::new(Rules { tls: None, connections, timeouts }, |_| {});

@@ -76,8 +76,9 @@ impl Hosted {
 impl Host {
     pub fn start(services: Vec<Hosted>) -> std::io::Result<Host> {
         let stop = Arc::new(Notify::new());
-        let sockets = services.iter().map(|it| it.socket.clone()).collect();
-        let stop_the_rest = services.iter().filter_map(|it| it.own_signal.clone()).collect();
+        let sockets = services.iter().map(|service| service.socket.clone()).collect();
+        let stop_the_rest =
+            services.iter().filter_map(|service| service.own_signal.clone()).collect();
         let shutdown_signal = StopRequest(stop.clone());
         std::thread::Builder::new().name("host".into()).spawn(move || {
             let conf = ServerConf {
@@ -106,7 +107,9 @@ impl Host {
     /// Those that go on through a drain too.
     pub fn stop_accepting_anywhere(&self) {
         self.stop_accepting();
-        self.stop_the_rest.iter().for_each(|signal| _ = signal.send_replace(true));
+        for signal in self.stop_the_rest.iter() {
+            let _ = signal.send_replace(true);
+        }
     }
 }
 

@@ -16,12 +16,14 @@ pub(super) struct ConnectionLimiter {
     pub rules: ArcSwap<Rules>,
     /// Whether another process has the socket, so that a client who is told to reconnect is served.
     pub is_handed_over: AtomicBool,
-    /// Those that are served, and those that are refused.
-    open: [AtomicUsize; 2],
+    /// How many connections are being served.
+    served: AtomicUsize,
+    /// How many connections are open only to be told that they are refused.
+    refused: AtomicUsize,
     note_refusal: Box<dyn Fn(&ApiError) + Send + Sync>,
 }
 
-/// A connection keeps those that it was opened under.
+/// A listener's settings. A connection keeps the ones that it was opened under.
 pub(super) struct Rules {
     pub tls: Option<TlsAcceptor>,
     pub connections: usize,
@@ -42,18 +44,19 @@ impl ConnectionLimiter {
         Arc::new(ConnectionLimiter {
             rules: ArcSwap::from_pointee(rules),
             is_handed_over: false.into(),
-            open: Default::default(),
+            served: AtomicUsize::new(0),
+            refused: AtomicUsize::new(0),
             note_refusal: Box::new(note_refusal),
         })
     }
 
     pub fn connections(&self) -> usize {
-        self.open[0].load(Ordering::Acquire)
+        self.served.load(Ordering::Acquire)
     }
 
     pub fn try_acquire(&self, rules: &Rules) -> Option<ConnectionPermit<'_>> {
         let take = |is_refused: bool, most| {
-            let count = &self.open[usize::from(is_refused)];
+            let count = if is_refused { &self.refused } else { &self.served };
             let more = |open: usize| (open < most).then_some(open + 1);
             count.fetch_update(Ordering::AcqRel, Ordering::Acquire, more).ok()?;
             Some(ConnectionPermit { count, is_refused })

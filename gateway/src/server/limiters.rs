@@ -32,7 +32,8 @@ pub(super) struct Limiters {
 
 impl Limiters {
     pub fn new(gateway: &Arc<Gateway>, certificates: Certificates) -> Limiters {
-        let (config, shared) = (&gateway.setup().config, gateway.clone());
+        let config = &gateway.setup().config;
+        let shared = gateway.clone();
         let note_refusal = move |error: &ApiError| {
             let id = RequestId::new(SystemTime::now().into(), rand::random());
             shared.telemetry.refuse(&Refusal { id, route: None, key: None, error });
@@ -47,7 +48,8 @@ impl Limiters {
     pub fn proxy_app(&self, gateway: &Arc<Gateway>) -> impl App + use<> {
         let shared = Arc::new((gateway.clone(), self.cors.clone()));
         tower::service_fn(move |request| {
-            let (gateway, cors) = (shared.0.clone(), shared.1.load_full());
+            let gateway = shared.0.clone();
+            let cors = shared.1.load_full();
             async move {
                 let Some(cors) = cors else { return Ok(routes::serve(gateway, request).await) };
                 Box::pin(cors.layer(bare_proxy_app(gateway)).oneshot(request)).await

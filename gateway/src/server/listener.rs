@@ -87,8 +87,11 @@ impl Listener {
                 .then_some(address)
         };
         let (names, fds) = inherited.serialize();
-        let sockets =
-            Vec::from_iter(names.into_iter().zip(fds).filter(|it| address_in(&it.0).is_some()));
+        let sockets = names
+            .into_iter()
+            .zip(fds)
+            .filter(|(socket, _)| address_in(socket).is_some())
+            .collect::<Vec<_>>();
         Some(Listener { address: address_in(&sockets.first()?.0)?, sockets })
     }
 

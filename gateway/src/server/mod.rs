@@ -65,7 +65,8 @@ pub struct Parts<'a> {
 impl Server {
     /// Starts serving. The runtime that it is called on is the one to call `run` on.
     pub async fn start(gateway: Arc<Gateway>, parts: Parts<'_>) -> anyhow::Result<Server> {
-        let (signals, mut hang_ups) = (Signals::new()?, parts.hang_ups);
+        let signals = Signals::new()?;
+        let mut hang_ups = parts.hang_ups;
         // Handled, a file-size limit fails the write as a full disk does, and does not end the process.
         drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         listener::allow_many_open_files();
@@ -95,8 +96,10 @@ impl Server {
             |error: &_| tracing::warn!("this process cannot be upgraded in place: {error}");
         let control_socket = ControlSocket::open(parts.data_dir).inspect_err(unusable).ok();
         if let Some(inheritance) = inheritance {
-            let is_inheriting =
-                control_socket.as_ref().map(|it| it.is_inheriting.clone()).unwrap_or_default();
+            let is_inheriting = control_socket
+                .as_ref()
+                .map(|socket| socket.is_inheriting.clone())
+                .unwrap_or_default();
             is_inheriting.store(true, Ordering::Release);
             let following = inheritance.follow(gateway.clone(), routes::serve_old_process);
             tokio::spawn(async move {
@@ -143,7 +146,8 @@ impl Server {
             Some(new_process) => self.give_way(new_process).await,
             None => self.shut_down(),
         };
-        let (gateway, limiters) = (&self.gateway, &self.limiters);
+        let gateway = &self.gateway;
+        let limiters = &self.limiters;
         let is_drained = || {
             let is_admin_busy = gateway.handover.is_underway() && limiters.admin.connections() > 0;
             gateway.requests_in_flight() == 0 && limiters.proxy.connections() == 0 && !is_admin_busy
@@ -158,22 +162,24 @@ impl Server {
         supervisor::tell(State::Stopping);
         self.gateway.begin_drain();
         self.host.stop_accepting();
-        let (limit, running) =
-            (self.gateway.setup().config.timeouts.drain, self.gateway.requests_in_flight());
+        let limit = self.gateway.setup().config.timeouts.drain;
+        let running = self.gateway.requests_in_flight();
         tracing::info!("shutting down: waiting up to {limit:?} for {running} running requests");
         limit
     }
 
     async fn give_way(&self, new_process: NewProcess) -> Duration {
         // Or the end of this process would be taken for the end of the service.
-        new_process.process_id().inspect(|id| supervisor::tell(State::MainPid(*id)));
+        if let Some(id) = new_process.process_id() {
+            supervisor::tell(State::MainPid(id));
+        }
         tokio::spawn(new_process.keep_informed(self.gateway.clone()));
         for limiter in [&self.limiters.proxy, &self.limiters.admin] {
             limiter.is_handed_over.store(true, Ordering::Relaxed);
         }
         self.host.stop_accepting_anywhere();
-        let (limit, running) =
-            (self.gateway.setup().config.timeouts.upgrade, self.gateway.requests_in_flight());
+        let limit = self.gateway.setup().config.timeouts.upgrade;
+        let running = self.gateway.requests_in_flight();
         tracing::info!(
             "a new process has taken over: waiting up to {limit:?} for {running} running requests"
         );

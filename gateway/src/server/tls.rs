@@ -33,7 +33,8 @@ fn acceptor(Tls { cert_file, key_file }: &Tls) -> anyhow::Result<TlsAcceptor> {
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         anyhow::Ok(text::decode(&bytes).into_owned().into_bytes())
     };
-    let (cert_name, key_name) = (cert_file.display(), key_file.display());
+    let cert_name = cert_file.display();
+    let key_name = key_file.display();
     let chain =
         CertificateDer::pem_slice_iter(&read(cert_file)?).collect::<Result<Vec<_>, pem::Error>>();
     let chain = chain.unwrap_or_default();

@@ -216,10 +216,11 @@ impl Metrics {
         self.upstreams.set(upstreams);
         self.budgets.clear();
         for (tenant, quota_status) in tenants {
-            for it in &quota_status.budgets {
-                let ((unit, limit), per) = (unit_and_limit(&it.budget), it.budget.per.to_string());
+            for status in &quota_status.budgets {
+                let (unit, limit) = unit_and_limit(&status.budget);
+                let per = status.budget.per.to_string();
                 let labels = BudgetLabels { tenant: Name(tenant.clone()), unit, per, limit };
-                self.budgets.get_or_create(&labels).set(it.spent_share);
+                self.budgets.get_or_create(&labels).set(status.spent_share);
             }
         }
         self.in_flight.set(in_flight as i64);
@@ -290,7 +291,9 @@ impl Metrics {
                 (&self.itl, latency.itl_ms.mean),
                 (&self.duration, latency.total_ms),
             ] {
-                ms.inspect(|ms| histograms.get_or_create(&served).observe(ms / 1000.0));
+                if let Some(ms) = ms {
+                    histograms.get_or_create(&served).observe(ms / 1000.0);
+                }
             }
         }
         self.upstreams.record(receipt);
@@ -300,7 +303,8 @@ impl Metrics {
     fn record_charge(&self, receipt: &Receipt, Served { tenant, model, .. }: Served) {
         let mut labels = TokenLabels { tenant, model, r#type: "", source: "" };
         for (kind, count, source) in receipt.charged_tokens() {
-            (labels.r#type, labels.source) = (kind, source.into());
+            labels.r#type = kind;
+            labels.source = source.into();
             self.tokens.get_or_create(&labels).inc_by(count);
         }
         if let Some(cost) = receipt.charged_cost() {
@@ -316,8 +320,8 @@ impl Metrics {
 
 /// The samples are the same in both formats, but the older describes a counter under its name with `_total`.
 pub fn classic(open_metrics: &str) -> String {
-    let (mut text, mut lines) =
-        (String::with_capacity(open_metrics.len()), open_metrics.lines().peekable());
+    let mut text = String::with_capacity(open_metrics.len());
+    let mut lines = open_metrics.lines().peekable();
     let counter =
         |line: &str| Some(line.strip_prefix("# TYPE ")?.strip_suffix(" counter")?.to_owned());
     while let Some(line) = lines.next() {

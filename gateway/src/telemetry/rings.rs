@@ -103,12 +103,17 @@ impl Snapshot {
     }
 
     fn sample(&mut self, receipt: &Receipt) {
-        let (at, stream, itl) = (receipt.started_at, receipt.stream, receipt.latency.itl_ms);
+        let at = receipt.started_at;
+        let stream = receipt.stream;
+        let itl = receipt.latency.itl_ms;
         if let Some(ttft_ms) = receipt.latency.ttft_ms {
             push(&mut self.ttft, TtftSample { at, model: receipt.model.clone(), stream, ttft_ms });
         }
         if itl.max.is_some() {
-            let (mean_ms, p50_ms, p99_ms, max_ms) = (itl.mean, itl.p50, itl.p99, itl.max);
+            let mean_ms = itl.mean;
+            let p50_ms = itl.p50;
+            let p99_ms = itl.p99;
+            let max_ms = itl.max;
             push(
                 &mut self.itl,
                 ItlSample {

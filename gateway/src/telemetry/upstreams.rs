@@ -63,7 +63,8 @@ impl UpstreamMetrics {
 
     pub fn record(&self, receipt: &Receipt) {
         for attempt in &receipt.attempts {
-            let (upstream, reason) = (Name(attempt.upstream.clone()), attempt.reason.clone());
+            let upstream = Name(attempt.upstream.clone());
+            let reason = attempt.reason.clone();
             self.attempts.get_or_create(&AttemptLabels { upstream, reason }).inc();
         }
         if let Some(ms) = receipt.latency.queue_ms {

@@ -38,7 +38,8 @@ impl Upstream {
         body["stream"] = true.into();
         let mut call = OwnCall::new(self, dialect, route, &body)?;
 
-        let (connection, token_tally) = (self.connect().await?, self.token_tally());
+        let connection = self.connect().await?;
+        let token_tally = self.token_tally();
         let started = clock::now();
         let limit = self.config.timeouts.total.unwrap_or(self.config.timeouts.first_token);
         let outcome = match tokio::time::timeout(limit, call.run(connection, |_, _| {})).await {
@@ -53,12 +54,14 @@ impl Upstream {
         };
         let meter = call.meter;
         let clock = Clock { started, sent: started, ended: clock::now() };
-        let reading =
-            meter.complete(clock).filter(|it| outcome.is_ok() && it.speed.method.is_some());
+        let reading = meter
+            .complete(clock)
+            .filter(|reading| outcome.is_ok() && reading.speed.method.is_some());
         token_tally.settle(
-            reading
-                .as_ref()
-                .map_or_else(|| meter.partial(clock).tokens.output, |it| it.tokens.output),
+            reading.as_ref().map_or_else(
+                || meter.partial(clock).tokens.output,
+                |reading| reading.tokens.output,
+            ),
         );
         outcome?;
         let problem = "gave no valid count of generated tokens, in 'usage' or in 'timings', so there is no figure";
@@ -70,6 +73,7 @@ impl Upstream {
 }
 
 fn prompt(words: u32) -> String {
-    let drawn = Vec::from_iter((0..words).map(|_| WORDS[rand::random::<usize>() % WORDS.len()]));
+    let drawn =
+        (0..words).map(|_| WORDS[rand::random::<usize>() % WORDS.len()]).collect::<Vec<_>>();
     format!("{}\n\nWrite a long story that uses some of those words.", drawn.join(" "))
 }

@@ -66,19 +66,24 @@ impl Catalog {
         former: Option<&Catalog>,
         connector_for: &ConnectorFor<'_>,
     ) -> Result<Catalog, SetupError> {
-        let shared = former.map(|it| (it.dispatcher.clone(), it.engine_metrics.clone()));
+        let shared =
+            former.map(|catalog| (catalog.dispatcher.clone(), catalog.engine_metrics.clone()));
         let (dispatcher, engine_metrics) = shared.unwrap_or_default();
         let around = Surroundings {
             connector_for,
             routing: config.routing,
             dispatcher: &dispatcher,
             metrics: &engine_metrics,
-            former: former.map_or(&[], |it| &it.upstreams),
+            former: former.map_or(&[], |catalog| &catalog.upstreams),
         };
         let upstream = |config: &_| Upstream::new(Clone::clone(config), &around).map(Arc::new);
         let upstreams = config.upstreams.iter().map(upstream).collect::<Result<Vec<_>, _>>()?;
         let catalog = Catalog {
-            configured: config.models.iter().map(|it| Model::new(it.clone(), &upstreams)).collect(),
+            configured: config
+                .models
+                .iter()
+                .map(|model| Model::new(model.clone(), &upstreams))
+                .collect(),
             models: ArcSwap::default(),
             listed_names: Mutex::default(),
             upstreams,
@@ -91,7 +96,9 @@ impl Catalog {
 
     /// Puts its limits in force.
     pub fn install(&self) {
-        self.upstreams.iter().for_each(|upstream| upstream.configure_backend());
+        for upstream in self.upstreams.iter() {
+            upstream.configure_backend();
+        }
         self.rebuild(&mut self.listed_names.lock());
     }
 
@@ -235,7 +242,7 @@ impl Catalog {
         // A configured model comes last, and so takes the place of a listed one of the same name.
         let models = listed
             .into_values()
-            .map(|it| Model::new(it, &self.upstreams))
+            .map(|model| Model::new(model, &self.upstreams))
             .chain(self.configured.iter().cloned());
         self.models
             .store(Arc::new(models.map(|model| (model.config.name.clone(), model)).collect()));

@@ -70,9 +70,10 @@ impl Upstream {
     }
 
     async fn look(&self) -> HealthEvent {
-        let status = match self.is_health_checked() {
-            true => self.health_status().await,
-            false => self.connect().await.map(|_| Some(StatusCode::OK)),
+        let status = if self.is_health_checked() {
+            self.health_status().await
+        } else {
+            self.connect().await.map(|_| Some(StatusCode::OK))
         };
         let failed = |what: &str, is_sure| HealthEvent::CheckFailed {
             cause: self.error(Code::UpstreamError, format_args!("{what} its health check")).message,

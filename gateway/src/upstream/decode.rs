@@ -59,7 +59,9 @@ impl Decoder {
             Decoder::Gzip(decoder) => decoder.get_mut(),
             Decoder::Deflate(decoder) => decoder.get_mut(),
             Decoder::Brotli { has_begun: false, .. }
-                if bytes.as_ref().is_some_and(|it| it.starts_with(&[BROTLI_LARGE_WINDOW])) =>
+                if bytes
+                    .as_ref()
+                    .is_some_and(|first| first.starts_with(&[BROTLI_LARGE_WINDOW])) =>
             {
                 return *self = Decoder::Unknown;
             }

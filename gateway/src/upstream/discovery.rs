@@ -243,10 +243,10 @@ impl Upstream {
             _ => Some(Value::Null),
         };
         // In front of several models, llama.cpp gives zeros.
-        let positive = |value: &Value| value.as_u64().filter(|&it| it > 0);
+        let positive = |value: &Value| value.as_u64().filter(|&number| number > 0);
         if let Some(json) = json {
             *self.discovery.props.lock() = Props {
-                slots: positive(&json["total_slots"]).and_then(|it| it.try_into().ok()),
+                slots: positive(&json["total_slots"]).and_then(|slots| slots.try_into().ok()),
                 context: positive(&json["default_generation_settings"]["n_ctx"]),
                 default_cap: positive(&json["default_generation_settings"]["params"]["n_predict"]),
             };

@@ -87,13 +87,15 @@ impl Dispatcher {
     }
 
     pub fn remember(&self, digests: impl IntoIterator<Item = u64>, backend: BackendId) {
-        digests.into_iter().for_each(|digest| self.affinities.lock().remember(digest, backend));
+        for digest in digests {
+            self.affinities.lock().remember(digest, backend);
+        }
     }
 
     /// For each upstream's name, the conversations that it last served.
     pub fn affinities(&self) -> BTreeMap<Arc<str>, Vec<u64>> {
         let of = |view: BackendView| (view.name.clone(), self.backend(&view.name));
-        let backends = Vec::from_iter(self.views().into_iter().map(of));
+        let backends = self.views().into_iter().map(of).collect::<Vec<_>>();
         backends
             .into_iter()
             .map(|(name, backend)| (name, self.affinities.lock().of(backend)))
@@ -114,7 +116,9 @@ impl Dispatcher {
 
     pub fn learn(self: &Arc<Self>, backend: BackendId, event: HealthEvent) {
         log_change(
-            self.with(|balancer, now| balancer.change(backend, now, |it| it.learn(event, now))),
+            self.with(|balancer, now| {
+                balancer.change(backend, now, |state| state.learn(event, now))
+            }),
         );
     }
 
@@ -127,7 +131,9 @@ impl Dispatcher {
         self.with(|balancer, now| {
             balancer.change(backend, now, |backend| {
                 backend.learn(HealthEvent::Served, now);
-                prefill.inspect(|&(tokens, time)| backend.learn_prefill(tokens, time));
+                if let Some((tokens, time)) = prefill {
+                    backend.learn_prefill(tokens, time);
+                }
             })
         });
     }
@@ -147,11 +153,9 @@ impl Dispatcher {
     }
 
     pub fn set_drained(self: &Arc<Self>, backend: BackendId, is_drained: bool) {
-        log_change(
-            self.with(|balancer, now| {
-                balancer.change(backend, now, |it| it.is_drained = is_drained)
-            }),
-        );
+        log_change(self.with(|balancer, now| {
+            balancer.change(backend, now, |state| state.is_drained = is_drained)
+        }));
     }
 
     pub fn set_inherited(self: &Arc<Self>, backend: BackendId, requests: u32) {
@@ -170,8 +174,8 @@ impl Dispatcher {
         work: impl FnOnce(&mut Balancer<oneshot::Sender<QueueEvent>>, Instant) -> T,
     ) -> T {
         let mut balancer = self.balancer.lock();
-        let (result, woken) =
-            (work(&mut balancer, clock::now()), std::mem::take(&mut balancer.woken));
+        let result = work(&mut balancer, clock::now());
+        let woken = std::mem::take(&mut balancer.woken);
         drop(balancer);
         for (waiter, wake) in woken {
             let _ = waiter.send(match wake {

@@ -95,8 +95,8 @@ struct Surroundings<'a> {
 impl Upstream {
     /// For an engine in this process, it blocks until the model is loaded, unless it already is.
     fn new(config: UpstreamConfig, around: &Surroundings<'_>) -> Result<Upstream, SetupError> {
-        let former = around.former.iter().find(|it| {
-            let was = &it.config;
+        let former = around.former.iter().find(|earlier| {
+            let was = &earlier.config;
             (&was.name, &was.endpoint, &was.engine, was.dialect)
                 == (&config.name, &config.endpoint, &config.engine, config.dialect)
         });
@@ -122,12 +122,12 @@ impl Upstream {
             backend: around.dispatcher.backend(&config.name),
             dispatcher: around.dispatcher.clone(),
             routing: around.routing,
-            discovery: former.map(|it| it.discovery.clone()).unwrap_or_default(),
+            discovery: former.map(|earlier| earlier.discovery.clone()).unwrap_or_default(),
             scraper: former
                 .filter(|_| config.scrape != Some(false))
-                .map(|it| it.scraper.clone())
+                .map(|earlier| earlier.scraper.clone())
                 .unwrap_or_default(),
-            lookup: former.map(|it| it.lookup.clone()).unwrap_or_default(),
+            lookup: former.map(|earlier| earlier.lookup.clone()).unwrap_or_default(),
             checker: Checker::default(),
             last_error: Mutex::default(),
             warned_of_cached_count: AtomicBool::new(false),
@@ -188,7 +188,8 @@ impl Upstream {
     fn configure_backend(&self) {
         let concurrency = self.config.concurrency.or_else(|| self.slots());
         let Routing { retry_budget, eject_after, eject_for, .. } = self.routing;
-        let (concurrency, queue) = (concurrency.filter(|&most| most > 0), self.config.queue);
+        let concurrency = concurrency.filter(|&most| most > 0);
+        let queue = self.config.queue;
         let settings = BackendSettings { concurrency, queue, retry_budget, eject_after, eject_for };
         self.dispatcher.configure(self.backend, settings);
     }
@@ -232,9 +233,10 @@ impl Upstream {
     pub fn request(&self, route: Route, headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
         let is_beside_v1 = route == Route::Rerank
             && self.known_dialect().is_some_and(|dialect| dialect.reranks_beside_v1);
-        let target = match is_beside_v1 {
-            true => self.config.endpoint.native_target(route.suffix()),
-            false => self.targets[route as usize].clone(),
+        let target = if is_beside_v1 {
+            self.config.endpoint.native_target(route.suffix())
+        } else {
+            self.targets[route as usize].clone()
         };
         self.post_to(target, headers, body)
     }
@@ -266,7 +268,8 @@ impl Upstream {
         }
         let remedy =
             dialect.cached_count_flag.map(|flag| format!("; start {} with {flag}", dialect.name));
-        let (name, remedy) = (self.name(), remedy.unwrap_or_default());
+        let name = self.name();
+        let remedy = remedy.unwrap_or_default();
         tracing::warn!(
             "upstream '{name}' does not report cached tokens, so all its input is charged as uncached{remedy}"
         );

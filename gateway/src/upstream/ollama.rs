@@ -48,9 +48,10 @@ impl Upstream {
     /// Asks whether the engine would read all of a prompt. It loads the model, as the request itself would.
     pub async fn check_fit(&self, check: FitCheck) -> PromptFit {
         let endpoint = &self.config.endpoint;
-        let target = match check.is_embedding() {
-            true => endpoint.native_target("/api/embed"),
-            false => endpoint.target("/chat/completions"),
+        let target = if check.is_embedding() {
+            endpoint.native_target("/api/embed")
+        } else {
+            endpoint.target("/chat/completions")
         };
         let request = self.post_to(target, HeaderMap::new(), check.body.clone());
         match self.exchange(request, self.config.timeouts.first_token, MAX_RENDERED_BYTES).await {

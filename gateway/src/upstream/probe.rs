@@ -41,7 +41,8 @@ pub async fn probe(
     let (route, body) = chat(1);
     let mut result = call(upstream, dialect, route, body).await;
     // A running count shows only beside text.
-    if dialect.running_count.is_some() && result.as_ref().is_ok_and(|it| !it.has_output) {
+    if dialect.running_count.is_some() && result.as_ref().is_ok_and(|findings| !findings.has_output)
+    {
         let (route, mut body) = chat(TOKENS_TO_SEE_TEXT);
         body["temperature"] = 0.into();
         result = call(upstream, dialect, route, body).await;
@@ -79,7 +80,8 @@ async fn call(
             && reply.has_output()
             && (reply.usage.is_some() || reply.timings.is_some());
     };
-    let (started, limit) = (clock::now(), upstream.config.timeouts.first_token);
+    let started = clock::now();
+    let limit = upstream.config.timeouts.first_token;
     tokio::time::timeout(limit, call.run(upstream.connect().await?, notice)).await.map_err(
         |_| upstream.error(Code::FirstTokenTimeout, format_args!("gave no token within {limit:?}")),
     )??;

@@ -46,7 +46,7 @@ impl Redactor {
 
     pub fn headers(&self, headers: &mut HeaderMap) {
         let telling = headers.iter().filter(|(_, value)| self.finds(value.as_bytes()));
-        for name in Vec::from_iter(telling.map(|(name, _)| name.clone())) {
+        for name in telling.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             headers.remove(name);
         }
     }
@@ -57,7 +57,8 @@ impl Redactor {
 
     fn replace(&self, text: &[u8]) -> Vec<u8> {
         self.spellings.iter().fold(text.to_vec(), |text, secret| {
-            let (mut clean, mut kept_from) = (Vec::with_capacity(text.len()), 0);
+            let mut clean = Vec::with_capacity(text.len());
+            let mut kept_from = 0;
             for found in memchr::memmem::find_iter(&text, secret) {
                 clean.extend_from_slice(&text[kept_from..found]);
                 clean.extend_from_slice(b"[redacted]");

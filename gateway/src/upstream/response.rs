@@ -88,7 +88,8 @@ impl UpstreamBody {
     fn poll_raw(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {
         let bytes = ready!(self.raw.poll_bytes(cx)).map_err(ReadError::Cut)?;
         // In this order, a pause between the two clocks cannot date bytes before they came.
-        let (age, now) = (self.raw.age_of_input(), clock::now());
+        let age = self.raw.age_of_input();
+        let now = clock::now();
         self.arrived = now - age.min(now - self.arrived);
         Poll::Ready(Ok(bytes))
     }

@@ -77,7 +77,8 @@ impl Scraper {
     }
 
     fn take_in(&self, figures: Figures, metered_before: u64) {
-        let (mut state, at) = (self.state.lock(), Timestamp::from(SystemTime::now()));
+        let mut state = self.state.lock();
+        let at = Timestamp::from(SystemTime::now());
         state.error = None;
         state.trend.add(figures, metered_before, at, clock::now());
         self.compare_if_due(&mut state);
@@ -99,7 +100,9 @@ impl Scraper {
     }
 
     fn compare_if_due(&self, state: &mut State) {
-        if let Some((generated, at, _)) = state.pending.take_if(|it| it.2.strong_count() == 0) {
+        if let Some((generated, at, _)) =
+            state.pending.take_if(|(_, _, running)| running.strong_count() == 0)
+        {
             state.trend.compare(generated, at, self.metered());
         }
     }
@@ -115,11 +118,11 @@ impl Upstream {
         let State { trend, error, .. } = &*self.scraper.state.lock();
         let slots = self.slots();
         (trend.latest.is_some() || slots.is_some()).then(|| EngineTelemetry {
-            at: trend.history.back().map(|it| it.at),
+            at: trend.history.back().map(|point| point.at),
             error: error.clone(),
             restarts: trend.restarts,
             slots,
-            context: self.listed_models().first().and_then(|it| self.context_of(&it.id)),
+            context: self.listed_models().first().and_then(|model| self.context_of(&model.id)),
             figures: trend.latest.clone().unwrap_or_default(),
             comparison: trend.comparison,
             history: trend.history.clone().into(),
@@ -152,7 +155,7 @@ impl Upstream {
         // Models are loaded on demand, so the list of the last discovery may be out of date.
         let (_, models) = self.list_models().await.ok()?;
         let loaded = models.into_iter().filter(|model| model.is_loaded != Some(false));
-        let loaded = Vec::from_iter(loaded.take(MAX_ROUTED_MODELS).map(|model| model.id));
+        let loaded = loaded.take(MAX_ROUTED_MODELS).map(|model| model.id).collect::<Vec<_>>();
         self.scraper.note_routed(&loaded);
         all.status = if loaded.is_empty() { StatusCode::NO_CONTENT } else { StatusCode::OK };
         all.body.clear();
@@ -173,7 +176,8 @@ impl Upstream {
     /// False if it answered that it has none.
     async fn scrape(&self) -> bool {
         let fail = |cause: String| self.scraper.state.lock().error = Some(cause);
-        let is_known = self.last_discovered().is_some_and(|it| !it.is_inconclusive());
+        let is_known =
+            self.last_discovered().is_some_and(|discovered| !discovered.is_inconclusive());
         if self.is_down() || (self.needs_discovery() && !is_known) {
             fail("It is not answering.".into());
             return true;
@@ -192,7 +196,7 @@ impl Upstream {
         let Some(figures) =
             Figures::read(&text, own.as_deref()).filter(|_| fetched.status.is_success())
         else {
-            let flag = self.known_dialect().and_then(|it| it.metrics_flag);
+            let flag = self.known_dialect().and_then(|dialect| dialect.metrics_flag);
             let remedy = flag.map(|flag| format!(" Start it with {flag}.")).unwrap_or_default();
             fail(format!(
                 "Its /metrics answered {}, with no figures.{remedy}",

@@ -59,6 +59,6 @@ impl Benchmarks {
     pub async fn list(&self, before: i64, limit: u32) -> Result<Vec<(Benchmark, i64)>, StoreError> {
         let sql = "SELECT benchmark, seq FROM benchmarks WHERE seq < ? ORDER BY seq DESC LIMIT ?";
         let read = |row: &dyn Row| row.take().map(|(Json(benchmark), seq)| (benchmark, seq));
-        self.0.run(move |it| it.all(sql, &values![before, limit], read)).await
+        self.0.run(move |connection| connection.all(sql, &values![before, limit], read)).await
     }
 }

@@ -73,7 +73,8 @@ impl Store {
         directory: Directory,
         membership: Option<Arc<Membership>>,
     ) -> Store {
-        let (warnings, benchmarks) = (Warnings(database.clone()), Benchmarks(database));
+        let warnings = Warnings(database.clone());
+        let benchmarks = Benchmarks(database);
         Store { ledger, directory, warnings, benchmarks, membership }
     }
 
@@ -92,7 +93,7 @@ impl Store {
     }
 
     pub fn require_reachable(&self) -> Result<(), StoreError> {
-        let outage = self.membership.as_ref().and_then(|it| it.outage());
+        let outage = self.membership.as_ref().and_then(|membership| membership.outage());
         outage.map_or(Ok(()), |cause| Err(StoreError::Unreachable(cause)))
     }
 }

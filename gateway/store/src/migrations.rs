@@ -43,14 +43,16 @@ impl Schema {
             // Other programs' tables may stand beside ours. If one has the same name, the migration says so.
             Connection::Postgres(_) => {
                 let table = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'tacho_format'";
-                let format = match connection.exists(table, &[])? {
-                    true => connection.value::<u32>("SELECT format FROM tacho_format", &[])?,
-                    false => None,
+                let format = if connection.exists(table, &[])? {
+                    connection.value::<u32>("SELECT format FROM tacho_format", &[])?
+                } else {
+                    None
                 };
                 (format.unwrap_or(0), false)
             }
         };
-        let (found, known) = (format as usize, self.migrations.len());
+        let found = format as usize;
+        let known = self.migrations.len();
         match found {
             _ if is_foreign => Err(StoreError::Foreign),
             _ if found > known => Err(StoreError::FromTheFuture { found, known }),
@@ -71,7 +73,8 @@ impl Schema {
         for migration in &self.migrations[self.format_of(&transaction)?..] {
             transaction.script(migration)?;
         }
-        let (mark, format) = (i32::from_be_bytes(*self.mark), self.migrations.len());
+        let mark = i32::from_be_bytes(*self.mark);
+        let format = self.migrations.len();
         transaction.script(&connection.either(
             format!("PRAGMA application_id = {mark}; PRAGMA user_version = {format}"),
             format!("UPDATE tacho_format SET format = {format}"),

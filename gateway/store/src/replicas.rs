@@ -74,7 +74,8 @@ pub(super) fn all(connection: &Connection) -> Result<Vec<Replica>> {
 
 /// Since when some replica has been silent, or has had a receipt waiting, if that is for too long.
 pub(super) fn stalled_since(connection: &Connection) -> Result<Option<i64>> {
-    let (since, limit) = ("least(seen_at, waiting_since)", LOST_AFTER.as_micros());
+    let since = "least(seen_at, waiting_since)";
+    let limit = LOST_AFTER.as_micros();
     connection
         .value(&format!("SELECT min({since}) FROM replicas WHERE {since} < {NOW} - {limit}"), &[])
 }

@@ -43,7 +43,8 @@ pub struct StoredWarning {
 
 impl Warning {
     pub fn new(tenant: Arc<str>, key_id: Option<Arc<str>>, passed: Passed) -> Warning {
-        let (id, at) = (random_name::<10>("warn_"), SystemTime::now().into());
+        let id = random_name::<10>("warn_");
+        let at = SystemTime::now().into();
         Warning { id, at, tenant, key_id, passed }
     }
 }
@@ -77,7 +78,9 @@ impl Warnings {
     ) -> Result<Vec<StoredWarning>, StoreError> {
         let tests =
             format!("{} AND seq < ?2 ORDER BY seq DESC LIMIT ?3", if_given("tenant", &tenant));
-        self.0.run(move |it| select(it, &tests, &values![tenant, before_seq, limit])).await
+        self.0
+            .run(move |connection| select(connection, &tests, &values![tenant, before_seq, limit]))
+            .await
     }
 
     /// The one that has been due for the webhook the longest. No other process is given it for `claimed_for`.
@@ -101,7 +104,11 @@ impl Warnings {
         again_at: Option<Timestamp>,
     ) -> Result<(), StoreError> {
         let sql = "UPDATE warnings SET attempts = attempts + 1, delivered_at = ?, due_at = ? WHERE seq = ?";
-        self.0.run(move |it| it.execute(sql, &values![delivered_at, again_at, seq]).map(drop)).await
+        self.0
+            .run(move |connection| {
+                connection.execute(sql, &values![delivered_at, again_at, seq]).map(drop)
+            })
+            .await
     }
 }
 
@@ -123,7 +130,8 @@ fn insert(
                VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
     let mut inserted = Vec::new();
     for warning in warnings {
-        let (period_end, due_at) = (warning.passed.resets_at, is_for_webhook.then_some(warning.at));
+        let period_end = warning.passed.resets_at;
+        let due_at = is_for_webhook.then_some(warning.at);
         let values =
             values![&warning.tenant, occasion(&warning), Json(&warning), period_end, due_at];
         if transaction.execute(sql, &values)? > 0 {

@@ -103,8 +103,10 @@ fn in_steps<D: Device>(
     mut work: impl FnMut(&mut D, &Batch, &mut D::Buffer, Option<&mut D::Buffer>),
 ) -> Result<Table, Error> {
     let Layout { rows, width, .. } = table.0;
-    let (table, mut input) = (device.matrix(&[table])?, device.buffer(rows, width)?);
-    let (mut results, mut first) = (Vec::new(), 0);
+    let table = device.matrix(&[table])?;
+    let mut input = device.buffer(rows, width)?;
+    let mut results = Vec::new();
+    let mut first = 0;
     for step in steps.iter().cycle() {
         let count @ 1.. = (rows - first).min(*step) else { break };
         let tokens = (first as u32..).take(count).collect();
@@ -121,7 +123,7 @@ fn in_steps<D: Device>(
 }
 
 fn norm<D: Device>(device: &mut D, width: usize, slope: f32) -> Result<Norm<D::Vector>, Error> {
-    let weight = Vec::from_iter((0..width).map(|at| 1.0 + slope * at as f32 / width as f32));
+    let weight = (0..width).map(|at| 1.0 + slope * at as f32 / width as f32).collect::<Vec<_>>();
     Ok(Norm { weight: device.vector(&weight)?, epsilon: 0.01 })
 }
 
@@ -139,11 +141,11 @@ impl Case for LookUp {
 impl Case for Product {
     fn run<D: Device>(&self, device: &mut D, steps: &[usize]) -> Result<Table, Error> {
         let matrix =
-            device.matrix(&Vec::from_iter(self.parts.iter().map(|part| part as &dyn Rows)))?;
-        let (rows, is_gate) =
-            (self.parts.iter().map(|part| part.0.rows).sum(), self.finish == Finishing::Gate);
-        let (normalising, bias) =
-            (norm(device, self.inputs.0.width, 0.5)?, norm(device, rows, -2.0)?.weight);
+            device.matrix(&self.parts.iter().map(|part| part as &dyn Rows).collect::<Vec<_>>())?;
+        let rows = self.parts.iter().map(|part| part.0.rows).sum();
+        let is_gate = self.finish == Finishing::Gate;
+        let normalising = norm(device, self.inputs.0.width, 0.5)?;
+        let bias = norm(device, rows, -2.0)?.weight;
         let output = device.buffer(self.inputs.0.rows, if is_gate { rows / 2 } else { rows })?;
         in_steps(
             device,

@@ -16,9 +16,12 @@ pub(super) fn check(device: &mut impl Device, random: &mut Rng) -> Result<Vec<Ou
 
 fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Outcome, Error> {
     // They are coarse, so that many are equal. The last row leaves nothing to draw.
-    let mut values =
-        Vec::from_iter((0..4 * width).map(|_| (random.f32().powi(12) * 64.0).round() / 8.0 - 3.0));
-    values[width..2 * width].iter_mut().step_by(5).for_each(|logit| *logit = f32::NAN);
+    let mut values = (0..4 * width)
+        .map(|_| (random.f32().powi(12) * 64.0).round() / 8.0 - 3.0)
+        .collect::<Vec<_>>();
+    for logit in values[width..2 * width].iter_mut().step_by(5) {
+        *logit = f32::NAN;
+    }
     values[3 * width..].fill(f32::NEG_INFINITY);
     let table =
         Stored(Layout { format: Format::F16, rows: 4, width }, encode(Format::F16, &values));
@@ -56,8 +59,8 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
     batch.tokens.extend([0, 3, 3]);
     batch.outputs = (0..batch.tokens.len()).collect();
 
-    let (table, mut logits) =
-        (device.matrix(&[&table])?, device.buffer(batch.tokens.len(), width)?);
+    let table = device.matrix(&[&table])?;
+    let mut logits = device.buffer(batch.tokens.len(), width)?;
     device.embed(&table, &batch, &mut logits);
     let is_wrong = |((output, draw), &token): ((Output, &Option<SamplingParams>), &u32)| match (
         output, draw,
@@ -74,7 +77,7 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
         .zip(&batch.draws)
         .zip(&batch.tokens)
         .map(is_wrong)
-        .filter(|it| !it)
+        .filter(|is_wrong| !is_wrong)
         .count();
     let error = 1.0 - right as f32 / batch.tokens.len() as f32;
     Ok(Outcome {

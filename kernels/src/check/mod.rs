@@ -42,7 +42,7 @@ impl Outcome {
     pub fn comparing(name: String, tolerance: f32, expected: &Table, found: &Table) -> Outcome {
         let error = |(expected, found): (&Vec<f32>, &Vec<f32>)| {
             let differences: f32 = expected.iter().zip(found).map(|(a, b)| (a - b).powi(2)).sum();
-            (differences / expected.iter().map(|it| it * it).sum::<f32>()).sqrt()
+            (differences / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
         };
         let is_whole = expected.iter().map(Vec::len).eq(found.iter().map(Vec::len));
         let error = expected.iter().zip(found).map(|rows| error(rows).abs()).max_by(f32::total_cmp);
@@ -56,7 +56,8 @@ impl Outcome {
 }
 
 pub fn cpu(device: &mut Cpu) -> Result<Vec<Outcome>, Error> {
-    let (random, mut outcomes) = (&mut Rng::with_seed(1), Vec::new());
+    let random = &mut Rng::with_seed(1);
+    let mut outcomes = Vec::new();
     for &format in Format::VARIANTS {
         let table = LookUp(random_matrix(random, format, 13, odd_width(format)));
         outcomes.push(exact(device, format!("{format} look-up"), UNROUNDED, table)?);
@@ -92,15 +93,17 @@ pub fn cpu(device: &mut Cpu) -> Result<Vec<Outcome>, Error> {
 pub fn cuda(device: &mut Cuda) -> Result<Vec<Outcome>, Error> {
     use Finishing::*;
     use Format::*;
-    let (random, mut outcomes) = (&mut Rng::with_seed(1), Vec::new());
+    let random = &mut Rng::with_seed(1);
+    let mut outcomes = Vec::new();
     let mut products = vec![
         ("in slices", [Q8_0; 2], [8_200, 101], 32, Store, &[1, 129][..]),
         ("with F16", [Q4_0, F16], [72, 21], 96, Store, &[1, 3]),
         ("with Q8_0", [Q4_0, Q8_0], [72, 21], 96, Store, &[1, 3]),
     ];
     for &format in Format::VARIANTS {
-        let (width, formats, is_native) =
-            (odd_width(format), [format; 2], matches!(format, F16 | BF16 | Q8_0 | Q4_0));
+        let width = odd_width(format);
+        let formats = [format; 2];
+        let is_native = matches!(format, F16 | BF16 | Q8_0 | Q4_0);
         let tolerance = if is_native { UNROUNDED } else { tolerance_on_gpu(formats) };
         let table = LookUp(random_matrix(random, format, 13, width));
         outcomes.push(uneven(
@@ -168,8 +171,8 @@ fn exact(
     tolerance: f32,
     case: impl Case,
 ) -> Result<Outcome, Error> {
-    let (expected, found) =
-        (case.run(&mut Reference, &[usize::MAX])?, case.run(device, &[usize::MAX])?);
+    let expected = case.run(&mut Reference, &[usize::MAX])?;
+    let found = case.run(device, &[usize::MAX])?;
     let depends_on_batch = case.run(device, &[1])? != found || case.run(device, &[7])? != found;
     Ok(Outcome { depends_on_batch, ..Outcome::comparing(name, tolerance, &expected, &found) })
 }
@@ -203,8 +206,8 @@ mod tests {
             (Instructions::PORTABLE, 1),
             (Instructions::DOUBLED, 2),
         ] {
-            for it in cpu(&mut Cpu::new(instructions, threads).unwrap()).unwrap() {
-                assert!(it.has_passed(), "{instructions:?} {it:?}");
+            for outcome in cpu(&mut Cpu::new(instructions, threads).unwrap()).unwrap() {
+                assert!(outcome.has_passed(), "{instructions:?} {outcome:?}");
             }
         }
     }
@@ -229,16 +232,19 @@ mod tests {
                     Format::Q4_1 | Format::Q5_1 => 4..format.unit().1,
                     _ => 2..format.unit().1,
                 };
-                bytes.chunks_mut(format.unit().1).for_each(|unit| unit[levels.clone()].fill(byte));
+                for unit in bytes.chunks_mut(format.unit().1) {
+                    unit[levels.clone()].fill(byte);
+                }
                 let inputs = Stored(
                     Layout { format: Format::F32, rows: 2, width: 256 },
                     encode(Format::F32, &[activation; 2 * 256]),
                 );
                 let case =
                     Product { inputs, parts: vec![Stored(layout, bytes)], finish: Finishing::Add };
-                let it = exact(&mut Cpu::new(instructions, 1).unwrap(), String::new(), 0.01, case)
-                    .unwrap();
-                assert!(it.has_passed(), "{format} {byte}: {}", it.error);
+                let outcome =
+                    exact(&mut Cpu::new(instructions, 1).unwrap(), String::new(), 0.01, case)
+                        .unwrap();
+                assert!(outcome.has_passed(), "{format} {byte}: {}", outcome.error);
             }
         }
     }
@@ -246,9 +252,9 @@ mod tests {
     #[test]
     fn quantising_is_off_by_at_most_its_step() {
         let mut random = Rng::with_seed(2);
-        let values = Vec::from_iter(
-            (0..8 * BLOCK).map(|at| if at < BLOCK { 0.0 } else { random.f32() * 2.0 - 1.0 }),
-        );
+        let values = (0..8 * BLOCK)
+            .map(|at| if at < BLOCK { 0.0 } else { random.f32() * 2.0 - 1.0 })
+            .collect::<Vec<_>>();
         for (format, most) in [(Format::Q8_0, 0.57 / 127.0), (Format::Q4_0, 1.0 / 8.0)] {
             let decoded = decode(format, &encode(format, &values));
             assert!(

@@ -14,7 +14,7 @@ pub fn random_matrix(random: &mut Rng, format: Format, rows: usize, width: usize
                 layout,
                 encode(
                     format,
-                    &Vec::from_iter((0..rows * width).map(|_| random.f32() * 4.0 - 2.0)),
+                    &(0..rows * width).map(|_| random.f32() * 4.0 - 2.0).collect::<Vec<_>>(),
                 ),
             );
         }

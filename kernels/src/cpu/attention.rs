@@ -66,7 +66,8 @@ pub(super) fn attend(
         return pool.run(shares.len(), |task| job.whole(&shares[task]));
     }
 
-    let (mut tasks, mut end) = (Vec::new(), 0);
+    let mut tasks = Vec::new();
+    let mut end = 0;
     for share in &shares {
         for segment in 0..share.segments() {
             let start = end;
@@ -124,7 +125,8 @@ impl Job<'_> {
 
     /// The row of one of a share's queries, and its place in that row.
     fn place(&self, share: &Share<'_>, query: usize) -> (usize, Range<usize>) {
-        let (group, length) = (self.group(), self.cache.shape.head_size / LANES);
+        let group = self.group();
+        let length = self.cache.shape.head_size / LANES;
         let start = (share.kv_head * group + query % group) * length;
         (share.rows.start + query / group, start..start + length)
     }
@@ -160,8 +162,10 @@ impl Job<'_> {
                 };
             }
             let pages = &share.run.pages[segment * SEGMENT / crate::PAGE_TOKENS..];
-            let (cache, layer, kv_head, is_cold) =
-                (self.cache, self.layer, share.kv_head, number == 0);
+            let cache = self.cache;
+            let layer = self.layer;
+            let kv_head = share.kv_head;
+            let is_cold = number == 0;
             Segment { cache, layer, kv_head, pages, is_cold }.attend(
                 self.instructions,
                 &queries,

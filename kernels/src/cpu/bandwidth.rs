@@ -19,7 +19,8 @@ impl Cpu {
     pub fn measure_bandwidth(&mut self) -> Result<f64, Error> {
         let mut bytes = Arena::default().take(BYTES)?;
         bytes.fill(1);
-        let (instructions, mut best) = (self.instructions, 0.0);
+        let instructions = self.instructions;
+        let mut best = 0.0;
         for streams in [1, 2, 4, 8].repeat(3) {
             let started = Instant::now();
             self.pool.run(BYTES / TASK_BYTES, |task| {
@@ -38,7 +39,8 @@ impl Kernel for Read<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> [u8; 32] {
-        let (pieces, mut all) = (self.0.as_chunks::<256>().0, simd.splat_4([0; 4]));
+        let pieces = self.0.as_chunks::<256>().0;
+        let mut all = simd.splat_4([0; 4]);
         let length = pieces.len() / self.1;
         for at in 0..length {
             for stream in 0..self.1 {

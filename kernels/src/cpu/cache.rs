@@ -62,8 +62,12 @@ impl Cache {
         assert!(layer < self.shape.layers && qkv.width == self.shape.qkv_width());
         self.work_out_turns(batch);
         assert_eq!(self.turns.0.len(), qkv.rows);
-        let (shape, turns, stride, tokens) = (&self.shape, &self.turns.1[..], qkv.stride, qkv.rows);
-        let (slabs, qkv) = (&Divided::new(&mut self.bytes), &Divided::new(&mut qkv.lanes));
+        let shape = &self.shape;
+        let turns = &self.turns.1[..];
+        let stride = qkv.stride;
+        let tokens = qkv.rows;
+        let slabs = &Divided::new(&mut self.bytes);
+        let qkv = &Divided::new(&mut qkv.lanes);
         let store = |kv_head| {
             instructions.run(Store {
                 shape,

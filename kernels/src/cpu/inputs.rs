@@ -103,7 +103,8 @@ impl Input for Bytes {
         let levels = simd.narrow_i32(rounded);
         let mut block = Bytes { scale, ..Bytes::default() };
         block.levels.as_flattened_mut().copy_from_slice(&simd.bytes(levels));
-        let (pairs, mut sums) = (simd.bytes(simd.dot_u8(simd.splat_4([1; 4]), levels)), [0; 4]);
+        let pairs = simd.bytes(simd.dot_u8(simd.splat_4([1; 4]), levels));
+        let mut sums = [0; 4];
         for (at, pair) in pairs.as_chunks().0.iter().enumerate() {
             sums[at / 8 * 2 + at % 2] += i16::from_le_bytes(*pair);
         }
@@ -184,9 +185,11 @@ impl<I: Input> Kernel for Prepare<'_, I> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let Prepare { input, norm, task, prepared } = self;
-        let (blocks, count) = (input.stride / I::LANES, tokens_in_a_task(input));
+        let blocks = input.stride / I::LANES;
+        let count = tokens_in_a_task(input);
         for token in task * count..input.rows.min((task + 1) * count) {
-            let (row, tile_start) = (input.row(token), token / TILE * TILE);
+            let row = input.row(token);
+            let tile_start = token / TILE * TILE;
             let tile_tokens = TILE.min(input.rows - tile_start);
             let scale = match norm {
                 Some(norm) => norm_scale(simd, row, input.width, norm),

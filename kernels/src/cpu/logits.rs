@@ -41,15 +41,17 @@ impl Kernel for Weigh<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> f32 {
-        let ((whole, rest), (weights, last_weights)) =
-            (self.logits.as_chunks(), self.weights.as_chunks_mut());
-        let (highest, sharpness) = (simd.splat(self.highest), simd.splat(self.sharpness));
+        let (whole, rest) = self.logits.as_chunks();
+        let (weights, last_weights) = self.weights.as_chunks_mut();
+        let highest = simd.splat(self.highest);
+        let sharpness = simd.splat(self.sharpness);
         let mut sum =
             simd.exp(simd.mul(simd.sub(simd.load(&filled_out(rest)), highest), sharpness));
         last_weights.copy_from_slice(&simd.lanes(sum)[..rest.len()]);
         for (logits, weights) in whole.iter().zip(weights) {
             let these = simd.exp(simd.mul(simd.sub(simd.load(logits), highest), sharpness));
-            (*weights, sum) = (simd.lanes(these), simd.add(sum, these));
+            *weights = simd.lanes(these);
+            sum = simd.add(sum, these);
         }
         simd.sum(sum)
     }

@@ -60,7 +60,8 @@ pub(super) fn matmul(
     finish: Epilogue<'_, Vector>,
     output: &mut Buffer,
 ) {
-    let (tokens, stride) = (output.rows, output.stride);
+    let tokens = output.rows;
+    let stride = output.stride;
     let job = Job { instructions, inputs, tokens, output: Divided::new(&mut output.lanes), stride };
     let (parts, up) = match finish {
         Epilogue::Gate => (&parts[..1], Some(&parts[1])),
@@ -76,7 +77,8 @@ pub(super) fn matmul(
                 let groups = task * GROUPS..part.groups.min((task + 1) * GROUPS);
                 return job.run(part, up, groups, first_column, &finish);
             }
-            (task, first_column) = (task - tasks_of(part), first_column + part.groups);
+            task -= tasks_of(part);
+            first_column += part.groups;
         }
     });
 }
@@ -94,7 +96,9 @@ impl Job<'_> {
             for start in (0..self.tokens).step_by(TILE) {
                 let tokens = start..self.tokens.min(start + TILE);
                 self.products(part, &groups, &tokens, sums);
-                up.inspect(|up| self.products(up, &groups, &tokens, up_sums));
+                if let Some(up) = up {
+                    self.products(up, &groups, &tokens, up_sums);
+                }
                 let columns = first_column + groups.start..first_column + groups.end;
                 self.instructions.run(Finishing {
                     job: self,
@@ -111,7 +115,7 @@ impl Job<'_> {
         with_packed!(part.layout.format, P => {
             let blocks = part.group_bytes / P::UNIT.bytes() * P::UNIT.blocks;
             let inputs = &Input::among(self.inputs)[tokens.start * blocks..tokens.end * blocks];
-            let (groups, tokens) = (groups.clone(), tokens.len());
+            let groups = groups.clone(); let tokens = tokens.len();
             self.instructions.run(Products { part, groups, inputs, tokens, sums, packed: PhantomData::<P> })
         })
     }
@@ -158,7 +162,8 @@ impl<P: Packed> Products<'_, P> {
         for (bytes, group) in groups.0.iter_mut().zip(self.groups.start + place * N..) {
             *bytes = self.part.group(group);
         }
-        let (sums, mut inputs) = (&mut self.sums[..self.tokens], self.inputs);
+        let sums = &mut self.sums[..self.tokens];
+        let mut inputs = self.inputs;
         for sums in &mut *sums {
             sums.as_chunks_mut().0[place] = [Lanes::default(); N];
         }
@@ -168,15 +173,16 @@ impl<P: Packed> Products<'_, P> {
             groups.0[0].as_ptr().wrapping_add(if N == 1 { READ_AHEAD } else { N * group_bytes });
         for start in (0..group_bytes).step_by(P::UNIT.bytes()) {
             let unit = groups.piece(start, P::UNIT.bytes());
-            let (head, blocks) =
-                (unit.piece(0, P::UNIT.head_bytes), unit.after(P::UNIT.head_bytes));
+            let head = unit.piece(0, P::UNIT.head_bytes);
+            let blocks = unit.after(P::UNIT.head_bytes);
             for block in 0..P::UNIT.blocks {
                 let block = blocks.piece(block * P::UNIT.block_bytes, P::UNIT.block_bytes);
                 for _ in 0..N {
                     read_ahead::<_, P>(simd.part(), ahead);
                     ahead = ahead.wrapping_add(P::UNIT.bytes() / P::UNIT.blocks);
                 }
-                let (weights, these) = (P::unpack(simd, head, block), &inputs[..self.tokens]);
+                let weights = P::unpack(simd, head, block);
+                let these = &inputs[..self.tokens];
                 let together = if N == 1 { 0 } else { self.tokens / TOGETHER * TOGETHER };
                 let (first, rest) = sums.split_at_mut(together);
                 add_block::<S, P, N, TOGETHER>(simd, &weights, &these[..together], first, place);

@@ -35,9 +35,11 @@ impl Part {
     pub fn load(rows: &dyn Rows, arena: &mut Arena, pool: &mut Pool) -> Result<Part, Error> {
         let layout = rows.layout();
         assert!(layout.width > 0 && layout.width.is_multiple_of(layout.format.unit().0));
-        let (groups, group_bytes) = (layout.rows.div_ceil(LANES), group_bytes(layout));
+        let groups = layout.rows.div_ceil(LANES);
+        let group_bytes = group_bytes(layout);
         let mut bytes = arena.take(groups * group_bytes)?;
-        let (packed, failure) = (Divided::new(&mut bytes), OnceLock::new());
+        let packed = Divided::new(&mut bytes);
+        let failure = OnceLock::new();
         let rows_in_a_read = BYTES_IN_A_READ.div_ceil(group_bytes) * LANES;
         pool.run(layout.rows.div_ceil(rows_in_a_read), |task| {
             let range = task * rows_in_a_read..layout.rows.min((task + 1) * rows_in_a_read);
@@ -65,8 +67,9 @@ impl Part {
 
     pub fn look_up(&self, instructions: Instructions, number: usize, row: &mut [Lanes]) {
         assert!(number < self.layout.rows);
-        let (group, lane, row) =
-            (self.group(number / LANES), number % LANES, row.as_flattened_mut());
+        let group = self.group(number / LANES);
+        let lane = number % LANES;
+        let row = row.as_flattened_mut();
         with_packed!(self.layout.format, P => instructions.run(LookUp { group, lane, row, packed: PhantomData::<P> }))
     }
 }
@@ -78,9 +81,11 @@ impl<P: Packed> Kernel for LookUp<'_, P> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (width, mut ones) = (P::Input::LANES * LANES, [P::Input::default(); BLOCK]);
+        let width = P::Input::LANES * LANES;
+        let mut ones = [P::Input::default(); BLOCK];
         for (at, one) in ones[..width].iter_mut().enumerate() {
-            let (mut lanes, mut values) = (Lanes::default(), [simd.splat(0.0); BLOCK / LANES]);
+            let mut lanes = Lanes::default();
+            let mut values = [simd.splat(0.0); BLOCK / LANES];
             lanes[at % LANES] = P::Input::EXACT;
             values[at / LANES] = simd.load(&lanes);
             *one = P::Input::new(simd, &values[..P::Input::LANES]);

@@ -112,7 +112,7 @@ pub(super) fn available() -> Option<u64> {
     let in_group = || {
         let groups = read("/proc/self/cgroup")?;
         let folder =
-            format!("/sys/fs/cgroup{}", groups.lines().find_map(|it| it.strip_prefix("0::"))?);
+            format!("/sys/fs/cgroup{}", groups.lines().find_map(|line| line.strip_prefix("0::"))?);
         let used = figure(&format!("{folder}/memory.stat"), "anon ")?;
         Some(figure(&format!("{folder}/memory.max"), "")?.saturating_sub(used))
     };

@@ -49,7 +49,8 @@ impl Device for Cpu {
     type Cache = Cache;
 
     fn name(&self) -> String {
-        let (instructions, threads) = (self.instructions.name(), self.pool.threads());
+        let instructions = self.instructions.name();
+        let threads = self.pool.threads();
         format!("CPU ({instructions}, {threads} thread{})", if threads == 1 { "" } else { "s" })
     }
 
@@ -80,8 +81,9 @@ impl Device for Cpu {
     fn embed(&mut self, Matrix(table): &Matrix, batch: &Batch, output: &mut Buffer) {
         assert_eq!(table[0].layout.width, output.width);
         output.set_rows(batch.tokens.len());
-        let (instructions, stride, rows) =
-            (self.instructions, output.stride, Divided::new(&mut output.lanes));
+        let instructions = self.instructions;
+        let stride = output.stride;
+        let rows = Divided::new(&mut output.lanes);
         self.pool.run(batch.tokens.len(), |row| {
             // SAFETY: each row has one task.
             let values = unsafe { rows.part(row * stride..(row + 1) * stride) };
@@ -135,8 +137,8 @@ impl Device for Cpu {
     }
 
     fn read<'a>(&mut self, buffer: &'a mut Buffer) -> Result<Vec<&'a mut [f32]>, Error> {
-        let (width, rows) =
-            (buffer.width, buffer.lanes.chunks_exact_mut(buffer.stride).take(buffer.rows));
+        let width = buffer.width;
+        let rows = buffer.lanes.chunks_exact_mut(buffer.stride).take(buffer.rows);
         Ok(rows.map(|row| &mut row.as_flattened_mut()[..width]).collect())
     }
 }

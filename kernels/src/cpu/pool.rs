@@ -49,7 +49,8 @@ impl Pool {
         });
         let mut pool = Pool { shared, helpers: Vec::new() };
         for number in 1..threads {
-            let (shared, thread) = (pool.shared.clone(), std::thread::Builder::new());
+            let shared = pool.shared.clone();
+            let thread = std::thread::Builder::new();
             pool.helpers
                 .push(thread.name(format!("kernels-{number}")).spawn(move || shared.help(number))?);
         }
@@ -71,11 +72,13 @@ impl Pool {
         shared.unfinished.0.store(tasks, Relaxed);
         for (number, share) in shared.shares.iter().enumerate().rev() {
             let [start, end] =
-                [number, number + 1].map(|it| (tasks * it).div_ceil(self.threads()) as u64);
+                [number, number + 1].map(|thread| (tasks * thread).div_ceil(self.threads()) as u64);
             share.0.store(end << 32 | start, SeqCst);
         }
         if shared.sleepers.load(SeqCst) > 0 {
-            self.helpers.iter().for_each(|helper| helper.thread().unpark());
+            for helper in self.helpers.iter() {
+                helper.thread().unpark();
+            }
         }
         shared.take_tasks(0);
         let is_done = || shared.unfinished.0.load(Acquire) == 0;
@@ -106,7 +109,7 @@ impl Shared {
         let mut done = 0;
         for Apart(share) in self.shares[own..].iter().chain(&self.shares[..own]) {
             while let Ok(taken) =
-                share.fetch_update(AcqRel, Relaxed, |it| (!is_empty(it)).then_some(it + 1))
+                share.fetch_update(AcqRel, Relaxed, |range| (!is_empty(range)).then_some(range + 1))
             {
                 // SAFETY: `run` set the pointer before it dealt this task, and neither returns nor
                 // sets it again until the task has been reported below.
@@ -160,7 +163,7 @@ mod tests {
     fn every_task_runs_once_whether_helpers_spin_sleep_or_panic() {
         let mut pool = Pool::new(3).unwrap();
         for round in 0..3_000 {
-            let counts = Vec::from_iter((0..round % 11).map(|_| AtomicUsize::new(0)));
+            let counts = (0..round % 11).map(|_| AtomicUsize::new(0)).collect::<Vec<_>>();
             pool.run(counts.len(), |task| _ = counts[task].fetch_add(1, Relaxed));
             assert!(counts.iter().all(|count| count.load(Relaxed) == 1));
             if round % 1_000 == 0 {

@@ -329,7 +329,8 @@ fn levels<S: Joined<N>, const N: usize, const BITS: u8>(
 ) -> Levels<S> {
     let mut levels = [simd.splat_4([0; 4]); 8];
     for (at, level) in levels.iter_mut().enumerate() {
-        let (quarter, half) = (at as i32 % 4, at as i32 / 4);
+        let quarter = at as i32 % 4;
+        let half = at as i32 / 4;
         let low = simd.field_u8(bytes.bits(simd, at % 4), half * 4, 15);
         *level = match BITS {
             4 => low,
@@ -350,8 +351,10 @@ fn unsigned_dot<S: LaneWise, const BITS: u8>(
     if let Some(sums) = direct_dot(simd, levels, input) {
         return simd.float_i32(sums);
     }
-    let (first, second) = (pairs(simd, levels, input, 0..4), pairs(simd, levels, input, 4..8));
-    let (zero, ones) = (simd.splat_4([0; 4]), simd.splat_4([1, 0, 1, 0]));
+    let first = pairs(simd, levels, input, 0..4);
+    let second = pairs(simd, levels, input, 4..8);
+    let zero = simd.splat_4([0; 4]);
+    let ones = simd.splat_4([1, 0, 1, 0]);
     simd.float_i32(match BITS {
         4 => simd.add_dot_i16(zero, simd.add_i16(first, second), ones),
         _ => simd.add_dot_i16(simd.add_dot_i16(zero, first, ones), second, ones),

@@ -58,8 +58,8 @@ impl Partial {
             .iter_mut()
             .zip(later.weighted.as_flattened());
         both.for_each(|(value, more)| *value = *value * own + more * other);
-        (self.highest, self.weight) =
-            (self.highest.max(later.highest), self.weight * own + later.weight * other);
+        self.highest = self.highest.max(later.highest);
+        self.weight = self.weight * own + later.weight * other;
     }
 
     pub fn write(&self, head: &mut [f32]) {
@@ -119,9 +119,10 @@ impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
     fn run<S: Simd>(mut self, simd: S) {
         let seen = self.queries[QUERIES - 1].sees;
         let mut scores = Scores([[Lanes::default(); SEGMENT / LANES]; QUERIES]);
-        match self.segment.is_cold {
-            true => self.score::<S, true>(simd, seen, &mut scores),
-            false => self.score::<S, false>(simd, seen, &mut scores),
+        if self.segment.is_cold {
+            self.score::<S, true>(simd, seen, &mut scores)
+        } else {
+            self.score::<S, false>(simd, seen, &mut scores)
         }
         for ((scores, query), partial) in
             scores.0.iter_mut().zip(self.queries).zip(&mut *self.partials)
@@ -129,7 +130,8 @@ impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
             (partial.highest, partial.weight) =
                 weigh(simd, &mut scores[..seen.div_ceil(LANES)], query.sees);
         }
-        let (mut done, all) = (0, self.segment.cache.shape.head_size / LANES);
+        let mut done = 0;
+        let all = self.segment.cache.shape.head_size / LANES;
         while done < all {
             done += match all - done {
                 4.. if QUERIES <= 3 => self.sum_values::<S, 4>(simd, seen, &scores, done),
@@ -171,8 +173,8 @@ impl<const QUERIES: usize> Attend<'_, QUERIES> {
                 }
             }
             for (scores, sums) in scores.0.iter_mut().zip(sums) {
-                (scores[2 * page], scores[2 * page + 1]) =
-                    (simd.lanes(sums[0]), simd.lanes(sums[1]));
+                scores[2 * page] = simd.lanes(sums[0]);
+                scores[2 * page + 1] = simd.lanes(sums[1]);
             }
         }
     }
@@ -186,9 +188,10 @@ impl<const QUERIES: usize> Attend<'_, QUERIES> {
         weights: &Scores<QUERIES>,
         first: usize,
     ) -> usize {
-        let (length, mut sums) =
-            (self.segment.cache.shape.head_size / LANES, [[simd.splat(0.0); WIDTH]; QUERIES]);
-        let (pages, is_cold) = (seen.div_ceil(PAGE_TOKENS), self.segment.is_cold && first == 0);
+        let length = self.segment.cache.shape.head_size / LANES;
+        let mut sums = [[simd.splat(0.0); WIDTH]; QUERIES];
+        let pages = seen.div_ceil(PAGE_TOKENS);
+        let is_cold = self.segment.is_cold && first == 0;
         assert!(seen <= SEGMENT && first + WIDTH <= length);
         for start in (0..seen).step_by(PAGE_TOKENS) {
             let tokens = self.segment.slab(start / PAGE_TOKENS).1.chunks_exact(length);
@@ -231,10 +234,12 @@ fn weigh<S: Simd>(simd: S, scores: &mut [Lanes], sees: usize) -> (f32, f32) {
     for lanes in &*scores {
         highest = simd.max(simd.load(lanes), highest);
     }
-    let (highest, mut sum) = (simd.largest(highest), simd.splat(0.0));
+    let highest = simd.largest(highest);
+    let mut sum = simd.splat(0.0);
     for lanes in scores {
         let weights = simd.exp(simd.sub(simd.load(lanes), simd.splat(highest)));
-        (*lanes, sum) = (simd.lanes(weights), simd.add(sum, weights));
+        *lanes = simd.lanes(weights);
+        sum = simd.add(sum, weights);
     }
     (highest, simd.sum(sum))
 }

@@ -57,9 +57,13 @@ impl Cuda {
         (cache, layer): (&Cache, usize),
         output: &mut Buffer,
     ) -> Result<(), Error> {
-        let (Attention { layers, heads, kv_heads, head_size, .. }, step, size) =
-            (&cache.shape, &self.step, cache.padded_size);
-        let (layers, heads, kv_heads, head_size) = (*layers, *heads, *kv_heads, *head_size);
+        let Attention { layers, heads, kv_heads, head_size, .. } = &cache.shape;
+        let step = &self.step;
+        let size = cache.padded_size;
+        let layers = *layers;
+        let heads = *heads;
+        let kv_heads = *kv_heads;
+        let head_size = *head_size;
         assert!(layer < layers && step.pages <= cache.pages);
         assert_eq!(
             (qkv.width, step.filled_out(qkv.rows)),
@@ -74,7 +78,9 @@ impl Cuda {
             spare: 0,
         };
         let [(query_norm, query_epsilon), (key_norm, key_epsilon)] = [0, 1].map(|at| {
-            norms.map_or((0, 0.0), |it| (it[at].weight.address_for(head_size), it[at].epsilon))
+            norms.map_or((0, 0.0), |norms| {
+                (norms[at].weight.address_for(head_size), norms[at].epsilon)
+            })
         });
         let rope = Rope {
             cache: pages,
@@ -91,21 +97,19 @@ impl Cuda {
         let grid = [step.places.count, (heads + 2 * kv_heads).div_ceil(HEADS_PER_BLOCK), 1];
         self.queue.launch(Launch::new(Kernel::Rope, grid, rope));
 
-        let (group, tiled) = (
-            heads / kv_heads,
-            Attend {
-                cache: pages,
-                qkv: qkv.address(),
-                spans: step.address_of(step.tiled),
-                tables: step.address_of(step.tables),
-                output: output.address(),
-                partials: 0,
-                qkv_stride: qkv.stride as i32,
-                output_stride: output.stride as i32,
-                splits: 0,
-                spare: 0,
-            },
-        );
+        let group = heads / kv_heads;
+        let tiled = Attend {
+            cache: pages,
+            qkv: qkv.address(),
+            spans: step.address_of(step.tiled),
+            tables: step.address_of(step.tables),
+            output: output.address(),
+            partials: 0,
+            qkv_stride: qkv.stride as i32,
+            output_stride: output.stride as i32,
+            splits: 0,
+            spare: 0,
+        };
         if step.tiled.count > 0 {
             self.queue.launch(Launch::new(
                 Kernel::Tiled { size },

@@ -26,11 +26,12 @@ impl Cuda {
         let memory = Allocation::zeroed(&self.gpu, bytes)?;
         let sink = Allocation::new(&self.gpu, 4 * grids[2] * Kernel::Stream.threads())?;
         let stream = Stream { units: memory.address, sink: sink.address, count: bytes as u64 / 16 };
-        let (began, mut best) = (Instant::now(), 0.0);
+        let began = Instant::now();
+        let mut best = 0.0;
         for blocks in grids.into_iter().cycle().take_while(|_| began.elapsed() < TIME) {
-            (0..LAUNCHES_AT_ONCE).for_each(|_| {
-                self.queue.launch(Launch::new(Kernel::Stream, [blocks, 1, 1], stream))
-            });
+            for _ in 0..LAUNCHES_AT_ONCE {
+                self.queue.launch(Launch::new(Kernel::Stream, [blocks, 1, 1], stream));
+            }
             let started = Instant::now();
             self.finish(|_| Ok(()))?;
             best =

@@ -72,10 +72,11 @@ impl Blas {
     }
 
     /// cuBLAS stores by columns, so to it each of our matrices is its own transpose.
-    pub fn matmul(&self, it: &Product) -> Result<(), Error> {
-        let halves = if it.is_bf16 { Type::CUDA_R_16BF } else { Type::CUDA_R_16F };
-        let ([rows, tokens, width, stride], [one, zero]) =
-            ([it.rows, it.tokens, it.width, it.stride].map(|it| it as i32), [1.0_f32, 0.0]);
+    pub fn matmul(&self, product: &Product) -> Result<(), Error> {
+        let halves = if product.is_bf16 { Type::CUDA_R_16BF } else { Type::CUDA_R_16F };
+        let [rows, tokens, width, stride] =
+            [product.rows, product.tokens, product.width, product.stride].map(|size| size as i32);
+        let [one, zero] = [1.0_f32, 0.0];
         // SAFETY: the two scalars are read before it returns, and the rest lies on the GPU.
         let status = unsafe {
             (self.functions.cublasGemmEx)(
@@ -86,14 +87,14 @@ impl Blas {
                 tokens,
                 width,
                 (&raw const one).cast(),
-                it.weights as _,
+                product.weights as _,
                 halves,
                 width,
-                it.inputs as _,
+                product.inputs as _,
                 halves,
                 width,
                 (&raw const zero).cast(),
-                it.products as _,
+                product.products as _,
                 Type::CUDA_R_32F,
                 stride,
                 sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,

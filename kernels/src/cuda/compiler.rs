@@ -55,9 +55,10 @@ pub struct Usage {
 /// Compiles every kernel for an architecture, and tells which NVRTC did.
 pub fn usage(architecture: u32) -> Result<(Version, Vec<Usage>), Unusable> {
     let compiler = Compiler::find(architecture, None)?;
-    let log = String::from_iter(
-        each_module(|module| compiler.compile(module, &HEADERS))?.into_iter().map(|it| it.log),
-    );
+    let log = each_module(|module| compiler.compile(module, &HEADERS))?
+        .into_iter()
+        .map(|compiled| compiled.log)
+        .collect::<String>();
     let of = |kernel: Kernel| {
         let unreported = || {
             Unusable::Compilation(
@@ -77,13 +78,15 @@ pub fn usage(architecture: u32) -> Result<(Version, Vec<Usage>), Unusable> {
 pub(super) fn each_module<T: Send>(
     work: impl Fn(File) -> Result<T, Unusable> + Sync,
 ) -> Result<Vec<T>, Unusable> {
-    let (work, joined) =
-        (&work, |it: std::thread::Result<_>| it.unwrap_or_else(|it| std::panic::resume_unwind(it)));
+    let work = &work;
+    let joined = |result: std::thread::Result<_>| {
+        result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    };
     std::thread::scope(|scope| {
         MODULES
             .map(|module| scope.spawn(move || work(module)))
             .into_iter()
-            .map(|it| joined(it.join()))
+            .map(|thread| joined(thread.join()))
             .collect()
     })
 }
@@ -96,7 +99,8 @@ impl Compiler {
         for functions in
             libraries::each("libnvrtc", "libnvrtc-builtins", u32::MAX).filter_map(Functions::of)
         {
-            let (mut version, mut count) = (Version(0, 0), 0);
+            let mut version = Version(0, 0);
+            let mut count = 0;
             // SAFETY: the pointers are to locals, and the list has the room that NVRTC asked for.
             let known = unsafe {
                 (functions.nvrtcVersion)(&mut version.0, &mut version.1);
@@ -123,8 +127,8 @@ impl Compiler {
         let target = format!("--gpu-architecture=sm_{}", self.architecture);
         let [source, names, texts, options] = [
             Strings::of([text, name]),
-            Strings::of(headers.iter().map(|it| it.0)),
-            Strings::of(headers.iter().map(|it| it.1)),
+            Strings::of(headers.iter().map(|&(name, _)| name)),
+            Strings::of(headers.iter().map(|&(_, text)| text)),
             Strings::of(
                 OPTIONS
                     .into_iter()
@@ -132,13 +136,15 @@ impl Compiler {
                     .chain((self.version >= FIRST_TO_CACHE).then_some("--no-cache")),
             ),
         ];
-        let (mut program, mut log, mut cubin) = (null_mut(), Vec::new(), Vec::new());
+        let mut program = null_mut();
+        let mut log = Vec::new();
+        let mut cubin = Vec::new();
         type Size = unsafe extern "C" fn(Program, *mut usize) -> u32;
         type Get = unsafe extern "C" fn(Program, *mut c_char) -> u32;
         // SAFETY: the strings outlive the program, and each result has the room that NVRTC asked for.
         let result = unsafe {
-            let (count, [text, name]) =
-                (headers.len() as i32, [source.pointers[0], source.pointers[1]]);
+            let count = headers.len() as i32;
+            let [text, name] = [source.pointers[0], source.pointers[1]];
             let mut result = (nvrtc.nvrtcCreateProgram)(
                 &mut program,
                 text,
@@ -187,17 +193,18 @@ struct Strings {
 
 impl Strings {
     fn of<'a>(texts: impl IntoIterator<Item = &'a str>) -> Strings {
-        let owned = Vec::from_iter(
-            texts.into_iter().map(|it| CString::new(it).expect("a source has a NUL")),
-        );
-        Strings { pointers: owned.iter().map(|it| it.as_ptr()).collect(), _owned: owned }
+        let owned = texts
+            .into_iter()
+            .map(|text| CString::new(text).expect("a source has a NUL"))
+            .collect::<Vec<_>>();
+        Strings { pointers: owned.iter().map(|text| text.as_ptr()).collect(), _owned: owned }
     }
 }
 
 impl Usage {
     fn read(log: &str, name: String) -> Option<Usage> {
         let report = log.split_once(&format!("Function properties for {name}\n"))?.1;
-        let report = String::from_iter(report.split_inclusive('\n').take(2));
+        let report = report.split_inclusive('\n').take(2).collect::<String>();
         let before =
             |unit: &str| report.split_once(unit)?.0.split_whitespace().last()?.parse().ok();
         Some(Usage {
@@ -225,7 +232,8 @@ mod tests {
             ptxas         .     0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n\
             ptxas info    : Used 32 registers, used 0 barriers\n";
         let read = |name: &str| {
-            Usage::read(log, name.into()).map(|it| (it.registers, it.spilled_bytes, it.block_bytes))
+            Usage::read(log, name.into())
+                .map(|usage| (usage.registers, usage.spilled_bytes, usage.block_bytes))
         };
         assert_eq!(
             ["split_128", "rope", "split_12"].map(read),

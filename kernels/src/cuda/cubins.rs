@@ -20,17 +20,16 @@ pub(super) fn cubin(
     let open = |folder: &Path| {
         fs::create_dir_all(folder)?;
         let path = folder.join(format!("{}.sm_{}", module.0, compiler.architecture));
-        let (mut file, mut stored) = (
-            File::options().read(true).write(true).create(true).truncate(false).open(path)?,
-            Vec::new(),
-        );
+        let mut file =
+            File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        let mut stored = Vec::new();
         // Processes that start together compile it once.
         file.lock()?;
         file.read_to_end(&mut stored).map(|_| (file, stored))
     };
     let opened = cache.and_then(|folder| open(folder).ok());
     if let Some((digest, cubin)) =
-        opened.as_ref().and_then(|it| it.1.split_at_checked(SHA256_OUTPUT_LEN))
+        opened.as_ref().and_then(|(_, contents)| contents.split_at_checked(SHA256_OUTPUT_LEN))
         && digest == digest_of(compiler, module, cubin).as_ref()
     {
         return Ok(cubin.into());
@@ -48,7 +47,9 @@ fn digest_of(compiler: &Compiler, module: sources::File, cubin: &[u8]) -> Digest
     let mut context = Context::new(&SHA256);
     context
         .update(format!("{} {} {OPTIONS:?}", compiler.version, compiler.architecture).as_bytes());
-    HEADERS.iter().chain([&module]).for_each(|file| context.update(file.1.as_bytes()));
+    for file in HEADERS.iter().chain([&module]) {
+        context.update(file.1.as_bytes());
+    }
     context.update(cubin);
     context.finish()
 }

@@ -57,7 +57,10 @@ impl Gpu {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Unusable::Full),
             _ => Err(Unusable::Driver(describe(result))),
         };
-        let (mut device, mut driver, mut name, mut context) = (0, 0, [0_u8; 256], null_mut());
+        let mut device = 0;
+        let mut driver = 0;
+        let mut name = [0_u8; 256];
+        let mut context = null_mut();
         // SAFETY: each pointer is to a local of the type and size that the call fills.
         unsafe {
             started(sys::cuInit(0))?;
@@ -159,7 +162,8 @@ impl Gpu {
     }
 
     pub fn free_bytes(&self) -> Result<usize, Error> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         self.enter()?;
         // SAFETY: both pointers are to locals.
         self.check("counting its memory", unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
@@ -167,18 +171,20 @@ impl Gpu {
     }
 
     pub fn retire(&self, address: u64) {
-        self.retired.lock().unwrap_or_else(|it| it.into_inner()).push(address);
+        self.retired.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).push(address);
     }
 
     /// No work may be waiting, in the stream or to be sent to it.
     pub fn free_retired(&self) -> Result<(), Error> {
-        let retired =
-            std::mem::take(&mut *self.retired.lock().unwrap_or_else(|it| it.into_inner()));
+        let retired = std::mem::take(
+            &mut *self.retired.lock().unwrap_or_else(|poisoned| poisoned.into_inner()),
+        );
         self.enter()?;
-        // SAFETY: each came from `cuMemAlloc`, and is retired once.
-        retired
-            .into_iter()
-            .try_for_each(|it| self.check("freeing memory", unsafe { sys::cuMemFree_v2(it) }))
+        for address in retired {
+            // SAFETY: the address came from `cuMemAlloc`, and is retired once.
+            self.check("freeing memory", unsafe { sys::cuMemFree_v2(address) })?;
+        }
+        Ok(())
     }
 }
 

@@ -33,7 +33,8 @@ pub(super) struct Launch {
 
 impl Launch {
     pub fn new(kernel: Kernel, grid: [usize; 3], given: impl bytemuck::Pod) -> Launch {
-        let (mut arguments, given) = ([0; 10], bytemuck::bytes_of(&given));
+        let mut arguments = [0; 10];
+        let given = bytemuck::bytes_of(&given);
         bytemuck::bytes_of_mut(&mut arguments)[..given.len()].copy_from_slice(given);
         Launch { kernel, grid: grid.map(|size| size as u32), extra_block_bytes: 0, arguments }
     }
@@ -49,7 +50,9 @@ impl Kernels {
     }
 
     pub fn load(&mut self, name: &str, cubin: &[u8]) -> Result<(), Error> {
-        let (gpu, doing, mut module) = (&self.gpu, &format!("loading {name}"), null_mut());
+        let gpu = &self.gpu;
+        let doing = &format!("loading {name}");
+        let mut module = null_mut();
         gpu.enter()?;
         // SAFETY: the cubin is whole, and as NVRTC made it.
         gpu.check_room(cubin.len(), doing, unsafe {
@@ -57,8 +60,8 @@ impl Kernels {
         })?;
         self.modules.push(module);
         for kernel in Kernel::all().into_iter().filter(|kernel| kernel.module() == name) {
-            let (mut function, name) =
-                (null_mut(), CString::new(kernel.to_string()).unwrap_or_default());
+            let mut function = null_mut();
+            let name = CString::new(kernel.to_string()).unwrap_or_default();
             // SAFETY: the module has just been loaded.
             gpu.check_room(cubin.len(), doing, unsafe {
                 sys::cuModuleGetFunction(&mut function, module, name.as_ptr())
@@ -98,8 +101,8 @@ impl Kernels {
             attrs: &mut overlap,
             numAttrs: overlaps.into(),
         };
-        let (function, mut arguments) =
-            (self.functions[&launch.kernel], launch.arguments.as_ptr().cast_mut().cast());
+        let function = self.functions[&launch.kernel];
+        let mut arguments = launch.arguments.as_ptr().cast_mut().cast();
         // SAFETY: the kernel takes one struct, which the driver copies from these bytes before it returns.
         match unsafe { sys::cuLaunchKernelEx(&config, function, &mut arguments, null_mut()) } {
             sys::CUresult::CUDA_SUCCESS => Ok(()),

@@ -71,8 +71,9 @@ fn folders() -> Vec<PathBuf> {
         folders.extend([root.join("lib64"), root.join("lib")]);
         for python in starting_with(&root.join("lib"), "python3") {
             let packages = ["cu13", "cuda_nvrtc", "cublas"];
-            folders
-                .extend(packages.map(|it| python.join(format!("site-packages/nvidia/{it}/lib"))));
+            folders.extend(
+                packages.map(|package| python.join(format!("site-packages/nvidia/{package}/lib"))),
+            );
         }
     }
     folders
@@ -81,7 +82,7 @@ fn folders() -> Vec<PathBuf> {
 fn starting_with(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let named = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
-    let mut paths = Vec::from_iter(named.map(|entry| entry.path()));
+    let mut paths = named.map(|entry| entry.path()).collect::<Vec<_>>();
     paths.sort();
     paths
 }

@@ -99,12 +99,14 @@ impl Cuda {
     }
 
     fn on_tensor_cores(&mut self, job: &Job) -> Result<(), Error> {
-        let (Plan { format, rows, .. }, [.., most]) = (job.matrix.plan, BATCH_TOKENS);
+        let Plan { format, rows, .. } = job.matrix.plan;
+        let [.., most] = BATCH_TOKENS;
         let (prepared, factors) = self.prepare(job, format.weights_per_unit() / 8)?;
-        let tokens = BATCH_TOKENS.into_iter().find(|&it| it >= job.tokens).unwrap_or(most);
+        let tokens = BATCH_TOKENS.into_iter().find(|&size| size >= job.tokens).unwrap_or(most);
         let blocks =
             job.tokens.div_ceil(tokens) * rows.div_ceil(if tokens == most { 32 } else { 16 });
-        let (matrix, output) = (job.matrix.argument(), job.output);
+        let matrix = job.matrix.argument();
+        let output = job.output;
         let arguments = arguments::Batch {
             matrix,
             output,
@@ -118,10 +120,12 @@ impl Cuda {
     }
 
     fn by_cublas(&mut self, job: &Job) -> Result<(), Error> {
-        let (plan @ Plan { format, rows, .. }, matrix, tokens) =
-            (job.matrix.plan, job.matrix.argument(), job.tokens);
+        let plan @ Plan { format, rows, .. } = job.matrix.plan;
+        let matrix = job.matrix.argument();
+        let tokens = job.tokens;
         // cuBLAS is at its fastest when every row is aligned.
-        let (width, stride) = (plan.stride(), rows.next_multiple_of(32));
+        let width = plan.stride();
+        let stride = rows.next_multiple_of(32);
         let (inputs, factors) = self.prepare(job, 0)?;
         let products = self.room.products.with_room(&self.gpu, 4 * tokens * stride)?;
         let is_bf16 = format == Native::BF16;
@@ -142,10 +146,9 @@ impl Cuda {
                 .min(rows);
             let halves = self.room.expanded.with_room(&self.gpu, 2 * at_once * width)?;
             for first in (0..rows).step_by(at_once) {
-                let (rows, arguments) = (
-                    at_once.min(rows - first),
-                    arguments::Expand { matrix, halves, first_row: first as i32, spare: 0 },
-                );
+                let rows = at_once.min(rows - first);
+                let arguments =
+                    arguments::Expand { matrix, halves, first_row: first as i32, spare: 0 };
                 self.queue.launch(Launch::new(Kernel::Expand { format }, [rows, 1, 1], arguments));
                 self.queue.matmul(Product {
                     weights: halves,
@@ -179,10 +182,8 @@ impl Cuda {
             .room
             .prepared
             .with_room(&self.gpu, 2 * tokens.next_multiple_of(32) * matrix.plan.stride())?;
-        let (factors, is_bf16) = (
-            self.room.factors.with_room(&self.gpu, 4 * tokens)?,
-            (matrix.plan.format == Native::BF16).into(),
-        );
+        let factors = self.room.factors.with_room(&self.gpu, 4 * tokens)?;
+        let is_bf16 = (matrix.plan.format == Native::BF16).into();
         let arguments = arguments::Prepare {
             input,
             prepared,

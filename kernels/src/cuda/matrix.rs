@@ -76,8 +76,9 @@ impl Plan {
         levels: &mut [u8],
         scales: &mut [u8],
     ) -> io::Result<()> {
-        let (stored, format, [level_bytes, scale_bytes]) =
-            (part.layout(), self.format.format(), self.row_bytes());
+        let stored = part.layout();
+        let format = self.format.format();
+        let [level_bytes, scale_bytes] = self.row_bytes();
         let rows = levels.len() / level_bytes;
         let mut bytes = vec![0; rows * stored.row_bytes()];
         part.read(first..first + rows, &mut bytes)?;
@@ -105,24 +106,24 @@ impl Plan {
         first: usize,
         rows: usize,
     ) -> io::Result<[Vec<u8>; 2]> {
-        let (cores, sizes) =
-            (std::thread::available_parallelism().map_or(1, usize::from), self.row_bytes());
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let sizes = self.row_bytes();
         let each = rows.div_ceil(cores).max(WEIGHTS_PER_THREAD.div_ceil(self.width));
         let [mut levels, mut scales] = sizes.map(|bytes| vec![0; rows * bytes]);
         std::thread::scope(|scope| {
             let mut scales = scales.chunks_mut((each * sizes[1]).max(1));
-            let threads = Vec::from_iter(
-                (first..).step_by(each).zip(levels.chunks_mut(each * sizes[0])).map(
-                    |(first, levels)| {
-                        let scales = scales.next().unwrap_or_default();
-                        std::thread::Builder::new()
-                            .spawn_scoped(scope, move || self.convert(part, first, levels, scales))
-                    },
-                ),
-            );
-            threads
-                .into_iter()
-                .try_for_each(|it| it?.join().unwrap_or_else(|it| std::panic::resume_unwind(it)))
+            let threads = (first..)
+                .step_by(each)
+                .zip(levels.chunks_mut(each * sizes[0]))
+                .map(|(first, levels)| {
+                    let scales = scales.next().unwrap_or_default();
+                    std::thread::Builder::new()
+                        .spawn_scoped(scope, move || self.convert(part, first, levels, scales))
+                })
+                .collect::<Vec<_>>();
+            threads.into_iter().try_for_each(|thread| {
+                thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
         })?;
         Ok([levels, scales])
     }
@@ -130,15 +131,16 @@ impl Plan {
 
 impl Matrix {
     pub(super) fn load(gpu: &Arc<Gpu>, parts: &[&dyn Rows]) -> Result<Matrix, Error> {
-        let plan = Plan::of(&Vec::from_iter(parts.iter().map(|part| part.layout())));
-        let (memory, at_once) =
-            (Allocation::new(gpu, plan.bytes())?, WEIGHTS_AT_ONCE.div_ceil(plan.stride()));
+        let plan = Plan::of(&parts.iter().map(|part| part.layout()).collect::<Vec<_>>());
+        let memory = Allocation::new(gpu, plan.bytes())?;
+        let at_once = WEIGHTS_AT_ONCE.div_ceil(plan.stride());
         let mut offsets = [0, plan.rows * plan.row_bytes()[0]];
         for part in parts {
             let rows = part.layout().rows;
             for first in (0..rows).step_by(at_once) {
                 let planes = plan.convert_on_all_cores(*part, first, at_once.min(rows - first))?;
-                for (offset, bytes) in offsets.iter_mut().zip(planes).filter(|it| !it.1.is_empty())
+                for (offset, bytes) in
+                    offsets.iter_mut().zip(planes).filter(|(_, bytes)| !bytes.is_empty())
                 {
                     memory.write(*offset, &bytes)?;
                     *offset += bytes.len();

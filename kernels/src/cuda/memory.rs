@@ -41,18 +41,19 @@ impl Allocation {
     }
 
     pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Allocation, Error> {
-        let it = Allocation::new(gpu, bytes)?;
+        let allocation = Allocation::new(gpu, bytes)?;
         // SAFETY: those bytes have just been allocated.
         gpu.check("clearing memory", unsafe {
-            sys::cuMemsetD8Async(it.address, 0, bytes, gpu.stream)
+            sys::cuMemsetD8Async(allocation.address, 0, bytes, gpu.stream)
         })?;
-        gpu.wait().map(|()| it)
+        gpu.wait().map(|()| allocation)
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         assert!(offset + bytes.len() <= self.bytes);
         self.gpu.enter()?;
-        let (to, stream) = (self.address + offset as u64, self.gpu.stream);
+        let to = self.address + offset as u64;
+        let stream = self.gpu.stream;
         // SAFETY: both ranges are in bounds. The driver has read pageable bytes by the time it returns.
         let result =
             unsafe { sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), stream) };
@@ -71,7 +72,7 @@ impl Scratch {
     /// Its address. That changes seldom, since a graph is of no use once it has.
     pub fn with_room(&mut self, gpu: &Arc<Gpu>, bytes: usize) -> Result<u64, Error> {
         match &self.0 {
-            Some(it) if it.bytes >= bytes => Ok(it.address),
+            Some(allocation) if allocation.bytes >= bytes => Ok(allocation.address),
             _ => Ok(self.0.insert(Allocation::new(gpu, generous(bytes))?).address),
         }
     }
@@ -84,10 +85,11 @@ impl Pinned {
         gpu: &Arc<Gpu>,
         bytes: usize,
     ) -> Result<&'a mut Pinned, Error> {
-        if let Some(pinned) = slot.take().filter(|it| it.bytes >= bytes) {
+        if let Some(pinned) = slot.take().filter(|pinned| pinned.bytes >= bytes) {
             return Ok(slot.insert(pinned));
         }
-        let (mut start, bytes) = (null_mut(), generous(bytes));
+        let mut start = null_mut();
+        let bytes = generous(bytes);
         gpu.enter()?;
         // SAFETY: the pointer is to a local. With no flags the memory is cached, and so quick to read.
         gpu.check_room(bytes, "pinning host memory", unsafe {

@@ -67,11 +67,13 @@ impl Cuda {
 
     fn open_with(cache: Option<&Path>, patience: Duration) -> Result<Cuda, Unusable> {
         let gpu = Arc::new(Gpu::open(patience)?);
-        let (Version(major, minor), driver) = (gpu.facts.capability, gpu.facts.driver);
+        let Version(major, minor) = gpu.facts.capability;
+        let driver = gpu.facts.driver;
         let compiler = Compiler::find(10 * major + minor, Some(driver))?;
         let mut kernels = Kernels::new(&gpu);
-        for (module, cubin) in
-            MODULES.iter().zip(compiler::each_module(|it| cubins::cubin(&compiler, it, cache))?)
+        for (module, cubin) in MODULES
+            .iter()
+            .zip(compiler::each_module(|module| cubins::cubin(&compiler, module, cache))?)
         {
             kernels.load(module.0, &cubin)?;
         }
@@ -141,15 +143,18 @@ impl Device for Cuda {
 
     fn embed(&mut self, table: &Matrix, batch: &Batch, output: &mut Buffer) {
         // What a step that panicked has left was for another batch.
-        (_, self.failure) = (self.queue.take(), None);
+        _ = self.queue.take();
+        self.failure = None;
         assert!(
             !batch.tokens.is_empty()
-                && batch.tokens.iter().all(|&it| (it as usize) < table.plan.rows)
+                && batch.tokens.iter().all(|&token| (token as usize) < table.plan.rows)
         );
         output.set_shape(batch.tokens.len(), table.plan.width);
         self.step = Step::of(batch);
-        let placed =
-            self.lists.with_room(&self.gpu, self.step.bytes.len()).map(|it| self.step.address = it);
+        let placed = self
+            .lists
+            .with_room(&self.gpu, self.step.bytes.len())
+            .map(|address| self.step.address = address);
         self.keep_failure(placed);
         let embed = arguments::Embed {
             table: table.argument(),

@@ -103,12 +103,12 @@ impl Queue {
     }
 
     fn capture(&self, work: Vec<Work>) -> Result<Graph, Error> {
-        let (gpu, doing, mut graph, mut ready) =
-            (&self.gpu, "capturing a graph", null_mut(), null_mut());
-        let (mode, can_overlap) = (
-            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
-            gpu.facts.capability >= FIRST_TO_OVERLAP,
-        );
+        let gpu = &self.gpu;
+        let doing = "capturing a graph";
+        let mut graph = null_mut();
+        let mut ready = null_mut();
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let can_overlap = gpu.facts.capability >= FIRST_TO_OVERLAP;
         // SAFETY: the stream is this queue's alone.
         gpu.check(doing, unsafe { sys::cuStreamBeginCapture_v2(gpu.stream, mode) })?;
         let started = work

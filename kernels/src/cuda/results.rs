@@ -48,15 +48,18 @@ impl Cuda {
         buffer: &'a mut Buffer,
         batch: &Batch,
     ) -> Result<Vec<Output<'a>>, Error> {
-        let (rows, width, row_bytes, address) =
-            (buffer.rows, buffer.width, 4 * buffer.stride, buffer.address());
-        let whole = Vec::from_iter((0..rows).filter(|&row| on_device(batch, row).is_none()));
+        let rows = buffer.rows;
+        let width = buffer.width;
+        let row_bytes = 4 * buffer.stride;
+        let address = buffer.address();
+        let whole = (0..rows).filter(|&row| on_device(batch, row).is_none()).collect::<Vec<_>>();
         let tokens = (whole.len() < rows).then(|| self.note_sampling(buffer, batch));
         let on_host = Pinned::with_room(&mut buffer.on_host, &self.gpu, whole.len() * row_bytes);
         let (tokens, on_host) = match (tokens.transpose(), on_host) {
             (Ok(tokens), Ok(on_host)) => (tokens, on_host),
             (Err(error), _) | (_, Err(error)) => {
-                (_, self.failure) = (self.queue.take(), None);
+                _ = self.queue.take();
+                self.failure = None;
                 return Err(error);
             }
         };
@@ -90,7 +93,8 @@ impl Cuda {
 
     /// Where the tokens will be.
     fn note_sampling(&mut self, logits: &Buffer, batch: &Batch) -> Result<u64, Error> {
-        let (Cuda { gpu, step, sampler, .. }, rows) = (&mut *self, logits.rows);
+        let Cuda { gpu, step, sampler, .. } = &mut *self;
+        let rows = logits.rows;
         let mut banned = batch.draws.iter().flatten().flat_map(|draw| draw.banned.iter());
         assert!(
             step.filled_out(rows) == step.draws.count

@@ -43,8 +43,10 @@ impl Step {
         let is_bucket = (1..=LARGEST_BUCKET).contains(&count)
             && batch.outputs.len() == count
             && batch.runs.iter().all(|run| run.tokens <= SHORT_RUN);
-        let (mut places, mut split, mut tiled, mut tables) =
-            (Vec::new(), Vec::new(), Vec::new(), Vec::<u32>::new());
+        let mut places = Vec::new();
+        let mut split = Vec::new();
+        let mut tiled = Vec::new();
+        let mut tables = Vec::<u32>::new();
         for run in &batch.runs {
             let (spans, length) =
                 if run.tokens <= SHORT_RUN { (&mut split, 1) } else { (&mut tiled, SPAN_TOKENS) };
@@ -64,10 +66,10 @@ impl Step {
             tables.extend(&run.pages[..end.div_ceil(PAGE_TOKENS)]);
         }
         let pages = tables.iter().max().map_or(0, |&page| page as usize + 1);
-        let outputs = Vec::from_iter(batch.outputs.iter().map(|&row| row as i32));
-        let draws = Vec::from_iter(
-            (0..outputs.len()).map(|row| on_device(batch, row).map_or(NO_DRAW, mirror)),
-        );
+        let outputs = batch.outputs.iter().map(|&row| row as i32).collect::<Vec<_>>();
+        let draws = (0..outputs.len())
+            .map(|row| on_device(batch, row).map_or(NO_DRAW, mirror))
+            .collect::<Vec<_>>();
 
         let mut step = Step { is_bucket, pages, ..Step::default() };
         let rows = if is_bucket { count.next_power_of_two() } else { 0 };
@@ -93,7 +95,9 @@ impl Step {
     fn put<T: Pod>(&mut self, items: &[T], least: usize, filler: T) -> List {
         let list = List { offset: self.bytes.len(), count: items.len().max(least) };
         self.bytes.extend(bytemuck::cast_slice::<T, u8>(items));
-        (items.len()..least).for_each(|_| self.bytes.extend(bytemuck::bytes_of(&filler)));
+        for _ in items.len()..least {
+            self.bytes.extend(bytemuck::bytes_of(&filler));
+        }
         list
     }
 }

@@ -35,8 +35,11 @@ fn emulated(settings: &str) -> Cuda {
 }
 
 fn assert_passes(device: &mut Cuda) {
-    let failures =
-        Vec::from_iter(check::cuda(device).unwrap().into_iter().filter(|it| !it.has_passed()));
+    let failures = check::cuda(device)
+        .unwrap()
+        .into_iter()
+        .filter(|outcome| !outcome.has_passed())
+        .collect::<Vec<_>>();
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
@@ -57,12 +60,11 @@ fn every_kernel_is_launched_agrees_with_the_reference_and_leaks_nothing() {
     drop(device);
 
     let trace = fs::read_to_string(trace).unwrap();
-    let launched = BTreeSet::from_iter(
-        trace
-            .lines()
-            .filter_map(|line| line.strip_prefix("launch ")?.split(' ').next())
-            .map(String::from),
-    );
+    let launched = trace
+        .lines()
+        .filter_map(|line| line.strip_prefix("launch ")?.split(' ').next())
+        .map(String::from)
+        .collect::<BTreeSet<_>>();
     assert_eq!(
         launched,
         Kernel::all().iter().map(Kernel::to_string).chain(["cublas".into()]).collect()
@@ -95,23 +97,23 @@ fn a_token_too_wide_for_block_memory_goes_to_the_tensor_cores() {
         device.matmul(&input, None, &matrix, Epilogue::Store { bias: None }, &mut output);
         vec![device.read(&mut output).unwrap()[0].to_vec()]
     }
-    let it = check::Outcome::comparing(
+    let outcome = check::Outcome::comparing(
         String::new(),
         0.002,
         &product(&mut crate::Reference),
         &product(&mut emulated("")),
     );
-    assert!(it.has_passed(), "{it:?}");
+    assert!(outcome.has_passed(), "{outcome:?}");
 }
 
 #[test]
 fn a_misreading_of_the_tensor_cores_fails_every_check_that_uses_them() {
     let outcomes = check::cuda(&mut emulated("wrong_mma=1")).unwrap();
-    for it in outcomes.iter().filter(|it| !it.name.contains("in slices")) {
+    for outcome in outcomes.iter().filter(|outcome| !outcome.name.contains("in slices")) {
         assert_eq!(
-            it.has_passed(),
-            it.name.contains("look-up") || it.name.contains("sampling"),
-            "{it:?}"
+            outcome.has_passed(),
+            outcome.name.contains("look-up") || outcome.name.contains("sampling"),
+            "{outcome:?}"
         );
     }
 }
@@ -154,7 +156,7 @@ fn the_emulator_catches_faults_that_are_planted_in_the_kernels() {
     for (name, from, to, cause) in faults {
         let plant = |(name, text): sources::File| (name, &*text.replace(from, to).leak());
         let (mut device, module) =
-            (emulated(""), MODULES.into_iter().find(|it| it.0 == name).unwrap());
+            (emulated(""), MODULES.into_iter().find(|&(module, _)| module == name).unwrap());
         let cubin = Compiler::find(90, None)
             .unwrap()
             .compile(plant(module), &HEADERS.map(plant))
@@ -207,7 +209,7 @@ fn a_cached_module_is_used_again_unless_it_is_damaged_or_from_other_sources() {
         let aged = fs::File::options()
             .write(true)
             .open(&path)
-            .and_then(|it| it.set_modified(std::time::UNIX_EPOCH));
+            .and_then(|file| file.set_modified(std::time::UNIX_EPOCH));
         let cubin = cubins::cubin(&compiler, module, Some(folder.path())).unwrap();
         assert!(cubin.starts_with(b"\x7fELF") && fs::read(&path).unwrap().ends_with(&cubin));
         aged.is_err() || fs::metadata(&path).unwrap().modified().unwrap() != std::time::UNIX_EPOCH

@@ -23,9 +23,9 @@ pub fn decode(format: Format, bytes: &[u8]) -> Vec<f32> {
     let pairs = bytes.as_chunks().0.iter().copied();
     match format {
         Format::F32 => bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
-        Format::F16 => Vec::from_iter(pairs.map(f16::from_le_bytes)).to_f32_vec(),
+        Format::F16 => pairs.map(f16::from_le_bytes).collect::<Vec<_>>().to_f32_vec(),
         Format::BF16 => pairs
-            .map(|it| f32::from_bits(u32::from(bf16::from_le_bytes(it).to_bits()) << 16))
+            .map(|pair| f32::from_bits(u32::from(bf16::from_le_bytes(pair).to_bits()) << 16))
             .collect(),
         _ => {
             let (weights, unit_bytes) = format.unit();
@@ -38,7 +38,8 @@ pub fn decode(format: Format, bytes: &[u8]) -> Vec<f32> {
 /// Takes a block from a row of a quantised format.
 pub(crate) fn block(format: Format, row: &[u8], number: usize) -> Block {
     let (weights, unit_bytes) = format.unit();
-    let (unit, part) = (number / (weights / BLOCK), number % (weights / BLOCK));
+    let unit = number / (weights / BLOCK);
+    let part = number % (weights / BLOCK);
     let unit = &row[unit * unit_bytes..][..unit_bytes];
     let half_at = |at: usize| f16::from_le_bytes([unit[at], unit[at + 1]]);
     let bytes_at = |at: usize| -> [u8; BLOCK] { from_fn(|i| unit[at + i]) };
@@ -65,12 +66,15 @@ pub(crate) fn block(format: Format, row: &[u8], number: usize) -> Block {
         Format::Q5_1 => Block { floor: -half_at(2), factors: [1, 1], ..plain(five_bits_at(4)) },
         Format::Q4_K => with_floor(low_bits(16)),
         Format::Q5_K => {
-            let (low, high) = (low_bits(48), bytes_at(16));
+            let low = low_bits(48);
+            let high = bytes_at(16);
             with_floor(from_fn(|i| low[i] | ((high[i] >> part) & 1) << 4))
         }
         Format::Q6_K => {
-            let (half, quarter) = (part / 4, part % 4);
-            let (low, high) = (bytes_at(half * 64 + quarter % 2 * 32), bytes_at(128 + half * 32));
+            let half = part / 4;
+            let quarter = part % 4;
+            let low = bytes_at(half * 64 + quarter % 2 * 32);
+            let high = bytes_at(128 + half * 32);
             Block {
                 levels: from_fn(|i| {
                     (low[i] >> (quarter / 2 * 4)) & 15 | ((high[i] >> (quarter * 2)) & 3) << 4
@@ -94,7 +98,8 @@ fn six_bit_factors(packed: &[u8], part: usize) -> [u8; 2] {
 
 impl Block {
     fn values(&self, format: Format) -> [f32; BLOCK] {
-        let (scale, floor) = (self.scale.to_f32(), self.floor.to_f32());
+        let scale = self.scale.to_f32();
+        let floor = self.floor.to_f32();
         from_fn(|i| {
             let level = f32::from(self.levels[i]);
             match format {

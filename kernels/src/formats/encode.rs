@@ -26,20 +26,22 @@ impl<R: Rows> Rows for Quantised<R> {
 
 /// It panics for a format that is only ever read.
 pub fn encode(format: Format, values: &[f32]) -> Vec<u8> {
-    let (blocks, values) = (values.as_chunks::<BLOCK>().0.iter(), values.iter().copied());
+    let blocks = values.as_chunks::<BLOCK>().0.iter();
+    let values = values.iter().copied();
     match format {
         Format::F32 => values.flat_map(f32::to_le_bytes).collect(),
         Format::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
         Format::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-        Format::Q8_0 => Vec::from_iter(blocks.map(eight_bits)).into_flattened(),
-        Format::Q4_0 => Vec::from_iter(blocks.map(four_bits)).into_flattened(),
+        Format::Q8_0 => blocks.map(eight_bits).collect::<Vec<_>>().into_flattened(),
+        Format::Q4_0 => blocks.map(four_bits).collect::<Vec<_>>().into_flattened(),
         _ => panic!("{format} cannot be written"),
     }
 }
 
 fn eight_bits(values: &[f32; BLOCK]) -> [u8; 34] {
     let scale = values.iter().fold(0.0, |most, value| value.abs().max(most)) / 127.0;
-    let (mut block, inverse) = ([0; 34], inverse(scale));
+    let mut block = [0; 34];
+    let inverse = inverse(scale);
     block[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
     for (level, value) in block[2..].iter_mut().zip(values) {
         *level = ((value * inverse + 0.5_f32.copysign(*value)) as i8).cast_unsigned();
@@ -49,9 +51,11 @@ fn eight_bits(values: &[f32; BLOCK]) -> [u8; 34] {
 
 /// The levels go from -8 to 7, so the weight that is largest either way is given -8.
 fn four_bits(values: &[f32; BLOCK]) -> [u8; 18] {
-    let largest =
-        values.iter().fold(0.0, |most: f32, &it| if it.abs() > most.abs() { it } else { most });
-    let (mut block, inverse) = ([0; 18], inverse(largest / -8.0));
+    let largest = values
+        .iter()
+        .fold(0.0, |most: f32, &value| if value.abs() > most.abs() { value } else { most });
+    let mut block = [0; 18];
+    let inverse = inverse(largest / -8.0);
     block[..2].copy_from_slice(&f16::from_f32(largest / -8.0).to_le_bytes());
     let level = |at: usize| ((values[at] * inverse + 8.5) as u8).min(15);
     for (at, pair) in block[2..].iter_mut().enumerate() {

@@ -76,14 +76,14 @@ async fn costs(stores: &Stores, replica: &Tacho, length: Duration) -> anyhow::Re
         ("1,000 keys of 100 tenants, flat out", 100, 10, None),
     ] {
         let keys = replica.keys(name, &every_limit(), tenants, keys_each)?;
-        let mut requests = Vec::from_iter(keys.iter().map(|key| Load::SMALL.request(key)));
+        let mut requests = keys.iter().map(|key| Load::SMALL.request(key)).collect::<Vec<_>>();
         let read = || -> anyhow::Result<[f64; 5]> {
             let times = [
                 replica.proxy.process.cpu_time()?,
                 cpu_time(stores.valkey_process)?,
                 cpu_time(stores.postgres_process)?,
             ];
-            let [own, valkey, postgres] = times.map(|it| it.as_secs_f64() * 1e6);
+            let [own, valkey, postgres] = times.map(|time| time.as_secs_f64() * 1e6);
             let (stored, wal) =
                 ("pg_total_relation_size('receipts')", "pg_current_wal_lsn() - '0/0'");
             Ok([own, valkey, postgres, stores.select(stored)?, stores.select(wal)?])
@@ -106,7 +106,7 @@ async fn costs(stores: &Stores, replica: &Tacho, length: Duration) -> anyhow::Re
             .iter()
             .zip(after)
             .map(|(before, after)| format!(" {:.0} |", (after - before) / served));
-        println!("| {name} | {:.0} |{}", served / length.as_secs_f64(), String::from_iter(each));
+        println!("| {name} | {:.0} |{}", served / length.as_secs_f64(), each.collect::<String>());
     }
     Ok(())
 }

@@ -89,10 +89,7 @@ impl Engine {
             return socket.write_all(error.as_bytes()).await;
         }
         if !is_stream || gap_ms == 0 {
-            let reply = match is_stream {
-                true => replies.stream(),
-                false => document(200, &replies.whole()),
-            };
+            let reply = if is_stream { replies.stream() } else { document(200, &replies.whole()) };
             if gap_ms > 0 {
                 tokio::time::sleep(replies.script.length()).await;
             }
@@ -133,7 +130,7 @@ async fn write(socket: &mut TcpStream, text: &str, fault: Fault) -> io::Result<(
 
 async fn read_request(socket: &mut TcpStream, request: &mut Vec<u8>) -> io::Result<()> {
     request.clear();
-    let is_bare = |it: &[u8]| !it.starts_with(b"POST") && it.ends_with(b"\r\n\r\n");
+    let is_bare = |request: &[u8]| !request.starts_with(b"POST") && request.ends_with(b"\r\n\r\n");
     while !crate::wire::is_whole(request) && !is_bare(request) {
         request.reserve(4096);
         if socket.read_buf(request).await? == 0 {

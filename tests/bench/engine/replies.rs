@@ -42,7 +42,7 @@ impl Replies {
     }
 
     pub fn stream(&self) -> String {
-        let tokens = String::from_iter((1..=self.script.tokens).map(|count| self.token(count)));
+        let tokens = (1..=self.script.tokens).map(|count| self.token(count)).collect::<String>();
         [STREAM_HEAD, &tokens, &self.ending()].concat()
     }
 

@@ -48,7 +48,7 @@ pub fn run(options: Options, stage: &Stage) -> anyhow::Result<()> {
 fn compare(options: &Options, model: &Path, stage: &Stage) -> anyhow::Result<()> {
     let (name, mut random) = (model.file_stem().unwrap_or_default().display(), Rng::with_seed(1));
     // Ids of this range are whole words and parts of words, in any of these vocabularies.
-    let mut prompt = |length| Vec::from_iter((0..length).map(|_| random.u32(1_000..20_000)));
+    let mut prompt = |length| (0..length).map(|_| random.u32(1_000..20_000)).collect::<Vec<_>>();
     let row = |case: &str, theirs: f64, ours: f64| {
         println!("| {name} | {case} | {theirs:.1} | {ours:.1} | {:.2} |", ours / theirs)
     };
@@ -57,12 +57,11 @@ fn compare(options: &Options, model: &Path, stage: &Stage) -> anyhow::Result<()>
         |case: &str, servers: &[Server], rate: &mut dyn FnMut(&Server) -> anyhow::Result<f64>| {
             let mut rates = vec![Vec::new(); servers.len()];
             for _ in 0..stage.rounds {
-                servers
-                    .iter()
-                    .zip(&mut rates)
-                    .try_for_each(|(server, rates)| rate(server).map(|it| rates.push(it)))?;
+                servers.iter().zip(&mut rates).try_for_each(|(server, rates)| {
+                    rate(server).map(|measured| rates.push(measured))
+                })?;
             }
-            let rates = Vec::from_iter(rates.into_iter().map(median));
+            let rates = rates.into_iter().map(median).collect::<Vec<_>>();
             row(case, rates[1..].iter().copied().fold(0.0, f64::max), rates[0]);
             anyhow::Ok(rates[0])
         };
@@ -99,8 +98,10 @@ fn compare(options: &Options, model: &Path, stage: &Stage) -> anyhow::Result<()>
     // Each server computes the long prompt once, and then has it cached.
     let long = prompt(DEPTH);
     in_turns(&format!("Decode at depth {DEPTH}"), &servers, &mut |server| decode(server, &long))?;
-    let peaks =
-        servers.iter().map(|it| it.process.peak_mebibytes()).collect::<Result<Vec<_>, _>>()?;
+    let peaks = servers
+        .iter()
+        .map(|server| server.process.peak_mebibytes())
+        .collect::<Result<Vec<_>, _>>()?;
     row("Peak memory, MiB", peaks[1..].iter().copied().fold(f64::MAX, f64::min), peaks[0]);
     drop(servers);
 

@@ -119,7 +119,7 @@ fn ask_all(admin: &Admin, rounds: u8) -> anyhow::Result<()> {
         }
         let as_json = serde_json::from_str::<Value>(&body).ok();
         let rows = as_json
-            .and_then(|it| Some(it["data"].as_array()?.len()))
+            .and_then(|page| Some(page["data"].as_array()?.len()))
             .unwrap_or(body.lines().count() - 1);
         ensure!(
             rows > 0 || name.ends_with("none"),

@@ -146,11 +146,10 @@ impl Call {
     fn read_more(&mut self) -> io::Result<()> {
         self.read_head()?;
         let is_chunked = self.reply.header("transfer-encoding").is_some();
-        let length = match is_chunked {
-            true => usize::from_str_radix(&self.line()?, 16).unwrap(),
-            false => {
-                self.reply.header("content-length").map_or(0, |length| length.parse().unwrap())
-            }
+        let length = if is_chunked {
+            usize::from_str_radix(&self.line()?, 16).unwrap()
+        } else {
+            self.reply.header("content-length").map_or(0, |length| length.parse().unwrap())
         };
         let mut bytes = vec![0; length];
         self.socket.read_exact(&mut bytes)?;

@@ -17,10 +17,10 @@ pub fn fleet<const N: usize>(keys: [&str; N], more: &str) -> ([Upstream; N], Tac
 }
 
 pub fn fleet_config<const N: usize>(urls: [String; N], keys: [&str; N], more: &str) -> String {
-    let names = Vec::from_iter(('a'..).take(N).map(String::from));
+    let names = ('a'..).take(N).map(String::from).collect::<Vec<_>>();
     let table =
         |((name, url), keys)| format!("[[upstreams]]\nname = {name:?}\nurl = {url:?}\n{keys}\n");
-    let tables = String::from_iter(names.iter().zip(urls).zip(keys).map(table));
+    let tables = names.iter().zip(urls).zip(keys).map(table).collect::<String>();
     format!("{tables}[[models]]\nname = \"chat\"\nupstreams = {names:?}\n{more}\n")
 }
 
@@ -29,7 +29,7 @@ pub fn attempts(tacho: &Tacho, reply: &Reply) -> Vec<String> {
     let receipt = tacho.admin.get(&format!("/admin/v1/requests/{}", reply.id())).json();
     let words = |attempt: &Value| {
         let words = ["upstream", "reason", "error"].map(|name| attempt[name].as_str());
-        Vec::from_iter(words.into_iter().flatten()).join(" ")
+        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
     };
     receipt["attempts"]
         .as_array()

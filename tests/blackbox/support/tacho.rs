@@ -322,7 +322,7 @@ impl Drop for Tacho {
         if std::thread::panicking() {
             eprintln!(
                 "The gateway's log ends:\n{}",
-                Vec::from_iter(self.log().lines().rev().take(5)).join("\n")
+                self.log().lines().rev().take(5).collect::<Vec<_>>().join("\n")
             );
         } else {
             assert!(!self.log().contains("panicked"), "{}", self.log());

@@ -43,7 +43,8 @@ pub(super) fn read(file: File, size: u64) -> Result<(Metadata, Index)> {
     if !(2..=3).contains(&version) {
         refuse!("GGUF version {version} is not supported; 2 and 3 are");
     }
-    let (tensor_count, item_count) = (reader.count()?, reader.count()?);
+    let tensor_count = reader.count()?;
+    let item_count = reader.count()?;
     let items = (0..item_count).map(|_| Ok((reader.text()?, reader.item()?)));
     let metadata = Metadata(items.collect::<Result<_>>()?);
 
@@ -57,8 +58,9 @@ pub(super) fn read(file: File, size: u64) -> Result<(Metadata, Index)> {
     }
     let alignment = metadata
         .optional_number("general.alignment")
-        .map_or(32, |it| (it as u64).clamp(1, 1 << 30));
-    let (start, mut index) = (reader.position.next_multiple_of(alignment), Index::default());
+        .map_or(32, |alignment| (alignment as u64).clamp(1, 1 << 30));
+    let start = reader.position.next_multiple_of(alignment);
+    let mut index = Index::default();
     // What it is matters more to its owner than which of its tensors is the first that cannot be read.
     crate::checkpoint::Architecture::named(metadata.text("general.architecture")?)?;
     for (name, dimensions, kind, offset) in tensors {

@@ -32,7 +32,9 @@ fn checkpoint(metadata: &Metadata, mut index: Index) -> Result<Checkpoint> {
         let frequencies = &mut shape.attention.frequencies;
         let divisors = index.take("rope_freqs.weight", 1, frequencies.len())?.values();
         let divisors = divisors.map_err(|cause| LoadError(cause.to_string()))?;
-        frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+        for (frequency, divisor) in frequencies.iter_mut().zip(divisors) {
+            *frequency /= divisor;
+        }
     }
     let is_tied = !index.0.contains_key("output.weight");
     let weights = index.into_weights(&shape, Naming::Gguf, is_tied)?;
@@ -45,8 +47,9 @@ fn checkpoint(metadata: &Metadata, mut index: Index) -> Result<Checkpoint> {
     let template = template
         .map(|source| Template::new(source.into(), token("bos"), token("eos")))
         .transpose()?;
-    let advised =
-        |name| metadata.optional_number(&format!("general.sampling.{name}")).map(|it| it as f32);
+    let advised = |name| {
+        metadata.optional_number(&format!("general.sampling.{name}")).map(|number| number as f32)
+    };
     let defaults = Defaults {
         temperature: advised("temp"),
         top_p: advised("top_p"),
@@ -67,7 +70,8 @@ fn shape(metadata: &Metadata) -> Result<Shape> {
     let architecture = Architecture::named(metadata.text("general.architecture")?)?;
     let number = |key: &str| metadata.number(&format!("{architecture}.{key}"));
     let size = |key: &str| number(key).map(|size| size as usize);
-    let (hidden, heads) = (size("embedding_length")?, size("attention.head_count")?);
+    let hidden = size("embedding_length")?;
+    let heads = size("attention.head_count")?;
     let head_size = size("attention.key_length").unwrap_or(hidden / heads.max(1));
     if size("rope.dimension_count").is_ok_and(|turned| turned != head_size) {
         refuse!("RoPE on only a part of each head is not supported");

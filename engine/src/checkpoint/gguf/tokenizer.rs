@@ -65,7 +65,7 @@ pub(super) fn vocabulary(metadata: &Metadata) -> Result<Vocabulary> {
     );
     let document = Document {
         steps: json!({
-            "added_tokens": Vec::from_iter(added), "normalizer": normalizer, "decoder": bytes(true),
+            "added_tokens": added.collect::<Vec<_>>(), "normalizer": normalizer, "decoder": bytes(true),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
         }),
         model: Pieces {
@@ -80,7 +80,7 @@ pub(super) fn vocabulary(metadata: &Metadata) -> Result<Vocabulary> {
     let id = |name| {
         metadata.optional_number(&format!("tokenizer.ggml.{name}_token_id")).map(|id| id as u32)
     };
-    let ends = Vec::from_iter(["eos", "eot", "eom"].into_iter().filter_map(id));
+    let ends = ["eos", "eot", "eom"].into_iter().filter_map(id).collect::<Vec<_>>();
     let adds_start = metadata
         .optional_number("tokenizer.ggml.add_bos_token")
         .map_or(is_llama_3, |flag| flag != 0.0);

@@ -2,12 +2,13 @@ use super::*;
 
 /// The pieces as one string, after checking that it is the same however the text is cut.
 fn read(text: &str, style: Option<CallStyle>, prompt: Option<&str>) -> String {
-    let letters = Vec::from_iter(text.chars());
+    let letters = text.chars().collect::<Vec<_>>();
     let in_steps = |step| {
         let mut markup = Markup::new(style.map(|style| (style, vec!["add".into()])), prompt);
-        let mut pieces = Vec::from_iter(
-            letters.chunks(step).flat_map(|it| markup.push(&String::from_iter(it), false)),
-        );
+        let mut pieces = letters
+            .chunks(step)
+            .flat_map(|chunk| markup.push(&String::from_iter(chunk), false))
+            .collect::<Vec<_>>();
         pieces.extend(markup.push("", true));
         let (mut all, mut last_kind) = (String::new(), "");
         for piece in pieces {

@@ -21,7 +21,7 @@ pub struct Outline {
     start: usize,
     /// The latest, in order.
     ends: SmallVec<[usize; 4]>,
-    /// Of the last two. Clients rewrite their latest messages from turn to turn, to move a cache's marker.
+    /// Where the last two answers end. Clients rewrite their latest messages from turn to turn, to move a cache's marker.
     answer_ends: [usize; 2],
     /// An answer before any question is a greeting, which all conversations share.
     has_question: bool,
@@ -45,7 +45,7 @@ impl Outline {
     pub(super) fn of_plain(prompt: std::ops::Range<usize>) -> Outline {
         let pieces = prompt.len() / PIECE_BYTES;
         let ends = (pieces.saturating_sub(MAX_ENDS) + 1..=pieces)
-            .map(|it| prompt.start + it * PIECE_BYTES);
+            .map(|piece| prompt.start + piece * PIECE_BYTES);
         Outline { ends: ends.collect(), ..Outline::starting_at(prompt.start) }
     }
 
@@ -58,15 +58,19 @@ impl Outline {
         if is_answer {
             self.answer_ends = [self.answer_ends[usize::from(!self.was_answer)], end];
         }
-        (self.has_question, self.was_answer) = (self.has_question || role == b"user", is_answer);
+        self.has_question = self.has_question || role == b"user";
+        self.was_answer = is_answer;
     }
 
     /// `scope` keeps apart what no engine would share. `tokens` is the estimate for the whole body.
-    pub fn prefix_hashes(&self, body: &[u8], scope: [&str; 2], tokens: u64) -> PrefixHashes {
-        let (mut hasher, mut from) = (Xxh3::new(), self.start);
-        scope
-            .iter()
-            .for_each(|part| [part.as_bytes(), b"\0"].iter().for_each(|it| hasher.update(it)));
+    pub fn prefix_hashes(&self, body: &[u8], scope: &[&str], tokens: u64) -> PrefixHashes {
+        let mut hasher = Xxh3::new();
+        let mut from = self.start;
+        for part in scope.iter() {
+            for bytes in [part.as_bytes(), b"\0"].iter() {
+                hasher.update(bytes);
+            }
+        }
         let mark = |&end: &usize| {
             hasher.update(&body[std::mem::replace(&mut from, end)..end]);
             let new_bytes = self.ends[self.ends.len() - 1] - end;
@@ -106,7 +110,7 @@ mod tests {
             let request = Request::inspect(route, body.to_string().into(), 8).unwrap();
             request.outline.prefix_hashes(
                 &request.body,
-                ["tenant", "model"],
+                &["tenant", "model"],
                 request.estimated_input_tokens,
             )
         });
@@ -116,7 +120,7 @@ mod tests {
     fn chat(texts: &[&str]) -> Value {
         let roles = ["system"].into_iter().chain(["user", "assistant"].into_iter().cycle());
         let messages = roles.zip(texts).map(|(role, text)| json!({"role": role, "content": text}));
-        json!({"model": "m", "max_tokens": texts.len() * 7, "messages": Vec::from_iter(messages)})
+        json!({"model": "m", "max_tokens": texts.len() * 7, "messages": messages.collect::<Vec<_>>()})
     }
 
     #[test]
@@ -139,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_plain_prompt_matches_what_it_starts_with() {
-        let plain = |parts: &[&str]| json!({"model": "m", "prompt": String::from_iter(parts.iter().map(|it| it.repeat(900)))});
+        let plain = |parts: &[&str]| json!({"model": "m", "prompt": parts.iter().map(|part| part.repeat(900)).collect::<String>()});
         assert!(continues(&plain(&["S", "a"]), &plain(&["S", "a", "b"])));
         assert!(!continues(&plain(&["S", "a"]), &plain(&["S", "b"])));
     }

@@ -81,8 +81,10 @@ impl Usage {
         times: &mut PhaseTimes,
     ) -> Result<Option<Usage>, JsonError> {
         let present = scanner.peek()? != Kind::Null;
-        let (mut usage, mut has_anthropic_names) = (Usage::default(), false);
-        let (mut input, mut output) = (Count::Absent, Count::Absent);
+        let mut usage = Usage::default();
+        let mut has_anthropic_names = false;
+        let mut input = Count::Absent;
+        let mut output = Count::Absent;
         scanner.if_object(|scanner, member| match &*member.name {
             b"prompt_tokens_details"
             | b"completion_tokens_details"

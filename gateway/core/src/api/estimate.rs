@@ -90,8 +90,10 @@ impl<const N: usize> Counts<N> {
     #[inline(always)]
     fn estimate_tokens(self, bytes: usize) -> u64 {
         let sum = |lanes: [u8; N]| u64::from(lanes.into_iter().map(u16::from).sum::<u16>());
-        let (letters, spaces) = (sum(self.letters), sum(self.spaces));
-        let (digits, non_ascii) = (sum(self.digits), sum(self.non_ascii));
+        let letters = sum(self.letters);
+        let spaces = sum(self.spaces);
+        let digits = sum(self.digits);
+        let non_ascii = sum(self.non_ascii);
         let punctuation = bytes as u64 - letters - spaces - digits - non_ascii;
         letters * LETTER
             + spaces * SPACE
@@ -160,7 +162,7 @@ mod tests {
     fn a_text_of_any_length_weighs_as_much_as_its_bytes() {
         let mut random = fastrand::Rng::with_seed(1);
         for length in [0, 31, 32, 33, 8_159, 8_160, 8_161, 8_192, 30_000] {
-            let text = Vec::from_iter((0..length).map(|_| random.u8(..)));
+            let text = (0..length).map(|_| random.u8(..)).collect::<Vec<_>>();
             let of_bytes = text.chunks(1).map(Weight::of_text).fold(Weight::NONE, Add::add);
             assert_eq!(Weight::of_text(&text), of_bytes, "{length}");
         }

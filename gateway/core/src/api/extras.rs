@@ -55,7 +55,9 @@ impl Request {
             (Extra::Background, Field::Background, on(Field::Background)),
             (Extra::ServiceTier, Field::ServiceTier, self.has_dearer_tier),
         ];
-        all.into_iter().filter(|it| it.2).map(|(extra, field, _)| Asked(extra, field))
+        all.into_iter()
+            .filter(|&(_, _, is_asked)| is_asked)
+            .map(|(extra, field, _)| Asked(extra, field))
     }
 }
 

@@ -109,7 +109,8 @@ impl FitCheck {
 
 /// Where the first message begins that is not a system message, or else the last. Ollama keeps the others.
 fn first_droppable_message(messages: &[u8]) -> Result<Option<usize>, JsonError> {
-    let (mut start, mut is_found) = (None, false);
+    let mut start = None;
+    let mut is_found = false;
     let mut scanner = Scanner::for_reply(messages);
     scanner.if_array(|scanner| {
         let message = scanner.value()?;

@@ -107,7 +107,8 @@ pub fn for_client(upstream: &HeaderMap) -> HeaderMap {
 pub fn retry_after(reply: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = |name| Some(reply.get(name)?.to_str().ok()?.trim());
     let number = |name, per_second: f64| {
-        let seconds = text(name)?.parse::<f64>().ok().filter(|it| *it >= 0.0)? / per_second;
+        let seconds =
+            text(name)?.parse::<f64>().ok().filter(|seconds| *seconds >= 0.0)? / per_second;
         Some(Duration::from_secs_f64(seconds.min(86_400.0)))
     };
     let date = || {

@@ -46,7 +46,8 @@ impl InjectedFieldFilter {
         let hidden = self.hidden_members(chunk);
         if chunk.finishes_a_choice() && self.moved.is_some_and(|name| member(json, name).is_null())
         {
-            let (mut finish, mut closing_brace) = (Vec::new(), 0);
+            let mut finish = Vec::new();
+            let mut closing_brace = 0;
             frame.copy_with_data(&mut finish, |finish| {
                 copy_without_members(json, &hidden, finish);
                 closing_brace = finish.trim_ascii_end().len() - 1;

@@ -80,7 +80,8 @@ impl Pattern {
 
     fn learn(json: &[u8], choice: Choice) -> Option<Pattern> {
         let mut survey = Survey { text: None, is_plain: true };
-        let (mut fixed_end, mut is_past_fixed) = (0, false);
+        let mut fixed_end = 0;
+        let mut is_past_fixed = false;
         let scanned = Scanner::for_reply(json).object(|scanner, member| {
             if *member.name == *b"choices" {
                 survey.is_plain &= !is_past_fixed;
@@ -95,7 +96,8 @@ impl Pattern {
             Ok::<_, JsonError>(())
         });
         let (field, text) = survey.text.filter(|_| scanned.is_ok() && survey.is_plain)?;
-        let (before, after) = (&json[..text.start], &json[text.end..fixed_end]);
+        let before = &json[..text.start];
+        let after = &json[text.end..fixed_end];
         let is_short = before.len() + after.len() <= MAX_PATTERN_BYTES;
         let mut fixed = is_short.then(|| SmallVec::from_slice(before))?;
         fixed.extend_from_slice(after);

@@ -206,7 +206,8 @@ impl Editor<'_> {
 
     /// Messages and Responses give their counts unasked.
     fn prepare_natively(&mut self) -> Result<(), ApiError> {
-        let (request, RewriteTarget { dialect, rewrite_options, .. }) = (self.request, self.target);
+        let request = self.request;
+        let RewriteTarget { dialect, rewrite_options, .. } = self.target;
         let signs = dialect.signs_thinking;
         let conversation =
             |field| request.found(field).filter(|_| signs || sealed::may_be_in(&request.body));
@@ -228,8 +229,8 @@ impl Editor<'_> {
     }
 
     fn ask_for_counts(&mut self) -> InjectedFields {
-        let (request, RewriteTarget { dialect, rewrite_options, workarounds, .. }) =
-            (self.request, self.target);
+        let request = self.request;
+        let RewriteTarget { dialect, rewrite_options, workarounds, .. } = self.target;
         let asked = &request.stream_options;
         let may_ask = rewrite_options.include_usage && workarounds.allows(Edit::Usage);
         let running = dialect

@@ -40,12 +40,14 @@ struct Parts {
 
 /// Passes over the messages of any protocol, giving each attachment a fixed allowance in place of its bytes.
 pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
-    let (escapes_before, mut parts) = (scanner.unicode_escapes(), Parts::default());
+    let escapes_before = scanner.unicode_escapes();
+    let mut parts = Parts::default();
     let mut found =
         Messages { outline: Outline::starting_at(scanner.position()), ..Messages::default() };
     let messages = scanner.capture(|scanner| {
         scanner.if_array(|scanner| {
-            let (mut role, mut kind) = (Value::NULL, Value::NULL);
+            let mut role = Value::NULL;
+            let mut kind = Value::NULL;
             scanner.if_object(|scanner, member| match &*member.name {
                 b"content" | b"output" => parts.read(scanner),
                 b"tools" => parts.tools.read_list(scanner),
@@ -58,7 +60,7 @@ pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, J
                 .outline
                 .add_message(scanner.position(), if is_call { b"assistant" } else { role.inner() });
             found.has_item_reference |=
-                role.is_null() && kind.as_str().is_none_or(|it| it == "item_reference");
+                role.is_null() && kind.as_str().is_none_or(|name| name == "item_reference");
             Ok::<_, JsonError>(())
         })
     })?;
@@ -128,7 +130,9 @@ pub(super) fn estimate_prompts(scanner: &mut Scanner<'_>) -> Result<Prompts, Jso
     if scanner.peek()? != Kind::Array {
         return Ok(Prompts { count: 1, weight: estimate_tokens(scanner)?.1 });
     }
-    let (mut items, mut has_token_ids, mut weight) = (0, false, Weight::NONE);
+    let mut items = 0;
+    let mut has_token_ids = false;
+    let mut weight = Weight::NONE;
     scanner.array(|scanner| {
         items += 1;
         has_token_ids |= scanner.peek()? == Kind::Number;

@@ -315,8 +315,12 @@ mod tests {
             r#"{"content":[{"type":"text","text":""}]}"#,
             r#"{"tool_calls":[{"index":0,"type":"function","function":{"arguments":""}}]}"#,
         ];
-        output.iter().for_each(|json| assert!(delta(json).has_output(), "{json}"));
-        not_output.iter().for_each(|json| assert!(!delta(json).has_output(), "{json}"));
+        for json in output.iter() {
+            assert!(delta(json).has_output(), "{json}");
+        }
+        for json in not_output.iter() {
+            assert!(!delta(json).has_output(), "{json}");
+        }
     }
 
     #[test]

@@ -164,7 +164,7 @@ impl Request {
             self.value(Field::Thinking)
                 .get("budget_tokens")
                 .as_i64()
-                .and_then(|it| u32::try_from(it).ok())
+                .and_then(|tokens| u32::try_from(tokens).ok())
         };
         self.cap().unwrap_or_else(|| default + thinking().map_or(0, u64::from))
     }
@@ -263,7 +263,8 @@ impl Request {
             }
             Field::Prompt | Field::Input => {
                 require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
-                let (start, prompts) = (scanner.position(), estimate_prompts(scanner)?);
+                let start = scanner.position();
+                let prompts = estimate_prompts(scanner)?;
                 if self.route.endpoint().body == BodyKind::Prompt && field == Field::Prompt {
                     // Without its closing quote or bracket, which a longer one would not have there.
                     self.outline = Outline::of_plain(start..scanner.position() - 1);
@@ -300,7 +301,9 @@ impl Request {
                     |tier: String| matches!(&*tier, "auto" | "default" | "flex" | "standard_only");
                 self.has_dearer_tier = !text(scanner, name)?.is_none_or(is_plain);
             }
-            Field::Speed => self.is_fast = text(scanner, name)?.is_some_and(|it| it != "standard"),
+            Field::Speed => {
+                self.is_fast = text(scanner, name)?.is_some_and(|speed| speed != "standard")
+            }
             Field::Metadata => {
                 self.user = scanner.value()?.get("user_id").as_str().map(|id| lasting_user(&id))
             }
@@ -312,7 +315,8 @@ impl Request {
 
     fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
         let messages = estimate_messages(scanner)?;
-        (self.outline, self.has_attachments) = (messages.outline, messages.has_attachments);
+        self.outline = messages.outline;
+        self.has_attachments = messages.has_attachments;
         self.has_reference |= messages.has_stored_file
             || (messages.has_item_reference && self.route == Route::Responses);
         self.inline_tools.merge(messages.tools);
@@ -380,7 +384,7 @@ impl Request {
 fn lasting_user(id: &str) -> String {
     let parts = Some(id).filter(|id| id.len() < 1024).and_then(|id| serde_json::from_str(id).ok());
     let parts: serde_json::Value = parts.unwrap_or_default();
-    let named = |name| parts[name].as_str().filter(|it| !it.is_empty());
+    let named = |name| parts[name].as_str().filter(|text| !text.is_empty());
     named("account_uuid").or(named("device_id")).unwrap_or(id).into()
 }
 

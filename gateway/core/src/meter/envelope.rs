@@ -52,13 +52,15 @@ impl Gathering {
             return;
         }
         let Receipt { speed, engine, latency, tokens, .. } = receipt;
-        if let Some(place) = Method::ALL.iter().position(|&it| speed.method == Some(it)) {
+        if let Some(place) = Method::ALL.iter().position(|&method| speed.method == Some(method)) {
             self.speeds[place].add(speed.tokens_per_second);
         }
         if let Some((input, cached)) = receipt.counted_input().zip(tokens.cached_input) {
             self.cached_and_input.0 += cached as f64;
             self.cached_and_input.1 += input as f64;
-            engine.prefill_ms.inspect(|&ms| self.prompts.add(input.saturating_sub(cached), ms));
+            if let Some(ms) = engine.prefill_ms {
+                self.prompts.add(input.saturating_sub(cached), ms);
+            }
         }
         let draft = engine.draft_accepted.zip(engine.draft_tokens);
         self.acceptance.add(draft.and_then(|(part, whole)| share(part as f64, whole as f64)));

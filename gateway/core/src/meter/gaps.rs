@@ -48,7 +48,8 @@ impl Gaps {
         let rank = (self.count * percent).div_ceil(100);
         let mut recent = self.recent.clone();
         recent.sort_unstable();
-        let (mut recent, mut below) = (recent.iter().map(|&it| usize::from(it)).peekable(), 0);
+        let mut recent = recent.iter().map(|&bucket| usize::from(bucket)).peekable();
+        let mut below = 0;
         let holds_rank = |bucket: &usize| {
             below += self.buckets.get(*bucket).map_or(0, |&count| u64::from(count));
             below += std::iter::from_fn(|| recent.next_if_eq(bucket)).count() as u64;
@@ -86,7 +87,9 @@ mod tests {
             let scale = random.u32(..32);
             let mut exact: Vec<_> =
                 (0..random.usize(1..500)).map(|_| random.u32(..) >> scale).collect();
-            exact.iter().for_each(|&us| gaps.record(Duration::from_micros(us.into())));
+            for &us in exact.iter() {
+                gaps.record(Duration::from_micros(us.into()));
+            }
             exact.sort_unstable();
             for percent in [50, 99] {
                 let wanted = f64::from(exact[(exact.len() * percent).div_ceil(100) - 1]) / 1000.0;

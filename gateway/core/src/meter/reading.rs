@@ -72,11 +72,15 @@ impl Reading {
     }
 
     pub fn write_into(self, receipt: &mut Receipt) {
-        (receipt.latency.ttft_ms, receipt.latency.ttft_source) = self.ttft.unzip();
-        (receipt.latency.itl_ms, receipt.speed, receipt.engine) =
-            (self.itl_ms, self.speed, self.engine);
+        receipt.latency.ttft_ms = self.ttft.map(|(ms, _)| ms);
+        receipt.latency.ttft_source = self.ttft.map(|(_, source)| source);
+        receipt.latency.itl_ms = self.itl_ms;
+        receipt.speed = self.speed;
+        receipt.engine = self.engine;
         receipt.charge(self.tokens);
-        self.flags.into_iter().for_each(|flag| receipt.raise(flag));
+        for flag in self.flags {
+            receipt.raise(flag);
+        }
     }
 }
 
@@ -93,7 +97,8 @@ impl Meter {
             return self.input_only();
         }
         let parts = self.parts();
-        let (usage, pair) = (parts.usage_output(), parts.pair());
+        let usage = parts.usage_output();
+        let pair = parts.pair();
         let (output, reasoning, source) = match (usage, pair) {
             (Some((output, reasoning)), _) => (output, reasoning, TokenSource::Usage),
             (None, Some((output, _))) => (output, None, TokenSource::Timings),
@@ -131,7 +136,8 @@ impl Meter {
     /// all that was seen, and otherwise an estimate. It has no speed.
     pub fn partial(&self, clock: Clock) -> Reading {
         let parts = self.parts();
-        let (mut output, mut source) = (0, None);
+        let mut output = 0;
+        let mut source = None;
         for part in &parts.0 {
             let (tokens, counted_by) = part.partial_output(self.dialect.running_count.is_some());
             output += tokens;

@@ -227,7 +227,11 @@ impl Receipt {
         let Tokens { input, cached_input, cache_write, output, reasoning, source } = self.tokens;
         let is_counted = self.counted_input().is_some();
         let all = [
-            ("input", input, source.map(|it| if is_counted { it } else { TokenSource::Estimated })),
+            (
+                "input",
+                input,
+                source.map(|known| if is_counted { known } else { TokenSource::Estimated }),
+            ),
             ("cached_input", cached_input, source),
             ("cache_write", cache_write, source),
             ("output", output, source),

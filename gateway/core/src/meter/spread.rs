@@ -40,7 +40,7 @@ pub struct Prefill {
 
 impl Samples {
     pub fn add(&mut self, sample: impl Into<Option<f64>>) {
-        let Some(sample) = sample.into().filter(|it| it.is_finite()) else { return };
+        let Some(sample) = sample.into().filter(|value| value.is_finite()) else { return };
         if self.0.len() == MAX_SAMPLES {
             self.0.pop_front();
         }
@@ -50,7 +50,7 @@ impl Samples {
     pub fn spread(&self) -> Option<Spread> {
         let mut sorted = Vec::from(self.0.clone());
         sorted.sort_unstable_by(f64::total_cmp);
-        let samples = Some(sorted.len()).filter(|&it| it > 0)?;
+        let samples = Some(sorted.len()).filter(|&count| count > 0)?;
         let at = |percent: usize| rounded(sorted[(samples * percent).div_ceil(100).max(1) - 1]);
         let [min, p5, p50, p95, p99, max] = [0, 5, 50, 95, 99, 100].map(at);
         Some(Spread { samples, min, p5, p50, p95, p99, max })
@@ -60,7 +60,9 @@ impl Samples {
 impl FromIterator<f64> for Samples {
     fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Samples {
         let mut samples = Samples::default();
-        values.into_iter().for_each(|value| samples.add(value));
+        for value in values {
+            samples.add(value);
+        }
         samples
     }
 }
@@ -77,15 +79,16 @@ impl LongestPrompts {
 
     pub fn prefill(&self) -> Option<Prefill> {
         let max_tokens = self.0.first()?.0;
-        let long = &self.0[..self.0.partition_point(|it| it.0 >= max_tokens.div_ceil(2))];
-        let tokens_per_second = Samples::from_iter(long.iter().map(|it| it.1)).spread()?;
+        let long =
+            &self.0[..self.0.partition_point(|&(tokens, _)| tokens >= max_tokens.div_ceil(2))];
+        let tokens_per_second = long.iter().map(|&(_, rate)| rate).collect::<Samples>().spread()?;
         Some(Prefill { tokens_per_second, min_tokens: long.last()?.0, max_tokens })
     }
 }
 
 /// From 0 to 1, to four places. `None` if there is no whole.
 pub fn share(part: f64, whole: f64) -> Option<f64> {
-    Some((part / whole * 1e4).round() / 1e4).filter(|it| whole > 0.0 && it.is_finite())
+    Some((part / whole * 1e4).round() / 1e4).filter(|ratio| whole > 0.0 && ratio.is_finite())
 }
 
 #[cfg(test)]
@@ -94,7 +97,7 @@ mod tests {
 
     #[test]
     fn quantiles_are_samples_by_nearest_rank() {
-        let all = Samples::from_iter((1..=200).rev().map(f64::from).chain([f64::NAN]));
+        let all = (1..=200).rev().map(f64::from).chain([f64::NAN]).collect::<Samples>();
         let Spread { samples, min, p5, p50, p95, p99, max } = all.spread().unwrap();
         assert_eq!(samples, 200);
         assert_eq!([min, p5, p50, p95, p99, max], [1.0, 10.0, 100.0, 190.0, 198.0, 200.0]);

@@ -67,7 +67,9 @@ impl Totals {
     }
 
     pub fn add(&mut self, more: &Totals) {
-        self.0.iter_mut().zip(&more.0).for_each(|(sum, more)| *sum += more);
+        for (sum, more) in self.0.iter_mut().zip(&more.0) {
+            *sum += more;
+        }
     }
 
     pub fn negated(self) -> Totals {
@@ -81,7 +83,8 @@ impl Totals {
 
     /// `None` where there is nothing but requests that had no price.
     pub fn cost(&self) -> Option<i128> {
-        let (requests, cost) = (self[Measure::Requests], self[Measure::Cost]);
+        let requests = self[Measure::Requests];
+        let cost = self[Measure::Cost];
         (requests == 0 || self[Measure::UnpricedRequests] < requests || cost != 0).then_some(cost)
     }
 

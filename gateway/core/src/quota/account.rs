@@ -7,7 +7,7 @@ use super::calendar::{Period, Window, Windows, Zone};
 use super::holds::{Hold, Holds};
 use super::limits::{Amount, Budget, Limits};
 use super::view::View;
-use super::{Denial, Now, Owner};
+use super::{Denial, Now, Owner, RateUse};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
@@ -45,7 +45,8 @@ struct Counter {
 
 impl From<Totals> for Spend {
     fn from(totals: Totals) -> Spend {
-        let (cached, cost) = (totals[Measure::CachedInputTokens], totals[Measure::Cost]);
+        let cached = totals[Measure::CachedInputTokens];
+        let cost = totals[Measure::Cost];
         Spend { tokens: totals.tokens(), cached, cost }
     }
 }
@@ -69,7 +70,7 @@ impl Spend {
 impl Account {
     pub fn load(&mut self, windows: Windows, mut spent: [Spend; 4]) {
         for ((spent, window), floor) in
-            spent.iter_mut().zip(windows.each).zip(self.floor.iter().flat_map(|it| **it))
+            spent.iter_mut().zip(windows.each).zip(self.floor.iter().flat_map(|floor| **floor))
         {
             if floor.0 == window && (floor.1.tokens > spent.tokens || floor.1.cost > spent.cost) {
                 *spent = floor.1;
@@ -86,12 +87,14 @@ impl Account {
 
     /// Takes its rates and what is spent.
     pub fn follow(&mut self, view: &View, zone: &Zone, now: Now) {
-        [self.requests, self.tokens] =
-            view.rates.map(|rate| rate.map(|(limit, used)| Bucket::at(limit, used, now.tick)));
+        let bucket = |rate: RateUse| Bucket::at(rate.limit, rate.used, now.tick);
+        self.requests = view.request_rate.map(bucket);
+        self.tokens = view.token_rate.map(bucket);
         if let Some(counted) = &view.counted {
             let windows = zone.windows_at(counted.day_start);
-            self.floor =
-                Some(Box::new(std::array::from_fn(|it| (windows.each[it], counted.spent[it]))));
+            self.floor = Some(Box::new(std::array::from_fn(|period| {
+                (windows.each[period], counted.spent[period])
+            })));
             self.load(windows, counted.spent);
         }
     }
@@ -101,7 +104,7 @@ impl Account {
         self.follow(view, zone, now);
         self.running_elsewhere = view.running;
         let counters = self.counters.iter_mut().flat_map(|counters| &mut counters.1);
-        for (counter, held) in counters.zip(view.counted.iter().flat_map(|it| it.held)) {
+        for (counter, held) in counters.zip(view.counted.iter().flat_map(|counted| counted.held)) {
             counter.held_elsewhere = held;
         }
     }
@@ -153,8 +156,12 @@ impl Account {
 
     pub fn open(&mut self, id: RequestId, hold: Hold) {
         self.holds.insert(id, hold);
-        self.requests.iter_mut().for_each(|bucket| bucket.take(1.0));
-        self.tokens.iter_mut().for_each(|bucket| bucket.take(hold.estimated_input as f64));
+        if let Some(bucket) = &mut self.requests {
+            bucket.take(1.0);
+        }
+        if let Some(bucket) = &mut self.tokens {
+            bucket.take(hold.estimated_input as f64);
+        }
     }
 
     pub fn close(&mut self, id: RequestId, used: Spend) {
@@ -170,9 +177,9 @@ impl Account {
     pub fn charge(&mut self, counted_at: Timestamp, used: Spend) {
         self.turn_calendar_to(counted_at);
         let counters = self.counters.iter_mut().flat_map(|counters| &mut counters.1);
-        counters
-            .filter(|counter| counter.window.contains(counted_at))
-            .for_each(|counter| counter.spent.add(used));
+        for counter in counters.filter(|counter| counter.window.contains(counted_at)) {
+            counter.spent.add(used);
+        }
     }
 
     pub fn running(&self) -> u64 {

@@ -79,12 +79,20 @@ impl Zone {
             Step::Day => self.windows_at(instant).each[Period::Day as usize],
             Step::Month => self.windows_at(instant).each[Period::Month as usize],
             Step::Hour => {
-                let (us, at) = (instant.unix_us(), Timestamp::from_unix_us);
+                let us = instant.unix_us();
+                let at = Timestamp::from_unix_us;
                 let offset_us = i64::from(self.0.to_offset(instant.into()).seconds()) * 1_000_000;
                 let start = us - (us + offset_us).rem_euclid(HOUR_US);
-                let before =
-                    self.0.preceding(at(us + 1).into()).next().map(|it| it.timestamp().into());
-                let after = self.0.following(instant.into()).next().map(|it| it.timestamp().into());
+                let before = self
+                    .0
+                    .preceding(at(us + 1).into())
+                    .next()
+                    .map(|transition| transition.timestamp().into());
+                let after = self
+                    .0
+                    .following(instant.into())
+                    .next()
+                    .map(|transition| transition.timestamp().into());
                 Window {
                     start: before.into_iter().fold(at(start), Ord::max),
                     end: Some(after.into_iter().fold(at(start + HOUR_US), Ord::min)),
@@ -131,11 +139,10 @@ impl From<Zone> for String {
     }
 }
 
-schema!(Zone, |generator| match generator.contract().is_serialize() {
-    true => json_schema!({"type": "string"}),
-    false => {
-        let mut names = Vec::from_iter(jiff::tz::db().available().map(|name| name.to_string()));
-        names.sort_unstable();
-        json_schema!({"type": "string", "enum": names})
-    }
+schema!(Zone, |generator| if generator.contract().is_serialize() {
+    json_schema!({"type": "string"})
+} else {
+    let mut names = jiff::tz::db().available().map(|name| name.to_string()).collect::<Vec<_>>();
+    names.sort_unstable();
+    json_schema!({"type": "string", "enum": names})
 });

@@ -39,7 +39,7 @@ impl Holds {
         self.remove(id);
         self.each.insert(id, hold);
         let Hold { counted_at: time, amount, .. } = hold;
-        match self.quarters.iter_mut().find(|it| it.number == quarter_of(time)) {
+        match self.quarters.iter_mut().find(|quarter| quarter.number == quarter_of(time)) {
             Some(quarter) => {
                 quarter.requests += 1;
                 quarter.amount.add(amount);
@@ -71,7 +71,10 @@ impl Holds {
     }
 
     pub fn amounts_within(&self, window: Window) -> impl Iterator<Item = Spend> {
-        self.quarters.iter().filter(move |it| window.contains(it.time)).map(|it| it.amount)
+        self.quarters
+            .iter()
+            .filter(move |quarter| window.contains(quarter.time))
+            .map(|quarter| quarter.amount)
     }
 }
 

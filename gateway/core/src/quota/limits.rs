@@ -145,12 +145,12 @@ impl From<Share> for f64 {
 schema!(Share, |_| json_schema!({"type": "number", "minimum": 0.001, "maximum": 1}));
 
 schema!(Budget, |generator| {
-    let (flag, nothing) =
-        (json_schema!({"type": ["boolean", "null"]}), json_schema!({"type": "null"}));
+    let flag = json_schema!({"type": ["boolean", "null"]});
+    let nothing = json_schema!({"type": "null"});
     let tokens = generator.subschema_for::<Whole<0, MAX_COUNT>>();
     let cost = generator.subschema_for::<Money>();
-    let (per, warn_at) =
-        (generator.subschema_for::<Period>(), generator.subschema_for::<Option<Share>>());
+    let per = generator.subschema_for::<Period>();
+    let warn_at = generator.subschema_for::<Option<Share>>();
     // What is sent back may have more beside it, such as what is spent.
     let is_open = generator.contract().is_serialize();
     let of = |unit, tokens, cost, count_cached| {
@@ -178,8 +178,8 @@ impl TryFrom<Object<WrittenBudget>> for Budget {
             (None, Some(cost), _) => Amount::Cost(cost),
             _ => return Err("a budget has either `tokens` or `cost`"),
         };
-        let (count_cached, enforce) =
-            (written.count_cached.unwrap_or(true), written.enforce.unwrap_or(true));
+        let count_cached = written.count_cached.unwrap_or(true);
+        let enforce = written.enforce.unwrap_or(true);
         Ok(Budget { amount, per: written.per, count_cached, enforce, warn_at: written.warn_at })
     }
 }

@@ -24,7 +24,7 @@ use self::calendar::{Windows, Zone};
 use self::holds::Hold;
 use self::limits::{Amount, Budget, Limits, Share};
 pub use self::quota_status::{Passed, QuotaStatus};
-pub use self::view::{Counted, View};
+pub use self::view::{Counted, RateUse, View};
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
 use crate::pricing::{Billable, Price};
@@ -149,8 +149,8 @@ impl QuotaState {
                 let affordable = affordable_cap(budget, account.unspent(budget), ask)
                     .ok_or(Denial::Unpriced(*owner))?;
                 if affordable == 0 {
-                    let (described, input) =
-                        (account.describe(*owner, budget), ask.estimated_input);
+                    let described = account.describe(*owner, budget);
+                    let input = ask.estimated_input;
                     let held_as =
                         if budget.count_cached { "" } else { ", none of them known to be cached," };
                     return Err(Denial::Spent(format!(
@@ -245,7 +245,9 @@ impl QuotaState {
     pub fn keep_to_edition(&mut self, edition: u64) {
         if self.edition < edition {
             self.edition = edition;
-            self.keys.values_mut().chain([&mut self.tenant]).for_each(|it| it.is_outdated = true);
+            for account in self.keys.values_mut().chain([&mut self.tenant]) {
+                account.is_outdated = true;
+            }
         }
     }
 
@@ -334,7 +336,8 @@ fn affordable_cap(budget: &Budget, unspent: u128, ask: &QuotaRequest) -> Option<
     }
     // Searching by the very sum that is held leaves no room for two roundings to disagree.
     let fits = |cap| unspent > 0 && budget.measure(ask.most_with(cap)) <= unspent;
-    let (mut fitting, mut too_high) = (0, ask.cap.max(1));
+    let mut fitting = 0;
+    let mut too_high = ask.cap.max(1);
     if fits(too_high) {
         return Some(too_high);
     }

@@ -61,19 +61,20 @@ impl Passed {
     ) -> Vec<Passed> {
         let mut passed = Vec::new();
         for budget in &limits.budgets {
-            let (first, spent) = (budget.warn_at.unwrap_or(usual), account.spent(budget));
+            let first = budget.warn_at.unwrap_or(usual);
+            let spent = account.spent(budget);
             let shares = [first].into_iter().chain((first != Share::WHOLE).then_some(Share::WHOLE));
             let window = account.window(budget).filter(|_| budget.per != Period::Total);
-            passed.extend(shares.filter(|it| it.is_reached(spent, budget.limit())).map(|share| {
-                Passed {
+            passed.extend(shares.filter(|share| share.is_reached(spent, budget.limit())).map(
+                |share| Passed {
                     budget: *budget,
                     share,
                     spent: budget.written(spent),
                     period_start: window.map(|window| window.start),
                     resets_at: account.resets_at(budget),
                     message: account.describe(owner, budget),
-                }
-            }));
+                },
+            ));
         }
         passed
     }

@@ -242,7 +242,7 @@ fn a_budget_that_is_not_enforced_passes_its_share_and_then_its_whole() {
                 quota_state.passed(OwnLimits { limits, key_id: None, zone }, Share::DEFAULT, now)
             },
         );
-        Vec::from_iter(passed.unwrap().iter().map(|passed| f64::from(passed.share)))
+        passed.unwrap().iter().map(|passed| f64::from(passed.share)).collect::<Vec<_>>()
     });
     assert_eq!(shares, [&[][..], &[0.5], &[0.5], &[0.5, 1.0], &[0.5, 1.0]]);
 }
@@ -306,9 +306,9 @@ fn a_simulation_agrees_with_the_ledger() {
                 }
             }
         }
-        running
-            .into_iter()
-            .for_each(|(key, input, most, request)| limiter.settle(key, request, input, most));
+        for (key, input, most, request) in running.into_iter() {
+            limiter.settle(key, request, input, most);
+        }
 
         for key in ["a", "b", "c"] {
             let quota_status = limiter.quota_status(key);

@@ -11,10 +11,16 @@ use crate::meter::time::Timestamp;
 pub struct View {
     /// `None` for the tenant.
     pub key_id: Option<Arc<str>>,
-    /// For requests, then for tokens: the limit, and how much of it is used.
-    pub rates: [Option<(u64, f64)>; 2],
+    pub request_rate: Option<RateUse>,
+    pub token_rate: Option<RateUse>,
     pub running: u64,
     pub counted: Option<Counted>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RateUse {
+    pub limit: u64,
+    pub used: f64,
 }
 
 /// In the order of the periods.
@@ -28,9 +34,9 @@ pub struct Counted {
 impl QuotaState {
     pub fn of(views: &[View], zone: &Zone, now: Now) -> QuotaState {
         let mut quota_state = QuotaState::default();
-        views
-            .iter()
-            .for_each(|it| quota_state.account(it.key_id.as_ref()).become_as(it, zone, now));
+        for view in views.iter() {
+            quota_state.account(view.key_id.as_ref()).become_as(view, zone, now);
+        }
         quota_state
     }
 

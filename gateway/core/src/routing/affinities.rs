@@ -42,7 +42,7 @@ impl AffinityTable {
         older
             .chain(&self.newer)
             .filter(|(_, affinity)| **affinity == backend)
-            .map(|it| *it.0)
+            .map(|(digest, _)| *digest)
             .collect()
     }
 }

@@ -82,20 +82,26 @@ pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen
         Ok(narrowed) => narrowed,
         Err(trigger) => return Chosen::Blocked(trigger),
     };
-    let backend = |it: &Candidate| &backends[it.backend.0];
-    let load = |it: &Candidate| f64::from(backend(it).in_flight()) / f64::from(it.weight);
-    let exactly = |it: &Candidate, reason, max_wait| match backend(it).has_room() {
-        true => Chosen::Free(it.backend, reason),
-        false => Chosen::Busy { backends: smallvec![it.backend], reason, max_wait },
+    let backend = |candidate: &Candidate| &backends[candidate.backend.0];
+    let load = |candidate: &Candidate| {
+        f64::from(backend(candidate).in_flight()) / f64::from(candidate.weight)
+    };
+    let exactly = |candidate: &Candidate, reason, max_wait| {
+        if backend(candidate).has_room() {
+            Chosen::Free(candidate.backend, reason)
+        } else {
+            Chosen::Busy { backends: smallvec![candidate.backend], reason, max_wait }
+        }
     };
     if let Some(affinity) = request.affinity
-        && let Some(it) = field.iter().find(|it| it.backend == affinity.backend)
+        && let Some(chosen) = field.iter().find(|candidate| candidate.backend == affinity.backend)
     {
         let least = field.iter().map(load).fold(f64::MAX, f64::min);
-        if load(it) <= OVERLOAD_FACTOR * least + OVERLOAD_SLACK / f64::from(it.weight) {
+        if load(chosen) <= OVERLOAD_FACTOR * least + OVERLOAD_SLACK / f64::from(chosen.weight) {
             // Waiting for as long as moving would cost is never more than twice as slow as the better choice.
-            let max_wait = (field.len() > 1).then(|| backend(it).time_to_prefill(affinity.tokens));
-            return exactly(it, Reason::Affinity, max_wait);
+            let max_wait =
+                (field.len() > 1).then(|| backend(chosen).time_to_prefill(affinity.tokens));
+            return exactly(chosen, Reason::Affinity, max_wait);
         }
     }
     let first = in_turn(&field, request.turns);
@@ -107,12 +113,17 @@ pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen
     } else {
         Reason::LeastLoaded
     });
-    let free = field[first..].iter().chain(&field[..first]).filter(|it| backend(it).has_room());
+    let free = field[first..]
+        .iter()
+        .chain(&field[..first])
+        .filter(|candidate| backend(candidate).has_room());
     match free.min_by(|a, b| load(a).total_cmp(&load(b))) {
-        Some(it) => Chosen::Free(it.backend, reason),
+        Some(chosen) => Chosen::Free(chosen.backend, reason),
         None => {
-            let mut backends =
-                SmallVec::<[BackendId; 4]>::from_iter(field.iter().map(|it| it.backend));
+            let mut backends = field
+                .iter()
+                .map(|candidate| candidate.backend)
+                .collect::<SmallVec<[BackendId; 4]>>();
             backends.sort_unstable_by_key(|backend| backend.0);
             backends.dedup();
             Chosen::Busy { backends, reason, max_wait: None }
@@ -125,24 +136,26 @@ fn narrow(
     backends: &[Backend],
     request: &RouteRequest<'_>,
 ) -> Result<(Field, Option<Reason>), Trigger> {
-    let state = |it: &Candidate| backends[it.backend.0].state();
-    let is_usable = |it: &Candidate| state(it).is_usable();
-    let mut field = Field::from_iter(request.candidates.iter().copied().filter(is_usable));
+    let state = |candidate: &Candidate| backends[candidate.backend.0].state();
+    let is_usable = |candidate: &Candidate| state(candidate).is_usable();
+    let mut field = request.candidates.iter().copied().filter(is_usable).collect::<Field>();
     let usable = field.len();
     // The estimate leans high, so where none seems large enough, the largest judges for itself.
-    let context = |it: &Candidate| it.context.unwrap_or(u64::MAX);
+    let context = |candidate: &Candidate| candidate.context.unwrap_or(u64::MAX);
     let needed =
         field.iter().map(context).max().ok_or(Trigger::Unavailable)?.min(request.prompt_tokens);
-    field.retain(|it| context(it) >= needed);
+    field.retain(|candidate| context(candidate) >= needed);
     let fitting = field.len();
 
     let best = [State::Up, State::RateLimited, State::Ejected]
         .into_iter()
-        .find(|&best| field.iter().any(|it| state(it) == best));
-    field.retain(|it| Some(state(it)) == best);
+        .find(|&best| field.iter().any(|candidate| state(candidate) == best));
+    field.retain(|candidate| Some(state(candidate)) == best);
     let trigger = if best == Some(State::Ejected) { Trigger::Error } else { Trigger::RateLimited };
-    let is_hopeless = |it: &Candidate| match state(it) {
-        State::Ejected => backends[it.backend.0].health.has_failed_for(&request.requester.tenant),
+    let is_hopeless = |candidate: &Candidate| match state(candidate) {
+        State::Ejected => {
+            backends[candidate.backend.0].health.has_failed_for(&request.requester.tenant)
+        }
         other => other != State::Up,
     };
     let forced = match field.len() {
@@ -163,7 +176,7 @@ fn in_turn(field: &[Candidate], turns: &AtomicU64) -> usize {
     if field.len() < 2 {
         return 0;
     }
-    let weights = field.iter().map(|it| u64::from(it.weight));
+    let weights = field.iter().map(|candidate| u64::from(candidate.weight));
     let mut turn = turns.fetch_add(1, Ordering::Relaxed) % weights.clone().sum::<u64>();
     let has_turn = |weight| turn.checked_sub(weight).map(|rest| turn = rest).is_none();
     weights.into_iter().position(has_turn).unwrap_or(0)

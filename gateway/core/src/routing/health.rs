@@ -94,7 +94,11 @@ impl Health {
         match event {
             // It lifts no verdict: an engine that is shutting down still finishes what it has.
             HealthEvent::Served if self.ejected.is_some() => self.failed_checks = 0,
-            HealthEvent::Served => (self.failures, self.ejections, self.failed_checks) = (0, 0, 0),
+            HealthEvent::Served => {
+                self.failures = 0;
+                self.ejections = 0;
+                self.failed_checks = 0;
+            }
             HealthEvent::Failed { cause, tenant } => {
                 let is_alone = self.failures == 0 || self.only_witness.as_ref() == Some(&tenant);
                 self.only_witness = is_alone.then_some(tenant);
@@ -102,7 +106,8 @@ impl Health {
                 if (1..=self.failures).contains(&settings.eject_after) && self.ejected.is_none() {
                     let absence = settings.eject_for.saturating_mul(1 << self.ejections.min(16));
                     let until = now + absence.min(LONGEST_ABSENCE.max(settings.eject_for));
-                    (self.ejected, self.ejections) = (Some((until, cause)), self.ejections + 1);
+                    self.ejected = Some((until, cause));
+                    self.ejections += 1;
                 }
             }
             HealthEvent::Unreachable(cause) => self.down = Some(cause),
@@ -113,7 +118,10 @@ impl Health {
             HealthEvent::CheckPassed if self.down.is_some() => {
                 *self = Health { has_passed_a_check: true, ..Health::default() };
             }
-            HealthEvent::CheckPassed => (self.failed_checks, self.has_passed_a_check) = (0, true),
+            HealthEvent::CheckPassed => {
+                self.failed_checks = 0;
+                self.has_passed_a_check = true;
+            }
             HealthEvent::CheckFailed { cause, is_sure } if is_sure || self.has_passed_a_check => {
                 self.failed_checks = self.failed_checks.saturating_add(1);
                 if self.failed_checks >= FAILED_CHECKS_UNTIL_DOWN || self.down.is_some() {

@@ -116,7 +116,8 @@ impl<W> Balancer<W> {
                 for backend in &backends {
                     self.backends[backend.0].queue.add(request.requester, ticket, now);
                 }
-                let (requester, waker) = (request.requester.clone(), waker());
+                let requester = request.requester.clone();
+                let waker = waker();
                 self.waiters
                     .insert(ticket, Waiter { requester, backends: backends.clone(), waker });
                 for backend in backends {
@@ -132,9 +133,9 @@ impl<W> Balancer<W> {
     /// Nothing happens if its wait has already ended.
     pub fn leave(&mut self, ticket: Ticket) -> Option<W> {
         let Waiter { requester, backends, waker } = self.waiters.remove(&ticket)?;
-        backends
-            .iter()
-            .for_each(|backend| self.backends[backend.0].queue.remove(&requester, ticket));
+        for backend in backends.iter() {
+            self.backends[backend.0].queue.remove(&requester, ticket);
+        }
         Some(waker)
     }
 
@@ -155,9 +156,11 @@ impl<W> Balancer<W> {
         change(backend);
         let changed = (backend.state() != before).then(|| backend.view());
         if changed.is_some() {
-            let mut tickets = Vec::from_iter(self.waiters.keys().copied());
+            let mut tickets = self.waiters.keys().copied().collect::<Vec<_>>();
             tickets.sort_unstable();
-            tickets.into_iter().for_each(|ticket| self.wake(ticket, Wake::Replan));
+            for ticket in tickets.into_iter() {
+                self.wake(ticket, Wake::Replan);
+            }
         }
         self.fill(id, now);
         changed

@@ -60,13 +60,13 @@ impl Queue {
         let share = self.share(requester, now);
         share.waiting.insert(ticket);
         share.queue_units += u64::from(requester.queue_units);
-        (self.length, self.queue_units) =
-            (self.length + 1, self.queue_units + u64::from(requester.queue_units));
+        self.length += 1;
+        self.queue_units += u64::from(requester.queue_units);
     }
 
     pub fn remove(&mut self, requester: &Requester, ticket: Ticket) {
-        (self.length, self.queue_units) =
-            (self.length - 1, self.queue_units - u64::from(requester.queue_units));
+        self.length -= 1;
+        self.queue_units -= u64::from(requester.queue_units);
         self.edit(&requester.tenant, |share| {
             share.waiting.remove(&ticket);
             share.queue_units -= u64::from(requester.queue_units);
@@ -100,7 +100,9 @@ impl Queue {
             ))
         };
         let ranked = self.shares.values().filter(|_| self.length > 0).filter_map(rank);
-        ranked.reduce(|best, other| if other.0 < best.0 { other } else { best }).map(|it| it.1)
+        ranked
+            .reduce(|best, other| if other.0 < best.0 { other } else { best })
+            .map(|(_, ticket)| ticket)
     }
 
     /// The last in line of the tenant that has the most waiting for its weight, so a flood loses its own.
@@ -111,7 +113,9 @@ impl Queue {
         };
         let ranked =
             self.shares.values().filter(|_| self.queue_units > bound.into()).filter_map(rank);
-        ranked.reduce(|most, other| if other.0 > most.0 { other } else { most }).map(|it| it.1)
+        ranked
+            .reduce(|most, other| if other.0 > most.0 { other } else { most })
+            .map(|(_, ticket)| ticket)
     }
 
     fn share(&mut self, requester: &Requester, now: Instant) -> &mut Share {
@@ -177,6 +181,7 @@ impl Share {
     }
 
     fn charge(&mut self, now: Instant) {
-        (self.charged, self.charged_until) = (self.charged_at(now), now.max(self.charged_until));
+        self.charged = self.charged_at(now);
+        self.charged_until = now.max(self.charged_until);
     }
 }

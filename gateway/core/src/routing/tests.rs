@@ -89,7 +89,7 @@ fn it_waits_for_its_full_backend_as_long_as_moving_would_cost() {
     rig.go(with_affinity);
     rig.balancer.change(BackendId(1), rig.now, |backend| backend.learn_prefill(500, seconds(1)));
     let verdict = rig.enter(&requester("t", 1), 0, with_affinity);
-    assert!(matches!(verdict, Selection::Wait { max_wait: Some(it), .. } if it == seconds(6)));
+    assert!(matches!(verdict, Selection::Wait { max_wait: Some(wait), .. } if wait == seconds(6)));
     assert_eq!(rig.go(|_| {}), (0, Reason::LeastLoaded));
 }
 
@@ -145,10 +145,10 @@ fn failures_in_a_row_eject_for_longer_each_time_and_never_leave_nothing() {
 fn a_check_counts_only_once_it_has_passed_or_if_the_upstream_says_so() {
     let failed = |is_sure| HealthEvent::CheckFailed { cause: "no".into(), is_sure };
     let mut rig = Rig::new(2, None, 0);
-    assert_eq!([false; 3].map(|it| rig.learn(0, failed(it))), [State::Up; 3]);
-    assert_eq!([true; 2].map(|it| rig.learn(1, failed(it))), [State::Up, State::Down]);
+    assert_eq!([false; 3].map(|number| rig.learn(0, failed(number))), [State::Up; 3]);
+    assert_eq!([true; 2].map(|number| rig.learn(1, failed(number))), [State::Up, State::Down]);
     assert_eq!(rig.learn(1, HealthEvent::CheckPassed), State::Up);
-    assert_eq!([false; 2].map(|it| rig.learn(1, failed(it))), [State::Up, State::Down]);
+    assert_eq!([false; 2].map(|number| rig.learn(1, failed(number))), [State::Up, State::Down]);
 }
 
 #[test]
@@ -187,11 +187,12 @@ fn a_full_queue_turns_away_the_flood_and_its_batch_requests_first() {
 /// Closed loops of (tenant, clients, seconds a request). Gives each one's seconds in service, and longest wait.
 fn simulate(concurrency: u32, tenants: &[(Requester, usize, u64)]) -> Vec<(u64, Duration)> {
     let (mut rig, mut random) = (Rig::new(1, Some(concurrency), 999), fastrand::Rng::with_seed(1));
-    let clients = tenants.iter().enumerate().flat_map(|(at, it)| vec![at; it.1]);
-    let clients = Vec::from_iter(clients);
+    let clients = tenants.iter().enumerate().flat_map(|(at, tenant)| vec![at; tenant.1]);
+    let clients = clients.collect::<Vec<_>>();
     let (mut asked, mut totals) =
         (vec![rig.now; clients.len()], vec![(0, Duration::ZERO); tenants.len()]);
-    let mut events = Vec::from_iter((0..clients.len()).map(|it| (rig.now, it, None::<Assignment>)));
+    let mut events =
+        (0..clients.len()).map(|client| (rig.now, client, None::<Assignment>)).collect::<Vec<_>>();
     for _ in 0..20_000 {
         let next = (0..events.len()).min_by_key(|&at| events[at].0).unwrap();
         let (now, client, assignment) = events.swap_remove(next);

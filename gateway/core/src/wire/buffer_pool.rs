@@ -39,9 +39,14 @@ mod tests {
 
     #[test]
     fn only_a_few_small_buffers_are_kept_and_none_with_its_contents() {
-        [MAX_CAPACITY + 1, 10, 20, 30].into_iter().for_each(|size| keep(vec![7; size]));
+        for size in [MAX_CAPACITY + 1, 10, 20, 30].into_iter() {
+            keep(vec![7; size]);
+        }
         assert_eq!(supply(&mut vec![1]), &[1]);
         let supplied = [(); 3].map(|()| std::mem::take(supply(&mut Vec::new())));
-        assert_eq!(supplied.map(|it| (it.len(), it.capacity())), [(0, 20), (0, 10), (0, 0)]);
+        assert_eq!(
+            supplied.map(|buffer| (buffer.len(), buffer.capacity())),
+            [(0, 20), (0, 10), (0, 0)]
+        );
     }
 }

@@ -186,10 +186,9 @@ impl<'a> Frame<'a> {
         write_data(out);
         let last = self.fields.more_data.last().map_or(first, |last| {
             // Between JSON tokens a line break is white space, so the data fits on one line.
-            out[data_start..]
-                .iter_mut()
-                .filter(|byte| **byte == b'\n')
-                .for_each(|byte| *byte = b' ');
+            for byte in out[data_start..].iter_mut().filter(|byte| **byte == b'\n') {
+                *byte = b' ';
+            }
             last
         });
         out.extend_from_slice(&self.raw[last.end..]);

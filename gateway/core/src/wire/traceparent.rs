@@ -17,7 +17,10 @@ impl Traceparent {
             };
             u128::from_str_radix(fields.next().filter(is_hex)?, 16).ok()
         };
-        let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)? as u64, hex(2)?);
+        let version = hex(2)?;
+        let trace = hex(32)?;
+        let span = hex(16)? as u64;
+        let flags = hex(2)?;
         (version != 0xff && trace != 0 && span != 0).then_some(Traceparent {
             trace,
             span,

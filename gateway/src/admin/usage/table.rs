@@ -70,9 +70,10 @@ fn figures(totals: Totals) -> impl Iterator<Item = (&'static str, Figure)> {
 /// that starts with an apostrophe gets one too, so that taking one away always gives the label back.
 fn inert(label: &str) -> Cow<'_, str> {
     let is_formula = label.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
-    match is_formula || label.starts_with(|first: char| first == '\'' || first.is_control()) {
-        true => format!("'{label}").into(),
-        false => label.into(),
+    if is_formula || label.starts_with(|first: char| first == '\'' || first.is_control()) {
+        format!("'{label}").into()
+    } else {
+        label.into()
     }
 }
 
@@ -84,7 +85,8 @@ impl Serialize for Table {
 
 impl Serialize for NamedRow<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (NamedRow(columns, row), mut map) = (self, serializer.serialize_map(None)?);
+        let NamedRow(columns, row) = self;
+        let mut map = serializer.serialize_map(None)?;
         columns
             .iter()
             .zip(&row.labels)
@@ -113,9 +115,9 @@ schema!(Table, |generator| {
         Figure::Count(_) => (name.into(), serde_json::json!({"type": "integer"})),
         Figure::Money(_) => (name.into(), generator.subschema_for::<Option<Money>>().into()),
     });
-    let figures = serde_json::Map::from_iter(described);
+    let figures = described.collect::<serde_json::Map<_, _>>();
     json_schema!({"type": "array", "items": {
-        "type": "object", "required": Vec::from_iter(figures.keys()), "properties": figures,
+        "type": "object", "required": figures.keys().collect::<Vec<_>>(), "properties": figures,
         "additionalProperties": {"type": ["string", "null"], "description": "A label for each grouping"},
     }})
 });

@@ -65,7 +65,9 @@ impl Predecessor {
         for (name, digests) in affinities {
             dispatcher.remember(digests, dispatcher.backend(&name));
         }
-        report.holds.iter().for_each(|(tenant, holding)| gateway.limiter.adopt(tenant, holding));
+        for (tenant, holding) in report.holds.iter() {
+            gateway.limiter.adopt(tenant, holding);
+        }
         count_load(gateway, &report);
         gateway.store.ledger.expect_more().await;
         gateway.store.catch_up().await?;
@@ -110,9 +112,11 @@ impl Inheritance {
 
 /// A hold is let go only once spend will be read again, so for a moment a request counts twice, and never not at all.
 async fn settle(gateway: &Gateway, before: &Report, after: &Report) {
-    let running = HashSet::<_>::from_iter(after.holds.iter().map(|(_, holding)| holding.id));
+    let running = after.holds.iter().map(|(_, holding)| holding.id).collect::<HashSet<_>>();
     gateway.store.ledger.expect_more().await;
-    for (tenant, holding) in before.holds.iter().filter(|it| !running.contains(&it.1.id)) {
+    for (tenant, holding) in
+        before.holds.iter().filter(|(_, holding)| !running.contains(&holding.id))
+    {
         gateway.limiter.release_adopted(tenant, holding);
     }
     count_load(gateway, after);

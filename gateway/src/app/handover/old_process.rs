@@ -89,8 +89,11 @@ impl ControlSocket {
         );
         ensure!(sockets.len() <= MAX_SOCKETS, "it has more than {} threads", MAX_SOCKETS - 1);
         line.send(Answer::Ok(())).await?;
-        let (mut fds, path) = (Fds::new(), self.folder.socket(SOCKETS));
-        sockets.iter().for_each(|(name, fd)| fds.add(name.clone(), *fd));
+        let mut fds = Fds::new();
+        let path = self.folder.socket(SOCKETS);
+        for (name, fd) in sockets.iter() {
+            fds.add(name.clone(), *fd);
+        }
         tokio::task::spawn_blocking(move || fds.send_to_sock(&*path.to_string_lossy())).await??;
 
         let Step::TakeOver = line.receive().await? else { bail!("the new process is out of step") };
@@ -141,7 +144,9 @@ impl NewProcess {
         loop {
             tokio::time::sleep(REPORT_INTERVAL).await;
             gateway.follow_directory().await;
-            if let Some(report) = report(&gateway).await.filter(|it| told.as_ref() != Some(it)) {
+            if let Some(report) =
+                report(&gateway).await.filter(|latest| told.as_ref() != Some(latest))
+            {
                 let _ = self.line.send(&report).await;
                 told = Some(report);
             }
@@ -155,7 +160,8 @@ async fn report(gateway: &Gateway) -> Option<Report> {
     let views = gateway.setup().catalog.dispatcher.views().into_iter();
     // Each place that comes free here goes to this queue, so one is left out of the count, or the new
     // process would have to wait for the whole of it.
-    let load =
-        views.map(|it| (it.name, it.in_flight.saturating_sub((it.queued > 0).into()))).collect();
+    let load = views
+        .map(|view| (view.name, view.in_flight.saturating_sub((view.queued > 0).into())))
+        .collect();
     gateway.store.ledger.store_now().await.then_some(Report { holds, load })
 }

@@ -41,7 +41,7 @@ impl Handover {
             return None;
         }
         let mut phase = self.phase.subscribe();
-        match &*Box::pin(phase.wait_for(|it| !matches!(it, Phase::Paused))).await.ok()? {
+        match &*Box::pin(phase.wait_for(|phase| !matches!(phase, Phase::Paused))).await.ok()? {
             Phase::HandedOver(socket) => Some(socket.clone()),
             _ => None,
         }

@@ -26,7 +26,8 @@ pub(super) fn run(
     Options { shape, rounds, flags }: Options,
     threads: Option<NonZeroU16>,
 ) -> anyhow::Result<()> {
-    let (is_random, rounds) = (flags.model.is_none(), rounds.get().into());
+    let is_random = flags.model.is_none();
+    let rounds = rounds.get().into();
     let settings = Settings::from(flags.entry(threads, ServingFlags::default()));
     let device = tacho_engine::device(settings.device, threads)?;
     if !is_random || shape.is_some() || matches!(device, AnyDevice::Cpu(_)) {
@@ -36,7 +37,8 @@ pub(super) fn run(
     }
     let quants =
         settings.quant.map_or(vec![Quant::None, Quant::Q8_0, Quant::Q4_0], |quant| vec![quant]);
-    let (mut checked, mut has_run) = (Some(device), false);
+    let mut checked = Some(device);
+    let mut has_run = false;
     for shape in [RandomShape::OneBillion, RandomShape::EightBillion] {
         for &quant in &quants {
             let device = checked
@@ -65,13 +67,15 @@ pub(super) fn run(
 }
 
 fn show(Report { summary, bytes_per_second, cases }: &Report) {
-    let (per_token, bandwidth) = (summary.bytes_per_step as f64 / 1e9, bytes_per_second / 1e9);
+    let per_token = summary.bytes_per_step as f64 / 1e9;
+    let bandwidth = bytes_per_second / 1e9;
     say(format_args!(
         "{}\n  {summary}\n  A token reads {per_token:.2} GB of weights. Memory reads at {bandwidth:.1} GB/s\n",
         summary.name
     ));
     for case in cases {
-        let share = case.share_of_bandwidth.map(|it| format!("  {:3.0}% of that", it * 100.0));
+        let share =
+            case.share_of_bandwidth.map(|share| format!("  {:3.0}% of that", share * 100.0));
         say(format_args!(
             "{:22} {:8.1} tokens/s{}",
             case.name,

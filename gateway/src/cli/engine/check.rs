@@ -32,18 +32,18 @@ pub(super) fn run(
     }
     let mut device = tacho_engine::unchecked_device(device, threads)?;
     let outcomes = device.check()?;
-    for it in &outcomes {
-        let verdict = match (it.has_passed(), it.depends_on_batch) {
+    for outcome in &outcomes {
+        let verdict = match (outcome.has_passed(), outcome.depends_on_batch) {
             (true, _) => "ok",
             (false, false) => "TOO FAR OFF",
             (false, true) => "DEPENDS ON ITS BATCH",
         };
         say(format_args!(
             "{:34} error {:.1e}, allowed {:.1e}  {verdict}",
-            it.name, it.error, it.tolerance
+            outcome.name, outcome.error, outcome.tolerance
         ));
     }
-    let failures = outcomes.iter().filter(|it| !it.has_passed()).count();
+    let failures = outcomes.iter().filter(|outcome| !outcome.has_passed()).count();
     ensure!(failures == 0, "{failures} of {} checks failed on {}", outcomes.len(), device.name());
     say(format_args!("\nAll {} checks passed on {}.", outcomes.len(), device.name()));
     Ok(())
@@ -58,7 +58,8 @@ fn list(architecture: u32) -> anyhow::Result<()> {
     for Usage { name, registers, spilled_bytes, block_bytes } in &kernels {
         say(format_args!("{name:16} {registers:9} {spilled_bytes:13} {block_bytes:12}"));
     }
-    let (spilling, all) = (kernels.iter().filter(|it| it.spilled_bytes > 0).count(), kernels.len());
+    let spilling = kernels.iter().filter(|kernel| kernel.spilled_bytes > 0).count();
+    let all = kernels.len();
     ensure!(
         spilling == 0,
         "{spilling} of {all} kernels spill on sm_{architecture} with NVRTC {version}; they work, but more slowly"

@@ -110,7 +110,11 @@ mod tests {
             ("draft_tokens", real.draft_tokens.to_string()),
             ("max_unread", real.max_unread.to_string()),
         ] {
-            let help = command.get_arguments().find(|it| it.get_id() == flag).unwrap().get_help();
+            let help = command
+                .get_arguments()
+                .find(|argument| argument.get_id() == flag)
+                .unwrap()
+                .get_help();
             assert!(
                 help.unwrap().to_string().ends_with(&format!("[default: {default}]")),
                 "{flag}"

@@ -62,7 +62,8 @@ pub(super) fn run(Options { action, threads }: Options) -> anyhow::Result<()> {
                 &Arc::new(Metrics::default()),
             )?;
             super::give_back_freed_memory();
-            let (url, summary) = (place::url(server.address(), false), engine.summary.clone());
+            let url = place::url(server.address(), false);
+            let summary = engine.summary.clone();
             let announce =
                 || say(format_args!("Serving {} at {url}/v1\n  {summary}", summary.name));
             block_on(server.run(engine, announce))

@@ -84,7 +84,8 @@ impl Client {
 
     /// Follows `next` until there are `most` entries. The result has the shape of one page.
     pub fn list(&self, target: &Target, page_size: usize, most: usize) -> anyhow::Result<Value> {
-        let (mut data, mut after) = (Vec::new(), None);
+        let mut data = Vec::new();
+        let mut after = None;
         loop {
             let limit = page_size.min(most - data.len());
             let mut page =
@@ -111,7 +112,8 @@ impl Client {
     }
 
     pub fn text(&self, method: &str, target: &Target, body: Value) -> anyhow::Result<String> {
-        let user = environment("USER").filter(|user| user.bytes().all(|it| it.is_ascii_graphic()));
+        let user =
+            environment("USER").filter(|user| user.bytes().all(|byte| byte.is_ascii_graphic()));
         let request = http::Request::builder()
             .method(method)
             .uri(format!("{}/admin/v1{}", self.url, target.0))
@@ -127,7 +129,7 @@ impl Client {
             .block_on(self.http.fetch(request, TIMEOUT, MAX_REPLY_BYTES))
             .map_err(unreachable)?;
         if let Some(count) =
-            reply.headers().get(SILENT_REPLICAS_HEADER).and_then(|it| it.to_str().ok())
+            reply.headers().get(SILENT_REPLICAS_HEADER).and_then(|value| value.to_str().ok())
         {
             eprintln!(
                 "warning: receipts may be missing, from replicas that are silent ({}); see `tacho cluster`",

@@ -47,23 +47,26 @@ fn status(cluster: &Value) -> String {
     };
     let columns = [
         Column::text("NAME", "/name"),
-        Column::of("STATE", |it| if it["up"] == true { "up" } else { "lost" }.into()),
+        Column::of("STATE", |replica| if replica["up"] == true { "up" } else { "lost" }.into()),
         Column::text("VERSION", "/version"),
         Column::text("STARTED", "/started_at"),
         Column::text("SEEN", "/seen_at"),
         Column::figure("OUTBOX", "/waiting_receipts"),
     ];
-    let (replica, postgres, valkey) =
-        (cell(&cluster["replica"]), state("postgres"), state("valkey"));
+    let replica = cell(&cluster["replica"]);
+    let postgres = state("postgres");
+    let valkey = state("valkey");
     let stores = format!("From {replica}, PostgreSQL is {postgres} and Valkey is {valkey}.");
-    match cluster["postgres"]["up"] == true {
-        true => format!("{stores}\n\n{}", table(columns, &json!({"data": cluster["replicas"]}))),
-        false => stores,
+    if cluster["postgres"]["up"] == true {
+        format!("{stores}\n\n{}", table(columns, &json!({"data": cluster["replicas"]})))
+    } else {
+        stores
     }
 }
 
 fn move_in(common: &Common) -> anyhow::Result<()> {
-    let (config, folder) = (common.place.config_of_stores()?, common.place.data_dir()?);
+    let config = common.place.config_of_stores()?;
+    let folder = common.place.data_dir()?;
     crate::cli::start_log(LogFormat::Text)?;
     let settings = config.for_store()?;
     let replica = settings.replica.context("name a file that has [cluster], with --config")?;
@@ -71,12 +74,12 @@ fn move_in(common: &Common) -> anyhow::Result<()> {
         .with_context(|| format!("cannot import {}", folder.display()))?;
     let rows = copied
         .as_ref()
-        .map(|tables| Value::from_iter(tables.iter().map(|(table, count)| (*table, *count))));
+        .map(|tables| tables.iter().map(|(table, count)| (*table, *count)).collect::<Value>());
     common.show(&json!({"copied": rows}), |_| match &copied {
         None => format!("The cluster has all of {} already.", folder.display()),
         Some(tables) => {
             let lines = tables.iter().map(|(table, count)| format!("  {table:<12}{count:>12}\n"));
-            let (from, lines) = (folder.display(), String::from_iter(lines));
+            let from = folder.display(); let lines = lines.collect::<String>();
             format!("Copied {from}, whose data is left as it was:\n\n{lines}\nThe replicas may start now.")
         }
     });

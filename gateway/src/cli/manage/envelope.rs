@@ -32,7 +32,7 @@ pub fn run(Options { model, upstream, from, to, common }: Options) -> anyhow::Re
     let target = Target::new(&["envelope"]).with("model", model).with("upstream", upstream);
     let all = common.connect()?.get(&target.with("from", from).with("to", to))?;
     common.show(&all, |all| {
-        let mut parts = Vec::from_iter(items(&all["data"]).iter().map(describe));
+        let mut parts = items(&all["data"]).iter().map(describe).collect::<Vec<_>>();
         if parts.is_empty() {
             parts.push("No request matches in that time.".into());
         } else if all["truncated"] == true {
@@ -70,20 +70,22 @@ fn describe(envelope: &Value) -> String {
     add("Draft acceptance %".into(), &envelope["draft_acceptance"], 100.0);
 
     let [model, upstream, requests, cancelled] =
-        ["model", "upstream", "requests", "cancelled"].map(|it| plain(&cell(&envelope[it])));
-    let reuse =
-        envelope["prefix_reuse"].as_f64().map(|it| format!(" Prefix reuse: {:.1}%.", it * 100.0));
+        ["model", "upstream", "requests", "cancelled"].map(|field| plain(&cell(&envelope[field])));
+    let reuse = envelope["prefix_reuse"]
+        .as_f64()
+        .map(|share| format!(" Prefix reuse: {:.1}%.", share * 100.0));
     let heading = format!(
         "{model} on {upstream}. Requests: {requests}. Cancelled: {cancelled}.{}",
         reuse.unwrap_or_default()
     );
     let figures = ["samples", "min", "p5", "p50", "p95", "max"]
-        .map(|it| Column::figure(&it.to_uppercase(), &format!("/{it}")));
-    match rows.is_empty() {
-        true => heading,
-        false => format!(
+        .map(|field| Column::figure(&field.to_uppercase(), &format!("/{field}")));
+    if rows.is_empty() {
+        heading
+    } else {
+        format!(
             "{heading}\n{}",
             Table::new([Column::text("", "/name")].into_iter().chain(figures)).lines(&rows)
-        ),
+        )
     }
 }

@@ -87,7 +87,8 @@ struct Settings {
 }
 
 pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
-    let (client, all) = (common.connect()?, Target::new(&["keys"]));
+    let client = common.connect()?;
+    let all = Target::new(&["keys"]);
     let one = |id: &str| Target::new(&["keys", id]);
     let key = match action.unwrap_or(Action::List { tenant: None }) {
         Action::List { tenant } => {
@@ -124,7 +125,7 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
         let columns = columns().into_iter().chain(more.map(|(title, at)| Column::text(title, at)));
         let secret = key["key"]
             .as_str()
-            .map(|it| format!("\n\nThe secret is shown only this once:\n\n  {it}"));
+            .map(|secret| format!("\n\nThe secret is shown only this once:\n\n  {secret}"));
         details(columns, key) + &quota_status(&key["quota"]) + &secret.unwrap_or_default()
     });
     Ok(())

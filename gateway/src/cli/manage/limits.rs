@@ -39,8 +39,9 @@ impl LimitFlags {
             ("concurrency", self.concurrency),
         ]);
         let tokens = self.token_budget.into_iter().map(|budget| ("tokens", budget));
-        let changes =
-            Vec::from_iter(tokens.chain(self.cost_budget.into_iter().map(|it| ("cost", it))));
+        let changes = tokens
+            .chain(self.cost_budget.into_iter().map(|budget| ("cost", budget)))
+            .collect::<Vec<_>>();
         if rates.is_empty() && changes.is_empty() {
             return Ok(self.limits);
         }
@@ -52,8 +53,9 @@ impl LimitFlags {
         limits.extend(rates);
         let mut budgets = items(limits.get("budgets").unwrap_or(&Value::Null)).to_vec();
         for (unit, change) in changes {
-            let is_same = |it: &Value| it["per"] == change["per"] && !it[unit].is_null();
-            let same = Vec::from_iter((0..budgets.len()).filter(|&at| is_same(&budgets[at])));
+            let is_same =
+                |budget: &Value| budget["per"] == change["per"] && !budget[unit].is_null();
+            let same = (0..budgets.len()).filter(|&at| is_same(&budgets[at])).collect::<Vec<_>>();
             match (&same[..], &change[unit]) {
                 ([], Value::Null) => {
                     anyhow::bail!("there is no budget of {unit} per {}", cell(&change["per"]))
@@ -101,7 +103,7 @@ pub(super) fn limits_column() -> Column<'static> {
         ];
         let rates =
             rates.iter().filter_map(|(name, unit)| Some(format!("{} {unit}", limits.get(name)?)));
-        let all = Vec::from_iter(rates.chain(items(&limits["budgets"]).iter().map(named)));
+        let all = rates.chain(items(&limits["budgets"]).iter().map(named)).collect::<Vec<_>>();
         if all.is_empty() { "-".into() } else { all.join(", ") }
     })
 }

@@ -158,13 +158,17 @@ fn follow(client: &Client, search: &Search, as_json: bool) -> anyhow::Result<()>
     };
     // The place is taken first, so a request that ends meanwhile comes twice rather than never.
     let mut after = cell(&feed("now")?["next"]);
-    let earlier = Vec::from_iter(items(&search.latest(client)?["data"]).iter().rev().cloned());
+    let earlier = items(&search.latest(client)?["data"]).iter().rev().cloned().collect::<Vec<_>>();
     let mut table = Table::new(columns());
-    let mut print = |receipts: &[Value]| match as_json {
-        true => receipts.iter().all(is_heard),
-        false => receipts.is_empty() || is_heard(table.lines(receipts)),
+    let mut print = |receipts: &[Value]| {
+        if as_json {
+            receipts.iter().all(is_heard)
+        } else {
+            receipts.is_empty() || is_heard(table.lines(receipts))
+        }
     };
-    let (mut is_read, mut is_away) = (print(&earlier), false);
+    let mut is_read = print(&earlier);
+    let mut is_away = false;
     while is_read {
         let page = match feed(&after) {
             Err(error) if error.is::<Unreachable>() => {
@@ -176,7 +180,7 @@ fn follow(client: &Client, search: &Search, as_json: bool) -> anyhow::Result<()>
             answer => answer.inspect(|_| is_away = false)?,
         };
         let is_new = |receipt: &&Value| earlier.iter().all(|shown| shown["id"] != receipt["id"]);
-        is_read = print(&Vec::from_iter(items(&page["data"]).iter().filter(is_new).cloned()));
+        is_read = print(&items(&page["data"]).iter().filter(is_new).cloned().collect::<Vec<_>>());
         after = cell(&page["next"]);
         if items(&page["data"]).len() < 1_000 {
             std::thread::sleep(POLL_INTERVAL);

@@ -49,7 +49,10 @@ impl<'a> Column<'a> {
 
 impl<'a> Table<'a> {
     pub fn new(columns: impl IntoIterator<Item = Column<'a>>) -> Table<'a> {
-        Table { columns: columns.into_iter().map(|it| (it, 0)).collect(), has_heading: false }
+        Table {
+            columns: columns.into_iter().map(|column| (column, 0)).collect(),
+            has_heading: false,
+        }
     }
 
     /// The heading comes with the first rows only.
@@ -66,7 +69,7 @@ impl<'a> Table<'a> {
                 *width = cell.width().max(*width);
             }
         }
-        Vec::from_iter(lines.iter().map(|line| self.aligned(line))).join("\n")
+        lines.iter().map(|line| self.aligned(line)).collect::<Vec<_>>().join("\n")
     }
 
     fn aligned(&self, cells: &[String]) -> String {
@@ -74,7 +77,7 @@ impl<'a> Table<'a> {
             let room = " ".repeat(width - cell.width());
             if column.is_figure { room + cell } else { format!("{cell}{room}") }
         };
-        Vec::from_iter(cells.iter().zip(&self.columns).map(pad)).join(GAP).trim_end().into()
+        cells.iter().zip(&self.columns).map(pad).collect::<Vec<_>>().join(GAP).trim_end().into()
     }
 }
 
@@ -87,8 +90,9 @@ pub(super) fn table<'a>(columns: impl IntoIterator<Item = Column<'a>>, list: &Va
 pub(super) fn details<'a>(columns: impl IntoIterator<Item = Column<'a>>, row: &Value) -> String {
     let columns = Vec::from_iter(columns);
     let width = columns.iter().map(|column| column.title.len()).max().unwrap_or(0);
-    let line = |it: &Column<'_>| format!("{:width$}{GAP}{}", it.title, plain(&(it.cell)(row)));
-    Vec::from_iter(columns.iter().map(line)).join("\n")
+    let line =
+        |column: &Column<'_>| format!("{:width$}{GAP}{}", column.title, plain(&(column.cell)(row)));
+    columns.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
 pub(super) fn items(list: &Value) -> &[Value] {
@@ -100,7 +104,7 @@ pub(super) fn cell(value: &Value) -> String {
         Value::Null => "-".into(),
         Value::Bool(is_so) => if *is_so { "yes" } else { "no" }.into(),
         Value::String(text) => text.clone(),
-        Value::Array(items) => Vec::from_iter(items.iter().map(cell)).join(", "),
+        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
         Value::Number(number) if number.is_f64() => {
             format!("{:.1}", number.as_f64().unwrap_or(0.0))
         }

@@ -60,17 +60,18 @@ struct Settings {
 }
 
 pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
-    let (client, all) = (common.connect()?, Target::new(&["tenants"]));
+    let client = common.connect()?;
+    let all = Target::new(&["tenants"]);
     let one = |name: &str| Target::new(&["tenants", name]);
     let show = |tenant: Value| {
         let more = [Column::text("WEIGHT", "/weight"), Column::text("METADATA", "/metadata")];
-        common.show(&tenant, |it| {
-            details(columns().into_iter().chain(more), it) + &quota_status(&it["quota"])
+        common.show(&tenant, |tenant| {
+            details(columns().into_iter().chain(more), tenant) + &quota_status(&tenant["quota"])
         })
     };
     match action.unwrap_or(Action::List) {
         Action::List => {
-            common.show(&client.list(&all, 1_000, usize::MAX)?, |it| table(columns(), it))
+            common.show(&client.list(&all, 1_000, usize::MAX)?, |page| table(columns(), page))
         }
         Action::Create(settings) => {
             show(client.call("POST", &all, settings.into_body(|| Ok(Value::Null))?)?)

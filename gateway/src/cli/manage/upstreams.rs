@@ -49,28 +49,28 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
         Action::Resume { name } => (name, "resume"),
         Action::Show { name } => {
             let upstream = client.get(&Target::new(&["upstreams", &name]))?;
-            common.show(&upstream, |it| {
-                details(columns(), it)
-                    + &last_error(&it["last_error"])
-                    + &engine_figures(&it["telemetry"])
+            common.show(&upstream, |upstream| {
+                details(columns(), upstream)
+                    + &last_error(&upstream["last_error"])
+                    + &engine_figures(&upstream["telemetry"])
             });
             return Ok(());
         }
         Action::List => {
             let all = client.list(&Target::new(&["upstreams"]), 1_000, usize::MAX)?;
-            common.show(&all, |it| table(columns(), it));
+            common.show(&all, |page| table(columns(), page));
             return Ok(());
         }
     };
     let upstream = client.call("POST", &Target::new(&["upstreams", &name, verb]), Value::Null)?;
-    common.show(&upstream, |it| details(columns(), it));
+    common.show(&upstream, |upstream| details(columns(), upstream));
     Ok(())
 }
 
 pub fn reload(ReloadOptions { common }: ReloadOptions) -> anyhow::Result<()> {
     let now = common.connect()?.call("POST", &Target::new(&["reload"]), Value::Null)?;
-    common.show(&now, |it| {
-        format!("Reloaded. Upstreams: {}. Models: {}.", it["upstreams"], it["models"])
+    common.show(&now, |reloaded| {
+        format!("Reloaded. Upstreams: {}. Models: {}.", reloaded["upstreams"], reloaded["models"])
     });
     Ok(())
 }
@@ -91,14 +91,18 @@ fn last_error(error: &Value) -> String {
 
 /// Only those that the engine has.
 fn engine_figures(telemetry: &Value) -> String {
-    let percent = |it: &Value| format!("{:.1}%", it.as_f64().unwrap_or(0.0) * 100.0);
-    let curve = |it: &Value| Vec::from_iter(items(it).iter().map(percent)).join(" ");
-    let latency = |it: &Value| {
-        ["mean", "p50", "p95", "p99"].map(|key| format!("{key} {}", cell(&it[key]))).join(", ")
+    let percent = |value: &Value| format!("{:.1}%", value.as_f64().unwrap_or(0.0) * 100.0);
+    let curve = |value: &Value| items(value).iter().map(percent).collect::<Vec<_>>().join(" ");
+    let latency = |value: &Value| {
+        ["mean", "p50", "p95", "p99"].map(|key| format!("{key} {}", cell(&value[key]))).join(", ")
     };
-    let size = |it: &Value| bytesize::ByteSize(it.as_u64().unwrap_or(0)).to_string();
-    let bypass = |it: &Value| {
-        format!("{} output tokens since {}", it["unmetered_output_tokens"], cell(&it["since"]))
+    let size = |value: &Value| bytesize::ByteSize(value.as_u64().unwrap_or(0)).to_string();
+    let bypass = |value: &Value| {
+        format!(
+            "{} output tokens since {}",
+            value["unmetered_output_tokens"],
+            cell(&value["since"])
+        )
     };
     type Show<'a> = &'a dyn Fn(&Value) -> String;
     let all: [(&str, &str, Show<'_>); _] = [
@@ -123,15 +127,17 @@ fn engine_figures(telemetry: &Value) -> String {
         ("Draft acceptance", "/draft/acceptance", &percent),
         ("By position", "/draft/positions", &curve),
     ];
-    let known = Vec::from_iter(all.into_iter().filter_map(|(title, pointer, show)| {
-        let text = show(telemetry.pointer(pointer).filter(|it| !it.is_null())?);
-        Some(Column::of(&title.to_uppercase(), move |_| text.clone()))
-    }));
-    match known.is_empty() {
-        true => "\n\nIts engine has told nothing of itself.".into(),
-        false => {
-            format!("\n\nThe whole server, by its own account:\n{}", details(known, telemetry))
-        }
+    let known = all
+        .into_iter()
+        .filter_map(|(title, pointer, show)| {
+            let text = show(telemetry.pointer(pointer).filter(|value| !value.is_null())?);
+            Some(Column::of(&title.to_uppercase(), move |_| text.clone()))
+        })
+        .collect::<Vec<_>>();
+    if known.is_empty() {
+        "\n\nIts engine has told nothing of itself.".into()
+    } else {
+        format!("\n\nThe whole server, by its own account:\n{}", details(known, telemetry))
     }
 }
 

@@ -102,7 +102,8 @@ pub fn run(Options { action, report, common }: Options) -> anyhow::Result<()> {
         action.is_none() || report == Report::default(),
         "give the flags after the command's name"
     );
-    let (client, adjustments) = (common.connect()?, Target::new(&["adjustments"]));
+    let client = common.connect()?;
+    let adjustments = Target::new(&["adjustments"]);
     match action {
         None => return report.print(&client, &common),
         Some(Action::Adjust(correction)) => {

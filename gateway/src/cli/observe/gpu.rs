@@ -55,7 +55,7 @@ fn answer() -> Option<String> {
 
 /// A cell that the GPU cannot fill reads `[N/A]`.
 fn gpu(row: &str) -> Option<Gpu> {
-    let cells = Vec::from_iter(row.split(',').map(str::trim));
+    let cells = row.split(',').map(str::trim).collect::<Vec<_>>();
     let [index, used, total, generation, lanes] = cells[..] else { return None };
     let index = index.parse().ok()?;
     let memory = used.parse().ok().zip(total.parse().ok());

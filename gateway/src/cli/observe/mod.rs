@@ -79,9 +79,11 @@ impl Observe {
     async fn watch(&self) -> anyhow::Result<()> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
-        let (mut log_source, mut dmon_source) = (self.log_source()?, self.dmon_source()?);
+        let mut log_source = self.log_source()?;
+        let mut dmon_source = self.dmon_source()?;
         let has_log = log_source.is_open();
-        let (mut log, mut dmon) = (Log::default(), Dmon::default());
+        let mut log = Log::default();
+        let mut dmon = Dmon::default();
         let first = Instant::now() + self.interval.min(Duration::from_millis(500));
         let mut ticks = interval_at(first, self.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -159,9 +161,9 @@ impl Observe {
         let lacks_vram = log.runs.last().is_some_and(|run| run.setup.vram.is_none());
         let lacks_link = self.has_traffic() && self.pcie_link.is_none();
         let gpus = if lacks_vram || lacks_link { gpu::query() } else { Vec::new() };
-        let memory = Vec::from_iter(gpus.iter().filter_map(|it| it.memory));
+        let memory = gpus.iter().filter_map(|gpu| gpu.memory).collect::<Vec<_>>();
         let link_of =
-            |index| self.pcie_link.or_else(|| gpus.iter().find(|it| it.index == index)?.link);
+            |index| self.pcie_link.or_else(|| gpus.iter().find(|gpu| gpu.index == index)?.link);
         let report = Report {
             log,
             nvidia_smi_vram: (lacks_vram && !memory.is_empty()).then_some(memory),
@@ -178,7 +180,8 @@ impl Observe {
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_millis(10)..=Duration::from_secs(86_400);
-    let duration = humantime::parse_duration(text).ok().filter(|it| allowed.contains(it));
+    let duration =
+        humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration));
     duration.ok_or("give a duration from 10ms to 1day, such as 30s")
 }
 

@@ -10,7 +10,7 @@ use super::Report;
 use super::gpu::Memory;
 
 pub(super) fn text(Report { log, nvidia_smi_vram, pcie }: &Report) -> String {
-    let mut parts = Vec::from_iter(log.runs.iter().map(run));
+    let mut parts = log.runs.iter().map(run).collect::<Vec<_>>();
     parts.extend(nvidia_smi_vram.as_deref().map(vram_now));
     parts.extend(pcie.as_ref().map(traffic));
     parts.push(summary(log));
@@ -23,18 +23,18 @@ fn run(run: &RunReport) -> String {
     let spreads = [
         ("Decode, tokens/s", run.decode_tokens_per_second, 1.0),
         ("Engine's tg_3s", run.tg_3s, 1.0),
-        ("Prefill, tokens/s", run.prefill.map(|it| it.tokens_per_second), 1.0),
+        ("Prefill, tokens/s", run.prefill.map(|prefill| prefill.tokens_per_second), 1.0),
         ("Draft acceptance, %", run.draft_acceptance, 100.0),
         ("Tokens/draft round", run.tokens_per_draft_round, 1.0),
     ];
-    if spreads.iter().any(|it| it.1.is_some()) {
+    if spreads.iter().any(|(_, spread, _)| spread.is_some()) {
         lines.push(row("", columns(["MIN", "P5", "P50", "P95", "P99", "MAX", "SAMPLES"])));
     }
     for (title, spread, scale) in spreads {
         lines.extend(spread.map(|spread| row(title, quantiles(spread, scale))));
     }
     let setup = &run.setup;
-    let prompts = run.prefill.map(|it| match (it.min_tokens, it.max_tokens) {
+    let prompts = run.prefill.map(|prefill| match (prefill.min_tokens, prefill.max_tokens) {
         (min, max) if min == max => format!("{max} uncached tokens"),
         (min, max) => format!("{min} to {max} uncached tokens"),
     });
@@ -55,7 +55,7 @@ fn run(run: &RunReport) -> String {
 }
 
 fn quantiles(Spread { samples, min, p5, p50, p95, p99, max }: Spread, scale: f64) -> String {
-    let figures = [min, p5, p50, p95, p99, max].map(|it| format!("{:.1}", it * scale));
+    let figures = [min, p5, p50, p95, p99, max].map(|figure| format!("{:.1}", figure * scale));
     columns(figures.into_iter().chain([samples.to_string()]))
 }
 
@@ -77,12 +77,12 @@ fn vram_now(gpus: &[Memory]) -> String {
     let rows = gpus.iter().map(|Memory { gpu, used_mib, total_mib }| {
         row(&format!("GPU {gpu}"), format!("{used_mib} of {total_mib} MiB"))
     });
-    let rows = Vec::from_iter(rows).join("\n");
+    let rows = rows.collect::<Vec<_>>().join("\n");
     format!("VRAM in use on this machine now, by all processes (nvidia-smi)\n{rows}")
 }
 
 fn traffic(report: &PcieReport) -> String {
-    let mut parts = Vec::from_iter(report.gpus.iter().map(gpu_traffic));
+    let mut parts = report.gpus.iter().map(gpu_traffic).collect::<Vec<_>>();
     if parts.is_empty() {
         parts.push(
             "No PCIe samples. Give the output of `nvidia-smi dmon -s t`, with its header.".into(),
@@ -95,22 +95,23 @@ fn traffic(report: &PcieReport) -> String {
 }
 
 fn gpu_traffic(GpuTraffic { gpu, link, rx, tx }: &GpuTraffic) -> String {
-    let link = link.map_or("unknown: give --pcie-link for shares".into(), |it| {
-        let source = if it.source == "flag" { "--pcie-link" } else { "this machine's nvidia-smi" };
+    let link = link.map_or("unknown: give --pcie-link for shares".into(), |link| {
+        let source =
+            if link.source == "flag" { "--pcie-link" } else { "this machine's nvidia-smi" };
         format!(
             "{}.0 x{}, {} MB/s each way, by {source}",
-            it.generation, it.lanes, it.mb_per_second
+            link.generation, link.lanes, link.mb_per_second
         )
     });
     let rate = |mb: f64, share: Option<f64>| match share {
         Some(share) => format!("{mb} MB/s ({})", percent(share)),
         None => format!("{mb} MB/s"),
     };
-    let direction = |it: &Traffic| {
-        let peak = rate(it.peak_mb_per_second, it.peak_share);
-        format!("peak {peak}, idle {}", rate(it.idle_mb_per_second, it.idle_share))
+    let direction = |traffic: &Traffic| {
+        let peak = rate(traffic.peak_mb_per_second, traffic.peak_share);
+        format!("peak {peak}, idle {}", rate(traffic.idle_mb_per_second, traffic.idle_share))
     };
-    let [rx, tx] = [rx, tx].map(|it| known(it.as_ref().map(direction)));
+    let [rx, tx] = [rx, tx].map(|traffic| known(traffic.as_ref().map(direction)));
     let rows = [row("Link", link), row("To the GPU", rx), row("From the GPU", tx)];
     format!("PCIe of GPU {gpu}\n{}", rows.join("\n"))
 }
@@ -132,15 +133,15 @@ fn row(title: &str, value: impl Display) -> String {
 }
 
 fn columns(cells: impl IntoIterator<Item = impl Display>) -> String {
-    Vec::from_iter(cells.into_iter().map(|cell| format!("{cell:>7}"))).join(" ")
+    cells.into_iter().map(|cell| format!("{cell:>7}")).collect::<Vec<_>>().join(" ")
 }
 
 fn listed<T>(items: &[T], show: impl Fn(&T) -> String) -> String {
-    Vec::from_iter(items.iter().map(show)).join(", ")
+    items.iter().map(show).collect::<Vec<_>>().join(", ")
 }
 
 fn known(value: Option<impl Display>) -> String {
-    value.map_or("-".into(), |it| it.to_string())
+    value.map_or("-".into(), |value| value.to_string())
 }
 
 fn percent(share: f64) -> String {

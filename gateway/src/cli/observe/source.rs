@@ -82,7 +82,7 @@ impl Source {
             return piece.with_context(|| format!("cannot read {}", self.name));
         }
         self.pieces = None;
-        if let Some(mut child) = self.program.as_mut().and_then(|it| it.0.take()) {
+        if let Some(mut child) = self.program.as_mut().and_then(|program| program.0.take()) {
             let status = child.wait()?;
             // A terminal's Ctrl-C reaches the child too, and may be seen there first.
             let is_interrupted = status.signal() == Some(rustix::process::Signal::INT.as_raw());

@@ -14,7 +14,8 @@ const REMEMBERED_BYTES: usize = 1024;
 pub(super) fn follow(path: &Path, mut file: File, sink: &Sink) -> io::Result<()> {
     // Each read begins with bytes that were read before. If they differ, the file was rewritten. Its
     // length would not tell: between two looks, it can be emptied and grow past where it was.
-    let (mut start, mut seen) = (0, Vec::new());
+    let mut start = 0;
+    let mut seen = Vec::new();
     loop {
         // Looked for before the read, so that the old file's last lines are not missed.
         let successor = successor(path, &file);
@@ -25,10 +26,13 @@ pub(super) fn follow(path: &Path, mut file: File, sink: &Sink) -> io::Result<()>
             (Some(new @ [_, ..]), _) => {
                 sink.send(Piece::Bytes(new.into()))?;
                 let passed = bytes.len().saturating_sub(REMEMBERED_BYTES);
-                (start, seen) = (start + passed as u64, bytes.split_off(passed));
+                start += passed as u64;
+                seen = bytes.split_off(passed);
             }
             (_, successor) => {
-                (file, start, seen) = (successor.unwrap_or(file), 0, Vec::new());
+                file = successor.unwrap_or(file);
+                start = 0;
+                seen = Vec::new();
                 sink.send(Piece::Break)?;
             }
         }
@@ -37,7 +41,8 @@ pub(super) fn follow(path: &Path, mut file: File, sink: &Sink) -> io::Result<()>
 
 /// Another file under the same name. While that is empty, the writer may still be at the old one.
 fn successor(path: &Path, file: &File) -> Option<File> {
-    let (old, new) = (file.metadata().ok()?, path.metadata().ok()?);
+    let old = file.metadata().ok()?;
+    let new = path.metadata().ok()?;
     let is_other = (old.dev(), old.ino()) != (new.dev(), new.ino());
     (is_other && new.is_file() && new.len() > 0).then(|| File::open(path).ok())?
 }

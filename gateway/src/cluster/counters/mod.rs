@@ -77,7 +77,9 @@ pub enum Unavailable {
     Ledger,
 }
 
-enum NotReady {
+/// What one call of the admission script found.
+enum CallOutcome {
+    Answered(Answer),
     Unloaded,
     Warming,
 }
@@ -112,35 +114,40 @@ impl Counters {
         })
     }
 
-    /// One round trip, unless the counters must first be read from the ledger. `turn` lets a burst of first
+    /// One round trip, unless the counters must first be read from the ledger. `loading` lets a burst of first
     /// requests share one reading, and one wait.
     pub async fn ask(
         self: &Arc<Self>,
         tenant: &Arc<str>,
         query: &Query<'_>,
-        turn: &tokio::sync::Mutex<()>,
+        loading: &tokio::sync::Mutex<()>,
     ) -> Result<Answer, Unavailable> {
-        if let Ok(answer) = self.ask_once(tenant, query, false).await? {
+        if let CallOutcome::Answered(answer) = self.ask_once(tenant, query, false).await? {
             return Ok(answer);
         }
         let prepare = async {
-            let _turn = turn.lock().await;
+            let _loading = loading.lock().await;
             loop {
                 match self.ask_once(tenant, query, false).await? {
-                    Ok(answer) => return Ok::<_, ValkeyUnavailable>(Some(answer)),
-                    Err(NotReady::Unloaded) => {
+                    CallOutcome::Answered(answer) => {
+                        return Ok::<_, ValkeyUnavailable>(Some(answer));
+                    }
+                    CallOutcome::Unloaded => {
                         match self.reload(tenant, query.zone, budgeted(query)).await {
                             Ok(false) => sleep(ASK_AGAIN).await,
                             _ => return Ok(None),
                         }
                     }
-                    Err(NotReady::Warming) => sleep(ASK_AGAIN).await,
+                    CallOutcome::Warming => sleep(ASK_AGAIN).await,
                 }
             }
         };
         match timeout(TIMEOUT, prepare).await.unwrap_or(Ok(None))? {
             Some(answer) => Ok(answer),
-            None => self.ask_once(tenant, query, true).await?.map_err(|_| Unavailable::Ledger),
+            None => match self.ask_once(tenant, query, true).await? {
+                CallOutcome::Answered(answer) => Ok(answer),
+                CallOutcome::Unloaded | CallOutcome::Warming => Err(Unavailable::Ledger),
+            },
         }
     }
 
@@ -148,25 +155,25 @@ impl Counters {
         &self,
         tenant: &Arc<str>,
         query: &Query<'_>,
-        makes_do: bool,
-    ) -> Result<Result<Answer, NotReady>, ValkeyUnavailable> {
+        accepts_stale: bool,
+    ) -> Result<CallOutcome, ValkeyUnavailable> {
         // Valkey may lack what this very replica has spent.
         if self.valkey.is_joining()
-            && query.owners.iter().any(|it| it.1.enforced().next().is_some())
+            && query.owners.iter().any(|(_, limits)| limits.enforced().next().is_some())
         {
-            return self.valkey.link().map(|_| Err(NotReady::Warming));
+            return self.valkey.link().map(|_| CallOutcome::Warming);
         }
-        let makes_do = makes_do || self.membership.outage().is_some();
+        let accepts_stale = accepts_stale || self.membership.outage().is_some();
         let Reply { verdict, is_reload_due, views } =
-            self.scripts(tenant).admit(query, makes_do).await?;
+            self.scripts(tenant).admit(query, accepts_stale).await?;
         if is_reload_due {
             self.doubt(tenant, budgeted(query));
         }
         Ok(match verdict {
-            Verdict::Granted(grant) => Ok(Answer { grant: Some(grant), views }),
-            Verdict::Denied => Ok(Answer { grant: None, views }),
-            Verdict::Unloaded => Err(NotReady::Unloaded),
-            Verdict::Warming => Err(NotReady::Warming),
+            Verdict::Granted(grant) => CallOutcome::Answered(Answer { grant: Some(grant), views }),
+            Verdict::Denied => CallOutcome::Answered(Answer { grant: None, views }),
+            Verdict::Unloaded => CallOutcome::Unloaded,
+            Verdict::Warming => CallOutcome::Warming,
         })
     }
 
@@ -214,7 +221,10 @@ impl Counters {
         kind: Kind,
     ) -> Result<(), ValkeyUnavailable> {
         if self.scripts(tenant).settle(used, kind).await? {
-            self.doubt(tenant, used.iter().map(|it| Some(it.key_id.clone())).chain([None]));
+            self.doubt(
+                tenant,
+                used.iter().map(|holding| Some(holding.key_id.clone())).chain([None]),
+            );
         }
         Ok(())
     }
@@ -245,7 +255,9 @@ impl Claim {
     /// The task ends once the other replicas can see it, or Valkey has failed.
     pub fn settle(&mut self, used: Spend) -> Option<JoinHandle<()>> {
         let used = Holding { amount: used, ..self.holding.take()? };
-        let (counters, tenant, kind) = (self.counters.clone(), self.tenant.clone(), self.kind);
+        let counters = self.counters.clone();
+        let tenant = self.tenant.clone();
+        let kind = self.kind;
         counters.running.remove(&used.id);
         // One that is lost here is made when the replica joins again, or noticed when its receipt is shipped.
         counters.valkey.link().ok()?;

@@ -25,10 +25,12 @@ impl Counters {
         if self.membership.outage().is_some() {
             return Err(Unavailable::Ledger);
         }
-        let (counters, tenant) = (self.clone(), tenant.clone());
+        let counters = self.clone();
+        let tenant = tenant.clone();
         let windows = zone.windows_at(SystemTime::now().into());
         let task = self.runtime.spawn(async move {
-            let (scripts, token) = (counters.scripts(&tenant), rand::random());
+            let scripts = counters.scripts(&tenant);
+            let token = rand::random();
             if !scripts.lock(token, false).await? {
                 return Ok(false);
             }
@@ -56,7 +58,8 @@ impl Counters {
         windows: Windows,
         owners: Vec<Owner>,
     ) -> Result<bool, Unavailable> {
-        let (counters, name) = (self.clone(), tenant.clone());
+        let counters = self.clone();
+        let name = tenant.clone();
         let entries = async move { counters.scripts(&name).entries().await.ok() };
         let statement =
             self.ledger.statement(tenant.clone(), owners.clone(), windows.clone(), entries);
@@ -66,7 +69,7 @@ impl Counters {
         })?;
         let statement = statement.ok_or(ValkeyUnavailable)?;
         let spent = statement.spent.into_iter().map(|totals| totals.map(Spend::from));
-        let spent = Vec::from_iter(owners.into_iter().zip(spent));
+        let spent = owners.into_iter().zip(spent).collect::<Vec<_>>();
         let is_done =
             self.scripts(tenant).reload(token, &windows, &spent, &statement.counted).await?;
         self.reloads.fetch_add(is_done.into(), Ordering::Relaxed);

@@ -7,7 +7,7 @@ use redis::{FromRedisValue, Script, ScriptInvocation};
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::{Windows, Zone};
 use tacho_core::quota::limits::{Amount, Limits, Positive};
-use tacho_core::quota::{Counted, Grant, Holding, QuotaRequest, Spend, View};
+use tacho_core::quota::{Counted, Grant, Holding, QuotaRequest, RateUse, Spend, View};
 
 use crate::cluster::RELEASED;
 use crate::cluster::valkey::{Valkey, ValkeyUnavailable};
@@ -88,7 +88,9 @@ impl Scripts<'_> {
             .run(&ADMIT, |call| {
                 call.arg(ask.map_or("", |ask| ask.id.as_str()))
                     .arg(packed(self.numbers(query, makes_do)));
-                owners.iter().for_each(|(owner, _)| _ = call.arg(name_of(owner)));
+                for (owner, _) in owners.iter() {
+                    _ = call.arg(name_of(owner))
+                }
             })
             .await?;
         let (head, accounts) = parts.split_first().ok_or(ValkeyUnavailable)?;
@@ -106,7 +108,10 @@ impl Scripts<'_> {
             (3, _) => Verdict::Warming,
             _ => Verdict::Denied,
         };
-        let views = owners.iter().zip(accounts).map(|((owner, _), it)| view(owner, &unpacked(it)));
+        let views = owners
+            .iter()
+            .zip(accounts)
+            .map(|((owner, _), account)| view(owner, &unpacked(account)));
         let views = views.collect::<Option<_>>().ok_or(ValkeyUnavailable)?;
         Ok(Reply { verdict, is_reload_due: is_due > 0.0, views })
     }
@@ -115,7 +120,9 @@ impl Scripts<'_> {
     pub async fn settle(self, used: &[Holding], kind: Kind) -> Result<bool, ValkeyUnavailable> {
         self.run(&SETTLE, |call| {
             call.arg(<&str>::from(kind));
-            used.iter().for_each(|it| _ = call.arg(it.id.as_str()).arg(entry(it, 0)));
+            for holding in used.iter() {
+                _ = call.arg(holding.id.as_str()).arg(entry(holding, 0))
+            }
         })
         .await
     }
@@ -124,9 +131,9 @@ impl Scripts<'_> {
     pub async fn renew(self, holdings: &[(Holding, u64)]) -> Result<(), ValkeyUnavailable> {
         self.run(&RENEW, |call| {
             call.arg(self.lease.as_millis() as u64);
-            holdings
-                .iter()
-                .for_each(|(it, input)| _ = call.arg(it.id.as_str()).arg(entry(it, *input)));
+            for (holding, input) in holdings.iter() {
+                _ = call.arg(holding.id.as_str()).arg(entry(holding, *input))
+            }
         })
         .await
     }
@@ -173,7 +180,8 @@ impl Scripts<'_> {
         script: &Script,
         add_arguments: impl FnOnce(&mut ScriptInvocation<'_>),
     ) -> Result<T, ValkeyUnavailable> {
-        let (link, mut call) = (self.valkey.link()?, script.key(self.valkey.name("epoch")));
+        let link = self.valkey.link()?;
+        let mut call = script.key(self.valkey.name("epoch"));
         call.key(&["accounts", "entries", "deadlines"].map(|kind| self.key(kind)));
         add_arguments(call.arg(&link.epoch).arg(self.valkey.name(RELEASED)).arg(self.tenant));
         self.valkey.run(&link, &call).await
@@ -181,7 +189,8 @@ impl Scripts<'_> {
 
     /// In the order in which `admit.lua` takes them.
     fn numbers(self, &Query { owners, zone, now, ask }: &Query<'_>, makes_do: bool) -> Vec<f64> {
-        let mut numbers = Vec::from([self.lease, RELOAD_AFTER].map(|it| it.as_millis() as f64));
+        let mut numbers =
+            Vec::from([self.lease, RELOAD_AFTER].map(|duration| duration.as_millis() as f64));
         numbers.push(makes_do.into());
         numbers.extend(calendar(&zone.windows_at(now)));
         numbers.extend(ask.map_or([0.0; 8], |ask| {
@@ -192,13 +201,13 @@ impl Scripts<'_> {
                 ask.generations as f64,
                 ask.cap.min(MAX_CAP) as f64,
                 price.is_some().into(),
-                price.is_some_and(|it| it.is_free()).into(),
-                price.map_or(0.0, |it| it.input.billionths() as f64),
-                price.map_or(0.0, |it| it.output.billionths() as f64),
+                price.is_some_and(|price| price.is_free()).into(),
+                price.map_or(0.0, |price| price.input.billionths() as f64),
+                price.map_or(0.0, |price| price.output.billionths() as f64),
             ]
         }));
         for (_, limits) in owners {
-            let size = |limit: Option<Positive>| limit.map_or(0.0, |it| it.size() as f64);
+            let size = |limit: Option<Positive>| limit.map_or(0.0, |limit| limit.size() as f64);
             numbers.extend(
                 [limits.requests_per_minute, limits.tokens_per_minute, limits.concurrency]
                     .map(size),
@@ -240,7 +249,7 @@ fn split(sum: i128) -> [f64; 2] {
 
 fn entry(Holding { key_id, counted_at, amount, .. }: &Holding, estimated_input: u64) -> Vec<u8> {
     let head = [0.0, counted_at.unix_us() as f64, estimated_input as f64];
-    let mut entry = packed(head.into_iter().chain(measures(amount).map(|it| it as f64)));
+    let mut entry = packed(head.into_iter().chain(measures(amount).map(|measure| measure as f64)));
     entry.extend(key_id.as_bytes());
     entry
 }
@@ -248,7 +257,7 @@ fn entry(Holding { key_id, counted_at, amount, .. }: &Holding, estimated_input: 
 fn view(owner: &Owner, account: &[f64]) -> Option<View> {
     let (&[requests, requests_used, tokens, tokens_used, _, running], counters) =
         account.split_first_chunk()?;
-    let rate = |limit: f64, used| (limit > 0.0).then_some((limit as u64, used));
+    let rate = |limit: f64, used| (limit > 0.0).then_some(RateUse { limit: limit as u64, used });
     let counted = counters.get(2..).filter(|periods| periods.len() == 40).map(|periods| {
         let spend = |sum: fn(&[f64]) -> i128| {
             std::array::from_fn(|period| {
@@ -259,12 +268,17 @@ fn view(owner: &Owner, account: &[f64]) -> Option<View> {
         };
         Counted {
             day_start: Timestamp::from_unix_us(periods[0] as i64),
-            spent: spend(|it| (i128::from(it[0] as i64) << 32) + i128::from(it[1] as i64)),
-            held: spend(|it| (it[2] as i64).into()),
+            spent: spend(|parts| (i128::from(parts[0] as i64) << 32) + i128::from(parts[1] as i64)),
+            held: spend(|parts| (parts[2] as i64).into()),
         }
     });
-    let rates = [rate(requests, requests_used), rate(tokens, tokens_used)];
-    Some(View { key_id: owner.clone(), rates, running: running as u64, counted })
+    Some(View {
+        key_id: owner.clone(),
+        request_rate: rate(requests, requests_used),
+        token_rate: rate(tokens, tokens_used),
+        running: running as u64,
+        counted,
+    })
 }
 
 fn packed(numbers: impl IntoIterator<Item = f64>) -> Vec<u8> {

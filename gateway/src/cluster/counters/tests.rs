@@ -50,7 +50,7 @@ impl Pair {
             valkey,
             _session: session,
             quota_state: QuotaState::default(),
-            limits: limits.map(|it| serde_json::from_value(it).unwrap()),
+            limits: limits.map(|json| serde_json::from_value(json).unwrap()),
             zone: zone.to_owned().try_into().unwrap(),
             now: Now { wall, tick: Instant::now() },
             lease: Duration::from_secs(600),
@@ -65,11 +65,13 @@ impl Pair {
     fn spent(&self, owner: &Owner, only_shipped: bool) -> [Spend; 4] {
         self.zone.windows_at(self.now.wall).each.map(|window| {
             let mut sum = Spend::default();
-            for (it, _) in self.ledger.iter().filter(|it| it.1 || !only_shipped) {
-                if window.contains(it.counted_at)
-                    && owner.as_ref().is_none_or(|key| *key == it.key_id)
+            for (holding, _) in
+                self.ledger.iter().filter(|&&(_, is_shipped)| is_shipped || !only_shipped)
+            {
+                if window.contains(holding.counted_at)
+                    && owner.as_ref().is_none_or(|key| *key == holding.key_id)
                 {
-                    sum.add(it.amount);
+                    sum.add(holding.amount);
                 }
             }
             sum
@@ -84,7 +86,7 @@ impl Pair {
         let spent = Vec::from_iter(owners.map(|owner| (owner.clone(), self.spent(&owner, true))));
         let mut counted = self.scripts().entries().await.unwrap();
         counted.retain(|id| {
-            self.ledger.iter().any(|(it, is_shipped)| *is_shipped && it.id.as_str() == id)
+            self.ledger.iter().any(|(receipt, is_shipped)| *is_shipped && receipt.id.as_str() == id)
         });
         let late = self.ship(meanwhile);
         let late = Vec::from_iter(late.iter().map(RequestId::as_str));
@@ -100,8 +102,8 @@ impl Pair {
     }
 
     fn ship(&mut self, most: usize) -> Vec<RequestId> {
-        let waiting = self.ledger.iter_mut().filter(|it| !it.1).take(most);
-        waiting.map(|(it, is_shipped)| (*is_shipped = true, it.id).1).collect()
+        let waiting = self.ledger.iter_mut().filter(|(_, is_shipped)| !is_shipped).take(most);
+        waiting.map(|(receipt, is_shipped)| (*is_shipped = true, receipt.id).1).collect()
     }
 
     async fn ask(
@@ -189,7 +191,9 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                         .call::<()>(flush.arg(pair.valkey.name("{tenant}:accounts")))
                         .await
                         .unwrap();
-                    let holds = Vec::from_iter(running.iter().map(|it| (it.0.clone(), it.1)));
+                    let holds = Vec::from_iter(
+                        running.iter().map(|(holding, input, _)| (holding.clone(), *input)),
+                    );
                     pair.scripts().renew(&holds).await.unwrap();
                     pair.ship(usize::MAX);
                     pair.reload(0).await;

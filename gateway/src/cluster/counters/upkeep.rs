@@ -39,7 +39,8 @@ impl Counters {
         }
         self.ledger.store_now().await;
         let kind = unheard_since.map_or(Kind::PerhapsRepeated, |_| Kind::Budgeted);
-        let (since, mut after) = (unheard_since.unwrap_or_default(), 0);
+        let since = unheard_since.unwrap_or_default();
+        let mut after = 0;
         // An outbox that cannot be read has been reported by its shipper.
         while let Ok(page) = self.ledger.unshipped(since, after, RECEIPTS_IN_A_PAGE).await {
             let is_last = page.len() < RECEIPTS_IN_A_PAGE as usize;
@@ -47,15 +48,18 @@ impl Counters {
             for (receipt, seq) in page {
                 after = seq;
                 if self.has_budgets(&receipt.tenant, &receipt.key_id) {
-                    let (id, amount, counted_at) =
-                        (receipt.id, Spend::of(&receipt), receipt.started_at);
+                    let id = receipt.id;
+                    let amount = Spend::of(&receipt);
+                    let counted_at = receipt.started_at;
                     let used = Holding { id, key_id: receipt.key_id, counted_at, amount };
                     by_tenant.entry(receipt.tenant).or_default().push(used);
                 }
             }
-            all_of(Vec::from_iter(
-                in_parts(&by_tenant).map(|(tenant, used)| self.settle(tenant, used, kind)),
-            ))
+            all_of(
+                in_parts(&by_tenant)
+                    .map(|(tenant, used)| self.settle(tenant, used, kind))
+                    .collect::<Vec<_>>(),
+            )
             .await?;
             if is_last {
                 break;
@@ -78,13 +82,17 @@ impl Counters {
     ) {
         while let Some(batch) = news.recv().await {
             let mut by_tenant = HashMap::<_, Vec<_>>::new();
-            for it in batch.into_iter().filter(|it| self.has_budgets(&it.tenant, &it.key_id)) {
-                let owners = [None, Some(it.key_id.clone())];
-                self.charged.lock().extend(owners.map(|owner| (it.tenant.clone(), owner)));
-                by_tenant.entry(it.tenant.clone()).or_default().push(it);
+            for request in batch
+                .into_iter()
+                .filter(|shipped| self.has_budgets(&shipped.tenant, &shipped.key_id))
+            {
+                let owners = [None, Some(request.key_id.clone())];
+                self.charged.lock().extend(owners.map(|owner| (request.tenant.clone(), owner)));
+                by_tenant.entry(request.tenant.clone()).or_default().push(request);
             }
-            let calls =
-                Vec::from_iter(in_parts(&by_tenant).map(|(tenant, it)| self.forget(tenant, it)));
+            let calls = in_parts(&by_tenant)
+                .map(|(tenant, part)| self.forget(tenant, part))
+                .collect::<Vec<_>>();
             stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).collect::<()>().await;
         }
     }
@@ -99,7 +107,7 @@ impl Counters {
             for (tenant, owners) in doubtful {
                 let Some(zone) = self.directory.zone_of(&tenant) else { continue };
                 let mut owners = Vec::from_iter(owners);
-                owners.retain(|it| self.owner_has_budgets(&tenant, it.as_deref()));
+                owners.retain(|owner| self.owner_has_budgets(&tenant, owner.as_deref()));
                 for some in owners.chunks(OWNERS_AT_ONCE) {
                     if !matches!(self.reload(&tenant, &zone, some.into()).await, Ok(true)) {
                         self.doubt(&tenant, some.iter().cloned());
@@ -121,12 +129,16 @@ impl Counters {
 
     async fn renew(&self) -> Result<(), ValkeyUnavailable> {
         let mut by_tenant = HashMap::<_, Vec<_>>::new();
-        for it in &self.running {
-            let holdings = by_tenant.entry(it.tenant.clone()).or_default();
-            holdings.push((it.holding.clone(), it.estimated_input));
+        for request in &self.running {
+            let holdings = by_tenant.entry(request.tenant.clone()).or_default();
+            holdings.push((request.holding.clone(), request.estimated_input));
         }
-        all_of(Vec::from_iter(in_parts(&by_tenant).map(|(tenant, it)| self.renew_some(tenant, it))))
-            .await
+        all_of(
+            in_parts(&by_tenant)
+                .map(|(tenant, part)| self.renew_some(tenant, part))
+                .collect::<Vec<_>>(),
+        )
+        .await
     }
 
     async fn renew_some(
@@ -136,9 +148,10 @@ impl Counters {
     ) -> Result<(), ValkeyUnavailable> {
         self.scripts(tenant).renew(holdings).await?;
         // One that ended meanwhile may just have been entered again.
-        let ended = holdings.iter().filter(|(it, _)| !self.running.contains_key(&it.id));
-        let unused =
-            Vec::from_iter(ended.map(|(it, _)| Holding { amount: Spend::default(), ..it.clone() }));
+        let ended = holdings.iter().filter(|(holding, _)| !self.running.contains_key(&holding.id));
+        let unused = ended
+            .map(|(holding, _)| Holding { amount: Spend::default(), ..holding.clone() })
+            .collect::<Vec<_>>();
         if unused.is_empty() {
             Ok(())
         } else {
@@ -147,14 +160,14 @@ impl Counters {
     }
 
     async fn forget(&self, tenant: &Arc<str>, shipped: &[Shipped]) {
-        let ids = Vec::from_iter(shipped.iter().map(|it| it.id.as_str()));
-        let mut unsettled = Vec::from_iter(0..shipped.len());
+        let ids = shipped.iter().map(|receipt| receipt.id.as_str()).collect::<Vec<_>>();
+        let mut unsettled = (0..shipped.len()).collect::<Vec<_>>();
         for _ in 0..FORGET_ATTEMPTS {
             match self.scripts(tenant).forget(&ids).await {
                 Ok(None) => tokio::time::sleep(FORGET_PAUSE).await,
                 Ok(Some(positions)) => {
                     unsettled = positions;
-                    unsettled.retain(|it| shipped.get(*it).is_some_and(|it| !it.is_free));
+                    unsettled.retain(|id| shipped.get(*id).is_some_and(|receipt| !receipt.is_free));
                     break;
                 }
                 Err(ValkeyUnavailable) => break,
@@ -170,14 +183,14 @@ impl Counters {
     }
 
     fn owner_has_budgets(&self, tenant: &str, key_id: Option<&str>) -> bool {
-        self.directory.holder(tenant, key_id).is_some_and(|it| it.limits().has_budgets())
+        self.directory.holder(tenant, key_id).is_some_and(|holder| holder.limits().has_budgets())
     }
 }
 
 fn in_parts<T>(by_tenant: &HashMap<Arc<str>, Vec<T>>) -> impl Iterator<Item = (&Arc<str>, &[T])> {
     by_tenant
         .iter()
-        .flat_map(|(tenant, all)| all.chunks(REQUESTS_AT_ONCE).map(move |it| (tenant, it)))
+        .flat_map(|(tenant, all)| all.chunks(REQUESTS_AT_ONCE).map(move |part| (tenant, part)))
 }
 
 async fn all_of(

@@ -23,7 +23,7 @@ pub fn prefix_hashes(
         return PrefixHashes::default();
     }
     let scope = [tenant, &model.config.name];
-    request.outline.prefix_hashes(&request.body, scope, request.estimated_input_tokens)
+    request.outline.prefix_hashes(&request.body, &scope, request.estimated_input_tokens)
 }
 
 /// Copies the cluster's affinity for a conversation to this replica. Without Valkey, its own table has to do.

@@ -119,7 +119,8 @@ impl Exchange {
             return Ok(false);
         };
         let upstream = &self.plan.current().model.upstreams[backoff.target];
-        let (id, name) = (self.id.as_str(), &**upstream.name());
+        let id = self.id.as_str();
+        let name = &**upstream.name();
         if !self.setup.catalog.dispatcher.pay_for_retry(upstream.backend) {
             tracing::debug!(id, upstream = name, "retry budget spent");
             return Ok(false);

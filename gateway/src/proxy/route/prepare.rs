@@ -116,7 +116,8 @@ impl Exchange {
         dialect: &'static Dialect,
     ) -> Result<Box<Rewritten>, ApiError> {
         let target = &placement.target;
-        let (upstream, upstream_model) = (target.upstream(), &target.config().upstream_model);
+        let upstream = target.upstream();
+        let upstream_model = &target.config().upstream_model;
         let workarounds = placement.quirks.workarounds;
         let mut wire = upstream.wire_for(request.route);
         let could_use_responses =

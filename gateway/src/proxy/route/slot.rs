@@ -28,7 +28,8 @@ impl Exchange {
         replayable: &ReplayableRequest,
     ) -> Result<SlotOutcome, ApiError> {
         let ReplayableRequest { request, headers } = replayable;
-        let (config, dispatcher) = (&self.setup.config, &self.setup.catalog.dispatcher);
+        let config = &self.setup.config;
+        let dispatcher = &self.setup.catalog.dispatcher;
         let targets = self.plan.current();
         let model = &targets.model;
         let prefix_hashes = affinity::prefix_hashes(config, model, &self.key.tenant, request);

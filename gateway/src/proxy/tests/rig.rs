@@ -251,7 +251,7 @@ impl Rig {
 
     /// The status of the tenant's first budget.
     pub async fn budget(&self) -> Value {
-        let tenant = &self.caller.holders()[0];
+        let tenant = &self.caller.as_tenant();
         json!(self.in_real_time(self.gateway.limiter.quota_status(tenant)).await.unwrap())["budgets"][0].clone()
     }
 

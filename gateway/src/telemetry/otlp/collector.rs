@@ -91,7 +91,8 @@ impl Collector {
         self.failed_calls.inc_by(calls.saturating_sub(result.is_ok().into()));
         let connection_error = self.connection_error.lock().take();
         let was_failing = self.is_failing.swap(result.is_err(), Ordering::Relaxed);
-        let (signal, address) = (self.signal, self.settings.base_url.authority());
+        let signal = self.signal;
+        let address = self.settings.base_url.authority();
         match result {
             Ok(()) if was_failing => {
                 tracing::info!("the collector of {signal} at {address} takes them again")

@@ -61,7 +61,8 @@ impl Exporter {
         let (stop, mut stopped) = watch::channel(());
         let resource = resource(settings);
 
-        let (mut spans, mut export_spans) = (None, None);
+        let mut spans = None;
+        let mut export_spans = None;
         if let Some(traces) = &settings.traces {
             let collector = Collector::new("traces", &traces.to, failed_calls);
             let mut exporter = collector.span_exporter().context("OTLP")?;

@@ -43,8 +43,9 @@ impl SpanQueue {
     ) -> (SpanQueue, impl Future<Output = ()> + use<>) {
         let (sender, mut receiver) = mpsc::channel::<Finished>(settings.queue);
         let queue = SpanQueue { sender, batch_size: settings.batch, has_batch: Arc::default() };
-        let (delay, batch_size, has_batch) =
-            (settings.delay, settings.batch, queue.has_batch.clone());
+        let delay = settings.delay;
+        let batch_size = settings.batch;
+        let has_batch = queue.has_batch.clone();
         let export = async move {
             loop {
                 if receiver.len() < batch_size {

@@ -40,7 +40,9 @@ impl Heartbeat {
         local: Arc<Database>,
         currency: Currency,
     ) -> Heartbeat {
-        let (connection, reported, is_mirror_failing) = (None, None, false);
+        let connection = None;
+        let reported = None;
+        let is_mirror_failing = false;
         Heartbeat {
             membership,
             directory,
@@ -56,7 +58,8 @@ impl Heartbeat {
     /// It ends with the process.
     pub fn run(mut self, hurried: &Receiver<()>) {
         loop {
-            let (began, was_connected) = (Instant::now(), self.connection.is_some());
+            let began = Instant::now();
+            let was_connected = self.connection.is_some();
             let mut result = self.beat();
             // One connection that was closed, as by a restart that is over, is no outage.
             if result.is_err() && was_connected && began.elapsed() < INTERVAL {

@@ -82,11 +82,12 @@ pub(super) fn require_nothing_unmoved(folder: &Path) -> Result<()> {
         let is_empty = !node.exists("SELECT 1 FROM tenants", &[])?;
         Ok::<_, StoreError>(is_empty || facts::get(node, Fact::Moved)? == Some(extent(node)?))
     })?;
-    match is_moved && !ledger::has_journals(folder)? {
-        true => Ok(()),
-        false => Err(StoreError::Misplaced(
+    if is_moved && !ledger::has_journals(folder)? {
+        Ok(())
+    } else {
+        Err(StoreError::Misplaced(
             "it has a single node's data, which the cluster lacks; move that with `tacho cluster import`, or give this replica another folder",
-        )),
+        ))
     }
 }
 
@@ -127,7 +128,9 @@ fn copy(source: &Connection, target: &Connection, table: &str) -> Result<u64> {
     let Connection::Postgres(session) = target else { return Err(StoreError::Foreign) };
     let names = "SELECT name FROM pragma_table_info(?)";
     let names = source.all(names, &values![table], |row| row.get::<String>(0))?;
-    let (columns, mut rows, mut count) = (names.join(", "), Vec::new(), 0);
+    let columns = names.join(", ");
+    let mut rows = Vec::new();
+    let mut count = 0;
     source.each(&format!("SELECT {columns} FROM {table}"), &[], |row| {
         rows.push((0..names.len()).map(|column| row.get::<Value>(column)).collect::<Result<_>>()?);
         if rows.len() == ROWS_AT_ONCE {

@@ -59,9 +59,11 @@ impl Membership {
     /// Calls that come together share one query, so a flood of wrong keys cannot load PostgreSQL.
     pub async fn refresh(&self) {
         if self.server.is_up() {
-            let (asked, mut beaten) = (Instant::now(), self.beaten.subscribe());
+            let asked = Instant::now();
+            let mut beaten = self.beaten.subscribe();
             let _ = self.flush.try_send(());
-            let _ = tokio::time::timeout(REFRESH_TIMEOUT, beaten.wait_for(|it| *it > asked)).await;
+            let _ =
+                tokio::time::timeout(REFRESH_TIMEOUT, beaten.wait_for(|beat| *beat > asked)).await;
         }
     }
 
@@ -105,16 +107,17 @@ pub(super) fn join(
     import::require_nothing_unmoved(data_folder)?;
     let server = Server::new(&replica.postgres)?;
     let currency = settings.currency.clone();
-    let (folder, database) = (replica_folder(data_folder), Database::at(server.clone()));
+    let folder = replica_folder(data_folder);
+    let database = Database::at(server.clone());
     let directory = Directory::new(database.clone());
     make_private_folder(&folder)?;
     let local = Database::open(&folder, REPLICA)?;
     let mut mirror = Mirror::open(local.connect()?, &directory)?;
 
-    let known_id: Option<String> = local.with(|it| facts::get(it, Fact::Cluster))?;
+    let known_id: Option<String> = local.with(|local| facts::get(local, Fact::Cluster))?;
     let reached = database.with(|connection| {
         let id = prepare(&server, connection, known_id.as_deref(), &currency)?;
-        local.with(|it| facts::set(it, Fact::Cluster, &id))?;
+        local.with(|local| facts::set(local, Fact::Cluster, &id))?;
         directory.catch_up_on(connection)?;
         mirror.follow(&directory, connection).map(|()| id)
     });
@@ -170,11 +173,12 @@ pub(super) fn require_fit_for_a_single_node(data_folder: &Path) -> Result<()> {
         return Ok(());
     }
     let waiting = Database::open(&folder, REPLICA)?.with(outbox::waiting)?;
-    match waiting.receipts > 0 || ledger::has_journals(&folder)? {
-        true => Err(StoreError::Misplaced(
+    if waiting.receipts > 0 || ledger::has_journals(&folder)? {
+        Err(StoreError::Misplaced(
             "it is a replica's, and may have receipts that the cluster lacks; run it once more with [cluster] and stop it cleanly, or use another folder",
-        )),
-        false => Ok(()),
+        ))
+    } else {
+        Ok(())
     }
 }
 

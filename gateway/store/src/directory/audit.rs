@@ -69,7 +69,10 @@ impl Directory {
             let (id, at, actor, action, target, Json(details)) = row.take()?;
             Ok(AuditEntry { id, at, actor, action, target, details })
         };
-        self.0.database.run(move |it| it.all(&sql, &values![target, before_id, limit], read)).await
+        self.0
+            .database
+            .run(move |connection| connection.all(&sql, &values![target, before_id, limit], read))
+            .await
     }
 }
 
@@ -91,13 +94,13 @@ impl Change<'_> {
         before: &T,
         after: &T,
     ) -> Result<(), DirectoryError> {
-        let (before, after) = (json!(before), json!(after));
+        let before = json!(before);
+        let after = json!(after);
         let differing =
             after.as_object().into_iter().flatten().filter(|(name, value)| before[name] != **value);
-        let changes = super::Metadata::from_iter(
-            differing
-                .map(|(name, value)| (name.clone(), json!({"from": before[name], "to": value}))),
-        );
+        let changes = differing
+            .map(|(name, value)| (name.clone(), json!({"from": before[name], "to": value})))
+            .collect::<super::Metadata>();
         if changes.is_empty() { Ok(()) } else { self.audit(action, target, changes) }
     }
 }

@@ -19,9 +19,10 @@ impl Directory {
         upstream: String,
         is_drained: bool,
     ) -> Result<(), DirectoryError> {
-        let (sql, action) = match is_drained {
-            true => ("INSERT INTO drained VALUES (?) ON CONFLICT DO NOTHING", "upstream.drain"),
-            false => ("DELETE FROM drained WHERE upstream = ?", "upstream.resume"),
+        let (sql, action) = if is_drained {
+            ("INSERT INTO drained VALUES (?) ON CONFLICT DO NOTHING", "upstream.drain")
+        } else {
+            ("DELETE FROM drained WHERE upstream = ?", "upstream.resume")
         };
         self.change(actor, move |change| {
             if change.connection.execute(sql, &values![&upstream])? > 0 {

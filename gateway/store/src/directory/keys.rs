@@ -90,7 +90,10 @@ impl Directory {
         let start =
             "CASE CAST(?2 AS TEXT) WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
         let tests = format!("{of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
-        self.0.database.run(move |it| select(it, &tests, &values![tenant, after, limit])).await
+        self.0
+            .database
+            .run(move |connection| select(connection, &tests, &values![tenant, after, limit]))
+            .await
     }
 
     pub async fn update_key(
@@ -148,7 +151,8 @@ impl Change<'_> {
         settings: KeySettings,
         adopted: Option<Digest>,
     ) -> Result<NewKey, DirectoryError> {
-        let (id, tenant) = (random_name::<10>("key_").into(), self.tenant(tenant)?.name);
+        let id = random_name::<10>("key_").into();
+        let tenant = self.tenant(tenant)?.name;
         let key =
             self.save_key(Key { id, tenant, settings, created_at: self.now, revoked_at: None })?;
         self.audit(if adopted.is_some() { "key.adopt" } else { "key.create" }, &key.id, &key)?;

@@ -38,8 +38,10 @@ impl Mirror {
         }
         news.tenants.iter().try_for_each(|tenant| tenants::save(&transaction, tenant))?;
         news.keys.iter().try_for_each(|key| keys::save(&transaction, key))?;
-        let secrets =
-            news.secrets.iter().map(|(digest, it)| values![digest, &it.key_id, it.expires_at]);
+        let secrets = news
+            .secrets
+            .iter()
+            .map(|(digest, secret)| values![digest, &secret.key_id, secret.expires_at]);
         transaction.execute_each("INSERT OR REPLACE INTO secrets VALUES (?, ?, ?)", secrets)?;
         transaction.script("DELETE FROM drained")?;
         let drained = news.drained.iter().map(|name| values![name]);

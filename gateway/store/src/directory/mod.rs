@@ -103,7 +103,9 @@ impl Directory {
 
     pub(super) fn catch_up_on(&self, connection: &Connection) -> Result<(), StoreError> {
         let seen = *self.0.seen.lock();
-        Changes::if_any(connection, seen)?.into_iter().for_each(|news| self.0.take_in(news));
+        if let Some(news) = Changes::if_any(connection, seen)? {
+            self.0.take_in(news);
+        }
         Ok(())
     }
 
@@ -116,7 +118,8 @@ impl Directory {
 
     /// A tenant that has not been deleted, or one of its keys.
     pub fn holder(&self, tenant: &str, key_id: Option<&str>) -> Option<Holder> {
-        let tenant = self.0.tenants.get(tenant).filter(|it| it.deleted_at.is_none())?.clone();
+        let tenant =
+            self.0.tenants.get(tenant).filter(|tenant| tenant.deleted_at.is_none())?.clone();
         let key = match key_id {
             Some(id) => Some(self.0.keys.get(id)?.clone()),
             None => None,
@@ -130,14 +133,15 @@ impl Directory {
     }
 
     pub fn tenants_with_budgets(&self) -> Vec<Holder> {
-        let has_budgets = |it: &Tenant| it.deleted_at.is_none() && it.settings.limits.has_budgets();
+        let has_budgets =
+            |tenant: &Tenant| tenant.deleted_at.is_none() && tenant.settings.limits.has_budgets();
         let tenants = self.0.tenants.iter().filter(|tenant| has_budgets(tenant));
         tenants.map(|tenant| Holder { tenant: tenant.clone(), key: None }).collect()
     }
 
     /// Each with its tenant.
     pub fn keys_with_budgets(&self) -> Vec<(Arc<str>, Arc<str>)> {
-        let has_budgets = |it: &Key| it.revoked_at.is_none() && it.settings.limits.has_budgets();
+        let has_budgets = |key: &Key| key.revoked_at.is_none() && key.settings.limits.has_budgets();
         let keys = self.0.keys.iter().filter(|key| has_budgets(key));
         keys.map(|key| (key.tenant.clone(), key.id.clone())).collect()
     }
@@ -167,7 +171,8 @@ impl Directory {
         let shared = self.0.clone();
         let change = move |connection: &Connection| {
             let transaction = connection.write(AdvisoryLock::Change)?;
-            let (now, seen) = (SystemTime::now().into(), *shared.seen.lock());
+            let now = SystemTime::now().into();
+            let seen = *shared.seen.lock();
             let result = work(&Change { connection, actor: &actor, now })?;
             let news = Changes::read(connection, seen)?;
             transaction.commit()?;
@@ -182,22 +187,26 @@ impl Shared {
     fn take_in(&self, news: Changes) {
         fn copy<K: Eq + Hash, V>(from: Vec<(K, V)>, to: &DashMap<K, V>, is_whole: bool) {
             if is_whole {
-                let kept = HashSet::<_>::from_iter(from.iter().map(|(key, _)| key));
+                let kept = from.iter().map(|(key, _)| key).collect::<HashSet<_>>();
                 to.retain(|key, _| kept.contains(key));
             }
-            from.into_iter().for_each(|(key, value)| _ = to.insert(key, value));
+            for (key, value) in from.into_iter() {
+                _ = to.insert(key, value)
+            }
         }
         let mut seen = self.seen.lock();
         // Later news has come first.
         if *seen != news.asked_after && *seen >= Some(news.mark) {
             return;
         }
-        let tenants = news.tenants.into_iter().map(|it| (it.name.clone(), Arc::new(it)));
+        let tenants =
+            news.tenants.into_iter().map(|tenant| (tenant.name.clone(), Arc::new(tenant)));
         copy(tenants.collect(), &self.tenants, news.is_whole);
-        let keys = news.keys.into_iter().map(|it| (it.id.clone(), Arc::new(it)));
+        let keys = news.keys.into_iter().map(|key| (key.id.clone(), Arc::new(key)));
         copy(keys.collect(), &self.keys, news.is_whole);
         copy(news.secrets, &self.secrets, news.is_whole);
-        (*self.drained.lock(), *seen) = (news.drained, Some(news.mark));
+        *self.drained.lock() = news.drained;
+        *seen = Some(news.mark);
     }
 }
 
@@ -213,8 +222,12 @@ impl Holder {
 
 impl Caller {
     /// The tenant, then the key.
-    pub fn holders(&self) -> [Holder; 2] {
-        [None, Some(self.key.clone())].map(|key| Holder { tenant: self.tenant.clone(), key })
+    pub fn as_tenant(&self) -> Holder {
+        Holder { tenant: self.tenant.clone(), key: None }
+    }
+
+    pub fn as_key(&self) -> Holder {
+        Holder { tenant: self.tenant.clone(), key: Some(self.key.clone()) }
     }
 
     /// Why the key may not be used now, as the end of "The API key …".

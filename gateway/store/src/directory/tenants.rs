@@ -68,7 +68,10 @@ impl Directory {
     /// In order of name.
     pub async fn tenants(&self, after: String, limit: u32) -> Result<Vec<Tenant>, StoreError> {
         let tests = "deleted_at IS NULL AND name > ? ORDER BY name LIMIT ?";
-        self.0.database.run(move |it| select(it, tests, &values![after, limit])).await
+        self.0
+            .database
+            .run(move |connection| select(connection, tests, &values![after, limit]))
+            .await
     }
 
     pub async fn update_tenant(

@@ -84,7 +84,9 @@ impl Ledger {
 
     pub async fn adjustment(&self, id: String) -> Result<Option<Adjustment>, StoreError> {
         self.records
-            .run(|connection| select(connection, "id = ?", &values![id]).map(|mut it| it.pop()))
+            .run(|connection| {
+                select(connection, "id = ?", &values![id]).map(|mut found| found.pop())
+            })
             .await
     }
 
@@ -108,7 +110,8 @@ impl Adjustment {
         let Correction { at, tenant, key_id, end_user, model, .. } = &self.correction;
         let [key_id, end_user, model] =
             [key_id, end_user, model].map(|label| label.as_deref().unwrap_or_default());
-        let (tags, totals) = (String::new(), self.correction.totals());
+        let tags = String::new();
+        let totals = self.correction.totals();
         Entry { at: *at, tenant, key_id, end_user, tags, model, upstream: "", totals }
     }
 }
@@ -143,7 +146,8 @@ pub(super) fn insert(
     actor: Actor,
     correction: Correction,
 ) -> Result<Adjustment> {
-    let (id, created_at) = (random_name::<10>("adj_"), Timestamp::from(SystemTime::now()));
+    let id = random_name::<10>("adj_");
+    let created_at = Timestamp::from(SystemTime::now());
     let Correction { at, tenant, key_id, end_user, model, tokens, cost, reason, reference } =
         &correction;
     let cost = cost.billionths();

@@ -54,10 +54,8 @@ impl Journal {
         let fill = || {
             let lock = File::create(draft.join(LOCK))?;
             lock.lock()?;
-            let (active, spare) = (
-                Segment::create(&draft.join(SEGMENTS[0]))?,
-                Segment::create(&draft.join(SEGMENTS[1]))?,
-            );
+            let active = Segment::create(&draft.join(SEGMENTS[0]))?;
+            let spare = Segment::create(&draft.join(SEGMENTS[1]))?;
             fs::rename(&draft, all_journals.join(&process))?;
             // A synced journal is of no use after a power cut unless its name is on the disk too.
             for folder in [&all_journals.join(&process), &all_journals] {
@@ -151,14 +149,16 @@ impl Orphan {
 
 /// Copies every process's journal to another data folder, where it will be taken for a dead one's.
 pub(crate) fn copy_journals(from: &Path, to: &Path) -> Result<(), StoreError> {
-    let (from, to) = (from.join(FOLDER), to.join(FOLDER));
+    let from = from.join(FOLDER);
+    let to = to.join(FOLDER);
     if !from.exists() {
         return Ok(());
     }
     for process in processes(&from)? {
         make_private_folder(&to.join(&process))?;
         for path in SEGMENTS.map(|name| Path::new(&process).join(name)) {
-            let (source, copy) = (from.join(&path), to.join(&path));
+            let source = from.join(&path);
+            let copy = to.join(&path);
             let bytes = absent_as_none(fs::read(&source)).map_err(at(&source))?.unwrap_or_default();
             let write = |mut file: File| file.write_all(&bytes).and_then(|()| file.sync_all());
             File::create(&copy).and_then(write).map_err(at(&copy))?;

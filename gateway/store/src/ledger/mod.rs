@@ -327,7 +327,8 @@ impl Ledger {
         let deadline = Instant::now() + LAST_SHIPMENT_TIMEOUT;
         loop {
             let waiting = self.waiting().await?.receipts;
-            let may_ship = |it: &&Arc<Outbox>| it.server.is_up() && Instant::now() < deadline;
+            let may_ship =
+                |outbox: &&Arc<Outbox>| outbox.server.is_up() && Instant::now() < deadline;
             match self.outbox.as_ref().filter(may_ship) {
                 Some(outbox) if waiting > 0 => outbox.wake_shipper(),
                 _ => return Ok(waiting),

@@ -47,7 +47,8 @@ impl Outbox {
         database: Arc<Database>,
         server: Arc<Server>,
     ) -> (Outbox, Receiver<()>, mpsc::Receiver<Vec<Shipped>>) {
-        let ((wake, woken), (news, shipped)) = (sync_channel(1), mpsc::channel(NEWS_ROOM));
+        let (wake, woken) = sync_channel(1);
+        let (news, shipped) = mpsc::channel(NEWS_ROOM);
         (Outbox { database, server, shipping: Mutex::default(), news, wake }, woken, shipped)
     }
 
@@ -61,7 +62,9 @@ pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<u
     // A conflict that is ignored would use up a number.
     let sql = "INSERT INTO outbox (id, tenant, stored_at, receipt) SELECT ?1, ?2, ?3, ?4 WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE id = ?1)";
     let now = Timestamp::from(SystemTime::now());
-    let rows = receipts.iter().map(|it| values![it.id.as_str(), &it.tenant, now, Json(it)]);
+    let rows = receipts
+        .iter()
+        .map(|receipt| values![receipt.id.as_str(), &receipt.tenant, now, Json(receipt)]);
     Ok(connection.execute_each(sql, rows)?.iter().sum::<u64>() as usize)
 }
 

@@ -19,18 +19,24 @@ impl Ledger {
     pub async fn get(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
         // A receipt leaves one place only once it is in the next, so this order misses none.
         match self.get_unshipped(id).await? {
-            None => Ok(self.records.run(move |it| search::by_id(it, id)).await?.map(Arc::new)),
+            None => Ok(self
+                .records
+                .run(move |connection| search::by_id(connection, id))
+                .await?
+                .map(Arc::new)),
             found => Ok(found),
         }
     }
 
     /// One that only this machine has so far.
     pub async fn get_unshipped(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
-        let recent = self.backlog.lock().receipts.iter().rfind(|it| it.id == id).cloned();
+        let recent = self.backlog.lock().receipts.iter().rfind(|receipt| receipt.id == id).cloned();
         match (recent, &self.outbox) {
-            (None, Some(it)) => {
-                Ok(it.database.run(move |it| outbox::by_id(it, id)).await?.map(Arc::new))
-            }
+            (None, Some(replica)) => Ok(replica
+                .database
+                .run(move |connection| outbox::by_id(connection, id))
+                .await?
+                .map(Arc::new)),
             (recent, _) => Ok(recent),
         }
     }
@@ -42,14 +48,14 @@ impl Ledger {
         after: i64,
         most: u32,
     ) -> Result<Vec<(Receipt, i64)>, StoreError> {
-        let Some(it) = &self.outbox else { return Ok(Vec::new()) };
-        it.database.run(move |local| outbox::page(local, since, after, most)).await
+        let Some(replica) = &self.outbox else { return Ok(Vec::new()) };
+        replica.database.run(move |local| outbox::page(local, since, after, most)).await
     }
 
     /// In the outbox, if there is one.
     pub async fn waiting(&self) -> Result<Waiting, StoreError> {
-        let Some(it) = &self.outbox else { return Ok(Waiting::default()) };
-        it.database.run(outbox::waiting).await
+        let Some(replica) = &self.outbox else { return Ok(Waiting::default()) };
+        replica.database.run(outbox::waiting).await
     }
 
     /// Receipts, newest first.
@@ -77,13 +83,15 @@ impl Ledger {
             let mut after = None;
             for _ in 0..most.div_ceil(PAGE as usize) {
                 let page = search::page(connection, &filter, after, PAGE)?;
-                page.receipts.iter().for_each(|receipt| gather(&mut gathered, receipt));
+                for receipt in page.receipts.iter() {
+                    gather(&mut gathered, receipt);
+                }
                 after = page.next;
                 if after.is_none() {
                     break;
                 }
             }
-            Ok((gathered, after.map(|it| Timestamp::from_unix_us(it.started_at))))
+            Ok((gathered, after.map(|position| Timestamp::from_unix_us(position.started_at))))
         };
         self.records.run(read).await
     }
@@ -118,7 +126,7 @@ impl Ledger {
         let Some(outbox) = &self.outbox else { return self.store_now().await };
         let recorded = self.backlog.lock().recorded;
         outbox.server.is_up()
-            && self.flush(|it| it.shipped >= Some(recorded), LISTING_TIMEOUT).await
+            && self.flush(|progress| progress.shipped >= Some(recorded), LISTING_TIMEOUT).await
     }
 
     /// The same, for as far as this machine's database.

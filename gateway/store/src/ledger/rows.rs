@@ -32,9 +32,10 @@ pub(super) static INSERT: LazyLock<String> = LazyLock::new(|| {
 
 /// Inserts those receipts whose ids are new, and tells how many they were.
 pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<usize> {
-    let counts = connection.execute_each(&INSERT, receipts.iter().map(|it| values_of(it)))?;
+    let counts =
+        connection.execute_each(&INSERT, receipts.iter().map(|receipt| values_of(receipt)))?;
     let inserted = receipts.iter().zip(counts).filter(|(_, count)| *count > 0);
-    let inserted = Vec::from_iter(inserted.map(|(receipt, _)| Entry::of(receipt)));
+    let inserted = inserted.map(|(receipt, _)| Entry::of(receipt)).collect::<Vec<_>>();
     usage::add(connection, &inserted)?;
     Ok(inserted.len())
 }
@@ -160,7 +161,7 @@ pub(super) fn note_open(
     process: &str,
     receipts: &[Receipt],
 ) -> Result<()> {
-    let rows = receipts.iter().map(|it| values![it.id.as_str(), process, Json(it)]);
+    let rows = receipts.iter().map(|receipt| values![receipt.id.as_str(), process, Json(receipt)]);
     connection.execute_each("INSERT OR REPLACE INTO open_requests VALUES (?, ?, ?)", rows).map(drop)
 }
 
@@ -209,7 +210,8 @@ impl Columns<'_> {
     }
 
     fn failure(&mut self) -> Result<Option<Failure>> {
-        let (code, upstream_status) = (self.get::<Option<String>>()?, self.get()?);
+        let code = self.get::<Option<String>>()?;
+        let upstream_status = self.get()?;
         Ok(code.map(|code| Failure { code: code.into(), upstream_status }))
     }
 

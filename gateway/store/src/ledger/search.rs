@@ -55,7 +55,7 @@ pub(super) fn stored(connection: &Connection, ids: &[String]) -> Result<Vec<Stri
     let sql = format!("SELECT id FROM receipts WHERE id IN ({})", places(AT_ONCE));
     let mut found = Vec::new();
     for some in ids.chunks(AT_ONCE) {
-        let values = Vec::from_iter((0..AT_ONCE).map(|position| some.get(position).into()));
+        let values = (0..AT_ONCE).map(|position| some.get(position).into()).collect::<Vec<_>>();
         found.extend(connection.all(&sql, &values, |row| row.get::<String>(0))?);
     }
     Ok(found)
@@ -169,7 +169,8 @@ impl Filter {
             conditions.into_iter().filter_map(|(test, value)| Some((test, value?))).unzip();
         tests.push(rest);
         values.extend(its_values.map(Value::Integer));
-        let (index, tests) = (connection.either(index, ""), tests.join(" AND "));
+        let index = connection.either(index, "");
+        let tests = tests.join(" AND ");
         let sql = format!("SELECT {COLUMNS}, seq FROM receipts {index} WHERE {tests}");
         let read = |row: &dyn Row| Ok((rows::read(row)?, row.get(rows::WIDTH)?));
         connection.all(&sql, &values, read)

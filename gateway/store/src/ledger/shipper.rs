@@ -52,10 +52,10 @@ impl Shipper {
             let stored = self.ledger.progress.borrow().in_database;
             let count = self.ship_batch()?;
             if count < BATCH as usize {
-                self.ledger.progress.send_modify(|it| it.shipped = Some(stored));
+                self.ledger.progress.send_modify(|progress| progress.shipped = Some(stored));
             }
-            self.ledger.records.with(|it| {
-                self.retention.prune_some(it, count);
+            self.ledger.records.with(|connection| {
+                self.retention.prune_some(connection, count);
                 Ok::<_, StoreError>(())
             })?;
             if count < BATCH as usize {
@@ -66,22 +66,26 @@ impl Shipper {
 
     fn ship_batch(&self) -> Result<usize> {
         let local = &self.outbox.database;
-        let batch = local.with(|it| outbox::page(it, Default::default(), 0, BATCH))?;
+        let batch =
+            local.with(|connection| outbox::page(connection, Default::default(), 0, BATCH))?;
         let Some(&(_, last)) = batch.last() else { return Ok(0) };
         let shipping = self.outbox.shipping.lock();
         self.ledger.records.with(|connection| {
             let transaction = connection.write_sharing(AdvisoryLock::Numbering)?;
-            rows::insert(&transaction, &Vec::from_iter(batch.iter().map(|it| &it.0)))?;
+            rows::insert(
+                &transaction,
+                &batch.iter().map(|(receipt, _)| receipt).collect::<Vec<_>>(),
+            )?;
             transaction.commit()
         })?;
-        local.with(|it| outbox::delete_through(it, last))?;
+        local.with(|connection| outbox::delete_through(connection, last))?;
         drop(shipping);
         let count = batch.len();
-        let news = batch.into_iter().map(|(it, _)| Shipped {
-            is_free: Spend::of(&it) == Spend::default(),
-            id: it.id,
-            tenant: it.tenant,
-            key_id: it.key_id,
+        let news = batch.into_iter().map(|(receipt, _)| Shipped {
+            is_free: Spend::of(&receipt) == Spend::default(),
+            id: receipt.id,
+            tenant: receipt.tenant,
+            key_id: receipt.key_id,
         });
         let _ = self.outbox.news.try_send(news.collect());
         Ok(count)

@@ -28,7 +28,8 @@ impl Ledger {
         zone: Zone,
         take: impl FnOnce(Windows, [Totals; 4]) + Send + 'static,
     ) -> Result<()> {
-        let (ledger, scope) = (self.clone(), scope(&tenant, &key_id));
+        let ledger = self.clone();
+        let scope = scope(&tenant, &key_id);
         let read = move |connection: &Connection| loop {
             let _still = ledger.hold_records_still();
             let windows = zone.windows_at(SystemTime::now().into());
@@ -36,22 +37,23 @@ impl Ledger {
             let mut add = |receipt: &Receipt| {
                 let entry = Some(Entry::of(receipt)).filter(|entry| entry.is_in(&scope));
                 for (sum, window) in sums.iter_mut().zip(windows.each) {
-                    entry
-                        .iter()
-                        .filter(|it| window.contains(it.at))
-                        .for_each(|it| sum.add(&it.totals));
+                    for entry in entry.iter().filter(|entry| window.contains(entry.at)) {
+                        sum.add(&entry.totals);
+                    }
                 }
             };
             let _outbox_still = ledger.outbox.as_ref().map(|_| ledger.moving.lock());
-            if let Some(it) = &ledger.outbox {
-                it.database.with(|local| outbox::each_of(local, &tenant, &mut add))?;
+            if let Some(replica) = &ledger.outbox {
+                replica.database.with(|local| outbox::each_of(local, &tenant, &mut add))?;
             }
             let backlog = ledger.backlog.lock();
             // If midnight has passed meanwhile, the new day's first receipts would be missed.
             if zone.windows_at(SystemTime::now().into()).each != windows.each {
                 continue;
             }
-            backlog.receipts.iter().filter(|it| it.tenant == tenant).for_each(|it| add(it));
+            for receipt in backlog.receipts.iter().filter(|receipt| receipt.tenant == tenant) {
+                add(receipt);
+            }
             take(windows, sums);
             return Ok(());
         };
@@ -70,7 +72,8 @@ impl Ledger {
         let runtime = Handle::current();
         let read = move |connection: &Connection| {
             let snapshot = connection.snapshot()?;
-            let spent = owners.iter().map(|it| stored(&snapshot, &scope(&tenant, it), &windows));
+            let spent =
+                owners.iter().map(|owner| stored(&snapshot, &scope(&tenant, owner), &windows));
             let spent = spent.collect::<Result<_>>()?;
             let Some(requests) = runtime.block_on(requests) else { return Ok(None) };
             Ok(Some(Statement { spent, counted: search::stored(&snapshot, &requests)? }))

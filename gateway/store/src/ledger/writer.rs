@@ -51,7 +51,8 @@ impl Writer {
         recovery::recover(&connection, &journal, ledger.keep())?;
         sqlite::wait_at_most(&connection, BUSY_TIMEOUT)?;
         let numbered = numbered(&connection)?;
-        let (noted, last_recovery) = (HashSet::new(), Instant::now());
+        let noted = HashSet::new();
+        let last_recovery = Instant::now();
         Ok(Writer {
             ledger,
             journal,
@@ -82,7 +83,9 @@ impl Writer {
             if !self.failing && !self.recovery_failing && self.journal.spare.is_empty {
                 self.retention.prune_some(&self.connection, stored as usize);
             }
-            self.ledger.outbox.iter().for_each(|outbox| outbox.wake_shipper());
+            if let Some(outbox) = &self.ledger.outbox {
+                outbox.wake_shipper();
+            }
         }
         sqlite::wait_at_most(&self.connection, BUSY_TIMEOUT * 10)?;
         self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
@@ -122,7 +125,7 @@ impl Writer {
             if self.journal.spare.is_empty {
                 std::mem::swap(&mut backlog.segment, &mut self.journal.spare);
             }
-            (Vec::from_iter(backlog.receipts.iter().cloned()), backlog.bytes, backlog.recorded)
+            (backlog.receipts.iter().cloned().collect::<Vec<_>>(), backlog.bytes, backlog.recorded)
         };
         if !(batch.is_empty() && open.is_empty() && self.withdrawn.is_empty()) {
             let ledger = self.ledger.clone();
@@ -132,9 +135,10 @@ impl Writer {
             backlog.receipts.drain(..batch.len());
             backlog.bytes -= batch_bytes;
             drop(backlog);
-            self.ledger
-                .progress
-                .send_modify(|it| (it.on_disk, it.in_database) = (recorded, recorded));
+            self.ledger.progress.send_modify(|progress| {
+                progress.on_disk = recorded;
+                progress.in_database = recorded;
+            });
         }
         self.journal.spare.clear().map_err(at(&self.journal.folder()))
     }
@@ -149,7 +153,7 @@ impl Writer {
         let transaction = self.connection.write_sharing(AdvisoryLock::Numbering)?;
         let numbered_before = numbered(&transaction)?;
         rows::note_open(&transaction, &self.journal.process, open)?;
-        self.ledger.keep()(&transaction, &Vec::from_iter(batch.iter().map(Arc::as_ref)))?;
+        self.ledger.keep()(&transaction, &batch.iter().map(Arc::as_ref).collect::<Vec<_>>())?;
         rows::forget_open(&transaction, &closed)?;
         let numbered_after = numbered(&transaction)?;
         transaction.commit()?;

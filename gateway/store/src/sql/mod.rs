@@ -48,8 +48,8 @@ impl Connection {
     /// Runs statements that have no parameters.
     pub fn script(&self, sql: &str) -> Result<()> {
         match self {
-            Connection::Sqlite(it) => Ok(it.execute_batch(sql)?),
-            Connection::Postgres(it) => it.script(sql),
+            Connection::Sqlite(connection) => Ok(connection.execute_batch(sql)?),
+            Connection::Postgres(connection) => connection.script(sql),
         }
     }
 
@@ -65,8 +65,8 @@ impl Connection {
         sets: impl IntoIterator<Item: AsRef<[Value<'a>]>>,
     ) -> Result<Vec<u64>> {
         match self {
-            Connection::Sqlite(it) => sqlite::execute_each(it, sql, sets),
-            Connection::Postgres(it) => it.execute_each(sql, sets),
+            Connection::Sqlite(connection) => sqlite::execute_each(connection, sql, sets),
+            Connection::Postgres(connection) => connection.execute_each(sql, sets),
         }
     }
 
@@ -78,8 +78,8 @@ impl Connection {
         mut visit: impl FnMut(&dyn Row) -> Result<(), E>,
     ) -> Result<(), E> {
         match self {
-            Connection::Sqlite(it) => sqlite::each(it, sql, values, &mut visit),
-            Connection::Postgres(it) => it.each(sql, values, &mut visit),
+            Connection::Sqlite(connection) => sqlite::each(connection, sql, values, &mut visit),
+            Connection::Postgres(connection) => connection.each(sql, values, &mut visit),
         }
     }
 
@@ -90,7 +90,7 @@ impl Connection {
         read: impl Fn(&dyn Row) -> Result<T>,
     ) -> Result<Vec<T>> {
         let mut found = Vec::new();
-        self.each(sql, values, |row| read(row).map(|it| found.push(it)))?;
+        self.each(sql, values, |row| read(row).map(|item| found.push(item)))?;
         Ok(found)
     }
 
@@ -121,13 +121,14 @@ impl Connection {
     /// Whether it can be used again.
     pub fn is_sound(&self) -> bool {
         match self {
-            Connection::Sqlite(it) => it.is_autocommit(),
-            Connection::Postgres(it) => it.is_sound(),
+            Connection::Sqlite(connection) => connection.is_autocommit(),
+            Connection::Postgres(connection) => connection.is_sound(),
         }
     }
 
     fn write_with(&self, lock: &str, turn: AdvisoryLock) -> Result<Transaction<'_>> {
-        let (owner, turn) = (i32::from_be_bytes(*b"Tach"), turn as u8);
+        let owner = i32::from_be_bytes(*b"Tach");
+        let turn = turn as u8;
         let begin = format!("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}({owner}, {turn})");
         self.begin(self.either("BEGIN IMMEDIATE", &begin))
     }

@@ -40,7 +40,7 @@ pub fn enable_write_ahead_log(connection: &Connection) -> Result<()> {
 }
 
 pub fn is_busy(error: &StoreError) -> bool {
-    matches!(error, StoreError::Sqlite(it) if it.sqlite_error_code() == Some(ErrorCode::DatabaseBusy))
+    matches!(error, StoreError::Sqlite(cause) if cause.sqlite_error_code() == Some(ErrorCode::DatabaseBusy))
 }
 
 pub(super) fn execute_each<'a>(

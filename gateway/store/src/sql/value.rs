@@ -72,9 +72,9 @@ impl Value<'_> {
 }
 
 macro_rules! to_value {
-    ($($kind:ty: |$it:ident| $value:expr;)*) => {$(
+    ($($kind:ty: |$given:ident| $value:expr;)*) => {$(
         impl<'a> From<$kind> for Value<'a> {
-            fn from($it: $kind) -> Self {
+            fn from($given: $kind) -> Self {
                 $value
             }
         }
@@ -82,18 +82,18 @@ macro_rules! to_value {
 }
 
 to_value! {
-    i64: |it| Value::Integer(it);
-    u32: |it| Value::Integer(it.into());
-    u16: |it| Value::Integer(it.into());
-    bool: |it| Value::Integer(it.into());
-    f64: |it| Value::Real(it);
-    Timestamp: |it| Value::Integer(it.unix_us());
-    String: |it| Value::Text(it.into());
-    &'a str: |it| Value::Text(it.into());
-    &'a String: |it| Value::Text(it.into());
-    &'a Arc<str>: |it| Value::Text(Cow::Borrowed(it));
-    &'a [u8; 32]: |it| Value::Blob(Cow::Borrowed(it));
-    &'a Option<String>: |it| it.as_ref().into();
+    i64: |given| Value::Integer(given);
+    u32: |given| Value::Integer(given.into());
+    u16: |given| Value::Integer(given.into());
+    bool: |given| Value::Integer(given.into());
+    f64: |given| Value::Real(given);
+    Timestamp: |given| Value::Integer(given.unix_us());
+    String: |given| Value::Text(given.into());
+    &'a str: |given| Value::Text(given.into());
+    &'a String: |given| Value::Text(given.into());
+    &'a Arc<str>: |given| Value::Text(Cow::Borrowed(given));
+    &'a [u8; 32]: |given| Value::Blob(Cow::Borrowed(given));
+    &'a Option<String>: |given| given.as_ref().into();
 }
 
 impl<'a, T: Into<Value<'a>>> From<Option<T>> for Value<'a> {
@@ -109,25 +109,25 @@ impl<T: Serialize> From<Json<T>> for Value<'_> {
 }
 
 macro_rules! from_value {
-    ($($kind:ty: $variant:ident($it:ident) => $result:expr;)*) => {$(
+    ($($kind:ty: $variant:ident($given:ident) => $result:expr;)*) => {$(
         impl FromValue for $kind {
             fn from_value(value: Value<'_>) -> Option<Self> {
-                if let Value::$variant($it) = value { $result } else { None }
+                if let Value::$variant($given) = value { $result } else { None }
             }
         }
     )*};
 }
 
 from_value! {
-    i64: Integer(it) => Some(it);
-    u32: Integer(it) => it.try_into().ok();
-    u16: Integer(it) => it.try_into().ok();
-    bool: Integer(it) => Some(it != 0);
-    f64: Real(it) => Some(it);
-    Timestamp: Integer(it) => Some(Timestamp::from_unix_us(it));
-    String: Text(it) => Some(it.into());
-    Arc<str>: Text(it) => Some(it.into());
-    [u8; 32]: Blob(it) => it.as_ref().try_into().ok();
+    i64: Integer(given) => Some(given);
+    u32: Integer(given) => given.try_into().ok();
+    u16: Integer(given) => given.try_into().ok();
+    bool: Integer(given) => Some(given != 0);
+    f64: Real(given) => Some(given);
+    Timestamp: Integer(given) => Some(Timestamp::from_unix_us(given));
+    String: Text(given) => Some(given.into());
+    Arc<str>: Text(given) => Some(given.into());
+    [u8; 32]: Blob(given) => given.as_ref().try_into().ok();
 }
 
 impl<T: FromValue> FromValue for Option<T> {

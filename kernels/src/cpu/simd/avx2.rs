@@ -108,7 +108,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(bytes, bytes))
         }
         fn narrow_i32(four: [__m256i; 4]) -> __m256i {
-            let (first, second) = (_mm256_packs_epi32(four[0], four[1]), _mm256_packs_epi32(four[2], four[3]));
+            let first = _mm256_packs_epi32(four[0], four[1]); let second = _mm256_packs_epi32(four[2], four[3]);
             // Packing works within each half of the register.
             _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         }

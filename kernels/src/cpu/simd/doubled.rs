@@ -55,7 +55,7 @@ impl LaneWise for Doubled {
             let widened = |bits: Bits, widen: fn(u8) -> i16| {
                 bits.map(|half| from_fn(|at| widen(half[at & !1 | byte]).to_le_bytes()[at & 1]))
             };
-            (widened(unsigned, i16::from), widened(signed, |it| it.cast_signed().into()))
+            (widened(unsigned, i16::from), widened(signed, |byte| byte.cast_signed().into()))
         });
         Some(self.add_dot_i16(self.add_dot_i16(sums, even.0, even.1), odd.0, odd.1))
     }

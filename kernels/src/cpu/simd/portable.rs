@@ -39,14 +39,14 @@ impl LaneWise for Portable {
         fn dot_u8(a: Bits, b: Bits) -> Bits {
             // Taking the bytes out of 16-bit lanes is the form that compilers turn into vectors.
             joined(|i| {
-                let (a, b) = (short(&a, i).cast_unsigned(), short(&b, i));
+                let a = short(&a, i).cast_unsigned(); let b = short(&b, i);
                 let low = (a & 255).cast_signed().wrapping_mul(b << 8 >> 8);
                 low.wrapping_add((a >> 8).cast_signed().wrapping_mul(b >> 8)).to_le_bytes()
             })
         }
         fn add_dot_i16(sums: Bits, a: Bits, b: Bits) -> Bits {
             joined(|i| {
-                let (a, b) = (long(&a, i), long(&b, i));
+                let a = long(&a, i); let b = long(&b, i);
                 let dot = ((a << 16 >> 16) * (b << 16 >> 16)).wrapping_add((a >> 16) * (b >> 16));
                 long(&sums, i).wrapping_add(dot).to_le_bytes()
             })

@@ -107,12 +107,11 @@ impl Fault {
         let message = message.map(|message| excerpt(&message, MAX_MESSAGE_BYTES));
         let quoted = excerpt(details["metadata"]["raw"].as_str().unwrap_or(""), MAX_MESSAGE_BYTES);
         let names = [&details["type"], &details["code"], &json["code"]];
-        let names = Vec::from_iter(
-            names
-                .into_iter()
-                .filter_map(Value::as_str)
-                .map(|name| excerpt(name, 64).to_lowercase()),
-        );
+        let names = names
+            .into_iter()
+            .filter_map(Value::as_str)
+            .map(|name| excerpt(name, 64).to_lowercase())
+            .collect::<Vec<_>>();
         let number = |name| StatusCode::from_u16(details[name].as_u64()?.try_into().ok()?).ok();
         let status = ["code", "http_status_code", "status"].into_iter().find_map(number);
         Fault {
@@ -145,7 +144,7 @@ fn message_in(details: &Value) -> Option<String> {
         let list = [&details["detail"], &details["message"]["detail"]];
         let list = list.into_iter().find_map(Value::as_array)?;
         let describe = |problem: &Value| format!("{}: {}", problem["loc"], problem["msg"]);
-        Some(Vec::from_iter(list.iter().take(8).map(describe)).join("; "))
+        Some(list.iter().take(8).map(describe).collect::<Vec<_>>().join("; "))
     };
     text.map(str::to_owned).or_else(problems)
 }

@@ -53,8 +53,8 @@ impl MessageGatherer {
             b"content_block_delta" => {
                 self.size += delta
                     .members()
-                    .filter(|it| *it.0 != *b"type")
-                    .map(|it| it.1.raw().len())
+                    .filter(|(name, _)| **name != *b"type")
+                    .map(|(_, value)| value.raw().len())
                     .sum::<usize>();
                 return self.block(index)?.extend(delta);
             }
@@ -84,7 +84,7 @@ impl MessageGatherer {
             self.top.set(b"incomplete_content", last.remove().into_incomplete_content());
         }
         let complete = self.blocks.into_values().filter(|block| !block.is_incomplete);
-        let blocks = Vec::from_iter(complete.map(Block::finish));
+        let blocks = complete.map(Block::finish).collect::<Vec<_>>();
         self.top.set(b"content", [b"[", &*blocks.join(&b','), b"]"].concat());
         self.top.set(b"usage", self.usage.written());
         self.top.written()
@@ -205,6 +205,6 @@ impl Members {
         let member = |(name, value): &(Vec<u8>, Vec<u8>)| {
             [quoted(&String::from_utf8_lossy(name)).as_bytes(), b":", value].concat()
         };
-        [b"{", &*Vec::from_iter(self.0.iter().map(member)).join(&b','), b"}"].concat()
+        [b"{", &*self.0.iter().map(member).collect::<Vec<_>>().join(&b','), b"}"].concat()
     }
 }

@@ -30,7 +30,8 @@ impl MessageReader {
             "error",
             "stop_reason",
         ]);
-        let (mut reply, mut choice) = (Reply::default(), Choice::default());
+        let mut reply = Reply::default();
+        let mut choice = Choice::default();
         match kind.inner() {
             _ if kind.inner() == b"error" || error.is_truthy() => reply.error = Some(whole),
             // Its count of output is a placeholder.
@@ -45,13 +46,16 @@ impl MessageReader {
             }
             b"content_block_delta" => note_output(&mut choice, delta),
             b"message_delta" => {
-                (choice.finished, reply.usage) =
-                    (delta.get("stop_reason").is_truthy(), self.usage(usage));
+                choice.finished = delta.get("stop_reason").is_truthy();
+                reply.usage = self.usage(usage);
             }
             b"message_stop" => reply.is_last = true,
             b"message" => {
-                content.items().for_each(|block| note_output(&mut choice, block));
-                (choice.finished, reply.usage) = (stop_reason.is_truthy(), self.usage(usage));
+                for block in content.items() {
+                    note_output(&mut choice, block);
+                }
+                choice.finished = stop_reason.is_truthy();
+                reply.usage = self.usage(usage);
             }
             _ => {}
         }
@@ -99,7 +103,8 @@ fn with_iterations(top_level: Count, iterations: Value<'_>, name: &str) -> Count
     if !iterations.is_truthy() || top_level == Count::Invalid {
         return top_level;
     }
-    let (mut of_answer, mut apart) = (0, 0);
+    let mut of_answer = 0;
+    let mut apart = 0;
     for iteration in iterations.items() {
         let [kind, count] = iteration.pick(["type", name]);
         let is_answer = matches!(kind.inner(), b"message" | b"fallback_message");
@@ -114,7 +119,9 @@ fn note_output(choice: &mut Choice, block: Value<'_>) {
     let [text, thinking, arguments, name, input] =
         block.pick(["text", "thinking", "partial_json", "name", "input"]);
     choice.has_reasoning |= thinking.is_truthy();
-    for part in [text, thinking, arguments, name, input].into_iter().filter(|it| it.is_truthy()) {
+    for part in
+        [text, thinking, arguments, name, input].into_iter().filter(|value| value.is_truthy())
+    {
         choice.output += Weight::of_value(part);
     }
 }
@@ -142,13 +149,17 @@ pub(super) fn unsigned_thinking(
             _ => false,
         }
     };
-    let (mut scanner, mut edits) = (Scanner::for_reply(body).starting_at(messages_at), Vec::new());
+    let mut scanner = Scanner::for_reply(body).starting_at(messages_at);
+    let mut edits = Vec::new();
     scanner.if_array(|scanner| {
         scanner.if_object(|scanner, member| {
             let content = scanner.value()?;
             if *member.name == *b"content" && content.items().any(|block| is_unsigned(&block)) {
-                let mut kept =
-                    Vec::from_iter(content.items().filter(|it| !is_unsigned(it)).map(Value::raw));
+                let mut kept = content
+                    .items()
+                    .filter(|block| !is_unsigned(block))
+                    .map(Value::raw)
+                    .collect::<Vec<_>>();
                 // A turn may not be empty.
                 kept.extend(kept.is_empty().then_some(r#"{"type":"text","text":"…"}"#.as_bytes()));
                 let end = scanner.position();

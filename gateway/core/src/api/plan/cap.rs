@@ -24,7 +24,8 @@ pub struct CapTerms {
 
 impl Editor<'_> {
     pub(super) fn set_cap(&mut self) -> Result<(), ApiError> {
-        let (request, terms) = (self.request, self.target.cap);
+        let request = self.request;
+        let terms = self.target.cap;
         match (request.cap(), terms.held) {
             _ if request.only_warms_the_cache() => Ok(()),
             (Some(given), held) if terms.is_translated => {
@@ -66,7 +67,8 @@ impl Editor<'_> {
 
     /// Lowers each cap that the client gave, and adds one if the engine would ignore them all.
     fn lower_given_caps(&mut self, held: u64) -> Result<(), ApiError> {
-        let (request, target) = (self.request, self.target);
+        let request = self.request;
+        let target = self.target;
         // Some engines take zero, like a negative cap, for no cap at all.
         let is_within = |cap: i64| u64::try_from(cap).is_ok_and(|cap| (1..=held).contains(&cap));
         let mut is_lowered = false;
@@ -94,7 +96,8 @@ impl Editor<'_> {
     /// A client of Messages must name a cap, and Anthropic stops at the context whatever it is. So in another
     /// protocol too, a cap that is too large is fitted to the model and is no error.
     fn fit_translated_cap(&mut self, wanted: u64) -> Result<(), ApiError> {
-        let (request, tokens) = (self.request, self.fitted(wanted));
+        let request = self.request;
+        let tokens = self.fitted(wanted);
         let is_required = request.route == Route::Messages;
         let is_omitted = !is_required && self.has_no_room_for(tokens);
         let field = self.cap_field();
@@ -117,7 +120,8 @@ impl Editor<'_> {
 
     /// Whether the context ends the reply before `cap` would. Some engines refuse such a cap.
     fn has_no_room_for(&self, cap: u64) -> bool {
-        let (dialect, workarounds) = (self.target.dialect, &self.target.workarounds);
+        let dialect = self.target.dialect;
+        let workarounds = &self.target.workarounds;
         let context = self.target.cap.context;
         // The gateway cuts a stream at its hold, so there an estimate or a shifting context can do no harm.
         let is_counted = self.sent.is_streamed && !workarounds.caps.needs_explicit_cap;

@@ -326,5 +326,7 @@ fn text_part(text: &[u8]) -> Vec<u8> {
 }
 
 fn extend<const N: usize>(out: &mut Vec<u8>, pieces: [&[u8]; N]) {
-    pieces.into_iter().for_each(|piece| out.extend_from_slice(piece));
+    for piece in pieces.into_iter() {
+        out.extend_from_slice(piece);
+    }
 }

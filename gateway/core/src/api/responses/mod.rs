@@ -18,7 +18,8 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
     let whole = Value::object_in(json)?;
     let [kind, delta, item, response, timings, error, output] =
         whole.pick(["type", "delta", "item", "response", "timings", "error", "output"]);
-    let (mut reply, mut choice) = (Reply::default(), Choice::default());
+    let mut reply = Reply::default();
+    let mut choice = Choice::default();
     match kind.inner() {
         _ if error.is_truthy() => reply.error = Some(whole),
         b"error" | b"response.failed" | b"response.cancelled" => reply.error = Some(whole),
@@ -26,7 +27,9 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
             let [status, counts] = response.pick(["status", "usage"]);
             // vLLM ends a generation that it gave up with this event too.
             reply.error = matches!(status.inner(), b"failed" | b"cancelled").then_some(whole);
-            (choice.finished, reply.is_last, reply.usage) = (true, true, usage(counts));
+            choice.finished = true;
+            reply.is_last = true;
+            reply.usage = usage(counts);
         }
         b"response.output_item.added" => {
             let [kind, name] = item.pick(["type", "name"]);

@@ -43,7 +43,9 @@ impl Object {
     }
 
     pub fn add_some(&mut self, name: &str, json: Option<impl Display>) {
-        json.into_iter().for_each(|json| self.add(name, json));
+        for json in json.into_iter() {
+            self.add(name, json);
+        }
     }
 
     pub fn with(mut self, name: &str, json: impl Display) -> Object {

@@ -92,7 +92,8 @@ impl Workarounds {
     /// larger than that. Half of the room is taken, so that the next request has some too.
     pub(super) fn within_rate_limit(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
         let cap = sent.cap.filter(|_| fault.mentions(&["request too large"]))?;
-        let (limit, requested) = (fault.number_after("limit ")?, fault.number_after("requested ")?);
+        let limit = fault.number_after("limit ")?;
+        let requested = fault.number_after("requested ")?;
         let room = cap.tokens.checked_sub(requested.checked_sub(limit)?)?;
         self.caps.fitting = Some(limit / 2);
         Some(self.lowered_to(Some(room / 2).filter(|&half| half >= LEAST_OUTPUT_LIMIT)?))

@@ -11,7 +11,9 @@ fn refusal(message: &str) -> Fault {
 
 fn edits(list: &[Edit]) -> Edits {
     let mut edits = Edits::default();
-    list.iter().for_each(|&edit| edits.add(edit));
+    for &edit in list.iter() {
+        edits.add(edit);
+    }
     edits
 }
 

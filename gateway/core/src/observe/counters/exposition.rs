@@ -24,7 +24,9 @@ impl<'a> Exposition<'a> {
 
     /// The series of the first of `names` that has any. `*:` stands for any engine's own prefix.
     pub fn first_of(&self, names: &[&str]) -> Vec<Series<'a>> {
-        let all = |name: &&str| Vec::from_iter(self.0.iter().filter(|it| it.is(name)).copied());
+        let all = |name: &&str| {
+            self.0.iter().filter(|series| series.is(name)).copied().collect::<Vec<_>>()
+        };
         without_repeats(names.iter().map(all).find(|found| !found.is_empty()).unwrap_or_default())
     }
 
@@ -46,10 +48,11 @@ impl<'a> Exposition<'a> {
 
     /// Sums for each value of a label that is a number, in its order.
     pub fn by(&self, label: &str, names: &[&str]) -> Vec<(f64, f64)> {
-        let keyed = |it: Series<'_>| Some((it.label(label)?.parse::<f64>().ok()?, it.value));
-        let mut all = Vec::from_iter(self.first_of(names).into_iter().filter_map(keyed));
+        let keyed =
+            |series: Series<'_>| Some((series.label(label)?.parse::<f64>().ok()?, series.value));
+        let mut all = self.first_of(names).into_iter().filter_map(keyed).collect::<Vec<_>>();
         all.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let total = |same: &[(f64, f64)]| (same[0].0, same.iter().map(|it| it.1).sum());
+        let total = |same: &[(f64, f64)]| (same[0].0, same.iter().map(|&(_, value)| value).sum());
         all.chunk_by(|a, b| a.0 == b.0).map(total).collect()
     }
 }
@@ -65,7 +68,7 @@ fn without_repeats(all: Vec<Series<'_>>) -> Vec<Series<'_>> {
     let mut positions = HashMap::new();
     for series in ranked {
         let identity =
-            Vec::from_iter(series.labels().filter(|(name, _)| !RANK_LABELS.contains(name)));
+            series.labels().filter(|(name, _)| !RANK_LABELS.contains(name)).collect::<Vec<_>>();
         let position = *positions.entry(identity).or_insert_with(|| {
             kept.push(series);
             kept.len() - 1
@@ -119,7 +122,8 @@ impl<'a> Series<'a> {
 }
 
 fn split_outside_quotes(text: &str, separator: char) -> Option<(&str, &str)> {
-    let (mut is_quoted, mut is_escaped) = (false, false);
+    let mut is_quoted = false;
+    let mut is_escaped = false;
     for (at, letter) in text.char_indices() {
         match letter {
             _ if is_escaped => is_escaped = false,

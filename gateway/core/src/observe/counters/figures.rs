@@ -51,9 +51,10 @@ pub struct Draft {
 impl Figures {
     /// `None` if it has none of them. `engine` picks one of several that share the text.
     pub fn read(text: &str, engine: Option<&str>) -> Option<Figures> {
-        let all = Exposition::read(text, |it| engine.is_none() || it.label("engine") == engine);
-        let count = |names: &[&str]| all.sum(names).map(|it| it as u64);
-        let level = |names: &[&str]| all.level(names).map(|it| it as u64);
+        let all =
+            Exposition::read(text, |series| engine.is_none() || series.label("engine") == engine);
+        let count = |names: &[&str]| all.sum(names).map(|value| value as u64);
+        let level = |names: &[&str]| all.level(names).map(|value| value as u64);
         // llama.cpp's count leaves out the cached ones, which older builds do not count at all.
         let input_tokens = count(&["vllm:prompt_tokens_total", "sglang:prompt_tokens_total"])
             .or_else(|| {
@@ -78,7 +79,7 @@ impl Figures {
                     "llamacpp:kv_cache_usage_ratio",
                     "sglang:token_usage",
                 ])
-                .and_then(|it| share(it, 1.0)),
+                .and_then(|value| share(value, 1.0)),
             kv_tokens: count(&[
                 "tacho_engine_kv_capacity_tokens",
                 "*:kv_cache_max_tokens",
@@ -122,7 +123,7 @@ fn prefix_hit_rate(all: &Exposition<'_>, input_tokens: Option<u64>) -> Option<f6
     let asked =
         all.sum(&["vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"]);
     let cached = all.sum(&["llamacpp:prompt_tokens_cached_total", "sglang:cached_tokens_total"]);
-    match hits.zip(asked).or(cached.zip(input_tokens.map(|it| it as f64))) {
+    match hits.zip(asked).or(cached.zip(input_tokens.map(|tokens| tokens as f64))) {
         Some((part, whole)) => share(part, whole),
         // Before the first prompt, a gauge's zero is no rate.
         None if input_tokens == Some(0) => None,
@@ -134,12 +135,13 @@ impl Quantiles {
     fn read(all: &Exposition<'_>, names: &[&str]) -> Option<Quantiles> {
         let families = names
             .iter()
-            .flat_map(|name| ["vllm", "sglang"].map(|it| format!("{it}:{name}_seconds")));
+            .flat_map(|name| ["vllm", "sglang"].map(|prefix| format!("{prefix}:{name}_seconds")));
         families.into_iter().find_map(|family| {
-            let samples = all.sum(&[&format!("{family}_count")]).filter(|&it| it >= 1.0)?;
+            let samples = all.sum(&[&format!("{family}_count")]).filter(|&count| count >= 1.0)?;
             let mean = rounded(all.sum(&[&format!("{family}_sum")])? * 1000.0 / samples);
             let buckets = all.by("le", &[&format!("{family}_bucket")]);
-            let [p50, p95, p99] = [0.5, 0.95, 0.99].map(|it| at_rank(&buckets, it * samples));
+            let [p50, p95, p99] =
+                [0.5, 0.95, 0.99].map(|quantile| at_rank(&buckets, quantile * samples));
             Some(Quantiles { samples: samples as u64, mean, p50, p95, p99 })
         })
     }
@@ -169,16 +171,17 @@ impl Draft {
         let acceptance = match accepted.zip(tokens) {
             Some((accepted, tokens)) => share(accepted, tokens)?,
             // SGLang has the gauge even when it does not speculate.
-            None => share(all.mean(&["sglang:spec_accept_rate"]).filter(|&it| it > 0.0)?, 1.0)?,
+            None => share(all.mean(&["sglang:spec_accept_rate"]).filter(|&rate| rate > 0.0)?, 1.0)?,
         };
-        let [tokens, accepted] = [tokens, accepted].map(|it| it.map(|it| it as u64));
+        let [tokens, accepted] = [tokens, accepted].map(|total| total.map(|count| count as u64));
         Some(Draft { tokens, accepted, acceptance, positions: positions(all) })
     }
 }
 
 fn positions(all: &Exposition<'_>) -> Vec<f64> {
-    let by_position =
-        |names: &[&str]| Vec::from_iter(all.by("position", names).into_iter().map(|it| it.1));
+    let by_position = |names: &[&str]| {
+        all.by("position", names).into_iter().map(|(_, value)| value).collect::<Vec<_>>()
+    };
     let accepted = by_position(&[
         "*:spec_decode_num_accepted_tokens_per_pos_total",
         "*:draft_position_accepted_total",

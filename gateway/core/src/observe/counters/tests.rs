@@ -133,7 +133,8 @@ fn a_restart_keeps_the_total_and_gives_no_rate() {
         let figures = Figures { output_tokens: Some(count), ..Figures::default() };
         trend.add(figures, 7, Timestamp::default(), start + Duration::from_secs(second as u64));
     }
-    let rates = Vec::from_iter(trend.history.iter().map(|it| it.output_tokens_per_second));
+    let rates =
+        trend.history.iter().map(|point| point.output_tokens_per_second).collect::<Vec<_>>();
     assert_eq!(rates, [None, Some(50.0), None, Some(10.0)]);
     assert_eq!((trend.restarts, trend.generated()), (1, 60));
 
@@ -161,7 +162,7 @@ fn tokens_that_the_engine_never_counts_hide_none_from_others() {
     let hang_up = [(Some(505), 25), (Some(505), 25), (Some(512), 25)];
     let gap = [(None, 25), (Some(512), 25), (Some(513), 25)];
     let unmetered = [late_count, hang_up, gap]
-        .map(|it| it.map(|(count, metered)| quiet_reading(count, metered)));
+        .map(|reading| reading.map(|(count, metered)| quiet_reading(count, metered)));
     assert_eq!(unmetered, [[0, 0, 0], [0, 0, 7], [7, 7, 8]]);
 }
 

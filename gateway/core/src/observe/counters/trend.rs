@@ -26,8 +26,9 @@ pub struct Trend {
     generated: u64,
     /// What the ledger has and the engine never counted, as llama.cpp does not after a hang-up.
     uncounted: u64,
-    /// What the ledger had when each of the last two readings was asked for.
-    metered_before: [Option<u64>; 2],
+    /// What the ledger had when the latest reading was asked for, and when the one before it was.
+    metered_at_latest: Option<u64>,
+    metered_at_previous: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
@@ -55,12 +56,13 @@ pub struct Comparison {
 impl Trend {
     /// `metered` is what the ledger had from this engine before the reading was asked for.
     pub fn add(&mut self, figures: Figures, metered: u64, at: Timestamp, now: Instant) {
-        let counters = |it: &Figures| [it.output_tokens, it.input_tokens, it.requests];
+        let counters =
+            |figures: &Figures| [figures.output_tokens, figures.input_tokens, figures.requests];
         let is_comparable = !std::mem::take(&mut self.has_other_models);
         let before =
             self.latest.as_ref().filter(|_| is_comparable).map(counters).unwrap_or_default();
         let has_fallen = |(before, now): (&Option<u64>, Option<u64>)| {
-            before.is_some_and(|it| now.unwrap_or(0) < it)
+            before.is_some_and(|earlier| now.unwrap_or(0) < earlier)
         };
         let is_reset = before.iter().zip(counters(&figures)).any(has_fallen);
         self.restarts = self.restarts.saturating_add(is_reset.into());
@@ -81,17 +83,19 @@ impl Trend {
             running: figures.running,
             waiting: figures.waiting,
             kv_usage: figures.kv_usage,
-            output_tokens_per_second: rate.filter(|it| it.is_finite()).map(rounded),
-            unmetered_output_tokens: self.comparison.map(|it| it.unmetered_output_tokens),
+            output_tokens_per_second: rate.filter(|rate| rate.is_finite()).map(rounded),
+            unmetered_output_tokens: self
+                .comparison
+                .map(|comparison| comparison.unmetered_output_tokens),
         });
         self.latest = Some(figures);
-        self.metered_before = [self.metered_before[1], Some(metered)];
+        self.metered_at_previous = self.metered_at_latest.replace(metered);
     }
 
     /// For when no request ran at the latest reading. If none has ended since the one before either, an engine
     /// that is still behind the ledger will stay so, and the gap would hide as many tokens from others.
     pub fn note_quiet(&mut self, metered: u64) {
-        if let Some(now) = self.comparison.filter(|_| self.metered_before[0] == Some(metered)) {
+        if let Some(now) = self.comparison.filter(|_| self.metered_at_previous == Some(metered)) {
             let accounted = now.ledger_output_tokens.saturating_add(now.unmetered_output_tokens);
             self.uncounted = accounted.saturating_sub(now.engine_output_tokens);
         }
@@ -107,7 +111,7 @@ impl Trend {
         let Some((since, metered_before)) = self.origin else { return };
         let metered = metered.saturating_sub(metered_before);
         // Each difference is a lower bound of something that only grows.
-        let known = self.comparison.map_or(0, |it| it.unmetered_output_tokens);
+        let known = self.comparison.map_or(0, |comparison| comparison.unmetered_output_tokens);
         self.comparison = Some(Comparison {
             since,
             until,

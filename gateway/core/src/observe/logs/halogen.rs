@@ -23,11 +23,11 @@ fn request(text: &str) -> Option<Request> {
         text,
     )?;
     let mut fields = rest.split('|');
-    let rounds = fields.clone().find_map(|it| {
-        numbers_and_rest(regex!(r"^\s*(\d+)\s*rounds,\s*commit\s*(\d+(?:[.,]\d+)?)/round"), it)
+    let rounds = fields.clone().find_map(|field| {
+        numbers_and_rest(regex!(r"^\s*(\d+)\s*rounds,\s*commit\s*(\d+(?:[.,]\d+)?)/round"), field)
     });
     let ([prompt], rest) =
-        fields.find_map(|it| numbers_and_rest(regex!(r"^\s*prompt\s*(\d+)"), it))?;
+        fields.find_map(|field| numbers_and_rest(regex!(r"^\s*prompt\s*(\d+)"), field))?;
     let (cached, rest) = match numbers_and_rest(regex!(r"^\s*\(\s*(\d+)\s*cached"), rest) {
         Some(([cached], rest)) => (cached, rest.split_once(')')?.1),
         None => (0.0, rest),

@@ -96,7 +96,7 @@ fn step(id: Option<u64>, text: &str) -> Reading {
     } else if let Some(rest) = text.strip_prefix("processing task") {
         let is_child = numbers(regex!(r"^\s*,\s*is_child\s*=\s*(\d+)\s*$"), rest)
             .or(rest.is_empty().then_some([0.0]));
-        is_child.map(|[it]| Step::Launched { is_child: it > 0.0 })
+        is_child.map(|[flag]| Step::Launched { is_child: flag > 0.0 })
     } else if let Some(rest) = text.strip_prefix("stop processing") {
         numbers(regex!(r"^:\s*(?:n_tokens|n_past)\s*=\s*(\d+),\s*truncated\s*=\s*(\d+)$"), rest)
             .map(|[held, cut]| Step::Released { held: (cut == 0.0).then_some(held as u64) })
@@ -140,7 +140,8 @@ fn drafted(text: &str) -> Option<Step> {
     )?;
     let per_round = numbers_and_rest(regex!(r"^\s*,\s*mean\s*len\s*=\s*(\d+(?:[.,]\d+)?)"), rest)
         .map(|([length], _)| length);
-    let (accepted, drafted) = (accepted as u64, drafted as u64);
+    let accepted = accepted as u64;
+    let drafted = drafted as u64;
     (accepted <= drafted).then_some(Step::Drafted { accepted, drafted, per_round })
 }
 
@@ -162,8 +163,9 @@ fn vram(before: &str, text: &str) -> Option<Event> {
         name => (Holds::Model, name),
     };
     // `CUDA_Host` is in RAM. The name is built anew, so that it cannot carry other text.
-    let (name, _) = name.split_once('_').filter(|it| it.1 != "Host").unwrap_or((name, ""));
-    let back_end = GPU_BACK_ENDS.into_iter().find(|it| name.starts_with(it))?;
+    let (name, _) =
+        name.split_once('_').filter(|&(_, suffix)| suffix != "Host").unwrap_or((name, ""));
+    let back_end = GPU_BACK_ENDS.into_iter().find(|back_end| name.starts_with(back_end))?;
     let device = match &name[back_end.len()..] {
         "" => back_end.into(),
         index => format!("{back_end}{}", index.parse::<u8>().ok()?),

@@ -71,7 +71,7 @@ impl History {
             self.counts.damaged += 1;
             return;
         };
-        for text in entry.text.lines().map(str::trim).filter(|it| !it.is_empty()) {
+        for text in entry.text.lines().map(str::trim).filter(|line| !line.is_empty()) {
             let reading = match halogen::read(text) {
                 Reading::Unknown => llama::read(text),
                 reading => reading,
@@ -96,7 +96,7 @@ impl History {
         let writer = wrapping::writer(text, process);
         let uptime_ms = llama::uptime_ms(text);
         let known = self.runs.iter().rposition(|run| run.writer == writer);
-        let index = match known.filter(|&it| !self.runs[it].ended_before(&event, uptime_ms)) {
+        let index = match known.filter(|&index| !self.runs[index].ended_before(&event, uptime_ms)) {
             Some(index) => index,
             None if matches!(event, Event::Task(None, _)) => return false,
             None => self.begin_run(writer),

@@ -30,7 +30,8 @@ struct Table {
 struct Columns {
     count: usize,
     gpu: usize,
-    traffic: [usize; 2],
+    received: usize,
+    sent: usize,
 }
 
 #[derive(Default)]
@@ -107,7 +108,8 @@ impl Dmon {
 impl Table {
     fn read(&mut self, line: Option<&str>) {
         let line = line.unwrap_or_default();
-        let cells = Vec::from_iter(line.split([' ', '\t', ',', '#']).filter(|it| !it.is_empty()));
+        let cells =
+            line.split([' ', '\t', ',', '#']).filter(|cell| !cell.is_empty()).collect::<Vec<_>>();
         if line.starts_with('#') {
             if cells.contains(&"gpu") {
                 self.columns = Columns::named(&cells);
@@ -118,11 +120,11 @@ impl Table {
     }
 
     fn add_row(&mut self, cells: &[&str]) -> Option<()> {
-        let columns = self.columns.filter(|it| it.count == cells.len())?;
-        let gpu = cells[columns.gpu].parse().ok().filter(|&it| it < MAX_GPUS)?;
-        let [rx, tx] = columns.traffic.map(|column| match cells[column] {
+        let columns = self.columns.filter(|columns| columns.count == cells.len())?;
+        let gpu = cells[columns.gpu].parse().ok().filter(|&index| index < MAX_GPUS)?;
+        let [rx, tx] = [columns.received, columns.sent].map(|column| match cells[column] {
             "-" => Some(None),
-            cell => cell.parse::<u32>().ok().map(|it| Some(f64::from(it))),
+            cell => cell.parse::<u32>().ok().map(|value| Some(f64::from(value))),
         });
         let values = [rx?, tx?];
         for (direction, value) in self.gpus.entry(gpu).or_default().iter_mut().zip(values) {
@@ -136,9 +138,13 @@ impl Table {
 
 impl Columns {
     fn named(names: &[&str]) -> Option<Columns> {
-        let place = |name| names.iter().position(|&it| it == name);
-        let traffic = [place("rxpci")?, place("txpci")?];
-        Some(Columns { count: names.len(), gpu: place("gpu")?, traffic })
+        let position = |name| names.iter().position(|&column| column == name);
+        Some(Columns {
+            count: names.len(),
+            gpu: position("gpu")?,
+            received: position("rxpci")?,
+            sent: position("txpci")?,
+        })
     }
 }
 

@@ -140,7 +140,8 @@ impl Run {
             Step::Released { held } => {
                 self.timings_of = None;
                 let task = self.open.entry(id).or_default();
-                (task.is_released, task.held) = (true, held);
+                task.is_released = true;
+                task.held = held;
                 if task.output.is_some() {
                     figures.add_reuse_of(task);
                     self.open.remove(&id);

@@ -36,8 +36,8 @@ fn add_buffer(buffers: &mut Vec<Buffer>, new: Buffer) {
     let mut latest = buffers
         .iter_mut()
         .rev()
-        .take_while(|it| matches!(it.holds, Holds::Compute | Holds::EncoderCompute));
-    match latest.find(|it| it.holds == new.holds && it.device == new.device) {
+        .take_while(|buffer| matches!(buffer.holds, Holds::Compute | Holds::EncoderCompute));
+    match latest.find(|buffer| buffer.holds == new.holds && buffer.device == new.device) {
         Some(old) => *old = new,
         None => push(buffers, new),
     }

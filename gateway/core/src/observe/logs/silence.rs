@@ -46,7 +46,8 @@ impl Clues {
     pub fn note_line(&mut self, text: &str) {
         self.has_llama_stamp = self.has_llama_stamp || llama::uptime_ms(text).is_some();
         if !self.has_llama_stamp && self.wrong_input.is_none() {
-            self.wrong_input = SIGNS.iter().find(|it| text.contains(it.0)).map(|it| it.1);
+            self.wrong_input =
+                SIGNS.iter().find(|(sign, _)| text.contains(sign)).map(|&(_, advice)| advice);
         }
     }
 

@@ -37,12 +37,12 @@ pub(super) fn unwrap(line: &str) -> Option<Entry<'_>> {
         Some(Value::String(text)) => text.clone().into(),
         // journald's form for a message with control characters, such as colours.
         Some(Value::Array(bytes)) => {
-            let bytes = bytes.iter().map(|it| u8::try_from(it.as_u64()?).ok());
+            let bytes = bytes.iter().map(|byte| u8::try_from(byte.as_u64()?).ok());
             String::from_utf8_lossy(&bytes.collect::<Option<Vec<u8>>>()?).into_owned().into()
         }
         _ => line.into(),
     };
-    let process = record["_PID"].as_str().and_then(|it| it.parse().ok());
+    let process = record["_PID"].as_str().and_then(|pid| pid.parse().ok());
     Some(Entry { text: plain(text), process })
 }
 
@@ -101,7 +101,7 @@ fn without_colours(text: Cow<'_, str>) -> Cow<'_, str> {
     let is_parameter = |letter| matches!(letter, ' '..='?');
     let pieces = rest.split("\x1b[").map(|piece| {
         let piece = piece.trim_start_matches(is_parameter);
-        piece.strip_prefix(|it: char| it.is_ascii_alphabetic()).unwrap_or(piece)
+        piece.strip_prefix(|letter: char| letter.is_ascii_alphabetic()).unwrap_or(piece)
     });
-    String::from_iter([first].into_iter().chain(pieces)).into()
+    [first].into_iter().chain(pieces).collect::<String>().into()
 }

@@ -337,7 +337,8 @@ fn common_text_len(bytes: &[u8]) -> usize {
     while let Some(window) = bytes[last..].first_chunk::<{ BLOCK + 1 }>() {
         let mut rare = 0;
         for (&before, &byte) in window[..BLOCK].iter().zip(&window[1..]) {
-            let (is_escaped, is_quote) = (before == b'\\', byte == b'"');
+            let is_escaped = before == b'\\';
+            let is_quote = byte == b'"';
             let is_common = is_quote | (byte == b'n') | (byte == b't') | (byte == b'r');
             rare |= u8::from((is_escaped & !is_common) | (!is_escaped & is_quote) | (byte < 0x20));
         }
@@ -416,7 +417,7 @@ mod tests {
                 let kind = if random.u8(..80) == 0 { &rare[..] } else { &common };
                 kind[random.usize(..kind.len())]
             };
-            let text = format!("[\"{}\"]", String::from_iter((0..200).map(piece)));
+            let text = format!("[\"{}\"]", (0..200).map(piece).collect::<String>());
             let theirs = serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok();
             assert_eq!(scan(text.as_bytes(), 16).is_ok(), theirs, "{text}");
             accepted += usize::from(theirs);

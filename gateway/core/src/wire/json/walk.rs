@@ -35,10 +35,11 @@ impl<'a> Value<'a> {
     pub fn members(self) -> impl Iterator<Item = (Cow<'a, [u8]>, Value<'a>)> {
         let mut parts = self.parts_if(Kind::Object);
         std::iter::from_fn(move || {
-            let (name, value) = (parts.next()?, parts.next()?);
+            let name = parts.next()?;
+            let value = parts.next()?;
             let decoded = name.inner().contains(&b'\\').then(|| name.as_str()).flatten();
             Some((
-                decoded.map_or(name.inner().into(), |it| it.into_owned().into_bytes().into()),
+                decoded.map_or(name.inner().into(), |text| text.into_owned().into_bytes().into()),
                 value,
             ))
         })

@@ -41,11 +41,12 @@ pub fn run(
     if sweep.url.is_some() {
         return crate::cli::block_on(sweep::run(sweep, model, max_tokens, &common));
     }
-    let (client, target) = (common.connect()?, Target::new(&["benchmarks"]));
+    let client = common.connect()?;
+    let target = Target::new(&["benchmarks"]);
     if list {
-        common.show(&client.list(&target, 50, 50)?, |it| match items(&it["data"]) {
+        common.show(&client.list(&target, 50, 50)?, |page| match items(&page["data"]) {
             [] => "No benchmark has been run.".into(),
-            _ => table(columns(), it),
+            _ => table(columns(), page),
         });
         return Ok(());
     }
@@ -55,13 +56,17 @@ pub fn run(
         ("max_tokens", Some(max_tokens.into())),
         ("upstream", upstream.map(Value::from)),
     ];
-    common.show(&client.call("POST", &target, body(order))?, |it| details(columns(), it));
+    common.show(&client.call("POST", &target, body(order))?, |result| details(columns(), result));
     Ok(())
 }
 
 fn served_models(client: &Client) -> anyhow::Result<Vec<String>> {
     let upstreams = client.list(&Target::new(&["upstreams"]), 1_000, usize::MAX)?;
-    Ok(items(&upstreams["data"]).iter().flat_map(|it| items(&it["models"])).map(cell).collect())
+    Ok(items(&upstreams["data"])
+        .iter()
+        .flat_map(|upstream| items(&upstream["models"]))
+        .map(cell)
+        .collect())
 }
 
 fn only_model(mut names: Vec<String>) -> anyhow::Result<String> {

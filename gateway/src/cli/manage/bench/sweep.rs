@@ -54,12 +54,13 @@ pub(super) async fn run(
     common: &Common,
 ) -> anyhow::Result<()> {
     let upstream = &*connect(&options).await?.upstreams[0].clone();
-    let listed =
-        || super::only_model(upstream.listed_models().iter().map(|it| it.id.clone()).collect());
+    let listed = || {
+        super::only_model(upstream.listed_models().iter().map(|model| model.id.clone()).collect())
+    };
     let model = model.map_or_else(listed, Ok)?;
     let workload = Workload { prompt_words: options.prompt_words, max_tokens };
 
-    let total = options.concurrency.iter().map(|it| u64::from(it * options.rounds)).sum();
+    let total = options.concurrency.iter().map(|at_once| u64::from(at_once * options.rounds)).sum();
     let style =
         ProgressStyle::with_template("{msg:12} {wide_bar} {pos}/{len} requests, {elapsed}")?;
     let bar = ProgressBar::new(total).with_style(style).with_message("Warming up");
@@ -71,7 +72,8 @@ pub(super) async fn run(
     let mut levels = Vec::new();
     for &at_once in &options.concurrency {
         bar.set_message(format!("{at_once} at once"));
-        let (calls, began) = (stream::iter(0..at_once * options.rounds), Instant::now());
+        let calls = stream::iter(0..at_once * options.rounds);
+        let began = Instant::now();
         let calls =
             calls.map(|_| upstream.measure(&model, workload)).buffer_unordered(at_once as usize);
         let results: Vec<_> = calls.inspect(|_| bar.inc(1)).collect().await;
@@ -79,8 +81,8 @@ pub(super) async fn run(
     }
     bar.finish_and_clear();
 
-    let first_error = levels.iter().find_map(|it| it["first_error"].as_str().map(plain));
-    common.show(&json!({"model": model, "data": levels}), |it| table(columns(), it));
+    let first_error = levels.iter().find_map(|level| level["first_error"].as_str().map(plain));
+    common.show(&json!({"model": model, "data": levels}), |report| table(columns(), report));
     first_error.map_or(Ok(()), |error| bail!("some requests failed, and are in no figure. {error}"))
 }
 
@@ -109,34 +111,39 @@ async fn connect(options: &Options) -> anyhow::Result<Catalog> {
 fn level(concurrency: u32, results: &[Result<Measured, ApiError>], wall: Duration) -> Value {
     let measured = || results.iter().flatten();
     let spread = |figure: &dyn Fn(&Measured) -> Option<f64>| {
-        Samples::from_iter(measured().filter_map(figure)).spread()
+        measured().filter_map(figure).collect::<Samples>().spread()
     };
     let speed = |method: Method| {
-        let speed = |it: &Measured| {
-            it.reading.speed.tokens_per_second.filter(|_| it.reading.speed.method == Some(method))
+        let speed = |measured: &Measured| {
+            measured
+                .reading
+                .speed
+                .tokens_per_second
+                .filter(|_| measured.reading.speed.method == Some(method))
         };
         spread(&speed).map(|spread| json!({"method": method, "tokens_per_second": spread}))
     };
-    let output: u64 = measured().filter_map(|it| it.reading.tokens.output).sum();
-    let errors = || results.iter().filter_map(|it| it.as_ref().err());
+    let output: u64 = measured().filter_map(|measured| measured.reading.tokens.output).sum();
+    let errors = || results.iter().filter_map(|result| result.as_ref().err());
     json!({
         "concurrency": concurrency,
         "requests": results.len(),
         "errors": errors().count(),
-        "first_error": errors().next().map(|it| &it.message),
+        "first_error": errors().next().map(|error| &error.message),
         "output_tokens": output,
         "ms": milliseconds(wall),
         "total_tokens_per_second": (output > 0).then(|| rounded(output as f64 / wall.as_secs_f64())),
-        "decode": Vec::from_iter(Method::ALL.into_iter().filter_map(speed)),
-        "ttft_ms": spread(&|it| it.reading.ttft.map(|(ms, _)| ms)),
-        "itl_ms": spread(&|it| it.reading.itl_ms.mean),
-        "total_ms": spread(&|it| Some(milliseconds(it.clock.ended - it.clock.sent))),
+        "decode": Method::ALL.into_iter().filter_map(speed).collect::<Vec<_>>(),
+        "ttft_ms": spread(&|measured| measured.reading.ttft.map(|(ms, _)| ms)),
+        "itl_ms": spread(&|measured| measured.reading.itl_ms.mean),
+        "total_ms": spread(&|measured| Some(milliseconds(measured.clock.ended - measured.clock.sent))),
     })
 }
 
 fn columns() -> [Column<'static>; 9] {
-    let each =
-        |it: &Value| format!("{} ({})", cell(&it["tokens_per_second"]["p50"]), cell(&it["method"]));
+    let each = |speed: &Value| {
+        format!("{} ({})", cell(&speed["tokens_per_second"]["p50"]), cell(&speed["method"]))
+    };
     [
         Column::figure("AT ONCE", "/concurrency"),
         Column::figure("REQUESTS", "/requests"),
@@ -147,7 +154,7 @@ fn columns() -> [Column<'static>; 9] {
         Column::figure("ITL MS P50", "/itl_ms/p50"),
         Column::figure("ITL MS P95", "/itl_ms/p95"),
         Column::of("TOKENS/S EACH, P50", move |level| {
-            Vec::from_iter(items(&level["decode"]).iter().map(each)).join(", ")
+            items(&level["decode"]).iter().map(each).collect::<Vec<_>>().join(", ")
         }),
     ]
 }

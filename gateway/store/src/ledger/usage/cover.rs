@@ -59,7 +59,8 @@ fn add_pieces(from: i64, to: i64, is_subtracted: bool, spans: &[Span], pieces: &
     let Some((&span, shorter)) = spans.split_first() else {
         return pieces.push(Piece { span: None, times: from..to, is_subtracted });
     };
-    let (start, end) = (span.nearest_edge(from), span.nearest_edge(to));
+    let start = span.nearest_edge(from);
+    let end = span.nearest_edge(to);
     if (from - start).abs() + (to - end).abs() >= to - from {
         return add_pieces(from, to, is_subtracted, shorter, pieces);
     }

@@ -61,7 +61,8 @@ impl Group {
         dimensions: &[Dimension],
         mut visit: impl FnMut(&Group),
     ) {
-        let needs_tags = |it: &Dimension| matches!(it, Dimension::EachTag | Dimension::Tag(_));
+        let needs_tags =
+            |dimension: &Dimension| matches!(dimension, Dimension::EachTag | Dimension::Tag(_));
         let tags = if dimensions.iter().any(needs_tags) { labels.tags() } else { [].into() };
         let mut visit_with = |tag: Option<&str>| {
             self.0.clear();
@@ -83,7 +84,9 @@ impl Group {
         if tags.is_empty() || !dimensions.contains(&Dimension::EachTag) {
             return visit_with(None);
         }
-        tags.iter().for_each(|(name, value)| visit_with(Some(&format!("{name}={value}"))));
+        for (name, value) in tags.iter() {
+            visit_with(Some(&format!("{name}={value}")));
+        }
     }
 
     /// `at` is any time within the row's period.

@@ -67,7 +67,8 @@ pub(in crate::ledger) fn answer(
     let Question { window, zone, group_by, after, limit, .. } = &question;
     let times = microseconds(*window);
     let step = group_by.iter().filter_map(Dimension::step).min();
-    let (mut rows, mut last) = (Vec::new(), None);
+    let mut rows = Vec::new();
+    let mut last = None;
     let mut from = times.start.max(after.as_ref().map_or(0, |after| after.start)).min(times.end);
 
     while let Some(used_at) = rollups::first_use(connection, from)?.filter(|at| *at < times.end) {
@@ -100,7 +101,8 @@ pub(in crate::ledger) fn total(
     scope: &Scope,
     window: Window,
 ) -> Result<Totals, StoreError> {
-    let (mut sum, detail) = (Totals::default(), scope.detail());
+    let mut sum = Totals::default();
+    let detail = scope.detail();
     for piece in cover(microseconds(window), detail.spans()) {
         scan(connection, detail, scope, piece, |_, totals| {
             sum.add(&totals);
@@ -142,16 +144,21 @@ fn scan<E: From<StoreError>>(
     Piece { span, times, is_subtracted }: Piece,
     mut visit: impl FnMut(Labels<'_>, Totals) -> Result<(), E>,
 ) -> Result<(), E> {
-    let mut visit = |labels: Labels<'_>, totals: Totals| match scope.has(&labels) {
-        true => visit(labels, if is_subtracted { totals.negated() } else { totals }),
-        false => Ok(()),
+    let mut visit = |labels: Labels<'_>, totals: Totals| {
+        if scope.has(&labels) {
+            visit(labels, if is_subtracted { totals.negated() } else { totals })
+        } else {
+            Ok(())
+        }
     };
     if let Some(span) = span {
         return rollups::scan(connection, (detail, span), times, scope, visit);
     }
     let mut visit = |entry: Entry<'_>| visit(entry.labels(), entry.totals);
     search::each_within(connection, times.clone(), |receipt| visit(Entry::of(receipt)))?;
-    adjustments::within(connection, times)?.iter().try_for_each(|it| visit(it.entry()))
+    adjustments::within(connection, times)?
+        .iter()
+        .try_for_each(|adjustment| visit(adjustment.entry()))
 }
 
 fn microseconds(Window { start, end }: Window) -> Range<i64> {

@@ -22,7 +22,8 @@ static MEASURES: LazyLock<Vec<&str>> =
 /// at the most that a column holds.
 static ADD: LazyLock<[String; 2]> = LazyLock::new(|| {
     let statement = |key: &str, greatest: &str, least: &str, wide: &str| {
-        let (places, most) = (places(9 + MEASURES.len()), i64::MAX);
+        let places = places(9 + MEASURES.len());
+        let most = i64::MAX;
         let sum = |name| {
             format!(
                 "{name} = {greatest}({least}(usage.{name}{wide} + excluded.{name}, {most}), -{most})"
@@ -31,7 +32,7 @@ static ADD: LazyLock<[String; 2]> = LazyLock::new(|| {
         format!(
             "INSERT INTO usage (detail, span, start, {LABELS}, {}) VALUES ({places}) ON CONFLICT {key} DO UPDATE SET {}",
             MEASURES.join(", "),
-            Vec::from_iter(MEASURES.iter().map(sum)).join(", "),
+            MEASURES.iter().map(sum).collect::<Vec<_>>().join(", "),
         )
     };
     [
@@ -85,7 +86,7 @@ pub(in crate::ledger) fn add(connection: &Connection, entries: &[Entry<'_>]) -> 
             upstream
         ];
         let sums = totals.0.map(|sum| sum.clamp((-i64::MAX).into(), i64::MAX.into()) as i64);
-        Vec::from_iter(key.into_iter().chain(sums.map(Value::Integer)))
+        key.into_iter().chain(sums.map(Value::Integer)).collect::<Vec<_>>()
     });
     connection.execute_each(connection.either(&ADD[0], &ADD[1]), rows).map(drop)
 }

@@ -123,7 +123,8 @@ impl Scope {
     }
 
     pub(super) fn has(&self, labels: &Labels<'_>) -> bool {
-        let is = |wanted: &Option<String>, label| wanted.as_deref().is_none_or(|it| it == label);
+        let is =
+            |wanted: &Option<String>, label| wanted.as_deref().is_none_or(|value| value == label);
         is(&self.tenant, labels.tenant)
             && is(&self.key_id, labels.key_id)
             && is(&self.end_user, labels.end_user)

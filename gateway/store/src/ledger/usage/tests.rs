@@ -49,7 +49,7 @@ fn receipts(random: &mut Rng, count: usize) -> Vec<Receipt> {
         receipt.model = pick(random, &["m", "m2"]).into();
         receipt.upstream = pick(random, &["u", "v"]).into();
         receipt.end_user =
-            Some(pick(random, &["", "x", "x\0y", "日本"])).filter(|it| !it.is_empty());
+            Some(pick(random, &["", "x", "x\0y", "日本"])).filter(|text| !text.is_empty());
         let tags =
             [("team", "a"), ("team", ""), ("env", "\"")].into_iter().filter(|_| random.bool());
         receipt.tags = tags.map(|(name, value)| (name.into(), value.into())).collect();
@@ -101,7 +101,7 @@ fn question(random: &mut Rng, grain_ms: i64) -> Question {
         "tenant", "key", "end_user", "tag", "tag:team", "model", "upstream", "hour", "day", "month",
     ];
     let group_by =
-        names.iter().filter(|_| random.u8(..5) == 0).map(|it| it.parse().unwrap()).collect();
+        names.iter().filter(|_| random.u8(..5) == 0).map(|name| name.parse().unwrap()).collect();
     let mut some = |names| Some(pick(random, names)).filter(|_| random.u8(..7) == 0);
     let scope = Scope {
         tenant: some(&["a", "b"]),
@@ -121,12 +121,13 @@ fn question(random: &mut Rng, grain_ms: i64) -> Question {
 /// By looking at every entry, with no rollup and no stretch of time.
 fn by_hand(entries: &[Entry<'_>], question: &Question) -> BTreeMap<Vec<Option<String>>, Totals> {
     let mut groups = BTreeMap::<_, Totals>::new();
-    for entry in
-        entries.iter().filter(|it| question.window.contains(it.at) && it.is_in(&question.scope))
+    for entry in entries
+        .iter()
+        .filter(|entry| question.window.contains(entry.at) && entry.is_in(&question.scope))
     {
         let tags = entry.labels().tags();
         let mut each_tag =
-            Vec::from_iter(tags.iter().map(|(name, value)| Some(format!("{name}={value}"))));
+            tags.iter().map(|(name, value)| Some(format!("{name}={value}"))).collect::<Vec<_>>();
         if each_tag.is_empty() || !question.group_by.contains(&Dimension::EachTag) {
             each_tag = vec![None];
         }
@@ -188,10 +189,12 @@ fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pr
         };
         adjustments::insert(&connection, Actor("test".into()), correction).unwrap()
     };
-    let adjustments = Vec::from_iter((0..40).map(adjust));
-    let entries = Vec::from_iter(
-        receipts.iter().map(Entry::of).chain(adjustments.iter().map(|it| it.entry())),
-    );
+    let adjustments = (0..40).map(adjust).collect::<Vec<_>>();
+    let entries = receipts
+        .iter()
+        .map(Entry::of)
+        .chain(adjustments.iter().map(|adjustment| adjustment.entry()))
+        .collect::<Vec<_>>();
 
     let rows: usize =
         (0..150).map(|_| check(&connection, &entries, question(&mut random, 1))).sum();
@@ -227,7 +230,7 @@ fn receipts_of_the_first_format_get_the_rollups_that_new_ones_do() {
 #[test]
 fn ten_thousand_billionths_sum_exactly() {
     let (connection, receipt) = (database(), tests::receipt(FIRST_MS));
-    let thousand = Vec::from_iter((0..1_000).map(|_| Entry::of(&receipt)));
+    let thousand = (0..1_000).map(|_| Entry::of(&receipt)).collect::<Vec<_>>();
     (0..10).for_each(|_| add(&connection, &thousand).unwrap());
     let all_time = Window { start: Timestamp::default(), end: None };
     assert_eq!(total(&connection, &Scope::default(), all_time).unwrap()[Measure::Cost], 10_000);
@@ -238,15 +241,15 @@ fn a_month_in_tokyo_is_a_month_and_two_edges() {
     let zone = Zone::try_from("Asia/Tokyo".to_owned()).unwrap();
     let month = zone.step_at(Step::Month, Timestamp::from_unix_us(FIRST_MS * 1000));
     let pieces = cover(month.start.unix_us()..month.end.unwrap().unix_us(), Detail::Tenant.spans());
-    let hours = |it: &super::cover::Piece| {
-        (it.span, (it.times.end - it.times.start) / 3_600_000_000, it.is_subtracted)
+    let hours = |piece: &super::cover::Piece| {
+        (piece.span, (piece.times.end - piece.times.start) / 3_600_000_000, piece.is_subtracted)
     };
     let expected = [
         (Some(Span::Month), 28 * 24, false),
         (Some(Span::Hour), 9, false),
         (Some(Span::Hour), 9, true),
     ];
-    assert_eq!(Vec::from_iter(pieces.iter().map(hours)), expected);
+    assert_eq!(pieces.iter().map(hours).collect::<Vec<_>>(), expected);
 }
 
 #[test]

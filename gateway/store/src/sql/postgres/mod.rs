@@ -82,8 +82,16 @@ impl Server {
     pub fn connect(self: &Arc<Self>, max_wait: CallTimeout) -> Result<Connection> {
         let connect = async {
             Ok(match self.tls.clone() {
-                Some(tls) => self.config.connect(tls).await.map(|it| (it.0, tokio::spawn(it.1)))?,
-                None => self.config.connect(NoTls).await.map(|it| (it.0, tokio::spawn(it.1)))?,
+                Some(tls) => self
+                    .config
+                    .connect(tls)
+                    .await
+                    .map(|(client, connection)| (client, tokio::spawn(connection)))?,
+                None => self
+                    .config
+                    .connect(NoTls)
+                    .await
+                    .map(|(client, connection)| (client, tokio::spawn(connection)))?,
             })
         };
         let (CallTimeout::Alone(limit) | CallTimeout::WhileUp(limit)) = max_wait;
@@ -165,7 +173,8 @@ impl Session {
     pub fn copy(&self, table: &str, columns: &str, rows: &[Vec<Value<'_>>]) -> Result<u64> {
         self.server.runtime.block_on(async {
             let described = self.prepared(&format!("SELECT {columns} FROM {table}")).await?;
-            let kinds = Vec::from_iter(described.columns().iter().map(|it| it.type_().clone()));
+            let kinds =
+                described.columns().iter().map(|column| column.type_().clone()).collect::<Vec<_>>();
             self.call(async {
                 let sql = format!("COPY {table} ({columns}) FROM STDIN BINARY");
                 let mut writer =
@@ -226,9 +235,10 @@ impl From<tokio_postgres::Error> for StoreError {
             let io = cause.and_then(|cause| cause.downcast_ref::<std::io::Error>());
             let is_lost =
                 io.is_some_and(|io| !io.get_ref().is_some_and(|cause| cause.is::<rustls::Error>()));
-            return match is_lost || error.is_closed() {
-                true => StoreError::Unreachable(text),
-                false => StoreError::Postgres(text),
+            return if is_lost || error.is_closed() {
+                StoreError::Unreachable(text)
+            } else {
+                StoreError::Postgres(text)
             };
         };
         let passing = [
@@ -239,9 +249,10 @@ impl From<tokio_postgres::Error> for StoreError {
             // A primary that has become a standby. A new connection may find the new one.
             SqlState::READ_ONLY_SQL_TRANSACTION,
         ];
-        match passing.contains(told.code()) {
-            true => StoreError::Unreachable(told.message().into()),
-            false => StoreError::Postgres(told.message().into()),
+        if passing.contains(told.code()) {
+            StoreError::Unreachable(told.message().into())
+        } else {
+            StoreError::Postgres(told.message().into())
         }
     }
 }

@@ -13,9 +13,10 @@ type Converted<T> = Result<T, Box<dyn Error + Sync + Send>>;
 /// Turns `?` and `?1` into `$1`. As in SQLite, a bare one follows the highest so far.
 pub(super) fn numbered(sql: &str) -> String {
     let mut parts = sql.split('?');
-    let (mut text, mut highest) = (parts.next().unwrap_or_default().to_owned(), 0);
+    let mut text = parts.next().unwrap_or_default().to_owned();
+    let mut highest = 0;
     for part in parts {
-        let rest = part.trim_start_matches(|it: char| it.is_ascii_digit());
+        let rest = part.trim_start_matches(|letter: char| letter.is_ascii_digit());
         let number = part[..part.len() - rest.len()].parse().unwrap_or(highest + 1);
         highest = highest.max(number);
         text += &format!("${number}{rest}");
@@ -25,16 +26,18 @@ pub(super) fn numbered(sql: &str) -> String {
 
 /// Its text cannot hold U+0000, which a client's can. This keeps every text apart, and in order.
 fn escaped(text: &str) -> Cow<'_, str> {
-    match text.contains(['\0', '\u{1}']) {
-        true => text.replace('\u{1}', "\u{1}\u{3}").replace('\0', "\u{1}\u{2}").into(),
-        false => text.into(),
+    if text.contains(['\0', '\u{1}']) {
+        text.replace('\u{1}', "\u{1}\u{3}").replace('\0', "\u{1}\u{2}").into()
+    } else {
+        text.into()
     }
 }
 
 fn unescaped(text: &str) -> Cow<'_, str> {
-    match text.contains('\u{1}') {
-        true => text.replace("\u{1}\u{2}", "\0").replace("\u{1}\u{3}", "\u{1}").into(),
-        false => text.into(),
+    if text.contains('\u{1}') {
+        text.replace("\u{1}\u{2}", "\0").replace("\u{1}\u{3}", "\u{1}").into()
+    } else {
+        text.into()
     }
 }
 
@@ -97,7 +100,7 @@ mod tests {
     fn any_text_comes_back_whole_and_keeps_its_order() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut text =
-            || String::from_iter((0..random.u8(..6)).map(|_| char::from(random.u8(..5))));
+            || (0..random.u8(..6)).map(|_| char::from(random.u8(..5))).collect::<String>();
         for _ in 0..5_000 {
             let (a, b) = (text(), text());
             assert!(!escaped(&a).contains('\0'));

@@ -91,7 +91,9 @@ impl Blocks {
             self.push(kind)?;
         }
         self.size += text.len();
-        self.held.back_mut().into_iter().for_each(|last| last.unwritten += text);
+        if let Some(last) = self.held.back_mut() {
+            last.unwritten += text;
+        }
         Ok(())
     }
 
@@ -150,17 +152,18 @@ impl Blocks {
         let Some(position) = call.position.checked_sub(self.closed) else {
             let is_blank = [r"\n", r"\r", r"\t", " "]
                 .iter()
-                .fold(arguments.to_owned(), |rest, it| rest.replace(it, ""))
+                .fold(arguments.to_owned(), |rest, space| rest.replace(space, ""))
                 .is_empty();
             return if is_blank { Ok(()) } else { Err(Malformed::LateArguments) };
         };
         if call.id.is_empty() {
-            (call.id, self.size) = (id.into(), self.size + id.len());
+            call.id = id.into();
+            self.size += id.len();
         }
         let block = &mut self.held[position];
         if let Kind::Call { id: its_id, name: its_name } = &mut block.kind {
             for (known, given) in
-                [(its_id, id), (its_name, name)].into_iter().filter(|it| !it.1.is_empty())
+                [(its_id, id), (its_name, name)].into_iter().filter(|(_, given)| !given.is_empty())
             {
                 self.size += given.len().saturating_sub(known.len());
                 *known = given.into();
@@ -208,7 +211,8 @@ impl Blocks {
             writer.close(out);
             self.size -= block.kind.sealed_bytes();
             self.held.pop_front();
-            (self.is_open, self.closed) = (false, self.closed + 1);
+            self.is_open = false;
+            self.closed += 1;
         }
     }
 }
@@ -226,7 +230,7 @@ impl Nesting {
             let byte = match (byte, (byte == b'\\').then(|| bytes.next()).flatten()) {
                 (_, Some(b'u')) => {
                     let digits =
-                        bytes.by_ref().take(4).filter_map(|it| char::from(it).to_digit(16));
+                        bytes.by_ref().take(4).filter_map(|digit| char::from(digit).to_digit(16));
                     u8::try_from(digits.fold(0, |code, digit| code * 16 + digit)).unwrap_or(b' ')
                 }
                 (_, Some(escape)) => escape,
@@ -237,9 +241,13 @@ impl Nesting {
                 b'\\' => self.is_escaped = self.is_in_string,
                 b'"' => self.is_in_string = !self.is_in_string,
                 _ if self.is_in_string => {}
-                b'{' | b'[' => (self.depth, self.has_ended) = (self.depth.saturating_add(1), false),
+                b'{' | b'[' => {
+                    self.depth = self.depth.saturating_add(1);
+                    self.has_ended = false;
+                }
                 b'}' | b']' => {
-                    (self.depth, self.has_ended) = (self.depth.saturating_sub(1), self.depth <= 1)
+                    self.has_ended = self.depth <= 1;
+                    self.depth = self.depth.saturating_sub(1);
                 }
                 _ => {}
             }

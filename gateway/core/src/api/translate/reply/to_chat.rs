@@ -70,7 +70,7 @@ impl Writer for ToChat {
                 let function = Object::default().text("name", name).text("arguments", "");
                 self.calls += 1;
                 self.call(
-                    |it| it.text("id", id).text("type", "function").with("function", function),
+                    |call| call.text("id", id).text("type", "function").with("function", function),
                     out,
                 );
                 None
@@ -82,9 +82,8 @@ impl Writer for ToChat {
         self.is_empty = false;
         match self.field {
             Some(field) => self.chunk(Object::default().text(field, text), "null", out),
-            None => {
-                self.call(|it| it.with("function", Object::default().text("arguments", text)), out)
-            }
+            None => self
+                .call(|call| call.with("function", Object::default().text("arguments", text)), out),
         }
     }
 

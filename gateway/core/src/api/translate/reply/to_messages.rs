@@ -21,7 +21,11 @@ impl ToMessages {
     }
 
     fn send_delta(&self, delta: Object, out: &mut Vec<u8>) {
-        event("content_block_delta", |it| it.with("index", self.index).with("delta", delta), out);
+        event(
+            "content_block_delta",
+            |data| data.with("index", self.index).with("delta", delta),
+            out,
+        );
     }
 }
 
@@ -36,7 +40,7 @@ impl Writer for ToMessages {
             .with("stop_reason", "null")
             .with("stop_sequence", "null")
             .with("usage", input_usage(input.unwrap_or_default()).with("output_tokens", 0));
-        event("message_start", |it| it.with("message", message), out);
+        event("message_start", |data| data.with("message", message), out);
     }
 
     /// Only Anthropic can sign thinking, so a signature is empty, or else one of Tacho's own marks.
@@ -64,7 +68,7 @@ impl Writer for ToMessages {
         };
         event(
             "content_block_start",
-            |it| it.with("index", self.index).with("content_block", block),
+            |data| data.with("index", self.index).with("content_block", block),
             out,
         );
     }
@@ -77,7 +81,7 @@ impl Writer for ToMessages {
         if let Some(signature) = self.signature {
             self.send_delta(Object::of_type("signature_delta").text("signature", signature), out);
         }
-        event("content_block_stop", |it| it.with("index", self.index), out);
+        event("content_block_stop", |data| data.with("index", self.index), out);
         self.index += 1;
     }
 
@@ -94,10 +98,10 @@ impl Writer for ToMessages {
             .with("stop_sequence", sequence.unwrap_or("null".into()));
         let usage = input_usage(counts).with("output_tokens", counts.output).with_some(
             "output_tokens_details",
-            counts.reasoning.map(|it| Object::default().with("thinking_tokens", it)),
+            counts.reasoning.map(|tokens| Object::default().with("thinking_tokens", tokens)),
         );
-        event("message_delta", |it| it.with("delta", delta).with("usage", usage), out);
-        event("message_stop", |it| it, out);
+        event("message_delta", |data| data.with("delta", delta).with("usage", usage), out);
+        event("message_stop", |data| data, out);
     }
 }
 

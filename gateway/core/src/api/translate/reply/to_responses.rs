@@ -111,7 +111,9 @@ impl ToResponses {
 
     /// An event about what is inside the open item.
     fn inner_event(&mut self, name: &str, fill: impl FnOnce(Object) -> Object, out: &mut Vec<u8>) {
-        let (id, index, shape) = (self.open.id.clone(), self.items.len(), self.open.shape);
+        let id = self.open.id.clone();
+        let index = self.items.len();
+        let shape = self.open.shape;
         let place = |event: Object| {
             let event = event.text("item_id", id).with("output_index", index);
             let logprobs = name.starts_with("output_text").then_some("[]");
@@ -126,13 +128,13 @@ impl ToResponses {
 
     fn item_event(&mut self, name: &str, item: &Object, out: &mut Vec<u8>) {
         let index = self.items.len();
-        self.event(name, |it| it.with("output_index", index).with("item", item), out);
+        self.event(name, |data| data.with("output_index", index).with("item", item), out);
     }
 
     fn delta(&mut self, text: &str, out: &mut Vec<u8>) {
         self.inner_event(
             &format!("{}.delta", self.open.shape.names().0),
-            |it| it.text("delta", text),
+            |data| data.text("delta", text),
             out,
         );
     }
@@ -171,7 +173,7 @@ impl Writer for ToResponses {
             response.add(name, "null");
         }
         for name in ["created", "in_progress"] {
-            self.event(name, |it| it.with("response", &response), out);
+            self.event(name, |data| data.with("response", &response), out);
         }
     }
 
@@ -195,7 +197,7 @@ impl Writer for ToResponses {
         self.item_event("output_item.added", &self.open.written(false), out);
         if shape.has_a_part() {
             let part = self.open.part();
-            self.inner_event("content_part.added", |it| it.with("part", part), out);
+            self.inner_event("content_part.added", |data| data.with("part", part), out);
         }
     }
 
@@ -213,22 +215,23 @@ impl Writer for ToResponses {
             let arguments =
                 serde_json::from_str::<String>(&string(&self.open.text)).unwrap_or_default();
             let input = Value::object_in(arguments.as_bytes())
-                .map(|it| it.get("input").escaped().into_owned());
+                .map(|object| object.get("input").escaped().into_owned());
             self.open.text = input
                 .ok()
-                .filter(|it| !it.is_empty())
+                .filter(|input| !input.is_empty())
                 .unwrap_or(std::mem::take(&mut self.open.text));
             self.delta(&self.open.text.clone(), out);
         } else if shape == Shape::Function && self.open.text.is_empty() {
             self.text("{}", out);
         }
         if !matches!(shape, Shape::Sealed | Shape::Builtin(_)) {
-            let ((kind, name), text) = (shape.names(), self.open.text.clone());
-            self.inner_event(&format!("{kind}.done"), |it| it.text(name, text), out);
+            let (kind, name) = shape.names();
+            let text = self.open.text.clone();
+            self.inner_event(&format!("{kind}.done"), |data| data.text(name, text), out);
         }
         if shape.has_a_part() {
             let part = self.open.part();
-            self.inner_event("content_part.done", |it| it.with("part", part), out);
+            self.inner_event("content_part.done", |data| data.with("part", part), out);
         }
         let item = std::mem::take(&mut self.open).written(true);
         self.item_event("output_item.done", &item, out);
@@ -264,7 +267,7 @@ impl Writer for ToResponses {
             )
             .with("incomplete_details", details);
         let response = response.with("output", array(&self.items)).with("usage", usage);
-        self.event(status, |it| it.with("response", response), out);
+        self.event(status, |data| data.with("response", response), out);
     }
 
     fn events(&self) -> u64 {

@@ -149,7 +149,7 @@ impl<'a> Conversation<'a> {
 
     pub fn finish(mut self, draft: &mut Draft) {
         // An agent whose stream was cut sends back the thoughts that it had, which are no answer to continue.
-        self.answer.take_if(|it| it.text.is_empty() && it.calls.is_empty());
+        self.answer.take_if(|answer| answer.text.is_empty() && answer.calls.is_empty());
         self.end_answer();
         self.end_user();
         if !self.system.is_empty() {
@@ -171,10 +171,15 @@ impl<'a> Conversation<'a> {
         let content = match texts.collect::<Option<Vec<_>>>() {
             _ if parts.is_empty() => return,
             Some(texts) => string(texts.join(PARAGRAPH)),
-            None => array(&Vec::from_iter(parts.iter().map(|part| match part {
-                Part::Text(text) => Object::of_type("text").text("text", text).to_string(),
-                Part::Other(other) => other.to_string(),
-            }))),
+            None => array(
+                &parts
+                    .iter()
+                    .map(|part| match part {
+                        Part::Text(text) => Object::of_type("text").text("text", text).to_string(),
+                        Part::Other(other) => other.to_string(),
+                    })
+                    .collect::<Vec<_>>(),
+            ),
         };
         self.messages
             .push(Object::default().text("role", "user").with("content", content).to_string());
@@ -194,7 +199,7 @@ impl<'a> Conversation<'a> {
         let sealed = answer.sealed.iter().filter(|sealed| sealed.origin == protocol);
         let mut state = Vec::new();
         if protocol != Protocol::Chat {
-            let blocks = Vec::from_iter(sealed.map(|sealed| sealed.json.clone()));
+            let blocks = sealed.map(|sealed| sealed.json.clone()).collect::<Vec<_>>();
             message.add_some("thinking_blocks", (!blocks.is_empty()).then(|| array(&blocks)));
         } else if self.to.dialect.takes_provider_state {
             state.extend(sealed.filter_map(|sealed| Value::object_in(sealed.json.as_bytes()).ok()));
@@ -252,7 +257,7 @@ impl<'a> ProviderState<'a> {
         for name in MESSAGE_STATE {
             let parts =
                 self.of_message.iter().map(|state| state.get(name)).filter(|part| part.is_truthy());
-            let items = Vec::from_iter(parts.clone().flat_map(Value::items).map(written));
+            let items = parts.clone().flat_map(Value::items).map(written).collect::<Vec<_>>();
             message.add_some(
                 name,
                 if items.is_empty() { parts.map(written).next_back() } else { Some(array(&items)) },

@@ -63,20 +63,26 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
     let Reader { conversation, tools, draft } = reader;
     conversation.finish(draft);
     draft.set_cap(fields.take("max_tokens"), to);
-    draft.body.add_some("stop", fields.take("stop_sequences").filter(|it| it.value.is_truthy()));
+    draft
+        .body
+        .add_some("stop", fields.take("stop_sequences").filter(|node| node.value.is_truthy()));
     add_tools(&mut fields, tools, draft)?;
 
-    let mut output = fields.take("output_config").map(|it| it.object()).transpose()?;
-    let format = output.as_mut().and_then(|it| it.take("format")).or(fields.take("output_format"));
+    let mut output = fields.take("output_config").map(|node| node.object()).transpose()?;
+    let format =
+        output.as_mut().and_then(|config| config.take("format")).or(fields.take("output_format"));
     if let Some(format) = format {
         let schema = Object::default()
             .text("name", "answer")
             .with("schema", format.object()?.require("schema")?);
         draft.body.add("response_format", chat::json_schema(schema.with("strict", true)));
     }
-    let effort =
-        output.as_mut().and_then(|it| it.take("effort")).map(|it| it.text()).transpose()?;
-    let thinking = fields.take("thinking").map(|it| it.object()?.text("type")).transpose()?;
+    let effort = output
+        .as_mut()
+        .and_then(|config| config.take("effort"))
+        .map(|node| node.text())
+        .transpose()?;
+    let thinking = fields.take("thinking").map(|node| node.object()?.text("type")).transpose()?;
     let wish = match thinking {
         Some("disabled") => Some(Wish::Off),
         Some(_) => Some(Wish::On { effort }),
@@ -92,7 +98,8 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
 impl Reader<'_, '_> {
     fn add_message(&mut self, message: &Node<'_>) -> Result<()> {
         let mut members = message.object()?;
-        let (role, content) = (members.require("role")?, members.require("content")?);
+        let role = members.require("role")?;
+        let content = members.require("content")?;
         let conversation = &mut self.conversation;
         match role.text()? {
             "system" if content.is_text() => {
@@ -190,7 +197,7 @@ fn add_user_block(block: &Node<'_>, conversation: &mut Conversation<'_>) -> Resu
     let mut members = block.object()?;
     match members.text("type")? {
         "tool_result" => {
-            let has_failed = members.take("is_error").is_some_and(|it| it.value.is_truthy());
+            let has_failed = members.take("is_error").is_some_and(|node| node.value.is_truthy());
             let content =
                 members.take("content").as_ref().map(parts).transpose()?.unwrap_or_default();
             conversation.result(
@@ -226,18 +233,21 @@ fn part(block: &Node<'_>, kind: &str, mut members: Members<'_>) -> Result<Part> 
         let content = members.require("content")?;
         let passages = content.value.items().map(|passage| passage.get("text").escaped());
         let heading = [members.text("title")?, members.text("source")?].map(Into::into);
-        return Ok(Part::Text(Vec::from_iter(heading.into_iter().chain(passages)).join(PARAGRAPH)));
+        return Ok(Part::Text(
+            heading.into_iter().chain(passages).collect::<Vec<_>>().join(PARAGRAPH),
+        ));
     } else if kind != "image" && kind != "document" {
         return Err(block.of_unknown_type(kind));
     }
     if let Some(citations) =
-        members.take("citations").filter(|it| it.value.get("enabled").is_truthy())
+        members.take("citations").filter(|node| node.value.get("enabled").is_truthy())
     {
         return Err(citations.untranslatable("is enabled"));
     }
     let place = members.require("source")?;
     let mut source = place.object()?;
-    let (origin, media_type) = (source.text("type")?, source.text_or("media_type", "")?);
+    let origin = source.text("type")?;
+    let media_type = source.text_or("media_type", "")?;
     let mut data_url =
         || source.text("data").map(|data| format!("data:{media_type};base64,{data}"));
     match (kind, origin) {
@@ -255,7 +265,11 @@ fn part(block: &Node<'_>, kind: &str, mut members: Members<'_>) -> Result<Part> 
                 source.text("data")?,
             ];
             Ok(Part::Text(
-                Vec::from_iter(texts.into_iter().filter(|it| !it.is_empty())).join(PARAGRAPH),
+                texts
+                    .into_iter()
+                    .filter(|text| !text.is_empty())
+                    .collect::<Vec<_>>()
+                    .join(PARAGRAPH),
             ))
         }
         _ => Err(place.of_unknown_type(origin)),
@@ -263,10 +277,11 @@ fn part(block: &Node<'_>, kind: &str, mut members: Members<'_>) -> Result<Part> 
 }
 
 fn add_tools(fields: &mut Members<'_>, tools: ToolList, draft: &mut Draft) -> Result<()> {
-    let (mut choice, mut is_parallel) = (None, None);
+    let mut choice = None;
+    let mut is_parallel = None;
     if let Some(given) = fields.take("tool_choice") {
         let mut members = given.object()?;
-        is_parallel = members.take("disable_parallel_tool_use").map(|it| !it.value.is_truthy());
+        is_parallel = members.take("disable_parallel_tool_use").map(|node| !node.value.is_truthy());
         choice = Some(match members.text("type")? {
             kind @ ("auto" | "none") => string(kind),
             "any" => tools.required_choice(&given)?,

@@ -39,8 +39,12 @@ impl<'a> Node<'a> {
     pub fn object(&self) -> Result<Members<'a>> {
         self.require(Kind::Object)?;
         self.count_as(1)?;
-        let left =
-            Vec::from_iter(self.value.members().filter(|it| !it.1.is_null()).take(MAX_MEMBERS + 1));
+        let left = self
+            .value
+            .members()
+            .filter(|(_, value)| !value.is_null())
+            .take(MAX_MEMBERS + 1)
+            .collect::<Vec<_>>();
         if left.len() > MAX_MEMBERS {
             return Err(self.error(Code::InvalidValue, "has too many fields"));
         }
@@ -66,7 +70,8 @@ impl<'a> Node<'a> {
     /// Texts are not counted as objects are, so no path is made for the others.
     pub fn item_that_is(&self, text: &str) -> Result<Option<Node<'a>>> {
         self.require(Kind::Array)?;
-        let found = self.value.items().enumerate().find(|(_, it)| it.inner() == text.as_bytes());
+        let found =
+            self.value.items().enumerate().find(|(_, item)| item.inner() == text.as_bytes());
         Ok(found.map(|item| self.item(item)))
     }
 

@@ -70,14 +70,15 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         let will_go_on = is_session || fields.has("tools") || turns.len() > 1;
         ask_to_cache(&mut system, will_go_on, draft);
     }
-    let system = Vec::from_iter(system.iter().map(Object::to_string));
+    let system = system.iter().map(Object::to_string).collect::<Vec<_>>();
     draft.body.add_some("system", (!system.is_empty()).then(|| array(&system)));
-    draft.body.add("messages", array(&Vec::from_iter(turns.iter().map(turn))));
+    draft.body.add("messages", array(&turns.iter().map(turn).collect::<Vec<_>>()));
 
     let cap = chat::take_cap(&mut fields).unwrap_or(to.max_output_tokens.into());
     draft.body.add("max_tokens", cap);
-    let stops =
-        fields.take("stop").map(|it| if it.is_text() { format!("[{it}]") } else { it.to_string() });
+    let stops = fields
+        .take("stop")
+        .map(|stop| if stop.is_text() { format!("[{stop}]") } else { stop.to_string() });
     draft.body.add_some("stop_sequences", stops);
     draft.body.add_some(
         "metadata",
@@ -124,7 +125,7 @@ impl Turns<'_> {
             self.system.extend(blocks);
             return Ok(());
         }
-        let content = Vec::from_iter(blocks.iter().map(Object::to_string));
+        let content = blocks.iter().map(Object::to_string).collect::<Vec<_>>();
         match role.text()? {
             "system" | "developer" | "user" => self.add("user", content),
             "tool" => {
@@ -135,10 +136,10 @@ impl Turns<'_> {
             // `reasoning_content` has no signature, and Anthropic takes no thinking without one.
             "assistant" => {
                 let is_sealed = |block: &Value<'_>| {
-                    block.pick(["signature", "data"]).iter().any(|it| it.is_truthy())
+                    block.pick(["signature", "data"]).iter().any(|value| value.is_truthy())
                 };
                 let thinking =
-                    members.take("thinking_blocks").map_or(Value::NULL, |it| it.value).items();
+                    members.take("thinking_blocks").map_or(Value::NULL, |node| node.value).items();
                 self.add("assistant", thinking.filter(is_sealed).map(written).collect());
                 self.add("assistant", content);
                 if let Some(calls) = members.take("tool_calls") {
@@ -197,7 +198,7 @@ fn blocks(content: &Node<'_>) -> Result<Vec<Object>> {
             }
             kind => return Err(part.of_unknown_type(kind)),
         };
-        Ok(block.map(|it| it.with_some("cache_control", members.take("cache_control"))))
+        Ok(block.map(|block| block.with_some("cache_control", members.take("cache_control"))))
     };
     content.items()?.map(block).filter_map(Result::transpose).collect()
 }
@@ -233,9 +234,10 @@ fn add_tools(fields: &mut Members<'_>, draft: &mut Draft) -> Result<()> {
             .with_some("strict", function.take("strict"))
             .to_string())
     };
-    let tools =
-        fields.take("tools").map(|it| it.items()?.map(&mut translate).collect::<Result<Vec<_>>>());
-    let is_serial = fields.take("parallel_tool_calls").is_some_and(|it| !it.value.is_truthy());
+    let tools = fields
+        .take("tools")
+        .map(|node| node.items()?.map(&mut translate).collect::<Result<Vec<_>>>());
+    let is_serial = fields.take("parallel_tool_calls").is_some_and(|node| !node.value.is_truthy());
     let choice = fields.take("tool_choice");
     let Some(tools) = tools.transpose()?.filter(|tools| !tools.is_empty()) else { return Ok(()) };
     draft.body.add("tools", array(&tools));

@@ -73,7 +73,7 @@ impl Input<'_> {
         let role = members.require("role")?;
         let content = ["content", "refusal"]
             .into_iter()
-            .find_map(|name| members.take(name).filter(|it| it.value.is_truthy()));
+            .find_map(|name| members.take(name).filter(|node| node.value.is_truthy()));
         let text_type = if role.text()? == "assistant" { "output_text" } else { "input_text" };
         let content = content.map(|content| parts(&content, text_type)).transpose()?;
         match role.text()? {

@@ -40,7 +40,9 @@ impl ToolList {
     /// `cause` is the part of the request that asks for it.
     pub fn withdraw_all(&mut self, cause: &Node<'_>) -> Result<()> {
         cause.count_as(self.tools.len())?;
-        self.tools.iter_mut().for_each(|tool| tool.is_offered = false);
+        for tool in self.tools.iter_mut() {
+            tool.is_offered = false;
+        }
         Ok(())
     }
 
@@ -66,7 +68,7 @@ impl ToolList {
     /// Engines refuse a choice among no tools.
     pub fn write(self, choice: Option<String>, is_parallel: Option<bool>, body: &mut Object) {
         let offered = self.tools.iter().filter(|tool| tool.is_offered);
-        let tools = Vec::from_iter(offered.map(|tool| as_function(&tool.function)));
+        let tools = offered.map(|tool| as_function(&tool.function)).collect::<Vec<_>>();
         if tools.is_empty() {
             let is_idle = |choice: &String| ["\"auto\"", "\"none\""].contains(&choice.as_str());
             return body.add_some("tool_choice", choice.filter(|choice| !is_idle(choice)));

@@ -41,7 +41,7 @@ fn next_turn(from: Route, dialect: &Dialect, message: Value) -> Value {
             .as_array()
             .unwrap()
             .iter()
-            .find(|it| it["type"] == "tool_use")
+            .find(|block| block["type"] == "tool_use")
             .unwrap();
         assert!(call["id"].as_str().unwrap().chars().all(tool_names::is_word_letter), "{call}");
         let result = json!({"type": "tool_result", "tool_use_id": call["id"], "content": "a.txt"});
@@ -52,7 +52,7 @@ fn next_turn(from: Route, dialect: &Dialect, message: Value) -> Value {
         body["messages"].as_array_mut().unwrap().extend(turns);
     } else {
         let output = reply["output"].as_array().unwrap();
-        let call = output.iter().find(|it| it["type"] == "function_call").unwrap();
+        let call = output.iter().find(|item| item["type"] == "function_call").unwrap();
         let result =
             json!({"type": "function_call_output", "call_id": call["call_id"], "output": "a.txt"});
         body["input"].as_array_mut().unwrap().extend(output.iter().cloned().chain([result]));
@@ -102,7 +102,7 @@ fn reasoning_goes_back_under_the_name_that_the_upstream_reads() {
         let messages = next_turn(from, dialect, json!({came_as: "Hm", "tool_calls": [call("c1")]}));
         let found =
             ["reasoning", "reasoning_content"].into_iter().filter(|name| messages[1][name] == "Hm");
-        assert_eq!(Vec::from_iter(found), Vec::from_iter(name), "{from:?} {}", dialect.name);
+        assert_eq!(found.collect::<Vec<_>>(), Vec::from_iter(name), "{from:?} {}", dialect.name);
     }
 }
 
@@ -129,9 +129,9 @@ fn any_name_of_a_tool_is_fitted_and_comes_back() {
     let mut random = fastrand::Rng::with_seed(16);
     for from in CLIENTS.into_iter().cycle().take(200) {
         let letters = ['a', 'Z', '7', '_', '-', '.', ':', '/', ' ', 'é', '"'];
-        let name = String::from_iter(
-            (0..random.usize(1..128)).map(|_| letters[random.usize(..letters.len())]),
-        );
+        let name = (0..random.usize(1..128))
+            .map(|_| letters[random.usize(..letters.len())])
+            .collect::<String>();
         let body = asking(from, &name);
         let function = sent(from, &body, &OPENAI)["tools"][0]["function"]["name"].take();
         let fitted = function.as_str().unwrap();

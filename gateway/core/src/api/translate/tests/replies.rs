@@ -12,10 +12,9 @@ const COUNTS: Counts =
 type Said = (String, String);
 
 fn text(random: &mut Rng) -> String {
-    String::from_iter(
-        (0..random.usize(1..6))
-            .map(|_| random.choice(["a", " ", "\"", "\\", "}", "{", "\n", "é", "😀"]).unwrap()),
-    )
+    (0..random.usize(1..6))
+        .map(|_| random.choice(["a", " ", "\"", "\\", "}", "{", "\n", "é", "😀"]).unwrap())
+        .collect::<String>()
 }
 
 fn pieces(text: &str, random: &mut Rng) -> Vec<String> {
@@ -48,9 +47,9 @@ fn speech(random: &mut Rng) -> (Vec<Said>, Vec<Value>) {
                     .unwrap()
             };
             deltas.extend(
-                pieces(&text, random)
-                    .iter()
-                    .map(|piece| Value::from_iter(names.iter().map(|name| (*name, piece.clone())))),
+                pieces(&text, random).iter().map(|piece| {
+                    names.iter().map(|name| (*name, piece.clone())).collect::<Value>()
+                }),
             );
             match said.last_mut() {
                 Some(last) if last.0 == kind => last.1 += &text,
@@ -70,14 +69,14 @@ fn speech(random: &mut Rng) -> (Vec<Said>, Vec<Value>) {
                 json!({"index": index, "id": format!("id{calls}"), "function": {"name": name}});
             let rest = pieces(&arguments, random)
                 .into_iter()
-                .map(|it| json!({"index": index, "function": {"arguments": it}}));
-            match are_interleaved {
-                true => {
-                    deltas.push(json!({"tool_calls": [head]}));
-                    unsent.push(Vec::from_iter(rest.rev()));
-                }
-                false => deltas
-                    .extend([head].into_iter().chain(rest).map(|it| json!({"tool_calls": [it]}))),
+                .map(|piece| json!({"index": index, "function": {"arguments": piece}}));
+            if are_interleaved {
+                deltas.push(json!({"tool_calls": [head]}));
+                unsent.push(rest.rev().collect::<Vec<_>>());
+            } else {
+                deltas.extend(
+                    [head].into_iter().chain(rest).map(|call| json!({"tool_calls": [call]})),
+                )
             }
             said.push((name, if arguments.is_empty() { "{}".into() } else { arguments }));
             calls += 1;
@@ -85,7 +84,7 @@ fn speech(random: &mut Rng) -> (Vec<Said>, Vec<Value>) {
         while !unsent.is_empty() {
             let at = random.usize(..unsent.len());
             deltas.push(json!({"tool_calls": [unsent[at].pop()]}));
-            unsent.retain(|it| !it.is_empty());
+            unsent.retain(|queue| !queue.is_empty());
         }
     }
     (said, deltas)
@@ -106,7 +105,7 @@ fn run(
     let mut translation =
         Translation::new(translated(client, body, dialect).unwrap(), client, dialect, "7", 1);
     let bytes =
-        String::from_iter(events.iter().map(|event| format!("data: {event}\n\n"))).into_bytes();
+        events.iter().map(|event| format!("data: {event}\n\n")).collect::<String>().into_bytes();
     let (mut framer, mut out) = (Framer::new(1 << 20), Vec::new());
     for piece in bytes.chunks(random.usize(1..200)) {
         framer.push(piece);
@@ -135,14 +134,14 @@ fn word(value: &Value) -> String {
 fn accumulate_message(events: &[Value]) -> Value {
     let [first, middle @ .., ending, last] = events else { panic!() };
     assert_eq!(
-        [first, ending, last].map(|it| word(&it["type"])),
+        [first, ending, last].map(|event| word(&event["type"])),
         ["message_start", "message_delta", "message_stop"]
     );
     let mut blocks = Vec::new();
-    for block in middle.split_inclusive(|it| it["type"] == "content_block_stop") {
+    for block in middle.split_inclusive(|event| event["type"] == "content_block_stop") {
         let [start, deltas @ .., stop] = block else { panic!() };
         assert!(start["type"] == "content_block_start" && stop["type"] == "content_block_stop");
-        assert!(block.iter().all(|it| it["index"] == blocks.len()));
+        assert!(block.iter().all(|event| event["index"] == blocks.len()));
         let mut whole = start["content_block"].clone();
         let (kind, field) = match &*word(&whole["type"]) {
             "text" => ("text_delta", "text"),
@@ -160,9 +159,10 @@ fn accumulate_message(events: &[Value]) -> Value {
         assert!(
             deltas
                 .iter()
-                .all(|it| it["type"] == "content_block_delta" && it["delta"]["type"] == kind)
+                .all(|event| event["type"] == "content_block_delta"
+                    && event["delta"]["type"] == kind)
         );
-        match String::from_iter(deltas.iter().map(|it| word(&it["delta"][field]))) {
+        match deltas.iter().map(|event| word(&event["delta"][field])).collect::<String>() {
             text if field != "partial_json" => whole[field] = text.into(),
             json if !json.is_empty() => whole["input"] = parsed(json.as_bytes()),
             _ => {}
@@ -176,21 +176,24 @@ fn accumulate_message(events: &[Value]) -> Value {
 }
 
 fn accumulate_response(events: &[Value]) -> Value {
-    assert!(events.iter().enumerate().all(|(number, it)| it["sequence_number"] == number));
+    assert!(events.iter().enumerate().all(|(number, event)| event["sequence_number"] == number));
     let [first, _, middle @ .., last] = events else { panic!() };
     assert!(
         first["type"] == "response.created" && first["response"]["id"] == last["response"]["id"]
     );
     let mut items = Vec::new();
-    for item in middle.split_inclusive(|it| it["type"] == "response.output_item.done") {
+    for item in middle.split_inclusive(|event| event["type"] == "response.output_item.done") {
         let [added, inner @ .., done] = item else { panic!() };
         assert!(
             added["type"] == "response.output_item.added"
-                && item.iter().all(|it| it["output_index"] == items.len())
+                && item.iter().all(|event| event["output_index"] == items.len())
         );
-        assert!(inner.iter().all(|it| it["item_id"] == added["item"]["id"]));
+        assert!(inner.iter().all(|event| event["item_id"] == added["item"]["id"]));
         let (mut kinds, whole) = (
-            Vec::from_iter(inner.iter().map(|it| word(&it["type"]).replace("response.", ""))),
+            inner
+                .iter()
+                .map(|event| word(&event["type"]).replace("response.", ""))
+                .collect::<Vec<_>>(),
             &done["item"],
         );
         kinds.dedup();
@@ -207,7 +210,7 @@ fn accumulate_response(events: &[Value]) -> Value {
         assert_eq!(
             (
                 kinds.join(" "),
-                String::from_iter(inner.iter().filter_map(|it| it["delta"].as_str()))
+                inner.iter().filter_map(|event| event["delta"].as_str()).collect::<String>()
             ),
             (expected, word(text))
         );
@@ -218,13 +221,13 @@ fn accumulate_response(events: &[Value]) -> Value {
 }
 
 fn said_in(reply: &Value) -> Vec<Said> {
-    let said = |it: &Value| match &*word(&it["type"]) {
-        "text" => ("text".into(), word(&it["text"])),
-        "thinking" => ("reasoning".into(), word(&it["thinking"])),
-        "tool_use" => (word(&it["name"]), it["input"].to_string()),
-        "message" => ("text".into(), word(&it["content"][0]["text"])),
-        "reasoning" => ("reasoning".into(), word(&it["content"][0]["text"])),
-        _ => (word(&it["name"]), word(&it["arguments"])),
+    let said = |block: &Value| match &*word(&block["type"]) {
+        "text" => ("text".into(), word(&block["text"])),
+        "thinking" => ("reasoning".into(), word(&block["thinking"])),
+        "tool_use" => (word(&block["name"]), block["input"].to_string()),
+        "message" => ("text".into(), word(&block["content"][0]["text"])),
+        "reasoning" => ("reasoning".into(), word(&block["content"][0]["text"])),
+        _ => (word(&block["name"]), word(&block["arguments"])),
     };
     reply["content"].as_array().or(reply["output"].as_array()).unwrap().iter().map(said).collect()
 }
@@ -234,8 +237,10 @@ fn any_chat_stream_becomes_valid_events_with_nothing_lost_and_the_blocking_reply
     for seed in 0..400 {
         let random = &mut Rng::with_seed(seed);
         let ((said, deltas), is_cut) = (speech(random), random.bool());
-        let mut chunks =
-            Vec::from_iter(deltas.into_iter().map(|it| json!({"choices": [{"delta": it}]})));
+        let mut chunks = deltas
+            .into_iter()
+            .map(|delta| json!({"choices": [{"delta": delta}]}))
+            .collect::<Vec<_>>();
         chunks.push(json!({"choices": [{"delta": {}, "finish_reason": if is_cut { "length" } else { "stop" }}]}));
         let [message, response] = [Route::Messages, Route::Responses].map(|client| {
             let events = events_in(&run(client, true, &COMPATIBLE, &chunks, random));
@@ -252,7 +257,7 @@ fn any_chat_stream_becomes_valid_events_with_nothing_lost_and_the_blocking_reply
             );
             reply
         });
-        let has_calls = said.iter().any(|it| it.0.starts_with('f'));
+        let has_calls = said.iter().any(|(kind, _)| kind.starts_with('f'));
         let reason = if is_cut {
             "max_tokens"
         } else if has_calls {
@@ -276,14 +281,13 @@ fn anthropic_s_signed_thinking_comes_back_exactly_through_chat_and_responses() {
     let block = |index: u32, start: Value, deltas: &[Value]| {
         let deltas = deltas
             .iter()
-            .map(|it| json!({"type": "content_block_delta", "index": index, "delta": it}));
+            .map(|delta| json!({"type": "content_block_delta", "index": index, "delta": delta}));
         let start = json!({"type": "content_block_start", "index": index, "content_block": start});
-        Vec::from_iter(
-            [start]
-                .into_iter()
-                .chain(deltas)
-                .chain([json!({"type": "content_block_stop", "index": index})]),
-        )
+        [start]
+            .into_iter()
+            .chain(deltas)
+            .chain([json!({"type": "content_block_stop", "index": index})])
+            .collect::<Vec<_>>()
     };
     let redacted = json!({"type": "redacted_thinking", "data": "opaque"});
     let used = json!({"type": "tool_use", "id": "t", "name": "f", "input": {}});

@@ -22,14 +22,14 @@ impl Decoder {
                 blocks,
             )?;
             let sequence =
-                [by_vllm, by_sglang].map(Value::escaped).into_iter().find(|it| !it.is_empty());
+                [by_vllm, by_sglang].map(Value::escaped).into_iter().find(|text| !text.is_empty());
             self.stop = match reason.inner() {
                 b"" => continue,
                 b"length" | b"model_length" => Stop::Length,
                 b"content_filter" | b"sensitive" => Stop::Filtered,
                 // Some routers repeat a plain `stop` with the usage.
                 _ if self.stop != Stop::Finished => continue,
-                _ => sequence.map_or(Stop::Finished, |it| Stop::Sequence(it.into())),
+                _ => sequence.map_or(Stop::Finished, |text| Stop::Sequence(text.into())),
             };
         }
         Ok(())

@@ -70,7 +70,9 @@ impl Decoder {
     }
 
     fn seal(&mut self, blocks: &mut Blocks) -> Result<(), Malformed> {
-        let Some((text, signature)) = self.thinking.take().filter(|it| !it.1.is_empty()) else {
+        let Some((text, signature)) =
+            self.thinking.take().filter(|(_, signature)| !signature.is_empty())
+        else {
             return Ok(());
         };
         let block = Object::of_type("thinking").text("thinking", text).text("signature", signature);

@@ -17,7 +17,8 @@ impl Decoder {
     ) -> Result<(), Malformed> {
         let [kind, index, delta, item, response] =
             event.pick(["type", "output_index", "delta", "item", "response"]);
-        let (index, text) = (index.as_i64(), delta.escaped());
+        let index = index.as_i64();
+        let text = delta.escaped();
         match kind.inner() {
             b"response.created" => self.note_model(response.get("model")),
             b"response.output_text.delta" => self.add_delta(Kind::Text, &text, blocks)?,

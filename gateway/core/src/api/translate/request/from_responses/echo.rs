@@ -67,7 +67,7 @@ pub(super) fn of(request: Value<'_>) -> Object {
     let verbosity = verbosity.is_truthy().then(|| written(verbosity));
     echo.with(
         "tools",
-        array(&Vec::from_iter(tools.items().filter(|it| !is_left_out(it)).map(tool))),
+        array(&tools.items().filter(|tool| !is_left_out(tool)).map(tool).collect::<Vec<_>>()),
     )
     .with("tool_choice", choice)
     .with(

@@ -94,7 +94,7 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         input => input.items()?.try_for_each(|item| reader.add_item(&item))?,
     }
     let choice = fields.take("tool_choice").map(|choice| reader.choose(&choice)).transpose()?;
-    let is_parallel = fields.take("parallel_tool_calls").map(|it| it.value.is_truthy());
+    let is_parallel = fields.take("parallel_tool_calls").map(|node| node.value.is_truthy());
 
     let Reader { conversation, tools, effort, format, draft, .. } = reader;
     conversation.finish(draft);
@@ -128,7 +128,8 @@ impl<'b> Reader<'_, 'b> {
 
     fn add_item(&mut self, item: &Node<'b>) -> Result<()> {
         let mut members = item.object()?;
-        let is_bare_reference = item.value.pick(["type", "role"]).iter().all(|it| it.is_null());
+        let is_bare_reference =
+            item.value.pick(["type", "role"]).iter().all(|value| value.is_null());
         match members
             .text_or("type", if is_bare_reference { "item_reference" } else { "message" })?
         {
@@ -137,9 +138,9 @@ impl<'b> Reader<'_, 'b> {
             "agent_message" => {
                 self.conversation
                     .user(Part::Text(format!("Message from {}:", members.text("author")?)));
-                parts(&members.require("content")?)?
-                    .into_iter()
-                    .for_each(|part| self.conversation.user(part));
+                for part in parts(&members.require("content")?)? {
+                    self.conversation.user(part);
+                }
             }
             "current_time_reminder" => self
                 .conversation
@@ -147,8 +148,8 @@ impl<'b> Reader<'_, 'b> {
             "reasoning" => {
                 let answer = self.conversation.answer();
                 let [content, summary] = ["content", "summary"]
-                    .map(|it| members.take(it).filter(|it| it.value.is_truthy()));
-                for part in content.or(summary).iter().flat_map(|it| it.value.items()) {
+                    .map(|name| members.take(name).filter(|node| node.value.is_truthy()));
+                for part in content.or(summary).iter().flat_map(|node| node.value.items()) {
                     answer.reasoning += &part.get("text").escaped();
                 }
                 self.conversation.unseal(members.take("encrypted_content"));
@@ -187,7 +188,8 @@ impl<'b> Reader<'_, 'b> {
     }
 
     fn add_message(&mut self, item: &Node<'_>, mut members: Members<'_>) -> Result<()> {
-        let (role, conversation) = (members.require("role")?, &mut self.conversation);
+        let role = members.require("role")?;
+        let conversation = &mut self.conversation;
         for part in parts(&members.require("content")?)? {
             match (role.text()?, part) {
                 ("system" | "developer", part) => conversation.system(part),

@@ -116,7 +116,9 @@ impl Reader<'_, '_> {
             kind => HashSet::from_iter(self.function_of(kind, &mut members)?),
         };
         reference.count_as(functions.len())?;
-        functions.iter().for_each(|function| self.tools.set_offered(function, is_offered));
+        for function in functions.iter() {
+            self.tools.set_offered(function, is_offered);
+        }
         Ok(())
     }
 
@@ -174,7 +176,8 @@ impl Reader<'_, '_> {
     }
 
     fn declare_namespace(&mut self, tool: &Node<'_>, mut members: Members<'_>) -> Result<()> {
-        let (name, tools) = (members.text("name")?, members.require("tools")?);
+        let name = members.text("name")?;
+        let tools = members.require("tools")?;
         if !(1..=MAX_NAMESPACE_BYTES).contains(&name.len()) {
             let problem = format!("must have a name of 1 to {MAX_NAMESPACE_BYTES} bytes");
             return Err(tool.error(Code::InvalidValue, problem));
