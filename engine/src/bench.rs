@@ -19,7 +19,7 @@ const DEPTH: usize = 4_096;
 /// Which tokens they are makes no difference to the time, and every model has so many.
 const TOKENS: u32 = 256;
 
-pub struct Report {
+pub struct BenchReport {
     pub summary: Summary,
     pub bytes_per_second: f64,
     pub cases: Vec<Measured>,
@@ -39,7 +39,7 @@ pub fn run(
     settings: &Settings,
     shape: Option<RandomShape>,
     rounds: usize,
-) -> Result<Report> {
+) -> Result<BenchReport> {
     let bytes_per_second = device.measure_bandwidth()?;
     let settings = &Settings {
         kv_tokens: NonZeroU32::new((DEPTH + OUTPUT) as u32),
@@ -94,7 +94,7 @@ pub fn run(
             Some(tokens_per_second * bytes_per_token as f64 / bytes_per_second);
         cases.push(Measured { name, tokens_per_second, share_of_bandwidth });
     }
-    Ok(Report { summary, bytes_per_second, cases })
+    Ok(BenchReport { summary, bytes_per_second, cases })
 }
 
 /// Tokens a second, when each of some sequences goes through `positions` so many at a time.
@@ -120,7 +120,7 @@ fn time(
                 (step == 1 || position + tokens == positions.end).then_some(batch.tokens.len() - 1),
             );
         }
-        batch.draws.resize(batch.outputs.len(), Some(SamplingParams::likeliest()));
+        batch.samples.resize(batch.outputs.len(), Some(SamplingParams::likeliest()));
         loaded.model.step(&batch)?;
     }
     Ok((positions.len() * sequences) as f64 / started.elapsed().as_secs_f64())

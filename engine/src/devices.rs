@@ -7,8 +7,8 @@ use tacho_kernels::cpu::Instructions;
 use tacho_kernels::{Cpu, Cuda, Device};
 
 use crate::error::{LoadError, Result, refuse};
+use crate::self_test::self_test;
 use crate::settings::DeviceChoice;
-use crate::trial::trial;
 
 /// Beyond this many, threads wait for memory and for each other.
 const MAX_DEFAULT_THREADS: usize = 32;
@@ -88,9 +88,11 @@ impl AnyDevice {
     /// Each kernel by itself, and then a small model.
     pub fn check(&mut self) -> Result<Vec<Outcome>> {
         let outcomes = match self {
-            AnyDevice::Cpu(device) => check::cpu(device).and_then(|all| Ok((all, trial(device)?))),
+            AnyDevice::Cpu(device) => {
+                check::cpu(device).and_then(|all| Ok((all, self_test(device)?)))
+            }
             AnyDevice::Cuda(device) => {
-                check::cuda(device).and_then(|all| Ok((all, trial(device)?)))
+                check::cuda(device).and_then(|all| Ok((all, self_test(device)?)))
             }
         };
         outcomes

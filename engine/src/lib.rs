@@ -11,11 +11,11 @@ mod metrics;
 mod model;
 mod place;
 mod schedule;
+mod self_test;
 mod service;
 mod settings;
 mod source;
 mod text;
-mod trial;
 
 pub use tacho_kernels as kernels;
 

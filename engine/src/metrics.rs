@@ -32,7 +32,7 @@ const SHAPES: [&str; 3] = ["decode", "prefill", "mixed"];
 
 type Labels = Vec<(&'static str, String)>;
 type Of<M> = Family<Labels, M, fn() -> M>;
-type Share = Gauge<f64, AtomicU64>;
+type Ratio = Gauge<f64, AtomicU64>;
 
 /// Declares each series once: its field, type, name, help, maker, and any label of its own.
 macro_rules! series {
@@ -50,7 +50,7 @@ macro_rules! series {
         }
 
         /// Of one engine.
-        pub(crate) struct Meters {
+        pub(crate) struct EngineMetrics {
             $(pub $field: $type,)*
             $($list: Vec<$list_type>,)*
             /// Takes its series out of the exposition.
@@ -73,13 +73,13 @@ macro_rules! series {
         }
 
         impl Metrics {
-            fn labelled(&self, own: Labels, values: impl Fn(&str) -> Vec<String>) -> Meters {
+            fn labelled(&self, own: Labels, values: impl Fn(&str) -> Vec<String>) -> EngineMetrics {
                 let with = |label, value| [own.clone(), vec![(label, value)]].concat();
                 let series = (
                     $((self.$field.clone(), vec![own.clone()]),)*
                     $((self.$list.clone(), Vec::from_iter(values($label).into_iter().map(|value| with($label, value)))),)*
                 );
-                Meters {
+                EngineMetrics {
                     retire: Box::new(move || {
                         let ($($field,)* $($list,)*) = &series;
                         $($field.1.iter().for_each(|labels| _ = $field.0.remove(labels));)*
@@ -96,9 +96,9 @@ macro_rules! series {
 series! {
     running: Gauge = "vllm:num_requests_running", "Sequences that are running", Default::default;
     waiting: Gauge = "vllm:num_requests_waiting", "Sequences that wait to run", Default::default;
-    usage: Share = "vllm:kv_cache_usage_perc", "The share of pages that sequences use, from 0 to 1", Default::default;
-    usage_by_old_name: Share = "vllm:gpu_cache_usage_perc", "The same, by its older name", Default::default;
-    hit_rate: Share = "vllm:gpu_prefix_cache_hit_rate", "The share of prompt tokens that were cached", Default::default;
+    usage: Ratio = "vllm:kv_cache_usage_perc", "The share of pages that sequences use, from 0 to 1", Default::default;
+    usage_by_old_name: Ratio = "vllm:gpu_cache_usage_perc", "The same, by its older name", Default::default;
+    hit_rate: Ratio = "vllm:gpu_prefix_cache_hit_rate", "The share of prompt tokens that were cached", Default::default;
     prompt_tokens: Counter = "vllm:prompt_tokens", "Prompt tokens, cached or not", Default::default;
     generated_tokens: Counter = "vllm:generation_tokens", "Tokens generated", Default::default;
     preemptions: Counter = "vllm:num_preemptions", "Sequences that gave up their pages", Default::default;
@@ -144,7 +144,7 @@ impl Metrics {
         text
     }
 
-    pub(crate) fn add_engine(&self, summary: &Summary, draft_tokens: u8) -> (u64, Meters) {
+    pub(crate) fn add_engine(&self, summary: &Summary, draft_tokens: u8) -> (u64, EngineMetrics) {
         let number = self.engines.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         let own = vec![("model_name", summary.name.clone()), ("engine", number.to_string())];
         let meters = self.labelled(own, |label| match label {
@@ -162,13 +162,13 @@ impl Metrics {
 }
 
 /// A reload may replace an engine.
-impl Drop for Meters {
+impl Drop for EngineMetrics {
     fn drop(&mut self) {
         (self.retire)();
     }
 }
 
-impl Meters {
+impl EngineMetrics {
     pub fn load(&self, running: usize, waiting: usize, usage: f64) {
         self.running.set(running as i64);
         self.waiting.set(waiting as i64);

@@ -90,7 +90,8 @@ impl ModelSpec<'_> {
         let outputs = step_tokens.min(max_sequences + DRAFT_ROWS);
         let spare =
             if D::IS_DEDICATED { working_bytes(shape, step_tokens, outputs) } else { SPARE_BYTES };
-        let (context, kv_tokens) = room(&device, shape, settings, sizes.bytes as u64, spare)?;
+        let (context, kv_tokens) =
+            size_kv_cache(&device, shape, settings, sizes.bytes as u64, spare)?;
         let capacity = Capacity { pages: kv_tokens / PAGE_TOKENS, step_tokens, outputs };
         let summary = Summary {
             name,
@@ -133,7 +134,7 @@ fn largest_step(Capacity { pages, step_tokens, outputs }: Capacity) -> Batch {
         tokens: vec![0; tokens],
         runs: (0..tokens).step_by(2 * PAGE_TOKENS).map(run).collect(),
         outputs: (0..outputs.min(tokens)).collect(),
-        draws: vec![Some(SamplingParams::likeliest())],
+        samples: vec![Some(SamplingParams::likeliest())],
     }
 }
 
@@ -188,7 +189,7 @@ pub(crate) fn commonest(parts: impl Iterator<Item = (Format, usize)>) -> Format 
 }
 
 /// The context, and the tokens that there is room for in all.
-fn room<D: Device>(
+fn size_kv_cache<D: Device>(
     device: &D,
     shape: &Shape,
     settings: &Settings,

@@ -100,7 +100,7 @@ template <class Format, int TALL, int WIDE, int DEPTH> struct Tiles {
             const int token = first_token + warp() % WIDE * 8 + lane() % 4 * 2 + at;
             if (token >= job.tokens) continue;
             const float factor = job.factors[token];
-            finish_pair(job.output, job.matrix.rows, token, pair, total[at] * factor, total[at + 2] * factor);
+            apply_epilogue(job.output, job.matrix.rows, token, pair, total[at] * factor, total[at + 2] * factor);
         }
     }
 };

@@ -1,4 +1,4 @@
-// The product of a matrix with one token, from its norm to its finish, in 32-bit floats.
+// The product of a matrix with one token, from its norm to its epilogue, in 32-bit floats.
 //
 // What matters most is the rate at which weights arrive. Two blocks stay on each multiprocessor. Each of their
 // warps goes through pairs of rows, and always has the next 4 KiB on their way while it works on the last.
@@ -83,7 +83,7 @@ template <class Format> DEVICE void decode(const Decode& job) {
         }
         sums[0] = across_lanes(sums[0], Sum());
         sums[1] = across_lanes(sums[1], Sum());
-        if (lane() == 0) finish_pair(job.output, matrix.rows, 0, pair, sums[0] * scale, sums[1] * scale);
+        if (lane() == 0) apply_epilogue(job.output, matrix.rows, 0, pair, sums[0] * scale, sums[1] * scale);
     }
 }
 

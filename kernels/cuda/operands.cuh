@@ -12,13 +12,13 @@ struct Input {
     float epsilon;
 };
 
-enum Finish : int { STORE, ADD, GATE };
+enum Epilogue : int { STORE, ADD, GATE };
 
 struct Output {
     float* values;
     const float* bias;  // Null for none.
     int stride;
-    Finish finish;
+    Epilogue epilogue;
 };
 
 // Four activations times the norm's weights. The norm's own scale is the same for a whole row, so it is
@@ -43,14 +43,14 @@ DEVICE float norm_scale(const Input& input, float squares) {
 // Rows are multiplied in pairs, one from each half of the matrix, so that a gate meets what it gates.
 DEVICE int pairs_of(int rows) { return (rows + 1) / 2; }
 
-DEVICE void finish_pair(const Output& output, int rows, int token, int pair, float first, float second) {
+DEVICE void apply_epilogue(const Output& output, int rows, int token, int pair, float first, float second) {
     float* values = output.values + static_cast<u64>(token) * output.stride;
-    if (output.finish == GATE) {
+    if (output.epilogue == GATE) {
         values[pair] = first / (1.0f + quick_exp2(-first * LOG2_E)) * second;
         return;
     }
-    const bool has_more = output.finish == ADD || output.bias;
-    const float* more = output.finish == ADD ? values : output.bias;
+    const bool has_more = output.epilogue == ADD || output.bias;
+    const float* more = output.epilogue == ADD ? values : output.bias;
     const int other = pair + pairs_of(rows);
     const float before = has_more ? more[pair] : 0.0f, other_before = has_more && other < rows ? more[other] : 0.0f;
     values[pair] = first + before;

@@ -1,4 +1,4 @@
-// Normalises and turns queries and keys, and stores keys and values in their page.
+// Normalises and rotates (RoPE) queries and keys, and stores keys and values in their page.
 #include "cache.cuh"
 
 constexpr int WARPS = 4;
@@ -22,13 +22,13 @@ struct Rope {
 
 // The angle is rounded to 32 bits, as in training. Whole turns are taken off it in 64, which keeps far
 // positions exact without the table that `sincosf` would need.
-DEVICE void turn(float& first, float& second, float angle) {
+DEVICE void apply_rope(float& first, float& second, float angle) {
     const double turns = angle * 0.15915494309189535;
     float sine, cosine;
     sincospif(static_cast<float>(2.0 * (turns - rint(turns))), &sine, &cosine);
-    const float turned = first * cosine - second * sine;
+    const float rotated = first * cosine - second * sine;
     second = second * cosine + first * sine;
-    first = turned;
+    first = rotated;
 }
 
 // The grid is tokens by heads. A warp has a head, and a lane two neighbours in each half of it.
@@ -59,8 +59,8 @@ KERNEL(rope, WARPS* LANES, 1, Rope) {
         for (int i = 0; i < 4; i++) values[i] *= scale * norm[column(i)];
     }
     if (!is_value) {
-        turn(values[0], values[2], place.position * arguments.frequencies[at]);
-        turn(values[1], values[3], place.position * arguments.frequencies[at + 1]);
+        apply_rope(values[0], values[2], place.position * arguments.frequencies[at]);
+        apply_rope(values[1], values[3], place.position * arguments.frequencies[at + 1]);
     }
     if (is_query) {
 #pragma unroll

@@ -110,7 +110,7 @@ struct Conclude {
     int stride;
 };
 
-// Finishes cuBLAS's products. The grid is tokens by pairs.
+// Applies the epilogue to cuBLAS's products. The grid is tokens by pairs.
 KERNEL(conclude, THREADS, 1, Conclude) {
     join_earlier_kernels();
     const int token = blockIdx.x, pair = blockIdx.y * THREADS + thread(), pairs = pairs_of(arguments.rows);
@@ -118,7 +118,7 @@ KERNEL(conclude, THREADS, 1, Conclude) {
     const float* products = arguments.products + static_cast<u64>(token) * arguments.stride;
     const float factor = arguments.factors[token],
                 second = pair + pairs < arguments.rows ? products[pair + pairs] : 0.0f;
-    finish_pair(arguments.output, arguments.rows, token, pair, products[pair] * factor, second * factor);
+    apply_epilogue(arguments.output, arguments.rows, token, pair, products[pair] * factor, second * factor);
 }
 
 struct Keep {

@@ -1,7 +1,7 @@
-// Draws a token from a row of logits, so that four bytes go to the host and not the whole row.
+// Samples a token from a row of logits, so that four bytes go to the host and not the whole row.
 //
 // A block has a row, and each warp a stretch of it. Two passes over the row leave each warp a list of the
-// tokens that could still be drawn. The filters then look for a threshold among those, so nothing is
+// tokens that could still be sampled. The filters then look for a threshold among those, so nothing is
 // sorted. There are no atomics, so the same logits always give the same token.
 #include "common.cuh"
 
@@ -12,7 +12,7 @@ constexpr int MAX_BANNED = 8;
 constexpr int NO_TOKEN = 0x7fffffff;
 
 struct SamplingParams {
-    float temperature;  // Zero takes the likeliest. If it is negative, the host draws.
+    float temperature;  // Zero takes the likeliest. If it is negative, the host samples.
     float top_p;
     float min_p;
     float uniform;
@@ -22,7 +22,7 @@ struct SamplingParams {
 
 struct Sample {
     float* logits;
-    const SamplingParams* draws;
+    const SamplingParams* samples;
     u64* keys;  // Room for `stride` of them for each row.
     int* tokens;
     int stride;
@@ -173,7 +173,7 @@ struct Row {
     }
 };
 
-DEVICE int draw_from(Row& row, const SamplingParams& draw) {
+DEVICE int sample_from(Row& row, const SamplingParams& params) {
     float own = minus_infinity();
     int own_token = NO_TOKEN;
     row.each_logit([&](int token, float logit) {
@@ -182,35 +182,35 @@ DEVICE int draw_from(Row& row, const SamplingParams& draw) {
     });
     const float highest = across_block<WARPS>(own, Highest());
     if (fabsf(highest) == -minus_infinity()) return NO_TOKEN;
-    if (draw.temperature == 0.0f) return across_block<WARPS>(own == highest ? own_token : NO_TOKEN, Lowest());
+    if (params.temperature == 0.0f) return across_block<WARPS>(own == highest ? own_token : NO_TOKEN, Lowest());
 
     // Tokens below this floor together weigh less than top-p leaves out.
-    const bool is_only_top_p = draw.top_k == 0 && draw.min_p == 0.0f;
-    const float weight_floor = is_only_top_p ? (1.0f - draw.top_p) / row.width : draw.min_p;
-    const float logit_floor = draw.top_k > 0 ? row.floor_for(draw.top_k, own) : minus_infinity();
-    const float total = row.list(highest, draw.temperature, logit_floor, weight_floor);
+    const bool is_only_top_p = params.top_k == 0 && params.min_p == 0.0f;
+    const float weight_floor = is_only_top_p ? (1.0f - params.top_p) / row.width : params.min_p;
+    const float logit_floor = params.top_k > 0 ? row.floor_for(params.top_k, own) : minus_infinity();
+    const float total = row.list(highest, params.temperature, logit_floor, weight_floor);
 
     Kept kept = row.kept(key_of(weight_floor, 0xffffff));
-    if (draw.top_k > 0 && kept.count > draw.top_k) {
-        kept = row.fewest(kept, [&](Kept some) { return some.count >= draw.top_k; });
+    if (params.top_k > 0 && kept.count > params.top_k) {
+        kept = row.fewest(kept, [&](Kept some) { return some.count >= params.top_k; });
     }
-    if (draw.top_p < 1.0f) {
-        const float mass = draw.top_p * (is_only_top_p ? total : kept.mass);
+    if (params.top_p < 1.0f) {
+        const float mass = params.top_p * (is_only_top_p ? total : kept.mass);
         kept = row.fewest(kept, [&](Kept some) { return some.mass >= mass; });
     }
-    return row.pick(kept.threshold, draw.uniform * kept.mass);
+    return row.pick(kept.threshold, params.uniform * kept.mass);
 }
 
 KERNEL(sample, THREADS, 1, Sample) {
     join_earlier_kernels();
-    const SamplingParams& draw = arguments.draws[blockIdx.x];
-    if (draw.temperature < 0.0f) return;
+    const SamplingParams& params = arguments.samples[blockIdx.x];
+    if (params.temperature < 0.0f) return;
     const u64 start = static_cast<u64>(blockIdx.x) * arguments.stride;
-    for (int at = 0; thread() == 0 && at < MAX_BANNED && draw.banned[at] >= 0; at++) {
-        arguments.logits[start + draw.banned[at]] = minus_infinity();
+    for (int at = 0; thread() == 0 && at < MAX_BANNED && params.banned[at] >= 0; at++) {
+        arguments.logits[start + params.banned[at]] = minus_infinity();
     }
     __syncthreads();  // The bans are in the row.
     Row row = {arguments.logits + start, arguments.keys + start, arguments.width, block_memory<Lists>(), 0};
-    const int token = draw_from(row, draw);
+    const int token = sample_from(row, params);
     if (thread() == 0) arguments.tokens[blockIdx.x] = token;
 }

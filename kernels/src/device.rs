@@ -53,12 +53,12 @@ pub trait Device: Send + 'static {
         input: &Self::Buffer,
         norm: Option<&Norm<Self::Vector>>,
         matrix: &Self::Matrix,
-        finish: Epilogue<'_, Self::Vector>,
+        epilogue: Epilogue<'_, Self::Vector>,
         output: &mut Self::Buffer,
     );
 
     /// Takes each token's queries, keys and values, side by side. It normalises the heads of the first
-    /// two if there are `norms`, turns them by their position, stores the keys and values, and attends.
+    /// two if there are `norms`, applies RoPE, stores the keys and values, and attends.
     ///
     /// Everything is stored before anything is read, so a run may read pages that another one fills.
     fn attend(
@@ -129,7 +129,7 @@ pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_size: usize,
-    /// Radians for each position. Value `i` of a head turns with value `i + head_size / 2`.
+    /// Radians for each position. Value `i` of a head rotates with value `i + head_size / 2`.
     pub frequencies: Vec<f32>,
 }
 
@@ -142,7 +142,7 @@ pub struct Batch {
     /// The rows whose logits are wanted, in rising order.
     pub outputs: Vec<usize>,
     /// For the first so many of those, the draw that is all their logits are wanted for, if there is one.
-    pub draws: Vec<Option<SamplingParams>>,
+    pub samples: Vec<Option<SamplingParams>>,
 }
 
 /// Consecutive tokens of one sequence.

@@ -54,7 +54,7 @@ impl Device for Reference {
         input: &Self::Buffer,
         norm: Option<&Norm<Self::Vector>>,
         matrix: &Self::Matrix,
-        finish: Epilogue<'_, Self::Vector>,
+        epilogue: Epilogue<'_, Self::Vector>,
         output: &mut Self::Buffer,
     ) {
         output.resize(input.len(), Vec::new());
@@ -64,7 +64,7 @@ impl Device for Reference {
             }
             let products = matrix.iter().map(|weights| dot(weights, &row)).collect::<Vec<_>>();
             let plus = |more: &[f32]| products.iter().zip(more).map(|(a, b)| a + b).collect();
-            *output = match finish {
+            *output = match epilogue {
                 Epilogue::Store { bias: None } => products,
                 Epilogue::Store { bias: Some(bias) } => plus(bias),
                 Epilogue::Add => plus(output),
@@ -138,19 +138,19 @@ impl Device for Reference {
 }
 
 impl Reference {
-    pub fn draw(logits: &[f32], draw: &SamplingParams) -> Option<u32> {
+    pub fn sample(logits: &[f32], sample: &SamplingParams) -> Option<u32> {
         let mut kept = (0..).zip(logits.iter().map(|&logit| f64::from(logit))).collect::<Vec<_>>();
-        kept.retain(|(token, logit)| !draw.banned.contains(token) && *logit > f64::NEG_INFINITY);
+        kept.retain(|(token, logit)| !sample.banned.contains(token) && *logit > f64::NEG_INFINITY);
         kept.sort_by(|a, b| (b.1 + 0.0).total_cmp(&(a.1 + 0.0)));
         let (likeliest, highest) = *kept.first().filter(|first| first.1.is_finite())?;
-        if draw.temperature == 0.0 {
+        if sample.temperature == 0.0 {
             return Some(likeliest);
         }
         for entry in kept.iter_mut() {
-            entry.1 = ((entry.1 - highest) / f64::from(draw.temperature)).exp();
+            entry.1 = ((entry.1 - highest) / f64::from(sample.temperature)).exp();
         }
-        kept.retain(|entry| entry.1 >= f64::from(draw.min_p));
-        kept.truncate(if draw.top_k == 0 { usize::MAX } else { draw.top_k });
+        kept.retain(|entry| entry.1 >= f64::from(sample.min_p));
+        kept.truncate(if sample.top_k == 0 { usize::MAX } else { sample.top_k });
         let reaching = |kept: &[(u32, f64)], share: f64| {
             let mass = share * kept.iter().map(|entry| entry.1).sum::<f64>();
             let mut sum = 0.0;
@@ -160,9 +160,9 @@ impl Reference {
             };
             kept.iter().position(is_reached).unwrap_or(kept.len() - 1)
         };
-        kept.truncate(reaching(&kept, draw.top_p.into()) + 1);
+        kept.truncate(reaching(&kept, sample.top_p.into()) + 1);
         kept.sort_by_key(|&(token, _)| token);
-        Some(kept[reaching(&kept, draw.uniform)].0)
+        Some(kept[reaching(&kept, sample.uniform)].0)
     }
 }
 

@@ -139,7 +139,7 @@ fn those_on_a_reply() {
     let refusal = |path, body| {
         let call = tacho.client.send("POST", path, body);
         // An unoptimised build on a busy machine is slow to read so much.
-        call.socket().set_read_timeout(Some(PATIENCE * 6)).unwrap();
+        call.socket().set_read_timeout(Some(TIMEOUT * 6)).unwrap();
         call.finish().text()
     };
     endless("data: ", filler.clone());

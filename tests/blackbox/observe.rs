@@ -103,7 +103,7 @@ impl Follower {
     #[track_caller]
     fn until(&self, pointer: &str, value: u64) -> Value {
         loop {
-            let report = self.reports.recv_timeout(PATIENCE).unwrap();
+            let report = self.reports.recv_timeout(TIMEOUT).unwrap();
             if report.pointer(pointer) == Some(&value.into()) {
                 return report;
             }

@@ -17,7 +17,7 @@ fn endless(wire: &mut Wire) {
 }
 
 fn is_closed(mut socket: &TcpStream) -> bool {
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket.read(&mut [0]).map_or_else(
         |error| error.kind() == std::io::ErrorKind::ConnectionReset,
         |length| length == 0,

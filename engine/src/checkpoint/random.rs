@@ -35,7 +35,7 @@ impl RandomShape {
 }
 
 impl Shape {
-    pub fn for_trials() -> Shape {
+    pub fn for_self_tests() -> Shape {
         llama([2, 3, 1, 64], 160, 288, 301)
     }
 }

@@ -17,7 +17,7 @@ use crate::error::{Result, refuse};
 pub(crate) struct Tensor {
     origin: Origin,
     layout: Layout,
-    /// The size of a head whose rows are stored with the two that turn together side by side.
+    /// The size of a head whose rows are stored with the two that RoPE rotates together side by side.
     paired_heads: Option<usize>,
 }
 

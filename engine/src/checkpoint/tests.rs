@@ -103,7 +103,7 @@ fn the_reference_device_matches_transformers_closely() {
         let logits = loaded
             .placed
             .model
-            .step(&Batch { outputs: vec![tokens.len() - 1], tokens, runs, draws: Vec::new() })
+            .step(&Batch { outputs: vec![tokens.len() - 1], tokens, runs, samples: Vec::new() })
             .unwrap()
             .remove(0)
             .logits()

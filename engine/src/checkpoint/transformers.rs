@@ -75,7 +75,7 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
     let in_config = template_in(&tokenizer_config["chat_template"]);
     let own_file = "chat_template.jinja";
     let template = match if in_config.is_some() {
-        folder.at_hand(own_file)
+        folder.local_file(own_file)
     } else {
         folder.optional(own_file)
     } {

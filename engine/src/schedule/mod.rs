@@ -25,7 +25,7 @@ pub(crate) use self::sequence::{
     Ending, Event, Failure, FinishReason, Sequence, SequenceGroup, SequenceStats,
 };
 use crate::Settings;
-use crate::metrics::Meters;
+use crate::metrics::EngineMetrics;
 use crate::model::{Capacity, DRAFT_ROWS};
 use crate::text::Vocabulary;
 
@@ -33,19 +33,19 @@ pub(crate) struct Scheduler {
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
     /// For each of the first so many that are running, its part in the step that is under way.
-    shares: Vec<Share>,
+    shares: Vec<StepTokens>,
     pages: Pages,
     capacity: Capacity,
     max_sequences: usize,
     draft_tokens: usize,
     vocabulary: Arc<Vocabulary>,
     scratch: Scratch,
-    meters: Arc<Meters>,
+    meters: Arc<EngineMetrics>,
     /// Why the device is of no more use.
     device_failure: Arc<OnceLock<String>>,
 }
 
-struct Share {
+struct StepTokens {
     /// How many of the sequence's own tokens.
     known: usize,
     drafts: Vec<u32>,
@@ -57,7 +57,7 @@ impl Scheduler {
         settings: &Settings,
         capacity: Capacity,
         vocabulary: Arc<Vocabulary>,
-        meters: Arc<Meters>,
+        meters: Arc<EngineMetrics>,
     ) -> Scheduler {
         Scheduler {
             waiting: VecDeque::new(),
@@ -113,7 +113,7 @@ impl Scheduler {
         let mut outputs = outputs.into_iter();
         let mut shares = self.shares.iter();
         self.running.retain_mut(|sequence| {
-            let Some(Share { known, drafts, is_decode }) = shares.next() else { return true };
+            let Some(StepTokens { known, drafts, is_decode }) = shares.next() else { return true };
             sequence.computed += known;
             self.meters.computed_tokens.inc_by(if *is_decode { 0 } else { *known as u64 });
             if sequence.computed < sequence.tokens.len() {
@@ -222,11 +222,11 @@ impl Scheduler {
         });
         if known == pending {
             batch.outputs.extend(batch.tokens.len() - 1 - drafts.len()..batch.tokens.len());
-            batch.draws.extend(sequence.draws(&self.vocabulary).take(1 + drafts.len()));
+            batch.samples.extend(sequence.samples(&self.vocabulary).take(1 + drafts.len()));
         }
         // A step stores before it reads, so the next sequence may share these pages in this very one.
         sequence.publish(end, &mut self.pages);
-        self.shares.push(Share { known, drafts, is_decode });
+        self.shares.push(StepTokens { known, drafts, is_decode });
     }
 
     fn report(&mut self) {

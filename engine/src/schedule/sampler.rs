@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tacho_kernels::SamplingParams;
-use tacho_kernels::cpu::logits::{highest, weigh};
+use tacho_kernels::cpu::logits::{highest, softmax_weights};
 
 /// Below this, dividing by the temperature would overflow, and the choice is certain anyway.
-const COLDEST: f32 = 1e-5;
+const MIN_TEMPERATURE: f32 = 1e-5;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Sampling {
@@ -64,10 +64,10 @@ impl Sampler {
     }
 
     /// How its next tokens are to be drawn, one after another. There are none if that takes more than a draw.
-    pub fn draws(&self, banned: Arc<[u32]>) -> impl Iterator<Item = SamplingParams> {
+    pub fn samples(&self, banned: Arc<[u32]>) -> impl Iterator<Item = SamplingParams> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = *self.settings;
         let mut random = self.random.clone();
-        let temperature = if temperature < COLDEST { 0.0 } else { temperature };
+        let temperature = if temperature < MIN_TEMPERATURE { 0.0 } else { temperature };
         let is_plain = self.settings.bias.is_empty() && !self.has_penalties();
         std::iter::from_fn(move || {
             is_plain.then(|| SamplingParams {
@@ -82,7 +82,7 @@ impl Sampler {
     }
 
     /// The first of those has been made elsewhere.
-    pub fn pass_draw(&mut self) {
+    pub fn skip_sample(&mut self) {
         self.random.f64();
     }
 
@@ -111,11 +111,11 @@ impl Sampler {
                 frequency_penalty * count as f32 + if count > 0 { presence_penalty } else { 0.0 };
         }
         let highest = Some(highest(logits)).filter(|highest| highest.is_finite())?;
-        let token = if temperature < COLDEST {
+        let token = if temperature < MIN_TEMPERATURE {
             logits.iter().position(|logit| *logit == highest)? as u32
         } else {
-            let total = weigh(logits, highest, temperature, &mut scratch.weights);
-            scratch.draw(&self.settings, total, self.random.f64())?
+            let total = softmax_weights(logits, highest, temperature, &mut scratch.weights);
+            scratch.sample(&self.settings, total, self.random.f64())?
         };
         if self.has_penalties() {
             *self.counts.entry(token).or_default() += 1;
@@ -128,7 +128,7 @@ impl Scratch {
     /// The log-probabilities of the `count` likeliest tokens, and what to take from any logit to get its own.
     pub fn likeliest(&mut self, logits: &[f32], count: usize) -> (Vec<(u32, f32)>, f32) {
         let highest = highest(logits);
-        let shift = highest + weigh(logits, highest, 1.0, &mut self.weights).ln();
+        let shift = highest + softmax_weights(logits, highest, 1.0, &mut self.weights).ln();
         self.gather(0.0, |candidates| candidates.len() >= count);
         self.keep_likeliest(count);
         self.candidates.sort_unstable_by(likelier_first);
@@ -142,11 +142,11 @@ impl Scratch {
     }
 
     /// Samples as [`SamplingParams`] describes. The likeliest token has a weight of one.
-    fn draw(
+    fn sample(
         &mut self,
         &Sampling { top_k, top_p, min_p, .. }: &Sampling,
         total: f32,
-        draw: f64,
+        sample: f64,
     ) -> Option<u32> {
         let sum = |candidates: &[(u32, f32)]| {
             candidates.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>()
@@ -155,7 +155,7 @@ impl Scratch {
         let total = f64::from(total);
         let top_p = f64::from(top_p);
         if is_only_top_p && top_p >= 1.0 {
-            return self.draw_among_all(draw * total);
+            return self.sample_among_all(sample * total);
         }
         self.gather(min_p, |gathered| {
             if is_only_top_p {
@@ -180,10 +180,10 @@ impl Scratch {
             self.candidates.truncate(reaching(&self.candidates, mass)? + 1);
         }
         self.candidates.sort_unstable_by_key(|&(token, _)| token);
-        Some(self.candidates[reaching(&self.candidates, draw * sum(&self.candidates))?].0)
+        Some(self.candidates[reaching(&self.candidates, sample * sum(&self.candidates))?].0)
     }
 
-    fn draw_among_all(&self, mut mass: f64) -> Option<u32> {
+    fn sample_among_all(&self, mut mass: f64) -> Option<u32> {
         let is_reached = |&weight: &f32| {
             mass -= f64::from(weight);
             weight > 0.0 && mass <= 0.0
@@ -285,14 +285,18 @@ mod tests {
         ];
         for settings in cases {
             let mut sampler = Sampler::new(settings.into(), 1, &[]);
-            for (number, draw) in
-                sampler.draws([].into()).take(50).collect::<Vec<_>>().iter().enumerate()
+            for (number, sample) in
+                sampler.samples([].into()).take(50).collect::<Vec<_>>().iter().enumerate()
             {
                 if number % 3 == 0 {
-                    sampler.pass_draw();
+                    sampler.skip_sample();
                 } else {
                     let token = sampler.choose(&mut logits.clone(), &mut Scratch::default());
-                    assert_eq!(token, tacho_kernels::Reference::draw(&logits, draw), "{draw:?}");
+                    assert_eq!(
+                        token,
+                        tacho_kernels::Reference::sample(&logits, sample),
+                        "{sample:?}"
+                    );
                 }
             }
         }
@@ -300,7 +304,7 @@ mod tests {
             Sampling { bias: vec![(0, 1.0)], ..plain() },
             Sampling { repetition_penalty: 1.1, ..plain() },
         ] {
-            assert!(Sampler::new(settings.into(), 1, &[]).draws([].into()).next().is_none());
+            assert!(Sampler::new(settings.into(), 1, &[]).samples([].into()).next().is_none());
         }
     }
 

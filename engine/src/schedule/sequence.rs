@@ -179,14 +179,14 @@ impl Sequence {
     }
 
     /// For each of its next tokens, the draw that a device may make in place of giving the logits.
-    pub(super) fn draws(
+    pub(super) fn samples(
         &self,
         vocabulary: &Vocabulary,
     ) -> impl Iterator<Item = Option<SamplingParams>> {
         let needs_logits = self.group.logprobs.is_some() || self.constraint.is_some();
         let banned = if self.group.ignore_eos { &vocabulary.ends[..] } else { &[] };
-        let mut draws = self.sampler.draws(banned.into());
-        std::iter::repeat_with(move || draws.next().filter(|_| !needs_logits))
+        let mut samples = self.sampler.samples(banned.into());
+        std::iter::repeat_with(move || samples.next().filter(|_| !needs_logits))
     }
 
     /// Chooses the next token and sends it. Gives it, unless the sequence has ended.
@@ -222,7 +222,7 @@ impl Sequence {
         let (token, logprobs) = match output {
             Output::Logits(logits) => self.choose(logits, vocabulary, scratch)?,
             Output::Token(token) => {
-                self.sampler.pass_draw();
+                self.sampler.skip_sample();
                 (token, None)
             }
         };

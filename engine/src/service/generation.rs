@@ -9,7 +9,7 @@ use http::StatusCode;
 use tokio::sync::mpsc::Receiver;
 
 use super::error::{Refusal, Result};
-use crate::metrics::Meters;
+use crate::metrics::EngineMetrics;
 use crate::schedule::{Ending, Event, Failure, FinishReason, SequenceStats};
 use crate::text::{Markup, Piece};
 
@@ -20,7 +20,7 @@ pub(super) struct Generation {
     pub choices: Vec<Choice>,
     pub choices_per_prompt: usize,
     pub arrived: Instant,
-    pub meters: Arc<Meters>,
+    pub meters: Arc<EngineMetrics>,
 }
 
 #[derive(Clone, Default)]

@@ -7,11 +7,11 @@ mod fields;
 mod generation;
 mod messages;
 mod options;
+mod pending;
 mod prompts;
 mod reply;
 mod submit;
 mod tools;
-mod unsent;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ use self::error::{Refusal, Result};
 use self::reply::Reply;
 use crate::checkpoint::Defaults;
 use crate::load::{Loaded, load};
-use crate::metrics::Meters;
+use crate::metrics::EngineMetrics;
 use crate::place::Placed;
 use crate::schedule::{Runner, Scheduler};
 use crate::text::{Grammars, Template, Vocabulary};
@@ -62,7 +62,7 @@ pub struct Engine {
     preparing: Arc<Semaphore>,
     max_unread: usize,
     metrics: Arc<Metrics>,
-    meters: Arc<Meters>,
+    meters: Arc<EngineMetrics>,
 }
 
 impl Engine {
@@ -198,7 +198,7 @@ impl Engine {
         + 'static,
     ) -> Result<T> {
         // Taken before the body is read, so that bodies in memory are bounded too.
-        let place = self.take_places(1)?;
+        let place = self.reserve_slots(1)?;
         let (head, body) = request.into_parts();
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|error| {
             if error.is::<LengthLimitError>() {
@@ -218,9 +218,9 @@ impl Engine {
         let body = body?.to_bytes();
         let arrived = Instant::now();
 
-        let turn = self.preparing.clone().acquire_owned().await;
+        let permit = self.preparing.clone().acquire_owned().await;
         let prepared = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _permit = permit;
             let scope = head.headers.get(CACHE_SCOPE).map(HeaderValue::as_bytes);
             work(&self, scope.unwrap_or_default(), &body, (place, arrived))
         });

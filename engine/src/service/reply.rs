@@ -13,7 +13,7 @@ use super::counts::{Counts, Timings, Usage};
 use super::error::Result;
 use super::generation::{Generation, Update};
 use super::options::StreamOptions;
-use super::unsent::{Said, Shape, Unsent};
+use super::pending::{ChoiceOutput, PendingOutput, Shape};
 
 /// A stream that has fallen behind is written in pieces of about this size.
 const FRAME_BYTES: usize = 16 << 10;
@@ -28,7 +28,7 @@ pub(super) struct Reply {
     id: String,
     created: u64,
     /// For each choice, with whether any of it has been sent.
-    unsent: Vec<(Unsent, bool)>,
+    pending: Vec<(PendingOutput, bool)>,
 }
 
 #[derive(Serialize)]
@@ -48,7 +48,7 @@ struct Document<'a> {
 struct Choice {
     index: usize,
     #[serde(flatten)]
-    said: Said,
+    said: ChoiceOutput,
     finish_reason: Option<&'static str>,
 }
 
@@ -59,18 +59,18 @@ impl Reply {
             is_chat,
             id: super::random_id(if is_chat { "chatcmpl-" } else { "cmpl-" }),
             created: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
-            unsent: vec![Default::default(); generation.choices.len()],
+            pending: vec![Default::default(); generation.choices.len()],
             generation,
         }
     }
 
     pub async fn whole(mut self) -> Result<Vec<u8>> {
         while let Some(update) = self.generation.next().await? {
-            self.unsent[update.choice].0.add(update);
+            self.pending[update.choice].0.add(update);
         }
         let choices =
-            (0..self.unsent.len()).map(|index| self.take(index, Shape::Message, true)).collect();
-        let counts = self.counts(0..self.unsent.len());
+            (0..self.pending.len()).map(|index| self.take(index, Shape::Message, true)).collect();
+        let counts = self.counts(0..self.pending.len());
         let mut json = Vec::new();
         self.write(&mut json, "chat.completion", choices, (Some(counts.usage()), counts.timings()));
         Ok(json)
@@ -103,7 +103,7 @@ impl Reply {
                 Some(Ok(Some(update))) => self.write_update(update, options, out),
                 Some(Ok(None)) => {
                     if options.include_usage == Some(true) {
-                        let counts = self.counts(0..self.unsent.len());
+                        let counts = self.counts(0..self.pending.len());
                         self.write_event(out, Vec::new(), (Some(counts.usage()), counts.timings()));
                     }
                     out.extend(b"data: [DONE]\n\n");
@@ -122,10 +122,10 @@ impl Reply {
         let index = update.choice;
         let is_counted = options.continuous_usage_stats == Some(true);
         let has_ended = self.generation.choices[index].ending.is_some();
-        let (unsent, has_begun) = &mut self.unsent[index];
-        unsent.add(update);
+        let (pending, has_begun) = &mut self.pending[index];
+        pending.add(update);
         // A running count must follow every token, even one whose text is held back.
-        if unsent.has_output() || (is_counted && !has_ended) {
+        if pending.has_output() || (is_counted && !has_ended) {
             let shape =
                 if std::mem::replace(has_begun, true) { Shape::Delta } else { Shape::FirstDelta };
             let choice = self.take(index, shape, false);
@@ -136,8 +136,11 @@ impl Reply {
             );
         }
         if has_ended {
-            let shape =
-                if self.unsent[index].0.has_been_silent() { Shape::EmptyEnd } else { Shape::Delta };
+            let shape = if self.pending[index].0.has_been_silent() {
+                Shape::EmptyEnd
+            } else {
+                Shape::Delta
+            };
             let choice = self.take(index, shape, true);
             let counts = self.counts(index..index + 1);
             let usage = (is_counted || options.include_usage != Some(true)).then(|| counts.usage());
@@ -146,7 +149,7 @@ impl Reply {
     }
 
     fn take(&mut self, index: usize, shape: Shape, is_last: bool) -> Choice {
-        let said = self.unsent[index]
+        let said = self.pending[index]
             .0
             .take(if self.is_chat { shape } else { Shape::Text }, &self.engine.vocabulary);
         Choice {

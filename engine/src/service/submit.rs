@@ -18,7 +18,7 @@ use crate::text::Constraint;
 const MAX_LOGPROBS_HELD: usize = 1 << 20;
 
 impl Engine {
-    pub(super) fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit> {
+    pub(super) fn reserve_slots(&self, count: usize) -> Result<OwnedSemaphorePermit> {
         self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
             self.meters.refusals.inc();
             let message = format!(
@@ -77,7 +77,7 @@ impl Engine {
                 ),
             ));
         }
-        places.merge(self.take_places(count - 1)?);
+        places.merge(self.reserve_slots(count - 1)?);
 
         let (sender, events) = mpsc::channel(self.max_unread.max(count));
         let group = Arc::new(SequenceGroup {

@@ -410,7 +410,7 @@ async fn a_full_queue_answers_429_and_a_slow_reader_is_ended() {
         &Arc::default(),
     )
     .unwrap();
-    let taken = engine.take_places(1).unwrap();
+    let taken = engine.reserve_slots(1).unwrap();
     let refused = engine.clone().handle(request(CHAT, &chat(json!({"n": 2})))).await;
     assert_eq!(
         (refused.status().as_u16(), refused.headers()[RETRY_AFTER].as_bytes()),
@@ -477,7 +477,7 @@ async fn a_stream_that_has_begun_and_must_wait_keeps_its_connection_alive() {
     use futures_util::StreamExt;
 
     let (engine, body) = (engine("qwen2"), chat(json!({"max_tokens": 1})).to_string());
-    let place = (engine.take_places(1).unwrap(), Instant::now());
+    let place = (engine.reserve_slots(1).unwrap(), Instant::now());
     let (mut generation, _) = engine.submit(body.as_bytes(), true, b"", place).unwrap();
     generation.next().await.unwrap();
     let (_preempted, events) = tokio::sync::mpsc::channel(1);

@@ -14,9 +14,9 @@ use ureq::typestate::WithoutBody;
 use super::web;
 use crate::error::{Result, in_file, refuse};
 
-const SILENCE: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TRIES_WITHOUT_PROGRESS: u32 = 3;
-const WORTH_TELLING_OF: u64 = 1 << 20;
+const MIN_BYTES_FOR_PROGRESS: u64 = 1 << 20;
 
 pub(super) struct Blob<'a> {
     pub name: &'a str,
@@ -88,11 +88,12 @@ fn fill(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
 
 fn fetch_rest(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
     let mut start = file.metadata()?.len();
-    let request = authorised(web::roaming_agent(&blob.url, SILENCE).get(&blob.url), blob.token);
+    let request =
+        authorised(web::redirecting_agent(&blob.url, IDLE_TIMEOUT).get(&blob.url), blob.token);
     let request =
         if start > 0 { request.header("range", format!("bytes={start}-")) } else { request };
     let settings =
-        request.config().timeout_global(None).timeout_per_read(Some(SILENCE)).max_redirects(5);
+        request.config().timeout_global(None).timeout_per_read(Some(IDLE_TIMEOUT)).max_redirects(5);
     let answer = settings.redirect_auth_headers(RedirectAuthHeaders::SameHost).build().call();
     let answer = answer.map_err(ureq::Error::into_io)?;
     match answer.status().as_u16() {
@@ -129,7 +130,7 @@ fn is_intact(blob: &Blob<'_>, file: &mut File) -> io::Result<bool> {
 
 /// A bar on a terminal, and a line in the log anywhere else.
 fn progress(blob: &Blob<'_>) -> ProgressBar {
-    if blob.size < WORTH_TELLING_OF {
+    if blob.size < MIN_BYTES_FOR_PROGRESS {
         return ProgressBar::hidden();
     }
     let style = ProgressStyle::with_template(

@@ -8,7 +8,7 @@ use super::download::{self, Blob};
 use super::web;
 use crate::error::{LoadError, Result, in_file, refuse};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: u32 = 5;
 
 pub(crate) struct Repository {
@@ -145,7 +145,7 @@ impl Repository {
 
     /// It follows redirects only within the hub, since the one that leaves it describes the file.
     fn ask(&self, mut url: String) -> Result<http::Response<ureq::Body>> {
-        let agent = web::agent(&self.endpoint, PATIENCE);
+        let agent = web::agent(&self.endpoint, TIMEOUT);
         for _ in 0..MAX_REDIRECTS {
             let answer = download::authorised(agent.head(&url), self.token.as_deref()).call();
             let answer = answer.map_err(|cause| {

@@ -80,7 +80,7 @@ impl Folder {
     }
 
     /// It asks no hub.
-    pub fn at_hand(&self, name: &str) -> Option<PathBuf> {
+    pub fn local_file(&self, name: &str) -> Option<PathBuf> {
         match self {
             _ if !hub::is_plain_path(name) => None,
             Folder::Local(folder) => Some(folder.join(name)).filter(|path| path.exists()),
@@ -89,7 +89,7 @@ impl Folder {
     }
 
     fn find(&mut self, names: &[&str]) -> Result<Option<PathBuf>> {
-        match (names.iter().find_map(|name| self.at_hand(name)), self) {
+        match (names.iter().find_map(|name| self.local_file(name)), self) {
             (None, Folder::Hub(repository)) => repository.download_first_of(names),
             (found, _) => Ok(found),
         }

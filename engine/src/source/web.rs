@@ -18,7 +18,7 @@ pub(super) fn agent(url: &str, timeout: Duration) -> Agent {
 }
 
 /// The same, for a call that is let follow redirects, which may lead anywhere.
-pub(super) fn roaming_agent(url: &str, timeout: Duration) -> Agent {
+pub(super) fn redirecting_agent(url: &str, timeout: Duration) -> Agent {
     agent_with(tls(false), url, timeout)
 }
 

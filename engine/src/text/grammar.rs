@@ -42,7 +42,7 @@ pub(crate) struct Tool {
 
 /// How closely a tool that is not strict is held to its schema. Each is tried if the one before fails.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Rigour {
+enum Strictness {
     Exact,
     WhatCanBe,
     AnyObject,
@@ -65,8 +65,9 @@ impl Grammars {
     pub fn compile(&self, form: &Form<'_>, markup: &Markup) -> Result<Constraint, String> {
         let compile = || {
             let loose = form.tools.iter().any(|tool| !tool.is_strict);
-            let fallbacks = [Rigour::WhatCanBe, Rigour::AnyObject].into_iter().filter(|_| loose);
-            let exact = self.compile_with(form, markup, Rigour::Exact);
+            let fallbacks =
+                [Strictness::WhatCanBe, Strictness::AnyObject].into_iter().filter(|_| loose);
+            let exact = self.compile_with(form, markup, Strictness::Exact);
             fallbacks.fold(exact, |so_far, rigour| {
                 so_far.or_else(|_| self.compile_with(form, markup, rigour))
             })
@@ -83,10 +84,10 @@ impl Grammars {
         &self,
         form: &Form<'_>,
         markup: &Markup,
-        rigour: Rigour,
+        rigour: Strictness,
     ) -> Result<Constraint, String> {
         let counted =
-            form.tools.iter().filter(|tool| tool.is_strict || rigour != Rigour::AnyObject);
+            form.tools.iter().filter(|tool| tool.is_strict || rigour != Strictness::AnyObject);
         let values: usize =
             counted.map(|tool| &tool.parameters).chain(form.answer).map(values_in).sum();
         let lark = form.lark(markup, rigour);
@@ -129,7 +130,7 @@ impl Grammars {
 }
 
 impl Form<'_> {
-    fn lark(&self, markup: &Markup, rigour: Rigour) -> String {
+    fn lark(&self, markup: &Markup, rigour: Strictness) -> String {
         let [open, close] = CALL.map(Value::from);
         let [think, thought] = THINK.map(Value::from);
         let more =
@@ -162,14 +163,14 @@ impl Form<'_> {
             format!("opening[lazy]: TEXT {open}"),
         ];
         rules.extend(
-            self.answer.map(|schema| format!("answer: {}", json_rule(schema, Rigour::Exact))),
+            self.answer.map(|schema| format!("answer: {}", json_rule(schema, Strictness::Exact))),
         );
         if !self.tools.is_empty() {
             let key = if self.style == CallStyle::Tagged { "arguments" } else { "parameters" };
             let call = |(number, Tool { name, parameters, is_strict }): (usize, &Tool)| {
                 rules.push(format!(
                     "arguments_{number}: {}",
-                    json_rule(parameters, if *is_strict { Rigour::Exact } else { rigour })
+                    json_rule(parameters, if *is_strict { Strictness::Exact } else { rigour })
                 ));
                 format!(
                     r#"{} arguments_{number} "}}""#,
@@ -187,10 +188,10 @@ impl Form<'_> {
 }
 
 /// White space is fixed, since a small model that may write any amount of it often does.
-fn json_rule(schema: &Value, rigour: Rigour) -> String {
+fn json_rule(schema: &Value, rigour: Strictness) -> String {
     let mut schema =
-        if rigour == Rigour::AnyObject { json!({"type": "object"}) } else { schema.clone() };
-    let is_lenient = rigour != Rigour::Exact;
+        if rigour == Strictness::AnyObject { json!({"type": "object"}) } else { schema.clone() };
+    let is_lenient = rigour != Strictness::Exact;
     schema["x-guidance"] = json!({
         "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
         "lenient": is_lenient, "coerce_one_of": is_lenient,

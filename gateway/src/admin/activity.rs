@@ -14,7 +14,7 @@ use tacho_store::{AuditEntry, StoredWarning};
 use super::error::AdminError;
 use super::extract::{Operator, Path, Query};
 use super::paging::{Latest, Limit, List, Number};
-use super::reply::{Answer, NoContent};
+use super::reply::{JsonResult, NoContent};
 use crate::app::Gateway;
 use crate::telemetry::Refused;
 
@@ -76,7 +76,7 @@ pub(super) async fn refusals(
 pub(super) async fn warnings(
     State(gateway): State<Arc<Gateway>>,
     Query(latest): Query<Latest>,
-) -> Answer<List<StoredWarning>> {
+) -> JsonResult<List<StoredWarning>> {
     let before = latest.before();
     let limit = latest.limit;
     let found = gateway.store.warnings.list(latest.tenant, before, limit.and_one_more()).await?;
@@ -86,7 +86,7 @@ pub(super) async fn warnings(
 pub(super) async fn audit(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<AuditSearch>,
-) -> Answer<List<AuditEntry>> {
+) -> JsonResult<List<AuditEntry>> {
     let AuditSearch { target, limit, after } = search;
     let entries = gateway
         .store

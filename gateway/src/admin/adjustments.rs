@@ -18,7 +18,7 @@ use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Name, Time};
 use super::paging::{Latest, List};
 use super::patch::Given;
-use super::reply::{Answer, Created, to_the_end};
+use super::reply::{Created, JsonResult, to_the_end};
 use crate::app::Gateway;
 
 /// How far the caller's clock may be ahead of this one.
@@ -65,7 +65,7 @@ pub(super) async fn create(
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(latest): Query<Latest>,
-) -> Answer<List<Adjustment>> {
+) -> JsonResult<List<Adjustment>> {
     let before = latest.before();
     let limit = latest.limit;
     let found =
@@ -76,7 +76,7 @@ pub(super) async fn list(
 pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
     Path(id): Path,
-) -> Answer<Adjustment> {
+) -> JsonResult<Adjustment> {
     let missing = || ApiError::new(Code::NotFound, "There is no adjustment with that id.");
     gateway.store.ledger.adjustment(id).await?.map(Json).ok_or_else(missing).map_err(AdminError)
 }

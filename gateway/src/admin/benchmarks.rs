@@ -19,7 +19,7 @@ use super::extract::{Input, Operator, Query};
 use super::fields::Name;
 use super::openapi::{Describe, Operation};
 use super::paging::{Limit, List, Number};
-use super::reply::{Answer, Created};
+use super::reply::{Created, JsonResult};
 use crate::app::Gateway;
 use crate::upstream::{Measured, Model, Workload};
 
@@ -27,7 +27,8 @@ const WORKLOAD: Workload = Workload { prompt_words: 32, max_tokens: Workload::US
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Order {
+#[schemars(rename = "Order")]
+pub(super) struct BenchmarkRequest {
     model: Name,
     /// One of the model's. The default is the least busy that allows it.
     upstream: Option<Name>,
@@ -48,7 +49,7 @@ pub(super) struct Run(Benchmark);
 pub(super) async fn run(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
-    Input(order): Input<Order>,
+    Input(order): Input<BenchmarkRequest>,
 ) -> Result<Run, AdminError> {
     let model = gateway.setup().catalog.find(&order.model.0, |_| true).await?;
     let target = choose(&model, order.upstream.map(|name| name.0).as_deref())?;
@@ -104,7 +105,7 @@ pub(super) async fn run(
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(page): Query<Page>,
-) -> Answer<List<Benchmark>> {
+) -> JsonResult<List<Benchmark>> {
     let found =
         gateway.store.benchmarks.list(Number::or_last(page.after), page.limit.and_one_more());
     let List { data, next } = page.limit.page(found.await?, |(_, seq)| seq.to_string());

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tacho_store::{Replica, StoreError};
 
-use super::reply::Answer;
+use super::reply::JsonResult;
 use crate::app::Gateway;
 
 /// On a single node all is null or empty.
@@ -29,7 +29,7 @@ struct StoreState {
     cause: Option<String>,
 }
 
-pub(super) async fn read(State(gateway): State<Arc<Gateway>>) -> Answer<Cluster> {
+pub(super) async fn read(State(gateway): State<Arc<Gateway>>) -> JsonResult<Cluster> {
     let Some(cluster) = &gateway.cluster else { return Ok(Json(Cluster::default())) };
     let (replicas, outage) = match cluster.membership.replicas().await {
         Err(StoreError::Unreachable(cause)) => (Vec::new(), Some(cause)),

@@ -42,7 +42,7 @@ impl Time {
     pub fn in_zone(self, zone: &Zone) -> Timestamp {
         match self {
             Time::Instant(instant) => instant,
-            Time::Date(date) => zone.dawn(date).unwrap_or(jiff::Timestamp::MAX.into()),
+            Time::Date(date) => zone.start_of_day(date).unwrap_or(jiff::Timestamp::MAX.into()),
         }
     }
 }

@@ -20,7 +20,7 @@ use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Models, Name, Notes, Sha256, Time};
 use super::paging::{Limit, List, bad_cursor};
 use super::patch::{Given, narrowed};
-use super::reply::{Answer, Created, to_the_end};
+use super::reply::{Created, JsonResult, to_the_end};
 use crate::app::Gateway;
 
 const MAX_OVERLAP_SECONDS: i64 = 366 * 24 * 3600;
@@ -109,7 +109,7 @@ pub(super) async fn create(
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<Search>,
-) -> Answer<List<Key>> {
+) -> JsonResult<List<Key>> {
     let Search { tenant, limit, after } = search;
     if !after.is_empty() && !after.starts_with("key_") {
         return Err(bad_cursor().into());
@@ -118,14 +118,14 @@ pub(super) async fn list(
     Ok(Json(limit.page(keys, |key| key.id.to_string())))
 }
 
-pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(id): Path) -> Answer<Key> {
+pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(id): Path) -> JsonResult<Key> {
     Ok(Json(live_key(&gateway, id).await?))
 }
 
 pub(super) async fn quota(
     State(gateway): State<Arc<Gateway>>,
     Path(id): Path,
-) -> Answer<QuotaStatus> {
+) -> JsonResult<QuotaStatus> {
     let Key { tenant, .. } = live_key(&gateway, id.clone()).await?;
     let holder =
         gateway.store.directory.holder(&tenant, Some(&id)).ok_or(DirectoryError::NoSuchTenant)?;
@@ -137,7 +137,7 @@ pub(super) async fn update(
     Operator(actor): Operator,
     Path(id): Path,
     Input(Patch(fields)): Input<Patch>,
-) -> Answer<Arc<Key>> {
+) -> JsonResult<Arc<Key>> {
     let fixed =
         [("tenant", fields.tenant.0.is_some()), ("key_sha256", fields.key_sha256.0.is_some())];
     if let Some((name, _)) = fixed.into_iter().find(|(_, is_given)| *is_given) {
@@ -164,7 +164,7 @@ pub(super) async fn revoke(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
     Path(id): Path,
-) -> Answer<Arc<Key>> {
+) -> JsonResult<Arc<Key>> {
     Ok(Json(gateway.store.directory.revoke_key(actor, id).await?))
 }
 
@@ -173,7 +173,7 @@ pub(super) async fn rotate(
     Operator(actor): Operator,
     Path(id): Path,
     Input(rotation): Input<Rotation>,
-) -> Answer<NewKey> {
+) -> JsonResult<NewKey> {
     let overlap = Duration::from_secs(rotation.overlap_seconds.size());
     Ok(Json(gateway.store.directory.rotate_key(actor, id, overlap).await?))
 }

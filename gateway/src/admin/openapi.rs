@@ -128,14 +128,14 @@ impl Operation<'_> {
 
 macro_rules! signature {
     ($($taken:ident),*) => {
-        impl<F, Answer, Marker, $($taken: Describe),*> Signature<(Marker, $($taken,)*)> for F
+        impl<F, JsonResult, Marker, $($taken: Describe),*> Signature<(Marker, $($taken,)*)> for F
         where
-            F: FnOnce($($taken),*) -> Answer,
-            Answer: Future<Output: Describe>,
+            F: FnOnce($($taken),*) -> JsonResult,
+            JsonResult: Future<Output: Describe>,
         {
             fn describe(operation: &mut Operation<'_>) {
                 $($taken::describe(operation);)*
-                <Answer::Output as Describe>::describe(operation);
+                <JsonResult::Output as Describe>::describe(operation);
             }
         }
     };

@@ -8,7 +8,7 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tacho_core::meter::envelope::{Envelope, Gathering};
+use tacho_core::meter::envelope::{Envelope, EnvelopeBuilder};
 use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_core::meter::spread::{MAX_SAMPLES, Samples, Spread};
 use tacho_core::meter::time::Timestamp;
@@ -18,7 +18,7 @@ use tacho_store::ledger::Filter;
 
 use super::extract::Query;
 use super::fields::Time;
-use super::reply::Answer;
+use super::reply::JsonResult;
 use crate::app::Gateway;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -87,7 +87,7 @@ struct Point {
 pub(super) async fn envelope(
     State(gateway): State<Arc<Gateway>>,
     Query(period): Query<Period>,
-) -> Answer<Envelopes> {
+) -> JsonResult<Envelopes> {
     let [from, to] = [period.from, period.to].map(|time| Some(time?.in_zone(&Zone::default())));
     let end = to.unwrap_or(SystemTime::now().into());
     let from = from.unwrap_or(Timestamp::from_unix_us(end.unix_us() - DAY.as_micros() as i64));
@@ -98,7 +98,7 @@ pub(super) async fn envelope(
         to,
         ..Filter::default()
     };
-    let gather = move |all: &mut BTreeMap<_, Gathering>, receipt: &Receipt| {
+    let gather = move |all: &mut BTreeMap<_, EnvelopeBuilder>, receipt: &Receipt| {
         all.entry((receipt.served_model.clone(), receipt.upstream.clone()))
             .or_default()
             .add(receipt);
@@ -116,7 +116,7 @@ pub(super) async fn envelope(
 pub(super) async fn traffic(
     State(gateway): State<Arc<Gateway>>,
     Query(Window { minutes, tenant, model }): Query<Window>,
-) -> Answer<Traffic> {
+) -> JsonResult<Traffic> {
     let step_seconds = minutes.map_or(60, |count| count.0) * 60 / STEPS;
     let step = step_seconds * 1_000_000;
     let now = Timestamp::from(SystemTime::now());

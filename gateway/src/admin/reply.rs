@@ -9,7 +9,7 @@ use tacho_core::api::error::{ApiError, Code};
 
 use super::error::AdminError;
 
-pub(super) type Answer<T> = Result<Json<T>, AdminError>;
+pub(super) type JsonResult<T> = Result<Json<T>, AdminError>;
 
 pub(super) struct Created<T>(pub T);
 

@@ -16,7 +16,7 @@ use super::error::AdminError;
 use super::extract::{Path, Query};
 use super::fields::Time;
 use super::paging::{Limit, List, Number};
-use super::reply::Answer;
+use super::reply::JsonResult;
 use crate::app::Gateway;
 
 #[derive(Deserialize, JsonSchema)]
@@ -40,16 +40,16 @@ pub(super) struct Search<After> {
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct ListPlace(Cursor);
+pub(super) struct ListCursor(Cursor);
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-pub(super) struct FeedPlace(i64);
+pub(super) struct FeedCursor(i64);
 
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
-    Query(mut search): Query<Search<ListPlace>>,
-) -> Answer<List<Receipt>> {
+    Query(mut search): Query<Search<ListCursor>>,
+) -> JsonResult<List<Receipt>> {
     let after = search.after.take().map(|place| place.0);
     let limit = search.limit.get();
     gateway.gather_receipts().await;
@@ -60,8 +60,8 @@ pub(super) async fn list(
 
 pub(super) async fn feed(
     State(gateway): State<Arc<Gateway>>,
-    Query(mut search): Query<Search<FeedPlace>>,
-) -> Answer<List<Receipt>> {
+    Query(mut search): Query<Search<FeedCursor>>,
+) -> JsonResult<List<Receipt>> {
     let after = search.after.take().map_or(0, |place| place.0);
     let limit = search.limit.get();
     gateway.gather_receipts().await;
@@ -72,7 +72,7 @@ pub(super) async fn feed(
 pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
     Path(id): Path,
-) -> Answer<Arc<Receipt>> {
+) -> JsonResult<Arc<Receipt>> {
     gateway
         .receipt(&id)
         .await?
@@ -103,24 +103,24 @@ impl<After> Search<After> {
     }
 }
 
-impl TryFrom<String> for ListPlace {
+impl TryFrom<String> for ListCursor {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let (started_at, seq) = text.split_once('_').unwrap_or_default();
         let [started_at, seq] = [started_at, seq].map(|part| Number::try_from(part.to_owned()));
-        Ok(ListPlace(Cursor { started_at: started_at?.0, seq: seq?.0 }))
+        Ok(ListCursor(Cursor { started_at: started_at?.0, seq: seq?.0 }))
     }
 }
 
-impl TryFrom<String> for FeedPlace {
+impl TryFrom<String> for FeedCursor {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        Ok(FeedPlace(if text == "now" { i64::MAX } else { Number::try_from(text)?.0 }))
+        Ok(FeedCursor(if text == "now" { i64::MAX } else { Number::try_from(text)?.0 }))
     }
 }
 
-schema!(ListPlace, |_| json_schema!({"type": "string", "pattern": "^[0-9]{1,18}_[0-9]{1,18}$"}));
+schema!(ListCursor, |_| json_schema!({"type": "string", "pattern": "^[0-9]{1,18}_[0-9]{1,18}$"}));
 
-schema!(FeedPlace, |_| json_schema!({"type": "string", "pattern": "^(now|[0-9]{1,18})$"}));
+schema!(FeedCursor, |_| json_schema!({"type": "string", "pattern": "^(now|[0-9]{1,18})$"}));

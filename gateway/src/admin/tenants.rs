@@ -20,7 +20,7 @@ use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Models, Name, Notes};
 use super::paging::{ByName, List, hex};
 use super::patch::{Given, narrowed};
-use super::reply::{Answer, Created, NoContent, to_the_end};
+use super::reply::{Created, JsonResult, NoContent, to_the_end};
 use crate::app::Gateway;
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -76,7 +76,7 @@ pub(super) async fn create(
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(page): Query<ByName>,
-) -> Answer<List<Tenant>> {
+) -> JsonResult<List<Tenant>> {
     let limit = page.limit;
     let after = page.after()?;
     let tenants = gateway.store.directory.tenants(after, limit.and_one_more()).await?;
@@ -86,12 +86,15 @@ pub(super) async fn list(
 pub(super) async fn quota(
     State(gateway): State<Arc<Gateway>>,
     Path(name): Path,
-) -> Answer<QuotaStatus> {
+) -> JsonResult<QuotaStatus> {
     let holder = gateway.store.directory.holder(&name, None).ok_or(DirectoryError::NoSuchTenant)?;
     Ok(Json(gateway.limiter.quota_status(&holder).await?))
 }
 
-pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(name): Path) -> Answer<Tenant> {
+pub(super) async fn read(
+    State(gateway): State<Arc<Gateway>>,
+    Path(name): Path,
+) -> JsonResult<Tenant> {
     Ok(Json(gateway.store.directory.tenant(name).await?))
 }
 
@@ -100,7 +103,7 @@ pub(super) async fn update(
     Operator(actor): Operator,
     Path(name): Path,
     Input(Patch(fields)): Input<Patch>,
-) -> Answer<Arc<Tenant>> {
+) -> JsonResult<Arc<Tenant>> {
     if fields.name.0.as_ref().is_some_and(|given| given.0 != name) {
         return Err(ApiError::in_field(
             Code::InvalidValue,

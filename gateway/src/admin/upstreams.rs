@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::extract::{Operator, Path, Query};
 use super::paging::{ByName, List, hex};
-use super::reply::{Answer, to_the_end};
+use super::reply::{JsonResult, to_the_end};
 use crate::app::{Gateway, Load, Reload, shutting_down};
 use crate::upstream::{self, Catalog, EngineTelemetry, LastError};
 
@@ -44,7 +44,7 @@ pub(super) struct Reloaded {
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(page): Query<ByName>,
-) -> Answer<List<Upstream>> {
+) -> JsonResult<List<Upstream>> {
     let catalog = &gateway.setup().catalog;
     let after = page.after()?;
     let elsewhere = load_elsewhere(&gateway).await;
@@ -58,7 +58,7 @@ pub(super) async fn list(
 pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
     Path(name): Path,
-) -> Answer<Upstream> {
+) -> JsonResult<Upstream> {
     let catalog = &gateway.setup().catalog;
     Ok(Json(describe(catalog, find(catalog, &name)?, &load_elsewhere(&gateway).await)))
 }
@@ -67,7 +67,7 @@ pub(super) async fn drain(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
     Path(name): Path,
-) -> Answer<Upstream> {
+) -> JsonResult<Upstream> {
     set_drained(gateway, actor, name, true).await
 }
 
@@ -75,14 +75,14 @@ pub(super) async fn resume(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
     Path(name): Path,
-) -> Answer<Upstream> {
+) -> JsonResult<Upstream> {
     set_drained(gateway, actor, name, false).await
 }
 
 pub(super) async fn reload(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
-) -> Answer<Reloaded> {
+) -> JsonResult<Reloaded> {
     let (outcome, told) = oneshot::channel();
     let _ = gateway.reloads.send(Reload { actor, outcome }).await;
     told.await.map_err(|_| shutting_down())?.map_err(|cause| {
@@ -98,7 +98,7 @@ async fn set_drained(
     actor: Actor,
     name: String,
     is_drained: bool,
-) -> Answer<Upstream> {
+) -> JsonResult<Upstream> {
     let catalog = &gateway.setup().catalog;
     let upstream = find(catalog, &name)?;
     let shared = gateway.clone();

@@ -14,7 +14,7 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::{Window, Zone};
 use tacho_core::schema;
 use tacho_store::StoreError;
-use tacho_store::ledger::usage::{Dimension, Group, Position, Question, Scope};
+use tacho_store::ledger::usage::{Dimension, Group, Position, Scope, UsageQuery};
 
 use self::table::{Table, UsageReport};
 use super::error::AdminError;
@@ -82,12 +82,12 @@ pub(super) async fn report(
     Query(search): Query<Search>,
 ) -> Result<Written, AdminError> {
     let format = search.format;
-    let question = search.into_question()?;
-    let columns = question.group_by.iter().map(Dimension::to_string).collect();
-    let tz = question.zone.clone();
+    let query = search.into_query()?;
+    let columns = query.group_by.iter().map(Dimension::to_string).collect();
+    let tz = query.zone.clone();
     let silent_replicas = gateway.gather_all_receipts().await?;
     let silent = silent_replicas.len();
-    let report = gateway.store.ledger.report(question).await?;
+    let report = gateway.store.ledger.report(query).await?;
     let next = report.next.map(|next| format!("{}_{}", next.start, hex(&next.group.0)));
     let data = Table { columns, rows: report.rows };
     let currency = gateway.currency.clone();
@@ -104,7 +104,7 @@ pub(super) async fn report(
 }
 
 impl Search {
-    fn into_question(self) -> Result<Question, ApiError> {
+    fn into_query(self) -> Result<UsageQuery, ApiError> {
         let Search { tenant, key_id, end_user, model, upstream, tz: zone, .. } = self;
         let tag = self.tag.map(|tag| match tag.split_once('=') {
             Some((name, value)) => (name.into(), value.into()),
@@ -117,7 +117,7 @@ impl Search {
         };
         let [start, end] = [self.from, self.to].map(|time| time.map(|time| time.in_zone(&zone)));
         let rows = self.limit.within(DEFAULT_ROWS, MAX_ROWS) as usize;
-        Ok(Question {
+        Ok(UsageQuery {
             scope: Scope { tenant, key_id, end_user, tag, model, upstream },
             window: Window { start: start.unwrap_or(Timestamp::default()), end },
             zone,

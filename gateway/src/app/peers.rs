@@ -137,9 +137,9 @@ impl Gateway {
         }
     }
 
-    async fn answer(&self, question: &Value) -> Value {
-        let Ok(question) = PeerRequest::deserialize(question) else { return Value::Null };
-        match question {
+    async fn answer(&self, query: &Value) -> Value {
+        let Ok(query) = PeerRequest::deserialize(query) else { return Value::Null };
+        match query {
             PeerRequest::Ship => {
                 let id = self.store.membership.as_ref().map(|membership| &membership.replica_id);
                 json!((id, self.store.ledger.catch_up().await))
@@ -175,10 +175,10 @@ impl Gateway {
         }
     }
 
-    async fn ask_others<A: DeserializeOwned>(&self, question: &PeerRequest) -> Vec<A> {
+    async fn ask_others<A: DeserializeOwned>(&self, query: &PeerRequest) -> Vec<A> {
         let Some(cluster) = &self.cluster else { return Vec::new() };
-        let max_wait = if matches!(question, PeerRequest::Ship) { SHIP_TIMEOUT } else { TIMEOUT };
-        cluster.peers.ask(json!(question), max_wait).await
+        let max_wait = if matches!(query, PeerRequest::Ship) { SHIP_TIMEOUT } else { TIMEOUT };
+        cluster.peers.ask(json!(query), max_wait).await
     }
 
     fn running_here(

@@ -30,7 +30,7 @@ impl Gateway {
     }
 
     /// Answers the other replicas, and follows what they change. On a replica it never returns.
-    pub async fn attend_to_peers(self: Arc<Self>) {
+    pub async fn serve_peers(self: Arc<Self>) {
         let Some(cluster) = &self.cluster else { return };
         let follow_drains = async {
             loop {
@@ -42,7 +42,7 @@ impl Gateway {
             loop {
                 tokio::time::sleep(LOCAL_RELOAD_INTERVAL).await;
                 if cluster.outage().is_some() && self.store.is_reachable() {
-                    self.store.ledger.expect_more().await;
+                    self.store.ledger.invalidate_spend().await;
                 }
             }
         };

@@ -28,9 +28,9 @@ pub fn require_valid<'a>(
     caller: Option<&'a Caller>,
 ) -> Result<&'a Caller, ApiError> {
     let problem = match caller {
-        Some(caller) => match caller.objection(|| SystemTime::now().into()) {
+        Some(caller) => match caller.unusable_reason(|| SystemTime::now().into()) {
             None => return Ok(caller),
-            Some(objection) => objection,
+            Some(unusable_reason) => unusable_reason,
         },
         None if presented_key(headers).is_some() => "is not valid",
         None => "is missing. Send it as 'Authorization: Bearer KEY', 'x-api-key' or 'api-key'",

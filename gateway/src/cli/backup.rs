@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::place::Place;
+use super::location::Location;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -16,16 +16,16 @@ pub(super) struct Options {
     #[arg(value_name = "DIR")]
     destination: PathBuf,
     #[command(flatten)]
-    place: Place,
+    location: Location,
 }
 
-pub(super) fn run(Options { destination, place }: Options) -> anyhow::Result<()> {
-    let folder = place.data_dir()?;
+pub(super) fn run(Options { destination, location }: Options) -> anyhow::Result<()> {
+    let folder = location.data_dir()?;
     let size = tacho_store::back_up(&folder, &destination)
         .with_context(|| format!("cannot back up {}", folder.display()))?;
     let from = folder.display();
     let to = destination.display();
     let size = bytesize::ByteSize(size);
-    super::say(format_args!("Copied {from} to {to} ({size})."));
+    super::print_line(format_args!("Copied {from} to {to} ({size})."));
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tacho_core::wire::json::quoted;
 use tacho_store::AdminTokens;
 
-use super::place;
+use super::location;
 use crate::upstream::{Catalog, Upstream};
 
 const MODELS_SHOWN: usize = 8;
@@ -50,7 +50,7 @@ impl fmt::Display for Banner<'_> {
         }
 
         if self.first_key.is_none() {
-            let is_usual = place::data_dir(None).is_ok_and(|usual| usual == self.data_dir);
+            let is_usual = location::data_dir(None).is_ok_and(|usual| usual == self.data_dir);
             let folder = format!(" --data-dir {}", shell_quoted(&self.data_dir.to_string_lossy()));
             writeln!(
                 out,

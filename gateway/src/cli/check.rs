@@ -8,7 +8,7 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_core::pricing::Price;
 
 use super::source::Source;
-use super::{off_the_runtime, say};
+use super::{on_own_thread, print_line};
 use crate::config::{ClusterSettings, Config, LogFormat, ModelConfig, OnMissingUsage};
 use crate::server::Certificates;
 use crate::upstream::probe::{Findings, probe};
@@ -37,22 +37,22 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     for warning in &config.telemetry.otlp.warnings {
         eprintln!("warning: {warning}");
     }
-    say(format_args!(
+    print_line(format_args!(
         "The configuration is valid. Upstreams: {}. Models: {}.",
         config.upstreams.len(),
         config.models.len()
     ));
     for model in &config.models {
-        say(describe(model, &config));
+        print_line(describe(model, &config));
     }
     if !options.probe {
         return Ok(());
     }
     let mut failures = 0;
     for (position, upstream) in catalog.upstreams.iter().enumerate() {
-        say(format_args!("\n{} ({})", upstream.name(), upstream.config.place()));
+        print_line(format_args!("\n{} ({})", upstream.name(), upstream.config.location()));
         if let Err(error) = report(upstream, configured_models(&config, position)).await {
-            say(format_args!("  failed: {error}"));
+            print_line(format_args!("  failed: {error}"));
             failures += 1;
         }
     }
@@ -67,7 +67,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
 
 /// Tells whether both can be used.
 async fn report_stores(cluster: &ClusterSettings) -> bool {
-    let postgres = off_the_runtime(|| tacho_store::cluster::probe(&cluster.postgres.for_store()?));
+    let postgres = on_own_thread(|| tacho_store::cluster::probe(&cluster.postgres.for_store()?));
     let postgres = postgres.map_err(anyhow::Error::from).map(|(version, format)| match format {
         0 => format!("{version}, with a database that is new to Tacho"),
         _ => format!("{version}, with a store of format {format}"),
@@ -78,8 +78,8 @@ async fn report_stores(cluster: &ClusterSettings) -> bool {
     let valkey = valkey.map(|parts| parts.collect::<Vec<_>>().join("; "));
     for (store, found) in [("PostgreSQL", &postgres), ("Valkey", &valkey)] {
         match found {
-            Ok(found) => say(format_args!("\n{store}\n  {found}")),
-            Err(error) => say(format_args!("\n{store}\n  failed: {error}")),
+            Ok(found) => print_line(format_args!("\n{store}\n  {found}")),
+            Err(error) => print_line(format_args!("\n{store}\n  failed: {error}")),
         }
     }
     postgres.is_ok() && valkey.is_ok()
@@ -127,7 +127,7 @@ async fn report(upstream: &Upstream, mut models: Vec<Arc<str>>) -> Result<(), Ap
     let discover = upstream.discover(Duration::ZERO).await;
     let dialect = upstream.dialect().await?;
     let origin = if upstream.config.dialect.is_some() { "configured" } else { "detected" };
-    say(format_args!("  dialect: {} ({origin})", dialect.name));
+    print_line(format_args!("  dialect: {} ({origin})", dialect.name));
     if models.is_empty() {
         let no_models = || {
             discover
@@ -138,7 +138,7 @@ async fn report(upstream: &Upstream, mut models: Vec<Arc<str>>) -> Result<(), Ap
         models.push(upstream.listed_models().first().ok_or_else(no_models)?.id.as_str().into());
     }
     for model in models {
-        say(format_args!("  model: {model}"));
+        print_line(format_args!("  model: {model}"));
         let findings = probe(upstream, dialect, &model).await?;
         show(&findings, dialect.cached_count_flag);
         if !findings.valid_count && upstream.config.on_missing_usage == OnMissingUsage::Reject {
@@ -157,14 +157,14 @@ fn show(findings: &Findings, cached_count_flag: Option<&str>) {
     let remedy = cached_count_flag
         .filter(|_| !findings.cached_count)
         .map(|flag| format!(" (start the engine with {flag})"));
-    say(format_args!("    route: {}", findings.route));
-    say(format_args!("    context: {context}"));
-    say(format_args!("    usage: {}", yes_or_no(findings.usage)));
-    say(format_args!(
+    print_line(format_args!("    route: {}", findings.route));
+    print_line(format_args!("    context: {context}"));
+    print_line(format_args!("    usage: {}", yes_or_no(findings.usage)));
+    print_line(format_args!(
         "    cached tokens: {}{}",
         yes_or_no(findings.cached_count),
         remedy.unwrap_or_default()
     ));
-    say(format_args!("    timings: {}", yes_or_no(findings.timings)));
-    say(format_args!("    running count: {}", yes_or_no(findings.running_count)));
+    print_line(format_args!("    timings: {}", yes_or_no(findings.timings)));
+    print_line(format_args!("    running count: {}", yes_or_no(findings.running_count)));
 }

@@ -4,9 +4,9 @@ mod backup;
 mod banner;
 mod check;
 mod engine;
+mod location;
 mod manage;
 mod observe;
-mod place;
 mod serve;
 mod source;
 
@@ -104,7 +104,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "tacho", &mut script);
-            say(String::from_utf8_lossy(&script).trim_end());
+            print_line(String::from_utf8_lossy(&script).trim_end());
             Ok(())
         }
     }
@@ -126,7 +126,7 @@ fn start_log(format: LogFormat) -> anyhow::Result<()> {
 }
 
 /// For work that blocks on PostgreSQL, which a runtime's own thread may not do.
-fn off_the_runtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let result = std::thread::scope(|scope| scope.spawn(work).join());
     result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
@@ -137,12 +137,12 @@ fn give_back_freed_memory() {
 }
 
 /// Prints to standard output. Unlike `println!`, it does not panic if the reader has gone.
-fn say(text: impl std::fmt::Display) {
-    is_heard(text);
+fn print_line(text: impl std::fmt::Display) {
+    try_print_line(text);
 }
 
 /// Prints, and tells whether the reader is still there.
-fn is_heard(text: impl std::fmt::Display) -> bool {
+fn try_print_line(text: impl std::fmt::Display) -> bool {
     use std::io::Write;
     writeln!(std::io::stdout(), "{text}").is_ok()
 }

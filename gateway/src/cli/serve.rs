@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 
 use super::banner::Banner;
 use super::source::{Source, environment};
-use super::{off_the_runtime, place};
-use crate::app::handover::{Predecessor, upgrade_on};
+use super::{location, on_own_thread};
+use crate::app::handover::{OldProcess, upgrade_on};
 use crate::app::{Gateway, Setup};
 use crate::cluster::Cluster;
 use crate::config::{Config, listen_address};
@@ -24,7 +24,7 @@ use crate::telemetry::{self, Telemetry};
 use crate::upstream::Catalog;
 
 const WAITING_RELOADS: usize = 16;
-const LEAVING: Duration = Duration::from_secs(2);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -53,16 +53,16 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let upgrades = signal(SignalKind::user_defined2())?;
     let config = options.read_config()?;
     telemetry::log::start(config.log.format, &config.log.level);
-    let data_dir = place::data_dir(config.data_dir.clone())?;
+    let data_dir = location::data_dir(config.data_dir.clone())?;
     let certificates = Certificates::read(&config)?;
     let telemetry = Telemetry::start(&config)?;
 
     // Whatever can fail comes before the first key is made, since that is shown only once.
     // Loading a model takes the longest, so a port that is taken is found before that.
-    let (predecessor, inherited) = if options.upgrade {
-        let mut predecessor = Predecessor::find(&data_dir).await?;
-        let sockets = predecessor.sockets().await?;
-        (Some(predecessor), sockets)
+    let (old_process, inherited) = if options.upgrade {
+        let mut old_process = OldProcess::find(&data_dir).await?;
+        let sockets = old_process.sockets().await?;
+        (Some(old_process), sockets)
     } else {
         (None, Fds::new())
     };
@@ -71,7 +71,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     super::give_back_freed_memory();
     let opening = || format!("cannot open the store in {}", data_dir.display());
     let store =
-        off_the_runtime(|| Store::open(&data_dir, &config.for_store()?)).with_context(opening)?;
+        on_own_thread(|| Store::open(&data_dir, &config.for_store()?)).with_context(opening)?;
     let cluster = Cluster::join(config.cluster.as_ref(), &store).await?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;
     if cluster.is_some() && tokens.full.file.is_some() {
@@ -83,8 +83,8 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     catalog.discover_briefly().await;
 
     let (proxy, admin) = listeners.addresses();
-    let proxy = place::url(proxy, config.tls.is_some());
-    let admin = place::url(admin, config.admin_tls.is_some());
+    let proxy = location::url(proxy, config.tls.is_some());
+    let admin = location::url(admin, config.admin_tls.is_some());
     let wants_first_key = config.first_key && store.is_reachable();
     let token_file = tokens.full.file.clone();
     let (ask_for_reload, reloads) = mpsc::channel(WAITING_RELOADS);
@@ -95,7 +95,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         telemetry,
         ask_for_reload,
     ));
-    tokio::spawn(gateway.clone().attend_to_peers());
+    tokio::spawn(gateway.clone().serve_peers());
     let read_config = Arc::new(move || options.read_config());
     let parts = Parts {
         listeners,
@@ -105,11 +105,11 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         read_config,
         reloads,
         hang_ups,
-        predecessor,
+        old_process,
     };
     let server = Server::start(gateway.clone(), parts).await?;
     tokio::spawn(upgrade_on(upgrades));
-    place::note_admin_url(&data_dir, &admin);
+    location::note_admin_url(&data_dir, &admin);
     let first_key = if wants_first_key {
         gateway
             .store
@@ -121,7 +121,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     } else {
         None
     };
-    super::say(Banner {
+    super::print_line(Banner {
         proxy,
         admin,
         data_dir: &data_dir,
@@ -144,7 +144,9 @@ async fn leave_cluster(gateway: &Gateway, is_journal_empty: bool) {
     match gateway.store.ledger.ship_the_rest().await {
         // A successor has the same outbox, and the same place in the list.
         _ if gateway.handover.is_underway() => {}
-        Ok(0) if is_journal_empty => _ = tokio::time::timeout(LEAVING, membership.leave()).await,
+        Ok(0) if is_journal_empty => {
+            _ = tokio::time::timeout(LEAVE_TIMEOUT, membership.leave()).await
+        }
         Ok(waiting) => tracing::warn!("{waiting} receipts stay in the outbox until the next start"),
         Err(error) => {
             tracing::warn!("receipts may stay in the outbox until the next start: {error}")

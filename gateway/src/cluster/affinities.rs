@@ -60,7 +60,7 @@ impl AffinityTable {
     }
 
     /// They are only hints, so on a server that is full they give way to the counters. It never returns.
-    pub(super) async fn give_way_when_full(&self) {
+    pub(super) async fn drop_when_full(&self) {
         loop {
             tokio::time::sleep(Duration::from_millis(250)).await;
             if self.0.was_full.swap(false, Ordering::Relaxed) {

@@ -16,14 +16,14 @@ use tacho_store::cluster::Membership;
 use tokio::sync::mpsc;
 
 use self::affinities::AffinityTable;
-pub use self::counters::{Answer, Claim, Counters, Query, Unavailable};
+pub use self::counters::{Claim, CounterReply, Counters, Query, Unavailable};
 use self::peers::Peers;
 pub use self::peers::RpcMessage;
 use self::valkey::{Message, Session, Valkey, ValkeyUnavailable};
 use crate::config::{ClusterSettings, ValkeySettings, WithoutValkey};
 
 /// Channels.
-const QUESTIONS: &str = "questions";
+const PEER_REQUESTS: &str = "questions";
 const RELEASED: &str = "released";
 
 const INBOX: usize = 4_096;
@@ -83,16 +83,16 @@ impl Cluster {
             other => other.inspect_err(|error| cluster.valkey.declare_outage(error)),
         };
         let shipments =
-            cluster.membership.take_news_of_shipments().context("it has joined before")?;
+            cluster.membership.take_shipped_batches().context("it has joined before")?;
         let shared = cluster.clone();
         tokio::spawn(async move {
             let counters = &shared.counters;
             tokio::join!(
                 shared.stay_connected(first, &post),
-                shared.affinities.give_way_when_full(),
+                shared.affinities.drop_when_full(),
                 counters.keep_holds_alive(),
                 counters.follow_shipments(shipments),
-                counters.settle_doubts(),
+                counters.reload_uncertain(),
             )
         });
         Ok(Some(cluster))
@@ -112,15 +112,18 @@ impl Cluster {
                 self.peers.take_answer(&payload);
             } else if channel.ends_with(RELEASED) {
                 return Some(ClusterEvent::Released(String::from_utf8_lossy(&payload).into()));
-            } else if let Some(question) = self.peers.read_question(&payload) {
-                return Some(ClusterEvent::PeerRequest(question));
+            } else if let Some(query) = self.peers.read_question(&payload) {
+                return Some(ClusterEvent::PeerRequest(query));
             }
         }
     }
 
     async fn open(&self, post: &mpsc::Sender<Message>) -> anyhow::Result<Session> {
-        let channels =
-            [self.valkey.name(QUESTIONS), self.valkey.name(RELEASED), self.peers.address.clone()];
+        let channels = [
+            self.valkey.name(PEER_REQUESTS),
+            self.valkey.name(RELEASED),
+            self.peers.address.clone(),
+        ];
         let session = self.valkey.open(&channels, post.clone()).await?;
         if let Some(warning) = warning(&session.about) {
             tracing::warn!("Valkey: {warning}");
@@ -161,10 +164,10 @@ impl Cluster {
 
     async fn serve(&self, session: &Session, unheard_since: Option<Timestamp>) -> anyhow::Error {
         let join = async {
-            self.counters.restate(unheard_since).await?;
+            self.counters.restore_holds(unheard_since).await?;
             self.valkey.finish_joining();
             if session.has_begun_epoch {
-                self.counters.doubt_all();
+                self.counters.mark_all_uncertain();
             }
             Ok::<_, ValkeyUnavailable>(())
         };

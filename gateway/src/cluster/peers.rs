@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::{Semaphore, mpsc};
 
-use super::QUESTIONS;
+use super::PEER_REQUESTS;
 use super::valkey::{Valkey, ValkeyUnavailable};
 
-const QUESTIONS_AT_ONCE: usize = 16;
+const PEER_REQUESTS_AT_ONCE: usize = 16;
 const MOST_PEERS: usize = 4_096;
 
 pub struct Peers {
@@ -40,12 +40,12 @@ impl Peers {
         let address = valkey.name(&format!("answers:{:016x}", rand::random::<u64>()));
         let asked = AtomicU64::new(0);
         let open = DashMap::new();
-        let room = Semaphore::new(QUESTIONS_AT_ONCE);
+        let room = Semaphore::new(PEER_REQUESTS_AT_ONCE);
         Peers { valkey, address, asked, open, room }
     }
 
     /// The answers that come in time. Without Valkey there are none.
-    pub async fn ask<A: DeserializeOwned>(&self, question: Value, max_wait: Duration) -> Vec<A> {
+    pub async fn ask<A: DeserializeOwned>(&self, query: Value, max_wait: Duration) -> Vec<A> {
         let mut answers = Vec::new();
         let gather = async {
             let _room = self.room.acquire().await;
@@ -53,7 +53,7 @@ impl Peers {
             let open = Open(self, self.asked.fetch_add(1, Ordering::Relaxed));
             self.open.insert(open.1, sender);
             // This process hears it too.
-            for _ in 1..self.send(&self.valkey.name(QUESTIONS), open.1, question).await? {
+            for _ in 1..self.send(&self.valkey.name(PEER_REQUESTS), open.1, query).await? {
                 answers.extend(
                     serde_json::from_value(received.recv().await.ok_or(ValkeyUnavailable)?).ok(),
                 );
@@ -64,8 +64,8 @@ impl Peers {
         answers
     }
 
-    pub async fn answer(&self, question: RpcMessage, answer: Value) {
-        let _ = self.send(&question.from, question.number, answer).await;
+    pub async fn answer(&self, query: RpcMessage, answer: Value) {
+        let _ = self.send(&query.from, query.number, answer).await;
     }
 
     /// `None` for one of its own.

@@ -26,7 +26,7 @@ const HEARTBEAT: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A call that is refused counts as an outage for so long, and is logged no more often.
-const REFUSAL_LASTS: Duration = Duration::from_secs(5);
+const REFUSAL_DURATION: Duration = Duration::from_secs(5);
 
 static EPOCH: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("epoch.lua")));
 
@@ -35,7 +35,7 @@ pub struct Valkey {
     tls: Option<TlsConnector>,
     /// Of every key and channel.
     prefix: String,
-    link: ArcSwapOption<Link>,
+    link: ArcSwapOption<Connected>,
     /// Why there is no link.
     outage: Mutex<Option<String>>,
     refusal: Mutex<Option<(Instant, String)>>,
@@ -45,7 +45,7 @@ pub struct Valkey {
     pub(super) was_full: AtomicBool,
 }
 
-pub struct Link {
+pub struct Connected {
     connection: MultiplexedConnection,
     pub epoch: String,
     /// In bytes.
@@ -59,7 +59,7 @@ pub struct ValkeyUnavailable;
 /// A fault of the server's kind or settings, which no wait would mend.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Unfit(&'static str);
+struct Unsupported(&'static str);
 
 pub struct Message {
     pub channel: String,
@@ -68,7 +68,7 @@ pub struct Message {
 
 /// A connection that has not failed yet. Dropping it closes it.
 pub struct Session {
-    pub link: Arc<Link>,
+    pub link: Arc<Connected>,
     /// Whether it found the counters lost, and was the first to.
     pub has_begun_epoch: bool,
     pub about: InfoDict,
@@ -98,12 +98,12 @@ impl Valkey {
         [&self.prefix, rest].concat()
     }
 
-    pub fn link(&self) -> Result<Arc<Link>, ValkeyUnavailable> {
+    pub fn link(&self) -> Result<Arc<Connected>, ValkeyUnavailable> {
         self.link.load_full().ok_or(ValkeyUnavailable)
     }
 
     pub fn outage(&self) -> Option<String> {
-        let refusal = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < REFUSAL_LASTS);
+        let refusal = self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < REFUSAL_DURATION);
         self.outage.lock().clone().or(refusal.map(|(_, cause)| cause))
     }
 
@@ -141,7 +141,7 @@ impl Valkey {
         self.is_joining.store(true, Ordering::Release);
         let (epoch, has_begun_epoch) = self.beat(&mut connection, &about).await?;
         let memory_limit = about.get("maxmemory").filter(|bytes| *bytes > 0);
-        let link = Arc::new(Link { connection, epoch, memory_limit });
+        let link = Arc::new(Connected { connection, epoch, memory_limit });
         self.link.store(Some(link.clone()));
         if self.outage.lock().take().is_some() {
             tracing::info!("Valkey is back");
@@ -170,10 +170,10 @@ impl Valkey {
 
     pub async fn run<T: FromRedisValue>(
         &self,
-        link: &Arc<Link>,
+        link: &Arc<Connected>,
         script: &ScriptInvocation<'_>,
     ) -> Result<T, ValkeyUnavailable> {
-        self.judge(link, script.invoke_async(&mut link.connection.clone()).await)
+        self.note_result(link, script.invoke_async(&mut link.connection.clone()).await)
     }
 
     pub async fn call<T: FromRedisValue>(
@@ -181,11 +181,15 @@ impl Valkey {
         command: &redis::Cmd,
     ) -> Result<T, ValkeyUnavailable> {
         let link = self.link()?;
-        self.judge(&link, command.query_async(&mut link.connection.clone()).await)
+        self.note_result(&link, command.query_async(&mut link.connection.clone()).await)
     }
 
     /// After one call has waited in vain, no other does.
-    fn judge<T>(&self, link: &Arc<Link>, result: RedisResult<T>) -> Result<T, ValkeyUnavailable> {
+    fn note_result<T>(
+        &self,
+        link: &Arc<Connected>,
+        result: RedisResult<T>,
+    ) -> Result<T, ValkeyUnavailable> {
         result.map_err(|error| {
             if error.is_io_error() || error.code() == Some("EPOCH") {
                 self.link.compare_and_swap(link, None);
@@ -194,7 +198,7 @@ impl Valkey {
             }
             self.was_full.fetch_or(error.code() == Some("OOM"), Ordering::Relaxed);
             let mut refusal = self.refusal.lock();
-            if refusal.as_ref().is_none_or(|(at, _)| at.elapsed() >= REFUSAL_LASTS) {
+            if refusal.as_ref().is_none_or(|(at, _)| at.elapsed() >= REFUSAL_DURATION) {
                 tracing::error!("Valkey refuses calls: {error}");
                 *refusal = Some((Instant::now(), error.to_string()));
             }
@@ -242,7 +246,8 @@ impl Valkey {
                     if error.to_string().contains("unknown command")
                         || error.kind() == ErrorKind::RESP3NotSupported =>
                 {
-                    Err(Unfit("it does not know HELLO; use Valkey, or Redis 7 or later").into())
+                    Err(Unsupported("it does not know HELLO; use Valkey, or Redis 7 or later")
+                        .into())
                 }
                 other => anyhow::Ok(other?),
             }
@@ -258,10 +263,10 @@ impl Valkey {
             .next()
             .and_then(|major| major.parse().ok())
             .is_some_and(|major: u32| major < 7);
-        ensure!(!is_old, Unfit("it is too old; use Valkey, or Redis 7 or later"));
+        ensure!(!is_old, Unsupported("it is too old; use Valkey, or Redis 7 or later"));
         ensure!(
             about.get("cluster_enabled") != Some(1),
-            Unfit("it is in cluster mode; use one primary")
+            Unsupported("it is in cluster mode; use one primary")
         );
         Ok((connection, about, driver))
     }
@@ -285,7 +290,7 @@ pub fn is_misconfigured(error: &anyhow::Error) -> bool {
         error.kind() == ErrorKind::AuthenticationFailed
             || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
     };
-    error.is::<Unfit>()
+    error.is::<Unsupported>()
         || error.downcast_ref().is_some_and(crate::net::tls::is_tls_failure)
         || error.downcast_ref().is_some_and(is_refused)
 }

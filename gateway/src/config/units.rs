@@ -88,10 +88,10 @@ pub(super) fn forwarded_headers<'de, D: Deserializer<'de>>(
     header_names(deserializer, obstacle_to_forwarding)
 }
 
-/// `objection` completes a sentence about a header that may not be in the list.
+/// `unusable_reason` completes a sentence about a header that may not be in the list.
 fn header_names<'de, D: Deserializer<'de>>(
     deserializer: D,
-    objection: fn(&HeaderName) -> Option<&'static str>,
+    unusable_reason: fn(&HeaderName) -> Option<&'static str>,
 ) -> Result<Vec<HeaderName>, D::Error> {
     let parse = |text: &String| {
         let name = text.parse::<HeaderName>().map_err(|_| {
@@ -99,7 +99,7 @@ fn header_names<'de, D: Deserializer<'de>>(
                 "`{text}` is not a header name; write one such as \"x-user-id\""
             ))
         })?;
-        match objection(&name) {
+        match unusable_reason(&name) {
             Some(why) => Err(D::Error::custom(format!("`{name}` {why}"))),
             None => Ok(name),
         }

@@ -199,7 +199,7 @@ pub(super) fn resolve(
     for entry in entries {
         check_name("an upstream", &entry.name, upstreams.iter().map(|upstream| &*upstream.name))?;
         let kind = entry.kind.as_ref().map(dialect_of).transpose()?.flatten();
-        let (endpoint, engine) = entry.place(kind)?;
+        let (endpoint, engine) = entry.location(kind)?;
         let defaults = UpstreamConfig::new(
             entry.name.into_inner().into(),
             endpoint,
@@ -260,7 +260,7 @@ fn proxy_choice(setting: &Spanned<String>) -> Result<ProxyChoice, Problem> {
 
 impl UpstreamEntry {
     /// Where it listens, or what to run in this process.
-    fn place(
+    fn location(
         &self,
         kind: Option<&Dialect>,
     ) -> Result<(BaseUrl, Option<tacho_engine::Settings>), Problem> {
@@ -294,7 +294,7 @@ impl UpstreamEntry {
 
 impl UpstreamConfig {
     /// Where it is, for an operator to read.
-    pub fn place(&self) -> String {
+    pub fn location(&self) -> String {
         self.engine.as_ref().map_or_else(|| self.endpoint.to_string(), |_| "in this process".into())
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
-use tacho_core::quota::limits::Share;
+use tacho_core::quota::limits::Fraction;
 use toml::Spanned;
 
 use super::error::Problem;
@@ -14,7 +14,7 @@ use super::{BaseUrl, Environment, Secret};
 #[derive(Clone, Debug)]
 pub struct WarningSettings {
     /// For budgets that set none of their own.
-    pub warn_at: Share,
+    pub warn_at: Fraction,
     pub webhook: Option<WebhookSettings>,
 }
 
@@ -28,7 +28,7 @@ pub struct WebhookSettings {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct WarningsEntry {
-    warn_at: Option<Share>,
+    warn_at: Option<Fraction>,
     webhook_url: Option<Spanned<String>>,
     webhook_secret_env: Option<Spanned<String>>,
 }
@@ -51,7 +51,7 @@ impl WarningsEntry {
                 Some(WebhookSettings { url: url.get_ref().trim().into(), signing_key })
             }
         };
-        Ok(WarningSettings { warn_at: self.warn_at.unwrap_or(Share::DEFAULT), webhook })
+        Ok(WarningSettings { warn_at: self.warn_at.unwrap_or(Fraction::DEFAULT), webhook })
     }
 }
 

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use http::StatusCode;
+use tacho_core::api::accumulator::Accumulator;
 use tacho_core::api::dialect::{self, ANTHROPIC, COMPATIBLE};
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::fault::Fault;
-use tacho_core::api::gatherer::Gatherer;
 use tacho_core::api::injected_filter::InjectedFieldFilter;
 use tacho_core::api::plan::InjectedFields;
 use tacho_core::api::reader::Reader;
@@ -36,7 +36,7 @@ pub(super) fn reassembly(input: &[u8]) {
         InjectedFieldFilter::new(InjectedFields { usage, running_usage, running_timings }, dialect);
     let mut meter = Meter::new(expected, dialect);
     let mut reader = Reader::new(route.protocol());
-    let mut gatherer = Some(Gatherer::new(route, dialect));
+    let mut accumulator = Some(Accumulator::new(route, dialect));
     let mut passed = Vec::new();
     let started = Instant::now();
     let mut now = started;
@@ -58,11 +58,11 @@ pub(super) fn reassembly(input: &[u8]) {
             });
             assert_eq!(quickly.ok(), in_full.ok(), "the short cut read it otherwise");
         }
-        let Ok(chunk) = read else { return gatherer = None };
+        let Ok(chunk) = read else { return accumulator = None };
         now += Duration::from_millis(3);
         meter.observe_chunk(&chunk, now);
         filter.pass(frame, &json, &chunk, &mut passed);
-        gatherer.take_if(|gatherer| gatherer.add(&json, &chunk).is_err());
+        accumulator.take_if(|accumulator| accumulator.add(&json, &chunk).is_err());
     });
     filter.release(&mut passed);
     assert_events(&passed);
@@ -73,8 +73,8 @@ pub(super) fn reassembly(input: &[u8]) {
         assert!(!["inf", "NaN", "(-"].iter().any(|word| figures.contains(word)), "{figures}");
         assert!(reading.tokens.cached_input <= reading.tokens.input, "{:?}", reading.tokens);
     }
-    if let Some(gatherer) = gatherer.filter(|_| meter.is_finished(true)) {
-        assert_json(&gatherer.finish(meter.summed_usage()));
+    if let Some(accumulator) = accumulator.filter(|_| meter.is_finished(true)) {
+        assert_json(&accumulator.finish(meter.summed_usage()));
     }
 }
 

@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use tacho_core::api::dialect::{self, Dialect};
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::Code;
-use tacho_core::api::plan::{CapTerms, Plan, RewriteOptions, RewriteTarget};
+use tacho_core::api::plan::{CapInputs, Plan, RewriteOptions, RewriteTarget};
 use tacho_core::api::request::Request;
 use tacho_core::api::translate::{self, Destination};
 use tacho_core::wire::json::Value;
@@ -79,7 +79,7 @@ fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut cho
         [(); 5].map(|()| !choices.flag());
     let rewrite_options =
         RewriteOptions { stream_blocking, include_usage, running_counts, forbid_storing };
-    let cap = CapTerms { held: has_budget.then_some(CAP), is_translated, ..CapTerms::default() };
+    let cap = CapInputs { held: has_budget.then_some(CAP), is_translated, ..CapInputs::default() };
     let target = RewriteTarget {
         cap,
         cache_owner: Some("tenant"),

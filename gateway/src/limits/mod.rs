@@ -15,7 +15,7 @@ use std::sync::atomic::AtomicU64;
 use dashmap::DashMap;
 use tacho_core::api::error::ApiError;
 use tacho_core::meter::receipt::Receipt;
-use tacho_core::quota::limits::Share;
+use tacho_core::quota::limits::Fraction;
 use tacho_core::quota::{
     Denial, EffectiveLimits, Holding, Now, OwnLimits, Passed, QuotaState, QuotaStatus, Spend,
 };
@@ -47,7 +47,7 @@ impl Limiter {
         self.ask_of(holder, QuotaState::quota_status).await
     }
 
-    pub async fn passed(&self, holder: &Holder, share: Share) -> Result<Vec<Passed>, ApiError> {
+    pub async fn passed(&self, holder: &Holder, share: Fraction) -> Result<Vec<Passed>, ApiError> {
         self.ask_of(holder, |quota_state, limits, now| quota_state.passed(limits, share, now)).await
     }
 

@@ -60,7 +60,7 @@ impl TenantLimiter {
         loop {
             let answer = {
                 let mut quota_state = self.quota_state.lock();
-                quota_state.keep_to_edition(ledger.edition());
+                quota_state.sync_to_revision(ledger.revision());
                 ask(&mut quota_state, now())
             };
             let Err(NotAdmitted::Denied(Denial::Unloaded(owner))) = answer else { return answer };
@@ -76,7 +76,7 @@ impl TenantLimiter {
             };
             match ledger.read_spend(owner.clone(), tenant.settings.timezone.clone(), load).await {
                 Err(StoreError::Unreachable(_))
-                    if self.quota_state.lock().make_do(owner.1.as_ref()) => {}
+                    if self.quota_state.lock().use_last_known(owner.1.as_ref()) => {}
                 other => other.map_err(ApiError::from)?,
             }
         }

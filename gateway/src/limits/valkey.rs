@@ -10,7 +10,7 @@ use tacho_store::{Caller, Holder};
 
 use super::tenant::{NotAdmitted, TenantLimiter, now};
 use super::{Limiter, effective_limits};
-use crate::cluster::{Answer, Claim, Cluster, Query, Unavailable};
+use crate::cluster::{Claim, Cluster, CounterReply, Query, Unavailable};
 use crate::config::WithoutValkey;
 
 impl Limiter {
@@ -30,7 +30,7 @@ impl Limiter {
         let owners = [(None, limits.tenant), (Some(limits.key_id.clone()), limits.key)];
         let query = Query { owners: &owners, zone: limits.zone, now: now().wall, ask: Some(ask) };
         let grant = match cluster.counters.ask(tenant, &query, &limiter.loading).await {
-            Ok(Answer { grant, views }) => {
+            Ok(CounterReply { grant, views }) => {
                 let now = self.follow(limiter, &views, limits.zone);
                 let Some(grant) = grant else {
                     claim.dismiss();
@@ -48,8 +48,8 @@ impl Limiter {
                 if limits.enforces_a_budget() {
                     require_local_budgets(cluster, cause)?;
                 }
-                let tenant = &limits.tenant.binding();
-                let key = &limits.key.binding();
+                let tenant = &limits.tenant.without_warning_budgets();
+                let key = &limits.key.without_warning_budgets();
                 let grant = self
                     .admit_locally(
                         limiter,
@@ -79,7 +79,7 @@ impl Limiter {
         let owners = [(holder.key_id().cloned(), holder.limits())];
         let query = Query { owners: &owners, zone, now: now().wall, ask: None };
         match cluster.counters.ask(tenant, &query, &limiter.loading).await {
-            Ok(Answer { views, .. }) => {
+            Ok(CounterReply { views, .. }) => {
                 let now = self.follow(limiter, &views, zone);
                 Ok(Some((QuotaState::of(&views, zone, now), now)))
             }
@@ -93,7 +93,7 @@ impl Limiter {
     fn follow(&self, limiter: &TenantLimiter, views: &[View], zone: &Zone) -> Now {
         let mut quota_state = limiter.quota_state.lock();
         let now = now();
-        quota_state.keep_to_edition(self.ledger.edition());
+        quota_state.sync_to_revision(self.ledger.revision());
         quota_state.follow(views, zone, now);
         now
     }

@@ -10,7 +10,7 @@ use tacho_core::api::endpoint::Route;
 use tacho_core::api::fit_check::PromptFit;
 use tacho_core::api::plan::InjectedFields;
 use tacho_core::api::translate::Translation;
-use tacho_core::api::workarounds::Sent;
+use tacho_core::api::workarounds::AppliedEdits;
 use tacho_core::meter::{Clock, Meter};
 
 use crate::upstream::{Quirks, Slot, Target, Upstream};
@@ -23,7 +23,7 @@ pub(super) struct Attempt {
     pub wire: Route,
     pub conversion: Conversion,
     /// What the gateway changed in the request.
-    pub edits: Sent,
+    pub edits: AppliedEdits,
     pub meter: Meter,
     pub sent: Instant,
     /// `None` until the upstream answers.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use tacho_core::api::dialect::COMPATIBLE;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::ApiError;
-use tacho_core::api::extras::Asked;
+use tacho_core::api::extras::RequestedExtra;
 use tacho_core::api::request::Request;
 use tacho_core::api::translate::{self, Destination};
 use tacho_core::meter::id::RequestId;
@@ -86,7 +86,7 @@ fn usable_targets(
     request: &Request,
 ) -> Result<ModelTargets<Model>, ApiError> {
     let mut open = auth::allowed_targets(caller, &model)?;
-    for asked @ Asked(extra, _) in request.extras() {
+    for asked @ RequestedExtra(extra, _) in request.extras() {
         let allows = |target: usize| model.upstreams[target].allows(extra);
         let is_translated =
             |target: usize| model.upstreams[target].wire_for(request.route) != request.route;

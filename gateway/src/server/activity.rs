@@ -21,14 +21,14 @@ pub(super) struct Activity {
 }
 
 /// One request, until its reply has been handed over whole.
-pub(super) struct Busy(Arc<Activity>);
+pub(super) struct ActiveRequest(Arc<Activity>);
 
 /// A reply's body.
 pub(super) struct Tracked<B> {
     body: B,
     rest: Bytes,
     is_http2: bool,
-    _busy: Busy,
+    _active: ActiveRequest,
 }
 
 /// Runs the streams of an HTTP/2 connection. One whose client takes nothing for between one and two of
@@ -37,18 +37,18 @@ pub(super) struct Tracked<B> {
 pub(super) struct Streams(pub Duration);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Turn {
-    Ours,
-    Theirs,
-    StillTheirs,
+enum WaitingOn {
+    Gateway,
+    Client,
+    ClientAgain,
 }
 
-tokio::task_local!(static TURN: Cell<Turn>);
+tokio::task_local!(static WAITING_ON: Cell<WaitingOn>);
 
 impl Activity {
-    pub fn begin(self: &Arc<Self>) -> Busy {
+    pub fn begin(self: &Arc<Self>) -> ActiveRequest {
         self.begun.fetch_add(1, Ordering::Relaxed);
-        Busy(self.clone())
+        ActiveRequest(self.clone())
     }
 
     pub fn has_had_a_request(&self) -> bool {
@@ -67,24 +67,24 @@ impl Activity {
     }
 }
 
-impl Busy {
+impl ActiveRequest {
     pub fn track<B>(self, body: B, is_http2: bool) -> Tracked<B> {
-        let tracked = Tracked { body, rest: Bytes::new(), is_http2, _busy: self };
-        tracked.note(Turn::Theirs);
+        let tracked = Tracked { body, rest: Bytes::new(), is_http2, _active: self };
+        tracked.note(WaitingOn::Client);
         tracked
     }
 }
 
-impl Drop for Busy {
+impl Drop for ActiveRequest {
     fn drop(&mut self) {
         self.0.ended.fetch_add(1, Ordering::Relaxed);
     }
 }
 
 impl<B> Tracked<B> {
-    fn note(&self, turn: Turn) {
+    fn note(&self, waiting_on: WaitingOn) {
         if self.is_http2 {
-            let _ = TURN.try_with(|current| current.set(turn));
+            let _ = WAITING_ON.try_with(|current| current.set(waiting_on));
         }
     }
 }
@@ -100,14 +100,14 @@ impl<B: Body<Data = Bytes> + Unpin> Body for Tracked<B> {
         if !self.is_http2 {
             return Pin::new(&mut self.body).poll_frame(cx);
         }
-        self.note(Turn::Ours);
+        self.note(WaitingOn::Gateway);
         if self.rest.is_empty() {
             match ready!(Pin::new(&mut self.body).poll_frame(cx)?).map(Frame::into_data) {
                 Some(Ok(bytes)) => self.rest = bytes,
                 other => return Poll::Ready(other.and_then(Result::err).map(Ok)),
             }
         }
-        self.note(Turn::Theirs);
+        self.note(WaitingOn::Client);
         let length = self.rest.len().min(MAX_PIECE_BYTES);
         Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
     }
@@ -127,14 +127,16 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams
         let stalled = async move {
             loop {
                 tokio::time::sleep(max_wait).await;
-                match TURN.with(Cell::get) {
-                    Turn::Ours => {}
-                    Turn::Theirs => TURN.with(|current| current.set(Turn::StillTheirs)),
-                    Turn::StillTheirs => return,
+                match WAITING_ON.with(Cell::get) {
+                    WaitingOn::Gateway => {}
+                    WaitingOn::Client => {
+                        WAITING_ON.with(|current| current.set(WaitingOn::ClientAgain))
+                    }
+                    WaitingOn::ClientAgain => return,
                 }
             }
         };
-        tokio::spawn(TURN.scope(Cell::new(Turn::Ours), async move {
+        tokio::spawn(WAITING_ON.scope(Cell::new(WaitingOn::Gateway), async move {
             let mut stream = pin!(stream);
             let mut stalled = pin!(stalled);
             poll_fn(|cx| {

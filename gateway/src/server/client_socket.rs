@@ -22,7 +22,7 @@ use crate::proxy::{Arrivals, Sent, Shortcut};
 const MAX_JOINED_BYTES: usize = 4096;
 
 /// hyper doubles its buffer each time that a read fills it, and keeps it for the whole of a stream.
-const MAX_FRUGAL_READ_BYTES: usize = 8 * 1024 - 1;
+const MAX_SMALL_READ_BYTES: usize = 8 * 1024 - 1;
 
 const MAX_READ_AHEAD_BYTES: usize = 64;
 
@@ -34,17 +34,17 @@ type Socket = Box<dyn Stamped>;
 type Joined = SmallVec<[u8; MAX_JOINED_BYTES]>;
 
 pub(super) struct ClientSocket {
-    wire: Arc<Mutex<Wire>>,
+    shared: Arc<Mutex<SharedStream>>,
     pub is_http2: bool,
     /// Whether to spend system calls on a large body, to save memory after it.
-    pub is_frugal: bool,
+    pub has_small_buffer: bool,
     /// Whether hyper is waiting to read, and so will see the client leave.
     is_watched: bool,
     read_ahead: Vec<u8>,
 }
 
 /// What hyper shares with the shortcut.
-struct Wire {
+struct SharedStream {
     stream: Socket,
     /// The stream's socket, unless there is TLS. The shortcut sends to it past the layers between, which cost a few
     /// misses of the cache and two readings of the clock.
@@ -75,12 +75,17 @@ impl ClientSocket {
     }
 
     fn over(stream: Socket, plain: Option<RawFd>, opening: Vec<u8>) -> ClientSocket {
-        let wire =
-            Wire { stream, plain, needs_flush: false, is_clear: false, unfinished: Vec::new() };
+        let shared = SharedStream {
+            stream,
+            plain,
+            needs_flush: false,
+            is_clear: false,
+            unfinished: Vec::new(),
+        };
         ClientSocket {
-            wire: Arc::new(wire.into()),
+            shared: Arc::new(shared.into()),
             is_http2: opening == HTTP2_OPENING,
-            is_frugal: false,
+            has_small_buffer: false,
             is_watched: false,
             read_ahead: opening,
         }
@@ -88,11 +93,11 @@ impl ClientSocket {
 
     /// It writes chunks, so it is only for a stream in HTTP/1.1.
     pub fn shortcut(&self) -> Arc<dyn Shortcut> {
-        self.wire.clone()
+        self.shared.clone()
     }
 
     pub fn arrivals(&self) -> Arc<dyn Arrivals> {
-        self.wire.clone()
+        self.shared.clone()
     }
 
     /// hyper stops reading while it holds bytes beyond the request in hand, such as a stray line
@@ -101,7 +106,7 @@ impl ClientSocket {
         while !self.is_http2 && !self.is_watched && self.read_ahead.len() < MAX_READ_AHEAD_BYTES {
             let mut bytes = [0; 64];
             let mut buffer = ReadBuf::new(&mut bytes);
-            match self.wire.lock().stream().poll_read(cx, &mut buffer)? {
+            match self.shared.lock().stream().poll_read(cx, &mut buffer)? {
                 Poll::Pending => break,
                 Poll::Ready(()) if buffer.filled().is_empty() => {
                     return Err(io::ErrorKind::UnexpectedEof.into());
@@ -116,7 +121,7 @@ impl ClientSocket {
     }
 }
 
-impl Wire {
+impl SharedStream {
     fn stream(&mut self) -> Pin<&mut Socket> {
         Pin::new(&mut self.stream)
     }
@@ -145,21 +150,21 @@ impl Stamped for l4::stream::Stream {
     }
 }
 
-impl Arrivals for Mutex<Wire> {
+impl Arrivals for Mutex<SharedStream> {
     fn age_of_latest(&self) -> Duration {
         self.lock().stream.age_of_input()
     }
 }
 
-impl Shortcut for Mutex<Wire> {
+impl Shortcut for Mutex<SharedStream> {
     fn close_until_flushed(&self) {
         self.lock().is_clear = false;
     }
 
     fn send(&self, bytes: &[u8]) -> Sent {
-        let mut wire = self.lock();
+        let mut shared = self.lock();
         let size = bytes.len();
-        if !wire.is_clear || !(1..MAX_JOINED_BYTES - 8).contains(&size) {
+        if !shared.is_clear || !(1..MAX_JOINED_BYTES - 8).contains(&size) {
             return Sent::NotAtAll;
         }
         let mut chunk = Joined::new();
@@ -170,22 +175,23 @@ impl Shortcut for Mutex<Wire> {
         }
         // Whatever does not go at once, an error included, is left to the connection's task.
         let cx = &mut Context::from_waker(Waker::noop());
-        let written = match wire.plain {
+        let written = match shared.plain {
             Some(socket) => {
                 Poll::Ready(send(socket, &chunk, MsgFlags::empty()).map_err(Into::into))
             }
-            None => wire.stream().poll_write(cx, &chunk),
+            None => shared.stream().poll_write(cx, &chunk),
         };
         let Poll::Ready(Ok(written @ 1..)) = written else { return Sent::NotAtAll };
         // TLS may hold back what it has taken.
         if written == chunk.len()
-            && (wire.plain.is_some() || matches!(wire.stream().poll_flush(cx), Poll::Ready(Ok(()))))
+            && (shared.plain.is_some()
+                || matches!(shared.stream().poll_flush(cx), Poll::Ready(Ok(()))))
         {
             return Sent::Wholly;
         }
-        wire.unfinished = chunk[written..].into();
-        wire.needs_flush = true;
-        wire.is_clear = false;
+        shared.unfinished = chunk[written..].into();
+        shared.needs_flush = true;
+        shared.is_clear = false;
         Sent::Partly
     }
 }
@@ -202,14 +208,14 @@ impl AsyncRead for ClientSocket {
             return Poll::Ready(Ok(()));
         }
         // Reading on keeps a large body from coming in pieces the size of the read-ahead.
-        let read = if self.is_frugal && buffer.remaining() > MAX_FRUGAL_READ_BYTES {
-            let mut part = ReadBuf::new(buffer.initialize_unfilled_to(MAX_FRUGAL_READ_BYTES));
-            let read = self.wire.lock().stream().poll_read(cx, &mut part);
+        let read = if self.has_small_buffer && buffer.remaining() > MAX_SMALL_READ_BYTES {
+            let mut part = ReadBuf::new(buffer.initialize_unfilled_to(MAX_SMALL_READ_BYTES));
+            let read = self.shared.lock().stream().poll_read(cx, &mut part);
             let filled = part.filled().len();
             buffer.advance(filled);
             read
         } else {
-            self.wire.lock().stream().poll_read(cx, buffer)
+            self.shared.lock().stream().poll_read(cx, buffer)
         };
         self.is_watched = read.is_pending() && kept == 0;
         if kept > 0 && read.is_pending() { Poll::Ready(Ok(())) } else { read }
@@ -222,7 +228,7 @@ impl AsyncWrite for ClientSocket {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        ready!(self.wire.lock().poll_for_writing(cx))?.poll_write(cx, bytes)
+        ready!(self.shared.lock().poll_for_writing(cx))?.poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -231,7 +237,8 @@ impl AsyncWrite for ClientSocket {
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         if pieces.iter().map(|piece| piece.len()).sum::<usize>() > MAX_JOINED_BYTES {
-            return ready!(self.wire.lock().poll_for_writing(cx))?.poll_write_vectored(cx, pieces);
+            return ready!(self.shared.lock().poll_for_writing(cx))?
+                .poll_write_vectored(cx, pieces);
         }
         let mut joined = Joined::new();
         for piece in pieces.iter() {
@@ -245,19 +252,19 @@ impl AsyncWrite for ClientSocket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut wire = self.wire.lock();
-        let has_written = wire.needs_flush;
+        let mut shared = self.shared.lock();
+        let has_written = shared.needs_flush;
         if has_written {
-            ready!(ready!(wire.poll_for_writing(cx))?.poll_flush(cx))?;
+            ready!(ready!(shared.poll_for_writing(cx))?.poll_flush(cx))?;
         }
-        wire.needs_flush = false;
-        wire.is_clear = true;
-        drop(wire);
+        shared.needs_flush = false;
+        shared.is_clear = true;
+        drop(shared);
         Poll::Ready(if has_written { Ok(()) } else { self.watch_for_hang_up(cx) })
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.wire.lock().poll_for_writing(cx))?.poll_shutdown(cx)
+        ready!(self.shared.lock().poll_for_writing(cx))?.poll_shutdown(cx)
     }
 }
 
@@ -290,12 +297,12 @@ mod tests {
     async fn frugal_reads_are_short_and_lose_nothing() {
         let (near, mut far) = tokio::io::duplex(1 << 20);
         let mut socket = ClientSocket::over(Box::new(near), None, b"POST".into());
-        socket.is_frugal = true;
+        socket.has_small_buffer = true;
         let sent = Vec::from_iter((0..100_000).map(|number| (number % 251) as u8));
         far.write_all(&sent).await.unwrap();
         drop(far);
         let mut all = Vec::with_capacity(1 << 20);
-        assert_eq!(socket.read_buf(&mut all).await.unwrap(), 4 + MAX_FRUGAL_READ_BYTES);
+        assert_eq!(socket.read_buf(&mut all).await.unwrap(), 4 + MAX_SMALL_READ_BYTES);
         socket.read_to_end(&mut all).await.unwrap();
         assert!(all == [b"POST", &sent[..]].concat());
     }

@@ -25,7 +25,7 @@ use tower::ServiceExt;
 
 use super::activity::{Activity, Streams};
 use super::client_socket::ClientSocket;
-use super::limiter::{self, ConnectionLimiter, Rules};
+use super::limiter::{self, ConnectionLimiter, ListenerRules};
 use crate::proxy::WantsShortcut;
 use crate::response;
 
@@ -79,7 +79,7 @@ where
 
 struct Client<'a> {
     limiter: &'a Arc<ConnectionLimiter>,
-    rules: &'a Rules,
+    rules: &'a ListenerRules,
     shutdown: ShutdownWatch,
     /// By then the head of its first request must have come.
     deadline: Instant,
@@ -132,7 +132,7 @@ impl Client<'_> {
         let opened =
             drive(pin!(timeout_at(self.deadline, opening)), self.told_to_stop(false)).await;
         let Ok(Ok(Ok(mut socket))) = opened else { return };
-        socket.is_frugal = self.limiter.connections() > MANY_CONNECTIONS;
+        socket.has_small_buffer = self.limiter.connections() > MANY_CONNECTIONS;
         let is_http2 = socket.is_http2;
         let max_wait = self.rules.timeouts.client;
         let activity = self.activity.clone();

@@ -8,7 +8,7 @@ use tacho_engine::Engine;
 
 use super::connection::HttpApp;
 use super::host::{self, Host};
-use super::limiter::{ConnectionLimiter, Rules};
+use super::limiter::{ConnectionLimiter, ListenerRules};
 use super::listener::{self, Listener};
 use super::signals::Signals;
 use crate::config::{Limits, Timeouts};
@@ -30,7 +30,8 @@ impl EngineServer {
         let timeouts = Timeouts::default();
         listener::allow_many_open_files();
         let connections = listener::most_connections(&Limits::default());
-        let limiter = ConnectionLimiter::new(Rules { tls: None, connections, timeouts }, |_| {});
+        let limiter =
+            ConnectionLimiter::new(ListenerRules { tls: None, connections, timeouts }, |_| {});
         let service = tower::service_fn(move |request| {
             let answer = engine.clone().handle(request);
             async { Ok::<_, Infallible>(answer.await) }

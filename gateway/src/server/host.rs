@@ -30,7 +30,7 @@ pub(super) struct Host {
 ///
 /// Threads share no work. Each takes its tasks in order, so it runs like code for many requests in
 /// a row, which costs a third less CPU than Tokio's work-stealing scheduler.
-pub(super) struct Hosted {
+pub(super) struct HostedService {
     service: Box<dyn Service>,
     /// With the name under which pingora looks for it.
     socket: (String, RawFd),
@@ -44,7 +44,7 @@ struct StopRequest(Arc<Notify>);
 pub(super) fn services(
     listener: Listener,
     app: impl ServerApp + Clone + Send + Sync + 'static,
-) -> Vec<Hosted> {
+) -> Vec<HostedService> {
     let host = |(socket_name, fd): (String, RawFd)| {
         let name = socket_name.split('@').next().unwrap_or_default();
         let mut service = listening::Service::new(name.to_owned(), app.clone());
@@ -52,7 +52,7 @@ pub(super) fn services(
         service.add_listener(
             ListenerConfig::tcp(&socket_name).l4_buffer(L4BufferSettings::unbuffered()),
         );
-        Hosted {
+        HostedService {
             service: Box::new(service),
             socket: (socket_name, fd),
             upkeep: None.into(),
@@ -62,19 +62,19 @@ pub(super) fn services(
     listener.sockets.into_iter().map(host).collect()
 }
 
-impl Hosted {
+impl HostedService {
     /// Runs `upkeep` on this thread too.
-    pub fn take_on(&self, upkeep: impl Future<Output = ()> + Send + 'static) {
+    pub fn also_run(&self, upkeep: impl Future<Output = ()> + Send + 'static) {
         *self.upkeep.lock() = Some(Box::pin(upkeep));
     }
 
-    pub fn through_a_drain(self) -> Hosted {
-        Hosted { own_signal: Some(watch::Sender::new(false)), ..self }
+    pub fn serving_through_drain(self) -> HostedService {
+        HostedService { own_signal: Some(watch::Sender::new(false)), ..self }
     }
 }
 
 impl Host {
-    pub fn start(services: Vec<Hosted>) -> std::io::Result<Host> {
+    pub fn start(services: Vec<HostedService>) -> std::io::Result<Host> {
         let stop = Arc::new(Notify::new());
         let sockets = services.iter().map(|service| service.socket.clone()).collect();
         let stop_the_rest =
@@ -114,7 +114,7 @@ impl Host {
 }
 
 #[async_trait]
-impl Service for Hosted {
+impl Service for HostedService {
     async fn start_service(
         &mut self,
         fds: Option<ListenFds>,

@@ -13,7 +13,7 @@ use crate::config::Timeouts;
 const MAX_REFUSED: usize = 256;
 
 pub(super) struct ConnectionLimiter {
-    pub rules: ArcSwap<Rules>,
+    pub rules: ArcSwap<ListenerRules>,
     /// Whether another process has the socket, so that a client who is told to reconnect is served.
     pub is_handed_over: AtomicBool,
     /// How many connections are being served.
@@ -24,7 +24,7 @@ pub(super) struct ConnectionLimiter {
 }
 
 /// A listener's settings. A connection keeps the ones that it was opened under.
-pub(super) struct Rules {
+pub(super) struct ListenerRules {
     pub tls: Option<TlsAcceptor>,
     pub connections: usize,
     pub timeouts: Timeouts,
@@ -38,7 +38,7 @@ pub(super) struct ConnectionPermit<'a> {
 
 impl ConnectionLimiter {
     pub fn new(
-        rules: Rules,
+        rules: ListenerRules,
         note_refusal: impl Fn(&ApiError) + Send + Sync + 'static,
     ) -> Arc<ConnectionLimiter> {
         Arc::new(ConnectionLimiter {
@@ -54,7 +54,7 @@ impl ConnectionLimiter {
         self.served.load(Ordering::Acquire)
     }
 
-    pub fn try_acquire(&self, rules: &Rules) -> Option<ConnectionPermit<'_>> {
+    pub fn try_acquire(&self, rules: &ListenerRules) -> Option<ConnectionPermit<'_>> {
         let take = |is_refused: bool, most| {
             let count = if is_refused { &self.refused } else { &self.served };
             let more = |open: usize| (open < most).then_some(open + 1);

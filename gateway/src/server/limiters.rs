@@ -12,7 +12,7 @@ use tower::{Layer, ServiceExt};
 use tower_http::cors::CorsLayer;
 
 use super::connection::App;
-use super::limiter::{ConnectionLimiter, Rules};
+use super::limiter::{ConnectionLimiter, ListenerRules};
 use super::tls::Certificates;
 use super::{cors, listener, routes};
 use crate::app::{Gateway, reload};
@@ -79,14 +79,14 @@ pub(super) fn bare_proxy_app(gateway: Arc<Gateway>) -> impl App<Body = proxy::Bo
     })
 }
 
-fn proxy_rules(config: &Config, tls: Option<TlsAcceptor>) -> Rules {
-    Rules {
+fn proxy_rules(config: &Config, tls: Option<TlsAcceptor>) -> ListenerRules {
+    ListenerRules {
         tls,
         connections: listener::most_connections(&config.limits),
         timeouts: config.timeouts,
     }
 }
 
-fn admin_rules(config: &Config, tls: Option<TlsAcceptor>) -> Rules {
-    Rules { tls, connections: ADMIN_CONNECTIONS, timeouts: config.timeouts }
+fn admin_rules(config: &Config, tls: Option<TlsAcceptor>) -> ListenerRules {
+    ListenerRules { tls, connections: ADMIN_CONNECTIONS, timeouts: config.timeouts }
 }

@@ -25,22 +25,22 @@ use tokio::sync::{mpsc, oneshot};
 
 use self::connection::HttpApp;
 pub use self::engine::EngineServer;
-use self::host::{Host, Hosted};
+use self::host::{Host, HostedService};
 use self::limiters::Limiters;
 pub use self::listener::Listeners;
 use self::signals::Signals;
 use self::supervisor::State;
 pub use self::tls::Certificates;
-use crate::app::handover::{ControlSocket, NewProcess, Predecessor};
+use crate::app::handover::{ControlSocket, NewProcess, OldProcess};
 use crate::app::reload::{ReadConfig, Reloader};
 use crate::app::{Gateway, Reload};
 use crate::clock::until;
 
 /// How long stopped requests get to write their receipts and tell their clients.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
 /// For a connection that was accepted just before the listeners closed to be counted.
-const LAST_ARRIVALS: Duration = Duration::from_millis(200);
+const ACCEPT_GRACE: Duration = Duration::from_millis(200);
 
 pub struct Server {
     gateway: Arc<Gateway>,
@@ -59,7 +59,7 @@ pub struct Parts<'a> {
     pub read_config: ReadConfig,
     pub reloads: mpsc::Receiver<Reload>,
     pub hang_ups: Signal,
-    pub predecessor: Option<Predecessor>,
+    pub old_process: Option<OldProcess>,
 }
 
 impl Server {
@@ -78,30 +78,30 @@ impl Server {
         let admin = HttpApp { service: admin, limiter: limiters.admin.clone() };
         let mut services = host::services(parts.listeners.proxy, proxy);
         let admin = host::services(parts.listeners.admin, admin);
-        admin[0].take_on(crate::app::warnings::watch(gateway.clone()));
+        admin[0].also_run(crate::app::warnings::watch(gateway.clone()));
         // The admin listener stays up through a drain, to fail readiness and to be watched.
-        services.extend(admin.into_iter().map(Hosted::through_a_drain));
+        services.extend(admin.into_iter().map(HostedService::serving_through_drain));
         let shared = gateway.clone();
-        services[0].take_on(async move { shared.maintain().await });
+        services[0].also_run(async move { shared.maintain().await });
 
-        let mut inheritance = match parts.predecessor {
-            Some(predecessor) => Some(predecessor.take_over(&gateway).await?),
+        let mut inherited = match parts.old_process {
+            Some(old_process) => Some(old_process.take_over(&gateway).await?),
             None => None,
         };
         let host = Host::start(services)?;
-        if let Some(inheritance) = &mut inheritance {
-            inheritance.say_serving().await?;
+        if let Some(inherited) = &mut inherited {
+            inherited.report_serving().await?;
         }
         let unusable =
             |error: &_| tracing::warn!("this process cannot be upgraded in place: {error}");
         let control_socket = ControlSocket::open(parts.data_dir).inspect_err(unusable).ok();
-        if let Some(inheritance) = inheritance {
+        if let Some(inherited) = inherited {
             let is_inheriting = control_socket
                 .as_ref()
                 .map(|socket| socket.is_inheriting.clone())
                 .unwrap_or_default();
             is_inheriting.store(true, Ordering::Release);
-            let following = inheritance.follow(gateway.clone(), routes::serve_old_process);
+            let following = inherited.follow(gateway.clone(), routes::serve_old_process);
             tokio::spawn(async move {
                 following.await;
                 is_inheriting.store(false, Ordering::Release);
@@ -143,7 +143,7 @@ impl Server {
         };
         self.control_socket = None;
         let limit = match new_process {
-            Some(new_process) => self.give_way(new_process).await,
+            Some(new_process) => self.drain_after_handover(new_process).await,
             None => self.shut_down(),
         };
         let gateway = &self.gateway;
@@ -154,7 +154,7 @@ impl Server {
         };
         self.signals.wait_for(is_drained, limit).await;
         gateway.stop_all();
-        let _ = tokio::time::timeout(LAST_WORDS, until(is_drained)).await;
+        let _ = tokio::time::timeout(CANCEL_GRACE, until(is_drained)).await;
     }
 
     /// Each of these two gives the time that running requests have.
@@ -168,12 +168,12 @@ impl Server {
         limit
     }
 
-    async fn give_way(&self, new_process: NewProcess) -> Duration {
+    async fn drain_after_handover(&self, new_process: NewProcess) -> Duration {
         // Or the end of this process would be taken for the end of the service.
         if let Some(id) = new_process.process_id() {
             supervisor::tell(State::MainPid(id));
         }
-        tokio::spawn(new_process.keep_informed(self.gateway.clone()));
+        tokio::spawn(new_process.send_reports(self.gateway.clone()));
         for limiter in [&self.limiters.proxy, &self.limiters.admin] {
             limiter.is_handed_over.store(true, Ordering::Relaxed);
         }
@@ -183,7 +183,7 @@ impl Server {
         tracing::info!(
             "a new process has taken over: waiting up to {limit:?} for {running} running requests"
         );
-        tokio::time::sleep(LAST_ARRIVALS).await;
+        tokio::time::sleep(ACCEPT_GRACE).await;
         limit
     }
 }

@@ -12,7 +12,7 @@ use tacho_core::api::dialect::with_default_tag;
 use tacho_core::api::error::{ApiError, Code, excerpt};
 use tacho_core::routing::{HealthEvent, State};
 
-use super::{ConnectorFor, Dispatcher, Model, SetupError, Surroundings, Upstream};
+use super::{BuildContext, ConnectorFor, Dispatcher, Model, SetupError, Upstream};
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::net::Connector;
 use crate::net::tls::SystemRoots;
@@ -25,9 +25,9 @@ const LIST_MAX_AGE: Duration = Duration::from_secs(30);
 /// A request for an unknown model prompts a new look, since it may just have been loaded.
 const LIST_MAX_AGE_ON_A_MISS: Duration = Duration::from_secs(1);
 
-const BRIEFLY: Duration = Duration::from_secs(2);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Enough for an engine that has just come back.
-const IF_DOWN: Duration = Duration::from_millis(200);
+const DISCOVERY_TIMEOUT_IF_DOWN: Duration = Duration::from_millis(200);
 const TICK: Duration = Duration::from_millis(100);
 
 const MODELS_NAMED_IN_AN_ERROR: usize = 10;
@@ -69,14 +69,14 @@ impl Catalog {
         let shared =
             former.map(|catalog| (catalog.dispatcher.clone(), catalog.engine_metrics.clone()));
         let (dispatcher, engine_metrics) = shared.unwrap_or_default();
-        let around = Surroundings {
+        let context = BuildContext {
             connector_for,
             routing: config.routing,
             dispatcher: &dispatcher,
             metrics: &engine_metrics,
             former: former.map_or(&[], |catalog| &catalog.upstreams),
         };
-        let upstream = |config: &_| Upstream::new(Clone::clone(config), &around).map(Arc::new);
+        let upstream = |config: &_| Upstream::new(Clone::clone(config), &context).map(Arc::new);
         let upstreams = config.upstreams.iter().map(upstream).collect::<Result<Vec<_>, _>>()?;
         let catalog = Catalog {
             configured: config
@@ -130,8 +130,8 @@ impl Catalog {
         let refresh = |upstream: &'_ Arc<Upstream>| {
             let max_wait = match upstream.view().state {
                 _ if !has_models => Duration::MAX,
-                State::Down => IF_DOWN,
-                _ => BRIEFLY,
+                State::Down => DISCOVERY_TIMEOUT_IF_DOWN,
+                _ => DISCOVERY_TIMEOUT,
             };
             let upstream = upstream.clone();
             async move {
@@ -150,7 +150,7 @@ impl Catalog {
                 self.discover(upstream, Duration::ZERO).await;
             }
         });
-        let _ = tokio::time::timeout(BRIEFLY, join_all(discoveries)).await;
+        let _ = tokio::time::timeout(DISCOVERY_TIMEOUT, join_all(discoveries)).await;
     }
 
     /// Keeps pools, health, model lists and the engines' own figures fresh. It never returns.

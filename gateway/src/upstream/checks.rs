@@ -36,7 +36,7 @@ impl Upstream {
         if ended.is_some_and(|ended| ended >= wanted_at) {
             return;
         }
-        let event = self.look().await;
+        let event = self.run_check().await;
         if matches!(event, HealthEvent::CheckPassed) && self.is_down() && self.needs_discovery() {
             // It may have come back as another engine, or with other slots.
             self.discover(Duration::ZERO).await;
@@ -69,7 +69,7 @@ impl Upstream {
         status_at(endpoint.native_target(last)).await
     }
 
-    async fn look(&self) -> HealthEvent {
+    async fn run_check(&self) -> HealthEvent {
         let status = if self.is_health_checked() {
             self.health_status().await
         } else {

@@ -56,7 +56,7 @@ impl Discovery {
         self.props.lock().slots
     }
 
-    pub fn doubt(&self) {
+    pub fn invalidate(&self) {
         self.in_doubt.store(true, Ordering::Relaxed);
     }
 }

@@ -83,7 +83,7 @@ pub struct SetupError {
 pub type ConnectorFor<'a> = dyn Fn(&UpstreamConfig) -> Result<Connector, String> + 'a;
 
 /// What the upstreams of one configuration are made with.
-struct Surroundings<'a> {
+struct BuildContext<'a> {
     connector_for: &'a ConnectorFor<'a>,
     routing: Routing,
     dispatcher: &'a Arc<Dispatcher>,
@@ -94,8 +94,8 @@ struct Surroundings<'a> {
 
 impl Upstream {
     /// For an engine in this process, it blocks until the model is loaded, unless it already is.
-    fn new(config: UpstreamConfig, around: &Surroundings<'_>) -> Result<Upstream, SetupError> {
-        let former = around.former.iter().find(|earlier| {
+    fn new(config: UpstreamConfig, context: &BuildContext<'_>) -> Result<Upstream, SetupError> {
+        let former = context.former.iter().find(|earlier| {
             let was = &earlier.config;
             (&was.name, &was.endpoint, &was.engine, was.dialect)
                 == (&config.name, &config.endpoint, &config.engine, config.dialect)
@@ -104,7 +104,7 @@ impl Upstream {
         let engine = match (&config.engine, former.and_then(|former| former.engine.clone())) {
             (_, Some(running)) => Some(running),
             (Some(settings), None) => Some(
-                Engine::start(settings, around.metrics)
+                Engine::start(settings, context.metrics)
                     .map_err(|error| setup_error(error.to_string()))?,
             ),
             (None, None) => None,
@@ -113,15 +113,15 @@ impl Upstream {
             Some(engine) => Connector::in_memory(config.endpoint.origin(), move || {
                 Ok(builtin::connect(engine.clone()))
             }),
-            None => (around.connector_for)(&config).map_err(setup_error)?,
+            None => (context.connector_for)(&config).map_err(setup_error)?,
         };
         Ok(Upstream {
             redactor: Redactor::new(&config),
             client: Client::new(connector, config.timeouts.pool_idle),
             engine,
-            backend: around.dispatcher.backend(&config.name),
-            dispatcher: around.dispatcher.clone(),
-            routing: around.routing,
+            backend: context.dispatcher.backend(&config.name),
+            dispatcher: context.dispatcher.clone(),
+            routing: context.routing,
             discovery: former.map(|earlier| earlier.discovery.clone()).unwrap_or_default(),
             scraper: former
                 .filter(|_| config.scrape != Some(false))
@@ -220,7 +220,7 @@ impl Upstream {
             ),
         };
         // What comes back up at this address may be another engine.
-        self.discovery.doubt();
+        self.discovery.invalidate();
         Err(error)
     }
 

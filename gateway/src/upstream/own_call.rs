@@ -16,7 +16,7 @@ use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::fault::Fault;
 use tacho_core::api::plan::{Plan, RewriteTarget};
-use tacho_core::api::reader::{Event, Opening, Reader};
+use tacho_core::api::reader::{BodyForm, Event, Reader};
 use tacho_core::api::reply::{Malformed, Reply};
 use tacho_core::api::request::Request;
 use tacho_core::meter::Meter;
@@ -114,13 +114,13 @@ impl<'a> OwnCall<'a> {
             return Err(self.failure(status.as_str(), &report));
         }
         let mut first_bytes = Vec::new();
-        while Opening::of(&first_bytes).is_none() && first_bytes.len() < MAX_EVENT_BYTES {
+        while BodyForm::of(&first_bytes).is_none() && first_bytes.len() < MAX_EVENT_BYTES {
             let Some(bytes) = body.next().await.map_err(|error| self.cut(error))? else {
                 return Ok(());
             };
             first_bytes.extend(bytes);
         }
-        if !matches!(Opening::of(&first_bytes), Some(Opening::Document)) {
+        if !matches!(BodyForm::of(&first_bytes), Some(BodyForm::Document)) {
             return self.read_events(first_bytes, body, notice).await;
         }
         let rest = body.collect(MAX_REPLY_BYTES).await.map_err(|error| self.cut(error))?;

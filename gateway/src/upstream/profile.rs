@@ -13,7 +13,7 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(3_600);
 const ASSUMED_TOKENS_PER_SECOND: f64 = 50.0;
 
 /// The time of a shorter reply is mostly the wait for its first token.
-const FEWEST_TELLING_TOKENS: u64 = 64;
+const MIN_SAMPLE_TOKENS: u64 = 64;
 
 #[derive(Default)]
 pub struct TargetProfile(Mutex<State>);
@@ -58,7 +58,7 @@ impl TargetProfile {
 
     /// `time` is that of the whole call, so the rate allows for the usual wait before the first token.
     pub fn learn_speed(&self, tokens_per_choice: u64, time: Duration) {
-        if tokens_per_choice >= FEWEST_TELLING_TOKENS && !time.is_zero() {
+        if tokens_per_choice >= MIN_SAMPLE_TOKENS && !time.is_zero() {
             let seen = tokens_per_choice as f64 / time.as_secs_f64();
             let rate = &mut self.0.lock().tokens_per_second;
             *rate = Some(rate.map_or(seen, |known| 0.8 * known + 0.2 * seen));

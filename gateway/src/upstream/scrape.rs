@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tacho_core::api::dialect::ContextSource;
 use tacho_core::meter::time::Timestamp;
-use tacho_core::observe::counters::{Comparison, Figures, Moment, Trend};
+use tacho_core::observe::counters::{Comparison, Figures, Trend, TrendPoint};
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
@@ -62,7 +62,7 @@ pub struct EngineTelemetry {
     figures: Figures,
     pub comparison: Option<Comparison>,
     /// The latest 120 readings, oldest first.
-    history: Vec<Moment>,
+    history: Vec<TrendPoint>,
 }
 
 impl TokenTally {
@@ -76,7 +76,7 @@ impl Scraper {
         self.token_tally.load().metered.load(Ordering::Acquire)
     }
 
-    fn take_in(&self, figures: Figures, metered_before: u64) {
+    fn add_reading(&self, figures: Figures, metered_before: u64) {
         let mut state = self.state.lock();
         let at = Timestamp::from(SystemTime::now());
         state.error = None;
@@ -204,7 +204,7 @@ impl Upstream {
             ));
             return false;
         };
-        self.scraper.take_in(figures, metered_before);
+        self.scraper.add_reading(figures, metered_before);
         true
     }
 }

@@ -60,7 +60,7 @@ impl Warnings {
             let mut new = Vec::new();
             for warning in warnings {
                 let known = "SELECT 1 FROM warnings WHERE tenant = ? AND occasion = ?";
-                if !connection.exists(known, &values![&warning.tenant, occasion(&warning)])? {
+                if !connection.exists(known, &values![&warning.tenant, dedup_key(&warning)])? {
                     new.push(warning);
                 }
             }
@@ -113,7 +113,7 @@ impl Warnings {
 }
 
 /// What makes two warnings the same one.
-fn occasion(Warning { key_id, passed, .. }: &Warning) -> String {
+fn dedup_key(Warning { key_id, passed, .. }: &Warning) -> String {
     let Passed { budget, share, period_start, .. } = passed;
     json!([key_id, budget.amount, budget.per, budget.count_cached, period_start, share]).to_string()
 }
@@ -133,7 +133,7 @@ fn insert(
         let period_end = warning.passed.resets_at;
         let due_at = is_for_webhook.then_some(warning.at);
         let values =
-            values![&warning.tenant, occasion(&warning), Json(&warning), period_end, due_at];
+            values![&warning.tenant, dedup_key(&warning), Json(&warning), period_end, due_at];
         if transaction.execute(sql, &values)? > 0 {
             inserted.push(warning);
         }

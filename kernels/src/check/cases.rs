@@ -20,12 +20,12 @@ pub(super) struct LookUp(pub Stored);
 pub(super) struct Product {
     pub inputs: Stored,
     pub parts: Vec<Stored>,
-    pub finish: Finishing,
+    pub epilogue: EpilogueKind,
 }
 
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
-pub(super) enum Finishing {
+pub(super) enum EpilogueKind {
     Store,
     Add,
     Gate,
@@ -39,10 +39,10 @@ pub(super) struct Attending {
     lengths: [usize; 2],
 }
 
-impl Finishing {
+impl EpilogueKind {
     /// A gate multiplies two errors, and bends one of them.
     pub fn widen(self, tolerance: f32) -> f32 {
-        tolerance * if self == Finishing::Gate { 3.0 } else { 1.0 }
+        tolerance * if self == EpilogueKind::Gate { 3.0 } else { 1.0 }
     }
 }
 
@@ -53,14 +53,14 @@ impl Product {
         rows: [usize; 2],
         width: usize,
         tokens: usize,
-        finish: Finishing,
+        epilogue: EpilogueKind,
     ) -> Product {
         let parts = formats
             .into_iter()
             .zip(rows)
             .map(|(format, rows)| random_matrix(random, format, rows, width))
             .collect();
-        Product { parts, inputs: inputs(random, tokens, width), finish }
+        Product { parts, inputs: inputs(random, tokens, width), epilogue }
     }
 }
 
@@ -143,7 +143,7 @@ impl Case for Product {
         let matrix =
             device.matrix(&self.parts.iter().map(|part| part as &dyn Rows).collect::<Vec<_>>())?;
         let rows = self.parts.iter().map(|part| part.0.rows).sum();
-        let is_gate = self.finish == Finishing::Gate;
+        let is_gate = self.epilogue == EpilogueKind::Gate;
         let normalising = norm(device, self.inputs.0.width, 0.5)?;
         let bias = norm(device, rows, -2.0)?.weight;
         let output = device.buffer(self.inputs.0.rows, if is_gate { rows / 2 } else { rows })?;
@@ -154,10 +154,10 @@ impl Case for Product {
             Some(output),
             |device, _, input, output| {
                 let Some(output) = output else { return };
-                let finish =
+                let epilogue =
                     if is_gate { Epilogue::Gate } else { Epilogue::Store { bias: Some(&bias) } };
-                device.matmul(input, Some(&normalising), &matrix, finish, output);
-                if self.finish == Finishing::Add {
+                device.matmul(input, Some(&normalising), &matrix, epilogue, output);
+                if self.epilogue == EpilogueKind::Add {
                     device.matmul(input, None, &matrix, Epilogue::Add, output);
                 }
             },

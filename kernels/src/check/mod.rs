@@ -1,13 +1,13 @@
 //! Holds a device to the reference, one operation at a time, on random numbers.
 
 mod cases;
-mod draws;
 mod random;
+mod samples;
 
 use fastrand::Rng;
 use strum::VariantArray;
 
-use self::cases::{Attending, Case, Finishing, LookUp, Product, Table};
+use self::cases::{Attending, Case, EpilogueKind, LookUp, Product, Table};
 pub use self::random::random_matrix;
 use crate::formats::Format;
 use crate::{Cpu, Cuda, Device, Error, Reference};
@@ -66,16 +66,19 @@ pub fn cpu(device: &mut Cpu) -> Result<Vec<Outcome>, Error> {
             _ if format.is_quantised() => ROUNDED_TO_BYTES,
             _ => UNROUNDED,
         };
-        for (finish, rows) in
-            [(Finishing::Store, [72, 21]), (Finishing::Add, [8, 3]), (Finishing::Gate, [43, 43])]
-        {
+        for (epilogue, rows) in [
+            (EpilogueKind::Store, [72, 21]),
+            (EpilogueKind::Add, [8, 3]),
+            (EpilogueKind::Gate, [43, 43]),
+        ] {
             // Files mix formats within what is one matrix here.
-            let formats = [format, if finish == Finishing::Add { Format::F16 } else { format }];
-            let case = Product::new(random, formats, rows, odd_width(format), 71, finish);
+            let formats =
+                [format, if epilogue == EpilogueKind::Add { Format::F16 } else { format }];
+            let case = Product::new(random, formats, rows, odd_width(format), 71, epilogue);
             outcomes.push(exact(
                 device,
-                format!("{format} product, {finish}"),
-                finish.widen(tolerance),
+                format!("{format} product, {epilogue}"),
+                epilogue.widen(tolerance),
                 case,
             )?);
         }
@@ -91,7 +94,7 @@ pub fn cpu(device: &mut Cpu) -> Result<Vec<Outcome>, Error> {
 
 /// It runs at every start, so it is kept to what reaches each kernel and each of their loops' second turns.
 pub fn cuda(device: &mut Cuda) -> Result<Vec<Outcome>, Error> {
-    use Finishing::*;
+    use EpilogueKind::*;
     use Format::*;
     let random = &mut Rng::with_seed(1);
     let mut outcomes = Vec::new();
@@ -125,9 +128,9 @@ pub fn cuda(device: &mut Cuda) -> Result<Vec<Outcome>, Error> {
                 .flatten(),
         );
     }
-    for (name, formats, rows, width, finish, steps) in products {
-        let case = Product::new(random, formats, rows, width, steps.iter().sum(), finish);
-        let tolerance = finish.widen(tolerance_on_gpu(formats));
+    for (name, formats, rows, width, epilogue, steps) in products {
+        let case = Product::new(random, formats, rows, width, steps.iter().sum(), epilogue);
+        let tolerance = epilogue.widen(tolerance_on_gpu(formats));
         outcomes.push(uneven(
             device,
             format!("{} product, {name}", formats[0]),
@@ -147,7 +150,7 @@ pub fn cuda(device: &mut Cuda) -> Result<Vec<Outcome>, Error> {
         let case = Attending::new(random, heads, has_norms, [21, length]);
         outcomes.push(uneven(device, case.name(), ROUNDED_TO_HALVES, case, &UNEVEN_RUNS)?);
     }
-    outcomes.extend(draws::check(device, random)?);
+    outcomes.extend(samples::check(device, random)?);
     Ok(outcomes)
 }
 
@@ -239,8 +242,11 @@ mod tests {
                     Layout { format: Format::F32, rows: 2, width: 256 },
                     encode(Format::F32, &[activation; 2 * 256]),
                 );
-                let case =
-                    Product { inputs, parts: vec![Stored(layout, bytes)], finish: Finishing::Add };
+                let case = Product {
+                    inputs,
+                    parts: vec![Stored(layout, bytes)],
+                    epilogue: EpilogueKind::Add,
+                };
                 let outcome =
                     exact(&mut Cpu::new(instructions, 1).unwrap(), String::new(), 0.01, case)
                         .unwrap();

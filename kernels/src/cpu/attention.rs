@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::buffer::Buffer;
 use super::cache::Cache;
-use super::memory::Divided;
+use super::memory::DisjointSlices;
 use super::pool::Pool;
 use super::segment::{MOST_QUERIES, Partial, Query, SEGMENT, Segment};
 use super::simd::{Instructions, LANES, Lanes};
@@ -22,7 +22,7 @@ const TOKENS_IN_A_TASK: usize = 16;
 const ENOUGH_TASKS: usize = 4;
 
 /// Some tokens of one run, with the heads of queries that share one head of keys and values.
-struct Share<'a> {
+struct QueryTile<'a> {
     run: &'a Run,
     rows: Range<usize>,
     position: usize,
@@ -34,7 +34,7 @@ struct Job<'a> {
     cache: &'a Cache,
     layer: usize,
     qkv: &'a Buffer,
-    output: Divided<'a, Lanes>,
+    output: DisjointSlices<'a, Lanes>,
     stride: usize,
 }
 
@@ -58,57 +58,57 @@ pub(super) fn attend(
         layer,
         qkv,
         stride: output.stride,
-        output: Divided::new(&mut output.lanes),
+        output: DisjointSlices::new(&mut output.lanes),
     };
-    let shares = shares(batch, cache.shape.kv_heads);
-    let is_enough = shares.len() >= ENOUGH_TASKS * pool.threads() || pool.threads() == 1;
-    if is_enough || shares.iter().all(|share| share.segments() == 1) {
-        return pool.run(shares.len(), |task| job.whole(&shares[task]));
+    let tiles = tiles(batch, cache.shape.kv_heads);
+    let is_enough = tiles.len() >= ENOUGH_TASKS * pool.threads() || pool.threads() == 1;
+    if is_enough || tiles.iter().all(|tile| tile.segments() == 1) {
+        return pool.run(tiles.len(), |task| job.whole(&tiles[task]));
     }
 
     let mut tasks = Vec::new();
     let mut end = 0;
-    for share in &shares {
-        for segment in 0..share.segments() {
+    for tile in &tiles {
+        for segment in 0..tile.segments() {
             let start = end;
-            end += job.queries_in(share);
-            tasks.push((share, segment, start..end));
+            end += job.queries_in(tile);
+            tasks.push((tile, segment, start..end));
         }
     }
     apart.resize(end.max(apart.len()), Partial::default());
-    let divided = Divided::new(apart);
+    let divided = DisjointSlices::new(apart);
     pool.run(tasks.len(), |task| {
-        let (share, segment, places) = tasks[task].clone();
+        let (tile, segment, places) = tasks[task].clone();
         // SAFETY: each task was given its own places.
-        job.segment(share, segment, unsafe { divided.part(places) });
+        job.segment(tile, segment, unsafe { divided.part(places) });
     });
     let mut rest = &mut apart[..];
-    for share in &shares {
-        let (own, others) = rest.split_at_mut(share.segments() * job.queries_in(share));
-        let (merged, later) = own.split_at_mut(job.queries_in(share));
+    for tile in &tiles {
+        let (own, others) = rest.split_at_mut(tile.segments() * job.queries_in(tile));
+        let (merged, later) = own.split_at_mut(job.queries_in(tile));
         later.chunks(merged.len()).for_each(|partials| job.merge(merged, partials));
-        job.write(share, merged);
+        job.write(tile, merged);
         rest = others;
     }
 }
 
 /// By head first, so that each thread gets both early and late tokens, which cost less and more.
-fn shares(batch: &Batch, kv_heads: usize) -> Vec<Share<'_>> {
-    let mut shares = Vec::new();
+fn tiles(batch: &Batch, kv_heads: usize) -> Vec<QueryTile<'_>> {
+    let mut tiles = Vec::new();
     for kv_head in 0..kv_heads {
         let mut row = 0;
         for run in &batch.runs {
             for start in (0..run.tokens).step_by(TOKENS_IN_A_TASK) {
                 let rows = row + start..row + run.tokens.min(start + TOKENS_IN_A_TASK);
-                shares.push(Share { run, rows, position: run.position + start, kv_head });
+                tiles.push(QueryTile { run, rows, position: run.position + start, kv_head });
             }
             row += run.tokens;
         }
     }
-    shares
+    tiles
 }
 
-impl Share<'_> {
+impl QueryTile<'_> {
     fn segments(&self) -> usize {
         (self.position + self.rows.len()).div_ceil(SEGMENT)
     }
@@ -119,52 +119,52 @@ impl Job<'_> {
         self.cache.shape.heads / self.cache.shape.kv_heads
     }
 
-    fn queries_in(&self, share: &Share<'_>) -> usize {
-        share.rows.len() * self.group()
+    fn queries_in(&self, tile: &QueryTile<'_>) -> usize {
+        tile.rows.len() * self.group()
     }
 
     /// The row of one of a share's queries, and its place in that row.
-    fn place(&self, share: &Share<'_>, query: usize) -> (usize, Range<usize>) {
+    fn place(&self, tile: &QueryTile<'_>, query: usize) -> (usize, Range<usize>) {
         let group = self.group();
         let length = self.cache.shape.head_size / LANES;
-        let start = (share.kv_head * group + query % group) * length;
-        (share.rows.start + query / group, start..start + length)
+        let start = (tile.kv_head * group + query % group) * length;
+        (tile.rows.start + query / group, start..start + length)
     }
 
-    fn whole(&self, share: &Share<'_>) {
+    fn whole(&self, tile: &QueryTile<'_>) {
         PARTIALS.with_borrow_mut(|both| {
-            let count = self.queries_in(share);
+            let count = self.queries_in(tile);
             let [merged, latest] = both.each_mut().map(|partials| {
                 partials.resize(count.max(partials.len()), Partial::default());
                 &mut partials[..count]
             });
-            self.segment(share, 0, merged);
-            for segment in 1..share.segments() {
-                self.segment(share, segment, latest);
+            self.segment(tile, 0, merged);
+            for segment in 1..tile.segments() {
+                self.segment(tile, segment, latest);
                 self.merge(merged, latest);
             }
-            self.write(share, merged);
+            self.write(tile, merged);
         })
     }
 
-    fn segment(&self, share: &Share<'_>, segment: usize, partials: &mut [Partial]) {
+    fn segment(&self, tile: &QueryTile<'_>, segment: usize, partials: &mut [Partial]) {
         // Evenly, since a kernel for one or two queries leaves most of the core idle.
         let each = partials.len().div_ceil(partials.len().div_ceil(MOST_QUERIES));
         for (number, partials) in partials.chunks_mut(each).enumerate() {
             let mut queries = [Query::default(); MOST_QUERIES];
             for (query, at) in queries.iter_mut().zip(number * each..).take(partials.len()) {
-                let (row, place) = self.place(share, at);
+                let (row, place) = self.place(tile, at);
                 let sees =
-                    (share.position + row - share.rows.start + 1).saturating_sub(segment * SEGMENT);
+                    (tile.position + row - tile.rows.start + 1).saturating_sub(segment * SEGMENT);
                 *query = Query {
                     values: self.qkv.row(row)[place].as_flattened(),
                     sees: sees.min(SEGMENT),
                 };
             }
-            let pages = &share.run.pages[segment * SEGMENT / crate::PAGE_TOKENS..];
+            let pages = &tile.run.pages[segment * SEGMENT / crate::PAGE_TOKENS..];
             let cache = self.cache;
             let layer = self.layer;
-            let kv_head = share.kv_head;
+            let kv_head = tile.kv_head;
             let is_cold = number == 0;
             Segment { cache, layer, kv_head, pages, is_cold }.attend(
                 self.instructions,
@@ -179,9 +179,9 @@ impl Job<'_> {
         merged.iter_mut().zip(later).for_each(|(merged, later)| merged.merge(later, size));
     }
 
-    fn write(&self, share: &Share<'_>, merged: &[Partial]) {
+    fn write(&self, tile: &QueryTile<'_>, merged: &[Partial]) {
         for (query, partial) in merged.iter().enumerate() {
-            let (row, place) = self.place(share, query);
+            let (row, place) = self.place(tile, query);
             // SAFETY: a head of a row belongs to one share.
             let head = unsafe {
                 self.output.part(row * self.stride + place.start..row * self.stride + place.end)

@@ -4,7 +4,7 @@
 //! that scores need no sum across lanes, and then its values token by token. All are 16-bit floats.
 
 use super::buffer::{Buffer, Vector, norm_scale};
-use super::memory::{Divided, Piece};
+use super::memory::{DisjointSlices, Piece};
 use super::pool::Pool;
 use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
 use crate::{Attention, Batch, Norm, PAGE_TOKENS};
@@ -21,14 +21,14 @@ pub struct Cache {
     pub(super) shape: Attention,
     pub(super) bytes: Piece,
     /// The positions of the latest step, and for each of them every cosine and then every sine.
-    pub(super) turns: (Vec<usize>, Vec<f32>),
+    pub(super) rope_table: (Vec<usize>, Vec<f32>),
 }
 
 struct Store<'a> {
     shape: &'a Attention,
-    slabs: &'a Divided<'a, u8>,
-    turns: &'a [f32],
-    qkv: &'a Divided<'a, Lanes>,
+    slabs: &'a DisjointSlices<'a, u8>,
+    rope_table: &'a [f32],
+    qkv: &'a DisjointSlices<'a, Lanes>,
     stride: usize,
     norms: Option<&'a [Norm<Vector>; 2]>,
     batch: &'a Batch,
@@ -50,7 +50,7 @@ pub(super) fn slab(
 }
 
 impl Cache {
-    /// Leaves the queries turned, and scaled for their scores.
+    /// Leaves the queries rotated (RoPE), and scaled for their scores.
     pub(super) fn store(
         &mut self,
         (instructions, pool): (Instructions, &mut Pool),
@@ -60,19 +60,19 @@ impl Cache {
         layer: usize,
     ) {
         assert!(layer < self.shape.layers && qkv.width == self.shape.qkv_width());
-        self.work_out_turns(batch);
-        assert_eq!(self.turns.0.len(), qkv.rows);
+        self.compute_rope_table(batch);
+        assert_eq!(self.rope_table.0.len(), qkv.rows);
         let shape = &self.shape;
-        let turns = &self.turns.1[..];
+        let rope_table = &self.rope_table.1[..];
         let stride = qkv.stride;
         let tokens = qkv.rows;
-        let slabs = &Divided::new(&mut self.bytes);
-        let qkv = &Divided::new(&mut qkv.lanes);
+        let slabs = &DisjointSlices::new(&mut self.bytes);
+        let qkv = &DisjointSlices::new(&mut qkv.lanes);
         let store = |kv_head| {
             instructions.run(Store {
                 shape,
                 slabs,
-                turns,
+                rope_table,
                 qkv,
                 stride,
                 norms,
@@ -88,16 +88,16 @@ impl Cache {
         }
     }
 
-    fn work_out_turns(&mut self, batch: &Batch) {
-        let (positions, turns) = &mut self.turns;
+    fn compute_rope_table(&mut self, batch: &Batch) {
+        let (positions, rope_table) = &mut self.rope_table;
         let wanted = || batch.places().map(|(_, position)| position);
         if !positions.iter().copied().eq(wanted()) {
             *positions = wanted().collect();
-            turns.clear();
+            rope_table.clear();
             for position in wanted() {
                 let angles =
                     self.shape.frequencies.iter().map(|frequency| position as f32 * frequency);
-                turns.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+                rope_table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
             }
         }
     }
@@ -111,18 +111,19 @@ impl Kernel for Store<'_> {
         let Attention { heads, kv_heads, head_size, .. } = *self.shape;
         let group = heads / kv_heads;
         for (token, (run, position)) in self.batch.places().enumerate() {
-            let turns = self.turns[token * head_size..][..head_size].split_at(head_size / 2);
+            let rope_table =
+                self.rope_table[token * head_size..][..head_size].split_at(head_size / 2);
             for query in self.kv_head * group..(self.kv_head + 1) * group {
-                self.turn(
+                self.apply_rope(
                     simd,
                     self.head(token, query),
                     0,
-                    turns,
+                    rope_table,
                     (head_size as f32).sqrt().recip(),
                 );
             }
             let key = self.head(token, heads + self.kv_head);
-            self.turn(simd, key, 1, turns, 1.0);
+            self.apply_rope(simd, key, 1, rope_table, 1.0);
 
             let place = position % PAGE_TOKENS;
             let range =
@@ -157,7 +158,7 @@ impl<'a> Store<'a> {
     }
 
     #[inline(always)]
-    fn turn<S: Simd>(
+    fn apply_rope<S: Simd>(
         &self,
         simd: S,
         head: &mut [Lanes],

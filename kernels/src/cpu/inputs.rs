@@ -1,7 +1,7 @@
 //! Activations as products take them: in tiles of tokens, each with its blocks in the order of use.
 
 use super::buffer::{Buffer, Vector, norm_scale};
-use super::memory::Divided;
+use super::memory::DisjointSlices;
 use super::pool::Pool;
 use super::simd::{Instructions, Kernel, LANES, Lanes, Pairs, Simd};
 use crate::Norm;
@@ -57,7 +57,7 @@ struct Prepare<'a, I> {
     input: &'a Buffer,
     norm: Option<&'a Norm<Vector>>,
     task: usize,
-    prepared: &'a Divided<'a, I>,
+    prepared: &'a DisjointSlices<'a, I>,
 }
 
 impl Input for Lanes {
@@ -168,7 +168,7 @@ fn prepare<I: Input>(
 ) {
     let blocks = input.rows * input.stride / I::LANES;
     prepared.resize(blocks.max(prepared.len()), I::default());
-    let prepared = &Divided::new(prepared);
+    let prepared = &DisjointSlices::new(prepared);
     // Neighbouring tokens share cache lines, so a task takes whole tiles where there are enough.
     pool.run(input.rows.div_ceil(tokens_in_a_task(input)), |task| {
         instructions.run(Prepare { input, norm, task, prepared })

@@ -4,7 +4,7 @@ use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
 
 struct Highest<'a>(&'a [f32]);
 
-struct Weigh<'a> {
+struct SoftmaxWeights<'a> {
     logits: &'a [f32],
     highest: f32,
     sharpness: f32,
@@ -17,9 +17,19 @@ pub fn highest(values: &[f32]) -> f32 {
 }
 
 /// Gives each logit the weight `exp((logit - highest) / temperature)`, and tells their sum.
-pub fn weigh(logits: &[f32], highest: f32, temperature: f32, weights: &mut Vec<f32>) -> f32 {
+pub fn softmax_weights(
+    logits: &[f32],
+    highest: f32,
+    temperature: f32,
+    weights: &mut Vec<f32>,
+) -> f32 {
     weights.resize(logits.len(), 0.0);
-    Instructions::best().run(Weigh { logits, highest, sharpness: temperature.recip(), weights })
+    Instructions::best().run(SoftmaxWeights {
+        logits,
+        highest,
+        sharpness: temperature.recip(),
+        weights,
+    })
 }
 
 impl Kernel for Highest<'_> {
@@ -36,7 +46,7 @@ impl Kernel for Highest<'_> {
     }
 }
 
-impl Kernel for Weigh<'_> {
+impl Kernel for SoftmaxWeights<'_> {
     type Output = f32;
 
     #[inline(always)]

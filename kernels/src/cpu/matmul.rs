@@ -9,7 +9,7 @@ use super::buffer::{Buffer, Vector};
 use super::groups::Groups;
 use super::inputs::{Input, Inputs, TILE};
 use super::matrix::{Matrix, Part};
-use super::memory::Divided;
+use super::memory::DisjointSlices;
 use super::pool::Pool;
 use super::products::{Packed, with_packed};
 use super::simd::{Instructions, Joined, Kernel, Lanes, Simd};
@@ -30,7 +30,7 @@ struct Job<'a> {
     instructions: Instructions,
     inputs: &'a Inputs,
     tokens: usize,
-    output: Divided<'a, Lanes>,
+    output: DisjointSlices<'a, Lanes>,
     stride: usize,
 }
 
@@ -44,9 +44,9 @@ struct Products<'a, P: Packed> {
     packed: PhantomData<P>,
 }
 
-struct Finishing<'a> {
+struct EpilogueJob<'a> {
     job: &'a Job<'a>,
-    finish: &'a Epilogue<'a, Vector>,
+    epilogue: &'a Epilogue<'a, Vector>,
     /// Those of the second part, where the first is a gate.
     sums: [&'a Sums; 2],
     tokens: Range<usize>,
@@ -57,13 +57,19 @@ pub(super) fn matmul(
     (instructions, pool): (Instructions, &mut Pool),
     inputs: &Inputs,
     Matrix(parts): &Matrix,
-    finish: Epilogue<'_, Vector>,
+    epilogue: Epilogue<'_, Vector>,
     output: &mut Buffer,
 ) {
     let tokens = output.rows;
     let stride = output.stride;
-    let job = Job { instructions, inputs, tokens, output: Divided::new(&mut output.lanes), stride };
-    let (parts, up) = match finish {
+    let job = Job {
+        instructions,
+        inputs,
+        tokens,
+        output: DisjointSlices::new(&mut output.lanes),
+        stride,
+    };
+    let (parts, up) = match epilogue {
         Epilogue::Gate => (&parts[..1], Some(&parts[1])),
         _ => (&parts[..], None),
     };
@@ -75,7 +81,7 @@ pub(super) fn matmul(
         for part in parts {
             if task < tasks_of(part) {
                 let groups = task * GROUPS..part.groups.min((task + 1) * GROUPS);
-                return job.run(part, up, groups, first_column, &finish);
+                return job.run(part, up, groups, first_column, &epilogue);
             }
             task -= tasks_of(part);
             first_column += part.groups;
@@ -90,7 +96,7 @@ impl Job<'_> {
         up: Option<&Part>,
         groups: Range<usize>,
         first_column: usize,
-        finish: &Epilogue<'_, Vector>,
+        epilogue: &Epilogue<'_, Vector>,
     ) {
         SUMS.with_borrow_mut(|Aligned([sums, up_sums])| {
             for start in (0..self.tokens).step_by(TILE) {
@@ -100,9 +106,9 @@ impl Job<'_> {
                     self.products(up, &groups, &tokens, up_sums);
                 }
                 let columns = first_column + groups.start..first_column + groups.end;
-                self.instructions.run(Finishing {
+                self.instructions.run(EpilogueJob {
                     job: self,
-                    finish,
+                    epilogue,
                     sums: [sums, up_sums],
                     tokens,
                     columns,
@@ -241,19 +247,19 @@ fn read_ahead<S: Simd, P: Packed>(simd: S, block: *const u8) {
     }
 }
 
-impl Kernel for Finishing<'_> {
+impl Kernel for EpilogueJob<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Finishing { job, finish, sums: [sums, up_sums], tokens, columns } = self;
+        let EpilogueJob { job, epilogue, sums: [sums, up_sums], tokens, columns } = self;
         for (in_tile, token) in tokens.enumerate() {
             let start = token * job.stride;
             // SAFETY: each column belongs to one task.
             let outputs = unsafe { job.output.part(start + columns.start..start + columns.end) };
             for (group, output) in outputs.iter_mut().enumerate() {
                 let sum = simd.load(&sums[in_tile][group]);
-                *output = simd.lanes(match finish {
+                *output = simd.lanes(match epilogue {
                     Epilogue::Store { bias: None } => sum,
                     Epilogue::Store { bias: Some(bias) } => {
                         simd.add(sum, simd.load(&bias.0[columns.start + group]))

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use super::groups::Groups;
 use super::inputs::Input;
-use super::memory::{Arena, Divided, Piece};
+use super::memory::{Arena, DisjointSlices, Piece};
 use super::packing::{group_bytes, pack};
 use super::pool::Pool;
 use super::products::{Packed, with_packed};
@@ -38,7 +38,7 @@ impl Part {
         let groups = layout.rows.div_ceil(LANES);
         let group_bytes = group_bytes(layout);
         let mut bytes = arena.take(groups * group_bytes)?;
-        let packed = Divided::new(&mut bytes);
+        let packed = DisjointSlices::new(&mut bytes);
         let failure = OnceLock::new();
         let rows_in_a_read = BYTES_IN_A_READ.div_ceil(group_bytes) * LANES;
         pool.run(layout.rows.div_ceil(rows_in_a_read), |task| {

@@ -29,7 +29,7 @@ pub(super) struct Piece {
 }
 
 /// A slice that tasks write parts of.
-pub(super) struct Divided<'a, T> {
+pub(super) struct DisjointSlices<'a, T> {
     start: *mut T,
     length: usize,
     borrow: PhantomData<&'a mut [T]>,
@@ -83,11 +83,11 @@ impl DerefMut for Piece {
 }
 
 // SAFETY: it only lets threads take parts of a `&mut [T]`, which they could be sent.
-unsafe impl<T: Send> Sync for Divided<'_, T> {}
+unsafe impl<T: Send> Sync for DisjointSlices<'_, T> {}
 
-impl<'a, T> Divided<'a, T> {
-    pub fn new(all: &'a mut [T]) -> Divided<'a, T> {
-        Divided { start: all.as_mut_ptr(), length: all.len(), borrow: PhantomData }
+impl<'a, T> DisjointSlices<'a, T> {
+    pub fn new(all: &'a mut [T]) -> DisjointSlices<'a, T> {
+        DisjointSlices { start: all.as_mut_ptr(), length: all.len(), borrow: PhantomData }
     }
 
     /// # Safety

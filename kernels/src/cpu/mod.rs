@@ -20,7 +20,7 @@ use self::buffer::{Buffer, Vector};
 use self::cache::Cache;
 use self::inputs::Inputs;
 use self::matrix::{Matrix, Part};
-use self::memory::{Arena, Divided};
+use self::memory::{Arena, DisjointSlices};
 use self::pool::Pool;
 use self::segment::Partial;
 pub use self::simd::Instructions;
@@ -75,7 +75,7 @@ impl Device for Cpu {
         assert!(attention.is_supported() && attention.frequencies.len() == attention.head_size / 2);
         let bytes =
             self.arena.take(pages.saturating_mul(PAGE_TOKENS * attention.bytes_per_token()))?;
-        Ok(Cache { shape: attention.clone(), bytes, turns: Default::default() })
+        Ok(Cache { shape: attention.clone(), bytes, rope_table: Default::default() })
     }
 
     fn embed(&mut self, Matrix(table): &Matrix, batch: &Batch, output: &mut Buffer) {
@@ -83,7 +83,7 @@ impl Device for Cpu {
         output.set_rows(batch.tokens.len());
         let instructions = self.instructions;
         let stride = output.stride;
-        let rows = Divided::new(&mut output.lanes);
+        let rows = DisjointSlices::new(&mut output.lanes);
         self.pool.run(batch.tokens.len(), |row| {
             // SAFETY: each row has one task.
             let values = unsafe { rows.part(row * stride..(row + 1) * stride) };
@@ -96,7 +96,7 @@ impl Device for Cpu {
         input: &Buffer,
         norm: Option<&Norm<Vector>>,
         matrix: &Matrix,
-        finish: Epilogue<'_, Vector>,
+        epilogue: Epilogue<'_, Vector>,
         output: &mut Buffer,
     ) {
         assert!(matrix.0.iter().all(|part| part.layout.width == input.width));
@@ -106,7 +106,7 @@ impl Device for Cpu {
         }
         let formats = matrix.0.iter().map(|part| part.layout.format);
         self.inputs.prepare((self.instructions, &mut self.pool), input, norm, formats);
-        matmul::matmul((self.instructions, &mut self.pool), &self.inputs, matrix, finish, output);
+        matmul::matmul((self.instructions, &mut self.pool), &self.inputs, matrix, epilogue, output);
     }
 
     fn attend(

@@ -23,9 +23,9 @@ pub(super) struct Pool {
 struct Shared {
     /// For each thread, its next task in the low half and the end of its share in the high half.
     /// A share is consecutive, so that a thread reads memory in one stream.
-    shares: Vec<Apart<AtomicU64>>,
-    work: Apart<AtomicPtr<Work<'static>>>,
-    unfinished: Apart<AtomicUsize>,
+    shares: Vec<CachePadded<AtomicU64>>,
+    work: CachePadded<AtomicPtr<Work<'static>>>,
+    unfinished: CachePadded<AtomicUsize>,
     sleepers: AtomicUsize,
     has_panicked: AtomicBool,
     is_closed: AtomicBool,
@@ -34,15 +34,15 @@ struct Shared {
 /// Keeps a value out of its neighbours' cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 impl Pool {
     /// The caller of [`Pool::run`] is one of the threads.
     pub fn new(threads: usize) -> std::io::Result<Pool> {
         let shared = Arc::new(Shared {
-            shares: (0..threads.max(1)).map(|_| Apart::default()).collect(),
-            work: Apart::default(),
-            unfinished: Apart::default(),
+            shares: (0..threads.max(1)).map(|_| CachePadded::default()).collect(),
+            work: CachePadded::default(),
+            unfinished: CachePadded::default(),
             sleepers: AtomicUsize::new(0),
             has_panicked: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
@@ -107,7 +107,7 @@ impl Shared {
 
     fn take_tasks(&self, own: usize) {
         let mut done = 0;
-        for Apart(share) in self.shares[own..].iter().chain(&self.shares[..own]) {
+        for CachePadded(share) in self.shares[own..].iter().chain(&self.shares[..own]) {
             while let Ok(taken) =
                 share.fetch_update(AcqRel, Relaxed, |range| (!is_empty(range)).then_some(range + 1))
             {

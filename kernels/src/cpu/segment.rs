@@ -103,8 +103,8 @@ impl Segment<'_> {
     /// What is read some turns after this one. The turns are the keys of each of so many pages, then
     /// their values, and then the keys of the next segment.
     #[inline(always)]
-    fn ahead_of(&self, turn: usize, pages: usize) -> *const Halves {
-        match turn + PAGES_AHEAD {
+    fn ahead_of(&self, step: usize, pages: usize) -> *const Halves {
+        match step + PAGES_AHEAD {
             later if later < pages => self.slab(later).0.as_ptr(),
             later if later < 2 * pages => self.slab(later - pages).1.as_ptr(),
             later => self.slab(later - pages).0.as_ptr(),
@@ -128,7 +128,7 @@ impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
             scores.0.iter_mut().zip(self.queries).zip(&mut *self.partials)
         {
             (partial.highest, partial.weight) =
-                weigh(simd, &mut scores[..seen.div_ceil(LANES)], query.sees);
+                softmax_weights(simd, &mut scores[..seen.div_ceil(LANES)], query.sees);
         }
         let mut done = 0;
         let all = self.segment.cache.shape.head_size / LANES;
@@ -228,7 +228,7 @@ impl<const QUERIES: usize> Attend<'_, QUERIES> {
 /// Turns scores into weights, which are exactly zero beyond what the query sees. Gives the highest
 /// score and the sum of the weights.
 #[inline(always)]
-fn weigh<S: Simd>(simd: S, scores: &mut [Lanes], sees: usize) -> (f32, f32) {
+fn softmax_weights<S: Simd>(simd: S, scores: &mut [Lanes], sees: usize) -> (f32, f32) {
     scores.as_flattened_mut()[sees..].fill(f32::NEG_INFINITY);
     let mut highest = simd.splat(f32::MIN);
     for lanes in &*scores {

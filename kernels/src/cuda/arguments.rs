@@ -14,7 +14,7 @@ macro_rules! mirrored {
 mirrored! {
     Matrix { units: u64, scales: u64, rows: i32, units_per_row: i32 }
     Input { values: u64, norm: u64, stride: i32, width: i32, epsilon: f32, spare: u32 }
-    Output { values: u64, bias: u64, stride: i32, finish: i32 }
+    Output { values: u64, bias: u64, stride: i32, epilogue: i32 }
     Decode { matrix: Matrix, input: Input, output: Output }
     Batch { matrix: Matrix, output: Output, prepared: u64, factors: u64, tokens: i32, spare: u32 }
 
@@ -38,5 +38,5 @@ mirrored! {
     }
 
     SamplingParams { temperature: f32, top_p: f32, min_p: f32, uniform: f32, top_k: i32, banned: [i32; 8] }
-    Sample { logits: u64, draws: u64, keys: u64, tokens: u64, stride: i32, width: i32 }
+    Sample { logits: u64, samples: u64, keys: u64, tokens: u64, stride: i32, width: i32 }
 }

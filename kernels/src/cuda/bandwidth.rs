@@ -33,7 +33,7 @@ impl Cuda {
                 self.queue.launch(Launch::new(Kernel::Stream, [blocks, 1, 1], stream));
             }
             let started = Instant::now();
-            self.finish(|_| Ok(()))?;
+            self.epilogue(|_| Ok(()))?;
             best =
                 f64::max(best, (LAUNCHES_AT_ONCE * bytes) as f64 / started.elapsed().as_secs_f64());
         }

@@ -17,7 +17,7 @@ const OLDEST_GPU: Version = Version(8, 0);
 
 /// Sleeping would add a tenth of a millisecond to every token, so only a long step is slept through.
 const SPIN: Duration = Duration::from_millis(20);
-const NAP: Duration = Duration::from_micros(200);
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 pub(super) struct Gpu {
     pub facts: Facts,
@@ -149,7 +149,7 @@ impl Gpu {
                     std::thread::yield_now()
                 }
                 (CUresult::CUDA_ERROR_NOT_READY, waited) if waited < self.patience => {
-                    std::thread::sleep(NAP)
+                    std::thread::sleep(POLL_INTERVAL)
                 }
                 (CUresult::CUDA_ERROR_NOT_READY, _) => {
                     return Err(

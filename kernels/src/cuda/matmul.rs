@@ -24,7 +24,7 @@ const PAIRS_PER_BLOCK: usize = 8;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct Workspace {
     prepared: Scratch,
     factors: Scratch,
     expanded: Scratch,
@@ -43,11 +43,11 @@ impl Cuda {
         &mut self,
         (input, norm): (&Buffer, Option<&Norm<Vector>>),
         matrix: &Matrix,
-        finish: Epilogue<'_, Vector>,
+        epilogue: Epilogue<'_, Vector>,
         output: &mut Buffer,
     ) -> Result<(), Error> {
         let plan @ Plan { rows, width, format } = matrix.plan;
-        let (code, bias, outputs) = match finish {
+        let (code, bias, outputs) = match epilogue {
             Epilogue::Store { bias } => (0, bias.map_or(0, |bias| bias.address_for(rows)), rows),
             Epilogue::Add => (1, 0, rows),
             Epilogue::Gate => (2, 0, rows / 2),
@@ -68,7 +68,7 @@ impl Cuda {
                 values: output.address(),
                 bias,
                 stride: output.stride as i32,
-                finish: code,
+                epilogue: code,
             },
             tokens: self.step.filled_out(input.rows),
         };

@@ -49,7 +49,7 @@ pub struct Cuda {
     /// The step's bytes on their way, and on the GPU.
     staged: Option<Pinned>,
     lists: Scratch,
-    room: matmul::Room,
+    room: matmul::Workspace,
     partials: Scratch,
     sampler: results::Sampler,
     /// The first of this step, which is told at its end.
@@ -175,10 +175,10 @@ impl Device for Cuda {
         input: &Buffer,
         norm: Option<&Norm<Vector>>,
         matrix: &Matrix,
-        finish: Epilogue<'_, Vector>,
+        epilogue: Epilogue<'_, Vector>,
         output: &mut Buffer,
     ) {
-        let noted = self.note_product((input, norm), matrix, finish, output);
+        let noted = self.note_product((input, norm), matrix, epilogue, output);
         self.keep_failure(noted);
     }
 

@@ -18,7 +18,7 @@ pub(super) struct Sampler {
 
 impl Cuda {
     /// Sends what has been noted, and lets `fetch` start its copies before it waits.
-    pub(super) fn finish(
+    pub(super) fn epilogue(
         &mut self,
         fetch: impl FnOnce(&Cuda) -> Result<(), Error>,
     ) -> Result<(), Error> {
@@ -63,7 +63,7 @@ impl Cuda {
                 return Err(error);
             }
         };
-        self.finish(|cuda| {
+        self.epilogue(|cuda| {
             let mut to = 0;
             for run in whole.chunk_by(|a, b| a + 1 == *b) {
                 on_host.start_download(
@@ -95,21 +95,21 @@ impl Cuda {
     fn note_sampling(&mut self, logits: &Buffer, batch: &Batch) -> Result<u64, Error> {
         let Cuda { gpu, step, sampler, .. } = &mut *self;
         let rows = logits.rows;
-        let mut banned = batch.draws.iter().flatten().flat_map(|draw| draw.banned.iter());
+        let mut banned = batch.samples.iter().flatten().flat_map(|sample| sample.banned.iter());
         assert!(
-            step.filled_out(rows) == step.draws.count
+            step.filled_out(rows) == step.samples.count
                 && banned.all(|&token| (token as usize) < logits.width)
         );
         Pinned::with_room(&mut sampler.tokens_on_host, gpu, 4 * rows)?;
         let sample = Sample {
             logits: logits.address(),
-            draws: step.address_of(step.draws),
-            keys: sampler.keys.with_room(gpu, 8 * step.draws.count * logits.stride)?,
-            tokens: sampler.tokens.with_room(gpu, 4 * step.draws.count)?,
+            samples: step.address_of(step.samples),
+            keys: sampler.keys.with_room(gpu, 8 * step.samples.count * logits.stride)?,
+            tokens: sampler.tokens.with_room(gpu, 4 * step.samples.count)?,
             stride: logits.stride as i32,
             width: logits.width as i32,
         };
-        self.queue.launch(Launch::new(Kernel::Sample, [self.step.draws.count, 1, 1], sample));
+        self.queue.launch(Launch::new(Kernel::Sample, [self.step.samples.count, 1, 1], sample));
         Ok(sample.tokens)
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct Step {
     pub split: List,
     pub tiled: List,
     pub outputs: List,
-    pub draws: List,
+    pub samples: List,
     pub tables: List,
 }
 
@@ -67,8 +67,8 @@ impl Step {
         }
         let pages = tables.iter().max().map_or(0, |&page| page as usize + 1);
         let outputs = batch.outputs.iter().map(|&row| row as i32).collect::<Vec<_>>();
-        let draws = (0..outputs.len())
-            .map(|row| on_device(batch, row).map_or(NO_DRAW, mirror))
+        let samples = (0..outputs.len())
+            .map(|row| on_device(batch, row).map_or(NO_SAMPLING, mirror))
             .collect::<Vec<_>>();
 
         let mut step = Step { is_bucket, pages, ..Step::default() };
@@ -78,7 +78,7 @@ impl Step {
         step.split = step.put(&split, rows, Span::zeroed());
         step.tiled = step.put(&tiled, 0, Span::zeroed());
         step.outputs = step.put(&outputs, rows, 0);
-        step.draws = step.put(&draws, rows, NO_DRAW);
+        step.samples = step.put(&samples, rows, NO_SAMPLING);
         step.tables = step.put(&tables, 0, 0);
         step
     }
@@ -102,7 +102,7 @@ impl Step {
     }
 }
 
-const NO_DRAW: arguments::SamplingParams = arguments::SamplingParams {
+const NO_SAMPLING: arguments::SamplingParams = arguments::SamplingParams {
     temperature: -1.0,
     top_p: 1.0,
     min_p: 0.0,
@@ -113,17 +113,21 @@ const NO_DRAW: arguments::SamplingParams = arguments::SamplingParams {
 
 /// An output's draw, if the kernel can make it.
 pub(super) fn on_device(batch: &Batch, output: usize) -> Option<&SamplingParams> {
-    batch.draws.get(output)?.as_ref().filter(|draw| draw.banned.len() <= NO_DRAW.banned.len())
+    batch
+        .samples
+        .get(output)?
+        .as_ref()
+        .filter(|sample| sample.banned.len() <= NO_SAMPLING.banned.len())
 }
 
 /// The kernel compares the bits of weights, so it must not be given a zero with a sign.
-fn mirror(draw: &SamplingParams) -> arguments::SamplingParams {
+fn mirror(sample: &SamplingParams) -> arguments::SamplingParams {
     arguments::SamplingParams {
-        temperature: draw.temperature.abs(),
-        top_p: draw.top_p.clamp(0.0, 1.0),
-        min_p: draw.min_p.clamp(0.0, 1.0).abs(),
-        uniform: draw.uniform as f32,
-        top_k: draw.top_k.try_into().unwrap_or(i32::MAX),
-        banned: std::array::from_fn(|at| draw.banned.get(at).map_or(-1, |&token| token as i32)),
+        temperature: sample.temperature.abs(),
+        top_p: sample.top_p.clamp(0.0, 1.0),
+        min_p: sample.min_p.clamp(0.0, 1.0).abs(),
+        uniform: sample.uniform as f32,
+        top_k: sample.top_k.try_into().unwrap_or(i32::MAX),
+        banned: std::array::from_fn(|at| sample.banned.get(at).map_or(-1, |&token| token as i32)),
     }
 }

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 
 use serde_json::Value;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 #[derive(Clone)]
 pub struct Client {
@@ -82,7 +82,7 @@ impl Client {
     pub fn try_raw(&self, bytes: &[u8]) -> io::Result<Call> {
         let mut socket = TcpStream::connect(self.address)?;
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
         socket.write_all(bytes)?;
         Ok(Call { socket: BufReader::new(socket), reply: Reply::default(), ended: false })
     }

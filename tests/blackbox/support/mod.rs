@@ -21,7 +21,7 @@ pub const MESSAGES: &str = "/v1/messages";
 pub const RESPONSES: &str = "/v1/responses";
 
 /// Far longer than anything should take, so that only a real fault reaches it.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A scripted upstream of the given `kind`, and a gateway that serves it as the model `chat`.
 ///
@@ -136,7 +136,7 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = attempt() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "it never happened");
+        assert!(started.elapsed() < TIMEOUT, "it never happened");
         sleep_ms(10);
     }
 }

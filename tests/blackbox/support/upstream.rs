@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
-use super::{PATIENCE, eventually, hello, reserved_port, sleep_ms};
+use super::{TIMEOUT, eventually, hello, reserved_port, sleep_ms};
 
 type Script = Arc<dyn Fn(&Received, &mut Wire) + Send + Sync>;
 
@@ -141,7 +141,7 @@ impl Drop for Upstream {
 impl Shared {
     fn serve(&self, socket: TcpStream, tls: Option<Arc<ServerConfig>>) {
         socket.set_nodelay(true).unwrap();
-        socket.set_read_timeout(Some(PATIENCE * 2)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT * 2)).unwrap();
         let transport: Box<dyn Transport> = match tls {
             Some(config) => {
                 Box::new(StreamOwned::new(ServerConnection::new(config).unwrap(), socket))

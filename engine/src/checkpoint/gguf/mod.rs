@@ -73,7 +73,7 @@ fn shape(metadata: &Metadata) -> Result<Shape> {
     let hidden = size("embedding_length")?;
     let heads = size("attention.head_count")?;
     let head_size = size("attention.key_length").unwrap_or(hidden / heads.max(1));
-    if size("rope.dimension_count").is_ok_and(|turned| turned != head_size) {
+    if size("rope.dimension_count").is_ok_and(|rotated| rotated != head_size) {
         refuse!("RoPE on only a part of each head is not supported");
     } else if let Ok(kind) = metadata.text(&format!("{architecture}.rope.scaling.type"))
         && kind != "none"

@@ -26,40 +26,43 @@ const UNICODE_ESCAPE_EXCESS: u64 = 36;
 
 /// An amount of text in sixteenths of a token, so that short pieces add up without rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Weight(u64);
+pub struct TokenEstimate(u64);
 
-impl Weight {
-    pub const NONE: Weight = Weight(0);
-    pub const ONE_TOKEN: Weight = Weight(TOKEN);
+impl TokenEstimate {
+    pub const NONE: TokenEstimate = TokenEstimate(0);
+    pub const ONE_TOKEN: TokenEstimate = TokenEstimate(TOKEN);
 
-    pub fn of_tokens(tokens: u64) -> Weight {
-        Weight(tokens.saturating_mul(TOKEN))
+    pub fn of_tokens(tokens: u64) -> TokenEstimate {
+        TokenEstimate(tokens.saturating_mul(TOKEN))
     }
 
-    pub fn of_text(text: &[u8]) -> Weight {
+    pub fn of_text(text: &[u8]) -> TokenEstimate {
         let (rows, rest) = text.as_chunks::<LANES>();
         let of_rows = if rows.is_empty() { 0 } else { estimate_rows(rows) };
         let mut counts = Counts::<1>::NONE;
         for &byte in rest {
             counts.add(0, byte);
         }
-        Weight(of_rows + counts.estimate_tokens(rest.len()))
+        TokenEstimate(of_rows + counts.estimate_tokens(rest.len()))
     }
 
     /// The weight of JSON text in which `unicode_escapes` characters are written as `\uXXXX`.
-    pub fn of_json(text: &[u8], unicode_escapes: usize) -> Weight {
-        Weight::of_text(text).allowing_for(unicode_escapes)
+    pub fn of_json(text: &[u8], unicode_escapes: usize) -> TokenEstimate {
+        TokenEstimate::of_text(text).allowing_for(unicode_escapes)
     }
 
     /// Of what stands between a value's quotes or brackets.
-    pub fn of_value(value: Value<'_>) -> Weight {
-        Weight::of_json(value.inner(), memchr::memmem::find_iter(value.inner(), br"\u").count())
+    pub fn of_value(value: Value<'_>) -> TokenEstimate {
+        TokenEstimate::of_json(
+            value.inner(),
+            memchr::memmem::find_iter(value.inner(), br"\u").count(),
+        )
     }
 
     /// Takes off what that many `\uXXXX` escapes weigh beyond the characters that they stand for.
-    pub fn allowing_for(self, unicode_escapes: usize) -> Weight {
-        let floor = Weight(unicode_escapes as u64 * TOKEN);
-        (self - Weight(unicode_escapes as u64 * UNICODE_ESCAPE_EXCESS)).max(floor)
+    pub fn allowing_for(self, unicode_escapes: usize) -> TokenEstimate {
+        let floor = TokenEstimate(unicode_escapes as u64 * TOKEN);
+        (self - TokenEstimate(unicode_escapes as u64 * UNICODE_ESCAPE_EXCESS)).max(floor)
     }
 
     pub fn tokens(self) -> u64 {
@@ -119,25 +122,25 @@ fn estimate_rows(rows: &[[u8; LANES]]) -> u64 {
     weight
 }
 
-impl Add for Weight {
-    type Output = Weight;
+impl Add for TokenEstimate {
+    type Output = TokenEstimate;
 
-    fn add(self, other: Weight) -> Weight {
-        Weight(self.0.saturating_add(other.0))
+    fn add(self, other: TokenEstimate) -> TokenEstimate {
+        TokenEstimate(self.0.saturating_add(other.0))
     }
 }
 
-impl AddAssign for Weight {
-    fn add_assign(&mut self, other: Weight) {
+impl AddAssign for TokenEstimate {
+    fn add_assign(&mut self, other: TokenEstimate) {
         *self = *self + other;
     }
 }
 
-impl Sub for Weight {
-    type Output = Weight;
+impl Sub for TokenEstimate {
+    type Output = TokenEstimate;
 
-    fn sub(self, other: Weight) -> Weight {
-        Weight(self.0.saturating_sub(other.0))
+    fn sub(self, other: TokenEstimate) -> TokenEstimate {
+        TokenEstimate(self.0.saturating_sub(other.0))
     }
 }
 
@@ -146,7 +149,7 @@ mod tests {
     use super::*;
 
     fn tokens(text: &str) -> u64 {
-        Weight::of_text(text.as_bytes()).tokens()
+        TokenEstimate::of_text(text.as_bytes()).tokens()
     }
 
     #[test]
@@ -163,15 +166,17 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for length in [0, 31, 32, 33, 8_159, 8_160, 8_161, 8_192, 30_000] {
             let text = (0..length).map(|_| random.u8(..)).collect::<Vec<_>>();
-            let of_bytes = text.chunks(1).map(Weight::of_text).fold(Weight::NONE, Add::add);
-            assert_eq!(Weight::of_text(&text), of_bytes, "{length}");
+            let of_bytes =
+                text.chunks(1).map(TokenEstimate::of_text).fold(TokenEstimate::NONE, Add::add);
+            assert_eq!(TokenEstimate::of_text(&text), of_bytes, "{length}");
         }
         assert_eq!(tokens(&"7".repeat(30_000)), 30_000);
     }
 
     #[test]
     fn escaped_text_weighs_about_as_much_as_plain_text() {
-        let escaped = Weight::of_json(r"\u65e5\u672c\u8a9e".repeat(100).as_bytes(), 300).tokens();
+        let escaped =
+            TokenEstimate::of_json(r"\u65e5\u672c\u8a9e".repeat(100).as_bytes(), 300).tokens();
         let plain = tokens(&"日本語".repeat(100));
         assert!(escaped.abs_diff(plain) < plain / 5, "{escaped} against {plain}");
     }

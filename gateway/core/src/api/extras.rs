@@ -19,10 +19,10 @@ pub enum Extra {
 
 /// An extra, and the field that asks for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Asked(pub Extra, pub Field);
+pub struct RequestedExtra(pub Extra, pub Field);
 
 impl Request {
-    pub fn extras(&self) -> impl Iterator<Item = Asked> {
+    pub fn extras(&self) -> impl Iterator<Item = RequestedExtra> {
         let on = |field| self.enables(field);
         let conversation =
             if self.route == Route::Responses { Field::Input } else { Field::Messages };
@@ -57,7 +57,7 @@ impl Request {
         ];
         all.into_iter()
             .filter(|&(_, _, is_asked)| is_asked)
-            .map(|(extra, field, _)| Asked(extra, field))
+            .map(|(extra, field, _)| RequestedExtra(extra, field))
     }
 }
 
@@ -75,14 +75,17 @@ impl Extra {
     }
 }
 
-impl Asked {
+impl RequestedExtra {
     /// Whether it is a hosted tool that is only offered, which a translation leaves out.
     pub fn is_a_declared_tool(self) -> bool {
-        matches!(self, Asked(Extra::HostedTools, Field::Tools | Field::Input | Field::Messages))
+        matches!(
+            self,
+            RequestedExtra(Extra::HostedTools, Field::Tools | Field::Input | Field::Messages)
+        )
     }
 
     pub fn refusal(self) -> ApiError {
-        let Asked(extra, field) = self;
+        let RequestedExtra(extra, field) = self;
         let what = extra.described();
         let problem =
             format!("asks for {what}. The operator may add \"{extra}\" to the upstream's 'allow'");

@@ -1,5 +1,6 @@
 //! The APIs that clients and upstreams speak: requests, replies, errors, translation, and each engine's dialect.
 
+pub mod accumulator;
 mod calls;
 pub mod conversation;
 pub mod counts;
@@ -10,7 +11,6 @@ pub mod estimate;
 pub mod extras;
 pub mod fault;
 pub mod fit_check;
-pub mod gatherer;
 pub mod headers;
 pub mod injected_filter;
 mod messages;

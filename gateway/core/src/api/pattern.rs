@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::estimate::Weight;
+use super::estimate::TokenEstimate;
 use super::reply::{Choice, Malformed, Repeat, Reply, TextField};
 use crate::wire::json::{JsonError, Kind, Scanner};
 
@@ -71,7 +71,7 @@ impl Pattern {
         json[scanner.position()..].strip_prefix(after)?;
 
         let choice = Choice {
-            output: Weight::of_json(text.inner(), scanner.unicode_escapes()),
+            output: TokenEstimate::of_json(text.inner(), scanner.unicode_escapes()),
             ..self.choice
         };
         let repeat = Repeat { field: self.field, text, rest_at: scanner.position() + after.len() };
@@ -79,7 +79,7 @@ impl Pattern {
     }
 
     fn learn(json: &[u8], choice: Choice) -> Option<Pattern> {
-        let mut survey = Survey { text: None, is_plain: true };
+        let mut survey = ChoiceShape { text: None, is_plain: true };
         let mut fixed_end = 0;
         let mut is_past_fixed = false;
         let scanned = Scanner::for_reply(json).object(|scanner, member| {
@@ -106,12 +106,12 @@ impl Pattern {
 }
 
 /// Whether a choice has one text and nothing else that would add to a reply if it came again.
-struct Survey {
+struct ChoiceShape {
     text: Option<(TextField, Range<usize>)>,
     is_plain: bool,
 }
 
-impl Survey {
+impl ChoiceShape {
     fn choice(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
         scanner.object(|scanner, member| match member.quoted_name.inner() {
             b"index" => scanner.skip(),

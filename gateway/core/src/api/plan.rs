@@ -5,7 +5,7 @@ mod cap;
 use bytes::Bytes;
 use ring::digest::{Context, SHA256};
 
-pub use self::cap::CapTerms;
+pub use self::cap::CapInputs;
 pub(super) use self::cap::LEAST_THINKING_BUDGET;
 use super::dialect::{CacheScope, Dialect, RunningCount, Unstreamable};
 use super::endpoint::{Protocol, Route};
@@ -14,7 +14,7 @@ use super::messages::unsigned_thinking;
 use super::request::{Field, Request};
 use super::responses::foreign_reasoning;
 use super::sealed;
-use super::workarounds::{Edit, Sent, Workarounds};
+use super::workarounds::{AppliedEdits, Edit, Workarounds};
 use crate::wire::json::{Splices, quoted};
 
 /// What an upstream's configuration lets the gateway change in a request.
@@ -34,7 +34,7 @@ pub struct RewriteTarget<'a> {
     pub dialect: &'a Dialect,
     pub rewrite_options: RewriteOptions,
     pub workarounds: Workarounds,
-    pub cap: CapTerms,
+    pub cap: CapInputs,
     /// The tenant whose cached prompts alone the request may reuse.
     pub cache_owner: Option<&'a str>,
 }
@@ -43,7 +43,7 @@ pub struct Plan {
     /// The body to send, in pieces.
     pub body: Vec<Bytes>,
     pub injected: InjectedFields,
-    pub sent: Sent,
+    pub sent: AppliedEdits,
 }
 
 /// What the gateway asked for on its own account, and so keeps from a streaming client.
@@ -68,10 +68,10 @@ impl<'a> RewriteTarget<'a> {
 
 impl Plan {
     pub fn new(request: &Request, target: &RewriteTarget<'_>) -> Result<Plan, ApiError> {
-        let sent = Sent {
+        let sent = AppliedEdits {
             is_streamed: request.stream || can_be_streamed(request, target),
             estimated_prompt_tokens: request.mean_context(),
-            ..Sent::default()
+            ..AppliedEdits::default()
         };
         let mut editor = Editor { request, target, splices: Splices::default(), sent };
         if request.model != target.model {
@@ -168,7 +168,7 @@ struct Editor<'a> {
     request: &'a Request,
     target: &'a RewriteTarget<'a>,
     splices: Splices,
-    sent: Sent,
+    sent: AppliedEdits,
 }
 
 impl Editor<'_> {

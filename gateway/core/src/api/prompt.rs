@@ -1,7 +1,7 @@
 //! Weighs the parts of a request that become its prompt, as the scanner passes over them.
 
 use super::conversation::Outline;
-use super::estimate::{TOKENS_PER_ATTACHMENT, Weight};
+use super::estimate::{TOKENS_PER_ATTACHMENT, TokenEstimate};
 use super::tools::ToolKinds;
 use crate::wire::json::{JsonError, Kind, Scanner, Value};
 
@@ -10,15 +10,15 @@ use crate::wire::json::{JsonError, Kind, Scanner, Value};
 /// Field names and brackets are weighed too: they stand in for the chat template's own tokens.
 pub(super) fn estimate_tokens<'a>(
     scanner: &mut Scanner<'a>,
-) -> Result<(Value<'a>, Weight), JsonError> {
+) -> Result<(Value<'a>, TokenEstimate), JsonError> {
     let escapes_before = scanner.unicode_escapes();
     let value = scanner.value()?;
-    Ok((value, Weight::of_json(value.raw(), scanner.unicode_escapes() - escapes_before)))
+    Ok((value, TokenEstimate::of_json(value.raw(), scanner.unicode_escapes() - escapes_before)))
 }
 
 #[derive(Default)]
 pub(super) struct Messages {
-    pub weight: Weight,
+    pub weight: TokenEstimate,
     pub outline: Outline,
     pub has_attachments: bool,
     /// Whether one stands for an item that the provider has stored.
@@ -32,7 +32,7 @@ pub(super) struct Messages {
 #[derive(Default)]
 struct Parts {
     attachments: u64,
-    attachment_bytes: Weight,
+    attachment_bytes: TokenEstimate,
     attachment_escapes: usize,
     has_stored_file: bool,
     tools: ToolKinds,
@@ -65,9 +65,10 @@ pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, J
         })
     })?;
     let escapes = scanner.unicode_escapes() - escapes_before - parts.attachment_escapes;
-    let text = (Weight::of_text(messages.raw()) - parts.attachment_bytes).allowing_for(escapes);
+    let text =
+        (TokenEstimate::of_text(messages.raw()) - parts.attachment_bytes).allowing_for(escapes);
     Ok(Messages {
-        weight: text + Weight::of_tokens(parts.attachments * TOKENS_PER_ATTACHMENT),
+        weight: text + TokenEstimate::of_tokens(parts.attachments * TOKENS_PER_ATTACHMENT),
         has_attachments: parts.attachments > 0,
         has_stored_file: parts.has_stored_file,
         tools: parts.tools,
@@ -113,7 +114,7 @@ impl Parts {
         self.has_stored_file |= file_id.is_truthy();
         if is_attachment && value.is_truthy() {
             self.attachments += 1;
-            self.attachment_bytes += Weight::of_text(value.raw());
+            self.attachment_bytes += TokenEstimate::of_text(value.raw());
             self.attachment_escapes += scanner.unicode_escapes() - escapes_before;
         }
         Ok(())
@@ -123,7 +124,7 @@ impl Parts {
 /// A `prompt` or `input`: a text, a list of token ids, or a list of either.
 pub(super) struct Prompts {
     pub count: u64,
-    pub weight: Weight,
+    pub weight: TokenEstimate,
 }
 
 pub(super) fn estimate_prompts(scanner: &mut Scanner<'_>) -> Result<Prompts, JsonError> {
@@ -132,12 +133,12 @@ pub(super) fn estimate_prompts(scanner: &mut Scanner<'_>) -> Result<Prompts, Jso
     }
     let mut items = 0;
     let mut has_token_ids = false;
-    let mut weight = Weight::NONE;
+    let mut weight = TokenEstimate::NONE;
     scanner.array(|scanner| {
         items += 1;
         has_token_ids |= scanner.peek()? == Kind::Number;
         weight += match scanner.peek()? {
-            Kind::Number => scanner.skip().map(|()| Weight::ONE_TOKEN)?,
+            Kind::Number => scanner.skip().map(|()| TokenEstimate::ONE_TOKEN)?,
             _ => estimate_prompts(scanner)?.weight,
         };
         Ok::<_, JsonError>(())

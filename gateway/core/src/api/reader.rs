@@ -10,7 +10,7 @@ use crate::wire::text;
 
 /// How a reply begins. Servers label their replies carelessly, so the first byte decides.
 #[derive(Clone, Copy)]
-pub enum Opening {
+pub enum BodyForm {
     Document,
     Markup,
     Other,
@@ -34,13 +34,13 @@ pub enum Reader {
     Responses,
 }
 
-impl Opening {
+impl BodyForm {
     /// `None` if they are all white space.
-    pub fn of(bytes: &[u8]) -> Option<Opening> {
+    pub fn of(bytes: &[u8]) -> Option<BodyForm> {
         Some(match bytes.iter().find(|&&byte| !text::is_padding(byte))? {
-            b'{' | b'[' => Opening::Document,
-            b'<' => Opening::Markup,
-            _ => Opening::Other,
+            b'{' | b'[' => BodyForm::Document,
+            b'<' => BodyForm::Markup,
+            _ => BodyForm::Other,
         })
     }
 }

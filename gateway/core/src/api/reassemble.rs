@@ -6,7 +6,7 @@ mod rules;
 use std::collections::BTreeMap;
 
 use self::node::{Fields, Size};
-use self::rules::Place;
+use self::rules::Level;
 use super::dialect::{Dialect, Totals};
 use super::endpoint::Route;
 use super::reply::{Malformed, Repeat, Reply, TextField};
@@ -70,7 +70,7 @@ impl Reassembly {
             b"choices" => scanner.if_array(|scanner| {
                 let choice =
                     self.choices.entry(indices.next().ok_or(Malformed::Choices)?).or_default();
-                choice.merge(scanner, Place::Choice, &mut self.size)
+                choice.merge(scanner, Level::Choice, &mut self.size)
             }),
             _ => self.add_to_top(scanner, &member),
         })
@@ -86,7 +86,7 @@ impl Reassembly {
         if is_of_another && *member.name == *b"timings" && self.top.has("timings") {
             return Ok(scanner.skip()?);
         }
-        self.top.merge_member(scanner, member, Place::Top, &mut self.size)
+        self.top.merge_member(scanner, member, Level::Top, &mut self.size)
     }
 
     /// About how many bytes are held.
@@ -160,7 +160,7 @@ impl MessageMembers {
     pub fn add(&mut self, message: &[u8], names: &[&str]) -> Result<(), Malformed> {
         Scanner::for_reply(message).if_object(|scanner, member| {
             if names.iter().any(|name| name.as_bytes() == &*member.name) {
-                self.fields.merge_member(scanner, &member, Place::Message, &mut self.size)
+                self.fields.merge_member(scanner, &member, Level::Message, &mut self.size)
             } else {
                 Ok(scanner.skip()?)
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::counts::{Count, PhaseTimes, Timings, Usage};
-use super::estimate::Weight;
+use super::estimate::TokenEstimate;
 use super::request::MAX_CHOICES;
 use crate::wire::json::{JsonError, Kind, Member, Scanner, Value};
 
@@ -65,7 +65,7 @@ pub(super) enum TextField {
 pub struct Choice {
     pub index: u32,
     /// Text, reasoning, refusal, audio and tool calls. Nothing for a role or an empty string.
-    pub output: Weight,
+    pub output: TokenEstimate,
     pub has_reasoning: bool,
     pub has_audio: bool,
     pub finished: bool,
@@ -231,11 +231,11 @@ pub(super) fn choice_index(value: Value<'_>) -> Result<Option<u32>, Malformed> {
 
 impl Choice {
     pub fn has_output(&self) -> bool {
-        self.output > Weight::NONE
+        self.output > TokenEstimate::NONE
     }
 
     fn read_message(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
-        let mut reasoning = Weight::NONE;
+        let mut reasoning = TokenEstimate::NONE;
         scanner.if_object(|scanner, member| {
             match &*member.name {
                 b"content" | b"refusal" | b"tool_calls" | b"function_call" => {
@@ -247,27 +247,27 @@ impl Choice {
                 }
                 b"audio" => {
                     let audio = estimate_output(scanner)?;
-                    self.has_audio = audio > Weight::NONE;
+                    self.has_audio = audio > TokenEstimate::NONE;
                     self.output += audio;
                 }
                 _ => scanner.skip()?,
             }
             Ok::<_, JsonError>(())
         })?;
-        self.has_reasoning = reasoning > Weight::NONE;
+        self.has_reasoning = reasoning > TokenEstimate::NONE;
         self.output += reasoning;
         Ok(())
     }
 }
 
 /// Weighs generated text: a string, or the strings that hold it within parts and tool calls.
-fn estimate_output(scanner: &mut Scanner<'_>) -> Result<Weight, JsonError> {
-    let mut weight = Weight::NONE;
+fn estimate_output(scanner: &mut Scanner<'_>) -> Result<TokenEstimate, JsonError> {
+    let mut weight = TokenEstimate::NONE;
     match scanner.peek()? {
         Kind::String => {
             let escapes_before = scanner.unicode_escapes();
             let text = scanner.value()?.inner();
-            weight = Weight::of_json(text, scanner.unicode_escapes() - escapes_before);
+            weight = TokenEstimate::of_json(text, scanner.unicode_escapes() - escapes_before);
         }
         Kind::Array => {
             scanner.array(|scanner| estimate_output(scanner).map(|part| weight += part))?
@@ -277,8 +277,8 @@ fn estimate_output(scanner: &mut Scanner<'_>) -> Result<Weight, JsonError> {
                 b"text" | b"thinking" | b"summary" | b"transcript" | b"function" | b"custom"
                 | b"name" | b"arguments" | b"input" => estimate_output(scanner)?,
                 // Output, though its length says nothing about tokens.
-                b"id" | b"data" => Weight::of_tokens(scanner.value()?.is_truthy().into()),
-                _ => scanner.skip().map(|()| Weight::NONE)?,
+                b"id" | b"data" => TokenEstimate::of_tokens(scanner.value()?.is_truthy().into()),
+                _ => scanner.skip().map(|()| TokenEstimate::NONE)?,
             };
             Ok::<_, JsonError>(())
         })?,

@@ -13,7 +13,7 @@ use self::typed::{choice_count, flag, given_twice, integer, refuse_respelling, r
 use super::conversation::Outline;
 use super::endpoint::{BodyKind, Protocol, Route};
 use super::error::{ApiError, Code};
-use super::estimate::Weight;
+use super::estimate::TokenEstimate;
 use super::extras::Extra;
 use super::prompt::{estimate_messages, estimate_prompts, estimate_tokens};
 use super::tools::ToolKinds;
@@ -48,7 +48,7 @@ pub struct Request {
     /// Each field that caps the output, with its value.
     pub(super) caps: Vec<(Field, i64)>,
     best_of: u32,
-    query: Weight,
+    query: TokenEstimate,
     documents: u64,
     n_cmpl: Option<i64>,
     found: [Option<Found>; Field::COUNT],
@@ -110,12 +110,12 @@ impl Request {
             members_end: 0,
             caps: Vec::new(),
             best_of: 1,
-            query: Weight::NONE,
+            query: TokenEstimate::NONE,
             documents: 0,
             n_cmpl: None,
             found: [const { None }; Field::COUNT],
         };
-        let mut prompt = Weight::NONE;
+        let mut prompt = TokenEstimate::NONE;
         let mut scanner = Scanner::strict(&body, max_depth);
         scanner.object(|scanner, member| {
             prompt += request.read_member(scanner, &member)?;
@@ -219,7 +219,7 @@ impl Request {
         &mut self,
         scanner: &mut Scanner<'_>,
         member: &Member<'_>,
-    ) -> Result<Weight, ApiError> {
+    ) -> Result<TokenEstimate, ApiError> {
         let name = std::str::from_utf8(&member.name).unwrap_or_default();
         let is_read = |field: &Field| field.is_read_in(self.route.protocol());
         let Some(field) = name.parse::<Field>().ok().filter(is_read) else {
@@ -230,12 +230,12 @@ impl Request {
             // Engines build prompts from more fields than OpenAI has, so any text may be prompt.
             let (value, weight) = estimate_tokens(scanner)?;
             let is_text = matches!(value.kind(), Kind::String | Kind::Array | Kind::Object);
-            return Ok(if is_text { weight } else { Weight::NONE });
+            return Ok(if is_text { weight } else { TokenEstimate::NONE });
         };
         if self.found(field).is_some() {
             return Err(given_twice(field.into()));
         }
-        let mut weight = Weight::NONE;
+        let mut weight = TokenEstimate::NONE;
         let value = scanner.capture(|scanner| {
             weight = self.read_field(field, scanner)?;
             Ok::<_, ApiError>(())
@@ -250,7 +250,11 @@ impl Request {
         Ok(weight)
     }
 
-    fn read_field(&mut self, field: Field, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+    fn read_field(
+        &mut self,
+        field: Field,
+        scanner: &mut Scanner<'_>,
+    ) -> Result<TokenEstimate, ApiError> {
         let name: &'static str = field.into();
         match field {
             Field::Messages => {
@@ -310,10 +314,10 @@ impl Request {
             _ if field.may_be_prompt() => return Ok(estimate_tokens(scanner)?.1),
             _ => scanner.skip()?,
         }
-        Ok(Weight::NONE)
+        Ok(TokenEstimate::NONE)
     }
 
-    fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+    fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<TokenEstimate, ApiError> {
         let messages = estimate_messages(scanner)?;
         self.outline = messages.outline;
         self.has_attachments = messages.has_attachments;
@@ -323,11 +327,11 @@ impl Request {
         Ok(messages.weight)
     }
 
-    fn read_tools(&mut self, scanner: &mut Scanner<'_>) -> Result<Weight, ApiError> {
+    fn read_tools(&mut self, scanner: &mut Scanner<'_>) -> Result<TokenEstimate, ApiError> {
         require(scanner, "tools", &[Kind::Array])?;
         let escapes_before = scanner.unicode_escapes();
         let tools = scanner.capture(|scanner| self.tools.read_list(scanner))?;
-        Ok(Weight::of_json(tools.raw(), scanner.unicode_escapes() - escapes_before))
+        Ok(TokenEstimate::of_json(tools.raw(), scanner.unicode_escapes() - escapes_before))
     }
 
     fn read_stream_options(&mut self, scanner: &mut Scanner<'_>) -> Result<(), ApiError> {

@@ -33,7 +33,7 @@ pub struct Decode {
 }
 
 #[derive(Default)]
-pub struct Gathering {
+pub struct EnvelopeBuilder {
     requests: u64,
     cancelled: u64,
     speeds: [Samples; Method::ALL.len()],
@@ -44,7 +44,7 @@ pub struct Gathering {
     itl: Samples,
 }
 
-impl Gathering {
+impl EnvelopeBuilder {
     pub fn add(&mut self, receipt: &Receipt) {
         self.requests += 1;
         self.cancelled += u64::from(receipt.outcome == Outcome::Cancelled);

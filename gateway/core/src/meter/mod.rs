@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 
 use self::pace::{Pace, Span};
 pub use self::reading::{Clock, Reading};
-use self::report::{Report, Seen};
+use self::report::{OutputSeen, ReportedCounts};
 use crate::api::dialect::{Dialect, Totals};
 use crate::api::reply::{Choice, Reply};
 use crate::api::request::Request;
@@ -34,11 +34,11 @@ pub struct Meter {
     /// In order of index.
     choices: SmallVec<[ChoiceMeter; 1]>,
     latest_choice: Option<u32>,
-    whole: Report,
+    whole: ReportedCounts,
     /// Whether the latest counts covered one choice and not the whole request.
     counts_are_per_choice: bool,
-    output: Seen,
-    reasoning: Seen,
+    output: OutputSeen,
+    reasoning: OutputSeen,
     /// Whether the open block or item is reasoning, and whether any has been.
     is_reasoning: bool,
     has_reasoned: bool,
@@ -62,8 +62,8 @@ pub struct Expected {
 #[derive(Default)]
 struct ChoiceMeter {
     index: u32,
-    output: Seen,
-    report: Report,
+    output: OutputSeen,
+    report: ReportedCounts,
     /// The latest count that came with output, and how many output events there had been by then.
     running_count: Option<(u64, u64)>,
     span: Option<Span>,
@@ -96,10 +96,10 @@ impl Meter {
             dialect,
             choices: SmallVec::new(),
             latest_choice: None,
-            whole: Report::default(),
+            whole: ReportedCounts::default(),
             counts_are_per_choice: false,
-            output: Seen::default(),
-            reasoning: Seen::default(),
+            output: OutputSeen::default(),
+            reasoning: OutputSeen::default(),
             is_reasoning: false,
             has_reasoned: false,
             has_results: false,

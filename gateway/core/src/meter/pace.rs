@@ -16,12 +16,12 @@ pub(super) struct Pace {
 /// One choice's first and last output events.
 #[derive(Clone, Copy)]
 pub(super) struct Span {
-    first: PrefixHash,
-    last: PrefixHash,
+    first: TokenMark,
+    last: TokenMark,
 }
 
 #[derive(Clone, Copy)]
-struct PrefixHash {
+struct TokenMark {
     at: Instant,
     running_count: Option<u64>,
 }
@@ -34,7 +34,7 @@ impl Pace {
         running_count: Option<u64>,
     ) {
         self.first_output.get_or_insert(at);
-        let mark = PrefixHash { at, running_count };
+        let mark = TokenMark { at, running_count };
         match span {
             _ if self.stopped => {}
             None => *span = Some(Span { first: mark, last: mark }),

@@ -8,7 +8,7 @@ use super::Meter;
 use super::receipt::{
     EngineTimes, Flag, InterToken, Method, Receipt, Speed, TokenSource, Tokens, TtftSource,
 };
-use super::report::{Report, Seen};
+use super::report::{OutputSeen, ReportedCounts};
 use super::time::{milliseconds, rounded};
 use crate::api::counts::Timings;
 use crate::api::reassemble::SummedUsage;
@@ -20,7 +20,7 @@ const CLOCK_TOLERANCE_MS: f64 = 1.0;
 /// The estimate of ordinary text is up to about twice its count, and that of long runs of spaces about twelve
 /// times. So a count is suspect if the estimate is more than this many times it, and is not small.
 const LOW_COUNT_FACTOR: u64 = 16;
-const LEAST_TELLING_ESTIMATE: u64 = 1_000;
+const MIN_CHECKED_ESTIMATE: u64 = 1_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
@@ -44,8 +44,8 @@ pub struct Reading {
 /// Something that the engine counts on its own: a choice, or the whole request.
 #[derive(Clone, Copy)]
 struct Part<'a> {
-    report: &'a Report,
-    seen: Seen,
+    report: &'a ReportedCounts,
+    seen: OutputSeen,
     finished: bool,
     /// The choices of one prompt each report it, and it is counted once.
     counts_its_prompt: bool,
@@ -167,7 +167,7 @@ impl Meter {
     fn is_low(&self, input: u64) -> bool {
         let estimate = self.expected.estimated_input_tokens;
         self.expected.is_all_text
-            && estimate >= LEAST_TELLING_ESTIMATE
+            && estimate >= MIN_CHECKED_ESTIMATE
             && input * LOW_COUNT_FACTOR < estimate
     }
 
@@ -376,7 +376,7 @@ impl Parts<'_> {
         })
     }
 
-    fn prompt_sum(&self, count: impl Fn(&Report) -> Option<u64>) -> Option<u64> {
+    fn prompt_sum(&self, count: impl Fn(&ReportedCounts) -> Option<u64>) -> Option<u64> {
         let mut prompts = self.0.iter().filter(|part| part.counts_its_prompt).peekable();
         prompts.peek()?;
         prompts.map(|part| count(part.report)).sum()

@@ -1,18 +1,18 @@
 //! The engine's latest counts for a choice or a request, and whether they can be believed.
 
 use crate::api::counts::{PhaseTimes, Timings, Usage};
-use crate::api::estimate::Weight;
+use crate::api::estimate::TokenEstimate;
 use crate::api::reply::Reply;
 
 /// An amount of output as the gateway saw it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Seen {
+pub(super) struct OutputSeen {
     pub events: u64,
-    weight: Weight,
+    weight: TokenEstimate,
 }
 
-impl Seen {
-    pub fn add(&mut self, weight: Weight) {
+impl OutputSeen {
+    pub fn add(&mut self, weight: TokenEstimate) {
         self.events += 1;
         self.weight += weight;
     }
@@ -22,13 +22,13 @@ impl Seen {
         self.weight.tokens().max(self.events)
     }
 
-    pub fn since(self, earlier: Seen) -> Seen {
-        Seen { events: self.events - earlier.events, weight: self.weight - earlier.weight }
+    pub fn since(self, earlier: OutputSeen) -> OutputSeen {
+        OutputSeen { events: self.events - earlier.events, weight: self.weight - earlier.weight }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Report {
+pub(super) struct ReportedCounts {
     pub usage: Option<Usage>,
     pub timings: Option<Timings>,
     pub times: PhaseTimes,
@@ -39,12 +39,12 @@ pub(super) struct Report {
 /// How often output has been counted, and how much had been seen the last time.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Counted {
-    pub seen: Seen,
+    pub seen: OutputSeen,
     times: u32,
 }
 
-impl Report {
-    pub fn update(&mut self, reply: &Reply<'_>, seen: Seen) {
+impl ReportedCounts {
+    pub fn update(&mut self, reply: &Reply<'_>, seen: OutputSeen) {
         self.update_times(reply);
         if let Some(usage) = &reply.usage {
             self.usage.get_or_insert_default().update(usage);
@@ -63,25 +63,25 @@ impl Report {
     }
 
     /// Output and reasoning tokens, if `usage` gives a valid count of all that was seen.
-    pub fn usage_output(&self, seen: Seen) -> Option<(u64, Option<u64>)> {
+    pub fn usage_output(&self, seen: OutputSeen) -> Option<(u64, Option<u64>)> {
         let (output, reasoning) = self.usage?.output_and_reasoning()?;
         self.by_usage.accounts_for(output, seen).then_some((output, reasoning))
     }
 
     /// `predicted_n` and `predicted_ms`, if they are a complete pair for all that was seen.
-    pub fn pair(&self, seen: Seen) -> Option<(u64, f64)> {
+    pub fn pair(&self, seen: OutputSeen) -> Option<(u64, f64)> {
         self.timings?.pair().filter(|&(tokens, _)| self.by_timings.accounts_for(tokens, seen))
     }
 }
 
 impl Counted {
-    fn again(self, seen: Seen) -> Counted {
+    fn again(self, seen: OutputSeen) -> Counted {
         Counted { seen, times: self.times.saturating_add(1) }
     }
 
     /// A count that output followed is a running total that stopped, unless it was the only one and
     /// is large enough to be a final count that came early. Zero never accounts for output.
-    fn accounts_for(self, count: u64, seen_now: Seen) -> bool {
+    fn accounts_for(self, count: u64, seen_now: OutputSeen) -> bool {
         if self.seen == seen_now {
             count > 0 || seen_now.events == 0
         } else {

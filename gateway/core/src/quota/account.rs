@@ -100,7 +100,7 @@ impl Account {
     }
 
     /// Takes what is running and held too.
-    pub fn become_as(&mut self, view: &View, zone: &Zone, now: Now) {
+    pub fn copy_from(&mut self, view: &View, zone: &Zone, now: Now) {
         self.follow(view, zone, now);
         self.running_elsewhere = view.running;
         let counters = self.counters.iter_mut().flat_map(|counters| &mut counters.1);

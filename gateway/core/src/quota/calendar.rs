@@ -54,8 +54,8 @@ impl Zone {
         let day = self.0.to_datetime(instant.into()).date();
         let monday = day.saturating_sub(i64::from(day.weekday().to_monday_zero_offset()).days());
         let window = |first: Date, length| Window {
-            start: self.dawn(first).unwrap_or_default(),
-            end: self.dawn(first.saturating_add(length)),
+            start: self.start_of_day(first).unwrap_or_default(),
+            end: self.start_of_day(first.saturating_add(length)),
         };
         let total = Window { start: Timestamp::default(), end: None };
         let each = [
@@ -68,7 +68,7 @@ impl Zone {
     }
 
     /// Where a change of clocks skips midnight, this gives the day's first instant.
-    pub fn dawn(&self, date: Date) -> Option<Timestamp> {
+    pub fn start_of_day(&self, date: Date) -> Option<Timestamp> {
         self.0.to_timestamp(date.into()).ok().map(Timestamp::from)
     }
 

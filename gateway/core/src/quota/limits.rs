@@ -20,7 +20,7 @@ pub struct Limits {
     pub tokens_per_minute: Option<Positive>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<Positive>,
-    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "a_few")]
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "bounded_budgets")]
     #[schemars(with = "Option<Vec<Budget>>", length(max = MAX_BUDGETS))]
     pub budgets: Vec<Budget>,
 }
@@ -38,13 +38,13 @@ pub struct Budget {
     #[serde(skip_serializing_if = "is_default")]
     pub enforce: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub warn_at: Option<Share>,
+    pub warn_at: Option<Fraction>,
 }
 
 /// A part of a budget, in millionths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "f64", into = "f64")]
-pub struct Share(u32);
+pub struct Fraction(u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -61,7 +61,7 @@ struct WrittenBudget {
     per: Period,
     count_cached: Option<bool>,
     enforce: Option<bool>,
-    warn_at: Option<Share>,
+    warn_at: Option<Fraction>,
 }
 
 impl Limits {
@@ -70,7 +70,7 @@ impl Limits {
     }
 
     /// Without the budgets that only warn.
-    pub fn binding(&self) -> Limits {
+    pub fn without_warning_budgets(&self) -> Limits {
         Limits { budgets: self.enforced().copied().collect(), ..self.clone() }
     }
 
@@ -116,33 +116,33 @@ impl Budget {
     }
 }
 
-impl Share {
-    pub const DEFAULT: Share = Share(800_000);
-    pub(super) const WHOLE: Share = Share(1_000_000);
+impl Fraction {
+    pub const DEFAULT: Fraction = Fraction(800_000);
+    pub(super) const WHOLE: Fraction = Fraction(1_000_000);
 
     pub(super) fn is_reached(self, spent: u128, limit: u128) -> bool {
-        spent > 0 && spent * u128::from(Share::WHOLE.0) >= limit * u128::from(self.0)
+        spent > 0 && spent * u128::from(Fraction::WHOLE.0) >= limit * u128::from(self.0)
     }
 }
 
-impl TryFrom<f64> for Share {
+impl TryFrom<f64> for Fraction {
     type Error = &'static str;
 
     fn try_from(share: f64) -> Result<Self, Self::Error> {
         (0.001..=1.0)
             .contains(&share)
-            .then(|| Share((share * f64::from(Share::WHOLE.0)).round() as u32))
+            .then(|| Fraction((share * f64::from(Fraction::WHOLE.0)).round() as u32))
             .ok_or("expected a share from 0.001 to 1, such as 0.8")
     }
 }
 
-impl From<Share> for f64 {
-    fn from(share: Share) -> f64 {
-        f64::from(share.0) / f64::from(Share::WHOLE.0)
+impl From<Fraction> for f64 {
+    fn from(share: Fraction) -> f64 {
+        f64::from(share.0) / f64::from(Fraction::WHOLE.0)
     }
 }
 
-schema!(Share, |_| json_schema!({"type": "number", "minimum": 0.001, "maximum": 1}));
+schema!(Fraction, |_| json_schema!({"type": "number", "minimum": 0.001, "maximum": 1}));
 
 schema!(Budget, |generator| {
     let flag = json_schema!({"type": ["boolean", "null"]});
@@ -150,7 +150,7 @@ schema!(Budget, |generator| {
     let tokens = generator.subschema_for::<Whole<0, MAX_COUNT>>();
     let cost = generator.subschema_for::<Money>();
     let per = generator.subschema_for::<Period>();
-    let warn_at = generator.subschema_for::<Option<Share>>();
+    let warn_at = generator.subschema_for::<Option<Fraction>>();
     // What is sent back may have more beside it, such as what is spent.
     let is_open = generator.contract().is_serialize();
     let of = |unit, tokens, cost, count_cached| {
@@ -188,7 +188,9 @@ fn is_default(setting: &bool) -> bool {
     *setting
 }
 
-fn a_few<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Budget>, D::Error> {
+fn bounded_budgets<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<Budget>, D::Error> {
     Some(Option::<Vec<Budget>>::deserialize(deserializer)?.unwrap_or_default())
         .filter(|budgets| budgets.len() <= MAX_BUDGETS)
         .ok_or_else(|| serde::de::Error::custom(format!("expected at most {MAX_BUDGETS} budgets")))

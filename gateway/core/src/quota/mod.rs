@@ -22,7 +22,7 @@ pub use self::account::Spend;
 pub use self::bucket::{RateStatus, Rates};
 use self::calendar::{Windows, Zone};
 use self::holds::Hold;
-use self::limits::{Amount, Budget, Limits, Share};
+use self::limits::{Amount, Budget, Fraction, Limits};
 pub use self::quota_status::{Passed, QuotaStatus};
 pub use self::view::{Counted, RateUse, View};
 use crate::meter::id::RequestId;
@@ -35,7 +35,7 @@ pub struct QuotaState {
     keys: HashMap<Arc<str>, Account>,
     /// Those whose budgets may newly have passed a share. `None` is the tenant.
     pub to_review: HashSet<Option<Arc<str>>>,
-    edition: u64,
+    revision: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
@@ -138,32 +138,32 @@ impl QuotaState {
     /// Enters a request, or says why not and changes nothing.
     pub fn admit(
         &mut self,
-        terms: EffectiveLimits<'_>,
-        ask: &QuotaRequest,
+        effective: EffectiveLimits<'_>,
+        request: &QuotaRequest,
         now: Now,
     ) -> Result<Grant, Denial> {
-        let mut accounts = self.brought_up_to(terms, now)?;
+        let mut accounts = self.brought_up_to(effective, now)?;
         let mut cap = None;
         for (owner, limits, account) in &accounts {
             for budget in limits.enforced() {
-                let affordable = affordable_cap(budget, account.unspent(budget), ask)
+                let affordable = affordable_cap(budget, account.unspent(budget), request)
                     .ok_or(Denial::Unpriced(*owner))?;
                 if affordable == 0 {
                     let described = account.describe(*owner, budget);
-                    let input = ask.estimated_input;
+                    let input = request.estimated_input;
                     let held_as =
                         if budget.count_cached { "" } else { ", none of them known to be cached," };
                     return Err(Denial::Spent(format!(
                         "A prompt of about {input} tokens{held_as} does not fit. {described}"
                     )));
                 }
-                cap = Some(affordable.min(cap.unwrap_or(ask.cap)));
+                cap = Some(affordable.min(cap.unwrap_or(request.cap)));
             }
         }
         for (owner, limits, account) in &accounts {
             account.check_rates(*owner, limits)?;
         }
-        let amount = ask.held_under(cap);
+        let amount = request.held_under(cap);
         for (owner, limits, account) in &accounts {
             let has_no_room = |budget: &&Budget| {
                 account.held(budget) + budget.measure(amount) > account.unspent(budget)
@@ -180,9 +180,12 @@ impl QuotaState {
         let counted_at = accounts
             .iter()
             .filter_map(|(_, _, account)| account.day_start())
-            .fold(ask.started_at, Ord::max);
+            .fold(request.started_at, Ord::max);
         for (_, _, account) in &mut accounts {
-            account.open(ask.id, Hold { counted_at, amount, estimated_input: ask.estimated_input });
+            account.open(
+                request.id,
+                Hold { counted_at, amount, estimated_input: request.estimated_input },
+            );
         }
         Ok(Grant { cap, counted_at })
     }
@@ -242,9 +245,9 @@ impl QuotaState {
     }
 
     /// What was loaded from an earlier edition of the ledger must be loaded again. Holds and rates stay.
-    pub fn keep_to_edition(&mut self, edition: u64) {
-        if self.edition < edition {
-            self.edition = edition;
+    pub fn sync_to_revision(&mut self, revision: u64) {
+        if self.revision < revision {
+            self.revision = revision;
             for account in self.keys.values_mut().chain([&mut self.tenant]) {
                 account.is_outdated = true;
             }
@@ -252,24 +255,33 @@ impl QuotaState {
     }
 
     /// Goes on with counters that cannot be loaded again, and tells whether there are any.
-    pub fn make_do(&mut self, key_id: Option<&Arc<str>>) -> bool {
+    pub fn use_last_known(&mut self, key_id: Option<&Arc<str>>) -> bool {
         let account = self.account(key_id);
         account.is_outdated = false;
         account.has_counters()
     }
 
-    pub fn quota_status(&mut self, terms: OwnLimits<'_>, now: Now) -> Result<QuotaStatus, Denial> {
-        Ok(QuotaStatus::of(self.own_account(terms, now)?, terms.limits))
+    pub fn quota_status(
+        &mut self,
+        effective: OwnLimits<'_>,
+        now: Now,
+    ) -> Result<QuotaStatus, Denial> {
+        Ok(QuotaStatus::of(self.own_account(effective, now)?, effective.limits))
     }
 
     /// Each budget that has reached its share, and again each that is spent.
     pub fn passed(
         &mut self,
-        terms: OwnLimits<'_>,
-        share: Share,
+        effective: OwnLimits<'_>,
+        share: Fraction,
         now: Now,
     ) -> Result<Vec<Passed>, Denial> {
-        Ok(Passed::all(self.own_account(terms, now)?, terms.owner(), terms.limits, share))
+        Ok(Passed::all(
+            self.own_account(effective, now)?,
+            effective.owner(),
+            effective.limits,
+            share,
+        ))
     }
 
     /// Of the tenant's and the key's, the request rate and the token rate that have the least left.
@@ -285,22 +297,22 @@ impl QuotaState {
         key_id.map_or(&mut self.tenant, |id| self.keys.entry(id.clone()).or_default())
     }
 
-    fn own_account(&mut self, terms: OwnLimits<'_>, now: Now) -> Result<&Account, Denial> {
-        let account = self.account(terms.key_id);
-        let is_loaded = account.advance(terms.limits, terms.zone, now);
-        is_loaded.then_some(&*account).ok_or(Denial::Unloaded(terms.owner()))
+    fn own_account(&mut self, effective: OwnLimits<'_>, now: Now) -> Result<&Account, Denial> {
+        let account = self.account(effective.key_id);
+        let is_loaded = account.advance(effective.limits, effective.zone, now);
+        is_loaded.then_some(&*account).ok_or(Denial::Unloaded(effective.owner()))
     }
 
     fn brought_up_to<'a>(
         &mut self,
-        terms: EffectiveLimits<'a>,
+        effective: EffectiveLimits<'a>,
         now: Now,
     ) -> Result<[(Owner, &'a Limits, &mut Account); 2], Denial> {
-        let key = self.keys.entry(terms.key_id.clone()).or_default();
+        let key = self.keys.entry(effective.key_id.clone()).or_default();
         let mut accounts =
-            [(Owner::Tenant, terms.tenant, &mut self.tenant), (Owner::Key, terms.key, key)];
+            [(Owner::Tenant, effective.tenant, &mut self.tenant), (Owner::Key, effective.key, key)];
         for (owner, limits, account) in &mut accounts {
-            if !account.advance(limits, terms.zone, now) {
+            if !account.advance(limits, effective.zone, now) {
                 return Err(Denial::Unloaded(*owner));
             }
         }
@@ -330,14 +342,14 @@ impl QuotaRequest {
 }
 
 /// The highest cap, up to the one asked for, with which the request fits in `unspent`. Zero if none does.
-fn affordable_cap(budget: &Budget, unspent: u128, ask: &QuotaRequest) -> Option<u64> {
-    if matches!(budget.amount, Amount::Cost(_)) && ask.price?.is_free() {
-        return Some(ask.cap.max(1));
+fn affordable_cap(budget: &Budget, unspent: u128, request: &QuotaRequest) -> Option<u64> {
+    if matches!(budget.amount, Amount::Cost(_)) && request.price?.is_free() {
+        return Some(request.cap.max(1));
     }
     // Searching by the very sum that is held leaves no room for two roundings to disagree.
-    let fits = |cap| unspent > 0 && budget.measure(ask.most_with(cap)) <= unspent;
+    let fits = |cap| unspent > 0 && budget.measure(request.most_with(cap)) <= unspent;
     let mut fitting = 0;
-    let mut too_high = ask.cap.max(1);
+    let mut too_high = request.cap.max(1);
     if fits(too_high) {
         return Some(too_high);
     }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::account::Account;
 use super::calendar::Period;
-use super::limits::{Budget, Limits, Share};
+use super::limits::{Budget, Fraction, Limits};
 use super::{Owner, RateStatus};
 use crate::meter::time::Timestamp;
 
@@ -44,7 +44,7 @@ pub struct BudgetStatus {
 pub struct Passed {
     pub budget: Budget,
     /// The share that was reached. It is 1 once all is spent.
-    pub share: Share,
+    pub share: Fraction,
     /// In the budget's own form.
     pub spent: Value,
     pub period_start: Option<Timestamp>,
@@ -57,13 +57,14 @@ impl Passed {
         account: &Account,
         owner: Owner,
         limits: &Limits,
-        usual: Share,
+        usual: Fraction,
     ) -> Vec<Passed> {
         let mut passed = Vec::new();
         for budget in &limits.budgets {
             let first = budget.warn_at.unwrap_or(usual);
             let spent = account.spent(budget);
-            let shares = [first].into_iter().chain((first != Share::WHOLE).then_some(Share::WHOLE));
+            let shares =
+                [first].into_iter().chain((first != Fraction::WHOLE).then_some(Fraction::WHOLE));
             let window = account.window(budget).filter(|_| budget.per != Period::Total);
             passed.extend(shares.filter(|share| share.is_reached(spent, budget.limit())).map(
                 |share| Passed {

@@ -58,13 +58,13 @@ impl TenantLimiter {
     ) -> Result<T, Denial> {
         let key_id = key.into();
         loop {
-            let terms = EffectiveLimits {
+            let effective = EffectiveLimits {
                 tenant: &self.limits[0],
                 key: &self.limits[1],
                 key_id: &key_id,
                 zone: &self.zone,
             };
-            match act(&mut self.quota_state, terms, self.now) {
+            match act(&mut self.quota_state, effective, self.now) {
                 Err(Denial::Unloaded(owner)) => {
                     let windows = self.zone.windows_at(self.now.wall);
                     let spent = windows
@@ -77,7 +77,7 @@ impl TenantLimiter {
         }
     }
 
-    fn ask(
+    fn request(
         &mut self,
         key: &str,
         input: u64,
@@ -86,7 +86,7 @@ impl TenantLimiter {
     ) -> Result<(RequestId, Grant), Denial> {
         self.requests += 1;
         let id = RequestId::new(self.now.wall, self.requests << 56);
-        let ask = QuotaRequest {
+        let request = QuotaRequest {
             id,
             started_at: self.now.wall,
             estimated_input: input,
@@ -94,7 +94,7 @@ impl TenantLimiter {
             cap,
             price: Some(PRICE),
         };
-        self.loaded(key, |quota_state, terms, now| quota_state.admit(terms, &ask, now))
+        self.loaded(key, |quota_state, effective, now| quota_state.admit(effective, &request, now))
             .map(|grant| (id, grant))
     }
 
@@ -119,11 +119,11 @@ impl TenantLimiter {
 
     /// The tenant's, then the key's.
     fn quota_status(&mut self, key: &str) -> Value {
-        let both = self.loaded(key, |quota_state, terms, now| {
+        let both = self.loaded(key, |quota_state, effective, now| {
             let mut of = |limits, key_id| {
-                quota_state.quota_status(OwnLimits { limits, key_id, zone: terms.zone }, now)
+                quota_state.quota_status(OwnLimits { limits, key_id, zone: effective.zone }, now)
             };
-            Ok([of(terms.tenant, None)?, of(terms.key, Some(terms.key_id))?])
+            Ok([of(effective.tenant, None)?, of(effective.key, Some(effective.key_id))?])
         });
         json!(both.unwrap())
     }
@@ -183,27 +183,31 @@ fn periods_follow_the_calendar_of_the_zone() {
 fn a_spent_month_opens_again_at_local_midnight() {
     let mut limiter =
         TenantLimiter::new(budget(100, "month"), json!({}), "Asia/Tokyo", "2027-01-31T14:59:00Z");
-    let request = limiter.ask("k", 10, 1_000, 1).unwrap();
+    let request = limiter.request("k", 10, 1_000, 1).unwrap();
     assert_eq!(request.1.cap, Some(90));
     limiter.settle("k", request, 10, 90);
     let told = "The tenant's month budget of 100 tokens has 100 spent and 0 held, and resets at 2027-01-31T15:00:00.000Z.";
     assert!(
-        matches!(limiter.ask("k", 1, 1, 1), Err(Denial::Spent(message)) if message.ends_with(told))
+        matches!(limiter.request("k", 1, 1, 1), Err(Denial::Spent(message)) if message.ends_with(told))
     );
     limiter.wait(Duration::from_secs(61));
-    assert_eq!(limiter.ask("k", 10, 20, 2).unwrap().1.cap, Some(20));
+    assert_eq!(limiter.request("k", 10, 20, 2).unwrap().1.cap, Some(20));
 }
 
 #[test]
 fn a_request_waits_only_if_holds_are_all_that_is_in_its_way() {
     let mut limiter =
         TenantLimiter::new(json!({}), budget(150_000, "total"), "UTC", "2027-01-01T00:00:00Z");
-    let (first, _second) =
-        (limiter.ask("k", 50, 64_000, 1).unwrap(), limiter.ask("k", 50, 64_000, 1).unwrap());
-    assert!(matches!(limiter.ask("k", 50, 64_000, 1), Err(Denial::Held(_))));
-    assert!(limiter.ask("k", 50, 100, 1).is_ok() && limiter.ask("other", 50, 64_000, 1).is_ok());
+    let (first, _second) = (
+        limiter.request("k", 50, 64_000, 1).unwrap(),
+        limiter.request("k", 50, 64_000, 1).unwrap(),
+    );
+    assert!(matches!(limiter.request("k", 50, 64_000, 1), Err(Denial::Held(_))));
+    assert!(
+        limiter.request("k", 50, 100, 1).is_ok() && limiter.request("other", 50, 64_000, 1).is_ok()
+    );
     limiter.settle("k", first, 50, 700);
-    assert_eq!(limiter.ask("k", 50, 64_000, 1).unwrap().1.cap, Some(64_000));
+    assert_eq!(limiter.request("k", 50, 64_000, 1).unwrap().1.cap, Some(64_000));
 }
 
 #[test]
@@ -214,17 +218,19 @@ fn a_rate_goes_into_debt_and_does_not_hold_the_cap() {
         "UTC",
         "2027-01-01T00:00:00Z",
     );
-    let (first, second) =
-        (limiter.ask("k", 10, 64_000, 1).unwrap(), limiter.ask("k", 10, 64_000, 1).unwrap());
+    let (first, second) = (
+        limiter.request("k", 10, 64_000, 1).unwrap(),
+        limiter.request("k", 10, 64_000, 1).unwrap(),
+    );
     assert_eq!(first.1.cap, None);
     limiter.settle("k", first, 10, 689);
     limiter.settle("k", second, 0, 0);
-    let Err(Denial::Rate { retry_after, .. }) = limiter.ask("k", 1, 1, 1) else {
+    let Err(Denial::Rate { retry_after, .. }) = limiter.request("k", 1, 1, 1) else {
         panic!("it was not in debt")
     };
     assert_eq!(retry_after, Duration::from_secs(10));
     limiter.wait(Duration::from_millis(10_001));
-    assert!(limiter.ask("k", 1, 1, 1).is_ok());
+    assert!(limiter.request("k", 1, 1, 1).is_ok());
 }
 
 #[test]
@@ -233,13 +239,13 @@ fn a_budget_that_is_not_enforced_passes_its_share_and_then_its_whole() {
         json!({"budgets": [{"tokens": 100, "per": "day", "enforce": false, "warn_at": 0.5}]});
     let mut limiter = TenantLimiter::new(limits, json!({}), "UTC", "2027-01-01T00:00:00Z");
     let shares = [49, 1, 49, 1, 500].map(|tokens| {
-        let request = limiter.ask("k", 50, 50, 1).unwrap();
+        let request = limiter.request("k", 50, 50, 1).unwrap();
         assert_eq!(request.1.cap, None);
         limiter.settle("k", request, tokens, 0);
         let passed = limiter.loaded(
             "k",
             |quota_state, EffectiveLimits { tenant: limits, zone, .. }, now| {
-                quota_state.passed(OwnLimits { limits, key_id: None, zone }, Share::DEFAULT, now)
+                quota_state.passed(OwnLimits { limits, key_id: None, zone }, Fraction::DEFAULT, now)
             },
         );
         passed.unwrap().iter().map(|passed| f64::from(passed.share)).collect::<Vec<_>>()
@@ -252,7 +258,7 @@ fn a_credit_is_used_first_but_never_raises_the_limit() {
     let mut limiter =
         TenantLimiter::new(budget(100, "day"), json!({}), "UTC", "2027-01-01T12:00:00Z");
     limiter.adjust("k", limiter.now.wall, -30);
-    let request = limiter.ask("k", 10, 1_000, 1).unwrap();
+    let request = limiter.request("k", 10, 1_000, 1).unwrap();
     assert_eq!(request.1.cap, Some(90));
     limiter.settle("k", request, 10, 90);
     limiter.adjust("k", at("2026-12-31T23:59:59Z"), -50);
@@ -281,7 +287,7 @@ fn a_simulation_agrees_with_the_ledger() {
                 2..55 => {
                     let (input, cap, generations) =
                         (random.u64(1..300), random.u64(1..3_000), random.u64(1..3));
-                    match limiter.ask(key, input, cap, generations) {
+                    match limiter.request(key, input, cap, generations) {
                         Ok(request) => {
                             lowered += usize::from(request.1.cap < Some(cap));
                             running.push((

@@ -35,7 +35,7 @@ impl QuotaState {
     pub fn of(views: &[View], zone: &Zone, now: Now) -> QuotaState {
         let mut quota_state = QuotaState::default();
         for view in views.iter() {
-            quota_state.account(view.key_id.as_ref()).become_as(view, zone, now);
+            quota_state.account(view.key_id.as_ref()).copy_from(view, zone, now);
         }
         quota_state
     }
@@ -56,8 +56,8 @@ impl QuotaState {
     }
 
     /// Enters a request of its own that the keeper of the accounts has admitted.
-    pub fn enter(&mut self, terms: EffectiveLimits<'_>, ask: &QuotaRequest, grant: &Grant) {
-        self.hold(&ask.holding(terms.key_id, grant), ask.estimated_input);
+    pub fn enter(&mut self, effective: EffectiveLimits<'_>, request: &QuotaRequest, grant: &Grant) {
+        self.hold(&request.holding(effective.key_id, grant), request.estimated_input);
     }
 }
 

@@ -17,7 +17,7 @@ const RETRIES_A_SECOND: f64 = 0.5;
 /// Until a reply has shown how fast the engine reads a prompt.
 const ASSUMED_SECONDS_PER_TOKEN: f64 = 0.001;
 /// Of fewer tokens, the time is mostly overhead.
-const FEWEST_TELLING_TOKENS: u64 = 64;
+const MIN_SAMPLE_TOKENS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BackendId(pub(super) usize);
@@ -84,7 +84,7 @@ impl Backend {
     }
 
     pub fn learn_prefill(&mut self, tokens: u64, time: Duration) {
-        if tokens >= FEWEST_TELLING_TOKENS {
+        if tokens >= MIN_SAMPLE_TOKENS {
             let seen = time.as_secs_f64() / tokens as f64;
             self.seconds_per_token =
                 Some(self.seconds_per_token.map_or(seen, |known| 0.8 * known + 0.2 * seen));

@@ -75,10 +75,10 @@ pub(super) enum Chosen {
     Blocked(Trigger),
 }
 
-type Field = SmallVec<[Candidate; 4]>;
+type Candidates = SmallVec<[Candidate; 4]>;
 
 pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen {
-    let (field, forced) = match narrow(backends, request) {
+    let (candidates, forced) = match narrow(backends, request) {
         Ok(narrowed) => narrowed,
         Err(trigger) => return Chosen::Blocked(trigger),
     };
@@ -94,33 +94,34 @@ pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen
         }
     };
     if let Some(affinity) = request.affinity
-        && let Some(chosen) = field.iter().find(|candidate| candidate.backend == affinity.backend)
+        && let Some(chosen) =
+            candidates.iter().find(|candidate| candidate.backend == affinity.backend)
     {
-        let least = field.iter().map(load).fold(f64::MAX, f64::min);
+        let least = candidates.iter().map(load).fold(f64::MAX, f64::min);
         if load(chosen) <= OVERLOAD_FACTOR * least + OVERLOAD_SLACK / f64::from(chosen.weight) {
             // Waiting for as long as moving would cost is never more than twice as slow as the better choice.
             let max_wait =
-                (field.len() > 1).then(|| backend(chosen).time_to_prefill(affinity.tokens));
+                (candidates.len() > 1).then(|| backend(chosen).time_to_prefill(affinity.tokens));
             return exactly(chosen, Reason::Affinity, max_wait);
         }
     }
-    let first = in_turn(&field, request.turns);
+    let first = in_turn(&candidates, request.turns);
     if request.policy == Policy::Weighted {
-        return exactly(&field[first], forced.unwrap_or(Reason::Weighted), None);
+        return exactly(&candidates[first], forced.unwrap_or(Reason::Weighted), None);
     }
     let reason = forced.unwrap_or(if request.affinity.is_some() {
         Reason::Spill
     } else {
         Reason::LeastLoaded
     });
-    let free = field[first..]
+    let free = candidates[first..]
         .iter()
-        .chain(&field[..first])
+        .chain(&candidates[..first])
         .filter(|candidate| backend(candidate).has_room());
     match free.min_by(|a, b| load(a).total_cmp(&load(b))) {
         Some(chosen) => Chosen::Free(chosen.backend, reason),
         None => {
-            let mut backends = field
+            let mut backends = candidates
                 .iter()
                 .map(|candidate| candidate.backend)
                 .collect::<SmallVec<[BackendId; 4]>>();
@@ -135,22 +136,27 @@ pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen
 fn narrow(
     backends: &[Backend],
     request: &RouteRequest<'_>,
-) -> Result<(Field, Option<Reason>), Trigger> {
+) -> Result<(Candidates, Option<Reason>), Trigger> {
     let state = |candidate: &Candidate| backends[candidate.backend.0].state();
     let is_usable = |candidate: &Candidate| state(candidate).is_usable();
-    let mut field = request.candidates.iter().copied().filter(is_usable).collect::<Field>();
-    let usable = field.len();
+    let mut candidates =
+        request.candidates.iter().copied().filter(is_usable).collect::<Candidates>();
+    let usable = candidates.len();
     // The estimate leans high, so where none seems large enough, the largest judges for itself.
     let context = |candidate: &Candidate| candidate.context.unwrap_or(u64::MAX);
-    let needed =
-        field.iter().map(context).max().ok_or(Trigger::Unavailable)?.min(request.prompt_tokens);
-    field.retain(|candidate| context(candidate) >= needed);
-    let fitting = field.len();
+    let needed = candidates
+        .iter()
+        .map(context)
+        .max()
+        .ok_or(Trigger::Unavailable)?
+        .min(request.prompt_tokens);
+    candidates.retain(|candidate| context(candidate) >= needed);
+    let fitting = candidates.len();
 
     let best = [State::Up, State::RateLimited, State::Ejected]
         .into_iter()
-        .find(|&best| field.iter().any(|candidate| state(candidate) == best));
-    field.retain(|candidate| Some(state(candidate)) == best);
+        .find(|&best| candidates.iter().any(|candidate| state(candidate) == best));
+    candidates.retain(|candidate| Some(state(candidate)) == best);
     let trigger = if best == Some(State::Ejected) { Trigger::Error } else { Trigger::RateLimited };
     let is_hopeless = |candidate: &Candidate| match state(candidate) {
         State::Ejected => {
@@ -158,8 +164,8 @@ fn narrow(
         }
         other => other != State::Up,
     };
-    let forced = match field.len() {
-        _ if field.iter().all(is_hopeless) && request.fallback_triggers.contains(&trigger) => {
+    let forced = match candidates.len() {
+        _ if candidates.iter().all(is_hopeless) && request.fallback_triggers.contains(&trigger) => {
             return Err(trigger);
         }
         _ if best != Some(State::Up) => Some(Reason::LastResort),
@@ -168,15 +174,15 @@ fn narrow(
         1 => Some(Reason::OnlyAvailable),
         _ => None,
     };
-    Ok((field, forced))
+    Ok((candidates, forced))
 }
 
 /// Each comes up as often as its weight.
-fn in_turn(field: &[Candidate], turns: &AtomicU64) -> usize {
-    if field.len() < 2 {
+fn in_turn(candidates: &[Candidate], turns: &AtomicU64) -> usize {
+    if candidates.len() < 2 {
         return 0;
     }
-    let weights = field.iter().map(|candidate| u64::from(candidate.weight));
+    let weights = candidates.iter().map(|candidate| u64::from(candidate.weight));
     let mut turn = turns.fetch_add(1, Ordering::Relaxed) % weights.clone().sum::<u64>();
     let has_turn = |weight| turn.checked_sub(weight).map(|rest| turn = rest).is_none();
     weights.into_iter().position(has_turn).unwrap_or(0)

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::BackendSettings;
 
 const FAILED_CHECKS_UNTIL_DOWN: u32 = 2;
-const LONGEST_ABSENCE: Duration = Duration::from_secs(300);
+const MAX_EJECTION: Duration = Duration::from_secs(300);
 
 #[derive(
     Clone,
@@ -65,7 +65,7 @@ pub(super) struct Health {
     paused_until: Option<Instant>,
     failures: u32,
     /// The tenant of all those failures, if they were one tenant's.
-    only_witness: Option<Arc<str>>,
+    only_failing_tenant: Option<Arc<str>>,
     ejections: u32,
     failed_checks: u32,
     has_passed_a_check: bool,
@@ -87,7 +87,7 @@ impl Health {
 
     /// One tenant's requests may fail by their own fault, which says little of how another's would fare.
     pub fn has_failed_for(&self, tenant: &str) -> bool {
-        self.only_witness.as_deref().is_none_or(|witness| witness == tenant)
+        self.only_failing_tenant.as_deref().is_none_or(|failing| failing == tenant)
     }
 
     pub fn learn(&mut self, event: HealthEvent, settings: &BackendSettings, now: Instant) {
@@ -100,19 +100,20 @@ impl Health {
                 self.failed_checks = 0;
             }
             HealthEvent::Failed { cause, tenant } => {
-                let is_alone = self.failures == 0 || self.only_witness.as_ref() == Some(&tenant);
-                self.only_witness = is_alone.then_some(tenant);
+                let is_alone =
+                    self.failures == 0 || self.only_failing_tenant.as_ref() == Some(&tenant);
+                self.only_failing_tenant = is_alone.then_some(tenant);
                 self.failures = self.failures.saturating_add(1);
                 if (1..=self.failures).contains(&settings.eject_after) && self.ejected.is_none() {
-                    let absence = settings.eject_for.saturating_mul(1 << self.ejections.min(16));
-                    let until = now + absence.min(LONGEST_ABSENCE.max(settings.eject_for));
+                    let ejection = settings.eject_for.saturating_mul(1 << self.ejections.min(16));
+                    let until = now + ejection.min(MAX_EJECTION.max(settings.eject_for));
                     self.ejected = Some((until, cause));
                     self.ejections += 1;
                 }
             }
             HealthEvent::Unreachable(cause) => self.down = Some(cause),
             HealthEvent::AskedForPause(pause) => {
-                self.paused_until = self.paused_until.max(Some(now + pause.min(LONGEST_ABSENCE)));
+                self.paused_until = self.paused_until.max(Some(now + pause.min(MAX_EJECTION)));
             }
             // What comes back from being down is likely a new process, and starts with a clean record.
             HealthEvent::CheckPassed if self.down.is_some() => {

@@ -26,14 +26,14 @@ pub struct Ticket {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    shares: HashMap<Arc<str>, Share>,
+    tenants: HashMap<Arc<str>, TenantQueue>,
     /// What the tenant that went last had been charged by then.
     level: f64,
     length: usize,
     queue_units: u64,
 }
 
-struct Share {
+struct TenantQueue {
     weight: f64,
     running: u32,
     charged: f64,
@@ -57,9 +57,9 @@ impl Queue {
 
     pub fn add(&mut self, requester: &Requester, ticket: Ticket, now: Instant) {
         self.level_before_waiting(requester, now);
-        let share = self.share(requester, now);
-        share.waiting.insert(ticket);
-        share.queue_units += u64::from(requester.queue_units);
+        let tenant_queue = self.tenant_queue(requester, now);
+        tenant_queue.waiting.insert(ticket);
+        tenant_queue.queue_units += u64::from(requester.queue_units);
         self.length += 1;
         self.queue_units += u64::from(requester.queue_units);
     }
@@ -67,39 +67,39 @@ impl Queue {
     pub fn remove(&mut self, requester: &Requester, ticket: Ticket) {
         self.length -= 1;
         self.queue_units -= u64::from(requester.queue_units);
-        self.edit(&requester.tenant, |share| {
-            share.waiting.remove(&ticket);
-            share.queue_units -= u64::from(requester.queue_units);
+        self.edit(&requester.tenant, |tenant_queue| {
+            tenant_queue.waiting.remove(&ticket);
+            tenant_queue.queue_units -= u64::from(requester.queue_units);
         });
         if self.length == 0 {
-            self.shares.retain(|_, share| !share.is_idle());
+            self.tenants.retain(|_, tenant_queue| !tenant_queue.is_idle());
         }
     }
 
     pub fn start(&mut self, requester: &Requester, now: Instant) {
-        let share = self.share(requester, now);
-        share.running += 1;
-        self.level = share.charged.max(self.level);
+        let tenant_queue = self.tenant_queue(requester, now);
+        tenant_queue.running += 1;
+        self.level = tenant_queue.charged.max(self.level);
     }
 
     pub fn finish(&mut self, tenant: &str, now: Instant) {
-        self.edit(tenant, |share| {
-            share.charge(now);
+        self.edit(tenant, |tenant_queue| {
+            tenant_queue.charge(now);
             // It may have begun before there was a limit.
-            share.running = share.running.saturating_sub(1);
+            tenant_queue.running = tenant_queue.running.saturating_sub(1);
         });
     }
 
     /// Of equals, the one with the fewest places for its weight, and then the one that came first.
     pub fn next(&self, now: Instant) -> Option<Ticket> {
-        let rank = |share: &Share| {
-            let places = f64::from(share.running) / share.weight;
+        let rank = |tenant_queue: &TenantQueue| {
+            let places = f64::from(tenant_queue.running) / tenant_queue.weight;
             Some((
-                (share.charged_at(now), places, share.waiting.first()?.number),
-                *share.waiting.first()?,
+                (tenant_queue.charged_at(now), places, tenant_queue.waiting.first()?.number),
+                *tenant_queue.waiting.first()?,
             ))
         };
-        let ranked = self.shares.values().filter(|_| self.length > 0).filter_map(rank);
+        let ranked = self.tenants.values().filter(|_| self.length > 0).filter_map(rank);
         ranked
             .reduce(|best, other| if other.0 < best.0 { other } else { best })
             .map(|(_, ticket)| ticket)
@@ -107,70 +107,73 @@ impl Queue {
 
     /// The last in line of the tenant that has the most waiting for its weight, so a flood loses its own.
     pub fn surplus(&self, bound: u32) -> Option<Ticket> {
-        let rank = |share: &Share| {
-            let last = *share.waiting.last()?;
-            Some(((share.queue_units as f64 / share.weight, last.number), last))
+        let rank = |tenant_queue: &TenantQueue| {
+            let last = *tenant_queue.waiting.last()?;
+            Some(((tenant_queue.queue_units as f64 / tenant_queue.weight, last.number), last))
         };
         let ranked =
-            self.shares.values().filter(|_| self.queue_units > bound.into()).filter_map(rank);
+            self.tenants.values().filter(|_| self.queue_units > bound.into()).filter_map(rank);
         ranked
             .reduce(|most, other| if other.0 > most.0 { other } else { most })
             .map(|(_, ticket)| ticket)
     }
 
-    fn share(&mut self, requester: &Requester, now: Instant) -> &mut Share {
+    fn tenant_queue(&mut self, requester: &Requester, now: Instant) -> &mut TenantQueue {
         let level = self.level;
-        if !self.shares.contains_key(&requester.tenant) {
-            self.shares.retain(|_, share| !share.is_idle() || share.charged > level);
+        if !self.tenants.contains_key(&requester.tenant) {
+            self.tenants
+                .retain(|_, tenant_queue| !tenant_queue.is_idle() || tenant_queue.charged > level);
         }
-        let share = self.shares.entry(requester.tenant.clone()).or_insert_with(|| Share {
-            weight: 1.0,
-            running: 0,
-            charged: level,
-            came_at: level,
-            charged_until: now,
-            waiting: BTreeSet::new(),
-            queue_units: 0,
-        });
-        share.charge(now);
-        share.weight = requester.weight.into();
-        share
+        let tenant_queue =
+            self.tenants.entry(requester.tenant.clone()).or_insert_with(|| TenantQueue {
+                weight: 1.0,
+                running: 0,
+                charged: level,
+                came_at: level,
+                charged_until: now,
+                waiting: BTreeSet::new(),
+                queue_units: 0,
+            });
+        tenant_queue.charge(now);
+        tenant_queue.weight = requester.weight.into();
+        tenant_queue
     }
 
     /// While a tenant asked for no more than it had, it saved up nothing. And while nobody waited, what
     /// anyone took was at nobody's cost.
     fn level_before_waiting(&mut self, requester: &Requester, now: Instant) {
         if self.length == 0 {
-            for share in self.shares.values_mut() {
-                share.charge(now);
-                self.level = self.level.max(share.charged);
+            for tenant_queue in self.tenants.values_mut() {
+                tenant_queue.charge(now);
+                self.level = self.level.max(tenant_queue.charged);
             }
         }
         let is_concerned = |tenant: &Arc<str>| self.length == 0 || *tenant == requester.tenant;
-        for (_, share) in self.shares.iter_mut().filter(|(tenant, _)| is_concerned(tenant)) {
-            share.charge(now);
-            share.charged = share.charged.max(self.level);
-            if share.is_idle() || self.length == 0 {
-                share.came_at = share.charged;
+        for (_, tenant_queue) in self.tenants.iter_mut().filter(|(tenant, _)| is_concerned(tenant))
+        {
+            tenant_queue.charge(now);
+            tenant_queue.charged = tenant_queue.charged.max(self.level);
+            if tenant_queue.is_idle() || self.length == 0 {
+                tenant_queue.came_at = tenant_queue.charged;
             }
         }
     }
 
-    fn edit(&mut self, tenant: &str, edit: impl FnOnce(&mut Share)) {
-        let Some(share) = self.shares.get_mut(tenant) else { return };
-        edit(share);
-        if share.is_idle() && self.length == 0 {
-            self.shares.remove(tenant);
-        } else if share.is_idle() {
+    fn edit(&mut self, tenant: &str, edit: impl FnOnce(&mut TenantQueue)) {
+        let Some(tenant_queue) = self.tenants.get_mut(tenant) else { return };
+        edit(tenant_queue);
+        if tenant_queue.is_idle() && self.length == 0 {
+            self.tenants.remove(tenant);
+        } else if tenant_queue.is_idle() {
             // Half is let off, so that one who asks for little goes before a flood. Were it all, several
             // such could keep the rest waiting for ever.
-            share.charged = f64::midpoint(share.came_at, share.charged);
-            share.came_at = share.charged;
+            tenant_queue.charged = f64::midpoint(tenant_queue.came_at, tenant_queue.charged);
+            tenant_queue.came_at = tenant_queue.charged;
         }
     }
 }
 
-impl Share {
+impl TenantQueue {
     fn is_idle(&self) -> bool {
         self.running == 0 && self.waiting.is_empty()
     }

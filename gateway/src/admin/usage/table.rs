@@ -46,7 +46,7 @@ impl Table {
         csv.write_record(self.columns.iter().map(String::as_str).chain(names).chain(["currency"]))?;
         for row in &self.rows {
             for label in &row.labels {
-                csv.write_field(&*inert(label.as_deref().unwrap_or_default()))?;
+                csv.write_field(&*escape_formula(label.as_deref().unwrap_or_default()))?;
             }
             figures(row.totals).try_for_each(|(_, figure)| csv.write_field(figure.to_string()))?;
             csv.write_record([currency])?;
@@ -68,7 +68,7 @@ fn figures(totals: Totals) -> impl Iterator<Item = (&'static str, Figure)> {
 
 /// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first. A label
 /// that starts with an apostrophe gets one too, so that taking one away always gives the label back.
-fn inert(label: &str) -> Cow<'_, str> {
+fn escape_formula(label: &str) -> Cow<'_, str> {
     let is_formula = label.trim_start().starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
     if is_formula || label.starts_with(|first: char| first == '\'' || first.is_control()) {
         format!("'{label}").into()

@@ -29,7 +29,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
 pub use self::launch::upgrade_on;
-pub use self::new_process::Predecessor;
+pub use self::new_process::OldProcess;
 pub use self::old_process::{ControlSocket, NewProcess};
 pub use self::phase::Handover;
 
@@ -46,7 +46,7 @@ enum Step {
 }
 
 /// The error is the reason for a refusal.
-type Answer<T> = Result<T, String>;
+type StepResult<T> = Result<T, String>;
 
 #[derive(Serialize, Deserialize)]
 struct HandoverState {
@@ -54,12 +54,12 @@ struct HandoverState {
     /// By upstream.
     #[serde(rename = "homes")]
     affinities: BTreeMap<Arc<str>, Vec<u64>>,
-    report: Report,
+    report: RunningReport,
 }
 
 /// Every request that is missing from it has its receipt in the database.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-struct Report {
+struct RunningReport {
     /// Each with its tenant.
     holds: Vec<(Arc<str>, Holding)>,
     /// By upstream: the places that are taken.
@@ -67,18 +67,18 @@ struct Report {
 }
 
 /// `upgrade` in the data folder. Only its owner may enter it.
-struct Folder {
+struct SocketFolder {
     path: PathBuf,
     handle: File,
 }
 
-struct Line(BufReader<UnixStream>);
+struct ControlStream(BufReader<UnixStream>);
 
-impl Folder {
-    fn open(data_dir: &Path) -> anyhow::Result<Arc<Folder>> {
+impl SocketFolder {
+    fn open(data_dir: &Path) -> anyhow::Result<Arc<SocketFolder>> {
         let path = data_dir.join("upgrade");
         tacho_store::make_private_folder(&path)?;
-        Ok(Arc::new(Folder { handle: File::open(&path)?, path }))
+        Ok(Arc::new(SocketFolder { handle: File::open(&path)?, path }))
     }
 
     /// A socket's path may have only some 100 bytes, so it goes through the open folder where it can.
@@ -93,7 +93,7 @@ impl Folder {
     }
 }
 
-impl Line {
+impl ControlStream {
     async fn send(&mut self, message: impl Serialize) -> io::Result<()> {
         let mut line = serde_json::to_vec(&message)?;
         line.push(b'\n');
@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn messages_are_those_of_the_released_protocol() {
         assert_read_and_written::<Vec<Step>>(json!(["send_sockets", "take_over", "serving"]));
-        assert_read_and_written::<Vec<Answer<()>>>(
+        assert_read_and_written::<Vec<StepResult<()>>>(
             json!([{"Ok": null}, {"Err": "It is stopping."}]),
         );
         let hold = json!({
@@ -132,7 +132,7 @@ mod tests {
             "counted_at": "2026-12-25T09:00:00.000Z", "amount": {"tokens": 9, "cached": 2, "cost": 700},
         });
         let report = json!({"holds": [["acme", hold]], "load": {"gpu-1": 3}});
-        assert_read_and_written::<Answer<HandoverState>>(
+        assert_read_and_written::<StepResult<HandoverState>>(
             json!({"Ok": {"journal_folder": "journal/process-1", "homes": {"gpu-1": [7]}, "report": report}}),
         );
     }

@@ -12,7 +12,10 @@ use tokio::io::BufReader;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
-use super::{Answer, CONTROL, Folder, HandoverState, Line, RELAY, Report, SOCKETS, Step};
+use super::{
+    CONTROL, ControlStream, HandoverState, RELAY, RunningReport, SOCKETS, SocketFolder, Step,
+    StepResult,
+};
 use crate::app::Gateway;
 use crate::clock::until;
 
@@ -20,27 +23,27 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const DIRECTORY_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The process that is being replaced.
-pub struct Predecessor {
-    folder: Arc<Folder>,
-    line: Line,
+pub struct OldProcess {
+    folder: Arc<SocketFolder>,
+    line: ControlStream,
 }
 
 /// What of its predecessor's a process is counting.
-pub struct Inheritance {
-    line: Line,
+pub struct InheritedRequests {
+    line: ControlStream,
     relay: UnixListener,
     journal_folder: PathBuf,
-    report: Report,
+    report: RunningReport,
 }
 
-impl Predecessor {
-    pub async fn find(data_dir: &Path) -> anyhow::Result<Predecessor> {
+impl OldProcess {
+    pub async fn find(data_dir: &Path) -> anyhow::Result<OldProcess> {
         ensure!(cfg!(target_os = "linux"), "--upgrade works only on Linux");
-        let folder = Folder::open(data_dir)?;
+        let folder = SocketFolder::open(data_dir)?;
         let stream = UnixStream::connect(folder.socket(CONTROL)).await.map_err(|_| {
             anyhow!("no gateway is running on {}; start without --upgrade", data_dir.display())
         })?;
-        Ok(Predecessor { folder, line: Line(BufReader::new(stream)) })
+        Ok(OldProcess { folder, line: ControlStream(BufReader::new(stream)) })
     }
 
     /// It keeps them too, until it is told to stop.
@@ -57,7 +60,7 @@ impl Predecessor {
     }
 
     /// It admits nothing from here, so this process must start to serve at once.
-    pub async fn take_over(mut self, gateway: &Gateway) -> anyhow::Result<Inheritance> {
+    pub async fn take_over(mut self, gateway: &Gateway) -> anyhow::Result<InheritedRequests> {
         let relay = self.folder.listen(RELAY)?;
         let HandoverState { journal_folder, affinities, report } =
             ask(&mut self.line, Step::TakeOver).await?;
@@ -69,15 +72,15 @@ impl Predecessor {
             gateway.limiter.adopt(tenant, holding);
         }
         count_load(gateway, &report);
-        gateway.store.ledger.expect_more().await;
+        gateway.store.ledger.invalidate_spend().await;
         gateway.store.catch_up().await?;
         gateway.apply_drains();
-        Ok(Inheritance { line: self.line, relay, journal_folder, report })
+        Ok(InheritedRequests { line: self.line, relay, journal_folder, report })
     }
 }
 
-impl Inheritance {
-    pub async fn say_serving(&mut self) -> anyhow::Result<()> {
+impl InheritedRequests {
+    pub async fn report_serving(&mut self) -> anyhow::Result<()> {
         ask(&mut self.line, Step::Serving).await
     }
 
@@ -88,7 +91,7 @@ impl Inheritance {
         gateway: Arc<Gateway>,
         serve: impl Fn(Arc<Gateway>, UnixStream) + Sync,
     ) {
-        let Inheritance { mut line, relay, journal_folder, mut report } = self;
+        let InheritedRequests { mut line, relay, journal_folder, mut report } = self;
         let reports = async {
             while let Ok(next) = line.receive().await {
                 settle(&gateway, &report, &next).await;
@@ -96,7 +99,7 @@ impl Inheritance {
             }
             // If it was killed, its journal is still to be recovered.
             let _ = timeout(TIMEOUT, until(|| !journal_folder.exists())).await;
-            settle(&gateway, &report, &Report::default()).await;
+            settle(&gateway, &report, &RunningReport::default()).await;
         };
         // A call of its admin API may have been under way.
         let catch_up = || gateway.follow_directory();
@@ -111,9 +114,9 @@ impl Inheritance {
 }
 
 /// A hold is let go only once spend will be read again, so for a moment a request counts twice, and never not at all.
-async fn settle(gateway: &Gateway, before: &Report, after: &Report) {
+async fn settle(gateway: &Gateway, before: &RunningReport, after: &RunningReport) {
     let running = after.holds.iter().map(|(_, holding)| holding.id).collect::<HashSet<_>>();
-    gateway.store.ledger.expect_more().await;
+    gateway.store.ledger.invalidate_spend().await;
     for (tenant, holding) in
         before.holds.iter().filter(|(_, holding)| !running.contains(&holding.id))
     {
@@ -122,7 +125,7 @@ async fn settle(gateway: &Gateway, before: &Report, after: &Report) {
     count_load(gateway, after);
 }
 
-fn count_load(gateway: &Gateway, report: &Report) {
+fn count_load(gateway: &Gateway, report: &RunningReport) {
     let dispatcher = &gateway.setup().catalog.dispatcher;
     for view in dispatcher.views() {
         let requests = report.load.get(&view.name).copied().unwrap_or(0);
@@ -139,10 +142,10 @@ async fn accept_relayed(relay: UnixListener, serve: impl Fn(UnixStream)) {
     }
 }
 
-async fn ask<T: DeserializeOwned>(line: &mut Line, step: Step) -> anyhow::Result<T> {
+async fn ask<T: DeserializeOwned>(line: &mut ControlStream, step: Step) -> anyhow::Result<T> {
     let exchange = async {
         line.send(step).await?;
-        line.receive::<Answer<T>>().await
+        line.receive::<StepResult<T>>().await
     };
     let answer = timeout(TIMEOUT, exchange).await.context("the running gateway does not answer")?;
     answer

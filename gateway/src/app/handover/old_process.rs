@@ -13,7 +13,10 @@ use tokio::net::UnixListener;
 use tokio::time::timeout;
 
 use super::phase::Phase;
-use super::{Answer, CONTROL, Folder, HandoverState, Line, RELAY, Report, SOCKETS, Step};
+use super::{
+    CONTROL, ControlStream, HandoverState, RELAY, RunningReport, SOCKETS, SocketFolder, Step,
+    StepResult,
+};
 use crate::app::Gateway;
 
 /// pingora passes no more.
@@ -26,7 +29,7 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Where a new process calls.
 pub struct ControlSocket {
-    folder: Arc<Folder>,
+    folder: Arc<SocketFolder>,
     listener: UnixListener,
     /// While the process that this one replaced still lives, nobody else may take over.
     pub is_inheriting: Arc<AtomicBool>,
@@ -34,14 +37,14 @@ pub struct ControlSocket {
 
 /// The process that has taken over.
 pub struct NewProcess {
-    line: Line,
+    line: ControlStream,
     /// The path of its relay leads through it.
-    _folder: Arc<Folder>,
+    _folder: Arc<SocketFolder>,
 }
 
 impl ControlSocket {
     pub fn open(data_dir: &Path) -> anyhow::Result<ControlSocket> {
-        let folder = Folder::open(data_dir)?;
+        let folder = SocketFolder::open(data_dir)?;
         Ok(ControlSocket {
             listener: folder.listen(CONTROL)?,
             folder,
@@ -60,14 +63,14 @@ impl ControlSocket {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
             };
-            let mut line = Line(BufReader::new(stream));
+            let mut line = ControlStream(BufReader::new(stream));
             match self.hand_over(&mut line, gateway, sockets).await {
                 Ok(()) => return NewProcess { line, _folder: self.folder.clone() },
                 Err(cause) => {
                     tracing::warn!(
                         "an upgrade was given up, and this process goes on serving: {cause}"
                     );
-                    let _ = line.send(Answer::<()>::Err(cause.to_string())).await;
+                    let _ = line.send(StepResult::<()>::Err(cause.to_string())).await;
                 }
             }
         }
@@ -75,7 +78,7 @@ impl ControlSocket {
 
     async fn hand_over(
         &self,
-        line: &mut Line,
+        line: &mut ControlStream,
         gateway: &Gateway,
         sockets: &[(String, RawFd)],
     ) -> anyhow::Result<()> {
@@ -88,7 +91,7 @@ impl ControlSocket {
             "the process before it is still finishing its requests; wait for that, or end it"
         );
         ensure!(sockets.len() <= MAX_SOCKETS, "it has more than {} threads", MAX_SOCKETS - 1);
-        line.send(Answer::Ok(())).await?;
+        line.send(StepResult::Ok(())).await?;
         let mut fds = Fds::new();
         let path = self.folder.socket(SOCKETS);
         for (name, fd) in sockets.iter() {
@@ -102,13 +105,13 @@ impl ControlSocket {
         let journal_folder = std::path::absolute(&gateway.store.ledger.journal_folder)?;
         let affinities = gateway.setup().catalog.dispatcher.affinities();
         let exchange = async {
-            line.send(Answer::Ok(HandoverState { journal_folder, affinities, report })).await?;
+            line.send(StepResult::Ok(HandoverState { journal_folder, affinities, report })).await?;
             line.receive().await
         };
         let Ok(Ok(Step::Serving)) = timeout(PAUSE, exchange).await else {
             bail!("the new process did not start to serve");
         };
-        line.send(Answer::Ok(())).await?;
+        line.send(StepResult::Ok(())).await?;
         std::mem::forget(pause);
         gateway.handover.enter(Phase::HandedOver(self.folder.socket(RELAY).into()));
         Ok(())
@@ -139,7 +142,7 @@ impl NewProcess {
     }
 
     /// It never returns. The line closes with the process, which is how the new process learns of its end.
-    pub async fn keep_informed(mut self, gateway: Arc<Gateway>) {
+    pub async fn send_reports(mut self, gateway: Arc<Gateway>) {
         let mut told = None;
         loop {
             tokio::time::sleep(REPORT_INTERVAL).await;
@@ -155,7 +158,7 @@ impl NewProcess {
 }
 
 /// The holds are read first. Whatever had ended by then is in the database once the ledger has caught up.
-async fn report(gateway: &Gateway) -> Option<Report> {
+async fn report(gateway: &Gateway) -> Option<RunningReport> {
     let holds = gateway.limiter.holds();
     let views = gateway.setup().catalog.dispatcher.views().into_iter();
     // Each place that comes free here goes to this queue, so one is left out of the count, or the new
@@ -163,5 +166,5 @@ async fn report(gateway: &Gateway) -> Option<Report> {
     let load = views
         .map(|view| (view.name, view.in_flight.saturating_sub((view.queued > 0).into())))
         .collect();
-    gateway.store.ledger.store_now().await.then_some(Report { holds, load })
+    gateway.store.ledger.store_now().await.then_some(RunningReport { holds, load })
 }

@@ -3,11 +3,11 @@
 use std::num::{NonZeroU8, NonZeroU16};
 
 use anyhow::ensure;
-use tacho_engine::bench::{self, Report};
+use tacho_engine::bench::{self, BenchReport};
 use tacho_engine::{AnyDevice, DeviceChoice, Quant, RandomShape, Settings};
 
 use super::flags::{ModelFlags, ServingFlags, one_of};
-use crate::cli::say;
+use crate::cli::print_line;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -56,7 +56,7 @@ pub(super) fn run(
                     has_run = true;
                 }
                 Err(cause) if cause.is_lack_of_memory() => {
-                    say(format_args!("Random weights, {shape}: left out, since {cause}\n"))
+                    print_line(format_args!("Random weights, {shape}: left out, since {cause}\n"))
                 }
                 Err(cause) => return Err(cause.into()),
             }
@@ -66,22 +66,22 @@ pub(super) fn run(
     Ok(())
 }
 
-fn show(Report { summary, bytes_per_second, cases }: &Report) {
+fn show(BenchReport { summary, bytes_per_second, cases }: &BenchReport) {
     let per_token = summary.bytes_per_step as f64 / 1e9;
     let bandwidth = bytes_per_second / 1e9;
-    say(format_args!(
+    print_line(format_args!(
         "{}\n  {summary}\n  A token reads {per_token:.2} GB of weights. Memory reads at {bandwidth:.1} GB/s\n",
         summary.name
     ));
     for case in cases {
         let share =
             case.share_of_bandwidth.map(|share| format!("  {:3.0}% of that", share * 100.0));
-        say(format_args!(
+        print_line(format_args!(
             "{:22} {:8.1} tokens/s{}",
             case.name,
             case.tokens_per_second,
             share.unwrap_or_default()
         ));
     }
-    say(format_args!(""));
+    print_line(format_args!(""));
 }

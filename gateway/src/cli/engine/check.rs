@@ -7,7 +7,7 @@ use tacho_engine::DeviceChoice;
 use tacho_engine::kernels::cuda::{self, Usage};
 
 use super::flags::one_of;
-use crate::cli::say;
+use crate::cli::print_line;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -38,25 +38,25 @@ pub(super) fn run(
             (false, false) => "TOO FAR OFF",
             (false, true) => "DEPENDS ON ITS BATCH",
         };
-        say(format_args!(
+        print_line(format_args!(
             "{:34} error {:.1e}, allowed {:.1e}  {verdict}",
             outcome.name, outcome.error, outcome.tolerance
         ));
     }
     let failures = outcomes.iter().filter(|outcome| !outcome.has_passed()).count();
     ensure!(failures == 0, "{failures} of {} checks failed on {}", outcomes.len(), device.name());
-    say(format_args!("\nAll {} checks passed on {}.", outcomes.len(), device.name()));
+    print_line(format_args!("\nAll {} checks passed on {}.", outcomes.len(), device.name()));
     Ok(())
 }
 
 fn list(architecture: u32) -> anyhow::Result<()> {
     let (version, kernels) = cuda::usage(architecture)?;
-    say(format_args!(
+    print_line(format_args!(
         "{:16} {:>9} {:>13} {:>12}",
         "KERNEL", "REGISTERS", "SPILLED BYTES", "SHARED BYTES"
     ));
     for Usage { name, registers, spilled_bytes, block_bytes } in &kernels {
-        say(format_args!("{name:16} {registers:9} {spilled_bytes:13} {block_bytes:12}"));
+        print_line(format_args!("{name:16} {registers:9} {spilled_bytes:13} {block_bytes:12}"));
     }
     let spilling = kernels.iter().filter(|kernel| kernel.spilled_bytes > 0).count();
     let all = kernels.len();
@@ -64,7 +64,7 @@ fn list(architecture: u32) -> anyhow::Result<()> {
         spilling == 0,
         "{spilling} of {all} kernels spill on sm_{architecture} with NVRTC {version}; they work, but more slowly"
     );
-    say(format_args!(
+    print_line(format_args!(
         "\nAll {all} kernels compile for sm_{architecture} with NVRTC {version}, and none spills."
     ));
     Ok(())

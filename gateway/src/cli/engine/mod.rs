@@ -12,7 +12,7 @@ use anyhow::Context;
 use tacho_engine::{Engine, Metrics};
 
 use self::flags::{ModelFlags, ServingFlags};
-use super::{block_on, place, say};
+use super::{block_on, location, print_line};
 use crate::config::{LogFormat, listen_address};
 use crate::server::EngineServer;
 
@@ -62,10 +62,10 @@ pub(super) fn run(Options { action, threads }: Options) -> anyhow::Result<()> {
                 &Arc::new(Metrics::default()),
             )?;
             super::give_back_freed_memory();
-            let url = place::url(server.address(), false);
+            let url = location::url(server.address(), false);
             let summary = engine.summary.clone();
             let announce =
-                || say(format_args!("Serving {} at {url}/v1\n  {summary}", summary.name));
+                || print_line(format_args!("Serving {} at {url}/v1\n  {summary}", summary.name));
             block_on(server.run(engine, announce))
         }
         Action::Bench(options) => bench::run(options, threads),

@@ -12,7 +12,7 @@ use tokio::runtime::Runtime;
 
 use super::table::plain;
 use crate::admin::{ACTOR_HEADER, SILENT_REPLICAS_HEADER};
-use crate::cli::place::Place;
+use crate::cli::location::Location;
 use crate::cli::source::environment;
 use crate::net;
 use crate::response::NO_SUCH_ROUTE;
@@ -55,11 +55,11 @@ impl Target {
 }
 
 impl Client {
-    pub fn find(named_url: Option<&str>, place: &Place) -> anyhow::Result<Client> {
+    pub fn find(named_url: Option<&str>, location: &Location) -> anyhow::Result<Client> {
         let url = match named_url.map(|url| url.trim_end_matches('/')) {
             Some(url) if url.contains("://") => url.to_owned(),
             Some(address) => format!("http://{address}"),
-            None => place.admin_url()?,
+            None => location.admin_url()?,
         };
         let parsed: Uri = url.parse().context("the admin URL is not valid")?;
         let token = match AdminTokens::in_environment(&environment) {
@@ -68,7 +68,7 @@ impl Client {
             None if named_url.is_some() && !net::is_loopback(&parsed) => {
                 bail!("set {} to the admin token of {url}", AdminTokens::VARIABLE)
             }
-            None => AdminTokens::in_folder(&place.data_dir()?).with_context(|| {
+            None => AdminTokens::in_folder(&location.data_dir()?).with_context(|| {
                 let variable = AdminTokens::VARIABLE;
                 format!("no admin token was found (set {variable}, or name the gateway's --data-dir or --config)")
             })?,

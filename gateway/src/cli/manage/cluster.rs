@@ -32,7 +32,7 @@ enum Action {
 pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
     match action.unwrap_or(Action::Status) {
         Action::Status => common.show(&common.connect()?.get(&Target::new(&["cluster"]))?, status),
-        Action::Import => move_in(&common)?,
+        Action::Import => import_node(&common)?,
     }
     Ok(())
 }
@@ -64,9 +64,9 @@ fn status(cluster: &Value) -> String {
     }
 }
 
-fn move_in(common: &Common) -> anyhow::Result<()> {
-    let config = common.place.config_of_stores()?;
-    let folder = common.place.data_dir()?;
+fn import_node(common: &Common) -> anyhow::Result<()> {
+    let config = common.location.config_of_stores()?;
+    let folder = common.location.data_dir()?;
     crate::cli::start_log(LogFormat::Text)?;
     let settings = config.for_store()?;
     let replica = settings.replica.context("name a file that has [cluster], with --config")?;

@@ -15,7 +15,7 @@ pub(super) mod usage;
 use serde_json::{Map, Value};
 
 use self::client::{Client, Target};
-use super::place::Place;
+use super::location::Location;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection and output")]
@@ -24,7 +24,7 @@ struct Common {
     #[arg(long, global = true, value_name = "URL", env = "TACHO_ADMIN_URL")]
     admin_url: Option<String>,
     #[command(flatten)]
-    place: Place,
+    location: Location,
     /// Print JSON, for scripts
     #[arg(long, global = true)]
     json: bool,
@@ -61,12 +61,12 @@ impl Filters {
 
 impl Common {
     fn connect(&self) -> anyhow::Result<Client> {
-        Client::find(self.admin_url.as_deref(), &self.place)
+        Client::find(self.admin_url.as_deref(), &self.location)
     }
 
     /// Prints `value` as JSON, or what `for_people` makes of it.
     fn show(&self, value: &Value, for_people: impl FnOnce(&Value) -> String) {
-        super::say(if self.json { format!("{value:#}") } else { for_people(value) });
+        super::print_line(if self.json { format!("{value:#}") } else { for_people(value) });
     }
 }
 

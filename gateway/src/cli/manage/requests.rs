@@ -10,7 +10,7 @@ use tacho_core::meter::receipt::Outcome;
 use super::client::{Client, Target, Unreachable};
 use super::table::{Column, Table, cell, items, table};
 use super::{Common, Filters};
-use crate::cli::{is_heard, say};
+use crate::cli::{print_line, try_print_line};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
 
@@ -98,7 +98,7 @@ pub fn run(Options { action, search, common }: Options) -> anyhow::Result<()> {
             Ok(())
         }
         Some(Action::Show { id }) => {
-            say(format_args!("{:#}", client.get(&Target::new(&["requests", &id]))?));
+            print_line(format_args!("{:#}", client.get(&Target::new(&["requests", &id]))?));
             Ok(())
         }
         Some(Action::Stop { id }) => {
@@ -162,9 +162,9 @@ fn follow(client: &Client, search: &Search, as_json: bool) -> anyhow::Result<()>
     let mut table = Table::new(columns());
     let mut print = |receipts: &[Value]| {
         if as_json {
-            receipts.iter().all(is_heard)
+            receipts.iter().all(try_print_line)
         } else {
-            receipts.is_empty() || is_heard(table.lines(receipts))
+            receipts.is_empty() || try_print_line(table.lines(receipts))
         }
     };
     let mut is_read = print(&earlier);

@@ -8,7 +8,7 @@ use tacho_store::ledger::usage::Dimension;
 use super::client::{Client, Target};
 use super::table::{Column, cell, details, items, table};
 use super::{Common, body};
-use crate::cli::say;
+use crate::cli::print_line;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -21,13 +21,13 @@ pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    report: Report,
+    report: ReportOptions,
     #[command(flatten)]
     common: Common,
 }
 
 #[derive(Default, PartialEq, clap::Args)]
-struct Report {
+struct ReportOptions {
     /// With commas between: tenant, key, end_user, tag, tag:NAME, model, upstream, hour, day, month.
     /// An empty value gives one total [default: tenant]
     #[arg(long, short, value_name = "NAMES")]
@@ -99,7 +99,7 @@ struct Correction {
 
 pub fn run(Options { action, report, common }: Options) -> anyhow::Result<()> {
     anyhow::ensure!(
-        action.is_none() || report == Report::default(),
+        action.is_none() || report == ReportOptions::default(),
         "give the flags after the command's name"
     );
     let client = common.connect()?;
@@ -118,7 +118,7 @@ pub fn run(Options { action, report, common }: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-impl Report {
+impl ReportOptions {
     fn print(self, client: &Client, common: &Common) -> anyhow::Result<()> {
         let group_by = self.group_by.unwrap_or("tenant".into());
         let [first, next] =
@@ -131,7 +131,7 @@ impl Report {
             .with("tag", self.tag);
         if self.csv {
             let csv = client.text("GET", &target.with("format", Some("csv")), Value::Null)?;
-            say(csv.strip_suffix('\n').unwrap_or(&csv));
+            print_line(csv.strip_suffix('\n').unwrap_or(&csv));
         } else {
             let report = client.list(&target, 100_000, usize::MAX)?;
             common.show(&report, |report| table(report_columns(&group_by, report), report));

@@ -63,7 +63,7 @@ pub struct Observe {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Observation {
     #[serde(flatten)]
     log: LogReport,
     /// Only where the latest run logged no VRAM of its own.
@@ -164,12 +164,12 @@ impl Observe {
         let memory = gpus.iter().filter_map(|gpu| gpu.memory).collect::<Vec<_>>();
         let link_of =
             |index| self.pcie_link.or_else(|| gpus.iter().find(|gpu| gpu.index == index)?.link);
-        let report = Report {
+        let report = Observation {
             log,
             nvidia_smi_vram: (lacks_vram && !memory.is_empty()).then_some(memory),
             pcie: self.has_traffic().then(|| dmon.report(link_of)),
         };
-        Ok(super::is_heard(match (self.json, self.follow) {
+        Ok(super::try_print_line(match (self.json, self.follow) {
             (true, true) => serde_json::to_string(&report)?,
             (true, false) => serde_json::to_string_pretty(&report)?,
             (false, true) => print::text(&report) + "\n",

@@ -6,10 +6,10 @@ use tacho_core::meter::spread::Spread;
 use tacho_core::observe::logs::pcie::{GpuTraffic, PcieReport, Traffic};
 use tacho_core::observe::logs::report::{Buffer, LineCounts, LogReport, PrefixReuse, RunReport};
 
-use super::Report;
+use super::Observation;
 use super::gpu::Memory;
 
-pub(super) fn text(Report { log, nvidia_smi_vram, pcie }: &Report) -> String {
+pub(super) fn text(Observation { log, nvidia_smi_vram, pcie }: &Observation) -> String {
     let mut parts = log.runs.iter().map(run).collect::<Vec<_>>();
     parts.extend(nvidia_smi_vram.as_deref().map(vram_now));
     parts.extend(pcie.as_ref().map(traffic));

@@ -40,7 +40,7 @@ impl Source {
 
     pub fn path(path: &Path, follows: bool) -> Source {
         if is_standard_input(path) {
-            return Source::read("standard input".into(), |sink| sink.pour(io::stdin()));
+            return Source::read("standard input".into(), |sink| sink.forward_from(io::stdin()));
         }
         let path = path.to_owned();
         Source::read(path.display().to_string(), move |sink| {
@@ -48,7 +48,7 @@ impl Source {
             if follows && file.metadata()?.is_file() {
                 super::tail::follow(&path, file, sink)
             } else {
-                sink.pour(file)
+                sink.forward_from(file)
             }
         })
     }
@@ -57,7 +57,10 @@ impl Source {
         let name = command.get_program().display().to_string();
         let (program, output) =
             Program::start(&mut command).with_context(|| format!("cannot run {name}"))?;
-        Ok(Source { program: Some(program), ..Source::read(name, |sink| sink.pour(output)) })
+        Ok(Source {
+            program: Some(program),
+            ..Source::read(name, |sink| sink.forward_from(output))
+        })
     }
 
     fn read(name: String, work: impl FnOnce(&Sink) -> io::Result<()> + Send + 'static) -> Source {
@@ -97,7 +100,7 @@ impl Sink {
         self.0.blocking_send(Ok(piece)).map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
-    fn pour(&self, mut reader: impl Read) -> io::Result<()> {
+    fn forward_from(&self, mut reader: impl Read) -> io::Result<()> {
         while let Some(bytes) = next_bytes(&mut reader)? {
             self.send(Piece::Bytes(bytes))?;
         }

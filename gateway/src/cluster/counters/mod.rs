@@ -30,7 +30,7 @@ use super::valkey::{Valkey, ValkeyUnavailable};
 
 /// For a new epoch to warm up, or for the lock of a replica that has died to run out.
 const TIMEOUT: Duration = Duration::from_secs(6);
-const ASK_AGAIN: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Counters {
     valkey: Arc<Valkey>,
@@ -64,7 +64,7 @@ pub struct Claim {
 }
 
 /// The accounts, as they stood when a request was refused, or after it was granted.
-pub struct Answer {
+pub struct CounterReply {
     pub grant: Option<Grant>,
     pub views: Vec<View>,
 }
@@ -79,7 +79,7 @@ pub enum Unavailable {
 
 /// What one call of the admission script found.
 enum CallOutcome {
-    Answered(Answer),
+    Answered(CounterReply),
     Unloaded,
     Warming,
 }
@@ -121,7 +121,7 @@ impl Counters {
         tenant: &Arc<str>,
         query: &Query<'_>,
         loading: &tokio::sync::Mutex<()>,
-    ) -> Result<Answer, Unavailable> {
+    ) -> Result<CounterReply, Unavailable> {
         if let CallOutcome::Answered(answer) = self.ask_once(tenant, query, false).await? {
             return Ok(answer);
         }
@@ -134,11 +134,11 @@ impl Counters {
                     }
                     CallOutcome::Unloaded => {
                         match self.reload(tenant, query.zone, budgeted(query)).await {
-                            Ok(false) => sleep(ASK_AGAIN).await,
+                            Ok(false) => sleep(POLL_INTERVAL).await,
                             _ => return Ok(None),
                         }
                     }
-                    CallOutcome::Warming => sleep(ASK_AGAIN).await,
+                    CallOutcome::Warming => sleep(POLL_INTERVAL).await,
                 }
             }
         };
@@ -167,11 +167,13 @@ impl Counters {
         let Reply { verdict, is_reload_due, views } =
             self.scripts(tenant).admit(query, accepts_stale).await?;
         if is_reload_due {
-            self.doubt(tenant, budgeted(query));
+            self.mark_uncertain(tenant, budgeted(query));
         }
         Ok(match verdict {
-            Verdict::Granted(grant) => CallOutcome::Answered(Answer { grant: Some(grant), views }),
-            Verdict::Denied => CallOutcome::Answered(Answer { grant: None, views }),
+            Verdict::Granted(grant) => {
+                CallOutcome::Answered(CounterReply { grant: Some(grant), views })
+            }
+            Verdict::Denied => CallOutcome::Answered(CounterReply { grant: None, views }),
             Verdict::Unloaded => CallOutcome::Unloaded,
             Verdict::Warming => CallOutcome::Warming,
         })
@@ -196,12 +198,12 @@ impl Counters {
     pub async fn recount(self: &Arc<Self>, tenant: &Arc<str>, zone: &Zone, owners: Vec<Owner>) {
         let reload = async {
             while !self.reload(tenant, zone, owners.clone()).await? {
-                sleep(ASK_AGAIN).await;
+                sleep(POLL_INTERVAL).await;
             }
             Ok::<_, Unavailable>(())
         };
         if !matches!(timeout(TIMEOUT, reload).await, Ok(Ok(()))) {
-            self.doubt(tenant, owners);
+            self.mark_uncertain(tenant, owners);
         }
     }
 
@@ -221,7 +223,7 @@ impl Counters {
         kind: Kind,
     ) -> Result<(), ValkeyUnavailable> {
         if self.scripts(tenant).settle(used, kind).await? {
-            self.doubt(
+            self.mark_uncertain(
                 tenant,
                 used.iter().map(|holding| Some(holding.key_id.clone())).chain([None]),
             );
@@ -229,7 +231,7 @@ impl Counters {
         Ok(())
     }
 
-    fn doubt(&self, tenant: &Arc<str>, owners: impl IntoIterator<Item = Owner>) {
+    fn mark_uncertain(&self, tenant: &Arc<str>, owners: impl IntoIterator<Item = Owner>) {
         self.doubtful.lock().entry(tenant.clone()).or_default().extend(owners);
     }
 }

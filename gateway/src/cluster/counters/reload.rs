@@ -62,7 +62,7 @@ impl Counters {
         let name = tenant.clone();
         let entries = async move { counters.scripts(&name).entries().await.ok() };
         let statement =
-            self.ledger.statement(tenant.clone(), owners.clone(), windows.clone(), entries);
+            self.ledger.spend_snapshot(tenant.clone(), owners.clone(), windows.clone(), entries);
         let statement = statement.await.map_err(|error| {
             tracing::warn!("a budget cannot be read from the ledger: {error}");
             Unavailable::Ledger

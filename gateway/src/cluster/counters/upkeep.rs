@@ -24,12 +24,12 @@ const RELOAD_INTERVAL: Duration = Duration::from_millis(250);
 
 /// While a reload is in the way. Any that wait for longer are left to a later one.
 const FORGET_ATTEMPTS: u32 = 20;
-const FORGET_PAUSE: Duration = Duration::from_millis(25);
+const FORGET_BACKOFF: Duration = Duration::from_millis(25);
 
 impl Counters {
     /// Enters what Valkey has lost or never had: running requests, and receipts that cannot be shipped yet.
     /// `unheard_since` is from when it may lack them, or `None` if this process cannot know.
-    pub(in crate::cluster) async fn restate(
+    pub(in crate::cluster) async fn restore_holds(
         &self,
         unheard_since: Option<Timestamp>,
     ) -> Result<(), ValkeyUnavailable> {
@@ -78,9 +78,9 @@ impl Counters {
 
     pub(in crate::cluster) async fn follow_shipments(
         &self,
-        mut news: mpsc::Receiver<Vec<Shipped>>,
+        mut shipped_batch: mpsc::Receiver<Vec<Shipped>>,
     ) {
-        while let Some(batch) = news.recv().await {
+        while let Some(batch) = shipped_batch.recv().await {
             let mut by_tenant = HashMap::<_, Vec<_>>::new();
             for request in batch
                 .into_iter()
@@ -97,7 +97,7 @@ impl Counters {
         }
     }
 
-    pub(in crate::cluster) async fn settle_doubts(self: &Arc<Self>) {
+    pub(in crate::cluster) async fn reload_uncertain(self: &Arc<Self>) {
         loop {
             tokio::time::sleep(RELOAD_INTERVAL).await;
             if self.valkey.link().is_err() || self.membership.outage().is_some() {
@@ -110,7 +110,7 @@ impl Counters {
                 owners.retain(|owner| self.owner_has_budgets(&tenant, owner.as_deref()));
                 for some in owners.chunks(OWNERS_AT_ONCE) {
                     if !matches!(self.reload(&tenant, &zone, some.into()).await, Ok(true)) {
-                        self.doubt(&tenant, some.iter().cloned());
+                        self.mark_uncertain(&tenant, some.iter().cloned());
                     }
                 }
             }
@@ -118,12 +118,12 @@ impl Counters {
     }
 
     /// So that a key that is seldom used does not first be missed when PostgreSQL is away.
-    pub(in crate::cluster) fn doubt_all(&self) {
+    pub(in crate::cluster) fn mark_all_uncertain(&self) {
         for holder in self.directory.tenants_with_budgets() {
-            self.doubt(&holder.tenant.name, [None]);
+            self.mark_uncertain(&holder.tenant.name, [None]);
         }
         for (tenant, key_id) in self.directory.keys_with_budgets() {
-            self.doubt(&tenant, [Some(key_id)]);
+            self.mark_uncertain(&tenant, [Some(key_id)]);
         }
     }
 
@@ -164,7 +164,7 @@ impl Counters {
         let mut unsettled = (0..shipped.len()).collect::<Vec<_>>();
         for _ in 0..FORGET_ATTEMPTS {
             match self.scripts(tenant).forget(&ids).await {
-                Ok(None) => tokio::time::sleep(FORGET_PAUSE).await,
+                Ok(None) => tokio::time::sleep(FORGET_BACKOFF).await,
                 Ok(Some(positions)) => {
                     unsettled = positions;
                     unsettled.retain(|id| shipped.get(*id).is_some_and(|receipt| !receipt.is_free));
@@ -174,7 +174,7 @@ impl Counters {
             }
         }
         for position in unsettled {
-            self.doubt(tenant, [None, Some(shipped[position].key_id.clone())]);
+            self.mark_uncertain(tenant, [None, Some(shipped[position].key_id.clone())]);
         }
     }
 

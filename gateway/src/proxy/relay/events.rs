@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use http::StatusCode;
+use tacho_core::api::accumulator::Accumulator;
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::api::gatherer::Gatherer;
 use tacho_core::api::injected_filter::InjectedFieldFilter;
 use tacho_core::api::reader::{Event, Reader};
 use tacho_core::api::reply::{Malformed, Reply};
@@ -28,7 +28,7 @@ const SLOW_CLIENT_WAIT: Duration = Duration::from_millis(20);
 
 enum Sink {
     Client(InjectedFieldFilter),
-    Whole(Gatherer),
+    Whole(Accumulator),
     /// The attempt's translation, which streams or gathers as the client asked.
     Translation,
 }
@@ -53,7 +53,7 @@ impl Relay<'_> {
                 Sink::Client(InjectedFieldFilter::new(injected, dialect))
             }
             Conversion::Passthrough(_) => Sink::Whole(
-                Gatherer::new(self.attempt.wire, dialect).forcing_one_tool(self.forces_one_tool),
+                Accumulator::new(self.attempt.wire, dialect).forcing_one_tool(self.forces_one_tool),
             ),
         };
         let mut stream = Stream {
@@ -94,8 +94,8 @@ impl Relay<'_> {
         };
         Ok(match stream.sink {
             Sink::Client(_) => Unsent::Ready(LastBytes::Stream(last_event)),
-            Sink::Whole(gatherer) => {
-                let whole = gatherer.finish(self.attempt.meter.summed_usage());
+            Sink::Whole(accumulator) => {
+                let whole = accumulator.finish(self.attempt.meter.summed_usage());
                 Unsent::Ready(LastBytes::Whole(stream.reservation.attach(whole)))
             }
             Sink::Translation => Unsent::Untranslated(stream.reservation),
@@ -210,7 +210,7 @@ impl Relay<'_> {
                 }
                 Ok(())
             }
-            Sink::Whole(gatherer) => gatherer.add(json, chunk),
+            Sink::Whole(accumulator) => accumulator.add(json, chunk),
             Sink::Translation => self.translate(json),
         };
         added.map_err(|why| self.unusable(why))?;
@@ -236,7 +236,7 @@ impl Relay<'_> {
     /// About how much of the reply is being kept in memory.
     fn bytes_held(&self, stream: &Stream) -> usize {
         match (&stream.sink, &self.attempt.conversion) {
-            (Sink::Whole(gatherer), _) => gatherer.size(),
+            (Sink::Whole(accumulator), _) => accumulator.size(),
             (_, Conversion::Translated { translation, .. }) => translation.size(),
             _ => 0,
         }

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use http::StatusCode;
 use tacho_core::api::counts::Usage;
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::api::reader::{Opening, Reader};
+use tacho_core::api::reader::{BodyForm, Reader};
 use tacho_core::api::reply::Malformed;
 use tacho_core::wire::text;
 
@@ -59,11 +59,11 @@ impl<'a> Relay<'a> {
             return Err(self.reported(status, &report));
         }
         match self.opening_bytes().await? {
-            (opening, Opening::Document) => self.whole(opening).await,
-            (_, Opening::Markup) => {
+            (opening, BodyForm::Document) => self.whole(opening).await,
+            (_, BodyForm::Markup) => {
                 Err(self.invalid("sent HTML in place of JSON or an event stream").into())
             }
-            (opening, Opening::Other) if self.attempt.wire.generates() => {
+            (opening, BodyForm::Other) if self.attempt.wire.generates() => {
                 self.events(opening).await
             }
             _ => Err(self.invalid("sent something other than JSON").into()),
@@ -71,13 +71,13 @@ impl<'a> Relay<'a> {
     }
 
     /// Reads up to the first byte that is not white space.
-    async fn opening_bytes(&mut self) -> Result<(Vec<u8>, Opening), ApiError> {
+    async fn opening_bytes(&mut self) -> Result<(Vec<u8>, BodyForm), ApiError> {
         let mut earlier = Vec::new();
         loop {
             let Some(bytes) = self.next().await? else {
                 return Err(self.invalid("sent an empty reply"));
             };
-            match Opening::of(&bytes) {
+            match BodyForm::of(&bytes) {
                 Some(kind) if earlier.is_empty() => return Ok((bytes, kind)),
                 Some(kind) => return Ok(([&earlier[..], &bytes].concat(), kind)),
                 // Blank lines keep some connections alive, and say nothing.

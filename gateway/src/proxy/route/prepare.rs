@@ -7,10 +7,10 @@ use tacho_core::api::dialect::Dialect;
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::ApiError;
 use tacho_core::api::headers;
-use tacho_core::api::plan::{CapTerms, Plan, RewriteTarget};
+use tacho_core::api::plan::{CapInputs, Plan, RewriteTarget};
 use tacho_core::api::request::Request;
 use tacho_core::api::translate::{self, Destination, Translated, Translation};
-use tacho_core::api::workarounds::{Edit, Sent};
+use tacho_core::api::workarounds::{AppliedEdits, Edit};
 use tacho_core::meter::Meter;
 
 use super::Routed;
@@ -33,7 +33,7 @@ pub(super) struct Prepared {
 struct Rewritten {
     wire: Route,
     body: Vec<Bytes>,
-    edits: Sent,
+    edits: AppliedEdits,
     conversion: Conversion,
     meter: Meter,
 }
@@ -130,7 +130,8 @@ impl Exchange {
             .transpose()?;
         // A fallback may allow less than the model that the budget was reckoned for.
         let held = self.output.held_cap.map(|cap| cap.min(wanted_cap(request, &target.model)));
-        let mut cap = CapTerms { held, is_translated: translated.is_some(), ..CapTerms::default() };
+        let mut cap =
+            CapInputs { held, is_translated: translated.is_some(), ..CapInputs::default() };
         if held.is_some() || cap.is_translated {
             cap.context = target.engine_context();
             cap.engine_default = upstream.default_cap_of(upstream_model);

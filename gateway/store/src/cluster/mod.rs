@@ -68,7 +68,7 @@ impl Membership {
     }
 
     /// There is one reader.
-    pub fn take_news_of_shipments(&self) -> Option<mpsc::Receiver<Vec<Shipped>>> {
+    pub fn take_shipped_batches(&self) -> Option<mpsc::Receiver<Vec<Shipped>>> {
         self.shipped.lock().take()
     }
 

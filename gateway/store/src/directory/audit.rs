@@ -30,7 +30,7 @@ impl Actor {
     }
 
     /// Enters a change in the audit trail, as part of the transaction that makes it.
-    pub(crate) fn sign(
+    pub(crate) fn audit(
         &self,
         connection: &Connection,
         at: Timestamp,
@@ -83,7 +83,7 @@ impl Change<'_> {
         target: &str,
         details: impl Serialize,
     ) -> Result<(), DirectoryError> {
-        Ok(self.actor.sign(self.connection, self.now, action, target, details)?)
+        Ok(self.actor.audit(self.connection, self.now, action, target, details)?)
     }
 
     /// Records each setting that differs, as `{from, to}`. An edit that changes nothing leaves no entry.

@@ -1,13 +1,13 @@
 //! The tenants and keys in a replica's own database, with which it can start while PostgreSQL is away.
 
-use super::news::{Changes, PrefixHash};
+use super::changes::{ChangeMark, Changes};
 use super::{Directory, keys, tenants};
 use crate::facts::{self, Fact};
 use crate::sql::{AdvisoryLock, Connection, Json, Result, values};
 
 pub(crate) struct Mirror {
     local: Connection,
-    mark: Option<PrefixHash>,
+    mark: Option<ChangeMark>,
 }
 
 impl Mirror {
@@ -16,7 +16,7 @@ impl Mirror {
         let snapshot = local.snapshot()?;
         let mark = Mirror::mark(&snapshot)?;
         if let Some(mark) = mark {
-            directory.0.take_in(Changes::rows(&snapshot, None, mark)?);
+            directory.0.add_reading(Changes::rows(&snapshot, None, mark)?);
         }
         drop(snapshot);
         Ok(Mirror { local, mark })
@@ -31,28 +31,28 @@ impl Mirror {
         if self.mark == *directory.0.seen.lock() {
             return Ok(());
         }
-        let Some(news) = Changes::if_any(source, self.mark)? else { return Ok(()) };
+        let Some(changes) = Changes::if_any(source, self.mark)? else { return Ok(()) };
         let transaction = self.local.write(AdvisoryLock::Change)?;
-        if news.is_whole {
+        if changes.is_whole {
             transaction.script("DELETE FROM tenants; DELETE FROM keys; DELETE FROM secrets")?;
         }
-        news.tenants.iter().try_for_each(|tenant| tenants::save(&transaction, tenant))?;
-        news.keys.iter().try_for_each(|key| keys::save(&transaction, key))?;
-        let secrets = news
+        changes.tenants.iter().try_for_each(|tenant| tenants::save(&transaction, tenant))?;
+        changes.keys.iter().try_for_each(|key| keys::save(&transaction, key))?;
+        let secrets = changes
             .secrets
             .iter()
             .map(|(digest, secret)| values![digest, &secret.key_id, secret.expires_at]);
         transaction.execute_each("INSERT OR REPLACE INTO secrets VALUES (?, ?, ?)", secrets)?;
         transaction.script("DELETE FROM drained")?;
-        let drained = news.drained.iter().map(|name| values![name]);
+        let drained = changes.drained.iter().map(|name| values![name]);
         transaction.execute_each("INSERT INTO drained VALUES (?)", drained)?;
-        facts::set(&transaction, Fact::Mirrored, Json(news.mark))?;
+        facts::set(&transaction, Fact::Mirrored, Json(changes.mark))?;
         transaction.commit()?;
-        self.mark = Some(news.mark);
+        self.mark = Some(changes.mark);
         Ok(())
     }
 
-    fn mark(local: &Connection) -> Result<Option<PrefixHash>> {
+    fn mark(local: &Connection) -> Result<Option<ChangeMark>> {
         let text: Option<String> = facts::get(local, Fact::Mirrored)?;
         Ok(text.and_then(|text| serde_json::from_str(&text).ok()))
     }

@@ -4,10 +4,10 @@
 //! caller is answered, so it applies to the very next request. Other processes learn of it from the audit trail.
 
 mod audit;
+mod changes;
 mod drains;
 mod keys;
 mod mirror;
-mod news;
 mod tenants;
 
 use std::collections::HashSet;
@@ -23,10 +23,10 @@ use tacho_core::quota::calendar::Zone;
 use tacho_core::quota::limits::Limits;
 
 pub use self::audit::{Actor, AuditEntry};
+use self::changes::{ChangeMark, Changes};
 use self::keys::Secret;
 pub use self::keys::{Key, KeySettings, NewKey, Priority};
 pub(super) use self::mirror::Mirror;
-use self::news::{Changes, PrefixHash};
 pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
 use super::database::Database;
@@ -47,7 +47,7 @@ struct Shared {
     secrets: DashMap<Digest, Secret>,
     drained: Mutex<HashSet<String>>,
     /// The entry of the audit trail that memory is as of. It is held while memory is changed.
-    seen: Mutex<Option<PrefixHash>>,
+    seen: Mutex<Option<ChangeMark>>,
 }
 
 /// The holder of a key that exists, whether or not it may be used.
@@ -103,8 +103,8 @@ impl Directory {
 
     pub(super) fn catch_up_on(&self, connection: &Connection) -> Result<(), StoreError> {
         let seen = *self.0.seen.lock();
-        if let Some(news) = Changes::if_any(connection, seen)? {
-            self.0.take_in(news);
+        if let Some(changes) = Changes::if_any(connection, seen)? {
+            self.0.add_reading(changes);
         }
         Ok(())
     }
@@ -174,9 +174,9 @@ impl Directory {
             let now = SystemTime::now().into();
             let seen = *shared.seen.lock();
             let result = work(&Change { connection, actor: &actor, now })?;
-            let news = Changes::read(connection, seen)?;
+            let changes = Changes::read(connection, seen)?;
             transaction.commit()?;
-            shared.take_in(news);
+            shared.add_reading(changes);
             Ok(result)
         };
         self.0.database.run(change).await
@@ -184,7 +184,7 @@ impl Directory {
 }
 
 impl Shared {
-    fn take_in(&self, news: Changes) {
+    fn add_reading(&self, changes: Changes) {
         fn copy<K: Eq + Hash, V>(from: Vec<(K, V)>, to: &DashMap<K, V>, is_whole: bool) {
             if is_whole {
                 let kept = from.iter().map(|(key, _)| key).collect::<HashSet<_>>();
@@ -196,17 +196,17 @@ impl Shared {
         }
         let mut seen = self.seen.lock();
         // Later news has come first.
-        if *seen != news.asked_after && *seen >= Some(news.mark) {
+        if *seen != changes.asked_after && *seen >= Some(changes.mark) {
             return;
         }
         let tenants =
-            news.tenants.into_iter().map(|tenant| (tenant.name.clone(), Arc::new(tenant)));
-        copy(tenants.collect(), &self.tenants, news.is_whole);
-        let keys = news.keys.into_iter().map(|key| (key.id.clone(), Arc::new(key)));
-        copy(keys.collect(), &self.keys, news.is_whole);
-        copy(news.secrets, &self.secrets, news.is_whole);
-        *self.drained.lock() = news.drained;
-        *seen = Some(news.mark);
+            changes.tenants.into_iter().map(|tenant| (tenant.name.clone(), Arc::new(tenant)));
+        copy(tenants.collect(), &self.tenants, changes.is_whole);
+        let keys = changes.keys.into_iter().map(|key| (key.id.clone(), Arc::new(key)));
+        copy(keys.collect(), &self.keys, changes.is_whole);
+        copy(changes.secrets, &self.secrets, changes.is_whole);
+        *self.drained.lock() = changes.drained;
+        *seen = Some(changes.mark);
     }
 }
 
@@ -231,7 +231,7 @@ impl Caller {
     }
 
     /// Why the key may not be used now, as the end of "The API key …".
-    pub fn objection(&self, now: impl Fn() -> Timestamp) -> Option<&'static str> {
+    pub fn unusable_reason(&self, now: impl Fn() -> Timestamp) -> Option<&'static str> {
         let has_passed = |time: Option<Timestamp>| time.is_some_and(|time| time <= now());
         if self.key.revoked_at.is_some() || self.tenant.deleted_at.is_some() {
             Some("has been revoked")

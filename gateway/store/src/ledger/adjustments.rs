@@ -68,7 +68,7 @@ impl Ledger {
     ) -> Result<Adjustment, AdjustmentError> {
         let ledger = self.clone();
         let adjust = move |connection: &Connection| {
-            let _still = ledger.hold_records_still();
+            let _still = ledger.pause_writes();
             let transaction = connection.write(AdvisoryLock::Change)?;
             check(&transaction, &correction)?;
             let adjustment = insert(&transaction, actor, correction)?;
@@ -163,7 +163,7 @@ pub(super) fn insert(
     let adjustment = Adjustment { id, created_at, actor: actor.0.clone(), correction, seq };
     usage::add(connection, &[adjustment.entry()])?;
     let tenant = &adjustment.correction.tenant;
-    actor.sign(connection, created_at, "adjustment.create", tenant, &adjustment)?;
+    actor.audit(connection, created_at, "adjustment.create", tenant, &adjustment)?;
     Ok(adjustment)
 }
 

@@ -72,7 +72,7 @@ impl Journal {
     }
 
     /// The other processes that have a journal, alive or not.
-    pub fn neighbours(&self) -> Result<Vec<String>, StoreError> {
+    pub fn other_journals(&self) -> Result<Vec<String>, StoreError> {
         Ok(processes(&self.all_journals)?.filter(|name| *name != self.process).collect())
     }
 

@@ -70,7 +70,7 @@ pub struct Ledger {
     wake_writer: Condvar,
     progress: watch::Sender<Progress>,
     available: AtomicBool,
-    edition: AtomicU64,
+    revision: AtomicU64,
     writer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
 }
 
@@ -156,7 +156,7 @@ impl Ledger {
             wake_writer: Condvar::new(),
             progress: watch::Sender::default(),
             available: AtomicBool::new(true),
-            edition: AtomicU64::new(0),
+            revision: AtomicU64::new(0),
             writer: Mutex::default(),
         });
         let local_retention = Retention::new(settings.retention.filter(|_| woken.is_none()));
@@ -185,7 +185,7 @@ impl Ledger {
 
     /// Meanwhile this process adds nothing to `records`. On a replica that does not stop the writer, which
     /// must never wait for PostgreSQL.
-    fn hold_records_still(&self) -> MutexGuard<'_, ()> {
+    fn pause_writes(&self) -> MutexGuard<'_, ()> {
         self.outbox.as_ref().map_or(&self.moving, |outbox| &outbox.shipping).lock()
     }
 
@@ -195,20 +195,20 @@ impl Ledger {
     }
 
     /// It changes when the ledger gains what this process did not record, so that spend is read again.
-    pub fn edition(&self) -> u64 {
-        self.edition.load(Ordering::Acquire)
+    pub fn revision(&self) -> u64 {
+        self.revision.load(Ordering::Acquire)
     }
 
     /// Begins a new edition. Any reading of spend that is under way ends first, so none that is stale stays.
-    fn turn_edition(&self) {
-        let _still = self.hold_records_still();
-        self.edition.fetch_add(1, Ordering::Release);
+    fn advance_revision(&self) {
+        let _still = self.pause_writes();
+        self.revision.fetch_add(1, Ordering::Release);
     }
 
     /// Another process has said that it has stored receipts.
-    pub async fn expect_more(self: &Arc<Self>) {
+    pub async fn invalidate_spend(self: &Arc<Self>) {
         let ledger = self.clone();
-        let _ = tokio::task::spawn_blocking(move || ledger.turn_edition()).await;
+        let _ = tokio::task::spawn_blocking(move || ledger.advance_revision()).await;
     }
 
     /// Whether another process answers for this one's receipts. A reply then ends only once its receipt is

@@ -15,14 +15,14 @@ use crate::sql::postgres::Server;
 use crate::sql::{Connection, Json, Result, Row, values};
 
 /// Batches. News that finds no room is dropped, since counters are read again from time to time anyway.
-const NEWS_ROOM: usize = 64;
+const MAX_SHIPPED_BATCHES: usize = 64;
 
 pub(crate) struct Outbox {
     pub(super) database: Arc<Database>,
     pub(super) server: Arc<Server>,
     /// Held while receipts may be both here and in PostgreSQL.
     pub(super) shipping: Mutex<()>,
-    pub(super) news: mpsc::Sender<Vec<Shipped>>,
+    pub(super) shipped_batch: mpsc::Sender<Vec<Shipped>>,
     wake: SyncSender<()>,
 }
 
@@ -48,8 +48,12 @@ impl Outbox {
         server: Arc<Server>,
     ) -> (Outbox, Receiver<()>, mpsc::Receiver<Vec<Shipped>>) {
         let (wake, woken) = sync_channel(1);
-        let (news, shipped) = mpsc::channel(NEWS_ROOM);
-        (Outbox { database, server, shipping: Mutex::default(), news, wake }, woken, shipped)
+        let (shipped_batch, shipped) = mpsc::channel(MAX_SHIPPED_BATCHES);
+        (
+            Outbox { database, server, shipping: Mutex::default(), shipped_batch, wake },
+            woken,
+            shipped,
+        )
     }
 
     pub(super) fn wake_shipper(&self) {

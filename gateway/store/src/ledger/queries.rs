@@ -7,7 +7,7 @@ use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
 
-use super::usage::{self, Question, Report, ReportError};
+use super::usage::{self, Report, ReportError, UsageQuery};
 use super::{Cursor, Filter, Ledger, Page, Waiting, outbox, search};
 use crate::StoreError;
 use crate::sql::Connection;
@@ -107,16 +107,12 @@ impl Ledger {
         self.records.run(move |connection| search::feed(connection, &filter, after, limit)).await
     }
 
-    pub async fn report(&self, question: Question) -> Result<Report, ReportError> {
+    pub async fn report(&self, query: UsageQuery) -> Result<Report, ReportError> {
         // A bill that is short of its latest receipts would look no different from a whole one.
         let is_whole = self.catch_up().await;
         let answer = move |connection: &Connection| {
             let snapshot = connection.snapshot()?;
-            if is_whole {
-                usage::answer(&snapshot, question)
-            } else {
-                Err(StoreError::Behind.into())
-            }
+            if is_whole { usage::answer(&snapshot, query) } else { Err(StoreError::Behind.into()) }
         };
         self.records.run(answer).await
     }

@@ -10,7 +10,7 @@ pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) ->
     let sql = "SELECT DISTINCT process FROM open_requests WHERE process <> ?";
     let noted = connection.all(sql, &values![&journal.process], |row| row.get::<String>(0))?;
     let mut processes = BTreeSet::from_iter(noted);
-    processes.extend(journal.neighbours()?);
+    processes.extend(journal.other_journals()?);
 
     for process in processes {
         let Some(orphan) = journal.orphan(&process)? else { continue };

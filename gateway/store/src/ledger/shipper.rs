@@ -81,13 +81,13 @@ impl Shipper {
         local.with(|connection| outbox::delete_through(connection, last))?;
         drop(shipping);
         let count = batch.len();
-        let news = batch.into_iter().map(|(receipt, _)| Shipped {
+        let shipped_batch = batch.into_iter().map(|(receipt, _)| Shipped {
             is_free: Spend::of(&receipt) == Spend::default(),
             id: receipt.id,
             tenant: receipt.tenant,
             key_id: receipt.key_id,
         });
-        let _ = self.outbox.news.try_send(news.collect());
+        let _ = self.outbox.shipped_batch.try_send(shipped_batch.collect());
         Ok(count)
     }
 }

@@ -13,7 +13,7 @@ use super::{Ledger, outbox, search};
 use crate::sql::{Connection, Result};
 
 /// What is stored of some owners' spending, at one moment.
-pub struct Statement {
+pub struct SpendSnapshot {
     /// For each owner, in each of the windows.
     pub spent: Vec<[Totals; 4]>,
     /// Of the requests that were asked after, those that are part of it.
@@ -31,7 +31,7 @@ impl Ledger {
         let ledger = self.clone();
         let scope = scope(&tenant, &key_id);
         let read = move |connection: &Connection| loop {
-            let _still = ledger.hold_records_still();
+            let _still = ledger.pause_writes();
             let windows = zone.windows_at(SystemTime::now().into());
             let mut sums = stored(&*connection.snapshot()?, &scope, &windows)?;
             let mut add = |receipt: &Receipt| {
@@ -62,13 +62,13 @@ impl Ledger {
 
     /// `owners` are keys of the tenant, or `None` for itself. `requests` is awaited only once the moment is
     /// fixed, so it misses none that the statement counts. If it gives none, there is no statement.
-    pub async fn statement(
+    pub async fn spend_snapshot(
         &self,
         tenant: Arc<str>,
         owners: Vec<Option<Arc<str>>>,
         windows: Windows,
         requests: impl Future<Output = Option<Vec<String>>> + Send + 'static,
-    ) -> Result<Option<Statement>> {
+    ) -> Result<Option<SpendSnapshot>> {
         let runtime = Handle::current();
         let read = move |connection: &Connection| {
             let snapshot = connection.snapshot()?;
@@ -76,7 +76,7 @@ impl Ledger {
                 owners.iter().map(|owner| stored(&snapshot, &scope(&tenant, owner), &windows));
             let spent = spent.collect::<Result<_>>()?;
             let Some(requests) = runtime.block_on(requests) else { return Ok(None) };
-            Ok(Some(Statement { spent, counted: search::stored(&snapshot, &requests)? }))
+            Ok(Some(SpendSnapshot { spent, counted: search::stored(&snapshot, &requests)? }))
         };
         self.records.run(read).await
     }

@@ -73,10 +73,10 @@ impl Writer {
             let result = self.store_backlog().or_else(|error| self.fall_back_on_journal(error));
             self.update_availability(result);
             if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
-                self.recover_neighbours();
+                self.recover_other_journals();
             }
             if numbered(&self.connection).is_ok_and(|now| self.notice(now)) {
-                self.ledger.turn_edition();
+                self.ledger.advance_revision();
             }
             let stored = self.ledger.progress.borrow().in_database - stored_before;
             // Pruning waits while a journal may yet be replayed, which would count a deleted receipt again.
@@ -159,7 +159,7 @@ impl Writer {
         transaction.commit()?;
         // The caller holds `moving`.
         if self.notice(numbered_before) {
-            self.ledger.edition.fetch_add(1, Ordering::Release);
+            self.ledger.revision.fetch_add(1, Ordering::Release);
         }
         self.numbered = numbered_after;
 
@@ -211,7 +211,7 @@ impl Writer {
         self.ledger.available.store(!self.failing && backlog.has_room(), Ordering::Relaxed);
     }
 
-    fn recover_neighbours(&mut self) {
+    fn recover_other_journals(&mut self) {
         self.last_recovery = Instant::now();
         let result = recovery::recover(&self.connection, &self.journal, self.ledger.keep());
         if let (Err(error), false) = (&result, self.recovery_failing) {

@@ -1,10 +1,10 @@
 //! Anthropic's Messages, as an upstream speaks it.
 
-mod gather;
+mod accumulate;
 
-pub use self::gather::MessageGatherer;
+pub use self::accumulate::MessageAccumulator;
 use super::counts::{Count, Usage};
-use super::estimate::Weight;
+use super::estimate::TokenEstimate;
 use super::reply::{Choice, Malformed, Reply};
 use super::sealed;
 use crate::wire::json::{JsonError, Scanner, Value};
@@ -122,7 +122,7 @@ fn note_output(choice: &mut Choice, block: Value<'_>) {
     for part in
         [text, thinking, arguments, name, input].into_iter().filter(|value| value.is_truthy())
     {
-        choice.output += Weight::of_value(part);
+        choice.output += TokenEstimate::of_value(part);
     }
 }
 

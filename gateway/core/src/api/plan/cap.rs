@@ -12,7 +12,7 @@ use crate::wire::json::{JsonError, Scanner};
 pub(in crate::api) const LEAST_THINKING_BUDGET: u64 = 1_024;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct CapTerms {
+pub struct CapInputs {
     /// What a budget holds for each generation.
     pub held: Option<u64>,
     /// Whether the gateway wrote this body, and so may fit its cap to the model.

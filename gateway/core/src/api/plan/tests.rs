@@ -22,7 +22,7 @@ fn plan(
 
 fn under_budget(dialect: &Dialect, held: u64) -> RewriteTarget<'_> {
     RewriteTarget {
-        cap: CapTerms { held: Some(held), ..CapTerms::default() },
+        cap: CapInputs { held: Some(held), ..CapInputs::default() },
         ..RewriteTarget::new("m", dialect, FREE)
     }
 }

@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use super::rules::{Place, Rule, rule};
+use super::rules::{Level, Rule, rule};
 use crate::api::calls::{CallMarks, MAX_CALLS};
 use crate::api::reply::Malformed;
 use crate::wire::json::{Kind, Member, Scanner, Value};
@@ -49,20 +49,20 @@ impl Fields {
     pub(super) fn merge(
         &mut self,
         scanner: &mut Scanner<'_>,
-        place: Place,
+        level: Level,
         size: &mut Size,
     ) -> Result<(), Malformed> {
-        scanner.object(|scanner, member| self.merge_member(scanner, &member, place, size))
+        scanner.object(|scanner, member| self.merge_member(scanner, &member, level, size))
     }
 
     pub(super) fn merge_member(
         &mut self,
         scanner: &mut Scanner<'_>,
         member: &Member<'_>,
-        place: Place,
+        level: Level,
         size: &mut Size,
     ) -> Result<(), Malformed> {
-        let rule = rule(place, &member.name);
+        let rule = rule(level, &member.name);
         if rule == Rule::Drop {
             return Ok(scanner.skip()?);
         }
@@ -155,22 +155,22 @@ impl Node {
         size: &mut Size,
     ) -> Result<(), Malformed> {
         match (rule, scanner.peek()?) {
-            (Rule::Grow(place), Kind::Object) => return self.object().merge(scanner, place, size),
+            (Rule::Grow(level), Kind::Object) => return self.object().merge(scanner, level, size),
             (Rule::GrowUnlessRepeated, Kind::Object) => {
-                return self.object().merge(scanner, Place::Unknown, size);
+                return self.object().merge(scanner, Level::Unknown, size);
             }
             (Rule::ToolCalls, Kind::Array) => {
                 return scanner
-                    .array(|scanner| self.add_fragment(scanner.value()?, Place::Call, size));
+                    .array(|scanner| self.add_fragment(scanner.value()?, Level::Call, size));
             }
             (Rule::Overlay, Kind::Object) => {
-                return self.object().merge(scanner, Place::Overlay, size);
+                return self.object().merge(scanner, Level::Overlay, size);
             }
             _ => {}
         }
         let value = scanner.value()?;
         if rule == Rule::GrowUnlessRepeated && self.takes_fragments(value) {
-            return value.items().try_for_each(|item| self.add_fragment(item, Place::Entry, size));
+            return value.items().try_for_each(|item| self.add_fragment(item, Level::Entry, size));
         }
         let size_before = self.own_bytes().len();
         match (rule, value.kind()) {
@@ -262,16 +262,16 @@ impl Node {
             }
     }
 
-    /// `place` is `Call` or `Entry`.
+    /// `level` is `Call` or `Entry`.
     fn add_fragment(
         &mut self,
         fragment: Value<'_>,
-        place: Place,
+        level: Level,
         size: &mut Size,
     ) -> Result<(), Malformed> {
         let Node::Entries(entries) = self else {
             *self = Node::Entries(Vec::new());
-            return self.add_fragment(fragment, place, size);
+            return self.add_fragment(fragment, level, size);
         };
         let [index, id, kind] = fragment.pick(["index", "id", "type"]);
         let marks =
@@ -283,7 +283,7 @@ impl Node {
             let is_same_kind =
                 || !kind.is_truthy() || known("type").is_none_or(|known| known == kind.raw());
             marks.continues(CallMarks { index: entry.index, id: known("id").unwrap_or_default() })
-                && (place == Place::Call || (marks.index.is_some() && is_same_kind()))
+                && (level == Level::Call || (marks.index.is_some() && is_same_kind()))
         };
         let position = entries.iter().rposition(continues).unwrap_or_else(|| {
             size.0 += size_of::<Entry>();
@@ -293,7 +293,7 @@ impl Node {
         if position >= MAX_CALLS {
             return Err(Malformed::TooManyParts);
         }
-        entries[position].fields.merge(&mut Scanner::for_reply(fragment.raw()), place, size)
+        entries[position].fields.merge(&mut Scanner::for_reply(fragment.raw()), level, size)
     }
 
     fn write(&self, out: &mut Vec<u8>) {

@@ -2,7 +2,7 @@
 
 /// The object that a field stands in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Level {
     Top,
     Choice,
     Message,
@@ -24,7 +24,7 @@ pub(super) enum Rule {
     LastNonEmpty,
     LastNonNull,
     /// Strings and arrays grow, and objects merge by the rules of the given place.
-    Grow(Place),
+    Grow(Level),
     /// The same, but a string that only repeats what is there is taken for a label, not for text.
     /// So is a list. The items of a list that have an `index` merge by it.
     GrowUnlessRepeated,
@@ -35,46 +35,46 @@ pub(super) enum Rule {
     Overlay,
 }
 
-pub(super) fn rule(place: Place, name: &[u8]) -> Rule {
-    match (place, name) {
-        (Place::Top, b"id" | b"created" | b"model" | b"object") => Rule::FirstNonEmpty,
-        (Place::Top | Place::Choice | Place::Message, b"obfuscation") => Rule::Drop,
+pub(super) fn rule(level: Level, name: &[u8]) -> Rule {
+    match (level, name) {
+        (Level::Top, b"id" | b"created" | b"model" | b"object") => Rule::FirstNonEmpty,
+        (Level::Top | Level::Choice | Level::Message, b"obfuscation") => Rule::Drop,
         // Progress reports, and Cloudflare's padding.
-        (Place::Top, b"prompt_progress" | b"p") => Rule::Drop,
-        (Place::Top | Place::Choice | Place::Overlay, b"usage") | (Place::Top, b"timings") => {
+        (Level::Top, b"prompt_progress" | b"p") => Rule::Drop,
+        (Level::Top | Level::Choice | Level::Overlay, b"usage") | (Level::Top, b"timings") => {
             Rule::LastNonNull
         }
-        (Place::Top, b"x_groq" | b"sglext") => Rule::Overlay,
-        (Place::Top, _) => Rule::LastNonEmpty,
+        (Level::Top, b"x_groq" | b"sglext") => Rule::Overlay,
+        (Level::Top, _) => Rule::LastNonEmpty,
 
-        (Place::Choice, b"delta") => Rule::Grow(Place::Message),
-        (Place::Choice, b"text" | b"token_ids") => Rule::Grow(Place::Unknown),
-        (Place::Choice, b"logprobs") | (Place::Logprobs, _) => Rule::Grow(Place::Logprobs),
-        (Place::Choice, b"finish_reason") => Rule::FinishReason,
+        (Level::Choice, b"delta") => Rule::Grow(Level::Message),
+        (Level::Choice, b"text" | b"token_ids") => Rule::Grow(Level::Unknown),
+        (Level::Choice, b"logprobs") | (Level::Logprobs, _) => Rule::Grow(Level::Logprobs),
+        (Level::Choice, b"finish_reason") => Rule::FinishReason,
         // These place a chunk within its stream: Azure's, and Together's.
-        (Place::Choice, b"content_filter_offsets") | (Place::Message, b"token_id" | b"index") => {
+        (Level::Choice, b"content_filter_offsets") | (Level::Message, b"token_id" | b"index") => {
             Rule::Drop
         }
-        (Place::Choice, b"content_filter_results") | (Place::Overlay, _) => Rule::Overlay,
-        (Place::Choice, b"annotations") => Rule::GrowUnlessRepeated,
-        (Place::Choice, _) => Rule::LastNonEmpty,
+        (Level::Choice, b"content_filter_results") | (Level::Overlay, _) => Rule::Overlay,
+        (Level::Choice, b"annotations") => Rule::GrowUnlessRepeated,
+        (Level::Choice, _) => Rule::LastNonEmpty,
 
-        (Place::Message, b"role") => Rule::FirstNonEmpty,
-        (Place::Message, b"content" | b"refusal" | b"reasoning" | b"reasoning_content") => {
-            Rule::Grow(Place::Unknown)
+        (Level::Message, b"role") => Rule::FirstNonEmpty,
+        (Level::Message, b"content" | b"refusal" | b"reasoning" | b"reasoning_content") => {
+            Rule::Grow(Level::Unknown)
         }
-        (Place::Message, b"tool_calls") => Rule::ToolCalls,
-        (Place::Message, b"function_call") => Rule::Grow(Place::Function),
+        (Level::Message, b"tool_calls") => Rule::ToolCalls,
+        (Level::Message, b"function_call") => Rule::Grow(Level::Function),
 
-        (Place::Call, b"index") => Rule::Drop,
-        (Place::Call, b"id" | b"type") | (Place::Function, b"name") => Rule::LastNonEmpty,
-        (Place::Call, b"function" | b"custom") => Rule::Grow(Place::Function),
-        (Place::Function, b"arguments" | b"input") => Rule::Grow(Place::Unknown),
+        (Level::Call, b"index") => Rule::Drop,
+        (Level::Call, b"id" | b"type") | (Level::Function, b"name") => Rule::LastNonEmpty,
+        (Level::Call, b"function" | b"custom") => Rule::Grow(Level::Function),
+        (Level::Function, b"arguments" | b"input") => Rule::Grow(Level::Unknown),
 
-        (Place::Entry, b"id" | b"type" | b"format") => Rule::LastNonEmpty,
-        (Place::Entry, b"text" | b"summary") => Rule::Grow(Place::Unknown),
+        (Level::Entry, b"id" | b"type" | b"format") => Rule::LastNonEmpty,
+        (Level::Entry, b"text" | b"summary") => Rule::Grow(Level::Unknown),
 
-        (Place::Message | Place::Call | Place::Function | Place::Entry | Place::Unknown, _) => {
+        (Level::Message | Level::Call | Level::Function | Level::Entry | Level::Unknown, _) => {
             Rule::GrowUnlessRepeated
         }
     }

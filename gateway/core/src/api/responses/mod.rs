@@ -1,14 +1,14 @@
 //! OpenAI's Responses, as an upstream speaks it.
 
-mod gather;
+mod accumulate;
 mod progress;
 
 use std::ops::Range;
 
-pub(super) use self::gather::ResponseGatherer;
+pub(super) use self::accumulate::ResponseAccumulator;
 pub use self::progress::ResponseProgress;
 use super::counts::{Count, Timings, Usage};
-use super::estimate::Weight;
+use super::estimate::TokenEstimate;
 use super::reply::{Choice, Malformed, Reply};
 use super::sealed;
 use crate::wire::json::{JsonError, Scanner, Value};
@@ -34,12 +34,12 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
         b"response.output_item.added" => {
             let [kind, name] = item.pick(["type", "name"]);
             reply.begins_reasoning = Some(matches!(kind.inner(), b"reasoning" | b"compaction"));
-            choice.output = Weight::of_value(name);
+            choice.output = TokenEstimate::of_value(name);
         }
         // Output, though its length says nothing about tokens.
-        b"response.audio.delta" => choice.output = Weight::ONE_TOKEN,
+        b"response.audio.delta" => choice.output = TokenEstimate::ONE_TOKEN,
         kind if kind.ends_with(b".delta") && delta.is_truthy() => {
-            choice.output = Weight::of_value(delta);
+            choice.output = TokenEstimate::of_value(delta);
             choice.has_reasoning = kind.starts_with(b"response.reasoning");
         }
         b"" if !output.is_null() => {
@@ -47,7 +47,7 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
             choice.finished =
                 status.is_null() || matches!(status.inner(), b"completed" | b"incomplete");
             choice.output =
-                output.items().map(estimate_item).fold(Weight::NONE, |sum, more| sum + more);
+                output.items().map(estimate_item).fold(TokenEstimate::NONE, |sum, more| sum + more);
             reply.usage = usage(counts);
             reply.error = (!choice.finished).then_some(whole);
         }
@@ -91,13 +91,13 @@ pub(super) fn foreign_reasoning(
     Ok(std::iter::once(leading).filter(|range| !range.is_empty()).chain(later).collect())
 }
 
-fn estimate_item(item: Value<'_>) -> Weight {
+fn estimate_item(item: Value<'_>) -> TokenEstimate {
     let [content, name, arguments, input] = item.pick(["content", "name", "arguments", "input"]);
     let texts = content.items().flat_map(|part| part.pick(["text", "refusal"]));
     texts
         .chain([name, arguments, input])
-        .map(Weight::of_value)
-        .fold(Weight::NONE, |sum, more| sum + more)
+        .map(TokenEstimate::of_value)
+        .fold(TokenEstimate::NONE, |sum, more| sum + more)
 }
 
 fn usage(usage: Value<'_>) -> Option<Usage> {

@@ -3,7 +3,7 @@
 //! A budget rests on the cap. So it is left out only where the upstream has named a limit that is lower: the
 //! model's, or the context's. Otherwise it is lowered.
 
-use super::{Sent, Workarounds};
+use super::{AppliedEdits, Workarounds};
 use crate::api::fault::Fault;
 
 /// No model's limit on output is lower, so a smaller number in a refusal is something else.
@@ -57,7 +57,7 @@ impl CapLimits {
 
 impl Workarounds {
     /// The room after the prompt is less than the cap, so the context alone keeps the reply within it.
-    pub(super) fn without_room(mut self, sent: &Sent) -> Option<Workarounds> {
+    pub(super) fn without_room(mut self, sent: &AppliedEdits) -> Option<Workarounds> {
         let cap = sent.cap?;
         if cap.is_required {
             return Some(self.lowered_to(step_below(cap, LEAST_OUTPUT_LIMIT)?));
@@ -68,7 +68,11 @@ impl Workarounds {
         Some(self)
     }
 
-    pub(super) fn with_smaller_cap(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
+    pub(super) fn with_smaller_cap(
+        mut self,
+        sent: &AppliedEdits,
+        fault: &Fault,
+    ) -> Option<Workarounds> {
         let cap = sent.cap?;
         let is_a_limit = |number: &u64| (LEAST_OUTPUT_LIMIT..cap.tokens).contains(number);
         if let Some(limit) = fault.numbers().filter(is_a_limit).max() {
@@ -82,7 +86,7 @@ impl Workarounds {
         Some(self.lowered_to(lower))
     }
 
-    pub(super) fn with_guessed_cap(mut self, sent: &Sent) -> Option<Workarounds> {
+    pub(super) fn with_guessed_cap(mut self, sent: &AppliedEdits) -> Option<Workarounds> {
         let cap = sent.cap.filter(|cap| cap.tokens > self.caps.largest_served)?;
         self.for_this_request.is_cap_a_guess = true;
         Some(self.lowered_to(step_below(cap, LEAST_GUESSED_CAP)?))
@@ -90,7 +94,11 @@ impl Workarounds {
 
     /// OpenAI and Groq count the cap against an account's tokens a minute, and never serve a request that is
     /// larger than that. Half of the room is taken, so that the next request has some too.
-    pub(super) fn within_rate_limit(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
+    pub(super) fn within_rate_limit(
+        mut self,
+        sent: &AppliedEdits,
+        fault: &Fault,
+    ) -> Option<Workarounds> {
         let cap = sent.cap.filter(|_| fault.mentions(&["request too large"]))?;
         let limit = fault.number_after("limit ")?;
         let requested = fault.number_after("requested ")?;

@@ -41,7 +41,7 @@ pub struct Edits(u16);
 
 /// What the gateway put in the body of one call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sent {
+pub struct AppliedEdits {
     pub edits: Edits,
     pub is_streamed: bool,
     /// A cap that the client did not write as it stands.
@@ -109,7 +109,7 @@ impl Workarounds {
     }
 
     /// What to send next, if the refusal may be the gateway's own doing.
-    pub fn after_refusal(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
+    pub fn after_refusal(mut self, sent: &AppliedEdits, fault: &Fault) -> Option<Workarounds> {
         if self.for_this_request.count >= MAX_RESENDS {
             return None;
         }
@@ -138,7 +138,7 @@ impl Workarounds {
     }
 
     /// What to keep of a call that was served.
-    pub fn after_success(mut self, sent: &Sent) -> Workarounds {
+    pub fn after_success(mut self, sent: &AppliedEdits) -> Workarounds {
         self.refused.0 &= !self.accepted.0;
         self.accepted.add_all(sent.edits);
         self.caps.note_served(sent.cap, self.for_this_request.is_cap_a_guess);
@@ -172,7 +172,7 @@ impl Workarounds {
         Workarounds { caps, ..Workarounds::default() }
     }
 
-    fn without_named_edit(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
+    fn without_named_edit(mut self, sent: &AppliedEdits, fault: &Fault) -> Option<Workarounds> {
         let names = |edit| match edit {
             Edit::Chat => {
                 fault.mentions(&["v1/responses", "responses api", "chatcompletion operation"])
@@ -229,7 +229,7 @@ impl Workarounds {
 
     /// A refusal that blames no field may be about any edit that this model has never served. They are left
     /// out one at a time, so that only the one at fault is remembered.
-    fn without_suspect(mut self, sent: &Sent, fault: &Fault) -> Option<Workarounds> {
+    fn without_suspect(mut self, sent: &AppliedEdits, fault: &Fault) -> Option<Workarounds> {
         let blames_another_field = fault.mentions(&CLIENT_FIELDS)
             || fault.param.as_deref().is_some_and(|param| !param.starts_with("max_"));
         // A refusal with no message is a proxy's, which does not read the body.

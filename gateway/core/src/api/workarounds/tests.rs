@@ -17,9 +17,9 @@ fn edits(list: &[Edit]) -> Edits {
     edits
 }
 
-fn capped(tokens: u64, is_streamed: bool) -> Sent {
+fn capped(tokens: u64, is_streamed: bool) -> AppliedEdits {
     let cap = Some(SentCap { tokens, is_required: false });
-    Sent { cap, is_streamed, ..Sent::default() }
+    AppliedEdits { cap, is_streamed, ..AppliedEdits::default() }
 }
 
 #[test]
@@ -32,9 +32,9 @@ fn the_edit_that_a_refusal_names_is_left_out() {
         Edit::CacheSalt,
         Edit::Chat,
     ];
-    let sent = Sent { edits: edits(&all), ..Sent::default() };
-    let served =
-        Workarounds::default().after_success(&Sent { edits: edits(&[Edit::Stream]), ..sent });
+    let sent = AppliedEdits { edits: edits(&all), ..AppliedEdits::default() };
+    let served = Workarounds::default()
+        .after_success(&AppliedEdits { edits: edits(&[Edit::Stream]), ..sent });
     let cases = [
         ("Your organization must be verified to stream this model.", Edit::Stream),
         ("json_schema does not support streaming", Edit::Stream),
@@ -61,8 +61,10 @@ fn the_edit_that_a_refusal_names_is_left_out() {
 
 #[test]
 fn a_refusal_that_names_nothing_clears_one_suspect_after_another() {
-    let (vague, streamed) =
-        (refusal("Bad request"), Sent { edits: edits(&[Edit::Stream]), ..capped(9_000, true) });
+    let (vague, streamed) = (
+        refusal("Bad request"),
+        AppliedEdits { edits: edits(&[Edit::Stream]), ..capped(9_000, true) },
+    );
     let blocking = Workarounds::default().after_refusal(&streamed, &vague).unwrap();
     assert_eq!((blocking.refused, blocking.for_this_request.cap), (edits(&[Edit::Stream]), None));
     let lowered = blocking.after_refusal(&capped(9_000, false), &vague).unwrap();
@@ -83,8 +85,10 @@ fn a_guessed_cap_is_kept_only_once_it_has_been_needed_twice() {
 
 #[test]
 fn one_request_s_refusal_takes_no_guard_from_the_others() {
-    let sent =
-        Sent { edits: edits(&[Edit::Stream, Edit::SecondCap, Edit::CacheSalt]), ..Sent::default() };
+    let sent = AppliedEdits {
+        edits: edits(&[Edit::Stream, Edit::SecondCap, Edit::CacheSalt]),
+        ..AppliedEdits::default()
+    };
     let served = Workarounds::default().after_success(&sent);
     for message in [
         "min_tokens must be less than or equal to max_tokens=50",
@@ -100,16 +104,18 @@ fn one_request_s_refusal_takes_no_guard_from_the_others() {
     let blocking = served.after_refusal(&sent, &refusal("The stream timed out")).unwrap();
     assert!(
         !blocking.allows(Edit::Stream)
-            && blocking.after_success(&Sent::default()).allows(Edit::Stream)
+            && blocking.after_success(&AppliedEdits::default()).allows(Edit::Stream)
     );
 }
 
 #[test]
 fn an_overrun_brings_the_second_cap_back_for_good() {
-    let sent = Sent { edits: edits(&[Edit::SecondCap]), ..Sent::default() };
+    let sent = AppliedEdits { edits: edits(&[Edit::SecondCap]), ..AppliedEdits::default() };
     let pair = refusal("Give max_tokens or max_completion_tokens, not both");
-    let without =
-        Workarounds::default().after_refusal(&sent, &pair).unwrap().after_success(&Sent::default());
+    let without = Workarounds::default()
+        .after_refusal(&sent, &pair)
+        .unwrap()
+        .after_success(&AppliedEdits::default());
     assert!(!without.allows(Edit::SecondCap) && without.after_overrun().allows(Edit::SecondCap));
     assert_eq!(without.after_overrun().after_refusal(&sent, &pair), None);
     assert!(without.after_overrun().when_expired().caps.needs_explicit_cap);
@@ -135,8 +141,9 @@ fn a_cap_is_fitted_to_an_account_s_tokens_a_minute() {
 
 #[test]
 fn a_cap_is_given_up_only_where_something_else_keeps_the_reply_within_it() {
-    let after =
-        |sent: Sent, message| Workarounds::default().after_refusal(&sent, &refusal(message));
+    let after = |sent: AppliedEdits, message| {
+        Workarounds::default().after_refusal(&sent, &refusal(message))
+    };
     let stated =
         "max_tokens is too large: 32768. This model supports at most 16384 completion tokens";
     assert_eq!(after(capped(32_768, false), stated).unwrap().caps.output_limit, Some(16_384));
@@ -155,7 +162,8 @@ fn a_cap_is_given_up_only_where_something_else_keeps_the_reply_within_it() {
 #[test]
 fn a_request_is_sent_again_only_a_few_times() {
     let cap = Some(SentCap { tokens: 1 << 40, is_required: true });
-    let (sent, fault) = (Sent { cap, ..Sent::default() }, refusal("max_tokens is too large"));
+    let (sent, fault) =
+        (AppliedEdits { cap, ..AppliedEdits::default() }, refusal("max_tokens is too large"));
     let tries = std::iter::successors(Some(Workarounds::default()), |last| {
         last.after_refusal(&sent, &fault)
     });

@@ -5,7 +5,7 @@ mod figures;
 mod trend;
 
 pub use self::figures::Figures;
-pub use self::trend::{Comparison, Moment, Trend};
+pub use self::trend::{Comparison, Trend, TrendPoint};
 
 #[cfg(test)]
 mod tests;

@@ -9,13 +9,13 @@ use serde::Serialize;
 use super::Figures;
 use crate::meter::time::{Timestamp, rounded};
 
-const MOMENTS: usize = 120;
+const MAX_POINTS: usize = 120;
 
 #[derive(Default)]
 pub struct Trend {
     pub latest: Option<Figures>,
     pub restarts: u32,
-    pub history: VecDeque<Moment>,
+    pub history: VecDeque<TrendPoint>,
     pub comparison: Option<Comparison>,
     read_at: Option<Instant>,
     /// Whether the next reading sums other models than the latest did, so that the two cannot be compared.
@@ -32,7 +32,8 @@ pub struct Trend {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
-pub struct Moment {
+#[schemars(rename = "Moment")]
+pub struct TrendPoint {
     pub at: Timestamp,
     pub running: Option<u64>,
     pub waiting: Option<u64>,
@@ -75,10 +76,10 @@ impl Trend {
 
         let seconds = self.read_at.replace(now).map(|before| (now - before).as_secs_f64());
         let rate = added.zip(seconds).map(|(tokens, seconds)| tokens as f64 / seconds);
-        if self.history.len() == MOMENTS {
+        if self.history.len() == MAX_POINTS {
             self.history.pop_front();
         }
-        self.history.push_back(Moment {
+        self.history.push_back(TrendPoint {
             at,
             running: figures.running,
             waiting: figures.waiting,

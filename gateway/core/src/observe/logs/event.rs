@@ -2,7 +2,7 @@
 
 use super::report::Buffer;
 
-pub(super) enum Reading {
+pub(super) enum ParsedLine {
     Event(Event),
     Unknown,
     /// It begins as a line that is known, and does not go on as one.
@@ -65,8 +65,8 @@ pub(super) struct Timed {
     pub ms: f64,
 }
 
-impl From<Option<Event>> for Reading {
-    fn from(event: Option<Event>) -> Reading {
-        event.map_or(Reading::Damaged, Reading::Event)
+impl From<Option<Event>> for ParsedLine {
+    fn from(event: Option<Event>) -> ParsedLine {
+        event.map_or(ParsedLine::Damaged, ParsedLine::Event)
     }
 }

@@ -2,16 +2,18 @@
 
 use regex::regex;
 
-use super::event::{Event, Reading, Request, Timed};
+use super::event::{Event, ParsedLine, Request, Timed};
 use super::numbers::numbers_and_rest;
 use super::wrapping::around;
 
-pub(super) fn read(text: &str) -> Reading {
+pub(super) fn read(text: &str) -> ParsedLine {
     match around(text, "serve_api: ") {
-        Some((_, rest)) if rest.contains("serve_api:") => Reading::Damaged,
+        Some((_, rest)) if rest.contains("serve_api:") => ParsedLine::Damaged,
         Some((_, rest)) if rest.contains(" tok in") => request(rest).map(Event::Request).into(),
-        _ if around(text, "Started server process [").is_some() => Reading::Event(Event::Started),
-        _ => Reading::Unknown,
+        _ if around(text, "Started server process [").is_some() => {
+            ParsedLine::Event(Event::Started)
+        }
+        _ => ParsedLine::Unknown,
     }
 }
 

@@ -2,9 +2,9 @@
 
 use regex::regex;
 
-use super::event::{Event, Fact, Reading, Step, Timed};
+use super::event::{Event, Fact, ParsedLine, Step, Timed};
 use super::numbers::{numbers, numbers_and_rest};
-use super::report::{Buffer, Holds};
+use super::report::{Buffer, BufferKind};
 use super::wrapping::around;
 
 type Parser = fn(&str) -> Option<Event>;
@@ -40,9 +40,9 @@ const MARKED: &[(&str, Parser)] = &[
 const GPU_BACK_ENDS: [&str; 9] =
     ["CUDA", "ROCm", "Vulkan", "SYCL", "Metal", "MTL", "MUSA", "CANN", "OpenCL"];
 
-pub(super) fn read(text: &str) -> Reading {
+pub(super) fn read(text: &str) -> ParsedLine {
     if let Some((before, rest)) = around(text, ": id ") {
-        return if before.contains(" = ") { Reading::Damaged } else { of_slot(before, rest) };
+        return if before.contains(" = ") { ParsedLine::Damaged } else { of_slot(before, rest) };
     }
     for (mark, parser) in MARKED {
         if let Some((_, rest)) = around(text, mark) {
@@ -50,14 +50,14 @@ pub(super) fn read(text: &str) -> Reading {
         }
     }
     if let Some((before, rest)) = around(text, " buffer size =") {
-        return vram(before, rest).map_or(Reading::Unknown, Reading::Event);
+        return vram(before, rest).map_or(ParsedLine::Unknown, ParsedLine::Event);
     }
     for mark in ["prompt eval time", "eval time", "draft acceptance"] {
         if let Some((before, _)) = around(text, mark) {
             return step(None, &text[before.len()..]);
         }
     }
-    Reading::Unknown
+    ParsedLine::Unknown
 }
 
 /// From the stamp before a line's level, such as `0.04.216.023 I`, which begins with minutes.
@@ -70,7 +70,7 @@ pub(super) fn uptime_ms(text: &str) -> Option<f64> {
     })
 }
 
-fn of_slot(before: &str, text: &str) -> Reading {
+fn of_slot(before: &str, text: &str) -> ParsedLine {
     if let Some([_, context]) = numbers(
         regex!(r"^\s*(\d+)\s*\|\s*task\s*-1\s*\|\s*new\s*slot,\s*n_ctx\s*=\s*(\d+)\s*$"),
         text,
@@ -81,12 +81,12 @@ fn of_slot(before: &str, text: &str) -> Reading {
     match numbers_and_rest(regex!(r"^\s*(\d+)\s*\|\s*task\s*(\d+)\s*\|"), text) {
         Some(([_, id], "")) if is_timing => task([id], Step::TimingsFollow).into(),
         Some(([_, id], rest)) => step(Some(id as u64), rest),
-        None if is_timing => Reading::Damaged,
-        None => Reading::Unknown,
+        None if is_timing => ParsedLine::Damaged,
+        None => ParsedLine::Unknown,
     }
 }
 
-fn step(id: Option<u64>, text: &str) -> Reading {
+fn step(id: Option<u64>, text: &str) -> ParsedLine {
     let step = if let Some(rest) = text.strip_prefix("prompt eval") {
         timed(rest).map(Step::Prefilled)
     } else if let Some(rest) = text.strip_prefix("eval") {
@@ -116,7 +116,7 @@ fn step(id: Option<u64>, text: &str) -> Reading {
             .or_else(|| numbers_and_rest(regex!(r"^\s*n_decoded\s*=\s*(\d+),\s*tg\s*=\s*(\d+(?:[.,]\d+)?)\s*t/s,\s*tg_3s\s*=\s*(\d+(?:[.,]\d+)?)\s*t/s"), text))
             .map(|([_, _, rate], _)| Step::RecentRate(rate))
     } else {
-        return Reading::Unknown;
+        return ParsedLine::Unknown;
     };
     step.map(|step| Event::Task(id, step)).into()
 }
@@ -154,13 +154,15 @@ fn kv_cache(text: &str) -> Option<Event> {
 fn vram(before: &str, text: &str) -> Option<Event> {
     let mut words = before.split_whitespace().rev();
     let (holds, name) = match words.next()? {
-        "model" => (Holds::Model, words.next()?),
-        "KV" => (Holds::KvCache, words.next()?),
-        "RS" => (Holds::RecurrentState, words.next()?),
-        "compute" if before.contains("_compute_meta:") => (Holds::EncoderCompute, words.next()?),
-        "compute" => (Holds::Compute, words.next()?),
-        "output" => (Holds::Output, words.next()?),
-        name => (Holds::Model, name),
+        "model" => (BufferKind::Model, words.next()?),
+        "KV" => (BufferKind::KvCache, words.next()?),
+        "RS" => (BufferKind::RecurrentState, words.next()?),
+        "compute" if before.contains("_compute_meta:") => {
+            (BufferKind::EncoderCompute, words.next()?)
+        }
+        "compute" => (BufferKind::Compute, words.next()?),
+        "output" => (BufferKind::Output, words.next()?),
+        name => (BufferKind::Model, name),
     };
     // `CUDA_Host` is in RAM. The name is built anew, so that it cannot carry other text.
     let (name, _) =

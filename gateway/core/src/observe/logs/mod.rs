@@ -12,11 +12,11 @@ mod setup;
 mod silence;
 mod wrapping;
 
-use self::event::{Event, Reading};
+use self::event::{Event, ParsedLine};
 use self::lines::Lines;
 use self::report::{LineCounts, LogReport};
 use self::run::Run;
-use self::silence::Clues;
+use self::silence::SilenceClues;
 use self::wrapping::Writer;
 
 const MAX_RUNS: usize = 32;
@@ -30,7 +30,7 @@ pub struct Log {
 #[derive(Default)]
 struct History {
     counts: LineCounts,
-    clues: Clues,
+    clues: SilenceClues,
     runs: Vec<Run>,
     runs_begun: u64,
     runs_side_by_side: u64,
@@ -73,19 +73,19 @@ impl History {
         };
         for text in entry.text.lines().map(str::trim).filter(|line| !line.is_empty()) {
             let reading = match halogen::read(text) {
-                Reading::Unknown => llama::read(text),
+                ParsedLine::Unknown => llama::read(text),
                 reading => reading,
             };
             let count = match reading {
-                Reading::Event(event) => {
+                ParsedLine::Event(event) => {
                     let is_used = self.apply(event, text, entry.process);
                     if is_used { &mut self.counts.used } else { &mut self.counts.damaged }
                 }
-                Reading::Unknown => {
+                ParsedLine::Unknown => {
                     self.clues.note_line(text);
                     &mut self.counts.unknown
                 }
-                Reading::Damaged => &mut self.counts.damaged,
+                ParsedLine::Damaged => &mut self.counts.damaged,
             };
             *count += 1;
         }

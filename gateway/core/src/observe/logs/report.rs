@@ -73,13 +73,13 @@ pub struct Setup {
 #[derive(Clone, Serialize)]
 pub struct Buffer {
     pub device: String,
-    pub holds: Holds,
+    pub holds: BufferKind,
     pub mib: f64,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(into = "&str")]
-pub enum Holds {
+pub enum BufferKind {
     Model,
     KvCache,
     RecurrentState,
@@ -98,15 +98,15 @@ impl From<Engine> for &str {
     }
 }
 
-impl From<Holds> for &str {
-    fn from(holds: Holds) -> Self {
+impl From<BufferKind> for &str {
+    fn from(holds: BufferKind) -> Self {
         match holds {
-            Holds::Model => "model",
-            Holds::KvCache => "kv_cache",
-            Holds::RecurrentState => "recurrent_state",
-            Holds::Compute => "compute",
-            Holds::EncoderCompute => "encoder_compute",
-            Holds::Output => "output",
+            BufferKind::Model => "model",
+            BufferKind::KvCache => "kv_cache",
+            BufferKind::RecurrentState => "recurrent_state",
+            BufferKind::Compute => "compute",
+            BufferKind::EncoderCompute => "encoder_compute",
+            BufferKind::Output => "output",
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What an engine said of itself as it loaded.
 
 use super::event::Fact;
-use super::report::{Buffer, Holds, Setup};
+use super::report::{Buffer, BufferKind, Setup};
 
 const MAX_SIZES: usize = 256;
 
@@ -33,10 +33,9 @@ impl Loading {
 
 /// A compute buffer is logged again each time that it is reserved anew.
 fn add_buffer(buffers: &mut Vec<Buffer>, new: Buffer) {
-    let mut latest = buffers
-        .iter_mut()
-        .rev()
-        .take_while(|buffer| matches!(buffer.holds, Holds::Compute | Holds::EncoderCompute));
+    let mut latest = buffers.iter_mut().rev().take_while(|buffer| {
+        matches!(buffer.holds, BufferKind::Compute | BufferKind::EncoderCompute)
+    });
     match latest.find(|buffer| buffer.holds == new.holds && buffer.device == new.device) {
         Some(old) => *old = new,
         None => push(buffers, new),

@@ -29,13 +29,13 @@ const SIGNS: [(&str, &str); 5] = [
 ];
 
 #[derive(Default)]
-pub(super) struct Clues {
+pub(super) struct SilenceClues {
     has_bytes: bool,
     has_llama_stamp: bool,
     wrong_input: Option<&'static str>,
 }
 
-impl Clues {
+impl SilenceClues {
     pub fn note_bytes(&mut self, bytes: &[u8]) {
         let is_first = !std::mem::replace(&mut self.has_bytes, true);
         if is_first && matches!(bytes, [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..]) {

@@ -11,7 +11,7 @@ mod rollups;
 mod scope;
 
 pub use self::group::{Dimension, Group, Position};
-pub use self::report::{Question, Report, ReportError, Row};
+pub use self::report::{Report, ReportError, Row, UsageQuery};
 pub(super) use self::report::{answer, total};
 pub(super) use self::rollups::{add, is_at_limit};
 pub(super) use self::scope::Entry;

@@ -22,7 +22,7 @@ const MAX_GROUPS: usize = 500_000;
 const END_OF_TIME: i64 = 221_845_392_000_000_000;
 
 #[derive(Clone, Debug)]
-pub struct Question {
+pub struct UsageQuery {
     pub scope: Scope,
     pub window: Window,
     pub zone: Zone,
@@ -58,13 +58,13 @@ pub enum ReportError {
 /// `connection` must be in a transaction, since pieces read at different moments would not add up.
 pub(in crate::ledger) fn answer(
     connection: &Connection,
-    mut question: Question,
+    mut query: UsageQuery,
 ) -> Result<Report, ReportError> {
-    if let (None, Some(key_id)) = (&question.scope.tenant, &question.scope.key_id) {
+    if let (None, Some(key_id)) = (&query.scope.tenant, &query.scope.key_id) {
         let owner = connection.value("SELECT tenant FROM keys WHERE id = ?", &values![key_id])?;
-        question.scope.tenant = Some(owner.unwrap_or_default());
+        query.scope.tenant = Some(owner.unwrap_or_default());
     }
-    let Question { window, zone, group_by, after, limit, .. } = &question;
+    let UsageQuery { window, zone, group_by, after, limit, .. } = &query;
     let times = microseconds(*window);
     let step = group_by.iter().filter_map(Dimension::step).min();
     let mut rows = Vec::new();
@@ -76,7 +76,7 @@ pub(in crate::ledger) fn answer(
         let period = step.map_or(times.clone(), |step| microseconds(zone.step_at(step, used_at)));
         let stretch = period.start.max(times.start)..period.end.min(times.end);
         from = stretch.end.max(used_at.unix_us() + 1);
-        for (group, totals) in groups(connection, &question, stretch.clone())? {
+        for (group, totals) in groups(connection, &query, stretch.clone())? {
             let position = Position { start: stretch.start, group };
             if totals == Totals::default() || Some(&position) <= after.as_ref() {
                 continue;
@@ -114,7 +114,7 @@ pub(in crate::ledger) fn total(
 
 fn groups(
     connection: &Connection,
-    Question { scope, group_by, .. }: &Question,
+    UsageQuery { scope, group_by, .. }: &UsageQuery,
     times: Range<i64>,
 ) -> Result<BTreeMap<Group, Totals>, ReportError> {
     let detail = group_by.iter().map(Dimension::detail).fold(scope.detail(), Ord::max);

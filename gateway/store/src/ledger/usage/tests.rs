@@ -96,7 +96,7 @@ fn with_keys(connection: Connection) -> Connection {
     connection
 }
 
-fn question(random: &mut Rng, grain_ms: i64) -> Question {
+fn query(random: &mut Rng, grain_ms: i64) -> UsageQuery {
     let names = [
         "tenant", "key", "end_user", "tag", "tag:team", "model", "upstream", "hour", "day", "month",
     ];
@@ -115,25 +115,24 @@ fn question(random: &mut Rng, grain_ms: i64) -> Question {
     ends.sort();
     let window = Window { start: ends[0], end: Some(ends[1]).filter(|_| random.u8(..5) > 0) };
     let zone = pick(random, &ZONES).try_into().unwrap();
-    Question { scope, window, zone, group_by, after: None, limit: Some(random.usize(40..400)) }
+    UsageQuery { scope, window, zone, group_by, after: None, limit: Some(random.usize(40..400)) }
 }
 
 /// By looking at every entry, with no rollup and no stretch of time.
-fn by_hand(entries: &[Entry<'_>], question: &Question) -> BTreeMap<Vec<Option<String>>, Totals> {
+fn by_hand(entries: &[Entry<'_>], query: &UsageQuery) -> BTreeMap<Vec<Option<String>>, Totals> {
     let mut groups = BTreeMap::<_, Totals>::new();
-    for entry in entries
-        .iter()
-        .filter(|entry| question.window.contains(entry.at) && entry.is_in(&question.scope))
+    for entry in
+        entries.iter().filter(|entry| query.window.contains(entry.at) && entry.is_in(&query.scope))
     {
         let tags = entry.labels().tags();
         let mut each_tag =
             tags.iter().map(|(name, value)| Some(format!("{name}={value}"))).collect::<Vec<_>>();
-        if each_tag.is_empty() || !question.group_by.contains(&Dimension::EachTag) {
+        if each_tag.is_empty() || !query.group_by.contains(&Dimension::EachTag) {
             each_tag = vec![None];
         }
         for tag in each_tag {
             let given = |label: &str| (!label.is_empty()).then(|| label.to_owned());
-            let labels = question.group_by.iter().map(|dimension| match dimension {
+            let labels = query.group_by.iter().map(|dimension| match dimension {
                 Dimension::Tenant => given(entry.tenant),
                 Dimension::Key => given(entry.key_id),
                 Dimension::EndUser => given(entry.end_user),
@@ -141,7 +140,7 @@ fn by_hand(entries: &[Entry<'_>], question: &Question) -> BTreeMap<Vec<Option<St
                 Dimension::Tag(name) => tags.get(name).cloned(),
                 Dimension::Model => given(entry.model),
                 Dimension::Upstream => given(entry.upstream),
-                Dimension::Time(step) => Some(question.zone.name_of(*step, entry.at)),
+                Dimension::Time(step) => Some(query.zone.name_of(*step, entry.at)),
             });
             groups.entry(labels.collect()).or_default().add(&entry.totals);
         }
@@ -150,20 +149,16 @@ fn by_hand(entries: &[Entry<'_>], question: &Question) -> BTreeMap<Vec<Option<St
 }
 
 /// Tells how many rows there were.
-fn check(connection: &Connection, entries: &[Entry<'_>], mut question: Question) -> usize {
-    let (expected, mut found) = (by_hand(entries, &question), BTreeMap::new());
+fn check(connection: &Connection, entries: &[Entry<'_>], mut query: UsageQuery) -> usize {
+    let (expected, mut found) = (by_hand(entries, &query), BTreeMap::new());
     loop {
-        let Report { rows, next } = answer(connection, question.clone()).unwrap();
+        let Report { rows, next } = answer(connection, query.clone()).unwrap();
         for row in rows.into_iter().filter(|row| row.totals != Totals::default()) {
-            assert_eq!(
-                found.insert(row.labels, row.totals),
-                None,
-                "a group came twice: {question:?}"
-            );
+            assert_eq!(found.insert(row.labels, row.totals), None, "a group came twice: {query:?}");
         }
-        question.after = next;
-        if question.after.is_none() {
-            assert_eq!(found, expected, "{question:?}");
+        query.after = next;
+        if query.after.is_none() {
+            assert_eq!(found, expected, "{query:?}");
             return found.len();
         }
     }
@@ -196,17 +191,15 @@ fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pr
         .chain(adjustments.iter().map(|adjustment| adjustment.entry()))
         .collect::<Vec<_>>();
 
-    let rows: usize =
-        (0..150).map(|_| check(&connection, &entries, question(&mut random, 1))).sum();
+    let rows: usize = (0..150).map(|_| check(&connection, &entries, query(&mut random, 1))).sum();
     assert!(rows > 2_000, "{rows}");
 
     retention::prune(&connection, Timestamp::from_unix_us(i64::MAX / 1_000), 1_000).unwrap();
     assert!(!connection.exists("SELECT 1 FROM receipts", &[]).unwrap());
     let rows: usize =
-        (0..100).map(|_| check(&connection, &entries, question(&mut random, 900_000))).sum();
+        (0..100).map(|_| check(&connection, &entries, query(&mut random, 900_000))).sum();
     assert!(rows > 1_000, "{rows}");
-    let odd =
-        Question { scope: Scope::default(), group_by: Vec::new(), ..question(&mut random, 1) };
+    let odd = UsageQuery { scope: Scope::default(), group_by: Vec::new(), ..query(&mut random, 1) };
     assert!(matches!(answer(&connection, odd), Err(ReportError::Pruned(_))));
 }
 

@@ -10,9 +10,9 @@ use self::blocks::{Blocks, Kind};
 use self::decode::Decoder;
 use super::Translated;
 use super::write::{Object, string};
+use crate::api::accumulator::Accumulator;
 use crate::api::dialect::{COMPATIBLE, Dialect};
 use crate::api::endpoint::Route;
-use crate::api::gatherer::Gatherer;
 use crate::api::reader::Reader;
 use crate::api::reply::Malformed;
 use crate::api::responses::ResponseProgress;
@@ -25,7 +25,7 @@ pub struct Translation {
     label: Label,
     has_begun: bool,
     /// For a blocking client.
-    whole: Option<(Reader, Gatherer)>,
+    whole: Option<(Reader, Accumulator)>,
 }
 
 /// What the reply must look like.
@@ -114,7 +114,7 @@ impl Translation {
             label: Label { id: id.into(), model, created, input: None },
             has_begun: false,
             whole: (!request.stream)
-                .then(|| (Reader::new(client.protocol()), Gatherer::new(client, &COMPATIBLE))),
+                .then(|| (Reader::new(client.protocol()), Accumulator::new(client, &COMPATIBLE))),
         }
     }
 
@@ -154,7 +154,7 @@ impl Translation {
 
     /// About how many bytes are held.
     pub fn size(&self) -> usize {
-        let gathered = self.whole.as_ref().map_or(0, |(_, gatherer)| gatherer.size());
+        let gathered = self.whole.as_ref().map_or(0, |(_, accumulator)| accumulator.size());
         self.decoder.size() + self.blocks.size() + self.writer.size() + gathered
     }
 
@@ -176,7 +176,7 @@ impl Translation {
         };
         self.writer.end(&stop, counts, now, &mut out);
         self.gather(&out)?;
-        Ok(self.whole.take().map_or(out, |(_, gatherer)| gatherer.finish(None)))
+        Ok(self.whole.take().map_or(out, |(_, accumulator)| accumulator.finish(None)))
     }
 
     fn begin(&mut self, out: &mut Vec<u8>) {
@@ -188,11 +188,11 @@ impl Translation {
     }
 
     fn gather(&mut self, events: &[u8]) -> Result<(), Malformed> {
-        let Some((reader, gatherer)) = &mut self.whole else { return Ok(()) };
+        let Some((reader, accumulator)) = &mut self.whole else { return Ok(()) };
         let data =
             events.split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data: "));
         data.filter(|json| *json != b"[DONE]")
-            .try_for_each(|json| gatherer.add(json, &reader.event(json)?))
+            .try_for_each(|json| accumulator.add(json, &reader.event(json)?))
     }
 }
 

@@ -26,7 +26,7 @@ pub(super) struct Conversation<'a> {
     messages: Vec<String>,
     /// It is written last in its turn, since results must follow their calls at once.
     user: Vec<Part>,
-    answer: Option<Answer>,
+    answer: Option<AssistantTurn>,
     call_ids: HistoryIds,
     has_reasoning: bool,
 }
@@ -37,7 +37,7 @@ pub(super) enum Part {
 }
 
 #[derive(Default)]
-pub(super) struct Answer {
+pub(super) struct AssistantTurn {
     pub text: String,
     pub reasoning: String,
     /// Whether the upstream sent that as `reasoning`, and not as `reasoning_content`.
@@ -62,7 +62,7 @@ impl Part {
     }
 }
 
-impl Answer {
+impl AssistantTurn {
     pub fn call(&mut self, id: &str, name: &str, arguments: &str) {
         let function = Object::default().text("name", name).with("arguments", arguments);
         self.calls.push(Call { id: id.into(), function });
@@ -103,7 +103,7 @@ impl<'a> Conversation<'a> {
         self.user.push(part);
     }
 
-    pub fn answer(&mut self) -> &mut Answer {
+    pub fn answer(&mut self) -> &mut AssistantTurn {
         self.end_user();
         self.answer.get_or_insert_default()
     }
@@ -111,7 +111,7 @@ impl<'a> Conversation<'a> {
     /// Takes a signature or an encrypted content. Only those that Tacho wrote can be used.
     pub fn unseal(&mut self, signature: Option<Node<'_>>) {
         let Some(signature) = signature.and_then(|node| node.value.as_str()) else { return };
-        let has_said = |answer: &Answer| !answer.text.is_empty() || !answer.calls.is_empty();
+        let has_said = |answer: &AssistantTurn| !answer.text.is_empty() || !answer.calls.is_empty();
         // A chat message has its thinking first. A second message keeps the order for the next step, which
         // joins the two again.
         if self.to.route != Route::Chat && self.answer.as_ref().is_some_and(has_said) {
@@ -223,7 +223,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// `None` if the answer's reasoning is not sent.
-    fn reasoning_name(&self, answer: &Answer) -> Option<&'static str> {
+    fn reasoning_name(&self, answer: &AssistantTurn) -> Option<&'static str> {
         let is_sent = !answer.reasoning.is_empty()
             && self.to.route == Route::Chat
             && self.to.workarounds.allows(Edit::ReasoningHistory);

@@ -2,7 +2,7 @@
 
 use super::chat::{self, Conversation, PARAGRAPH, Part};
 use super::node::{Members, Node, Result};
-use super::reasoning::Wish;
+use super::reasoning::ReasoningRequest;
 use super::tool_list::ToolList;
 use super::{Destination, Draft};
 use crate::api::endpoint::Route;
@@ -84,9 +84,9 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         .transpose()?;
     let thinking = fields.take("thinking").map(|node| node.object()?.text("type")).transpose()?;
     let wish = match thinking {
-        Some("disabled") => Some(Wish::Off),
-        Some(_) => Some(Wish::On { effort }),
-        None => effort.map(Wish::of_effort),
+        Some("disabled") => Some(ReasoningRequest::Off),
+        Some(_) => Some(ReasoningRequest::On { effort }),
+        None => effort.map(ReasoningRequest::of_effort),
     };
     if let Some(wish) = wish {
         draft.set_chat_reasoning(&fields, wish, to, "thinking");

@@ -16,20 +16,24 @@ const ADAPTIVE: u8 = 0;
 const BUDGET: u8 = 1;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Wish<'a> {
+pub(super) enum ReasoningRequest<'a> {
     Off,
     On { effort: Option<&'a str> },
 }
 
-impl<'a> Wish<'a> {
-    pub fn of_effort(effort: &'a str) -> Wish<'a> {
-        if effort == "none" { Wish::Off } else { Wish::On { effort: Some(effort) } }
+impl<'a> ReasoningRequest<'a> {
+    pub fn of_effort(effort: &'a str) -> ReasoningRequest<'a> {
+        if effort == "none" {
+            ReasoningRequest::Off
+        } else {
+            ReasoningRequest::On { effort: Some(effort) }
+        }
     }
 
     fn effort(self) -> Option<&'a str> {
         match self {
-            Wish::Off => Some("none"),
-            Wish::On { effort } => effort,
+            ReasoningRequest::Off => Some("none"),
+            ReasoningRequest::On { effort } => effort,
         }
     }
 }
@@ -39,7 +43,7 @@ impl Draft {
     pub(super) fn set_chat_reasoning(
         &mut self,
         fields: &Members<'_>,
-        wish: Wish<'_>,
+        wish: ReasoningRequest<'_>,
         to: Destination<'_>,
         field: &'static str,
     ) {
@@ -61,7 +65,7 @@ impl Draft {
         let mut ways = (0..).zip(to.dialect.reasoning).skip(to.workarounds.reasoning_step.into());
         let Some((position, way)) = ways.find(applies) else { return self.note_ignored(field) };
         self.reasoning_step = Some(ReasoningStep { position, depends_on_request: false });
-        let is_on = wish != Wish::Off;
+        let is_on = wish != ReasoningRequest::Off;
         let effort_if_on = wish.effort().filter(|_| is_on).map(string);
         match way {
             Reasoning::Effort => self.body.add_some("reasoning_effort", wish.effort().map(string)),

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::chat::{self, Conversation, Part};
 use super::node::{Members, Node, Result};
-use super::reasoning::Wish;
+use super::reasoning::ReasoningRequest;
 use super::tool_list::ToolList;
 use super::{Destination, Draft};
 use crate::api::error::Code;
@@ -104,7 +104,12 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         .body
         .add_some("response_format", format.as_ref().map(response_format).transpose()?.flatten());
     if let Some(effort) = effort {
-        draft.set_chat_reasoning(&fields, Wish::of_effort(effort.text()?), to, "reasoning");
+        draft.set_chat_reasoning(
+            &fields,
+            ReasoningRequest::of_effort(effort.text()?),
+            to,
+            "reasoning",
+        );
     }
     draft.pass_on(fields);
     Ok(Form::Responses { echo: echo::of(Value::object_in(body)?) })

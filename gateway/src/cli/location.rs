@@ -11,7 +11,7 @@ use crate::config::Config;
 const ADMIN_URL_FILE: &str = "admin-url";
 
 #[derive(clap::Args)]
-pub(super) struct Place {
+pub(super) struct Location {
     /// The gateway's configuration file, if that names its data folder
     #[arg(long, short, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -20,7 +20,7 @@ pub(super) struct Place {
     data_dir: Option<PathBuf>,
 }
 
-impl Place {
+impl Location {
     pub fn data_dir(&self) -> anyhow::Result<PathBuf> {
         match &self.data_dir {
             Some(folder) => Ok(folder.clone()),

@@ -5,13 +5,13 @@ use crate::wire::json::{Value, quoted};
 
 /// The last event has the whole response. Some servers leave its `output` empty, having sent each item.
 #[derive(Default)]
-pub struct ResponseGatherer {
+pub struct ResponseAccumulator {
     /// The finished items, with commas between them.
     items: Vec<u8>,
     whole: Vec<u8>,
 }
 
-impl ResponseGatherer {
+impl ResponseAccumulator {
     pub fn add(&mut self, json: &[u8]) -> Result<(), Malformed> {
         let [kind, item, response] = Value::object_in(json)?.pick(["type", "item", "response"]);
         match kind.inner() {

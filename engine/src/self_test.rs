@@ -15,8 +15,8 @@ const PAGES_EACH: u32 = 5;
 const STEPS: [[usize; 3]; 7] =
     [[45, 20, 3], [1, 1, 1], [1, 1, 2], [1, 1, 1], [1, 0, 0], [0, 1, 0], [1, 0, 0]];
 
-pub(crate) fn trial(device: &mut impl Device) -> Result<Outcome, Error> {
-    let shape = Shape::for_trials();
+pub(crate) fn self_test(device: &mut impl Device) -> Result<Outcome, Error> {
+    let shape = Shape::for_self_tests();
     let weights = Weights::random(&shape, false, Format::BF16, Format::Q8_0);
     let expected = logits(&mut Reference, &shape, &weights)?;
     let found = logits(device, &shape, &weights)?;

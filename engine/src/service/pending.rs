@@ -11,7 +11,7 @@ use crate::text::{Piece, Vocabulary};
 const LEAST_LOGPROB: f32 = -9999.0;
 
 #[derive(Clone, Default)]
-pub(super) struct Unsent {
+pub(super) struct PendingOutput {
     content: String,
     reasoning: String,
     calls: Vec<Call>,
@@ -49,7 +49,7 @@ struct Scored {
 
 /// The members of a choice, beside its index and its finish reason.
 #[derive(Default, Serialize)]
-pub(super) struct Said {
+pub(super) struct ChoiceOutput {
     #[serde(skip_serializing_if = "Option::is_none")]
     delta: Option<Message>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -97,7 +97,7 @@ pub(super) enum Shape {
     EmptyEnd,
 }
 
-impl Unsent {
+impl PendingOutput {
     pub fn add(&mut self, Update { token, pieces, logprobs, .. }: Update) {
         let offset = self.letters_so_far;
         self.scored.extend(logprobs.map(|(logprob, likeliest)| Scored {
@@ -145,7 +145,7 @@ impl Unsent {
         self.letters_so_far == 0 && self.calls_so_far == 0
     }
 
-    pub fn take(&mut self, shape: Shape, vocabulary: &Vocabulary) -> Said {
+    pub fn take(&mut self, shape: Shape, vocabulary: &Vocabulary) -> ChoiceOutput {
         let content = std::mem::take(&mut self.content);
         let scored = std::mem::take(&mut self.scored);
         let logprobs = (!scored.is_empty()).then(|| match shape {
@@ -153,7 +153,7 @@ impl Unsent {
             _ => chat_logprobs(&scored, vocabulary),
         });
         if shape == Shape::Text {
-            return Said { text: Some(content), logprobs, ..Said::default() };
+            return ChoiceOutput { text: Some(content), logprobs, ..ChoiceOutput::default() };
         }
         let mut message = Message {
             role: (shape != Shape::Delta).then_some("assistant"),
@@ -166,12 +166,12 @@ impl Unsent {
             tool_calls: std::mem::take(&mut self.calls),
         };
         if shape != Shape::Message {
-            return Said { delta: Some(message), logprobs, ..Said::default() };
+            return ChoiceOutput { delta: Some(message), logprobs, ..ChoiceOutput::default() };
         }
         for call in message.tool_calls.iter_mut() {
             call.index = None;
         }
-        Said { message: Some(message), logprobs, ..Said::default() }
+        ChoiceOutput { message: Some(message), logprobs, ..ChoiceOutput::default() }
     }
 }
 

@@ -11,14 +11,14 @@ use crate::sql::{Connection, Result, values};
 
 /// An entry of the audit trail. A store that is restored gives its numbers again, but not at the same times.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct PrefixHash {
+pub(super) struct ChangeMark {
     id: i64,
     at: i64,
 }
 
 pub(super) struct Changes {
-    pub asked_after: Option<PrefixHash>,
-    pub mark: PrefixHash,
+    pub asked_after: Option<ChangeMark>,
+    pub mark: ChangeMark,
     /// Whether this is all that there is, and not only what has changed.
     pub is_whole: bool,
     pub tenants: Vec<Tenant>,
@@ -28,7 +28,7 @@ pub(super) struct Changes {
 }
 
 impl Changes {
-    pub fn if_any(connection: &Connection, after: Option<PrefixHash>) -> Result<Option<Changes>> {
+    pub fn if_any(connection: &Connection, after: Option<ChangeMark>) -> Result<Option<Changes>> {
         if after == Some(last_mark(connection)?) {
             return Ok(None);
         }
@@ -36,10 +36,10 @@ impl Changes {
     }
 
     /// Nothing must be able to change meanwhile.
-    pub fn read(connection: &Connection, after: Option<PrefixHash>) -> Result<Changes> {
+    pub fn read(connection: &Connection, after: Option<ChangeMark>) -> Result<Changes> {
         let sql = "SELECT 1 FROM audit WHERE id = ? AND at = ?";
         let since = match after {
-            Some(PrefixHash { id, at }) if connection.exists(sql, &values![id, at])? => Some(id),
+            Some(ChangeMark { id, at }) if connection.exists(sql, &values![id, at])? => Some(id),
             _ => None,
         };
         Ok(Changes {
@@ -48,7 +48,7 @@ impl Changes {
         })
     }
 
-    pub fn rows(connection: &Connection, since: Option<i64>, mark: PrefixHash) -> Result<Changes> {
+    pub fn rows(connection: &Connection, since: Option<i64>, mark: ChangeMark) -> Result<Changes> {
         const TARGETS: &str = "SELECT target FROM audit WHERE id > ?1";
         let values = Vec::from_iter(since.map(Into::into));
         let only = |test: String| since.map_or("TRUE".into(), |_| test);
@@ -67,8 +67,8 @@ impl Changes {
     }
 }
 
-fn last_mark(connection: &Connection) -> Result<PrefixHash> {
+fn last_mark(connection: &Connection) -> Result<ChangeMark> {
     let sql = "SELECT id, at FROM audit ORDER BY id DESC LIMIT 1";
-    let last = connection.all(sql, &[], |row| row.take().map(|(id, at)| PrefixHash { id, at }))?;
+    let last = connection.all(sql, &[], |row| row.take().map(|(id, at)| ChangeMark { id, at }))?;
     Ok(last.into_iter().next().unwrap_or_default())
 }

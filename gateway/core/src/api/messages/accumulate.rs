@@ -9,7 +9,7 @@ const MAX_BLOCKS: usize = 16_384;
 const MAX_MEMBERS: usize = 256;
 
 #[derive(Default)]
-pub struct MessageGatherer {
+pub struct MessageAccumulator {
     top: Members,
     usage: Members,
     blocks: BTreeMap<i64, Block>,
@@ -29,7 +29,7 @@ struct Block {
 #[derive(Default)]
 struct Members(Vec<(Vec<u8>, Vec<u8>)>);
 
-impl MessageGatherer {
+impl MessageAccumulator {
     pub fn add(&mut self, json: &[u8]) -> Result<(), Malformed> {
         let event = Value::object_in(json)?;
         let [kind, index, delta, usage] = event.pick(["type", "index", "delta", "usage"]);

@@ -45,27 +45,27 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
         let token = number as u32 % 3;
         let plain =
             SamplingParams { temperature, top_k, top_p, min_p, ..SamplingParams::likeliest() };
-        let banned = Reference::draw(row(token), &SamplingParams::likeliest())
+        let banned = Reference::sample(row(token), &SamplingParams::likeliest())
             .filter(|_| number >= settings.len());
         let mut tries = (0..8).map(|_| SamplingParams {
             uniform: random.f64(),
             banned: banned.into_iter().collect(),
             ..plain.clone()
         });
-        batch.draws.push(tries.find(|draw| is_firm(row(token), draw)));
+        batch.samples.push(tries.find(|sample| is_firm(row(token), sample)));
         batch.tokens.push(token);
     }
-    batch.draws.extend([None, batch.draws[0].clone(), batch.draws[1].clone()]);
+    batch.samples.extend([None, batch.samples[0].clone(), batch.samples[1].clone()]);
     batch.tokens.extend([0, 3, 3]);
     batch.outputs = (0..batch.tokens.len()).collect();
 
     let table = device.matrix(&[&table])?;
     let mut logits = device.buffer(batch.tokens.len(), width)?;
     device.embed(&table, &batch, &mut logits);
-    let is_wrong = |((output, draw), &token): ((Output, &Option<SamplingParams>), &u32)| match (
-        output, draw,
+    let is_wrong = |((output, sample), &token): ((Output, &Option<SamplingParams>), &u32)| match (
+        output, sample,
     ) {
-        (Output::Token(found), Some(draw)) => found != Reference::draw(row(token), draw),
+        (Output::Token(found), Some(sample)) => found != Reference::sample(row(token), sample),
         (Output::Logits(found), None) => {
             !found.iter().zip(row(token)).all(|(a, b)| a == b || (a.is_nan() && b.is_nan()))
         }
@@ -74,7 +74,7 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
     let outputs = device.outputs(&mut logits, &batch)?;
     let right = outputs
         .into_iter()
-        .zip(&batch.draws)
+        .zip(&batch.samples)
         .zip(&batch.tokens)
         .map(is_wrong)
         .filter(|is_wrong| !is_wrong)
@@ -88,16 +88,16 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
     })
 }
 
-fn is_firm(logits: &[f32], draw: &SamplingParams) -> bool {
-    let token = Reference::draw(logits, draw);
+fn is_firm(logits: &[f32], sample: &SamplingParams) -> bool {
+    let token = Reference::sample(logits, sample);
     [-MARGIN, MARGIN].into_iter().all(|by| {
-        let top_p = if draw.top_p < 1.0 { draw.top_p + by } else { 1.0 };
+        let top_p = if sample.top_p < 1.0 { sample.top_p + by } else { 1.0 };
         let moved = SamplingParams {
-            uniform: draw.uniform + f64::from(by),
+            uniform: sample.uniform + f64::from(by),
             top_p,
-            min_p: draw.min_p * (1.0 - by),
-            ..draw.clone()
+            min_p: sample.min_p * (1.0 - by),
+            ..sample.clone()
         };
-        Reference::draw(logits, &moved) == token
+        Reference::sample(logits, &moved) == token
     })
 }
