@@ -19,7 +19,7 @@ pub enum AnyDevice {
     Cuda(Cuda),
 }
 
-/// One that is fit to serve. A GPU is that once its kernels have agreed with the reference.
+/// A device that is fit to serve. A GPU is that once its kernels have agreed with the reference.
 pub fn device(choice: DeviceChoice, threads: Option<NonZeroU16>) -> Result<AnyDevice> {
     let mut device = unchecked_device(choice, threads)?;
     if let AnyDevice::Cpu(_) = device {
@@ -85,7 +85,7 @@ impl AnyDevice {
         }?)
     }
 
-    /// Each kernel by itself, and then a small model.
+    /// Checks each kernel by itself, and then a small model.
     pub fn check(&mut self) -> Result<Vec<Outcome>> {
         let outcomes = match self {
             AnyDevice::Cpu(device) => {

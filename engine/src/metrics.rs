@@ -41,7 +41,7 @@ macro_rules! series {
         @labelled
         $($list:ident: $list_type:ty = $list_name:literal, $list_help:literal, $label:literal;)*
     ) => {
-        /// Of all the engines in a process.
+        /// The metrics of all the engines in a process.
         pub struct Metrics {
             registry: Registry,
             engines: AtomicU64,
@@ -49,7 +49,7 @@ macro_rules! series {
             $($list: Of<$list_type>,)*
         }
 
-        /// Of one engine.
+        /// The metrics of one engine.
         pub(crate) struct EngineMetrics {
             $(pub $field: $type,)*
             $($list: Vec<$list_type>,)*
@@ -202,7 +202,7 @@ impl EngineMetrics {
         }
     }
 
-    /// Once for each prompt, however many choices it has.
+    /// Called once for each prompt, however many choices it has.
     pub fn prompt(&self, stats: &SequenceStats) {
         self.prompt_tokens.inc_by(stats.prompt as u64);
         self.cached_tokens.inc_by(stats.cached as u64);

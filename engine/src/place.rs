@@ -22,12 +22,12 @@ const SHARE_OF_FREE_MEMORY: u64 = 2;
 /// On a GPU they get a full context for each sequence, within this share of what is left.
 const TENTHS_OF_GPU_MEMORY: u64 = 9;
 
-/// For activations, the tokeniser and the rest of the process.
+/// Memory kept free for activations, the tokeniser and the rest of the process.
 const SPARE_BYTES: u64 = 64 << 20;
-/// For graphs, weights on their way to cuBLAS, and the rounding of allocations.
+/// GPU memory kept free for graphs, weights on their way to cuBLAS, and the rounding of allocations.
 const SPARE_GPU_BYTES: u64 = 384 << 20;
 
-/// Each is about as long as a stream can be held up without its reader noticing.
+/// The tokens of one step, which takes about as long as a stream can be held up without its reader noticing.
 const STEP_TOKENS: usize = 256;
 const GPU_STEP_TOKENS: usize = 1_024;
 
@@ -176,7 +176,7 @@ impl Sizes {
     }
 }
 
-/// Of formats, each with a number of weights.
+/// The format that has the most weights.
 pub(crate) fn commonest(parts: impl Iterator<Item = (Format, usize)>) -> Format {
     let mut counts = HashMap::<u8, (usize, Format)>::new();
     for (format, weights) in parts {

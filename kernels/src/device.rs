@@ -27,7 +27,7 @@ pub trait Device: Send + 'static {
 
     fn name(&self) -> String;
 
-    /// In bytes, if it can be known.
+    /// The free memory in bytes, if it can be known.
     fn free_memory(&self) -> Option<u64>;
 
     /// The format and the bytes that each part of a matrix would have here.
@@ -76,7 +76,7 @@ pub trait Device: Send + 'static {
     /// Waits for the work so far, and gives each row.
     fn read<'a>(&mut self, buffer: &'a mut Self::Buffer) -> Result<Vec<&'a mut [f32]>, Error>;
 
-    /// As `read`, but a device may make the batch's draws itself, to spare bringing the logits back.
+    /// As `read`, but a device may sample the batch's tokens itself, to spare bringing the logits back.
     fn outputs<'a>(
         &mut self,
         logits: &'a mut Self::Buffer,
@@ -137,11 +137,11 @@ pub struct Attention {
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub tokens: Vec<u32>,
-    /// They cover the tokens, in order.
+    /// The runs cover the tokens, in order.
     pub runs: Vec<Run>,
     /// The rows whose logits are wanted, in rising order.
     pub outputs: Vec<usize>,
-    /// For the first so many of those, the draw that is all their logits are wanted for, if there is one.
+    /// For the first outputs, the sampling parameters, if a token is all that their logits are wanted for.
     pub samples: Vec<Option<SamplingParams>>,
 }
 
@@ -149,7 +149,7 @@ pub struct Batch {
 #[derive(Clone, Debug)]
 pub struct Run {
     pub tokens: usize,
-    /// Of its first token.
+    /// The position of its first token.
     pub position: usize,
     /// The sequence's pages, up to that of its last token.
     pub pages: Vec<u32>,

@@ -33,7 +33,7 @@ pub(crate) struct Shape {
     pub attention: Attention,
     pub hidden: usize,
     pub feed_forward: usize,
-    /// It may be more than the tokeniser has.
+    /// The rows of the embedding table, which may be more than the tokeniser has tokens.
     pub vocabulary: usize,
     pub context: usize,
     pub epsilon: f32,
@@ -96,7 +96,7 @@ impl Shape {
                 Attention::MAX_HEAD_SIZE
             );
         }
-        // In 32 bits, as the model was trained.
+        // Frequencies are computed in 32 bits, as they were when the model was trained.
         let frequency = |at: usize| (base as f32).powf(2.0 * at as f32 / head_size as f32).recip();
         self.attention.frequencies = (0..head_size / 2).map(frequency).collect();
         Ok(self)

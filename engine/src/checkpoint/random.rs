@@ -12,7 +12,7 @@ use super::{Architecture, Shape, Tensor, Weights};
 /// A matrix goes round so many different rows. A device cannot tell, since it stores every one.
 const DIFFERENT_ROWS: usize = 509;
 
-/// Those of Llama 3.2 1B and Llama 3.1 8B.
+/// The shapes of Llama 3.2 1B and Llama 3.1 8B.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames,
 )]

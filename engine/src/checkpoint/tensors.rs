@@ -23,9 +23,9 @@ pub(crate) struct Tensor {
 
 #[derive(Clone)]
 enum Origin {
-    /// It is read, not mapped, so a file that changes meanwhile gives an error and not a crash.
+    /// The file is read, not mapped, so one that changes meanwhile gives an error and not a crash.
     File { file: Arc<File>, offset: u64 },
-    /// Some rows, over and over.
+    /// A few rows, repeated to fill the tensor.
     Repeating { rows: Arc<[u8]>, first: usize },
 }
 
@@ -96,7 +96,7 @@ impl Index {
         Ok(size)
     }
 
-    /// It is an error if any is missing, has the wrong size, or is left over.
+    /// Fails if a tensor is missing, has the wrong size, or is left over.
     pub fn into_weights(mut self, shape: &Shape, naming: Naming, is_tied: bool) -> Result<Weights> {
         let hidden = shape.hidden;
         let inner = shape.feed_forward;

@@ -106,7 +106,7 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(in_file(path))
 }
 
-/// There is one, or a list of named ones.
+/// The file has one chat template, or a list of named ones.
 fn template_in(templates: &Value) -> Option<String> {
     let usual = || {
         templates.as_array()?.iter().find(|template| template["name"] == "default")?["template"]

@@ -1,6 +1,6 @@
 //! Drafts the next tokens by finding the last few earlier in the sequence, and repeating what followed.
 
-/// Fewer than this recur by chance too often.
+/// How many tokens must match. Shorter runs recur by chance too often.
 const MATCHED: usize = 3;
 
 /// How far back it looks. It bounds the cost of a step.

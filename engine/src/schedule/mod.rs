@@ -32,7 +32,7 @@ use crate::text::Vocabulary;
 pub(crate) struct Scheduler {
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
-    /// For each of the first so many that are running, its part in the step that is under way.
+    /// The tokens that each of the first running sequences has in the current step.
     shares: Vec<StepTokens>,
     pages: Pages,
     capacity: Capacity,
@@ -166,7 +166,7 @@ impl Scheduler {
         else {
             return false;
         };
-        // Its last token is always computed, since the logits that follow it are not kept.
+        // A sequence's last token is always computed, since the logits that follow it are not kept.
         let needed = next.tokens.len().div_ceil(PAGE_TOKENS);
         let prefixes = next.prefixes(next.tokens.len() - 1);
         let (cached, idle) = self.pages.look_up(prefixes);

@@ -25,7 +25,7 @@ pub(super) struct Pages {
 struct Page {
     users: u32,
     digest: Option<Digest>,
-    /// Its key in `idle`, while it is there.
+    /// The page's key in `idle`, while it is there.
     release: u64,
 }
 

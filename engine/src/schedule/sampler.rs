@@ -23,7 +23,7 @@ pub(crate) struct Sampling {
     pub bias: Vec<(u32, f32)>,
 }
 
-/// It draws one number for each token, so a sequence's tokens depend on nothing but its own seed.
+/// A sampler draws one number for each token, so a sequence's tokens depend on nothing but its own seed.
 pub(super) struct Sampler {
     settings: Arc<Sampling>,
     random: fastrand::Rng,

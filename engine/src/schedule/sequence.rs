@@ -36,7 +36,7 @@ pub(crate) enum Failure {
 /// A token's own, and the likeliest tokens'. They are the model's, before any setting is applied.
 type Logprobs = (f32, Vec<(u32, f32)>);
 
-/// One token.
+/// One generated token.
 #[derive(Debug)]
 pub(crate) struct Event {
     pub choice: usize,
@@ -69,7 +69,7 @@ pub(crate) enum Ending {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SequenceStats {
     pub prompt: usize,
-    /// Of the prompt, when it first ran.
+    /// How many tokens of the prompt were cached when it first ran.
     pub cached: usize,
     pub generated: usize,
     pub drafted: usize,
@@ -155,7 +155,7 @@ impl Sequence {
         self.group.events.is_closed() || self.group.failure.get().is_some()
     }
 
-    /// Of the prefixes that end within its first `tokens`.
+    /// The digests of the prefixes that end within its first `tokens`.
     pub(super) fn prefixes(&mut self, tokens: usize) -> &[Digest] {
         for page in self.tokens[..tokens].chunks_exact(PAGE_TOKENS).skip(self.prefixes.len()) {
             self.prefixes.push(extended(self.prefixes.last().unwrap_or(&self.group.scope), page));
@@ -178,7 +178,7 @@ impl Sequence {
         self.published = 0;
     }
 
-    /// For each of its next tokens, the draw that a device may make in place of giving the logits.
+    /// The sampling parameters of each of its next tokens, if a device may sample in place of giving the logits.
     pub(super) fn samples(
         &self,
         vocabulary: &Vocabulary,

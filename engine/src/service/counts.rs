@@ -43,7 +43,7 @@ pub(super) struct Timings {
     draft_n_accepted: usize,
 }
 
-/// Some choices together. A prompt counts once, however many choices it has.
+/// The counts of several choices together. A prompt counts once, however many choices it has.
 pub(super) struct Counts<'a> {
     pub choices: &'a [Choice],
     pub choices_per_prompt: usize,

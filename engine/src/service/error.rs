@@ -29,7 +29,7 @@ impl Refusal {
     }
 
     pub fn in_field(code: &'static str, param: &str, problem: impl Display) -> Refusal {
-        // Both may quote the request, which may be huge.
+        // The message and the parameter may quote the request, which may be huge.
         let cut = |text: &str| text[..text.floor_char_boundary(500)].to_owned();
         let message =
             format!("'{}' {}.", cut(param), cut(problem.to_string().trim_end_matches('.')));

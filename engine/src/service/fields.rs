@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::error::{Refusal, Result};
 
-/// They say who asks or why, and have no bearing on the reply. There is one model, whatever its name.
+/// Fields that say who asks or why, and have no bearing on the reply. There is one model, whatever its name.
 const LABELS: [&str; 5] = ["model", "user", "metadata", "safety_identifier", "prompt_cache_key"];
 
 pub(super) struct Fields(Map<String, Value>);

@@ -46,7 +46,7 @@ struct Function {
 }
 
 impl Message {
-    /// Its content becomes one text, and the arguments of its calls become objects.
+    /// The message's content becomes one text, and the arguments of its calls become objects.
     pub fn for_template(self, position: usize) -> Result<Value> {
         if self.function_call.is_some() {
             return Err(Refusal::unsupported(

@@ -48,14 +48,14 @@ type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Engine {
     pub summary: Summary,
-    /// Its label `engine`, among the metrics that it shares.
+    /// The `engine` label of its metrics.
     pub number: u64,
     vocabulary: Arc<Vocabulary>,
     template: Option<Template>,
     grammars: Grammars,
     defaults: Defaults,
     runner: Runner,
-    /// One for each sequence that may be running or waiting.
+    /// A permit for each sequence that may be running or waiting.
     places: Arc<Semaphore>,
     all_places: usize,
     /// Tokenising takes much memory for a moment, so only so many requests do it at once.
@@ -66,7 +66,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// It blocks until the model is downloaded and loaded.
+    /// Blocks until the model is downloaded and loaded.
     pub fn start(
         settings: &Settings,
         metrics: &Arc<Metrics>,
@@ -108,7 +108,7 @@ impl Engine {
         })
     }
 
-    /// It needs a Tokio runtime. Dropping the future, or the response, ends the request's work.
+    /// Answers a request. It needs a Tokio runtime. Dropping the future, or the response, ends the request's work.
     pub async fn handle<B: http_body::Body<Error: Into<AnyError>>>(
         self: Arc<Self>,
         request: Request<B>,

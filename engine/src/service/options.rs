@@ -18,7 +18,7 @@ const MAX_STOP_BYTES: usize = 256;
 pub(super) struct Options {
     pub sampling: Sampling,
     pub stops: Vec<String>,
-    /// For each prompt.
+    /// How many choices there are for each prompt.
     pub choices: usize,
     pub seed: u64,
     pub max_tokens: Option<usize>,

@@ -16,7 +16,7 @@ pub(super) struct PendingOutput {
     reasoning: String,
     calls: Vec<Call>,
     scored: Vec<Scored>,
-    /// These two go on from chunk to chunk.
+    /// The two counts that carry over from chunk to chunk.
     calls_so_far: usize,
     letters_so_far: usize,
 }

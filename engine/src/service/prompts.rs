@@ -34,7 +34,7 @@ enum Prompt {
     Tokens(Vec<u32>),
 }
 
-/// Of a request for completions.
+/// The prompts of a request for completions.
 pub(super) fn raw(
     mut fields: Fields,
     vocabulary: &Vocabulary,

@@ -14,7 +14,7 @@ use super::{Engine, chat, prompts};
 use crate::schedule::{Sequence, SequenceGroup, scope};
 use crate::text::Constraint;
 
-/// In one blocking reply, which is held whole: about 100 MB of them.
+/// The most log-probabilities in one blocking reply, which is held whole: about 100 MB.
 const MAX_LOGPROBS_HELD: usize = 1 << 20;
 
 impl Engine {
@@ -36,7 +36,7 @@ impl Engine {
         Ok(chat::prompts(fields, self)?.each[0].len())
     }
 
-    /// It tokenises, so it may take a while.
+    /// Tokenises the prompt, so it may take a while.
     pub(super) fn submit(
         &self,
         body: &[u8],

@@ -9,9 +9,9 @@ use crate::text::Tool;
 const MAX_TOOLS: usize = 512;
 
 pub(super) struct Tools {
-    /// As the client gave them, for the prompt.
+    /// The tools as the client gave them, for the prompt.
     pub described: Vec<Value>,
-    /// Those that the reply may call.
+    /// The tools that the reply may call.
     pub callable: Vec<Tool>,
     pub must_call: bool,
     pub may_call_several: bool,

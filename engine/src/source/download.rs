@@ -22,7 +22,7 @@ pub(super) struct Blob<'a> {
     pub name: &'a str,
     pub url: String,
     pub token: Option<&'a str>,
-    /// Of a large file, its SHA-256.
+    /// A large file's ETag is its SHA-256.
     pub etag: &'a str,
     pub size: u64,
 }

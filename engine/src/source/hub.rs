@@ -14,7 +14,7 @@ const MAX_REDIRECTS: u32 = 5;
 pub(crate) struct Repository {
     pub id: String,
     folder: PathBuf,
-    /// Once there is one, every file comes from it, so that none is of another version.
+    /// The commit that every file comes from once it is known, so that none is of another version.
     commit: Option<String>,
     endpoint: String,
     token: Option<String>,
@@ -130,7 +130,7 @@ impl Repository {
         let link = self.folder.join("snapshots").join(&commit).join(name);
         let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
         fs::create_dir_all(link.parent().unwrap_or(&link)).map_err(in_file(&link))?;
-        // It may be there already, from another process or from before its blob was deleted.
+        // The link may be there already, from another process or from before its blob was deleted.
         if let Err(error) = std::os::unix::fs::symlink(target, &link)
             && !link.exists()
         {
@@ -143,7 +143,7 @@ impl Repository {
         Ok(Some(link))
     }
 
-    /// It follows redirects only within the hub, since the one that leaves it describes the file.
+    /// Follows redirects only within the hub, since the one that leaves it describes the file.
     fn ask(&self, mut url: String) -> Result<http::Response<ureq::Body>> {
         let agent = web::agent(&self.endpoint, TIMEOUT);
         for _ in 0..MAX_REDIRECTS {

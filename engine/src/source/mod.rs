@@ -60,7 +60,7 @@ impl Folder {
         self.first_of(&[name])
     }
 
-    /// It looks for all of them on this machine before it downloads any.
+    /// Looks for all the names on this machine before it downloads any.
     pub fn first_of(&mut self, names: &[&str]) -> Result<PathBuf> {
         let place = match self {
             Folder::Local(folder) => folder.display().to_string(),
@@ -79,7 +79,7 @@ impl Folder {
             .ok()?
     }
 
-    /// It asks no hub.
+    /// The file, if it is on this machine. The hub is not asked.
     pub fn local_file(&self, name: &str) -> Option<PathBuf> {
         match self {
             _ if !hub::is_plain_path(name) => None,

@@ -12,7 +12,7 @@ const USER_AGENT: &str = concat!("tacho/", env!("CARGO_PKG_VERSION"));
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// For calls to `url`. It follows no redirect, and takes any status for an answer.
+/// A client for calls to `url`. It follows no redirect, and takes any status for an answer.
 pub(super) fn agent(url: &str, timeout: Duration) -> Agent {
     agent_with(tls(url.starts_with("http://") && is_on_this_machine(url)), url, timeout)
 }

@@ -20,7 +20,7 @@ const MAX_GRAMMAR_BYTES: usize = 512 << 10;
 
 pub(crate) struct Grammars {
     vocabulary: Arc<Vocabulary>,
-    /// It takes time and memory, so it waits for the first request that needs it.
+    /// The factory takes time and memory, so it is built by the first request that needs it.
     factory: OnceLock<Result<ParserFactory, String>>,
 }
 
@@ -123,7 +123,7 @@ impl Grammars {
             TokTrie::from(&TokRxInfo::new(size, end), &words).with_eos_tokens(&vocabulary.ends);
         let tokens: TokEnv = Arc::new(Tokens { vocabulary, trie });
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
-        // Its messages quote the output, which is never logged.
+        // The parser's messages quote the output, which is never logged.
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(factory)
     }

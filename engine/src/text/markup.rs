@@ -21,7 +21,7 @@ pub(crate) enum Piece {
     Content(String),
     /// The start of a call of this tool.
     Call(String),
-    /// More of the latest call's.
+    /// More of the latest call's arguments.
     Arguments(String),
 }
 

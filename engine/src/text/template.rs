@@ -13,7 +13,7 @@ use crate::error::{LoadError, Result};
 
 const NAME: &str = "chat template";
 
-/// Enough for any conversation that fits a context, and an end to a template that loops for ever.
+/// The template's step limit: enough for any conversation that fits a context, and an end to one that loops for ever.
 const FUEL: u64 = 50_000_000;
 
 pub(crate) struct Template {
@@ -39,7 +39,7 @@ impl Template {
         environment.add_function("strftime_now", |form: &str| {
             jiff::fmt::strtime::format(form, &jiff::ZonedDateTime::now()).map_err(invalid)
         });
-        // These only mark text for training.
+        // These tags only mark text for training.
         let plain = [("endgeneration", "endif"), ("generation", "if true")].iter().fold(
             source.clone(),
             |source, (tag, plain)| {
@@ -87,8 +87,8 @@ impl Template {
     }
 }
 
-/// As Python's `json.dumps` writes it, which is what models were trained on: keys in their order, a
-/// space after commas and colons, and nothing escaped for HTML.
+/// JSON as Python's `json.dumps` writes it, which is what models were trained on: keys in their order, a space after
+/// commas and colons, and nothing escaped for HTML.
 pub(crate) fn spaced_json(value: &impl Serialize) -> String {
     written(value, Spaced)
 }

@@ -34,10 +34,10 @@ type Tokenizer = TokenizerImpl<
 >;
 
 pub(crate) struct Vocabulary {
-    /// It takes a control token's spelling for plain text.
+    /// This tokeniser takes a control token's spelling for plain text.
     tokenizer: Tokenizer,
     controls: AhoCorasick,
-    /// In the order of the patterns of `controls`, which is a rising one.
+    /// The control tokens' ids, in the order of the patterns of `controls`, which is a rising one.
     control_ids: Vec<u32>,
     /// Every token's bytes, and where each token's end.
     spellings: (Vec<u8>, Vec<u32>),
@@ -56,7 +56,7 @@ impl Vocabulary {
         let unreadable = |cause: &dyn std::fmt::Display| {
             LoadError(format!("the tokeniser cannot be read as BPE: {cause}"))
         };
-        // Its builder takes a merge apart without checking that it can be.
+        // The library's builder takes a merge apart without checking that it can be.
         let read = std::panic::catch_unwind(|| serde_json::from_slice::<Tokenizer>(json));
         let mut tokenizer =
             read.map_err(|_| unreadable(&"it is corrupt"))?.map_err(|cause| unreadable(&cause))?;

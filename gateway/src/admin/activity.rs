@@ -53,7 +53,7 @@ pub(super) async fn stop(
 ) -> Result<NoContent, AdminError> {
     let missing = || ApiError::new(Code::NotFound, "No request with that id is running.");
     let request = id.parse().map_err(|_| missing())?;
-    // It must not be stopped unless that can be entered in the audit trail.
+    // A request must not be stopped unless that can be entered in the audit trail.
     gateway.store.require_reachable()?;
     if !gateway.stop_anywhere(request).await {
         return Err(missing().into());

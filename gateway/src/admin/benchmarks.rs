@@ -30,7 +30,7 @@ const WORKLOAD: Workload = Workload { prompt_words: 32, max_tokens: Workload::US
 #[schemars(rename = "Order")]
 pub(super) struct BenchmarkRequest {
     model: Name,
-    /// One of the model's. The default is the least busy that allows it.
+    /// One of the model's upstreams. The default is the least busy that allows it.
     upstream: Option<Name>,
     /// The default is 128.
     max_tokens: Option<Whole<1, { Workload::MOST_TOKENS as _ }>>,

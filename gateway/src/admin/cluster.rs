@@ -18,11 +18,11 @@ pub(super) struct Cluster {
     replica: Option<String>,
     postgres: Option<StoreState>,
     valkey: Option<StoreState>,
-    /// In order of name. It is empty while PostgreSQL is down.
+    /// The replicas, in order of name. It is empty while PostgreSQL is down.
     replicas: Vec<Replica>,
 }
 
-/// As this replica finds it.
+/// A store's state, as this replica finds it.
 #[derive(Serialize, JsonSchema)]
 struct StoreState {
     up: bool,

@@ -97,7 +97,7 @@ impl TryFrom<Metadata> for Notes {
     type Error = String;
 
     fn try_from(metadata: Metadata) -> Result<Self, String> {
-        // It is stored and audited inside other objects, and must stay readable at that depth.
+        // Metadata is stored and audited inside other objects, and must stay readable at that depth.
         fn depth(value: &serde_json::Value) -> usize {
             let items = value.as_array().into_iter().flatten();
             let members = value.as_object().into_iter().flat_map(|members| members.values());

@@ -27,7 +27,7 @@ struct Route {
     method: &'static str,
     path: &'static str,
     summary: &'static str,
-    /// Its first word is the operation's tag.
+    /// The operation id's first word is the operation's tag.
     id: &'static str,
     describe: fn(&mut Operation<'_>),
 }

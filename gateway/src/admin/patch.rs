@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 pub(super) struct Given<T>(pub Option<T>);
 
 impl<T> Given<T> {
-    /// One that was left out changes nothing.
+    /// A field that was left out changes nothing.
     pub fn set(self, setting: &mut T) {
         if let Some(value) = self.0 {
             *setting = value;

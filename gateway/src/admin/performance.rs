@@ -64,12 +64,12 @@ pub(super) struct Traffic {
     data: Vec<Point>,
 }
 
-/// Of the requests that began in one step and have ended. Tokens are those that were charged.
+/// The figures of the requests that began in one step and have ended. Tokens are those that were charged.
 #[derive(Clone, Default, Serialize, JsonSchema)]
 struct Point {
     at: Timestamp,
     requests: u64,
-    /// Those that failed, were rejected or were interrupted.
+    /// The requests that failed, were rejected or were interrupted.
     errors: u64,
     cancelled: u64,
     input_tokens: u64,

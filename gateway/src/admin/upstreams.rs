@@ -111,7 +111,7 @@ async fn set_drained(
     Ok(Json(describe(catalog, upstream, &load_elsewhere(&gateway).await)))
 }
 
-/// Each other replica's, by upstream. `None` on a single node.
+/// Each other replica's load, by upstream. `None` on a single node.
 type Elsewhere = Option<Vec<BTreeMap<Arc<str>, Load>>>;
 
 async fn load_elsewhere(gateway: &Gateway) -> Elsewhere {

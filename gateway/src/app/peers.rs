@@ -36,7 +36,7 @@ enum PeerRequest {
     Load,
 }
 
-/// Of one upstream.
+/// The load of one upstream.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Load {
     pub in_flight: u32,
@@ -72,7 +72,7 @@ impl Gateway {
         }
         match self.ask_others::<Receipt>(&PeerRequest::Receipt(id)).await.pop() {
             Some(receipt) => Ok(Some(receipt.into())),
-            // It may have been shipped meanwhile.
+            // The receipt may have been shipped meanwhile.
             None => Ok(self.store.ledger.get(id).await?),
         }
     }
@@ -112,12 +112,12 @@ impl Gateway {
         all
     }
 
-    /// Each other replica's, by upstream.
+    /// Each other replica's load, by upstream.
     pub async fn load_elsewhere(&self) -> Vec<BTreeMap<Arc<str>, Load>> {
         self.ask_others(&PeerRequest::Load).await
     }
 
-    /// It never returns.
+    /// Answers the other replicas' requests. It never returns.
     pub(super) async fn answer_peers(self: &Arc<Self>, cluster: &Arc<Cluster>) {
         let room = Arc::new(Semaphore::new(ANSWERS_AT_ONCE));
         while let Some(event) = cluster.next_event().await {
@@ -152,7 +152,7 @@ impl Gateway {
             PeerRequest::Refusals { tenant, before, most } => {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
             }
-            // Its successor counts its places already.
+            // The new process counts this one's slots already.
             PeerRequest::Load if self.handover.is_underway() => Value::Null,
             PeerRequest::Load => {
                 let setup = self.setup();

@@ -125,7 +125,7 @@ fn start_log(format: LogFormat) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// For work that blocks on PostgreSQL, which a runtime's own thread may not do.
+/// Runs work that blocks on PostgreSQL, which a runtime's own thread may not do.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let result = std::thread::scope(|scope| scope.spawn(work).join());
     result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -59,7 +59,8 @@ impl AffinityTable {
         });
     }
 
-    /// They are only hints, so on a server that is full they give way to the counters. It never returns.
+    /// Affinities are only hints, so on a server that is full they are dropped to make room for the counters. It never
+    /// returns.
     pub(super) async fn drop_when_full(&self) {
         loop {
             tokio::time::sleep(Duration::from_millis(250)).await;

@@ -33,7 +33,7 @@ static EPOCH: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("epoc
 pub struct Valkey {
     settings: ValkeySettings,
     tls: Option<TlsConnector>,
-    /// Of every key and channel.
+    /// The prefix of every key and channel.
     prefix: String,
     link: ArcSwapOption<Connected>,
     /// Why there is no link.
@@ -48,7 +48,7 @@ pub struct Valkey {
 pub struct Connected {
     connection: MultiplexedConnection,
     pub epoch: String,
-    /// In bytes.
+    /// The server's memory limit, in bytes.
     pub memory_limit: Option<u64>,
 }
 
@@ -184,7 +184,7 @@ impl Valkey {
         self.note_result(&link, command.query_async(&mut link.connection.clone()).await)
     }
 
-    /// After one call has waited in vain, no other does.
+    /// Declares an outage after a call that has waited in vain, so that no other call waits.
     fn note_result<T>(
         &self,
         link: &Arc<Connected>,
@@ -241,7 +241,7 @@ impl Valkey {
             let login = &self.settings.login;
             let socket = self.socket().await?;
             match MultiplexedConnection::new_with_config(login, socket, config).await {
-                // That answer repeats the command, with its password.
+                // The server's answer repeats the command, with its password.
                 Err(error)
                     if error.to_string().contains("unknown command")
                         || error.kind() == ErrorKind::RESP3NotSupported =>

@@ -55,7 +55,7 @@ impl FromStr for BaseUrl {
 }
 
 impl BaseUrl {
-    /// For an engine in this process. It gives requests their paths, and is never dialled.
+    /// The URL for an engine in this process. It gives requests their paths, and is never dialled.
     pub(super) fn in_process() -> BaseUrl {
         let authority = Authority::from_static("builtin.invalid");
         BaseUrl { tls: false, port: 80, authority, base_path: "/v1".into(), query: None }
@@ -77,7 +77,7 @@ impl BaseUrl {
         self.authority.as_str()
     }
 
-    /// Its scheme, host and port.
+    /// The URL's scheme, host and port.
     pub fn origin(&self) -> Uri {
         let origin = Uri::builder()
             .scheme(if self.tls { Scheme::HTTPS } else { Scheme::HTTP })

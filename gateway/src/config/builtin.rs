@@ -8,11 +8,11 @@ use tacho_engine::{DEFAULT_MODEL, DeviceChoice, Quant, Settings};
 
 use super::units;
 
-/// Each is a flag too, of the same name.
+/// The built-in engine's settings. Each is also a flag of the same name.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct EngineEntry {
-    /// It is a key of the upstream itself.
+    /// `model` is a key of the upstream itself.
     #[serde(skip)]
     pub model: Option<String>,
     pub device: Option<DeviceChoice>,

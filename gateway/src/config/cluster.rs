@@ -13,7 +13,7 @@ use toml::Spanned;
 use super::error::{Problem, check_name};
 use super::{Environment, Secret, units};
 
-/// Shorter than this, a hold could run out between two renewals.
+/// With a shorter lease, a hold could run out between two renewals.
 const SHORTEST_LEASE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -175,7 +175,7 @@ fn postgres(
     client.ssl_mode(mode.unwrap_or(implied));
     if client.get_hosts().len() > 1 {
         client.target_session_attrs(TargetSessionAttrs::ReadWrite);
-        // Or a first host that is silent would use up the time for all.
+        // Without a time-out for each host, a first one that is silent would use up the time for all.
         let max_wait = client.get_connect_timeout().copied().unwrap_or(Duration::from_secs(1));
         client.connect_timeout(max_wait);
     }

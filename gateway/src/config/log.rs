@@ -43,7 +43,7 @@ pub enum LogFormat {
 #[serde(try_from = "String")]
 pub struct LogLevels {
     pub default: LevelFilter,
-    /// By `tracing` target.
+    /// The exceptions, by `tracing` target.
     pub targets: Vec<(&'static str, LevelFilter)>,
 }
 

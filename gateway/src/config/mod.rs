@@ -135,7 +135,8 @@ impl Config {
         Config::parse_with(bytes, |file| file.resolve(environment))
     }
 
-    /// For a command that only has to find the gateway, in a shell that need not have the file's secrets.
+    /// Parses the file for a command that only has to find the gateway, in a shell that need not have the file's
+    /// secrets.
     pub fn parse_without_secrets(bytes: &[u8]) -> Result<Config, ConfigError> {
         Config::parse_with(bytes, |file| File { cluster: None, ..file }.resolve(ANY_SECRET))
     }

@@ -11,7 +11,7 @@ use super::units;
 #[serde(default, deny_unknown_fields)]
 pub struct Routing {
     pub policy: Policy,
-    /// For each model that a request is tried on.
+    /// The most retries for each model that a request is tried on.
     pub retries: u8,
     #[serde(deserialize_with = "share")]
     pub retry_budget: f64,

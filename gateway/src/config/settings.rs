@@ -109,7 +109,7 @@ pub(super) struct Admin {
     pub tls: Option<Tls>,
 }
 
-/// Both are PEM.
+/// A certificate chain and its key, both in PEM.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
@@ -184,7 +184,7 @@ pub struct Attribution {
     pub user_headers: Vec<HeaderName>,
     #[serde(deserialize_with = "units::stored_headers")]
     pub session_headers: Vec<HeaderName>,
-    /// Each becomes a tag under its own name.
+    /// Each of these headers becomes a tag under its own name.
     #[serde(deserialize_with = "units::stored_headers")]
     pub tag_headers: Vec<HeaderName>,
 }

@@ -28,7 +28,7 @@ pub struct Otlp {
     pub resource: Vec<(String, String)>,
     pub traces: Option<TraceExport>,
     pub metrics: Option<MetricExport>,
-    /// One for each variable that is ignored.
+    /// A warning for each variable that cannot be used.
     pub warnings: Vec<String>,
 }
 

@@ -13,7 +13,7 @@ use super::{BaseUrl, Environment, Secret};
 
 #[derive(Clone, Debug)]
 pub struct WarningSettings {
-    /// For budgets that set none of their own.
+    /// The threshold for budgets that set none of their own.
     pub warn_at: Fraction,
     pub webhook: Option<WebhookSettings>,
 }

@@ -15,7 +15,7 @@ use tacho_core::wire::json::Scanner;
 
 pub struct Target {
     pub name: &'static str,
-    /// It panics at a fault.
+    /// Panics at a fault.
     pub check: fn(&[u8]),
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
@@ -76,7 +76,7 @@ fn in_pieces(ending: &str) -> Vec<Vec<u8>> {
     with_settings(samples(ending).iter().flat_map(|sample| sample.chunks(4_000)).map(Vec::from))
 }
 
-/// Enough that each meets every route.
+/// Prefixes each sample with enough choices of settings that it meets every route.
 fn with_settings(samples: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
     let each = |sample: Vec<u8>| {
         (0..7_u16).map(move |number| [&(number * 4_099).to_le_bytes()[..], &sample].concat())

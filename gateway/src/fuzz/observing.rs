@@ -28,7 +28,7 @@ pub(super) fn logs(input: &[u8]) {
     pcie.report(|_| Link::new(4, 16, "flags"));
 }
 
-/// Its halves are two readings of one engine.
+/// The input's halves are two readings of one engine.
 pub(super) fn metrics(input: &[u8]) {
     let (mut choices, text) = Choices::take(input);
     let engine = choices.one_of(&[None, Some("0")]);

@@ -16,7 +16,7 @@ const DEPTH: u32 = 32;
 const MODEL: &str = "another \"name\"";
 const CAP: u64 = 50;
 
-/// All that a plan may touch, but for the foreign reasoning that some dialects leave out of a conversation.
+/// The fields that a plan may touch, beside the foreign reasoning that some dialects leave out of a conversation.
 const OURS: [&str; 11] = [
     "cache_salt",
     "thinking",

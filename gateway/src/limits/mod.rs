@@ -29,7 +29,7 @@ use self::tenant::{NotAdmitted, TenantLimiter};
 use crate::cluster::Cluster;
 
 pub struct Limiter {
-    /// By tenant. A tenant gets its entry with its first request that meets a limit.
+    /// The limiters, by tenant. A tenant gets its entry with its first request that meets a limit.
     limiters: DashMap<Arc<str>, Arc<TenantLimiter>>,
     ledger: Arc<Ledger>,
     /// On a replica, the local quota states only follow the cluster's counters, and decide when those cannot be had.
@@ -51,7 +51,7 @@ impl Limiter {
         self.ask_of(holder, |quota_state, limits, now| quota_state.passed(limits, share, now)).await
     }
 
-    /// It must be called as the ledger takes the receipt, so that a load counts it exactly once.
+    /// Counts a receipt. It must be called as the ledger takes the receipt, so that a load counts it exactly once.
     pub fn settle(&self, receipt: &Receipt) {
         if let Some(limiter) = self.limiters.get(&receipt.tenant) {
             let used = Spend::of(receipt);
@@ -64,7 +64,7 @@ impl Limiter {
         }
     }
 
-    /// It must be called as the ledger takes the adjustment, for the same reason.
+    /// Counts an adjustment. It must be called as the ledger takes it, so that a load counts it exactly once.
     pub fn adjust(&self, correction: &Correction) {
         let limiter = self.limiter(&correction.tenant);
         let key_id = correction.key_id.as_deref().map(Arc::from);
@@ -94,7 +94,7 @@ impl Limiter {
         self.limiter(tenant).quota_state.lock().adopt(holding);
     }
 
-    /// Its receipt must be in the ledger's present edition by now.
+    /// Releases another process's hold. Its receipt must be in the ledger's present revision by now.
     pub fn release_adopted(&self, tenant: &str, Holding { id, key_id, counted_at, .. }: &Holding) {
         let limiter = self.limiter(tenant);
         limiter.quota_state.lock().settle(*id, key_id, *counted_at, Spend::default());

@@ -75,7 +75,7 @@ impl Connector {
         Ok(Connector { origin, kind: Kind::Network { server, proxy } })
     }
 
-    /// For a server in this process. `accept` starts serving a pipe, and returns the client's end.
+    /// A connector for a server in this process. `accept` starts serving a pipe, and returns the client's end.
     pub fn in_memory(
         origin: Uri,
         accept: impl Fn() -> io::Result<DuplexStream> + Send + Sync + 'static,

@@ -65,7 +65,7 @@ pub(super) fn from_environment(
 }
 
 impl std::str::FromStr for Proxy {
-    /// It does not repeat the URL, which may hold a password.
+    /// The error does not repeat the URL, which may hold a password.
     type Err = &'static str;
 
     fn from_str(url: &str) -> Result<Proxy, Self::Err> {

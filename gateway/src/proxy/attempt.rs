@@ -42,7 +42,7 @@ pub(super) struct Placement {
 
 /// How the upstream's reply becomes the client's.
 pub(super) enum Conversion {
-    /// Both speak the same protocol. Only the fields that the gateway asked for are taken out.
+    /// The client and the upstream speak the same protocol. Only the fields that the gateway asked for are taken out.
     Passthrough(InjectedFields),
     Translated {
         translation: Box<Translation>,

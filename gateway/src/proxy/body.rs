@@ -14,7 +14,7 @@ pub struct Body(Source);
 enum Source {
     Whole(Bytes),
     Stream(BodyReceiver),
-    /// From the process that has taken over.
+    /// The response from the process that has taken over.
     Relayed(Incoming),
 }
 

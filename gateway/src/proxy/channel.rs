@@ -15,7 +15,7 @@ use crate::limits::Reservation;
 /// How far an upstream may be read ahead of a slow client, on top of the socket's own buffers.
 const READ_AHEAD_BYTES: usize = 64 * 1024;
 
-/// More than this waits only after a very large event. A slow client could keep that long after its request has
+/// More bytes than this wait only after a very large event. A slow client could keep that long after its request has
 /// ended, so it counts among the bodies in memory.
 const UNCOUNTED_BYTES: usize = 4 * READ_AHEAD_BYTES;
 
@@ -191,7 +191,7 @@ impl Drop for BodyReceiver {
         state.client_left = true;
         state.bytes = BytesMut::new();
         state.connection = None;
-        // It would keep the socket open.
+        // The shortcut would keep the socket open.
         state.shortcut = None;
         state.wake_exchange();
     }

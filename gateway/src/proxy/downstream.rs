@@ -27,7 +27,7 @@ pub(super) struct Downstream {
     sender: BodySender,
     id: RequestId,
     protocol: Protocol,
-    /// Those of the upstream's headers that the client gets.
+    /// The upstream's headers that the client gets.
     pub headers: HeaderMap,
     /// Events that the client has not been sent yet.
     pub unsent: Vec<u8>,

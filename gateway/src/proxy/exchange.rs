@@ -49,7 +49,7 @@ pub(super) struct Exchange {
     pub output: OutputLimits,
     pub plan: RoutePlan<Model>,
     pub next_attempt: NextAttempt,
-    /// One for each attempt that has begun.
+    /// A record for each attempt that has begun.
     pub records: Vec<AttemptRecord>,
     /// When the attempt that is under way began.
     attempt_began: Option<Instant>,

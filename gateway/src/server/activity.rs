@@ -20,7 +20,7 @@ pub(super) struct Activity {
     ended: AtomicU64,
 }
 
-/// One request, until its reply has been handed over whole.
+/// A request that counts as running until its reply has been handed over whole.
 pub(super) struct ActiveRequest(Arc<Activity>);
 
 /// A reply's body.

@@ -33,7 +33,7 @@ use crate::response;
 const MAX_BUFFER_BYTES: usize = 64 * 1024;
 const MAX_STREAMS: u32 = 256;
 
-/// So many may each keep a buffer of the full size.
+/// Above this many connections, read buffers shrink to 8 KiB.
 const MANY_CONNECTIONS: usize = 1024;
 
 /// After a hand-over, a connection that is in use is told to close with its next reply. One is closed
@@ -81,7 +81,7 @@ struct Client<'a> {
     limiter: &'a Arc<ConnectionLimiter>,
     rules: &'a ListenerRules,
     shutdown: ShutdownWatch,
-    /// By then the head of its first request must have come.
+    /// The time by which the head of the connection's first request must have come.
     deadline: Instant,
     activity: Arc<Activity>,
 }
@@ -170,7 +170,7 @@ impl Client<'_> {
                 Err(Closing::Gracefully)
             ) {
                 connection.as_mut().graceful_shutdown();
-                // It would wait for ever for a client that does not answer its goodbye.
+                // hyper would wait for ever for a client that does not answer its GOAWAY.
                 let _ =
                     drive(connection.as_mut(), self.activity.idle_for(self.rules.timeouts.headers))
                         .await;
@@ -215,7 +215,7 @@ impl Client<'_> {
         let _ = self.shutdown.clone().wait_for(|is_told| *is_told).await;
         let is_handed_over = self.limiter.is_handed_over.load(Ordering::Relaxed);
         if is_http2 {
-            // Its goodbye lets open streams finish, but Python's clients take it for the end of them all.
+            // GOAWAY lets open streams finish, but Python's clients take it for the end of them all.
             let quiet =
                 if is_handed_over { QUIET_BEFORE_CLOSING } else { Duration::from_millis(10) };
             let _ = timeout(self.rules.timeouts.drain / 2, self.activity.idle_for(quiet)).await;

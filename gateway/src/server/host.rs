@@ -20,7 +20,7 @@ use super::listener::Listener;
 const ENDLESS_GRACE_SECONDS: u64 = u32::MAX as u64;
 
 pub(super) struct Host {
-    /// They are open until it stops accepting.
+    /// The listening sockets, which are open until it stops accepting.
     pub sockets: Vec<(String, RawFd)>,
     stop: Arc<Notify>,
     stop_the_rest: Vec<watch::Sender<bool>>,
@@ -84,7 +84,7 @@ impl Host {
             let conf = ServerConf {
                 threads: 1,
                 work_stealing: false,
-                // Its own timers have a thread that wakes every 10 ms.
+                // pingora's own timers have a thread that wakes every 10 ms.
                 fast_timeout_to_tokio_threshold_seconds: Some(0),
                 grace_period_seconds: Some(ENDLESS_GRACE_SECONDS),
                 ..ServerConf::default()
@@ -104,7 +104,7 @@ impl Host {
         self.stop.notify_one();
     }
 
-    /// Those that go on through a drain too.
+    /// Also closes the listeners that go on through a drain.
     pub fn stop_accepting_anywhere(&self) {
         self.stop_accepting();
         for signal in self.stop_the_rest.iter() {

@@ -9,7 +9,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::config::Timeouts;
 
-/// Beyond the limit, so many more are kept for long enough to be told why. Any others are closed at once.
+/// Beyond the limit, this many more connections are kept for long enough to be told why. Any others are closed at once.
 const MAX_REFUSED: usize = 256;
 
 pub(super) struct ConnectionLimiter {

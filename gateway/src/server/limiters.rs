@@ -20,7 +20,7 @@ use crate::config::Config;
 use crate::proxy;
 use crate::telemetry::Refusal;
 
-/// It has its own limit, so that an operator still gets in when the proxy is full.
+/// The admin listener has its own limit, so that an operator still gets in when the proxy is full.
 const ADMIN_CONNECTIONS: usize = 256;
 
 #[derive(Clone)]

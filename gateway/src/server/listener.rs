@@ -18,7 +18,7 @@ use crate::config::{Config, Limits};
 /// More threads than this add nothing to a gateway, and it often shares its machine with an engine.
 const MAX_DEFAULT_THREADS: usize = 8;
 
-/// For the store, pools, the admin listener and connections that are refused.
+/// File descriptors kept free for the store, pools, the admin listener and connections that are refused.
 const SPARE_FILES: u64 = 640;
 
 /// Left alone, the kernel would keep megabytes for each client that does not read.
@@ -38,13 +38,13 @@ pub struct Listeners {
 
 /// One address, with a socket for each thread that serves it.
 pub(super) struct Listener {
-    /// Each with the name under which pingora keeps it: the listener's, the address and a number.
+    /// Each socket, with the name under which pingora keeps it: the listener's, the address and a number.
     pub sockets: Vec<(String, RawFd)>,
     pub address: SocketAddr,
 }
 
 impl Listeners {
-    /// It takes from `inherited` the sockets that are bound as it would bind them, and closes the rest.
+    /// Takes from `inherited` the sockets that are bound as it would bind them, and closes the rest.
     pub fn bind(config: &Config, mut inherited: Fds) -> anyhow::Result<Listeners> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads =

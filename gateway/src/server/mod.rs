@@ -39,7 +39,7 @@ use crate::clock::until;
 /// How long stopped requests get to write their receipts and tell their clients.
 const CANCEL_GRACE: Duration = Duration::from_secs(2);
 
-/// For a connection that was accepted just before the listeners closed to be counted.
+/// The time allowed for a connection that was accepted just before the listeners closed to be counted.
 const ACCEPT_GRACE: Duration = Duration::from_millis(200);
 
 pub struct Server {
@@ -157,7 +157,7 @@ impl Server {
         let _ = tokio::time::timeout(CANCEL_GRACE, until(is_drained)).await;
     }
 
-    /// Each of these two gives the time that running requests have.
+    /// Starts to drain, and returns the time that running requests have.
     fn shut_down(&self) -> Duration {
         supervisor::tell(State::Stopping);
         self.gateway.begin_drain();
@@ -169,7 +169,7 @@ impl Server {
     }
 
     async fn drain_after_handover(&self, new_process: NewProcess) -> Duration {
-        // Or the end of this process would be taken for the end of the service.
+        // Otherwise systemd would take the end of this process for the end of the service.
         if let Some(id) = new_process.process_id() {
             supervisor::tell(State::MainPid(id));
         }

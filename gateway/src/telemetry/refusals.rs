@@ -17,7 +17,8 @@ use super::Refusal;
 const CAPACITY: usize = 1_000;
 const MAX_MESSAGE_BYTES: usize = 1_000;
 
-/// Each is numbered by its time in microseconds, so that those of several replicas fall into one order.
+/// The latest refusals. Each is numbered by its time in microseconds, so that those of several replicas fall into one
+/// order.
 #[derive(Default)]
 pub struct Refusals(Mutex<VecDeque<(u64, Refused)>>);
 

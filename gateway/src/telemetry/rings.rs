@@ -14,7 +14,7 @@ const RING_CAPACITY: usize = 256;
 #[derive(Default)]
 pub(super) struct Rings(Mutex<Snapshot>);
 
-/// It has no place for a label, so it holds only what engines counted, and no estimates.
+/// A snapshot has no place for a label, so it holds only what engines counted, and no estimates.
 #[derive(Clone, Default, Serialize, JsonSchema)]
 pub struct Snapshot {
     #[serde(serialize_with = "as_rows")]

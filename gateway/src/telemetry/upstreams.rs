@@ -44,7 +44,7 @@ impl UpstreamMetrics {
         }
     }
 
-    /// It forgets upstreams that a reload has removed.
+    /// Sets the gauges, and forgets upstreams that a reload has removed.
     pub fn set(&self, upstreams: &[BackendView]) {
         self.states.clear();
         self.in_flight.clear();

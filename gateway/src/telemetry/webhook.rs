@@ -36,14 +36,14 @@ impl Webhook {
         Webhook { url, key }
     }
 
-    /// One at a time, until none is due.
+    /// Delivers warnings one at a time, until none is due.
     pub async fn deliver_due(&self, outbox: &Warnings, metrics: &Metrics) {
         while let Ok(Some(due)) = outbox.claim_due(TIMEOUT + TIMEOUT / 2).await {
             if let Err(error) = self.attempt(due, outbox, metrics).await {
                 tracing::warn!(
                     "a call of the webhook could not be noted, and will be repeated: {error}"
                 );
-                // Or a full disk would have the same warning sent without pause.
+                // Without this wait, a full disk would have the same warning sent without pause.
                 return tokio::time::sleep(Duration::from_secs(60)).await;
             }
         }

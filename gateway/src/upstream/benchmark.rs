@@ -7,7 +7,7 @@ use super::Upstream;
 use super::own_call::OwnCall;
 use crate::clock;
 
-/// Each is one token in the usual vocabularies.
+/// Each word is one token in the usual vocabularies.
 const WORDS: [&str; 16] = [
     "river", "stone", "winter", "horse", "garden", "letter", "market", "window", "bridge",
     "island", "doctor", "silver", "forest", "summer", "village", "music",

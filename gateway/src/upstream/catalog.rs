@@ -26,7 +26,7 @@ const LIST_MAX_AGE: Duration = Duration::from_secs(30);
 const LIST_MAX_AGE_ON_A_MISS: Duration = Duration::from_secs(1);
 
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(2);
-/// Enough for an engine that has just come back.
+/// Long enough for an engine that has just come back to list its models.
 const DISCOVERY_TIMEOUT_IF_DOWN: Duration = Duration::from_millis(200);
 const TICK: Duration = Duration::from_millis(100);
 
@@ -34,7 +34,7 @@ const MODELS_NAMED_IN_AN_ERROR: usize = 10;
 
 pub struct Catalog {
     pub upstreams: Vec<Arc<Upstream>>,
-    /// Of the engines in this process.
+    /// The metrics of the engines in this process.
     pub engine_metrics: Arc<tacho_engine::Metrics>,
     pub dispatcher: Arc<Dispatcher>,
     configured: Vec<Arc<Model>>,
@@ -44,7 +44,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// It keeps what is known of the `former` one's upstreams, and changes nothing until it is installed.
+    /// Keeps what is known of the `former` catalog's upstreams, and changes nothing until it is installed.
     pub fn new(config: &Config, former: Option<&Catalog>) -> Result<Catalog, SetupError> {
         let roots = SystemRoots::default();
         Catalog::with_connectors(config, former, &|upstream| {
@@ -106,7 +106,7 @@ impl Catalog {
         self.upstreams.iter().find(|upstream| &**upstream.name() == name)
     }
 
-    /// In order of name.
+    /// The models, in order of name.
     pub fn models(&self) -> Vec<Arc<Model>> {
         self.models.load().values().cloned().collect()
     }

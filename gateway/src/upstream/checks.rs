@@ -16,7 +16,8 @@ const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
 pub(super) struct Checker(tokio::sync::Mutex<Option<Instant>>);
 
 impl Upstream {
-    /// It never returns. One that is not to be checked still is while it is down, or it could not come back.
+    /// Checks the upstream's health at intervals, and never returns. One that is not to be checked still is while it is
+    /// down, or it could not come back.
     pub(super) async fn keep_checking(&self) {
         let mut last = clock::now();
         loop {
@@ -38,7 +39,7 @@ impl Upstream {
         }
         let event = self.run_check().await;
         if matches!(event, HealthEvent::CheckPassed) && self.is_down() && self.needs_discovery() {
-            // It may have come back as another engine, or with other slots.
+            // The upstream may have come back as another engine, or with other slots.
             self.discover(Duration::ZERO).await;
         }
         self.learn(event);

@@ -8,7 +8,7 @@ use tacho_core::api::endpoint::Route;
 
 use super::{Upstream, UpstreamResponse};
 
-/// Enough for the ids of some millions of tokens.
+/// Room for the ids of some millions of tokens.
 const MAX_REPLY_BYTES: usize = 32 << 20;
 
 #[derive(serde::Deserialize)]

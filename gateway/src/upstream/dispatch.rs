@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use crate::clock;
 
-/// It outlives reloads.
+/// The balancer and the affinity table, which outlive reloads.
 #[derive(Default)]
 pub struct Dispatcher {
     balancer: Mutex<Balancer<oneshot::Sender<QueueEvent>>>,
@@ -122,7 +122,7 @@ impl Dispatcher {
         );
     }
 
-    /// Of a request that ended well: how many tokens of its prompt were computed, and in what time.
+    /// Notes a request that ended well, with how many tokens of its prompt were computed, and in what time.
     pub fn learn_of_success(
         self: &Arc<Self>,
         backend: BackendId,
@@ -168,7 +168,8 @@ impl Dispatcher {
         Slot { dispatcher: self.clone(), assignment, is_released: false }
     }
 
-    /// Those who are woken are told once the lock is free, since a slot that finds no taker needs it.
+    /// Runs `work` on the balancer. Requests that it wakes are told once the lock is free, since a slot that finds no
+    /// taker needs the lock.
     fn with<T>(
         self: &Arc<Self>,
         work: impl FnOnce(&mut Balancer<oneshot::Sender<QueueEvent>>, Instant) -> T,

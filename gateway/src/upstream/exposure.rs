@@ -52,7 +52,8 @@ impl Upstream {
         self.config.scrape.unwrap_or_else(|| !self.is_external())
     }
 
-    /// It returns at once if the configuration leaves nothing to look up, and otherwise never.
+    /// Resolves the host name at intervals. It returns at once if the configuration leaves nothing to look up, and
+    /// otherwise never.
     pub(super) async fn keep_looking_up(&self) {
         while self.config.external.is_none() {
             let is_known = self.lookup.has_resolved.load(Ordering::Relaxed);

@@ -88,7 +88,7 @@ struct BuildContext<'a> {
     routing: Routing,
     dispatcher: &'a Arc<Dispatcher>,
     metrics: &'a Arc<Metrics>,
-    /// Those of the configuration before.
+    /// The upstreams of the configuration before.
     former: &'a [Arc<Upstream>],
 }
 

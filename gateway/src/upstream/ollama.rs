@@ -11,7 +11,7 @@ use tacho_core::api::fit_check::{FitCheck, PromptFit};
 use super::Upstream;
 use super::fetch::Fetched;
 
-/// Each costs Ollama a read of the model's file, so the rest wait for a later discovery.
+/// Each call of `/api/show` costs Ollama a read of the model's file, so the rest wait for a later discovery.
 const MAX_SHOWN_AT_ONCE: usize = 32;
 
 /// A rendered prompt is at most one context long, but for its last message, and its mark is near its start.

@@ -129,7 +129,7 @@ impl Upstream {
         })
     }
 
-    /// It never returns.
+    /// Reads the engine's metrics at intervals, and never returns.
     pub(super) async fn keep_scraping(&self, interval: Duration) {
         loop {
             let is_absent = self.is_scraped()

@@ -33,13 +33,13 @@ impl AdminTokens {
         tokens.map(|token| token.trim().to_owned()).find(|token| !token.is_empty())
     }
 
-    /// For a client on the gateway's own machine.
+    /// The full token from its file, for a client on the gateway's own machine.
     pub fn in_folder(folder: &Path) -> Result<String, StoreError> {
         let path = folder.join(Self::FILE);
         Ok(std::fs::read_to_string(&path).map_err(at(&path))?.trim().into())
     }
 
-    /// Each is taken from the environment if it is there; else from `folder`, where it is made at first start.
+    /// Each token is taken from the environment if it is there; else from `folder`, where it is made at first start.
     pub fn load(folder: &Path, environment: Environment<'_>) -> Result<AdminTokens, StoreError> {
         Ok(AdminTokens {
             full: AdminToken::load(folder.join(Self::FILE), environment(Self::VARIABLE))?,

@@ -24,7 +24,7 @@ pub struct Benchmark {
     pub upstream: Arc<str>,
     /// How many other requests the upstream had from this gateway when it began.
     pub in_flight: u32,
-    /// These four are a receipt's `speed`.
+    /// This field and the next three are a receipt's `speed`.
     pub method: Method,
     pub tokens: u64,
     pub ms: f64,

@@ -55,7 +55,7 @@ impl Database {
         }
     }
 
-    /// After an outage they may lead nowhere, with nothing to show it.
+    /// Closes the idle connections. After an outage they may lead nowhere, with nothing to show it.
     pub fn close_idle(&self) {
         self.idle.lock().clear();
     }

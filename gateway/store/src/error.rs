@@ -51,7 +51,7 @@ impl From<StoreError> for ApiError {
             let message = "PostgreSQL cannot be reached, so this cannot be done now.";
             return ApiError::new(Code::StoreUnavailable, message);
         }
-        // It is usual for a while after an outage.
+        // Being behind is usual for a while after an outage.
         if let StoreError::Behind = error {
             let message = format!("This cannot be told yet: {error}.");
             return ApiError::new(Code::LedgerUnavailable, message);

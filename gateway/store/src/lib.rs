@@ -45,7 +45,7 @@ pub struct Store {
     pub directory: Directory,
     pub warnings: Warnings,
     pub benchmarks: Benchmarks,
-    /// Of a replica.
+    /// `None` on a single node.
     pub membership: Option<Arc<Membership>>,
 }
 

@@ -5,7 +5,7 @@ use super::sql::{AdvisoryLock, Connection, Result};
 
 #[derive(Clone, Copy)]
 pub(super) struct Schema {
-    /// In the place that SQLite keeps for saying whose file this is.
+    /// The `application_id` by which SQLite says whose file this is.
     pub mark: &'static [u8; 4],
     /// A database's format is the number of these that it has had. Once released, one is never edited.
     pub migrations: &'static [&'static str],

@@ -25,7 +25,7 @@ pub struct Replica {
     pub seen_at: Timestamp,
     /// False once it has been silent for ten seconds.
     pub up: bool,
-    /// In its outbox, when it was last seen.
+    /// The receipts in its outbox, when it was last seen.
     pub waiting_receipts: i64,
     pub waiting_since: Option<Timestamp>,
 }

@@ -14,7 +14,7 @@ use super::database::Database;
 use super::secrets::random_name;
 use super::sql::{AdvisoryLock, Connection, Json, Result, Row, Value, if_given, values};
 
-/// After the end of its period.
+/// How long a warning is kept after the end of its period.
 const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
 
 pub struct Warnings(pub(super) Arc<Database>);

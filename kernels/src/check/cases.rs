@@ -35,7 +35,7 @@ pub(super) struct Attending {
     shape: Attention,
     inputs: Stored,
     has_norms: bool,
-    /// Of each sequence.
+    /// The length of each sequence.
     lengths: [usize; 2],
 }
 
@@ -89,7 +89,7 @@ impl Attending {
     }
 }
 
-/// They reach a device as a table, and every device keeps one in F16 exactly.
+/// Inputs reach a device as a table, and every device keeps one in F16 exactly.
 fn inputs(random: &mut Rng, tokens: usize, width: usize) -> Stored {
     random_matrix(random, Format::F16, tokens, width)
 }

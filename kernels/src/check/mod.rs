@@ -92,7 +92,8 @@ pub fn cpu(device: &mut Cpu) -> Result<Vec<Outcome>, Error> {
     Ok(outcomes)
 }
 
-/// It runs at every start, so it is kept to what reaches each kernel and each of their loops' second turns.
+/// This check runs at every start, so it is kept to what reaches each kernel and the second iteration of each of their
+/// loops.
 pub fn cuda(device: &mut Cuda) -> Result<Vec<Outcome>, Error> {
     use EpilogueKind::*;
     use Format::*;

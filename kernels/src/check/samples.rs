@@ -15,7 +15,7 @@ pub(super) fn check(device: &mut impl Device, random: &mut Rng) -> Result<Vec<Ou
 }
 
 fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Outcome, Error> {
-    // They are coarse, so that many are equal. The last row leaves nothing to draw.
+    // The logits are coarse, so that many are equal. The last row leaves nothing to draw.
     let mut values = (0..4 * width)
         .map(|_| (random.f32().powi(12) * 64.0).round() / 8.0 - 3.0)
         .collect::<Vec<_>>();

@@ -15,7 +15,7 @@ use super::segment::{MOST_QUERIES, Partial, Query, SEGMENT, Segment};
 use super::simd::{Instructions, LANES, Lanes};
 use crate::{Batch, Run};
 
-/// They share each segment while it is in the core's cache.
+/// A task's tokens share each segment while it is in the core's cache.
 const TOKENS_IN_A_TASK: usize = 16;
 
 /// With fewer tasks than this for each thread, some threads would wait for others.
@@ -92,7 +92,7 @@ pub(super) fn attend(
     }
 }
 
-/// By head first, so that each thread gets both early and late tokens, which cost less and more.
+/// Tiles are ordered by head first, so that each thread gets both early and late tokens, which cost less and more.
 fn tiles(batch: &Batch, kv_heads: usize) -> Vec<QueryTile<'_>> {
     let mut tiles = Vec::new();
     for kv_head in 0..kv_heads {

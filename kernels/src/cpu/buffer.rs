@@ -21,7 +21,7 @@ impl Buffer {
         Buffer { lanes: Vec::new(), rows: 0, width, stride: stride(width) }
     }
 
-    /// It grows as it is used, since most steps need few of the rows that some do.
+    /// The buffer grows as it is used, since most steps need few of the rows that some do.
     pub(super) fn set_rows(&mut self, rows: usize) {
         if self.lanes.len() < rows * self.stride {
             self.lanes.resize(rows * self.stride, Lanes::default());

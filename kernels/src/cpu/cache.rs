@@ -14,7 +14,7 @@ pub(super) type Halves = [u8; 16];
 
 const LARGEST_HALF: f32 = 65_504.0;
 
-/// Fewer than this are stored sooner than another thread could be told to.
+/// Fewer tokens than this are stored sooner than another thread could be told to.
 const TOKENS_WORTH_SHARING: usize = 4;
 
 pub struct Cache {

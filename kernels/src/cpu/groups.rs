@@ -6,7 +6,7 @@ use super::simd::{Joined, Lanes, Simd};
 #[derive(Clone, Copy)]
 pub(super) struct Groups<'a, const N: usize>(pub [&'a [u8]; N]);
 
-/// Each takes the number of a piece of the size that it reads.
+/// Each reader takes the number of a piece of the size that it reads.
 macro_rules! readers {
     ($($name:ident -> $vector:ident = $join:ident($load:expr);)*) => {$(
         #[inline(always)]

@@ -10,7 +10,7 @@ use crate::formats::{BLOCK, Format};
 /// The tokens that one reading of a block of weights serves.
 pub(super) const TILE: usize = 32;
 
-/// Fewer than this are prepared sooner than another thread could be told to.
+/// Fewer tokens than this are prepared sooner than another thread could be told to.
 const TOKENS_IN_A_TASK: usize = 8;
 
 /// A block of activations.
@@ -26,14 +26,15 @@ pub(super) trait Input: Copy + Default + Send + Sync {
     fn among(inputs: &Inputs) -> &[Self];
 }
 
-/// For Q8_0, whose own error is so small that activations in eight bits would be most of the whole.
+/// Activations in 16 bits, for Q8_0, whose own error is so small that activations in eight bits would be most of the
+/// whole.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Shorts {
     pub pairs: Pairs,
     pub scale: f32,
 }
 
-/// For weights of fewer bits.
+/// Activations in 8 bits, for weights of fewer bits.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(16))]
 pub(super) struct Bytes {
@@ -140,7 +141,7 @@ fn rounded<S: Simd>(simd: S, values: &[S::Floats], top: f32) -> ([S::Bits; 4], f
 }
 
 impl Inputs {
-    /// In each form that one of these formats takes.
+    /// Prepares the activations in each form that one of these formats takes.
     pub fn prepare(
         &mut self,
         (instructions, pool): (Instructions, &mut Pool),

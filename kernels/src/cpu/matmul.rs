@@ -34,7 +34,7 @@ struct Job<'a> {
     stride: usize,
 }
 
-/// Of some groups of rows with one tile of tokens.
+/// The products of some groups of rows with one tile of tokens.
 struct Products<'a, P: Packed> {
     part: &'a Part,
     groups: Range<usize>,

@@ -20,7 +20,7 @@ pub(super) struct Unit {
     pub head_bytes: usize,
     pub blocks: usize,
     pub block_bytes: usize,
-    /// Of each row.
+    /// The number of weights of each row.
     pub weights: usize,
 }
 

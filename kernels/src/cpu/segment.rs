@@ -6,7 +6,7 @@ use crate::{Attention, PAGE_TOKENS};
 
 pub(super) const SEGMENT: usize = 256;
 
-/// Their sums fill twelve of the sixteen registers.
+/// These queries' sums fill twelve of the sixteen registers.
 pub(super) const MOST_QUERIES: usize = 6;
 
 /// Pages lie apart, where the processor would not look by itself, so each is asked for this early.

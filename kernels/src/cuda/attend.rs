@@ -17,7 +17,7 @@ const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 const FEWEST_SPLITS: usize = 8;
 const MOST_SPLITS: usize = 32;
 
-/// As in `rope.cu` and `sweep.cuh`.
+/// The same constants as in `rope.cu` and `sweep.cuh`.
 const HEADS_PER_BLOCK: usize = 4;
 const QUERIES_PER_WARP: usize = 16;
 

@@ -54,7 +54,7 @@ impl Vector {
         Ok(Vector { memory, width: values.len() })
     }
 
-    /// For a kernel that will read so many of its values.
+    /// The address, for a kernel that will read so many of its values.
     pub(super) fn address_for(&self, width: usize) -> u64 {
         assert_eq!(self.width, width);
         self.memory.address

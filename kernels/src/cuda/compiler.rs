@@ -11,7 +11,7 @@ use super::unusable::{Unusable, Version};
 
 pub(super) const OPTIONS: [&str; 2] = ["--std=c++17", "--ptxas-options=-v"];
 
-/// From here NVRTC has a cache in the driver, and what it finds there comes with no report of registers.
+/// From this version NVRTC has a cache in the driver, and what it finds there comes with no report of registers.
 const FIRST_TO_CACHE: Version = Version(12, 9);
 
 const SUCCESS: u32 = 0;
@@ -74,7 +74,7 @@ pub fn usage(architecture: u32) -> Result<(Version, Vec<Usage>), Unusable> {
     Ok((compiler.version, all))
 }
 
-/// All at once.
+/// Runs `work` for every module at once.
 pub(super) fn each_module<T: Send>(
     work: impl Fn(File) -> Result<T, Unusable> + Sync,
 ) -> Result<Vec<T>, Unusable> {
@@ -185,7 +185,7 @@ impl Compiler {
     }
 }
 
-/// As C takes a list of them.
+/// A list of strings, as C takes it.
 struct Strings {
     pointers: Vec<*const c_char>,
     _owned: Vec<CString>,

@@ -124,7 +124,7 @@ impl Gpu {
         }
     }
 
-    /// For a call that may find too little memory, which harms nothing.
+    /// Checks a call that may find too little memory, which harms nothing.
     pub fn check_room(&self, bytes: usize, doing: &str, result: CUresult) -> Result<(), Error> {
         if result == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
             Err(Error::OutOfMemory(bytes))
@@ -139,7 +139,7 @@ impl Gpu {
         )
     }
 
-    /// Until the stream is empty. It polls, since the driver's own wait has no time limit.
+    /// Waits until the stream is empty. It polls, since the driver's own wait has no time limit.
     pub fn wait(&self) -> Result<(), Error> {
         let started = Instant::now();
         loop {

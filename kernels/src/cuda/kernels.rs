@@ -11,7 +11,7 @@ use super::gpu::Gpu;
 use super::sources::Kernel;
 use crate::Error;
 
-/// More than any kernel has of its own, beside what its launch asks for.
+/// More shared memory than any kernel has of its own, beside what its launch asks for.
 const OWN_BLOCK_BYTES: usize = 1_024;
 
 pub(super) struct Kernels {
@@ -83,7 +83,7 @@ impl Kernels {
         Ok(())
     }
 
-    /// One that `overlaps` may start before the launch before it has ended.
+    /// A launch that `overlaps` may start before the one before it has ended.
     pub fn launch(&self, launch: &Launch, overlaps: bool) -> Result<(), Error> {
         let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
         value.programmaticStreamSerializationAllowed = 1;

@@ -19,7 +19,7 @@ const MOST_QUANTISED_TOKENS: usize = 128;
 const EXPANDED_ROWS: usize = 8_192;
 const EXPANDED_BYTES: usize = 128 << 20;
 
-/// As in `decode.cu`.
+/// The same constant as in `decode.cu`.
 const PAIRS_PER_BLOCK: usize = 8;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 

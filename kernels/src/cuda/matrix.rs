@@ -22,7 +22,7 @@ pub struct Matrix {
     memory: Allocation,
 }
 
-/// Its levels, and after them its scales.
+/// A matrix's layout: its levels, and after them its scales.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
     pub format: Native,
@@ -60,7 +60,7 @@ impl Plan {
         self.rows * self.row_bytes().iter().sum::<usize>()
     }
 
-    /// Of levels, and of scales.
+    /// The bytes of a row's levels, and of its scales.
     fn row_bytes(&self) -> [usize; 2] {
         [
             16 * self.units_per_row(),

@@ -69,7 +69,8 @@ impl Drop for Allocation {
 }
 
 impl Scratch {
-    /// Its address. That changes seldom, since a graph is of no use once it has.
+    /// Grows the memory if need be, and returns its address. That changes seldom, since a graph is of no use once it
+    /// has.
     pub fn with_room(&mut self, gpu: &Arc<Gpu>, bytes: usize) -> Result<u64, Error> {
         match &self.0 {
             Some(allocation) if allocation.bytes >= bytes => Ok(allocation.address),
@@ -100,7 +101,7 @@ impl Pinned {
         Ok(slot.insert(Pinned { gpu: gpu.clone(), start: start.cast(), bytes }))
     }
 
-    /// Its bytes are aligned for any number.
+    /// The memory's bytes are aligned for any number.
     pub fn as_slice_of<T: bytemuck::Pod>(&mut self) -> &mut [T] {
         // SAFETY: it owns those bytes, and any of their values is a `T`.
         unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.bytes / size_of::<T>()) }

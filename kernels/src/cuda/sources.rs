@@ -80,7 +80,7 @@ impl Native {
         [Format::F16, Format::BF16, Format::Q8_0, Format::Q4_0][self as usize]
     }
 
-    /// In 16 bytes.
+    /// How many weights there are in 16 bytes.
     pub fn weights_per_unit(self) -> usize {
         [8, 8, 16, 32][self as usize]
     }

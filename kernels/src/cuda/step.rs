@@ -20,7 +20,7 @@ pub(super) struct Step {
     /// Where they go on the GPU.
     pub address: u64,
     pub is_bucket: bool,
-    /// One more than the highest page that it uses.
+    /// One more than the highest page that the step uses.
     pub pages: usize,
     pub tokens: List,
     pub places: List,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Error;
 
-/// It is given the end of the package's name.
+/// `suffix` is the end of the package's name.
 fn install_nvrtc(suffix: &str) -> String {
     format!(
         "install the CUDA toolkit, or run `pip install --upgrade nvidia-cuda-nvrtc{suffix}` in a virtual \

@@ -15,7 +15,7 @@ pub(crate) struct Block {
     pub scale: f16,
     /// In Q4_1, Q5_1, Q4_K and Q5_K, what `factors[1]` is multiplied by to give the amount taken off each weight.
     pub floor: f16,
-    /// In those the first multiplies the scale. In Q6_K each does, signed, for half the block.
+    /// In those formats, the first factor multiplies the scale. In Q6_K each does, signed, for half the block.
     pub factors: [u8; 2],
 }
 

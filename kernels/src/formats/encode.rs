@@ -24,7 +24,7 @@ impl<R: Rows> Rows for Quantised<R> {
     }
 }
 
-/// It panics for a format that is only ever read.
+/// Panics for a format that is only ever read.
 pub fn encode(format: Format, values: &[f32]) -> Vec<u8> {
     let blocks = values.as_chunks::<BLOCK>().0.iter();
     let values = values.iter().copied();

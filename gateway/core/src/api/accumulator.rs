@@ -22,7 +22,7 @@ impl Accumulator {
         }
     }
 
-    /// For a request whose `tool_choice` names one tool.
+    /// An accumulator for a request whose `tool_choice` names one tool.
     pub fn forcing_one_tool(self, forces_one_tool: bool) -> Accumulator {
         match self {
             Accumulator::Chat(chat) => {

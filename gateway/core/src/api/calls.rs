@@ -1,6 +1,6 @@
 //! Which tool call a fragment belongs to.
 
-/// They are searched in order for every fragment.
+/// Calls are searched in order for every fragment.
 pub(super) const MAX_CALLS: usize = 1_024;
 
 /// An empty id is one that was not given.

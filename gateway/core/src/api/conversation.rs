@@ -76,7 +76,7 @@ impl Outline {
             let new_bytes = self.ends[self.ends.len() - 1] - end;
             PrefixHash {
                 digest: hasher.digest(),
-                // All but what follows has been seen, the tools too wherever they stand.
+                // Everything before the new bytes has been seen, including the tools, wherever they stand.
                 tokens: (tokens as f64 * (1.0 - new_bytes as f64 / body.len() as f64)) as u64,
                 is_left: self.answer_ends.contains(&end) || Some(&end) == self.ends.last(),
             }

@@ -48,7 +48,7 @@ pub enum BodyKind {
 pub enum Billing {
     InputAndOutput,
     Input,
-    /// It is not admitted against limits, and has no receipt.
+    /// The request is not admitted against limits, and has no receipt.
     Free,
 }
 

@@ -51,7 +51,7 @@ impl TokenEstimate {
         TokenEstimate::of_text(text).allowing_for(unicode_escapes)
     }
 
-    /// Of what stands between a value's quotes or brackets.
+    /// The estimate of what stands between a value's quotes or brackets.
     pub fn of_value(value: Value<'_>) -> TokenEstimate {
         TokenEstimate::of_json(
             value.inner(),

@@ -13,7 +13,7 @@ use super::fault::{Cause, Fault};
 use super::request::{Field, Request};
 use crate::wire::json::{JsonError, Scanner, Splices, quoted};
 
-/// Its tokens count against the context, so it is short.
+/// The marker's tokens count against the context, so it is short.
 const MARK: &str = "~tacho~";
 
 /// Room for the template's own text, and for a system prompt that the model brings.
@@ -45,7 +45,7 @@ impl FitCheck {
         most_tokens + TEMPLATE_ALLOWANCE > context
     }
 
-    /// For a chat, a completion or embeddings.
+    /// The check for a chat, a completion or embeddings.
     pub fn of(request: &Request, model: &str) -> Option<FitCheck> {
         let field =
             |field| request.found(field).map(|found| request.body.slice(found.value.clone()));
@@ -67,7 +67,7 @@ impl FitCheck {
                 splices.replace(first..first, format!("{marked},"));
                 body.push(r#","messages":"#.into());
                 body.extend(splices.apply(&messages));
-                // These change what the template renders.
+                // These fields change what the template renders.
                 for name in [Field::Tools, Field::ReasoningEffort, Field::Reasoning] {
                     if let Some(value) = field(name) {
                         body.extend([format!(r#","{}":"#, <&str>::from(name)).into(), value]);

@@ -50,7 +50,8 @@ pub fn obstacle_to_forwarding(name: &HeaderName) -> Option<&'static str> {
 
 /// The headers of a client's request that an upstream may see: a short fixed list, and those in `forwarded`.
 ///
-/// Any other may be a front proxy's token, name a person, or choose whom a shared account bills.
+/// Only a short list of headers is forwarded. Any other may be a front proxy's token, name a person, or choose whom a
+/// shared account bills.
 pub fn for_upstream(client: &HeaderMap, forwarded: &[HeaderName], is_messages: bool) -> HeaderMap {
     let key = presented_key(client).unwrap_or_default();
     let holds_key = |value: &[u8]| {

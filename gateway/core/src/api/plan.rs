@@ -187,8 +187,8 @@ impl Editor<'_> {
         }
     }
 
-    /// From how soon a reply comes, one tenant could otherwise tell what another has asked. The client's own
-    /// salt still divides its tenant's cache, and cannot be made to equal another tenant's.
+    /// Keeps tenants' prefix caches apart. From how soon a reply comes, one tenant could otherwise tell what another
+    /// has asked. The client's own salt still divides its tenant's cache, and cannot be made to equal another tenant's.
     fn salt_cache(&mut self) {
         let RewriteTarget { dialect, workarounds, cache_owner, .. } = self.target;
         let takes_salt =

@@ -24,7 +24,7 @@ pub(super) struct Messages {
     /// Whether one stands for an item that the provider has stored.
     pub has_item_reference: bool,
     pub has_stored_file: bool,
-    /// Those that are declared within the conversation.
+    /// The tools that are declared within the conversation.
     pub tools: ToolKinds,
 }
 
@@ -88,7 +88,7 @@ impl Parts {
         scanner.if_object(|scanner, member| match &*member.name {
             // A tool's result has parts of its own.
             b"content" => self.read(scanner),
-            // That of Anthropic's `tool_addition`.
+            // The tool of Anthropic's `tool_addition`.
             b"tool" => self.tools.read_tool(scanner),
             name => self.read_member(name, scanner),
         })

@@ -171,7 +171,7 @@ impl MessageMembers {
         self.size.bytes()
     }
 
-    /// As a JSON object.
+    /// The members as a JSON object.
     pub fn finish(self) -> String {
         let mut json = Vec::with_capacity(self.size());
         self.fields.write(&mut json);

@@ -35,9 +35,9 @@ pub struct Request {
     pub outline: Outline,
     pub has_attachments: bool,
     pub(super) stream_options: StreamOptions,
-    /// Those in `tools`.
+    /// The kinds of tool in `tools`.
     pub(super) tools: ToolKinds,
-    /// Those that are declared within the conversation.
+    /// The kinds of tool that are declared within the conversation.
     pub(super) inline_tools: ToolKinds,
     pub(super) has_dearer_tier: bool,
     pub(super) is_fast: bool,
@@ -198,7 +198,7 @@ impl Request {
         !self.value(Field::ToolChoice).get("function").is_null()
     }
 
-    /// It scans the value again, so it is for small ones. A field that is not there reads as null.
+    /// The value of a field. It is scanned again, so this is for small ones. A field that is not there reads as null.
     pub(super) fn value(&self, field: Field) -> Value<'_> {
         let read = |found: &Found| Scanner::for_reply(&self.body[found.value.clone()]).value().ok();
         self.found(field).and_then(read).unwrap_or(Value::NULL)

@@ -64,7 +64,7 @@ impl ToolKinds {
                 b"environment" => note_place(scanner.value()?.get("type").inner() == b"local"),
                 name if name.eq_ignore_ascii_case(b"type") => {
                     let kind = scanner.value()?;
-                    // These only wrap a tool, or point at one that is declared elsewhere.
+                    // These types only wrap a tool, or point at one that is declared elsewhere.
                     let is_wrapper = kind.is_null()
                         || kind.inner().ends_with(b"_reference")
                         || kind.inner().ends_with(b"definition");

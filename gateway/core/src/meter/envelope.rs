@@ -15,9 +15,9 @@ pub struct Envelope {
     pub upstream: Arc<str>,
     pub requests: u64,
     pub cancelled: u64,
-    /// One for each method that has samples. They measure different things, and are never pooled.
+    /// An entry for each method that has samples. They measure different things, and are never pooled.
     pub decode: Vec<Decode>,
-    /// By the engine's own timings.
+    /// Prefill speed, by the engine's own timings.
     pub prefill: Option<Prefill>,
     /// The cached share of the input, where that is known.
     pub prefix_reuse: Option<f64>,

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 const PRECISION_BITS: u32 = 5;
 const BUCKETS: usize = ((u32::BITS - PRECISION_BITS + 1) << PRECISION_BITS) as usize;
 
-/// So many wait to go into the buckets together. A short reply then needs no buckets, and a long one
-/// seldom misses the cache.
+/// How many gaps are buffered before they go into the buckets together. A short reply then needs no buckets, and a long
+/// one seldom misses the cache.
 const MAX_RECENT: usize = 16;
 
 pub(super) struct Gaps {

@@ -31,7 +31,7 @@ const EVENTS_OF_ONE_TOKEN: u64 = 8;
 pub struct Meter {
     expected: Expected,
     dialect: &'static Dialect,
-    /// In order of index.
+    /// The choices, in order of index.
     choices: SmallVec<[ChoiceMeter; 1]>,
     latest_choice: Option<u32>,
     whole: ReportedCounts,
@@ -154,7 +154,7 @@ impl Meter {
         self.whole.update(reply, self.output);
     }
 
-    /// From here on, events wait for a slow client, so their arrival times are not the engine's.
+    /// Stops timing events. From here on they wait for a slow client, so their arrival times are not the engine's.
     pub fn stop_timing(&mut self) {
         self.pace.stop();
     }

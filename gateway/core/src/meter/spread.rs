@@ -30,7 +30,7 @@ pub struct Spread {
 #[derive(Clone, Debug, Default)]
 pub struct LongestPrompts(Vec<(u64, f64)>);
 
-/// Of up to 20 prompts, each with at least half as many uncached tokens as the longest.
+/// The prefill speed of up to 20 prompts, each with at least half as many uncached tokens as the longest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Prefill {
     pub tokens_per_second: Spread,
@@ -86,7 +86,7 @@ impl LongestPrompts {
     }
 }
 
-/// From 0 to 1, to four places. `None` if there is no whole.
+/// A fraction from 0 to 1, to four places. `None` if there is no whole.
 pub fn share(part: f64, whole: f64) -> Option<f64> {
     Some((part / whole * 1e4).round() / 1e4).filter(|ratio| whole > 0.0 && ratio.is_finite())
 }

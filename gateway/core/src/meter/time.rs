@@ -67,7 +67,7 @@ pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_micros() as f64 / 1000.0
 }
 
-/// To three decimal places, and finite whatever an engine claimed.
+/// Rounds to three decimal places, and finite whatever an engine claimed.
 pub fn rounded(value: f64) -> f64 {
     let rounded = (value * 1000.0).round() / 1000.0;
     if rounded.is_finite() { rounded } else { value.min(f64::MAX) }

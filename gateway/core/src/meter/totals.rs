@@ -23,7 +23,7 @@ pub enum Measure {
     EstimatedOutputTokens,
     /// Neither input nor output.
     AdjustedTokens,
-    /// In billionths, with the adjusted cost.
+    /// The cost, in billionths, with the adjusted cost.
     Cost,
     AdjustedCost,
 }

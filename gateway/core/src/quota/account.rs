@@ -237,7 +237,7 @@ impl Account {
         Some(&self.counters.as_ref()?.1[period as usize])
     }
 
-    /// It only turns forward, so a clock that is set back reopens no period.
+    /// The calendar only turns forward, so a clock that is set back reopens no period.
     fn turn_calendar_to(&mut self, now: Timestamp) {
         let Some((zone, counters)) = self.counters.as_deref_mut() else { return };
         if counters[Period::Day as usize].window.end.is_some_and(|end| end <= now) {

@@ -16,7 +16,7 @@ pub(super) struct Bucket {
 pub struct RateStatus {
     pub limit: u64,
     pub remaining: u64,
-    /// Until it is full again.
+    /// The time until it is full again.
     #[serde(skip)]
     pub reset: Duration,
 }

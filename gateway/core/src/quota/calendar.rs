@@ -45,7 +45,7 @@ pub struct Window {
 #[derive(Clone, Debug)]
 pub struct Windows {
     pub zone: Zone,
-    /// In the order of [`Period`].
+    /// A window for each period, in the order of [`Period`].
     pub each: [Window; 4],
 }
 
@@ -101,7 +101,7 @@ impl Zone {
         }
     }
 
-    /// Such as `2026-12`, `2026-12-25` or `2026-12-25T09:00:00+01:00`.
+    /// A period's name, such as `2026-12`, `2026-12-25` or `2026-12-25T09:00:00+01:00`.
     pub fn name_of(&self, step: Step, instant: Timestamp) -> String {
         let form = match step {
             Step::Hour => "%Y-%m-%dT%H:00:00%:z",

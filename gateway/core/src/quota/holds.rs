@@ -25,10 +25,11 @@ pub(super) struct Holds {
     quarters: SmallVec<[Quarter; 2]>,
 }
 
-/// It goes with its last request, so nothing can be held once none runs.
+/// What is held by the requests of one quarter of an hour. It goes with its last request, so nothing can be held once
+/// none runs.
 struct Quarter {
     number: i64,
-    /// Of one of its requests.
+    /// The start of one of its requests.
     time: Timestamp,
     requests: usize,
     amount: Spend,

@@ -88,7 +88,7 @@ impl Limits {
 }
 
 impl Budget {
-    /// In tokens or in billionths, as are the results of [`Budget::measure`].
+    /// The limit in tokens or in billionths, as are the results of [`Budget::measure`].
     pub fn limit(&self) -> u128 {
         match self.amount {
             Amount::Tokens(tokens) => tokens.into(),

@@ -33,7 +33,7 @@ use crate::pricing::{Billable, Price};
 pub struct QuotaState {
     tenant: Account,
     keys: HashMap<Arc<str>, Account>,
-    /// Those whose budgets may newly have passed a share. `None` is the tenant.
+    /// The tenant (`None`) and the keys whose budgets may newly have passed a share. `None` is the tenant.
     pub to_review: HashSet<Option<Arc<str>>>,
     revision: u64,
 }

@@ -45,7 +45,7 @@ pub struct Passed {
     pub budget: Budget,
     /// The share that was reached. It is 1 once all is spent.
     pub share: Fraction,
-    /// In the budget's own form.
+    /// What is spent, in the budget's own form.
     pub spent: Value,
     pub period_start: Option<Timestamp>,
     pub resets_at: Option<Timestamp>,

@@ -23,7 +23,7 @@ pub struct RateUse {
     pub used: f64,
 }
 
-/// In the order of the periods.
+/// What is spent and held, in the order of the periods.
 #[derive(Debug)]
 pub struct Counted {
     pub day_start: Timestamp,
@@ -46,7 +46,7 @@ impl QuotaState {
             let account = self.account(view.key_id.as_ref());
             let is_first = !account.has_counters() && view.counted.is_some();
             account.follow(view, zone, now);
-            // By the time that it is left alone this may be old, so it is only for when the ledger is away too.
+            // The copy may be old by the time that it is needed, so it is used only when the ledger is away too.
             account.is_outdated = true;
             // As after a load: a stop may have come between a charge and its review.
             if is_first {

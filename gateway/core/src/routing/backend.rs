@@ -14,9 +14,9 @@ use super::queue::{Queue, Requester, Ticket};
 const MAX_SAVED_RETRIES: f64 = 10.0;
 const RETRIES_A_SECOND: f64 = 0.5;
 
-/// Until a reply has shown how fast the engine reads a prompt.
+/// The prefill time that is assumed until a reply has shown how fast the engine reads a prompt.
 const ASSUMED_SECONDS_PER_TOKEN: f64 = 0.001;
-/// Of fewer tokens, the time is mostly overhead.
+/// A shorter prefill's time is mostly overhead.
 const MIN_SAMPLE_TOKENS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

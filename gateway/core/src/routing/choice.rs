@@ -132,7 +132,7 @@ pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen
     }
 }
 
-/// Those worth choosing from, with the reason if that leaves no real choice.
+/// The candidates worth choosing from, with the reason if that leaves no real choice.
 fn narrow(
     backends: &[Backend],
     request: &RouteRequest<'_>,
@@ -177,7 +177,7 @@ fn narrow(
     Ok((candidates, forced))
 }
 
-/// Each comes up as often as its weight.
+/// Weighted round robin: each candidate comes up as often as its weight.
 fn in_turn(candidates: &[Candidate], turns: &AtomicU64) -> usize {
     if candidates.len() < 2 {
         return 0;

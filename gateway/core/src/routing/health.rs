@@ -26,7 +26,7 @@ const MAX_EJECTION: Duration = Duration::from_secs(300);
 #[strum(serialize_all = "snake_case")]
 pub enum State {
     Up,
-    /// It has asked for a pause. It is used only if there is nothing better.
+    /// The upstream has asked for a pause. It is used only if there is nothing better.
     RateLimited,
     /// Requests have failed in a row. It is used only if there is nothing better.
     Ejected,
@@ -50,7 +50,7 @@ pub enum HealthEvent {
     Unreachable(String),
     AskedForPause(Duration),
     CheckPassed,
-    /// It is sure if the upstream itself says that it is unavailable.
+    /// `is_sure` is set if the upstream itself says that it is unavailable.
     CheckFailed {
         cause: String,
         is_sure: bool,
@@ -92,7 +92,7 @@ impl Health {
 
     pub fn learn(&mut self, event: HealthEvent, settings: &BackendSettings, now: Instant) {
         match event {
-            // It lifts no verdict: an engine that is shutting down still finishes what it has.
+            // A success lifts no ejection: an engine that is shutting down still finishes what it has.
             HealthEvent::Served if self.ejected.is_some() => self.failed_checks = 0,
             HealthEvent::Served => {
                 self.failures = 0;

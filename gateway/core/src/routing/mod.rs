@@ -31,7 +31,7 @@ pub struct Balancer<W> {
     backends: Vec<Backend>,
     waiters: HashMap<Ticket, Waiter<W>>,
     issued: u64,
-    /// Those whose wait has ended, until the caller takes them.
+    /// The requests whose wait has ended, until the caller takes them.
     pub woken: Vec<(W, Wake)>,
 }
 
@@ -96,7 +96,8 @@ impl<W> Balancer<W> {
         self.backends.iter().map(Backend::view)
     }
 
-    /// One that has waited before gives its `ticket`, and keeps its place in line.
+    /// Assigns a request to a backend, or queues it. One that has waited before gives its `ticket`, and keeps its
+    /// position.
     pub fn enter(
         &mut self,
         request: &RouteRequest<'_>,

@@ -85,12 +85,13 @@ impl Queue {
     pub fn finish(&mut self, tenant: &str, now: Instant) {
         self.edit(tenant, |tenant_queue| {
             tenant_queue.charge(now);
-            // It may have begun before there was a limit.
+            // The request may have begun before there was a limit.
             tenant_queue.running = tenant_queue.running.saturating_sub(1);
         });
     }
 
-    /// Of equals, the one with the fewest places for its weight, and then the one that came first.
+    /// The request to start next. Among tenants that are charged equally, the one with the fewest slots for its weight
+    /// goes, and then the one that came first.
     pub fn next(&self, now: Instant) -> Option<Ticket> {
         let rank = |tenant_queue: &TenantQueue| {
             let places = f64::from(tenant_queue.running) / tenant_queue.weight;

@@ -6,7 +6,7 @@ use std::cell::RefCell;
 
 use smallvec::SmallVec;
 
-/// One for an event as it comes, and one for it as it goes.
+/// One buffer for an event as it comes, and one for it as it goes.
 const MAX_BUFFERS: usize = 2;
 
 /// A stream may keep one while it waits for its first output.

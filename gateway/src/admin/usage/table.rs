@@ -15,7 +15,7 @@ use tacho_store::ledger::usage::Row;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct UsageReport {
-    /// In order of time, then of the other groupings.
+    /// The rows, in order of time, then of the other groupings.
     pub data: Table,
     /// What to pass as `after` for the next page.
     pub next: Option<String>,

@@ -51,7 +51,7 @@ type StepResult<T> = Result<T, String>;
 #[derive(Serialize, Deserialize)]
 struct HandoverState {
     journal_folder: PathBuf,
-    /// By upstream.
+    /// The digests of conversations, by upstream.
     #[serde(rename = "homes")]
     affinities: BTreeMap<Arc<str>, Vec<u64>>,
     report: RunningReport,
@@ -60,9 +60,9 @@ struct HandoverState {
 /// Every request that is missing from it has its receipt in the database.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct RunningReport {
-    /// Each with its tenant.
+    /// Each hold, with its tenant.
     holds: Vec<(Arc<str>, Holding)>,
-    /// By upstream: the places that are taken.
+    /// The slots that are taken, by upstream.
     load: BTreeMap<Arc<str>, u32>,
 }
 

@@ -46,7 +46,7 @@ impl OldProcess {
         Ok(OldProcess { folder, line: ControlStream(BufReader::new(stream)) })
     }
 
-    /// It keeps them too, until it is told to stop.
+    /// Asks for the listening sockets. The old process keeps them too, until it is told to stop.
     pub async fn sockets(&mut self) -> anyhow::Result<Fds> {
         ask::<()>(&mut self.line, Step::SendSockets).await?;
         let path = self.folder.socket(SOCKETS);
@@ -59,7 +59,7 @@ impl OldProcess {
             .context("the running gateway's sockets did not come")
     }
 
-    /// It admits nothing from here, so this process must start to serve at once.
+    /// The old process admits nothing from here on, so this one must start to serve at once.
     pub async fn take_over(mut self, gateway: &Gateway) -> anyhow::Result<InheritedRequests> {
         let relay = self.folder.listen(RELAY)?;
         let HandoverState { journal_folder, affinities, report } =
@@ -84,7 +84,7 @@ impl InheritedRequests {
         ask(&mut self.line, Step::Serving).await
     }
 
-    /// Until the old process has ended, and all its receipts are in the ledger.
+    /// Follows the old process's reports until it has ended, and all its receipts are in the ledger.
     /// `serve` is given each connection on which it passes a request.
     pub async fn follow(
         self,

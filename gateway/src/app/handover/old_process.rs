@@ -141,7 +141,8 @@ impl NewProcess {
         self.line.0.get_ref().peer_cred().ok()?.pid()?.try_into().ok()
     }
 
-    /// It never returns. The line closes with the process, which is how the new process learns of its end.
+    /// Reports what this process's requests hold whenever that changes. It never returns. The line closes with the
+    /// process, which is how the new process learns of its end.
     pub async fn send_reports(mut self, gateway: Arc<Gateway>) {
         let mut told = None;
         loop {
@@ -161,8 +162,8 @@ impl NewProcess {
 async fn report(gateway: &Gateway) -> Option<RunningReport> {
     let holds = gateway.limiter.holds();
     let views = gateway.setup().catalog.dispatcher.views().into_iter();
-    // Each place that comes free here goes to this queue, so one is left out of the count, or the new
-    // process would have to wait for the whole of it.
+    // Each slot that comes free here goes to this process's queue, so one is left out of the count. Otherwise the new
+    // process would have to wait for the whole queue.
     let load = views
         .map(|view| (view.name, view.in_flight.saturating_sub((view.queued > 0).into())))
         .collect();

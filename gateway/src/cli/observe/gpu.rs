@@ -22,7 +22,7 @@ pub(super) struct Gpu {
     pub link: Option<Link>,
 }
 
-/// Of the whole GPU and at this moment, whoever uses it.
+/// The memory of the whole GPU and at this moment, whoever uses it.
 #[derive(Clone, Copy, Serialize)]
 pub(super) struct Memory {
     pub gpu: u8,

@@ -28,7 +28,7 @@ use self::scripts::{Kind, Reply, Scripts, Verdict};
 pub use self::scripts::{Owner, Query};
 use super::valkey::{Valkey, ValkeyUnavailable};
 
-/// For a new epoch to warm up, or for the lock of a replica that has died to run out.
+/// How long an admission waits for a new epoch to warm up, or for the lock of a replica that has died to run out.
 const TIMEOUT: Duration = Duration::from_secs(6);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -38,10 +38,10 @@ pub struct Counters {
     directory: Directory,
     membership: Arc<Membership>,
     lease: Duration,
-    /// It outlasts every request.
+    /// A runtime that outlasts every request.
     runtime: Handle,
     running: DashMap<RequestId, Running>,
-    /// By tenant, those whose counters may differ from the ledger.
+    /// By tenant, the owners whose counters may differ from the ledger.
     doubtful: Mutex<HashMap<Arc<str>, HashSet<Owner>>>,
     /// Tenants and keys with budgets, of which receipts have been shipped.
     charged: Mutex<HashSet<(Arc<str>, Owner)>>,
@@ -114,8 +114,8 @@ impl Counters {
         })
     }
 
-    /// One round trip, unless the counters must first be read from the ledger. `loading` lets a burst of first
-    /// requests share one reading, and one wait.
+    /// Asks Valkey in one round trip, unless the counters must first be read from the ledger. `loading` lets a burst of
+    /// first requests share one reading, and one wait.
     pub async fn ask(
         self: &Arc<Self>,
         tenant: &Arc<str>,
@@ -207,7 +207,7 @@ impl Counters {
         }
     }
 
-    /// Those whose budgets may have passed a share since the last call.
+    /// The owners whose budgets may have passed a share since the last call.
     pub fn take_charged(&self) -> HashSet<(Arc<str>, Owner)> {
         std::mem::take(&mut self.charged.lock())
     }
@@ -242,7 +242,7 @@ fn budgeted(query: &Query<'_>) -> Vec<Owner> {
 }
 
 impl Claim {
-    /// From now on its hold is renewed, whoever admitted it.
+    /// Has the request's hold renewed from now on, whoever admitted it.
     pub fn keep(&mut self, holding: Holding, estimated_input: u64) {
         self.holding = Some(holding.clone());
         let running = Running { tenant: self.tenant.clone(), holding, estimated_input };
@@ -261,7 +261,7 @@ impl Claim {
         let tenant = self.tenant.clone();
         let kind = self.kind;
         counters.running.remove(&used.id);
-        // One that is lost here is made when the replica joins again, or noticed when its receipt is shipped.
+        // A settlement that is lost here is made when the replica joins again, or noticed when its receipt is shipped.
         counters.valkey.link().ok()?;
         Some(self.counters.runtime.spawn(async move {
             let _ = counters.settle(&tenant, &[used], kind).await;

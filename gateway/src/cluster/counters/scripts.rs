@@ -116,7 +116,7 @@ impl Scripts<'_> {
         Ok(Reply { verdict, is_reload_due: is_due > 0.0, views })
     }
 
-    /// Each has what was used in place of what was held. It tells whether a reload is needed.
+    /// Each of `used` has what its request used, in place of what it held. It tells whether a reload is needed.
     pub async fn settle(self, used: &[Holding], kind: Kind) -> Result<bool, ValkeyUnavailable> {
         self.run(&SETTLE, |call| {
             call.arg(<&str>::from(kind));
@@ -127,7 +127,7 @@ impl Scripts<'_> {
         .await
     }
 
-    /// Each with its estimated input.
+    /// Renews holds, each of which comes with its estimated input.
     pub async fn renew(self, holdings: &[(Holding, u64)]) -> Result<(), ValkeyUnavailable> {
         self.run(&RENEW, |call| {
             call.arg(self.lease.as_millis() as u64);
@@ -187,7 +187,7 @@ impl Scripts<'_> {
         self.valkey.run(&link, &call).await
     }
 
-    /// In the order in which `admit.lua` takes them.
+    /// The script's numbers, in the order in which `admit.lua` takes them.
     fn numbers(self, &Query { owners, zone, now, ask }: &Query<'_>, makes_do: bool) -> Vec<f64> {
         let mut numbers =
             Vec::from([self.lease, RELOAD_AFTER].map(|duration| duration.as_millis() as f64));

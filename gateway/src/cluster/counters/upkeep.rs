@@ -117,7 +117,7 @@ impl Counters {
         }
     }
 
-    /// So that a key that is seldom used does not first be missed when PostgreSQL is away.
+    /// Has every budget loaded, so that a key that is seldom used is not first missed when PostgreSQL is away.
     pub(in crate::cluster) fn mark_all_uncertain(&self) {
         for holder in self.directory.tenants_with_budgets() {
             self.mark_uncertain(&holder.tenant.name, [None]);
@@ -147,7 +147,7 @@ impl Counters {
         holdings: &[(Holding, u64)],
     ) -> Result<(), ValkeyUnavailable> {
         self.scripts(tenant).renew(holdings).await?;
-        // One that ended meanwhile may just have been entered again.
+        // A request that ended meanwhile may just have been entered again.
         let ended = holdings.iter().filter(|(holding, _)| !self.running.contains_key(&holding.id));
         let unused = ended
             .map(|(holding, _)| Holding { amount: Spend::default(), ..holding.clone() })

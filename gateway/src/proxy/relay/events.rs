@@ -37,7 +37,7 @@ struct Stream {
     reader: Reader,
     sink: Sink,
     reservation: Reservation,
-    /// For a stream of Responses that is relayed as it is.
+    /// How far a stream of Responses that is relayed as it is has come.
     progress: Option<Box<ResponseProgress>>,
     has_events: bool,
     /// Whether the body has ended, so that the frame in hand may be only part of one.

@@ -16,7 +16,7 @@ use super::names::{self, Attributes};
 /// takes about 4 KiB, so the groups are spread over several providers.
 const GROUPS_PER_PROVIDER: usize = 256;
 
-/// Beyond these, what would be a new group is added to series that say so.
+/// Beyond these providers, what would be a new group is added to the overflow series.
 const MAX_PROVIDERS: usize = 8;
 
 const TOKENS: [f64; 14] = [
@@ -34,7 +34,7 @@ pub(super) type NewProvider = Box<dyn Fn() -> SdkMeterProvider + Send + Sync>;
 pub(super) struct Instruments {
     currency: Arc<str>,
     new_provider: NewProvider,
-    /// Each is started when it is first needed.
+    /// Each provider is started when it is first needed.
     providers: [OnceLock<Provider>; MAX_PROVIDERS],
     /// The index of each group's provider.
     groups: DashMap<Group, usize>,

@@ -28,7 +28,7 @@ pub struct Trace {
     pub(super) parent: Option<SpanId>,
     pub(super) started_at: SystemTime,
     started: Instant,
-    /// One for each of the receipt's attempts.
+    /// A span for each of the receipt's attempts.
     pub(super) attempts: Vec<AttemptSpan>,
 }
 

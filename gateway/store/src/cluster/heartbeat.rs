@@ -55,7 +55,7 @@ impl Heartbeat {
         }
     }
 
-    /// It ends with the process.
+    /// Runs until the process ends.
     pub fn run(mut self, hurried: &Receiver<()>) {
         loop {
             let began = Instant::now();

@@ -11,7 +11,7 @@ use crate::sql::postgres::Server;
 use crate::sql::{AdvisoryLock, Connection, Result, Value, values};
 use crate::{Currency, LedgerSettings, PostgresSettings, StoreError, at};
 
-/// Each after those that it refers to, with the column that numbers its rows.
+/// The tables, each after those that it refers to, with the column that numbers its rows.
 const TABLES: [(&str, Option<&str>); 10] = [
     ("tenants", None),
     ("keys", Some("seq")),
@@ -25,7 +25,7 @@ const TABLES: [(&str, Option<&str>); 10] = [
     ("benchmarks", Some("seq")),
 ];
 
-/// In the data folder of a node that has been moved.
+/// A file in the data folder of a node that has been moved.
 const MARKER: &str = "moved-to-cluster";
 
 const ROWS_AT_ONCE: usize = 5_000;
@@ -91,7 +91,7 @@ pub(super) fn require_nothing_unmoved(folder: &Path) -> Result<()> {
     }
 }
 
-/// It differs between any two stores, and whenever one has gained a receipt or a change.
+/// A summary of the store that differs between any two, and whenever one has gained a receipt or a change.
 fn extent(node: &Connection) -> Result<String> {
     let sql = "SELECT coalesce((SELECT min(created_at) FROM tenants), 0) || '+' ||
                       (SELECT coalesce(sum(seq), 0) FROM sqlite_sequence)";

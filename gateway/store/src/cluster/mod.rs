@@ -27,7 +27,7 @@ use super::sql::{AdvisoryLock, Connection, Result};
 use super::{Directory, Store, StoreError, at, make_private_folder};
 use crate::{Currency, PostgresSettings, ReplicaSettings, Settings};
 
-/// For a migration, or for another replica's.
+/// The time-out for a migration, or for another replica's.
 const LONG_WORK: CallTimeout = CallTimeout::Alone(Duration::from_secs(3_600));
 
 /// How long a request with an unknown key waits to learn whether that has just been made.
@@ -67,12 +67,12 @@ impl Membership {
         }
     }
 
-    /// There is one reader.
+    /// Only the first caller gets the receiver.
     pub fn take_shipped_batches(&self) -> Option<mpsc::Receiver<Vec<Shipped>>> {
         self.shipped.lock().take()
     }
 
-    /// In order of name.
+    /// The replicas, in order of name.
     pub async fn replicas(&self) -> Result<Vec<Replica>> {
         self.database.run(replicas::all).await
     }

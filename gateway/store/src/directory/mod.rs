@@ -89,7 +89,7 @@ pub enum DirectoryError {
 }
 
 impl Directory {
-    /// It is empty until it has caught up.
+    /// The directory is empty until it has caught up.
     pub(super) fn new(database: Arc<Database>) -> Directory {
         let (tenants, keys, secrets, drained, seen) = Default::default();
         Directory(Arc::new(Shared { database, tenants, keys, secrets, drained, seen }))
@@ -127,7 +127,7 @@ impl Directory {
         Some(Holder { tenant, key })
     }
 
-    /// Of a tenant that exists or once did.
+    /// The time zone of a tenant that exists or once did.
     pub fn zone_of(&self, tenant: &str) -> Option<Zone> {
         Some(self.0.tenants.get(tenant)?.settings.timezone.clone())
     }
@@ -139,7 +139,7 @@ impl Directory {
         tenants.map(|tenant| Holder { tenant: tenant.clone(), key: None }).collect()
     }
 
-    /// Each with its tenant.
+    /// Each key that has a budget, with its tenant.
     pub fn keys_with_budgets(&self) -> Vec<(Arc<str>, Arc<str>)> {
         let has_budgets = |key: &Key| key.revoked_at.is_none() && key.settings.limits.has_budgets();
         let keys = self.0.keys.iter().filter(|key| has_budgets(key));

@@ -65,7 +65,7 @@ impl Directory {
         self.0.database.run(move |connection| find(connection, &name)).await
     }
 
-    /// In order of name.
+    /// The tenants, in order of name.
     pub async fn tenants(&self, after: String, limit: u32) -> Result<Vec<Tenant>, StoreError> {
         let tests = "deleted_at IS NULL AND name > ? ORDER BY name LIMIT ?";
         self.0

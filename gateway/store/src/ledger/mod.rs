@@ -56,7 +56,7 @@ const LAST_SHIPMENT_TIMEOUT: Duration = Duration::from_secs(5);
 type Keep = fn(&Connection, &[&Receipt]) -> Result<usize, StoreError>;
 
 pub struct Ledger {
-    /// It is there for as long as this process may have receipts that the database lacks.
+    /// The folder is there for as long as this process may have receipts that the database lacks.
     pub journal_folder: PathBuf,
     /// Where receipts end up, and are read from.
     records: Arc<Database>,
@@ -77,9 +77,9 @@ pub struct Ledger {
 /// How many of this process's receipts have got how far.
 #[derive(Clone, Copy, Default)]
 struct Progress {
-    /// In the database, or in a journal that has been synced.
+    /// How many receipts are in the database, or in a journal that has been synced.
     on_disk: u64,
-    /// In this machine's.
+    /// How many receipts are in this machine's database.
     in_database: u64,
     /// `None` until the outbox has once been emptied, since it may hold what earlier processes left.
     shipped: Option<u64>,
@@ -183,7 +183,7 @@ impl Ledger {
         if self.outbox.is_some() { outbox::insert } else { rows::insert }
     }
 
-    /// Meanwhile this process adds nothing to `records`. On a replica that does not stop the writer, which
+    /// While the guard lives, this process adds nothing to `records`. On a replica that does not stop the writer, which
     /// must never wait for PostgreSQL.
     fn pause_writes(&self) -> MutexGuard<'_, ()> {
         self.outbox.as_ref().map_or(&self.moving, |outbox| &outbox.shipping).lock()
@@ -194,7 +194,7 @@ impl Ledger {
         self.available.load(Ordering::Relaxed)
     }
 
-    /// It changes when the ledger gains what this process did not record, so that spend is read again.
+    /// The revision changes when the ledger gains what this process did not record, so that spend is read again.
     pub fn revision(&self) -> u64 {
         self.revision.load(Ordering::Acquire)
     }
@@ -252,8 +252,8 @@ impl Ledger {
 
     /// Hands back what [`Ledger::begin`] was given.
     ///
-    /// It comes before [`Ledger::record`], so the writer never notes as open a request whose
-    /// receipt it has already stored.
+    /// Takes an open request's receipt. This comes before [`Ledger::record`], so the writer never notes as open a
+    /// request whose receipt it has already stored.
     pub fn end(&self, id: RequestId) -> Option<Receipt> {
         self.open.remove(&id).map(|(_, open)| open.receipt)
     }

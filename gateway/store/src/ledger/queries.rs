@@ -28,7 +28,7 @@ impl Ledger {
         }
     }
 
-    /// One that only this machine has so far.
+    /// A receipt that only this machine has so far.
     pub async fn get_unshipped(&self, id: RequestId) -> Result<Option<Arc<Receipt>>, StoreError> {
         let recent = self.backlog.lock().receipts.iter().rfind(|receipt| receipt.id == id).cloned();
         match (recent, &self.outbox) {
@@ -52,7 +52,7 @@ impl Ledger {
         replica.database.run(move |local| outbox::page(local, since, after, most)).await
     }
 
-    /// In the outbox, if there is one.
+    /// What is waiting in the outbox, if there is one.
     pub async fn waiting(&self) -> Result<Waiting, StoreError> {
         let Some(replica) = &self.outbox else { return Ok(Waiting::default()) };
         replica.database.run(outbox::waiting).await

@@ -24,7 +24,7 @@ impl Retention {
         Retention { kept_for, is_failing: false }
     }
 
-    /// It deletes more than were just `stored`, so that it never falls behind.
+    /// Deletes more receipts than were just `stored`, so that pruning never falls behind.
     pub fn prune_some(&mut self, connection: &Connection, stored: usize) {
         let horizon = self.kept_for.and_then(|kept| SystemTime::now().checked_sub(kept));
         let Some(horizon) = horizon else { return };

@@ -14,7 +14,7 @@ use super::usage::{self, Entry};
 use crate::StoreError;
 use crate::sql::{Connection, FromValue, Json, Result, Row, Value, places, values};
 
-/// In the order in which [`values_of`] gives them and [`read`] takes them.
+/// The columns, in the order in which [`values_of`] gives them and [`read`] takes them.
 pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_user, session, tags, \
     model, served_model, upstream, route, stream, outcome, status, error_code, upstream_status, attempts, \
     input_tokens, cached_input_tokens, cache_write_tokens, output_tokens, reasoning_tokens, token_source, \

@@ -29,7 +29,7 @@ pub(super) struct Shipper {
 }
 
 impl Shipper {
-    /// It ends with the process.
+    /// Runs until the process ends.
     pub fn run(mut self) {
         let mut is_failing = false;
         loop {

@@ -14,9 +14,9 @@ use crate::sql::{Connection, Result};
 
 /// What is stored of some owners' spending, at one moment.
 pub struct SpendSnapshot {
-    /// For each owner, in each of the windows.
+    /// The totals for each owner, in each of the windows.
     pub spent: Vec<[Totals; 4]>,
-    /// Of the requests that were asked after, those that are part of it.
+    /// The requests, of those that were asked about, that are part of these totals.
     pub counted: Vec<String>,
 }
 

@@ -23,7 +23,7 @@ const NOTE_AFTER: Duration = Duration::from_millis(650);
 
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// As much as one receipt, to learn whether a journal that failed can be written again.
+/// Blank bytes of about one receipt's size, to learn whether a journal that failed can be written again.
 const TRIAL_ENTRY: [u8; 1024] = [b'\n'; 1024];
 
 pub(super) struct Writer {
@@ -89,7 +89,7 @@ impl Writer {
         }
         sqlite::wait_at_most(&self.connection, BUSY_TIMEOUT * 10)?;
         self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
-        // So that the database file is whole by itself. It is refused while another process reads.
+        // A checkpoint makes the database file whole by itself. It is refused while another process reads.
         let _ =
             self.connection.script("PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint(TRUNCATE);");
         // A request that outlasted the drain may yet be recorded, and then the journal must stay.

@@ -37,7 +37,7 @@ pub enum AdvisoryLock {
 }
 
 impl Connection {
-    /// For what the two cannot be told alike.
+    /// Chooses between two forms of SQL, where SQLite and PostgreSQL differ.
     pub fn either<T>(&self, sqlite: T, postgres: T) -> T {
         match self {
             Connection::Sqlite(_) => sqlite,
@@ -103,7 +103,7 @@ impl Connection {
         Ok(self.value(&format!("SELECT EXISTS ({select})"), values)? == Some(true))
     }
 
-    /// All that is read in it is of one moment.
+    /// A transaction in which all that is read is of one moment.
     pub fn snapshot(&self) -> Result<Transaction<'_>> {
         self.begin(self.either("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"))
     }

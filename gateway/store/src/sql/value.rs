@@ -53,7 +53,7 @@ impl dyn Row + '_ {
         }
     }
 
-    /// Its first columns.
+    /// The row's first columns.
     pub fn take<T: FromRow>(&self) -> Result<T> {
         T::from_row(self)
     }

@@ -43,7 +43,7 @@ pub(super) trait Kernel: Sized {
 
 /// Operations in which no lane sees another, so that they give the same results at any width.
 ///
-/// To hold one is proof that its instructions are there. `Bits` has four bytes in each lane, which an
+/// A value of this type is proof that its instructions are there. `Bits` has four bytes in each lane, which an
 /// operation takes as integers of the size in its name.
 pub(super) trait LaneWise: Copy {
     type Floats: Copy;
@@ -75,7 +75,7 @@ pub(super) trait LaneWise: Copy {
     ) -> Self::Bits {
         self.add_dot_i16(sums, a, self.splat_4(pairs[AT]))
     }
-    /// It wraps.
+    /// The sum wraps.
     fn add_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
     /// Multiplies unsigned by signed bytes, and adds each four to their 32-bit sum, if one instruction does that.
     #[inline(always)]
@@ -211,7 +211,7 @@ impl Instructions {
         }
     }
 
-    /// So that one processor can test what an older one runs.
+    /// Leaves out AVX-512, so that one processor can test what an older one runs.
     #[cfg(test)]
     pub(crate) fn without_avx512(self) -> Instructions {
         #[cfg(target_arch = "x86_64")]

@@ -76,7 +76,8 @@ impl ListedModel {
     }
 }
 
-/// Of a model that llama.cpp's router has not loaded. Slots divide the context, unless they share one cache.
+/// The context of a model that llama.cpp's router has not loaded. Slots divide the context, unless they share one
+/// cache.
 fn context_by_flags(status: &Value) -> Option<u64> {
     let is_shared = status["args"].as_array()?.iter().any(|argument| argument == "--kv-unified");
     let slots = flag(status, "--parallel").filter(|_| !is_shared).unwrap_or(1);

@@ -47,8 +47,8 @@ pub struct Dialect {
     /// Whether a blocking message without text has `"content": ""` and not null.
     pub content_is_never_null: bool,
 
-    // Its limits.
-    /// The output caps that the engine is sure to obey on the chat route, the preferred one first.
+    // The fields that cap a chat reply, in order of preference.  The output caps that the engine is sure to obey on the
+    // chat route, the preferred one first.
     pub chat_caps: &'static [Field],
     /// The cap of a `/completions` request that has none.
     pub default_completions_cap: Option<u64>,
@@ -114,7 +114,7 @@ pub enum ReasoningField {
     Named(&'static str),
     /// Under the name that the upstream's reply used.
     AsItCame,
-    /// It takes none.
+    /// The upstream takes no earlier reasoning.
     Nowhere,
 }
 

@@ -57,7 +57,7 @@ const LLAMA_CPP_INPUT_ERRORS: &[&str] = &[
     "this server does not support",
 ];
 
-/// Those of them that no other server would say of a fault of its own.
+/// The input errors that no other server would say of a fault of its own.
 const SURE_INPUT_ERRORS: &[&str] = &[
     "input is not supported",
     "failed to parse messages",
@@ -260,7 +260,7 @@ pub static ANTHROPIC: Dialect = Dialect {
     ..HOSTED
 };
 
-/// By its OpenAI-compatible routes.
+/// Gemini, on its OpenAI-compatible routes.
 pub static GEMINI: Dialect = Dialect {
     name: "gemini",
     takes_provider_state: true,

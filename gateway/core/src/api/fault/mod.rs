@@ -26,7 +26,7 @@ pub struct Fault {
     pub is_json: bool,
     /// Whether it is `{"error": {…}}`, which OpenAI's SDKs raise as it stands.
     pub has_error_object: bool,
-    /// Its own `type`, which Messages and Responses give an error.
+    /// The event's own `type`, which Messages and Responses give an error.
     pub event: Option<String>,
     /// The error's `type` and `code`, in lower case.
     names: Vec<String>,

@@ -34,7 +34,7 @@ impl MessageReader {
         let mut choice = Choice::default();
         match kind.inner() {
             _ if kind.inner() == b"error" || error.is_truthy() => reply.error = Some(whole),
-            // Its count of output is a placeholder.
+            // This event's count of output is a placeholder.
             b"message_start" => {
                 let usage = self.usage(message.get("usage"));
                 reply.usage = usage.map(|usage| Usage { completion: Count::Absent, ..usage });
@@ -114,7 +114,7 @@ fn with_iterations(top_level: Count, iterations: Value<'_>, name: &str) -> Count
     Count::from(of_answer.max(top_level.valid().unwrap_or(0)) + apart)
 }
 
-/// Of a block, or of a delta to one.
+/// Notes the output in a block, or in a delta to one.
 fn note_output(choice: &mut Choice, block: Value<'_>) {
     let [text, thinking, arguments, name, input] =
         block.pick(["text", "thinking", "partial_json", "name", "input"]);
@@ -131,8 +131,8 @@ type Splice = (std::ops::Range<usize>, Vec<u8>);
 
 /// The request's thinking blocks that the upstream would refuse, each with what should stand in its place.
 ///
-/// They are what another upstream thought, earlier in the same conversation. None takes Tacho's own
-/// signatures, and one that `signs` takes only its own.
+/// Thinking blocks without a signature are another upstream's, from earlier in the same conversation. None takes
+/// Tacho's own signatures, and one that `signs` takes only its own.
 pub(super) fn unsigned_thinking(
     body: &[u8],
     messages_at: usize,

@@ -37,7 +37,7 @@ impl Editor<'_> {
         }
     }
 
-    /// For a request with no cap. One is added only if nothing else keeps the reply within `held`.
+    /// Adds a cap to a request that has none. One is added only if nothing else keeps the reply within `held`.
     fn add_cap(&mut self, held: u64) -> Result<(), ApiError> {
         let limits = [self.default_cap(), self.target.workarounds.caps.output_limit];
         self.sent.trusted_limit = limits.into_iter().flatten().min().filter(|&limit| limit <= held);

@@ -8,7 +8,7 @@ use crate::api::calls::{CallMarks, MAX_CALLS};
 use crate::api::reply::Malformed;
 use crate::wire::json::{Kind, Member, Scanner, Value};
 
-/// They are searched in order for every chunk.
+/// Fields are searched in order for every chunk.
 const MAX_FIELDS: usize = 256;
 
 /// An object's members in the order they first came. Names are as written, without their quotes.

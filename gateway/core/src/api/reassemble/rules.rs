@@ -51,7 +51,7 @@ pub(super) fn rule(level: Level, name: &[u8]) -> Rule {
         (Level::Choice, b"text" | b"token_ids") => Rule::Grow(Level::Unknown),
         (Level::Choice, b"logprobs") | (Level::Logprobs, _) => Rule::Grow(Level::Logprobs),
         (Level::Choice, b"finish_reason") => Rule::FinishReason,
-        // These place a chunk within its stream: Azure's, and Together's.
+        // These members place a chunk within its stream: Azure's, and Together's.
         (Level::Choice, b"content_filter_offsets") | (Level::Message, b"token_id" | b"index") => {
             Rule::Drop
         }

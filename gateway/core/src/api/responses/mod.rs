@@ -62,7 +62,7 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
 
 /// Where the reasoning items lie that the upstream would refuse, each with one of its commas.
 ///
-/// They are what another upstream thought, earlier in the same conversation. None takes what Tacho has
+/// Such reasoning items are another upstream's, from earlier in the same conversation. None takes what Tacho has
 /// sealed, and one that `signs` takes only its own.
 pub(super) fn foreign_reasoning(
     body: &[u8],

@@ -28,7 +28,7 @@ pub(super) fn from_messages_client(id: &str) -> Cow<'_, str> {
     let decoded = || {
         let original = BASE64_URL_SAFE_NO_PAD.decode(id.strip_prefix(ENCODED)?).ok()?;
         let original = String::from_utf8(original).ok()?;
-        // It is written into a string as it is, so it must be a string's contents.
+        // The id is written into a string as it is, so it must be a string's contents.
         serde_json::from_str::<String>(&format!("\"{original}\"")).is_ok().then_some(original)
     };
     decoded().map_or(id.into(), Cow::Owned)

@@ -19,7 +19,7 @@ pub(super) struct ToolName {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum ToolKind {
     Function,
-    /// It takes free text, as the function's `input`.
+    /// A custom tool takes free text, as the function's `input`.
     Custom,
     Builtin(&'static BuiltinTool),
 }
@@ -27,7 +27,7 @@ pub(super) enum ToolKind {
 /// A tool that Responses defines and the client runs. Its calls are items of a type of their own.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct BuiltinTool {
-    /// Its type, which is also the name of its function.
+    /// The tool's type, which is also the name of its function.
     pub name: &'static str,
     pub call_type: &'static str,
     pub output_type: &'static str,
@@ -122,7 +122,7 @@ impl ToolNames {
         function
     }
 
-    /// For a name in chat's form, which an earlier step of the same translation may have fitted already.
+    /// The function for a name in chat's form, which an earlier step of the same translation may have fitted already.
     pub fn function_for_chat(&mut self, name: &str) -> String {
         if self.by_function.contains_key(name) {
             name.into()

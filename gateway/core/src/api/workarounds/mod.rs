@@ -182,7 +182,7 @@ impl Workarounds {
             Edit::Stream => {
                 fault.has_word_starting_with("stream") || fault.mentions(&["responsestream"])
             }
-            // These two guard a budget and a tenant's prompts, so once served they are never given up.
+            // These two edits guard a budget and a tenant's prompts, so once served they are never given up.
             Edit::SecondCap | Edit::CacheSalt if self.accepted.has(edit) => false,
             Edit::SecondCap => {
                 fault.mentions(&["max_tokens"])

@@ -61,7 +61,7 @@ fn total<'a>(series: impl Iterator<Item = Series<'a>>) -> Option<f64> {
     series.map(|series| series.value).reduce(|sum, more| sum + more).filter(|sum| sum.is_finite())
 }
 
-/// Of series that differ only in their rank, keeps the largest.
+/// Keeps the largest of series that differ only in their rank.
 fn without_repeats(all: Vec<Series<'_>>) -> Vec<Series<'_>> {
     let (ranked, mut kept): (Vec<_>, Vec<_>) =
         all.into_iter().partition(|series| series.label("tp_rank").is_some());
@@ -105,7 +105,7 @@ impl<'a> Series<'a> {
         }
     }
 
-    /// Its value, with any escapes left in.
+    /// The label's value, with any escapes left in.
     pub fn label(&self, name: &str) -> Option<&'a str> {
         self.labels().find(|(found, _)| *found == name).map(|(_, value)| value)
     }

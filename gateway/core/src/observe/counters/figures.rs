@@ -147,7 +147,7 @@ impl Quantiles {
     }
 }
 
-/// In milliseconds. Each bucket is a bound in seconds, with the count up to it.
+/// The quantile of a histogram at `rank`, in milliseconds. Each bucket is a bound in seconds, with the count up to it.
 fn at_rank(buckets: &[(f64, f64)], rank: f64) -> Option<f64> {
     let place = buckets.iter().position(|&(_, count)| count >= rank)?;
     let (bound, count) = buckets[place];

@@ -38,7 +38,7 @@ pub struct TrendPoint {
     pub running: Option<u64>,
     pub waiting: Option<u64>,
     pub kv_usage: Option<f64>,
-    /// Of the whole server, since the reading before.
+    /// The rate of the whole server, since the reading before.
     pub output_tokens_per_second: Option<f64>,
     pub unmetered_output_tokens: Option<u64>,
 }
@@ -48,7 +48,7 @@ pub struct Comparison {
     pub since: Timestamp,
     pub until: Timestamp,
     pub engine_output_tokens: u64,
-    /// It includes requests that ended while those that ran at `until` were awaited.
+    /// This count includes requests that ended while those that ran at `until` were awaited.
     pub ledger_output_tokens: u64,
     /// At least so many were generated for others than this gateway.
     pub unmetered_output_tokens: u64,
@@ -93,8 +93,8 @@ impl Trend {
         self.metered_at_previous = self.metered_at_latest.replace(metered);
     }
 
-    /// For when no request ran at the latest reading. If none has ended since the one before either, an engine
-    /// that is still behind the ledger will stay so, and the gap would hide as many tokens from others.
+    /// Notes that no request ran at the latest reading. If none has ended since the one before either, an engine that
+    /// is still behind the ledger will stay so, and the gap would hide as many tokens from others.
     pub fn note_quiet(&mut self, metered: u64) {
         if let Some(now) = self.comparison.filter(|_| self.metered_at_previous == Some(metered)) {
             let accounted = now.ledger_output_tokens.saturating_add(now.unmetered_output_tokens);

@@ -5,7 +5,7 @@ use super::report::Buffer;
 pub(super) enum ParsedLine {
     Event(Event),
     Unknown,
-    /// It begins as a line that is known, and does not go on as one.
+    /// The line begins as a line that is known, and does not go on as one.
     Damaged,
 }
 

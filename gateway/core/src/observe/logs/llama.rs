@@ -60,7 +60,7 @@ pub(super) fn read(text: &str) -> ParsedLine {
     ParsedLine::Unknown
 }
 
-/// From the stamp before a line's level, such as `0.04.216.023 I`, which begins with minutes.
+/// The uptime, from the stamp before a line's level, such as `0.04.216.023 I`, which begins with minutes.
 pub(super) fn uptime_ms(text: &str) -> Option<f64> {
     let words = text.split_whitespace().take(16);
     words.clone().zip(words.skip(1)).find_map(|(stamp, level)| {

@@ -26,7 +26,7 @@ pub struct LineCounts {
 pub struct RunReport {
     pub run: u64,
     pub engine: Option<Engine>,
-    /// Those that finished. One with `n` > 1 counts once, and gives a decode rate for each choice.
+    /// The requests that finished. One with `n` > 1 counts once, and gives a decode rate for each choice.
     pub requests: u64,
     pub cancelled_tasks: Option<u64>,
     pub failed_tasks: Option<u64>,

@@ -211,7 +211,8 @@ impl Figures {
         self.prompts.add(tokens, ms);
     }
 
-    /// As a receipt's `speed` by `timings`. The first token comes of the prefill, so alone it has no rate.
+    /// Adds a decode speed, computed as a receipt's `speed` is by `timings`. The first token comes of the prefill, so
+    /// alone it has no rate.
     fn add_decode(&mut self, Timed { tokens, ms }: Timed) {
         self.is_timed = true;
         self.decode.add((tokens > 1).then(|| tokens as f64 * 1000.0 / ms));

@@ -48,8 +48,8 @@ pub(super) fn unwrap(line: &str) -> Option<Entry<'_>> {
 
 /// Which process wrote a line, as far as what stands before the engine's own text tells.
 ///
-/// That is the name of a service in Docker Compose or of a pod in `kubectl logs --prefix`, with the port by
-/// which llama.cpp's router marks each model's lines or else the `[pid]` of journald.
+/// The prefix is the name of a service in Docker Compose or of a pod in `kubectl logs --prefix`, with the port by which
+/// llama.cpp's router marks each model's lines or else the `[pid]` of journald.
 pub(super) fn writer(text: &str, process: Option<u32>) -> Writer {
     let (container, text) =
         container_prefix(text).map_or((None, text), |(name, rest)| (Some(name), rest));

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::{JsonError, Kind, Scanner, Value};
 
-/// Beyond any limit that a request can be given, with what a translation adds.
+/// A depth beyond any limit that a request can be given, with what a translation adds.
 const MAX_DEPTH: u32 = 520;
 
 impl<'a> Value<'a> {
@@ -21,7 +21,7 @@ impl<'a> Value<'a> {
         self.pick([name])[0]
     }
 
-    /// In one pass. Of two members with one name, the later counts.
+    /// Finds several members in one pass. Of two members with one name, the later counts.
     pub fn pick<const N: usize>(self, names: [&str; N]) -> [Value<'a>; N] {
         let mut found = [Value::NULL; N];
         for (name, value) in self.members() {

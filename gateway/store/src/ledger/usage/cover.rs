@@ -7,7 +7,7 @@ use jiff::tz::Offset;
 
 const MINUTE_US: i64 = 60 * 1_000_000;
 
-/// In UTC. Every zone's midnight falls on a quarter of an hour. The numbers are stored.
+/// The period of a rollup, in UTC. Every zone's midnight falls on a quarter of an hour. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Span {
     Quarter = 0,

@@ -33,7 +33,7 @@ pub struct Group(pub Vec<u8>);
 /// A row's place in a report.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position {
-    /// Of its stretch of time, in microseconds.
+    /// The start of its stretch of time, in microseconds.
     pub start: i64,
     pub group: Group,
 }

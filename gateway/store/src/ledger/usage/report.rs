@@ -32,7 +32,7 @@ pub struct UsageQuery {
     pub limit: Option<usize>,
 }
 
-/// In order of time, then of the other labels.
+/// The rows, in order of time, then of the other labels.
 pub struct Report {
     pub rows: Vec<Row>,
     pub next: Option<Position>,
@@ -40,7 +40,7 @@ pub struct Report {
 
 #[derive(Debug, PartialEq)]
 pub struct Row {
-    /// In the order of the question's `group_by`.
+    /// The row's labels, in the order of the query's `group_by`.
     pub labels: Vec<Label>,
     pub totals: Totals,
 }

@@ -18,8 +18,8 @@ const LABELS: &str = "tenant, key_id, end_user, tags, model, upstream";
 static MEASURES: LazyLock<Vec<&str>> =
     LazyLock::new(|| Measure::VARIANTS.iter().map(<&str>::from).collect());
 
-/// For SQLite, then for PostgreSQL. A sum that overflowed would fail its statement for ever after, so it stops
-/// at the most that a column holds.
+/// The statement for SQLite, then for PostgreSQL. A sum that overflowed would fail its statement for ever after, so it
+/// stops at the most that a column holds.
 static ADD: LazyLock<[String; 2]> = LazyLock::new(|| {
     let statement = |key: &str, greatest: &str, least: &str, wide: &str| {
         let places = places(9 + MEASURES.len());

@@ -37,7 +37,8 @@ const SESSION_SETTINGS: &str = "
 pub struct Server {
     config: Config,
     tls: Option<MakeRustlsConnect>,
-    /// It drives the sockets. A runtime cannot be dropped from within another, so it lasts as long as the process.
+    /// This runtime drives the sockets. A runtime cannot be dropped from within another, so it lasts as long as the
+    /// process.
     runtime: &'static Runtime,
     /// Why it cannot be used, while that is so.
     pub outage: watch::Sender<Option<String>>,
@@ -46,9 +47,9 @@ pub struct Server {
 /// How long a call may wait for an answer.
 #[derive(Clone, Copy)]
 pub enum CallTimeout {
-    /// So long, whatever is known of the server.
+    /// Waits this long, whatever is known of the server.
     Alone(Duration),
-    /// So long, and not during an outage.
+    /// Waits this long, and not at all during an outage.
     WhileUp(Duration),
 }
 

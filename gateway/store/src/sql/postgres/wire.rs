@@ -24,7 +24,7 @@ pub(super) fn numbered(sql: &str) -> String {
     text
 }
 
-/// Its text cannot hold U+0000, which a client's can. This keeps every text apart, and in order.
+/// PostgreSQL's text cannot hold U+0000, which a client's can. This keeps every text apart, and in order.
 fn escaped(text: &str) -> Cow<'_, str> {
     if text.contains(['\0', '\u{1}']) {
         text.replace('\u{1}', "\u{1}\u{3}").replace('\0', "\u{1}\u{2}").into()

@@ -118,7 +118,7 @@ impl Blocks {
         })
     }
 
-    /// For a call that the upstream gives none.
+    /// An id for a call that the upstream gives none.
     fn invented_id(&self, number: usize) -> String {
         format!("call_{}_{}", self.id, number + 1)
     }

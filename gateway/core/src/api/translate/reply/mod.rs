@@ -24,7 +24,7 @@ pub struct Translation {
     writer: Box<dyn Writer>,
     label: Label,
     has_begun: bool,
-    /// For a blocking client.
+    /// What reads the translated events and accumulates them, for a blocking client.
     whole: Option<(Reader, Accumulator)>,
 }
 
@@ -70,7 +70,7 @@ enum Stop {
     Filtered,
 }
 
-/// One block is open at a time.
+/// Writes a reply in the client's protocol. One block is open at a time.
 trait Writer: Send + Sync {
     fn begin(&mut self, label: &Label, out: &mut Vec<u8>);
     fn open(&mut self, kind: &Kind, out: &mut Vec<u8>);

@@ -21,7 +21,7 @@ pub(super) struct ToResponses {
 struct Item {
     shape: Shape,
     id: String,
-    /// All but its text and its status.
+    /// The item, but for its text and its status.
     head: Object,
     text: String,
 }
@@ -35,7 +35,7 @@ enum Shape {
     Sealed,
     Function,
     Custom,
-    /// It has no events for its text.
+    /// A built-in tool's call has no events for its text.
     Builtin(&'static BuiltinTool),
 }
 

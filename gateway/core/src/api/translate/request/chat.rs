@@ -19,12 +19,12 @@ pub(super) const PARAGRAPH: &str = r"\n\n";
 /// What Google documents for a call that Gemini did not make itself.
 const NO_SIGNATURE: &str = r#"{"google":{"thought_signature":"skip_thought_signature_validator"}}"#;
 
-/// All texts have their escapes.
+/// A conversation being built. All its texts keep their JSON escapes.
 pub(super) struct Conversation<'a> {
     to: Destination<'a>,
     system: Vec<String>,
     messages: Vec<String>,
-    /// It is written last in its turn, since results must follow their calls at once.
+    /// The user's content is written last in its turn, since results must follow their calls at once.
     user: Vec<Part>,
     answer: Option<AssistantTurn>,
     call_ids: HistoryIds,

@@ -23,7 +23,7 @@ use crate::api::workarounds::{Edits, ReasoningStep, Workarounds};
 /// What a translation adds to the depth of a body.
 const MORE_DEPTH: u32 = 4;
 
-/// They go into one header.
+/// The names of ignored fields go into one header, so they are limited.
 const MAX_IGNORED: usize = 32;
 
 #[derive(Clone, Copy)]

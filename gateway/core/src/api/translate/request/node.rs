@@ -115,7 +115,7 @@ impl<'a> Node<'a> {
     }
 }
 
-/// As it was written.
+/// Shows the value as the client wrote it.
 impl Display for Node<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(simdutf8::basic::from_utf8(self.value.raw()).unwrap_or("null"))

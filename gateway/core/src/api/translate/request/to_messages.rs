@@ -169,7 +169,7 @@ impl Turns<'_> {
     }
 }
 
-/// Of a text with its escapes.
+/// `text` still has its JSON escapes.
 fn is_blank(text: &str) -> bool {
     let may_be_blank =
         text.chars().next().is_none_or(|first| first == '\\' || first.is_whitespace());

@@ -7,7 +7,7 @@ use crate::api::translate::write::{Object, array, string};
 
 #[derive(Default)]
 pub(super) struct ToolList {
-    /// In the order of their first declaration, so that later ones leave a prompt's start as it was.
+    /// The tools, in the order of their first declaration, so that later ones leave a prompt's start as it was.
     tools: Vec<Tool>,
     positions: HashMap<String, usize>,
     has_left_out_hosted: bool,

@@ -21,7 +21,7 @@ pub(super) struct Decoder {
     pub stop: Stop,
     /// Whether the name of a chat's reasoning must be kept for the next turn.
     keeps_reasoning_name: bool,
-    /// That of a chat reply's first reasoning, so that a change of name begins no new block.
+    /// The kind of a chat reply's first reasoning, so that a change of name begins no new block.
     reasoning_kind: Option<blocks::Kind>,
     /// What a chat upstream has attached to its message, and has not been sealed yet.
     message_state: Option<MessageMembers>,

@@ -64,7 +64,7 @@ impl Decoder {
         blocks.add_text(kind, text)
     }
 
-    /// Its text is taken only if none came as deltas. llama.cpp finishes all its items together, at the end.
+    /// Takes a finished item's text only if none came as deltas. llama.cpp finishes all its items together, at the end.
     fn finished_item(
         &mut self,
         index: Option<i64>,

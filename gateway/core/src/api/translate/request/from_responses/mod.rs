@@ -52,7 +52,7 @@ struct Reader<'a, 'b> {
     tools: ToolList,
     /// The functions in each namespace.
     namespaces: HashMap<String, HashSet<String>>,
-    /// These two are the request's, until an item of the conversation changes them.
+    /// The effort and the field after it are the request's, until an item of the conversation changes them.
     effort: Option<Node<'b>>,
     format: Option<Node<'b>>,
     draft: &'b mut Draft,

@@ -9,7 +9,7 @@ use crate::api::translate::request::node::{Members, Node, Result};
 use crate::api::translate::tool_names::{BUILTIN_TOOLS, BuiltinTool, ToolKind, ToolName};
 use crate::api::translate::write::{Object, string};
 
-/// It is kept with each of its tools.
+/// A namespace's name is kept with each of its tools.
 const MAX_NAMESPACE_BYTES: usize = 256;
 
 impl Reader<'_, '_> {
