@@ -89,7 +89,8 @@ fn samples(ending: &str) -> Vec<Vec<u8>> {
     let inside =
         |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let folders = inside(&tests.join("recordings")).chain([tests.join("fuzz/seeds")]);
-    let mut files = Vec::from_iter(folders.flat_map(|folder| Vec::from_iter(inside(&folder))));
+    let mut files: Vec<_> =
+        folders.flat_map(|folder| inside(&folder).collect::<Vec<_>>()).collect();
     files.retain(|file| file.to_string_lossy().ends_with(ending));
     files.sort();
     files.iter().map(|file| std::fs::read(file).expect("a sample can be read")).collect()

@@ -104,7 +104,7 @@ fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut cho
         Value::object_in(body)
             .expect("it is an object")
             .members()
-            .filter(|(name, _)| !is_ours(&name))
+            .filter(|(name, _)| !is_ours(name))
     };
     assert!(others(&request.body).eq(others(&sent.body)), "a member of the client's was changed");
 }

@@ -174,10 +174,10 @@ impl BodyReceiver {
         } else if state.ended {
             Poll::Ready(None)
         } else {
-            if !std::mem::replace(&mut state.has_paused, true) {
-                if let Some(shortcut) = &state.shortcut {
-                    shortcut.close_until_flushed();
-                }
+            if !std::mem::replace(&mut state.has_paused, true)
+                && let Some(shortcut) = &state.shortcut
+            {
+                shortcut.close_until_flushed();
             }
             remember(&mut state.connection, cx);
             Poll::Pending

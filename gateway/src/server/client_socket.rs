@@ -298,7 +298,7 @@ mod tests {
         let (near, mut far) = tokio::io::duplex(1 << 20);
         let mut socket = ClientSocket::over(Box::new(near), None, b"POST".into());
         socket.has_small_buffer = true;
-        let sent = Vec::from_iter((0..100_000).map(|number| (number % 251) as u8));
+        let sent = (0..100_000).map(|number| (number % 251) as u8).collect::<Vec<_>>();
         far.write_all(&sent).await.unwrap();
         drop(far);
         let mut all = Vec::with_capacity(1 << 20);

@@ -83,13 +83,14 @@ impl Pair {
         let windows = self.zone.windows_at(self.now.wall);
         assert!(self.scripts().lock(1, false).await.unwrap());
         let owners = [None].into_iter().chain(KEYS.map(|key| Some(key.into())));
-        let spent = Vec::from_iter(owners.map(|owner| (owner.clone(), self.spent(&owner, true))));
+        let spent =
+            owners.map(|owner| (owner.clone(), self.spent(&owner, true))).collect::<Vec<_>>();
         let mut counted = self.scripts().entries().await.unwrap();
         counted.retain(|id| {
             self.ledger.iter().any(|(receipt, is_shipped)| *is_shipped && receipt.id.as_str() == id)
         });
         let late = self.ship(meanwhile);
-        let late = Vec::from_iter(late.iter().map(RequestId::as_str));
+        let late = late.iter().map(RequestId::as_str).collect::<Vec<_>>();
         assert!(late.is_empty() || self.scripts().forget(&late).await.unwrap().is_none());
         assert!(
             !self.scripts().lock(2, false).await.unwrap()
@@ -191,9 +192,10 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                         .call::<()>(flush.arg(pair.valkey.name("{tenant}:accounts")))
                         .await
                         .unwrap();
-                    let holds = Vec::from_iter(
-                        running.iter().map(|(holding, input, _)| (holding.clone(), *input)),
-                    );
+                    let holds = running
+                        .iter()
+                        .map(|(holding, input, _)| (holding.clone(), *input))
+                        .collect::<Vec<_>>();
                     pair.scripts().renew(&holds).await.unwrap();
                     pair.ship(usize::MAX);
                     pair.reload(0).await;
@@ -201,7 +203,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                 1..5 => pair.reload(random.usize(..3)).await,
                 5..12 => {
                     let shipped = pair.ship(random.usize(1..5));
-                    let ids = Vec::from_iter(shipped.iter().map(RequestId::as_str));
+                    let ids = shipped.iter().map(RequestId::as_str).collect::<Vec<_>>();
                     // The replica may die before it says so.
                     if !ids.is_empty() && random.bool() {
                         pair.scripts().forget(&ids).await.unwrap().unwrap();
@@ -284,10 +286,12 @@ async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
     let mut pair = Pair::new(total(1_000_000), "UTC").await;
     pair.reload(0).await;
     let amount = Spend { tokens: 1, ..Spend::default() };
-    let all = Vec::from_iter((0..51_000).map(|_| {
-        let id = RequestId::new(pair.now.wall, rand::random());
-        Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount }
-    }));
+    let all = (0..51_000)
+        .map(|_| {
+            let id = RequestId::new(pair.now.wall, rand::random());
+            Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount }
+        })
+        .collect::<Vec<_>>();
     for kind in [Kind::Budgeted, Kind::PerhapsRepeated] {
         for some in all.chunks(250) {
             pair.scripts().settle(some, kind).await.unwrap();
