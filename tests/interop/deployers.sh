@@ -8,20 +8,15 @@ make_deployers() {
     ln -s "$1"/{bin/helm,bin/docker-compose,sbin/nginx} "$1/programs"
 }
 
-# Unpacked like Prometheus. It would look in the system for its libraries and units, so a script points it here.
+# systemd-analyze would look in the system for its libraries and units, so a script points it here.
 make_systemd() {
-    local apt=(-o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "APT::Sandbox::User=$(id -un)")
-    local libraries file
-    mkdir -p "$1/apt/lists/partial" "$1/wrapper"
-    apt-get -qq "${apt[@]}" update
+    local libraries
+    apt_in "$1" apt-get -qq update
     # Those of its libraries that a system without it may lack.
-    mapfile -t libraries < <(apt-cache "${apt[@]}" depends --important libsystemd-shared |
+    mapfile -t libraries < <(apt_in "$1" apt-cache depends --important libsystemd-shared |
         awk '$2 ~ /^lib/ && $2 != "libc6" { print $2 }')
-    (cd "$1/apt" && apt-get -qq "${apt[@]}" download systemd libsystemd-shared "${libraries[@]}")
-    for file in "$1"/apt/*.deb; do
-        dpkg --extract "$file" "$1"
-    done
-    rm -r "$1/apt"
+    unpack_debs "$1" systemd libsystemd-shared "${libraries[@]}"
+    mkdir "$1/wrapper"
     cat >"$1/wrapper/systemd-analyze" <<END
 #!/bin/sh
 LD_LIBRARY_PATH='$(find "$1" -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:)' \\

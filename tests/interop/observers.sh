@@ -10,22 +10,15 @@ make_observers() {
     "$1/bin/pip" install --quiet --no-compile --no-deps --requirement "$interop/observers/requirements.txt"
 }
 
-# conda-forge's package has no promtool. Debian's is only unpacked, since installing it starts a
-# service, and its lists are our own, so this needs no root and leaves the system as it was.
+# conda-forge's package has no promtool.
 make_prometheus() {
-    local apt=(-o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o "APT::Sandbox::User=$(id -un)")
-    local packages=(prometheus) file
-    mkdir -p "$1/apt/lists/partial"
-    apt-get -qq "${apt[@]}" update
+    local packages=(prometheus)
+    apt_in "$1" apt-get -qq update
     # From Debian 13 on, it is a package of its own.
-    if [[ $(apt-cache "${apt[@]}" pkgnames promtool) == promtool ]]; then
+    if [[ $(apt_in "$1" apt-cache pkgnames promtool) == promtool ]]; then
         packages+=(promtool)
     fi
-    (cd "$1/apt" && apt-get -qq "${apt[@]}" download "${packages[@]}")
-    for file in "$1"/apt/*.deb; do
-        dpkg --extract "$file" "$1"
-    done
-    rm -r "$1/apt"
+    unpack_debs "$1" "${packages[@]}"
 }
 
 install_observers() {

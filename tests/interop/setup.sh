@@ -11,6 +11,8 @@ source "$interop/deployers.sh"
 source "$interop/engines.sh"
 # shellcheck source=tests/interop/agents.sh
 source "$interop/agents.sh"
+# shellcheck source=tests/interop/proxies.sh
+source "$interop/proxies.sh"
 
 install_everything() {
     install_tools
@@ -21,4 +23,5 @@ install_everything() {
     install_observers
     install_stores
     install_deployers
+    install_proxies
 }

@@ -35,6 +35,29 @@ conda_install() {
     micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "$@"
 }
 
+# Usage: apt_in FOLDER COMMAND ARGUMENT...
+# Runs apt-get or apt-cache on lists of our own, so that it needs no root and leaves the system as it was.
+apt_in() {
+    local folder=$1 command=$2
+    shift 2
+    mkdir -p "$folder/apt/lists/partial"
+    (cd "$folder/apt" &&
+        "$command" -o "Dir::State::Lists=$folder/apt/lists" -o "Dir::Cache=$folder/apt" \
+            -o "APT::Sandbox::User=$(id -un)" "$@")
+}
+
+# Usage: unpack_debs FOLDER PACKAGE...
+# Debian's packages are only unpacked, since installing one may start a service. `apt-get update` comes first.
+unpack_debs() {
+    local folder=$1 file
+    shift
+    apt_in "$folder" apt-get -qq download "$@"
+    for file in "$folder"/apt/*.deb; do
+        dpkg --extract "$file" "$folder"
+    done
+    rm -r "$folder/apt"
+}
+
 make_conda() {
     conda_install "$1" 'llama.cpp=9222=cpu*' nodejs=22 shellcheck=0.11.0
 }
