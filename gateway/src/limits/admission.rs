@@ -17,17 +17,17 @@ use super::{Limiter, effective_limits};
 use crate::clock;
 use crate::cluster::Claim;
 
-/// An admission that Valkey takes this long over has waited for a budget's counters, and its receipt says so.
+/// If Valkey takes longer than this to admit a request, the time is reported on the receipt as `budget_wait_ms`.
 const SLOW_ADMISSION: Duration = Duration::from_millis(250);
 
-/// How long a request may wait for holds to end, and how much room it takes meanwhile.
+/// How long a request may wait for other requests' holds to end, and how much of its tenant's queue it takes meanwhile.
 pub struct WaitLimit {
     pub max_wait: Duration,
     /// The fraction that its body takes of the memory for its tenant's waiting requests.
     pub share_of_room: f64,
 }
 
-/// What an admitted request holds. Dropping it frees whatever its receipt has not.
+/// An admitted request's concurrency slot and budget hold. Dropping it releases them, unless the receipt already has.
 pub struct Permit {
     limiter: Arc<TenantLimiter>,
     id: RequestId,
@@ -40,7 +40,7 @@ pub struct Permit {
 
 impl Limiter {
     /// `refresh_caller` gives the caller as it is after a wait. `check_open` is called under the quota state's lock,
-    /// so once it fails, [`Limiter::holds`] misses none.
+    /// so after `check_open` first fails, no hold is added and [`Limiter::holds`] is complete.
     pub async fn admit(
         &self,
         caller: &Caller,
@@ -152,7 +152,7 @@ fn explained(id: RequestId, refusal: NotAdmitted) -> ApiError {
 }
 
 impl Permit {
-    /// The task ends once other replicas count the receipt, or without a receipt, see that the hold is gone.
+    /// On a replica, settles the hold in Valkey in a task: charges the receipt, or only releases the hold if there is none.
     pub fn settle(mut self, receipt: Option<&Receipt>) -> Option<JoinHandle<()>> {
         self.claim.as_mut()?.settle(receipt.map(Spend::of).unwrap_or_default())
     }

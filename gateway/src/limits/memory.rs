@@ -54,7 +54,7 @@ impl Reservation {
         Ok(())
     }
 
-    /// Counts bytes that are already in memory, and so cannot be refused. Others then are.
+    /// Counts bytes that are already in memory, even past the limit. Other reservations then fail to grow.
     pub fn grow_to(&mut self, bytes: usize) {
         let more = bytes.saturating_sub(self.bytes);
         self.memory.used.fetch_add(more, Ordering::Relaxed);

@@ -32,7 +32,7 @@ pub struct Limiter {
     /// The limiters, by tenant. A tenant gets its entry with its first request that meets a limit.
     limiters: DashMap<Arc<str>, Arc<TenantLimiter>>,
     ledger: Arc<Ledger>,
-    /// On a replica, the local quota states only follow the cluster's counters, and decide when those cannot be had.
+    /// Set on a replica. Its local quota states mirror Valkey's counters, and decide only while those are unavailable.
     cluster: Option<Arc<Cluster>>,
     /// How many requests a replica has admitted without Valkey.
     pub local_admissions: AtomicU64,
@@ -101,19 +101,19 @@ impl Limiter {
         limiter.released.notify_waiters();
     }
 
-    /// Another replica's holds have ended.
+    /// Wakes a tenant's waiting requests, because holds on another replica have been released.
     pub fn wake(&self, tenant: &str) {
         if let Some(limiter) = self.limiters.get(tenant) {
             limiter.released.notify_waiters();
         }
     }
 
-    /// Has the budgets of a tenant, or of a key, looked at for warnings.
+    /// Queues a check of a tenant's or a key's budgets against their warning thresholds.
     pub fn review(&self, tenant: &str, key_id: Option<Arc<str>>) {
         self.limiter(tenant).quota_state.lock().to_review.insert(key_id);
     }
 
-    /// Each tenant and key that is due for review.
+    /// Takes the tenants and keys whose budgets are queued for a check against their warning thresholds.
     pub fn take_reviews(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
         let mut due = self
             .cluster

@@ -1,4 +1,4 @@
-//! One tenant's quota state, and its reading from the ledger.
+//! One tenant's quota state, and the loading of its spend from the ledger.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,7 +13,7 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::clock;
 
-/// The size of a tenant's waiting room. A request takes one unit, or more in proportion to its body.
+/// The capacity of a tenant's admission queue. A request takes one unit, or more in proportion to its body.
 pub(super) const WAITING_UNITS: u32 = 4_096;
 
 /// A waiting request asks again this often, since a new day or a new limit wakes nobody.
@@ -48,7 +48,7 @@ impl TenantLimiter {
         })
     }
 
-    /// Asks the quota state, first reading from the ledger whatever it lacks.
+    /// Calls `ask` with the quota state, loading from the ledger any spend that it lacks and then calling it again.
     pub async fn consult<T>(
         self: &Arc<Self>,
         ledger: &Arc<Ledger>,

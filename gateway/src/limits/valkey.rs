@@ -34,7 +34,7 @@ impl Limiter {
                 let now = self.follow(limiter, &views, limits.zone);
                 let Some(grant) = grant else {
                     claim.dismiss();
-                    // The local arithmetic words the refusal. If a rounding makes it admit, the request asks again.
+                    // The local quota logic builds the refusal's message. If rounding makes it admit instead, the request waits and retries.
                     let denial =
                         QuotaState::of(&views, limits.zone, now).admit(limits, ask, now).err();
                     return Err(denial
@@ -67,7 +67,7 @@ impl Limiter {
         Ok((grant, claim))
     }
 
-    /// A quota state of the holder's shared account alone, or `None` if this replica's own has to do.
+    /// A quota state built from the holder's counters in Valkey, or `None` if the local state must be used instead.
     pub(super) async fn shared_quota_state(
         &self,
         cluster: &Cluster,

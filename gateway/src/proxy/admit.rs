@@ -85,7 +85,7 @@ async fn obtain_permit(
         .map(Some)
 }
 
-/// Closes the targets that the caller has lost the right to while its request waited.
+/// Removes from the route plan the targets that the caller lost access to while its request waited.
 fn recheck_rights(
     gateway: &Gateway,
     inspected: &mut Inspected,
@@ -100,7 +100,7 @@ fn recheck_rights(
     if plan.current().open.is_empty() { Err(auth::no_longer_external()) } else { Ok(()) }
 }
 
-/// Any target of the plan may end up serving the request, and any input may be written to the cache. `None` if a
+/// The worst-case price: any target may serve the request, and any input may be written to the cache. `None` if a
 /// target has no price.
 fn highest_price(plan: &RoutePlan<Model>) -> Option<Price> {
     let prices = plan.open_targets().map(|(model, target)| model.config.targets[target].price);

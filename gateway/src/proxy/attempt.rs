@@ -34,9 +34,9 @@ pub(super) struct Attempt {
 pub(super) struct Placement {
     pub target: Target,
     pub slot: Slot,
-    /// What earlier requests have shown of the target, and what this one has since.
+    /// The target's known quirks, from earlier requests and from this request's earlier attempts.
     pub quirks: Quirks,
-    /// Whether the target would read all of the prompt. `None` unless it is one that cuts prompts, and has been asked.
+    /// Whether the prompt fits the target's context. `None` unless the engine truncates prompts silently and was checked.
     pub prompt_fit: Option<PromptFit>,
 }
 
@@ -60,7 +60,7 @@ impl Attempt {
         self.placement.target.upstream()
     }
 
-    /// The times that the meter reckons by, for a request that began at `started`.
+    /// The instants that the meter computes latencies from, for a request that began at `started`.
     pub fn clock(&self, started: Instant, ended: Instant) -> Clock {
         Clock { started, sent: self.sent, ended }
     }

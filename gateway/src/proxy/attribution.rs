@@ -1,4 +1,4 @@
-//! Who and what a request is for, as its caller tells it.
+//! The end user, session, tags and trace id that a client attaches to a request, for its receipt.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

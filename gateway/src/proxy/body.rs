@@ -14,7 +14,7 @@ pub struct Body(Source);
 enum Source {
     Whole(Bytes),
     Stream(BodyReceiver),
-    /// The response from the process that has taken over.
+    /// The new process's response, relayed during an upgrade.
     Relayed(Incoming),
 }
 

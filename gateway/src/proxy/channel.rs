@@ -24,15 +24,15 @@ pub(super) enum Head {
     Stream(HeaderMap),
 }
 
-/// The exchange's end. Dropping it ends the stream.
+/// The sending half of the reply channel, held by the exchange. Dropping it ends the stream.
 pub(super) struct BodySender(Arc<Mutex<State>>);
 
-/// The connection's end. hyper drops it when the client leaves.
+/// The receiving half of the reply channel, held by the connection. hyper drops it when the client disconnects.
 pub(super) struct BodyReceiver(Arc<Mutex<State>>);
 
-/// A way to the client's socket that spares an event the turn of the connection's task.
+/// Writes an event straight to the client's socket, which saves waking the connection's task.
 pub trait Shortcut: Send + Sync {
-    /// Nothing may take it until the connection has written all that it has been given.
+    /// Disables direct writes until hyper has flushed all that it was given, so that bytes stay in order.
     fn close_until_flushed(&self);
 
     fn send(&self, bytes: &[u8]) -> Sent;
@@ -45,7 +45,7 @@ pub enum Sent {
     NotAtAll,
 }
 
-/// Among a stream's extensions, for a connection that has a [`Shortcut`] to give.
+/// A streaming response's extension, through which the connection hands the channel its [`DirectWriter`].
 #[derive(Clone)]
 pub struct WantsShortcut(Arc<Mutex<State>>);
 
@@ -89,7 +89,7 @@ impl BodySender {
         self.tell_connection(|state| state.head = Some(head));
     }
 
-    /// Tells whether there is room for more.
+    /// Sends bytes to the client, and returns whether the read-ahead buffer has room for more.
     pub fn send_bytes(&self, bytes: &[u8]) -> bool {
         let sent = match &*self.0.lock() {
             State { connection: Some(_), shortcut: Some(shortcut), .. } => shortcut.send(bytes),

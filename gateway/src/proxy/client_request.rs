@@ -25,10 +25,10 @@ const MAX_PREALLOCATION: usize = 1 << 20;
 /// How long the body of a refused request is read and thrown away.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// A longer wait means that the wall clock was set, or that the request was sent behind another.
+/// A longer delay in the socket buffer is ignored: the wall clock was changed, or the request was pipelined.
 const MAX_WAIT_TO_BE_READ: Duration = Duration::from_secs(1);
 
-/// Among a request's extensions, if its connection has the kernel's receive timestamps.
+/// A request extension that tells how long ago the kernel last received bytes on the connection.
 pub trait Arrivals: Send + Sync {
     fn age_of_latest(&self) -> Duration;
 }
@@ -61,7 +61,7 @@ impl ClientRequest {
         ClientRequest { head, caller: None, body: BodyState::Read(body) }
     }
 
-    /// Whether none of it has been lost, so that it can be served from the start again.
+    /// Whether the body is unread or wholly buffered, so that the request can be served from the start again.
     pub fn is_replayable(&self) -> bool {
         matches!(self.body, BodyState::Unread(_) | BodyState::Read(_))
     }
@@ -101,7 +101,7 @@ impl ClientRequest {
         Ok(bytes)
     }
 
-    /// How long a body that has just been read had been on this machine before that. Its client has waited as long.
+    /// How long the body's last bytes sat in the socket buffer before they were read. It counts in the request's latency.
     pub(super) fn wait_to_be_read(&self) -> Duration {
         let age = self
             .head

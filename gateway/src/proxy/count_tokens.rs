@@ -52,7 +52,7 @@ pub(super) async fn serve(
         .transpose()?
         .map(|translated| translated.request);
     let sent = chat.as_ref().unwrap_or(&request);
-    // Counting reaches the account too: a stored file is read, and an MCP server is asked for its tools.
+    // `allow` applies to counting too, since the provider reads stored files and calls MCP servers to count.
     let is_allowed = !is_native
         || request.extras().all(|asked| asked.is_a_declared_tool() || upstream.allows(asked.0));
     let body = Plan::new(sent, &RewriteTarget::new(name, dialect, NO_EDITS))?.body;
@@ -67,7 +67,7 @@ pub(super) async fn serve(
                 )
                 .await
         } else {
-            // A template leaves out what an image will take.
+            // An engine's count of the rendered template omits images, so a request with attachments is estimated instead.
             upstream.count_chat(dialect.counter.filter(|_| !sent.has_attachments)?, body).await
         }
     };

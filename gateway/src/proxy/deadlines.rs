@@ -20,7 +20,7 @@ const NEVER: Duration = Duration::from_secs(3 * 366 * 24 * 3600);
 /// How long a client that reads nothing may keep a slot that others are waiting for.
 const MAX_STALL_WHILE_OTHERS_WAIT: Duration = Duration::from_secs(5);
 
-/// How long a reply is read on after its client has left, in the hope of its usage.
+/// How long the upstream's reply is still read after the client disconnects, to get its final usage.
 const READ_ON_FOR_USAGE: Duration = Duration::from_secs(2);
 
 pub(super) struct Deadlines {
@@ -98,7 +98,7 @@ impl Deadlines {
         self.may_be_reasoning = false;
     }
 
-    /// Whether the client left before the answer was complete, and the reply was read on.
+    /// Whether the client disconnected mid-answer, and the upstream's reply is being read only for its usage.
     pub fn has_read_on(&self) -> bool {
         self.client_left_at.is_some()
     }
@@ -213,10 +213,10 @@ impl Deadlines {
             if self.timer.is_elapsed() || self.timer.deadline() > due.into() {
                 self.timer.as_mut().reset(due.into());
             }
-            // A task that has used up its turn is polled again, and the timer is not set until then.
+            // Once Tokio's cooperative budget is spent, polling does not register the timer; the task is polled again instead.
             self.wakes_at = has_budget_remaining().then(|| self.timer.deadline().into());
             let has_fired = self.timer.as_mut().poll(cx).is_ready();
-            // A task that uses up every turn, on bytes that decode to nothing, would never see it fire.
+            // A task that spends its cooperative budget on every poll never sees the timer fire, so deadlines are checked directly.
             if (has_fired || self.wakes_at.is_none())
                 && let Err(error) = self.act_on_deadlines(downstream, clock::now())
             {

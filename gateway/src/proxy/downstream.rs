@@ -31,7 +31,7 @@ pub(super) struct Downstream {
     pub headers: HeaderMap,
     /// Events that the client has not been sent yet.
     pub unsent: Vec<u8>,
-    /// How far a stream of Responses has come, which the events of a failure must follow on from.
+    /// The id and event count of a Responses API stream, which the events that report a failure must continue from.
     pub progress: Option<Box<ResponseProgress>>,
     /// Whether 200 has been sent, so that an error can only be an event.
     committed: bool,
@@ -113,7 +113,7 @@ impl Downstream {
         self.flowing = true;
     }
 
-    /// Forgets an attempt that failed before any output, and gives its headers.
+    /// Discards the buffered events of an attempt that failed before any output, and returns that upstream's headers.
     pub fn start_over(&mut self) -> HeaderMap {
         self.unsent = Vec::new();
         self.flowing = false;

@@ -35,7 +35,7 @@ struct UpstreamReport {
     /// The upstream's JSON, which the client gets in place of `error` where it can use it.
     json: Vec<u8>,
     wire: Protocol,
-    /// All that the upstream said, which for an error of the account is not for the client.
+    /// The upstream's full message, for the operator. The client is not shown it if it concerns the provider account.
     description: String,
 }
 
@@ -113,7 +113,7 @@ impl ProxyError {
         self.report.as_ref().map_or(&self.error.message, |report| &report.description)
     }
 
-    /// `None` if going elsewhere would not help.
+    /// The class of failure that retries and fallbacks are decided by. `None` if another upstream would not help.
     pub fn trigger(&self) -> Option<Trigger> {
         retry::trigger(self.error.code, self.cause())
     }
@@ -209,7 +209,7 @@ impl ProxyError {
         (is_understood && report.fault.cause != Cause::Account).then_some(report)
     }
 
-    /// Agents know by these words, or by this code, that they must shorten the conversation.
+    /// Rewords a context overflow as the client's protocol does, since agents match on that to shorten the conversation.
     fn worded_for(&self, client: Protocol) -> ApiError {
         let error = self.error.clone();
         match client {

@@ -54,7 +54,7 @@ pub(super) struct Exchange {
     /// When the attempt that is under way began.
     attempt_began: Option<Instant>,
     pub has_failed_attempt: bool,
-    /// How long the request has waited for slots, and for upstreams to be asked what they are.
+    /// How long the request has waited for upstream slots and for dialect detection.
     pub queued: Duration,
 }
 

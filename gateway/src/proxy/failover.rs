@@ -77,7 +77,7 @@ impl Exchange {
         None
     }
 
-    /// The same, for a failure before anything was sent.
+    /// Handles a failure before anything was sent. Returns the request's ending, unless another attempt follows.
     pub(super) fn after_failed_preparation(
         &mut self,
         mut placement: Placement,
@@ -115,7 +115,7 @@ impl Exchange {
         self.apply_retry_decision(&placement.target, failure);
         self.has_failed_attempt = true;
         let headers = self.abandon_attempt(status, failure.code);
-        // The headers of an error of the operator's account are no more for the client than its text is.
+        // An error about the operator's provider account is hidden from the client, and so are its headers.
         Some(if failure.code == Code::UpstreamAccountError { HeaderMap::new() } else { headers })
     }
 

@@ -23,7 +23,7 @@ pub(super) struct ReceiptGuard {
     id: RequestId,
     started: Instant,
     permit: Option<Permit>,
-    /// The task that tells Valkey, on a replica.
+    /// On a replica, the task that settles the request's hold in Valkey.
     settlement: Option<JoinHandle<()>>,
     trace: Option<Box<Trace>>,
     /// Where the output is counted for the comparison with the latest upstream's own counters.

@@ -65,7 +65,7 @@ async fn forward(
                 Ok(routed) => routed,
                 Err(ending) => break ending,
             };
-            // There is no ending if the attempt failed and another may follow.
+            // `relay` returns `None` if the attempt failed and the request is to be retried or failed over.
             if let Some(ending) = exchange.relay(routed).await {
                 break ending;
             }
@@ -114,7 +114,7 @@ pub fn refuse(gateway: &Gateway, client: ClientRequest, error: &ApiError) -> Res
     response
 }
 
-/// Finds the caller, and checks its key and the method. The key's owner is noted first, so that a refusal names it.
+/// Authenticates the API key and checks the HTTP method. The caller is stored first, so that a refusal is logged with it.
 async fn authenticate<'a>(
     gateway: &Gateway,
     method: Method,

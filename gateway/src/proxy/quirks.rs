@@ -55,7 +55,7 @@ impl Exchange {
             edits.is_streamed.then(|| meter.hid_reasoning(&reading.tokens)).filter(is_conclusive);
         let was_resent = self.records.last().is_some_and(|record| record.reason == "edit_refused");
         profile.learn(self.shape, ended, |quirks| {
-            // Only a request that was resent has news. Any other may have begun before what is known now was learnt.
+            // Only a resent request updates the workarounds. Any other may hold a copy older than the profile's.
             let workarounds =
                 if was_resent { attempt.placement.quirks.workarounds } else { quirks.workarounds };
             quirks.workarounds = workarounds.after_success(edits);

@@ -28,7 +28,7 @@ const BODY_END_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) enum Ending {
     /// The reply was read to its end. Whether it has valid counts is still to be seen.
     Finished { attempt: Box<Attempt>, unsent: Unsent, body: Box<UpstreamBody> },
-    /// There is no attempt if the request ended while none had been sent.
+    /// The request failed or was cancelled. `attempt` is `None` if no upstream call was under way when it ended.
     Failed { attempt: Option<Box<Attempt>>, error: ProxyError },
 }
 
@@ -246,7 +246,7 @@ impl Exchange {
         error: Option<Failure>,
         mut reading: Reading,
     ) -> Settlement {
-        // An estimate leans high, and a cut stream has gone one event too far. Neither may break a budget.
+        // Output is capped at the budget hold, since an estimate errs high and a cut stream has overshot by one event.
         if let Some(held) =
             self.output.held().filter(|_| outcome != Outcome::Ok || reading.is_estimate())
         {

@@ -1,4 +1,4 @@
-//! Keeps a prompt that an engine would cut from passing as a good answer.
+//! Detects an engine's silent truncation of a long prompt, and rejects or flags the request.
 
 use std::pin::pin;
 
@@ -18,7 +18,7 @@ use crate::config::OnTruncation;
 use crate::upstream::Target;
 
 impl Exchange {
-    /// Asks the engine before the call, so that a stream can still get a true status, or go elsewhere.
+    /// Checks before the call that the prompt fits, so that a streaming request can still get an error status or fail over.
     ///
     /// The context that the engine last told may be one that another client loaded the model with. So a prompt is
     /// trusted to fit only within `least_context` too.

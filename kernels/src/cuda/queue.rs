@@ -1,4 +1,4 @@
-//! A step's work is first only noted. When its results are wanted it is sent, as a graph if it can be.
+//! Queues a step's kernel launches, and submits them when its results are needed, as a CUDA graph where possible.
 //!
 //! A graph freezes its kernels' arguments. One is replayed only for work that is equal to what it was
 //! captured from in every argument, so a stale address or size cannot reach the GPU.

@@ -1,4 +1,4 @@
-//! A short cut through the chunks of a stream.
+//! A fast path for parsing the chunks of a stream.
 //!
 //! Most chunks repeat the one before them but for one string, the token's text, and perhaps some
 //! counts at the end. Comparing the repeated bytes is several times cheaper than scanning them.

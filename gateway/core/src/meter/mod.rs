@@ -27,7 +27,7 @@ use crate::api::request::Request;
 /// llama.cpp may spend several events on one token, or flush held text after its last count.
 const EVENTS_OF_ONE_TOKEN: u64 = 8;
 
-/// Follows the reply to one call of an upstream.
+/// Counts the tokens and times the events of one upstream reply.
 pub struct Meter {
     expected: Expected,
     dialect: &'static Dialect,
@@ -184,7 +184,7 @@ impl Meter {
         self.is_reasoning
     }
 
-    /// Whether it has had such a block or item.
+    /// Whether the reply has had a reasoning block or item.
     pub fn has_reasoned(&self) -> bool {
         self.has_reasoned
     }

@@ -42,7 +42,7 @@ pub struct Receipt {
     pub flags: Vec<Word>,
 }
 
-/// A word from a set that grows between releases. A stored one is read back whatever it is.
+/// A string enum value, such as a flag or an error code. Unknown values are accepted, since releases add more.
 pub type Word = Cow<'static, str>;
 
 #[derive(

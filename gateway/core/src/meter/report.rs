@@ -79,7 +79,7 @@ impl Counted {
         Counted { seen, times: self.times.saturating_add(1) }
     }
 
-    /// A count that output followed is a running total that stopped, unless it was the only one and
+    /// A count with more output after it is a stale running total, unless it was the only count and
     /// is large enough to be a final count that came early. Zero never accounts for output.
     fn accounts_for(self, count: u64, seen_now: OutputSeen) -> bool {
         if self.seen == seen_now {

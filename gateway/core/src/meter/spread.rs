@@ -1,4 +1,4 @@
-//! Many samples told as a range, since any one of them says little.
+//! Summarises samples as minimum, percentiles and maximum.
 
 use std::collections::VecDeque;
 

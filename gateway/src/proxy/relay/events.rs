@@ -20,10 +20,10 @@ use crate::limits::Reservation;
 use crate::proxy::attempt::Conversion;
 use crate::proxy::error::ProxyError;
 
-/// The longest that a finish chunk waits for the member that belongs on it.
+/// How long a finish chunk is held back for the `usage` or `timings` that is to be moved onto it.
 const FINISH_CHUNK_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// A shorter wait is the connection's task taking its turn, and not the client's doing.
+/// A wait for the client that is longer than this marks it as slow. A shorter one is only task scheduling.
 const SLOW_CLIENT_WAIT: Duration = Duration::from_millis(20);
 
 enum Sink {
@@ -37,7 +37,7 @@ struct Stream {
     reader: Reader,
     sink: Sink,
     reservation: Reservation,
-    /// How far a stream of Responses that is relayed as it is has come.
+    /// The id and event count of a Responses API stream that is relayed untranslated.
     progress: Option<Box<ResponseProgress>>,
     has_events: bool,
     /// Whether the body has ended, so that the frame in hand may be only part of one.
@@ -80,7 +80,7 @@ impl Relay<'_> {
             };
         }
         let last_event = match last_event {
-            // Everything has come but the last event, which only says so.
+            // Every choice has finished and has its counts. Only the terminating event is missing, so the reply succeeds.
             Err(proxy_error)
                 if matches!(
                     proxy_error.error.code,
@@ -102,7 +102,7 @@ impl Relay<'_> {
         })
     }
 
-    /// Reads to the end, and returns the event that says so, if there was one, without sending it.
+    /// Reads the stream to its end, and returns its terminating event, if it had one, without sending it.
     async fn read_events(
         &mut self,
         stream: &mut Stream,

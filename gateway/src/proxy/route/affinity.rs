@@ -26,7 +26,7 @@ pub fn prefix_hashes(
     request.outline.prefix_hashes(&request.body, &scope, request.estimated_input_tokens)
 }
 
-/// Copies the cluster's affinity for a conversation to this replica. Without Valkey, its own table has to do.
+/// Copies a conversation's affinity from Valkey into the local table. Without Valkey, only the local table is used.
 pub async fn recall(gateway: &Gateway, model: &Model, prefix_hashes: &PrefixHashes) {
     let Some(cluster) = &gateway.cluster else { return };
     let digests: Vec<u64> = prefix_hashes.longest_first().map(|prefix| prefix.digest).collect();

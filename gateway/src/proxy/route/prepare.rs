@@ -128,7 +128,7 @@ impl Exchange {
         let translated = (wire != request.route)
             .then(|| self.translate(placement, request, wire, dialect))
             .transpose()?;
-        // A fallback may allow less than the model that the budget was reckoned for.
+        // A fallback model may have a lower output cap than the model that the budget hold was computed for.
         let held = self.output.held_cap.map(|cap| cap.min(wanted_cap(request, &target.model)));
         let mut cap =
             CapInputs { held, is_translated: translated.is_some(), ..CapInputs::default() };

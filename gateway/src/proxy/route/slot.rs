@@ -33,7 +33,7 @@ impl Exchange {
         let targets = self.plan.current();
         let model = &targets.model;
         let prefix_hashes = affinity::prefix_hashes(config, model, &self.key.tenant, request);
-        // For the model that was asked for, this was done along with its admission.
+        // The requested model's affinity was fetched during admission. A fallback's is fetched here.
         if self.plan.is_on_fallback() {
             Box::pin(affinity::recall(&self.gateway, model, &prefix_hashes)).await;
         }

@@ -74,7 +74,7 @@ pub struct Ledger {
     writer: Mutex<Option<JoinHandle<Result<(), StoreError>>>>,
 }
 
-/// How many of this process's receipts have got how far.
+/// How many of this process's receipts have reached each stage: the disk, the local database, and PostgreSQL.
 #[derive(Clone, Copy, Default)]
 struct Progress {
     /// How many receipts are in the database, or in a journal that has been synced.
@@ -183,7 +183,7 @@ impl Ledger {
         if self.outbox.is_some() { outbox::insert } else { rows::insert }
     }
 
-    /// While the guard lives, this process adds nothing to `records`. On a replica that does not stop the writer, which
+    /// While the guard lives, this process adds nothing to `primary_database`. On a replica that does not stop the writer, which
     /// must never wait for PostgreSQL.
     fn pause_writes(&self) -> MutexGuard<'_, ()> {
         self.outbox.as_ref().map_or(&self.moving, |outbox| &outbox.shipping).lock()
@@ -199,13 +199,13 @@ impl Ledger {
         self.revision.load(Ordering::Acquire)
     }
 
-    /// Begins a new edition. Any reading of spend that is under way ends first, so none that is stale stays.
+    /// Advances the revision, after any spend query under way has ended, so that no stale result is kept.
     fn advance_revision(&self) {
         let _still = self.pause_writes();
         self.revision.fetch_add(1, Ordering::Release);
     }
 
-    /// Another process has said that it has stored receipts.
+    /// Makes budgets reload their spend, because another process has stored receipts.
     pub async fn invalidate_spend(self: &Arc<Self>) {
         let ledger = self.clone();
         let _ = tokio::task::spawn_blocking(move || ledger.advance_revision()).await;
@@ -250,7 +250,7 @@ impl Ledger {
             .collect()
     }
 
-    /// Hands back what [`Ledger::begin`] was given.
+    /// Removes a request from the open set, and returns the receipt that [`Ledger::begin`] was given.
     ///
     /// Takes an open request's receipt. This comes before [`Ledger::record`], so the writer never notes as open a
     /// request whose receipt it has already stored.
@@ -337,7 +337,7 @@ impl Ledger {
         }
     }
 
-    /// Has the writer start its round now, and tells whether it got far enough in time.
+    /// Wakes the writer now, and returns whether its progress satisfied `is_enough` within `max_wait`.
     async fn flush(&self, is_enough: impl Fn(&Progress) -> bool, max_wait: Duration) -> bool {
         let mut progress = self.progress.subscribe();
         if !is_enough(&progress.borrow()) {

@@ -14,7 +14,7 @@ use crate::database::Database;
 use crate::sql::postgres::Server;
 use crate::sql::{Connection, Json, Result, Row, values};
 
-/// Batches. News that finds no room is dropped, since counters are read again from time to time anyway.
+/// The capacity of the channel of shipped batches. Overflow is dropped, since counters are reloaded periodically anyway.
 const MAX_SHIPPED_BATCHES: usize = 64;
 
 pub(crate) struct Outbox {
@@ -42,7 +42,7 @@ pub struct Waiting {
 }
 
 impl Outbox {
-    /// With it come what wakes the shipper, and the news of what that has shipped.
+    /// Returns the outbox, the shipper's wake-up channel, and the channel that announces shipped batches.
     pub fn new(
         database: Arc<Database>,
         server: Arc<Server>,

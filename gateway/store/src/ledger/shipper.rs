@@ -18,7 +18,7 @@ use crate::sql::{AdvisoryLock, Result};
 const BATCH: u32 = 2_000;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
 
-/// The writer wakes it after each of its own rounds.
+/// The shipper's longest sleep. The ledger's writer normally wakes it sooner, after each commit.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 pub(super) struct Shipper {

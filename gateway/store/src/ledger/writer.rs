@@ -14,11 +14,11 @@ use super::{Ledger, recovery, rows};
 use crate::sql::{AdvisoryLock, Connection, sqlite};
 use crate::{StoreError, at};
 
-/// With the wait for a busy database, this keeps what a power cut can lose under a second.
+/// How often the writer commits. Together with `BUSY_TIMEOUT`, it keeps what a power cut can lose under a second.
 const ROUND: Duration = Duration::from_millis(250);
 const BUSY_TIMEOUT: Duration = Duration::from_millis(400);
 
-/// With one round, this makes sure that a request is noted before it has been open for a second.
+/// A request open this long gets a row in `open_requests` at the next commit, so within a second of its start.
 const NOTE_AFTER: Duration = Duration::from_millis(650);
 
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
@@ -101,7 +101,7 @@ impl Writer {
         }
     }
 
-    /// Tells whether to go on.
+    /// Sleeps until the next commit is due or a flush is asked for. Returns false once the ledger is closing.
     fn wait_for_next_round(&self) -> bool {
         let mut backlog = self.ledger.backlog.lock();
         let is_quiet =
@@ -157,7 +157,7 @@ impl Writer {
         rows::forget_open(&transaction, &closed)?;
         let numbered_after = numbered(&transaction)?;
         transaction.commit()?;
-        // The caller holds `moving`.
+        // The caller holds `commit_lock`.
         if self.notice(numbered_before) {
             self.ledger.revision.fetch_add(1, Ordering::Release);
         }
@@ -171,7 +171,7 @@ impl Writer {
         Ok(())
     }
 
-    /// A process that is draining, or a dead one's journal, may have added to what budgets count.
+    /// Returns whether another writer, such as a draining process or journal recovery, has added receipts or adjustments.
     fn notice(&mut self, numbered: i64) -> bool {
         std::mem::replace(&mut self.numbered, numbered) != numbered
     }

@@ -1,4 +1,4 @@
-//! Whose fault a failure is. All wordings here are in lower case.
+//! Classifies an upstream's error by its cause. The phrases that are matched here are all in lower case.
 
 use super::Fault;
 use crate::api::dialect::Dialect;

@@ -1,4 +1,4 @@
-//! Whom and what usage is put down to, and the choosing of some of it.
+//! The labels that usage is attributed to, and filters on them.
 
 use std::collections::BTreeMap;
 
