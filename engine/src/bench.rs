@@ -120,7 +120,7 @@ fn time(
                 (step == 1 || position + tokens == positions.end).then_some(batch.tokens.len() - 1),
             );
         }
-        batch.samples.resize(batch.outputs.len(), Some(SamplingParams::likeliest()));
+        batch.samples.resize(batch.outputs.len(), Some(SamplingParams::greedy()));
         loaded.model.step(&batch)?;
     }
     Ok((positions.len() * sequences) as f64 / started.elapsed().as_secs_f64())

@@ -7,7 +7,6 @@ mod checkpoint;
 mod devices;
 mod error;
 mod load;
-mod metrics;
 mod model;
 mod place;
 mod schedule;
@@ -22,8 +21,8 @@ pub use tacho_kernels as kernels;
 pub use self::checkpoint::RandomShape;
 pub use self::devices::{AnyDevice, device, unchecked_device};
 pub use self::error::LoadError;
-pub use self::metrics::Metrics;
 pub use self::place::Summary;
+pub use self::schedule::Metrics;
 pub use self::service::{CACHE_SCOPE, Engine, OWNER};
 pub use self::settings::{DEFAULT_MODEL, DeviceChoice, Quant, Settings};
 

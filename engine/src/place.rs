@@ -134,7 +134,7 @@ fn largest_step(Capacity { pages, step_tokens, outputs }: Capacity) -> Batch {
         tokens: vec![0; tokens],
         runs: (0..tokens).step_by(2 * PAGE_TOKENS).map(run).collect(),
         outputs: (0..outputs.min(tokens)).collect(),
-        samples: vec![Some(SamplingParams::likeliest())],
+        samples: vec![Some(SamplingParams::greedy())],
     }
 }
 
@@ -157,7 +157,7 @@ impl Sizes {
             let parts =
                 parts.iter().map(|part| in_format(part, format).layout()).collect::<Vec<_>>();
             device
-                .kept_as(&parts)
+                .resident_formats(&parts)
                 .into_iter()
                 .zip(parts)
                 .map(|((format, bytes), part)| (format, part.rows * part.width, bytes))

@@ -10,7 +10,7 @@ template <int SIZE> DEVICE void tiled(const Attend& job) {
     const Span span = sweep.span;
     if (first / sweep.group() >= span.tokens) return;
     const int tokens = least(divide_up(first + WARPS * QUERIES, sweep.group()), span.tokens);
-    sweep.run(block_memory<Tile<SIZE>>(), 0, span.position + tokens);
+    sweep.run(shared_memory<Tile<SIZE>>(), 0, span.position + tokens);
 
 #pragma unroll
     for (int which = 0; which < 2; which++) {
@@ -50,7 +50,7 @@ template <int SIZE> DEVICE void split(const Attend& job) {
     Sweep<SIZE, PAGE_TOKENS> sweep = {job, job.spans[blockIdx.x], kv_head, first, {}, {}, {}, {}};
     const int length = keys_per_split(job, sweep.span), start = blockIdx.z * length;
     if (sweep.span.tokens == 0 || start > sweep.span.position) return;
-    auto& memory = block_memory<SplitMemory<SIZE>>();
+    auto& memory = shared_memory<SplitMemory<SIZE>>();
     sweep.run(memory.tile, start / TILE_KEYS, least(start + length, sweep.span.position + 1));
 
     __syncthreads();  // No warp still reads the tile.

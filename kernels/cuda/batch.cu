@@ -80,7 +80,7 @@ template <class Format, int TALL, int WIDE, int DEPTH> struct Tiles {
     // Each of the first warps adds up one tile.
     DEVICE void finish() {
         static_assert(TALL * WIDE <= WARPS, "");
-        auto& parts = block_memory<Parts<TALL * WIDE>>();
+        auto& parts = shared_memory<Parts<TALL * WIDE>>();
 #pragma unroll
         for (int tile = 0; tile < TALL * WIDE; tile++) {
             store_floats(&parts.of[warp()][tile][lane()], sums[tile / WIDE][tile % WIDE]);

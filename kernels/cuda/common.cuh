@@ -66,7 +66,7 @@ template <int WARPS, class T> struct OneEachWarp {
 
 // Joins one value from each warp, in a fixed order. It is a barrier too.
 template <int WARPS, class T, class Join> DEVICE T across_warps(T value, Join join) {
-    auto& all = block_memory<OneEachWarp<WARPS, T>>();
+    auto& all = shared_memory<OneEachWarp<WARPS, T>>();
     if (lane() == 0) all.of[warp()] = value;
     __syncthreads();
     value = all.of[0];

@@ -32,7 +32,7 @@ template <class Format> DEVICE Stretch load_stretch(const Matrix& matrix, int pa
 // Activations lie in fours, by their place within a unit and then by unit, so that lanes read neighbours.
 // The spare four in each line keeps writers out of each other's banks.
 DEVICE Words* staged(const Matrix& matrix, int unit, int four) {
-    return extra_block_memory() + four * (matrix.units_per_row + 1) + unit;
+    return dynamic_shared_memory() + four * (matrix.units_per_row + 1) + unit;
 }
 
 template <class Format> DEVICE float stage_input(const Decode& job) {

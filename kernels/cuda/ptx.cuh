@@ -12,13 +12,13 @@
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const Arguments arguments)
 
 // One for each type and block.
-template <class T> DEVICE T& block_memory() {
+template <class T> DEVICE T& shared_memory() {
     __shared__ T memory;
     return memory;
 }
 
 // As much as the launch asked for.
-DEVICE Words* extra_block_memory() {
+DEVICE Words* dynamic_shared_memory() {
     extern __shared__ Words extra[];
     return extra;
 }

@@ -102,7 +102,7 @@ template <class Format> DEVICE void expand(const Expand& job) {
 KERNEL(expand_q8_0, THREADS, 1, Expand) { expand<Q8_0>(arguments); }
 KERNEL(expand_q4_0, THREADS, 1, Expand) { expand<Q4_0>(arguments); }
 
-struct Conclude {
+struct GemmEpilogue {
     Output output;
     const float* products;
     const float* factors;
@@ -111,7 +111,7 @@ struct Conclude {
 };
 
 // Applies the epilogue to cuBLAS's products. The grid is tokens by pairs.
-KERNEL(conclude, THREADS, 1, Conclude) {
+KERNEL(gemm_epilogue, THREADS, 1, GemmEpilogue) {
     join_earlier_kernels();
     const int token = blockIdx.x, pair = blockIdx.y * THREADS + thread(), pairs = pairs_of(arguments.rows);
     if (pair >= pairs) return;
@@ -121,7 +121,7 @@ KERNEL(conclude, THREADS, 1, Conclude) {
     apply_epilogue(arguments.output, arguments.rows, token, pair, products[pair] * factor, second * factor);
 }
 
-struct Keep {
+struct CompactRows {
     float* values;
     const int* rows;
     int count;
@@ -129,7 +129,7 @@ struct Keep {
 };
 
 // Moves rows to the front. A thread has four columns of all, and so overwrites only what it has read.
-KERNEL(keep, THREADS, 1, Keep) {
+KERNEL(compact_rows, THREADS, 1, CompactRows) {
     join_earlier_kernels();
     const int column = 4 * (blockIdx.x * THREADS + thread());
     if (column >= arguments.stride) return;

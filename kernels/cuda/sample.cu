@@ -210,7 +210,7 @@ KERNEL(sample, THREADS, 1, Sample) {
         arguments.logits[start + params.banned[at]] = minus_infinity();
     }
     __syncthreads();  // The bans are in the row.
-    Row row = {arguments.logits + start, arguments.keys + start, arguments.width, block_memory<Lists>(), 0};
+    Row row = {arguments.logits + start, arguments.keys + start, arguments.width, shared_memory<Lists>(), 0};
     const int token = sample_from(row, params);
     if (thread() == 0) arguments.tokens[blockIdx.x] = token;
 }

@@ -31,7 +31,7 @@ pub trait Device: Send + 'static {
     fn free_memory(&self) -> Option<u64>;
 
     /// The format and the bytes that each part of a matrix would have here.
-    fn kept_as(&self, parts: &[Layout]) -> Vec<(Format, usize)> {
+    fn resident_formats(&self, parts: &[Layout]) -> Vec<(Format, usize)> {
         parts.iter().map(|part| (part.format, part.bytes())).collect()
     }
 
@@ -188,7 +188,7 @@ impl Attention {
 }
 
 impl SamplingParams {
-    pub fn likeliest() -> SamplingParams {
+    pub fn greedy() -> SamplingParams {
         SamplingParams {
             temperature: 0.0,
             top_k: 0,

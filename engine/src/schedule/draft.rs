@@ -1,20 +1,20 @@
 //! Drafts the next tokens by finding the last few earlier in the sequence, and repeating what followed.
 
 /// How many tokens must match. Shorter runs recur by chance too often.
-const MATCHED: usize = 3;
+const NGRAM_TOKENS: usize = 3;
 
 /// How far back it looks. It bounds the cost of a step.
-const REACH: usize = 16_384;
+const LOOKBACK_TOKENS: usize = 16_384;
 
 pub(super) fn propose(tokens: &[u32], most: usize) -> Vec<u32> {
-    let tokens = &tokens[tokens.len().saturating_sub(REACH)..];
-    let Some(ending) = tokens.last_chunk::<MATCHED>().filter(|_| most > 0) else {
+    let tokens = &tokens[tokens.len().saturating_sub(LOOKBACK_TOKENS)..];
+    let Some(ending) = tokens.last_chunk::<NGRAM_TOKENS>().filter(|_| most > 0) else {
         return Vec::new();
     };
     let earlier = tokens[..tokens.len() - 1].array_windows().rposition(|window| window == ending);
     // What followed may run into the ending itself, and then it is a loop that goes on.
     earlier.map_or(Vec::new(), |at| {
-        tokens[at + MATCHED..].iter().cycle().take(most).copied().collect()
+        tokens[at + NGRAM_TOKENS..].iter().cycle().take(most).copied().collect()
     })
 }
 

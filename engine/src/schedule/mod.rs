@@ -5,6 +5,7 @@
 //! and waits to be computed again, so the earliest always gets on.
 
 mod draft;
+mod metrics;
 mod pages;
 mod runner;
 mod sampler;
@@ -16,7 +17,9 @@ use std::time::Instant;
 
 use tacho_kernels::{Batch, Output, PAGE_TOKENS, Run};
 
-use self::pages::Pages;
+pub(crate) use self::metrics::EngineMetrics;
+pub use self::metrics::Metrics;
+use self::pages::PageAllocator;
 pub(crate) use self::pages::scope;
 pub(crate) use self::runner::Runner;
 pub(crate) use self::sampler::Sampling;
@@ -25,7 +28,6 @@ pub(crate) use self::sequence::{
     Ending, Event, Failure, FinishReason, Sequence, SequenceGroup, SequenceStats,
 };
 use crate::Settings;
-use crate::metrics::EngineMetrics;
 use crate::model::{Capacity, DRAFT_ROWS};
 use crate::text::Vocabulary;
 
@@ -34,7 +36,7 @@ pub(crate) struct Scheduler {
     running: Vec<Sequence>,
     /// The tokens that each of the first running sequences has in the current step.
     shares: Vec<StepTokens>,
-    pages: Pages,
+    pages: PageAllocator,
     capacity: Capacity,
     max_sequences: usize,
     draft_tokens: usize,
@@ -63,7 +65,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::new(),
             shares: Vec::new(),
-            pages: Pages::new(capacity.pages, settings.cache_expiry),
+            pages: PageAllocator::new(capacity.pages, settings.cache_expiry),
             capacity,
             max_sequences: settings.max_sequences.get().into(),
             draft_tokens: settings.draft_tokens.into(),
@@ -137,7 +139,7 @@ impl Scheduler {
             }
             let accepted = sequence.stats.accepted - before.accepted;
             if !drafts.is_empty() {
-                sequence.confidence =
+                sequence.next_draft_len =
                     if accepted == drafts.len() { 2 * accepted } else { accepted.max(1) };
                 self.meters.draft(drafts.len(), accepted);
             }
@@ -205,7 +207,7 @@ impl Scheduler {
         let rows = (DRAFT_ROWS.min(self.capacity.step_tokens) / self.running.len()).min(room);
         let useful = (sequence.max_tokens - sequence.stats.generated).min(rows).saturating_sub(1);
         let most =
-            if is_decode { useful.min(sequence.confidence).min(self.draft_tokens) } else { 0 };
+            if is_decode { useful.min(sequence.next_draft_len).min(self.draft_tokens) } else { 0 };
         let mut drafts = draft::propose(&sequence.tokens, most);
         if !self.grow(position, drafts.len()) {
             drafts.clear();

@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA256};
 /// Names a whole prefix, and whose it is. It is a real digest, so that no prompt can pass for another.
 pub(crate) type Digest = [u8; 32];
 
-pub(super) struct Pages {
+pub(super) struct PageAllocator {
     pages: Vec<Page>,
     /// The last is taken first, so that memory that was never needed is never touched.
     free: Vec<u32>,
@@ -23,7 +23,7 @@ pub(super) struct Pages {
 
 #[derive(Clone, Default)]
 struct Page {
-    users: u32,
+    ref_count: u32,
     digest: Option<Digest>,
     /// The page's key in `idle`, while it is there.
     release: u64,
@@ -50,12 +50,12 @@ fn digest(bytes: impl Iterator<Item = u8>) -> Digest {
     digest
 }
 
-impl Pages {
-    pub fn new(count: usize, expiry: Duration) -> Pages {
+impl PageAllocator {
+    pub fn new(count: usize, expiry: Duration) -> PageAllocator {
         let (known, idle) = Default::default();
         let pages = vec![Page::default(); count];
         let free = (0..count as u32).rev().collect();
-        Pages { pages, free, known, idle, releases: 0, expiry, evictions: 0, expiries: 0 }
+        PageAllocator { pages, free, known, idle, releases: 0, expiry, evictions: 0, expiries: 0 }
     }
 
     pub fn available(&self) -> usize {
@@ -75,7 +75,7 @@ impl Pages {
         if self.free.is_empty() {
             self.evictions += u64::from(self.forget_oldest());
         }
-        self.free.pop().inspect(|&page| self.pages[page as usize].users = 1)
+        self.free.pop().inspect(|&page| self.pages[page as usize].ref_count = 1)
     }
 
     /// For the longest run of these prefixes that is known: how many pages it has, and how many of
@@ -83,7 +83,7 @@ impl Pages {
     pub fn look_up(&self, prefixes: &[Digest]) -> (usize, usize) {
         let found = prefixes.iter().map_while(|digest| self.known.get(digest));
         found.fold((0, 0), |(all, idle), &page| {
-            (all + 1, idle + usize::from(self.pages[page as usize].users == 0))
+            (all + 1, idle + usize::from(self.pages[page as usize].ref_count == 0))
         })
     }
 
@@ -91,10 +91,10 @@ impl Pages {
     pub fn share(&mut self, prefix: &Digest) -> Option<u32> {
         let number = *self.known.get(prefix)?;
         let page = &mut self.pages[number as usize];
-        if page.users == 0 {
+        if page.ref_count == 0 {
             self.idle.remove(&page.release);
         }
-        page.users += 1;
+        page.ref_count += 1;
         Some(number)
     }
 
@@ -109,10 +109,10 @@ impl Pages {
     pub fn release(&mut self, pages: impl DoubleEndedIterator<Item = u32>, now: Instant) {
         for number in pages.rev() {
             let page = &mut self.pages[number as usize];
-            page.users -= 1;
-            if page.users == 0 && page.digest.is_none() {
+            page.ref_count -= 1;
+            if page.ref_count == 0 && page.digest.is_none() {
                 self.free.push(number);
-            } else if page.users == 0 {
+            } else if page.ref_count == 0 {
                 self.releases += 1;
                 page.release = self.releases;
                 self.idle.insert(page.release, (number, now));

@@ -130,7 +130,7 @@ impl Scratch {
         let highest = highest(logits);
         let shift = highest + softmax_weights(logits, highest, 1.0, &mut self.weights).ln();
         self.gather(0.0, |candidates| candidates.len() >= count);
-        self.keep_likeliest(count);
+        self.truncate_top_k(count);
         self.candidates.sort_unstable_by(likelier_first);
         (
             self.candidates
@@ -165,7 +165,7 @@ impl Scratch {
             }
         });
         if top_k > 0 {
-            self.keep_likeliest(top_k);
+            self.truncate_top_k(top_k);
         }
         let reaching = |candidates: &[(u32, f32)], mut mass: f64| {
             let is_reached = |&(_, weight): &(u32, f32)| {
@@ -218,7 +218,7 @@ impl Scratch {
         }
     }
 
-    fn keep_likeliest(&mut self, count: usize) {
+    fn truncate_top_k(&mut self, count: usize) {
         if count < self.candidates.len() {
             self.candidates.select_nth_unstable_by(count, likelier_first);
             self.candidates.truncate(count);

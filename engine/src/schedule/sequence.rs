@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
 
-use super::pages::{Digest, Pages, extended};
+use super::pages::{Digest, PageAllocator, extended};
 use super::sampler::{Sampler, Sampling, Scratch};
 use crate::text::{Constraint, Detokenizer, Vocabulary};
 
@@ -92,13 +92,13 @@ pub(crate) struct Sequence {
     published: usize,
     pub(super) max_tokens: usize,
     /// How many tokens are worth drafting, by how much of the last draft was accepted.
-    pub(super) confidence: usize,
+    pub(super) next_draft_len: usize,
     pub(super) has_run: bool,
     pub(super) stats: SequenceStats,
     sampler: Sampler,
     constraint: Option<Constraint>,
     detokenizer: Detokenizer,
-    _place: OwnedSemaphorePermit,
+    _queue_permit: OwnedSemaphorePermit,
 }
 
 impl SequenceGroup {
@@ -126,7 +126,7 @@ impl Sequence {
             prefixes: Vec::new(),
             published: 0,
             max_tokens,
-            confidence: 2,
+            next_draft_len: 2,
             has_run: false,
             stats: SequenceStats {
                 prompt: prompt.len(),
@@ -143,7 +143,7 @@ impl Sequence {
             detokenizer: Detokenizer::new(group.stops.clone()),
             tokens: prompt,
             group,
-            _place: place,
+            _queue_permit: place,
         }
     }
 
@@ -164,14 +164,14 @@ impl Sequence {
     }
 
     /// Lets others use the pages that its first `tokens` fill.
-    pub(super) fn publish(&mut self, tokens: usize, pages: &mut Pages) {
+    pub(super) fn publish(&mut self, tokens: usize, pages: &mut PageAllocator) {
         for page in self.published..self.prefixes(tokens).len() {
             pages.publish(self.pages[page], self.prefixes[page]);
             self.published = page + 1;
         }
     }
 
-    pub(super) fn release(&mut self, pages: &mut Pages, now: Instant) {
+    pub(super) fn release(&mut self, pages: &mut PageAllocator, now: Instant) {
         self.publish(self.computed, pages);
         pages.release(self.pages.drain(..), now);
         self.computed = 0;

@@ -5,11 +5,11 @@ use serde_json::{Map, Value};
 use super::Engine;
 use super::error::{Refusal, Result};
 use super::fields::Fields;
-use super::messages::{Message, spell_out_tools};
+use super::messages::{Message, inline_tool_messages};
 use super::options::MAX_LOGPROBS;
 use super::prompts::{Prompts, fitting};
 use super::tools::{Tools, answer_schema};
-use crate::text::{CallStyle, Form, Markup, Vocabulary};
+use crate::text::{CallStyle, OutputFormat, OutputParser, Vocabulary};
 
 /// Set by the engine. Through these, a client could write control tokens or leave the prompt open.
 const OWN_VARIABLES: [&str; 5] =
@@ -37,7 +37,7 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
     fields.finish()?;
 
     if template.call_style.is_none() {
-        spell_out_tools(&mut messages, &std::mem::take(&mut tools.described));
+        inline_tool_messages(&mut messages, &std::mem::take(&mut tools.described));
     }
     for value in messages.iter_mut().chain(&mut tools.described) {
         escape(value, &engine.vocabulary);
@@ -53,12 +53,12 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
 
     let style = template.call_style.unwrap_or(CallStyle::Tagged);
     let names = tools.callable.iter().map(|tool| tool.name.clone()).collect::<Vec<_>>();
-    let markup = Markup::new(
+    let markup = OutputParser::new(
         (!names.is_empty()).then_some((style, names)),
         template.has_reasoning.then_some(&prompt),
     );
     let Tools { must_call, may_call_several, .. } = tools;
-    let form = Form {
+    let form = OutputFormat {
         answer: answer.as_ref(),
         tools: &tools.callable,
         style,

@@ -9,9 +9,8 @@ use http::StatusCode;
 use tokio::sync::mpsc::Receiver;
 
 use super::error::{Refusal, Result};
-use crate::metrics::EngineMetrics;
-use crate::schedule::{Ending, Event, Failure, FinishReason, SequenceStats};
-use crate::text::{Markup, Piece};
+use crate::schedule::{Ending, EngineMetrics, Event, Failure, FinishReason, SequenceStats};
+use crate::text::{OutputParser, Piece};
 
 /// Dropping it ends the request at the engine's next step.
 pub(super) struct Generation {
@@ -25,7 +24,7 @@ pub(super) struct Generation {
 
 #[derive(Clone, Default)]
 pub(super) struct Choice {
-    markup: Option<Markup>,
+    markup: Option<OutputParser>,
     pub stats: Option<SequenceStats>,
     pub reasoning_tokens: usize,
     pub calls: usize,
@@ -40,7 +39,7 @@ pub(super) struct Update {
 }
 
 impl Choice {
-    pub fn new(markup: Option<Markup>) -> Choice {
+    pub fn new(markup: Option<OutputParser>) -> Choice {
         Choice { markup, ..Choice::default() }
     }
 }

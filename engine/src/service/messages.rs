@@ -95,7 +95,7 @@ impl Message {
 }
 
 /// For a template that takes no notice of tools: writes them, their calls and their results as text.
-pub(super) fn spell_out_tools(messages: &mut Vec<Value>, tools: &[Value]) {
+pub(super) fn inline_tool_messages(messages: &mut Vec<Value>, tools: &[Value]) {
     for message in messages.iter_mut() {
         let mut lines = Vec::from_iter(
             message["content"].as_str().filter(|text| !text.is_empty()).map(str::to_owned),

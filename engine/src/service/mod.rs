@@ -29,9 +29,8 @@ use self::error::{Refusal, Result};
 use self::reply::Reply;
 use crate::checkpoint::Defaults;
 use crate::load::{Loaded, load};
-use crate::metrics::EngineMetrics;
 use crate::place::Placed;
-use crate::schedule::{Runner, Scheduler};
+use crate::schedule::{EngineMetrics, Runner, Scheduler};
 use crate::text::{Grammars, Template, Vocabulary};
 use crate::{LoadError, Metrics, Settings, Summary};
 
@@ -57,7 +56,7 @@ pub struct Engine {
     runner: Runner,
     /// A permit for each sequence that may be running or waiting.
     places: Arc<Semaphore>,
-    all_places: usize,
+    queue_capacity: usize,
     /// Tokenising takes much memory for a moment, so only so many requests do it at once.
     preparing: Arc<Semaphore>,
     max_unread: usize,
@@ -77,7 +76,8 @@ impl Engine {
         let vocabulary = Arc::new(vocabulary);
         let meters = Arc::new(meters);
         let scheduler = Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());
-        let all_places = usize::from(settings.max_sequences.get()) + usize::from(settings.queue);
+        let queue_capacity =
+            usize::from(settings.max_sequences.get()) + usize::from(settings.queue);
         Ok(Arc::new(Engine {
             summary,
             number,
@@ -87,8 +87,8 @@ impl Engine {
             defaults,
             runner: Runner::start(scheduler, model)
                 .map_err(|cause| LoadError(format!("no thread can be started: {cause}")))?,
-            places: Arc::new(Semaphore::new(all_places)),
-            all_places,
+            places: Arc::new(Semaphore::new(queue_capacity)),
+            queue_capacity,
             preparing: Arc::new(Semaphore::new(2)),
             max_unread: settings.max_unread.get() as usize,
             metrics: metrics.clone(),

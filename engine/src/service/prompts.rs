@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::error::{Refusal, Result};
 use super::fields::Fields;
 use super::options::MAX_LOGPROBS;
-use crate::text::{Constraint, Markup, TooLong, Vocabulary};
+use crate::text::{Constraint, OutputParser, TooLong, Vocabulary};
 
 /// OpenAI's, for completions.
 const USUAL_MAX_TOKENS: usize = 16;
@@ -17,7 +17,7 @@ pub(super) struct Prompts {
     pub max_tokens: usize,
     pub constraint: Option<Constraint>,
     /// Only chat has it.
-    pub markup: Option<Markup>,
+    pub markup: Option<OutputParser>,
 }
 
 #[derive(Deserialize)]

@@ -23,7 +23,7 @@ impl Engine {
             self.meters.refusals.inc();
             let message = format!(
                 "The engine's queue is full: {} sequences may run or wait.",
-                self.all_places
+                self.queue_capacity
             );
             Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })
@@ -68,12 +68,12 @@ impl Engine {
                 "ignore_eos",
                 "cannot be used where a schema says when the reply ends",
             ));
-        } else if count > self.all_places {
+        } else if count > self.queue_capacity {
             return Err(Refusal::invalid(
                 "n",
                 format_args!(
                     "asks for {count} choices, and this engine has room for {}",
-                    self.all_places
+                    self.queue_capacity
                 ),
             ));
         }

@@ -37,7 +37,7 @@ impl Detokenizer {
             self.unfinished.clear();
             return (std::mem::take(&mut self.held)[..at].into(), true);
         }
-        let certain = self.stops.iter().map(|stop| start_of_possible(&self.held, stop)).min();
+        let certain = self.stops.iter().map(|stop| partial_match_start(&self.held, stop)).min();
         (self.held.drain(..certain.unwrap_or(self.held.len())).collect(), false)
     }
 
@@ -48,7 +48,7 @@ impl Detokenizer {
 }
 
 /// Where the end of `text` could be the start of `marker`; otherwise its length.
-pub(super) fn start_of_possible(text: &str, marker: &str) -> usize {
+pub(super) fn partial_match_start(text: &str, marker: &str) -> usize {
     let mut starts = text.len().saturating_sub(marker.len())..text.len();
     starts
         .find(|&at| text.get(at..).is_some_and(|end| marker.starts_with(end)))

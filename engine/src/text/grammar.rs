@@ -8,7 +8,7 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
 use super::markup::{CALL, THINK};
-use super::{CallStyle, Markup, Vocabulary};
+use super::{CallStyle, OutputParser, Vocabulary};
 
 /// llguidance recurses over a schema, along its references and its lists of properties too. With
 /// these limits on what it is given, a stack of this size is many times what it can use.
@@ -25,7 +25,7 @@ pub(crate) struct Grammars {
 }
 
 /// What a reply may be, after any reasoning.
-pub(crate) struct Form<'a> {
+pub(crate) struct OutputFormat<'a> {
     /// The schema of an answer, which like a tool's is an object. `None` allows any text.
     pub answer: Option<&'a Value>,
     pub tools: &'a [Tool],
@@ -44,7 +44,7 @@ pub(crate) struct Tool {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Strictness {
     Exact,
-    WhatCanBe,
+    BestEffort,
     AnyObject,
 }
 
@@ -62,11 +62,15 @@ impl Grammars {
     }
 
     /// The error says what of a schema cannot be enforced.
-    pub fn compile(&self, form: &Form<'_>, markup: &Markup) -> Result<Constraint, String> {
+    pub fn compile(
+        &self,
+        form: &OutputFormat<'_>,
+        markup: &OutputParser,
+    ) -> Result<Constraint, String> {
         let compile = || {
             let loose = form.tools.iter().any(|tool| !tool.is_strict);
             let fallbacks =
-                [Strictness::WhatCanBe, Strictness::AnyObject].into_iter().filter(|_| loose);
+                [Strictness::BestEffort, Strictness::AnyObject].into_iter().filter(|_| loose);
             let exact = self.compile_with(form, markup, Strictness::Exact);
             fallbacks.fold(exact, |so_far, rigour| {
                 so_far.or_else(|_| self.compile_with(form, markup, rigour))
@@ -82,8 +86,8 @@ impl Grammars {
 
     fn compile_with(
         &self,
-        form: &Form<'_>,
-        markup: &Markup,
+        form: &OutputFormat<'_>,
+        markup: &OutputParser,
         rigour: Strictness,
     ) -> Result<Constraint, String> {
         let counted =
@@ -129,8 +133,8 @@ impl Grammars {
     }
 }
 
-impl Form<'_> {
-    fn lark(&self, markup: &Markup, rigour: Strictness) -> String {
+impl OutputFormat<'_> {
+    fn lark(&self, markup: &OutputParser, rigour: Strictness) -> String {
         let [open, close] = CALL.map(Value::from);
         let [think, thought] = THINK.map(Value::from);
         let more =

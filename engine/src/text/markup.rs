@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::detokenizer::start_of_possible;
+use super::detokenizer::partial_match_start;
 
 pub(super) const THINK: [&str; 2] = ["<think>", "</think>"];
 pub(super) const CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
@@ -26,7 +26,7 @@ pub(crate) enum Piece {
 }
 
 #[derive(Clone)]
-pub(crate) struct Markup {
+pub(crate) struct OutputParser {
     /// With the tools' names.
     calls: Option<(CallStyle, Vec<String>)>,
     state: State,
@@ -60,15 +60,15 @@ struct Call {
     is_in_arguments: bool,
 }
 
-impl Markup {
+impl OutputParser {
     /// `prompt` is given for a model that reasons, since it may have opened the reasoning itself.
-    pub fn new(calls: Option<(CallStyle, Vec<String>)>, prompt: Option<&str>) -> Markup {
+    pub fn new(calls: Option<(CallStyle, Vec<String>)>, prompt: Option<&str>) -> OutputParser {
         let state = match prompt.map(str::trim_end) {
             Some(prompt) if prompt.ends_with(THINK[0]) => State::Reasoning { has_begun: false },
             Some(prompt) if !prompt.ends_with(THINK[1]) => State::MayReason,
             _ => State::Content,
         };
-        Markup { calls, state, held: String::new(), is_past_opening: false }
+        OutputParser { calls, state, held: String::new(), is_past_opening: false }
     }
 
     pub fn may_reason(&self) -> bool {
@@ -151,7 +151,7 @@ impl Markup {
     /// there, `held` then starts with it.
     fn take_before(&mut self, tag: &str) -> (String, bool) {
         let found = self.held.find(tag);
-        let end = found.unwrap_or_else(|| start_of_possible(&self.held, tag));
+        let end = found.unwrap_or_else(|| partial_match_start(&self.held, tag));
         let text = self.held[..end].trim_end().to_owned();
         self.held.drain(..found.unwrap_or(text.len()));
         (text, found.is_some())

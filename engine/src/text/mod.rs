@@ -7,7 +7,7 @@ mod template;
 mod vocabulary;
 
 pub(crate) use self::detokenizer::Detokenizer;
-pub(crate) use self::grammar::{Constraint, Form, GRAMMAR_STACK_BYTES, Grammars, Tool};
-pub(crate) use self::markup::{CallStyle, Markup, Piece};
+pub(crate) use self::grammar::{Constraint, GRAMMAR_STACK_BYTES, Grammars, OutputFormat, Tool};
+pub(crate) use self::markup::{CallStyle, OutputParser, Piece};
 pub(crate) use self::template::{Template, spaced_json};
 pub(crate) use self::vocabulary::{TooLong, Vocabulary};

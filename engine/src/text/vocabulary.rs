@@ -10,7 +10,7 @@ use tokenizers::{
 use crate::error::{LoadError, Result, refuse};
 
 /// Models end a turn or a text with these, and their files often name only some of them.
-const ENDINGS: [&str; 5] =
+const EOS_TOKEN_TEXTS: [&str; 5] =
     ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>"];
 
 /// Unicode keeps these for use inside a program. The first is followed by the second where it breaks
@@ -108,7 +108,7 @@ impl Vocabulary {
             AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(patterns);
 
         let is_ending = |id: &&u32| {
-            ENDINGS.contains(&&*added[*id].content) || Some(&*added[*id].content) == end
+            EOS_TOKEN_TEXTS.contains(&&*added[*id].content) || Some(&*added[*id].content) == end
         };
         let mut ends =
             control_ids.iter().filter(is_ending).chain(end_ids).copied().collect::<Vec<_>>();

@@ -42,7 +42,8 @@ pub(super) async fn active(
     Query(search): Query<ActiveSearch>,
 ) -> Json<List<Running>> {
     let ActiveSearch { tenant, limit, after } = search;
-    let running = gateway.running_anywhere(tenant, after, limit.and_one_more() as usize).await;
+    let running =
+        gateway.running_anywhere(tenant, after, limit.with_lookahead_row() as usize).await;
     Json(limit.page(running, |request| request.id.as_str().into()))
 }
 
@@ -68,7 +69,7 @@ pub(super) async fn refusals(
 ) -> Json<List<Refused>> {
     let before = latest.before().cast_unsigned();
     let limit = latest.limit;
-    let found = gateway.refusals(latest.tenant, before, limit.and_one_more()).await;
+    let found = gateway.refusals(latest.tenant, before, limit.with_lookahead_row()).await;
     let List { data, next } = limit.page(found, |(number, _)| number.to_string());
     Json(List { data: data.into_iter().map(|(_, refused)| refused).collect(), next })
 }
@@ -79,7 +80,8 @@ pub(super) async fn warnings(
 ) -> JsonResult<List<StoredWarning>> {
     let before = latest.before();
     let limit = latest.limit;
-    let found = gateway.store.warnings.list(latest.tenant, before, limit.and_one_more()).await?;
+    let found =
+        gateway.store.warnings.list(latest.tenant, before, limit.with_lookahead_row()).await?;
     Ok(Json(limit.page(found, |warning| warning.seq.to_string())))
 }
 
@@ -91,7 +93,7 @@ pub(super) async fn audit(
     let entries = gateway
         .store
         .directory
-        .audit_trail(target, Number::or_last(after), limit.and_one_more())
+        .audit_trail(target, Number::or_last(after), limit.with_lookahead_row())
         .await?;
     Ok(Json(limit.page(entries, |entry| entry.id.to_string())))
 }

@@ -18,7 +18,7 @@ use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Name, Time};
 use super::paging::{Latest, List};
 use super::patch::Given;
-use super::reply::{Created, JsonResult, to_the_end};
+use super::reply::{Created, JsonResult, run_to_completion};
 use crate::app::Gateway;
 
 /// How far the caller's clock may be ahead of this one.
@@ -53,7 +53,7 @@ pub(super) async fn create(
     let correction = fields.into_correction(&gateway)?;
     let shared = gateway.clone();
     let count = move |correction: &Correction| shared.limiter.adjust(correction);
-    to_the_end(async move {
+    run_to_completion(async move {
         let adjustment = gateway.store.ledger.adjust(actor, correction, count).await?;
         let Correction { tenant, key_id, .. } = &adjustment.correction;
         gateway.recount(tenant, key_id.as_deref()).await;
@@ -69,7 +69,7 @@ pub(super) async fn list(
     let before = latest.before();
     let limit = latest.limit;
     let found =
-        gateway.store.ledger.adjustments(latest.tenant, before, limit.and_one_more()).await?;
+        gateway.store.ledger.adjustments(latest.tenant, before, limit.with_lookahead_row()).await?;
     Ok(Json(limit.page(found, |adjustment| adjustment.seq.to_string())))
 }
 

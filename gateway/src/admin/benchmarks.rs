@@ -107,7 +107,7 @@ pub(super) async fn list(
     Query(page): Query<Page>,
 ) -> JsonResult<List<Benchmark>> {
     let found =
-        gateway.store.benchmarks.list(Number::or_last(page.after), page.limit.and_one_more());
+        gateway.store.benchmarks.list(Number::or_last(page.after), page.limit.with_lookahead_row());
     let List { data, next } = page.limit.page(found.await?, |(_, seq)| seq.to_string());
     Ok(Json(List { data: data.into_iter().map(|(benchmark, _)| benchmark).collect(), next }))
 }

@@ -20,7 +20,7 @@ use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Models, Name, Notes, Sha256, Time};
 use super::paging::{Limit, List, bad_cursor};
 use super::patch::{Given, narrowed};
-use super::reply::{Created, JsonResult, to_the_end};
+use super::reply::{Created, JsonResult, run_to_completion};
 use crate::app::Gateway;
 
 const MAX_OVERLAP_SECONDS: i64 = 366 * 24 * 3600;
@@ -114,7 +114,7 @@ pub(super) async fn list(
     if !after.is_empty() && !after.starts_with("key_") {
         return Err(bad_cursor().into());
     }
-    let keys = gateway.store.directory.keys(tenant, after, limit.and_one_more()).await?;
+    let keys = gateway.store.directory.keys(tenant, after, limit.with_lookahead_row()).await?;
     Ok(Json(limit.page(keys, |key| key.id.to_string())))
 }
 
@@ -148,7 +148,7 @@ pub(super) async fn update(
         )
         .into());
     }
-    to_the_end(async move {
+    run_to_completion(async move {
         let key = gateway
             .store
             .directory

@@ -100,7 +100,7 @@ impl Limit {
     }
 
     /// How many to fetch, to learn whether there is another page.
-    pub fn and_one_more(self) -> u32 {
+    pub fn with_lookahead_row(self) -> u32 {
         self.get() + 1
     }
 

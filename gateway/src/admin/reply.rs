@@ -14,7 +14,7 @@ pub(super) type JsonResult<T> = Result<Json<T>, AdminError>;
 pub(super) struct Created<T>(pub T);
 
 /// Runs a change in a task of its own, so that what must follow it does even if the caller hangs up.
-pub(super) async fn to_the_end<T: Send + 'static>(
+pub(super) async fn run_to_completion<T: Send + 'static>(
     change: impl Future<Output = Result<T, AdminError>> + Send + 'static,
 ) -> Result<T, AdminError> {
     let unfinished = |_| ApiError::new(Code::InternalError, "The change did not finish.");

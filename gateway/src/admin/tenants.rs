@@ -20,7 +20,7 @@ use super::extract::{Input, Operator, Path, Query};
 use super::fields::{Models, Name, Notes};
 use super::paging::{ByName, List, hex};
 use super::patch::{Given, narrowed};
-use super::reply::{Created, JsonResult, NoContent, to_the_end};
+use super::reply::{Created, JsonResult, NoContent, run_to_completion};
 use crate::app::Gateway;
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -79,7 +79,7 @@ pub(super) async fn list(
 ) -> JsonResult<List<Tenant>> {
     let limit = page.limit;
     let after = page.after()?;
-    let tenants = gateway.store.directory.tenants(after, limit.and_one_more()).await?;
+    let tenants = gateway.store.directory.tenants(after, limit.with_lookahead_row()).await?;
     Ok(Json(limit.page(tenants, |tenant| hex(tenant.name.as_bytes()))))
 }
 
@@ -112,7 +112,7 @@ pub(super) async fn update(
         )
         .into());
     }
-    to_the_end(async move {
+    run_to_completion(async move {
         let tenant = gateway
             .store
             .directory

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::extract::{Operator, Path, Query};
 use super::paging::{ByName, List, hex};
-use super::reply::{JsonResult, to_the_end};
+use super::reply::{JsonResult, run_to_completion};
 use crate::app::{Gateway, Load, Reload, shutting_down};
 use crate::upstream::{self, Catalog, EngineTelemetry, LastError};
 
@@ -102,7 +102,7 @@ async fn set_drained(
     let catalog = &gateway.setup().catalog;
     let upstream = find(catalog, &name)?;
     let shared = gateway.clone();
-    to_the_end(async move {
+    run_to_completion(async move {
         let stored = shared.store.directory.set_drained(actor, name, is_drained).await;
         shared.apply_drains();
         Ok(stored?)

@@ -183,7 +183,7 @@ impl Gateway {
         })
     }
 
-    pub fn require_room(&self, limits: &Limits) -> Result<(), ApiError> {
+    pub fn require_request_capacity(&self, limits: &Limits) -> Result<(), ApiError> {
         if self.requests_in_flight() < limits.requests.get() as usize {
             return Ok(());
         }

@@ -9,7 +9,7 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::headers::presented_key;
 use tacho_store::{Caller, Store};
 
-pub use self::models::{allowed_targets, find_model, no_longer_external};
+pub use self::models::{allowed_targets, external_revoked_error, find_model};
 
 /// The owner of the request's key, whether or not that key may be used now.
 pub async fn identify(store: &Store, headers: &HeaderMap) -> Option<Caller> {

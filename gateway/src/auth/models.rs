@@ -42,7 +42,7 @@ pub fn allowed_targets(caller: &Caller, model: &Model) -> Result<SmallVec<[usize
 }
 
 /// The error of a request whose tenant lost `allow_external` while it waited.
-pub fn no_longer_external() -> ApiError {
+pub fn external_revoked_error() -> ApiError {
     let message = "This request was bound for an external upstream, which this tenant's 'allow_external' now forbids.";
     ApiError::new(Code::ExternalNotAllowed, message)
 }

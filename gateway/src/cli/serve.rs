@@ -141,7 +141,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
 
 async fn leave_cluster(gateway: &Gateway, is_journal_empty: bool) {
     let Some(membership) = &gateway.store.membership else { return };
-    match gateway.store.ledger.ship_the_rest().await {
+    match gateway.store.ledger.drain_outbox().await {
         // A successor has the same outbox, and the same place in the list.
         _ if gateway.handover.is_underway() => {}
         Ok(0) if is_journal_empty => {

@@ -16,7 +16,7 @@ use tacho_store::cluster::Membership;
 use tokio::sync::mpsc;
 
 use self::affinities::AffinityTable;
-pub use self::counters::{Claim, CounterReply, Counters, Query, Unavailable};
+pub use self::counters::{CounterReply, Counters, Query, SharedHold, Unavailable};
 use self::peers::Peers;
 pub use self::peers::RpcMessage;
 use self::valkey::{Message, Session, Valkey, ValkeyUnavailable};

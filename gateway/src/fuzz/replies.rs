@@ -8,9 +8,9 @@ use tacho_core::api::dialect::{self, ANTHROPIC, COMPATIBLE};
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::fault::Fault;
 use tacho_core::api::injected_filter::InjectedFieldFilter;
-use tacho_core::api::plan::InjectedFields;
 use tacho_core::api::reader::Reader;
 use tacho_core::api::request::Request;
+use tacho_core::api::rewrite::InjectedFields;
 use tacho_core::api::translate::{self, Counts, Destination, Translation};
 use tacho_core::meter::{Clock, Expected, Meter};
 

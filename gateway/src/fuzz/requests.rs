@@ -5,8 +5,8 @@ use serde::de::IgnoredAny;
 use tacho_core::api::dialect::{self, Dialect};
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::Code;
-use tacho_core::api::plan::{CapInputs, Plan, RewriteOptions, RewriteTarget};
 use tacho_core::api::request::Request;
+use tacho_core::api::rewrite::{CapInputs, Rewrite, RewriteOptions, RewriteTarget};
 use tacho_core::api::translate::{self, Destination};
 use tacho_core::wire::json::Value;
 
@@ -36,7 +36,7 @@ pub(super) fn inspection(input: &[u8]) {
     match Request::inspect(choices.one_of(Route::ALL), Bytes::copy_from_slice(body), DEPTH) {
         Ok(request) => {
             assert!(is_json(body), "it took what is not JSON");
-            request.outline.prefix_hashes(
+            request.message_boundaries.prefix_hashes(
                 body,
                 &["tenant", "model"],
                 request.estimated_input_tokens,
@@ -58,7 +58,7 @@ pub(super) fn translation(input: &[u8]) {
         choices.one_of(&[Route::Chat, Route::Messages, Route::Responses, Route::CountTokens]);
     let Ok(request) = Request::inspect(from, Bytes::copy_from_slice(body), DEPTH) else { return };
     let dialect = choices.one_of(&dialect::ALL);
-    let route = from.on_the_wire(choices.one_of(&[dialect.protocols, &[Protocol::Responses]]));
+    let route = from.upstream_route(choices.one_of(&[dialect.protocols, &[Protocol::Responses]]));
     if route == from {
         return;
     }
@@ -85,8 +85,8 @@ fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut cho
         cache_owner: Some("tenant"),
         ..RewriteTarget::new(MODEL, dialect, rewrite_options)
     };
-    let Ok(plan) = Plan::new(request, &target) else { return };
-    let body = plan.body.concat();
+    let Ok(rewrite) = Rewrite::new(request, &target) else { return };
+    let body = rewrite.body.concat();
     assert!(is_json(&body), "{}", String::from_utf8_lossy(&body));
     let sent = Request::inspect(request.route, body.into(), DEPTH * 2)
         .expect("what is sent would be taken");

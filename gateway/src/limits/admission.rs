@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use super::tenant::{NotAdmitted, RECHECK_INTERVAL, TenantLimiter, WAITING_UNITS};
 use super::{Limiter, effective_limits};
 use crate::clock;
-use crate::cluster::Claim;
+use crate::cluster::SharedHold;
 
 /// If Valkey takes longer than this to admit a request, the time is reported on the receipt as `budget_wait_ms`.
 const SLOW_ADMISSION: Duration = Duration::from_millis(250);
@@ -24,7 +24,7 @@ const SLOW_ADMISSION: Duration = Duration::from_millis(250);
 pub struct WaitLimit {
     pub max_wait: Duration,
     /// The fraction that its body takes of the memory for its tenant's waiting requests.
-    pub share_of_room: f64,
+    pub queue_fraction: f64,
 }
 
 /// An admitted request's concurrency slot and budget hold. Dropping it releases them, unless the receipt already has.
@@ -33,7 +33,7 @@ pub struct Permit {
     id: RequestId,
     key_id: Arc<str>,
     /// The hold in Valkey, on a replica.
-    claim: Option<Claim>,
+    claim: Option<SharedHold>,
     pub grant: Grant,
     pub waited: Duration,
 }
@@ -51,7 +51,7 @@ impl Limiter {
     ) -> Result<Permit, ApiError> {
         let limiter = self.limiter(&caller.tenant.name);
         let mut caller = caller.clone();
-        let mut room_taken = None;
+        let mut queue_permit = None;
         let mut waiting_since = None;
         loop {
             let mut released = pin!(limiter.released.notified());
@@ -70,7 +70,7 @@ impl Limiter {
                 }
                 Some(cluster) => {
                     // Waiters ask one at a time, or each release would send Valkey a call for every one of them.
-                    let _one_at_a_time = if room_taken.is_some() {
+                    let _one_at_a_time = if queue_permit.is_some() {
                         Some(limiter.retrying.lock().await)
                     } else {
                         None
@@ -104,24 +104,24 @@ impl Limiter {
                     });
                 }
                 Err(NotAdmitted::Denied(Denial::Held(reason))) => reason,
-                Err(other) => return Err(explained(request.id, other)),
+                Err(other) => return Err(log_refusal(request.id, other)),
             };
-            if room_taken.is_none() {
-                let units = (wait.share_of_room * f64::from(WAITING_UNITS)).ceil() as u32;
-                room_taken =
-                    limiter.waiting_room.try_acquire_many(units.clamp(1, WAITING_UNITS)).ok();
+            if queue_permit.is_none() {
+                let units = (wait.queue_fraction * f64::from(WAITING_UNITS)).ceil() as u32;
+                queue_permit =
+                    limiter.admission_queue.try_acquire_many(units.clamp(1, WAITING_UNITS)).ok();
                 tracing::debug!(
                     id = request.id.as_str(),
                     reason,
-                    has_room = room_taken.is_some(),
+                    has_room = queue_permit.is_some(),
                     "waiting for a limit"
                 );
             }
             let time_left = wait
                 .max_wait
                 .saturating_sub(clock::since(*waiting_since.get_or_insert_with(clock::now)));
-            if room_taken.is_none() || time_left.is_zero() {
-                return Err(explained(request.id, Denial::Held(reason).into()));
+            if queue_permit.is_none() || time_left.is_zero() {
+                return Err(log_refusal(request.id, Denial::Held(reason).into()));
             }
             let _ = tokio::time::timeout(time_left.min(RECHECK_INTERVAL), released).await;
             caller = refresh_caller()?;
@@ -140,12 +140,12 @@ impl Limiter {
             check_open()?;
             Ok(quota_state.admit(limits, request, now)?)
         };
-        limiter.consult(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await
+        limiter.with_loaded_quota(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await
     }
 }
 
 /// The error for the client, which is logged too. It names limits and amounts, and none of the request's text.
-fn explained(id: RequestId, refusal: NotAdmitted) -> ApiError {
+fn log_refusal(id: RequestId, refusal: NotAdmitted) -> ApiError {
     let error = ApiError::from(refusal);
     tracing::debug!(id = id.as_str(), reason = error.message, "not admitted");
     error

@@ -2,6 +2,10 @@
 //!
 //! [`Limiter`] is the one interface. It decides from this process's own counters, or on a replica from Valkey's.
 //! The arithmetic is in `tacho_core::quota`; this module adds the loading and the waiting.
+//!
+//! A *hold* is the most that a running request may spend, set aside from its budgets. Admission answers with a `Grant`,
+//! which has the output cap that the hold covers. The request keeps a [`Permit`], which releases the hold when it is
+//! dropped, and on a replica owns the `SharedHold` in Valkey. A `HoldRecord` describes a hold to another process.
 
 mod admission;
 mod memory;
@@ -17,7 +21,7 @@ use tacho_core::api::error::ApiError;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::quota::limits::Fraction;
 use tacho_core::quota::{
-    Denial, EffectiveLimits, Holding, Now, OwnLimits, Passed, QuotaState, QuotaStatus, Spend,
+    Denial, EffectiveLimits, HoldRecord, Now, OwnLimits, Passed, QuotaState, QuotaStatus, Spend,
 };
 use tacho_store::ledger::{Correction, Ledger};
 use tacho_store::{Caller, Holder};
@@ -44,11 +48,12 @@ impl Limiter {
     }
 
     pub async fn quota_status(&self, holder: &Holder) -> Result<QuotaStatus, ApiError> {
-        self.ask_of(holder, QuotaState::quota_status).await
+        self.query_quota(holder, QuotaState::quota_status).await
     }
 
     pub async fn passed(&self, holder: &Holder, share: Fraction) -> Result<Vec<Passed>, ApiError> {
-        self.ask_of(holder, |quota_state, limits, now| quota_state.passed(limits, share, now)).await
+        self.query_quota(holder, |quota_state, limits, now| quota_state.passed(limits, share, now))
+            .await
     }
 
     /// Counts a receipt. It must be called as the ledger takes the receipt, so that a load counts it exactly once.
@@ -75,27 +80,31 @@ impl Limiter {
     }
 
     /// What every running request holds, with its tenant.
-    pub fn holds(&self) -> Vec<(Arc<str>, Holding)> {
+    pub fn holds(&self) -> Vec<(Arc<str>, HoldRecord)> {
         let mut all = Vec::new();
         for limiter in &self.limiters {
             all.extend(
                 limiter
                     .quota_state
                     .lock()
-                    .holdings()
-                    .map(|holding| (limiter.key().clone(), holding)),
+                    .hold_records()
+                    .map(|hold_record| (limiter.key().clone(), hold_record)),
             );
         }
         all
     }
 
     /// Counts what a request of another process holds.
-    pub fn adopt(&self, tenant: &str, holding: &Holding) {
-        self.limiter(tenant).quota_state.lock().adopt(holding);
+    pub fn adopt(&self, tenant: &str, hold_record: &HoldRecord) {
+        self.limiter(tenant).quota_state.lock().adopt(hold_record);
     }
 
     /// Releases another process's hold. Its receipt must be in the ledger's present revision by now.
-    pub fn release_adopted(&self, tenant: &str, Holding { id, key_id, counted_at, .. }: &Holding) {
+    pub fn release_adopted(
+        &self,
+        tenant: &str,
+        HoldRecord { id, key_id, counted_at, .. }: &HoldRecord,
+    ) {
         let limiter = self.limiter(tenant);
         limiter.quota_state.lock().settle(*id, key_id, *counted_at, Spend::default());
         limiter.released.notify_waiters();
@@ -133,7 +142,7 @@ impl Limiter {
         due
     }
 
-    async fn ask_of<T>(
+    async fn query_quota<T>(
         &self,
         holder: &Holder,
         ask: impl Fn(&mut QuotaState, OwnLimits<'_>, Now) -> Result<T, Denial>,
@@ -149,7 +158,7 @@ impl Limiter {
             return Ok(ask(&mut quota_state, limits, now).map_err(NotAdmitted::Denied)?);
         }
         let ask = |quota_state: &mut QuotaState, now| Ok(ask(quota_state, limits, now)?);
-        Ok(limiter.consult(&self.ledger, tenant, key_id, ask).await?)
+        Ok(limiter.with_loaded_quota(&self.ledger, tenant, key_id, ask).await?)
     }
 
     fn limiter(&self, tenant: &str) -> Arc<TenantLimiter> {

@@ -30,7 +30,7 @@ pub(super) struct TenantLimiter {
     pub quota_state: Mutex<QuotaState>,
     /// Wakes the waiting requests when a hold ends.
     pub released: Notify,
-    pub waiting_room: Semaphore,
+    pub admission_queue: Semaphore,
     /// Lets a burst of first requests share one reading of the ledger.
     pub loading: tokio::sync::Mutex<()>,
     /// Held by the waiting request that is asking Valkey again.
@@ -42,14 +42,14 @@ impl TenantLimiter {
         Arc::new(TenantLimiter {
             quota_state: Mutex::default(),
             released: Notify::new(),
-            waiting_room: Semaphore::new(WAITING_UNITS as usize),
+            admission_queue: Semaphore::new(WAITING_UNITS as usize),
             loading: Default::default(),
             retrying: Default::default(),
         })
     }
 
     /// Calls `ask` with the quota state, loading from the ledger any spend that it lacks and then calling it again.
-    pub async fn consult<T>(
+    pub async fn with_loaded_quota<T>(
         self: &Arc<Self>,
         ledger: &Arc<Ledger>,
         tenant: &Tenant,

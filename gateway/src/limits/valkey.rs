@@ -10,7 +10,7 @@ use tacho_store::{Caller, Holder};
 
 use super::tenant::{NotAdmitted, TenantLimiter, now};
 use super::{Limiter, effective_limits};
-use crate::cluster::{Claim, Cluster, CounterReply, Query, Unavailable};
+use crate::cluster::{Cluster, CounterReply, Query, SharedHold, Unavailable};
 use crate::config::WithoutValkey;
 
 impl Limiter {
@@ -21,11 +21,12 @@ impl Limiter {
         caller: &Caller,
         ask: &QuotaRequest,
         check_open: &impl Fn() -> Result<(), ApiError>,
-    ) -> Result<(Grant, Claim), NotAdmitted> {
+    ) -> Result<(Grant, SharedHold), NotAdmitted> {
         check_open()?;
         let limits = effective_limits(caller);
         let tenant = &caller.tenant.name;
-        let unheld = ask.holding(limits.key_id, &Grant { cap: None, counted_at: ask.started_at });
+        let unheld =
+            ask.hold_record(limits.key_id, &Grant { cap: None, counted_at: ask.started_at });
         let mut claim = cluster.counters.claim(tenant, unheld, limits.has_budgets());
         let owners = [(None, limits.tenant), (Some(limits.key_id.clone()), limits.key)];
         let query = Query { owners: &owners, zone: limits.zone, now: now().wall, ask: Some(ask) };
@@ -63,7 +64,7 @@ impl Limiter {
                 grant
             }
         };
-        claim.keep(ask.holding(limits.key_id, &grant), ask.estimated_input);
+        claim.keep(ask.hold_record(limits.key_id, &grant), ask.estimated_input);
         Ok((grant, claim))
     }
 

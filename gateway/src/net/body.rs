@@ -131,7 +131,7 @@ impl ResponseBody {
                 Poll::Pending => return,
                 Poll::Ready(Some(Ok(frame))) => {
                     if let Some(data) = frame.data_ref() {
-                        buffer_pool::supply(bytes).extend_from_slice(data);
+                        buffer_pool::ensure_allocated(bytes).extend_from_slice(data);
                     }
                 }
                 Poll::Ready(Some(Err(error))) => self.state = State::Failed(describe(&error)),

@@ -16,7 +16,7 @@ use crate::limits::{Permit, WaitLimit, effective_limits};
 use crate::upstream::Model;
 
 /// The fraction of the memory for bodies that one tenant's waiting requests may take.
-const WAITING_ROOM: f64 = 1.0 / 8.0;
+const TENANT_QUEUE_MEMORY_FRACTION: f64 = 1.0 / 8.0;
 
 pub(super) struct Admitted {
     pub inspected: Box<Inspected>,
@@ -34,8 +34,9 @@ pub(super) async fn admit(
         // The permit and the conversation's affinity are both in Valkey, so the two calls share one wait.
         let prefix_hashes =
             affinity::prefix_hashes(&setup.config, plan.requested(), &caller.key.tenant, request);
-        let recall = affinity::recall(gateway, plan.requested(), &prefix_hashes);
-        Box::pin(join(obtain_permit(gateway, &inspected, headers), recall)).await.0?
+        let fetch_from_cluster =
+            affinity::fetch_from_cluster(gateway, plan.requested(), &prefix_hashes);
+        Box::pin(join(obtain_permit(gateway, &inspected, headers), fetch_from_cluster)).await.0?
     } else {
         obtain_permit(gateway, &inspected, headers).await?
     };
@@ -61,7 +62,7 @@ async fn obtain_permit(
     let check_open = || if gateway.handover.is_underway() { Err(shutting_down()) } else { Ok(()) };
     check_open()?;
     gateway.require_serving()?;
-    gateway.require_room(&setup.config.limits)?;
+    gateway.require_request_capacity(&setup.config.limits)?;
     if effective_limits(caller).is_unlimited() {
         return Ok(None);
     }
@@ -73,10 +74,10 @@ async fn obtain_permit(
         cap: wanted_cap(request, plan.requested()),
         price: highest_price(plan),
     };
-    let room = setup.config.limits.bodies_in_memory as f64 * WAITING_ROOM;
+    let room = setup.config.limits.bodies_in_memory as f64 * TENANT_QUEUE_MEMORY_FRACTION;
     let wait = WaitLimit {
         max_wait: setup.config.timeouts.queue,
-        share_of_room: request.body.len() as f64 / room,
+        queue_fraction: request.body.len() as f64 / room,
     };
     let refresh_caller =
         || gateway.require_serving().and_then(|()| auth::refresh(&gateway.store, headers));
@@ -97,7 +98,7 @@ fn recheck_rights(
     plan.retain(|model, target| {
         auth::allowed_targets(caller, model).is_ok_and(|allowed| allowed.contains(&target))
     });
-    if plan.current().open.is_empty() { Err(auth::no_longer_external()) } else { Ok(()) }
+    if plan.current().eligible.is_empty() { Err(auth::external_revoked_error()) } else { Ok(()) }
 }
 
 /// The worst-case price: any target may serve the request, and any input may be written to the cache. `None` if a

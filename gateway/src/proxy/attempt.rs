@@ -8,7 +8,7 @@ use http::StatusCode;
 use tacho_core::api::dialect::Dialect;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::fit_check::PromptFit;
-use tacho_core::api::plan::InjectedFields;
+use tacho_core::api::rewrite::InjectedFields;
 use tacho_core::api::translate::Translation;
 use tacho_core::api::workarounds::AppliedEdits;
 use tacho_core::meter::{Clock, Meter};
@@ -20,7 +20,7 @@ pub(super) struct Attempt {
     pub placement: Placement,
     pub dialect: &'static Dialect,
     /// The route that the upstream is called on.
-    pub wire: Route,
+    pub upstream_route: Route,
     pub conversion: Conversion,
     /// What the gateway changed in the request.
     pub edits: AppliedEdits,

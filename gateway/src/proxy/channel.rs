@@ -31,7 +31,7 @@ pub(super) struct BodySender(Arc<Mutex<State>>);
 pub(super) struct BodyReceiver(Arc<Mutex<State>>);
 
 /// Writes an event straight to the client's socket, which saves waking the connection's task.
-pub trait Shortcut: Send + Sync {
+pub trait DirectWriter: Send + Sync {
     /// Disables direct writes until hyper has flushed all that it was given, so that bytes stay in order.
     fn close_until_flushed(&self);
 
@@ -47,7 +47,7 @@ pub enum Sent {
 
 /// A streaming response's extension, through which the connection hands the channel its [`DirectWriter`].
 #[derive(Clone)]
-pub struct WantsShortcut(Arc<Mutex<State>>);
+pub struct DirectWriterSlot(Arc<Mutex<State>>);
 
 struct State {
     head: Option<Head>,
@@ -58,7 +58,7 @@ struct State {
     stopped: Option<Code>,
     /// Set only while the connection waits, having taken all that there was.
     connection: Option<Waker>,
-    shortcut: Option<Arc<dyn Shortcut>>,
+    direct_writer: Option<Arc<dyn DirectWriter>>,
     /// Whether the connection has found nothing to take since it last took something.
     has_paused: bool,
     exchange: Option<Waker>,
@@ -73,7 +73,7 @@ pub(super) fn reply_channel(reservation: Reservation) -> (BodySender, BodyReceiv
         client_left: false,
         stopped: None,
         connection: None,
-        shortcut: None,
+        direct_writer: None,
         has_paused: false,
         exchange: None,
     }));
@@ -92,7 +92,9 @@ impl BodySender {
     /// Sends bytes to the client, and returns whether the read-ahead buffer has room for more.
     pub fn send_bytes(&self, bytes: &[u8]) -> bool {
         let sent = match &*self.0.lock() {
-            State { connection: Some(_), shortcut: Some(shortcut), .. } => shortcut.send(bytes),
+            State { connection: Some(_), direct_writer: Some(direct_writer), .. } => {
+                direct_writer.send(bytes)
+            }
             _ => Sent::NotAtAll,
         };
         let rest = match sent {
@@ -158,8 +160,8 @@ impl BodyReceiver {
         .await
     }
 
-    pub fn wants_shortcut(&self) -> WantsShortcut {
-        WantsShortcut(self.0.clone())
+    pub fn direct_writer_slot(&self) -> DirectWriterSlot {
+        DirectWriterSlot(self.0.clone())
     }
 
     pub fn poll_bytes(&self, cx: &Context<'_>) -> Poll<Option<Bytes>> {
@@ -175,9 +177,9 @@ impl BodyReceiver {
             Poll::Ready(None)
         } else {
             if !std::mem::replace(&mut state.has_paused, true)
-                && let Some(shortcut) = &state.shortcut
+                && let Some(direct_writer) = &state.direct_writer
             {
-                shortcut.close_until_flushed();
+                direct_writer.close_until_flushed();
             }
             remember(&mut state.connection, cx);
             Poll::Pending
@@ -191,15 +193,15 @@ impl Drop for BodyReceiver {
         state.client_left = true;
         state.bytes = BytesMut::new();
         state.connection = None;
-        // The shortcut would keep the socket open.
-        state.shortcut = None;
+        // The direct writer would keep the socket open.
+        state.direct_writer = None;
         state.wake_exchange();
     }
 }
 
-impl WantsShortcut {
-    pub fn give(self, shortcut: Arc<dyn Shortcut>) {
-        self.0.lock().shortcut = Some(shortcut);
+impl DirectWriterSlot {
+    pub fn give(self, direct_writer: Arc<dyn DirectWriter>) {
+        self.0.lock().direct_writer = Some(direct_writer);
     }
 }
 

@@ -26,10 +26,10 @@ const MAX_PREALLOCATION: usize = 1 << 20;
 const LINGER: Duration = Duration::from_secs(5);
 
 /// A longer delay in the socket buffer is ignored: the wall clock was changed, or the request was pipelined.
-const MAX_WAIT_TO_BE_READ: Duration = Duration::from_secs(1);
+const MAX_SOCKET_BUFFER_DELAY: Duration = Duration::from_secs(1);
 
 /// A request extension that tells how long ago the kernel last received bytes on the connection.
-pub trait Arrivals: Send + Sync {
+pub trait ReceiveTimestamps: Send + Sync {
     fn age_of_latest(&self) -> Duration;
 }
 
@@ -102,13 +102,13 @@ impl ClientRequest {
     }
 
     /// How long the body's last bytes sat in the socket buffer before they were read. It counts in the request's latency.
-    pub(super) fn wait_to_be_read(&self) -> Duration {
+    pub(super) fn socket_buffer_delay(&self) -> Duration {
         let age = self
             .head
             .extensions
-            .get::<Arc<dyn Arrivals>>()
-            .map(|arrivals| arrivals.age_of_latest());
-        age.filter(|&age| age <= MAX_WAIT_TO_BE_READ).unwrap_or_default()
+            .get::<Arc<dyn ReceiveTimestamps>>()
+            .map(|receive_timestamps| receive_timestamps.age_of_latest());
+        age.filter(|&age| age <= MAX_SOCKET_BUFFER_DELAY).unwrap_or_default()
     }
 
     /// Gives up the headers and the body, so that the exchange can free both at the first output.

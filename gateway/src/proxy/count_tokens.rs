@@ -8,8 +8,8 @@ use tacho_core::api::dialect::COMPATIBLE;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::headers;
-use tacho_core::api::plan::{Plan, RewriteOptions, RewriteTarget};
 use tacho_core::api::request::Request;
+use tacho_core::api::rewrite::{Rewrite, RewriteOptions, RewriteTarget};
 use tacho_core::api::translate::{self, Destination};
 use tacho_core::routing::State;
 
@@ -38,15 +38,16 @@ pub(super) async fn serve(
     let request = Request::inspect(Route::CountTokens, body, max_depth)?;
     let caller = auth::refresh(&gateway.store, &head.headers)?;
     let model = auth::find_model(catalog, &caller, &request.model).await?;
-    let open = auth::allowed_targets(&caller, &model)?;
-    let up = open.iter().copied().find(|&target| model.upstreams[target].view().state == State::Up);
-    let target = up.unwrap_or(open[0]);
+    let eligible = auth::allowed_targets(&caller, &model)?;
+    let up =
+        eligible.iter().copied().find(|&target| model.upstreams[target].view().state == State::Up);
+    let target = up.unwrap_or(eligible[0]);
     let upstream = &model.upstreams[target];
     let name = &model.config.targets[target].upstream_model;
     let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE);
 
     let to = Destination::new(Route::Chat, dialect, 1, max_depth);
-    let is_native = upstream.wire_for(Route::CountTokens) == Route::CountTokens;
+    let is_native = upstream.route_for(Route::CountTokens) == Route::CountTokens;
     let chat = (!is_native)
         .then(|| translate::request(&request, to))
         .transpose()?
@@ -55,7 +56,7 @@ pub(super) async fn serve(
     // `allow` applies to counting too, since the provider reads stored files and calls MCP servers to count.
     let is_allowed = !is_native
         || request.extras().all(|asked| asked.is_a_declared_tool() || upstream.allows(asked.0));
-    let body = Plan::new(sent, &RewriteTarget::new(name, dialect, NO_EDITS))?.body;
+    let body = Rewrite::new(sent, &RewriteTarget::new(name, dialect, NO_EDITS))?.body;
     let count = async {
         let _permit =
             gateway.token_counts.try_acquire().ok().filter(|_| up.is_some() && is_allowed)?;

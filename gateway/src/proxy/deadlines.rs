@@ -1,4 +1,5 @@
-//! Everything that can cut a wait short: the client, an operator, and the time-outs.
+//! Everything that can cut a wait short: the client, an operator, and the time-outs. A wait also sends a stream's
+//! keep-alive comments when they are due.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -21,7 +22,7 @@ const NEVER: Duration = Duration::from_secs(3 * 366 * 24 * 3600);
 const MAX_STALL_WHILE_OTHERS_WAIT: Duration = Duration::from_secs(5);
 
 /// How long the upstream's reply is still read after the client disconnects, to get its final usage.
-const READ_ON_FOR_USAGE: Duration = Duration::from_secs(2);
+const USAGE_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Deadlines {
     /// The upstream of the latest attempt, whose time-outs apply.
@@ -34,9 +35,9 @@ pub(super) struct Deadlines {
     phase: Phase,
     keep_alive: Option<KeepAlive>,
     /// Set once the answer is complete and only its usage is still to come.
-    pub outlasts_client: bool,
+    pub ignores_disconnect: bool,
     /// Whether only the final usage can tell what the reply has cost, so that it is worth a short wait.
-    pub reads_on_for_usage: bool,
+    pub drains_for_usage: bool,
     /// When the client left, if the reply is being read on for its usage.
     client_left_at: Option<Instant>,
     /// Whether the model may be at work on reasoning that it does not send. That is timed like the wait for a
@@ -78,8 +79,8 @@ impl Deadlines {
             started,
             phase: Phase::Queued,
             keep_alive: keep_alive.map(|interval| KeepAlive { due: started + interval, interval }),
-            outlasts_client: false,
-            reads_on_for_usage: false,
+            ignores_disconnect: false,
+            drains_for_usage: false,
             client_left_at: None,
             may_be_reasoning: false,
         }
@@ -93,13 +94,13 @@ impl Deadlines {
     /// Stops the time-outs of an attempt that has failed.
     pub fn end_attempt(&mut self) {
         self.phase = Phase::Queued;
-        self.outlasts_client = false;
-        self.reads_on_for_usage = false;
+        self.ignores_disconnect = false;
+        self.drains_for_usage = false;
         self.may_be_reasoning = false;
     }
 
     /// Whether the client disconnected mid-answer, and the upstream's reply is being read only for its usage.
-    pub fn has_read_on(&self) -> bool {
+    pub fn is_draining_for_usage(&self) -> bool {
         self.client_left_at.is_some()
     }
 
@@ -169,7 +170,7 @@ impl Deadlines {
                 break result?;
             }
             waited += step;
-            if waited >= max_wait || slot.is_wanted() {
+            if waited >= max_wait || slot.has_waiters() {
                 let message = format!("The client read nothing for {waited:?}.");
                 return Err(ApiError::new(Code::ClientStalled, message));
             }
@@ -187,8 +188,8 @@ impl Deadlines {
     ) -> Result<(), ApiError> {
         match downstream.interruption(cx) {
             None => Ok(()),
-            Some(Code::ClientDisconnected) if self.outlasts_client => Ok(()),
-            Some(Code::ClientDisconnected) if self.reads_on_for_usage => {
+            Some(Code::ClientDisconnected) if self.ignores_disconnect => Ok(()),
+            Some(Code::ClientDisconnected) if self.drains_for_usage => {
                 self.client_left_at.get_or_insert_with(Instant::now);
                 Ok(())
             }
@@ -247,9 +248,10 @@ impl Deadlines {
                 (last_byte_at + limit, Code::IdleTimeout, limit)
             }
         };
-        if let Some(left_at) = self.client_left_at.filter(|&at| at + READ_ON_FOR_USAGE < of_phase.0)
+        if let Some(left_at) =
+            self.client_left_at.filter(|&at| at + USAGE_DRAIN_TIMEOUT < of_phase.0)
         {
-            return (left_at + READ_ON_FOR_USAGE, Code::ClientDisconnected, READ_ON_FOR_USAGE);
+            return (left_at + USAGE_DRAIN_TIMEOUT, Code::ClientDisconnected, USAGE_DRAIN_TIMEOUT);
         }
         let total = timeouts.total.map(|total| (self.started + total, Code::TotalTimeout, total));
         total.filter(|total| total.0 < of_phase.0).unwrap_or(of_phase)

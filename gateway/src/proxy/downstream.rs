@@ -46,9 +46,9 @@ pub(super) async fn response(receiver: BodyReceiver) -> Response {
     match receiver.head().await {
         Some(Head::Whole(response)) => response.map(Body::from),
         Some(Head::Stream(headers)) => {
-            let wants_shortcut = receiver.wants_shortcut();
+            let direct_writer_slot = receiver.direct_writer_slot();
             let mut response = Response::new(Body::streaming(receiver));
-            response.extensions_mut().insert(wants_shortcut);
+            response.extensions_mut().insert(direct_writer_slot);
             *response.headers_mut() = headers;
             response
         }
@@ -93,7 +93,7 @@ impl Downstream {
     }
 
     /// Whether the client has had the start of a reply, in a protocol that cannot start again.
-    pub fn is_unrepeatable(&self) -> bool {
+    pub fn has_unrestartable_stream(&self) -> bool {
         self.flowing && self.protocol != Protocol::Chat
     }
 
@@ -103,18 +103,18 @@ impl Downstream {
 
     /// Notes that `unsent` has output in it, which is what a stream's status waits for.
     pub fn begin_output(&mut self) {
-        self.let_flow();
+        self.stop_buffering();
         self.has_sent_output = true;
     }
 
     /// From now on the client is sent each event as it comes, after those that were held.
-    pub fn let_flow(&mut self) {
+    pub fn stop_buffering(&mut self) {
         self.commit();
         self.flowing = true;
     }
 
     /// Discards the buffered events of an attempt that failed before any output, and returns that upstream's headers.
-    pub fn start_over(&mut self) -> HeaderMap {
+    pub fn reset_for_retry(&mut self) -> HeaderMap {
         self.unsent = Vec::new();
         self.flowing = false;
         self.progress = None;
@@ -124,7 +124,7 @@ impl Downstream {
     /// Sends what may be sent, and tells whether the client can take more.
     pub fn flush(&mut self) -> bool {
         if self.unsent.len() > MAX_HELD_BYTES {
-            self.let_flow();
+            self.stop_buffering();
         }
         if !self.flowing || self.unsent.is_empty() {
             return true;
@@ -151,7 +151,7 @@ impl Downstream {
 
     fn send_last_event(&mut self, last_event: &[u8]) {
         self.unsent.extend_from_slice(last_event);
-        self.let_flow();
+        self.stop_buffering();
         self.flush();
         self.ended = true;
     }

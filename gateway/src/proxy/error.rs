@@ -34,7 +34,7 @@ struct UpstreamReport {
     fault: Fault,
     /// The upstream's JSON, which the client gets in place of `error` where it can use it.
     json: Vec<u8>,
-    wire: Protocol,
+    upstream_protocol: Protocol,
     /// The upstream's full message, for the operator. The client is not shown it if it concerns the provider account.
     description: String,
 }
@@ -65,7 +65,7 @@ impl ProxyError {
     pub fn reported(
         upstream: &Upstream,
         dialect: &Dialect,
-        wire: Protocol,
+        upstream_protocol: Protocol,
         status: StatusCode,
         body: &[u8],
     ) -> ProxyError {
@@ -99,7 +99,7 @@ impl ProxyError {
         }
         ProxyError {
             error,
-            report: Some(Box::new(UpstreamReport { fault, json, wire, description })),
+            report: Some(Box::new(UpstreamReport { fault, json, upstream_protocol, description })),
             is_stale_connection: false,
         }
     }
@@ -135,7 +135,7 @@ impl ProxyError {
             let is_as_it_came = report.fault.status == Some(self.error.status)
                 && (self.error.code == Code::UpstreamRefused || self.error.status == OVERLOADED);
             is_as_it_came
-                && match (client, report.wire) {
+                && match (client, report.upstream_protocol) {
                     (Protocol::Messages, _) => report.is_anthropic_error(),
                     (_, Protocol::Messages) => false,
                     (_, Protocol::Responses) => report.fault.has_error_object,
@@ -155,7 +155,7 @@ impl ProxyError {
         id: RequestId,
         progress: Option<&ResponseProgress>,
     ) -> Vec<u8> {
-        let report = self.relayable(client).filter(|report| report.wire == client);
+        let report = self.relayable(client).filter(|report| report.upstream_protocol == client);
         let (name, json) = match (client, report) {
             (Protocol::Chat, Some(report)) if report.fault.has_error_object => {
                 (None, report.json.clone())
@@ -226,7 +226,7 @@ impl ProxyError {
 
 impl UpstreamReport {
     fn is_anthropic_error(&self) -> bool {
-        self.wire == Protocol::Messages
+        self.upstream_protocol == Protocol::Messages
             && self.fault.has_error_object
             && self.fault.event.as_deref() == Some("error")
     }

@@ -31,7 +31,7 @@ use crate::{clock, response};
 
 pub(super) struct Exchange {
     // Fields drop in order, so after a panic the receipt exists before the client is told.
-    pub receipt: ReceiptGuard,
+    pub guard: ReceiptGuard,
     pub downstream: Downstream,
     pub deadlines: Deadlines,
     pub id: RequestId,
@@ -50,7 +50,7 @@ pub(super) struct Exchange {
     pub plan: RoutePlan<Model>,
     pub next_attempt: NextAttempt,
     /// A record for each attempt that has begun.
-    pub records: Vec<AttemptRecord>,
+    pub attempt_records: Vec<AttemptRecord>,
     /// When the attempt that is under way began.
     attempt_began: Option<Instant>,
     pub has_failed_attempt: bool,
@@ -75,7 +75,7 @@ pub(super) struct OutputLimits {
 
 impl OutputLimits {
     /// The output that a budget holds, over all generations.
-    pub fn held(&self) -> Option<u64> {
+    pub fn held_tokens(&self) -> Option<u64> {
         self.held_cap.map(|cap| cap.saturating_mul(self.generations))
     }
 }
@@ -104,10 +104,10 @@ impl Exchange {
         }
         let generations = request.generations();
         let (sender, receiver) = reply_channel(gateway.memory.reservation());
-        let first_upstream = plan.requested().upstreams[plan.current().open[0]].clone();
+        let first_upstream = plan.requested().upstreams[plan.current().eligible[0]].clone();
         let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
         let exchange = Box::new(Exchange {
-            receipt: ReceiptGuard::open(
+            guard: ReceiptGuard::open(
                 gateway.clone(),
                 receipt,
                 started,
@@ -133,7 +133,7 @@ impl Exchange {
             },
             plan,
             next_attempt: NextAttempt::First,
-            records: Vec::with_capacity(1),
+            attempt_records: Vec::with_capacity(1),
             attempt_began: None,
             has_failed_attempt: false,
             queued: Duration::ZERO,
@@ -163,7 +163,7 @@ impl Exchange {
             queue_ms = milliseconds(self.queued),
             "routed"
         );
-        self.records.push(AttemptRecord {
+        self.attempt_records.push(AttemptRecord {
             upstream: upstream.name().clone(),
             reason: reason.into(),
             in_flight: in_flight.into(),
@@ -172,13 +172,15 @@ impl Exchange {
             error: None,
         });
         self.attempt_began = Some(now);
-        self.receipt.begin_attempt(target, now);
+        self.guard.begin_attempt(target, now);
         self.deadlines.begin_attempt(upstream.clone(), now);
     }
 
     /// Completes the record of the attempt that is under way, if one is.
     pub fn end_attempt(&mut self, now: Instant, status: Option<StatusCode>, error: Option<Code>) {
-        if let (Some(began), Some(record)) = (self.attempt_began.take(), self.records.last_mut()) {
+        if let (Some(began), Some(record)) =
+            (self.attempt_began.take(), self.attempt_records.last_mut())
+        {
             record.status = status.map(u16::from);
             record.ms = milliseconds(now.saturating_duration_since(began));
             record.error = error.map(|code| code.as_str().into());
@@ -194,7 +196,7 @@ fn receipt_if_interrupted(
 ) -> Receipt {
     let Inspected { id, started_at, caller, request, plan, .. } = inspected;
     let model = plan.requested();
-    let target = plan.current().open[0];
+    let target = plan.current().eligible[0];
     let mut receipt = Receipt {
         id: *id,
         started_at: permit.map_or(*started_at, |permit| permit.grant.counted_at),

@@ -45,7 +45,7 @@ impl Exchange {
     ) -> Option<Ending> {
         let code = error.error.code;
         let status = attempt.status;
-        if self.deadlines.has_read_on() {
+        if self.deadlines.is_draining_for_usage() {
             // Whatever became of the reply afterwards, it was the client that ended it.
             return Some(Ending::Failed {
                 attempt: Some(attempt),
@@ -95,7 +95,7 @@ impl Exchange {
     fn may_try_again(&self) -> bool {
         self.replayable.is_some()
             && !self.downstream.has_client_left()
-            && !self.downstream.is_unrepeatable()
+            && !self.downstream.has_unrestartable_stream()
     }
 
     /// Reports a failure and, if going elsewhere may help, ends its attempt and updates the plan. It then returns
@@ -125,13 +125,18 @@ impl Exchange {
             retries: self.plan.retries,
             max_retries: self.setup.config.routing.retries,
             is_upstream_up: upstream.view().state == State::Up,
-            has_other_targets: self.plan.current().open.iter().any(|&other| other != target.index),
+            has_other_targets: self
+                .plan
+                .current()
+                .eligible
+                .iter()
+                .any(|&other| other != target.index),
         };
         let decision = retry::decide(failure, state, rand::random());
         let stays_on_model = match decision.next {
             Next::SameModel => true,
             Next::SameModelIfBudgetAllows => {
-                self.setup.catalog.dispatcher.pay_for_retry(upstream.backend)
+                self.setup.catalog.dispatcher.try_spend_retry_budget(upstream.backend)
             }
             Next::LeaveModel => false,
         };
@@ -159,7 +164,7 @@ impl Exchange {
     fn abandon_attempt(&mut self, status: Option<StatusCode>, code: Code) -> HeaderMap {
         self.end_attempt(clock::now(), status, Some(code));
         self.deadlines.end_attempt();
-        self.downstream.start_over()
+        self.downstream.reset_for_retry()
     }
 
     /// Tells the log, the operator and the balancer what a failure says of its upstream.
@@ -200,7 +205,7 @@ impl Exchange {
             && !self.route.is_conversation()
             && matches!(status, Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND));
         // One request counts once against an upstream, however often it fails there.
-        let mut earlier = self.records.iter().rev().skip(1);
+        let mut earlier = self.attempt_records.iter().rev().skip(1);
         let is_repeated = earlier
             .any(|record| record.status.is_some() && record.upstream == *target.upstream().name());
         match error.trigger() {

@@ -1,4 +1,4 @@
-//! The one place where a request ends. However it ends, this emits exactly one receipt.
+//! The one place where a request ends. Unless it is withdrawn as a refusal, this emits exactly one receipt.
 
 use std::sync::Arc;
 use std::time::Instant;

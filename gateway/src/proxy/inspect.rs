@@ -39,7 +39,7 @@ pub(super) async fn inspect(
     client: &mut ClientRequest,
 ) -> Result<Box<Inspected>, ApiError> {
     let body = client.read_body(gateway).await?;
-    let waited = client.wait_to_be_read();
+    let waited = client.socket_buffer_delay();
     let started = clock::now() - waited;
     let started_at = Timestamp::from(SystemTime::now() - waited);
     let setup = gateway.setup();
@@ -69,8 +69,8 @@ fn route_plan(
     let fallback = |name: &Arc<str>| {
         let mut targets = usable_targets(caller, catalog.lookup(name)?, request).ok()?;
         let configs = &targets.model.config.targets;
-        targets.open.retain(|target| configs[*target].price.is_some() || !has_cost_budget());
-        (!targets.open.is_empty()).then_some(targets)
+        targets.eligible.retain(|target| configs[*target].price.is_some() || !has_cost_budget());
+        (!targets.eligible.is_empty()).then_some(targets)
     };
     let requested = usable_targets(caller, model.clone(), request)?;
     Ok(RoutePlan::new(requested, model.config.fallbacks.iter().filter_map(fallback)))
@@ -85,18 +85,18 @@ fn usable_targets(
     model: Arc<Model>,
     request: &Request,
 ) -> Result<ModelTargets<Model>, ApiError> {
-    let mut open = auth::allowed_targets(caller, &model)?;
+    let mut eligible = auth::allowed_targets(caller, &model)?;
     for asked @ RequestedExtra(extra, _) in request.extras() {
         let allows = |target: usize| model.upstreams[target].allows(extra);
         let is_translated =
-            |target: usize| model.upstreams[target].wire_for(request.route) != request.route;
-        let keeps_translated = asked.is_a_declared_tool() || !open.iter().copied().any(allows);
-        open.retain(|target| allows(*target) || (keeps_translated && is_translated(*target)));
-        if open.is_empty() {
+            |target: usize| model.upstreams[target].route_for(request.route) != request.route;
+        let keeps_translated = asked.is_a_declared_tool() || !eligible.iter().copied().any(allows);
+        eligible.retain(|target| allows(*target) || (keeps_translated && is_translated(*target)));
+        if eligible.is_empty() {
             return Err(asked.refusal());
         }
     }
-    Ok(ModelTargets::new(model, open))
+    Ok(ModelTargets::new(model, eligible))
 }
 
 /// Where upstreams differ in protocol, closes those that the request cannot be translated for. Where they do not,
@@ -106,20 +106,21 @@ fn close_untranslatable(
     request: &Request,
     max_depth: u32,
 ) -> Result<(), ApiError> {
-    let wire_at = |model: &Model, target: usize| model.upstreams[target].wire_for(request.route);
-    let wires: SmallVec<[Route; 8]> =
-        plan.open_targets().map(|(model, target)| wire_at(model, target)).collect();
-    if wires.iter().all(|&wire| wire == wires[0]) {
+    let route_at = |model: &Model, target: usize| model.upstreams[target].route_for(request.route);
+    let upstream_routes: SmallVec<[Route; 8]> =
+        plan.open_targets().map(|(model, target)| route_at(model, target)).collect();
+    if upstream_routes.iter().all(|&upstream_route| upstream_route == upstream_routes[0]) {
         return Ok(());
     }
-    for &wire in
-        Route::ALL.iter().filter(|&&route| route != request.route && wires.contains(&route))
+    for &upstream_route in Route::ALL
+        .iter()
+        .filter(|&&route| route != request.route && upstream_routes.contains(&route))
     {
         if let Err(error) =
-            translate::request(request, Destination::new(wire, &COMPATIBLE, 1, max_depth))
+            translate::request(request, Destination::new(upstream_route, &COMPATIBLE, 1, max_depth))
         {
-            plan.retain(|model, target| wire_at(model, target) != wire);
-            if plan.current().open.is_empty() {
+            plan.retain(|model, target| route_at(model, target) != upstream_route);
+            if plan.current().eligible.is_empty() {
                 return Err(error);
             }
         }

@@ -1,4 +1,7 @@
 //! One request, from its key to its receipt. [`forward`] is the whole path.
+//!
+//! Each step has a module of its name. The last three are methods of `Exchange`, whose state is in `exchange`. On the
+//! way, `failover` decides what follows a failed attempt, `deadlines` ends waits, and `downstream` writes to the client.
 
 mod admit;
 mod attempt;
@@ -34,8 +37,8 @@ use tacho_store::Caller;
 
 use self::admit::admit;
 pub use self::body::Body;
-pub use self::channel::{Sent, Shortcut, WantsShortcut};
-pub use self::client_request::{Arrivals, ClientRequest};
+pub use self::channel::{DirectWriter, DirectWriterSlot, Sent};
+pub use self::client_request::{ClientRequest, ReceiveTimestamps};
 use self::exchange::Exchange;
 use self::inspect::inspect;
 use self::lookups::Lookup;
@@ -45,8 +48,8 @@ use crate::{auth, response};
 
 pub type Response = http::Response<Body>;
 
-/// Serves a request that is billed. An error from here is a refusal, and has no receipt; once the exchange is open,
-/// there is one however the request ends.
+/// Serves a request that is billed. An error from here is a refusal, and has no receipt. Once the exchange is open there
+/// is always one, unless the request proves invalid for the first upstream chosen, before anything is sent.
 async fn forward(
     gateway: &Arc<Gateway>,
     route: Route,

@@ -42,7 +42,7 @@ impl Attempt {
 impl Exchange {
     /// `reading` is that of a reply which has ended with valid counts.
     pub(super) fn learn_from_reply(&self, attempt: &Attempt, reading: &Reading, ended: Instant) {
-        if !attempt.wire.generates() {
+        if !attempt.upstream_route.generates() {
             return;
         }
         let Attempt { edits, meter, .. } = attempt;
@@ -53,7 +53,8 @@ impl Exchange {
         };
         let hid_reasoning =
             edits.is_streamed.then(|| meter.hid_reasoning(&reading.tokens)).filter(is_conclusive);
-        let was_resent = self.records.last().is_some_and(|record| record.reason == "edit_refused");
+        let was_resent =
+            self.attempt_records.last().is_some_and(|record| record.reason == "edit_refused");
         profile.learn(self.shape, ended, |quirks| {
             // Only a resent request updates the workarounds. Any other may hold a copy older than the profile's.
             let workarounds =
@@ -68,7 +69,9 @@ impl Exchange {
             ended.saturating_duration_since(attempt.sent),
         );
         let trusted = edits.trusted_limit.map(|limit| limit.saturating_mul(generations));
-        if edits.cap.is_none() && trusted.or(self.output.held()).is_some_and(|most| output > most) {
+        if edits.cap.is_none()
+            && trusted.or(self.output.held_tokens()).is_some_and(|most| output > most)
+        {
             self.learn_of_overrun(attempt.target(), ended);
         }
     }

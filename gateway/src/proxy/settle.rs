@@ -88,7 +88,7 @@ impl Exchange {
         ended: Instant,
     ) {
         let reading = attempt.meter.complete(attempt.clock(self.started, ended));
-        if self.deadlines.has_read_on() {
+        if self.deadlines.is_draining_for_usage() {
             // The client had left, and the reply was read on only for its counts.
             let reading = match reading {
                 Some(reading) => Reading { speed: Speed::default(), ..reading },
@@ -150,9 +150,8 @@ impl Exchange {
                 Tokens::default()
             });
         };
-        let recorded =
-            self.receipt.settle(|receipt| settlement.write_into(receipt), if_unrecordable);
-        self.receipt.await_settlement().await;
+        let recorded = self.guard.settle(|receipt| settlement.write_into(receipt), if_unrecordable);
+        self.guard.await_settlement().await;
         match recorded {
             Some(recorded) if self.gateway.store.ledger.wait_durable(&recorded).await => {
                 match last_bytes {
@@ -174,15 +173,16 @@ impl Exchange {
         let upstream_status = attempt.and_then(|attempt| attempt.status).map(u16::from);
         let failure = Failure::new(error.error.code, upstream_status);
         let settlement = self.settlement(error.outcome(), status, Some(failure), reading);
-        self.receipt.settle(|receipt| settlement.write_into(receipt), |_| {});
-        self.receipt.await_settlement().await;
+        self.guard.settle(|receipt| settlement.write_into(receipt), |_| {});
+        self.guard.await_settlement().await;
         self.downstream.fail(error);
     }
 
     /// Whether a request that no upstream has seen is turned away, with no receipt. Whether it can be translated,
     /// or counted truly, depends on the engine, and so is known only once it has one.
     fn is_refusal(&self, error: &ApiError) -> bool {
-        let is_first_attempt = !self.has_failed_attempt && self.records.len() <= 1;
+        let is_first_attempt = !self.has_failed_attempt && self.attempt_records.len() <= 1;
+        // 499 is a client that has left, which is a cancellation and has a receipt.
         is_first_attempt
             && (400..499).contains(&error.status.as_u16())
             && error.code != Code::StoppedByOperator
@@ -190,12 +190,12 @@ impl Exchange {
 
     async fn refuse(mut self: Box<Self>, error: ProxyError) {
         self.gateway.telemetry.refuse(&Refusal {
-            id: self.receipt.withdraw(),
+            id: self.guard.withdraw(),
             route: Some(self.route.path()),
             key: Some(&self.key),
             error: &error.error,
         });
-        self.receipt.await_settlement().await;
+        self.guard.await_settlement().await;
         self.downstream.fail(error);
     }
 
@@ -248,7 +248,7 @@ impl Exchange {
     ) -> Settlement {
         // Output is capped at the budget hold, since an estimate errs high and a cut stream has overshot by one event.
         if let Some(held) =
-            self.output.held().filter(|_| outcome != Outcome::Ok || reading.is_estimate())
+            self.output.held_tokens().filter(|_| outcome != Outcome::Ok || reading.is_estimate())
         {
             reading.tokens.output = reading.tokens.output.map(|output| output.min(held));
         }
@@ -257,7 +257,7 @@ impl Exchange {
             status,
             error,
             reading,
-            attempts: std::mem::take(&mut self.records),
+            attempts: std::mem::take(&mut self.attempt_records),
             queued: self.queued,
         }
     }

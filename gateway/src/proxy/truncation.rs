@@ -83,7 +83,7 @@ impl Attempt {
             Some(PromptFit::Unknown) => {
                 let context = self.target().engine_context();
                 // Embeddings count several inputs together.
-                let fills_context = self.wire.generates()
+                let fills_context = self.upstream_route.generates()
                     && context.is_some()
                     && reading.counted_input() == context;
                 fills_context || reading.flags.contains(&Flag::InputCountLow)

@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio_rustls::TlsAcceptor;
 
 use crate::net::transport::Stamped;
-use crate::proxy::{Arrivals, Sent, Shortcut};
+use crate::proxy::{DirectWriter, ReceiveTimestamps, Sent};
 
 /// hyper writes a body as several pieces. Up to this size, joining them and calling `send` is
 /// cheaper than `writev`, which goes through the kernel's file layer.
@@ -43,17 +43,17 @@ pub(super) struct ClientSocket {
     read_ahead: Vec<u8>,
 }
 
-/// What hyper shares with the shortcut.
+/// What hyper shares with the direct writer.
 struct SharedStream {
     stream: Socket,
-    /// The stream's socket, unless there is TLS. The shortcut sends to it past the layers between, which cost a few
+    /// The stream's socket, unless there is TLS. The direct writer sends to it past the layers between, which cost a few
     /// misses of the cache and two readings of the clock.
     plain: Option<RawFd>,
     /// hyper flushes on every turn, and pingora's stream reads the clock each time.
     needs_flush: bool,
     /// hyper flushes the socket only once its own buffer is empty, so from then on nothing is in the way.
-    is_clear: bool,
-    /// The end of a chunk that the shortcut began. It goes before anything else.
+    can_write_directly: bool,
+    /// The end of a chunk that the direct writer began. It goes before anything else.
     unfinished: Vec<u8>,
 }
 
@@ -79,7 +79,7 @@ impl ClientSocket {
             stream,
             plain,
             needs_flush: false,
-            is_clear: false,
+            can_write_directly: false,
             unfinished: Vec::new(),
         };
         ClientSocket {
@@ -92,11 +92,11 @@ impl ClientSocket {
     }
 
     /// It writes chunks, so it is only for a stream in HTTP/1.1.
-    pub fn shortcut(&self) -> Arc<dyn Shortcut> {
+    pub fn direct_writer(&self) -> Arc<dyn DirectWriter> {
         self.shared.clone()
     }
 
-    pub fn arrivals(&self) -> Arc<dyn Arrivals> {
+    pub fn receive_timestamps(&self) -> Arc<dyn ReceiveTimestamps> {
         self.shared.clone()
     }
 
@@ -138,7 +138,7 @@ impl SharedStream {
 
     fn poll_for_writing(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Pin<&mut Socket>>> {
         self.needs_flush = true;
-        self.is_clear = false;
+        self.can_write_directly = false;
         ready!(self.poll_finish_chunk(cx))?;
         Poll::Ready(Ok(self.stream()))
     }
@@ -150,21 +150,21 @@ impl Stamped for l4::stream::Stream {
     }
 }
 
-impl Arrivals for Mutex<SharedStream> {
+impl ReceiveTimestamps for Mutex<SharedStream> {
     fn age_of_latest(&self) -> Duration {
         self.lock().stream.age_of_input()
     }
 }
 
-impl Shortcut for Mutex<SharedStream> {
+impl DirectWriter for Mutex<SharedStream> {
     fn close_until_flushed(&self) {
-        self.lock().is_clear = false;
+        self.lock().can_write_directly = false;
     }
 
     fn send(&self, bytes: &[u8]) -> Sent {
         let mut shared = self.lock();
         let size = bytes.len();
-        if !shared.is_clear || !(1..MAX_JOINED_BYTES - 8).contains(&size) {
+        if !shared.can_write_directly || !(1..MAX_JOINED_BYTES - 8).contains(&size) {
             return Sent::NotAtAll;
         }
         let mut chunk = Joined::new();
@@ -191,7 +191,7 @@ impl Shortcut for Mutex<SharedStream> {
         }
         shared.unfinished = chunk[written..].into();
         shared.needs_flush = true;
-        shared.is_clear = false;
+        shared.can_write_directly = false;
         Sent::Partly
     }
 }
@@ -258,7 +258,7 @@ impl AsyncWrite for ClientSocket {
             ready!(ready!(shared.poll_for_writing(cx))?.poll_flush(cx))?;
         }
         shared.needs_flush = false;
-        shared.is_clear = true;
+        shared.can_write_directly = true;
         drop(shared);
         Poll::Ready(if has_written { Ok(()) } else { self.watch_for_hang_up(cx) })
     }
@@ -279,13 +279,13 @@ mod tests {
     async fn a_chunk_that_the_socket_took_in_part_is_finished_before_anything_else() {
         let (near, mut far) = tokio::io::duplex(10);
         let mut socket = ClientSocket::over(Box::new(near), None, Vec::new());
-        let shortcut = socket.shortcut();
-        assert!(matches!(shortcut.send(b"early"), Sent::NotAtAll));
+        let direct_writer = socket.direct_writer();
+        assert!(matches!(direct_writer.send(b"early"), Sent::NotAtAll));
         socket.flush().await.unwrap();
-        assert!(matches!(shortcut.send(b"a"), Sent::Wholly));
-        assert!(matches!(shortcut.send(b"0123456789abcdefg"), Sent::Partly));
+        assert!(matches!(direct_writer.send(b"a"), Sent::Wholly));
+        assert!(matches!(direct_writer.send(b"0123456789abcdefg"), Sent::Partly));
         assert!(socket.flush().now_or_never().is_none());
-        assert!(matches!(shortcut.send(b"out of turn"), Sent::NotAtAll));
+        assert!(matches!(direct_writer.send(b"out of turn"), Sent::NotAtAll));
 
         let mut all = String::new();
         let end = async { socket.write_all(b"0\r\n\r\n").await.and(socket.shutdown().await) };

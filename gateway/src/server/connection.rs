@@ -26,7 +26,7 @@ use tower::ServiceExt;
 use super::activity::{Activity, Streams};
 use super::client_socket::ClientSocket;
 use super::limiter::{self, ConnectionLimiter, ListenerRules};
-use crate::proxy::WantsShortcut;
+use crate::proxy::DirectWriterSlot;
 use crate::response;
 
 /// Bounds a request's headers, and what an open connection holds.
@@ -137,20 +137,21 @@ impl Client<'_> {
         let max_wait = self.rules.timeouts.client;
         let activity = self.activity.clone();
         let limiter = self.limiter.clone();
-        let shortcut = socket.shortcut();
-        let arrivals = socket.arrivals();
+        let direct_writer = socket.direct_writer();
+        let receive_timestamps = socket.receive_timestamps();
         let service = service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(arrivals.clone());
-            let shortcut = (request.version() == Version::HTTP_11).then(|| shortcut.clone());
+            request.extensions_mut().insert(receive_timestamps.clone());
+            let direct_writer =
+                (request.version() == Version::HTTP_11).then(|| direct_writer.clone());
             let busy = activity.begin();
             let limiter = limiter.clone();
             let answer = app.clone().oneshot(request);
             async move {
                 let mut response = answer.await?;
-                if let Some((stream, shortcut)) =
-                    response.extensions_mut().remove::<WantsShortcut>().zip(shortcut)
+                if let Some((stream, direct_writer)) =
+                    response.extensions_mut().remove::<DirectWriterSlot>().zip(direct_writer)
                 {
-                    stream.give(shortcut);
+                    stream.give(direct_writer);
                 }
                 if !is_http2 && limiter.is_handed_over.load(Ordering::Relaxed) {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

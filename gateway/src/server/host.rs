@@ -34,7 +34,7 @@ pub(super) struct HostedService {
     service: Box<dyn Service>,
     /// With the name under which pingora looks for it.
     socket: (String, RawFd),
-    upkeep: parking_lot::Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
+    maintenance: parking_lot::Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
     /// Stands in for pingora's signal in a service that goes on through a drain.
     own_signal: Option<watch::Sender<bool>>,
 }
@@ -55,7 +55,7 @@ pub(super) fn services(
         HostedService {
             service: Box::new(service),
             socket: (socket_name, fd),
-            upkeep: None.into(),
+            maintenance: None.into(),
             own_signal: None,
         }
     };
@@ -63,9 +63,9 @@ pub(super) fn services(
 }
 
 impl HostedService {
-    /// Runs `upkeep` on this thread too.
-    pub fn also_run(&self, upkeep: impl Future<Output = ()> + Send + 'static) {
-        *self.upkeep.lock() = Some(Box::pin(upkeep));
+    /// Runs `maintenance` on this thread too.
+    pub fn also_run(&self, maintenance: impl Future<Output = ()> + Send + 'static) {
+        *self.maintenance.lock() = Some(Box::pin(maintenance));
     }
 
     pub fn serving_through_drain(self) -> HostedService {
@@ -125,7 +125,7 @@ impl Service for HostedService {
         if let Some(fds) = &fds {
             fds.lock().add(self.socket.0.clone(), self.socket.1);
         }
-        self.upkeep.get_mut().take().map(tokio::spawn);
+        self.maintenance.get_mut().take().map(tokio::spawn);
         let shutdown = self.own_signal.as_ref().map_or(shutdown, watch::Sender::subscribe);
         self.service.start_service(fds, shutdown, listeners_per_fd).await;
     }

@@ -128,7 +128,7 @@ impl Server {
     /// Serves until SIGTERM or SIGINT, or until another process takes over, and then drains. A signal cuts
     /// the drain short.
     pub async fn run(mut self) {
-        supervisor::tell(State::Ready);
+        supervisor::notify_systemd(State::Ready);
         let new_process = async {
             match &self.control_socket {
                 Some(control_socket) => {
@@ -159,7 +159,7 @@ impl Server {
 
     /// Starts to drain, and returns the time that running requests have.
     fn shut_down(&self) -> Duration {
-        supervisor::tell(State::Stopping);
+        supervisor::notify_systemd(State::Stopping);
         self.gateway.begin_drain();
         self.host.stop_accepting();
         let limit = self.gateway.setup().config.timeouts.drain;
@@ -171,7 +171,7 @@ impl Server {
     async fn drain_after_handover(&self, new_process: NewProcess) -> Duration {
         // Otherwise systemd would take the end of this process for the end of the service.
         if let Some(id) = new_process.process_id() {
-            supervisor::tell(State::MainPid(id));
+            supervisor::notify_systemd(State::MainPid(id));
         }
         tokio::spawn(new_process.send_reports(self.gateway.clone()));
         for limiter in [&self.limiters.proxy, &self.limiters.admin] {

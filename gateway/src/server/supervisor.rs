@@ -2,7 +2,7 @@
 
 pub(super) use sd_notify::NotifyState as State;
 
-pub(super) fn tell(state: State<'_>) {
+pub(super) fn notify_systemd(state: State<'_>) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!("the service manager cannot be notified: {error}");
     }

@@ -29,7 +29,7 @@ pub(super) struct Discovery {
     /// Held while asking, so that many requests share one question.
     asking: tokio::sync::Mutex<()>,
     detected: Mutex<Option<&'static Dialect>>,
-    in_doubt: AtomicBool,
+    needs_redetection: AtomicBool,
     /// The last list that the upstream gave. Its models stay known while it is down.
     models: ArcSwapOption<Vec<ListedModel>>,
     list_changed: AtomicBool,
@@ -57,7 +57,7 @@ impl Discovery {
     }
 
     pub fn invalidate(&self) {
-        self.in_doubt.store(true, Ordering::Relaxed);
+        self.needs_redetection.store(true, Ordering::Relaxed);
     }
 }
 
@@ -77,8 +77,10 @@ impl Upstream {
     /// away is `compatible`, while it is asked again in the background.
     pub fn known_dialect(&self) -> Option<&'static Dialect> {
         let discovery = &self.discovery;
-        let was_asked =
-            || discovery.latest.load().is_some() && !discovery.in_doubt.load(Ordering::Relaxed);
+        let was_asked = || {
+            discovery.latest.load().is_some()
+                && !discovery.needs_redetection.load(Ordering::Relaxed)
+        };
         self.config.dialect.or_else(|| was_asked().then(|| self.likeliest_dialect()))
     }
 
@@ -149,16 +151,18 @@ impl Upstream {
         let wanted_at = clock::now();
         let _asking = discovery.asking.lock().await;
         let is_recent = |discover: &Arc<Discovered>| {
-            let in_doubt = discovery.in_doubt.load(Ordering::Relaxed);
+            let needs_redetection = discovery.needs_redetection.load(Ordering::Relaxed);
             discover.finished_at >= wanted_at
-                || (clock::since(discover.finished_at) < max_age && !in_doubt)
+                || (clock::since(discover.finished_at) < max_age && !needs_redetection)
         };
         if let Some(discover) = self.last_discovered().filter(is_recent) {
             return discover;
         }
         let problem = self.ask().await.err();
         let discover = Arc::new(Discovered { finished_at: clock::now(), problem });
-        discovery.in_doubt.store(discover.connection_failure().is_some(), Ordering::Relaxed);
+        discovery
+            .needs_redetection
+            .store(discover.connection_failure().is_some(), Ordering::Relaxed);
         discovery.latest.store(Some(discover.clone()));
         discover
     }

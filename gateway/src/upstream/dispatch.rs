@@ -138,10 +138,10 @@ impl Dispatcher {
         });
     }
 
-    pub fn pay_for_retry(self: &Arc<Self>, backend: BackendId) -> bool {
+    pub fn try_spend_retry_budget(self: &Arc<Self>, backend: BackendId) -> bool {
         let mut is_paid = false;
         self.with(|balancer, now| {
-            balancer.change(backend, now, |backend| is_paid = backend.pay_for_retry(now))
+            balancer.change(backend, now, |backend| is_paid = backend.try_spend_retry_budget(now))
         });
         is_paid
     }
@@ -198,7 +198,7 @@ impl Slot {
     }
 
     /// Whether others wait for its upstream.
-    pub fn is_wanted(&self) -> bool {
+    pub fn has_waiters(&self) -> bool {
         self.dispatcher.view(self.assignment.backend).queued > 0
     }
 }

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tacho_core::api::extras::Extra;
-use tacho_core::api::plan::RewriteOptions;
+use tacho_core::api::rewrite::RewriteOptions;
 
 use super::Upstream;
 use crate::config::is_private_address;

@@ -242,8 +242,8 @@ impl Upstream {
     }
 
     /// The route that it is sent for a client's.
-    pub fn wire_for(&self, route: Route) -> Route {
-        route.on_the_wire(&self.config.protocols)
+    pub fn route_for(&self, route: Route) -> Route {
+        route.upstream_route(&self.config.protocols)
     }
 
     fn post_to(&self, target: Uri, headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {

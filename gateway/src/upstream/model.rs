@@ -15,7 +15,7 @@ pub struct Model {
     /// What requests have shown of each of `config.targets`.
     profiles: Vec<TargetProfile>,
     /// Counts the choices among the targets, so that equal ones take turns.
-    pub turns: AtomicU64,
+    pub round_robin_counter: AtomicU64,
 }
 
 /// A model on one of its upstreams.
@@ -30,7 +30,7 @@ impl Model {
     pub(super) fn new(config: ModelConfig, all: &[Arc<Upstream>]) -> Arc<Model> {
         let upstreams = config.targets.iter().map(|target| all[target.upstream].clone()).collect();
         let profiles = config.targets.iter().map(|_| TargetProfile::default()).collect();
-        Arc::new(Model { config, upstreams, profiles, turns: AtomicU64::new(0) })
+        Arc::new(Model { config, upstreams, profiles, round_robin_counter: AtomicU64::new(0) })
     }
 }
 

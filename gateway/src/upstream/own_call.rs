@@ -15,10 +15,10 @@ use tacho_core::api::dialect::{COMPATIBLE, Dialect};
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::fault::Fault;
-use tacho_core::api::plan::{Plan, RewriteTarget};
 use tacho_core::api::reader::{BodyForm, Event, Reader};
 use tacho_core::api::reply::{Malformed, Reply};
 use tacho_core::api::request::Request;
+use tacho_core::api::rewrite::{Rewrite, RewriteTarget};
 use tacho_core::meter::Meter;
 use tacho_core::wire::text;
 
@@ -69,7 +69,7 @@ impl Upstream {
         prompt: &str,
         cap: u32,
     ) -> (Route, Value) {
-        let route = self.wire_for(Route::Chat);
+        let route = self.route_for(Route::Chat);
         if route == Route::Responses {
             let cap = u64::from(cap).max(dialect.least_responses_cap);
             return (route, json!({"model": model, "input": prompt, "max_output_tokens": cap}));
@@ -90,12 +90,12 @@ impl<'a> OwnCall<'a> {
         body: &Value,
     ) -> Result<Self, ApiError> {
         let request = Request::inspect(route, Bytes::from(body.to_string()), 8)?;
-        let plan = Plan::new(
+        let rewrite = Rewrite::new(
             &request,
             &RewriteTarget::new(&request.model, dialect, upstream.rewrite_options()),
         )?;
         let meter = Meter::new((&request).into(), dialect.on(route));
-        Ok(OwnCall { upstream, route, body: plan.body, meter, saw_done: false })
+        Ok(OwnCall { upstream, route, body: rewrite.body, meter, saw_done: false })
     }
 
     /// `notice` is shown each document of the reply, and whether it is a chunk of a stream.
@@ -184,7 +184,7 @@ impl<'a> OwnCall<'a> {
                     break;
                 }
                 Event::Failure(report) => return Err(self.failure("an error", report)),
-                Event::Aside => {}
+                Event::NonProtocol => {}
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use super::{StoreError, at, cluster, database, ledger, make_private_folder, migr
 
 /// Nothing is migrated, so the copy opens in the release that wrote the store. Gives its size in bytes.
 pub fn back_up(folder: &Path, destination: &Path) -> Result<u64, StoreError> {
-    if cluster::is_a_replica_s(folder) {
+    if cluster::is_replica_folder(folder) {
         return Err(StoreError::Misplaced(
             "it is a replica's, and the cluster's data is in PostgreSQL; back that up with pg_dump",
         ));

@@ -22,7 +22,7 @@ pub enum StoreError {
     #[error(
         "the database has format {found}, but this release knows only up to {known}; run a newer Tacho"
     )]
-    FromTheFuture { found: usize, known: usize },
+    NewerSchema { found: usize, known: usize },
     #[error("the database was not made by Tacho; choose another data folder")]
     Foreign,
     #[error(

@@ -55,7 +55,7 @@ impl Schema {
         let known = self.migrations.len();
         match found {
             _ if is_foreign => Err(StoreError::Foreign),
-            _ if found > known => Err(StoreError::FromTheFuture { found, known }),
+            _ if found > known => Err(StoreError::NewerSchema { found, known }),
             _ => Ok(found),
         }
     }
@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn a_newer_or_foreign_database_is_refused() {
         let newer = schema(&[]).migrate(&at_first_format());
-        assert!(matches!(newer, Err(StoreError::FromTheFuture { found: 1, known: 0 })));
+        assert!(matches!(newer, Err(StoreError::NewerSchema { found: 1, known: 0 })));
         assert!(matches!(REPLICA.migrate(&at_first_format()), Err(StoreError::Foreign)));
 
         let foreign = in_memory();

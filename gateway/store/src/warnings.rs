@@ -12,7 +12,7 @@ use tacho_core::quota::Passed;
 use super::StoreError;
 use super::database::Database;
 use super::secrets::random_name;
-use super::sql::{AdvisoryLock, Connection, Json, Result, Row, Value, if_given, values};
+use super::sql::{AdvisoryLock, Connection, Json, Result, Row, Value, optional_filter, values};
 
 /// How long a warning is kept after the end of its period.
 const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
@@ -76,8 +76,10 @@ impl Warnings {
         before_seq: i64,
         limit: u32,
     ) -> Result<Vec<StoredWarning>, StoreError> {
-        let tests =
-            format!("{} AND seq < ?2 ORDER BY seq DESC LIMIT ?3", if_given("tenant", &tenant));
+        let tests = format!(
+            "{} AND seq < ?2 ORDER BY seq DESC LIMIT ?3",
+            optional_filter("tenant", &tenant)
+        );
         self.0
             .run(move |connection| select(connection, &tests, &values![tenant, before_seq, limit]))
             .await

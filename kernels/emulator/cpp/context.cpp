@@ -24,7 +24,7 @@ Settings Settings::current() {
                                                   {"driver", &it.driver},
                                                   {"capability", &it.capability},
                                                   {"multiprocessors", &it.multiprocessors},
-                                                  {"block_bytes", &it.block_bytes},
+                                                  {"shared_bytes", &it.shared_bytes},
                                                   {"mebibytes", &it.mebibytes},
                                                   {"reported_mebibytes", &it.reported_mebibytes},
                                                   {"wrong_mma", &it.wrong_mma}};

@@ -40,7 +40,7 @@ struct Settings {
     long driver = 13000;
     long capability = 90;
     long multiprocessors = 2;
-    long block_bytes = 101376;  // The most that a block may have.
+    long shared_bytes = 101376;  // The most that a block may have.
     long mebibytes = 4096;
     long reported_mebibytes = 0;  // If it is set, another process has taken the difference since.
     long wrong_mma = 0;           // Tensor cores take B's two words the other way round.

@@ -34,7 +34,7 @@ struct LaunchAttribute {
 
 struct LaunchConfig {
     Triple grid, block;
-    uint32_t extra_block_bytes;
+    uint32_t dynamic_shared_bytes;
     Context* stream;
     const LaunchAttribute* attributes;
     uint32_t attribute_count;
@@ -90,7 +90,7 @@ Result cuDeviceGetName(char* name, int length, int) {
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
     const Settings it = Settings::current();
     const std::map<int, long> values = {
-        {16, it.multiprocessors}, {75, it.capability / 10}, {76, it.capability % 10}, {97, it.block_bytes}};
+        {16, it.multiprocessors}, {75, it.capability / 10}, {76, it.capability % 10}, {97, it.shared_bytes}};
     return values.count(attribute) ? give(value, values.at(attribute)) : INVALID_VALUE;
 }
 
@@ -224,7 +224,7 @@ Result cuModuleGetFunction(Function** function, Module* module, const char* name
 
 Result cuFuncSetAttribute(Function* function, int attribute, int value) {
     OR_RETURN(hindrance());
-    const bool is_valid = attribute == 8 && value <= current_context()->settings.block_bytes;
+    const bool is_valid = attribute == 8 && value <= current_context()->settings.shared_bytes;
     return is_valid ? give(&function->most_extra_bytes, value) : INVALID_VALUE;
 }
 

@@ -14,7 +14,7 @@
 namespace emulator {
 
 constexpr size_t GAP = 1 << 20;  // So that an index a little too high finds no other allocation.
-constexpr size_t STATIC_BLOCK_BYTES = 48 << 10;
+constexpr size_t STATIC_SHARED_BYTES = 48 << 10;
 constexpr uint64_t THREAD_BITS = 11, SEVERAL_THREADS = (1 << THREAD_BITS) - 1;
 
 static size_t marks_offset(size_t size) { return (size + GAP) / 16 * 16; }
@@ -69,30 +69,30 @@ static Region* find_in_block(const void* address, size_t bytes) {
     return nullptr;
 }
 
-void start_block_memory(size_t extra) {
+void start_shared_memory(size_t extra) {
     block_regions.clear();
     static_bytes = 0;
     extra_bytes = extra;
 }
 
-void* block_memory(const void* key, size_t bytes) {
+void* shared_memory(const void* key, size_t bytes) {
     auto& region = every_block_region[key];
     if (!region || region->size != bytes) region = std::make_unique<Region>(bytes);
     if (std::find(block_regions.begin(), block_regions.end(), region.get()) == block_regions.end()) {
         block_regions.push_back(region.get());
         std::memset(region->bytes, 0xff, bytes);
         static_bytes += key ? bytes : 0;
-        if (static_bytes > STATIC_BLOCK_BYTES ||
-            static_bytes + extra_bytes > static_cast<size_t>(running.context->settings.block_bytes)) {
+        if (static_bytes > STATIC_SHARED_BYTES ||
+            static_bytes + extra_bytes > static_cast<size_t>(running.context->settings.shared_bytes)) {
             fail(LAUNCH_FAILED, "more block memory than there is");
         }
     }
     return region->bytes;
 }
 
-void* extra_block_memory() { return block_memory(nullptr, extra_bytes); }
+void* dynamic_shared_memory() { return shared_memory(nullptr, extra_bytes); }
 
-void require_block_memory(const void* address) {
+void require_shared_memory(const void* address) {
     if (!find_in_block(address, 1)) fail(ILLEGAL_ADDRESS, "an address out of the bounds of block memory");
 }
 
@@ -163,7 +163,7 @@ Quad load_weights(const void* from, size_t bytes) {
 
 // The copy may land at any time until it is awaited, so it counts as a write at both ends.
 void start_copy(void* to, const void* from, bool is_wanted) {
-    require_block_memory(to);
+    require_shared_memory(to);
     store(to, {{~0u, ~0u, ~0u, ~0u}});
     global_region(from, 16, false);
     running.thread->copies.emplace_back(to, is_wanted ? load(from) : Quad{});

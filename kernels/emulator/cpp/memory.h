@@ -48,7 +48,7 @@ private:
 
 // Checks what the running thread is about to do. It does not return if that is a fault.
 void check_access(const void* address, size_t bytes, size_t alignment, bool is_write);
-void require_block_memory(const void* address);
-void start_block_memory(size_t extra_bytes);
+void require_shared_memory(const void* address);
+void start_shared_memory(size_t extra_bytes);
 
 }  // namespace emulator

@@ -84,7 +84,7 @@ void run_block(uint64_t number) {
     };
     running.block = {along(launch.grid.x), along(launch.grid.y), along(launch.grid.z)};
     running.block_epoch = ++running.epoch;
-    start_block_memory(launch.extra_block_bytes);
+    start_shared_memory(launch.dynamic_shared_bytes);
     for (uint32_t at = 0; at < launch.threads; at++) {
         threads[at].has_started = threads[at].has_joined = false;
         threads[at].copies.clear();

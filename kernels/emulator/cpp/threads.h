@@ -17,7 +17,7 @@ struct Launch {
     const Kernel* kernel;
     Triple grid;
     uint32_t threads;
-    size_t extra_block_bytes;
+    size_t dynamic_shared_bytes;
     std::vector<uint8_t> arguments;
 };
 

@@ -89,7 +89,7 @@ uint32_t ballot(uint32_t mask, bool vote) {
 }
 
 Quad load_matrices(const void* row, bool is_transposed) {
-    require_block_memory(row);
+    require_shared_memory(row);
     own_lane().a = load(row);
     meet_warp(is_transposed ? do_load_matrices<true> : do_load_matrices<false>);
     return own_lane().result;

@@ -43,9 +43,8 @@ fn among(device: &mut impl Device, random: &mut Rng, width: usize) -> Result<Out
         settings.repeat(ROUNDS).into_iter().enumerate()
     {
         let token = number as u32 % 3;
-        let plain =
-            SamplingParams { temperature, top_k, top_p, min_p, ..SamplingParams::likeliest() };
-        let banned = Reference::sample(row(token), &SamplingParams::likeliest())
+        let plain = SamplingParams { temperature, top_k, top_p, min_p, ..SamplingParams::greedy() };
+        let banned = Reference::sample(row(token), &SamplingParams::greedy())
             .filter(|_| number >= settings.len());
         let mut tries = (0..8).map(|_| SamplingParams {
             uniform: random.f64(),

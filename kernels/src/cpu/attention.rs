@@ -154,11 +154,11 @@ impl Job<'_> {
             let mut queries = [Query::default(); MOST_QUERIES];
             for (query, at) in queries.iter_mut().zip(number * each..).take(partials.len()) {
                 let (row, place) = self.place(tile, at);
-                let sees =
+                let visible_positions =
                     (tile.position + row - tile.rows.start + 1).saturating_sub(segment * SEGMENT);
                 *query = Query {
                     values: self.qkv.row(row)[place].as_flattened(),
-                    sees: sees.min(SEGMENT),
+                    visible_positions: visible_positions.min(SEGMENT),
                 };
             }
             let pages = &tile.run.pages[segment * SEGMENT / crate::PAGE_TOKENS..];

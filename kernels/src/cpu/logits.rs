@@ -7,7 +7,7 @@ struct Highest<'a>(&'a [f32]);
 struct SoftmaxWeights<'a> {
     logits: &'a [f32],
     highest: f32,
-    sharpness: f32,
+    inverse_temperature: f32,
     weights: &'a mut [f32],
 }
 
@@ -27,7 +27,7 @@ pub fn softmax_weights(
     Instructions::best().run(SoftmaxWeights {
         logits,
         highest,
-        sharpness: temperature.recip(),
+        inverse_temperature: temperature.recip(),
         weights,
     })
 }
@@ -39,7 +39,7 @@ impl Kernel for Highest<'_> {
     fn run<S: Simd>(self, simd: S) -> f32 {
         let (whole, rest) = self.0.as_chunks();
         let mut highest = simd.splat(f32::NEG_INFINITY);
-        for lanes in whole.iter().chain([&filled_out(rest)]) {
+        for lanes in whole.iter().chain([&padded(rest)]) {
             highest = simd.max(simd.load(lanes), highest);
         }
         simd.largest(highest)
@@ -54,12 +54,13 @@ impl Kernel for SoftmaxWeights<'_> {
         let (whole, rest) = self.logits.as_chunks();
         let (weights, last_weights) = self.weights.as_chunks_mut();
         let highest = simd.splat(self.highest);
-        let sharpness = simd.splat(self.sharpness);
+        let inverse_temperature = simd.splat(self.inverse_temperature);
         let mut sum =
-            simd.exp(simd.mul(simd.sub(simd.load(&filled_out(rest)), highest), sharpness));
+            simd.exp(simd.mul(simd.sub(simd.load(&padded(rest)), highest), inverse_temperature));
         last_weights.copy_from_slice(&simd.lanes(sum)[..rest.len()]);
         for (logits, weights) in whole.iter().zip(weights) {
-            let these = simd.exp(simd.mul(simd.sub(simd.load(logits), highest), sharpness));
+            let these =
+                simd.exp(simd.mul(simd.sub(simd.load(logits), highest), inverse_temperature));
             *weights = simd.lanes(these);
             sum = simd.add(sum, these);
         }
@@ -68,7 +69,7 @@ impl Kernel for SoftmaxWeights<'_> {
 }
 
 #[inline(always)]
-fn filled_out(rest: &[f32]) -> Lanes {
+fn padded(rest: &[f32]) -> Lanes {
     let mut lanes = [f32::NEG_INFINITY; LANES];
     lanes[..rest.len()].copy_from_slice(rest);
     lanes

@@ -140,7 +140,7 @@ fn is_empty(share: u64) -> bool {
     share as u32 >= (share >> 32) as u32
 }
 
-fn spin_until(is_so: impl Fn() -> bool, patience: Duration) -> bool {
+fn spin_until(is_so: impl Fn() -> bool, timeout: Duration) -> bool {
     let mut since = None;
     loop {
         for _ in 0..64 {
@@ -149,7 +149,7 @@ fn spin_until(is_so: impl Fn() -> bool, patience: Duration) -> bool {
             }
             std::hint::spin_loop();
         }
-        if since.get_or_insert_with(Instant::now).elapsed() > patience {
+        if since.get_or_insert_with(Instant::now).elapsed() > timeout {
             return false;
         }
     }

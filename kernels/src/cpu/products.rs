@@ -64,27 +64,27 @@ macro_rules! with_packed {
                 $work
             }
             Q4_0 => {
-                type $packed = Centred<4>;
+                type $packed = Symmetric<4>;
                 $work
             }
             Q5_0 => {
-                type $packed = Centred<5>;
+                type $packed = Symmetric<5>;
                 $work
             }
             Q4_1 => {
-                type $packed = Floored<4, false>;
+                type $packed = Asymmetric<4, false>;
                 $work
             }
             Q5_1 => {
-                type $packed = Floored<5, false>;
+                type $packed = Asymmetric<5, false>;
                 $work
             }
             Q4_K => {
-                type $packed = Floored<4, true>;
+                type $packed = Asymmetric<4, true>;
                 $work
             }
             Q5_K => {
-                type $packed = Floored<5, true>;
+                type $packed = Asymmetric<5, true>;
                 $work
             }
             Q6_K => {
@@ -103,10 +103,10 @@ pub(super) struct Floats<const FORMAT: u8>;
 pub(super) struct Signed;
 
 /// Q4_0 and Q5_0.
-pub(super) struct Centred<const BITS: u8>;
+pub(super) struct Symmetric<const BITS: u8>;
 
 /// Q4_1 and Q5_1, and with factors Q4_K and Q5_K.
-pub(super) struct Floored<const BITS: u8, const HAS_FACTORS: bool>;
+pub(super) struct Asymmetric<const BITS: u8, const HAS_FACTORS: bool>;
 
 /// Q6_K.
 pub(super) struct Halved;
@@ -214,7 +214,7 @@ impl Packed for Signed {
     }
 }
 
-impl<const BITS: u8> Packed for Centred<BITS> {
+impl<const BITS: u8> Packed for Symmetric<BITS> {
     const UNIT: Unit = Unit::of(if BITS == 4 { Format::Q4_0 } else { Format::Q5_0 });
     type Input = Bytes;
     type Weights<S: LaneWise> = (Levels<S>, S::Floats);
@@ -245,7 +245,7 @@ impl<const BITS: u8> Packed for Centred<BITS> {
     }
 }
 
-impl<const BITS: u8, const HAS_FACTORS: bool> Packed for Floored<BITS, HAS_FACTORS> {
+impl<const BITS: u8, const HAS_FACTORS: bool> Packed for Asymmetric<BITS, HAS_FACTORS> {
     const UNIT: Unit = Unit::of(match (BITS, HAS_FACTORS) {
         (4, false) => Format::Q4_1,
         (_, false) => Format::Q5_1,

@@ -26,7 +26,7 @@ pub(super) struct Segment<'a> {
 pub(super) struct Query<'a> {
     pub values: &'a [f32],
     /// How many of the segment's positions. It never falls from one query to the next.
-    pub sees: usize,
+    pub visible_positions: usize,
 }
 
 /// A query's result for some positions, with weights that are relative to their highest score.
@@ -117,7 +117,7 @@ impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
-        let seen = self.queries[QUERIES - 1].sees;
+        let seen = self.queries[QUERIES - 1].visible_positions;
         let mut scores = Scores([[Lanes::default(); SEGMENT / LANES]; QUERIES]);
         if self.segment.is_cold {
             self.score::<S, true>(simd, seen, &mut scores)
@@ -128,7 +128,7 @@ impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
             scores.0.iter_mut().zip(self.queries).zip(&mut *self.partials)
         {
             (partial.highest, partial.weight) =
-                softmax_weights(simd, &mut scores[..seen.div_ceil(LANES)], query.sees);
+                softmax_weights(simd, &mut scores[..seen.div_ceil(LANES)], query.visible_positions);
         }
         let mut done = 0;
         let all = self.segment.cache.shape.head_size / LANES;
@@ -228,8 +228,8 @@ impl<const QUERIES: usize> Attend<'_, QUERIES> {
 /// Turns scores into weights, which are exactly zero beyond what the query sees. Gives the highest
 /// score and the sum of the weights.
 #[inline(always)]
-fn softmax_weights<S: Simd>(simd: S, scores: &mut [Lanes], sees: usize) -> (f32, f32) {
-    scores.as_flattened_mut()[sees..].fill(f32::NEG_INFINITY);
+fn softmax_weights<S: Simd>(simd: S, scores: &mut [Lanes], visible_positions: usize) -> (f32, f32) {
+    scores.as_flattened_mut()[visible_positions..].fill(f32::NEG_INFINITY);
     let mut highest = simd.splat(f32::MIN);
     for lanes in &*scores {
         highest = simd.max(simd.load(lanes), highest);

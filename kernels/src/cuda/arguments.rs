@@ -21,8 +21,8 @@ mirrored! {
     Embed { table: Matrix, tokens: u64, output: u64, stride: i32, spare: u32 }
     Prepare { input: Input, prepared: u64, factors: u64, pieces_per_unit: i32, is_bf16: i32 }
     Expand { matrix: Matrix, halves: u64, first_row: i32, spare: u32 }
-    Conclude { output: Output, products: u64, factors: u64, rows: i32, stride: i32 }
-    Keep { values: u64, rows: u64, count: i32, stride: i32 }
+    GemmEpilogue { output: Output, products: u64, factors: u64, rows: i32, stride: i32 }
+    CompactRows { values: u64, rows: u64, count: i32, stride: i32 }
     Stream { units: u64, sink: u64, count: u64 }
 
     Cache { pages: u64, heads: i32, kv_heads: i32, head_size: i32, spare: u32 }

@@ -50,7 +50,7 @@ impl Cache {
 }
 
 impl Cuda {
-    pub(super) fn note_attention(
+    pub(super) fn enqueue_attention(
         &mut self,
         qkv: &Buffer,
         norms: Option<&[Norm<Vector>; 2]>,
@@ -66,7 +66,7 @@ impl Cuda {
         let head_size = *head_size;
         assert!(layer < layers && step.pages <= cache.pages);
         assert_eq!(
-            (qkv.width, step.filled_out(qkv.rows)),
+            (qkv.width, step.padded(qkv.rows)),
             (cache.shape.qkv_width(), step.places.count)
         );
         output.set_shape(qkv.rows, heads * head_size);

@@ -47,10 +47,10 @@ impl Buffer {
 
 impl Vector {
     pub(super) fn new(gpu: &Arc<Gpu>, values: &[f32]) -> Result<Vector, Error> {
-        let mut filled_out = values.to_vec();
-        filled_out.resize(values.len().next_multiple_of(ROW_MULTIPLE), 0.0);
-        let memory = Allocation::new(gpu, 4 * filled_out.len())?;
-        memory.write(0, bytemuck::cast_slice(&filled_out))?;
+        let mut padded = values.to_vec();
+        padded.resize(values.len().next_multiple_of(ROW_MULTIPLE), 0.0);
+        let memory = Allocation::new(gpu, 4 * padded.len())?;
+        memory.write(0, bytemuck::cast_slice(&padded))?;
         Ok(Vector { memory, width: values.len() })
     }
 

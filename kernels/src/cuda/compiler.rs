@@ -49,7 +49,7 @@ pub struct Usage {
     pub registers: usize,
     /// What is kept in local memory, whether it was spilled or never in a register.
     pub spilled_bytes: usize,
-    pub block_bytes: usize,
+    pub shared_bytes: usize,
 }
 
 /// Compiles every kernel for an architecture, and tells which NVRTC did.
@@ -214,7 +214,7 @@ impl Usage {
                 before(" bytes stack frame")?,
                 before(" bytes spill stores")?,
             ),
-            block_bytes: before(" bytes smem").unwrap_or(0),
+            shared_bytes: before(" bytes smem").unwrap_or(0),
         })
     }
 }
@@ -233,7 +233,7 @@ mod tests {
             ptxas info    : Used 32 registers, used 0 barriers\n";
         let read = |name: &str| {
             Usage::read(log, name.into())
-                .map(|usage| (usage.registers, usage.spilled_bytes, usage.block_bytes))
+                .map(|usage| (usage.registers, usage.spilled_bytes, usage.shared_bytes))
         };
         assert_eq!(
             ["split_128", "rope", "split_12"].map(read),

@@ -20,24 +20,24 @@ const SPIN: Duration = Duration::from_millis(20);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 pub(super) struct Gpu {
-    pub facts: Facts,
+    pub facts: DeviceProperties,
     device: sys::CUdevice,
     context: sys::CUcontext,
     pub stream: sys::CUstream,
     /// How long work may take before the GPU counts as hung.
-    patience: Duration,
+    timeout: Duration,
     failure: OnceLock<String>,
     /// Memory that has been dropped, but that work not yet done may use.
     retired: Mutex<Vec<u64>>,
 }
 
-pub(super) struct Facts {
+pub(super) struct DeviceProperties {
     pub name: String,
     pub driver: Version,
     pub capability: Version,
     pub multiprocessors: usize,
     /// The most block memory that a kernel may ask for.
-    pub block_bytes: usize,
+    pub shared_bytes: usize,
 }
 
 // SAFETY: the driver's handles may be used from any thread that has made the context its own.
@@ -46,7 +46,7 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    pub fn open(patience: Duration) -> Result<Gpu, Unusable> {
+    pub fn open(timeout: Duration) -> Result<Gpu, Unusable> {
         if !libraries::has_driver() {
             return Err(Unusable::NoDriver);
         }
@@ -74,7 +74,7 @@ impl Gpu {
             started(unsafe { sys::cuDeviceGetAttribute(&mut value, which, device) })
                 .map(|()| value as u32)
         };
-        let facts = Facts {
+        let facts = DeviceProperties {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             driver: Version(driver as u32 / 1_000, driver as u32 % 1_000 / 10),
             capability: Version(
@@ -83,7 +83,7 @@ impl Gpu {
             ),
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
                 as usize,
-            block_bytes: attribute(
+            shared_bytes: attribute(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )? as usize,
         };
@@ -95,8 +95,7 @@ impl Gpu {
         // SAFETY: as above. It is the primary context, since that is the one cuBLAS works in.
         started(unsafe { sys::cuDevicePrimaryCtxRetain(&mut context, device) })?;
         let (failure, retired) = Default::default();
-        let mut gpu =
-            Gpu { facts, device, context, stream: null_mut(), patience, failure, retired };
+        let mut gpu = Gpu { facts, device, context, stream: null_mut(), timeout, failure, retired };
         gpu.enter()?;
         // SAFETY: as above. The default stream cannot be captured, so this is another.
         started(unsafe {
@@ -148,12 +147,12 @@ impl Gpu {
                 (CUresult::CUDA_ERROR_NOT_READY, waited) if waited < SPIN => {
                     std::thread::yield_now()
                 }
-                (CUresult::CUDA_ERROR_NOT_READY, waited) if waited < self.patience => {
+                (CUresult::CUDA_ERROR_NOT_READY, waited) if waited < self.timeout => {
                     std::thread::sleep(POLL_INTERVAL)
                 }
                 (CUresult::CUDA_ERROR_NOT_READY, _) => {
                     return Err(
-                        self.fail("working", &format!("it gave no answer in {:?}", self.patience))
+                        self.fail("working", &format!("it gave no answer in {:?}", self.timeout))
                     );
                 }
                 (result, _) => return self.check("working", result),

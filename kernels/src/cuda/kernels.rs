@@ -12,7 +12,7 @@ use super::sources::Kernel;
 use crate::Error;
 
 /// More shared memory than any kernel has of its own, beside what its launch asks for.
-const OWN_BLOCK_BYTES: usize = 1_024;
+const MAX_STATIC_SHARED_BYTES: usize = 1_024;
 
 pub(super) struct Kernels {
     gpu: Arc<Gpu>,
@@ -27,7 +27,7 @@ unsafe impl Send for Kernels {}
 pub(super) struct Launch {
     kernel: Kernel,
     grid: [u32; 3],
-    pub extra_block_bytes: usize,
+    pub dynamic_shared_bytes: usize,
     arguments: [u64; 10],
 }
 
@@ -36,7 +36,7 @@ impl Launch {
         let mut arguments = [0; 10];
         let given = bytemuck::bytes_of(&given);
         bytemuck::bytes_of_mut(&mut arguments)[..given.len()].copy_from_slice(given);
-        Launch { kernel, grid: grid.map(|size| size as u32), extra_block_bytes: 0, arguments }
+        Launch { kernel, grid: grid.map(|size| size as u32), dynamic_shared_bytes: 0, arguments }
     }
 }
 
@@ -45,8 +45,8 @@ impl Kernels {
         Kernels { gpu: gpu.clone(), modules: Vec::new(), functions: HashMap::new() }
     }
 
-    pub fn most_extra_block_bytes(&self) -> usize {
-        self.gpu.facts.block_bytes.saturating_sub(OWN_BLOCK_BYTES)
+    pub fn max_dynamic_shared_bytes(&self) -> usize {
+        self.gpu.facts.shared_bytes.saturating_sub(MAX_STATIC_SHARED_BYTES)
     }
 
     pub fn load(&mut self, name: &str, cubin: &[u8]) -> Result<(), Error> {
@@ -74,7 +74,7 @@ impl Kernels {
                     sys::cuFuncSetAttribute(
                         function,
                         attribute,
-                        self.most_extra_block_bytes() as i32,
+                        self.max_dynamic_shared_bytes() as i32,
                     )
                 })?;
             }
@@ -96,7 +96,7 @@ impl Kernels {
             blockDimX: launch.kernel.threads() as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: launch.extra_block_bytes as u32,
+            sharedMemBytes: launch.dynamic_shared_bytes as u32,
             hStream: self.gpu.stream,
             attrs: &mut overlap,
             numAttrs: overlaps.into(),

@@ -39,7 +39,7 @@ struct Job<'a> {
 }
 
 impl Cuda {
-    pub(super) fn note_product(
+    pub(super) fn enqueue_matmul(
         &mut self,
         (input, norm): (&Buffer, Option<&Norm<Vector>>),
         matrix: &Matrix,
@@ -70,14 +70,14 @@ impl Cuda {
                 stride: output.stride as i32,
                 epilogue: code,
             },
-            tokens: self.step.filled_out(input.rows),
+            tokens: self.step.padded(input.rows),
         };
         let staged_bytes = 4 * format.weights_per_unit() * (plan.units_per_row() + 1);
         let most_own =
             if format.format().is_quantised() { MOST_QUANTISED_TOKENS } else { LARGEST_BUCKET };
         match job.tokens {
             0 => {}
-            1 if staged_bytes <= self.queue.kernels.most_extra_block_bytes() => {
+            1 if staged_bytes <= self.queue.kernels.max_dynamic_shared_bytes() => {
                 self.decode(&job, staged_bytes)
             }
             tokens if tokens <= most_own || self.queue.blas.is_none() => {
@@ -94,7 +94,7 @@ impl Cuda {
         let arguments = arguments::Decode { matrix: matrix.argument(), input, output };
         let mut launch =
             Launch::new(Kernel::Decode { format: matrix.plan.format }, [blocks, 1, 1], arguments);
-        launch.extra_block_bytes = staged_bytes;
+        launch.dynamic_shared_bytes = staged_bytes;
         self.queue.launch(launch);
     }
 
@@ -160,15 +160,15 @@ impl Cuda {
         } else {
             self.queue.matmul(whole);
         }
-        let arguments = arguments::Conclude {
+        let arguments = arguments::GemmEpilogue {
             output: job.output,
             products,
             factors,
             rows: rows as i32,
             stride: stride as i32,
         };
-        let grid = [tokens, rows.div_ceil(2 * Kernel::Conclude.threads()), 1];
-        self.queue.launch(Launch::new(Kernel::Conclude, grid, arguments));
+        let grid = [tokens, rows.div_ceil(2 * Kernel::GemmEpilogue.threads()), 1];
+        self.queue.launch(Launch::new(Kernel::GemmEpilogue, grid, arguments));
         Ok(())
     }
 

@@ -74,7 +74,7 @@ impl Scratch {
     pub fn with_room(&mut self, gpu: &Arc<Gpu>, bytes: usize) -> Result<u64, Error> {
         match &self.0 {
             Some(allocation) if allocation.bytes >= bytes => Ok(allocation.address),
-            _ => Ok(self.0.insert(Allocation::new(gpu, generous(bytes))?).address),
+            _ => Ok(self.0.insert(Allocation::new(gpu, grown_capacity(bytes))?).address),
         }
     }
 }
@@ -90,7 +90,7 @@ impl Pinned {
             return Ok(slot.insert(pinned));
         }
         let mut start = null_mut();
-        let bytes = generous(bytes);
+        let bytes = grown_capacity(bytes);
         gpu.enter()?;
         // SAFETY: the pointer is to a local. With no flags the memory is cached, and so quick to read.
         gpu.check_room(bytes, "pinning host memory", unsafe {
@@ -140,6 +140,6 @@ impl Drop for Pinned {
     }
 }
 
-fn generous(bytes: usize) -> usize {
+fn grown_capacity(bytes: usize) -> usize {
     (bytes + bytes / 4).next_multiple_of(64 << 10).max(64 << 10)
 }

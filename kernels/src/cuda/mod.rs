@@ -40,7 +40,7 @@ use crate::formats::{Format, Layout, Rows};
 use crate::{Attention, Batch, Device, Epilogue, Error, Norm, Output};
 
 /// Far longer than any step takes.
-const PATIENCE: Duration = Duration::from_secs(120);
+const GPU_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Cuda {
     gpu: Arc<Gpu>,
@@ -61,12 +61,12 @@ impl Cuda {
     pub fn open() -> Result<Cuda, Unusable> {
         Cuda::open_with(
             dirs::cache_dir().map(|folder| folder.join("tacho/cuda")).as_deref(),
-            PATIENCE,
+            GPU_TIMEOUT,
         )
     }
 
-    fn open_with(cache: Option<&Path>, patience: Duration) -> Result<Cuda, Unusable> {
-        let gpu = Arc::new(Gpu::open(patience)?);
+    fn open_with(cache: Option<&Path>, timeout: Duration) -> Result<Cuda, Unusable> {
+        let gpu = Arc::new(Gpu::open(timeout)?);
         let Version(major, minor) = gpu.facts.capability;
         let driver = gpu.facts.driver;
         let compiler = Compiler::find(10 * major + minor, Some(driver))?;
@@ -103,7 +103,7 @@ impl Device for Cuda {
     const MAX_HEAD_SIZE: usize = HEAD_SIZES[1];
 
     fn name(&self) -> String {
-        let gpu::Facts { name, capability: Version(major, minor), .. } = &self.gpu.facts;
+        let gpu::DeviceProperties { name, capability: Version(major, minor), .. } = &self.gpu.facts;
         format!(
             "{name} (sm_{major}{minor}{})",
             if self.queue.blas.is_some() { "" } else { ", no cuBLAS" }
@@ -117,7 +117,7 @@ impl Device for Cuda {
         self.gpu.free_bytes().ok().map(|bytes| bytes as u64)
     }
 
-    fn kept_as(&self, parts: &[Layout]) -> Vec<(Format, usize)> {
+    fn resident_formats(&self, parts: &[Layout]) -> Vec<(Format, usize)> {
         let plan = Plan::of(parts);
         parts
             .iter()
@@ -178,7 +178,7 @@ impl Device for Cuda {
         epilogue: Epilogue<'_, Vector>,
         output: &mut Buffer,
     ) {
-        let noted = self.note_product((input, norm), matrix, epilogue, output);
+        let noted = self.enqueue_matmul((input, norm), matrix, epilogue, output);
         self.keep_failure(noted);
     }
 
@@ -190,7 +190,7 @@ impl Device for Cuda {
         _: &Batch,
         output: &mut Buffer,
     ) {
-        let noted = self.note_attention(qkv, norms, (cache, layer), output);
+        let noted = self.enqueue_attention(qkv, norms, (cache, layer), output);
         self.keep_failure(noted);
     }
 
@@ -199,16 +199,16 @@ impl Device for Cuda {
         assert!(batch.outputs.iter().all(|&row| row < buffer.rows));
         if !batch.outputs.iter().copied().eq(0..count) {
             let rows = self.step.address_of(self.step.outputs);
-            let keep = arguments::Keep {
+            let compact = arguments::CompactRows {
                 values: buffer.address(),
                 rows,
                 count: count as i32,
                 stride: buffer.stride as i32,
             };
             self.queue.launch(Launch::new(
-                Kernel::Keep,
-                [buffer.stride.div_ceil(4 * Kernel::Keep.threads()), 1, 1],
-                keep,
+                Kernel::CompactRows,
+                [buffer.stride.div_ceil(4 * Kernel::CompactRows.threads()), 1, 1],
+                compact,
             ));
         }
         buffer.set_shape(count, buffer.width);

@@ -53,7 +53,7 @@ impl Cuda {
         let row_bytes = 4 * buffer.stride;
         let address = buffer.address();
         let whole = (0..rows).filter(|&row| on_device(batch, row).is_none()).collect::<Vec<_>>();
-        let tokens = (whole.len() < rows).then(|| self.note_sampling(buffer, batch));
+        let tokens = (whole.len() < rows).then(|| self.enqueue_sampling(buffer, batch));
         let on_host = Pinned::with_room(&mut buffer.on_host, &self.gpu, whole.len() * row_bytes);
         let (tokens, on_host) = match (tokens.transpose(), on_host) {
             (Ok(tokens), Ok(on_host)) => (tokens, on_host),
@@ -92,12 +92,12 @@ impl Cuda {
     }
 
     /// Where the tokens will be.
-    fn note_sampling(&mut self, logits: &Buffer, batch: &Batch) -> Result<u64, Error> {
+    fn enqueue_sampling(&mut self, logits: &Buffer, batch: &Batch) -> Result<u64, Error> {
         let Cuda { gpu, step, sampler, .. } = &mut *self;
         let rows = logits.rows;
         let mut banned = batch.samples.iter().flatten().flat_map(|sample| sample.banned.iter());
         assert!(
-            step.filled_out(rows) == step.samples.count
+            step.padded(rows) == step.samples.count
                 && banned.all(|&token| (token as usize) < logits.width)
         );
         Pinned::with_room(&mut sampler.tokens_on_host, gpu, 4 * rows)?;

@@ -39,7 +39,7 @@ pub(super) enum Native {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "snake_case")]
 pub(super) enum Kernel {
     #[strum(to_string = "embed_{format}")]
     Embed {
@@ -67,8 +67,8 @@ pub(super) enum Kernel {
         size: usize,
     },
     Prepare,
-    Conclude,
-    Keep,
+    GemmEpilogue,
+    CompactRows,
     Stream,
     Rope,
     Merge,
@@ -89,7 +89,7 @@ impl Native {
 impl Kernel {
     pub fn all() -> Vec<Kernel> {
         use Kernel::*;
-        let mut all = vec![Prepare, Conclude, Keep, Stream, Rope, Merge, Sample];
+        let mut all = vec![Prepare, GemmEpilogue, CompactRows, Stream, Rope, Merge, Sample];
         for &format in Native::VARIANTS {
             all.extend([Embed { format }, Decode { format }]);
             all.extend(BATCH_TOKENS.map(|tokens| Batch { tokens, format }));

@@ -84,7 +84,7 @@ impl Step {
     }
 
     /// How many rows kernels work on, when so many matter.
-    pub fn filled_out(&self, rows: usize) -> usize {
+    pub fn padded(&self, rows: usize) -> usize {
         if self.is_bucket { rows.next_power_of_two() } else { rows }
     }
 

@@ -31,7 +31,7 @@ fn configure(settings: &str) {
 
 fn emulated(settings: &str) -> Cuda {
     configure(settings);
-    Cuda::open_with(Some(&tacho_emulator::cache().join("tacho/cuda")), PATIENCE).unwrap()
+    Cuda::open_with(Some(&tacho_emulator::cache().join("tacho/cuda")), GPU_TIMEOUT).unwrap()
 }
 
 fn assert_passes(device: &mut Cuda) {
@@ -87,7 +87,7 @@ fn they_agree_in_shuffled_order_on_an_older_gpu_without_cublas() {
 }
 
 #[test]
-fn a_token_too_wide_for_block_memory_goes_to_the_tensor_cores() {
+fn a_token_too_wide_for_shared_memory_goes_to_the_tensor_cores() {
     fn product<D: Device>(device: &mut D) -> Vec<Vec<f32>> {
         let matrix = device
             .matrix(&[&random_matrix(&mut Rng::with_seed(1), Format::Q8_0, 20, 28_672)])

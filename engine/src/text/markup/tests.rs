@@ -4,7 +4,7 @@ use super::*;
 fn read(text: &str, style: Option<CallStyle>, prompt: Option<&str>) -> String {
     let letters = text.chars().collect::<Vec<_>>();
     let in_steps = |step| {
-        let mut markup = Markup::new(style.map(|style| (style, vec!["add".into()])), prompt);
+        let mut markup = OutputParser::new(style.map(|style| (style, vec!["add".into()])), prompt);
         let mut pieces = letters
             .chunks(step)
             .flat_map(|chunk| markup.push(&String::from_iter(chunk), false))

@@ -5,14 +5,14 @@ pub(super) const MAX_CALLS: usize = 1_024;
 
 /// An empty id is one that was not given.
 #[derive(Clone, Copy)]
-pub(super) struct CallMarks<'a> {
+pub(super) struct ToolCallIdentity<'a> {
     pub index: Option<i64>,
     pub id: &'a [u8],
 }
 
-impl CallMarks<'_> {
+impl ToolCallIdentity<'_> {
     /// Gemini gives no index and some engines give every call index 0, so a new id always begins a new call.
-    pub fn continues(self, call: CallMarks<'_>) -> bool {
+    pub fn continues(self, call: ToolCallIdentity<'_>) -> bool {
         (self.index.is_none() || self.index == call.index)
             && (self.id.is_empty() || call.id.is_empty() || self.id == call.id)
     }

@@ -17,7 +17,7 @@ const FEWEST_TOKENS_OF_A_REPEAT: u64 = 256;
 
 /// Places in a request's body.
 #[derive(Default)]
-pub struct Outline {
+pub struct MessageBoundaries {
     start: usize,
     /// The latest, in order.
     ends: SmallVec<[usize; 4]>,
@@ -31,22 +31,22 @@ pub struct Outline {
 pub struct PrefixHash {
     pub digest: u64,
     pub tokens: u64,
-    is_left: bool,
+    is_remembered: bool,
 }
 
 #[derive(Default)]
 pub struct PrefixHashes(Vec<PrefixHash>);
 
-impl Outline {
-    pub(super) fn starting_at(start: usize) -> Outline {
-        Outline { start, ..Outline::default() }
+impl MessageBoundaries {
+    pub(super) fn starting_at(start: usize) -> MessageBoundaries {
+        MessageBoundaries { start, ..MessageBoundaries::default() }
     }
 
-    pub(super) fn of_plain(prompt: std::ops::Range<usize>) -> Outline {
+    pub(super) fn of_plain(prompt: std::ops::Range<usize>) -> MessageBoundaries {
         let pieces = prompt.len() / PIECE_BYTES;
         let ends = (pieces.saturating_sub(MAX_ENDS) + 1..=pieces)
             .map(|piece| prompt.start + piece * PIECE_BYTES);
-        Outline { ends: ends.collect(), ..Outline::starting_at(prompt.start) }
+        MessageBoundaries { ends: ends.collect(), ..MessageBoundaries::starting_at(prompt.start) }
     }
 
     pub(super) fn add_message(&mut self, end: usize, role: &[u8]) {
@@ -78,7 +78,7 @@ impl Outline {
                 digest: hasher.digest(),
                 // Everything before the new bytes has been seen, including the tools, wherever they stand.
                 tokens: (tokens as f64 * (1.0 - new_bytes as f64 / body.len() as f64)) as u64,
-                is_left: self.answer_ends.contains(&end) || Some(&end) == self.ends.last(),
+                is_remembered: self.answer_ends.contains(&end) || Some(&end) == self.ends.last(),
             }
         };
         PrefixHashes(self.ends.iter().map(mark).collect())
@@ -92,8 +92,8 @@ impl PrefixHashes {
     }
 
     /// The digests by which later turns will find this one.
-    pub fn left(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().filter(|mark| mark.is_left).map(|mark| mark.digest)
+    pub fn to_remember(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().filter(|mark| mark.is_remembered).map(|mark| mark.digest)
     }
 }
 
@@ -108,13 +108,13 @@ mod tests {
         let [earlier, later] = [earlier, later].map(|body| {
             let route = if body["prompt"].is_null() { Route::Chat } else { Route::Completions };
             let request = Request::inspect(route, body.to_string().into(), 8).unwrap();
-            request.outline.prefix_hashes(
+            request.message_boundaries.prefix_hashes(
                 &request.body,
                 &["tenant", "model"],
                 request.estimated_input_tokens,
             )
         });
-        later.longest_first().any(|mark| earlier.left().any(|digest| digest == mark.digest))
+        later.longest_first().any(|mark| earlier.to_remember().any(|digest| digest == mark.digest))
     }
 
     fn chat(texts: &[&str]) -> Value {

@@ -219,7 +219,7 @@ impl Timings {
     }
 
     /// `predicted_n` and `predicted_ms`, if both are valid.
-    pub fn pair(&self) -> Option<(u64, f64)> {
+    pub fn predicted_tokens_and_ms(&self) -> Option<(u64, f64)> {
         self.predicted_n.valid().zip(self.predicted_ms.filter(|&ms| ms > 0.0))
     }
 

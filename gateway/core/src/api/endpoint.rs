@@ -154,7 +154,7 @@ impl Route {
     }
 
     /// The route that is called for this one at an upstream which speaks `protocols`.
-    pub fn on_the_wire(self, protocols: &[Protocol]) -> Route {
+    pub fn upstream_route(self, protocols: &[Protocol]) -> Route {
         if !self.is_conversation() || protocols.contains(&self.protocol()) {
             self
         } else if protocols.contains(&Protocol::Chat) {

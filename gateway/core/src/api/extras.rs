@@ -53,7 +53,7 @@ impl Request {
             // An empty object is enough to turn the search on.
             (Extra::HostedTools, Field::WebSearchOptions, self.has(Field::WebSearchOptions)),
             (Extra::Background, Field::Background, on(Field::Background)),
-            (Extra::ServiceTier, Field::ServiceTier, self.has_dearer_tier),
+            (Extra::ServiceTier, Field::ServiceTier, self.has_premium_tier),
         ];
         all.into_iter()
             .filter(|&(_, _, is_asked)| is_asked)

@@ -5,8 +5,8 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::dialect::Dialect;
-use super::plan::InjectedFields;
 use super::reply::Reply;
+use super::rewrite::InjectedFields;
 use crate::wire::json::{Value, copy_without_members};
 use crate::wire::sse::Frame;
 

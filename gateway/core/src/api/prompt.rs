@@ -1,6 +1,6 @@
 //! Weighs the parts of a request that become its prompt, as the scanner passes over them.
 
-use super::conversation::Outline;
+use super::conversation::MessageBoundaries;
 use super::estimate::{TOKENS_PER_ATTACHMENT, TokenEstimate};
 use super::tools::ToolKinds;
 use crate::wire::json::{JsonError, Kind, Scanner, Value};
@@ -19,7 +19,7 @@ pub(super) fn estimate_tokens<'a>(
 #[derive(Default)]
 pub(super) struct Messages {
     pub weight: TokenEstimate,
-    pub outline: Outline,
+    pub message_boundaries: MessageBoundaries,
     pub has_attachments: bool,
     /// Whether one stands for an item that the provider has stored.
     pub has_item_reference: bool,
@@ -42,8 +42,10 @@ struct Parts {
 pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
     let escapes_before = scanner.unicode_escapes();
     let mut parts = Parts::default();
-    let mut found =
-        Messages { outline: Outline::starting_at(scanner.position()), ..Messages::default() };
+    let mut found = Messages {
+        message_boundaries: MessageBoundaries::starting_at(scanner.position()),
+        ..Messages::default()
+    };
     let messages = scanner.capture(|scanner| {
         scanner.if_array(|scanner| {
             let mut role = Value::NULL;
@@ -57,7 +59,7 @@ pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, J
             })?;
             let is_call = kind.inner().ends_with(b"_call");
             found
-                .outline
+                .message_boundaries
                 .add_message(scanner.position(), if is_call { b"assistant" } else { role.inner() });
             found.has_item_reference |=
                 role.is_null() && kind.as_str().is_none_or(|name| name == "item_reference");

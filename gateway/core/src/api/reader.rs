@@ -24,7 +24,7 @@ pub enum Event<'a> {
     /// With the upstream's report of it.
     Failure(&'a [u8]),
     /// A comment, or an event that is no part of the protocol.
-    Aside,
+    NonProtocol,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a box would miss the cache for every event")]
@@ -70,11 +70,13 @@ impl Reader {
         }
         match data.trim_ascii() {
             b"[DONE]" => Ok(Event::Done),
-            b"" => Ok(Event::Aside),
+            b"" => Ok(Event::NonProtocol),
             _ => match self.event(data) {
                 Ok(chunk) if chunk.error.is_some() => Ok(Event::Failure(data)),
                 Ok(chunk) => Ok(Event::Chunk(chunk)),
-                Err(_) if name != b"message" && matches!(self, Reader::Chat(_)) => Ok(Event::Aside),
+                Err(_) if name != b"message" && matches!(self, Reader::Chat(_)) => {
+                    Ok(Event::NonProtocol)
+                }
                 Err(why) => Err(why),
             },
         }

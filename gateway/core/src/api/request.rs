@@ -9,8 +9,8 @@ use bytes::Bytes;
 use strum::{EnumCount, VariantArray};
 
 pub use self::field::Field;
-use self::typed::{choice_count, flag, given_twice, integer, refuse_respelling, require, text};
-use super::conversation::Outline;
+use self::typed::{choice_count, flag, given_twice, integer, reject_case_variant, require, text};
+use super::conversation::MessageBoundaries;
 use super::endpoint::{BodyKind, Protocol, Route};
 use super::error::{ApiError, Code};
 use super::estimate::TokenEstimate;
@@ -32,14 +32,14 @@ pub struct Request {
     pub choices_per_prompt: u32,
     pub prompts: u32,
     pub estimated_input_tokens: u64,
-    pub outline: Outline,
+    pub message_boundaries: MessageBoundaries,
     pub has_attachments: bool,
     pub(super) stream_options: StreamOptions,
     /// The kinds of tool in `tools`.
     pub(super) tools: ToolKinds,
     /// The kinds of tool that are declared within the conversation.
     pub(super) inline_tools: ToolKinds,
-    pub(super) has_dearer_tier: bool,
+    pub(super) has_premium_tier: bool,
     pub(super) is_fast: bool,
     /// Whether the conversation refers to an item or a file that the provider has stored.
     pub(super) has_reference: bool,
@@ -99,11 +99,11 @@ impl Request {
             choices_per_prompt: 1,
             prompts: 1,
             estimated_input_tokens: 0,
-            outline: Outline::default(),
+            message_boundaries: MessageBoundaries::default(),
             stream_options: StreamOptions::default(),
             tools: ToolKinds::default(),
             inline_tools: ToolKinds::default(),
-            has_dearer_tier: false,
+            has_premium_tier: false,
             is_fast: false,
             has_attachments: false,
             has_reference: false,
@@ -223,7 +223,7 @@ impl Request {
         let name = std::str::from_utf8(&member.name).unwrap_or_default();
         let is_read = |field: &Field| field.is_read_in(self.route.protocol());
         let Some(field) = name.parse::<Field>().ok().filter(is_read) else {
-            refuse_respelling(
+            reject_case_variant(
                 name,
                 Field::VARIANTS.iter().copied().filter(is_read).map(Into::into),
             )?;
@@ -271,7 +271,8 @@ impl Request {
                 let prompts = estimate_prompts(scanner)?;
                 if self.route.endpoint().body == BodyKind::Prompt && field == Field::Prompt {
                     // Without its closing quote or bracket, which a longer one would not have there.
-                    self.outline = Outline::of_plain(start..scanner.position() - 1);
+                    self.message_boundaries =
+                        MessageBoundaries::of_plain(start..scanner.position() - 1);
                     self.prompts = prompts.count.try_into().unwrap_or(u32::MAX);
                 }
                 return Ok(prompts.weight);
@@ -303,13 +304,13 @@ impl Request {
             Field::ServiceTier => {
                 let is_plain =
                     |tier: String| matches!(&*tier, "auto" | "default" | "flex" | "standard_only");
-                self.has_dearer_tier = !text(scanner, name)?.is_none_or(is_plain);
+                self.has_premium_tier = !text(scanner, name)?.is_none_or(is_plain);
             }
             Field::Speed => {
                 self.is_fast = text(scanner, name)?.is_some_and(|speed| speed != "standard")
             }
             Field::Metadata => {
-                self.user = scanner.value()?.get("user_id").as_str().map(|id| lasting_user(&id))
+                self.user = scanner.value()?.get("user_id").as_str().map(|id| stable_user_id(&id))
             }
             _ if field.may_be_prompt() => return Ok(estimate_tokens(scanner)?.1),
             _ => scanner.skip()?,
@@ -319,7 +320,7 @@ impl Request {
 
     fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<TokenEstimate, ApiError> {
         let messages = estimate_messages(scanner)?;
-        self.outline = messages.outline;
+        self.message_boundaries = messages.message_boundaries;
         self.has_attachments = messages.has_attachments;
         self.has_reference |= messages.has_stored_file
             || (messages.has_item_reference && self.route == Route::Responses);
@@ -345,7 +346,7 @@ impl Request {
                 let earlier = flags[index].replace(flag(scanner, READ[index])?);
                 return earlier.map_or(Ok(()), |_| Err(given_twice(READ[index])));
             }
-            refuse_respelling(name, READ.into_iter())?;
+            reject_case_variant(name, READ.into_iter())?;
             for piece in [member.quoted_name.raw(), b":", scanner.value()?.raw(), b","] {
                 others.extend_from_slice(piece);
             }
@@ -385,7 +386,7 @@ impl Request {
 }
 
 /// Claude Code's id is a JSON object that names its session too, which would make each a user of its own.
-fn lasting_user(id: &str) -> String {
+fn stable_user_id(id: &str) -> String {
     let parts = Some(id).filter(|id| id.len() < 1024).and_then(|id| serde_json::from_str(id).ok());
     let parts: serde_json::Value = parts.unwrap_or_default();
     let named = |name| parts[name].as_str().filter(|text| !text.is_empty());

@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use self::pace::{Pace, Span};
+use self::pace::{Span, TokenTiming};
 pub use self::reading::{Clock, Reading};
 use self::report::{OutputSeen, ReportedCounts};
 use crate::api::dialect::{Dialect, Totals};
@@ -43,7 +43,7 @@ pub struct Meter {
     is_reasoning: bool,
     has_reasoned: bool,
     has_results: bool,
-    pace: Pace,
+    pace: TokenTiming,
     last_chunk: Option<Instant>,
     ends_at_last_chunk: bool,
 }
@@ -103,7 +103,7 @@ impl Meter {
             is_reasoning: false,
             has_reasoned: false,
             has_results: false,
-            pace: Pace::default(),
+            pace: TokenTiming::default(),
             last_chunk: None,
             ends_at_last_chunk: false,
         }
@@ -165,7 +165,7 @@ impl Meter {
     }
 
     /// The fewest tokens that the output so far can be: the engine's running counts, or else one an event.
-    pub fn least_output(&self) -> u64 {
+    pub fn min_output_tokens(&self) -> u64 {
         let of_choice = |choice: &ChoiceMeter| match choice.running_count {
             Some((count, events)) => {
                 count + (choice.output.events - events).saturating_sub(EVENTS_OF_ONE_TOKEN)

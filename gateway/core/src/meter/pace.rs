@@ -7,7 +7,7 @@ use super::receipt::InterToken;
 use super::time::{milliseconds, rounded};
 
 #[derive(Default)]
-pub(super) struct Pace {
+pub(super) struct TokenTiming {
     pub first_output: Option<Instant>,
     pub stopped: bool,
     gaps: Option<Gaps>,
@@ -26,7 +26,7 @@ struct TokenMark {
     running_count: Option<u64>,
 }
 
-impl Pace {
+impl TokenTiming {
     pub fn note_output(
         &mut self,
         span: &mut Option<Span>,

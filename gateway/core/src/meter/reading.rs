@@ -86,9 +86,10 @@ impl Reading {
 
 impl Meter {
     /// Whether every choice has finished and has a valid count, so that nothing more need come.
-    pub fn has_it_all(&self) -> bool {
+    pub fn has_finished_with_counts(&self) -> bool {
         let parts = self.parts();
-        self.is_finished(false) && (parts.usage_output().is_some() || parts.pair().is_some())
+        self.is_finished(false)
+            && (parts.usage_output().is_some() || parts.predicted_tokens_and_ms().is_some())
     }
 
     /// The figures of a finished request, or `None` if the engine gave no valid count.
@@ -98,8 +99,8 @@ impl Meter {
         }
         let parts = self.parts();
         let usage = parts.usage_output();
-        let pair = parts.pair();
-        let (output, reasoning, source) = match (usage, pair) {
+        let predicted_tokens_and_ms = parts.predicted_tokens_and_ms();
+        let (output, reasoning, source) = match (usage, predicted_tokens_and_ms) {
             (Some((output, reasoning)), _) => (output, reasoning, TokenSource::Usage),
             (None, Some((output, _))) => (output, None, TokenSource::Timings),
             (None, None) => return None,
@@ -108,7 +109,8 @@ impl Meter {
         let ended = self.last_chunk.filter(|_| self.ends_at_last_chunk).unwrap_or(clock.ended);
         let wall_ms = milliseconds(ended.saturating_duration_since(clock.sent));
         // One token has no interval to be timed over, and llama.cpp reports 0.001 ms for it.
-        let timed_pair = pair.filter(|&(tokens, _)| tokens > parts.0.len() as u64);
+        let timed_pair =
+            predicted_tokens_and_ms.filter(|&(tokens, _)| tokens > parts.0.len() as u64);
         reading.speed = timed_pair
             .and_then(|(tokens, ms)| Speed::new(Method::Timings, tokens, ms))
             .or_else(|| {
@@ -122,8 +124,14 @@ impl Meter {
         let exceeds_wall =
             self.longest_engine_ms(&parts) > wall_ms * CLOCK_TOLERANCE + CLOCK_TOLERANCE_MS;
         let flags = [
-            (Flag::CountMismatch, pair.is_some_and(|(tokens, _)| tokens != output)),
-            (Flag::TimingsIncomplete, self.whole.timings.is_some() && pair.is_none()),
+            (
+                Flag::CountMismatch,
+                predicted_tokens_and_ms.is_some_and(|(tokens, _)| tokens != output),
+            ),
+            (
+                Flag::TimingsIncomplete,
+                self.whole.timings.is_some() && predicted_tokens_and_ms.is_none(),
+            ),
             (Flag::UsageInvalid, self.whole.usage.is_some() && usage.is_none()),
             (Flag::TimingsExceedWall, exceeds_wall),
             (Flag::InputCountLow, reading.counted_input().is_some_and(|input| self.is_low(input))),
@@ -303,7 +311,7 @@ impl Meter {
             Some(rounded(ms / intervals as f64))
         };
         let times = self.whole.times;
-        let itl_ms = match parts.pair() {
+        let itl_ms = match parts.predicted_tokens_and_ms() {
             // One span over several choices says nothing of the pace of any one of them.
             Some(_) if parts.0.len() < self.choices.len() => None,
             Some((tokens, ms)) => per_interval(ms, tokens, parts.0.len()),
@@ -369,9 +377,9 @@ impl Parts<'_> {
         })
     }
 
-    fn pair(&self) -> Option<(u64, f64)> {
+    fn predicted_tokens_and_ms(&self) -> Option<(u64, f64)> {
         self.0.iter().try_fold((0, 0.0), |(tokens, ms), part| {
-            let (more_tokens, more_ms) = part.report.pair(part.seen)?;
+            let (more_tokens, more_ms) = part.report.predicted_tokens_and_ms(part.seen)?;
             Some((tokens + more_tokens, ms + more_ms)).filter(|(_, ms): &(_, f64)| ms.is_finite())
         })
     }

@@ -69,8 +69,10 @@ impl ReportedCounts {
     }
 
     /// `predicted_n` and `predicted_ms`, if they are a complete pair for all that was seen.
-    pub fn pair(&self, seen: OutputSeen) -> Option<(u64, f64)> {
-        self.timings?.pair().filter(|&(tokens, _)| self.by_timings.accounts_for(tokens, seen))
+    pub fn predicted_tokens_and_ms(&self, seen: OutputSeen) -> Option<(u64, f64)> {
+        self.timings?
+            .predicted_tokens_and_ms()
+            .filter(|&(tokens, _)| self.by_timings.accounts_for(tokens, seen))
     }
 }
 

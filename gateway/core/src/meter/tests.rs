@@ -436,9 +436,9 @@ fn wall_speed_leaves_out_waits_that_are_not_the_engine_s() {
 fn text_flushed_after_the_last_count_is_no_extra_token_unless_it_goes_on() {
     let mut bench = Bench::new(&LLAMA_CPP);
     bench.at(1, with(text(0, "a"), "timings", timings(10, 1.0))).at(2, text(0, "held text"));
-    assert_eq!(bench.meter.least_output(), 10);
+    assert_eq!(bench.meter.min_output_tokens(), 10);
     for ms in 3..30 {
         bench.at(ms, text(0, "a"));
     }
-    assert_eq!(bench.meter.least_output(), 30);
+    assert_eq!(bench.meter.min_output_tokens(), 30);
 }

@@ -120,7 +120,7 @@ impl Account {
         if self.counters.as_ref().is_some_and(|counters| counters.0 != *zone) {
             self.counters = None;
         }
-        self.turn_calendar_to(now.wall);
+        self.advance_windows_to(now.wall);
         (self.counters.is_some() && !self.is_outdated) || !limits.has_budgets()
     }
 
@@ -175,7 +175,7 @@ impl Account {
     }
 
     pub fn charge(&mut self, counted_at: Timestamp, used: Spend) {
-        self.turn_calendar_to(counted_at);
+        self.advance_windows_to(counted_at);
         let counters = self.counters.iter_mut().flat_map(|counters| &mut counters.1);
         for counter in counters.filter(|counter| counter.window.contains(counted_at)) {
             counter.spent.add(used);
@@ -238,7 +238,7 @@ impl Account {
     }
 
     /// The calendar only turns forward, so a clock that is set back reopens no period.
-    fn turn_calendar_to(&mut self, now: Timestamp) {
+    fn advance_windows_to(&mut self, now: Timestamp) {
         let Some((zone, counters)) = self.counters.as_deref_mut() else { return };
         if counters[Period::Day as usize].window.end.is_some_and(|end| end <= now) {
             for (counter, window) in counters.iter_mut().zip(zone.windows_at(now).each) {

@@ -93,7 +93,7 @@ pub struct Grant {
 
 /// What one running request holds, as one process tells it to another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Holding {
+pub struct HoldRecord {
     pub id: RequestId,
     pub key_id: Arc<str>,
     pub counted_at: Timestamp,
@@ -142,7 +142,7 @@ impl QuotaState {
         request: &QuotaRequest,
         now: Now,
     ) -> Result<Grant, Denial> {
-        let mut accounts = self.brought_up_to(effective, now)?;
+        let mut accounts = self.advanced_to(effective, now)?;
         let mut cap = None;
         for (owner, limits, account) in &accounts {
             for budget in limits.enforced() {
@@ -163,7 +163,7 @@ impl QuotaState {
         for (owner, limits, account) in &accounts {
             account.check_rates(*owner, limits)?;
         }
-        let amount = request.held_under(cap);
+        let amount = request.hold_for_cap(cap);
         for (owner, limits, account) in &accounts {
             let has_no_room = |budget: &&Budget| {
                 account.held(budget) + budget.measure(amount) > account.unspent(budget)
@@ -200,9 +200,9 @@ impl QuotaState {
         }
     }
 
-    pub fn holdings(&self) -> impl Iterator<Item = Holding> {
+    pub fn hold_records(&self) -> impl Iterator<Item = HoldRecord> {
         self.keys.iter().flat_map(|(key_id, account)| {
-            account.holds.iter().map(|(&id, &Hold { counted_at, amount, .. })| Holding {
+            account.holds.iter().map(|(&id, &Hold { counted_at, amount, .. })| HoldRecord {
                 id,
                 key_id: key_id.clone(),
                 counted_at,
@@ -212,13 +212,13 @@ impl QuotaState {
     }
 
     /// Enters a request that was admitted elsewhere. Rates are not touched.
-    pub fn adopt(&mut self, holding: &Holding) {
-        self.hold(holding, 0);
+    pub fn adopt(&mut self, hold_record: &HoldRecord) {
+        self.hold(hold_record, 0);
     }
 
     fn hold(
         &mut self,
-        &Holding { id, ref key_id, counted_at, amount }: &Holding,
+        &HoldRecord { id, ref key_id, counted_at, amount }: &HoldRecord,
         estimated_input: u64,
     ) {
         for owner in [None, Some(key_id)] {
@@ -303,7 +303,7 @@ impl QuotaState {
         is_loaded.then_some(&*account).ok_or(Denial::Unloaded(effective.owner()))
     }
 
-    fn brought_up_to<'a>(
+    fn advanced_to<'a>(
         &mut self,
         effective: EffectiveLimits<'a>,
         now: Now,
@@ -329,12 +329,12 @@ impl QuotaRequest {
         }
     }
 
-    fn held_under(&self, cap: Option<u64>) -> Spend {
-        cap.map(|cap| self.most_with(cap)).unwrap_or_default()
+    fn hold_for_cap(&self, cap: Option<u64>) -> Spend {
+        cap.map(|cap| self.max_spend_with_cap(cap)).unwrap_or_default()
     }
 
     /// The most that the request can use, with no token taken to be cached.
-    fn most_with(&self, cap: u64) -> Spend {
+    fn max_spend_with_cap(&self, cap: u64) -> Spend {
         let tokens = self.billable_with(cap);
         let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().into());
         Spend { tokens: i128::from(tokens.input) + i128::from(tokens.output), cached: 0, cost }
@@ -347,7 +347,7 @@ fn affordable_cap(budget: &Budget, unspent: u128, request: &QuotaRequest) -> Opt
         return Some(request.cap.max(1));
     }
     // Searching by the very sum that is held leaves no room for two roundings to disagree.
-    let fits = |cap| unspent > 0 && budget.measure(request.most_with(cap)) <= unspent;
+    let fits = |cap| unspent > 0 && budget.measure(request.max_spend_with_cap(cap)) <= unspent;
     let mut fitting = 0;
     let mut too_high = request.cap.max(1);
     if fits(too_high) {

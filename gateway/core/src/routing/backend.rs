@@ -92,7 +92,7 @@ impl Backend {
     }
 
     /// Takes one from the budget, if it has one.
-    pub fn pay_for_retry(&mut self, now: Instant) -> bool {
+    pub fn try_spend_retry_budget(&mut self, now: Instant) -> bool {
         let since = self.last_retry.replace(now).map_or(Duration::ZERO, |last| now - last);
         self.retries_owed = (self.retries_owed - since.as_secs_f64() * RETRIES_A_SECOND).max(0.0);
         let can_pay = self.retries_owed + 1.0 <= MAX_SAVED_RETRIES;

@@ -64,7 +64,7 @@ pub struct RouteRequest<'a> {
     pub prompt_tokens: u64,
     pub affinity: Option<Affinity>,
     /// Counts the model's choices, so that equals take turns.
-    pub turns: &'a AtomicU64,
+    pub round_robin_counter: &'a AtomicU64,
     /// The triggers on which a fallback model would take the request, which is better than a last resort.
     pub fallback_triggers: &'a [Trigger],
 }
@@ -105,7 +105,7 @@ pub(super) fn choose(backends: &[Backend], request: &RouteRequest<'_>) -> Chosen
             return exactly(chosen, Reason::Affinity, max_wait);
         }
     }
-    let first = in_turn(&candidates, request.turns);
+    let first = weighted_round_robin(&candidates, request.round_robin_counter);
     if request.policy == Policy::Weighted {
         return exactly(&candidates[first], forced.unwrap_or(Reason::Weighted), None);
     }
@@ -178,12 +178,13 @@ fn narrow(
 }
 
 /// Weighted round robin: each candidate comes up as often as its weight.
-fn in_turn(candidates: &[Candidate], turns: &AtomicU64) -> usize {
+fn weighted_round_robin(candidates: &[Candidate], round_robin_counter: &AtomicU64) -> usize {
     if candidates.len() < 2 {
         return 0;
     }
     let weights = candidates.iter().map(|candidate| u64::from(candidate.weight));
-    let mut turn = turns.fetch_add(1, Ordering::Relaxed) % weights.clone().sum::<u64>();
+    let mut turn =
+        round_robin_counter.fetch_add(1, Ordering::Relaxed) % weights.clone().sum::<u64>();
     let has_turn = |weight| turn.checked_sub(weight).map(|rest| turn = rest).is_none();
     weights.into_iter().position(has_turn).unwrap_or(0)
 }

@@ -33,7 +33,7 @@ pub struct RoutePlan<M> {
 pub struct ModelTargets<M> {
     pub model: Arc<M>,
     /// The targets that may be tried now.
-    pub open: SmallVec<[usize; 4]>,
+    pub eligible: SmallVec<[usize; 4]>,
     /// The targets that have failed and may be tried again later.
     backoffs: Vec<Backoff>,
 }
@@ -45,23 +45,28 @@ pub struct Backoff {
 }
 
 impl<M: RoutedModel> ModelTargets<M> {
-    pub fn new(model: Arc<M>, open: SmallVec<[usize; 4]>) -> Self {
-        ModelTargets { model, open, backoffs: Vec::new() }
+    pub fn new(model: Arc<M>, eligible: SmallVec<[usize; 4]>) -> Self {
+        ModelTargets { model, eligible, backoffs: Vec::new() }
     }
 
     pub fn candidates(&self) -> SmallVec<[Candidate; 4]> {
         let candidate = |&target: &usize| Candidate {
             backend: self.model.backend_at(target),
             weight: self.model.weight_at(target),
-            context: if self.open.len() > 1 { self.model.assured_context_at(target) } else { None },
+            context: if self.eligible.len() > 1 {
+                self.model.assured_context_at(target)
+            } else {
+                None
+            },
         };
-        self.open.iter().map(candidate).collect()
+        self.eligible.iter().map(candidate).collect()
     }
 
     /// The open target on `backend`. If there are several, `random`, from 0 to 1, chooses among them by weight.
     pub fn target_on(&self, backend: BackendId, random: f64) -> Option<usize> {
-        let on_backend =
-            || self.open.iter().copied().filter(|&target| self.model.backend_at(target) == backend);
+        let on_backend = || {
+            self.eligible.iter().copied().filter(|&target| self.model.backend_at(target) == backend)
+        };
         let weight = |target| f64::from(self.model.weight_at(target));
         let mut rest = random * on_backend().map(weight).sum::<f64>();
         let chosen = on_backend().find(|&target| {
@@ -72,7 +77,7 @@ impl<M: RoutedModel> ModelTargets<M> {
     }
 
     fn has_target_in(&self, is_wanted: impl Fn(State) -> bool) -> bool {
-        self.open.iter().any(|&target| is_wanted(self.model.state_at(target)))
+        self.eligible.iter().any(|&target| is_wanted(self.model.state_at(target)))
     }
 }
 
@@ -103,17 +108,18 @@ impl<M: RoutedModel> RoutePlan<M> {
     pub fn open_targets(&self) -> impl Iterator<Item = (&M, usize)> {
         self.models
             .iter()
-            .flat_map(|targets| targets.open.iter().map(|&target| (&*targets.model, target)))
+            .flat_map(|targets| targets.eligible.iter().map(|&target| (&*targets.model, target)))
     }
 
     /// Closes the other targets, and drops the fallbacks that have none left.
     pub fn retain(&mut self, is_kept: impl Fn(&M, usize) -> bool) {
         for targets in &mut self.models {
-            targets.open.retain(|target| is_kept(&targets.model, *target));
+            targets.eligible.retain(|target| is_kept(&targets.model, *target));
         }
         let requested = self.requested().clone();
-        self.models
-            .retain(|targets| Arc::ptr_eq(&targets.model, &requested) || !targets.open.is_empty());
+        self.models.retain(|targets| {
+            Arc::ptr_eq(&targets.model, &requested) || !targets.eligible.is_empty()
+        });
     }
 
     /// The triggers on which a later model is ready to take over.
@@ -134,11 +140,11 @@ impl<M: RoutedModel> RoutePlan<M> {
         trigger: Trigger,
         backoff_until: Option<Instant>,
     ) {
-        let ModelTargets { model, open, backoffs } = &mut self.models[self.current];
+        let ModelTargets { model, eligible, backoffs } = &mut self.models[self.current];
         let too_small = model.context_at(target).filter(|_| trigger == Trigger::ContextOverflow);
         let is_as_small =
             |other| model.context_at(other).is_some_and(|context| Some(context) <= too_small);
-        open.retain(|other| *other != target && !is_as_small(*other));
+        eligible.retain(|other| *other != target && !is_as_small(*other));
         backoffs.extend(backoff_until.map(|until| Backoff { target, until }));
         self.last_failure = Some(trigger);
     }
@@ -146,7 +152,7 @@ impl<M: RoutedModel> RoutePlan<M> {
     /// Nothing more is tried on the current model.
     pub fn close_model(&mut self) {
         let targets = &mut self.models[self.current];
-        targets.open.clear();
+        targets.eligible.clear();
         targets.backoffs.clear();
     }
 
@@ -174,7 +180,7 @@ impl<M: RoutedModel> RoutePlan<M> {
     }
 
     pub fn reopen(&mut self, target: usize) {
-        self.models[self.current].open.push(target);
+        self.models[self.current].eligible.push(target);
     }
 }
 
@@ -225,7 +231,7 @@ mod tests {
             [Some(8), Some(4), Some(8), Some(9), None].map(|context| (State::Up, context));
         let mut plan = RoutePlan::new(targets(&contexts), []);
         plan.note_failure(0, Trigger::ContextOverflow, None);
-        assert_eq!(plan.current().open[..], [3, 4]);
+        assert_eq!(plan.current().eligible[..], [3, 4]);
     }
 
     #[test]
@@ -236,9 +242,9 @@ mod tests {
         assert_eq!(plan.fall_back(Some(Trigger::Unavailable)), None);
         plan.note_failure(0, Trigger::Error, None);
         assert_eq!(plan.fall_back(None), Some(Trigger::Error));
-        assert_eq!(plan.current().open.len(), 2);
+        assert_eq!(plan.current().eligible.len(), 2);
         assert_eq!(plan.fall_back(Some(Trigger::Unavailable)), Some(Trigger::Unavailable));
-        assert_eq!(plan.current().open.len(), 3);
+        assert_eq!(plan.current().eligible.len(), 3);
         assert_eq!(plan.fall_back(Some(Trigger::Error)), None);
     }
 

@@ -5,7 +5,7 @@ use super::*;
 struct Rig {
     balancer: Balancer<u32>,
     candidates: Vec<Candidate>,
-    turns: AtomicU64,
+    round_robin_counter: AtomicU64,
     now: Instant,
 }
 
@@ -32,7 +32,12 @@ impl Rig {
             balancer.change(backend, now, |backend| backend.settings = settings);
             Candidate { backend, weight: 1, context: None }
         };
-        Rig { candidates: (0..backends).map(candidate).collect(), balancer, turns: 0.into(), now }
+        Rig {
+            candidates: (0..backends).map(candidate).collect(),
+            balancer,
+            round_robin_counter: 0.into(),
+            now,
+        }
     }
 
     fn enter(
@@ -47,7 +52,7 @@ impl Rig {
             policy: Policy::Affinity,
             prompt_tokens: 100,
             affinity: None,
-            turns: &self.turns,
+            round_robin_counter: &self.round_robin_counter,
             fallback_triggers: &[],
         };
         edit(&mut request);
@@ -157,8 +162,9 @@ fn retries_stay_within_their_share_of_requests() {
     for _ in 0..1_000 {
         rig.go(|_| {});
         let now = rig.now;
-        rig.balancer
-            .change(BackendId(0), now, |backend| paid += u32::from(backend.pay_for_retry(now)));
+        rig.balancer.change(BackendId(0), now, |backend| {
+            paid += u32::from(backend.try_spend_retry_budget(now))
+        });
     }
     assert!((205..=210).contains(&paid), "{paid}");
 }

@@ -17,7 +17,7 @@ thread_local! {
 }
 
 /// Gives a buffer that has no memory a spare one's, if there is one.
-pub fn supply(buffer: &mut Vec<u8>) -> &mut Vec<u8> {
+pub fn ensure_allocated(buffer: &mut Vec<u8>) -> &mut Vec<u8> {
     if buffer.capacity() == 0 {
         *buffer = POOL.with_borrow_mut(SmallVec::pop).unwrap_or_default();
     }
@@ -42,8 +42,8 @@ mod tests {
         for size in [MAX_CAPACITY + 1, 10, 20, 30].into_iter() {
             keep(vec![7; size]);
         }
-        assert_eq!(supply(&mut vec![1]), &[1]);
-        let supplied = [(); 3].map(|()| std::mem::take(supply(&mut Vec::new())));
+        assert_eq!(ensure_allocated(&mut vec![1]), &[1]);
+        let supplied = [(); 3].map(|()| std::mem::take(ensure_allocated(&mut Vec::new())));
         assert_eq!(
             supplied.map(|buffer| (buffer.len(), buffer.capacity())),
             [(0, 20), (0, 10), (0, 0)]

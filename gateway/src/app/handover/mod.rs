@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tacho_core::quota::Holding;
+use tacho_core::quota::HoldRecord;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -61,7 +61,7 @@ struct HandoverState {
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct RunningReport {
     /// Each hold, with its tenant.
-    holds: Vec<(Arc<str>, Holding)>,
+    holds: Vec<(Arc<str>, HoldRecord)>,
     /// The slots that are taken, by upstream.
     load: BTreeMap<Arc<str>, u32>,
 }

@@ -68,8 +68,8 @@ impl OldProcess {
         for (name, digests) in affinities {
             dispatcher.remember(digests, dispatcher.backend(&name));
         }
-        for (tenant, holding) in report.holds.iter() {
-            gateway.limiter.adopt(tenant, holding);
+        for (tenant, hold_record) in report.holds.iter() {
+            gateway.limiter.adopt(tenant, hold_record);
         }
         count_load(gateway, &report);
         gateway.store.ledger.invalidate_spend().await;
@@ -115,12 +115,12 @@ impl InheritedRequests {
 
 /// A hold is let go only once spend will be read again, so for a moment a request counts twice, and never not at all.
 async fn settle(gateway: &Gateway, before: &RunningReport, after: &RunningReport) {
-    let running = after.holds.iter().map(|(_, holding)| holding.id).collect::<HashSet<_>>();
+    let running = after.holds.iter().map(|(_, hold_record)| hold_record.id).collect::<HashSet<_>>();
     gateway.store.ledger.invalidate_spend().await;
-    for (tenant, holding) in
-        before.holds.iter().filter(|(_, holding)| !running.contains(&holding.id))
+    for (tenant, hold_record) in
+        before.holds.iter().filter(|(_, hold_record)| !running.contains(&hold_record.id))
     {
-        gateway.limiter.release_adopted(tenant, holding);
+        gateway.limiter.release_adopted(tenant, hold_record);
     }
     count_load(gateway, after);
 }

@@ -55,8 +55,8 @@ fn list(architecture: u32) -> anyhow::Result<()> {
         "{:16} {:>9} {:>13} {:>12}",
         "KERNEL", "REGISTERS", "SPILLED BYTES", "SHARED BYTES"
     ));
-    for Usage { name, registers, spilled_bytes, block_bytes } in &kernels {
-        print_line(format_args!("{name:16} {registers:9} {spilled_bytes:13} {block_bytes:12}"));
+    for Usage { name, registers, spilled_bytes, shared_bytes } in &kernels {
+        print_line(format_args!("{name:16} {registers:9} {spilled_bytes:13} {shared_bytes:12}"));
     }
     let spilling = kernels.iter().filter(|kernel| kernel.spilled_bytes > 0).count();
     let all = kernels.len();

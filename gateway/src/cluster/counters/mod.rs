@@ -3,9 +3,9 @@
 //! What is spent is a cache of the ledger. A request has an entry from its admission until its receipt is in
 //! PostgreSQL, so a reload can tell exactly what the ledger lacks, and no request counts twice or not at all.
 
+mod maintenance;
 mod reload;
 mod scripts;
-mod upkeep;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use tacho_core::meter::id::RequestId;
 use tacho_core::quota::calendar::Zone;
-use tacho_core::quota::{Grant, Holding, Spend, View};
+use tacho_core::quota::{Grant, HoldRecord, Spend, View};
 use tacho_store::Directory;
 use tacho_store::cluster::Membership;
 use tacho_store::ledger::Ledger;
@@ -50,17 +50,17 @@ pub struct Counters {
 
 struct Running {
     tenant: Arc<str>,
-    holding: Holding,
+    hold_record: HoldRecord,
     estimated_input: u64,
 }
 
 /// A request that Valkey may know of. Dropping it frees whatever it holds there.
-pub struct Claim {
+pub struct SharedHold {
     counters: Arc<Counters>,
     tenant: Arc<str>,
     kind: Kind,
     /// `None` once there is nothing to settle.
-    holding: Option<Holding>,
+    hold_record: Option<HoldRecord>,
 }
 
 /// The accounts, as they stood when a request was refused, or after it was granted.
@@ -183,14 +183,14 @@ impl Counters {
     pub fn claim(
         self: &Arc<Self>,
         tenant: &Arc<str>,
-        holding: Holding,
+        hold_record: HoldRecord,
         has_budgets: bool,
-    ) -> Claim {
-        Claim {
+    ) -> SharedHold {
+        SharedHold {
             counters: self.clone(),
             tenant: tenant.clone(),
             kind: if has_budgets { Kind::Budgeted } else { Kind::Unbudgeted },
-            holding: Some(holding),
+            hold_record: Some(hold_record),
         }
     }
 
@@ -219,13 +219,13 @@ impl Counters {
     async fn settle(
         &self,
         tenant: &Arc<str>,
-        used: &[Holding],
+        used: &[HoldRecord],
         kind: Kind,
     ) -> Result<(), ValkeyUnavailable> {
         if self.scripts(tenant).settle(used, kind).await? {
             self.mark_uncertain(
                 tenant,
-                used.iter().map(|holding| Some(holding.key_id.clone())).chain([None]),
+                used.iter().map(|hold_record| Some(hold_record.key_id.clone())).chain([None]),
             );
         }
         Ok(())
@@ -241,22 +241,22 @@ fn budgeted(query: &Query<'_>) -> Vec<Owner> {
     owners.map(|(owner, _)| owner.clone()).collect()
 }
 
-impl Claim {
+impl SharedHold {
     /// Has the request's hold renewed from now on, whoever admitted it.
-    pub fn keep(&mut self, holding: Holding, estimated_input: u64) {
-        self.holding = Some(holding.clone());
-        let running = Running { tenant: self.tenant.clone(), holding, estimated_input };
-        self.counters.running.insert(running.holding.id, running);
+    pub fn keep(&mut self, hold_record: HoldRecord, estimated_input: u64) {
+        self.hold_record = Some(hold_record.clone());
+        let running = Running { tenant: self.tenant.clone(), hold_record, estimated_input };
+        self.counters.running.insert(running.hold_record.id, running);
     }
 
     /// Valkey has refused it.
     pub fn dismiss(mut self) {
-        self.holding = None;
+        self.hold_record = None;
     }
 
     /// The task ends once the other replicas can see it, or Valkey has failed.
     pub fn settle(&mut self, used: Spend) -> Option<JoinHandle<()>> {
-        let used = Holding { amount: used, ..self.holding.take()? };
+        let used = HoldRecord { amount: used, ..self.hold_record.take()? };
         let counters = self.counters.clone();
         let tenant = self.tenant.clone();
         let kind = self.kind;
@@ -269,7 +269,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for SharedHold {
     fn drop(&mut self) {
         self.settle(Spend::default());
     }

@@ -7,14 +7,14 @@ use redis::{FromRedisValue, Script, ScriptInvocation};
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::{Windows, Zone};
 use tacho_core::quota::limits::{Amount, Limits, Positive};
-use tacho_core::quota::{Counted, Grant, Holding, QuotaRequest, RateUse, Spend, View};
+use tacho_core::quota::{Counted, Grant, HoldRecord, QuotaRequest, RateUse, Spend, View};
 
 use crate::cluster::RELEASED;
 use crate::cluster::valkey::{Valkey, ValkeyUnavailable};
 
 macro_rules! script {
     ($first_line:literal, $file:literal) => {
-        LazyLock::new(|| Script::new(concat!($first_line, include_str!("lua/book.lua"), include_str!($file))))
+        LazyLock::new(|| Script::new(concat!($first_line, include_str!("lua/prelude.lua"), include_str!($file))))
     };
     ($file:literal) => {
         // A server that is full must admit no more, but the rest is how it comes to have room again.
@@ -117,22 +117,22 @@ impl Scripts<'_> {
     }
 
     /// Each of `used` has what its request used, in place of what it held. It tells whether a reload is needed.
-    pub async fn settle(self, used: &[Holding], kind: Kind) -> Result<bool, ValkeyUnavailable> {
+    pub async fn settle(self, used: &[HoldRecord], kind: Kind) -> Result<bool, ValkeyUnavailable> {
         self.run(&SETTLE, |call| {
             call.arg(<&str>::from(kind));
-            for holding in used.iter() {
-                _ = call.arg(holding.id.as_str()).arg(entry(holding, 0))
+            for hold_record in used.iter() {
+                _ = call.arg(hold_record.id.as_str()).arg(entry(hold_record, 0))
             }
         })
         .await
     }
 
     /// Renews holds, each of which comes with its estimated input.
-    pub async fn renew(self, holdings: &[(Holding, u64)]) -> Result<(), ValkeyUnavailable> {
+    pub async fn renew(self, hold_records: &[(HoldRecord, u64)]) -> Result<(), ValkeyUnavailable> {
         self.run(&RENEW, |call| {
             call.arg(self.lease.as_millis() as u64);
-            for (holding, input) in holdings.iter() {
-                _ = call.arg(holding.id.as_str()).arg(entry(holding, *input))
+            for (hold_record, input) in hold_records.iter() {
+                _ = call.arg(hold_record.id.as_str()).arg(entry(hold_record, *input))
             }
         })
         .await
@@ -247,7 +247,10 @@ fn split(sum: i128) -> [f64; 2] {
     [(sum >> 32) as f64, (sum & 0xffff_ffff) as f64]
 }
 
-fn entry(Holding { key_id, counted_at, amount, .. }: &Holding, estimated_input: u64) -> Vec<u8> {
+fn entry(
+    HoldRecord { key_id, counted_at, amount, .. }: &HoldRecord,
+    estimated_input: u64,
+) -> Vec<u8> {
     let head = [0.0, counted_at.unix_us() as f64, estimated_input as f64];
     let mut entry = packed(head.into_iter().chain(measures(amount).map(|measure| measure as f64)));
     entry.extend(key_id.as_bytes());

@@ -32,7 +32,7 @@ struct Pair {
     now: Now,
     lease: Duration,
     /// Each with whether it has been shipped.
-    ledger: Vec<(Holding, bool)>,
+    ledger: Vec<(HoldRecord, bool)>,
 }
 
 impl Pair {
@@ -65,13 +65,13 @@ impl Pair {
     fn spent(&self, owner: &Owner, only_shipped: bool) -> [Spend; 4] {
         self.zone.windows_at(self.now.wall).each.map(|window| {
             let mut sum = Spend::default();
-            for (holding, _) in
+            for (hold_record, _) in
                 self.ledger.iter().filter(|&&(_, is_shipped)| is_shipped || !only_shipped)
             {
-                if window.contains(holding.counted_at)
-                    && owner.as_ref().is_none_or(|key| *key == holding.key_id)
+                if window.contains(hold_record.counted_at)
+                    && owner.as_ref().is_none_or(|key| *key == hold_record.key_id)
                 {
-                    sum.add(holding.amount);
+                    sum.add(hold_record.amount);
                 }
             }
             sum
@@ -113,7 +113,7 @@ impl Pair {
         input: u64,
         cap: u64,
         generations: u64,
-    ) -> Result<(Holding, Grant), Denial> {
+    ) -> Result<(HoldRecord, Grant), Denial> {
         let (key_id, id) = (Arc::from(key), RequestId::new(self.now.wall, rand::random()));
         let ask = QuotaRequest {
             id,
@@ -136,15 +136,20 @@ impl Pair {
                 .unwrap_err()),
         };
         assert_eq!(shared, self.quota_state.admit(terms, &ask, self.now));
-        shared.map(|grant| (ask.holding(&key_id, &grant), grant))
+        shared.map(|grant| (ask.hold_record(&key_id, &grant), grant))
     }
 
-    fn end(&mut self, holding: Holding, input: u64, output: u64) -> Holding {
+    fn end(&mut self, hold_record: HoldRecord, input: u64, output: u64) -> HoldRecord {
         let cost =
             PRICE.cost(Billable { input, output, ..Billable::default() }).billionths().into();
         let amount = Spend { tokens: (input + output).into(), cached: (input / 2).into(), cost };
-        self.quota_state.settle(holding.id, &holding.key_id, holding.counted_at, amount);
-        let used = Holding { amount, ..holding };
+        self.quota_state.settle(
+            hold_record.id,
+            &hold_record.key_id,
+            hold_record.counted_at,
+            amount,
+        );
+        let used = HoldRecord { amount, ..hold_record };
         self.ledger.push((used.clone(), false));
         used
     }
@@ -179,7 +184,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
         ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"].into_iter().enumerate()
     {
         let (mut random, mut running) =
-            (Rng::with_seed(seed as u64), Vec::<(Holding, u64, u64)>::new());
+            (Rng::with_seed(seed as u64), Vec::<(HoldRecord, u64, u64)>::new());
         let mut pair = Pair::new([tenant.clone(), key.clone()], zone).await;
         pair.reload(0).await;
         for _ in 0..2_500 {
@@ -194,7 +199,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                         .unwrap();
                     let holds = running
                         .iter()
-                        .map(|(holding, input, _)| (holding.clone(), *input))
+                        .map(|(hold_record, input, _)| (hold_record.clone(), *input))
                         .collect::<Vec<_>>();
                     pair.scripts().renew(&holds).await.unwrap();
                     pair.ship(usize::MAX);
@@ -213,9 +218,9 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                     let (input, cap, generations) =
                         (random.u64(1..300), random.u64(1..3_000), random.u64(1..3));
                     match pair.ask(key, input, cap, generations).await {
-                        Ok((holding, grant)) => {
+                        Ok((hold_record, grant)) => {
                             lowered += usize::from(grant.cap < Some(cap));
-                            running.push((holding, input, grant.cap.unwrap() * generations));
+                            running.push((hold_record, input, grant.cap.unwrap() * generations));
                         }
                         Err(Denial::Held(_)) => held += 1,
                         Err(Denial::Spent(_)) => spent += 1,
@@ -224,8 +229,9 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                 }
                 _ if running.is_empty() => {}
                 ending => {
-                    let (holding, input, most) = running.swap_remove(random.usize(..running.len()));
-                    let used = pair.end(holding, input, random.u64(..=most));
+                    let (hold_record, input, most) =
+                        running.swap_remove(random.usize(..running.len()));
+                    let used = pair.end(hold_record, input, random.u64(..=most));
                     if ending < 64 {
                         // Its settlement is lost, which shows when its receipt is shipped.
                         pair.ship(usize::MAX);
@@ -259,7 +265,8 @@ async fn the_last_billionth_counts_in_a_sum_beyond_what_a_double_holds() {
     let mut pair = Pair::new([limits, json!({})], "UTC").await;
     let amount = Spend { cost: 9_000_000_000_000_000_000 - 1_110, ..Spend::default() };
     let id = RequestId::new(Timestamp::default(), 0);
-    pair.ledger.push((Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount }, true));
+    pair.ledger
+        .push((HoldRecord { id, key_id: "a".into(), counted_at: pair.now.wall, amount }, true));
     pair.reload(0).await;
     assert!(matches!(pair.ask("a", 1, 1, 1).await, Err(Denial::Spent(_))));
     pair.ledger[0].0.amount.cost -= 1;
@@ -273,9 +280,9 @@ async fn a_hold_runs_out_and_a_late_settlement_is_still_charged() {
     let mut pair = Pair::new(total(100), "UTC").await;
     pair.lease = Duration::ZERO;
     pair.reload(0).await;
-    let (holding, _) = pair.ask("a", 10, 50, 1).await.unwrap();
+    let (hold_record, _) = pair.ask("a", 10, 50, 1).await.unwrap();
     assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["held"], 0);
-    let used = pair.end(holding, 10, 120);
+    let used = pair.end(hold_record, 10, 120);
     assert!(pair.scripts().settle(from_ref(&used), Kind::Budgeted).await.unwrap());
     assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 130);
 }
@@ -289,7 +296,7 @@ async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
     let all = (0..51_000)
         .map(|_| {
             let id = RequestId::new(pair.now.wall, rand::random());
-            Holding { id, key_id: "a".into(), counted_at: pair.now.wall, amount }
+            HoldRecord { id, key_id: "a".into(), counted_at: pair.now.wall, amount }
         })
         .collect::<Vec<_>>();
     for kind in [Kind::Budgeted, Kind::PerhapsRepeated] {

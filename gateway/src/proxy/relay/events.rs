@@ -46,20 +46,22 @@ struct Stream {
 
 impl Relay<'_> {
     pub(super) async fn events(mut self, opening: Vec<u8>) -> Result<Unsent, ProxyError> {
-        let dialect = self.attempt.dialect.on(self.attempt.wire);
+        let dialect = self.attempt.dialect.on(self.attempt.upstream_route);
         let sink = match self.attempt.conversion {
             Conversion::Translated { .. } => Sink::Translation,
             Conversion::Passthrough(injected) if self.is_streaming => {
                 Sink::Client(InjectedFieldFilter::new(injected, dialect))
             }
             Conversion::Passthrough(_) => Sink::Whole(
-                Accumulator::new(self.attempt.wire, dialect).forcing_one_tool(self.forces_one_tool),
+                Accumulator::new(self.attempt.upstream_route, dialect)
+                    .forcing_one_tool(self.forces_one_tool),
             ),
         };
         let mut stream = Stream {
-            reader: Reader::new(self.attempt.wire.protocol()),
-            progress: (self.attempt.wire == Route::Responses && matches!(sink, Sink::Client(_)))
-                .then(Box::default),
+            reader: Reader::new(self.attempt.upstream_route.protocol()),
+            progress: (self.attempt.upstream_route == Route::Responses
+                && matches!(sink, Sink::Client(_)))
+            .then(Box::default),
             sink,
             reservation: self.exchange.gateway.memory.reservation(),
             has_events: false,
@@ -85,7 +87,7 @@ impl Relay<'_> {
                 if matches!(
                     proxy_error.error.code,
                     Code::UpstreamStreamCut | Code::IdleTimeout
-                ) && self.attempt.meter.has_it_all() =>
+                ) && self.attempt.meter.has_finished_with_counts() =>
             {
                 self.attempt.meter.end_at_last_chunk();
                 Vec::new()
@@ -137,8 +139,8 @@ impl Relay<'_> {
                     .deadlines
                     .keep_alive_if_silent(&mut self.exchange.downstream, clock::now());
             }
-            self.pass_on(stream, framer.buffered()).await?;
-            arrival = self.next_for(stream).await?;
+            self.flush_to_client(stream, framer.buffered()).await?;
+            arrival = self.next_bytes(stream).await?;
         }
     }
 
@@ -152,11 +154,11 @@ impl Relay<'_> {
             }
             (Ok(Event::Done), _) => return Ok(true),
             (Ok(Event::Failure(report)), _) => return Err(self.reported(StatusCode::OK, report)),
-            (Ok(Event::Aside), Sink::Client(filter)) if !stream.is_at_end => {
+            (Ok(Event::NonProtocol), Sink::Client(filter)) if !stream.is_at_end => {
                 filter.release(&mut self.exchange.downstream.unsent);
                 self.exchange.downstream.unsent.extend_from_slice(frame.raw);
             }
-            (Ok(Event::Aside), _) => {}
+            (Ok(Event::NonProtocol), _) => {}
             (Err(_), _) if stream.is_at_end => {
                 return Err(self.cut("in the middle of an event").into());
             }
@@ -177,8 +179,11 @@ impl Relay<'_> {
     ) -> Result<(), ApiError> {
         stream.has_events = true;
         self.attempt.meter.observe_chunk(chunk, self.body.arrived);
-        if let Some(held) =
-            self.exchange.output.held().filter(|&held| self.attempt.meter.least_output() > held)
+        if let Some(held) = self
+            .exchange
+            .output
+            .held_tokens()
+            .filter(|&held| self.attempt.meter.min_output_tokens() > held)
         {
             let problem =
                 format!("ran past the {held} output tokens that the budget holds, so it was cut");
@@ -186,8 +191,8 @@ impl Relay<'_> {
         }
         if chunk.has_output() || chunk.finishes_a_choice() {
             self.exchange.deadlines.output_began();
-            self.exchange.deadlines.outlasts_client = self.attempt.meter.is_finished(false);
-            self.exchange.deadlines.reads_on_for_usage = self.attempt.dialect.may_hide_reasoning;
+            self.exchange.deadlines.ignores_disconnect = self.attempt.meter.is_finished(false);
+            self.exchange.deadlines.drains_for_usage = self.attempt.dialect.may_hide_reasoning;
         }
         if chunk.has_output() || chunk.begins_reasoning.is_some() {
             self.exchange.deadlines.may_be_reasoning = self.attempt.meter.is_reasoning();
@@ -203,10 +208,10 @@ impl Relay<'_> {
                     frame,
                     json,
                     chunk,
-                    buffer_pool::supply(&mut self.exchange.downstream.unsent),
+                    buffer_pool::ensure_allocated(&mut self.exchange.downstream.unsent),
                 );
                 if chunk.is_progress && self.exchange.downstream.is_committed() {
-                    self.exchange.downstream.let_flow();
+                    self.exchange.downstream.stop_buffering();
                 }
                 Ok(())
             }
@@ -243,7 +248,7 @@ impl Relay<'_> {
     }
 
     /// Sends a streaming client what has come, and accounts for what is kept.
-    async fn pass_on(
+    async fn flush_to_client(
         &mut self,
         stream: &mut Stream,
         unframed_bytes: usize,
@@ -265,7 +270,7 @@ impl Relay<'_> {
         Ok(())
     }
 
-    async fn next_for(&mut self, stream: &mut Stream) -> Result<Option<Vec<u8>>, ApiError> {
+    async fn next_bytes(&mut self, stream: &mut Stream) -> Result<Option<Vec<u8>>, ApiError> {
         if let Sink::Client(filter) = &mut stream.sink
             && filter.is_waiting()
         {

@@ -55,7 +55,7 @@ impl Exchange {
         attempt.status = Some(status);
         self.downstream.headers = self.headers_for_client(&attempt, &headers);
         let header_usage =
-            if attempt.wire.generates() { None } else { Usage::of_headers(&headers) };
+            if attempt.upstream_route.generates() { None } else { Usage::of_headers(&headers) };
         drop(headers);
 
         let relayed = Relay::new(self, &mut attempt, &mut body, header_usage).run(status).await;

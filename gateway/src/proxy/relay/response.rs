@@ -63,7 +63,7 @@ impl<'a> Relay<'a> {
             (_, BodyForm::Markup) => {
                 Err(self.invalid("sent HTML in place of JSON or an event stream").into())
             }
-            (opening, BodyForm::Other) if self.attempt.wire.generates() => {
+            (opening, BodyForm::Other) if self.attempt.upstream_route.generates() => {
                 self.events(opening).await
             }
             _ => Err(self.invalid("sent something other than JSON").into()),
@@ -99,11 +99,11 @@ impl<'a> Relay<'a> {
             piece = self.next().await?;
         }
         let document = text::without_bom(&json);
-        let mut reply = Reader::whole(self.attempt.wire.protocol(), document)
+        let mut reply = Reader::whole(self.attempt.upstream_route.protocol(), document)
             .map_err(|why| self.invalid(format_args!("sent a reply that cannot be used: {why}")))?;
         if reply.error.is_some() {
             return Err(self.reported(StatusCode::OK, document));
-        } else if self.attempt.wire.generates() && reply.choices.is_empty() {
+        } else if self.attempt.upstream_route.generates() && reply.choices.is_empty() {
             return Err(self.invalid("sent a reply with no choices").into());
         } else if self.is_streaming {
             // An SDK would find no events in it, and report an empty answer as a success.
@@ -126,7 +126,7 @@ impl<'a> Relay<'a> {
         ProxyError::reported(
             self.attempt.upstream(),
             self.attempt.dialect,
-            self.attempt.wire.protocol(),
+            self.attempt.upstream_route.protocol(),
             status,
             report,
         )

@@ -23,11 +23,11 @@ pub fn prefix_hashes(
         return PrefixHashes::default();
     }
     let scope = [tenant, &model.config.name];
-    request.outline.prefix_hashes(&request.body, &scope, request.estimated_input_tokens)
+    request.message_boundaries.prefix_hashes(&request.body, &scope, request.estimated_input_tokens)
 }
 
 /// Copies a conversation's affinity from Valkey into the local table. Without Valkey, only the local table is used.
-pub async fn recall(gateway: &Gateway, model: &Model, prefix_hashes: &PrefixHashes) {
+pub async fn fetch_from_cluster(gateway: &Gateway, model: &Model, prefix_hashes: &PrefixHashes) {
     let Some(cluster) = &gateway.cluster else { return };
     let digests: Vec<u64> = prefix_hashes.longest_first().map(|prefix| prefix.digest).collect();
     if let Some((digest, name)) = cluster.affinities.find(&digests).await
@@ -40,8 +40,8 @@ pub async fn recall(gateway: &Gateway, model: &Model, prefix_hashes: &PrefixHash
 /// Notes that the conversation has gone to `target`, here and for the other replicas.
 pub fn remember(gateway: &Gateway, target: &Target, prefix_hashes: &PrefixHashes) {
     let upstream = target.upstream();
-    gateway.setup().catalog.dispatcher.remember(prefix_hashes.left(), upstream.backend);
+    gateway.setup().catalog.dispatcher.remember(prefix_hashes.to_remember(), upstream.backend);
     if let Some(cluster) = &gateway.cluster {
-        cluster.affinities.remember(prefix_hashes.left().collect(), upstream.name().clone());
+        cluster.affinities.remember(prefix_hashes.to_remember().collect(), upstream.name().clone());
     }
 }

@@ -43,8 +43,10 @@ impl Exchange {
             let next = std::mem::replace(&mut self.next_attempt, NextAttempt::First);
             let needs_new_connection = matches!(next, NextAttempt::Reconnect(_));
             let mut placement = match next {
-                NextAttempt::First => self.place(&replayable, None).await?,
-                NextAttempt::Elsewhere(failed) => self.place(&replayable, Some(failed)).await?,
+                NextAttempt::First => self.acquire_placement(&replayable, None).await?,
+                NextAttempt::Elsewhere(failed) => {
+                    self.acquire_placement(&replayable, Some(failed)).await?
+                }
                 NextAttempt::Resend(placement) | NextAttempt::Reconnect(placement) => *placement,
             };
             match self.prepare(&mut placement, &replayable, needs_new_connection).await {
@@ -59,7 +61,7 @@ impl Exchange {
     }
 
     /// Gets a slot on the current model, on a fallback, or after a backoff, in that order, and begins an attempt.
-    async fn place(
+    async fn acquire_placement(
         &mut self,
         replayable: &ReplayableRequest,
         failed: Option<Box<FailedAttempt>>,
@@ -69,19 +71,19 @@ impl Exchange {
             Some(Trigger::ContextOverflow) => "context_overflow",
             _ => "failover",
         });
-        let mut may_recheck_health = self.records.is_empty();
+        let mut may_recheck_health = self.attempt_records.is_empty();
         loop {
-            let blocked_by = if self.plan.current().open.is_empty() {
+            let blocked_by = if self.plan.current().eligible.is_empty() {
                 None
             } else {
                 match self.acquire_slot(replayable).await? {
                     SlotOutcome::Acquired(placement, chosen_for) => {
                         // The receipt was opened with the first target of the model that was asked for.
-                        let is_as_opened = self.records.is_empty()
+                        let is_as_opened = self.attempt_records.is_empty()
                             && !self.plan.is_on_fallback()
-                            && placement.target.index == self.plan.current().open[0];
+                            && placement.target.index == self.plan.current().eligible[0];
                         if !is_as_opened {
-                            self.receipt.reroute(&placement.target);
+                            self.guard.reroute(&placement.target);
                         }
                         self.begin_attempt(&placement, reason.unwrap_or(chosen_for.into()));
                         return Ok(placement);
@@ -121,7 +123,7 @@ impl Exchange {
         let upstream = &self.plan.current().model.upstreams[backoff.target];
         let id = self.id.as_str();
         let name = &**upstream.name();
-        if !self.setup.catalog.dispatcher.pay_for_retry(upstream.backend) {
+        if !self.setup.catalog.dispatcher.try_spend_retry_budget(upstream.backend) {
             tracing::debug!(id, upstream = name, "retry budget spent");
             return Ok(false);
         }
@@ -155,7 +157,7 @@ impl Exchange {
             blocked_by = blocked_by.map(<&str>::from),
             "no upstream left"
         );
-        let has_others = blocked_by.is_some() || self.records.len() > 1;
+        let has_others = blocked_by.is_some() || self.attempt_records.len() > 1;
         match failed {
             Some(failed) if failed.error.trigger() != Some(Trigger::Unavailable) || !has_others => {
                 self.downstream.headers = failed.headers;

@@ -7,8 +7,8 @@ use tacho_core::api::dialect::Dialect;
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::ApiError;
 use tacho_core::api::headers;
-use tacho_core::api::plan::{CapInputs, Plan, RewriteTarget};
 use tacho_core::api::request::Request;
+use tacho_core::api::rewrite::{CapInputs, Rewrite, RewriteTarget};
 use tacho_core::api::translate::{self, Destination, Translated, Translation};
 use tacho_core::api::workarounds::{AppliedEdits, Edit};
 use tacho_core::meter::Meter;
@@ -31,7 +31,7 @@ pub(super) struct Prepared {
 
 /// A request's body in an upstream's protocol and with the gateway's edits, and what will read the reply.
 struct Rewritten {
-    wire: Route,
+    upstream_route: Route,
     body: Vec<Bytes>,
     edits: AppliedEdits,
     conversion: Conversion,
@@ -41,11 +41,11 @@ struct Rewritten {
 impl Prepared {
     pub fn into_routed(self, placement: Placement) -> Box<Routed> {
         let Prepared { dialect, rewritten, request, connection } = self;
-        let Rewritten { wire, edits, conversion, meter, .. } = *rewritten;
+        let Rewritten { upstream_route, edits, conversion, meter, .. } = *rewritten;
         let attempt = Attempt {
             placement,
             dialect,
-            wire,
+            upstream_route,
             conversion,
             edits,
             meter,
@@ -87,16 +87,19 @@ impl Exchange {
         // A request whose client has left by now is never sent, and so is not charged.
         self.deadlines.run_within(&mut self.downstream, ready(())).await?;
 
-        let is_messages = rewritten.wire == Route::Messages;
+        let is_messages = rewritten.upstream_route == Route::Messages;
         let mut headers = headers::for_upstream(
             &replayable.headers,
             &upstream.config.forward_headers,
             is_messages,
         );
         upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
-        self.receipt.propagate_trace(dialect, &mut headers);
-        let request =
-            upstream.request(rewritten.wire, headers, std::mem::take(&mut rewritten.body));
+        self.guard.propagate_trace(dialect, &mut headers);
+        let request = upstream.request(
+            rewritten.upstream_route,
+            headers,
+            std::mem::take(&mut rewritten.body),
+        );
         Ok(Prepared { dialect, rewritten, request, connection })
     }
 
@@ -119,14 +122,14 @@ impl Exchange {
         let upstream = target.upstream();
         let upstream_model = &target.config().upstream_model;
         let workarounds = placement.quirks.workarounds;
-        let mut wire = upstream.wire_for(request.route);
-        let could_use_responses =
-            wire == Route::Chat && upstream.config.protocols.contains(&Protocol::Responses);
+        let mut upstream_route = upstream.route_for(request.route);
+        let could_use_responses = upstream_route == Route::Chat
+            && upstream.config.protocols.contains(&Protocol::Responses);
         if could_use_responses && !workarounds.allows(Edit::Chat) {
-            wire = Route::Responses;
+            upstream_route = Route::Responses;
         }
-        let translated = (wire != request.route)
-            .then(|| self.translate(placement, request, wire, dialect))
+        let translated = (upstream_route != request.route)
+            .then(|| self.translate(placement, request, upstream_route, dialect))
             .transpose()?;
         // A fallback model may have a lower output cap than the model that the budget hold was computed for.
         let held = self.output.held_cap.map(|cap| cap.min(wanted_cap(request, &target.model)));
@@ -143,8 +146,8 @@ impl Exchange {
             ..RewriteTarget::new(upstream_model, dialect, upstream.rewrite_options())
         };
         let outgoing = translated.as_ref().map_or(request, |translated| &translated.request);
-        let Plan { body, injected, sent: mut edits } = Plan::new(outgoing, &rewrite_target)?;
-        if could_use_responses && wire == Route::Chat {
+        let Rewrite { body, injected, sent: mut edits } = Rewrite::new(outgoing, &rewrite_target)?;
+        if could_use_responses && upstream_route == Route::Chat {
             edits.edits.add(Edit::Chat);
         }
         let conversion = match translated {
@@ -159,21 +162,26 @@ impl Exchange {
                 Conversion::Translated { translation: Box::new(translation), ignored }
             }
         };
-        let meter = Meter::new(request.into(), dialect.on(wire));
-        Ok(Box::new(Rewritten { wire, body, edits, conversion, meter }))
+        let meter = Meter::new(request.into(), dialect.on(upstream_route));
+        Ok(Box::new(Rewritten { upstream_route, body, edits, conversion, meter }))
     }
 
     pub(in crate::proxy) fn translate(
         &self,
         placement: &Placement,
         request: &Request,
-        wire: Route,
+        upstream_route: Route,
         dialect: &Dialect,
     ) -> Result<Translated, ApiError> {
         let default_cap = placement.target.model.config.max_output_tokens;
         let destination = Destination {
             workarounds: placement.quirks.workarounds,
-            ..Destination::new(wire, dialect, default_cap, self.setup.config.limits.json_depth)
+            ..Destination::new(
+                upstream_route,
+                dialect,
+                default_cap,
+                self.setup.config.limits.json_depth,
+            )
         };
         let mut translated = translate::request(request, destination)?;
         // A field that was passed on may mean something only in the upstream's protocol.

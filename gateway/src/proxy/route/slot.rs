@@ -13,7 +13,7 @@ use crate::upstream::{Acquire, QueueEvent, Target};
 use crate::{auth, clock};
 
 /// The fraction of the memory for bodies that the requests in one upstream's queue may take.
-const QUEUE_ROOM: f64 = 1.0 / 4.0;
+const UPSTREAM_QUEUE_MEMORY_FRACTION: f64 = 1.0 / 4.0;
 
 pub(super) enum SlotOutcome {
     Acquired(Placement, Reason),
@@ -35,7 +35,7 @@ impl Exchange {
         let prefix_hashes = affinity::prefix_hashes(config, model, &self.key.tenant, request);
         // The requested model's affinity was fetched during admission. A fallback's is fetched here.
         if self.plan.is_on_fallback() {
-            Box::pin(affinity::recall(&self.gateway, model, &prefix_hashes)).await;
+            Box::pin(affinity::fetch_from_cluster(&self.gateway, model, &prefix_hashes)).await;
         }
         let requester = self.requester(request.body.len());
         let candidates = targets.candidates();
@@ -45,7 +45,7 @@ impl Exchange {
             policy: affinity::policy(config, model),
             prompt_tokens: request.mean_context(),
             affinity: dispatcher.affinity_of(&prefix_hashes),
-            turns: &model.turns,
+            round_robin_counter: &model.round_robin_counter,
             fallback_triggers: self.plan.ready_fallback_triggers(),
         };
         let began = clock::now();
@@ -94,14 +94,14 @@ impl Exchange {
             model: model.clone(),
             index: index.expect("the balancer chooses among the candidates"),
         };
-        if ticket.is_some() || !self.records.is_empty() {
+        if ticket.is_some() || !self.attempt_records.is_empty() {
             // After a handover, rights are changed through the other process.
             if self.gateway.handover.is_underway() {
                 Box::pin(self.gateway.store.catch_up()).await?;
             }
             let caller = auth::refresh(&self.gateway.store, headers)?;
             if !auth::allowed_targets(&caller, model)?.contains(&target.index) {
-                return Err(auth::no_longer_external());
+                return Err(auth::external_revoked_error());
             }
         }
         affinity::remember(&self.gateway, &target, &prefix_hashes);
@@ -114,9 +114,10 @@ impl Exchange {
     fn requester(&self, body_bytes: usize) -> Requester {
         let targets = self.plan.current();
         let queues =
-            targets.open.iter().map(|&target| targets.model.upstreams[target].config.queue);
+            targets.eligible.iter().map(|&target| targets.model.upstreams[target].config.queue);
         let shortest_queue = queues.min().unwrap_or(0).max(1);
-        let room = self.setup.config.limits.bodies_in_memory as f64 * QUEUE_ROOM;
+        let room =
+            self.setup.config.limits.bodies_in_memory as f64 * UPSTREAM_QUEUE_MEMORY_FRACTION;
         let units = (body_bytes as f64 / room * f64::from(shortest_queue)).ceil() as u32;
         Requester {
             tenant: self.key.tenant.clone(),
@@ -129,7 +130,7 @@ impl Exchange {
     fn queue_timeout(&self) -> Duration {
         let targets = self.plan.current();
         let timeouts = targets
-            .open
+            .eligible
             .iter()
             .map(|&target| targets.model.upstreams[target].config.timeouts.queue);
         timeouts.max().unwrap_or_default()

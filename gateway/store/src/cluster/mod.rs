@@ -89,7 +89,7 @@ impl Membership {
 }
 
 /// Whether the data that counts is in a cluster, and not in the folder.
-pub(super) fn is_a_replica_s(data_folder: &Path) -> bool {
+pub(super) fn is_replica_folder(data_folder: &Path) -> bool {
     let has_own = data_folder.join(database::FILE_NAME).exists();
     import::is_moved(data_folder) || (!has_own && replica_folder(data_folder).exists())
 }

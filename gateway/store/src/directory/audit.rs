@@ -7,7 +7,7 @@ use tacho_core::meter::time::Timestamp;
 
 use super::{Change, Directory, DirectoryError};
 use crate::StoreError;
-use crate::sql::{Connection, Json, Result, Row, if_given, values};
+use crate::sql::{Connection, Json, Result, Row, optional_filter, values};
 
 /// There is one admin token, so a person is known only by the name that their call gives.
 #[derive(Clone, Debug)]
@@ -61,7 +61,7 @@ impl Directory {
         before_id: i64,
         limit: u32,
     ) -> Result<Vec<AuditEntry>, StoreError> {
-        let of_target = if_given("target", &target);
+        let of_target = optional_filter("target", &target);
         let sql = format!(
             "SELECT id, at, actor, action, target, details FROM audit WHERE {of_target} AND id < ?2 ORDER BY id DESC LIMIT ?3"
         );

@@ -12,7 +12,7 @@ use tacho_core::quota::limits::Limits;
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
 use crate::StoreError;
 use crate::secrets::{Digest, random_name, sha256};
-use crate::sql::{Connection, Json, Result, Row, Value, if_given, values};
+use crate::sql::{Connection, Json, Result, Row, Value, optional_filter, values};
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Key {
@@ -86,7 +86,7 @@ impl Directory {
         after: String,
         limit: u32,
     ) -> Result<Vec<Key>, StoreError> {
-        let of_tenant = if_given("tenant", &tenant);
+        let of_tenant = optional_filter("tenant", &tenant);
         let start =
             "CASE CAST(?2 AS TEXT) WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
         let tests = format!("{of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");

@@ -13,7 +13,7 @@ use tacho_core::pricing::Money;
 use super::Ledger;
 use super::usage::{self, Entry};
 use crate::secrets::random_name;
-use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, if_given, places, values};
+use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, optional_filter, places, values};
 use crate::{Actor, StoreError};
 
 const COLUMNS: &str =
@@ -79,11 +79,11 @@ impl Ledger {
             count(&adjustment.correction);
             Ok(adjustment)
         };
-        self.records.run(adjust).await
+        self.primary_database.run(adjust).await
     }
 
     pub async fn adjustment(&self, id: String) -> Result<Option<Adjustment>, StoreError> {
-        self.records
+        self.primary_database
             .run(|connection| {
                 select(connection, "id = ?", &values![id]).map(|mut found| found.pop())
             })
@@ -97,9 +97,9 @@ impl Ledger {
         before_seq: i64,
         limit: u32,
     ) -> Result<Vec<Adjustment>, StoreError> {
-        let of_tenant = if_given("tenant", &tenant);
+        let of_tenant = optional_filter("tenant", &tenant);
         let tests = format!("{of_tenant} AND seq < ?2 ORDER BY seq DESC LIMIT ?3");
-        self.records
+        self.primary_database
             .run(move |connection| select(connection, &tests, &values![tenant, before_seq, limit]))
             .await
     }

@@ -53,20 +53,20 @@ const FULL_DURABILITY_TIMEOUT: Duration = Duration::from_secs(30);
 const LAST_SHIPMENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Stores those receipts that are new in this machine's database, and tells how many they were.
-type Keep = fn(&Connection, &[&Receipt]) -> Result<usize, StoreError>;
+type InsertReceipts = fn(&Connection, &[&Receipt]) -> Result<usize, StoreError>;
 
 pub struct Ledger {
     /// The folder is there for as long as this process may have receipts that the database lacks.
     pub journal_folder: PathBuf,
     /// Where receipts end up, and are read from.
-    records: Arc<Database>,
+    primary_database: Arc<Database>,
     outbox: Option<Arc<Outbox>>,
     is_shared: AtomicBool,
     durability: Durability,
     open: DashMap<RequestId, Box<OpenRequest>>,
     backlog: Mutex<Backlog>,
     /// Held while something is stored but not yet accounted for in memory, and while spend is read.
-    moving: Mutex<()>,
+    commit_lock: Mutex<()>,
     wake_writer: Condvar,
     progress: watch::Sender<Progress>,
     available: AtomicBool,
@@ -128,7 +128,7 @@ pub struct Recorded {
 impl Ledger {
     pub(super) fn open(
         folder: &Path,
-        records: Arc<Database>,
+        primary_database: Arc<Database>,
         outbox: Option<(Outbox, Receiver<()>)>,
         settings: &LedgerSettings,
     ) -> Result<Arc<Ledger>, StoreError> {
@@ -147,12 +147,12 @@ impl Ledger {
         let ledger = Arc::new(Ledger {
             journal_folder: journal.folder(),
             is_shared: false.into(),
-            records,
+            primary_database,
             outbox: outbox.map(Arc::new),
             durability: settings.durability,
             open: DashMap::new(),
             backlog: Mutex::new(backlog),
-            moving: Mutex::default(),
+            commit_lock: Mutex::default(),
             wake_writer: Condvar::new(),
             progress: watch::Sender::default(),
             available: AtomicBool::new(true),
@@ -176,17 +176,17 @@ impl Ledger {
     }
 
     fn local(&self) -> &Arc<Database> {
-        self.outbox.as_ref().map_or(&self.records, |outbox| &outbox.database)
+        self.outbox.as_ref().map_or(&self.primary_database, |outbox| &outbox.database)
     }
 
-    fn keep(&self) -> Keep {
+    fn insert_fn(&self) -> InsertReceipts {
         if self.outbox.is_some() { outbox::insert } else { rows::insert }
     }
 
     /// While the guard lives, this process adds nothing to `primary_database`. On a replica that does not stop the writer, which
     /// must never wait for PostgreSQL.
     fn pause_writes(&self) -> MutexGuard<'_, ()> {
-        self.outbox.as_ref().map_or(&self.moving, |outbox| &outbox.shipping).lock()
+        self.outbox.as_ref().map_or(&self.commit_lock, |outbox| &outbox.shipping).lock()
     }
 
     /// Whether a new request could be recorded.
@@ -323,7 +323,7 @@ impl Ledger {
     }
 
     /// After [`Ledger::close`], gives the outbox some time to empty, and tells how many receipts stay in it.
-    pub async fn ship_the_rest(&self) -> Result<i64, StoreError> {
+    pub async fn drain_outbox(&self) -> Result<i64, StoreError> {
         let deadline = Instant::now() + LAST_SHIPMENT_TIMEOUT;
         loop {
             let waiting = self.waiting().await?.receipts;

@@ -20,7 +20,7 @@ impl Ledger {
         // A receipt leaves one place only once it is in the next, so this order misses none.
         match self.get_unshipped(id).await? {
             None => Ok(self
-                .records
+                .primary_database
                 .run(move |connection| search::by_id(connection, id))
                 .await?
                 .map(Arc::new)),
@@ -66,7 +66,9 @@ impl Ledger {
         limit: u32,
     ) -> Result<Page<Option<Cursor>>, StoreError> {
         self.catch_up().await;
-        self.records.run(move |connection| search::page(connection, &filter, after, limit)).await
+        self.primary_database
+            .run(move |connection| search::page(connection, &filter, after, limit))
+            .await
     }
 
     /// Gathers about the `most` latest receipts. If there are more, it tells when the oldest of those began.
@@ -93,7 +95,7 @@ impl Ledger {
             }
             Ok((gathered, after.map(|position| Timestamp::from_unix_us(position.started_at))))
         };
-        self.records.run(read).await
+        self.primary_database.run(read).await
     }
 
     /// Receipts in the order in which they were stored, from after the one numbered `after`.
@@ -104,7 +106,9 @@ impl Ledger {
         limit: u32,
     ) -> Result<Page<i64>, StoreError> {
         self.catch_up().await;
-        self.records.run(move |connection| search::feed(connection, &filter, after, limit)).await
+        self.primary_database
+            .run(move |connection| search::feed(connection, &filter, after, limit))
+            .await
     }
 
     pub async fn report(&self, query: UsageQuery) -> Result<Report, ReportError> {
@@ -114,7 +118,7 @@ impl Ledger {
             let snapshot = connection.snapshot()?;
             if is_whole { usage::answer(&snapshot, query) } else { Err(StoreError::Behind.into()) }
         };
-        self.records.run(answer).await
+        self.primary_database.run(answer).await
     }
 
     /// Waits, though not for long, until all that has been recorded can be listed, and tells if it can.

@@ -3,10 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::journal::Journal;
-use super::{Keep, rows};
+use super::{InsertReceipts, rows};
 use crate::sql::{AdvisoryLock, Connection, Result, values};
 
-pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) -> Result<()> {
+pub(super) fn recover(
+    connection: &Connection,
+    journal: &Journal,
+    insert_fn: InsertReceipts,
+) -> Result<()> {
     let sql = "SELECT DISTINCT process FROM open_requests WHERE process <> ?";
     let noted = connection.all(sql, &values![&journal.process], |row| row.get::<String>(0))?;
     let mut processes = BTreeSet::from_iter(noted);
@@ -15,11 +19,11 @@ pub(super) fn recover(connection: &Connection, journal: &Journal, keep: Keep) ->
     for process in processes {
         let Some(orphan) = journal.orphan(&process)? else { continue };
         let finished = orphan.receipts()?;
-        let transaction = connection.write_sharing(AdvisoryLock::Numbering)?;
+        let transaction = connection.write_with_shared_lock(AdvisoryLock::Numbering)?;
         let open = rows::take_open(&transaction, &process)?;
         // The first receipt for an id stands, so a request that did finish is not marked interrupted.
-        let recovered = keep(&transaction, &Vec::from_iter(&finished))?;
-        let interrupted = keep(&transaction, &Vec::from_iter(&open))?;
+        let recovered = insert_fn(&transaction, &Vec::from_iter(&finished))?;
+        let interrupted = insert_fn(&transaction, &Vec::from_iter(&open))?;
         transaction.commit()?;
         orphan.remove()?;
         if recovered + interrupted > 0 {

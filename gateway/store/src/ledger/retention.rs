@@ -28,7 +28,7 @@ impl Retention {
     pub fn prune_some(&mut self, connection: &Connection, stored: usize) {
         let horizon = self.kept_for.and_then(|kept| SystemTime::now().checked_sub(kept));
         let Some(horizon) = horizon else { return };
-        let result = clear_of_outboxes(connection, horizon.into())
+        let result = cutoff_before_unshipped(connection, horizon.into())
             .and_then(|horizon| prune(connection, horizon, PRUNED_IN_A_ROUND + stored));
         if let (Err(error), false) = (&result, self.is_failing) {
             tracing::warn!("old receipts cannot be deleted yet: {error}");
@@ -38,7 +38,7 @@ impl Retention {
 }
 
 /// A stalled replica may ship again what it has shipped, which would count twice if it had been deleted.
-fn clear_of_outboxes(connection: &Connection, horizon: Timestamp) -> Result<Timestamp> {
+fn cutoff_before_unshipped(connection: &Connection, horizon: Timestamp) -> Result<Timestamp> {
     let Connection::Postgres(_) = connection else { return Ok(horizon) };
     let since = replicas::stalled_since(connection)?;
     Ok(since

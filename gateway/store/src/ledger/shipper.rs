@@ -54,7 +54,7 @@ impl Shipper {
             if count < BATCH as usize {
                 self.ledger.progress.send_modify(|progress| progress.shipped = Some(stored));
             }
-            self.ledger.records.with(|connection| {
+            self.ledger.primary_database.with(|connection| {
                 self.retention.prune_some(connection, count);
                 Ok::<_, StoreError>(())
             })?;
@@ -70,8 +70,8 @@ impl Shipper {
             local.with(|connection| outbox::page(connection, Default::default(), 0, BATCH))?;
         let Some(&(_, last)) = batch.last() else { return Ok(0) };
         let shipping = self.outbox.shipping.lock();
-        self.ledger.records.with(|connection| {
-            let transaction = connection.write_sharing(AdvisoryLock::Numbering)?;
+        self.ledger.primary_database.with(|connection| {
+            let transaction = connection.write_with_shared_lock(AdvisoryLock::Numbering)?;
             rows::insert(
                 &transaction,
                 &batch.iter().map(|(receipt, _)| receipt).collect::<Vec<_>>(),

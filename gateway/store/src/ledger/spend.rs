@@ -42,7 +42,7 @@ impl Ledger {
                     }
                 }
             };
-            let _outbox_still = ledger.outbox.as_ref().map(|_| ledger.moving.lock());
+            let _outbox_still = ledger.outbox.as_ref().map(|_| ledger.commit_lock.lock());
             if let Some(replica) = &ledger.outbox {
                 replica.database.with(|local| outbox::each_of(local, &tenant, &mut add))?;
             }
@@ -57,7 +57,7 @@ impl Ledger {
             take(windows, sums);
             return Ok(());
         };
-        self.records.run(read).await
+        self.primary_database.run(read).await
     }
 
     /// `owners` are keys of the tenant, or `None` for itself. `requests` is awaited only once the moment is
@@ -78,7 +78,7 @@ impl Ledger {
             let Some(requests) = runtime.block_on(requests) else { return Ok(None) };
             Ok(Some(SpendSnapshot { spent, counted: search::stored(&snapshot, &requests)? }))
         };
-        self.records.run(read).await
+        self.primary_database.run(read).await
     }
 }
 

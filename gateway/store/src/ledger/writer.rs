@@ -19,7 +19,7 @@ const ROUND: Duration = Duration::from_millis(250);
 const BUSY_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// A request open this long gets a row in `open_requests` at the next commit, so within a second of its start.
-const NOTE_AFTER: Duration = Duration::from_millis(650);
+const PERSIST_OPEN_AFTER: Duration = Duration::from_millis(650);
 
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -48,7 +48,7 @@ impl Writer {
         retention: Retention,
     ) -> Result<Writer, StoreError> {
         let connection = ledger.local().connect()?;
-        recovery::recover(&connection, &journal, ledger.keep())?;
+        recovery::recover(&connection, &journal, ledger.insert_fn())?;
         sqlite::wait_at_most(&connection, BUSY_TIMEOUT)?;
         let numbered = numbered(&connection)?;
         let noted = HashSet::new();
@@ -75,7 +75,7 @@ impl Writer {
             if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
                 self.recover_other_journals();
             }
-            if numbered(&self.connection).is_ok_and(|now| self.notice(now)) {
+            if numbered(&self.connection).is_ok_and(|now| self.detect_external_writes(now)) {
                 self.ledger.advance_revision();
             }
             let stored = self.ledger.progress.borrow().in_database - stored_before;
@@ -114,7 +114,7 @@ impl Writer {
     fn store_backlog(&mut self) -> Result<(), StoreError> {
         // Looked at before the backlog, so each one's receipt is in this batch or a later one.
         let is_due = |id: &RequestId, since: Instant| {
-            since.elapsed() >= NOTE_AFTER && !self.noted.contains(id)
+            since.elapsed() >= PERSIST_OPEN_AFTER && !self.noted.contains(id)
         };
         let open = self.ledger.open.iter().filter(|open| is_due(open.key(), open.since));
         let open: Vec<Receipt> = open.map(|open| open.receipt.clone()).collect();
@@ -129,7 +129,7 @@ impl Writer {
         };
         if !(batch.is_empty() && open.is_empty() && self.withdrawn.is_empty()) {
             let ledger = self.ledger.clone();
-            let _moving = ledger.moving.lock();
+            let _moving = ledger.commit_lock.lock();
             self.commit(&open, &batch)?;
             let mut backlog = self.ledger.backlog.lock();
             backlog.receipts.drain(..batch.len());
@@ -150,15 +150,15 @@ impl Writer {
         let closed = batch.iter().map(|receipt| receipt.id).filter(was_noted);
         let closed: Vec<RequestId> = closed.chain(self.withdrawn.iter().copied()).collect();
 
-        let transaction = self.connection.write_sharing(AdvisoryLock::Numbering)?;
+        let transaction = self.connection.write_with_shared_lock(AdvisoryLock::Numbering)?;
         let numbered_before = numbered(&transaction)?;
         rows::note_open(&transaction, &self.journal.process, open)?;
-        self.ledger.keep()(&transaction, &batch.iter().map(Arc::as_ref).collect::<Vec<_>>())?;
+        self.ledger.insert_fn()(&transaction, &batch.iter().map(Arc::as_ref).collect::<Vec<_>>())?;
         rows::forget_open(&transaction, &closed)?;
         let numbered_after = numbered(&transaction)?;
         transaction.commit()?;
         // The caller holds `commit_lock`.
-        if self.notice(numbered_before) {
+        if self.detect_external_writes(numbered_before) {
             self.ledger.revision.fetch_add(1, Ordering::Release);
         }
         self.numbered = numbered_after;
@@ -172,7 +172,7 @@ impl Writer {
     }
 
     /// Returns whether another writer, such as a draining process or journal recovery, has added receipts or adjustments.
-    fn notice(&mut self, numbered: i64) -> bool {
+    fn detect_external_writes(&mut self, numbered: i64) -> bool {
         std::mem::replace(&mut self.numbered, numbered) != numbered
     }
 
@@ -213,7 +213,7 @@ impl Writer {
 
     fn recover_other_journals(&mut self) {
         self.last_recovery = Instant::now();
-        let result = recovery::recover(&self.connection, &self.journal, self.ledger.keep());
+        let result = recovery::recover(&self.connection, &self.journal, self.ledger.insert_fn());
         if let (Err(error), false) = (&result, self.recovery_failing) {
             tracing::warn!("what a dead process left cannot be recovered yet: {error}");
         }

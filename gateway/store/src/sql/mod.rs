@@ -114,7 +114,7 @@ impl Connection {
     }
 
     /// The same, but beside any others that share the turn.
-    pub fn write_sharing(&self, turn: AdvisoryLock) -> Result<Transaction<'_>> {
+    pub fn write_with_shared_lock(&self, turn: AdvisoryLock) -> Result<Transaction<'_>> {
         self.write_with("pg_advisory_xact_lock_shared", turn)
     }
 
@@ -164,7 +164,7 @@ impl Drop for Transaction<'_> {
 }
 
 /// A test of a column that every row passes if the value is null. The value is the first parameter.
-pub fn if_given(column: &str, value: &Option<String>) -> String {
+pub fn optional_filter(column: &str, value: &Option<String>) -> String {
     value.as_ref().map_or("CAST(?1 AS TEXT) IS NULL".into(), |_| format!("{column} = ?1"))
 }
 

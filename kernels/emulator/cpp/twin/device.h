@@ -27,8 +27,8 @@ struct Kernel {
 [[gnu::const]] Triple grid_size();
 
 void take_arguments(void* to, const void* from, size_t bytes);
-void* block_memory(const void* key, size_t bytes);
-void* extra_block_memory();
+void* shared_memory(const void* key, size_t bytes);
+void* dynamic_shared_memory();
 
 void join_earlier_kernels();
 void barrier();

@@ -45,12 +45,12 @@ inline u32 __byte_perm(u32 low, u32 high, u32 choices) {
     return chosen(0) | chosen(1) | chosen(2) | chosen(3);
 }
 
-template <class T> T& block_memory() {
+template <class T> T& shared_memory() {
     static char key;
-    return *static_cast<T*>(emulator::block_memory(&key, sizeof(T)));
+    return *static_cast<T*>(emulator::shared_memory(&key, sizeof(T)));
 }
 
-inline Words* extra_block_memory() { return static_cast<Words*>(emulator::extra_block_memory()); }
+inline Words* dynamic_shared_memory() { return static_cast<Words*>(emulator::dynamic_shared_memory()); }
 
 using emulator::await_copies;
 using emulator::join_earlier_kernels;

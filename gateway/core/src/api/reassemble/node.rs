@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use super::rules::{Level, Rule, rule};
-use crate::api::calls::{CallMarks, MAX_CALLS};
+use crate::api::calls::{MAX_CALLS, ToolCallIdentity};
 use crate::api::reply::Malformed;
 use crate::wire::json::{Kind, Member, Scanner, Value};
 
@@ -274,16 +274,20 @@ impl Node {
             return self.add_fragment(fragment, level, size);
         };
         let [index, id, kind] = fragment.pick(["index", "id", "type"]);
-        let marks =
-            CallMarks { index: index.as_i64(), id: if id.is_truthy() { id.raw() } else { b"" } };
+        let marks = ToolCallIdentity {
+            index: index.as_i64(),
+            id: if id.is_truthy() { id.raw() } else { b"" },
+        };
         let continues = |entry: &Entry| {
             let known =
                 |name| entry.fields.get(name).filter(|node| !node.is_empty()).map(Node::own_bytes);
             // OpenRouter gives a summary and its encrypted twin the same index.
             let is_same_kind =
                 || !kind.is_truthy() || known("type").is_none_or(|known| known == kind.raw());
-            marks.continues(CallMarks { index: entry.index, id: known("id").unwrap_or_default() })
-                && (level == Level::Call || (marks.index.is_some() && is_same_kind()))
+            marks.continues(ToolCallIdentity {
+                index: entry.index,
+                id: known("id").unwrap_or_default(),
+            }) && (level == Level::Call || (marks.index.is_some() && is_same_kind()))
         };
         let position = entries.iter().rposition(continues).unwrap_or_else(|| {
             size.0 += size_of::<Entry>();

@@ -14,7 +14,7 @@ pub(super) fn given_twice(name: &'static str) -> ApiError {
 
 /// Go's JSON decoder, and so Ollama, matches names without regard to case. It would obey `"Model"`
 /// after the gateway had checked `"model"`.
-pub(super) fn refuse_respelling(
+pub(super) fn reject_case_variant(
     name: &str,
     mut read: impl Iterator<Item = &'static str>,
 ) -> Result<(), ApiError> {

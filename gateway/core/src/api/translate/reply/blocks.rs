@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::Writer;
-use crate::api::calls::{CallMarks, MAX_CALLS};
+use crate::api::calls::{MAX_CALLS, ToolCallIdentity};
 use crate::api::reply::Malformed;
 use crate::api::sealed::Sealed;
 
@@ -112,9 +112,9 @@ impl Blocks {
     }
 
     fn number_of_call(&self, index: Option<i64>, id: &str) -> Option<usize> {
-        let fragment = CallMarks { index, id: id.as_bytes() };
+        let fragment = ToolCallIdentity { index, id: id.as_bytes() };
         self.calls.iter().rposition(|call| {
-            fragment.continues(CallMarks { index: call.index, id: call.id.as_bytes() })
+            fragment.continues(ToolCallIdentity { index: call.index, id: call.id.as_bytes() })
         })
     }
 

@@ -7,7 +7,7 @@ use super::node::Members;
 use super::{Destination, Draft};
 use crate::api::dialect::Reasoning;
 use crate::api::endpoint::Route;
-use crate::api::plan::LEAST_THINKING_BUDGET;
+use crate::api::rewrite::LEAST_THINKING_BUDGET;
 use crate::api::translate::write::{Object, string};
 use crate::api::workarounds::ReasoningStep;
 

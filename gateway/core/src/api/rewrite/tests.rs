@@ -12,9 +12,9 @@ fn plan(
     members: &str,
     dialect: &Dialect,
     rewrite_options: RewriteOptions,
-) -> Result<Plan, ApiError> {
+) -> Result<Rewrite, ApiError> {
     let body = format!(r#"{{"model":"m","messages":[]{members}}}"#);
-    Plan::new(
+    Rewrite::new(
         &Request::inspect(Route::Chat, body.into(), 16)?,
         &RewriteTarget::new("m", dialect, rewrite_options),
     )
@@ -42,10 +42,14 @@ fn everything_that_the_gateway_does_not_own_keeps_its_bytes() {
     "#;
     let request =
         Request::inspect(Route::Chat, format!(r#"{{ "model" : "alias",{rest}"#).into(), 16);
-    let plan = Plan::new(&request.unwrap(), &RewriteTarget::new("real \"one\"", &COMPATIBLE, FREE))
-        .unwrap();
-    assert_eq!(plan.body.concat(), format!(r#"{{ "model" : "real \"one\"",{rest}"#).into_bytes());
-    assert_eq!(plan.injected, InjectedFields::default());
+    let rewrite =
+        Rewrite::new(&request.unwrap(), &RewriteTarget::new("real \"one\"", &COMPATIBLE, FREE))
+            .unwrap();
+    assert_eq!(
+        rewrite.body.concat(),
+        format!(r#"{{ "model" : "real \"one\"",{rest}"#).into_bytes()
+    );
+    assert_eq!(rewrite.injected, InjectedFields::default());
 }
 
 #[test]
@@ -132,8 +136,8 @@ fn a_budget_never_gives_openai_both_caps() {
         let start = r#"{"model":"m","messages":[],"echo":true"#;
         let request =
             Request::inspect(Route::Chat, format!("{start}{given}}}").into(), 16).unwrap();
-        let plan = Plan::new(&request, &under_budget(&OPENAI, 5)).unwrap();
-        assert_eq!(plan.body.concat(), format!("{start}{sent}}}").into_bytes());
+        let rewrite = Rewrite::new(&request, &under_budget(&OPENAI, 5)).unwrap();
+        assert_eq!(rewrite.body.concat(), format!("{start}{sent}}}").into_bytes());
     }
 }
 
@@ -161,7 +165,7 @@ fn an_upstream_is_not_sent_reasoning_that_it_would_refuse() {
             _ => format!(r#"{{"model":"m","input":[{{"role":"user","content":"Hi"}},{item}]}}"#),
         };
         let request = Request::inspect(route, body.into(), 16).unwrap();
-        let sent = Plan::new(&request, &under_budget(dialect, 99)).unwrap().body.concat();
+        let sent = Rewrite::new(&request, &under_budget(dialect, 99)).unwrap().body.concat();
         assert_eq!(
             String::from_utf8_lossy(&sent).contains(signature),
             is_kept,

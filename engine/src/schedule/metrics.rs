@@ -9,8 +9,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use super::sequence::{Ending, SequenceStats};
 use crate::Summary;
-use crate::schedule::{Ending, SequenceStats};
 
 const TTFT: &[f64] = &[
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0,
@@ -31,7 +31,7 @@ const CHOICES: &[f64] = &[1.0, 2.0, 5.0, 10.0, 20.0];
 const SHAPES: [&str; 3] = ["decode", "prefill", "mixed"];
 
 type Labels = Vec<(&'static str, String)>;
-type Of<M> = Family<Labels, M, fn() -> M>;
+type MetricFamily<M> = Family<Labels, M, fn() -> M>;
 type Ratio = Gauge<f64, AtomicU64>;
 
 /// Declares each series once: its field, type, name, help, maker, and any label of its own.
@@ -45,8 +45,8 @@ macro_rules! series {
         pub struct Metrics {
             registry: Registry,
             engines: AtomicU64,
-            $($field: Of<$type>,)*
-            $($list: Of<$list_type>,)*
+            $($field: MetricFamily<$type>,)*
+            $($list: MetricFamily<$list_type>,)*
         }
 
         /// The metrics of one engine.
@@ -61,11 +61,11 @@ macro_rules! series {
             fn default() -> Metrics {
                 let mut registry = Registry::default();
                 $(
-                    let $field = Of::<$type>::new_with_constructor($new);
+                    let $field = MetricFamily::<$type>::new_with_constructor($new);
                     registry.register($name, $help, $field.clone());
                 )*
                 $(
-                    let $list = Of::<$list_type>::new_with_constructor(Default::default);
+                    let $list = MetricFamily::<$list_type>::new_with_constructor(Default::default);
                     registry.register($list_name, $list_help, $list.clone());
                 )*
                 Metrics { registry, engines: AtomicU64::new(0), $($field,)* $($list,)* }

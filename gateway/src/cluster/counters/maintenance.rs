@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tacho_core::meter::time::Timestamp;
-use tacho_core::quota::{Holding, Spend};
+use tacho_core::quota::{HoldRecord, Spend};
 use tacho_store::ledger::Shipped;
 use tokio::sync::mpsc;
 
@@ -51,11 +51,11 @@ impl Counters {
                     let id = receipt.id;
                     let amount = Spend::of(&receipt);
                     let counted_at = receipt.started_at;
-                    let used = Holding { id, key_id: receipt.key_id, counted_at, amount };
+                    let used = HoldRecord { id, key_id: receipt.key_id, counted_at, amount };
                     by_tenant.entry(receipt.tenant).or_default().push(used);
                 }
             }
-            all_of(
+            join_bounded(
                 in_parts(&by_tenant)
                     .map(|(tenant, used)| self.settle(tenant, used, kind))
                     .collect::<Vec<_>>(),
@@ -130,10 +130,10 @@ impl Counters {
     async fn renew(&self) -> Result<(), ValkeyUnavailable> {
         let mut by_tenant = HashMap::<_, Vec<_>>::new();
         for request in &self.running {
-            let holdings = by_tenant.entry(request.tenant.clone()).or_default();
-            holdings.push((request.holding.clone(), request.estimated_input));
+            let hold_records = by_tenant.entry(request.tenant.clone()).or_default();
+            hold_records.push((request.hold_record.clone(), request.estimated_input));
         }
-        all_of(
+        join_bounded(
             in_parts(&by_tenant)
                 .map(|(tenant, part)| self.renew_some(tenant, part))
                 .collect::<Vec<_>>(),
@@ -144,13 +144,15 @@ impl Counters {
     async fn renew_some(
         &self,
         tenant: &Arc<str>,
-        holdings: &[(Holding, u64)],
+        hold_records: &[(HoldRecord, u64)],
     ) -> Result<(), ValkeyUnavailable> {
-        self.scripts(tenant).renew(holdings).await?;
+        self.scripts(tenant).renew(hold_records).await?;
         // A request that ended meanwhile may just have been entered again.
-        let ended = holdings.iter().filter(|(holding, _)| !self.running.contains_key(&holding.id));
+        let ended = hold_records
+            .iter()
+            .filter(|(hold_record, _)| !self.running.contains_key(&hold_record.id));
         let unused = ended
-            .map(|(holding, _)| Holding { amount: Spend::default(), ..holding.clone() })
+            .map(|(hold_record, _)| HoldRecord { amount: Spend::default(), ..hold_record.clone() })
             .collect::<Vec<_>>();
         if unused.is_empty() {
             Ok(())
@@ -193,7 +195,7 @@ fn in_parts<T>(by_tenant: &HashMap<Arc<str>, Vec<T>>) -> impl Iterator<Item = (&
         .flat_map(|(tenant, all)| all.chunks(REQUESTS_AT_ONCE).map(move |part| (tenant, part)))
 }
 
-async fn all_of(
+async fn join_bounded(
     calls: Vec<impl Future<Output = Result<(), ValkeyUnavailable>>>,
 ) -> Result<(), ValkeyUnavailable> {
     stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).try_collect().await

@@ -39,7 +39,7 @@ pub struct RewriteTarget<'a> {
     pub cache_owner: Option<&'a str>,
 }
 
-pub struct Plan {
+pub struct Rewrite {
     /// The body to send, in pieces.
     pub body: Vec<Bytes>,
     pub injected: InjectedFields,
@@ -66,8 +66,8 @@ impl<'a> RewriteTarget<'a> {
     }
 }
 
-impl Plan {
-    pub fn new(request: &Request, target: &RewriteTarget<'_>) -> Result<Plan, ApiError> {
+impl Rewrite {
+    pub fn new(request: &Request, target: &RewriteTarget<'_>) -> Result<Rewrite, ApiError> {
         let sent = AppliedEdits {
             is_streamed: request.stream || can_be_streamed(request, target),
             estimated_prompt_tokens: request.mean_context(),
@@ -86,7 +86,7 @@ impl Plan {
         }
         let mut injected = InjectedFields::default();
         if request.route.protocol() != Protocol::Chat {
-            editor.prepare_natively()?;
+            editor.edit_messages_or_responses()?;
         } else if sent.is_streamed {
             injected = editor.ask_for_counts();
         } else if request.route.generates() {
@@ -95,7 +95,7 @@ impl Plan {
             editor.remove(Field::StreamOptions);
         }
         editor.salt_cache();
-        Ok(Plan { body: editor.splices.apply(&request.body), injected, sent: editor.sent })
+        Ok(Rewrite { body: editor.splices.apply(&request.body), injected, sent: editor.sent })
     }
 }
 
@@ -205,7 +205,7 @@ impl Editor<'_> {
     }
 
     /// Messages and Responses give their counts unasked.
-    fn prepare_natively(&mut self) -> Result<(), ApiError> {
+    fn edit_messages_or_responses(&mut self) -> Result<(), ApiError> {
         let request = self.request;
         let RewriteTarget { dialect, rewrite_options, .. } = self.target;
         let signs = dialect.signs_thinking;
