@@ -12,6 +12,11 @@ fn url_of(proxy: &Upstream) -> String {
     format!("http://user:p%40ss-marker@{}", proxy.address)
 }
 
+/// The engine's URL with a name that resolves to loopback without looking like it. Loopback itself is never proxied.
+fn named_url(engine: &Upstream) -> String {
+    format!("http://127.1:{}", engine.address.port())
+}
+
 fn with_variables(config: &str, variables: Vec<(&'static str, String)>) -> Tacho {
     Tacho::with_config_and(config, move |command| _ = command.envs(variables.clone()))
 }
@@ -20,23 +25,25 @@ fn with_variables(config: &str, variables: Vec<(&'static str, String)>) -> Tacho
 fn an_external_upstream_follows_the_environment_and_one_s_own_does_not() {
     let (engine, proxy) = (Upstream::start(), Upstream::start());
     let named = format!("proxy = '{}'", url_of(&proxy));
-    for (settings, exceptions, is_proxied) in [
-        ("", "", false),
-        ("external = true", "", true),
-        ("external = true", "127.0.0.1", false),
-        ("external = true\nproxy = 'none'", "", false),
-        (&named, "127.0.0.1", true),
+    let url = named_url(&engine);
+    for (url, settings, exceptions, is_proxied) in [
+        (&url, "external = false", "", false),
+        (&url, "external = true", "", true),
+        (&url, "external = true", "127.1", false),
+        (&engine.url(), "external = true", "", false),
+        (&url, "external = true\nproxy = 'none'", "", false),
+        (&url, &named, "127.1", true),
     ] {
         let variables = vec![("HTTP_PROXY", url_of(&proxy)), ("NO_PROXY", exceptions.into())];
-        let tacho = with_variables(&config(&engine.url(), "vllm", settings), variables);
+        let tacho = with_variables(&config(url, "vllm", settings), variables);
         let before = (engine.posts().len(), proxy.posts().len());
         assert_eq!(tacho.chat(request(true)).status, 200);
         let calls = (engine.posts().len() - before.0, proxy.posts().len() - before.1);
         assert_eq!(calls, if is_proxied { (0, 1) } else { (1, 0) }, "{settings}");
     }
     for call in proxy.posts() {
-        assert_eq!(call.target, format!("{}{CHAT}", engine.url()));
-        assert_eq!(call.header("host"), Some(&*engine.address.to_string()));
+        assert_eq!(call.target, format!("{url}{CHAT}"));
+        assert_eq!(call.header("host"), url.strip_prefix("http://"));
         assert_eq!(call.header("proxy-authorization"), Some(CREDENTIALS));
     }
     assert!(engine.posts().iter().all(|call| call.header("proxy-authorization").is_none()));
@@ -50,9 +57,10 @@ fn a_proxy_that_fails_is_named_and_its_password_is_not() {
     for (url, expected) in [
         (url_of(&proxy), format!("the proxy {} wants other credentials", proxy.address)),
         (format!("http://user:marker@{nobody}"), format!("the proxy {nobody} failed")),
+        (format!("http://user:p@marker@{nobody}"), format!("the proxy {nobody} failed")),
         ("ftp://user:marker@127.0.0.1:9".into(), "HTTP_PROXY: expected a proxy's URL".into()),
     ] {
-        let config = config(&engine.url(), "vllm", "external = true");
+        let config = config(&named_url(&engine), "vllm", "external = true");
         let mut tacho = with_variables(&config, vec![("HTTP_PROXY", url)]);
         let reply = tacho.chat(request(false));
         let told = reply.json().to_string();

@@ -104,7 +104,7 @@ def test_proxy(
         entry = running(Nginx.before_proxy(proxy, tmp_path / "proxy-tls", authority))
     url = url_of(front()) if upstream_scheme == "https" else llama.url
     proxy_url = f"{proxy_scheme}://{USER}:{PASSWORD}@127.0.0.1:{entry.port}"
-    gateway = gateway_to(url, "external = true", ALL_PROXY=proxy_url)
+    gateway = gateway_to(url, f'proxy = "{proxy_url}"')
 
     assert_metered(gateway, {})
     assert_metered(gateway, STREAM_WITH_USAGE)

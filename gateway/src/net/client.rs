@@ -9,7 +9,7 @@ use http::{HeaderValue, Request, Response, Uri};
 
 use super::pool::Pool;
 use super::tls::SystemRoots;
-use super::{Connection, Connector, ProxyChoice, ResponseBody, SendError, is_loopback};
+use super::{Connection, Connector, ProxyChoice, ResponseBody, SendError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -25,7 +25,7 @@ impl Client {
     }
 
     /// A client for occasional calls to the server of `url`. It keeps no connection, and follows the
-    /// environment's proxy unless the server is on this machine.
+    /// environment's proxy.
     pub fn for_url(url: &Uri) -> Result<Client, String> {
         let origin = match (url.scheme_str(), url.authority()) {
             (Some(scheme @ ("http" | "https")), Some(authority)) => {
@@ -35,8 +35,7 @@ impl Client {
             _ => None,
         };
         let origin = origin.ok_or("expected a URL that starts with http:// or https://")?;
-        let proxy =
-            if is_loopback(url) { ProxyChoice::Direct } else { ProxyChoice::FromEnvironment };
+        let proxy = ProxyChoice::FromEnvironment;
         let connector =
             Connector::new(origin, None, Connector::HTTP1, &proxy, &SystemRoots::default())?;
         Ok(Client::new(connector, Duration::ZERO))

@@ -7,8 +7,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
@@ -22,6 +21,7 @@ use parking_lot::Mutex;
 use super::connector::Opened;
 use super::socket::{Observed, ObservedSocket};
 use super::{Proxy, RequestBody, ResponseBody, root_cause};
+use crate::clock;
 
 /// Bounds a reply's headers, and the read buffer of a connection.
 const MAX_BUFFER_BYTES: usize = 64 * 1024;
@@ -34,7 +34,12 @@ const MAX_STREAMS: usize = 100;
 const STREAM_WINDOW_BYTES: u32 = 256 * 1024;
 
 /// A dead HTTP/2 connection would stall every request on it, so one that has been silent this long is pinged.
-const PING_AFTER: Duration = Duration::from_secs(60);
+const PING_AFTER: Duration = Duration::from_secs(15);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// An HTTP/2 connection that has sent nothing this long after a request may be dead, as when a NAT gateway has
+/// forgotten it. It gets no more requests until a byte comes.
+const MAX_SILENCE: Duration = Duration::from_secs(1);
 
 type Io = TokioIo<ObservedSocket>;
 
@@ -54,8 +59,8 @@ enum Version {
     },
     Http2 {
         sender: http2::SendRequest<RequestBody>,
-        /// The most streams that may be open.
-        max_streams: Arc<AtomicUsize>,
+        /// It knows the server's limit on streams. The connection's task owns it, and drops it at the end.
+        driver: Weak<Mutex<http2::Connection<Io, RequestBody, TokioExecutor>>>,
         /// Every handle on the connection holds a clone, so the count of clones tells how many streams are open.
         handles: Arc<()>,
     },
@@ -100,6 +105,9 @@ impl Connection {
     ) -> Result<Response<ResponseBody>, SendError> {
         self.address(&mut request);
         let bytes_read_before = self.observed.lock().bytes_read;
+        if self.is_http2() {
+            self.observed.lock().unanswered_since.get_or_insert_with(clock::now);
+        }
         let mut response = pin!(match &mut self.version {
             Version::Http1 { sender, .. } => Either::Left(sender.send_request(request)),
             Version::Http2 { sender, .. } => Either::Right(sender.send_request(request)),
@@ -150,9 +158,13 @@ impl Connection {
         } else {
             root_cause(error)
         };
-        // The bytes that an HTTP/2 connection has read may be other streams'.
-        let is_silent = self.is_http2() || self.observed.lock().bytes_read == bytes_read_before;
-        if self.is_reused && is_silent { SendError::Stale(cause) } else { SendError::Failed(cause) }
+        let is_silent = self.observed.lock().bytes_read == bytes_read_before;
+        let is_turned_away = self.is_http2() && was_not_processed(error);
+        if self.is_reused && (is_silent || is_turned_away) {
+            SendError::Stale(cause)
+        } else {
+            SendError::Failed(cause)
+        }
     }
 
     /// Lets hyper read and write an HTTP/1.1 connection. Its errors reach the response or the body.
@@ -179,8 +191,13 @@ impl Connection {
             Version::Http1 { sender, driver } => {
                 driver.is_some() && sender.is_ready() && !self.observed.lock().has_write_failed
             }
-            Version::Http2 { sender, max_streams, .. } => {
-                !sender.is_closed() && self.other_streams() < max_streams.load(Ordering::Relaxed)
+            Version::Http2 { sender, driver, .. } => {
+                let max_streams =
+                    driver.upgrade().map_or(0, |driver| driver.lock().current_max_send_streams());
+                let silence = self.observed.lock().unanswered_since.map(clock::since);
+                !sender.is_closed()
+                    && self.other_streams() < max_streams.min(MAX_STREAMS)
+                    && silence.is_none_or(|silence| silence < MAX_SILENCE)
             }
         }
     }
@@ -195,11 +212,11 @@ impl Connection {
 
     /// Another handle on an HTTP/2 connection. An HTTP/1.1 connection cannot be shared.
     pub(super) fn share(&self) -> Option<Connection> {
-        let Version::Http2 { sender, max_streams, handles } = &self.version else { return None };
+        let Version::Http2 { sender, driver, handles } = &self.version else { return None };
         Some(Connection {
             version: Version::Http2 {
                 sender: sender.clone(),
-                max_streams: max_streams.clone(),
+                driver: driver.clone(),
                 handles: handles.clone(),
             },
             origin: self.origin.clone(),
@@ -214,6 +231,18 @@ impl Connection {
     }
 }
 
+/// Whether an HTTP/2 request was never sent, or the server said that it did not begin it (RFC 9113, section 8.7).
+fn was_not_processed(error: &hyper::Error) -> bool {
+    let cause =
+        std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<h2::Error>());
+    error.is_canceled()
+        || cause.is_some_and(|cause| match cause.reason() {
+            Some(h2::Reason::REFUSED_STREAM) => true,
+            Some(h2::Reason::NO_ERROR) => cause.is_go_away(),
+            _ => false,
+        })
+}
+
 async fn http1_handshake(io: Io) -> hyper::Result<Version> {
     let (sender, driver) =
         http1::Builder::new().max_buf_size(MAX_BUFFER_BYTES).handshake(io).await?;
@@ -221,20 +250,21 @@ async fn http1_handshake(io: Io) -> hyper::Result<Version> {
 }
 
 async fn http2_handshake(io: Io) -> hyper::Result<Version> {
-    let (sender, mut driver) = http2::Builder::new(TokioExecutor::new())
+    let (sender, driver) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_AFTER)
+        .keep_alive_timeout(PING_TIMEOUT)
+        // Until the server has told its limit, a second request might wait for the first to end.
+        .initial_max_send_streams(1)
         .max_header_list_size(MAX_BUFFER_BYTES as u32)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         // Room for every stream's window, so that stalled streams cannot stop the others.
         .initial_connection_window_size(STREAM_WINDOW_BYTES * (MAX_STREAMS as u32 + 1))
         .handshake(io)
         .await?;
-    let max_streams = Arc::new(AtomicUsize::new(MAX_STREAMS));
-    let limit = max_streams.clone();
-    tokio::spawn(poll_fn(move |cx| {
-        limit.store(driver.current_max_send_streams().min(MAX_STREAMS), Ordering::Relaxed);
-        Pin::new(&mut driver).poll(cx)
-    }));
-    Ok(Version::Http2 { sender, max_streams, handles: Arc::default() })
+    let driver = Arc::new(Mutex::new(driver));
+    let version =
+        Version::Http2 { sender, driver: Arc::downgrade(&driver), handles: Arc::default() };
+    tokio::spawn(poll_fn(move |cx| Pin::new(&mut *driver.lock()).poll(cx)));
+    Ok(version)
 }

@@ -1,7 +1,6 @@
 //! Opens sockets to one server: TCP, then an outbound proxy and TLS if they apply.
 
 use std::io;
-use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -170,11 +169,4 @@ async fn handshake(
     socket: Box<dyn Stamped>,
 ) -> io::Result<TlsStream<Box<dyn Stamped>>> {
     Box::pin(connector.connect(name.clone(), socket)).await
-}
-
-pub fn is_loopback(url: &Uri) -> bool {
-    url.host().is_some_and(|host| {
-        let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-        host == "localhost" || address.is_ok_and(|address| address.is_loopback())
-    })
 }

@@ -20,8 +20,8 @@ pub mod transport;
 pub use self::body::{RequestBody, ResponseBody};
 pub use self::client::Client;
 pub use self::connection::{Connection, SendError};
-pub use self::connector::{Connector, is_loopback};
-pub use self::proxy::{Proxy, ProxyChoice};
+pub use self::connector::Connector;
+pub use self::proxy::{Proxy, ProxyChoice, is_loopback};
 
 pub const USER_AGENT: &str = concat!("tacho/", env!("CARGO_PKG_VERSION"));
 

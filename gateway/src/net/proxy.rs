@@ -1,5 +1,6 @@
 //! Outbound proxies: which one a connection goes through, and the tunnel through it.
 
+use std::net::IpAddr;
 use std::{fmt, io};
 
 use futures_util::future::BoxFuture;
@@ -16,7 +17,7 @@ use super::transport::Stamped;
 /// The `proxy` key of an upstream.
 #[derive(Clone, Debug, Default)]
 pub enum ProxyChoice {
-    /// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` decide.
+    /// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` decide. A server on loopback is always called directly.
     #[default]
     FromEnvironment,
     Direct,
@@ -57,11 +58,32 @@ pub(super) fn from_environment(
         return Ok(None);
     };
     let (_, exceptions) = variable("NO_PROXY").unwrap_or_default();
-    let matcher = Matcher::builder().all("proxy.invalid").no(&exceptions).build();
-    if exceptions.trim() == "*" || matcher.intercept(origin).is_none() {
+    // To a proxy, loopback is its own machine.
+    if is_loopback(origin) || is_excepted(origin, &exceptions) {
         return Ok(None);
     }
     url.parse().map(Some).map_err(|why| format!("{name}: {why}"))
+}
+
+/// Whether a `NO_PROXY` list names `origin`. hyper's matcher knows domains and networks, but not the ports and
+/// stars that people also write.
+fn is_excepted(origin: &Uri, list: &str) -> bool {
+    let default_port = if origin.scheme() == Some(&Scheme::HTTPS) { 443 } else { 80 };
+    let own_port = format!(":{}", origin.port_u16().unwrap_or(default_port));
+    list.split([',', ' ']).map(str::trim).any(|entry| {
+        let names = |host: &str| {
+            let host = host.trim_start_matches('*').trim_matches(['[', ']']);
+            Matcher::builder().all("proxy.invalid").no(host).build().intercept(origin).is_none()
+        };
+        entry == "*" || names(entry) || entry.strip_suffix(&own_port).is_some_and(names)
+    })
+}
+
+pub fn is_loopback(url: &Uri) -> bool {
+    url.host().is_some_and(|host| {
+        let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+        host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
+    })
 }
 
 impl std::str::FromStr for Proxy {
@@ -69,7 +91,21 @@ impl std::str::FromStr for Proxy {
     type Err = &'static str;
 
     fn from_str(url: &str) -> Result<Proxy, Self::Err> {
-        let matcher = Matcher::builder().all(url.trim()).build();
+        const EXPECTED: &str = "expected a proxy's URL that starts with http://, https:// or socks5://, with any `/`, `?` or `#` in a password written as %2F, %3F or %23";
+
+        // The credentials end at the last `@`. A piece of them must never be taken for the host, which errors show.
+        let url = match url.trim().rsplit_once('@') {
+            Some((before_host, host)) => {
+                let credentials =
+                    before_host.split_once("://").map_or(before_host, |(_, rest)| rest);
+                if credentials.contains(['/', '?', '#']) {
+                    return Err(EXPECTED);
+                }
+                format!("{}@{host}", before_host.replace('@', "%40"))
+            }
+            None => url.trim().to_owned(),
+        };
+        let matcher = Matcher::builder().all(url).build();
         let is_supported = |proxy: &Intercept| {
             let uri = proxy.uri();
             let has_valid_port =
@@ -77,9 +113,8 @@ impl std::str::FromStr for Proxy {
             matches!(uri.scheme_str(), Some("http" | "https" | "socks5" | "socks5h"))
                 && has_valid_port
         };
-        matcher.intercept(&Uri::from_static("http://any.invalid")).filter(is_supported).map(Proxy).ok_or(
-            "expected a proxy's URL that starts with http://, https:// or socks5://, with any `/`, `#` or `@` in a password written as %2F, %23 or %40",
-        )
+        let proxy = matcher.intercept(&Uri::from_static("http://any.invalid"));
+        proxy.filter(is_supported).map(Proxy).ok_or(EXPECTED)
     }
 }
 

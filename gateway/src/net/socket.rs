@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -25,6 +25,8 @@ pub(super) struct Observed {
     /// The kernel's timestamp of the latest read.
     pub arrival: Option<SystemTime>,
     pub has_write_failed: bool,
+    /// When the first request was sent that no byte has followed. It is kept for HTTP/2 only.
+    pub unanswered_since: Option<Instant>,
 }
 
 impl ObservedSocket {
@@ -62,6 +64,7 @@ impl AsyncRead for ObservedSocket {
             let mut observed = self.observed.lock();
             observed.bytes_read += length as u64;
             observed.arrival = self.socket.arrival();
+            observed.unanswered_since = None;
         }
         Poll::Ready(Ok(()))
     }

@@ -22,7 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use super::proxy::from_environment;
 use super::*;
 
-/// A TLS server that sends each request's body back as it comes.
+/// A TLS server that sends each request's body back as it comes. On three paths it fails instead.
 struct Echo {
     client: Client,
     connections: Arc<AtomicUsize>,
@@ -55,9 +55,13 @@ impl Echo {
                 count.fetch_add(1, Ordering::Relaxed);
                 socket.set_nodelay(true).unwrap();
                 let socket = acceptor.accept(socket).await.unwrap();
-                let echo = service_fn(async |request: Request<Incoming>| {
-                    Ok::<_, Infallible>(Response::new(request.into_body()))
-                });
+                let echo =
+                    service_fn(async |request: Request<Incoming>| match request.uri().path() {
+                        "/refused" => Err(h2::Error::from(h2::Reason::REFUSED_STREAM)),
+                        "/broken" => Err(h2::Error::from(h2::Reason::INTERNAL_ERROR)),
+                        "/silent" => std::future::pending().await,
+                        _ => Ok(Response::new(request.into_body())),
+                    });
                 if socket.get_ref().1.alpn_protocol() == Some(b"h2") {
                     let mut server = http2::Builder::new(TokioExecutor::new());
                     tokio::spawn(
@@ -98,6 +102,14 @@ impl Echo {
         let request =
             Request::post("/").body(RequestBody::stream(StreamBody::new(frames).boxed_unsync()));
         Call { sender, response: in_time(connection.send(request.unwrap())).await.unwrap() }
+    }
+
+    async fn send_on_pooled_connection(
+        &self,
+        path: &str,
+    ) -> Result<Response<ResponseBody>, SendError> {
+        let request = Request::get(path).body(Bytes::new().into()).unwrap();
+        self.client.pooled_connection().unwrap().send(request).await
     }
 
     fn connections(&self) -> usize {
@@ -169,6 +181,34 @@ async fn a_stream_that_is_dropped_or_not_read_leaves_the_others_alone() {
     assert_eq!(echo.connections(), 1);
 }
 
+#[tokio::test]
+async fn a_new_connection_is_not_shared_until_the_server_has_told_its_limit() {
+    let echo = Echo::start(Connector::HTTP1_AND_2, 1).await;
+    let connection = echo.client.connect(true).await.unwrap();
+    echo.client.share(&connection);
+    assert!(echo.client.pooled_connection().is_none());
+}
+
+#[tokio::test]
+async fn only_a_stream_that_the_server_did_not_begin_counts_as_stale() {
+    let echo = Echo::start(Connector::HTTP1_AND_2, 100).await;
+    echo.call().await.finish(&echo.client).await;
+    assert!(matches!(echo.send_on_pooled_connection("/refused").await, Err(SendError::Stale(_))));
+    assert!(matches!(echo.send_on_pooled_connection("/broken").await, Err(SendError::Failed(_))));
+}
+
+#[tokio::test]
+async fn a_connection_that_has_gone_silent_takes_no_more_requests_until_it_sends_again() {
+    let echo = Echo::start(Connector::HTTP1_AND_2, 100).await;
+    let mut call = echo.call().await;
+    call.assert_echoes("alive").await;
+    let unanswered = echo.send_on_pooled_connection("/silent");
+    assert!(tokio::time::timeout(Duration::from_millis(1_100), unanswered).await.is_err());
+    assert!(echo.client.pooled_connection().is_none());
+    call.assert_echoes("alive after all").await;
+    assert!(echo.client.pooled_connection().is_some());
+}
+
 #[test]
 fn the_environment_names_a_proxy_by_scheme_with_exceptions() {
     let chosen = |url: &'static str, variables: &[(&str, &str)]| {
@@ -195,12 +235,26 @@ fn the_environment_names_a_proxy_by_scheme_with_exceptions() {
         ("https://api.example", with("no_proxy", "pi.example"), "secure:1"),
         ("https://192.0.2.7", with("NO_PROXY", "192.0.2.0/24"), "direct"),
         ("https://192.0.2.7", with("NO_PROXY", "*"), "direct"),
+        ("https://192.0.2.7", with("NO_PROXY", "localhost,*"), "direct"),
+        ("https://api.example", with("NO_PROXY", "*.example"), "direct"),
+        ("https://api.example", with("NO_PROXY", "other api.example:443"), "direct"),
+        ("https://api.example:8443", with("NO_PROXY", "api.example:443"), "secure:1"),
+        ("http://192.0.2.7:8000", with("NO_PROXY", "192.0.2.7:8000"), "direct"),
+        ("http://[2001:db8::1]:80", with("NO_PROXY", "[2001:db8::1]:80"), "direct"),
+        ("http://localhost:8000", all.to_vec(), "direct"),
+        ("http://[::1]:8000", all.to_vec(), "direct"),
+        ("https://api.example", with("https_proxy", "http://me@corp:mar@ker@at:5"), "at:5"),
     ] {
         assert_eq!(chosen(url, &variables).unwrap(), expected, "{url} with {variables:?}");
     }
-    for wrong in
-        ["ftp://u:marker@host", "socks4://host", "http://u:mar/ker@host", "http://host:port"]
-    {
+    for wrong in [
+        "ftp://u:marker@host",
+        "socks4://host",
+        "http://u:mar/ker@host",
+        "http://mar:1/ker@host",
+        "mar#ker@host",
+        "http://host:port",
+    ] {
         let error = chosen("https://api.example", &[("HTTPS_PROXY", wrong)]).unwrap_err();
         assert!(error.starts_with("HTTPS_PROXY: expected") && !error.contains("mar"), "{error}");
     }
