@@ -28,10 +28,13 @@ fn debug_lines_explain_admission_routing_and_a_retry_and_hold_no_text() {
         0 => refuse(wire, 500, "prompt-marker"),
         _ => hello(wire),
     });
-    let client =
-        tacho.client_of(json!({"limits": {"budgets": [{"tokens": 500, "per": "day"}]}}), json!({}));
+    let client = tacho.client_of(
+        json!({"name": "team", "limits": {"budgets": [{"tokens": 500, "per": "day"}]}}),
+        json!({}),
+    );
     let prompt = json!({"messages": [{"role": "user", "content": "prompt-marker"}]});
-    let receipt = tacho.receipt(&client.post(CHAT, with(request(false), prompt)));
+    let reply = client.post(CHAT, with(request(false), prompt));
+    let receipt = client.get(&format!("/v1/receipts/{}", reply.id())).json();
     tacho.terminate();
 
     let lines = lines_about(&tacho, &receipt["id"]);
@@ -98,4 +101,22 @@ fn the_variable_wins_over_the_file_and_a_wrong_level_is_named() {
         );
         assert!(told.contains(&format!("TACHO_LOG: {expected}")), "{told}");
     }
+}
+
+#[test]
+fn a_reader_that_stalls_costs_lines_and_holds_up_neither_requests_nor_the_exit() {
+    let upstream = Upstream::start();
+    let (_unread, pipe) = std::io::pipe().unwrap();
+    let config = config(&upstream.url(), "vllm", "[log]\nlevel = 'debug'");
+    let mut tacho = Tacho::with_config_and(&config, move |command| {
+        command.stderr(pipe.try_clone().unwrap());
+    });
+    let has_dropped_lines = (0..100).any(|_| {
+        for _ in 0..100 {
+            assert_eq!(tacho.chat(request(false)).status, 200);
+        }
+        tacho.metric("tacho_log_lines_dropped_total", &[]) > 0.0
+    });
+    assert!(has_dropped_lines);
+    tacho.terminate();
 }

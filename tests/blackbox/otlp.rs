@@ -1,5 +1,7 @@
 //! Spans and metrics as a collector gets them, and collectors that fail. gRPC is in the interop suite.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
@@ -208,6 +210,55 @@ fn only_a_passing_failure_is_tried_again() {
     collector.answer(move |wire| wire.whole(200, "", &reply));
     export(7, 5.0);
     assert_eq!(tacho.metric("tacho_otlp_exports_failed_total", &[]), 6.0);
+}
+
+#[test]
+fn spans_that_wait_for_a_retry_at_shutdown_get_a_last_try() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    collector.answer(|wire| wire.whole(503, "retry-after: 30\r\n", ""));
+    let only_spans = &[("OTEL_METRICS_EXPORTER", "none")];
+    let mut tacho = exporting(&config(&upstream.url(), "vllm", ""), &collector, only_spans);
+    tacho.chat(request(false));
+    collector.wait_for_posts(1);
+    tacho.terminate();
+    assert_eq!(spans(&collector).len(), 2 * 2);
+}
+
+#[test]
+fn a_failure_is_counted_and_logged_while_its_retries_go_on() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let calls = AtomicU32::new(0);
+    collector.answer(move |wire| match calls.fetch_add(1, Ordering::Relaxed) {
+        0 => wire.whole(503, "retry-after: 0\r\n", ""),
+        _ => wire.stall(),
+    });
+    let patient = &[("OTEL_METRICS_EXPORTER", "none"), ("OTEL_EXPORTER_OTLP_TIMEOUT", "600000")];
+    let tacho = exporting(&config(&upstream.url(), "vllm", ""), &collector, patient);
+    tacho.chat(request(false));
+    eventually(|| tacho.log().contains("does not take them: it answered 503").then_some(()));
+    assert_eq!(tacho.metric("tacho_otlp_exports_failed_total", &[]), 1.0);
+}
+
+#[test]
+fn a_dead_grpc_connection_is_replaced() {
+    let upstream = Upstream::start();
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    silent.set_nonblocking(true).unwrap();
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let tacho = Tacho::with_config_and(&config(&upstream.url(), "vllm", ""), move |command| {
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", &url).envs([
+            ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"),
+            ("OTEL_EXPORTER_OTLP_TIMEOUT", "300"),
+            ("OTEL_BSP_SCHEDULE_DELAY", "20"),
+            ("OTEL_METRICS_EXPORTER", "none"),
+        ]);
+    });
+    let mut connections = Vec::new();
+    eventually(|| {
+        tacho.chat(request(false));
+        connections.extend(silent.accept().ok());
+        (connections.len() == 2).then_some(())
+    });
 }
 
 #[test]

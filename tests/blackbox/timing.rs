@@ -63,11 +63,12 @@ fn time_that_the_gateway_lost_is_not_put_down_to_the_engine() {
 #[cfg(target_os = "linux")]
 #[test]
 fn time_that_a_request_waited_to_be_read_is_part_of_its_time_to_first_token() {
-    use rustix::process::Signal;
+    use rustix::process::{Signal, WaitId, WaitIdOptions, waitid};
 
     let (_upstream, tacho) = rig("compatible", "");
     tacho.chat(request(false));
     tacho.signal(Signal::STOP);
+    waitid(WaitId::Pid(tacho.pid()), WaitIdOptions::STOPPED).unwrap();
     let call = tacho.client.send("POST", CHAT, request(false));
     sleep_ms(300);
     tacho.signal(Signal::CONT);

@@ -36,10 +36,10 @@ pub fn command() -> Command {
     {
         command.env_remove(name);
     }
-    // Tests demand equal output, which only the CPU promises. The emulator does not heed this.
     for name in ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "TACHO_LOG"] {
         command.env_remove(name).env_remove(name.to_lowercase());
     }
+    // Tests demand equal output, which only the CPU promises. The emulator does not heed this.
     command.env("CUDA_VISIBLE_DEVICES", "");
     command
 }

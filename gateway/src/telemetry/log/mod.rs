@@ -6,7 +6,7 @@
 mod line;
 
 use std::io::{self, BufWriter, IsTerminal, Stderr, Write};
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -25,6 +25,9 @@ const MAX_QUEUED_LINES: usize = 8_192;
 
 /// After a write, lines gather for this long, so that they share the next one and do not each wake the thread.
 const GATHER: Duration = Duration::from_millis(20);
+
+/// How long a reader that stalls may hold up the end of the process.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 static LOG: OnceLock<Log> = OnceLock::new();
 
@@ -69,9 +72,11 @@ pub fn set_levels(levels: &LogLevels) {
 
 /// Waits, though not for long, until every line has been written. Later lines are lost.
 pub fn close() {
-    if let Some(log) = LOG.get() {
-        log.writer_thread.lock().take();
-    }
+    let Some(guard) = LOG.get().and_then(|log| log.writer_thread.lock().take()) else { return };
+    // With a full queue, the guard prints a complaint to standard output, which may be the same stalled pipe.
+    let (done, is_done) = mpsc::channel::<()>();
+    let _ = std::thread::Builder::new().spawn(move || drop((guard, done)));
+    let _ = is_done.recv_timeout(CLOSE_TIMEOUT);
 }
 
 pub(super) fn dropped_lines() -> u64 {

@@ -17,6 +17,7 @@ use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::metrics::Temporality;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
+use tokio::sync::watch;
 use tonic::metadata::MetadataMap;
 
 use crate::config::{CollectorSettings, Transport};
@@ -31,6 +32,9 @@ const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// retries bounds the whole.
 const NO_DEADLINE: Duration = Duration::MAX;
 
+/// At shutdown, an export may be in a back-off that outlasts the process. After this long, it is begun again.
+const LAST_TRY_AFTER: Duration = Duration::from_secs(1);
+
 const MAX_IDLE: Duration = Duration::from_secs(90);
 const MAX_REPLY_BYTES: usize = 64 << 10;
 
@@ -40,9 +44,11 @@ pub(super) struct Collector {
     signal: &'static str,
     failed_calls: Counter,
     calls_in_export: AtomicU64,
-    /// The SDK does not say why a call over HTTP got no answer.
-    connection_error: Mutex<Option<String>>,
+    /// Why the latest call failed, where that is known. The SDK tells nothing until its last retry has failed.
+    last_failure: Mutex<Option<String>>,
     is_failing: AtomicBool,
+    /// Its sender is dropped at shutdown.
+    stopped: watch::Receiver<()>,
 }
 
 struct OverHttp {
@@ -55,14 +61,16 @@ impl Collector {
         signal: &'static str,
         settings: &CollectorSettings,
         failed_calls: &Counter,
+        stopped: watch::Receiver<()>,
     ) -> Arc<Collector> {
         Arc::new(Collector {
             settings: settings.clone(),
             signal,
             failed_calls: failed_calls.clone(),
             calls_in_export: AtomicU64::new(0),
-            connection_error: Mutex::default(),
+            last_failure: Mutex::default(),
             is_failing: AtomicBool::new(false),
+            stopped,
         })
     }
 
@@ -85,25 +93,38 @@ impl Collector {
         })
     }
 
-    /// Counts the failed calls of an export that has ended, and logs when failures begin and end.
-    pub fn note_export(&self, result: &OTelSdkResult) {
-        let calls = self.calls_in_export.swap(0, Ordering::Relaxed);
-        self.failed_calls.inc_by(calls.saturating_sub(result.is_ok().into()));
-        let connection_error = self.connection_error.lock().take();
-        let was_failing = self.is_failing.swap(result.is_err(), Ordering::Relaxed);
-        let signal = self.signal;
-        let address = self.settings.base_url.authority();
-        match result {
-            Ok(()) if was_failing => {
-                tracing::info!("the collector of {signal} at {address} takes them again")
+    /// Runs the export that `start` begins, counts its failed calls, and logs when failures begin and end.
+    pub async fn export<F: Future<Output = OTelSdkResult>>(
+        &self,
+        start: impl Fn() -> F,
+    ) -> OTelSdkResult {
+        let mut stopped = self.stopped.clone();
+        let began_before_shutdown = stopped.has_changed().is_ok();
+        let time_for_last_try = async {
+            let _ = stopped.changed().await;
+            tokio::time::sleep(LAST_TRY_AFTER).await;
+        };
+        let result = tokio::select! {
+            result = start() => result,
+            () = time_for_last_try, if began_before_shutdown => start().await,
+        };
+        self.calls_in_export.store(0, Ordering::Relaxed);
+        match &result {
+            Err(error) => self.note_failure(Some(error.to_string())),
+            Ok(()) if self.is_failing.swap(false, Ordering::Relaxed) => {
+                tracing::info!("{self} takes them again");
             }
-            Err(error) if !was_failing => {
-                let cause = connection_error.unwrap_or_else(|| error.to_string());
-                tracing::warn!(
-                    "the collector of {signal} at {address} does not take them: {cause}"
-                );
-            }
-            _ => {}
+            Ok(()) => {}
+        }
+        result
+    }
+
+    fn note_failure(&self, sdk_error: Option<String>) {
+        self.failed_calls.inc();
+        if let Some(cause) = self.last_failure.lock().take().or(sdk_error)
+            && !self.is_failing.swap(true, Ordering::Relaxed)
+        {
+            tracing::warn!("{self} does not take them: {cause}");
         }
     }
 
@@ -128,14 +149,23 @@ impl Collector {
         builder: B,
     ) -> anyhow::Result<B> {
         let connector = Arc::new(self.connector(&["h2"])?);
+        let collector = self.clone();
         let connect = tower::service_fn(move |_: Uri| {
             let connector = connector.clone();
-            async move { connector.open(false).await.map(|opened| TokioIo::new(opened.socket)) }
+            let collector = collector.clone();
+            async move {
+                let opened = connector.open(false).await;
+                *collector.last_failure.lock() = opened.as_ref().err().map(ToString::to_string);
+                opened.map(|opened| TokioIo::new(opened.socket))
+            }
         });
         let channel = tonic::transport::Endpoint::from(self.settings.base_url.origin())
             .user_agent(net::USER_AGENT)?
             .connect_timeout(self.settings.timeout)
             .timeout(self.settings.timeout)
+            // A call that times out leaves its connection open, so only a ping finds that the connection is dead.
+            .http2_keep_alive_interval(self.settings.timeout / 3)
+            .keep_alive_timeout(self.settings.timeout / 2)
             .connect_with_connector_lazy(connect);
         let collector = self.clone();
         let builder = builder
@@ -152,7 +182,10 @@ impl Collector {
     /// Returns the headers of the call. They replace those that the SDK adds from `OTEL_EXPORTER_OTLP_HEADERS`,
     /// which may hold another collector's key if the file names a variable of its own.
     fn begin_call(&self) -> http::HeaderMap {
-        self.calls_in_export.fetch_add(1, Ordering::Relaxed);
+        let is_retry = self.calls_in_export.fetch_add(1, Ordering::Relaxed) > 0;
+        if is_retry {
+            self.note_failure(None);
+        }
         self.settings.headers.clone()
     }
 
@@ -167,6 +200,17 @@ impl Collector {
             &roots,
         )
         .map_err(anyhow::Error::msg)
+    }
+}
+
+impl std::fmt::Display for Collector {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            formatter,
+            "the collector of {} at {}",
+            self.signal,
+            self.settings.base_url.authority()
+        )
     }
 }
 
@@ -186,7 +230,11 @@ impl HttpClient for OverHttp {
         }
         let response =
             self.client.fetch(request, self.collector.settings.timeout, MAX_REPLY_BYTES).await;
-        *self.collector.connection_error.lock() = response.as_ref().err().map(ToString::to_string);
+        *self.collector.last_failure.lock() = match &response {
+            Ok(response) if response.status().is_success() => None,
+            Ok(response) => Some(format!("it answered {}", response.status())),
+            Err(error) => Some(error.to_string()),
+        };
         Ok(response?)
     }
 }

@@ -45,9 +45,7 @@ impl PushMetricExporter for SharedExporter {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
         self.runtime.block_on(async {
             let exporter = self.exporter.lock().await;
-            let result = exporter.export(metrics).await;
-            self.collector.note_export(&result);
-            result
+            self.collector.export(|| exporter.export(metrics)).await
         })
     }
 

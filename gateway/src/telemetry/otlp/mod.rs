@@ -64,7 +64,7 @@ impl Exporter {
         let mut spans = None;
         let mut export_spans = None;
         if let Some(traces) = &settings.traces {
-            let collector = Collector::new("traces", &traces.to, failed_calls);
+            let collector = Collector::new("traces", &traces.to, failed_calls, stopped.clone());
             let mut exporter = collector.span_exporter().context("OTLP")?;
             exporter.set_resource(&resource);
             let (queue, export) = SpanQueue::new(traces, collector, exporter, stopped.clone());
@@ -73,7 +73,7 @@ impl Exporter {
         }
         let mut instruments = None;
         if let Some(metrics) = &settings.metrics {
-            let collector = Collector::new("metrics", &metrics.to, failed_calls);
+            let collector = Collector::new("metrics", &metrics.to, failed_calls, stopped.clone());
             let providers = metric_export::providers(metrics, collector, resource, runtime.clone())
                 .context("OTLP")?;
             instruments = Some(Arc::new(Instruments::new(currency, providers)));

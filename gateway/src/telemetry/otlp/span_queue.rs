@@ -55,18 +55,24 @@ impl SpanQueue {
                     }
                 }
                 let is_stopped = stopped.has_changed().is_err();
-                let mut spans = Vec::new();
-                for finished in std::iter::from_fn(|| receiver.try_recv().ok()).take(batch_size) {
-                    finished.write_spans(&mut spans);
+                let batch: Vec<Finished> =
+                    std::iter::from_fn(|| receiver.try_recv().ok()).take(batch_size).collect();
+                if batch.is_empty() {
+                    if is_stopped {
+                        return;
+                    }
+                    continue;
                 }
-                let count = spans.len() as u64;
-                if count > 0 {
-                    let result = exporter.export(spans).await;
-                    collector.note_export(&result);
+                let start = || {
+                    let mut spans = Vec::new();
+                    for finished in &batch {
+                        finished.write_spans(&mut spans);
+                    }
+                    exporter.export(spans)
+                };
+                if collector.export(start).await.is_err() {
                     DROPPED_SPANS
-                        .fetch_add(if result.is_err() { count } else { 0 }, Ordering::Relaxed);
-                } else if is_stopped {
-                    return;
+                        .fetch_add(batch.iter().map(Finished::span_count).sum(), Ordering::Relaxed);
                 }
             }
         };

@@ -47,8 +47,7 @@ pub struct Dialect {
     /// Whether a blocking message without text has `"content": ""` and not null.
     pub content_is_never_null: bool,
 
-    // The fields that cap a chat reply, in order of preference.  The output caps that the engine is sure to obey on the
-    // chat route, the preferred one first.
+    /// The output caps that the engine is sure to obey on the chat route, the preferred one first.
     pub chat_caps: &'static [Field],
     /// The cap of a `/completions` request that has none.
     pub default_completions_cap: Option<u64>,
