@@ -1,5 +1,9 @@
 """Real servers that can stand between the gateway and an engine. Each is on loopback."""
 
+import grp
+import os
+import pwd
+import shutil
 import socket
 from pathlib import Path
 
@@ -55,9 +59,10 @@ class Nginx(Listening):
         tls = f"listen 127.0.0.1:{self.port} ssl; ssl_certificate cert.pem;"
         server = f"server {{ {tls} ssl_certificate_key key.pem; {directives} }}"
         config = folder / "nginx.conf"
-        config.write_text(
-            "daemon off; master_process off; pid nginx.pid; events {}\n" + context.format(server)
-        )
+        # Started by root, nginx looks up a default group that Debian lacks.
+        user = f"user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};"
+        main = f"{user} daemon off; master_process off; pid nginx.pid;"
+        config.write_text(f"{main}\n{context.format(server)}\nevents {{}}")
         super().__init__(["nginx", "-e", "stderr", "-p", folder, "-c", config], folder, {})
         self.wait_until_listening()
 
@@ -73,7 +78,10 @@ class Nginx(Listening):
 
     @classmethod
     def before_proxy(cls, proxy: Listening, folder: Path, authority: Authority) -> "Nginx":
-        return cls(folder, authority, "stream {{ {} }}", f"proxy_pass 127.0.0.1:{proxy.port};")
+        prefix = Path(shutil.which("nginx") or "nginx").resolve().parents[1]
+        context = f"load_module {prefix}/lib/nginx/modules/ngx_stream_module.so; "
+        context += "stream {{ {} }}"
+        return cls(folder, authority, context, f"proxy_pass 127.0.0.1:{proxy.port};")
 
     def chats(self, count: int) -> list[tuple[str, str]]:
         """The version of HTTP and the connection's number of each chat, once `count` have ended."""
