@@ -1,15 +1,15 @@
 //! The clocks of the request path. The monotonic one is Tokio's, so that a test can pause it.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use tacho_core::meter::time::Timestamp;
+use tacho_store::wall_clock;
 
 pub fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
 pub fn unix_seconds() -> i64 {
-    Timestamp::from(SystemTime::now()).unix_us() / 1_000_000
+    wall_clock::now().unix_us() / 1_000_000
 }
 
 pub fn since(earlier: Instant) -> Duration {

@@ -1,7 +1,7 @@
 //! `/admin/v1/adjustments[/{id}]`.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -12,6 +12,7 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::pricing::Signed;
 use tacho_core::wire::strict::{MAX_COUNT, Whole};
 use tacho_store::ledger::{Adjustment, AdjustmentError, Correction};
+use tacho_store::wall_clock;
 
 use super::error::AdminError;
 use super::extract::{Input, Operator, Path, Query};
@@ -92,7 +93,7 @@ impl Fields {
             );
         }
         let zone = gateway.store.directory.zone_of(&tenant).ok_or(AdjustmentError::NoSuchTenant)?;
-        let now = Timestamp::from(SystemTime::now());
+        let now = wall_clock::now();
         let at = self.at.map_or(now, |time| time.in_zone(&zone));
         if at < Timestamp::default() || at > now.after(CLOCK_SLACK) {
             return Err(ApiError::in_field(

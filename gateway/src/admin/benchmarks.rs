@@ -1,7 +1,7 @@
 //! `/admin/v1/benchmarks`.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -13,6 +13,7 @@ use tacho_core::meter::receipt::{Speed, Word};
 use tacho_core::routing::State as Health;
 use tacho_core::wire::strict::Whole;
 use tacho_store::Benchmark;
+use tacho_store::wall_clock;
 
 use super::error::AdminError;
 use super::extract::{Input, Operator, Query};
@@ -68,7 +69,7 @@ pub(super) async fn run(
         .record_action(actor, "benchmark.run", upstream.name().to_string())
         .await?;
 
-    let at = SystemTime::now().into();
+    let at = wall_clock::now();
     let in_flight = upstream.view().in_flight;
     let max_tokens = order.max_tokens.map_or(WORKLOAD.max_tokens, |tokens| tokens.0 as u32);
     let Measured { reading, .. } =

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
@@ -15,6 +15,7 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::Zone;
 use tacho_core::wire::strict::Whole;
 use tacho_store::ledger::Filter;
+use tacho_store::wall_clock;
 
 use super::extract::Query;
 use super::fields::Time;
@@ -89,7 +90,7 @@ pub(super) async fn envelope(
     Query(period): Query<Period>,
 ) -> JsonResult<Envelopes> {
     let [from, to] = [period.from, period.to].map(|time| Some(time?.in_zone(&Zone::default())));
-    let end = to.unwrap_or(SystemTime::now().into());
+    let end = to.unwrap_or(wall_clock::now());
     let from = from.unwrap_or(Timestamp::from_unix_us(end.unix_us() - DAY.as_micros() as i64));
     let filter = Filter {
         served_model: period.model,
@@ -119,7 +120,7 @@ pub(super) async fn traffic(
 ) -> JsonResult<Traffic> {
     let step_seconds = minutes.map_or(60, |count| count.0) * 60 / STEPS;
     let step = step_seconds * 1_000_000;
-    let now = Timestamp::from(SystemTime::now());
+    let now = wall_clock::now();
     // Steps lie on a fixed grid, so that a past one reads the same from one call to the next.
     let start = (now.unix_us() / step + 1 - STEPS) * step;
     let at = |index| Timestamp::from_unix_us(start + index * step);

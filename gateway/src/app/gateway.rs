@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::SystemTime;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
@@ -12,11 +12,13 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::time::Timestamp;
 use tacho_store::Store;
+use tacho_store::wall_clock;
 use tokio::sync::{Notify, Semaphore, mpsc};
 
 use super::Reload;
 use super::handover::Handover;
-use super::running::RunningRequests;
+use super::running::{RequestSlot, RunningRequests};
+use super::workers::Workers;
 use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
 use crate::limits::{Limiter, Memory};
@@ -26,6 +28,9 @@ use crate::upstream::Catalog;
 
 /// Upstreams are asked to count no more prompts at once, since those wait in no queue. Any others are estimated.
 const COUNTS_AT_ONCE: usize = 16;
+
+const FORGET_METRICS_INTERVAL: Duration = Duration::from_secs(1);
+const FORGET_COUNTERS_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Gateway {
     pub store: Store,
@@ -40,6 +45,7 @@ pub struct Gateway {
     pub benchmarking: tokio::sync::Mutex<()>,
     setup: ArcSwap<Setup>,
     pub memory: Arc<Memory>,
+    pub workers: Workers,
     /// A permit for each prompt that an upstream is being asked to count.
     pub token_counts: Semaphore,
     pub started_at: Timestamp,
@@ -79,8 +85,9 @@ impl Gateway {
             currency: setup.config.currency.clone(),
             handover: Handover::default(),
             memory: Memory::new(setup.config.limits.bodies_in_memory),
+            workers: Workers::default(),
             token_counts: Semaphore::new(COUNTS_AT_ONCE),
-            started_at: SystemTime::now().into(),
+            started_at: wall_clock::now(),
             running: RunningRequests::default(),
             draining: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
@@ -96,7 +103,9 @@ impl Gateway {
 
     /// Requests that have begun keep the setup that they began with.
     pub fn replace_setup(&self, setup: Arc<Setup>) {
-        self.setup.swap(setup).replaced.notify_one();
+        let former = self.setup.swap(setup.clone());
+        former.replaced.notify_one();
+        setup.catalog.take_over_from(&former.catalog);
         self.apply_setup();
     }
 
@@ -125,6 +134,24 @@ impl Gateway {
     pub async fn follow_directory(&self) {
         let _ = self.store.catch_up().await;
         self.apply_drains();
+    }
+
+    /// Drops the metrics of deleted tenants, and the counters that no limit needs any more. It never returns.
+    pub async fn forget_unused(&self) {
+        let directory = &self.store.directory;
+        let metrics = async {
+            loop {
+                tokio::time::sleep(FORGET_METRICS_INTERVAL).await;
+                self.telemetry.forget_tenants(&|tenant| directory.is_deleted(tenant));
+            }
+        };
+        let counters = async {
+            loop {
+                tokio::time::sleep(FORGET_COUNTERS_INTERVAL).await;
+                self.limiter.forget_idle(directory).await;
+            }
+        };
+        tokio::join!(metrics, counters);
     }
 
     /// Looks after the upstreams of whichever configuration is in force. It never returns.
@@ -168,13 +195,7 @@ impl Gateway {
             _ if method != Method::GET && method != Method::HEAD => return None,
             "/healthz" => Ok(()),
             "/readyz" if self.draining.load(Ordering::SeqCst) => Err(shutting_down()),
-            "/readyz" => self.require_serving().and_then(|()| {
-                self.setup()
-                    .catalog
-                    .upstreams
-                    .iter()
-                    .try_for_each(|upstream| upstream.require_device())
-            }),
+            "/readyz" => self.require_ready(),
             _ => return None,
         };
         Some(match ready {
@@ -183,12 +204,22 @@ impl Gateway {
         })
     }
 
-    pub fn require_request_capacity(&self, limits: &Limits) -> Result<(), ApiError> {
-        if self.requests_in_flight() < limits.requests.get() as usize {
-            return Ok(());
+    /// Counts a request against `limits.requests`, for as long as it waits or runs.
+    pub fn take_request_slot(&self, limits: &Limits) -> Result<RequestSlot, ApiError> {
+        self.running.take_slot(limits.requests.get() as usize).ok_or_else(|| {
+            let message = "The gateway has as many requests as its limit (limits.requests) allows.";
+            ApiError::new(Code::Overloaded, message)
+        })
+    }
+
+    fn require_ready(&self) -> Result<(), ApiError> {
+        self.require_serving()?;
+        if let Some(error) =
+            self.store.membership.as_ref().and_then(|membership| membership.clock_error())
+        {
+            return Err(ApiError::new(Code::ClockSkew, format!("This machine's {error}.")));
         }
-        let message = "The gateway has as many requests as its limit (limits.requests) allows.";
-        Err(ApiError::new(Code::Overloaded, message))
+        self.setup().catalog.upstreams.iter().try_for_each(|upstream| upstream.require_device())
     }
 
     /// Fails once the gateway has stopped, and while receipts cannot be recorded.
@@ -197,6 +228,15 @@ impl Gateway {
             Err(shutting_down())
         } else if !self.store.ledger.is_available() {
             Err(ledger_unavailable())
+        } else if self
+            .store
+            .membership
+            .as_ref()
+            .is_some_and(|membership| membership.has_lost_database())
+        {
+            let message =
+                "The cluster's database has been emptied or replaced, so nothing can be recorded.";
+            Err(ApiError::new(Code::LedgerUnavailable, message))
         } else {
             Ok(())
         }

@@ -7,8 +7,10 @@ pub mod reload;
 mod replica;
 mod running;
 pub mod warnings;
+mod workers;
 
 pub use self::gateway::{Gateway, Setup, ledger_unavailable, shutting_down};
 pub use self::peers::Load;
 pub use self::reload::Reload;
-pub use self::running::Cancel;
+pub use self::running::{Cancel, RequestSlot};
+pub use self::workers::Work;

@@ -64,6 +64,12 @@ impl<L: Listeners> Reloader<L> {
             if let Some(key) = former.config.needs_restart_for(&config) {
                 bail!("`{key}` has changed, which takes a restart or `tacho serve --upgrade`");
             }
+            // A file that an editor or a deployment has emptied is valid, and would stop every request.
+            if config.upstreams.is_empty() && !former.config.upstreams.is_empty() {
+                bail!(
+                    "it has no upstreams, so nothing would be served; if that is meant, restart the gateway"
+                );
+            }
             let prepared = L::prepare(&config)?;
             Ok((Catalog::new(&config, Some(&former.catalog))?, config, prepared))
         };

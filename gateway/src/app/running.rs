@@ -17,9 +17,26 @@ pub struct RunningRequests {
     by_id: DashMap<RequestId, Arc<dyn Cancel>>,
     /// The map's own length would take all its locks.
     count: AtomicUsize,
+    /// These, and the requests that wait to be admitted.
+    slots_taken: Arc<AtomicUsize>,
+}
+
+/// One of the requests that `limits.requests` allows. Dropping it makes room for another.
+pub struct RequestSlot(Arc<AtomicUsize>);
+
+impl Drop for RequestSlot {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl RunningRequests {
+    pub(super) fn take_slot(&self, limit: usize) -> Option<RequestSlot> {
+        let one_more = |taken: usize| (taken < limit).then_some(taken + 1);
+        self.slots_taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).ok()?;
+        Some(RequestSlot(self.slots_taken.clone()))
+    }
+
     pub fn add(&self, id: RequestId, request: Arc<dyn Cancel>) {
         self.by_id.insert(id, request);
         self.count.fetch_add(1, Ordering::AcqRel);

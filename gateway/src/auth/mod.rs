@@ -2,11 +2,10 @@
 
 mod models;
 
-use std::time::SystemTime;
-
 use http::HeaderMap;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::headers::presented_key;
+use tacho_store::wall_clock;
 use tacho_store::{Caller, Store};
 
 pub use self::models::{allowed_targets, external_revoked_error, find_model};
@@ -28,7 +27,7 @@ pub fn require_valid<'a>(
     caller: Option<&'a Caller>,
 ) -> Result<&'a Caller, ApiError> {
     let problem = match caller {
-        Some(caller) => match caller.unusable_reason(|| SystemTime::now().into()) {
+        Some(caller) => match caller.unusable_reason(wall_clock::now) {
             None => return Ok(caller),
             Some(unusable_reason) => unusable_reason,
         },

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use pingora_core::server::Fds;
-use tacho_store::{AdminTokens, Store};
+use tacho_store::{AdminTokens, Settings, Store};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -70,8 +70,10 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let catalog = Catalog::new(&config, None)?;
     super::give_back_freed_memory();
     let opening = || format!("cannot open the store in {}", data_dir.display());
-    let store =
-        on_own_thread(|| Store::open(&data_dir, &config.for_store()?)).with_context(opening)?;
+    let store = on_own_thread(|| {
+        Store::open(&data_dir, &Settings { is_upgrade: options.upgrade, ..config.for_store()? })
+    })
+    .with_context(opening)?;
     let cluster = Cluster::join(config.cluster.as_ref(), &store).await?;
     let tokens = AdminTokens::load(&data_dir, &environment)?;
     if cluster.is_some() && tokens.full.file.is_some() {

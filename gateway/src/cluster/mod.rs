@@ -6,13 +6,14 @@ mod peers;
 mod valkey;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use redis::InfoDict;
 use tacho_core::meter::time::Timestamp;
 use tacho_store::Store;
 use tacho_store::cluster::Membership;
+use tacho_store::wall_clock;
 use tokio::sync::mpsc;
 
 use self::affinities::AffinityTable;
@@ -125,6 +126,14 @@ impl Cluster {
             self.peers.address.clone(),
         ];
         let session = self.valkey.open(&channels, post.clone()).await?;
+        // PostgreSQL's time is the cluster's, and Valkey's stands in until that has been heard.
+        if !wall_clock::follows_a_store() {
+            let asked = Instant::now();
+            if let Ok((seconds, micros)) = self.valkey.call::<(i64, i64)>(&redis::cmd("TIME")).await
+            {
+                wall_clock::follow(Timestamp::from_unix_us(seconds * 1_000_000 + micros), asked);
+            }
+        }
         if let Some(warning) = warning(&session.about) {
             tracing::warn!("Valkey: {warning}");
         }
@@ -149,8 +158,8 @@ impl Cluster {
                     };
                     let error = self.serve(&session, unheard_since).await;
                     if !self.valkey.is_joining() {
-                        let since = SystemTime::now() - self.valkey.timeout() - MARGIN;
-                        told = Some((epoch.clone(), since.into()));
+                        let since = wall_clock::now().before(self.valkey.timeout() + MARGIN);
+                        told = Some((epoch.clone(), since));
                     }
                     error
                 }

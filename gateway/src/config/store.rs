@@ -17,6 +17,7 @@ impl Config {
         };
         let former = self.ledger.former_currency.as_ref().map(|code| code.0.clone());
         Ok(Settings {
+            is_upgrade: false,
             currency: Currency { code: self.currency.clone(), former },
             ledger: LedgerSettings {
                 durability: self.ledger.durability,

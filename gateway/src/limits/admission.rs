@@ -1,130 +1,195 @@
-//! Admits a request under its limits, waiting for other requests' holds to end if need be.
+//! Admits a request under its limits, waiting in order for other requests to end if need be.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tacho_core::api::error::ApiError;
-use tacho_core::meter::id::RequestId;
-use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::milliseconds;
-use tacho_core::quota::{Denial, EffectiveLimits, Grant, QuotaRequest, QuotaState, Spend};
+use tacho_core::quota::limits::Limits;
+use tacho_core::quota::{Denial, EffectiveLimits, Grant, Owner, Purpose, QuotaRequest, QuotaState};
 use tacho_store::Caller;
-use tokio::task::JoinHandle;
 
 use super::tenant::{NotAdmitted, RECHECK_INTERVAL, TenantLimiter, WAITING_UNITS};
-use super::{Limiter, effective_limits};
+use super::waiters::Place;
+use super::{Limiter, Permit, effective_limits};
 use crate::clock;
-use crate::cluster::SharedHold;
 
 /// If Valkey takes longer than this to admit a request, the time is reported on the receipt as `budget_wait_ms`.
 const SLOW_ADMISSION: Duration = Duration::from_millis(250);
 
-/// How long a request may wait for other requests' holds to end, and how much of its tenant's queue it takes meanwhile.
-pub struct WaitLimit {
-    pub max_wait: Duration,
-    /// The fraction that its body takes of the memory for its tenant's waiting requests.
-    pub queue_fraction: f64,
-}
+/// How a request waits for other requests to end, and what it checks meanwhile.
+pub trait Waiter: Sync {
+    fn max_wait(&self) -> Duration;
 
-/// An admitted request's concurrency slot and budget hold. Dropping it releases them, unless the receipt already has.
-pub struct Permit {
-    limiter: Arc<TenantLimiter>,
-    id: RequestId,
-    key_id: Arc<str>,
-    /// The hold in Valkey, on a replica.
-    claim: Option<SharedHold>,
-    pub grant: Grant,
-    pub waited: Duration,
+    /// The fraction that it takes of the room for its tenant's waiting requests.
+    fn queue_fraction(&self) -> f64;
+
+    /// The caller as it is after a wait.
+    fn refresh_caller(&self) -> Result<Caller, ApiError>;
+
+    /// Called under the quota state's lock. So after it first fails, no hold is added and [`Limiter::holds`] is complete.
+    fn check_open(&self) -> Result<(), ApiError>;
 }
 
 impl Limiter {
-    /// `refresh_caller` gives the caller as it is after a wait. `check_open` is called under the quota state's lock,
-    /// so after `check_open` first fails, no hold is added and [`Limiter::holds`] is complete.
     pub async fn admit(
         &self,
         caller: &Caller,
-        request: QuotaRequest,
-        wait: WaitLimit,
-        refresh_caller: impl Fn() -> Result<Caller, ApiError>,
-        check_open: impl Fn() -> Result<(), ApiError>,
+        mut request: QuotaRequest,
+        waiter: &dyn Waiter,
     ) -> Result<Permit, ApiError> {
         let limiter = self.limiter(&caller.tenant.name);
+        let limits = effective_limits(caller);
+        limiter.expect_tokens(&mut request, limits.tokens_per_minute());
+        let grant = Grant { cap: None, counted_at: request.started_at };
+        let shared_hold = self.cluster.as_ref().map(|cluster| {
+            let unheld = request.hold_record(limits.key_id, &grant);
+            cluster.counters.claim(&caller.tenant.name, unheld, limits.has_budgets())
+        });
+        let key_id = limits.key_id.clone();
+        let mut permit =
+            Permit { limiter, key_id, request, shared_hold, grant, waited: Duration::ZERO };
+        let Err(refusal) = self.wait_for_grant(&mut permit, caller, request, waiter).await else {
+            return Ok(permit);
+        };
+        let was_refused_at_once = permit.waited.is_zero()
+            && matches!(&refusal, NotAdmitted::Denied(denial) if !matches!(denial, Denial::Held(..)));
+        if let Some(shared_hold) = permit.shared_hold.as_mut().filter(|_| was_refused_at_once) {
+            shared_hold.dismiss();
+        }
+        // On a replica, this gives up its place among the cluster's waiters.
+        permit.release().await;
+        Err(log_refusal(&request, refusal))
+    }
+
+    /// Replaces a running request's hold with the one that a fallback model needs, and tells whether it did. If not,
+    /// the hold is as it was. After an error, the request holds nothing and must end.
+    pub async fn admit_fallback(
+        &self,
+        permit: &mut Permit,
+        caller: &Caller,
+        request: QuotaRequest,
+        waiter: &dyn Waiter,
+    ) -> Result<bool, ApiError> {
+        let request = QuotaRequest { expected_tokens: permit.request.expected_tokens, ..request };
+        let held = permit.held();
+        let Err(refusal) = self.wait_for_grant(permit, caller, request, waiter).await else {
+            return Ok(true);
+        };
+        let error = log_refusal(&request, refusal);
+        if permit.held() == held { Ok(false) } else { Err(error) }
+    }
+
+    async fn wait_for_grant(
+        &self,
+        permit: &mut Permit,
+        caller: &Caller,
+        mut request: QuotaRequest,
+        waiter: &dyn Waiter,
+    ) -> Result<(), NotAdmitted> {
+        let limiter = permit.limiter.clone();
+        let id = request.id;
+        let began = clock::now();
+        let waited_before = permit.waited;
         let mut caller = caller.clone();
-        let mut queue_permit = None;
-        let mut waiting_since = None;
+        let mut room = None;
+        let mut place: Option<Place<'_>> = None;
         loop {
-            let mut released = pin!(limiter.released.notified());
-            released.as_mut().enable();
-            let asked_at = clock::now();
-            let admitted = match &self.cluster {
-                None => {
-                    let local = self.admit_locally(
-                        &limiter,
-                        &caller,
-                        effective_limits(&caller),
-                        &request,
-                        &check_open,
-                    );
-                    local.await.map(|grant| (grant, None))
-                }
-                Some(cluster) => {
-                    // Waiters ask one at a time, or each release would send Valkey a call for every one of them.
-                    let _one_at_a_time = if queue_permit.is_some() {
-                        Some(limiter.retrying.lock().await)
-                    } else {
-                        None
-                    };
-                    let shared =
-                        self.admit_on_valkey(cluster, &limiter, &caller, &request, &check_open);
-                    Box::pin(shared).await.map(|(grant, claim)| (grant, Some(claim)))
-                }
-            };
-            let reason = match admitted {
-                Ok((grant, claim)) => {
-                    let was_slow = claim.is_some() && clock::since(asked_at) > SLOW_ADMISSION;
-                    let waited = waiting_since
-                        .or(was_slow.then_some(asked_at))
-                        .map(clock::since)
-                        .unwrap_or_default();
+            request.waiters_ahead = limiter.waiters.ahead_of(id, &permit.key_id);
+            let answer = self.ask(permit, &caller, &request, waiter).await;
+            let waited = clock::since(began);
+            if place.is_some() || (self.cluster.is_some() && waited > SLOW_ADMISSION) {
+                permit.waited = waited_before + waited;
+            }
+            let (owner, reason) = match answer {
+                Ok(grant) => {
+                    self.note_grant(permit, request, grant);
                     tracing::debug!(
-                        id = request.id.as_str(),
+                        id = id.as_str(),
                         cap = grant.cap,
-                        waited_ms = milliseconds(waited),
+                        waited_ms = milliseconds(permit.waited),
                         "admitted"
                     );
-                    let key_id = caller.key.id.clone();
-                    return Ok(Permit {
-                        limiter: limiter.clone(),
-                        id: request.id,
-                        key_id,
-                        claim,
-                        grant,
-                        waited,
-                    });
+                    return Ok(());
                 }
-                Err(NotAdmitted::Denied(Denial::Held(reason))) => reason,
-                Err(other) => return Err(log_refusal(request.id, other)),
+                Err(NotAdmitted::Denied(Denial::Held(owner, reason))) => (owner, reason),
+                Err(other) => return Err(other),
             };
-            if queue_permit.is_none() {
-                let units = (wait.queue_fraction * f64::from(WAITING_UNITS)).ceil() as u32;
-                queue_permit =
-                    limiter.admission_queue.try_acquire_many(units.clamp(1, WAITING_UNITS)).ok();
+            if request.purpose == Purpose::Fallback {
+                self.note_grant(permit, request, Grant { cap: None, ..permit.grant });
+            }
+            if room.is_none() {
+                let units = (waiter.queue_fraction() * f64::from(WAITING_UNITS)).ceil() as u32;
+                room = limiter.admission_queue.try_acquire_many(units.clamp(1, WAITING_UNITS)).ok();
                 tracing::debug!(
-                    id = request.id.as_str(),
+                    id = id.as_str(),
                     reason,
-                    has_room = queue_permit.is_some(),
+                    has_room = room.is_some(),
                     "waiting for a limit"
                 );
             }
-            let time_left = wait
-                .max_wait
-                .saturating_sub(clock::since(*waiting_since.get_or_insert_with(clock::now)));
-            if queue_permit.is_none() || time_left.is_zero() {
-                return Err(log_refusal(request.id, Denial::Held(reason).into()));
+            let time_left = waiter.max_wait().saturating_sub(waited);
+            if room.is_none() || time_left.is_zero() {
+                return Err(Denial::Held(owner, reason).into());
             }
-            let _ = tokio::time::timeout(time_left.min(RECHECK_INTERVAL), released).await;
-            caller = refresh_caller()?;
+            let queue = (owner == Owner::Key).then(|| permit.key_id.clone());
+            match &place {
+                Some(place) if place.queue == queue => {
+                    let _ = tokio::time::timeout(
+                        time_left.min(RECHECK_INTERVAL),
+                        place.woken.notified(),
+                    )
+                    .await;
+                    caller = waiter.refresh_caller()?;
+                }
+                // It asks again at once, since what ended before it had this place woke nobody.
+                _ => place = Some(limiter.waiters.join(id, queue)),
+            }
+        }
+    }
+
+    async fn ask(
+        &self,
+        permit: &Permit,
+        caller: &Caller,
+        request: &QuotaRequest,
+        waiter: &dyn Waiter,
+    ) -> Result<Grant, NotAdmitted> {
+        let mut limits = effective_limits(caller);
+        let without_budgets;
+        if request.purpose == Purpose::Unbilled {
+            without_budgets =
+                [limits.tenant, limits.key].map(|limits| Limits { budgets: Vec::new(), ..*limits });
+            [limits.tenant, limits.key] = without_budgets.each_ref();
+        }
+        match &self.cluster {
+            None => self.admit_locally(&permit.limiter, caller, limits, request, waiter).await,
+            Some(cluster) => {
+                Box::pin(self.admit_on_valkey(
+                    cluster,
+                    &permit.limiter,
+                    caller,
+                    limits,
+                    request,
+                    waiter,
+                ))
+                .await
+            }
+        }
+    }
+
+    /// On a replica, the hold is also copied to the local state, and renewed in Valkey from now on.
+    fn note_grant(&self, permit: &mut Permit, request: QuotaRequest, grant: Grant) {
+        let held_before = permit.held();
+        permit.request = request;
+        permit.grant = grant;
+        if let Some(shared_hold) = &mut permit.shared_hold {
+            permit.limiter.quota_state.lock().enter(&permit.key_id, &request, &grant);
+            shared_hold.keep(request.hold_record(&permit.key_id, &grant), request.expected_tokens);
+        }
+        // A fallback may hold less than its request did.
+        if request.purpose == Purpose::Fallback && permit.held() != held_before {
+            permit.limiter.waiters.wake();
         }
     }
 
@@ -134,10 +199,10 @@ impl Limiter {
         caller: &Caller,
         limits: EffectiveLimits<'_>,
         request: &QuotaRequest,
-        check_open: &impl Fn() -> Result<(), ApiError>,
+        waiter: &dyn Waiter,
     ) -> Result<Grant, NotAdmitted> {
         let admit = |quota_state: &mut QuotaState, now| {
-            check_open()?;
+            waiter.check_open()?;
             Ok(quota_state.admit(limits, request, now)?)
         };
         limiter.with_loaded_quota(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await
@@ -145,27 +210,8 @@ impl Limiter {
 }
 
 /// The error for the client, which is logged too. It names limits and amounts, and none of the request's text.
-fn log_refusal(id: RequestId, refusal: NotAdmitted) -> ApiError {
+fn log_refusal(request: &QuotaRequest, refusal: NotAdmitted) -> ApiError {
     let error = ApiError::from(refusal);
-    tracing::debug!(id = id.as_str(), reason = error.message, "not admitted");
+    tracing::debug!(id = request.id.as_str(), reason = error.message, "not admitted");
     error
-}
-
-impl Permit {
-    /// On a replica, settles the hold in Valkey in a task: charges the receipt, or only releases the hold if there is none.
-    pub fn settle(mut self, receipt: Option<&Receipt>) -> Option<JoinHandle<()>> {
-        self.claim.as_mut()?.settle(receipt.map(Spend::of).unwrap_or_default())
-    }
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.limiter.quota_state.lock().settle(
-            self.id,
-            &self.key_id,
-            self.grant.counted_at,
-            Spend::default(),
-        );
-        self.limiter.released.notify_waiters();
-    }
 }

@@ -9,32 +9,40 @@
 
 mod admission;
 mod memory;
+mod permit;
 mod rate_headers;
 mod tenant;
 mod valkey;
+mod waiters;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use dashmap::DashMap;
 use tacho_core::api::error::ApiError;
+use tacho_core::api::estimate::PromptSize;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::quota::limits::Fraction;
 use tacho_core::quota::{
-    Denial, EffectiveLimits, HoldRecord, Now, OwnLimits, Passed, QuotaState, QuotaStatus, Spend,
+    Denial, EffectiveLimits, HoldRecord, InputExcess, Now, OwnLimits, Passed, QuotaState,
+    QuotaStatus, Spend,
 };
 use tacho_store::ledger::{Correction, Ledger};
-use tacho_store::{Caller, Holder};
+use tacho_store::{Caller, Directory, Holder};
 
-pub use self::admission::{Permit, WaitLimit};
+pub use self::admission::Waiter;
 pub use self::memory::{Memory, Reservation};
+pub use self::permit::Permit;
 pub use self::rate_headers::rate_header_names;
 use self::tenant::{NotAdmitted, TenantLimiter};
+use crate::clock;
 use crate::cluster::Cluster;
 
 pub struct Limiter {
     /// The limiters, by tenant. A tenant gets its entry with its first request that meets a limit.
     limiters: DashMap<Arc<str>, Arc<TenantLimiter>>,
+    /// By the name of a model. It outlasts a reload, since a template does.
+    input_excess: DashMap<Arc<str>, InputExcess>,
     ledger: Arc<Ledger>,
     /// Set on a replica. Its local quota states mirror Valkey's counters, and decide only while those are unavailable.
     cluster: Option<Arc<Cluster>>,
@@ -44,7 +52,13 @@ pub struct Limiter {
 
 impl Limiter {
     pub fn new(ledger: Arc<Ledger>, cluster: Option<Arc<Cluster>>) -> Limiter {
-        Limiter { limiters: DashMap::new(), ledger, cluster, local_admissions: AtomicU64::new(0) }
+        Limiter {
+            limiters: DashMap::new(),
+            input_excess: DashMap::new(),
+            ledger,
+            cluster,
+            local_admissions: AtomicU64::new(0),
+        }
     }
 
     pub async fn quota_status(&self, holder: &Holder) -> Result<QuotaStatus, ApiError> {
@@ -69,6 +83,49 @@ impl Limiter {
         }
     }
 
+    /// The most input that a model can charge a request for. `context` is its window, if that is known.
+    pub fn max_input(&self, model: &str, prompt: PromptSize, context: Option<u64>) -> u64 {
+        self.input_excess
+            .get(model)
+            .map(|excess| *excess)
+            .unwrap_or_default()
+            .max_input(prompt, context)
+    }
+
+    pub fn learn_input(
+        &self,
+        model: &Arc<str>,
+        prompt: PromptSize,
+        context: Option<u64>,
+        counted_input: u64,
+    ) {
+        self.input_excess.entry(model.clone()).or_default().learn(prompt, context, counted_input);
+    }
+
+    /// Drops what is kept, here and in Valkey, for deleted tenants and for keys that are idle or can no longer be used.
+    pub async fn forget_idle(&self, directory: &Directory) {
+        let mut forgotten = Vec::new();
+        self.limiters.retain(|tenant, limiter| {
+            let is_gone = |key_id: &str| !directory.is_usable(key_id);
+            let mut quota_state = limiter.quota_state.lock();
+            let idle = quota_state.forget_idle_keys(clock::now(), is_gone).into_iter();
+            let mut owners: Vec<_> =
+                idle.map(|key_id| (Some(key_id.clone()), is_gone(&key_id))).collect();
+            let is_kept = !directory.is_deleted(tenant)
+                || quota_state.has_holds()
+                || Arc::strong_count(limiter) > 1;
+            if !is_kept {
+                owners.push((None, true));
+            }
+            forgotten.push((tenant.clone(), owners));
+            is_kept
+        });
+        let Some(cluster) = &self.cluster else { return };
+        for (tenant, owners) in forgotten {
+            cluster.counters.evict(&tenant, &owners).await;
+        }
+    }
+
     /// Counts an adjustment. It must be called as the ledger takes it, so that a load counts it exactly once.
     pub fn adjust(&self, correction: &Correction) {
         let limiter = self.limiter(&correction.tenant);
@@ -76,7 +133,7 @@ impl Limiter {
         let mut quota_state = limiter.quota_state.lock();
         quota_state.charge(key_id.as_ref(), correction.at, correction.totals().into());
         quota_state.to_review.extend([None, key_id]);
-        limiter.released.notify_waiters();
+        limiter.waiters.wake();
     }
 
     /// What every running request holds, with its tenant.
@@ -107,13 +164,13 @@ impl Limiter {
     ) {
         let limiter = self.limiter(tenant);
         limiter.quota_state.lock().settle(*id, key_id, *counted_at, Spend::default());
-        limiter.released.notify_waiters();
+        limiter.waiters.wake();
     }
 
     /// Wakes a tenant's waiting requests, because holds on another replica have been released.
     pub fn wake(&self, tenant: &str) {
         if let Some(limiter) = self.limiters.get(tenant) {
-            limiter.released.notify_waiters();
+            limiter.waiters.wake();
         }
     }
 

@@ -1,16 +1,17 @@
 //! One tenant's quota state, and the loading of its spend from the ledger.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::totals::Totals;
-use tacho_core::quota::{Denial, Now, Owner, QuotaState, Spend};
+use tacho_core::quota::{Denial, Now, Owner, Purpose, QuotaRequest, QuotaState, Spend, UsualUse};
 use tacho_store::ledger::Ledger;
-use tacho_store::{StoreError, Tenant};
-use tokio::sync::{Notify, Semaphore};
+use tacho_store::{StoreError, Tenant, wall_clock};
+use tokio::sync::Semaphore;
 
+use super::waiters::Waiters;
 use crate::clock;
 
 /// The capacity of a tenant's admission queue. A request takes one unit, or more in proportion to its body.
@@ -28,24 +29,34 @@ pub(super) enum NotAdmitted {
 
 pub(super) struct TenantLimiter {
     pub quota_state: Mutex<QuotaState>,
-    /// Wakes the waiting requests when a hold ends.
-    pub released: Notify,
+    pub usual_use: Mutex<UsualUse>,
+    pub waiters: Waiters,
     pub admission_queue: Semaphore,
     /// Lets a burst of first requests share one reading of the ledger.
     pub loading: tokio::sync::Mutex<()>,
-    /// Held by the waiting request that is asking Valkey again.
-    pub retrying: tokio::sync::Mutex<()>,
 }
 
 impl TenantLimiter {
     pub fn new() -> Arc<TenantLimiter> {
         Arc::new(TenantLimiter {
             quota_state: Mutex::default(),
-            released: Notify::new(),
+            usual_use: Mutex::default(),
+            waiters: Waiters::default(),
             admission_queue: Semaphore::new(WAITING_UNITS as usize),
             loading: Default::default(),
-            retrying: Default::default(),
         })
+    }
+
+    /// Sets what a request takes from a token rate, by what the tenant's requests have lately used.
+    pub fn expect_tokens(&self, request: &mut QuotaRequest, tokens_per_minute: Option<u64>) {
+        let Some(rate) = tokens_per_minute else { return };
+        let usual = *self.usual_use.lock();
+        request.refundable_tokens = usual.extra_input() + usual.output(rate);
+        if request.purpose == Purpose::Billed {
+            let input = (request.estimated_input + usual.extra_input()).min(request.max_input);
+            request.expected_tokens =
+                input + usual.output(rate).min(request.cap) * request.generations;
+        }
     }
 
     /// Calls `ask` with the quota state, loading from the ledger any spend that it lacks and then calling it again.
@@ -84,7 +95,7 @@ impl TenantLimiter {
 }
 
 pub(super) fn now() -> Now {
-    Now { wall: SystemTime::now().into(), tick: clock::now() }
+    Now { wall: wall_clock::now(), tick: clock::now() }
 }
 
 impl From<Denial> for NotAdmitted {
@@ -115,7 +126,7 @@ fn denial_error(denial: Denial) -> ApiError {
     };
     match denial {
         Denial::Rate { message, retry_after } => limited(message, retry_after),
-        Denial::Held(message) => limited(message, RECHECK_INTERVAL),
+        Denial::Held(_, message) => limited(message, RECHECK_INTERVAL),
         Denial::Spent(message) => ApiError::new(Code::InsufficientQuota, message),
         Denial::Unpriced(owner) => ApiError::new(
             Code::ModelNotPriced,

@@ -5,12 +5,14 @@ use std::sync::atomic::Ordering;
 
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::quota::calendar::Zone;
-use tacho_core::quota::{Denial, EffectiveLimits, Grant, Now, QuotaRequest, QuotaState, View};
+use tacho_core::quota::{
+    Denial, EffectiveLimits, Grant, Now, Owner, QuotaRequest, QuotaState, View,
+};
 use tacho_store::{Caller, Holder};
 
 use super::tenant::{NotAdmitted, TenantLimiter, now};
-use super::{Limiter, effective_limits};
-use crate::cluster::{Cluster, CounterReply, Query, SharedHold, Unavailable};
+use super::{Limiter, Waiter};
+use crate::cluster::{Cluster, CounterReply, Query, Unavailable};
 use crate::config::WithoutValkey;
 
 impl Limiter {
@@ -19,31 +21,26 @@ impl Limiter {
         cluster: &Cluster,
         limiter: &Arc<TenantLimiter>,
         caller: &Caller,
-        ask: &QuotaRequest,
-        check_open: &impl Fn() -> Result<(), ApiError>,
-    ) -> Result<(Grant, SharedHold), NotAdmitted> {
-        check_open()?;
-        let limits = effective_limits(caller);
-        let tenant = &caller.tenant.name;
-        let unheld =
-            ask.hold_record(limits.key_id, &Grant { cap: None, counted_at: ask.started_at });
-        let mut claim = cluster.counters.claim(tenant, unheld, limits.has_budgets());
+        limits: EffectiveLimits<'_>,
+        request: &QuotaRequest,
+        waiter: &dyn Waiter,
+    ) -> Result<Grant, NotAdmitted> {
+        waiter.check_open()?;
         let owners = [(None, limits.tenant), (Some(limits.key_id.clone()), limits.key)];
-        let query = Query { owners: &owners, zone: limits.zone, now: now().wall, ask: Some(ask) };
-        let grant = match cluster.counters.ask(tenant, &query, &limiter.loading).await {
-            Ok(CounterReply { grant, views }) => {
+        let query =
+            Query { owners: &owners, zone: limits.zone, now: now().wall, ask: Some(request) };
+        match cluster.counters.ask(&caller.tenant.name, &query, &limiter.loading).await {
+            Ok(CounterReply { grant, waiters_ahead, views }) => {
                 let now = self.follow(limiter, &views, limits.zone);
-                let Some(grant) = grant else {
-                    claim.dismiss();
-                    // The local quota logic builds the refusal's message. If rounding makes it admit instead, the request waits and retries.
+                grant.ok_or_else(|| {
+                    // The local logic writes the refusal. If rounding makes it admit instead, the request waits and asks again.
+                    let request = QuotaRequest { waiters_ahead, ..*request };
                     let denial =
-                        QuotaState::of(&views, limits.zone, now).admit(limits, ask, now).err();
-                    return Err(denial
-                        .unwrap_or(Denial::Held("The limit is reached.".into()))
-                        .into());
-                };
-                limiter.quota_state.lock().enter(limits, ask, &grant);
-                grant
+                        QuotaState::of(&views, limits.zone, now).admit(limits, &request, now).err();
+                    denial
+                        .unwrap_or(Denial::Held(Owner::Tenant, "The limit is reached.".into()))
+                        .into()
+                })
             }
             Err(cause) => {
                 if limits.enforces_a_budget() {
@@ -51,21 +48,12 @@ impl Limiter {
                 }
                 let tenant = &limits.tenant.without_warning_budgets();
                 let key = &limits.key.without_warning_budgets();
-                let grant = self
-                    .admit_locally(
-                        limiter,
-                        caller,
-                        EffectiveLimits { tenant, key, ..limits },
-                        ask,
-                        check_open,
-                    )
-                    .await?;
+                let limits = EffectiveLimits { tenant, key, ..limits };
+                let grant = self.admit_locally(limiter, caller, limits, request, waiter).await?;
                 self.local_admissions.fetch_add(1, Ordering::Relaxed);
-                grant
+                Ok(grant)
             }
-        };
-        claim.keep(ask.hold_record(limits.key_id, &grant), ask.estimated_input);
-        Ok((grant, claim))
+        }
     }
 
     /// A quota state built from the holder's counters in Valkey, or `None` if the local state must be used instead.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use http::Uri;
 use http::uri::Scheme;
 use hyper_util::client::legacy::connect::HttpConnector;
+use rustix::io::Errno;
 use rustls::pki_types::ServerName;
 use tokio::io::DuplexStream;
 use tokio_rustls::TlsConnector;
@@ -93,6 +94,9 @@ impl Connector {
             Ok(Some(via)) if may_use_proxy => {
                 let (proxy, host) = &**via;
                 let blame = |error| {
+                    if is_own_shortage(&error) {
+                        return error;
+                    }
                     io::Error::other(format!("the proxy {proxy} failed: {}", root_cause(&error)))
                 };
                 let socket = host.connect_with_tls().await.map_err(blame)?;
@@ -151,7 +155,9 @@ impl Host {
         tcp.set_keepalive(Some(TCP_KEEP_ALIVE));
         match Box::pin(tcp.oneshot(self.address.clone())).await {
             Ok(stream) => Ok(Box::new(Tcp::new(stream.into_inner()))),
-            Err(error) => Err(io::Error::other(root_cause(&error))),
+            Err(error) => {
+                Err(own_shortage(&error).unwrap_or_else(|| io::Error::other(root_cause(&error))))
+            }
         }
     }
 
@@ -169,4 +175,23 @@ async fn handshake(
     socket: Box<dyn Stamped>,
 ) -> io::Result<TlsStream<Box<dyn Stamped>>> {
     Box::pin(connector.connect(name.clone(), socket)).await
+}
+
+/// Whether a connection failed because this process or machine has run out of files or memory.
+pub fn is_own_shortage(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)
+    )
+}
+
+/// A name lookup that cannot open its files reports an unknown name, so a socket is tried as well.
+fn own_shortage(error: &dyn std::error::Error) -> Option<io::Error> {
+    let reported =
+        error.source().and_then(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
+    let error = match reported {
+        Some(code) => io::Error::from_raw_os_error(code),
+        None => std::os::unix::net::UnixDatagram::unbound().err()?,
+    };
+    is_own_shortage(&error).then_some(error)
 }

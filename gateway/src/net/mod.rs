@@ -20,7 +20,7 @@ pub mod transport;
 pub use self::body::{RequestBody, ResponseBody};
 pub use self::client::Client;
 pub use self::connection::{Connection, SendError};
-pub use self::connector::Connector;
+pub use self::connector::{Connector, is_own_shortage};
 pub use self::proxy::{Proxy, ProxyChoice, is_loopback};
 
 pub const USER_AGENT: &str = concat!("tacho/", env!("CARGO_PKG_VERSION"));

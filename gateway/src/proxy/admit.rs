@@ -1,27 +1,44 @@
 //! Admit: holds what the request may spend against its caller's limits, waiting for room if need be.
 
+use std::time::Duration;
+
 use futures_util::future::join;
 use http::HeaderMap;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::request::Request;
 use tacho_core::pricing::Price;
-use tacho_core::quota::QuotaRequest;
-use tacho_core::routing::RoutePlan;
+use tacho_core::quota::{Purpose, QuotaRequest};
+use tacho_core::routing::{ModelTargets, RoutedModel};
+use tacho_store::Caller;
 
 use super::inspect::Inspected;
 use super::route::affinity;
-use crate::app::{Gateway, shutting_down};
+use crate::app::{Gateway, RequestSlot, shutting_down};
 use crate::auth;
-use crate::limits::{Permit, WaitLimit, effective_limits};
+use crate::config::Config;
+use crate::limits::{Permit, Waiter, effective_limits};
 use crate::upstream::Model;
 
-/// The fraction of the memory for bodies that one tenant's waiting requests may take.
+/// The fractions of the memory for bodies, and of `limits.requests`, that one tenant's waiting requests may take.
 const TENANT_QUEUE_MEMORY_FRACTION: f64 = 1.0 / 8.0;
+const TENANT_QUEUE_REQUESTS_FRACTION: f64 = 1.0 / 2.0;
+
+/// The cap of a request that has none is not lowered below this to leave room for other requests.
+const MIN_SHARED_CAP: u64 = 4_096;
 
 pub(super) struct Admitted {
     pub inspected: Box<Inspected>,
+    pub slot: RequestSlot,
     /// `None` if the caller has no limits.
     pub permit: Option<Permit>,
+}
+
+/// A request that asks for room under its caller's limits.
+pub(super) struct Admission<'a> {
+    pub gateway: &'a Gateway,
+    pub config: &'a Config,
+    pub headers: &'a HeaderMap,
+    pub body_bytes: usize,
 }
 
 pub(super) async fn admit(
@@ -30,7 +47,7 @@ pub(super) async fn admit(
     headers: &HeaderMap,
 ) -> Result<Admitted, ApiError> {
     let Inspected { setup, caller, request, plan, .. } = &*inspected;
-    let permit = if gateway.cluster.is_some() {
+    let (slot, permit) = if gateway.cluster.is_some() {
         // The permit and the conversation's affinity are both in Valkey, so the two calls share one wait.
         let prefix_hashes =
             affinity::prefix_hashes(&setup.config, plan.requested(), &caller.key.tenant, request);
@@ -43,47 +60,90 @@ pub(super) async fn admit(
     if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero())
         && let Err(error) = recheck_rights(gateway, &mut inspected, headers)
     {
-        // The hold is released before the refusal, so that the client's next request finds it gone.
-        if let Some(release) = permit.and_then(|permit| permit.settle(None)) {
-            let _ = release.await;
+        if let Some(permit) = permit {
+            permit.release().await;
         }
         return Err(error);
     }
-    Ok(Admitted { inspected, permit })
+    Ok(Admitted { inspected, slot, permit })
 }
 
 async fn obtain_permit(
     gateway: &Gateway,
     inspected: &Inspected,
     headers: &HeaderMap,
-) -> Result<Option<Permit>, ApiError> {
+) -> Result<(RequestSlot, Option<Permit>), ApiError> {
     let Inspected { id, started_at, setup, caller, request, plan, .. } = inspected;
-    // During an upgrade only one process admits requests, so that budgets hold.
-    let check_open = || if gateway.handover.is_underway() { Err(shutting_down()) } else { Ok(()) };
-    check_open()?;
-    gateway.require_serving()?;
-    gateway.require_request_capacity(&setup.config.limits)?;
-    if effective_limits(caller).is_unlimited() {
-        return Ok(None);
-    }
-    let quota_request = QuotaRequest {
-        id: *id,
-        started_at: *started_at,
-        estimated_input: request.estimated_input_tokens,
-        generations: request.generations(),
-        cap: wanted_cap(request, plan.requested()),
-        price: highest_price(plan),
-    };
-    let room = setup.config.limits.bodies_in_memory as f64 * TENANT_QUEUE_MEMORY_FRACTION;
-    let wait = WaitLimit {
-        max_wait: setup.config.timeouts.queue,
-        queue_fraction: request.body.len() as f64 / room,
-    };
-    let refresh_caller =
-        || gateway.require_serving().and_then(|()| auth::refresh(&gateway.store, headers));
-    Box::pin(gateway.limiter.admit(caller, quota_request, wait, refresh_caller, check_open))
+    let blank = QuotaRequest::new(*id, *started_at, Purpose::Billed);
+    Admission { gateway, config: &setup.config, headers, body_bytes: request.body.len() }
+        .enter(caller, || quota_request(gateway, blank, request, plan.current()))
         .await
-        .map(Some)
+}
+
+impl Admission<'_> {
+    /// `quota_request` is called only if the caller has limits.
+    pub async fn enter(
+        &self,
+        caller: &Caller,
+        quota_request: impl FnOnce() -> QuotaRequest,
+    ) -> Result<(RequestSlot, Option<Permit>), ApiError> {
+        self.check_open()?;
+        self.gateway.require_serving()?;
+        let slot = self.gateway.take_request_slot(&self.config.limits)?;
+        if effective_limits(caller).is_unlimited() {
+            return Ok((slot, None));
+        }
+        let permit = Box::pin(self.gateway.limiter.admit(caller, quota_request(), self)).await?;
+        Ok((slot, Some(permit)))
+    }
+}
+
+impl Waiter for Admission<'_> {
+    fn max_wait(&self) -> Duration {
+        self.config.timeouts.queue
+    }
+
+    fn queue_fraction(&self) -> f64 {
+        let limits = &self.config.limits;
+        let bytes = limits.bodies_in_memory as f64 * TENANT_QUEUE_MEMORY_FRACTION;
+        let requests = f64::from(limits.requests.get()) * TENANT_QUEUE_REQUESTS_FRACTION;
+        (self.body_bytes as f64 / bytes).max(1.0 / requests)
+    }
+
+    fn refresh_caller(&self) -> Result<Caller, ApiError> {
+        self.gateway.require_serving()?;
+        auth::refresh(&self.gateway.store, self.headers)
+    }
+
+    /// During an upgrade only one process admits requests, so that budgets hold.
+    fn check_open(&self) -> Result<(), ApiError> {
+        if self.gateway.handover.is_underway() { Err(shutting_down()) } else { Ok(()) }
+    }
+}
+
+/// Fills `blank` with the most that a request may use on any of one model's targets.
+pub(super) fn quota_request(
+    gateway: &Gateway,
+    blank: QuotaRequest,
+    request: &Request,
+    targets: &ModelTargets<Model>,
+) -> QuotaRequest {
+    let model = &targets.model;
+    let contexts = targets.eligible.iter().map(|&target| model.context_at(target));
+    let largest_context = contexts.reduce(|a, b| Some(a?.max(b?))).flatten();
+    let is_translated =
+        |&target: &usize| model.upstreams[target].route_for(request.route) != request.route;
+    let prompt = request.prompt_size().as_sent(targets.eligible.iter().all(is_translated));
+    let cap = wanted_cap(request, model);
+    QuotaRequest {
+        estimated_input: prompt.estimated_tokens,
+        max_input: gateway.limiter.max_input(&model.config.name, prompt, largest_context),
+        generations: request.generations(),
+        cap,
+        min_cap: request.cap_or(MIN_SHARED_CAP).min(cap),
+        price: highest_price(targets),
+        ..blank
+    }
 }
 
 /// Removes from the route plan the targets that the caller lost access to while its request waited.
@@ -103,8 +163,8 @@ fn recheck_rights(
 
 /// The worst-case price: any target may serve the request, and any input may be written to the cache. `None` if a
 /// target has no price.
-fn highest_price(plan: &RoutePlan<Model>) -> Option<Price> {
-    let prices = plan.open_targets().map(|(model, target)| model.config.targets[target].price);
+fn highest_price(targets: &ModelTargets<Model>) -> Option<Price> {
+    let prices = targets.eligible.iter().map(|&target| targets.model.config.targets[target].price);
     let prices: Vec<Price> = prices.collect::<Option<_>>()?;
     let input_rates =
         |price: &Price| [price.input, price.cached_input].into_iter().chain(price.cache_write);

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use http::{HeaderMap, HeaderName};
+use tacho_core::api::headers::presented_key;
 use tacho_core::wire::traceparent::Traceparent;
 
 use crate::config;
@@ -18,8 +19,13 @@ const MAX_VALUE_BYTES: usize = 256;
 const MAX_TAG_NAME_BYTES: usize = 64;
 const MAX_TAGS: usize = 16;
 
+/// A shorter key may be part of a name by chance.
+const MIN_KEY_BYTES: usize = 8;
+
 #[derive(Default)]
-pub(super) struct Attribution {
+pub(super) struct Attribution<'a> {
+    /// Some apps name their user by its API key, which must not reach the ledger.
+    key: Option<&'a str>,
     pub end_user: Option<String>,
     pub session: Option<String>,
     pub tags: BTreeMap<String, String>,
@@ -28,12 +34,12 @@ pub(super) struct Attribution {
     pub truncated: bool,
 }
 
-impl Attribution {
+impl<'a> Attribution<'a> {
     pub fn read(
-        headers: &HeaderMap,
+        headers: &'a HeaderMap,
         user_in_body: Option<String>,
         named: &config::Attribution,
-    ) -> Attribution {
+    ) -> Attribution<'a> {
         let text = |name: &HeaderName| {
             headers
                 .get(name)
@@ -46,6 +52,9 @@ impl Attribution {
         let session = session.or_else(|| text(&CLAUDE_CODE_SESSION));
 
         let mut found = Attribution {
+            key: presented_key(headers)
+                .and_then(|key| str::from_utf8(key).ok())
+                .filter(|key| key.len() >= MIN_KEY_BYTES),
             trace_id: Traceparent::of(headers).map(|parent| parent.trace_id()),
             ..Attribution::default()
         };
@@ -79,6 +88,10 @@ impl Attribution {
     }
 
     fn fit(&mut self, text: &str, max_bytes: usize) -> String {
+        let text = match self.key.filter(|key| text.contains(key)) {
+            Some(key) => Cow::Owned(text.replace(key, "[redacted]")),
+            None => Cow::Borrowed(text),
+        };
         self.truncated |= text.len() > max_bytes;
         text[..text.floor_char_boundary(max_bytes)].to_owned()
     }

@@ -1,8 +1,8 @@
-//! `POST /v1/messages/count_tokens`. Nothing is generated, so it has no receipt.
+//! `POST /v1/messages/count_tokens`. Nothing is generated, so it has no receipt, and counts against rates but not budgets.
 
 use std::time::Duration;
 
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use serde_json::json;
 use tacho_core::api::dialect::COMPATIBLE;
 use tacho_core::api::endpoint::Route;
@@ -10,11 +10,18 @@ use tacho_core::api::error::ApiError;
 use tacho_core::api::headers;
 use tacho_core::api::request::Request;
 use tacho_core::api::rewrite::{Rewrite, RewriteOptions, RewriteTarget};
-use tacho_core::api::translate::{self, Destination};
+use tacho_core::api::translate::Destination;
+use tacho_core::meter::id::RequestId;
+use tacho_core::quota::{Purpose, QuotaRequest};
 use tacho_core::routing::State;
+use tacho_store::{Caller, wall_clock};
 
+use super::admit::Admission;
+use super::inspect::parse;
+use super::translate::translate_aside;
 use super::{Body, ClientRequest, Response, authenticate};
-use crate::app::{Gateway, Setup};
+use crate::app::{Gateway, Setup, Work};
+use crate::upstream::Model;
 use crate::{auth, response};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,46 +42,68 @@ pub(super) async fn serve(
     let head = &client.head;
     let Setup { config, catalog, .. } = &*gateway.setup();
     let max_depth = config.limits.json_depth;
-    let request = Request::inspect(Route::CountTokens, body, max_depth)?;
+    let request = parse(gateway, Route::CountTokens, body, max_depth).await?;
     let caller = auth::refresh(&gateway.store, &head.headers)?;
     let model = auth::find_model(catalog, &caller, &request.model).await?;
-    let eligible = auth::allowed_targets(&caller, &model)?;
+    let now = wall_clock::now();
+    let unbilled =
+        || QuotaRequest::new(RequestId::new(now, rand::random()), now, Purpose::Unbilled);
+    let admission =
+        Admission { gateway, config, headers: &head.headers, body_bytes: request.body.len() };
+    let (_slot, permit) = admission.enter(&caller, unbilled).await?;
+    let response = count(gateway, &caller, &model, request, &head.headers, max_depth).await;
+    if let Some(permit) = permit {
+        permit.release().await;
+    }
+    response
+}
+
+async fn count(
+    gateway: &Gateway,
+    caller: &Caller,
+    model: &Model,
+    request: Request,
+    client_headers: &HeaderMap,
+    max_depth: u32,
+) -> Result<Response, ApiError> {
+    let eligible = auth::allowed_targets(caller, model)?;
     let up =
         eligible.iter().copied().find(|&target| model.upstreams[target].view().state == State::Up);
     let target = up.unwrap_or(eligible[0]);
     let upstream = &model.upstreams[target];
-    let name = &model.config.targets[target].upstream_model;
+    let name = model.config.targets[target].upstream_model.clone();
     let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE);
 
     let to = Destination::new(Route::Chat, dialect, 1, max_depth);
     let is_native = upstream.route_for(Route::CountTokens) == Route::CountTokens;
-    let chat = (!is_native)
-        .then(|| translate::request(&request, to))
-        .transpose()?
-        .map(|translated| translated.request);
-    let sent = chat.as_ref().unwrap_or(&request);
     // `allow` applies to counting too, since the provider reads stored files and calls MCP servers to count.
     let is_allowed = !is_native
         || request.extras().all(|asked| asked.is_a_declared_tool() || upstream.allows(asked.0));
-    let body = Rewrite::new(sent, &RewriteTarget::new(name, dialect, NO_EDITS))?.body;
+    let sent =
+        if is_native { request } else { translate_aside(gateway, &request, to).await?.request };
+    let (estimate, has_attachments) = (sent.estimated_input_tokens, sent.has_attachments);
+    let work = Work::Scan(sent.body.len());
+    let rewrite =
+        move || Ok(Rewrite::new(&sent, &RewriteTarget::new(&name, dialect, NO_EDITS))?.body);
+    let body = gateway.workers.run(work, rewrite).await?;
     let count = async {
         let _permit =
             gateway.token_counts.try_acquire().ok().filter(|_| up.is_some() && is_allowed)?;
         if is_native {
             upstream
                 .count_messages(
-                    headers::for_upstream(&head.headers, &upstream.config.forward_headers, true),
+                    headers::for_upstream(client_headers, &upstream.config.forward_headers, true),
                     body,
                 )
                 .await
         } else {
             // An engine's count of the rendered template omits images, so a request with attachments is estimated instead.
-            upstream.count_chat(dialect.counter.filter(|_| !sent.has_attachments)?, body).await
+            upstream.count_chat(dialect.counter.filter(|_| !has_attachments)?, body).await
         }
     };
     let (tokens, basis) = match tokio::time::timeout(TIMEOUT, count).await.ok().flatten() {
         Some(tokens) => (tokens.into(), "exact"),
-        None => (sent.estimated_input_tokens, "estimated"),
+        None => (estimate, "estimated"),
     };
     let mut response = response::json(StatusCode::OK, &json!({"input_tokens": tokens}));
     response.headers_mut().insert(response::COUNT, HeaderValue::from_static(basis));

@@ -169,8 +169,8 @@ impl Downstream {
     }
 
     /// The status that the client has had, or will have from [`Downstream::fail`].
-    pub fn status_with(&self, error: &ApiError) -> StatusCode {
-        if self.committed { StatusCode::OK } else { error.status }
+    pub fn status_with(&self, error_status: StatusCode) -> StatusCode {
+        if self.committed { StatusCode::OK } else { error_status }
     }
 
     fn commit(&mut self) {

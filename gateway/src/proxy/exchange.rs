@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use http::{HeaderMap, StatusCode};
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::Code;
+use tacho_core::api::estimate::PromptSize;
 use tacho_core::api::request::Request;
 use tacho_core::api::workarounds::Shape;
 use tacho_core::meter::id::RequestId;
@@ -43,6 +44,7 @@ pub(super) struct Exchange {
     pub weight: u32,
     pub route: Route,
     pub shape: Shape,
+    pub prompt_size: PromptSize,
     pub started: Instant,
     /// Freed at the client's first output, since nothing is tried again after that.
     pub replayable: Option<Arc<ReplayableRequest>>,
@@ -69,6 +71,8 @@ pub(super) struct OutputLimits {
     pub generations: u64,
     /// The cap of each generation that a budget holds tokens for. `None` without a budget.
     pub held_cap: Option<u64>,
+    /// That cap, if it is lower than the request's own.
+    pub lowered_cap: Option<u64>,
     /// The most output that the request can have, over all its generations.
     pub most: u64,
 }
@@ -84,7 +88,7 @@ impl Exchange {
     /// Opens the request's receipt. The future is the client's response.
     pub fn open(
         gateway: Arc<Gateway>,
-        Admitted { mut inspected, permit }: Admitted,
+        Admitted { mut inspected, slot, permit }: Admitted,
         headers: HeaderMap,
     ) -> (Box<Exchange>, impl Future<Output = Response> + use<>) {
         let user_in_body = inspected.request.user.take();
@@ -112,6 +116,7 @@ impl Exchange {
                 receipt,
                 started,
                 sender.cancel_handle(),
+                slot,
                 permit,
                 trace,
             ),
@@ -124,11 +129,13 @@ impl Exchange {
             key: caller.key,
             route: request.route,
             shape: Shape::of(&request),
+            prompt_size: request.prompt_size(),
             started,
             replayable: Some(Arc::new(ReplayableRequest { request, headers })),
             output: OutputLimits {
                 generations,
                 held_cap,
+                lowered_cap,
                 most: wanted_cap.saturating_mul(generations),
             },
             plan,
@@ -140,9 +147,9 @@ impl Exchange {
         });
         let response = async move {
             let mut response = downstream::response(receiver).await;
-            response
-                .headers_mut()
-                .extend(lowered_cap.map(|cap| (response::MAX_TOKENS, cap.into())));
+            if let Some(cap) = lowered_cap {
+                response.headers_mut().entry(response::MAX_TOKENS).or_insert(cap.into());
+            }
             response
         };
         (exchange, response)
@@ -191,7 +198,7 @@ impl Exchange {
 /// The receipt that stands if the process dies before the request ends.
 fn receipt_if_interrupted(
     inspected: &Inspected,
-    attribution: Attribution,
+    attribution: Attribution<'_>,
     permit: Option<&Permit>,
 ) -> Receipt {
     let Inspected { id, started_at, caller, request, plan, .. } = inspected;

@@ -10,9 +10,9 @@ use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{Failure, Outcome, Receipt, Tokens};
 use tacho_core::meter::time::milliseconds;
 use tacho_store::ledger::Recorded;
-use tokio::task::JoinHandle;
+use tokio::runtime::Handle;
 
-use crate::app::{Cancel, Gateway};
+use crate::app::{Cancel, Gateway, RequestSlot};
 use crate::clock;
 use crate::limits::Permit;
 use crate::telemetry::Trace;
@@ -22,9 +22,10 @@ pub(super) struct ReceiptGuard {
     gateway: Arc<Gateway>,
     id: RequestId,
     started: Instant,
-    permit: Option<Permit>,
-    /// On a replica, the task that settles the request's hold in Valkey.
-    settlement: Option<JoinHandle<()>>,
+    _slot: RequestSlot,
+    pub permit: Option<Permit>,
+    /// When the open receipt was last told of output.
+    pub progress_noted: Option<Instant>,
     trace: Option<Box<Trace>>,
     /// Where the output is counted for the comparison with the latest upstream's own counters.
     token_tally: Option<Arc<TokenTally>>,
@@ -37,18 +38,28 @@ impl ReceiptGuard {
         receipt: Receipt,
         started: Instant,
         cancel_handle: Arc<dyn Cancel>,
+        slot: RequestSlot,
         permit: Option<Permit>,
         trace: Option<Box<Trace>>,
     ) -> ReceiptGuard {
         let id = receipt.id;
         gateway.running.add(id, cancel_handle);
         gateway.store.ledger.begin(receipt, started);
-        ReceiptGuard { gateway, id, started, permit, settlement: None, trace, token_tally: None }
+        ReceiptGuard {
+            gateway,
+            id,
+            started,
+            _slot: slot,
+            permit,
+            progress_noted: None,
+            trace,
+            token_tally: None,
+        }
     }
 
     /// Makes the open receipt name `target`, and its price.
     pub fn reroute(&self, target: &Target) {
-        self.gateway.store.ledger.reroute(self.id, |receipt| {
+        self.gateway.store.ledger.update(self.id, |receipt| {
             receipt.served_model = target.model.config.name.clone();
             receipt.upstream = target.upstream().name().clone();
             receipt.price = target.config().price;
@@ -70,42 +81,52 @@ impl ReceiptGuard {
         }
     }
 
-    /// Completes the receipt with `fill` and hands it to every sink. `if_unrecordable` may change
-    /// it when the ledger cannot make it safe, since the client is then not given its reply.
-    pub fn settle(
+    /// Completes the receipt with `fill` and hands it to every sink. `if_unrecordable` may change it when the ledger
+    /// cannot make it safe, since the client is then not given its reply.
+    pub async fn settle(
         &mut self,
         fill: impl FnOnce(&mut Receipt),
-        if_unrecordable: impl FnOnce(&mut Receipt),
+        if_unrecordable: Box<dyn FnOnce(&mut Receipt) + Send>,
     ) -> Option<Recorded> {
+        self.begin_settle(fill, if_unrecordable)?.await
+    }
+
+    /// The ledger has the receipt when this returns. The future gives it to the other sinks once it is journaled.
+    fn begin_settle<F: FnOnce(&mut Receipt)>(
+        &mut self,
+        fill: F,
+        if_unrecordable: Box<dyn FnOnce(&mut Receipt) + Send>,
+    ) -> Option<impl Future<Output = Option<Recorded>> + use<F>> {
         let mut receipt = self.gateway.store.ledger.end(self.id)?;
         receipt.latency.total_ms = Some(milliseconds(clock::since(self.started)));
         fill(&mut receipt);
-        let recorded = self
-            .gateway
-            .store
-            .ledger
-            .record(receipt, if_unrecordable, |receipt| self.gateway.limiter.settle(receipt));
-        self.settlement =
-            self.permit.take().and_then(|permit| permit.settle(Some(&recorded.receipt)));
-        if let Some(tally) = self.token_tally.take() {
-            tally.settle(recorded.receipt.tokens.output);
-        }
-        self.gateway.telemetry.record(&recorded.receipt, self.trace.take());
-        Some(recorded)
-    }
-
-    /// Waits until the other replicas count the receipt, so that the client's next request finds its hold gone.
-    pub async fn await_settlement(&mut self) {
-        if let Some(settlement) = self.settlement.take() {
-            let _ = settlement.await;
-        }
+        let gateway = self.gateway.clone();
+        let count = Box::new(move |receipt: &Receipt| gateway.limiter.settle(receipt));
+        let recorded = self.gateway.store.ledger.record(receipt, if_unrecordable, count);
+        let gateway = self.gateway.clone();
+        let (permit, token_tally, trace) =
+            (self.permit.take(), self.token_tally.take(), self.trace.take());
+        Some(async move {
+            let recorded = recorded.await?;
+            let settlement = permit.and_then(|permit| permit.settle(&recorded.receipt));
+            if let Some(tally) = token_tally {
+                tally.settle(recorded.receipt.tokens.output);
+            }
+            gateway.telemetry.record(&recorded.receipt, trace);
+            // The other replicas must count the receipt by the time that the client's next request comes.
+            if let Some(settlement) = settlement {
+                let _ = settlement.await;
+            }
+            Some(recorded)
+        })
     }
 
     /// Ends a request that is refused after all, before any upstream has had it. It gets no receipt.
-    pub fn withdraw(&mut self) -> RequestId {
+    pub async fn withdraw(&mut self) {
         self.gateway.store.ledger.withdraw(self.id);
-        self.settlement = self.permit.take().and_then(|permit| permit.settle(None));
-        self.id
+        if let Some(permit) = self.permit.take() {
+            permit.release().await;
+        }
     }
 }
 
@@ -115,7 +136,11 @@ impl Drop for ReceiptGuard {
             receipt.outcome = Outcome::Failed;
             receipt.error = Some(Failure::new(Code::InternalError, None));
         };
-        self.settle(after_a_panic, |_| {});
+        if let (Some(settled), Ok(runtime)) =
+            (self.begin_settle(after_a_panic, Box::new(|_| {})), Handle::try_current())
+        {
+            runtime.spawn(settled);
+        }
         self.gateway.running.remove(self.id);
     }
 }

@@ -1,22 +1,25 @@
 //! Inspect: reads the body, checks it, and plans where the request may go.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 use tacho_core::api::dialect::COMPATIBLE;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::extras::RequestedExtra;
 use tacho_core::api::request::Request;
-use tacho_core::api::translate::{self, Destination};
+use tacho_core::api::translate::Destination;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::routing::{ModelTargets, RoutePlan};
 use tacho_store::Caller;
+use tacho_store::wall_clock;
 
 use super::ClientRequest;
-use crate::app::{Gateway, Setup};
+use super::translate::translate_aside;
+use crate::app::{Gateway, Setup, Work};
 use crate::upstream::{Catalog, Model};
 use crate::{auth, clock};
 
@@ -41,18 +44,30 @@ pub(super) async fn inspect(
     let body = client.read_body(gateway).await?;
     let waited = client.socket_buffer_delay();
     let started = clock::now() - waited;
-    let started_at = Timestamp::from(SystemTime::now() - waited);
+    let started_at = wall_clock::now().before(waited);
     let setup = gateway.setup();
     // A body may take any time to come, and the key may have been revoked meanwhile.
     let caller = auth::refresh(&gateway.store, &client.head.headers)?;
 
     let max_depth = setup.config.limits.json_depth;
-    let request = Request::inspect(route, body, max_depth)?;
+    let request = parse(gateway, route, body, max_depth).await?;
     let model = auth::find_model(&setup.catalog, &caller, &request.model).await?;
     let mut plan = route_plan(&setup.catalog, &caller, model, &request)?;
-    close_untranslatable(&mut plan, &request, max_depth)?;
+    close_untranslatable(gateway, &mut plan, &request, max_depth).await?;
     let id = RequestId::new(started_at, rand::random());
     Ok(Box::new(Inspected { id, started, started_at, setup, caller, request, plan }))
+}
+
+pub(super) async fn parse(
+    gateway: &Gateway,
+    route: Route,
+    body: Bytes,
+    max_depth: u32,
+) -> Result<Request, ApiError> {
+    gateway
+        .workers
+        .run(Work::Scan(body.len()), move || Request::inspect(route, body, max_depth))
+        .await
 }
 
 /// Everywhere that the request may go. A fallback that it may not use is left out.
@@ -101,7 +116,8 @@ fn usable_targets(
 
 /// Where upstreams differ in protocol, closes those that the request cannot be translated for. Where they do not,
 /// the first attempt finds that out, and the request is translated only once.
-fn close_untranslatable(
+async fn close_untranslatable(
+    gateway: &Gateway,
     plan: &mut RoutePlan<Model>,
     request: &Request,
     max_depth: u32,
@@ -112,13 +128,12 @@ fn close_untranslatable(
     if upstream_routes.iter().all(|&upstream_route| upstream_route == upstream_routes[0]) {
         return Ok(());
     }
-    for &upstream_route in Route::ALL
-        .iter()
-        .filter(|&&route| route != request.route && upstream_routes.contains(&route))
-    {
-        if let Err(error) =
-            translate::request(request, Destination::new(upstream_route, &COMPATIBLE, 1, max_depth))
-        {
+    for &upstream_route in Route::ALL {
+        if upstream_route == request.route || !upstream_routes.contains(&upstream_route) {
+            continue;
+        }
+        let to = Destination::new(upstream_route, &COMPATIBLE, 1, max_depth);
+        if let Err(error) = Box::pin(translate_aside(gateway, request, to)).await {
             plan.retain(|model, target| route_at(model, target) != upstream_route);
             if plan.current().eligible.is_empty() {
                 return Err(error);

@@ -15,6 +15,7 @@ mod downstream;
 mod error;
 mod exchange;
 mod failover;
+mod fallback;
 mod guard;
 mod inspect;
 mod lookups;
@@ -24,16 +25,17 @@ mod route;
 mod settle;
 #[cfg(test)]
 mod tests;
+mod translate;
 mod truncation;
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use http::Method;
 use tacho_core::api::endpoint::{Billing, Route};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::id::RequestId;
 use tacho_store::Caller;
+use tacho_store::wall_clock;
 
 use self::admit::admit;
 pub use self::body::Body;
@@ -102,10 +104,11 @@ pub async fn serve(
 
 /// Counts and logs a request that was turned away, and gives its response.
 pub fn refuse(gateway: &Gateway, client: ClientRequest, error: &ApiError) -> Response {
-    let id = RequestId::new(SystemTime::now().into(), rand::random());
+    let id = RequestId::new(wall_clock::now(), rand::random());
     let route = Route::from_path(client.head.uri.path());
     let key = client.caller.as_ref().map(|caller| &*caller.key);
-    gateway.telemetry.refuse(&Refusal { id, route: route.map(Route::path), key, error });
+    let refusal = Refusal { id, route: route.map(Route::path), key, error };
+    gateway.telemetry.refuse(&refusal, &gateway.store.directory);
 
     let protocol = response::protocol_of(&client.head);
     let mut response = response::error_in(protocol, error, id.as_str()).map(Body::from);

@@ -1,9 +1,10 @@
-//! What a request learns of its upstream: which of the gateway's edits it refuses, and whether it hides reasoning.
+//! What a request learns of its upstream: which edits it refuses, whether it hides reasoning, and how it counts prompts.
 
 use std::time::Instant;
 
 use tacho_core::api::workarounds::{Edit, Shape};
 use tacho_core::meter::Reading;
+use tacho_core::routing::RoutedModel;
 
 use super::attempt::Attempt;
 use super::error::ProxyError;
@@ -42,6 +43,16 @@ impl Attempt {
 impl Exchange {
     /// `reading` is that of a reply which has ended with valid counts.
     pub(super) fn learn_from_reply(&self, attempt: &Attempt, reading: &Reading, ended: Instant) {
+        if let Some(input) = reading.counted_input() {
+            let Target { model, index } = attempt.target();
+            let prompt = self.prompt_size.as_sent(attempt.upstream_route != self.route);
+            self.gateway.limiter.learn_input(
+                &model.config.name,
+                prompt,
+                model.context_at(*index),
+                input,
+            );
+        }
         if !attempt.upstream_route.generates() {
             return;
         }

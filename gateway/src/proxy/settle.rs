@@ -24,6 +24,8 @@ use crate::upstream::UpstreamBody;
 /// How long the end of an HTTP body is awaited after `[DONE]`, so that its connection can serve again.
 const BODY_END_TIMEOUT: Duration = Duration::from_secs(1);
 
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
 /// How a request's last attempt ended.
 pub(super) enum Ending {
     /// The reply was read to its end. Whether it has valid counts is still to be seen.
@@ -79,6 +81,20 @@ impl Exchange {
                 self.fail(attempt, error, reading.unwrap_or_default()).await;
             }
         }
+    }
+
+    /// Charges the open receipt for the output that the client has had, in case this process dies. By then the
+    /// counts are out of date, so they are labelled as estimates.
+    pub(super) fn note_progress(&mut self, attempt: &Attempt, now: Instant) {
+        if self.guard.progress_noted.is_some_and(|noted| now < noted + PROGRESS_INTERVAL) {
+            return;
+        }
+        self.guard.progress_noted = Some(now);
+        let mut tokens = attempt.meter.partial(attempt.clock(self.started, now)).tokens;
+        tokens.source = Some(TokenSource::Estimated);
+        tokens.output =
+            tokens.output.map(|output| output.min(self.output.held_tokens().unwrap_or(u64::MAX)));
+        self.gateway.store.ledger.update(self.id, |receipt| receipt.charge(tokens));
     }
 
     async fn settle_finished(
@@ -137,21 +153,21 @@ impl Exchange {
 
         let settlement = self.settlement(Outcome::Ok, StatusCode::OK, None, reading);
         // A reply whose receipt cannot be made safe fails, and is charged only for the output that the client had.
-        let if_unrecordable = |receipt: &mut Receipt| {
-            let error = ledger_unavailable();
+        let (status, upstream_status) =
+            (self.downstream.status_with(Code::LedgerUnavailable.status()), attempt.status);
+        let has_sent_output = self.downstream.has_sent_output();
+        let if_unrecordable = Box::new(move |receipt: &mut Receipt| {
             receipt.outcome = Outcome::Failed;
-            receipt.status = Some(self.downstream.status_with(&error).as_u16());
-            receipt.error = Some(Failure::new(error.code, attempt.status.map(u16::from)));
+            receipt.status = Some(status.as_u16());
+            receipt.error =
+                Some(Failure::new(Code::LedgerUnavailable, upstream_status.map(u16::from)));
             receipt.speed = Speed::default();
-            let partial = || attempt.meter.partial(attempt.clock(self.started, ended)).tokens;
-            receipt.charge(if self.downstream.has_sent_output() {
-                partial()
-            } else {
-                Tokens::default()
-            });
-        };
-        let recorded = self.guard.settle(|receipt| settlement.write_into(receipt), if_unrecordable);
-        self.guard.await_settlement().await;
+            if !has_sent_output {
+                receipt.charge(Tokens::default());
+            }
+        });
+        let recorded =
+            self.guard.settle(|receipt| settlement.write_into(receipt), if_unrecordable).await;
         match recorded {
             Some(recorded) if self.gateway.store.ledger.wait_durable(&recorded).await => {
                 match last_bytes {
@@ -169,12 +185,11 @@ impl Exchange {
         error: ProxyError,
         reading: Reading,
     ) {
-        let status = self.downstream.status_with(&error.error);
+        let status = self.downstream.status_with(error.error.status);
         let upstream_status = attempt.and_then(|attempt| attempt.status).map(u16::from);
         let failure = Failure::new(error.error.code, upstream_status);
         let settlement = self.settlement(error.outcome(), status, Some(failure), reading);
-        self.guard.settle(|receipt| settlement.write_into(receipt), |_| {});
-        self.guard.await_settlement().await;
+        self.guard.settle(|receipt| settlement.write_into(receipt), Box::new(|_| {})).await;
         self.downstream.fail(error);
     }
 
@@ -189,13 +204,14 @@ impl Exchange {
     }
 
     async fn refuse(mut self: Box<Self>, error: ProxyError) {
-        self.gateway.telemetry.refuse(&Refusal {
-            id: self.guard.withdraw(),
+        let refusal = Refusal {
+            id: self.id,
             route: Some(self.route.path()),
             key: Some(&self.key),
             error: &error.error,
-        });
-        self.guard.await_settlement().await;
+        };
+        self.gateway.telemetry.refuse(&refusal, &self.gateway.store.directory);
+        self.guard.withdraw().await;
         self.downstream.fail(error);
     }
 

@@ -13,6 +13,8 @@ use tacho_core::routing::RoutedModel;
 
 use super::attempt::{Attempt, Placement};
 use super::exchange::Exchange;
+use super::translate::translate_aside;
+use crate::app::Work;
 use crate::clock;
 use crate::config::OnTruncation;
 use crate::upstream::Target;
@@ -26,7 +28,7 @@ impl Exchange {
         &mut self,
         placement: &mut Placement,
         request: &Request,
-        dialect: &Dialect,
+        dialect: &'static Dialect,
         least_context: u64,
     ) -> Result<(), ApiError> {
         let target = placement.target.clone();
@@ -41,10 +43,17 @@ impl Exchange {
         }
         let as_chat = match request.route.protocol() {
             Protocol::Chat => None,
-            _ => self.translate(placement, request, Route::Chat, dialect).ok(),
+            _ => {
+                let to = self.destination(placement, Route::Chat, dialect);
+                translate_aside(&self.gateway, request, to).await.ok()
+            }
         };
-        let request = as_chat.as_ref().map_or(request, |chat| &chat.request);
-        let Some(check) = FitCheck::of(request, &target.config().upstream_model) else {
+        let request = as_chat.map_or_else(|| request.clone(), |chat| chat.request);
+        let model = target.config().upstream_model.clone();
+        let work = Work::Scan(request.body.len());
+        let Some(check) =
+            self.gateway.workers.run(work, move || Ok(FitCheck::of(&request, &model))).await?
+        else {
             return Ok(());
         };
         let fit = self

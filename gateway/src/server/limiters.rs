@@ -2,11 +2,11 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use arc_swap::ArcSwapOption;
 use tacho_core::api::error::ApiError;
 use tacho_core::meter::id::RequestId;
+use tacho_store::wall_clock;
 use tokio_rustls::TlsAcceptor;
 use tower::{Layer, ServiceExt};
 use tower_http::cors::CorsLayer;
@@ -35,8 +35,10 @@ impl Limiters {
         let config = &gateway.setup().config;
         let shared = gateway.clone();
         let note_refusal = move |error: &ApiError| {
-            let id = RequestId::new(SystemTime::now().into(), rand::random());
-            shared.telemetry.refuse(&Refusal { id, route: None, key: None, error });
+            let id = RequestId::new(wall_clock::now(), rand::random());
+            shared
+                .telemetry
+                .refuse(&Refusal { id, route: None, key: None, error }, &shared.store.directory);
         };
         Limiters {
             proxy: ConnectionLimiter::new(proxy_rules(config, certificates.proxy), note_refusal),

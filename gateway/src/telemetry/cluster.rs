@@ -1,14 +1,13 @@
 //! The metrics that only a replica has. They are read from their sources at each scrape.
 
 use std::sync::atomic::AtomicU64;
-use std::time::SystemTime;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
-use tacho_core::meter::time::Timestamp;
 use tacho_store::ledger::Waiting;
+use tacho_store::wall_clock;
 
 use super::labels::add;
 
@@ -32,7 +31,7 @@ impl ReplicaFigures {
         }
         add(all, "cluster_store_up", "1 while this replica can use the store", stores);
         if let Some(Waiting { receipts, since }) = self.waiting {
-            let now = Timestamp::from(SystemTime::now()).unix_us();
+            let now = wall_clock::now().unix_us();
             let age = since.map_or(0, |since| (now - since.unix_us()).max(0)) as f64 / 1e6;
             let gauge = Gauge::<f64, AtomicU64>::default;
             add(all, "outbox_receipts", "Receipts that wait for PostgreSQL", gauge())

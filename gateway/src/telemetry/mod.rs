@@ -7,6 +7,7 @@ mod otlp;
 mod prometheus;
 mod refusals;
 mod rings;
+mod tenant_family;
 mod upstreams;
 mod webhook;
 
@@ -16,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{Outcome, Receipt};
-use tacho_store::{Key, Warning};
+use tacho_store::{Directory, Key, Warning};
 
 pub use self::cluster::ReplicaFigures;
 use self::otlp::Exporter;
@@ -80,15 +81,16 @@ impl Telemetry {
         }
     }
 
-    pub fn refuse(&self, refusal: &Refusal<'_>) {
+    pub fn refuse(&self, refusal: &Refusal<'_>, directory: &Directory) {
         let code = refusal.error.code.as_str();
-        let tenant = refusal.key.map(|key| &key.tenant);
+        let tenant =
+            refusal.key.map(|key| &key.tenant).filter(|tenant| !directory.is_deleted(tenant));
         self.metrics.refuse(tenant, code);
         if let Some(exporter) = &self.otlp {
             exporter.refuse(tenant, code);
         }
         self.rings.count_error(code);
-        self.refusals.record(refusal);
+        self.refusals.record(refusal, |word| directory.identify(word.as_bytes()).is_some());
         if self.log_requests.load(Ordering::Relaxed) {
             tracing::info!(
                 target: REQUESTS,
@@ -133,6 +135,14 @@ impl Telemetry {
             standing = warning.passed.message,
             "budget"
         );
+    }
+
+    /// Drops the series of deleted tenants.
+    pub fn forget_tenants(&self, is_deleted: &dyn Fn(&str) -> bool) {
+        self.metrics.forget_tenants(is_deleted);
+        if let Some(exporter) = &self.otlp {
+            exporter.forget_tenants(is_deleted);
+        }
     }
 
     pub fn snapshot(&self) -> Snapshot {

@@ -16,6 +16,7 @@ use tacho_core::routing::BackendView;
 use tacho_store::Warning;
 
 use super::labels::{Name, add};
+use super::tenant_family::TenantFamily;
 use super::upstreams::UpstreamMetrics;
 
 const TTFT_BUCKETS: [f64; 19] = [
@@ -27,23 +28,23 @@ const ITL_BUCKETS: [f64; 16] =
 const DURATION_BUCKETS: [f64; 14] =
     [0.01, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0];
 
-type Histograms = Family<Served, Histogram, fn() -> Histogram>;
+type Histograms = TenantFamily<Served, Histogram>;
 
 pub struct Metrics {
     registry: Registry,
     currency: Name,
-    requests: Family<RequestLabels, Counter>,
-    errors: Family<ErrorLabels, Counter>,
-    refusals: Family<RefusalLabels, Counter>,
+    requests: TenantFamily<RequestLabels, Counter>,
+    errors: TenantFamily<ErrorLabels, Counter>,
+    refusals: TenantFamily<RefusalLabels, Counter>,
     flags: Family<FlagLabels, Counter>,
-    tokens: Family<TokenLabels, Counter>,
-    cost: Family<CostLabels, Counter<f64, AtomicU64>>,
+    tokens: TenantFamily<TokenLabels, Counter>,
+    cost: TenantFamily<CostLabels, Counter<f64, AtomicU64>>,
     ttft: Histograms,
     itl: Histograms,
     duration: Histograms,
     empty_streams: Family<UpstreamLabel, Counter>,
     budgets: Family<BudgetLabels, Gauge<f64, AtomicU64>>,
-    warnings: Family<WarningLabels, Counter>,
+    warnings: TenantFamily<WarningLabels, Counter>,
     webhook_calls: Family<[(&'static str, &'static str); 1], Counter>,
     upstreams: UpstreamMetrics,
     reloads: Family<[(&'static str, &'static str); 1], Counter>,
@@ -127,40 +128,50 @@ struct WarningLabels {
 
 impl Metrics {
     pub(super) fn new(currency: &str) -> Metrics {
-        let histograms = Histograms::new_with_constructor;
+        let histograms = Family::<Served, Histogram>::new_with_constructor;
         let mut registry = Registry::with_prefix("tacho");
         let all = &mut registry;
         Metrics {
             currency: Name(currency.into()),
-            requests: add(all, "requests", "Requests that have a receipt", Family::default()),
-            errors: add(all, "errors", "Receipts that have an error", Family::default()),
-            refusals: add(
+            requests: TenantFamily::new(add(
+                all,
+                "requests",
+                "Requests that have a receipt",
+                Family::default(),
+            )),
+            errors: TenantFamily::new(add(
+                all,
+                "errors",
+                "Receipts that have an error",
+                Family::default(),
+            )),
+            refusals: TenantFamily::new(add(
                 all,
                 "refusals",
                 "Requests turned away before routing",
                 Family::default(),
-            ),
+            )),
             flags: add(all, "flags", "Flags raised on receipts", Family::default()),
-            tokens: add(all, "tokens", "Tokens charged", Family::default()),
-            cost: add(all, "cost", "Money charged", Family::default()),
-            ttft: add(
+            tokens: TenantFamily::new(add(all, "tokens", "Tokens charged", Family::default())),
+            cost: TenantFamily::new(add(all, "cost", "Money charged", Family::default())),
+            ttft: TenantFamily::new(add(
                 all,
                 "ttft_seconds",
                 "Time to first token",
                 histograms(|| Histogram::new(TTFT_BUCKETS)),
-            ),
-            itl: add(
+            )),
+            itl: TenantFamily::new(add(
                 all,
                 "itl_seconds",
                 "Each request's mean inter-token latency",
                 histograms(|| Histogram::new(ITL_BUCKETS)),
-            ),
-            duration: add(
+            )),
+            duration: TenantFamily::new(add(
                 all,
                 "request_duration_seconds",
                 "Time to the end of a reply",
                 histograms(|| Histogram::new(DURATION_BUCKETS)),
-            ),
+            )),
             empty_streams: add(
                 all,
                 "empty_streams",
@@ -173,7 +184,12 @@ impl Metrics {
                 "The part of a tenant's budget that is spent",
                 Family::default(),
             ),
-            warnings: add(all, "budget_warnings", "Budgets that passed a share", Family::default()),
+            warnings: TenantFamily::new(add(
+                all,
+                "budget_warnings",
+                "Budgets that passed a share",
+                Family::default(),
+            )),
             webhook_calls: add(all, "webhook_calls", "Calls of the webhook", Family::default()),
             upstreams: UpstreamMetrics::new(all),
             reloads: add(all, "reloads", "Reloads of the configuration", Family::default()),
@@ -244,7 +260,7 @@ impl Metrics {
             unit: unit_and_limit(&passed.budget).0,
             per: passed.budget.per.to_string(),
         };
-        self.warnings.get_or_create(&labels).inc();
+        self.warnings.record(Some(&labels.tenant), &labels, Counter::inc);
     }
 
     pub fn count_reload(&self, result: &'static str) {
@@ -256,9 +272,20 @@ impl Metrics {
     }
 
     pub(super) fn refuse(&self, tenant: Option<&Arc<str>>, code: &'static str) {
-        self.refusals
-            .get_or_create(&RefusalLabels { tenant: tenant.cloned().map(Name), code })
-            .inc();
+        let labels = RefusalLabels { tenant: tenant.cloned().map(Name), code };
+        self.refusals.record(labels.tenant.as_ref(), &labels, Counter::inc);
+    }
+
+    pub(super) fn forget_tenants(&self, is_deleted: &dyn Fn(&str) -> bool) {
+        self.requests.forget(is_deleted);
+        self.errors.forget(is_deleted);
+        self.refusals.forget(is_deleted);
+        self.tokens.forget(is_deleted);
+        self.cost.forget(is_deleted);
+        self.warnings.forget(is_deleted);
+        for histograms in [&self.ttft, &self.itl, &self.duration] {
+            histograms.forget(is_deleted);
+        }
     }
 
     pub(super) fn record(&self, receipt: &Receipt) {
@@ -269,12 +296,11 @@ impl Metrics {
             route: receipt.route.clone(),
             outcome: receipt.outcome.into(),
         };
-        self.requests.get_or_create(&labels).inc();
+        self.requests.record(Some(&labels.served.tenant), &labels, Counter::inc);
         let served = labels.served;
         if let Some(error) = &receipt.error {
-            self.errors
-                .get_or_create(&ErrorLabels { served: served.clone(), code: error.code.clone() })
-                .inc();
+            let labels = ErrorLabels { served: served.clone(), code: error.code.clone() };
+            self.errors.record(Some(&served.tenant), &labels, Counter::inc);
         }
         for flag in &receipt.flags {
             self.flags
@@ -292,7 +318,9 @@ impl Metrics {
                 (&self.duration, latency.total_ms),
             ] {
                 if let Some(ms) = ms {
-                    histograms.get_or_create(&served).observe(ms / 1000.0);
+                    histograms.record(Some(&served.tenant), &served, |histogram| {
+                        histogram.observe(ms / 1000.0)
+                    });
                 }
             }
         }
@@ -305,7 +333,7 @@ impl Metrics {
         for (kind, count, source) in receipt.charged_tokens() {
             labels.r#type = kind;
             labels.source = source.into();
-            self.tokens.get_or_create(&labels).inc_by(count);
+            self.tokens.record(Some(&labels.tenant), &labels, |counter| counter.inc_by(count));
         }
         if let Some(cost) = receipt.charged_cost() {
             let labels = CostLabels {
@@ -313,7 +341,8 @@ impl Metrics {
                 model: labels.model,
                 currency: self.currency.clone(),
             };
-            self.cost.get_or_create(&labels).inc_by(cost.billionths() as f64 / 1e9);
+            let amount = cost.billionths() as f64 / 1e9;
+            self.cost.record(Some(&labels.tenant), &labels, |counter| counter.inc_by(amount));
         }
     }
 }

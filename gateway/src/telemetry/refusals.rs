@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use schemars::JsonSchema;
@@ -11,11 +10,15 @@ use tacho_core::api::error::excerpt;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Word;
 use tacho_core::meter::time::Timestamp;
+use tacho_store::wall_clock;
 
 use super::Refusal;
 
 const CAPACITY: usize = 1_000;
 const MAX_MESSAGE_BYTES: usize = 1_000;
+
+/// The keys of Tacho and of the providers have a run of at least this many letters and digits. Names of models do not.
+const SECRET_RUN: usize = 20;
 
 /// The latest refusals. Each is numbered by its time in microseconds, so that those of several replicas fall into one
 /// order.
@@ -36,16 +39,21 @@ pub struct Refused {
 }
 
 impl Refusals {
-    pub(super) fn record(&self, Refusal { id, route, key, error }: &Refusal<'_>) {
+    pub(super) fn record(
+        &self,
+        Refusal { id, route, key, error }: &Refusal<'_>,
+        is_key: impl Fn(&str) -> bool,
+    ) {
         let refused = Refused {
             id: *id,
-            at: SystemTime::now().into(),
+            at: wall_clock::now(),
             tenant: key.map(|key| key.tenant.clone()),
             key_id: key.map(|key| key.id.clone()),
             route: route.map(Into::into),
             status: error.status.as_u16(),
             code: error.code.as_str().into(),
-            message: route.map(|_| excerpt(&error.message, MAX_MESSAGE_BYTES)),
+            message: route
+                .map(|_| without_secrets(&excerpt(&error.message, MAX_MESSAGE_BYTES), is_key)),
         };
         let mut latest = self.0.lock();
         let number =
@@ -68,4 +76,23 @@ impl Refusals {
         };
         self.0.lock().iter().rev().filter(is_wanted).take(limit as usize).cloned().collect()
     }
+}
+
+/// A message quotes the client's text, and a client that mixes up its settings sends a key as the model.
+fn without_secrets(message: &str, is_key: impl Fn(&str) -> bool) -> String {
+    let is_separator = |letter: char| letter.is_whitespace() || matches!(letter, '\'' | '"');
+    let looks_secret = |word: &str| {
+        let mut runs = word.split(|letter: char| !letter.is_ascii_alphanumeric());
+        runs.any(|run| run.len() >= SECRET_RUN)
+    };
+    let mut kept = String::with_capacity(message.len());
+    let mut has_quote_begun = false;
+    for piece in message.split_inclusive(is_separator) {
+        let word = piece.trim_end_matches(is_separator);
+        let is_secret = looks_secret(word) || (has_quote_begun && is_key(word));
+        kept += if is_secret { "[redacted]" } else { word };
+        kept += &piece[word.len()..];
+        has_quote_begun |= piece.ends_with(['\'', '"']);
+    }
+    kept
 }

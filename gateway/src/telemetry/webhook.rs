@@ -1,6 +1,6 @@
 //! Sends warnings to the operator's webhook, signed as Standard Webhooks has it.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -9,7 +9,7 @@ use http::header::CONTENT_TYPE;
 use http::{Request, Uri};
 use ring::hmac;
 use serde_json::json;
-use tacho_core::meter::time::Timestamp;
+use tacho_store::wall_clock;
 use tacho_store::{StoreError, StoredWarning, Warning, Warnings};
 
 use super::Metrics;
@@ -57,7 +57,7 @@ impl Webhook {
     ) -> Result<(), StoreError> {
         let id = &warning.id;
         let sent = self.send(&warning).await;
-        let now = Timestamp::from(SystemTime::now());
+        let now = wall_clock::now();
         let Err(cause) = sent else {
             metrics.count_webhook_call("delivered");
             return outbox.note_attempt(seq, Some(now), None).await;
@@ -73,7 +73,7 @@ impl Webhook {
     async fn send(&self, warning: &Warning) -> Result<(), String> {
         let body = json!({"type": "budget.warning", "timestamp": warning.at, "data": warning});
         let body = body.to_string();
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let now = crate::clock::unix_seconds();
         let signature = hmac::sign(&self.key, format!("{}.{now}.{body}", warning.id).as_bytes());
         // The errors do not quote the URL, which may hold a secret.
         let url: Uri = self.url.parse().map_err(|_| "its URL is not valid")?;

@@ -94,6 +94,13 @@ impl Catalog {
         Ok(catalog)
     }
 
+    /// Forgets the health of each upstream that is not the server that had its name in the `former` catalog.
+    pub fn take_over_from(&self, former: &Catalog) {
+        for upstream in &self.upstreams {
+            upstream.take_over_from(&former.upstreams);
+        }
+    }
+
     /// Puts its limits in force.
     pub fn install(&self) {
         for upstream in self.upstreams.iter() {

@@ -37,7 +37,7 @@ impl Upstream {
         if ended.is_some_and(|ended| ended >= wanted_at) {
             return;
         }
-        let event = self.run_check().await;
+        let Some(event) = self.run_check().await else { return };
         if matches!(event, HealthEvent::CheckPassed) && self.is_down() && self.needs_discovery() {
             // The upstream may have come back as another engine, or with other slots.
             self.discover(Duration::ZERO).await;
@@ -70,7 +70,8 @@ impl Upstream {
         status_at(endpoint.native_target(last)).await
     }
 
-    async fn run_check(&self) -> HealthEvent {
+    /// `None` if the gateway itself could not make the call.
+    async fn run_check(&self) -> Option<HealthEvent> {
         let status = if self.is_health_checked() {
             self.health_status().await
         } else {
@@ -80,14 +81,15 @@ impl Upstream {
             cause: self.error(Code::UpstreamError, format_args!("{what} its health check")).message,
             is_sure,
         };
-        match status {
+        Some(match status {
             // A refusal shows a server that is alive.
             Ok(Some(status)) if !status.is_server_error() => HealthEvent::CheckPassed,
             Ok(Some(status)) => {
                 failed(&format!("answered {status} to"), status == StatusCode::SERVICE_UNAVAILABLE)
             }
             Ok(None) => failed("did not answer", false),
+            Err(error) if error.code == Code::Overloaded => return None,
             Err(error) => HealthEvent::Unreachable(error.message),
-        }
+        })
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tacho_core::api::conversation::PrefixHashes;
 use tacho_core::routing::{
     Affinity, AffinityTable, Assignment, BackendId, BackendSettings, BackendView, Balancer,
-    HealthEvent, Reason, RouteRequest, Selection, Ticket, Trigger, Wake,
+    HealthEvent, Reason, Replan, RouteRequest, Selection, Ticket, Trigger, Wake,
 };
 use tokio::sync::oneshot;
 
@@ -46,8 +46,14 @@ pub struct Waiting {
 
 pub enum QueueEvent {
     Granted(Slot),
-    Replan,
+    Replan(Replanning),
     Evicted,
+}
+
+/// Keeps the tenant's share of the queues until the request has entered them again, and this is dropped.
+pub struct Replanning {
+    dispatcher: Arc<Dispatcher>,
+    replan: Replan,
 }
 
 impl Dispatcher {
@@ -152,6 +158,12 @@ impl Dispatcher {
         });
     }
 
+    pub fn forget_server(self: &Arc<Self>, backend: BackendId) {
+        log_change(self.with(|balancer, now| {
+            balancer.change(backend, now, |backend| backend.forget_server())
+        }));
+    }
+
     pub fn set_drained(self: &Arc<Self>, backend: BackendId, is_drained: bool) {
         log_change(self.with(|balancer, now| {
             balancer.change(backend, now, |state| state.is_drained = is_drained)
@@ -181,7 +193,9 @@ impl Dispatcher {
         for (waiter, wake) in woken {
             let _ = waiter.send(match wake {
                 Wake::Granted(assignment) => QueueEvent::Granted(self.slot(assignment)),
-                Wake::Replan => QueueEvent::Replan,
+                Wake::Replan(replan) => {
+                    QueueEvent::Replan(Replanning { dispatcher: self.clone(), replan })
+                }
                 Wake::Evicted => QueueEvent::Evicted,
             });
         }
@@ -219,6 +233,12 @@ impl Waiting {
 impl Drop for Waiting {
     fn drop(&mut self) {
         self.dispatcher.balancer.lock().leave(self.ticket);
+    }
+}
+
+impl Drop for Replanning {
+    fn drop(&mut self) {
+        self.dispatcher.balancer.lock().end_replan(&self.replan);
     }
 }
 

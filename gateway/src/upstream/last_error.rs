@@ -1,13 +1,12 @@
 //! The latest failure that an upstream was to blame for. It is for the operator, and is kept only in memory,
 //! since an upstream's own message may name the account or quote a prompt.
 
-use std::time::SystemTime;
-
 use schemars::JsonSchema;
 use serde::Serialize;
 use tacho_core::api::error::Code;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::time::Timestamp;
+use tacho_store::wall_clock;
 
 use super::Upstream;
 
@@ -30,7 +29,7 @@ impl Upstream {
         status: Option<u16>,
         message: String,
     ) {
-        let at = SystemTime::now().into();
+        let at = wall_clock::now();
         *self.last_error.lock() =
             Some(LastError { at, request_id, code: code.as_str(), status, message });
     }

@@ -67,6 +67,8 @@ pub struct Upstream {
     checker: Checker,
     last_error: Mutex<Option<LastError>>,
     warned_of_cached_count: AtomicBool,
+    /// Set once a reload has given its name to another server, whose health its last requests say nothing of.
+    is_replaced: AtomicBool,
     /// The request target of each of [`Route::ALL`].
     targets: Vec<Uri>,
     headers: HeaderMap,
@@ -131,6 +133,7 @@ impl Upstream {
             checker: Checker::default(),
             last_error: Mutex::default(),
             warned_of_cached_count: AtomicBool::new(false),
+            is_replaced: AtomicBool::new(false),
             targets: Route::ALL
                 .iter()
                 .map(|route| config.endpoint.target(route.suffix()))
@@ -175,7 +178,23 @@ impl Upstream {
     }
 
     pub fn learn(&self, event: HealthEvent) {
-        self.dispatcher.learn(self.backend, event);
+        if !self.is_replaced.load(Ordering::Relaxed) {
+            self.dispatcher.learn(self.backend, event);
+        }
+    }
+
+    /// Starts with a clean record of health, unless one of the `former` upstreams was this server with this key.
+    fn take_over_from(&self, former: &[Arc<Upstream>]) {
+        let namesake = former.iter().find(|former| former.name() == self.name());
+        let is_same = |former: &&Arc<Upstream>| {
+            Arc::ptr_eq(&former.discovery, &self.discovery) && former.headers == self.headers
+        };
+        if namesake.filter(is_same).is_none() {
+            if let Some(former) = namesake {
+                former.is_replaced.store(true, Ordering::Relaxed);
+            }
+            self.dispatcher.forget_server(self.backend);
+        }
     }
 
     /// How many requests its engine runs at once, if that is known.
@@ -211,6 +230,10 @@ impl Upstream {
         let may_use_proxy = matches!(self.config.proxy, ProxyChoice::Via(_)) || self.is_external();
         let error = match tokio::time::timeout(limit, self.client.connect(may_use_proxy)).await {
             Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(cause)) if net::is_own_shortage(&cause) => {
+                let message = format!("The gateway cannot open another connection: {cause}.");
+                return Err(ApiError::new(Code::Overloaded, message));
+            }
             Ok(Err(cause)) => {
                 self.error(Code::UpstreamUnreachable, format_args!("cannot be reached: {cause}"))
             }

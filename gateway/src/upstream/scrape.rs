@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use http::StatusCode;
@@ -12,6 +12,7 @@ use serde::Serialize;
 use tacho_core::api::dialect::ContextSource;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::observe::counters::{Comparison, Figures, Trend, TrendPoint};
+use tacho_store::wall_clock;
 
 use super::Upstream;
 use super::fetch::{Fetched, query_value};
@@ -78,7 +79,7 @@ impl Scraper {
 
     fn add_reading(&self, figures: Figures, metered_before: u64) {
         let mut state = self.state.lock();
-        let at = Timestamp::from(SystemTime::now());
+        let at = wall_clock::now();
         state.error = None;
         state.trend.add(figures, metered_before, at, clock::now());
         self.compare_if_due(&mut state);

@@ -1,16 +1,17 @@
 //! A few connections to one database, and the threads on which they may block.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::StoreError;
+use super::folder::DatabaseFile;
 use super::migrations::Schema;
 use super::sql::postgres::{CallTimeout, Server};
 use super::sql::{Connection, Result, sqlite};
+use super::{StoreError, ledger};
 
 pub(super) const FILE_NAME: &str = "tacho.db";
 const MAX_QUERIES_AT_ONCE: usize = 4;
@@ -23,16 +24,20 @@ pub(super) struct Database {
 }
 
 enum Source {
-    File(PathBuf),
+    File(DatabaseFile),
     Postgres(Arc<Server>),
 }
 
 impl Database {
     /// Makes or migrates the file in `folder`.
     pub fn open(folder: &Path, schema: Schema) -> Result<Arc<Database>> {
-        let database = Database::on(Source::File(folder.join(FILE_NAME)));
+        let is_used = ledger::has_journal_folder(folder);
+        let database =
+            Database::on(Source::File(DatabaseFile::open(folder.join(FILE_NAME), is_used)?));
         database.with(|connection| {
-            schema.format_of(connection)?;
+            if schema.format_of(connection)? == 0 && is_used {
+                return Err(DatabaseFile::LOST);
+            }
             sqlite::enable_write_ahead_log(connection)?;
             schema.migrate(connection)
         })?;
@@ -50,8 +55,16 @@ impl Database {
 
     pub fn connect(&self) -> Result<Connection> {
         match &self.source {
-            Source::File(path) => sqlite::connect(path),
+            Source::File(file) => sqlite::connect(&file.path),
             Source::Postgres(server) => server.connect(CallTimeout::WhileUp(LONGEST_QUERY)),
+        }
+    }
+
+    /// Fails if its file has been removed, replaced or emptied.
+    pub fn require_in_place(&self) -> Result<()> {
+        match &self.source {
+            Source::File(file) => file.require_in_place(),
+            Source::Postgres(_) => Ok(()),
         }
     }
 

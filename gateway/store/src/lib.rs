@@ -9,16 +9,16 @@ mod database;
 mod directory;
 mod error;
 mod facts;
+mod folder;
 pub mod ledger;
 mod migrations;
 mod replicas;
 mod secrets;
 mod settings;
 mod sql;
+pub mod wall_clock;
 mod warnings;
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -32,6 +32,7 @@ pub use self::directory::{
     NewKey, Priority, Tenant, TenantSettings, Weight,
 };
 pub use self::error::StoreError;
+pub use self::folder::make_private_folder;
 use self::ledger::Ledger;
 pub use self::replicas::Replica;
 pub use self::secrets::Digest;
@@ -56,6 +57,9 @@ impl Store {
         if let Some(replica) = &settings.replica {
             return cluster::join(folder, settings, replica);
         }
+        // Two processes would each spend the whole of a budget. Those of an upgrade share their holds.
+        let _starting =
+            (!settings.is_upgrade).then(|| folder::lock_for_start(folder)).transpose()?;
         cluster::require_fit_for_a_single_node(folder)?;
         let database = Database::open(folder, migrations::SINGLE)?;
         let directory = Directory::new(database.clone());
@@ -96,10 +100,6 @@ impl Store {
         let outage = self.membership.as_ref().and_then(|membership| membership.outage());
         outage.map_or(Ok(()), |cause| Err(StoreError::Unreachable(cause)))
     }
-}
-
-pub fn make_private_folder(path: &Path) -> Result<(), StoreError> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(at(path))
 }
 
 /// Names the file in an I/O error.

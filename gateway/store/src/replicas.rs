@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use tacho_core::meter::time::Timestamp;
 
+use crate::StoreError;
 use crate::sql::{Connection, Result, Row, values};
 
 const LOST_AFTER: Duration = Duration::from_secs(10);
@@ -44,6 +45,10 @@ pub(super) fn report(
     );
     let values = values![own.0, own.1, env!("CARGO_PKG_VERSION"), own.2, waiting.0, waiting.1];
     connection.execute(&sql, &values).map(drop)
+}
+
+pub(super) fn server_time(connection: &Connection) -> Result<Timestamp> {
+    connection.value(&format!("SELECT {NOW}"), &[])?.ok_or(StoreError::Unreadable(0))
 }
 
 pub(super) fn remove(connection: &Connection, id: &str) -> Result<()> {

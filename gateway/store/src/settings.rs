@@ -9,6 +9,8 @@ pub struct Settings {
     pub ledger: LedgerSettings,
     /// `None` for a single node.
     pub replica: Option<ReplicaSettings>,
+    /// Whether this process is taking over from another on the same folder.
+    pub is_upgrade: bool,
 }
 
 #[derive(Clone)]

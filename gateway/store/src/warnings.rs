@@ -1,7 +1,7 @@
 //! The record of budgets that have passed a share, which is also the webhook's outbox.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,6 +13,7 @@ use super::StoreError;
 use super::database::Database;
 use super::secrets::random_name;
 use super::sql::{AdvisoryLock, Connection, Json, Result, Row, Value, optional_filter, values};
+use crate::wall_clock;
 
 /// How long a warning is kept after the end of its period.
 const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
@@ -44,7 +45,7 @@ pub struct StoredWarning {
 impl Warning {
     pub fn new(tenant: Arc<str>, key_id: Option<Arc<str>>, passed: Passed) -> Warning {
         let id = random_name::<10>("warn_");
-        let at = SystemTime::now().into();
+        let at = wall_clock::now();
         Warning { id, at, tenant, key_id, passed }
     }
 }
@@ -87,7 +88,7 @@ impl Warnings {
 
     /// The one that has been due for the webhook the longest. No other process is given it for `claimed_for`.
     pub async fn claim_due(&self, claimed_for: Duration) -> Result<Option<StoredWarning>> {
-        let now = Timestamp::from(SystemTime::now());
+        let now = wall_clock::now();
         let claim = move |connection: &Connection| loop {
             let oldest = select(connection, "due_at <= ? ORDER BY due_at LIMIT 1", &values![now])?;
             let Some(due) = oldest.into_iter().next() else { return Ok(None) };
@@ -126,7 +127,7 @@ fn insert(
     is_for_webhook: bool,
 ) -> Result<Vec<Warning>> {
     let transaction = connection.write(AdvisoryLock::Tidying)?;
-    let long_ago = Timestamp::from(SystemTime::now() - KEPT_FOR);
+    let long_ago = wall_clock::now().before(KEPT_FOR);
     transaction.execute("DELETE FROM warnings WHERE period_end < ?", &values![long_ago])?;
     let sql = "INSERT INTO warnings (tenant, occasion, warning, period_end, due_at)
                VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";

@@ -16,7 +16,7 @@ const PIECE_BYTES: usize = 128;
 const FEWEST_TOKENS_OF_A_REPEAT: u64 = 256;
 
 /// Places in a request's body.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct MessageBoundaries {
     start: usize,
     /// The latest, in order.

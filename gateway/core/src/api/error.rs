@@ -58,6 +58,7 @@ pub enum Code {
     QuotaUnavailable,
     ShuttingDown,
     DeviceFailed,
+    ClockSkew,
     GatewayDied,
     ConnectTimeout,
     FirstTokenTimeout,
@@ -111,7 +112,9 @@ impl Code {
             | InvalidTokenCount
             | OutputOverCap => StatusCode::BAD_GATEWAY,
             NoUpstreamAvailable | Overloaded | LedgerUnavailable | StoreUnavailable
-            | QuotaUnavailable | ShuttingDown | DeviceFailed => StatusCode::SERVICE_UNAVAILABLE,
+            | QuotaUnavailable | ShuttingDown | DeviceFailed | ClockSkew => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
             ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {
                 StatusCode::GATEWAY_TIMEOUT
             }

@@ -24,6 +24,28 @@ const LANES: usize = 32;
 /// By how much `\u65e5` typically outweighs the three bytes that it stands for.
 const UNICODE_ESCAPE_EXCESS: u64 = 36;
 
+/// What a request's body tells of how long its prompt can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PromptSize {
+    pub estimated_tokens: u64,
+    /// The bytes that may become text in the prompt.
+    pub text_bytes: u64,
+    pub images: u64,
+    /// How many context windows the input can fill. `None` for embeddings and reranking, which take any number of texts.
+    pub contexts: Option<u64>,
+    /// Whether the provider adds what the body cannot tell the size of: a file, a sound, stored state or a search.
+    pub is_open_ended: bool,
+    pub declares_hosted_tools: bool,
+}
+
+impl PromptSize {
+    /// A translation leaves out the hosted tools that a request only declares. Otherwise the provider may run them.
+    pub fn as_sent(self, is_translated: bool) -> PromptSize {
+        let may_run_tools = self.declares_hosted_tools && !is_translated;
+        PromptSize { is_open_ended: self.is_open_ended || may_run_tools, ..self }
+    }
+}
+
 /// An amount of text in sixteenths of a token, so that short pieces add up without rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TokenEstimate(u64);

@@ -20,7 +20,7 @@ pub(super) fn estimate_tokens<'a>(
 pub(super) struct Messages {
     pub weight: TokenEstimate,
     pub message_boundaries: MessageBoundaries,
-    pub has_attachments: bool,
+    pub attachments: Attachments,
     /// Whether one stands for an item that the provider has stored.
     pub has_item_reference: bool,
     pub has_stored_file: bool,
@@ -28,11 +28,19 @@ pub(super) struct Messages {
     pub tools: ToolKinds,
 }
 
+/// Images, sounds and files.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Attachments {
+    pub count: u64,
+    pub images: u64,
+    pub bytes: u64,
+}
+
 /// What the parts of all messages hold beside text.
 #[derive(Default)]
 struct Parts {
-    attachments: u64,
-    attachment_bytes: TokenEstimate,
+    attachments: Attachments,
+    attachment_weight: TokenEstimate,
     attachment_escapes: usize,
     has_stored_file: bool,
     tools: ToolKinds,
@@ -68,10 +76,10 @@ pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, J
     })?;
     let escapes = scanner.unicode_escapes() - escapes_before - parts.attachment_escapes;
     let text =
-        (TokenEstimate::of_text(messages.raw()) - parts.attachment_bytes).allowing_for(escapes);
+        (TokenEstimate::of_text(messages.raw()) - parts.attachment_weight).allowing_for(escapes);
     Ok(Messages {
-        weight: text + TokenEstimate::of_tokens(parts.attachments * TOKENS_PER_ATTACHMENT),
-        has_attachments: parts.attachments > 0,
+        weight: text + TokenEstimate::of_tokens(parts.attachments.count * TOKENS_PER_ATTACHMENT),
+        attachments: parts.attachments,
         has_stored_file: parts.has_stored_file,
         tools: parts.tools,
         ..found
@@ -115,11 +123,26 @@ impl Parts {
         };
         self.has_stored_file |= file_id.is_truthy();
         if is_attachment && value.is_truthy() {
-            self.attachments += 1;
-            self.attachment_bytes += TokenEstimate::of_text(value.raw());
+            self.attachments.count += 1;
+            self.attachments.images += u64::from(is_image(name, value));
+            self.attachments.bytes += value.raw().len() as u64;
+            self.attachment_weight += TokenEstimate::of_text(value.raw());
             self.attachment_escapes += scanner.unicode_escapes() - escapes_before;
         }
         Ok(())
+    }
+}
+
+/// Some providers take a PDF or a video as a data URL in `image_url`.
+fn is_image(name: &[u8], attachment: Value<'_>) -> bool {
+    match name {
+        b"image_url" => {
+            let url =
+                if attachment.kind() == Kind::Object { attachment.get("url") } else { attachment };
+            url.inner().strip_prefix(b"data:").is_none_or(|rest| rest.starts_with(b"image"))
+        }
+        b"source" => attachment.get("media_type").inner().starts_with(b"image"),
+        _ => false,
     }
 }
 

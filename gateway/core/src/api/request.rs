@@ -13,16 +13,31 @@ use self::typed::{choice_count, flag, given_twice, integer, reject_case_variant,
 use super::conversation::MessageBoundaries;
 use super::endpoint::{BodyKind, Protocol, Route};
 use super::error::{ApiError, Code};
-use super::estimate::TokenEstimate;
-use super::extras::Extra;
-use super::prompt::{estimate_messages, estimate_prompts, estimate_tokens};
+use super::estimate::{PromptSize, TokenEstimate};
+use super::extras::{Extra, RequestedExtra};
+use super::prompt::{Attachments, estimate_messages, estimate_prompts, estimate_tokens};
 use super::tools::ToolKinds;
 use crate::wire::json::{JsonError, Kind, Member, Scanner, Value};
 
 /// The most choices that one request may ask for, over all its prompts.
 pub const MAX_CHOICES: u32 = 1024;
 
+/// Settings that are read again for each attempt, on the thread that serves streams. No real one is near this size.
+const MAX_SETTING_BYTES: usize = 1 << 20;
+const SETTINGS: [Field; 9] = [
+    Field::CacheSalt,
+    Field::ExtraBody,
+    Field::Include,
+    Field::OutputConfig,
+    Field::PromptCacheOptions,
+    Field::Reasoning,
+    Field::ReasoningEffort,
+    Field::Thinking,
+    Field::ToolChoice,
+];
+
 /// A request body and what was found in it.
+#[derive(Clone)]
 pub struct Request {
     pub route: Route,
     pub body: Bytes,
@@ -47,6 +62,7 @@ pub struct Request {
     pub(super) members_end: usize,
     /// Each field that caps the output, with its value.
     pub(super) caps: Vec<(Field, i64)>,
+    attachments: Attachments,
     best_of: u32,
     query: TokenEstimate,
     documents: u64,
@@ -62,7 +78,7 @@ pub(super) struct Found {
     is_null: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct StreamOptions {
     pub include_usage: bool,
     pub continuous_usage_stats: bool,
@@ -109,6 +125,7 @@ impl Request {
             has_reference: false,
             members_end: 0,
             caps: Vec::new(),
+            attachments: Attachments::default(),
             best_of: 1,
             query: TokenEstimate::NONE,
             documents: 0,
@@ -124,16 +141,40 @@ impl Request {
         })?;
         scanner.finish()?;
         request.check_whole()?;
-        // A reranker reads the query again with each document.
-        let repeats = if route.endpoint().body == BodyKind::Documents {
-            request.documents.saturating_sub(1)
-        } else {
-            0
-        };
-        request.estimated_input_tokens =
-            prompt.tokens().saturating_add(request.query.tokens().saturating_mul(repeats));
+
+        request.estimated_input_tokens = prompt
+            .tokens()
+            .saturating_add(request.query.tokens().saturating_mul(request.query_repeats()));
         request.body = body;
         Ok(request)
+    }
+
+    pub fn prompt_size(&self) -> PromptSize {
+        let Attachments { count, images, bytes } = self.attachments;
+        let query_bytes = self.found(Field::Query).map_or(0, |query| query.value.len() as u64);
+        let adds_input = |asked: RequestedExtra| match asked.0 {
+            Extra::HostedTools => !asked.is_a_declared_tool(),
+            Extra::Store => asked.1 != Field::Store,
+            _ => false,
+        };
+        PromptSize {
+            estimated_tokens: self.estimated_input_tokens,
+            text_bytes: (self.body.len() as u64).saturating_sub(bytes)
+                + query_bytes * self.query_repeats(),
+            images,
+            contexts: self.route.generates().then_some(self.prompts.into()),
+            is_open_ended: count > images || self.extras().any(adds_input),
+            declares_hosted_tools: self.tools.has_hosted || self.inline_tools.has_hosted,
+        }
+    }
+
+    /// A reranker reads the query again with each document.
+    fn query_repeats(&self) -> u64 {
+        if self.route.endpoint().body == BodyKind::Documents {
+            self.documents.saturating_sub(1)
+        } else {
+            0
+        }
     }
 
     pub fn choices(&self) -> u32 {
@@ -240,6 +281,13 @@ impl Request {
             weight = self.read_field(field, scanner)?;
             Ok::<_, ApiError>(())
         })?;
+        if value.raw().len() > MAX_SETTING_BYTES && SETTINGS.contains(&field) {
+            return Err(ApiError::in_field(
+                Code::InvalidValue,
+                field.into(),
+                "is larger than 1 MiB",
+            ));
+        }
         let end = scanner.position();
         self.found[field as usize] = Some(Found {
             member: member.start..end,
@@ -321,7 +369,8 @@ impl Request {
     fn read_messages(&mut self, scanner: &mut Scanner<'_>) -> Result<TokenEstimate, ApiError> {
         let messages = estimate_messages(scanner)?;
         self.message_boundaries = messages.message_boundaries;
-        self.has_attachments = messages.has_attachments;
+        self.attachments = messages.attachments;
+        self.has_attachments = messages.attachments.count > 0;
         self.has_reference |= messages.has_stored_file
             || (messages.has_item_reference && self.route == Route::Responses);
         self.inline_tools.merge(messages.tools);

@@ -17,6 +17,12 @@ impl Timestamp {
         Timestamp(jiff::Timestamp::from_microsecond(us).unwrap_or_default())
     }
 
+    pub fn before(self, duration: Duration) -> Timestamp {
+        Timestamp::from_unix_us(
+            self.unix_us().saturating_sub(duration.as_micros().try_into().unwrap_or(i64::MAX)),
+        )
+    }
+
     pub fn after(self, duration: Duration) -> Timestamp {
         Timestamp(self.0.checked_add(duration).unwrap_or(jiff::Timestamp::MAX))
     }

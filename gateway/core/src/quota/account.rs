@@ -1,17 +1,20 @@
 //! What one tenant or one key has spent and holds.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::bucket::{Bucket, Rates};
 use super::calendar::{Period, Window, Windows, Zone};
-use super::holds::{Hold, Holds};
+use super::holds::Holds;
 use super::limits::{Amount, Budget, Limits};
 use super::view::View;
-use super::{Denial, Now, Owner, RateUse};
+use super::{Denial, Now, Owner, Purpose, QuotaRequest, RateUse};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
 use crate::meter::totals::{Measure, Totals};
+
+/// Replicas' clocks differ by less. A day that begins later than this from now was opened by a clock that was wrong.
+pub const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
 
 /// `tokens` is input plus output, `cached` is part of it, and `cost` is in billionths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -34,6 +37,8 @@ pub(super) struct Account {
     tokens: Option<Bucket>,
     /// Requests that are not in `holds`.
     running_elsewhere: u64,
+    /// Whether it is a copy of a cluster's account, which is never loaded from the ledger.
+    is_copy: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -103,6 +108,7 @@ impl Account {
     pub fn copy_from(&mut self, view: &View, zone: &Zone, now: Now) {
         self.follow(view, zone, now);
         self.running_elsewhere = view.running;
+        self.is_copy = true;
         let counters = self.counters.iter_mut().flat_map(|counters| &mut counters.1);
         for (counter, held) in counters.zip(view.counted.iter().flat_map(|counted| counted.held)) {
             counter.held_elsewhere = held;
@@ -117,24 +123,56 @@ impl Account {
         self.tokens = limits
             .tokens_per_minute
             .map(|rate| Bucket::refilled(self.tokens, rate.size(), now.tick));
-        if self.counters.as_ref().is_some_and(|counters| counters.0 != *zone) {
+        let is_clock_set_back =
+            self.day_start().is_some_and(|start| start > now.wall.after(MAX_CLOCK_SKEW));
+        if is_clock_set_back || self.counters.as_ref().is_some_and(|counters| counters.0 != *zone) {
             self.counters = None;
         }
         self.advance_windows_to(now.wall);
         (self.counters.is_some() && !self.is_outdated) || !limits.has_budgets()
     }
 
-    pub fn check_rates(&self, owner: Owner, limits: &Limits) -> Result<(), Denial> {
+    /// The cap that a budget allows a request, whatever others hold.
+    pub fn allowed_cap(
+        &self,
+        owner: Owner,
+        budget: &Budget,
+        request: &QuotaRequest,
+    ) -> Result<u64, Denial> {
+        let cap =
+            request.cap_within(budget, self.unspent(budget)).ok_or(Denial::Unpriced(owner))?;
+        if cap > 0 {
+            return Ok(cap);
+        }
+        let input = request.estimated_input;
+        let held_as = if budget.count_cached { "" } else { ", none of them known to be cached," };
+        let described = self.describe(owner, budget);
+        Err(Denial::Spent(format!(
+            "A prompt of about {input} tokens{held_as} does not fit. {described}"
+        )))
+    }
+
+    /// Refuses what the end of the running requests would not help.
+    pub fn check_rates(
+        &self,
+        owner: Owner,
+        limits: &Limits,
+        request: &QuotaRequest,
+    ) -> Result<(), Denial> {
         let deny = |limit: u64, what: &str, state: String, retry_after| {
             Err(Denial::Rate {
                 message: format!("The {owner}'s limit of {limit} {what} is reached: {state}."),
                 retry_after,
             })
         };
-        for (bucket, what) in
-            [(self.requests, "requests_per_minute"), (self.tokens, "tokens_per_minute")]
-        {
-            if let Some((bucket, wait)) = bucket.and_then(|bucket| Some((bucket, bucket.wait()?))) {
+        let refundable = self.running() as f64 * request.refundable_tokens as f64;
+        for (bucket, refund, what) in [
+            (self.requests, 0.0, "requests_per_minute"),
+            (self.tokens, refundable, "tokens_per_minute"),
+        ] {
+            if let Some((bucket, wait)) =
+                bucket.and_then(|bucket| Some((bucket, bucket.wait(refund)?)))
+            {
                 return deny(
                     bucket.status().limit,
                     what,
@@ -154,20 +192,56 @@ impl Account {
         }
     }
 
-    pub fn open(&mut self, id: RequestId, hold: Hold) {
-        self.holds.insert(id, hold);
+    /// Tells a request to wait if running ones leave it no room, or older ones are waiting for what it would take.
+    pub fn check_room(
+        &self,
+        owner: Owner,
+        limits: &Limits,
+        request: &QuotaRequest,
+        cap: u64,
+    ) -> Result<(), Denial> {
+        let is_behind = request.waiters_ahead.under(owner);
+        for budget in limits.enforced() {
+            let need = request.need(budget, cap);
+            if need > 0 && (is_behind || self.held(budget) + need > self.unspent(budget)) {
+                let described = self.describe(owner, budget);
+                return Err(Denial::Held(
+                    owner,
+                    format!("Running requests hold what is left. {described}"),
+                ));
+            }
+        }
+        match self.tokens.filter(|_| request.purpose != Purpose::Fallback) {
+            Some(bucket) if is_behind || bucket.wait(0.0).is_some() => {
+                let limit = bucket.status().limit;
+                let message = format!(
+                    "Running requests hold what is left of the {owner}'s limit of {limit} tokens_per_minute."
+                );
+                Err(Denial::Held(owner, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn take_from_rates(&mut self, expected_tokens: u64) {
         if let Some(bucket) = &mut self.requests {
             bucket.take(1.0);
         }
         if let Some(bucket) = &mut self.tokens {
-            bucket.take(hold.estimated_input as f64);
+            bucket.take(expected_tokens as f64);
         }
     }
 
     pub fn close(&mut self, id: RequestId, used: Spend) {
         if let (Some(hold), Some(bucket)) = (self.holds.remove(id), &mut self.tokens) {
-            bucket.take(used.tokens as f64 - hold.estimated_input as f64);
+            bucket.take(used.tokens as f64 - hold.expected_tokens as f64);
         }
+    }
+
+    /// Whether a new account would do as well, apart from its holds.
+    pub fn is_as_new(&self, now: Instant) -> bool {
+        let mut buckets = self.requests.iter().chain(&self.tokens);
+        self.counters.is_none() && buckets.all(|bucket| bucket.is_full_at(now))
     }
 
     pub fn has_counters(&self) -> bool {
@@ -237,10 +311,12 @@ impl Account {
         Some(&self.counters.as_ref()?.1[period as usize])
     }
 
-    /// The calendar only turns forward, so a clock that is set back reopens no period.
+    /// Starts new periods at zero. The ledger is read for them too, since a clock that was once ahead may have put
+    /// receipts there.
     fn advance_windows_to(&mut self, now: Timestamp) {
         let Some((zone, counters)) = self.counters.as_deref_mut() else { return };
         if counters[Period::Day as usize].window.end.is_some_and(|end| end <= now) {
+            self.is_outdated |= !self.is_copy;
             for (counter, window) in counters.iter_mut().zip(zone.windows_at(now).each) {
                 if counter.window != window {
                     *counter = Counter {

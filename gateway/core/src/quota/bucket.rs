@@ -52,9 +52,13 @@ impl Bucket {
         self.level = (self.level - amount).min(self.per_minute as f64);
     }
 
-    /// How long until one can be taken, if it cannot now.
-    pub fn wait(&self) -> Option<Duration> {
-        (self.level < 1.0).then(|| self.time_to_reach(1.0))
+    /// How long until one can be taken, if it could not be now even after a `refund`.
+    pub fn wait(&self, refund: f64) -> Option<Duration> {
+        (self.level + refund < 1.0).then(|| self.time_to_reach(1.0))
+    }
+
+    pub fn is_full_at(&self, now: Instant) -> bool {
+        Bucket::refilled(Some(*self), self.per_minute, now).level >= self.per_minute as f64
     }
 
     pub fn status(&self) -> RateStatus {

@@ -16,7 +16,8 @@ const QUARTER_US: i64 = 15 * 60 * 1_000_000;
 pub(super) struct Hold {
     pub counted_at: Timestamp,
     pub amount: Spend,
-    pub estimated_input: u64,
+    /// What it has taken from a token rate.
+    pub expected_tokens: u64,
 }
 
 #[derive(Default)]
@@ -61,6 +62,13 @@ impl Holds {
             quarter.requests > 0
         });
         Some(hold)
+    }
+
+    /// The request goes on counting as running.
+    pub fn set_to_nothing(&mut self, id: RequestId) {
+        if let Some(hold) = self.remove(id) {
+            self.insert(id, Hold { amount: Spend::default(), ..hold });
+        }
     }
 
     pub fn count(&self) -> u64 {

@@ -6,9 +6,11 @@
 mod account;
 mod bucket;
 pub mod calendar;
+mod forecast;
 mod holds;
 pub mod limits;
 mod quota_status;
+mod request;
 mod view;
 
 use std::collections::{HashMap, HashSet};
@@ -18,22 +20,23 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use self::account::Account;
-pub use self::account::Spend;
+pub use self::account::{MAX_CLOCK_SKEW, Spend};
 pub use self::bucket::{RateStatus, Rates};
 use self::calendar::{Windows, Zone};
+pub use self::forecast::{InputExcess, UsualUse};
 use self::holds::Hold;
-use self::limits::{Amount, Budget, Fraction, Limits};
+use self::limits::{Fraction, Limits};
 pub use self::quota_status::{Passed, QuotaStatus};
+pub use self::request::{Purpose, QuotaRequest, WaitersAhead};
 pub use self::view::{Counted, RateUse, View};
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
-use crate::pricing::{Billable, Price};
 
 #[derive(Default)]
 pub struct QuotaState {
     tenant: Account,
     keys: HashMap<Arc<str>, Account>,
-    /// The tenant (`None`) and the keys whose budgets may newly have passed a share. `None` is the tenant.
+    /// The tenant (`None`) and the keys whose budgets may newly have passed a share.
     pub to_review: HashSet<Option<Arc<str>>>,
     revision: u64,
 }
@@ -70,20 +73,7 @@ pub struct Now {
     pub tick: Instant,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct QuotaRequest {
-    pub id: RequestId,
-    pub started_at: Timestamp,
-    pub estimated_input: u64,
-    /// Zero for a route that generates nothing.
-    pub generations: u64,
-    /// The most output that each generation may have.
-    pub cap: u64,
-    /// The dearest that the request can be, or `None` if it may be served without a price.
-    pub price: Option<Price>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     /// What each generation is held to. `None` where no budget is enforced.
     pub cap: Option<u64>,
@@ -108,8 +98,8 @@ pub enum Denial {
         message: String,
         retry_after: Duration,
     },
-    /// Only other requests' holds are in the way.
-    Held(String),
+    /// Only other requests are in the way, under this owner's limits, so it may wait for them.
+    Held(Owner, String),
     Spent(String),
     Unpriced(Owner),
 }
@@ -121,6 +111,12 @@ impl EffectiveLimits<'_> {
 
     pub fn has_budgets(&self) -> bool {
         self.tenant.has_budgets() || self.key.has_budgets()
+    }
+
+    /// The lower of the two token rates, if there is one.
+    pub fn tokens_per_minute(&self) -> Option<u64> {
+        let rates = self.tenant.tokens_per_minute.into_iter().chain(self.key.tokens_per_minute);
+        rates.map(|rate| rate.size()).min()
     }
 
     pub fn enforces_a_budget(&self) -> bool {
@@ -135,7 +131,8 @@ impl OwnLimits<'_> {
 }
 
 impl QuotaState {
-    /// Enters a request, or says why not and changes nothing.
+    /// Enters a request, or says why not and changes nothing. But a fallback that is told to wait gives up its
+    /// hold, or two could wait for each other.
     pub fn admit(
         &mut self,
         effective: EffectiveLimits<'_>,
@@ -146,34 +143,20 @@ impl QuotaState {
         let mut cap = None;
         for (owner, limits, account) in &accounts {
             for budget in limits.enforced() {
-                let affordable = affordable_cap(budget, account.unspent(budget), request)
-                    .ok_or(Denial::Unpriced(*owner))?;
-                if affordable == 0 {
-                    let described = account.describe(*owner, budget);
-                    let input = request.estimated_input;
-                    let held_as =
-                        if budget.count_cached { "" } else { ", none of them known to be cached," };
-                    return Err(Denial::Spent(format!(
-                        "A prompt of about {input} tokens{held_as} does not fit. {described}"
-                    )));
-                }
-                cap = Some(affordable.min(cap.unwrap_or(request.cap)));
+                let allowed = account.allowed_cap(*owner, budget, request)?;
+                cap = Some(allowed.min(cap.unwrap_or(request.cap)));
+            }
+        }
+        let is_new = request.purpose != Purpose::Fallback;
+        for (owner, limits, account) in &mut accounts {
+            if is_new {
+                account.check_rates(*owner, limits, request)?;
+            } else {
+                account.holds.set_to_nothing(request.id);
             }
         }
         for (owner, limits, account) in &accounts {
-            account.check_rates(*owner, limits)?;
-        }
-        let amount = request.hold_for_cap(cap);
-        for (owner, limits, account) in &accounts {
-            let has_no_room = |budget: &&Budget| {
-                account.held(budget) + budget.measure(amount) > account.unspent(budget)
-            };
-            if let Some(budget) = limits.enforced().find(has_no_room) {
-                return Err(Denial::Held(format!(
-                    "Running requests hold what is left. {}",
-                    account.describe(*owner, budget)
-                )));
-            }
+            account.check_room(*owner, limits, request, cap.unwrap_or(0))?;
         }
 
         // A day that is over has no counter any more, so a request that waited past its end counts in the next.
@@ -181,11 +164,13 @@ impl QuotaState {
             .iter()
             .filter_map(|(_, _, account)| account.day_start())
             .fold(request.started_at, Ord::max);
+        let amount = request.hold_for_cap(cap);
+        let expected_tokens = request.expected_tokens;
         for (_, _, account) in &mut accounts {
-            account.open(
-                request.id,
-                Hold { counted_at, amount, estimated_input: request.estimated_input },
-            );
+            account.holds.insert(request.id, Hold { counted_at, amount, expected_tokens });
+            if is_new {
+                account.take_from_rates(expected_tokens);
+            }
         }
         Ok(Grant { cap, counted_at })
     }
@@ -219,10 +204,10 @@ impl QuotaState {
     fn hold(
         &mut self,
         &HoldRecord { id, ref key_id, counted_at, amount }: &HoldRecord,
-        estimated_input: u64,
+        expected_tokens: u64,
     ) {
         for owner in [None, Some(key_id)] {
-            self.account(owner).holds.insert(id, Hold { counted_at, amount, estimated_input });
+            self.account(owner).holds.insert(id, Hold { counted_at, amount, expected_tokens });
         }
     }
 
@@ -293,6 +278,25 @@ impl QuotaState {
         Rates { requests: tightest(|rates| rates.requests), tokens: tightest(|rates| rates.tokens) }
     }
 
+    /// Drops the accounts of keys that have nothing running, and either cannot be used again or have nothing to
+    /// remember. It returns those keys.
+    pub fn forget_idle_keys(
+        &mut self,
+        now: Instant,
+        is_gone: impl Fn(&str) -> bool,
+    ) -> Vec<Arc<str>> {
+        let idle = self.keys.extract_if(|key_id, account| {
+            account.holds.count() == 0 && (account.is_as_new(now) || is_gone(key_id))
+        });
+        let idle = idle.map(|(key_id, _)| key_id).collect();
+        self.keys.shrink_to_fit();
+        idle
+    }
+
+    pub fn has_holds(&self) -> bool {
+        self.tenant.holds.count() > 0
+    }
+
     fn account(&mut self, key_id: Option<&Arc<str>>) -> &mut Account {
         key_id.map_or(&mut self.tenant, |id| self.keys.entry(id.clone()).or_default())
     }
@@ -318,46 +322,6 @@ impl QuotaState {
         }
         Ok(accounts)
     }
-}
-
-impl QuotaRequest {
-    fn billable_with(&self, cap: u64) -> Billable {
-        Billable {
-            input: self.estimated_input,
-            output: cap.saturating_mul(self.generations),
-            ..Billable::default()
-        }
-    }
-
-    fn hold_for_cap(&self, cap: Option<u64>) -> Spend {
-        cap.map(|cap| self.max_spend_with_cap(cap)).unwrap_or_default()
-    }
-
-    /// The most that the request can use, with no token taken to be cached.
-    fn max_spend_with_cap(&self, cap: u64) -> Spend {
-        let tokens = self.billable_with(cap);
-        let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().into());
-        Spend { tokens: i128::from(tokens.input) + i128::from(tokens.output), cached: 0, cost }
-    }
-}
-
-/// The highest cap, up to the one asked for, with which the request fits in `unspent`. Zero if none does.
-fn affordable_cap(budget: &Budget, unspent: u128, request: &QuotaRequest) -> Option<u64> {
-    if matches!(budget.amount, Amount::Cost(_)) && request.price?.is_free() {
-        return Some(request.cap.max(1));
-    }
-    // Searching by the very sum that is held leaves no room for two roundings to disagree.
-    let fits = |cap| unspent > 0 && budget.measure(request.max_spend_with_cap(cap)) <= unspent;
-    let mut fitting = 0;
-    let mut too_high = request.cap.max(1);
-    if fits(too_high) {
-        return Some(too_high);
-    }
-    while too_high - fitting > 1 {
-        let middle = fitting + (too_high - fitting) / 2;
-        *(if fits(middle) { &mut fitting } else { &mut too_high }) = middle;
-    }
-    Some(fitting)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::calendar::Zone;
-use super::{EffectiveLimits, Grant, HoldRecord, Now, QuotaRequest, QuotaState, Spend};
+use super::{Grant, Now, QuotaRequest, QuotaState, Spend};
 use crate::meter::time::Timestamp;
 
 #[derive(Debug)]
@@ -56,14 +56,7 @@ impl QuotaState {
     }
 
     /// Enters a request of its own that the keeper of the accounts has admitted.
-    pub fn enter(&mut self, effective: EffectiveLimits<'_>, request: &QuotaRequest, grant: &Grant) {
-        self.hold(&request.hold_record(effective.key_id, grant), request.estimated_input);
-    }
-}
-
-impl QuotaRequest {
-    pub fn hold_record(&self, key_id: &Arc<str>, grant: &Grant) -> HoldRecord {
-        let amount = self.hold_for_cap(grant.cap);
-        HoldRecord { id: self.id, key_id: key_id.clone(), counted_at: grant.counted_at, amount }
+    pub fn enter(&mut self, key_id: &Arc<str>, request: &QuotaRequest, grant: &Grant) {
+        self.hold(&request.hold_record(key_id, grant), request.expected_tokens);
     }
 }

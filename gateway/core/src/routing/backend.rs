@@ -83,6 +83,12 @@ impl Backend {
         self.health.learn(event, &self.settings, now);
     }
 
+    /// Forgets what was learnt of the server, since its name now stands for another.
+    pub fn forget_server(&mut self) {
+        self.health = Health::default();
+        self.seconds_per_token = None;
+    }
+
     pub fn learn_prefill(&mut self, tokens: u64, time: Duration) {
         if tokens >= MIN_SAMPLE_TOKENS {
             let seen = time.as_secs_f64() / tokens as f64;

@@ -23,7 +23,7 @@ pub use self::backend::{BackendId, BackendSettings, BackendView};
 pub use self::choice::{Candidate, Policy, Reason, RouteRequest, Trigger};
 use self::choice::{Chosen, choose};
 pub use self::health::{HealthEvent, State};
-pub use self::plan::{ModelTargets, RoutePlan, RoutedModel};
+pub use self::plan::{Fallback, ModelTargets, RoutePlan, RoutedModel};
 pub use self::queue::{Requester, Ticket};
 
 /// `W` is how a waiting request is told what has become of it.
@@ -37,8 +37,18 @@ pub struct Balancer<W> {
 
 struct Waiter<W> {
     requester: Requester,
+    /// The backends whose queues it is in.
     backends: SmallVec<[BackendId; 4]>,
+    /// The backends whose state matters to it.
+    candidates: SmallVec<[BackendId; 4]>,
     waker: W,
+}
+
+/// Keeps a tenant's shares in the queues that its request has left to plan again. It must be given back.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Replan {
+    tenant: Arc<str>,
+    backends: SmallVec<[BackendId; 4]>,
 }
 
 /// A running request's place in a backend. It must be given back.
@@ -66,7 +76,7 @@ pub enum Selection {
 pub enum Wake {
     Granted(Assignment),
     /// A backend has changed, so it must ask again.
-    Replan,
+    Replan(Replan),
     /// The queue is full.
     Evicted,
 }
@@ -119,8 +129,12 @@ impl<W> Balancer<W> {
                 }
                 let requester = request.requester.clone();
                 let waker = waker();
-                self.waiters
-                    .insert(ticket, Waiter { requester, backends: backends.clone(), waker });
+                let candidates =
+                    request.candidates.iter().map(|candidate| candidate.backend).collect();
+                self.waiters.insert(
+                    ticket,
+                    Waiter { requester, backends: backends.clone(), candidates, waker },
+                );
                 for backend in backends {
                     while let Some(surplus) = self.backends[backend.0].surplus() {
                         self.wake(surplus, Wake::Evicted);
@@ -133,7 +147,7 @@ impl<W> Balancer<W> {
 
     /// Nothing happens if its wait has already ended.
     pub fn leave(&mut self, ticket: Ticket) -> Option<W> {
-        let Waiter { requester, backends, waker } = self.waiters.remove(&ticket)?;
+        let Waiter { requester, backends, waker, .. } = self.waiters.remove(&ticket)?;
         for backend in backends.iter() {
             self.backends[backend.0].queue.remove(&requester, ticket);
         }
@@ -157,14 +171,32 @@ impl<W> Balancer<W> {
         change(backend);
         let changed = (backend.state() != before).then(|| backend.view());
         if changed.is_some() {
-            let mut tickets = self.waiters.keys().copied().collect::<Vec<_>>();
-            tickets.sort_unstable();
-            for ticket in tickets.into_iter() {
-                self.wake(ticket, Wake::Replan);
-            }
+            self.replan_waiters_of(id);
         }
         self.fill(id, now);
         changed
+    }
+
+    /// Call it once the request has asked again, or has given up.
+    pub fn end_replan(&mut self, replan: &Replan) {
+        for backend in &replan.backends {
+            self.backends[backend.0].queue.end_replan(&replan.tenant);
+        }
+    }
+
+    fn replan_waiters_of(&mut self, changed: BackendId) {
+        let concerned =
+            self.waiters.iter().filter(|(_, waiter)| waiter.candidates.contains(&changed));
+        let mut tickets = concerned.map(|(ticket, _)| *ticket).collect::<Vec<_>>();
+        tickets.sort_unstable();
+        for ticket in tickets {
+            let Waiter { requester, backends, .. } = &self.waiters[&ticket];
+            let replan = Replan { tenant: requester.tenant.clone(), backends: backends.clone() };
+            for backend in &replan.backends {
+                self.backends[backend.0].queue.begin_replan(&replan.tenant);
+            }
+            self.wake(ticket, Wake::Replan(replan));
+        }
     }
 
     fn fill(&mut self, id: BackendId, now: Instant) {

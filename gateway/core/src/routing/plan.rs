@@ -38,6 +38,12 @@ pub struct ModelTargets<M> {
     backoffs: Vec<Backoff>,
 }
 
+/// A later model that a request may move to.
+pub struct Fallback {
+    index: usize,
+    trigger: Trigger,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Backoff {
     pub target: usize,
@@ -156,9 +162,9 @@ impl<M: RoutedModel> RoutePlan<M> {
         targets.backoffs.clear();
     }
 
-    /// Moves to the next model that is in service, if there is one and `fallback_on` allows it, and returns the
-    /// trigger that did. `blocked_by` is what keeps the request from the targets that it has not tried.
-    pub fn fall_back(&mut self, blocked_by: Option<Trigger>) -> Option<Trigger> {
+    /// The next model that is in service, if there is one and `fallback_on` allows it. `blocked_by` is what keeps
+    /// the request from the targets that it has not tried.
+    pub fn next_fallback(&self, blocked_by: Option<Trigger>) -> Option<Fallback> {
         let is_allowed = |trigger: &Trigger| {
             // A fallback that is unavailable is passed over, whatever the request came to it for.
             self.requested().fallback_on().contains(trigger)
@@ -166,10 +172,24 @@ impl<M: RoutedModel> RoutePlan<M> {
         };
         let trigger = self.last_failure.into_iter().chain(blocked_by).find(is_allowed)?;
         let mut later = self.current + 1..self.models.len();
-        self.current = later.find(|&index| self.models[index].has_target_in(State::is_usable))?;
+        let index = later.find(|&index| self.models[index].has_target_in(State::is_usable))?;
+        Some(Fallback { index, trigger })
+    }
+
+    pub fn targets_of(&self, fallback: &Fallback) -> &ModelTargets<M> {
+        &self.models[fallback.index]
+    }
+
+    /// Moves on to the fallback, and returns the trigger that allowed it.
+    pub fn fall_back(&mut self, fallback: Fallback) -> Trigger {
+        self.current = fallback.index;
         self.last_failure = None;
         self.retries = 0;
-        Some(trigger)
+        fallback.trigger
+    }
+
+    pub fn drop_fallback(&mut self, fallback: Fallback) {
+        self.models.remove(fallback.index);
     }
 
     /// Takes the backoff that ends first, if it ends by `deadline`.
@@ -221,6 +241,10 @@ mod tests {
 
     const UP: (State, Option<u64>) = (State::Up, None);
 
+    fn fall_back(plan: &mut RoutePlan<Model>, blocked_by: Option<Trigger>) -> Option<Trigger> {
+        plan.next_fallback(blocked_by).map(|fallback| plan.fall_back(fallback))
+    }
+
     fn targets(all: &[(State, Option<u64>)]) -> ModelTargets<Model> {
         ModelTargets::new(Arc::new(Model(all.into())), (0..all.len()).collect())
     }
@@ -239,13 +263,13 @@ mod tests {
         let fallbacks =
             [targets(&[(State::Down, None)]), targets(&[UP, UP]), targets(&[UP, UP, UP])];
         let mut plan = RoutePlan::new(targets(&[UP]), fallbacks);
-        assert_eq!(plan.fall_back(Some(Trigger::Unavailable)), None);
+        assert_eq!(fall_back(&mut plan, Some(Trigger::Unavailable)), None);
         plan.note_failure(0, Trigger::Error, None);
-        assert_eq!(plan.fall_back(None), Some(Trigger::Error));
+        assert_eq!(fall_back(&mut plan, None), Some(Trigger::Error));
         assert_eq!(plan.current().eligible.len(), 2);
-        assert_eq!(plan.fall_back(Some(Trigger::Unavailable)), Some(Trigger::Unavailable));
+        assert_eq!(fall_back(&mut plan, Some(Trigger::Unavailable)), Some(Trigger::Unavailable));
         assert_eq!(plan.current().eligible.len(), 3);
-        assert_eq!(plan.fall_back(Some(Trigger::Error)), None);
+        assert_eq!(fall_back(&mut plan, Some(Trigger::Error)), None);
     }
 
     #[test]

@@ -30,6 +30,8 @@ pub(super) struct Queue {
     /// What the tenant that went last had been charged by then.
     level: f64,
     length: usize,
+    /// Requests that have left to plan again. They count as waiting until they have, so that no share is forgotten.
+    replanning: usize,
     queue_units: u64,
 }
 
@@ -41,6 +43,7 @@ struct TenantQueue {
     came_at: f64,
     charged_until: Instant,
     waiting: BTreeSet<Ticket>,
+    replanning: usize,
     queue_units: u64,
 }
 
@@ -71,7 +74,27 @@ impl Queue {
             tenant_queue.waiting.remove(&ticket);
             tenant_queue.queue_units -= u64::from(requester.queue_units);
         });
-        if self.length == 0 {
+        self.forget_idle_if_nobody_waits();
+    }
+
+    /// Must come before the request is removed.
+    pub fn begin_replan(&mut self, tenant: &str) {
+        self.replanning += 1;
+        self.edit(tenant, |tenant_queue| tenant_queue.replanning += 1);
+    }
+
+    pub fn end_replan(&mut self, tenant: &str) {
+        self.replanning -= 1;
+        self.edit(tenant, |tenant_queue| tenant_queue.replanning -= 1);
+        self.forget_idle_if_nobody_waits();
+    }
+
+    fn has_waiters(&self) -> bool {
+        self.length + self.replanning > 0
+    }
+
+    fn forget_idle_if_nobody_waits(&mut self) {
+        if !self.has_waiters() {
             self.tenants.retain(|_, tenant_queue| !tenant_queue.is_idle());
         }
     }
@@ -133,6 +156,7 @@ impl Queue {
                 came_at: level,
                 charged_until: now,
                 waiting: BTreeSet::new(),
+                replanning: 0,
                 queue_units: 0,
             });
         tenant_queue.charge(now);
@@ -143,27 +167,29 @@ impl Queue {
     /// While a tenant asked for no more than it had, it saved up nothing. And while nobody waited, what
     /// anyone took was at nobody's cost.
     fn level_before_waiting(&mut self, requester: &Requester, now: Instant) {
-        if self.length == 0 {
+        let is_first = !self.has_waiters();
+        if is_first {
             for tenant_queue in self.tenants.values_mut() {
                 tenant_queue.charge(now);
                 self.level = self.level.max(tenant_queue.charged);
             }
         }
-        let is_concerned = |tenant: &Arc<str>| self.length == 0 || *tenant == requester.tenant;
+        let is_concerned = |tenant: &Arc<str>| is_first || *tenant == requester.tenant;
         for (_, tenant_queue) in self.tenants.iter_mut().filter(|(tenant, _)| is_concerned(tenant))
         {
             tenant_queue.charge(now);
             tenant_queue.charged = tenant_queue.charged.max(self.level);
-            if tenant_queue.is_idle() || self.length == 0 {
+            if tenant_queue.is_idle() || is_first {
                 tenant_queue.came_at = tenant_queue.charged;
             }
         }
     }
 
     fn edit(&mut self, tenant: &str, edit: impl FnOnce(&mut TenantQueue)) {
+        let has_waiters = self.has_waiters();
         let Some(tenant_queue) = self.tenants.get_mut(tenant) else { return };
         edit(tenant_queue);
-        if tenant_queue.is_idle() && self.length == 0 {
+        if tenant_queue.is_idle() && !has_waiters {
             self.tenants.remove(tenant);
         } else if tenant_queue.is_idle() {
             // Half is let off, so that one who asks for little goes before a flood. Were it all, several
@@ -176,7 +202,7 @@ impl Queue {
 
 impl TenantQueue {
     fn is_idle(&self) -> bool {
-        self.running == 0 && self.waiting.is_empty()
+        self.running == 0 && self.waiting.is_empty() && self.replanning == 0
     }
 
     fn charged_at(&self, now: Instant) -> f64 {

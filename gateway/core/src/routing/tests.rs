@@ -192,6 +192,15 @@ fn a_full_queue_turns_away_the_flood_and_its_batch_requests_first() {
 
 /// Closed loops of (tenant, clients, seconds a request). Gives each one's seconds in service, and longest wait.
 fn simulate(concurrency: u32, tenants: &[(Requester, usize, u64)]) -> Vec<(u64, Duration)> {
+    simulate_with(concurrency, tenants, |_| {})
+}
+
+/// `disturb` is called before each event.
+fn simulate_with(
+    concurrency: u32,
+    tenants: &[(Requester, usize, u64)],
+    mut disturb: impl FnMut(&mut Rig),
+) -> Vec<(u64, Duration)> {
     let (mut rig, mut random) = (Rig::new(1, Some(concurrency), 999), fastrand::Rng::with_seed(1));
     let clients = tenants.iter().enumerate().flat_map(|(at, tenant)| vec![at; tenant.1]);
     let clients = clients.collect::<Vec<_>>();
@@ -203,6 +212,13 @@ fn simulate(concurrency: u32, tenants: &[(Requester, usize, u64)]) -> Vec<(u64, 
         let next = (0..events.len()).min_by_key(|&at| events[at].0).unwrap();
         let (now, client, assignment) = events.swap_remove(next);
         rig.now = now;
+        disturb(&mut rig);
+        for (client, wake) in std::mem::take(&mut rig.balancer.woken) {
+            let Wake::Replan(replan) = wake else { panic!("{wake:?}") };
+            let selection = rig.enter(&tenants[clients[client as usize]].0, client, |_| {});
+            assert!(matches!(selection, Selection::Wait { .. }));
+            rig.balancer.end_replan(&replan);
+        }
         if let Some(assignment) = assignment {
             rig.balancer.release(&assignment, now);
             events.push((now + Duration::from_millis(random.u64(1..300)), client, None));
@@ -249,4 +265,34 @@ fn tenants_that_ask_one_at_a_time_cannot_starve_one_that_always_waits() {
     let light = |name| (requester(name, 1), 1, 1);
     let totals = simulate(1, &[(requester("a", 10), 2, 1), light("b"), light("c"), light("d")]);
     assert!(totals[0].0 > 4 * totals[1].0 && totals[0].1 <= seconds(6), "{totals:?}");
+}
+
+#[test]
+fn an_upstream_that_keeps_changing_its_state_leaves_the_shares_as_they_were() {
+    let mut is_limited = false;
+    let flap = |rig: &mut Rig| {
+        is_limited = !is_limited;
+        let event = if is_limited {
+            HealthEvent::AskedForPause(Duration::ZERO)
+        } else {
+            HealthEvent::TimePassed
+        };
+        assert_eq!(rig.learn(0, event) == State::Up, !is_limited);
+    };
+    let totals =
+        simulate_with(1, &[(requester("short", 1), 4, 1), (requester("long", 1), 4, 10)], flap);
+    let ratio = totals[0].0 as f64 / totals[1].0 as f64;
+    assert!((0.95..1.05).contains(&ratio), "{ratio}");
+}
+
+#[test]
+fn a_change_of_state_wakes_only_the_requests_that_could_go_there() {
+    let mut rig = Rig::new(2, Some(1), 9);
+    let only_first = |request: &mut RouteRequest| request.candidates = &request.candidates[..1];
+    rig.go(only_first);
+    rig.go(|_| {});
+    rig.enter(&requester("t", 1), 1, only_first);
+    rig.enter(&requester("t", 1), 2, |_| {});
+    rig.learn(1, HealthEvent::Unreachable("no".into()));
+    assert!(matches!(rig.balancer.woken[..], [(2, Wake::Replan(_))]));
 }

@@ -131,7 +131,7 @@ impl Counters {
         let mut by_tenant = HashMap::<_, Vec<_>>::new();
         for request in &self.running {
             let hold_records = by_tenant.entry(request.tenant.clone()).or_default();
-            hold_records.push((request.hold_record.clone(), request.estimated_input));
+            hold_records.push((request.hold_record.clone(), request.expected_tokens));
         }
         join_bounded(
             in_parts(&by_tenant)

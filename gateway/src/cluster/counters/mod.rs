@@ -16,7 +16,7 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 use tacho_core::meter::id::RequestId;
 use tacho_core::quota::calendar::Zone;
-use tacho_core::quota::{Grant, HoldRecord, Spend, View};
+use tacho_core::quota::{Grant, HoldRecord, Spend, View, WaitersAhead};
 use tacho_store::Directory;
 use tacho_store::cluster::Membership;
 use tacho_store::ledger::Ledger;
@@ -31,6 +31,8 @@ use super::valkey::{Valkey, ValkeyUnavailable};
 /// How long an admission waits for a new epoch to warm up, or for the lock of a replica that has died to run out.
 const TIMEOUT: Duration = Duration::from_secs(6);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+const EVICTED_AT_ONCE: usize = 250;
 
 pub struct Counters {
     valkey: Arc<Valkey>,
@@ -51,7 +53,7 @@ pub struct Counters {
 struct Running {
     tenant: Arc<str>,
     hold_record: HoldRecord,
-    estimated_input: u64,
+    expected_tokens: u64,
 }
 
 /// A request that Valkey may know of. Dropping it frees whatever it holds there.
@@ -66,6 +68,7 @@ pub struct SharedHold {
 /// The accounts, as they stood when a request was refused, or after it was granted.
 pub struct CounterReply {
     pub grant: Option<Grant>,
+    pub waiters_ahead: WaitersAhead,
     pub views: Vec<View>,
 }
 
@@ -164,16 +167,18 @@ impl Counters {
             return self.valkey.link().map(|_| CallOutcome::Warming);
         }
         let accepts_stale = accepts_stale || self.membership.outage().is_some();
-        let Reply { verdict, is_reload_due, views } =
+        let Reply { verdict, is_reload_due, waiters_ahead, views } =
             self.scripts(tenant).admit(query, accepts_stale).await?;
         if is_reload_due {
             self.mark_uncertain(tenant, budgeted(query));
         }
         Ok(match verdict {
             Verdict::Granted(grant) => {
-                CallOutcome::Answered(CounterReply { grant: Some(grant), views })
+                CallOutcome::Answered(CounterReply { grant: Some(grant), waiters_ahead, views })
             }
-            Verdict::Denied => CallOutcome::Answered(CounterReply { grant: None, views }),
+            Verdict::Denied => {
+                CallOutcome::Answered(CounterReply { grant: None, waiters_ahead, views })
+            }
             Verdict::Unloaded => CallOutcome::Unloaded,
             Verdict::Warming => CallOutcome::Warming,
         })
@@ -204,6 +209,13 @@ impl Counters {
         };
         if !matches!(timeout(TIMEOUT, reload).await, Ok(Ok(()))) {
             self.mark_uncertain(tenant, owners);
+        }
+    }
+
+    /// Deletes those of the accounts that are idle. Each owner comes with whether it can never be used again.
+    pub async fn evict(&self, tenant: &str, owners: &[(Owner, bool)]) {
+        for some in owners.chunks(EVICTED_AT_ONCE) {
+            let _ = self.scripts(tenant).evict(some).await;
         }
     }
 
@@ -243,14 +255,14 @@ fn budgeted(query: &Query<'_>) -> Vec<Owner> {
 
 impl SharedHold {
     /// Has the request's hold renewed from now on, whoever admitted it.
-    pub fn keep(&mut self, hold_record: HoldRecord, estimated_input: u64) {
+    pub fn keep(&mut self, hold_record: HoldRecord, expected_tokens: u64) {
         self.hold_record = Some(hold_record.clone());
-        let running = Running { tenant: self.tenant.clone(), hold_record, estimated_input };
+        let running = Running { tenant: self.tenant.clone(), hold_record, expected_tokens };
         self.counters.running.insert(running.hold_record.id, running);
     }
 
-    /// Valkey has refused it.
-    pub fn dismiss(mut self) {
+    /// Valkey has refused it, and keeps nothing of it.
+    pub fn dismiss(&mut self) {
         self.hold_record = None;
     }
 

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use tacho_core::quota::Spend;
 use tacho_core::quota::calendar::{Windows, Zone};
+
+use tacho_store::wall_clock;
 
 use super::{Counters, Owner, Unavailable};
 use crate::cluster::valkey::ValkeyUnavailable;
@@ -27,7 +29,7 @@ impl Counters {
         }
         let counters = self.clone();
         let tenant = tenant.clone();
-        let windows = zone.windows_at(SystemTime::now().into());
+        let windows = zone.windows_at(wall_clock::now());
         let task = self.runtime.spawn(async move {
             let scripts = counters.scripts(&tenant);
             let token = rand::random();
@@ -70,8 +72,10 @@ impl Counters {
         let statement = statement.ok_or(ValkeyUnavailable)?;
         let spent = statement.spent.into_iter().map(|totals| totals.map(Spend::from));
         let spent = owners.into_iter().zip(spent).collect::<Vec<_>>();
-        let is_done =
-            self.scripts(tenant).reload(token, &windows, &spent, &statement.counted).await?;
+        let is_done = self
+            .scripts(tenant)
+            .reload(token, &windows, wall_clock::now(), &spent, &statement.counted)
+            .await?;
         self.reloads.fetch_add(is_done.into(), Ordering::Relaxed);
         Ok(is_done)
     }

@@ -7,7 +7,10 @@ use redis::{FromRedisValue, Script, ScriptInvocation};
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::{Windows, Zone};
 use tacho_core::quota::limits::{Amount, Limits, Positive};
-use tacho_core::quota::{Counted, Grant, HoldRecord, QuotaRequest, RateUse, Spend, View};
+use tacho_core::quota::{
+    Counted, Grant, HoldRecord, MAX_CLOCK_SKEW, Purpose, QuotaRequest, RateUse, Spend, View,
+    WaitersAhead,
+};
 
 use crate::cluster::RELEASED;
 use crate::cluster::valkey::{Valkey, ValkeyUnavailable};
@@ -25,6 +28,7 @@ macro_rules! script {
 static ADMIT: LazyLock<Script> = script!("#!lua\n", "lua/admit.lua");
 static SETTLE: LazyLock<Script> = script!("lua/settle.lua");
 static RENEW: LazyLock<Script> = script!("lua/renew.lua");
+static EVICT: LazyLock<Script> = script!("lua/evict.lua");
 static FORGET: LazyLock<Script> = script!("lua/forget.lua");
 static LOCK: LazyLock<Script> = script!("lua/lock.lua");
 static RELOAD: LazyLock<Script> = script!("lua/reload.lua");
@@ -73,6 +77,8 @@ pub(super) enum Verdict {
 pub(super) struct Reply {
     pub verdict: Verdict,
     pub is_reload_due: bool,
+    /// Where an older request, of any replica, is waiting for what this one would take.
+    pub waiters_ahead: WaitersAhead,
     pub views: Vec<View>,
 }
 
@@ -94,7 +100,7 @@ impl Scripts<'_> {
             })
             .await?;
         let (head, accounts) = parts.split_first().ok_or(ValkeyUnavailable)?;
-        let [verdict, cap, counted_at, is_due] = unpacked(head)[..] else {
+        let [verdict, cap, counted_at, is_due, behind_at] = unpacked(head)[..] else {
             return Err(ValkeyUnavailable);
         };
         let verdict = match (verdict as u8, ask) {
@@ -113,7 +119,8 @@ impl Scripts<'_> {
             .zip(accounts)
             .map(|((owner, _), account)| view(owner, &unpacked(account)));
         let views = views.collect::<Option<_>>().ok_or(ValkeyUnavailable)?;
-        Ok(Reply { verdict, is_reload_due: is_due > 0.0, views })
+        let waiters_ahead = WaitersAhead { tenant: behind_at == 1.0, key: behind_at == 2.0 };
+        Ok(Reply { verdict, is_reload_due: is_due > 0.0, waiters_ahead, views })
     }
 
     /// Each of `used` has what its request used, in place of what it held. It tells whether a reload is needed.
@@ -127,7 +134,7 @@ impl Scripts<'_> {
         .await
     }
 
-    /// Renews holds, each of which comes with its estimated input.
+    /// Renews holds, each of which comes with what it has taken from a token rate.
     pub async fn renew(self, hold_records: &[(HoldRecord, u64)]) -> Result<(), ValkeyUnavailable> {
         self.run(&RENEW, |call| {
             call.arg(self.lease.as_millis() as u64);
@@ -141,6 +148,16 @@ impl Scripts<'_> {
     /// Tells which were never settled, or `None` if it must be called again later.
     pub async fn forget(self, ids: &[&str]) -> Result<Option<Vec<usize>>, ValkeyUnavailable> {
         self.run(&FORGET, |call| _ = call.arg(ids)).await
+    }
+
+    /// Deletes the accounts that are idle. Each owner comes with whether it can never be used again.
+    pub async fn evict(self, owners: &[(Owner, bool)]) -> Result<(), ValkeyUnavailable> {
+        self.run(&EVICT, |call| {
+            for (owner, is_gone) in owners {
+                call.arg(name_of(owner)).arg(is_gone);
+            }
+        })
+        .await
     }
 
     /// Tells whether the token has the lock now.
@@ -157,11 +174,12 @@ impl Scripts<'_> {
         self,
         token: u64,
         windows: &Windows,
+        now: Timestamp,
         spent: &[(Owner, [Spend; 4])],
         counted: &[String],
     ) -> Result<bool, ValkeyUnavailable> {
         self.run(&RELOAD, |call| {
-            call.arg(token).arg(packed(calendar(windows))).arg(spent.len());
+            call.arg(token).arg(packed(calendar(windows, now))).arg(spent.len());
             for (owner, sums) in spent {
                 let sums = sums.iter().flat_map(measures).flat_map(split);
                 call.arg(name_of(owner)).arg(packed(sums));
@@ -192,14 +210,21 @@ impl Scripts<'_> {
         let mut numbers =
             Vec::from([self.lease, RELOAD_AFTER].map(|duration| duration.as_millis() as f64));
         numbers.push(makes_do.into());
-        numbers.extend(calendar(&zone.windows_at(now)));
-        numbers.extend(ask.map_or([0.0; 8], |ask| {
+        numbers.extend(calendar(&zone.windows_at(now), now));
+        numbers.extend(ask.map_or([0.0; 15], |ask| {
             let price = ask.price;
             [
                 ask.started_at.unix_us() as f64,
+                (ask.purpose == Purpose::Fallback).into(),
                 ask.estimated_input as f64,
+                ask.max_input as f64,
                 ask.generations as f64,
                 ask.cap.min(MAX_CAP) as f64,
+                ask.min_cap.min(MAX_CAP) as f64,
+                ask.expected_tokens as f64,
+                ask.refundable_tokens as f64,
+                ask.waiters_ahead.tenant.into(),
+                ask.waiters_ahead.key.into(),
                 price.is_some().into(),
                 price.is_some_and(|price| price.is_free()).into(),
                 price.map_or(0.0, |price| price.input.billionths() as f64),
@@ -233,10 +258,12 @@ fn name_of(owner: &Owner) -> &str {
     owner.as_deref().unwrap_or("@")
 }
 
-/// A number that stands for the zone, and the start of each period.
-fn calendar(windows: &Windows) -> impl Iterator<Item = f64> {
+/// A number that stands for the zone, the start of each period, and the latest that a day can have started by now.
+fn calendar(windows: &Windows, now: Timestamp) -> impl Iterator<Item = f64> {
     let zone = xxhash_rust::xxh3::xxh3_64(String::from(windows.zone.clone()).as_bytes()) >> 16;
-    [zone as f64].into_iter().chain(windows.each.map(|window| window.start.unix_us() as f64))
+    let times =
+        windows.each.map(|window| window.start).into_iter().chain([now.after(MAX_CLOCK_SKEW)]);
+    [zone as f64].into_iter().chain(times.map(|time| time.unix_us() as f64))
 }
 
 fn measures(spend: &Spend) -> [i128; 3] {
@@ -249,9 +276,9 @@ fn split(sum: i128) -> [f64; 2] {
 
 fn entry(
     HoldRecord { key_id, counted_at, amount, .. }: &HoldRecord,
-    estimated_input: u64,
+    expected_tokens: u64,
 ) -> Vec<u8> {
-    let head = [0.0, counted_at.unix_us() as f64, estimated_input as f64];
+    let head = [0.0, counted_at.unix_us() as f64, expected_tokens as f64];
     let mut entry = packed(head.into_iter().chain(measures(amount).map(|measure| measure as f64)));
     entry.extend(key_id.as_bytes());
     entry

@@ -8,7 +8,9 @@ use serde_json::json;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::pricing::{Billable, Money, Price};
 use tacho_core::quota::limits::Limits;
-use tacho_core::quota::{Denial, EffectiveLimits, Now, OwnLimits, QuotaRequest, QuotaState};
+use tacho_core::quota::{
+    Denial, EffectiveLimits, Now, OwnLimits, Purpose, QuotaRequest, QuotaState,
+};
 
 use super::*;
 use crate::cluster::valkey::Session;
@@ -96,7 +98,7 @@ impl Pair {
             !self.scripts().lock(2, false).await.unwrap()
                 && self.scripts().lock(1, true).await.unwrap()
         );
-        assert!(self.scripts().reload(1, &windows, &spent, &counted).await.unwrap());
+        assert!(self.scripts().reload(1, &windows, self.now.wall, &spent, &counted).await.unwrap());
         for (owner, _) in spent {
             self.quota_state.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
         }
@@ -114,21 +116,53 @@ impl Pair {
         cap: u64,
         generations: u64,
     ) -> Result<(HoldRecord, Grant), Denial> {
-        let (key_id, id) = (Arc::from(key), RequestId::new(self.now.wall, rand::random()));
-        let ask = QuotaRequest {
-            id,
-            started_at: self.now.wall,
+        let request = self.new_request(input, cap, generations);
+        self.admit(key, request).await
+    }
+
+    fn new_request(&self, input: u64, cap: u64, generations: u64) -> QuotaRequest {
+        let id = RequestId::new(self.now.wall, rand::random());
+        QuotaRequest {
             estimated_input: input,
+            max_input: input,
             generations,
             cap,
+            min_cap: cap,
             price: Some(PRICE),
-        };
+            expected_tokens: input,
+            ..QuotaRequest::new(id, self.now.wall, Purpose::Billed)
+        }
+    }
+
+    /// A request that is told to wait leaves at once.
+    async fn admit(&mut self, key: &str, ask: QuotaRequest) -> Result<(HoldRecord, Grant), Denial> {
+        let answer = self.admit_or_wait(key, ask).await;
+        if matches!(answer, Err(Denial::Held(..))) {
+            self.leave(key, ask).await;
+        }
+        answer
+    }
+
+    async fn leave(&mut self, key: &str, ask: QuotaRequest) {
+        let unused = ask.hold_record(&key.into(), &Grant { cap: None, counted_at: ask.started_at });
+        self.quota_state.settle(ask.id, &unused.key_id, unused.counted_at, unused.amount);
+        self.scripts().settle(&[unused], Kind::Budgeted).await.unwrap();
+    }
+
+    async fn admit_or_wait(
+        &mut self,
+        key: &str,
+        ask: QuotaRequest,
+    ) -> Result<(HoldRecord, Grant), Denial> {
+        let key_id = Arc::from(key);
         let [tenant, key] = &self.limits;
         let terms = EffectiveLimits { tenant, key, key_id: &key_id, zone: &self.zone };
         let owners = [(None, tenant), (Some(key_id.clone()), key)];
         let query =
             Query { owners: &owners, zone: &self.zone, now: self.now.wall, ask: Some(&ask) };
-        let Reply { verdict, views, .. } = self.scripts().admit(&query, true).await.unwrap();
+        let Reply { verdict, views, waiters_ahead, .. } =
+            self.scripts().admit(&query, true).await.unwrap();
+        let ask = QuotaRequest { waiters_ahead, ..ask };
         let shared = match verdict {
             Verdict::Granted(grant) => Ok(grant),
             _ => Err(QuotaState::of(&views, &self.zone, self.now)
@@ -179,7 +213,7 @@ fn total(tokens: u64) -> [serde_json::Value; 2] {
 async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_reloaded() {
     let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}]});
     let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}]});
-    let (mut lowered, mut held, mut spent) = (0, 0, 0);
+    let (mut lowered, mut held, mut spent, mut fallen_back) = (0, 0, 0, 0);
     for (seed, zone) in
         ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"].into_iter().enumerate()
     {
@@ -217,12 +251,33 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                 12..60 => {
                     let (input, cap, generations) =
                         (random.u64(1..300), random.u64(1..3_000), random.u64(1..3));
-                    match pair.ask(key, input, cap, generations).await {
+                    let mut request = pair.new_request(input, cap, generations);
+                    request.max_input += random.choice([0, 0, 0, 2_500]).unwrap();
+                    request.min_cap = random.choice([cap, cap, cap.min(200)]).unwrap();
+                    if random.u8(..4) == 0
+                        && let Ok((hold_record, _)) = pair.admit(key, request).await
+                    {
+                        let price =
+                            Price { output: Money::from_billionths(2_333_333_333), ..PRICE };
+                        request = QuotaRequest {
+                            purpose: Purpose::Fallback,
+                            price: Some(price),
+                            ..request
+                        };
+                        let answer = pair.admit(key, request).await;
+                        fallen_back += usize::from(answer.is_ok());
+                        if matches!(answer, Err(Denial::Spent(_))) {
+                            running.push((hold_record, input, 1));
+                        }
+                        running.extend(answer.map(|(hold_record, _)| (hold_record, input, 1)));
+                        continue;
+                    }
+                    match pair.admit(key, request).await {
                         Ok((hold_record, grant)) => {
                             lowered += usize::from(grant.cap < Some(cap));
                             running.push((hold_record, input, grant.cap.unwrap() * generations));
                         }
-                        Err(Denial::Held(_)) => held += 1,
+                        Err(Denial::Held(..)) => held += 1,
                         Err(Denial::Spent(_)) => spent += 1,
                         Err(other) => assert_eq!(running.len(), 6, "{other:?}"),
                     }
@@ -253,8 +308,8 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
         }
     }
     assert!(
-        lowered > 20 && held > 20 && spent > 20,
-        "{lowered} lowered, {held} held, {spent} spent"
+        lowered > 20 && held > 20 && spent > 20 && fallen_back > 20,
+        "{lowered} lowered, {held} held, {spent} spent, {fallen_back} fallen back"
     );
 }
 
@@ -307,4 +362,69 @@ async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
     assert_eq!(pair.scripts().entries().await.unwrap().len(), 50_000);
     pair.reload(0).await;
     assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 51_000);
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn no_replica_s_younger_request_goes_before_the_oldest_waiter() {
+    let mut pair = Pair::new(total(100), "UTC").await;
+    pair.reload(0).await;
+    let (running, _) = pair.ask("a", 10, 10, 1).await.unwrap();
+    let large = pair.new_request(10, 80, 1);
+    assert!(matches!(pair.admit_or_wait("b", large).await, Err(Denial::Held(..))));
+    pair.now.wall = pair.now.wall.after(Duration::from_secs(1));
+    assert!(matches!(pair.ask("c", 1, 1, 1).await, Err(Denial::Held(..))));
+
+    let used = pair.end(running, 1, 1);
+    pair.scripts().settle(&[used], Kind::Budgeted).await.unwrap();
+    assert!(matches!(pair.ask("c", 1, 1, 1).await, Err(Denial::Held(..))));
+    assert!(pair.admit("b", large).await.is_ok());
+    assert!(pair.ask("c", 1, 1, 1).await.is_ok());
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn counters_that_a_wrong_clock_turned_are_read_again() {
+    let mut pair =
+        Pair::new([json!({"budgets": [{"tokens": 100, "per": "month"}]}), json!({})], "UTC").await;
+    pair.reload(0).await;
+    let (hold_record, _) = pair.ask("a", 10, 50, 1).await.unwrap();
+    let used = pair.end(hold_record, 10, 50);
+    pair.scripts().settle(&[used], Kind::Budgeted).await.unwrap();
+
+    let right_time = pair.now.wall;
+    let owners = [(None, &pair.limits[0])];
+    for (now, is_loaded) in
+        [(right_time.after(Duration::from_secs(32 * 86_400)), true), (right_time, false)]
+    {
+        let query = Query { owners: &owners, zone: &pair.zone, now, ask: None };
+        let verdict = pair.scripts().admit(&query, true).await.unwrap().verdict;
+        assert_eq!(!matches!(verdict, Verdict::Unloaded), is_loaded);
+    }
+    pair.reload(0).await;
+    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 60);
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn idle_accounts_and_a_deleted_tenant_s_keys_are_removed() {
+    let mut pair = Pair::new([json!({"concurrency": 9}), json!({})], "UTC").await;
+    let (first, _) = pair.ask("a", 1, 1, 1).await.unwrap();
+    let (second, _) = pair.ask("b", 1, 1, 1).await.unwrap();
+    let accounts = async |pair: &Pair| {
+        let mut list = redis::cmd("HKEYS");
+        let mut names: Vec<String> =
+            pair.valkey.call(list.arg(pair.valkey.name("{tenant}:accounts"))).await.unwrap();
+        names.sort();
+        names
+    };
+    pair.scripts().settle(&[first], Kind::Unbudgeted).await.unwrap();
+    pair.scripts()
+        .evict(&[(Some("a".into()), false), (Some("b".into()), true), (None, true)])
+        .await
+        .unwrap();
+    assert_eq!(accounts(&pair).await, ["#epoch", "@", "b"]);
+    pair.scripts().settle(&[second], Kind::Unbudgeted).await.unwrap();
+    pair.scripts().evict(&[(None, true)]).await.unwrap();
+    assert!(accounts(&pair).await.is_empty());
 }

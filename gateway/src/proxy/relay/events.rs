@@ -222,6 +222,7 @@ impl Relay<'_> {
         if chunk.has_output() && self.is_streaming {
             self.exchange.downstream.begin_output();
             self.exchange.replayable = None;
+            self.exchange.note_progress(self.attempt, self.body.arrived);
         }
         self.check_reply_size(self.bytes_held(stream))
     }

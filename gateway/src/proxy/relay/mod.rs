@@ -17,7 +17,7 @@ use super::exchange::Exchange;
 use super::route::Routed;
 use super::settle::Ending;
 use crate::limits::Reservation;
-use crate::response::{IGNORED, SERVED_MODEL};
+use crate::response::{IGNORED, MAX_TOKENS, SERVED_MODEL};
 use crate::upstream::UpstreamResponse;
 
 /// The end of a reply, which the client is sent only once the receipt is safe.
@@ -83,6 +83,7 @@ impl Exchange {
         {
             headers.insert(SERVED_MODEL, name);
         }
+        headers.extend(self.output.lowered_cap.map(|cap| (MAX_TOKENS, cap.into())));
         headers
     }
 }

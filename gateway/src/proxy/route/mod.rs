@@ -2,6 +2,7 @@
 
 pub mod affinity;
 mod prepare;
+mod rewrite;
 mod slot;
 
 use std::pin::pin;
@@ -91,7 +92,13 @@ impl Exchange {
                     SlotOutcome::Blocked(trigger) => Some(trigger),
                 }
             };
-            if let Some(trigger) = self.plan.fall_back(blocked_by) {
+            if let Some(fallback) = self.plan.next_fallback(blocked_by) {
+                if !Box::pin(self.hold_for_fallback(&fallback, replayable)).await? {
+                    tracing::debug!(id = self.id.as_str(), "a budget cannot afford the fallback");
+                    self.plan.drop_fallback(fallback);
+                    continue;
+                }
+                let trigger = self.plan.fall_back(fallback);
                 let model = &*self.plan.current().model.config.name;
                 tracing::debug!(
                     id = self.id.as_str(),

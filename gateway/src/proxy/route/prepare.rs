@@ -1,23 +1,22 @@
 //! Writes a request for the upstream that it has a slot at, and gets a connection to send it on.
 
 use std::future::ready;
+use std::pin::pin;
+use std::sync::Arc;
 
-use bytes::Bytes;
 use tacho_core::api::dialect::Dialect;
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::ApiError;
 use tacho_core::api::headers;
-use tacho_core::api::request::Request;
-use tacho_core::api::rewrite::{CapInputs, Rewrite, RewriteTarget};
-use tacho_core::api::translate::{self, Destination, Translated, Translation};
-use tacho_core::api::workarounds::{AppliedEdits, Edit};
-use tacho_core::meter::Meter;
+use tacho_core::api::translate::Destination;
+use tacho_core::api::workarounds::Edit;
 
 use super::Routed;
+use super::rewrite::{Rewriter, Rewritten};
+use crate::app::Work;
 use crate::clock;
 use crate::net::Connection;
-use crate::proxy::admit::wanted_cap;
-use crate::proxy::attempt::{Attempt, Conversion, Placement};
+use crate::proxy::attempt::{Attempt, Placement};
 use crate::proxy::exchange::{Exchange, ReplayableRequest};
 use crate::upstream::{Upstream, UpstreamRequest};
 
@@ -27,15 +26,6 @@ pub(super) struct Prepared {
     rewritten: Box<Rewritten>,
     request: UpstreamRequest,
     connection: Connection,
-}
-
-/// A request's body in an upstream's protocol and with the gateway's edits, and what will read the reply.
-struct Rewritten {
-    upstream_route: Route,
-    body: Vec<Bytes>,
-    edits: AppliedEdits,
-    conversion: Conversion,
-    meter: Meter,
 }
 
 impl Prepared {
@@ -60,7 +50,7 @@ impl Exchange {
     pub(super) async fn prepare(
         &mut self,
         placement: &mut Placement,
-        replayable: &ReplayableRequest,
+        replayable: &Arc<ReplayableRequest>,
         needs_new_connection: bool,
     ) -> Result<Prepared, ApiError> {
         let upstream = placement.target.upstream().clone();
@@ -68,7 +58,7 @@ impl Exchange {
             Some(dialect) => dialect,
             None => Box::pin(self.detect_dialect(&upstream)).await?,
         };
-        let mut rewritten = self.rewrite(placement, &replayable.request, dialect)?;
+        let mut rewritten = self.rewrite(placement, replayable, dialect).await?;
         if let Some(least_context) = dialect.cuts_prompts_from
             && placement.prompt_fit.is_none()
         {
@@ -111,88 +101,56 @@ impl Exchange {
         detected?
     }
 
-    /// The result is boxed to keep the task small, since spawning copies it.
-    fn rewrite(
+    pub(in crate::proxy) fn destination(
         &self,
         placement: &Placement,
-        request: &Request,
+        route: Route,
+        dialect: &'static Dialect,
+    ) -> Destination<'static> {
+        let default_cap = placement.target.model.config.max_output_tokens;
+        let max_depth = self.setup.config.limits.json_depth;
+        Destination {
+            workarounds: placement.quirks.workarounds,
+            ..Destination::new(route, dialect, default_cap, max_depth)
+        }
+    }
+
+    /// Writes the request for its upstream, on another thread if it is large.
+    async fn rewrite(
+        &mut self,
+        placement: &Placement,
+        replayable: &Arc<ReplayableRequest>,
         dialect: &'static Dialect,
     ) -> Result<Box<Rewritten>, ApiError> {
-        let target = &placement.target;
-        let upstream = target.upstream();
-        let upstream_model = &target.config().upstream_model;
-        let workarounds = placement.quirks.workarounds;
+        let request = &replayable.request;
+        let upstream = placement.target.upstream();
         let mut upstream_route = upstream.route_for(request.route);
         let could_use_responses = upstream_route == Route::Chat
             && upstream.config.protocols.contains(&Protocol::Responses);
-        if could_use_responses && !workarounds.allows(Edit::Chat) {
+        if could_use_responses && !placement.quirks.workarounds.allows(Edit::Chat) {
             upstream_route = Route::Responses;
         }
-        let translated = (upstream_route != request.route)
-            .then(|| self.translate(placement, request, upstream_route, dialect))
-            .transpose()?;
-        // A fallback model may have a lower output cap than the model that the budget hold was computed for.
-        let held = self.output.held_cap.map(|cap| cap.min(wanted_cap(request, &target.model)));
-        let mut cap =
-            CapInputs { held, is_translated: translated.is_some(), ..CapInputs::default() };
-        if held.is_some() || cap.is_translated {
-            cap.context = target.engine_context();
-            cap.engine_default = upstream.default_cap_of(upstream_model);
-        }
-        let rewrite_target = RewriteTarget {
-            workarounds,
-            cap,
-            cache_owner: (!upstream.config.share_cache).then_some(&self.key.tenant),
-            ..RewriteTarget::new(upstream_model, dialect, upstream.rewrite_options())
+        let rewriter = Rewriter {
+            id: self.id,
+            tenant: self.key.tenant.clone(),
+            target: placement.target.clone(),
+            to: self.destination(placement, upstream_route, dialect),
+            held_cap: self.output.held_cap,
+            memory: self.gateway.memory.clone(),
         };
-        let outgoing = translated.as_ref().map_or(request, |translated| &translated.request);
-        let Rewrite { body, injected, sent: mut edits } = Rewrite::new(outgoing, &rewrite_target)?;
+        let bytes = request.body.len();
+        let work = if upstream_route == request.route {
+            Work::Scan(bytes)
+        } else {
+            Work::Translation(bytes)
+        };
+        let replayable = replayable.clone();
+        let job =
+            pin!(self.gateway.workers.run(work, move || rewriter.rewrite(&replayable.request)));
+        let mut rewritten = self.deadlines.run_within(&mut self.downstream, job).await??;
         if could_use_responses && upstream_route == Route::Chat {
-            edits.edits.add(Edit::Chat);
+            rewritten.edits.edits.add(Edit::Chat);
         }
-        let conversion = match translated {
-            None => Conversion::Passthrough(injected),
-            Some(mut translated) => {
-                edits.edits.add_all(translated.edits);
-                edits.reasoning_step = translated.reasoning_step;
-                let ignored = std::mem::take(&mut translated.ignored);
-                let id = self.id.as_str().trim_start_matches("req_");
-                let translation =
-                    Translation::new(translated, request.route, dialect, id, clock::unix_seconds());
-                Conversion::Translated { translation: Box::new(translation), ignored }
-            }
-        };
-        let meter = Meter::new(request.into(), dialect.on(upstream_route));
-        Ok(Box::new(Rewritten { upstream_route, body, edits, conversion, meter }))
-    }
-
-    pub(in crate::proxy) fn translate(
-        &self,
-        placement: &Placement,
-        request: &Request,
-        upstream_route: Route,
-        dialect: &Dialect,
-    ) -> Result<Translated, ApiError> {
-        let default_cap = placement.target.model.config.max_output_tokens;
-        let destination = Destination {
-            workarounds: placement.quirks.workarounds,
-            ..Destination::new(
-                upstream_route,
-                dialect,
-                default_cap,
-                self.setup.config.limits.json_depth,
-            )
-        };
-        let mut translated = translate::request(request, destination)?;
-        // A field that was passed on may mean something only in the upstream's protocol.
-        let upstream = placement.target.upstream();
-        if let Some(asked) = translated.request.extras().find(|asked| !upstream.allows(asked.0)) {
-            return Err(asked.refusal());
-        }
-        let body = &mut translated.request.body;
-        let mut reservation = self.gateway.memory.reservation();
-        reservation.resize(body.len())?;
-        *body = reservation.attach(std::mem::take(body));
-        Ok(translated)
+        Ok(rewritten)
     }
 }

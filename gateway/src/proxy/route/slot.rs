@@ -52,8 +52,11 @@ impl Exchange {
         let queue_timeout = self.queue_timeout();
         let mut ticket = None;
         let mut has_left_affinity = false;
+        let mut replanning = None;
         let (slot, reason) = loop {
-            let waiting = match dispatcher.enter(&route_request, ticket) {
+            let entered = dispatcher.enter(&route_request, ticket);
+            drop(replanning.take());
+            let waiting = match entered {
                 Acquire::Assigned(slot, reason) => break (slot, reason),
                 Acquire::Blocked(trigger) => return Ok(SlotOutcome::Blocked(trigger)),
                 Acquire::Wait(waiting) => waiting,
@@ -79,7 +82,7 @@ impl Exchange {
             self.queued += clock::since(since);
             match event? {
                 Some(QueueEvent::Granted(slot)) => break (slot, reason),
-                Some(QueueEvent::Replan) => {}
+                Some(QueueEvent::Replan(shares)) => replanning = Some(shares),
                 None | Some(QueueEvent::Evicted) if is_for_affinity => {
                     route_request.affinity = None;
                     has_left_affinity = true;

@@ -6,7 +6,7 @@ use dashmap::DashMap;
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, MeterProvider};
 use opentelemetry_sdk::metrics::SdkMeterProvider;
-use parking_lot::Mutex;
+use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 use tacho_core::meter::receipt::{Receipt, TokenSource};
 
 use super::Trace;
@@ -35,10 +35,11 @@ pub(super) struct Instruments {
     currency: Arc<str>,
     new_provider: NewProvider,
     /// Each provider is started when it is first needed.
-    providers: [OnceLock<Provider>; MAX_PROVIDERS],
+    providers: [RwLock<OnceLock<Provider>>; MAX_PROVIDERS],
     /// The index of each group's provider.
     groups: DashMap<Group, usize>,
-    group_count: Mutex<usize>,
+    /// How many groups each provider has.
+    group_counts: Mutex<[usize; MAX_PROVIDERS]>,
 }
 
 /// The series of one tenant's requests to one model on one upstream, or of its refusals.
@@ -68,7 +69,7 @@ impl Instruments {
             new_provider,
             providers: Default::default(),
             groups: DashMap::new(),
-            group_count: Mutex::new(0),
+            group_counts: Mutex::default(),
         }
     }
 
@@ -106,29 +107,48 @@ impl Instruments {
 
     /// Blocks while each provider exports for the last time.
     pub fn shut_down(&self) {
-        for provider in self.providers.iter().filter_map(OnceLock::get) {
-            let _ = provider.sdk.shutdown();
+        for provider in &self.providers {
+            if let Some(provider) = provider.read().get() {
+                let _ = provider.sdk.shutdown();
+            }
         }
     }
 
+    /// The SDK cannot drop one series, so each provider that has a deleted tenant's is replaced. Its other series start
+    /// again from zero, with a new start time. The old providers are returned, to export for the last time.
+    pub fn forget_tenants(&self, is_deleted: &dyn Fn(&str) -> bool) -> Vec<SdkMeterProvider> {
+        let mut counts = self.group_counts.lock();
+        let before = *counts;
+        self.groups.retain(|group, index| {
+            let is_kept = !group.tenant.as_deref().is_some_and(is_deleted);
+            counts[*index] -= usize::from(!is_kept);
+            is_kept
+        });
+        let changed = (0..MAX_PROVIDERS).filter(|&index| counts[index] != before[index]);
+        changed.filter_map(|index| Some(self.providers[index].write().take()?.sdk)).collect()
+    }
+
     /// The provider of a group, and the attributes that name the group.
-    fn provider_of(&self, group: Group) -> (&Provider, Attributes) {
+    fn provider_of(&self, group: Group) -> (MappedRwLockReadGuard<'_, Provider>, Attributes) {
         let known = self.groups.get(&group).map(|index| *index);
         let (index, attributes) = match known.or_else(|| self.add_group(&group)) {
             Some(index) => (index, group.attributes()),
             None => (0, Attributes(vec![KeyValue::new("otel.metric.overflow", true)])),
         };
-        (self.providers[index].get_or_init(|| Provider::new((self.new_provider)())), attributes)
+        let provider = RwLockReadGuard::map(self.providers[index].read(), |provider| {
+            provider.get_or_init(|| Provider::new((self.new_provider)()))
+        });
+        (provider, attributes)
     }
 
     /// `None` if there is no room for it.
     fn add_group(&self, group: &Group) -> Option<usize> {
-        let mut count = self.group_count.lock();
+        let mut counts = self.group_counts.lock();
         if let Some(index) = self.groups.get(group) {
             return Some(*index);
         }
-        let index = Some(*count / GROUPS_PER_PROVIDER).filter(|&index| index < MAX_PROVIDERS)?;
-        *count += 1;
+        let index = counts.iter().position(|&count| count < GROUPS_PER_PROVIDER)?;
+        counts[index] += 1;
         self.groups.insert(group.clone(), index);
         Some(index)
     }

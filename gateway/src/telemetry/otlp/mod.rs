@@ -112,6 +112,14 @@ impl Exporter {
         }
     }
 
+    pub fn forget_tenants(&self, is_deleted: &dyn Fn(&str) -> bool) {
+        for retired in
+            self.instruments.iter().flat_map(|instruments| instruments.forget_tenants(is_deleted))
+        {
+            tokio::task::spawn_blocking(move || retired.shutdown());
+        }
+    }
+
     /// Blocks, though not for long, while what is left is sent.
     pub fn close(&self) {
         if let Some((stop, thread)) = self.thread.lock().take() {

@@ -1,10 +1,11 @@
 //! The thread that keeps a replica in touch with PostgreSQL. It alone says when an outage begins and ends.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::{Membership, prepare};
+use super::{Membership, identify, prepare};
 use crate::database::Database;
 use crate::directory::Mirror;
 use crate::ledger::outbox;
@@ -30,6 +31,7 @@ pub(super) struct Heartbeat {
     connection: Option<Connection>,
     reported: Option<Instant>,
     is_mirror_failing: bool,
+    has_wrong_clock: bool,
 }
 
 impl Heartbeat {
@@ -52,6 +54,7 @@ impl Heartbeat {
             connection,
             reported,
             is_mirror_failing,
+            has_wrong_clock: false,
         }
     }
 
@@ -66,6 +69,7 @@ impl Heartbeat {
                 result = self.beat();
             }
             self.declare(result.err());
+            self.log_clock_change();
             self.membership.beaten.send_replace(began);
             std::thread::sleep(SHORTEST_INTERVAL);
             let _ = hurried.recv_timeout(INTERVAL);
@@ -74,6 +78,8 @@ impl Heartbeat {
 
     fn beat(&mut self) -> Result<()> {
         let connection = self.connection.take().map_or_else(|| self.connect(), Ok)?;
+        // An emptied database must not empty this replica's own copy of the keys.
+        identify(&connection, Some(&self.membership.cluster_id))?;
         self.directory.catch_up_on(&connection)?;
         let mirrored = self.mirror.follow(&self.directory, &connection);
         if let (Err(error), false) = (&mirrored, self.is_mirror_failing) {
@@ -105,7 +111,22 @@ impl Heartbeat {
         Ok(connection)
     }
 
+    fn log_clock_change(&mut self) {
+        let error = self.membership.clock_error();
+        match (&error, self.has_wrong_clock) {
+            (Some(error), false) => {
+                tracing::error!("this replica is not ready, since its machine's {error}")
+            }
+            (None, true) => tracing::info!("this machine's clock agrees with the cluster's again"),
+            _ => {}
+        }
+        self.has_wrong_clock = error.is_some();
+    }
+
     fn declare(&self, error: Option<StoreError>) {
+        if let None | Some(StoreError::Misplaced(_)) = error {
+            self.membership.has_lost_database.store(error.is_some(), Ordering::Relaxed);
+        }
         let cause = error.map(|error| match error {
             StoreError::Unreachable(cause) | StoreError::Postgres(cause) => cause,
             other => other.to_string(),

@@ -5,8 +5,9 @@ mod import;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tacho_core::meter::time::Timestamp;
@@ -25,13 +26,20 @@ use super::secrets::random_name;
 use super::sql::postgres::{CallTimeout, Server};
 use super::sql::{AdvisoryLock, Connection, Result};
 use super::{Directory, Store, StoreError, at, make_private_folder};
-use crate::{Currency, PostgresSettings, ReplicaSettings, Settings};
+use crate::{Currency, PostgresSettings, ReplicaSettings, Settings, wall_clock};
 
 /// The time-out for a migration, or for another replica's.
 const LONG_WORK: CallTimeout = CallTimeout::Alone(Duration::from_secs(3_600));
 
 /// How long a request with an unknown key waits to learn whether that has just been made.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A replica whose own clock is further from the cluster's is not ready.
+const MAX_CLOCK_ERROR_SECONDS: u64 = 30;
+
+const OTHER_CLUSTER: StoreError = StoreError::Misplaced(
+    "this replica belongs to another cluster than the one in this database, or the database has been emptied; correct `postgres_url`, restore a backup, or delete `replica` in the data folder, with any receipts that wait in it",
+);
 
 pub struct Membership {
     pub cluster_id: String,
@@ -47,12 +55,27 @@ pub struct Membership {
     beaten: watch::Sender<Instant>,
     /// Held through each heartbeat's report.
     has_left: Mutex<bool>,
+    /// Whether PostgreSQL answers, but without this cluster's data.
+    has_lost_database: AtomicBool,
 }
 
 impl Membership {
     /// Why PostgreSQL cannot be used, while that is so.
     pub fn outage(&self) -> Option<String> {
         self.server.outage.borrow().clone()
+    }
+
+    /// Whether the database has been emptied, or is another cluster's. Unlike an outage, that does not end by itself.
+    pub fn has_lost_database(&self) -> bool {
+        self.has_lost_database.load(Ordering::Relaxed)
+    }
+
+    /// What is wrong with this machine's clock, if it disagrees with the cluster's.
+    pub fn clock_error(&self) -> Option<String> {
+        let ahead = wall_clock::seconds_ahead();
+        let (seconds, side) = (ahead.unsigned_abs(), if ahead > 0 { "ahead of" } else { "behind" });
+        (seconds > MAX_CLOCK_ERROR_SECONDS)
+            .then(|| format!("clock is {seconds} s {side} the cluster's"))
     }
 
     /// Waits, though not for long, until the directory has every change that was made before this call.
@@ -140,13 +163,14 @@ pub(super) fn join(
         cluster_id,
         name: replica.name.clone().unwrap_or_else(host),
         replica_id: local.with(replica_id)?,
-        started_at: SystemTime::now().into(),
+        started_at: wall_clock::now(),
         server,
         database: database.clone(),
         shipped: Some(shipped).into(),
         flush,
         beaten: watch::Sender::new(Instant::now()),
         has_left: false.into(),
+        has_lost_database: false.into(),
     });
     let heartbeat = Heartbeat::new(membership.clone(), directory.clone(), mirror, local, currency);
     let thread = std::thread::Builder::new().name("heartbeat".into());
@@ -189,25 +213,30 @@ fn prepare(
     expected: Option<&str>,
     currency: &Currency,
 ) -> Result<String> {
-    const OTHER: StoreError = StoreError::Misplaced(
-        "this replica belongs to another cluster than the one in this database; correct `postgres_url`, or delete `replica` in the data folder, with any receipts that wait in it",
-    );
     let encoding: Option<String> =
         connection.value("SELECT current_setting('server_encoding')", &[])?;
     if encoding.as_deref() != Some("UTF8") {
         return Err(StoreError::Postgres("the database's encoding must be UTF8".into()));
     }
     if expected.is_some() && CLUSTER.format_of(connection)? == 0 {
-        return Err(OTHER);
+        return Err(OTHER_CLUSTER);
     }
     if !CLUSTER.is_current(connection)? {
         CLUSTER.migrate(&server.connect(LONG_WORK)?)?;
     }
-    let id: String = facts::get(connection, Fact::Cluster)?.ok_or(OTHER)?;
-    if expected.is_some_and(|expected| expected != id) {
-        return Err(OTHER);
-    }
+    let id = identify(connection, expected)?;
     facts::keep_currency(connection, currency)?;
+    Ok(id)
+}
+
+/// Gives the cluster's id, if it is the one `expected`, and takes the time from its database.
+fn identify(connection: &Connection, expected: Option<&str>) -> Result<String> {
+    let id: String = facts::get(connection, Fact::Cluster)?.ok_or(OTHER_CLUSTER)?;
+    if expected.is_some_and(|expected| expected != id) {
+        return Err(OTHER_CLUSTER);
+    }
+    let asked = Instant::now();
+    wall_clock::follow(replicas::server_time(connection)?, asked);
     Ok(id)
 }
 

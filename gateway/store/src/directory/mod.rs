@@ -13,7 +13,6 @@ mod tenants;
 use std::collections::HashSet;
 use std::hash::Hash;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -32,6 +31,7 @@ use super::StoreError;
 use super::database::Database;
 use super::secrets::{Digest, sha256};
 use super::sql::{AdvisoryLock, Connection};
+use crate::wall_clock;
 
 const FIRST_TENANT: &str = "default";
 
@@ -127,6 +127,18 @@ impl Directory {
         Some(Holder { tenant, key })
     }
 
+    pub fn is_deleted(&self, tenant: &str) -> bool {
+        self.0.tenants.get(tenant).is_none_or(|tenant| tenant.deleted_at.is_some())
+    }
+
+    /// Whether a key is neither revoked nor expired.
+    pub fn is_usable(&self, key_id: &str) -> bool {
+        self.0.keys.get(key_id).is_some_and(|key| {
+            key.revoked_at.is_none()
+                && key.settings.expires_at.is_none_or(|time| time > wall_clock::now())
+        })
+    }
+
     /// The time zone of a tenant that exists or once did.
     pub fn zone_of(&self, tenant: &str) -> Option<Zone> {
         Some(self.0.tenants.get(tenant)?.settings.timezone.clone())
@@ -171,7 +183,7 @@ impl Directory {
         let shared = self.0.clone();
         let change = move |connection: &Connection| {
             let transaction = connection.write(AdvisoryLock::Change)?;
-            let now = SystemTime::now().into();
+            let now = wall_clock::now();
             let seen = *shared.seen.lock();
             let result = work(&Change { connection, actor: &actor, now })?;
             let changes = Changes::read(connection, seen)?;

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -14,6 +13,7 @@ use super::Ledger;
 use super::usage::{self, Entry};
 use crate::secrets::random_name;
 use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, optional_filter, places, values};
+use crate::wall_clock;
 use crate::{Actor, StoreError};
 
 const COLUMNS: &str =
@@ -147,7 +147,7 @@ pub(super) fn insert(
     correction: Correction,
 ) -> Result<Adjustment> {
     let id = random_name::<10>("adj_");
-    let created_at = Timestamp::from(SystemTime::now());
+    let created_at = wall_clock::now();
     let Correction { at, tenant, key_id, end_user, model, tokens, cost, reason, reference } =
         &correction;
     let cost = cost.billionths();

@@ -1,6 +1,6 @@
 //! A process's journal: `journal/<process>/` with a lock and two files of receipts as JSON lines.
 //!
-//! Requests append to one file while the other's receipts are committed; then that one is emptied
+//! Receipts are appended to one file while the other's receipts are committed; then that one is emptied
 //! and they swap. The lock says that the process lives: the kernel drops it however the process
 //! ends, and unlike a process id it means the same thing in every container.
 
@@ -78,15 +78,15 @@ impl Journal {
 
     /// What `process` left, or `None` if it is alive. One with no journal here is dead.
     pub fn orphan(&self, process: &str) -> Result<Option<Orphan>, StoreError> {
-        let folder =
-            self.all_journals.join(Path::new(process).file_name().unwrap_or(LOCK.as_ref()));
-        let lock = absent_as_none(File::options().write(true).open(folder.join(LOCK)))
-            .map_err(at(&folder))?;
-        match lock.as_ref().map_or(Ok(()), File::try_lock) {
-            Ok(()) => Ok(Some(Orphan { folder, _lock: lock })),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(at(&folder)(error)),
-        }
+        Orphan::take(
+            self.all_journals.join(Path::new(process).file_name().unwrap_or(LOCK.as_ref())),
+        )
+    }
+
+    /// Appends to a journal that has been removed succeed, and would be lost in a crash.
+    pub fn require_in_place(&self) -> Result<(), StoreError> {
+        let folder = self.folder();
+        fs::metadata(folder.join(LOCK)).map(drop).map_err(at(&folder))
     }
 
     pub fn remove(self) -> Result<(), StoreError> {
@@ -122,6 +122,17 @@ impl Segment {
 }
 
 impl Orphan {
+    /// `None` if the process whose journal is in `folder` is alive.
+    fn take(folder: PathBuf) -> Result<Option<Orphan>, StoreError> {
+        let lock = absent_as_none(File::options().write(true).open(folder.join(LOCK)))
+            .map_err(at(&folder))?;
+        match lock.as_ref().map_or(Ok(()), File::try_lock) {
+            Ok(()) => Ok(Some(Orphan { folder, _lock: lock })),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(at(&folder)(error)),
+        }
+    }
+
     /// The receipts in the journal. A torn entry is skipped: its reply never reached its end.
     pub fn receipts(&self) -> Result<Vec<Receipt>, StoreError> {
         let mut receipts = Vec::new();
@@ -170,6 +181,24 @@ pub(crate) fn copy_journals(from: &Path, to: &Path) -> Result<(), StoreError> {
 pub(crate) fn has_journals(data_folder: &Path) -> Result<bool, StoreError> {
     let all_journals = data_folder.join(FOLDER);
     Ok(all_journals.exists() && processes(&all_journals)?.next().is_some())
+}
+
+/// The folder stays when its journals are gone, and so shows that a gateway has run here.
+pub(crate) fn has_journal_folder(data_folder: &Path) -> bool {
+    data_folder.join(FOLDER).exists()
+}
+
+pub(crate) fn has_live_journal(data_folder: &Path) -> Result<bool, StoreError> {
+    if !has_journal_folder(data_folder) {
+        return Ok(false);
+    }
+    let all_journals = data_folder.join(FOLDER);
+    for process in processes(&all_journals)? {
+        if Orphan::take(all_journals.join(process))?.is_none() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn processes(all_journals: &Path) -> Result<impl Iterator<Item = String>, StoreError> {

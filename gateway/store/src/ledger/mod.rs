@@ -5,6 +5,7 @@
 //! SQLite is an outbox, from which another thread ships them to PostgreSQL.
 
 mod adjustments;
+mod append;
 mod journal;
 pub(super) mod outbox;
 mod queries;
@@ -33,8 +34,9 @@ use tacho_core::meter::time::{Timestamp, milliseconds};
 use tokio::sync::watch;
 
 pub use self::adjustments::{Adjustment, AdjustmentError, Correction};
+use self::append::Appends;
 use self::journal::{Journal, Segment};
-pub(super) use self::journal::{copy_journals, has_journals};
+pub(super) use self::journal::{copy_journals, has_journal_folder, has_journals, has_live_journal};
 use self::outbox::Outbox;
 pub use self::outbox::{Shipped, Waiting};
 use self::retention::Retention;
@@ -64,6 +66,10 @@ pub struct Ledger {
     is_shared: AtomicBool,
     durability: Durability,
     open: DashMap<RequestId, Box<OpenRequest>>,
+    appends: Appends,
+    /// The part of the journal that is being appended to. It is locked before `backlog`, and never on a request's thread.
+    segment: Mutex<Segment>,
+    /// Requests' threads lock it, so it is never held across a call to the disk.
     backlog: Mutex<Backlog>,
     /// Held while something is stored but not yet accounted for in memory, and while spend is read.
     commit_lock: Mutex<()>,
@@ -89,6 +95,8 @@ struct OpenRequest {
     since: Instant,
     /// The receipt that the request gets if this process dies.
     receipt: Receipt,
+    /// How often the receipt has been changed.
+    version: u32,
 }
 
 /// Receipts that are not yet in the database.
@@ -97,7 +105,6 @@ struct Backlog {
     withdrawn: Vec<RequestId>,
     bytes: usize,
     recorded: u64,
-    segment: Segment,
     journal_failed: bool,
     urgent: bool,
     closing: bool,
@@ -138,7 +145,6 @@ impl Ledger {
             withdrawn: Vec::new(),
             bytes: 0,
             recorded: 0,
-            segment,
             journal_failed: false,
             urgent: false,
             closing: false,
@@ -151,6 +157,8 @@ impl Ledger {
             outbox: outbox.map(Arc::new),
             durability: settings.durability,
             open: DashMap::new(),
+            appends: Appends::new(),
+            segment: Mutex::new(segment),
             backlog: Mutex::new(backlog),
             commit_lock: Mutex::default(),
             wake_writer: Condvar::new(),
@@ -191,7 +199,7 @@ impl Ledger {
 
     /// Whether a new request could be recorded.
     pub fn is_available(&self) -> bool {
-        self.available.load(Ordering::Relaxed)
+        self.available.load(Ordering::Relaxed) && !self.appends.is_stalled()
     }
 
     /// The revision changes when the ledger gains what this process did not record, so that spend is read again.
@@ -219,19 +227,20 @@ impl Ledger {
 
     /// Notes a running request, with the receipt that it gets if this process dies.
     pub fn begin(&self, receipt: Receipt, since: Instant) {
-        self.open.insert(receipt.id, Box::new(OpenRequest { since, receipt }));
+        self.open.insert(receipt.id, Box::new(OpenRequest { since, receipt, version: 0 }));
     }
 
-    /// Notes that a running request has gone to another upstream.
-    pub fn reroute(&self, id: RequestId, edit: impl FnOnce(&mut Receipt)) {
+    /// Changes the receipt that a running request gets if this process dies.
+    pub fn update(&self, id: RequestId, edit: impl FnOnce(&mut Receipt)) {
         if let Some(mut open) = self.open.get_mut(&id) {
             edit(&mut open.receipt);
+            open.version = open.version.wrapping_add(1);
         }
     }
 
     /// This process's running requests, in no order.
     pub fn running(&self, is_wanted: impl Fn(&Receipt) -> bool) -> Vec<Running> {
-        let describe = |OpenRequest { since, receipt }: &OpenRequest| Running {
+        let describe = |OpenRequest { since, receipt, .. }: &OpenRequest| Running {
             id: receipt.id,
             started_at: receipt.started_at,
             elapsed_ms: milliseconds(since.elapsed()),
@@ -250,8 +259,6 @@ impl Ledger {
             .collect()
     }
 
-    /// Removes a request from the open set, and returns the receipt that [`Ledger::begin`] was given.
-    ///
     /// Takes an open request's receipt. This comes before [`Ledger::record`], so the writer never notes as open a
     /// request whose receipt it has already stored.
     pub fn end(&self, id: RequestId) -> Option<Receipt> {
@@ -262,37 +269,6 @@ impl Ledger {
     pub fn withdraw(&self, id: RequestId) {
         self.end(id);
         self.backlog.lock().withdrawn.push(id);
-    }
-
-    /// Takes a receipt. If it cannot be journaled, `amend` may first say that the request failed.
-    ///
-    /// `count` sees it either before or after any one [`Ledger::read_spend`] does, never during.
-    pub fn record(
-        &self,
-        mut receipt: Receipt,
-        amend: impl FnOnce(&mut Receipt),
-        count: impl FnOnce(&Receipt),
-    ) -> Recorded {
-        let entry = journal::entry(&receipt);
-        let mut backlog = self.backlog.lock();
-        let appended = backlog.segment.append(&entry);
-        if let Err(error) = &appended {
-            amend(&mut receipt);
-            if !std::mem::replace(&mut backlog.journal_failed, true) {
-                tracing::error!(
-                    "the ledger's journal cannot be written, so requests are refused: {error}"
-                );
-            }
-        }
-        count(&receipt);
-        let receipt = Arc::new(receipt);
-        backlog.receipts.push_back(receipt.clone());
-        backlog.bytes += entry.len();
-        backlog.recorded += 1;
-        if !backlog.has_room() {
-            self.available.store(false, Ordering::Relaxed);
-        }
-        Recorded { receipt, journaled: appended.is_ok(), number: backlog.recorded }
     }
 
     /// Waits until a receipt is as safe as the configuration demands, and tells whether it is.

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tacho_core::meter::id::RequestId;
@@ -13,6 +12,7 @@ use tokio::sync::mpsc;
 use crate::database::Database;
 use crate::sql::postgres::Server;
 use crate::sql::{Connection, Json, Result, Row, values};
+use crate::wall_clock;
 
 /// The capacity of the channel of shipped batches. Overflow is dropped, since counters are reloaded periodically anyway.
 const MAX_SHIPPED_BATCHES: usize = 64;
@@ -65,7 +65,7 @@ impl Outbox {
 pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<usize> {
     // A conflict that is ignored would use up a number.
     let sql = "INSERT INTO outbox (id, tenant, stored_at, receipt) SELECT ?1, ?2, ?3, ?4 WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE id = ?1)";
-    let now = Timestamp::from(SystemTime::now());
+    let now = wall_clock::now();
     let rows = receipts
         .iter()
         .map(|receipt| values![receipt.id.as_str(), &receipt.tenant, now, Json(receipt)]);

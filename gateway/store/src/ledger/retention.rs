@@ -1,12 +1,12 @@
 //! Deletes old receipts. Their totals stay, since those were added up when they were stored.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use tacho_core::meter::time::Timestamp;
 
 use crate::facts::{self, Fact};
-use crate::replicas;
 use crate::sql::{AdvisoryLock, Connection, Result, values};
+use crate::{replicas, wall_clock};
 
 /// Few enough that a round stays short.
 const PRUNED_IN_A_ROUND: usize = 2_000;
@@ -14,27 +14,48 @@ const PRUNED_IN_A_ROUND: usize = 2_000;
 /// How long before it is stored a receipt may have started.
 const LONGEST_REQUEST_US: i64 = 24 * 3_600_000_000;
 
+/// Deleting cannot be undone, so a clock that jumps ahead is believed only once it has stayed there this long.
+const JUMP_BELIEVED_AFTER: Duration = Duration::from_secs(24 * 3_600);
+const MIN_JUMP: Duration = Duration::from_secs(3_600);
+
 pub(super) struct Retention {
     kept_for: Option<Duration>,
     is_failing: bool,
+    /// The latest time that was believed, and when.
+    believed: (Timestamp, Instant),
 }
 
 impl Retention {
     pub fn new(kept_for: Option<Duration>) -> Retention {
-        Retention { kept_for, is_failing: false }
+        Retention { kept_for, is_failing: false, believed: (earliest_clock(), Instant::now()) }
     }
 
     /// Deletes more receipts than were just `stored`, so that pruning never falls behind.
     pub fn prune_some(&mut self, connection: &Connection, stored: usize) {
-        let horizon = self.kept_for.and_then(|kept| SystemTime::now().checked_sub(kept));
-        let Some(horizon) = horizon else { return };
-        let result = cutoff_before_unshipped(connection, horizon.into())
+        let Some(kept_for) = self.kept_for else { return };
+        let horizon = self.believed_time(earliest_clock(), Instant::now()).before(kept_for);
+        let result = cutoff_before_unshipped(connection, horizon)
             .and_then(|horizon| prune(connection, horizon, PRUNED_IN_A_ROUND + stored));
         if let (Err(error), false) = (&result, self.is_failing) {
             tracing::warn!("old receipts cannot be deleted yet: {error}");
         }
         self.is_failing = result.is_err();
     }
+
+    fn believed_time(&mut self, wall: Timestamp, tick: Instant) -> Timestamp {
+        let (then, then_tick) = self.believed;
+        let elapsed = tick.saturating_duration_since(then_tick);
+        if wall > then.after(elapsed + MIN_JUMP) && elapsed < JUMP_BELIEVED_AFTER {
+            return then.after(elapsed);
+        }
+        self.believed = (wall, tick);
+        wall
+    }
+}
+
+/// In a cluster, a receipt is deleted only if it is old by the stores' clock and by this machine's.
+fn earliest_clock() -> Timestamp {
+    wall_clock::now().min(SystemTime::now().into())
 }
 
 /// A stalled replica may ship again what it has shipped, which would count twice if it had been deleted.
@@ -64,4 +85,28 @@ pub(super) fn prune(connection: &Connection, horizon: Timestamp, most: usize) ->
 /// The time from which every receipt is still there, if any was ever deleted.
 pub(super) fn pruned_before(connection: &Connection) -> Result<Option<Timestamp>> {
     Ok(facts::get(connection, Fact::PrunedBefore)?.map(Timestamp::from_unix_us))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_jump_ahead_is_believed_only_after_a_day_and_a_jump_back_at_once() {
+        let hours = |count: u64| Duration::from_secs(count * 3_600);
+        let mut retention = Retention::new(None);
+        let (start, tick) = retention.believed;
+        for (clock, elapsed, believed) in [
+            (1, 1, 1),
+            (800, 2, 2),
+            (3, 3, 3),
+            (900, 4, 4),
+            (922, 26, 26),
+            (923, 27, 923),
+            (28, 28, 28),
+        ] {
+            let time = retention.believed_time(start.after(hours(clock)), tick + hours(elapsed));
+            assert_eq!(time, start.after(hours(believed)), "after {elapsed} hours");
+        }
+    }
 }

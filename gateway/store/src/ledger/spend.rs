@@ -1,7 +1,6 @@
 //! What budgets are read from.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::totals::Totals;
@@ -11,6 +10,7 @@ use tokio::runtime::Handle;
 use super::usage::{self, Entry, Scope};
 use super::{Ledger, outbox, search};
 use crate::sql::{Connection, Result};
+use crate::wall_clock;
 
 /// What is stored of some owners' spending, at one moment.
 pub struct SpendSnapshot {
@@ -32,7 +32,7 @@ impl Ledger {
         let scope = scope(&tenant, &key_id);
         let read = move |connection: &Connection| loop {
             let _still = ledger.pause_writes();
-            let windows = zone.windows_at(SystemTime::now().into());
+            let windows = zone.windows_at(wall_clock::now());
             let mut sums = stored(&*connection.snapshot()?, &scope, &windows)?;
             let mut add = |receipt: &Receipt| {
                 let entry = Some(Entry::of(receipt)).filter(|entry| entry.is_in(&scope));
@@ -48,7 +48,7 @@ impl Ledger {
             }
             let backlog = ledger.backlog.lock();
             // If midnight has passed meanwhile, the new day's first receipts would be missed.
-            if zone.windows_at(SystemTime::now().into()).each != windows.each {
+            if zone.windows_at(wall_clock::now()).each != windows.each {
                 continue;
             }
             for receipt in backlog.receipts.iter().filter(|receipt| receipt.tenant == tenant) {

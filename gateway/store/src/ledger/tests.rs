@@ -27,10 +27,18 @@ pub(super) fn receipt(started_at_ms: i64) -> Receipt {
     .unwrap()
 }
 
+/// As in an upgrade, so that another journal may be alive.
 fn open(folder: &Path) -> Arc<Ledger> {
     let currency = Currency { code: "USD".into(), former: None };
-    let settings = Settings { currency, ledger: LedgerSettings::default(), replica: None };
+    let settings =
+        Settings { currency, ledger: LedgerSettings::default(), replica: None, is_upgrade: true };
     Store::open(folder, &settings).unwrap().ledger
+}
+
+async fn record(ledger: &Arc<Ledger>, receipt: Receipt) -> RequestId {
+    let recorded =
+        ledger.record(receipt, Box::new(|_| panic!("the journal failed")), Box::new(|_| {}));
+    recorded.await.unwrap().receipt.id
 }
 
 async fn all(ledger: &Ledger) -> Vec<Receipt> {
@@ -41,7 +49,7 @@ async fn all(ledger: &Ledger) -> Vec<Receipt> {
 async fn a_receipt_is_readable_at_once_and_comes_back_whole_after_a_restart() {
     let folder = tempfile::tempdir().unwrap();
     let (ledger, written) = (open(folder.path()), receipt(1));
-    ledger.record(written.clone(), |_| panic!("the journal failed"), |_| {});
+    record(&ledger, written.clone()).await;
     assert_eq!(ledger.get(written.id).await.unwrap().as_deref(), Some(&written));
     ledger.close().unwrap();
     assert_eq!(fs::read_dir(folder.path().join("journal")).unwrap().count(), 0);
@@ -53,8 +61,10 @@ async fn a_receipt_is_readable_at_once_and_comes_back_whole_after_a_restart() {
 async fn a_busy_model_does_not_use_up_the_receipts_that_are_read_for_a_quiet_one() {
     let folder = tempfile::tempdir().unwrap();
     let ledger = open(folder.path());
-    ledger.record(Receipt { served_model: "quiet".into(), ..receipt(0) }, |_| {}, |_| {});
-    (1..=1_001).for_each(|at| _ = ledger.record(receipt(at), |_| {}, |_| {}));
+    record(&ledger, Receipt { served_model: "quiet".into(), ..receipt(0) }).await;
+    for at in 1..=1_001 {
+        record(&ledger, receipt(at)).await;
+    }
     let quiet = Filter { served_model: Some("quiet".into()), ..Filter::default() };
     assert_eq!(ledger.fold(quiet, 1_000, 0, |count, _| *count += 1).await.unwrap(), (1, None));
 }
@@ -64,7 +74,7 @@ async fn a_dead_journal_is_replayed_once_and_past_a_torn_entry() {
     let folder = tempfile::tempdir().unwrap();
     let (stored, lost, torn) = (receipt(1), receipt(2), receipt(3));
     let ledger = open(folder.path());
-    ledger.record(stored.clone(), |_| {}, |_| {});
+    record(&ledger, stored.clone()).await;
     ledger.close().unwrap();
 
     let (journal, mut segment) = Journal::create(folder.path()).unwrap();
@@ -105,8 +115,10 @@ async fn recovery_closes_only_a_dead_process_s_requests_and_prefers_their_real_r
 async fn pages_cover_every_receipt_once_even_with_equal_times() {
     let folder = tempfile::tempdir().unwrap();
     let ledger = open(folder.path());
-    let mut ids: Vec<_> =
-        (0..10).map(|n| ledger.record(receipt(n / 4), |_| {}, |_| {}).receipt.id).collect();
+    let mut ids = Vec::new();
+    for n in 0..10 {
+        ids.push(record(&ledger, receipt(n / 4)).await);
+    }
     ids.reverse();
 
     let (mut listed, mut after) = (Vec::new(), None);
@@ -114,7 +126,7 @@ async fn pages_cover_every_receipt_once_even_with_equal_times() {
         let page = ledger.list(Filter::default(), after, 2).await.unwrap();
         listed.extend(page.receipts.iter().map(|receipt| receipt.id));
         after = page.next;
-        ledger.record(receipt(100), |_| {}, |_| {});
+        record(&ledger, receipt(100)).await;
     }
     assert_eq!((listed, after), (ids, None));
 }

@@ -1,6 +1,6 @@
 //! The one thread that moves receipts into this machine's database: a single node's ledger, or a replica's outbox.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -21,6 +21,10 @@ const BUSY_TIMEOUT: Duration = Duration::from_millis(400);
 /// A request open this long gets a row in `open_requests` at the next commit, so within a second of its start.
 const PERSIST_OPEN_AFTER: Duration = Duration::from_millis(650);
 
+/// The row of a request that has made progress is written again this often, and less often beyond so many rows.
+const UPDATE_INTERVAL: Duration = Duration::from_millis(750);
+const UPDATES_PER_INTERVAL: usize = 2_000;
+
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Blank bytes of about one receipt's size, to learn whether a journal that failed can be written again.
@@ -31,7 +35,7 @@ pub(super) struct Writer {
     journal: Journal,
     connection: Connection,
     /// The requests that have a row in `open_requests`.
-    noted: HashSet<RequestId>,
+    noted: HashMap<RequestId, Noted>,
     withdrawn: Vec<RequestId>,
     last_recovery: Instant,
     /// How many receipts and adjustments had been numbered when this process last looked.
@@ -39,6 +43,12 @@ pub(super) struct Writer {
     failing: bool,
     recovery_failing: bool,
     retention: Retention,
+}
+
+/// Which version of an open receipt was written, and when.
+struct Noted {
+    version: u32,
+    at: Instant,
 }
 
 impl Writer {
@@ -51,7 +61,7 @@ impl Writer {
         recovery::recover(&connection, &journal, ledger.insert_fn())?;
         sqlite::wait_at_most(&connection, BUSY_TIMEOUT)?;
         let numbered = numbered(&connection)?;
-        let noted = HashSet::new();
+        let noted = HashMap::new();
         let last_recovery = Instant::now();
         Ok(Writer {
             ledger,
@@ -69,9 +79,12 @@ impl Writer {
 
     pub fn run(mut self) -> Result<(), StoreError> {
         while self.wait_for_next_round() {
+            if self.ledger.appends.has_abandoned() {
+                self.ledger.append_waiting();
+            }
             let stored_before = self.ledger.progress.borrow().in_database;
             let result = self.store_backlog().or_else(|error| self.fall_back_on_journal(error));
-            self.update_availability(result);
+            self.update_availability(result.and_then(|()| self.journal.require_in_place()));
             if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
                 self.recover_other_journals();
             }
@@ -87,18 +100,18 @@ impl Writer {
                 outbox.wake_shipper();
             }
         }
+        self.ledger.append_waiting();
         sqlite::wait_at_most(&self.connection, BUSY_TIMEOUT * 10)?;
         self.store_backlog().inspect_err(|_| drop(self.sync_journal()))?;
         // A checkpoint makes the database file whole by itself. It is refused while another process reads.
         let _ =
             self.connection.script("PRAGMA busy_timeout = 100; PRAGMA wal_checkpoint(TRUNCATE);");
         // A request that outlasted the drain may yet be recorded, and then the journal must stay.
-        let backlog = self.ledger.backlog.lock();
-        if backlog.receipts.is_empty() && self.ledger.open.is_empty() {
-            self.journal.remove()
-        } else {
-            Ok(())
-        }
+        let _segment = self.ledger.segment.lock();
+        let is_all_stored = self.ledger.open.is_empty()
+            && self.ledger.appends.is_empty()
+            && self.ledger.backlog.lock().receipts.is_empty();
+        if is_all_stored { self.journal.remove() } else { Ok(()) }
     }
 
     /// Sleeps until the next commit is due or a flush is asked for. Returns false once the ledger is closing.
@@ -112,25 +125,23 @@ impl Writer {
     }
 
     fn store_backlog(&mut self) -> Result<(), StoreError> {
+        self.ledger.local().require_in_place()?;
         // Looked at before the backlog, so each one's receipt is in this batch or a later one.
-        let is_due = |id: &RequestId, since: Instant| {
-            since.elapsed() >= PERSIST_OPEN_AFTER && !self.noted.contains(id)
-        };
-        let open = self.ledger.open.iter().filter(|open| is_due(open.key(), open.since));
-        let open: Vec<Receipt> = open.map(|open| open.receipt.clone()).collect();
+        let (open, newly_noted) = self.open_receipts_due();
 
         let (batch, batch_bytes, recorded) = {
+            let mut segment = self.ledger.segment.lock();
             let mut backlog = self.ledger.backlog.lock();
             self.withdrawn.append(&mut backlog.withdrawn);
             if self.journal.spare.is_empty {
-                std::mem::swap(&mut backlog.segment, &mut self.journal.spare);
+                std::mem::swap(&mut *segment, &mut self.journal.spare);
             }
             (backlog.receipts.iter().cloned().collect::<Vec<_>>(), backlog.bytes, backlog.recorded)
         };
         if !(batch.is_empty() && open.is_empty() && self.withdrawn.is_empty()) {
             let ledger = self.ledger.clone();
             let _moving = ledger.commit_lock.lock();
-            self.commit(&open, &batch)?;
+            self.commit(&open, newly_noted, &batch)?;
             let mut backlog = self.ledger.backlog.lock();
             backlog.receipts.drain(..batch.len());
             backlog.bytes -= batch_bytes;
@@ -143,9 +154,28 @@ impl Writer {
         self.journal.spare.clear().map_err(at(&self.journal.folder()))
     }
 
-    fn commit(&mut self, open: &[Receipt], batch: &[Arc<Receipt>]) -> Result<(), StoreError> {
-        let newly_noted: HashSet<RequestId> = open.iter().map(|receipt| receipt.id).collect();
-        let was_noted = |id: &RequestId| self.noted.contains(id) || newly_noted.contains(id);
+    /// The open receipts whose rows are to be written now.
+    fn open_receipts_due(&self) -> (Vec<Receipt>, HashMap<RequestId, Noted>) {
+        let now = Instant::now();
+        let interval = UPDATE_INTERVAL * (1 + self.noted.len() / UPDATES_PER_INTERVAL) as u32;
+        let due = self.ledger.open.iter().filter(|open| match self.noted.get(open.key()) {
+            Some(noted) => noted.version != open.version && now - noted.at >= interval,
+            None => now - open.since >= PERSIST_OPEN_AFTER,
+        });
+        due.map(|open| {
+            (open.receipt.clone(), (*open.key(), Noted { version: open.version, at: now }))
+        })
+        .unzip()
+    }
+
+    fn commit(
+        &mut self,
+        open: &[Receipt],
+        newly_noted: HashMap<RequestId, Noted>,
+        batch: &[Arc<Receipt>],
+    ) -> Result<(), StoreError> {
+        let was_noted =
+            |id: &RequestId| self.noted.contains_key(id) || newly_noted.contains_key(id);
         self.withdrawn.retain(was_noted);
         let closed = batch.iter().map(|receipt| receipt.id).filter(was_noted);
         let closed: Vec<RequestId> = closed.chain(self.withdrawn.iter().copied()).collect();
@@ -184,8 +214,8 @@ impl Writer {
 
     fn sync_journal(&self) -> Result<(), StoreError> {
         let (active, recorded) = {
-            let backlog = self.ledger.backlog.lock();
-            (backlog.segment.handle(), backlog.recorded)
+            let segment = self.ledger.segment.lock();
+            (segment.handle(), self.ledger.backlog.lock().recorded)
         };
         let synced = [active, self.journal.spare.handle()]
             .into_iter()
@@ -204,10 +234,11 @@ impl Writer {
             _ => {}
         }
         self.failing = stored.is_err();
+        let mut segment = self.ledger.segment.lock();
+        let needs_trial = !self.failing && self.ledger.backlog.lock().journal_failed;
+        let has_recovered = needs_trial && segment.append(&TRIAL_ENTRY).is_ok();
         let mut backlog = self.ledger.backlog.lock();
-        if backlog.journal_failed && !self.failing {
-            backlog.journal_failed = backlog.segment.append(&TRIAL_ENTRY).is_err();
-        }
+        backlog.journal_failed &= !has_recovered;
         self.ledger.available.store(!self.failing && backlog.has_room(), Ordering::Relaxed);
     }
 

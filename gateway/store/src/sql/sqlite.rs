@@ -4,15 +4,19 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rusqlite::types::{Assign, ToSql, ValueRef};
-use rusqlite::{ErrorCode, params_from_iter};
+use rusqlite::{ErrorCode, OpenFlags, params_from_iter};
 
 use super::{Connection, Result, Row, Value};
 use crate::StoreError;
 
 pub const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The file must exist, so that one which has been removed is not silently made again.
 pub fn connect(path: &Path) -> Result<Connection> {
-    let connection = rusqlite::Connection::open(path)?;
+    let connection = rusqlite::Connection::open_with_flags(
+        path,
+        OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE,
+    )?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.set_prepared_statement_cache_capacity(64);
     // Commits are few, since receipts go in batches, so each can afford to reach the disk.

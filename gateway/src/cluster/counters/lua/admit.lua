@@ -1,11 +1,15 @@
--- Enters a request if it fits every limit, as Book::admit does. With no id, it only shows the accounts.
+-- Enters a request if it fits every limit, as QuotaState::admit does. With no id, it only shows the accounts.
 -- ARGV: the id, the numbers that `take` reads in turn, and the name of each account.
--- It gives a verdict, the cap, the time at which the request counts, and whether a reload is due; then the accounts.
+-- It gives a verdict, the cap, the time at which the request counts, whether a reload is due, and the position of an
+-- account under which an older request waits, or 0; then the accounts.
 
 local GRANTED, DENIED, UNLOADED, WARMING = 0, 1, 2, 3
 local COST = 2
 local ready_at = tonumber(epoch[2])
 local EXPIRED_AT_ONCE = 200
+local UNCAPPED_PERCENT = 33
+-- A waiter asks again every second. One that has not for this long has lost its place.
+local WAITER_LEASE = 2000
 
 local id, numbers, taken = ARGV[4], doubles(ARGV[5]), 0
 local function take()
@@ -14,7 +18,10 @@ local function take()
 end
 local lease, reload_after, makes_do, zone = take(), take(), take() == 1, take()
 local starts = { [0] = take(), take(), take(), take() }
-local counted_at, input, generations, wanted_cap = take(), take(), take(), take()
+local latest_day_start = take()
+local counted_at, is_fallback, input, max_input = take(), take() == 1, take(), take()
+local generations, wanted_cap, min_cap, expected_tokens, refundable = take(), take(), take(), take(), take()
+local is_behind = { take() == 1, take() == 1 }
 local is_priced, is_free, input_price, output_price = take() == 1, take() == 1, take(), take()
 
 local expired = redis.call('ZRANGEBYSCORE', DEADLINES, '-inf', now, 'LIMIT', 0, EXPIRED_AT_ONCE)
@@ -37,6 +44,10 @@ local function refill(it, rate, limit)
     it[rate] = limit
 end
 
+local function has_rate_left(it, rate, refund)
+    return it[rate] == 0 or it[rate] - it[rate + 1] + refund >= 1
+end
+
 local function turn_calendar(it)
     for period = 0, 3 do
         local at = start_of(period)
@@ -56,10 +67,10 @@ for position = 6, #ARGV do
     refill(it, REQUESTS, take())
     refill(it, TOKENS, take())
     it[FILLED_AT] = math.max(it[FILLED_AT], now)
-    local concurrency, needs_counters, is_loaded = take(), take() == 1, it[ZONE] == zone
-    for _, rate in ipairs({ REQUESTS, TOKENS }) do
-        has_room = has_room and (it[rate] == 0 or it[rate] - it[rate + 1] >= 1)
-    end
+    local concurrency, needs_counters = take(), take() == 1
+    -- Counters of a day that has not come were turned by a clock that was wrong.
+    local is_loaded = it[ZONE] == zone and it[start_of(0)] <= latest_day_start
+    has_room = has_room and has_rate_left(it, REQUESTS, 0) and has_rate_left(it, TOKENS, it[RUNNING] * refundable)
     has_room = has_room and (concurrency == 0 or it[RUNNING] < concurrency)
     if is_loaded then
         turn_calendar(it)
@@ -81,29 +92,26 @@ for position = 6, #ARGV do
             local unspent = (high - it[at + HIGH]) * SPLIT + (low - it[at + LOW])
             -- A credit does not raise the limit.
             unspent = math.max(math.min(unspent, high * SPLIT + low), 0)
-            budgets[#budgets + 1] = { measure = measure, unspent = unspent, held = it[at + HELD] }
+            budgets[#budgets + 1] = { owner = it, measure = measure, unspent = unspent, held_at = at + HELD }
         end
     end
 end
 
-local function most(measure, cap)
+local function spend(measure, prompt, cap)
     if measure == COST then
-        return math.floor((input * input_price + cap * generations * output_price + 500000) / 1000000)
+        return math.floor((prompt * input_price + cap * generations * output_price + 500000) / 1000000)
     end
-    return input + cap * generations
+    return prompt + cap * generations
 end
 
-local function affordable_cap(budget, cap)
-    if budget.measure == COST and (is_free or not is_priced) then
-        return is_free and cap or 0
-    end
+local function highest_cap_within(measure, room)
     local function fits(tried)
-        return budget.unspent > 0 and most(budget.measure, tried) <= budget.unspent
+        return room > 0 and spend(measure, input, tried) <= room
     end
-    if fits(cap) then
-        return cap
+    local fitting, too_high = 0, math.max(wanted_cap, 1)
+    if fits(too_high) then
+        return too_high
     end
-    local fitting, too_high = 0, cap
     while too_high - fitting > 1 do
         local middle = fitting + math.floor((too_high - fitting) / 2)
         if fits(middle) then
@@ -115,41 +123,105 @@ local function affordable_cap(budget, cap)
     return fitting
 end
 
-local cap = wanted_cap
+local function cap_within(budget)
+    if budget.measure == COST and (is_free or not is_priced) then
+        return is_free and math.max(wanted_cap, 1) or 0
+    end
+    local affordable = highest_cap_within(budget.measure, budget.unspent)
+    if affordable > min_cap then
+        local share = math.floor(budget.unspent * UNCAPPED_PERCENT / 100)
+        return math.max(highest_cap_within(budget.measure, share), min_cap, 1)
+    end
+    return (is_fallback and affordable < min_cap) and 0 or affordable
+end
+
+local cap, behind_at = wanted_cap, 0
+
+-- Whether the request takes anything that others may wait for under an account, and whether there is too little of it.
+local function demand_on(owner)
+    local takes = not is_fallback and owner[TOKENS] > 0
+    local is_short = takes and not has_rate_left(owner, TOKENS, 0)
+    for _, budget in ipairs(budgets) do
+        local need = budget.owner == owner and spend(budget.measure, input, cap) or 0
+        if need > 0 then
+            takes = true
+            is_short = is_short or math.max(owner[budget.held_at], 0) + need > budget.unspent
+        end
+    end
+    return takes, is_short
+end
+
+local function replace_hold(tokens, cost)
+    local entry = read_entry(id)
+    if entry then
+        release(id, entry)
+    end
+    hold(id, { 0, counted_at, expected_tokens, tokens, tokens, cost, ARGV[#ARGV] }, lease)
+end
+
+-- It gives the verdict, and the name of the account under which the request is now the oldest waiter.
 local function judge()
     for _, budget in ipairs(budgets) do
-        local affordable = affordable_cap(budget, math.max(wanted_cap, 1))
-        if affordable == 0 then
+        local allowed = cap_within(budget)
+        if allowed == 0 then
             return DENIED
         end
-        cap = math.min(cap, affordable)
+        cap = math.min(cap, allowed)
     end
-    if not has_room then
+    if is_fallback then
+        local entry = read_entry(id)
+        -- Replacing a hold wakes the waiters, so one that is already nothing is left alone.
+        if not entry or entry[AMOUNT] > 0 then
+            replace_hold(0, 0)
+        end
+    elseif not has_room then
         return DENIED
     end
-    for _, budget in ipairs(budgets) do
-        if math.max(budget.held, 0) + most(budget.measure, cap) > budget.unspent then
+    for position, owner in ipairs(owners) do
+        local name = ARGV[5 + position]
+        local takes, is_short = demand_on(owner)
+        local oldest = takes and oldest_waiter(name)
+        if takes and (is_behind[position] or (oldest and oldest < id)) then
+            behind_at = position
+        end
+        if is_short or behind_at > 0 then
             redis.call('HSET', ACCOUNTS, '#waiting', 1)
-            return DENIED
+            return DENIED, behind_at == 0 and name or nil
         end
     end
     return GRANTED
 end
 
-verdict = verdict or (id == '' and DENIED) or judge()
+local waits_under
+if not verdict and id ~= '' then
+    verdict, waits_under = judge()
+    for position = 6, #ARGV do
+        if ARGV[position] == waits_under then
+            redis.call('HSET', ACCOUNTS, OLDEST_WAITER .. waits_under, string.format('%d:%s', now + WAITER_LEASE, id))
+        elseif #budgets > 0 or owners[position - 5][TOKENS] > 0 then
+            stop_waiting(ARGV[position], id)
+        end
+    end
+end
 if verdict == GRANTED then
     local share = #budgets > 0 and 1 or 0
-    local tokens, cost = share * most(0, cap), share * most(COST, cap)
-    hold(id, { 0, counted_at, input, tokens, tokens, cost, ARGV[#ARGV] }, lease)
-    for _, it in ipairs(owners) do
-        it[REQUESTS + 1] = it[REQUESTS + 1] + 1
-        it[TOKENS + 1] = it[TOKENS + 1] + input
+    local tokens, cost = share * spend(0, max_input, cap), share * spend(COST, max_input, cap)
+    if is_fallback then
+        replace_hold(tokens, cost)
+    else
+        hold(id, { 0, counted_at, expected_tokens, tokens, tokens, cost, ARGV[#ARGV] }, lease)
+        for _, it in ipairs(owners) do
+            it[REQUESTS + 1] = it[REQUESTS + 1] + 1
+            it[TOKENS + 1] = it[TOKENS + 1] + expected_tokens
+        end
     end
 end
 
-local saved, reply = save_accounts(), { struct.pack('<dddd', verdict, cap, counted_at, is_due) }
+local saved = save_accounts()
+local reply = { struct.pack('<ddddd', verdict or DENIED, cap, counted_at, is_due, behind_at) }
 for position, it in ipairs(owners) do
     local text = saved[ARGV[5 + position]]
-    reply[1 + position] = it[ZONE] == zone and text or string.sub(text, 1, 48)
+    local is_current = it[ZONE] == zone and it[start_of(0)] <= latest_day_start
+    reply[1 + position] = is_current and text or string.sub(text, 1, 48)
 end
 return reply

@@ -23,7 +23,7 @@ local function sums_of(period, measure) return 10 + PERIOD_SIZE * period + 3 * m
 
 -- An entry. The three measures follow AMOUNT, and its key's id comes last.
 local ENTRY = '<dddddd'
-local SETTLED_AT, COUNTED_AT, INPUT, AMOUNT, KEY = 1, 2, 3, 4, 7
+local SETTLED_AT, COUNTED_AT, EXPECTED_TOKENS, AMOUNT, KEY = 1, 2, 3, 4, 7
 
 local epoch = redis.call('HMGET', KEYS[1], 'id', 'ready_at')
 if epoch[1] ~= ARGV[1] then
@@ -112,6 +112,32 @@ local function wake_waiters()
         is_awaited = false
         redis.call('HDEL', ACCOUNTS, '#waiting')
         redis.call('PUBLISH', ARGV[2], ARGV[3])
+    end
+end
+
+-- An account's oldest waiter, of all replicas, is noted with the time until which the note stands. No younger request
+-- goes before it. Ids sort by age.
+local OLDEST_WAITER = '#oldest:'
+local oldest_waiters = {}
+
+local function oldest_waiter(name)
+    if oldest_waiters[name] == nil then
+        local note = redis.call('HGET', ACCOUNTS, OLDEST_WAITER .. name)
+        local stands_until, id = string.match(note or '', '^(%d+):(.*)')
+        if id and tonumber(stands_until) < now then
+            redis.call('HDEL', ACCOUNTS, OLDEST_WAITER .. name)
+            id = nil
+        end
+        oldest_waiters[name] = id or false
+    end
+    return oldest_waiters[name]
+end
+
+local function stop_waiting(name, id)
+    if oldest_waiter(name) == id then
+        redis.call('HDEL', ACCOUNTS, OLDEST_WAITER .. name)
+        is_awaited = true
+        wake_waiters()
     end
 end
 

@@ -1,5 +1,5 @@
 -- Ends a reload. What an account has spent becomes what the ledger had, plus the entries that the ledger lacked.
--- ARGV: the lock's token; the zone and the start of each period; the number of accounts; each one's name and what it has
+-- ARGV: the lock's token; the zone, the start of each period, and the latest that a day can have started; the number of accounts; each one's name and what it has
 -- spent; then the ids of the entries that the ledger had.
 -- It gives 0 if the lock was lost, and then changes nothing.
 
@@ -64,8 +64,8 @@ end
 for name, it in pairs(fresh) do
     local old = account(name)
     local is_alike = old[ZONE] == it[ZONE]
-    -- A replica whose clock is behind must not open a day again.
-    if not (is_alike and old[start_of(0)] > it[start_of(0)]) then
+    -- A reload that began before midnight must not open that day again. But a day that has not come is left.
+    if not (is_alike and old[start_of(0)] > it[start_of(0)] and old[start_of(0)] <= calendar[6]) then
         if is_alike and now < unlisted_until then
             keep_the_greater(it, old)
         end

@@ -12,6 +12,10 @@ local kind, has_charged_unknown = ARGV[4], 0
 
 local function settle(id, used, entry)
     local is_counted = kind ~= UNBUDGETED and used[AMOUNT] + used[AMOUNT + 2] > 0
+    if not entry or entry[AMOUNT] == 0 then
+        stop_waiting(TENANT, id)
+        stop_waiting(used[KEY], id)
+    end
     if entry then
         release(id, entry)
     elseif is_counted then
@@ -19,7 +23,7 @@ local function settle(id, used, entry)
     end
     for _, it in ipairs({ account(TENANT), account(used[KEY]) }) do
         if entry and it[TOKENS] > 0 then
-            it[TOKENS + 1] = math.max(it[TOKENS + 1] + used[AMOUNT] - entry[INPUT], 0)
+            it[TOKENS + 1] = math.max(it[TOKENS + 1] + used[AMOUNT] - entry[EXPECTED_TOKENS], 0)
         end
         add(it, used, LOW, 1)
     end

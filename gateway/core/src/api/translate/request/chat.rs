@@ -282,6 +282,17 @@ pub(super) fn json_schema(schema: Object) -> Object {
     Object::of_type("json_schema").with("json_schema", schema)
 }
 
+/// Only chat can name a message's speaker. A tool result's name repeats its call's, so nothing is lost there.
+pub(super) fn note_speaker_names(messages: &Node<'_>, draft: &mut super::Draft) {
+    let names_speaker = |message: Value<'_>| {
+        let [role, name] = message.pick(["role", "name"]);
+        name.is_truthy() && role.inner() != b"tool"
+    };
+    if messages.value.items().any(names_speaker) {
+        draft.note_ignored("messages.name");
+    }
+}
+
 /// The other protocols have one choice, of text.
 pub(super) fn require_one_text(fields: &mut Members<'_>) -> Result<()> {
     for (name, plain) in [("n", "1"), ("modalities", r#"["text"]"#)] {

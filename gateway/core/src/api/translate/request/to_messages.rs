@@ -50,6 +50,8 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
     draft.ignore(&mut fields, &ADVICE);
     fields.take("stream_options");
     chat::require_one_text(&mut fields)?;
+    let messages = fields.require("messages")?;
+    chat::note_speaker_names(&messages, draft);
     let mut turns = Turns {
         system: Vec::new(),
         turns: Vec::new(),
@@ -57,7 +59,7 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         tool_names: &mut draft.tool_names,
         has_cache_marker: fields.has("cache_control"),
     };
-    fields.require("messages")?.items()?.try_for_each(|message| turns.add_message(&message))?;
+    messages.items()?.try_for_each(|message| turns.add_message(&message))?;
     let turn = |(role, blocks): &(&str, Vec<String>)| {
         Object::default().text("role", role).with("content", array(blocks)).to_string()
     };

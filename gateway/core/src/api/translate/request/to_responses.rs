@@ -38,10 +38,12 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
     draft.ignore(&mut fields, &["seed"]);
     fields.take("stream_options");
     chat::require_one_text(&mut fields)?;
+    let messages = fields.require("messages")?;
+    chat::note_speaker_names(&messages, draft);
 
     let call_ids = HistoryIds::new(CallIds::AtMost(MAX_CALL_ID_BYTES));
     let mut input = Input { items: Vec::new(), call_ids, tool_names: &mut draft.tool_names };
-    fields.require("messages")?.items()?.try_for_each(|message| input.add_message(&message))?;
+    messages.items()?.try_for_each(|message| input.add_message(&message))?;
     draft.body.add("input", array(&input.items));
     draft.body.add_some("max_output_tokens", chat::take_cap(&mut fields));
     add_tools(&mut fields, draft)?;

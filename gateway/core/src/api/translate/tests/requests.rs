@@ -229,3 +229,16 @@ fn what_cannot_be_translated_is_refused_by_name() {
         );
     }
 }
+
+#[test]
+fn a_speaker_s_name_is_reported_as_left_out() {
+    for (role, expected) in [("user", &["messages.name"][..]), ("tool", &[])] {
+        let message = json!({"role": role, "name": "ann", "tool_call_id": "1", "content": "Hi"});
+        let body = json!({"model": "m", "messages": [message]}).to_string();
+        let chat = Request::inspect(Route::Chat, body.into(), 64).unwrap();
+        for route in [Route::Messages, Route::Responses] {
+            let translated = request(&chat, Destination::new(route, &OPENAI, 9, 64)).unwrap();
+            assert_eq!(translated.ignored, expected);
+        }
+    }
+}

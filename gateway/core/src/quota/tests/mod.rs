@@ -1,8 +1,10 @@
+mod simulation;
+
 use serde_json::{Value, json};
 
 use super::calendar::Period;
 use super::*;
-use crate::pricing::Money;
+use crate::pricing::{Billable, Money, Price};
 
 fn at(time: &str) -> Timestamp {
     serde_json::from_value(time.into()).unwrap()
@@ -84,22 +86,43 @@ impl TenantLimiter {
         cap: u64,
         generations: u64,
     ) -> Result<(RequestId, Grant), Denial> {
-        self.requests += 1;
-        let id = RequestId::new(self.now.wall, self.requests << 56);
-        let request = QuotaRequest {
-            id,
-            started_at: self.now.wall,
-            estimated_input: input,
-            generations,
-            cap,
-            price: Some(PRICE),
-        };
-        self.loaded(key, |quota_state, effective, now| quota_state.admit(effective, &request, now))
-            .map(|grant| (id, grant))
+        let request = self.new_request(input, cap, generations);
+        self.admit(key, request)
     }
 
-    fn settle(&mut self, key: &str, (id, grant): (RequestId, Grant), input: u64, output: u64) {
-        let cost = PRICE
+    fn new_request(&mut self, input: u64, cap: u64, generations: u64) -> QuotaRequest {
+        self.requests += 1;
+        let id = RequestId::new(self.now.wall, self.requests << 56);
+        QuotaRequest {
+            estimated_input: input,
+            max_input: input,
+            generations,
+            cap,
+            min_cap: cap,
+            price: Some(PRICE),
+            expected_tokens: input,
+            ..QuotaRequest::new(id, self.now.wall, Purpose::Billed)
+        }
+    }
+
+    fn admit(&mut self, key: &str, request: QuotaRequest) -> Result<(RequestId, Grant), Denial> {
+        self.loaded(key, |quota_state, effective, now| quota_state.admit(effective, &request, now))
+            .map(|grant| (request.id, grant))
+    }
+
+    fn settle(&mut self, key: &str, granted: (RequestId, Grant), input: u64, output: u64) {
+        self.settle_at(PRICE, key, granted, input, output);
+    }
+
+    fn settle_at(
+        &mut self,
+        price: Price,
+        key: &str,
+        (id, grant): (RequestId, Grant),
+        input: u64,
+        output: u64,
+    ) {
+        let cost = price
             .cost(Billable { input, output, cached_input: input / 2, cache_write: 0 })
             .billionths();
         let used = Spend {
@@ -202,7 +225,7 @@ fn a_request_waits_only_if_holds_are_all_that_is_in_its_way() {
         limiter.request("k", 50, 64_000, 1).unwrap(),
         limiter.request("k", 50, 64_000, 1).unwrap(),
     );
-    assert!(matches!(limiter.request("k", 50, 64_000, 1), Err(Denial::Held(_))));
+    assert!(matches!(limiter.request("k", 50, 64_000, 1), Err(Denial::Held(..))));
     assert!(
         limiter.request("k", 50, 100, 1).is_ok() && limiter.request("other", 50, 64_000, 1).is_ok()
     );
@@ -265,89 +288,85 @@ fn a_credit_is_used_first_but_never_raises_the_limit() {
     assert_eq!(limiter.quota_status("k")[0]["budgets"][0]["spent"], 70);
 }
 
-/// Requests end in every way, credits are given, the process restarts, and the clock crosses month ends and changes of
-/// clocks. The model is the ledger: no window of it may pass a budget, and the counters must equal it.
 #[test]
-fn a_simulation_agrees_with_the_ledger() {
-    let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}]});
-    let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}]});
-    let (mut lowered, mut held, mut spent) = (0, 0, 0);
-    for seed in 0..12 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let zone = ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"][seed as usize % 3];
+fn a_request_with_no_cap_of_its_own_takes_a_third_but_no_less_than_its_minimum() {
+    for (tokens, caps) in
+        [(100_000, &[32_768; 3][..]), (30_000, &[9_890; 3]), (9_000, &[4_096; 2]), (500, &[490])]
+    {
         let mut limiter =
-            TenantLimiter::new(tenant.clone(), key.clone(), zone, "2027-02-26T00:00:00Z");
-        let mut running = Vec::new();
-        for _ in 0..1_500 {
-            limiter.wait(Duration::from_secs(random.u64(..5_000)));
-            let key = ["a", "b", "c"][random.usize(..3)];
-            match random.u8(..100) {
-                0 => (limiter.quota_state, running) = Default::default(),
-                1 => limiter.adjust(key, limiter.now.wall, -random.i64(0..500)),
-                2..55 => {
-                    let (input, cap, generations) =
-                        (random.u64(1..300), random.u64(1..3_000), random.u64(1..3));
-                    match limiter.request(key, input, cap, generations) {
-                        Ok(request) => {
-                            lowered += usize::from(request.1.cap < Some(cap));
-                            running.push((
-                                key,
-                                input,
-                                request.1.cap.unwrap() * generations,
-                                request,
-                            ));
-                        }
-                        Err(Denial::Held(_)) => held += 1,
-                        Err(Denial::Spent(_)) => spent += 1,
-                        Err(other) => assert!(running.len() == 6, "{other:?}"),
-                    }
-                }
-                _ if running.is_empty() => {}
-                ending => {
-                    let (key, input, most, request) =
-                        running.swap_remove(random.usize(..running.len()));
-                    let (input, output) = [(0, 0), (input, random.u64(..=most)), (input, most)]
-                        [usize::from(ending % 3)];
-                    limiter.settle(key, request, input, output);
-                }
-            }
-        }
-        for (key, input, most, request) in running.into_iter() {
-            limiter.settle(key, request, input, most);
-        }
-
-        for key in ["a", "b", "c"] {
-            let quota_status = limiter.quota_status(key);
-            for (owner, of) in [None, Some(key)].into_iter().enumerate() {
-                for (position, budget) in limiter.limits[owner].budgets.iter().enumerate() {
-                    let spent_around = |time| {
-                        budget.measure(
-                            limiter
-                                .spent(of, limiter.zone.windows_at(time).each[budget.per as usize]),
-                        )
-                    };
-                    assert!(
-                        limiter
-                            .ledger
-                            .iter()
-                            .step_by(5)
-                            .all(|(_, time, _)| spent_around(*time) <= budget.limit()),
-                        "seed {seed}"
-                    );
-                    let shown = &quota_status[owner]["budgets"][position];
-                    assert_eq!(
-                        [&shown["spent"], &shown["held"]],
-                        [spent_around(limiter.now.wall), 0]
-                            .map(|sum| budget.written(sum))
-                            .each_ref()
-                    );
-                }
-            }
-            assert_eq!(quota_status[0]["concurrency"]["running"], 0);
-        }
+            TenantLimiter::new(budget(tokens, "day"), json!({}), "UTC", "2027-01-01T00:00:00Z");
+        let granted = std::iter::from_fn(|| {
+            let request = QuotaRequest { min_cap: 4_096, ..limiter.new_request(10, 32_768, 1) };
+            limiter.admit("k", request).ok()?.1.cap
+        });
+        assert_eq!(granted.collect::<Vec<_>>(), caps);
     }
-    assert!(
-        lowered > 50 && held > 50 && spent > 50,
-        "{lowered} lowered, {held} held, {spent} spent"
+}
+
+#[test]
+fn expected_output_is_taken_from_a_rate_and_others_wait_for_its_refund() {
+    let mut limiter = TenantLimiter::new(
+        json!({"tokens_per_minute": 600}),
+        json!({}),
+        "UTC",
+        "2027-01-01T00:00:00Z",
     );
+    let ask = |limiter: &mut TenantLimiter| {
+        let request = limiter.new_request(10, 64_000, 1);
+        limiter.admit("k", QuotaRequest { expected_tokens: 410, refundable_tokens: 400, ..request })
+    };
+    let (first, second) = (ask(&mut limiter).unwrap(), ask(&mut limiter).unwrap());
+    assert!(matches!(ask(&mut limiter), Err(Denial::Held(Owner::Tenant, _))));
+    limiter.settle("k", first, 10, 5);
+    let third = ask(&mut limiter).unwrap();
+    limiter.settle("k", second, 10, 4_000);
+    assert!(matches!(ask(&mut limiter), Err(Denial::Rate { .. })));
+    limiter.settle("k", third, 10, 5);
+}
+
+#[test]
+fn a_request_that_fits_waits_behind_older_ones_unless_it_takes_nothing() {
+    let limits = json!({"budgets": [{"cost": "1.00", "per": "day"}]});
+    let mut limiter = TenantLimiter::new(json!({}), limits, "UTC", "2027-01-01T00:00:00Z");
+    let waiters_ahead = WaitersAhead { tenant: false, key: true };
+    let behind = QuotaRequest { waiters_ahead, ..limiter.new_request(1, 1, 1) };
+    assert!(matches!(limiter.admit("k", behind), Err(Denial::Held(Owner::Key, _))));
+    let nothing = Money::from_billionths(0);
+    let free = Price { input: nothing, cached_input: nothing, cache_write: None, output: nothing };
+    assert!(limiter.admit("k", QuotaRequest { price: Some(free), ..behind }).is_ok());
+}
+
+#[test]
+fn a_clock_that_is_put_right_finds_each_period_as_the_ledger_has_it() {
+    let mut limiter =
+        TenantLimiter::new(budget(100, "month"), json!({}), "UTC", "2027-01-10T00:00:00Z");
+    for (time, used, spent) in
+        [("01-10", 60, 60), ("02-11", 7, 7), ("01-10", 20, 80), ("02-01", 2, 9)]
+    {
+        limiter.now.wall = at(&format!("2027-{time}T00:00:00Z"));
+        let request = limiter.request("k", 1, 1, 1).unwrap();
+        assert_eq!(request.1.counted_at, limiter.now.wall);
+        limiter.settle("k", request, used, 0);
+        assert_eq!(limiter.quota_status("k")[0]["budgets"][0]["spent"], spent, "on {time}");
+    }
+}
+
+#[test]
+fn a_key_s_account_is_dropped_once_it_has_nothing_to_remember_or_the_key_is_gone() {
+    let mut limiter = TenantLimiter::new(
+        json!({}),
+        json!({"requests_per_minute": 2}),
+        "UTC",
+        "2027-01-01T00:00:00Z",
+    );
+    for key in ["idle", "revoked"] {
+        let request = limiter.request(key, 1, 1, 1).unwrap();
+        limiter.settle(key, request, 1, 1);
+    }
+    limiter.request("running", 1, 1, 1).unwrap();
+    for expected in ["revoked", "idle"] {
+        let forgotten = limiter.quota_state.forget_idle_keys(limiter.now.tick, |key| key != "idle");
+        assert_eq!(forgotten, [expected.into()]);
+        limiter.wait(Duration::from_secs(31));
+    }
 }

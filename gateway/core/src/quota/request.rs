@@ -1,0 +1,141 @@
+//! What a request asks of its limits, and the cap that a budget gives it.
+
+use std::sync::Arc;
+
+use super::limits::{Amount, Budget};
+use super::{Grant, HoldRecord, Owner, Spend};
+use crate::meter::id::RequestId;
+use crate::meter::time::Timestamp;
+use crate::pricing::{Billable, Price};
+
+/// The part of what is unspent that a request with no cap of its own may hold, so that three can run at once.
+const UNCAPPED_PERCENT: u128 = 33;
+
+#[derive(Clone, Copy, Debug)]
+pub struct QuotaRequest {
+    pub id: RequestId,
+    pub started_at: Timestamp,
+    pub purpose: Purpose,
+    /// What must fit in a budget for the request to run.
+    pub estimated_input: u64,
+    /// What is held while it runs. Each request thus finds room for the worst that all the others can do, and only
+    /// the last one's estimate can be wrong at the budget's cost.
+    pub max_input: u64,
+    /// Zero for a route that generates nothing.
+    pub generations: u64,
+    /// The most output that each generation may have.
+    pub cap: u64,
+    /// The cap goes no lower to leave room for other requests, and a fallback that cannot afford it is refused.
+    pub min_cap: u64,
+    /// The dearest that the request can be, or `None` if it may be served without a price.
+    pub price: Option<Price>,
+    /// What a token rate gives up at admission. The difference is made good when the request ends.
+    pub expected_tokens: u64,
+    /// About how much of a token rate each running request has taken beyond its prompt, and may give back.
+    pub refundable_tokens: u64,
+    pub waiters_ahead: WaitersAhead,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A new request that is billed.
+    Billed,
+    /// A new request that uses no tokens, so that budgets do not apply.
+    Unbilled,
+    /// A running request moves to another model. Its hold is replaced, and rates are not touched.
+    Fallback,
+}
+
+/// Whether older requests are waiting for room under the tenant's limits, and under the key's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WaitersAhead {
+    pub tenant: bool,
+    pub key: bool,
+}
+
+impl WaitersAhead {
+    pub fn under(self, owner: Owner) -> bool {
+        match owner {
+            Owner::Tenant => self.tenant,
+            Owner::Key => self.key,
+        }
+    }
+}
+
+impl QuotaRequest {
+    /// A request for no tokens.
+    pub fn new(id: RequestId, started_at: Timestamp, purpose: Purpose) -> QuotaRequest {
+        QuotaRequest {
+            id,
+            started_at,
+            purpose,
+            estimated_input: 0,
+            max_input: 0,
+            generations: 0,
+            cap: 0,
+            min_cap: 0,
+            price: None,
+            expected_tokens: 0,
+            refundable_tokens: 0,
+            waiters_ahead: WaitersAhead::default(),
+        }
+    }
+
+    pub fn hold_record(&self, key_id: &Arc<str>, grant: &Grant) -> HoldRecord {
+        let amount = self.hold_for_cap(grant.cap);
+        HoldRecord { id: self.id, key_id: key_id.clone(), counted_at: grant.counted_at, amount }
+    }
+
+    /// The most that the request can use. Nothing is held without a cap, which only an enforced budget gives.
+    pub fn hold_for_cap(&self, cap: Option<u64>) -> Spend {
+        cap.map(|cap| self.spend(self.max_input, cap)).unwrap_or_default()
+    }
+
+    /// What the request needs of a budget in order to run with `cap`.
+    pub(super) fn need(&self, budget: &Budget, cap: u64) -> u128 {
+        budget.measure(self.spend(self.estimated_input, cap))
+    }
+
+    /// The cap that a budget allows, which is zero if the request does not fit. `None` if it needs a price and has none.
+    pub(super) fn cap_within(&self, budget: &Budget, unspent: u128) -> Option<u64> {
+        if matches!(budget.amount, Amount::Cost(_)) && self.price?.is_free() {
+            return Some(self.cap.max(1));
+        }
+        let affordable = self.highest_cap_within(budget, unspent);
+        Some(if affordable > self.min_cap {
+            let share = unspent * UNCAPPED_PERCENT / 100;
+            self.highest_cap_within(budget, share).max(self.min_cap).max(1)
+        } else if affordable < self.min_cap && self.purpose == Purpose::Fallback {
+            0
+        } else {
+            affordable
+        })
+    }
+
+    /// Searching by the very sum that is checked leaves no room for two roundings to disagree.
+    fn highest_cap_within(&self, budget: &Budget, room: u128) -> u64 {
+        let fits = |cap| room > 0 && self.need(budget, cap) <= room;
+        let mut fitting = 0;
+        let mut too_high = self.cap.max(1);
+        if fits(too_high) {
+            return too_high;
+        }
+        while too_high - fitting > 1 {
+            let middle = fitting + (too_high - fitting) / 2;
+            if fits(middle) {
+                fitting = middle;
+            } else {
+                too_high = middle;
+            }
+        }
+        fitting
+    }
+
+    /// No token is taken to be cached.
+    fn spend(&self, input: u64, cap: u64) -> Spend {
+        let output = cap.saturating_mul(self.generations);
+        let tokens = Billable { input, output, ..Billable::default() };
+        let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().into());
+        Spend { tokens: i128::from(input) + i128::from(output), cached: 0, cost }
+    }
+}

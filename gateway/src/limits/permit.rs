@@ -1,0 +1,70 @@
+//! What an admitted request keeps until it ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tacho_core::meter::receipt::Receipt;
+use tacho_core::quota::{Grant, QuotaRequest, Spend};
+use tokio::task::JoinHandle;
+
+use super::tenant::TenantLimiter;
+use crate::cluster::SharedHold;
+
+/// An admitted request's concurrency slot and budget hold. Dropping it releases them, unless the receipt already has.
+pub struct Permit {
+    pub(super) limiter: Arc<TenantLimiter>,
+    pub(super) key_id: Arc<str>,
+    /// The request as it was last granted.
+    pub(super) request: QuotaRequest,
+    /// The hold in Valkey, on a replica.
+    pub(super) shared_hold: Option<SharedHold>,
+    pub grant: Grant,
+    /// How long it has waited for other requests, in all.
+    pub waited: Duration,
+}
+
+impl Permit {
+    /// Whether what it holds is enough for `request` with the output cap `cap`.
+    pub fn covers(&self, request: &QuotaRequest, cap: u64) -> bool {
+        let (held, needed) = (self.held(), request.hold_for_cap(Some(cap)));
+        needed.tokens <= held.tokens && needed.cost <= held.cost
+    }
+
+    pub(super) fn held(&self) -> Spend {
+        self.request.hold_for_cap(self.grant.cap)
+    }
+
+    /// Frees what a request with no receipt holds. It returns once the client's next request would find that gone.
+    pub async fn release(mut self) {
+        if let Some(released) =
+            self.shared_hold.as_mut().and_then(|hold| hold.settle(Spend::default()))
+        {
+            let _ = released.await;
+        }
+    }
+
+    /// On a replica, returns the task that charges the receipt in Valkey.
+    pub fn settle(mut self, receipt: &Receipt) -> Option<JoinHandle<()>> {
+        if let Some(input) = receipt.counted_input() {
+            let output = receipt.tokens.output.unwrap_or(0).checked_div(self.request.generations);
+            self.limiter
+                .usual_use
+                .lock()
+                .learn(input.saturating_sub(self.request.estimated_input), output);
+        }
+        self.shared_hold.as_mut()?.settle(Spend::of(receipt))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let nothing = Spend::default();
+        self.limiter.quota_state.lock().settle(
+            self.request.id,
+            &self.key_id,
+            self.grant.counted_at,
+            nothing,
+        );
+        self.limiter.waiters.wake();
+    }
+}

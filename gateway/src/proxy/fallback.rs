@@ -1,0 +1,59 @@
+//! Holds what a request may spend on a fallback model, before it goes there.
+
+use std::pin::pin;
+
+use tacho_core::api::error::ApiError;
+use tacho_core::meter::receipt::Flag;
+use tacho_core::meter::time::milliseconds;
+use tacho_core::quota::{Purpose, QuotaRequest};
+use tacho_core::routing::Fallback;
+
+use super::admit::{Admission, quota_request};
+use super::exchange::{Exchange, ReplayableRequest};
+use crate::auth;
+
+impl Exchange {
+    /// Tells whether the budgets can afford the fallback. It waits if only other requests' holds are in the way.
+    pub(super) async fn hold_for_fallback(
+        &mut self,
+        fallback: &Fallback,
+        ReplayableRequest { request, headers }: &ReplayableRequest,
+    ) -> Result<bool, ApiError> {
+        let (Some(permit), Some(held_cap)) = (self.guard.permit.as_mut(), self.output.held_cap)
+        else {
+            return Ok(true);
+        };
+        let blank = QuotaRequest::new(self.id, permit.grant.counted_at, Purpose::Fallback);
+        let mut wanted =
+            quota_request(&self.gateway, blank, request, self.plan.targets_of(fallback));
+        if permit.covers(&wanted, held_cap.min(wanted.cap)) {
+            return Ok(true);
+        }
+        wanted.min_cap = wanted.min_cap.min(held_cap);
+        let caller = auth::refresh(&self.gateway.store, headers)?;
+        let admission = Admission {
+            gateway: &self.gateway,
+            config: &self.setup.config,
+            headers,
+            body_bytes: request.body.len(),
+        };
+        let is_held = {
+            let admit =
+                pin!(self.gateway.limiter.admit_fallback(permit, &caller, wanted, &admission));
+            self.deadlines.run_within(&mut self.downstream, admit).await??
+        };
+        if is_held {
+            self.output.held_cap = permit.grant.cap;
+            self.output.lowered_cap = permit.grant.cap.filter(|&cap| cap < wanted.cap);
+            self.output.most = wanted.cap.saturating_mul(wanted.generations);
+            self.gateway.store.ledger.update(self.id, |receipt| {
+                receipt.started_at = permit.grant.counted_at;
+                receipt.latency.budget_wait_ms = Some(milliseconds(permit.waited));
+                if self.output.lowered_cap.is_some() {
+                    receipt.raise(Flag::CapLowered);
+                }
+            });
+        }
+        Ok(is_held)
+    }
+}
