@@ -53,7 +53,7 @@ fn a_tenant_s_name_may_be_any_text() {
 
 #[test]
 fn a_patch_changes_only_what_it_names_and_a_bad_one_changes_nothing() {
-    let (_upstream, tacho) = rig("compatible", "");
+    let (_upstream, mut tacho) = rig("compatible", "");
     let path = path_of(&tacho.new_key("acme"));
     tacho
         .admin
@@ -89,12 +89,13 @@ fn a_patch_changes_only_what_it_names_and_a_bad_one_changes_nothing() {
         .patch("/admin/v1/tenants/acme", json!({"name": "other"}))
         .assert_error(400, "invalid_value");
     tacho.admin.patch("/admin/v1/keys/key_none", "{}").assert_error(404, "not_found");
-    assert_eq!(tacho.another().admin.get(&path).json(), patched);
+    tacho.restart();
+    assert_eq!(tacho.admin.get(&path).json(), patched);
 }
 
 #[test]
 fn disabling_expiry_and_revocation_apply_to_the_next_request() {
-    let (_upstream, tacho) = rig("compatible", "");
+    let (_upstream, mut tacho) = rig("compatible", "");
     let key = tacho.new_key("acme");
     let changes = [
         (json!({"disabled": true}), "is disabled", json!({"disabled": false})),
@@ -108,7 +109,8 @@ fn disabling_expiry_and_revocation_apply_to_the_next_request() {
     }
     let revoked = tacho.admin.delete(&path_of(&key)).json();
     assert_refused(&tacho, &key, "revoked");
-    assert_refused(&tacho.another(), &key, "revoked");
+    tacho.restart();
+    assert_refused(&tacho, &key, "revoked");
     assert_eq!(tacho.admin.delete(&path_of(&key)).json(), revoked);
     tacho.admin.patch(&path_of(&key), json!({"disabled": false})).assert_error(409, "key_revoked");
     tacho.admin.post(&format!("{}/rotate", path_of(&key)), "").assert_error(409, "key_revoked");
@@ -116,14 +118,15 @@ fn disabling_expiry_and_revocation_apply_to_the_next_request() {
 
 #[test]
 fn rotation_keeps_the_id_and_old_secrets_work_only_through_the_overlap() {
-    let (_upstream, tacho) = rig("compatible", "");
+    let (_upstream, mut tacho) = rig("compatible", "");
     let first = tacho.new_key("acme");
-    let rotate = |body: &str| tacho.admin.post(&format!("{}/rotate", path_of(&first)), body).json();
-    let second = rotate(r#"{"overlap_seconds": 3600}"#);
-    let restarted = tacho.another();
-    for key in [&first, &second] {
-        assert_eq!([chat_with(&tacho, key).status, chat_with(&restarted, key).status], [200; 2]);
+    let path = format!("{}/rotate", path_of(&first));
+    let second = tacho.admin.post(&path, r#"{"overlap_seconds": 3600}"#).json();
+    for _ in 0..2 {
+        assert_eq!([&first, &second].map(|key| chat_with(&tacho, key).status), [200; 2]);
+        tacho.restart();
     }
+    let rotate = |body: &str| tacho.admin.post(&path, body).json();
     let third = rotate(r#"{"overlap_seconds": 1}"#);
     eventually(|| (chat_with(&tacho, &second).status == 401).then_some(()));
     assert_refused(&tacho, &first, "replaced");
@@ -213,7 +216,7 @@ fn a_tenant_that_forbids_it_never_reaches_an_external_upstream() {
 
 #[test]
 fn the_audit_trail_has_every_change_and_no_secret() {
-    let (_upstream, tacho) = rig("compatible", "");
+    let (_upstream, mut tacho) = rig("compatible", "");
     let key = tacho.new_key("acme");
     let admin = tacho.admin.header("x-tacho-actor", "nightly job");
     for _twice in 0..2 {
@@ -223,7 +226,8 @@ fn the_audit_trail_has_every_change_and_no_secret() {
     admin.post("/admin/v1/tenants", json!({"name": "acme"}));
     admin.delete("/admin/v1/tenants/acme");
 
-    let trail = Value::from(tacho.another().every("audit?limit=2"));
+    tacho.restart();
+    let trail = Value::from(tacho.every("audit?limit=2"));
     let expected = json!([
         {"actor": "nightly job", "action": "tenant.delete", "target": "acme", "details": {"revoked_keys": 1}},
         {"action": "key.rotate", "target": key["id"]},

@@ -64,6 +64,7 @@ fn open_requests(tacho: &Tacho) -> u32 {
     tacho.database().query_row("SELECT count(*) FROM open_requests", [], |row| row.get(0)).unwrap()
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn a_request_is_interrupted_only_when_its_own_process_dies() {
     let (upstream, mut first) = rig("compatible", "");
@@ -72,17 +73,47 @@ fn a_request_is_interrupted_only_when_its_own_process_dies() {
     let id = call.head().id().to_owned();
     eventually(|| (open_requests(&first) == 1).then_some(()));
 
-    let second = first.another();
+    let mut second = first.upgraded();
     sleep_ms(1_500);
     assert!(second.receipts().is_empty(), "a live process's request was closed");
 
     first.kill();
     let expected = json!({
-        "id": id, "outcome": "interrupted", "status": null, "end_user": "ann", "cost": "0.00",
-        "tokens": {"input": null, "output": null}, "latency": {"total_ms": null},
+        "id": id, "outcome": "interrupted", "status": null, "end_user": "ann", "cost": "0.0000019",
+        "tokens": {"input": 15, "output": 1, "source": "estimated"}, "latency": {"total_ms": null},
     });
     assert_has(&second.nth_receipt(1), expected);
-    assert_eq!((open_requests(&second), second.another().receipts().len()), (0, 1));
+    assert_eq!(open_requests(&second), 0);
+    second.restart();
+    assert_eq!(second.receipts().len(), 1);
+}
+
+#[test]
+fn an_interrupted_request_is_charged_what_its_client_was_last_known_to_have() {
+    let (upstream, mut tacho) = rig("vllm", "");
+    let counted = |output| with(text("a"), json!({"usage": usage(5_000, output)["usage"]}));
+    upstream.answer(move |wire| wire.event(counted(1)).pause(1_200).event(counted(60)).stall());
+    let client = tacho.client_of(
+        json!({"name": "team", "limits": {"budgets": [{"tokens": 99_000, "per": "total"}]}}),
+        json!({}),
+    );
+    let _calls = [true, false].map(|stream| client.send("POST", CHAT, request(stream)));
+    let sql = "SELECT count(*) FROM open_requests WHERE receipt ->> '$.tokens.output' = 60";
+    eventually(|| (tacho.database().query_row(sql, [], |row| row.get(0)) == Ok(1)).then_some(()));
+    tacho.restart();
+
+    tacho.nth_receipt(2);
+    for receipt in tacho.receipts() {
+        let tokens = if receipt["stream"] == true {
+            json!({"input": 5_000, "output": 60, "source": "estimated"})
+        } else {
+            json!({"input": null, "output": null})
+        };
+        assert_has(&receipt, json!({"outcome": "interrupted", "tokens": tokens}));
+    }
+    let spent =
+        || tacho.admin.get("/admin/v1/tenants/team/quota").json()["budgets"][0]["spent"].take();
+    eventually(|| (spent() == 5_060).then_some(()));
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod connections;
 mod counting;
 #[cfg(target_os = "linux")]
 mod cuda;
+mod data_folder;
 mod discovery;
 mod documents;
 mod download;
@@ -23,6 +24,7 @@ mod extras;
 mod failover;
 mod framing;
 mod hidden_usage;
+mod isolation;
 #[cfg(target_os = "linux")]
 mod limits;
 mod log_levels;
@@ -37,6 +39,7 @@ mod performance;
 mod protection;
 mod protocols;
 mod queueing;
+mod quota_holds;
 mod quotas;
 mod recordings;
 mod released;

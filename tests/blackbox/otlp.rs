@@ -311,3 +311,21 @@ fn the_file_s_headers_replace_those_of_the_standard_variable() {
         assert_eq!((call.header("x-own"), call.header("x-other")), (Some("50%25"), None));
     }
 }
+
+#[test]
+fn a_deleted_tenant_s_metrics_are_exported_once_more_and_then_no_longer() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let often = &[("OTEL_METRIC_EXPORT_INTERVAL", "50"), ("OTEL_TRACES_EXPORTER", "none")];
+    let tacho = exporting(&config(&upstream.url(), "vllm", ""), &collector, often);
+    tacho.client_of(json!({"name": "gone-tenant"}), json!({})).post(CHAT, request(false));
+    tacho.admin.delete("/admin/v1/tenants/gone-tenant");
+    let names = |body: &[u8], tenant: &str| String::from_utf8_lossy(body).contains(tenant);
+    eventually(|| {
+        tacho.chat(request(false));
+        let exports = bodies(&collector, "/v1/metrics");
+        let (latest, earlier) = exports.split_last()?;
+        let has_gone =
+            earlier.iter().any(|body| names(body, "gone-tenant")) && !names(latest, "gone-tenant");
+        (has_gone && names(latest, "default")).then_some(())
+    });
+}

@@ -3,32 +3,32 @@
 use crate::support::*;
 
 #[track_caller]
-fn limit(tacho: &Tacho, limits: Value) {
+pub fn limit(tacho: &Tacho, limits: Value) {
     let reply = tacho.admin.patch("/admin/v1/tenants/default", json!({"limits": limits}));
     assert_eq!((reply.status, &reply.json()["limits"]), (200, &limits));
 }
 
-fn tokens(amount: u64) -> Value {
+pub fn tokens(amount: u64) -> Value {
     json!({"budgets": [{"tokens": amount, "per": "total"}]})
 }
 
-fn capped(stream: bool, cap: u64) -> Value {
+pub fn capped(stream: bool, cap: u64) -> Value {
     with(request(stream), json!({"max_tokens": cap}))
 }
 
-fn first_budget(tacho: &Tacho) -> Value {
+pub fn first_budget(tacho: &Tacho) -> Value {
     tacho.client.get("/v1/quota").json()["tenant"]["budgets"][0].take()
 }
 
 /// An engine with a prompt of five tokens, which generates `wanted` unless its cap is lower.
-fn obedient(upstream: &Upstream, wanted: u64) {
+pub fn obedient(upstream: &Upstream, wanted: u64) {
     upstream.answer_each(move |received, wire| {
         let output = received.json()["max_tokens"].as_u64().unwrap_or(wanted).min(wanted);
         wire.pause(30).events([text("a"), finish(), usage(5, output)]).done();
     });
 }
 
-fn all_at_once(tacho: &Tacho, count: usize, cap: u64) -> Vec<Reply> {
+pub fn all_at_once(tacho: &Tacho, count: usize, cap: u64) -> Vec<Reply> {
     let calls: Vec<_> =
         (0..count).map(|n| tacho.client.send("POST", CHAT, capped(n % 2 == 0, cap))).collect();
     calls.into_iter().map(|call| call.finish()).collect()
@@ -141,11 +141,11 @@ fn holds_and_places_are_freed_however_a_request_ends() {
     let (upstream, tacho) = rig("llama.cpp", "[timeouts]\nqueue = \"300ms\"");
     limit(&tacho, with(tokens(50_000), json!({"concurrency": 2})));
     upstream.answer(Wire::stall);
-    let uncapped = tacho.client.send("POST", CHAT, request(true));
+    let large = tacho.client.send("POST", CHAT, capped(true, 32_768));
     upstream.wait_for_posts(1);
     assert!(
         tacho
-            .chat(request(true))
+            .chat(capped(true, 32_768))
             .assert_error(429, "rate_limit_exceeded")
             .contains("has 0 spent and 32")
     );
@@ -157,7 +157,7 @@ fn holds_and_places_are_freed_however_a_request_ends() {
             .assert_error(429, "rate_limit_exceeded")
             .contains("concurrency")
     );
-    drop((uncapped, small));
+    drop((large, small));
     tacho.nth_receipt(2);
 
     upstream.answer(Wire::cut);
@@ -274,17 +274,6 @@ fn a_spent_cost_budget_still_allows_what_is_free() {
     limit(&tacho, json!({"budgets": [{"cost": "0.00", "per": "total"}]}));
     tacho.chat(request(false)).assert_error(429, "insufficient_quota");
     assert_eq!(tacho.chat(with(request(false), json!({"model": "free"}))).status, 200);
-}
-
-#[test]
-fn what_another_process_on_the_store_spends_comes_to_count() {
-    let (upstream, old) = rig("compatible", "");
-    upstream.answer(hello);
-    limit(&old, tokens(100_000));
-    let new = old.another();
-    new.chat(request(false));
-    old.chat(request(false));
-    eventually(|| (first_budget(&new)["spent"] == 14).then_some(()));
 }
 
 #[test]

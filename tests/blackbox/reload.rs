@@ -158,3 +158,30 @@ fn certificates_reload_and_a_bad_one_leaves_the_old_in_place() {
         health_over_tls(tacho.admin.address, &new).is_ok() && tacho.chat(request(true)).has_done()
     );
 }
+
+#[test]
+fn a_file_that_has_been_emptied_is_refused() {
+    let (_upstream, tacho) = rig("compatible", "");
+    assert!(tacho.reload("").assert_error(409, "invalid_configuration").contains("no upstreams"));
+    assert_eq!(tacho.chat(request(false)).status, 200);
+}
+
+#[test]
+fn an_upstream_with_a_new_address_or_key_starts_with_a_clean_record() {
+    let (failing, other) = (Upstream::start(), Upstream::start());
+    failing.answer(|wire| refuse(wire, 500, "down"));
+    let file = |url: String, key: &str| {
+        config(&url, "compatible", &format!("{key}\n[routing]\neject_after = 1\neject_for = '1h'"))
+    };
+    let tacho = Tacho::with_config(&file(failing.url(), ""));
+    for (next, state) in [
+        (file(failing.url(), ""), "ejected"),
+        (file(failing.url(), "api_key_env = 'ENGINE_KEY'"), "up"),
+        (file(other.url(), "api_key_env = 'ENGINE_KEY'"), "up"),
+    ] {
+        assert_eq!(tacho.chat(request(false)).status, 502);
+        assert_eq!(tacho.upstream("engine")["state"], "ejected");
+        assert_eq!(tacho.reload(&next).status, 200);
+        assert_eq!(tacho.upstream("engine")["state"], state);
+    }
+}

@@ -184,3 +184,33 @@ fn a_secret_in_the_wrong_place_of_the_file_is_not_repeated() {
         assert_free(&mistake, &said, &["marker", "MARKER"]);
     }
 }
+
+#[test]
+fn a_key_that_is_sent_in_the_wrong_field_is_kept_nowhere() {
+    let (_upstream, mut tacho) = rig("compatible", "");
+    let adopted = "short-key";
+    let digest = ring::digest::digest(&ring::digest::SHA256, adopted.as_bytes());
+    let digest: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    tacho.admin.post("/admin/v1/keys", json!({"tenant": "default", "key_sha256": digest}));
+    let keys = [&tacho.key.clone(), adopted, "sk-proj-aB3dE5gH7jK9mN1pQ3sT5vX7"];
+    for model in keys.into_iter().chain(["gpt-4o-mini-2024-07-18"]) {
+        tacho
+            .chat(with(request(false), json!({"model": model})))
+            .assert_error(404, "model_not_found");
+    }
+    let refusals = tacho.admin.get("/admin/v1/refusals").text();
+    assert!(
+        refusals.contains("gpt-4o-mini-2024-07-18")
+            && keys.iter().all(|key| !refusals.contains(key)),
+        "{refusals}"
+    );
+
+    let labelled = tacho.client.header("x-tacho-tags", &format!("app={}", tacho.key));
+    let reply = labelled.post(CHAT, with(request(false), json!({"user": tacho.key})));
+    assert_has(
+        &tacho.receipt(&reply),
+        json!({"end_user": "[redacted]", "tags": {"app": "[redacted]"}}),
+    );
+    tacho.terminate();
+    assert!(!String::from_utf8_lossy(&tacho.stored_bytes()).contains(&tacho.key));
+}

@@ -13,6 +13,8 @@ source "$interop/engines.sh"
 source "$interop/agents.sh"
 # shellcheck source=tests/interop/proxies.sh
 source "$interop/proxies.sh"
+# shellcheck source=tests/interop/faketime.sh
+source "$interop/faketime.sh"
 
 install_everything() {
     install_tools
@@ -24,4 +26,5 @@ install_everything() {
     install_stores
     install_deployers
     install_proxies
+    install_faketime
 }

@@ -12,10 +12,14 @@ pytestmark = pytest.mark.full(part="cluster")
 BLACK_BOX = [
     *("access::", "activity::", "admin::", "cancellation::", "durability::", "management::"),
     *("quotas::", "routing::", "shutdown::", "upgrade::", "usage::", "warnings::"),
+    *("data_folder::", "isolation::", "quota_holds::"),
 ]
 
-# These read the receipts from a single node's file.
-OF_SQLITE_ALONE = ["with_full_durability", "running_requests_finish_and_every_receipt"]
+# These read the receipts from a single node's file, or expect it to have its folder to itself.
+OF_SQLITE_ALONE = [
+    *("with_full_durability", "running_requests_finish_and_every_receipt"),
+    "a_second_gateway_is_refused",
+]
 
 
 def passed(postgres, valkey, target, *arguments):

@@ -44,6 +44,13 @@ pub fn command() -> Command {
     command
 }
 
+fn serve_command(folder: &TempDir) -> Command {
+    let mut command = command();
+    command.args(["serve", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]);
+    command.arg("--data-dir").arg(folder.path().join("data"));
+    command
+}
+
 impl Tacho {
     pub fn with_config(config: &str) -> Tacho {
         Tacho::with_config_and(config, |_| {})
@@ -69,7 +76,22 @@ impl Tacho {
         Tacho::start(Arc::new(tempfile::tempdir().unwrap()), Arc::new(adjust), String::new())
     }
 
-    /// Another process with the same configuration and store.
+    /// Kills it, and starts it again.
+    pub fn restart(&mut self) {
+        self.kill();
+        *self = self.another();
+    }
+
+    /// What another process on the same store says as it refuses to start.
+    pub fn failure_of_another(&self) -> String {
+        let mut command = serve_command(&self.folder);
+        (self.adjust)(&mut command);
+        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        assert_eq!(eventually(|| child.try_wait().unwrap()).code(), Some(1));
+        String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap()
+    }
+
+    /// Another process with the same configuration and store. This one must have ended.
     pub fn another(&self) -> Tacho {
         Tacho::start(self.folder.clone(), self.adjust.clone(), self.key.clone())
     }
@@ -133,19 +155,8 @@ impl Tacho {
         known_key: String,
     ) -> Tacho {
         let log = NamedTempFile::new().unwrap();
-        let mut command = command();
-        command.args([
-            "serve",
-            "--listen",
-            "127.0.0.1:0",
-            "--admin-listen",
-            "127.0.0.1:0",
-            "--data-dir",
-        ]);
-        command
-            .arg(folder.path().join("data"))
-            .stdout(Stdio::piped())
-            .stderr(File::create(log.path()).unwrap());
+        let mut command = serve_command(&folder);
+        command.stdout(Stdio::piped()).stderr(File::create(log.path()).unwrap());
         adjust(&mut command);
         let mut child = command.spawn().unwrap();
 
