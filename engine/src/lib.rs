@@ -23,7 +23,7 @@ pub use self::devices::{AnyDevice, device, unchecked_device};
 pub use self::error::LoadError;
 pub use self::place::Summary;
 pub use self::schedule::Metrics;
-pub use self::service::{CACHE_SCOPE, Engine, OWNER};
+pub use self::service::{CACHE_SCOPE, Engine, OWNER, TENANT};
 pub use self::settings::{DEFAULT_MODEL, DeviceChoice, Quant, Settings};
 
 #[cfg(test)]

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use http_body_util::{BodyExt, Full};
 use serde_json::Value;
+use tokio::sync::mpsc;
 
+use crate::schedule::{Event, Sampling, SequenceGroup, TenantId, scope};
 use crate::{DeviceChoice, Engine, Quant, Settings};
 
 pub const CHAT: &str = "/v1/chat/completions";
@@ -26,6 +28,26 @@ pub fn settings(path: &str) -> Settings {
 
 pub fn engine(path: &str) -> Arc<Engine> {
     Engine::start(&settings(path), &Arc::default()).unwrap()
+}
+
+/// A request that goes on to its cap, and whose client may leave `unread` tokens unread.
+pub fn sequence_group(
+    tenant: &str,
+    sampling: Sampling,
+    unread: usize,
+) -> (Arc<SequenceGroup>, mpsc::Receiver<Event>) {
+    let (events, receiver) = mpsc::channel(unread);
+    let group = SequenceGroup {
+        tenant: TenantId::named(tenant.as_bytes()),
+        sampling: sampling.into(),
+        stops: [].into(),
+        logprobs: Some(0),
+        ignore_eos: true,
+        scope: scope(&[tenant.as_bytes()]),
+        events,
+        failure: Arc::default(),
+    };
+    (group.into(), receiver)
 }
 
 pub fn with(mut object: Value, more: Value) -> Value {

@@ -1,40 +1,42 @@
 //! Decides what each step computes. It touches no tensors, and is handed the time.
 //!
-//! Sequences run in the order in which they came. A step has one token of each that is decoding, and
-//! then as much of the next prompts as fits. When pages run out, the latest sequence gives up its own
-//! and waits to be computed again, so the earliest always gets on.
+//! A step has one token of each sequence that is decoding. The rest of it is divided equally between the
+//! tenants that have prompts to compute. A tenant's own sequences run in the order in which they came.
 
+mod admission;
 mod draft;
 mod metrics;
 mod pages;
 mod runner;
 mod sampler;
 mod sequence;
+mod waiting;
 
-use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tacho_kernels::{Batch, Output, PAGE_TOKENS, Run};
+use tacho_kernels::{Batch, Output, Run};
 
 pub(crate) use self::metrics::EngineMetrics;
 pub use self::metrics::Metrics;
 use self::pages::PageAllocator;
 pub(crate) use self::pages::scope;
-pub(crate) use self::runner::Runner;
+pub(crate) use self::runner::{EngineFailure, Runner};
 pub(crate) use self::sampler::Sampling;
 use self::sampler::Scratch;
 pub(crate) use self::sequence::{
-    Ending, Event, Failure, FinishReason, Sequence, SequenceGroup, SequenceStats,
+    Ending, Event, Failure, FinishReason, Sequence, SequenceGroup, SequenceStats, TenantId,
 };
+use self::waiting::WaitQueue;
 use crate::Settings;
 use crate::model::{Capacity, DRAFT_ROWS};
 use crate::text::Vocabulary;
 
 pub(crate) struct Scheduler {
-    waiting: VecDeque<Sequence>,
+    waiting: WaitQueue,
+    /// In the order of their admission.
     running: Vec<Sequence>,
-    /// The tokens that each of the first running sequences has in the current step.
+    /// The tokens that each running sequence has in the current step, which may be none.
     shares: Vec<StepTokens>,
     pages: PageAllocator,
     capacity: Capacity,
@@ -43,10 +45,10 @@ pub(crate) struct Scheduler {
     vocabulary: Arc<Vocabulary>,
     scratch: Scratch,
     meters: Arc<EngineMetrics>,
-    /// Why the device is of no more use.
-    device_failure: Arc<OnceLock<String>>,
+    failure: Arc<OnceLock<EngineFailure>>,
 }
 
+#[derive(Default)]
 struct StepTokens {
     /// How many of the sequence's own tokens.
     known: usize,
@@ -62,7 +64,7 @@ impl Scheduler {
         meters: Arc<EngineMetrics>,
     ) -> Scheduler {
         Scheduler {
-            waiting: VecDeque::new(),
+            waiting: WaitQueue::default(),
             running: Vec::new(),
             shares: Vec::new(),
             pages: PageAllocator::new(capacity.pages, settings.cache_expiry),
@@ -72,38 +74,32 @@ impl Scheduler {
             vocabulary,
             scratch: Scratch::default(),
             meters,
-            device_failure: Arc::default(),
+            failure: Arc::default(),
         }
     }
 
     pub fn add(&mut self, sequences: Vec<Sequence>) {
-        self.waiting.extend(sequences);
+        for sequence in sequences {
+            self.waiting.push(sequence);
+        }
     }
 
     /// The next step. With nothing to do, it gives the time when it next has to be asked, if there is one.
     pub fn plan(&mut self, now: Instant) -> Result<Batch, Option<Instant>> {
-        self.waiting.retain(|sequence| !sequence.is_abandoned());
+        self.waiting.drop_abandoned();
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_abandoned()) {
             sequence.release(&mut self.pages, now);
         }
         let next_expiry = self.pages.expire(now);
 
-        let mut batch = Batch::default();
-        let mut may_admit = true;
+        // Every preemption comes before any token is scheduled, since others may read a scheduled token's page.
         self.shares.clear();
-        while batch.tokens.len() < self.capacity.step_tokens {
-            let position = self.shares.len();
-            if position == self.running.len() && !(may_admit && self.admit(now)) {
-                break;
-            } else if self.grow(position, 0) {
-                self.enter(position, &mut batch);
-            } else if let Some(mut latest) = self.running.pop() {
-                latest.release(&mut self.pages, now);
-                self.waiting.push_front(latest);
-                self.meters.preemptions.inc();
-                may_admit = false;
-            }
-        }
+        self.grow_running(now);
+        let is_any_starved = self.admit_fair_shares(now);
+        let mut room = self.capacity.step_tokens - self.schedule_decodes();
+        room -= self.schedule_prefills(room, is_any_starved, now);
+        self.schedule_drafts(room);
+        let batch = self.batch();
         self.report();
         if batch.tokens.is_empty() { Err(next_expiry) } else { Ok(batch) }
     }
@@ -111,12 +107,13 @@ impl Scheduler {
     /// Takes the outputs of the step that was planned last.
     pub fn complete(&mut self, outputs: Vec<Output>, started: Instant, now: Instant) {
         let decoding = self.shares.iter().filter(|share| share.is_decode).count();
-        self.meters.step(decoding, self.shares.len() - decoding, now - started);
+        let scheduled = self.shares.iter().filter(|share| share.known > 0).count();
+        self.meters.step(decoding, scheduled - decoding, now - started);
         let mut outputs = outputs.into_iter();
         let mut shares = self.shares.iter();
         self.running.retain_mut(|sequence| {
             let Some(StepTokens { known, drafts, is_decode }) = shares.next() else { return true };
-            sequence.computed += known;
+            sequence.advance(*known);
             self.meters.computed_tokens.inc_by(if *is_decode { 0 } else { *known as u64 });
             if sequence.computed < sequence.tokens.len() {
                 return true;
@@ -134,7 +131,7 @@ impl Scheduler {
                 if token.is_none() || token.as_ref() != drafts.get(position) {
                     break;
                 }
-                sequence.computed += 1;
+                sequence.advance(1);
                 sequence.stats.accepted += 1;
             }
             let accepted = sequence.stats.accepted - before.accepted;
@@ -161,74 +158,109 @@ impl Scheduler {
         self.pages.forget_all();
     }
 
-    /// Starts the first that waits, if there are pages for all that it has so far.
-    fn admit(&mut self, now: Instant) -> bool {
-        let Some(next) =
-            self.waiting.front_mut().filter(|_| self.running.len() < self.max_sequences)
-        else {
-            return false;
-        };
-        // A sequence's last token is always computed, since the logits that follow it are not kept.
-        let needed = next.tokens.len().div_ceil(PAGE_TOKENS);
-        let prefixes = next.prefixes(next.tokens.len() - 1);
-        let (cached, idle) = self.pages.look_up(prefixes);
-        // A page to spare for each that is running, or it would be preempted as soon as it began.
-        if needed - cached + idle + self.running.len() > self.pages.available() {
-            return false;
+    /// Gives a token to each sequence that is decoding, and tells how many those are.
+    fn schedule_decodes(&mut self) -> usize {
+        self.shares.resize_with(self.running.len(), StepTokens::default);
+        let mut scheduled = 0;
+        for position in 0..self.running.len() {
+            if self.running[position].is_decoding() {
+                self.shares[position].is_decode = true;
+                scheduled += self.schedule(position, 1);
+            }
         }
-        next.pages =
-            prefixes[..cached].iter().filter_map(|prefix| self.pages.share(prefix)).collect();
-        next.computed = cached * PAGE_TOKENS;
-        if !std::mem::replace(&mut next.has_run, true) {
-            next.stats.cached = next.computed;
-            next.stats.started = now;
-        }
-        self.running.extend(self.waiting.pop_front());
-        true
+        scheduled
     }
 
-    /// Gives a running sequence pages for its tokens and so many more, and tells whether there were enough.
-    fn grow(&mut self, position: usize, more: usize) -> bool {
-        let sequence = &mut self.running[position];
-        let missing = (sequence.tokens.len() + more)
-            .div_ceil(PAGE_TOKENS)
-            .saturating_sub(sequence.pages.len());
-        let is_enough = missing <= self.pages.available();
-        sequence.pages.extend((0..missing).filter(|_| is_enough).filter_map(|_| self.pages.take()));
-        is_enough
+    /// Divides `room` equally between the tenants, and then again what some had no use for. Tells how
+    /// much was used.
+    fn schedule_prefills(&mut self, room: usize, is_backfill: bool, now: Instant) -> usize {
+        let mut tenants = self.tenants_by_need();
+        let mut left = room;
+        while left > 0 && !tenants.is_empty() {
+            let quota = (left / tenants.len()).max(1);
+            tenants.retain(|&tenant| {
+                let scheduled = self.schedule_prefill(tenant, quota.min(left), is_backfill, now);
+                left -= scheduled;
+                scheduled == quota
+            });
+        }
+        room - left
     }
 
-    fn enter(&mut self, position: usize, batch: &mut Batch) {
-        let sequence = &self.running[position];
-        let room = self.capacity.step_tokens - batch.tokens.len();
-        let pending = sequence.tokens.len() - sequence.computed;
-        let known = pending.min(room);
-        let is_decode = pending == 1 && sequence.stats.generated > 0;
-        let rows = (DRAFT_ROWS.min(self.capacity.step_tokens) / self.running.len()).min(room);
-        let useful = (sequence.max_tokens - sequence.stats.generated).min(rows).saturating_sub(1);
-        let most =
-            if is_decode { useful.min(sequence.next_draft_len).min(self.draft_tokens) } else { 0 };
-        let mut drafts = draft::propose(&sequence.tokens, most);
-        if !self.grow(position, drafts.len()) {
-            drafts.clear();
+    /// Schedules up to `most` tokens of the tenant's prompts, admitting its waiting sequences while they fit.
+    fn schedule_prefill(
+        &mut self,
+        tenant: TenantId,
+        most: usize,
+        is_backfill: bool,
+        now: Instant,
+    ) -> usize {
+        let mut scheduled = 0;
+        for position in self.prefilling(tenant).collect::<Vec<_>>() {
+            scheduled += self.schedule(position, most - scheduled);
         }
+        while scheduled < most && self.admit(tenant, is_backfill, now) {
+            self.shares.push(StepTokens::default());
+            scheduled += self.schedule(self.running.len() - 1, most - scheduled);
+        }
+        scheduled
+    }
 
+    /// The positions of the tenant's running sequences that are not yet decoding.
+    fn prefilling(&self, tenant: TenantId) -> impl Iterator<Item = usize> {
+        (0..self.running.len()).filter(move |&position| {
+            let sequence = &self.running[position];
+            sequence.tenant() == tenant && !sequence.is_decoding()
+        })
+    }
+
+    /// Adds up to `most` of a running sequence's own tokens to the step, and tells how many.
+    fn schedule(&mut self, position: usize, most: usize) -> usize {
         let sequence = &mut self.running[position];
-        let start = sequence.computed;
-        let end = sequence.computed + known;
-        batch.tokens.extend(sequence.tokens[start..end].iter().chain(&drafts));
-        batch.runs.push(Run {
-            tokens: known + drafts.len(),
-            position: start,
-            pages: sequence.pages.clone(),
-        });
-        if known == pending {
-            batch.outputs.extend(batch.tokens.len() - 1 - drafts.len()..batch.tokens.len());
-            batch.samples.extend(sequence.samples(&self.vocabulary).take(1 + drafts.len()));
-        }
+        let share = &mut self.shares[position];
+        let added = most.min(sequence.tokens.len() - sequence.computed - share.known);
+        share.known += added;
         // A step stores before it reads, so the next sequence may share these pages in this very one.
-        sequence.publish(end, &mut self.pages);
-        self.shares.push(StepTokens { known, drafts, is_decode });
+        sequence.publish(sequence.computed + share.known, &mut self.pages);
+        added
+    }
+
+    fn schedule_drafts(&mut self, mut room: usize) {
+        for position in 0..self.running.len() {
+            let sequence = &self.running[position];
+            let rows = DRAFT_ROWS.min(self.capacity.step_tokens) / self.running.len();
+            let useful =
+                (sequence.max_tokens - sequence.stats.generated).min(rows).saturating_sub(1);
+            let most = useful.min(room).min(sequence.next_draft_len).min(self.draft_tokens);
+            if !self.shares[position].is_decode {
+                continue;
+            }
+            let drafts = draft::propose(&sequence.tokens, most);
+            if self.grow(position, drafts.len()) {
+                room -= drafts.len();
+                self.shares[position].drafts = drafts;
+            }
+        }
+    }
+
+    fn batch(&self) -> Batch {
+        let mut batch = Batch::default();
+        let scheduled = self.running.iter().zip(&self.shares).filter(|(_, share)| share.known > 0);
+        for (sequence, StepTokens { known, drafts, .. }) in scheduled {
+            let start = sequence.computed;
+            let end = start + known;
+            batch.tokens.extend(sequence.tokens[start..end].iter().chain(drafts));
+            batch.runs.push(Run {
+                tokens: known + drafts.len(),
+                position: start,
+                pages: sequence.pages.clone(),
+            });
+            if end == sequence.tokens.len() {
+                batch.outputs.extend(batch.tokens.len() - 1 - drafts.len()..batch.tokens.len());
+                batch.samples.extend(sequence.samples(&self.vocabulary).take(1 + drafts.len()));
+            }
+        }
+        batch
     }
 
     fn report(&mut self) {

@@ -29,6 +29,21 @@ struct Page {
     release: u64,
 }
 
+/// A copy of the pages' reference counts, to learn what preempting some sequences would free.
+pub(super) struct DryRun(Vec<u32>);
+
+impl DryRun {
+    /// Tells how many of the pages nobody else uses.
+    pub fn release(&mut self, pages: &[u32]) -> usize {
+        let mut freed = 0;
+        for &page in pages {
+            self.0[page as usize] -= 1;
+            freed += usize::from(self.0[page as usize] == 0);
+        }
+        freed
+    }
+}
+
 /// The digest of the empty prefix. Prefixes with different parts here are never shared.
 pub(crate) fn scope(parts: &[&[u8]]) -> Digest {
     digest(
@@ -85,6 +100,15 @@ impl PageAllocator {
         found.fold((0, 0), |(all, idle), &page| {
             (all + 1, idle + usize::from(self.pages[page as usize].ref_count == 0))
         })
+    }
+
+    /// The known pages of `kept` never count as freed, since the sequence that wants the room will read them.
+    pub fn dry_run(&self, kept: &[Digest]) -> DryRun {
+        let mut ref_counts = self.pages.iter().map(|page| page.ref_count).collect::<Vec<_>>();
+        for &page in kept.iter().map_while(|digest| self.known.get(digest)) {
+            ref_counts[page as usize] += 1;
+        }
+        DryRun(ref_counts)
     }
 
     /// The page that ends a known prefix, to read.

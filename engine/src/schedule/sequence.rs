@@ -4,16 +4,21 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use tacho_kernels::{Output, PAGE_TOKENS, SamplingParams};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
 
-use super::pages::{Digest, PageAllocator, extended};
+use super::admission::TimeSlice;
+use super::pages::{Digest, PageAllocator, extended, scope};
 use super::sampler::{Sampler, Sampling, Scratch};
 use crate::text::{Constraint, Detokenizer, Vocabulary};
 
+/// Whom a request is for. The engine is shared equally between tenants.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct TenantId(Digest);
+
 /// What the choices of a request share.
 pub(crate) struct SequenceGroup {
+    pub tenant: TenantId,
     pub sampling: Arc<Sampling>,
     pub stops: Arc<[String]>,
     /// How many of the likeliest tokens to tell of, if log-probabilities are wanted.
@@ -86,6 +91,9 @@ pub(crate) struct Sequence {
     pub(super) tokens: Vec<u32>,
     /// How many of them have their keys and values in `pages`.
     pub(super) computed: usize,
+    /// The most that `computed` has been. Tokens below it are being computed again after a preemption.
+    high_water_mark: usize,
+    pub(super) time_slice: TimeSlice,
     pub(super) pages: Vec<u32>,
     /// The digest of the prefix that ends with each full page.
     prefixes: Vec<Digest>,
@@ -98,7 +106,14 @@ pub(crate) struct Sequence {
     sampler: Sampler,
     constraint: Option<Constraint>,
     detokenizer: Detokenizer,
-    _queue_permit: OwnedSemaphorePermit,
+    /// The sequence's place in the engine's queue, which is given back when it is dropped.
+    _place: Box<dyn Send>,
+}
+
+impl TenantId {
+    pub fn named(name: &[u8]) -> TenantId {
+        TenantId(scope(&[name]))
+    }
 }
 
 impl SequenceGroup {
@@ -116,12 +131,14 @@ impl Sequence {
         max_tokens: usize,
         seed: u64,
         constraint: Option<Constraint>,
-        place: OwnedSemaphorePermit,
+        place: Box<dyn Send>,
     ) -> Sequence {
         let now = Instant::now();
         Sequence {
             choice,
             computed: 0,
+            high_water_mark: 0,
+            time_slice: TimeSlice::default(),
             pages: Vec::new(),
             prefixes: Vec::new(),
             published: 0,
@@ -143,7 +160,7 @@ impl Sequence {
             detokenizer: Detokenizer::new(group.stops.clone()),
             tokens: prompt,
             group,
-            _queue_permit: place,
+            _place: place,
         }
     }
 
@@ -155,8 +172,30 @@ impl Sequence {
         self.group.events.is_closed() || self.group.failure.get().is_some()
     }
 
+    pub(super) fn tenant(&self) -> TenantId {
+        self.group.tenant
+    }
+
+    pub(super) fn is_decoding(&self) -> bool {
+        self.stats.generated > 0 && self.computed + 1 == self.tokens.len()
+    }
+
+    /// Notes that a step has computed so many more of its tokens.
+    pub(super) fn advance(&mut self, tokens: usize) {
+        let recomputed = self.high_water_mark.saturating_sub(self.computed).min(tokens);
+        self.time_slice.record_step(tokens - recomputed, recomputed);
+        self.computed += tokens;
+        self.high_water_mark = self.high_water_mark.max(self.computed);
+    }
+
+    /// The prefixes that the cache may supply. The last token is always computed, since the logits that
+    /// follow it are not kept.
+    pub(super) fn reusable_prefixes(&mut self) -> &[Digest] {
+        self.prefixes(self.tokens.len() - 1)
+    }
+
     /// The digests of the prefixes that end within its first `tokens`.
-    pub(super) fn prefixes(&mut self, tokens: usize) -> &[Digest] {
+    fn prefixes(&mut self, tokens: usize) -> &[Digest] {
         for page in self.tokens[..tokens].chunks_exact(PAGE_TOKENS).skip(self.prefixes.len()) {
             self.prefixes.push(extended(self.prefixes.last().unwrap_or(&self.group.scope), page));
         }

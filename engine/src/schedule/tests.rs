@@ -1,13 +1,13 @@
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use super::*;
 use crate::load::{Loaded, load};
 use crate::model::Forward;
 use crate::place::Placed;
-use crate::testing::{metric, settings};
+use crate::testing::{metric, sequence_group, settings};
 use crate::{Metrics, Quant};
 
 /// A scheduler and a real model, stepped by hand.
@@ -52,36 +52,34 @@ impl Rig {
     }
 
     fn add(&mut self, job: &Job, unread: usize) -> (mpsc::Receiver<Event>, Arc<SequenceGroup>) {
-        let (events, receiver) = mpsc::channel(unread);
         // Among a few tokens the output repeats itself, so drafts are made, and some are right.
         let bias = (65..68).map(|token| (token, 30.0)).collect();
         let sampling =
-            Sampling { temperature: 1.5, frequency_penalty: 0.01, bias, ..Sampling::default() }
-                .into();
-        let (scope, failure) = (scope(&[job.tenant.as_bytes()]), Arc::default());
-        let group = Arc::new(SequenceGroup {
-            sampling,
-            stops: [].into(),
-            logprobs: Some(0),
-            ignore_eos: true,
-            scope,
-            events,
-            failure,
-        });
-        let place = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
+            Sampling { temperature: 1.5, frequency_penalty: 0.01, bias, ..Sampling::default() };
+        let (group, receiver) = sequence_group(job.tenant, sampling, unread);
         self.scheduler.add(vec![Sequence::new(
             (group.clone(), 0),
             job.prompt.clone(),
             job.max_tokens,
             job.seed,
             None,
-            place,
+            Box::new(()),
         )]);
         (receiver, group)
     }
 
     fn step(&mut self) -> bool {
         self.scheduler.step(&mut *self.model, self.now).is_ok()
+    }
+
+    fn add_copies(&mut self, job: &Job, count: usize) -> Vec<mpsc::Receiver<Event>> {
+        (0..count).map(|_| self.add(job, 1_000).0).collect()
+    }
+
+    /// Adds the job, and tells how many steps it takes to end.
+    fn steps_to_finish(&mut self, job: &Job) -> usize {
+        let (events, _) = self.add(job, 1_000);
+        (1..5_000).find(|_| self.step() && events.len() == job.max_tokens).expect("it never ended")
     }
 
     fn run(&mut self, jobs: &[Job]) -> Vec<Output> {
@@ -112,6 +110,10 @@ impl Rig {
 
 fn job(prompt: std::ops::Range<u32>, max_tokens: usize) -> Job {
     Job { prompt: prompt.collect(), max_tokens, seed: 1, tenant: "a" }
+}
+
+fn job_of(tenant: &'static str, prompt_tokens: usize, max_tokens: usize) -> Job {
+    Job { prompt: (0..390).cycle().take(prompt_tokens).collect(), max_tokens, seed: 1, tenant }
 }
 
 fn tokens(outputs: Vec<Output>) -> Vec<Vec<(u32, f32)>> {
@@ -160,6 +162,18 @@ fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_
         assert_eq!(tokens(tight.run(&jobs)), alone, "preempted");
         assert!(tight.metric("vllm:num_preemptions_total", "") > 0.0);
         assert_eq!(tight.metric("vllm:kv_cache_usage_perc", ""), 0.0);
+    }
+
+    // With twelve tenants there are more than there are slots.
+    let names = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"];
+    for (tenants, kv_tokens, step_tokens, cache_seconds) in
+        [(3, 400, 64, 0), (3, 400, 64, 60), (2, 512, 37, 60), (12, 8_192, 8, 60), (12, 640, 64, 0)]
+    {
+        let owned = jobs.iter().zip(names[..tenants].iter().cycle());
+        let jobs = owned.map(|(job, tenant)| Job { tenant, ..job.clone() }).collect::<Vec<_>>();
+        let mut shared = Rig::new(kv_tokens, step_tokens, cache_seconds, 4);
+        assert_eq!(tokens(shared.run(&jobs)), alone, "between {tenants} tenants");
+        assert!(shared.metric("vllm:num_preemptions_total", "") > 0.0);
     }
 }
 
@@ -246,4 +260,73 @@ fn a_step_that_fails_ends_its_own_sequences_and_poisons_no_cache() {
     rig.scheduler.step(&mut Broken, rig.now).unwrap();
     assert!(matches!(group.failure.get(), Some(Failure::Broken(_))));
     assert_eq!(rig.run(&[job(0..50, 5)]), Rig::new(1_024, 256, 60, 0).run(&[job(0..50, 5)]));
+}
+
+#[test]
+fn a_tenant_with_every_slot_gives_one_up_at_the_next_step() {
+    let mut rig = Rig::new(8_192, 64, 60, 0);
+    let flood = rig.add_copies(&job_of("a", 5, 500), 20);
+    assert!(rig.step() && rig.scheduler.running.len() == 8);
+    assert_eq!(rig.steps_to_finish(&job_of("b", 5, 2)), 2);
+    assert_eq!(rig.metric("vllm:num_preemptions_total", ""), 1.0);
+    rig.step();
+    let generated = flood[..9].iter().map(mpsc::Receiver::len).collect::<Vec<_>>();
+    assert_eq!(generated, [4, 4, 4, 4, 4, 4, 4, 2, 0]);
+}
+
+#[test]
+fn tenants_that_flood_settle_at_equal_shares() {
+    let mut rig = Rig::new(8_192, 64, 60, 0);
+    let floods = ["a", "b"].map(|tenant| {
+        let flood = rig.add_copies(&job_of(tenant, 5, 500), 20);
+        assert!((0..5).all(|_| rig.step()));
+        flood
+    });
+    let generated =
+        || floods.each_ref().map(|flood| flood.iter().map(mpsc::Receiver::len).sum::<usize>());
+    let before = generated();
+    assert!((0..50).all(|_| rig.step()));
+    assert_eq!(generated(), before.map(|count| count + 200));
+    assert_eq!(rig.metric("vllm:num_preemptions_total", ""), 4.0);
+}
+
+#[test]
+fn a_long_prompt_shares_each_step_with_another_tenant_s() {
+    let mut rig = Rig::new(8_192, 32, 0, 0);
+    let _long = rig.add(&job_of("a", 1_000, 1), 9);
+    rig.step();
+    assert_eq!(rig.steps_to_finish(&job_of("b", 40, 1)), 3);
+    // What the short prompt left of its half went to the long one.
+    assert_eq!(rig.metric("tacho_engine_prompt_tokens_computed_total", ""), 4.0 * 32.0);
+}
+
+#[test]
+fn a_prompt_that_fills_the_pages_takes_turns_with_another_tenant_and_still_ends() {
+    for cache_seconds in [0, 60] {
+        let mut rig = Rig::new(1_024, 32, cache_seconds, 0);
+        let (long, _) = rig.add(&job_of("a", 1_010, 10), 99);
+        rig.step();
+        assert_eq!(rig.steps_to_finish(&job_of("b", 20, 2)), 7 + 2);
+        // The other tenant never lets up.
+        let _flood = rig.add_copies(&job_of("b", 20, 100), 100);
+        assert!((0..300).any(|_| rig.step() && long.len() == 10), "it was starved");
+    }
+}
+
+#[test]
+fn more_tenants_than_slots_take_turns() {
+    let mut rig = Rig::new(8_192, 64, 60, 0);
+    let tenants = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"];
+    let streams = tenants.map(|tenant| rig.add(&job_of(tenant, 5, 900), 1_000).0);
+    assert!((0..150).all(|_| rig.step()));
+    let generated = streams.each_ref().map(mpsc::Receiver::len);
+    assert!(generated.iter().all(|count| (80..=120).contains(count)), "{generated:?}");
+}
+
+#[test]
+fn the_choices_of_a_request_compute_its_prompt_once_beside_another_tenant() {
+    let mut rig = Rig::new(8_192, 32, 60, 0);
+    let jobs = [vec![job_of("a", 161, 3); 4], vec![job_of("b", 161, 3); 4]].concat();
+    rig.run(&jobs);
+    assert_eq!(rig.metric("tacho_engine_prompt_tokens_computed_total", ""), 2.0 * (161.0 + 3.0));
 }

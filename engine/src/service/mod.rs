@@ -8,6 +8,7 @@ mod generation;
 mod messages;
 mod options;
 mod pending;
+mod places;
 mod prompts;
 mod reply;
 mod submit;
@@ -23,19 +24,22 @@ use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
 use serde_json::json;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use self::error::{Refusal, Result};
+use self::places::{Places, Reservation};
 use self::reply::Reply;
 use crate::checkpoint::Defaults;
 use crate::load::{Loaded, load};
 use crate::place::Placed;
-use crate::schedule::{EngineMetrics, Runner, Scheduler};
+use crate::schedule::{EngineFailure, EngineMetrics, Runner, Scheduler, TenantId};
 use crate::text::{Grammars, Template, Vocabulary};
 use crate::{LoadError, Metrics, Settings, Summary};
 
 /// Requests share cached prefixes only if this header is the same in both. A gateway names the tenant in it.
 pub const CACHE_SCOPE: HeaderName = HeaderName::from_static("x-tacho-cache-scope");
+
+/// The engine is shared equally between the tenants that this header names. Without it, [`CACHE_SCOPE`] names them.
+pub const TENANT: HeaderName = HeaderName::from_static("x-tacho-tenant");
 
 /// The `owned_by` of its model, by which a gateway knows it.
 pub const OWNER: &str = "tacho-engine";
@@ -54,11 +58,7 @@ pub struct Engine {
     grammars: Grammars,
     defaults: Defaults,
     runner: Runner,
-    /// A permit for each sequence that may be running or waiting.
-    places: Arc<Semaphore>,
-    queue_capacity: usize,
-    /// Tokenising takes much memory for a moment, so only so many requests do it at once.
-    preparing: Arc<Semaphore>,
+    places: Arc<Places>,
     max_unread: usize,
     metrics: Arc<Metrics>,
     meters: Arc<EngineMetrics>,
@@ -70,8 +70,14 @@ impl Engine {
         settings: &Settings,
         metrics: &Arc<Metrics>,
     ) -> std::result::Result<Arc<Engine>, LoadError> {
-        let Loaded { placed: Placed { model, capacity, summary }, vocabulary, template, defaults } =
-            load(settings)?;
+        Engine::with_model(load(settings)?, settings, metrics)
+    }
+
+    fn with_model(
+        Loaded { placed: Placed { model, capacity, summary }, vocabulary, template, defaults }: Loaded,
+        settings: &Settings,
+        metrics: &Arc<Metrics>,
+    ) -> std::result::Result<Arc<Engine>, LoadError> {
         let (number, meters) = metrics.add_engine(&summary, settings.draft_tokens);
         let vocabulary = Arc::new(vocabulary);
         let meters = Arc::new(meters);
@@ -87,9 +93,7 @@ impl Engine {
             defaults,
             runner: Runner::start(scheduler, model)
                 .map_err(|cause| LoadError(format!("no thread can be started: {cause}")))?,
-            places: Arc::new(Semaphore::new(queue_capacity)),
-            queue_capacity,
-            preparing: Arc::new(Semaphore::new(2)),
+            places: Places::new(queue_capacity),
             max_unread: settings.max_unread.get() as usize,
             metrics: metrics.clone(),
             meters,
@@ -98,14 +102,17 @@ impl Engine {
 
     /// Why it can serve no more, until its process starts again.
     pub fn failure(&self) -> Option<&str> {
-        self.runner.device_failure()
+        self.runner.failure().map(EngineFailure::cause)
     }
 
-    fn require_device(&self) -> Result<()> {
-        self.failure().map_or(Ok(()), |cause| {
-            let message = format!("The engine must be restarted: {cause}.");
-            Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "device_failed", message))
-        })
+    fn require_health(&self) -> Result<()> {
+        let Some(failure) = self.runner.failure() else { return Ok(()) };
+        let code = match failure {
+            EngineFailure::Device(_) => "device_failed",
+            EngineFailure::Internal(_) => "engine_failed",
+        };
+        let message = format!("The engine must be restarted: {}.", failure.cause());
+        Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, code, message))
     }
 
     /// Answers a request. It needs a Tokio runtime. Dropping the future, or the response, ends the request's work.
@@ -159,7 +166,7 @@ impl Engine {
             path if path.strip_prefix("/v1/models/").is_some_and(is_own) => {
                 read().and(json(model()))
             }
-            "/health" => read().and(self.require_device()).and(json(json!({"status": "ok"}))),
+            "/health" => read().and(self.require_health()).and(json(json!({"status": "ok"}))),
             "/metrics" => read().map(|()| whole(Metrics::CONTENT_TYPE, self.metrics.render())),
             _ => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
@@ -174,7 +181,7 @@ impl Engine {
         request: Request<B>,
         is_chat: bool,
     ) -> Result<Response> {
-        self.require_device()?;
+        self.require_health()?;
         let submit = move |engine: &Engine, scope: &[u8], body: &[u8], arrival| {
             engine.submit(body, is_chat, scope, arrival)
         };
@@ -193,13 +200,13 @@ impl Engine {
     async fn prepare<B: http_body::Body<Error: Into<AnyError>>, T: Send + 'static>(
         self: Arc<Self>,
         request: Request<B>,
-        work: impl FnOnce(&Engine, &[u8], &[u8], (OwnedSemaphorePermit, Instant)) -> Result<T>
-        + Send
-        + 'static,
+        work: impl FnOnce(&Engine, &[u8], &[u8], (Reservation, Instant)) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        // Taken before the body is read, so that bodies in memory are bounded too.
-        let place = self.reserve_slots(1)?;
         let (head, body) = request.into_parts();
+        let tenant = head.headers.get(TENANT).or(head.headers.get(CACHE_SCOPE));
+        let tenant = TenantId::named(tenant.map(HeaderValue::as_bytes).unwrap_or_default());
+        // Taken before the body is read, so that bodies in memory are bounded too.
+        let place = self.reserve_places(tenant, 1)?;
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(|error| {
             if error.is::<LengthLimitError>() {
                 Refusal::new(
@@ -218,9 +225,9 @@ impl Engine {
         let body = body?.to_bytes();
         let arrived = Instant::now();
 
-        let permit = self.preparing.clone().acquire_owned().await;
+        let permits = place.wait_to_prepare().await;
         let prepared = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
+            let _permits = permits;
             let scope = head.headers.get(CACHE_SCOPE).map(HeaderValue::as_bytes);
             work(&self, scope.unwrap_or_default(), &body, (place, arrived))
         });

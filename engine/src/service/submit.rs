@@ -4,26 +4,27 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use http::StatusCode;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 
 use super::error::{Refusal, Result};
 use super::fields::Fields;
 use super::generation::{Choice, Generation};
 use super::options::{MAX_CHOICES, Options, StreamOptions};
+use super::places::Reservation;
 use super::{Engine, chat, prompts};
-use crate::schedule::{Sequence, SequenceGroup, scope};
+use crate::schedule::{Sequence, SequenceGroup, TenantId, scope};
 use crate::text::Constraint;
 
 /// The most log-probabilities in one blocking reply, which is held whole: about 100 MB.
 const MAX_LOGPROBS_HELD: usize = 1 << 20;
 
 impl Engine {
-    pub(super) fn reserve_slots(&self, count: usize) -> Result<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| {
+    pub(super) fn reserve_places(&self, tenant: TenantId, count: usize) -> Result<Reservation> {
+        self.places.reserve(tenant, count).ok_or_else(|| {
             self.meters.refusals.inc();
             let message = format!(
-                "The engine's queue is full: {} sequences may run or wait.",
-                self.queue_capacity
+                "The engine's queue is full: at most {} of a tenant's sequences may run or wait.",
+                self.places.per_tenant
             );
             Refusal::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
         })
@@ -41,8 +42,8 @@ impl Engine {
         &self,
         body: &[u8],
         is_chat: bool,
-        tenant: &[u8],
-        (mut places, arrived): (OwnedSemaphorePermit, Instant),
+        cache_scope: &[u8],
+        (place, arrived): (Reservation, Instant),
     ) -> Result<(Generation, Option<StreamOptions>)> {
         let mut fields = Fields::parse(body)?;
         let context = self.summary.context;
@@ -68,44 +69,44 @@ impl Engine {
                 "ignore_eos",
                 "cannot be used where a schema says when the reply ends",
             ));
-        } else if count > self.queue_capacity {
+        } else if count > self.places.per_tenant {
             return Err(Refusal::invalid(
                 "n",
                 format_args!(
                     "asks for {count} choices, and this engine has room for {}",
-                    self.queue_capacity
+                    self.places.per_tenant
                 ),
             ));
         }
-        places.merge(self.reserve_slots(count - 1)?);
+        let tenant = place.tenant;
+        let places = place.split().chain(self.reserve_places(tenant, count - 1)?.split());
 
         let (sender, events) = mpsc::channel(self.max_unread.max(count));
         let group = Arc::new(SequenceGroup {
+            tenant,
             sampling: options.sampling.into(),
             stops: options.stops.into(),
             logprobs: prompts.logprobs,
             ignore_eos: options.ignore_eos,
-            scope: scope(&[tenant, options.cache_salt.as_bytes()]),
+            scope: scope(&[cache_scope, options.cache_salt.as_bytes()]),
             events: sender,
             failure: Arc::default(),
         });
         let mut seeds = fastrand::Rng::with_seed(options.seed);
         let each_choice =
             prompts.each.iter().flat_map(|prompt| std::iter::repeat_n(prompt, options.choices));
-        let sequences = each_choice.zip(std::iter::from_fn(|| places.split(1))).enumerate().map(
-            |(number, (prompt, place))| {
-                let max_tokens = cap.min(context - prompt.len());
-                let constraint = prompts.constraint.as_ref().map(Constraint::copy);
-                Sequence::new(
-                    (group.clone(), number),
-                    prompt.clone(),
-                    max_tokens,
-                    seeds.u64(..),
-                    constraint,
-                    place,
-                )
-            },
-        );
+        let sequences = each_choice.zip(places).enumerate().map(|(number, (prompt, place))| {
+            let max_tokens = cap.min(context - prompt.len());
+            let constraint = prompts.constraint.as_ref().map(Constraint::copy);
+            Sequence::new(
+                (group.clone(), number),
+                prompt.clone(),
+                max_tokens,
+                seeds.u64(..),
+                constraint,
+                Box::new(place),
+            )
+        });
         self.runner.submit(sequences.collect());
         self.meters.choices.observe(options.choices as f64);
         self.meters.caps.observe(cap as f64);

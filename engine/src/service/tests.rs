@@ -1,8 +1,10 @@
 use std::num::{NonZeroU16, NonZeroU32};
+use std::time::Duration;
 
 use serde_json::Value;
 
 use super::*;
+use crate::model::Forward;
 use crate::testing::*;
 
 fn chat(more: Value) -> Value {
@@ -410,7 +412,7 @@ async fn a_full_queue_answers_429_and_a_slow_reader_is_ended() {
         &Arc::default(),
     )
     .unwrap();
-    let taken = engine.reserve_slots(1).unwrap();
+    let taken = engine.reserve_places(TenantId::named(b""), 1).unwrap();
     let refused = engine.clone().handle(request(CHAT, &chat(json!({"n": 2})))).await;
     assert_eq!(
         (refused.status().as_u16(), refused.headers()[RETRY_AFTER].as_bytes()),
@@ -422,7 +424,9 @@ async fn a_full_queue_answers_429_and_a_slow_reader_is_ended() {
         .clone()
         .handle(request(CHAT, &chat(json!({"stream": true, "ignore_eos": true}))))
         .await;
-    drop(engine.places.acquire_many(2).await);
+    while engine.places.reserve(TenantId::named(b""), 2).is_none() {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
     let text = String::from_utf8(unread.collect().await.unwrap().to_bytes().into()).unwrap();
     assert!(text.ends_with("\"code\":\"slow_reader\"}}\n\n") && !text.contains("[DONE]"), "{text}");
     let counted = ["admission_refusals", "slow_readers", "disconnects"]
@@ -477,7 +481,7 @@ async fn a_stream_that_has_begun_and_must_wait_keeps_its_connection_alive() {
     use futures_util::StreamExt;
 
     let (engine, body) = (engine("qwen2"), chat(json!({"max_tokens": 1})).to_string());
-    let place = (engine.reserve_slots(1).unwrap(), Instant::now());
+    let place = (engine.reserve_places(TenantId::named(b""), 1).unwrap(), Instant::now());
     let (mut generation, _) = engine.submit(body.as_bytes(), true, b"", place).unwrap();
     generation.next().await.unwrap();
     let (_preempted, events) = tokio::sync::mpsc::channel(1);
@@ -485,4 +489,71 @@ async fn a_stream_that_has_begun_and_must_wait_keeps_its_connection_alive() {
     let frame =
         Box::pin(Reply::new(engine, generation, true).stream(Default::default())).next().await;
     assert_eq!(frame.unwrap().unwrap().into_data().unwrap(), ": waiting\n\n");
+}
+
+#[tokio::test]
+async fn a_tenant_that_fills_the_queue_leaves_room_for_another() {
+    let settings = Settings { max_sequences: NonZeroU16::MIN, queue: 3, ..settings("qwen2") };
+    let engine = Engine::start(&settings, &Arc::default()).unwrap();
+    let _flood = engine.reserve_places(TenantId::named(b"a"), 4).unwrap();
+    let status = async |headers: &[(HeaderName, &'static str)]| {
+        let mut request = request(CHAT, &chat(json!({"max_tokens": 1})));
+        for (name, value) in headers {
+            request.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        engine.clone().handle(request).await.status().as_u16()
+    };
+    assert_eq!(status(&[(CACHE_SCOPE, "a")]).await, 429);
+    assert_eq!(status(&[(TENANT, "a"), (CACHE_SCOPE, "b")]).await, 429);
+    assert_eq!(status(&[(CACHE_SCOPE, "b")]).await, 200);
+    assert_eq!(status(&[(TENANT, "b")]).await, 200);
+}
+
+async fn health(engine: &Arc<Engine>) -> (u16, Value) {
+    let request = http::Request::get("/health").body(Full::<Bytes>::default()).unwrap();
+    let (head, body) = engine.clone().handle(request).await.into_parts();
+    let body: Value = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap();
+    (head.status.as_u16(), body["error"]["code"].clone())
+}
+
+#[tokio::test]
+async fn a_panic_in_the_scheduler_fails_the_health_check_and_every_request() {
+    let engine = engine("qwen2");
+    assert_eq!(health(&engine).await.0, 200);
+    // The service never submits an empty prompt, so planning a step for one panics.
+    let (group, mut events) = sequence_group("a", Default::default(), 1);
+    let empty = crate::schedule::Sequence::new((group, 0), Vec::new(), 1, 0, None, Box::new(()));
+    engine.runner.submit(vec![empty]);
+    assert!(events.recv().await.is_none());
+    assert_eq!(health(&engine).await, (503, json!("engine_failed")));
+    assert_eq!(send(&engine, CHAT, &chat(json!({}))).await.0, 503);
+    assert_eq!(engine.failure(), Some("its scheduler panicked"));
+}
+
+#[tokio::test]
+async fn a_model_that_panics_fails_the_health_check_only_if_it_does_not_recover() {
+    struct Panicking {
+        model: Box<dyn Forward>,
+        panics_left: usize,
+    }
+    impl Forward for Panicking {
+        fn step(
+            &mut self,
+            batch: &tacho_kernels::Batch,
+        ) -> std::result::Result<Vec<tacho_kernels::Output<'_>>, tacho_kernels::Error> {
+            if self.panics_left > 0 {
+                self.panics_left -= 1;
+                panic!("on purpose");
+            }
+            self.model.step(batch)
+        }
+    }
+    for (panics_left, status) in [(1, 200), (usize::MAX, 503)] {
+        let mut loaded = load(&settings("qwen2")).unwrap();
+        loaded.placed.model = Box::new(Panicking { model: loaded.placed.model, panics_left });
+        let engine = Engine::with_model(loaded, &settings("qwen2"), &Arc::default()).unwrap();
+        assert_eq!(send(&engine, CHAT, &chat(json!({}))).await.0, 500);
+        assert_eq!(health(&engine).await.0, status);
+        assert_eq!(send(&engine, CHAT, &chat(json!({}))).await.0, status);
+    }
 }
