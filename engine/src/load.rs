@@ -9,12 +9,12 @@ use crate::model::Formats;
 use crate::place::{ModelSpec, Placed, commonest};
 use crate::settings::{Quant, Settings};
 use crate::source::Source;
-use crate::text::{Template, Vocabulary};
+use crate::text::{Templates, Vocabulary};
 
 pub(crate) struct Loaded {
     pub placed: Placed,
     pub vocabulary: Vocabulary,
-    pub template: Option<Template>,
+    pub templates: Templates,
     pub defaults: Defaults,
 }
 
@@ -33,8 +33,10 @@ pub(crate) fn load_with(
 ) -> Result<Loaded> {
     let (source, name) = Source::find(&settings.model)?;
     let usual = if matches!(source, Source::Gguf(_)) { Quant::None } else { Quant::Q8_0 };
-    let Checkpoint { shape, weights, vocabulary, template, defaults } = Checkpoint::open(source)?;
-    if template.is_none() {
+    let Checkpoint { shape, weights, mut vocabulary, templates, defaults } =
+        Checkpoint::open(source)?;
+    let templates = Templates::new(templates, &mut vocabulary)?;
+    if templates.for_chat(false).is_none() {
         tracing::warn!("{name} has no chat template, so it serves only completions");
     }
     let formats = Formats::of(settings.quant.unwrap_or(usual));
@@ -46,5 +48,5 @@ pub(crate) fn load_with(
         );
     }
     let placed = place(ModelSpec { name, shape: &shape, weights: &weights, formats })?;
-    Ok(Loaded { placed, vocabulary, template, defaults })
+    Ok(Loaded { placed, vocabulary, templates, defaults })
 }

@@ -1,6 +1,8 @@
 //! What the tests share: the tiny checkpoints, and a client of the service.
 
+use std::fs;
 use std::num::NonZeroU16;
+use std::path::Path;
 use std::sync::Arc;
 
 use http_body_util::{BodyExt, Full};
@@ -24,6 +26,40 @@ pub fn settings(path: &str) -> Settings {
         quant: Some(Quant::None),
         ..Settings::new(checkpoint(path))
     }
+}
+
+/// A checkpoint that a test may change.
+pub fn copy_of(model: &str) -> (tempfile::TempDir, Settings) {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(checkpoint(model)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let settings = Settings { model: folder.path().to_str().unwrap().into(), ..settings(model) };
+    (folder, settings)
+}
+
+pub fn edit_json(path: &Path, edit: impl FnOnce(&mut Value)) {
+    let mut json = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    edit(&mut json);
+    fs::write(path, json.to_string()).unwrap();
+}
+
+/// Adds a text, or else a 32-bit float, to the front of a GGUF file's metadata.
+pub fn add_to_gguf(path: &Path, key: &str, value: &Value) {
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let entry = |key: &str, value: &Value| match value.as_str() {
+        Some(value) => [text(key), vec![8, 0, 0, 0], text(value)].concat(),
+        None => {
+            let number = (value.as_f64().unwrap() as f32).to_le_bytes();
+            [text(key), vec![6, 0, 0, 0], number.into()].concat()
+        }
+    };
+    // A second entry fills the two out to the tensors' alignment.
+    let padded = |length| [entry(key, value), entry("pad", &" ".repeat(length).into())].concat();
+    let added = (0..32).map(padded).find(|added| added.len() % 32 == 0).unwrap();
+    let bytes = fs::read(path).unwrap();
+    let count = u64::from_le_bytes(bytes[16..24].try_into().unwrap()) + 2;
+    fs::write(path, [&bytes[..16], &count.to_le_bytes(), &added, &bytes[24..]].concat()).unwrap();
 }
 
 pub fn engine(path: &str) -> Arc<Engine> {

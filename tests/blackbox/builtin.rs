@@ -123,6 +123,22 @@ fn the_gateway_meters_its_own_engine_like_any_other() {
 }
 
 #[test]
+fn a_request_with_a_choice_in_every_slot_does_not_shut_out_another_tenant() {
+    let tacho = Tacho::with_config(&format!(
+        "[[upstreams]]\nname = \"own\"\nkind = \"builtin\"\nmodel = {MODEL:?}\nengine = {{ threads = 1, max_sequences = 4 }}"
+    ));
+    let other = tacho.client.bearer(tacho.new_key("other")["key"].as_str().unwrap());
+    let endless = json!({"stream": true, "ignore_eos": true, "max_tokens": 8_000, "n": 4});
+    let mut flood = tacho.client.send("POST", CHAT, asking(MODEL, "Count.", endless));
+    flood.read_until("content");
+
+    let reply = other.post(CHAT, asking(MODEL, "Hi", json!({"max_tokens": 2})));
+    assert_eq!(reply.json()["usage"]["completion_tokens"], 2);
+    assert_eq!(tacho.metric("vllm:num_preemptions_total", &[]), 1.0);
+    eventually(|| (tacho.metric("vllm:num_requests_running", &[]) == 4.0).then_some(()));
+}
+
+#[test]
 fn tenants_share_cached_prompts_only_if_the_operator_says_so() {
     let alone = EngineAlone::start(&["--model", &tiny("qwen2")]);
     let in_process = format!(

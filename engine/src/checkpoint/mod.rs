@@ -2,6 +2,7 @@
 
 mod gguf;
 mod random;
+mod rope;
 mod safetensors;
 mod tensors;
 mod transformers;
@@ -13,17 +14,19 @@ pub use self::random::RandomShape;
 pub(crate) use self::tensors::{Tensor, Weights};
 use crate::error::{Result, refuse};
 use crate::source::Source;
-use crate::text::{Template, Vocabulary};
+use crate::text::{TemplateSources, Vocabulary};
 
 /// Far beyond any real model's, and small enough that no product of two overflows.
 const MAX_DIMENSION: usize = 1 << 24;
 const MAX_LAYERS: usize = 1 << 10;
 
+const NOT_A_GENERATOR: &str = "this engine only generates text";
+
 pub(crate) struct Checkpoint {
     pub shape: Shape,
     pub weights: Weights,
     pub vocabulary: Vocabulary,
-    pub template: Option<Template>,
+    pub templates: TemplateSources,
     pub defaults: Defaults,
 }
 

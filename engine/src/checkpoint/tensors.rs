@@ -11,7 +11,7 @@ use std::sync::Arc;
 use tacho_kernels::formats::{Format, Layout, Rows};
 
 use super::{Architecture, Shape};
-use crate::error::{Result, refuse};
+use crate::error::{LoadError, Result, refuse};
 
 #[derive(Clone)]
 pub(crate) struct Tensor {
@@ -164,19 +164,22 @@ impl Index {
             }
             Naming::Gguf => ["token_embd.weight", "output_norm.weight", "output.weight"],
         };
-        let weights = Weights {
-            embedding: self.take(embedding, shape.vocabulary, hidden)?,
-            layers,
-            norm: self.take(norm, 1, hidden)?,
-            head: (!is_tied).then(|| self.take(head, shape.vocabulary, hidden)).transpose()?,
+        // A tied model's files may have its one matrix under either name, or under both.
+        let has_embedding = self.0.contains_key(embedding);
+        let has_head = self.0.contains_key(head);
+        let embedding = if is_tied && has_head && !has_embedding { head } else { embedding };
+        let embedding = self.take(embedding, shape.vocabulary, hidden)?;
+        let head = (!is_tied || (has_embedding && has_head))
+            .then(|| self.take(head, shape.vocabulary, hidden))
+            .transpose()?;
+        // Where the two differ, Transformers takes the config to be wrong, and keeps the head.
+        let head = match head {
+            Some(head) if is_tied && head.is_copy_of(&embedding)? => None,
+            head => head,
         };
-        // Old checkpoints keep these two, though both follow from the rest.
-        match self
-            .0
-            .keys()
-            .filter(|name| *name != head && !name.ends_with("rotary_emb.inv_freq"))
-            .min()
-        {
+        let weights = Weights { embedding, layers, norm: self.take(norm, 1, hidden)?, head };
+        // Old checkpoints keep RoPE's frequencies, though they follow from the config.
+        match self.0.keys().filter(|name| !name.ends_with("rotary_emb.inv_freq")).min() {
             Some(name) => refuse!(
                 "this variant of {} is not supported: it has a tensor {name:?}",
                 shape.architecture
@@ -218,6 +221,25 @@ impl Weights {
 impl Tensor {
     pub(super) fn repeating(layout: Layout, rows: Arc<[u8]>, first: usize) -> Tensor {
         Tensor { origin: Origin::Repeating { rows, first }, layout, paired_heads: None }
+    }
+
+    fn is_copy_of(&self, other: &Tensor) -> Result<bool> {
+        const ROWS_AT_ONCE: usize = 256;
+        if self.layout != other.layout {
+            return Ok(false);
+        }
+        for first in (0..self.layout.rows).step_by(ROWS_AT_ONCE) {
+            let rows = first..self.layout.rows.min(first + ROWS_AT_ONCE);
+            let bytes_of = |tensor: &Tensor| {
+                let mut bytes = vec![0; rows.len() * self.layout.row_bytes()];
+                let read = tensor.read(rows.clone(), &mut bytes);
+                read.map(|()| bytes).map_err(|cause| LoadError(cause.to_string()))
+            };
+            if bytes_of(self)? != bytes_of(other)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub fn values(&self) -> io::Result<Vec<f32>> {

@@ -5,7 +5,9 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tacho_kernels::{Batch, Reference, Run};
 
+use super::Checkpoint;
 use crate::load::{load, load_with};
+use crate::source::Source;
 use crate::testing::*;
 use crate::{Quant, Settings};
 
@@ -22,12 +24,23 @@ fn refusal(settings: &Settings) -> String {
     load(settings).err().expect("it was loaded").to_string()
 }
 
-fn copy_of(model: &str) -> (tempfile::TempDir, Settings) {
-    let folder = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(checkpoint(model)).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+fn opened(settings: &Settings) -> Checkpoint {
+    Checkpoint::open(Source::find(&settings.model).unwrap().0).unwrap()
+}
+
+fn with_config(model: &str, change: Value) -> (tempfile::TempDir, Settings) {
+    let (folder, settings) = copy_of(model);
+    edit_json(&folder.path().join("config.json"), |config| *config = with(config.take(), change));
+    (folder, settings)
+}
+
+/// The model's GGUF file, with more keys under the name of its architecture.
+fn with_metadata(model: &str, metadata: &Value) -> (tempfile::TempDir, Settings) {
+    let (folder, mut settings) = copy_of(model);
+    settings.model += "/model.gguf";
+    for (key, value) in metadata.as_object().unwrap() {
+        add_to_gguf(Path::new(&settings.model), &format!("{model}.{key}"), value);
     }
-    let settings = Settings { model: folder.path().to_str().unwrap().into(), ..settings(model) };
     (folder, settings)
 }
 
@@ -88,32 +101,96 @@ fn prompts_are_tokenised_as_transformers_does() {
     }
 }
 
+/// Checks the log-probabilities that follow the model's first prompt, on the reference device.
+fn assert_matches_transformers(model: &str, settings: &Settings) {
+    let mut loaded = load_with(settings, |spec| spec.place_on(Reference, settings)).unwrap();
+    let case = cases(model).remove(0);
+    let tokens: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
+    let runs = vec![Run { tokens: tokens.len(), position: 0, pages: (0..64).collect() }];
+    let batch = Batch { outputs: vec![tokens.len() - 1], tokens, runs, samples: Vec::new() };
+    let logits = loaded.placed.model.step(&batch).unwrap().remove(0).logits().unwrap();
+    let shift = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+    let top5: Vec<(usize, f32)> = serde_json::from_value(case["top5"][0].clone()).unwrap();
+    for (id, expected) in top5 {
+        assert!((logits[id] - shift - expected).abs() < 0.001, "{model}");
+    }
+}
+
 #[test]
 fn the_reference_device_matches_transformers_closely() {
     for model in MODELS {
-        let (mut loaded, case) = (
-            load_with(&settings(model), |checkpoint| {
-                checkpoint.place_on(Reference, &settings(model))
-            })
-            .unwrap(),
-            cases(model).remove(0),
-        );
-        let tokens: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
-        let runs = vec![Run { tokens: tokens.len(), position: 0, pages: (0..64).collect() }];
-        let logits = loaded
-            .placed
-            .model
-            .step(&Batch { outputs: vec![tokens.len() - 1], tokens, runs, samples: Vec::new() })
+        assert_matches_transformers(model, &settings(model));
+    }
+}
+
+#[test]
+fn a_head_of_its_own_is_kept_though_the_config_ties_it() {
+    let (_folder, settings) = with_config("llama3", json!({"tie_word_embeddings": true}));
+    assert_matches_transformers("llama3", &settings);
+}
+
+#[test]
+fn a_tied_matrix_is_loaded_once_under_either_name_or_both() {
+    for keeps_embedding in [true, false] {
+        let (folder, settings) = copy_of("qwen3");
+        let path = folder.path().join("model.safetensors");
+        let bytes = fs::read(&path).unwrap();
+        let length = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let mut header: Value = serde_json::from_slice(&bytes[8..8 + length]).unwrap();
+        header["lm_head.weight"] = header["model.embed_tokens.weight"].clone();
+        header
+            .as_object_mut()
             .unwrap()
-            .remove(0)
-            .logits()
-            .unwrap();
-        let shift = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
-        for (id, expected) in
-            serde_json::from_value::<Vec<(usize, f32)>>(case["top5"][0].clone()).unwrap()
-        {
-            assert!((logits[id] - shift - expected).abs() < 0.001, "{model}");
-        }
+            .retain(|name, _| keeps_embedding || !name.contains("embed"));
+        let header = header.to_string();
+        let parts = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &bytes[8 + length..]];
+        fs::write(&path, parts.concat()).unwrap();
+        assert!(opened(&settings).weights.head.is_none());
+        assert_matches_transformers("qwen3", &settings);
+    }
+}
+
+#[test]
+fn rope_scaling_replaces_rope_parameters() {
+    let plain = json!({"rope_type": "default", "rope_theta": 500_000.0});
+    let (_folder, settings) = with_config("llama3", json!({"rope_parameters": plain}));
+    assert_matches_transformers("llama3", &settings);
+    let (_folder, settings) = with_config("qwen3", json!({"rope_scaling": {}}));
+    assert_matches_transformers("qwen3", &settings);
+}
+
+#[test]
+fn linear_rope_scaling_is_read_in_each_of_its_spellings() {
+    let frequencies = |settings: &Settings| opened(settings).shape.attention.frequencies;
+    let plain = frequencies(&settings("qwen2"));
+    let slowed = plain.iter().map(|frequency| frequency / 4.0).collect::<Vec<_>>();
+    let linear = json!({"rope_scaling": {"type": "linear", "factor": 4}});
+    assert_eq!(frequencies(&with_config("qwen2", linear).1), slowed);
+    for (metadata, expected) in [
+        (json!({"rope.scale_linear": 4}), &slowed),
+        (json!({"rope.scaling.factor": 4, "rope.scale_linear": 2}), &slowed),
+        (json!({"rope.scaling.factor": 4, "rope.scaling.type": "linear"}), &slowed),
+        (json!({"rope.scaling.factor": 4, "rope.scaling.type": "none"}), &plain),
+        (json!({"rope.scaling.factor": 0, "pooling_type": 0}), &plain),
+    ] {
+        assert_eq!(&frequencies(&with_metadata("qwen2", &metadata).1), expected, "{metadata}");
+    }
+}
+
+#[test]
+fn an_embedding_model_is_not_served_as_a_generator() {
+    let (folder, settings) = copy_of("qwen3");
+    let modules = ["Transformer", "Pooling"]
+        .map(|kind| json!({"type": format!("sentence_transformers.models.{kind}")}));
+    fs::write(folder.path().join("modules.json"), json!(modules).to_string()).unwrap();
+    assert!(refusal(&settings).contains("it is an embedding model"));
+    for class in ["Qwen3Model", "Qwen3ForSequenceClassification"] {
+        assert!(
+            refusal(&with_config("qwen3", json!({"architectures": [class]})).1).contains(class)
+        );
+    }
+    for metadata in [json!({"pooling_type": 3}), json!({"attention.causal": 0})] {
+        assert!(refusal(&with_metadata("qwen3", &metadata).1).contains("it is an embedding"));
     }
 }
 
@@ -172,6 +249,12 @@ fn what_is_not_supported_is_named() {
         (json!({"model_type": "gemma3"}), "architecture \"gemma3\" is not supported"),
         (json!({"rope_theta": null}), "gives no `rope_theta`"),
         (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "RoPE scaling of type \"yarn\""),
+        (json!({"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": {"type": "yarn"}}), "yarn"),
+        (json!({"rope_parameters": {"rope_theta": 1e4}, "rope_theta": null}), "merge the two"),
+        (json!({"rope_scaling": {"partial_rotary_factor": 0.5}}), "`partial_rotary_factor`"),
+        (json!({"rope_scaling": {"full_attention": {"factor": 2}}}), "each type of layer"),
+        (json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
+        (json!({"is_causal": false}), "`is_causal`"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "`quantization_config`"),
         (json!({"hidden_size": "wide"}), "hidden_size"),
         (json!({"num_key_value_heads": 4}), "must divide evenly"),
@@ -180,14 +263,15 @@ fn what_is_not_supported_is_named() {
         (json!({"intermediate_size": 32}), "the model's settings make it 32 by"),
     ];
     for (change, expected) in changes {
-        let (folder, settings) = copy_of("llama3");
-        let path = folder.path().join("config.json");
-        fs::write(
-            &path,
-            with(serde_json::from_slice(&fs::read(&path).unwrap()).unwrap(), change).to_string(),
-        )
-        .unwrap();
+        let (_folder, settings) = with_config("llama3", change);
         assert!(refusal(&settings).contains(expected), "{}", refusal(&settings));
+    }
+    for (metadata, expected) in [
+        (json!({"rope.scaling.type": "yarn"}), "RoPE scaling of type \"yarn\""),
+        (json!({"rope.scaling.attn_factor": 1.2}), "`rope.scaling.attn_factor`"),
+        (json!({"rope.scale_linear": -1}), "factor is absurd"),
+    ] {
+        assert!(refusal(&with_metadata("qwen2", &metadata).1).contains(expected), "{metadata}");
     }
 
     let (folder, in_folder) = copy_of("qwen3");
@@ -234,4 +318,17 @@ fn a_token_that_is_shaped_like_a_control_token_is_one() {
     let vocabulary = load(&settings).unwrap().vocabulary;
     let count = |text: &str| vocabulary.encode_rendered(text, 99).unwrap().len();
     assert!(count("<｜User｜>") == 1 && count(&vocabulary.escaped("<｜User｜>")) > 3);
+}
+
+#[test]
+fn a_control_token_takes_in_the_white_space_that_its_tokeniser_says() {
+    let (folder, settings) = copy_of("qwen3");
+    edit_json(&folder.path().join("tokenizer.json"), |tokenizer| {
+        tokenizer["added_tokens"][1]["lstrip"] = true.into();
+        tokenizer["added_tokens"][2]["rstrip"] = true.into();
+    });
+    let vocabulary = load(&settings).unwrap().vocabulary;
+    let ids = vocabulary.encode_rendered("a \n<|im_start|> b <|im_end|>\n c", 99).unwrap();
+    let spelt = ids.iter().flat_map(|id| vocabulary.spelling(*id)).copied().collect::<Vec<_>>();
+    assert_eq!(spelt, b"a<|im_start|> b <|im_end|>c");
 }

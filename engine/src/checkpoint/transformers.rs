@@ -1,21 +1,22 @@
 //! A folder as Transformers saves it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::f32::consts::TAU;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tacho_kernels::Attention;
 
+use super::rope::Rope;
 use super::tensors::{Index, Naming};
-use super::{Architecture, Checkpoint, Defaults, Shape, safetensors};
+use super::{Architecture, Checkpoint, Defaults, NOT_A_GENERATOR, Shape, safetensors};
 use crate::error::{Result, in_file, refuse};
 use crate::source::Folder;
-use crate::text::{Template, Vocabulary};
+use crate::text::{TemplateSources, Vocabulary};
 
 const SHARDS: &str = "model.safetensors.index.json";
+const WEIGHTS: [&str; 2] = ["model.safetensors", SHARDS];
 
 #[derive(Deserialize)]
 struct Config {
@@ -28,22 +29,8 @@ struct Config {
     vocab_size: usize,
     max_position_embeddings: usize,
     rms_norm_eps: f32,
-    rope_theta: Option<f64>,
-    rope_scaling: Option<Rope>,
-    rope_parameters: Option<Rope>,
     #[serde(default)]
     tie_word_embeddings: bool,
-}
-
-#[derive(Default, Deserialize)]
-struct Rope {
-    rope_theta: Option<f64>,
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    factor: Option<f32>,
-    low_freq_factor: Option<f32>,
-    high_freq_factor: Option<f32>,
-    original_max_position_embeddings: Option<f32>,
 }
 
 #[derive(Deserialize)]
@@ -55,13 +42,15 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
     let config_path = folder.file("config.json")?;
     let config: Value = read_json(&config_path)?;
     let (shape, is_tied) = shape(&config).map_err(in_file(&config_path))?;
+    if let Some(path) = uncommon_file(&mut folder, "modules.json") {
+        require_no_pooling(&read_json(&path)?).map_err(in_file(&path))?;
+    }
 
     let mut optional_json =
         |name| folder.optional(name).map_or(Ok(Value::Null), |path| read_json(&path));
     let generation = optional_json("generation_config.json")?;
     let tokenizer_config = optional_json("tokenizer_config.json")?;
-    let token =
-        |name: &str| tokenizer_config[name].as_str().or(tokenizer_config[name]["content"].as_str());
+    let templates = templates(&mut folder, &tokenizer_config)?;
     let ends = [&config, &generation].map(|file| &file["eos_token_id"]);
     let ends = ends
         .into_iter()
@@ -69,26 +58,14 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
     let ends = ends.filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect::<Vec<_>>();
     let path = folder.file("tokenizer.json")?;
     let json = std::fs::read(&path).map_err(in_file(&path))?;
-    let vocabulary = Vocabulary::new(&json, shape.vocabulary, &ends, token("eos_token"))
-        .map_err(in_file(&path))?;
+    let end = templates.special_tokens.get("eos_token").map(String::as_str);
+    let vocabulary =
+        Vocabulary::new(&json, shape.vocabulary, &ends, end).map_err(in_file(&path))?;
 
-    let in_config = template_in(&tokenizer_config["chat_template"]);
-    let own_file = "chat_template.jinja";
-    let template = match if in_config.is_some() {
-        folder.local_file(own_file)
-    } else {
-        folder.optional(own_file)
-    } {
-        Some(path) => Some(std::fs::read_to_string(&path).map_err(in_file(&path))?),
-        None => in_config,
-    };
-    let template = template
-        .map(|source| Template::new(source, token("bos_token"), token("eos_token")))
-        .transpose()?;
     let defaults = Defaults::deserialize(&generation).unwrap_or_default();
 
     let mut index = Index::default();
-    let path = folder.first_of(&["model.safetensors", SHARDS])?;
+    let path = folder.first_of(&WEIGHTS)?;
     if path.ends_with(SHARDS) {
         for shard in read_json::<Shards>(&path)?.weight_map.into_values().collect::<BTreeSet<_>>() {
             safetensors::add_to(&mut index, &folder.file(&shard)?)?;
@@ -98,7 +75,7 @@ pub(super) fn open(mut folder: Folder) -> Result<Checkpoint> {
     }
     let weights =
         index.into_weights(&shape, Naming::Transformers, is_tied).map_err(in_file(&path))?;
-    Ok(Checkpoint { shape, weights, vocabulary, template, defaults })
+    Ok(Checkpoint { shape, weights, vocabulary, templates, defaults })
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -106,20 +83,82 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0).map_err(in_file(path))
 }
 
-/// The file has one chat template, or a list of named ones.
-fn template_in(templates: &Value) -> Option<String> {
-    let usual = || {
-        templates.as_array()?.iter().find(|template| template["name"] == "default")?["template"]
-            .as_str()
+/// A file that most models lack. The hub is asked for it only before the weights are downloaded, so that
+/// a cached model starts without the network.
+fn uncommon_file(folder: &mut Folder, name: &str) -> Option<PathBuf> {
+    let is_cached = WEIGHTS.iter().any(|weights| folder.local_file(weights).is_some());
+    if is_cached { folder.local_file(name) } else { folder.optional(name) }
+}
+
+/// Templates in files of their own replace all those of the tokeniser's config, which has one or several by name.
+fn templates(folder: &mut Folder, tokenizer_config: &Value) -> Result<TemplateSources> {
+    let in_config = &tokenizer_config["chat_template"];
+    let named = |name: &str| {
+        let listed = in_config.as_array().into_iter().flatten().find(|entry| entry["name"] == name);
+        listed.map_or(&in_config[name], |entry| &entry["template"]).as_str()
     };
-    templates.as_str().or_else(usual).map(Into::into)
+    let read = |path: Option<PathBuf>| {
+        path.map(|path| std::fs::read_to_string(&path).map_err(in_file(&path))).transpose()
+    };
+    let own_file = "chat_template.jinja";
+    let mut default = read(if in_config.is_null() {
+        folder.optional(own_file)
+    } else {
+        uncommon_file(folder, own_file)
+    })?;
+    let mut tool_use = read(uncommon_file(folder, "additional_chat_templates/tool_use.jinja"))?;
+    if default.is_none() && tool_use.is_none() {
+        default = in_config.as_str().or(named("default")).map(Into::into);
+        tool_use = named("tool_use").map(Into::into);
+    }
+
+    let mut special_tokens = special_tokens_in(tokenizer_config);
+    // Older checkpoints, which do not list their added tokens in the config, name the special ones apart.
+    if tokenizer_config["added_tokens_decoder"].is_null()
+        && let Some(path) = uncommon_file(folder, "special_tokens_map.json")
+    {
+        special_tokens.extend(special_tokens_in(&read_json(&path)?));
+    }
+    Ok(TemplateSources { default, tool_use, special_tokens })
+}
+
+fn special_tokens_in(file: &Value) -> BTreeMap<String, String> {
+    let members = file.as_object().into_iter().flatten();
+    members
+        .filter(|(name, _)| name.ends_with("_token"))
+        .filter_map(|(name, token)| {
+            Some((name.clone(), token.as_str().or(token["content"].as_str())?.into()))
+        })
+        .collect()
+}
+
+/// Sentence Transformers lists what it does with a model's output. An embedding model's config may be a generator's.
+fn require_no_pooling(modules: &Value) -> Result<()> {
+    let mut kinds = modules.as_array().into_iter().flatten().map(|module| module["type"].as_str());
+    if kinds.any(|kind| kind.is_some_and(|kind| kind.ends_with("Pooling"))) {
+        refuse!("it is an embedding model, and {NOT_A_GENERATOR}");
+    }
+    Ok(())
 }
 
 /// And whether the embedding is also the head.
 fn shape(json: &Value) -> Result<(Shape, bool)> {
     let Some(name) = json["model_type"].as_str() else { refuse!("it has no `model_type`") };
     let architecture = Architecture::named(name)?;
-    let usual: [(&str, Value); 5] = [
+    let generator = format!("{architecture}ForCausalLM");
+    let classes = json["architectures"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    if let Some(class) = classes.clone().next()
+        && !classes.clone().any(|class| class.eq_ignore_ascii_case(&generator))
+    {
+        refuse!("a model of the class {class:?} is not supported: {NOT_A_GENERATOR}");
+    }
+    let mut layer_types = json["layer_types"].as_array().into_iter().flatten();
+    if let Some(kind) = layer_types.find(|kind| *kind != "full_attention") {
+        refuse!("layers of the type {kind} are not supported");
+    }
+    let usual: [(&str, Value); 7] = [
+        ("is_causal", true.into()),
+        ("use_bidirectional_attention", false.into()),
         ("hidden_act", "silu".into()),
         ("use_sliding_window", false.into()),
         ("rope_interleaved", false.into()),
@@ -135,10 +174,7 @@ fn shape(json: &Value) -> Result<(Shape, bool)> {
         Ok(config) => config,
         Err(cause) => refuse!("{cause}"),
     };
-    let rope = config.rope_parameters.or(config.rope_scaling).unwrap_or_default();
-    let Some(base) = rope.rope_theta.or(config.rope_theta) else {
-        refuse!("it gives no `rope_theta`, by itself or in `rope_parameters`")
-    };
+    let rope = Rope::of(json)?;
     let heads = config.num_attention_heads;
     let shape = Shape {
         architecture,
@@ -155,41 +191,7 @@ fn shape(json: &Value) -> Result<(Shape, bool)> {
         context: config.max_position_embeddings,
         epsilon: config.rms_norm_eps,
     };
-    let mut shape = shape.with_rope_base(base)?;
-    rope.scale(&mut shape.attention.frequencies)?;
+    let mut shape = shape.with_rope_base(rope.base)?;
+    rope.scale(&mut shape.attention.frequencies);
     Ok((shape, config.tie_word_embeddings))
-}
-
-impl Rope {
-    /// Llama 3 slows the waves that are long beside its first context, leaves the short ones, and blends between.
-    fn scale(&self, frequencies: &mut [f32]) -> Result<()> {
-        let given = [
-            self.factor,
-            self.low_freq_factor,
-            self.high_freq_factor,
-            self.original_max_position_embeddings,
-        ];
-        match (
-            self.rope_type.as_deref().or(self.r#type.as_deref()),
-            given.map(|factor| factor.filter(|value| *value > 0.0)),
-        ) {
-            (Some("default"), _) | (None, [None, ..]) => {}
-            (Some("llama3"), [Some(factor), Some(low), Some(high), Some(context)])
-                if high > low =>
-            {
-                for frequency in frequencies {
-                    let kept = ((context * *frequency / TAU - low) / (high - low)).clamp(0.0, 1.0);
-                    *frequency *= kept + (1.0 - kept) / factor;
-                }
-            }
-            (Some("llama3"), _) => {
-                refuse!("its llama3 RoPE scaling lacks a factor or the original context")
-            }
-            (kind, _) => refuse!(
-                "RoPE scaling of type {:?} is not supported; llama3 is",
-                kind.unwrap_or_default()
-            ),
-        }
-        Ok(())
-    }
 }

@@ -278,7 +278,7 @@ impl Sequence {
         stats.generated += 1;
         stats.last_token = now;
 
-        let is_shown = !is_end && !vocabulary.is_control(token);
+        let is_shown = !is_end && !vocabulary.is_hidden(token);
         let (mut text, is_stopped) =
             self.detokenizer.push(if is_shown { vocabulary.spelling(token) } else { &[] });
         let finish = if is_end || is_stopped {

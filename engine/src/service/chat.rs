@@ -5,23 +5,20 @@ use serde_json::{Map, Value};
 use super::Engine;
 use super::error::{Refusal, Result};
 use super::fields::Fields;
-use super::messages::{Message, inline_tool_messages};
+use super::messages::{Message, inline_calls, inline_tool_messages, split_parallel_calls};
 use super::options::MAX_LOGPROBS;
 use super::prompts::{Prompts, fitting};
 use super::tools::{Tools, answer_schema};
-use crate::text::{CallStyle, OutputFormat, OutputParser, Vocabulary};
+use crate::text::{
+    CallHistory, CallStyle, OutputFormat, OutputParser, Reasoning, Template, ToolSupport,
+    Vocabulary,
+};
 
 /// Set by the engine. Through these, a client could write control tokens or leave the prompt open.
 const OWN_VARIABLES: [&str; 5] =
     ["messages", "tools", "add_generation_prompt", "bos_token", "eos_token"];
 
 pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
-    let Some(template) = &engine.template else {
-        return Err(Refusal::unsupported(
-            "messages",
-            "cannot be used, since the model has no chat template; use /v1/completions",
-        ));
-    };
     let messages = fields.require::<Vec<Message>>("messages")?.into_iter().enumerate();
     let mut messages = messages
         .map(|(position, message)| message.for_template(position))
@@ -36,26 +33,49 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
     fields.allow("modalities", &[["text"].into()]);
     fields.finish()?;
 
-    if template.call_style.is_none() {
-        inline_tool_messages(&mut messages, &std::mem::take(&mut tools.described));
+    let template = template(engine, &tools)?;
+    for message in &mut messages {
+        escape_message(message, &engine.vocabulary);
     }
-    for value in messages.iter_mut().chain(&mut tools.described) {
-        escape(value, &engine.vocabulary);
+    for tool in &mut tools.described {
+        escape(tool, &engine.vocabulary);
     }
-    let prompt = template.render(&messages, &tools.described, &variables).map_err(|cause| {
+    let mut style = CallStyle::Tagged;
+    match template.tools {
+        ToolSupport::None => {
+            inline_tool_messages(&mut messages, &std::mem::take(&mut tools.described))
+        }
+        ToolSupport::Native { style: own, history } => {
+            style = own;
+            match history {
+                CallHistory::Rendered => {}
+                CallHistory::OnePerTurn => messages = split_parallel_calls(messages),
+                CallHistory::Dropped => inline_calls(&mut messages),
+            }
+        }
+        ToolSupport::Unreadable => {}
+    }
+    let mut prompt = template.render(&messages, &tools.described, &variables).map_err(|cause| {
         Refusal::invalid(
             "messages",
             format_args!("is refused by the model's chat template: {cause}"),
         )
     })?;
+    // Some templates open the reasoning whatever they are told.
+    if variables.get("enable_thinking") == Some(&Value::Bool(false))
+        && let Some(tags) = template.reasoning.tags()
+        && prompt.trim_end().ends_with(&tags.open)
+    {
+        prompt.extend(["\n", &tags.close, "\n\n"]);
+    }
     let context = engine.summary.context;
     let tokens = fitting("messages", engine.vocabulary.encode_rendered(&prompt, context), context)?;
 
-    let style = template.call_style.unwrap_or(CallStyle::Tagged);
     let names = tools.callable.iter().map(|tool| tool.name.clone()).collect::<Vec<_>>();
     let markup = OutputParser::new(
         (!names.is_empty()).then_some((style, names)),
-        template.has_reasoning.then_some(&prompt),
+        template.reasoning.tags(),
+        &prompt,
     );
     let Tools { must_call, may_call_several, .. } = tools;
     let form = OutputFormat {
@@ -78,6 +98,26 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
         constraint,
         markup: Some(markup),
     })
+}
+
+/// The template for a chat, if the engine can read what the model would reply to it.
+fn template<'a>(engine: &'a Engine, tools: &Tools) -> Result<&'a Template> {
+    let refusal = |field, cause| {
+        let problem = format!("cannot be used, since the model {cause}; use /v1/completions");
+        Err(Refusal::unsupported(field, problem))
+    };
+    match engine.templates.for_chat(!tools.described.is_empty()) {
+        None => refusal("messages", "has no chat template"),
+        Some(template) if template.reasoning == Reasoning::Unreadable => {
+            refusal("messages", "marks its reasoning in a format that this engine does not read")
+        }
+        Some(template)
+            if template.tools == ToolSupport::Unreadable && !tools.callable.is_empty() =>
+        {
+            refusal("tools", "writes calls in a format that this engine does not read")
+        }
+        Some(template) => Ok(template),
+    }
 }
 
 fn variables(fields: &mut Fields, vocabulary: &Vocabulary) -> Result<Map<String, Value>> {
@@ -107,6 +147,15 @@ fn logprobs(fields: &mut Fields) -> Result<Option<usize>> {
         (Some(true), count) => Ok(Some(count.unwrap_or(0))),
         (_, None | Some(0)) => Ok(None),
         _ => Err(Refusal::invalid("top_logprobs", "needs 'logprobs' to be true")),
+    }
+}
+
+fn escape_message(message: &mut Value, vocabulary: &Vocabulary) {
+    let reply = message["content"].as_str().filter(|_| message["role"] == "assistant");
+    let reply = reply.map(|text| vocabulary.escaped_reply(text));
+    escape(message, vocabulary);
+    if let Some(reply) = reply {
+        message["content"] = reply.into();
     }
 }
 

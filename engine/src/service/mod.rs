@@ -32,7 +32,7 @@ use crate::checkpoint::Defaults;
 use crate::load::{Loaded, load};
 use crate::place::Placed;
 use crate::schedule::{EngineFailure, EngineMetrics, Runner, Scheduler, TenantId};
-use crate::text::{Grammars, Template, Vocabulary};
+use crate::text::{Grammars, Templates, Vocabulary};
 use crate::{LoadError, Metrics, Settings, Summary};
 
 /// Requests share cached prefixes only if this header is the same in both. A gateway names the tenant in it.
@@ -54,7 +54,7 @@ pub struct Engine {
     /// The `engine` label of its metrics.
     pub number: u64,
     vocabulary: Arc<Vocabulary>,
-    template: Option<Template>,
+    templates: Templates,
     grammars: Grammars,
     defaults: Defaults,
     runner: Runner,
@@ -74,7 +74,7 @@ impl Engine {
     }
 
     fn with_model(
-        Loaded { placed: Placed { model, capacity, summary }, vocabulary, template, defaults }: Loaded,
+        Loaded { placed: Placed { model, capacity, summary }, vocabulary, templates, defaults }: Loaded,
         settings: &Settings,
         metrics: &Arc<Metrics>,
     ) -> std::result::Result<Arc<Engine>, LoadError> {
@@ -89,7 +89,7 @@ impl Engine {
             number,
             grammars: Grammars::new(vocabulary.clone()),
             vocabulary,
-            template,
+            templates,
             defaults,
             runner: Runner::start(scheduler, model)
                 .map_err(|cause| LoadError(format!("no thread can be started: {cause}")))?,

@@ -7,6 +7,8 @@ use super::*;
 use crate::model::Forward;
 use crate::testing::*;
 
+mod formats;
+
 fn chat(more: Value) -> Value {
     with(
         json!({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 40, "seed": 1}),
@@ -305,7 +307,7 @@ async fn reasoning_comes_before_a_constrained_answer_and_is_counted() {
 async fn what_cannot_be_done_is_refused_by_name() {
     let engine = engine("llama3");
     let schema = |schema| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
-    let two_calls = json!([{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": vec![json!({"function": {"name": "f", "arguments": "{}"}}); 2]}]);
+    let only_system = json!([{"role": "system", "content": "a"}]);
     let cases = [
         (json!({"typical_p": 0.5}), "typical_p"),
         (json!({"store": true}), "store"),
@@ -326,7 +328,7 @@ async fn what_cannot_be_done_is_refused_by_name() {
         ),
         (json!({"stream_options": {"colour": true}}), "stream_options.colour"),
         (json!({"messages": []}), "messages"),
-        (json!({"messages": two_calls}), "messages"),
+        (json!({"messages": only_system, "tools": tools()}), "messages"),
         (json!({"messages": [{"role": "robot"}]}), "messages[0].role"),
         (
             json!({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}),

@@ -7,7 +7,7 @@ use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
-use super::markup::{CALL, THINK};
+use super::markup::CALL;
 use super::{CallStyle, OutputParser, Vocabulary};
 
 /// llguidance recurses over a schema, along its references and its lists of properties too. With
@@ -115,7 +115,7 @@ impl Grammars {
         let vocabulary = self.vocabulary.clone();
         let end = *vocabulary.ends.first().ok_or("the model has no token to end a reply with")?;
         let word = |id| {
-            if vocabulary.is_control(id) {
+            if vocabulary.is_hidden(id) {
                 [&[TokTrie::SPECIAL_TOKEN_MARKER], vocabulary.spelling(id)].concat()
             } else {
                 vocabulary.spelling(id).into()
@@ -136,7 +136,7 @@ impl Grammars {
 impl OutputFormat<'_> {
     fn lark(&self, markup: &OutputParser, rigour: Strictness) -> String {
         let [open, close] = CALL.map(Value::from);
-        let [think, thought] = THINK.map(Value::from);
+        let [think, thought] = [&markup.tags.open, &markup.tags.close].map(|tag| json!(tag));
         let more =
             |next: &str| if self.may_call_several { format!("({next})*") } else { String::new() };
         let (calls, free) = match self.style {
@@ -144,7 +144,10 @@ impl OutputFormat<'_> {
                 format!(r#"{open} tagged {}"#, more(&format!(r#""\n" {open} tagged"#))),
                 format!("TEXT | opening tagged {}", more("opening tagged")),
             ),
-            CallStyle::Bare => ("call".into(), r"call | /[^{\s](?s:.*)/".into()),
+            CallStyle::Bare { .. } => {
+                let calls = format!("call {}", more(r#""; " call"#));
+                (calls.clone(), format!(r"{calls} | /[^{{\s](?s:.*)/"))
+            }
         };
         let body = match (self.must_call, self.answer) {
             (true, _) => calls,
@@ -154,7 +157,7 @@ impl OutputFormat<'_> {
         };
         // Free text has room for reasoning already.
         let reasoning =
-            match self.must_call || self.answer.is_some() || self.style == CallStyle::Bare {
+            match self.must_call || self.answer.is_some() || self.style != CallStyle::Tagged {
                 true if markup.may_reason() => format!("({think} reasoning)?"),
                 true if markup.is_reasoning() => "reasoning".into(),
                 _ => String::new(),
@@ -162,15 +165,20 @@ impl OutputFormat<'_> {
         let mut rules = vec![
             format!("start: {reasoning} ({body})"),
             "TEXT: /(?s:.*)/".into(),
-            r#"reasoning: thinking "\n\n""#.into(),
-            format!("thinking[lazy]: TEXT {thought}"),
             format!("opening[lazy]: TEXT {open}"),
         ];
+        if !reasoning.is_empty() {
+            rules.push(r#"reasoning: thinking "\n\n""#.into());
+            rules.push(format!("thinking[lazy]: TEXT {thought}"));
+        }
         rules.extend(
             self.answer.map(|schema| format!("answer: {}", json_rule(schema, Strictness::Exact))),
         );
         if !self.tools.is_empty() {
-            let key = if self.style == CallStyle::Tagged { "arguments" } else { "parameters" };
+            let key = match self.style {
+                CallStyle::Tagged => "arguments",
+                CallStyle::Bare { arguments_key } => arguments_key,
+            };
             let call = |(number, Tool { name, parameters, is_strict }): (usize, &Tool)| {
                 rules.push(format!(
                     "arguments_{number}: {}",
@@ -243,6 +251,6 @@ impl TokenizerEnv for Tokens {
     }
 
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
-        self.trie.tokenize_with_greedy_fallback(bytes, |text| self.vocabulary.encode_plain(text))
+        self.trie.tokenize_with_greedy_fallback(bytes, |text| self.vocabulary.encode_reply(text))
     }
 }

@@ -11,8 +11,15 @@ pub(super) const CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
 pub(crate) enum CallStyle {
     /// `{"name", "arguments"}` between tags, anywhere in the reply.
     Tagged,
-    /// `{"name", "parameters"}` as the reply itself. There is only one, since these models' templates refuse more.
-    Bare,
+    /// Objects with a name and arguments as the reply itself, with a semicolon or a comma between them.
+    Bare { arguments_key: &'static str },
+}
+
+/// What a model writes before and after its reasoning.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ReasoningTags {
+    pub open: String,
+    pub close: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +36,7 @@ pub(crate) enum Piece {
 pub(crate) struct OutputParser {
     /// With the tools' names.
     calls: Option<(CallStyle, Vec<String>)>,
+    pub tags: ReasoningTags,
     state: State,
     /// What has come, and is not yet known to be one thing or another.
     held: String,
@@ -43,6 +51,8 @@ enum State {
     },
     /// After a tag, whose blank lines belong to it.
     Between,
+    /// After a bare call, where another may follow.
+    AfterBareCall,
     Content,
     Call(Call),
 }
@@ -60,15 +70,28 @@ struct Call {
     is_in_arguments: bool,
 }
 
+impl ReasoningTags {
+    pub fn think() -> ReasoningTags {
+        let [open, close] = THINK.map(String::from);
+        ReasoningTags { open, close }
+    }
+}
+
 impl OutputParser {
-    /// `prompt` is given for a model that reasons, since it may have opened the reasoning itself.
-    pub fn new(calls: Option<(CallStyle, Vec<String>)>, prompt: Option<&str>) -> OutputParser {
-        let state = match prompt.map(str::trim_end) {
-            Some(prompt) if prompt.ends_with(THINK[0]) => State::Reasoning { has_begun: false },
-            Some(prompt) if !prompt.ends_with(THINK[1]) => State::MayReason,
+    /// `tags` are given for a model that reasons. The prompt may have opened or closed the reasoning itself.
+    pub fn new(
+        calls: Option<(CallStyle, Vec<String>)>,
+        tags: Option<&ReasoningTags>,
+        prompt: &str,
+    ) -> OutputParser {
+        let prompt = prompt.trim_end();
+        let state = match tags {
+            Some(tags) if prompt.ends_with(&tags.open) => State::Reasoning { has_begun: false },
+            Some(tags) if !prompt.ends_with(&tags.close) => State::MayReason,
             _ => State::Content,
         };
-        OutputParser { calls, state, held: String::new(), is_past_opening: false }
+        let tags = tags.cloned().unwrap_or_default();
+        OutputParser { calls, tags, state, held: String::new(), is_past_opening: false }
     }
 
     pub fn may_reason(&self) -> bool {
@@ -91,6 +114,7 @@ impl OutputParser {
                 State::Reasoning { .. } => pieces.push(Piece::Reasoning(rest.trim_end().into())),
                 State::Call(Call { is_announced: true, .. }) => {}
                 State::Between if CALL[1].starts_with(&rest) => {}
+                State::AfterBareCall => {}
                 _ => pieces.push(Piece::Content(rest)),
             }
         }
@@ -103,19 +127,19 @@ impl OutputParser {
         let first = self.held.trim_start();
         let blank = self.held.len() - first.len();
         match self.state {
-            State::MayReason if first.starts_with(THINK[0]) => {
-                self.held.drain(..blank + THINK[0].len());
+            State::MayReason if first.starts_with(&self.tags.open) => {
+                self.held.drain(..blank + self.tags.open.len());
                 Some(State::Reasoning { has_begun: false })
             }
-            State::MayReason => (!THINK[0].starts_with(first)).then_some(State::Content),
+            State::MayReason => (!self.tags.open.starts_with(first)).then_some(State::Content),
             State::Reasoning { has_begun: false } => {
                 self.held.drain(..blank);
                 (!self.held.is_empty()).then_some(State::Reasoning { has_begun: true })
             }
             State::Reasoning { has_begun: true } => {
-                let (text, is_found) = self.take_before(THINK[1]);
+                let (text, is_found) = take_before(&mut self.held, &self.tags.close);
                 pieces.push(Piece::Reasoning(text));
-                is_found.then(|| self.held.drain(..THINK[1].len())).map(|_| State::Between)
+                is_found.then(|| self.held.drain(..self.tags.close.len())).map(|_| State::Between)
             }
             State::Between => {
                 self.held.drain(..blank);
@@ -125,12 +149,21 @@ impl OutputParser {
                 }
                 (!CALL[1].starts_with(&self.held)).then_some(State::Content)
             }
+            State::AfterBareCall => {
+                let is_separator = |letter: char| letter.is_whitespace() || ";,".contains(letter);
+                let separator = self.held.find(|letter| !is_separator(letter))?;
+                if self.held[separator..].starts_with('{') {
+                    return Some(State::Call(Call { scanned: separator, ..Call::default() }));
+                }
+                self.held.drain(..separator);
+                Some(State::Content)
+            }
             State::Content if self.is_bare() && !self.is_past_opening && first.is_empty() => None,
             State::Content if self.is_bare() && !self.is_past_opening && first.starts_with('{') => {
                 Some(State::Call(Call::default()))
             }
             State::Content if self.calls.is_some() && !self.is_bare() => {
-                let (text, is_found) = self.take_before(CALL[0]);
+                let (text, is_found) = take_before(&mut self.held, CALL[0]);
                 pieces.push(Piece::Content(text));
                 is_found.then(|| State::Call(Call { scanned: CALL[0].len(), ..Call::default() }))
             }
@@ -144,17 +177,7 @@ impl OutputParser {
     }
 
     fn is_bare(&self) -> bool {
-        matches!(self.calls, Some((CallStyle::Bare, _)))
-    }
-
-    /// Takes the text that is certain to come before a tag, less the blanks next to it. If the tag is
-    /// there, `held` then starts with it.
-    fn take_before(&mut self, tag: &str) -> (String, bool) {
-        let found = self.held.find(tag);
-        let end = found.unwrap_or_else(|| partial_match_start(&self.held, tag));
-        let text = self.held[..end].trim_end().to_owned();
-        self.held.drain(..found.unwrap_or(text.len()));
-        (text, found.is_some())
+        matches!(self.calls, Some((CallStyle::Bare { .. }, _)))
     }
 
     /// Arguments are passed on as they come, once the tool's name is known.
@@ -196,7 +219,7 @@ impl OutputParser {
                 pieces.push(Piece::Arguments(arguments));
                 self.held.drain(..call.scanned);
                 self.is_past_opening = true;
-                return Some(State::Between);
+                return Some(if self.is_bare() { State::AfterBareCall } else { State::Between });
             }
         }
         pieces.push(Piece::Arguments(arguments));
@@ -221,6 +244,16 @@ impl OutputParser {
             .filter(|name| *style == CallStyle::Tagged || names.contains(name))?;
         Some((name, call.get("arguments").or(call.get("parameters")).cloned()))
     }
+}
+
+/// Takes the text that is certain to come before a tag, less the blanks next to it. If the tag is
+/// there, `held` then starts with it.
+fn take_before(held: &mut String, tag: &str) -> (String, bool) {
+    let found = held.find(tag);
+    let end = found.unwrap_or_else(|| partial_match_start(held, tag));
+    let text = held[..end].trim_end().to_owned();
+    held.drain(..found.unwrap_or(text.len()));
+    (text, found.is_some())
 }
 
 impl Call {

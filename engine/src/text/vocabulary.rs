@@ -1,6 +1,6 @@
 //! The tokeniser, and the rule that only a template may write a control token.
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, Match, MatchKind};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
     AddedToken, DecoderWrapper, Model, NormalizerWrapper, PostProcessorWrapper,
@@ -39,6 +39,11 @@ pub(crate) struct Vocabulary {
     controls: AhoCorasick,
     /// The control tokens' ids, in the order of the patterns of `controls`, which is a rising one.
     control_ids: Vec<u32>,
+    /// The control tokens that set reasoning or a call apart. Unlike the others, they are part of a reply's text.
+    markers: Vec<u32>,
+    /// The control tokens that take in the white space before them, and those that take in what follows.
+    stripping_left: Vec<u32>,
+    stripping_right: Vec<u32>,
     /// Every token's bytes, and where each token's end.
     spellings: (Vec<u8>, Vec<u32>),
     /// What goes before a prompt that no template has made.
@@ -121,7 +126,19 @@ impl Vocabulary {
             .copied()
             .collect();
         let controls = controls.map_err(|cause| unreadable(&cause))?;
-        Ok(Vocabulary { tokenizer, controls, control_ids, spellings, start, ends })
+        let stripping_left = control_ids.iter().copied().filter(|id| added[id].lstrip).collect();
+        let stripping_right = control_ids.iter().copied().filter(|id| added[id].rstrip).collect();
+        Ok(Vocabulary {
+            tokenizer,
+            controls,
+            control_ids,
+            markers: Vec::new(),
+            stripping_left,
+            stripping_right,
+            spellings,
+            start,
+            ends,
+        })
     }
 
     pub fn starting_with(self, start: Option<u32>) -> Vocabulary {
@@ -129,6 +146,13 @@ impl Vocabulary {
             start: Vec::from_iter(start.filter(|id| (*id as usize) < self.size())),
             ..self
         }
+    }
+
+    /// Makes markers of the control tokens that are spelt so.
+    pub fn add_markers(&mut self, spellings: &[&str]) {
+        let ids = spellings.iter().filter_map(|spelling| self.tokenizer.token_to_id(spelling));
+        let ids = ids.filter(|id| self.is_hidden(*id) && !self.ends.contains(id));
+        self.markers.extend(ids.collect::<Vec<_>>());
     }
 
     pub fn size(&self) -> usize {
@@ -145,18 +169,45 @@ impl Vocabulary {
         self.control_ids.binary_search(&id).is_ok()
     }
 
+    /// Whether the token adds nothing to a reply's text.
+    pub fn is_hidden(&self, id: u32) -> bool {
+        self.is_control(id) && !self.markers.contains(&id)
+    }
+
+    pub fn is_one_token(&self, text: &str) -> bool {
+        self.tokenizer.token_to_id(text).is_some()
+    }
+
     /// Makes a text safe to give to a template: whatever it spells, it is tokenised as plain text.
     pub fn escaped(&self, text: &str) -> String {
+        self.escaped_except(text, &[])
+    }
+
+    /// As [`Self::escaped`], for a text that the model wrote. Its markers stay, since templates look for them.
+    pub fn escaped_reply(&self, text: &str) -> String {
+        self.escaped_except(text, &self.markers)
+    }
+
+    fn escaped_except(&self, text: &str, kept: &[u32]) -> String {
         let text = text.replace(ESCAPE, ESCAPED_ESCAPE);
         let mut safe = String::new();
         let mut rest = &*text;
-        // After each break it looks again from the next character, since spellings may overlap.
+        // After each match it looks again from the next character, since spellings may overlap.
         while let Some(found) = self.controls.find(rest) {
             let (before, after) = rest.split_at(rest.ceil_char_boundary(found.start() + 1));
-            safe.extend([before, BREAK]);
+            let is_kept = kept.contains(&self.control_id(&found));
+            safe.extend([before, if is_kept { "" } else { BREAK }]);
             rest = after;
         }
         safe + rest
+    }
+
+    /// The text of a reply in which the model generates what a template has rendered.
+    pub fn as_generated(&self, rendered: &str) -> String {
+        let ids = self.encode_with_controls(rendered, str::to_owned);
+        let shown = ids.into_iter().take_while(|id| !self.ends.contains(id));
+        let bytes = shown.filter(|id| !self.is_hidden(*id)).flat_map(|id| self.spelling(id));
+        String::from_utf8_lossy(&bytes.copied().collect::<Vec<_>>()).into_owned()
     }
 
     /// Tokenises what a template has made of escaped texts.
@@ -182,23 +233,48 @@ impl Vocabulary {
             .unwrap_or_default()
     }
 
+    /// The tokens with which the model would write a text: plain ones, and markers.
+    pub fn encode_reply(&self, text: &str) -> Vec<u32> {
+        let mut ids = Vec::new();
+        let mut done = 0;
+        for found in self.controls.find_iter(text) {
+            if self.markers.contains(&self.control_id(&found)) {
+                ids.extend(self.encode_plain(&text[done..found.start()]));
+                ids.push(self.control_id(&found));
+                done = found.end();
+            }
+        }
+        ids.extend(self.encode_plain(&text[done..]));
+        ids
+    }
+
+    fn control_id(&self, found: &Match) -> u32 {
+        self.control_ids[found.pattern().as_usize()]
+    }
+
+    /// `restore` undoes the escaping of the text between control tokens.
+    fn encode_with_controls(&self, text: &str, restore: impl Fn(&str) -> String) -> Vec<u32> {
+        let mut ids = Vec::new();
+        let mut rest = text;
+        while let Some(found) = self.controls.find(rest) {
+            let id = self.control_id(&found);
+            let (before, after) = (&rest[..found.start()], &rest[found.end()..]);
+            let before = if self.stripping_left.contains(&id) { before.trim_end() } else { before };
+            ids.extend(self.encode_plain(&restore(before)));
+            ids.push(id);
+            rest = if self.stripping_right.contains(&id) { after.trim_start() } else { after };
+        }
+        ids.extend(self.encode_plain(&restore(rest)));
+        ids
+    }
+
     fn encode(
         &self,
         text: &str,
         most: usize,
         restore: impl Fn(&str) -> String,
     ) -> std::result::Result<Vec<u32>, TooLong> {
-        let whole = |text: &str| {
-            let mut ids = Vec::new();
-            let mut done = 0;
-            for control in self.controls.find_iter(text) {
-                ids.extend(self.encode_plain(&restore(&text[done..control.start()])));
-                ids.push(self.control_ids[control.pattern().as_usize()]);
-                done = control.end();
-            }
-            ids.extend(self.encode_plain(&restore(&text[done..])));
-            ids
-        };
+        let whole = |text: &str| self.encode_with_controls(text, &restore);
         let mut rest = if text.len() > 2 * COUNTED_AT_ONCE { text } else { "" };
         let mut counted = 0;
         while !rest.is_empty() && counted <= most.saturating_mul(COUNTED_UP_TO) {
@@ -209,6 +285,11 @@ impl Vocabulary {
         }
         if counted > most { Err(TooLong(counted)) } else { Ok(whole(text)) }
     }
+}
+
+/// Whether the letter is one of those that [`Vocabulary::escaped`] adds.
+pub(super) fn is_escape_mark(letter: char) -> bool {
+    BREAK.contains(letter) || ESCAPED_ESCAPE.contains(letter)
 }
 
 /// Byte-level BPE writes a byte that does not print as a letter from U+0100 on, in order.

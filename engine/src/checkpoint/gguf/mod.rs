@@ -9,10 +9,11 @@ use std::path::Path;
 use tacho_kernels::Attention;
 
 use self::header::Metadata;
+use super::rope::unsupported_scaling;
 use super::tensors::{Index, Naming};
-use super::{Architecture, Checkpoint, Defaults, Shape};
+use super::{Architecture, Checkpoint, Defaults, NOT_A_GENERATOR, Shape};
 use crate::error::{LoadError, Result, in_file, refuse};
-use crate::text::Template;
+use crate::text::TemplateSources;
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint> {
     let file = File::open(path).map_err(in_file(path))?;
@@ -43,10 +44,16 @@ fn checkpoint(metadata: &Metadata, mut index: Index) -> Result<Checkpoint> {
         let id = metadata.optional_number(&format!("tokenizer.ggml.{name}_token_id"))?;
         metadata.texts("tokenizer.ggml.tokens").ok()?.get(id as usize).map(String::as_str)
     };
-    let template = metadata.text("tokenizer.chat_template").ok();
-    let template = template
-        .map(|source| Template::new(source.into(), token("bos"), token("eos")))
-        .transpose()?;
+    let template = |key| metadata.text(key).ok().map(str::to_owned);
+    let special = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
+    let special = special
+        .into_iter()
+        .filter_map(|(name, key)| Some((format!("{name}_token"), token(key)?.to_owned())));
+    let templates = TemplateSources {
+        default: template("tokenizer.chat_template"),
+        tool_use: template("tokenizer.chat_template.tool_use"),
+        special_tokens: special.collect(),
+    };
     let advised = |name| {
         metadata.optional_number(&format!("general.sampling.{name}")).map(|number| number as f32)
     };
@@ -61,7 +68,7 @@ fn checkpoint(metadata: &Metadata, mut index: Index) -> Result<Checkpoint> {
         shape,
         weights,
         vocabulary: tokenizer::vocabulary(metadata)?,
-        template,
+        templates,
         defaults,
     })
 }
@@ -75,11 +82,23 @@ fn shape(metadata: &Metadata) -> Result<Shape> {
     let head_size = size("attention.key_length").unwrap_or(hidden / heads.max(1));
     if size("rope.dimension_count").is_ok_and(|rotated| rotated != head_size) {
         refuse!("RoPE on only a part of each head is not supported");
-    } else if let Ok(kind) = metadata.text(&format!("{architecture}.rope.scaling.type"))
-        && kind != "none"
+    } else if number("rope.scaling.attn_factor").is_ok_and(|factor| factor != 1.0) {
+        refuse!("a model with this `rope.scaling.attn_factor` is not supported");
+    } else if number("pooling_type").is_ok_and(|kind| kind > 0.0)
+        || number("attention.causal").is_ok_and(|flag| flag == 0.0)
     {
-        refuse!("RoPE scaling of type {kind:?} is not supported; llama3 is");
+        refuse!("it is an embedding or reranking model, and {NOT_A_GENERATOR}");
     }
+    // As llama.cpp reads them: the type is linear unless it is named, and older files have `scale_linear`.
+    let factor = number("rope.scaling.factor").or(number("rope.scale_linear")).unwrap_or(0.0);
+    let kind = metadata.text(&format!("{architecture}.rope.scaling.type")).unwrap_or("linear");
+    let factor = match kind {
+        "none" => 1.0,
+        "linear" if factor == 0.0 => 1.0,
+        "linear" if (1e-6..1e9).contains(&factor) => factor as f32,
+        "linear" => refuse!("its RoPE scaling factor is absurd"),
+        _ => return Err(unsupported_scaling(kind)),
+    };
     let shape = Shape {
         architecture,
         attention: Attention {
@@ -95,5 +114,9 @@ fn shape(metadata: &Metadata) -> Result<Shape> {
         context: size("context_length")?,
         epsilon: number("attention.layer_norm_rms_epsilon")? as f32,
     };
-    shape.with_rope_base(number("rope.freq_base")?)
+    let mut shape = shape.with_rope_base(number("rope.freq_base")?)?;
+    for frequency in &mut shape.attention.frequencies {
+        *frequency /= factor;
+    }
+    Ok(shape)
 }

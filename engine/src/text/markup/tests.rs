@@ -4,7 +4,9 @@ use super::*;
 fn read(text: &str, style: Option<CallStyle>, prompt: Option<&str>) -> String {
     let letters = text.chars().collect::<Vec<_>>();
     let in_steps = |step| {
-        let mut markup = OutputParser::new(style.map(|style| (style, vec!["add".into()])), prompt);
+        let calls = style.map(|style| (style, vec!["add".into()]));
+        let tags = prompt.map(|_| ReasoningTags::think());
+        let mut markup = OutputParser::new(calls, tags.as_ref(), prompt.unwrap_or_default());
         let mut pieces = letters
             .chunks(step)
             .flat_map(|chunk| markup.push(&String::from_iter(chunk), false))
@@ -71,9 +73,20 @@ fn tagged_calls_are_found_anywhere() {
 
 #[test]
 fn a_bare_call_must_open_the_reply_and_name_a_tool() {
-    let read = |text| read(text, Some(CallStyle::Bare), None);
+    let read = |text: &str| read(text, Some(CallStyle::Bare { arguments_key: "parameters" }), None);
     let two = "\n{\"name\": \"add\", \"parameters\": {\"a\": 1}}; {\"name\": \"add\", \"parameters\": {}}";
-    assert_eq!(read(two), "|T:add|A:{\"a\": 1}|C:; {\"name\": \"add\", \"parameters\": {}}");
+    assert_eq!(read(two), "|T:add|A:{\"a\": 1}|T:add|A:{}");
+    for (after, expected) in [
+        ("\n{\"name\": \"add\"},{\"name\": \"add\"};\n", "|T:add|A:{}|T:add|A:{}"),
+        ("{\"name\": \"add\"}", "|T:add|A:{}"),
+        ("\n\nDone {\"name\": \"add\"}", "|C:Done {\"name\": \"add\"}"),
+        ("; {\"name\": \"Ann\"}", "|C:; {\"name\": \"Ann\"}"),
+    ] {
+        assert_eq!(
+            read(&format!("{{\"name\": \"add\"}}{after}")),
+            format!("|T:add|A:{{}}{expected}")
+        );
+    }
     for text in ["{\"name\": \"Ann\", \"parameters\": {}}", "Like {\"name\": \"add\"}", " {", "  "]
     {
         assert_eq!(read(text), format!("|C:{text}"));

@@ -1,0 +1,125 @@
+//! A model's chat templates, run as Transformers runs them.
+
+mod jinja;
+mod probe;
+mod python;
+
+use std::collections::BTreeMap;
+
+use minijinja::{Environment, Value as Jinja};
+use serde_json::{Map, Value};
+
+pub(crate) use self::probe::{CallHistory, Reasoning, ToolSupport};
+pub(crate) use self::python::spaced_json;
+use super::Vocabulary;
+use super::markup::CALL;
+use crate::error::{LoadError, Result};
+
+const NAME: &str = "chat template";
+
+/// What a model's files say of its chat templates.
+#[derive(Default)]
+pub(crate) struct TemplateSources {
+    pub default: Option<String>,
+    /// The template named `tool_use`, for a chat that has tools.
+    pub tool_use: Option<String>,
+    /// Variables such as `bos_token`, with their tokens' spellings.
+    pub special_tokens: BTreeMap<String, String>,
+}
+
+pub(crate) struct Templates {
+    default: Option<Template>,
+    tool_use: Option<Template>,
+}
+
+pub(crate) struct Template {
+    renderer: Renderer,
+    pub tools: ToolSupport,
+    pub reasoning: Reasoning,
+}
+
+struct Renderer(Environment<'static>);
+
+impl Templates {
+    /// Also tells the vocabulary which markers the model's replies are read by.
+    pub fn new(sources: TemplateSources, vocabulary: &mut Vocabulary) -> Result<Templates> {
+        let mut compile = |source: Option<String>| {
+            source.map(|source| Template::new(&source, &sources.special_tokens, vocabulary))
+        };
+        Ok(Templates {
+            default: compile(sources.default).transpose()?,
+            tool_use: compile(sources.tool_use).transpose()?,
+        })
+    }
+
+    pub fn for_chat(&self, has_tools: bool) -> Option<&Template> {
+        self.tool_use.as_ref().filter(|_| has_tools).or(self.default.as_ref())
+    }
+}
+
+impl Template {
+    fn new(
+        source: &str,
+        special_tokens: &BTreeMap<String, String>,
+        vocabulary: &mut Vocabulary,
+    ) -> Result<Template> {
+        let renderer = Renderer::new(source, special_tokens)?;
+        let reasoning = probe::reasoning(&renderer, source, vocabulary);
+        vocabulary.add_markers(&CALL);
+        if let Some(tags) = reasoning.tags() {
+            vocabulary.add_markers(&[&tags.open, &tags.close]);
+        }
+        let tools = probe::tool_support(&renderer, &reasoning, vocabulary);
+        Ok(Template { renderer, tools, reasoning })
+    }
+
+    /// The prompt for the assistant's next turn. The error is for the client, whose messages the template
+    /// may have refused.
+    pub fn render(
+        &self,
+        messages: &[Value],
+        tools: &[Value],
+        variables: &Map<String, Value>,
+    ) -> std::result::Result<String, String> {
+        self.renderer.render(messages, tools, variables, true)
+    }
+}
+
+impl Renderer {
+    fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Renderer> {
+        let mut environment = jinja::environment();
+        // Templates add these two to strings, also for a model that has no such token.
+        environment.add_global("bos_token", "");
+        environment.add_global("eos_token", "");
+        for (name, spelling) in special_tokens {
+            environment.add_global(name.clone(), spelling.clone());
+        }
+        environment.add_global("documents", ());
+        environment.add_template_owned(NAME, jinja::prepared(source)).map_err(|cause| {
+            LoadError(format!("the model's chat template cannot be read: {cause}"))
+        })?;
+        Ok(Renderer(environment))
+    }
+
+    fn render(
+        &self,
+        messages: &[Value],
+        tools: &[Value],
+        variables: &Map<String, Value>,
+        add_generation_prompt: bool,
+    ) -> std::result::Result<String, String> {
+        let own = [
+            ("messages", python::list(messages)),
+            ("tools", if tools.is_empty() { Jinja::from(()) } else { python::list(tools) }),
+            ("add_generation_prompt", add_generation_prompt.into()),
+        ];
+        let given = variables.iter().map(|(name, value)| (&**name, python::from_json(value)));
+        let context = given.chain(own).collect::<Jinja>();
+        let rendered = self.0.get_template(NAME).and_then(|template| template.render(context));
+        rendered
+            .map_err(|error| error.detail().map_or_else(|| error.kind().to_string(), Into::into))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,79 @@
+use serde_json::json;
+
+use super::*;
+use crate::load::load;
+use crate::testing::settings;
+use crate::text::{CallStyle, ReasoningTags};
+
+fn template(source: &str) -> Template {
+    let mut vocabulary = load(&settings("llama3")).unwrap().vocabulary;
+    Template::new(source, &BTreeMap::new(), &mut vocabulary).unwrap()
+}
+
+#[test]
+fn values_behave_and_print_as_in_jinja2() {
+    let expected: Value =
+        serde_json::from_str(include_str!("../../../../tests/checkpoints/jinja.json")).unwrap();
+    let variables = expected["variables"].as_object().unwrap();
+    for case in expected["cases"].as_array().unwrap() {
+        let renderer = Renderer::new(case[0].as_str().unwrap(), &BTreeMap::new()).unwrap();
+        let rendered = renderer.render(&[json!({"role": "user"})], &[], variables, true);
+        assert_eq!(rendered.as_deref(), Ok(case[1].as_str().unwrap()), "{}", case[0]);
+    }
+}
+
+#[test]
+fn the_format_of_calls_is_what_the_template_renders() {
+    let support = |instructions: &str, calls: &str| {
+        let source = format!(
+            "{{{{ tools | tojson }}}}{instructions}{{% for turn in messages %}}<|start_header_id|>\
+             {{{{ turn.content }}}}{{% if turn.tool_calls %}}{{% set calls = turn.tool_calls | map(attribute='function') | list %}}\
+             {calls}{{% endif %}}<|eot_id|>{{% endfor %}}"
+        );
+        template(&source).tools
+    };
+    let each = |call: &str| format!("{{% for call in calls %}}{call}{{% endfor %}}");
+    let native = |style, history| ToolSupport::Native { style, history };
+    let bare = CallStyle::Bare { arguments_key: "arguments" };
+
+    let spelt_in_parts = each("{{ '<tool' ~ '_call>' ~ call | tojson }}</tool_call>");
+    assert_eq!(support("", &spelt_in_parts), native(CallStyle::Tagged, CallHistory::Rendered));
+    assert_eq!(
+        support("Never write <tool_call>.", &each("<|python_tag|>{{ call | tojson }}")),
+        native(bare, CallHistory::Rendered)
+    );
+    assert_eq!(support("", "{{ calls[0] | tojson }}"), native(bare, CallHistory::OnePerTurn));
+    assert_eq!(
+        support("Write <tool_call>\n{\"name\": ...}", ""),
+        native(CallStyle::Tagged, CallHistory::Dropped)
+    );
+    for calls in [
+        each("<tool_call><function={{ call.name }}>{{ call.arguments.text }}</tool_call>"),
+        each("<tool_call>{{ call.name }}{{ call.arguments | tojson }}</tool_call>"),
+        each("[CALL]{{ call | tojson }}"),
+        "<tool_call>{{ calls | tojson }}</tool_call>".into(),
+        "{{ calls | tojson }}".into(),
+        String::new(),
+    ] {
+        assert_eq!(support("", &calls), ToolSupport::Unreadable, "{calls}");
+    }
+    assert_eq!(template("<tool_call>{{ messages[0].content }}").tools, ToolSupport::None);
+}
+
+#[test]
+fn the_tags_of_reasoning_are_what_the_template_renders() {
+    let reasoning = |turn: &str| {
+        template(&format!("{{% for turn in messages %}}{turn}{{% endfor %}}")).reasoning
+    };
+    let between = |open: &str, close: &str| {
+        reasoning(&format!("{open}{{{{ turn.reasoning_content }}}}{close}{{{{ turn.content }}}}"))
+    };
+    let tags = ReasoningTags { open: "[HM]".into(), close: "[/HM]".into() };
+    assert_eq!(between("[HM]\n", "\n[/HM]\n"), Reasoning::Tagged(tags));
+    assert_eq!(between("Thinking: ", " Answer: "), Reasoning::Unreadable);
+    assert_eq!(
+        reasoning("{{ turn.content.split('</think>')[-1] }}"),
+        Reasoning::Tagged(ReasoningTags::think())
+    );
+    assert_eq!(reasoning("{{ turn.content }}"), Reasoning::None);
+}
