@@ -69,6 +69,7 @@ pub fn engine(path: &str) -> Arc<Engine> {
 /// A request that goes on to its cap, and whose client may leave `unread` tokens unread.
 pub fn sequence_group(
     tenant: &str,
+    cache_scope: &str,
     sampling: Sampling,
     unread: usize,
 ) -> (Arc<SequenceGroup>, mpsc::Receiver<Event>) {
@@ -79,7 +80,7 @@ pub fn sequence_group(
         stops: [].into(),
         logprobs: Some(0),
         ignore_eos: true,
-        scope: scope(&[tenant.as_bytes()]),
+        scope: scope(&[cache_scope.as_bytes()]),
         events,
         failure: Arc::default(),
     };

@@ -16,6 +16,7 @@ struct Rig {
     model: Box<dyn Forward>,
     metrics: Metrics,
     now: Instant,
+    shares_cache: bool,
 }
 
 #[derive(Clone)]
@@ -48,6 +49,7 @@ impl Rig {
             model,
             metrics,
             now: Instant::now(),
+            shares_cache: false,
         }
     }
 
@@ -56,7 +58,8 @@ impl Rig {
         let bias = (65..68).map(|token| (token, 30.0)).collect();
         let sampling =
             Sampling { temperature: 1.5, frequency_penalty: 0.01, bias, ..Sampling::default() };
-        let (group, receiver) = sequence_group(job.tenant, sampling, unread);
+        let cache_scope = if self.shares_cache { "" } else { job.tenant };
+        let (group, receiver) = sequence_group(job.tenant, cache_scope, sampling, unread);
         self.scheduler.add(vec![Sequence::new(
             (group.clone(), 0),
             job.prompt.clone(),
@@ -329,4 +332,37 @@ fn the_choices_of_a_request_compute_its_prompt_once_beside_another_tenant() {
     let jobs = [vec![job_of("a", 161, 3); 4], vec![job_of("b", 161, 3); 4]].concat();
     rig.run(&jobs);
     assert_eq!(rig.metric("tacho_engine_prompt_tokens_computed_total", ""), 2.0 * (161.0 + 3.0));
+}
+
+#[test]
+fn tenants_that_come_and_go_over_a_shared_cache_get_their_own_output() {
+    let mut random = fastrand::Rng::with_seed(11);
+    let mut new_job = |_| {
+        let tenant = ["a", "a", "a", "b", "c", "d"][random.usize(..6)];
+        job_of(tenant, random.usize(1..330), random.usize(1..60))
+    };
+    let jobs = (0..40).map(&mut new_job).collect::<Vec<_>>();
+    let alone = tokens(Rig::new(8_192, 256, 60, 0).run(&jobs));
+    for (kv_tokens, step_tokens) in [(400, 8), (400, 100), (512, 33), (4_096, 16)] {
+        let mut rig = Rig { shares_cache: true, ..Rig::new(kv_tokens, step_tokens, 60, 4) };
+        let mut clients = Vec::new();
+        for job in &jobs {
+            clients.push(Some(rig.add(job, 1_000).0));
+            for _ in 0..random.usize(..6) {
+                rig.step();
+            }
+            if random.usize(..5) == 0 {
+                let leaving = random.usize(..clients.len());
+                clients[leaving] = None;
+            }
+        }
+        rig.run(&[]);
+        assert!(rig.metric("vllm:num_preemptions_total", "") > 0.0);
+        for (client, expected) in clients.into_iter().zip(&alone) {
+            let Some(mut client) = client else { continue };
+            let events = std::iter::from_fn(|| client.try_recv().ok());
+            let output = events.map(|event| (event.token, event.logprobs.unwrap().0));
+            assert_eq!(&output.collect::<Vec<_>>(), expected);
+        }
+    }
 }

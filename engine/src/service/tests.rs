@@ -523,7 +523,7 @@ async fn a_panic_in_the_scheduler_fails_the_health_check_and_every_request() {
     let engine = engine("qwen2");
     assert_eq!(health(&engine).await.0, 200);
     // The service never submits an empty prompt, so planning a step for one panics.
-    let (group, mut events) = sequence_group("a", Default::default(), 1);
+    let (group, mut events) = sequence_group("a", "a", Default::default(), 1);
     let empty = crate::schedule::Sequence::new((group, 0), Vec::new(), 1, 0, None, Box::new(()));
     engine.runner.submit(vec![empty]);
     assert!(events.recv().await.is_none());

@@ -238,3 +238,33 @@ async fn reasoning_is_turned_off_though_the_template_always_opens_it() {
     assert_eq!(reply, json!([null, "Yes", [], "stop"]));
     assert_eq!(last_prompt(), "Hi<think>\n\n</think>\n\n");
 }
+
+#[tokio::test]
+async fn what_a_template_leaves_out_of_a_tool_round_trip_is_written_as_text() {
+    let call = json!({"function": {"name": "now", "arguments": "{\"a\":1}"}});
+    let messages = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Wait.", "tool_calls": [call]},
+                          {"role": "tool", "content": "Noon"}]);
+    let written = "|assistant:Wait.\n<tool_call>\n{\"name\": \"now\", \"arguments\": {\"a\": 1}}\n</tool_call>";
+    let turns = "{% for turn in messages %}|{{ turn.role }}:{{ turn.content }}{% endfor %}";
+    for (head, start, result) in [
+        (
+            "",
+            "|system:You can use these tools:\n{\"name\": \"add\"",
+            "|user:<tool_response>\nNoon\n</tool_response>",
+        ),
+        (
+            "{{ tools[0].function.name }}<tool_call>{\"name\"",
+            "add<tool_call>{\"name\"|user:Hi",
+            "|tool:Noon",
+        ),
+    ] {
+        let (_folder, settings) = with_template(&format!("{head}{turns}"));
+        let (engine, last_prompt) = scripted(&settings, "Yes");
+        said(&engine, json!({"messages": messages, "tools": tools()})).await;
+        let prompt = last_prompt();
+        assert!(
+            prompt.starts_with(start) && prompt.ends_with(&format!("{written}{result}")),
+            "{prompt}"
+        );
+    }
+}
