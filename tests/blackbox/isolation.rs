@@ -30,9 +30,18 @@ fn a_large_translation_holds_up_no_other_request_on_its_thread() {
 
 #[test]
 fn a_translation_s_working_copies_count_against_the_memory_for_bodies() {
-    let (_upstream, tacho) = rig("compatible", "[limits]\nbodies_in_memory = '3MiB'");
-    let body = json!({"model": "chat", "max_tokens": 5, "messages": [{"role": "user", "content": "a".repeat(1 << 20)}]});
-    assert_eq!([CHAT, MESSAGES].map(|route| tacho.client.post(route, &body).status), [200, 503]);
+    let (upstream, tacho) = rig("compatible", "[limits]\nbodies_in_memory = '8MiB'");
+    let saying = |bytes| json!({"model": "chat", "max_tokens": 5, "messages": [{"role": "user", "content": "a".repeat(bytes)}]});
+    let gate = Gate::before_output(&upstream);
+    let held = tacho.client.send("POST", CHAT, saying(5 << 20));
+    upstream.wait_for_posts(1);
+    upstream.answer(hello);
+    let statuses =
+        || [CHAT, MESSAGES].map(|route| tacho.client.post(route, saying(1 << 20)).status);
+    assert_eq!(statuses(), [200, 503]);
+    drop(gate);
+    held.finish();
+    assert_eq!(statuses(), [200, 200]);
 }
 
 #[cfg(target_os = "linux")]

@@ -128,8 +128,11 @@ fn if_the_old_process_is_killed_its_holds_are_freed_and_conversations_keep_their
     let new = old.upgraded();
     sleep_ms(1_200);
     old.kill();
-    eventually(|| (standing(&new) == [7, 0]).then_some(()));
-    assert_has(&new.nth_receipt(2), json!({"outcome": "interrupted"}));
+    eventually(|| (standing(&new) == [7 + 17, 0]).then_some(()));
+    assert_has(
+        &new.nth_receipt(2),
+        json!({"outcome": "interrupted", "tokens": {"input": 16, "output": 1}}),
+    );
 
     b.answer(hello);
     messages.extend([

@@ -219,7 +219,11 @@ impl Gateway {
         {
             return Err(ApiError::new(Code::ClockSkew, format!("This machine's {error}.")));
         }
-        self.setup().catalog.upstreams.iter().try_for_each(|upstream| upstream.require_device())
+        self.setup()
+            .catalog
+            .upstreams
+            .iter()
+            .try_for_each(|upstream| upstream.require_working_engine())
     }
 
     /// Fails once the gateway has stopped, and while receipts cannot be recorded.

@@ -27,6 +27,10 @@ impl Memory {
         Arc::new(Memory { used: AtomicUsize::new(0), limit: limit.into() })
     }
 
+    pub fn limit(&self) -> usize {
+        self.limit.load(Ordering::Relaxed)
+    }
+
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Ordering::Relaxed);
     }

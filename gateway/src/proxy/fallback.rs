@@ -29,7 +29,8 @@ impl Exchange {
         if permit.covers(&wanted, held_cap.min(wanted.cap)) {
             return Ok(true);
         }
-        wanted.min_cap = wanted.min_cap.min(held_cap);
+        // A reply that is cut short of the client's own cap is worse than another try of the model that it asked for.
+        wanted.required_cap = request.cap().map_or(0, |cap| cap.min(held_cap));
         let caller = auth::refresh(&self.gateway.store, headers)?;
         let admission = Admission {
             gateway: &self.gateway,

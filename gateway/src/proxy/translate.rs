@@ -19,7 +19,8 @@ pub(super) fn translate(
     to: Destination<'_>,
 ) -> Result<Translated, ApiError> {
     let mut reservation = memory.reservation();
-    reservation.resize(request.body.len() * WORKING_COPIES)?;
+    // Under a small limit, asking for more than half would refuse a request that has the gateway to itself.
+    reservation.resize((request.body.len() * WORKING_COPIES).min(memory.limit() / 2))?;
     let mut translated = translate::request(request, to)?;
     let body = &mut translated.request.body;
     reservation.resize(body.len())?;

@@ -78,9 +78,10 @@ impl Server {
         let admin = HttpApp { service: admin, limiter: limiters.admin.clone() };
         let mut services = host::services(parts.listeners.proxy, proxy);
         let admin = host::services(parts.listeners.admin, admin);
-        admin[0].also_run(crate::app::warnings::watch(gateway.clone()));
         let shared = gateway.clone();
-        admin[0].also_run(async move { shared.forget_unused().await });
+        admin[0].also_run(async move {
+            tokio::join!(crate::app::warnings::watch(shared.clone()), shared.forget_unused());
+        });
         // The admin listener stays up through a drain, to fail readiness and to be watched.
         services.extend(admin.into_iter().map(HostedService::serving_through_drain));
         let shared = gateway.clone();

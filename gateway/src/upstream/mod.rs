@@ -32,7 +32,7 @@ use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
 use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
-use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary};
+use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, TENANT};
 
 pub use self::benchmark::{Measured, Workload};
 pub use self::catalog::Catalog;
@@ -152,24 +152,25 @@ impl Upstream {
         self.engine.as_ref().map(|engine| &engine.summary)
     }
 
-    /// A GPU that has failed is of no use to its process again, so only a restart helps.
-    pub fn require_device(&self) -> Result<(), ApiError> {
+    /// An engine in this process whose GPU or scheduler has failed is of no use again, so only a restart helps.
+    pub fn require_working_engine(&self) -> Result<(), ApiError> {
         match &self.engine {
             Some(engine) if engine.failure().is_some() => Err(self.error(
                 Code::DeviceFailed,
-                format_args!("has lost its GPU, and the gateway must be restarted"),
+                format_args!("has failed, as the log explains, and the gateway must be restarted"),
             )),
             _ => Ok(()),
         }
     }
 
-    /// Names the tenant to an engine that keeps cached prompts apart. From how soon a reply comes,
-    /// one tenant could otherwise tell what another has asked.
-    pub fn scope_cache(&self, dialect: &Dialect, tenant: &str, headers: &mut HeaderMap) {
-        if dialect.cache_scope == Some(CacheScope::Header) && !self.config.share_cache {
+    /// Names the tenant to Tacho's own engine, which shares its steps between tenants and keeps their cached prompts
+    /// apart. From how soon a reply comes, one tenant could otherwise tell what another has asked.
+    pub fn name_tenant(&self, dialect: &Dialect, tenant: &str, headers: &mut HeaderMap) {
+        if dialect.cache_scope == Some(CacheScope::Header) {
+            let header = if self.config.share_cache { TENANT } else { CACHE_SCOPE };
             let name =
                 percent_encoding::utf8_percent_encode(tenant, percent_encoding::NON_ALPHANUMERIC);
-            headers.extend(HeaderValue::try_from(name.to_string()).map(|name| (CACHE_SCOPE, name)));
+            headers.extend(HeaderValue::try_from(name.to_string()).map(|name| (header, name)));
         }
     }
 

@@ -25,8 +25,10 @@ pub struct QuotaRequest {
     pub generations: u64,
     /// The most output that each generation may have.
     pub cap: u64,
-    /// The cap goes no lower to leave room for other requests, and a fallback that cannot afford it is refused.
+    /// The cap goes no lower to leave room for other requests.
     pub min_cap: u64,
+    /// The request is refused if a budget cannot afford this cap.
+    pub required_cap: u64,
     /// The dearest that the request can be, or `None` if it may be served without a price.
     pub price: Option<Price>,
     /// What a token rate gives up at admission. The difference is made good when the request ends.
@@ -74,6 +76,7 @@ impl QuotaRequest {
             generations: 0,
             cap: 0,
             min_cap: 0,
+            required_cap: 0,
             price: None,
             expected_tokens: 0,
             refundable_tokens: 0,
@@ -102,11 +105,11 @@ impl QuotaRequest {
             return Some(self.cap.max(1));
         }
         let affordable = self.highest_cap_within(budget, unspent);
-        Some(if affordable > self.min_cap {
+        Some(if affordable < self.required_cap {
+            0
+        } else if affordable > self.min_cap {
             let share = unspent * UNCAPPED_PERCENT / 100;
             self.highest_cap_within(budget, share).max(self.min_cap).max(1)
-        } else if affordable < self.min_cap && self.purpose == Purpose::Fallback {
-            0
         } else {
             affordable
         })

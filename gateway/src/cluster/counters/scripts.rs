@@ -211,7 +211,7 @@ impl Scripts<'_> {
             Vec::from([self.lease, RELOAD_AFTER].map(|duration| duration.as_millis() as f64));
         numbers.push(makes_do.into());
         numbers.extend(calendar(&zone.windows_at(now), now));
-        numbers.extend(ask.map_or([0.0; 15], |ask| {
+        numbers.extend(ask.map_or([0.0; 16], |ask| {
             let price = ask.price;
             [
                 ask.started_at.unix_us() as f64,
@@ -221,6 +221,7 @@ impl Scripts<'_> {
                 ask.generations as f64,
                 ask.cap.min(MAX_CAP) as f64,
                 ask.min_cap.min(MAX_CAP) as f64,
+                ask.required_cap.min(MAX_CAP) as f64,
                 ask.expected_tokens as f64,
                 ask.refundable_tokens as f64,
                 ask.waiters_ahead.tenant.into(),

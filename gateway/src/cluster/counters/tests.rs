@@ -262,6 +262,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                         request = QuotaRequest {
                             purpose: Purpose::Fallback,
                             price: Some(price),
+                            required_cap: request.min_cap,
                             ..request
                         };
                         let answer = pair.admit(key, request).await;

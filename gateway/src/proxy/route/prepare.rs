@@ -83,7 +83,7 @@ impl Exchange {
             &upstream.config.forward_headers,
             is_messages,
         );
-        upstream.scope_cache(dialect, &self.key.tenant, &mut headers);
+        upstream.name_tenant(dialect, &self.key.tenant, &mut headers);
         self.guard.propagate_trace(dialect, &mut headers);
         let request = upstream.request(
             rewritten.upstream_route,

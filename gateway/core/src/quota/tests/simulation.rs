@@ -98,6 +98,7 @@ impl Simulation<'_> {
             purpose: Purpose::Fallback,
             price: Some(FALLBACK_PRICE),
             started_at,
+            required_cap: request.min_cap,
             ..request
         };
         match self.limiter.admit(key, dearer) {

@@ -20,7 +20,8 @@ local lease, reload_after, makes_do, zone = take(), take(), take() == 1, take()
 local starts = { [0] = take(), take(), take(), take() }
 local latest_day_start = take()
 local counted_at, is_fallback, input, max_input = take(), take() == 1, take(), take()
-local generations, wanted_cap, min_cap, expected_tokens, refundable = take(), take(), take(), take(), take()
+local generations, wanted_cap, min_cap, required_cap = take(), take(), take(), take()
+local expected_tokens, refundable = take(), take()
 local is_behind = { take() == 1, take() == 1 }
 local is_priced, is_free, input_price, output_price = take() == 1, take() == 1, take(), take()
 
@@ -128,11 +129,13 @@ local function cap_within(budget)
         return is_free and math.max(wanted_cap, 1) or 0
     end
     local affordable = highest_cap_within(budget.measure, budget.unspent)
-    if affordable > min_cap then
+    if affordable < required_cap then
+        return 0
+    elseif affordable > min_cap then
         local share = math.floor(budget.unspent * UNCAPPED_PERCENT / 100)
         return math.max(highest_cap_within(budget.measure, share), min_cap, 1)
     end
-    return (is_fallback and affordable < min_cap) and 0 or affordable
+    return affordable
 end
 
 local cap, behind_at = wanted_cap, 0
