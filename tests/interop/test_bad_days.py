@@ -146,16 +146,16 @@ def test_a_stalled_disk_holds_up_only_the_ends_of_replies(cluster, scripted):
     node.config_file.write_text("threads = 1\n" + cluster.serving)
     with own_file_system(node.folder) as disk, ThreadPoolExecutor(1) as pool:
         key = node.start().new_key("acme")
-        with node.open_stream(key) as stream:
+        with node.open_stream(key, ticks=20) as stream:
             lines = (line for line in stream.iter_lines() if line)
             next(lines)
             with frozen(disk):
                 ending = pool.submit(node.chat, key)
+                assert all("content" in next(lines) for _ in range(20))
                 eventually(lambda: readiness(node).status_code == 503)
                 assert HTTP.get(node.base_url.replace("/v1", "/healthz")).status_code == 200
                 assert code(node.chat(key)) == "ledger_unavailable"
                 scripted.gate.set()
-                assert "finish_reason" in next(lines)
                 assert not ending.done()
             assert list(lines)[-1] == "data: [DONE]"
         assert ending.result().status_code == 200

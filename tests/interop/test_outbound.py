@@ -8,7 +8,7 @@ import pytest
 
 from harness.certificates import Authority
 from harness.gateway import CONFIG, Gateway
-from harness.proxies import PASSWORD, USER, Microsocks, Nginx, Tinyproxy
+from harness.proxies import PASSWORD, USER, Microsocks, Nginx, Socat, Tinyproxy
 from harness.requests import STREAM_WITH_USAGE, exactly
 from harness.traffic import one_receipt_each
 
@@ -27,7 +27,7 @@ def running():
 @pytest.fixture
 def front(llama, authority, running, tmp_path):
     def start(directives=""):
-        return running(Nginx.before_engine(llama.url, tmp_path / "front", authority, directives))
+        return running(Nginx(llama.url, tmp_path / "front", authority, directives))
 
     return start
 
@@ -101,7 +101,7 @@ def test_proxy(
     program = Microsocks if proxy_scheme == "socks5" else Tinyproxy
     proxy = entry = running(program(tmp_path / "proxy"))
     if proxy_scheme == "https":
-        entry = running(Nginx.before_proxy(proxy, tmp_path / "proxy-tls", authority))
+        entry = running(Socat(proxy, tmp_path / "proxy-tls", authority))
     url = url_of(front()) if upstream_scheme == "https" else llama.url
     proxy_url = f"{proxy_scheme}://{USER}:{PASSWORD}@127.0.0.1:{entry.port}"
     gateway = gateway_to(url, f'proxy = "{proxy_url}"')

@@ -3,7 +3,6 @@
 import grp
 import os
 import pwd
-import shutil
 import socket
 from pathlib import Path
 
@@ -48,40 +47,44 @@ class Microsocks(Listening):
         self.wait_until_listening()
 
 
-class Nginx(Listening):
-    """Ends TLS on a port of its own, with a certificate from `authority`."""
+class Socat(Listening):
+    """Ends TLS in front of a proxy, with a certificate from `authority`."""
 
-    def __init__(self, folder: Path, authority: Authority, context: str, directives: str) -> None:
+    def __init__(self, proxy: Listening, folder: Path, authority: Authority) -> None:
+        self.port = free_port()
+        folder.mkdir()
+        authority.issue(folder / "cert.pem", folder / "key.pem")
+        tls = f"cert={folder}/cert.pem,key={folder}/key.pem,verify=0"
+        listen = f"OPENSSL-LISTEN:{self.port},bind=127.0.0.1,fork,{tls}"
+        super().__init__(["socat", listen, f"TCP:127.0.0.1:{proxy.port}"], folder, {})
+        self.wait_until_listening()
+
+
+class Nginx(Listening):
+    """Offers HTTP/2 and HTTP/1.1 over TLS in front of an engine, as the hosted APIs do."""
+
+    def __init__(self, url: str, folder: Path, authority: Authority, directives: str) -> None:
         self.port = free_port()
         folder.mkdir()
         authority.issue(folder / "cert.pem", folder / "key.pem")
         self._requests = folder / "requests.log"
-        tls = f"listen 127.0.0.1:{self.port} ssl; ssl_certificate cert.pem;"
-        server = f"server {{ {tls} ssl_certificate_key key.pem; {directives} }}"
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         config = folder / "nginx.conf"
-        # Started by root, nginx looks up a default group that Debian lacks.
-        user = f"user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};"
-        main = f"{user} daemon off; master_process off; pid nginx.pid;"
-        config.write_text(f"{main}\n{context.format(server)}\nevents {{}}")
+        # Started by root with no `user`, nginx looks up a group that Debian lacks.
+        config.write_text(f"""
+            user {pwd.getpwuid(os.getuid()).pw_name} {grp.getgrgid(os.getgid()).gr_name};
+            daemon off; master_process off; pid nginx.pid; events {{}}
+            http {{
+                {"".join(f"{kind}_temp_path {kind};" for kind in kinds)}
+                log_format short '$request $connection'; access_log requests.log short;
+                server {{
+                    listen 127.0.0.1:{self.port} ssl; http2 on; {directives}
+                    ssl_certificate cert.pem; ssl_certificate_key key.pem;
+                    location / {{ proxy_pass {url.removesuffix("/v1")}; proxy_buffering off; }}
+                }}
+            }}""")
         super().__init__(["nginx", "-e", "stderr", "-p", folder, "-c", config], folder, {})
         self.wait_until_listening()
-
-    @classmethod
-    def before_engine(cls, url: str, folder: Path, authority: Authority, extra: str) -> "Nginx":
-        """Offers HTTP/2 and HTTP/1.1, as the hosted APIs do."""
-        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-        paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
-        log = "log_format short '$request $connection'; access_log requests.log short;"
-        location = f"location / {{ proxy_pass {url.removesuffix('/v1')}; proxy_buffering off; }}"
-        context = f"http {{{{ {paths} {log} {{}} }}}}"
-        return cls(folder, authority, context, f"http2 on; {extra} {location}")
-
-    @classmethod
-    def before_proxy(cls, proxy: Listening, folder: Path, authority: Authority) -> "Nginx":
-        prefix = Path(shutil.which("nginx") or "nginx").resolve().parents[1]
-        context = f"load_module {prefix}/lib/nginx/modules/ngx_stream_module.so; "
-        context += "stream {{ {} }}"
-        return cls(folder, authority, context, f"proxy_pass 127.0.0.1:{proxy.port};")
 
     def chats(self, count: int) -> list[tuple[str, str]]:
         """The version of HTTP and the connection's number of each chat, once `count` have ended."""

@@ -17,7 +17,7 @@ TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
 class Scripted(ThreadingHTTPServer):
     """A request may have `pause_ms` before its end, or `gated`, to wait for `gate`.
 
-    One that has `events` is answered with those.
+    One with `ticks` gets that many more tokens, ten a second. One that has `events` is answered with those.
     """
 
     request_queue_size = 512
@@ -60,7 +60,11 @@ class Handler(BaseHTTPRequestHandler):
         finish = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": usage}
         rest = event(finish) + b"data: [DONE]\n\n"
         with contextlib.suppress(ConnectionError):
-            self._begin("text/event-stream", first, len(rest))
+            ticks = request.get("ticks", 0)
+            self._begin("text/event-stream", first, len(first) * ticks + len(rest))
+            for _ in range(ticks):
+                time.sleep(0.1)
+                self.wfile.write(first)
             time.sleep(request.get("pause_ms", 0) / 1000)
             if request.get("gated"):
                 self.server.gate.wait(120)
