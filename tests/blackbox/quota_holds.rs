@@ -51,17 +51,45 @@ fn input_passes_a_budget_by_at_most_one_request_s_whatever_it_is_made_of() {
 }
 
 #[test]
-fn a_model_s_template_is_learnt_from_any_tenant_and_outlasts_a_reload() {
-    let (upstream, tacho) = rig("compatible", "");
+fn a_model_s_template_is_learnt_from_any_tenant_and_outlasts_a_restart_and_a_reload() {
+    let (upstream, mut tacho) = rig("compatible", "");
     counts_input(&upstream, 3_000);
     assert_eq!(
         tacho.client_of(json!({"name": "other"}), json!({})).post(CHAT, request(false)).status,
         200
     );
+    tacho.restart();
     assert_eq!(tacho.admin.post("/admin/v1/reload", "").status, 200);
     limit(&tacho, tokens(10_000));
     burst(&tacho, 20, &saying(json!("Hi")));
     assert_eq!(first_budget(&tacho)["spent"], 4 * 3_001);
+}
+
+#[test]
+fn a_template_that_long_prompts_hide_is_held_for_and_one_tenant_s_excess_is_its_own() {
+    let (upstream, tacho) = rig("compatible", "");
+    let other = tacho.client_of(json!({"name": "other", "limits": tokens(1_000_000)}), json!({}));
+    for (prompt, input) in [("word ".repeat(1_600), 7_000), ("Hi".into(), 120_000)] {
+        counts_input(&upstream, input);
+        assert_eq!(other.post(CHAT, saying(prompt.into())).status, 200);
+    }
+    limit(&tacho, tokens(30_000));
+    let gate = Gate::before_output(&upstream);
+    let calls = [(); 8].map(|()| tacho.client.send("POST", CHAT, saying(json!("Hi"))));
+    upstream.wait_for_posts(2 + 5);
+    sleep_ms(200);
+    assert_eq!(upstream.posts().len(), 2 + 5);
+    drop((gate, calls));
+}
+
+#[test]
+fn files_do_not_race_past_a_token_rate() {
+    let (upstream, tacho) = rig("compatible", "");
+    counts_input(&upstream, 150_000);
+    limit(&tacho, json!({"tokens_per_minute": 100_000}));
+    let file = saying(json!([{"type": "file", "file": {"file_data": "QUJD"}}]));
+    let calls = [(); 20].map(|()| tacho.client.send("POST", CHAT, &file));
+    assert_eq!(calls.map(Call::finish).iter().filter(|reply| reply.status == 200).count(), 4);
 }
 
 #[test]
@@ -97,7 +125,7 @@ fn requests_with_no_cap_run_side_by_side_under_a_small_budget() {
     upstream.wait_for_posts(3);
     drop(gate);
     for reply in calls.map(Call::finish) {
-        assert_eq!((reply.status, reply.header("x-tacho-max-tokens")), (200, Some("9885")));
+        assert_eq!((reply.status, reply.header("x-tacho-max-tokens")), (200, Some("9895")));
     }
 }
 
@@ -169,6 +197,20 @@ fn a_model_is_held_at_its_own_price_and_a_fallback_that_costs_too_much_is_droppe
         json!({"served_model": "dear", "flags": ["cap_lowered"]}),
     );
     assert_eq!(first_budget(&tacho)["held"], "0.00");
+}
+
+#[test]
+fn what_is_held_for_a_file_does_not_pay_for_a_dearer_fallback_s_output() {
+    let ([cheap, dear], tacho) = with_dear_fallback();
+    let file = std::fs::read_to_string(tacho.config_file()).unwrap();
+    let file = file
+        .replace("input = 0.10", "input = 100")
+        .replace("upstreams = ['dear']", "upstreams = ['dear']\ncontext_window = 4000");
+    assert_eq!(tacho.reload(&file).status, 200);
+    cheap.answer(|wire| refuse(wire, 500, "down"));
+    let body = saying(json!([{"type": "file", "file": {"file_data": "QUJD"}}]));
+    tacho.chat(with(body, json!({"max_tokens": 10_000}))).assert_error(502, "upstream_error");
+    assert!(dear.posts().is_empty());
 }
 
 #[test]

@@ -97,6 +97,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         telemetry,
         ask_for_reload,
     ));
+    if gateway.store.is_reachable() {
+        gateway.limiter.recall_templates().await;
+    }
     tokio::spawn(gateway.clone().serve_peers());
     let read_config = Arc::new(move || options.read_config());
     let parts = Parts {

@@ -19,15 +19,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use dashmap::DashMap;
+use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::estimate::PromptSize;
-use tacho_core::meter::receipt::Receipt;
+use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_core::quota::limits::Fraction;
 use tacho_core::quota::{
-    Denial, EffectiveLimits, HoldRecord, InputExcess, Now, OwnLimits, Passed, QuotaState,
-    QuotaStatus, Spend,
+    Denial, EffectiveLimits, HoldRecord, Now, OwnLimits, Passed, QuotaState, QuotaStatus, Spend,
+    TemplateBound,
 };
-use tacho_store::ledger::{Correction, Ledger};
+use tacho_store::ledger::{Correction, Filter, Ledger};
 use tacho_store::{Caller, Directory, Holder};
 
 pub use self::admission::Waiter;
@@ -38,11 +39,13 @@ use self::tenant::{NotAdmitted, TenantLimiter};
 use crate::clock;
 use crate::cluster::Cluster;
 
+const RECEIPTS_RECALLED: usize = 2_000;
+
 pub struct Limiter {
     /// The limiters, by tenant. A tenant gets its entry with its first request that meets a limit.
     limiters: DashMap<Arc<str>, Arc<TenantLimiter>>,
-    /// By the name of a model. It outlasts a reload, since a template does.
-    input_excess: DashMap<Arc<str>, InputExcess>,
+    /// By the name of a model, and whether the route has a chat template. It outlasts a reload.
+    templates: DashMap<(Arc<str>, bool), TemplateBound>,
     ledger: Arc<Ledger>,
     /// Set on a replica. Its local quota states mirror Valkey's counters, and decide only while those are unavailable.
     cluster: Option<Arc<Cluster>>,
@@ -54,7 +57,7 @@ impl Limiter {
     pub fn new(ledger: Arc<Ledger>, cluster: Option<Arc<Cluster>>) -> Limiter {
         Limiter {
             limiters: DashMap::new(),
-            input_excess: DashMap::new(),
+            templates: DashMap::new(),
             ledger,
             cluster,
             local_admissions: AtomicU64::new(0),
@@ -83,23 +86,46 @@ impl Limiter {
         }
     }
 
-    /// The most input that a model can charge a request for. `context` is its window, if that is known.
-    pub fn max_input(&self, model: &str, prompt: PromptSize, context: Option<u64>) -> u64 {
-        self.input_excess
-            .get(model)
-            .map(|excess| *excess)
-            .unwrap_or_default()
-            .max_input(prompt, context)
-    }
-
-    pub fn learn_input(
+    /// The most input that a model can charge a tenant's request for. `context` is its window, if that is known.
+    pub fn max_input(
         &self,
+        tenant: &str,
         model: &Arc<str>,
+        route: Route,
         prompt: PromptSize,
         context: Option<u64>,
-        counted_input: u64,
-    ) {
-        self.input_excess.entry(model.clone()).or_default().learn(prompt, context, counted_input);
+    ) -> u64 {
+        let template =
+            self.templates.get(&(model.clone(), route.is_conversation())).map(|bound| *bound);
+        let excess = self
+            .limiters
+            .get(tenant)
+            .and_then(|limiter| limiter.input_excess.lock().get(model).copied());
+        excess.unwrap_or_default().max_input(prompt, context, template.unwrap_or_default())
+    }
+
+    pub fn learn_template(&self, model: &Arc<str>, route: Route, counted_input: u64) {
+        self.templates
+            .entry((model.clone(), route.is_conversation()))
+            .or_default()
+            .learn(counted_input);
+    }
+
+    /// Learns the models' templates from the ledger's latest receipts, so that a restart does not forget them.
+    pub async fn recall_templates(&self) {
+        let gather = |counts: &mut Vec<_>, receipt: &Receipt| {
+            let counted = receipt.counted_input().filter(|_| receipt.outcome == Outcome::Ok);
+            if let Some((route, input)) = Route::from_path(&receipt.route).zip(counted) {
+                counts.push((receipt.served_model.clone(), route, input));
+            }
+        };
+        let latest =
+            self.ledger.fold(Filter::default(), RECEIPTS_RECALLED, Vec::new(), gather).await;
+        for (model, route, input) in
+            latest.map(|(counts, _)| counts).unwrap_or_default().into_iter().rev()
+        {
+            self.learn_template(&model, route, input);
+        }
     }
 
     /// Drops what is kept, here and in Valkey, for deleted tenants and for keys that are idle or can no longer be used.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tacho_core::api::estimate::PromptSize;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::quota::{Grant, QuotaRequest, Spend};
 use tokio::task::JoinHandle;
@@ -24,10 +25,30 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// Whether what it holds is enough for `request` with the output cap `cap`.
+    /// Whether `request` with the output cap `cap` needs no more than was checked for this one, and can use no more
+    /// than it holds.
     pub fn covers(&self, request: &QuotaRequest, cap: u64) -> bool {
-        let (held, needed) = (self.held(), request.hold_for_cap(Some(cap)));
-        needed.tokens <= held.tokens && needed.cost <= held.cost
+        let is_within =
+            |needed: Spend, had: Spend| needed.tokens <= had.tokens && needed.cost <= had.cost;
+        is_within(
+            request.expected_spend(cap),
+            self.request.expected_spend(self.grant.cap.unwrap_or(0)),
+        ) && is_within(request.hold_for_cap(Some(cap)), self.held())
+    }
+
+    /// Notes what a model counted for the prompt, so that the tenant's later requests hold enough.
+    pub fn learn_input(
+        &self,
+        model: &Arc<str>,
+        prompt: PromptSize,
+        context: Option<u64>,
+        counted_input: u64,
+    ) {
+        self.limiter.input_excess.lock().entry(model.clone()).or_default().learn(
+            prompt,
+            context,
+            counted_input,
+        );
     }
 
     pub(super) fn held(&self) -> Spend {

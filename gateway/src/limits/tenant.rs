@@ -1,12 +1,15 @@
 //! One tenant's quota state, and the loading of its spend from the ledger.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::totals::Totals;
-use tacho_core::quota::{Denial, Now, Owner, Purpose, QuotaRequest, QuotaState, Spend, UsualUse};
+use tacho_core::quota::{
+    Denial, InputExcess, Now, Owner, Purpose, QuotaRequest, QuotaState, Spend, UsualUse,
+};
 use tacho_store::ledger::Ledger;
 use tacho_store::{StoreError, Tenant, wall_clock};
 use tokio::sync::Semaphore;
@@ -20,6 +23,9 @@ pub(super) const WAITING_UNITS: u32 = 4_096;
 /// A waiting request asks again this often, since a new day or a new limit wakes nobody.
 pub(super) const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How many requests whose input cannot be estimated, such as files, a full token rate lets start together.
+const OPEN_ENDED_AT_ONCE: u64 = 4;
+
 pub(super) enum NotAdmitted {
     /// A limit stands in the way.
     Denied(Denial),
@@ -30,6 +36,8 @@ pub(super) enum NotAdmitted {
 pub(super) struct TenantLimiter {
     pub quota_state: Mutex<QuotaState>,
     pub usual_use: Mutex<UsualUse>,
+    /// By the name of a model.
+    pub input_excess: Mutex<HashMap<Arc<str>, InputExcess>>,
     pub waiters: Waiters,
     pub admission_queue: Semaphore,
     /// Lets a burst of first requests share one reading of the ledger.
@@ -41,6 +49,7 @@ impl TenantLimiter {
         Arc::new(TenantLimiter {
             quota_state: Mutex::default(),
             usual_use: Mutex::default(),
+            input_excess: Mutex::default(),
             waiters: Waiters::default(),
             admission_queue: Semaphore::new(WAITING_UNITS as usize),
             loading: Default::default(),
@@ -51,9 +60,15 @@ impl TenantLimiter {
     pub fn expect_tokens(&self, request: &mut QuotaRequest, tokens_per_minute: Option<u64>) {
         let Some(rate) = tokens_per_minute else { return };
         let usual = *self.usual_use.lock();
-        request.refundable_tokens = usual.extra_input() + usual.output(rate);
+        let unknown_input = if request.is_open_ended {
+            request.max_input.min(rate / OPEN_ENDED_AT_ONCE)
+        } else {
+            0
+        };
+        let extra_input = usual.extra_input().max(unknown_input);
+        request.refundable_tokens = extra_input + usual.output(rate);
         if request.purpose == Purpose::Billed {
-            let input = (request.estimated_input + usual.extra_input()).min(request.max_input);
+            let input = (request.estimated_input + extra_input).min(request.max_input);
             request.expected_tokens =
                 input + usual.output(rate).min(request.cap) * request.generations;
         }

@@ -76,7 +76,9 @@ async fn obtain_permit(
     let Inspected { id, started_at, setup, caller, request, plan, .. } = inspected;
     let blank = QuotaRequest::new(*id, *started_at, Purpose::Billed);
     Admission { gateway, config: &setup.config, headers, body_bytes: request.body.len() }
-        .enter(caller, || quota_request(gateway, blank, request, plan.current()))
+        .enter(caller, || {
+            quota_request(gateway, &caller.key.tenant, blank, request, plan.current())
+        })
         .await
 }
 
@@ -124,6 +126,7 @@ impl Waiter for Admission<'_> {
 /// Fills `blank` with the most that a request may use on any of one model's targets.
 pub(super) fn quota_request(
     gateway: &Gateway,
+    tenant: &str,
     blank: QuotaRequest,
     request: &Request,
     targets: &ModelTargets<Model>,
@@ -137,7 +140,14 @@ pub(super) fn quota_request(
     let cap = wanted_cap(request, model);
     QuotaRequest {
         estimated_input: prompt.estimated_tokens,
-        max_input: gateway.limiter.max_input(&model.config.name, prompt, largest_context),
+        max_input: gateway.limiter.max_input(
+            tenant,
+            &model.config.name,
+            request.route,
+            prompt,
+            largest_context,
+        ),
+        is_open_ended: prompt.is_open_ended,
         generations: request.generations(),
         cap,
         min_cap: request.cap_or(MIN_SHARED_CAP).min(cap),

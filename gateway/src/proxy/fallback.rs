@@ -13,7 +13,7 @@ use super::exchange::{Exchange, ReplayableRequest};
 use crate::auth;
 
 impl Exchange {
-    /// Tells whether the budgets can afford the fallback. It waits if only other requests' holds are in the way.
+    /// Tells whether the request now has a hold for the fallback. It waits if only other requests' holds are in the way.
     pub(super) async fn hold_for_fallback(
         &mut self,
         fallback: &Fallback,
@@ -24,9 +24,15 @@ impl Exchange {
             return Ok(true);
         };
         let blank = QuotaRequest::new(self.id, permit.grant.counted_at, Purpose::Fallback);
-        let mut wanted =
-            quota_request(&self.gateway, blank, request, self.plan.targets_of(fallback));
-        if permit.covers(&wanted, held_cap.min(wanted.cap)) {
+        let mut wanted = quota_request(
+            &self.gateway,
+            &self.key.tenant,
+            blank,
+            request,
+            self.plan.targets_of(fallback),
+        );
+        let is_covered = permit.covers(&wanted, held_cap.min(wanted.cap));
+        if is_covered && held_cap >= wanted.cap {
             return Ok(true);
         }
         // A reply that is cut short of the client's own cap is worse than another try of the model that it asked for.
@@ -55,6 +61,7 @@ impl Exchange {
                 }
             });
         }
-        Ok(is_held)
+        // The present hold is enough for a lower cap, which serves where no new hold can be taken, as in an upgrade.
+        Ok(is_held || is_covered)
     }
 }

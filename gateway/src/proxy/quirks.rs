@@ -45,13 +45,11 @@ impl Exchange {
     pub(super) fn learn_from_reply(&self, attempt: &Attempt, reading: &Reading, ended: Instant) {
         if let Some(input) = reading.counted_input() {
             let Target { model, index } = attempt.target();
-            let prompt = self.prompt_size.as_sent(attempt.upstream_route != self.route);
-            self.gateway.limiter.learn_input(
-                &model.config.name,
-                prompt,
-                model.context_at(*index),
-                input,
-            );
+            self.gateway.limiter.learn_template(&model.config.name, self.route, input);
+            if let Some(permit) = &self.guard.permit {
+                let prompt = self.prompt_size.as_sent(attempt.upstream_route != self.route);
+                permit.learn_input(&model.config.name, prompt, model.context_at(*index), input);
+            }
         }
         if !attempt.upstream_route.generates() {
             return;

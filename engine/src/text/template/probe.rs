@@ -77,7 +77,9 @@ pub(super) fn tool_support(
     vocabulary: &Vocabulary,
 ) -> ToolSupport {
     let tools = TOOLS.map(tool);
-    let prompt = renderer.render(&[question()], &tools, &Map::new(), true).unwrap_or_default();
+    let Some(prompt) = render(renderer, &[question()], &tools, true) else {
+        return ToolSupport::Unreadable;
+    };
     if !prompt.contains(TOOLS[0]) {
         return ToolSupport::None;
     }
@@ -125,7 +127,20 @@ fn from_difference<'a>(text: &'a str, other: &str) -> &'a str {
 }
 
 fn after_question(renderer: &Renderer, turn: Value, tools: &[Value]) -> Option<String> {
-    renderer.render(&[question(), turn], tools, &Map::new(), false).ok()
+    render(renderer, &[question(), turn], tools, false)
+}
+
+/// Some templates demand a system message, and others refuse one.
+fn render(
+    renderer: &Renderer,
+    messages: &[Value],
+    tools: &[Value],
+    opens_reply: bool,
+) -> Option<String> {
+    let with_system = [&[json!({"role": "system", "content": "System"})], messages].concat();
+    [messages, &with_system]
+        .into_iter()
+        .find_map(|messages| renderer.render(messages, tools, &Map::new(), opens_reply).ok())
 }
 
 fn question() -> Value {

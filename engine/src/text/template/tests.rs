@@ -77,3 +77,11 @@ fn the_tags_of_reasoning_are_what_the_template_renders() {
     );
     assert_eq!(reasoning("{{ turn.content }}"), Reasoning::None);
 }
+
+#[test]
+fn a_template_that_demands_a_system_message_is_not_taken_to_ignore_tools() {
+    let source = "{% if messages[0].role != 'system' %}{{ raise_exception('no system message') }}{% endif %}\
+        {{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}\
+        <function={{ c.function.name }}>{{ c.function.arguments.text }}</function>{% endfor %}{% endfor %}";
+    assert_eq!(template(source).tools, ToolSupport::Unreadable);
+}

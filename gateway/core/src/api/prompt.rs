@@ -95,13 +95,23 @@ impl Parts {
     }
 
     fn read_part(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
+        let mut kind = Value::NULL;
+        let mut has_attached_source = false;
         scanner.if_object(|scanner, member| match &*member.name {
             // A tool's result has parts of its own.
             b"content" => self.read(scanner),
             // The tool of Anthropic's `tool_addition`.
             b"tool" => self.tools.read_tool(scanner),
-            name => self.read_member(name, scanner),
-        })
+            b"type" => scanner.value().map(|value| kind = value),
+            name => {
+                let count_before = self.attachments.count;
+                self.read_member(name, scanner)?;
+                has_attached_source |= name == b"source" && self.attachments.count > count_before;
+                Ok(())
+            }
+        })?;
+        self.attachments.images += u64::from(has_attached_source && kind.inner() == b"image");
+        Ok(())
     }
 
     fn read_member(&mut self, name: &[u8], scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
@@ -124,7 +134,7 @@ impl Parts {
         self.has_stored_file |= file_id.is_truthy();
         if is_attachment && value.is_truthy() {
             self.attachments.count += 1;
-            self.attachments.images += u64::from(is_image(name, value));
+            self.attachments.images += u64::from(name == b"image_url" && is_image_url(value));
             self.attachments.bytes += value.raw().len() as u64;
             self.attachment_weight += TokenEstimate::of_text(value.raw());
             self.attachment_escapes += scanner.unicode_escapes() - escapes_before;
@@ -133,17 +143,22 @@ impl Parts {
     }
 }
 
-/// Some providers take a PDF or a video as a data URL in `image_url`.
-fn is_image(name: &[u8], attachment: Value<'_>) -> bool {
-    match name {
-        b"image_url" => {
-            let url =
-                if attachment.kind() == Kind::Object { attachment.get("url") } else { attachment };
-            url.inner().strip_prefix(b"data:").is_none_or(|rest| rest.starts_with(b"image"))
-        }
-        b"source" => attachment.get("media_type").inner().starts_with(b"image"),
-        _ => false,
+/// Some providers also take a document, a sound or a video in `image_url`.
+fn is_image_url(image_url: Value<'_>) -> bool {
+    const IMAGE_EXTENSIONS: [&str; 9] =
+        ["png", "jpg", "jpeg", "gif", "webp", "bmp", "tiff", "heic", "avif"];
+    let url =
+        if image_url.kind() == Kind::Object { image_url.get("url") } else { image_url }.inner();
+    if let Some(data) = url.strip_prefix(b"data:") {
+        return data.starts_with(b"image");
     }
+    let path = url.split(|byte| b"?#".contains(byte)).next().unwrap_or_default();
+    let file_name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    memchr::memrchr(b'.', file_name).is_none_or(|dot| {
+        IMAGE_EXTENSIONS
+            .iter()
+            .any(|known| file_name[dot + 1..].eq_ignore_ascii_case(known.as_bytes()))
+    })
 }
 
 /// A `prompt` or `input`: a text, a list of token ids, or a list of either.

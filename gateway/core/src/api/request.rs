@@ -63,6 +63,8 @@ pub struct Request {
     /// Each field that caps the output, with its value.
     pub(super) caps: Vec<(Field, i64)>,
     attachments: Attachments,
+    /// The size of the members that may become the prompt.
+    prompt_bytes: u64,
     best_of: u32,
     query: TokenEstimate,
     documents: u64,
@@ -126,6 +128,7 @@ impl Request {
             members_end: 0,
             caps: Vec::new(),
             attachments: Attachments::default(),
+            prompt_bytes: 0,
             best_of: 1,
             query: TokenEstimate::NONE,
             documents: 0,
@@ -135,7 +138,12 @@ impl Request {
         let mut prompt = TokenEstimate::NONE;
         let mut scanner = Scanner::strict(&body, max_depth);
         scanner.object(|scanner, member| {
-            prompt += request.read_member(scanner, &member)?;
+            let start = scanner.position();
+            let weight = request.read_member(scanner, &member)?;
+            prompt += weight;
+            if weight > TokenEstimate::NONE {
+                request.prompt_bytes += (scanner.position() - start) as u64;
+            }
             request.members_end = scanner.position();
             Ok::<_, ApiError>(())
         })?;
@@ -159,7 +167,7 @@ impl Request {
         };
         PromptSize {
             estimated_tokens: self.estimated_input_tokens,
-            text_bytes: (self.body.len() as u64).saturating_sub(bytes)
+            text_bytes: self.prompt_bytes.saturating_sub(bytes)
                 + query_bytes * self.query_repeats(),
             images,
             contexts: self.route.generates().then_some(self.prompts.into()),

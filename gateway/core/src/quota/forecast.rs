@@ -8,7 +8,7 @@ const MAX_IMAGE_TOKENS: u64 = 50_000;
 /// For a model whose context window is not known. The largest in common use are of a million tokens.
 const ASSUMED_CONTEXT: u64 = 1_100_000;
 
-/// An excess is remembered for at least this many receipts, and at most twice as many.
+/// A count is remembered for at least this many receipts, and at most twice as many.
 const RECEIPTS_REMEMBERED: u32 = 256;
 
 /// The output that is expected of a tenant whose replies have been no longer.
@@ -17,7 +17,16 @@ const ASSUMED_OUTPUT: u64 = 1_024;
 /// The assumed output alone lets this many requests start together, however low the rate.
 const MIN_BURST: u64 = 12;
 
-/// By how much one model's input counts have passed what the requests' own sizes allow. For text, that is its template.
+/// The most that a model's template can add to a prompt: the lowest of its recent input counts, each of which includes
+/// the template. No request can raise it for others.
+#[derive(Clone, Copy, Default)]
+pub struct TemplateBound {
+    current: Option<u64>,
+    previous: Option<u64>,
+    samples: u32,
+}
+
+/// By how much one tenant's input counts on one model have passed what the requests' own sizes allow.
 #[derive(Clone, Copy, Default)]
 pub struct InputExcess {
     of_text: RecentMax,
@@ -40,10 +49,32 @@ pub struct UsualUse {
     output_per_generation: Option<f64>,
 }
 
+impl TemplateBound {
+    /// Zero until a count is known.
+    pub fn tokens(self) -> u64 {
+        self.current.into_iter().chain(self.previous).min().unwrap_or(0)
+    }
+
+    pub fn learn(&mut self, counted_input: u64) {
+        if self.samples == RECEIPTS_REMEMBERED {
+            *self = TemplateBound { previous: self.current, ..TemplateBound::default() };
+        }
+        self.current = self.current.into_iter().chain([counted_input]).min();
+        self.samples += 1;
+    }
+}
+
 impl InputExcess {
     /// The most input that a request can be charged for. `context` is the model's window, if it is known.
-    pub fn max_input(mut self, prompt: PromptSize, context: Option<u64>) -> u64 {
-        let most = by_size(prompt, context).saturating_add(self.of(prompt).get());
+    pub fn max_input(
+        mut self,
+        prompt: PromptSize,
+        context: Option<u64>,
+        template: TemplateBound,
+    ) -> u64 {
+        // A whole context includes the template.
+        let template = if prompt.is_open_ended { 0 } else { template.tokens() };
+        let most = by_size(prompt, context).saturating_add(self.of(prompt).get().max(template));
         let room =
             context.zip(prompt.contexts).map(|(context, count)| context.saturating_mul(count));
         most.min(room.filter(|_| !prompt.is_open_ended).unwrap_or(u64::MAX))
@@ -126,7 +157,9 @@ mod tests {
 
     #[test]
     fn the_most_input_follows_the_kind_of_prompt_and_the_context() {
-        let most = |prompt, context| InputExcess::default().max_input(prompt, context);
+        let most = |prompt, context| {
+            InputExcess::default().max_input(prompt, context, TemplateBound::default())
+        };
         let two_images = PromptSize { images: 2, ..TEXT };
         let file = PromptSize { is_open_ended: true, ..TEXT };
         assert_eq!([most(TEXT, None), most(TEXT, Some(64)), most(TEXT, Some(8))], [100, 64, 30]);
@@ -135,7 +168,19 @@ mod tests {
     }
 
     #[test]
-    fn a_template_is_learnt_from_one_receipt_and_forgotten_after_many_without_it() {
+    fn a_template_is_bounded_by_the_lowest_count_even_if_long_prompts_hide_it() {
+        let mut template = TemplateBound::default();
+        let mut most_after = |count| {
+            template.learn(count);
+            InputExcess::default().max_input(TEXT, None, template)
+        };
+        assert_eq!([7_000, 5_010, 120_000].map(&mut most_after), [7_100, 5_110, 5_110]);
+        let later: Vec<u64> = (0..2 * RECEIPTS_REMEMBERED).map(|_| most_after(9_000)).collect();
+        assert_eq!(later.last(), Some(&9_100));
+    }
+
+    #[test]
+    fn an_excess_is_learnt_from_one_receipt_and_forgotten_after_many_without_it() {
         let mut excess = InputExcess::default();
         excess.learn(TEXT, None, 5_100);
         let longer = PromptSize { text_bytes: 900, ..TEXT };
@@ -143,7 +188,7 @@ mod tests {
             for _ in 0..RECEIPTS_REMEMBERED {
                 excess.learn(TEXT, None, 30);
             }
-            assert_eq!(excess.max_input(longer, None), expected);
+            assert_eq!(excess.max_input(longer, None, TemplateBound::default()), expected);
         }
     }
 
@@ -153,7 +198,11 @@ mod tests {
         let search = PromptSize { is_open_ended: true, ..TEXT };
         excess.learn(search, Some(1_000), 2_500);
         assert_eq!(
-            [search, TEXT].map(|prompt| excess.max_input(prompt, Some(1_000))),
+            [search, TEXT].map(|prompt| excess.max_input(
+                prompt,
+                Some(1_000),
+                TemplateBound::default()
+            )),
             [2_500, 100]
         );
     }

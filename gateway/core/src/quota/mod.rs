@@ -23,7 +23,7 @@ use self::account::Account;
 pub use self::account::{MAX_CLOCK_SKEW, Spend};
 pub use self::bucket::{RateStatus, Rates};
 use self::calendar::{Windows, Zone};
-pub use self::forecast::{InputExcess, UsualUse};
+pub use self::forecast::{InputExcess, TemplateBound, UsualUse};
 use self::holds::Hold;
 use self::limits::{Fraction, Limits};
 pub use self::quota_status::{Passed, QuotaStatus};

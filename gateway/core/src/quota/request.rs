@@ -8,7 +8,7 @@ use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
 use crate::pricing::{Billable, Price};
 
-/// The part of what is unspent that a request with no cap of its own may hold, so that three can run at once.
+/// The part of what its prompt leaves that a request with no cap of its own may hold, so that others can run beside it.
 const UNCAPPED_PERCENT: u128 = 33;
 
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +21,8 @@ pub struct QuotaRequest {
     /// What is held while it runs. Each request thus finds room for the worst that all the others can do, and only
     /// the last one's estimate can be wrong at the budget's cost.
     pub max_input: u64,
+    /// Whether the estimate may be wrong by any amount, as it is for a file.
+    pub is_open_ended: bool,
     /// Zero for a route that generates nothing.
     pub generations: u64,
     /// The most output that each generation may have.
@@ -73,6 +75,7 @@ impl QuotaRequest {
             purpose,
             estimated_input: 0,
             max_input: 0,
+            is_open_ended: false,
             generations: 0,
             cap: 0,
             min_cap: 0,
@@ -94,9 +97,14 @@ impl QuotaRequest {
         cap.map(|cap| self.spend(self.max_input, cap)).unwrap_or_default()
     }
 
+    /// What had to fit in the budgets for the request to be granted `cap`.
+    pub fn expected_spend(&self, cap: u64) -> Spend {
+        self.spend(self.estimated_input, cap)
+    }
+
     /// What the request needs of a budget in order to run with `cap`.
     pub(super) fn need(&self, budget: &Budget, cap: u64) -> u128 {
-        budget.measure(self.spend(self.estimated_input, cap))
+        budget.measure(self.expected_spend(cap))
     }
 
     /// The cap that a budget allows, which is zero if the request does not fit. `None` if it needs a price and has none.
@@ -108,7 +116,8 @@ impl QuotaRequest {
         Some(if affordable < self.required_cap {
             0
         } else if affordable > self.min_cap {
-            let share = unspent * UNCAPPED_PERCENT / 100;
+            let for_prompt = self.need(budget, 0);
+            let share = for_prompt + (unspent - for_prompt) * UNCAPPED_PERCENT / 100;
             self.highest_cap_within(budget, share).max(self.min_cap).max(1)
         } else {
             affordable

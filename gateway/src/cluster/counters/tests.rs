@@ -104,6 +104,18 @@ impl Pair {
         }
     }
 
+    /// The local state reads the ledger again for each new day.
+    fn wait(&mut self, duration: Duration) {
+        let before = self.zone.windows_at(self.now.wall);
+        self.now.wall = self.now.wall.after(duration);
+        let windows = self.zone.windows_at(self.now.wall);
+        if windows.each != before.each {
+            for owner in [None].into_iter().chain(KEYS.map(|key| Some(key.into()))) {
+                self.quota_state.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
+            }
+        }
+    }
+
     fn ship(&mut self, most: usize) -> Vec<RequestId> {
         let waiting = self.ledger.iter_mut().filter(|(_, is_shipped)| !is_shipped).take(most);
         waiting.map(|(receipt, is_shipped)| (*is_shipped = true, receipt.id).1).collect()
@@ -222,7 +234,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
         let mut pair = Pair::new([tenant.clone(), key.clone()], zone).await;
         pair.reload(0).await;
         for _ in 0..2_500 {
-            pair.now.wall = pair.now.wall.after(Duration::from_secs(random.u64(..3_000)));
+            pair.wait(Duration::from_secs(random.u64(..3_000)));
             let key = KEYS[random.usize(..3)];
             match random.u8(..100) {
                 0 => {

@@ -94,7 +94,7 @@ impl Exchange {
             };
             if let Some(fallback) = self.plan.next_fallback(blocked_by) {
                 if !Box::pin(self.hold_for_fallback(&fallback, replayable)).await? {
-                    tracing::debug!(id = self.id.as_str(), "a budget cannot afford the fallback");
+                    tracing::debug!(id = self.id.as_str(), "fallback dropped");
                     self.plan.drop_fallback(fallback);
                     continue;
                 }

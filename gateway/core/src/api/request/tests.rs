@@ -111,3 +111,24 @@ fn escapes_in_an_image_take_nothing_off_the_text() {
     let estimate = inspect(Route::Chat, body).unwrap().estimated_input_tokens;
     assert!((13_250..13_300).contains(&estimate), "{estimate}");
 }
+
+#[test]
+fn only_images_have_a_bound_on_their_tokens() {
+    let by_url = |url: &str| serde_json::json!({"type": "image_url", "image_url": {"url": url}});
+    let by_source = |kind: &str| serde_json::json!({"source": {"type": "url", "url": "https://a.example/b"}, "type": kind});
+    for (part, is_image) in [
+        (by_url("data:image/png;base64,QUJD"), true),
+        (by_url("https://a.example/cat.JPG?name=b.pdf"), true),
+        (by_url("https://a.example/photo-17"), true),
+        (by_source("image"), true),
+        (by_url("data:application/pdf;base64,QUJD"), false),
+        (by_url("https://a.example/report.pdf#page=2"), false),
+        (by_source("document"), false),
+    ] {
+        let body =
+            serde_json::json!({"model": "m", "messages": [{"role": "user", "content": [part]}]});
+        let size =
+            Request::inspect(Route::Chat, body.to_string().into(), 64).unwrap().prompt_size();
+        assert_eq!((size.images, size.is_open_ended), (is_image.into(), !is_image), "{part}");
+    }
+}

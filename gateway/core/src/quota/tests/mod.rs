@@ -291,7 +291,7 @@ fn a_credit_is_used_first_but_never_raises_the_limit() {
 #[test]
 fn a_request_with_no_cap_of_its_own_takes_a_third_but_no_less_than_its_minimum() {
     for (tokens, caps) in
-        [(100_000, &[32_768; 3][..]), (30_000, &[9_890; 3]), (9_000, &[4_096; 2]), (500, &[490])]
+        [(100_000, &[32_768; 3][..]), (30_000, &[9_896; 3]), (9_000, &[4_096; 2]), (500, &[490])]
     {
         let mut limiter =
             TenantLimiter::new(budget(tokens, "day"), json!({}), "UTC", "2027-01-01T00:00:00Z");

@@ -132,7 +132,8 @@ local function cap_within(budget)
     if affordable < required_cap then
         return 0
     elseif affordable > min_cap then
-        local share = math.floor(budget.unspent * UNCAPPED_PERCENT / 100)
+        local for_prompt = spend(budget.measure, input, 0)
+        local share = for_prompt + math.floor((budget.unspent - for_prompt) * UNCAPPED_PERCENT / 100)
         return math.max(highest_cap_within(budget.measure, share), min_cap, 1)
     end
     return affordable
