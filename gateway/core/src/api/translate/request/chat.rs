@@ -19,6 +19,20 @@ pub(super) const PARAGRAPH: &str = r"\n\n";
 /// What Google documents for a call that Gemini did not make itself.
 const NO_SIGNATURE: &str = r#"{"google":{"thought_signature":"skip_thought_signature_validator"}}"#;
 
+/// Fields that would change the answer, and that neither Messages nor Responses has.
+pub(super) const ONLY_IN_CHAT: [&str; 10] = [
+    "logprobs",
+    "top_logprobs",
+    "logit_bias",
+    "frequency_penalty",
+    "presence_penalty",
+    "audio",
+    "prediction",
+    "functions",
+    "function_call",
+    "web_search_options",
+];
+
 /// A conversation being built. All its texts keep their JSON escapes.
 pub(super) struct Conversation<'a> {
     to: Destination<'a>,

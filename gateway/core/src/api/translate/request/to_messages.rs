@@ -10,18 +10,6 @@ use crate::api::translate::write::{Object, array, input_object, string, written}
 use crate::api::workarounds::Edit;
 use crate::wire::json::Value;
 
-const UNMATCHED: [&str; 10] = [
-    "logprobs",
-    "top_logprobs",
-    "logit_bias",
-    "frequency_penalty",
-    "presence_penalty",
-    "audio",
-    "prediction",
-    "functions",
-    "function_call",
-    "web_search_options",
-];
 const ADVICE: [&str; 9] = [
     "prompt_cache_options",
     "seed",
@@ -46,7 +34,7 @@ struct Turns<'a> {
 
 pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> Result<()> {
     let mut fields = Node::root(body)?;
-    fields.refuse(&UNMATCHED)?;
+    fields.refuse(&chat::ONLY_IN_CHAT)?;
     draft.ignore(&mut fields, &ADVICE);
     fields.take("stream_options");
     chat::require_one_text(&mut fields)?;

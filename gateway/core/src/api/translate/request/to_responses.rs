@@ -10,20 +10,6 @@ use crate::api::translate::write::{Object, array, written};
 use crate::api::workarounds::Edit;
 use crate::wire::json::Value;
 
-const UNMATCHED: [&str; 11] = [
-    "stop",
-    "logprobs",
-    "top_logprobs",
-    "logit_bias",
-    "frequency_penalty",
-    "presence_penalty",
-    "audio",
-    "prediction",
-    "functions",
-    "function_call",
-    "web_search_options",
-];
-
 const MAX_CALL_ID_BYTES: usize = 64;
 
 struct Input<'a> {
@@ -34,7 +20,8 @@ struct Input<'a> {
 
 pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> Result<()> {
     let mut fields = Node::root(body)?;
-    fields.refuse(&UNMATCHED)?;
+    fields.refuse(&["stop"])?;
+    fields.refuse(&chat::ONLY_IN_CHAT)?;
     draft.ignore(&mut fields, &["seed"]);
     fields.take("stream_options");
     chat::require_one_text(&mut fields)?;
