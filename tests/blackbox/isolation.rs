@@ -46,6 +46,16 @@ fn a_translation_s_working_copies_count_against_the_memory_for_bodies() {
 
 #[cfg(target_os = "linux")]
 #[test]
+fn reading_a_large_body_takes_little_more_memory_than_is_counted_for_it() {
+    let (_upstream, tacho) = rig("compatible", "");
+    tacho.client.post(CHAT, "x").assert_error(400, "invalid_json");
+    let before = tacho.peak_mebibytes();
+    tacho.client.post(CHAT, "x".repeat(40 << 20)).assert_error(400, "invalid_json");
+    assert_between(&(tacho.peak_mebibytes() - before).into(), 30.0, 54.0);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
 fn running_out_of_files_is_the_gateway_s_fault_and_not_the_upstream_s() {
     use std::io::Write;
 

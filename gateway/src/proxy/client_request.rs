@@ -22,6 +22,10 @@ use crate::net::RequestBody;
 /// A length that is only announced gets no more room than this before its bytes arrive.
 const MAX_PREALLOCATION: usize = 1 << 20;
 
+/// Once this part of a body has come, it gets room for all of it. Doubling its buffer to the end would leave as much
+/// again with the allocator, which the memory for bodies does not count. Room that is not written to takes no memory.
+const FULL_ALLOCATION_RATIO: usize = 16;
+
 /// How long the body of a refused request is read and thrown away.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -152,6 +156,10 @@ async fn read(
                 return Ok(reservation.attach(piece));
             }
             whole.reserve(announced.unwrap_or(0).min(MAX_PREALLOCATION));
+        }
+        let most = announced.unwrap_or(limit).max(length);
+        if length > whole.capacity() && length >= most / FULL_ALLOCATION_RATIO {
+            whole.reserve_exact(most - whole.len());
         }
         whole.extend_from_slice(&piece);
     }

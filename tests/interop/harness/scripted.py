@@ -17,7 +17,8 @@ TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
 class Scripted(ThreadingHTTPServer):
     """A request may have `pause_ms` before its end, or `gated`, to wait for `gate`.
 
-    One with `ticks` gets that many more tokens, ten a second. One that has `events` is answered with those.
+    One with `ticks` gets that many more tokens, ten a second.
+    One that has `events` is answered with those.
     """
 
     request_queue_size = 512
