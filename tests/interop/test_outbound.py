@@ -36,7 +36,9 @@ def front(llama, authority, running, tmp_path):
 def gateway_to(llama, authority, running, tmp_path):
     def start(url, keys="", **variables):
         config = tmp_path / CONFIG
+        # With one thread, every request finds the connections that earlier ones opened.
         config.write_text(
+            "threads = 1\n"
             f'[[upstreams]]\nname = "llama"\nurl = "{url}"\nkind = "llama.cpp"\n{keys}\n'
             f'[[models]]\nname = "{llama.model}"\nupstreams = ["llama"]\n'
         )

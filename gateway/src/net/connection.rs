@@ -8,7 +8,7 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use futures_util::future::Either;
@@ -59,11 +59,18 @@ enum Version {
     },
     Http2 {
         sender: http2::SendRequest<RequestBody>,
-        /// It knows the server's limit on streams. The connection's task owns it, and drops it at the end.
-        driver: Weak<Mutex<http2::Connection<Io, RequestBody, TokioExecutor>>>,
+        /// The connection's task owns it, and drops it at the end.
+        driver: Weak<Mutex<Http2Driver>>,
         /// Every handle on the connection holds a clone, so the count of clones tells how many streams are open.
         handles: Arc<()>,
     },
+}
+
+struct Http2Driver {
+    /// `None` once the connection takes no more requests.
+    connection: Option<http2::Connection<Io, RequestBody, TokioExecutor>>,
+    /// The waker of the connection's task.
+    waker: Waker,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -192,8 +199,7 @@ impl Connection {
                 driver.is_some() && sender.is_ready() && !self.observed.lock().has_write_failed
             }
             Version::Http2 { sender, driver, .. } => {
-                let max_streams =
-                    driver.upgrade().map_or(0, |driver| driver.lock().current_max_send_streams());
+                let max_streams = driver.upgrade().map_or(0, |driver| driver.lock().max_streams());
                 let silence = self.observed.lock().unanswered_since.map(clock::since);
                 !sender.is_closed()
                     && self.other_streams() < max_streams.min(MAX_STREAMS)
@@ -231,6 +237,23 @@ impl Connection {
     }
 }
 
+impl Http2Driver {
+    fn poll(&mut self) -> Poll<()> {
+        let cx = &mut Context::from_waker(&self.waker);
+        if self.connection.take_if(|connection| Pin::new(connection).poll(cx).is_ready()).is_some()
+        {
+            self.waker.wake_by_ref();
+        }
+        if self.connection.is_some() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    /// The server's limit on streams, or zero after its GOAWAY. That wakes nothing, so hyper is polled to notice it.
+    fn max_streams(&mut self) -> usize {
+        let _ = self.poll();
+        self.connection.as_ref().map_or(0, http2::Connection::current_max_send_streams)
+    }
+}
+
 /// Whether an HTTP/2 request was never sent, or the server said that it did not begin it (RFC 9113, section 8.7).
 fn was_not_processed(error: &hyper::Error) -> bool {
     let cause =
@@ -250,7 +273,7 @@ async fn http1_handshake(io: Io) -> hyper::Result<Version> {
 }
 
 async fn http2_handshake(io: Io) -> hyper::Result<Version> {
-    let (sender, driver) = http2::Builder::new(TokioExecutor::new())
+    let (sender, connection) = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_AFTER)
         .keep_alive_timeout(PING_TIMEOUT)
@@ -262,9 +285,14 @@ async fn http2_handshake(io: Io) -> hyper::Result<Version> {
         .initial_connection_window_size(STREAM_WINDOW_BYTES * (MAX_STREAMS as u32 + 1))
         .handshake(io)
         .await?;
+    let driver = Http2Driver { connection: Some(connection), waker: Waker::noop().clone() };
     let driver = Arc::new(Mutex::new(driver));
     let version =
         Version::Http2 { sender, driver: Arc::downgrade(&driver), handles: Arc::default() };
-    tokio::spawn(poll_fn(move |cx| Pin::new(&mut *driver.lock()).poll(cx)));
+    tokio::spawn(poll_fn(move |cx| {
+        let mut driver = driver.lock();
+        driver.waker.clone_from(cx.waker());
+        driver.poll()
+    }));
     Ok(version)
 }
