@@ -52,7 +52,7 @@ pub(super) async fn run(
     Operator(actor): Operator,
     Input(order): Input<BenchmarkRequest>,
 ) -> Result<Run, AdminError> {
-    let model = gateway.setup().catalog.find(&order.model.0, |_| true).await?;
+    let model = gateway.setup().registry.find(&order.model.0, |_| true).await?;
     let target = choose(&model, order.upstream.map(|name| name.0).as_deref())?;
     let _turn = gateway.benchmarking.try_lock().map_err(|_| ApiError {
         retry_after: Some(Duration::from_secs(1)),

@@ -39,13 +39,13 @@ pub(super) async fn exposition(
     }
     let in_flight = gateway.requests_in_flight();
     let is_available = gateway.store.ledger.is_available();
-    let catalog = &gateway.setup().catalog;
-    let upstreams = catalog.upstreams.iter().map(|upstream| upstream.view()).collect::<Vec<_>>();
+    let registry = &gateway.setup().registry;
+    let upstreams = registry.upstreams.iter().map(|upstream| upstream.view()).collect::<Vec<_>>();
     let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets, &upstreams);
     let replica =
         replica_figures(&gateway).await.map(|figures| figures.render()).unwrap_or_default();
     let text =
-        [own.trim_end_matches("# EOF\n"), &replica, &catalog.engine_metrics.render()].concat();
+        [own.trim_end_matches("# EOF\n"), &replica, &registry.engine_metrics.render()].concat();
     let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
     if accepted.any(|value| value.contains("application/openmetrics-text")) {
         Exposition { media_type: tacho_engine::Metrics::CONTENT_TYPE, text }

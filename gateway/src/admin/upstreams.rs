@@ -16,7 +16,7 @@ use super::extract::{Operator, Path, Query};
 use super::paging::{ByName, List, hex};
 use super::reply::{JsonResult, run_to_completion};
 use crate::app::{Gateway, Load, Reload, shutting_down};
-use crate::upstream::{self, Catalog, EngineTelemetry, LastError};
+use crate::upstream::{self, EngineTelemetry, LastError, ModelRegistry};
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Upstream {
@@ -45,12 +45,12 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(page): Query<ByName>,
 ) -> JsonResult<List<Upstream>> {
-    let catalog = &gateway.setup().catalog;
+    let registry = &gateway.setup().registry;
     let after = page.after()?;
     let elsewhere = load_elsewhere(&gateway).await;
-    let later = catalog.upstreams.iter().filter(|upstream| **upstream.name() > *after);
+    let later = registry.upstreams.iter().filter(|upstream| **upstream.name() > *after);
     let mut found =
-        later.map(|upstream| describe(catalog, upstream, &elsewhere)).collect::<Vec<_>>();
+        later.map(|upstream| describe(registry, upstream, &elsewhere)).collect::<Vec<_>>();
     found.sort_by(|a, b| a.backend.name.cmp(&b.backend.name));
     Ok(Json(page.limit.page(found, |upstream| hex(upstream.backend.name.as_bytes()))))
 }
@@ -59,8 +59,8 @@ pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
     Path(name): Path,
 ) -> JsonResult<Upstream> {
-    let catalog = &gateway.setup().catalog;
-    Ok(Json(describe(catalog, find(catalog, &name)?, &load_elsewhere(&gateway).await)))
+    let registry = &gateway.setup().registry;
+    Ok(Json(describe(registry, find(registry, &name)?, &load_elsewhere(&gateway).await)))
 }
 
 pub(super) async fn drain(
@@ -89,8 +89,8 @@ pub(super) async fn reload(
         let message = format!("The reload is refused, and the former settings stay: {cause}.");
         ApiError::new(Code::InvalidConfiguration, message)
     })?;
-    let catalog = &gateway.setup().catalog;
-    Ok(Json(Reloaded { upstreams: catalog.upstreams.len(), models: catalog.models().len() }))
+    let registry = &gateway.setup().registry;
+    Ok(Json(Reloaded { upstreams: registry.upstreams.len(), models: registry.models().len() }))
 }
 
 async fn set_drained(
@@ -99,8 +99,8 @@ async fn set_drained(
     name: String,
     is_drained: bool,
 ) -> JsonResult<Upstream> {
-    let catalog = &gateway.setup().catalog;
-    let upstream = find(catalog, &name)?;
+    let registry = &gateway.setup().registry;
+    let upstream = find(registry, &name)?;
     let shared = gateway.clone();
     run_to_completion(async move {
         let stored = shared.store.directory.set_drained(actor, name, is_drained).await;
@@ -108,7 +108,7 @@ async fn set_drained(
         Ok(stored?)
     })
     .await?;
-    Ok(Json(describe(catalog, upstream, &load_elsewhere(&gateway).await)))
+    Ok(Json(describe(registry, upstream, &load_elsewhere(&gateway).await)))
 }
 
 /// Each other replica's load, by upstream. `None` on a single node.
@@ -119,18 +119,21 @@ async fn load_elsewhere(gateway: &Gateway) -> Elsewhere {
     Some(gateway.load_elsewhere().await)
 }
 
-fn find<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a Arc<upstream::Upstream>, ApiError> {
+fn find<'a>(
+    registry: &'a ModelRegistry,
+    name: &str,
+) -> Result<&'a Arc<upstream::Upstream>, ApiError> {
     let missing = || ApiError::new(Code::NotFound, "There is no upstream of that name.");
-    catalog.upstream(name).ok_or_else(missing)
+    registry.upstream(name).ok_or_else(missing)
 }
 
 fn describe(
-    catalog: &Catalog,
+    registry: &ModelRegistry,
     upstream: &Arc<upstream::Upstream>,
     elsewhere: &Elsewhere,
 ) -> Upstream {
     let config = &upstream.config;
-    let mut models = catalog.models();
+    let mut models = registry.models();
     models.retain(|model| model.upstreams.iter().any(|serving| Arc::ptr_eq(serving, upstream)));
     let mut backend = upstream.view();
     let mut telemetry = upstream.telemetry();

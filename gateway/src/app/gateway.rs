@@ -24,7 +24,7 @@ use crate::config::{Config, Limits};
 use crate::limits::{Limiter, Memory};
 use crate::response;
 use crate::telemetry::Telemetry;
-use crate::upstream::Catalog;
+use crate::upstream::ModelRegistry;
 
 /// Upstreams are asked to count no more prompts at once, since those wait in no queue. Any others are estimated.
 const COUNTS_AT_ONCE: usize = 16;
@@ -57,13 +57,13 @@ pub struct Gateway {
 /// All that a reload replaces.
 pub struct Setup {
     pub config: Config,
-    pub catalog: Catalog,
+    pub registry: ModelRegistry,
     replaced: Notify,
 }
 
 impl Setup {
-    pub fn new(config: Config, catalog: Catalog) -> Arc<Setup> {
-        Arc::new(Setup { config, catalog, replaced: Notify::new() })
+    pub fn new(config: Config, registry: ModelRegistry) -> Arc<Setup> {
+        Arc::new(Setup { config, registry, replaced: Notify::new() })
     }
 }
 
@@ -105,14 +105,14 @@ impl Gateway {
     pub fn replace_setup(&self, setup: Arc<Setup>) {
         let former = self.setup.swap(setup.clone());
         former.replaced.notify_one();
-        setup.catalog.take_over_from(&former.catalog);
+        setup.registry.take_over_from(&former.registry);
         self.apply_setup();
     }
 
     fn apply_setup(&self) {
-        let Setup { config, catalog, .. } = &*self.setup();
+        let Setup { config, registry, .. } = &*self.setup();
         self.apply_drains();
-        catalog.install();
+        registry.install();
         self.memory.set_limit(config.limits.bodies_in_memory);
         crate::telemetry::log::set_levels(&config.log.level);
         self.telemetry.set_log_requests(config.log.requests);
@@ -120,10 +120,10 @@ impl Gateway {
 
     /// Brings routing in line with what the store says is drained.
     pub fn apply_drains(&self) {
-        let Setup { catalog, .. } = &*self.setup();
+        let Setup { registry, .. } = &*self.setup();
         self.store.directory.with_drained(|drained| {
-            for upstream in &catalog.upstreams {
-                catalog
+            for upstream in &registry.upstreams {
+                registry
                     .dispatcher
                     .set_drained(upstream.backend, drained.contains(&**upstream.name()));
             }
@@ -159,7 +159,7 @@ impl Gateway {
         loop {
             let setup = self.setup();
             tokio::select! {
-                () = setup.catalog.maintain(setup.config.telemetry.scrape_interval) => {}
+                () = setup.registry.maintain(setup.config.telemetry.scrape_interval) => {}
                 () = setup.replaced.notified() => {}
             }
         }
@@ -220,7 +220,7 @@ impl Gateway {
             return Err(ApiError::new(Code::ClockSkew, format!("This machine's {error}.")));
         }
         self.setup()
-            .catalog
+            .registry
             .upstreams
             .iter()
             .try_for_each(|upstream| upstream.require_working_engine())

@@ -156,7 +156,7 @@ impl Gateway {
             PeerRequest::Load if self.handover.is_underway() => Value::Null,
             PeerRequest::Load => {
                 let setup = self.setup();
-                let views = setup.catalog.upstreams.iter().map(|upstream| upstream.view());
+                let views = setup.registry.upstreams.iter().map(|upstream| upstream.view());
                 json!(
                     views
                         .map(|view| {

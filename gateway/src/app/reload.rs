@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Gateway, Setup};
 use crate::config::Config;
-use crate::upstream::Catalog;
+use crate::upstream::ModelRegistry;
 
 pub type ReadConfig = Arc<dyn Fn() -> anyhow::Result<Config> + Send + Sync>;
 
@@ -71,12 +71,12 @@ impl<L: Listeners> Reloader<L> {
                 );
             }
             let prepared = L::prepare(&config)?;
-            Ok((Catalog::new(&config, Some(&former.catalog))?, config, prepared))
+            Ok((ModelRegistry::new(&config, Some(&former.registry))?, config, prepared))
         };
-        let (catalog, config, prepared) = tokio::task::spawn_blocking(prepare).await??;
-        catalog.discover_briefly().await;
+        let (registry, config, prepared) = tokio::task::spawn_blocking(prepare).await??;
+        registry.discover_briefly().await;
         self.listeners.apply(&config, prepared);
-        self.gateway.replace_setup(Setup::new(config, catalog));
+        self.gateway.replace_setup(Setup::new(config, registry));
         Ok(())
     }
 }

@@ -6,15 +6,15 @@ use smallvec::SmallVec;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_store::Caller;
 
-use crate::upstream::{Catalog, Model};
+use crate::upstream::{Model, ModelRegistry};
 
 /// The model of that name, if the caller may use it.
 pub async fn find_model(
-    catalog: &Catalog,
+    registry: &ModelRegistry,
     caller: &Caller,
     name: &str,
 ) -> Result<Arc<Model>, ApiError> {
-    let model = catalog.find(name, |model| allowed_targets(caller, model).is_ok()).await?;
+    let model = registry.find(name, |model| allowed_targets(caller, model).is_ok()).await?;
     allowed_targets(caller, &model)?;
     Ok(model)
 }

@@ -7,7 +7,7 @@ use tacho_core::wire::json::quoted;
 use tacho_store::AdminTokens;
 
 use super::location;
-use crate::upstream::{Catalog, Upstream};
+use crate::upstream::{ModelRegistry, Upstream};
 
 const MODELS_SHOWN: usize = 8;
 
@@ -17,7 +17,7 @@ pub(super) struct Banner<'a> {
     pub data_dir: &'a Path,
     pub token_file: Option<PathBuf>,
     pub first_key: Option<String>,
-    pub catalog: &'a Catalog,
+    pub registry: &'a ModelRegistry,
 }
 
 impl fmt::Display for Banner<'_> {
@@ -28,7 +28,7 @@ impl fmt::Display for Banner<'_> {
             .token_file
             .as_ref()
             .map_or(AdminTokens::VARIABLE.into(), |file| file.display().to_string());
-        let models = self.catalog.models();
+        let models = self.registry.models();
 
         writeln!(out, "Tacho {} is serving.\n", env!("CARGO_PKG_VERSION"))?;
         writeln!(out, "  Base URL   {base_url}")?;
@@ -38,7 +38,7 @@ impl fmt::Display for Banner<'_> {
         writeln!(out, "  Admin API  {admin_url} (token in {token})")?;
         writeln!(out, "  Dashboard  {admin_url}/")?;
         writeln!(out, "  Data       {}", self.data_dir.display())?;
-        for upstream in &self.catalog.upstreams {
+        for upstream in &self.registry.upstreams {
             writeln!(out, "  Upstream   {}", describe(upstream))?;
         }
         if !models.is_empty() {
@@ -58,7 +58,7 @@ impl fmt::Display for Banner<'_> {
                 if is_usual { "" } else { &folder }
             )?;
         }
-        if self.catalog.upstreams.is_empty() {
+        if self.registry.upstreams.is_empty() {
             return writeln!(
                 out,
                 "\nThere is no engine behind it. Start it with --model, --upstream or --config."

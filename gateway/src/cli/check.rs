@@ -12,7 +12,7 @@ use super::{on_own_thread, print_line};
 use crate::config::{ClusterSettings, Config, LogFormat, ModelConfig, OnMissingUsage};
 use crate::server::Certificates;
 use crate::upstream::probe::{Findings, probe};
-use crate::upstream::{Catalog, Upstream};
+use crate::upstream::{ModelRegistry, Upstream};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -32,7 +32,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     for upstream in config.upstreams.iter_mut().filter(|_| !options.probe) {
         upstream.engine = None;
     }
-    let catalog = Catalog::new(&config, None)?;
+    let registry = ModelRegistry::new(&config, None)?;
     Certificates::read(&config)?;
     for warning in &config.telemetry.otlp.warnings {
         eprintln!("warning: {warning}");
@@ -49,7 +49,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         return Ok(());
     }
     let mut failures = 0;
-    for (position, upstream) in catalog.upstreams.iter().enumerate() {
+    for (position, upstream) in registry.upstreams.iter().enumerate() {
         print_line(format_args!("\n{} ({})", upstream.name(), upstream.config.location()));
         if let Err(error) = report(upstream, configured_models(&config, position)).await {
             print_line(format_args!("  failed: {error}"));
@@ -60,7 +60,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         ensure!(report_stores(cluster).await, "a store of the cluster failed the probe");
     }
     if failures > 0 {
-        bail!("{failures} of {} upstreams failed the probe", catalog.upstreams.len());
+        bail!("{failures} of {} upstreams failed the probe", registry.upstreams.len());
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ use crate::cluster::Cluster;
 use crate::config::{Config, listen_address};
 use crate::server::{Certificates, Listeners, Parts, Server};
 use crate::telemetry::{self, Telemetry};
-use crate::upstream::Catalog;
+use crate::upstream::ModelRegistry;
 
 const WAITING_RELOADS: usize = 16;
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -67,7 +67,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         (None, Fds::new())
     };
     let listeners = Listeners::bind(&config, inherited)?;
-    let catalog = Catalog::new(&config, None)?;
+    let registry = ModelRegistry::new(&config, None)?;
     super::give_back_freed_memory();
     let opening = || format!("cannot open the store in {}", data_dir.display());
     let store = on_own_thread(|| {
@@ -82,7 +82,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
             AdminTokens::VARIABLE
         );
     }
-    catalog.discover_briefly().await;
+    registry.discover_briefly().await;
 
     let (proxy, admin) = listeners.addresses();
     let proxy = location::url(proxy, config.tls.is_some());
@@ -91,7 +91,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let token_file = tokens.full.file.clone();
     let (ask_for_reload, reloads) = mpsc::channel(WAITING_RELOADS);
     let gateway = Arc::new(Gateway::new(
-        Setup::new(config, catalog),
+        Setup::new(config, registry),
         store,
         cluster,
         telemetry,
@@ -132,7 +132,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         data_dir: &data_dir,
         token_file,
         first_key,
-        catalog: &gateway.setup().catalog,
+        registry: &gateway.setup().registry,
     });
 
     server.run().await;

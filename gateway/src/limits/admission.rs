@@ -18,7 +18,7 @@ use crate::clock;
 const SLOW_ADMISSION: Duration = Duration::from_millis(250);
 
 /// How a request waits for other requests to end, and what it checks meanwhile.
-pub trait Waiter: Sync {
+pub trait AdmissionContext: Sync {
     fn max_wait(&self) -> Duration;
 
     /// The fraction that it takes of the room for its tenant's waiting requests.
@@ -36,7 +36,7 @@ impl Limiter {
         &self,
         caller: &Caller,
         mut request: QuotaRequest,
-        waiter: &dyn Waiter,
+        waiter: &dyn AdmissionContext,
     ) -> Result<Permit, ApiError> {
         let limiter = self.limiter(&caller.tenant.name);
         let limits = effective_limits(caller);
@@ -69,7 +69,7 @@ impl Limiter {
         permit: &mut Permit,
         caller: &Caller,
         request: QuotaRequest,
-        waiter: &dyn Waiter,
+        waiter: &dyn AdmissionContext,
     ) -> Result<bool, ApiError> {
         let request = QuotaRequest { expected_tokens: permit.request.expected_tokens, ..request };
         let held = permit.held();
@@ -85,7 +85,7 @@ impl Limiter {
         permit: &mut Permit,
         caller: &Caller,
         mut request: QuotaRequest,
-        waiter: &dyn Waiter,
+        waiter: &dyn AdmissionContext,
     ) -> Result<(), NotAdmitted> {
         let limiter = permit.limiter.clone();
         let id = request.id;
@@ -103,7 +103,7 @@ impl Limiter {
             }
             let (owner, reason) = match answer {
                 Ok(grant) => {
-                    self.note_grant(permit, request, grant);
+                    permit.note_grant(request, grant);
                     tracing::debug!(
                         id = id.as_str(),
                         cap = grant.cap,
@@ -116,7 +116,7 @@ impl Limiter {
                 Err(other) => return Err(other),
             };
             if request.purpose == Purpose::Fallback {
-                self.note_grant(permit, request, Grant { cap: None, ..permit.grant });
+                permit.note_grant(request, Grant { cap: None, ..permit.grant });
             }
             if room.is_none() {
                 let units = (waiter.queue_fraction() * f64::from(WAITING_UNITS)).ceil() as u32;
@@ -153,7 +153,7 @@ impl Limiter {
         permit: &Permit,
         caller: &Caller,
         request: &QuotaRequest,
-        waiter: &dyn Waiter,
+        waiter: &dyn AdmissionContext,
     ) -> Result<Grant, NotAdmitted> {
         let mut limits = effective_limits(caller);
         let without_budgets;
@@ -178,28 +178,13 @@ impl Limiter {
         }
     }
 
-    /// On a replica, the hold is also copied to the local state, and renewed in Valkey from now on.
-    fn note_grant(&self, permit: &mut Permit, request: QuotaRequest, grant: Grant) {
-        let held_before = permit.held();
-        permit.request = request;
-        permit.grant = grant;
-        if let Some(shared_hold) = &mut permit.shared_hold {
-            permit.limiter.quota_state.lock().enter(&permit.key_id, &request, &grant);
-            shared_hold.keep(request.hold_record(&permit.key_id, &grant), request.expected_tokens);
-        }
-        // A fallback may hold less than its request did.
-        if request.purpose == Purpose::Fallback && permit.held() != held_before {
-            permit.limiter.waiters.wake();
-        }
-    }
-
     pub(super) async fn admit_locally(
         &self,
         limiter: &Arc<TenantLimiter>,
         caller: &Caller,
         limits: EffectiveLimits<'_>,
         request: &QuotaRequest,
-        waiter: &dyn Waiter,
+        waiter: &dyn AdmissionContext,
     ) -> Result<Grant, NotAdmitted> {
         let admit = |quota_state: &mut QuotaState, now| {
             waiter.check_open()?;

@@ -31,7 +31,7 @@ use tacho_core::quota::{
 use tacho_store::ledger::{Correction, Filter, Ledger};
 use tacho_store::{Caller, Directory, Holder};
 
-pub use self::admission::Waiter;
+pub use self::admission::AdmissionContext;
 pub use self::memory::{Memory, Reservation};
 pub use self::permit::Permit;
 pub use self::rate_headers::rate_header_names;

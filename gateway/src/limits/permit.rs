@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tacho_core::api::estimate::PromptSize;
 use tacho_core::meter::receipt::Receipt;
-use tacho_core::quota::{Grant, QuotaRequest, Spend};
+use tacho_core::quota::{Grant, Purpose, QuotaRequest, Spend};
 use tokio::task::JoinHandle;
 
 use super::tenant::TenantLimiter;
@@ -25,6 +25,21 @@ pub struct Permit {
 }
 
 impl Permit {
+    /// On a replica, the hold is also copied to the local state, and renewed in Valkey from now on.
+    pub(super) fn note_grant(&mut self, request: QuotaRequest, grant: Grant) {
+        let held_before = self.held();
+        self.request = request;
+        self.grant = grant;
+        if let Some(shared_hold) = &mut self.shared_hold {
+            self.limiter.quota_state.lock().enter(&self.key_id, &request, &grant);
+            shared_hold.keep(request.hold_record(&self.key_id, &grant), request.expected_tokens);
+        }
+        // A fallback may hold less than its request did.
+        if request.purpose == Purpose::Fallback && self.held() != held_before {
+            self.limiter.waiters.wake();
+        }
+    }
+
     /// Whether `request` with the output cap `cap` needs no more than was checked for this one, and can use no more
     /// than it holds.
     pub fn covers(&self, request: &QuotaRequest, cap: u64) -> bool {

@@ -11,7 +11,7 @@ use tacho_core::quota::{
 use tacho_store::{Caller, Holder};
 
 use super::tenant::{NotAdmitted, TenantLimiter, now};
-use super::{Limiter, Waiter};
+use super::{AdmissionContext, Limiter};
 use crate::cluster::{Cluster, CounterReply, Query, Unavailable};
 use crate::config::WithoutValkey;
 
@@ -23,7 +23,7 @@ impl Limiter {
         caller: &Caller,
         limits: EffectiveLimits<'_>,
         request: &QuotaRequest,
-        waiter: &dyn Waiter,
+        waiter: &dyn AdmissionContext,
     ) -> Result<Grant, NotAdmitted> {
         waiter.check_open()?;
         let owners = [(None, limits.tenant), (Some(limits.key_id.clone()), limits.key)];

@@ -16,7 +16,7 @@ use super::route::affinity;
 use crate::app::{Gateway, RequestSlot, shutting_down};
 use crate::auth;
 use crate::config::Config;
-use crate::limits::{Permit, Waiter, effective_limits};
+use crate::limits::{AdmissionContext, Permit, effective_limits};
 use crate::upstream::Model;
 
 /// The fractions of the memory for bodies, and of `limits.requests`, that one tenant's waiting requests may take.
@@ -100,7 +100,7 @@ impl Admission<'_> {
     }
 }
 
-impl Waiter for Admission<'_> {
+impl AdmissionContext for Admission<'_> {
     fn max_wait(&self) -> Duration {
         self.config.timeouts.queue
     }

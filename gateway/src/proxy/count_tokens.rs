@@ -18,7 +18,7 @@ use tacho_store::{Caller, wall_clock};
 
 use super::admit::Admission;
 use super::inspect::parse;
-use super::translate::translate_aside;
+use super::translate::translate_on_worker;
 use super::{Body, ClientRequest, Response, authenticate};
 use crate::app::{Gateway, Setup, Work};
 use crate::upstream::Model;
@@ -40,11 +40,11 @@ pub(super) async fn serve(
     authenticate(gateway, Method::POST, client).await?;
     let body = client.read_body(gateway).await?;
     let head = &client.head;
-    let Setup { config, catalog, .. } = &*gateway.setup();
+    let Setup { config, registry, .. } = &*gateway.setup();
     let max_depth = config.limits.json_depth;
     let request = parse(gateway, Route::CountTokens, body, max_depth).await?;
     let caller = auth::refresh(&gateway.store, &head.headers)?;
-    let model = auth::find_model(catalog, &caller, &request.model).await?;
+    let model = auth::find_model(registry, &caller, &request.model).await?;
     let now = wall_clock::now();
     let unbilled =
         || QuotaRequest::new(RequestId::new(now, rand::random()), now, Purpose::Unbilled);
@@ -80,8 +80,8 @@ async fn count(
     let is_allowed = !is_native
         || request.extras().all(|asked| asked.is_a_declared_tool() || upstream.allows(asked.0));
     let sent =
-        if is_native { request } else { translate_aside(gateway, &request, to).await?.request };
-    let (estimate, has_attachments) = (sent.estimated_input_tokens, sent.has_attachments);
+        if is_native { request } else { translate_on_worker(gateway, &request, to).await?.request };
+    let (estimate, has_attachments) = (sent.estimated_input_tokens, sent.has_attachments());
     let work = Work::Scan(sent.body.len());
     let rewrite =
         move || Ok(Rewrite::new(&sent, &RewriteTarget::new(&name, dialect, NO_EDITS))?.body);

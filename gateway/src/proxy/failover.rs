@@ -136,7 +136,7 @@ impl Exchange {
         let stays_on_model = match decision.next {
             Next::SameModel => true,
             Next::SameModelIfBudgetAllows => {
-                self.setup.catalog.dispatcher.try_spend_retry_budget(upstream.backend)
+                self.setup.registry.dispatcher.try_spend_retry_budget(upstream.backend)
             }
             Next::LeaveModel => false,
         };

@@ -18,9 +18,9 @@ use tacho_store::Caller;
 use tacho_store::wall_clock;
 
 use super::ClientRequest;
-use super::translate::translate_aside;
+use super::translate::translate_on_worker;
 use crate::app::{Gateway, Setup, Work};
-use crate::upstream::{Catalog, Model};
+use crate::upstream::{Model, ModelRegistry};
 use crate::{auth, clock};
 
 pub(super) struct Inspected {
@@ -51,8 +51,8 @@ pub(super) async fn inspect(
 
     let max_depth = setup.config.limits.json_depth;
     let request = parse(gateway, route, body, max_depth).await?;
-    let model = auth::find_model(&setup.catalog, &caller, &request.model).await?;
-    let mut plan = route_plan(&setup.catalog, &caller, model, &request)?;
+    let model = auth::find_model(&setup.registry, &caller, &request.model).await?;
+    let mut plan = route_plan(&setup.registry, &caller, model, &request)?;
     close_untranslatable(gateway, &mut plan, &request, max_depth).await?;
     let id = RequestId::new(started_at, rand::random());
     Ok(Box::new(Inspected { id, started, started_at, setup, caller, request, plan }))
@@ -72,7 +72,7 @@ pub(super) async fn parse(
 
 /// Everywhere that the request may go. A fallback that it may not use is left out.
 fn route_plan(
-    catalog: &Catalog,
+    registry: &ModelRegistry,
     caller: &Caller,
     model: Arc<Model>,
     request: &Request,
@@ -82,7 +82,7 @@ fn route_plan(
             || caller.key.settings.limits.has_cost_budget()
     };
     let fallback = |name: &Arc<str>| {
-        let mut targets = usable_targets(caller, catalog.lookup(name)?, request).ok()?;
+        let mut targets = usable_targets(caller, registry.lookup(name)?, request).ok()?;
         let configs = &targets.model.config.targets;
         targets.eligible.retain(|target| configs[*target].price.is_some() || !has_cost_budget());
         (!targets.eligible.is_empty()).then_some(targets)
@@ -133,7 +133,7 @@ async fn close_untranslatable(
             continue;
         }
         let to = Destination::new(upstream_route, &COMPATIBLE, 1, max_depth);
-        if let Err(error) = Box::pin(translate_aside(gateway, request, to)).await {
+        if let Err(error) = Box::pin(translate_on_worker(gateway, request, to)).await {
             plan.retain(|model, target| route_at(model, target) != upstream_route);
             if plan.current().eligible.is_empty() {
                 return Err(error);

@@ -46,8 +46,8 @@ impl Lookup {
         let setup = gateway.setup();
         let response = match self {
             Lookup::Models => {
-                setup.catalog.refresh_lists().await;
-                let models = setup.catalog.models();
+                setup.registry.refresh_lists().await;
+                let models = setup.registry.models();
                 let views: Vec<_> = models
                     .iter()
                     .filter(|model| auth::allowed_targets(caller, model).is_ok())
@@ -65,7 +65,7 @@ impl Lookup {
             }
             Lookup::Model(name) => response::json(
                 StatusCode::OK,
-                &view(gateway, &*auth::find_model(&setup.catalog, caller, &name).await?, protocol),
+                &view(gateway, &*auth::find_model(&setup.registry, caller, &name).await?, protocol),
             ),
             Lookup::Quota => {
                 let tenant = gateway.limiter.quota_status(&caller.as_tenant()).await?;

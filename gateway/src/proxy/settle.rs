@@ -147,7 +147,7 @@ impl Exchange {
             upstream.warn_of_missing_cached_count(attempt.dialect);
         }
         self.setup
-            .catalog
+            .registry
             .dispatcher
             .learn_of_success(upstream.backend, self.prefill(attempt, &reading));
 

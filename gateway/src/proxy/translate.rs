@@ -29,7 +29,7 @@ pub(super) fn translate(
 }
 
 /// Translates on another thread if the request is large.
-pub(super) async fn translate_aside(
+pub(super) async fn translate_on_worker(
     gateway: &Gateway,
     request: &Request,
     to: Destination<'static>,

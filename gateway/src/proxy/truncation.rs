@@ -13,7 +13,7 @@ use tacho_core::routing::RoutedModel;
 
 use super::attempt::{Attempt, Placement};
 use super::exchange::Exchange;
-use super::translate::translate_aside;
+use super::translate::translate_on_worker;
 use crate::app::Work;
 use crate::clock;
 use crate::config::OnTruncation;
@@ -45,7 +45,7 @@ impl Exchange {
             Protocol::Chat => None,
             _ => {
                 let to = self.destination(placement, Route::Chat, dialect);
-                translate_aside(&self.gateway, request, to).await.ok()
+                translate_on_worker(&self.gateway, request, to).await.ok()
             }
         };
         let request = as_chat.map_or_else(|| request.clone(), |chat| chat.request);

@@ -2,7 +2,6 @@
 
 mod benchmark;
 mod builtin;
-mod catalog;
 mod checks;
 mod count;
 mod decode;
@@ -17,6 +16,7 @@ mod own_call;
 pub mod probe;
 mod profile;
 mod redact;
+mod registry;
 mod response;
 mod scrape;
 
@@ -35,7 +35,6 @@ use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, TENANT};
 
 pub use self::benchmark::{Measured, Workload};
-pub use self::catalog::Catalog;
 use self::checks::Checker;
 use self::discovery::Discovery;
 pub use self::dispatch::{Acquire, Dispatcher, QueueEvent, Slot};
@@ -44,6 +43,7 @@ pub use self::last_error::LastError;
 pub use self::model::{Model, Target};
 pub use self::profile::{Quirks, TargetProfile};
 use self::redact::Redactor;
+pub use self::registry::ModelRegistry;
 pub use self::response::{ReadError, UpstreamBody, UpstreamResponse};
 use self::scrape::Scraper;
 pub use self::scrape::{EngineTelemetry, TokenTally};

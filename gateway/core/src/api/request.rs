@@ -48,7 +48,6 @@ pub struct Request {
     pub prompts: u32,
     pub estimated_input_tokens: u64,
     pub message_boundaries: MessageBoundaries,
-    pub has_attachments: bool,
     pub(super) stream_options: StreamOptions,
     /// The kinds of tool in `tools`.
     pub(super) tools: ToolKinds,
@@ -123,7 +122,6 @@ impl Request {
             inline_tools: ToolKinds::default(),
             has_premium_tier: false,
             is_fast: false,
-            has_attachments: false,
             has_reference: false,
             members_end: 0,
             caps: Vec::new(),
@@ -155,6 +153,10 @@ impl Request {
             .saturating_add(request.query.tokens().saturating_mul(request.query_repeats()));
         request.body = body;
         Ok(request)
+    }
+
+    pub fn has_attachments(&self) -> bool {
+        self.attachments.count > 0
     }
 
     pub fn prompt_size(&self) -> PromptSize {
@@ -378,7 +380,6 @@ impl Request {
         let messages = estimate_messages(scanner)?;
         self.message_boundaries = messages.message_boundaries;
         self.attachments = messages.attachments;
-        self.has_attachments = messages.attachments.count > 0;
         self.has_reference |= messages.has_stored_file
             || (messages.has_item_reference && self.route == Route::Responses);
         self.inline_tools.merge(messages.tools);

@@ -78,7 +78,7 @@ impl From<&Request> for Expected {
             choices: request.choices(),
             choices_per_prompt: request.choices_per_prompt,
             estimated_input_tokens: request.estimated_input_tokens,
-            is_all_text: !request.has_attachments,
+            is_all_text: !request.has_attachments(),
         }
     }
 }

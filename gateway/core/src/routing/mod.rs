@@ -29,13 +29,13 @@ pub use self::queue::{Requester, Ticket};
 /// `W` is how a waiting request is told what has become of it.
 pub struct Balancer<W> {
     backends: Vec<Backend>,
-    waiters: HashMap<Ticket, Waiter<W>>,
+    waiters: HashMap<Ticket, AdmissionContext<W>>,
     issued: u64,
     /// The requests whose wait has ended, until the caller takes them.
     pub woken: Vec<(W, Wake)>,
 }
 
-struct Waiter<W> {
+struct AdmissionContext<W> {
     requester: Requester,
     /// The backends whose queues it is in.
     backends: SmallVec<[BackendId; 4]>,
@@ -133,7 +133,7 @@ impl<W> Balancer<W> {
                     request.candidates.iter().map(|candidate| candidate.backend).collect();
                 self.waiters.insert(
                     ticket,
-                    Waiter { requester, backends: backends.clone(), candidates, waker },
+                    AdmissionContext { requester, backends: backends.clone(), candidates, waker },
                 );
                 for backend in backends {
                     while let Some(surplus) = self.backends[backend.0].surplus() {
@@ -147,7 +147,7 @@ impl<W> Balancer<W> {
 
     /// Nothing happens if its wait has already ended.
     pub fn leave(&mut self, ticket: Ticket) -> Option<W> {
-        let Waiter { requester, backends, waker, .. } = self.waiters.remove(&ticket)?;
+        let AdmissionContext { requester, backends, waker, .. } = self.waiters.remove(&ticket)?;
         for backend in backends.iter() {
             self.backends[backend.0].queue.remove(&requester, ticket);
         }
@@ -190,7 +190,7 @@ impl<W> Balancer<W> {
         let mut tickets = concerned.map(|(ticket, _)| *ticket).collect::<Vec<_>>();
         tickets.sort_unstable();
         for ticket in tickets {
-            let Waiter { requester, backends, .. } = &self.waiters[&ticket];
+            let AdmissionContext { requester, backends, .. } = &self.waiters[&ticket];
             let replan = Replan { tenant: requester.tenant.clone(), backends: backends.clone() };
             for backend in &replan.backends {
                 self.backends[backend.0].queue.begin_replan(&replan.tenant);

@@ -64,7 +64,7 @@ impl OldProcess {
         let relay = self.folder.listen(RELAY)?;
         let HandoverState { journal_folder, affinities, report } =
             ask(&mut self.line, Step::TakeOver).await?;
-        let dispatcher = &gateway.setup().catalog.dispatcher;
+        let dispatcher = &gateway.setup().registry.dispatcher;
         for (name, digests) in affinities {
             dispatcher.remember(digests, dispatcher.backend(&name));
         }
@@ -126,7 +126,7 @@ async fn settle(gateway: &Gateway, before: &RunningReport, after: &RunningReport
 }
 
 fn count_load(gateway: &Gateway, report: &RunningReport) {
-    let dispatcher = &gateway.setup().catalog.dispatcher;
+    let dispatcher = &gateway.setup().registry.dispatcher;
     for view in dispatcher.views() {
         let requests = report.load.get(&view.name).copied().unwrap_or(0);
         dispatcher.set_inherited(dispatcher.backend(&view.name), requests);

@@ -103,7 +103,7 @@ impl ControlSocket {
         let pause = Pause::begin(gateway);
         let Some(report) = report(gateway).await else { bail!("its ledger is behind") };
         let journal_folder = std::path::absolute(&gateway.store.ledger.journal_folder)?;
-        let affinities = gateway.setup().catalog.dispatcher.affinities();
+        let affinities = gateway.setup().registry.dispatcher.affinities();
         let exchange = async {
             line.send(StepResult::Ok(HandoverState { journal_folder, affinities, report })).await?;
             line.receive().await
@@ -161,7 +161,7 @@ impl NewProcess {
 /// The holds are read first. Whatever had ended by then is in the database once the ledger has caught up.
 async fn report(gateway: &Gateway) -> Option<RunningReport> {
     let holds = gateway.limiter.holds();
-    let views = gateway.setup().catalog.dispatcher.views().into_iter();
+    let views = gateway.setup().registry.dispatcher.views().into_iter();
     // Each slot that comes free here goes to this process's queue, so one is left out of the count. Otherwise the new
     // process would have to wait for the whole queue.
     let load = views

@@ -33,14 +33,14 @@ pub async fn fetch_from_cluster(gateway: &Gateway, model: &Model, prefix_hashes:
     if let Some((digest, name)) = cluster.affinities.find(&digests).await
         && let Some(upstream) = model.upstreams.iter().find(|upstream| **upstream.name() == *name)
     {
-        gateway.setup().catalog.dispatcher.remember([digest], upstream.backend);
+        gateway.setup().registry.dispatcher.remember([digest], upstream.backend);
     }
 }
 
 /// Notes that the conversation has gone to `target`, here and for the other replicas.
 pub fn remember(gateway: &Gateway, target: &Target, prefix_hashes: &PrefixHashes) {
     let upstream = target.upstream();
-    gateway.setup().catalog.dispatcher.remember(prefix_hashes.to_remember(), upstream.backend);
+    gateway.setup().registry.dispatcher.remember(prefix_hashes.to_remember(), upstream.backend);
     if let Some(cluster) = &gateway.cluster {
         cluster.affinities.remember(prefix_hashes.to_remember().collect(), upstream.name().clone());
     }

@@ -29,7 +29,7 @@ impl Exchange {
     ) -> Result<SlotOutcome, ApiError> {
         let ReplayableRequest { request, headers } = replayable;
         let config = &self.setup.config;
-        let dispatcher = &self.setup.catalog.dispatcher;
+        let dispatcher = &self.setup.registry.dispatcher;
         let targets = self.plan.current();
         let model = &targets.model;
         let prefix_hashes = affinity::prefix_hashes(config, model, &self.key.tenant, request);

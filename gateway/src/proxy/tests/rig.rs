@@ -26,7 +26,7 @@ use crate::config::Config;
 use crate::net::Connector;
 use crate::proxy::{self, ClientRequest, Response};
 use crate::telemetry::Telemetry;
-use crate::upstream::Catalog;
+use crate::upstream::ModelRegistry;
 
 pub const HOUR_MS: u64 = 3_600_000;
 
@@ -191,7 +191,7 @@ impl Rig {
         );
         let config = Config::parse(file.as_bytes(), &|_| None).unwrap();
         let (a, b) = (Arc::<Scripted>::default(), Arc::<Scripted>::default());
-        let catalog = Catalog::with_connectors(&config, None, &|upstream| {
+        let registry = ModelRegistry::with_connectors(&config, None, &|upstream| {
             let scripted = if &*upstream.name == "a" { a.clone() } else { b.clone() };
             Ok(Connector::in_memory(upstream.endpoint.origin(), move || scripted.accept()))
         });
@@ -208,7 +208,7 @@ impl Rig {
         let key = key.unwrap().secret.unwrap();
         let caller = store.directory.identify(key.as_bytes()).unwrap();
         let telemetry = Telemetry::start(&config).unwrap();
-        let setup = Setup::new(config, catalog.unwrap());
+        let setup = Setup::new(config, registry.unwrap());
         let gateway =
             Arc::new(Gateway::new(setup, store, None, telemetry, tokio::sync::mpsc::channel(1).0));
         let rig = Rig { gateway, a, b, key, caller, _data_dir: data_dir };

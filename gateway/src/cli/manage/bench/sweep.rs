@@ -15,7 +15,7 @@ use crate::cli::manage::Common;
 use crate::cli::manage::table::{Column, cell, items, plain, table};
 use crate::cli::source::environment;
 use crate::config::{Config, Secret};
-use crate::upstream::{Catalog, Measured, Upstream, Workload};
+use crate::upstream::{Measured, ModelRegistry, Upstream, Workload};
 
 #[derive(clap::Args)]
 #[group(id = "sweep")]
@@ -86,7 +86,7 @@ pub(super) async fn run(
     first_error.map_or(Ok(()), |error| bail!("some requests failed, and are in no figure. {error}"))
 }
 
-async fn connect(options: &Options) -> anyhow::Result<Catalog> {
+async fn connect(options: &Options) -> anyhow::Result<ModelRegistry> {
     // Parsed here because clap would repeat a URL that has a key in it.
     let endpoint = options
         .url
@@ -97,15 +97,15 @@ async fn connect(options: &Options) -> anyhow::Result<Catalog> {
     let key = options.key_env.as_ref().map(|name| Secret::from_variable(name, &environment));
     let mut config = Config::parse(b"", &|_| None)?;
     config.add_upstream(endpoint, key.transpose().map_err(|why| anyhow!("--key-env: {why}"))?);
-    let catalog = Catalog::new(&config, None)?;
-    let upstream: &Upstream = &catalog.upstreams[0];
+    let registry = ModelRegistry::new(&config, None)?;
+    let upstream: &Upstream = &registry.upstreams[0];
     upstream.look_up().await;
     match &upstream.discover(Duration::ZERO).await.problem {
         Some(error) if error.code.is_lack_of_connection() => bail!("{}", plain(&error.message)),
         Some(error) => eprintln!("{}", plain(&error.message)),
         None => {}
     }
-    Ok(catalog)
+    Ok(registry)
 }
 
 fn level(concurrency: u32, results: &[Result<Measured, ApiError>], wall: Duration) -> Value {

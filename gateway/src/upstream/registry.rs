@@ -32,7 +32,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 const MODELS_NAMED_IN_AN_ERROR: usize = 10;
 
-pub struct Catalog {
+pub struct ModelRegistry {
     pub upstreams: Vec<Arc<Upstream>>,
     /// The metrics of the engines in this process.
     pub engine_metrics: Arc<tacho_engine::Metrics>,
@@ -43,11 +43,14 @@ pub struct Catalog {
     listed_names: Mutex<HashSet<Arc<str>>>,
 }
 
-impl Catalog {
-    /// Keeps what is known of the `former` catalog's upstreams, and changes nothing until it is installed.
-    pub fn new(config: &Config, former: Option<&Catalog>) -> Result<Catalog, SetupError> {
+impl ModelRegistry {
+    /// Keeps what is known of the `former` registry's upstreams, and changes nothing until it is installed.
+    pub fn new(
+        config: &Config,
+        former: Option<&ModelRegistry>,
+    ) -> Result<ModelRegistry, SetupError> {
         let roots = SystemRoots::default();
-        Catalog::with_connectors(config, former, &|upstream| {
+        ModelRegistry::with_connectors(config, former, &|upstream| {
             let alpn_protocols =
                 if upstream.http2 { Connector::HTTP1_AND_2 } else { Connector::HTTP1 };
             let ca_file = upstream.ca_file.as_deref();
@@ -63,22 +66,22 @@ impl Catalog {
 
     pub fn with_connectors(
         config: &Config,
-        former: Option<&Catalog>,
+        former: Option<&ModelRegistry>,
         connector_for: &ConnectorFor<'_>,
-    ) -> Result<Catalog, SetupError> {
+    ) -> Result<ModelRegistry, SetupError> {
         let shared =
-            former.map(|catalog| (catalog.dispatcher.clone(), catalog.engine_metrics.clone()));
+            former.map(|registry| (registry.dispatcher.clone(), registry.engine_metrics.clone()));
         let (dispatcher, engine_metrics) = shared.unwrap_or_default();
         let context = BuildContext {
             connector_for,
             routing: config.routing,
             dispatcher: &dispatcher,
             metrics: &engine_metrics,
-            former: former.map_or(&[], |catalog| &catalog.upstreams),
+            former: former.map_or(&[], |registry| &registry.upstreams),
         };
         let upstream = |config: &_| Upstream::new(Clone::clone(config), &context).map(Arc::new);
         let upstreams = config.upstreams.iter().map(upstream).collect::<Result<Vec<_>, _>>()?;
-        let catalog = Catalog {
+        let registry = ModelRegistry {
             configured: config
                 .models
                 .iter()
@@ -90,12 +93,12 @@ impl Catalog {
             dispatcher,
             engine_metrics,
         };
-        catalog.rebuild(&mut catalog.listed_names.lock());
-        Ok(catalog)
+        registry.rebuild(&mut registry.listed_names.lock());
+        Ok(registry)
     }
 
-    /// Forgets the health of each upstream that is not the server that had its name in the `former` catalog.
-    pub fn take_over_from(&self, former: &Catalog) {
+    /// Forgets the health of each upstream that is not the server that had its name in the `former` registry.
+    pub fn take_over_from(&self, former: &ModelRegistry) {
         for upstream in &self.upstreams {
             upstream.take_over_from(&former.upstreams);
         }
