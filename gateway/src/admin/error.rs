@@ -94,6 +94,9 @@ impl From<ReportError> for AdminError {
                 let problem = format!("and 'to' must fall on quarters of an hour, since {error}");
                 ApiError::in_field(Code::InvalidValue, "from", problem)
             }
+            ReportError::Backfilling(_) => {
+                ApiError::new(Code::LedgerUnavailable, format!("This cannot be told yet: {error}."))
+            }
             ReportError::Store(error) => error.into(),
         })
     }

@@ -3,7 +3,9 @@
 mod activity;
 mod adjustments;
 mod benchmarks;
+mod catalog;
 mod cluster;
+mod csv;
 mod dashboard;
 mod error;
 mod extract;
@@ -17,6 +19,7 @@ mod performance;
 mod reply;
 mod requests;
 mod routes;
+mod statements;
 mod tenants;
 mod upstreams;
 mod usage;

@@ -4,8 +4,8 @@
 
 use super::openapi::Api;
 use super::{
-    activity, adjustments, benchmarks, cluster, keys, metrics, performance, requests, tenants,
-    upstreams, usage,
+    activity, adjustments, benchmarks, catalog, cluster, keys, metrics, performance, requests,
+    statements, tenants, upstreams, usage,
 };
 
 #[rustfmt::skip]
@@ -31,6 +31,11 @@ pub(super) fn all() -> Api {
         .route("POST /admin/v1/adjustments", "adjustments_create", adjustments::create, "Correct tokens or cost")
         .route("GET /admin/v1/adjustments", "adjustments_list", adjustments::list, "List adjustments, newest first")
         .route("GET /admin/v1/adjustments/{id}", "adjustments_read", adjustments::read, "Read an adjustment")
+        .route("POST /admin/v1/statements", "statements_create", statements::create, "Close a month")
+        .route("GET /admin/v1/statements", "statements_list", statements::list, "List statements, latest month first")
+        .route("GET /admin/v1/statements/{id}", "statements_read", statements::read, "Read a statement, by its id or its month")
+        .route("GET /admin/v1/catalog", "catalog_read", catalog::read, "The catalogue, and every model's price")
+        .route("POST /admin/v1/catalog/update", "catalog_update", catalog::update, "Read the catalogue's source again")
         .route("GET /admin/v1/active", "activity_active", activity::active, "List running requests, oldest first")
         .route("DELETE /admin/v1/active/{id}", "activity_stop", activity::stop, "Stop a running request")
         .route("GET /admin/v1/upstreams", "upstreams_list", upstreams::list, "List upstreams with their health and load, in order of name")

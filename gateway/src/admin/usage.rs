@@ -1,12 +1,14 @@
 //! `GET /admin/v1/usage`.
 
+mod export;
+mod focus;
 mod table;
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use schemars::{JsonSchema, json_schema};
 use serde::Deserialize;
 use tacho_core::api::error::{ApiError, excerpt};
@@ -14,9 +16,11 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::{Window, Zone};
 use tacho_core::schema;
 use tacho_store::StoreError;
-use tacho_store::ledger::usage::{Dimension, Group, Position, Scope, UsageQuery};
+use tacho_store::ledger::usage::{Dimension, Group, PageSize, Position, Scope, UsageQuery};
 
-use self::table::{Table, UsageReport};
+use self::export::Export;
+use self::table::{Layout, Table, UsageReport};
+use super::csv::download;
 use super::error::AdminError;
 use super::extract::Query;
 use super::fields::Time;
@@ -27,12 +31,14 @@ use crate::app::Gateway;
 /// Each page is added up afresh, so pages are longer than those of a list.
 const DEFAULT_ROWS: u32 = 1_000;
 const MAX_ROWS: u32 = 100_000;
+/// An export reads whole periods, until it has this many rows to send.
+const EXPORTED_ROWS: usize = 5_000;
 const MAX_DIMENSIONS: usize = 16;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Search {
-    /// With commas between: tenant, key, end_user, tag, tag:NAME, model, upstream, hour, day, month.
+    /// With commas between: tenant, key, end_user, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month.
     #[serde(default)]
     group_by: GroupBy,
     /// The zone of hours, days and months, and of `from` and `to` where they are dates.
@@ -49,7 +55,7 @@ pub(super) struct Search {
     tag: Option<String>,
     model: Option<String>,
     upstream: Option<String>,
-    /// CSV has every row, and takes no notice of `limit`.
+    /// CSV and FOCUS have every row, and take no notice of `limit`.
     #[serde(default)]
     format: Format,
     #[serde(default)]
@@ -68,11 +74,11 @@ enum Format {
     #[default]
     Json,
     Csv,
+    Focus,
 }
 
 pub(super) struct Written {
-    format: Format,
-    body: Vec<u8>,
+    response: Response,
     /// How many replicas may have receipts that it lacks.
     silent: usize,
 }
@@ -81,26 +87,36 @@ pub(super) async fn report(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<Search>,
 ) -> Result<Written, AdminError> {
-    let format = search.format;
+    let (format, has_start) = (search.format, search.from.is_some());
     let query = search.into_query()?;
-    let columns = query.group_by.iter().map(Dimension::to_string).collect();
-    let tz = query.zone.clone();
+    let layout = Arc::new(Layout {
+        group_by: query.group_by.clone(),
+        currency: gateway.currency.clone(),
+        from: has_start.then_some(query.window.start),
+        to: query.window.end,
+        zone: query.zone.clone(),
+        directory: gateway.store.directory.clone(),
+    });
     let silent_replicas = gateway.gather_all_receipts().await?;
     let silent = silent_replicas.len();
-    let report = gateway.store.ledger.report(query).await?;
-    let next = report.next.map(|next| format!("{}_{}", next.start, hex(&next.group.0)));
-    let data = Table { columns, rows: report.rows };
-    let currency = gateway.currency.clone();
-    // A long report would hold up health checks, which this thread answers too.
-    let write = move || match format {
-        Format::Json => {
-            serde_json::to_vec(&UsageReport { data, next, currency, tz, silent_replicas })
-                .expect("plain data")
-        }
-        Format::Csv => data.to_csv(&currency).expect("memory takes any text"),
+    let page = gateway.store.ledger.report(query.clone()).await?;
+    if format != Format::Json {
+        let file_name = if format == Format::Focus { "usage-focus.csv" } else { "usage.csv" };
+        let body = Export::body(gateway.store.ledger.clone(), query, layout, format, page);
+        return Ok(Written { response: download(file_name, body), silent });
+    }
+    let report = UsageReport {
+        next: page.next.map(|next| format!("{}_{}", next.start, hex(&next.group.0))),
+        currency: layout.currency.clone(),
+        from: layout.from,
+        to: layout.to,
+        tz: query.zone,
+        silent_replicas,
+        data: Table { layout, rows: page.rows },
     };
-    let body = tokio::task::spawn_blocking(write).await.map_err(|_| StoreError::Abandoned)?;
-    Ok(Written { format, body, silent })
+    // A long report would hold up health checks, which this thread answers too.
+    let write = tokio::task::spawn_blocking(move || Json(report).into_response());
+    Ok(Written { response: write.await.map_err(|_| StoreError::Abandoned)?, silent })
 }
 
 impl Search {
@@ -117,13 +133,21 @@ impl Search {
         };
         let [start, end] = [self.from, self.to].map(|time| time.map(|time| time.in_zone(&zone)));
         let rows = self.limit.within(DEFAULT_ROWS, MAX_ROWS) as usize;
+        let mut group_by = self.group_by.0;
+        if self.format == Format::Focus {
+            focus::complete(&mut group_by)?;
+        }
         Ok(UsageQuery {
             scope: Scope { tenant, key_id, end_user, tag, model, upstream },
             window: Window { start: start.unwrap_or(Timestamp::default()), end },
             zone,
-            group_by: self.group_by.0,
+            group_by,
             after: self.after.map(|cursor| position(cursor).ok_or_else(bad_cursor)).transpose()?,
-            limit: (self.format == Format::Json).then_some(rows),
+            size: if self.format == Format::Json {
+                PageSize::AtMost(rows)
+            } else {
+                PageSize::AtLeast(EXPORTED_ROWS)
+            },
         })
     }
 }
@@ -139,7 +163,7 @@ impl TryFrom<String> for GroupBy {
         for name in names.split(',').filter(|_| !names.is_empty()) {
             let dimension = name.parse().map_err(|()| {
                 format!(
-                    "`{}` is none of tenant, key, end_user, tag, tag:NAME, model, upstream, hour, day, month",
+                    "`{}` is none of tenant, key, end_user, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month",
                     excerpt(name, 64)
                 )
             })?;
@@ -152,20 +176,13 @@ impl TryFrom<String> for GroupBy {
 }
 
 schema!(GroupBy, |_| {
-    let one = "(tenant|key|key_id|end_user|tag|tag:[^,]+|model|upstream|hour|day|month)";
+    let one = "(tenant|key|key_id|end_user|tag|tag:[^,]+|model|served_model|upstream|unit|hour|day|month)";
     json_schema!({"type": "string", "pattern": format!("^({one}(,{one}){{0,{}}})?$", MAX_DIMENSIONS - 1)})
 });
 
 impl IntoResponse for Written {
     fn into_response(self) -> Response {
-        let Written { format, body, silent } = self;
-        let mut response = match format {
-            Format::Json => ([(CONTENT_TYPE, "application/json")], body).into_response(),
-            Format::Csv => {
-                let file = (CONTENT_DISPOSITION, r#"attachment; filename="usage.csv""#);
-                ([(CONTENT_TYPE, "text/csv; charset=utf-8"), file], body).into_response()
-            }
-        };
+        let Written { mut response, silent } = self;
         if silent > 0 {
             response.headers_mut().insert(super::SILENT_REPLICAS_HEADER, silent.into());
         }

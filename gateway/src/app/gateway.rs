@@ -16,6 +16,7 @@ use tacho_store::wall_clock;
 use tokio::sync::{Notify, Semaphore, mpsc};
 
 use super::Reload;
+use super::catalog::PriceChanges;
 use super::handover::Handover;
 use super::running::{RequestSlot, RunningRequests};
 use super::workers::Workers;
@@ -43,6 +44,7 @@ pub struct Gateway {
     pub reloads: mpsc::Sender<Reload>,
     /// Held while a benchmark runs.
     pub benchmarking: tokio::sync::Mutex<()>,
+    pub price_changes: tokio::sync::Mutex<PriceChanges>,
     setup: ArcSwap<Setup>,
     pub memory: Arc<Memory>,
     pub workers: Workers,
@@ -82,6 +84,7 @@ impl Gateway {
             reloads,
             telemetry,
             benchmarking: Default::default(),
+            price_changes: Default::default(),
             currency: setup.config.currency.clone(),
             handover: Handover::default(),
             memory: Memory::new(setup.config.limits.bodies_in_memory),

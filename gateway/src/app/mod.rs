@@ -1,5 +1,6 @@
 //! The running application: the state that all requests share, reloads, upgrades, and background tasks.
 
+pub mod catalog;
 mod gateway;
 pub mod handover;
 mod peers;

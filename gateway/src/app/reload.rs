@@ -39,7 +39,7 @@ impl<L: Listeners> Reloader<L> {
     /// Carries out reloads one at a time, until the channel closes.
     pub async fn serve(self, mut asked: mpsc::Receiver<Reload>) {
         while let Some(Reload { actor, outcome }) = asked.recv().await {
-            let result = self.reload().await.map_err(|error| format!("{error:#}"));
+            let result = self.reload(&actor).await.map_err(|error| format!("{error:#}"));
             if let Err(cause) = &result {
                 tracing::error!("the reload is refused, and the former settings stay: {cause}");
             } else {
@@ -56,7 +56,7 @@ impl<L: Listeners> Reloader<L> {
         }
     }
 
-    async fn reload(&self) -> anyhow::Result<()> {
+    async fn reload(&self, actor: &Actor) -> anyhow::Result<()> {
         let read = self.read.clone();
         let former = self.gateway.setup();
         let prepare = move || {
@@ -75,8 +75,11 @@ impl<L: Listeners> Reloader<L> {
         };
         let (registry, config, prepared) = tokio::task::spawn_blocking(prepare).await??;
         registry.discover_briefly().await;
+        let mut price_changes = self.gateway.price_changes.lock().await;
+        self.gateway.carry_catalog_into(&config, &registry, actor).await?;
         self.listeners.apply(&config, prepared);
         self.gateway.replace_setup(Setup::new(config, registry));
+        self.gateway.audit_prices(&mut price_changes, actor.clone()).await;
         Ok(())
     }
 }

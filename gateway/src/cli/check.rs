@@ -1,22 +1,24 @@
 //! `tacho check`.
 
+mod prices;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::pricing::Price;
 
+use self::prices::{describe, load_catalog, report_unpriced};
 use super::source::Source;
 use super::{on_own_thread, print_line};
-use crate::config::{ClusterSettings, Config, LogFormat, ModelConfig, OnMissingUsage};
+use crate::config::{ClusterSettings, Config, LogFormat, OnMissingUsage};
 use crate::server::Certificates;
 use crate::upstream::probe::{Findings, probe};
 use crate::upstream::{ModelRegistry, Upstream};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Also ask each upstream for one token, and report its dialect, context and counts; and reach a cluster's stores
+    /// Also ask each upstream for one token, and report its dialect, context and counts; fetch the catalogue; and reach a cluster's stores
     #[arg(long)]
     probe: bool,
     #[command(flatten)]
@@ -34,6 +36,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     }
     let registry = ModelRegistry::new(&config, None)?;
     Certificates::read(&config)?;
+    let has_read_catalog = load_catalog(&config, &registry, options.probe).await?;
     for warning in &config.telemetry.otlp.warnings {
         eprintln!("warning: {warning}");
     }
@@ -42,9 +45,10 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         config.upstreams.len(),
         config.models.len()
     ));
-    for model in &config.models {
-        print_line(describe(model, &config));
+    for model in config.models.iter().filter_map(|model| registry.lookup(&model.name)) {
+        print_line(describe(&model, &config.currency));
     }
+    report_unpriced(&config, &registry, has_read_catalog);
     if !options.probe {
         return Ok(());
     }
@@ -83,31 +87,6 @@ async fn report_stores(cluster: &ClusterSettings) -> bool {
         }
     }
     postgres.is_ok() && valkey.is_ok()
-}
-
-/// A model with its defaults filled in.
-fn describe(model: &ModelConfig, config: &Config) -> String {
-    let targets = model.targets.iter().map(|target| {
-        let price = target.price.map_or(
-            "no price".into(),
-            |Price { input, cached_input, output, .. }| {
-                format!(
-                    "{input} in, {cached_input} cached, {output} out ({} per million)",
-                    config.currency
-                )
-            },
-        );
-        format!(
-            "\n    {} as {}: {price}",
-            config.upstreams[target.upstream].name, target.upstream_model
-        )
-    });
-    format!(
-        "  {} (max_output_tokens {}){}",
-        model.name,
-        model.max_output_tokens,
-        targets.collect::<String>()
-    )
 }
 
 /// The names that the configuration sends to one upstream, each once.

@@ -46,8 +46,10 @@ enum Command {
     Tenants(manage::tenants::Options),
     /// List, create, rotate and revoke API keys
     Keys(manage::keys::Options),
-    /// Report tokens and cost, and correct them
+    /// Report tokens and cost, correct them, and close a month
     Usage(manage::usage::Options),
+    /// See each model's price, and update the catalogue that prices come from
+    Catalog(manage::catalog::Options),
     /// List receipts, follow them live, and see or stop running requests
     Requests(manage::requests::Options),
     /// See each upstream's health and load, and drain or resume one
@@ -93,6 +95,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Tenants(options) => manage::tenants::run(options),
         Command::Keys(options) => manage::keys::run(options),
         Command::Usage(options) => manage::usage::run(options),
+        Command::Catalog(options) => manage::catalog::run(options),
         Command::Requests(options) => manage::requests::run(options),
         Command::Upstreams(options) => manage::upstreams::run(options),
         Command::Envelope(options) => manage::envelope::run(options),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use pingora_core::server::Fds;
-use tacho_store::{AdminTokens, Settings, Store};
+use tacho_store::{Actor, AdminTokens, Settings, Store};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -16,7 +16,7 @@ use super::banner::Banner;
 use super::source::{Source, environment};
 use super::{location, on_own_thread};
 use crate::app::handover::{OldProcess, upgrade_on};
-use crate::app::{Gateway, Setup};
+use crate::app::{Gateway, Setup, catalog};
 use crate::cluster::Cluster;
 use crate::config::{Config, listen_address};
 use crate::server::{Certificates, Listeners, Parts, Server};
@@ -83,6 +83,8 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
         );
     }
     registry.discover_briefly().await;
+    let start = Actor("start".into());
+    catalog::load(&config, &registry, &store.prices, &start).await?;
 
     let (proxy, admin) = listeners.addresses();
     let proxy = location::url(proxy, config.tls.is_some());
@@ -100,6 +102,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     if gateway.store.is_reachable() {
         gateway.limiter.recall_templates().await;
     }
+    gateway.audit_prices(&mut *gateway.price_changes.lock().await, start).await;
+    let shared = gateway.clone();
+    tokio::spawn(async move { shared.maintain_prices().await });
     tokio::spawn(gateway.clone().serve_peers());
     let read_config = Arc::new(move || options.read_config());
     let parts = Parts {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow};
 
 use super::engine::flags::{ModelFlags, ServingFlags};
-use crate::config::{BaseUrl, Config, ConfigError, EngineEntry, Secret};
+use crate::config::{BaseUrl, CatalogSource, Config, ConfigError, EngineEntry, Secret};
 
 #[derive(clap::Args)]
 pub(super) struct Source {
@@ -75,7 +75,11 @@ pub(super) fn read(
     let stores = stores
         .flat_map(|cluster| [&mut cluster.postgres.ca_file, &mut cluster.valkey.ca_file])
         .flatten();
-    for named in ca_files.chain(own).chain(stores).chain(&mut config.data_dir) {
+    let catalog = config.catalog.as_mut().and_then(|catalog| match &mut catalog.source {
+        CatalogSource::File(path) => Some(path),
+        CatalogSource::Url(_) => None,
+    });
+    for named in ca_files.chain(own).chain(stores).chain(catalog).chain(&mut config.data_dir) {
         *named = folder.join(&named);
     }
     // A model that is not beside the file may be an id.

@@ -2,10 +2,12 @@
 
 mod base_url;
 mod builtin;
+mod catalog;
 mod cluster;
 mod error;
 mod log;
 mod models;
+mod price;
 mod routing;
 mod secret;
 mod settings;
@@ -26,6 +28,8 @@ use tacho_core::wire::text;
 
 pub use self::base_url::{BaseUrl, is_private_address};
 pub use self::builtin::EngineEntry;
+use self::catalog::CatalogEntry;
+pub use self::catalog::{CatalogSettings, CatalogSource, sha256_hex};
 use self::cluster::ClusterEntry;
 pub use self::cluster::{ClusterSettings, PostgresSettings, ValkeySettings, WithoutValkey};
 use self::error::Problem;
@@ -61,6 +65,7 @@ pub struct Config {
     pub first_key: bool,
     pub ledger: LedgerSettings,
     pub cluster: Option<ClusterSettings>,
+    pub catalog: Option<CatalogSettings>,
     pub warnings: WarningSettings,
     pub timeouts: Timeouts,
     pub limits: Limits,
@@ -93,6 +98,7 @@ struct File {
     routing: Routing,
     ledger: LedgerSettings,
     cluster: Option<toml::Spanned<ClusterEntry>>,
+    catalog: CatalogEntry,
     warnings: WarningsEntry,
     timeouts: Timeouts,
     limits: Limits,
@@ -117,6 +123,7 @@ impl Default for File {
             routing: Routing::default(),
             ledger: LedgerSettings::default(),
             cluster: None,
+            catalog: CatalogEntry::default(),
             warnings: WarningsEntry::default(),
             timeouts: Timeouts::default(),
             limits: Limits::default(),
@@ -223,6 +230,7 @@ impl File {
             admin_tls: self.admin.tls,
             routing: self.routing,
             data_dir: self.data_dir,
+            catalog: self.catalog.resolve(&self.currency.0)?,
             currency: self.currency.0,
             threads: self.threads,
             first_key: self.first_key,

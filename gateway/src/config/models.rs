@@ -2,25 +2,28 @@
 
 use std::fmt;
 use std::num::NonZeroU32;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer};
-use tacho_core::pricing::{Money, Price};
+use tacho_core::api::dialect::ANTHROPIC;
+use tacho_core::pricing::RateCard;
 use tacho_core::routing::{Policy, Trigger};
 use toml::Spanned;
 
 use super::UpstreamConfig;
 use super::error::{Problem, check_name, did_you_mean};
+use super::price::PriceTable;
 
-const DEFAULT_MAX_OUTPUT_TOKENS: u32 = 32_768;
 const DEFAULT_TRIGGERS: [Trigger; 3] = [Trigger::Unavailable, Trigger::Error, Trigger::RateLimited];
 
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     pub name: Arc<str>,
-    pub max_output_tokens: u32,
+    /// `None` leaves it to the catalogue.
+    pub max_output_tokens: Option<u32>,
     /// Never empty.
     pub targets: Vec<TargetConfig>,
     /// `None` stands for that of `[routing]`.
@@ -36,7 +39,9 @@ pub struct TargetConfig {
     /// A position in the configuration's upstreams.
     pub upstream: usize,
     pub upstream_model: Arc<str>,
-    pub price: Option<Price>,
+    pub price: Option<Arc<RateCard>>,
+    /// Its key in the catalogue, where that does not follow from `upstream_model`.
+    pub catalog_model: Option<String>,
     pub weight: NonZeroU32,
     pub context_window: Option<u64>,
 }
@@ -46,7 +51,7 @@ impl ModelConfig {
     pub fn listed(name: Arc<str>) -> ModelConfig {
         ModelConfig {
             name,
-            max_output_tokens: DEFAULT_MAX_OUTPUT_TOKENS,
+            max_output_tokens: None,
             targets: Vec::new(),
             policy: None,
             fallbacks: Vec::new(),
@@ -63,7 +68,8 @@ pub(super) struct ModelEntry {
     upstream_model: Option<String>,
     max_output_tokens: Option<NonZeroU32>,
     context_window: Option<NonZeroU32>,
-    price: Option<PriceEntry>,
+    price: Option<PriceTable>,
+    catalog_model: Option<String>,
     policy: Option<Policy>,
     #[serde(default)]
     fallbacks: Vec<Spanned<String>>,
@@ -75,25 +81,10 @@ pub(super) struct ModelEntry {
 struct TargetEntry {
     name: String,
     upstream_model: Option<String>,
-    price: Option<PriceEntry>,
+    price: Option<PriceTable>,
+    catalog_model: Option<String>,
     weight: Option<NonZeroU32>,
     context_window: Option<NonZeroU32>,
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct PriceEntry {
-    input: Money,
-    cached_input: Option<Money>,
-    cache_write: Option<Money>,
-    #[serde(default)]
-    output: Money,
-}
-
-impl From<PriceEntry> for Price {
-    fn from(PriceEntry { input, cached_input, cache_write, output }: PriceEntry) -> Price {
-        Price { input, cached_input: cached_input.unwrap_or(input), cache_write, output }
-    }
 }
 
 /// Written by hand because an untagged enum would hide which key of the table is wrong.
@@ -120,6 +111,7 @@ impl<'de> de::Visitor<'de> for NameOrTableVisitor {
             name: name.into(),
             upstream_model: None,
             price: None,
+            catalog_model: None,
             weight: None,
             context_window: None,
         })
@@ -147,7 +139,7 @@ pub(super) fn resolve(
             entry.upstreams.get_ref().iter().map(|target| entry.target(target, upstreams));
         models.push(ModelConfig {
             name: entry.name.get_ref().as_str().into(),
-            max_output_tokens: entry.max_output_tokens.map_or(DEFAULT_MAX_OUTPUT_TOKENS, u32::from),
+            max_output_tokens: entry.max_output_tokens.map(u32::from),
             targets: targets.collect::<Result<_, _>>()?,
             policy: entry.policy,
             fallbacks: entry.fallbacks(&entries)?,
@@ -185,6 +177,17 @@ impl ModelEntry {
         Ok(found)
     }
 
+    fn card(
+        &self,
+        price: Option<&PriceTable>,
+        span: Range<usize>,
+    ) -> Result<Option<RateCard>, Problem> {
+        let card = price.map(PriceTable::card).transpose();
+        card.map_err(|why| {
+            Problem::new(span, format!("the `price` of `{}`: {why}", self.name.get_ref()))
+        })
+    }
+
     fn target(
         &self,
         entry: &Spanned<NameOrTable>,
@@ -203,10 +206,19 @@ impl ModelEntry {
                 )
             })?;
         let upstream_model = target.upstream_model.as_ref().or(self.upstream_model.as_ref());
+        let upstream_model = upstream_model.unwrap_or(self.name.get_ref()).as_str();
+        let is_claude = upstreams[upstream].dialect == Some(&ANTHROPIC)
+            || upstream_model.to_lowercase().contains("claude");
+        let mut price = self.card(self.price.as_ref(), self.name.span())?;
+        price = self.card(target.price.as_ref(), entry.span())?.or(price);
+        if let Some(card) = &mut price {
+            card.is_claude = is_claude;
+        }
         Ok(TargetConfig {
             upstream,
-            upstream_model: upstream_model.unwrap_or(self.name.get_ref()).as_str().into(),
-            price: target.price.or(self.price).map(Price::from),
+            upstream_model: upstream_model.into(),
+            price: price.map(Arc::new),
+            catalog_model: target.catalog_model.clone().or(self.catalog_model.clone()),
             weight: target.weight.unwrap_or(NonZeroU32::MIN),
             context_window: target
                 .context_window

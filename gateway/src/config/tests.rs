@@ -39,7 +39,7 @@ fn specific_settings_override_general_ones() {
     assert!(!format!("{config:?}").contains("secret-marker"));
 
     let shown = |target: &TargetConfig| {
-        format!("{} {}", target.upstream_model, target.price.unwrap().cached_input)
+        format!("{} {}", target.upstream_model, cached_rate(target.price.as_ref().unwrap()))
     };
     assert_eq!(
         config.models[0].targets.iter().map(shown).collect::<Vec<_>>(),
@@ -204,4 +204,13 @@ fn a_header_that_must_stop_at_the_gateway_cannot_be_forwarded() {
         let error = parse(&format!("{UPSTREAM}forward_headers = [\"{name}\"]")).expect_err(name);
         assert!(error.to_string().contains("line 4"), "{error}");
     }
+}
+
+fn cached_rate(card: &tacho_core::pricing::RateCard) -> tacho_core::pricing::Money {
+    let bill = tacho_core::meter::bill::Bill::of_tokens(
+        Default::default(),
+        Some(card),
+        Default::default(),
+    );
+    bill.charge.unwrap().price.cached_input
 }

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use tacho_core::api::dialect::{self, Dialect};
 use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::extras::Extra;
+use tacho_core::pricing::catalog::Provider;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};
@@ -27,6 +28,8 @@ pub struct UpstreamConfig {
     pub share_cache: bool,
     /// `None` for `kind = "auto"`. What is found out then is `Upstream::known_dialect`.
     pub dialect: Option<&'static Dialect>,
+    /// Whose entries in the catalogue price its models. `None` if that is not known.
+    pub catalog_provider: Option<Provider>,
     pub api_key: Option<Secret>,
     pub ca_file: Option<PathBuf>,
     pub proxy: ProxyChoice,
@@ -93,8 +96,13 @@ impl UpstreamConfig {
         let by_address = endpoint.is_private().map(|is_private| !is_private);
         let external = external.or(is_hosted.then_some(true)).or(by_address);
         let dialect = kind.or(by_host);
+        let hosted_dialect = dialect.filter(|dialect| dialect.hosted).map(|dialect| dialect.name);
+        let provider = Provider::name_at(endpoint.host())
+            .or(by_host.map(|dialect| dialect.name))
+            .or(hosted_dialect);
         UpstreamConfig {
             name,
+            catalog_provider: provider.map(|provider| Provider::new(provider, endpoint.host())),
             endpoint,
             engine: None,
             share_cache: false,
@@ -133,6 +141,7 @@ pub(super) struct UpstreamEntry {
     #[serde(default)]
     share_cache: bool,
     kind: Option<Spanned<String>>,
+    catalog_provider: Option<String>,
     api_key_env: Option<Spanned<String>>,
     ca_file: Option<PathBuf>,
     proxy: Option<Spanned<String>>,
@@ -218,7 +227,10 @@ pub(super) fn resolve(
                 return Err(Problem::new(named.span(), problem));
             }
         };
+        let provider =
+            entry.catalog_provider.map(|name| Provider::new(name.trim(), defaults.endpoint.host()));
         upstreams.push(UpstreamConfig {
+            catalog_provider: provider.or(defaults.catalog_provider),
             protocols,
             engine,
             share_cache: entry.share_cache,

@@ -74,16 +74,13 @@ impl Client {
     }
 
     /// Sends a request and reads its whole response, within `timeout`. It follows no redirect, and any status
-    /// is a response. Only the path and the query of the request's URI are used.
+    /// is a response.
     pub async fn fetch(
         &self,
-        mut request: Request<Bytes>,
+        request: Request<Bytes>,
         timeout: Duration,
         max_bytes: usize,
     ) -> io::Result<Response<Bytes>> {
-        *request.uri_mut() =
-            request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
-        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(super::USER_AGENT));
         let fetch = async {
             let (head, mut body) = self.send(request).await?.into_parts();
             let bytes = body.read_to_end(max_bytes).await?;
@@ -93,7 +90,11 @@ impl Client {
         within(timeout, "no answer", fetch).await
     }
 
-    async fn send(&self, request: Request<Bytes>) -> io::Result<Response<ResponseBody>> {
+    /// Only the path and the query of the request's URI are used.
+    pub async fn send(&self, mut request: Request<Bytes>) -> io::Result<Response<ResponseBody>> {
+        *request.uri_mut() =
+            request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(super::USER_AGENT));
         if let Some(connection) = self.pooled_connection() {
             match connection.send(request.clone().map(Into::into)).await {
                 Err(SendError::Stale(_)) => {}
@@ -106,7 +107,7 @@ impl Client {
     }
 }
 
-async fn within<T>(
+pub async fn within<T>(
     limit: Duration,
     lack: &str,
     work: impl Future<Output = io::Result<T>>,

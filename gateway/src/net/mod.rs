@@ -18,7 +18,7 @@ pub mod tls;
 pub mod transport;
 
 pub use self::body::{RequestBody, ResponseBody};
-pub use self::client::Client;
+pub use self::client::{Client, within};
 pub use self::connection::{Connection, SendError};
 pub use self::connector::{Connector, is_own_shortage};
 pub use self::proxy::{Proxy, ProxyChoice, is_loopback};

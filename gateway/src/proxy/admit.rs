@@ -6,18 +6,18 @@ use futures_util::future::join;
 use http::HeaderMap;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::request::Request;
-use tacho_core::pricing::Price;
 use tacho_core::quota::{Purpose, QuotaRequest};
 use tacho_core::routing::{ModelTargets, RoutedModel};
 use tacho_store::Caller;
 
 use super::inspect::Inspected;
+use super::price::ceiling;
 use super::route::affinity;
 use crate::app::{Gateway, RequestSlot, shutting_down};
 use crate::auth;
 use crate::config::Config;
 use crate::limits::{AdmissionContext, Permit, effective_limits};
-use crate::upstream::Model;
+use crate::upstream::{Model, ModelRegistry};
 
 /// The fractions of the memory for bodies, and of `limits.requests`, that one tenant's waiting requests may take.
 const TENANT_QUEUE_MEMORY_FRACTION: f64 = 1.0 / 8.0;
@@ -77,7 +77,14 @@ async fn obtain_permit(
     let blank = QuotaRequest::new(*id, *started_at, Purpose::Billed);
     Admission { gateway, config: &setup.config, headers, body_bytes: request.body.len() }
         .enter(caller, || {
-            quota_request(gateway, &caller.key.tenant, blank, request, plan.current())
+            quota_request(
+                gateway,
+                &setup.registry,
+                &caller.key.tenant,
+                blank,
+                request,
+                plan.current(),
+            )
         })
         .await
 }
@@ -126,6 +133,7 @@ impl AdmissionContext for Admission<'_> {
 /// Fills `blank` with the most that a request may use on any of one model's targets.
 pub(super) fn quota_request(
     gateway: &Gateway,
+    registry: &ModelRegistry,
     tenant: &str,
     blank: QuotaRequest,
     request: &Request,
@@ -138,20 +146,21 @@ pub(super) fn quota_request(
         |&target: &usize| model.upstreams[target].route_for(request.route) != request.route;
     let prompt = request.prompt_size().as_sent(targets.eligible.iter().all(is_translated));
     let cap = wanted_cap(request, model);
+    let max_input = gateway.limiter.max_input(
+        tenant,
+        &model.config.name,
+        request.route,
+        prompt,
+        largest_context,
+    );
     QuotaRequest {
         estimated_input: prompt.estimated_tokens,
-        max_input: gateway.limiter.max_input(
-            tenant,
-            &model.config.name,
-            request.route,
-            prompt,
-            largest_context,
-        ),
+        max_input,
         is_open_ended: prompt.is_open_ended,
         generations: request.generations(),
         cap,
         min_cap: request.cap_or(MIN_SHARED_CAP).min(cap),
-        price: highest_price(targets),
+        price: ceiling(registry, targets, request, max_input, blank.started_at),
         ..blank
     }
 }
@@ -171,19 +180,7 @@ fn recheck_rights(
     if plan.current().eligible.is_empty() { Err(auth::external_revoked_error()) } else { Ok(()) }
 }
 
-/// The worst-case price: any target may serve the request, and any input may be written to the cache. `None` if a
-/// target has no price.
-fn highest_price(targets: &ModelTargets<Model>) -> Option<Price> {
-    let prices = targets.eligible.iter().map(|&target| targets.model.config.targets[target].price);
-    let prices: Vec<Price> = prices.collect::<Option<_>>()?;
-    let input_rates =
-        |price: &Price| [price.input, price.cached_input].into_iter().chain(price.cache_write);
-    let input = prices.iter().flat_map(input_rates).max()?;
-    let output = prices.iter().map(|price| price.output).max()?;
-    Some(Price { input, cached_input: input, cache_write: None, output })
-}
-
 /// The cap of each generation if no budget lowers it: the request's own, or else the model's.
 pub(super) fn wanted_cap(request: &Request, model: &Model) -> u64 {
-    request.cap_or(model.config.max_output_tokens.into())
+    request.cap_or(model.max_output_tokens.into())
 }

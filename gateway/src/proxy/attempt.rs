@@ -12,6 +12,7 @@ use tacho_core::api::rewrite::InjectedFields;
 use tacho_core::api::translate::Translation;
 use tacho_core::api::workarounds::AppliedEdits;
 use tacho_core::meter::{Clock, Meter};
+use tacho_core::pricing::PaidOptions;
 
 use crate::upstream::{Quirks, Slot, Target, Upstream};
 
@@ -24,6 +25,8 @@ pub(super) struct Attempt {
     pub conversion: Conversion,
     /// What the gateway changed in the request.
     pub edits: AppliedEdits,
+    /// What the request, as it was sent, asks for that may cost more.
+    pub paid_options: PaidOptions,
     pub meter: Meter,
     pub sent: Instant,
     /// `None` until the upstream answers.

@@ -9,9 +9,10 @@ use tacho_core::api::error::Code;
 use tacho_core::api::estimate::PromptSize;
 use tacho_core::api::request::Request;
 use tacho_core::api::workarounds::Shape;
+use tacho_core::meter::bill::Bill;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{AttemptRecord, Failure, Flag, Latency, Outcome, Receipt, Tokens};
-use tacho_core::meter::time::milliseconds;
+use tacho_core::meter::time::{Timestamp, milliseconds};
 use tacho_core::routing::RoutePlan;
 use tacho_store::Key;
 
@@ -46,6 +47,8 @@ pub(super) struct Exchange {
     pub shape: Shape,
     pub prompt_size: PromptSize,
     pub started: Instant,
+    /// The time that its rates are those of.
+    pub started_at: Timestamp,
     /// Freed at the client's first output, since nothing is tried again after that.
     pub replayable: Option<Arc<ReplayableRequest>>,
     pub output: OutputLimits,
@@ -107,6 +110,7 @@ impl Exchange {
             receipt.raise(Flag::CapLowered);
         }
         let generations = request.generations();
+        let started_at = receipt.started_at;
         let (sender, receiver) = reply_channel(gateway.memory.reservation());
         let first_upstream = plan.requested().upstreams[plan.current().eligible[0]].clone();
         let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
@@ -131,6 +135,7 @@ impl Exchange {
             shape: Shape::of(&request),
             prompt_size: request.prompt_size(),
             started,
+            started_at,
             replayable: Some(Arc::new(ReplayableRequest { request, headers })),
             output: OutputLimits {
                 generations,
@@ -229,11 +234,19 @@ fn receipt_if_interrupted(
         },
         speed: Default::default(),
         engine: Default::default(),
-        price: model.config.targets[target].price,
+        service_tier: None,
+        price: None,
+        price_source: None,
+        lines: Vec::new(),
         cost: None,
+        provider_cost: None,
         flags: Vec::new(),
     };
-    receipt.charge(Tokens::default());
+    receipt.charge(Bill::of_tokens(
+        Tokens::default(),
+        model.pricing[target].card.as_deref(),
+        receipt.started_at,
+    ));
     if attribution.truncated {
         receipt.raise(Flag::AttributionTruncated);
     }

@@ -26,6 +26,7 @@ impl Exchange {
         let blank = QuotaRequest::new(self.id, permit.grant.counted_at, Purpose::Fallback);
         let mut wanted = quota_request(
             &self.gateway,
+            &self.setup.registry,
             &self.key.tenant,
             blank,
             request,

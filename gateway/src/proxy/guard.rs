@@ -6,6 +6,7 @@ use std::time::Instant;
 use http::HeaderMap;
 use tacho_core::api::dialect::Dialect;
 use tacho_core::api::error::Code;
+use tacho_core::meter::bill::Bill;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{Failure, Outcome, Receipt, Tokens};
 use tacho_core::meter::time::milliseconds;
@@ -62,8 +63,11 @@ impl ReceiptGuard {
         self.gateway.store.ledger.update(self.id, |receipt| {
             receipt.served_model = target.model.config.name.clone();
             receipt.upstream = target.upstream().name().clone();
-            receipt.price = target.config().price;
-            receipt.charge(Tokens::default());
+            receipt.charge(Bill::of_tokens(
+                Tokens::default(),
+                target.pricing().card.as_deref(),
+                receipt.started_at,
+            ));
         });
     }
 

@@ -8,7 +8,6 @@ use smallvec::SmallVec;
 use tacho_core::api::dialect::COMPATIBLE;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::ApiError;
-use tacho_core::api::extras::RequestedExtra;
 use tacho_core::api::request::Request;
 use tacho_core::api::translate::Destination;
 use tacho_core::meter::id::RequestId;
@@ -83,15 +82,17 @@ fn route_plan(
     };
     let fallback = |name: &Arc<str>| {
         let mut targets = usable_targets(caller, registry.lookup(name)?, request).ok()?;
-        let configs = &targets.model.config.targets;
-        targets.eligible.retain(|target| configs[*target].price.is_some() || !has_cost_budget());
+        let model = &targets.model;
+        targets.eligible.retain(|target| {
+            model.card_for(*target, request.route).is_some() || !has_cost_budget()
+        });
         (!targets.eligible.is_empty()).then_some(targets)
     };
     let requested = usable_targets(caller, model.clone(), request)?;
     Ok(RoutePlan::new(requested, model.config.fallbacks.iter().filter_map(fallback)))
 }
 
-/// Of the targets that the caller may use, those whose `allow` covers all that the request asks for.
+/// Of the targets that the caller may use, those whose `allow` or price covers all that the request asks for.
 ///
 /// A translation may leave out what is not allowed, and is checked again once it is written. So where no target
 /// allows something, those that need a translation stay, and a refusal comes only if `allow` is really in the way.
@@ -101,8 +102,8 @@ fn usable_targets(
     request: &Request,
 ) -> Result<ModelTargets<Model>, ApiError> {
     let mut eligible = auth::allowed_targets(caller, &model)?;
-    for asked @ RequestedExtra(extra, _) in request.extras() {
-        let allows = |target: usize| model.upstreams[target].allows(extra);
+    for asked in request.extras() {
+        let allows = |target: usize| model.accepts(target, request, asked);
         let is_translated =
             |target: usize| model.upstreams[target].route_for(request.route) != request.route;
         let keeps_translated = asked.is_a_declared_tool() || !eligible.iter().copied().any(allows);

@@ -19,6 +19,7 @@ mod fallback;
 mod guard;
 mod inspect;
 mod lookups;
+mod price;
 mod quirks;
 mod relay;
 mod route;

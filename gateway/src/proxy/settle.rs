@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use http::StatusCode;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::Reading;
+use tacho_core::meter::bill::Bill;
 use tacho_core::meter::receipt::{
     AttemptRecord, Failure, Flag, Outcome, Receipt, Speed, TokenSource, Tokens,
 };
@@ -40,6 +41,8 @@ struct Settlement {
     status: StatusCode,
     error: Option<Failure>,
     reading: Reading,
+    /// `None` if nothing is charged.
+    bill: Option<Bill>,
     attempts: Vec<AttemptRecord>,
     queued: Duration,
 }
@@ -94,7 +97,9 @@ impl Exchange {
         tokens.source = Some(TokenSource::Estimated);
         tokens.output =
             tokens.output.map(|output| output.min(self.output.held_tokens().unwrap_or(u64::MAX)));
-        self.gateway.store.ledger.update(self.id, |receipt| receipt.charge(tokens));
+        // The receipt names another model only once the reply has ended, since a provider may yet change it.
+        let bill = Bill { served_model: None, ..self.bill(attempt, tokens) };
+        self.gateway.store.ledger.update(self.id, |receipt| receipt.charge(bill));
     }
 
     async fn settle_finished(
@@ -151,7 +156,7 @@ impl Exchange {
             .dispatcher
             .learn_of_success(upstream.backend, self.prefill(attempt, &reading));
 
-        let settlement = self.settlement(Outcome::Ok, StatusCode::OK, None, reading);
+        let settlement = self.settlement(Some(attempt), Outcome::Ok, StatusCode::OK, None, reading);
         // A reply whose receipt cannot be made safe fails, and is charged only for the output that the client had.
         let (status, upstream_status) =
             (self.downstream.status_with(Code::LedgerUnavailable.status()), attempt.status);
@@ -163,7 +168,7 @@ impl Exchange {
                 Some(Failure::new(Code::LedgerUnavailable, upstream_status.map(u16::from)));
             receipt.speed = Speed::default();
             if !has_sent_output {
-                receipt.charge(Tokens::default());
+                receipt.waive();
             }
         });
         let recorded =
@@ -188,7 +193,7 @@ impl Exchange {
         let status = self.downstream.status_with(error.error.status);
         let upstream_status = attempt.and_then(|attempt| attempt.status).map(u16::from);
         let failure = Failure::new(error.error.code, upstream_status);
-        let settlement = self.settlement(error.outcome(), status, Some(failure), reading);
+        let settlement = self.settlement(attempt, error.outcome(), status, Some(failure), reading);
         self.guard.settle(|receipt| settlement.write_into(receipt), Box::new(|_| {})).await;
         self.downstream.fail(error);
     }
@@ -215,10 +220,13 @@ impl Exchange {
         self.downstream.fail(error);
     }
 
-    /// A reply with no valid count is rejected, unless its upstream has `on_missing_usage = "estimate"`.
+    /// A reply with no valid count is rejected, unless it is billed by the search, or its upstream has
+    /// `on_missing_usage = "estimate"`.
     fn estimate_if_allowed(&self, attempt: &Attempt, ended: Instant) -> Result<Reading, ApiError> {
         let upstream = attempt.upstream();
-        if upstream.config.on_missing_usage != OnMissingUsage::Estimate {
+        if upstream.config.on_missing_usage != OnMissingUsage::Estimate
+            && !attempt.is_billed_by_search()
+        {
             let problem =
                 "gave no valid token count, in 'usage' or in 'timings', so its reply is rejected";
             return Err(upstream.error(Code::InvalidTokenCount, problem));
@@ -257,6 +265,7 @@ impl Exchange {
 
     fn settlement(
         &mut self,
+        attempt: Option<&Attempt>,
         outcome: Outcome,
         status: StatusCode,
         error: Option<Failure>,
@@ -268,7 +277,9 @@ impl Exchange {
         {
             reading.tokens.output = reading.tokens.output.map(|output| output.min(held));
         }
+        let charged = attempt.filter(|_| reading.tokens.source.is_some());
         Settlement {
+            bill: charged.map(|attempt| self.bill(attempt, reading.tokens)),
             outcome,
             status,
             error,
@@ -287,6 +298,10 @@ impl Settlement {
         receipt.attempts = self.attempts;
         receipt.latency.queue_ms = Some(milliseconds(self.queued));
         self.reading.write_into(receipt);
+        match self.bill {
+            Some(bill) => receipt.charge(bill),
+            None => receipt.waive(),
+        }
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Metrics {
     flags: Family<FlagLabels, Counter>,
     tokens: TenantFamily<TokenLabels, Counter>,
     cost: TenantFamily<CostLabels, Counter<f64, AtomicU64>>,
+    units: TenantFamily<UnitLabels, Counter<f64, AtomicU64>>,
+    unit_cost: TenantFamily<UnitLabels, Counter<f64, AtomicU64>>,
     ttft: Histograms,
     itl: Histograms,
     duration: Histograms,
@@ -105,6 +107,14 @@ struct CostLabels {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct UnitLabels {
+    tenant: Name,
+    model: Name,
+    unit: Word,
+    priced: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 struct UpstreamLabel {
     upstream: Name,
 }
@@ -154,6 +164,18 @@ impl Metrics {
             flags: add(all, "flags", "Flags raised on receipts", Family::default()),
             tokens: TenantFamily::new(add(all, "tokens", "Tokens charged", Family::default())),
             cost: TenantFamily::new(add(all, "cost", "Money charged", Family::default())),
+            units: TenantFamily::new(add(
+                all,
+                "billed_units",
+                "Quantities on receipts' lines",
+                Family::default(),
+            )),
+            unit_cost: TenantFamily::new(add(
+                all,
+                "billed_cost",
+                "Money charged on receipts' lines",
+                Family::default(),
+            )),
             ttft: TenantFamily::new(add(
                 all,
                 "ttft_seconds",
@@ -282,6 +304,8 @@ impl Metrics {
         self.refusals.forget(is_deleted);
         self.tokens.forget(is_deleted);
         self.cost.forget(is_deleted);
+        self.units.forget(is_deleted);
+        self.unit_cost.forget(is_deleted);
         self.warnings.forget(is_deleted);
         for histograms in [&self.ttft, &self.itl, &self.duration] {
             histograms.forget(is_deleted);
@@ -335,14 +359,25 @@ impl Metrics {
             labels.source = source.into();
             self.tokens.record(Some(&labels.tenant), &labels, |counter| counter.inc_by(count));
         }
+        for line in &receipt.lines {
+            let labels = UnitLabels {
+                tenant: labels.tenant.clone(),
+                model: labels.model.clone(),
+                unit: line.unit.clone(),
+                priced: if line.unpriced { "false" } else { "true" },
+            };
+            let tenant = Some(&labels.tenant);
+            self.units.record(tenant, &labels, |counter| counter.inc_by(line.quantity.as_f64()));
+            self.unit_cost.record(tenant, &labels, |counter| counter.inc_by(line.cost.as_f64()));
+        }
         if let Some(cost) = receipt.charged_cost() {
             let labels = CostLabels {
                 tenant: labels.tenant,
                 model: labels.model,
                 currency: self.currency.clone(),
             };
-            let amount = cost.billionths() as f64 / 1e9;
-            self.cost.record(Some(&labels.tenant), &labels, |counter| counter.inc_by(amount));
+            self.cost
+                .record(Some(&labels.tenant), &labels, |counter| counter.inc_by(cost.as_f64()));
         }
     }
 }

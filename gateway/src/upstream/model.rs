@@ -3,17 +3,28 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use tacho_core::api::endpoint::{BodyKind, Route};
+use tacho_core::api::extras::RequestedExtra;
+use tacho_core::api::request::Request;
+use tacho_core::pricing::catalog::Catalog;
+use tacho_core::pricing::{RateCard, Unit};
 use tacho_core::routing::{BackendId, RoutedModel, State, Trigger};
 
-use super::{TargetProfile, Upstream};
+use super::{TargetPricing, TargetProfile, Upstream};
 use crate::config::{ModelConfig, TargetConfig};
+
+const DEFAULT_MAX_OUTPUT_TOKENS: u32 = 32_768;
 
 pub struct Model {
     pub config: ModelConfig,
     /// The upstream of each of `config.targets`.
     pub upstreams: Vec<Arc<Upstream>>,
+    /// The price of each of `config.targets`.
+    pub pricing: Vec<TargetPricing>,
+    /// The cap of a request that names none, where it must have one.
+    pub max_output_tokens: u32,
     /// What requests have shown of each of `config.targets`.
-    profiles: Vec<TargetProfile>,
+    profiles: Arc<[TargetProfile]>,
     /// Counts the choices among the targets, so that equal ones take turns.
     pub round_robin_counter: AtomicU64,
 }
@@ -27,11 +38,72 @@ pub struct Target {
 }
 
 impl Model {
-    pub(super) fn new(config: ModelConfig, all: &[Arc<Upstream>]) -> Arc<Model> {
+    pub(super) fn new(
+        config: ModelConfig,
+        all: &[Arc<Upstream>],
+        catalog: Option<&Catalog>,
+    ) -> Arc<Model> {
         let upstreams = config.targets.iter().map(|target| all[target.upstream].clone()).collect();
         let profiles = config.targets.iter().map(|_| TargetProfile::default()).collect();
-        Arc::new(Model { config, upstreams, profiles, round_robin_counter: AtomicU64::new(0) })
+        Model::priced(config, upstreams, profiles, catalog)
     }
+
+    /// The same model with another catalogue's prices. Requests that have begun keep the model that they began with.
+    pub(super) fn repriced(&self, catalog: Option<&Catalog>) -> Arc<Model> {
+        Model::priced(self.config.clone(), self.upstreams.clone(), self.profiles.clone(), catalog)
+    }
+
+    fn priced(
+        config: ModelConfig,
+        upstreams: Vec<Arc<Upstream>>,
+        profiles: Arc<[TargetProfile]>,
+        catalog: Option<&Catalog>,
+    ) -> Arc<Model> {
+        let targets = config.targets.iter().zip(&upstreams);
+        let pricing: Vec<_> = targets
+            .map(|(target, upstream)| TargetPricing::new(target, upstream, catalog))
+            .collect();
+        let by_catalog = || {
+            pricing
+                .iter()
+                .map(|pricing| output_limit(pricing).unwrap_or(DEFAULT_MAX_OUTPUT_TOKENS))
+                .min()
+        };
+        let max_output_tokens =
+            config.max_output_tokens.or_else(by_catalog).unwrap_or(DEFAULT_MAX_OUTPUT_TOKENS);
+        Arc::new(Model {
+            config,
+            upstreams,
+            pricing,
+            max_output_tokens,
+            profiles,
+            round_robin_counter: AtomicU64::new(0),
+        })
+    }
+
+    /// The target's card, if it has a rate for what `route` is billed in.
+    pub fn card_for(&self, target: usize, route: Route) -> Option<&RateCard> {
+        let is_rerank = route.endpoint().body == BodyKind::Documents;
+        let card = self.pricing[target].card.as_deref();
+        card.filter(|card| {
+            card.has_rate_for(Unit::Input) || (is_rerank && card.has_rate_for(Unit::Search))
+        })
+    }
+
+    /// Whether the request may ask the target for an extra: the upstream allows it, or it can be priced.
+    pub fn accepts(&self, target: usize, request: &Request, asked: RequestedExtra) -> bool {
+        self.upstreams[target].allows(asked.0)
+            || self.pricing[target].card.as_ref().is_some_and(|card| request.is_priced(asked, card))
+    }
+}
+
+/// Many entries give the whole context as the output limit, which a prompt leaves no room for.
+fn output_limit(pricing: &TargetPricing) -> Option<u32> {
+    let entry = pricing.entry.as_ref()?;
+    let limit = entry
+        .max_output_tokens
+        .filter(|&limit| entry.max_input_tokens.is_some_and(|context| limit < context));
+    limit?.try_into().ok()
 }
 
 impl RoutedModel for Model {
@@ -51,10 +123,13 @@ impl RoutedModel for Model {
         self.config.targets[target].weight.get()
     }
 
-    /// What the configuration says, or else what the engine does.
+    /// What the configuration says, or else the engine, or else the catalogue.
     fn context_at(&self, target: usize) -> Option<u64> {
         let TargetConfig { context_window, upstream_model, .. } = &self.config.targets[target];
-        context_window.or_else(|| self.upstreams[target].context_of(upstream_model))
+        let by_catalog = || self.pricing[target].entry.as_ref()?.max_input_tokens;
+        context_window
+            .or_else(|| self.upstreams[target].context_of(upstream_model))
+            .or_else(by_catalog)
     }
 
     /// An engine that cuts long prompts and has not told its context is taken to have its smallest, so that it is
@@ -72,6 +147,10 @@ impl Target {
 
     pub fn config(&self) -> &TargetConfig {
         &self.model.config.targets[self.index]
+    }
+
+    pub fn pricing(&self) -> &TargetPricing {
+        &self.model.pricing[self.index]
     }
 
     pub fn profile(&self) -> &TargetProfile {

@@ -5,14 +5,16 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tacho_core::api::dialect::with_default_tag;
 use tacho_core::api::error::{ApiError, Code, excerpt};
 use tacho_core::routing::{HealthEvent, State};
 
-use super::{BuildContext, ConnectorFor, Dispatcher, Model, SetupError, Upstream};
+use super::{
+    BuildContext, ConnectorFor, Dispatcher, LoadedCatalog, Model, SetupError, Target, Upstream,
+};
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::net::Connector;
 use crate::net::tls::SystemRoots;
@@ -37,7 +39,8 @@ pub struct ModelRegistry {
     /// The metrics of the engines in this process.
     pub engine_metrics: Arc<tacho_engine::Metrics>,
     pub dispatcher: Arc<Dispatcher>,
-    configured: Vec<Arc<Model>>,
+    configured: ArcSwap<Vec<Arc<Model>>>,
+    catalog: ArcSwapOption<LoadedCatalog>,
     models: ArcSwap<BTreeMap<Arc<str>, Arc<Model>>>,
     /// Every name that an upstream has listed. It is held while `models` is rebuilt.
     listed_names: Mutex<HashSet<Arc<str>>>,
@@ -82,11 +85,14 @@ impl ModelRegistry {
         let upstream = |config: &_| Upstream::new(Clone::clone(config), &context).map(Arc::new);
         let upstreams = config.upstreams.iter().map(upstream).collect::<Result<Vec<_>, _>>()?;
         let registry = ModelRegistry {
-            configured: config
-                .models
-                .iter()
-                .map(|model| Model::new(model.clone(), &upstreams))
-                .collect(),
+            configured: ArcSwap::from_pointee(
+                config
+                    .models
+                    .iter()
+                    .map(|model| Model::new(model.clone(), &upstreams, None))
+                    .collect(),
+            ),
+            catalog: ArcSwapOption::empty(),
             models: ArcSwap::default(),
             listed_names: Mutex::default(),
             upstreams,
@@ -110,6 +116,41 @@ impl ModelRegistry {
             upstream.configure_backend();
         }
         self.rebuild(&mut self.listed_names.lock());
+    }
+
+    pub fn catalog(&self) -> Option<Arc<LoadedCatalog>> {
+        self.catalog.load_full()
+    }
+
+    /// Prices every model anew.
+    pub fn set_catalog(&self, loaded: Arc<LoadedCatalog>) {
+        let mut names = self.listed_names.lock();
+        let repriced = self
+            .configured
+            .load()
+            .iter()
+            .map(|model| model.repriced(Some(&loaded.catalog)))
+            .collect();
+        self.configured.store(Arc::new(repriced));
+        self.catalog.store(Some(loaded));
+        self.rebuild(&mut names);
+    }
+
+    /// The first target of a configured model that is on an upstream, under a name that `is_wanted`.
+    pub(super) fn configured_target(
+        &self,
+        upstream: usize,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Option<Target> {
+        self.configured.load().iter().find_map(|model| {
+            let is_it = |target: &TargetConfig| {
+                target.upstream == upstream && is_wanted(&target.upstream_model)
+            };
+            Some(Target {
+                index: model.config.targets.iter().position(is_it)?,
+                model: model.clone(),
+            })
+        })
     }
 
     pub fn upstream(&self, name: &str) -> Option<&Arc<Upstream>> {
@@ -244,16 +285,19 @@ impl ModelRegistry {
                         upstream: position,
                         upstream_model: name.clone(),
                         price: None,
+                        catalog_model: None,
                         weight: NonZeroU32::MIN,
                         context_window: None,
                     });
             }
         }
         // A configured model comes last, and so takes the place of a listed one of the same name.
+        let (configured, loaded) = (self.configured.load(), self.catalog());
+        let catalog = loaded.as_ref().map(|loaded| &loaded.catalog);
         let models = listed
             .into_values()
-            .map(|model| Model::new(model, &self.upstreams))
-            .chain(self.configured.iter().cloned());
+            .map(|model| Model::new(model, &self.upstreams, catalog))
+            .chain(configured.iter().cloned());
         self.models
             .store(Arc::new(models.map(|model| (model.config.name.clone(), model)).collect()));
     }

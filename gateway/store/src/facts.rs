@@ -2,8 +2,10 @@
 
 use std::str::FromStr;
 
+use serde::de::DeserializeOwned;
+
 use super::StoreError;
-use super::sql::{Connection, Result, Value, values};
+use super::sql::{Connection, Json, Result, Value, values};
 use crate::Currency;
 
 #[derive(Clone, Copy, strum::IntoStaticStr)]
@@ -19,12 +21,31 @@ pub(super) enum Fact {
     Mirrored,
     /// How much a single node held when it was moved. It is noted at both ends.
     Moved,
+    /// How far the receipts of earlier formats have been added to the totals by unit and by served model.
+    Backfill,
+    /// Where the catalogue of prices came from, and its text. A replica keeps a copy of both.
+    Catalog,
+    CatalogDocument,
+    /// Whether the `prices` table has been filled, so that a price which it lacks is a change.
+    PricesRecorded,
 }
 
 pub(super) fn get<T: FromStr>(connection: &Connection, fact: Fact) -> Result<Option<T>> {
     let sql = "SELECT CAST(value AS TEXT) FROM facts WHERE name = ?";
     let text: Option<String> = connection.value(sql, &values![<&str>::from(fact)])?;
     text.map(|text| text.parse().map_err(|_| StoreError::Unreadable(0))).transpose()
+}
+
+pub(super) fn get_json<T: DeserializeOwned>(
+    connection: &Connection,
+    fact: Fact,
+) -> Result<Option<T>> {
+    let sql = "SELECT CAST(value AS TEXT) FROM facts WHERE name = ?";
+    Ok(connection.value(sql, &values![<&str>::from(fact)])?.map(|Json(value)| value))
+}
+
+pub(super) fn remove(connection: &Connection, fact: Fact) -> Result<()> {
+    connection.execute("DELETE FROM facts WHERE name = ?", &values![<&str>::from(fact)]).map(drop)
 }
 
 pub(super) fn set<'a>(

@@ -12,6 +12,7 @@ mod facts;
 mod folder;
 pub mod ledger;
 mod migrations;
+mod prices;
 mod replicas;
 mod secrets;
 mod settings;
@@ -34,6 +35,7 @@ pub use self::directory::{
 pub use self::error::StoreError;
 pub use self::folder::make_private_folder;
 use self::ledger::Ledger;
+pub use self::prices::{CatalogVersion, Prices, StoredCatalog, TargetPrice, ValueChange};
 pub use self::replicas::Replica;
 pub use self::secrets::Digest;
 pub use self::settings::{
@@ -46,6 +48,7 @@ pub struct Store {
     pub directory: Directory,
     pub warnings: Warnings,
     pub benchmarks: Benchmarks,
+    pub prices: Prices,
     /// `None` on a single node.
     pub membership: Option<Arc<Membership>>,
 }
@@ -68,18 +71,26 @@ impl Store {
             directory.catch_up_on(connection)
         })?;
         let ledger = Ledger::open(folder, database.clone(), None, &settings.ledger)?;
-        Ok(Store::on(database, ledger, directory, None))
+        Ok(Store::on(database, None, ledger, directory, None))
     }
 
     fn on(
         database: Arc<Database>,
+        local: Option<Arc<Database>>,
         ledger: Arc<Ledger>,
         directory: Directory,
         membership: Option<Arc<Membership>>,
     ) -> Store {
         let warnings = Warnings(database.clone());
-        let benchmarks = Benchmarks(database);
-        Store { ledger, directory, warnings, benchmarks, membership }
+        let benchmarks = Benchmarks(database.clone());
+        Store {
+            ledger,
+            directory,
+            warnings,
+            benchmarks,
+            prices: Prices { database, local },
+            membership,
+        }
     }
 
     /// Takes in the tenants and keys that another process has changed. A replica that cannot goes on without.

@@ -19,6 +19,7 @@ pub(super) const SINGLE: Schema = Schema {
         include_str!("migrations/single/0002_usage.sql"),
         include_str!("migrations/single/0003_drains.sql"),
         include_str!("migrations/single/0004_benchmarks.sql"),
+        include_str!("migrations/single/0005_prices.sql"),
     ],
 };
 
@@ -27,8 +28,13 @@ pub(super) const REPLICA: Schema =
     Schema { mark: b"TacR", migrations: &[include_str!("migrations/replica/0001_outbox.sql")] };
 
 /// The store of a cluster, in PostgreSQL.
-pub(super) const CLUSTER: Schema =
-    Schema { mark: b"TacC", migrations: &[include_str!("migrations/cluster/0001_cluster.sql")] };
+pub(super) const CLUSTER: Schema = Schema {
+    mark: b"TacC",
+    migrations: &[
+        include_str!("migrations/cluster/0001_cluster.sql"),
+        include_str!("migrations/cluster/0002_prices.sql"),
+    ],
+};
 
 impl Schema {
     /// Tells the format of a database that this release can use, changing nothing.
@@ -95,7 +101,7 @@ mod tests {
     }
 
     fn in_memory() -> Connection {
-        Connection::Sqlite(rusqlite::Connection::open_in_memory().unwrap())
+        crate::sql::sqlite::in_memory()
     }
 
     fn at_first_format() -> Connection {

@@ -65,12 +65,12 @@ impl Extra {
     pub(super) fn described(self) -> &'static str {
         match self {
             Extra::Store => "state on the provider's account, which all tenants share",
-            Extra::HostedTools => "a tool that the provider runs, which has no price here",
-            Extra::Background => "work that goes on after the reply, which cannot be metered",
-            Extra::ServiceTier => "a tier that may cost more than the model's price",
-            Extra::OtherModels => {
-                "other models, which have no price here and may be closed to this key"
+            Extra::HostedTools => {
+                "a tool that the provider runs, which the model's price does not cover"
             }
+            Extra::Background => "work that goes on after the reply, which cannot be metered",
+            Extra::ServiceTier => "a tier or a region that the model's price has no rates for",
+            Extra::OtherModels => "other models, which may be closed to this key",
         }
     }
 }

@@ -11,7 +11,7 @@ use super::estimate::TokenEstimate;
 use super::reply::{Choice, Malformed, Repeat, Reply, TextField};
 use crate::wire::json::{JsonError, Kind, Scanner};
 
-/// Top-level members that mean nothing to the meter, and that merge to the same result every time.
+/// Top-level members that tell the meter nothing new when they come again, and that merge to the same result.
 const LABELS: [&[u8]; 7] =
     [b"id", b"object", b"created", b"model", b"system_fingerprint", b"service_tier", b"provider"];
 

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::counts::{Count, PhaseTimes, Timings, Usage};
 use super::estimate::TokenEstimate;
 use super::request::MAX_CHOICES;
+use super::usage_details::BillingMembers;
 use crate::wire::json::{JsonError, Kind, Member, Scanner, Value};
 
 /// The finish reasons of a generation that the upstream gave up: OpenRouter's and Mistral's, vLLM's and
@@ -27,6 +28,7 @@ pub struct Reply<'a> {
     pub usage: Option<Usage>,
     pub timings: Option<Timings>,
     pub times: PhaseTimes,
+    pub billing: BillingMembers<'a>,
     /// Whether `usage` stood inside a choice, and so counts that choice alone.
     pub is_usage_of_choice: bool,
     /// Whether the block or item that it begins is reasoning, which may run long and unseen.
@@ -130,9 +132,16 @@ impl<'a> Reply<'a> {
     ) -> Result<(), Malformed> {
         match &*member.name {
             b"choices" => scanner.if_array(|scanner| self.read_choice(scanner, is_an_error))?,
+            b"model" => self.billing.model = Some(scanner.value()?),
+            b"service_tier" => self.billing.service_tier = Some(scanner.value()?),
             b"usage" => {
-                if let Some(usage) = Usage::read(scanner, &mut self.times)? {
-                    self.usage = Some(usage);
+                let mut usage = None;
+                let whole = scanner.capture(|scanner| {
+                    Usage::read(scanner, &mut self.times).map(|read| usage = read)
+                })?;
+                if usage.is_some() {
+                    self.usage = usage;
+                    self.billing.usage = Some(whole);
                     self.is_usage_of_choice = false;
                 }
                 self.usage_member = Some(member.start..scanner.position());
@@ -142,7 +151,11 @@ impl<'a> Reply<'a> {
                 self.timings_member = Some(member.start..scanner.position());
             }
             b"metrics" => self.times.read(scanner)?,
-            b"meta" => self.usage = self.usage.or(Usage::of_cohere(scanner.value()?)),
+            b"meta" => {
+                let meta = scanner.value()?;
+                self.usage = self.usage.or(Usage::of_cohere(meta));
+                self.billing.usage.get_or_insert(meta);
+            }
             // DeepInfra's rerank, and Ollama's own embeddings.
             b"input_tokens" | b"prompt_eval_count" => {
                 self.usage = self.usage.or(Usage::of_input(Count::of(scanner.value()?)))

@@ -24,16 +24,22 @@ pub const MAX_CHOICES: u32 = 1024;
 
 /// Settings that are read again for each attempt, on the thread that serves streams. No real one is near this size.
 const MAX_SETTING_BYTES: usize = 1 << 20;
-const SETTINGS: [Field; 9] = [
+const SETTINGS: [Field; 15] = [
     Field::CacheSalt,
     Field::ExtraBody,
+    Field::Fallbacks,
     Field::Include,
+    Field::InferenceGeo,
+    Field::Models,
     Field::OutputConfig,
     Field::PromptCacheOptions,
     Field::Reasoning,
     Field::ReasoningEffort,
+    Field::ServiceTier,
+    Field::Speed,
     Field::Thinking,
     Field::ToolChoice,
+    Field::WebSearchOptions,
 ];
 
 /// A request body and what was found in it.
@@ -66,7 +72,7 @@ pub struct Request {
     prompt_bytes: u64,
     best_of: u32,
     query: TokenEstimate,
-    documents: u64,
+    pub(super) documents: u64,
     n_cmpl: Option<i64>,
     found: [Option<Found>; Field::COUNT],
 }

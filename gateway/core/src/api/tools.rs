@@ -7,6 +7,12 @@ pub(super) struct ToolKinds {
     /// Whether any is not a plain function.
     pub has_other_than_functions: bool,
     pub has_hosted: bool,
+    /// Whether any hosted one is not a web search.
+    pub has_other_hosted: bool,
+    /// The sum of the `max_uses` of the web searches that have one.
+    pub max_searches: u64,
+    pub has_unlimited_search: bool,
+    pub search_size: Option<&'static str>,
 }
 
 /// Who runs a tool of some type.
@@ -38,6 +44,10 @@ impl ToolKinds {
     pub fn merge(&mut self, more: ToolKinds) {
         self.has_other_than_functions |= more.has_other_than_functions;
         self.has_hosted |= more.has_hosted;
+        self.has_other_hosted |= more.has_other_hosted;
+        self.max_searches = self.max_searches.saturating_add(more.max_searches);
+        self.has_unlimited_search |= more.has_unlimited_search;
+        self.search_size = self.search_size.or(more.search_size);
     }
 
     /// Reads a list of tools, or the `add` and `replace` lists of a Responses `configuration_update`.
@@ -54,12 +64,22 @@ impl ToolKinds {
     /// Every member is looked at, since providers differ on which of two with one name counts.
     pub fn read_tool(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
         let mut may_be_hosted = false;
+        let mut is_search = false;
+        let mut max_uses = None;
         let mut is_local = None;
         let mut note_place = |is_here: bool| is_local = Some(is_here && is_local != Some(false));
         scanner.if_object(|scanner, member| {
             match &*member.name {
                 b"tools" => self.read_list(scanner)?,
                 b"definition" => self.read_tool(scanner)?,
+                b"max_uses" => {
+                    max_uses = max_uses.max(scanner.value()?.as_i64().filter(|uses| *uses > 0))
+                }
+                b"search_context_size" => {
+                    let size = scanner.value()?.inner();
+                    self.search_size =
+                        ["low", "high"].into_iter().find(|known| known.as_bytes() == size);
+                }
                 b"execution" => note_place(scanner.value()?.inner() == b"client"),
                 b"environment" => note_place(scanner.value()?.get("type").inner() == b"local"),
                 name if name.eq_ignore_ascii_case(b"type") => {
@@ -72,6 +92,9 @@ impl ToolKinds {
                         let runner = Runner::of_type(kind.inner());
                         self.has_other_than_functions |= kind.inner() != b"function";
                         self.has_hosted |= runner == Runner::Provider;
+                        let names_search = kind.inner().starts_with(b"web_search");
+                        is_search |= names_search;
+                        self.has_other_hosted |= runner == Runner::Provider && !names_search;
                         may_be_hosted |= runner == Runner::Either;
                     }
                 }
@@ -79,7 +102,15 @@ impl ToolKinds {
             }
             Ok::<_, JsonError>(())
         })?;
-        self.has_hosted |= may_be_hosted && is_local != Some(true);
+        let is_hosted_by_place = may_be_hosted && is_local != Some(true);
+        self.has_hosted |= is_hosted_by_place;
+        self.has_other_hosted |= is_hosted_by_place;
+        match max_uses {
+            Some(uses) if is_search => {
+                self.max_searches = self.max_searches.saturating_add(uses.unsigned_abs())
+            }
+            _ => self.has_unlimited_search |= is_search,
+        }
         Ok(())
     }
 }

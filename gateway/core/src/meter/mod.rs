@@ -2,6 +2,7 @@
 //!
 //! Nothing here touches a socket or a clock: chunks and instants are handed in.
 
+pub mod bill;
 pub mod envelope;
 mod gaps;
 pub mod id;
@@ -12,6 +13,7 @@ mod report;
 pub mod spread;
 pub mod time;
 pub mod totals;
+pub mod unit_totals;
 
 use std::time::Instant;
 
@@ -23,6 +25,7 @@ use self::report::{OutputSeen, ReportedCounts};
 use crate::api::dialect::{Dialect, Totals};
 use crate::api::reply::{Choice, Reply};
 use crate::api::request::Request;
+use crate::api::usage_details::UsageDetails;
 
 /// llama.cpp may spend several events on one token, or flush held text after its last count.
 const EVENTS_OF_ONE_TOKEN: u64 = 8;
@@ -43,6 +46,7 @@ pub struct Meter {
     is_reasoning: bool,
     has_reasoned: bool,
     has_results: bool,
+    details: UsageDetails,
     pace: TokenTiming,
     last_chunk: Option<Instant>,
     ends_at_last_chunk: bool,
@@ -103,6 +107,7 @@ impl Meter {
             is_reasoning: false,
             has_reasoned: false,
             has_results: false,
+            details: UsageDetails::default(),
             pace: TokenTiming::default(),
             last_chunk: None,
             ends_at_last_chunk: false,
@@ -123,6 +128,10 @@ impl Meter {
             self.has_reasoned |= is_reasoning;
         }
         let running_count = self.running_count(chunk);
+        // An engine's running counts come with every token, and its last one has the details.
+        if running_count.is_none() || !chunk.has_output() {
+            self.details.note(&chunk.billing);
+        }
         for choice in &chunk.choices {
             let position = self.observe_choice(choice);
             if choice.has_output() {
@@ -151,6 +160,7 @@ impl Meter {
             self.observe_choice(choice);
         }
         self.has_results = reply.has_results;
+        self.details.note(&reply.billing);
         self.whole.update(reply, self.output);
     }
 
@@ -173,6 +183,10 @@ impl Meter {
             None => choice.output.events,
         };
         self.choices.iter().map(of_choice).sum()
+    }
+
+    pub fn details(&self) -> &UsageDetails {
+        &self.details
     }
 
     pub fn has_output(&self) -> bool {

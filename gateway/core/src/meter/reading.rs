@@ -71,13 +71,13 @@ impl Reading {
         }
     }
 
+    /// Writes all but the tokens, which a receipt gets with their bill.
     pub fn write_into(self, receipt: &mut Receipt) {
         receipt.latency.ttft_ms = self.ttft.map(|(ms, _)| ms);
         receipt.latency.ttft_source = self.ttft.map(|(_, source)| source);
         receipt.latency.itl_ms = self.itl_ms;
         receipt.speed = self.speed;
         receipt.engine = self.engine;
-        receipt.charge(self.tokens);
         for flag in self.flags {
             receipt.raise(flag);
         }

@@ -8,10 +8,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr};
 
+use super::bill::Bill;
 use super::id::RequestId;
 use super::time::{Timestamp, rounded};
 use crate::api::error::Code;
-use crate::pricing::{Billable, Money, Price};
+use crate::pricing::{Line, Money, Price, PriceSource, RateCard};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Receipt {
@@ -37,8 +38,19 @@ pub struct Receipt {
     pub latency: Latency,
     pub speed: Speed,
     pub engine: EngineTimes,
+    /// The tier that the reply named.
+    #[serde(default)]
+    pub service_tier: Option<String>,
     pub price: Option<Price>,
+    #[serde(default)]
+    pub price_source: Option<PriceSource>,
+    /// They add up to `cost`. A model with no price has none.
+    #[serde(default)]
+    pub lines: Vec<Line>,
     pub cost: Option<Money>,
+    /// What the provider said that it charged, in US dollars.
+    #[serde(default)]
+    pub provider_cost: Option<Money>,
     pub flags: Vec<Word>,
 }
 
@@ -196,6 +208,8 @@ pub enum Flag {
     SlowClient,
     CapLowered,
     AttributionTruncated,
+    UnpricedUsage,
+    CostMismatch,
 }
 
 impl Receipt {
@@ -240,17 +254,55 @@ impl Receipt {
         all.into_iter().filter_map(|(name, count, source)| Some((name, count?, source?)))
     }
 
-    /// Sets the counts, and the cost that follows from them.
-    pub fn charge(&mut self, tokens: Tokens) {
-        self.tokens = tokens;
-        self.cost = self.price.map(|price| {
-            price.cost(Billable {
-                input: tokens.input.unwrap_or(0),
-                cached_input: tokens.cached_input.unwrap_or(0),
-                cache_write: tokens.cache_write.unwrap_or(0),
-                output: tokens.output.unwrap_or(0),
-            })
-        });
+    /// Sets the counts and the cost, in place of any before.
+    pub fn charge(&mut self, bill: Bill) {
+        self.tokens = bill.tokens;
+        self.service_tier = bill.service_tier;
+        self.provider_cost = bill.provider_cost;
+        if let Some(model) = bill.served_model {
+            self.served_model = model;
+        }
+        self.price = bill.charge.as_ref().map(|charge| charge.price);
+        self.price_source = bill.charge.as_ref().map(|charge| charge.source);
+        self.cost = bill.charge.as_ref().map(|charge| charge.cost);
+        self.lines = bill.charge.map(|charge| charge.lines).unwrap_or_default();
+        self.set_flag(Flag::UnpricedUsage, self.lines.iter().any(|line| line.unpriced));
+        self.set_flag(Flag::CostMismatch, bill.has_cost_mismatch);
+    }
+
+    /// Takes back its counts and its cost. The price stays.
+    pub fn waive(&mut self) {
+        self.tokens = Tokens::default();
+        self.lines.clear();
+        self.cost = self.price.map(|_| Money::default());
+        self.provider_cost = None;
+        self.set_flag(Flag::UnpricedUsage, false);
+        self.set_flag(Flag::CostMismatch, false);
+    }
+
+    /// Gives a stored receipt that has a price but no lines those that follow from its price and its tokens.
+    pub fn with_lines(mut self) -> Receipt {
+        let Some(price) = self.price.filter(|_| self.price_source.is_none()) else { return self };
+        let Some(charge) =
+            Bill::of_tokens(self.tokens, Some(&RateCard::from(price)), self.started_at).charge
+        else {
+            return self;
+        };
+        self.price_source = Some(charge.source);
+        self.lines = charge.lines;
+        // The stored cost is what was billed, so the lines are made to add up to it.
+        if let (Some(last), Some(cost)) = (self.lines.last_mut(), self.cost) {
+            let difference = cost.billionths().saturating_sub(charge.cost.billionths());
+            last.cost = Money::from_billionths(last.cost.billionths().saturating_add(difference));
+        }
+        self
+    }
+
+    fn set_flag(&mut self, flag: Flag, is_raised: bool) {
+        self.flags.retain(|raised| raised != <&str>::from(flag));
+        if is_raised {
+            self.raise(flag);
+        }
     }
 }
 

@@ -27,6 +27,11 @@ impl Timestamp {
         Timestamp(self.0.checked_add(duration).unwrap_or(jiff::Timestamp::MAX))
     }
 
+    /// As it is after it has been written as JSON and read again.
+    pub fn to_millisecond(self) -> Timestamp {
+        Timestamp::from_unix_us(self.unix_us() / 1_000 * 1_000)
+    }
+
     pub fn unix_us(self) -> i64 {
         self.0.as_microsecond()
     }

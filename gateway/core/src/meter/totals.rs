@@ -1,6 +1,6 @@
 //! Sums of receipts and adjustments.
 
-use std::ops::Index;
+use std::ops::{Index, IndexMut};
 
 use strum::{EnumCount, VariantArray};
 
@@ -26,6 +26,11 @@ pub enum Measure {
     /// The cost, in billionths, with the adjusted cost.
     Cost,
     AdjustedCost,
+    /// Requests with usage that no rate covered, and the part of `Cost` that the nearest rates gave that usage.
+    UnpricedUsageRequests,
+    UnpricedUsageCost,
+    /// The costs that providers reported, in billionths of a dollar.
+    ProviderCost,
 }
 
 /// Wide enough that no ledger can overflow it.
@@ -37,6 +42,7 @@ impl Totals {
         let tokens = receipt.tokens;
         let is_estimated = tokens.source == Some(TokenSource::Estimated);
         let count = |tokens: Option<u64>| i128::from(tokens.unwrap_or(0));
+        let unpriced_lines = receipt.lines.iter().filter(|line| line.unpriced);
         Totals::from_fn(|measure| match measure {
             Measure::Requests => 1,
             Measure::OkRequests => (receipt.outcome == Outcome::Ok).into(),
@@ -55,6 +61,11 @@ impl Totals {
             Measure::EstimatedOutputTokens => count(tokens.output.filter(|_| is_estimated)),
             Measure::Cost => receipt.cost.unwrap_or_default().billionths().into(),
             Measure::AdjustedTokens | Measure::AdjustedCost => 0,
+            Measure::UnpricedUsageRequests => unpriced_lines.clone().next().is_some().into(),
+            Measure::UnpricedUsageCost => {
+                unpriced_lines.clone().map(|line| i128::from(line.cost.billionths())).sum()
+            }
+            Measure::ProviderCost => receipt.provider_cost.unwrap_or_default().billionths().into(),
         })
     }
 
@@ -98,5 +109,11 @@ impl Index<Measure> for Totals {
 
     fn index(&self, measure: Measure) -> &i128 {
         &self.0[measure as usize]
+    }
+}
+
+impl IndexMut<Measure> for Totals {
+    fn index_mut(&mut self, measure: Measure) -> &mut i128 {
+        &mut self.0[measure as usize]
     }
 }

@@ -6,7 +6,7 @@ use super::limits::{Amount, Budget};
 use super::{Grant, HoldRecord, Owner, Spend};
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
-use crate::pricing::{Billable, Price};
+use crate::pricing::Ceiling;
 
 /// The part of what its prompt leaves that a request with no cap of its own may hold, so that others can run beside it.
 const UNCAPPED_PERCENT: u128 = 33;
@@ -32,7 +32,7 @@ pub struct QuotaRequest {
     /// The request is refused if a budget cannot afford this cap.
     pub required_cap: u64,
     /// The dearest that the request can be, or `None` if it may be served without a price.
-    pub price: Option<Price>,
+    pub price: Option<Ceiling>,
     /// What a token rate gives up at admission. The difference is made good when the request ends.
     pub expected_tokens: u64,
     /// About how much of a token rate each running request has taken beyond its prompt, and may give back.
@@ -146,8 +146,7 @@ impl QuotaRequest {
     /// No token is taken to be cached.
     fn spend(&self, input: u64, cap: u64) -> Spend {
         let output = cap.saturating_mul(self.generations);
-        let tokens = Billable { input, output, ..Billable::default() };
-        let cost = self.price.map_or(0, |price| price.cost(tokens).billionths().into());
+        let cost = self.price.map_or(0, |price| price.cost(input, output).billionths().into());
         Spend { tokens: i128::from(input) + i128::from(output), cached: 0, cost }
     }
 }

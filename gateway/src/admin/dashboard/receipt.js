@@ -26,6 +26,7 @@ export async function receipt(id, listHref) {
     ]),
     timeline(it),
     h("div", { class: "pair", "data-key": "facts" }, request(it), tokens(it)),
+    it.lines.length > 0 && lines(it, unit),
     it.attempts.length > 0 && attempts(it),
   ];
 }
@@ -62,6 +63,23 @@ function tokens({ tokens, engine, flags }) {
     ["Flags", chips(flags)],
   ]);
   return card("Tokens", null, rows || h("p", { class: "blank" }, "No tokens were counted."));
+}
+
+/** @type {(receipt: Receipt, currency: string) => Child} */
+function lines(receipt, currency) {
+  const rows = table(receipt.lines, [
+    ["Unit", (line) => [h("code", {}, line.unit), line.unpriced && " no rate of its own"]],
+    ["Model", (line) => name(line.model ?? receipt.served_model), "minor"],
+    ["Quantity", (line) => line.quantity.toLocaleString(), "number"],
+    ["Rate", (line) => line.rate, "number"],
+    ["Cost", (line) => money(line.cost, currency), "number"],
+  ]);
+  const notes = [
+    receipt.price_source === "catalog" ? "Priced by the catalogue" : "Priced by the configuration",
+    receipt.service_tier && `tier ${receipt.service_tier}`,
+    receipt.provider_cost && `the provider charged ${money(receipt.provider_cost, "USD")}`,
+  ];
+  return card("Cost", notes.filter(Boolean).join(" · "), rows);
 }
 
 /** @type {(texts: string[]) => Child} */

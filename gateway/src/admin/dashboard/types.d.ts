@@ -202,6 +202,17 @@ interface Receipt {
   tags: Record<string, string>;
   model: string;
   served_model: string;
+  service_tier: string | null;
+  price_source: "config" | "catalog" | null;
+  lines: {
+    unit: string;
+    quantity: number;
+    rate: string | null;
+    cost: string;
+    unpriced?: boolean;
+    model?: string;
+  }[];
+  provider_cost: string | null;
   upstream: string;
   route: string;
   stream: boolean;

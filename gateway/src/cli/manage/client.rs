@@ -1,5 +1,6 @@
 //! Calls the admin API.
 
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
@@ -14,7 +15,7 @@ use super::table::plain;
 use crate::admin::{ACTOR_HEADER, SILENT_REPLICAS_HEADER};
 use crate::cli::location::Location;
 use crate::cli::source::environment;
-use crate::net;
+use crate::net::{self, ResponseBody};
 use crate::response::NO_SUCH_ROUTE;
 
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -105,13 +106,40 @@ impl Client {
         target: &Target,
         body: impl Into<Value>,
     ) -> anyhow::Result<Value> {
-        match self.text(method, target, body.into())? {
-            text if text.is_empty() => Ok(Value::Null),
-            text => serde_json::from_str(&text).map_err(|_| self.not_the_admin_api("no JSON")),
+        match self.read_whole(self.send(method, target, body.into())?)? {
+            bytes if bytes.is_empty() => Ok(Value::Null),
+            bytes => serde_json::from_slice(&bytes).map_err(|_| self.not_the_admin_api("no JSON")),
         }
     }
 
-    pub fn text(&self, method: &str, target: &Target, body: Value) -> anyhow::Result<String> {
+    /// Copies a reply to standard output as it comes. It fails if the reply is cut short.
+    pub fn print(&self, target: &Target) -> anyhow::Result<()> {
+        let mut body = self.send("GET", target, Value::Null)?;
+        loop {
+            let chunk = self.within_time(std::future::poll_fn(|context| body.poll_bytes(context)));
+            let Some(chunk) = chunk.context("the report is not whole")? else { return Ok(()) };
+            match std::io::stdout().write_all(&chunk) {
+                Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => return Ok(()),
+                written => written.context("the report cannot be written")?,
+            }
+        }
+    }
+
+    fn read_whole(&self, mut body: ResponseBody) -> Result<Vec<u8>, Unreachable> {
+        self.within_time(body.read_to_end(MAX_REPLY_BYTES))
+            .map_err(|error| self.unreachable(&error))
+    }
+
+    fn within_time<T>(&self, work: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
+        self.runtime.block_on(net::within(TIMEOUT, "no answer", work))
+    }
+
+    fn unreachable(&self, error: &std::io::Error) -> Unreachable {
+        Unreachable { url: self.url.clone(), cause: error.to_string() }
+    }
+
+    /// The body of a successful reply.
+    fn send(&self, method: &str, target: &Target, body: Value) -> anyhow::Result<ResponseBody> {
         let user =
             environment("USER").filter(|user| user.bytes().all(|byte| byte.is_ascii_graphic()));
         let request = http::Request::builder()
@@ -122,12 +150,8 @@ impl Client {
             .header(ACTOR_HEADER, user.unwrap_or_default())
             .body(if body.is_null() { Bytes::new() } else { body.to_string().into() })
             .context("the admin URL or token has characters that it cannot have")?;
-        let unreachable =
-            |error: std::io::Error| Unreachable { url: self.url.clone(), cause: error.to_string() };
-        let reply = self
-            .runtime
-            .block_on(self.http.fetch(request, TIMEOUT, MAX_REPLY_BYTES))
-            .map_err(unreachable)?;
+        let reply =
+            self.within_time(self.http.send(request)).map_err(|error| self.unreachable(&error))?;
         if let Some(count) =
             reply.headers().get(SILENT_REPLICAS_HEADER).and_then(|value| value.to_str().ok())
         {
@@ -137,11 +161,12 @@ impl Client {
             );
         }
         let status = reply.status();
-        let text = String::from_utf8_lossy(reply.body()).into_owned();
         if status.is_success() {
-            return Ok(text);
+            return Ok(reply.into_body());
         }
-        let error = serde_json::from_str::<Value>(&text).unwrap_or_default()["error"].take();
+        let error = serde_json::from_slice::<Value>(&self.read_whole(reply.into_body())?)
+            .unwrap_or_default()["error"]
+            .take();
         Err(match error["message"].as_str() {
             _ if error["code"] == "invalid_admin_token" => {
                 anyhow!("{} refused the admin token; set {}", self.url, AdminTokens::VARIABLE)

@@ -1,12 +1,14 @@
 //! The commands that print tables or JSON. All are clients of the admin API, but for `cluster import` and a sweep.
 
 pub(super) mod bench;
+pub(super) mod catalog;
 mod client;
 pub(super) mod cluster;
 pub(super) mod envelope;
 pub(super) mod keys;
 mod limits;
 pub(super) mod requests;
+mod statements;
 mod table;
 pub(super) mod tenants;
 pub(super) mod upstreams;

@@ -7,8 +7,7 @@ use tacho_store::ledger::usage::Dimension;
 
 use super::client::{Client, Target};
 use super::table::{Column, cell, details, items, table};
-use super::{Common, body};
-use crate::cli::print_line;
+use super::{Common, body, statements};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -16,7 +15,8 @@ Examples:
   tacho usage --month 2026-12 --tz Europe/Paris
   tacho usage --tenant default --group-by day,model --from 2026-12-01
   tacho usage --month 2026-12 --group-by tenant,tag:team --csv
-  tacho usage adjust --tenant default --cost -1.50 --reason 'outage credit'")]
+  tacho usage adjust --tenant default --cost -1.50 --reason 'outage credit'
+  tacho usage close 2026-11 --tz Europe/Paris --dry-run")]
 pub struct Options {
     #[command(subcommand)]
     action: Option<Action>,
@@ -28,7 +28,7 @@ pub struct Options {
 
 #[derive(Default, PartialEq, clap::Args)]
 struct ReportOptions {
-    /// With commas between: tenant, key, end_user, tag, tag:NAME, model, upstream, hour, day, month.
+    /// With commas between: tenant, key, end_user, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month.
     /// An empty value gives one total [default: tenant]
     #[arg(long, short, value_name = "NAMES")]
     group_by: Option<String>,
@@ -52,6 +52,9 @@ struct ReportOptions {
     /// Print CSV, with every figure
     #[arg(long, conflicts_with = "json")]
     csv: bool,
+    /// Print FOCUS, the CSV that FinOps tools read
+    #[arg(long, conflicts_with_all = ["json", "csv"])]
+    focus: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -64,6 +67,10 @@ enum Action {
         #[arg(long, value_name = "NAME")]
         tenant: Option<String>,
     },
+    /// Close a month: freeze each tenant's totals in a statement
+    Close(statements::Close),
+    /// List the closed months, or show one statement
+    Statements(statements::Show),
 }
 
 #[derive(clap::Args)]
@@ -106,6 +113,8 @@ pub fn run(Options { action, report, common }: Options) -> anyhow::Result<()> {
     let adjustments = Target::new(&["adjustments"]);
     match action {
         None => return report.print(&client, &common),
+        Some(Action::Close(close)) => return close.run(&client, &common),
+        Some(Action::Statements(show)) => return show.run(&client, &common),
         Some(Action::Adjust(correction)) => {
             let made = client.call("POST", &adjustments, correction.into_body())?;
             common.show(&made, |made| details(adjustment_columns(), made))
@@ -129,13 +138,12 @@ impl ReportOptions {
             .with("to", next.or(self.to))
             .with("tz", self.tz)
             .with("tag", self.tag);
-        if self.csv {
-            let csv = client.text("GET", &target.with("format", Some("csv")), Value::Null)?;
-            print_line(csv.strip_suffix('\n').unwrap_or(&csv));
-        } else {
-            let report = client.list(&target, 100_000, usize::MAX)?;
-            common.show(&report, |report| table(report_columns(&group_by, report), report));
+        if self.csv || self.focus {
+            return client
+                .print(&target.with("format", Some(if self.focus { "focus" } else { "csv" })));
         }
+        let report = client.list(&target, 100_000, usize::MAX)?;
+        common.show(&report, |report| table(report_columns(&group_by, report), report));
         Ok(())
     }
 }
@@ -165,9 +173,16 @@ fn month(text: &str) -> Result<Date, &'static str> {
 /// The figures that qualify the others are shown only where some row has them.
 fn report_columns(group_by: &str, report: &Value) -> Vec<Column<'static>> {
     let dimensions = group_by.split(',').filter_map(|name| name.parse::<Dimension>().ok());
-    let labels = dimensions.map(|dimension| {
+    let labels = dimensions.flat_map(|dimension| {
         let name = dimension.to_string();
-        Column::of(&name.to_uppercase(), move |row| cell(&row[&name]))
+        let companion = match dimension {
+            Dimension::Key => Some(Column::text("KEY NAME", "/key_name")),
+            Dimension::Unit => Some(Column::figure("QUANTITY", "/quantity")),
+            _ => None,
+        };
+        [Column::of(&name.to_uppercase(), move |row| cell(&row[&name]))]
+            .into_iter()
+            .chain(companion)
     });
     let cost = format!("COST ({})", cell(&report["currency"]));
     let figures = [
@@ -180,14 +195,27 @@ fn report_columns(group_by: &str, report: &Value) -> Vec<Column<'static>> {
         ("ESTIMATED OUT", "estimated_output_tokens", false),
         ("ADJUSTED", "adjusted_tokens", false),
         ("UNPRICED", "unpriced_requests", false),
+        ("WITH UNPRICED USAGE", "unpriced_usage_requests", false),
     ];
     let is_used = |name: &str| items(&report["data"]).iter().any(|row| row[name] != 0);
     let figures = figures.iter().filter(|(_, name, always)| *always || is_used(name));
     let figures = figures.map(|(title, name, _)| Column::figure(title, &format!("/{name}")));
-    labels.chain(figures).chain([Column::money(&cost, "/cost")]).collect()
+    let has_amount = |name: &str| {
+        items(&report["data"])
+            .iter()
+            .any(|row| row[name].as_str().is_some_and(|amount| amount != "0.00"))
+    };
+    let costs = [
+        Some(Column::money(&cost, "/cost")),
+        has_amount("unpriced_usage_cost")
+            .then(|| Column::money("AT NEAREST RATES", "/unpriced_usage_cost")),
+        has_amount("provider_cost")
+            .then(|| Column::money("PROVIDERS' OWN (USD)", "/provider_cost")),
+    ];
+    labels.chain(figures).chain(costs.into_iter().flatten()).collect()
 }
 
-fn adjustment_columns() -> [Column<'static>; 8] {
+fn adjustment_columns() -> [Column<'static>; 9] {
     [
         Column::text("ID", "/id"),
         Column::text("AT", "/at"),
@@ -195,6 +223,7 @@ fn adjustment_columns() -> [Column<'static>; 8] {
         Column::text("KEY", "/key_id"),
         Column::figure("TOKENS", "/tokens"),
         Column::money("COST", "/cost"),
+        Column::text("CORRECTS", "/corrects"),
         Column::text("BY", "/actor"),
         Column::text("REASON", "/reason"),
     ]

@@ -211,7 +211,7 @@ impl Scripts<'_> {
             Vec::from([self.lease, RELOAD_AFTER].map(|duration| duration.as_millis() as f64));
         numbers.push(makes_do.into());
         numbers.extend(calendar(&zone.windows_at(now), now));
-        numbers.extend(ask.map_or([0.0; 16], |ask| {
+        numbers.extend(ask.map_or([0.0; 17], |ask| {
             let price = ask.price;
             [
                 ask.started_at.unix_us() as f64,
@@ -230,6 +230,7 @@ impl Scripts<'_> {
                 price.is_some_and(|price| price.is_free()).into(),
                 price.map_or(0.0, |price| price.input.billionths() as f64),
                 price.map_or(0.0, |price| price.output.billionths() as f64),
+                price.map_or(0.0, |price| price.fixed.billionths() as f64),
             ]
         }));
         for (_, limits) in owners {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use serde_json::json;
 use tacho_core::meter::time::Timestamp;
-use tacho_core::pricing::{Billable, Money, Price};
+use tacho_core::pricing::{Ceiling, Money};
 use tacho_core::quota::limits::Limits;
 use tacho_core::quota::{
     Denial, EffectiveLimits, Now, OwnLimits, Purpose, QuotaRequest, QuotaState,
@@ -17,11 +17,10 @@ use crate::cluster::valkey::Session;
 use crate::config::Config;
 
 const KEYS: [&str; 3] = ["a", "b", "c"];
-const PRICE: Price = Price {
+const PRICE: Ceiling = Ceiling {
     input: Money::from_billionths(333_333_333),
-    cached_input: Money::from_billionths(333_333_333),
-    cache_write: None,
     output: Money::from_billionths(777_777_777),
+    fixed: Money::from_billionths(0),
 };
 
 /// Valkey beside a quota state, with a ledger that both are loaded from and a calendar that moves only when told to.
@@ -186,8 +185,7 @@ impl Pair {
     }
 
     fn end(&mut self, hold_record: HoldRecord, input: u64, output: u64) -> HoldRecord {
-        let cost =
-            PRICE.cost(Billable { input, output, ..Billable::default() }).billionths().into();
+        let cost = PRICE.cost(input, output).billionths().into();
         let amount = Spend { tokens: (input + output).into(), cached: (input / 2).into(), cost };
         self.quota_state.settle(
             hold_record.id,
@@ -269,8 +267,11 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                     if random.u8(..4) == 0
                         && let Ok((hold_record, _)) = pair.admit(key, request).await
                     {
-                        let price =
-                            Price { output: Money::from_billionths(2_333_333_333), ..PRICE };
+                        let price = Ceiling {
+                            output: Money::from_billionths(2_333_333_333),
+                            fixed: Money::from_billionths(77_777),
+                            ..PRICE
+                        };
                         request = QuotaRequest {
                             purpose: Purpose::Fallback,
                             price: Some(price),

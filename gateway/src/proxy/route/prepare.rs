@@ -31,13 +31,14 @@ pub(super) struct Prepared {
 impl Prepared {
     pub fn into_routed(self, placement: Placement) -> Box<Routed> {
         let Prepared { dialect, rewritten, request, connection } = self;
-        let Rewritten { upstream_route, edits, conversion, meter, .. } = *rewritten;
+        let Rewritten { upstream_route, edits, conversion, paid_options, meter, .. } = *rewritten;
         let attempt = Attempt {
             placement,
             dialect,
             upstream_route,
             conversion,
             edits,
+            paid_options,
             meter,
             sent: clock::now(),
             status: None,
@@ -107,7 +108,7 @@ impl Exchange {
         route: Route,
         dialect: &'static Dialect,
     ) -> Destination<'static> {
-        let default_cap = placement.target.model.config.max_output_tokens;
+        let default_cap = placement.target.model.max_output_tokens;
         let max_depth = self.setup.config.limits.json_depth;
         Destination {
             workarounds: placement.quirks.workarounds,

@@ -11,6 +11,7 @@ use tacho_core::api::translate::{Destination, Translated, Translation};
 use tacho_core::api::workarounds::AppliedEdits;
 use tacho_core::meter::Meter;
 use tacho_core::meter::id::RequestId;
+use tacho_core::pricing::PaidOptions;
 
 use crate::clock;
 use crate::limits::Memory;
@@ -35,6 +36,7 @@ pub(super) struct Rewritten {
     pub body: Vec<Bytes>,
     pub edits: AppliedEdits,
     pub conversion: Conversion,
+    pub paid_options: PaidOptions,
     pub meter: Meter,
 }
 
@@ -61,6 +63,7 @@ impl Rewriter {
             ..RewriteTarget::new(upstream_model, dialect, upstream.rewrite_options())
         };
         let outgoing = translated.as_ref().map_or(request, |translated| &translated.request);
+        let paid_options = outgoing.paid_options();
         let Rewrite { body, injected, sent: mut edits } = Rewrite::new(outgoing, &rewrite_target)?;
         let conversion = match translated {
             None => Conversion::Passthrough(injected),
@@ -75,14 +78,17 @@ impl Rewriter {
             }
         };
         let meter = Meter::new(request.into(), dialect.on(upstream_route));
-        Ok(Box::new(Rewritten { upstream_route, body, edits, conversion, meter }))
+        Ok(Box::new(Rewritten { upstream_route, body, edits, conversion, paid_options, meter }))
     }
 
     fn translate(&self, request: &Request) -> Result<Translated, ApiError> {
         let translated = translate(&self.memory, request, self.to)?;
         // A field that was passed on may mean something only in the upstream's protocol.
-        let forbidden =
-            translated.request.extras().find(|asked| !self.target.upstream().allows(asked.0));
+        let Target { model, index } = &self.target;
+        let forbidden = translated
+            .request
+            .extras()
+            .find(|asked| !model.accepts(*index, &translated.request, *asked));
         forbidden.map_or(Ok(translated), |asked| Err(asked.refusal()))
     }
 }

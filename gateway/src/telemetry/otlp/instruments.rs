@@ -55,6 +55,8 @@ struct Provider {
     refusals: Counter<u64>,
     tokens: Counter<u64>,
     cost: Counter<f64>,
+    units: Counter<f64>,
+    unit_cost: Counter<f64>,
     token_usage: Histogram<f64>,
     call_duration: Histogram<f64>,
     request_duration: Histogram<f64>,
@@ -99,9 +101,17 @@ impl Instruments {
             .with_some(names::PROVIDER, trace.attempts.last().map(|span| span.provider));
         provider.record_outcome(receipt, &attributes);
         provider.record_tokens(receipt, &attributes);
+        for line in &receipt.lines {
+            let attributes = attributes
+                .clone()
+                .with("tacho.unit", line.unit.clone())
+                .with("tacho.unit.priced", !line.unpriced);
+            provider.units.add(line.quantity.as_f64(), &attributes.0);
+            provider.unit_cost.add(line.cost.as_f64(), &attributes.0);
+        }
         if let Some(cost) = receipt.charged_cost() {
             let attributes = attributes.with("tacho.currency", self.currency.clone());
-            provider.cost.add(cost.billionths() as f64 / 1e9, &attributes.0);
+            provider.cost.add(cost.as_f64(), &attributes.0);
         }
     }
 
@@ -178,6 +188,8 @@ impl Provider {
             refusals: counter("tacho.refusals", "{request}"),
             tokens: counter("tacho.tokens", "{token}"),
             cost: meter.f64_counter("tacho.cost").with_unit("{currency}").build(),
+            units: meter.f64_counter("tacho.billed_units").with_unit("{unit}").build(),
+            unit_cost: meter.f64_counter("tacho.billed_cost").with_unit("{currency}").build(),
             token_usage: histogram(names::TOKEN_USAGE, "{token}", &TOKENS),
             call_duration: histogram(names::CALL_DURATION, "s", &DURATIONS),
             request_duration: histogram(names::REQUEST_DURATION, "s", &DURATIONS),

@@ -98,7 +98,14 @@ fn of_the_server(receipt: &Receipt) -> Attributes {
         .with("tacho.outcome", <&str>::from(receipt.outcome))
         .with_some("tacho.queue_ms", receipt.latency.queue_ms)
         .with_some("tacho.budget_wait_ms", receipt.latency.budget_wait_ms)
-        .with_some("tacho.cost", receipt.cost.map(|cost| cost.to_string()));
+        .with_some("tacho.cost", receipt.cost.map(|cost| cost.to_string()))
+        .with_some("tacho.provider_cost", receipt.provider_cost.map(|cost| cost.to_string()))
+        .with_some("tacho.price_source", receipt.price_source.map(<&str>::from))
+        .with_some("tacho.service_tier", receipt.service_tier.clone())
+        .with_some(
+            "tacho.lines",
+            serde_json::to_string(&receipt.lines).ok().filter(|_| !receipt.lines.is_empty()),
+        );
     with_speed(attributes, receipt)
 }
 

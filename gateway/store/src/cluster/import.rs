@@ -12,7 +12,7 @@ use crate::sql::{AdvisoryLock, Connection, Result, Value, values};
 use crate::{Currency, LedgerSettings, PostgresSettings, StoreError, at};
 
 /// The tables, each after those that it refers to, with the column that numbers its rows.
-const TABLES: [(&str, Option<&str>); 10] = [
+const TABLES: [(&str, Option<&str>); 14] = [
     ("tenants", None),
     ("keys", Some("seq")),
     ("secrets", None),
@@ -20,9 +20,13 @@ const TABLES: [(&str, Option<&str>); 10] = [
     ("drained", None),
     ("receipts", Some("seq")),
     ("usage", None),
+    ("usage_fallbacks", None),
     ("adjustments", Some("seq")),
     ("warnings", Some("seq")),
     ("benchmarks", Some("seq")),
+    ("prices", None),
+    ("statements", Some("seq")),
+    ("statement_tenants", None),
 ];
 
 /// A file in the data folder of a node that has been moved.
@@ -106,8 +110,16 @@ fn copy_all(source: &Connection, target: &Connection) -> Result<Vec<(&'static st
             )));
         }
     }
-    if let Some(horizon) = facts::get::<i64>(source, Fact::PrunedBefore)? {
-        facts::set(target, Fact::PrunedBefore, horizon)?;
+    for fact in [
+        Fact::PrunedBefore,
+        Fact::Backfill,
+        Fact::Catalog,
+        Fact::CatalogDocument,
+        Fact::PricesRecorded,
+    ] {
+        if let Some(value) = facts::get::<String>(source, fact)? {
+            facts::set(target, fact, value)?;
+        }
     }
     let mut counts = Vec::new();
     for (table, numbered_by) in TABLES {

@@ -172,10 +172,11 @@ pub(super) fn join(
         has_left: false.into(),
         has_lost_database: false.into(),
     });
-    let heartbeat = Heartbeat::new(membership.clone(), directory.clone(), mirror, local, currency);
+    let heartbeat =
+        Heartbeat::new(membership.clone(), directory.clone(), mirror, local.clone(), currency);
     let thread = std::thread::Builder::new().name("heartbeat".into());
     thread.spawn(move || heartbeat.run(&hurried)).map_err(at(&folder))?;
-    Ok(Store::on(database, ledger, directory, Some(membership)))
+    Ok(Store::on(database, Some(local), ledger, directory, Some(membership)))
 }
 
 /// Tells the server's version and the store's format, changing nothing. It blocks.

@@ -19,7 +19,7 @@ pub struct AuditEntry {
     pub at: Timestamp,
     pub actor: String,
     pub action: String,
-    /// A tenant's name, a key's id, a request's id or an upstream's name.
+    /// A tenant's name, a key's id, a request's id, an upstream's or a model's name, or a month.
     pub target: String,
     pub details: Value,
 }

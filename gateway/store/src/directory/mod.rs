@@ -127,6 +127,11 @@ impl Directory {
         Some(Holder { tenant, key })
     }
 
+    /// A revoked key keeps its name.
+    pub fn key_name(&self, key_id: &str) -> Option<String> {
+        self.0.keys.get(key_id)?.settings.name.clone()
+    }
+
     pub fn is_deleted(&self, tenant: &str) -> bool {
         self.0.tenants.get(tenant).is_none_or(|tenant| tenant.deleted_at.is_some())
     }

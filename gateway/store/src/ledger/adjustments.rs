@@ -10,7 +10,7 @@ use tacho_core::meter::totals::Totals;
 use tacho_core::pricing::Money;
 
 use super::Ledger;
-use super::usage::{self, Entry};
+use super::usage::{self, Entry, Sums};
 use crate::secrets::random_name;
 use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, optional_filter, places, values};
 use crate::wall_clock;
@@ -26,6 +26,8 @@ pub struct Adjustment {
     pub actor: String,
     #[serde(flatten)]
     pub correction: Correction,
+    /// The month that it counts in, if that was closed before it was made. A later month's statement then has it.
+    pub corrects: Option<String>,
     #[serde(skip)]
     pub seq: i64,
 }
@@ -111,8 +113,18 @@ impl Adjustment {
         let [key_id, end_user, model] =
             [key_id, end_user, model].map(|label| label.as_deref().unwrap_or_default());
         let tags = String::new();
-        let totals = self.correction.totals();
-        Entry { at: *at, tenant, key_id, end_user, tags, model, upstream: "", totals }
+        let sums = Sums { totals: self.correction.totals(), ..Sums::default() };
+        Entry {
+            at: *at,
+            tenant,
+            key_id,
+            end_user,
+            tags,
+            model,
+            upstream: "",
+            served_model: model,
+            sums,
+        }
     }
 }
 
@@ -160,7 +172,10 @@ pub(super) fn insert(
         places(values.len())
     );
     let seq = connection.value(&sql, &values)?.unwrap_or_default();
-    let adjustment = Adjustment { id, created_at, actor: actor.0.clone(), correction, seq };
+    let closed = "SELECT month FROM statements WHERE starts_at <= ?1 AND ends_at > ?1";
+    let corrects = connection.value(closed, &values![correction.at])?;
+    let adjustment =
+        Adjustment { id, created_at, actor: actor.0.clone(), correction, corrects, seq };
     usage::add(connection, &[adjustment.entry()])?;
     let tenant = &adjustment.correction.tenant;
     actor.audit(connection, created_at, "adjustment.create", tenant, &adjustment)?;
@@ -181,7 +196,20 @@ fn select(connection: &Connection, tests: &str, values: &[Value<'_>]) -> Result<
             reason: row.get(10)?,
             reference: row.get(11)?,
         };
-        Ok(Adjustment { id, created_at, actor, correction, seq: row.get(12)? })
+        Ok(Adjustment {
+            id,
+            created_at,
+            actor,
+            correction,
+            seq: row.get(12)?,
+            corrects: row.get(13)?,
+        })
     };
-    connection.all(&format!("SELECT {COLUMNS}, seq FROM adjustments WHERE {tests}"), values, read)
+    let corrects = "SELECT month FROM statements
+                    WHERE starts_at <= at AND ends_at > at AND last_adjustment < adjustments.seq";
+    connection.all(
+        &format!("SELECT {COLUMNS}, seq, ({corrects}) FROM adjustments WHERE {tests}"),
+        values,
+        read,
+    )
 }

@@ -6,6 +6,8 @@
 
 mod adjustments;
 mod append;
+#[cfg(test)]
+mod fixtures;
 mod journal;
 pub(super) mod outbox;
 mod queries;
@@ -15,6 +17,7 @@ mod rows;
 mod search;
 mod shipper;
 mod spend;
+pub mod statements;
 pub mod usage;
 mod writer;
 
@@ -171,7 +174,13 @@ impl Ledger {
         let writer = Writer::new(ledger.clone(), journal, local_retention)?;
         if let Some((outbox, woken)) = ledger.outbox.clone().zip(woken) {
             let retention = Retention::new(settings.retention);
-            let shipper = Shipper { ledger: ledger.clone(), outbox, woken, retention };
+            let shipper = Shipper {
+                ledger: ledger.clone(),
+                outbox,
+                woken,
+                retention,
+                backfill: Default::default(),
+            };
             let thread = std::thread::Builder::new().name("outbox".into());
             thread.spawn(|| shipper.run()).map_err(at(folder))?;
         }

@@ -81,7 +81,8 @@ pub(super) fn page(
 ) -> Result<Vec<(Receipt, i64)>> {
     let sql =
         "SELECT receipt, seq FROM outbox WHERE stored_at >= ? AND seq > ? ORDER BY seq LIMIT ?";
-    let read = |row: &dyn Row| row.take().map(|(Json(receipt), seq)| (receipt, seq));
+    let read =
+        |row: &dyn Row| row.take().map(|(Json(receipt), seq)| (Receipt::with_lines(receipt), seq));
     connection.all(sql, &values![since, after, most], read)
 }
 
@@ -91,7 +92,7 @@ pub(super) fn delete_through(connection: &Connection, seq: i64) -> Result<()> {
 
 pub(super) fn by_id(connection: &Connection, id: RequestId) -> Result<Option<Receipt>> {
     let found = connection.value("SELECT receipt FROM outbox WHERE id = ?", &values![id.as_str()]);
-    Ok(found?.map(|Json(receipt)| receipt))
+    Ok(found?.map(|Json(receipt)| Receipt::with_lines(receipt)))
 }
 
 pub(super) fn each_of(

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use tacho_core::meter::receipt::Receipt;
+
 use super::journal::Journal;
 use super::{InsertReceipts, rows};
 use crate::sql::{AdvisoryLock, Connection, Result, values};
@@ -18,7 +20,7 @@ pub(super) fn recover(
 
     for process in processes {
         let Some(orphan) = journal.orphan(&process)? else { continue };
-        let finished = orphan.receipts()?;
+        let finished: Vec<_> = orphan.receipts()?.into_iter().map(Receipt::with_lines).collect();
         let transaction = connection.write_with_shared_lock(AdvisoryLock::Numbering)?;
         let open = rows::take_open(&transaction, &process)?;
         // The first receipt for an id stands, so a request that did finish is not marked interrupted.

@@ -21,9 +21,10 @@ pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_
     budget_wait_ms, queue_ms, ttft_ms, ttft_source, total_ms, itl_mean_ms, itl_p50_ms, itl_p99_ms, itl_max_ms, \
     speed_method, speed_tokens, speed_ms, tokens_per_second, \
     engine_prefill_ms, engine_decode_ms, engine_itl_ms, draft_tokens, draft_accepted, \
-    price_input, price_cached_input, price_cache_write, price_output, cost, flags";
+    price_input, price_cached_input, price_cache_write, price_output, cost, flags, \
+    service_tier, price_source, lines, provider_cost";
 
-pub(super) const WIDTH: usize = 48;
+pub(super) const WIDTH: usize = 52;
 
 pub(super) static INSERT: LazyLock<String> = LazyLock::new(|| {
     let places = places(WIDTH);
@@ -92,13 +93,17 @@ pub(super) fn values_of(receipt: &Receipt) -> [Value<'_>; WIDTH] {
         price.map(|price| price.output.billionths()),
         receipt.cost.map(Money::billionths),
         (!receipt.flags.is_empty()).then_some(Json(&receipt.flags)),
+        &receipt.service_tier,
+        receipt.price_source.map(<&str>::from),
+        Json(&receipt.lines),
+        receipt.provider_cost.map(Money::billionths),
     ]
 }
 
 /// Reads a row that starts with [`COLUMNS`].
 pub(super) fn read(row: &dyn Row) -> Result<Receipt> {
     let mut row = Columns { row, next: 0 };
-    Ok(Receipt {
+    let receipt = Receipt {
         id: row.required_word()?,
         started_at: row.get()?,
         trace_id: row.get()?,
@@ -153,7 +158,12 @@ pub(super) fn read(row: &dyn Row) -> Result<Receipt> {
         price: row.price()?,
         cost: row.money()?,
         flags: row.json()?,
-    })
+        service_tier: row.get()?,
+        price_source: row.word()?,
+        lines: row.json()?,
+        provider_cost: row.money()?,
+    };
+    Ok(receipt.with_lines())
 }
 
 pub(super) fn note_open(
@@ -172,7 +182,9 @@ pub(super) fn forget_open(connection: &Connection, ids: &[RequestId]) -> Result<
 
 pub(super) fn take_open(connection: &Connection, process: &str) -> Result<Vec<Receipt>> {
     let sql = "DELETE FROM open_requests WHERE process = ? RETURNING receipt";
-    connection.all(sql, &values![process], |row| row.get(0).map(|Json(receipt)| receipt))
+    connection.all(sql, &values![process], |row| {
+        row.get(0).map(|Json(receipt)| Receipt::with_lines(receipt))
+    })
 }
 
 /// Takes a row's columns in order.

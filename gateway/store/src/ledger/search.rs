@@ -103,7 +103,7 @@ pub(super) fn feed(
 }
 
 /// No receipt is yet to be stored under this number or a lower one.
-fn last_number(connection: &Connection) -> Result<i64> {
+pub(super) fn last_number(connection: &Connection) -> Result<i64> {
     let (_turn, sql) = match connection {
         Connection::Sqlite(_) => (None, "SELECT seq FROM sqlite_sequence WHERE name = 'receipts'"),
         Connection::Postgres(_) => (

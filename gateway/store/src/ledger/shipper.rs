@@ -11,6 +11,7 @@ use tacho_core::quota::Spend;
 
 use super::outbox::{self, Outbox, Shipped};
 use super::retention::Retention;
+use super::usage::Backfill;
 use super::{Ledger, rows};
 use crate::StoreError;
 use crate::sql::{AdvisoryLock, Result};
@@ -26,6 +27,7 @@ pub(super) struct Shipper {
     pub outbox: Arc<Outbox>,
     pub woken: Receiver<()>,
     pub retention: Retention,
+    pub backfill: Backfill,
 }
 
 impl Shipper {
@@ -55,7 +57,9 @@ impl Shipper {
                 self.ledger.progress.send_modify(|progress| progress.shipped = Some(stored));
             }
             self.ledger.primary_database.with(|connection| {
-                self.retention.prune_some(connection, count);
+                if self.backfill.advance(connection) {
+                    self.retention.prune_some(connection, count);
+                }
                 Ok::<_, StoreError>(())
             })?;
             if count < BATCH as usize {

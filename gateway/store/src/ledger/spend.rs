@@ -38,7 +38,7 @@ impl Ledger {
                 let entry = Some(Entry::of(receipt)).filter(|entry| entry.is_in(&scope));
                 for (sum, window) in sums.iter_mut().zip(windows.each) {
                     for entry in entry.iter().filter(|entry| window.contains(entry.at)) {
-                        sum.add(&entry.totals);
+                        sum.add(&entry.sums.totals);
                     }
                 }
             };

@@ -22,6 +22,8 @@ pub(super) fn receipt(started_at_ms: i64) -> Receipt {
         "speed": {"method": "usage_wall", "tokens": 6, "ms": 2.1, "tokens_per_second": 2.2},
         "engine": {"prefill_ms": 3.1, "decode_ms": 3.2, "itl_ms": 3.3, "draft_tokens": 8, "draft_accepted": 7},
         "price": {"input": "0.10", "cached_input": "0.01", "cache_write": "0.125", "output": "0.40"},
+        "service_tier": "flex", "price_source": "catalog", "provider_cost": "0.000000002",
+        "lines": [{"unit": "from_a_later_release", "quantity": 1.5, "rate": "0.25", "cost": "0.000000001", "unpriced": true, "model": "o"}],
         "cost": "0.000000001", "flags": ["count_mismatch"],
     }))
     .unwrap()

@@ -10,6 +10,7 @@ use tacho_core::meter::receipt::Receipt;
 
 use super::journal::Journal;
 use super::retention::Retention;
+use super::usage::Backfill;
 use super::{Ledger, recovery, rows};
 use crate::sql::{AdvisoryLock, Connection, sqlite};
 use crate::{StoreError, at};
@@ -43,6 +44,8 @@ pub(super) struct Writer {
     failing: bool,
     recovery_failing: bool,
     retention: Retention,
+    /// `None` on a replica, whose shipper does it.
+    backfill: Option<Backfill>,
 }
 
 /// Which version of an open receipt was written, and when.
@@ -59,6 +62,11 @@ impl Writer {
     ) -> Result<Writer, StoreError> {
         let connection = ledger.local().connect()?;
         recovery::recover(&connection, &journal, ledger.insert_fn())?;
+        let mut backfill = ledger.outbox.is_none().then(Backfill::default);
+        // A small ledger is thus whole before its first report.
+        if let Some(backfill) = &mut backfill {
+            backfill.advance(&connection);
+        }
         sqlite::wait_at_most(&connection, BUSY_TIMEOUT)?;
         let numbered = numbered(&connection)?;
         let noted = HashMap::new();
@@ -74,6 +82,7 @@ impl Writer {
             failing: false,
             recovery_failing: false,
             retention,
+            backfill,
         })
     }
 
@@ -92,8 +101,10 @@ impl Writer {
                 self.ledger.advance_revision();
             }
             let stored = self.ledger.progress.borrow().in_database - stored_before;
+            let may_prune = !self.failing
+                && self.backfill.as_mut().is_none_or(|backfill| backfill.advance(&self.connection));
             // Pruning waits while a journal may yet be replayed, which would count a deleted receipt again.
-            if !self.failing && !self.recovery_failing && self.journal.spare.is_empty {
+            if may_prune && !self.recovery_failing && self.journal.spare.is_empty {
                 self.retention.prune_some(&self.connection, stored as usize);
             }
             if let Some(outbox) = &self.ledger.outbox {

@@ -3,8 +3,11 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use rusqlite::functions::FunctionFlags;
 use rusqlite::types::{Assign, ToSql, ValueRef};
 use rusqlite::{ErrorCode, OpenFlags, params_from_iter};
+
+use tacho_core::meter::unit_totals::UnitTotals;
 
 use super::{Connection, Result, Row, Value};
 use crate::StoreError;
@@ -22,6 +25,30 @@ pub fn connect(path: &Path) -> Result<Connection> {
     // Commits are few, since receipts go in batches, so each can afford to reach the disk.
     connection.execute_batch(
         "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 67108864;",
+    )?;
+    with_functions(connection)
+}
+
+#[cfg(test)]
+pub fn in_memory() -> Connection {
+    with_functions(rusqlite::Connection::open_in_memory().unwrap()).unwrap()
+}
+
+/// Defines `add_unit_totals(a, b)`. No table or trigger uses it, so other programs can still read and write the file.
+fn with_functions(connection: rusqlite::Connection) -> Result<Connection> {
+    connection.create_scalar_function(
+        "add_unit_totals",
+        2,
+        FunctionFlags::SQLITE_DETERMINISTIC,
+        |call| {
+            let argument = |position| -> rusqlite::Result<UnitTotals> {
+                let text = call.get_raw(position).as_str()?;
+                text.parse().map_err(|error| rusqlite::Error::UserFunctionError(Box::new(error)))
+            };
+            let mut sum = argument(0)?;
+            sum.add(&argument(1)?);
+            Ok(sum.to_string())
+        },
     )?;
     Ok(Connection::Sqlite(connection))
 }

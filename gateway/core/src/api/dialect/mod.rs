@@ -213,6 +213,11 @@ impl Dialect {
         if route.protocol() == Protocol::Chat { self } else { &COMPATIBLE }
     }
 
+    /// Whether it is that of an engine that people run themselves.
+    pub fn is_engine(&self) -> bool {
+        !self.hosted && self.name != COMPATIBLE.name
+    }
+
     pub fn named(name: &str) -> Option<&'static Dialect> {
         ALL.into_iter().find(|dialect| dialect.name == name)
     }

@@ -20,28 +20,35 @@ pub struct MessageReader {
 impl MessageReader {
     pub fn read<'a>(&mut self, json: &'a [u8]) -> Result<Reply<'a>, Malformed> {
         let whole = Value::object_in(json)?;
-        let [kind, delta, block, content, usage, message, error, stop_reason] = whole.pick([
-            "type",
-            "delta",
-            "content_block",
-            "content",
-            "usage",
-            "message",
-            "error",
-            "stop_reason",
-        ]);
+        let [kind, delta, block, content, usage, message, error, stop_reason, model] =
+            whole.pick([
+                "type",
+                "delta",
+                "content_block",
+                "content",
+                "usage",
+                "message",
+                "error",
+                "stop_reason",
+                "model",
+            ]);
         let mut reply = Reply::default();
+        reply.billing.usage = Some(usage).filter(|usage| !usage.is_null());
         let mut choice = Choice::default();
         match kind.inner() {
             _ if kind.inner() == b"error" || error.is_truthy() => reply.error = Some(whole),
             // This event's count of output is a placeholder.
             b"message_start" => {
-                let usage = self.usage(message.get("usage"));
+                let [usage, model] = message.pick(["usage", "model"]);
+                reply.billing.usage = Some(usage);
+                reply.billing.model = Some(model);
+                let usage = self.usage(usage);
                 reply.usage = usage.map(|usage| Usage { completion: Count::Absent, ..usage });
             }
             b"content_block_start" => {
                 let kind = block.get("type").inner();
                 reply.begins_reasoning = Some(kind.ends_with(b"thinking") || kind == b"compaction");
+                reply.billing.model = (kind == b"fallback").then(|| block.get("to").get("model"));
                 note_output(&mut choice, block);
             }
             b"content_block_delta" => note_output(&mut choice, delta),
@@ -55,6 +62,7 @@ impl MessageReader {
                     note_output(&mut choice, block);
                 }
                 choice.finished = stop_reason.is_truthy();
+                reply.billing.model = Some(model);
                 reply.usage = self.usage(usage);
             }
             _ => {}

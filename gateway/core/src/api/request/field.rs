@@ -51,6 +51,7 @@ pub enum Field {
     /// Text Embeddings Inference's name for the documents, which llama.cpp takes too.
     Texts,
     MaxOutputTokens,
+    MaxToolCalls,
     Metadata,
     McpServers,
     Container,
@@ -105,7 +106,7 @@ impl Field {
 
     pub(super) fn is_read_in(self, protocol: Protocol) -> bool {
         match self {
-            Field::MaxOutputTokens => protocol == Protocol::Responses,
+            Field::MaxOutputTokens | Field::MaxToolCalls => protocol == Protocol::Responses,
             Field::Metadata
             | Field::McpServers
             | Field::Container

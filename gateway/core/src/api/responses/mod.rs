@@ -11,6 +11,7 @@ use super::counts::{Count, Timings, Usage};
 use super::estimate::TokenEstimate;
 use super::reply::{Choice, Malformed, Reply};
 use super::sealed;
+use super::usage_details::{BillingMembers, OutputItems};
 use crate::wire::json::{JsonError, Scanner, Value};
 
 /// Reads an event, or a whole response.
@@ -30,7 +31,10 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
             choice.finished = true;
             reply.is_last = true;
             reply.usage = usage(counts);
+            reply.billing = billing_members(response);
         }
+        b"response.created" => reply.billing = billing_members(response),
+        b"response.output_item.done" => reply.billing.items = Some(OutputItems::OneMore(item)),
         b"response.output_item.added" => {
             let [kind, name] = item.pick(["type", "name"]);
             reply.begins_reasoning = Some(matches!(kind.inner(), b"reasoning" | b"compaction"));
@@ -49,6 +53,7 @@ pub(super) fn read(json: &[u8]) -> Result<Reply<'_>, Malformed> {
             choice.output =
                 output.items().map(estimate_item).fold(TokenEstimate::NONE, |sum, more| sum + more);
             reply.usage = usage(counts);
+            reply.billing = billing_members(whole);
             reply.error = (!choice.finished).then_some(whole);
         }
         _ => {}
@@ -89,6 +94,12 @@ pub(super) fn foreign_reasoning(
     let later = items[first_kept..].windows(2).filter(|pair| pair[1].1);
     let later = later.map(|pair| pair[0].0.end..pair[1].0.end);
     Ok(std::iter::once(leading).filter(|range| !range.is_empty()).chain(later).collect())
+}
+
+fn billing_members(response: Value<'_>) -> BillingMembers<'_> {
+    let [model, service_tier, usage, output] =
+        response.pick(["model", "service_tier", "usage", "output"]).map(Some);
+    BillingMembers { model, service_tier, usage, items: output.map(OutputItems::All) }
 }
 
 fn estimate_item(item: Value<'_>) -> TokenEstimate {

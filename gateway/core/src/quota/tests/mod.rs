@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::calendar::Period;
 use super::*;
-use crate::pricing::{Billable, Money, Price};
+use crate::pricing::{Ceiling, Money};
 
 fn at(time: &str) -> Timestamp {
     serde_json::from_value(time.into()).unwrap()
@@ -21,11 +21,10 @@ struct TenantLimiter {
     requests: u128,
 }
 
-const PRICE: Price = Price {
+const PRICE: Ceiling = Ceiling {
     input: Money::from_billionths(333_333_333),
-    cached_input: Money::from_billionths(1),
-    cache_write: None,
     output: Money::from_billionths(777_777_777),
+    fixed: Money::from_billionths(0),
 };
 
 impl TenantLimiter {
@@ -116,15 +115,13 @@ impl TenantLimiter {
 
     fn settle_at(
         &mut self,
-        price: Price,
+        price: Ceiling,
         key: &str,
         (id, grant): (RequestId, Grant),
         input: u64,
         output: u64,
     ) {
-        let cost = price
-            .cost(Billable { input, output, cached_input: input / 2, cache_write: 0 })
-            .billionths();
+        let cost = price.cost(input - input / 2, output).billionths();
         let used = Spend {
             tokens: (input + output).into(),
             cached: (input / 2).into(),
@@ -332,7 +329,7 @@ fn a_request_that_fits_waits_behind_older_ones_unless_it_takes_nothing() {
     let behind = QuotaRequest { waiters_ahead, ..limiter.new_request(1, 1, 1) };
     assert!(matches!(limiter.admit("k", behind), Err(Denial::Held(Owner::Key, _))));
     let nothing = Money::from_billionths(0);
-    let free = Price { input: nothing, cached_input: nothing, cache_write: None, output: nothing };
+    let free = Ceiling { input: nothing, output: nothing, fixed: nothing };
     assert!(limiter.admit("k", QuotaRequest { price: Some(free), ..behind }).is_ok());
 }
 

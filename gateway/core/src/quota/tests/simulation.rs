@@ -10,11 +10,10 @@ const KEYS: [&str; 3] = ["a", "b", "c"];
 /// The most input that an attachment adds to the estimate.
 const ATTACHMENT: u64 = 2_500;
 
-const FALLBACK_PRICE: Price = Price {
+const FALLBACK_PRICE: Ceiling = Ceiling {
     input: Money::from_billionths(999_999_999),
-    cached_input: Money::from_billionths(1),
-    cache_write: None,
     output: Money::from_billionths(2_333_333_333),
+    fixed: Money::from_billionths(0),
 };
 
 struct Running {
@@ -131,7 +130,7 @@ impl Simulation<'_> {
     /// No window of the ledger passes a budget by more than one attachment, and the counters equal the ledger.
     fn check(&mut self, seed: u64) {
         let input = self.attachment;
-        let cost = FALLBACK_PRICE.cost(Billable { input, ..Billable::default() }).billionths();
+        let cost = FALLBACK_PRICE.cost(input, 0).billionths();
         let rounding = i128::from(input > 0);
         let one_attachment =
             Spend { tokens: input.into(), cached: 0, cost: i128::from(cost) + rounding };

@@ -23,7 +23,7 @@ local counted_at, is_fallback, input, max_input = take(), take() == 1, take(), t
 local generations, wanted_cap, min_cap, required_cap = take(), take(), take(), take()
 local expected_tokens, refundable = take(), take()
 local is_behind = { take() == 1, take() == 1 }
-local is_priced, is_free, input_price, output_price = take() == 1, take() == 1, take(), take()
+local is_priced, is_free, input_price, output_price, fixed_cost = take() == 1, take() == 1, take(), take(), take()
 
 local expired = redis.call('ZRANGEBYSCORE', DEADLINES, '-inf', now, 'LIMIT', 0, EXPIRED_AT_ONCE)
 for _, lost in ipairs(expired) do
@@ -100,7 +100,7 @@ end
 
 local function spend(measure, prompt, cap)
     if measure == COST then
-        return math.floor((prompt * input_price + cap * generations * output_price + 500000) / 1000000)
+        return math.floor((prompt * input_price + cap * generations * output_price + 500000) / 1000000) + fixed_cost
     end
     return prompt + cap * generations
 end

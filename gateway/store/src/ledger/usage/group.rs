@@ -18,7 +18,10 @@ pub enum Dimension {
     /// The value of the tag of this name.
     Tag(String),
     Model,
+    ServedModel,
     Upstream,
+    /// A group is divided among its units once it has been added up.
+    Unit,
     Time(Step),
 }
 
@@ -41,7 +44,11 @@ pub struct Position {
 impl Dimension {
     pub(super) fn detail(&self) -> Detail {
         match self {
-            Dimension::Model | Dimension::Upstream | Dimension::Time(_) => Detail::Model,
+            Dimension::Model
+            | Dimension::ServedModel
+            | Dimension::Upstream
+            | Dimension::Unit
+            | Dimension::Time(_) => Detail::Model,
             Dimension::Tenant => Detail::Tenant,
             Dimension::Key => Detail::Key,
             Dimension::EndUser | Dimension::EachTag | Dimension::Tag(_) => Detail::EndUser,
@@ -76,7 +83,8 @@ impl Group {
                     Dimension::Tag(name) => tags.get(name).map(String::as_str),
                     Dimension::Model => given(labels.model),
                     Dimension::Upstream => given(labels.upstream),
-                    Dimension::Time(_) => None,
+                    Dimension::ServedModel => given(labels.served_model),
+                    Dimension::Unit | Dimension::Time(_) => None,
                 });
             }
             visit(self)
@@ -103,6 +111,15 @@ impl Group {
         dimensions.iter().zip(self.0.split(|byte| *byte == 0)).map(label).collect()
     }
 
+    /// The same group, with the label at `position` replaced.
+    pub(super) fn with_label(&self, position: usize, label: Option<&str>) -> Group {
+        let mut group = Group::default();
+        for (place, bytes) in self.0.split_inclusive(|byte| *byte == 0).enumerate() {
+            if place == position { group.push(label) } else { group.0.extend(bytes) }
+        }
+        group
+    }
+
     fn push(&mut self, label: Option<&str>) {
         if let Some(label) = label {
             self.0.push(1);
@@ -122,7 +139,9 @@ impl fmt::Display for Dimension {
             Dimension::EachTag => "tag",
             Dimension::Tag(name) => return write!(formatter, "tag:{name}"),
             Dimension::Model => "model",
+            Dimension::ServedModel => "served_model",
             Dimension::Upstream => "upstream",
+            Dimension::Unit => "unit",
             Dimension::Time(step) => step.into(),
         })
     }
@@ -138,7 +157,9 @@ impl FromStr for Dimension {
             "end_user" => Dimension::EndUser,
             "tag" => Dimension::EachTag,
             "model" => Dimension::Model,
+            "served_model" => Dimension::ServedModel,
             "upstream" => Dimension::Upstream,
+            "unit" => Dimension::Unit,
             _ => match name.strip_prefix("tag:") {
                 Some(tag) if !tag.is_empty() => Dimension::Tag(tag.into()),
                 _ => Dimension::Time(name.parse().map_err(drop)?),

@@ -5,17 +5,19 @@ use std::ops::Range;
 
 use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::totals::Totals;
+use tacho_core::pricing::Quantity;
 use tacho_core::quota::calendar::{Window, Zone};
 
+use super::backfill;
 use super::cover::{Piece, cover};
 use super::group::{Dimension, Group, Label, Position};
-use super::rollups;
-use super::scope::{Detail, Entry, Labels, Scope};
+use super::rollups::{self, Rollup, Table};
+use super::scope::{Detail, Entry, Labels, Scope, Sums};
 use crate::StoreError;
 use crate::ledger::{adjustments, retention, search};
 use crate::sql::{Connection, values};
 
-/// About 200 MB of them.
+/// The most in one period. They take about 250 MB.
 const MAX_GROUPS: usize = 500_000;
 
 /// The start of the year 9000, which stands for no end.
@@ -28,8 +30,22 @@ pub struct UsageQuery {
     pub zone: Zone,
     pub group_by: Vec<Dimension>,
     pub after: Option<Position>,
-    /// `None` asks for every row.
-    pub limit: Option<usize>,
+    pub size: PageSize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PageSize {
+    AtMost(usize),
+    /// Whole periods, until there are this many rows. No period is then added up twice.
+    AtLeast(usize),
+}
+
+/// What a report reads.
+#[derive(Clone, Copy)]
+struct Needs {
+    detail: Detail,
+    units: bool,
+    served_model: bool,
 }
 
 /// The rows, in order of time, then of the other labels.
@@ -42,6 +58,10 @@ pub struct Report {
 pub struct Row {
     /// The row's labels, in the order of the query's `group_by`.
     pub labels: Vec<Label>,
+    /// The row's period within the query's window, in microseconds.
+    pub times: Range<i64>,
+    /// `None` unless the row has a unit.
+    pub quantity: Option<Quantity>,
     pub totals: Totals,
 }
 
@@ -51,6 +71,10 @@ pub enum ReportError {
     TooManyGroups,
     #[error("the receipts from before {0} are no longer kept")]
     Pruned(Timestamp),
+    #[error(
+        "the receipts from before the upgrade are being added up by unit and served model, and {0}% are done"
+    )]
+    Backfilling(i64),
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -64,7 +88,13 @@ pub(in crate::ledger) fn answer(
         let owner = connection.value("SELECT tenant FROM keys WHERE id = ?", &values![key_id])?;
         query.scope.tenant = Some(owner.unwrap_or_default());
     }
-    let UsageQuery { window, zone, group_by, after, limit, .. } = &query;
+    let UsageQuery { window, zone, group_by, after, size, .. } = &query;
+    let needs = Needs::of(&query);
+    if (needs.units || needs.served_model)
+        && let Some(percent) = backfill::unfinished(connection)?
+    {
+        return Err(ReportError::Backfilling(percent));
+    }
     let times = microseconds(*window);
     let step = group_by.iter().filter_map(Dimension::step).min();
     let mut rows = Vec::new();
@@ -75,22 +105,29 @@ pub(in crate::ledger) fn answer(
         let used_at = Timestamp::from_unix_us(used_at);
         let period = step.map_or(times.clone(), |step| microseconds(zone.step_at(step, used_at)));
         let stretch = period.start.max(times.start)..period.end.min(times.end);
+        if matches!(size, PageSize::AtLeast(enough) if rows.len() >= *enough) {
+            return Ok(Report {
+                rows,
+                next: Some(Position { start: from, group: Group::default() }),
+            });
+        }
         from = stretch.end.max(used_at.unix_us() + 1);
-        for (group, totals) in groups(connection, &query, stretch.clone())? {
+        for (group, (quantity, totals)) in groups(connection, &query, needs, stretch.clone())? {
             let position = Position { start: stretch.start, group };
-            if totals == Totals::default() || Some(&position) <= after.as_ref() {
+            if (quantity.is_none() && totals == Totals::default())
+                || Some(&position) <= after.as_ref()
+            {
                 continue;
-            } else if Some(rows.len()) == *limit {
+            } else if PageSize::AtMost(rows.len()) == *size {
                 return Ok(Report { rows, next: last });
-            } else if rows.len() == MAX_GROUPS {
-                return Err(ReportError::TooManyGroups);
             }
-            rows.push(Row { labels: position.group.labels(group_by, zone, used_at), totals });
+            let labels = position.group.labels(group_by, zone, used_at);
+            rows.push(Row { labels, times: stretch.clone(), quantity, totals });
             last = Some(position);
         }
     }
     if group_by.is_empty() && rows.is_empty() && after.is_none() {
-        rows.push(Row { labels: Vec::new(), totals: Totals::default() });
+        rows.push(Row { labels: Vec::new(), times, quantity: None, totals: Totals::default() });
     }
     Ok(Report { rows, next: None })
 }
@@ -102,59 +139,101 @@ pub(in crate::ledger) fn total(
     window: Window,
 ) -> Result<Totals, StoreError> {
     let mut sum = Totals::default();
-    let detail = scope.detail();
-    for piece in cover(microseconds(window), detail.spans()) {
-        scan(connection, detail, scope, piece, |_, totals| {
-            sum.add(&totals);
+    let needs = Needs { detail: scope.detail(), units: false, served_model: false };
+    for piece in cover(microseconds(window), needs.detail.spans()) {
+        scan(connection, needs, scope, piece, |_, sums| {
+            sum.add(&sums.totals);
             Ok::<_, StoreError>(())
         })?;
     }
     Ok(sum)
 }
 
+impl Needs {
+    fn of(UsageQuery { scope, group_by, .. }: &UsageQuery) -> Needs {
+        Needs {
+            detail: group_by.iter().map(Dimension::detail).fold(scope.detail(), Ord::max),
+            units: group_by.contains(&Dimension::Unit),
+            served_model: group_by.contains(&Dimension::ServedModel),
+        }
+    }
+}
+
+/// Each group's totals, with its quantity if it has a unit.
 fn groups(
     connection: &Connection,
     UsageQuery { scope, group_by, .. }: &UsageQuery,
+    needs: Needs,
     times: Range<i64>,
-) -> Result<BTreeMap<Group, Totals>, ReportError> {
-    let detail = group_by.iter().map(Dimension::detail).fold(scope.detail(), Ord::max);
-    let (mut sums, mut scratch) = (HashMap::<_, Totals>::new(), Group::default());
-    for piece in cover(times, detail.spans()) {
+) -> Result<BTreeMap<Group, (Option<Quantity>, Totals)>, ReportError> {
+    let mut by_group = HashMap::<_, Sums>::new();
+    let mut scratch = Group::default();
+    for piece in cover(times, needs.detail.spans()) {
         if piece.span.is_none()
             && let Some(horizon) = retention::pruned_before(connection)?
             && piece.times.start < horizon.unix_us()
         {
             return Err(ReportError::Pruned(horizon));
         }
-        scan(connection, detail, scope, piece, |labels, totals| {
-            scratch.for_each(&labels, group_by, |group| match sums.get_mut(group) {
-                Some(sum) => sum.add(&totals),
-                None => drop(sums.insert(group.clone(), totals)),
+        scan(connection, needs, scope, piece, |labels, sums| {
+            scratch.for_each(&labels, group_by, |group| match by_group.get_mut(group) {
+                Some(so_far) => so_far.add(&sums),
+                None => drop(by_group.insert(group.clone(), sums.clone())),
             });
-            if sums.len() > MAX_GROUPS { Err(ReportError::TooManyGroups) } else { Ok(()) }
+            if by_group.len() > MAX_GROUPS { Err(ReportError::TooManyGroups) } else { Ok(()) }
         })?;
     }
-    Ok(sums.into_iter().collect())
+    let Some(unit_at) = group_by.iter().position(|dimension| *dimension == Dimension::Unit) else {
+        return Ok(by_group
+            .into_iter()
+            .map(|(group, sums)| (group, (None, sums.totals)))
+            .collect());
+    };
+    let mut by_unit = Vec::new();
+    for (group, sums) in by_group {
+        for share in sums.units.divide(sums.totals) {
+            let group = group.with_label(unit_at, share.unit.map(Into::into));
+            by_unit.push((group, (share.unit.map(|_| share.quantity), share.totals)));
+        }
+        if by_unit.len() > MAX_GROUPS {
+            return Err(ReportError::TooManyGroups);
+        }
+    }
+    Ok(by_unit.into_iter().collect())
 }
 
 fn scan<E: From<StoreError>>(
     connection: &Connection,
-    detail: Detail,
+    needs: Needs,
     scope: &Scope,
     Piece { span, times, is_subtracted }: Piece,
-    mut visit: impl FnMut(Labels<'_>, Totals) -> Result<(), E>,
+    mut visit: impl FnMut(Labels<'_>, Sums) -> Result<(), E>,
 ) -> Result<(), E> {
-    let mut visit = |labels: Labels<'_>, totals: Totals| {
+    let mut visit = |labels: Labels<'_>, sums: Sums| {
         if scope.has(&labels) {
-            visit(labels, if is_subtracted { totals.negated() } else { totals })
+            visit(labels, if is_subtracted { sums.negated() } else { sums })
         } else {
             Ok(())
         }
     };
     if let Some(span) = span {
-        return rollups::scan(connection, (detail, span), times, scope, visit);
+        let rollup = |table| Rollup { table, detail: needs.detail, span };
+        if needs.served_model {
+            rollups::scan(
+                connection,
+                rollup(Table::Fallbacks),
+                times.clone(),
+                scope,
+                needs.units,
+                |labels, sums| {
+                    visit(labels.as_asked(), sums.clone().negated())?;
+                    visit(labels, sums)
+                },
+            )?;
+        }
+        return rollups::scan(connection, rollup(Table::Usage), times, scope, needs.units, visit);
     }
-    let mut visit = |entry: Entry<'_>| visit(entry.labels(), entry.totals);
+    let mut visit = |entry: Entry<'_>| visit(entry.labels(), entry.sums.clone());
     search::each_within(connection, times.clone(), |receipt| visit(Entry::of(receipt)))?;
     adjustments::within(connection, times)?
         .iter()

@@ -1,4 +1,4 @@
-//! The `usage` table.
+//! The `usage` and `usage_fallbacks` tables.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,40 +6,85 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use strum::VariantArray;
-use tacho_core::meter::totals::{Measure, Totals};
+use tacho_core::meter::totals::Measure;
 
 use super::cover::Span;
-use super::scope::{Detail, Entry, Labels, Scope};
+use super::scope::{Detail, Entry, Labels, Scope, Sums};
 use crate::StoreError;
 use crate::sql::{Connection, Result, Value, places, values};
+
+/// A sum that overflowed would fail its statement for ever after, so it stops at the most that a column holds.
+const MOST: i64 = i64::MAX;
 
 const LABELS: &str = "tenant, key_id, end_user, tags, model, upstream";
 
 static MEASURES: LazyLock<Vec<&str>> =
     LazyLock::new(|| Measure::VARIANTS.iter().map(<&str>::from).collect());
 
-/// The statement for SQLite, then for PostgreSQL. A sum that overflowed would fail its statement for ever after, so it
-/// stops at the most that a column holds.
-static ADD: LazyLock<[String; 2]> = LazyLock::new(|| {
-    let statement = |key: &str, greatest: &str, least: &str, wide: &str| {
-        let places = places(9 + MEASURES.len());
-        let most = i64::MAX;
-        let sum = |name| {
-            format!(
-                "{name} = {greatest}({least}(usage.{name}{wide} + excluded.{name}, {most}), -{most})"
-            )
-        };
-        format!(
-            "INSERT INTO usage (detail, span, start, {LABELS}, {}) VALUES ({places}) ON CONFLICT {key} DO UPDATE SET {}",
-            MEASURES.join(", "),
-            MEASURES.iter().map(sum).collect::<Vec<_>>().join(", "),
-        )
-    };
-    [
-        statement("", "max", "min", ""),
-        statement("ON CONSTRAINT usage_pkey", "greatest", "least", "::numeric"),
-    ]
+/// For each table, the statement for SQLite and then that for PostgreSQL.
+static ADD: LazyLock<[[String; 2]; 2]> = LazyLock::new(|| {
+    [Table::Usage, Table::Fallbacks]
+        .map(|table| [table.upsert_in_sqlite(), table.upsert_in_postgres()])
 });
+
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+pub(super) enum Table {
+    #[strum(serialize = "usage")]
+    Usage,
+    /// The part of `Usage` that another model served than the one asked for.
+    #[strum(serialize = "usage_fallbacks")]
+    Fallbacks,
+}
+
+/// One table's rows at one level of detail and over one span.
+#[derive(Clone, Copy)]
+pub(super) struct Rollup {
+    pub table: Table,
+    pub detail: Detail,
+    pub span: Span,
+}
+
+impl Table {
+    fn upsert_in_sqlite(self) -> String {
+        let units = format!(
+            "iif(excluded.units = '', {self}.units, add_unit_totals({self}.units, excluded.units))"
+        );
+        self.upsert(
+            "",
+            |name| format!("max(min({self}.{name} + excluded.{name}, {MOST}), -{MOST})"),
+            &units,
+        )
+    }
+
+    fn upsert_in_postgres(self) -> String {
+        let units = format!(
+            "CASE excluded.units WHEN '' THEN {self}.units ELSE (
+                 SELECT string_agg((coalesce(sum::numeric, 0) + coalesce(more::numeric, 0))::text, ',' ORDER BY place)
+                 FROM unnest(string_to_array({self}.units, ','), string_to_array(excluded.units, ','))
+                 WITH ORDINALITY AS sums (sum, more, place)
+             ) END"
+        );
+        let sum = |name: &str| {
+            format!("greatest(least({self}.{name}::numeric + excluded.{name}, {MOST}), -{MOST})")
+        };
+        self.upsert(&format!("ON CONSTRAINT {self}_pkey"), sum, &units)
+    }
+
+    fn upsert(self, key: &str, sum: impl Fn(&str) -> String, units: &str) -> String {
+        let served_model = if self == Table::Fallbacks { ", served_model" } else { "" };
+        let columns =
+            format!("detail, span, start, {LABELS}, {}, units{served_model}", MEASURES.join(", "));
+        let places = places(columns.split(',').count());
+        let sums = MEASURES
+            .iter()
+            .map(|name| format!("{name} = {}", sum(name)))
+            .collect::<Vec<_>>()
+            .join(", ");
+        format!(
+            "INSERT INTO {self} ({columns}) VALUES ({places}) ON CONFLICT {key} DO UPDATE SET {sums}, units = {units}"
+        )
+    }
+}
 
 impl Detail {
     const ALL: [Detail; 4] = [Detail::Model, Detail::Tenant, Detail::Key, Detail::EndUser];
@@ -58,22 +103,56 @@ impl Detail {
 
 /// Adds what has just been stored, in the same transaction.
 pub(in crate::ledger) fn add(connection: &Connection, entries: &[Entry<'_>]) -> Result<()> {
-    let mut quarters = BTreeMap::<_, Totals>::new();
-    for entry in entries {
+    add_fallbacks(connection, entries)?;
+    add_to(connection, Table::Usage, entries.iter().map(|entry| (entry, &entry.sums)))
+}
+
+/// Adds what an earlier format left out of the totals of these receipts.
+pub(super) fn add_units_and_fallbacks(
+    connection: &Connection,
+    entries: &[Entry<'_>],
+) -> Result<()> {
+    add_fallbacks(connection, entries)?;
+    let only_units =
+        |entry: &Entry<'_>| Sums { units: entry.sums.units.clone(), ..Sums::default() };
+    let sums: Vec<Sums> = entries.iter().map(only_units).collect();
+    add_to(
+        connection,
+        Table::Usage,
+        entries.iter().zip(&sums).filter(|(_, sums)| **sums != Sums::default()),
+    )
+}
+
+fn add_fallbacks(connection: &Connection, entries: &[Entry<'_>]) -> Result<()> {
+    let fallbacks = entries.iter().filter(|entry| entry.served_model != entry.model);
+    add_to(connection, Table::Fallbacks, fallbacks.map(|entry| (entry, &entry.sums)))
+}
+
+fn add_to<'a>(
+    connection: &Connection,
+    table: Table,
+    entries: impl Iterator<Item = (&'a Entry<'a>, &'a Sums)>,
+) -> Result<()> {
+    let mut quarters = BTreeMap::<_, Sums>::new();
+    for (entry, sums) in entries {
         let start = Span::Quarter.around(entry.at.unix_us()).start;
-        quarters.entry((start, entry.labels())).or_default().add(&entry.totals);
+        let labels = if table == Table::Usage { entry.labels().as_asked() } else { entry.labels() };
+        quarters.entry((start, labels)).or_default().add(sums);
+    }
+    if quarters.is_empty() {
+        return Ok(());
     }
     // Replicas lock rows in this one order, so none waits for another that waits for it. The rows that all of
     // them add to come last, and are held the shortest.
-    let mut sums = BTreeMap::<_, Totals>::new();
+    let mut rows = BTreeMap::<_, Sums>::new();
     for (detail, span) in every_rollup() {
-        for ((start, labels), totals) in &quarters {
+        for ((start, labels), sums) in &quarters {
             let row = (Reverse(detail), span, span.around(*start).start, labels.at(detail));
-            sums.entry(row).or_default().add(totals);
+            rows.entry(row).or_default().add(sums);
         }
     }
-    let rows = sums.into_iter().map(|((Reverse(detail), span, start, labels), totals)| {
-        let Labels { tenant, key_id, end_user, tags, model, upstream } = labels;
+    let rows = rows.into_iter().map(|((Reverse(detail), span, start, labels), sums)| {
+        let Labels { tenant, key_id, end_user, tags, model, upstream, served_model } = labels;
         let key = values![
             detail as i64,
             span as i64,
@@ -85,10 +164,17 @@ pub(in crate::ledger) fn add(connection: &Connection, entries: &[Entry<'_>]) -> 
             model,
             upstream
         ];
-        let sums = totals.0.map(|sum| sum.clamp((-i64::MAX).into(), i64::MAX.into()) as i64);
-        key.into_iter().chain(sums.map(Value::Integer)).collect::<Vec<_>>()
+        let totals =
+            sums.totals.0.map(|sum| Value::Integer(sum.clamp((-MOST).into(), MOST.into()) as i64));
+        let served_model = (table == Table::Fallbacks).then(|| served_model.into());
+        key.into_iter()
+            .chain(totals)
+            .chain([sums.units.to_string().into()])
+            .chain(served_model)
+            .collect::<Vec<_>>()
     });
-    connection.execute_each(connection.either(&ADD[0], &ADD[1]), rows).map(drop)
+    let [in_sqlite, in_postgres] = &ADD[table as usize];
+    connection.execute_each(connection.either(in_sqlite, in_postgres), rows).map(drop)
 }
 
 /// Whether a sum that the entry is part of has reached the most that its row holds.
@@ -103,11 +189,12 @@ pub(in crate::ledger) fn is_at_limit(connection: &Connection, entry: &Entry<'_>)
         };
         scan(
             connection,
-            (detail, span),
+            Rollup { table: Table::Usage, detail, span },
             span.around(entry.at.unix_us()),
             &scope,
-            |labels, totals| {
-                is_so |= labels == own && totals.0.iter().any(|sum| sum.abs() == i64::MAX.into());
+            false,
+            |labels, sums| {
+                is_so |= labels == own && sums.totals.0.iter().any(|sum| sum.abs() == MOST.into());
                 Ok::<_, StoreError>(())
             },
         )?;
@@ -121,43 +208,59 @@ fn every_rollup() -> impl Iterator<Item = (Detail, Span)> {
         .flat_map(|detail| detail.spans().iter().map(move |&span| (detail, span)))
 }
 
-/// Visits the rows of one rollup that start within `times`.
+/// Visits the rows of one rollup that start within `times`. Their units are read only `with_units`.
 pub(super) fn scan<E: From<StoreError>>(
     connection: &Connection,
-    (detail, span): (Detail, Span),
+    Rollup { table, detail, span }: Rollup,
     times: Range<i64>,
     scope: &Scope,
-    mut visit: impl FnMut(Labels<'_>, Totals) -> Result<(), E>,
+    with_units: bool,
+    mut visit: impl FnMut(Labels<'_>, Sums) -> Result<(), E>,
 ) -> Result<(), E> {
-    const ROLLUP: &str = "FROM usage WHERE detail = ?1 AND span = ?2";
+    let rollup = format!("FROM {table} WHERE detail = ?1 AND span = ?2");
     // Time leads the key, so that writes stay together. One tenant is found by a leap to each start.
     let starts = match scope.tenant {
         None => "start >= ?3 AND start < ?4".into(),
         Some(_) => format!(
             "start IN (WITH RECURSIVE starts (at) AS (
-                 SELECT min(start) {ROLLUP} AND start >= ?3
-                 UNION ALL SELECT (SELECT min(start) {ROLLUP} AND start > at) FROM starts WHERE at < ?4
+                 SELECT min(start) {rollup} AND start >= ?3
+                 UNION ALL SELECT (SELECT min(start) {rollup} AND start > at) FROM starts WHERE at < ?4
              ) SELECT at FROM starts WHERE at < ?4)"
         ),
     };
     let tests: String = scope.columns().map(|(column, _)| format!(" AND {column} = ?")).collect();
-    let sql = format!("SELECT {LABELS}, {} {ROLLUP} AND {starts}{tests}", MEASURES.join(", "));
+    let mut columns = vec![LABELS];
+    columns.extend(&*MEASURES);
+    columns.extend(with_units.then_some("units"));
+    columns.extend((table == Table::Fallbacks).then_some("served_model"));
+    let sql = format!("SELECT {} {rollup} AND {starts}{tests}", columns.join(", "));
+    let units_at = 6 + MEASURES.len();
     let mut values = Vec::from(values![detail as i64, span as i64, times.start, times.end]);
     values.extend(scope.columns().map(|(_, value)| value.into()));
     connection.each(&sql, &values, |row| {
+        let model = row.text(4)?;
+        let served_model = match table {
+            Table::Usage => None,
+            Table::Fallbacks => Some(row.text(units_at + usize::from(with_units))?),
+        };
         let labels = Labels {
             tenant: &row.text(0)?,
             key_id: &row.text(1)?,
             end_user: &row.text(2)?,
             tags: &row.text(3)?,
-            model: &row.text(4)?,
+            model: &model,
             upstream: &row.text(5)?,
+            served_model: served_model.as_ref().unwrap_or(&model),
         };
-        let mut totals = Totals::default();
-        for (sum, column) in totals.0.iter_mut().zip(6..) {
+        let mut sums = Sums::default();
+        for (sum, column) in sums.totals.0.iter_mut().zip(6..) {
             *sum = row.get::<i64>(column)?.into();
         }
-        visit(labels, totals)
+        if with_units {
+            sums.units =
+                row.text(units_at)?.parse().map_err(|_| StoreError::Unreadable(units_at))?;
+        }
+        visit(labels, sums)
     })
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::totals::Totals;
+use tacho_core::meter::unit_totals::UnitTotals;
 
 /// Each level keeps the labels of those before it. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +28,14 @@ pub(super) struct Labels<'a> {
     pub tags: &'a str,
     pub model: &'a str,
     pub upstream: &'a str,
+    pub served_model: &'a str,
+}
+
+/// What a row of totals adds up.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(in crate::ledger) struct Sums {
+    pub totals: Totals,
+    pub units: UnitTotals,
 }
 
 /// One receipt or one adjustment.
@@ -38,7 +47,8 @@ pub(in crate::ledger) struct Entry<'a> {
     pub tags: String,
     pub model: &'a str,
     pub upstream: &'a str,
-    pub totals: Totals,
+    pub served_model: &'a str,
+    pub sums: Sums,
 }
 
 /// The usage that has all of these.
@@ -64,13 +74,14 @@ impl<'a> Entry<'a> {
             tags: tags.and_then(|tags| serde_json::to_string(tags).ok()).unwrap_or_default(),
             model: &receipt.model,
             upstream: &receipt.upstream,
-            totals: Totals::of(receipt),
+            served_model: &receipt.served_model,
+            sums: Sums { totals: Totals::of(receipt), units: UnitTotals::of(receipt) },
         }
     }
 
     pub(super) fn labels(&self) -> Labels<'_> {
-        let Entry { tenant, key_id, end_user, model, upstream, .. } = *self;
-        Labels { tenant, key_id, end_user, tags: &self.tags, model, upstream }
+        let Entry { tenant, key_id, end_user, model, upstream, served_model, .. } = *self;
+        Labels { tenant, key_id, end_user, tags: &self.tags, model, upstream, served_model }
     }
 
     pub fn is_in(&self, scope: &Scope) -> bool {
@@ -78,7 +89,23 @@ impl<'a> Entry<'a> {
     }
 }
 
+impl Sums {
+    pub fn add(&mut self, more: &Sums) {
+        self.totals.add(&more.totals);
+        self.units.add(&more.units);
+    }
+
+    pub fn negated(self) -> Sums {
+        Sums { totals: self.totals.negated(), units: self.units.negated() }
+    }
+}
+
 impl Labels<'_> {
+    /// As they are in the `usage` table, which takes every request as served by the model that it asked for.
+    pub fn as_asked(self) -> Self {
+        Labels { served_model: self.model, ..self }
+    }
+
     /// Without those that a level of detail does not keep.
     pub fn at(self, detail: Detail) -> Self {
         let kept = |label, from: Detail| if detail >= from { label } else { "" };

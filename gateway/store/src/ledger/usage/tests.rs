@@ -1,104 +1,37 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use tacho_core::meter::receipt::{Flag, Outcome, Receipt, TokenSource};
+use strum::VariantArray;
+use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::totals::{Measure, Totals};
-use tacho_core::pricing::Money;
+use tacho_core::pricing::Unit;
 use tacho_core::quota::calendar::{Step, Window, Zone};
 
 use super::cover::{Span, cover};
 use super::scope::Detail;
 use super::*;
-use crate::database::Database;
-use crate::ledger::{Correction, adjustments, retention, rows, tests};
-use crate::migrations::{CLUSTER, SINGLE, Schema};
-use crate::secrets::random_name;
-use crate::sql::postgres::Server;
-use crate::sql::{Connection, Row, Value};
-use crate::{Actor, PostgresSettings};
+use crate::ledger::fixtures::*;
+use crate::ledger::{retention, rows, tests};
+use crate::migrations::{SINGLE, Schema};
+use crate::sql::{Connection, Row, Value, places};
 
-const DAY_MS: i64 = 86_400_000;
-/// 2027-02-20. In the 75 days from it, clocks change in every zone below that changes them.
-const FIRST_MS: i64 = 1_803_081_600_000;
-const ZONES: [&str; 6] = [
-    "UTC",
-    "Asia/Kathmandu",
-    "America/New_York",
-    "Australia/Lord_Howe",
-    "Pacific/Chatham",
-    "Africa/Cairo",
-];
-
-fn time(random: &mut Rng, grain_ms: i64) -> Timestamp {
-    // Half are on the two days around a change of clocks and a month's end, where they share rows.
-    let days = if random.bool() { 0..75 * DAY_MS } else { 39 * DAY_MS..44 * DAY_MS };
-    Timestamp::from_unix_us((FIRST_MS + random.i64(days) / grain_ms * grain_ms) * 1000)
-}
-
-fn pick(random: &mut Rng, names: &[&str]) -> String {
-    names[random.usize(..names.len())].into()
-}
-
-fn receipts(random: &mut Rng, count: usize) -> Vec<Receipt> {
-    let one = |_| {
-        let grain_ms = [1, 900_000][random.usize(..2)];
-        let mut receipt = tests::receipt(time(random, grain_ms).unix_us() / 1000);
-        receipt.key_id = pick(random, &["a1", "a2", "b1"]).into();
-        receipt.tenant = receipt.key_id[..1].into();
-        receipt.model = pick(random, &["m", "m2"]).into();
-        receipt.upstream = pick(random, &["u", "v"]).into();
-        receipt.end_user =
-            Some(pick(random, &["", "x", "x\0y", "日本"])).filter(|text| !text.is_empty());
-        let tags =
-            [("team", "a"), ("team", ""), ("env", "\"")].into_iter().filter(|_| random.bool());
-        receipt.tags = tags.map(|(name, value)| (name.into(), value.into())).collect();
-        receipt.outcome = if random.bool() { Outcome::Ok } else { Outcome::Cancelled };
-        receipt.price = receipt.price.filter(|_| random.u8(..4) > 0);
-        let mut tokens = receipt.tokens;
-        tokens.input = Some(random.u64(5..1_000));
-        tokens.cached_input = tokens.cached_input.filter(|_| random.bool());
-        match random.u8(..8) {
-            0 => tokens = Default::default(),
-            1 => tokens.source = Some(TokenSource::Estimated),
-            2 => receipt.raise(Flag::InputEstimated),
-            _ => {}
-        }
-        receipt.charge(tokens);
-        receipt
-    };
-    (0..count).map(one).collect()
-}
-
-fn in_memory(schema: Schema) -> Connection {
-    let connection = Connection::Sqlite(rusqlite::Connection::open_in_memory().unwrap());
-    schema.migrate(&connection).unwrap();
-    connection
-}
-
-/// The interop suite runs these tests again with a PostgreSQL, in which each gets a schema of its own.
-fn database() -> Connection {
-    let Ok(url) = std::env::var("TACHO_TEST_POSTGRES") else { return with_keys(in_memory(SINGLE)) };
-    let mut settings = PostgresSettings { client: url.parse().unwrap(), tls: None };
-    settings.client.ssl_mode(tokio_postgres::config::SslMode::Disable);
-    let connection = Database::at(Server::new(&settings).unwrap()).connect().unwrap();
-    let name = random_name::<8>("test_");
-    connection.script(&format!("CREATE SCHEMA {name}; SET search_path = {name}")).unwrap();
-    CLUSTER.migrate(&connection).unwrap();
-    with_keys(connection)
-}
-
-fn with_keys(connection: Connection) -> Connection {
-    let keys = "INSERT INTO tenants VALUES ('a', '{}', 0, NULL), ('b', '{}', 0, NULL);
-                INSERT INTO keys (id, tenant, settings, created_at)
-                VALUES ('a1', 'a', '{}', 0), ('a2', 'a', '{}', 0), ('b1', 'b', '{}', 0)";
-    connection.script(keys).unwrap();
-    connection
-}
+/// How many columns a receipt had before it had lines.
+const EARLIER_WIDTH: usize = 48;
 
 fn query(random: &mut Rng, grain_ms: i64) -> UsageQuery {
     let names = [
-        "tenant", "key", "end_user", "tag", "tag:team", "model", "upstream", "hour", "day", "month",
+        "tenant",
+        "key",
+        "end_user",
+        "tag",
+        "tag:team",
+        "model",
+        "served_model",
+        "upstream",
+        "hour",
+        "day",
+        "month",
     ];
     let group_by =
         names.iter().filter(|_| random.u8(..5) == 0).map(|name| name.parse().unwrap()).collect();
@@ -115,7 +48,12 @@ fn query(random: &mut Rng, grain_ms: i64) -> UsageQuery {
     ends.sort();
     let window = Window { start: ends[0], end: Some(ends[1]).filter(|_| random.u8(..5) > 0) };
     let zone = pick(random, &ZONES).try_into().unwrap();
-    UsageQuery { scope, window, zone, group_by, after: None, limit: Some(random.usize(40..400)) }
+    let size = if random.bool() {
+        PageSize::AtMost(random.usize(40..400))
+    } else {
+        PageSize::AtLeast(random.usize(1..40))
+    };
+    UsageQuery { scope, window, zone, group_by, after: None, size }
 }
 
 /// By looking at every entry, with no rollup and no stretch of time.
@@ -139,10 +77,12 @@ fn by_hand(entries: &[Entry<'_>], query: &UsageQuery) -> BTreeMap<Vec<Option<Str
                 Dimension::EachTag => tag.clone(),
                 Dimension::Tag(name) => tags.get(name).cloned(),
                 Dimension::Model => given(entry.model),
+                Dimension::ServedModel => given(entry.served_model),
                 Dimension::Upstream => given(entry.upstream),
+                Dimension::Unit => unreachable!("units have a test of their own"),
                 Dimension::Time(step) => Some(query.zone.name_of(*step, entry.at)),
             });
-            groups.entry(labels.collect()).or_default().add(&entry.totals);
+            groups.entry(labels.collect()).or_default().add(&entry.sums.totals);
         }
     }
     groups
@@ -167,24 +107,12 @@ fn check(connection: &Connection, entries: &[Entry<'_>], mut query: UsageQuery) 
 #[test]
 fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pruning() {
     let (mut random, connection) = (Rng::with_seed(3), database());
-    let receipts = receipts(&mut random, 500);
+    let receipts = receipts(&mut random, 500, true);
     // Batches overlap, as they do when a journal is replayed.
     for batch in receipts.windows(60).step_by(20) {
         rows::insert(&connection, &Vec::from_iter(batch)).unwrap();
     }
-    let adjust = |_| {
-        let correction = Correction {
-            at: time(&mut random, 1),
-            tenant: "a".into(),
-            key_id: random.bool().then(|| "a1".into()),
-            model: random.bool().then(|| "m".into()),
-            tokens: random.i64(-999..999) * 2 + 1,
-            cost: Money::from_billionths(random.i64(-999..999)),
-            ..Correction::default()
-        };
-        adjustments::insert(&connection, Actor("test".into()), correction).unwrap()
-    };
-    let adjustments = (0..40).map(adjust).collect::<Vec<_>>();
+    let adjustments = (0..40).map(|_| adjust(&mut random, &connection)).collect::<Vec<_>>();
     let entries = receipts
         .iter()
         .map(Entry::of)
@@ -203,21 +131,155 @@ fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pr
     assert!(matches!(answer(&connection, odd), Err(ReportError::Pruned(_))));
 }
 
+fn all_time(group_by: &str) -> UsageQuery {
+    UsageQuery {
+        scope: Scope::default(),
+        window: Window { start: Timestamp::default(), end: None },
+        zone: Zone::default(),
+        group_by: group_by.split(',').map(|name| name.parse().unwrap()).collect(),
+        after: None,
+        size: PageSize::AtLeast(usize::MAX),
+    }
+}
+
+#[test]
+fn a_report_by_unit_has_every_line_and_adds_up_to_the_report_without_it() {
+    let (mut random, connection) = (Rng::with_seed(5), database());
+    let receipts = receipts(&mut random, 400, true);
+    for batch in receipts.chunks(50) {
+        rows::insert(&connection, &Vec::from_iter(batch)).unwrap();
+    }
+    for _ in 0..20 {
+        adjust(&mut random, &connection);
+    }
+    let mut of_lines = BTreeMap::<_, [i128; 3]>::new();
+    for receipt in &receipts {
+        for line in &receipt.lines {
+            let sums = of_lines
+                .entry(vec![Some(receipt.served_model.to_string()), Some(line.unit.to_string())])
+                .or_default();
+            let cost = i128::from(line.cost.billionths());
+            *sums = [
+                sums[0] + line.quantity.0,
+                sums[1] + cost,
+                sums[2] + cost * i128::from(line.unpriced),
+            ];
+        }
+    }
+    assert!(of_lines.len() > 30);
+    for row in answer(&connection, all_time("served_model,unit")).unwrap().rows {
+        let Some(unit) = row.labels[1].as_ref().map(|name| name.parse::<Unit>().unwrap()) else {
+            assert_eq!(row.totals[Measure::Cost], row.totals[Measure::AdjustedCost]);
+            continue;
+        };
+        let [quantity, cost, unpriced_cost] = of_lines.remove(&row.labels).unwrap();
+        assert_eq!(
+            [row.totals[Measure::Cost], row.totals[Measure::UnpricedUsageCost]],
+            [cost, unpriced_cost]
+        );
+        // The plain units have the tokens of unpriced requests too.
+        assert!(row.quantity.unwrap().0 == quantity || unit <= Unit::Output);
+    }
+    assert_eq!(of_lines, BTreeMap::new());
+
+    for _ in 0..60 {
+        let mut whole = UsageQuery { size: PageSize::AtLeast(usize::MAX), ..query(&mut random, 1) };
+        whole.group_by.push(Dimension::Tenant);
+        let mut by_unit = whole.clone();
+        by_unit.group_by.push(Dimension::Unit);
+        let mut added = BTreeMap::<_, Totals>::new();
+        for mut row in answer(&connection, by_unit).unwrap().rows {
+            row.labels.pop();
+            added.entry(row.labels).or_default().add(&row.totals);
+        }
+        let expected = answer(&connection, whole)
+            .unwrap()
+            .rows
+            .into_iter()
+            .map(|row| (row.labels, row.totals));
+        assert_eq!(added, expected.collect());
+    }
+}
+
+/// Stores receipts as the formats before lines did, without their totals.
+fn insert_without_lines(connection: &Connection, receipts: &[Receipt]) {
+    let columns = rows::COLUMNS.split(',').take(EARLIER_WIDTH).collect::<Vec<_>>().join(",");
+    let sql = format!("INSERT INTO receipts ({columns}) VALUES ({})", places(EARLIER_WIDTH));
+    connection
+        .execute_each(
+            &sql,
+            receipts.iter().map(|receipt| rows::values_of(receipt)[..EARLIER_WIDTH].to_vec()),
+        )
+        .unwrap();
+}
+
+fn every_row(connection: &Connection, table: &str) -> Vec<Vec<Value<'static>>> {
+    let measures = Measure::VARIANTS.iter().map(<&str>::from).collect::<Vec<_>>().join(", ");
+    let served_model = if table == "usage" { "model" } else { "served_model" };
+    let sql = format!(
+        "SELECT detail, span, start, tenant, key_id, end_user, tags, model, upstream, {served_model}, units, {measures}
+         FROM {table} ORDER BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10"
+    );
+    let read =
+        |row: &dyn Row| (0..11 + Measure::VARIANTS.len()).map(|column| row.get(column)).collect();
+    connection.all(&sql, &[], read).unwrap()
+}
+
 #[test]
 fn receipts_of_the_first_format_get_the_rollups_that_new_ones_do() {
-    let receipts = receipts(&mut Rng::with_seed(4), 300);
+    let receipts = receipts(&mut Rng::with_seed(4), 300, false);
     let first = Schema { migrations: &SINGLE.migrations[..1], ..SINGLE };
     let (new, old) = (in_memory(SINGLE), in_memory(first));
     rows::insert(&new, &Vec::from_iter(&receipts)).unwrap();
-    old.execute_each(&rows::INSERT, receipts.iter().map(rows::values_of)).unwrap();
+    insert_without_lines(&old, &receipts);
     SINGLE.migrate(&old).unwrap();
+    assert!(Backfill::default().advance(&old));
 
-    let [new, old] = [new, old].map(|connection| {
-        let read = |row: &dyn Row| (0..23).map(|column| row.get(column)).collect();
-        connection.all::<Vec<Value>>("SELECT * FROM usage", &[], read).unwrap()
-    });
-    assert!(new.len() > 1_000);
-    assert_eq!(old, new);
+    for table in ["usage", "usage_fallbacks"] {
+        assert!(every_row(&new, table).len() > 500);
+        assert_eq!(every_row(&old, table), every_row(&new, table));
+    }
+}
+
+#[test]
+fn older_receipts_are_added_by_unit_in_batches_and_so_are_those_that_an_older_process_still_stores()
+{
+    let receipts = receipts(&mut Rng::with_seed(6), 120, false);
+    let (before, after) = receipts.split_at(60);
+    let (connection, schema) = database_missing(1);
+    insert_without_lines(&connection, before);
+    // Numbers far apart stand in for a ledger of several batches.
+    connection.script("UPDATE receipts SET seq = -seq WHERE seq > 20; UPDATE receipts SET seq = 5000 - seq WHERE seq < 0").unwrap();
+    let continue_numbers = connection.either(
+        "UPDATE sqlite_sequence SET seq = 6000",
+        "ALTER SEQUENCE receipts_seq_seq RESTART 6000; SELECT nextval('receipts_seq_seq')",
+    );
+    connection.script(continue_numbers).unwrap();
+    schema.migrate(&connection).unwrap();
+
+    let mut backfill = Backfill::default();
+    assert!(!backfill.advance(&connection), "nothing may be pruned yet");
+    for grouping in ["unit", "served_model"] {
+        assert!(matches!(
+            answer(&connection, all_time(grouping)),
+            Err(ReportError::Backfilling(_))
+        ));
+    }
+    answer(&connection, all_time("tenant")).unwrap();
+    rows::insert(&connection, &Vec::from_iter(&after[..30])).unwrap();
+    insert_without_lines(&connection, &after[30..]);
+    for _ in 0..3 {
+        assert!(backfill.advance(&connection));
+    }
+
+    let whole = database();
+    rows::insert(&whole, &Vec::from_iter(&receipts)).unwrap();
+    assert_eq!(every_row(&connection, "usage_fallbacks"), every_row(&whole, "usage_fallbacks"));
+    let units = |connection| {
+        let rows = every_row(connection, "usage").into_iter().map(|row| row[..11].to_vec());
+        rows.filter(|row| row[10] != "".into()).collect::<Vec<_>>()
+    };
+    assert_eq!(units(&connection), units(&whole));
 }
 
 #[test]

@@ -1,17 +1,18 @@
-//! Money in whole billionths, and what tokens cost.
+//! Money in whole billionths.
 
 use std::fmt;
 use std::str::FromStr;
 
-use schemars::{JsonSchema, Schema, json_schema};
+use rust_decimal::prelude::ToPrimitive;
+use rust_decimal::{Decimal, RoundingStrategy};
+use schemars::{Schema, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::schema;
 
 const PLACES: usize = 9;
 /// Nine billion, which is about what 64 bits hold.
-const MOST: i64 = 9_000_000_000_000_000_000;
-const TOKENS_PER_PRICE: i128 = 1_000_000;
+pub(super) const MOST: i64 = 9_000_000_000_000_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Money(i64);
@@ -21,6 +22,7 @@ pub struct Money(i64);
 pub struct Signed(pub Money);
 
 /// A sum of amounts, in billionths, which may be more than any one amount can be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sum(pub i128);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,46 +31,6 @@ pub struct Sum(pub i128);
 )]
 pub struct NotMoney;
 
-/// Per million tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Price {
-    pub input: Money,
-    pub cached_input: Money,
-    /// Left out where it is the price of any other input.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cache_write: Option<Money>,
-    pub output: Money,
-}
-
-/// Token counts to be priced. `input` includes the other two kinds of input.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Billable {
-    pub input: u64,
-    pub cached_input: u64,
-    pub cache_write: u64,
-    pub output: u64,
-}
-
-impl Price {
-    pub fn is_free(&self) -> bool {
-        let all = [self.input, self.cached_input, self.output].into_iter().chain(self.cache_write);
-        all.max() == Some(Money(0))
-    }
-
-    /// Exact, then rounded once to the nearest billionth.
-    pub fn cost(&self, tokens: Billable) -> Money {
-        let lines = [
-            (tokens.input.saturating_sub(tokens.cached_input + tokens.cache_write), self.input),
-            (tokens.cached_input, self.cached_input),
-            (tokens.cache_write, self.cache_write.unwrap_or(self.input)),
-            (tokens.output, self.output),
-        ];
-        let exact: i128 =
-            lines.into_iter().map(|(count, price)| i128::from(count) * i128::from(price.0)).sum();
-        Money(((exact + TOKENS_PER_PRICE / 2) / TOKENS_PER_PRICE).min(MOST.into()) as i64)
-    }
-}
-
 impl Money {
     pub const fn from_billionths(billionths: i64) -> Money {
         Money(billionths)
@@ -76,6 +38,30 @@ impl Money {
 
     pub fn billionths(self) -> i64 {
         self.0
+    }
+
+    /// For metrics, which have no exact numbers.
+    pub fn as_f64(self) -> f64 {
+        self.0 as f64 / 1e9
+    }
+
+    /// The nearest billionth, or the most that can be kept.
+    pub fn nearest(amount: Decimal) -> Money {
+        Money::rounded(amount, RoundingStrategy::MidpointAwayFromZero)
+    }
+
+    pub(super) fn at_least(amount: Decimal) -> Money {
+        Money::rounded(amount, RoundingStrategy::AwayFromZero)
+    }
+
+    fn rounded(amount: Decimal, strategy: RoundingStrategy) -> Money {
+        let billionths =
+            amount.saturating_mul(1_000_000_000.into()).round_dp_with_strategy(0, strategy);
+        Money(billionths.to_i64().unwrap_or(MOST).min(MOST))
+    }
+
+    pub(super) fn as_decimal(self) -> Decimal {
+        Decimal::new(self.0, PLACES as u32)
     }
 
     /// With two to nine decimal places. Every receipt has four amounts, and `write!` is slow.
@@ -135,6 +121,20 @@ impl fmt::Display for Sum {
     }
 }
 
+impl Serialize for Sum {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Sum {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
+        format!("{whole}{fraction:0<PLACES$.PLACES$}").parse().map(Sum).map_err(de::Error::custom)
+    }
+}
+
 impl<'de> Deserialize<'de> for Money {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(MoneyVisitor { may_be_negative: false })
@@ -152,6 +152,8 @@ schema!(Money, |generator| if generator.contract().is_serialize() {
 } else {
     written_schema("", 0.0)
 });
+
+schema!(Sum, |generator| generator.subschema_for::<Money>());
 
 schema!(Signed, |_| written_schema("-?", -9e9));
 
@@ -208,16 +210,6 @@ impl de::Visitor<'_> for MoneyVisitor {
 mod tests {
     use super::*;
 
-    fn price(input: &str, cached_input: &str, output: &str) -> Price {
-        let money = |text: &str| text.parse().unwrap();
-        Price {
-            input: money(input),
-            cached_input: money(cached_input),
-            cache_write: None,
-            output: money(output),
-        }
-    }
-
     #[test]
     fn amounts_keep_two_to_nine_places() {
         for (written, shown) in [
@@ -238,22 +230,10 @@ mod tests {
     }
 
     #[test]
-    fn each_kind_of_token_has_its_own_price() {
-        let mut price = price("0.10", "0.01", "0.40");
-        let tokens = Billable { input: 37, cached_input: 36, cache_write: 0, output: 8 };
-        assert_eq!(price.cost(tokens).to_string(), "0.00000366");
-
-        let tokens = Billable { input: 1_000, cached_input: 900, cache_write: 90, output: 0 };
-        assert_eq!(price.cost(tokens).to_string(), "0.000019");
-        price.cache_write = "1".parse().ok();
-        assert_eq!(price.cost(tokens).to_string(), "0.0001");
-    }
-
-    #[test]
-    fn a_cost_is_rounded_once_and_cannot_overflow() {
-        let tokens = Billable { input: 1, output: 1, ..Billable::default() };
-        assert_eq!(price("0.0003", "0", "0.0003").cost(tokens).billionths(), 1);
-        let tokens = Billable { output: u64::from(u32::MAX) * 1024, ..Billable::default() };
-        assert_eq!(price("0", "0", "9000000000").cost(tokens).to_string(), "9000000000.00");
+    fn a_sum_reads_back_as_it_was_written() {
+        for billionths in [0, 5, -5, 1_500_000_000, -i128::from(MOST) * 1_000] {
+            let written = serde_json::to_string(&Sum(billionths)).unwrap();
+            assert_eq!(serde_json::from_str::<Sum>(&written).unwrap(), Sum(billionths));
+        }
     }
 }

@@ -1,0 +1,79 @@
+//! The most that a request can cost, and what an attempt did cost.
+
+use tacho_core::api::request::Request;
+use tacho_core::meter::bill::{Bill, NamedModel, Pricer};
+use tacho_core::meter::receipt::Tokens;
+use tacho_core::meter::time::Timestamp;
+use tacho_core::pricing::{Ceiling, RateCard, Unit};
+use tacho_core::routing::ModelTargets;
+
+use super::attempt::Attempt;
+use super::exchange::Exchange;
+use crate::upstream::{Model, ModelRegistry, Target};
+
+/// The dearest rates on any of the targets, and of any other model that the request names. `None` if a target has
+/// no price.
+pub(super) fn ceiling(
+    registry: &ModelRegistry,
+    ModelTargets { model, eligible, .. }: &ModelTargets<Model>,
+    request: &Request,
+    max_input: u64,
+    now: Timestamp,
+) -> Option<Ceiling> {
+    let cards: Vec<&RateCard> = eligible
+        .iter()
+        .map(|&target| model.card_for(target, request.route))
+        .collect::<Option<_>>()?;
+    let mut options = request.paid_options();
+    let prices_lifetimes = |card: &&RateCard| {
+        card.is_claude
+            || card.has_rate_for(Unit::CacheWrite1h)
+            || card.has_rate_for(Unit::CacheWrite12h)
+    };
+    options.may_cache_for_long = (options.other_models.is_some()
+        || cards.iter().any(prices_lifetimes))
+        && request.may_cache_for_long();
+    let of_card = |card: &RateCard| card.ceiling(&options, max_input, now.into());
+
+    let mut ceiling = cards.into_iter().map(of_card).reduce(Ceiling::max)?;
+    for name in options.other_models.iter().flatten() {
+        for &index in eligible {
+            if let NamedModel::Other { card, .. } =
+                registry.identify(&Target { model: model.clone(), index }, name)
+            {
+                ceiling = ceiling.max(of_card(&card));
+            }
+        }
+    }
+    Some(ceiling)
+}
+
+impl Exchange {
+    pub(super) fn bill(&self, attempt: &Attempt, tokens: Tokens) -> Bill {
+        let target = attempt.target();
+        let pricer = Pricer {
+            card: target.pricing().card.as_deref(),
+            started_at: self.started_at,
+            requested: &attempt.paid_options,
+            details: attempt.meter.details(),
+            is_finished: attempt.meter.is_finished(true) || !self.route.generates(),
+            is_in_dollars: self.gateway.currency == "USD",
+            identify: &|name| self.setup.registry.identify(target, name),
+        };
+        pricer.bill(tokens)
+    }
+}
+
+impl Attempt {
+    /// Whether its reply counts searches and the model is priced by them, so that it needs no count of tokens.
+    pub(super) fn is_billed_by_search(&self) -> bool {
+        !self.upstream_route.generates()
+            && self.meter.details().quantities()[Unit::Search].0 > 0
+            && self
+                .target()
+                .pricing()
+                .card
+                .as_ref()
+                .is_some_and(|card| card.has_rate_for(Unit::Search))
+    }
+}
