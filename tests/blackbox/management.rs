@@ -63,7 +63,9 @@ fn an_operator_hands_out_a_key_and_bills_from_it() {
         "TENANT  REQUESTS  INPUT  CACHED  OUTPUT    COST (USD)\n\
          acme           1      5       0       2  -1.499998700\n"
     );
-    assert!(run(&tacho, "usage --csv -g model").ends_with(",7,0.0000013,0.00,USD\r\n"));
+    assert!(
+        run(&tacho, "usage --csv -g model").ends_with(",7,0.0000013,0.00,USD,0,0.00,,,,UTC\r\n")
+    );
     assert_eq!(run_json(&tacho, "usage --month 2020-12")["data"], json!([]));
     assert!(run(&tacho, "usage adjustments").contains("credit"));
 

@@ -147,7 +147,10 @@ fn metrics_count_what_is_not_sampled_and_all_is_sent_at_the_end() {
             found[format!(
                 "{} {}",
                 metric.name,
-                attributes["gen_ai.token.type"].as_str().unwrap_or("")
+                attributes["gen_ai.token.type"]
+                    .as_str()
+                    .or(attributes["tacho.unit"].as_str())
+                    .unwrap_or("")
             )
             .trim()] = value;
         };
@@ -168,6 +171,8 @@ fn metrics_count_what_is_not_sampled_and_all_is_sent_at_the_end() {
     }
     let expected = json!({
         "tacho.requests": 2, "tacho.refusals": 1, "tacho.cost": 0.000_002_6,
+        "tacho.billed_units input": 10.0, "tacho.billed_units output": 4.0,
+        "tacho.billed_cost input": 0.000_001, "tacho.billed_cost output": 0.000_001_6,
         "tacho.tokens input": 10, "tacho.tokens cached_input": 0, "tacho.tokens output": 4,
         "gen_ai.client.token.usage input": [0, 0, 2], "gen_ai.client.token.usage output": [0, 2, 0],
         "gen_ai.client.operation.duration": 2, "gen_ai.server.request.duration": 2,

@@ -1,7 +1,10 @@
 //! What earlier releases stored and published still holds. The samples are in `tests/released`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+
+use tacho_core::pricing::Sum;
 
 use crate::support::*;
 
@@ -38,8 +41,41 @@ fn keeps(current: &Value, released: &Value) -> bool {
         (Value::Array(current), Value::Array(released)) => {
             released.iter().all(|item| current.iter().any(|found| keeps(found, item)))
         }
+        // A pattern may gain alternatives.
+        (Value::String(current), Value::String(released)) if released.starts_with("^(") => {
+            let mut alternatives = current.split('|');
+            released.split('|').all(|alternative| alternatives.any(|found| found == alternative))
+        }
         _ => current == released,
     }
+}
+
+/// Older receipts have lines, and a report by unit has them all.
+fn assert_lines_add_up(tacho: &Tacho) {
+    let billionths =
+        |amount: &Value| serde_json::from_value(amount.clone()).map_or(0, |Sum(sum)| sum);
+    let mut costs = BTreeMap::<_, i128>::new();
+    for receipt in tacho.every("requests?limit=100") {
+        let lines = receipt["lines"].as_array().unwrap();
+        assert_eq!(
+            lines.iter().map(|line| billionths(&line["cost"])).sum::<i128>(),
+            billionths(&receipt["cost"])
+        );
+        for line in lines {
+            *costs
+                .entry([&receipt["served_model"], &line["unit"]].map(Value::to_string))
+                .or_default() += billionths(&line["cost"]);
+        }
+    }
+    assert!(costs.len() >= 2);
+    let rows = tacho.every("usage?group_by=served_model,unit");
+    for row in rows.iter().filter(|row| !row["unit"].is_null()) {
+        let of_lines = costs.remove(&[&row["served_model"], &row["unit"]].map(Value::to_string));
+        assert_eq!(billionths(&row["cost"]), of_lines.unwrap_or(0));
+    }
+    assert_eq!(costs, BTreeMap::new());
+    let total = tacho.admin.get("/admin/v1/usage").json()["data"][0]["cost"].take();
+    assert_eq!(rows.iter().map(|row| billionths(&row["cost"])).sum::<i128>(), billionths(&total));
 }
 
 #[test]
@@ -58,6 +94,7 @@ fn a_released_data_folder_opens_whole() {
         for (route, answer) in expected.as_object().unwrap() {
             assert_has(&tacho.admin.get(route).json(), answer.clone());
         }
+        assert_lines_add_up(&tacho);
         let status_of =
             |number| tacho.client.bearer(&format!("example-key-{number}")).get("/v1/quota").status;
         assert_eq!([0, 1, 2, 3].map(status_of), [200, 401, 200, 401]);

@@ -122,7 +122,8 @@ fn names_stay_text_in_csv() {
 
     let as_json = report(&tacho, "group_by=tenant");
     assert_has(&as_json, names.map(|name| json!({"tenant": name})).into());
-    assert_eq!(rows[0].len(), as_json[0].as_object().unwrap().len() + 1);
+    let of_the_file = ["currency", "from", "to", "tz"];
+    assert_eq!(rows[0].len(), as_json[0].as_object().unwrap().len() + of_the_file.len());
 }
 
 #[test]

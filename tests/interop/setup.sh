@@ -15,6 +15,8 @@ source "$interop/agents.sh"
 source "$interop/proxies.sh"
 # shellcheck source=tests/interop/faketime.sh
 source "$interop/faketime.sh"
+# shellcheck source=tests/interop/calculators.sh
+source "$interop/calculators.sh"
 
 install_everything() {
     install_tools
@@ -27,4 +29,5 @@ install_everything() {
     install_deployers
     install_proxies
     install_faketime
+    install_calculators
 }

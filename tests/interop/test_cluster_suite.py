@@ -12,7 +12,7 @@ pytestmark = pytest.mark.full(part="cluster")
 BLACK_BOX = [
     *("access::", "activity::", "admin::", "cancellation::", "durability::", "management::"),
     *("quotas::", "routing::", "shutdown::", "upgrade::", "usage::", "warnings::"),
-    *("data_folder::", "isolation::", "quota_holds::"),
+    *("data_folder::", "isolation::", "quota_holds::", "prices::", "catalog::", "statements::"),
 ]
 
 # These read the receipts from a single node's file, or expect it to have its folder to itself.
@@ -38,6 +38,6 @@ def test_the_black_box_suite_passes_on_a_cluster(postgres, valkey):
 
 
 def test_reports_and_counters_agree_with_their_models(postgres, valkey):
-    filters = ["--include-ignored", "ledger::usage::", "cluster::counters::"]
+    filters = ["--include-ignored", "ledger::usage::", "ledger::statements::", "cluster::counters::"]
     assert passed(postgres, valkey, ["--lib"], *filters) >= 9
     assert postgres.query("SELECT 1 FROM pg_tables WHERE tablename = 'usage'")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,10 @@ def test_a_released_cluster_opens_whole(cluster, sample):
     for route, expected in json.loads((sample / "expected.json").read_text()).items():
         actual = replica.get(route.removeprefix("/admin/v1/"))
         assert limited_to(actual, expected) == expected, route
+    (total,) = replica.get("usage")["data"]
+    by_unit = replica.get("usage?group_by=served_model,unit")["data"]
+    assert sum(Decimal(row["cost"] or 0) for row in by_unit) == Decimal(total["cost"])
+    assert all(row["cost"] == row["adjusted_cost"] for row in by_unit if row["unit"] is None)
     keys = (bearer(f"example-key-{number}") for number in range(4))
     statuses = [HTTP.get(f"{replica.base_url}/quota", headers=key).status_code for key in keys]
     assert statuses == [200, 401, 200, 401]

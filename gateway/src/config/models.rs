@@ -8,7 +8,6 @@ use std::sync::Arc;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer};
-use tacho_core::api::dialect::ANTHROPIC;
 use tacho_core::pricing::RateCard;
 use tacho_core::routing::{Policy, Trigger};
 use toml::Spanned;
@@ -207,8 +206,9 @@ impl ModelEntry {
             })?;
         let upstream_model = target.upstream_model.as_ref().or(self.upstream_model.as_ref());
         let upstream_model = upstream_model.unwrap_or(self.name.get_ref()).as_str();
-        let is_claude = upstreams[upstream].dialect == Some(&ANTHROPIC)
-            || upstream_model.to_lowercase().contains("claude");
+        let is_claude =
+            upstreams[upstream].dialect.is_some_and(|dialect| dialect.serves_only_claude)
+                || upstream_model.to_lowercase().contains("claude");
         let mut price = self.card(self.price.as_ref(), self.name.span())?;
         price = self.card(target.price.as_ref(), entry.span())?.or(price);
         if let Some(card) = &mut price {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use regex::Regex;
-use tacho_core::api::dialect::{AZURE, Dialect};
+use tacho_core::api::dialect::Dialect;
 use tacho_core::meter::bill::NamedModel;
 use tacho_core::pricing::RateCard;
 use tacho_core::pricing::catalog::{Catalog, Entry};
@@ -122,9 +122,10 @@ impl ModelRegistry {
             return NamedModel::Unknown;
         };
         let own_entry = target.pricing().entry.as_ref();
-        // The name of an Azure deployment says nothing of its model, which the reply names.
-        let is_deployment = upstream.config.dialect == Some(&AZURE)
-            && (target.config().price.is_some() || target.config().catalog_model.is_some());
+        // The operator has said what the deployment costs, and the reply only tells which model it is.
+        let is_deployment =
+            upstream.config.dialect.is_some_and(|dialect| dialect.names_deployments)
+                && (target.config().price.is_some() || target.config().catalog_model.is_some());
         if is_deployment || own_entry.is_some_and(|own| own.card == entry.card) {
             return NamedModel::Requested;
         }

@@ -35,6 +35,12 @@ fn questions() -> Vec<(&'static str, String)> {
             "Month by tenant and model, Tokyo, CSV",
             usage("group_by=tenant,model&tz=Asia/Tokyo&format=csv"),
         ),
+        ("Month by served model and unit, UTC", usage("group_by=served_model,unit")),
+        (
+            "Month by tenant and unit, Tokyo, CSV",
+            usage("group_by=tenant,unit&tz=Asia/Tokyo&format=csv"),
+        ),
+        ("One tenant's month, FOCUS", usage("tenant=tenant-7&tz=Europe/Paris&format=focus")),
         ("Month by day and model, Kathmandu", usage("group_by=day,model&tz=Asia/Kathmandu")),
         (
             "One tenant's month by key, New York",
@@ -84,6 +90,7 @@ pub async fn run(options: Options, stage: Arc<Stage>) -> anyhow::Result<()> {
         let _tacho = start(&stage, folder).await?;
         times.push(started.elapsed().as_secs_f64() * 1e3);
     }
+    println!("| First start, with any migration | | {:.0} |", times[0]);
     println!("| Start | | {:.0} |", median(times));
 
     let (tacho, key) = (start(&stage, folder).await?, std::fs::read_to_string(folder.join("key"))?);
@@ -107,7 +114,26 @@ async fn start(stage: &Arc<Stage>, folder: &Path) -> anyhow::Result<Tacho> {
     tokio::task::spawn_blocking(move || Tacho::start(&stage, &folder, "")).await?
 }
 
+/// A ledger that an earlier release made is added up by unit while the gateway serves.
+fn wait_for_backfill(admin: &Admin) {
+    let started = Instant::now();
+    let is_backfilling = || {
+        let answer = admin.text("GET", "admin/v1/usage?group_by=unit&to=2000-01-01", Value::Null);
+        answer.is_err_and(|error| error.to_string().contains("being added up"))
+    };
+    if is_backfilling() {
+        while is_backfilling() {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        println!(
+            "| Adding older receipts up by unit | | {:.0} |",
+            started.elapsed().as_secs_f64() * 1e3
+        );
+    }
+}
+
 fn ask_all(admin: &Admin, rounds: u8) -> anyhow::Result<()> {
+    wait_for_backfill(admin);
     for (name, target) in questions() {
         let (mut times, mut body) = (Vec::new(), String::new());
         for _ in 0..rounds {

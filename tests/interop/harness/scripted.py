@@ -18,7 +18,7 @@ class Scripted(ThreadingHTTPServer):
     """A request may have `pause_ms` before its end, or `gated`, to wait for `gate`.
 
     One with `ticks` gets that many more tokens, ten a second.
-    One that has `events` is answered with those.
+    One that has `events` is answered with those, and one that has `reply` with that document.
     """
 
     request_queue_size = 512
@@ -55,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.received.append(request)
         if "events" in request:
             return self._begin("text/event-stream", b"".join(map(event, request["events"])))
+        if "reply" in request:
+            return self._begin("application/json", json.dumps(request["reply"]).encode())
         output = min(request.get("max_tokens", OUTPUT_TOKENS), OUTPUT_TOKENS)
         usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": output}
         first = event({"choices": [{"index": 0, "delta": {"content": "a"}}]})

@@ -22,6 +22,11 @@ pub struct Dialect {
     /// Whether its rerank route is `/rerank`, and not `/v1/rerank`.
     pub reranks_beside_v1: bool,
 
+    /// Whether a request names a deployment, which says nothing of the model that the reply names.
+    pub names_deployments: bool,
+    /// Whether every model is a Claude, whatever it is called, and so has Claude's default rates.
+    pub serves_only_claude: bool,
+
     // How it counts.
     /// Whether it takes `stream_options.include_usage`. One that does not sends usage unasked.
     pub takes_stream_options: bool,

@@ -81,6 +81,8 @@ const PLAIN: Dialect = Dialect {
     key_header: KeyHeader::Bearer,
     protocols: &[Protocol::Chat],
     reranks_beside_v1: false,
+    names_deployments: false,
+    serves_only_claude: false,
     takes_stream_options: true,
     running_count: None,
     totals: Totals::Request,
@@ -245,6 +247,7 @@ pub static OPENAI: Dialect =
 
 pub static AZURE: Dialect = Dialect {
     name: "azure",
+    names_deployments: true,
     key_header: KeyHeader::ApiKey,
     host_suffixes: &["openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"],
     ..OF_OPENAI
@@ -252,6 +255,7 @@ pub static AZURE: Dialect = Dialect {
 
 pub static ANTHROPIC: Dialect = Dialect {
     name: "anthropic",
+    serves_only_claude: true,
     key_header: KeyHeader::XApiKey,
     protocols: &[Protocol::Messages],
     signs_thinking: true,
