@@ -9,6 +9,7 @@ from harness.scripted import TOKENS
 
 LISTINGS = [
     *("tenants", "keys", "audit", "requests", "feed", "adjustments", "warnings", "benchmarks"),
+    *("statements", "usage?group_by=served_model,unit"),
     *("usage?group_by=tenant,key,end_user,tag,model,upstream,hour", "tenants/acme/quota"),
 ]
 
@@ -30,6 +31,8 @@ def test_a_single_node_moves_into_a_cluster_whole(cluster):
     credit = {"tenant": "acme", "tokens": -3, "cost": "-0.25", "reason": "goodwill"}
     eventually(lambda: node.get("warnings")["data"])
     node.admin("POST", "adjustments", credit).raise_for_status()
+    node.admin("POST", "adjustments", {**credit, "at": "2025-03-09"}).raise_for_status()
+    node.admin("POST", "statements", {"month": "2025-03"}).raise_for_status()
     node.admin("POST", "benchmarks", {"model": "chat"}).raise_for_status()
     last = node.chat(newer, max_tokens=1)
     node.admin("POST", "upstreams/engine-0/drain").raise_for_status()
@@ -46,6 +49,7 @@ def test_a_single_node_moves_into_a_cluster_whole(cluster):
 
     (other,) = cluster.start(1)
     assert everything(node.start()) == everything(other) == before
+    assert other.get("statements/2025-03")["tenants"][0]["total"] == "-0.25"
     assert other.chat(key).status_code == 503
     other.admin("POST", "upstreams/engine-0/resume").raise_for_status()
     assert [other.chat(it, max_tokens=1).status_code for it in (key, gone)] == [200, 401]
@@ -117,3 +121,25 @@ def test_a_dump_restores_the_cluster(cluster, tmp_path):
     replica.config_file.write_text(config.replace(cluster.postgres.url, restored))
     assert everything(replica.start()) == before
     assert [replica.chat(it).status_code for it in (key, later)] == [200, 401]
+
+
+def test_replicas_share_one_catalogue_and_keep_a_copy_of_it(cluster, tmp_path):
+    def write_price(per_token):
+        source.write_text(json.dumps({"chat": {"input_cost_per_token": per_token}}))
+
+    def input_rate(replica):
+        return replica.get("catalog")["models"][0]["rates"]["input"]
+
+    source = tmp_path / "prices.json"
+    write_price(1e-6)
+    cluster.serving = cluster.serving.split("price =")[0] + 'catalog_model = "chat"\n'
+    first, second = cluster.start(2, f'[catalog]\nsource = "{source}"')
+    write_price(2e-6)
+    first.admin("POST", "catalog/update").raise_for_status()
+    eventually(lambda: input_rate(second) == "2")
+    assert [entry["action"] for entry in second.get("audit?target=chat")["data"]] == ["price.change"]
+
+    source.unlink()
+    second.stop()
+    cluster.postgres.kill()
+    assert input_rate(second.start()) == "2"

@@ -228,7 +228,7 @@ pub(super) fn resolve(
             }
         };
         let provider =
-            entry.catalog_provider.map(|name| Provider::new(name.trim(), defaults.endpoint.host()));
+            entry.catalog_provider.map(|name| Provider::new(&name, defaults.endpoint.host()));
         upstreams.push(UpstreamConfig {
             catalog_provider: provider.or(defaults.catalog_provider),
             protocols,

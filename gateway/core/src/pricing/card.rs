@@ -164,21 +164,20 @@ impl RateCard {
     }
 
     fn with_defaults(&self, mut applied: [Option<AppliedRate>; Unit::COUNT]) -> AppliedRates {
+        let flagged = |rate: AppliedRate| AppliedRate { is_nearest: true, ..rate };
+        let of_input = applied[Unit::Input as usize];
         for unit in Unit::all() {
             let row = unit.row();
-            let Some(whole) = row.part_of.filter(|_| applied[unit as usize].is_none()) else {
-                continue;
-            };
-            let of_whole = applied[whole as usize];
-            applied[unit as usize] = match row.without_rate {
-                WithoutRate::LongCacheWrite if self.is_claude => applied[Unit::Input as usize]
-                    .map(|input| AppliedRate { rate: input.rate.times(2.into()), ..input }),
-                WithoutRate::LongCacheWrite | WithoutRate::Inherited => of_whole,
-                WithoutRate::Nearest => {
-                    of_whole.map(|whole| AppliedRate { is_nearest: true, ..whole })
+            let of_whole = row.part_of.and_then(|whole| applied[whole as usize]);
+            applied[unit as usize] = applied[unit as usize].or_else(|| match row.without_rate {
+                WithoutRate::LongCacheWrite if self.is_claude => {
+                    of_input.map(|input| AppliedRate { rate: input.rate.times(2.into()), ..input })
                 }
+                WithoutRate::LongCacheWrite | WithoutRate::Inherited => of_whole,
+                WithoutRate::Nearest => of_whole.map(flagged),
+                WithoutRate::NearestInput => of_input.map(flagged),
                 WithoutRate::Merged | WithoutRate::Unpriced => None,
-            };
+            });
         }
         AppliedRates(applied)
     }

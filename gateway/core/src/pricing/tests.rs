@@ -110,6 +110,10 @@ fn usage_without_a_rate_is_flagged_and_charged_at_the_nearest() {
             "search 2 none 0.00!",
         ]
     );
+    assert_eq!(
+        lines(&card([rule(None, None, "input=5")]), "output=1000", None),
+        ["output 1000 5 0.005!"]
+    );
 }
 
 #[test]

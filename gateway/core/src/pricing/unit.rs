@@ -71,6 +71,8 @@ pub(super) enum WithoutRate {
     Merged,
     /// At the rate of the unit that it is part of, though providers charge more, so it is flagged.
     Nearest,
+    /// At the rate of input, and flagged.
+    NearestInput,
     /// It costs nothing, and is flagged.
     Unpriced,
 }
@@ -86,7 +88,7 @@ impl Unit {
             Input         => ("Tokens", MILLION, None, Unpriced, &["input_cost_per_token"]),
             CachedInput   => ("Tokens", MILLION, Some(Input), Inherited, &["cache_read_input_token_cost", "input_cost_per_token_cache_hit"]),
             CacheWrite    => ("Tokens", MILLION, Some(Input), Inherited, &["cache_creation_input_token_cost"]),
-            Output        => ("Tokens", MILLION, None, Unpriced, &["output_cost_per_token"]),
+            Output        => ("Tokens", MILLION, None, NearestInput, &["output_cost_per_token"]),
             CacheWrite1h  => ("Tokens", MILLION, Some(CacheWrite), LongCacheWrite, &["cache_creation_input_token_cost_above_1hr"]),
             CacheWrite12h => ("Tokens", MILLION, Some(CacheWrite), LongCacheWrite, &["cache_creation_input_token_cost_above_12hr"]),
             Reasoning     => ("Tokens", MILLION, Some(Output), Merged, &["output_cost_per_reasoning_token"]),

@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 use jiff::tz::TimeZone;
 use regex::Regex;
 use rust_decimal::Decimal;
+use rust_decimal::prelude::ToPrimitive;
 
 use super::Entry;
 use crate::pricing::off_peak::{OffPeak, OffPeakWindow};
@@ -59,7 +60,8 @@ pub(super) fn parse(key: &str, entry: Value<'_>) -> Result<Parsed, String> {
     if let Some(target) = alias_of.as_str() {
         return Ok(Parsed::AliasOf(target.into()));
     }
-    let provider = provider.as_str().map(String::from);
+    let provider =
+        provider.as_str().map(|name| name.trim().to_lowercase()).filter(|name| !name.is_empty());
     let rules = Rules::of(entry, provider.as_deref() == Some("xai"))?;
     if rules.is_empty() && provider.is_none() {
         return Err(
@@ -68,9 +70,7 @@ pub(super) fn parse(key: &str, entry: Value<'_>) -> Result<Parsed, String> {
     }
     let mut card = RateCard::new(PriceSource::Catalog, rules, multipliers(entry)?);
     card.is_claude = key.contains("claude");
-    let limit = |value: Value<'_>| {
-        value.as_f64().filter(|tokens| *tokens >= 1.0).map(|tokens| tokens as u64)
-    };
+    let limit = |value| number(value)?.to_u64().filter(|tokens| *tokens > 0);
     Ok(Parsed::Model(Entry {
         key: key.into(),
         card: (!card.rules.is_empty()).then(|| Arc::new(card)),
@@ -222,16 +222,20 @@ impl Rules {
     }
 }
 
-/// Reads a number's own digits, never through a float, and multiplies it by `per`.
-fn rate(key: &str, value: Value<'_>, per: u32) -> Result<Rate, String> {
+/// Reads a number's own digits, never through a float. They may be in quotes.
+fn number(value: Value<'_>) -> Option<Decimal> {
     let digits = if value.kind() == Kind::String { value.inner() } else { value.raw() };
-    let digits = String::from_utf8_lossy(digits);
-    let number = if digits.contains(['e', 'E']) {
-        Decimal::from_scientific_lossy(&digits)
+    let digits = str::from_utf8(digits).ok()?.trim();
+    if digits.contains(['e', 'E']) {
+        Decimal::from_scientific_lossy(digits).ok()
     } else {
-        digits.parse()
-    };
-    let number = number.map_err(|_| format!("`{key}` is not a number"))?;
+        digits.parse().ok()
+    }
+}
+
+/// The value of `key`, which is the price of one unit, as the price of `per` units.
+fn rate(key: &str, value: Value<'_>, per: u32) -> Result<Rate, String> {
+    let number = number(value).ok_or_else(|| format!("`{key}` is not a number"))?;
     if number < Decimal::ZERO {
         return Err(format!("`{key}` is negative"));
     }

@@ -44,7 +44,7 @@ pub struct Provider {
 impl Provider {
     pub fn new(name: &str, host: &str) -> Provider {
         let region = host.strip_suffix(".api.openai.com").map(str::to_owned);
-        Provider { name: name.into(), region }
+        Provider { name: name.trim().to_lowercase(), region }
     }
 
     pub fn name_at(host: &str) -> Option<&'static str> {

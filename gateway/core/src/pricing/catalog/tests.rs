@@ -43,6 +43,15 @@ fn rates_are_read_from_their_digits() {
 }
 
 #[test]
+fn a_provider_and_its_limits_may_be_typed_loosely() {
+    let catalog = catalog(
+        r#"{"litellm_provider": " OpenAI", "max_input_tokens": "128000", "max_output_tokens": 4096.0}"#,
+    );
+    let entry = catalog.find(Some(&Provider::new("openai", "")), "m").unwrap();
+    assert_eq!([entry.max_input_tokens, entry.max_output_tokens], [Some(128_000), Some(4_096)]);
+}
+
+#[test]
 fn suffixes_combine_and_keys_of_other_units_are_passed_over() {
     let entry = json!({
         "input_cost_per_token_above_272k_tokens_flex": 5e-6,
