@@ -126,6 +126,37 @@ fn hosted_models_get_its_prices_and_limits_unless_they_have_their_own() {
 }
 
 #[test]
+fn a_configured_price_wins_over_a_replys_name_and_a_model_that_stood_in_is_held_for() {
+    let with_output = |input| with(entry(input), json!({"output_cost_per_token": input}));
+    let rig = Rig::new(json!({"gpt": with_output(1e-6), "dear": with_output(1e-4)}));
+    let tacho = Tacho::with_config(&rig.config_with_file());
+    rig.upstream.answer(|wire| {
+        wire.events([with(text("a"), json!({"model": "dear"})), finish(), usage(100, 1)]).done()
+    });
+    assert_eq!(cost(&tacho, "fixed"), json!(["0.0007", "config"]));
+
+    let client = tacho.client_of(
+        json!({"name": "a", "limits": {"budgets": [{"cost": "0.50", "per": "day"}]}}),
+        json!({}),
+    );
+    let lowered_cap = || {
+        client
+            .post(CHAT, with(request(true), json!({"max_tokens": 9_000})))
+            .header("x-tacho-max-tokens")
+            .map(String::from)
+    };
+    assert_eq!(lowered_cap(), None);
+    assert!(lowered_cap().is_some_and(|cap| cap.parse::<u32>().unwrap() < 5_000));
+
+    // An entry that charges nothing for output is a router's fee.
+    rig.write(json!({"gpt": entry(1e-6)}).to_string());
+    assert_eq!(tacho.admin.post(UPDATE, "").status, 200);
+    client.post(CHAT, request(true)).assert_error(403, "model_not_priced");
+    rig.write(json!({"gpt": {"input_cost_per_query": 1}}).to_string());
+    assert_eq!(tacho.admin.post(UPDATE, "").json()["kept"], json!(["gpt"]));
+}
+
+#[test]
 fn an_update_shows_and_audits_what_changes() {
     let rig = Rig::new(json!({"gpt": entry(1e-6), "gone": entry(1e-6)}));
     let tacho = Tacho::with_config(&rig.config_with_file());

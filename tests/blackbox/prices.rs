@@ -144,6 +144,24 @@ fn a_hold_covers_the_dearest_rate_that_the_request_could_get() {
 }
 
 #[test]
+fn a_refusal_names_what_searches_may_cost() {
+    let (_upstream, tacho) = hosted("openai", BIG);
+    let client = tacho.client_of(
+        json!({"name": "a", "limits": {"budgets": [{"cost": "0.45", "per": "day"}]}}),
+        json!({}),
+    );
+    let refused = client.post(
+        "/v1/responses",
+        json!({"model": "chat", "input": "Hi", "tools": [{"type": "web_search"}]}),
+    );
+    assert!(
+        refused
+            .assert_error(429, "insufficient_quota")
+            .contains("beside the 0.50 that its searches")
+    );
+}
+
+#[test]
 fn usage_that_no_rate_covers_is_flagged_and_shown_apart() {
     let (upstream, tacho) = hosted("openai", BIG);
     answer(&upstream, json!({}), counts(1_000, 100));
@@ -215,6 +233,14 @@ fn a_reply_from_another_model_is_priced_as_that_one_beside_the_providers_own_cos
 }
 
 #[test]
+fn a_model_that_always_searches_is_charged_for_that() {
+    let model = "[[models]]\nname = \"chat\"\nupstream_model = \"sonar\"\nupstreams = [\"hosted\"]\nprice = { input = 0, search = 0.008 }";
+    let (upstream, tacho) = hosted("compatible", model);
+    upstream.answer(hello);
+    assert_eq!(tacho.receipt(&tacho.chat(request(true)))["cost"], "0.008");
+}
+
+#[test]
 fn a_rerank_that_is_billed_by_the_search_needs_no_count_of_tokens() {
     let model = |name, price| {
         format!("[[models]]\nname = \"{name}\"\nupstreams = [\"hosted\"]\nprice = {{ {price} }}\n")
@@ -243,6 +269,14 @@ fn a_rerank_that_is_billed_by_the_search_needs_no_count_of_tokens() {
         json!({"cost": "0.004", "lines": lines, "tokens": {"source": "estimated"}}),
     );
     rerank("tokens").assert_error(502, "invalid_token_count");
+    for (usage, cost) in
+        [(json!({"search_units": 3}), "0.006"), (json!({"total_tokens": 9}), "0.002")]
+    {
+        upstream
+            .answer(move |wire| wire.json(200, json!({"results": [{"index": 0}], "usage": usage})));
+        let receipt = client.get(&format!("/v1/receipts/{}", rerank("searches").id())).json();
+        assert_eq!(receipt["cost"], cost);
+    }
     client
         .post(CHAT, with(request(true), json!({"model": "searches"})))
         .assert_error(403, "model_not_priced");

@@ -52,6 +52,10 @@ fn a_closed_month_is_frozen_and_what_comes_late_lands_in_the_next() {
     tacho.restart();
     let id = april.json()["id"].as_str().unwrap().to_owned();
     assert_eq!(tacho.admin.get(&format!("{STATEMENTS}/{id}")).json(), april.json());
+    assert_has(
+        &tacho.admin.get(&format!("{STATEMENTS}/{id}?tenant=other")).json(),
+        json!({"total": "0.00", "tenants": []}),
+    );
 
     assert!(
         printed(&tacho, &["usage", "close", "2025-05", "--dry-run"]).contains("would be 1.50 USD")

@@ -63,7 +63,7 @@ pub(super) struct Page {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct View {
-    /// Leaves the others out of `tenants`.
+    /// Leaves the others out of `tenants` and `total`.
     tenant: Option<String>,
     #[serde(default)]
     format: StatementFormat,

@@ -206,14 +206,13 @@ impl ModelEntry {
             })?;
         let upstream_model = target.upstream_model.as_ref().or(self.upstream_model.as_ref());
         let upstream_model = upstream_model.unwrap_or(self.name.get_ref()).as_str();
-        let is_claude =
-            upstreams[upstream].dialect.is_some_and(|dialect| dialect.serves_only_claude)
-                || upstream_model.to_lowercase().contains("claude");
-        let mut price = self.card(self.price.as_ref(), self.name.span())?;
-        price = self.card(target.price.as_ref(), entry.span())?.or(price);
-        if let Some(card) = &mut price {
-            card.is_claude = is_claude;
-        }
+        let of_model = self.card(self.price.as_ref(), self.name.span())?;
+        let price = self.card(target.price.as_ref(), entry.span())?.or(of_model).map(|card| {
+            let mut card = card.for_model(upstream_model);
+            card.is_claude |=
+                upstreams[upstream].dialect.is_some_and(|dialect| dialect.serves_only_claude);
+            card
+        });
         Ok(TargetConfig {
             upstream,
             upstream_model: upstream_model.into(),

@@ -11,7 +11,8 @@ use super::attempt::Attempt;
 use super::exchange::Exchange;
 use crate::upstream::{Model, ModelRegistry, Target};
 
-/// The dearest rates on any of the targets, and of any other model that the request names. `None` if a target has
+/// The dearest rates on any of the targets, of any other model that the request names, and of any that a target has
+/// answered with. `None` if a target has
 /// no price.
 pub(super) fn ceiling(
     registry: &ModelRegistry,
@@ -36,13 +37,16 @@ pub(super) fn ceiling(
     let of_card = |card: &RateCard| card.ceiling(&options, max_input, now.into());
 
     let mut ceiling = cards.into_iter().map(of_card).reduce(Ceiling::max)?;
-    for name in options.other_models.iter().flatten() {
-        for &index in eligible {
-            if let NamedModel::Other { card, .. } =
-                registry.identify(&Target { model: model.clone(), index }, name)
-            {
-                ceiling = ceiling.max(of_card(&card));
+    for &index in eligible {
+        let target = Target { model: model.clone(), index };
+        let named = options.other_models.iter().flatten().filter_map(|name| {
+            match registry.identify(&target, name, true) {
+                NamedModel::Other { card, .. } => Some(card),
+                _ => None,
             }
+        });
+        for card in named.chain(target.profile().stand_in_cards()) {
+            ceiling = ceiling.max(of_card(&card));
         }
     }
     Some(ceiling)
@@ -51,6 +55,18 @@ pub(super) fn ceiling(
 impl Exchange {
     pub(super) fn bill(&self, attempt: &Attempt, tokens: Tokens) -> Bill {
         let target = attempt.target();
+        let may_switch = attempt.paid_options.other_models.is_some();
+        let identify = |name: &str| {
+            let model = self.setup.registry.identify(
+                target,
+                name,
+                may_switch || !attempt.meter.details().by_model.is_empty(),
+            );
+            if let (NamedModel::Other { name, card }, false) = (&model, may_switch) {
+                target.profile().learn_stand_in(name, card);
+            }
+            model
+        };
         let pricer = Pricer {
             card: target.pricing().card.as_deref(),
             started_at: self.started_at,
@@ -58,7 +74,7 @@ impl Exchange {
             details: attempt.meter.details(),
             is_finished: attempt.meter.is_finished(true) || !self.route.generates(),
             is_in_dollars: self.gateway.currency == "USD",
-            identify: &|name| self.setup.registry.identify(target, name),
+            identify: &identify,
         };
         pricer.bill(tokens)
     }

@@ -7,7 +7,7 @@ use tacho_core::api::endpoint::{BodyKind, Route};
 use tacho_core::api::extras::RequestedExtra;
 use tacho_core::api::request::Request;
 use tacho_core::pricing::catalog::Catalog;
-use tacho_core::pricing::{RateCard, Unit};
+use tacho_core::pricing::{PriceSource, RateCard, Unit};
 use tacho_core::routing::{BackendId, RoutedModel, State, Trigger};
 
 use super::{TargetPricing, TargetProfile, Upstream};
@@ -85,8 +85,13 @@ impl Model {
     pub fn card_for(&self, target: usize, route: Route) -> Option<&RateCard> {
         let is_rerank = route.endpoint().body == BodyKind::Documents;
         let card = self.pricing[target].card.as_deref();
+        // A router's entry has only its fee, and the model behind it may cost anything.
+        let is_router = |card: &RateCard| {
+            route.generates() && card.source == PriceSource::Catalog && card.has_free_output()
+        };
         card.filter(|card| {
-            card.has_rate_for(Unit::Input) || (is_rerank && card.has_rate_for(Unit::Search))
+            (card.has_rate_for(Unit::Input) && !is_router(card))
+                || (is_rerank && card.has_rate_for(Unit::Search))
         })
     }
 

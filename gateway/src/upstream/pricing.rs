@@ -99,8 +99,9 @@ impl ModelRegistry {
         prices
     }
 
-    /// What the model is that `target`'s upstream calls `name`.
-    pub fn identify(&self, target: &Target, name: &str) -> NamedModel {
+    /// What the model is that `target`'s upstream calls `name`. `may_switch` is whether the request let the provider
+    /// choose among models.
+    pub fn identify(&self, target: &Target, name: &str, may_switch: bool) -> NamedModel {
         let requested = &*target.config().upstream_model;
         let upstream = target.upstream();
         // An engine answers under the name of whatever it has loaded.
@@ -116,17 +117,21 @@ impl ModelRegistry {
         {
             return NamedModel::Other { name: other.model.config.name.clone(), card };
         }
+        // The reply may only give the real name of an alias or a deployment, whose price the operator has set.
+        let is_deployment =
+            upstream.config.dialect.is_some_and(|dialect| dialect.names_deployments);
+        let config = target.config();
+        if !may_switch
+            && (config.price.is_some() || (is_deployment && config.catalog_model.is_some()))
+        {
+            return NamedModel::Unknown;
+        }
         let loaded = self.catalog();
         let in_catalog = |name: &str| upstream.entry_in(&loaded.as_ref()?.catalog, name);
         let Some(entry) = in_catalog(name).or_else(|| in_catalog(without_version(name))) else {
             return NamedModel::Unknown;
         };
-        let own_entry = target.pricing().entry.as_ref();
-        // The operator has said what the deployment costs, and the reply only tells which model it is.
-        let is_deployment =
-            upstream.config.dialect.is_some_and(|dialect| dialect.names_deployments)
-                && (target.config().price.is_some() || target.config().catalog_model.is_some());
-        if is_deployment || own_entry.is_some_and(|own| own.card == entry.card) {
+        if target.pricing().entry.as_ref().is_some_and(|own| own.is_same_model(entry)) {
             return NamedModel::Requested;
         }
         upstream

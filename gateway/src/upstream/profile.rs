@@ -1,10 +1,12 @@
 //! What requests have shown of one model on one upstream. A reload forgets it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tacho_core::api::workarounds::{Shape, Workarounds};
+use tacho_core::pricing::RateCard;
 
 /// An account may be verified, or an engine upgraded, so what was refused is tried again after this long.
 const REMEMBERED_FOR: Duration = Duration::from_secs(3_600);
@@ -15,6 +17,8 @@ const ASSUMED_TOKENS_PER_SECOND: f64 = 50.0;
 /// The time of a shorter reply is mostly the wait for its first token.
 const MIN_SAMPLE_TOKENS: u64 = 64;
 
+const MAX_STAND_INS: usize = 32;
+
 #[derive(Default)]
 pub struct TargetProfile(Mutex<State>);
 
@@ -22,6 +26,8 @@ pub struct TargetProfile(Mutex<State>);
 struct State {
     by_shape: HashMap<Shape, (Instant, Quirks)>,
     tokens_per_second: Option<f64>,
+    /// The latest other models that the upstream has answered with unasked, and their cards.
+    stand_ins: VecDeque<(Arc<str>, Arc<RateCard>)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -63,6 +69,18 @@ impl TargetProfile {
             let rate = &mut self.0.lock().tokens_per_second;
             *rate = Some(rate.map_or(seen, |known| 0.8 * known + 0.2 * seen));
         }
+    }
+
+    /// Notes a model that the upstream answered with unasked, as a router does, so that later requests hold for it.
+    pub fn learn_stand_in(&self, name: &Arc<str>, card: &Arc<RateCard>) {
+        let stand_ins = &mut self.0.lock().stand_ins;
+        stand_ins.retain(|(known, _)| known != name);
+        stand_ins.push_front((name.clone(), card.clone()));
+        stand_ins.truncate(MAX_STAND_INS);
+    }
+
+    pub fn stand_in_cards(&self) -> Vec<Arc<RateCard>> {
+        self.0.lock().stand_ins.iter().map(|(_, card)| card.clone()).collect()
     }
 
     /// About how many tokens one choice gets in a call that has run for so long.

@@ -94,7 +94,11 @@ def completion(model: Model, counts: tuple[int, int, int, int], rng: random.Rand
         "prompt_tokens_details": of_prompt,
         "completion_tokens_details": of_output,
     }
-    choice = {"index": 0, "message": {"role": "assistant", "content": "a"}, "finish_reason": "stop"}
+    answer: Json = {"role": "assistant", "content": "a"}
+    if "-search-" in model.name:
+        source = {"url": "https://example.com", "title": "t", "start_index": 0, "end_index": 1}
+        answer["annotations"] = [{"type": "url_citation", "url_citation": source}]
+    choice = {"index": 0, "message": answer, "finish_reason": "stop"}
     return {"model": model.name, "choices": [choice], "usage": usage}
 
 

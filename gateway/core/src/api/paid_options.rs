@@ -19,6 +19,9 @@ const UNLIMITED_CALLS: u64 = 50;
 const DOCUMENTS_PER_SEARCH: u64 = 100;
 const BYTES_PER_DOCUMENT: u64 = 500;
 
+/// Anthropic pauses a reply after this many rounds of its own tools.
+const MAX_SERVER_TURNS: u64 = 10;
+
 const MAX_NAMED_MODELS: usize = 16;
 
 /// A member named `ttl`, or an escaped letter, with which that name could be spelt.
@@ -55,6 +58,7 @@ impl Request {
             search_size: search_size.or(tools.search_size.map(Into::into)),
             max_searches: by_tools.saturating_add(by_documents + u64::from(implies_search)),
             implies_search,
+            is_rerank: self.route.endpoint().body == BodyKind::Documents,
             max_tool_calls: if tools.has_other_hosted { max_calls } else { 0 },
             may_cache_for_long: false,
             has_media_input: self.has_attachments(),
@@ -88,6 +92,17 @@ impl Request {
         self.route.protocol() != Protocol::Chat
             && !self.all_tools().has_other_hosted
             && card.has_rate_for(Unit::Search)
+    }
+
+    /// How many times the provider may read the prompt. Anthropic bills it again after each search.
+    pub(super) fn max_turns(&self) -> u64 {
+        let tools = self.all_tools();
+        let searches = if tools.has_unlimited_search { u64::MAX } else { tools.max_searches };
+        if self.route.protocol() == Protocol::Messages {
+            1 + searches.min(MAX_SERVER_TURNS)
+        } else {
+            1
+        }
     }
 
     fn all_tools(&self) -> ToolKinds {

@@ -178,7 +178,7 @@ impl Request {
             text_bytes: self.prompt_bytes.saturating_sub(bytes)
                 + query_bytes * self.query_repeats(),
             images,
-            contexts: self.route.generates().then_some(self.prompts.into()),
+            contexts: self.route.generates().then(|| u64::from(self.prompts) * self.max_turns()),
             is_open_ended: count > images || self.extras().any(adds_input),
             declares_hosted_tools: self.tools.has_hosted || self.inline_tools.has_hosted,
         }

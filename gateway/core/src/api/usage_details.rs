@@ -23,7 +23,7 @@ pub struct BillingMembers<'a> {
     pub items: Option<OutputItems<'a>>,
 }
 
-/// The output items of a Responses reply, among which are the calls of hosted tools.
+/// The output items of a response, or the blocks of a message, among which are the calls of hosted tools.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OutputItems<'a> {
     OneMore(Value<'a>),
@@ -35,6 +35,9 @@ pub struct UsageDetails {
     /// The model that the reply names last.
     pub model: Option<String>,
     pub region: Option<String>,
+    pub search_size: Option<String>,
+    /// The longest prompt among `usage.iterations`.
+    pub longest_prompt: Option<u64>,
     /// In US dollars.
     pub provider_cost: Option<Money>,
     /// The usage of each model that `usage.iterations` names. It is part of the request's counts.
@@ -128,6 +131,8 @@ impl UsageDetails {
                 }
                 // Cohere's `meta`.
                 b"billed_units" => self.count(Unit::Search, value.get("search_units")),
+                b"search_units" => self.count(Unit::Search, value),
+                b"search_context_size" => self.search_size = word(value),
                 b"prompt_audio_seconds" => self.count(Unit::Second, value),
                 b"service_tier" => self.service_tier = word(value),
                 b"speed" => self.is_fast = value.inner() == b"fast",
@@ -162,9 +167,12 @@ impl UsageDetails {
 
     fn note_iterations(&mut self, iterations: Value<'_>) {
         self.by_model.clear();
+        self.longest_prompt = None;
         let mut long_writes = Quantity::ZERO;
         for iteration in iterations.items() {
             let usage = iteration_usage(iteration);
+            let prompt = (usage[Unit::Input].0 / Quantity::whole(1).0) as u64;
+            self.longest_prompt = self.longest_prompt.max(Some(prompt));
             long_writes.0 += usage[Unit::CacheWrite1h].0;
             let model =
                 iteration.get("model").as_str().filter(|name| name.len() <= MAX_MODEL_BYTES);
@@ -182,12 +190,14 @@ impl UsageDetails {
 
     /// A search is billed for its query. Opening a page that it found is not.
     fn note_item(&mut self, item: Value<'_>) {
-        let [kind, status, action] = item.pick(["type", "status", "action"]);
+        let [kind, status, action, content] = item.pick(["type", "status", "action", "content"]);
         let call = match kind.inner() {
             _ if status.inner() == b"failed" => return,
             b"web_search_call" if matches!(action.get("type").inner(), b"" | b"search") => {
                 HostedCall::Search
             }
+            // A search that failed has an error in place of the list of results, and is not billed.
+            b"web_search_tool_result" if content.kind() == Kind::Array => HostedCall::Search,
             b"image_generation_call" => HostedCall::Image,
             b"file_search_call" | b"code_interpreter_call" | b"x_search_call" => HostedCall::Other,
             _ => return,

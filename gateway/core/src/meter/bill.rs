@@ -66,25 +66,43 @@ impl Pricer<'_> {
             return Bill::of_tokens(tokens, self.card, self.started_at);
         }
         let (requested, details) = (self.requested, self.details);
-        // A reply that was cut may not have come to name its tier or its region, and is billed in those that it asked for.
-        let if_cut = |asked: &'_ Option<String>| asked.clone().filter(|_| !self.is_finished);
-        let service_tier = details.service_tier().filter(|tier| *tier != "auto").map(String::from);
-        let service_tier =
-            service_tier.or_else(|| if_cut(&requested.service_tier).filter(|tier| tier != "auto"));
-        let region = details.region.clone().or_else(|| if_cut(&requested.region));
-        let terms = Terms {
-            at: self.started_at.into(),
-            service_tier: service_tier.as_deref(),
-            region: region.as_deref(),
-            search_size: requested.search_size.as_deref(),
-        };
+        let serving = details.model.as_deref().map_or(NamedModel::Requested, self.identify);
         let mut usage = with_tokens(details.quantities(), &tokens);
-        if requested.implies_search {
+        let is_priced_by_search = |card: &RateCard| {
+            card.has_rate_for(Unit::Search) && (card.always_searches || requested.is_rerank)
+        };
+        if requested.implies_search
+            || self.card_of(&serving).or(self.card).is_some_and(is_priced_by_search)
+        {
             usage[Unit::Search] = usage[Unit::Search].max(Quantity::whole(1));
         }
 
-        let serving = details.model.as_deref().map_or(NamedModel::Requested, self.identify);
-        let charge = self.charge(&serving, usage, &terms);
+        let as_named = Terms {
+            at: self.started_at.into(),
+            service_tier: details.service_tier().filter(|tier| *tier != "auto"),
+            region: details.region.as_deref(),
+            search_size: details.search_size.as_deref().or(requested.search_size.as_deref()),
+            longest_prompt: details.longest_prompt,
+        };
+        let as_asked = Terms {
+            service_tier: as_named
+                .service_tier
+                .or(requested.service_tier.as_deref().filter(|tier| *tier != "auto")),
+            region: as_named.region.or(requested.region.as_deref()),
+            ..as_named
+        };
+        let mut terms = as_named;
+        let mut charge = self.charge(&serving, usage.clone(), &as_named);
+        // A reply that was cut may not have come to name its tier or its region. One that ends without naming them
+        // shows no discount, but may have had the surcharge.
+        if as_asked != as_named {
+            let other = self.charge(&serving, usage, &as_asked);
+            let cost = |charge: &Option<Charge>| charge.as_ref().map(|charge| charge.cost);
+            if !self.is_finished || cost(&other) > cost(&charge) {
+                (terms, charge) = (as_asked, other);
+            }
+        }
+        let service_tier = terms.service_tier.map(String::from);
         let has_cost_mismatch = match (&charge, details.provider_cost) {
             (Some(ours), Some(theirs)) => self.is_in_dollars && differ(ours.cost, theirs),
             _ => false,

@@ -12,6 +12,7 @@ use super::report::{OutputSeen, ReportedCounts};
 use super::time::{milliseconds, rounded};
 use crate::api::counts::Timings;
 use crate::api::reassemble::SummedUsage;
+use crate::pricing::Unit;
 
 /// The engine's clock and the gateway's may run at slightly different rates.
 const CLOCK_TOLERANCE: f64 = 1.001;
@@ -21,6 +22,9 @@ const CLOCK_TOLERANCE_MS: f64 = 1.0;
 /// times. So a count is suspect if the estimate is more than this many times it, and is not small.
 const LOW_COUNT_FACTOR: u64 = 16;
 const MIN_CHECKED_ESTIMATE: u64 = 1_000;
+
+/// What OpenAI bills for the results of one search, on the models for which that is fixed.
+const ASSUMED_TOKENS_PER_SEARCH: u64 = 8_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
@@ -157,6 +161,16 @@ impl Meter {
             self.with_tokens(&parts, output, None, source.unwrap_or(TokenSource::Estimated));
         reading.ttft = self.ttft(clock);
         reading.itl_ms = self.inter_token(None);
+        // What searches have added to the prompt is counted only at the reply's end.
+        let searches = self.details.quantities()[Unit::Search].as_f64() as u64;
+        if searches > 0 && self.expected.generates && !self.is_finished(true) {
+            reading.tokens.input =
+                reading.tokens.input.map(|input| input + searches * ASSUMED_TOKENS_PER_SEARCH);
+            reading.tokens.source = Some(TokenSource::Estimated);
+            if reading.counted_input().is_some() {
+                reading.flags.push(Flag::InputEstimated);
+            }
+        }
         reading
     }
 

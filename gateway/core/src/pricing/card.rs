@@ -31,6 +31,8 @@ pub struct RateCard {
     pub(super) multipliers: BTreeMap<String, Rate>,
     /// Whether a long-lived cache write that has no rate costs twice the input.
     pub is_claude: bool,
+    /// Whether every reply is billed for a search, though it counts none.
+    pub always_searches: bool,
 }
 
 #[derive(
@@ -62,13 +64,15 @@ pub struct Condition {
     pub from: Option<Timestamp>,
 }
 
-/// What is known of a request that may change its rates, but for the size of its prompt.
-#[derive(Clone, Copy, Debug, Default)]
+/// What is known of a request that may change its rates.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Terms<'a> {
     pub at: Timestamp,
     pub service_tier: Option<&'a str>,
     pub region: Option<&'a str>,
     pub search_size: Option<&'a str>,
+    /// The size of its longest prompt, if its input is the sum of several.
+    pub longest_prompt: Option<u64>,
 }
 
 /// The rate of each unit under some terms.
@@ -91,7 +95,15 @@ impl RateCard {
             let Condition { above, service_tier, search_size, off_peak, from } = when;
             (off_peak.is_some(), *above, service_tier.is_some(), search_size.is_some(), *from)
         });
-        RateCard { source, rules, multipliers, is_claude: false }
+        RateCard { source, rules, multipliers, is_claude: false, always_searches: false }
+    }
+
+    /// Sets the habits of billing that no price states, and that follow from a model's name.
+    pub fn for_model(self, name: &str) -> RateCard {
+        let name = name.to_ascii_lowercase();
+        let always_searches =
+            ["sonar", "-search-preview", "-search-api"].iter().any(|part| name.contains(part));
+        RateCard { is_claude: name.contains("claude"), always_searches, ..self }
     }
 
     pub fn is_standard_tier(name: &str) -> bool {
@@ -100,6 +112,14 @@ impl RateCard {
 
     pub fn has_rate_for(&self, unit: Unit) -> bool {
         self.rules.iter().any(|rule| rule.rates.contains_key(&unit))
+    }
+
+    /// Whether it charges for input and not for output, as a router's own fee does.
+    pub fn has_free_output(&self) -> bool {
+        let rates = self.rates_under(&Terms::default(), 0);
+        let is_charged =
+            |unit| rates.of(unit).is_some_and(|applied| applied.rate != Rate::default());
+        is_charged(Unit::Input) && !is_charged(Unit::Output)
     }
 
     pub fn covers_tier(&self, name: &str) -> bool {
@@ -134,6 +154,7 @@ impl RateCard {
     }
 
     pub(super) fn rates_under(&self, terms: &Terms<'_>, prompt_tokens: u64) -> AppliedRates {
+        let prompt_tokens = prompt_tokens.min(terms.longest_prompt.unwrap_or(u64::MAX));
         let named_tier = terms.service_tier.filter(|name| !RateCard::is_standard_tier(name));
         let tier = named_tier.and_then(|name| self.own_name_of_tier(name));
         let mut applied = [None; Unit::COUNT];
@@ -185,8 +206,9 @@ impl RateCard {
     /// OpenAI takes `fast` and `priority` for one tier.
     fn own_name_of_tier<'a>(&self, name: &'a str) -> Option<&'a str> {
         let synonym = match name {
+            _ if self.is_claude => None,
             "fast" => Some("priority"),
-            "priority" if !self.is_claude => Some("fast"),
+            "priority" => Some("fast"),
             _ => None,
         };
         [name].into_iter().chain(synonym).find(|&name| {

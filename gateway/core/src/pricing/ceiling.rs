@@ -32,6 +32,8 @@ pub struct PaidOptions {
     pub max_searches: u64,
     /// Whether it is billed for one search that no reply counts.
     pub implies_search: bool,
+    /// A rerank is one search or more, if its model is priced by them.
+    pub is_rerank: bool,
     /// The most calls that it can make to the provider's other tools.
     pub max_tool_calls: u64,
     pub may_cache_for_long: bool,
@@ -95,6 +97,7 @@ impl RateCard {
                     service_tier,
                     region: options.region.as_deref(),
                     search_size: options.search_size.as_deref(),
+                    longest_prompt: None,
                 };
                 for size in sizes.clone() {
                     ceiling = ceiling.max(card.ceiling_under(options, &terms, size));
@@ -123,7 +126,7 @@ impl RateCard {
             Money::at_least(highest.unwrap_or_default().amount())
         };
         let calls = [
-            (Unit::Search, options.max_searches),
+            (Unit::Search, options.max_searches.max(self.always_searches.into())),
             (Unit::ToolCall, options.max_tool_calls),
             (Unit::Image, options.max_tool_calls),
         ];

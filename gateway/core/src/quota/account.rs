@@ -147,8 +147,15 @@ impl Account {
         let input = request.estimated_input;
         let held_as = if budget.count_cached { "" } else { ", none of them known to be cached," };
         let described = self.describe(owner, budget);
+        let for_tools = request
+            .price
+            .map(|ceiling| ceiling.fixed)
+            .filter(|fixed| matches!(budget.amount, Amount::Cost(_)) && fixed.billionths() > 0);
+        let tools = for_tools.map_or(String::new(), |cost| {
+            format!(" beside the {cost} that its searches and tools may cost, which `max_uses` or `max_tool_calls` lowers")
+        });
         Err(Denial::Spent(format!(
-            "A prompt of about {input} tokens{held_as} does not fit. {described}"
+            "A prompt of about {input} tokens{held_as} does not fit{tools}. {described}"
         )))
     }
 

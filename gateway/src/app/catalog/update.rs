@@ -6,7 +6,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use schemars::JsonSchema;
 use serde::Serialize;
-use tacho_core::pricing::catalog::Catalog;
+use tacho_core::pricing::Unit;
+use tacho_core::pricing::catalog::{Catalog, Entry};
 use tacho_store::{
     Actor, CatalogVersion, Prices, StoreError, StoredCatalog, ValueChange, wall_clock,
 };
@@ -165,11 +166,19 @@ impl CatalogContents {
     }
 }
 
-/// The keys of the entries that price one of `targets` in `before`, and have no price in `after`.
+/// The keys of the entries that price one of `targets` in `before`, and lack a price or a rate of plain tokens in `after`.
 fn lost_prices(targets: &[Target], before: &Catalog, after: &Catalog) -> Vec<String> {
     let in_use = targets.iter().filter_map(|target| target.pricing_with(Some(before)).entry);
+    let prices = |entry: Option<&Entry>| {
+        let card = entry.and_then(|entry| entry.card.as_ref());
+        let has_rate = |unit| card.is_some_and(|card| card.has_rate_for(unit));
+        [card.is_some(), has_rate(Unit::Input), has_rate(Unit::Output)]
+    };
     let lost = in_use.filter(|entry| {
-        entry.card.is_some() && after.get(&entry.key).is_none_or(|now| now.card.is_none())
+        prices(Some(entry))
+            .into_iter()
+            .zip(prices(after.get(&entry.key)))
+            .any(|(had, has)| had && !has)
     });
     lost.map(|entry| entry.key.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
 }

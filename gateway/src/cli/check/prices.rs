@@ -2,13 +2,13 @@
 
 use tacho_core::meter::bill::Bill;
 use tacho_core::meter::receipt::Tokens;
-use tacho_core::pricing::{Price, PriceSource, RateCard};
+use tacho_core::pricing::{Price, PriceSource, RateCard, Unit};
 use tacho_store::wall_clock;
 
 use crate::app::catalog::Update;
 use crate::cli::print_line;
 use crate::config::{CatalogSource, Config};
-use crate::upstream::{Model, ModelRegistry};
+use crate::upstream::{Model, ModelRegistry, Target};
 
 /// It is only ever suggested. Nothing is fetched unless the configuration names it.
 const PUBLIC_CATALOG: &str =
@@ -55,9 +55,18 @@ fn describe_card(card: &RateCard, currency: &str) -> String {
         .into_iter()
         .filter(|(label, _)| !["input", "cached_input", "output"].contains(&&**label));
     let others: String = others.map(|(label, rate)| format!("\n      {label}: {rate}")).collect();
+    if !card.has_rate_for(Unit::Input) {
+        return format!("no rate for tokens{source}{others}");
+    }
     format!(
         "{input} in, {cached_input} cached, {output} out ({currency} per million){source}{others}"
     )
+}
+
+/// A configured price with no rate for tokens is meant so.
+fn lacks_price(target: &Target) -> bool {
+    let card = target.pricing().card.as_ref();
+    card.is_none_or(|card| card.source == PriceSource::Catalog && !card.has_rate_for(Unit::Input))
 }
 
 /// Lists the hosted models that have no price, and says how to give them one.
@@ -65,7 +74,7 @@ pub(super) fn report_unpriced(config: &Config, registry: &ModelRegistry, has_rea
     let unpriced = registry
         .targets()
         .into_iter()
-        .filter(|target| target.upstream().is_hosted() && target.pricing().card.is_none());
+        .filter(|target| target.upstream().is_hosted() && lacks_price(target));
     let mut names: Vec<String> = unpriced
         .map(|target| format!("{} on {}", target.model.config.name, target.upstream().name()))
         .collect();

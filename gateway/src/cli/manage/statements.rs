@@ -78,7 +78,7 @@ fn heading(statement: &Value) -> String {
     let state = statement["id"]
         .as_str()
         .map_or("is not closed, and would be".into(), |id| format!("is closed as {id}, at"));
-    format!("{month} in {tz} {state} {total} {currency} for all tenants.")
+    format!("{month} in {tz} {state} {total} {currency}.")
 }
 
 fn totals(statement: &Value) -> String {
@@ -109,5 +109,5 @@ fn rows(statement: &Value) -> String {
         Column::text("CORRECTS", "/corrects"),
     ];
     let rows = Table::new(columns).lines(items(&tenant["rows"]));
-    format!("{}\n\n{rows}\n\nThis tenant's total: {}", heading(statement), cell(&tenant["total"]))
+    format!("{}\n\n{rows}", heading(statement))
 }

@@ -7,6 +7,7 @@ use super::counts::{Count, Usage};
 use super::estimate::TokenEstimate;
 use super::reply::{Choice, Malformed, Reply};
 use super::sealed;
+use super::usage_details::OutputItems;
 use crate::wire::json::{JsonError, Scanner, Value};
 
 /// Reads events, or a whole message. Counts come in parts, so it remembers those of the input.
@@ -48,6 +49,7 @@ impl MessageReader {
             b"content_block_start" => {
                 let kind = block.get("type").inner();
                 reply.begins_reasoning = Some(kind.ends_with(b"thinking") || kind == b"compaction");
+                reply.billing.items = Some(OutputItems::OneMore(block));
                 reply.billing.model = (kind == b"fallback").then(|| block.get("to").get("model"));
                 note_output(&mut choice, block);
             }

@@ -7,6 +7,7 @@ use crate::api::dialect::COMPATIBLE;
 use crate::api::endpoint::Route;
 use crate::api::reader::Reader;
 use crate::api::request::Request;
+use crate::meter::receipt::TokenSource;
 use crate::meter::{Clock, Meter};
 use crate::pricing::catalog::Catalog;
 
@@ -14,6 +15,7 @@ fn cards() -> Catalog {
     let entry = |input: f64| {
         json!({
             "input_cost_per_token": input, "output_cost_per_token": input * 2.0, "input_cost_per_token_flex": input / 2.0,
+            "input_cost_per_token_priority": input * 3.0, "input_cost_per_token_above_200k_tokens": input * 2.0,
             "cache_creation_input_token_cost_above_1hr": input * 2.0, "cache_creation_input_token_cost_above_12hr": input * 4.0,
             "input_cost_per_audio_token": input * 8.0, "output_cost_per_audio_token": input * 16.0,
             "search_context_cost_per_query": {"search_context_size_medium": 0.01, "search_context_size_high": 0.02},
@@ -85,6 +87,10 @@ fn a_chat_is_billed_in_the_tier_that_its_reply_names() {
         billed(Route::Chat, flex.clone(), &chat(json!({"service_tier": "default"}), json!({})));
     assert_eq!((bill.service_tier.as_deref(), &*lines[0]), (Some("default"), "input 1000 1"));
     assert_eq!(billed(Route::Chat, flex.clone(), &chat(json!({}), json!({}))).0.service_tier, None);
+    assert_eq!(
+        billed(Route::Chat, json!({"service_tier": "priority"}), &chat(json!({}), json!({}))).1[0],
+        "input 1000 3"
+    );
     // A reply that was cut before it named one.
     assert_eq!(billed(Route::Chat, flex, &[]).0.service_tier.as_deref(), Some("flex"));
     let (bill, lines) =
@@ -180,6 +186,32 @@ fn a_message_has_cache_lifetimes_searches_a_speed_and_a_region() {
 }
 
 #[test]
+fn a_message_that_is_cut_is_charged_for_the_searches_that_it_had() {
+    let result = |content| json!({"type": "content_block_start", "content_block": {"type": "web_search_tool_result", "content": content}});
+    let start = json!({"type": "message_start", "message": {"usage": {"input_tokens": 10}}});
+    let (bill, lines) = billed(
+        Route::Messages,
+        json!({}),
+        &[start, result(json!([])), result(json!({"error_code": "x"})), result(json!([{}]))],
+    );
+    assert_eq!(lines, ["input 16010 1", "search 2 0.01"]);
+    assert_eq!(bill.tokens.source, Some(TokenSource::Estimated));
+}
+
+#[test]
+fn the_longest_turn_chooses_the_tier_and_not_the_sum_of_turns() {
+    let turns = [
+        json!({"type": "compaction", "input_tokens": 180_000}),
+        json!({"type": "message", "input_tokens": 25_000}),
+    ];
+    let last = json!({"input_tokens": 25_000, "output_tokens": 1, "iterations": turns});
+    assert_eq!(
+        billed(Route::Messages, json!({}), &message(json!({}), None, last)).1[0],
+        "input 205000 1"
+    );
+}
+
+#[test]
 fn each_models_turns_in_a_message_have_that_models_rates() {
     let turn = |kind, model, input| json!({"type": kind, "model": model, "input_tokens": input, "output_tokens": 5});
     let advised = json!({"output_tokens": 5, "iterations": [
@@ -255,6 +287,10 @@ fn a_request_is_held_for_the_searches_and_lifetimes_that_it_can_have() {
     );
     assert_eq!(searches(Route::Rerank, json!({"query": "q", "documents": vec!["d"; 150]})), 2);
     assert_eq!(searches(Route::Chat, json!({})), 0);
+    assert_eq!(
+        request(Route::Messages, json!({"tools": [limited]})).prompt_size().contexts,
+        Some(4)
+    );
 
     let may_cache = |body: &str| {
         Request::inspect(Route::Chat, body.to_owned().into(), 64).unwrap().may_cache_for_long()

@@ -68,8 +68,7 @@ pub(super) fn parse(key: &str, entry: Value<'_>) -> Result<Parsed, String> {
             "there is neither `litellm_provider` nor a rate such as `input_cost_per_token`".into(),
         );
     }
-    let mut card = RateCard::new(PriceSource::Catalog, rules, multipliers(entry)?);
-    card.is_claude = key.contains("claude");
+    let card = RateCard::new(PriceSource::Catalog, rules, multipliers(entry)?).for_model(key);
     let limit = |value| number(value)?.to_u64().filter(|tokens| *tokens > 0);
     Ok(Parsed::Model(Entry {
         key: key.into(),

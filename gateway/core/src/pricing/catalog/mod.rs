@@ -45,6 +45,17 @@ pub enum CatalogError {
     OtherFormat(String),
 }
 
+impl Entry {
+    /// Whether the two are one entry, or one is an alias of the other.
+    pub fn is_same_model(&self, other: &Entry) -> bool {
+        self.own_key() == other.own_key()
+    }
+
+    fn own_key(&self) -> &str {
+        self.alias_of.as_ref().unwrap_or(&self.key)
+    }
+}
+
 impl Catalog {
     pub fn parse(document: &str) -> Result<Catalog, CatalogError> {
         let mut catalog = Catalog::default();
@@ -128,8 +139,7 @@ impl Catalog {
         let former: HashMap<String, Value<'_>> = members(former_document)?.into_iter().collect();
         let mut merged: BTreeMap<String, Value<'_>> = members(document)?.into_iter().collect();
         for entry in keys.iter().filter_map(|key| self.get(key)) {
-            let own_key = entry.alias_of.as_ref().unwrap_or(&entry.key);
-            merged.extend(former.get(&**own_key).map(|value| (entry.key.to_string(), *value)));
+            merged.extend(former.get(entry.own_key()).map(|value| (entry.key.to_string(), *value)));
         }
         let member = |(key, value): (&String, &Value<'_>)| {
             format!("{}:{}", json::quoted(key), String::from_utf8_lossy(value.raw()))

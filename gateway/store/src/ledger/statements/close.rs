@@ -12,7 +12,7 @@ use tacho_core::quota::calendar::{Window, Zone};
 
 use super::{Month, Statement, StatementRow, StatementSummary, TenantStatement, tenants_of};
 use crate::ledger::Ledger;
-use crate::ledger::usage::{self, Dimension, PageSize, ReportError, Scope, UsageQuery};
+use crate::ledger::usage::{self, Backfill, Dimension, PageSize, ReportError, Scope, UsageQuery};
 use crate::secrets::random_name;
 use crate::sql::{AdvisoryLock, Connection, Json, Result, values};
 use crate::{Actor, StoreError};
@@ -86,6 +86,8 @@ pub(super) fn close(
     connection: &Connection,
     closing: &Closing,
 ) -> Result<Statement, StatementError> {
+    // A process of an earlier release may have stored receipts a moment ago, whose cost has no unit until this is done.
+    Backfill::default().advance(connection);
     let snapshot = connection.snapshot()?;
     let closed = all_closed(&snapshot)?;
     let last_adjustment: Option<i64> = snapshot.value("SELECT max(seq) FROM adjustments", &[])?;

@@ -6,7 +6,7 @@ mod month;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tacho_core::meter::time::Timestamp;
-use tacho_core::pricing::{Quantity, Sum};
+use tacho_core::pricing::{MinorUnit, Quantity, Sum};
 use tacho_core::quota::calendar::Zone;
 
 pub use self::close::{Closing, StatementError};
@@ -34,7 +34,7 @@ pub struct StatementSummary {
     /// Exclusive.
     pub to: Timestamp,
     pub currency: String,
-    /// The sum of every tenant's total.
+    /// The sum of its tenants' totals.
     pub total: String,
     pub closed_at: Timestamp,
     pub actor: String,
@@ -83,7 +83,7 @@ impl Ledger {
         self.primary_database.run(read).await
     }
 
-    /// `name` is its id or its month. With a `tenant`, the others are left out of `tenants`.
+    /// `name` is its id or its month. With a `tenant`, the others are left out of `tenants` and of `total`.
     pub async fn statement(
         &self,
         name: String,
@@ -92,8 +92,12 @@ impl Ledger {
         let read = move |connection: &Connection| {
             let sql = "SELECT summary FROM statements WHERE id = ?1 OR month = ?1";
             let found: Option<Json<StatementSummary>> = connection.value(sql, &values![name])?;
-            let Some(Json(summary)) = found else { return Ok(None) };
-            let tenants = tenants_of(connection, &summary, tenant)?;
+            let Some(Json(mut summary)) = found else { return Ok(None) };
+            let tenants = tenants_of(connection, &summary, tenant.clone())?;
+            if tenant.is_some() {
+                let nothing = || MinorUnit::of(&summary.currency).format(Sum(0));
+                summary.total = tenants.first().map_or_else(nothing, |only| only.total.clone());
+            }
             Ok(Some(Statement { summary, tenants }))
         };
         self.primary_database.run(read).await
