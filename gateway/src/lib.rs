@@ -12,7 +12,9 @@ mod config;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod limits;
+mod load_queue;
 mod net;
+mod oidc;
 mod proxy;
 mod response;
 mod server;

@@ -175,3 +175,47 @@ fn every_command_has_examples_that_parse_and_every_shell_has_completions() {
         assert!(tacho(&["completions", shell]).contains("cost-budget"));
     }
 }
+
+#[test]
+fn names_are_trimmed_and_found_by_a_part_in_any_case() {
+    let (_upstream, tacho) = rig("compatible", "");
+    for (name, status) in
+        [(" Ärzte 100% ", 201), ("Ärzte 100%\t", 409), ("acme", 201), ("acme ", 409)]
+    {
+        assert_eq!(tacho.admin.post("/admin/v1/tenants", json!({"name": name})).status, status);
+    }
+    let key = tacho
+        .admin
+        .post("/admin/v1/keys", json!({"tenant": "acme ", "name": " Build Server "}))
+        .json();
+    assert_has(&key, json!({"tenant": "acme", "name": "Build Server"}));
+    let found = |arguments: &[&str]| {
+        let listed: Value =
+            output_of(tacho.cli(&[arguments, &["--json"]].concat())).parse().unwrap();
+        listed["data"].as_array().unwrap().iter().map(|row| row["name"].clone()).collect::<Vec<_>>()
+    };
+    for text in ["äRZ", "%"] {
+        assert_eq!(found(&["tenants", "list", "--search", text]), ["Ärzte 100%"]);
+    }
+    assert_eq!(found(&["keys", "list", "--search", "d ser"]), ["Build Server"]);
+    assert_eq!(tacho.every("tenants?search=e&limit=1").len(), 3);
+}
+
+#[test]
+fn a_key_shows_when_it_was_last_used_rotated_and_revoked() {
+    let (_upstream, tacho) = rig("compatible", "");
+    let key = tacho.new_key("acme");
+    assert_has(&key, json!({"last_used_at": null, "rotated_at": null, "revoked_at": null}));
+    tacho.client.bearer(key["key"].as_str().unwrap()).post(CHAT, request(true));
+    let used_at = tacho.nth_receipt(1)["started_at"].clone();
+    let path = format!("/admin/v1/keys/{}", key["id"].as_str().unwrap());
+    tacho.admin.post(&format!("{path}/rotate"), "");
+    tacho.admin.delete(&path);
+    let [revoked, rotated, ..] = &tacho.every("audit?limit=99")[..] else {
+        panic!("no audit trail")
+    };
+    assert_has(
+        &tacho.every("keys?tenant=acme")[0],
+        json!({"last_used_at": used_at, "rotated_at": rotated["at"], "revoked_at": revoked["at"]}),
+    );
+}

@@ -6,12 +6,11 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::id::RequestId;
 use tacho_store::ledger::Running;
 use tacho_store::{AuditEntry, StoredWarning};
 
-use super::error::AdminError;
+use super::error::{AdminError, no_such};
 use super::extract::{Operator, Path, Query};
 use super::paging::{Latest, Limit, List, Number};
 use super::reply::{JsonResult, NoContent};
@@ -52,12 +51,12 @@ pub(super) async fn stop(
     Operator(actor): Operator,
     Path(id): Path,
 ) -> Result<NoContent, AdminError> {
-    let missing = || ApiError::new(Code::NotFound, "No request with that id is running.");
+    let missing = || no_such("running request");
     let request = id.parse().map_err(|_| missing())?;
     // A request must not be stopped unless that can be entered in the audit trail.
     gateway.store.require_reachable()?;
     if !gateway.stop_anywhere(request).await {
-        return Err(missing().into());
+        return Err(missing());
     }
     gateway.store.directory.record_action(actor, "request.stop", id).await?;
     Ok(NoContent)

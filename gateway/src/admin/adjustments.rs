@@ -10,13 +10,14 @@ use serde::Deserialize;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::time::Timestamp;
 use tacho_core::pricing::Signed;
+use tacho_core::quota::calendar::Zone;
 use tacho_core::wire::strict::{MAX_COUNT, Whole};
 use tacho_store::ledger::{Adjustment, AdjustmentError, Correction};
 use tacho_store::wall_clock;
 
-use super::error::AdminError;
+use super::error::{AdminError, no_such};
 use super::extract::{Input, Operator, Path, Query};
-use super::fields::{Name, Time};
+use super::fields::{Name, TenantName, Time};
 use super::paging::{Latest, List};
 use super::patch::Given;
 use super::reply::{Created, JsonResult, run_to_completion};
@@ -25,11 +26,13 @@ use crate::app::Gateway;
 /// How far the caller's clock may be ahead of this one.
 const CLOCK_SLACK: Duration = Duration::from_secs(60);
 
+pub(super) const OUT_OF_RANGE: &str = "must be from 1970 until now";
+
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(extend("anyOf" = [{"required": ["tokens"]}, {"required": ["cost"]}]))]
 pub(super) struct Fields {
-    tenant: Name,
+    tenant: TenantName,
     key_id: Option<Name>,
     end_user: Option<Name>,
     model: Option<Name>,
@@ -56,8 +59,7 @@ pub(super) async fn create(
     let count = move |correction: &Correction| shared.limiter.adjust(correction);
     run_to_completion(async move {
         let adjustment = gateway.store.ledger.adjust(actor, correction, count).await?;
-        let Correction { tenant, key_id, .. } = &adjustment.correction;
-        gateway.recount(tenant, key_id.as_deref()).await;
+        gateway.recount(&adjustment.correction.tenant, &adjustment.correction.labels()).await;
         Ok(Created(adjustment))
     })
     .await
@@ -78,39 +80,29 @@ pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
     Path(id): Path,
 ) -> JsonResult<Adjustment> {
-    let missing = || ApiError::new(Code::NotFound, "There is no adjustment with that id.");
-    gateway.store.ledger.adjustment(id).await?.map(Json).ok_or_else(missing).map_err(AdminError)
+    gateway.store.ledger.adjustment(id).await?.map(Json).ok_or_else(|| no_such("adjustment"))
 }
 
 impl Fields {
     fn into_correction(self, gateway: &Gateway) -> Result<Correction, AdminError> {
         let Given(tokens) = self.tokens;
         let Given(cost) = self.cost;
-        let Name(tenant) = self.tenant;
+        let tenant = self.tenant.stored_in(&gateway.store.directory);
         if tokens.is_none() && cost.is_none() {
             return Err(
                 ApiError::in_field(Code::MissingField, "tokens", "or 'cost' is required").into()
             );
         }
         let zone = gateway.store.directory.zone_of(&tenant).ok_or(AdjustmentError::NoSuchTenant)?;
-        let now = wall_clock::now();
-        let at = self.at.map_or(now, |time| time.in_zone(&zone));
-        if at < Timestamp::default() || at > now.after(CLOCK_SLACK) {
-            return Err(ApiError::in_field(
-                Code::InvalidValue,
-                "at",
-                "must be from 1970 until now",
-            )
-            .into());
-        }
+        let at = time_of_adjustment(self.at, &zone)
+            .ok_or_else(|| ApiError::in_field(Code::InvalidValue, "at", OUT_OF_RANGE))?;
         let [key_id, end_user, model, reference] =
             [self.key_id, self.end_user, self.model, self.reference]
                 .map(|field| field.map(|name| name.0));
         Ok(Correction {
-            // A budget's counters take a time in the future as the turn of the calendar.
-            at: at.min(now),
+            at,
             tenant,
-            key_id,
+            key_id: key_id.map(Into::into),
             end_user,
             model,
             tokens: tokens.unwrap_or_default().0,
@@ -119,4 +111,12 @@ impl Fields {
             reference,
         })
     }
+}
+
+/// `None` if it is out of range.
+pub(super) fn time_of_adjustment(given: Option<Time>, zone: &Zone) -> Option<Timestamp> {
+    let now = wall_clock::now();
+    let at = given.map_or(now, |time| time.in_zone(zone));
+    // A budget's counters take a time in the future as the turn of the calendar.
+    (Timestamp::default()..=now.after(CLOCK_SLACK)).contains(&at).then_some(at.min(now))
 }

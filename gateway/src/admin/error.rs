@@ -3,6 +3,7 @@
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use tacho_core::api::error::{ApiError, Code};
+use tacho_store::apply::ApplyError;
 use tacho_store::ledger::AdjustmentError;
 use tacho_store::ledger::usage::ReportError;
 use tacho_store::{DirectoryError, StoreError};
@@ -11,6 +12,10 @@ use crate::response;
 
 /// An [`ApiError`] that a handler can return to axum.
 pub(super) struct AdminError(pub ApiError);
+
+pub(super) fn no_such(thing: &str) -> AdminError {
+    AdminError(ApiError::new(Code::NotFound, format!("There is no {thing} with that id.")))
+}
 
 impl IntoResponse for AdminError {
     fn into_response(self) -> Response {
@@ -50,8 +55,28 @@ impl From<DirectoryError> for AdminError {
             DirectoryError::Revoked => {
                 ApiError::new(Code::KeyRevoked, "The key is revoked, which is final.")
             }
+            DirectoryError::TooManyKeys => ApiError::new(
+                Code::TooManyKeys,
+                format!("The key cannot be made, since {error}. Revoke one first."),
+            ),
             DirectoryError::Store(error) => error.into(),
         })
+    }
+}
+
+impl From<ApplyError> for AdminError {
+    fn from(error: ApplyError) -> AdminError {
+        match error {
+            ApplyError::Entry { field, problem } => {
+                let error = ApiError::new(Code::InvalidValue, format!("'{field}' {problem}."));
+                AdminError(ApiError {
+                    param: Some(field.into()),
+                    status: http::StatusCode::CONFLICT,
+                    ..error
+                })
+            }
+            ApplyError::Directory(error) => error.into(),
+        }
     }
 }
 

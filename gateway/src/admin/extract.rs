@@ -1,34 +1,44 @@
 //! Extractors whose errors have the API's own shape.
 
+use std::sync::Arc;
+
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 use tacho_core::api::error::{ApiError, Code, excerpt};
 use tacho_store::Actor;
 
+use super::access::Principal;
 use super::error::AdminError;
-
-const MAX_BODY_BYTES: usize = 1 << 20;
+use crate::app::Gateway;
 
 /// A JSON body, whatever its content type says, since `curl -d` says it is a form.
-pub(super) struct Input<T>(pub T);
+pub(super) struct Input<T, const MAX_MIB: usize = 1>(pub T);
 
 pub(super) struct Query<T>(pub T);
 
 pub(super) struct Path(pub String);
 
+/// The name in the path, as the tenant is stored.
+pub(super) struct TenantPath(pub String);
+
+pub(super) struct EndUserPath {
+    pub tenant: String,
+    pub id: String,
+}
+
 /// Who the audit trail says made the call.
 pub(super) struct Operator(pub Actor);
 
-impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
+impl<S: Sync, T: DeserializeOwned, const MAX_MIB: usize> FromRequest<S> for Input<T, MAX_MIB> {
     type Rejection = AdminError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, AdminError> {
-        let body = axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES).await;
+        let body = axum::body::to_bytes(request.into_body(), MAX_MIB << 20).await;
         let body = body.map_err(|_| {
             ApiError::new(
                 Code::RequestTooLarge,
-                "The request body is over 1 MiB, or was cut short.",
+                format!("The request body is over {MAX_MIB} MiB, or was cut short."),
             )
         })?;
         let body = if body.is_empty() { "{}".into() } else { body };
@@ -56,8 +66,13 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     type Rejection = AdminError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, AdminError> {
-        let query = axum::extract::Query::try_from_uri(&parts.uri);
-        query
+        Query::of(&parts.uri)
+    }
+}
+
+impl<T: DeserializeOwned> Query<T> {
+    pub fn of(uri: &http::Uri) -> Result<Self, AdminError> {
+        axum::extract::Query::try_from_uri(uri)
             .map(|query| Query(query.0))
             .map_err(|rejection| invalid(Code::InvalidValue, "query", &rejection.body_text()))
     }
@@ -66,21 +81,53 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
 impl<S: Send + Sync> FromRequestParts<S> for Path {
     type Rejection = AdminError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, AdminError> {
-        let path = axum::extract::Path::from_request_parts(parts, state).await;
-        path.map(|path| Path(path.0))
-            .map_err(|_| ApiError::new(Code::NotFound, "The path is not valid UTF-8.").into())
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, AdminError> {
+        path_parameters(parts).await.map(Path)
     }
+}
+
+impl FromRequestParts<Arc<Gateway>> for TenantPath {
+    type Rejection = AdminError;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        gateway: &Arc<Gateway>,
+    ) -> Result<Self, AdminError> {
+        let name: String = path_parameters(parts).await?;
+        Ok(TenantPath(gateway.store.directory.tenant_name(&name)))
+    }
+}
+
+impl FromRequestParts<Arc<Gateway>> for EndUserPath {
+    type Rejection = AdminError;
+
+    async fn from_request_parts(
+        parts: &mut Parts,
+        gateway: &Arc<Gateway>,
+    ) -> Result<Self, AdminError> {
+        let (name, id): (String, String) = path_parameters(parts).await?;
+        Ok(EndUserPath { tenant: gateway.store.directory.tenant_name(&name), id })
+    }
+}
+
+async fn path_parameters<T: DeserializeOwned + Send>(parts: &mut Parts) -> Result<T, AdminError> {
+    let path = axum::extract::Path::from_request_parts(parts, &()).await;
+    path.map(|path| path.0)
+        .map_err(|_| ApiError::new(Code::NotFound, "The path is not valid UTF-8.").into())
 }
 
 impl<S: Sync> FromRequestParts<S> for Operator {
     type Rejection = std::convert::Infallible;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
+        if let Some(name) =
+            parts.extensions.get::<Principal>().and_then(|principal| principal.name.clone())
+        {
+            return Ok(Operator(Actor { name, is_verified: true }));
+        }
         let named = parts.headers.get(super::ACTOR_HEADER).filter(|name| !name.is_empty());
-        Ok(Operator(Actor(named.map_or("admin".into(), |name| {
-            excerpt(&String::from_utf8_lossy(name.as_bytes()), 256)
-        }))))
+        let name = named.map(|name| excerpt(&String::from_utf8_lossy(name.as_bytes()), 256));
+        Ok(Operator(Actor::named(name.unwrap_or("admin".into()))))
     }
 }
 

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::Zone;
 use tacho_core::schema;
-use tacho_store::{Digest, Metadata};
+use tacho_store::{Digest, Directory, Metadata};
 
 use super::paging::hex_decoded;
 
@@ -13,10 +13,25 @@ const MAX_NAME_LENGTH: usize = 256;
 const MAX_MODELS: usize = 1_000;
 const MAX_METADATA_BYTES: usize = 4_096;
 
-/// Any text will do: every place that shows a name escapes it.
+/// Any text will do, since every place that shows a name escapes it. Blanks around it are dropped.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Name(pub String);
+
+/// The name of a tenant that may exist already, as it was written.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct TenantName(String);
+
+impl TenantName {
+    pub fn stored_in(&self, directory: &Directory) -> String {
+        directory.tenant_name(&self.0)
+    }
+
+    pub fn trimmed(&self) -> &str {
+        self.0.trim()
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(try_from = "Vec<Name>")]
@@ -49,8 +64,10 @@ impl Time {
 
 schema!(Name, |_| json_schema!({
     "type": "string", "minLength": 1, "maxLength": MAX_NAME_LENGTH,
-    "pattern": r"^[^\x00]*[^\x00\t\n\x0c\r .][^\x00]*$",
+    "pattern": r"^[^\x00]*[^\x00\t-\r .\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000][^\x00]*$",
 }));
+
+schema!(TenantName, |generator| generator.subschema_for::<Name>());
 
 schema!(Models, |generator| json_schema!({
     "type": "array", "items": generator.subschema_for::<Name>(), "maxItems": MAX_MODELS,
@@ -72,13 +89,21 @@ impl TryFrom<String> for Name {
 
     fn try_from(name: String) -> Result<Self, String> {
         // Clients would resolve the dots as a path, so such a tenant could never be addressed.
-        let is_blank = name.bytes().all(|byte| byte == b'.' || byte.is_ascii_whitespace());
+        let is_blank = name.chars().all(|letter| letter == '.' || letter.is_whitespace());
         if is_blank || name.chars().count() > MAX_NAME_LENGTH || name.contains('\0') {
             return Err(format!(
                 "expected up to {MAX_NAME_LENGTH} characters that are more than dots and blanks, and no NUL"
             ));
         }
-        Ok(Name(name))
+        Ok(Name(name.trim().into()))
+    }
+}
+
+impl TryFrom<String> for TenantName {
+    type Error = String;
+
+    fn try_from(written: String) -> Result<Self, String> {
+        Name::try_from(written.clone()).map(|_| TenantName(written))
     }
 }
 

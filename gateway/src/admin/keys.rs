@@ -8,16 +8,16 @@ use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::quota::QuotaStatus;
 use tacho_core::quota::calendar::Zone;
 use tacho_core::quota::limits::Limits;
+use tacho_core::quota::{Labels, QuotaStatus, Scope};
 use tacho_core::schema;
 use tacho_core::wire::strict::{Object, Whole};
-use tacho_store::{DirectoryError, Key, KeySettings, NewKey, Priority};
+use tacho_store::{DirectoryError, Key, KeyFilter, KeySettings, NameSearch, NewKey, Priority};
 
 use super::error::AdminError;
 use super::extract::{Input, Operator, Path, Query};
-use super::fields::{Models, Name, Notes, Sha256, Time};
+use super::fields::{Models, Name, Notes, Sha256, TenantName, Time};
 use super::paging::{Limit, List, bad_cursor};
 use super::patch::{Given, narrowed};
 use super::reply::{Created, JsonResult, run_to_completion};
@@ -27,10 +27,10 @@ const MAX_OVERLAP_SECONDS: i64 = 366 * 24 * 3600;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct Fields {
-    tenant: Given<Name>,
+pub(super) struct Fields {
+    pub tenant: Given<TenantName>,
     /// Adopts a secret that was made elsewhere.
-    key_sha256: Given<Option<Sha256>>,
+    pub key_sha256: Given<Option<Sha256>>,
     name: Given<Option<Name>>,
     models: Given<Option<Models>>,
     #[schemars(with = "Given<Option<Limits>>")]
@@ -39,6 +39,8 @@ struct Fields {
     expires_at: Given<Option<Time>>,
     disabled: Given<bool>,
     priority: Given<Priority>,
+    /// The person whose key it is. Its requests count as that end user's, whatever they say.
+    owner: Given<Option<Name>>,
     metadata: Given<Option<Notes>>,
 }
 
@@ -48,9 +50,9 @@ pub(super) struct Creation(Fields);
 #[derive(Deserialize)]
 pub(super) struct Patch(Fields);
 
-schema!(Creation, |generator| narrowed::<Fields>(generator, Some("tenant"), &[]));
+schema!(Creation, |generator| narrowed::<Fields>(generator, &["tenant"], &[]));
 
-schema!(Patch, |generator| narrowed::<Fields>(generator, None, &["tenant", "key_sha256"]));
+schema!(Patch, |generator| narrowed::<Fields>(generator, &[], &["tenant", "key_sha256"]));
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -64,6 +66,9 @@ pub(super) struct Rotation {
 #[serde(deny_unknown_fields)]
 pub(super) struct Search {
     tenant: Option<String>,
+    owner: Option<String>,
+    /// Only those whose names have this text, in any case.
+    search: Option<String>,
     #[serde(default)]
     limit: Limit,
     #[serde(default)]
@@ -72,13 +77,14 @@ pub(super) struct Search {
 }
 
 impl Fields {
-    fn apply(self, settings: &mut KeySettings) {
+    pub fn apply(self, settings: &mut KeySettings) {
         self.limits.set_or_clear(&mut settings.limits, |limits| limits.0);
         self.models.set_or_clear(&mut settings.models, |models| Some(models.0));
         self.metadata.set_or_clear(&mut settings.metadata, |notes| notes.0);
         self.name.set_or_clear(&mut settings.name, |name| Some(name.0));
         self.expires_at
             .set_or_clear(&mut settings.expires_at, |time| Some(time.in_zone(&Zone::default())));
+        self.owner.set_or_clear(&mut settings.owner, |name| Some(name.0));
         self.disabled.set(&mut settings.disabled);
         self.priority.set(&mut settings.priority);
     }
@@ -90,7 +96,7 @@ pub(super) async fn create(
     Input(Creation(mut fields)): Input<Creation>,
 ) -> Result<Created<NewKey>, AdminError> {
     let missing = || ApiError::in_field(Code::MissingField, "tenant", "is required");
-    let Name(tenant) = fields.tenant.0.take().ok_or_else(missing)?;
+    let tenant = fields.tenant.0.take().ok_or_else(missing)?.stored_in(&gateway.store.directory);
     let adopted = fields.key_sha256.0.take().flatten().map(|digest| digest.0);
     let mut settings = KeySettings::default();
     fields.apply(&mut settings);
@@ -101,7 +107,7 @@ pub(super) async fn create(
         created => created?,
     };
     if key.details.settings.limits.has_budgets() {
-        gateway.limiter.review(&key.details.tenant, Some(key.details.id.clone()));
+        gateway.limiter.review(&key.details.tenant, Scope::key(&key.details.id));
     }
     Ok(Created(key))
 }
@@ -110,11 +116,12 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<Search>,
 ) -> JsonResult<List<Key>> {
-    let Search { tenant, limit, after } = search;
+    let Search { tenant, owner, search, limit, after } = search;
     if !after.is_empty() && !after.starts_with("key_") {
         return Err(bad_cursor().into());
     }
-    let keys = gateway.store.directory.keys(tenant, after, limit.with_lookahead_row()).await?;
+    let filter = KeyFilter { tenant, owner, name: NameSearch::new(search.as_deref()) };
+    let keys = gateway.store.directory.keys(filter, after, limit.with_lookahead_row()).await?;
     Ok(Json(limit.page(keys, |key| key.id.to_string())))
 }
 
@@ -126,10 +133,13 @@ pub(super) async fn quota(
     State(gateway): State<Arc<Gateway>>,
     Path(id): Path,
 ) -> JsonResult<QuotaStatus> {
-    let Key { tenant, .. } = live_key(&gateway, id.clone()).await?;
-    let holder =
-        gateway.store.directory.holder(&tenant, Some(&id)).ok_or(DirectoryError::NoSuchTenant)?;
-    Ok(Json(gateway.limiter.quota_status(&holder).await?))
+    let key = live_key(&gateway, id).await?;
+    let holder = gateway
+        .store
+        .directory
+        .holder(&key.tenant, Scope::key(&key.id))
+        .ok_or(DirectoryError::NoSuchTenant)?;
+    Ok(Json(gateway.limiter.quota_status_with_parts(&holder, key.settings.owner.as_deref()).await?))
 }
 
 pub(super) async fn update(
@@ -154,7 +164,7 @@ pub(super) async fn update(
             .directory
             .update_key(actor, id, |settings| fields.apply(settings))
             .await?;
-        gateway.recount(&key.tenant, Some(&key.id)).await;
+        gateway.recount(&key.tenant, &Labels::of_owner(Some(&key.id))).await;
         Ok(Json(key))
     })
     .await

@@ -1,12 +1,16 @@
 //! The admin listener: the admin API, metrics and the dashboard.
 
+mod access;
 mod activity;
 mod adjustments;
+mod apply;
 mod benchmarks;
 mod catalog;
 mod cluster;
+mod cookies;
 mod csv;
 mod dashboard;
+mod end_users;
 mod error;
 mod extract;
 mod fields;
@@ -19,6 +23,7 @@ mod performance;
 mod reply;
 mod requests;
 mod routes;
+mod sign_in;
 mod statements;
 mod tenants;
 mod upstreams;
@@ -30,15 +35,17 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::get;
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, Method, Uri};
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::api::headers::bearer_token;
 use tacho_store::AdminTokens;
 
+use self::access::{Access, Policy};
+pub use self::apply::Manifest;
 use self::error::AdminError;
+pub use self::usage::own_usage;
 use crate::app::Gateway;
 use crate::response;
 
@@ -48,23 +55,31 @@ pub const ACTOR_HEADER: &str = "x-tacho-actor";
 /// How many replicas may hold receipts that a report lacks.
 pub const SILENT_REPLICAS_HEADER: &str = "x-tacho-silent-replicas";
 
+const OPENAPI_PATH: &str = "/admin/v1/openapi.json";
+
 pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
     let wrong_method = async || {
         AdminError(ApiError::new(Code::MethodNotAllowed, "This route does not take that method."))
     };
-    routes::all()
-        .router
-        .route("/admin/v1/openapi.json", get(async || axum::Json(routes::all().document())))
+    let api = routes::all();
+    let mut rules = api.rules();
+    rules.push((("GET", OPENAPI_PATH), Access::AnyRole));
+    let policy = Policy { gateway: gateway.clone(), tokens, rules };
+    api.router
+        .route(OPENAPI_PATH, get(async || axum::Json(routes::all().document())))
         .fallback(async |method: Method, uri: Uri| {
             AdminError(response::no_such_route(&method, uri.path()))
         })
         .method_not_allowed_fallback(wrong_method)
-        .layer(from_fn_with_state((gateway.clone(), Arc::new(tokens)), guard))
+        .layer(from_fn_with_state(Arc::new(policy), access::guard))
+        .merge(sign_in::browser_routes())
+        .layer(from_fn_with_state(gateway.clone(), serve_public_paths))
         .with_state(gateway)
 }
 
-async fn guard(
-    State((gateway, tokens)): State<(Arc<Gateway>, Arc<AdminTokens>)>,
+/// Answers health checks and serves the dashboard's files, and keeps every other reply out of caches.
+async fn serve_public_paths(
+    State(gateway): State<Arc<Gateway>>,
     request: Request,
     next: Next,
 ) -> Response {
@@ -74,31 +89,7 @@ async fn guard(
     if let Some(file) = dashboard::file(request.method(), request.uri().path()) {
         return file;
     }
-    if let Err(error) = authorize(&tokens, &request) {
-        return AdminError(error).into_response();
-    }
-    // What was changed through another replica a moment ago counts here too.
-    if let Some(membership) = &gateway.store.membership
-        && request.uri().path().starts_with("/admin/")
-    {
-        membership.refresh().await;
-    }
     let mut response = next.run(request).await;
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
     response
-}
-
-fn authorize(tokens: &AdminTokens, request: &Request) -> Result<(), ApiError> {
-    match bearer_token(request.headers()) {
-        // Looked at first, so that one value given for both grants the lesser right.
-        Some(presented) if tokens.read_only.matches(presented) => match *request.method() {
-            Method::GET | Method::HEAD => Ok(()),
-            _ => Err(ApiError::new(Code::ReadOnlyToken, "This token may only read.")),
-        },
-        Some(presented) if tokens.full.matches(presented) => Ok(()),
-        _ => Err(ApiError::new(
-            Code::InvalidAdminToken,
-            "This needs the admin token, as 'Authorization: Bearer TOKEN'.",
-        )),
-    }
 }

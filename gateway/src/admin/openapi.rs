@@ -5,15 +5,16 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::handler::Handler;
 use axum::routing::{MethodFilter, on};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use http::Method;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 use tacho_core::api::error::Envelope;
 
+use super::access::{Access, CSRF_HEADER};
 use super::error::AdminError;
-use super::extract::{Input, Operator, Path, Query};
+use super::extract::{EndUserPath, Input, Operator, Path, Query, TenantPath};
 use super::reply::{Created, NoContent};
 use crate::app::Gateway;
 
@@ -29,6 +30,7 @@ struct Route {
     summary: &'static str,
     /// The operation id's first word is the operation's tag.
     id: &'static str,
+    access: Access,
     describe: fn(&mut Operation<'_>),
 }
 
@@ -57,6 +59,7 @@ impl Api {
         mut self,
         line: &'static str,
         id: &'static str,
+        access: Access,
         handler: H,
         summary: &'static str,
     ) -> Api
@@ -67,8 +70,12 @@ impl Api {
         let filter =
             method.parse::<Method>().ok().and_then(|parsed| MethodFilter::try_from(parsed).ok());
         self.router = self.router.route(path, on(filter.expect("a method"), handler));
-        self.routes.push(Route { method, path, summary, id, describe: H::describe });
+        self.routes.push(Route { method, path, summary, id, access, describe: H::describe });
         self
+    }
+
+    pub fn rules(&self) -> Vec<((&'static str, &'static str), Access)> {
+        self.routes.iter().map(|route| ((route.method, route.path), route.access)).collect()
     }
 
     pub fn document(&self) -> Value {
@@ -99,13 +106,18 @@ impl Api {
 impl Route {
     fn operation(&self, inputs: &mut SchemaGenerator, outputs: &mut SchemaGenerator) -> Value {
         let tag = self.id.split('_').next();
-        let json = json!({"operationId": self.id, "tags": [tag], "summary": self.summary});
+        let json = json!({"operationId": self.id, "tags": [tag], "summary": self.summary, "x-roles": self.access.roles(self.method == "GET")});
         let mut operation =
             Operation { path: self.path, inputs, outputs, parameters: Vec::new(), json };
         (self.describe)(&mut operation);
-        operation.fails(401, "The admin token is missing or wrong");
+        operation.fails(401, "The token or the session is missing or not valid");
+        operation.fails(
+            403,
+            &format!(
+                "The caller's roles do not allow it, or a session's change lacks {CSRF_HEADER}"
+            ),
+        );
         if self.method != "GET" {
-            operation.fails(403, "The token may only read");
             operation.fails(404, "Something that it names does not exist");
             operation.fails(409, "It conflicts with what is there");
         }
@@ -151,6 +163,14 @@ impl<T> Describe for State<T> {
     fn describe(_: &mut Operation<'_>) {}
 }
 
+impl<T> Describe for Extension<T> {
+    fn describe(_: &mut Operation<'_>) {}
+}
+
+impl<T> Describe for Option<Extension<T>> {
+    fn describe(_: &mut Operation<'_>) {}
+}
+
 impl Describe for Operator {
     fn describe(operation: &mut Operation<'_>) {
         operation.parameters.push(json!({
@@ -162,12 +182,25 @@ impl Describe for Operator {
 
 impl Describe for Path {
     fn describe(operation: &mut Operation<'_>) {
-        let name = operation.path.split(['{', '}']).nth(1);
-        let schema = json!({"type": "string", "minLength": 1});
-        operation
-            .parameters
-            .push(json!({"name": name, "in": "path", "required": true, "schema": schema}));
+        for name in operation.path.split(['{', '}']).skip(1).step_by(2) {
+            let schema = json!({"type": "string", "minLength": 1});
+            operation
+                .parameters
+                .push(json!({"name": name, "in": "path", "required": true, "schema": schema}));
+        }
         operation.fails(404, "Something that it names does not exist");
+    }
+}
+
+impl Describe for TenantPath {
+    fn describe(operation: &mut Operation<'_>) {
+        Path::describe(operation);
+    }
+}
+
+impl Describe for EndUserPath {
+    fn describe(operation: &mut Operation<'_>) {
+        Path::describe(operation);
     }
 }
 
@@ -187,7 +220,7 @@ impl<T: JsonSchema> Describe for Query<T> {
     }
 }
 
-impl<T: JsonSchema> Describe for Input<T> {
+impl<T: JsonSchema, const MAX_MIB: usize> Describe for Input<T, MAX_MIB> {
     fn describe(operation: &mut Operation<'_>) {
         let schema = T::json_schema(operation.inputs);
         operation.json["requestBody"] = json!({
@@ -195,7 +228,7 @@ impl<T: JsonSchema> Describe for Input<T> {
             "content": {"application/json": {"schema": schema}},
         });
         operation.fails(400, "A parameter or the body is not valid");
-        operation.fails(413, "The body is over 1 MiB");
+        operation.fails(413, &format!("The body is over {MAX_MIB} MiB"));
     }
 }
 

@@ -6,6 +6,7 @@ use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::schema;
+use tacho_store::NameSearch;
 
 const DEFAULT_LIMIT: u32 = 100;
 const MAX_LIMIT: u32 = 1_000;
@@ -49,10 +50,37 @@ pub(super) struct ByName {
     after: String,
 }
 
+/// The same, with a search.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NameQuery {
+    /// Only those whose names have this text, in any case.
+    search: Option<String>,
+    #[serde(default)]
+    pub limit: Limit,
+    #[serde(default)]
+    #[schemars(regex(pattern = "^([0-9a-fA-F]{2})*$"))]
+    after: String,
+}
+
 impl ByName {
     pub fn after(&self) -> Result<String, ApiError> {
-        Ok(String::from_utf8_lossy(&hex_decoded(&self.after).ok_or_else(bad_cursor)?).into_owned())
+        name_in_cursor(&self.after)
     }
+}
+
+impl NameQuery {
+    pub fn after(&self) -> Result<String, ApiError> {
+        name_in_cursor(&self.after)
+    }
+
+    pub fn wanted(&self) -> NameSearch {
+        NameSearch::new(self.search.as_deref())
+    }
+}
+
+fn name_in_cursor(cursor: &str) -> Result<String, ApiError> {
+    Ok(String::from_utf8_lossy(&hex_decoded(cursor).ok_or_else(bad_cursor)?).into_owned())
 }
 
 impl Latest {

@@ -27,7 +27,7 @@ impl<T> Given<Option<T>> {
 /// The schema of a body that creation and patching share, as one of them takes it.
 pub(super) fn narrowed<T: JsonSchema>(
     generator: &mut SchemaGenerator,
-    required: Option<&str>,
+    required: &[&str],
     without: &[&str],
 ) -> Schema {
     let mut schema = T::json_schema(generator);
@@ -36,7 +36,9 @@ pub(super) fn narrowed<T: JsonSchema>(
     {
         fields.retain(|name, _| !without.contains(&name.as_str()));
     }
-    required.map(|name| schema.insert("required".into(), [name].into()));
+    if !required.is_empty() {
+        schema.insert("required".into(), required.into());
+    }
     schema
 }
 

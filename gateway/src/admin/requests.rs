@@ -12,7 +12,7 @@ use tacho_core::quota::calendar::Zone;
 use tacho_core::schema;
 use tacho_store::ledger::{Cursor, Filter};
 
-use super::error::AdminError;
+use super::error::no_such;
 use super::extract::{Path, Query};
 use super::fields::Time;
 use super::paging::{Limit, List, Number};
@@ -73,12 +73,7 @@ pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
     Path(id): Path,
 ) -> JsonResult<Arc<Receipt>> {
-    gateway
-        .receipt(&id)
-        .await?
-        .map(Json)
-        .ok_or_else(|| ApiError::new(Code::NotFound, "There is no receipt with that id."))
-        .map_err(AdminError)
+    gateway.receipt(&id).await?.map(Json).ok_or_else(|| no_such("receipt"))
 }
 
 impl<After> Search<After> {

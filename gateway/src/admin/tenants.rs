@@ -3,30 +3,31 @@
 use std::convert::identity;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::quota::QuotaStatus;
 use tacho_core::quota::calendar::Zone;
 use tacho_core::quota::limits::Limits;
+use tacho_core::quota::{Labels, QuotaStatus, Scope};
 use tacho_core::schema;
 use tacho_core::wire::strict::Object;
 use tacho_store::{DirectoryError, Tenant, TenantSettings, Weight};
 
+use super::access::VisibleTenants;
 use super::error::AdminError;
-use super::extract::{Input, Operator, Path, Query};
-use super::fields::{Models, Name, Notes};
-use super::paging::{ByName, List, hex};
+use super::extract::{Input, Operator, Query, TenantPath};
+use super::fields::{Models, Notes, TenantName};
+use super::paging::{List, NameQuery, hex};
 use super::patch::{Given, narrowed};
 use super::reply::{Created, JsonResult, NoContent, run_to_completion};
 use crate::app::Gateway;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct Fields {
-    name: Given<Name>,
+pub(super) struct Fields {
+    pub name: Given<TenantName>,
     models: Given<Option<Models>>,
     #[schemars(with = "Given<Option<Limits>>")]
     limits: Given<Option<Object<Limits>>>,
@@ -42,12 +43,12 @@ pub(super) struct Creation(Fields);
 #[derive(Deserialize)]
 pub(super) struct Patch(Fields);
 
-schema!(Creation, |generator| narrowed::<Fields>(generator, Some("name"), &[]));
+schema!(Creation, |generator| narrowed::<Fields>(generator, &["name"], &[]));
 
-schema!(Patch, |generator| narrowed::<Fields>(generator, None, &["name"]));
+schema!(Patch, |generator| narrowed::<Fields>(generator, &[], &["name"]));
 
 impl Fields {
-    fn apply(self, settings: &mut TenantSettings) {
+    pub fn apply(self, settings: &mut TenantSettings) {
         self.limits.set_or_clear(&mut settings.limits, |limits| limits.0);
         self.models.set_or_clear(&mut settings.models, |models| Some(models.0));
         self.metadata.set_or_clear(&mut settings.metadata, |notes| notes.0);
@@ -63,37 +64,46 @@ pub(super) async fn create(
     Input(Creation(mut fields)): Input<Creation>,
 ) -> Result<Created<Arc<Tenant>>, AdminError> {
     let missing = || ApiError::in_field(Code::MissingField, "name", "is required");
-    let Name(name) = fields.name.0.take().ok_or_else(missing)?;
+    let name = fields.name.0.take().ok_or_else(missing)?.trimmed().to_owned();
     let mut settings = TenantSettings::default();
     fields.apply(&mut settings);
     let tenant = gateway.store.directory.create_tenant(actor, name, settings).await?;
     if tenant.settings.limits.has_budgets() {
-        gateway.limiter.review(&tenant.name, None);
+        gateway.limiter.review(&tenant.name, Scope::tenant());
     }
     Ok(Created(tenant))
 }
 
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
-    Query(page): Query<ByName>,
+    visible: Option<Extension<VisibleTenants>>,
+    Query(page): Query<NameQuery>,
 ) -> JsonResult<List<Tenant>> {
-    let limit = page.limit;
-    let after = page.after()?;
-    let tenants = gateway.store.directory.tenants(after, limit.with_lookahead_row()).await?;
+    let (limit, after) = (page.limit, page.after()?);
+    let among = visible.map(|Extension(VisibleTenants(names))| names);
+    let tenants = gateway
+        .store
+        .directory
+        .tenants(among, page.wanted(), after, limit.with_lookahead_row())
+        .await?;
     Ok(Json(limit.page(tenants, |tenant| hex(tenant.name.as_bytes()))))
 }
 
 pub(super) async fn quota(
     State(gateway): State<Arc<Gateway>>,
-    Path(name): Path,
+    TenantPath(name): TenantPath,
 ) -> JsonResult<QuotaStatus> {
-    let holder = gateway.store.directory.holder(&name, None).ok_or(DirectoryError::NoSuchTenant)?;
-    Ok(Json(gateway.limiter.quota_status(&holder).await?))
+    let holder = gateway
+        .store
+        .directory
+        .holder(&name, Scope::tenant())
+        .ok_or(DirectoryError::NoSuchTenant)?;
+    Ok(Json(gateway.limiter.quota_status_with_parts(&holder, None).await?))
 }
 
 pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
-    Path(name): Path,
+    TenantPath(name): TenantPath,
 ) -> JsonResult<Tenant> {
     Ok(Json(gateway.store.directory.tenant(name).await?))
 }
@@ -101,10 +111,10 @@ pub(super) async fn read(
 pub(super) async fn update(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
-    Path(name): Path,
+    TenantPath(name): TenantPath,
     Input(Patch(fields)): Input<Patch>,
 ) -> JsonResult<Arc<Tenant>> {
-    if fields.name.0.as_ref().is_some_and(|given| given.0 != name) {
+    if fields.name.0.as_ref().is_some_and(|given| given.trimmed() != name.trim()) {
         return Err(ApiError::in_field(
             Code::InvalidValue,
             "name",
@@ -118,7 +128,7 @@ pub(super) async fn update(
             .directory
             .update_tenant(actor, name, |settings| fields.apply(settings))
             .await?;
-        gateway.recount(&tenant.name, None).await;
+        gateway.recount(&tenant.name, &Labels::of_owner(None)).await;
         Ok(Json(tenant))
     })
     .await
@@ -127,7 +137,7 @@ pub(super) async fn update(
 pub(super) async fn delete(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
-    Path(name): Path,
+    TenantPath(name): TenantPath,
 ) -> Result<NoContent, AdminError> {
     gateway.store.directory.delete_tenant(actor, name).await?;
     Ok(NoContent)

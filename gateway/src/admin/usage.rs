@@ -1,7 +1,8 @@
-//! `GET /admin/v1/usage`.
+//! `GET /admin/v1/usage`, and `GET /v1/usage` of the proxy listener.
 
 mod export;
 mod focus;
+mod own;
 mod table;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use tacho_store::StoreError;
 use tacho_store::ledger::usage::{Dimension, Group, PageSize, Position, Scope, UsageQuery};
 
 use self::export::Export;
+pub use self::own::own_usage;
 use self::table::{Layout, Table, UsageReport};
 use super::csv::download;
 use super::error::AdminError;

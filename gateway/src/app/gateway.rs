@@ -1,5 +1,6 @@
 //! What all requests share.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -23,6 +24,7 @@ use super::workers::Workers;
 use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
 use crate::limits::{Limiter, Memory};
+use crate::oidc::{Issuers, VerifiedTokens};
 use crate::response;
 use crate::telemetry::Telemetry;
 use crate::upstream::ModelRegistry;
@@ -30,6 +32,10 @@ use crate::upstream::ModelRegistry;
 /// Upstreams are asked to count no more prompts at once, since those wait in no queue. Any others are estimated.
 const COUNTS_AT_ONCE: usize = 16;
 
+/// Any key may ask for one, and the store has other work.
+const OWN_REPORTS_AT_ONCE: usize = 1;
+
+const ISSUERS_INTERVAL: Duration = Duration::from_secs(1);
 const FORGET_METRICS_INTERVAL: Duration = Duration::from_secs(1);
 const FORGET_COUNTERS_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -38,6 +44,7 @@ pub struct Gateway {
     pub cluster: Option<Arc<Cluster>>,
     pub telemetry: Telemetry,
     pub limiter: Limiter,
+    pub issuers: Issuers,
     pub handover: Handover,
     pub currency: String,
     /// Asks for the configuration to be read again.
@@ -50,6 +57,8 @@ pub struct Gateway {
     pub workers: Workers,
     /// A permit for each prompt that an upstream is being asked to count.
     pub token_counts: Semaphore,
+    /// A permit for each report that a key's holder has asked for.
+    pub own_reports: Arc<Semaphore>,
     pub started_at: Timestamp,
     pub running: RunningRequests,
     draining: AtomicBool,
@@ -60,18 +69,25 @@ pub struct Gateway {
 pub struct Setup {
     pub config: Config,
     pub registry: ModelRegistry,
+    pub verified_tokens: VerifiedTokens,
     replaced: Notify,
 }
 
 impl Setup {
     pub fn new(config: Config, registry: ModelRegistry) -> Arc<Setup> {
-        Arc::new(Setup { config, registry, replaced: Notify::new() })
+        Arc::new(Setup {
+            config,
+            registry,
+            verified_tokens: VerifiedTokens::default(),
+            replaced: Notify::new(),
+        })
     }
 }
 
 impl Gateway {
     pub fn new(
         setup: Arc<Setup>,
+        data_dir: &Path,
         store: Store,
         cluster: Option<Arc<Cluster>>,
         telemetry: Telemetry,
@@ -79,6 +95,7 @@ impl Gateway {
     ) -> Gateway {
         let gateway = Gateway {
             limiter: Limiter::new(store.ledger.clone(), cluster.clone()),
+            issuers: Issuers::new(data_dir),
             store,
             cluster,
             reloads,
@@ -90,6 +107,7 @@ impl Gateway {
             memory: Memory::new(setup.config.limits.bodies_in_memory),
             workers: Workers::default(),
             token_counts: Semaphore::new(COUNTS_AT_ONCE),
+            own_reports: Arc::new(Semaphore::new(OWN_REPORTS_AT_ONCE)),
             started_at: wall_clock::now(),
             running: RunningRequests::default(),
             draining: AtomicBool::new(false),
@@ -155,6 +173,14 @@ impl Gateway {
             }
         };
         tokio::join!(metrics, counters);
+    }
+
+    /// Keeps the identity providers' keys fresh. It never returns.
+    pub async fn maintain_issuers(&self) {
+        loop {
+            self.issuers.maintain(&self.setup().config).await;
+            tokio::time::sleep(ISSUERS_INTERVAL).await;
+        }
     }
 
     /// Looks after the upstreams of whichever configuration is in force. It never returns.

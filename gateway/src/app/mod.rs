@@ -1,6 +1,7 @@
 //! The running application: the state that all requests share, reloads, upgrades, and background tasks.
 
 pub mod catalog;
+mod end_users;
 mod gateway;
 pub mod handover;
 mod peers;

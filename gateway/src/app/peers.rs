@@ -33,6 +33,7 @@ enum PeerRequest {
     Running { tenant: Option<String>, after: Option<RequestId>, most: usize },
     Stop(RequestId),
     Refusals { tenant: Option<String>, before: u64, most: u32 },
+    ForgetRefusals { tenant: String, end_user: String },
     Load,
 }
 
@@ -112,6 +113,11 @@ impl Gateway {
         all
     }
 
+    pub(super) async fn forget_refusals_anywhere(&self, tenant: String, end_user: String) {
+        self.telemetry.refusals.forget_end_user(&tenant, &end_user);
+        self.ask_others::<bool>(&PeerRequest::ForgetRefusals { tenant, end_user }).await;
+    }
+
     /// Each other replica's load, by upstream.
     pub async fn load_elsewhere(&self) -> Vec<BTreeMap<Arc<str>, Load>> {
         self.ask_others(&PeerRequest::Load).await
@@ -151,6 +157,10 @@ impl Gateway {
             PeerRequest::Stop(id) => json!(self.stop(id)),
             PeerRequest::Refusals { tenant, before, most } => {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
+            }
+            PeerRequest::ForgetRefusals { tenant, end_user } => {
+                self.telemetry.refusals.forget_end_user(&tenant, &end_user);
+                json!(true)
             }
             // The new process counts this one's slots already.
             PeerRequest::Load if self.handover.is_underway() => Value::Null,

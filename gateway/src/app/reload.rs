@@ -79,6 +79,7 @@ impl<L: Listeners> Reloader<L> {
         self.gateway.carry_catalog_into(&config, &registry, actor).await?;
         self.listeners.apply(&config, prepared);
         self.gateway.replace_setup(Setup::new(config, registry));
+        self.gateway.store_label_bounds().await;
         self.gateway.audit_prices(&mut price_changes, actor.clone()).await;
         Ok(())
     }

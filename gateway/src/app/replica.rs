@@ -1,7 +1,11 @@
 //! Keeps a replica, and the cluster's counters, in line with what is changed elsewhere.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
+
+use tacho_core::quota::{Labels, Scope};
+use tacho_store::Tenant;
 
 use super::Gateway;
 
@@ -11,21 +15,47 @@ const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
 const LOCAL_RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Gateway {
-    /// After a budget or an adjustment has been stored, brings the counters and the warnings in line.
-    pub async fn recount(&self, tenant: &str, key_id: Option<&str>) {
-        let holders = [None].into_iter().chain(key_id.map(Some));
-        let holders = holders.filter_map(|owner| self.store.directory.holder(tenant, owner));
-        let holders = holders.filter(|holder| holder.limits().has_budgets()).collect::<Vec<_>>();
-        let owners = holders.iter().map(|holder| holder.key_id().cloned()).collect::<Vec<_>>();
-        if let Some((cluster, first)) = self.cluster.as_ref().zip(holders.first()) {
-            // Valkey has not heard of what was spent while there was no budget.
-            tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
-            let name = &first.tenant.name;
-            let zone = &first.tenant.settings.timezone;
-            cluster.counters.recount(name, zone, owners.clone()).await;
-        }
-        for owner in owners.into_iter() {
-            self.limiter.review(tenant, owner);
+    /// After limits, an adjustment or an erasure have been stored, brings the counters and the warnings in line.
+    /// `labels` tell the scopes that it concerns.
+    pub async fn recount(&self, tenant: &str, labels: &Labels<'_>) {
+        self.recount_all([(tenant, vec![*labels])].into()).await;
+    }
+
+    /// The same for many changes, by tenant.
+    pub async fn recount_all(&self, changes: HashMap<&str, Vec<Labels<'_>>>) {
+        let directory = &self.store.directory;
+        let mut is_gathered = false;
+        for (tenant, changes) in changes {
+            let Some(whole) = directory.holder(tenant, Scope::tenant()) else { continue };
+            let owners: HashSet<Scope> = changes.iter().flat_map(Labels::owners).collect();
+            let mut scopes: HashSet<Scope> = changes
+                .iter()
+                .flat_map(|labels| directory.budgeted_scopes(tenant, labels))
+                .collect();
+            let mut has_end_user_limits = !whole.tenant.end_users.is_empty();
+            for owner in owners.into_iter().filter_map(|owner| directory.holder(tenant, owner)) {
+                let parts = owner.limits().named_parts().map(|part| owner.with(part));
+                scopes.extend(
+                    parts.filter(|part| part.limits().has_budgets()).map(|part| part.scope),
+                );
+                has_end_user_limits |= owner.limits().per_end_user.is_some();
+            }
+            if let Some(cluster) =
+                self.cluster.as_ref().filter(|_| has_end_user_limits || !scopes.is_empty())
+            {
+                // Valkey has not heard of what was spent while there was no budget.
+                if !std::mem::replace(&mut is_gathered, true) {
+                    tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
+                }
+                let Tenant { name, settings, .. } = &*whole.tenant;
+                cluster
+                    .counters
+                    .recount(name, &settings.timezone, scopes.iter().cloned().collect())
+                    .await;
+            }
+            for scope in scopes {
+                self.limiter.review(tenant, scope);
+            }
         }
     }
 

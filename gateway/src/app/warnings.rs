@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use tacho_core::api::error::ApiError;
 use tacho_store::{Holder, Warning};
 
@@ -11,6 +12,8 @@ use crate::config::WarningSettings;
 use crate::telemetry::Webhook;
 
 const INTERVAL: Duration = Duration::from_millis(500);
+/// On a replica, each is a call to Valkey.
+const REVIEWS_AT_ONCE: usize = 32;
 
 /// Never returns.
 pub async fn watch(gateway: Arc<Gateway>) {
@@ -48,10 +51,10 @@ async fn review_all(gateway: &Gateway, settings: &WarningSettings) {
     let due = gateway.limiter.take_reviews();
     let holders = due
         .iter()
-        .filter_map(|(tenant, key_id)| gateway.store.directory.holder(tenant, key_id.as_deref()));
+        .filter_map(|(tenant, scope)| gateway.store.directory.holder(tenant, scope.clone()));
     if warn_of(gateway, settings, holders.collect()).await.is_err() {
-        for (tenant, key_id) in due.into_iter() {
-            gateway.limiter.review(&tenant, key_id);
+        for (tenant, scope) in due {
+            gateway.limiter.review(&tenant, scope);
         }
     }
 }
@@ -59,14 +62,18 @@ async fn review_all(gateway: &Gateway, settings: &WarningSettings) {
 async fn warn_of(
     gateway: &Gateway,
     settings: &WarningSettings,
-    holders: Vec<Holder>,
+    mut holders: Vec<Holder>,
 ) -> Result<(), ApiError> {
     let mut warnings = Vec::new();
-    for holder in holders.iter().filter(|holder| holder.limits().has_budgets()) {
-        let passed = gateway.limiter.passed(holder, settings.warn_at).await?;
-        let warning =
-            |budget| Warning::new(holder.tenant.name.clone(), holder.key_id().cloned(), budget);
-        warnings.extend(passed.into_iter().map(warning));
+    holders.retain(|holder| holder.limits().has_budgets());
+    for some in holders.chunks(REVIEWS_AT_ONCE) {
+        let reviews = some.iter().map(|holder| gateway.limiter.passed(holder, settings.warn_at));
+        for (holder, passed) in some.iter().zip(try_join_all(reviews).await?) {
+            let warning = |budget| Warning::new(holder.tenant.name.clone(), &holder.scope, budget);
+            warnings.extend(passed.into_iter().map(warning));
+        }
+        // The thread has other work, and a crowd of end users may be due at once.
+        tokio::task::yield_now().await;
     }
     if !warnings.is_empty() {
         let new = gateway.store.warnings.keep_new(warnings, settings.webhook.is_some()).await?;

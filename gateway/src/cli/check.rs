@@ -2,42 +2,64 @@
 
 mod prices;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use tacho_core::api::error::{ApiError, Code};
 
 use self::prices::{describe, load_catalog, report_unpriced};
+use super::manifest::ManifestFile;
 use super::source::Source;
 use super::{on_own_thread, print_line};
 use crate::config::{ClusterSettings, Config, LogFormat, OnMissingUsage};
+use crate::oidc::Issuer;
 use crate::server::Certificates;
 use crate::upstream::probe::{Findings, probe};
 use crate::upstream::{ModelRegistry, Upstream};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Also ask each upstream for one token, and report its dialect, context and counts; fetch the catalogue; and reach a cluster's stores
+    /// Also ask each upstream for one token, and report its dialect, context and counts; fetch the catalogue; and reach the identity provider and a cluster's stores
     #[arg(long)]
     probe: bool,
+    /// Also validate a file for `tacho apply`
+    #[arg(long, value_name = "FILE")]
+    apply: Option<PathBuf>,
+    /// Do without the keys, passwords and certificates that the configuration names, as a pipeline must
+    #[arg(long, conflicts_with_all = ["probe", "upstream", "model"])]
+    without_secrets: bool,
     #[command(flatten)]
     source: Source,
 }
 
 pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let source = &options.source;
-    ensure!(!source.names_nothing(), "name what to check, with --config, --upstream or --model");
-    let mut config = source.load()?;
+    if let Some(path) = &options.apply {
+        let file = ManifestFile::read(path)?;
+        print_line(format_args!("{} is valid. {}", path.display(), file.summary));
+        if source.names_nothing() {
+            return Ok(());
+        }
+    }
+    ensure!(
+        !source.names_nothing(),
+        "name what to check, with --config, --apply, --upstream or --model"
+    );
+    let mut config =
+        if options.without_secrets { source.load_without_secrets()? } else { source.load()? };
     crate::cli::start_log(LogFormat::Text)?;
     // Loading a model may mean downloading it, and only a probe may call anyone.
     for upstream in config.upstreams.iter_mut().filter(|_| !options.probe) {
         upstream.engine = None;
     }
     let registry = ModelRegistry::new(&config, None)?;
-    Certificates::read(&config)?;
+    if !options.without_secrets {
+        Certificates::read(&config)?;
+    }
     let has_read_catalog = load_catalog(&config, &registry, options.probe).await?;
-    for warning in &config.telemetry.otlp.warnings {
+    for warning in config.telemetry.otlp.warnings.iter().chain(&config.anonymous_access_warning()) {
         eprintln!("warning: {warning}");
     }
     print_line(format_args!(
@@ -59,6 +81,12 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
             print_line(format_args!("  failed: {error}"));
             failures += 1;
         }
+    }
+    for settings in config.issuers() {
+        let keys = Issuer::probe(settings)
+            .await
+            .with_context(|| format!("the issuer {} failed the probe", settings.url))?;
+        print_line(format_args!("\nIssuer ({})\n  keys: {keys}", settings.url));
     }
     if let Some(cluster) = &config.cluster {
         ensure!(report_stores(cluster).await, "a store of the cluster failed the probe");

@@ -4,8 +4,10 @@ mod backup;
 mod banner;
 mod check;
 mod engine;
+mod import;
 mod location;
 mod manage;
+mod manifest;
 mod observe;
 mod serve;
 mod source;
@@ -46,6 +48,12 @@ enum Command {
     Tenants(manage::tenants::Options),
     /// List, create, rotate and revoke API keys
     Keys(manage::keys::Options),
+    /// List a tenant's end users, give one limits of their own, or erase one
+    EndUsers(manage::end_users::Options),
+    /// Bring tenants, limits and keys in line with a file
+    Apply(manage::apply::Options),
+    /// Turn another gateway's configuration and keys into Tacho's
+    Import(import::Options),
     /// Report tokens and cost, correct them, and close a month
     Usage(manage::usage::Options),
     /// See each model's price, and update the catalogue that prices come from
@@ -94,6 +102,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Engine(options) => engine::run(options),
         Command::Tenants(options) => manage::tenants::run(options),
         Command::Keys(options) => manage::keys::run(options),
+        Command::EndUsers(options) => manage::end_users::run(options),
+        Command::Apply(options) => manage::apply::run(options),
+        Command::Import(options) => import::run(options),
         Command::Usage(options) => manage::usage::run(options),
         Command::Catalog(options) => manage::catalog::run(options),
         Command::Requests(options) => manage::requests::run(options),

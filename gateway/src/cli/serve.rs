@@ -82,8 +82,11 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
             AdminTokens::VARIABLE
         );
     }
+    if let Some(warning) = config.anonymous_access_warning() {
+        tracing::warn!("{warning}");
+    }
     registry.discover_briefly().await;
-    let start = Actor("start".into());
+    let start = Actor::named("start");
     catalog::load(&config, &registry, &store.prices, &start).await?;
 
     let (proxy, admin) = listeners.addresses();
@@ -94,6 +97,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     let (ask_for_reload, reloads) = mpsc::channel(WAITING_RELOADS);
     let gateway = Arc::new(Gateway::new(
         Setup::new(config, registry),
+        &data_dir,
         store,
         cluster,
         telemetry,
@@ -102,6 +106,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     if gateway.store.is_reachable() {
         gateway.limiter.recall_templates().await;
     }
+    gateway.store_label_bounds().await;
     gateway.audit_prices(&mut *gateway.price_changes.lock().await, start).await;
     let shared = gateway.clone();
     tokio::spawn(async move { shared.maintain_prices().await });

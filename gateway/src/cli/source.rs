@@ -33,6 +33,11 @@ impl Source {
         self.config.is_none() && self.upstream.is_empty() && self.model.model.is_none()
     }
 
+    /// Only the file, without the secrets that it names.
+    pub fn load_without_secrets(&self) -> anyhow::Result<Config> {
+        read(self.config.as_deref(), Config::check_without_secrets)
+    }
+
     pub fn load(&self) -> anyhow::Result<Config> {
         let mut config = read(self.config.as_deref(), |bytes| Config::parse(bytes, &environment))?;
         let key =
@@ -68,7 +73,18 @@ pub(super) fn read(
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut config = parse(&bytes).map_err(|error| anyhow!("{}, {error}", path.display()))?;
     let folder = path.parent().unwrap_or(Path::new(""));
-    let ca_files = config.upstreams.iter_mut().filter_map(|upstream| upstream.ca_file.as_mut());
+    let of_upstreams = config
+        .upstreams
+        .iter_mut()
+        .flat_map(|upstream| [&mut upstream.ca_file, &mut upstream.api_key_file])
+        .flatten();
+    let issuers = config
+        .auth
+        .jwt
+        .iter_mut()
+        .map(|jwt| &mut jwt.issuer)
+        .chain(config.oidc.iter_mut().map(|oidc| &mut oidc.issuer));
+    let issuers = issuers.filter_map(|issuer| issuer.ca_file.as_mut());
     let own = [&mut config.tls, &mut config.admin_tls].into_iter().flatten();
     let own = own.flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]);
     let stores = config.cluster.iter_mut();
@@ -79,7 +95,13 @@ pub(super) fn read(
         CatalogSource::File(path) => Some(path),
         CatalogSource::Url(_) => None,
     });
-    for named in ca_files.chain(own).chain(stores).chain(catalog).chain(&mut config.data_dir) {
+    for named in of_upstreams
+        .chain(issuers)
+        .chain(own)
+        .chain(stores)
+        .chain(catalog)
+        .chain(&mut config.data_dir)
+    {
         *named = folder.join(&named);
     }
     // A model that is not beside the file may be an id.

@@ -11,6 +11,10 @@ use toml::Spanned;
 use super::error::Problem;
 use super::units;
 
+/// The price file that LiteLLM keeps. It is suggested as a `source`, and never fetched unless it is one.
+pub const LITELLM_CATALOG: &str =
+    "https://raw.githubusercontent.com/BerriAI/litellm/main/model_prices_and_context_window.json";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct CatalogSettings {
     pub source: CatalogSource,
@@ -92,7 +96,7 @@ impl fmt::Debug for CatalogSource {
     }
 }
 
-pub fn sha256_hex(text: &str) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, bytes.as_ref());
     digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -111,6 +111,29 @@ pub(super) fn resolve(
     })
 }
 
+/// A URL that is in a variable is taken to be valid.
+pub(super) fn resolve_without_secrets(
+    table: Spanned<ClusterEntry>,
+) -> Result<ClusterSettings, Problem> {
+    let entry = table.get_ref();
+    let name_in = |key: &Option<Spanned<String>>| key.as_ref().map(|name| name.get_ref().clone());
+    let stand_ins = [
+        (name_in(&entry.postgres_url_env), "postgres://tacho@localhost/tacho?sslmode=verify-full"),
+        (name_in(&entry.valkey_url_env), "rediss://localhost"),
+    ];
+    let environment = |name: &str| {
+        let url = stand_ins.iter().find(|(variable, _)| variable.as_deref() == Some(name));
+        Some(url.map_or("unused", |(_, url)| url).into())
+    };
+    resolve(table, &environment)
+}
+
+impl PostgresSettings {
+    pub fn from_url(url: &str) -> Result<PostgresSettings, String> {
+        postgres(url, None, None)
+    }
+}
+
 impl Address<'_> {
     fn read<T>(
         &self,

@@ -2,8 +2,10 @@
 //!
 //! They never quote the line, because a misplaced secret is a likely mistake.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
+use tacho_core::wire::text;
 use toml::Spanned;
 
 const MAX_NAME_BYTES: usize = 256;
@@ -33,27 +35,9 @@ impl Problem {
 
     pub fn from_toml(error: &toml::de::Error, text: &str) -> Problem {
         let span = error.span().unwrap_or_default();
-        let message = error
-            .message()
-            .replace("unknown field", "unknown key")
-            .replace("missing field", "missing key");
-        let message = message
-            .replace("unknown variant", "unknown value")
-            .replace("invalid type", "wrong type");
-        // Nor is a string repeated that stands where none should.
-        let message = match (message.split_once("string \""), message.rsplit_once("\", expected")) {
-            (Some((before, _)), Some((_, after))) if before == "wrong type: " => {
-                format!("{before}a string, expected{after}")
-            }
-            _ => message,
-        };
-        let mut quoted = message.split('`').skip(1).step_by(2);
-        let hint = match (message.starts_with("unknown"), quoted.next()) {
-            (true, Some(written)) => did_you_mean(written, quoted),
-            _ => String::new(),
-        };
+        let message = reworded(error.message());
         let key = key_before(text, span.start).map(|key| format!("`{key}`: ")).unwrap_or_default();
-        Problem::new(span, format!("{key}{message}{hint}"))
+        Problem::new(span, format!("{key}{message}"))
     }
 
     pub fn located_in(self, text: &[u8]) -> ConfigError {
@@ -61,6 +45,34 @@ impl Problem {
             self.at.map_or(0, |at| 1 + text.iter().take(at).filter(|&&byte| byte == b'\n').count());
         ConfigError { line, message: self.message }
     }
+}
+
+pub(super) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, ConfigError> {
+    text::decode_strictly(bytes).map_err(|before| {
+        let problem = "the file is not UTF-8 text; save it as UTF-8";
+        Problem::new(before.len()..before.len(), problem).located_in(before.as_bytes())
+    })
+}
+
+/// serde's message in the words of a file, with the likely fix.
+pub(super) fn reworded(message: &str) -> String {
+    let message =
+        message.replace("unknown field", "unknown key").replace("missing field", "missing key");
+    let message =
+        message.replace("unknown variant", "unknown value").replace("invalid type", "wrong type");
+    // Nor is a string repeated that stands where none should.
+    let message = match (message.split_once("string \""), message.rsplit_once("\", expected")) {
+        (Some((before, _)), Some((_, after))) if before == "wrong type: " => {
+            format!("{before}a string, expected{after}")
+        }
+        _ => message,
+    };
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let hint = match (message.starts_with("unknown"), quoted.next()) {
+        (true, Some(written)) => did_you_mean(written, quoted),
+        _ => String::new(),
+    };
+    format!("{message}{hint}")
 }
 
 /// The key whose value starts at `at`.

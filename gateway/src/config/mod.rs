@@ -1,9 +1,11 @@
 //! The configuration: its keys, their defaults, and errors that say where and what to fix.
 
+mod auth;
 mod base_url;
 mod builtin;
 mod catalog;
 mod cluster;
+mod document;
 mod error;
 mod log;
 mod models;
@@ -24,14 +26,19 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use tacho_core::api::dialect::BUILTIN;
-use tacho_core::wire::text;
 
+use self::auth::AuthEntry;
+pub use self::auth::{
+    AuthSettings, CALLBACK_PATH, IssuerSettings, JwtSettings, OidcSettings, Role, TenantSource,
+    is_secure,
+};
 pub use self::base_url::{BaseUrl, is_private_address};
 pub use self::builtin::EngineEntry;
 use self::catalog::CatalogEntry;
-pub use self::catalog::{CatalogSettings, CatalogSource, sha256_hex};
+pub use self::catalog::{CatalogSettings, CatalogSource, LITELLM_CATALOG, sha256_hex};
 use self::cluster::ClusterEntry;
 pub use self::cluster::{ClusterSettings, PostgresSettings, ValkeySettings, WithoutValkey};
+pub use self::document::Document;
 use self::error::Problem;
 pub use self::error::{ConfigError, is_valid_name};
 pub use self::log::{Log, LogFormat, LogLevels};
@@ -57,6 +64,8 @@ pub struct Config {
     pub admin_listen: SocketAddr,
     pub tls: Option<Tls>,
     pub admin_tls: Option<Tls>,
+    pub auth: AuthSettings,
+    pub oidc: Option<OidcSettings>,
     /// `None` stands for the user's data folder.
     pub data_dir: Option<PathBuf>,
     pub currency: String,
@@ -95,6 +104,7 @@ struct File {
     first_key: bool,
     tls: Option<Tls>,
     admin: Admin,
+    auth: AuthEntry,
     routing: Routing,
     ledger: LedgerSettings,
     cluster: Option<toml::Spanned<ClusterEntry>>,
@@ -120,6 +130,7 @@ impl Default for File {
             first_key: true,
             tls: None,
             admin: Admin::default(),
+            auth: AuthEntry::default(),
             routing: Routing::default(),
             ledger: LedgerSettings::default(),
             cluster: None,
@@ -148,7 +159,34 @@ impl Config {
         Config::parse_with(bytes, |file| File { cluster: None, ..file }.resolve(ANY_SECRET))
     }
 
-    /// The same, but with those of `[cluster]`.
+    /// Checks all of the file but the secrets that it names, for a pipeline that does not have them.
+    pub fn check_without_secrets(bytes: &[u8]) -> Result<Config, ConfigError> {
+        Config::parse_with(bytes, |mut file| {
+            let cluster = file.cluster.take().map(cluster::resolve_without_secrets).transpose()?;
+            let mut config = Config { cluster, ..file.resolve(ANY_SECRET)? };
+            for upstream in &mut config.upstreams {
+                upstream.api_key_file = None;
+                upstream.ca_file = None;
+            }
+            Ok(config)
+        })
+    }
+
+    pub fn anonymous_access_warning(&self) -> Option<String> {
+        let tenant =
+            self.auth.anonymous_tenant.as_ref().filter(|_| !self.listen.ip().is_loopback())?;
+        Some(format!(
+            "`anonymous_tenant` is set and {} is not a loopback address, so anyone who can reach it can spend as {tenant:?}",
+            self.listen
+        ))
+    }
+
+    /// The identity providers that it names.
+    pub fn issuers(&self) -> impl Iterator<Item = &IssuerSettings> {
+        self.auth.jwt.iter().map(|jwt| &jwt.issuer).chain(self.oidc.iter().map(|oidc| &oidc.issuer))
+    }
+
+    /// Parses the file with no secrets but those of `[cluster]`.
     pub fn parse_for_stores(
         bytes: &[u8],
         environment: Environment<'_>,
@@ -163,10 +201,7 @@ impl Config {
         bytes: &[u8],
         resolve: impl FnOnce(File) -> Result<Config, Problem>,
     ) -> Result<Config, ConfigError> {
-        let text = &*text::decode_strictly(bytes).map_err(|before| {
-            let problem = "the file is not UTF-8 text; save it as UTF-8";
-            Problem::new(before.len()..before.len(), problem).located_in(before.as_bytes())
-        })?;
+        let text = &*error::decode(bytes)?;
         let file = toml::from_str::<File>(text).map_err(|error| Problem::from_toml(&error, text));
         file.and_then(resolve).map_err(|problem| problem.located_in(text.as_bytes()))
     }
@@ -228,6 +263,8 @@ impl File {
             admin_listen: self.admin.listen,
             tls: self.tls,
             admin_tls: self.admin.tls,
+            auth: self.auth.resolve()?,
+            oidc: self.admin.oidc.map(|entry| entry.resolve(environment)).transpose()?,
             routing: self.routing,
             data_dir: self.data_dir,
             catalog: self.catalog.resolve(&self.currency.0)?,

@@ -1,11 +1,17 @@
-//! Keys that come from the environment.
+//! Keys that come from the environment or from a file.
 
 use std::fmt;
+use std::io::Read;
+use std::path::Path;
+
+use tacho_core::wire::text;
 
 use super::Environment;
 
+const MAX_FILE_BYTES: u64 = 64 << 10;
+
 /// A key of printable ASCII, which `Debug` does not show.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Secret(String);
 
 impl Secret {
@@ -25,18 +31,35 @@ impl Secret {
         let name = if name.split('_').all(is_word) { name } else { "that it names" };
         match value.trim() {
             "" => Err(format!("the environment variable {name} is not set; set it to the key")),
-            key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
-                Ok(Secret(key.to_owned()))
-            }
+            key if is_printable(key) => Ok(Secret(key.to_owned())),
             _ => Err(format!(
                 "the environment variable {name} holds characters that a key cannot have"
             )),
         }
     }
 
+    /// The errors do not repeat the path, which may be the key itself.
+    pub fn from_file(path: &Path) -> Result<Secret, String> {
+        let mut bytes = Vec::new();
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+        read.map_err(|error| format!("cannot be read: {error}"))?;
+        match text::decode(&bytes).trim() {
+            "" => Err("is empty".into()),
+            key if is_printable(key) && bytes.len() as u64 <= MAX_FILE_BYTES => {
+                Ok(Secret(key.to_owned()))
+            }
+            _ => Err("must hold the key alone, on one line".into()),
+        }
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }
+}
+
+fn is_printable(key: &str) -> bool {
+    key.bytes().all(|byte| (b' '..=b'~').contains(&byte))
 }
 
 impl fmt::Debug for Secret {

@@ -8,7 +8,9 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue, Uri};
 use serde::Deserialize;
 use tacho_store::Durability;
+use tacho_store::ledger::LabelBounds;
 
+use super::auth::OidcEntry;
 use super::units;
 
 const MIB: usize = 1 << 20;
@@ -107,6 +109,7 @@ pub(super) struct Admin {
     #[serde(deserialize_with = "units::address")]
     pub listen: SocketAddr,
     pub tls: Option<Tls>,
+    pub oidc: Option<OidcEntry>,
 }
 
 /// A certificate chain and its key, both in PEM.
@@ -119,7 +122,7 @@ pub struct Tls {
 
 impl Default for Admin {
     fn default() -> Self {
-        Admin { listen: ([127, 0, 0, 1], 4101).into(), tls: None }
+        Admin { listen: ([127, 0, 0, 1], 4101).into(), tls: None, oidc: None }
     }
 }
 
@@ -176,7 +179,7 @@ fn origins<'de, D: serde::Deserializer<'de>>(
     Vec::<String>::deserialize(deserializer)?.iter().map(parse).collect()
 }
 
-/// Headers that say who a request is for, beyond Tacho's own.
+/// Headers that say who a request is for, beyond Tacho's own, and how much of that is kept.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Attribution {
@@ -187,4 +190,19 @@ pub struct Attribution {
     /// Each of these headers becomes a tag under its own name.
     #[serde(deserialize_with = "units::stored_headers")]
     pub tag_headers: Vec<HeaderName>,
+    max_end_users: Option<u32>,
+    max_tag_values: Option<u32>,
+    /// `None` keeps names for ever.
+    #[serde(deserialize_with = "units::age")]
+    pub forget_end_users_after: Option<Duration>,
+}
+
+impl Attribution {
+    pub fn bounds(&self) -> LabelBounds {
+        let default = LabelBounds::default();
+        LabelBounds {
+            end_users: self.max_end_users.unwrap_or(default.end_users),
+            tag_values: self.max_tag_values.unwrap_or(default.tag_values),
+        }
+    }
 }

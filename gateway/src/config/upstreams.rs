@@ -31,6 +31,8 @@ pub struct UpstreamConfig {
     /// Whose entries in the catalogue price its models. `None` if that is not known.
     pub catalog_provider: Option<Provider>,
     pub api_key: Option<Secret>,
+    /// A file that holds the key instead, and is read again while the gateway runs.
+    pub api_key_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
     pub proxy: ProxyChoice,
     /// Whether TLS offers HTTP/2 beside HTTP/1.1.
@@ -108,6 +110,7 @@ impl UpstreamConfig {
             share_cache: false,
             dialect,
             api_key: None,
+            api_key_file: None,
             ca_file: None,
             proxy: ProxyChoice::default(),
             http2: true,
@@ -143,6 +146,7 @@ pub(super) struct UpstreamEntry {
     kind: Option<Spanned<String>>,
     catalog_provider: Option<String>,
     api_key_env: Option<Spanned<String>>,
+    api_key_file: Option<PathBuf>,
     ca_file: Option<PathBuf>,
     proxy: Option<Spanned<String>>,
     http2: Option<bool>,
@@ -215,6 +219,12 @@ pub(super) fn resolve(
             (kind, entry.external.or(engine.is_some().then_some(false))),
             timeouts,
         );
+        if let Some(name) = entry.api_key_env.as_ref().filter(|_| entry.api_key_file.is_some()) {
+            return Err(Problem::new(
+                name.span(),
+                "an upstream has either `api_key_env` or `api_key_file`",
+            ));
+        }
         let read_key = |name: Spanned<String>| {
             let key = Secret::from_variable(name.get_ref(), environment);
             key.map_err(|why| Problem::new(name.span(), format!("`api_key_env`: {why}")))
@@ -235,6 +245,7 @@ pub(super) fn resolve(
             engine,
             share_cache: entry.share_cache,
             api_key: entry.api_key_env.map(read_key).transpose()?,
+            api_key_file: entry.api_key_file,
             ca_file: entry.ca_file,
             proxy: entry.proxy.as_ref().map(proxy_choice).transpose()?.unwrap_or_default(),
             http2: entry.http2.unwrap_or(defaults.http2),

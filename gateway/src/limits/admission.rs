@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use tacho_core::api::error::ApiError;
 use tacho_core::meter::time::milliseconds;
-use tacho_core::quota::limits::Limits;
-use tacho_core::quota::{Denial, EffectiveLimits, Grant, Owner, Purpose, QuotaRequest, QuotaState};
+use tacho_core::quota::{
+    Denial, EffectiveLimits, Grant, HoldRecord, Labels, Purpose, QuotaRequest, QuotaState, Spend,
+};
 use tacho_store::Caller;
 
 use super::tenant::{NotAdmitted, RECHECK_INTERVAL, TenantLimiter, WAITING_UNITS};
 use super::waiters::Place;
-use super::{Limiter, Permit, effective_limits};
+use super::{Limiter, Permit};
 use crate::clock;
 
 /// If Valkey takes longer than this to admit a request, the time is reported on the receipt as `budget_wait_ms`.
@@ -19,13 +20,16 @@ const SLOW_ADMISSION: Duration = Duration::from_millis(250);
 
 /// How a request waits for other requests to end, and what it checks meanwhile.
 pub trait AdmissionContext: Sync {
+    /// What tells the scopes that it is in.
+    fn labels(&self) -> Labels<'_>;
+
     fn max_wait(&self) -> Duration;
 
     /// The fraction that it takes of the room for its tenant's waiting requests.
     fn queue_fraction(&self) -> f64;
 
     /// The caller as it is after a wait.
-    fn refresh_caller(&self) -> Result<Caller, ApiError>;
+    fn refresh_caller(&self, caller: &Caller) -> Result<Caller, ApiError>;
 
     /// Called under the quota state's lock. So after it first fails, no hold is added and [`Limiter::holds`] is complete.
     fn check_open(&self) -> Result<(), ApiError>;
@@ -39,16 +43,16 @@ impl Limiter {
         waiter: &dyn AdmissionContext,
     ) -> Result<Permit, ApiError> {
         let limiter = self.limiter(&caller.tenant.name);
-        let limits = effective_limits(caller);
+        let limits = caller.limits(&waiter.labels());
         limiter.expect_tokens(&mut request, limits.tokens_per_minute());
         let grant = Grant { cap: None, counted_at: request.started_at };
-        let shared_hold = self.cluster.as_ref().map(|cluster| {
-            let unheld = request.hold_record(limits.key_id, &grant);
-            cluster.counters.claim(&caller.tenant.name, unheld, limits.has_budgets())
-        });
-        let key_id = limits.key_id.clone();
+        let record = limits.hold_record(&request, &grant);
+        let shared_hold = self
+            .cluster
+            .as_ref()
+            .map(|cluster| cluster.counters.claim(&caller.tenant.name, record.clone()));
         let mut permit =
-            Permit { limiter, key_id, request, shared_hold, grant, waited: Duration::ZERO };
+            Permit { limiter, request, record, shared_hold, grant, waited: Duration::ZERO };
         let Err(refusal) = self.wait_for_grant(&mut permit, caller, request, waiter).await else {
             return Ok(permit);
         };
@@ -95,15 +99,29 @@ impl Limiter {
         let mut room = None;
         let mut place: Option<Place<'_>> = None;
         loop {
-            request.waiters_ahead = limiter.waiters.ahead_of(id, &permit.key_id);
-            let answer = self.ask(permit, &caller, &request, waiter).await;
+            let mut limits = caller.limits(&waiter.labels());
+            if request.purpose == Purpose::Unbilled {
+                limits = limits.with_budgets(|_| false);
+            }
+            request.waiters_ahead = limiter.waiters.ahead_of(id, &limits);
+            let answer = match &self.cluster {
+                None => self.admit_locally(&limiter, &caller, &limits, &request, waiter).await,
+                Some(cluster) => {
+                    Box::pin(
+                        self.admit_on_valkey(cluster, &limiter, &caller, &limits, &request, waiter),
+                    )
+                    .await
+                }
+            };
+            let answer = answer.map(|grant| (grant, limits.hold_record(&request, &grant)));
+            drop(limits);
             let waited = clock::since(began);
             if place.is_some() || (self.cluster.is_some() && waited > SLOW_ADMISSION) {
                 permit.waited = waited_before + waited;
             }
-            let (owner, reason) = match answer {
-                Ok(grant) => {
-                    permit.note_grant(request, grant);
+            let (scope, reason) = match answer {
+                Ok((grant, record)) => {
+                    permit.note_grant(request, grant, record);
                     tracing::debug!(
                         id = id.as_str(),
                         cap = grant.cap,
@@ -112,11 +130,12 @@ impl Limiter {
                     );
                     return Ok(());
                 }
-                Err(NotAdmitted::Denied(Denial::Held(owner, reason))) => (owner, reason),
+                Err(NotAdmitted::Denied(Denial::Held(scope, reason))) => (scope, reason),
                 Err(other) => return Err(other),
             };
             if request.purpose == Purpose::Fallback {
-                permit.note_grant(request, Grant { cap: None, ..permit.grant });
+                let unheld = HoldRecord { amount: Spend::default(), ..permit.record.clone() };
+                permit.note_grant(request, Grant { cap: None, ..permit.grant }, unheld);
             }
             if room.is_none() {
                 let units = (waiter.queue_fraction() * f64::from(WAITING_UNITS)).ceil() as u32;
@@ -130,50 +149,19 @@ impl Limiter {
             }
             let time_left = waiter.max_wait().saturating_sub(waited);
             if room.is_none() || time_left.is_zero() {
-                return Err(Denial::Held(owner, reason).into());
+                return Err(Denial::Held(scope, reason).into());
             }
-            let queue = (owner == Owner::Key).then(|| permit.key_id.clone());
             match &place {
-                Some(place) if place.queue == queue => {
+                Some(place) if place.scope == scope => {
                     let _ = tokio::time::timeout(
                         time_left.min(RECHECK_INTERVAL),
                         place.woken.notified(),
                     )
                     .await;
-                    caller = waiter.refresh_caller()?;
+                    caller = waiter.refresh_caller(&caller)?;
                 }
                 // It asks again at once, since what ended before it had this place woke nobody.
-                _ => place = Some(limiter.waiters.join(id, queue)),
-            }
-        }
-    }
-
-    async fn ask(
-        &self,
-        permit: &Permit,
-        caller: &Caller,
-        request: &QuotaRequest,
-        waiter: &dyn AdmissionContext,
-    ) -> Result<Grant, NotAdmitted> {
-        let mut limits = effective_limits(caller);
-        let without_budgets;
-        if request.purpose == Purpose::Unbilled {
-            without_budgets =
-                [limits.tenant, limits.key].map(|limits| Limits { budgets: Vec::new(), ..*limits });
-            [limits.tenant, limits.key] = without_budgets.each_ref();
-        }
-        match &self.cluster {
-            None => self.admit_locally(&permit.limiter, caller, limits, request, waiter).await,
-            Some(cluster) => {
-                Box::pin(self.admit_on_valkey(
-                    cluster,
-                    &permit.limiter,
-                    caller,
-                    limits,
-                    request,
-                    waiter,
-                ))
-                .await
+                _ => place = Some(limiter.waiters.join(id, scope)),
             }
         }
     }
@@ -182,7 +170,7 @@ impl Limiter {
         &self,
         limiter: &Arc<TenantLimiter>,
         caller: &Caller,
-        limits: EffectiveLimits<'_>,
+        limits: &EffectiveLimits<'_>,
         request: &QuotaRequest,
         waiter: &dyn AdmissionContext,
     ) -> Result<Grant, NotAdmitted> {
@@ -190,7 +178,7 @@ impl Limiter {
             waiter.check_open()?;
             Ok(quota_state.admit(limits, request, now)?)
         };
-        limiter.with_loaded_quota(&self.ledger, &caller.tenant, Some(&caller.key.id), admit).await
+        limiter.with_loaded_quota(&self.ledger, &caller.tenant, admit).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! Limits on tenants and keys, and the cap on bodies in memory.
+//! Limits on tenants, keys and their end users, models and tags, and the cap on bodies in memory.
 //!
 //! [`Limiter`] is the one interface. It decides from this process's own counters, or on a replica from Valkey's.
 //! The arithmetic is in `tacho_core::quota`; this module adds the loading and the waiting.
@@ -25,11 +25,11 @@ use tacho_core::api::estimate::PromptSize;
 use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_core::quota::limits::Fraction;
 use tacho_core::quota::{
-    Denial, EffectiveLimits, HoldRecord, Now, OwnLimits, Passed, QuotaState, QuotaStatus, Spend,
-    TemplateBound,
+    Denial, HoldRecord, Labels, Now, OwnLimits, Part, Passed, QuotaState, QuotaStatus, Scope,
+    Spend, TemplateBound,
 };
 use tacho_store::ledger::{Correction, Filter, Ledger};
-use tacho_store::{Caller, Directory, Holder};
+use tacho_store::{Directory, Holder};
 
 pub use self::admission::AdmissionContext;
 pub use self::memory::{Memory, Reservation};
@@ -68,6 +68,28 @@ impl Limiter {
         self.query_quota(holder, QuotaState::quota_status).await
     }
 
+    /// A tenant's or a key's status, with that of each model and tag that has limits, and of one end user.
+    pub async fn quota_status_with_parts(
+        &self,
+        owner: &Holder,
+        end_user: Option<&str>,
+    ) -> Result<QuotaStatus, ApiError> {
+        let mut status = self.quota_status(owner).await?;
+        for part in end_user.map(Part::EndUser).into_iter().chain(owner.limits().named_parts()) {
+            let holder = owner.with(part);
+            if holder.limits().is_none() {
+                continue;
+            }
+            let of_part = self.quota_status(&holder).await?;
+            match part {
+                Part::EndUser(_) => status.per_end_user = Some(Box::new(of_part)),
+                Part::Model(name) => _ = status.per_model.insert(name.into(), of_part),
+                Part::Tag(pair) => _ = status.per_tag.insert(pair.into(), of_part),
+            }
+        }
+        Ok(status)
+    }
+
     pub async fn passed(&self, holder: &Holder, share: Fraction) -> Result<Vec<Passed>, ApiError> {
         self.query_quota(holder, |quota_state, limits, now| quota_state.passed(limits, share, now))
             .await
@@ -79,7 +101,7 @@ impl Limiter {
             let used = Spend::of(receipt);
             limiter.quota_state.lock().settle(
                 receipt.id,
-                &receipt.key_id,
+                &Labels::of(receipt),
                 receipt.started_at,
                 used,
             );
@@ -128,38 +150,41 @@ impl Limiter {
         }
     }
 
-    /// Drops what is kept, here and in Valkey, for deleted tenants and for keys that are idle or can no longer be used.
+    /// Drops what is kept, here and in Valkey, for deleted tenants and for scopes that are idle or can no longer be used.
     pub async fn forget_idle(&self, directory: &Directory) {
         let mut forgotten = Vec::new();
         self.limiters.retain(|tenant, limiter| {
-            let is_gone = |key_id: &str| !directory.is_usable(key_id);
+            let is_gone = |scope: &Scope| directory.is_gone(tenant, scope);
             let mut quota_state = limiter.quota_state.lock();
-            let idle = quota_state.forget_idle_keys(clock::now(), is_gone).into_iter();
-            let mut owners: Vec<_> =
-                idle.map(|key_id| (Some(key_id.clone()), is_gone(&key_id))).collect();
+            let idle = quota_state.forget_idle(clock::now(), is_gone).into_iter();
+            let mut scopes: Vec<_> = idle.map(|scope| (scope.clone(), is_gone(&scope))).collect();
             let is_kept = !directory.is_deleted(tenant)
                 || quota_state.has_holds()
                 || Arc::strong_count(limiter) > 1;
             if !is_kept {
-                owners.push((None, true));
+                scopes.push((Scope::tenant(), true));
             }
-            forgotten.push((tenant.clone(), owners));
+            forgotten.push((tenant.clone(), scopes, is_kept && quota_state.has_parts()));
             is_kept
         });
         let Some(cluster) = &self.cluster else { return };
-        for (tenant, owners) in forgotten {
-            cluster.counters.evict(&tenant, &owners).await;
+        for (tenant, scopes, has_parts) in forgotten {
+            cluster.counters.evict(&tenant, &scopes).await;
+            if has_parts {
+                cluster.counters.evict_end_users(&tenant).await;
+            }
         }
     }
 
     /// Counts an adjustment. It must be called as the ledger takes it, so that a load counts it exactly once.
     pub fn adjust(&self, correction: &Correction) {
         let limiter = self.limiter(&correction.tenant);
-        let key_id = correction.key_id.as_deref().map(Arc::from);
-        let mut quota_state = limiter.quota_state.lock();
-        quota_state.charge(key_id.as_ref(), correction.at, correction.totals().into());
-        quota_state.to_review.extend([None, key_id]);
-        limiter.waiters.wake();
+        limiter.quota_state.lock().charge(
+            &correction.labels(),
+            correction.at,
+            correction.totals().into(),
+        );
+        limiter.waiters.wake_all();
     }
 
     /// What every running request holds, with its tenant.
@@ -179,34 +204,30 @@ impl Limiter {
 
     /// Counts what a request of another process holds.
     pub fn adopt(&self, tenant: &str, hold_record: &HoldRecord) {
-        self.limiter(tenant).quota_state.lock().adopt(hold_record);
+        self.limiter(tenant).quota_state.lock().hold(hold_record.clone(), 0);
     }
 
     /// Releases another process's hold. Its receipt must be in the ledger's present revision by now.
-    pub fn release_adopted(
-        &self,
-        tenant: &str,
-        HoldRecord { id, key_id, counted_at, .. }: &HoldRecord,
-    ) {
+    pub fn release_adopted(&self, tenant: &str, hold_record: &HoldRecord) {
         let limiter = self.limiter(tenant);
-        limiter.quota_state.lock().settle(*id, key_id, *counted_at, Spend::default());
-        limiter.waiters.wake();
+        limiter.quota_state.lock().release(hold_record.id);
+        limiter.waiters.wake(hold_record.scopes());
     }
 
     /// Wakes a tenant's waiting requests, because holds on another replica have been released.
     pub fn wake(&self, tenant: &str) {
         if let Some(limiter) = self.limiters.get(tenant) {
-            limiter.waiters.wake();
+            limiter.waiters.wake_all();
         }
     }
 
-    /// Queues a check of a tenant's or a key's budgets against their warning thresholds.
-    pub fn review(&self, tenant: &str, key_id: Option<Arc<str>>) {
-        self.limiter(tenant).quota_state.lock().to_review.insert(key_id);
+    /// Queues a check of a scope's budgets against their warning thresholds.
+    pub fn review(&self, tenant: &str, scope: Scope) {
+        self.limiter(tenant).quota_state.lock().to_review.insert(scope);
     }
 
-    /// Takes the tenants and keys whose budgets are queued for a check against their warning thresholds.
-    pub fn take_reviews(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
+    /// Takes the scopes whose budgets are queued for a check against their warning thresholds.
+    pub fn take_reviews(&self) -> Vec<(Arc<str>, Scope)> {
         let mut due = self
             .cluster
             .iter()
@@ -219,7 +240,7 @@ impl Limiter {
                     .lock()
                     .to_review
                     .drain()
-                    .map(|key_id| (limiter.key().clone(), key_id)),
+                    .map(|scope| (limiter.key().clone(), scope)),
             );
         }
         due
@@ -231,8 +252,11 @@ impl Limiter {
         ask: impl Fn(&mut QuotaState, OwnLimits<'_>, Now) -> Result<T, Denial>,
     ) -> Result<T, ApiError> {
         let tenant = &holder.tenant;
-        let key_id = holder.key_id();
-        let limits = OwnLimits { limits: holder.limits(), key_id, zone: &tenant.settings.timezone };
+        let limits = OwnLimits {
+            scope: &holder.scope,
+            limits: holder.limits(),
+            zone: &tenant.settings.timezone,
+        };
         let limiter = self.limiter(&tenant.name);
         if let Some(cluster) = &self.cluster
             && let Some((mut quota_state, now)) =
@@ -241,7 +265,7 @@ impl Limiter {
             return Ok(ask(&mut quota_state, limits, now).map_err(NotAdmitted::Denied)?);
         }
         let ask = |quota_state: &mut QuotaState, now| Ok(ask(quota_state, limits, now)?);
-        Ok(limiter.with_loaded_quota(&self.ledger, tenant, key_id, ask).await?)
+        Ok(limiter.with_loaded_quota(&self.ledger, tenant, ask).await?)
     }
 
     fn limiter(&self, tenant: &str) -> Arc<TenantLimiter> {
@@ -249,16 +273,5 @@ impl Limiter {
             return limiter.clone();
         }
         self.limiters.entry(tenant.into()).or_insert_with(TenantLimiter::new).clone()
-    }
-}
-
-pub fn effective_limits(caller: &Caller) -> EffectiveLimits<'_> {
-    let tenant = &caller.tenant.settings;
-    let key = &caller.key;
-    EffectiveLimits {
-        tenant: &tenant.limits,
-        key: &key.settings.limits,
-        key_id: &key.id,
-        zone: &tenant.timezone,
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tacho_core::api::estimate::PromptSize;
 use tacho_core::meter::receipt::Receipt;
-use tacho_core::quota::{Grant, Purpose, QuotaRequest, Spend};
+use tacho_core::quota::{Grant, HoldRecord, Purpose, QuotaRequest, Spend};
 use tokio::task::JoinHandle;
 
 use super::tenant::TenantLimiter;
@@ -14,9 +14,10 @@ use crate::cluster::SharedHold;
 /// An admitted request's concurrency slot and budget hold. Dropping it releases them, unless the receipt already has.
 pub struct Permit {
     pub(super) limiter: Arc<TenantLimiter>,
-    pub(super) key_id: Arc<str>,
     /// The request as it was last granted.
     pub(super) request: QuotaRequest,
+    /// What it holds, and in which scopes.
+    pub(super) record: HoldRecord,
     /// The hold in Valkey, on a replica.
     pub(super) shared_hold: Option<SharedHold>,
     pub grant: Grant,
@@ -26,17 +27,17 @@ pub struct Permit {
 
 impl Permit {
     /// On a replica, the hold is also copied to the local state, and renewed in Valkey from now on.
-    pub(super) fn note_grant(&mut self, request: QuotaRequest, grant: Grant) {
-        let held_before = self.held();
+    pub(super) fn note_grant(&mut self, request: QuotaRequest, grant: Grant, record: HoldRecord) {
+        let former = std::mem::replace(&mut self.record, record);
         self.request = request;
         self.grant = grant;
         if let Some(shared_hold) = &mut self.shared_hold {
-            self.limiter.quota_state.lock().enter(&self.key_id, &request, &grant);
-            shared_hold.keep(request.hold_record(&self.key_id, &grant), request.expected_tokens);
+            self.limiter.quota_state.lock().hold(self.record.clone(), request.expected_tokens);
+            shared_hold.keep(self.record.clone(), request.expected_tokens);
         }
         // A fallback may hold less than its request did.
-        if request.purpose == Purpose::Fallback && self.held() != held_before {
-            self.limiter.waiters.wake();
+        if request.purpose == Purpose::Fallback && self.record != former {
+            self.limiter.waiters.wake(former.scopes());
         }
     }
 
@@ -67,14 +68,12 @@ impl Permit {
     }
 
     pub(super) fn held(&self) -> Spend {
-        self.request.hold_for_cap(self.grant.cap)
+        self.record.amount
     }
 
     /// Frees what a request with no receipt holds. It returns once the client's next request would find that gone.
     pub async fn release(mut self) {
-        if let Some(released) =
-            self.shared_hold.as_mut().and_then(|hold| hold.settle(Spend::default()))
-        {
+        if let Some(released) = self.shared_hold.as_mut().and_then(SharedHold::release) {
             let _ = released.await;
         }
     }
@@ -88,19 +87,13 @@ impl Permit {
                 .lock()
                 .learn(input.saturating_sub(self.request.estimated_input), output);
         }
-        self.shared_hold.as_mut()?.settle(Spend::of(receipt))
+        self.shared_hold.as_mut()?.settle(receipt)
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let nothing = Spend::default();
-        self.limiter.quota_state.lock().settle(
-            self.request.id,
-            &self.key_id,
-            self.grant.counted_at,
-            nothing,
-        );
-        self.limiter.waiters.wake();
+        self.limiter.quota_state.lock().release(self.request.id);
+        self.limiter.waiters.wake(self.record.scopes());
     }
 }

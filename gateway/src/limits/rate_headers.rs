@@ -1,10 +1,10 @@
 //! The `x-ratelimit-*` headers, as OpenAI sends them.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use tacho_core::quota::RateStatus;
+use tacho_core::quota::{Labels, RateStatus};
 use tacho_store::Caller;
 
-use super::{Limiter, effective_limits};
+use super::Limiter;
 
 struct Names {
     limit: HeaderName,
@@ -30,13 +30,14 @@ pub fn rate_header_names() -> impl Iterator<Item = HeaderName> {
 }
 
 impl Limiter {
-    /// For each kind of rate, describes whichever of the tenant's and the key's has less left.
-    pub fn add_rate_headers(&self, caller: &Caller, headers: &mut HeaderMap) {
-        if effective_limits(caller).is_unlimited() {
+    /// For each kind of rate, describes whichever of the request's scopes has the least left.
+    pub fn add_rate_headers(&self, caller: &Caller, labels: &Labels<'_>, headers: &mut HeaderMap) {
+        let limits = caller.limits(labels);
+        if limits.is_unlimited() {
             return;
         }
         let Some(limiter) = self.limiters.get(&caller.tenant.name) else { return };
-        let rates = limiter.quota_state.lock().tightest_rates(&caller.key.id);
+        let rates = limiter.quota_state.lock().tightest_rates(&limits);
         add(headers, REQUESTS, rates.requests);
         add(headers, TOKENS, rates.tokens);
     }

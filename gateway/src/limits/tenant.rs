@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::meter::totals::Totals;
+use tacho_core::quota::calendar::Windows;
 use tacho_core::quota::{
-    Denial, InputExcess, Now, Owner, Purpose, QuotaRequest, QuotaState, Spend, UsualUse,
+    Denial, InputExcess, Now, Purpose, QuotaRequest, QuotaState, Scope, Spend, UsualUse,
 };
 use tacho_store::ledger::Ledger;
 use tacho_store::{StoreError, Tenant, wall_clock};
@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 
 use super::waiters::Waiters;
 use crate::clock;
+use crate::load_queue::LoadQueue;
 
 /// The capacity of a tenant's admission queue. A request takes one unit, or more in proportion to its body.
 pub(super) const WAITING_UNITS: u32 = 4_096;
@@ -25,6 +26,9 @@ pub(super) const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How many requests whose input cannot be estimated, such as files, a full token rate lets start together.
 const OPEN_ENDED_AT_ONCE: u64 = 4;
+
+/// The ledger stores no receipts while it is read.
+const SCOPES_LOADED_AT_ONCE: usize = 256;
 
 pub(super) enum NotAdmitted {
     /// A limit stands in the way.
@@ -40,8 +44,7 @@ pub(super) struct TenantLimiter {
     pub input_excess: Mutex<HashMap<Arc<str>, InputExcess>>,
     pub waiters: Waiters,
     pub admission_queue: Semaphore,
-    /// Lets a burst of first requests share one reading of the ledger.
-    pub loading: tokio::sync::Mutex<()>,
+    pub loads: LoadQueue,
 }
 
 impl TenantLimiter {
@@ -52,7 +55,7 @@ impl TenantLimiter {
             input_excess: Mutex::default(),
             waiters: Waiters::default(),
             admission_queue: Semaphore::new(WAITING_UNITS as usize),
-            loading: Default::default(),
+            loads: LoadQueue::default(),
         })
     }
 
@@ -79,30 +82,34 @@ impl TenantLimiter {
         self: &Arc<Self>,
         ledger: &Arc<Ledger>,
         tenant: &Tenant,
-        key_id: Option<&Arc<str>>,
         ask: impl Fn(&mut QuotaState, Now) -> Result<T, NotAdmitted>,
     ) -> Result<T, NotAdmitted> {
-        let mut loading = None;
+        let mut turn = None;
         loop {
             let answer = {
                 let mut quota_state = self.quota_state.lock();
                 quota_state.sync_to_revision(ledger.revision());
                 ask(&mut quota_state, now())
             };
-            let Err(NotAdmitted::Denied(Denial::Unloaded(owner))) = answer else { return answer };
-            if loading.is_none() {
-                loading = Some(self.loading.lock().await);
-                continue;
-            }
-            let limiter = self.clone();
-            let key_id = key_id.filter(|_| owner == Owner::Key).cloned();
-            let owner = (tenant.name.clone(), key_id.clone());
-            let load = move |windows, spent: [Totals; 4]| {
-                limiter.quota_state.lock().load(key_id.as_ref(), windows, spent.map(Spend::from))
+            let Err(NotAdmitted::Denied(Denial::Unloaded(unloaded))) = answer else {
+                return answer;
             };
-            match ledger.read_spend(owner.clone(), tenant.settings.timezone.clone(), load).await {
-                Err(StoreError::Unreachable(_))
-                    if self.quota_state.lock().use_last_known(owner.1.as_ref()) => {}
+            let Some(turn) = &turn else {
+                turn = Some(self.loads.wait_for_turn(&unloaded).await);
+                continue;
+            };
+            let limiter = self.clone();
+            let load = move |windows: Windows, spent: Vec<(Scope, [Spend; 4])>| {
+                let mut quota_state = limiter.quota_state.lock();
+                for (scope, sums) in spent {
+                    quota_state.load(&scope, windows.clone(), sums);
+                }
+            };
+            let scopes = turn.batch(unloaded.clone(), SCOPES_LOADED_AT_ONCE);
+            let zone = tenant.settings.timezone.clone();
+            let has_last_known = |scope| self.quota_state.lock().use_last_known(scope);
+            match ledger.read_spend(tenant.name.clone(), scopes, zone, load).await {
+                Err(StoreError::Unreachable(_)) if unloaded.iter().all(has_last_known) => {}
                 other => other.map_err(ApiError::from)?,
             }
         }
@@ -143,10 +150,7 @@ fn denial_error(denial: Denial) -> ApiError {
         Denial::Rate { message, retry_after } => limited(message, retry_after),
         Denial::Held(_, message) => limited(message, RECHECK_INTERVAL),
         Denial::Spent(message) => ApiError::new(Code::InsufficientQuota, message),
-        Denial::Unpriced(owner) => ApiError::new(
-            Code::ModelNotPriced,
-            format!("The {owner} has a cost budget, and this model has no price."),
-        ),
+        Denial::Unpriced(message) => ApiError::new(Code::ModelNotPriced, message),
         Denial::Unloaded(_) => ApiError::new(Code::InternalError, "The budget could not be read."),
     }
 }

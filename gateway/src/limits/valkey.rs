@@ -1,12 +1,13 @@
 //! Limits in a cluster, and what a replica does when the shared counters cannot be had.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::quota::calendar::Zone;
 use tacho_core::quota::{
-    Denial, EffectiveLimits, Grant, Now, Owner, QuotaRequest, QuotaState, View,
+    Denial, EffectiveLimits, Grant, Now, QuotaRequest, QuotaState, Scope, View,
 };
 use tacho_store::{Caller, Holder};
 
@@ -21,15 +22,18 @@ impl Limiter {
         cluster: &Cluster,
         limiter: &Arc<TenantLimiter>,
         caller: &Caller,
-        limits: EffectiveLimits<'_>,
+        limits: &EffectiveLimits<'_>,
         request: &QuotaRequest,
         waiter: &dyn AdmissionContext,
     ) -> Result<Grant, NotAdmitted> {
         waiter.check_open()?;
-        let owners = [(None, limits.tenant), (Some(limits.key_id.clone()), limits.key)];
-        let query =
-            Query { owners: &owners, zone: limits.zone, now: now().wall, ask: Some(request) };
-        match cluster.counters.ask(&caller.tenant.name, &query, &limiter.loading).await {
+        let query = Query {
+            scopes: &limits.scopes,
+            zone: limits.zone,
+            now: now().wall,
+            ask: Some(request),
+        };
+        match cluster.counters.ask(&caller.tenant.name, &query, &limiter.loads).await {
             Ok(CounterReply { grant, waiters_ahead, views }) => {
                 let now = self.follow(limiter, &views, limits.zone);
                 grant.ok_or_else(|| {
@@ -38,7 +42,7 @@ impl Limiter {
                     let denial =
                         QuotaState::of(&views, limits.zone, now).admit(limits, &request, now).err();
                     denial
-                        .unwrap_or(Denial::Held(Owner::Tenant, "The limit is reached.".into()))
+                        .unwrap_or(Denial::Held(Scope::tenant(), "The limit is reached.".into()))
                         .into()
                 })
             }
@@ -46,10 +50,9 @@ impl Limiter {
                 if limits.enforces_a_budget() {
                     require_local_budgets(cluster, cause)?;
                 }
-                let tenant = &limits.tenant.without_warning_budgets();
-                let key = &limits.key.without_warning_budgets();
-                let limits = EffectiveLimits { tenant, key, ..limits };
-                let grant = self.admit_locally(limiter, caller, limits, request, waiter).await?;
+                // A budget that only warns must not hold a request up.
+                let limits = limits.with_budgets(|budget| budget.enforce);
+                let grant = self.admit_locally(limiter, caller, &limits, request, waiter).await?;
                 self.local_admissions.fetch_add(1, Ordering::Relaxed);
                 Ok(grant)
             }
@@ -65,9 +68,9 @@ impl Limiter {
     ) -> Result<Option<(QuotaState, Now)>, ApiError> {
         let tenant = &holder.tenant.name;
         let zone = &holder.tenant.settings.timezone;
-        let owners = [(holder.key_id().cloned(), holder.limits())];
-        let query = Query { owners: &owners, zone, now: now().wall, ask: None };
-        match cluster.counters.ask(tenant, &query, &limiter.loading).await {
+        let scopes = [(holder.scope.clone(), Cow::Borrowed(holder.limits()))];
+        let query = Query { scopes: &scopes, zone, now: now().wall, ask: None };
+        match cluster.counters.ask(tenant, &query, &limiter.loads).await {
             Ok(CounterReply { views, .. }) => {
                 let now = self.follow(limiter, &views, zone);
                 Ok(Some((QuotaState::of(&views, zone, now), now)))

@@ -1,69 +1,86 @@
 //! The order of one tenant's requests that wait for room under a limit.
 //!
-//! A request waits under the tenant's limits or under its key's, and holds up only the younger requests that share
-//! those. Ids sort by age.
+//! A request waits under the limits of one of its scopes, and holds up only the younger requests that share those.
+//! Ids sort by age.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tacho_core::meter::id::RequestId;
-use tacho_core::quota::WaitersAhead;
+use tacho_core::quota::{EffectiveLimits, Scope, WaitersAhead};
 use tokio::sync::Notify;
 
-/// A key's id, or `None` for the tenant.
-type QueueName = Option<Arc<str>>;
+type Queue = BTreeMap<RequestId, Arc<Notify>>;
 
 #[derive(Default)]
-pub(super) struct Waiters(Mutex<HashMap<QueueName, BTreeMap<RequestId, Arc<Notify>>>>);
+pub(super) struct Waiters(Mutex<HashMap<Scope, Queue>>);
 
 /// A request's place among the waiters. Dropping it lets the next one ask.
 pub(super) struct Place<'a> {
     waiters: &'a Waiters,
     id: RequestId,
-    pub queue: QueueName,
+    pub scope: Scope,
     pub woken: Arc<Notify>,
 }
 
 impl Waiters {
-    pub fn ahead_of(&self, id: RequestId, key_id: &Arc<str>) -> WaitersAhead {
+    pub fn ahead_of(&self, id: RequestId, limits: &EffectiveLimits<'_>) -> WaitersAhead {
         let queues = self.0.lock();
         if queues.is_empty() {
             return WaitersAhead::default();
         }
-        let has_older = |name: QueueName| {
-            queues.get(&name).is_some_and(|queue| queue.range(..id).next().is_some())
+        let has_older = |position: &usize| {
+            let queue = queues.get(&limits.scopes[*position].0);
+            queue.is_some_and(|queue| queue.range(..id).next().is_some())
         };
-        WaitersAhead { tenant: has_older(None), key: has_older(Some(key_id.clone())) }
+        WaitersAhead::at((0..limits.scopes.len()).filter(has_older))
     }
 
-    pub fn join(&self, id: RequestId, queue: QueueName) -> Place<'_> {
+    pub fn join(&self, id: RequestId, scope: Scope) -> Place<'_> {
         let woken = Arc::<Notify>::default();
-        self.0.lock().entry(queue.clone()).or_default().insert(id, woken.clone());
-        Place { waiters: self, id, queue, woken }
+        self.0.lock().entry(scope.clone()).or_default().insert(id, woken.clone());
+        Place { waiters: self, id, scope, woken }
     }
 
     /// Has the oldest request of each queue ask again.
-    pub fn wake(&self) {
-        for oldest in self.0.lock().values().filter_map(|queue| queue.values().next()) {
-            oldest.notify_one();
+    pub fn wake_all(&self) {
+        for queue in self.0.lock().values() {
+            wake_oldest(queue);
         }
+    }
+
+    /// The same, for the scopes in which room has been freed.
+    pub fn wake(&self, scopes: impl Iterator<Item = Scope>) {
+        let queues = self.0.lock();
+        if !queues.is_empty() {
+            for queue in scopes.filter_map(|scope| queues.get(&scope)) {
+                wake_oldest(queue);
+            }
+        }
+    }
+}
+
+fn wake_oldest(queue: &Queue) {
+    if let Some(oldest) = queue.values().next() {
+        oldest.notify_one();
     }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         let mut queues = self.waiters.0.lock();
-        let Some(queue) = queues.get_mut(&self.queue) else { return };
+        let Some(queue) = queues.get_mut(&self.scope) else { return };
         queue.remove(&self.id);
-        match queue.values().next() {
-            Some(oldest) => oldest.notify_one(),
-            None => drop(queues.remove(&self.queue)),
+        wake_oldest(queue);
+        if queue.is_empty() {
+            queues.remove(&self.scope);
         }
         drop(queues);
-        // A waiter under a key may have been behind this one under the tenant.
-        if self.queue.is_none() {
-            self.waiters.wake();
+        // A waiter under another scope may have been behind this one too. That is rare for an end user's scope, and
+        // there may be thousands of those.
+        if !self.scope.is_of_an_end_user() {
+            self.waiters.wake_all();
         }
     }
 }

@@ -1,6 +1,7 @@
 //! An HTTP client for one server.
 
 use std::io;
+use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -27,6 +28,11 @@ impl Client {
     /// A client for occasional calls to the server of `url`. It keeps no connection, and follows the
     /// environment's proxy.
     pub fn for_url(url: &Uri) -> Result<Client, String> {
+        Client::for_url_trusting(url, None)
+    }
+
+    /// The same, with the server's certificate checked against `ca_file`.
+    pub fn for_url_trusting(url: &Uri, ca_file: Option<&Path>) -> Result<Client, String> {
         let origin = match (url.scheme_str(), url.authority()) {
             (Some(scheme @ ("http" | "https")), Some(authority)) => {
                 let without_user = authority.as_str().rsplit('@').next().unwrap_or_default();
@@ -37,7 +43,7 @@ impl Client {
         let origin = origin.ok_or("expected a URL that starts with http:// or https://")?;
         let proxy = ProxyChoice::FromEnvironment;
         let connector =
-            Connector::new(origin, None, Connector::HTTP1, &proxy, &SystemRoots::default())?;
+            Connector::new(origin, ca_file, Connector::HTTP1, &proxy, &SystemRoots::default())?;
         Ok(Client::new(connector, Duration::ZERO))
     }
 

@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use futures_util::future::join;
-use http::HeaderMap;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::request::Request;
-use tacho_core::quota::{Purpose, QuotaRequest};
+use tacho_core::quota::{Labels, Purpose, QuotaRequest};
 use tacho_core::routing::{ModelTargets, RoutedModel};
 use tacho_store::Caller;
 
+use super::attribution::RequestLabels;
 use super::inspect::Inspected;
 use super::price::ceiling;
 use super::route::affinity;
 use crate::app::{Gateway, RequestSlot, shutting_down};
 use crate::auth;
 use crate::config::Config;
-use crate::limits::{AdmissionContext, Permit, effective_limits};
+use crate::limits::{AdmissionContext, Permit};
 use crate::upstream::{Model, ModelRegistry};
 
 /// The fractions of the memory for bodies, and of `limits.requests`, that one tenant's waiting requests may take.
@@ -37,14 +37,14 @@ pub(super) struct Admitted {
 pub(super) struct Admission<'a> {
     pub gateway: &'a Gateway,
     pub config: &'a Config,
-    pub headers: &'a HeaderMap,
+    pub labels: &'a RequestLabels,
     pub body_bytes: usize,
 }
 
 pub(super) async fn admit(
     gateway: &Gateway,
     mut inspected: Box<Inspected>,
-    headers: &HeaderMap,
+    labels: &RequestLabels,
 ) -> Result<Admitted, ApiError> {
     let Inspected { setup, caller, request, plan, .. } = &*inspected;
     let (slot, permit) = if gateway.cluster.is_some() {
@@ -53,12 +53,12 @@ pub(super) async fn admit(
             affinity::prefix_hashes(&setup.config, plan.requested(), &caller.key.tenant, request);
         let fetch_from_cluster =
             affinity::fetch_from_cluster(gateway, plan.requested(), &prefix_hashes);
-        Box::pin(join(obtain_permit(gateway, &inspected, headers), fetch_from_cluster)).await.0?
+        Box::pin(join(obtain_permit(gateway, &inspected, labels), fetch_from_cluster)).await.0?
     } else {
-        obtain_permit(gateway, &inspected, headers).await?
+        obtain_permit(gateway, &inspected, labels).await?
     };
     if permit.as_ref().is_some_and(|permit| !permit.waited.is_zero())
-        && let Err(error) = recheck_rights(gateway, &mut inspected, headers)
+        && let Err(error) = recheck_rights(gateway, &mut inspected, labels)
     {
         if let Some(permit) = permit {
             permit.release().await;
@@ -71,11 +71,11 @@ pub(super) async fn admit(
 async fn obtain_permit(
     gateway: &Gateway,
     inspected: &Inspected,
-    headers: &HeaderMap,
+    labels: &RequestLabels,
 ) -> Result<(RequestSlot, Option<Permit>), ApiError> {
     let Inspected { id, started_at, setup, caller, request, plan, .. } = inspected;
     let blank = QuotaRequest::new(*id, *started_at, Purpose::Billed);
-    Admission { gateway, config: &setup.config, headers, body_bytes: request.body.len() }
+    Admission { gateway, config: &setup.config, labels, body_bytes: request.body.len() }
         .enter(caller, || {
             quota_request(
                 gateway,
@@ -99,7 +99,7 @@ impl Admission<'_> {
         self.check_open()?;
         self.gateway.require_serving()?;
         let slot = self.gateway.take_request_slot(&self.config.limits)?;
-        if effective_limits(caller).is_unlimited() {
+        if caller.limits(&self.labels()).is_unlimited() {
             return Ok((slot, None));
         }
         let permit = Box::pin(self.gateway.limiter.admit(caller, quota_request(), self)).await?;
@@ -108,6 +108,10 @@ impl Admission<'_> {
 }
 
 impl AdmissionContext for Admission<'_> {
+    fn labels(&self) -> Labels<'_> {
+        self.labels.for_limits()
+    }
+
     fn max_wait(&self) -> Duration {
         self.config.timeouts.queue
     }
@@ -119,9 +123,9 @@ impl AdmissionContext for Admission<'_> {
         (self.body_bytes as f64 / bytes).max(1.0 / requests)
     }
 
-    fn refresh_caller(&self) -> Result<Caller, ApiError> {
+    fn refresh_caller(&self, caller: &Caller) -> Result<Caller, ApiError> {
         self.gateway.require_serving()?;
-        auth::refresh(&self.gateway.store, self.headers)
+        auth::refresh(&self.gateway.store, caller, self.labels.end_user.as_deref())
     }
 
     /// During an upgrade only one process admits requests, so that budgets hold.
@@ -169,10 +173,10 @@ pub(super) fn quota_request(
 fn recheck_rights(
     gateway: &Gateway,
     inspected: &mut Inspected,
-    headers: &HeaderMap,
+    labels: &RequestLabels,
 ) -> Result<(), ApiError> {
     let Inspected { caller, plan, .. } = inspected;
-    *caller = auth::refresh(&gateway.store, headers)?;
+    *caller = auth::refresh(&gateway.store, caller, labels.end_user.as_deref())?;
     auth::allowed_targets(caller, plan.requested())?;
     plan.retain(|model, target| {
         auth::allowed_targets(caller, model).is_ok_and(|allowed| allowed.contains(&target))

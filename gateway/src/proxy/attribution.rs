@@ -1,11 +1,14 @@
-//! The end user, session, tags and trace id that a client attaches to a request, for its receipt.
+//! The end user, session, tags and trace id that a client attaches to a request, for its limits and its receipt.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName};
 use tacho_core::api::headers::presented_key;
+use tacho_core::quota::Labels;
 use tacho_core::wire::traceparent::Traceparent;
+use tacho_store::Caller;
 
 use crate::config;
 
@@ -22,10 +25,17 @@ const MAX_TAGS: usize = 16;
 /// A shorter key may be part of a name by chance.
 const MIN_KEY_BYTES: usize = 8;
 
+/// What a request's limits depend on, beside its caller.
+#[derive(Clone, Default)]
+pub(super) struct RequestLabels {
+    pub end_user: Option<String>,
+    pub tags: BTreeMap<String, String>,
+    /// The model that was asked for, once it has been found.
+    pub model: Option<Arc<str>>,
+}
+
 #[derive(Default)]
-pub(super) struct Attribution<'a> {
-    /// Some apps name their user by its API key, which must not reach the ledger.
-    key: Option<&'a str>,
+pub(super) struct Attribution {
     pub end_user: Option<String>,
     pub session: Option<String>,
     pub tags: BTreeMap<String, String>,
@@ -34,12 +44,30 @@ pub(super) struct Attribution<'a> {
     pub truncated: bool,
 }
 
-impl<'a> Attribution<'a> {
+struct Reader<'a> {
+    /// Some apps name their user by its API key, which must not reach the ledger.
+    key: Option<&'a str>,
+    found: Attribution,
+}
+
+impl RequestLabels {
+    pub fn for_limits(&self) -> Labels<'_> {
+        Labels {
+            key_id: None,
+            end_user: Some(self.end_user.as_deref().unwrap_or_default()),
+            model: self.model.as_deref(),
+            tags: &self.tags,
+        }
+    }
+}
+
+impl Attribution {
     pub fn read(
-        headers: &'a HeaderMap,
-        user_in_body: Option<String>,
+        caller: &Caller,
+        headers: &HeaderMap,
+        user_in_body: Option<&str>,
         named: &config::Attribution,
-    ) -> Attribution<'a> {
+    ) -> Attribution {
         let text = |name: &HeaderName| {
             headers
                 .get(name)
@@ -47,43 +75,54 @@ impl<'a> Attribution<'a> {
                 .map(|value| String::from_utf8_lossy(value.as_bytes()))
         };
         let user = text(&USER).or_else(|| named.user_headers.iter().find_map(text));
-        let user = user.or(user_in_body.filter(|user| !user.is_empty()).map(Cow::Owned));
+        let user = user.as_deref().or(user_in_body).map(str::trim).filter(|user| !user.is_empty());
         let session = text(&SESSION).or_else(|| named.session_headers.iter().find_map(text));
         let session = session.or_else(|| text(&CLAUDE_CODE_SESSION));
 
-        let mut found = Attribution {
+        let mut reader = Reader {
             key: presented_key(headers)
                 .and_then(|key| str::from_utf8(key).ok())
                 .filter(|key| key.len() >= MIN_KEY_BYTES),
-            trace_id: Traceparent::of(headers).map(|parent| parent.trace_id()),
-            ..Attribution::default()
+            found: Attribution {
+                trace_id: Traceparent::of(headers).map(|parent| parent.trace_id()),
+                ..Attribution::default()
+            },
         };
-        found.end_user = user.map(|user| found.fit(&user, MAX_VALUE_BYTES));
-        found.session = session.map(|session| found.fit(&session, MAX_VALUE_BYTES));
+        // A person with a key or a token of their own must not get round their limits by giving another name.
+        let owner = caller.key.settings.owner.clone();
+        reader.found.end_user =
+            owner.or_else(|| user.map(|user| reader.fit(user, MAX_VALUE_BYTES)));
+        reader.found.session = session.map(|session| reader.fit(&session, MAX_VALUE_BYTES));
         for name in &named.tag_headers {
             if let Some(value) = text(name) {
-                found.tag(name.as_str(), &value);
+                reader.tag(name.as_str(), &value);
             }
         }
         for list in headers.get_all(TAGS) {
             for pair in String::from_utf8_lossy(list.as_bytes()).split(',') {
                 let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-                found.tag(name.trim(), value.trim());
+                reader.tag(name.trim(), value.trim());
             }
         }
-        found
+        reader.found
     }
 
+    pub fn labels(&self) -> RequestLabels {
+        RequestLabels { end_user: self.end_user.clone(), tags: self.tags.clone(), model: None }
+    }
+}
+
+impl Reader<'_> {
     fn tag(&mut self, name: &str, value: &str) {
         if name.is_empty() {
             return;
         }
         let name = self.fit(name, MAX_TAG_NAME_BYTES);
         let value = self.fit(value, MAX_VALUE_BYTES);
-        if self.tags.len() < MAX_TAGS || self.tags.contains_key(&name) {
-            self.tags.insert(name, value);
+        if self.found.tags.len() < MAX_TAGS || self.found.tags.contains_key(&name) {
+            self.found.tags.insert(name, value);
         } else {
-            self.truncated = true;
+            self.found.truncated = true;
         }
     }
 
@@ -92,7 +131,7 @@ impl<'a> Attribution<'a> {
             Some(key) => Cow::Owned(text.replace(key, "[redacted]")),
             None => Cow::Borrowed(text),
         };
-        self.truncated |= text.len() > max_bytes;
+        self.found.truncated |= text.len() > max_bytes;
         text[..text.floor_char_boundary(max_bytes)].to_owned()
     }
 }

@@ -14,6 +14,7 @@ use hyper::body::Incoming;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_store::Caller;
 
+use super::attribution::RequestLabels;
 use crate::app::Gateway;
 use crate::clock;
 use crate::config::Timeouts;
@@ -41,6 +42,8 @@ pub struct ClientRequest {
     pub head: Parts,
     /// The owner of its key, once that has been looked up. The key may be one that cannot be used.
     pub(super) caller: Option<Caller>,
+    /// As much of them as is known so far.
+    pub(super) labels: RequestLabels,
     body: BodyState,
 }
 
@@ -56,13 +59,23 @@ enum BodyState {
 impl ClientRequest {
     pub fn new(request: http::Request<Incoming>) -> ClientRequest {
         let (head, body) = request.into_parts();
-        ClientRequest { head, caller: None, body: BodyState::Unread(body) }
+        ClientRequest {
+            head,
+            caller: None,
+            labels: RequestLabels::default(),
+            body: BodyState::Unread(body),
+        }
     }
 
     #[cfg(test)]
     pub(super) fn already_read(request: http::Request<Bytes>) -> ClientRequest {
         let (head, body) = request.into_parts();
-        ClientRequest { head, caller: None, body: BodyState::Read(body) }
+        ClientRequest {
+            head,
+            caller: None,
+            labels: RequestLabels::default(),
+            body: BodyState::Read(body),
+        }
     }
 
     /// Whether the body is unread or wholly buffered, so that the request can be served from the start again.

@@ -17,10 +17,10 @@ use tacho_core::routing::State;
 use tacho_store::{Caller, wall_clock};
 
 use super::admit::Admission;
-use super::inspect::parse;
+use super::inspect::{label, parse};
 use super::translate::translate_on_worker;
 use super::{Body, ClientRequest, Response, authenticate};
-use crate::app::{Gateway, Setup, Work};
+use crate::app::{Gateway, Work};
 use crate::upstream::Model;
 use crate::{auth, response};
 
@@ -37,19 +37,20 @@ pub(super) async fn serve(
     gateway: &Gateway,
     client: &mut ClientRequest,
 ) -> Result<Response, ApiError> {
-    authenticate(gateway, Method::POST, client).await?;
+    let caller = authenticate(gateway, Method::POST, client).await?;
     let body = client.read_body(gateway).await?;
-    let head = &client.head;
-    let Setup { config, registry, .. } = &*gateway.setup();
+    let setup = gateway.setup();
+    let config = &setup.config;
     let max_depth = config.limits.json_depth;
     let request = parse(gateway, Route::CountTokens, body, max_depth).await?;
-    let caller = auth::refresh(&gateway.store, &head.headers)?;
-    let model = auth::find_model(registry, &caller, &request.model).await?;
+    let caller = auth::refresh(&gateway.store, &caller, None)?;
+    let (_, model) = label(&setup, &caller, &request, client).await?;
+    let head = &client.head;
     let now = wall_clock::now();
     let unbilled =
         || QuotaRequest::new(RequestId::new(now, rand::random()), now, Purpose::Unbilled);
     let admission =
-        Admission { gateway, config, headers: &head.headers, body_bytes: request.body.len() };
+        Admission { gateway, config, labels: &client.labels, body_bytes: request.body.len() };
     let (_slot, permit) = admission.enter(&caller, unbilled).await?;
     let response = count(gateway, &caller, &model, request, &head.headers, max_depth).await;
     if let Some(permit) = permit {

@@ -69,7 +69,7 @@ impl ProxyError {
         status: StatusCode,
         body: &[u8],
     ) -> ProxyError {
-        let json = upstream.redactor.body(body);
+        let json = upstream.redactor().body(body);
         let fault = Fault::read(&json, status, dialect);
         let what = if status.is_success() {
             "reported an error".into()

@@ -14,12 +14,12 @@ use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{AttemptRecord, Failure, Flag, Latency, Outcome, Receipt, Tokens};
 use tacho_core::meter::time::{Timestamp, milliseconds};
 use tacho_core::routing::RoutePlan;
-use tacho_store::Key;
+use tacho_store::{Caller, Key};
 
 use super::Response;
 use super::admit::{Admitted, wanted_cap};
 use super::attempt::Placement;
-use super::attribution::Attribution;
+use super::attribution::{Attribution, RequestLabels};
 use super::channel::reply_channel;
 use super::deadlines::Deadlines;
 use super::downstream::{self, Downstream};
@@ -67,6 +67,8 @@ pub(super) struct Exchange {
 pub(super) struct ReplayableRequest {
     pub request: Request,
     pub headers: HeaderMap,
+    pub caller: Caller,
+    pub labels: RequestLabels,
 }
 
 pub(super) struct OutputLimits {
@@ -93,10 +95,9 @@ impl Exchange {
         gateway: Arc<Gateway>,
         Admitted { mut inspected, slot, permit }: Admitted,
         headers: HeaderMap,
+        labels: RequestLabels,
     ) -> (Box<Exchange>, impl Future<Output = Response> + use<>) {
-        let user_in_body = inspected.request.user.take();
-        let mut attribution =
-            Attribution::read(&headers, user_in_body, &inspected.setup.config.attribution);
+        let mut attribution = std::mem::take(&mut inspected.attribution);
         let trace =
             gateway.telemetry.otlp.as_ref().map(|otlp| otlp.begin(&headers, inspected.started));
         attribution.trace_id = attribution.trace_id.or_else(|| trace.as_ref()?.id());
@@ -130,13 +131,13 @@ impl Exchange {
             gateway,
             setup,
             weight: caller.tenant.settings.weight.size() as u32,
-            key: caller.key,
+            key: caller.key.clone(),
             route: request.route,
             shape: Shape::of(&request),
             prompt_size: request.prompt_size(),
             started,
             started_at,
-            replayable: Some(Arc::new(ReplayableRequest { request, headers })),
+            replayable: Some(Arc::new(ReplayableRequest { request, headers, caller, labels })),
             output: OutputLimits {
                 generations,
                 held_cap,
@@ -203,7 +204,7 @@ impl Exchange {
 /// The receipt that stands if the process dies before the request ends.
 fn receipt_if_interrupted(
     inspected: &Inspected,
-    attribution: Attribution<'_>,
+    attribution: Attribution,
     permit: Option<&Permit>,
 ) -> Receipt {
     let Inspected { id, started_at, caller, request, plan, .. } = inspected;

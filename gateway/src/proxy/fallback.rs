@@ -17,7 +17,7 @@ impl Exchange {
     pub(super) async fn hold_for_fallback(
         &mut self,
         fallback: &Fallback,
-        ReplayableRequest { request, headers }: &ReplayableRequest,
+        ReplayableRequest { request, caller, labels, .. }: &ReplayableRequest,
     ) -> Result<bool, ApiError> {
         let (Some(permit), Some(held_cap)) = (self.guard.permit.as_mut(), self.output.held_cap)
         else {
@@ -38,11 +38,11 @@ impl Exchange {
         }
         // A reply that is cut short of the client's own cap is worse than another try of the model that it asked for.
         wanted.required_cap = request.cap().map_or(0, |cap| cap.min(held_cap));
-        let caller = auth::refresh(&self.gateway.store, headers)?;
+        let caller = auth::refresh(&self.gateway.store, caller, labels.end_user.as_deref())?;
         let admission = Admission {
             gateway: &self.gateway,
             config: &self.setup.config,
-            headers,
+            labels,
             body_bytes: request.body.len(),
         };
         let is_held = {

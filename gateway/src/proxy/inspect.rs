@@ -17,6 +17,7 @@ use tacho_store::Caller;
 use tacho_store::wall_clock;
 
 use super::ClientRequest;
+use super::attribution::Attribution;
 use super::translate::translate_on_worker;
 use crate::app::{Gateway, Setup, Work};
 use crate::upstream::{Model, ModelRegistry};
@@ -30,6 +31,7 @@ pub(super) struct Inspected {
     /// The configuration that the request keeps through a reload.
     pub setup: Arc<Setup>,
     pub caller: Caller,
+    pub attribution: Attribution,
     pub request: Request,
     pub plan: RoutePlan<Model>,
 }
@@ -38,6 +40,7 @@ pub(super) struct Inspected {
 pub(super) async fn inspect(
     gateway: &Gateway,
     route: Route,
+    caller: &Caller,
     client: &mut ClientRequest,
 ) -> Result<Box<Inspected>, ApiError> {
     let body = client.read_body(gateway).await?;
@@ -46,15 +49,38 @@ pub(super) async fn inspect(
     let started_at = wall_clock::now().before(waited);
     let setup = gateway.setup();
     // A body may take any time to come, and the key may have been revoked meanwhile.
-    let caller = auth::refresh(&gateway.store, &client.head.headers)?;
+    let caller = auth::refresh(&gateway.store, caller, None)?;
 
     let max_depth = setup.config.limits.json_depth;
     let request = parse(gateway, route, body, max_depth).await?;
-    let model = auth::find_model(&setup.registry, &caller, &request.model).await?;
-    let mut plan = route_plan(&setup.registry, &caller, model, &request)?;
+    let (attribution, model) = label(&setup, &caller, &request, client).await?;
+    let has_cost_budget = || caller.limits(&client.labels.for_limits()).has_cost_budget();
+    let mut plan = route_plan(&setup.registry, &caller, model, &request, has_cost_budget)?;
     close_untranslatable(gateway, &mut plan, &request, max_depth).await?;
     let id = RequestId::new(started_at, rand::random());
-    Ok(Box::new(Inspected { id, started, started_at, setup, caller, request, plan }))
+    Ok(Box::new(Inspected { id, started, started_at, setup, caller, attribution, request, plan }))
+}
+
+/// Finds whom the request is for and the model that it asks for, and notes both in `client`.
+pub(super) async fn label(
+    setup: &Setup,
+    caller: &Caller,
+    request: &Request,
+    client: &mut ClientRequest,
+) -> Result<(Attribution, Arc<Model>), ApiError> {
+    let attribution = Attribution::read(
+        caller,
+        &client.head.headers,
+        request.user.as_deref(),
+        &setup.config.attribution,
+    );
+    client.labels = attribution.labels();
+    let model = auth::find_model(&setup.registry, caller, &request.model).await;
+    // A model that the caller may not use is named in the refusal too.
+    let known = model.as_ref().ok().cloned().or_else(|| setup.registry.lookup(&request.model));
+    client.labels.model = known.map(|model| model.config.name.clone());
+    auth::require_enabled(caller, attribution.end_user.as_deref())?;
+    Ok((attribution, model?))
 }
 
 pub(super) async fn parse(
@@ -75,11 +101,8 @@ fn route_plan(
     caller: &Caller,
     model: Arc<Model>,
     request: &Request,
+    has_cost_budget: impl Fn() -> bool,
 ) -> Result<RoutePlan<Model>, ApiError> {
-    let has_cost_budget = || {
-        caller.tenant.settings.limits.has_cost_budget()
-            || caller.key.settings.limits.has_cost_budget()
-    };
     let fallback = |name: &Arc<str>| {
         let mut targets = usable_targets(caller, registry.lookup(name)?, request).ok()?;
         let model = &targets.model;

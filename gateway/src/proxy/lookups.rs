@@ -1,13 +1,16 @@
 //! What a key may read without reaching an engine: the models, its quota and its own receipts.
 
 use http::StatusCode;
+use http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::error::{ApiError, Code};
+use tacho_core::quota::Scope;
 use tacho_core::routing::RoutedModel;
 use tacho_store::Caller;
 
+use super::attribution::Attribution;
 use super::{Body, Response};
 use crate::app::Gateway;
 use crate::upstream::Model;
@@ -41,8 +44,9 @@ impl Lookup {
         self,
         gateway: &Gateway,
         caller: &Caller,
-        protocol: Protocol,
+        head: &Parts,
     ) -> Result<Response, ApiError> {
+        let protocol = response::protocol_of(head);
         let setup = gateway.setup();
         let response = match self {
             Lookup::Models => {
@@ -68,14 +72,23 @@ impl Lookup {
                 &view(gateway, &*auth::find_model(&setup.registry, caller, &name).await?, protocol),
             ),
             Lookup::Quota => {
-                let tenant = gateway.limiter.quota_status(&caller.as_tenant()).await?;
-                let key = gateway.limiter.quota_status(&caller.as_key()).await?;
+                let attribution =
+                    Attribution::read(caller, &head.headers, None, &setup.config.attribution);
+                let end_user = Some(attribution.end_user.as_deref().unwrap_or_default());
+                let tenant = gateway
+                    .limiter
+                    .quota_status_with_parts(&caller.holder(Scope::tenant()), end_user)
+                    .await?;
+                let key = gateway
+                    .limiter
+                    .quota_status_with_parts(&caller.holder(Scope::key(&caller.key.id)), end_user)
+                    .await?;
                 response::json(StatusCode::OK, &json!({"tenant": tenant, "key": key}))
             }
             Lookup::Receipt(id) => {
                 // Another key's receipt is reported as missing, so that ids cannot be probed.
                 let receipt =
-                    gateway.receipt(&id).await?.filter(|receipt| receipt.key_id == caller.key.id);
+                    gateway.receipt(&id).await?.filter(|receipt| caller.has_made(receipt));
                 let missing =
                     || ApiError::new(Code::NotFound, "This key has no receipt with that id.");
                 response::json(StatusCode::OK, &receipt.ok_or_else(missing)?)

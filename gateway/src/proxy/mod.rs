@@ -58,10 +58,11 @@ async fn forward(
     route: Route,
     client: &mut ClientRequest,
 ) -> Result<Response, ApiError> {
-    authenticate(gateway, Method::POST, client).await?;
-    let inspected = inspect(gateway, route, client).await?;
-    let admitted = admit(gateway, inspected, &client.head.headers).await?;
-    let (mut exchange, response) = Exchange::open(gateway.clone(), admitted, client.take_headers());
+    let caller = authenticate(gateway, Method::POST, client).await?;
+    let inspected = inspect(gateway, route, &caller, client).await?;
+    let admitted = admit(gateway, inspected, &client.labels).await?;
+    let (mut exchange, response) =
+        Exchange::open(gateway.clone(), admitted, client.take_headers(), client.labels.clone());
 
     // hyper drops a handler whose client has left, and stops polling a body whose client is slow. A task of its own
     // reads the upstream on time in both cases, and always reaches `settle`.
@@ -94,11 +95,10 @@ pub async fn serve(
         add_rate_headers(gateway, client, &mut response);
         Ok(response)
     } else if let Some(lookup) = Lookup::from_path(client.head.uri.path()) {
-        let protocol = response::protocol_of(&client.head);
         let caller = authenticate(gateway, Method::GET, client).await?;
-        Box::pin(lookup.answer(gateway, caller, protocol)).await
+        Box::pin(lookup.answer(gateway, &caller, &client.head)).await
     } else {
-        client.caller = auth::identify(&gateway.store, &client.head.headers).await;
+        client.caller = auth::identify(gateway, &client.head.headers).await.ok();
         Err(response::no_such_route(&client.head.method, client.head.uri.path()))
     }
 }
@@ -108,7 +108,9 @@ pub fn refuse(gateway: &Gateway, client: ClientRequest, error: &ApiError) -> Res
     let id = RequestId::new(wall_clock::now(), rand::random());
     let route = Route::from_path(client.head.uri.path());
     let key = client.caller.as_ref().map(|caller| &*caller.key);
-    let refusal = Refusal { id, route: route.map(Route::path), key, error };
+    let end_user = client.labels.end_user.as_deref().or_else(|| key?.settings.owner.as_deref());
+    let model = client.labels.model.as_ref();
+    let refusal = Refusal { id, route: route.map(Route::path), key, end_user, model, error };
     gateway.telemetry.refuse(&refusal, &gateway.store.directory);
 
     let protocol = response::protocol_of(&client.head);
@@ -122,23 +124,30 @@ pub fn refuse(gateway: &Gateway, client: ClientRequest, error: &ApiError) -> Res
 }
 
 /// Authenticates the API key and checks the HTTP method. The caller is stored first, so that a refusal is logged with it.
-async fn authenticate<'a>(
+pub async fn authenticate(
     gateway: &Gateway,
     method: Method,
-    client: &'a mut ClientRequest,
-) -> Result<&'a Caller, ApiError> {
-    client.caller = auth::identify(&gateway.store, &client.head.headers).await;
+    client: &mut ClientRequest,
+) -> Result<Caller, ApiError> {
+    let identified = auth::identify(gateway, &client.head.headers).await;
+    client.caller = identified.as_ref().ok().cloned();
     if client.head.method != method {
         return Err(ApiError::new(
             Code::MethodNotAllowed,
             format!("This route takes {method} only."),
         ));
     }
-    auth::require_valid(&client.head.headers, client.caller.as_ref())
+    let caller = identified?;
+    auth::require_valid(&caller)?;
+    Ok(caller)
 }
 
 fn add_rate_headers(gateway: &Gateway, client: &ClientRequest, response: &mut Response) {
     if let Some(caller) = &client.caller {
-        gateway.limiter.add_rate_headers(caller, response.headers_mut());
+        gateway.limiter.add_rate_headers(
+            caller,
+            &client.labels.for_limits(),
+            response.headers_mut(),
+        );
     }
 }

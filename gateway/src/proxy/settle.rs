@@ -209,7 +209,10 @@ impl Exchange {
     }
 
     async fn refuse(mut self: Box<Self>, error: ProxyError) {
+        let labels = self.replayable.as_ref().map(|replayable| &replayable.labels);
         let refusal = Refusal {
+            end_user: labels.and_then(|labels| labels.end_user.as_deref()),
+            model: labels.and_then(|labels| labels.model.as_ref()),
             id: self.id,
             route: Some(self.route.path()),
             key: Some(&self.key),

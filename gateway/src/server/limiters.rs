@@ -36,9 +36,10 @@ impl Limiters {
         let shared = gateway.clone();
         let note_refusal = move |error: &ApiError| {
             let id = RequestId::new(wall_clock::now(), rand::random());
-            shared
-                .telemetry
-                .refuse(&Refusal { id, route: None, key: None, error }, &shared.store.directory);
+            shared.telemetry.refuse(
+                &Refusal { id, route: None, key: None, end_user: None, model: None, error },
+                &shared.store.directory,
+            );
         };
         Limiters {
             proxy: ConnectionLimiter::new(proxy_rules(config, certificates.proxy), note_refusal),

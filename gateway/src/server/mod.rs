@@ -80,7 +80,12 @@ impl Server {
         let admin = host::services(parts.listeners.admin, admin);
         let shared = gateway.clone();
         admin[0].also_run(async move {
-            tokio::join!(crate::app::warnings::watch(shared.clone()), shared.forget_unused());
+            tokio::join!(
+                crate::app::warnings::watch(shared.clone()),
+                shared.forget_unused(),
+                shared.maintain_end_users(),
+                shared.maintain_issuers()
+            );
         });
         // The admin listener stays up through a drain, to fail readiness and to be watched.
         services.extend(admin.into_iter().map(HostedService::serving_through_drain));
@@ -121,7 +126,7 @@ impl Server {
         tokio::spawn(async move {
             while hang_ups.recv().await.is_some() {
                 let reload =
-                    Reload { actor: Actor("SIGHUP".into()), outcome: oneshot::channel().0 };
+                    Reload { actor: Actor::named("SIGHUP"), outcome: oneshot::channel().0 };
                 let _ = reloads.send(reload).await;
             }
         });

@@ -3,18 +3,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use http::Method;
 use http::header::{CONNECTION, CONTENT_LENGTH, EXPECT, TRANSFER_ENCODING};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use tacho_core::api::error::Code;
+use tacho_core::api::error::{ApiError, Code};
 use tokio::net::UnixStream;
 
 use super::limiters::bare_proxy_app;
 use crate::app::{Gateway, shutting_down};
 use crate::proxy::{self, Body, ClientRequest, Response};
-use crate::response;
+use crate::{admin, response};
 
 pub(super) async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming>) -> Response {
     let mut request = ClientRequest::new(request);
@@ -25,7 +26,7 @@ pub(super) async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming
         if let Some(health) = gateway.health(&request.head.method, request.head.uri.path()) {
             return health.map(Body::from);
         }
-        let error = match proxy::serve(&gateway, &mut request).await {
+        let error = match dispatch(&gateway, &mut request).await {
             Ok(response) => return response,
             Err(error) => error,
         };
@@ -37,6 +38,18 @@ pub(super) async fn serve(gateway: Arc<Gateway>, request: http::Request<Incoming
             return proxy::refuse(&gateway, request, &error);
         }
     }
+}
+
+async fn dispatch(
+    gateway: &Arc<Gateway>,
+    request: &mut ClientRequest,
+) -> Result<Response, ApiError> {
+    // A base URL may leave out `/v1`.
+    if !matches!(request.head.uri.path(), "/v1/usage" | "/usage") {
+        return proxy::serve(gateway, request).await;
+    }
+    let caller = proxy::authenticate(gateway, Method::GET, request).await?;
+    Ok(Box::pin(admin::own_usage(gateway, &caller, &request.head.uri)).await?.map(Body::from))
 }
 
 async fn pass_to_new_process(socket: &Path, request: ClientRequest) -> Response {

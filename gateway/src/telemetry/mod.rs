@@ -47,6 +47,9 @@ pub struct Refusal<'a> {
     /// `None` for a path that is not a route; what a client wrote there is not repeated.
     pub route: Option<&'static str>,
     pub key: Option<&'a Key>,
+    pub end_user: Option<&'a str>,
+    /// Only one that exists, since a client may have sent anything as the model.
+    pub model: Option<&'a Arc<str>>,
     pub error: &'a ApiError,
 }
 
@@ -97,6 +100,8 @@ impl Telemetry {
                 id = refusal.id.as_str(),
                 tenant = refusal.key.map(|key| &*key.tenant),
                 key_id = refusal.key.map(|key| &*key.id),
+                end_user = refusal.end_user,
+                model = refusal.model.map(|model| &**model),
                 route = refusal.route,
                 status = refusal.error.status.as_u16(),
                 error = code,

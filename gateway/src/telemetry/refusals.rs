@@ -31,6 +31,8 @@ pub struct Refused {
     at: Timestamp,
     tenant: Option<Arc<str>>,
     key_id: Option<Arc<str>>,
+    end_user: Option<String>,
+    model: Option<Arc<str>>,
     route: Option<Word>,
     status: u16,
     code: Word,
@@ -41,7 +43,7 @@ pub struct Refused {
 impl Refusals {
     pub(super) fn record(
         &self,
-        Refusal { id, route, key, error }: &Refusal<'_>,
+        Refusal { id, route, key, end_user, model, error }: &Refusal<'_>,
         is_key: impl Fn(&str) -> bool,
     ) {
         let refused = Refused {
@@ -49,6 +51,8 @@ impl Refusals {
             at: wall_clock::now(),
             tenant: key.map(|key| key.tenant.clone()),
             key_id: key.map(|key| key.id.clone()),
+            end_user: end_user.map(Into::into),
+            model: model.cloned(),
             route: route.map(Into::into),
             status: error.status.as_u16(),
             code: error.code.as_str().into(),
@@ -62,6 +66,16 @@ impl Refusals {
             latest.pop_front();
         }
         latest.push_back((number, refused));
+    }
+
+    pub fn forget_end_user(&self, tenant: &str, name: &str) {
+        self.0.lock().retain(|(_, refused)| {
+            refused.tenant.as_deref() != Some(tenant) || refused.end_user.as_deref() != Some(name)
+        });
+    }
+
+    pub fn forget_end_users_before(&self, horizon: Timestamp) {
+        self.0.lock().retain(|(_, refused)| refused.end_user.is_none() || refused.at >= horizon);
     }
 
     /// Newest first.

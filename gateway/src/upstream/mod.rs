@@ -4,6 +4,7 @@ mod benchmark;
 mod builtin;
 mod checks;
 mod count;
+mod credentials;
 mod decode;
 mod discovery;
 mod dispatch;
@@ -24,19 +25,21 @@ mod scrape;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
-use http::header::{ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use http::header::{CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Uri};
 use parking_lot::Mutex;
-use tacho_core::api::dialect::{CacheScope, Dialect, KeyHeader};
+use tacho_core::api::dialect::{CacheScope, Dialect};
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::api::headers::{ANTHROPIC_VERSION, API_KEY, X_API_KEY};
+use tacho_core::api::headers::ANTHROPIC_VERSION;
 use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, TENANT};
 
 pub use self::benchmark::{Measured, Workload};
 use self::checks::Checker;
+use self::credentials::Credentials;
 use self::discovery::Discovery;
 pub use self::dispatch::{Acquire, Dispatcher, QueueEvent, Slot};
 use self::exposure::Lookup;
@@ -44,7 +47,6 @@ pub use self::last_error::LastError;
 pub use self::model::{Model, Target};
 pub use self::pricing::{LoadedCatalog, TargetPricing};
 pub use self::profile::{Quirks, TargetProfile};
-use self::redact::Redactor;
 pub use self::registry::ModelRegistry;
 pub use self::response::{ReadError, UpstreamBody, UpstreamResponse};
 use self::scrape::Scraper;
@@ -56,7 +58,7 @@ pub type UpstreamRequest = http::Request<RequestBody>;
 
 pub struct Upstream {
     pub config: UpstreamConfig,
-    pub redactor: Redactor,
+    credentials: ArcSwap<Credentials>,
     client: Client,
     /// Set if the engine runs in this process.
     engine: Option<Arc<Engine>>,
@@ -73,7 +75,6 @@ pub struct Upstream {
     is_replaced: AtomicBool,
     /// The request target of each of [`Route::ALL`].
     targets: Vec<Uri>,
-    headers: HeaderMap,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -105,6 +106,7 @@ impl Upstream {
                 == (&config.name, &config.endpoint, &config.engine, config.dialect)
         });
         let setup_error = |problem| SetupError { upstream: config.name.clone(), problem };
+        let credentials = Credentials::load(&config).map_err(setup_error)?;
         let engine = match (&config.engine, former.and_then(|former| former.engine.clone())) {
             (_, Some(running)) => Some(running),
             (Some(settings), None) => Some(
@@ -120,7 +122,7 @@ impl Upstream {
             None => (context.connector_for)(&config).map_err(setup_error)?,
         };
         Ok(Upstream {
-            redactor: Redactor::new(&config),
+            credentials: ArcSwap::from_pointee(credentials),
             client: Client::new(connector, config.timeouts.pool_idle),
             engine,
             backend: context.dispatcher.backend(&config.name),
@@ -140,7 +142,6 @@ impl Upstream {
                 .iter()
                 .map(|route| config.endpoint.target(route.suffix()))
                 .collect(),
-            headers: fixed_headers(&config),
             config,
         })
     }
@@ -190,7 +191,8 @@ impl Upstream {
     fn take_over_from(&self, former: &[Arc<Upstream>]) {
         let namesake = former.iter().find(|former| former.name() == self.name());
         let is_same = |former: &&Arc<Upstream>| {
-            Arc::ptr_eq(&former.discovery, &self.discovery) && former.headers == self.headers
+            Arc::ptr_eq(&former.discovery, &self.discovery)
+                && former.credentials.load().headers == self.credentials.load().headers
         };
         if namesake.filter(is_same).is_none() {
             if let Some(former) = namesake {
@@ -302,7 +304,7 @@ impl Upstream {
     }
 
     fn request_to(&self, target: Uri, mut headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
-        for (name, value) in &self.headers {
+        for (name, value) in &self.credentials.load().headers {
             headers.insert(name, value.clone());
         }
         headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(net::USER_AGENT));
@@ -314,16 +316,4 @@ impl Upstream {
         *request.headers_mut() = headers;
         request
     }
-}
-
-fn fixed_headers(config: &UpstreamConfig) -> HeaderMap {
-    let key =
-        config.api_key.as_ref().map(|key| match config.dialect.map(|dialect| dialect.key_header) {
-            Some(KeyHeader::ApiKey) => (API_KEY, key.expose().to_owned()),
-            Some(KeyHeader::XApiKey) => (X_API_KEY, key.expose().to_owned()),
-            Some(KeyHeader::Bearer) | None => (AUTHORIZATION, format!("Bearer {}", key.expose())),
-        });
-    let plain = [(ACCEPT, "*/*"), (ACCEPT_ENCODING, "identity")];
-    let all = plain.into_iter().map(|(name, value)| (name, value.to_owned())).chain(key);
-    all.filter_map(|(name, value)| Some((name, value.try_into().ok()?))).collect()
 }

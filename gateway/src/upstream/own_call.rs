@@ -201,7 +201,7 @@ impl<'a> OwnCall<'a> {
 
     fn failure(&self, answer: &str, body: &[u8]) -> ApiError {
         let message =
-            Fault::read(&self.upstream.redactor.body(body), StatusCode::OK, &COMPATIBLE).message;
+            Fault::read(&self.upstream.redactor().body(body), StatusCode::OK, &COMPATIBLE).message;
         let message = message.map(|message| format!(": {message}")).unwrap_or_default();
         self.upstream.error(Code::UpstreamError, format_args!("answered {answer}{message}"))
     }

@@ -4,8 +4,6 @@ use http::HeaderMap;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tacho_core::wire::json::escaped;
 
-use crate::config::UpstreamConfig;
-
 /// A shorter value would be found by chance in ordinary words.
 const SHORTEST_SECRET: usize = 6;
 
@@ -15,9 +13,7 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    pub(super) fn new(config: &UpstreamConfig) -> Redactor {
-        let secrets =
-            config.api_key.iter().map(|key| key.expose()).chain(config.endpoint.possible_secrets());
+    pub(super) fn new<'a>(secrets: impl Iterator<Item = &'a str>) -> Redactor {
         let spell = |secret: &str| {
             let decoded = percent_decode_str(secret).decode_utf8_lossy().into_owned();
             let in_json = escaped(&decoded);

@@ -237,8 +237,10 @@ impl ModelRegistry {
         let checks = self.upstreams.iter().map(|upstream| upstream.keep_checking());
         let scrapes = self.upstreams.iter().map(|upstream| upstream.keep_scraping(scrape_interval));
         let lookups = self.upstreams.iter().map(|upstream| upstream.keep_looking_up());
+        let key_files = self.upstreams.iter().map(|upstream| upstream.follow_key_file());
         tokio::join!(
             pools,
+            join_all(key_files),
             join_all(lists),
             join_all(checks),
             join_all(scrapes),

@@ -28,6 +28,10 @@ pub(super) enum Fact {
     CatalogDocument,
     /// Whether the `prices` table has been filled, so that a price which it lacks is a change.
     PricesRecorded,
+    /// How many end users and tags a tenant's totals may have, as the configuration last said.
+    LabelBounds,
+    /// The time before which no receipt has a name that was folded.
+    FoldedNamesForgottenBefore,
 }
 
 pub(super) fn get<T: FromStr>(connection: &Connection, fact: Fact) -> Result<Option<T>> {

@@ -10,11 +10,14 @@ mod directory;
 mod error;
 mod facts;
 mod folder;
+mod foreign;
 pub mod ledger;
 mod migrations;
+mod name_search;
 mod prices;
 mod replicas;
 mod secrets;
+mod sessions;
 mod settings;
 mod sql;
 pub mod wall_clock;
@@ -29,15 +32,18 @@ pub use self::benchmarks::{Benchmark, Benchmarks};
 use self::cluster::Membership;
 use self::database::Database;
 pub use self::directory::{
-    Actor, AuditEntry, Caller, Directory, DirectoryError, Holder, Key, KeySettings, Metadata,
-    NewKey, Priority, Tenant, TenantSettings, Weight,
+    Actor, AuditEntry, Caller, Directory, DirectoryError, EndUserSettings, Holder, Key, KeyFilter,
+    KeySettings, Metadata, NewKey, Priority, Tenant, TenantSettings, Weight, apply,
 };
 pub use self::error::StoreError;
 pub use self::folder::make_private_folder;
+pub use self::foreign::query_foreign_database;
 use self::ledger::Ledger;
+pub use self::name_search::NameSearch;
 pub use self::prices::{CatalogVersion, Prices, StoredCatalog, TargetPrice, ValueChange};
 pub use self::replicas::Replica;
 pub use self::secrets::Digest;
+pub use self::sessions::{Person, Sessions};
 pub use self::settings::{
     Currency, Durability, LedgerSettings, PostgresSettings, ReplicaSettings, Settings,
 };
@@ -48,6 +54,7 @@ pub struct Store {
     pub directory: Directory,
     pub warnings: Warnings,
     pub benchmarks: Benchmarks,
+    pub sessions: Sessions,
     pub prices: Prices,
     /// `None` on a single node.
     pub membership: Option<Arc<Membership>>,
@@ -88,6 +95,7 @@ impl Store {
             directory,
             warnings,
             benchmarks,
+            sessions: Sessions(database.clone()),
             prices: Prices { database, local },
             membership,
         }

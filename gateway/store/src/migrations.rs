@@ -20,12 +20,18 @@ pub(super) const SINGLE: Schema = Schema {
         include_str!("migrations/single/0003_drains.sql"),
         include_str!("migrations/single/0004_benchmarks.sql"),
         include_str!("migrations/single/0005_prices.sql"),
+        include_str!("migrations/single/0006_people.sql"),
     ],
 };
 
 /// What a replica keeps for itself, in SQLite.
-pub(super) const REPLICA: Schema =
-    Schema { mark: b"TacR", migrations: &[include_str!("migrations/replica/0001_outbox.sql")] };
+pub(super) const REPLICA: Schema = Schema {
+    mark: b"TacR",
+    migrations: &[
+        include_str!("migrations/replica/0001_outbox.sql"),
+        include_str!("migrations/replica/0002_end_users.sql"),
+    ],
+};
 
 /// The store of a cluster, in PostgreSQL.
 pub(super) const CLUSTER: Schema = Schema {
@@ -33,6 +39,7 @@ pub(super) const CLUSTER: Schema = Schema {
     migrations: &[
         include_str!("migrations/cluster/0001_cluster.sql"),
         include_str!("migrations/cluster/0002_prices.sql"),
+        include_str!("migrations/cluster/0003_people.sql"),
     ],
 };
 

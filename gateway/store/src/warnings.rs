@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tacho_core::meter::time::Timestamp;
-use tacho_core::quota::Passed;
+use tacho_core::quota::{Part, Passed, Scope};
 
 use super::StoreError;
 use super::database::Database;
@@ -27,6 +27,13 @@ pub struct Warning {
     pub tenant: Arc<str>,
     /// Null for a budget of the tenant's.
     pub key_id: Option<Arc<str>>,
+    /// For a budget of each end user's. It is empty for the requests that name none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_user: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tag: Option<String>,
     #[serde(flatten)]
     pub passed: Passed,
 }
@@ -43,10 +50,19 @@ pub struct StoredWarning {
 }
 
 impl Warning {
-    pub fn new(tenant: Arc<str>, key_id: Option<Arc<str>>, passed: Passed) -> Warning {
+    pub fn new(tenant: Arc<str>, scope: &Scope, passed: Passed) -> Warning {
         let id = random_name::<10>("warn_");
         let at = wall_clock::now();
-        Warning { id, at, tenant, key_id, passed }
+        let key_id = scope.key_id().map(Into::into);
+        let mut warning =
+            Warning { id, at, tenant, key_id, end_user: None, model: None, tag: None, passed };
+        match scope.part() {
+            Some(Part::EndUser(name)) => warning.end_user = Some(name.into()),
+            Some(Part::Model(name)) => warning.model = Some(name.into()),
+            Some(Part::Tag(pair)) => warning.tag = Some(pair.into()),
+            None => {}
+        }
+        warning
     }
 }
 
@@ -116,9 +132,11 @@ impl Warnings {
 }
 
 /// What makes two warnings the same one.
-fn dedup_key(Warning { key_id, passed, .. }: &Warning) -> String {
+fn dedup_key(Warning { key_id, end_user, model, tag, passed, .. }: &Warning) -> String {
     let Passed { budget, share, period_start, .. } = passed;
-    json!([key_id, budget.amount, budget.per, budget.count_cached, period_start, share]).to_string()
+    let is_whole = end_user.is_none() && model.is_none() && tag.is_none();
+    let scope = if is_whole { json!(key_id) } else { json!([key_id, end_user, model, tag]) };
+    json!([scope, budget.amount, budget.per, budget.count_cached, period_start, share]).to_string()
 }
 
 fn insert(

@@ -55,6 +55,10 @@ impl Client {
         self.send("PATCH", path, body).finish()
     }
 
+    pub fn put(&self, path: &str, body: impl ToString) -> Reply {
+        self.send("PUT", path, body).finish()
+    }
+
     pub fn delete(&self, path: &str) -> Reply {
         self.send("DELETE", path, "").finish()
     }

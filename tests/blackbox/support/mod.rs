@@ -2,6 +2,7 @@ mod back_end;
 mod client;
 mod engine;
 mod fleet;
+mod issuer;
 mod tacho;
 mod upstream;
 
@@ -13,6 +14,7 @@ pub use serde_json::{Value, json};
 pub use self::client::{Call, Client, Reply};
 pub use self::engine::EngineAlone;
 pub use self::fleet::{Gate, attempts, fleet, fleet_config};
+pub use self::issuer::Issuer;
 pub use self::tacho::{ADMIN_TOKEN, Tacho, command};
 pub use self::upstream::{Received, Upstream, Wire};
 
@@ -123,6 +125,27 @@ pub fn response_stream(wire: &mut Wire) {
 
 pub fn refuse(wire: &mut Wire, status: u16, message: &str) {
     wire.json(status, json!({"error": {"message": message}}));
+}
+
+/// Runs a command that must succeed, and returns what it prints.
+#[track_caller]
+pub fn output_of(mut command: std::process::Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Runs a command that must fail, and returns its error.
+#[track_caller]
+pub fn error_of(mut command: std::process::Command) -> String {
+    let output = command.output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+pub fn sha256_hex(text: &str) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+    digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub fn sleep_ms(ms: u64) {

@@ -22,6 +22,8 @@ pub enum Code {
     InvalidApiKey,
     InvalidAdminToken,
     ReadOnlyToken,
+    NotPermitted,
+    EndUserDisabled,
     ModelNotAllowed,
     ExternalNotAllowed,
     ModelNotPriced,
@@ -35,6 +37,7 @@ pub enum Code {
     RequestTimeout,
     AlreadyExists,
     KeyRevoked,
+    TooManyKeys,
     StoppedByOperator,
     RequestTooLarge,
     UnsupportedEncoding,
@@ -56,6 +59,7 @@ pub enum Code {
     LedgerUnavailable,
     StoreUnavailable,
     QuotaUnavailable,
+    IssuerUnavailable,
     ShuttingDown,
     DeviceFailed,
     ClockSkew,
@@ -92,11 +96,11 @@ impl Code {
             ModelNotFound | NotFound => StatusCode::NOT_FOUND,
             MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             RequestTimeout => StatusCode::REQUEST_TIMEOUT,
-            AlreadyExists | KeyRevoked | StoppedByOperator | InvalidConfiguration => {
+            AlreadyExists | KeyRevoked | TooManyKeys | StoppedByOperator | InvalidConfiguration => {
                 StatusCode::CONFLICT
             }
-            ReadOnlyToken | ModelNotAllowed | ExternalNotAllowed | ModelNotPriced
-            | BenchmarkNotAllowed => StatusCode::FORBIDDEN,
+            ReadOnlyToken | NotPermitted | EndUserDisabled | ModelNotAllowed
+            | ExternalNotAllowed | ModelNotPriced | BenchmarkNotAllowed => StatusCode::FORBIDDEN,
             RateLimitExceeded | InsufficientQuota | QueueFull => StatusCode::TOO_MANY_REQUESTS,
             RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
@@ -112,7 +116,7 @@ impl Code {
             | InvalidTokenCount
             | OutputOverCap => StatusCode::BAD_GATEWAY,
             NoUpstreamAvailable | Overloaded | LedgerUnavailable | StoreUnavailable
-            | QuotaUnavailable | ShuttingDown | DeviceFailed | ClockSkew => {
+            | QuotaUnavailable | IssuerUnavailable | ShuttingDown | DeviceFailed | ClockSkew => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {

@@ -1,4 +1,4 @@
-//! What one tenant or one key has spent and holds.
+//! What one scope has spent and holds.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,7 @@ use super::calendar::{Period, Window, Windows, Zone};
 use super::holds::Holds;
 use super::limits::{Amount, Budget, Limits};
 use super::view::View;
-use super::{Denial, Now, Owner, Purpose, QuotaRequest, RateUse};
+use super::{Denial, Now, Purpose, QuotaRequest, RateUse, Scope};
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
@@ -39,6 +39,7 @@ pub(super) struct Account {
     running_elsewhere: u64,
     /// Whether it is a copy of a cluster's account, which is never loaded from the ledger.
     is_copy: bool,
+    last_used: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
@@ -92,6 +93,7 @@ impl Account {
 
     /// Takes its rates and what is spent.
     pub fn follow(&mut self, view: &View, zone: &Zone, now: Now) {
+        self.last_used = Some(now.tick);
         let bucket = |rate: RateUse| Bucket::at(rate.limit, rate.used, now.tick);
         self.requests = view.request_rate.map(bucket);
         self.tokens = view.token_rate.map(bucket);
@@ -117,6 +119,7 @@ impl Account {
 
     /// Refills the rates and turns the calendar. Tells whether the counters that `limits` needs are loaded.
     pub fn advance(&mut self, limits: &Limits, zone: &Zone, now: Now) -> bool {
+        self.last_used = Some(now.tick);
         self.requests = limits
             .requests_per_minute
             .map(|rate| Bucket::refilled(self.requests, rate.size(), now.tick));
@@ -135,18 +138,22 @@ impl Account {
     /// The cap that a budget allows a request, whatever others hold.
     pub fn allowed_cap(
         &self,
-        owner: Owner,
+        scope: &Scope,
         budget: &Budget,
         request: &QuotaRequest,
     ) -> Result<u64, Denial> {
-        let cap =
-            request.cap_within(budget, self.unspent(budget)).ok_or(Denial::Unpriced(owner))?;
+        let cap = request.cap_within(budget, self.unspent(budget)).ok_or_else(|| {
+            let (owner, part) = (scope.owner_noun(), scope.qualifier());
+            Denial::Unpriced(format!(
+                "The {owner} has a cost budget{part}, and this model has no price."
+            ))
+        })?;
         if cap > 0 {
             return Ok(cap);
         }
         let input = request.estimated_input;
         let held_as = if budget.count_cached { "" } else { ", none of them known to be cached," };
-        let described = self.describe(owner, budget);
+        let described = self.describe(scope, budget);
         let for_tools = request
             .price
             .map(|ceiling| ceiling.fixed)
@@ -162,13 +169,16 @@ impl Account {
     /// Refuses what the end of the running requests would not help.
     pub fn check_rates(
         &self,
-        owner: Owner,
+        scope: &Scope,
         limits: &Limits,
         request: &QuotaRequest,
     ) -> Result<(), Denial> {
         let deny = |limit: u64, what: &str, state: String, retry_after| {
+            let (owner, part) = (scope.owner_noun(), scope.qualifier());
             Err(Denial::Rate {
-                message: format!("The {owner}'s limit of {limit} {what} is reached: {state}."),
+                message: format!(
+                    "The {owner}'s limit of {limit} {what}{part} is reached: {state}."
+                ),
                 retry_after,
             })
         };
@@ -202,18 +212,18 @@ impl Account {
     /// Tells a request to wait if running ones leave it no room, or older ones are waiting for what it would take.
     pub fn check_room(
         &self,
-        owner: Owner,
+        scope: &Scope,
         limits: &Limits,
         request: &QuotaRequest,
         cap: u64,
+        is_behind: bool,
     ) -> Result<(), Denial> {
-        let is_behind = request.waiters_ahead.under(owner);
         for budget in limits.enforced() {
             let need = request.need(budget, cap);
             if need > 0 && (is_behind || self.held(budget) + need > self.unspent(budget)) {
-                let described = self.describe(owner, budget);
+                let described = self.describe(scope, budget);
                 return Err(Denial::Held(
-                    owner,
+                    scope.clone(),
                     format!("Running requests hold what is left. {described}"),
                 ));
             }
@@ -221,10 +231,11 @@ impl Account {
         match self.tokens.filter(|_| request.purpose != Purpose::Fallback) {
             Some(bucket) if is_behind || bucket.wait(0.0).is_some() => {
                 let limit = bucket.status().limit;
+                let (owner, part) = (scope.owner_noun(), scope.qualifier());
                 let message = format!(
-                    "Running requests hold what is left of the {owner}'s limit of {limit} tokens_per_minute."
+                    "Running requests hold what is left of the {owner}'s limit of {limit} tokens_per_minute{part}."
                 );
-                Err(Denial::Held(owner, message))
+                Err(Denial::Held(scope.clone(), message))
             }
             _ => Ok(()),
         }
@@ -245,10 +256,12 @@ impl Account {
         }
     }
 
-    /// Whether a new account would do as well, apart from its holds.
-    pub fn is_as_new(&self, now: Instant) -> bool {
-        let mut buckets = self.requests.iter().chain(&self.tokens);
-        self.counters.is_none() && buckets.all(|bucket| bucket.is_full_at(now))
+    pub fn has_full_rates(&self, now: Instant) -> bool {
+        self.requests.iter().chain(&self.tokens).all(|bucket| bucket.is_full_at(now))
+    }
+
+    pub fn is_unused_for(&self, time: Duration, now: Instant) -> bool {
+        self.last_used.is_none_or(|last_used| now.saturating_duration_since(last_used) >= time)
     }
 
     pub fn has_counters(&self) -> bool {
@@ -301,15 +314,16 @@ impl Account {
         self.window(budget)?.end
     }
 
-    pub fn describe(&self, owner: Owner, budget: &Budget) -> String {
+    pub fn describe(&self, scope: &Scope, budget: &Budget) -> String {
         let [limit, spent, held] = [budget.limit(), self.spent(budget), self.held(budget)]
             .map(|measure| budget.written(measure).to_string().replace('"', ""));
         let unit = if matches!(budget.amount, Amount::Tokens(_)) { "tokens" } else { "in cost" };
         let reset = self
             .resets_at(budget)
             .map_or("never resets".into(), |time| format!("resets at {time}"));
+        let (owner, part) = (scope.owner_noun(), scope.qualifier());
         format!(
-            "The {owner}'s {} budget of {limit} {unit} has {spent} spent and {held} held, and {reset}.",
+            "The {owner}'s {} budget of {limit} {unit}{part} has {spent} spent and {held} held, and {reset}.",
             budget.per
         )
     }

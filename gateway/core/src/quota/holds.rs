@@ -1,8 +1,6 @@
-//! What an owner's running requests hold. Their sum costs no more when there are many.
+//! What a scope's running requests hold. Their sum costs no more when there are many.
 
 use std::collections::HashMap;
-
-use smallvec::SmallVec;
 
 use super::Spend;
 use super::calendar::Window;
@@ -23,7 +21,7 @@ pub(super) struct Hold {
 #[derive(Default)]
 pub(super) struct Holds {
     each: HashMap<RequestId, Hold>,
-    quarters: SmallVec<[Quarter; 2]>,
+    quarters: Vec<Quarter>,
 }
 
 /// What is held by the requests of one quarter of an hour. It goes with its last request, so nothing can be held once
@@ -54,7 +52,7 @@ impl Holds {
 
     pub fn remove(&mut self, id: RequestId) -> Option<Hold> {
         let hold = self.each.remove(&id)?;
-        self.quarters.retain(|quarter| {
+        self.quarters.retain_mut(|quarter| {
             if quarter.number == quarter_of(hold.counted_at) {
                 quarter.requests -= 1;
                 quarter.amount.subtract(hold.amount);
@@ -64,19 +62,8 @@ impl Holds {
         Some(hold)
     }
 
-    /// The request goes on counting as running.
-    pub fn set_to_nothing(&mut self, id: RequestId) {
-        if let Some(hold) = self.remove(id) {
-            self.insert(id, Hold { amount: Spend::default(), ..hold });
-        }
-    }
-
     pub fn count(&self) -> u64 {
         self.each.len() as u64
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&RequestId, &Hold)> {
-        self.each.iter()
     }
 
     pub fn amounts_within(&self, window: Window) -> impl Iterator<Item = Spend> {

@@ -1,15 +1,22 @@
 //! Limits as an operator writes them.
 
-use schemars::{JsonSchema, json_schema};
+use std::collections::BTreeMap;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::Error;
 use serde::{Deserialize, Serialize};
 
-use super::Spend;
 use super::calendar::Period;
+use super::{Labels, Part, Spend};
+use crate::api::dialect::is_name_of;
 use crate::pricing::Money;
 use crate::schema;
 use crate::wire::strict::{MAX_COUNT, Object, Whole};
 
 const MAX_BUDGETS: usize = 16;
+/// The most models, and the most tags, that one owner can have limits for.
+const MAX_NAMED: usize = 100;
+const MAX_NAME_LENGTH: usize = 256;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -23,7 +30,24 @@ pub struct Limits {
     #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "bounded_budgets")]
     #[schemars(with = "Option<Vec<Budget>>", length(max = MAX_BUDGETS))]
     pub budgets: Vec<Budget>,
+    /// What each end user has for themselves. Requests that name none count together as one.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "for_each_end_user")]
+    #[schemars(with = "Option<PlainLimits>")]
+    pub per_end_user: Option<Box<Limits>>,
+    /// By the name of the model that is asked for.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "by_name")]
+    #[schemars(schema_with = "by_model_schema")]
+    pub per_model: BTreeMap<String, Limits>,
+    /// By `NAME=VALUE`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "by_tag")]
+    #[schemars(schema_with = "by_tag_schema")]
+    pub per_tag: BTreeMap<String, Limits>,
 }
+
+/// The limits of one end user, model or tag, which have no parts of their own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Object<Limits>")]
+pub struct PlainLimits(pub Limits);
 
 pub type Positive = Whole<1, MAX_COUNT>;
 
@@ -69,9 +93,41 @@ impl Limits {
         *self == Limits::default()
     }
 
-    /// Without the budgets that only warn.
-    pub fn without_warning_budgets(&self) -> Limits {
-        Limits { budgets: self.enforced().copied().collect(), ..self.clone() }
+    /// Its rates and its concurrency, with those of its budgets that are `kept`.
+    pub fn with_budgets(&self, kept: impl Fn(&Budget) -> bool) -> Limits {
+        let Limits { requests_per_minute, tokens_per_minute, concurrency, .. } = *self;
+        let budgets = self.budgets.iter().copied().filter(kept).collect();
+        Limits { requests_per_minute, tokens_per_minute, concurrency, budgets, ..Limits::default() }
+    }
+
+    pub fn of_part(&self, part: Part<'_>) -> Option<&Limits> {
+        match part {
+            Part::EndUser(_) => self.per_end_user.as_deref(),
+            Part::Model(model) => {
+                let by_default_tag =
+                    || self.per_model.iter().find(|(listed, _)| is_name_of(listed, model));
+                self.per_model.get(model).or_else(|| Some(by_default_tag()?.1))
+            }
+            Part::Tag(pair) => self.per_tag.get(pair),
+        }
+    }
+
+    /// The parts that a request is in, and that may have limits here. An end user may have some elsewhere.
+    pub fn parts_for<'a>(&'a self, labels: &Labels<'a>) -> impl Iterator<Item = Part<'a>> {
+        let tags =
+            self.per_tag.keys().filter(|pair| labels.has_tag(pair)).map(|pair| Part::Tag(pair));
+        labels
+            .end_user
+            .map(Part::EndUser)
+            .into_iter()
+            .chain(labels.model.map(Part::Model))
+            .chain(tags)
+    }
+
+    /// The models and tags that have limits.
+    pub fn named_parts(&self) -> impl Iterator<Item = Part<'_>> {
+        let models = self.per_model.keys().map(|name| Part::Model(name));
+        models.chain(self.per_tag.keys().map(|pair| Part::Tag(pair)))
     }
 
     pub fn has_budgets(&self) -> bool {
@@ -182,6 +238,74 @@ impl TryFrom<Object<WrittenBudget>> for Budget {
         let enforce = written.enforce.unwrap_or(true);
         Ok(Budget { amount, per: written.per, count_cached, enforce, warn_at: written.warn_at })
     }
+}
+
+impl TryFrom<Object<Limits>> for PlainLimits {
+    type Error = &'static str;
+
+    fn try_from(Object(limits): Object<Limits>) -> Result<Self, Self::Error> {
+        let is_plain = limits.per_end_user.is_none() && limits.named_parts().next().is_none();
+        is_plain
+            .then_some(PlainLimits(limits))
+            .ok_or("these limits cannot have `per_end_user`, `per_model` or `per_tag` of their own")
+    }
+}
+
+schema!(PlainLimits, |generator| {
+    let positive = generator.subschema_for::<Option<Positive>>();
+    let budgets = json_schema!({"type": ["array", "null"], "items": generator.subschema_for::<Budget>(), "maxItems": MAX_BUDGETS});
+    json_schema!({
+        "type": "object", "additionalProperties": false,
+        "properties": {"requests_per_minute": positive, "tokens_per_minute": positive, "concurrency": positive, "budgets": budgets},
+    })
+});
+
+fn by_model_schema(generator: &mut SchemaGenerator) -> Schema {
+    by_name_schema(generator, json_schema!({"maxLength": MAX_NAME_LENGTH}))
+}
+
+fn by_tag_schema(generator: &mut SchemaGenerator) -> Schema {
+    by_name_schema(generator, json_schema!({"maxLength": MAX_NAME_LENGTH, "pattern": "="}))
+}
+
+fn by_name_schema(generator: &mut SchemaGenerator, names: Schema) -> Schema {
+    json_schema!({
+        "type": ["object", "null"], "maxProperties": MAX_NAMED, "propertyNames": names,
+        "additionalProperties": generator.subschema_for::<PlainLimits>(),
+    })
+}
+
+fn for_each_end_user<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Box<Limits>>, D::Error> {
+    Ok(Option::<PlainLimits>::deserialize(deserializer)?.map(|limits| Box::new(limits.0)))
+}
+
+fn by_name<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<String, Limits>, D::Error> {
+    let named =
+        Option::<BTreeMap<String, PlainLimits>>::deserialize(deserializer)?.unwrap_or_default();
+    if named.len() > MAX_NAMED || named.keys().any(|name| name.chars().count() > MAX_NAME_LENGTH) {
+        return Err(D::Error::custom(format!(
+            "expected at most {MAX_NAMED} names, of up to {} characters",
+            MAX_NAME_LENGTH
+        )));
+    }
+    Ok(named.into_iter().map(|(name, limits)| (name.trim().to_owned(), limits.0)).collect())
+}
+
+/// A request's tags are trimmed, so these are too.
+fn by_tag<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<String, Limits>, D::Error> {
+    let trimmed = |(pair, limits): (String, Limits)| {
+        let (name, value) = pair
+            .split_once('=')
+            .ok_or_else(|| D::Error::custom("expected tags such as \"team=search\""))?;
+        Ok((format!("{}={}", name.trim(), value.trim()), limits))
+    };
+    by_name(deserializer)?.into_iter().map(trimmed).collect()
 }
 
 fn is_default(setting: &bool) -> bool {

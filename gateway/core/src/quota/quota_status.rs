@@ -1,4 +1,6 @@
-//! Where a tenant or a key stands, from the same counters that are enforced.
+//! Where a scope stands, from the same counters that are enforced.
+
+use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -7,7 +9,7 @@ use serde_json::Value;
 use super::account::Account;
 use super::calendar::Period;
 use super::limits::{Budget, Fraction, Limits};
-use super::{Owner, RateStatus};
+use super::{RateStatus, Scope};
 use crate::meter::time::Timestamp;
 
 #[derive(Serialize, JsonSchema)]
@@ -17,6 +19,13 @@ pub struct QuotaStatus {
     tokens_per_minute: Option<RateStatus>,
     concurrency: Option<Concurrency>,
     pub budgets: Vec<BudgetStatus>,
+    /// Of the end user who asks, if there are such limits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub per_end_user: Option<Box<QuotaStatus>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub per_model: BTreeMap<String, QuotaStatus>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub per_tag: BTreeMap<String, QuotaStatus>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -55,7 +64,7 @@ pub struct Passed {
 impl Passed {
     pub(super) fn all(
         account: &Account,
-        owner: Owner,
+        scope: &Scope,
         limits: &Limits,
         usual: Fraction,
     ) -> Vec<Passed> {
@@ -73,7 +82,7 @@ impl Passed {
                     spent: budget.written(spent),
                     period_start: window.map(|window| window.start),
                     resets_at: account.resets_at(budget),
-                    message: account.describe(owner, budget),
+                    message: account.describe(scope, budget),
                 },
             ));
         }
@@ -99,6 +108,9 @@ impl QuotaStatus {
                 .concurrency
                 .map(|limit| Concurrency { limit: limit.size(), running: account.running() }),
             budgets: limits.budgets.iter().map(budget).collect(),
+            per_end_user: None,
+            per_model: BTreeMap::new(),
+            per_tag: BTreeMap::new(),
         }
     }
 }

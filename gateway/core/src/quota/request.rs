@@ -1,9 +1,7 @@
 //! What a request asks of its limits, and the cap that a budget gives it.
 
-use std::sync::Arc;
-
+use super::Spend;
 use super::limits::{Amount, Budget};
-use super::{Grant, HoldRecord, Owner, Spend};
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
 use crate::pricing::Ceiling;
@@ -50,19 +48,21 @@ pub enum Purpose {
     Fallback,
 }
 
-/// Whether older requests are waiting for room under the tenant's limits, and under the key's.
+/// The scopes under whose limits older requests are waiting for room, as a bit for each position in the request's.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct WaitersAhead {
-    pub tenant: bool,
-    pub key: bool,
-}
+pub struct WaitersAhead(u64);
 
 impl WaitersAhead {
-    pub fn under(self, owner: Owner) -> bool {
-        match owner {
-            Owner::Tenant => self.tenant,
-            Owner::Key => self.key,
-        }
+    pub fn at(positions: impl IntoIterator<Item = usize>) -> WaitersAhead {
+        WaitersAhead(
+            positions
+                .into_iter()
+                .fold(0, |bits, position| bits | 1_u64.unbounded_shl(position as u32)),
+        )
+    }
+
+    pub fn are_at(self, position: usize) -> bool {
+        self.0.unbounded_shr(position as u32) & 1 == 1
     }
 }
 
@@ -85,11 +85,6 @@ impl QuotaRequest {
             refundable_tokens: 0,
             waiters_ahead: WaitersAhead::default(),
         }
-    }
-
-    pub fn hold_record(&self, key_id: &Arc<str>, grant: &Grant) -> HoldRecord {
-        let amount = self.hold_for_cap(grant.cap);
-        HoldRecord { id: self.id, key_id: key_id.clone(), counted_at: grant.counted_at, amount }
     }
 
     /// The most that the request can use. Nothing is held without a cap, which only an enforced budget gives.

@@ -1,16 +1,13 @@
 //! Accounts that are kept elsewhere, for a whole cluster. A quota state that is made from them gives the same
 //! refusals and standings, in the same words, as one that kept them itself.
 
-use std::sync::Arc;
-
 use super::calendar::Zone;
-use super::{Grant, Now, QuotaRequest, QuotaState, Spend};
+use super::{Now, QuotaState, Scope, Spend};
 use crate::meter::time::Timestamp;
 
 #[derive(Debug)]
 pub struct View {
-    /// `None` for the tenant.
-    pub key_id: Option<Arc<str>>,
+    pub scope: Scope,
     pub request_rate: Option<RateUse>,
     pub token_rate: Option<RateUse>,
     pub running: u64,
@@ -35,7 +32,7 @@ impl QuotaState {
     pub fn of(views: &[View], zone: &Zone, now: Now) -> QuotaState {
         let mut quota_state = QuotaState::default();
         for view in views.iter() {
-            quota_state.account(view.key_id.as_ref()).copy_from(view, zone, now);
+            quota_state.account(&view.scope).copy_from(view, zone, now);
         }
         quota_state
     }
@@ -43,20 +40,15 @@ impl QuotaState {
     /// Keeps up with them, so that it can go on from there if it is left alone. It holds only for its own requests.
     pub fn follow(&mut self, views: &[View], zone: &Zone, now: Now) {
         for view in views {
-            let account = self.account(view.key_id.as_ref());
+            let account = self.account(&view.scope);
             let is_first = !account.has_counters() && view.counted.is_some();
             account.follow(view, zone, now);
             // The copy may be old by the time that it is needed, so it is used only when the ledger is away too.
             account.is_outdated = true;
             // As after a load: a stop may have come between a charge and its review.
             if is_first {
-                self.to_review.insert(view.key_id.clone());
+                self.to_review.insert(view.scope.clone());
             }
         }
-    }
-
-    /// Enters a request of its own that the keeper of the accounts has admitted.
-    pub fn enter(&mut self, key_id: &Arc<str>, request: &QuotaRequest, grant: &Grant) {
-        self.hold(&request.hold_record(key_id, grant), request.expected_tokens);
     }
 }

@@ -1,4 +1,4 @@
-// Calls the admin API with the token that this tab holds.
+// Calls the admin API with the token that this tab holds, or else with the browser's session.
 
 import { search } from "./route.js";
 
@@ -16,6 +16,9 @@ export class ApiError extends Error {
   }
 }
 
+/** @type {Caller | null} */
+let caller = null;
+
 export const token = {
   get: () => sessionStorage.getItem(TOKEN),
   set: (/** @type {string} */ value) => sessionStorage.setItem(TOKEN, value.trim()),
@@ -29,7 +32,7 @@ export async function call(method, path, body) {
   const response = await fetch(`admin/v1/${path}`, { ...request, signal, cache: "no-store" }).catch(
     () => Promise.reject(new ApiError(null, "The gateway cannot be reached.")),
   );
-  const answer = await response.json().catch(() => null);
+  const answer = response.status === 204 ? {} : await response.json().catch(() => null);
   if (response.ok && answer) return answer;
   if (answer?.error?.message) throw new ApiError(response.status, answer.error.message);
   throw new ApiError(null, `The gateway's answer (HTTP ${response.status}) cannot be read.`);
@@ -37,6 +40,7 @@ export async function call(method, path, body) {
 
 /** @type {() => Headers} */
 function headers() {
+  if (token.get() === null) return new Headers({ "x-tacho-csrf": caller?.csrf_token ?? "" });
   try {
     return new Headers({ authorization: `Bearer ${token.get()}`, "x-tacho-actor": "dashboard" });
   } catch {
@@ -62,14 +66,37 @@ export async function all(path, query = {}) {
   return rows;
 }
 
-let knownCurrency = "";
+/**
+ * Asks who is calling, since a reload of the gateway may have changed their roles.
+ * @type {() => Promise<Caller>}
+ */
+export async function identify() {
+  return (caller = /** @type {Caller} */ (await get("me")));
+}
+
+/** @type {() => Promise<string>} */
+export async function currency() {
+  return (caller ?? (await identify())).currency;
+}
 
 /**
- * Only a usage report names it. Amounts are still worth showing while reports are refused.
- * @type {() => Promise<string>}
+ * Whether the caller may see every tenant, and the engines.
+ * @type {() => boolean}
  */
-export async function currency() {
-  const emptyReport = () => get("usage", { from: new Date().toISOString() }).catch(() => null);
-  knownCurrency ||= (await emptyReport())?.currency ?? "";
-  return knownCurrency;
+export function isOperator() {
+  return Boolean(caller?.role);
+}
+
+/**
+ * The tenants in which the caller has a role of that tenant alone.
+ * @type {() => Record<string, string>}
+ */
+export function ownTenants() {
+  return caller?.tenants ?? {};
+}
+
+/** @type {() => Promise<SignInOptions>} */
+export async function signInOptions() {
+  const response = await fetch("auth/status", { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
+  return response?.ok ? response.json() : { single_sign_on: false, has_session: false };
 }

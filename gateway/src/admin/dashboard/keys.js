@@ -1,6 +1,6 @@
 // A tenant's keys: listing, creating and revoking them.
 
-import { all, call } from "./api.js";
+import { all, call, isOperator } from "./api.js";
 import { budgets, budgetsOf } from "./budgets.js";
 import { ask, tell } from "./dialog.js";
 import { h } from "./dom.js";
@@ -8,11 +8,14 @@ import { count, day, money } from "./format.js";
 import { badge, button, card, empty, field, name, table } from "./parts.js";
 import { href } from "./route.js";
 
-/** @type {(tenant: string, usage: Usage[], currency: string) => Promise<Child>} */
-export async function keysCard(tenant, usage, currency) {
+/**
+ * With an `owner`, it has that person's keys alone, and makes new ones for them.
+ * @type {(tenant: string, usage: Usage[], currency: string, owner: string | null) => Promise<Child>}
+ */
+export async function keysCard(tenant, usage, currency, owner) {
   /** @type {Key[]} */
-  const keys = await all("keys", { tenant });
-  const create = button("New key", () => createKey(tenant), "primary");
+  const keys = await all("keys", { tenant, owner });
+  const create = button("New key", () => createKey(tenant, owner), "primary");
   if (keys.length === 0) {
     return card(
       "Keys",
@@ -28,15 +31,17 @@ export async function keysCard(tenant, usage, currency) {
     })),
   );
   const link = (/** @type {Key} */ { id }) =>
-    h("a", { href: href("requests", { key_id: id }) }, h("code", {}, id));
+    h("a", { href: href("requests", { tenant: isOperator() ? null : tenant, key_id: id }) }, h("code", {}, id));
   const hasBudgets = rows.some((key) => key.standings.length > 0);
   const grid = table(
     rows.reverse(),
     [
       ["Name", (key) => name(key.name)],
       ["Id", link, rows.every((key) => key.name) ? "minor" : ""],
+      ["Owner", (key) => !owner && name(key.owner), "minor"],
       ["State", (key) => badge(state(key))],
       ["Created", (key) => day(key.created_at), "minor"],
+      ["Last used", (key) => key.last_used_at && day(key.last_used_at), "minor"],
       ["Expires", (key) => key.expires_at && day(key.expires_at), "minor"],
       ["Budgets", (key) => hasBudgets && budgets(key.standings, currency)],
       ["Requests", (key) => count(used.get(key.id)?.requests ?? 0), "number minor"],
@@ -55,8 +60,8 @@ function state(key) {
   return key.disabled ? "disabled" : "active";
 }
 
-/** @type {(tenant: string) => void} */
-function createKey(tenant) {
+/** @type {(tenant: string, owner: string | null) => void} */
+function createKey(tenant, owner) {
   const rate = { name: "rate", type: "number", min: 1, placeholder: "No limit of its own" };
   ask({
     title: "New key",
@@ -68,7 +73,7 @@ function createKey(tenant) {
     ],
     async run({ name, rate }) {
       const limits = rate ? { requests_per_minute: Number(rate) } : {};
-      showSecret((await call("POST", "keys", { tenant, name: name || null, limits })).key);
+      showSecret((await call("POST", "keys", { tenant, owner, name: name || null, limits })).key);
     },
   });
 }

@@ -1,6 +1,7 @@
 // Shows the page that the URL names, and keeps it fresh while the tab is visible.
 
-import { ApiError, token } from "./api.js";
+import { account } from "./account.js";
+import { ApiError, call, identify, signInOptions, token } from "./api.js";
 import { h, patch } from "./dom.js";
 import { engines } from "./engines.js";
 import { when } from "./format.js";
@@ -11,7 +12,7 @@ import { current, href } from "./route.js";
 import { adoptToken, signIn } from "./sign-in.js";
 import { tenants } from "./tenants.js";
 
-const PAGES = new Map(Object.entries({ overview, engines, tenants, requests }));
+const PAGES = new Map(Object.entries({ overview, engines, tenants, requests, account }));
 const LEAST_PAUSE_MS = 3000;
 const MOST_PAUSE_MS = 30_000;
 // A page that is slow to make is asked for less often, since the gateway has other work.
@@ -26,17 +27,27 @@ let timer = 0;
 /** @type {{hash: string, at: string} | null} */
 let shown = null;
 let hasFollowedLink = false;
+let hasSession = false;
+/** @type {SignInOptions | null} */
+let options = null;
 
 /** @type {() => Promise<void>} */
 async function load() {
   clearTimeout(timer);
   const thisLoad = ++latestLoad;
-  if (token.get() === null) return showSignIn(null);
+  if (token.get() === null && !hasSession) {
+    options = await signInOptions();
+    if (thisLoad !== latestLoad) return;
+    hasSession = options.has_session;
+    if (!hasSession) return showSignIn(null);
+  }
   const { name: asked, query } = current();
-  const name = PAGES.has(asked) ? asked : "overview";
+  let name = PAGES.has(asked) ? asked : "overview";
   const began = performance.now();
   let pause = LEAST_PAUSE_MS;
   try {
+    const offered = showTabs(await identify());
+    if (!offered.includes(name)) name = offered[0];
     const content = await PAGES.get(name)?.(query);
     if (thisLoad !== latestLoad) return;
     showPage(name, content);
@@ -44,21 +55,47 @@ async function load() {
   } catch (error) {
     if (thisLoad !== latestLoad) return;
     if (!(error instanceof ApiError)) reportError(error);
-    else if (error.status === 401) return showSignIn("The gateway did not accept that token.");
+    else if (error.status === 401) return showRefusal(error);
     showFailure(name, error);
   }
   timer = setTimeout(() => document.hidden || load(), Math.min(pause, MOST_PAUSE_MS));
 }
 
+/**
+ * Shows the tabs of the pages that the caller's roles allow, and returns those pages.
+ * @type {(caller: Caller) => string[]}
+ */
+function showTabs({ name, role, tenants }) {
+  const roles = Object.values(tenants);
+  const offered = [
+    role && ["overview", "engines"],
+    name && "account",
+    (role || roles.includes("tenant_admin")) && "tenants",
+    (role || roles.length > 0) && "requests",
+  ].flatMap((pages) => pages || []);
+  for (const tab of bar.querySelectorAll("nav a")) {
+    tab.toggleAttribute("hidden", !offered.some((page) => tab.getAttribute("href") === href(page)));
+  }
+  return offered;
+}
+
+/** @type {(error: ApiError) => Promise<void>} */
+async function showRefusal(error) {
+  const problem = token.get() === null ? error.message : "The gateway did not accept that token.";
+  options ??= await signInOptions();
+  showSignIn(problem);
+}
+
 /** @type {(problem: string | null) => void} */
 function showSignIn(problem) {
   token.forget();
+  hasSession = false;
   shown = null;
   bar.hidden = trouble.hidden = true;
   document.title = "Sign in · Tacho";
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   main.className = "";
-  patch(main, signIn(problem));
+  patch(main, signIn(problem, options?.single_sign_on ?? false));
 }
 
 /** @type {(name: string, content: Child) => void} */
@@ -106,8 +143,15 @@ function showBar(name, state, tone) {
   }
 }
 
-element("sign-out").addEventListener("click", () => {
+element("sign-out").addEventListener("click", async () => {
+  try {
+    if (token.get() === null) await call("POST", "sign-out");
+  } catch (error) {
+    // A session that could not be ended must not look as if it had.
+    if (!(error instanceof ApiError && error.status === 401)) return showFailure(current().name, error);
+  }
   token.forget();
+  hasSession = false;
   load();
 });
 addEventListener("hashchange", () => {
@@ -117,7 +161,7 @@ addEventListener("hashchange", () => {
 });
 addEventListener("refresh", load);
 document.addEventListener("visibilitychange", () => {
-  if (!document.hidden && token.get() !== null) load();
+  if (!document.hidden && (token.get() !== null || hasSession)) load();
 });
 adoptToken();
 load();

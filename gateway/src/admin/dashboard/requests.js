@@ -1,6 +1,6 @@
 // The list of receipts, and its filters.
 
-import { all, currency, get } from "./api.js";
+import { all, currency, get, isOperator, ownTenants } from "./api.js";
 import { h, submitted } from "./dom.js";
 import { count, duration, money, when } from "./format.js";
 import { badge, card, choice, empty, field, heading, name, pager, table } from "./parts.js";
@@ -14,6 +14,9 @@ const PAGE_SIZE = 50;
 
 /** @type {Page} */
 export async function requests(query) {
+  const own = Object.keys(ownTenants());
+  // Only an operator may ask about all tenants at once.
+  if (!isOperator() && !query.get("tenant")) query.set("tenant", own[0]);
   const filters = Object.fromEntries(FILTERS.map((name) => [name, query.get(name)]));
   const [id, after] = [query.get("id"), query.get("after")];
   const link = (/** @type {Query} */ more) => href("requests", { ...filters, ...more });
@@ -22,8 +25,8 @@ export async function requests(query) {
   /** @type {[List<Receipt>, List<Tenant>, Upstream[], string]} */
   const [page, tenants, upstreams, unit] = await Promise.all([
     get("requests", { ...filters, after, limit: PAGE_SIZE }),
-    get("tenants", { limit: 1000 }),
-    all("upstreams"),
+    isOperator() ? get("tenants", { limit: 1000 }) : { data: own.map((name) => ({ name })) },
+    isOperator() ? all("upstreams") : [],
     currency(),
   ]);
   const isFiltered = Object.values(filters).some(Boolean);

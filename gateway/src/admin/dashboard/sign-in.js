@@ -1,4 +1,4 @@
-// Asks for the admin token.
+// Asks for the admin token, or leads to the identity provider.
 
 import { token } from "./api.js";
 import { h, submitted } from "./dom.js";
@@ -17,8 +17,8 @@ export function adoptToken() {
   token.set(new URLSearchParams(`token=${given.replaceAll("+", "%2B")}`).get("token") ?? "");
 }
 
-/** @type {(problem: string | null) => Child} */
-export function signIn(problem) {
+/** @type {(problem: string | null, hasSingleSignOn: boolean) => Child} */
+export function signIn(problem, hasSingleSignOn) {
   const onsubmit = (/** @type {Event} */ event) => {
     token.set(submitted(event).token);
     refresh();
@@ -30,9 +30,10 @@ export function signIn(problem) {
     { class: "card sign-in", "data-key": "sign-in", onsubmit },
     h("img", { src: "dashboard/icon.svg", alt: "" }),
     h("h1", {}, "Sign in to Tacho"),
-    field("Admin token", h("input", { ...secret, autofocus: true })),
+    hasSingleSignOn && h("a", { class: "button primary", href: "auth/sign-in" }, "Use single sign-on"),
+    field("Admin token", h("input", { ...secret, autofocus: !hasSingleSignOn })),
     problem && h("p", { class: "notice bad", role: "alert", "data-key": "problem" }, problem),
-    h("button", { class: "primary" }, "Sign in"),
+    h("button", { class: hasSingleSignOn ? "" : "primary" }, "Sign in"),
     h(
       "p",
       { class: "note" },

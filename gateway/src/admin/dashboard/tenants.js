@@ -1,9 +1,10 @@
 // Tenants, and their usage against their budgets.
 
-import { all, call, currency, get } from "./api.js";
+import { all, call, currency, get, isOperator } from "./api.js";
 import { PERIODS, budgets, budgetsOf } from "./budgets.js";
 import { ask } from "./dialog.js";
 import { h } from "./dom.js";
+import { endUsersCard } from "./end-users.js";
 import { count, money } from "./format.js";
 import { keysCard } from "./keys.js";
 import { back, button, card, empty, facts, field, heading } from "./parts.js";
@@ -11,13 +12,13 @@ import { name, pager, select, table, tiles } from "./parts.js";
 import { href } from "./route.js";
 
 const PAGE_SIZE = 25;
-const USAGE_DAYS = 30;
+export const USAGE_DAYS = 30;
 
 /** @type {(tenant: string) => string} */
-const path = (tenant) => `tenants/${encodeURIComponent(tenant)}`;
+export const tenantPath = (tenant) => `tenants/${encodeURIComponent(tenant)}`;
 
 /** @type {(query: Query) => Promise<Usage[]>} */
-function recentUsage(query) {
+export function recentUsage(query) {
   const from = new Date(Date.now() - USAGE_DAYS * 86_400_000).toISOString();
   return all("usage", { ...query, from });
 }
@@ -25,25 +26,24 @@ function recentUsage(query) {
 /** @type {Page} */
 export function tenants(query) {
   const chosen = query.get("name");
-  return chosen ? one(chosen) : list(query.get("after"));
+  return chosen ? one(chosen, query.get("search")) : list(query.get("after"));
 }
 
 /** @type {(after: string | null) => Promise<Child>} */
 async function list(after) {
-  /** @type {[List<Tenant>, Usage[], string]} */
-  const [page, usage, unit] = await Promise.all([
-    get("tenants", { after, limit: PAGE_SIZE }),
-    recentUsage({ group_by: "tenant" }),
-    currency(),
-  ]);
+  /** @type {[List<Tenant>, string]} */
+  const [page, unit] = await Promise.all([get("tenants", { after, limit: PAGE_SIZE }), currency()]);
+  // Only an operator may ask about all tenants at once.
+  const asked = isOperator() ? [null] : page.data.map((tenant) => tenant.name);
+  const usage = (await Promise.all(asked.map((tenant) => recentUsage({ tenant, group_by: "tenant" })))).flat();
   const rows = await Promise.all(
     page.data.map(async (tenant) => ({
       name: tenant.name,
       used: usage.find((row) => row.tenant === tenant.name),
-      standings: await budgetsOf(path(tenant.name), tenant),
+      standings: await budgetsOf(tenantPath(tenant.name), tenant),
     })),
   );
-  const create = button("New tenant", () => createTenant(unit), "primary");
+  const create = isOperator() && button("New tenant", () => createTenant(unit), "primary");
   const about = "A tenant is whoever is billed, and owns keys.";
   if (rows.length === 0 && !after) {
     const advice = "Create one, then give it a key to call the gateway with.";
@@ -71,35 +71,41 @@ async function list(after) {
   ];
 }
 
-/** @type {(chosen: string) => Promise<Child>} */
-async function one(chosen) {
+/** @type {(chosen: string, search: string | null) => Promise<Child>} */
+async function one(chosen, search) {
   /** @type {[Tenant, Standing, Usage[], Usage[], string]} */
   const [tenant, standing, [used], byKey, unit] = await Promise.all([
-    get(path(chosen)),
-    get(`${path(chosen)}/quota`),
+    get(tenantPath(chosen)),
+    get(`${tenantPath(chosen)}/quota`),
     recentUsage({ tenant: chosen }),
     recentUsage({ tenant: chosen, group_by: "key" }),
     currency(),
   ]);
   const link = (/** @type {string} */ page, /** @type {string} */ text) =>
     h("a", { class: "button", href: href(page, { tenant: chosen }) }, text);
-  const links = [link("overview", "Its traffic"), link("requests", "Its requests")];
+  const links = [isOperator() && link("overview", "Its traffic"), link("requests", "Its requests")];
   return [
     back("Tenants", href("tenants")),
     heading(name(tenant.name), `Usage in the last ${USAGE_DAYS} days.`, links),
-    tiles([
-      ["Requests", count(used?.requests ?? 0)],
-      ["Tokens", count(used?.total_tokens ?? 0)],
-      ["Cost", money(used?.cost, unit)],
-    ]),
+    usageTiles(used, unit),
     h(
       "div",
       { class: "pair", "data-key": "limits" },
       card("Budgets", null, budgets(standing.budgets, unit)),
       card("Limits", null, limits(tenant, standing)),
     ),
-    await keysCard(tenant.name, byKey, unit),
+    await keysCard(tenant.name, byKey, unit, null),
+    await endUsersCard(tenant.name, tenantPath(chosen), search, unit),
   ];
+}
+
+/** @type {(used: Usage | undefined, currency: string) => Child} */
+export function usageTiles(used, currency) {
+  return tiles([
+    ["Requests", count(used?.requests ?? 0)],
+    ["Tokens", count(used?.total_tokens ?? 0)],
+    ["Cost", money(used?.cost, currency)],
+  ]);
 }
 
 /** @type {(tenant: Tenant, standing: Standing) => Child} */

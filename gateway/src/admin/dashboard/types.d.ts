@@ -160,6 +160,28 @@ interface Key {
   disabled: boolean;
   created_at: string;
   revoked_at: string | null;
+  last_used_at: string | null;
+  owner: string | null;
+}
+
+interface EndUser {
+  id: string;
+  last_seen_at: string | null;
+  disabled: boolean;
+  spent: { month: { tokens: number; cost: string } };
+}
+
+interface Caller {
+  name: string | null;
+  role: "admin" | "viewer" | null;
+  tenants: Record<string, "tenant_admin" | "member">;
+  csrf_token: string | null;
+  currency: string;
+}
+
+interface SignInOptions {
+  single_sign_on: boolean;
+  has_session: boolean;
 }
 
 interface Usage {

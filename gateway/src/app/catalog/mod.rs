@@ -130,7 +130,7 @@ impl Gateway {
             return Ok(update.changes);
         }
         // Models that upstreams have listed since the start get their present prices recorded first.
-        let earlier_actor = state.unaudited.take().unwrap_or_else(|| Actor("discovery".into()));
+        let earlier_actor = state.unaudited.take().unwrap_or_else(|| Actor::named("discovery"));
         self.audit_prices(&mut state, earlier_actor).await;
         Ok(update.apply(&setup.registry, &self.store.prices, actor).await?)
     }
@@ -153,7 +153,7 @@ impl Gateway {
             let is_waiting = failed_at
                 .is_some_and(|at| at.elapsed() < refresh.min(LONGEST_WAIT_AFTER_A_FAILURE));
             if wall_clock::now() >= loaded.version.read_at.after(refresh) && !is_waiting {
-                let updated = self.update_catalog(Actor("refresh".into()), false).await;
+                let updated = self.update_catalog(Actor::named("refresh"), false).await;
                 if let Err(error) = &updated {
                     tracing::error!(
                         "the catalogue is not refreshed, and the former prices stay: {error}"

@@ -7,12 +7,9 @@ use tacho_store::wall_clock;
 
 use crate::app::catalog::Update;
 use crate::cli::print_line;
+use crate::config::LITELLM_CATALOG;
 use crate::config::{CatalogSource, Config};
 use crate::upstream::{Model, ModelRegistry, Target};
-
-/// It is only ever suggested. Nothing is fetched unless the configuration names it.
-const PUBLIC_CATALOG: &str =
-    "https://raw.githubusercontent.com/BerriAI/litellm/main/model_prices_and_context_window.json";
 
 /// Reads the catalogue, so that the models are shown with its prices. Tells whether that was done, or there is none.
 pub(super) async fn load_catalog(
@@ -92,7 +89,7 @@ pub(super) fn report_unpriced(config: &Config, registry: &ModelRegistry, has_rea
         Some(_) if !has_read_catalog => "The catalogue may have them. It is at a URL, so only `tacho check --probe` reads it.".into(),
         Some(_) => "The catalogue lacks them. Run `tacho catalog update` once its source has them, or set the upstream's `catalog_provider`, or the model's `catalog_model` or `price`.".into(),
         None => format!(
-            "Give each a `price`, or add these lines and run `tacho reload`. From then on, `tacho catalog update` gets new prices.\n  [catalog]\n  source = \"{PUBLIC_CATALOG}\""
+            "Give each a `price`, or add these lines and run `tacho reload`. From then on, `tacho catalog update` gets new prices.\n  [catalog]\n  source = \"{LITELLM_CATALOG}\""
         ),
     };
     print_line(format_args!(

@@ -43,6 +43,15 @@ pub(super) struct Unreachable {
     cause: String,
 }
 
+/// The gateway's own error.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub(super) struct Refusal {
+    pub message: String,
+    /// The field that is to blame.
+    pub param: Option<String>,
+}
+
 impl Target {
     pub fn new(segments: &[&str]) -> Target {
         Target(segments.iter().map(|segment| format!("/{}", encoded(segment))).collect())
@@ -168,11 +177,14 @@ impl Client {
             .unwrap_or_default()["error"]
             .take();
         Err(match error["message"].as_str() {
-            _ if error["code"] == "invalid_admin_token" => {
+            Some(message)
+                if error["code"] == "invalid_admin_token" && !message.starts_with("The token") =>
+            {
                 anyhow!("{} refused the admin token; set {}", self.url, AdminTokens::VARIABLE)
             }
             Some(message) if !message.starts_with(NO_SUCH_ROUTE) => {
-                anyhow!("{}", plain(message))
+                Refusal { message: plain(message), param: error["param"].as_str().map(Into::into) }
+                    .into()
             }
             _ => self.not_the_admin_api(status),
         })

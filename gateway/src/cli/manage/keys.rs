@@ -31,6 +31,12 @@ enum Action {
         /// Only this tenant's
         #[arg(long, value_name = "NAME")]
         tenant: Option<String>,
+        /// Only this person's
+        #[arg(long, value_name = "NAME")]
+        owner: Option<String>,
+        /// Only those whose names have this text, in any case
+        #[arg(long, value_name = "TEXT")]
+        search: Option<String>,
     },
     /// Create a key, and show its secret this once
     Create {
@@ -79,6 +85,9 @@ struct Settings {
     /// Its place among its tenant's keys
     #[arg(long, value_parser = ["interactive", "batch"])]
     priority: Option<String>,
+    /// The person whose key it is, or `none`. Its requests count as that end user's
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
     /// An object of your own
     #[arg(long, value_name = "JSON", value_parser = json_value)]
     metadata: Option<Value>,
@@ -90,9 +99,13 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
     let client = common.connect()?;
     let all = Target::new(&["keys"]);
     let one = |id: &str| Target::new(&["keys", id]);
-    let key = match action.unwrap_or(Action::List { tenant: None }) {
-        Action::List { tenant } => {
-            let keys = client.list(&all.with("tenant", tenant), 1_000, usize::MAX)?;
+    let key = match action.unwrap_or(Action::List { tenant: None, owner: None, search: None }) {
+        Action::List { tenant, owner, search } => {
+            let keys = client.list(
+                &all.with("tenant", tenant).with("owner", owner).with("search", search),
+                1_000,
+                usize::MAX,
+            )?;
             common.show(&keys, |keys| table(columns(), keys));
             return Ok(());
         }
@@ -120,8 +133,14 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
         Action::Revoke { id } => client.call("DELETE", &one(&id), Value::Null)?,
     };
     common.show(&key, |key| {
-        let more =
-            [("PRIORITY", "/priority"), ("METADATA", "/metadata"), ("CREATED", "/created_at")];
+        let more = [
+            ("OWNER", "/owner"),
+            ("PRIORITY", "/priority"),
+            ("METADATA", "/metadata"),
+            ("CREATED", "/created_at"),
+            ("ROTATED", "/rotated_at"),
+            ("REVOKED", "/revoked_at"),
+        ];
         let columns = columns().into_iter().chain(more.map(|(title, at)| Column::text(title, at)));
         let secret = key["key"]
             .as_str()
@@ -146,19 +165,21 @@ impl Settings {
             ("expires_at", self.expires.map(expiry)),
             ("disabled", self.disabled.map(Value::from)),
             ("priority", self.priority.map(Value::from)),
+            ("owner", self.owner.map(or_none)),
             ("metadata", self.metadata),
             ("limits", self.limits.over(present_limits)?),
         ]))
     }
 }
 
-fn columns() -> [Column<'static>; 7] {
+fn columns() -> [Column<'static>; 8] {
     [
         Column::text("ID", "/id"),
         Column::text("TENANT", "/tenant"),
         Column::text("NAME", "/name"),
         Column::of("STATE", state),
         Column::text("EXPIRES", "/expires_at"),
+        Column::text("LAST USED", "/last_used_at"),
         models_column(),
         limits_column(),
     ]

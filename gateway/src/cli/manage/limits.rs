@@ -96,16 +96,39 @@ fn cost_budget(text: &str) -> Result<Value, &'static str> {
 pub(super) fn limits_column() -> Column<'static> {
     Column::of("LIMITS", |row| {
         let limits = &row["limits"];
-        let rates = [
-            ("requests_per_minute", "rpm"),
-            ("tokens_per_minute", "tpm"),
-            ("concurrency", "at once"),
-        ];
-        let rates =
-            rates.iter().filter_map(|(name, unit)| Some(format!("{} {unit}", limits.get(name)?)));
-        let all = rates.chain(items(&limits["budgets"]).iter().map(named)).collect::<Vec<_>>();
-        if all.is_empty() { "-".into() } else { all.join(", ") }
+        let of_parts = parts(limits)
+            .into_iter()
+            .map(|(name, limits)| format!("{name}: {}", described(limits)));
+        let all: Vec<_> =
+            [described(limits)].into_iter().filter(|own| !own.is_empty()).chain(of_parts).collect();
+        if all.is_empty() { "-".into() } else { all.join("; ") }
     })
+}
+
+fn described(limits: &Value) -> String {
+    let rates =
+        [("requests_per_minute", "rpm"), ("tokens_per_minute", "tpm"), ("concurrency", "at once")];
+    let rates =
+        rates.iter().filter_map(|(name, unit)| Some(format!("{} {unit}", limits.get(name)?)));
+    rates.chain(items(&limits["budgets"]).iter().map(named)).collect::<Vec<_>>().join(", ")
+}
+
+/// The members of limits, or of a quota, that are for each end user, a model or a tag.
+fn parts(whole: &Value) -> Vec<(String, &Value)> {
+    let named =
+        [("per_model", "model"), ("per_tag", "tag")].into_iter().flat_map(|(member, kind)| {
+            whole[member]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(move |(name, part)| (format!("{kind} {name}"), part))
+        });
+    whole
+        .get("per_end_user")
+        .map(|part| ("each end user".into(), part))
+        .into_iter()
+        .chain(named)
+        .collect()
 }
 
 pub(super) fn models_column() -> Column<'static> {
@@ -119,13 +142,21 @@ pub(super) fn models_column() -> Column<'static> {
 /// Each budget with what is spent and held, after a blank line. Nothing if there are none.
 pub(super) fn quota_status(quota: &Value) -> String {
     let columns = [
-        Column::of("BUDGET", named),
+        Column::text("BUDGET", "/title"),
         Column::figure("SPENT", "/spent"),
         Column::figure("HELD", "/held"),
         Column::figure("REMAINING", "/remaining"),
         Column::text("RESETS", "/resets_at"),
     ];
-    match items(&quota["budgets"]) {
+    let of_parts = parts(quota).into_iter().map(|(name, part)| (format!(" for {name}"), part));
+    let mut budgets = Vec::new();
+    for (qualifier, status) in [(String::new(), quota)].into_iter().chain(of_parts) {
+        for mut budget in items(&status["budgets"]).iter().cloned() {
+            budget["title"] = (named(&budget) + &qualifier).into();
+            budgets.push(budget);
+        }
+    }
+    match &budgets[..] {
         [] => String::new(),
         budgets => format!("\n\n{}", Table::new(columns).lines(budgets)),
     }

@@ -1,9 +1,11 @@
 //! The commands that print tables or JSON. All are clients of the admin API, but for `cluster import` and a sweep.
 
+pub(super) mod apply;
 pub(super) mod bench;
 pub(super) mod catalog;
 mod client;
 pub(super) mod cluster;
+pub(super) mod end_users;
 pub(super) mod envelope;
 pub(super) mod keys;
 mod limits;
@@ -17,6 +19,7 @@ pub(super) mod usage;
 use serde_json::{Map, Value};
 
 use self::client::{Client, Target};
+pub(super) use self::table::plain;
 use super::location::Location;
 
 #[derive(clap::Args)]

@@ -113,7 +113,7 @@ pub(super) fn cell(value: &Value) -> String {
 }
 
 /// Others choose these texts, and a terminal obeys control characters and changes of direction.
-pub(super) fn plain(text: &str) -> String {
+pub(in crate::cli) fn plain(text: &str) -> String {
     let mut plain = String::new();
     for letter in text.chars() {
         if letter.is_control()

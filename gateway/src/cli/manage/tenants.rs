@@ -26,7 +26,11 @@ pub struct Options {
 #[derive(clap::Subcommand)]
 enum Action {
     /// List the tenants (the default)
-    List,
+    List {
+        /// Only those whose names have this text, in any case
+        #[arg(long, value_name = "TEXT")]
+        search: Option<String>,
+    },
     /// Create a tenant
     Create(Settings),
     /// Show a tenant, and what it has spent of each budget
@@ -69,10 +73,11 @@ pub fn run(Options { action, common }: Options) -> anyhow::Result<()> {
             details(columns().into_iter().chain(more), tenant) + &quota_status(&tenant["quota"])
         })
     };
-    match action.unwrap_or(Action::List) {
-        Action::List => {
-            common.show(&client.list(&all, 1_000, usize::MAX)?, |page| table(columns(), page))
-        }
+    match action.unwrap_or(Action::List { search: None }) {
+        Action::List { search } => common
+            .show(&client.list(&all.with("search", search), 1_000, usize::MAX)?, |page| {
+                table(columns(), page)
+            }),
         Action::Create(settings) => {
             show(client.call("POST", &all, settings.into_body(|| Ok(Value::Null))?)?)
         }

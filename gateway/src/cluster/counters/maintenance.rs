@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use tacho_core::meter::time::Timestamp;
-use tacho_core::quota::{HoldRecord, Spend};
+use tacho_core::quota::{HoldRecord, Scope, Spend};
 use tacho_store::ledger::Shipped;
 use tokio::sync::mpsc;
 
-use super::Counters;
-use super::scripts::Kind;
+use super::scripts::{Kind, OtherParts};
+use super::{Counters, RELOADED_AT_ONCE};
 use crate::cluster::valkey::ValkeyUnavailable;
 
 /// A script holds up all of Valkey, so none is given more than takes a millisecond or two.
 const REQUESTS_AT_ONCE: usize = 250;
-const OWNERS_AT_ONCE: usize = 16;
 const CALLS_AT_ONCE: usize = 16;
 const RECEIPTS_IN_A_PAGE: u32 = 2_000;
 
@@ -47,11 +46,7 @@ impl Counters {
             let mut by_tenant = HashMap::<_, Vec<_>>::new();
             for (receipt, seq) in page {
                 after = seq;
-                if self.has_budgets(&receipt.tenant, &receipt.key_id) {
-                    let id = receipt.id;
-                    let amount = Spend::of(&receipt);
-                    let counted_at = receipt.started_at;
-                    let used = HoldRecord { id, key_id: receipt.key_id, counted_at, amount };
+                if let Some(used) = self.budgeted_use(&receipt) {
                     by_tenant.entry(receipt.tenant).or_default().push(used);
                 }
             }
@@ -82,13 +77,14 @@ impl Counters {
     ) {
         while let Some(batch) = shipped_batch.recv().await {
             let mut by_tenant = HashMap::<_, Vec<_>>::new();
-            for request in batch
-                .into_iter()
-                .filter(|shipped| self.has_budgets(&shipped.tenant, &shipped.key_id))
-            {
-                let owners = [None, Some(request.key_id.clone())];
-                self.charged.lock().extend(owners.map(|owner| (request.tenant.clone(), owner)));
-                by_tenant.entry(request.tenant.clone()).or_default().push(request);
+            for request in batch {
+                let scopes = self.budgeted_scopes(&request);
+                if !scopes.is_empty() {
+                    self.charged
+                        .lock()
+                        .extend(scopes.into_iter().map(|scope| (request.tenant.clone(), scope)));
+                    by_tenant.entry(request.tenant.clone()).or_default().push(request);
+                }
             }
             let calls = in_parts(&by_tenant)
                 .map(|(tenant, part)| self.forget(tenant, part))
@@ -104,12 +100,15 @@ impl Counters {
                 continue;
             }
             let doubtful = std::mem::take(&mut *self.doubtful.lock());
-            for (tenant, owners) in doubtful {
+            for (tenant, scopes) in doubtful {
                 let Some(zone) = self.directory.zone_of(&tenant) else { continue };
-                let mut owners = Vec::from_iter(owners);
-                owners.retain(|owner| self.owner_has_budgets(&tenant, owner.as_deref()));
-                for some in owners.chunks(OWNERS_AT_ONCE) {
-                    if !matches!(self.reload(&tenant, &zone, some.into()).await, Ok(true)) {
+                let mut scopes = Vec::from_iter(scopes);
+                scopes.retain(|scope| self.directory.has_budgets(&tenant, scope));
+                for some in scopes.chunks(RELOADED_AT_ONCE) {
+                    if !matches!(
+                        self.reload(&tenant, &zone, some.into(), OtherParts::Unaffected).await,
+                        Ok(true)
+                    ) {
                         self.mark_uncertain(&tenant, some.iter().cloned());
                     }
                 }
@@ -119,11 +118,8 @@ impl Counters {
 
     /// Has every budget loaded, so that a key that is seldom used is not first missed when PostgreSQL is away.
     pub(in crate::cluster) fn mark_all_uncertain(&self) {
-        for holder in self.directory.tenants_with_budgets() {
-            self.mark_uncertain(&holder.tenant.name, [None]);
-        }
-        for (tenant, key_id) in self.directory.keys_with_budgets() {
-            self.mark_uncertain(&tenant, [Some(key_id)]);
+        for holder in self.directory.holders_with_budgets() {
+            self.mark_uncertain(&holder.tenant.name, [holder.scope]);
         }
     }
 
@@ -176,16 +172,12 @@ impl Counters {
             }
         }
         for position in unsettled {
-            self.mark_uncertain(tenant, [None, Some(shipped[position].key_id.clone())]);
+            self.mark_uncertain(tenant, self.budgeted_scopes(&shipped[position]));
         }
     }
 
-    fn has_budgets(&self, tenant: &str, key_id: &str) -> bool {
-        [None, Some(key_id)].into_iter().any(|owner| self.owner_has_budgets(tenant, owner))
-    }
-
-    fn owner_has_budgets(&self, tenant: &str, key_id: Option<&str>) -> bool {
-        self.directory.holder(tenant, key_id).is_some_and(|holder| holder.limits().has_budgets())
+    fn budgeted_scopes(&self, shipped: &Shipped) -> Vec<Scope> {
+        self.directory.budgeted_scopes(&shipped.tenant, &shipped.labels())
     }
 }
 

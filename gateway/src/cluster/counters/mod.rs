@@ -15,8 +15,9 @@ use std::time::Duration;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tacho_core::meter::id::RequestId;
+use tacho_core::meter::receipt::Receipt;
 use tacho_core::quota::calendar::Zone;
-use tacho_core::quota::{Grant, HoldRecord, Spend, View, WaitersAhead};
+use tacho_core::quota::{Grant, HoldRecord, Labels, Scope, Spend, View, WaitersAhead};
 use tacho_store::Directory;
 use tacho_store::cluster::Membership;
 use tacho_store::ledger::Ledger;
@@ -24,15 +25,25 @@ use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use self::scripts::{Kind, Reply, Scripts, Verdict};
-pub use self::scripts::{Owner, Query};
+pub use self::scripts::Query;
+use self::scripts::{Kind, OtherParts, Reply, Scripts, Verdict};
 use super::valkey::{Valkey, ValkeyUnavailable};
+use crate::load_queue::LoadQueue;
 
 /// How long an admission waits for a new epoch to warm up, or for the lock of a replica that has died to run out.
 const TIMEOUT: Duration = Duration::from_secs(6);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A reload takes about this long, and every new end user needs one.
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
+/// A script holds up all of Valkey, so none is given more than takes a millisecond or two.
 const EVICTED_AT_ONCE: usize = 250;
+const RELOADED_AT_ONCE: usize = 64;
+
+const END_USER_IDLE_AFTER: Duration = Duration::from_secs(300);
+
+/// Of a tenant's end users. Any others are mended when their counters are next due for a reload.
+const MAX_DOUBTFUL: usize = 10_000;
 
 pub struct Counters {
     valkey: Arc<Valkey>,
@@ -43,10 +54,10 @@ pub struct Counters {
     /// A runtime that outlasts every request.
     runtime: Handle,
     running: DashMap<RequestId, Running>,
-    /// By tenant, the owners whose counters may differ from the ledger.
-    doubtful: Mutex<HashMap<Arc<str>, HashSet<Owner>>>,
-    /// Tenants and keys with budgets, of which receipts have been shipped.
-    charged: Mutex<HashSet<(Arc<str>, Owner)>>,
+    /// By tenant, the scopes whose counters may differ from the ledger.
+    doubtful: Mutex<HashMap<Arc<str>, HashSet<Scope>>>,
+    /// Scopes with budgets, of which receipts have been shipped.
+    charged: Mutex<HashSet<(Arc<str>, Scope)>>,
     pub reloads: AtomicU64,
 }
 
@@ -60,7 +71,6 @@ struct Running {
 pub struct SharedHold {
     counters: Arc<Counters>,
     tenant: Arc<str>,
-    kind: Kind,
     /// `None` once there is nothing to settle.
     hold_record: Option<HoldRecord>,
 }
@@ -83,7 +93,7 @@ pub enum Unavailable {
 /// What one call of the admission script found.
 enum CallOutcome {
     Answered(CounterReply),
-    Unloaded,
+    Unloaded(Vec<Scope>),
     Warming,
 }
 
@@ -117,27 +127,34 @@ impl Counters {
         })
     }
 
-    /// Asks Valkey in one round trip, unless the counters must first be read from the ledger. `loading` lets a burst of
-    /// first requests share one reading, and one wait.
+    /// Asks Valkey in one round trip, unless the counters must first be read from the ledger.
     pub async fn ask(
         self: &Arc<Self>,
         tenant: &Arc<str>,
         query: &Query<'_>,
-        loading: &tokio::sync::Mutex<()>,
+        loads: &LoadQueue,
     ) -> Result<CounterReply, Unavailable> {
-        if let CallOutcome::Answered(answer) = self.ask_once(tenant, query, false).await? {
-            return Ok(answer);
-        }
+        let unloaded = match self.ask_once(tenant, query, false).await? {
+            CallOutcome::Answered(answer) => return Ok(answer),
+            CallOutcome::Unloaded(scopes) => scopes,
+            CallOutcome::Warming => Vec::new(),
+        };
         let prepare = async {
-            let _loading = loading.lock().await;
+            let turn = loads.wait_for_turn(&unloaded).await;
+            let mut batch = Vec::new();
             loop {
                 match self.ask_once(tenant, query, false).await? {
                     CallOutcome::Answered(answer) => {
                         return Ok::<_, ValkeyUnavailable>(Some(answer));
                     }
-                    CallOutcome::Unloaded => {
-                        match self.reload(tenant, query.zone, budgeted(query)).await {
-                            Ok(false) => sleep(POLL_INTERVAL).await,
+                    CallOutcome::Unloaded(own) => {
+                        let room = RELOADED_AT_ONCE.saturating_sub(batch.len());
+                        batch = turn.batch([own, batch].concat(), room);
+                        match self
+                            .reload(tenant, query.zone, batch.clone(), OtherParts::Unaffected)
+                            .await
+                        {
+                            Ok(false) => sleep(LOCK_POLL_INTERVAL).await,
                             _ => return Ok(None),
                         }
                     }
@@ -149,7 +166,7 @@ impl Counters {
             Some(answer) => Ok(answer),
             None => match self.ask_once(tenant, query, true).await? {
                 CallOutcome::Answered(answer) => Ok(answer),
-                CallOutcome::Unloaded | CallOutcome::Warming => Err(Unavailable::Ledger),
+                CallOutcome::Unloaded(_) | CallOutcome::Warming => Err(Unavailable::Ledger),
             },
         }
     }
@@ -162,15 +179,15 @@ impl Counters {
     ) -> Result<CallOutcome, ValkeyUnavailable> {
         // Valkey may lack what this very replica has spent.
         if self.valkey.is_joining()
-            && query.owners.iter().any(|(_, limits)| limits.enforced().next().is_some())
+            && query.scopes.iter().any(|(_, limits)| limits.enforced().next().is_some())
         {
             return self.valkey.link().map(|_| CallOutcome::Warming);
         }
         let accepts_stale = accepts_stale || self.membership.outage().is_some();
-        let Reply { verdict, is_reload_due, waiters_ahead, views } =
+        let Reply { verdict, due_for_reload, waiters_ahead, views } =
             self.scripts(tenant).admit(query, accepts_stale).await?;
-        if is_reload_due {
-            self.mark_uncertain(tenant, budgeted(query));
+        if !due_for_reload.is_empty() {
+            self.mark_uncertain(tenant, due_for_reload);
         }
         Ok(match verdict {
             Verdict::Granted(grant) => {
@@ -179,48 +196,55 @@ impl Counters {
             Verdict::Denied => {
                 CallOutcome::Answered(CounterReply { grant: None, waiters_ahead, views })
             }
-            Verdict::Unloaded => CallOutcome::Unloaded,
+            Verdict::Unloaded(scopes) => CallOutcome::Unloaded(scopes),
             Verdict::Warming => CallOutcome::Warming,
         })
     }
 
     /// Made before the request is asked for, since its caller may leave while Valkey is entering it.
-    pub fn claim(
-        self: &Arc<Self>,
-        tenant: &Arc<str>,
-        hold_record: HoldRecord,
-        has_budgets: bool,
-    ) -> SharedHold {
+    pub fn claim(self: &Arc<Self>, tenant: &Arc<str>, hold_record: HoldRecord) -> SharedHold {
         SharedHold {
             counters: self.clone(),
             tenant: tenant.clone(),
-            kind: if has_budgets { Kind::Budgeted } else { Kind::Unbudgeted },
             hold_record: Some(hold_record),
         }
     }
 
-    /// Reads the ledger again now, or else as soon as that can be done.
-    pub async fn recount(self: &Arc<Self>, tenant: &Arc<str>, zone: &Zone, owners: Vec<Owner>) {
+    /// Reads `scopes` from the ledger again now, or else as soon as that can be done, and the tenant's other end users,
+    /// models and tags when they are next needed.
+    pub async fn recount(self: &Arc<Self>, tenant: &Arc<str>, zone: &Zone, scopes: Vec<Scope>) {
         let reload = async {
-            while !self.reload(tenant, zone, owners.clone()).await? {
-                sleep(POLL_INTERVAL).await;
+            let (first, rest) = scopes.split_at(scopes.len().min(RELOADED_AT_ONCE));
+            let later = rest.chunks(RELOADED_AT_ONCE).map(|some| (some, OtherParts::Unaffected));
+            for (some, other_parts) in
+                [(first, OtherParts::Outdated)].into_iter().chain(later).collect::<Vec<_>>()
+            {
+                while !self.reload(tenant, zone, some.into(), other_parts).await? {
+                    sleep(LOCK_POLL_INTERVAL).await;
+                }
             }
             Ok::<_, Unavailable>(())
         };
         if !matches!(timeout(TIMEOUT, reload).await, Ok(Ok(()))) {
-            self.mark_uncertain(tenant, owners);
+            self.mark_uncertain(tenant, scopes);
         }
     }
 
-    /// Deletes those of the accounts that are idle. Each owner comes with whether it can never be used again.
-    pub async fn evict(&self, tenant: &str, owners: &[(Owner, bool)]) {
-        for some in owners.chunks(EVICTED_AT_ONCE) {
+    /// Deletes those of the accounts that are idle. Each scope comes with whether it can never be used again.
+    pub async fn evict(&self, tenant: &str, scopes: &[(Scope, bool)]) {
+        for some in scopes.chunks(EVICTED_AT_ONCE) {
             let _ = self.scripts(tenant).evict(some).await;
         }
     }
 
-    /// The owners whose budgets may have passed a share since the last call.
-    pub fn take_charged(&self) -> HashSet<(Arc<str>, Owner)> {
+    /// Deletes the accounts of the end users who have left, unless they could not be read again.
+    pub async fn evict_end_users(&self, tenant: &str) {
+        let evict = || self.scripts(tenant).evict_end_users(END_USER_IDLE_AFTER, EVICTED_AT_ONCE);
+        while self.membership.outage().is_none() && matches!(evict().await, Ok(EVICTED_AT_ONCE)) {}
+    }
+
+    /// The scopes whose budgets may have passed a share since the last call.
+    pub fn take_charged(&self) -> HashSet<(Arc<str>, Scope)> {
         std::mem::take(&mut self.charged.lock())
     }
 
@@ -235,22 +259,32 @@ impl Counters {
         kind: Kind,
     ) -> Result<(), ValkeyUnavailable> {
         if self.scripts(tenant).settle(used, kind).await? {
-            self.mark_uncertain(
-                tenant,
-                used.iter().map(|hold_record| Some(hold_record.key_id.clone())).chain([None]),
-            );
+            self.mark_uncertain(tenant, used.iter().flat_map(HoldRecord::scopes));
         }
         Ok(())
     }
 
-    fn mark_uncertain(&self, tenant: &Arc<str>, owners: impl IntoIterator<Item = Owner>) {
-        self.doubtful.lock().entry(tenant.clone()).or_default().extend(owners);
+    fn mark_uncertain(&self, tenant: &Arc<str>, scopes: impl IntoIterator<Item = Scope>) {
+        let mut doubtful = self.doubtful.lock();
+        let marked = doubtful.entry(tenant.clone()).or_default();
+        for scope in scopes {
+            if marked.len() < MAX_DOUBTFUL || !scope.is_of_an_end_user() {
+                marked.insert(scope);
+            }
+        }
     }
-}
 
-fn budgeted(query: &Query<'_>) -> Vec<Owner> {
-    let owners = query.owners.iter().filter(|(_, limits)| limits.has_budgets());
-    owners.map(|(owner, _)| owner.clone()).collect()
+    /// What a receipt has used in the scopes that have budgets now, or `None` if none has.
+    fn budgeted_use(&self, receipt: &Receipt) -> Option<HoldRecord> {
+        let scopes = self.directory.budgeted_scopes(&receipt.tenant, &Labels::of(receipt));
+        (!scopes.is_empty()).then(|| HoldRecord {
+            id: receipt.id,
+            key_id: receipt.key_id.clone(),
+            parts: scopes.into_iter().filter(|scope| scope.part().is_some()).collect(),
+            counted_at: receipt.started_at,
+            amount: Spend::of(receipt),
+        })
+    }
 }
 
 impl SharedHold {
@@ -266,12 +300,25 @@ impl SharedHold {
         self.hold_record = None;
     }
 
-    /// The task ends once the other replicas can see it, or Valkey has failed.
-    pub fn settle(&mut self, used: Spend) -> Option<JoinHandle<()>> {
-        let used = HoldRecord { amount: used, ..self.hold_record.take()? };
+    /// The task ends once the other replicas can see the charge, or Valkey has failed.
+    pub fn settle(&mut self, receipt: &Receipt) -> Option<JoinHandle<()>> {
+        let held = self.hold_record.take()?;
+        // A scope may have been given a budget since the request was admitted.
+        match self.counters.budgeted_use(receipt) {
+            Some(used) => self.send(used, Kind::Budgeted),
+            None => self.send(HoldRecord { amount: Spend::of(receipt), ..held }, Kind::Unbudgeted),
+        }
+    }
+
+    /// The same, for a request that has used nothing.
+    pub fn release(&mut self) -> Option<JoinHandle<()>> {
+        let unused = HoldRecord { amount: Spend::default(), ..self.hold_record.take()? };
+        self.send(unused, Kind::Unbudgeted)
+    }
+
+    fn send(&self, used: HoldRecord, kind: Kind) -> Option<JoinHandle<()>> {
         let counters = self.counters.clone();
         let tenant = self.tenant.clone();
-        let kind = self.kind;
         counters.running.remove(&used.id);
         // A settlement that is lost here is made when the replica joins again, or noticed when its receipt is shipped.
         counters.valkey.link().ok()?;
@@ -283,7 +330,7 @@ impl SharedHold {
 
 impl Drop for SharedHold {
     fn drop(&mut self) {
-        self.settle(Spend::default());
+        self.release();
     }
 }
 

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tacho_core::quota::Spend;
+use tacho_core::quota::Scope;
 use tacho_core::quota::calendar::{Windows, Zone};
 
 use tacho_store::wall_clock;
 
-use super::{Counters, Owner, Unavailable};
+use super::scripts::OtherParts;
+use super::{Counters, Unavailable};
 use crate::cluster::valkey::ValkeyUnavailable;
 
 /// A third of the time for which `lock.lua` gives the lock.
@@ -22,7 +23,8 @@ impl Counters {
         self: &Arc<Self>,
         tenant: &Arc<str>,
         zone: &Zone,
-        owners: Vec<Owner>,
+        scopes: Vec<Scope>,
+        other_parts: OtherParts,
     ) -> Result<bool, Unavailable> {
         if self.membership.outage().is_some() {
             return Err(Unavailable::Ledger);
@@ -46,7 +48,7 @@ impl Counters {
             };
             tokio::select! {
                 biased;
-                result = counters.reload_under(token, &tenant, windows, owners) => result,
+                result = counters.reload_under(token, &tenant, windows, scopes, other_parts) => result,
                 lost = keep_lock => lost,
             }
         });
@@ -58,23 +60,23 @@ impl Counters {
         token: u64,
         tenant: &Arc<str>,
         windows: Windows,
-        owners: Vec<Owner>,
+        scopes: Vec<Scope>,
+        other_parts: OtherParts,
     ) -> Result<bool, Unavailable> {
         let counters = self.clone();
         let name = tenant.clone();
         let entries = async move { counters.scripts(&name).entries().await.ok() };
         let statement =
-            self.ledger.spend_snapshot(tenant.clone(), owners.clone(), windows.clone(), entries);
+            self.ledger.spend_snapshot(tenant.clone(), scopes.clone(), windows.clone(), entries);
         let statement = statement.await.map_err(|error| {
             tracing::warn!("a budget cannot be read from the ledger: {error}");
             Unavailable::Ledger
         })?;
         let statement = statement.ok_or(ValkeyUnavailable)?;
-        let spent = statement.spent.into_iter().map(|totals| totals.map(Spend::from));
-        let spent = owners.into_iter().zip(spent).collect::<Vec<_>>();
+        let spent = scopes.into_iter().zip(statement.spent).collect::<Vec<_>>();
         let is_done = self
             .scripts(tenant)
-            .reload(token, &windows, wall_clock::now(), &spent, &statement.counted)
+            .reload(token, &windows, wall_clock::now(), other_parts, &spent, &statement.counted)
             .await?;
         self.reloads.fetch_add(is_done.into(), Ordering::Relaxed);
         Ok(is_done)

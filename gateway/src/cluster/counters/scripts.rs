@@ -1,6 +1,7 @@
 //! The calls on one tenant's limits in Valkey, each one round trip. The scripts in `lua/` say what they do.
 
-use std::sync::{Arc, LazyLock};
+use std::borrow::Cow;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{FromRedisValue, Script, ScriptInvocation};
@@ -8,12 +9,13 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::{Windows, Zone};
 use tacho_core::quota::limits::{Amount, Limits, Positive};
 use tacho_core::quota::{
-    Counted, Grant, HoldRecord, MAX_CLOCK_SKEW, Purpose, QuotaRequest, RateUse, Spend, View,
+    Counted, Grant, HoldRecord, MAX_CLOCK_SKEW, Purpose, QuotaRequest, RateUse, Scope, Spend, View,
     WaitersAhead,
 };
 
 use crate::cluster::RELEASED;
 use crate::cluster::valkey::{Valkey, ValkeyUnavailable};
+use crate::config::sha256_hex;
 
 macro_rules! script {
     ($first_line:literal, $file:literal) => {
@@ -29,6 +31,7 @@ static ADMIT: LazyLock<Script> = script!("#!lua\n", "lua/admit.lua");
 static SETTLE: LazyLock<Script> = script!("lua/settle.lua");
 static RENEW: LazyLock<Script> = script!("lua/renew.lua");
 static EVICT: LazyLock<Script> = script!("lua/evict.lua");
+static EVICT_END_USERS: LazyLock<Script> = script!("lua/evict_end_users.lua");
 static FORGET: LazyLock<Script> = script!("lua/forget.lua");
 static LOCK: LazyLock<Script> = script!("lua/lock.lua");
 static RELOAD: LazyLock<Script> = script!("lua/reload.lua");
@@ -39,8 +42,8 @@ const RELOAD_AFTER: Duration = Duration::from_secs(300);
 /// The highest that a double holds exactly.
 const MAX_CAP: u64 = 1 << 53;
 
-/// `None` is the tenant, and any other is one of its keys.
-pub type Owner = Option<Arc<str>>;
+/// Half of a SHA-256, in hex.
+const DIGEST_LENGTH: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(super) struct Scripts<'a> {
@@ -50,7 +53,8 @@ pub(super) struct Scripts<'a> {
 }
 
 pub struct Query<'a> {
-    pub owners: &'a [(Owner, &'a Limits)],
+    /// With a request, they begin with its tenant's and its key's.
+    pub scopes: &'a [(Scope, Cow<'a, Limits>)],
     pub zone: &'a Zone,
     pub now: Timestamp,
     /// `None` only looks.
@@ -67,16 +71,24 @@ pub(super) enum Kind {
     PerhapsRepeated,
 }
 
+/// What a reload means for the accounts of the end users, models and tags that it does not read.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum OtherParts {
+    Unaffected,
+    /// Each is read again when it is next needed.
+    Outdated,
+}
+
 pub(super) enum Verdict {
     Granted(Grant),
     Denied,
-    Unloaded,
+    Unloaded(Vec<Scope>),
     Warming,
 }
 
 pub(super) struct Reply {
     pub verdict: Verdict,
-    pub is_reload_due: bool,
+    pub due_for_reload: Vec<Scope>,
     /// Where an older request, of any replica, is waiting for what this one would take.
     pub waiters_ahead: WaitersAhead,
     pub views: Vec<View>,
@@ -89,38 +101,43 @@ impl Scripts<'_> {
         query: &Query<'_>,
         makes_do: bool,
     ) -> Result<Reply, ValkeyUnavailable> {
-        let Query { owners, ask, .. } = *query;
+        let Query { scopes, ask, .. } = *query;
         let parts: Vec<Vec<u8>> = self
             .run(&ADMIT, |call| {
                 call.arg(ask.map_or("", |ask| ask.id.as_str()))
                     .arg(packed(self.numbers(query, makes_do)));
-                for (owner, _) in owners.iter() {
-                    _ = call.arg(name_of(owner))
+                for (scope, _) in scopes {
+                    call.arg(&*name_of(scope));
                 }
             })
             .await?;
         let (head, accounts) = parts.split_first().ok_or(ValkeyUnavailable)?;
-        let [verdict, cap, counted_at, is_due, behind_at] = unpacked(head)[..] else {
+        let [verdict, cap, counted_at, unloaded, due, behind] = unpacked(head)[..] else {
             return Err(ValkeyUnavailable);
         };
+        let positions_in = |bits: f64| {
+            (0..scopes.len()).filter(move |position| (bits as u64 >> position) & 1 == 1)
+        };
+        let scopes_in =
+            |bits| positions_in(bits).map(|position| scopes[position].0.clone()).collect();
         let verdict = match (verdict as u8, ask) {
             (0, Some(ask)) => {
-                let is_capped = owners.iter().any(|(_, limits)| limits.enforced().next().is_some());
+                let is_capped = scopes.iter().any(|(_, limits)| limits.enforced().next().is_some());
                 let cap = if cap as u64 == MAX_CAP { ask.cap } else { cap as u64 };
                 let counted_at = Timestamp::from_unix_us(counted_at as i64);
                 Verdict::Granted(Grant { cap: is_capped.then_some(cap), counted_at })
             }
-            (2, _) => Verdict::Unloaded,
+            (2, _) => Verdict::Unloaded(scopes_in(unloaded)),
             (3, _) => Verdict::Warming,
             _ => Verdict::Denied,
         };
-        let views = owners
+        let views = scopes
             .iter()
             .zip(accounts)
-            .map(|((owner, _), account)| view(owner, &unpacked(account)));
+            .map(|((scope, _), account)| view(scope, &unpacked(account)));
         let views = views.collect::<Option<_>>().ok_or(ValkeyUnavailable)?;
-        let waiters_ahead = WaitersAhead { tenant: behind_at == 1.0, key: behind_at == 2.0 };
-        Ok(Reply { verdict, is_reload_due: is_due > 0.0, waiters_ahead, views })
+        let waiters_ahead = WaitersAhead::at(positions_in(behind));
+        Ok(Reply { verdict, due_for_reload: scopes_in(due), waiters_ahead, views })
     }
 
     /// Each of `used` has what its request used, in place of what it held. It tells whether a reload is needed.
@@ -150,14 +167,24 @@ impl Scripts<'_> {
         self.run(&FORGET, |call| _ = call.arg(ids)).await
     }
 
-    /// Deletes the accounts that are idle. Each owner comes with whether it can never be used again.
-    pub async fn evict(self, owners: &[(Owner, bool)]) -> Result<(), ValkeyUnavailable> {
+    /// Deletes the accounts that are idle. Each scope comes with whether it can never be used again.
+    pub async fn evict(self, scopes: &[(Scope, bool)]) -> Result<(), ValkeyUnavailable> {
         self.run(&EVICT, |call| {
-            for (owner, is_gone) in owners {
-                call.arg(name_of(owner)).arg(is_gone);
+            for (scope, is_gone) in scopes {
+                call.arg(&*name_of(scope)).arg(is_gone);
             }
         })
         .await
+    }
+
+    /// Looks at up to `most` accounts of end users, and tells how many there were.
+    pub async fn evict_end_users(
+        self,
+        unused_for: Duration,
+        most: usize,
+    ) -> Result<usize, ValkeyUnavailable> {
+        self.run(&EVICT_END_USERS, |call| _ = call.arg(unused_for.as_millis() as u64).arg(most))
+            .await
     }
 
     /// Tells whether the token has the lock now.
@@ -175,14 +202,18 @@ impl Scripts<'_> {
         token: u64,
         windows: &Windows,
         now: Timestamp,
-        spent: &[(Owner, [Spend; 4])],
+        other_parts: OtherParts,
+        spent: &[(Scope, [Spend; 4])],
         counted: &[String],
     ) -> Result<bool, ValkeyUnavailable> {
         self.run(&RELOAD, |call| {
-            call.arg(token).arg(packed(calendar(windows, now))).arg(spent.len());
-            for (owner, sums) in spent {
+            let are_outdated = f64::from(other_parts == OtherParts::Outdated);
+            call.arg(token)
+                .arg(packed(calendar(windows, now).chain([are_outdated])))
+                .arg(spent.len());
+            for (scope, sums) in spent {
                 let sums = sums.iter().flat_map(measures).flat_map(split);
-                call.arg(name_of(owner)).arg(packed(sums));
+                call.arg(&*name_of(scope)).arg(packed(sums));
             }
             call.arg(counted);
         })
@@ -200,18 +231,18 @@ impl Scripts<'_> {
     ) -> Result<T, ValkeyUnavailable> {
         let link = self.valkey.link()?;
         let mut call = script.key(self.valkey.name("epoch"));
-        call.key(&["accounts", "entries", "deadlines"].map(|kind| self.key(kind)));
+        call.key(&["accounts", "entries", "deadlines", "end_users"].map(|kind| self.key(kind)));
         add_arguments(call.arg(&link.epoch).arg(self.valkey.name(RELEASED)).arg(self.tenant));
         self.valkey.run(&link, &call).await
     }
 
     /// The script's numbers, in the order in which `admit.lua` takes them.
-    fn numbers(self, &Query { owners, zone, now, ask }: &Query<'_>, makes_do: bool) -> Vec<f64> {
+    fn numbers(self, &Query { scopes, zone, now, ask }: &Query<'_>, makes_do: bool) -> Vec<f64> {
         let mut numbers =
             Vec::from([self.lease, RELOAD_AFTER].map(|duration| duration.as_millis() as f64));
         numbers.push(makes_do.into());
         numbers.extend(calendar(&zone.windows_at(now), now));
-        numbers.extend(ask.map_or([0.0; 17], |ask| {
+        numbers.extend(ask.map_or([0.0; 15], |ask| {
             let price = ask.price;
             [
                 ask.started_at.unix_us() as f64,
@@ -224,8 +255,6 @@ impl Scripts<'_> {
                 ask.required_cap.min(MAX_CAP) as f64,
                 ask.expected_tokens as f64,
                 ask.refundable_tokens as f64,
-                ask.waiters_ahead.tenant.into(),
-                ask.waiters_ahead.key.into(),
                 price.is_some().into(),
                 price.is_some_and(|price| price.is_free()).into(),
                 price.map_or(0.0, |price| price.input.billionths() as f64),
@@ -233,7 +262,8 @@ impl Scripts<'_> {
                 price.map_or(0.0, |price| price.fixed.billionths() as f64),
             ]
         }));
-        for (_, limits) in owners {
+        for (position, (_, limits)) in scopes.iter().enumerate() {
+            numbers.push(ask.is_some_and(|ask| ask.waiters_ahead.are_at(position)).into());
             let size = |limit: Option<Positive>| limit.map_or(0.0, |limit| limit.size() as f64);
             numbers.extend(
                 [limits.requests_per_minute, limits.tokens_per_minute, limits.concurrency]
@@ -256,8 +286,13 @@ impl Scripts<'_> {
     }
 }
 
-fn name_of(owner: &Owner) -> &str {
-    owner.as_deref().unwrap_or("@")
+/// A part goes by its digest, so that Valkey has no person's name, and no name can be taken for another.
+fn name_of(scope: &Scope) -> Cow<'_, str> {
+    if scope.part().is_none() {
+        return scope.as_str().into();
+    }
+    let kind = if scope.is_of_an_end_user() { "~" } else { "+" };
+    [kind, &sha256_hex(scope.as_str())[..DIGEST_LENGTH]].concat().into()
 }
 
 /// A number that stands for the zone, the start of each period, and the latest that a day can have started by now.
@@ -277,16 +312,20 @@ fn split(sum: i128) -> [f64; 2] {
 }
 
 fn entry(
-    HoldRecord { key_id, counted_at, amount, .. }: &HoldRecord,
+    HoldRecord { key_id, parts, counted_at, amount, .. }: &HoldRecord,
     expected_tokens: u64,
 ) -> Vec<u8> {
     let head = [0.0, counted_at.unix_us() as f64, expected_tokens as f64];
     let mut entry = packed(head.into_iter().chain(measures(amount).map(|measure| measure as f64)));
     entry.extend(key_id.as_bytes());
+    for part in parts {
+        entry.push(b' ');
+        entry.extend(name_of(part).as_bytes());
+    }
     entry
 }
 
-fn view(owner: &Owner, account: &[f64]) -> Option<View> {
+fn view(scope: &Scope, account: &[f64]) -> Option<View> {
     let (&[requests, requests_used, tokens, tokens_used, _, running], counters) =
         account.split_first_chunk()?;
     let rate = |limit: f64, used| (limit > 0.0).then_some(RateUse { limit: limit as u64, used });
@@ -305,7 +344,7 @@ fn view(owner: &Owner, account: &[f64]) -> Option<View> {
         }
     });
     Some(View {
-        key_id: owner.clone(),
+        scope: scope.clone(),
         request_rate: rate(requests, requests_used),
         token_rate: rate(tokens, tokens_used),
         running: running as u64,

@@ -1,6 +1,8 @@
 //! The scripts, held to the same verdicts as the quota state in memory. The interop suite runs these with a real Valkey.
 
+use std::borrow::Cow;
 use std::slice::from_ref;
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -16,7 +18,10 @@ use super::*;
 use crate::cluster::valkey::Session;
 use crate::config::Config;
 
-const KEYS: [&str; 3] = ["a", "b", "c"];
+/// Each is a key's id, an end user and a model.
+const CALLERS: [&str; 4] = ["a ann big", "a bob small", "b ann small", "c bob big"];
+
+static KEY_IDS: LazyLock<[Arc<str>; 3]> = LazyLock::new(|| ["a", "b", "c"].map(Arc::from));
 const PRICE: Ceiling = Ceiling {
     input: Money::from_billionths(333_333_333),
     output: Money::from_billionths(777_777_777),
@@ -63,14 +68,14 @@ impl Pair {
         Scripts { valkey: &self.valkey, tenant: "tenant", lease: self.lease }
     }
 
-    fn spent(&self, owner: &Owner, only_shipped: bool) -> [Spend; 4] {
+    fn spent(&self, scope: &Scope, only_shipped: bool) -> [Spend; 4] {
         self.zone.windows_at(self.now.wall).each.map(|window| {
             let mut sum = Spend::default();
             for (hold_record, _) in
                 self.ledger.iter().filter(|&&(_, is_shipped)| is_shipped || !only_shipped)
             {
                 if window.contains(hold_record.counted_at)
-                    && owner.as_ref().is_none_or(|key| *key == hold_record.key_id)
+                    && hold_record.scopes().any(|its| its == *scope)
                 {
                     sum.add(hold_record.amount);
                 }
@@ -79,13 +84,28 @@ impl Pair {
         })
     }
 
+    async fn accounts(&self) -> Vec<String> {
+        let mut list = redis::cmd("HKEYS");
+        let mut names: Vec<String> =
+            self.valkey.call(list.arg(self.valkey.name("{tenant}:accounts"))).await.unwrap();
+        names.sort();
+        names
+    }
+
+    fn all_scopes(&self) -> HashSet<Scope> {
+        let of_caller = |caller| effective(&self.limits, &self.zone, caller).scopes.into_iter();
+        CALLERS.into_iter().flat_map(of_caller).map(|(scope, _)| scope).collect()
+    }
+
     /// `meanwhile` receipts are shipped after the ledger has been read, and before the reload ends.
     async fn reload(&mut self, meanwhile: usize) {
         let windows = self.zone.windows_at(self.now.wall);
         assert!(self.scripts().lock(1, false).await.unwrap());
-        let owners = [None].into_iter().chain(KEYS.map(|key| Some(key.into())));
-        let spent =
-            owners.map(|owner| (owner.clone(), self.spent(&owner, true))).collect::<Vec<_>>();
+        let spent: Vec<_> = self
+            .all_scopes()
+            .into_iter()
+            .map(|scope| (scope.clone(), self.spent(&scope, true)))
+            .collect();
         let mut counted = self.scripts().entries().await.unwrap();
         counted.retain(|id| {
             self.ledger.iter().any(|(receipt, is_shipped)| *is_shipped && receipt.id.as_str() == id)
@@ -97,9 +117,14 @@ impl Pair {
             !self.scripts().lock(2, false).await.unwrap()
                 && self.scripts().lock(1, true).await.unwrap()
         );
-        assert!(self.scripts().reload(1, &windows, self.now.wall, &spent, &counted).await.unwrap());
+        assert!(
+            self.scripts()
+                .reload(1, &windows, self.now.wall, OtherParts::Unaffected, &spent, &counted)
+                .await
+                .unwrap()
+        );
         for (owner, _) in spent {
-            self.quota_state.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
+            self.quota_state.load(&owner, windows.clone(), self.spent(&owner, false));
         }
     }
 
@@ -109,8 +134,8 @@ impl Pair {
         self.now.wall = self.now.wall.after(duration);
         let windows = self.zone.windows_at(self.now.wall);
         if windows.each != before.each {
-            for owner in [None].into_iter().chain(KEYS.map(|key| Some(key.into()))) {
-                self.quota_state.load(owner.as_ref(), windows.clone(), self.spent(&owner, false));
+            for owner in self.all_scopes() {
+                self.quota_state.load(&owner, windows.clone(), self.spent(&owner, false));
             }
         }
     }
@@ -155,8 +180,9 @@ impl Pair {
     }
 
     async fn leave(&mut self, key: &str, ask: QuotaRequest) {
-        let unused = ask.hold_record(&key.into(), &Grant { cap: None, counted_at: ask.started_at });
-        self.quota_state.settle(ask.id, &unused.key_id, unused.counted_at, unused.amount);
+        let unused = effective(&self.limits, &self.zone, key)
+            .hold_record(&ask, &Grant { cap: None, counted_at: ask.started_at });
+        self.quota_state.release(ask.id);
         self.scripts().settle(&[unused], Kind::Budgeted).await.unwrap();
     }
 
@@ -165,12 +191,9 @@ impl Pair {
         key: &str,
         ask: QuotaRequest,
     ) -> Result<(HoldRecord, Grant), Denial> {
-        let key_id = Arc::from(key);
-        let [tenant, key] = &self.limits;
-        let terms = EffectiveLimits { tenant, key, key_id: &key_id, zone: &self.zone };
-        let owners = [(None, tenant), (Some(key_id.clone()), key)];
+        let terms = &effective(&self.limits, &self.zone, key);
         let query =
-            Query { owners: &owners, zone: &self.zone, now: self.now.wall, ask: Some(&ask) };
+            Query { scopes: &terms.scopes, zone: &self.zone, now: self.now.wall, ask: Some(&ask) };
         let Reply { verdict, views, waiters_ahead, .. } =
             self.scripts().admit(&query, true).await.unwrap();
         let ask = QuotaRequest { waiters_ahead, ..ask };
@@ -181,37 +204,56 @@ impl Pair {
                 .unwrap_err()),
         };
         assert_eq!(shared, self.quota_state.admit(terms, &ask, self.now));
-        shared.map(|grant| (ask.hold_record(&key_id, &grant), grant))
+        shared.map(|grant| (terms.hold_record(&ask, &grant), grant))
     }
 
     fn end(&mut self, hold_record: HoldRecord, input: u64, output: u64) -> HoldRecord {
         let cost = PRICE.cost(input, output).billionths().into();
         let amount = Spend { tokens: (input + output).into(), cached: (input / 2).into(), cost };
-        self.quota_state.settle(
-            hold_record.id,
-            &hold_record.key_id,
-            hold_record.counted_at,
-            amount,
-        );
+        let end_user = hold_record.parts.iter().find_map(Scope::end_user);
+        let model = hold_record
+            .parts
+            .iter()
+            .find_map(|part| part.as_str().split_once("/m"))
+            .map(|(_, name)| name);
+        let labels = Labels { end_user, model, ..Labels::of_owner(Some(&hold_record.key_id)) };
+        self.quota_state.settle(hold_record.id, &labels, hold_record.counted_at, amount);
         let used = HoldRecord { amount, ..hold_record };
         self.ledger.push((used.clone(), false));
         used
     }
 
-    /// In Valkey, then in the quota state.
-    async fn quota_statuses(&mut self, owner: Owner) -> [serde_json::Value; 2] {
-        let limits = &self.limits[usize::from(owner.is_some())];
+    /// Of one of the caller's scopes: in Valkey, then in the quota state.
+    async fn quota_statuses(&mut self, caller: &str, position: usize) -> [serde_json::Value; 2] {
+        let scopes = effective(&self.limits, &self.zone, caller).scopes;
         let query = Query {
-            owners: &[(owner.clone(), limits)],
+            scopes: &scopes[position..=position],
             zone: &self.zone,
             now: self.now.wall,
             ask: None,
         };
         let views = self.scripts().admit(&query, true).await.unwrap().views;
-        let terms = OwnLimits { limits, key_id: owner.as_ref(), zone: &self.zone };
+        let (scope, limits) = &scopes[position];
+        let terms = OwnLimits { scope, limits, zone: &self.zone };
         [&mut QuotaState::of(&views, &self.zone, self.now), &mut self.quota_state]
             .map(|quota_state| json!(quota_state.quota_status(terms, self.now).unwrap()))
     }
+}
+
+fn effective<'a>(limits: &'a [Limits; 2], zone: &'a Zone, caller: &'a str) -> EffectiveLimits<'a> {
+    let mut words = caller.split(' ');
+    let (key, end_user, model) = (words.next(), words.next(), words.next());
+    let key_id = KEY_IDS.iter().find(|id| Some(&***id) == key).unwrap();
+    let labels = Labels { end_user, model, ..Labels::of_owner(Some(key_id)) };
+    let mut effective = EffectiveLimits::new(&limits[0], key_id, &limits[1], zone);
+    for (owner, limits) in labels.owners().zip(limits) {
+        effective.scopes.extend(
+            limits
+                .parts_for(&labels)
+                .filter_map(|part| Some((owner.with(part), Cow::Borrowed(limits.of_part(part)?)))),
+        );
+    }
+    effective
 }
 
 fn total(tokens: u64) -> [serde_json::Value; 2] {
@@ -221,8 +263,8 @@ fn total(tokens: u64) -> [serde_json::Value; 2] {
 #[tokio::test]
 #[ignore = "needs Valkey"]
 async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_reloaded() {
-    let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}]});
-    let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}]});
+    let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}], "per_end_user": {"budgets": [{"tokens": 7_000, "per": "day"}]}});
+    let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}], "per_model": {"big": {"budgets": [{"tokens": 6_000, "per": "day"}]}}});
     let (mut lowered, mut held, mut spent, mut fallen_back) = (0, 0, 0, 0);
     for (seed, zone) in
         ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"].into_iter().enumerate()
@@ -233,7 +275,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
         pair.reload(0).await;
         for _ in 0..2_500 {
             pair.wait(Duration::from_secs(random.u64(..3_000)));
-            let key = KEYS[random.usize(..3)];
+            let key = CALLERS[random.usize(..CALLERS.len())];
             match random.u8(..100) {
                 0 => {
                     let mut flush = redis::cmd("DEL");
@@ -315,8 +357,9 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                     }
                 }
             }
-            for owner in [None, Some(key.into())] {
-                let [shared, own] = pair.quota_statuses(owner).await;
+            let scopes = effective(&pair.limits, &pair.zone, key).scopes.len();
+            for position in 0..scopes {
+                let [shared, own] = pair.quota_statuses(key, position).await;
                 assert_eq!(shared, own, "seed {seed}");
             }
         }
@@ -334,8 +377,10 @@ async fn the_last_billionth_counts_in_a_sum_beyond_what_a_double_holds() {
     let mut pair = Pair::new([limits, json!({})], "UTC").await;
     let amount = Spend { cost: 9_000_000_000_000_000_000 - 1_110, ..Spend::default() };
     let id = RequestId::new(Timestamp::default(), 0);
-    pair.ledger
-        .push((HoldRecord { id, key_id: "a".into(), counted_at: pair.now.wall, amount }, true));
+    pair.ledger.push((
+        HoldRecord { id, key_id: "a".into(), parts: Vec::new(), counted_at: pair.now.wall, amount },
+        true,
+    ));
     pair.reload(0).await;
     assert!(matches!(pair.ask("a", 1, 1, 1).await, Err(Denial::Spent(_))));
     pair.ledger[0].0.amount.cost -= 1;
@@ -350,10 +395,10 @@ async fn a_hold_runs_out_and_a_late_settlement_is_still_charged() {
     pair.lease = Duration::ZERO;
     pair.reload(0).await;
     let (hold_record, _) = pair.ask("a", 10, 50, 1).await.unwrap();
-    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["held"], 0);
+    assert_eq!(pair.quota_statuses("a", 0).await[0]["budgets"][0]["held"], 0);
     let used = pair.end(hold_record, 10, 120);
     assert!(pair.scripts().settle(from_ref(&used), Kind::Budgeted).await.unwrap());
-    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 130);
+    assert_eq!(pair.quota_statuses("a", 0).await[0]["budgets"][0]["spent"], 130);
 }
 
 #[tokio::test]
@@ -365,7 +410,13 @@ async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
     let all = (0..51_000)
         .map(|_| {
             let id = RequestId::new(pair.now.wall, rand::random());
-            HoldRecord { id, key_id: "a".into(), counted_at: pair.now.wall, amount }
+            HoldRecord {
+                id,
+                key_id: "a".into(),
+                parts: Vec::new(),
+                counted_at: pair.now.wall,
+                amount,
+            }
         })
         .collect::<Vec<_>>();
     for kind in [Kind::Budgeted, Kind::PerhapsRepeated] {
@@ -375,7 +426,7 @@ async fn entries_are_bounded_and_what_they_leave_out_stays_counted() {
     }
     assert_eq!(pair.scripts().entries().await.unwrap().len(), 50_000);
     pair.reload(0).await;
-    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 51_000);
+    assert_eq!(pair.quota_statuses("a", 0).await[0]["budgets"][0]["spent"], 51_000);
 }
 
 #[tokio::test]
@@ -407,16 +458,16 @@ async fn counters_that_a_wrong_clock_turned_are_read_again() {
     pair.scripts().settle(&[used], Kind::Budgeted).await.unwrap();
 
     let right_time = pair.now.wall;
-    let owners = [(None, &pair.limits[0])];
+    let scopes = [(Scope::tenant(), Cow::Borrowed(&pair.limits[0]))];
     for (now, is_loaded) in
         [(right_time.after(Duration::from_secs(32 * 86_400)), true), (right_time, false)]
     {
-        let query = Query { owners: &owners, zone: &pair.zone, now, ask: None };
+        let query = Query { scopes: &scopes, zone: &pair.zone, now, ask: None };
         let verdict = pair.scripts().admit(&query, true).await.unwrap().verdict;
-        assert_eq!(!matches!(verdict, Verdict::Unloaded), is_loaded);
+        assert_eq!(!matches!(verdict, Verdict::Unloaded(_)), is_loaded);
     }
     pair.reload(0).await;
-    assert_eq!(pair.quota_statuses(None).await[0]["budgets"][0]["spent"], 60);
+    assert_eq!(pair.quota_statuses("a", 0).await[0]["budgets"][0]["spent"], 60);
 }
 
 #[tokio::test]
@@ -425,20 +476,62 @@ async fn idle_accounts_and_a_deleted_tenant_s_keys_are_removed() {
     let mut pair = Pair::new([json!({"concurrency": 9}), json!({})], "UTC").await;
     let (first, _) = pair.ask("a", 1, 1, 1).await.unwrap();
     let (second, _) = pair.ask("b", 1, 1, 1).await.unwrap();
-    let accounts = async |pair: &Pair| {
-        let mut list = redis::cmd("HKEYS");
-        let mut names: Vec<String> =
-            pair.valkey.call(list.arg(pair.valkey.name("{tenant}:accounts"))).await.unwrap();
-        names.sort();
-        names
-    };
     pair.scripts().settle(&[first], Kind::Unbudgeted).await.unwrap();
     pair.scripts()
-        .evict(&[(Some("a".into()), false), (Some("b".into()), true), (None, true)])
+        .evict(&[
+            (Scope::key(&KEY_IDS[0]), false),
+            (Scope::key(&KEY_IDS[1]), true),
+            (Scope::tenant(), true),
+        ])
         .await
         .unwrap();
-    assert_eq!(accounts(&pair).await, ["#epoch", "@", "b"]);
+    assert_eq!(pair.accounts().await, ["#epoch", "@", "b"]);
     pair.scripts().settle(&[second], Kind::Unbudgeted).await.unwrap();
-    pair.scripts().evict(&[(None, true)]).await.unwrap();
-    assert!(accounts(&pair).await.is_empty());
+    pair.scripts().evict(&[(Scope::tenant(), true)]).await.unwrap();
+    assert!(pair.accounts().await.is_empty());
+}
+
+#[tokio::test]
+#[ignore = "needs Valkey"]
+async fn an_end_user_s_account_goes_when_idle_and_is_read_again_with_what_is_not_shipped() {
+    let each = json!({"per_end_user": {"budgets": [{"tokens": 100, "per": "day"}]}});
+    let mut pair = Pair::new([each, json!({})], "UTC").await;
+    pair.reload(0).await;
+    let (of_ann, _) = pair.ask(CALLERS[0], 10, 50, 1).await.unwrap();
+    let used = pair.end(of_ann, 10, 50);
+    pair.scripts().settle(&[used], Kind::Budgeted).await.unwrap();
+    pair.ask(CALLERS[1], 10, 50, 1).await.unwrap();
+    let people = async |pair: &Pair| {
+        pair.accounts().await.iter().filter(|name| name.starts_with('~')).count()
+    };
+    assert!(!pair.accounts().await.concat().contains("ann"));
+    for (unused_for, left) in [(END_USER_IDLE_AFTER, 2), (Duration::ZERO, 1)] {
+        pair.scripts().evict_end_users(unused_for, 100).await.unwrap();
+        assert_eq!(people(&pair).await, left);
+    }
+
+    let unloaded = async |pair: &Pair, caller| {
+        let scopes = effective(&pair.limits, &pair.zone, caller).scopes;
+        let query = Query { scopes: &scopes, zone: &pair.zone, now: pair.now.wall, ask: None };
+        match pair.scripts().admit(&query, false).await.unwrap().verdict {
+            Verdict::Unloaded(scopes) => scopes.iter().map(Scope::as_str).collect(),
+            _ => String::new(),
+        }
+    };
+    assert_eq!(
+        [unloaded(&pair, CALLERS[0]).await, unloaded(&pair, CALLERS[1]).await],
+        ["@/uann", ""]
+    );
+    pair.reload(0).await;
+    assert_eq!(pair.ask(CALLERS[0], 10, 50, 1).await.unwrap().1.cap, Some(30));
+
+    let windows = pair.zone.windows_at(pair.now.wall);
+    assert!(pair.scripts().lock(1, false).await.unwrap());
+    assert!(
+        pair.scripts()
+            .reload(1, &windows, pair.now.wall, OtherParts::Outdated, &[], &[])
+            .await
+            .unwrap()
+    );
+    assert_eq!(unloaded(&pair, CALLERS[1]).await, "@/ubob");
 }

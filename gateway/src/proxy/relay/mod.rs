@@ -71,7 +71,7 @@ impl Exchange {
 
     fn headers_for_client(&self, attempt: &Attempt, from_upstream: &HeaderMap) -> HeaderMap {
         let mut headers = headers::for_client(from_upstream);
-        attempt.upstream().redactor.headers(&mut headers);
+        attempt.upstream().redactor().headers(&mut headers);
         if let Conversion::Translated { ignored, .. } = &attempt.conversion
             && !ignored.is_empty()
             && let Ok(names) = ignored.join(",").parse()

@@ -27,7 +27,7 @@ impl Exchange {
         &mut self,
         replayable: &ReplayableRequest,
     ) -> Result<SlotOutcome, ApiError> {
-        let ReplayableRequest { request, headers } = replayable;
+        let ReplayableRequest { request, caller, labels, .. } = replayable;
         let config = &self.setup.config;
         let dispatcher = &self.setup.registry.dispatcher;
         let targets = self.plan.current();
@@ -102,7 +102,7 @@ impl Exchange {
             if self.gateway.handover.is_underway() {
                 Box::pin(self.gateway.store.catch_up()).await?;
             }
-            let caller = auth::refresh(&self.gateway.store, headers)?;
+            let caller = auth::refresh(&self.gateway.store, caller, labels.end_user.as_deref())?;
             if !auth::allowed_targets(&caller, model)?.contains(&target.index) {
                 return Err(auth::external_revoked_error());
             }

@@ -197,7 +197,7 @@ impl Rig {
         });
         let data_dir = tempfile::tempdir().unwrap();
         let store = Store::open(data_dir.path(), &config.for_store().unwrap()).unwrap();
-        let actor = || Actor("test".into());
+        let actor = || Actor::named("test");
         let tenant = TenantSettings {
             limits: serde_json::from_value(limits).unwrap(),
             ..Default::default()
@@ -209,8 +209,14 @@ impl Rig {
         let caller = store.directory.identify(key.as_bytes()).unwrap();
         let telemetry = Telemetry::start(&config).unwrap();
         let setup = Setup::new(config, registry.unwrap());
-        let gateway =
-            Arc::new(Gateway::new(setup, store, None, telemetry, tokio::sync::mpsc::channel(1).0));
+        let gateway = Arc::new(Gateway::new(
+            setup,
+            data_dir.path(),
+            store,
+            None,
+            telemetry,
+            tokio::sync::mpsc::channel(1).0,
+        ));
         let rig = Rig { gateway, a, b, key, caller, _data_dir: data_dir };
         // Loads what has been spent, so that no request waits for the ledger's thread.
         rig.budget().await;
@@ -251,7 +257,7 @@ impl Rig {
 
     /// The status of the tenant's first budget.
     pub async fn budget(&self) -> Value {
-        let tenant = &self.caller.as_tenant();
+        let tenant = &self.caller.holder(tacho_core::quota::Scope::tenant());
         json!(self.in_real_time(self.gateway.limiter.quota_status(tenant)).await.unwrap())["budgets"][0].clone()
     }
 

@@ -12,7 +12,7 @@ use crate::sql::{AdvisoryLock, Connection, Result, Value, values};
 use crate::{Currency, LedgerSettings, PostgresSettings, StoreError, at};
 
 /// The tables, each after those that it refers to, with the column that numbers its rows.
-const TABLES: [(&str, Option<&str>); 14] = [
+const TABLES: [(&str, Option<&str>); 18] = [
     ("tenants", None),
     ("keys", Some("seq")),
     ("secrets", None),
@@ -25,6 +25,10 @@ const TABLES: [(&str, Option<&str>); 14] = [
     ("warnings", Some("seq")),
     ("benchmarks", Some("seq")),
     ("prices", None),
+    ("labels", None),
+    ("label_counts", None),
+    ("label_spend", None),
+    ("end_users", None),
     ("statements", Some("seq")),
     ("statement_tenants", None),
 ];
@@ -164,6 +168,6 @@ mod tests {
         let sql = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%'";
         let mut others = node.all(sql, &[], |row| row.get::<String>(0)).unwrap();
         others.retain(|name| TABLES.iter().all(|(table, _)| table != name));
-        assert_eq!(others, ["open_requests", "facts"]);
+        assert_eq!(others, ["open_requests", "facts", "sessions"]);
     }
 }

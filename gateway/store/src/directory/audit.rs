@@ -9,15 +9,20 @@ use super::{Change, Directory, DirectoryError};
 use crate::StoreError;
 use crate::sql::{Connection, Json, Result, Row, optional_filter, values};
 
-/// There is one admin token, so a person is known only by the name that their call gives.
 #[derive(Clone, Debug)]
-pub struct Actor(pub String);
+pub struct Actor {
+    pub name: String,
+    /// Whether an identity provider vouches for the name. Whoever has the admin token may give any.
+    pub is_verified: bool,
+}
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct AuditEntry {
     pub id: i64,
     pub at: Timestamp,
     pub actor: String,
+    /// Whether the actor had signed in, as opposed to giving a name with the admin token.
+    pub verified: bool,
     pub action: String,
     /// A tenant's name, a key's id, a request's id, an upstream's or a model's name, or a month.
     pub target: String,
@@ -25,8 +30,12 @@ pub struct AuditEntry {
 }
 
 impl Actor {
+    pub fn named(name: impl Into<String>) -> Actor {
+        Actor { name: name.into(), is_verified: false }
+    }
+
     pub(super) fn first_start() -> Actor {
-        Actor("first start".into())
+        Actor::named("first start")
     }
 
     /// Enters a change in the audit trail, as part of the transaction that makes it.
@@ -38,8 +47,10 @@ impl Actor {
         target: &str,
         details: impl Serialize,
     ) -> Result<()> {
-        let sql = "INSERT INTO audit (at, actor, action, target, details) VALUES (?, ?, ?, ?, ?)";
-        connection.execute(sql, &values![at, &self.0, action, target, Json(details)]).map(drop)
+        let sql = "INSERT INTO audit (at, actor, action, target, details, verified) VALUES (?, ?, ?, ?, ?, ?)";
+        connection
+            .execute(sql, &values![at, &self.name, action, target, Json(details), self.is_verified])
+            .map(drop)
     }
 }
 
@@ -63,11 +74,11 @@ impl Directory {
     ) -> Result<Vec<AuditEntry>, StoreError> {
         let of_target = optional_filter("target", &target);
         let sql = format!(
-            "SELECT id, at, actor, action, target, details FROM audit WHERE {of_target} AND id < ?2 ORDER BY id DESC LIMIT ?3"
+            "SELECT id, at, actor, action, target, details, verified FROM audit WHERE {of_target} AND id < ?2 ORDER BY id DESC LIMIT ?3"
         );
         let read = |row: &dyn Row| {
             let (id, at, actor, action, target, Json(details)) = row.take()?;
-            Ok(AuditEntry { id, at, actor, action, target, details })
+            Ok(AuditEntry { id, at, actor, verified: row.get(6)?, action, target, details })
         };
         self.0
             .database
@@ -94,13 +105,18 @@ impl Change<'_> {
         before: &T,
         after: &T,
     ) -> Result<(), DirectoryError> {
-        let before = json!(before);
-        let after = json!(after);
-        let differing =
-            after.as_object().into_iter().flatten().filter(|(name, value)| before[name] != **value);
-        let changes = differing
-            .map(|(name, value)| (name.clone(), json!({"from": before[name], "to": value})))
-            .collect::<super::Metadata>();
+        let changes = differences(before, after);
         if changes.is_empty() { Ok(()) } else { self.audit(action, target, changes) }
     }
+}
+
+/// Each setting that differs, as `{from, to}`.
+pub(super) fn differences<T: Serialize>(before: &T, after: &T) -> super::Metadata {
+    let before = json!(before);
+    let after = json!(after);
+    let differing =
+        after.as_object().into_iter().flatten().filter(|(name, value)| before[name] != **value);
+    differing
+        .map(|(name, value)| (name.clone(), json!({"from": before[name], "to": value})))
+        .collect()
 }

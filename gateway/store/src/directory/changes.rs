@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::keys::{self, Secret};
-use super::{Key, Tenant, drains, tenants};
+use super::{Key, Tenant, drains, end_users, tenants};
 use crate::Digest;
 use crate::sql::{Connection, Result, values};
 
@@ -55,11 +55,19 @@ impl Changes {
         let changed_keys = format!(
             "id IN ({TARGETS} UNION ALL SELECT id FROM keys WHERE tenant IN ({TARGETS} AND action = 'tenant.delete'))"
         );
+        let mut tenants =
+            tenants::select(connection, &only(format!("name IN ({TARGETS})")), &values)?;
+        end_users::attach(
+            connection,
+            &mut tenants,
+            &only(format!("tenant IN ({TARGETS})")),
+            &values,
+        )?;
         Ok(Changes {
             asked_after: None,
             mark,
             is_whole: since.is_none(),
-            tenants: tenants::select(connection, &only(format!("name IN ({TARGETS})")), &values)?,
+            tenants,
             keys: keys::select(connection, &only(changed_keys), &values)?,
             secrets: keys::secrets(connection, &only(format!("key_id IN ({TARGETS})")), &values)?,
             drained: drains::load(connection)?,

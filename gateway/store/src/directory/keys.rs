@@ -10,9 +10,13 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::limits::Limits;
 
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
-use crate::StoreError;
+use crate::name_search::collect_wanted;
 use crate::secrets::{Digest, random_name, sha256};
 use crate::sql::{Connection, Json, Result, Row, Value, optional_filter, values};
+use crate::{NameSearch, StoreError};
+
+/// People make their own keys, so the number that one of them has in a tenant is bounded.
+pub(super) const MAX_KEYS_OF_AN_OWNER: usize = 50;
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Key {
@@ -22,6 +26,9 @@ pub struct Key {
     pub settings: KeySettings,
     pub created_at: Timestamp,
     pub revoked_at: Option<Timestamp>,
+    /// When its latest request that has a receipt began. Like `rotated_at`, it is not in the directory's copy in memory.
+    pub last_used_at: Option<Timestamp>,
+    pub rotated_at: Option<Timestamp>,
 }
 
 // Stored as JSON, so that a setting added later takes its default in older rows.
@@ -35,6 +42,8 @@ pub struct KeySettings {
     pub expires_at: Option<Timestamp>,
     pub disabled: bool,
     pub priority: Priority,
+    /// The person whose key it is. Its requests count as that end user's, whatever they say.
+    pub owner: Option<String>,
     pub metadata: Metadata,
 }
 
@@ -63,6 +72,33 @@ pub(super) struct Secret {
     pub expires_at: Option<Timestamp>,
 }
 
+/// Which keys are listed.
+#[derive(Default)]
+pub struct KeyFilter {
+    pub tenant: Option<String>,
+    pub owner: Option<String>,
+    pub name: NameSearch,
+}
+
+impl Key {
+    pub(super) fn new(
+        id: Arc<str>,
+        tenant: Arc<str>,
+        settings: KeySettings,
+        created_at: Timestamp,
+    ) -> Key {
+        Key {
+            id,
+            tenant,
+            settings,
+            created_at,
+            revoked_at: None,
+            last_used_at: None,
+            rotated_at: None,
+        }
+    }
+}
+
 impl Directory {
     /// `adopted` is the digest of a secret that was made elsewhere.
     pub async fn create_key(
@@ -82,18 +118,26 @@ impl Directory {
     /// Oldest first, revoked ones too. `after` is a key's id.
     pub async fn keys(
         &self,
-        tenant: Option<String>,
+        filter: KeyFilter,
         after: String,
         limit: u32,
     ) -> Result<Vec<Key>, StoreError> {
+        let KeyFilter { tenant, owner, name } = filter;
         let of_tenant = optional_filter("tenant", &tenant);
         let start =
             "CASE CAST(?2 AS TEXT) WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
         let tests = format!("{of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
-        self.0
-            .database
-            .run(move |connection| select(connection, &tests, &values![tenant, after, limit]))
-            .await
+        let read = move |connection: &Connection| {
+            let page =
+                |after: &str, size: u32| select(connection, &tests, &values![&tenant, after, size]);
+            let is_wanted = |key: &Key| {
+                name.finds(key.settings.name.as_deref())
+                    && (owner.is_none() || key.settings.owner == owner)
+            };
+            let found = collect_wanted(after, limit, page, |key| &key.id, is_wanted)?;
+            found.into_iter().map(|key| with_history(connection, key)).collect()
+        };
+        self.0.database.run(read).await
     }
 
     pub async fn update_key(
@@ -102,26 +146,12 @@ impl Directory {
         id: String,
         edit: impl FnOnce(&mut KeySettings) + Send + 'static,
     ) -> Result<Arc<Key>, DirectoryError> {
-        self.change(actor, move |change| {
-            let before = change.live_key(&id)?;
-            let mut key = before.clone();
-            edit(&mut key.settings);
-            change.audit_edit("key.update", &id, &before.settings, &key.settings)?;
-            change.save_key(key)
-        })
-        .await
+        self.change(actor, move |change| change.update_key(&id, edit)).await
     }
 
     /// Revoking a key again changes nothing.
     pub async fn revoke_key(&self, actor: Actor, id: String) -> Result<Arc<Key>, DirectoryError> {
-        self.change(actor, move |change| match find(change.connection, &id)? {
-            key if key.revoked_at.is_some() => Ok(Arc::new(key)),
-            key => {
-                change.audit("key.revoke", &id, json!({}))?;
-                change.save_key(Key { revoked_at: Some(change.now), ..key })
-            }
-        })
-        .await
+        self.change(actor, move |change| change.revoke_key(&id)).await
     }
 
     /// Gives a key a new secret. Its earlier ones work for at most `overlap` more.
@@ -131,20 +161,48 @@ impl Directory {
         id: String,
         overlap: Duration,
     ) -> Result<NewKey, DirectoryError> {
-        self.change(actor, move |change| {
-            let key = Arc::new(change.live_key(&id)?);
-            // With no overlap the end lies long ago, so that a clock set back cannot undo it.
-            let ends_at = if overlap.is_zero() { Timestamp::default() } else { change.now.after(overlap) };
-            let sql = "UPDATE secrets SET expires_at = ?2 WHERE key_id = ?1 AND (expires_at IS NULL OR expires_at > ?2)";
-            change.connection.execute(sql, &values![&id, ends_at])?;
-            change.audit("key.rotate", &id, json!({"overlap_seconds": overlap.as_secs()}))?;
-            change.add_secret(key, None)
-        })
-        .await
+        self.change(actor, move |change| change.rotate_key(&id, overlap, None)).await
     }
 }
 
 impl Change<'_> {
+    pub(super) fn update_key(
+        &self,
+        id: &str,
+        edit: impl FnOnce(&mut KeySettings),
+    ) -> Result<Arc<Key>, DirectoryError> {
+        let before = self.live_key(id)?;
+        let mut key = before.clone();
+        edit(&mut key.settings);
+        self.audit_edit("key.update", id, &before.settings, &key.settings)?;
+        self.save_key(key)
+    }
+
+    pub(super) fn revoke_key(&self, id: &str) -> Result<Arc<Key>, DirectoryError> {
+        let key = find(self.connection, id)?;
+        if key.revoked_at.is_some() {
+            return Ok(Arc::new(key));
+        }
+        self.audit("key.revoke", id, json!({}))?;
+        self.save_key(Key { revoked_at: Some(self.now), ..key })
+    }
+
+    pub(super) fn rotate_key(
+        &self,
+        id: &str,
+        overlap: Duration,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
+        let key = Arc::new(Key { rotated_at: Some(self.now), ..self.live_key(id)? });
+        // With no overlap the end lies long ago, so that a clock set back cannot undo it.
+        let ends_at =
+            if overlap.is_zero() { Timestamp::default() } else { self.now.after(overlap) };
+        let sql = "UPDATE secrets SET expires_at = ?2 WHERE key_id = ?1 AND (expires_at IS NULL OR expires_at > ?2)";
+        self.connection.execute(sql, &values![id, ends_at])?;
+        self.audit("key.rotate", id, json!({"overlap_seconds": overlap.as_secs()}))?;
+        self.add_secret(key, adopted)
+    }
+
     pub(super) fn create_key(
         &self,
         tenant: &str,
@@ -153,8 +211,16 @@ impl Change<'_> {
     ) -> Result<NewKey, DirectoryError> {
         let id = random_name::<10>("key_").into();
         let tenant = self.tenant(tenant)?.name;
-        let key =
-            self.save_key(Key { id, tenant, settings, created_at: self.now, revoked_at: None })?;
+        if settings.owner.is_some() {
+            let live =
+                select(self.connection, "tenant = ? AND revoked_at IS NULL", &values![&tenant])?;
+            if live.iter().filter(|key| key.settings.owner == settings.owner).count()
+                >= MAX_KEYS_OF_AN_OWNER
+            {
+                return Err(DirectoryError::TooManyKeys);
+            }
+        }
+        let key = self.save_key(Key::new(id, tenant, settings, self.now))?;
         self.audit(if adopted.is_some() { "key.adopt" } else { "key.create" }, &key.id, &key)?;
         self.add_secret(key, adopted)
     }
@@ -199,7 +265,7 @@ impl Change<'_> {
 pub(super) fn save(connection: &Connection, key: &Key) -> Result<()> {
     let sql = "INSERT INTO keys (id, tenant, settings, created_at, revoked_at) VALUES (?1, ?2, ?3, ?4, ?5)
                ON CONFLICT (id) DO UPDATE SET settings = ?3, revoked_at = ?5";
-    let Key { id, tenant, settings, created_at, revoked_at } = key;
+    let Key { id, tenant, settings, created_at, revoked_at, .. } = key;
     connection
         .execute(sql, &values![id, tenant, Json(settings), *created_at, *revoked_at])
         .map(drop)
@@ -212,7 +278,7 @@ pub(super) fn select(
 ) -> Result<Vec<Key>> {
     let read = |row: &dyn Row| {
         let (id, tenant, Json(settings), created_at, revoked_at) = row.take()?;
-        Ok(Key { id, tenant, settings, created_at, revoked_at })
+        Ok(Key { revoked_at, ..Key::new(id, tenant, settings, created_at) })
     };
     let sql =
         format!("SELECT id, tenant, settings, created_at, revoked_at FROM keys WHERE {tests}");
@@ -236,5 +302,14 @@ pub(super) fn secrets(
 }
 
 fn find(connection: &Connection, id: &str) -> Result<Key, DirectoryError> {
-    select(connection, "id = ?", &values![id])?.pop().ok_or(DirectoryError::NoSuchKey)
+    let key = select(connection, "id = ?", &values![id])?.pop().ok_or(DirectoryError::NoSuchKey)?;
+    Ok(with_history(connection, key)?)
+}
+
+fn with_history(connection: &Connection, key: Key) -> Result<Key> {
+    let sql = "SELECT coalesce((SELECT max(started_at) FROM receipts WHERE key_id = ?1), (SELECT last_pruned_use FROM keys WHERE id = ?1)),
+                      (SELECT max(at) FROM audit WHERE target = ?1 AND action = 'key.rotate')";
+    let (last_used_at, rotated_at) =
+        connection.all(sql, &values![&key.id], |row| row.take())?.pop().unwrap_or_default();
+    Ok(Key { last_used_at, rotated_at, ..key })
 }

@@ -1,7 +1,7 @@
 //! The tenants and keys in a replica's own database, with which it can start while PostgreSQL is away.
 
 use super::changes::{ChangeMark, Changes};
-use super::{Directory, keys, tenants};
+use super::{Directory, end_users, keys, tenants};
 use crate::facts::{self, Fact};
 use crate::sql::{AdvisoryLock, Connection, Json, Result, values};
 
@@ -34,9 +34,14 @@ impl Mirror {
         let Some(changes) = Changes::if_any(source, self.mark)? else { return Ok(()) };
         let transaction = self.local.write(AdvisoryLock::Change)?;
         if changes.is_whole {
-            transaction.script("DELETE FROM tenants; DELETE FROM keys; DELETE FROM secrets")?;
+            transaction.script(
+                "DELETE FROM tenants; DELETE FROM keys; DELETE FROM secrets; DELETE FROM end_users",
+            )?;
         }
-        changes.tenants.iter().try_for_each(|tenant| tenants::save(&transaction, tenant))?;
+        for tenant in &changes.tenants {
+            tenants::save(&transaction, tenant)?;
+            end_users::mirror(&transaction, tenant)?;
+        }
         changes.keys.iter().try_for_each(|key| keys::save(&transaction, key))?;
         let secrets = changes
             .secrets

@@ -3,11 +3,16 @@
 //! Requests are checked against a copy in memory. A change is committed and copied before its
 //! caller is answered, so it applies to the very next request. Other processes learn of it from the audit trail.
 
+pub mod apply;
 mod audit;
+mod caller;
 mod changes;
 mod drains;
+mod end_users;
+mod holder;
 mod keys;
 mod mirror;
+pub(crate) mod owners;
 mod tenants;
 
 use std::collections::HashSet;
@@ -16,20 +21,21 @@ use std::sync::Arc;
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
-use tacho_core::api::dialect::is_name_of;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::Zone;
-use tacho_core::quota::limits::Limits;
 
 pub use self::audit::{Actor, AuditEntry};
+pub use self::caller::Caller;
 use self::changes::{ChangeMark, Changes};
+pub use self::end_users::{EndUserSettings, EndUsers};
+pub use self::holder::Holder;
 use self::keys::Secret;
-pub use self::keys::{Key, KeySettings, NewKey, Priority};
+pub use self::keys::{Key, KeyFilter, KeySettings, NewKey, Priority};
 pub(super) use self::mirror::Mirror;
 pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
 use super::database::Database;
-use super::secrets::{Digest, sha256};
+use super::secrets::Digest;
 use super::sql::{AdvisoryLock, Connection};
 use crate::wall_clock;
 
@@ -48,21 +54,6 @@ struct Shared {
     drained: Mutex<HashSet<String>>,
     /// The entry of the audit trail that memory is as of. It is held while memory is changed.
     seen: Mutex<Option<ChangeMark>>,
-}
-
-/// The holder of a key that exists, whether or not it may be used.
-#[derive(Clone)]
-pub struct Caller {
-    pub key: Arc<Key>,
-    pub tenant: Arc<Tenant>,
-    secret_expires_at: Option<Timestamp>,
-}
-
-/// A tenant or one of its keys, as something that has limits.
-#[derive(Clone)]
-pub struct Holder {
-    pub tenant: Arc<Tenant>,
-    pub key: Option<Arc<Key>>,
 }
 
 /// A change in the making. Nothing of it is seen unless all of it is committed.
@@ -84,6 +75,8 @@ pub enum DirectoryError {
     NoSuchKey,
     #[error("the key is revoked")]
     Revoked,
+    #[error("its owner has {} keys in the tenant already", keys::MAX_KEYS_OF_AN_OWNER)]
+    TooManyKeys,
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -109,58 +102,28 @@ impl Directory {
         Ok(())
     }
 
-    pub fn identify(&self, presented: &[u8]) -> Option<Caller> {
-        let secret = self.0.secrets.get(&sha256(presented))?.clone();
-        let key = self.0.keys.get(&secret.key_id)?.clone();
-        let tenant = self.0.tenants.get(&key.tenant)?.clone();
-        Some(Caller { key, tenant, secret_expires_at: secret.expires_at })
-    }
-
-    /// A tenant that has not been deleted, or one of its keys.
-    pub fn holder(&self, tenant: &str, key_id: Option<&str>) -> Option<Holder> {
-        let tenant =
-            self.0.tenants.get(tenant).filter(|tenant| tenant.deleted_at.is_none())?.clone();
-        let key = match key_id {
-            Some(id) => Some(self.0.keys.get(id)?.clone()),
-            None => None,
-        };
-        Some(Holder { tenant, key })
-    }
-
     /// A revoked key keeps its name.
     pub fn key_name(&self, key_id: &str) -> Option<String> {
         self.0.keys.get(key_id)?.settings.name.clone()
+    }
+
+    /// The key, if there is one with that id, as requests see it.
+    pub fn cached_key(&self, key_id: &str) -> Option<Arc<Key>> {
+        Some(self.0.keys.get(key_id)?.clone())
+    }
+
+    /// The name under which a tenant is stored. One that was made before names were trimmed may have blanks around it.
+    pub fn tenant_name(&self, written: &str) -> String {
+        if self.0.tenants.contains_key(written) { written } else { written.trim() }.into()
     }
 
     pub fn is_deleted(&self, tenant: &str) -> bool {
         self.0.tenants.get(tenant).is_none_or(|tenant| tenant.deleted_at.is_some())
     }
 
-    /// Whether a key is neither revoked nor expired.
-    pub fn is_usable(&self, key_id: &str) -> bool {
-        self.0.keys.get(key_id).is_some_and(|key| {
-            key.revoked_at.is_none()
-                && key.settings.expires_at.is_none_or(|time| time > wall_clock::now())
-        })
-    }
-
     /// The time zone of a tenant that exists or once did.
     pub fn zone_of(&self, tenant: &str) -> Option<Zone> {
         Some(self.0.tenants.get(tenant)?.settings.timezone.clone())
-    }
-
-    pub fn tenants_with_budgets(&self) -> Vec<Holder> {
-        let has_budgets =
-            |tenant: &Tenant| tenant.deleted_at.is_none() && tenant.settings.limits.has_budgets();
-        let tenants = self.0.tenants.iter().filter(|tenant| has_budgets(tenant));
-        tenants.map(|tenant| Holder { tenant: tenant.clone(), key: None }).collect()
-    }
-
-    /// Each key that has a budget, with its tenant.
-    pub fn keys_with_budgets(&self) -> Vec<(Arc<str>, Arc<str>)> {
-        let has_budgets = |key: &Key| key.revoked_at.is_none() && key.settings.limits.has_budgets();
-        let keys = self.0.keys.iter().filter(|key| has_budgets(key));
-        keys.map(|key| (key.tenant.clone(), key.id.clone())).collect()
     }
 
     /// Makes a tenant and a key, if the store has never had a tenant.
@@ -224,49 +187,5 @@ impl Shared {
         copy(changes.secrets, &self.secrets, changes.is_whole);
         *self.drained.lock() = changes.drained;
         *seen = Some(changes.mark);
-    }
-}
-
-impl Holder {
-    pub fn key_id(&self) -> Option<&Arc<str>> {
-        self.key.as_ref().map(|key| &key.id)
-    }
-
-    pub fn limits(&self) -> &Limits {
-        self.key.as_ref().map_or(&self.tenant.settings.limits, |key| &key.settings.limits)
-    }
-}
-
-impl Caller {
-    /// The tenant, then the key.
-    pub fn as_tenant(&self) -> Holder {
-        Holder { tenant: self.tenant.clone(), key: None }
-    }
-
-    pub fn as_key(&self) -> Holder {
-        Holder { tenant: self.tenant.clone(), key: Some(self.key.clone()) }
-    }
-
-    /// Why the key may not be used now, as the end of "The API key …".
-    pub fn unusable_reason(&self, now: impl Fn() -> Timestamp) -> Option<&'static str> {
-        let has_passed = |time: Option<Timestamp>| time.is_some_and(|time| time <= now());
-        if self.key.revoked_at.is_some() || self.tenant.deleted_at.is_some() {
-            Some("has been revoked")
-        } else if self.key.settings.disabled {
-            Some("is disabled")
-        } else if has_passed(self.key.settings.expires_at) {
-            Some("has expired")
-        } else if has_passed(self.secret_expires_at) {
-            Some("has been replaced by a newer one")
-        } else {
-            None
-        }
-    }
-
-    /// Whether both the key's list of models and its tenant's allow this one.
-    pub fn may_use(&self, model: &str) -> bool {
-        let names_it = |listed: &String| is_name_of(listed, model);
-        let lists = [&self.key.settings.models, &self.tenant.settings.models];
-        lists.into_iter().flatten().all(|list| list.iter().any(names_it))
     }
 }

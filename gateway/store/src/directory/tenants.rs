@@ -9,9 +9,10 @@ use tacho_core::quota::calendar::Zone;
 use tacho_core::quota::limits::Limits;
 use tacho_core::wire::strict::Whole;
 
-use super::{Actor, Change, Directory, DirectoryError, Metadata};
-use crate::StoreError;
+use super::{Actor, Change, Directory, DirectoryError, EndUsers, Metadata};
+use crate::name_search::collect_wanted;
 use crate::sql::{Connection, Json, Result, Row, Value, values};
+use crate::{NameSearch, StoreError};
 
 pub type Weight = Whole<1, 65_535>;
 
@@ -23,6 +24,9 @@ pub struct Tenant {
     pub created_at: Timestamp,
     #[serde(skip)]
     pub deleted_at: Option<Timestamp>,
+    /// Only the directory's copy in memory has them.
+    #[serde(skip)]
+    pub end_users: Arc<EndUsers>,
 }
 
 // Stored as JSON, so that a setting added later takes its default in older rows.
@@ -65,13 +69,34 @@ impl Directory {
         self.0.database.run(move |connection| find(connection, &name)).await
     }
 
-    /// The tenants, in order of name.
-    pub async fn tenants(&self, after: String, limit: u32) -> Result<Vec<Tenant>, StoreError> {
-        let tests = "deleted_at IS NULL AND name > ? ORDER BY name LIMIT ?";
-        self.0
-            .database
-            .run(move |connection| select(connection, tests, &values![after, limit]))
-            .await
+    /// The tenants, or those that are `among` some names, in order of name.
+    pub async fn tenants(
+        &self,
+        among: Option<Vec<String>>,
+        wanted: NameSearch,
+        after: String,
+        limit: u32,
+    ) -> Result<Vec<Tenant>, StoreError> {
+        let read = move |connection: &Connection| {
+            let of_names = among.as_ref().map_or("TRUE".into(), |names| {
+                format!("name IN (NULL{})", ", ?".repeat(names.len()))
+            });
+            let tests =
+                format!("deleted_at IS NULL AND {of_names} AND name > ? ORDER BY name LIMIT ?");
+            let page = |after: &str, size: u32| {
+                let values: Vec<Value<'_>> =
+                    among.iter().flatten().map(Into::into).chain(values![after, size]).collect();
+                select(connection, &tests, &values)
+            };
+            collect_wanted(
+                after,
+                limit,
+                page,
+                |tenant| &tenant.name,
+                |tenant| wanted.finds(Some(&tenant.name)),
+            )
+        };
+        self.0.database.run(read).await
     }
 
     pub async fn update_tenant(
@@ -80,29 +105,12 @@ impl Directory {
         name: String,
         edit: impl FnOnce(&mut TenantSettings) + Send + 'static,
     ) -> Result<Arc<Tenant>, DirectoryError> {
-        self.change(actor, move |change| {
-            let before = change.tenant(&name)?;
-            let mut tenant = before.clone();
-            edit(&mut tenant.settings);
-            change.audit_edit("tenant.update", &name, &before.settings, &tenant.settings)?;
-            change.save_tenant(tenant)
-        })
-        .await
+        self.change(actor, move |change| change.update_tenant(&name, edit)).await
     }
 
     /// Revokes its keys too. Its receipts stay.
     pub async fn delete_tenant(&self, actor: Actor, name: String) -> Result<(), DirectoryError> {
-        self.change(actor, move |change| {
-            let tenant = Tenant { deleted_at: Some(change.now), ..change.tenant(&name)? };
-            let revoked_keys = change.revoke_keys_of(&name)?;
-            change.audit(
-                "tenant.delete",
-                &name,
-                serde_json::json!({"revoked_keys": revoked_keys}),
-            )?;
-            change.save_tenant(tenant).map(drop)
-        })
-        .await
+        self.change(actor, move |change| change.delete_tenant(&name)).await
     }
 }
 
@@ -112,7 +120,10 @@ impl Change<'_> {
         name: &str,
         settings: TenantSettings,
     ) -> Result<Arc<Tenant>, DirectoryError> {
-        if self.connection.exists("SELECT 1 FROM tenants WHERE name = ?", &values![name])? {
+        // Names were once stored with the blanks around them.
+        let sql =
+            "SELECT name FROM tenants WHERE name = ?1 OR (name <> trim(name) AND trim(name) = ?1)";
+        if self.connection.exists(sql, &values![name])? {
             return Err(DirectoryError::NameTaken);
         }
         self.audit("tenant.create", name, &settings)?;
@@ -121,7 +132,27 @@ impl Change<'_> {
             settings,
             created_at: self.now,
             deleted_at: None,
+            end_users: Arc::default(),
         })
+    }
+
+    pub(super) fn update_tenant(
+        &self,
+        name: &str,
+        edit: impl FnOnce(&mut TenantSettings),
+    ) -> Result<Arc<Tenant>, DirectoryError> {
+        let before = self.tenant(name)?;
+        let mut tenant = before.clone();
+        edit(&mut tenant.settings);
+        self.audit_edit("tenant.update", name, &before.settings, &tenant.settings)?;
+        self.save_tenant(tenant)
+    }
+
+    pub(super) fn delete_tenant(&self, name: &str) -> Result<(), DirectoryError> {
+        let tenant = Tenant { deleted_at: Some(self.now), ..self.tenant(name)? };
+        let revoked_keys = self.revoke_keys_of(name)?;
+        self.audit("tenant.delete", name, serde_json::json!({"revoked_keys": revoked_keys}))?;
+        self.save_tenant(tenant).map(drop)
     }
 
     pub(super) fn tenant(&self, name: &str) -> Result<Tenant, DirectoryError> {
@@ -137,7 +168,7 @@ impl Change<'_> {
 pub(super) fn save(connection: &Connection, tenant: &Tenant) -> Result<()> {
     let sql = "INSERT INTO tenants (name, settings, created_at, deleted_at) VALUES (?1, ?2, ?3, ?4)
                ON CONFLICT (name) DO UPDATE SET settings = ?2, deleted_at = ?4";
-    let Tenant { name, settings, created_at, deleted_at } = tenant;
+    let Tenant { name, settings, created_at, deleted_at, .. } = tenant;
     connection.execute(sql, &values![name, Json(settings), *created_at, *deleted_at]).map(drop)
 }
 
@@ -148,7 +179,7 @@ pub(super) fn select(
 ) -> Result<Vec<Tenant>> {
     let read = |row: &dyn Row| {
         let (name, Json(settings), created_at, deleted_at) = row.take()?;
-        Ok(Tenant { name, settings, created_at, deleted_at })
+        Ok(Tenant { name, settings, created_at, deleted_at, end_users: Arc::default() })
     };
     let sql = format!("SELECT name, settings, created_at, deleted_at FROM tenants WHERE {tests}");
     connection.all(&sql, values, read)

@@ -8,9 +8,10 @@ use serde::Serialize;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::totals::Totals;
 use tacho_core::pricing::Money;
+use tacho_core::quota::Labels;
 
-use super::Ledger;
 use super::usage::{self, Entry, Sums};
+use super::{Ledger, label_spend, labels};
 use crate::secrets::random_name;
 use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, optional_filter, places, values};
 use crate::wall_clock;
@@ -37,7 +38,7 @@ pub struct Correction {
     /// The time at which it counts, in reports and budgets.
     pub at: Timestamp,
     pub tenant: String,
-    pub key_id: Option<String>,
+    pub key_id: Option<Arc<str>>,
     pub end_user: Option<String>,
     pub model: Option<String>,
     pub tokens: i64,
@@ -72,11 +73,7 @@ impl Ledger {
         let adjust = move |connection: &Connection| {
             let _still = ledger.pause_writes();
             let transaction = connection.write(AdvisoryLock::Change)?;
-            check(&transaction, &correction)?;
-            let adjustment = insert(&transaction, actor, correction)?;
-            if usage::is_at_limit(&transaction, &adjustment.entry())? {
-                return Err(AdjustmentError::Overflow);
-            }
+            let adjustment = check_and_insert(&transaction, actor, correction)?;
             transaction.commit()?;
             count(&adjustment.correction);
             Ok(adjustment)
@@ -110,8 +107,8 @@ impl Ledger {
 impl Adjustment {
     pub(super) fn entry(&self) -> Entry<'_> {
         let Correction { at, tenant, key_id, end_user, model, .. } = &self.correction;
-        let [key_id, end_user, model] =
-            [key_id, end_user, model].map(|label| label.as_deref().unwrap_or_default());
+        let [key_id, end_user, model] = [key_id.as_deref(), end_user.as_deref(), model.as_deref()]
+            .map(Option::unwrap_or_default);
         let tags = String::new();
         let sums = Sums { totals: self.correction.totals(), ..Sums::default() };
         Entry {
@@ -129,6 +126,14 @@ impl Adjustment {
 }
 
 impl Correction {
+    pub fn labels(&self) -> Labels<'_> {
+        Labels {
+            end_user: self.end_user.as_deref(),
+            model: self.model.as_deref(),
+            ..Labels::of_owner(self.key_id.as_ref())
+        }
+    }
+
     pub fn totals(&self) -> Totals {
         Totals::adjusting(self.tokens, self.cost.billionths())
     }
@@ -138,6 +143,20 @@ pub(super) fn within(connection: &Connection, times: Range<i64>) -> Result<Vec<A
     select(connection, "at >= ? AND at < ?", &values![times.start, times.end])
 }
 
+pub(crate) fn check_and_insert(
+    connection: &Connection,
+    actor: Actor,
+    correction: Correction,
+) -> Result<Adjustment, AdjustmentError> {
+    check(connection, &correction)?;
+    let adjustment = insert(connection, actor, correction)?;
+    if usage::is_at_limit(connection, &adjustment.entry())? {
+        Err(AdjustmentError::Overflow)
+    } else {
+        Ok(adjustment)
+    }
+}
+
 /// A deleted tenant or a revoked key will do, since its last bill may need correcting.
 fn check(connection: &Connection, correction: &Correction) -> Result<(), AdjustmentError> {
     let Correction { tenant, key_id, reference, .. } = correction;
@@ -145,7 +164,7 @@ fn check(connection: &Connection, correction: &Correction) -> Result<(), Adjustm
         return Err(AdjustmentError::NoSuchTenant);
     }
     let owned = "SELECT 1 FROM keys WHERE id = ? AND tenant = ?";
-    if key_id.is_some() && !connection.exists(owned, &values![key_id, tenant])? {
+    if key_id.is_some() && !connection.exists(owned, &values![key_id.as_ref(), tenant])? {
         return Err(AdjustmentError::NoSuchKey);
     }
     let earlier = "SELECT id FROM adjustments WHERE tenant = ? AND reference = ?";
@@ -164,7 +183,17 @@ pub(super) fn insert(
         &correction;
     let cost = cost.billionths();
     let values = values![
-        &id, created_at, &actor.0, *at, tenant, key_id, end_user, model, *tokens, cost, reason,
+        &id,
+        created_at,
+        &actor.name,
+        *at,
+        tenant,
+        key_id.as_ref(),
+        end_user,
+        model,
+        *tokens,
+        cost,
+        reason,
         reference
     ];
     let sql = format!(
@@ -175,9 +204,19 @@ pub(super) fn insert(
     let closed = "SELECT month FROM statements WHERE starts_at <= ?1 AND ends_at > ?1";
     let corrects = connection.value(closed, &values![correction.at])?;
     let adjustment =
-        Adjustment { id, created_at, actor: actor.0.clone(), correction, corrects, seq };
+        Adjustment { id, created_at, actor: actor.name.clone(), correction, corrects, seq };
+    let correction @ Correction { at, tenant, end_user, .. } = &adjustment.correction;
+    if let Some(name) = end_user {
+        labels::register_end_user(connection, tenant, name, Some(created_at))?;
+    }
+    let spent = label_spend::Entry {
+        at: *at,
+        tenant,
+        labels: correction.labels(),
+        spend: correction.totals().into(),
+    };
+    label_spend::add(connection, [spent].into_iter())?;
     usage::add(connection, &[adjustment.entry()])?;
-    let tenant = &adjustment.correction.tenant;
     actor.audit(connection, created_at, "adjustment.create", tenant, &adjustment)?;
     Ok(adjustment)
 }

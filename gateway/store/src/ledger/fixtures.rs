@@ -105,7 +105,7 @@ pub(super) fn adjust(random: &mut Rng, connection: &Connection) -> Adjustment {
         cost: Money::from_billionths(random.i64(-99_999_999..99_999_999)),
         ..Correction::default()
     };
-    adjustments::insert(connection, Actor("test".into()), correction).unwrap()
+    adjustments::insert(connection, Actor::named("test"), correction).unwrap()
 }
 
 pub(super) fn in_memory(schema: Schema) -> Connection {

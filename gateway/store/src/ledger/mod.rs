@@ -4,11 +4,15 @@
 //! thread moves receipts from there into SQLite in batches, each of which reaches the disk. On a replica that
 //! SQLite is an outbox, from which another thread ships them to PostgreSQL.
 
-mod adjustments;
+pub(crate) mod adjustments;
 mod append;
+mod end_users;
+mod erasure;
 #[cfg(test)]
 mod fixtures;
 mod journal;
+mod label_spend;
+pub(crate) mod labels;
 pub(super) mod outbox;
 mod queries;
 mod recovery;
@@ -38,10 +42,13 @@ use tokio::sync::watch;
 
 pub use self::adjustments::{Adjustment, AdjustmentError, Correction};
 use self::append::Appends;
+pub use self::end_users::{EndUserUse, Spent};
 use self::journal::{Journal, Segment};
 pub(super) use self::journal::{copy_journals, has_journal_folder, has_journals, has_live_journal};
+pub use self::labels::LabelBounds;
 use self::outbox::Outbox;
 pub use self::outbox::{Shipped, Waiting};
+pub use self::retention::CautiousClock;
 use self::retention::Retention;
 pub use self::search::{Cursor, Filter, Page};
 use self::shipper::Shipper;
@@ -170,8 +177,8 @@ impl Ledger {
             revision: AtomicU64::new(0),
             writer: Mutex::default(),
         });
-        let local_retention = Retention::new(settings.retention.filter(|_| woken.is_none()));
-        let writer = Writer::new(ledger.clone(), journal, local_retention)?;
+        let retention = Retention::new(settings.retention);
+        let writer = Writer::new(ledger.clone(), journal, retention)?;
         if let Some((outbox, woken)) = ledger.outbox.clone().zip(woken) {
             let retention = Retention::new(settings.retention);
             let shipper = Shipper {

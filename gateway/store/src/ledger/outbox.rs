@@ -1,5 +1,6 @@
 //! A replica's receipts, from when they leave its journal until PostgreSQL has acknowledged them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
@@ -7,6 +8,7 @@ use parking_lot::Mutex;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::Labels;
 use tokio::sync::mpsc;
 
 use crate::database::Database;
@@ -31,6 +33,9 @@ pub struct Shipped {
     pub id: RequestId,
     pub tenant: Arc<str>,
     pub key_id: Arc<str>,
+    pub end_user: String,
+    pub model: Arc<str>,
+    pub tags: BTreeMap<String, String>,
     /// Whether it counts for nothing in any budget.
     pub is_free: bool,
 }
@@ -39,6 +44,17 @@ pub struct Shipped {
 pub struct Waiting {
     pub receipts: i64,
     pub since: Option<Timestamp>,
+}
+
+impl Shipped {
+    pub fn labels(&self) -> Labels<'_> {
+        Labels {
+            key_id: Some(&self.key_id),
+            end_user: Some(&self.end_user),
+            model: Some(&self.model),
+            tags: &self.tags,
+        }
+    }
 }
 
 impl Outbox {

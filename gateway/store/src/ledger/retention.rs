@@ -1,9 +1,11 @@
 //! Deletes old receipts. Their totals stay, since those were added up when they were stored.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use tacho_core::meter::time::Timestamp;
 
+use super::label_spend;
 use crate::facts::{self, Fact};
 use crate::sql::{AdvisoryLock, Connection, Result, values};
 use crate::{replicas, wall_clock};
@@ -21,25 +23,43 @@ const MIN_JUMP: Duration = Duration::from_secs(3_600);
 pub(super) struct Retention {
     kept_for: Option<Duration>,
     is_failing: bool,
+    clock: CautiousClock,
+}
+
+/// The time, for work that cannot be undone.
+pub struct CautiousClock {
     /// The latest time that was believed, and when.
     believed: (Timestamp, Instant),
 }
 
 impl Retention {
     pub fn new(kept_for: Option<Duration>) -> Retention {
-        Retention { kept_for, is_failing: false, believed: (earliest_clock(), Instant::now()) }
+        Retention { kept_for, is_failing: false, clock: CautiousClock::default() }
     }
 
-    /// Deletes more receipts than were just `stored`, so that pruning never falls behind.
+    /// Deletes more than was just `stored`, so that pruning never falls behind.
     pub fn prune_some(&mut self, connection: &Connection, stored: usize) {
-        let Some(kept_for) = self.kept_for else { return };
-        let horizon = self.believed_time(earliest_clock(), Instant::now()).before(kept_for);
-        let result = cutoff_before_unshipped(connection, horizon)
-            .and_then(|horizon| prune(connection, horizon, PRUNED_IN_A_ROUND + stored));
+        let (now, most) = (self.clock.now(), PRUNED_IN_A_ROUND + stored);
+        let result = label_spend::merge_old_quarters(connection, now, most).and_then(|()| {
+            let Some(kept_for) = self.kept_for else { return Ok(()) };
+            prune(connection, cutoff_before_unshipped(connection, now.before(kept_for))?, most)
+        });
         if let (Err(error), false) = (&result, self.is_failing) {
             tracing::warn!("old receipts cannot be deleted yet: {error}");
         }
         self.is_failing = result.is_err();
+    }
+}
+
+impl Default for CautiousClock {
+    fn default() -> Self {
+        CautiousClock { believed: (earliest_clock(), Instant::now()) }
+    }
+}
+
+impl CautiousClock {
+    pub fn now(&mut self) -> Timestamp {
+        self.believed_time(earliest_clock(), Instant::now())
     }
 
     fn believed_time(&mut self, wall: Timestamp, tick: Instant) -> Timestamp {
@@ -76,7 +96,12 @@ pub(super) fn prune(connection: &Connection, horizon: Timestamp, most: usize) ->
         return Ok(());
     }
     let transaction = connection.write(AdvisoryLock::Tidying)?;
-    transaction.execute(&format!("DELETE FROM receipts WHERE seq IN ({OLDEST})"), &values)?;
+    let sql = format!("DELETE FROM receipts WHERE seq IN ({OLDEST}) RETURNING key_id, started_at");
+    let mut deleted: Vec<(String, i64)> = transaction.all(&sql, &values, |row| row.take())?;
+    deleted.sort_unstable();
+    let last_uses: BTreeMap<String, i64> = deleted.into_iter().collect();
+    let sql = "UPDATE keys SET last_pruned_use = ?2 WHERE id = ?1 AND (last_pruned_use IS NULL OR last_pruned_use < ?2)";
+    transaction.execute_each(sql, last_uses.into_iter().map(|(id, at)| values![id, at]))?;
     let horizon = pruned_before(&transaction)?.map_or(horizon, |earlier| earlier.max(horizon));
     facts::set(&transaction, Fact::PrunedBefore, horizon)?;
     transaction.commit()
@@ -94,8 +119,8 @@ mod tests {
     #[test]
     fn a_jump_ahead_is_believed_only_after_a_day_and_a_jump_back_at_once() {
         let hours = |count: u64| Duration::from_secs(count * 3_600);
-        let mut retention = Retention::new(None);
-        let (start, tick) = retention.believed;
+        let mut cautious = CautiousClock::default();
+        let (start, tick) = cautious.believed;
         for (clock, elapsed, believed) in [
             (1, 1, 1),
             (800, 2, 2),
@@ -105,7 +130,7 @@ mod tests {
             (923, 27, 923),
             (28, 28, 28),
         ] {
-            let time = retention.believed_time(start.after(hours(clock)), tick + hours(elapsed));
+            let time = cautious.believed_time(start.after(hours(clock)), tick + hours(elapsed));
             assert_eq!(time, start.after(hours(believed)), "after {elapsed} hours");
         }
     }

@@ -10,6 +10,8 @@ use tacho_core::meter::receipt::{
 };
 use tacho_core::pricing::{Money, Price};
 
+use super::label_spend;
+use super::labels::{self, Folded};
 use super::usage::{self, Entry};
 use crate::StoreError;
 use crate::sql::{Connection, FromValue, Json, Result, Row, Value, places, values};
@@ -26,18 +28,29 @@ pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_
 
 pub(super) const WIDTH: usize = 52;
 
-pub(super) static INSERT: LazyLock<String> = LazyLock::new(|| {
-    let places = places(WIDTH);
-    format!("INSERT INTO receipts ({COLUMNS}) VALUES ({places}) ON CONFLICT (id) DO NOTHING")
+static INSERT: LazyLock<String> = LazyLock::new(|| {
+    let places = places(WIDTH + 2);
+    format!(
+        "INSERT INTO receipts ({COLUMNS}, folded_end_user, folded_tags) VALUES ({places}) ON CONFLICT (id) DO NOTHING"
+    )
 });
 
 /// Inserts those receipts whose ids are new, and tells how many they were.
 pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<usize> {
-    let counts =
-        connection.execute_each(&INSERT, receipts.iter().map(|receipt| values_of(receipt)))?;
-    let inserted = receipts.iter().zip(counts).filter(|(_, count)| *count > 0);
-    let inserted = inserted.map(|(receipt, _)| Entry::of(receipt)).collect::<Vec<_>>();
-    usage::add(connection, &inserted)?;
+    let folded = labels::fold(connection, receipts)?;
+    let rows = receipts.iter().zip(&folded).map(|(receipt, Folded { end_user, tags })| {
+        values_of(receipt).into_iter().chain(values![end_user, tags]).collect::<Vec<_>>()
+    });
+    let counts = connection.execute_each(&INSERT, rows)?;
+    let inserted = receipts.iter().zip(&folded).zip(counts).filter(|(_, count)| *count > 0);
+    let inserted: Vec<_> = inserted.map(|(inserted, _)| inserted).collect();
+    label_spend::add(
+        connection,
+        inserted.iter().map(|(receipt, _)| label_spend::Entry::of(receipt)),
+    )?;
+    let entries: Vec<_> =
+        inserted.iter().map(|(receipt, folded)| Entry::of(receipt).folded(folded)).collect();
+    usage::add(connection, &entries)?;
     Ok(inserted.len())
 }
 

@@ -6,6 +6,7 @@ use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_core::meter::time::Timestamp;
 
+use super::labels::Folded;
 use super::rows::{self, COLUMNS};
 use crate::StoreError;
 use crate::sql::{AdvisoryLock, Connection, Result, Row, Value, places, values};
@@ -117,10 +118,17 @@ pub(super) fn last_number(connection: &Connection) -> Result<i64> {
 pub(super) fn each_within<E: From<StoreError>>(
     connection: &Connection,
     times: Range<i64>,
-    mut visit: impl FnMut(&Receipt) -> Result<(), E>,
+    mut visit: impl FnMut(&Receipt, &Folded) -> Result<(), E>,
 ) -> Result<(), E> {
-    let sql = format!("SELECT {COLUMNS} FROM receipts WHERE started_at >= ? AND started_at < ?");
-    connection.each(&sql, &values![times.start, times.end], |row| visit(&rows::read(row)?))
+    let sql = format!(
+        "SELECT {COLUMNS}, folded_end_user, folded_tags FROM receipts WHERE started_at >= ? AND started_at < ?"
+    );
+    connection.each(&sql, &values![times.start, times.end], |row| {
+        visit(
+            &rows::read(row)?,
+            &Folded { end_user: row.get(rows::WIDTH)?, tags: row.get(rows::WIDTH + 1)? },
+        )
+    })
 }
 
 impl Filter {

@@ -90,6 +90,9 @@ impl Shipper {
             id: receipt.id,
             tenant: receipt.tenant,
             key_id: receipt.key_id,
+            end_user: receipt.end_user.unwrap_or_default(),
+            model: receipt.model,
+            tags: receipt.tags,
         });
         let _ = self.outbox.shipped_batch.try_send(shipped_batch.collect());
         Ok(count)

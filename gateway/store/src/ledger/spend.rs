@@ -1,44 +1,52 @@
 //! What budgets are read from.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tacho_core::meter::receipt::Receipt;
-use tacho_core::meter::totals::Totals;
 use tacho_core::quota::calendar::{Windows, Zone};
+use tacho_core::quota::{Labels, Part, Scope, Spend};
 use tokio::runtime::Handle;
 
-use super::usage::{self, Entry, Scope};
-use super::{Ledger, outbox, search};
+use super::labels::Kind;
+use super::{Ledger, label_spend, outbox, search, usage};
 use crate::sql::{Connection, Result};
 use crate::wall_clock;
 
-/// What is stored of some owners' spending, at one moment.
+/// What is stored of some scopes' spending, at one moment.
 pub struct SpendSnapshot {
-    /// The totals for each owner, in each of the windows.
-    pub spent: Vec<[Totals; 4]>,
+    /// For each scope, in each of the windows.
+    pub spent: Vec<[Spend; 4]>,
     /// The requests, of those that were asked about, that are part of these totals.
     pub counted: Vec<String>,
 }
 
 impl Ledger {
-    /// Gives `take` what a tenant or a key has spent in the present periods, with nothing recorded in between.
+    /// Gives `take` what each of a tenant's `scopes` has spent in the present periods, with nothing recorded in between.
     pub async fn read_spend(
         self: &Arc<Self>,
-        (tenant, key_id): (Arc<str>, Option<Arc<str>>),
+        tenant: Arc<str>,
+        scopes: Vec<Scope>,
         zone: Zone,
-        take: impl FnOnce(Windows, [Totals; 4]) + Send + 'static,
+        take: impl FnOnce(Windows, Vec<(Scope, [Spend; 4])>) + Send + 'static,
     ) -> Result<()> {
         let ledger = self.clone();
-        let scope = scope(&tenant, &key_id);
         let read = move |connection: &Connection| loop {
+            let by_end_user = positions_by_end_user(&scopes);
             let _still = ledger.pause_writes();
             let windows = zone.windows_at(wall_clock::now());
-            let mut sums = stored(&*connection.snapshot()?, &scope, &windows)?;
+            let spent = stored(&*connection.snapshot()?, &tenant, &scopes, &windows)?;
+            let mut spent: Vec<_> = scopes.iter().cloned().zip(spent).collect();
             let mut add = |receipt: &Receipt| {
-                let entry = Some(Entry::of(receipt)).filter(|entry| entry.is_in(&scope));
-                for (sum, window) in sums.iter_mut().zip(windows.each) {
-                    for entry in entry.iter().filter(|entry| window.contains(entry.at)) {
-                        sum.add(&entry.sums.totals);
+                let labels = Labels::of(receipt);
+                let candidates =
+                    [None, labels.end_user].into_iter().filter_map(|name| by_end_user.get(&name));
+                for &position in
+                    candidates.flatten().filter(|position| scopes[**position].covers(&labels))
+                {
+                    let sums = spent[position].1.iter_mut().zip(windows.each);
+                    for (sum, _) in sums.filter(|(_, window)| window.contains(receipt.started_at)) {
+                        sum.add(Spend::of(receipt));
                     }
                 }
             };
@@ -54,27 +62,25 @@ impl Ledger {
             for receipt in backlog.receipts.iter().filter(|receipt| receipt.tenant == tenant) {
                 add(receipt);
             }
-            take(windows, sums);
+            take(windows, spent);
             return Ok(());
         };
         self.primary_database.run(read).await
     }
 
-    /// `owners` are keys of the tenant, or `None` for itself. `requests` is awaited only once the moment is
-    /// fixed, so it misses none that the statement counts. If it gives none, there is no statement.
+    /// `requests` is awaited only once the moment is fixed, so it misses none that the snapshot counts. If it gives
+    /// none, there is no snapshot.
     pub async fn spend_snapshot(
         &self,
         tenant: Arc<str>,
-        owners: Vec<Option<Arc<str>>>,
+        scopes: Vec<Scope>,
         windows: Windows,
         requests: impl Future<Output = Option<Vec<String>>> + Send + 'static,
     ) -> Result<Option<SpendSnapshot>> {
         let runtime = Handle::current();
         let read = move |connection: &Connection| {
             let snapshot = connection.snapshot()?;
-            let spent =
-                owners.iter().map(|owner| stored(&snapshot, &scope(&tenant, owner), &windows));
-            let spent = spent.collect::<Result<_>>()?;
+            let spent = stored(&snapshot, &tenant, &scopes, &windows)?;
             let Some(requests) = runtime.block_on(requests) else { return Ok(None) };
             Ok(Some(SpendSnapshot { spent, counted: search::stored(&snapshot, &requests)? }))
         };
@@ -82,18 +88,41 @@ impl Ledger {
     }
 }
 
-fn scope(tenant: &str, key_id: &Option<Arc<str>>) -> Scope {
-    Scope {
-        tenant: Some(tenant.into()),
-        key_id: key_id.as_deref().map(Into::into),
-        ..Scope::default()
+/// Requests wait while the backlog is added up, so a receipt is not tested against every end user's scope.
+fn positions_by_end_user(scopes: &[Scope]) -> HashMap<Option<&str>, Vec<usize>> {
+    let mut positions = HashMap::<_, Vec<_>>::new();
+    for (position, scope) in scopes.iter().enumerate() {
+        positions.entry(scope.end_user()).or_default().push(position);
     }
+    positions
 }
 
-fn stored(snapshot: &Connection, scope: &Scope, windows: &Windows) -> Result<[Totals; 4]> {
-    let mut sums = [Totals::default(); 4];
-    for (sum, window) in sums.iter_mut().zip(windows.each) {
-        *sum = usage::total(snapshot, scope, window)?;
-    }
-    Ok(sums)
+fn stored(
+    snapshot: &Connection,
+    tenant: &str,
+    scopes: &[Scope],
+    windows: &Windows,
+) -> Result<Vec<[Spend; 4]>> {
+    let of_scope = |scope: &Scope| {
+        let of_label =
+            |kind, name| label_spend::read(snapshot, (tenant, kind, name), scope.key_id(), windows);
+        let model = match scope.part() {
+            Some(Part::EndUser(name)) => return of_label(Kind::EndUser, name),
+            Some(Part::Tag(pair)) => return of_label(Kind::Tag, pair),
+            Some(Part::Model(name)) => Some(name.into()),
+            None => None,
+        };
+        let filter = usage::Scope {
+            tenant: Some(tenant.into()),
+            key_id: scope.key_id().map(Into::into),
+            model,
+            ..Default::default()
+        };
+        let mut sums = [Spend::default(); 4];
+        for (sum, window) in sums.iter_mut().zip(windows.each) {
+            *sum = usage::total(snapshot, &filter, window)?.into();
+        }
+        Ok(sums)
+    };
+    scopes.iter().map(of_scope).collect()
 }

@@ -104,7 +104,11 @@ impl Writer {
             let may_prune = !self.failing
                 && self.backfill.as_mut().is_none_or(|backfill| backfill.advance(&self.connection));
             // Pruning waits while a journal may yet be replayed, which would count a deleted receipt again.
-            if may_prune && !self.recovery_failing && self.journal.spare.is_empty {
+            if may_prune
+                && self.ledger.outbox.is_none()
+                && !self.recovery_failing
+                && self.journal.spare.is_empty
+            {
                 self.retention.prune_some(&self.connection, stored as usize);
             }
             if let Some(outbox) = &self.ledger.outbox {

@@ -14,6 +14,9 @@ use super::StoreError;
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 
+/// Keeps our advisory locks apart from those of other programs.
+const LOCK_OWNER: i32 = i32::from_be_bytes(*b"Tach");
+
 pub enum Connection {
     Sqlite(rusqlite::Connection),
     Postgres(postgres::Session),
@@ -127,9 +130,9 @@ impl Connection {
     }
 
     fn write_with(&self, lock: &str, turn: AdvisoryLock) -> Result<Transaction<'_>> {
-        let owner = i32::from_be_bytes(*b"Tach");
         let turn = turn as u8;
-        let begin = format!("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}({owner}, {turn})");
+        let begin =
+            format!("BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}({LOCK_OWNER}, {turn})");
         self.begin(self.either("BEGIN IMMEDIATE", &begin))
     }
 
@@ -140,6 +143,16 @@ impl Connection {
 }
 
 impl Transaction<'_> {
+    /// Takes another turn too, until it ends.
+    pub fn also_lock(&self, turn: AdvisoryLock) -> Result<()> {
+        match self.connection {
+            Connection::Sqlite(_) => Ok(()),
+            Connection::Postgres(_) => {
+                self.script(&format!("SELECT pg_advisory_xact_lock({LOCK_OWNER}, {})", turn as u8))
+            }
+        }
+    }
+
     pub fn commit(mut self) -> Result<()> {
         self.connection.script("COMMIT")?;
         self.is_open = false;
@@ -171,4 +184,19 @@ pub fn optional_filter(column: &str, value: &Option<String>) -> String {
 /// `?, ?, ?`
 pub fn places(count: usize) -> String {
     vec!["?"; count].join(", ")
+}
+
+/// A sum as a column can hold it.
+pub fn saturated(sum: i128) -> Value<'static> {
+    Value::Integer(sum.clamp((-i64::MAX).into(), i64::MAX.into()) as i64)
+}
+
+/// The SQL that adds two columns, for SQLite and then for PostgreSQL. A sum that overflowed would fail its statement
+/// for ever after, so it stops at the most that a column holds.
+pub fn saturating_sum(first: &str, second: &str) -> [String; 2] {
+    let most = i64::MAX;
+    [
+        format!("max(min({first} + {second}, {most}), -{most})"),
+        format!("greatest(least({first}::numeric + {second}, {most}), -{most})"),
+    ]
 }

@@ -26,6 +26,8 @@ pub fn connect(path: &Path) -> Result<Connection> {
     connection.execute_batch(
         "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 67108864;",
     )?;
+    // What is deleted is overwritten, so that the name of an end user who is erased does not stay in the file.
+    connection.execute_batch("PRAGMA secure_delete = ON")?;
     with_functions(connection)
 }
 

@@ -1,5 +1,7 @@
 mod simulation;
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::calendar::Period;
@@ -16,9 +18,40 @@ struct TenantLimiter {
     limits: [Limits; 2],
     zone: Zone,
     now: Now,
-    /// Each charge's key, time and amount.
-    ledger: Vec<(Arc<str>, Timestamp, Spend)>,
+    ledger: Vec<(Caller, Timestamp, Spend)>,
     requests: u128,
+}
+
+/// Written as a key's id, and after it perhaps an end user, a model and a team, with spaces between.
+struct Caller {
+    key_id: Arc<str>,
+    end_user: String,
+    model: String,
+    tags: BTreeMap<String, String>,
+}
+
+impl From<&str> for Caller {
+    fn from(written: &str) -> Caller {
+        let mut words = written.split(' ').map(String::from);
+        let [key_id, end_user, model] = std::array::from_fn(|_| words.next().unwrap_or_default());
+        Caller {
+            key_id: key_id.into(),
+            end_user,
+            model,
+            tags: words.map(|team| ("team".into(), team)).collect(),
+        }
+    }
+}
+
+impl Caller {
+    fn labels(&self) -> Labels<'_> {
+        Labels {
+            key_id: Some(&self.key_id),
+            end_user: Some(&self.end_user),
+            model: Some(&self.model),
+            tags: &self.tags,
+        }
+    }
 }
 
 const PRICE: Ceiling = Ceiling {
@@ -43,35 +76,39 @@ impl TenantLimiter {
         self.now = Now { wall: self.now.wall.after(duration), tick: self.now.tick + duration };
     }
 
-    fn spent(&self, key: Option<&str>, window: calendar::Window) -> Spend {
+    fn spent(&self, scope: &Scope, window: calendar::Window) -> Spend {
         let mut sum = Spend::default();
-        let counts = |(id, time, _): &&(Arc<str>, _, _)| {
-            key.is_none_or(|key| key == &**id) && window.contains(*time)
-        };
-        self.ledger.iter().filter(counts).for_each(|(_, _, spend)| sum.add(*spend));
+        for (caller, time, spend) in &self.ledger {
+            if scope.covers(&caller.labels()) && window.contains(*time) {
+                sum.add(*spend);
+            }
+        }
         sum
     }
 
     fn loaded<T>(
         &mut self,
-        key: &str,
-        act: impl Fn(&mut QuotaState, EffectiveLimits<'_>, Now) -> Result<T, Denial>,
+        caller: &str,
+        act: impl Fn(&mut QuotaState, &EffectiveLimits<'_>, Now) -> Result<T, Denial>,
     ) -> Result<T, Denial> {
-        let key_id = key.into();
+        let caller = Caller::from(caller);
         loop {
-            let effective = EffectiveLimits {
-                tenant: &self.limits[0],
-                key: &self.limits[1],
-                key_id: &key_id,
-                zone: &self.zone,
-            };
-            match act(&mut self.quota_state, effective, self.now) {
-                Err(Denial::Unloaded(owner)) => {
+            let [tenant, key] = &self.limits;
+            let mut effective = EffectiveLimits::new(tenant, &caller.key_id, key, &self.zone);
+            let labels = caller.labels();
+            for (owner, limits) in labels.owners().zip(&self.limits) {
+                let parts = limits.parts_for(&labels);
+                effective.scopes.extend(parts.filter_map(|part| {
+                    Some((owner.with(part), Cow::Borrowed(limits.of_part(part)?)))
+                }));
+            }
+            match act(&mut self.quota_state, &effective, self.now) {
+                Err(Denial::Unloaded(scopes)) => {
                     let windows = self.zone.windows_at(self.now.wall);
-                    let spent = windows
-                        .each
-                        .map(|window| self.spent((owner == Owner::Key).then_some(key), window));
-                    self.quota_state.load((owner == Owner::Key).then_some(&key_id), windows, spent);
+                    for scope in scopes {
+                        let spent = windows.each.map(|window| self.spent(&scope, window));
+                        self.quota_state.load(&scope, windows.clone(), spent);
+                    }
                 }
                 other => return other,
             }
@@ -128,24 +165,26 @@ impl TenantLimiter {
             cost: cost.into(),
         };
         self.ledger.push((key.into(), grant.counted_at, used));
-        self.quota_state.settle(id, &key.into(), grant.counted_at, used);
+        self.quota_state.settle(id, &Caller::from(key).labels(), grant.counted_at, used);
     }
 
     fn adjust(&mut self, key: &str, at: Timestamp, tokens: i64) {
         let change = Spend { tokens: tokens.into(), cached: 0, cost: tokens.into() };
         self.ledger.push((key.into(), at, change));
-        self.quota_state.charge(Some(&key.into()), at, change);
+        self.quota_state.charge(&Caller::from(key).labels(), at, change);
     }
 
-    /// The tenant's, then the key's.
-    fn quota_status(&mut self, key: &str) -> Value {
-        let both = self.loaded(key, |quota_state, effective, now| {
-            let mut of = |limits, key_id| {
-                quota_state.quota_status(OwnLimits { limits, key_id, zone: effective.zone }, now)
-            };
-            Ok([of(effective.tenant, None)?, of(effective.key, Some(effective.key_id))?])
+    /// Of each of the caller's scopes: the tenant's, the key's, and then those of their parts.
+    fn quota_status(&mut self, caller: &str) -> Value {
+        let all = self.loaded(caller, |quota_state, EffectiveLimits { scopes, zone, .. }, now| {
+            scopes
+                .iter()
+                .map(|(scope, limits)| {
+                    quota_state.quota_status(OwnLimits { scope, limits, zone }, now)
+                })
+                .collect::<Result<Vec<_>, _>>()
         });
-        json!(both.unwrap())
+        json!(all.unwrap())
     }
 }
 
@@ -262,12 +301,11 @@ fn a_budget_that_is_not_enforced_passes_its_share_and_then_its_whole() {
         let request = limiter.request("k", 50, 50, 1).unwrap();
         assert_eq!(request.1.cap, None);
         limiter.settle("k", request, tokens, 0);
-        let passed = limiter.loaded(
-            "k",
-            |quota_state, EffectiveLimits { tenant: limits, zone, .. }, now| {
-                quota_state.passed(OwnLimits { limits, key_id: None, zone }, Fraction::DEFAULT, now)
-            },
-        );
+        let passed =
+            limiter.loaded("k", |quota_state, EffectiveLimits { scopes, zone, .. }, now| {
+                let (scope, limits) = &scopes[0];
+                quota_state.passed(OwnLimits { scope, limits, zone }, Fraction::DEFAULT, now)
+            });
         passed.unwrap().iter().map(|passed| f64::from(passed.share)).collect::<Vec<_>>()
     });
     assert_eq!(shares, [&[][..], &[0.5], &[0.5], &[0.5, 1.0], &[0.5, 1.0]]);
@@ -313,7 +351,7 @@ fn expected_output_is_taken_from_a_rate_and_others_wait_for_its_refund() {
         limiter.admit("k", QuotaRequest { expected_tokens: 410, refundable_tokens: 400, ..request })
     };
     let (first, second) = (ask(&mut limiter).unwrap(), ask(&mut limiter).unwrap());
-    assert!(matches!(ask(&mut limiter), Err(Denial::Held(Owner::Tenant, _))));
+    assert!(matches!(ask(&mut limiter), Err(Denial::Held(scope, _)) if scope == Scope::tenant()));
     limiter.settle("k", first, 10, 5);
     let third = ask(&mut limiter).unwrap();
     limiter.settle("k", second, 10, 4_000);
@@ -325,9 +363,11 @@ fn expected_output_is_taken_from_a_rate_and_others_wait_for_its_refund() {
 fn a_request_that_fits_waits_behind_older_ones_unless_it_takes_nothing() {
     let limits = json!({"budgets": [{"cost": "1.00", "per": "day"}]});
     let mut limiter = TenantLimiter::new(json!({}), limits, "UTC", "2027-01-01T00:00:00Z");
-    let waiters_ahead = WaitersAhead { tenant: false, key: true };
+    let waiters_ahead = WaitersAhead::at([1]);
     let behind = QuotaRequest { waiters_ahead, ..limiter.new_request(1, 1, 1) };
-    assert!(matches!(limiter.admit("k", behind), Err(Denial::Held(Owner::Key, _))));
+    assert!(
+        matches!(limiter.admit("k", behind), Err(Denial::Held(scope, _)) if scope.key_id() == Some("k"))
+    );
     let nothing = Money::from_billionths(0);
     let free = Ceiling { input: nothing, output: nothing, fixed: nothing };
     assert!(limiter.admit("k", QuotaRequest { price: Some(free), ..behind }).is_ok());
@@ -362,8 +402,57 @@ fn a_key_s_account_is_dropped_once_it_has_nothing_to_remember_or_the_key_is_gone
     }
     limiter.request("running", 1, 1, 1).unwrap();
     for expected in ["revoked", "idle"] {
-        let forgotten = limiter.quota_state.forget_idle_keys(limiter.now.tick, |key| key != "idle");
-        assert_eq!(forgotten, [expected.into()]);
+        let forgotten = limiter
+            .quota_state
+            .forget_idle(limiter.now.tick, |scope| scope.key_id() != Some("idle"));
+        assert_eq!(forgotten, [Scope::key(&expected.into())]);
         limiter.wait(Duration::from_secs(31));
     }
+}
+
+#[test]
+fn a_request_must_fit_its_end_user_s_its_model_s_and_its_tag_s_limits() {
+    let tenant =
+        json!({"per_end_user": budget(100, "day"), "per_tag": {"team=search": budget(70, "week")}});
+    let key = json!({"per_model": {"big": {"requests_per_minute": 1}}});
+    let mut limiter = TenantLimiter::new(tenant, key, "UTC", "2027-01-01T12:00:00Z");
+    let request = limiter.request("k ann big search", 10, 1_000, 1).unwrap();
+    assert_eq!(request.1.cap, Some(60));
+    limiter.settle("k ann big search", request, 10, 60);
+
+    let mut refusal = |caller| match limiter.request(caller, 40, 1, 1) {
+        Err(Denial::Spent(message) | Denial::Rate { message, .. }) => message,
+        other => format!("{:?}", other.map(|(_, grant)| grant.cap)),
+    };
+    let of_ann = "The tenant's day budget of 100 tokens for the end user 'ann' has 70 spent and 0 held, and resets at 2027-01-02T00:00:00.000Z.";
+    assert!(refusal("other ann small").ends_with(of_ann));
+    assert!(
+        refusal("k bob small search")
+            .contains("week budget of 70 tokens for the tag 'team=search'")
+    );
+    assert!(
+        refusal("k bob big")
+            .starts_with("The key's limit of 1 requests_per_minute for the model 'big' is reached")
+    );
+    assert_eq!(refusal("other bob big maps"), "Ok(Some(1))");
+}
+
+#[test]
+fn an_end_user_is_forgotten_once_idle_and_finds_their_spend_again() {
+    let each = json!({"requests_per_minute": 1, "budgets": [{"tokens": 100, "per": "day"}]});
+    let mut limiter =
+        TenantLimiter::new(json!({"per_end_user": each}), json!({}), "UTC", "2027-01-01T12:00:00Z");
+    for number in 0..1_000 {
+        let caller = format!("k {number}");
+        let request = limiter.request(&caller, 10, 50, 1).unwrap();
+        limiter.settle(&caller, request, 10, 50);
+    }
+    limiter.request("k busy", 1, 1, 1).unwrap();
+    for (seconds, accounts) in [(59, 1_003), (2, 3)] {
+        limiter.wait(Duration::from_secs(seconds));
+        limiter.quota_state.forget_idle(limiter.now.tick, |_| false);
+        assert_eq!(limiter.quota_state.accounts.len(), accounts);
+    }
+    assert!(limiter.quota_state.to_review.len() <= 1);
+    assert_eq!(limiter.request("k 7", 10, 50, 1).unwrap().1.cap, Some(30));
 }

@@ -1,11 +1,12 @@
 //! Requests end in every way, carry attachments and fall back. Credits are given, the process restarts, and the clock
-//! crosses month ends, changes of clocks, and is wrong by a month. The model is the ledger.
+//! crosses month ends, changes of clocks, and is wrong by a month. Idle end users are forgotten. The model is the ledger.
 
 use fastrand::Rng;
 
 use super::*;
 
-const KEYS: [&str; 3] = ["a", "b", "c"];
+const CALLERS: [&str; 5] =
+    ["a ann big search", "a bob small", "b ann small search", "b", "c bob big maps"];
 
 /// The most input that an attachment adds to the estimate.
 const ATTACHMENT: u64 = 2_500;
@@ -43,7 +44,8 @@ struct Simulation<'a> {
 impl Simulation<'_> {
     fn step(&mut self) {
         self.limiter.wait(Duration::from_secs(self.random.u64(..5_000)));
-        let key = KEYS[self.random.usize(..3)];
+        let key = CALLERS[self.random.usize(..CALLERS.len())];
+        self.limiter.quota_state.forget_idle(self.limiter.now.tick, |_| false);
         match self.random.u8(..100) {
             0 => {
                 self.limiter.quota_state = QuotaState::default();
@@ -134,11 +136,18 @@ impl Simulation<'_> {
         let rounding = i128::from(input > 0);
         let one_attachment =
             Spend { tokens: input.into(), cached: 0, cost: i128::from(cost) + rounding };
-        for key in KEYS {
+        for key in CALLERS {
             let quota_status = self.limiter.quota_status(key);
+            let scopes = self.limiter.loaded(key, |_, effective, _| {
+                Ok(effective
+                    .scopes
+                    .iter()
+                    .map(|(scope, limits)| (scope.clone(), limits.budgets.clone()))
+                    .collect::<Vec<_>>())
+            });
             let limiter = &self.limiter;
-            for (owner, of) in [None, Some(key)].into_iter().enumerate() {
-                for (position, budget) in limiter.limits[owner].budgets.iter().enumerate() {
+            for (owner, (of, budgets)) in scopes.unwrap().iter().enumerate() {
+                for (position, budget) in budgets.iter().enumerate() {
                     let spent_around = |time| {
                         budget.measure(
                             limiter
@@ -165,8 +174,8 @@ impl Simulation<'_> {
 
 #[test]
 fn a_simulation_agrees_with_the_ledger() {
-    let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}]});
-    let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}]});
+    let tenant = json!({"concurrency": 6, "budgets": [{"tokens": 9_000, "per": "day"}, {"cost": "0.06", "per": "month"}], "per_end_user": budget(6_000, "day"), "per_tag": {"team=search": budget(20_000, "week")}});
+    let key = json!({"budgets": [{"tokens": 12_000, "per": "week", "count_cached": false}], "per_model": {"big": budget(5_000, "day")}});
     let mut seen = Seen::default();
     for seed in 0..24 {
         let zone = ["America/New_York", "Australia/Lord_Howe", "Asia/Kathmandu"][seed as usize % 3];

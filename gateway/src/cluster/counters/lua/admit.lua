@@ -1,7 +1,8 @@
 -- Enters a request if it fits every limit, as QuotaState::admit does. With no id, it only shows the accounts.
 -- ARGV: the id, the numbers that `take` reads in turn, and the name of each account.
--- It gives a verdict, the cap, the time at which the request counts, whether a reload is due, and the position of an
--- account under which an older request waits, or 0; then the accounts.
+-- It gives a verdict, the cap, the time at which the request counts, and three sets of accounts, as a bit for each:
+-- those that must be loaded, those for which a reload is due, and one under which an older request waits. Then it gives
+-- the accounts.
 
 local GRANTED, DENIED, UNLOADED, WARMING = 0, 1, 2, 3
 local COST = 2
@@ -22,7 +23,6 @@ local latest_day_start = take()
 local counted_at, is_fallback, input, max_input = take(), take() == 1, take(), take()
 local generations, wanted_cap, min_cap, required_cap = take(), take(), take(), take()
 local expected_tokens, refundable = take(), take()
-local is_behind = { take() == 1, take() == 1 }
 local is_priced, is_free, input_price, output_price, fixed_cost = take() == 1, take() == 1, take(), take(), take()
 
 local expired = redis.call('ZRANGEBYSCORE', DEADLINES, '-inf', now, 'LIMIT', 0, EXPIRED_AT_ONCE)
@@ -33,7 +33,8 @@ for _, lost in ipairs(expired) do
         release(lost, entry)
         redis.call('HDEL', ENTRIES, lost)
         -- It may have ended without being settled.
-        for _, it in ipairs({ account(TENANT), account(entry[KEY]) }) do
+        for _, name in ipairs(names_in(entry)) do
+            local it = account(name)
             it[LOADED_AT] = it[ZONE] and 0
         end
     end
@@ -61,10 +62,12 @@ local function turn_calendar(it)
     end
 end
 
-local owners, budgets, verdict, is_due, has_room = {}, {}, nil, 0, true
+local owners, budgets, is_behind, verdict, has_room = {}, {}, {}, nil, true
+local unloaded, due = 0, 0
 for position = 6, #ARGV do
     local it = account(ARGV[position])
     owners[#owners + 1] = it
+    is_behind[#owners] = take() == 1
     refill(it, REQUESTS, take())
     refill(it, TOKENS, take())
     it[FILLED_AT] = math.max(it[FILLED_AT], now)
@@ -79,12 +82,18 @@ for position = 6, #ARGV do
     end
     -- Counters from before the latest warm-up, or of a hold that has run out, may lack a settlement.
     local is_doubtful = is_loaded and it[LOADED_AT] < ready_at
+    -- A part is charged only while it has limits, so one that was loaded before they changed may lack more.
+    local kind = string.byte(ARGV[position])
+    if is_loaded and (kind == END_USER or kind == MODEL_OR_TAG) then
+        is_doubtful = is_doubtful or it[LOADED_AT] < parts_changed_at
+    end
     if needs_counters and now < ready_at then
         verdict = WARMING
     elseif needs_counters and (not is_loaded or (is_doubtful and not makes_do)) then
         verdict = UNLOADED
+        unloaded = unloaded + 2 ^ (#owners - 1)
     elseif needs_counters and (is_doubtful or now - it[LOADED_AT] > reload_after) then
-        is_due = 1
+        due = due + 2 ^ (#owners - 1)
     end
     for _ = 1, take() do
         local period, measure, high, low = take(), take(), take(), take()
@@ -139,7 +148,7 @@ local function cap_within(budget)
     return affordable
 end
 
-local cap, behind_at = wanted_cap, 0
+local cap, behind = wanted_cap, 0
 
 -- Whether the request takes anything that others may wait for under an account, and whether there is too little of it.
 local function demand_on(owner)
@@ -155,12 +164,16 @@ local function demand_on(owner)
     return takes, is_short
 end
 
+local function new_entry(tokens, cost)
+    return { 0, counted_at, expected_tokens, tokens, tokens, cost, table.concat(ARGV, ' ', 7) }
+end
+
 local function replace_hold(tokens, cost)
     local entry = read_entry(id)
     if entry then
         release(id, entry)
     end
-    hold(id, { 0, counted_at, expected_tokens, tokens, tokens, cost, ARGV[#ARGV] }, lease)
+    hold(id, new_entry(tokens, cost), lease)
 end
 
 -- It gives the verdict, and the name of the account under which the request is now the oldest waiter.
@@ -186,11 +199,11 @@ local function judge()
         local takes, is_short = demand_on(owner)
         local oldest = takes and oldest_waiter(name)
         if takes and (is_behind[position] or (oldest and oldest < id)) then
-            behind_at = position
+            behind = 2 ^ (position - 1)
         end
-        if is_short or behind_at > 0 then
+        if is_short or behind > 0 then
             redis.call('HSET', ACCOUNTS, '#waiting', 1)
-            return DENIED, behind_at == 0 and name or nil
+            return DENIED, behind == 0 and name or nil
         end
     end
     return GRANTED
@@ -213,7 +226,7 @@ if verdict == GRANTED then
     if is_fallback then
         replace_hold(tokens, cost)
     else
-        hold(id, { 0, counted_at, expected_tokens, tokens, tokens, cost, ARGV[#ARGV] }, lease)
+        hold(id, new_entry(tokens, cost), lease)
         for _, it in ipairs(owners) do
             it[REQUESTS + 1] = it[REQUESTS + 1] + 1
             it[TOKENS + 1] = it[TOKENS + 1] + expected_tokens
@@ -222,7 +235,7 @@ if verdict == GRANTED then
 end
 
 local saved = save_accounts()
-local reply = { struct.pack('<ddddd', verdict or DENIED, cap, counted_at, is_due, behind_at) }
+local reply = { struct.pack('<dddddd', verdict or DENIED, cap, counted_at, unloaded, due, behind) }
 for position, it in ipairs(owners) do
     local text = saved[ARGV[5 + position]]
     local is_current = it[ZONE] == zone and it[start_of(0)] <= latest_day_start

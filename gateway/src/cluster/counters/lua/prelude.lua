@@ -1,13 +1,15 @@
 -- What every script on one tenant's limits begins with. Numbers travel and rest as packed doubles.
 --
 -- KEYS: the epoch, then the tenant's
---   accounts:  '@' for the tenant and each key's id, to an account; and the few notes that are read below
+--   accounts:  a scope's name to its account, and the few notes that are read below. The name is '@' for the tenant,
+--              a key's id, or a digest after '~' for an end user or after '+' for a model or a tag
 --   entries:   a request's id to what it holds while it runs, and then to what it spent, until that is in PostgreSQL
 --   deadlines: the ids of running requests, by the time at which their holds run out
+--   end users: the names of their accounts, by the time at which each was last used
 -- ARGV: the epoch that the caller has joined, the channel for news of released holds, the tenant; then a script's own.
 
-local ACCOUNTS, ENTRIES, DEADLINES = KEYS[2], KEYS[3], KEYS[4]
-local TENANT = '@'
+local ACCOUNTS, ENTRIES, DEADLINES, END_USERS = KEYS[2], KEYS[3], KEYS[4], KEYS[5]
+local TENANT, END_USER, MODEL_OR_TAG = '@', string.byte('~'), string.byte('+')
 
 -- An account. Each rate has its limit, or 0, and after it how much of that is used.
 local REQUESTS, TOKENS, FILLED_AT, RUNNING = 1, 3, 5, 6
@@ -21,9 +23,10 @@ local PERIOD_SIZE = 10
 local function start_of(period) return 9 + PERIOD_SIZE * period end
 local function sums_of(period, measure) return 10 + PERIOD_SIZE * period + 3 * measure end
 
--- An entry. The three measures follow AMOUNT, and its key's id comes last.
+-- An entry. The three measures follow AMOUNT, and last come the names of its accounts but the tenant's, with spaces
+-- between.
 local ENTRY = '<dddddd'
-local SETTLED_AT, COUNTED_AT, EXPECTED_TOKENS, AMOUNT, KEY = 1, 2, 3, 4, 7
+local SETTLED_AT, COUNTED_AT, EXPECTED_TOKENS, AMOUNT, SCOPES = 1, 2, 3, 4, 7
 
 local epoch = redis.call('HMGET', KEYS[1], 'id', 'ready_at')
 if epoch[1] ~= ARGV[1] then
@@ -32,13 +35,14 @@ end
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + clock[2] / 1000
 
-local notes = redis.call('HMGET', ACCOUNTS, '#epoch', '#waiting', '#lock', '#unlisted_until')
+local notes = redis.call('HMGET', ACCOUNTS, '#epoch', '#waiting', '#lock', '#unlisted_until', '#parts_changed_at')
 if notes[1] ~= ARGV[1] then
-    redis.call('UNLINK', ACCOUNTS, ENTRIES, DEADLINES)
+    redis.call('UNLINK', ACCOUNTS, ENTRIES, DEADLINES, END_USERS)
     redis.call('HSET', ACCOUNTS, '#epoch', ARGV[1])
     notes = {}
 end
 local is_awaited, lock, unlisted_until = notes[2], notes[3], tonumber(notes[4]) or 0
+local parts_changed_at = tonumber(notes[5]) or 0
 
 local function doubles(packed)
     local numbers = { struct.unpack('<' .. string.rep('d', #packed / 8), packed) }
@@ -63,6 +67,9 @@ local function save_accounts()
         saved[name] = struct.pack(it[ZONE] and LONG or SHORT, unpack(it))
         fields[#fields + 1] = name
         fields[#fields + 1] = saved[name]
+        if string.byte(name) == END_USER then
+            redis.call('ZADD', END_USERS, now, name)
+        end
     end
     if #fields > 0 then
         redis.call('HSET', ACCOUNTS, unpack(fields))
@@ -72,7 +79,7 @@ end
 
 local function to_entry(text)
     local entry = { struct.unpack(ENTRY, text) }
-    entry[KEY] = string.sub(text, 49)
+    entry[SCOPES] = string.sub(text, 49)
     return entry
 end
 
@@ -82,7 +89,23 @@ local function read_entry(id)
 end
 
 local function write_entry(id, entry)
-    redis.call('HSET', ENTRIES, id, struct.pack(ENTRY, unpack(entry, 1, KEY - 1)) .. entry[KEY])
+    redis.call('HSET', ENTRIES, id, struct.pack(ENTRY, unpack(entry, 1, SCOPES - 1)) .. entry[SCOPES])
+end
+
+local function names_in(entry)
+    local names = { TENANT }
+    for name in string.gmatch(entry[SCOPES], '%S+') do
+        names[#names + 1] = name
+    end
+    return names
+end
+
+local function has_full_rates(it)
+    local minutes = (now - it[FILLED_AT]) / 60000
+    local function is_full(rate)
+        return it[rate] == 0 or it[rate + 1] <= minutes * it[rate]
+    end
+    return is_full(REQUESTS) and is_full(TOKENS)
 end
 
 -- Adds an entry's amounts to what is HELD or to the LOW part of what is spent, in the periods that it belongs to.
@@ -99,7 +122,8 @@ local function add(it, entry, part, sign)
 end
 
 local function hold(id, entry, lease)
-    for _, it in ipairs({ account(TENANT), account(entry[KEY]) }) do
+    for _, name in ipairs(names_in(entry)) do
+        local it = account(name)
         it[RUNNING] = it[RUNNING] + 1
         add(it, entry, HELD, 1)
     end
@@ -143,7 +167,8 @@ end
 
 -- The entry itself is left for the caller to delete or replace.
 local function release(id, entry)
-    for _, it in ipairs({ account(TENANT), account(entry[KEY]) }) do
+    for _, name in ipairs(names_in(entry)) do
+        local it = account(name)
         it[RUNNING] = math.max(it[RUNNING] - 1, 0)
         add(it, entry, HELD, -1)
     end

@@ -1,6 +1,7 @@
 -- Ends a reload. What an account has spent becomes what the ledger had, plus the entries that the ledger lacked.
--- ARGV: the lock's token; the zone, the start of each period, and the latest that a day can have started; the number of accounts; each one's name and what it has
--- spent; then the ids of the entries that the ledger had.
+-- ARGV: the lock's token; the zone, the start of each period, the latest that a day can have started, and whether all
+-- other parts must be loaded again; the number of accounts; each one's name and what it has spent; then the ids of the
+-- entries that the ledger had.
 -- It gives 0 if the lock was lost, and then changes nothing.
 
 -- An entry is left so long for the replica that shipped it to delete, or else waits so long to be shipped.
@@ -12,6 +13,9 @@ end
 redis.call('HDEL', ACCOUNTS, '#lock')
 
 local calendar, count = doubles(ARGV[5]), tonumber(ARGV[6])
+if calendar[7] == 1 then
+    redis.call('HSET', ACCOUNTS, '#parts_changed_at', string.format('%.17g', now))
+end
 local in_ledger = {}
 for position = 7 + 2 * count, #ARGV do
     in_ledger[ARGV[position]] = true
@@ -40,7 +44,7 @@ for position = 1, #listed, 2 do
     elseif not is_running and now - entry[SETTLED_AT] > (in_ledger[id] and SHIPPED_KEPT or UNSHIPPED_KEPT) then
         redis.call('HDEL', ENTRIES, id)
     elseif not in_ledger[id] then
-        for _, name in ipairs({ TENANT, entry[KEY] }) do
+        for _, name in ipairs(names_in(entry)) do
             local it = fresh[name]
             if it then
                 add(it, entry, is_running and HELD or LOW, 1)

@@ -12,20 +12,23 @@ local kind, has_charged_unknown = ARGV[4], 0
 
 local function settle(id, used, entry)
     local is_counted = kind ~= UNBUDGETED and used[AMOUNT] + used[AMOUNT + 2] > 0
-    if not entry or entry[AMOUNT] == 0 then
-        stop_waiting(TENANT, id)
-        stop_waiting(used[KEY], id)
-    end
+    local is_waiting = not entry or entry[AMOUNT] == 0
     if entry then
         release(id, entry)
+        for _, name in ipairs(names_in(entry)) do
+            local it = account(name)
+            if it[TOKENS] > 0 then
+                it[TOKENS + 1] = math.max(it[TOKENS + 1] + used[AMOUNT] - entry[EXPECTED_TOKENS], 0)
+            end
+        end
     elseif is_counted then
         has_charged_unknown = 1
     end
-    for _, it in ipairs({ account(TENANT), account(used[KEY]) }) do
-        if entry and it[TOKENS] > 0 then
-            it[TOKENS + 1] = math.max(it[TOKENS + 1] + used[AMOUNT] - entry[EXPECTED_TOKENS], 0)
+    for _, name in ipairs(names_in(used)) do
+        if is_waiting then
+            stop_waiting(name, id)
         end
-        add(it, used, LOW, 1)
+        add(account(name), used, LOW, 1)
     end
     if is_counted and redis.call('HLEN', ENTRIES) < MOST_ENTRIES then
         used[SETTLED_AT] = now

@@ -173,7 +173,7 @@ fn draw_up(
         currency: closing.currency.clone(),
         total: minor_unit.format(Sum(totals.into_iter().sum())),
         closed_at: closing.now,
-        actor: closing.actor.0.clone(),
+        actor: closing.actor.name.clone(),
     };
     Ok(Statement { summary, tenants })
 }

@@ -16,7 +16,7 @@ fn closing(month: &str, zone: &str) -> Closing {
         month: month.parse().unwrap(),
         zone: zone.to_owned().try_into().unwrap(),
         currency: "USD".into(),
-        actor: Actor("test".into()),
+        actor: Actor::named("test"),
         now: "2028-01-01T00:00:00Z".parse::<jiff::Timestamp>().unwrap().into(),
         is_dry_run: false,
     }

@@ -1,4 +1,4 @@
-//! Adds the receipts of earlier formats to the totals by unit and by served model, a batch at a time, while the
+//! Adds the receipts of earlier formats to the totals by unit, by served model and by label, a batch at a time, while the
 //! gateway serves.
 
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tacho_core::meter::time::Timestamp;
 use super::rollups;
 use super::scope::Entry;
 use crate::facts::{self, Fact};
-use crate::ledger::{rows, search};
+use crate::ledger::{label_spend, rows, search};
 use crate::sql::{AdvisoryLock, Connection, Json, Result, values};
 use crate::wall_clock;
 
@@ -89,6 +89,7 @@ fn add_batch(connection: &Connection) -> Result<Option<Progress>> {
         rows::COLUMNS
     );
     let receipts = transaction.all(&sql, &values![progress.done, end], rows::read)?;
+    label_spend::add(&transaction, receipts.iter().map(label_spend::Entry::of))?;
     rollups::add_units_and_fallbacks(
         &transaction,
         &receipts.iter().map(Entry::of).collect::<Vec<_>>(),

@@ -7,12 +7,14 @@
 mod backfill;
 mod cover;
 mod group;
+mod rename;
 mod report;
 mod rollups;
 mod scope;
 
 pub(super) use self::backfill::Backfill;
 pub use self::group::{Dimension, Group, Position};
+pub(super) use self::rename::EndUserRows;
 pub use self::report::{PageSize, Report, ReportError, Row, UsageQuery};
 pub(super) use self::report::{answer, total};
 pub(super) use self::rollups::{add, is_at_limit};

@@ -86,7 +86,13 @@ pub(in crate::ledger) fn answer(
 ) -> Result<Report, ReportError> {
     if let (None, Some(key_id)) = (&query.scope.tenant, &query.scope.key_id) {
         let owner = connection.value("SELECT tenant FROM keys WHERE id = ?", &values![key_id])?;
-        query.scope.tenant = Some(owner.unwrap_or_default());
+        // Tokens and requests with no key have ids that every tenant shares.
+        query.scope.tenant = owner.or(query
+            .scope
+            .key_id
+            .as_deref()
+            .filter(|id| id.starts_with("key_"))
+            .map(|_| String::new()));
     }
     let UsageQuery { window, zone, group_by, after, size, .. } = &query;
     let needs = Needs::of(&query);
@@ -225,16 +231,25 @@ fn scan<E: From<StoreError>>(
                 times.clone(),
                 scope,
                 needs.units,
-                |labels, sums| {
+                |_, labels, sums| {
                     visit(labels.as_asked(), sums.clone().negated())?;
                     visit(labels, sums)
                 },
             )?;
         }
-        return rollups::scan(connection, rollup(Table::Usage), times, scope, needs.units, visit);
+        return rollups::scan(
+            connection,
+            rollup(Table::Usage),
+            times,
+            scope,
+            needs.units,
+            |_, labels, sums| visit(labels, sums),
+        );
     }
     let mut visit = |entry: Entry<'_>| visit(entry.labels(), entry.sums.clone());
-    search::each_within(connection, times.clone(), |receipt| visit(Entry::of(receipt)))?;
+    search::each_within(connection, times.clone(), |receipt, folded| {
+        visit(Entry::of(receipt).folded(folded))
+    })?;
     adjustments::within(connection, times)?
         .iter()
         .try_for_each(|adjustment| visit(adjustment.entry()))

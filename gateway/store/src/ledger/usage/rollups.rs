@@ -11,10 +11,7 @@ use tacho_core::meter::totals::Measure;
 use super::cover::Span;
 use super::scope::{Detail, Entry, Labels, Scope, Sums};
 use crate::StoreError;
-use crate::sql::{Connection, Result, Value, places, values};
-
-/// A sum that overflowed would fail its statement for ever after, so it stops at the most that a column holds.
-const MOST: i64 = i64::MAX;
+use crate::sql::{Connection, Result, Row, places, saturated, saturating_sum, values};
 
 const LABELS: &str = "tenant, key_id, end_user, tags, model, upstream";
 
@@ -27,7 +24,7 @@ static ADD: LazyLock<[[String; 2]; 2]> = LazyLock::new(|| {
         .map(|table| [table.upsert_in_sqlite(), table.upsert_in_postgres()])
 });
 
-#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub(super) enum Table {
     #[strum(serialize = "usage")]
     Usage,
@@ -45,15 +42,48 @@ pub(super) struct Rollup {
 }
 
 impl Table {
+    /// The columns that [`Table::read`] takes.
+    fn columns(self, with_units: bool) -> String {
+        let served_model = if self == Table::Fallbacks { "served_model" } else { "''" };
+        format!(
+            "{LABELS}, {served_model}, start, {}{}",
+            MEASURES.join(", "),
+            if with_units { ", units" } else { "" }
+        )
+    }
+
+    fn read<E: From<StoreError>>(
+        self,
+        row: &dyn Row,
+        with_units: bool,
+        mut visit: impl FnMut(i64, Labels<'_>, Sums) -> Result<(), E>,
+    ) -> Result<(), E> {
+        const MEASURES_AT: usize = 8;
+        let labels = Labels {
+            tenant: &row.text(0)?,
+            key_id: &row.text(1)?,
+            end_user: &row.text(2)?,
+            tags: &row.text(3)?,
+            model: &row.text(4)?,
+            upstream: &row.text(5)?,
+            served_model: &row.text(if self == Table::Fallbacks { 6 } else { 4 })?,
+        };
+        let mut sums = Sums::default();
+        for (sum, column) in sums.totals.0.iter_mut().zip(MEASURES_AT..) {
+            *sum = row.get::<i64>(column)?.into();
+        }
+        if with_units {
+            let column = MEASURES_AT + MEASURES.len();
+            sums.units = row.text(column)?.parse().map_err(|_| StoreError::Unreadable(column))?;
+        }
+        visit(row.get(7)?, labels, sums)
+    }
+
     fn upsert_in_sqlite(self) -> String {
         let units = format!(
             "iif(excluded.units = '', {self}.units, add_unit_totals({self}.units, excluded.units))"
         );
-        self.upsert(
-            "",
-            |name| format!("max(min({self}.{name} + excluded.{name}, {MOST}), -{MOST})"),
-            &units,
-        )
+        self.upsert("", 0, &units)
     }
 
     fn upsert_in_postgres(self) -> String {
@@ -64,13 +94,14 @@ impl Table {
                  WITH ORDINALITY AS sums (sum, more, place)
              ) END"
         );
-        let sum = |name: &str| {
-            format!("greatest(least({self}.{name}::numeric + excluded.{name}, {MOST}), -{MOST})")
-        };
-        self.upsert(&format!("ON CONSTRAINT {self}_pkey"), sum, &units)
+        self.upsert(&format!("ON CONSTRAINT {self}_pkey"), 1, &units)
     }
 
-    fn upsert(self, key: &str, sum: impl Fn(&str) -> String, units: &str) -> String {
+    /// `database` is 0 for SQLite, and 1 for PostgreSQL.
+    fn upsert(self, key: &str, database: usize, units: &str) -> String {
+        let sum = |name| {
+            saturating_sum(&format!("{self}.{name}"), &format!("excluded.{name}"))[database].clone()
+        };
         let served_model = if self == Table::Fallbacks { ", served_model" } else { "" };
         let columns =
             format!("detail, span, start, {LABELS}, {}, units{served_model}", MEASURES.join(", "));
@@ -152,6 +183,17 @@ fn add_to<'a>(
         }
     }
     let rows = rows.into_iter().map(|((Reverse(detail), span, start, labels), sums)| {
+        (Rollup { table, detail, span }, start, labels, sums)
+    });
+    upsert(connection, table, rows)
+}
+
+fn upsert<'a>(
+    connection: &Connection,
+    table: Table,
+    rows: impl Iterator<Item = (Rollup, i64, Labels<'a>, Sums)>,
+) -> Result<()> {
+    let rows = rows.map(|(Rollup { detail, span, .. }, start, labels, sums)| {
         let Labels { tenant, key_id, end_user, tags, model, upstream, served_model } = labels;
         let key = values![
             detail as i64,
@@ -164,14 +206,9 @@ fn add_to<'a>(
             model,
             upstream
         ];
-        let totals =
-            sums.totals.0.map(|sum| Value::Integer(sum.clamp((-MOST).into(), MOST.into()) as i64));
         let served_model = (table == Table::Fallbacks).then(|| served_model.into());
-        key.into_iter()
-            .chain(totals)
-            .chain([sums.units.to_string().into()])
-            .chain(served_model)
-            .collect::<Vec<_>>()
+        let values = key.into_iter().chain(sums.totals.0.map(saturated));
+        values.chain([sums.units.to_string().into()]).chain(served_model).collect::<Vec<_>>()
     });
     let [in_sqlite, in_postgres] = &ADD[table as usize];
     connection.execute_each(connection.either(in_sqlite, in_postgres), rows).map(drop)
@@ -193,8 +230,9 @@ pub(in crate::ledger) fn is_at_limit(connection: &Connection, entry: &Entry<'_>)
             span.around(entry.at.unix_us()),
             &scope,
             false,
-            |labels, sums| {
-                is_so |= labels == own && sums.totals.0.iter().any(|sum| sum.abs() == MOST.into());
+            |_, labels, sums| {
+                is_so |=
+                    labels == own && sums.totals.0.iter().any(|sum| sum.abs() == i64::MAX.into());
                 Ok::<_, StoreError>(())
             },
         )?;
@@ -208,14 +246,14 @@ fn every_rollup() -> impl Iterator<Item = (Detail, Span)> {
         .flat_map(|detail| detail.spans().iter().map(move |&span| (detail, span)))
 }
 
-/// Visits the rows of one rollup that start within `times`. Their units are read only `with_units`.
+/// Visits the rows of one rollup that start within `times`, each with its start. Their units are read only `with_units`.
 pub(super) fn scan<E: From<StoreError>>(
     connection: &Connection,
     Rollup { table, detail, span }: Rollup,
     times: Range<i64>,
     scope: &Scope,
     with_units: bool,
-    mut visit: impl FnMut(Labels<'_>, Sums) -> Result<(), E>,
+    mut visit: impl FnMut(i64, Labels<'_>, Sums) -> Result<(), E>,
 ) -> Result<(), E> {
     let rollup = format!("FROM {table} WHERE detail = ?1 AND span = ?2");
     // Time leads the key, so that writes stay together. One tenant is found by a leap to each start.
@@ -229,39 +267,49 @@ pub(super) fn scan<E: From<StoreError>>(
         ),
     };
     let tests: String = scope.columns().map(|(column, _)| format!(" AND {column} = ?")).collect();
-    let mut columns = vec![LABELS];
-    columns.extend(&*MEASURES);
-    columns.extend(with_units.then_some("units"));
-    columns.extend((table == Table::Fallbacks).then_some("served_model"));
-    let sql = format!("SELECT {} {rollup} AND {starts}{tests}", columns.join(", "));
-    let units_at = 6 + MEASURES.len();
+    let sql = format!("SELECT {} {rollup} AND {starts}{tests}", table.columns(with_units));
     let mut values = Vec::from(values![detail as i64, span as i64, times.start, times.end]);
     values.extend(scope.columns().map(|(_, value)| value.into()));
-    connection.each(&sql, &values, |row| {
-        let model = row.text(4)?;
-        let served_model = match table {
-            Table::Usage => None,
-            Table::Fallbacks => Some(row.text(units_at + usize::from(with_units))?),
-        };
-        let labels = Labels {
-            tenant: &row.text(0)?,
-            key_id: &row.text(1)?,
-            end_user: &row.text(2)?,
-            tags: &row.text(3)?,
-            model: &model,
-            upstream: &row.text(5)?,
-            served_model: served_model.as_ref().unwrap_or(&model),
-        };
-        let mut sums = Sums::default();
-        for (sum, column) in sums.totals.0.iter_mut().zip(6..) {
-            *sum = row.get::<i64>(column)?.into();
-        }
-        if with_units {
-            sums.units =
-                row.text(units_at)?.parse().map_err(|_| StoreError::Unreadable(units_at))?;
-        }
-        visit(labels, sums)
-    })
+    connection.each(&sql, &values, |row| table.read(row, with_units, &mut visit))
+}
+
+/// Deletes the rows of one end user that have this start and key, and adds them to those of `new_name`.
+pub(super) fn rename_end_user(
+    connection: &Connection,
+    rollup: Rollup,
+    start: i64,
+    [tenant, key_id, name]: [&str; 3],
+    new_name: &str,
+) -> Result<()> {
+    let Rollup { table, detail, span } = rollup;
+    let sql = format!(
+        "DELETE FROM {table} WHERE detail = ? AND span = ? AND start = ? AND tenant = ? AND key_id = ? AND end_user = ? RETURNING {}",
+        table.columns(true)
+    );
+    let mut deleted = Vec::new();
+    connection.each(
+        &sql,
+        &values![detail as i64, span as i64, start, tenant, key_id, name],
+        |row| {
+            table.read(row, true, |_, labels, sums| {
+                deleted.push((
+                    [labels.tags, labels.model, labels.upstream, labels.served_model]
+                        .map(String::from),
+                    sums,
+                ));
+                Ok::<_, StoreError>(())
+            })
+        },
+    )?;
+    let rows = deleted.iter().map(|([tags, model, upstream, served_model], sums)| {
+        (
+            rollup,
+            start,
+            Labels { tenant, key_id, end_user: new_name, tags, model, upstream, served_model },
+            sums.clone(),
+        )
+    });
+    upsert(connection, table, rows)
 }
 
 /// A time from `from` on, before which nothing was used. `None` if nothing was used after it either.

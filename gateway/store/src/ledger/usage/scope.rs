@@ -7,6 +7,8 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::totals::Totals;
 use tacho_core::meter::unit_totals::UnitTotals;
 
+use crate::ledger::labels::Folded;
+
 /// Each level keeps the labels of those before it. The numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Detail {
@@ -79,11 +81,21 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// With the labels that its receipt has in the totals.
+    pub fn folded(self, folded: &'a Folded) -> Entry<'a> {
+        Entry {
+            end_user: folded.end_user.as_deref().unwrap_or(self.end_user),
+            tags: folded.tags.clone().unwrap_or(self.tags),
+            ..self
+        }
+    }
+
     pub(super) fn labels(&self) -> Labels<'_> {
         let Entry { tenant, key_id, end_user, model, upstream, served_model, .. } = *self;
         Labels { tenant, key_id, end_user, tags: &self.tags, model, upstream, served_model }
     }
 
+    #[cfg(test)]
     pub fn is_in(&self, scope: &Scope) -> bool {
         scope.has(&self.labels())
     }

@@ -1,0 +1,220 @@
+//! Erases end users' names, on request or once they have not been seen for long. Their usage stays in every total,
+//! under the name `(erased)`.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tacho_core::meter::time::Timestamp;
+
+use super::usage::EndUserRows;
+use super::{Ledger, labels};
+use crate::directory::owners;
+use crate::facts::{self, Fact};
+use crate::sql::{AdvisoryLock, Connection, Json, Result, Row, values};
+use crate::{Actor, StoreError, Warning, wall_clock};
+
+const ERASED: &str = "(erased)";
+
+/// Few enough that new receipts do not wait long for the database.
+const RECEIPTS_AT_ONCE: i64 = 2_000;
+/// Between batches, so that the ledger's writer gets its turn.
+const PAUSE: Duration = Duration::from_millis(20);
+const NAMES_AT_ONCE: u32 = 1_000;
+
+/// How long before it is stored a receipt may have started.
+const LONGEST_REQUEST: Duration = Duration::from_secs(24 * 3_600);
+
+impl Ledger {
+    pub async fn erase_end_user(
+        self: &Arc<Self>,
+        actor: Actor,
+        tenant: String,
+        name: String,
+    ) -> Result<(), StoreError> {
+        // A receipt that is stored afterwards would bring the name back.
+        if !self.catch_up().await {
+            return Err(StoreError::Behind);
+        }
+        self.primary_database
+            .run(move |connection| erase(connection, &actor, &tenant, &[name].into()))
+            .await?;
+        self.invalidate_spend().await;
+        Ok(())
+    }
+
+    /// Erases those who were last seen before `horizon`, but for any who have settings or keys of their own. It returns their
+    /// tenants.
+    pub async fn forget_end_users(
+        self: &Arc<Self>,
+        horizon: Timestamp,
+    ) -> Result<HashSet<String>, StoreError> {
+        let tenants =
+            self.primary_database.run(move |connection| forget(connection, horizon)).await?;
+        if !tenants.is_empty() {
+            self.invalidate_spend().await;
+        }
+        Ok(tenants)
+    }
+}
+
+pub(super) fn forget(connection: &Connection, horizon: Timestamp) -> Result<HashSet<String>> {
+    forget_folded_names(connection, horizon)?;
+    forget_warnings_of_folded_names(connection, horizon)?;
+    let sql = "SELECT tenant, name FROM labels WHERE kind = 'end_user' AND coalesce(last_seen, 0) < ? AND (tenant, name) > (?, ?) AND NOT EXISTS (
+                   SELECT 1 FROM end_users WHERE end_users.tenant = labels.tenant AND end_users.name = labels.name
+               ) ORDER BY tenant, name LIMIT ?";
+    let mut tenants = HashSet::new();
+    let mut after = (String::new(), String::new());
+    loop {
+        let page: Vec<(String, String)> =
+            connection
+                .all(sql, &values![horizon, &after.0, &after.1, NAMES_AT_ONCE], |row| row.take())?;
+        let Some(last) = page.last() else { return Ok(tenants) };
+        after = last.clone();
+        for of_tenant in page.chunk_by(|a, b| a.0 == b.0) {
+            let tenant = &of_tenant[0].0;
+            let kept = owners::of_live_keys(connection, tenant)?;
+            let names: HashSet<String> = of_tenant
+                .iter()
+                .map(|(_, name)| name.clone())
+                .filter(|name| !kept.contains(name))
+                .collect();
+            if !names.is_empty() {
+                erase(connection, &Actor::named("forget_end_users_after"), tenant, &names)?;
+                tenants.insert(tenant.clone());
+            }
+        }
+    }
+}
+
+/// The long searches come before the transaction, which looks again only at what is recent.
+pub(super) fn erase(
+    connection: &Connection,
+    actor: &Actor,
+    tenant: &str,
+    names: &HashSet<String>,
+) -> Result<()> {
+    let began = wall_clock::now();
+    let mut rows = EndUserRows::default();
+    rows.find(&*connection.snapshot()?, tenant, names, 0)?;
+    let mut has_more = true;
+    while has_more {
+        let transaction = connection.write(AdvisoryLock::Tidying)?;
+        has_more = rename_receipts(&transaction, tenant, names)?;
+        transaction.commit()?;
+        std::thread::sleep(if has_more { PAUSE } else { Duration::ZERO });
+    }
+
+    let transaction = connection.write(AdvisoryLock::Change)?;
+    transaction.also_lock(AdvisoryLock::Numbering)?;
+    while rename_receipts(&transaction, tenant, names)? {}
+    rows.find(&transaction, tenant, names, began.before(LONGEST_REQUEST).unix_us())?;
+    rows.rename(&transaction, tenant, ERASED)?;
+    labels::remove_end_users(&transaction, tenant, names)?;
+    for sql in [
+        "DELETE FROM label_spend WHERE tenant = ?1 AND kind = 'end_user' AND name = ?2",
+        "DELETE FROM end_users WHERE tenant = ?1 AND name = ?2",
+        &format!(
+            "UPDATE adjustments SET end_user = '{ERASED}' WHERE tenant = ?1 AND end_user = ?2"
+        ),
+    ] {
+        transaction.execute_each(sql, names.iter().map(|name| values![tenant, name]))?;
+    }
+    let warnings =
+        naming(&transaction, "SELECT seq, warning FROM warnings WHERE tenant = ?", tenant, names)?;
+    transaction.execute_each(
+        "DELETE FROM warnings WHERE seq = ?",
+        warnings.iter().map(|(seq, _)| values![*seq]),
+    )?;
+    for (id, mut details) in
+        naming(&transaction, "SELECT id, details FROM audit WHERE target = ?", tenant, names)?
+    {
+        details["end_user"] = ERASED.into();
+        transaction
+            .execute("UPDATE audit SET details = ? WHERE id = ?", &values![Json(details), id])?;
+    }
+    owners::erase(&transaction, actor, tenant, names, ERASED)?;
+    actor.audit(
+        &transaction,
+        wall_clock::now(),
+        "end_user.erase",
+        tenant,
+        json!({"count": names.len()}),
+    )?;
+    transaction.commit()?;
+    if let Connection::Sqlite(_) = connection {
+        // The write-ahead log has the pages as they were. If a reader is in the way, they are overwritten in time.
+        let _ = connection.script("PRAGMA wal_checkpoint(TRUNCATE)");
+    }
+    Ok(())
+}
+
+/// Renames one batch, and tells whether there may be more.
+fn rename_receipts(connection: &Connection, tenant: &str, names: &HashSet<String>) -> Result<bool> {
+    let index = connection.either("INDEXED BY receipts_by_end_user", "");
+    let sql = format!(
+        "UPDATE receipts SET end_user = '{ERASED}' WHERE seq IN (SELECT seq FROM receipts {index} WHERE end_user = ? AND tenant = ? LIMIT ?)"
+    );
+    let names = names.iter().filter(|name| *name != ERASED);
+    let most = (RECEIPTS_AT_ONCE / names.clone().count().max(1) as i64).max(10);
+    let counts = connection.execute_each(&sql, names.map(|name| values![name, tenant, most]))?;
+    Ok(counts.contains(&most.cast_unsigned()))
+}
+
+/// The rows of a query, each a number and a JSON object, whose `end_user` is one of `names`.
+fn naming(
+    connection: &Connection,
+    sql: &str,
+    tenant: &str,
+    names: &HashSet<String>,
+) -> Result<Vec<(i64, Value)>> {
+    let mut found = Vec::new();
+    connection.each(sql, &values![tenant], |row: &dyn Row| {
+        let (number, Json(object)): (i64, Json<Value>) = row.take()?;
+        if object["end_user"].as_str().is_some_and(|name| names.contains(name)) {
+            found.push((number, object));
+        }
+        Ok::<_, StoreError>(())
+    })?;
+    Ok(found)
+}
+
+/// Nothing records when someone past the tenant's bound was last seen, so each of their records goes by its own age.
+fn forget_folded_names(connection: &Connection, horizon: Timestamp) -> Result<()> {
+    loop {
+        let transaction = connection.write(AdvisoryLock::Tidying)?;
+        let from: i64 = facts::get(&transaction, Fact::FoldedNamesForgottenBefore)?.unwrap_or(0);
+        let next = "SELECT started_at FROM receipts WHERE started_at > ? AND started_at < ? ORDER BY started_at LIMIT 1 OFFSET ?";
+        let next: Option<i64> =
+            transaction.value(next, &values![from, horizon, RECEIPTS_AT_ONCE])?;
+        let to = next.unwrap_or(horizon.unix_us()).max(from);
+        let sql = format!(
+            "UPDATE receipts SET end_user = '{ERASED}' WHERE started_at >= ? AND started_at < ? AND folded_end_user IS NOT NULL"
+        );
+        transaction.execute(&sql, &values![from, to])?;
+        let sql = "DELETE FROM label_spend WHERE start > 0 AND start >= ? AND start < ? AND kind = 'end_user' AND name <> '' AND NOT EXISTS (
+                       SELECT 1 FROM labels WHERE (labels.tenant, labels.kind, labels.name) = (label_spend.tenant, label_spend.kind, label_spend.name)
+                   )";
+        transaction.execute(sql, &values![from, to])?;
+        facts::set(&transaction, Fact::FoldedNamesForgottenBefore, to)?;
+        transaction.commit()?;
+        if next.is_none() {
+            return Ok(());
+        }
+        std::thread::sleep(PAUSE);
+    }
+}
+
+fn forget_warnings_of_folded_names(connection: &Connection, horizon: Timestamp) -> Result<()> {
+    let sql = "SELECT seq, warning FROM warnings WHERE warning LIKE '%\"end_user\"%'";
+    let warnings: Vec<(i64, Json<Warning>)> = connection.all(sql, &[], |row| row.take())?;
+    let old = warnings.iter().filter(|(_, Json(warning))| warning.at < horizon);
+    let rows = old.filter_map(|(seq, Json(warning))| {
+        let name = warning.end_user.as_ref().filter(|name| !name.is_empty())?;
+        Some(values![*seq, &warning.tenant, name])
+    });
+    let sql = "DELETE FROM warnings WHERE seq = ? AND NOT EXISTS (SELECT 1 FROM labels WHERE tenant = ? AND kind = 'end_user' AND name = ?)";
+    connection.execute_each(sql, rows).map(drop)
+}

@@ -1,0 +1,157 @@
+//! `tacho import litellm`, for the configuration. The interop suite imports a database.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const CONFIG: &str = r#"
+include: [more.yaml]
+model_list:
+  - model_name: chat
+    litellm_params: &local
+      model: hosted_vllm/org/smol
+      api_base: os.environ/VLLM_URL
+      api_key: none
+      input_cost_per_token: 1.1e-7
+      output_cost_per_token: 0.0000044
+      weight: 3
+      temperature: 0.2
+    model_info: {max_input_tokens: 8192, max_output_tokens: 512}
+  - model_name: chat
+    litellm_params:
+      <<: *local
+      weight: 1
+  - model_name: gpt
+    litellm_params: {model: gpt-4o, api_key: sk-secret-marker, rpm: 60}
+  - model_name: titan
+    litellm_params: {model: bedrock/amazon.titan-text-express-v1, aws_secret_access_key: secret-marker}
+router_settings:
+  num_retries: 4
+  model_group_alias: {default: chat}
+  redis_password: secret-marker
+litellm_settings:
+  fallbacks: [{gpt: [chat, titan]}]
+  success_callback: [langfuse]
+general_settings:
+  master_key: sk-master-secret-marker
+  database_url: postgresql://user:secret-marker@db/litellm
+"#;
+
+const MORE: &str = r#"
+credential_list:
+  - credential_name: azure-eu
+    credential_values: {api_base: "https://eu.openai.azure.com/", api_key: os.environ/AZURE_EU_KEY}
+model_list:
+  - model_name: 4.1
+    litellm_params: {model: azure/my-deployment, litellm_credential_name: azure-eu, api_version: "2024-10-21"}
+    model_info: {base_model: azure/gpt-4.1}
+  - model_name: "anthropic/*"
+    litellm_params: {model: "anthropic/*"}
+"#;
+
+fn import(folder: &TempDir, config: impl AsRef<[u8]>, flags: &[&str]) -> Command {
+    std::fs::write(folder.path().join("config.yaml"), config).unwrap();
+    std::fs::write(folder.path().join("more.yaml"), MORE).unwrap();
+    let mut command = command();
+    command
+        .current_dir(folder.path())
+        .args(["import", "litellm", "--config", "config.yaml"])
+        .args(flags);
+    for name in ["OPENAI", "ANTHROPIC", "HOSTED_VLLM"] {
+        command.env_remove(format!("{name}_API_BASE"));
+    }
+    command.env("VLLM_URL", "http://gpu.internal:8000/v1").env_remove("LITELLM_MASTER_KEY");
+    command
+}
+
+fn read(folder: &TempDir, name: &str) -> String {
+    std::fs::read_to_string(folder.path().join(name)).unwrap()
+}
+
+#[test]
+fn a_configuration_is_carried_over_with_no_secret_and_the_rest_is_listed() {
+    let folder = tempfile::tempdir().unwrap();
+    let printed = output_of(import(&folder, CONFIG, &[]));
+    let written = read(&folder, "tacho.toml");
+    let target = |weight| json!({"name": "hosted-vllm", "upstream_model": "org/smol", "weight": weight, "price": {"input": 0.11, "output": 4.4}});
+    assert_has(
+        &toml::from_str(&written).unwrap(),
+        json!({
+            "routing": {"retries": 4},
+            "upstreams": [
+                {"name": "hosted-vllm", "url": "http://gpu.internal:8000/v1"},
+                {"kind": "openai", "url": "https://api.openai.com/v1", "api_key_env": "TACHO_OPENAI_KEY"},
+                {"kind": "azure", "url": "https://eu.openai.azure.com/openai/v1", "api_key_env": "AZURE_EU_KEY"},
+                {"kind": "anthropic", "url": "https://api.anthropic.com/v1", "api_key_env": "ANTHROPIC_API_KEY", "discover_models": true},
+            ],
+            "models": [
+                {"name": "chat", "upstreams": [with(target(3), json!({"context_window": 8192})), target(1)], "policy": "weighted", "max_output_tokens": 512},
+                {"name": "gpt", "fallbacks": ["chat"]},
+                {"name": "4.1", "upstreams": [{"upstream_model": "my-deployment", "catalog_model": "azure/gpt-4.1"}]},
+                {"name": "default", "upstreams": [target(3), target(1)]},
+            ],
+        }),
+    );
+    for line in [
+        "Set TACHO_OPENAI_KEY",
+        "Of the model chat: temperature",
+        "Of the model gpt: rpm",
+        "Tacho does not call the provider bedrock",
+        "The fallback titan of the model gpt",
+        "router_settings: redis_password",
+        "litellm_settings: success_callback",
+        "since --database was not given",
+    ] {
+        assert!(printed.contains(line), "{line}: {printed}");
+    }
+    assert!(
+        ![printed, written.clone(), read(&folder, "tenants.toml")]
+            .concat()
+            .contains("secret-marker")
+    );
+
+    assert!(error_of(import(&folder, CONFIG, &[])).contains("--force"));
+    output_of(import(&folder, ["\u{feff}", &CONFIG.replace('\n', "\r\n")].concat(), &["--force"]));
+    assert_eq!(read(&folder, "tacho.toml"), written);
+}
+
+#[test]
+fn the_files_serve_an_app_that_used_the_master_key() {
+    let (folder, upstream) = (tempfile::tempdir().unwrap(), Upstream::start());
+    let config = format!(
+        "model_list:\n- model_name: chat\n  litellm_params: {{model: openai/smol, api_base: '{}/v1'}}\ngeneral_settings: {{master_key: sk-1234}}",
+        upstream.url()
+    );
+    output_of(import(&folder, config, &[]));
+    let tacho = Tacho::with_config(&read(&folder, "tacho.toml"));
+    let mut apply = tacho.cli(&["apply"]);
+    apply.arg(folder.path().join("tenants.toml"));
+    output_of(apply);
+    assert_eq!(tacho.client.bearer("sk-1234").post(CHAT, request(true)).status, 200);
+    assert_has(&tacho.nth_receipt(1), json!({"tenant": "litellm", "cost": "0.00"}));
+    assert_eq!(upstream.last_post().json()["model"], "smol");
+}
+
+#[test]
+fn a_file_that_is_not_litellm_s_is_refused_and_nothing_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    for (config, cause) in [
+        ("model_list:\n  - a: [secret-marker\n b: }", "config.yaml, line "),
+        ("services: {}", "is it LiteLLM's configuration?"),
+        ("", "is it LiteLLM's configuration?"),
+        ("include: [config.yaml]", "includes itself"),
+        ("include: [absent.yaml]", "cannot read absent.yaml"),
+    ] {
+        let error = error_of(import(&folder, config, &[]));
+        assert!(error.contains(cause) && !error.contains("secret-marker"), "{error}");
+    }
+    let error =
+        error_of(import(&folder, CONFIG, &["--database", "mysql://user:secret-marker@db/x"]));
+    assert!(
+        error.contains("--database: expected postgres://") && !error.contains("secret-marker"),
+        "{error}"
+    );
+    assert!(!folder.path().join("tacho.toml").exists());
+}
