@@ -2,6 +2,7 @@
 
 mod chart;
 mod cluster;
+mod end_users;
 mod engine;
 mod exactness;
 mod figures;
@@ -62,6 +63,8 @@ enum Other {
     Exactness(exactness::Options),
     /// Time the start, reports and pages of receipts on a large ledger
     Ledger(ledger::Options),
+    /// Memory and latency with a million end users, each with limits
+    EndUsers(end_users::Options),
     /// Time the built-in engine beside llama.cpp
     Engine(inference::Options),
     /// Time a replica beside a single node. tests/bench/cluster/run starts the stores and calls this
@@ -83,6 +86,7 @@ async fn main() -> anyhow::Result<()> {
             exactness::run(options, &baselines, &stage.pinned()?).await
         }
         Some(Other::Ledger(sizes)) => ledger::run(sizes, stage.into()).await,
+        Some(Other::EndUsers(options)) => end_users::run(options, &stage).await,
         Some(Other::Engine(files)) => inference::run(files, &stage),
         Some(Other::Cluster(stores)) => cluster::run(&stores, &stage).await,
     }

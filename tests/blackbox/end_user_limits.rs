@@ -5,6 +5,9 @@ use crate::support::*;
 
 pub const END_USERS: &str = "/admin/v1/tenants/default/end-users";
 
+/// A budget with room for one request of 7 tokens, whose prompt is estimated at more than it has.
+pub const FOR_ONE_REQUEST: u64 = 22;
+
 pub fn person(tacho: &Tacho, name: &str) -> Client {
     tacho.client.header("x-tacho-user", name)
 }
@@ -94,7 +97,7 @@ fn what_was_spent_counts_after_a_restart_a_pause_in_the_limit_and_an_adjustment(
 fn a_model_and_a_tag_have_limits_of_their_own_on_a_tenant_or_a_key() {
     let (_upstream, tacho) =
         rig("compatible", "[[models]]\nname = \"big\"\nupstreams = [\"engine\"]");
-    limit(&tacho, json!({"per_tag": {"team=search": tokens(10)}}));
+    limit(&tacho, json!({"per_tag": {"team=search": tokens(FOR_ONE_REQUEST)}}));
     let client = tacho.client_of(
         json!({"name": "default"}),
         json!({"limits": {"per_model": {"big": {"requests_per_minute": 1}}}}),
@@ -123,7 +126,7 @@ fn a_model_and_a_tag_have_limits_of_their_own_on_a_tenant_or_a_key() {
         json!({"tenant": {"per_tag": {"team=search": {"budgets": [{"spent": 7}]}}}, "key": {"per_model": {"big": {"requests_per_minute": {"limit": 1}}}}}),
     );
     let shown = output_of(tacho.cli(&["tenants", "show", "default"]));
-    assert!(shown.contains("10 tokens/total for tag team=search"), "{shown}");
+    assert!(shown.contains("22 tokens/total for tag team=search"), "{shown}");
 }
 
 #[test]
@@ -131,7 +134,7 @@ fn a_person_s_own_limits_replace_the_tenant_s_and_a_disabled_one_is_refused() {
     let (_upstream, tacho) = rig("compatible", "");
     limit(
         &tacho,
-        json!({"per_end_user": {"requests_per_minute": 100, "budgets": [{"tokens": 10, "per": "total"}]}}),
+        json!({"per_end_user": {"requests_per_minute": 100, "budgets": [{"tokens": FOR_ONE_REQUEST, "per": "total"}]}}),
     );
     let status = |name| person(&tacho, name).post(CHAT, capped(true, 2)).status;
     assert_eq!(["ann", "ann", "bob"].map(status), [200, 429, 200]);

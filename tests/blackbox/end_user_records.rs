@@ -1,6 +1,6 @@
 //! What is kept of end users and tags: its bounds, erasure, and a caller's view of its own usage.
 
-use crate::end_user_limits::{END_USERS, person};
+use crate::end_user_limits::{END_USERS, FOR_ONE_REQUEST, person};
 use crate::quotas::{capped, limit, tokens};
 use crate::support::*;
 
@@ -18,7 +18,7 @@ fn requests_by(tacho: &Tacho, grouping: &str) -> Value {
 fn past_the_bound_reports_fold_the_rest_into_one_row_and_limits_still_hold() {
     let (_upstream, tacho) =
         rig("compatible", "[attribution]\nmax_end_users = 2\nmax_tag_values = 1");
-    limit(&tacho, json!({"per_end_user": tokens(10)}));
+    limit(&tacho, json!({"per_end_user": tokens(FOR_ONE_REQUEST)}));
     let chat = |tacho: &Tacho, name: &str| {
         person(tacho, name)
             .header("x-tacho-tags", &format!("run={name}"))
@@ -49,7 +49,10 @@ fn past_the_bound_reports_fold_the_rest_into_one_row_and_limits_still_hold() {
 fn an_erased_person_is_nowhere_and_every_total_stays() {
     const NAME: &str = "ann-marker@example.com";
     let (_upstream, mut tacho) = rig("compatible", "[log]\nlevel = \"error\"");
-    limit(&tacho, json!({"per_end_user": tokens(15)}));
+    limit(
+        &tacho,
+        json!({"per_end_user": {"budgets": [{"tokens": FOR_ONE_REQUEST + 7, "per": "total", "warn_at": 0.4}]}}),
+    );
     let own_key = tacho.client_of(json!({"name": "default"}), json!({"owner": NAME}));
     let elsewhere =
         tacho.client_of(json!({"name": "other"}), json!({})).header("x-tacho-user", "bob");

@@ -1,5 +1,6 @@
 //! Requests with a JWT in place of a key, or with nothing.
 
+use crate::end_user_limits::FOR_ONE_REQUEST;
 use crate::quotas::{capped, limit, tokens};
 use crate::support::*;
 
@@ -18,7 +19,7 @@ fn claims(email: &str) -> Value {
 fn a_token_is_its_person_s_in_limits_receipts_and_usage() {
     let issuer = Issuer::start();
     let (upstream, tacho) = rig("compatible", &jwt_settings(&issuer));
-    limit(&tacho, json!({"per_end_user": tokens(10)}));
+    limit(&tacho, json!({"per_end_user": tokens(FOR_ONE_REQUEST)}));
     let token = issuer.token(claims("ann@example.com"));
     let ann = tacho.client.bearer(&token).header("x-tacho-user", "bob@example.com");
     let bob = tacho.client.bearer(&issuer.token(claims("bob@example.com")));

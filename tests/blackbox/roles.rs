@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::end_user_limits::FOR_ONE_REQUEST;
 use crate::support::*;
 
 /// What a tenant's admin may do in their tenant. The document must say the same, and any other route is refused.
@@ -240,7 +241,7 @@ fn every_route_as_every_role_against_its_own_and_others_objects() {
 fn a_member_s_keys_are_their_own_share_their_limits_and_are_audited_under_their_name() {
     let issuer = Issuer::start();
     let (_upstream, tacho) = gateway(&issuer);
-    let limits = json!({"per_end_user": {"budgets": [{"tokens": 10, "per": "day"}]}});
+    let limits = json!({"per_end_user": {"budgets": [{"tokens": FOR_ONE_REQUEST, "per": "day"}]}});
     tacho.admin.post("/admin/v1/tenants", json!({"name": "acme", "limits": limits}));
     let ann = signed_in(&tacho, &issuer, ANN, &["member"]).header("x-tacho-actor", "the boss");
     let [first, second] = ["laptop", "phone"]

@@ -189,8 +189,7 @@ fn a_secret_in_the_wrong_place_of_the_file_is_not_repeated() {
 fn a_key_that_is_sent_in_the_wrong_field_is_kept_nowhere() {
     let (_upstream, mut tacho) = rig("compatible", "");
     let adopted = "short-key";
-    let digest = ring::digest::digest(&ring::digest::SHA256, adopted.as_bytes());
-    let digest: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    let digest = sha256_hex(adopted);
     tacho.admin.post("/admin/v1/keys", json!({"tenant": "default", "key_sha256": digest}));
     let keys = [&tacho.key.clone(), adopted, "sk-proj-aB3dE5gH7jK9mN1pQ3sT5vX7"];
     for model in keys.into_iter().chain(["gpt-4o-mini-2024-07-18"]) {

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Source this after toolchain.sh to install the two calculators that Tacho's costs are compared with.
+# Source this after toolchain.sh to install the two calculators that Tacho's costs are compared with, and the
+# migrations of LiteLLM's database.
 
 # LiteLLM pins its own version of OpenAI's SDK, so it has an environment of its own.
 make_calculators() {

@@ -13,6 +13,7 @@ BLACK_BOX = [
     *("access::", "activity::", "admin::", "cancellation::", "durability::", "management::"),
     *("quotas::", "routing::", "shutdown::", "upgrade::", "usage::", "warnings::"),
     *("data_folder::", "isolation::", "quota_holds::", "prices::", "catalog::", "statements::"),
+    *("end_user_limits::", "end_user_records::", "keyless::", "roles::", "sign_in::", "apply::"),
 ]
 
 # These read the receipts from a single node's file, or expect it to have its folder to itself.

@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
+use crate::end_users::{compare_latency, limits_of_each};
 use crate::figures::{median, percentile, print_heading};
 use crate::load::{Load, round_trips};
 use crate::process::cpu_time;
@@ -30,6 +31,15 @@ pub async fn run(stores: &Stores, stage: &Stage) -> anyhow::Result<()> {
     let single = Tacho::start(stage, &folder.path().join("single"), "")?;
     let replica = Tacho::start(stage, &folder.path().join("replica"), &table)?;
     latency([&single, &replica], stage.rounds, stage.turn).await?;
+    for node in [&single, &replica] {
+        node.admin.call(
+            "PATCH",
+            "tenants/default",
+            json!({"limits": {"per_end_user": limits_of_each()}}),
+        )?;
+    }
+    compare_latency(["Single node", "Replica"], [&single.proxy, &replica.proxy], u32::MAX, stage)
+        .await?;
     costs(stores, &replica, stage.turn * stage.rounds.into()).await
 }
 

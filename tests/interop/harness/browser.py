@@ -18,7 +18,7 @@ NO_CALLS_HOME = [
     "--no-first-run",
     "--no-pings",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
 ]
 
 
@@ -41,6 +41,7 @@ class Dashboard:
         self.faults: list[str] = []
         # The browser logs every failed call, so a test names those that it brings about.
         self.expected_failures: list[str] = []
+        self.expected_origins = [self.url]
         self.page.on("console", self._note_message)
         self.page.on("pageerror", lambda error: self.faults.append(f"thrown: {error}"))
         self.page.on("request", lambda request: self._note_request(request.url))
@@ -52,7 +53,7 @@ class Dashboard:
             self.faults.append(f"logged: {message.text} at {message.location['url']}")
 
     def _note_request(self, url: str) -> None:
-        if not url.startswith(self.url):
+        if not url.startswith(tuple(self.expected_origins)):
             self.faults.append(f"another origin: {url}")
 
     def sign_in(self, token: str) -> None:

@@ -39,9 +39,10 @@ class Replica:
         self.config_file.write_text(config)
         self.place = ["--config", str(self.config_file), "--data-dir", str(folder / "data")]
         self.environment = dict(ENVIRONMENT)
+        self.admin_listen = "127.0.0.1:0"
 
     def launch(self) -> None:
-        addresses = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
+        addresses = ["--listen", "127.0.0.1:0", "--admin-listen", self.admin_listen]
         command: list[str | Path] = [TACHO, "serve", *self.place, *addresses]
         self.process = Process(command, self.folder, self.environment)
 

@@ -39,6 +39,9 @@ use crate::meter::time::Timestamp;
 /// An end user's account is dropped after this long, and read from the ledger when they come back.
 const END_USER_IDLE_AFTER: Duration = Duration::from_secs(60);
 
+/// Above this many accounts, an idle one is dropped at once, so that a flood of names takes little memory.
+const MANY_ACCOUNTS: usize = 20_000;
+
 #[derive(Default)]
 pub struct QuotaState {
     /// They are boxed, so that the table stays small with very many end users.
@@ -342,11 +345,13 @@ impl QuotaState {
     /// user's who has left. It returns their scopes, but for those of end users.
     pub fn forget_idle(&mut self, now: Instant, is_gone: impl Fn(&Scope) -> bool) -> Vec<Scope> {
         let tenant = Scope::tenant();
+        let idle_after =
+            if self.accounts.len() > MANY_ACCOUNTS { Duration::ZERO } else { END_USER_IDLE_AFTER };
         let idle = self.accounts.extract_if(|scope, account| {
             if account.holds.count() > 0 || *scope == tenant {
                 false
             } else if scope.is_of_an_end_user() {
-                account.is_unused_for(END_USER_IDLE_AFTER, now) && account.has_full_rates(now)
+                account.is_unused_for(idle_after, now) && account.has_full_rates(now)
             } else {
                 (!account.has_counters() && account.has_full_rates(now)) || is_gone(scope)
             }
