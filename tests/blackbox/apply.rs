@@ -195,6 +195,14 @@ fn a_bad_file_names_its_line_and_changes_nothing() {
 }
 
 #[test]
+fn the_manual_s_example_is_applied() {
+    let (_upstream, tacho) = rig("compatible", "");
+    let page = std::fs::read_to_string(repository("docs/apply.md")).unwrap();
+    let example = page.split("```").nth(1).unwrap().strip_prefix("toml").unwrap();
+    assert_eq!(headlines(&output_of(apply(&tacho, example, &[]))).len(), 4);
+}
+
+#[test]
 fn both_files_are_checked_in_a_pipeline_that_has_no_secrets() {
     let folder = tempfile::tempdir().unwrap();
     let settings = "api_key_env = \"UNSET_KEY\"\n[[upstreams]]\nname = \"b\"\nurl = \"http://127.0.0.1:9\"\napi_key_file = \"absent\"\n\

@@ -111,9 +111,10 @@ fn every_example_configuration_is_valid() {
     for configuration in configurations {
         std::fs::write(file.path(), &configuration).unwrap();
         let mut check = command();
-        check.args(["check", "--config"]).arg(file.path()).env("SSL_CERT_FILE", roots.path());
+        let kind = if configuration.contains("[[tenants]]") { "--apply" } else { "--config" };
+        check.args(["check", kind]).arg(file.path()).env("SSL_CERT_FILE", roots.path());
         let output = check
-            .env("TACHO_WEBHOOK_SECRET", "key")
+            .envs([("TACHO_WEBHOOK_SECRET", "key"), ("TACHO_OIDC_SECRET", "key")])
             .envs([("TACHO_POSTGRES_PASSWORD", "key"), ("TACHO_VALKEY_PASSWORD", "key")])
             .envs([("TACHO_POSTGRES_URL", "postgres://u@db"), ("TACHO_VALKEY_URL", "redis://db")])
             .env("GPU_1_KEY", "key")

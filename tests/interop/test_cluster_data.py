@@ -137,7 +137,9 @@ def test_replicas_share_one_catalogue_and_keep_a_copy_of_it(cluster, tmp_path):
     write_price(2e-6)
     first.admin("POST", "catalog/update").raise_for_status()
     eventually(lambda: input_rate(second) == "2")
-    assert [entry["action"] for entry in second.get("audit?target=chat")["data"]] == ["price.change"]
+    assert [entry["action"] for entry in second.get("audit?target=chat")["data"]] == [
+        "price.change"
+    ]
 
     source.unlink()
     second.stop()

@@ -19,13 +19,17 @@ def script_calls(valkey):
     return int(stats.split("cmdstat_evalsha:calls=")[1].split(",")[0])
 
 
-def test_two_hundred_requests_for_one_person_s_budget_do_not_pass_it_and_a_colleague_is_served(cluster):
+def test_two_hundred_requests_for_one_person_s_budget_do_not_pass_it_and_a_colleague_is_served(
+    cluster,
+):
     replicas = cluster.start(3)
     key = replicas[0].new_key("acme", {"per_end_user": tokens(1_000)})
 
     def call(number):
         user, stream = "bob" if number % 11 == 10 else "ann", number % 2 == 0
-        return user, replicas[number % 3].chat(key, user=user, stream=stream, max_tokens=100, pause_ms=30)
+        return user, replicas[number % 3].chat(
+            key, user=user, stream=stream, max_tokens=100, pause_ms=30
+        )
 
     with ThreadPoolExecutor(220) as pool:
         replies = list(pool.map(call, range(220)))
@@ -38,7 +42,10 @@ def test_two_hundred_requests_for_one_person_s_budget_do_not_pass_it_and_a_colle
     assert 1_000 - TOKENS <= usage["total_tokens"] <= 1_000
     assert cluster.charged("end_user = 'ann'")[0] == usage["total_tokens"]
     for replica in replicas:
-        assert [spent(replica, "ann"), spent(replica, "bob")] == [(usage["total_tokens"], 0), (20 * TOKENS, 0)]
+        assert [spent(replica, "ann"), spent(replica, "bob")] == [
+            (usage["total_tokens"], 0),
+            (20 * TOKENS, 0),
+        ]
 
 
 def test_a_crowd_of_new_people_is_served_and_counted(cluster):
@@ -50,11 +57,15 @@ def test_a_crowd_of_new_people_is_served_and_counted(cluster):
         replica.get("tenants")
 
     def call(number):
-        return replicas[number % 3].chat(key, user=f"person-{number // 2}", max_tokens=20).status_code
+        return (
+            replicas[number % 3].chat(key, user=f"person-{number // 2}", max_tokens=20).status_code
+        )
 
     with ThreadPoolExecutor(100) as pool:
         assert set(pool.map(call, range(600))) == {200}
-    assert {spent(replicas[number % 3], f"person-{number}") for number in range(300)} == {(2 * TOKENS, 0)}
+    assert {spent(replicas[number % 3], f"person-{number}") for number in range(300)} == {
+        (2 * TOKENS, 0)
+    }
 
 
 def test_every_scope_is_checked_in_one_round_trip(cluster):
@@ -80,7 +91,9 @@ def test_an_erased_person_is_in_neither_store_and_on_no_replica(cluster):
     key = a.new_key("acme", {"per_end_user": tokens(2 * TOKENS)})
     assert [it.chat(key, user=name).status_code for it in (a, b, b)] == [200, 200, 429]
     eventually(lambda: a.get("warnings")["data"])
-    assert name not in "".join(cluster.valkey.call("HKEYS", it) for it in cluster.valkey.call("KEYS", "*:accounts").split())
+    assert name not in "".join(
+        cluster.valkey.call("HKEYS", it) for it in cluster.valkey.call("KEYS", "*:accounts").split()
+    )
     totals = a.get("usage")["data"]
     a.admin("DELETE", f"tenants/acme/end-users/{name}").raise_for_status()
     assert name not in run(["pg_dump", cluster.postgres.url]) + b.admin("GET", "refusals").text
@@ -90,7 +103,7 @@ def test_an_erased_person_is_in_neither_store_and_on_no_replica(cluster):
 @pytest.mark.full(part="cluster")
 def test_a_person_s_budget_holds_when_valkey_is_lost_and_comes_back_empty(cluster):
     replicas = a, b = cluster.start(2, LOCAL)
-    key = a.new_key("acme", {"per_end_user": tokens(3 * TOKENS)})
+    key = a.new_key("acme", {"per_end_user": tokens(3 * TOKENS + 10)})
     assert a.chat(key, user="ann").status_code == 200
     b.get("usage")
     cluster.valkey.kill()

@@ -39,6 +39,11 @@ def test_the_black_box_suite_passes_on_a_cluster(postgres, valkey):
 
 
 def test_reports_and_counters_agree_with_their_models(postgres, valkey):
-    filters = ["--include-ignored", "ledger::usage::", "ledger::statements::", "cluster::counters::"]
+    filters = [
+        "--include-ignored",
+        "ledger::usage::",
+        "ledger::statements::",
+        "cluster::counters::",
+    ]
     assert passed(postgres, valkey, ["--lib"], *filters) >= 9
     assert postgres.query("SELECT 1 FROM pg_tables WHERE tablename = 'usage'")

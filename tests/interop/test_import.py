@@ -57,11 +57,20 @@ def fill(postgres, facts):
         {"budget_id": "tier", **budget(28, "14d"), "rpm_limit": 9, **by},
         {"budget_id": "customer", **budget(1, "1d"), **by},
     )
-    search = {"team_id": "t1", "team_alias": 'Search "α"', "rpm_limit": 600, **budget(100, "30d", 41.5)}
+    search = {
+        "team_id": "t1",
+        "team_alias": 'Search "é"',
+        "rpm_limit": 600,
+        **budget(100, "30d", 41.5),
+    }
     insert(postgres, "TeamTable", search, {"team_id": "t2", "team_alias": "..", "blocked": True})
     ann = {"user_id": "u1", "user_email": "ann@example.com", "password": "secret-marker"}
     insert(postgres, "UserTable", {**ann, "models": ["chat"], **budget(20, "30d", 7.25)})
-    insert(postgres, "TeamMembership", {"user_id": "u1", "team_id": "t1", "budget_id": "member", "spend": 1.5})
+    insert(
+        postgres,
+        "TeamMembership",
+        {"user_id": "u1", "team_id": "t1", "budget_id": "member", "spend": 1.5},
+    )
     insert(
         postgres,
         "EndUserTable",
@@ -75,7 +84,7 @@ def fill(postgres, facts):
             "app",
             team_id="t1",
             models=["basic"],
-            allowed_ips=["10.0.0.1"],
+            aliases={"fast": "chat"},
             model_max_budget={"chat": {"budget_limit": 5, "time_period": "1d"}},
             metadata={"logging": [{"secret": "secret-marker"}], "model_rpm_limit": {"chat": 50}},
             **budget(500, None, 130.125),
@@ -108,12 +117,20 @@ def imported(tmp_path_factory):
         fill(postgres, facts)
         (folder / "config.yaml").write_text(CONFIG.format(url=engine.url))
         url = f"{postgres.url}?schema=public&connection_limit=10"
-        printed = run([TACHO, "import", "litellm", "--config", "config.yaml", "--database", url], cwd=folder)
+        printed = run(
+            [TACHO, "import", "litellm", "--config", "config.yaml", "--database", url], cwd=folder
+        )
         gateway = Replica(folder / "gateway", (folder / "tacho.toml").read_text()).start()
         with gateway.process:
             applied = gateway.command("apply", str(folder / "tenants.toml"))
             assert applied.returncode == 0, applied.stderr
-            yield {"gateway": gateway, "folder": folder, "printed": printed, "postgres": postgres, **facts}
+            yield {
+                "gateway": gateway,
+                "folder": folder,
+                "printed": printed,
+                "postgres": postgres,
+                **facts,
+            }
 
 
 def quota(imported, key, user=""):
@@ -154,7 +171,11 @@ def test_the_keys_work_as_they_did(imported):
     working = ["app", "nearly", "member", "stale", "shared", "personal", "loose"]
     expected = {key: "ok" if key in working else "invalid_api_key" for key in KEYS}
     assert {key: chat(imported, key) for key in KEYS} == expected
-    assert [chat(imported, key, model="big") for key in ["app", "personal", "loose"]] == ["model_not_allowed", "model_not_allowed", "ok"]
+    assert [chat(imported, key, model="big") for key in ["app", "personal", "loose"]] == [
+        "model_not_allowed",
+        "model_not_allowed",
+        "ok",
+    ]
     assert chat(imported, "app", user="banned") == "end_user_disabled"
     assert [chat(imported, "nearly") for _ in range(3)][-1] == "insufficient_quota"
     assert float(quota(imported, "nearly")["key"]["budgets"][0]["spent"]) <= 1
@@ -163,7 +184,7 @@ def test_the_keys_work_as_they_did(imported):
 def test_what_is_not_carried_over_is_listed_and_no_secret_is_written(imported):
     printed, manifest = imported["printed"], imported["folder"] / "tenants.toml"
     for line in [
-        "allowed_ips, metadata.logging",
+        "aliases, metadata.logging",
         "The key orphan, since its team no longer exists",
         "The key management, since it is for LiteLLM's management API",
         "28 for 14d, becomes 14.00 a week",

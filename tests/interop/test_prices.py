@@ -22,7 +22,9 @@ CALCULATORS = CACHE / "calculators"
 
 
 def price_file():
-    (path,) = CALCULATORS.glob("lib/*/site-packages/litellm/model_prices_and_context_window_backup.json")
+    (path,) = CALCULATORS.glob(
+        "lib/*/site-packages/litellm/model_prices_and_context_window_backup.json"
+    )
     return path
 
 
@@ -112,6 +114,12 @@ def cause_of_difference(case):
 def test_every_difference_from_genai_prices_has_a_known_cause(priced):
     known = [case for case in priced if case["genai"]]
     differing = [case for case in known if not agrees(case, case["genai"]["cost"])]
-    print(len(known), "known,", len(differing), "differ:", Counter(map(cause_of_difference, differing)))
+    print(
+        len(known),
+        "known,",
+        len(differing),
+        "differ:",
+        Counter(map(cause_of_difference, differing)),
+    )
     assert [case for case in differing if not cause_of_difference(case)] == []
     assert len(known) - len(differing) > len(priced) / 3

@@ -42,13 +42,19 @@ roles = [
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """The provider is on `localhost` and Tacho on `127.0.0.1`, which a browser takes for two sites."""
+    """The provider is on `localhost` and Tacho on `127.0.0.1`, which are two sites."""
     folder, port, admin_port = tmp_path_factory.mktemp("sign-in"), free_port(), free_port()
     issuer, redirect = f"http://localhost:{port}", f"http://127.0.0.1:{admin_port}/auth/callback"
     command = ["node", Path(__file__).parent / "node" / "provider.js", str(port), redirect]
-    with Process(command, folder / "provider", {}) as provider, Scripted() as engine, chromium() as browser:
+    with (
+        Process(command, folder / "provider", {}) as provider,
+        Scripted() as engine,
+        chromium() as browser,
+    ):
         provider.wait_for("its port", lambda: "listening" in provider.output())
-        gateway = Replica(folder / "gateway", CONFIG.format(engine=engine.url, issuer=issuer, redirect=redirect))
+        gateway = Replica(
+            folder / "gateway", CONFIG.format(engine=engine.url, issuer=issuer, redirect=redirect)
+        )
         gateway.admin_listen = f"127.0.0.1:{admin_port}"
         gateway.environment["OIDC_SECRET"] = "a secret: with/odd+characters"
         with gateway.start().process:
@@ -160,7 +166,9 @@ def test_an_app_s_token_works_in_the_sdk_even_with_the_provider_down(site):
     def client_for(audience):
         form = {"grant_type": "client_credentials", "resource": audience}
         token = HTTP.post(f"{issuer}/token", data=form, auth=("search-app", "secret")).json()
-        return openai.OpenAI(base_url=gateway.base_url, api_key=token["access_token"], max_retries=0)
+        return openai.OpenAI(
+            base_url=gateway.base_url, api_key=token["access_token"], max_retries=0
+        )
 
     ours, foreign = client_for("https://tacho.example"), client_for("https://other.example")
     provider.kill()

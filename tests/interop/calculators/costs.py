@@ -1,4 +1,4 @@
-"""Prints what LiteLLM and genai-prices make of each reply in a file. It runs in their environment."""
+"""Prints what LiteLLM and genai-prices make of each reply in a file, in their environment."""
 
 import importlib
 import json

@@ -17,4 +17,6 @@ resets = {
     duration: durations.get_next_standardized_reset_time(duration, now, "UTC").isoformat()
     for duration in ("1d", "7d", "30d", "14d")
 }
-print(json.dumps({"tokens": {key: proxy.hash_token(key) for key in sys.argv[1:]}, "resets": resets}))
+print(
+    json.dumps({"tokens": {key: proxy.hash_token(key) for key in sys.argv[1:]}, "resets": resets})
+)

@@ -13,7 +13,11 @@ const provider = new Provider(`http://localhost:${port}`, {
   jwks: { keys: [privateKey.export({ format: "jwk" })] },
   cookies: { keys: ["for tests"] },
   clients: [
-    { client_id: "tacho", client_secret: "a secret: with/odd+characters", redirect_uris: [redirect] },
+    {
+      client_id: "tacho",
+      client_secret: "a secret: with/odd+characters",
+      redirect_uris: [redirect],
+    },
     {
       client_id: "search-app",
       client_secret: "secret",

@@ -14,7 +14,9 @@ export async function account(query) {
   const names = Object.keys(tenants);
   const tenant = names.find((known) => known === query.get("tenant")) ?? names[0];
   if (!person || !tenant) {
-    const advice = role ? `Your role is ${role}, for all tenants.` : "None of your groups has a role.";
+    const advice = role
+      ? `Your role is ${role}, for all tenants.`
+      : "None of your groups has a role.";
     return [heading(name(person), null), empty("No tenant of your own", advice)];
   }
   /** @type {[Standing, Usage[], Usage[]]} */
@@ -25,9 +27,14 @@ export async function account(query) {
   ]);
   const onchange = (/** @type {Event} */ event) => filter("account", submitted(event));
   const options = names.map((known) => [known]);
-  const chooser = names.length > 1 && h("form", { onchange }, select("Tenant", "tenant", options, tenant));
+  const chooser =
+    names.length > 1 && h("form", { onchange }, select("Tenant", "tenant", options, tenant));
   return [
-    heading(name(person), ["Your usage in ", name(tenant), ` in the last ${USAGE_DAYS} days.`], chooser),
+    heading(
+      name(person),
+      ["Your usage in ", name(tenant), ` in the last ${USAGE_DAYS} days.`],
+      chooser,
+    ),
     usageTiles(used, currency),
     card("Your budgets", "They count all your keys together.", budgets(standing.budgets, currency)),
     await keysCard(tenant, byKey, currency, person),

@@ -97,6 +97,8 @@ export function ownTenants() {
 
 /** @type {() => Promise<SignInOptions>} */
 export async function signInOptions() {
-  const response = await fetch("auth/status", { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(() => null);
+  const response = await fetch("auth/status", { signal: AbortSignal.timeout(PATIENCE_MS) }).catch(
+    () => null,
+  );
   return response?.ok ? response.json() : { single_sign_on: false, has_session: false };
 }

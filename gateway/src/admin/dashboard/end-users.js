@@ -13,10 +13,21 @@ export async function endUsersCard(tenant, path, search, currency) {
   /** @type {List<EndUser>} */
   const page = await get(`${path}/end-users`, { search, limit: PAGE_SIZE });
   if (page.data.length === 0 && !search) return null;
-  const onsubmit = (/** @type {Event} */ event) => filter("tenants", { name: tenant, search: submitted(event).search });
-  const box = { name: "search", value: search, "aria-label": "End user", placeholder: "Find by name" };
-  const finder = h("form", { class: "finder", onsubmit }, h("input", { ...box, autocomplete: "off" }));
-  const link = (/** @type {EndUser} */ { id }) => h("a", { href: href("requests", { tenant, end_user: id }) }, name(id));
+  const onsubmit = (/** @type {Event} */ event) =>
+    filter("tenants", { name: tenant, search: submitted(event).search });
+  const box = {
+    name: "search",
+    value: search,
+    "aria-label": "End user",
+    placeholder: "Find by name",
+  };
+  const finder = h(
+    "form",
+    { class: "finder", onsubmit },
+    h("input", { ...box, autocomplete: "off" }),
+  );
+  const link = (/** @type {EndUser} */ { id }) =>
+    h("a", { href: href("requests", { tenant, end_user: id }) }, name(id));
   const grid = table(
     page.data,
     [
@@ -28,6 +39,8 @@ export async function endUsersCard(tenant, path, search, currency) {
     ],
     (person) => person.id,
   );
-  const note = page.next ? `The first ${PAGE_SIZE}, by name.` : page.data.length === 0 && "None has that name.";
+  const note = page.next
+    ? `The first ${PAGE_SIZE}, by name.`
+    : page.data.length === 0 && "None has that name.";
   return card("End users", finder, grid, note && h("p", { class: "note" }, note));
 }

@@ -31,7 +31,11 @@ export async function keysCard(tenant, usage, currency, owner) {
     })),
   );
   const link = (/** @type {Key} */ { id }) =>
-    h("a", { href: href("requests", { tenant: isOperator() ? null : tenant, key_id: id }) }, h("code", {}, id));
+    h(
+      "a",
+      { href: href("requests", { tenant: isOperator() ? null : tenant, key_id: id }) },
+      h("code", {}, id),
+    );
   const hasBudgets = rows.some((key) => key.standings.length > 0);
   const grid = table(
     rows.reverse(),

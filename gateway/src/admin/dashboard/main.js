@@ -148,7 +148,8 @@ element("sign-out").addEventListener("click", async () => {
     if (token.get() === null) await call("POST", "sign-out");
   } catch (error) {
     // A session that could not be ended must not look as if it had.
-    if (!(error instanceof ApiError && error.status === 401)) return showFailure(current().name, error);
+    if (!(error instanceof ApiError && error.status === 401))
+      return showFailure(current().name, error);
   }
   token.forget();
   hasSession = false;

@@ -30,7 +30,8 @@ export function signIn(problem, hasSingleSignOn) {
     { class: "card sign-in", "data-key": "sign-in", onsubmit },
     h("img", { src: "dashboard/icon.svg", alt: "" }),
     h("h1", {}, "Sign in to Tacho"),
-    hasSingleSignOn && h("a", { class: "button primary", href: "auth/sign-in" }, "Use single sign-on"),
+    hasSingleSignOn &&
+      h("a", { class: "button primary", href: "auth/sign-in" }, "Use single sign-on"),
     field("Admin token", h("input", { ...secret, autofocus: !hasSingleSignOn })),
     problem && h("p", { class: "notice bad", role: "alert", "data-key": "problem" }, problem),
     h("button", { class: hasSingleSignOn ? "" : "primary" }, "Sign in"),

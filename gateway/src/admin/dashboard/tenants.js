@@ -35,7 +35,9 @@ async function list(after) {
   const [page, unit] = await Promise.all([get("tenants", { after, limit: PAGE_SIZE }), currency()]);
   // Only an operator may ask about all tenants at once.
   const asked = isOperator() ? [null] : page.data.map((tenant) => tenant.name);
-  const usage = (await Promise.all(asked.map((tenant) => recentUsage({ tenant, group_by: "tenant" })))).flat();
+  const usage = (
+    await Promise.all(asked.map((tenant) => recentUsage({ tenant, group_by: "tenant" })))
+  ).flat();
   const rows = await Promise.all(
     page.data.map(async (tenant) => ({
       name: tenant.name,

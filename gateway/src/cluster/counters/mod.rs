@@ -26,7 +26,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 pub use self::scripts::Query;
-use self::scripts::{Kind, OtherParts, Reply, Scripts, Verdict};
+use self::scripts::{IdleTimes, Kind, OtherParts, Reply, Scripts, Verdict};
 use super::valkey::{Valkey, ValkeyUnavailable};
 use crate::load_queue::LoadQueue;
 
@@ -40,7 +40,8 @@ const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(5);
 const EVICTED_AT_ONCE: usize = 250;
 const RELOADED_AT_ONCE: usize = 64;
 
-const END_USER_IDLE_AFTER: Duration = Duration::from_secs(300);
+/// Someone whose account is gone cannot be served while PostgreSQL is away, so it outlasts a weekend where there is room.
+const END_USER_IDLE_AFTER: IdleTimes = IdleTimes { usual: Duration::from_secs(7 * 24 * 3_600), crowd: 10_000, in_a_crowd: Duration::from_secs(300) };
 
 /// Of a tenant's end users. Any others are mended when their counters are next due for a reload.
 const MAX_DOUBTFUL: usize = 10_000;

@@ -79,6 +79,15 @@ pub(super) enum OtherParts {
     Outdated,
 }
 
+/// How long an end user's account is kept after its last use.
+#[derive(Clone, Copy)]
+pub(super) struct IdleTimes {
+    pub usual: Duration,
+    /// While a tenant has more such accounts than this, `in_a_crowd` applies.
+    pub crowd: usize,
+    pub in_a_crowd: Duration,
+}
+
 pub(super) enum Verdict {
     Granted(Grant),
     Denied,
@@ -178,13 +187,9 @@ impl Scripts<'_> {
     }
 
     /// Looks at up to `most` accounts of end users, and tells how many there were.
-    pub async fn evict_end_users(
-        self,
-        unused_for: Duration,
-        most: usize,
-    ) -> Result<usize, ValkeyUnavailable> {
-        self.run(&EVICT_END_USERS, |call| _ = call.arg(unused_for.as_millis() as u64).arg(most))
-            .await
+    pub async fn evict_end_users(self, idle: IdleTimes, most: usize) -> Result<usize, ValkeyUnavailable> {
+        let [usual, in_a_crowd] = [idle.usual, idle.in_a_crowd].map(|time| time.as_millis() as u64);
+        self.run(&EVICT_END_USERS, |call| _ = call.arg(usual).arg(idle.crowd).arg(in_a_crowd).arg(most)).await
     }
 
     /// Tells whether the token has the lock now.

@@ -505,8 +505,9 @@ async fn an_end_user_s_account_goes_when_idle_and_is_read_again_with_what_is_not
         pair.accounts().await.iter().filter(|name| name.starts_with('~')).count()
     };
     assert!(!pair.accounts().await.concat().contains("ann"));
-    for (unused_for, left) in [(END_USER_IDLE_AFTER, 2), (Duration::ZERO, 1)] {
-        pair.scripts().evict_end_users(unused_for, 100).await.unwrap();
+    for (crowd, left) in [(2, 2), (1, 1)] {
+        let idle = IdleTimes { crowd, in_a_crowd: Duration::ZERO, ..END_USER_IDLE_AFTER };
+        pair.scripts().evict_end_users(idle, 100).await.unwrap();
         assert_eq!(people(&pair).await, left);
     }
 
