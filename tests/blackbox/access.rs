@@ -107,6 +107,8 @@ fn disabling_expiry_and_revocation_apply_to_the_next_request() {
         tacho.admin.patch(&path_of(&key), undo);
         assert_eq!(chat_with(&tacho, &key).status, 200);
     }
+    // Its last use is known once its receipts are stored.
+    tacho.nth_receipt(2);
     let revoked = tacho.admin.delete(&path_of(&key)).json();
     assert_refused(&tacho, &key, "revoked");
     tacho.restart();

@@ -130,7 +130,7 @@ fn only_prune_deletes_and_it_spares_the_keys_that_people_made() {
     assert!(works(&tacho, &tacho.key) && works(&tacho, "first secret"));
     assert_eq!(
         headlines(&output_of(apply(&tacho, bare, &["--prune"]))),
-        ["- tenant default", "- key acme/chat", "- end user acme/ann"]
+        ["- tenant default", "- key acme/chat"]
     );
     assert!(
         !works(&tacho, &tacho.key)
@@ -138,6 +138,8 @@ fn only_prune_deletes_and_it_spares_the_keys_that_people_made() {
             && personal.get("/v1/models").status == 200
     );
     assert_eq!(output_of(apply(&tacho, bare, &["--prune"])), "No changes.\n");
+    let printed = output_of(apply(&tacho, format!("end_users = []\n{bare}"), &["--prune"]));
+    assert!(printed.starts_with("- end user acme/ann\n    disabled: true -> false"), "{printed}");
 }
 
 #[test]
@@ -188,10 +190,28 @@ fn a_bad_file_names_its_line_and_changes_nothing() {
         );
     }
     assert!(tacho.every("audit?limit=1000") == before && !works(&tacho, "first secret"));
-    output_of(apply(&tacho, manifest(), &[]));
-    assert!(error_of(apply(&tacho, manifest().replace("400", "500"), &[])).contains(
-        "line 23: 'adjustments[0].reference' is that of an adjustment with other amounts"
-    ));
+}
+
+#[test]
+fn a_changed_adjustment_is_reversed_at_its_own_time_and_entered_again() {
+    let (_upstream, tacho) = rig("compatible", "");
+    let with = |entry| manifest().replace("tokens = 400", entry);
+    output_of(apply(&tacho, with("tokens = 400\nat = 2020-01-01"), &[]));
+    for entry in ["tokens = 300\nat = 2020-01-01", "tokens = 300\nat = 2020-02-01"] {
+        assert_eq!(
+            headlines(&output_of(apply(&tacho, with(entry), &[]))),
+            ["~ adjustment acme/opening"]
+        );
+        assert_eq!(output_of(apply(&tacho, with(entry), &[])), "No changes.\n");
+    }
+    assert_has(
+        &json!(tacho.every("usage?group_by=month&tz=Europe/Paris")),
+        json!([{"month": "2020-02", "total_tokens": 300}]),
+    );
+    assert_eq!(
+        tacho.client.bearer("first secret").get("/v1/quota").json()["key"]["budgets"][0]["spent"],
+        300
+    );
 }
 
 #[test]

@@ -185,3 +185,39 @@ fn limits_of_a_part_cannot_be_nested_and_a_tag_needs_its_value() {
         assert_eq!(reply.json()["error"]["param"], param);
     }
 }
+
+#[test]
+fn one_person_s_waiting_requests_leave_room_for_a_colleague_s() {
+    let (upstream, tacho) = rig("compatible", "[limits]\nrequests = 40");
+    upstream.answer_each(|received, wire| {
+        if received.json()["stop"].is_null() {
+            hello(wire.pause(100))
+        } else {
+            wire.events([role(), text("Hel")]).stall()
+        }
+    });
+    limit(&tacho, json!({"per_end_user": tokens(1_000)}));
+    let mut running =
+        person(&tacho, "ann").send("POST", CHAT, with(capped(true, 900), json!({"stop": "never"})));
+    running.read_until("Hel");
+    let _waiting: Vec<_> =
+        (0..24).map(|_| person(&tacho, "ann").send("POST", CHAT, capped(true, 900))).collect();
+    eventually(|| (tacho.every("refusals?limit=99").len() >= 20).then_some(()));
+    let of_bob = [(); 2].map(|()| person(&tacho, "bob").send("POST", CHAT, capped(true, 900)));
+    assert_eq!(of_bob.map(|call| call.finish().status), [200, 200]);
+}
+
+#[test]
+fn a_model_has_one_account_with_ollama_s_default_tag_or_without() {
+    let (_upstream, mut tacho) =
+        rig("compatible", "[[models]]\nname = \"llama:latest\"\nupstreams = [\"engine\"]");
+    limit(&tacho, json!({"per_model": {"llama": tokens(1_000)}}));
+    let spent = |tacho: &Tacho| {
+        tacho.client.get("/v1/quota").json()["tenant"]["per_model"]["llama"]["budgets"][0]["spent"]
+            .take()
+    };
+    assert_eq!(tacho.chat(with(request(true), json!({"model": "llama:latest"}))).status, 200);
+    assert_eq!(spent(&tacho), 7);
+    tacho.restart();
+    assert_eq!(spent(&tacho), 7);
+}

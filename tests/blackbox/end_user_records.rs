@@ -33,6 +33,12 @@ fn past_the_bound_reports_fold_the_rest_into_one_row_and_limits_still_hold() {
     assert_eq!(requests_by(&tacho, "tag:run"), json!({"(other)": 4, "a": 1}));
     assert_eq!(tacho.every("tenants/default/end-users?limit=1").len(), 2);
     assert_eq!(tacho.receipts()[0]["end_user"], "e");
+    for name in ["a", "e"] {
+        assert_has(
+            &json!(tacho.every(&format!("usage?end_user={name}"))),
+            json!([{"requests": 1, "total_tokens": 7}]),
+        );
+    }
     // A report that begins within a quarter of an hour is added up from the receipts, and must fold alike.
     let from = tacho.receipts()[3]["started_at"].as_str().unwrap().to_owned();
     assert_has(
@@ -140,4 +146,58 @@ fn a_key_sees_its_own_usage_and_no_other_s() {
     tacho.client.get("/v1/usage?tenant=other").assert_error(403, "not_permitted");
     tacho.client.get("/v1/usage?group_by=colour").assert_error(400, "invalid_value");
     tacho.client.bearer("wrong").get("/v1/usage").assert_error(401, "invalid_api_key");
+}
+
+#[test]
+fn clients_cannot_have_a_limited_tag_or_a_key_s_owner_folded_nor_pile_up_warnings() {
+    let (_upstream, tacho) =
+        rig("compatible", "[attribution]\nmax_end_users = 1\nmax_tag_values = 1");
+    let send = |client: &Client, tag| {
+        assert_eq!(client.header("x-tacho-tags", tag).post(CHAT, request(true)).status, 200);
+        tacho.every("usage?limit=1");
+    };
+    send(&person(&tacho, "first"), "team=first");
+    let warns = json!({"budgets": [{"tokens": 8, "per": "total", "enforce": false}]});
+    limit(&tacho, json!({"per_end_user": warns, "per_tag": {"team=search": tokens(1_000)}}));
+    send(&person(&tacho, "made up"), "team=made up");
+    send(&tacho.client_of(json!({"name": "default"}), json!({"owner": "ann"})), "team=search");
+    assert_eq!(requests_by(&tacho, "end_user"), json!({"(other)": 1, "ann": 1, "first": 1}));
+    assert_eq!(requests_by(&tacho, "tag:team"), json!({"(other)": 1, "first": 1, "search": 1}));
+    let warnings = eventually(|| {
+        Some(tacho.every("warnings?limit=9"))
+            .filter(|all| all.iter().any(|warning| warning["end_user"] == "ann"))
+    });
+    assert!(warnings.iter().all(|warning| warning["end_user"] != "made up"), "{warnings:?}");
+}
+
+#[test]
+fn a_request_that_is_running_does_not_bring_an_erased_name_back() {
+    let (upstream, tacho) = rig("compatible", "");
+    upstream.answer(|wire| wire.events([role(), text("Hel")]).stall());
+    let mut call = person(&tacho, "ann").send("POST", CHAT, request(true));
+    call.read_until("Hel");
+    assert_eq!(tacho.admin.delete(&format!("{END_USERS}/ann")).status, 204);
+    drop(call);
+    assert_eq!(tacho.nth_receipt(1)["end_user"], "(erased)");
+    assert_eq!(tacho.every("tenants/default/end-users?limit=9"), [] as [Value; 0]);
+}
+
+#[test]
+fn nobody_is_forgotten_while_a_budget_counts_what_they_spent() {
+    let (_upstream, tacho) =
+        rig("compatible", "[attribution]\nmax_end_users = 1\nforget_end_users_after = \"1s\"");
+    limit(
+        &tacho,
+        json!({"per_end_user": {"budgets": [{"tokens": FOR_ONE_REQUEST, "per": "month"}]}}),
+    );
+    let chat = |name| {
+        (person(&tacho, name).post(CHAT, capped(true, 2)).status, tacho.every("usage?limit=1")).0
+    };
+    assert_eq!(["listed", "folded"].map(chat), [200, 200]);
+    tacho
+        .client_of(json!({"name": "with no budget"}), json!({}))
+        .header("x-tacho-user", "bob")
+        .post(CHAT, request(true));
+    eventually(|| (tacho.receipts()[0]["end_user"] == "(erased)").then_some(()));
+    assert_eq!(["listed", "folded"].map(chat), [429, 429]);
 }

@@ -60,7 +60,9 @@ fn import(folder: &TempDir, config: impl AsRef<[u8]>, flags: &[&str]) -> Command
         .args(["import", "litellm", "--config", "config.yaml"])
         .args(flags);
     for name in ["OPENAI", "ANTHROPIC", "HOSTED_VLLM"] {
-        command.env_remove(format!("{name}_API_BASE"));
+        for end in ["API_BASE", "BASE_URL", "API_KEY"] {
+            command.env_remove(format!("{name}_{end}"));
+        }
     }
     command.env("VLLM_URL", "http://gpu.internal:8000/v1").env_remove("LITELLM_MASTER_KEY");
     command
@@ -132,6 +134,39 @@ fn the_files_serve_an_app_that_used_the_master_key() {
     assert_eq!(tacho.client.bearer("sk-1234").post(CHAT, request(true)).status, 200);
     assert_has(&tacho.nth_receipt(1), json!({"tenant": "litellm", "cost": "0.00"}));
     assert_eq!(upstream.last_post().json()["model"], "smol");
+}
+
+#[test]
+fn addresses_and_prices_are_those_that_litellm_would_use() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = "model_list:
+- {model_name: a, litellm_params: {model: openai/responses/gpt-5, input_cost_per_token: os.environ/PRICE}}
+- {model_name: b, litellm_params: {model: openai/gpt-oss-120b, api_base: 'http://gpu.internal/v1', api_key: none}}
+- {model_name: c, litellm_params: {model: azure/o_series/mine, api_base: 'https://eu.openai.azure.com/openai'}}
+- {model_name: d, litellm_params: {model: openai/dall-e-3}, model_info: {mode: image_generation}}";
+    let mut command = import(&folder, config, &[]);
+    command.envs([
+        ("OPENAI_BASE_URL", "http://proxy.internal/v1"),
+        ("OPENAI_API_KEY", "secret-marker"),
+        ("PRICE", "2e-6"),
+    ]);
+    let printed = output_of(command);
+    let target = |model, price| json!({"upstreams": [{"upstream_model": model, "price": price}]});
+    assert_has(
+        &toml::from_str(&read(&folder, "tacho.toml")).unwrap(),
+        json!({
+            "upstreams": [{"url": "http://proxy.internal/v1", "api_key_env": "OPENAI_API_KEY"}, {}, {"url": "https://eu.openai.azure.com/openai/v1"}],
+            "models": [target("gpt-5", json!({"input": 2.0})), target("gpt-oss-120b", json!({"input": 0})), {"upstreams": [{"upstream_model": "mine"}]}],
+        }),
+    );
+    for line in [
+        "openai: http://proxy.internal/v1",
+        "no rate for output",
+        "Give the model c a catalog_model",
+        "its mode, image_generation",
+    ] {
+        assert!(printed.contains(line), "{line}: {printed}");
+    }
 }
 
 #[test]

@@ -158,6 +158,7 @@ fn a_request_with_no_key_is_the_anonymous_tenant_s_unless_a_foreign_page_sent_it
         .header("origin", "https://elsewhere.example")
         .post(CHAT, request(true))
         .assert_error(401, "invalid_api_key");
+    nobody.get("/v1/usage").assert_error(403, "not_permitted");
     nobody.bearer("a wrong key").post(CHAT, request(true)).assert_error(401, "invalid_api_key");
     Client::new(tacho.admin.address)
         .get("/admin/v1/tenants")

@@ -169,8 +169,8 @@ fn every_route_as_every_role_against_its_own_and_others_objects() {
         for (method, path, operation) in &operations {
             let id = operation["operationId"].as_str().unwrap();
             let may = match role {
-                "no role" => false,
                 _ if FOR_EVERY_ROLE.contains(&id) => true,
+                "no role" => false,
                 "member" => FOR_MEMBERS.contains(&id),
                 "tenant_admin" => FOR_MEMBERS.contains(&id) || FOR_TENANT_ADMINS.contains(&id),
                 "viewer" => method == "GET",
@@ -178,7 +178,7 @@ fn every_route_as_every_role_against_its_own_and_others_objects() {
             };
             assert_eq!(
                 operation["x-roles"].as_array().unwrap().contains(&role.into()),
-                may,
+                may && role != "no role",
                 "{role}: {id}"
             );
             let is_of_a_tenant = matches!(role, "member" | "tenant_admin");
@@ -313,4 +313,33 @@ fn roles_add_up_by_tenant_and_a_route_with_no_rule_is_refused() {
             .contains("expired")
     );
     assert_has(&tacho.admin.get("/admin/v1/me").json(), json!({"name": null, "role": "admin"}));
+}
+
+#[test]
+fn erasure_hides_nobody_s_administration_and_a_member_cannot_pile_up_secrets() {
+    let issuer = Issuer::start();
+    let (_upstream, tacho) = gateway(&issuer);
+    tacho.admin.post("/admin/v1/tenants", json!({"name": "acme"}));
+    let lead = signed_in(&tacho, &issuer, "lead", &["tenant_admin"]);
+    for owner in [json!(null), json!("lead")] {
+        assert_eq!(lead.post("/admin/v1/keys", json!({"owner": owner})).status, 201);
+    }
+    assert_eq!(lead.delete("/admin/v1/tenants/acme/end-users/lead").status, 204);
+    let trail = tacho.every("audit?limit=99");
+    let creators: Vec<_> = trail
+        .iter()
+        .filter(|entry| entry["action"] == "key.create")
+        .map(|entry| &entry["actor"])
+        .collect();
+    assert_eq!(creators, ["(erased)", "lead", "first start"]);
+
+    let ann = signed_in(&tacho, &issuer, ANN, &["member"]);
+    ann.post("/admin/v1/keys", json!({"models": vec!["a model"; 900]}))
+        .assert_error(403, "not_permitted");
+    let path = format!(
+        "/admin/v1/keys/{}/rotate",
+        ann.post("/admin/v1/keys", "").json()["id"].as_str().unwrap()
+    );
+    let statuses: Vec<u16> = (0..100).map(|_| ann.post(&path, "").status).collect();
+    assert_eq!(statuses, [vec![200; 99], vec![409]].concat());
 }

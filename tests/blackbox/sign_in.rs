@@ -36,7 +36,7 @@ impl Begun {
     /// Comes back from the provider, whose ID token has `changes`.
     fn finish(&self, issuer: &Issuer, changes: Value) -> Reply {
         let claims = json!({"sub": "1", "email": "ann@example.com", "groups": ["admin"], "nonce": self.asked["nonce"]});
-        let tokens = json!({"access_token": "access-marker", "token_type": "Bearer", "id_token": issuer.token(with(claims, changes))});
+        let tokens = json!({"access_token": "access-marker", "token_type": "Bearer", "expires_in": "3599", "id_token": issuer.token(with(claims, changes))});
         issuer.server.answer(move |wire| wire.json(200, &tokens));
         self.browser.get(&format!("/auth/callback?code=code-marker&state={}", self.asked["state"]))
     }

@@ -107,7 +107,7 @@ fn days_and_months_are_those_of_the_zone() {
 #[test]
 fn names_stay_text_in_csv() {
     let (_upstream, tacho) = rig("compatible", "");
-    let names = ["\t=1", " @x", "'q", "-5", "=1+1", "a,\"b\"\nc", "日本"];
+    let names = ["\u{1}=1", "'q", "-5", "=1+1", "@x", "a,\"b\"\nc", "日本"];
     for name in names {
         tacho.new_key(name);
         adjust(&tacho, json!({"tenant": name, "cost": "-1.5"}));
@@ -116,7 +116,7 @@ fn names_stay_text_in_csv() {
     assert_eq!(reply.header("content-type"), Some("text/csv; charset=utf-8"));
     let rows: Vec<std::collections::HashMap<String, String>> =
         csv::Reader::from_reader(&reply.body[..]).deserialize().map(Result::unwrap).collect();
-    let written = ["'\t=1", "' @x", "''q", "'-5", "'=1+1", "a,\"b\"\nc", "日本"];
+    let written = ["'\u{1}=1", "''q", "'-5", "'=1+1", "'@x", "a,\"b\"\nc", "日本"];
     assert_eq!(rows.iter().map(|row| &row["tenant"]).collect::<Vec<_>>(), written);
     assert_eq!([&rows[0]["cost"], &rows[0]["currency"]], ["-1.50", "USD"]);
 

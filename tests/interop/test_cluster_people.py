@@ -88,7 +88,9 @@ def test_every_scope_is_checked_in_one_round_trip(cluster):
 def test_an_erased_person_is_in_neither_store_and_on_no_replica(cluster):
     name = "ann-marker"
     a, b = cluster.start(2)
-    key = a.new_key("acme", {"per_end_user": tokens(2 * TOKENS)})
+    key, limits = a.new_key("acme"), {"per_end_user": tokens(2 * TOKENS)}
+    b.admin("PATCH", f"keys/{key['id']}", {"limits": limits}).raise_for_status()
+    a.get("tenants")
     assert [it.chat(key, user=name).status_code for it in (a, b, b)] == [200, 200, 429]
     eventually(lambda: a.get("warnings")["data"])
     assert name not in "".join(
@@ -97,7 +99,8 @@ def test_an_erased_person_is_in_neither_store_and_on_no_replica(cluster):
     totals = a.get("usage")["data"]
     a.admin("DELETE", f"tenants/acme/end-users/{name}").raise_for_status()
     assert name not in run(["pg_dump", cluster.postgres.url]) + b.admin("GET", "refusals").text
-    assert (b.get("usage")["data"], spent(b, name)) == (totals, (0, 0))
+    assert b.get("usage")["data"] == totals
+    assert b.chat(key, user=name).status_code == 200
 
 
 @pytest.mark.full(part="cluster")

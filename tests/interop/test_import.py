@@ -3,6 +3,7 @@
 import json
 import subprocess
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from harness.stores import Postgres
 
 LITELLM = CACHE / "calculators"
 KEYS = ["app", "nearly", "member", "stale", "shared", "personal", "blocked", "expired"]
-KEYS += ["frozen", "loose", "ui", "orphan", "management"]
+KEYS += ["frozen", "loose", "ui", "orphan", "management", "unlisted", "chat-ui"]
 
 # A request of 5 tokens in and 20 out costs 0.025.
 CONFIG = """
@@ -55,12 +56,14 @@ def fill(postgres, facts):
         "BudgetTable",
         {"budget_id": "member", **budget(3, "7d"), **by},
         {"budget_id": "tier", **budget(28, "14d"), "rpm_limit": 9, **by},
+        {"budget_id": "usual", **budget(10, "30d"), **by},
         {"budget_id": "customer", **budget(1, "1d"), **by},
     )
     search = {
         "team_id": "t1",
         "team_alias": 'Search "é"',
         "rpm_limit": 600,
+        "metadata": {"team_member_budget_id": "usual"},
         **budget(100, "30d", 41.5),
     }
     insert(postgres, "TeamTable", search, {"team_id": "t2", "team_alias": "..", "blocked": True})
@@ -96,12 +99,16 @@ def fill(postgres, facts):
         key("personal", user_id="u1", spend=5.75),
         key("blocked", team_id="t1", blocked=True),
         key("expired", team_id="t1", expires="2020-01-01T00:00:00"),
+        key("unlisted", team_id="t1", user_id="u2", tpd_limit=1),
+        key("chat-ui", team_id="t1", user_id="u1"),
         key("frozen", team_id="t2"),
         key("loose", key_alias=None, expires="2999-01-01T00:00:00"),
         key("ui", team_id="litellm-dashboard"),
         key("orphan", team_id="deleted"),
         key("management", allowed_routes=["management_routes"]),
     )
+    day = {"id": "1", "date": "2020-01-01", "updated_at": "2020-01-01", "end_user_id": "customer"}
+    insert(postgres, "DailyEndUserSpend", {**day, "api_key": facts["tokens"]["sk-chat-ui"]})
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +163,7 @@ def test_every_budget_has_what_litellm_had_left_and_resets_when_litellm_would(im
     assert remaining(app["tenant"]["per_end_user"]) == [("0.70", "day")]
     assert remaining(member["tenant"]["per_end_user"]) == [("1.50", "week")]
     assert remaining(quota(imported, "personal")["tenant"]) == [("12.75", "month")]
+    assert remaining(quota(imported, "unlisted")["tenant"]["per_end_user"]) == [("10.00", "month")]
     assert remaining(quota(imported, "stale")["key"]) == [("2.00", "day")]
     assert remaining(quota(imported, "shared")["key"]) == [("12.00", "week")]
     for duration, status in [
@@ -168,7 +176,17 @@ def test_every_budget_has_what_litellm_had_left_and_resets_when_litellm_would(im
 
 
 def test_the_keys_work_as_they_did(imported):
-    working = ["app", "nearly", "member", "stale", "shared", "personal", "loose"]
+    working = [
+        "app",
+        "nearly",
+        "member",
+        "stale",
+        "shared",
+        "personal",
+        "loose",
+        "unlisted",
+        "chat-ui",
+    ]
     expected = {key: "ok" if key in working else "invalid_api_key" for key in KEYS}
     assert {key: chat(imported, key) for key in KEYS} == expected
     assert [chat(imported, key, model="big") for key in ["app", "personal", "loose"]] == [
@@ -176,7 +194,7 @@ def test_the_keys_work_as_they_did(imported):
         "model_not_allowed",
         "ok",
     ]
-    assert chat(imported, "app", user="banned") == "end_user_disabled"
+    assert chat(imported, "chat-ui", user="banned") == "end_user_disabled"
     assert [chat(imported, "nearly") for _ in range(3)][-1] == "insufficient_quota"
     assert float(quota(imported, "nearly")["key"]["budgets"][0]["spent"]) <= 1
 
@@ -187,12 +205,30 @@ def test_what_is_not_carried_over_is_listed_and_no_secret_is_written(imported):
         "aliases, metadata.logging",
         "The key orphan, since its team no longer exists",
         "The key management, since it is for LiteLLM's management API",
+        "unlisted: tpd_limit",
+        "The limits of the member ann@example.com on the key",
         "28 for 14d, becomes 14.00 a week",
         "has spent of its budget for chat",
     ]:
         assert line in printed
     assert "secret-marker" not in printed + manifest.read_text()
     assert imported["gateway"].command("apply", str(manifest)).stdout == "No changes.\n"
+
+
+def test_a_second_import_replaces_the_first_one_s_spend(imported):
+    folder, postgres = imported["folder"], imported["postgres"]
+
+    def total():
+        return Decimal(imported["gateway"].get("usage")["data"][0]["cost"])
+
+    before = total()
+    postgres.query('UPDATE "LiteLLM_TeamTable" SET spend = spend + 2 WHERE max_budget > 0')
+    run(
+        [TACHO, "import", "litellm", "-c", "config.yaml", "--database", postgres.url, "--force"],
+        cwd=folder,
+    )
+    assert imported["gateway"].command("apply", str(folder / "tenants.toml")).returncode == 0
+    assert total() - before == 2
 
 
 def test_another_program_s_database_is_refused(imported, tmp_path):

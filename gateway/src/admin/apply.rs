@@ -1,6 +1,6 @@
 //! `POST /admin/v1/apply`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
@@ -37,8 +37,9 @@ const MAX_BODY_MIB: usize = 64;
 pub struct Manifest {
     tenants: Vec<ListedTenant>,
     keys: Vec<ListedKey>,
-    #[schemars(with = "Vec<ListedEndUser>")]
-    end_users: Vec<Object<ListedEndUser>>,
+    /// If it is left out, pruning leaves end users' settings alone.
+    #[schemars(with = "Option<Vec<ListedEndUser>>")]
+    end_users: Option<Vec<Object<ListedEndUser>>>,
     #[schemars(with = "Vec<ListedAdjustment>")]
     adjustments: Vec<Object<ListedAdjustment>>,
 }
@@ -68,7 +69,7 @@ struct ListedEndUser {
     disabled: bool,
 }
 
-/// It is made once. A later run finds it by its reference.
+/// A later run finds it by its reference.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ListedAdjustment {
@@ -166,6 +167,7 @@ impl Manifest {
             "id",
             self.end_users
                 .iter()
+                .flatten()
                 .map(|Object(person)| Some((person.tenant.trimmed(), &person.id.0))),
         )?;
         require_distinct(
@@ -177,13 +179,28 @@ impl Manifest {
         )
     }
 
+    /// The tenants that entries name and that it does not list. They must exist already.
+    pub fn unlisted_tenants(&self) -> BTreeSet<String> {
+        let listed: HashSet<&str> =
+            self.tenants.iter().map(|tenant| tenant.name.trimmed()).collect();
+        let of_end_users = self.end_users.iter().flatten().map(|Object(person)| &person.tenant);
+        let of_adjustments = self.adjustments.iter().map(|Object(entry)| &entry.tenant);
+        let named =
+            self.keys.iter().map(|key| &key.tenant).chain(of_end_users).chain(of_adjustments);
+        named
+            .map(TenantName::trimmed)
+            .filter(|name| !listed.contains(name))
+            .map(String::from)
+            .collect()
+    }
+
     pub fn summary(&self) -> String {
         let Manifest { tenants, keys, end_users, adjustments } = self;
         format!(
             "Tenants: {}. Keys: {}. End users: {}. Adjustments: {}.",
             tenants.len(),
             keys.len(),
-            end_users.len(),
+            end_users.as_ref().map_or(0, Vec::len),
             adjustments.len()
         )
     }
@@ -209,6 +226,7 @@ impl Manifest {
             };
             let [key_name, end_user, model] =
                 [entry.key, entry.end_user, entry.model].map(|field| field.map(|name| name.0));
+            let is_dated = entry.at.is_some();
             let correction = Correction {
                 at: time_of_adjustment(entry.at, &zone).ok_or_else(out_of_range)?,
                 tenant,
@@ -220,7 +238,7 @@ impl Manifest {
                 reason: entry.reason.0,
                 reference: Some(entry.reference.0),
             };
-            Ok(AdjustmentEntry { key_name, correction })
+            Ok(AdjustmentEntry { key_name, is_dated, correction })
         };
         let key = |ListedKey { tenant, digest, settings }| KeyEntry {
             tenant: tenant.stored_in(directory),
@@ -240,7 +258,7 @@ impl Manifest {
                 .map(adjustment)
                 .collect::<Result<_, ApplyError>>()?,
             keys: self.keys.into_iter().map(key).collect(),
-            end_users: self.end_users.into_iter().map(end_user).collect(),
+            end_users: self.end_users.map(|all| all.into_iter().map(end_user).collect()),
             tenants,
         })
     }

@@ -58,3 +58,12 @@ fn escape_formula(label: &str) -> Cow<'_, str> {
         label.into()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    /// Stored names may have blanks in front.
+    #[test]
+    fn a_formula_after_blanks_is_escaped() {
+        assert_eq!(["\t=1", " @x", " x"].map(super::escape_formula), ["'\t=1", "' @x", " x"]);
+    }
+}

@@ -13,7 +13,7 @@ use tacho_store::{DirectoryError, EndUserSettings, Holder, Tenant};
 
 use super::error::{AdminError, no_such};
 use super::extract::{EndUserPath, Input, Operator, Query, TenantPath};
-use super::fields::Name;
+use super::fields::MAX_NAME_LENGTH;
 use super::paging::{List, NameQuery, hex};
 use super::reply::{JsonResult, NoContent, run_to_completion};
 use crate::app::Gateway;
@@ -73,7 +73,10 @@ pub(super) async fn set(
     EndUserPath { tenant, id }: EndUserPath,
     Input(Fields { limits, disabled }): Input<Fields>,
 ) -> JsonResult<EndUser> {
-    let Name(id) = id.try_into().map_err(|_| no_such("end user"))?;
+    let id = id.trim().to_owned();
+    if id.is_empty() || id.chars().count() > MAX_NAME_LENGTH {
+        return Err(no_such("end user"));
+    }
     run_to_completion(async move {
         let settings = EndUserSettings { limits, disabled };
         gateway.store.directory.set_end_user(actor, tenant.clone(), id.clone(), settings).await?;

@@ -55,10 +55,9 @@ impl From<DirectoryError> for AdminError {
             DirectoryError::Revoked => {
                 ApiError::new(Code::KeyRevoked, "The key is revoked, which is final.")
             }
-            DirectoryError::TooManyKeys => ApiError::new(
-                Code::TooManyKeys,
-                format!("The key cannot be made, since {error}. Revoke one first."),
-            ),
+            DirectoryError::TooManyKeys | DirectoryError::TooManySecrets => {
+                ApiError::new(Code::TooManyKeys, format!("The key cannot be made, since {error}."))
+            }
             DirectoryError::Store(error) => error.into(),
         })
     }

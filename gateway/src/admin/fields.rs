@@ -5,11 +5,11 @@ use serde::Deserialize;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::Zone;
 use tacho_core::schema;
-use tacho_store::{Digest, Directory, Metadata};
+use tacho_store::{Digest, Directory, Metadata, trimmed_name};
 
 use super::paging::hex_decoded;
 
-const MAX_NAME_LENGTH: usize = 256;
+pub(super) const MAX_NAME_LENGTH: usize = 256;
 const MAX_MODELS: usize = 1_000;
 const MAX_METADATA_BYTES: usize = 4_096;
 
@@ -29,7 +29,7 @@ impl TenantName {
     }
 
     pub fn trimmed(&self) -> &str {
-        self.0.trim()
+        trimmed_name(&self.0)
     }
 }
 
@@ -64,7 +64,7 @@ impl Time {
 
 schema!(Name, |_| json_schema!({
     "type": "string", "minLength": 1, "maxLength": MAX_NAME_LENGTH,
-    "pattern": r"^[^\x00]*[^\x00\t-\r .\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000][^\x00]*$",
+    "pattern": r"^[^\x00]*[^\x00\t\n\x0c\r .][^\x00]*$",
 }));
 
 schema!(TenantName, |generator| generator.subschema_for::<Name>());
@@ -89,13 +89,13 @@ impl TryFrom<String> for Name {
 
     fn try_from(name: String) -> Result<Self, String> {
         // Clients would resolve the dots as a path, so such a tenant could never be addressed.
-        let is_blank = name.chars().all(|letter| letter == '.' || letter.is_whitespace());
+        let is_blank = name.bytes().all(|byte| byte == b'.' || byte.is_ascii_whitespace());
         if is_blank || name.chars().count() > MAX_NAME_LENGTH || name.contains('\0') {
             return Err(format!(
                 "expected up to {MAX_NAME_LENGTH} characters that are more than dots and blanks, and no NUL"
             ));
         }
-        Ok(Name(name.trim().into()))
+        Ok(Name(trimmed_name(&name).into()))
     }
 }
 

@@ -63,7 +63,7 @@ pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
     };
     let api = routes::all();
     let mut rules = api.rules();
-    rules.push((("GET", OPENAPI_PATH), Access::AnyRole));
+    rules.push((("GET", OPENAPI_PATH), Access::Everyone));
     let policy = Policy { gateway: gateway.clone(), tokens, rules };
     api.router
         .route(OPENAPI_PATH, get(async || axum::Json(routes::all().document())))

@@ -3,7 +3,7 @@
 //! The second argument is the OpenAPI `operationId`. Generated clients name their methods by it, so it never changes.
 //! The third says who may use the route.
 
-use super::access::Access::{AnyRole, Members, Operators, TenantAdmins};
+use super::access::Access::{Everyone, Members, Operators, TenantAdmins};
 use super::access::Subject::{
     AdjustmentInPath, EndUserInPath, KeyInBody, KeyInPath, KeysInQuery, ReceiptInPath,
     RunningRequestInPath, TenantInPath, TenantList, UsageInQuery,
@@ -63,8 +63,8 @@ pub(super) fn all() -> Api {
         .route("GET /admin/v1/refusals", "activity_refusals", TenantAdmins(UsageInQuery), activity::refusals, "List the latest refusals, newest first")
         .route("GET /admin/v1/warnings", "activity_warnings", TenantAdmins(UsageInQuery), activity::warnings, "List warnings of budgets, newest first")
         .route("GET /admin/v1/audit", "activity_audit", Operators, activity::audit, "List changes, newest first")
-        .route("GET /admin/v1/me", "session_read", AnyRole, sign_in::me, "Who is calling, and in which roles")
-        .route("POST /admin/v1/sign-out", "session_end", AnyRole, sign_in::sign_out, "End the caller's session")
+        .route("GET /admin/v1/me", "session_read", Everyone, sign_in::me, "Who is calling, and in which roles")
+        .route("POST /admin/v1/sign-out", "session_end", Everyone, sign_in::sign_out, "End the caller's session")
         .route("GET /metrics", "metrics_exposition", Operators, metrics::exposition, "Prometheus metrics")
         .route("GET /metrics/cache", "metrics_cache", Operators, metrics::cache, "Cache hits and the latest latencies")
 }

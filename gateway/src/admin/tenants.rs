@@ -13,7 +13,7 @@ use tacho_core::quota::limits::Limits;
 use tacho_core::quota::{Labels, QuotaStatus, Scope};
 use tacho_core::schema;
 use tacho_core::wire::strict::Object;
-use tacho_store::{DirectoryError, Tenant, TenantSettings, Weight};
+use tacho_store::{DirectoryError, Tenant, TenantSettings, Weight, trimmed_name};
 
 use super::access::VisibleTenants;
 use super::error::AdminError;
@@ -114,7 +114,7 @@ pub(super) async fn update(
     TenantPath(name): TenantPath,
     Input(Patch(fields)): Input<Patch>,
 ) -> JsonResult<Arc<Tenant>> {
-    if fields.name.0.as_ref().is_some_and(|given| given.trimmed() != name.trim()) {
+    if fields.name.0.as_ref().is_some_and(|given| given.trimmed() != trimmed_name(&name)) {
         return Err(ApiError::in_field(
             Code::InvalidValue,
             "name",

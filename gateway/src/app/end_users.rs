@@ -19,9 +19,10 @@ impl Gateway {
         tenant: String,
         name: String,
     ) -> Result<(), StoreError> {
+        self.store.require_reachable()?;
+        self.forget_name_anywhere(tenant.clone(), name.clone()).await;
         self.gather_all_receipts().await?;
         self.store.ledger.erase_end_user(actor, tenant.clone(), name.clone()).await?;
-        self.forget_refusals_anywhere(tenant.clone(), name.clone()).await;
         self.store.catch_up().await?;
         self.recount(&tenant, &Labels { end_user: Some(&name), ..Labels::of_owner(None) }).await;
         Ok(())
@@ -66,10 +67,19 @@ impl Gateway {
             if self.gather_all_receipts().await.is_err() || !self.store.ledger.catch_up().await {
                 continue;
             }
-            match self.store.ledger.forget_end_users(horizon).await {
+            match self
+                .store
+                .ledger
+                .forget_end_users(horizon, self.store.directory.starts_of_end_user_budgets(now))
+                .await
+            {
                 Ok(tenants) => {
                     for tenant in tenants {
-                        self.recount(&tenant, &Labels::of_owner(None)).await;
+                        self.recount(
+                            &tenant,
+                            &Labels { end_user: Some(""), ..Labels::of_owner(None) },
+                        )
+                        .await;
                     }
                 }
                 Err(error) => tracing::warn!("idle end users cannot be forgotten yet: {error}"),

@@ -33,7 +33,7 @@ enum PeerRequest {
     Running { tenant: Option<String>, after: Option<RequestId>, most: usize },
     Stop(RequestId),
     Refusals { tenant: Option<String>, before: u64, most: u32 },
-    ForgetRefusals { tenant: String, end_user: String },
+    ForgetName { tenant: String, end_user: String },
     Load,
 }
 
@@ -113,9 +113,10 @@ impl Gateway {
         all
     }
 
-    pub(super) async fn forget_refusals_anywhere(&self, tenant: String, end_user: String) {
-        self.telemetry.refusals.forget_end_user(&tenant, &end_user);
-        self.ask_others::<bool>(&PeerRequest::ForgetRefusals { tenant, end_user }).await;
+    /// Takes an end user's name out of the refusals, and out of the receipts of running requests.
+    pub(super) async fn forget_name_anywhere(&self, tenant: String, end_user: String) {
+        self.forget_name_here(&tenant, &end_user);
+        self.ask_others::<bool>(&PeerRequest::ForgetName { tenant, end_user }).await;
     }
 
     /// Each other replica's load, by upstream.
@@ -158,8 +159,8 @@ impl Gateway {
             PeerRequest::Refusals { tenant, before, most } => {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
             }
-            PeerRequest::ForgetRefusals { tenant, end_user } => {
-                self.telemetry.refusals.forget_end_user(&tenant, &end_user);
+            PeerRequest::ForgetName { tenant, end_user } => {
+                self.forget_name_here(&tenant, &end_user);
                 json!(true)
             }
             // The new process counts this one's slots already.
@@ -189,6 +190,11 @@ impl Gateway {
         let Some(cluster) = &self.cluster else { return Vec::new() };
         let max_wait = if matches!(query, PeerRequest::Ship) { SHIP_TIMEOUT } else { TIMEOUT };
         cluster.peers.ask(json!(query), max_wait).await
+    }
+
+    fn forget_name_here(&self, tenant: &str, end_user: &str) {
+        self.telemetry.refusals.forget_end_user(tenant, end_user);
+        self.store.ledger.erase_from_running(tenant, end_user);
     }
 
     fn running_here(

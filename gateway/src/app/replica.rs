@@ -32,7 +32,8 @@ impl Gateway {
                 .iter()
                 .flat_map(|labels| directory.budgeted_scopes(tenant, labels))
                 .collect();
-            let mut has_end_user_limits = !whole.tenant.end_users.is_empty();
+            // Any of the tenant's keys may have limits for a person whom a change names.
+            let mut has_end_user_limits = changes.iter().any(|labels| labels.end_user.is_some());
             for owner in owners.into_iter().filter_map(|owner| directory.holder(tenant, owner)) {
                 let parts = owner.limits().named_parts().map(|part| owner.with(part));
                 scopes.extend(

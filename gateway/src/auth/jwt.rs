@@ -1,14 +1,11 @@
 //! A token of the configured issuer, in place of a key.
 
 use tacho_core::api::error::{ApiError, Code};
-use tacho_store::Caller;
+use tacho_store::{Caller, JWT_KEY_ID};
 
 use crate::app::Gateway;
 use crate::config::{JwtSettings, TenantSource};
 use crate::oidc::{TokenError, VerifiedTokens};
-
-/// What receipts have as the key's id.
-const KEY_ID: &str = "jwt";
 
 pub(super) async fn identify(
     gateway: &Gateway,
@@ -19,7 +16,7 @@ pub(super) async fn identify(
     let refuse = |error: TokenError| error.into_api_error(Code::InvalidApiKey);
     let directory = &gateway.store.directory;
     let caller = |(tenant, person): (String, String)| {
-        let caller = directory.caller_without_key(&tenant, KEY_ID, Some(person));
+        let caller = directory.caller_without_key(&tenant, JWT_KEY_ID, Some(person));
         caller.ok_or_else(|| refuse(TokenError::invalid("is for a tenant that does not exist")))
     };
     if let Some(bearer) = cache.get(token) {
@@ -31,7 +28,7 @@ pub(super) async fn identify(
         .verify(token, &settings.audience)
         .await
         .map_err(refuse)?;
-    let person = claims.name(&settings.user_claim).map_err(refuse)?;
+    let person = claims.name(settings.user_claim.as_deref()).map_err(refuse)?;
     let tenant = match &settings.tenant {
         TenantSource::Fixed(name) => name.clone(),
         TenantSource::Claim(claim) => {

@@ -7,14 +7,11 @@ use http::HeaderMap;
 use http::header::ORIGIN;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::headers::presented_key;
-use tacho_store::{Caller, Store, wall_clock};
+use tacho_store::{ANONYMOUS_KEY_ID, Caller, Store, wall_clock};
 
 pub use self::models::{allowed_targets, external_revoked_error, find_model};
 use crate::app::Gateway;
 use crate::oidc::looks_like_a_jwt;
-
-/// What receipts have as the key's id for a request with no key.
-const ANONYMOUS: &str = "anonymous";
 
 /// Who makes the request, whether or not their key may be used now.
 pub async fn identify(gateway: &Gateway, headers: &HeaderMap) -> Result<Caller, ApiError> {
@@ -48,7 +45,7 @@ fn anonymous(gateway: &Gateway, headers: &HeaderMap) -> Result<Caller, ApiError>
             "is missing, and a web page can do without one only if its origin is in 'cors.origins'",
         ));
     }
-    let caller = gateway.store.directory.caller_without_key(tenant, ANONYMOUS, None);
+    let caller = gateway.store.directory.caller_without_key(tenant, ANONYMOUS_KEY_ID, None);
     caller.ok_or_else(|| {
         invalid_key("is missing, and the tenant that 'anonymous_tenant' names does not exist")
     })

@@ -39,6 +39,9 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     if let Some(path) = &options.apply {
         let file = ManifestFile::read(path)?;
         print_line(format_args!("{} is valid. {}", path.display(), file.summary));
+        for name in &file.unlisted_tenants {
+            eprintln!("warning: the tenant {name:?} is not in the file, so it must exist already");
+        }
         if source.names_nothing() {
             return Ok(());
         }

@@ -1,5 +1,6 @@
 //! The file that `tacho apply` reads.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
@@ -14,6 +15,7 @@ pub(super) struct ManifestFile {
     path: PathBuf,
     document: Document,
     pub summary: String,
+    pub unlisted_tenants: BTreeSet<String>,
 }
 
 impl ManifestFile {
@@ -27,7 +29,12 @@ impl ManifestFile {
         let in_file = |error: ConfigError| anyhow!("{}, {error}", path.display());
         let document = Document::parse(bytes).map_err(in_file)?;
         let manifest: Manifest = document.read().map_err(in_file)?;
-        let file = ManifestFile { path: path.into(), document, summary: manifest.summary() };
+        let file = ManifestFile {
+            path: path.into(),
+            document,
+            summary: manifest.summary(),
+            unlisted_tenants: manifest.unlisted_tenants(),
+        };
         match manifest.check() {
             Err(ApplyError::Entry { field, problem }) => {
                 Err(file.error_at(&field, format!("`{field}` {problem}")))

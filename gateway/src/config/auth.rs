@@ -36,7 +36,8 @@ pub struct JwtSettings {
     pub issuer: IssuerSettings,
     pub audience: String,
     pub tenant: TenantSource,
-    pub user_claim: String,
+    /// `None` stands for `email`, or `sub` for someone who has none.
+    pub user_claim: Option<String>,
 }
 
 #[derive(Debug)]
@@ -155,7 +156,7 @@ impl AuthEntry {
                 issuer: IssuerSettings { url: entry.issuer.0.into(), ca_file: entry.ca_file },
                 audience: entry.audience.0,
                 tenant,
-                user_claim: entry.user_claim.map_or("sub".into(), |claim| claim.0),
+                user_claim: entry.user_claim.map(|claim| claim.0),
             })
         });
         Ok(AuthSettings {

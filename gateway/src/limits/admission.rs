@@ -18,6 +18,9 @@ use crate::clock;
 /// If Valkey takes longer than this to admit a request, the time is reported on the receipt as `budget_wait_ms`.
 const SLOW_ADMISSION: Duration = Duration::from_millis(250);
 
+/// One person who waits for their own limits must leave room for colleagues to wait.
+const WAITING_UNITS_OF_AN_END_USER: u32 = WAITING_UNITS / 8;
+
 /// How a request waits for other requests to end, and what it checks meanwhile.
 pub trait AdmissionContext: Sync {
     /// What tells the scopes that it is in.
@@ -137,9 +140,13 @@ impl Limiter {
                 let unheld = HoldRecord { amount: Spend::default(), ..permit.record.clone() };
                 permit.note_grant(request, Grant { cap: None, ..permit.grant }, unheld);
             }
+            let units = ((waiter.queue_fraction() * f64::from(WAITING_UNITS)).ceil() as u32)
+                .clamp(1, WAITING_UNITS);
             if room.is_none() {
-                let units = (waiter.queue_fraction() * f64::from(WAITING_UNITS)).ceil() as u32;
-                room = limiter.admission_queue.try_acquire_many(units.clamp(1, WAITING_UNITS)).ok();
+                let is_over_share = scope.is_of_an_end_user()
+                    && limiter.waiters.units_under(&scope) >= WAITING_UNITS_OF_AN_END_USER;
+                room =
+                    limiter.admission_queue.try_acquire_many(units).ok().filter(|_| !is_over_share);
                 tracing::debug!(
                     id = id.as_str(),
                     reason,
@@ -161,7 +168,7 @@ impl Limiter {
                     caller = waiter.refresh_caller(&caller)?;
                 }
                 // It asks again at once, since what ended before it had this place woke nobody.
-                _ => place = Some(limiter.waiters.join(id, scope)),
+                _ => place = Some(limiter.waiters.join(id, scope, units)),
             }
         }
     }

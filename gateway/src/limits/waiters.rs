@@ -11,7 +11,13 @@ use tacho_core::meter::id::RequestId;
 use tacho_core::quota::{EffectiveLimits, Scope, WaitersAhead};
 use tokio::sync::Notify;
 
-type Queue = BTreeMap<RequestId, Arc<Notify>>;
+type Queue = BTreeMap<RequestId, Waiter>;
+
+struct Waiter {
+    woken: Arc<Notify>,
+    /// What it takes of the tenant's admission queue.
+    units: u32,
+}
 
 #[derive(Default)]
 pub(super) struct Waiters(Mutex<HashMap<Scope, Queue>>);
@@ -37,9 +43,18 @@ impl Waiters {
         WaitersAhead::at((0..limits.scopes.len()).filter(has_older))
     }
 
-    pub fn join(&self, id: RequestId, scope: Scope) -> Place<'_> {
+    /// What the requests that wait under a scope's limits take of the tenant's admission queue.
+    pub fn units_under(&self, scope: &Scope) -> u32 {
+        self.0.lock().get(scope).map_or(0, |queue| queue.values().map(|waiter| waiter.units).sum())
+    }
+
+    pub fn join(&self, id: RequestId, scope: Scope, units: u32) -> Place<'_> {
         let woken = Arc::<Notify>::default();
-        self.0.lock().entry(scope.clone()).or_default().insert(id, woken.clone());
+        self.0
+            .lock()
+            .entry(scope.clone())
+            .or_default()
+            .insert(id, Waiter { woken: woken.clone(), units });
         Place { waiters: self, id, scope, woken }
     }
 
@@ -63,7 +78,7 @@ impl Waiters {
 
 fn wake_oldest(queue: &Queue) {
     if let Some(oldest) = queue.values().next() {
-        oldest.notify_one();
+        oldest.woken.notify_one();
     }
 }
 

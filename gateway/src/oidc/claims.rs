@@ -27,15 +27,18 @@ impl Claims {
         values.iter().filter_map(Value::as_str).map(String::from).collect()
     }
 
-    /// The person's name, as `claim` has it.
-    pub fn name(&self, claim: &str) -> Result<String, TokenError> {
+    /// The person's name, as `claim` has it. With none, it is their email address if the token has one.
+    pub fn name(&self, claim: Option<&str>) -> Result<String, TokenError> {
+        let claim = claim.unwrap_or(if self.get("email").is_some() { "email" } else { "sub" });
         // Some providers let anyone enter any address.
         if claim == "email"
             && self
                 .get("email_verified")
                 .is_some_and(|verified| verified == false || verified == "false")
         {
-            return Err(TokenError::invalid("has an email address that is not verified"));
+            return Err(TokenError::invalid(
+                "has an email address that is not verified; have the provider verify it, or set another 'user_claim'",
+            ));
         }
         let name = match self.get(claim) {
             Some(Value::String(name)) => name.trim().to_owned(),
@@ -48,8 +51,7 @@ impl Claims {
     }
 
     pub fn person(&self, settings: &OidcSettings) -> Result<Person, TokenError> {
-        let usual = if self.get("email").is_some() { "email" } else { "sub" };
-        let name = self.name(settings.user_claim.as_deref().unwrap_or(usual))?;
+        let name = self.name(settings.user_claim.as_deref())?;
         Ok(Person { name, groups: self.strings(&settings.groups_claim) })
     }
 }

@@ -104,7 +104,7 @@ impl SignIn<'_> {
         let call = move |request: HttpRequest| {
             let issuer = issuer.clone();
             async move {
-                Ok::<_, io::Error>(issuer.call(request.map(Bytes::from)).await?.map(Vec::from))
+                Ok::<_, io::Error>(issuer.call(request.map(Bytes::from)).await?.map(without_expiry))
             }
         };
         let exchange = client
@@ -118,7 +118,7 @@ impl SignIn<'_> {
             Err(RequestTokenError::Request(error)) => {
                 bail!("the provider cannot be reached: {error}")
             }
-            Err(_) => bail!("the provider's answer has no ID token"),
+            Err(_) => bail!("the provider's answer is not a valid one with an ID token"),
         };
         let mut claims = self
             .issuer
@@ -138,9 +138,12 @@ impl SignIn<'_> {
             [self.settings.user_claim.as_deref().unwrap_or("email"), &self.settings.groups_claim];
         let is_lacking = wanted.iter().any(|name| claims.get(name).is_none());
         if let Some(url) = published.metadata.userinfo_endpoint.as_ref().filter(|_| is_lacking) {
-            self.add_user_info(&mut claims, url, tokens.access_token().secret())
-                .await
-                .context("the provider's userinfo")?;
+            // The ID token may be enough. If it is not, the person is told which claim or role they lack.
+            if let Err(error) =
+                self.add_user_info(&mut claims, url, tokens.access_token().secret()).await
+            {
+                tracing::warn!("the identity provider's userinfo cannot be used: {error:#}");
+            }
         }
         Ok(claims.person(self.settings)?)
     }
@@ -186,4 +189,11 @@ impl SignIn<'_> {
             None => client,
         })
     }
+}
+
+/// Entra's first endpoint writes `expires_in` as a string, which `oauth2` refuses. Tacho has no use for it.
+fn without_expiry(body: Bytes) -> Vec<u8> {
+    let mut fields: Map<String, Value> = serde_json::from_slice(&body).unwrap_or_default();
+    fields.remove("expires_in");
+    Value::Object(fields).to_string().into()
 }

@@ -90,8 +90,8 @@ impl Attribution {
         };
         // A person with a key or a token of their own must not get round their limits by giving another name.
         let owner = caller.key.settings.owner.clone();
-        reader.found.end_user =
-            owner.or_else(|| user.map(|user| reader.fit(user, MAX_VALUE_BYTES)));
+        reader.found.end_user = owner
+            .or_else(|| user.map(|user| reader.fit(user, MAX_VALUE_BYTES).trim_end().to_owned()));
         reader.found.session = session.map(|session| reader.fit(&session, MAX_VALUE_BYTES));
         for name in &named.tag_headers {
             if let Some(value) = text(name) {

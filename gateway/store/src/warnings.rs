@@ -11,6 +11,7 @@ use tacho_core::quota::{Part, Passed, Scope};
 
 use super::StoreError;
 use super::database::Database;
+use super::ledger::labels;
 use super::secrets::random_name;
 use super::sql::{AdvisoryLock, Connection, Json, Result, Row, Value, optional_filter, values};
 use crate::wall_clock;
@@ -77,7 +78,11 @@ impl Warnings {
             let mut new = Vec::new();
             for warning in warnings {
                 let known = "SELECT 1 FROM warnings WHERE tenant = ? AND occasion = ?";
-                if !connection.exists(known, &values![&warning.tenant, dedup_key(&warning)])? {
+                // Clients can make up any number of names, and each warning is kept and sent.
+                let is_folded = |name| labels::is_folded(connection, Some(&warning.tenant), name);
+                if !connection.exists(known, &values![&warning.tenant, dedup_key(&warning)])?
+                    && !warning.end_user.as_deref().map_or(Ok(false), is_folded)?
+                {
                     new.push(warning);
                 }
             }

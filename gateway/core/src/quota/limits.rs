@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::calendar::Period;
 use super::{Labels, Part, Spend};
-use crate::api::dialect::is_name_of;
+use crate::api::dialect::without_default_tag;
 use crate::pricing::Money;
 use crate::schema;
 use crate::wire::strict::{MAX_COUNT, Object, Whole};
@@ -104,9 +104,11 @@ impl Limits {
         match part {
             Part::EndUser(_) => self.per_end_user.as_deref(),
             Part::Model(model) => {
-                let by_default_tag =
-                    || self.per_model.iter().find(|(listed, _)| is_name_of(listed, model));
-                self.per_model.get(model).or_else(|| Some(by_default_tag()?.1))
+                let name = without_default_tag(model);
+                let with_default_tag = || {
+                    self.per_model.iter().find(|(listed, _)| without_default_tag(listed) == name)
+                };
+                self.per_model.get(name).or_else(|| Some(with_default_tag()?.1))
             }
             Part::Tag(pair) => self.per_tag.get(pair),
         }

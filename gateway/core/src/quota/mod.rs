@@ -92,7 +92,7 @@ pub struct HoldRecord {
     pub id: RequestId,
     pub key_id: Arc<str>,
     /// The scopes that it holds in, beside the tenant and the key.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<Scope>,
     pub counted_at: Timestamp,
     pub amount: Spend,

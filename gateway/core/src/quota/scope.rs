@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
+use crate::api::dialect::without_default_tag;
 use crate::meter::receipt::Receipt;
 
 const TENANT: &str = "@";
@@ -21,6 +22,7 @@ pub struct Scope(Arc<str>);
 pub enum Part<'a> {
     /// The empty name stands for all requests that name no end user.
     EndUser(&'a str),
+    /// A scope has the name without Ollama's default tag, since a model is the same with it or without.
     Model(&'a str),
     /// As `name=value`.
     Tag(&'a str),
@@ -51,7 +53,7 @@ impl Scope {
     pub fn with(&self, part: Part<'_>) -> Scope {
         let (kind, name) = match part {
             Part::EndUser(name) => ("/u", name),
-            Part::Model(name) => ("/m", name),
+            Part::Model(name) => ("/m", without_default_tag(name)),
             Part::Tag(name) => ("/t", name),
         };
         Scope([self.key_id().unwrap_or(TENANT), kind, name].concat().into())
@@ -93,7 +95,7 @@ impl Scope {
             && match self.part() {
                 None => true,
                 Some(Part::EndUser(name)) => labels.end_user == Some(name),
-                Some(Part::Model(name)) => labels.model == Some(name),
+                Some(Part::Model(name)) => labels.model.map(without_default_tag) == Some(name),
                 Some(Part::Tag(pair)) => labels.has_tag(pair),
             }
     }

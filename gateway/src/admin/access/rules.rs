@@ -22,6 +22,9 @@ use crate::config::Role;
 const FIELDS_OF_A_MEMBERS_KEY: [&str; 8] =
     ["tenant", "owner", "name", "models", "limits", "expires_at", "priority", "metadata"];
 
+/// Every key stays in memory, revoked or not.
+const MAX_BYTES_OF_A_MEMBERS_KEY: usize = 4_096;
+
 /// An `admin` may use every route, and a `viewer` every `GET`. This says who else may.
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -30,7 +33,8 @@ pub enum Access {
     TenantAdmins(Subject),
     /// Those, and the member whose own the subject is.
     Members(Subject),
-    AnyRole,
+    /// Even someone who has lost their roles, so that they can see that and sign out.
+    Everyone,
 }
 
 /// Where a request says which tenant, and which person, it is about.
@@ -67,10 +71,10 @@ impl Access {
         let least = match self {
             Access::Operators => Role::Viewer,
             Access::TenantAdmins(_) => Role::TenantAdmin,
-            Access::Members(_) | Access::AnyRole => Role::Member,
+            Access::Members(_) | Access::Everyone => Role::Member,
         };
         let all = [Role::Admin, Role::Viewer, Role::TenantAdmin, Role::Member].into_iter();
-        let viewer_may = is_read || matches!(self, Access::AnyRole);
+        let viewer_may = is_read || matches!(self, Access::Everyone);
         all.filter(|role| *role >= least && (viewer_may || *role != Role::Viewer)).collect()
     }
 
@@ -81,7 +85,9 @@ impl Access {
         request: Request,
     ) -> Result<Request, AdminError> {
         let accepted = self.roles(request.method().is_safe());
-        if principal.role.is_some_and(|role| accepted.contains(&role)) {
+        if matches!(self, Access::Everyone)
+            || principal.role.is_some_and(|role| accepted.contains(&role))
+        {
             return Ok(request);
         }
         let Some(person) = &principal.name else {
@@ -95,7 +101,7 @@ impl Access {
             Access::TenantAdmins(subject) | Access::Members(subject) => {
                 reach.narrow(gateway, subject, request).await
             }
-            Access::AnyRole | Access::Operators => Ok(request),
+            Access::Everyone | Access::Operators => Ok(request),
         }
     }
 }
@@ -244,7 +250,13 @@ impl Reach<'_> {
         }
         fields.insert("tenant".into(), tenant.into());
         fields.extend(person.map(|name| ("owner".into(), name.into())));
-        Ok(Request::from_parts(head, Body::from(Value::Object(fields).to_string())))
+        let body = Value::Object(fields).to_string();
+        if person.is_some() && body.len() > MAX_BYTES_OF_A_MEMBERS_KEY {
+            return Err(not_permitted(format!(
+                "A member's key may have {MAX_BYTES_OF_A_MEMBERS_KEY} bytes of settings."
+            )));
+        }
+        Ok(Request::from_parts(head, Body::from(body)))
     }
 }
 

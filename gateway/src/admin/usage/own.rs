@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, Response, Uri};
 use tacho_core::api::error::{ApiError, Code};
-use tacho_store::Caller;
+use tacho_store::{ANONYMOUS_KEY_ID, Caller};
 
 use super::{Search, report};
 use crate::admin::extract::Query;
@@ -25,6 +25,12 @@ pub async fn own_usage(
     caller: &Caller,
     uri: &Uri,
 ) -> Result<Response<Bytes>, ApiError> {
+    if *caller.key.id == *ANONYMOUS_KEY_ID {
+        return Err(ApiError::new(
+            Code::NotPermitted,
+            "This needs a key, since the usage with none is many people's.",
+        ));
+    }
     let Query(mut search) = Query::<Search>::of(uri).map_err(|error| error.0)?;
     narrow(&mut search.tenant, "tenant", &caller.tenant.name)?;
     narrow(&mut search.key_id, "key_id", &caller.key.id)?;

@@ -21,7 +21,7 @@ const PRISMA_PARAMETERS: [&str; 7] = [
 const WHOLE: &str = "*";
 
 /// Each table, with the columns that are read. Providers' keys are not among them.
-const TABLES: [(&str, &str); 11] = [
+const TABLES: [(&str, &str); 12] = [
     ("LiteLLM_VerificationToken", WHOLE),
     ("LiteLLM_TeamTable", WHOLE),
     ("LiteLLM_UserTable", WHOLE),
@@ -33,6 +33,7 @@ const TABLES: [(&str, &str); 11] = [
     ("LiteLLM_OrganizationTable", "organization_alias"),
     ("LiteLLM_ProxyModelTable", "DISTINCT model_name"),
     ("LiteLLM_Config", "param_name"),
+    ("LiteLLM_DeprecatedVerificationToken", "revoke_at"),
 ];
 
 #[derive(Default)]
@@ -49,6 +50,8 @@ pub(super) struct Database {
     pub organizations: Vec<Value>,
     pub stored_models: Vec<Value>,
     pub stored_settings: Vec<Value>,
+    /// The former secrets of rotated keys.
+    pub rotated_secrets: Vec<Value>,
 }
 
 impl Database {
@@ -99,6 +102,7 @@ impl Database {
             organizations: next()?,
             stored_models: next()?,
             stored_settings: next()?,
+            rotated_secrets: next()?,
         })
     }
 }

@@ -35,7 +35,7 @@ struct Period {
 }
 
 impl Limited<'_> {
-    fn get(&self, column: &str) -> Value {
+    pub fn get(&self, column: &str) -> Value {
         let places = [&self.row[column], &self.row["metadata"][column], &self.shared[column]];
         let found = places.into_iter().find(|value| is_set(value)).cloned().unwrap_or_default();
         // A column of JSON may hold its value as a string of JSON.
@@ -118,15 +118,15 @@ impl Limited<'_> {
                 notes,
             ));
             notes.left_out(format!(
-                "What {} has spent of its further budget for {}, which LiteLLM keeps in its cache",
+                "What {} has spent of its further budget for {}",
                 self.name,
                 text_of(&window["budget_duration"])
             ));
         }
-        budgets.extend(
-            number_of(&self.get("tpd_limit"))
-                .map(|tokens| json!({"tokens": tokens as u64, "per": "day"})),
-        );
+        if is_set(&self.get("tpd_limit")) {
+            notes
+                .left_out(format!("Of {}: tpd_limit, which LiteLLM applies to batches", self.name));
+        }
         if !budgets.is_empty() {
             limits.insert("budgets".into(), budgets.into());
         }

@@ -17,6 +17,11 @@ const RATES: [(&str, &str); 4] = [
     ("output_cost_per_token", "output"),
 ];
 
+const SERVED_MODES: [&str; 5] = ["chat", "completion", "responses", "embedding", "rerank"];
+
+/// What LiteLLM puts after a provider's name to choose how it calls a model.
+const CALL_STYLES: [&str; 3] = ["responses/", "o_series/", "gpt5_series/"];
+
 /// What people write where LiteLLM demands a key and the server wants none.
 const NO_KEY: [&str; 9] =
     ["none", "empty", "dummy", "fake", "fake-key", "na", "n/a", "not-needed", "ollama"];
@@ -175,6 +180,11 @@ impl Models {
                     .map(|parameters| parameters.entry(key).or_insert(value.clone()));
             }
         }
+        if let Some(mode) =
+            take(info, "mode").as_ref().map(text_of).filter(|mode| !SERVED_MODES.contains(&&**mode))
+        {
+            return Err(format!("Tacho has no route for its mode, {mode}"));
+        }
         let (provider, upstream_model) = provider_and_model(parameters, source)?;
         let address = address(provider, &upstream_model, parameters, source)?;
         let is_priced_by_catalog =
@@ -192,7 +202,11 @@ impl Models {
             return Ok(());
         }
         let upstream = upstream.name.clone();
-        let price = price(parameters, info);
+        let price = price(name, parameters, info, source, notes)?;
+        let catalog_model = take(info, "base_model").or(take(parameters, "base_model"));
+        if provider.kind == "azure" && price.is_none() && catalog_model.is_none() {
+            notes.ask(format!("Give the model {name} a catalog_model or a price, unless its deployment {upstream_model} is named after its model"));
+        }
         self.needs_catalog |= price.is_none() && is_priced_by_catalog;
         let count = |table: &mut Value, key| {
             take(table, key).as_ref().and_then(number_of).map(|count| count.round().max(1.0) as u64)
@@ -202,15 +216,15 @@ impl Models {
             "upstream_model": upstream_model,
             "weight": count(parameters, "weight"),
             "context_window": count(info, "max_input_tokens"),
-            "catalog_model": take(info, "base_model").or(take(parameters, "base_model")),
+            "catalog_model": catalog_model,
             // LiteLLM charges nothing for a model that it has no price for, while a cost budget here would refuse it.
             "price": price.or((!is_priced_by_catalog).then(|| json!({"input": 0, "output": 0}))),
         });
         for group in list(take(info, "access_groups")) {
             self.groups.entry(text_of(&group)).or_default().push(name.into());
         }
-        // These two only label the entry.
-        _ = [take(info, "id"), take(info, "mode")];
+        // It only labels the entry.
+        take(info, "id");
         let max_output_tokens = count(info, "max_output_tokens");
         match self.models.iter_mut().find(|model| model.name == name) {
             Some(model) => model.targets.push(target),
@@ -241,6 +255,7 @@ impl Models {
                         .find(|name| self.upstreams.iter().all(|upstream| upstream.name != *name))
                         .unwrap_or_default();
                     let upstream = Upstream { name, address, lists_models: false };
+                    notes.upstream(format!("{}: {}", upstream.name, upstream.address.url));
                     if let (Key::InTheFile(_), Some(variable)) =
                         (&upstream.address.key, upstream.key_variable())
                     {
@@ -297,9 +312,12 @@ fn provider_and_model(
             &*written,
         ),
     };
+    let provider =
+        Provider::named(prefix).ok_or(format!("Tacho does not call the provider {prefix}"))?;
+    let styles = CALL_STYLES.iter().filter(|_| matches!(provider.kind, "openai" | "azure"));
     Ok((
-        Provider::named(prefix).ok_or(format!("Tacho does not call the provider {prefix}"))?,
-        model.into(),
+        provider,
+        styles.fold(model, |model, style| model.strip_prefix(style).unwrap_or(model)).into(),
     ))
 }
 
@@ -311,7 +329,11 @@ fn address(
 ) -> Result<Address, String> {
     let written = take(parameters, "api_base").or_else(|| take(parameters, "base_url"));
     let given = written.map(|url| source.resolve(&url)).transpose().map_err(unset)?;
-    let given = given.or_else(|| source.variable(&format!("{}_API_BASE", provider.variables)));
+    let given = given.or_else(|| {
+        ["BASE_URL", "API_BASE"]
+            .into_iter()
+            .find_map(|end| source.variable(&format!("{}_{end}", provider.variables)))
+    });
     let base = given.as_deref().or(provider.url).ok_or("it has no `api_base`")?;
     if base.contains('?') {
         return Err("its `api_base` has a query, which may hold a key".into());
@@ -321,6 +343,7 @@ fn address(
         .iter()
         .find_map(|route| base.strip_suffix(route))
         .unwrap_or(base);
+    let base = base.strip_suffix("/openai").filter(|_| provider.kind == "azure").unwrap_or(base);
     let url =
         if base.ends_with(provider.path) { base.into() } else { [base, provider.path].concat() };
     let parsed =
@@ -328,13 +351,14 @@ fn address(
 
     // `openai/` with another address is how LiteLLM names any compatible server.
     let is_compatible = provider.kind == "openai" && !parsed.host().ends_with("api.openai.com");
+    let usual_key = format!("{}_API_KEY", provider.variables);
     let key = match take(parameters, "api_key").as_ref().map(text_of) {
         Some(key) if NO_KEY.contains(&&*key.to_lowercase()) => Key::None,
         Some(key) => key
             .strip_prefix(VARIABLE_PREFIX)
             .map_or(Key::InTheFile(key.clone()), |name| Key::Variable(name.into())),
-        None if provider.is_hosted && !is_compatible => {
-            Key::Variable(format!("{}_API_KEY", provider.variables))
+        None if (provider.is_hosted && !is_compatible) || source.variable(&usual_key).is_some() => {
+            Key::Variable(usual_key)
         }
         None => Key::None,
     };
@@ -351,17 +375,31 @@ fn address(
     })
 }
 
-fn price(parameters: &mut Value, info: &mut Value) -> Option<Value> {
+fn price(
+    model: &str,
+    parameters: &mut Value,
+    info: &mut Value,
+    source: &LiteLlmConfig,
+    notes: &mut Notes,
+) -> Result<Option<Value>, String> {
     let mut rates = Map::new();
     for (theirs, ours) in RATES {
         let in_info = take(info, theirs);
-        let per_token = take(parameters, theirs).or(in_info).as_ref().and_then(number_of);
-        rates.extend(per_token.and_then(times_a_million).map(|rate| (ours.into(), rate.into())));
+        let Some(written) = take(parameters, theirs).or(in_info) else { continue };
+        let rate =
+            number_of(&source.resolve(&written).map_err(unset)?.into()).and_then(times_a_million);
+        rates.insert(ours.into(), rate.ok_or(format!("its `{theirs}` is not a number"))?.into());
     }
-    (!rates.is_empty()).then(|| {
-        rates.entry("input").or_insert(0.into());
-        rates.into()
-    })
+    if rates.is_empty() {
+        return Ok(None);
+    }
+    for side in ["input", "output"] {
+        rates.entry(side).or_insert_with(|| {
+            notes.ask(format!("Check the price of the model {model}, which has no rate for {side} and so charges nothing for it"));
+            0.into()
+        });
+    }
+    Ok(Some(rates.into()))
 }
 
 /// The exponent is changed in the text, since a product of floats would be off in its last digit.

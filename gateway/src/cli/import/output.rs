@@ -1,5 +1,6 @@
 //! What an import gives: TOML, and notes for the operator.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use serde_json::Value;
@@ -10,6 +11,7 @@ pub(super) struct TomlFile(Vec<(&'static str, Value)>);
 
 #[derive(Default)]
 pub(super) struct Notes {
+    upstreams: Vec<String>,
     to_do: Vec<String>,
     changed: Vec<String>,
     left_out: Vec<String>,
@@ -53,6 +55,11 @@ fn without_nulls(value: Value) -> Value {
 }
 
 impl Notes {
+    /// An address may come from a variable or a default, so each is shown.
+    pub fn upstream(&mut self, line: String) {
+        self.upstreams.push(line);
+    }
+
     pub fn ask(&mut self, line: impl Into<String>) {
         self.to_do.push(line.into());
     }
@@ -75,15 +82,17 @@ impl Notes {
         }
     }
 
-    pub fn sections(&self) -> impl Iterator<Item = (&'static str, &[String])> {
+    pub fn sections(&self) -> impl Iterator<Item = (&'static str, Vec<&String>)> {
         let all = [
+            ("Prompts will go to:", &self.upstreams),
             ("To do:", &self.to_do),
             ("Carried over with a change:", &self.changed),
             ("Not carried over:", &self.left_out),
         ];
-        all.into_iter()
-            .filter(|(_, lines)| !lines.is_empty())
-            .map(|(heading, lines)| (heading, &lines[..]))
+        all.into_iter().filter(|(_, lines)| !lines.is_empty()).map(|(heading, lines)| {
+            let mut seen = HashSet::new();
+            (heading, lines.iter().filter(|line| seen.insert(*line)).collect())
+        })
     }
 }
 

@@ -67,7 +67,10 @@ impl Provider {
     /// The provider of a model that is written without one.
     pub fn prefix_for(model: &str) -> Option<&'static str> {
         let is_reasoning_model = matches!(model.as_bytes(), [b'o', b'0'..=b'9', ..]);
-        if is_reasoning_model
+        // OpenAI's open weights are served by others, and are not in its price list.
+        if model.starts_with("gpt-oss") {
+            None
+        } else if is_reasoning_model
             || ["gpt-", "chatgpt-", "text-embedding-", "ft:"]
                 .iter()
                 .any(|start| model.starts_with(start))

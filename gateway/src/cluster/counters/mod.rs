@@ -41,7 +41,11 @@ const EVICTED_AT_ONCE: usize = 250;
 const RELOADED_AT_ONCE: usize = 64;
 
 /// Someone whose account is gone cannot be served while PostgreSQL is away, so it outlasts a weekend where there is room.
-const END_USER_IDLE_AFTER: IdleTimes = IdleTimes { usual: Duration::from_secs(7 * 24 * 3_600), crowd: 10_000, in_a_crowd: Duration::from_secs(300) };
+const END_USER_IDLE_AFTER: IdleTimes = IdleTimes {
+    usual: Duration::from_secs(7 * 24 * 3_600),
+    crowd: 10_000,
+    in_a_crowd: Duration::from_secs(300),
+};
 
 /// Of a tenant's end users. Any others are mended when their counters are next due for a reload.
 const MAX_DOUBTFUL: usize = 10_000;

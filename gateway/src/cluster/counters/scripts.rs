@@ -187,9 +187,16 @@ impl Scripts<'_> {
     }
 
     /// Looks at up to `most` accounts of end users, and tells how many there were.
-    pub async fn evict_end_users(self, idle: IdleTimes, most: usize) -> Result<usize, ValkeyUnavailable> {
+    pub async fn evict_end_users(
+        self,
+        idle: IdleTimes,
+        most: usize,
+    ) -> Result<usize, ValkeyUnavailable> {
         let [usual, in_a_crowd] = [idle.usual, idle.in_a_crowd].map(|time| time.as_millis() as u64);
-        self.run(&EVICT_END_USERS, |call| _ = call.arg(usual).arg(idle.crowd).arg(in_a_crowd).arg(most)).await
+        self.run(&EVICT_END_USERS, |call| {
+            _ = call.arg(usual).arg(idle.crowd).arg(in_a_crowd).arg(most)
+        })
+        .await
     }
 
     /// Tells whether the token has the lock now.

@@ -12,6 +12,10 @@ use super::holder::limited_parts;
 use super::{Directory, Holder, Key, KeySettings, Tenant};
 use crate::secrets::{Digest, sha256};
 
+/// What receipts have as the key's id for a request with a JWT, and for one with nothing.
+pub const JWT_KEY_ID: &str = "jwt";
+pub const ANONYMOUS_KEY_ID: &str = "anonymous";
+
 /// The holder of a key that exists, whether or not it may be used, or someone who needs no key.
 #[derive(Clone)]
 pub struct Caller {

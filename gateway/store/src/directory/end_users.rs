@@ -6,9 +6,10 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tacho_core::quota::calendar::Period;
 use tacho_core::quota::limits::PlainLimits;
 
-use super::{Actor, Change, Directory, DirectoryError, Tenant};
+use super::{Actor, Change, Directory, DirectoryError, Tenant, keys, tenants};
 use crate::ledger::labels;
 use crate::sql::{Connection, Json, Result, Value, values};
 
@@ -95,4 +96,22 @@ pub(super) fn mirror(connection: &Connection, tenant: &Tenant) -> Result<()> {
     let rows =
         tenant.end_users.iter().map(|(name, settings)| values![&tenant.name, name, Json(settings)]);
     connection.execute_each("INSERT INTO end_users VALUES (?, ?, ?)", rows).map(drop)
+}
+
+/// Whether the tenant, or one of its keys, gives each end user a budget that never resets.
+pub(crate) fn has_total_budget_for_end_users(
+    connection: &Connection,
+    tenant: &str,
+) -> Result<bool> {
+    let of_tenant = tenants::select(connection, "name = ?", &values![tenant])?
+        .into_iter()
+        .map(|tenant| tenant.settings.limits);
+    let of_keys = keys::select(connection, "tenant = ? AND revoked_at IS NULL", &values![tenant])?
+        .into_iter()
+        .map(|key| key.settings.limits);
+    let mut budgets = of_tenant
+        .chain(of_keys)
+        .filter_map(|limits| limits.per_end_user)
+        .flat_map(|each| each.budgets);
+    Ok(budgets.any(|budget| budget.per == Period::Total))
 }

@@ -1,7 +1,10 @@
 //! Finds the limits of a scope.
 
+use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
+use tacho_core::meter::time::Timestamp;
+use tacho_core::quota::calendar::Period;
 use tacho_core::quota::limits::Limits;
 use tacho_core::quota::{Labels, Part, Scope};
 
@@ -90,6 +93,36 @@ impl Directory {
         }
         holders.retain(|holder| holder.limits().has_budgets());
         holders
+    }
+
+    /// For each tenant with budgets for its end users, the start of the longest period that those count.
+    pub fn starts_of_end_user_budgets(&self, now: Timestamp) -> HashMap<Arc<str>, Timestamp> {
+        let of_tenants = self
+            .0
+            .tenants
+            .iter()
+            .map(|tenant| (tenant.name.clone(), tenant.settings.limits.per_end_user.clone()));
+        let live_keys = self.0.keys.iter().filter(|key| key.revoked_at.is_none());
+        let of_keys =
+            live_keys.map(|key| (key.tenant.clone(), key.settings.limits.per_end_user.clone()));
+        let all: Vec<_> = of_tenants
+            .chain(of_keys)
+            .filter_map(|(tenant, limits)| Some((tenant, limits?)))
+            .collect();
+        let mut starts = HashMap::new();
+        for (tenant, limits) in all {
+            let windows = self.zone_of(&tenant).unwrap_or_default().windows_at(now);
+            // A total would keep every name for ever, so it is held to the month.
+            let periods = limits
+                .budgets
+                .iter()
+                .map(|budget| if budget.per == Period::Total { Period::Month } else { budget.per });
+            for period in periods {
+                let start = starts.entry(tenant.clone()).or_insert(now);
+                *start = windows.each[period as usize].start.min(*start);
+            }
+        }
+        starts
     }
 
     pub fn tenants_with_budgets(&self) -> Vec<Holder> {

@@ -10,6 +10,7 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::limits::Limits;
 
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
+use crate::ledger::labels;
 use crate::name_search::collect_wanted;
 use crate::secrets::{Digest, random_name, sha256};
 use crate::sql::{Connection, Json, Result, Row, Value, optional_filter, values};
@@ -17,6 +18,9 @@ use crate::{NameSearch, StoreError};
 
 /// People make their own keys, so the number that one of them has in a tenant is bounded.
 pub(super) const MAX_KEYS_OF_AN_OWNER: usize = 50;
+
+/// A secret is kept after it is replaced or revoked, so a person can make only so many for themselves in a day.
+pub(super) const MAX_OWN_SECRETS_A_DAY: usize = 100;
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Key {
@@ -242,10 +246,24 @@ impl Change<'_> {
 
     fn save_key(&self, key: Key) -> Result<Arc<Key>, DirectoryError> {
         save(self.connection, &key)?;
+        labels::register_limited_tags(self.connection, &key.tenant, &key.settings.limits)?;
+        if let Some(owner) = key.settings.owner.as_ref().filter(|_| key.revoked_at.is_none()) {
+            labels::register_end_user(self.connection, &key.tenant, owner, Some(self.now))?;
+        }
         Ok(Arc::new(key))
     }
 
     fn add_secret(&self, key: Arc<Key>, adopted: Option<Digest>) -> Result<NewKey, DirectoryError> {
+        if self.actor.is_verified && key.settings.owner.as_ref() == Some(&self.actor.name) {
+            let sql = "SELECT count(*) FROM audit WHERE target IN (SELECT id FROM keys WHERE tenant = ?) AND actor = ? AND at > ?
+                       AND action IN ('key.create', 'key.rotate')";
+            let since = self.now.before(Duration::from_secs(24 * 3_600));
+            let made: Option<i64> =
+                self.connection.value(sql, &values![&key.tenant, &self.actor.name, since])?;
+            if made > Some(MAX_OWN_SECRETS_A_DAY as i64) {
+                return Err(DirectoryError::TooManySecrets);
+            }
+        }
         let (secret, digest) = match adopted {
             Some(digest) => (None, digest),
             None => {

@@ -25,8 +25,9 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::Zone;
 
 pub use self::audit::{Actor, AuditEntry};
-pub use self::caller::Caller;
+pub use self::caller::{ANONYMOUS_KEY_ID, Caller, JWT_KEY_ID};
 use self::changes::{ChangeMark, Changes};
+pub(crate) use self::end_users::has_total_budget_for_end_users;
 pub use self::end_users::{EndUserSettings, EndUsers};
 pub use self::holder::Holder;
 use self::keys::Secret;
@@ -77,6 +78,8 @@ pub enum DirectoryError {
     Revoked,
     #[error("its owner has {} keys in the tenant already", keys::MAX_KEYS_OF_AN_OWNER)]
     TooManyKeys,
+    #[error("its owner has made {} secrets in the last 24 hours", keys::MAX_OWN_SECRETS_A_DAY)]
+    TooManySecrets,
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -114,7 +117,7 @@ impl Directory {
 
     /// The name under which a tenant is stored. One that was made before names were trimmed may have blanks around it.
     pub fn tenant_name(&self, written: &str) -> String {
-        if self.0.tenants.contains_key(written) { written } else { written.trim() }.into()
+        if self.0.tenants.contains_key(written) { written } else { trimmed_name(written) }.into()
     }
 
     pub fn is_deleted(&self, tenant: &str) -> bool {
@@ -161,6 +164,11 @@ impl Directory {
         };
         self.0.database.run(change).await
     }
+}
+
+/// Without the blanks around it, unless that leaves nothing that could be a part of a URL's path.
+pub fn trimmed_name(written: &str) -> &str {
+    Some(written.trim()).filter(|name| name.contains(|letter| letter != '.')).unwrap_or(written)
 }
 
 impl Shared {

@@ -10,6 +10,7 @@ use tacho_core::quota::limits::Limits;
 use tacho_core::wire::strict::Whole;
 
 use super::{Actor, Change, Directory, DirectoryError, EndUsers, Metadata};
+use crate::ledger::labels;
 use crate::name_search::collect_wanted;
 use crate::sql::{Connection, Json, Result, Row, Value, values};
 use crate::{NameSearch, StoreError};
@@ -161,6 +162,7 @@ impl Change<'_> {
 
     fn save_tenant(&self, tenant: Tenant) -> Result<Arc<Tenant>, DirectoryError> {
         save(self.connection, &tenant)?;
+        labels::register_limited_tags(self.connection, &tenant.name, &tenant.settings.limits)?;
         Ok(Arc::new(tenant))
     }
 }

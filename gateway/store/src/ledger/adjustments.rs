@@ -143,6 +143,14 @@ pub(super) fn within(connection: &Connection, times: Range<i64>) -> Result<Vec<A
     select(connection, "at >= ? AND at < ?", &values![times.start, times.end])
 }
 
+pub(crate) fn with_reference(
+    connection: &Connection,
+    tenant: &str,
+    reference: &str,
+) -> Result<Option<Adjustment>> {
+    Ok(select(connection, "tenant = ? AND reference = ?", &values![tenant, reference])?.pop())
+}
+
 pub(crate) fn check_and_insert(
     connection: &Connection,
     actor: Actor,

@@ -18,7 +18,7 @@ use crate::{NameSearch, StoreError, wall_clock};
 #[derive(Serialize, JsonSchema)]
 pub struct EndUserUse {
     pub id: String,
-    /// Null for one who has made no request, or who came past the tenant's bound.
+    /// Their latest request, or else when they were first given a key or an adjustment. Null past the tenant's bound.
     pub last_seen_at: Option<Timestamp>,
     pub spent: Spent,
 }

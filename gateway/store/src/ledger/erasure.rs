@@ -1,7 +1,7 @@
 //! Erases end users' names, on request or once they have not been seen for long. Their usage stays in every total,
 //! under the name `(erased)`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::facts::{self, Fact};
 use crate::sql::{AdvisoryLock, Connection, Json, Result, Row, values};
 use crate::{Actor, StoreError, Warning, wall_clock};
 
-const ERASED: &str = "(erased)";
+pub(super) const ERASED: &str = "(erased)";
 
 /// Few enough that new receipts do not wait long for the database.
 const RECEIPTS_AT_ONCE: i64 = 2_000;
@@ -27,6 +27,15 @@ const NAMES_AT_ONCE: u32 = 1_000;
 const LONGEST_REQUEST: Duration = Duration::from_secs(24 * 3_600);
 
 impl Ledger {
+    /// Otherwise a request that ends after the erasure would bring the name back.
+    pub fn erase_from_running(&self, tenant: &str, name: &str) {
+        for running in self.running(|receipt| {
+            *receipt.tenant == *tenant && receipt.end_user.as_deref() == Some(name)
+        }) {
+            self.update(running.id, |receipt| receipt.end_user = Some(ERASED.into()));
+        }
+    }
+
     pub async fn erase_end_user(
         self: &Arc<Self>,
         actor: Actor,
@@ -44,14 +53,31 @@ impl Ledger {
         Ok(())
     }
 
-    /// Erases those who were last seen before `horizon`, but for any who have settings or keys of their own. It returns their
-    /// tenants.
+    /// Erases those who were last seen before `horizon`, but for any who have settings or keys of their own. It returns
+    /// their tenants. In the tenants of `counted_since`, what was spent from then on still counts against a budget, and is
+    /// not forgotten yet.
     pub async fn forget_end_users(
         self: &Arc<Self>,
         horizon: Timestamp,
+        counted_since: HashMap<Arc<str>, Timestamp>,
     ) -> Result<HashSet<String>, StoreError> {
-        let tenants =
-            self.primary_database.run(move |connection| forget(connection, horizon)).await?;
+        let forget_all = move |connection: &Connection| {
+            forget_folded_receipts(connection, horizon)?;
+            forget_warnings_of_folded_names(connection, horizon)?;
+            let mut tenants = HashSet::new();
+            for tenant in
+                connection.all("SELECT name FROM tenants", &[], |row| row.get::<String>(0))?
+            {
+                let horizon =
+                    counted_since.get(&*tenant).map_or(horizon, |start| horizon.min(*start));
+                forget_folded_spend(connection, &tenant, horizon)?;
+                if forget(connection, &tenant, horizon)? {
+                    tenants.insert(tenant);
+                }
+            }
+            Ok::<_, StoreError>(tenants)
+        };
+        let tenants = self.primary_database.run(forget_all).await?;
         if !tenants.is_empty() {
             self.invalidate_spend().await;
         }
@@ -59,38 +85,29 @@ impl Ledger {
     }
 }
 
-pub(super) fn forget(connection: &Connection, horizon: Timestamp) -> Result<HashSet<String>> {
-    forget_folded_names(connection, horizon)?;
-    forget_warnings_of_folded_names(connection, horizon)?;
-    let sql = "SELECT tenant, name FROM labels WHERE kind = 'end_user' AND coalesce(last_seen, 0) < ? AND (tenant, name) > (?, ?) AND NOT EXISTS (
+/// Tells whether it erased anyone.
+fn forget(connection: &Connection, tenant: &str, horizon: Timestamp) -> Result<bool> {
+    let sql = "SELECT name FROM labels WHERE tenant = ? AND kind = 'end_user' AND name > ? AND coalesce(last_seen, 0) < ? AND NOT EXISTS (
                    SELECT 1 FROM end_users WHERE end_users.tenant = labels.tenant AND end_users.name = labels.name
-               ) ORDER BY tenant, name LIMIT ?";
-    let mut tenants = HashSet::new();
-    let mut after = (String::new(), String::new());
+               ) ORDER BY name LIMIT ?";
+    let (mut after, mut has_erased) = (String::new(), false);
     loop {
-        let page: Vec<(String, String)> =
+        let page: Vec<String> =
             connection
-                .all(sql, &values![horizon, &after.0, &after.1, NAMES_AT_ONCE], |row| row.take())?;
-        let Some(last) = page.last() else { return Ok(tenants) };
-        after = last.clone();
-        for of_tenant in page.chunk_by(|a, b| a.0 == b.0) {
-            let tenant = &of_tenant[0].0;
-            let kept = owners::of_live_keys(connection, tenant)?;
-            let names: HashSet<String> = of_tenant
-                .iter()
-                .map(|(_, name)| name.clone())
-                .filter(|name| !kept.contains(name))
-                .collect();
-            if !names.is_empty() {
-                erase(connection, &Actor::named("forget_end_users_after"), tenant, &names)?;
-                tenants.insert(tenant.clone());
-            }
+                .all(sql, &values![tenant, &after, horizon, NAMES_AT_ONCE], |row| row.get(0))?;
+        let Some(last) = page.last() else { return Ok(has_erased) };
+        after.clone_from(last);
+        let kept = owners::of_live_keys(connection, tenant)?;
+        let names: HashSet<String> = page.into_iter().filter(|name| !kept.contains(name)).collect();
+        if !names.is_empty() {
+            erase(connection, &Actor::named("forget_end_users_after"), tenant, &names)?;
+            has_erased = true;
         }
     }
 }
 
 /// The long searches come before the transaction, which looks again only at what is recent.
-pub(super) fn erase(
+fn erase(
     connection: &Connection,
     actor: &Actor,
     tenant: &str,
@@ -182,7 +199,7 @@ fn naming(
 }
 
 /// Nothing records when someone past the tenant's bound was last seen, so each of their records goes by its own age.
-fn forget_folded_names(connection: &Connection, horizon: Timestamp) -> Result<()> {
+fn forget_folded_receipts(connection: &Connection, horizon: Timestamp) -> Result<()> {
     loop {
         let transaction = connection.write(AdvisoryLock::Tidying)?;
         let from: i64 = facts::get(&transaction, Fact::FoldedNamesForgottenBefore)?.unwrap_or(0);
@@ -194,15 +211,35 @@ fn forget_folded_names(connection: &Connection, horizon: Timestamp) -> Result<()
             "UPDATE receipts SET end_user = '{ERASED}' WHERE started_at >= ? AND started_at < ? AND folded_end_user IS NOT NULL"
         );
         transaction.execute(&sql, &values![from, to])?;
-        let sql = "DELETE FROM label_spend WHERE start > 0 AND start >= ? AND start < ? AND kind = 'end_user' AND name <> '' AND NOT EXISTS (
-                       SELECT 1 FROM labels WHERE (labels.tenant, labels.kind, labels.name) = (label_spend.tenant, label_spend.kind, label_spend.name)
-                   )";
-        transaction.execute(sql, &values![from, to])?;
         facts::set(&transaction, Fact::FoldedNamesForgottenBefore, to)?;
         transaction.commit()?;
         if next.is_none() {
             return Ok(());
         }
+        std::thread::sleep(PAUSE);
+    }
+}
+
+fn forget_folded_spend(connection: &Connection, tenant: &str, horizon: Timestamp) -> Result<()> {
+    let old = "tenant = ?1 AND kind = 'end_user' AND start < ?2";
+    let find = format!(
+        "SELECT DISTINCT name FROM label_spend WHERE {old} AND name > ?3
+         AND NOT EXISTS (SELECT 1 FROM labels WHERE tenant = ?1 AND kind = 'end_user' AND labels.name = label_spend.name)
+         ORDER BY name LIMIT ?4"
+    );
+    // A row is for a quarter of an hour, and goes by its start.
+    let delete = format!("DELETE FROM label_spend WHERE {old} AND name = ?3");
+    let mut after = String::new();
+    loop {
+        let names: Vec<String> =
+            connection
+                .all(&find, &values![tenant, horizon, &after, NAMES_AT_ONCE], |row| row.get(0))?;
+        let Some(last) = names.last() else { return Ok(()) };
+        after.clone_from(last);
+        let transaction = connection.write(AdvisoryLock::Tidying)?;
+        transaction
+            .execute_each(&delete, names.iter().map(|name| values![tenant, horizon, name]))?;
+        transaction.commit()?;
         std::thread::sleep(PAUSE);
     }
 }

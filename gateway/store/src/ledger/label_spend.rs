@@ -1,7 +1,7 @@
 //! What each end user and each tag has spent, for their budgets.
 //!
-//! It has every name, folded or not, by the quarter of an hour. Quarters that no month reaches any more are merged
-//! into one row, or dropped for a name that was folded, so that clients cannot make it grow for ever.
+//! It has every end user, folded or not, by the quarter of an hour. Quarters that no month reaches any more are merged
+//! into one row. Those of a folded name are dropped instead, unless a total budget needs them.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use tacho_core::quota::{Labels, Spend};
 
 use super::labels::Kind;
 use crate::StoreError;
+use crate::directory::has_total_budget_for_end_users;
 use crate::sql::{AdvisoryLock, Connection, Result, Row, saturated, saturating_sum, values};
 
 const QUARTER_US: i64 = 15 * 60 * 1_000_000;
@@ -137,8 +138,15 @@ pub(super) fn merge_old_quarters(
     };
     let deleted: Vec<(Spend, [String; 4], bool)> = transaction.all(&sql, &values, read)?;
     let mut sums = BTreeMap::<_, Spend>::new();
-    for (spend, [tenant, kind, name, key_id], _) in deleted.iter().filter(|(.., is_kept)| *is_kept)
-    {
+    let mut keeps_all = BTreeMap::new();
+    for (_, [tenant, ..], _) in deleted.iter().filter(|(.., is_unfolded)| !is_unfolded) {
+        if !keeps_all.contains_key(tenant) {
+            keeps_all.insert(tenant, has_total_budget_for_end_users(&transaction, tenant)?);
+        }
+    }
+    let kept =
+        deleted.iter().filter(|(_, [tenant, ..], is_unfolded)| *is_unfolded || keeps_all[tenant]);
+    for (spend, [tenant, kind, name, key_id], _) in kept {
         sums.entry((&**tenant, &**kind, name.clone(), &**key_id, 0)).or_default().add(*spend);
     }
     upsert(&transaction, sums)?;

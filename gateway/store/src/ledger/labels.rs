@@ -8,10 +8,14 @@ use serde::{Deserialize, Serialize};
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
 
+use tacho_core::quota::Labels;
+use tacho_core::quota::limits::Limits;
+
 use super::Ledger;
-use crate::StoreError;
+use super::erasure::ERASED;
 use crate::facts::{self, Fact};
 use crate::sql::{Connection, Json, Result, values};
+use crate::{JWT_KEY_ID, StoreError};
 
 const OTHER: &str = "(other)";
 
@@ -59,17 +63,15 @@ impl Ledger {
 
 /// Notes the receipts' end users and tags, and tells for each receipt which of them there was no room for.
 pub(super) fn fold(connection: &Connection, receipts: &[&Receipt]) -> Result<Vec<Folded>> {
-    // They are sorted, so that replicas lock their rows in one order.
-    let mut seen = BTreeMap::<Label<'_>, Timestamp>::new();
-    for receipt in receipts {
-        let end_user = receipt.end_user.clone().map(|name| (Kind::EndUser, name));
-        let tags = receipt.tags.iter().map(|(name, value)| (Kind::Tag, format!("{name}={value}")));
-        for (kind, name) in end_user.into_iter().chain(tags) {
-            let latest = seen.entry((&receipt.tenant, kind, name)).or_default();
-            *latest = receipt.started_at.max(*latest);
-        }
-    }
-    let refused = admit(connection, seen)?;
+    // An issuer vouches for the names in its tokens, so clients cannot make those up.
+    let vouched = seen(receipts.iter().copied().filter(|receipt| *receipt.key_id == *JWT_KEY_ID));
+    let vouched: Vec<_> = vouched
+        .into_iter()
+        .filter(|((_, kind, _), _)| *kind == Kind::EndUser)
+        .map(|(label, at)| (label, Some(at)))
+        .collect();
+    insert(connection, &vouched)?;
+    let refused = admit(connection, seen(receipts.iter().copied()), stored_bounds)?;
     let mut known_tag_names = HashMap::new();
     let mut fold_one = |receipt: &Receipt| {
         let is_refused = |kind, name: String| refused.contains(&(&*receipt.tenant, kind, name));
@@ -105,6 +107,62 @@ pub(super) fn fold(connection: &Connection, receipts: &[&Receipt]) -> Result<Vec
         .collect()
 }
 
+/// The receipts' end users and tags, each with its latest use. They are sorted, so that replicas lock their rows in one order.
+fn seen<'a>(receipts: impl Iterator<Item = &'a Receipt>) -> BTreeMap<Label<'a>, Timestamp> {
+    let mut seen = BTreeMap::<Label<'_>, Timestamp>::new();
+    for receipt in receipts {
+        let end_user = receipt
+            .end_user
+            .clone()
+            .filter(|name| name != ERASED)
+            .map(|name| (Kind::EndUser, name));
+        let tags = Labels::of(receipt).tag_pairs().map(|pair| (Kind::Tag, pair));
+        for (kind, name) in end_user.into_iter().chain(tags) {
+            let latest = seen.entry((&receipt.tenant, kind, name)).or_default();
+            *latest = receipt.started_at.max(*latest);
+        }
+    }
+    seen
+}
+
+/// Notes the names in receipts that an earlier release has stored, whatever the bound, since the totals have them already.
+pub(super) fn register_unfolded(connection: &Connection, receipts: &[Receipt]) -> Result<()> {
+    admit(connection, seen(receipts.iter()), |_| {
+        Ok(LabelBounds { end_users: u32::MAX, tag_values: u32::MAX })
+    })
+    .map(drop)
+}
+
+/// Notes the tags that have limits, whatever the bound, so that clients cannot have them folded.
+pub(crate) fn register_limited_tags(
+    connection: &Connection,
+    tenant: &str,
+    limits: &Limits,
+) -> Result<()> {
+    insert(
+        connection,
+        &limits
+            .per_tag
+            .keys()
+            .map(|pair| ((tenant, Kind::Tag, pair.clone()), None))
+            .collect::<Vec<_>>(),
+    )
+}
+
+/// Whether the name's usage is totalled as `(other)`. With no tenant, whether that may be so in any.
+pub(crate) fn is_folded(
+    connection: &Connection,
+    tenant: Option<&str>,
+    end_user: &str,
+) -> Result<bool> {
+    let sql = "SELECT 1 FROM label_counts WHERE kind = 'end_user' AND count >= ?1 AND tenant = coalesce(?2, tenant) AND NOT EXISTS (
+                   SELECT 1 FROM labels WHERE labels.tenant = label_counts.tenant AND kind = 'end_user' AND name = ?3
+               )";
+    Ok(!end_user.is_empty()
+        && connection
+            .exists(sql, &values![stored_bounds(connection)?.end_users, tenant, end_user])?)
+}
+
 /// Notes an end user whom an operator has named, whatever the bound.
 pub(crate) fn register_end_user(
     connection: &Connection,
@@ -130,6 +188,7 @@ pub(super) fn remove_end_users(
 fn admit<'a>(
     connection: &Connection,
     seen: BTreeMap<Label<'a>, Timestamp>,
+    bounds: fn(&Connection) -> Result<LabelBounds>,
 ) -> Result<HashSet<Label<'a>>> {
     if seen.is_empty() {
         return Ok(HashSet::new());
@@ -150,7 +209,7 @@ fn admit<'a>(
     let (mut admitted, mut refused) = (Vec::new(), HashSet::new());
     for of_one_kind in new.chunk_by(|(a, _), (b, _)| (a.0, a.1) == (b.0, b.1)) {
         let (tenant, kind, _) = of_one_kind[0].0;
-        let bounds = stored_bounds(connection)?;
+        let bounds = bounds(connection)?;
         let bound = if kind == Kind::EndUser { bounds.end_users } else { bounds.tag_values };
         let sql = "SELECT count FROM label_counts WHERE tenant = ? AND kind = ?";
         let count: u32 = connection.value(sql, &values![tenant, <&str>::from(kind)])?.unwrap_or(0);
@@ -184,6 +243,15 @@ fn add_to_counts(connection: &Connection, changes: BTreeMap<(&str, Kind), i64>) 
         .into_iter()
         .map(|((tenant, kind), change)| values![tenant, <&str>::from(kind), change]);
     connection.execute_each(sql, rows).map(drop)
+}
+
+impl Folded {
+    /// Those of a receipt's tags that the totals have as they are.
+    pub fn kept_tags(&self, receipt: &Receipt) -> Option<BTreeMap<String, String>> {
+        let mut tags: BTreeMap<String, String> = serde_json::from_str(self.tags.as_ref()?).ok()?;
+        tags.retain(|name, value| receipt.tags.get(name) == Some(value));
+        Some(tags)
+    }
 }
 
 fn has_tag_named(connection: &Connection, tenant: &str, name: &str) -> Result<bool> {

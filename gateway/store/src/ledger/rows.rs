@@ -44,10 +44,15 @@ pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<u
     let counts = connection.execute_each(&INSERT, rows)?;
     let inserted = receipts.iter().zip(&folded).zip(counts).filter(|(_, count)| *count > 0);
     let inserted: Vec<_> = inserted.map(|(inserted, _)| inserted).collect();
-    label_spend::add(
-        connection,
-        inserted.iter().map(|(receipt, _)| label_spend::Entry::of(receipt)),
-    )?;
+    // A folded tag has no limits, since a tag that is given some is never folded again.
+    let kept_tags: Vec<_> =
+        inserted.iter().map(|(receipt, folded)| folded.kept_tags(receipt)).collect();
+    let spent = inserted.iter().zip(&kept_tags).map(|((receipt, _), kept)| {
+        let mut entry = label_spend::Entry::of(receipt);
+        entry.labels.tags = kept.as_ref().unwrap_or(&receipt.tags);
+        entry
+    });
+    label_spend::add(connection, spent)?;
     let entries: Vec<_> =
         inserted.iter().map(|(receipt, folded)| Entry::of(receipt).folded(folded)).collect();
     usage::add(connection, &entries)?;

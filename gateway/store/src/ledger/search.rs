@@ -184,3 +184,18 @@ impl Filter {
         connection.all(&sql, &values, read)
     }
 }
+
+/// Visits those of an end user's receipts that the totals have as `(other)`.
+pub(super) fn each_folded_of<E: From<StoreError>>(
+    connection: &Connection,
+    end_user: &str,
+    times: Range<i64>,
+    mut visit: impl FnMut(&Receipt) -> Result<(), E>,
+) -> Result<(), E> {
+    let index = connection.either("INDEXED BY receipts_by_end_user", "");
+    let sql = format!(
+        "SELECT {COLUMNS} FROM receipts {index} WHERE end_user = ? AND started_at >= ? AND started_at < ? AND folded_end_user IS NOT NULL"
+    );
+    connection
+        .each(&sql, &values![end_user, times.start, times.end], |row| visit(&rows::read(row)?))
+}

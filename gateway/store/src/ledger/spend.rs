@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tacho_core::api::dialect::with_default_tag;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::quota::calendar::{Windows, Zone};
 use tacho_core::quota::{Labels, Part, Scope, Spend};
@@ -106,21 +107,23 @@ fn stored(
     let of_scope = |scope: &Scope| {
         let of_label =
             |kind, name| label_spend::read(snapshot, (tenant, kind, name), scope.key_id(), windows);
-        let model = match scope.part() {
+        let models = match scope.part() {
             Some(Part::EndUser(name)) => return of_label(Kind::EndUser, name),
             Some(Part::Tag(pair)) => return of_label(Kind::Tag, pair),
-            Some(Part::Model(name)) => Some(name.into()),
-            None => None,
-        };
-        let filter = usage::Scope {
-            tenant: Some(tenant.into()),
-            key_id: scope.key_id().map(Into::into),
-            model,
-            ..Default::default()
+            Some(Part::Model(name)) => vec![Some(name.into()), Some(with_default_tag(name))],
+            None => vec![None],
         };
         let mut sums = [Spend::default(); 4];
-        for (sum, window) in sums.iter_mut().zip(windows.each) {
-            *sum = usage::total(snapshot, &filter, window)?.into();
+        for model in models {
+            let filter = usage::Scope {
+                tenant: Some(tenant.into()),
+                key_id: scope.key_id().map(Into::into),
+                model,
+                ..Default::default()
+            };
+            for (sum, window) in sums.iter_mut().zip(windows.each) {
+                sum.add(usage::total(snapshot, &filter, window)?.into());
+            }
         }
         Ok(sums)
     };

@@ -101,8 +101,12 @@ impl Writer {
                 self.ledger.advance_revision();
             }
             let stored = self.ledger.progress.borrow().in_database - stored_before;
+            let was_behind = self.backfill.as_ref().is_some_and(Backfill::is_behind);
             let may_prune = !self.failing
                 && self.backfill.as_mut().is_none_or(|backfill| backfill.advance(&self.connection));
+            if was_behind && may_prune {
+                self.ledger.advance_revision();
+            }
             // Pruning waits while a journal may yet be replayed, which would count a deleted receipt again.
             if may_prune
                 && self.ledger.outbox.is_none()

@@ -20,6 +20,10 @@ pub fn with_default_tag(name: &str) -> String {
     [name, DEFAULT_TAG].concat()
 }
 
+pub fn without_default_tag(model: &str) -> &str {
+    model.strip_suffix(DEFAULT_TAG).unwrap_or(model)
+}
+
 pub fn is_name_of(name: &str, model: &str) -> bool {
     model.strip_prefix(name).is_some_and(|tag| tag.is_empty() || tag == DEFAULT_TAG)
 }

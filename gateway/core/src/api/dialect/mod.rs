@@ -5,7 +5,7 @@ mod table;
 
 use http::HeaderMap;
 
-pub use self::listing::{ListedModel, is_name_of, with_default_tag};
+pub use self::listing::{ListedModel, is_name_of, with_default_tag, without_default_tag};
 pub use self::table::*;
 use super::endpoint::{Protocol, Route};
 use super::request::Field;

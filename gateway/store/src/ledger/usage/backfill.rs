@@ -9,7 +9,7 @@ use tacho_core::meter::time::Timestamp;
 use super::rollups;
 use super::scope::Entry;
 use crate::facts::{self, Fact};
-use crate::ledger::{label_spend, rows, search};
+use crate::ledger::{label_spend, labels, rows, search};
 use crate::sql::{AdvisoryLock, Connection, Json, Result, values};
 use crate::wall_clock;
 
@@ -34,6 +34,7 @@ struct Progress {
 pub(in crate::ledger) struct Backfill {
     is_over: bool,
     is_failing: bool,
+    is_behind: bool,
 }
 
 impl Backfill {
@@ -48,8 +49,15 @@ impl Backfill {
         }
         self.is_failing = result.is_err();
         self.is_over = matches!(result, Ok(None));
-        result
-            .is_ok_and(|progress| progress.is_none_or(|progress| progress.done >= progress.needed))
+        let Ok(progress) = result else { return false };
+        let is_behind = progress.is_some_and(|progress| progress.done < progress.needed);
+        self.is_behind = is_behind;
+        !is_behind
+    }
+
+    /// Whether budgets that are read now lack some of what was spent before the migration.
+    pub fn is_behind(&self) -> bool {
+        self.is_behind
     }
 }
 
@@ -89,6 +97,7 @@ fn add_batch(connection: &Connection) -> Result<Option<Progress>> {
         rows::COLUMNS
     );
     let receipts = transaction.all(&sql, &values![progress.done, end], rows::read)?;
+    labels::register_unfolded(&transaction, &receipts)?;
     label_spend::add(&transaction, receipts.iter().map(label_spend::Entry::of))?;
     rollups::add_units_and_fallbacks(
         &transaction,

@@ -14,7 +14,7 @@ use super::group::{Dimension, Group, Label, Position};
 use super::rollups::{self, Rollup, Table};
 use super::scope::{Detail, Entry, Labels, Scope, Sums};
 use crate::StoreError;
-use crate::ledger::{adjustments, retention, search};
+use crate::ledger::{adjustments, labels, retention, search};
 use crate::sql::{Connection, values};
 
 /// The most in one period. They take about 250 MB.
@@ -174,19 +174,33 @@ fn groups(
 ) -> Result<BTreeMap<Group, (Option<Quantity>, Totals)>, ReportError> {
     let mut by_group = HashMap::<_, Sums>::new();
     let mut scratch = Group::default();
-    for piece in cover(times, needs.detail.spans()) {
+    let mut add = |labels: Labels<'_>, sums: Sums| {
+        scratch.for_each(&labels, group_by, |group| match by_group.get_mut(group) {
+            Some(so_far) => so_far.add(&sums),
+            None => drop(by_group.insert(group.clone(), sums.clone())),
+        });
+        if by_group.len() > MAX_GROUPS { Err(ReportError::TooManyGroups) } else { Ok(()) }
+    };
+    for piece in cover(times.clone(), needs.detail.spans()) {
         if piece.span.is_none()
             && let Some(horizon) = retention::pruned_before(connection)?
             && piece.times.start < horizon.unix_us()
         {
             return Err(ReportError::Pruned(horizon));
         }
-        scan(connection, needs, scope, piece, |labels, sums| {
-            scratch.for_each(&labels, group_by, |group| match by_group.get_mut(group) {
-                Some(so_far) => so_far.add(&sums),
-                None => drop(by_group.insert(group.clone(), sums.clone())),
-            });
-            if by_group.len() > MAX_GROUPS { Err(ReportError::TooManyGroups) } else { Ok(()) }
+        scan(connection, needs, scope, piece, &mut add)?;
+    }
+    // The totals have a folded person as `(other)`, so a report of that person alone is added up from their receipts.
+    if let Some(name) = &scope.end_user
+        && labels::is_folded(connection, scope.tenant.as_deref(), name)?
+    {
+        search::each_folded_of(connection, name, times, |receipt| {
+            let entry = Entry::of(receipt);
+            if scope.has(&entry.labels()) {
+                add(entry.labels(), entry.sums.clone())
+            } else {
+                Ok(())
+            }
         })?;
     }
     let Some(unit_at) = group_by.iter().position(|dimension| *dimension == Dimension::Unit) else {

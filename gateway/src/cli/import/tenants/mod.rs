@@ -3,7 +3,9 @@
 //! A team becomes a tenant. So does a user who has keys outside any team, since LiteLLM holds just those keys to the
 //! user's budget. Spend becomes adjustments.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+mod people;
+
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 use tacho_core::meter::time::Timestamp;
@@ -60,6 +62,8 @@ struct Import<'a> {
     tenant_names: HashSet<String>,
     /// By a key's digest.
     tenant_of_key: HashMap<String, usize>,
+    /// The digests of the keys whose requests have named end users.
+    shared_keys: HashSet<String>,
 }
 
 /// What a tenant was in LiteLLM.
@@ -75,7 +79,7 @@ struct Tenant {
     name: String,
     table: Value,
     is_blocked: bool,
-    /// What LiteLLM counts against its budget, in billionths.
+    /// What LiteLLM counts against its budget, in billionths. `None` stands for the sum of its keys'.
     spend: Option<i64>,
     keys: Vec<Value>,
     key_names: HashSet<String>,
@@ -112,13 +116,17 @@ pub(super) fn manifest(
         by_origin: HashMap::new(),
         tenant_names: HashSet::new(),
         tenant_of_key: HashMap::new(),
+        shared_keys: database
+            .end_user_keys
+            .iter()
+            .filter(|row| is_set(&row["end_user_id"]))
+            .map(|row| text_of(&row["api_key"]))
+            .collect(),
     };
     for team in &database.teams {
         import.add_team(team);
     }
-    for membership in &database.memberships {
-        import.add_member(membership);
-    }
+    import.add_members();
     for key in database.keys.iter().filter(|key| key["team_id"] != DASHBOARD_TEAM) {
         import.add_key(key);
     }
@@ -168,47 +176,6 @@ impl<'a> Import<'a> {
         self.tenants.len() - 1
     }
 
-    /// A member's budget within a team becomes that of an end user, who owns the member's keys.
-    fn add_member(&mut self, membership: &Value) {
-        let Some(&tenant) = self.by_origin.get(&Origin::Team(text_of(&membership["team_id"])))
-        else {
-            return;
-        };
-        let usual = &self.database.teams[tenant]["metadata"]["team_member_budget_id"];
-        let shared = self.budget(if is_set(&membership["budget_id"]) {
-            &membership["budget_id"]
-        } else {
-            usual
-        });
-        let id = text_of(&membership["user_id"]);
-        let name = self.person(&id);
-        if self.add_end_user(tenant, &name, Limited { row: membership, shared, name: &name }) {
-            self.tenants[tenant].members.insert(id, name);
-        }
-    }
-
-    /// Tells whether there was anything to carry over.
-    fn add_end_user(&mut self, tenant: usize, name: &str, limited: Limited<'_>) -> bool {
-        let limits = limited.plain_limits(self.notes);
-        let is_blocked = limited.row["blocked"] == true;
-        let tenant = &mut self.tenants[tenant];
-        if (limits.is_empty() && !is_blocked)
-            || tenant.members.values().any(|member| member == name)
-        {
-            return false;
-        }
-        let for_models =
-            ["model_max_budget", "model_rpm_limit", "model_tpm_limit", "allowed_models"]
-                .map(|column| (column, limited.shared[column].clone()));
-        self.notes
-            .left_out_of(&format!("Of the end user {name}"), &for_models.into_iter().collect());
-        tenant.end_users.push(json!({"tenant": tenant.name, "id": name, "limits": (!limits.is_empty()).then_some(limits), "disabled": is_blocked.then_some(true)}));
-        tenant
-            .spent
-            .push(Spent { by: Some(("end_user", name.into())), amount: limited.spend(self.now) });
-        true
-    }
-
     fn add_key(&mut self, key: &Value) {
         let digest = text_of(&key["token"]);
         let is_digest = digest.len() == 64 && digest.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -237,12 +204,13 @@ impl<'a> Import<'a> {
         let limited =
             Limited { row: key, shared: self.budget(&key["budget_id"]), name: &described };
         let user = is_set(&key["user_id"]).then(|| self.person(&text_of(&key["user_id"])));
+        let owner = self.owner_of(key, position, &described);
         let tenant = &mut self.tenants[position];
         tenant.keys.push(json!({
             "tenant": tenant.name,
             "name": name,
             "key_sha256": digest,
-            "owner": tenant.members.get(&text_of(&key["user_id"])),
+            "owner": owner,
             "models": self.models.allowed_by(&key["models"], &described, self.notes),
             "limits": limited.limits(self.notes),
             "expires_at": time_of(&key["expires"]),
@@ -290,32 +258,6 @@ impl<'a> Import<'a> {
         }
     }
 
-    /// LiteLLM's end users belong to no team. Each goes to the tenants whose keys they have used, or else to all.
-    fn add_end_users(&mut self) {
-        let mut seen_in = HashMap::<String, BTreeSet<usize>>::new();
-        for row in &self.database.end_user_keys {
-            seen_in
-                .entry(text_of(&row["end_user_id"]))
-                .or_default()
-                .extend(self.tenant_of_key.get(&text_of(&row["api_key"])));
-        }
-        for row in self.database.end_users.iter().filter(|row| is_set(&row["user_id"])) {
-            let name = text_of(&row["user_id"]);
-            let used = seen_in
-                .remove(&name)
-                .filter(|tenants| !tenants.is_empty() && row["blocked"] != true);
-            let tenants = used.unwrap_or_else(|| (0..self.tenants.len()).collect());
-            let limited = Limited { row, shared: self.budget(&row["budget_id"]), name: &name };
-            let added = tenants
-                .into_iter()
-                .filter(|tenant| self.add_end_user(*tenant, &name, limited))
-                .count();
-            if added > 1 && limited.has_cost_budget() {
-                self.notes.changed(format!("The end user {name} has their budget in each of {added} tenants, not once for all"));
-            }
-        }
-    }
-
     fn note_unsupported(&mut self, name: &str, row: &Value) {
         let columns =
             UNSUPPORTED.into_iter().map(|column| (column.to_owned(), row[column].clone()));
@@ -346,6 +288,12 @@ impl<'a> Import<'a> {
                 ));
             }
         }
+        let is_in_grace = |row: &&Value| time_of(&row["revoke_at"]) > Some(self.now);
+        if let count @ 1.. = self.database.rotated_secrets.iter().filter(is_in_grace).count() {
+            self.notes.left_out(format!(
+                "The former secrets of rotated keys, of which {count} would still work"
+            ));
+        }
         if !users.is_empty() {
             self.notes.left_out("Users' sign-in and roles, for which there is [admin.oidc], and the logs of past requests");
         }
@@ -366,10 +314,14 @@ impl<'a> Import<'a> {
             // Each adjustment counts for the tenant too, so a last one brings that to LiteLLM's own figure.
             let counted =
                 tenant.spent.iter().fold(0_i64, |sum, spent| sum.saturating_add(spent.amount));
-            tenant
-                .spent
-                .extend(tenant.spend.map(|spend| Spent { by: None, amount: spend - counted }));
-            for Spent { by, amount } in tenant.spent.into_iter().filter(|spent| spent.amount != 0) {
+            let of_keys = tenant.spent.iter().filter(|spent| matches!(spent.by, Some(("key", _))));
+            let spend = tenant
+                .spend
+                .unwrap_or_else(|| of_keys.fold(0, |sum, spent| spent.amount.saturating_add(sum)));
+            tenant.spent.push(Spent { by: None, amount: spend - counted });
+            // An amount of nothing is written only where it may have to replace that of an earlier import.
+            let has_spent = counted != 0 || spend != 0;
+            for Spent { by, amount } in tenant.spent.into_iter().filter(|_| has_spent) {
                 let reason = if by.is_some() {
                     "Spent in LiteLLM"
                 } else {
