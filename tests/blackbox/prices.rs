@@ -290,15 +290,15 @@ fn a_bad_price_is_named_and_the_old_one_stays() {
         config(&upstream.url(), "compatible", "")
             .replace("input = 0.10, cached_input = 0.01, output = 0.40", price)
     };
+    // A replica's file begins with a line for its cluster.
+    let line = 5 + usize::from(is_cluster());
+    let negative = format!("line {line}: `output`: expected an amount such as 0.25: not negative");
     for (price, cause) in [
         (
             "input = 1, tiers = [{ above = 9, input = 2 }, { above = 9, output = 3 }]",
             "the `price` of `chat`: two of `tiers` overlap, since both have `above = 9`",
         ),
-        (
-            "input = 1, service_tiers = { flex = { output = -2 } }",
-            "line 5: `output`: expected an amount such as 0.25: not negative",
-        ),
+        ("input = 1, service_tiers = { flex = { output = -2 } }", &negative),
         ("input = 1, audio_inpt = 2", "did you mean `audio_input`?"),
         ("input = 1, tiers = [{ input = 2 }]", "lacks `above`"),
         (

@@ -103,7 +103,14 @@ pub(super) struct Applied {
 
 schema!(ListedTenant, |generator| narrowed::<tenants::Fields>(generator, &["name"], &[]));
 
-schema!(ListedKey, |generator| narrowed::<keys::Fields>(generator, &["tenant", "name"], &[]));
+schema!(ListedKey, |generator| {
+    let mut schema = narrowed::<keys::Fields>(generator, &["tenant", "name"], &[]);
+    // A later run finds the key by its name, so that may not be null here.
+    if let Some(name) = schema.pointer_mut("/properties/name") {
+        *name = generator.subschema_for::<Name>().into();
+    }
+    schema
+});
 
 pub(super) async fn apply(
     State(gateway): State<Arc<Gateway>>,

@@ -9,6 +9,7 @@ mod upstream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use back_end::is_cluster;
 pub use serde_json::{Value, json};
 
 pub use self::client::{Call, Client, Reply};
