@@ -70,6 +70,13 @@ pub fn protocol_of(head: &http::request::Parts) -> Protocol {
     Route::from_path(head.uri.path()).map_or_else(elsewhere, Route::protocol)
 }
 
+/// The response to a request that is refused, in the form that its client reads.
+pub fn error_for(head: &http::request::Parts, error: &ApiError, id: &str) -> http::Response<Bytes> {
+    let response = error_in(protocol_of(head), error, id);
+    let is_ollama = head.uri.path().trim_start_matches("/v1").starts_with("/api/");
+    if is_ollama { response.map(|_| error.to_ollama_json().into()) } else { response }
+}
+
 /// `id` is empty for a request that has none.
 pub fn error_in(protocol: Protocol, error: &ApiError, id: &str) -> http::Response<Bytes> {
     let response = self::error(error);
@@ -104,10 +111,14 @@ pub fn error(error: &ApiError) -> http::Response<Bytes> {
 }
 
 pub fn no_such_route(method: &Method, path: &str) -> ApiError {
-    let hint = if path.starts_with("/v1/v1/") {
-        " For this client, the base URL must not end in /v1."
-    } else {
-        ""
+    let hint = match path.strip_prefix("/v1").unwrap_or(path).split('/').nth(1) {
+        Some("v1") => " For this client, the base URL must not end in /v1.",
+        Some("realtime" | "live") => " Tacho does not serve the Realtime API.",
+        Some("batches" | "files" | "uploads") => {
+            " Tacho does not serve batches, or the files that they use."
+        }
+        _ if path.contains("/messages/batches") => " Tacho does not serve batches.",
+        _ => "",
     };
     let method = excerpt(method.as_str(), 16);
     let path = excerpt(path, 256);

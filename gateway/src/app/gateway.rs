@@ -8,8 +8,10 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::{Method, StatusCode};
+use parking_lot::Mutex;
 use serde_json::json;
 use tacho_core::api::error::{ApiError, Code};
+use tacho_core::api::responses::kept::KeptResponses;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::time::Timestamp;
 use tacho_store::Store;
@@ -55,6 +57,7 @@ pub struct Gateway {
     setup: ArcSwap<Setup>,
     pub memory: Arc<Memory>,
     pub workers: Workers,
+    pub(super) kept_responses: Mutex<KeptResponses>,
     /// A permit for each prompt that an upstream is being asked to count.
     pub token_counts: Semaphore,
     /// A permit for each report that a key's holder has asked for.
@@ -106,6 +109,7 @@ impl Gateway {
             handover: Handover::default(),
             memory: Memory::new(setup.config.limits.bodies_in_memory),
             workers: Workers::default(),
+            kept_responses: Mutex::default(),
             token_counts: Semaphore::new(COUNTS_AT_ONCE),
             own_reports: Arc::new(Semaphore::new(OWN_REPORTS_AT_ONCE)),
             started_at: wall_clock::now(),
@@ -157,13 +161,14 @@ impl Gateway {
         self.apply_drains();
     }
 
-    /// Drops the metrics of deleted tenants, and the counters that no limit needs any more. It never returns.
+    /// Drops the metrics of deleted tenants, responses that have expired, and the counters that no limit needs any more. It never returns.
     pub async fn forget_unused(&self) {
         let directory = &self.store.directory;
         let metrics = async {
             loop {
                 tokio::time::sleep(FORGET_METRICS_INTERVAL).await;
                 self.telemetry.forget_tenants(&|tenant| directory.is_deleted(tenant));
+                self.expire_responses();
             }
         };
         let counters = async {

@@ -4,6 +4,7 @@ pub mod catalog;
 mod end_users;
 mod gateway;
 pub mod handover;
+mod kept_responses;
 mod peers;
 pub mod reload;
 mod replica;
@@ -12,6 +13,7 @@ pub mod warnings;
 mod workers;
 
 pub use self::gateway::{Gateway, Setup, ledger_unavailable, shutting_down};
+pub use self::kept_responses::Owner;
 pub use self::peers::Load;
 pub use self::reload::Reload;
 pub use self::running::{Cancel, RequestSlot};

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tacho_core::api::error::ApiError;
+use tacho_core::api::responses::kept::Name;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
 use tacho_store::StoreError;
@@ -35,6 +36,8 @@ enum PeerRequest {
     Refusals { tenant: Option<String>, before: u64, most: u32 },
     ForgetName { tenant: String, end_user: String },
     Load,
+    KeptResponses(Vec<Name>),
+    ForgetResponses(Vec<Name>),
 }
 
 /// The load of one upstream.
@@ -119,6 +122,16 @@ impl Gateway {
         self.ask_others::<bool>(&PeerRequest::ForgetName { tenant, end_user }).await;
     }
 
+    /// What other replicas keep under these names, each with its position among them, and still sealed.
+    pub(super) async fn kept_elsewhere(&self, names: Vec<Name>) -> Vec<(usize, String)> {
+        let answers: Vec<Vec<_>> = self.ask_others(&PeerRequest::KeptResponses(names)).await;
+        answers.into_iter().flatten().collect()
+    }
+
+    pub(super) async fn forget_responses_elsewhere(&self, names: Vec<Name>) {
+        self.ask_others::<bool>(&PeerRequest::ForgetResponses(names)).await;
+    }
+
     /// Each other replica's load, by upstream.
     pub async fn load_elsewhere(&self) -> Vec<BTreeMap<Arc<str>, Load>> {
         self.ask_others(&PeerRequest::Load).await
@@ -161,6 +174,11 @@ impl Gateway {
             }
             PeerRequest::ForgetName { tenant, end_user } => {
                 self.forget_name_here(&tenant, &end_user);
+                json!(true)
+            }
+            PeerRequest::KeptResponses(names) => json!(self.sealed_responses(&names)),
+            PeerRequest::ForgetResponses(names) => {
+                self.forget_responses_here(&names);
                 json!(true)
             }
             // The new process counts this one's slots already.

@@ -24,6 +24,8 @@ pub struct Workers {
 pub enum Work {
     Scan(usize),
     Translation(usize),
+    /// Decompressing, or reading a sound. A few bytes can take long.
+    Decoding,
 }
 
 impl Default for Workers {
@@ -42,6 +44,7 @@ impl Workers {
     ) -> Result<T, ApiError> {
         let bytes = match work {
             Work::Scan(bytes) => bytes,
+            Work::Decoding => MAX_INLINE_BYTES + 1,
             Work::Translation(bytes) => bytes.saturating_mul(SCANS_PER_TRANSLATION),
         };
         if bytes <= MAX_INLINE_BYTES {

@@ -9,7 +9,7 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::headers::presented_key;
 use tacho_store::{ANONYMOUS_KEY_ID, Caller, Store, wall_clock};
 
-pub use self::models::{allowed_targets, external_revoked_error, find_model};
+pub use self::models::{allowed_targets, external_revoked_error, find_model, usable_models};
 use crate::app::Gateway;
 use crate::oidc::looks_like_a_jwt;
 

@@ -19,6 +19,13 @@ pub async fn find_model(
     Ok(model)
 }
 
+/// The models that the caller may use, in order of name. A pattern is no name that a client could choose.
+pub fn usable_models(registry: &ModelRegistry, caller: &Caller) -> Vec<Arc<Model>> {
+    let mut models = registry.models();
+    models.retain(|model| !model.is_pattern() && allowed_targets(caller, model).is_ok());
+    models
+}
+
 /// The indexes of the model's targets that the caller may use. It is an error if there are none.
 pub fn allowed_targets(caller: &Caller, model: &Model) -> Result<SmallVec<[usize; 4]>, ApiError> {
     let name = &model.config.name;

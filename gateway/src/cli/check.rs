@@ -126,7 +126,7 @@ fn configured_models(config: &Config, upstream: usize) -> Vec<Arc<str>> {
         .models
         .iter()
         .flat_map(|model| &model.targets)
-        .filter(|target| target.upstream == upstream);
+        .filter(|target| target.upstream == upstream && !target.is_named_by_client);
     let mut names: Vec<_> = targets.map(|target| target.upstream_model.clone()).collect();
     names.sort_unstable();
     names.dedup();
@@ -134,6 +134,7 @@ fn configured_models(config: &Config, upstream: usize) -> Vec<Arc<str>> {
 }
 
 async fn report(upstream: &Upstream, mut models: Vec<Arc<str>>) -> Result<(), ApiError> {
+    upstream.require_credentials().await?;
     let discover = upstream.discover(Duration::ZERO).await;
     let dialect = upstream.dialect().await?;
     let origin = if upstream.config.dialect.is_some() { "configured" } else { "detected" };

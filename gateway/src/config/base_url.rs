@@ -77,6 +77,15 @@ impl BaseUrl {
         self.authority.as_str()
     }
 
+    pub fn base_path(&self) -> &str {
+        &self.base_path
+    }
+
+    /// The same server with another base path, which must be made of this one and of constants.
+    pub(super) fn at(&self, base_path: &str) -> BaseUrl {
+        BaseUrl { base_path: base_path.to_owned(), ..self.clone() }
+    }
+
     /// The URL's scheme, host and port.
     pub fn origin(&self) -> Uri {
         let origin = Uri::builder()
@@ -97,6 +106,13 @@ impl BaseUrl {
             "{}{suffix}",
             self.base_path.strip_suffix("/v1").unwrap_or(&self.base_path)
         ))
+    }
+
+    /// The request target for `path` in place of the base path from `marker` on, if the base path has that. `path`
+    /// must be percent-encoded.
+    pub fn target_replacing(&self, marker: &str, path: &str) -> Option<Uri> {
+        let start = self.base_path.rfind(marker)?;
+        Some(self.with_query(format!("{}{path}", &self.base_path[..start])))
     }
 
     /// Adds to the query of a target that this endpoint gave. `pairs` must be percent-encoded.

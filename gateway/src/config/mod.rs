@@ -4,6 +4,7 @@ mod auth;
 mod base_url;
 mod builtin;
 mod catalog;
+mod cloud;
 mod cluster;
 mod document;
 mod error;
@@ -47,7 +48,9 @@ pub use self::models::{ModelConfig, TargetConfig};
 pub use self::routing::Routing;
 pub use self::secret::Secret;
 use self::settings::{Admin, Currency};
-pub use self::settings::{Attribution, Cors, LedgerSettings, Limits, Timeouts, Tls};
+pub use self::settings::{
+    Attribution, Cors, LedgerSettings, Limits, ResponseSettings, Timeouts, Tls,
+};
 use self::telemetry::TelemetryEntry;
 pub use self::telemetry::{
     CollectorSettings, MetricExport, Otlp, TelemetrySettings, TraceExport, Transport,
@@ -78,6 +81,7 @@ pub struct Config {
     pub warnings: WarningSettings,
     pub timeouts: Timeouts,
     pub limits: Limits,
+    pub responses: ResponseSettings,
     pub routing: Routing,
     pub cors: Cors,
     pub attribution: Attribution,
@@ -112,6 +116,7 @@ struct File {
     warnings: WarningsEntry,
     timeouts: Timeouts,
     limits: Limits,
+    responses: ResponseSettings,
     cors: Cors,
     attribution: Attribution,
     log: Log,
@@ -138,6 +143,7 @@ impl Default for File {
             warnings: WarningsEntry::default(),
             timeouts: Timeouts::default(),
             limits: Limits::default(),
+            responses: ResponseSettings::default(),
             cors: Cors::default(),
             attribution: Attribution::default(),
             log: Log::default(),
@@ -276,6 +282,7 @@ impl File {
             warnings: self.warnings.resolve(environment)?,
             timeouts: self.timeouts,
             limits: self.limits,
+            responses: self.responses,
             cors: self.cors,
             attribution: self.attribution,
             log: Log {

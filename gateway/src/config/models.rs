@@ -8,6 +8,9 @@ use std::sync::Arc;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess};
 use serde::{Deserialize, Deserializer};
+use tacho_core::api::capability::Capabilities;
+use tacho_core::api::native::FimTemplate;
+use tacho_core::api::presets::Presets;
 use tacho_core::pricing::RateCard;
 use tacho_core::routing::{Policy, Trigger};
 use toml::Spanned;
@@ -30,6 +33,10 @@ pub struct ModelConfig {
     /// Names of other configured models, in order.
     pub fallbacks: Vec<Arc<str>>,
     pub fallback_on: Vec<Trigger>,
+    pub presets: Arc<Presets>,
+    pub fim_template: Option<FimTemplate>,
+    /// `None` leaves it to the engines and the catalogue.
+    pub capabilities: Option<Capabilities>,
 }
 
 /// One upstream's way of serving a model.
@@ -43,9 +50,16 @@ pub struct TargetConfig {
     pub catalog_model: Option<String>,
     pub weight: NonZeroU32,
     pub context_window: Option<u64>,
+    /// Whether `upstream_model` has a part of the name that the client sent, and so may be no model at all.
+    pub is_named_by_client: bool,
 }
 
 impl ModelConfig {
+    /// What comes before and after the `*` in its name, if it is a pattern.
+    pub fn pattern(&self) -> Option<(&str, &str)> {
+        self.name.split_once('*')
+    }
+
     /// A model that an upstream lists, with no targets yet.
     pub fn listed(name: Arc<str>) -> ModelConfig {
         ModelConfig {
@@ -55,6 +69,9 @@ impl ModelConfig {
             policy: None,
             fallbacks: Vec::new(),
             fallback_on: Vec::new(),
+            presets: Arc::default(),
+            fim_template: None,
+            capabilities: None,
         }
     }
 }
@@ -73,6 +90,12 @@ pub(super) struct ModelEntry {
     #[serde(default)]
     fallbacks: Vec<Spanned<String>>,
     fallback_on: Option<Spanned<Vec<Trigger>>>,
+    defaults: Option<toml::Table>,
+    overrides: Option<toml::Table>,
+    #[serde(default)]
+    drop: Vec<Spanned<String>>,
+    fim_template: Option<FimTemplate>,
+    capabilities: Option<Capabilities>,
 }
 
 #[derive(Deserialize)]
@@ -128,6 +151,9 @@ pub(super) fn resolve(
     let mut models: Vec<ModelConfig> = Vec::new();
     for entry in &entries {
         check_name("a model", &entry.name, models.iter().map(|model| &*model.name))?;
+        if entry.name.get_ref().matches('*').count() > 1 {
+            return Err(Problem::new(entry.name.span(), "a model's name may have only one `*`"));
+        }
         if entry.upstreams.get_ref().is_empty() {
             return Err(Problem::new(
                 entry.upstreams.span(),
@@ -146,12 +172,48 @@ pub(super) fn resolve(
                 .fallback_on
                 .as_ref()
                 .map_or(DEFAULT_TRIGGERS.into(), |named| named.get_ref().clone()),
+            presets: entry.presets()?.into(),
+            fim_template: entry.fim_template.clone(),
+            capabilities: entry.capabilities.clone(),
         });
     }
     Ok(models)
 }
 
 impl ModelEntry {
+    fn presets(&self) -> Result<Presets, Problem> {
+        let fields = |key: &str, table: &Option<toml::Table>| {
+            let field = |(name, value): (&String, &toml::Value)| {
+                let value = json_of(value);
+                let obstacle = match &value {
+                    Some(value) => Presets::obstacle(name, Some(value)),
+                    None => {
+                        Some("has a date, or a number that is not finite, which JSON cannot hold")
+                    }
+                };
+                let problem =
+                    |why| format!("in the `{key}` of `{}`, `{name}` {why}", self.name.get_ref());
+                obstacle.map_or(Ok((name.clone(), value.unwrap_or_default())), |why| {
+                    Err(Problem::new(self.name.span(), problem(why)))
+                })
+            };
+            table.iter().flatten().map(field).collect::<Result<_, _>>()
+        };
+        for name in &self.drop {
+            if let Some(why) = Presets::obstacle(name.get_ref(), None) {
+                return Err(Problem::new(
+                    name.span(),
+                    format!("in `drop`, `{}` {why}", name.get_ref()),
+                ));
+            }
+        }
+        Ok(Presets {
+            defaults: fields("defaults", &self.defaults)?,
+            overrides: fields("overrides", &self.overrides)?,
+            drop: self.drop.iter().map(|name| name.get_ref().clone()).collect(),
+        })
+    }
+
     fn fallbacks(&self, all: &[ModelEntry]) -> Result<Vec<Arc<str>>, Problem> {
         if let Some(triggers) = self.fallback_on.as_ref().filter(|_| self.fallbacks.is_empty()) {
             return Err(Problem::new(
@@ -165,6 +227,8 @@ impl ModelEntry {
             let name = fallback.get_ref().as_str();
             let problem = if !names.clone().any(|known| known == name) {
                 format!("no [[models]] entry is named `{name}`{}", did_you_mean(name, names))
+            } else if name.contains('*') {
+                format!("`{name}` is a pattern, and a fallback must be one model")
             } else if name == self.name.get_ref() || found.contains(&name.into()) {
                 format!("`{name}` would be tried twice; leave it out of `fallbacks`")
             } else {
@@ -206,6 +270,7 @@ impl ModelEntry {
             })?;
         let upstream_model = target.upstream_model.as_ref().or(self.upstream_model.as_ref());
         let upstream_model = upstream_model.unwrap_or(self.name.get_ref()).as_str();
+        let is_pattern = self.name.get_ref().contains('*');
         let of_model = self.card(self.price.as_ref(), self.name.span())?;
         let price = self.card(target.price.as_ref(), entry.span())?.or(of_model).map(|card| {
             let mut card = card.for_model(upstream_model);
@@ -223,6 +288,22 @@ impl ModelEntry {
                 .context_window
                 .or(self.context_window)
                 .map(|tokens| tokens.get().into()),
+            is_named_by_client: is_pattern && upstream_model.contains('*'),
         })
     }
+}
+
+fn json_of(value: &toml::Value) -> Option<serde_json::Value> {
+    Some(match value {
+        toml::Value::String(text) => text.as_str().into(),
+        toml::Value::Integer(number) => (*number).into(),
+        toml::Value::Float(number) => serde_json::Number::from_f64(*number)?.into(),
+        toml::Value::Boolean(flag) => (*flag).into(),
+        toml::Value::Datetime(_) => return None,
+        toml::Value::Array(items) => items.iter().map(json_of).collect::<Option<_>>()?,
+        toml::Value::Table(members) => members
+            .iter()
+            .map(|(name, value)| Some((name.clone(), json_of(value)?)))
+            .collect::<Option<_>>()?,
+    })
 }

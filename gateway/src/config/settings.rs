@@ -96,6 +96,23 @@ impl Default for Limits {
     }
 }
 
+/// What is kept of responses, so that a conversation can go on from one.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ResponseSettings {
+    pub keep: bool,
+    #[serde(deserialize_with = "units::size")]
+    pub memory: usize,
+    #[serde(deserialize_with = "units::duration")]
+    pub keep_for: Duration,
+}
+
+impl Default for ResponseSettings {
+    fn default() -> Self {
+        ResponseSettings { keep: true, memory: 256 * MIB, keep_for: Duration::from_secs(3_600) }
+    }
+}
+
 fn json_depth<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     // The scanner recurses, so the limit has a limit.
     Some(u32::deserialize(deserializer)?)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 use serde::Deserialize;
+use tacho_cloud::{Cloud, bedrock};
 use tacho_core::api::dialect::{self, Dialect};
 use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::extras::Extra;
@@ -13,7 +14,7 @@ use tacho_core::pricing::catalog::Provider;
 use toml::Spanned;
 
 use super::error::{Problem, check_name, did_you_mean};
-use super::{BaseUrl, EngineEntry, Environment, Secret, Timeouts, units};
+use super::{BaseUrl, EngineEntry, Environment, Secret, Timeouts, cloud, units};
 use crate::net::ProxyChoice;
 
 const DEFAULT_QUEUE: u32 = 1_024;
@@ -33,6 +34,10 @@ pub struct UpstreamConfig {
     pub api_key: Option<Secret>,
     /// A file that holds the key instead, and is read again while the gateway runs.
     pub api_key_file: Option<PathBuf>,
+    /// The cloud whose standard credentials take the place of a key.
+    pub auth: Option<Cloud>,
+    /// The AWS region that requests are signed for.
+    pub region: Option<String>,
     pub ca_file: Option<PathBuf>,
     pub proxy: ProxyChoice,
     /// Whether TLS offers HTTP/2 beside HTTP/1.1.
@@ -40,6 +45,8 @@ pub struct UpstreamConfig {
     /// `None` leaves it to the addresses that its host name resolves to. `Upstream::is_external` has the answer.
     pub external: Option<bool>,
     pub protocols: Vec<Protocol>,
+    /// Whether a model with "claude" in its name is sent Messages, whatever the others are sent.
+    pub sends_claude_messages: bool,
     /// This, `health_check` and `scrape` have defaults that follow from whether it is external.
     pub allow: Option<Vec<Extra>>,
     pub forward_headers: Vec<HeaderName>,
@@ -93,11 +100,12 @@ impl UpstreamConfig {
         (kind, external): (Option<&'static Dialect>, Option<bool>),
         timeouts: &Timeouts,
     ) -> UpstreamConfig {
-        let by_host = Dialect::of_host(endpoint.host());
+        let by_host = Dialect::of_host(endpoint.host()).or(cloud::dialect_of_host(endpoint.host()));
         let is_hosted = kind.into_iter().chain(by_host).any(|dialect| dialect.hosted);
         let by_address = endpoint.is_private().map(|is_private| !is_private);
         let external = external.or(is_hosted.then_some(true)).or(by_address);
         let dialect = kind.or(by_host);
+        let endpoint = cloud::complete_url(endpoint, dialect);
         let hosted_dialect = dialect.filter(|dialect| dialect.hosted).map(|dialect| dialect.name);
         let provider = Provider::name_at(endpoint.host())
             .or(by_host.map(|dialect| dialect.name))
@@ -105,7 +113,10 @@ impl UpstreamConfig {
         UpstreamConfig {
             name,
             catalog_provider: provider.map(|provider| Provider::new(provider, endpoint.host())),
+            region: bedrock::region(endpoint.host()),
             endpoint,
+            auth: None,
+            sends_claude_messages: dialect.is_some_and(|dialect| dialect.claude.is_some()),
             engine: None,
             share_cache: false,
             dialect,
@@ -147,6 +158,8 @@ pub(super) struct UpstreamEntry {
     catalog_provider: Option<String>,
     api_key_env: Option<Spanned<String>>,
     api_key_file: Option<PathBuf>,
+    auth: Option<Spanned<Cloud>>,
+    region: Option<String>,
     ca_file: Option<PathBuf>,
     proxy: Option<Spanned<String>>,
     http2: Option<bool>,
@@ -214,7 +227,7 @@ pub(super) fn resolve(
         let kind = entry.kind.as_ref().map(dialect_of).transpose()?.flatten();
         let (endpoint, engine) = entry.location(kind)?;
         let defaults = UpstreamConfig::new(
-            entry.name.into_inner().into(),
+            entry.name.get_ref().as_str().into(),
             endpoint,
             (kind, entry.external.or(engine.is_some().then_some(false))),
             timeouts,
@@ -225,6 +238,8 @@ pub(super) fn resolve(
                 "an upstream has either `api_key_env` or `api_key_file`",
             ));
         }
+        entry.check_cloud(&defaults)?;
+        let sends_claude_messages = defaults.sends_claude_messages && entry.protocols.is_none();
         let read_key = |name: Spanned<String>| {
             let key = Secret::from_variable(name.get_ref(), environment);
             key.map_err(|why| Problem::new(name.span(), format!("`api_key_env`: {why}")))
@@ -242,6 +257,9 @@ pub(super) fn resolve(
         upstreams.push(UpstreamConfig {
             catalog_provider: provider.or(defaults.catalog_provider),
             protocols,
+            sends_claude_messages,
+            auth: entry.auth.map(Spanned::into_inner),
+            region: entry.region.map(|region| region.trim().to_owned()).or(defaults.region),
             engine,
             share_cache: entry.share_cache,
             api_key: entry.api_key_env.map(read_key).transpose()?,
@@ -282,6 +300,33 @@ fn proxy_choice(setting: &Spanned<String>) -> Result<ProxyChoice, Problem> {
 }
 
 impl UpstreamEntry {
+    fn check_cloud(&self, defaults: &UpstreamConfig) -> Result<(), Problem> {
+        let is_vertex = defaults.dialect == Some(&dialect::VERTEX);
+        if is_vertex
+            && self.kind.is_some()
+            && !defaults.endpoint.base_path().contains("/endpoints/")
+        {
+            let problem = "the `url` of Vertex must end in /v1/projects/PROJECT/locations/LOCATION";
+            return Err(Problem::new(self.name.span(), problem));
+        }
+        let Some(auth) = &self.auth else { return Ok(()) };
+        let region = self.region.as_deref().or(defaults.region.as_deref()).map(str::trim);
+        let is_region = |name: &str| {
+            !name.is_empty()
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        };
+        let problem = if self.api_key_env.is_some() || self.api_key_file.is_some() {
+            "an upstream has either `auth` or a key"
+        } else if self.url.is_none() {
+            "`auth` needs a `url`"
+        } else if *auth.get_ref() == Cloud::Aws && !region.is_some_and(is_region) {
+            "`auth = \"aws\"` needs a `region` such as \"us-east-1\", unless the `url` names one"
+        } else {
+            return Ok(());
+        };
+        Err(Problem::new(auth.span(), problem))
+    }
+
     /// Where it listens, or what to run in this process.
     fn location(
         &self,

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use dashmap::DashMap;
-use tacho_core::api::endpoint::Route;
+use tacho_core::api::endpoint::{BodyKind, Route};
 use tacho_core::api::error::ApiError;
 use tacho_core::api::estimate::PromptSize;
 use tacho_core::meter::receipt::{Outcome, Receipt};
@@ -137,7 +137,12 @@ impl Limiter {
     pub async fn recall_templates(&self) {
         let gather = |counts: &mut Vec<_>, receipt: &Receipt| {
             let counted = receipt.counted_input().filter(|_| receipt.outcome == Outcome::Ok);
-            if let Some((route, input)) = Route::from_path(&receipt.route).zip(counted) {
+            let has_a_template = |route: &Route| {
+                route.endpoint().body != BodyKind::Foreign && !route.has_opaque_reply()
+            };
+            if let Some((route, input)) =
+                Route::from_path(&receipt.route).filter(has_a_template).zip(counted)
+            {
                 counts.push((receipt.served_model.clone(), route, input));
             }
         };

@@ -33,6 +33,14 @@ impl Client {
 
     /// The same, with the server's certificate checked against `ca_file`.
     pub fn for_url_trusting(url: &Uri, ca_file: Option<&Path>) -> Result<Client, String> {
+        Client::occasional(url, ca_file, &ProxyChoice::FromEnvironment)
+    }
+
+    pub fn occasional(
+        url: &Uri,
+        ca_file: Option<&Path>,
+        proxy: &ProxyChoice,
+    ) -> Result<Client, String> {
         let origin = match (url.scheme_str(), url.authority()) {
             (Some(scheme @ ("http" | "https")), Some(authority)) => {
                 let without_user = authority.as_str().rsplit('@').next().unwrap_or_default();
@@ -41,9 +49,8 @@ impl Client {
             _ => None,
         };
         let origin = origin.ok_or("expected a URL that starts with http:// or https://")?;
-        let proxy = ProxyChoice::FromEnvironment;
         let connector =
-            Connector::new(origin, ca_file, Connector::HTTP1, &proxy, &SystemRoots::default())?;
+            Connector::new(origin, ca_file, Connector::HTTP1, proxy, &SystemRoots::default())?;
         Ok(Client::new(connector, Duration::ZERO))
     }
 

@@ -8,6 +8,7 @@ mod body;
 mod client;
 mod connection;
 mod connector;
+pub mod decode;
 mod pool;
 mod proxy;
 mod socket;

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use futures_util::future::join;
+use tacho_core::api::endpoint::Billing;
 use tacho_core::api::error::ApiError;
 use tacho_core::api::request::Request;
-use tacho_core::quota::{Labels, Purpose, QuotaRequest};
+use tacho_core::pricing::RateCard;
+use tacho_core::quota::{InputExcess, Labels, Purpose, QuotaRequest, TemplateBound};
 use tacho_core::routing::{ModelTargets, RoutedModel};
 use tacho_store::Caller;
 
@@ -74,7 +76,12 @@ async fn obtain_permit(
     labels: &RequestLabels,
 ) -> Result<(RequestSlot, Option<Permit>), ApiError> {
     let Inspected { id, started_at, setup, caller, request, plan, .. } = inspected;
-    let blank = QuotaRequest::new(*id, *started_at, Purpose::Billed);
+    let is_billed = request.route.endpoint().billing != Billing::Nothing;
+    let blank = QuotaRequest::new(
+        *id,
+        *started_at,
+        if is_billed { Purpose::Billed } else { Purpose::Unbilled },
+    );
     Admission { gateway, config: &setup.config, labels, body_bytes: request.body.len() }
         .enter(caller, || {
             quota_request(
@@ -143,11 +150,13 @@ pub(super) fn quota_request(
     request: &Request,
     targets: &ModelTargets<Model>,
 ) -> QuotaRequest {
+    if request.route.has_opaque_reply() {
+        return opaque_quota_request(registry, blank, request, targets);
+    }
     let model = &targets.model;
     let contexts = targets.eligible.iter().map(|&target| model.context_at(target));
     let largest_context = contexts.reduce(|a, b| Some(a?.max(b?))).flatten();
-    let is_translated =
-        |&target: &usize| model.upstreams[target].route_for(request.route) != request.route;
+    let is_translated = |&target: &usize| model.route_at(target, request.route) != request.route;
     let prompt = request.prompt_size().as_sent(targets.eligible.iter().all(is_translated));
     let cap = wanted_cap(request, model);
     let max_input = gateway.limiter.max_input(
@@ -164,6 +173,41 @@ pub(super) fn quota_request(
         generations: request.generations(),
         cap,
         min_cap: request.cap_or(MIN_SHARED_CAP).min(cap),
+        price: ceiling(registry, targets, request, max_input, blank.started_at),
+        ..blank
+    }
+}
+
+/// The output of such a request cannot be capped, so all of it must fit in a budget. Sound and images are held as
+/// tokens only where the model is priced by those.
+fn opaque_quota_request(
+    registry: &ModelRegistry,
+    blank: QuotaRequest,
+    request: &Request,
+    targets: &ModelTargets<Model>,
+) -> QuotaRequest {
+    let model = &targets.model;
+    let is_by_tokens = |&target: &usize| {
+        model.card_for(target, request.route).is_some_and(RateCard::charges_for_tokens)
+    };
+    let counts_tokens = match request.route.endpoint().billing {
+        Billing::Nothing => return QuotaRequest { cap: 1, ..blank },
+        Billing::Measured(_) => targets.eligible.iter().any(is_by_tokens),
+        _ => true,
+    };
+    let prompt =
+        if counts_tokens { request.prompt_size_with_files() } else { request.prompt_size() };
+    let max_input =
+        InputExcess::default().max_input(prompt, model.context(), TemplateBound::default());
+    let cap = wanted_cap(request, model);
+    QuotaRequest {
+        estimated_input: prompt.estimated_tokens,
+        max_input,
+        is_open_ended: prompt.is_open_ended,
+        generations: counts_tokens.into(),
+        cap,
+        min_cap: cap,
+        required_cap: cap,
         price: ceiling(registry, targets, request, max_input, blank.started_at),
         ..blank
     }
@@ -186,5 +230,5 @@ fn recheck_rights(
 
 /// The cap of each generation if no budget lowers it: the request's own, or else the model's.
 pub(super) fn wanted_cap(request: &Request, model: &Model) -> u64 {
-    request.cap_or(model.max_output_tokens.into())
+    request.max_uncapped_output().unwrap_or_else(|| request.cap_or(model.max_output_tokens.into()))
 }

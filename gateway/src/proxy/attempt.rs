@@ -8,6 +8,7 @@ use http::StatusCode;
 use tacho_core::api::dialect::Dialect;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::fit_check::PromptFit;
+use tacho_core::api::native::Transcoder;
 use tacho_core::api::rewrite::InjectedFields;
 use tacho_core::api::translate::Translation;
 use tacho_core::api::workarounds::AppliedEdits;
@@ -23,6 +24,10 @@ pub(super) struct Attempt {
     /// The route that the upstream is called on.
     pub upstream_route: Route,
     pub conversion: Conversion,
+    /// Set if the upstream answers a completion in a form of its own.
+    pub transcoder: Option<Box<Transcoder>>,
+    /// The request's fields that the upstream's protocol or route has no place for.
+    pub ignored: Vec<Cow<'static, str>>,
     /// What the gateway changed in the request.
     pub edits: AppliedEdits,
     /// What the request, as it was sent, asks for that may cost more.
@@ -41,17 +46,15 @@ pub(super) struct Placement {
     pub quirks: Quirks,
     /// Whether the prompt fits the target's context. `None` unless the engine truncates prompts silently and was checked.
     pub prompt_fit: Option<PromptFit>,
+    /// Whether the engine did not have the model in memory.
+    pub is_cold: bool,
 }
 
 /// How the upstream's reply becomes the client's.
 pub(super) enum Conversion {
     /// The client and the upstream speak the same protocol. Only the fields that the gateway asked for are taken out.
     Passthrough(InjectedFields),
-    Translated {
-        translation: Box<Translation>,
-        /// The request's fields that the other protocol has no place for.
-        ignored: Vec<Cow<'static, str>>,
-    },
+    Translated(Box<Translation>),
 }
 
 impl Attempt {

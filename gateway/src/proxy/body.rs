@@ -1,5 +1,6 @@
 //! The body of a reply to a client.
 
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -42,18 +43,25 @@ impl Body {
 
 impl http_body::Body for Body {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = io::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let bytes = match &mut self.0 {
             Source::Whole(whole) => {
                 Poll::Ready(Some(std::mem::take(whole)).filter(|bytes| !bytes.is_empty()))
             }
-            Source::Stream(receiver) => receiver.poll_bytes(cx),
-            Source::Relayed(body) => return Pin::new(body).poll_frame(cx),
+            Source::Stream(receiver) => match receiver.poll_bytes(cx) {
+                Poll::Ready(None) if receiver.is_aborted() => {
+                    return Poll::Ready(Some(Err(io::Error::other("the request failed"))));
+                }
+                bytes => bytes,
+            },
+            Source::Relayed(body) => {
+                return Pin::new(body).poll_frame(cx).map_err(io::Error::other);
+            }
         };
         bytes.map(|bytes| bytes.map(|bytes| Ok(Frame::data(bytes))))
     }

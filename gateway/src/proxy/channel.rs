@@ -54,6 +54,8 @@ struct State {
     bytes: BytesMut,
     reservation: Reservation,
     ended: bool,
+    /// Whether the body is to end in an error, which closes the connection or resets the stream.
+    is_aborted: bool,
     client_left: bool,
     stopped: Option<Code>,
     /// Set only while the connection waits, having taken all that there was.
@@ -70,6 +72,7 @@ pub(super) fn reply_channel(reservation: Reservation) -> (BodySender, BodyReceiv
         bytes: BytesMut::new(),
         reservation,
         ended: false,
+        is_aborted: false,
         client_left: false,
         stopped: None,
         connection: None,
@@ -111,6 +114,18 @@ impl BodySender {
             }
             state.has_room()
         })
+    }
+
+    /// Makes the body break off, after what has been sent, in place of ending.
+    pub fn abort(&self) {
+        self.0.lock().is_aborted = true;
+    }
+
+    /// A blocking reply's body, counted among the bodies in memory until the client has taken it.
+    pub fn counted(&self, body: Vec<u8>) -> Bytes {
+        let mut reservation = self.0.lock().reservation.take();
+        reservation.grow_to(body.len());
+        reservation.attach(body)
     }
 
     pub fn has_client_left(&self) -> bool {
@@ -158,6 +173,10 @@ impl BodyReceiver {
             Poll::Ready(state.head.take())
         })
         .await
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.0.lock().is_aborted
     }
 
     pub fn direct_writer_slot(&self) -> DirectWriterSlot {

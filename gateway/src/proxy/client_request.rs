@@ -15,10 +15,12 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_store::Caller;
 
 use super::attribution::RequestLabels;
-use crate::app::Gateway;
+use crate::app::{Gateway, Work};
 use crate::clock;
 use crate::config::Timeouts;
+use crate::limits::Reservation;
 use crate::net::RequestBody;
+use crate::net::decode::{Decoded, Decoder};
 
 /// A length that is only announced gets no more room than this before its bytes arrive.
 const MAX_PREALLOCATION: usize = 1 << 20;
@@ -93,11 +95,14 @@ impl ClientRequest {
         http::Request::from_parts(self.head, body)
     }
 
-    /// The whole body, which counts against the memory for bodies for as long as any slice of it lives.
+    /// The whole body, decompressed. It counts against the memory for bodies for as long as any slice of it lives.
     pub(super) async fn read_body(&mut self, gateway: &Gateway) -> Result<Bytes, ApiError> {
-        let coding = self.head.headers.get(CONTENT_ENCODING);
-        if coding.is_some_and(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"identity")) {
-            let message = "The request body has a content-encoding. Send it uncompressed.";
+        let codings = self.head.headers.get_all(CONTENT_ENCODING);
+        let mut decoders = codings.iter().filter_map(|coding| Decoder::new(coding.as_bytes()));
+        let decoder = decoders.next().map(Box::new);
+        if matches!(decoder.as_deref(), Some(Decoder::Unknown)) || decoders.next().is_some() {
+            let message =
+                "The request body's content-encoding must be one of gzip, deflate, br and zstd.";
             return Err(ApiError::new(Code::UnsupportedEncoding, message));
         }
         let config = &gateway.setup().config;
@@ -115,7 +120,14 @@ impl ClientRequest {
             BodyState::Unread(_) | BodyState::Taken => Bytes::new(),
         };
         self.body = BodyState::Read(bytes.clone());
-        Ok(bytes)
+        let Some(decoder) = decoder else { return Ok(bytes) };
+        let reservation = gateway.memory.reservation();
+        Box::pin(
+            gateway
+                .workers
+                .run(Work::Decoding, move || decompress(*decoder, bytes, reservation, limit)),
+        )
+        .await
     }
 
     /// How long the body's last bytes sat in the socket buffer before they were read. It counts in the request's latency.
@@ -176,6 +188,42 @@ async fn read(
         }
         whole.extend_from_slice(&piece);
     }
+    Ok(reservation.attach(whole))
+}
+
+fn decompress(
+    mut decoder: Decoder,
+    body: Bytes,
+    mut reservation: Reservation,
+    limit: usize,
+) -> Result<Bytes, ApiError> {
+    let mut whole = Vec::new();
+    let mut input = [Some(body), None].into_iter();
+    loop {
+        match decoder.read() {
+            Ok(Decoded::Bytes(block)) => {
+                let length = whole.len() + block.len();
+                if length > limit {
+                    let message = format!(
+                        "The request body expands past the limit of {} (limits.request_body).",
+                        ByteSize(limit as u64)
+                    );
+                    return Err(ApiError::new(Code::RequestTooLarge, message));
+                }
+                reservation.resize(length)?;
+                whole.extend(block);
+            }
+            Ok(Decoded::End) if input.len() < 2 => break,
+            Ok(Decoded::End | Decoded::NeedsInput) if input.len() > 0 => {
+                decoder.feed(input.next().flatten())
+            }
+            _ => {
+                let message = "The request body is cut short, or is not compressed as its content-encoding says.";
+                return Err(ApiError::new(Code::IncompleteBody, message));
+            }
+        }
+    }
+    whole.shrink_to_fit();
     Ok(reservation.attach(whole))
 }
 

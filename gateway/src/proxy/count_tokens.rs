@@ -17,8 +17,9 @@ use tacho_core::routing::State;
 use tacho_store::{Caller, wall_clock};
 
 use super::admit::Admission;
-use super::inspect::{label, parse};
-use super::translate::translate_on_worker;
+use super::inspect::{label, with_presets};
+use super::parse::parse;
+use super::rebuild::translate_on_worker;
 use super::{Body, ClientRequest, Response, authenticate};
 use crate::app::{Gateway, Work};
 use crate::upstream::Model;
@@ -42,9 +43,10 @@ pub(super) async fn serve(
     let setup = gateway.setup();
     let config = &setup.config;
     let max_depth = config.limits.json_depth;
-    let request = parse(gateway, Route::CountTokens, body, max_depth).await?;
+    let request = parse(gateway, Route::CountTokens, &client.head.headers, body, max_depth).await?;
     let caller = auth::refresh(&gateway.store, &caller, None)?;
     let (_, model) = label(&setup, &caller, &request, client).await?;
+    let request = with_presets(gateway, &model, request).await?;
     let head = &client.head;
     let now = wall_clock::now();
     let unbilled =
@@ -73,10 +75,11 @@ async fn count(
     let target = up.unwrap_or(eligible[0]);
     let upstream = &model.upstreams[target];
     let name = model.config.targets[target].upstream_model.clone();
-    let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE);
+    let upstream_route = model.route_at(target, Route::CountTokens);
+    let dialect = upstream.known_dialect().unwrap_or(&COMPATIBLE).when_called_on(upstream_route);
 
     let to = Destination::new(Route::Chat, dialect, 1, max_depth);
-    let is_native = upstream.route_for(Route::CountTokens) == Route::CountTokens;
+    let is_native = upstream_route == Route::CountTokens;
     // `allow` applies to counting too, since the provider reads stored files and calls MCP servers to count.
     let is_allowed = !is_native
         || request.extras().all(|asked| asked.is_a_declared_tool() || upstream.allows(asked.0));

@@ -5,12 +5,14 @@ use std::task::Context;
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use tacho_core::api::adapt::ReplyAdapter;
 use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::responses::ResponseProgress;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::wire::buffer_pool;
+use tacho_store::wall_clock;
 
 use super::channel::{BodyReceiver, BodySender, Head};
 use super::error::ProxyError;
@@ -29,6 +31,10 @@ pub(super) struct Downstream {
     protocol: Protocol,
     /// The upstream's headers that the client gets.
     pub headers: HeaderMap,
+    /// The type of a reply that is neither JSON nor events.
+    pub content_type: Option<HeaderValue>,
+    /// Set if the client called another product's API.
+    adapter: Option<Box<ReplyAdapter>>,
     /// Events that the client has not been sent yet.
     pub unsent: Vec<u8>,
     /// The id and event count of a Responses API stream, which the events that report a failure must continue from.
@@ -57,12 +63,19 @@ pub(super) async fn response(receiver: BodyReceiver) -> Response {
 }
 
 impl Downstream {
-    pub fn new(sender: BodySender, id: RequestId, protocol: Protocol) -> Downstream {
+    pub fn new(
+        sender: BodySender,
+        id: RequestId,
+        protocol: Protocol,
+        adapter: Option<Box<ReplyAdapter>>,
+    ) -> Downstream {
         Downstream {
             sender,
             id,
             protocol,
             headers: HeaderMap::new(),
+            content_type: None,
+            adapter,
             unsent: Vec::new(),
             progress: None,
             committed: false,
@@ -97,6 +110,11 @@ impl Downstream {
         self.flowing && self.protocol != Protocol::Chat
     }
 
+    /// How much of the reply its conversion is withholding.
+    pub fn held_bytes(&self) -> usize {
+        self.adapter.as_ref().map_or(0, |adapter| adapter.held_bytes())
+    }
+
     pub fn has_sent_output(&self) -> bool {
         self.has_sent_output
     }
@@ -118,6 +136,7 @@ impl Downstream {
         self.unsent = Vec::new();
         self.flowing = false;
         self.progress = None;
+        self.content_type = None;
         std::mem::take(&mut self.headers)
     }
 
@@ -127,7 +146,13 @@ impl Downstream {
             self.stop_buffering();
         }
         if !self.flowing || self.unsent.is_empty() {
-            return true;
+            return self.adapter.is_none() || self.has_room();
+        }
+        if let Some(adapter) = &mut self.adapter {
+            self.unsent = adapter.events(std::mem::take(&mut self.unsent), wall_clock::now());
+            if self.unsent.is_empty() {
+                return self.has_room();
+            }
         }
         let has_room = self.sender.send_bytes(&self.unsent);
         buffer_pool::keep(std::mem::take(&mut self.unsent));
@@ -137,29 +162,45 @@ impl Downstream {
     pub fn keep_alive(&mut self) {
         self.commit();
         if self.has_room() {
-            self.sender.send_bytes(if self.protocol == Protocol::Messages {
-                PING
-            } else {
-                KEEP_ALIVE_COMMENT
-            });
+            match self.ollama_adapter() {
+                Some(adapter) => self.sender.send_bytes(&adapter.empty_line()),
+                None if self.protocol == Protocol::Messages => self.sender.send_bytes(PING),
+                None => self.sender.send_bytes(KEEP_ALIVE_COMMENT),
+            };
         }
     }
 
-    pub fn end_stream(mut self, last_event: &[u8]) {
-        self.send_last_event(last_event);
-    }
-
-    fn send_last_event(&mut self, last_event: &[u8]) {
+    pub fn end_stream(mut self, last_event: &[u8], receipt: &Receipt) {
         self.unsent.extend_from_slice(last_event);
         self.stop_buffering();
         self.flush();
+        let last_events = self.adapter.as_mut().map(|adapter| adapter.last_events(receipt));
+        self.end_with(&last_events.unwrap_or_default());
+    }
+
+    /// Ends a stream with bytes that are in the client's own form.
+    fn end_with(&mut self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.sender.send_bytes(bytes);
+        }
         self.ended = true;
     }
 
+    /// Reads a blocking reply into its conversion, if it has one. False if the reply lacks its results.
+    pub fn convert_whole(&mut self, json: &[u8]) -> bool {
+        self.adapter.as_mut().is_none_or(|adapter| adapter.read_whole(json))
+    }
+
     pub fn end_whole(mut self, json: Bytes, receipt: &Receipt) {
-        let mut response = http::Response::new(json);
+        let body = match self.adapter.take() {
+            Some(adapter) => self.sender.counted(adapter.whole(receipt)),
+            None => json,
+        };
+        let mut response = http::Response::new(body);
         *response.headers_mut() = std::mem::take(&mut self.headers);
-        response.headers_mut().insert(CONTENT_TYPE, response::JSON);
+        response
+            .headers_mut()
+            .insert(CONTENT_TYPE, self.content_type.take().unwrap_or(response::JSON));
         response::add_measurements(response.headers_mut(), receipt);
         self.send_whole(response);
     }
@@ -173,12 +214,24 @@ impl Downstream {
         if self.committed { StatusCode::OK } else { error_status }
     }
 
+    fn ollama_adapter(&self) -> Option<&ReplyAdapter> {
+        self.adapter.as_deref().filter(|adapter| adapter.is_ollama())
+    }
+
     fn commit(&mut self) {
         if std::mem::replace(&mut self.committed, true) {
             return;
         }
         let mut headers = std::mem::take(&mut self.headers);
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+        let of_events = if self.ollama_adapter().is_some() {
+            "application/x-ndjson"
+        } else {
+            "text/event-stream"
+        };
+        headers.insert(
+            CONTENT_TYPE,
+            self.content_type.clone().unwrap_or(HeaderValue::from_static(of_events)),
+        );
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         // Without it, an nginx in front gathers events into blocks.
         headers
@@ -188,11 +241,23 @@ impl Downstream {
     }
 
     fn send_failure(&mut self, proxy_error: ProxyError) {
+        let for_ollama = self.ollama_adapter().map(|_| proxy_error.error.to_ollama_json());
         if self.committed {
-            let events = proxy_error.into_event(self.protocol, self.id, self.progress.as_deref());
-            return self.send_last_event(&events);
+            self.stop_buffering();
+            self.flush();
+            let events = match for_ollama {
+                Some(json) => [&json[..], b"\n"].concat(),
+                // Sound has no place for an error, so the client must see its body break off.
+                None if self.content_type.is_some() => {
+                    self.sender.abort();
+                    Vec::new()
+                }
+                None => proxy_error.into_event(self.protocol, self.id, self.progress.as_deref()),
+            };
+            return self.end_with(&events);
         }
-        let mut response = proxy_error.into_response(self.protocol, self.id);
+        let response = proxy_error.into_response(self.protocol, self.id);
+        let mut response = response.map(|json| for_ollama.map_or(json, Bytes::from));
         let own = std::mem::replace(response.headers_mut(), std::mem::take(&mut self.headers));
         response.headers_mut().extend(own);
         self.send_whole(response);

@@ -25,6 +25,8 @@ const TOO_LONG: &str = "prompt is too long";
 pub(super) struct ProxyError {
     pub error: ApiError,
     report: Option<Box<UpstreamReport>>,
+    /// What the operator is told in place of the error's own message.
+    for_operator: Option<Box<str>>,
     /// Whether the upstream closed a pooled connection without a byte of reply.
     pub is_stale_connection: bool,
 }
@@ -41,7 +43,7 @@ struct UpstreamReport {
 
 impl From<ApiError> for ProxyError {
     fn from(error: ApiError) -> ProxyError {
-        ProxyError { error, report: None, is_stale_connection: false }
+        ProxyError { error, report: None, for_operator: None, is_stale_connection: false }
     }
 }
 
@@ -59,6 +61,16 @@ impl ProxyError {
             }
         };
         ProxyError { is_stale_connection: matches!(error, SendError::Stale(_)), ..api_error.into() }
+    }
+
+    /// `problem` may name the operator's files and roles, so the client is not told it.
+    pub fn without_credentials(upstream: &Upstream, problem: &str) -> ProxyError {
+        let error = upstream.error(
+            Code::UpstreamAccountError,
+            "has no usable credentials. Its operator can see why",
+        );
+        let for_operator = upstream.error(Code::UpstreamAccountError, problem).message;
+        ProxyError { for_operator: Some(for_operator.into()), ..error.into() }
     }
 
     /// An upstream's report of a failure: a reply with an error status, or an error under 200.
@@ -100,8 +112,19 @@ impl ProxyError {
         ProxyError {
             error,
             report: Some(Box::new(UpstreamReport { fault, json, upstream_protocol, description })),
+            for_operator: None,
             is_stale_connection: false,
         }
+    }
+
+    /// Whether the upstream has said that it has no model of the name that it was sent.
+    pub fn is_of_an_unknown_model(&self) -> bool {
+        self.fault().is_some_and(|fault| {
+            fault.cause == Cause::Account
+                && (fault.status == Some(StatusCode::NOT_FOUND)
+                    || (fault.status == Some(StatusCode::BAD_REQUEST)
+                        && fault.has_word_starting_with("model")))
+        })
     }
 
     pub fn fault(&self) -> Option<&Fault> {
@@ -110,7 +133,8 @@ impl ProxyError {
 
     /// What went wrong, for the operator.
     pub fn description(&self) -> &str {
-        self.report.as_ref().map_or(&self.error.message, |report| &report.description)
+        let reported = self.report.as_ref().map(|report| &*report.description);
+        reported.or(self.for_operator.as_deref()).unwrap_or(&self.error.message)
     }
 
     /// The class of failure that retries and fallbacks are decided by. `None` if another upstream would not help.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::{HeaderMap, StatusCode};
+use tacho_core::api::adapt::ReplyAdapter;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::Code;
 use tacho_core::api::estimate::PromptSize;
@@ -21,11 +22,12 @@ use super::admit::{Admitted, wanted_cap};
 use super::attempt::Placement;
 use super::attribution::{Attribution, RequestLabels};
 use super::channel::reply_channel;
+use super::continuation::ToKeep;
 use super::deadlines::Deadlines;
 use super::downstream::{self, Downstream};
 use super::failover::NextAttempt;
 use super::guard::ReceiptGuard;
-use super::inspect::Inspected;
+use super::inspect::{FallbackRequests, Inspected};
 use crate::app::{Gateway, Setup};
 use crate::limits::Permit;
 use crate::upstream::Model;
@@ -44,6 +46,8 @@ pub(super) struct Exchange {
     /// The tenant's weight in upstreams' queues.
     pub weight: u32,
     pub route: Route,
+    /// The route that the client called, which receipts and refusals name.
+    pub client_route: Route,
     pub shape: Shape,
     pub prompt_size: PromptSize,
     pub started: Instant,
@@ -51,6 +55,7 @@ pub(super) struct Exchange {
     pub started_at: Timestamp,
     /// Freed at the client's first output, since nothing is tried again after that.
     pub replayable: Option<Arc<ReplayableRequest>>,
+    pub to_keep: Option<Box<ToKeep>>,
     pub output: OutputLimits,
     pub plan: RoutePlan<Model>,
     pub next_attempt: NextAttempt,
@@ -66,6 +71,7 @@ pub(super) struct Exchange {
 /// A request as it came, which is kept for as long as it may be tried again.
 pub(super) struct ReplayableRequest {
     pub request: Request,
+    for_fallbacks: FallbackRequests,
     pub headers: HeaderMap,
     pub caller: Caller,
     pub labels: RequestLabels,
@@ -80,6 +86,15 @@ pub(super) struct OutputLimits {
     pub lowered_cap: Option<u64>,
     /// The most output that the request can have, over all its generations.
     pub most: u64,
+}
+
+impl ReplayableRequest {
+    /// The request with the presets of `model`.
+    pub fn request_for(&self, model: &Arc<Model>) -> &Request {
+        let of_fallback =
+            self.for_fallbacks.iter().find(|(fallback, _)| Arc::ptr_eq(fallback, model));
+        of_fallback.map_or(&self.request, |(_, request)| request)
+    }
 }
 
 impl OutputLimits {
@@ -103,7 +118,7 @@ impl Exchange {
         attribution.trace_id = attribution.trace_id.or_else(|| trace.as_ref()?.id());
         let mut receipt = receipt_if_interrupted(&inspected, attribution, permit.as_ref());
 
-        let Inspected { id, started, setup, caller, request, plan, .. } = *inspected;
+        let Inspected { id, started, setup, caller, request, for_fallbacks, plan, .. } = *inspected;
         let wanted_cap = wanted_cap(&request, plan.requested());
         let held_cap = permit.as_ref().and_then(|permit| permit.grant.cap);
         let lowered_cap = held_cap.filter(|&cap| cap < wanted_cap);
@@ -114,7 +129,10 @@ impl Exchange {
         let started_at = receipt.started_at;
         let (sender, receiver) = reply_channel(gateway.memory.reservation());
         let first_upstream = plan.requested().upstreams[plan.current().eligible[0]].clone();
-        let keep_alive = request.stream.then_some(setup.config.timeouts.keep_alive);
+        // An opaque reply may prove to be no event stream, so its status and its type wait for it.
+        let keep_alive = (request.stream && request.route.generates())
+            .then_some(setup.config.timeouts.keep_alive);
+        let adapter = ReplyAdapter::of(&request, id.as_str(), started_at).map(Box::new);
         let exchange = Box::new(Exchange {
             guard: ReceiptGuard::open(
                 gateway.clone(),
@@ -125,7 +143,7 @@ impl Exchange {
                 permit,
                 trace,
             ),
-            downstream: Downstream::new(sender, id, request.route.protocol()),
+            downstream: Downstream::new(sender, id, request.route.protocol(), adapter),
             deadlines: Deadlines::new(first_upstream, started, keep_alive),
             id,
             gateway,
@@ -133,11 +151,19 @@ impl Exchange {
             weight: caller.tenant.settings.weight.size() as u32,
             key: caller.key.clone(),
             route: request.route,
+            client_route: request.client_route(),
+            to_keep: ToKeep::of(&request, &caller),
             shape: Shape::of(&request),
             prompt_size: request.prompt_size(),
             started,
             started_at,
-            replayable: Some(Arc::new(ReplayableRequest { request, headers, caller, labels })),
+            replayable: Some(Arc::new(ReplayableRequest {
+                request,
+                for_fallbacks,
+                headers,
+                caller,
+                labels,
+            })),
             output: OutputLimits {
                 generations,
                 held_cap,
@@ -222,7 +248,7 @@ fn receipt_if_interrupted(
         model: model.config.name.clone(),
         served_model: model.config.name.clone(),
         upstream: model.upstreams[target].name().clone(),
-        route: request.route.path().into(),
+        route: request.client_route().path().into(),
         stream: request.stream,
         outcome: Outcome::Interrupted,
         status: None,

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, StatusCode};
+use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::Code;
 use tacho_core::api::headers::retry_after;
 use tacho_core::meter::time::milliseconds;
@@ -186,6 +187,11 @@ impl Exchange {
         }
         if is_upstream_at_fault {
             let upstream = target.upstream();
+            if code == Code::UpstreamAccountError
+                && matches!(status, Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))
+            {
+                upstream.note_refused_credentials();
+            }
             upstream.note_error(self.id, code, status.map(u16::from), error.description().into());
             if let Some(event) = self.health_event(target, status, error) {
                 upstream.learn(event);
@@ -200,10 +206,15 @@ impl Exchange {
         error: &ProxyError,
     ) -> Option<HealthEvent> {
         let code = error.error.code;
-        // A model that cannot embed or rerank is refused with these statuses too, and is in good health.
+        // An upstream in good health has these statuses too for a route that a model lacks, and for a name of the
+        // client's that the account may not use.
         let may_lack_the_route = code == Code::UpstreamAccountError
-            && !self.route.is_conversation()
+            && (!self.route.is_conversation()
+                || self.route == Route::Compact
+                || target.config().is_named_by_client)
             && matches!(status, Some(StatusCode::FORBIDDEN | StatusCode::NOT_FOUND));
+        let may_lack_the_route = may_lack_the_route
+            || (self.route.has_opaque_reply() && status == Some(StatusCode::NOT_IMPLEMENTED));
         // One request counts once against an upstream, however often it fails there.
         let mut earlier = self.attempt_records.iter().rev().skip(1);
         let is_repeated = earlier

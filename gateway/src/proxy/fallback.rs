@@ -17,8 +17,10 @@ impl Exchange {
     pub(super) async fn hold_for_fallback(
         &mut self,
         fallback: &Fallback,
-        ReplayableRequest { request, caller, labels, .. }: &ReplayableRequest,
+        replayable: &ReplayableRequest,
     ) -> Result<bool, ApiError> {
+        let ReplayableRequest { caller, labels, .. } = replayable;
+        let request = replayable.request_for(&self.plan.targets_of(fallback).model);
         let (Some(permit), Some(held_cap)) = (self.guard.permit.as_mut(), self.output.held_cap)
         else {
             return Ok(true);
@@ -37,7 +39,8 @@ impl Exchange {
             return Ok(true);
         }
         // A reply that is cut short of the client's own cap is worse than another try of the model that it asked for.
-        wanted.required_cap = request.cap().map_or(0, |cap| cap.min(held_cap));
+        wanted.required_cap =
+            wanted.required_cap.max(request.cap().map_or(0, |cap| cap.min(held_cap)));
         let caller = auth::refresh(&self.gateway.store, caller, labels.end_user.as_deref())?;
         let admission = Admission {
             gateway: &self.gateway,

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
 use smallvec::SmallVec;
 use tacho_core::api::dialect::COMPATIBLE;
-use tacho_core::api::endpoint::Route;
-use tacho_core::api::error::ApiError;
+use tacho_core::api::endpoint::{Protocol, Route};
+use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::request::Request;
 use tacho_core::api::translate::Destination;
 use tacho_core::meter::id::RequestId;
@@ -16,11 +15,12 @@ use tacho_core::routing::{ModelTargets, RoutePlan};
 use tacho_store::Caller;
 use tacho_store::wall_clock;
 
-use super::ClientRequest;
 use super::attribution::Attribution;
-use super::translate::translate_on_worker;
-use crate::app::{Gateway, Setup, Work};
-use crate::upstream::{Model, ModelRegistry};
+use super::parse::{lacks_a_model, parse, with_the_only_model};
+use super::rebuild::{rebuild_on_worker, translate_on_worker};
+use super::{ClientRequest, continuation};
+use crate::app::{Gateway, Setup};
+use crate::upstream::Model;
 use crate::{auth, clock};
 
 pub(super) struct Inspected {
@@ -32,9 +32,14 @@ pub(super) struct Inspected {
     pub setup: Arc<Setup>,
     pub caller: Caller,
     pub attribution: Attribution,
+    /// With the presets of the model that it asks for.
     pub request: Request,
+    pub for_fallbacks: FallbackRequests,
     pub plan: RoutePlan<Model>,
 }
+
+/// The request as each fallback model gets it, where its presets or the first model's make that differ.
+pub(super) type FallbackRequests = Vec<(Arc<Model>, Request)>;
 
 /// The result is boxed because every future that holds it would otherwise have a copy.
 pub(super) async fn inspect(
@@ -52,13 +57,46 @@ pub(super) async fn inspect(
     let caller = auth::refresh(&gateway.store, caller, None)?;
 
     let max_depth = setup.config.limits.json_depth;
-    let request = parse(gateway, route, body, max_depth).await?;
+    let mut request = parse(gateway, route, &client.head.headers, body, max_depth).await?;
+    if lacks_a_model(&request) {
+        request = Box::pin(with_the_only_model(gateway, &setup.registry, &caller, request)).await?;
+    }
     let (attribution, model) = label(&setup, &caller, &request, client).await?;
+    if request.route.protocol() == Protocol::Responses {
+        request = Box::pin(continuation::resolve(gateway, &setup.config, &caller, &model, request))
+            .await?;
+    }
+    let fallbacks: Vec<_> =
+        model.config.fallbacks.iter().filter_map(|name| setup.registry.lookup(name)).collect();
+    let mut for_fallbacks = FallbackRequests::new();
+    if fallbacks.iter().chain([&model]).any(|model| !model.config.presets.is_empty()) {
+        for fallback in &fallbacks {
+            for_fallbacks.push((
+                fallback.clone(),
+                Box::pin(with_presets(gateway, fallback, request.clone())).await?,
+            ));
+        }
+        request = Box::pin(with_presets(gateway, &model, request)).await?;
+    }
     let has_cost_budget = || caller.limits(&client.labels.for_limits()).has_cost_budget();
-    let mut plan = route_plan(&setup.registry, &caller, model, &request, has_cost_budget)?;
+    let fallbacks = fallbacks.into_iter().enumerate();
+    let fallbacks = fallbacks.map(|(position, model)| {
+        (model, for_fallbacks.get(position).map_or(&request, |(_, request)| request))
+    });
+    let mut plan = route_plan(&caller, (model, &request), fallbacks, has_cost_budget)?;
     close_untranslatable(gateway, &mut plan, &request, max_depth).await?;
     let id = RequestId::new(started_at, rand::random());
-    Ok(Box::new(Inspected { id, started, started_at, setup, caller, attribution, request, plan }))
+    Ok(Box::new(Inspected {
+        id,
+        started,
+        started_at,
+        setup,
+        caller,
+        attribution,
+        request,
+        for_fallbacks,
+        plan,
+    }))
 }
 
 /// Finds whom the request is for and the model that it asks for, and notes both in `client`.
@@ -83,36 +121,36 @@ pub(super) async fn label(
     Ok((attribution, model?))
 }
 
-pub(super) async fn parse(
+/// The request with the model's `defaults`, `overrides` and `drop`. It is checked again, and admitted as it then is.
+pub(super) async fn with_presets(
     gateway: &Gateway,
-    route: Route,
-    body: Bytes,
-    max_depth: u32,
+    model: &Model,
+    request: Request,
 ) -> Result<Request, ApiError> {
-    gateway
-        .workers
-        .run(Work::Scan(body.len()), move || Request::inspect(route, body, max_depth))
-        .await
+    let presets = model.config.presets.clone();
+    if presets.is_empty() || request.route == Route::Tokenize {
+        return Ok(request);
+    }
+    rebuild_on_worker(gateway, request.body.len(), move || presets.apply(&request)).await
 }
 
-/// Everywhere that the request may go. A fallback that it may not use is left out.
-fn route_plan(
-    registry: &ModelRegistry,
+/// Everywhere that the request may go. Each model comes with the request as it gets it. A fallback that the request may
+/// not use is left out.
+fn route_plan<'a>(
     caller: &Caller,
-    model: Arc<Model>,
-    request: &Request,
+    (model, request): (Arc<Model>, &Request),
+    fallbacks: impl Iterator<Item = (Arc<Model>, &'a Request)>,
     has_cost_budget: impl Fn() -> bool,
 ) -> Result<RoutePlan<Model>, ApiError> {
-    let fallback = |name: &Arc<str>| {
-        let mut targets = usable_targets(caller, registry.lookup(name)?, request).ok()?;
+    let fallback = |(model, request): (Arc<Model>, &Request)| {
+        let mut targets = usable_targets(caller, model, request).ok()?;
         let model = &targets.model;
         targets.eligible.retain(|target| {
             model.card_for(*target, request.route).is_some() || !has_cost_budget()
         });
         (!targets.eligible.is_empty()).then_some(targets)
     };
-    let requested = usable_targets(caller, model.clone(), request)?;
-    Ok(RoutePlan::new(requested, model.config.fallbacks.iter().filter_map(fallback)))
+    Ok(RoutePlan::new(usable_targets(caller, model, request)?, fallbacks.filter_map(fallback)))
 }
 
 /// Of the targets that the caller may use, those whose `allow` or price covers all that the request asks for.
@@ -125,10 +163,14 @@ fn usable_targets(
     request: &Request,
 ) -> Result<ModelTargets<Model>, ApiError> {
     let mut eligible = auth::allowed_targets(caller, &model)?;
+    eligible.retain(|target| model.has_route(*target, request.route));
+    if eligible.is_empty() {
+        let problem = format!("has no upstream that serves {}", request.route.path());
+        return Err(ApiError::in_field(Code::UnsupportedParameter, "model", problem));
+    }
     for asked in request.extras() {
         let allows = |target: usize| model.accepts(target, request, asked);
-        let is_translated =
-            |target: usize| model.upstreams[target].route_for(request.route) != request.route;
+        let is_translated = |target: usize| model.route_at(target, request.route) != request.route;
         let keeps_translated = asked.is_a_declared_tool() || !eligible.iter().copied().any(allows);
         eligible.retain(|target| allows(*target) || (keeps_translated && is_translated(*target)));
         if eligible.is_empty() {
@@ -146,7 +188,7 @@ async fn close_untranslatable(
     request: &Request,
     max_depth: u32,
 ) -> Result<(), ApiError> {
-    let route_at = |model: &Model, target: usize| model.upstreams[target].route_for(request.route);
+    let route_at = |model: &Model, target: usize| model.route_at(target, request.route);
     let upstream_routes: SmallVec<[Route; 8]> =
         plan.open_targets().map(|(model, target)| route_at(model, target)).collect();
     if upstream_routes.iter().all(|&upstream_route| upstream_route == upstream_routes[0]) {

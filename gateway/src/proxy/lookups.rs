@@ -1,17 +1,18 @@
-//! What a key may read without reaching an engine: the models, its quota and its own receipts.
+//! What a key may read without reaching an engine: the models, its quota, and its own receipts and responses.
 
-use http::StatusCode;
+use std::sync::Arc;
+
 use http::request::Parts;
+use http::{Method, StatusCode};
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::quota::Scope;
-use tacho_core::routing::RoutedModel;
 use tacho_store::Caller;
 
 use super::attribution::Attribution;
-use super::{Body, Response};
+use super::{Body, Response, continuation};
 use crate::app::Gateway;
 use crate::upstream::Model;
 use crate::{auth, response};
@@ -20,6 +21,7 @@ pub(super) enum Lookup {
     Models,
     Model(String),
     Receipt(String),
+    Response(String),
     Quota,
 }
 
@@ -36,7 +38,19 @@ impl Lookup {
             "/models" | "/models/" => Some(Lookup::Models),
             _ => below("/models/")
                 .map(Lookup::Model)
-                .or_else(|| below("/receipts/").map(Lookup::Receipt)),
+                .or_else(|| below("/receipts/").map(Lookup::Receipt))
+                .or_else(|| {
+                    below("/responses/").filter(|id| !id.contains('/')).map(Lookup::Response)
+                }),
+        }
+    }
+
+    /// The method that it takes, which is `asked` if it takes that.
+    pub fn method(&self, asked: &Method) -> Method {
+        if matches!(self, Lookup::Response(_)) && asked == Method::DELETE {
+            Method::DELETE
+        } else {
+            Method::GET
         }
     }
 
@@ -50,12 +64,10 @@ impl Lookup {
         let setup = gateway.setup();
         let response = match self {
             Lookup::Models => {
-                setup.registry.refresh_lists().await;
-                let models = setup.registry.models();
+                let models = listed_models(gateway, caller).await;
                 let views: Vec<_> = models
                     .iter()
-                    .filter(|model| auth::allowed_targets(caller, model).is_ok())
-                    .map(|model| view(gateway, model, protocol))
+                    .map(|model| view(gateway, model, &model.config.name, protocol))
                     .collect();
                 let [first, last] =
                     [views.first(), views.last()].map(|end| end.map(|view| &view["id"]));
@@ -67,10 +79,14 @@ impl Lookup {
                 };
                 response::json(StatusCode::OK, &list)
             }
-            Lookup::Model(name) => response::json(
-                StatusCode::OK,
-                &view(gateway, &*auth::find_model(&setup.registry, caller, &name).await?, protocol),
-            ),
+            Lookup::Model(name) => {
+                let model = auth::find_model(&setup.registry, caller, &name).await?;
+                let name = if model.is_pattern() { &name } else { &*model.config.name };
+                response::json(StatusCode::OK, &view(gateway, &model, name, protocol))
+            }
+            Lookup::Response(id) => {
+                return continuation::serve(gateway, caller, &head.method, id).await;
+            }
             Lookup::Quota => {
                 let attribution =
                     Attribution::read(caller, &head.headers, None, &setup.config.attribution);
@@ -98,10 +114,15 @@ impl Lookup {
     }
 }
 
-fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
-    // `None` is the least, so one upstream with an unknown window makes the whole unknown.
-    let context = (0..model.upstreams.len()).map(|target| model.context_at(target)).min().flatten();
-    let name = &model.config.name;
+/// The models that the caller may use, as upstreams list them now.
+pub(super) async fn listed_models(gateway: &Gateway, caller: &Caller) -> Vec<Arc<Model>> {
+    let registry = &gateway.setup().registry;
+    registry.refresh_lists().await;
+    auth::usable_models(registry, caller)
+}
+
+fn view(gateway: &Gateway, model: &Model, name: &str, protocol: Protocol) -> Value {
+    let context = model.context();
     let created = gateway.started_at;
     if protocol == Protocol::Messages {
         return json!({
@@ -113,6 +134,9 @@ fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
     let mut view = json!({"id": name, "object": "model", "created": created, "owned_by": "tacho"});
     if let Some(tokens) = context {
         view["context_window"] = tokens.into();
+    }
+    if let Some(capabilities) = model.capabilities() {
+        view["capabilities"] = json!(capabilities);
     }
     view
 }

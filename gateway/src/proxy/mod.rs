@@ -9,6 +9,7 @@ mod attribution;
 mod body;
 mod channel;
 mod client_request;
+mod continuation;
 mod count_tokens;
 mod deadlines;
 mod downstream;
@@ -19,19 +20,24 @@ mod fallback;
 mod guard;
 mod inspect;
 mod lookups;
+mod ollama;
+mod parse;
 mod price;
 mod quirks;
+mod rebuild;
 mod relay;
 mod route;
 mod settle;
 #[cfg(test)]
 mod tests;
-mod translate;
 mod truncation;
 
 use std::sync::Arc;
 
-use http::Method;
+use http::header::UPGRADE;
+use http::request::Parts;
+use http::{Method, StatusCode};
+use tacho_core::api::adapt;
 use tacho_core::api::endpoint::{Billing, Route};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::id::RequestId;
@@ -45,6 +51,7 @@ pub use self::client_request::{ClientRequest, ReceiveTimestamps};
 use self::exchange::Exchange;
 use self::inspect::inspect;
 use self::lookups::Lookup;
+use self::ollama::OllamaRoute;
 use crate::app::Gateway;
 use crate::telemetry::Refusal;
 use crate::{auth, response};
@@ -60,6 +67,10 @@ async fn forward(
 ) -> Result<Response, ApiError> {
     let caller = authenticate(gateway, Method::POST, client).await?;
     let inspected = inspect(gateway, route, &caller, client).await?;
+    if let Some(load) = inspected.request.origin().load {
+        let reply = adapt::load_reply(route, &inspected.request.model, load, inspected.started_at);
+        return Ok(response::json_bytes(StatusCode::OK, format!("{reply}\n")).map(Body::from));
+    }
     let admitted = admit(gateway, inspected, &client.labels).await?;
     let (mut exchange, response) =
         Exchange::open(gateway.clone(), admitted, client.take_headers(), client.labels.clone());
@@ -88,15 +99,26 @@ pub async fn serve(
     client: &mut ClientRequest,
 ) -> Result<Response, ApiError> {
     if let Some(route) = Route::from_path(client.head.uri.path()) {
+        if route == Route::Responses
+            && client.head.method != Method::POST
+            && asks_for_a_websocket(&client.head)
+        {
+            // Codex falls back to HTTP at once on this status, and tries again five times on any other.
+            let message =
+                "Responses are not served over a WebSocket. Send a POST to the same path.";
+            return Err(ApiError::new(Code::WebsocketNotSupported, message));
+        }
         let mut response = match route.endpoint().billing {
-            Billing::Free => Box::pin(count_tokens::serve(gateway, client)).await?,
-            Billing::Input | Billing::InputAndOutput => forward(gateway, route, client).await?,
+            Billing::Unrecorded => Box::pin(count_tokens::serve(gateway, client)).await?,
+            _ => forward(gateway, route, client).await?,
         };
         add_rate_headers(gateway, client, &mut response);
         Ok(response)
     } else if let Some(lookup) = Lookup::from_path(client.head.uri.path()) {
-        let caller = authenticate(gateway, Method::GET, client).await?;
+        let caller = authenticate(gateway, lookup.method(&client.head.method), client).await?;
         Box::pin(lookup.answer(gateway, &caller, &client.head)).await
+    } else if let Some(route) = OllamaRoute::from_path(client.head.uri.path()) {
+        Box::pin(route.answer(gateway, client)).await
     } else {
         client.caller = auth::identify(gateway, &client.head.headers).await.ok();
         Err(response::no_such_route(&client.head.method, client.head.uri.path()))
@@ -114,7 +136,7 @@ pub fn refuse(gateway: &Gateway, client: ClientRequest, error: &ApiError) -> Res
     gateway.telemetry.refuse(&refusal, &gateway.store.directory);
 
     let protocol = response::protocol_of(&client.head);
-    let mut response = response::error_in(protocol, error, id.as_str()).map(Body::from);
+    let mut response = response::error_for(&client.head, error, id.as_str()).map(Body::from);
     response::add_request_id(response.headers_mut(), id, protocol);
     if route.is_some() {
         add_rate_headers(gateway, &client, &mut response);
@@ -140,6 +162,12 @@ pub async fn authenticate(
     let caller = identified?;
     auth::require_valid(&caller)?;
     Ok(caller)
+}
+
+fn asks_for_a_websocket(head: &Parts) -> bool {
+    head.headers
+        .get(UPGRADE)
+        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
 }
 
 fn add_rate_headers(gateway: &Gateway, client: &ClientRequest, response: &mut Response) {

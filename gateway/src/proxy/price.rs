@@ -1,8 +1,8 @@
 //! The most that a request can cost, and what an attempt did cost.
 
 use tacho_core::api::request::Request;
+use tacho_core::meter::Reading;
 use tacho_core::meter::bill::{Bill, NamedModel, Pricer};
-use tacho_core::meter::receipt::Tokens;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::pricing::{Ceiling, RateCard, Unit};
 use tacho_core::routing::ModelTargets;
@@ -53,8 +53,16 @@ pub(super) fn ceiling(
 }
 
 impl Exchange {
-    pub(super) fn bill(&self, attempt: &Attempt, tokens: Tokens) -> Bill {
+    pub(super) fn bill(&self, attempt: &Attempt, reading: &Reading) -> Bill {
         let target = attempt.target();
+        if let Some(usage) = &reading.quantities {
+            return Bill::of_quantities(
+                reading.tokens,
+                usage,
+                target.pricing().card.as_deref(),
+                self.started_at,
+            );
+        }
         let may_switch = attempt.paid_options.other_models.is_some();
         let identify = |name: &str| {
             let model = self.setup.registry.identify(
@@ -76,7 +84,7 @@ impl Exchange {
             is_in_dollars: self.gateway.currency == "USD",
             identify: &identify,
         };
-        pricer.bill(tokens)
+        pricer.bill(reading.tokens)
     }
 }
 

@@ -43,7 +43,7 @@ impl Attempt {
 impl Exchange {
     /// `reading` is that of a reply which has ended with valid counts.
     pub(super) fn learn_from_reply(&self, attempt: &Attempt, reading: &Reading, ended: Instant) {
-        if let Some(input) = reading.counted_input() {
+        if let Some(input) = reading.counted_input().filter(|_| attempt.meter.opaque.is_none()) {
             let Target { model, index } = attempt.target();
             self.gateway.limiter.learn_template(&model.config.name, self.route, input);
             if let Some(permit) = &self.guard.permit {
@@ -73,10 +73,12 @@ impl Exchange {
         });
         let output = reading.tokens.output.unwrap_or(0);
         let generations = self.output.generations;
-        profile.learn_speed(
-            output / generations.max(1),
-            ended.saturating_duration_since(attempt.sent),
-        );
+        if !attempt.placement.is_cold {
+            profile.learn_speed(
+                output / generations.max(1),
+                ended.saturating_duration_since(attempt.sent),
+            );
+        }
         let trusted = edits.trusted_limit.map(|limit| limit.saturating_mul(generations));
         if edits.cap.is_none()
             && trusted.or(self.output.held_tokens()).is_some_and(|most| output > most)

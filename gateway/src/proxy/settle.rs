@@ -93,17 +93,18 @@ impl Exchange {
             return;
         }
         self.guard.progress_noted = Some(now);
-        let mut tokens = attempt.meter.partial(attempt.clock(self.started, now)).tokens;
-        tokens.source = Some(TokenSource::Estimated);
+        let mut reading = attempt.meter.partial(attempt.clock(self.started, now));
+        let tokens = &mut reading.tokens;
+        tokens.source = tokens.source.map(|_| TokenSource::Estimated);
         tokens.output =
             tokens.output.map(|output| output.min(self.output.held_tokens().unwrap_or(u64::MAX)));
         // The receipt names another model only once the reply has ended, since a provider may yet change it.
-        let bill = Bill { served_model: None, ..self.bill(attempt, tokens) };
+        let bill = Bill { served_model: None, ..self.bill(attempt, &reading) };
         self.gateway.store.ledger.update(self.id, |receipt| receipt.charge(bill));
     }
 
     async fn settle_finished(
-        self: Box<Self>,
+        mut self: Box<Self>,
         attempt: &mut Attempt,
         unsent: Unsent,
         ended: Instant,
@@ -123,6 +124,12 @@ impl Exchange {
             .map_or_else(|| self.estimate_if_allowed(attempt, ended), Ok)
             .and_then(|reading| {
                 let last_bytes = last_bytes(attempt, unsent, &reading.tokens)?;
+                if let LastBytes::Whole(json) = &last_bytes
+                    && !self.downstream.convert_whole(json)
+                {
+                    let problem = "sent a reply without the results that were asked for";
+                    return Err(attempt.upstream().error(Code::UpstreamInvalidResponse, problem));
+                }
                 Ok((last_bytes, reading))
             });
         match finished {
@@ -146,8 +153,10 @@ impl Exchange {
         if attempt.was_truncated(&reading) {
             reading.flags.push(Flag::PromptTruncated);
         }
+        reading.flags.extend(attempt.placement.is_cold.then_some(Flag::ColdLoad));
         self.learn_from_reply(attempt, &reading, ended);
         let upstream = attempt.upstream();
+        upstream.note_loaded(&attempt.target().config().upstream_model);
         if reading.flags.contains(&Flag::CachedUnknown) && !reading.is_estimate() {
             upstream.warn_of_missing_cached_count(attempt.dialect);
         }
@@ -175,8 +184,13 @@ impl Exchange {
             self.guard.settle(|receipt| settlement.write_into(receipt), if_unrecordable).await;
         match recorded {
             Some(recorded) if self.gateway.store.ledger.wait_durable(&recorded).await => {
+                if self.to_keep.is_some() {
+                    Box::pin(self.keep_response(attempt, &last_bytes)).await;
+                }
                 match last_bytes {
-                    LastBytes::Stream(last_event) => self.downstream.end_stream(&last_event),
+                    LastBytes::Stream(last_event) => {
+                        self.downstream.end_stream(&last_event, &recorded.receipt)
+                    }
                     LastBytes::Whole(json) => self.downstream.end_whole(json, &recorded.receipt),
                 }
             }
@@ -214,7 +228,7 @@ impl Exchange {
             end_user: labels.and_then(|labels| labels.end_user.as_deref()),
             model: labels.and_then(|labels| labels.model.as_ref()),
             id: self.id,
-            route: Some(self.route.path()),
+            route: Some(self.client_route.path()),
             key: Some(&self.key),
             error: &error.error,
         };
@@ -243,7 +257,7 @@ impl Exchange {
     /// A hang-up is always charged. A failure is charged only for output that the client had.
     fn reading_of_failure(&self, attempt: &Attempt, outcome: Outcome, ended: Instant) -> Reading {
         let mut partial = attempt.meter.partial(attempt.clock(self.started, ended));
-        if outcome == Outcome::Cancelled {
+        if outcome == Outcome::Cancelled && attempt.meter.opaque.is_none() {
             partial.raise_output_by_time(self.output_by_time(attempt, ended));
         }
         match (outcome, self.downstream.has_sent_output()) {
@@ -261,7 +275,9 @@ impl Exchange {
     /// How many tokens of the prompt were computed, and in what time.
     fn prefill(&self, attempt: &Attempt, reading: &Reading) -> Option<(u64, Duration)> {
         let waited_ms = milliseconds(attempt.sent - self.started);
-        let ms = reading.engine.prefill_ms.or(reading.ttft.map(|(ms, _)| ms - waited_ms))?;
+        let is_all_prefill = !attempt.placement.is_cold && attempt.meter.opaque.is_none();
+        let by_gateway = reading.ttft.map(|(ms, _)| ms - waited_ms).filter(|_| is_all_prefill);
+        let ms = reading.engine.prefill_ms.or(by_gateway)?;
         let computed = reading.tokens.input?.saturating_sub(reading.tokens.cached_input?);
         Some((computed, Duration::try_from_secs_f64(ms / 1000.0).ok()?))
     }
@@ -280,9 +296,9 @@ impl Exchange {
         {
             reading.tokens.output = reading.tokens.output.map(|output| output.min(held));
         }
-        let charged = attempt.filter(|_| reading.tokens.source.is_some());
+        let charged = attempt.filter(|_| reading.is_charged());
         Settlement {
-            bill: charged.map(|attempt| self.bill(attempt, reading.tokens)),
+            bill: charged.map(|attempt| self.bill(attempt, &reading)),
             outcome,
             status,
             error,
@@ -316,7 +332,7 @@ fn last_bytes(
 ) -> Result<LastBytes, ApiError> {
     let (translation, reservation) = match (unsent, &mut attempt.conversion) {
         (Unsent::Ready(last_bytes), _) => return Ok(last_bytes),
-        (Unsent::Untranslated(reservation), Conversion::Translated { translation, .. }) => {
+        (Unsent::Untranslated(reservation), Conversion::Translated(translation)) => {
             (translation, reservation)
         }
         (Unsent::Untranslated(_), Conversion::Passthrough(_)) => {

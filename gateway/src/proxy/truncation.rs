@@ -13,7 +13,7 @@ use tacho_core::routing::RoutedModel;
 
 use super::attempt::{Attempt, Placement};
 use super::exchange::Exchange;
-use super::translate::translate_on_worker;
+use super::rebuild::translate_on_worker;
 use crate::app::Work;
 use crate::clock;
 use crate::config::OnTruncation;

@@ -53,7 +53,7 @@ async fn dispatch(
 }
 
 async fn pass_to_new_process(socket: &Path, request: ClientRequest) -> Response {
-    let protocol = response::protocol_of(&request.head);
+    let refusal = response::error_for(&request.head, &shutting_down(), "");
     let mut request = request.into_http();
     *request.uri_mut() =
         request.uri().path_and_query().cloned().map(Into::into).unwrap_or_default();
@@ -68,7 +68,7 @@ async fn pass_to_new_process(socket: &Path, request: ClientRequest) -> Response 
         anyhow::Ok(sender.send_request(request).await?)
     };
     let Ok(mut response) = passed.await else {
-        return response::error_in(protocol, &shutting_down(), "").map(Body::from);
+        return refusal.map(Body::from);
     };
     for name in [CONNECTION, TRANSFER_ENCODING] {
         response.headers_mut().remove(name);

@@ -1,19 +1,21 @@
 //! Has an engine count a prompt without answering it.
 
 use bytes::Bytes;
-use http::{HeaderMap, Uri};
+use http::HeaderMap;
 use serde_json::{Value, json};
 use tacho_core::api::dialect::Counter;
 use tacho_core::api::endpoint::Route;
 
-use super::{Upstream, UpstreamResponse};
+use tacho_core::api::error::ApiError;
+
+use super::{Call, Upstream, UpstreamRequest, UpstreamResponse};
 
 /// Room for the ids of some millions of tokens.
 const MAX_REPLY_BYTES: usize = 32 << 20;
 
 #[derive(serde::Deserialize)]
 struct Counted {
-    #[serde(alias = "count")]
+    #[serde(alias = "count", alias = "inputTokens")]
     input_tokens: Option<u32>,
     prompt: Option<String>,
     tokens: Option<Vec<serde::de::IgnoredAny>>,
@@ -21,13 +23,14 @@ struct Counted {
 
 impl Upstream {
     pub async fn count_messages(&self, headers: HeaderMap, body: Vec<Bytes>) -> Option<u32> {
-        let target = self.targets[Route::CountTokens as usize].clone();
-        self.ask_to_count(target, headers, body).await?.input_tokens
+        self.require_credentials().await.ok()?;
+        let request = self.request(Call::json(Route::CountTokens, body), headers);
+        self.ask_to_count(request).await?.input_tokens
     }
 
     pub async fn count_chat(&self, counter: Counter, body: Vec<Bytes>) -> Option<u32> {
         let endpoint = &self.config.endpoint;
-        let ask = |target, body| self.ask_to_count(target, HeaderMap::new(), body);
+        let ask = |target, body| self.ask_to_count(self.post_to(target, body));
         match counter {
             Counter::InputTokens => {
                 ask(endpoint.target("/chat/completions/input_tokens"), body).await?.input_tokens
@@ -45,15 +48,9 @@ impl Upstream {
         }
     }
 
-    async fn ask_to_count(
-        &self,
-        target: Uri,
-        headers: HeaderMap,
-        body: Vec<Bytes>,
-    ) -> Option<Counted> {
+    async fn ask_to_count(&self, request: Result<UpstreamRequest, ApiError>) -> Option<Counted> {
         let connection = self.connect().await.ok()?;
-        let mut answer =
-            UpstreamResponse::to(self.post_to(target, headers, body), connection).await.ok()?;
+        let mut answer = UpstreamResponse::to(request.ok()?, connection).await.ok()?;
         let reply = answer
             .body
             .collect(MAX_REPLY_BYTES)

@@ -53,7 +53,8 @@ impl Credentials {
 
 impl Upstream {
     pub fn redactor(&self) -> Arc<Redactor> {
-        self.credentials.load().redactor.clone()
+        let of_cloud = self.cloud_redactor(self.config.endpoint.possible_secrets());
+        of_cloud.map_or_else(|| self.credentials.load().redactor.clone(), Arc::new)
     }
 
     /// Takes the key from its file whenever that changes. It returns at once if there is no such file, and else never.

@@ -8,6 +8,7 @@ use arc_swap::ArcSwapOption;
 use http::StatusCode;
 use parking_lot::Mutex;
 use serde_json::Value;
+use tacho_core::api::capability::{Capabilities, Capability};
 use tacho_core::api::dialect::{
     COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA, is_name_of,
 };
@@ -38,8 +39,11 @@ pub(super) struct Discovery {
 }
 
 /// What llama.cpp is running with.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Props {
+    /// Whether it tells if it is asleep, as builds that can sleep do.
+    may_sleep: bool,
+    capabilities: Option<Capabilities>,
     slots: Option<u32>,
     context: Option<u64>,
     default_cap: Option<u64>,
@@ -54,6 +58,10 @@ pub struct Discovered {
 impl Discovery {
     pub fn slots(&self) -> Option<u32> {
         self.props.lock().slots
+    }
+
+    pub fn may_sleep(&self) -> bool {
+        self.props.lock().may_sleep
     }
 
     pub fn invalidate(&self) {
@@ -122,7 +130,16 @@ impl Upstream {
         of_server.or_else(|| self.listed(model, |listed| listed.default_cap))
     }
 
-    fn listed(&self, model: &str, figure: impl Fn(&ListedModel) -> Option<u64>) -> Option<u64> {
+    /// What the engine has said that a model can do, or what all of its kind can.
+    pub fn capabilities_of(&self, model: &str) -> Option<Capabilities> {
+        let of_server = self.discovery.props.lock().capabilities.clone();
+        let of_kind = || Some(self.known_dialect()?.capabilities).filter(|all| !all.is_empty());
+        of_server
+            .or_else(|| self.listed(model, |listed| listed.capabilities.clone()))
+            .or_else(|| Some(of_kind()?.iter().copied().collect()))
+    }
+
+    fn listed<T>(&self, model: &str, figure: impl Fn(&ListedModel) -> Option<T>) -> Option<T> {
         let models = self.discovery.models.load();
         figure(models.as_ref()?.iter().find(|listed| is_name_of(model, &listed.id))?)
     }
@@ -249,7 +266,20 @@ impl Upstream {
         // In front of several models, llama.cpp gives zeros.
         let positive = |value: &Value| value.as_u64().filter(|&number| number > 0);
         if let Some(json) = json {
+            let flags = [
+                (Capability::Tools, &json["chat_template_caps"]["supports_tool_calls"]),
+                (Capability::Vision, &json["modalities"]["vision"]),
+                (Capability::AudioInput, &json["modalities"]["audio"]),
+            ];
+            let flagged = flags
+                .into_iter()
+                .filter(|(_, flag)| **flag == true)
+                .map(|(capability, _)| capability);
             *self.discovery.props.lock() = Props {
+                may_sleep: json["is_sleeping"].is_boolean(),
+                capabilities: json["chat_template_caps"]
+                    .is_object()
+                    .then(|| flagged.chain([Capability::Chat]).collect()),
                 slots: positive(&json["total_slots"]).and_then(|slots| slots.try_into().ok()),
                 context: positive(&json["default_generation_settings"]["n_ctx"]),
                 default_cap: positive(&json["default_generation_settings"]["params"]["n_predict"]),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, StatusCode, Uri};
+use http::{HeaderMap, Method, StatusCode, Uri};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tacho_core::api::error::ApiError;
@@ -37,7 +37,9 @@ impl Upstream {
         &self,
         target: Uri,
     ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
-        self.exchange_briefly(self.request_to(target, HeaderMap::new(), Vec::new())).await
+        self.require_credentials().await?;
+        let request = self.request_to(Method::GET, target, HeaderMap::new(), Vec::new())?;
+        self.exchange_briefly(request).await
     }
 
     pub(super) async fn exchange_briefly(

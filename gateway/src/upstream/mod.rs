@@ -2,10 +2,12 @@
 
 mod benchmark;
 mod builtin;
+mod call;
 mod checks;
+mod claude;
+mod cloud_auth;
 mod count;
 mod credentials;
-mod decode;
 mod discovery;
 mod dispatch;
 mod exposure;
@@ -14,11 +16,13 @@ mod last_error;
 mod model;
 mod ollama;
 mod own_call;
+mod pattern;
 mod pricing;
 pub mod probe;
 mod profile;
 mod redact;
 mod registry;
+mod residency;
 mod response;
 mod scrape;
 
@@ -26,19 +30,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arc_swap::ArcSwap;
-use bytes::Bytes;
-use http::header::{CONTENT_TYPE, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, Uri};
+use http::{HeaderMap, HeaderValue, Uri};
 use parking_lot::Mutex;
 use tacho_core::api::dialect::{CacheScope, Dialect};
-use tacho_core::api::endpoint::{Protocol, Route};
+use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
-use tacho_core::api::headers::ANTHROPIC_VERSION;
 use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, TENANT};
 
 pub use self::benchmark::{Measured, Workload};
+pub use self::call::Call;
 use self::checks::Checker;
+use self::cloud_auth::CloudAuth;
 use self::credentials::Credentials;
 use self::discovery::Discovery;
 pub use self::dispatch::{Acquire, Dispatcher, QueueEvent, Slot};
@@ -48,6 +51,7 @@ pub use self::model::{Model, Target};
 pub use self::pricing::{LoadedCatalog, TargetPricing};
 pub use self::profile::{Quirks, TargetProfile};
 pub use self::registry::ModelRegistry;
+use self::residency::LastLoaded;
 pub use self::response::{ReadError, UpstreamBody, UpstreamResponse};
 use self::scrape::Scraper;
 pub use self::scrape::{EngineTelemetry, TokenTally};
@@ -59,6 +63,8 @@ pub type UpstreamRequest = http::Request<RequestBody>;
 pub struct Upstream {
     pub config: UpstreamConfig,
     credentials: ArcSwap<Credentials>,
+    /// Set if it has `auth`.
+    cloud_auth: Option<Arc<CloudAuth>>,
     client: Client,
     /// Set if the engine runs in this process.
     engine: Option<Arc<Engine>>,
@@ -69,6 +75,7 @@ pub struct Upstream {
     scraper: Arc<Scraper>,
     lookup: Arc<Lookup>,
     checker: Checker,
+    last_loaded: LastLoaded,
     last_error: Mutex<Option<LastError>>,
     warned_of_cached_count: AtomicBool,
     /// Set once a reload has given its name to another server, whose health its last requests say nothing of.
@@ -106,7 +113,13 @@ impl Upstream {
                 == (&config.name, &config.endpoint, &config.engine, config.dialect)
         });
         let setup_error = |problem| SetupError { upstream: config.name.clone(), problem };
+        let same_account = former.filter(|former| former.config.auth == config.auth);
         let credentials = Credentials::load(&config).map_err(setup_error)?;
+        let cloud_auth = config.auth.map(|cloud| {
+            same_account
+                .and_then(|former| former.cloud_auth.clone())
+                .unwrap_or_else(|| CloudAuth::new(cloud))
+        });
         let engine = match (&config.engine, former.and_then(|former| former.engine.clone())) {
             (_, Some(running)) => Some(running),
             (Some(settings), None) => Some(
@@ -123,6 +136,8 @@ impl Upstream {
         };
         Ok(Upstream {
             credentials: ArcSwap::from_pointee(credentials),
+            cloud_auth,
+            last_loaded: LastLoaded::default(),
             client: Client::new(connector, config.timeouts.pool_idle),
             engine,
             backend: context.dispatcher.backend(&config.name),
@@ -193,6 +208,7 @@ impl Upstream {
         let is_same = |former: &&Arc<Upstream>| {
             Arc::ptr_eq(&former.discovery, &self.discovery)
                 && former.credentials.load().headers == self.credentials.load().headers
+                && former.config.auth == self.config.auth
         };
         if namesake.filter(is_same).is_none() {
             if let Some(former) = namesake {
@@ -257,30 +273,6 @@ impl Upstream {
         self.client.recycle(body.raw);
     }
 
-    /// A call of `route`. `headers` are those of the client's that may pass.
-    pub fn request(&self, route: Route, headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
-        let is_beside_v1 = route == Route::Rerank
-            && self.known_dialect().is_some_and(|dialect| dialect.reranks_beside_v1);
-        let target = if is_beside_v1 {
-            self.config.endpoint.native_target(route.suffix())
-        } else {
-            self.targets[route as usize].clone()
-        };
-        self.post_to(target, headers, body)
-    }
-
-    /// The route that it is sent for a client's.
-    pub fn route_for(&self, route: Route) -> Route {
-        route.upstream_route(&self.config.protocols)
-    }
-
-    fn post_to(&self, target: Uri, headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
-        let mut request = self.request_to(target, headers, body);
-        *request.method_mut() = Method::POST;
-        request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        request
-    }
-
     /// An error that names this upstream. `predicate` completes "Upstream 'x' …".
     pub fn error(&self, code: Code, predicate: impl std::fmt::Display) -> ApiError {
         let message = format!("Upstream '{}' {predicate}", self.name());
@@ -301,19 +293,5 @@ impl Upstream {
         tracing::warn!(
             "upstream '{name}' does not report cached tokens, so all its input is charged as uncached{remedy}"
         );
-    }
-
-    fn request_to(&self, target: Uri, mut headers: HeaderMap, body: Vec<Bytes>) -> UpstreamRequest {
-        for (name, value) in &self.credentials.load().headers {
-            headers.insert(name, value.clone());
-        }
-        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(net::USER_AGENT));
-        if self.config.protocols.contains(&Protocol::Messages) {
-            headers.entry(ANTHROPIC_VERSION).or_insert(HeaderValue::from_static("2023-06-01"));
-        }
-        let mut request = http::Request::new(body.into());
-        *request.uri_mut() = target;
-        *request.headers_mut() = headers;
-        request
     }
 }

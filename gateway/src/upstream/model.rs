@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use tacho_core::api::endpoint::{BodyKind, Route};
-use tacho_core::api::extras::RequestedExtra;
+use tacho_core::api::capability::{Capabilities, Capability};
+use tacho_core::api::dialect::Tokenizer;
+use tacho_core::api::endpoint::{Billing, BodyKind, Protocol, Route};
+use tacho_core::api::extras::{Extra, RequestedExtra};
 use tacho_core::api::request::Request;
 use tacho_core::pricing::catalog::Catalog;
 use tacho_core::pricing::{PriceSource, RateCard, Unit};
@@ -44,6 +46,15 @@ impl Model {
         catalog: Option<&Catalog>,
     ) -> Arc<Model> {
         let upstreams = config.targets.iter().map(|target| all[target.upstream].clone()).collect();
+        Model::on(config, upstreams, catalog)
+    }
+
+    /// `upstreams` has the upstream of each of the targets.
+    pub(super) fn on(
+        config: ModelConfig,
+        upstreams: Vec<Arc<Upstream>>,
+        catalog: Option<&Catalog>,
+    ) -> Arc<Model> {
         let profiles = config.targets.iter().map(|_| TargetProfile::default()).collect();
         Model::priced(config, upstreams, profiles, catalog)
     }
@@ -81,6 +92,63 @@ impl Model {
         })
     }
 
+    pub fn is_pattern(&self) -> bool {
+        self.config.pattern().is_some()
+    }
+
+    /// The protocols that a target is sent.
+    pub fn protocols_at(&self, target: usize) -> &[Protocol] {
+        self.upstreams[target].protocols_for(&self.config.targets[target].upstream_model)
+    }
+
+    /// The route that a target is sent for a client's.
+    pub fn route_at(&self, target: usize, route: Route) -> Route {
+        route.upstream_route(self.protocols_at(target))
+    }
+
+    /// Whether a target can have a route that not every upstream has, and that cannot be translated.
+    pub fn has_route(&self, target: usize, route: Route) -> bool {
+        match route {
+            Route::Compact => self.protocols_at(target).contains(&Protocol::Responses),
+            Route::Tokenize => self.upstreams[target]
+                .known_dialect()
+                .is_none_or(|dialect| dialect.tokenizer != Tokenizer::None),
+            _ => true,
+        }
+    }
+
+    /// Whether a target may be sent a reference to a response that it stored itself.
+    pub fn may_have_stored(&self, target: usize) -> bool {
+        self.protocols_at(target).contains(&Protocol::Responses)
+            && self.upstreams[target].allows(Extra::Store)
+    }
+
+    /// The smallest context among its targets. One that is not known makes the whole unknown.
+    pub fn context(&self) -> Option<u64> {
+        (0..self.upstreams.len()).map(|target| self.context_at(target)).min().flatten()
+    }
+
+    /// What the configuration says, or else what every target can do whose engine or catalogue entry tells.
+    pub fn capabilities(&self) -> Option<Capabilities> {
+        let of_target =
+            |((upstream, target), pricing): ((&Arc<Upstream>, &TargetConfig), &TargetPricing)| {
+                upstream
+                    .capabilities_of(&target.upstream_model)
+                    .or_else(|| pricing.entry.as_ref()?.capabilities.clone())
+            };
+        let known = self
+            .upstreams
+            .iter()
+            .zip(&self.config.targets)
+            .zip(&self.pricing)
+            .filter_map(of_target);
+        self.config.capabilities.clone().or_else(|| {
+            let mut shared = known.reduce(|a, b| &a & &b)?;
+            shared.extend(self.config.fim_template.as_ref().map(|_| Capability::Fim));
+            Some(shared)
+        })
+    }
+
     /// The target's card, if it has a rate for what `route` is billed in.
     pub fn card_for(&self, target: usize, route: Route) -> Option<&RateCard> {
         let is_rerank = route.endpoint().body == BodyKind::Documents;
@@ -89,9 +157,17 @@ impl Model {
         let is_router = |card: &RateCard| {
             route.generates() && card.source == PriceSource::Catalog && card.has_free_output()
         };
-        card.filter(|card| {
-            (card.has_rate_for(Unit::Input) && !is_router(card))
-                || (is_rerank && card.has_rate_for(Unit::Search))
+        card.filter(|card| match route.endpoint().billing {
+            // A catalogue's rate of zero for tokens often stands beside a rate in a unit that is not counted.
+            Billing::Measured(unit) => {
+                card.has_rate_for(unit)
+                    || (card.has_rate_for(Unit::Input)
+                        && (card.charges_for_tokens() || card.source == PriceSource::Config))
+            }
+            _ => {
+                (card.has_rate_for(Unit::Input) && !is_router(card))
+                    || (is_rerank && card.has_rate_for(Unit::Search))
+            }
         })
     }
 

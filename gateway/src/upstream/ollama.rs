@@ -3,8 +3,9 @@
 //! Ollama drops a long conversation's oldest messages, cuts what is still too long, and answers 200. Its
 //! OpenAI-compatible routes cannot turn that off, and their count is taken after the cut.
 
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 use serde_json::{Value, json};
+use tacho_core::api::capability::Capability;
 use tacho_core::api::dialect::ListedModel;
 use tacho_core::api::fit_check::{FitCheck, PromptFit};
 
@@ -53,7 +54,9 @@ impl Upstream {
         } else {
             endpoint.target("/chat/completions")
         };
-        let request = self.post_to(target, HeaderMap::new(), check.body.clone());
+        let Ok(request) = self.post_to(target, check.body.clone()) else {
+            return PromptFit::Unknown;
+        };
         match self.exchange(request, self.config.timeouts.first_token, MAX_RENDERED_BYTES).await {
             Ok(Some(Fetched { status, body, .. })) => check.verdict(status, &body),
             _ => PromptFit::Unknown,
@@ -62,8 +65,10 @@ impl Upstream {
 
     async fn read_parameters(&self, model: &mut ListedModel) {
         let body = vec![json!({"model": model.id}).to_string().into()];
-        let request =
-            self.post_to(self.config.endpoint.native_target("/api/show"), HeaderMap::new(), body);
+        let Ok(request) = self.post_to(self.config.endpoint.native_target("/api/show"), body)
+        else {
+            return;
+        };
         let Ok(Some(Fetched { status: StatusCode::OK, body, .. })) =
             self.exchange_briefly(request).await
         else {
@@ -83,6 +88,10 @@ impl Upstream {
         model.context_window =
             parameter("num_ctx").map(|context| context.min(trained.unwrap_or(context)));
         model.default_cap = parameter("num_predict");
+        let named = |names: &Vec<Value>| {
+            names.iter().filter_map(|name| Capability::of_ollama_name(name.as_str()?)).collect()
+        };
+        model.capabilities = shown["capabilities"].as_array().map(named);
         model.is_described = true;
     }
 }

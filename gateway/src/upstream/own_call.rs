@@ -22,7 +22,7 @@ use tacho_core::api::rewrite::{Rewrite, RewriteTarget};
 use tacho_core::meter::Meter;
 use tacho_core::wire::text;
 
-use super::{Upstream, UpstreamBody, UpstreamResponse};
+use super::{Call, Upstream, UpstreamBody, UpstreamResponse};
 use crate::net::Connection;
 
 const MAX_EVENT_BYTES: usize = 4 << 20;
@@ -69,7 +69,7 @@ impl Upstream {
         prompt: &str,
         cap: u32,
     ) -> (Route, Value) {
-        let route = self.route_for(Route::Chat);
+        let route = Route::Chat.upstream_route(self.protocols_for(model));
         if route == Route::Responses {
             let cap = u64::from(cap).max(dialect.least_responses_cap);
             return (route, json!({"model": model, "input": prompt, "max_output_tokens": cap}));
@@ -104,8 +104,9 @@ impl<'a> OwnCall<'a> {
         connection: Connection,
         mut notice: impl FnMut(&Reply<'_>, bool),
     ) -> Result<(), ApiError> {
-        let request =
-            self.upstream.request(self.route, HeaderMap::new(), std::mem::take(&mut self.body));
+        self.upstream.require_credentials().await?;
+        let call = Call::json(self.route, std::mem::take(&mut self.body));
+        let request = self.upstream.request(call, HeaderMap::new())?;
         let response = UpstreamResponse::to(request, connection).await;
         let UpstreamResponse { status, headers, mut body } =
             response.map_err(|cause| self.cut(format_args!("did not answer: {cause}")))?;

@@ -47,7 +47,7 @@ pub async fn probe(
         body["temperature"] = 0.into();
         result = call(upstream, dialect, route, body).await;
     }
-    let documents = if dialect.reranks_beside_v1 { "texts" } else { "documents" };
+    let documents = if dialect.reranks_texts { "texts" } else { "documents" };
     let others = [
         (Route::Embeddings, json!({"model": model, "input": "word"})),
         (Route::Rerank, json!({"model": model, "query": "word", documents: ["word"]})),

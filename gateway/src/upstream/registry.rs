@@ -8,10 +8,11 @@ use std::time::Duration;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tacho_core::api::dialect::with_default_tag;
+use tacho_core::api::dialect::{with_default_tag, without_default_tag};
 use tacho_core::api::error::{ApiError, Code, excerpt};
 use tacho_core::routing::{HealthEvent, State};
 
+use super::pattern::{self, Instances};
 use super::{
     BuildContext, ConnectorFor, Dispatcher, LoadedCatalog, Model, SetupError, Target, Upstream,
 };
@@ -42,6 +43,7 @@ pub struct ModelRegistry {
     configured: ArcSwap<Vec<Arc<Model>>>,
     catalog: ArcSwapOption<LoadedCatalog>,
     models: ArcSwap<BTreeMap<Arc<str>, Arc<Model>>>,
+    instances: Instances,
     /// Every name that an upstream has listed. It is held while `models` is rebuilt.
     listed_names: Mutex<HashSet<Arc<str>>>,
 }
@@ -94,6 +96,7 @@ impl ModelRegistry {
             ),
             catalog: ArcSwapOption::empty(),
             models: ArcSwap::default(),
+            instances: Instances::default(),
             listed_names: Mutex::default(),
             upstreams,
             dispatcher,
@@ -133,6 +136,7 @@ impl ModelRegistry {
             .collect();
         self.configured.store(Arc::new(repriced));
         self.catalog.store(Some(loaded));
+        self.instances.clear();
         self.rebuild(&mut names);
     }
 
@@ -238,8 +242,10 @@ impl ModelRegistry {
         let scrapes = self.upstreams.iter().map(|upstream| upstream.keep_scraping(scrape_interval));
         let lookups = self.upstreams.iter().map(|upstream| upstream.keep_looking_up());
         let key_files = self.upstreams.iter().map(|upstream| upstream.follow_key_file());
+        let credentials = self.upstreams.iter().map(|upstream| upstream.keep_authorized());
         tokio::join!(
             pools,
+            join_all(credentials),
             join_all(key_files),
             join_all(lists),
             join_all(checks),
@@ -261,9 +267,18 @@ impl ModelRegistry {
         }
     }
 
+    /// An exact name wins over a pattern. Ollama's clients add `:latest` to a name, or leave it off.
     pub fn lookup(&self, name: &str) -> Option<Arc<Model>> {
         let models = self.models.load();
-        models.get(name).or_else(|| models.get(with_default_tag(name).as_str())).cloned()
+        let named = |name: &str| models.get(name).filter(|model| !model.is_pattern()).cloned();
+        let by_pattern = || {
+            let (pattern, part) = pattern::best_match(&self.configured.load(), name)?;
+            Some(self.instances.get(pattern, name, part, || self.catalog()))
+        };
+        named(name)
+            .or_else(|| named(&with_default_tag(name)))
+            .or_else(|| named(without_default_tag(name)))
+            .or_else(by_pattern)
     }
 
     fn rebuild(&self, names: &mut HashSet<Arc<str>>) {
@@ -275,7 +290,8 @@ impl ModelRegistry {
             .filter(|(_, upstream)| upstream.config.discover_models)
         {
             for model in upstream.listed_models().iter() {
-                if names.len() < MAX_LISTED_NAMES {
+                // Only the configuration makes patterns.
+                if names.len() < MAX_LISTED_NAMES && !model.id.contains('*') {
                     names.insert(model.id.as_str().into());
                 }
                 let Some(name) = names.get(model.id.as_str()) else { continue };
@@ -290,6 +306,7 @@ impl ModelRegistry {
                         catalog_model: None,
                         weight: NonZeroU32::MIN,
                         context_window: None,
+                        is_named_by_client: false,
                     });
             }
         }

@@ -4,13 +4,18 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use http::header::CONTENT_ENCODING;
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
 
+use tacho_cloud::event_stream;
+
 use super::UpstreamRequest;
-use super::decode::{Decoded, Decoder};
 use crate::clock;
+use crate::net::decode::{Decoded, Decoder};
 use crate::net::{Connection, ResponseBody, SendError};
+
+/// The largest frame that botocore takes.
+const MAX_FRAME_BYTES: usize = 24 << 20;
 
 pub struct UpstreamResponse {
     pub status: StatusCode,
@@ -18,10 +23,11 @@ pub struct UpstreamResponse {
     pub body: UpstreamBody,
 }
 
-/// A response body, decompressed if need be. Dropping it before its end tells the engine to stop.
+/// A response body, decompressed if need be, and with Bedrock's binary frames as server-sent events. Dropping it before its end tells the engine to stop.
 pub struct UpstreamBody {
     pub(super) raw: ResponseBody,
     decoder: Option<Box<Decoder>>,
+    frames: Option<Box<event_stream::Decoder>>,
     /// When the latest bytes reached this machine. Until some have, when the request was sent.
     pub arrived: Instant,
 }
@@ -32,6 +38,8 @@ pub enum ReadError {
     Cut(std::io::Error),
     #[error("sent a compressed reply that cannot be decoded: {0}")]
     Undecodable(std::io::Error),
+    #[error("sent a stream that cannot be read: {0}")]
+    Frame(#[from] event_stream::DecodeError),
 }
 
 impl UpstreamResponse {
@@ -44,7 +52,10 @@ impl UpstreamResponse {
         let (head, raw) = connection.send(request).await?.into_parts();
         let coding = head.headers.get(CONTENT_ENCODING);
         let decoder = coding.and_then(|coding| Decoder::new(coding.as_bytes())).map(Box::new);
-        let body = UpstreamBody { raw, decoder, arrived };
+        let kind = head.headers.get(CONTENT_TYPE).map_or(&b""[..], |kind| kind.as_bytes());
+        let is_framed = kind.starts_with(event_stream::CONTENT_TYPE.as_bytes());
+        let frames = is_framed.then(|| Box::new(event_stream::Decoder::new(MAX_FRAME_BYTES)));
+        let body = UpstreamBody { raw, decoder, frames, arrived };
         Ok(UpstreamResponse { status: head.status, headers: head.headers, body })
     }
 }
@@ -52,7 +63,7 @@ impl UpstreamResponse {
 impl UpstreamBody {
     /// The next bytes, decoded, or `None` at the end. No byte is lost if the future is dropped.
     pub fn next(&mut self) -> impl Future<Output = Result<Option<Vec<u8>>, ReadError>> {
-        poll_fn(|cx| self.poll_decoded(cx))
+        poll_fn(|cx| self.poll_unframed(cx))
     }
 
     /// Reads all of a body that should be small. What lies beyond `limit` is left unread.
@@ -64,6 +75,25 @@ impl UpstreamBody {
             all.extend_from_slice(&bytes);
         }
         Ok(all)
+    }
+
+    fn poll_unframed(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {
+        loop {
+            let Some(frames) = &mut self.frames else { return self.poll_decoded(cx) };
+            if let Some(event) = frames.next_event()? {
+                return Poll::Ready(Ok(Some(event)));
+            }
+            let is_within_a_frame = frames.has_partial_frame();
+            match (ready!(self.poll_decoded(cx))?, &mut self.frames) {
+                (Some(bytes), Some(frames)) => frames.push(&bytes),
+                _ if is_within_a_frame => {
+                    return Poll::Ready(Err(ReadError::Cut(std::io::Error::other(
+                        "it ends within a frame",
+                    ))));
+                }
+                _ => return Poll::Ready(Ok(None)),
+            }
+        }
     }
 
     fn poll_decoded(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Vec<u8>>, ReadError>> {

@@ -22,6 +22,11 @@ use crate::config::BaseUrl;
 /// An engine that has no metrics may yet be restarted with them.
 const INTERVAL_WITHOUT_METRICS: Duration = Duration::from_secs(60);
 
+/// An engine that scraping keeps awake is read less and less often once so many readings have found it idle, until
+/// the pause is long enough for it to fall asleep.
+const IDLE_READINGS_BEFORE_BACKOFF: u32 = 3;
+const LONGEST_IDLE_PAUSE: Duration = Duration::from_secs(4 * 3_600);
+
 /// The router keeps four loaded by default.
 const MAX_ROUTED_MODELS: usize = 16;
 
@@ -29,6 +34,8 @@ const MAX_ROUTED_MODELS: usize = 16;
 pub(super) struct Scraper {
     /// A reading puts a new one in its place, and so can tell when the requests before it have ended.
     token_tally: ArcSwap<TokenTally>,
+    /// How many requests have been sent to the engine.
+    requests: AtomicU64,
     state: Mutex<State>,
 }
 
@@ -111,6 +118,7 @@ impl Scraper {
 
 impl Upstream {
     pub fn token_tally(&self) -> Arc<TokenTally> {
+        self.scraper.requests.fetch_add(1, Ordering::Relaxed);
         self.scraper.token_tally.load_full()
     }
 
@@ -132,6 +140,8 @@ impl Upstream {
 
     /// Reads the engine's metrics at intervals, and never returns.
     pub(super) async fn keep_scraping(&self, interval: Duration) {
+        let mut idle_readings: u32 = 0;
+        let mut last_activity = None;
         loop {
             let is_absent = self.is_scraped()
                 && !self.scrape().await
@@ -139,7 +149,27 @@ impl Upstream {
             let pause =
                 if is_absent { (interval * 12).min(INTERVAL_WITHOUT_METRICS) } else { interval };
             tokio::time::sleep(pause.max(interval)).await;
+
+            let activity = self.activity();
+            let is_idle =
+                activity.is_some() && std::mem::replace(&mut last_activity, activity) == activity;
+            idle_readings =
+                if is_idle && self.is_woken_by_scraping() { idle_readings + 1 } else { 0 };
+            let doublings = idle_readings.saturating_sub(IDLE_READINGS_BEFORE_BACKOFF).min(20);
+            let until = clock::now() + (interval * ((1 << doublings) - 1)).min(LONGEST_IDLE_PAUSE);
+            while clock::now() < until && self.activity() == activity {
+                tokio::time::sleep(interval).await;
+            }
         }
+    }
+
+    /// Figures that stay the same while the engine is idle. `None` while it has a request, or gives no readings.
+    fn activity(&self) -> Option<(u64, u64)> {
+        let state = self.scraper.state.lock();
+        let is_read = state.error.is_none() && state.trend.latest.is_some();
+        let activity = (self.scraper.requests.load(Ordering::Relaxed), state.trend.generated());
+        drop(state);
+        (is_read && self.view().in_flight == 0).then_some(activity)
     }
 
     /// llama.cpp's router has metrics only for one named model at a time, so those of its loaded models are
@@ -181,6 +211,10 @@ impl Upstream {
             self.last_discovered().is_some_and(|discovered| !discovered.is_inconclusive());
         if self.is_down() || (self.needs_discovery() && !is_known) {
             fail("It is not answering.".into());
+            return true;
+        }
+        if self.discovery.may_sleep() && self.is_asleep().await == Some(true) {
+            fail("It is asleep, and reading its metrics would wake it.".into());
             return true;
         }
         let metered_before = self.scraper.metered();

@@ -21,7 +21,7 @@ impl From<u64> for Count {
 }
 
 impl Count {
-    pub(super) fn of(value: Value<'_>) -> Count {
+    pub(crate) fn of(value: Value<'_>) -> Count {
         match value.as_i64().map(u32::try_from) {
             _ if value.is_null() => Count::Absent,
             Some(Ok(count)) => Count::Valid(count),

@@ -4,6 +4,7 @@ use serde::Deserialize;
 use strum::VariantArray;
 
 use super::request::Field;
+use crate::pricing::Unit;
 
 /// Names a row of the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, VariantArray)]
@@ -15,6 +16,21 @@ pub enum Route {
     Messages,
     Responses,
     CountTokens,
+    Compact,
+    Transcriptions,
+    Translations,
+    Speech,
+    ImageGenerations,
+    ImageEdits,
+    Moderations,
+    Tokenize,
+    Fim,
+    Infill,
+    RerankV2,
+    OllamaChat,
+    OllamaGenerate,
+    OllamaEmbed,
+    OllamaEmbeddings,
 }
 
 pub struct Endpoint {
@@ -30,7 +46,7 @@ pub struct Endpoint {
     pub operation: &'static str,
 }
 
-/// What a request's JSON body holds.
+/// What a request's body holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BodyKind {
     /// Turns of a conversation, which can be translated to another protocol.
@@ -41,15 +57,25 @@ pub enum BodyKind {
     Inputs,
     /// A query, which is read again with each of several documents.
     Documents,
+    /// Files and fields in a multipart form.
+    Form,
+    /// A request in another product's API. It is converted on arrival to one of OpenAI's, and its reply back.
+    Foreign,
 }
 
-/// The tokens that a request is charged for.
+/// What a request is charged for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Billing {
     InputAndOutput,
     Input,
-    /// The request is not admitted against limits, and has no receipt.
-    Free,
+    /// The tokens that the reply reports, or else this unit, which the gateway can measure itself.
+    Measured(Unit),
+    /// The tokens that the reply must report. Its output cannot be capped or streamed.
+    Reported,
+    /// Nothing, though it counts against rates and has a receipt.
+    Nothing,
+    /// The request counts against rates, and has no receipt.
+    Unrecorded,
 }
 
 /// The ways to hold a conversation.
@@ -59,6 +85,13 @@ pub enum Protocol {
     Chat,
     Responses,
     Messages,
+}
+
+impl Endpoint {
+    const fn foreign(path: &'static str, billing: Billing, operation: &'static str) -> Endpoint {
+        let (body, protocol) = (BodyKind::Foreign, Protocol::Chat);
+        Endpoint { path, body, protocol, billing, required: &[], operation }
+    }
 }
 
 impl Route {
@@ -118,10 +151,99 @@ impl Route {
                 path: "/v1/messages/count_tokens",
                 body: BodyKind::Conversation,
                 protocol: Protocol::Messages,
-                billing: Billing::Free,
+                billing: Billing::Unrecorded,
                 required: &[Field::Messages],
                 operation: "chat",
             },
+            Route::Compact => &Endpoint {
+                path: "/v1/responses/compact",
+                body: BodyKind::Conversation,
+                protocol: Protocol::Responses,
+                billing: Billing::Reported,
+                required: &[],
+                operation: "chat",
+            },
+            Route::Transcriptions => &Endpoint {
+                path: "/v1/audio/transcriptions",
+                body: BodyKind::Form,
+                protocol: Protocol::Chat,
+                billing: Billing::Measured(Unit::Second),
+                required: &[],
+                operation: "transcription",
+            },
+            Route::Translations => &Endpoint {
+                path: "/v1/audio/translations",
+                body: BodyKind::Form,
+                protocol: Protocol::Chat,
+                billing: Billing::Measured(Unit::Second),
+                required: &[],
+                operation: "translation",
+            },
+            Route::Speech => &Endpoint {
+                path: "/v1/audio/speech",
+                body: BodyKind::Inputs,
+                protocol: Protocol::Chat,
+                billing: Billing::Measured(Unit::Character),
+                required: &[Field::Input],
+                operation: "speech",
+            },
+            Route::ImageGenerations => &Endpoint {
+                path: "/v1/images/generations",
+                body: BodyKind::Inputs,
+                protocol: Protocol::Chat,
+                billing: Billing::Measured(Unit::Image),
+                required: &[Field::Prompt],
+                operation: "image_generation",
+            },
+            Route::ImageEdits => &Endpoint {
+                path: "/v1/images/edits",
+                body: BodyKind::Form,
+                protocol: Protocol::Chat,
+                billing: Billing::Measured(Unit::Image),
+                required: &[Field::Prompt],
+                operation: "image_edit",
+            },
+            Route::Moderations => &Endpoint {
+                path: "/v1/moderations",
+                body: BodyKind::Inputs,
+                protocol: Protocol::Chat,
+                billing: Billing::Measured(Unit::Input),
+                required: &[Field::Input],
+                operation: "moderation",
+            },
+            Route::Tokenize => &Endpoint {
+                path: "/tokenize",
+                body: BodyKind::Inputs,
+                protocol: Protocol::Chat,
+                billing: Billing::Nothing,
+                required: &[],
+                operation: "tokenize",
+            },
+            Route::Fim => {
+                &const {
+                    Endpoint::foreign(
+                        "/v1/fim/completions",
+                        Billing::InputAndOutput,
+                        "text_completion",
+                    )
+                }
+            }
+            Route::Infill => {
+                &const { Endpoint::foreign("/infill", Billing::InputAndOutput, "text_completion") }
+            }
+            Route::RerankV2 => &const { Endpoint::foreign("/v2/rerank", Billing::Input, "rerank") },
+            Route::OllamaChat => {
+                &const { Endpoint::foreign("/api/chat", Billing::InputAndOutput, "chat") }
+            }
+            Route::OllamaGenerate => {
+                &const { Endpoint::foreign("/api/generate", Billing::InputAndOutput, "text_completion") }
+            }
+            Route::OllamaEmbed => {
+                &const { Endpoint::foreign("/api/embed", Billing::Input, "embeddings") }
+            }
+            Route::OllamaEmbeddings => {
+                &const { Endpoint::foreign("/api/embeddings", Billing::Input, "embeddings") }
+            }
         }
     }
 
@@ -137,14 +259,14 @@ impl Route {
 
     /// The path below an upstream's base URL.
     pub fn suffix(self) -> &'static str {
-        &self.path()["/v1".len()..]
+        self.path().strip_prefix("/v1").unwrap_or(self.path())
     }
 
     pub fn protocol(self) -> Protocol {
         self.endpoint().protocol
     }
 
-    /// Whether the engine generates tokens, and so can stream.
+    /// Whether the engine generates tokens that the meter counts and times.
     pub fn generates(self) -> bool {
         self.endpoint().billing == Billing::InputAndOutput
     }
@@ -153,9 +275,30 @@ impl Route {
         self.endpoint().body == BodyKind::Conversation
     }
 
+    /// Whether its reply passes as it comes, and is read only for what it says of usage.
+    pub fn has_opaque_reply(self) -> bool {
+        matches!(
+            self.endpoint().billing,
+            Billing::Measured(_) | Billing::Reported | Billing::Nothing
+        )
+    }
+
+    /// Whether a request may ask for its reply as server-sent events.
+    pub fn can_stream(self) -> bool {
+        self.generates()
+            || matches!(self.endpoint().billing, Billing::Measured(unit) if !unit.is_token())
+    }
+
+    pub fn is_ollama(self) -> bool {
+        self.path().starts_with("/api/")
+    }
+
     /// The route that is called for this one at an upstream which speaks `protocols`.
     pub fn upstream_route(self, protocols: &[Protocol]) -> Route {
-        if !self.is_conversation() || protocols.contains(&self.protocol()) {
+        if !self.is_conversation()
+            || self.has_opaque_reply()
+            || protocols.contains(&self.protocol())
+        {
             self
         } else if protocols.contains(&Protocol::Chat) {
             Route::Chat

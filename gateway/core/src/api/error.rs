@@ -19,6 +19,9 @@ pub enum Code {
     UnsupportedParameter,
     ContextLengthExceeded,
     IncompleteBody,
+    InvalidForm,
+    InvalidAudio,
+    PreviousResponseNotFound,
     InvalidApiKey,
     InvalidAdminToken,
     ReadOnlyToken,
@@ -41,6 +44,7 @@ pub enum Code {
     StoppedByOperator,
     RequestTooLarge,
     UnsupportedEncoding,
+    WebsocketNotSupported,
     ClientDisconnected,
     ClientStalled,
     InternalError,
@@ -91,6 +95,9 @@ impl Code {
             | UnsupportedParameter
             | ContextLengthExceeded
             | IncompleteBody
+            | InvalidForm
+            | InvalidAudio
+            | PreviousResponseNotFound
             | UpstreamRefused => StatusCode::BAD_REQUEST,
             InvalidApiKey | InvalidAdminToken => StatusCode::UNAUTHORIZED,
             ModelNotFound | NotFound => StatusCode::NOT_FOUND,
@@ -104,6 +111,7 @@ impl Code {
             RateLimitExceeded | InsufficientQuota | QueueFull => StatusCode::TOO_MANY_REQUESTS,
             RequestTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            WebsocketNotSupported => StatusCode::UPGRADE_REQUIRED,
             // nginx's status for a client that left; it is recorded but has no one to be sent to.
             ClientDisconnected | ClientStalled => StatusCode::from_u16(499).unwrap_or_default(),
             InternalError | GatewayDied => StatusCode::INTERNAL_SERVER_ERROR,
@@ -188,6 +196,10 @@ impl ApiError {
         };
         let error = Details { r#type: kind, ..self.details() };
         json!({"type": "error", "error": error, "request_id": request_id}).to_string().into()
+    }
+
+    pub fn to_ollama_json(&self) -> Vec<u8> {
+        json!({"error": self.message}).to_string().into()
     }
 
     /// OpenAI's event is flat. Open Responses, and clients that also read chat, look for `error`.

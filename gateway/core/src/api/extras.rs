@@ -1,6 +1,6 @@
 //! What a provider can be asked for that Tacho cannot price, or cannot keep apart between tenants.
 
-use super::endpoint::Route;
+use super::endpoint::{Protocol, Route};
 use super::error::{ApiError, Code};
 use super::request::{Field, Request};
 
@@ -24,15 +24,19 @@ pub struct RequestedExtra(pub Extra, pub Field);
 impl Request {
     pub fn extras(&self) -> impl Iterator<Item = RequestedExtra> {
         let on = |field| self.enables(field);
-        let conversation =
-            if self.route == Route::Responses { Field::Input } else { Field::Messages };
+        let conversation = match self.route {
+            Route::ImageEdits => Field::Images,
+            Route::Responses | Route::Compact | Route::Moderations => Field::Input,
+            _ => Field::Messages,
+        };
+        let is_responses = self.route.protocol() == Protocol::Responses;
         let has_stored_cache =
             self.value(Field::ExtraBody).get("google").get("cached_content").is_truthy();
         let all = [
-            (Extra::Store, Field::Store, on(Field::Store)),
+            (Extra::Store, Field::Store, on(Field::Store) && !self.origin().is_kept),
             (Extra::Store, Field::Conversation, on(Field::Conversation)),
             (Extra::Store, Field::PreviousResponseId, on(Field::PreviousResponseId)),
-            (Extra::Store, Field::Prompt, self.route == Route::Responses && on(Field::Prompt)),
+            (Extra::Store, Field::Prompt, is_responses && on(Field::Prompt)),
             (Extra::Store, conversation, self.has_reference),
             (Extra::Store, Field::Thread, on(Field::Thread)),
             (Extra::Store, Field::ExtraBody, has_stored_cache),

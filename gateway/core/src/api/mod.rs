@@ -1,7 +1,9 @@
 //! The APIs that clients and upstreams speak: requests, replies, errors, translation, and each engine's dialect.
 
 pub mod accumulator;
+pub mod adapt;
 mod calls;
+pub mod capability;
 pub mod conversation;
 pub mod counts;
 pub mod dialect;
@@ -11,11 +13,16 @@ pub mod estimate;
 pub mod extras;
 pub mod fault;
 pub mod fit_check;
+pub mod form;
 pub mod headers;
 pub mod injected_filter;
 mod messages;
+pub mod native;
+mod node;
+pub mod origin;
 mod paid_options;
 pub mod pattern;
+pub mod presets;
 mod prompt;
 pub mod reader;
 pub mod reassemble;
@@ -24,7 +31,9 @@ pub mod request;
 pub mod responses;
 pub mod rewrite;
 mod sealed;
+pub mod sound;
 mod tools;
 pub mod translate;
 pub mod usage_details;
 pub mod workarounds;
+mod write;

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-use super::endpoint::{BodyKind, Protocol};
+use super::endpoint::{BodyKind, Protocol, Route};
 use super::extras::{Extra, RequestedExtra};
 use super::request::{Field, Request};
 use super::tools::ToolKinds;
@@ -61,8 +61,9 @@ impl Request {
             is_rerank: self.route.endpoint().body == BodyKind::Documents,
             max_tool_calls: if tools.has_other_hosted { max_calls } else { 0 },
             may_cache_for_long: false,
-            has_media_input: self.has_attachments(),
-            has_media_output: self.has(Field::Audio),
+            has_media_input: self.has_attachments() || !self.origin().files.is_empty(),
+            has_media_output: self.has(Field::Audio) || self.route == Route::Speech,
+            measured: self.measured(),
             other_models: self.other_models(),
         }
     }

@@ -74,19 +74,31 @@ pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, J
             Ok::<_, JsonError>(())
         })
     })?;
-    let escapes = scanner.unicode_escapes() - escapes_before - parts.attachment_escapes;
-    let text =
-        (TokenEstimate::of_text(messages.raw()) - parts.attachment_weight).allowing_for(escapes);
-    Ok(Messages {
-        weight: text + TokenEstimate::of_tokens(parts.attachments.count * TOKENS_PER_ATTACHMENT),
-        attachments: parts.attachments,
-        has_stored_file: parts.has_stored_file,
-        tools: parts.tools,
-        ..found
-    })
+    Ok(parts.weigh(messages, scanner.unicode_escapes() - escapes_before, found))
+}
+
+/// Passes over a text, a part or a list of either, which stand in no message.
+pub(super) fn estimate_parts(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
+    let escapes_before = scanner.unicode_escapes();
+    let mut parts = Parts::default();
+    let all = scanner.capture(|scanner| parts.read(scanner))?;
+    Ok(parts.weigh(all, scanner.unicode_escapes() - escapes_before, Messages::default()))
 }
 
 impl Parts {
+    /// Completes `found` for the value `whole`, which has these parts and so many Unicode escapes.
+    fn weigh(self, whole: Value<'_>, escapes: usize, found: Messages) -> Messages {
+        let text = (TokenEstimate::of_text(whole.raw()) - self.attachment_weight)
+            .allowing_for(escapes - self.attachment_escapes);
+        Messages {
+            weight: text + TokenEstimate::of_tokens(self.attachments.count * TOKENS_PER_ATTACHMENT),
+            attachments: self.attachments,
+            has_stored_file: self.has_stored_file,
+            tools: self.tools,
+            ..found
+        }
+    }
+
     fn read(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
         match scanner.peek()? {
             Kind::Object => self.read_part(scanner),

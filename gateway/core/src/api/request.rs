@@ -1,9 +1,11 @@
 //! One pass over a request body: checks it and notes what the gateway needs to know.
 
 mod field;
+mod opaque;
 mod typed;
 
 use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use strum::{EnumCount, VariantArray};
@@ -15,12 +17,18 @@ use super::endpoint::{BodyKind, Protocol, Route};
 use super::error::{ApiError, Code};
 use super::estimate::{PromptSize, TokenEstimate};
 use super::extras::{Extra, RequestedExtra};
-use super::prompt::{Attachments, estimate_messages, estimate_prompts, estimate_tokens};
+use super::origin::Origin;
+use super::prompt::{
+    Attachments, estimate_messages, estimate_parts, estimate_prompts, estimate_tokens,
+};
 use super::tools::ToolKinds;
-use crate::wire::json::{JsonError, Kind, Member, Scanner, Value};
+use crate::wire::json::{Fields, FieldsError, JsonError, Kind, Member, Scanner, Value};
 
 /// The most choices that one request may ask for, over all its prompts.
 pub const MAX_CHOICES: u32 = 1024;
+
+/// An edited body has passed `limits.json_depth` already. This is the highest such limit, with what edits add.
+pub(super) const MAX_EDITED_DEPTH: u32 = 520;
 
 /// Settings that are read again for each attempt, on the thread that serves streams. No real one is near this size.
 const MAX_SETTING_BYTES: usize = 1 << 20;
@@ -54,6 +62,10 @@ pub struct Request {
     pub prompts: u32,
     pub estimated_input_tokens: u64,
     pub message_boundaries: MessageBoundaries,
+    /// `None` for a request that came as it is.
+    origin: Option<Arc<Origin>>,
+    /// The length of the text to be spoken.
+    characters: u64,
     pub(super) stream_options: StreamOptions,
     /// The kinds of tool in `tools`.
     pub(super) tools: ToolKinds,
@@ -108,11 +120,26 @@ impl From<JsonError> for ApiError {
     }
 }
 
+impl From<FieldsError> for ApiError {
+    fn from(error: FieldsError) -> Self {
+        match error {
+            FieldsError::Json(error) => error.into(),
+            FieldsError::TooMany => {
+                ApiError::new(Code::InvalidValue, format!("In the request body, {error}."))
+            }
+        }
+    }
+}
+
+pub(super) fn require_utf8(body: &[u8]) -> Result<(), JsonError> {
+    simdutf8::compat::from_utf8(body)
+        .map(drop)
+        .map_err(|error| JsonError::Syntax { at: error.valid_up_to(), expected: "UTF-8" })
+}
+
 impl Request {
     pub fn inspect(route: Route, body: Bytes, max_depth: u32) -> Result<Request, ApiError> {
-        if let Err(error) = simdutf8::compat::from_utf8(&body) {
-            return Err(JsonError::Syntax { at: error.valid_up_to(), expected: "UTF-8" }.into());
-        }
+        require_utf8(&body)?;
         let mut request = Request {
             route,
             body: Bytes::new(),
@@ -123,6 +150,8 @@ impl Request {
             prompts: 1,
             estimated_input_tokens: 0,
             message_boundaries: MessageBoundaries::default(),
+            origin: None,
+            characters: 0,
             stream_options: StreamOptions::default(),
             tools: ToolKinds::default(),
             inline_tools: ToolKinds::default(),
@@ -161,8 +190,46 @@ impl Request {
         Ok(request)
     }
 
+    pub fn origin(&self) -> &Origin {
+        static NONE: LazyLock<Origin> = LazyLock::new(Origin::default);
+        self.origin.as_deref().unwrap_or_else(|| &NONE)
+    }
+
+    pub fn origin_mut(&mut self) -> &mut Origin {
+        Arc::make_mut(self.origin.get_or_insert_default())
+    }
+
+    /// The route that the client called.
+    pub fn client_route(&self) -> Route {
+        self.origin().client_route.unwrap_or(self.route)
+    }
+
+    /// The same request with these members in its body.
+    pub fn edited(&self, fields: &Fields<'_>) -> Result<Request, ApiError> {
+        let edited = Request::inspect(self.route, fields.to_vec().into(), MAX_EDITED_DEPTH)?;
+        Ok(Request { origin: self.origin.clone(), ..edited })
+    }
+
     pub fn has_attachments(&self) -> bool {
         self.attachments.count > 0
+    }
+
+    /// Whether it refers to an earlier response, or to an item of one.
+    pub fn continues_a_response(&self) -> bool {
+        self.route.protocol() == Protocol::Responses
+            && (self.has_reference || self.enables(Field::PreviousResponseId))
+    }
+
+    /// Responses are stored unless the request says otherwise.
+    pub fn asks_to_be_stored(&self) -> bool {
+        self.route == Route::Responses && (self.enables(Field::Store) || !self.has(Field::Store))
+    }
+
+    /// Its `input`, as it is written.
+    pub fn input(&self) -> Bytes {
+        self.found(Field::Input)
+            .map(|found| self.body.slice(found.value.clone()))
+            .unwrap_or_default()
     }
 
     pub fn prompt_size(&self) -> PromptSize {
@@ -199,6 +266,9 @@ impl Request {
 
     /// How many sequences the engine generates, whether or not it returns them all.
     pub fn generations(&self) -> u64 {
+        if self.route.has_opaque_reply() {
+            return 1;
+        }
         u64::from(self.route.generates())
             * u64::from(self.prompts)
             * u64::from(self.choices_per_prompt.max(self.best_of))
@@ -257,7 +327,9 @@ impl Request {
 
     /// The value of a field. It is scanned again, so this is for small ones. A field that is not there reads as null.
     pub(super) fn value(&self, field: Field) -> Value<'_> {
-        let read = |found: &Found| Scanner::for_reply(&self.body[found.value.clone()]).value().ok();
+        let read = |found: &Found| {
+            Scanner::strict(&self.body[found.value.clone()], MAX_EDITED_DEPTH).value().ok()
+        };
         self.found(field).and_then(read).unwrap_or(Value::NULL)
     }
 
@@ -278,7 +350,7 @@ impl Request {
         member: &Member<'_>,
     ) -> Result<TokenEstimate, ApiError> {
         let name = std::str::from_utf8(&member.name).unwrap_or_default();
-        let is_read = |field: &Field| field.is_read_in(self.route.protocol());
+        let is_read = |field: &Field| field.is_read_in(self.route);
         let Some(field) = name.parse::<Field>().ok().filter(is_read) else {
             reject_case_variant(
                 name,
@@ -325,10 +397,18 @@ impl Request {
                 require(scanner, name, &[Kind::Array])?;
                 return self.read_messages(scanner);
             }
-            Field::Input if self.route == Route::Responses => {
+            Field::Input if self.route.protocol() == Protocol::Responses => {
                 require(scanner, name, &[Kind::String, Kind::Array])?;
                 return self.read_messages(scanner);
             }
+            Field::Input if self.route == Route::Speech => {
+                let input = text(scanner, name)?.unwrap_or_default();
+                self.characters = input.chars().count() as u64;
+                return Ok(TokenEstimate::of_text(input.as_bytes()));
+            }
+            Field::Input if self.route == Route::Moderations => return self.read_parts(scanner),
+            Field::Images | Field::Mask => return self.read_parts(scanner),
+            Field::StreamFormat => self.stream |= text(scanner, name)?.as_deref() == Some("sse"),
             Field::Prompt | Field::Input => {
                 require(scanner, name, &[Kind::String, Kind::Array, Kind::Object])?;
                 let start = scanner.position();
@@ -354,7 +434,7 @@ impl Request {
             Field::StreamOptions => self.read_stream_options(scanner)?,
             Field::Model => self.model = text(scanner, name)?.unwrap_or_default(),
             Field::User => self.user = text(scanner, name)?,
-            Field::Stream => self.stream = flag(scanner, name)? && self.route.generates(),
+            Field::Stream => self.stream |= flag(scanner, name)? && self.route.can_stream(),
             Field::TimingsPerToken => drop(flag(scanner, name)?),
             Field::N => self.choices_per_prompt = choice_count(scanner, name)?,
             Field::NCmpl => self.n_cmpl = integer(scanner, name)?,
@@ -387,9 +467,18 @@ impl Request {
         self.message_boundaries = messages.message_boundaries;
         self.attachments = messages.attachments;
         self.has_reference |= messages.has_stored_file
-            || (messages.has_item_reference && self.route == Route::Responses);
+            || (messages.has_item_reference && self.route.protocol() == Protocol::Responses);
         self.inline_tools.merge(messages.tools);
         Ok(messages.weight)
+    }
+
+    fn read_parts(&mut self, scanner: &mut Scanner<'_>) -> Result<TokenEstimate, ApiError> {
+        let parts = estimate_parts(scanner)?;
+        self.attachments.count += parts.attachments.count;
+        self.attachments.images += parts.attachments.images;
+        self.attachments.bytes += parts.attachments.bytes;
+        self.has_reference |= parts.has_stored_file;
+        Ok(parts.weight)
     }
 
     fn read_tools(&mut self, scanner: &mut Scanner<'_>) -> Result<TokenEstimate, ApiError> {
@@ -422,7 +511,9 @@ impl Request {
     }
 
     fn check_whole(&self) -> Result<(), ApiError> {
-        let mut required = [&Field::Model].into_iter().chain(self.route.endpoint().required);
+        // llama.cpp's own routes need no model, and the gateway finds one for them.
+        let model = (self.route != Route::Tokenize).then_some(&Field::Model);
+        let mut required = model.into_iter().chain(self.route.endpoint().required);
         if let Some(&field) = required.find(|&&field| !self.has(field)) {
             return Err(ApiError::in_field(Code::MissingField, field.into(), "is required"));
         }

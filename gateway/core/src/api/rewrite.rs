@@ -87,14 +87,16 @@ impl Rewrite {
         let mut injected = InjectedFields::default();
         if request.route.protocol() != Protocol::Chat {
             editor.edit_messages_or_responses()?;
-        } else if sent.is_streamed {
+        } else if sent.is_streamed && request.route.generates() {
             injected = editor.ask_for_counts();
         } else if request.route.generates() {
             refuse_uncountable_choices(request, target.dialect)?;
             // vLLM refuses `stream_options` on a blocking call.
             editor.remove(Field::StreamOptions);
         }
-        editor.salt_cache();
+        if !request.route.has_opaque_reply() {
+            editor.salt_cache();
+        }
         Ok(Rewrite { body: editor.splices.apply(&request.body), injected, sent: editor.sent })
     }
 }
@@ -211,8 +213,8 @@ impl Editor<'_> {
         let signs = dialect.signs_thinking;
         let conversation =
             |field| request.found(field).filter(|_| signs || sealed::may_be_in(&request.body));
-        if request.route == Route::Responses {
-            if rewrite_options.forbid_storing && !request.has(Field::Store) {
+        if request.route.protocol() == Protocol::Responses {
+            if rewrite_options.forbid_storing && request.asks_to_be_stored() {
                 self.set(Field::Store, "false");
             }
             if let Some(input) = conversation(Field::Input) {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use super::receipt::Tokens;
 use super::time::Timestamp;
 use crate::api::usage_details::UsageDetails;
-use crate::pricing::{Charge, Money, PaidOptions, Quantities, Quantity, RateCard, Terms, Unit};
+use crate::pricing::{
+    Charge, Line, Money, PaidOptions, Quantities, Quantity, RateCard, Terms, Unit,
+};
 
 /// A provider's own cost is taken to agree with ours within this many parts in a hundred, or this many billionths.
 const TOLERANCE_PERCENT: i128 = 1;
@@ -16,6 +18,8 @@ pub struct Bill {
     pub tokens: Tokens,
     /// `None` for a model that has no price.
     pub charge: Option<Charge>,
+    /// The seconds, characters or images of a model that has no price, which no count of tokens shows.
+    pub unrated: Vec<Line>,
     pub service_tier: Option<String>,
     /// The model that served the reply, if it is not the one that the upstream was asked for.
     pub served_model: Option<Arc<str>>,
@@ -50,11 +54,32 @@ pub enum NamedModel {
 impl Bill {
     /// Plain tokens at a card's standard rates.
     pub fn of_tokens(tokens: Tokens, card: Option<&RateCard>, at: Timestamp) -> Bill {
+        Bill::of_quantities(tokens, &Quantities::default(), card, at)
+    }
+
+    /// The usage of an opaque reply, in any unit, at a card's standard rates.
+    pub fn of_quantities(
+        tokens: Tokens,
+        usage: &Quantities,
+        card: Option<&RateCard>,
+        at: Timestamp,
+    ) -> Bill {
         let terms = Terms { at: at.into(), ..Terms::default() };
-        let usage = with_tokens(Quantities::default(), &tokens);
+        let usage = with_tokens(usage.clone(), &tokens);
+        let is_unrated =
+            |unit: &Unit| card.is_none() && !unit.is_token() && usage[*unit] > Quantity::ZERO;
+        let line = |unit: Unit| Line {
+            unit: <&str>::from(unit).into(),
+            quantity: usage[unit],
+            rate: None,
+            cost: Money::default(),
+            unpriced: false,
+            model: None,
+        };
         Bill {
             tokens,
             charge: card.map(|card| Charge::new(card, &usage, &terms)),
+            unrated: Unit::all().filter(is_unrated).map(line).collect(),
             ..Bill::default()
         }
     }
@@ -114,6 +139,7 @@ impl Pricer<'_> {
         Bill {
             tokens,
             charge,
+            unrated: Vec::new(),
             service_tier,
             served_model,
             provider_cost: details.provider_cost,

@@ -6,6 +6,7 @@ pub mod bill;
 pub mod envelope;
 mod gaps;
 pub mod id;
+mod opaque;
 mod pace;
 mod reading;
 pub mod receipt;
@@ -19,6 +20,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+pub use self::opaque::OpaqueMeter;
 use self::pace::{Span, TokenTiming};
 pub use self::reading::{Clock, Reading};
 use self::report::{OutputSeen, ReportedCounts};
@@ -50,6 +52,8 @@ pub struct Meter {
     pace: TokenTiming,
     last_chunk: Option<Instant>,
     ends_at_last_chunk: bool,
+    /// Set for a reply that passes unread. It then gives the figures.
+    pub opaque: Option<Box<OpaqueMeter>>,
 }
 
 /// What the request leads the meter to expect.
@@ -111,6 +115,7 @@ impl Meter {
             pace: TokenTiming::default(),
             last_chunk: None,
             ends_at_last_chunk: false,
+            opaque: None,
         }
     }
 

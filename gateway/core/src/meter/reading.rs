@@ -12,7 +12,7 @@ use super::report::{OutputSeen, ReportedCounts};
 use super::time::{milliseconds, rounded};
 use crate::api::counts::Timings;
 use crate::api::reassemble::SummedUsage;
-use crate::pricing::Unit;
+use crate::pricing::{Quantities, Unit};
 
 /// The engine's clock and the gateway's may run at slightly different rates.
 const CLOCK_TOLERANCE: f64 = 1.001;
@@ -38,6 +38,8 @@ pub struct Clock {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reading {
     pub tokens: Tokens,
+    /// The usage of an opaque reply in every unit, which need not include tokens.
+    pub quantities: Option<Box<Quantities>>,
     pub ttft: Option<(f64, TtftSource)>,
     pub itl_ms: InterToken,
     pub speed: Speed,
@@ -58,6 +60,10 @@ struct Part<'a> {
 struct Parts<'a>(SmallVec<[Part<'a>; 1]>);
 
 impl Reading {
+    pub fn is_charged(&self) -> bool {
+        self.tokens.source.is_some() || self.quantities.is_some()
+    }
+
     pub fn is_estimate(&self) -> bool {
         self.tokens.source == Some(TokenSource::Estimated)
     }
@@ -98,7 +104,9 @@ impl Meter {
 
     /// The figures of a finished request, or `None` if the engine gave no valid count.
     pub fn complete(&self, clock: Clock) -> Option<Reading> {
-        if !self.expected.generates {
+        if let Some(opaque) = &self.opaque {
+            return opaque.complete(clock);
+        } else if !self.expected.generates {
             return self.input_only();
         }
         let parts = self.parts();
@@ -147,6 +155,9 @@ impl Meter {
     /// The figures of a request that has no final count: the engine's running count if it covers
     /// all that was seen, and otherwise an estimate. It has no speed.
     pub fn partial(&self, clock: Clock) -> Reading {
+        if let Some(opaque) = &self.opaque {
+            return opaque.partial(clock);
+        }
         let parts = self.parts();
         let mut output = 0;
         let mut source = None;

@@ -11,6 +11,7 @@ use strum::{EnumString, IntoStaticStr};
 use super::bill::Bill;
 use super::id::RequestId;
 use super::time::{Timestamp, rounded};
+use crate::api::endpoint::Route;
 use crate::api::error::Code;
 use crate::pricing::{Line, Money, Price, PriceSource, RateCard};
 
@@ -44,7 +45,7 @@ pub struct Receipt {
     pub price: Option<Price>,
     #[serde(default)]
     pub price_source: Option<PriceSource>,
-    /// They add up to `cost`. A model with no price has none.
+    /// They add up to `cost`. A model with no price has only its seconds, characters or images.
     #[serde(default)]
     pub lines: Vec<Line>,
     pub cost: Option<Money>,
@@ -210,12 +211,40 @@ pub enum Flag {
     AttributionTruncated,
     UnpricedUsage,
     CostMismatch,
+    UsageMeasured,
+    ColdLoad,
 }
 
 impl Receipt {
     /// Whether its latencies and speed may enter rings and histograms.
     pub fn is_performance_sample(&self) -> bool {
-        self.outcome == Outcome::Ok && self.tokens.source != Some(TokenSource::Estimated)
+        self.outcome == Outcome::Ok
+            && self.tokens.source != Some(TokenSource::Estimated)
+            && self.route != Route::Tokenize.path()
+            && !self.has_flag(Flag::ColdLoad)
+    }
+
+    /// From sending the request to its first output.
+    pub fn first_output_ms(&self) -> Option<f64> {
+        let Latency { ttft_ms, ttft_source, total_ms, .. } = self.latency;
+        let attempt_ms = self.attempts.last()?.ms;
+        match ttft_source? {
+            TtftSource::Gateway => Some((ttft_ms? - (total_ms? - attempt_ms)).max(0.0)),
+            TtftSource::Engine => ttft_ms,
+        }
+    }
+
+    /// The engine's figure, or else the wait for the first output, unless that was partly for the model to load.
+    pub fn prefill_ms(&self) -> Option<f64> {
+        let waited = self.first_output_ms().filter(|_| !self.has_flag(Flag::ColdLoad));
+        self.engine.prefill_ms.or(waited)
+    }
+
+    /// The engine's figure, or else the time after the first output, or else that of the whole call.
+    pub fn decode_ms(&self) -> Option<f64> {
+        let measured =
+            || Some((self.attempts.last()?.ms - self.first_output_ms().unwrap_or(0.0)).max(0.001));
+        self.engine.decode_ms.or_else(measured)
     }
 
     pub fn raise(&mut self, flag: Flag) {
@@ -233,7 +262,7 @@ impl Receipt {
 
     /// `None` unless it was charged for something, at a price.
     pub fn charged_cost(&self) -> Option<Money> {
-        self.cost.filter(|_| self.tokens.source.is_some())
+        self.cost.filter(|_| self.tokens.source.is_some() || !self.lines.is_empty())
     }
 
     /// Each count that is known, with its name as metrics have it and its source.
@@ -265,7 +294,7 @@ impl Receipt {
         self.price = bill.charge.as_ref().map(|charge| charge.price);
         self.price_source = bill.charge.as_ref().map(|charge| charge.source);
         self.cost = bill.charge.as_ref().map(|charge| charge.cost);
-        self.lines = bill.charge.map(|charge| charge.lines).unwrap_or_default();
+        self.lines = bill.charge.map_or(bill.unrated, |charge| charge.lines);
         self.set_flag(Flag::UnpricedUsage, self.lines.iter().any(|line| line.unpriced));
         self.set_flag(Flag::CostMismatch, bill.has_cost_mismatch);
     }

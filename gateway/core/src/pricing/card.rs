@@ -114,6 +114,12 @@ impl RateCard {
         self.rules.iter().any(|rule| rule.rates.contains_key(&unit))
     }
 
+    /// Whether any kind of token costs anything.
+    pub fn charges_for_tokens(&self) -> bool {
+        let mut rates = self.rules.iter().flat_map(|rule| &rule.rates);
+        rates.any(|(unit, rate)| unit.is_token() && *rate != Rate::default())
+    }
+
     /// Whether it charges for input and not for output, as a router's own fee does.
     pub fn has_free_output(&self) -> bool {
         let rates = self.rates_under(&Terms::default(), 0);

@@ -39,6 +39,8 @@ pub struct PaidOptions {
     pub may_cache_for_long: bool,
     pub has_media_input: bool,
     pub has_media_output: bool,
+    /// The seconds, characters or images that it asks for.
+    pub measured: Option<(Unit, Quantity)>,
     /// `Some` if the provider may have another model do the work, with those that the request names.
     pub other_models: Option<Vec<String>>,
 }
@@ -130,9 +132,12 @@ impl RateCard {
             (Unit::ToolCall, options.max_tool_calls),
             (Unit::Image, options.max_tool_calls),
         ];
-        let costs = calls.into_iter().filter_map(|(unit, count)| {
-            Some(rates.of(unit)?.rate.cost_of(Quantity::whole(count), unit))
-        });
+        // A provider may round seconds up.
+        let measured = options.measured.map(|(unit, quantity)| (unit, quantity.rounded_up()));
+        let most = calls.into_iter().map(|(unit, count)| (unit, Quantity::whole(count)));
+        let costs = most
+            .chain(measured)
+            .filter_map(|(unit, quantity)| Some(rates.of(unit)?.rate.cost_of(quantity, unit)));
         Ceiling {
             input: highest(Unit::Input),
             output: highest(Unit::Output),

@@ -32,6 +32,10 @@ impl Quantity {
         Quantity((number.trunc() as i128).saturating_mul(1_000).saturating_add(fraction))
     }
 
+    pub fn rounded_up(self) -> Quantity {
+        Quantity::whole((self.0 + 999).div_euclid(1_000))
+    }
+
     pub fn as_f64(self) -> f64 {
         self.0 as f64 / 1_000.0
     }

@@ -96,7 +96,7 @@ impl Unit {
             AudioOutput   => ("Tokens", MILLION, Some(Output), Nearest, &["output_cost_per_audio_token"]),
             ImageInput    => ("Tokens", MILLION, Some(Input), Inherited, &["input_cost_per_image_token"]),
             ImageOutput   => ("Tokens", MILLION, Some(Output), Nearest, &["output_cost_per_image_token"]),
-            Second        => ("Seconds", 1, None, Unpriced, &["input_cost_per_second", "input_cost_per_audio_per_second"]),
+            Second        => ("Seconds", 1, None, Unpriced, &["input_cost_per_second", "input_cost_per_audio_per_second", "output_cost_per_second"]),
             Image         => ("Images", 1, None, Unpriced, &["output_cost_per_image"]),
             Search        => ("Searches", 1, None, Unpriced, &["search_context_cost_per_query", "input_cost_per_query"]),
             Character     => ("Characters", MILLION, None, Unpriced, &["input_cost_per_character"]),

@@ -63,7 +63,11 @@ fn describe_card(card: &RateCard, currency: &str) -> String {
 /// A configured price with no rate for tokens is meant so.
 fn lacks_price(target: &Target) -> bool {
     let card = target.pricing().card.as_ref();
-    card.is_none_or(|card| card.source == PriceSource::Catalog && !card.has_rate_for(Unit::Input))
+    let units = [Unit::Input, Unit::Second, Unit::Character, Unit::Image];
+    card.is_none_or(|card| {
+        card.source == PriceSource::Catalog
+            && !units.into_iter().any(|unit| card.has_rate_for(unit))
+    })
 }
 
 /// Lists the hosted models that have no price, and says how to give them one.
@@ -71,7 +75,9 @@ pub(super) fn report_unpriced(config: &Config, registry: &ModelRegistry, has_rea
     let unpriced = registry
         .targets()
         .into_iter()
-        .filter(|target| target.upstream().is_hosted() && lacks_price(target));
+        .filter(|target| target.upstream().is_hosted() && lacks_price(target))
+        // The catalogue prices each name that a pattern passes on.
+        .filter(|target| !target.config().is_named_by_client || config.catalog.is_none());
     let mut names: Vec<String> = unpriced
         .map(|target| format!("{} on {}", target.model.config.name, target.upstream().name()))
         .collect();

@@ -48,7 +48,7 @@ impl Relay<'_> {
     pub(super) async fn events(mut self, opening: Vec<u8>) -> Result<Unsent, ProxyError> {
         let dialect = self.attempt.dialect.on(self.attempt.upstream_route);
         let sink = match self.attempt.conversion {
-            Conversion::Translated { .. } => Sink::Translation,
+            Conversion::Translated(_) => Sink::Translation,
             Conversion::Passthrough(injected) if self.is_streaming => {
                 Sink::Client(InjectedFieldFilter::new(injected, dialect))
             }
@@ -73,9 +73,7 @@ impl Relay<'_> {
         }
         if self.exchange.downstream.protocol() == Protocol::Responses {
             self.exchange.downstream.progress = match &self.attempt.conversion {
-                Conversion::Translated { translation, .. } => {
-                    Some(Box::new(translation.progress()))
-                }
+                Conversion::Translated(translation) => Some(Box::new(translation.progress())),
                 Conversion::Passthrough(_) => {
                     stream.progress.filter(|progress| progress.events > 0)
                 }
@@ -134,7 +132,12 @@ impl Relay<'_> {
                 self.check_finished(stream, false)?;
                 return Ok(Vec::new());
             }
-            if matches!(stream.sink, Sink::Translation) {
+            let is_withholding = self.exchange.downstream.held_bytes() > 0;
+            if is_withholding {
+                // What has come will not reach the client yet, so it must not count as a sign of life.
+                self.exchange.downstream.flush();
+            }
+            if is_withholding || matches!(stream.sink, Sink::Translation) {
                 self.exchange
                     .deadlines
                     .keep_alive_if_silent(&mut self.exchange.downstream, clock::now());
@@ -228,7 +231,7 @@ impl Relay<'_> {
     }
 
     fn translate(&mut self, json: &[u8]) -> Result<(), Malformed> {
-        let Conversion::Translated { translation, .. } = &mut self.attempt.conversion else {
+        let Conversion::Translated(translation) = &mut self.attempt.conversion else {
             return Ok(());
         };
         if !translation.has_begun()
@@ -241,11 +244,12 @@ impl Relay<'_> {
 
     /// About how much of the reply is being kept in memory.
     fn bytes_held(&self, stream: &Stream) -> usize {
-        match (&stream.sink, &self.attempt.conversion) {
+        let by_sink = match (&stream.sink, &self.attempt.conversion) {
             (Sink::Whole(accumulator), _) => accumulator.size(),
-            (_, Conversion::Translated { translation, .. }) => translation.size(),
+            (_, Conversion::Translated(translation)) => translation.size(),
             _ => 0,
-        }
+        };
+        by_sink + self.exchange.downstream.held_bytes()
     }
 
     /// Sends a streaming client what has come, and accounts for what is kept.
@@ -256,7 +260,14 @@ impl Relay<'_> {
     ) -> Result<(), ApiError> {
         let bytes = unframed_bytes + self.bytes_held(stream);
         stream.reservation.resize(bytes)?;
-        if self.is_streaming && !self.exchange.downstream.flush() {
+        if self.is_streaming {
+            self.flush_and_wait_for_room().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn flush_and_wait_for_room(&mut self) -> Result<(), ApiError> {
+        if !self.exchange.downstream.flush() {
             let waiting_since = clock::now();
             Box::pin(self.exchange.deadlines.wait_for_room(
                 &self.exchange.downstream,
@@ -303,7 +314,7 @@ impl Relay<'_> {
         }
     }
 
-    fn cut(&self, place: &str) -> ApiError {
+    pub(super) fn cut(&self, place: &str) -> ApiError {
         self.attempt
             .upstream()
             .error(Code::UpstreamStreamCut, format_args!("ended its stream {place}"))

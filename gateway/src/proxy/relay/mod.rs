@@ -1,9 +1,11 @@
 //! Relay: sends an attempt's request, and passes its reply through the meter to the client.
 
 mod events;
+mod opaque;
 mod response;
 
 use bytes::Bytes;
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 use tacho_core::api::counts::Usage;
 use tacho_core::api::headers;
@@ -11,7 +13,7 @@ use tacho_core::api::translate::Counts;
 use tacho_core::meter::receipt::Tokens;
 
 use self::response::Relay;
-use super::attempt::{Attempt, Conversion};
+use super::attempt::Attempt;
 use super::error::ProxyError;
 use super::exchange::Exchange;
 use super::route::Routed;
@@ -21,11 +23,21 @@ use crate::response::{IGNORED, MAX_TOKENS, SERVED_MODEL};
 use crate::upstream::UpstreamResponse;
 
 /// The end of a reply, which the client is sent only once the receipt is safe.
+#[derive(Clone)]
 pub(super) enum LastBytes {
     /// A stream's last event.
     Stream(Vec<u8>),
     /// A blocking reply.
     Whole(Bytes),
+}
+
+impl LastBytes {
+    pub fn len(&self) -> usize {
+        match self {
+            LastBytes::Stream(bytes) => bytes.len(),
+            LastBytes::Whole(bytes) => bytes.len(),
+        }
+    }
 }
 
 /// What is left to send of a reply that has been read to its end.
@@ -56,9 +68,12 @@ impl Exchange {
         self.downstream.headers = self.headers_for_client(&attempt, &headers);
         let header_usage =
             if attempt.upstream_route.generates() { None } else { Usage::of_headers(&headers) };
+        let content_type =
+            headers.get(CONTENT_TYPE).filter(|_| attempt.meter.opaque.is_some()).cloned();
         drop(headers);
 
-        let relayed = Relay::new(self, &mut attempt, &mut body, header_usage).run(status).await;
+        let relayed =
+            Relay::new(self, &mut attempt, &mut body, header_usage).run(status, content_type).await;
         match relayed.and_then(|unsent| Ok(self.require_whole_prompt(&attempt).map(|()| unsent)?)) {
             Ok(unsent) => Some(Ending::Finished { attempt, unsent, body: Box::new(body) }),
             Err(error) => {
@@ -72,9 +87,8 @@ impl Exchange {
     fn headers_for_client(&self, attempt: &Attempt, from_upstream: &HeaderMap) -> HeaderMap {
         let mut headers = headers::for_client(from_upstream);
         attempt.upstream().redactor().headers(&mut headers);
-        if let Conversion::Translated { ignored, .. } = &attempt.conversion
-            && !ignored.is_empty()
-            && let Ok(names) = ignored.join(",").parse()
+        if !attempt.ignored.is_empty()
+            && let Ok(names) = attempt.ignored.join(",").parse()
         {
             headers.insert(IGNORED, names);
         }

@@ -1,7 +1,7 @@
 //! Reads an upstream's response, whatever its form: an error, one document, or an event stream.
 
 use bytesize::ByteSize;
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 use tacho_core::api::counts::Usage;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::reader::{BodyForm, Reader};
@@ -10,6 +10,7 @@ use tacho_core::wire::text;
 
 use super::{LastBytes, Unsent};
 use crate::clock;
+use crate::limits::Reservation;
 use crate::proxy::attempt::{Attempt, Conversion};
 use crate::proxy::error::ProxyError;
 use crate::proxy::exchange::Exchange;
@@ -42,7 +43,12 @@ impl<'a> Relay<'a> {
         Relay { exchange, attempt, body, is_streaming, forces_one_tool, header_usage }
     }
 
-    pub async fn run(mut self, status: StatusCode) -> Result<Unsent, ProxyError> {
+    /// `content_type` is that of an opaque reply.
+    pub async fn run(
+        mut self,
+        status: StatusCode,
+        content_type: Option<HeaderValue>,
+    ) -> Result<Unsent, ProxyError> {
         if !status.is_success() {
             self.exchange.deadlines.may_be_reasoning = false;
             self.exchange.deadlines.output_began();
@@ -57,6 +63,9 @@ impl<'a> Relay<'a> {
                 .await;
             let report = report.ok().and_then(Result::ok).unwrap_or_default();
             return Err(self.reported(status, &report));
+        }
+        if self.attempt.meter.opaque.is_some() {
+            return Box::pin(self.opaque(content_type)).await;
         }
         match self.opening_bytes().await? {
             (opening, BodyForm::Document) => self.whole(opening).await,
@@ -89,15 +98,7 @@ impl<'a> Relay<'a> {
 
     async fn whole(mut self, opening: Vec<u8>) -> Result<Unsent, ProxyError> {
         self.exchange.deadlines.output_began();
-        let mut reservation = self.exchange.gateway.memory.reservation();
-        let mut json = Vec::new();
-        let mut piece = Some(opening);
-        while let Some(bytes) = piece {
-            self.check_reply_size(json.len() + bytes.len())?;
-            reservation.resize(json.len() + bytes.len())?;
-            json.extend_from_slice(&bytes);
-            piece = self.next().await?;
-        }
+        let (json, reservation) = self.read_to_end(opening).await?;
         let document = text::without_bom(&json);
         let mut reply = Reader::whole(self.attempt.upstream_route.protocol(), document)
             .map_err(|why| self.invalid(format_args!("sent a reply that cannot be used: {why}")))?;
@@ -114,7 +115,7 @@ impl<'a> Relay<'a> {
         reply.usage = reply.usage.or(self.header_usage);
         self.attempt.meter.observe_whole(&reply);
         drop(reply);
-        let Conversion::Translated { translation, .. } = &mut self.attempt.conversion else {
+        let Conversion::Translated(translation) = &mut self.attempt.conversion else {
             return Ok(Unsent::Ready(LastBytes::Whole(reservation.attach(json))));
         };
         let added = translation.add(document, &mut Vec::new());
@@ -122,21 +123,62 @@ impl<'a> Relay<'a> {
         Ok(Unsent::Untranslated(reservation))
     }
 
+    pub async fn read_to_end(
+        &mut self,
+        opening: Vec<u8>,
+    ) -> Result<(Vec<u8>, Reservation), ApiError> {
+        let mut reservation = self.exchange.gateway.memory.reservation();
+        let mut whole = Vec::new();
+        let mut piece = Some(opening);
+        while let Some(bytes) = piece {
+            self.check_reply_size(whole.len() + bytes.len())?;
+            reservation.resize(whole.len() + bytes.len())?;
+            whole.extend_from_slice(&bytes);
+            piece = self.next().await?;
+        }
+        Ok((whole, reservation))
+    }
+
     pub fn reported(&self, status: StatusCode, report: &[u8]) -> ProxyError {
-        ProxyError::reported(
+        let error = ProxyError::reported(
             self.attempt.upstream(),
             self.attempt.dialect,
             self.attempt.upstream_route.protocol(),
             status,
             report,
-        )
+        );
+        let target = self.attempt.target().config();
+        // The name is the client's mistake, and must not count against the upstream.
+        if target.is_named_by_client && error.is_of_an_unknown_model() {
+            let problem = format!("has no model '{}'", target.upstream_model);
+            return self.attempt.upstream().error(Code::ModelNotFound, problem).into();
+        }
+        error
     }
 
     pub fn unusable(&self, why: Malformed) -> ApiError {
         self.invalid(format_args!("sent a reply that cannot be put together: {why}"))
     }
 
+    /// The next bytes of the reply, as OpenAI's API would have them.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>, ApiError> {
+        loop {
+            let bytes = self.next_as_sent().await?;
+            let Some(transcoder) = &mut self.attempt.transcoder else { return Ok(bytes) };
+            let has_ended = bytes.is_none();
+            let transcoded = transcoder.push(bytes);
+            let limit = self.exchange.setup.config.limits.reply;
+            let transcoded = transcoded.map_err(|_| self.too_large("a reply", limit, "reply"))?;
+            if has_ended {
+                self.attempt.transcoder = None;
+            }
+            if has_ended || !transcoded.is_empty() {
+                return Ok(Some(transcoded).filter(|bytes| !bytes.is_empty()));
+            }
+        }
+    }
+
+    async fn next_as_sent(&mut self) -> Result<Option<Vec<u8>>, ApiError> {
         let bytes = self
             .exchange
             .deadlines
@@ -145,7 +187,9 @@ impl<'a> Relay<'a> {
             .map_err(|error| {
                 let code = match error {
                     ReadError::Cut(_) => Code::UpstreamStreamCut,
-                    ReadError::Undecodable(_) => Code::UpstreamInvalidResponse,
+                    ReadError::Undecodable(_) | ReadError::Frame(_) => {
+                        Code::UpstreamInvalidResponse
+                    }
                 };
                 self.attempt.upstream().error(code, error)
             })?;

@@ -53,7 +53,7 @@ impl Exchange {
             match self.prepare(&mut placement, &replayable, needs_new_connection).await {
                 Ok(prepared) => return Ok(prepared.into_routed(placement)),
                 Err(error) => {
-                    if let Some(ending) = self.after_failed_preparation(placement, error.into()) {
+                    if let Some(ending) = self.after_failed_preparation(placement, error) {
                         return Err(ending);
                     }
                 }

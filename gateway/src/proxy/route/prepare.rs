@@ -4,6 +4,7 @@ use std::future::ready;
 use std::pin::pin;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use tacho_core::api::dialect::Dialect;
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::ApiError;
@@ -17,8 +18,9 @@ use crate::app::Work;
 use crate::clock;
 use crate::net::Connection;
 use crate::proxy::attempt::{Attempt, Placement};
+use crate::proxy::error::ProxyError;
 use crate::proxy::exchange::{Exchange, ReplayableRequest};
-use crate::upstream::{Upstream, UpstreamRequest};
+use crate::upstream::{Call, Upstream, UpstreamRequest};
 
 /// All of an attempt but its placement.
 pub(super) struct Prepared {
@@ -31,12 +33,23 @@ pub(super) struct Prepared {
 impl Prepared {
     pub fn into_routed(self, placement: Placement) -> Box<Routed> {
         let Prepared { dialect, rewritten, request, connection } = self;
-        let Rewritten { upstream_route, edits, conversion, paid_options, meter, .. } = *rewritten;
+        let Rewritten {
+            upstream_route,
+            edits,
+            conversion,
+            transcoder,
+            ignored,
+            paid_options,
+            meter,
+            ..
+        } = *rewritten;
         let attempt = Attempt {
             placement,
             dialect,
             upstream_route,
             conversion,
+            transcoder,
+            ignored,
             edits,
             paid_options,
             meter,
@@ -53,18 +66,34 @@ impl Exchange {
         placement: &mut Placement,
         replayable: &Arc<ReplayableRequest>,
         needs_new_connection: bool,
-    ) -> Result<Prepared, ApiError> {
+    ) -> Result<Prepared, ProxyError> {
         let upstream = placement.target.upstream().clone();
         let dialect = match upstream.known_dialect() {
             Some(dialect) => dialect,
             None => Box::pin(self.detect_dialect(&upstream)).await?,
         };
-        let mut rewritten = self.rewrite(placement, replayable, dialect).await?;
+        let upstream_route = placement.target.model.route_at(placement.target.index, self.route);
+        let dialect = dialect.when_called_on(upstream_route);
+        let (rewritten, call) =
+            self.rewrite(placement, replayable, upstream_route, dialect).await?;
+        // This comes first, since the check of the prompt loads the model.
+        let upstream_model = placement.target.config().upstream_model.clone();
+        if !placement.is_cold && upstream.may_have_to_load(&upstream_model) {
+            let asked = Box::pin(upstream.must_load(&upstream_model));
+            placement.is_cold = self.deadlines.run_within(&mut self.downstream, asked).await?;
+        }
         if let Some(least_context) = dialect.cuts_prompts_from
             && placement.prompt_fit.is_none()
+            && !self.route.has_opaque_reply()
         {
-            Box::pin(self.check_prompt_fit(placement, &replayable.request, dialect, least_context))
-                .await?;
+            let request = replayable.request_for(&placement.target.model);
+            Box::pin(self.check_prompt_fit(placement, request, dialect, least_context)).await?;
+        }
+        if upstream.config.auth.is_some() {
+            let credentials =
+                Box::pin(upstream.wait_for_credentials(upstream.config.timeouts.connect));
+            let waited = self.deadlines.run_within(&mut self.downstream, credentials).await?;
+            waited.map_err(|problem| ProxyError::without_credentials(&upstream, &problem))?;
         }
         let pooled = if needs_new_connection { None } else { upstream.pooled_connection() };
         let connection = match pooled {
@@ -86,11 +115,13 @@ impl Exchange {
         );
         upstream.name_tenant(dialect, &self.key.tenant, &mut headers);
         self.guard.propagate_trace(dialect, &mut headers);
-        let request = upstream.request(
-            rewritten.upstream_route,
-            headers,
-            std::mem::take(&mut rewritten.body),
-        );
+        let request = if upstream.reads_bodies() {
+            let work = Work::Translation(call.body.iter().map(Bytes::len).sum());
+            Box::pin(self.gateway.workers.run(work, move || upstream.request(call, headers)))
+                .await?
+        } else {
+            upstream.request(call, headers)?
+        };
         Ok(Prepared { dialect, rewritten, request, connection })
     }
 
@@ -121,11 +152,11 @@ impl Exchange {
         &mut self,
         placement: &Placement,
         replayable: &Arc<ReplayableRequest>,
+        mut upstream_route: Route,
         dialect: &'static Dialect,
-    ) -> Result<Box<Rewritten>, ApiError> {
-        let request = &replayable.request;
+    ) -> Result<(Box<Rewritten>, Call), ApiError> {
+        let request = replayable.request_for(&placement.target.model);
         let upstream = placement.target.upstream();
-        let mut upstream_route = upstream.route_for(request.route);
         let could_use_responses = upstream_route == Route::Chat
             && upstream.config.protocols.contains(&Protocol::Responses);
         if could_use_responses && !placement.quirks.workarounds.allows(Edit::Chat) {
@@ -138,20 +169,21 @@ impl Exchange {
             to: self.destination(placement, upstream_route, dialect),
             held_cap: self.output.held_cap,
             memory: self.gateway.memory.clone(),
+            max_reply_bytes: self.setup.config.limits.reply,
         };
         let bytes = request.body.len();
-        let work = if upstream_route == request.route {
+        let work = if upstream_route == request.route && request.route == request.client_route() {
             Work::Scan(bytes)
         } else {
             Work::Translation(bytes)
         };
         let replayable = replayable.clone();
-        let job =
-            pin!(self.gateway.workers.run(work, move || rewriter.rewrite(&replayable.request)));
-        let mut rewritten = self.deadlines.run_within(&mut self.downstream, job).await??;
+        let rewrite = move || rewriter.rewrite(replayable.request_for(&rewriter.target.model));
+        let job = pin!(self.gateway.workers.run(work, rewrite));
+        let (mut rewritten, call) = self.deadlines.run_within(&mut self.downstream, job).await??;
         if could_use_responses && upstream_route == Route::Chat {
             rewritten.edits.edits.add(Edit::Chat);
         }
-        Ok(rewritten)
+        Ok((rewritten, call))
     }
 }

@@ -109,7 +109,7 @@ impl Exchange {
         }
         affinity::remember(&self.gateway, &target, &prefix_hashes);
         let quirks = target.profile().of(self.shape, clock::now());
-        let placement = Placement { target, slot, quirks, prompt_fit: None };
+        let placement = Placement { target, slot, quirks, prompt_fit: None, is_cold: false };
         Ok(SlotOutcome::Acquired(placement, if has_left_affinity { Reason::Spill } else { reason }))
     }
 

@@ -89,6 +89,10 @@ fn targets(levels: &LogLevels) -> Targets {
         .with_default(levels.default.min(LevelFilter::WARN))
         // pingora calls it an error that sockets which are on their way have not come yet.
         .with_target("pingora_core::server::transfer_fd", LevelFilter::OFF)
+        // The clouds' SDKs quote what token services answer. The gateway logs each failure itself, with no secrets.
+        .with_targets(
+            ["aws_", "azure_", "typespec", "reqsign"].map(|name| (name, LevelFilter::OFF)),
+        )
         .with_target(RejectedSpans::TARGET, LevelFilter::WARN)
         .with_target("tacho_", levels.default)
         .with_targets(levels.targets.iter().cloned())

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{ALL, Dialect, TEI};
+use crate::api::capability::{Capabilities, Capability};
 
 /// Ollama lists `name:latest`, and its users leave the tag off.
 const DEFAULT_TAG: &str = ":latest";
@@ -38,6 +39,7 @@ pub struct ListedModel {
     pub is_loaded: Option<bool>,
     /// When it was made. Ollama changes this with the model's parameters.
     pub created: Option<i64>,
+    pub capabilities: Option<Capabilities>,
     /// Whether the engine has been asked for its parameters, where the list leaves them out.
     pub is_described: bool,
     /// The engine that its `owned_by` points to.
@@ -50,11 +52,15 @@ impl ListedModel {
         let id =
             ["served_model_name", "model_id"].into_iter().find_map(|name| info[name].as_str())?;
         // Text Generation Inference has an `/info` too, without this member.
-        info.get("model_type")?;
+        let kinds = info.get("model_type")?;
+        let capabilities =
+            [("embedding", Capability::Embeddings), ("reranker", Capability::Rerank)];
+        let capability = capabilities.into_iter().find(|(kind, _)| kinds.get(kind).is_some());
         let context_window = info["max_input_length"].as_u64();
         Some(ListedModel {
             id: id.into(),
             context_window,
+            capabilities: capability.map(|(_, capability)| [capability].into()),
             engine: Some(&TEI),
             ..ListedModel::default()
         })
@@ -74,6 +80,7 @@ impl ListedModel {
             default_cap: flag(status, "--n-predict"),
             is_loaded: status["value"].as_str().map(|state| state == "loaded"),
             created: entry["created"].as_i64(),
+            capabilities: None,
             is_described: false,
             engine: ALL.into_iter().find(is_owner),
         })

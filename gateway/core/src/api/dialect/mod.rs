@@ -7,6 +7,7 @@ use http::HeaderMap;
 
 pub use self::listing::{ListedModel, is_name_of, with_default_tag, without_default_tag};
 pub use self::table::*;
+use super::capability::Capability;
 use super::endpoint::{Protocol, Route};
 use super::request::Field;
 
@@ -19,8 +20,18 @@ pub struct Dialect {
     pub key_header: KeyHeader,
     /// What it is sent natively, unless the configuration says otherwise.
     pub protocols: &'static [Protocol],
-    /// Whether its rerank route is `/rerank`, and not `/v1/rerank`.
-    pub reranks_beside_v1: bool,
+    /// The routes that it has at other paths, beside `/v1`.
+    pub own_paths: &'static [(Route, &'static str)],
+    /// Whether a rerank's documents are called `texts`.
+    pub reranks_texts: bool,
+    /// Whether a translation is a transcription with the field `translate`.
+    pub translates_by_field: bool,
+    pub fim: Fim,
+    pub tokenizer: Tokenizer,
+    /// How it serves Claude's Messages beside its other models, if it does.
+    pub claude: Option<ClaudeHost>,
+    /// What all its models can do, if it serves only one kind.
+    pub capabilities: &'static [Capability],
 
     /// Whether a request names a deployment, which says nothing of the model that the reply names.
     pub names_deployments: bool,
@@ -87,6 +98,8 @@ pub struct Dialect {
     // How it is watched and recognised.
     /// Where it tells its readiness. Of several, the first that it has. With none, its models are asked for.
     pub health_paths: &'static [&'static str],
+    /// Where it tells which models are in memory, if it loads them on demand.
+    pub residency: Option<Residency>,
     /// What turns its `/metrics` on.
     pub metrics_flag: Option<&'static str>,
     /// The `owned_by` that the engine gives its models.
@@ -99,6 +112,47 @@ pub enum KeyHeader {
     Bearer,
     ApiKey,
     XApiKey,
+}
+
+/// How the text after a gap is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fim {
+    /// As a completion's `suffix`.
+    Suffix,
+    /// On llama.cpp's `/infill`.
+    Infill,
+    /// On Mistral's `/v1/fim/completions`.
+    Mistral,
+    /// Within the prompt, between the model's own tokens.
+    Template,
+}
+
+/// What its `/tokenize` calls the text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tokenizer {
+    Content,
+    Prompt,
+    Inputs,
+    /// It may have the route, and gets the client's own names.
+    Unknown,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClaudeHost {
+    Azure,
+    Bedrock,
+    Vertex,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residency {
+    /// Ollama's `/api/ps`.
+    Ps,
+    /// llama-swap's `/running`.
+    Running,
+    /// `is_sleeping` in llama.cpp's `/props`, or each model's state in its router's list.
+    Props,
 }
 
 /// How a chat request turns reasoning on or off.
@@ -216,6 +270,15 @@ impl Dialect {
     /// An engine's habits of counting are those of its chat. In another protocol it is like any other.
     pub fn on(&'static self, route: Route) -> &'static Dialect {
         if route.protocol() == Protocol::Chat { self } else { &COMPATIBLE }
+    }
+
+    /// Claude on a cloud has Anthropic's own habits.
+    pub fn when_called_on(&'static self, route: Route) -> &'static Dialect {
+        if self.claude.is_some() && route.protocol() == Protocol::Messages {
+            &ANTHROPIC
+        } else {
+            self
+        }
     }
 
     /// Whether it is that of an engine that people run themselves.

@@ -1,23 +1,28 @@
 //! A row for each kind of upstream.
 
 use super::{
-    CacheScope, CallIds, ContextSource, Counter, Dialect, KeyHeader, Reasoning, ReasoningField,
-    RunningCount, Totals, Unstreamable,
+    CacheScope, CallIds, ClaudeHost, ContextSource, Counter, Dialect, Fim, KeyHeader, Reasoning,
+    ReasoningField, Residency, RunningCount, Tokenizer, Totals, Unstreamable,
 };
-use crate::api::endpoint::Protocol;
+use crate::api::capability::Capability;
+use crate::api::endpoint::{Protocol, Route};
 use crate::api::request::Field;
 
-pub static ALL: [&Dialect; 15] = [
+pub static ALL: [&Dialect; 19] = [
     &BUILTIN,
     &LLAMA_CPP,
     &VLLM,
     &SGLANG,
     &OLLAMA,
+    &LLAMA_SWAP,
     &TEI,
+    &WHISPER_CPP,
     &COMPATIBLE,
     &OPENAI,
     &AZURE,
     &ANTHROPIC,
+    &BEDROCK,
+    &VERTEX,
     &GEMINI,
     &OPENROUTER,
     &MISTRAL,
@@ -55,6 +60,8 @@ const LLAMA_CPP_INPUT_ERRORS: &[&str] = &[
     "unsupported param",
     "cannot use",
     "this server does not support",
+    "infill is not supported",
+    "does not support audio",
 ];
 
 /// The input errors that no other server would say of a fault of its own.
@@ -80,7 +87,13 @@ const PLAIN: Dialect = Dialect {
     hosted: false,
     key_header: KeyHeader::Bearer,
     protocols: &[Protocol::Chat],
-    reranks_beside_v1: false,
+    own_paths: &[],
+    reranks_texts: false,
+    translates_by_field: false,
+    fim: Fim::Suffix,
+    tokenizer: Tokenizer::None,
+    claude: None,
+    capabilities: &[],
     names_deployments: false,
     serves_only_claude: false,
     takes_stream_options: true,
@@ -112,6 +125,7 @@ const PLAIN: Dialect = Dialect {
     signs_thinking: false,
     caches_on_request: false,
     health_paths: &[],
+    residency: None,
     metrics_flag: None,
     owner: None,
     host_suffixes: &[],
@@ -127,7 +141,7 @@ const HOSTED: Dialect = Dialect {
 };
 
 /// Any server may stand behind this one, so it avoids what some engine refuses to stream.
-pub static COMPATIBLE: Dialect = Dialect {
+const ANY_SERVER: Dialect = Dialect {
     may_hide_reasoning: true,
     unstreamable: &[Unstreamable::LogprobsWithTools, Unstreamable::Internals],
     chat_caps: &[Field::MaxTokens],
@@ -138,8 +152,24 @@ pub static COMPATIBLE: Dialect = Dialect {
     ..PLAIN
 };
 
+pub static COMPATIBLE: Dialect = Dialect { tokenizer: Tokenizer::Unknown, ..ANY_SERVER };
+
+/// It starts an engine for each model as that is asked for. The engine is most often llama.cpp, but may be any.
+pub static LLAMA_SWAP: Dialect = Dialect {
+    name: "llama-swap",
+    fim: Fim::Infill,
+    default_completions_cap: None,
+    health_paths: &["/health"],
+    residency: Some(Residency::Running),
+    owner: Some("llama-swap"),
+    ..ANY_SERVER
+};
+
 pub static LLAMA_CPP: Dialect = Dialect {
     name: "llama.cpp",
+    fim: Fim::Infill,
+    tokenizer: Tokenizer::Content,
+    residency: Some(Residency::Props),
     running_count: Some(RunningCount::TimingsPerToken),
     totals: Totals::Choice,
     // Build 9222 counts the first choice only, and a reply does not say which behaviour it has.
@@ -163,6 +193,8 @@ pub static LLAMA_CPP: Dialect = Dialect {
 
 pub static VLLM: Dialect = Dialect {
     name: "vllm",
+    fim: Fim::Template,
+    tokenizer: Tokenizer::Prompt,
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
     moves_to_usage_chunk: Some("system_fingerprint"),
@@ -183,6 +215,8 @@ pub static VLLM: Dialect = Dialect {
 
 pub static SGLANG: Dialect = Dialect {
     name: "sglang",
+    fim: Fim::Template,
+    tokenizer: Tokenizer::Prompt,
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
     cached_count_flag: Some("--enable-cache-report"),
@@ -201,6 +235,8 @@ pub static SGLANG: Dialect = Dialect {
 
 pub static BUILTIN: Dialect = Dialect {
     name: "builtin",
+    fim: Fim::Template,
+    capabilities: &[Capability::Chat, Capability::Tools],
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
     counter: Some(Counter::InputTokens),
@@ -213,6 +249,7 @@ pub static BUILTIN: Dialect = Dialect {
 
 pub static OLLAMA: Dialect = Dialect {
     name: "ollama",
+    residency: Some(Residency::Ps),
     content_is_never_null: true,
     chat_caps: &[Field::MaxTokens],
     context_source: ContextSource::LoadedModels,
@@ -226,8 +263,24 @@ pub static OLLAMA: Dialect = Dialect {
 /// Text Embeddings Inference.
 pub static TEI: Dialect = Dialect {
     name: "tei",
-    reranks_beside_v1: true,
+    own_paths: &[(Route::Rerank, "/rerank")],
+    reranks_texts: true,
+    tokenizer: Tokenizer::Inputs,
     context_source: ContextSource::Info,
+    health_paths: &["/health"],
+    ..PLAIN
+};
+
+pub static WHISPER_CPP: Dialect = Dialect {
+    name: "whisper.cpp",
+    own_paths: &[(Route::Transcriptions, "/inference"), (Route::Translations, "/inference")],
+    translates_by_field: true,
+    capabilities: &[Capability::Transcription],
+    input_errors: &[
+        "failed to read audio data",
+        "failed to read wav file",
+        "ffmpeg conversion failed",
+    ],
     health_paths: &["/health"],
     ..PLAIN
 };
@@ -248,6 +301,7 @@ pub static OPENAI: Dialect =
 pub static AZURE: Dialect = Dialect {
     name: "azure",
     names_deployments: true,
+    claude: Some(ClaudeHost::Azure),
     key_header: KeyHeader::ApiKey,
     host_suffixes: &["openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com"],
     ..OF_OPENAI
@@ -261,6 +315,22 @@ pub static ANTHROPIC: Dialect = Dialect {
     signs_thinking: true,
     caches_on_request: true,
     host_suffixes: &["api.anthropic.com"],
+    ..HOSTED
+};
+
+/// Its host names hold a region, so `tacho-cloud` recognises them.
+pub static BEDROCK: Dialect = Dialect {
+    name: "bedrock",
+    claude: Some(ClaudeHost::Bedrock),
+    chat_caps: &[Field::MaxCompletionTokens, Field::MaxTokens],
+    ..HOSTED
+};
+
+pub static VERTEX: Dialect = Dialect {
+    name: "vertex",
+    claude: Some(ClaudeHost::Vertex),
+    takes_provider_state: true,
+    needs_call_signatures: true,
     ..HOSTED
 };
 
@@ -287,6 +357,7 @@ pub static OPENROUTER: Dialect = Dialect {
 
 pub static MISTRAL: Dialect = Dialect {
     name: "mistral",
+    fim: Fim::Mistral,
     takes_stream_options: false,
     call_ids: CallIds::NineAlphanumerics,
     host_suffixes: &["mistral.ai"],

@@ -37,7 +37,7 @@ const ACCOUNT_NAMES: [&str; 11] = [
 
 /// How providers begin a 400 or a 429 about the account. Only the start counts, since a message may
 /// go on to quote the request, and a tenant must not be able to get an upstream ejected.
-const ACCOUNT_OPENINGS: [&str; 11] = [
+const ACCOUNT_OPENINGS: [&str; 12] = [
     "credit balance is too low",
     "insufficient balance",
     "insufficient credits",
@@ -48,6 +48,7 @@ const ACCOUNT_OPENINGS: [&str; 11] = [
     "you have reached your specified",
     "model not exist",
     "invalid model",
+    "provided model identifier is invalid",
     "user location is not supported",
 ];
 
@@ -151,7 +152,7 @@ pub(super) fn classify(fault: &Fault, dialect: &Dialect) -> Cause {
         _ if is_overflow => Cause::Overflow,
         _ if is_refusal && is_cap_too_large(fault) => Cause::CapTooLarge,
         _ if is_refusal => Cause::Client,
-        Some(500 | 501) if fault.mentions(dialect.input_errors) => Cause::Client,
+        None | Some(500 | 501) if fault.mentions(dialect.input_errors) => Cause::Client,
         _ => Cause::Engine,
     }
 }

@@ -1,6 +1,6 @@
 //! The top-level fields that the gateway reads.
 
-use crate::api::endpoint::Protocol;
+use crate::api::endpoint::{Protocol, Route};
 
 #[derive(
     Clone,
@@ -89,6 +89,13 @@ pub enum Field {
     CompoundCustom,
     /// Gemini's own options, a stored cache among them.
     ExtraBody,
+    /// The text after the gap, in a completion that fills one.
+    Suffix,
+    /// `sse` asks for speech as events.
+    StreamFormat,
+    /// The images to edit, and their mask, in a JSON request.
+    Images,
+    Mask,
 }
 
 impl Field {
@@ -101,11 +108,16 @@ impl Field {
                 | Field::ResponseFormat
                 | Field::ToolChoice
                 | Field::ExtraBody
+                | Field::Suffix
         )
     }
 
-    pub(super) fn is_read_in(self, protocol: Protocol) -> bool {
+    pub(super) fn is_read_in(self, route: Route) -> bool {
+        let protocol = route.protocol();
         match self {
+            Field::Suffix => route == Route::Completions,
+            Field::StreamFormat => route == Route::Speech,
+            Field::Images | Field::Mask => route == Route::ImageEdits,
             Field::MaxOutputTokens | Field::MaxToolCalls => protocol == Protocol::Responses,
             Field::Metadata
             | Field::McpServers

@@ -1,6 +1,8 @@
 //! OpenAI's Responses, as an upstream speaks it.
 
 mod accumulate;
+pub mod continuation;
+pub mod kept;
 mod progress;
 
 use std::ops::Range;

@@ -101,6 +101,11 @@ impl Editor<'_> {
         let is_required = request.route == Route::Messages;
         let is_omitted = !is_required && self.has_no_room_for(tokens);
         let field = self.cap_field();
+        if is_omitted && request.route == Route::Completions {
+            // Left out, the cap of a completion is 16.
+            self.set(field, "null");
+            return Ok(());
+        }
         for (given, _) in &request.caps {
             if is_omitted || *given != field {
                 self.remove(*given);

@@ -7,10 +7,9 @@ mod call_ids;
 mod reply;
 mod request;
 mod tool_names;
-mod write;
 
 pub use self::reply::{Counts, Translation};
-pub use self::request::{Destination, Translated, request};
+pub use self::request::{Destination, Translated, request, switch_reasoning};
 
 #[cfg(test)]
 mod tests;

@@ -12,6 +12,7 @@ use rust_decimal::Decimal;
 use rust_decimal::prelude::ToPrimitive;
 
 use super::Entry;
+use crate::api::capability::Capability;
 use crate::pricing::off_peak::{OffPeak, OffPeakWindow};
 use crate::pricing::{Condition, PriceSource, Rate, RateCard, Rule, Unit};
 use crate::wire::json::{Kind, Value};
@@ -75,6 +76,7 @@ pub(super) fn parse(key: &str, entry: Value<'_>) -> Result<Parsed, String> {
         card: (!card.rules.is_empty()).then(|| Arc::new(card)),
         max_input_tokens: limit(max_input),
         max_output_tokens: limit(max_output),
+        capabilities: Capability::of_catalog_entry(entry),
         provider,
         alias_of: None,
     }))

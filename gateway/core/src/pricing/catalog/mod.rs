@@ -9,6 +9,7 @@ use std::sync::Arc;
 use self::entry::Parsed;
 pub use self::provider::Provider;
 use super::RateCard;
+use crate::api::capability::Capabilities;
 use crate::wire::json::{self, JsonError, Kind, Scanner, Value};
 
 /// Members of the document that describe the format, and no model.
@@ -32,6 +33,7 @@ pub struct Entry {
     pub card: Option<Arc<RateCard>>,
     pub max_input_tokens: Option<u64>,
     pub max_output_tokens: Option<u64>,
+    pub capabilities: Option<Capabilities>,
     provider: Option<String>,
     /// The key of the entry that it is an alias of.
     alias_of: Option<Arc<str>>,
@@ -117,8 +119,9 @@ impl Catalog {
     /// The entry of the model that a provider calls `name`. Without a provider, the name must be a key.
     pub fn find(&self, provider: Option<&Provider>, name: &str) -> Option<&Entry> {
         let Some(provider) = provider else { return self.get(name) };
-        // Gemini lists its models under a prefix, and an OpenAI fine-tune is priced by the model that it came from.
-        let name = name.strip_prefix("models/").unwrap_or(name);
+        // Gemini and Vertex name Google's models under a prefix, and an OpenAI fine-tune is priced by the model that it came from.
+        let prefix = if provider.name == "vertex_ai" { "google/" } else { "models/" };
+        let name = name.strip_prefix(prefix).unwrap_or(name);
         let name = match name.match_indices(':').nth(1) {
             Some((end, _)) if name.starts_with("ft:") => &name[..end],
             _ => name,

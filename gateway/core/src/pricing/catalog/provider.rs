@@ -44,7 +44,8 @@ pub struct Provider {
 impl Provider {
     pub fn new(name: &str, host: &str) -> Provider {
         let region = host.strip_suffix(".api.openai.com").map(str::to_owned);
-        Provider { name: name.trim().to_lowercase(), region }
+        let name = name.trim().to_lowercase();
+        Provider { name: if name == "vertex" { "vertex_ai".into() } else { name }, region }
     }
 
     pub fn name_at(host: &str) -> Option<&'static str> {

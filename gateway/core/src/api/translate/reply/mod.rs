@@ -9,13 +9,13 @@ mod to_responses;
 use self::blocks::{Blocks, Kind};
 use self::decode::Decoder;
 use super::Translated;
-use super::write::{Object, string};
 use crate::api::accumulator::Accumulator;
 use crate::api::dialect::{COMPATIBLE, Dialect};
 use crate::api::endpoint::Route;
 use crate::api::reader::Reader;
 use crate::api::reply::Malformed;
 use crate::api::responses::ResponseProgress;
+use crate::api::write::{Object, string};
 use crate::wire::sse;
 
 pub struct Translation {

@@ -2,7 +2,7 @@
 
 use super::{Counts, Kind, Label, Stop, Writer, send};
 use crate::api::translate::tool_names::ToolNames;
-use crate::api::translate::write::Object;
+use crate::api::write::Object;
 
 pub(super) struct ToChat {
     wants_usage: bool,

@@ -4,7 +4,7 @@ use super::{Counts, Kind, Label, Stop, Writer, send};
 use crate::api::sealed::NAMED_REASONING;
 use crate::api::translate::call_ids::for_messages_client;
 use crate::api::translate::tool_names::ToolNames;
-use crate::api::translate::write::{Object, string};
+use crate::api::write::{Object, string};
 
 pub(super) struct ToMessages {
     tool_names: ToolNames,

@@ -3,7 +3,7 @@
 use super::{Counts, Kind, Label, Stop, Writer, send};
 use crate::api::sealed::NAMED_REASONING;
 use crate::api::translate::tool_names::{BuiltinTool, ToolKind, ToolName, ToolNames};
-use crate::api::translate::write::{Object, array, input_object, string};
+use crate::api::write::{Object, array, input_object, string};
 use crate::wire::json::Value;
 
 pub(super) struct ToResponses {

@@ -4,14 +4,14 @@
 
 use std::collections::HashMap;
 
-use super::node::{Members, Node, Result};
 use super::{Destination, Draft};
 use crate::api::dialect::{CallIds, ReasoningField};
 use crate::api::endpoint::{Protocol, Route};
+use crate::api::node::{Members, Node, Result};
 use crate::api::sealed::{CALL_STATE, MESSAGE_STATE, NAMED_REASONING, Sealed};
 use crate::api::translate::call_ids::HistoryIds;
-use crate::api::translate::write::{Object, array, string, written};
 use crate::api::workarounds::Edit;
+use crate::api::write::{Object, array, string, written};
 use crate::wire::json::Value;
 
 pub(super) const PARAGRAPH: &str = r"\n\n";

@@ -1,17 +1,17 @@
 //! From Anthropic's Messages to chat.
 
 use super::chat::{self, Conversation, PARAGRAPH, Part};
-use super::node::{Members, Node, Result};
 use super::reasoning::ReasoningRequest;
 use super::tool_list::ToolList;
 use super::{Destination, Draft};
 use crate::api::endpoint::Route;
 use crate::api::error::Code;
+use crate::api::node::{Members, Node, Result};
 use crate::api::tools::Runner;
 use crate::api::translate::call_ids::from_messages_client;
 use crate::api::translate::reply::Form;
 use crate::api::translate::tool_names::ToolName;
-use crate::api::translate::write::{Object, string};
+use crate::api::write::{Object, string};
 use crate::wire::json::quoted;
 
 /// Claude Code starts its system prompt with a block that differs in every request.

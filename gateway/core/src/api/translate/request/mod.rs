@@ -3,7 +3,6 @@
 mod chat;
 mod from_messages;
 mod from_responses;
-mod node;
 mod reasoning;
 mod to_messages;
 mod to_responses;
@@ -11,14 +10,17 @@ mod tool_list;
 
 use std::borrow::Cow;
 
-use self::node::{Members, Result};
+use self::reasoning::ReasoningRequest;
 use super::reply::Form;
 use super::tool_names::{ToolNames, is_word_letter};
-use super::write::Object;
 use crate::api::dialect::Dialect;
 use crate::api::endpoint::{Protocol, Route};
+use crate::api::node::{Members, Node, Result};
+use crate::api::origin::Think;
 use crate::api::request::Request;
 use crate::api::workarounds::{Edits, ReasoningStep, Workarounds};
+use crate::api::write::Object;
+use crate::wire::json::Fields;
 
 /// What a translation adds to the depth of a body.
 const MORE_DEPTH: u32 = 4;
@@ -80,7 +82,7 @@ pub fn request(request: &Request, to: Destination<'_>) -> Result<Translated> {
             Form::Chat { wants_usage: !request.stream || request.stream_options.include_usage }
         }
         Protocol::Messages => from_messages::translate(&request.body, to, &mut draft)?,
-        Protocol::Responses => from_responses::translate(&request.body, to, &mut draft)?,
+        Protocol::Responses => from_responses::translate(request, to, &mut draft)?,
     };
     if to.route != Route::Chat {
         let written =
@@ -96,6 +98,33 @@ pub fn request(request: &Request, to: Destination<'_>) -> Result<Translated> {
     tool_names.forget_unchanged();
     let request = Request::inspect(to.route, body.to_string().into(), to.max_depth + MORE_DEPTH)?;
     Ok(Translated { request, ignored, edits, reasoning_step, form, tool_names })
+}
+
+/// A chat with Ollama's `think` written as the upstream reads it, and the way that was chosen.
+pub fn switch_reasoning(
+    request: &Request,
+    think: &Think,
+    to: Destination<'_>,
+) -> Result<(Request, Option<ReasoningStep>)> {
+    let wish = match think {
+        Think::Off => ReasoningRequest::Off,
+        // The other protocols have no switch without an effort.
+        Think::On(None) if to.route != Route::Chat => ReasoningRequest::of_effort("medium"),
+        Think::On(effort) => ReasoningRequest::On { effort: effort.as_deref() },
+    };
+    let mut draft = Draft::default();
+    let given = Node::root(&request.body)?;
+    if to.route == Route::Chat || !given.has("reasoning_effort") {
+        draft.set_chat_reasoning(&given, wish, to, "think");
+    }
+    let switches = draft.body.to_string();
+    let mut fields = Fields::parse(&request.body)?;
+    for (name, value) in Fields::parse(switches.as_bytes())?.iter() {
+        fields.set(name, value.raw());
+    }
+    let mut request = request.edited(&fields)?;
+    request.origin_mut().ignored.extend(draft.ignored);
+    Ok((request, draft.reasoning_step))
 }
 
 impl Draft {

@@ -3,13 +3,13 @@
 //! Models of one provider differ in that, so there are several ways in order. A refusal moves on to the
 //! next, and after the last the switch is left out and named as ignored.
 
-use super::node::Members;
 use super::{Destination, Draft};
 use crate::api::dialect::Reasoning;
 use crate::api::endpoint::Route;
+use crate::api::node::Members;
 use crate::api::rewrite::LEAST_THINKING_BUDGET;
-use crate::api::translate::write::{Object, string};
 use crate::api::workarounds::ReasoningStep;
+use crate::api::write::{Object, string};
 
 /// Anthropic's two ways, the newer first.
 const ADAPTIVE: u8 = 0;

@@ -1,13 +1,13 @@
 //! From chat to OpenAI's Responses.
 
-use super::node::{Members, Node, Result};
 use super::{Destination, Draft, chat};
 use crate::api::dialect::CallIds;
 use crate::api::error::Code;
+use crate::api::node::{Members, Node, Result};
 use crate::api::translate::call_ids::HistoryIds;
 use crate::api::translate::tool_names::ToolNames;
-use crate::api::translate::write::{Object, array, written};
 use crate::api::workarounds::Edit;
+use crate::api::write::{Object, array, written};
 use crate::wire::json::Value;
 
 const MAX_CALL_ID_BYTES: usize = 64;

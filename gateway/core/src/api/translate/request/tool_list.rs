@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::node::{Node, Result};
-use crate::api::translate::write::{Object, array, string};
+use crate::api::node::{Node, Result};
+use crate::api::write::{Object, array, string};
 
 #[derive(Default)]
 pub(super) struct ToolList {

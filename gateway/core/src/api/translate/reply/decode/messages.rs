@@ -6,7 +6,7 @@ use crate::api::reply::Malformed;
 use crate::api::sealed::Sealed;
 use crate::api::translate::reply::Stop;
 use crate::api::translate::reply::blocks::{Blocks, Kind};
-use crate::api::translate::write::{Object, written};
+use crate::api::write::{Object, written};
 use crate::wire::json::Value;
 
 impl Decoder {

@@ -1,7 +1,8 @@
 //! What a response repeats of its request. The Open Responses schema requires every one of these.
 
+use crate::api::origin::Origin;
 use crate::api::tools::Runner;
-use crate::api::translate::write::{Object, array, written};
+use crate::api::write::{Object, array, written};
 use crate::wire::json::{Value, escaped};
 
 /// A member, with what it says if the request left it out.
@@ -23,21 +24,18 @@ const AS_GIVEN: [Member; 12] = [
 ];
 
 /// What a translation does, whatever was asked.
-const FIXED: [Member; 5] = [
-    ("previous_response_id", "null"),
-    ("store", "false"),
-    ("background", "false"),
-    ("truncation", r#""disabled""#),
-    ("service_tier", r#""default""#),
-];
+const FIXED: [Member; 3] =
+    [("background", "false"), ("truncation", r#""disabled""#), ("service_tier", r#""default""#)];
 
 const OF_FUNCTION: [Member; 3] =
     [("description", "null"), ("parameters", "null"), ("strict", "null")];
 const OF_REASONING: [Member; 2] = [("effort", "null"), ("summary", "null")];
 const OF_SCHEMA: [Member; 2] = [("description", "null"), ("strict", "false")];
 
-pub(super) fn of(request: Value<'_>) -> Object {
-    let mut echo = Object::default();
+pub(super) fn of(request: Value<'_>, origin: &Origin) -> Object {
+    let previous = serde_json::Value::from(origin.previous_response_id.as_deref());
+    let mut echo =
+        Object::default().with("previous_response_id", previous).with("store", origin.is_kept);
     let given = request.pick(AS_GIVEN.map(|(name, _)| name));
     for ((name, default), value) in AS_GIVEN.into_iter().zip(given) {
         echo.add(name, if value.is_null() { default.into() } else { written(value) });

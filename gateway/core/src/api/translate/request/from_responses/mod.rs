@@ -6,14 +6,15 @@ mod tools;
 use std::collections::{HashMap, HashSet};
 
 use super::chat::{self, Conversation, Part};
-use super::node::{Members, Node, Result};
 use super::reasoning::ReasoningRequest;
 use super::tool_list::ToolList;
 use super::{Destination, Draft};
 use crate::api::error::Code;
+use crate::api::node::{Members, Node, Result};
+use crate::api::request::Request;
 use crate::api::translate::reply::Form;
 use crate::api::translate::tool_names::{BUILTIN_TOOLS, BuiltinTool, ToolKind, ToolName};
-use crate::api::translate::write::{Object, string};
+use crate::api::write::{Object, string};
 use crate::wire::json::{Value, escaped, quoted};
 
 const STATEFUL: [&str; 5] =
@@ -58,10 +59,15 @@ struct Reader<'a, 'b> {
     draft: &'b mut Draft,
 }
 
-pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> Result<Form> {
+pub(super) fn translate(request: &Request, to: Destination<'_>, draft: &mut Draft) -> Result<Form> {
+    let body = &*request.body;
+    let origin = request.origin();
     let mut fields = Node::root(body)?;
     fields.refuse(&STATEFUL)?;
     fields.refuse(&UNMATCHED)?;
+    if origin.is_kept {
+        fields.take("store");
+    }
     draft.ignore(&mut fields, &ADVICE);
     fields.take("metadata");
     if fields.take("truncation").is_some_and(|mode| mode.value.inner() == b"auto") {
@@ -112,7 +118,7 @@ pub(super) fn translate(body: &[u8], to: Destination<'_>, draft: &mut Draft) -> 
         );
     }
     draft.pass_on(fields);
-    Ok(Form::Responses { echo: echo::of(Value::object_in(body)?) })
+    Ok(Form::Responses { echo: echo::of(Value::object_in(body)?, origin) })
 }
 
 impl<'b> Reader<'_, 'b> {

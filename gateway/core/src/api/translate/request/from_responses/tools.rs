@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use super::Reader;
 use crate::api::error::Code;
+use crate::api::node::{Members, Node, Result};
 use crate::api::tools::Runner;
-use crate::api::translate::request::node::{Members, Node, Result};
 use crate::api::translate::tool_names::{BUILTIN_TOOLS, BuiltinTool, ToolKind, ToolName};
-use crate::api::translate::write::{Object, string};
+use crate::api::write::{Object, string};
 
 /// A namespace's name is kept with each of its tools.
 const MAX_NAMESPACE_BYTES: usize = 256;

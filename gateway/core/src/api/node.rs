@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use std::rc::Rc;
 
 use crate::api::error::{ApiError, Code, excerpt};
-use crate::api::translate::write::Object;
+use crate::api::write::Object;
 use crate::wire::json::{Kind, Value, escaped};
 
 pub(super) type Result<T> = std::result::Result<T, ApiError>;
@@ -151,6 +151,16 @@ impl<'a> Members<'a> {
         given
             .find(|node| node.value.is_truthy())
             .map_or(Ok(()), |node| Err(node.untranslatable("is set")))
+    }
+
+    /// Those that nobody has taken, each with its name.
+    pub fn into_rest(self) -> impl Iterator<Item = (String, Node<'a>)> {
+        let left = self.left.clone().into_iter();
+        left.map(move |(name, value)| {
+            let name = String::from_utf8_lossy(&name).into_owned();
+            let node = self.node(&name, value);
+            (name, node)
+        })
     }
 
     /// Adds those that nobody has taken to an object, as they were written.

@@ -1,6 +1,6 @@
-//! Decodes a reply that was compressed although the gateway asked for it not to be.
+//! Decodes a compressed body: a client's request, or a reply that the gateway asked not to be compressed.
 //!
-//! Output is taken a block at a time, so a small reply cannot unfold into a huge buffer.
+//! Output is taken a block at a time, so a small body cannot unfold into a huge buffer.
 
 use std::io::{self, ErrorKind, Read};
 
@@ -15,7 +15,7 @@ const ZSTD_MAX_WINDOW_LOG: u32 = 23;
 /// How Brotli's extension for windows of up to a gigabyte starts. RFC 7932 has no such stream.
 const BROTLI_LARGE_WINDOW: u8 = 0x11;
 
-pub(super) enum Decoder {
+pub enum Decoder {
     Gzip(MultiGzDecoder<Input>),
     Deflate(ZlibDecoder<Input>),
     Brotli { decoder: Box<brotli_decompressor::Decompressor<Input>>, has_begun: bool },
@@ -23,7 +23,7 @@ pub(super) enum Decoder {
     Unknown,
 }
 
-pub(super) enum Decoded {
+pub enum Decoded {
     Bytes(Vec<u8>),
     NeedsInput,
     End,
@@ -31,7 +31,7 @@ pub(super) enum Decoded {
 
 /// What has arrived so far. The decoders resume where they were after `WouldBlock`.
 #[derive(Default)]
-pub(super) struct Input {
+pub struct Input {
     unread: Bytes,
     ended: bool,
 }
