@@ -37,7 +37,7 @@ fn a_bad_request_is_told_its_cause_and_leaves_no_receipt() {
     }
     tacho
         .client
-        .header("content-encoding", "gzip")
+        .header("content-encoding", "compress")
         .post(CHAT, "x")
         .assert_error(415, "unsupported_encoding");
     assert!(upstream.posts().is_empty() && tacho.receipts().is_empty());

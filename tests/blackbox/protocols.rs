@@ -343,7 +343,7 @@ fn state_goes_only_to_an_upstream_that_has_it_and_may_keep_it() {
             tacho
                 .client
                 .post(RESPONSES, body)
-                .assert_error(400, "unsupported_parameter")
+                .assert_error(400, "previous_response_not_found")
                 .contains(param)
         );
     }

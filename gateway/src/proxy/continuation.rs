@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use serde_json::json;
 use tacho_core::api::endpoint::Route;
-use tacho_core::api::error::{ApiError, Code, excerpt};
+use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::request::Request;
 use tacho_core::api::responses::continuation::{self, Kept, Reference};
 use tacho_store::Caller;
@@ -121,10 +121,7 @@ pub(super) async fn serve(
         .and_then(|found| owner.open_all(&references, &found));
     let id = &references[0].id;
     let missing = || {
-        let message = format!(
-            "No response '{}' is kept for this key. One that a provider has stored is not fetched.",
-            excerpt(id, 128)
-        );
+        let message = "No response with that id is kept for this key. One that a provider has stored is not fetched.";
         ApiError::new(Code::NotFound, message)
     };
     let json = found.ok().and_then(|mut found| found.pop()).ok_or_else(missing)?;

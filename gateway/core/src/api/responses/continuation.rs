@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 
-use crate::api::error::{ApiError, Code, excerpt};
+use crate::api::error::{ApiError, Code};
 use crate::api::request::{Field, MAX_EDITED_DEPTH, Request};
 use crate::wire::json::{Fields, Kind, Scanner, Value};
 use crate::wire::sse::Framer;
@@ -37,13 +37,14 @@ impl Reference {
 
     pub fn not_found(&self) -> ApiError {
         let (what, field) = match self.kind {
-            Kept::Item => ("item", "input"),
-            Kept::Response | Kept::Conversation => ("response", "previous_response_id"),
+            Kept::Item => ("An item that 'input' refers to", "input"),
+            Kept::Response | Kept::Conversation => {
+                ("The response that 'previous_response_id' names", "previous_response_id")
+            }
         };
         let message = format!(
-            "The {what} '{}' is not kept for this key: it has expired, the gateway has restarted, or it was never \
-             stored. Send the whole conversation in 'input', with `store: false`.",
-            excerpt(&self.id, 128)
+            "{what} is not kept for this key: it has expired, the gateway has restarted, or it was never \
+             stored. Send the whole conversation in 'input', with `store: false`."
         );
         ApiError {
             param: Some(field.into()),
