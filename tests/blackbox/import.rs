@@ -26,7 +26,7 @@ model_list:
   - model_name: gpt
     litellm_params: {model: gpt-4o, api_key: sk-secret-marker, rpm: 60}
   - model_name: titan
-    litellm_params: {model: bedrock/amazon.titan-text-express-v1, aws_secret_access_key: secret-marker}
+    litellm_params: {model: sagemaker/titan-text-express-v1, aws_secret_access_key: secret-marker}
 router_settings:
   num_retries: 4
   model_group_alias: {default: chat}
@@ -86,21 +86,21 @@ fn a_configuration_is_carried_over_with_no_secret_and_the_rest_is_listed() {
                 {"name": "hosted-vllm", "url": "http://gpu.internal:8000/v1"},
                 {"kind": "openai", "url": "https://api.openai.com/v1", "api_key_env": "TACHO_OPENAI_KEY"},
                 {"kind": "azure", "url": "https://eu.openai.azure.com/openai/v1", "api_key_env": "AZURE_EU_KEY"},
-                {"kind": "anthropic", "url": "https://api.anthropic.com/v1", "api_key_env": "ANTHROPIC_API_KEY", "discover_models": true},
+                {"kind": "anthropic", "url": "https://api.anthropic.com/v1", "api_key_env": "ANTHROPIC_API_KEY"},
             ],
             "models": [
-                {"name": "chat", "upstreams": [with(target(3), json!({"context_window": 8192})), target(1)], "policy": "weighted", "max_output_tokens": 512},
+                {"name": "chat", "upstreams": [with(target(3), json!({"context_window": 8192})), target(1)], "policy": "weighted", "max_output_tokens": 512, "defaults": {"temperature": 0.2}},
                 {"name": "gpt", "fallbacks": ["chat"]},
                 {"name": "4.1", "upstreams": [{"upstream_model": "my-deployment", "catalog_model": "azure/gpt-4.1"}]},
+                {"name": "anthropic/*", "upstreams": [{"upstream_model": "*"}]},
                 {"name": "default", "upstreams": [target(3), target(1)]},
             ],
         }),
     );
     for line in [
         "Set TACHO_OPENAI_KEY",
-        "Of the model chat: temperature",
         "Of the model gpt: rpm",
-        "Tacho does not call the provider bedrock",
+        "Tacho does not call the provider sagemaker",
         "The fallback titan of the model gpt",
         "router_settings: redis_password",
         "litellm_settings: success_callback",
@@ -143,7 +143,7 @@ fn addresses_and_prices_are_those_that_litellm_would_use() {
 - {model_name: a, litellm_params: {model: openai/responses/gpt-5, input_cost_per_token: os.environ/PRICE}}
 - {model_name: b, litellm_params: {model: openai/gpt-oss-120b, api_base: 'http://gpu.internal/v1', api_key: none}}
 - {model_name: c, litellm_params: {model: azure/o_series/mine, api_base: 'https://eu.openai.azure.com/openai'}}
-- {model_name: d, litellm_params: {model: openai/dall-e-3}, model_info: {mode: image_generation}}";
+- {model_name: d, litellm_params: {model: openai/sora}, model_info: {mode: video_generation}}";
     let mut command = import(&folder, config, &[]);
     command.envs([
         ("OPENAI_BASE_URL", "http://proxy.internal/v1"),
@@ -163,10 +163,46 @@ fn addresses_and_prices_are_those_that_litellm_would_use() {
         "openai: http://proxy.internal/v1",
         "no rate for output",
         "Give the model c a catalog_model",
-        "its mode, image_generation",
+        "its mode, video_generation",
     ] {
         assert!(printed.contains(line), "{line}: {printed}");
     }
+}
+
+#[test]
+fn clouds_sound_and_request_defaults_are_carried_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = "model_list:
+- {model_name: a, litellm_params: {model: 'bedrock/converse/eu.anthropic.claude-x-v1:0', aws_region_name: eu-west-1, aws_secret_access_key: secret-marker}}
+- {model_name: b, litellm_params: {model: vertex_ai/gemini-x, vertex_project: p, vertex_location: global}}
+- {model_name: c, litellm_params: {model: hosted_vllm/whisper, api_base: 'http://gpu.internal/v1', input_cost_per_second: 0.0001}, model_info: {mode: audio_transcription}}
+- {model_name: d, litellm_params: {model: hosted_vllm/qwen, api_base: 'http://gpu.internal/v1', extra_body: {top_k: 20, n: 2}, additional_drop_params: [user]}}";
+    let printed = output_of(import(&folder, config, &[]));
+    let written = read(&folder, "tacho.toml");
+    assert_has(
+        &toml::from_str(&written).unwrap(),
+        json!({
+            "upstreams": [
+                {"kind": "bedrock", "url": "https://bedrock-runtime.eu-west-1.amazonaws.com/openai/v1", "auth": "aws", "region": "eu-west-1"},
+                {"kind": "vertex", "url": "https://aiplatform.googleapis.com/v1/projects/p/locations/global", "auth": "google"},
+                {},
+            ],
+            "models": [
+                {"upstreams": [{"upstream_model": "eu.anthropic.claude-x-v1:0"}]},
+                {"upstreams": [{"upstream_model": "google/gemini-x"}]},
+                {"upstreams": [{"price": {"second": 0.0001}}], "capabilities": ["transcription"]},
+                {"defaults": {"top_k": 20}, "drop": ["user"]},
+            ],
+        }),
+    );
+    for line in [
+        "standard credentials of aws",
+        "Of the model a: aws_secret_access_key",
+        "Of the model d: extra_body",
+    ] {
+        assert!(printed.contains(line), "{line}: {printed}");
+    }
+    assert!(![printed, written].concat().contains("secret-marker"));
 }
 
 #[test]

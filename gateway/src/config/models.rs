@@ -24,6 +24,8 @@ const DEFAULT_TRIGGERS: [Trigger; 3] = [Trigger::Unavailable, Trigger::Error, Tr
 #[derive(Clone, Debug)]
 pub struct ModelConfig {
     pub name: Arc<str>,
+    /// The name that a client asked for, if `name` is a pattern that it matched.
+    pub matched_name: Option<Arc<str>>,
     /// `None` leaves it to the catalogue.
     pub max_output_tokens: Option<u32>,
     /// Never empty.
@@ -64,6 +66,7 @@ impl ModelConfig {
     pub fn listed(name: Arc<str>) -> ModelConfig {
         ModelConfig {
             name,
+            matched_name: None,
             max_output_tokens: None,
             targets: Vec::new(),
             policy: None,
@@ -164,6 +167,7 @@ pub(super) fn resolve(
             entry.upstreams.get_ref().iter().map(|target| entry.target(target, upstreams));
         models.push(ModelConfig {
             name: entry.name.get_ref().as_str().into(),
+            matched_name: None,
             max_output_tokens: entry.max_output_tokens.map(u32::from),
             targets: targets.collect::<Result<_, _>>()?,
             policy: entry.policy,

@@ -3,6 +3,7 @@
 //!
 //! An input's first two bytes choose its settings, such as the route and the dialect.
 
+mod conversions;
 mod framing;
 mod models;
 mod observing;
@@ -20,12 +21,15 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 11] = [
     Target { name: "framing", check: framing::events, seeds: streams },
     Target { name: "inspection", check: requests::inspection, seeds: requests },
     Target { name: "request-translation", check: requests::translation, seeds: requests },
     Target { name: "reassembly", check: replies::reassembly, seeds: streams },
     Target { name: "reply-translation", check: replies::translation, seeds: streams },
+    Target { name: "other-apis", check: conversions::other_apis, seeds: conversions::requests },
+    Target { name: "other-replies", check: conversions::replies, seeds: streams },
+    Target { name: "forms", check: conversions::forms, seeds: conversions::uploads },
     Target { name: "logs", check: observing::logs, seeds: || in_pieces("server.log") },
     Target { name: "metrics", check: observing::metrics, seeds: || in_pieces("metrics.txt") },
     Target { name: "gguf", check: models::gguf, seeds: models::headers },

@@ -33,7 +33,14 @@ const OURS: [&str; 11] = [
 
 pub(super) fn inspection(input: &[u8]) {
     let (mut choices, body) = Choices::take(input);
-    match Request::inspect(choices.one_of(Route::ALL), Bytes::copy_from_slice(body), DEPTH) {
+    // The seeds meet the first seven, which have the most fields. The rest are left to mutations.
+    let route = choices.one_of(&Route::ALL[..7]);
+    let opaque: Vec<_> =
+        Route::ALL.iter().copied().filter(|route| route.has_opaque_reply()).collect();
+    let route =
+        if route == Route::CountTokens && choices.flag() { choices.one_of(&opaque) } else { route };
+    match Request::inspect(route, Bytes::copy_from_slice(body), DEPTH) {
+        Ok(request) if request.model.is_empty() && route == Route::Tokenize => {}
         Ok(request) => {
             assert!(is_json(body), "it took what is not JSON");
             request.message_boundaries.prefix_hashes(
@@ -74,7 +81,12 @@ pub(super) fn translation(input: &[u8]) {
     }
 }
 
-fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut choices: Choices) {
+pub(super) fn check_plan(
+    request: &Request,
+    is_translated: bool,
+    dialect: &Dialect,
+    mut choices: Choices,
+) {
     let [stream_blocking, include_usage, running_counts, forbid_storing, has_budget] =
         [(); 5].map(|()| !choices.flag());
     let rewrite_options =
@@ -109,7 +121,7 @@ fn check_plan(request: &Request, is_translated: bool, dialect: &Dialect, mut cho
     assert!(others(&request.body).eq(others(&sent.body)), "a member of the client's was changed");
 }
 
-fn is_json(bytes: &[u8]) -> bool {
+pub(super) fn is_json(bytes: &[u8]) -> bool {
     // serde_json would decode a name, and refuse half a surrogate pair there. Skipping, it does not.
     std::str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
 }

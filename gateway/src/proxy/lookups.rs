@@ -65,10 +65,8 @@ impl Lookup {
         let response = match self {
             Lookup::Models => {
                 let models = listed_models(gateway, caller).await;
-                let views: Vec<_> = models
-                    .iter()
-                    .map(|model| view(gateway, model, &model.config.name, protocol))
-                    .collect();
+                let views: Vec<_> =
+                    models.iter().map(|model| view(gateway, model, protocol)).collect();
                 let [first, last] =
                     [views.first(), views.last()].map(|end| end.map(|view| &view["id"]));
                 let list = match protocol {
@@ -81,8 +79,7 @@ impl Lookup {
             }
             Lookup::Model(name) => {
                 let model = auth::find_model(&setup.registry, caller, &name).await?;
-                let name = if model.is_pattern() { &name } else { &*model.config.name };
-                response::json(StatusCode::OK, &view(gateway, &model, name, protocol))
+                response::json(StatusCode::OK, &view(gateway, &model, protocol))
             }
             Lookup::Response(id) => {
                 return continuation::serve(gateway, caller, &head.method, id).await;
@@ -121,7 +118,8 @@ pub(super) async fn listed_models(gateway: &Gateway, caller: &Caller) -> Vec<Arc
     auth::usable_models(registry, caller)
 }
 
-fn view(gateway: &Gateway, model: &Model, name: &str, protocol: Protocol) -> Value {
+fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
+    let name = model.config.matched_name.as_ref().unwrap_or(&model.config.name);
     let context = model.context();
     let created = gateway.started_at;
     if protocol == Protocol::Messages {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{LoadedCatalog, Model};
-use crate::config::{TargetConfig, is_valid_name};
+use crate::config::{ModelConfig, TargetConfig, is_valid_name};
 
 /// Clients choose the names, so their number has a bound. Beyond it all are forgotten, with what was learnt of them.
 const MAX_INSTANCES: usize = 1_024;
@@ -40,14 +40,11 @@ impl Instances {
         part: &str,
         catalog: impl FnOnce() -> Option<Arc<LoadedCatalog>>,
     ) -> Arc<Model> {
-        if !pattern.config.targets.iter().any(|target| target.is_named_by_client) {
-            return pattern;
-        }
         let mut instances = self.0.lock();
         if let Some(known) = instances.get(name) {
             return known.clone();
         }
-        let mut config = pattern.config.clone();
+        let mut config = ModelConfig { matched_name: Some(name.into()), ..pattern.config.clone() };
         for target in config.targets.iter_mut().filter(|target| target.is_named_by_client) {
             fill_in(target, part);
         }

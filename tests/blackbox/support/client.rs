@@ -76,6 +76,12 @@ impl Client {
             .into_bytes()
     }
 
+    /// Posts a body that need not be text.
+    pub fn send_bytes(&self, path: &str, body: &[u8]) -> Call {
+        let head = format!("{}content-length: {}\r\n\r\n", self.head("POST", path), body.len());
+        self.try_raw(&[head.as_bytes(), body].concat()).unwrap()
+    }
+
     /// The request line and headers, without the blank line that ends them.
     pub fn head(&self, method: &str, path: &str) -> String {
         let headers: String =

@@ -3,10 +3,12 @@
 //! Each part takes what it understands out of its input, and what is then left is listed as not carried over. So a
 //! setting that LiteLLM adds later is reported, never dropped in silence. No secret is written or printed.
 
+mod clouds;
 mod database;
 mod limits;
 mod models;
 mod output;
+mod presets;
 mod providers;
 mod settings;
 mod source;

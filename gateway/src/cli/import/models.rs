@@ -3,8 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Map, Value, json};
+use tacho_core::api::capability::Capability;
+use tacho_core::api::presets::Presets;
 
+use super::clouds::{self, CloudDeployment};
 use super::output::Notes;
+use super::presets;
 use super::providers::Provider;
 use super::source::{LiteLlmConfig, VARIABLE_PREFIX, list, number_of, take, text_of};
 use crate::config::BaseUrl;
@@ -17,7 +21,12 @@ const RATES: [(&str, &str); 4] = [
     ("output_cost_per_token", "output"),
 ];
 
-const SERVED_MODES: [&str; 5] = ["chat", "completion", "responses", "embedding", "rerank"];
+/// LiteLLM's fields for the cost of other units, with Tacho's, and whether that is for a million.
+const UNIT_RATES: [(&str, &str, bool); 3] = [
+    ("input_cost_per_second", "second", false),
+    ("input_cost_per_character", "character", true),
+    ("output_cost_per_image", "image", false),
+];
 
 /// What LiteLLM puts after a provider's name to choose how it calls a model.
 const CALL_STYLES: [&str; 3] = ["responses/", "o_series/", "gpt5_series/"];
@@ -40,7 +49,6 @@ pub(super) struct Models {
 pub(super) struct Upstream {
     name: String,
     address: Address,
-    lists_models: bool,
 }
 
 /// What tells upstreams apart.
@@ -50,6 +58,7 @@ struct Address {
     kind: &'static str,
     key: Key,
     catalog_provider: Option<&'static str>,
+    region: Option<String>,
 }
 
 #[derive(PartialEq)]
@@ -58,6 +67,8 @@ enum Key {
     Variable(String),
     /// Only compared, and never written.
     InTheFile(String),
+    /// The standard credentials of this cloud.
+    Cloud(&'static str),
 }
 
 #[derive(Clone)]
@@ -65,6 +76,9 @@ pub(super) struct Model {
     pub name: String,
     pub targets: Vec<Value>,
     pub max_output_tokens: Option<u64>,
+    pub presets: Presets,
+    /// What its `mode` says that it does, unless that is to chat.
+    pub capability: Option<Capability>,
     /// The model that this is another name for.
     pub alias_of: Option<String>,
 }
@@ -135,7 +149,11 @@ impl Models {
             listed.into_iter().filter(|name| !name.is_empty() && name != "no-default-models")
         {
             if let Some(start) = name.strip_suffix('*') {
-                notes.changed(format!("{owner} may use the configured models that match {name}, and none that an upstream lists"));
+                if self.named(&name).is_none() {
+                    notes.changed(format!(
+                        "{owner} may use the configured models whose names start as {name} does"
+                    ));
+                }
                 allowed.extend(
                     self.models
                         .iter()
@@ -180,13 +198,24 @@ impl Models {
                     .map(|parameters| parameters.entry(key).or_insert(value.clone()));
             }
         }
-        if let Some(mode) =
-            take(info, "mode").as_ref().map(text_of).filter(|mode| !SERVED_MODES.contains(&&**mode))
-        {
-            return Err(format!("Tacho has no route for its mode, {mode}"));
+        let mode = take(info, "mode").as_ref().map(text_of).filter(|mode| mode != "completion");
+        let of_mode = |mode| {
+            Capability::of_mode(mode).ok_or(format!("Tacho has no route for its mode, {mode}"))
+        };
+        let capability =
+            mode.as_deref().map(of_mode).transpose()?.filter(|can| *can != Capability::Chat);
+        if name.matches('*').count() > 1 {
+            return Err("its name has more than one `*`".into());
         }
-        let (provider, upstream_model) = provider_and_model(parameters, source)?;
-        let address = address(provider, &upstream_model, parameters, source)?;
+        let (provider, mut upstream_model) = provider_and_model(parameters, source)?;
+        let cloud = clouds::deployment(provider.kind, &upstream_model, parameters, source)?;
+        if let Some(cloud) = &cloud {
+            upstream_model = cloud.model.clone();
+            if !upstream_model.contains("claude") && !upstream_model.starts_with("google/") {
+                notes.ask(format!("Check that {} serves {upstream_model} on its OpenAI-shaped routes. Only Claude is called in another way", provider.prefix));
+            }
+        }
+        let address = address(provider, &upstream_model, cloud, parameters, source)?;
         let is_priced_by_catalog =
             address.catalog_provider.is_some() || !matches!(address.kind, "auto" | "ollama");
         if take(parameters, "api_version").is_some() {
@@ -194,15 +223,8 @@ impl Models {
                 "The model {name} is called through Azure's v1 API, which has no api_version"
             ));
         }
-        let upstream = self.upstream_at(address, provider, notes);
-        if name.contains('*') {
-            upstream.lists_models = true;
-            notes.changed(format!("For {name}, the upstream {} serves all the models that it lists, under their own names", upstream.name));
-            self.needs_catalog |= is_priced_by_catalog;
-            return Ok(());
-        }
-        let upstream = upstream.name.clone();
-        let price = price(name, parameters, info, source, notes)?;
+        let upstream = self.upstream_at(address, provider, notes).name.clone();
+        let price = price(name, capability.is_some(), parameters, info, source, notes)?;
         let catalog_model = take(info, "base_model").or(take(parameters, "base_model"));
         if provider.kind == "azure" && price.is_none() && catalog_model.is_none() {
             notes.ask(format!("Give the model {name} a catalog_model or a price, unless its deployment {upstream_model} is named after its model"));
@@ -226,12 +248,20 @@ impl Models {
         // It only labels the entry.
         take(info, "id");
         let max_output_tokens = count(info, "max_output_tokens");
+        let presets = presets::take_from(parameters);
         match self.models.iter_mut().find(|model| model.name == name) {
-            Some(model) => model.targets.push(target),
+            Some(model) => {
+                if model.presets != presets {
+                    notes.changed(format!("Every deployment of the model {name} gets the request defaults of the first"));
+                }
+                model.targets.push(target);
+            }
             None => self.models.push(Model {
                 name: name.into(),
                 targets: vec![target],
                 max_output_tokens,
+                presets,
+                capability,
                 alias_of: None,
             }),
         }
@@ -254,7 +284,7 @@ impl Models {
                     let name = names
                         .find(|name| self.upstreams.iter().all(|upstream| upstream.name != *name))
                         .unwrap_or_default();
-                    let upstream = Upstream { name, address, lists_models: false };
+                    let upstream = Upstream { name, address };
                     notes.upstream(format!("{}: {}", upstream.name, upstream.address.url));
                     if let (Key::InTheFile(_), Some(variable)) =
                         (&upstream.address.key, upstream.key_variable())
@@ -263,6 +293,9 @@ impl Models {
                             "Set {variable} to the key that LiteLLM's file has for {}",
                             upstream.address.url
                         ));
+                    }
+                    if let Key::Cloud(cloud) = upstream.address.key {
+                        notes.ask(format!("Give Tacho the standard credentials of {cloud} for {}. Any in LiteLLM's file are not carried over", upstream.name));
                     }
                     self.upstreams.push(upstream);
                     self.upstreams.len() - 1
@@ -274,20 +307,21 @@ impl Models {
 
 impl Upstream {
     pub fn table(&self) -> Value {
-        let Address { url, kind, catalog_provider, .. } = &self.address;
+        let Address { url, kind, catalog_provider, region, key } = &self.address;
         json!({
             "name": self.name,
             "url": url,
             "kind": (*kind != "auto").then_some(kind),
             "api_key_env": self.key_variable(),
             "catalog_provider": catalog_provider,
-            "discover_models": self.lists_models.then_some(true),
+            "auth": if let Key::Cloud(cloud) = key { Some(cloud) } else { None },
+            "region": region,
         })
     }
 
     fn key_variable(&self) -> Option<String> {
         match &self.address.key {
-            Key::None => None,
+            Key::None | Key::Cloud(_) => None,
             Key::Variable(name) => Some(name.clone()),
             Key::InTheFile(_) => {
                 Some(format!("TACHO_{}_KEY", self.name.replace('-', "_").to_uppercase()))
@@ -324,6 +358,7 @@ fn provider_and_model(
 fn address(
     provider: &Provider,
     model: &str,
+    cloud: Option<CloudDeployment>,
     parameters: &mut Value,
     source: &LiteLlmConfig,
 ) -> Result<Address, String> {
@@ -334,7 +369,11 @@ fn address(
             .into_iter()
             .find_map(|end| source.variable(&format!("{}_{end}", provider.variables)))
     });
-    let base = given.as_deref().or(provider.url).ok_or("it has no `api_base`")?;
+    let of_cloud = cloud.as_ref().map(|cloud| cloud.url.as_str());
+    if provider.kind == "vertex" && given.is_some() {
+        return Err("it has an `api_base` of its own".into());
+    }
+    let base = given.as_deref().or(of_cloud).or(provider.url).ok_or("it has no `api_base`")?;
     if base.contains('?') {
         return Err("its `api_base` has a query, which may hold a key".into());
     }
@@ -357,6 +396,7 @@ fn address(
         Some(key) => key
             .strip_prefix(VARIABLE_PREFIX)
             .map_or(Key::InTheFile(key.clone()), |name| Key::Variable(name.into())),
+        None if let Some(cloud) = &cloud => Key::Cloud(cloud.auth),
         None if (provider.is_hosted && !is_compatible) || source.variable(&usual_key).is_some() => {
             Key::Variable(usual_key)
         }
@@ -372,26 +412,32 @@ fn address(
         kind: if is_compatible { "auto" } else { provider.kind },
         key,
         catalog_provider,
+        region: cloud.and_then(|cloud| cloud.region),
     })
 }
 
+/// LiteLLM's cost for a second of a chat is one of time, so other units count only `by_units`.
 fn price(
     model: &str,
+    by_units: bool,
     parameters: &mut Value,
     info: &mut Value,
     source: &LiteLlmConfig,
     notes: &mut Notes,
 ) -> Result<Option<Value>, String> {
     let mut rates = Map::new();
-    for (theirs, ours) in RATES {
+    let of_tokens = RATES.map(|(theirs, ours)| (theirs, ours, true));
+    for (theirs, ours, is_per_million) in
+        of_tokens.into_iter().chain(UNIT_RATES.into_iter().filter(|_| by_units))
+    {
         let in_info = take(info, theirs);
         let Some(written) = take(parameters, theirs).or(in_info) else { continue };
-        let rate =
-            number_of(&source.resolve(&written).map_err(unset)?.into()).and_then(times_a_million);
+        let rate = number_of(&source.resolve(&written).map_err(unset)?.into());
+        let rate = if is_per_million { rate.and_then(times_a_million) } else { rate };
         rates.insert(ours.into(), rate.ok_or(format!("its `{theirs}` is not a number"))?.into());
     }
-    if rates.is_empty() {
-        return Ok(None);
+    if !RATES.iter().any(|(_, ours)| rates.contains_key(*ours)) {
+        return Ok((!rates.is_empty()).then(|| rates.into()));
     }
     for side in ["input", "output"] {
         rates.entry(side).or_insert_with(|| {

@@ -36,12 +36,15 @@ const OLLAMA: Provider =
     Provider { path: "/v1", ..own("ollama", "ollama", Some("http://localhost:11434"), "OLLAMA") };
 
 #[rustfmt::skip]
-static PROVIDERS: [Provider; 20] = [
+static PROVIDERS: [Provider; 22] = [
     hosted("openai", "openai", "https://api.openai.com/v1", "OPENAI"),
     hosted("text-completion-openai", "openai", "https://api.openai.com/v1", "OPENAI"),
     Provider { url: None, path: "/openai/v1", ..hosted("azure", "azure", "", "AZURE") },
     Provider { path: "/v1", ..hosted("anthropic", "anthropic", "https://api.anthropic.com", "ANTHROPIC") },
     Provider { path: "/openai", ..hosted("gemini", "gemini", "https://generativelanguage.googleapis.com/v1beta", "GEMINI") },
+    // Their addresses follow from a region, which `clouds` reads.
+    Provider { url: None, path: "/openai/v1", ..hosted("bedrock", "bedrock", "", "AWS_BEDROCK") },
+    Provider { url: None, ..hosted("vertex_ai", "vertex", "", "VERTEXAI") },
     hosted("openrouter", "openrouter", "https://openrouter.ai/api/v1", "OPENROUTER"),
     hosted("mistral", "mistral", "https://api.mistral.ai/v1", "MISTRAL"),
     hosted("groq", "groq", "https://api.groq.com/openai/v1", "GROQ"),

@@ -64,6 +64,9 @@ pub(super) fn config(mut source: LiteLlmConfig, models: &Models, notes: &mut Not
             "name": model.name,
             "upstreams": model.targets,
             "max_output_tokens": model.max_output_tokens,
+            "defaults": Some(&model.presets.defaults).filter(|defaults| !defaults.is_empty()),
+            "drop": Some(&model.presets.drop).filter(|names| !names.is_empty()),
+            "capabilities": model.capability.map(|capability| [capability]),
             "policy": is_weighted.then_some("weighted"),
             "fallback_on": (!names.is_empty()).then_some(triggers),
             "fallbacks": (!names.is_empty()).then_some(names),
@@ -114,7 +117,7 @@ impl Fallbacks {
             .chain(&for_context)
             .map(|entry| text_of(entry.get("model").unwrap_or(entry)))
         {
-            if models.named(&fallback).is_none() {
+            if models.named(&fallback).is_none() || fallback.contains('*') {
                 notes.left_out(format!("The fallback {fallback} of the model {}", model.name));
             } else if fallback != *name && fallback != model.name && !names.contains(&fallback) {
                 names.push(fallback);

@@ -118,9 +118,9 @@ impl Caller {
         }
     }
 
-    /// Whether both the key's list of models and its tenant's allow this one.
-    pub fn may_use(&self, model: &str) -> bool {
-        let names_it = |listed: &String| is_name_of(listed, model);
+    /// Whether both the key's list of models and its tenant's allow a model that has these names.
+    pub fn may_use(&self, names: &[&str]) -> bool {
+        let names_it = |listed: &String| names.iter().any(|name| is_name_of(listed, name));
         let lists = [&self.key.settings.models, &self.tenant.settings.models];
         lists.into_iter().flatten().all(|list| list.iter().any(names_it))
     }

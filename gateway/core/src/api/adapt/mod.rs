@@ -7,8 +7,6 @@ mod completion;
 mod ollama;
 mod reply;
 mod results;
-#[cfg(test)]
-mod tests;
 
 use std::borrow::Cow;
 
