@@ -17,6 +17,8 @@ source "$interop/proxies.sh"
 source "$interop/faketime.sh"
 # shellcheck source=tests/interop/calculators.sh
 source "$interop/calculators.sh"
+# shellcheck source=tests/interop/speech.sh
+source "$interop/speech.sh"
 
 install_everything() {
     install_tools
@@ -30,4 +32,5 @@ install_everything() {
     install_proxies
     install_faketime
     install_calculators
+    install_speech
 }
