@@ -35,11 +35,7 @@ fn every_form_of_request_reaches_every_kind_of_engine_and_comes_back_in_its_own(
             json!({"prompt": "a = 1\n", "suffix": "\nc = 3"}),
             "/choices/0/message/content",
         ),
-        (
-            "/infill",
-            json!({"input_prefix": "a = ", "prompt": "1\n", "input_suffix": "\nc = 3"}),
-            "/content",
-        ),
+        ("/infill", json!({"input_prefix": "a = 1\n", "input_suffix": "\nc = 3"}), "/content"),
         ("/api/generate", json!({"prompt": "a = 1\n", "suffix": "\nc = 3"}), "/response"),
     ];
     for (kind, target, sent) in [
@@ -49,7 +45,7 @@ fn every_form_of_request_reaches_every_kind_of_engine_and_comes_back_in_its_own(
             json!({"input_prefix": "a = 1\n", "input_suffix": "\nc = 3", "prompt": ""}),
         ),
         ("mistral", "/v1/fim/completions", json!({"prompt": "a = 1\n", "suffix": "\nc = 3"})),
-        ("ollama", "/v1/completions", json!({"prompt": "a = 1\n", "suffix": "\nc = 3"})),
+        ("compatible", "/v1/completions", json!({"prompt": "a = 1\n", "suffix": "\nc = 3"})),
         ("vllm", "/v1/completions", json!({"prompt": template})),
     ] {
         let ([upstream], tacho) =
@@ -91,14 +87,17 @@ fn infill_needs_no_model_and_a_clients_choice_of_fields_hides_no_count() {
     let (upstream, tacho) = rig("llama.cpp", "");
     upstream.answer_each(fill);
     let extra = json!([{"filename": "a.py", "text": "x"}]);
-    let asking = json!({"input_prefix": "a", "input_suffix": "", "input_extra": extra, "n_predict": 7, "top_k": 4, "response_fields": ["content", "timings/prompt_n", "stop_type"]});
+    let asking = json!({"input_prefix": "a", "prompt": "\u{e9}\n", "input_suffix": "", "input_extra": extra, "n_predict": 7, "top_k": 4, "response_fields": ["content", "timings/prompt_n", "stop_type"]});
     let reply = tacho.client.post("/infill", &asking);
     assert_eq!(
         reply.json(),
         json!({"content": "b = 2", "timings/prompt_n": 6, "stop_type": "word"})
     );
     let sent = upstream.last_post().json();
-    assert_has(&sent, json!({"model": "smol", "max_tokens": 7, "top_k": 4, "input_extra": extra}));
+    assert_has(
+        &sent,
+        json!({"model": "smol", "input_prefix": "a", "prompt": "\u{e9}\n", "max_tokens": 7, "top_k": 4, "input_extra": extra}),
+    );
     assert!(sent.get("response_fields").is_none());
 
     let (upstream, tacho) = rig("openai", "");
@@ -106,6 +105,7 @@ fn infill_needs_no_model_and_a_clients_choice_of_fields_hides_no_count() {
     let reply = tacho.client.post("/infill", &asking);
     assert_eq!(reply.header("x-tacho-ignored"), Some("input_extra,top_k"));
     assert!(upstream.last_post().json().get("top_k").is_none());
+    assert_eq!(upstream.last_post().json()["prompt"], "a\u{e9}\n");
 
     let (_upstream, tacho) = rig("sglang", "");
     let refused = tacho.client.post("/infill", with(asking, json!({"input_suffix": "c"})));

@@ -71,7 +71,7 @@ fn lines(receipt: &Value) -> Value {
 
 #[test]
 fn a_form_reaches_the_engine_whole_and_its_seconds_are_measured() {
-    let (upstream, tacho) = priced("whisper.cpp", "{ second = 0.01 }");
+    let (upstream, tacho) = priced("vllm", "{ second = 0.01 }");
     upstream.answer(|wire| wire.json(200, json!({"text": "Hello"})));
     let reply = transcribe(
         &tacho.client,
@@ -88,7 +88,7 @@ fn a_form_reaches_the_engine_whole_and_its_seconds_are_measured() {
     assert!(receipt["latency"]["ttft_ms"].is_number());
 
     let received = upstream.last_post();
-    assert_eq!(received.target, "/inference");
+    assert_eq!(received.target, TRANSCRIBE);
     assert!(memchr::memmem::find(&received.body, &wav(2_500)).is_some());
     let text = String::from_utf8_lossy(&received.body);
     for part in [
@@ -177,6 +177,33 @@ fn a_transcript_comes_as_text_or_as_events_whatever_the_engine_calls_it() {
     upstream.answer(|wire| wire.json(200, json!({"error": "failed to read audio data"})));
     let refused = transcribe(&tacho.client, 500, &[]);
     assert_has(&tacho.receipt(&refused), json!({"status": 400, "cost": "0.00", "lines": []}));
+}
+
+#[test]
+fn whisper_cpp_gets_every_field_that_a_failed_request_could_have_left_it_and_no_other() {
+    let (upstream, tacho) =
+        priced("whisper.cpp", "{ second = 0.01 }\ndefaults = { beam_size = 5 }");
+    upstream.answer(|wire| wire.json(200, json!({"text": "Hello"})));
+    let reply = transcribe(&tacho.client, 500, &[("language", "en-US"), ("offset_t", "100")]);
+    assert_eq!(reply.header("x-tacho-ignored"), Some("offset_t"));
+    let received = upstream.last_post();
+    let text = String::from_utf8_lossy(&received.body);
+    for (name, value) in [
+        ("language", "en"),
+        ("prompt", ""),
+        ("response_format", "json"),
+        ("translate", "false"),
+        ("beam_size", "5"),
+    ] {
+        assert!(text.contains(&format!("\"{name}\"\r\n\r\n{value}\r\n")), "{name}");
+    }
+    assert!(received.target == "/inference" && !text.contains("offset_t"));
+    transcribe(&tacho.client, 500, &[]);
+    assert!(
+        String::from_utf8_lossy(&upstream.last_post().body)
+            .contains("\"language\"\r\n\r\nauto\r\n")
+    );
+    transcribe(&tacho.client, 500, &[("language", "klingon")]).assert_error(400, "invalid_value");
 }
 
 #[test]

@@ -91,6 +91,57 @@ fn calls_results_and_images_are_written_as_a_provider_needs_them() {
 }
 
 #[test]
+fn ollama_itself_is_called_on_its_own_routes_within_the_budget() {
+    let (upstream, tacho) = rig("ollama", "");
+    upstream.answer(|wire| {
+        let call = json!({"function": {"name": "look", "arguments": {"at": "it"}}});
+        let first = json!({"message": {"content": "Hel", "tool_calls": [call]}, "response": "Hel", "done": false});
+        let last = json!({"done": true, "done_reason": "length", "prompt_eval_count": 7, "eval_count": 3, "eval_duration": 250_000});
+        let lines = format!("{first}\n{last}\n");
+        wire.head(200, "content-type: application/x-ndjson\r\n").piece(&lines[..20]).chunk(&lines[20..]).end()
+    });
+    let client = tacho.client_of(
+        json!({"name": "acme", "limits": {"budgets": [{"tokens": 900, "per": "day"}]}}),
+        json!({}),
+    );
+    let call = json!({"function": {"name": "look", "arguments": {"at": "that"}}});
+    let messages = json!([
+        {"role": "user", "content": "Look"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "Seen", "tool_name": "look"},
+    ]);
+    let options = json!({"top_k": 1, "num_predict": 5_000});
+    let reply = client.post("/api/chat", asking(json!({"messages": messages, "options": options, "think": true, "stream": false, "Model": "other"})));
+    let made = json!([{"function": {"name": "look", "arguments": {"at": "it"}}}]);
+    assert_has(
+        &reply.json(),
+        json!({"message": {"content": "Hel", "tool_calls": made}, "done_reason": "length", "eval_count": 3, "eval_duration": 250_000}),
+    );
+    let received = upstream.last_post();
+    assert_eq!((received.target.as_str(), received.json().get("Model")), ("/api/chat", None));
+    assert_has(
+        &received.json(),
+        json!({"model": "smol", "messages": messages, "think": true, "options": {"top_k": 1}}),
+    );
+    assert_between(&received.json()["options"]["num_predict"], 500.0, 900.0);
+
+    let raw = client.post("/api/generate", json!({"model": "chat", "prompt": "1, 2", "raw": true}));
+    assert_has(
+        &json!(lines(&raw)),
+        json!([{"response": "Hel"}, {"done": true, "prompt_eval_count": 7}]),
+    );
+    assert_has(&upstream.last_post().json(), json!({"prompt": "1, 2", "raw": true}));
+
+    upstream.answer(|wire| wire.head(200, "").chunk("{\"error\":\"the runner stopped\"}\n").end());
+    assert!(
+        client.post("/api/chat", asking(json!({}))).json()["error"]
+            .as_str()
+            .unwrap()
+            .contains("the runner stopped")
+    );
+}
+
+#[test]
 fn errors_have_ollamas_form_before_and_within_a_stream() {
     let (upstream, tacho) = rig("compatible", "[timeouts]\nkeep_alive = \"20ms\"");
     let error = |reply: Reply| (reply.status, reply.json()["error"].as_str().unwrap().to_owned());

@@ -23,6 +23,8 @@ from harness.speech import (
 
 SPOKEN = words(SCRIPT.read_text())
 WAV = ("words.wav", RECORDING.read_bytes())
+# Detecting the language takes several times as long as the transcript.
+ENGLISH = 'defaults = { language = "en" }'
 VERBOSE = {"response_format": "verbose_json"}
 VIDEO = "-f lavfi -i testsrc=duration=6:size=64x64:rate=10 -pix_fmt yuv420p"
 
@@ -103,7 +105,7 @@ def fresh(tmp_path):
     """A gateway with a server of its own, which has no ffmpeg to convert with."""
     with (
         WhisperCpp(tmp_path / "whisper") as whisper,
-        Gateway.configured(whisper_config(whisper.url), tmp_path / "gateway") as it,
+        Gateway.configured(whisper_config(whisper.url) + ENGLISH, tmp_path / "gateway") as it,
     ):
         yield it
 
@@ -204,7 +206,7 @@ def test_a_server_with_its_route_at_openais_path(route, task, tmp_path):
     path = "/v1/audio/transcriptions"
     with (
         WhisperCpp(tmp_path / "whisper", "--inference-path", path) as whisper,
-        Gateway.configured(whisper_config(whisper.url + path), tmp_path / "gateway") as gateway,
+        Gateway.configured(whisper_config(whisper.url + path) + ENGLISH, tmp_path / "g") as gateway,
     ):
         response = transcribe(gateway, route=route, **VERBOSE)
         assert (response.parse().task, words(response.parse().text)) == (task, SPOKEN)
@@ -252,6 +254,8 @@ def test_a_language_that_the_server_does_not_know_spoils_no_other_request(fresh)
 )
 def test_a_failed_request_leaves_nothing_to_the_next(fresh, failing, following):
     """whisper.cpp keeps the fields of a request that fails as the defaults of the next one."""
+    # The server's first reply differs from its later ones in a probability.
+    transcribe(fresh)
     before = transcribe(fresh, **following).parse().to_dict()
     with pytest.raises(openai.BadRequestError):
         transcribe(fresh, ("words.webm", FILES["piped.webm"]()), **failing)

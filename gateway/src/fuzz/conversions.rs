@@ -6,7 +6,7 @@ use tacho_core::api::dialect;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::Code;
 use tacho_core::api::form;
-use tacho_core::api::native::{self, FimRoute, NativeTarget, Transcoder};
+use tacho_core::api::native::{self, NativeRoute, NativeTarget, Transcoder};
 use tacho_core::meter::time::Timestamp;
 
 use super::requests::{check_plan, is_json};
@@ -65,9 +65,26 @@ pub(super) fn other_apis(input: &[u8]) {
     let dialect = choices.one_of(&dialect::ALL);
     match native::request(
         &request,
-        NativeTarget { dialect, model: "qwen-coder", fim_template: None },
+        NativeTarget {
+            dialect,
+            model: "qwen-coder",
+            fim_template: None,
+            presets: &Default::default(),
+        },
     ) {
-        Ok(native) => check_plan(&native.request, false, dialect, choices),
+        Ok(native) => {
+            check_plan(&native.request, false, dialect, choices);
+            if let Some(route) = native.native_route.filter(|route| route.is_ollama()) {
+                assert_json(
+                    &native::to_ollama(
+                        &native.request.body,
+                        route,
+                        request.origin().think.as_ref(),
+                    )
+                    .expect("it is JSON"),
+                );
+            }
+        }
         Err(error) => assert_ne!(error.code, Code::InvalidJson, "{}", error.message),
     }
 }
@@ -78,7 +95,8 @@ pub(super) fn replies(input: &[u8]) {
     let request = adapt::request(choices.one_of(&ROUTES), &Bytes::from_static(body), DEPTH)
         .expect("it suits every route");
     let mut transcoder = Transcoder::new(
-        choices.one_of(&[FimRoute::Infill, FimRoute::Mistral]),
+        choices.one_of(&[NativeRoute::Infill, NativeRoute::Mistral, NativeRoute::OllamaChat]),
+        true,
         "id",
         "m",
         0,

@@ -208,6 +208,7 @@ fn opaque_quota_request(
         cap,
         min_cap: cap,
         required_cap: cap,
+        is_uncapped: true,
         price: ceiling(registry, targets, request, max_input, blank.started_at),
         ..blank
     }

@@ -70,7 +70,9 @@ impl OllamaRoute {
             }
             OllamaRoute::Tags => {
                 let caller = authenticate(gateway, Method::GET, client).await?;
-                let models = listed_models(gateway, &caller).await;
+                let mut models = listed_models(gateway, &caller).await;
+                // Such as those for speech, which no route of this API could use.
+                models.retain(|model| !capabilities(model).is_empty());
                 json!({"models": models.iter().map(|model| tag(gateway, model)).collect::<Vec<_>>()})
             }
             // Which models are in memory is each engine's own affair, and may differ between them.

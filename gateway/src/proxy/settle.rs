@@ -156,6 +156,10 @@ impl Exchange {
         reading.flags.extend(attempt.placement.is_cold.then_some(Flag::ColdLoad));
         self.learn_from_reply(attempt, &reading, ended);
         let upstream = attempt.upstream();
+        if attempt.placement.is_cold && attempt.target().engine_context().is_none() {
+            // Now that the model is loaded, the engine can tell its context.
+            upstream.discover_soon();
+        }
         upstream.note_loaded(&attempt.target().config().upstream_model);
         if reading.flags.contains(&Flag::CachedUnknown) && !reading.is_estimate() {
             upstream.warn_of_missing_cached_count(attempt.dialect);

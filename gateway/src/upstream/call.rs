@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderValue, Method, Uri};
 use tacho_core::api::endpoint::{Protocol, Route};
 use tacho_core::api::error::ApiError;
 use tacho_core::api::headers::ANTHROPIC_VERSION;
-use tacho_core::api::native::FimRoute;
+use tacho_core::api::native::NativeRoute;
 
 use super::{Upstream, UpstreamRequest};
 use crate::net;
@@ -14,15 +14,15 @@ use crate::response::JSON;
 
 pub struct Call {
     pub route: Route,
-    /// The upstream's own route for fill-in-the-middle, if that is called in place of `route`.
-    pub fim_route: Option<FimRoute>,
+    /// The upstream's own route, if that is called in place of `route`.
+    pub native_route: Option<NativeRoute>,
     pub content_type: HeaderValue,
     pub body: Vec<Bytes>,
 }
 
 impl Call {
     pub fn json(route: Route, body: Vec<Bytes>) -> Call {
-        Call { route, fim_route: None, content_type: JSON, body }
+        Call { route, native_route: None, content_type: JSON, body }
     }
 }
 
@@ -95,9 +95,13 @@ impl Upstream {
             let paths = self.known_dialect()?.own_paths;
             paths.iter().find(|(route, _)| *route == call.route).map(|(_, path)| *path)
         };
-        match (call.fim_route, call.route) {
-            (Some(FimRoute::Infill), _) => endpoint.native_target(Route::Infill.path()),
-            (Some(FimRoute::Mistral), _) => endpoint.target(Route::Fim.suffix()),
+        match (call.native_route, call.route) {
+            (Some(NativeRoute::Infill), _) => endpoint.native_target(Route::Infill.path()),
+            (Some(NativeRoute::OllamaChat), _) => endpoint.native_target(Route::OllamaChat.path()),
+            (Some(NativeRoute::OllamaGenerate), _) => {
+                endpoint.native_target(Route::OllamaGenerate.path())
+            }
+            (Some(NativeRoute::Mistral), _) => endpoint.target(Route::Fim.suffix()),
             (None, Route::Tokenize) => endpoint.native_target(Route::Tokenize.path()),
             (None, route) if route.generates() => self.targets[route as usize].clone(),
             (None, route) => match own_path() {

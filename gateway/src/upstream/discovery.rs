@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 use http::StatusCode;
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tacho_core::api::capability::{Capabilities, Capability};
 use tacho_core::api::dialect::{
     COMPATIBLE, ContextSource, Dialect, ListedModel, OLLAMA, is_name_of,
@@ -44,6 +44,9 @@ struct Props {
     /// Whether it tells if it is asleep, as builds that can sleep do.
     may_sleep: bool,
     capabilities: Option<Capabilities>,
+    /// Whether it chats, embeds or reranks, once that has been asked of the process that `process` tells from others.
+    kind: Option<Capability>,
+    process: Value,
     slots: Option<u32>,
     context: Option<u64>,
     default_cap: Option<u64>,
@@ -168,13 +171,16 @@ impl Upstream {
         let wanted_at = clock::now();
         let _asking = discovery.asking.lock().await;
         let is_recent = |discover: &Arc<Discovered>| {
-            let needs_redetection = discovery.needs_redetection.load(Ordering::Relaxed);
+            let is_stale = [&discovery.needs_redetection, &discovery.is_outdated]
+                .iter()
+                .any(|flag| flag.load(Ordering::Relaxed));
             discover.finished_at >= wanted_at
-                || (clock::since(discover.finished_at) < max_age && !needs_redetection)
+                || (clock::since(discover.finished_at) < max_age && !is_stale)
         };
         if let Some(discover) = self.last_discovered().filter(is_recent) {
             return discover;
         }
+        discovery.is_outdated.store(false, Ordering::Relaxed);
         let problem = self.ask().await.err();
         let discover = Arc::new(Discovered { finished_at: clock::now(), problem });
         discovery
@@ -266,25 +272,49 @@ impl Upstream {
         // In front of several models, llama.cpp gives zeros.
         let positive = |value: &Value| value.as_u64().filter(|&number| number > 0);
         if let Some(json) = json {
+            let process = json!([json["model_path"], json["media_marker"]]);
+            let known =
+                Some(self.discovery.props.lock().clone()).filter(|known| known.process == process);
+            let kind = match known.and_then(|known| known.kind) {
+                None if json["chat_template_caps"].is_object() && json["is_sleeping"] != true => {
+                    self.ask_for_kind().await
+                }
+                known => known,
+            };
             let flags = [
                 (Capability::Tools, &json["chat_template_caps"]["supports_tool_calls"]),
                 (Capability::Vision, &json["modalities"]["vision"]),
                 (Capability::AudioInput, &json["modalities"]["audio"]),
             ];
-            let flagged = flags
-                .into_iter()
-                .filter(|(_, flag)| **flag == true)
-                .map(|(capability, _)| capability);
+            let does = kind.unwrap_or(Capability::Chat);
+            let flagged =
+                flags.into_iter().filter(|(_, flag)| **flag == true && does == Capability::Chat);
+            let capabilities = flagged.map(|(capability, _)| capability).chain([does]).collect();
             *self.discovery.props.lock() = Props {
                 may_sleep: json["is_sleeping"].is_boolean(),
-                capabilities: json["chat_template_caps"]
-                    .is_object()
-                    .then(|| flagged.chain([Capability::Chat]).collect()),
+                capabilities: json["chat_template_caps"].is_object().then_some(capabilities),
+                process,
+                kind,
                 slots: positive(&json["total_slots"]).and_then(|slots| slots.try_into().ok()),
                 context: positive(&json["default_generation_settings"]["n_ctx"]),
                 default_cap: positive(&json["default_generation_settings"]["params"]["n_predict"]),
             };
         }
+    }
+
+    /// llama.cpp does not say whether it was started to embed or rerank, but refuses those routes with 501 if it was not.
+    /// An empty request computes nothing. It would wake a server that sleeps, so it is made once, while that is awake.
+    async fn ask_for_kind(&self) -> Option<Capability> {
+        for (path, kind) in
+            [("/rerank", Capability::Rerank), ("/embeddings", Capability::Embeddings)]
+        {
+            let request =
+                self.post_to(self.config.endpoint.target(path), vec!["{}".into()]).ok()?;
+            if self.exchange_briefly(request).await.ok()??.status == StatusCode::BAD_REQUEST {
+                return Some(kind);
+            }
+        }
+        Some(Capability::Chat)
     }
 
     /// Ollama's list gives it away only while it has a model from its own library.

@@ -16,6 +16,8 @@ pub struct Origin {
     pub seconds: Quantity,
     /// Whether the client asked for fill-in-the-middle, even if its suffix is empty.
     pub is_fim: bool,
+    /// How much of the prompt's end was the `prompt` of `/infill`, which llama.cpp tokenises apart from the prefix.
+    pub infill_prompt_bytes: usize,
     /// Ollama's `think`.
     pub think: Option<Think>,
     /// The members of the body that engines read, and that a hosted API would refuse.

@@ -135,6 +135,7 @@ fn meets(request: &Request, option: Unstreamable) -> bool {
             request.only_warms_the_cache()
                 || request.value(Field::PromptCacheOptions).get("prewarm").is_truthy()
         }
+        Unstreamable::Indentation => request.enables(Field::NIndent),
         Unstreamable::WebSearch => request.has(Field::WebSearchOptions),
         Unstreamable::Logprobs => logprobs(),
         Unstreamable::LogprobsWithTools => logprobs() && request.enables(Field::Tools),

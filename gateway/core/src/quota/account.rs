@@ -12,6 +12,7 @@ use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
 use crate::meter::totals::{Measure, Totals};
+use crate::pricing::Sum;
 
 /// Replicas' clocks differ by less. A day that begins later than this from now was opened by a clock that was wrong.
 pub const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
@@ -154,6 +155,16 @@ impl Account {
         let input = request.estimated_input;
         let held_as = if budget.count_cached { "" } else { ", none of them known to be cached," };
         let described = self.describe(scope, budget);
+        if request.is_uncapped {
+            let most = request.expected_spend(request.cap);
+            let most = match budget.amount {
+                Amount::Cost(_) => format!("cost up to {}", Sum(most.cost)),
+                _ => format!("use up to {} tokens", most.tokens),
+            };
+            return Err(Denial::Spent(format!(
+                "This request may {most}, which does not fit. {described}"
+            )));
+        }
         let for_tools = request
             .price
             .map(|ceiling| ceiling.fixed)

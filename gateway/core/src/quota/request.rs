@@ -29,6 +29,8 @@ pub struct QuotaRequest {
     pub min_cap: u64,
     /// The request is refused if a budget cannot afford this cap.
     pub required_cap: u64,
+    /// Whether its output cannot be capped, as sound and images cannot, so that `cap` is only the most that it can be.
+    pub is_uncapped: bool,
     /// The dearest that the request can be, or `None` if it may be served without a price.
     pub price: Option<Ceiling>,
     /// What a token rate gives up at admission. The difference is made good when the request ends.
@@ -80,6 +82,7 @@ impl QuotaRequest {
             cap: 0,
             min_cap: 0,
             required_cap: 0,
+            is_uncapped: false,
             price: None,
             expected_tokens: 0,
             refundable_tokens: 0,

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::form;
-use tacho_core::api::native::{self, FimRoute, NativeTarget, Transcoder};
+use tacho_core::api::native::{self, NativeRoute, NativeTarget, Transcoder};
 use tacho_core::api::request::Request;
 use tacho_core::api::rewrite::{CapInputs, Rewrite, RewriteTarget};
 use tacho_core::api::translate::{Destination, Translated, Translation, switch_reasoning};
@@ -48,7 +48,7 @@ pub(super) struct Rewritten {
 /// A request in the form that one kind of upstream takes, still in the client's protocol.
 struct Fitted<'a> {
     request: Cow<'a, Request>,
-    fim_route: Option<FimRoute>,
+    native_route: Option<NativeRoute>,
     reasoning_step: Option<ReasoningStep>,
 }
 
@@ -58,7 +58,7 @@ impl Rewriter {
         let Destination { route: upstream_route, dialect, workarounds, .. } = self.to;
         let upstream = self.target.upstream();
         let upstream_model = &self.target.config().upstream_model;
-        let Fitted { request, fim_route, reasoning_step } = self.fit(given)?;
+        let Fitted { request, native_route, reasoning_step } = self.fit(given)?;
         let translated =
             (upstream_route != request.route).then(|| self.translate(&request)).transpose()?;
         // A fallback model may have a lower output cap than the model that the budget hold was computed for.
@@ -92,9 +92,10 @@ impl Rewriter {
                 Conversion::Translated(Box::new(translation))
             }
         };
-        let transcoder = fim_route.map(|route| {
+        let transcoder = native_route.map(|route| {
             Box::new(Transcoder::new(
                 route,
+                edits.is_streamed,
                 id,
                 upstream_model,
                 clock::unix_seconds(),
@@ -115,17 +116,18 @@ impl Rewriter {
             paid_options,
             meter,
         };
-        Ok((Box::new(rewritten), self.call(&request, fim_route, body)?))
+        Ok((Box::new(rewritten), self.call(&request, native_route, body)?))
     }
 
     fn fit<'a>(&self, given: &'a Request) -> Result<Fitted<'a>, ApiError> {
         let mut fitted =
-            Fitted { request: Cow::Borrowed(given), fim_route: None, reasoning_step: None };
+            Fitted { request: Cow::Borrowed(given), native_route: None, reasoning_step: None };
         let bytes = given.body.len();
         let target = NativeTarget {
             dialect: self.to.dialect,
             model: &self.target.config().upstream_model,
             fim_template: self.target.model.config.fim_template.as_ref(),
+            presets: &self.target.model.config.presets,
         };
         if native::differs(given, self.to.dialect) {
             let native = rebuild(
@@ -135,9 +137,11 @@ impl Rewriter {
                 |native| &mut native.request,
             )?;
             fitted.request = Cow::Owned(native.request);
-            fitted.fim_route = native.fim_route;
+            // An upstream that is set to take no chat is sent a translation, on that protocol's route.
+            fitted.native_route = native.native_route.filter(|_| self.to.route == given.route);
         }
-        if let Some(think) = &given.origin().think {
+        if let Some(think) = given.origin().think.as_ref().filter(|_| fitted.native_route.is_none())
+        {
             let switch = || switch_reasoning(&fitted.request, think, self.to);
             let (request, step) = rebuild(&self.memory, bytes, switch, |(request, _)| request)?;
             fitted.request = Cow::Owned(request);
@@ -163,14 +167,14 @@ impl Rewriter {
         forbidden.map_or(Ok(translated), |asked| Err(asked.refusal()))
     }
 
-    /// A request that came as a form leaves as one.
+    /// A request that came as a form leaves as one, and one for Ollama's own routes in their form.
     fn call(
         &self,
         request: &Request,
-        fim_route: Option<FimRoute>,
+        native_route: Option<NativeRoute>,
         body: Vec<Bytes>,
     ) -> Result<Call, ApiError> {
-        let mut call = Call { fim_route, ..Call::json(self.to.route, body) };
+        let mut call = Call { native_route, ..Call::json(self.to.route, body) };
         let files = &request.origin().files;
         if !files.is_empty() {
             let (content_type, body) = form::write(
@@ -181,6 +185,12 @@ impl Rewriter {
             let unusable = |_| ApiError::new(Code::InternalError, "The form could not be written.");
             call.content_type = content_type.try_into().map_err(unusable)?;
             call.body = body;
+        } else if let Some(route) = native_route.filter(|route| route.is_ollama()) {
+            let mut reservation = self.memory.reservation();
+            reservation.resize(request.body.len())?;
+            let body =
+                native::to_ollama(&call.body.concat(), route, request.origin().think.as_ref())?;
+            call.body = vec![reservation.attach(body)];
         }
         Ok(call)
     }

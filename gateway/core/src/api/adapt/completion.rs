@@ -44,8 +44,10 @@ pub(super) fn from_mistral(mut fields: Members<'_>, draft: &mut Draft) -> Result
 
 pub(super) fn from_infill(mut fields: Members<'_>, draft: &mut Draft) -> Result<Route> {
     // llama.cpp puts `prompt` straight after the prefix.
-    let prefix = [fields.text("input_prefix")?, fields.text_or("prompt", "")?].concat();
-    draft.body.add("prompt", string(prefix));
+    let (prefix, line) = (fields.text("input_prefix")?, fields.text_or("prompt", "")?);
+    draft.body.add("prompt", string(format_args!("{prefix}{line}")));
+    draft.origin.infill_prompt_bytes =
+        serde_json::from_str::<String>(&string(line)).map_or(0, |line| line.len());
     draft.body.add("suffix", string(fields.text("input_suffix")?));
     set_cap(&mut fields, &["n_predict", "max_tokens"], draft);
     draft.copy(&mut fields, &STANDARD);

@@ -13,6 +13,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 pub use self::ollama::load_reply;
+pub(super) use self::ollama::{ENGINE_OPTIONS, STANDARD_OPTIONS};
 pub use self::reply::ReplyAdapter;
 use super::endpoint::Route;
 use super::error::{ApiError, Code};

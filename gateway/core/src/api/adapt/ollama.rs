@@ -16,9 +16,9 @@ use crate::meter::receipt::{Flag, Receipt};
 use crate::meter::time::Timestamp;
 use crate::wire::json::{Kind, escaped, quoted};
 
-const STANDARD_OPTIONS: [&str; 6] =
+pub(in crate::api) const STANDARD_OPTIONS: [&str; 6] =
     ["temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty"];
-const ENGINE_OPTIONS: [&str; 8] = [
+pub(in crate::api) const ENGINE_OPTIONS: [&str; 8] = [
     "top_k",
     "min_p",
     "typical_p",
@@ -99,9 +99,15 @@ pub(super) fn from_embed(mut fields: Members<'_>, draft: &mut Draft) -> Result<R
 fn note_load(fields: &mut Members<'_>, has_no_prompt: bool, draft: &mut Draft) {
     if has_no_prompt {
         let keep_alive = fields.take("keep_alive");
-        let unloads = keep_alive.is_some_and(|time| {
-            matches!(time.value.raw(), b"0" | b"\"0\"" | b"\"0s\"" | b"\"0m\"")
-        });
+        // It is a number of seconds, or a duration such as "0s".
+        let is_zero = |time: Node<'_>| {
+            let digits = time
+                .value
+                .as_str()
+                .and_then(|text| text.trim_end_matches(char::is_alphabetic).parse().ok());
+            digits.or(time.value.as_f64()) == Some(0.0)
+        };
+        let unloads = keep_alive.is_some_and(is_zero);
         draft.origin.load = Some(if unloads { Load::Unload } else { Load::Load });
     }
 }

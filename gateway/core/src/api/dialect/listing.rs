@@ -80,7 +80,7 @@ impl ListedModel {
             default_cap: flag(status, "--n-predict"),
             is_loaded: status["value"].as_str().map(|state| state == "loaded"),
             created: entry["created"].as_i64(),
-            capabilities: None,
+            capabilities: capabilities_by_flags(entry),
             is_described: false,
             engine: ALL.into_iter().find(is_owner),
         })
@@ -93,6 +93,28 @@ fn context_by_flags(status: &Value) -> Option<u64> {
     let is_shared = status["args"].as_array()?.iter().any(|argument| argument == "--kv-unified");
     let slots = flag(status, "--parallel").filter(|_| !is_shared).unwrap_or(1);
     Some(flag(status, "--ctx-size")? / slots)
+}
+
+/// What a model of llama.cpp's router can do, as far as its arguments and its inputs tell.
+fn capabilities_by_flags(entry: &Value) -> Option<Capabilities> {
+    let has = |list: &Value, words: &[&str]| {
+        list.as_array().into_iter().flatten().any(|item| words.iter().any(|word| item == word))
+    };
+    let arguments = Some(&entry["status"]["args"]).filter(|arguments| arguments.is_array())?;
+    let inputs = &entry["architecture"]["input_modalities"];
+    Some(if has(arguments, &["--rerank", "--reranking"]) {
+        [Capability::Rerank].into()
+    } else if has(arguments, &["--embedding", "--embeddings"]) {
+        [Capability::Embeddings].into()
+    } else {
+        // Only a loaded model's template is known. llama.cpp takes tools with any.
+        let media = [(Capability::Vision, "image"), (Capability::AudioInput, "audio")];
+        let media = media
+            .into_iter()
+            .filter(|(_, name)| has(inputs, &[name]))
+            .map(|(capability, _)| capability);
+        media.chain([Capability::Chat, Capability::Tools]).collect()
+    })
 }
 
 /// A positive number among the arguments that llama.cpp's router starts a model with.

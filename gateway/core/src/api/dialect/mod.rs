@@ -24,8 +24,12 @@ pub struct Dialect {
     pub own_paths: &'static [(Route, &'static str)],
     /// Whether a rerank's documents are called `texts`.
     pub reranks_texts: bool,
-    /// Whether a translation is a transcription with the field `translate`.
-    pub translates_by_field: bool,
+    /// Whether it takes whisper.cpp's fields, which a request that fails leaves as the defaults of the next.
+    pub has_whisper_fields: bool,
+    /// Whether it has Ollama's own routes, which alone read all of that API's options.
+    pub has_ollama_routes: bool,
+    /// Which of the fields that only engines read it takes. `None` if it may take any.
+    pub engine_fields: Option<&'static [&'static str]>,
     pub fim: Fim,
     pub tokenizer: Tokenizer,
     /// How it serves Claude's Messages beside its other models, if it does.
@@ -251,6 +255,8 @@ pub enum Unstreamable {
     Tools,
     /// Token ids, hidden states and the like, which a stream leaves out or puts elsewhere.
     Internals,
+    /// llama.cpp takes back the line that `n_indent` stops at, which a stream has begun to send by then.
+    Indentation,
 }
 
 impl Unstreamable {
@@ -263,6 +269,7 @@ impl Unstreamable {
         Unstreamable::CustomTools,
         Unstreamable::WebSearch,
         Unstreamable::CacheWarming,
+        Unstreamable::Indentation,
     ];
 }
 

@@ -4,6 +4,7 @@ use super::{
     CacheScope, CallIds, ClaudeHost, ContextSource, Counter, Dialect, Fim, KeyHeader, Reasoning,
     ReasoningField, Residency, RunningCount, Tokenizer, Totals, Unstreamable,
 };
+use crate::api::adapt::ENGINE_OPTIONS;
 use crate::api::capability::Capability;
 use crate::api::endpoint::{Protocol, Route};
 use crate::api::request::Field;
@@ -89,7 +90,9 @@ const PLAIN: Dialect = Dialect {
     protocols: &[Protocol::Chat],
     own_paths: &[],
     reranks_texts: false,
-    translates_by_field: false,
+    has_whisper_fields: false,
+    has_ollama_routes: false,
+    engine_fields: None,
     fim: Fim::Suffix,
     tokenizer: Tokenizer::None,
     claude: None,
@@ -131,7 +134,11 @@ const PLAIN: Dialect = Dialect {
     host_suffixes: &[],
 };
 
+const VLLM_FIELDS: Option<&[&str]> =
+    Some(&["top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos"]);
+
 const HOSTED: Dialect = Dialect {
+    engine_fields: Some(&[]),
     hosted: true,
     may_hide_reasoning: true,
     default_completions_cap: COMPLETIONS_CAP,
@@ -193,6 +200,7 @@ pub static LLAMA_CPP: Dialect = Dialect {
 
 pub static VLLM: Dialect = Dialect {
     name: "vllm",
+    engine_fields: VLLM_FIELDS,
     fim: Fim::Template,
     tokenizer: Tokenizer::Prompt,
     running_count: Some(RunningCount::ContinuousUsageStats),
@@ -215,6 +223,7 @@ pub static VLLM: Dialect = Dialect {
 
 pub static SGLANG: Dialect = Dialect {
     name: "sglang",
+    engine_fields: VLLM_FIELDS,
     fim: Fim::Template,
     tokenizer: Tokenizer::Prompt,
     running_count: Some(RunningCount::ContinuousUsageStats),
@@ -235,6 +244,7 @@ pub static SGLANG: Dialect = Dialect {
 
 pub static BUILTIN: Dialect = Dialect {
     name: "builtin",
+    engine_fields: Some(&["top_k", "min_p", "repetition_penalty"]),
     fim: Fim::Template,
     capabilities: &[Capability::Chat, Capability::Tools],
     running_count: Some(RunningCount::ContinuousUsageStats),
@@ -249,6 +259,8 @@ pub static BUILTIN: Dialect = Dialect {
 
 pub static OLLAMA: Dialect = Dialect {
     name: "ollama",
+    has_ollama_routes: true,
+    engine_fields: Some(&ENGINE_OPTIONS),
     residency: Some(Residency::Ps),
     content_is_never_null: true,
     chat_caps: &[Field::MaxTokens],
@@ -274,12 +286,15 @@ pub static TEI: Dialect = Dialect {
 pub static WHISPER_CPP: Dialect = Dialect {
     name: "whisper.cpp",
     own_paths: &[(Route::Transcriptions, "/inference"), (Route::Translations, "/inference")],
-    translates_by_field: true,
+    has_whisper_fields: true,
     capabilities: &[Capability::Transcription],
     input_errors: &[
         "failed to read audio data",
         "failed to read wav file",
         "ffmpeg conversion failed",
+        // A field that is no number.
+        "stof",
+        "stoi",
     ],
     health_paths: &["/health"],
     ..PLAIN
@@ -357,6 +372,7 @@ pub static OPENROUTER: Dialect = Dialect {
 
 pub static MISTRAL: Dialect = Dialect {
     name: "mistral",
+    engine_fields: Some(&["min_tokens"]),
     fim: Fim::Mistral,
     takes_stream_options: false,
     call_ids: CallIds::NineAlphanumerics,

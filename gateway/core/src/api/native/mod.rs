@@ -1,17 +1,21 @@
 //! Puts a request into the form that one kind of upstream takes, where that is not OpenAI's: fill-in-the-middle,
-//! tokenising, reranking and whisper.cpp's translation.
+//! tokenising, reranking, Ollama's own routes and whisper.cpp's fields.
 
 mod fim_template;
+mod ollama;
 mod transcode;
+mod whisper;
 
 pub use self::fim_template::FimTemplate;
+pub use self::ollama::to_ollama;
 pub use self::transcode::Transcoder;
 use super::adapt::note_ignored;
 use super::dialect::{Dialect, Fim, Tokenizer};
 use super::endpoint::Route;
 use super::error::{ApiError, Code};
+use super::presets::Presets;
 use super::request::{Field, Request};
-use crate::wire::json::Fields;
+use crate::wire::json::{Fields, quoted};
 
 /// The upstream that a request is being put to.
 #[derive(Clone, Copy)]
@@ -20,69 +24,94 @@ pub struct NativeTarget<'a> {
     pub model: &'a str,
     /// The model's `fim_template`.
     pub fim_template: Option<&'a FimTemplate>,
+    pub presets: &'a Presets,
 }
 
 pub struct Native {
     pub request: Request,
-    /// Set if the request goes to the upstream's own route for fill-in-the-middle, whose reply is no completion.
-    pub fim_route: Option<FimRoute>,
+    /// Set if the request goes to a route of the upstream's own, whose reply is not in OpenAI's form.
+    pub native_route: Option<NativeRoute>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FimRoute {
+pub enum NativeRoute {
     Infill,
     Mistral,
+    OllamaChat,
+    OllamaGenerate,
+}
+
+impl NativeRoute {
+    pub fn is_ollama(self) -> bool {
+        matches!(self, NativeRoute::OllamaChat | NativeRoute::OllamaGenerate)
+    }
 }
 
 /// Whether the upstream does not take the request as it is.
 pub fn differs(request: &Request, dialect: &Dialect) -> bool {
-    has_own_form(request, dialect) || (dialect.hosted && !request.origin().engine_fields.is_empty())
+    has_own_form(request, dialect) || !request.origin().engine_fields.is_empty()
 }
 
 fn has_own_form(request: &Request, dialect: &Dialect) -> bool {
+    let is_for_ollama = dialect.has_ollama_routes && request.client_route().is_ollama();
     match request.route {
-        Route::Completions => request.origin().is_fim || request.enables(Field::Suffix),
+        Route::Chat => is_for_ollama,
+        Route::Completions => {
+            is_for_ollama || request.origin().is_fim || request.enables(Field::Suffix)
+        }
         Route::Tokenize => true,
         Route::Rerank => dialect.reranks_texts && !request.has(Field::Texts),
-        Route::Translations => dialect.translates_by_field,
+        Route::Transcriptions | Route::Translations => dialect.has_whisper_fields,
         _ => false,
     }
 }
 
 pub fn request(request: &Request, target: NativeTarget<'_>) -> Result<Native, ApiError> {
     let NativeTarget { dialect, .. } = target;
-    let origin = request.origin();
     let mut fields = Fields::parse(&request.body)?;
-    let mut fim_route = None;
+    let mut native_route = None;
+    let mut unread = Vec::new();
     match request.route {
         _ if !has_own_form(request, dialect) => {}
-        Route::Completions => fim_route = fill_in_the_middle(&mut fields, target, origin.is_fim)?,
+        Route::Chat => native_route = Some(NativeRoute::OllamaChat),
+        Route::Completions => native_route = complete(&mut fields, target, request)?,
         Route::Tokenize => tokenize(&mut fields, dialect)?,
         Route::Rerank => fields.rename("documents", "texts"),
-        _ => fields.set("translate", "true"),
+        route => unread = whisper::set_every_field(&mut fields, route, target.presets)?,
     }
-    let is_unread = |name: &&String| match (name.as_str(), fim_route) {
-        ("input_extra", route) => route != Some(FimRoute::Infill),
-        ("min_tokens", Some(FimRoute::Mistral)) => false,
-        _ => dialect.hosted,
-    };
-    let unread: Vec<_> = origin.engine_fields.iter().filter(is_unread).collect();
+    for name in &request.origin().engine_fields {
+        let takes = |name| dialect.engine_fields.is_none_or(|names| names.contains(&name));
+        match name.as_str() {
+            "input_extra" if native_route != Some(NativeRoute::Infill) => unread.push(name.clone()),
+            name if takes(name) => {}
+            "repeat_penalty" if takes("repetition_penalty") => {
+                fields.rename(name, "repetition_penalty")
+            }
+            _ => unread.push(name.clone()),
+        }
+    }
     for name in &unread {
         fields.take(name);
     }
     let mut request = request.edited(&fields)?;
-    for name in unread {
+    for name in &unread {
         note_ignored(&mut request.origin_mut().ignored, name);
     }
-    Ok(Native { request, fim_route })
+    Ok(Native { request, native_route })
 }
 
-/// `is_required` is false for a completion with a `suffix`, which an engine with no known template may judge itself.
-fn fill_in_the_middle(
+/// Writes a completion that fills a gap, or that Ollama's client wants raw.
+fn complete(
     fields: &mut Fields<'_>,
-    NativeTarget { dialect, model, fim_template }: NativeTarget<'_>,
-    is_required: bool,
-) -> Result<Option<FimRoute>, ApiError> {
+    NativeTarget { dialect, model, fim_template, .. }: NativeTarget<'_>,
+    request: &Request,
+) -> Result<Option<NativeRoute>, ApiError> {
+    let origin = request.origin();
+    // Ollama's `/v1/completions` puts a prompt with no suffix into the model's chat template.
+    let of_raw_prompt = dialect.has_ollama_routes.then_some(NativeRoute::OllamaGenerate);
+    if !origin.is_fim && !request.enables(Field::Suffix) {
+        return Ok(of_raw_prompt);
+    }
     let by_name = (dialect.fim == Fim::Template).then(|| FimTemplate::of_model(model)).flatten();
     let template = fim_template.or(by_name.as_ref());
     let text = |name| fields.get(name).as_str().map(|text| text.into_owned());
@@ -98,28 +127,33 @@ fn fill_in_the_middle(
     };
     match (template, dialect.fim) {
         (Some(template), _) => {
-            fields.set("prompt", crate::wire::json::quoted(&template.fill(&prefix, &suffix)));
+            fields.set("prompt", quoted(&template.fill(&prefix, &suffix)));
             fields.take("suffix");
         }
         (None, Fim::Infill) => {
-            fields.rename("prompt", "input_prefix");
+            let (prefix, line) = prefix
+                .split_at_checked(prefix.len().saturating_sub(origin.infill_prompt_bytes))
+                .unwrap_or((&prefix, ""));
+            fields.set("input_prefix", quoted(prefix));
+            fields.set("prompt", quoted(line));
             fields.rename("suffix", "input_suffix");
-            fields.set("prompt", "\"\"");
             fields.take("response_fields");
-            return Ok(Some(FimRoute::Infill));
+            return Ok(Some(NativeRoute::Infill));
         }
         (None, Fim::Mistral) => {
             fields.rename("seed", "random_seed");
-            return Ok(Some(FimRoute::Mistral));
+            return Ok(Some(NativeRoute::Mistral));
         }
         (None, _) if suffix.is_empty() => drop(fields.take("suffix")),
-        (None, Fim::Template) if is_required => {
+        // A completion with a `suffix` is OpenAI's own form, and the engine may judge it itself.
+        (None, _) if !origin.is_fim => return Ok(None),
+        (None, Fim::Template) => {
             let problem = "needs the model's tokens for fill-in-the-middle. The operator may set its 'fim_template'";
             return Err(ApiError::in_field(Code::UnsupportedParameter, "suffix", problem));
         }
-        (None, Fim::Template | Fim::Suffix) => {}
+        (None, Fim::Suffix) => {}
     }
-    Ok(None)
+    Ok(of_raw_prompt)
 }
 
 /// The client's names tell whose default it expects: llama.cpp adds no special tokens unless asked, and the others do.

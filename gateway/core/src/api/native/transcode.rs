@@ -1,44 +1,59 @@
-//! Turns the reply of an upstream's route for fill-in-the-middle into that of a completion, which the meter reads.
+//! Turns the reply of an upstream's own route into that of a chat or a completion, which the meter reads.
 
 use serde_json::json;
 
-use super::FimRoute;
+use super::{NativeRoute, ollama};
 use crate::api::reader::BodyForm;
 use crate::api::write::{Object, array, written};
 use crate::wire::json::{Fields, Value};
-use crate::wire::sse::{EventTooLarge, Framer};
+use crate::wire::sse::{self, EventTooLarge, Framer};
 use crate::wire::text;
 
 pub struct Transcoder {
-    route: FimRoute,
-    /// What llama.cpp's own route leaves out of its events.
-    id: String,
-    model: String,
-    created: i64,
-    framer: Framer,
-    /// A blocking reply so far, or the white space before a reply's first byte.
-    document: Vec<u8>,
-    is_stream: bool,
+    converter: Converter,
+    form: Form,
+    /// A blocking reply so far, an unfinished line, or the white space before a reply's first byte.
+    pending: Vec<u8>,
     max_bytes: usize,
+}
+
+enum Form {
+    /// One document, or not known yet.
+    Document,
+    Events(Box<Framer>),
+    /// Ollama's lines of JSON.
+    Lines,
+}
+
+struct Converter {
+    route: NativeRoute,
+    /// The members that every reply of OpenAI's begins with.
+    head: Object,
+    calls: usize,
 }
 
 impl Transcoder {
     /// No event and no whole reply may be larger than `max_bytes`.
     pub fn new(
-        route: FimRoute,
+        route: NativeRoute,
+        is_streamed: bool,
         id: &str,
         model: &str,
         created: i64,
         max_bytes: usize,
     ) -> Transcoder {
+        let object = match route {
+            NativeRoute::OllamaChat if is_streamed => "chat.completion.chunk",
+            NativeRoute::OllamaChat => "chat.completion",
+            _ => "text_completion",
+        };
+        let head = Object::default().text("id", format_args!("cmpl-{id}")).text("object", object);
+        let head = head.with("created", created).with("model", json!(model));
+        let form = if route.is_ollama() && is_streamed { Form::Lines } else { Form::Document };
         Transcoder {
-            route,
-            id: format!("cmpl-{id}"),
-            model: model.into(),
-            created,
-            framer: Framer::new(max_bytes),
-            document: Vec::new(),
-            is_stream: false,
+            converter: Converter { route, head, calls: 0 },
+            form,
+            pending: Vec::new(),
             max_bytes,
         }
     }
@@ -46,50 +61,74 @@ impl Transcoder {
     /// Takes the next bytes, or `None` for the end, and returns what they complete. What cannot be read passes as it
     /// is, so that the relay reports it.
     pub fn push(&mut self, bytes: Option<Vec<u8>>) -> Result<Vec<u8>, EventTooLarge> {
-        match bytes {
-            Some(bytes) if self.is_stream => self.framer.push(bytes),
-            None if self.is_stream => self.framer.close(),
-            Some(bytes) => {
-                self.document.extend(bytes);
-                match BodyForm::of(&self.document) {
-                    _ if self.document.len() > self.max_bytes => return Err(EventTooLarge),
-                    None | Some(BodyForm::Document | BodyForm::Markup) => return Ok(Vec::new()),
-                    Some(BodyForm::Other) => self.is_stream = true,
-                }
-                self.framer.push(std::mem::take(&mut self.document));
-            }
-            None => {
-                let document = std::mem::take(&mut self.document);
-                let converted = self.route.convert(text::without_bom(&document), self.head());
-                return Ok(converted.map_or(document, |(json, _)| json));
-            }
-        }
+        let Transcoder { converter, form, pending, max_bytes } = self;
         let mut out = Vec::new();
-        let head = self.head();
-        while let Some(frame) = self.framer.next_frame()? {
-            match frame.data().and_then(|data| self.route.convert(&data, head.clone())) {
-                Some((json, is_last)) => {
-                    frame.copy_with_data(&mut out, |out| out.extend(json));
-                    out.extend(if is_last { &b"data: [DONE]\n\n"[..] } else { b"" });
+        match (&mut *form, bytes) {
+            (Form::Events(framer), bytes) => {
+                match bytes {
+                    Some(bytes) => framer.push(bytes),
+                    None => framer.close(),
                 }
-                None => out.extend(frame.raw),
+                while let Some(frame) = framer.next_frame()? {
+                    let is_converted =
+                        frame.data().is_some_and(|data| converter.write_event(&data, &mut out));
+                    out.extend(if is_converted { b"" } else { frame.raw });
+                }
+            }
+            (Form::Lines, bytes) => {
+                let bytes = bytes.unwrap_or(b"\n".into());
+                let end = memchr::memrchr(b'\n', &bytes).map_or(0, |last| pending.len() + last);
+                pending.extend(bytes);
+                for line in pending[..end]
+                    .split(|&byte| byte == b'\n')
+                    .filter(|line| !line.trim_ascii().is_empty())
+                {
+                    if !converter.write_event(line, &mut out) {
+                        sse::write_event(None, line, &mut out);
+                    }
+                }
+                pending.drain(..end);
+            }
+            (Form::Document, Some(bytes)) => {
+                pending.extend(bytes);
+                if matches!(BodyForm::of(pending), Some(BodyForm::Other)) {
+                    *form = Form::Events(Box::new(Framer::new(*max_bytes)));
+                    let opening = std::mem::take(pending);
+                    return self.push(Some(opening));
+                }
+            }
+            (Form::Document, None) => {
+                let converted = converter.convert(text::without_bom(pending), false);
+                out = converted.map_or(std::mem::take(pending), |(json, _)| json);
             }
         }
-        Ok(out)
-    }
-
-    fn head(&self) -> Object {
-        let head = Object::default().text("id", &self.id).text("object", "text_completion");
-        head.with("created", self.created).with("model", json!(self.model))
+        if pending.len() > *max_bytes { Err(EventTooLarge) } else { Ok(out) }
     }
 }
 
-impl FimRoute {
-    /// A completion or a chunk of one, and whether the stream ends with it unmarked.
-    fn convert(self, json: &[u8], head: Object) -> Option<(Vec<u8>, bool)> {
-        match self {
-            FimRoute::Infill => of_infill(Value::object_in(json).ok()?, head),
-            FimRoute::Mistral => Some((of_mistral(Fields::parse(json).ok()?)?, false)),
+impl Converter {
+    /// False if `json` is no part of a reply, as an error is not.
+    fn write_event(&mut self, json: &[u8], out: &mut Vec<u8>) -> bool {
+        let Some((json, is_last)) = self.convert(json, true) else { return false };
+        sse::write_event(None, &json, out);
+        if is_last {
+            sse::write_event(None, b"[DONE]", out);
+        }
+        true
+    }
+
+    /// A reply or a chunk of one, and whether the stream ends with it unmarked.
+    fn convert(&mut self, json: &[u8], is_chunk: bool) -> Option<(Vec<u8>, bool)> {
+        match self.route {
+            NativeRoute::Infill => of_infill(Value::object_in(json).ok()?, self.head.clone()),
+            NativeRoute::Mistral => Some((of_mistral(Fields::parse(json).ok()?)?, false)),
+            route => ollama::of_line(
+                Value::object_in(json).ok()?,
+                self.head.clone(),
+                route,
+                is_chunk,
+                &mut self.calls,
+            ),
         }
     }
 }

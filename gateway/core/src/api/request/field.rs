@@ -91,6 +91,8 @@ pub enum Field {
     ExtraBody,
     /// The text after the gap, in a completion that fills one.
     Suffix,
+    /// llama.cpp's stop at a line that is indented less.
+    NIndent,
     /// `sse` asks for speech as events.
     StreamFormat,
     /// The images to edit, and their mask, in a JSON request.
@@ -115,7 +117,7 @@ impl Field {
     pub(super) fn is_read_in(self, route: Route) -> bool {
         let protocol = route.protocol();
         match self {
-            Field::Suffix => route == Route::Completions,
+            Field::Suffix | Field::NIndent => route == Route::Completions,
             Field::StreamFormat => route == Route::Speech,
             Field::Images | Field::Mask => route == Route::ImageEdits,
             Field::MaxOutputTokens | Field::MaxToolCalls => protocol == Protocol::Responses,
