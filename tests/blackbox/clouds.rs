@@ -110,6 +110,20 @@ fn without_credentials_a_request_fails_over_and_with_them_it_comes_back() {
 }
 
 #[test]
+fn a_client_is_not_told_why_there_are_no_credentials() {
+    let (tokens, vertex) = (Upstream::start(), Upstream::start());
+    tokens.answer_gets(|_, wire| wire.json(404, "{}"));
+    let config = format!(
+        "[[upstreams]]\nname = \"a\"\nkind = \"vertex\"\nauth = \"google\"\nurl = \"{}/v1/projects/p/locations/l\"\ndiscover_models = true",
+        vertex.url()
+    );
+    let tacho = gateway(&config, &tokens);
+    let told = tacho.chat(request(true)).text();
+    assert!(told.contains("has no usable credentials") && !told.contains("Google"), "{told}");
+    eventually(|| tacho.log().contains("cannot get Google Cloud credentials").then_some(()));
+}
+
+#[test]
 fn a_clouds_upstream_that_cannot_work_is_refused_with_its_cause() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (keys, cause) in [

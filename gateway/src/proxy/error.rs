@@ -63,12 +63,9 @@ impl ProxyError {
         ProxyError { is_stale_connection: matches!(error, SendError::Stale(_)), ..api_error.into() }
     }
 
-    /// `problem` may name the operator's files and roles, so the client is not told it.
+    /// `problem` is for the operator alone.
     pub fn without_credentials(upstream: &Upstream, problem: &str) -> ProxyError {
-        let error = upstream.error(
-            Code::UpstreamAccountError,
-            "has no usable credentials. Its operator can see why",
-        );
+        let error = upstream.lack_of_credentials();
         let for_operator = upstream.error(Code::UpstreamAccountError, problem).message;
         ProxyError { for_operator: Some(for_operator.into()), ..error.into() }
     }

@@ -167,6 +167,12 @@ impl Upstream {
         waited.map_err(|problem| self.error(Code::UpstreamAccountError, problem))
     }
 
+    /// What a client is told in place of the cause, which may name the operator's files and roles.
+    pub fn lack_of_credentials(&self) -> ApiError {
+        let problem = "has no usable credentials. Its operator can see why";
+        self.error(Code::UpstreamAccountError, problem)
+    }
+
     pub fn note_refused_credentials(&self) {
         if let Some(auth) = &self.cloud_auth {
             auth.was_refused.store(true, Ordering::Relaxed);

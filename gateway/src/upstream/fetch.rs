@@ -37,7 +37,8 @@ impl Upstream {
         &self,
         target: Uri,
     ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
-        self.require_credentials().await?;
+        // Clients are shown why a health check or a listing failed.
+        self.require_credentials().await.map_err(|_| self.lack_of_credentials())?;
         let request = self.request_to(Method::GET, target, HeaderMap::new(), Vec::new())?;
         self.exchange_briefly(request).await
     }
