@@ -135,6 +135,7 @@ fn a_transcript_is_charged_for_what_its_model_is_priced_by() {
             json!([["output", 2], ["audio_input", 51]]),
             json!(["input_estimated", "usage_missing"]),
         ),
+        ("openai", "", &tokens, json!([["second", 2.5]]), json!(["usage_measured"])),
         ("vllm", "", &seconds, json!([["second", 2.5]]), json!(["usage_measured"])),
     ] {
         let (upstream, tacho) = priced(kind, price);
@@ -147,6 +148,7 @@ fn a_transcript_is_charged_for_what_its_model_is_priced_by() {
             "{kind} {price} {reply}"
         );
         assert_eq!(receipt["cost"].is_null(), price.is_empty());
+        assert_eq!(receipt["tokens"]["input"].is_null(), price != BY_TOKENS);
     }
 }
 
@@ -315,6 +317,41 @@ fn speech_that_is_priced_by_tokens_is_never_free() {
     let reply = tacho.client.post(SPEECH, with(asking, json!({"stream_format": "sse"})));
     assert_eq!(reply.events().len(), 2);
     assert_has(&tacho.receipt(&reply), json!({"stream": true, "cost": "0.000246", "flags": []}));
+}
+
+#[test]
+fn speech_in_mistrals_form_is_passed_on_and_charged() {
+    let (upstream, tacho) = priced("mistral", "{ character = 16 }");
+    let asking = json!({"model": "chat", "input": "Ten chars."});
+    let streaming = with(asking.clone(), json!({"stream": true}));
+    let events = json!([{"type": "speech.audio.delta", "audio_data": "AAAA"}, {"type": "speech.audio.done"}]);
+    let assert_charged = |reply: &Reply| {
+        assert_has(&tacho.receipt(reply), json!({"status": 200, "cost": "0.00016"}))
+    };
+
+    upstream.answer(|wire| wire.json(200, json!({"audio_data": "AAAA"})));
+    let reply = tacho.client.post(SPEECH, &asking);
+    assert_eq!(reply.json(), json!({"audio_data": "AAAA"}));
+    assert_charged(&reply);
+    assert_has(&json!(tacho.client.post(SPEECH, &streaming).events()), events.clone());
+
+    let answer = events.clone();
+    upstream.answer(move |wire| wire.event(&answer[0]).event(&answer[1]).end());
+    let reply = tacho.client.post(SPEECH, &streaming);
+    assert_eq!(json!(reply.events()), events);
+    assert_charged(&reply);
+}
+
+#[test]
+fn events_of_an_unknown_kind_are_not_sent_twice() {
+    let (upstream, tacho) = priced("compatible", "{ character = 16 }");
+    upstream.answer(|wire| {
+        wire.event(json!({"type": "speech.piece", "samples": "A".repeat(300_000)})).pause(50).cut()
+    });
+    let asking = json!({"model": "chat", "input": "Ten chars.", "stream_format": "sse"});
+    let reply = tacho.client.post(SPEECH, asking);
+    assert_eq!(reply.assert_error_event()["code"], "upstream_stream_cut");
+    assert_eq!(upstream.posts().len(), 1);
 }
 
 #[test]

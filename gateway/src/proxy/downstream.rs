@@ -119,6 +119,11 @@ impl Downstream {
         self.has_sent_output
     }
 
+    /// Whether the client has had events, and none of them was known to be output.
+    pub fn has_sent_only_preamble(&self) -> bool {
+        self.flowing && !self.has_sent_output
+    }
+
     /// Notes that `unsent` has output in it, which is what a stream's status waits for.
     pub fn begin_output(&mut self) {
         self.stop_buffering();

@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-pub use self::opaque::OpaqueMeter;
+pub use self::opaque::{OpaqueMeter, sound_in};
 use self::pace::{Span, TokenTiming};
 pub use self::reading::{Clock, Reading};
 use self::report::{OutputSeen, ReportedCounts};

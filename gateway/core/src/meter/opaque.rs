@@ -85,11 +85,10 @@ impl OpaqueMeter {
 
     /// Notes a whole reply or an event, and tells whether it has output.
     pub fn observe(&mut self, reply: Value<'_>, at: Instant) -> bool {
-        let [kind, usage, duration, text, delta, choices, audio, image, data, results] = reply
-            .pick([
-                "type", "usage", "duration", "text", "delta", "choices", "audio", "b64_json",
-                "data", "results",
-            ]);
+        let [kind, usage, duration, text, delta, choices, image, data, results] = reply.pick([
+            "type", "usage", "duration", "text", "delta", "choices", "b64_json", "data", "results",
+        ]);
+        let audio = sound_in(reply).map_or(Value::NULL, |(_, sound)| sound);
         // vLLM streams a transcript as a chat.
         let of_choice =
             choices.items().next().map_or(Value::NULL, |choice| choice.get("delta").get("content"));
@@ -153,8 +152,9 @@ impl OpaqueMeter {
         let is_by_tokens = self.prices.tokens && (reported.is_some() || !self.prices.unit);
         let unit = self.unit(has_ended).filter(|_| !is_by_tokens);
         let tokens = match reported {
+            // No tokens were held for a request that is charged by its unit, so they could pass a budget.
+            _ if unit.is_some() => None,
             Some(tokens) => Some((tokens, TokenSource::Usage)),
-            None if unit.is_some() => None,
             None => {
                 reading.flags.extend(
                     [Flag::InputEstimated]
@@ -256,4 +256,10 @@ impl OpaqueMeter {
             earlier => *earlier = Some(tokens),
         }
     }
+}
+
+/// The encoded sound in a reply or an event, with its field's name: OpenAI's, or Mistral's.
+pub fn sound_in(reply: Value<'_>) -> Option<(&'static str, Value<'_>)> {
+    let names = ["audio", "audio_data"];
+    names.into_iter().zip(reply.pick(names)).find(|(_, sound)| sound.is_truthy())
 }

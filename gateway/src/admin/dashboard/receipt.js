@@ -75,7 +75,9 @@ function lines(receipt, currency) {
     ["Cost", (line) => money(line.cost, currency), "number"],
   ]);
   const notes = [
-    receipt.price_source === "catalog" ? "Priced by the catalogue" : "Priced by the configuration",
+    { catalog: "Priced by the catalogue", config: "Priced by the configuration", none: "No price" }[
+      receipt.price_source ?? "none"
+    ],
     receipt.service_tier && `tier ${receipt.service_tier}`,
     receipt.provider_cost && `the provider charged ${money(receipt.provider_cost, "USD")}`,
   ];

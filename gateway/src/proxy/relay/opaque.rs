@@ -5,7 +5,7 @@ use serde_json::json;
 use tacho_core::api::endpoint::{Billing, Route};
 use tacho_core::api::error::ApiError;
 use tacho_core::api::reader::BodyForm;
-use tacho_core::meter::OpaqueMeter;
+use tacho_core::meter::{OpaqueMeter, sound_in};
 use tacho_core::pricing::Unit;
 use tacho_core::wire::json::{Scanner, Value};
 use tacho_core::wire::sse::{self, EventTooLarge, Framer};
@@ -77,21 +77,15 @@ impl Relay<'_> {
         let usage = reply.and_then(|reply| {
             serde_json::from_slice::<serde_json::Value>(reply.get("usage").raw()).ok()
         });
+        let (usage, reply) = (usage.unwrap_or_default(), reply.unwrap_or(Value::NULL));
         let mut events = Vec::new();
-        if self.exchange.route.endpoint().billing == Billing::Measured(Unit::Second) {
-            write_transcript_events(&transcript, usage.unwrap_or_default(), &mut events);
-            return Ok(LastBytes::Stream(events));
-        }
-        let prefix = if self.exchange.route == Route::ImageEdits {
-            "image_edit"
-        } else {
-            "image_generation"
-        };
-        let kind = format!("{prefix}.completed");
-        for image in reply.unwrap_or(Value::NULL).get("data").items() {
-            let [encoded, url] = image.pick(["b64_json", "url"]).map(Value::as_str);
-            let event = json!({"type": kind, "b64_json": encoded, "url": url, "usage": usage});
-            sse::write_event(Some(&kind), event.to_string().as_bytes(), &mut events);
+        match self.exchange.route {
+            Route::Speech => write_speech_events(reply, usage, &mut events),
+            Route::ImageEdits => write_image_events("image_edit", reply, usage, &mut events),
+            route if route.endpoint().billing == Billing::Measured(Unit::Second) => {
+                write_transcript_events(&transcript, usage, &mut events)
+            }
+            _ => write_image_events("image_generation", reply, usage, &mut events),
         }
         Ok(LastBytes::Stream(events))
     }
@@ -172,6 +166,10 @@ impl Relay<'_> {
             }
             reservation.resize(framer.buffered() + held.len())?;
             self.flush_and_wait_for_room().await?;
+            // Events of an unknown kind are sent once too many are held, and another attempt would repeat them.
+            if self.exchange.downstream.has_sent_only_preamble() {
+                self.begin_opaque_output();
+            }
             // With only its last event to come, the reply is the upstream's finished work.
             self.exchange.deadlines.ignores_disconnect = !held.is_empty();
             arrival = self.next().await?;
@@ -202,5 +200,23 @@ fn write_transcript_events(text: &str, usage: serde_json::Value, out: &mut Vec<u
     let done = json!({"type": "transcript.text.done", "text": text, "usage": usage});
     for event in [delta, done] {
         sse::write_event(None, event.to_string().as_bytes(), out);
+    }
+}
+
+fn write_speech_events(reply: Value<'_>, usage: serde_json::Value, out: &mut Vec<u8>) {
+    let delta = sound_in(reply)
+        .map(|(name, sound)| json!({"type": "speech.audio.delta", name: sound.as_str()}));
+    let done = json!({"type": "speech.audio.done", "usage": usage});
+    for event in delta.into_iter().chain([done]) {
+        sse::write_event(event["type"].as_str(), event.to_string().as_bytes(), out);
+    }
+}
+
+fn write_image_events(prefix: &str, reply: Value<'_>, usage: serde_json::Value, out: &mut Vec<u8>) {
+    let kind = format!("{prefix}.completed");
+    for image in reply.get("data").items() {
+        let [encoded, url] = image.pick(["b64_json", "url"]).map(Value::as_str);
+        let event = json!({"type": kind, "b64_json": encoded, "url": url, "usage": usage});
+        sse::write_event(Some(&kind), event.to_string().as_bytes(), out);
     }
 }
