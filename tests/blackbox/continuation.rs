@@ -113,6 +113,61 @@ fn a_provider_that_may_not_store_is_sent_the_whole_conversation() {
 }
 
 #[test]
+fn a_conversation_goes_on_after_a_turn_on_a_fallback_that_stores() {
+    let hosted = "kind = \"openai\"\nallow = [\"store\"]\nstream_blocking = false";
+    let ([engine, provider], tacho) = fleet(
+        ["", hosted],
+        "[[models]]\nname = \"own\"\nupstreams = [\"a\"]\nfallbacks = [\"spare\"]\n[[models]]\nname = \"spare\"\nupstreams = [\"b\"]",
+    );
+    engine.answer(|wire| refuse(wire, 401, "no"));
+    let output = json!([{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Hello"}]}]);
+    provider.answer(move |wire| wire.json(200, json!({"id": "resp_1", "status": "completed", "output": output, "usage": {"input_tokens": 5, "output_tokens": 2}})));
+    let first = ask(&tacho.client, json!("One"), json!({"model": "own"})).json();
+    assert_eq!(first["id"], "resp_1");
+
+    engine.answer(hello);
+    let next = ask(&tacho.client, json!("Two"), with(following(&first), json!({"model": "own"})));
+    assert_eq!(next.status, 200);
+    assert_eq!(conversation(&engine), ["user: One", "assistant: Hello", "user: Two"]);
+}
+
+#[test]
+fn a_compaction_is_charged_in_its_tier_and_falls_back_only_with_room_for_all_of_it() {
+    let path = "/v1/responses/compact";
+    let hosted = "kind = \"openai\"\nallow = [\"service_tier\"]";
+    let ([first, second], tacho) = fleet(
+        [hosted, hosted],
+        r#"[[models]]
+        name = "short"
+        upstreams = ["a"]
+        max_output_tokens = 100
+        price = { input = 1, output = 1, service_tiers = { priority = { input = 2, output = 2 } } }
+        fallbacks = ["long"]
+        [[models]]
+        name = "long"
+        upstreams = ["b"]
+        max_output_tokens = 50000
+        price = { input = 1, output = 1 }"#,
+    );
+    let counted = json!({"output": [], "usage": {"input_tokens": 900, "output_tokens": 100}});
+    first.answer(move |wire| wire.json(200, &counted));
+    let asking = json!({"model": "short", "input": "Long", "service_tier": "priority"});
+    assert_has(
+        &tacho.receipt(&tacho.client.post(path, &asking)),
+        json!({"cost": "0.002", "service_tier": "priority"}),
+    );
+
+    first.answer(|wire| refuse(wire, 401, "no"));
+    let client = tacho.client_of(
+        json!({"name": "acme", "limits": {"budgets": [{"tokens": 10_000, "per": "day"}]}}),
+        json!({}),
+    );
+    let refused = client.post(path, json!({"model": "short", "input": "Long"}));
+    refused.assert_error(502, "upstream_account_error");
+    assert!(second.posts().is_empty());
+}
+
+#[test]
 fn a_compaction_is_relayed_and_needs_its_count() {
     let path = "/v1/responses/compact";
     let asking = json!({"model": "chat", "input": [{"role": "user", "content": "Long"}]});

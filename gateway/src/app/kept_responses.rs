@@ -3,6 +3,7 @@
 //! Between replicas an entry passes through Valkey, whose slow log and `MONITOR` show what is published. So it is
 //! sealed when it is kept, under a key that follows from its owner and its id, and neither of those is sent.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -19,6 +20,13 @@ use crate::clock;
 
 /// Valkey drops a subscriber that falls 8 MiB behind, and base64 adds a third.
 const MAX_ANSWER_BYTES: usize = 6 << 20;
+
+/// Why what a request refers to cannot be had.
+pub enum Unfound {
+    /// The first reference that no replica has.
+    Missing(Reference),
+    TooLarge,
+}
 
 /// Whose a response is: a key's, or one person's among those who sign in with tokens.
 #[derive(Clone)]
@@ -101,42 +109,50 @@ impl Gateway {
         }
     }
 
-    /// What is kept for each of `references`, still sealed, or the first of them that no replica has.
+    /// What is kept for each of `references`, still sealed, if it comes to no more than `max_bytes`.
     pub async fn find_kept(
         &self,
         owner: &Owner,
         references: &[Reference],
-    ) -> Result<Vec<Bytes>, Reference> {
+        max_bytes: usize,
+    ) -> Result<Vec<Bytes>, Unfound> {
         let names: Vec<Name> = references.iter().map(|reference| owner.name(reference)).collect();
-        let mut found: Vec<Option<Bytes>> = {
+        let mut found: HashMap<Name, Bytes> = {
             let (mut kept, now) = (self.kept_responses.lock(), clock::now());
-            names.iter().map(|name| kept.get(name, now)).collect()
+            names.iter().filter_map(|name| Some((*name, kept.get(name, now)?))).collect()
         };
         // An answer has a bound, so the others are asked for as long as they have more.
-        let mut has_more = self.cluster.is_some();
-        while std::mem::take(&mut has_more) && found.contains(&None) {
-            let missing: Vec<usize> =
-                (0..names.len()).filter(|&position| found[position].is_none()).collect();
-            for (asked, sealed) in
-                self.kept_elsewhere(missing.iter().map(|&position| names[position]).collect()).await
-            {
-                if let (Some(&position), Ok(sealed)) =
-                    (missing.get(asked), BASE64_STANDARD.decode(sealed))
+        let mut may_have_more = self.cluster.is_some();
+        loop {
+            let bytes: usize =
+                names.iter().filter_map(|name| found.get(name)).map(Bytes::len).sum();
+            if bytes > max_bytes {
+                return Err(Unfound::TooLarge);
+            }
+            let all = names.iter().copied().zip(references);
+            let mut missing: Vec<_> = all.filter(|(name, _)| !found.contains_key(name)).collect();
+            let Some(&(_, first)) = missing.first() else {
+                return Ok(names.iter().map(|name| found[name].clone()).collect());
+            };
+            if !std::mem::take(&mut may_have_more) {
+                return Err(Unfound::Missing(first.clone()));
+            }
+            missing.sort_unstable_by_key(|&(name, _)| name);
+            missing.dedup_by_key(|&mut (name, _)| name);
+            let answer = self.kept_elsewhere(missing.iter().map(|&(name, _)| name).collect()).await;
+            for (position, sealed) in answer {
+                if let (Some(&(name, reference)), Ok(sealed)) =
+                    (missing.get(position), BASE64_STANDARD.decode(sealed).map(Bytes::from))
                 {
-                    let sealed = found[position].insert(sealed.into());
                     // The conversation's next turn will refer to the same items again.
-                    if references[position].kind == Kept::Item {
-                        self.keep(owner, names[position], sealed.clone());
+                    if reference.kind == Kept::Item {
+                        self.keep(owner, name, sealed.clone());
                     }
-                    has_more = true;
+                    found.insert(name, sealed);
+                    may_have_more = true;
                 }
             }
         }
-        found
-            .into_iter()
-            .zip(references)
-            .map(|(sealed, reference)| sealed.ok_or_else(|| reference.clone()))
-            .collect()
     }
 
     /// Deletes a response, with its conversation and its items, on every replica.

@@ -14,7 +14,7 @@ use super::exchange::Exchange;
 use super::rebuild::rebuild_on_worker;
 use super::relay::LastBytes;
 use super::{Body, Response};
-use crate::app::{Gateway, Owner, Work};
+use crate::app::{Gateway, Owner, Unfound, Work};
 use crate::config::Config;
 use crate::response;
 use crate::upstream::Model;
@@ -40,19 +40,21 @@ pub(super) async fn resolve(
             .run(Work::Scan(given.body.len()), move || continuation::references(&given))
             .await?;
         let owner = Owner::of(caller);
-        let found = match gateway.find_kept(&owner, &references).await {
+        let room = config.limits.request_body.saturating_sub(request.body.len());
+        let found = match gateway.find_kept(&owner, &references, room).await {
             Ok(found) => found,
+            Err(Unfound::TooLarge) => {
+                let message =
+                    "With what it refers to, the request is larger than limits.request_body.";
+                return Err(ApiError::new(Code::RequestTooLarge, message));
+            }
             // The upstream may have stored it, and then stores the next response too.
             Err(_) if (0..model.upstreams.len()).any(|target| model.may_have_stored(target)) => {
                 return Ok(request);
             }
-            Err(missing) => return Err(missing.not_found()),
+            Err(Unfound::Missing(missing)) => return Err(missing.not_found()),
         };
         let bytes = found.iter().map(Bytes::len).sum::<usize>() + request.body.len();
-        if bytes > config.limits.request_body {
-            let message = "With what it refers to, the request is larger than limits.request_body.";
-            return Err(ApiError::new(Code::RequestTooLarge, message));
-        }
         let expand = move || {
             let found =
                 owner.open_all(&references, &found).map_err(|missing| missing.not_found())?;
@@ -80,8 +82,10 @@ impl Exchange {
     pub(super) async fn keep_response(&mut self, attempt: &Attempt, last_bytes: &LastBytes) {
         let Some(to_keep) = self.to_keep.take() else { return };
         let target = attempt.target();
-        // A provider's own copy lasts longer, and has reasoning that it never sends.
-        if attempt.upstream_route == Route::Responses
+        // A provider's own copy lasts longer, and has reasoning that it never sends. The next turn cannot use
+        // a fallback's copy, since it goes to the model that was asked for.
+        if !self.plan.is_on_fallback()
+            && attempt.upstream_route == Route::Responses
             && attempt.dialect.hosted
             && target.model.may_have_stored(target.index)
         {
@@ -115,16 +119,14 @@ pub(super) async fn serve(
 ) -> Result<Response, ApiError> {
     let owner = Owner::of(caller);
     let references = [Reference { kind: Kept::Response, id }];
-    let found = gateway
-        .find_kept(&owner, &references)
-        .await
-        .and_then(|found| owner.open_all(&references, &found));
+    let sealed = gateway.find_kept(&owner, &references, usize::MAX).await.ok();
+    let found = sealed.and_then(|sealed| owner.open_all(&references, &sealed).ok());
     let id = &references[0].id;
     let missing = || {
         let message = "No response with that id is kept for this key. One that a provider has stored is not fetched.";
         ApiError::new(Code::NotFound, message)
     };
-    let json = found.ok().and_then(|mut found| found.pop()).ok_or_else(missing)?;
+    let json = found.and_then(|mut found| found.pop()).ok_or_else(missing)?;
     if method == Method::DELETE {
         gateway.forget_response(&owner, &json).await;
         let deleted = json!({"id": id, "object": "response", "deleted": true});

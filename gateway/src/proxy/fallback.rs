@@ -66,6 +66,6 @@ impl Exchange {
             });
         }
         // The present hold is enough for a lower cap, which serves where no new hold can be taken, as in an upgrade.
-        Ok(is_held || is_covered)
+        Ok(is_held || (is_covered && !wanted.is_uncapped))
     }
 }

@@ -1,10 +1,11 @@
 //! The most that a request can cost, and what an attempt did cost.
 
+use tacho_core::api::endpoint::Route;
 use tacho_core::api::request::Request;
 use tacho_core::meter::Reading;
 use tacho_core::meter::bill::{Bill, NamedModel, Pricer};
 use tacho_core::meter::time::Timestamp;
-use tacho_core::pricing::{Ceiling, RateCard, Unit};
+use tacho_core::pricing::{Ceiling, RateCard, Terms, Unit};
 use tacho_core::routing::ModelTargets;
 
 use super::attempt::Attempt;
@@ -12,8 +13,7 @@ use super::exchange::Exchange;
 use crate::upstream::{Model, ModelRegistry, Target};
 
 /// The dearest rates on any of the targets, of any other model that the request names, and of any that a target has
-/// answered with. `None` if a target has
-/// no price.
+/// answered with. `None` if a target has no price.
 pub(super) fn ceiling(
     registry: &ModelRegistry,
     ModelTargets { model, eligible, .. }: &ModelTargets<Model>,
@@ -56,12 +56,15 @@ impl Exchange {
     pub(super) fn bill(&self, attempt: &Attempt, reading: &Reading) -> Bill {
         let target = attempt.target();
         if let Some(usage) = &reading.quantities {
-            return Bill::of_quantities(
-                reading.tokens,
-                usage,
-                target.pricing().card.as_deref(),
-                self.started_at,
-            );
+            // Of these routes only a compaction takes a tier, and its reply does not name it.
+            let asked = attempt.paid_options.service_tier.as_deref();
+            let terms = Terms {
+                at: self.started_at.into(),
+                service_tier: asked.filter(|tier| self.route == Route::Compact && *tier != "auto"),
+                ..Terms::default()
+            };
+            let card = target.pricing().card.as_deref();
+            return Bill::of_quantities(reading.tokens, usage, card, &terms);
         }
         let may_switch = attempt.paid_options.other_models.is_some();
         let identify = |name: &str| {

@@ -54,17 +54,17 @@ pub enum NamedModel {
 impl Bill {
     /// Plain tokens at a card's standard rates.
     pub fn of_tokens(tokens: Tokens, card: Option<&RateCard>, at: Timestamp) -> Bill {
-        Bill::of_quantities(tokens, &Quantities::default(), card, at)
+        let terms = Terms { at: at.into(), ..Terms::default() };
+        Bill::of_quantities(tokens, &Quantities::default(), card, &terms)
     }
 
-    /// The usage of an opaque reply, in any unit, at a card's standard rates.
+    /// The usage of an opaque reply, in any unit.
     pub fn of_quantities(
         tokens: Tokens,
         usage: &Quantities,
         card: Option<&RateCard>,
-        at: Timestamp,
+        terms: &Terms<'_>,
     ) -> Bill {
-        let terms = Terms { at: at.into(), ..Terms::default() };
         let usage = with_tokens(usage.clone(), &tokens);
         let is_unrated =
             |unit: &Unit| card.is_none() && !unit.is_token() && usage[*unit] > Quantity::ZERO;
@@ -78,7 +78,8 @@ impl Bill {
         };
         Bill {
             tokens,
-            charge: card.map(|card| Charge::new(card, &usage, &terms)),
+            charge: card.map(|card| Charge::new(card, &usage, terms)),
+            service_tier: terms.service_tier.map(String::from),
             unrated: Unit::all().filter(is_unrated).map(line).collect(),
             ..Bill::default()
         }
