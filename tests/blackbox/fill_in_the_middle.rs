@@ -99,6 +99,13 @@ fn infill_needs_no_model_and_a_clients_choice_of_fields_hides_no_count() {
         json!({"model": "smol", "input_prefix": "a", "prompt": "\u{e9}\n", "max_tokens": 7, "top_k": 4, "input_extra": extra}),
     );
     assert!(sent.get("response_fields").is_none());
+    let complete = |more| {
+        let asking = json!({"model": "chat", "prompt": "a", "suffix": "c"});
+        tacho.client.post("/v1/completions", with(asking, more))
+    };
+    assert!(complete(json!({"n": 2})).assert_error(400, "unsupported_parameter").contains("'n'"));
+    let reply = complete(json!({"logprobs": 0, "echo": false}));
+    assert_eq!(reply.header("x-tacho-ignored"), Some("logprobs"));
 
     let (upstream, tacho) = rig("openai", "");
     upstream.answer_each(fill);

@@ -79,6 +79,10 @@ pub fn request(request: &Request, target: NativeTarget<'_>) -> Result<Native, Ap
         Route::Rerank => fields.rename("documents", "texts"),
         route => unread = whisper::set_every_field(&mut fields, route, target.presets)?,
     }
+    if matches!(native_route, Some(NativeRoute::Infill)) {
+        let is_asked = |name: &&str| !matches!(fields.get(name).raw(), b"null" | b"false");
+        unread.extend(["echo", "logprobs"].into_iter().filter(is_asked).map(String::from));
+    }
     for name in &request.origin().engine_fields {
         let takes = |name| dialect.engine_fields.is_none_or(|names| names.contains(&name));
         match name.as_str() {
@@ -129,6 +133,10 @@ fn complete(
         (Some(template), _) => {
             fields.set("prompt", quoted(&template.fill(&prefix, &suffix)));
             fields.take("suffix");
+        }
+        (None, Fim::Infill) if request.choices() > 1 => {
+            let problem = format!("must be 1 to fill a gap on {}", dialect.name);
+            return Err(ApiError::in_field(Code::UnsupportedParameter, "n", problem));
         }
         (None, Fim::Infill) => {
             let (prefix, line) = prefix
