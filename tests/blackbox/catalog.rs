@@ -215,6 +215,30 @@ fn a_bad_catalogue_is_named_and_the_old_prices_stay_even_through_a_restart() {
 }
 
 #[test]
+fn the_names_that_a_pattern_passes_on_are_priced_shown_and_kept() {
+    let rig = Rig::new(json!({"gpt": entry(1e-6), "openai/mini": entry(2e-6), "max": entry(3e-6)}));
+    let patterns = r#"
+        [[models]]
+        name = "hosted/*"
+        upstreams = ["hosted"]
+        upstream_model = "m*"
+        [[models]]
+        name = "deployed/*"
+        upstreams = ["engine"]
+        upstream_model = "deployment"
+        catalog_model = "g*""#;
+    let tacho = Tacho::with_config(&(rig.config_with_file() + patterns));
+    assert_eq!(cost(&tacho, "deployed/pt"), json!(["1.00", "catalog"]));
+
+    rig.write(json!({"gpt": entry(1e-6), "max": entry(4e-6)}).to_string());
+    assert_has(
+        &tacho.admin.post(UPDATE, "").json(),
+        json!({"kept": ["openai/mini"], "models": [{"model": "hosted/ax", "changes": {"input": {"from": "3", "to": "4"}}}]}),
+    );
+    assert_eq!(cost(&tacho, "hosted/ini")[0], "2.00");
+}
+
+#[test]
 fn a_url_is_fetched_once_and_then_only_when_a_refresh_is_due() {
     let rig = Rig::new(json!({}));
     let (server, fetches) = (Upstream::start(), Arc::new(AtomicUsize::new(0)));

@@ -72,6 +72,31 @@ fn a_name_that_the_upstream_lacks_is_the_clients_mistake() {
 }
 
 #[test]
+fn a_name_is_served_by_whichever_upstream_has_it() {
+    let pattern = "[[models]]\nname = \"any/*\"\nupstreams = [\"a\", \"b\"]\nupstream_model = \"*\"\nfallbacks = [\"chat\"]\nfallback_on = [\"error\"]";
+    let ([a, b], tacho) = fleet(["", ""], pattern);
+    for (upstream, name) in [(&a, "first"), (&b, "second")] {
+        upstream.answer_each(move |received, wire| {
+            if received.json()["model"] == name {
+                hello(wire)
+            } else {
+                refuse(wire, 404, "The model does not exist")
+            }
+        });
+    }
+    for name in ["any/first", "any/second"].repeat(3) {
+        assert!(chat_with(&tacho.client, name).has_done(), "{name}");
+    }
+    let missing = chat_with(&tacho.client, "any/typo");
+    missing.assert_error(404, "model_not_found");
+    assert_eq!(attempts(&tacho, &missing).len(), 2);
+
+    // The name may be right if an upstream could not be asked.
+    tacho.admin.post("/admin/v1/upstreams/b/drain", "");
+    chat_with(&tacho.client, "any/second").assert_error(503, "no_upstream_available");
+}
+
+#[test]
 fn each_model_has_its_own_presets_as_a_fallback_too() {
     let ([a, b], tacho) =
         fleet(["", ""], &MODELS.replace("fallbacks", "policy = \"least_loaded\"\nfallbacks"));

@@ -56,6 +56,13 @@ pub struct TargetConfig {
     pub is_named_by_client: bool,
 }
 
+impl TargetConfig {
+    /// What comes before and after the `*` in the name that the catalogue prices it by, if that has one.
+    pub fn catalog_pattern(&self) -> Option<(&str, &str)> {
+        self.catalog_model.as_deref().unwrap_or(&self.upstream_model).split_once('*')
+    }
+}
+
 impl ModelConfig {
     /// What comes before and after the `*` in its name, if it is a pattern.
     pub fn pattern(&self) -> Option<(&str, &str)> {

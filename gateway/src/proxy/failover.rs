@@ -109,6 +109,12 @@ impl Exchange {
     ) -> Option<HeaderMap> {
         // The report comes first, so that the slot is not given to a request that waits for an upstream that is down.
         self.report_failure(&placement.target, status, error);
+        // Another upstream of a pattern may have the name that the client chose.
+        if error.error.code == Code::ModelNotFound && self.may_try_again() {
+            placement.slot.release();
+            self.plan.close_target(placement.target.index);
+            return Some(self.abandon_attempt(status, Code::ModelNotFound));
+        }
         let trigger = error.trigger().filter(|_| self.may_try_again())?;
         placement.slot.release();
         let failure =

@@ -1,11 +1,12 @@
 //! Models whose name has a `*`, and the model that each name that matches one stands for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tacho_core::pricing::catalog::Catalog;
 
-use super::{LoadedCatalog, Model};
+use super::{LoadedCatalog, Model, Target};
 use crate::config::{ModelConfig, TargetConfig, is_valid_name};
 
 /// Clients choose the names, so their number has a bound. Beyond it all are forgotten, with what was learnt of them.
@@ -44,16 +45,8 @@ impl Instances {
         if let Some(known) = instances.get(name) {
             return known.clone();
         }
-        let mut config = ModelConfig { matched_name: Some(name.into()), ..pattern.config.clone() };
-        for target in config.targets.iter_mut().filter(|target| target.is_named_by_client) {
-            fill_in(target, part);
-        }
         let loaded = catalog();
-        let instance = Model::on(
-            config,
-            pattern.upstreams.clone(),
-            loaded.as_ref().map(|loaded| &loaded.catalog),
-        );
+        let instance = instance(&pattern, part, loaded.as_ref().map(|loaded| &loaded.catalog));
         if instances.len() >= MAX_INSTANCES {
             instances.clear();
         }
@@ -64,6 +57,33 @@ impl Instances {
     pub fn clear(&self) {
         self.0.lock().clear();
     }
+}
+
+/// The targets that a pattern's `target` stands for, one for each name that `catalog` may price.
+pub(super) fn targets_in(target: &Target, catalog: &Catalog) -> Vec<Target> {
+    let Some((before, after)) = target.config().catalog_pattern() else { return Vec::new() };
+    // A key may have its provider's name before the model's.
+    let names = catalog
+        .keys()
+        .flat_map(|key| [key].into_iter().chain(key.split_once('/').map(|(_, name)| name)));
+    let parts: BTreeSet<&str> =
+        names.filter_map(|name| name.strip_prefix(before)?.strip_suffix(after)).collect();
+    let target_of =
+        |part| Target { model: instance(&target.model, part, Some(catalog)), index: target.index };
+    let mut keys = HashSet::new();
+    let has_own_entry = |target: &Target| {
+        target.pricing().entry.as_ref().is_some_and(|entry| keys.insert(entry.key.clone()))
+    };
+    parts.into_iter().map(target_of).filter(has_own_entry).collect()
+}
+
+fn instance(pattern: &Model, part: &str, catalog: Option<&Catalog>) -> Arc<Model> {
+    let name = pattern.config.name.replace('*', part);
+    let mut config = ModelConfig { matched_name: Some(name.into()), ..pattern.config.clone() };
+    for target in &mut config.targets {
+        fill_in(target, part);
+    }
+    Model::on(config, pattern.upstreams.clone(), catalog)
 }
 
 fn fill_in(target: &mut TargetConfig, part: &str) {

@@ -10,7 +10,7 @@ use tacho_core::pricing::RateCard;
 use tacho_core::pricing::catalog::{Catalog, Entry};
 use tacho_store::{CatalogVersion, TargetPrice};
 
-use super::{ModelRegistry, Target, Upstream};
+use super::{ModelRegistry, Target, Upstream, pattern};
 use crate::config::TargetConfig;
 
 /// The end of a name that only tells a model's version: `-2025-04-14`, `-20250514`, `-0613`, `-001` or `-latest`.
@@ -141,6 +141,15 @@ impl ModelRegistry {
 }
 
 impl Target {
+    /// Itself, and if it is a pattern's, the target of each name that it matches and `catalog` has.
+    pub fn with_names_in(&self, catalog: &Catalog) -> Vec<Target> {
+        let mut targets = vec![self.clone()];
+        if self.model.is_pattern() {
+            targets.extend(pattern::targets_in(self, catalog));
+        }
+        targets
+    }
+
     pub fn pricing_with(&self, catalog: Option<&Catalog>) -> TargetPricing {
         TargetPricing::new(self.config(), self.upstream(), catalog)
     }
@@ -148,9 +157,25 @@ impl Target {
 
 /// Whether a reply that names `named` is from the model that was `requested`, or from a snapshot of it.
 fn is_same_model(requested: &str, named: &str) -> bool {
-    requested == named || requested.trim_end_matches("-latest") == without_version(named)
+    // Vertex takes a snapshot's date after `@`, and its replies have it after `-`.
+    let as_replied = requested.bytes().map(|byte| if byte == b'@' { b'-' } else { byte });
+    requested == named
+        || as_replied.eq(named.bytes())
+        || requested.trim_end_matches("-latest") == without_version(named)
 }
 
 fn without_version(name: &str) -> &str {
     VERSION.find(name).map_or(name, |version| &name[..version.start()])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_same_model;
+
+    #[test]
+    fn a_reply_may_name_a_snapshot_of_the_model() {
+        assert!(is_same_model("gpt-4o", "gpt-4o-2024-08-06"));
+        assert!(is_same_model("claude-sonnet-4-5@20250929", "claude-sonnet-4-5-20250929"));
+        assert!(!is_same_model("claude-sonnet-4-5@20250929", "claude-sonnet-4-5-20251101"));
+    }
 }

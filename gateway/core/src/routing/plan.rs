@@ -155,6 +155,11 @@ impl<M: RoutedModel> RoutePlan<M> {
         self.last_failure = Some(trigger);
     }
 
+    /// Closes a target whose upstream lacks the model. That is no failure, so it allows no fallback.
+    pub fn close_target(&mut self, target: usize) {
+        self.models[self.current].eligible.retain(|other| *other != target);
+    }
+
     /// Nothing more is tried on the current model.
     pub fn close_model(&mut self) {
         let targets = &mut self.models[self.current];

@@ -132,8 +132,13 @@ impl Update {
 
 impl CatalogChanges {
     fn between(before: &Catalog, after: &Catalog, targets: &[Target]) -> CatalogChanges {
-        let model_change = |target: &Target| ModelChange {
-            model: target.model.config.name.clone(),
+        let model_change = |target: Target| ModelChange {
+            model: target
+                .model
+                .config
+                .matched_name
+                .clone()
+                .unwrap_or(target.model.config.name.clone()),
             upstream: target.upstream().name().clone(),
             changes: ValueChange::between(
                 &terms(target.pricing()),
@@ -148,6 +153,7 @@ impl CatalogChanges {
             changed: before.keys().filter(has_changed).count(),
             models: targets
                 .iter()
+                .flat_map(|target| target.with_names_in(before))
                 .map(model_change)
                 .filter(|model| !model.changes.is_empty())
                 .collect(),
@@ -168,7 +174,8 @@ impl CatalogContents {
 
 /// The keys of the entries that price one of `targets` in `before`, and lack a price or a rate of plain tokens in `after`.
 fn lost_prices(targets: &[Target], before: &Catalog, after: &Catalog) -> Vec<String> {
-    let in_use = targets.iter().filter_map(|target| target.pricing_with(Some(before)).entry);
+    let targets = targets.iter().flat_map(|target| target.with_names_in(before));
+    let in_use = targets.filter_map(|target| target.pricing_with(Some(before)).entry);
     let prices = |entry: Option<&Entry>| {
         let card = entry.and_then(|entry| entry.card.as_ref());
         let has_rate = |unit| card.is_some_and(|card| card.has_rate_for(unit));

@@ -77,7 +77,7 @@ pub(super) fn report_unpriced(config: &Config, registry: &ModelRegistry, has_rea
         .into_iter()
         .filter(|target| target.upstream().is_hosted() && lacks_price(target))
         // The catalogue prices each name that a pattern passes on.
-        .filter(|target| !target.config().is_named_by_client || config.catalog.is_none());
+        .filter(|target| target.config().catalog_pattern().is_none() || config.catalog.is_none());
     let mut names: Vec<String> = unpriced
         .map(|target| format!("{} on {}", target.model.config.name, target.upstream().name()))
         .collect();

@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::receipt::AttemptRecord;
 use tacho_core::meter::time::milliseconds;
 use tacho_core::routing::{State, Trigger};
 
 use self::slot::SlotOutcome;
 use super::attempt::{Attempt, Placement};
+use super::error::ProxyError;
 use super::exchange::{Exchange, ReplayableRequest};
 use super::failover::{FailedAttempt, NextAttempt};
 use super::settle::Ending;
@@ -153,7 +155,8 @@ impl Exchange {
         Ok(())
     }
 
-    /// Ends with the last attempt's own error, unless all that it says is that one of several upstreams is down.
+    /// Ends with the last attempt's own error, unless all that it says is that one of several upstreams is down, or
+    /// that it lacks a model which another may have.
     fn give_up(
         &mut self,
         failed: Option<Box<FailedAttempt>>,
@@ -165,8 +168,16 @@ impl Exchange {
             "no upstream left"
         );
         let has_others = blocked_by.is_some() || self.attempt_records.len() > 1;
+        let lacks_model =
+            |record: &AttemptRecord| record.error.as_deref() == Some(Code::ModelNotFound.as_str());
+        let is_conclusive = |error: &ProxyError| match error.error.code {
+            Code::ModelNotFound => {
+                blocked_by.is_none() && self.attempt_records.iter().all(lacks_model)
+            }
+            _ => error.trigger() != Some(Trigger::Unavailable) || !has_others,
+        };
         match failed {
-            Some(failed) if failed.error.trigger() != Some(Trigger::Unavailable) || !has_others => {
+            Some(failed) if is_conclusive(&failed.error) => {
                 self.downstream.headers = failed.headers;
                 Ending::Failed { attempt: failed.attempt, error: failed.error }
             }

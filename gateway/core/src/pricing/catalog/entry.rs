@@ -216,7 +216,17 @@ impl Rules {
             self.all.push(Rule { when, ..Rule::default() });
         }
         let rates = &mut self.all[position].rates;
-        if replaces || !rates.contains_key(&unit) {
+        // A price by the second is under either of two keys, and the other may be zero.
+        let replaces = match rates.get(&unit) {
+            Some(former)
+                if unit == Unit::Second && former.amount().is_zero() != rate.amount().is_zero() =>
+            {
+                former.amount().is_zero()
+            }
+            Some(_) => replaces,
+            None => true,
+        };
+        if replaces {
             rates.insert(unit, rate);
         }
         Ok(())

@@ -26,6 +26,17 @@ fn input_rate(catalog: &Catalog, tokens: u32, at: &str) -> String {
 }
 
 #[test]
+fn a_zero_does_not_hide_a_price_by_the_second() {
+    for entry in [
+        r#"{"input_cost_per_second": 0, "output_cost_per_second": 0.5}"#,
+        r#"{"output_cost_per_second": 0.5, "input_cost_per_second": 0}"#,
+        r#"{"output_cost_per_second": 0.7, "input_cost_per_second": 0.5}"#,
+    ] {
+        assert_eq!(rates(entry), ["second: 0.5"], "{entry}");
+    }
+}
+
+#[test]
 fn rates_are_read_from_their_digits() {
     let entry = r#"{"input_cost_per_token": 1.1e-06, "output_cost_per_token": 0.0000044, "cache_read_input_token_cost": 2.7500000000000004e-07,
                     "input_cost_per_second": 1.3888888888888889E-5, "input_cost_per_character": "1.5e-5", "output_cost_per_image": 0}"#;
