@@ -207,8 +207,9 @@ fn a_key_shows_when_it_was_last_used_rotated_and_revoked() {
     let key = tacho.new_key("acme");
     assert_has(&key, json!({"last_used_at": null, "rotated_at": null, "revoked_at": null}));
     tacho.client.bearer(key["key"].as_str().unwrap()).post(CHAT, request(true));
-    let used_at = tacho.nth_receipt(1)["started_at"].clone();
     let path = format!("/admin/v1/keys/{}", key["id"].as_str().unwrap());
+    let used_at = tacho.admin.get(&path).json()["last_used_at"].take();
+    assert_eq!(used_at, tacho.nth_receipt(1)["started_at"]);
     tacho.admin.post(&format!("{path}/rotate"), "");
     tacho.admin.delete(&path);
     let [revoked, rotated, ..] = &tacho.every("audit?limit=99")[..] else {

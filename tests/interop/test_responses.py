@@ -215,7 +215,6 @@ def test_a_spent_budget_is_not_retried(llama_gateway, stream):
 @either_mode
 def test_what_cannot_be_translated_is_refused_by_name(llama_gateway, stream):
     for name, field in {
-        "previous_response_id": {"previous_response_id": "resp_1"},
         "background": {"background": True},
         "tool_choice": {
             "tools": [*TOOLS, {"type": "web_search"}],
@@ -226,6 +225,10 @@ def test_what_cannot_be_translated_is_refused_by_name(llama_gateway, stream):
             send(llama_gateway.client.sdk, stream, **STORY, **field)
         assert (caught.value.code, caught.value.param) == ("unsupported_parameter", name)
 
+    with pytest.raises(openai.BadRequestError) as caught:
+        send(llama_gateway.client.sdk, stream, **STORY, previous_response_id="resp_1")
+    assert caught.value.code == "previous_response_not_found"
+    assert caught.value.param == "previous_response_id"
     assert llama_gateway.receipts() == []
 
 
