@@ -14,6 +14,7 @@ from harness.process import run
 pytestmark = pytest.mark.full(part="admin")
 
 SETTINGS = Path(__file__).parent / "schemathesis.toml"
+HOOKS = Path(__file__).parent / "harness" / "schemathesis_hooks.py"
 
 
 @pytest.fixture
@@ -30,11 +31,14 @@ def test_schemathesis_finds_nothing(tiny, tmp_path):
     httpx2.get(f"{tiny.base_url}/models")
     url = f"{tiny.admin_url}/admin/v1/openapi.json"
     authorization = f"Bearer {tiny.admin_token}"
-    validate(httpx2.get(url, headers={"authorization": authorization}).json())
+    document = httpx2.get(url, headers={"authorization": authorization}).json()
+    validate(document)
 
     schemathesis = Path(sys.executable).with_name("schemathesis")
     flags = ["--checks", "all", "--header", f"Authorization: {authorization}"]
     command = [schemathesis, "--config-file", SETTINGS, "run", url, *flags]
-    printed = run(command, {}, cwd=tmp_path, patience_s=600)
+    printed = run(command, {"SCHEMATHESIS_HOOKS": str(HOOKS)}, cwd=tmp_path, patience_s=600)
 
-    assert "Tested: 37" in printed
+    # schemathesis leaves out the route of the document itself.
+    others = (it for path, it in document["paths"].items() if not url.endswith(path))
+    assert f"Tested: {sum(map(len, others))}\n" in printed, printed

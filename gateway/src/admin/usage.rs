@@ -41,6 +41,7 @@ const MAX_DIMENSIONS: usize = 16;
 #[serde(deny_unknown_fields)]
 pub(super) struct Search {
     /// With commas between: tenant, key, end_user, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month.
+    /// The format `focus` does not take `tag`.
     #[serde(default)]
     group_by: GroupBy,
     /// The zone of hours, days and months, and of `from` and `to` where they are dates.

@@ -1,0 +1,12 @@
+"""Tells schemathesis of a rule between two query parameters, which OpenAPI has no way to state."""
+
+from typing import Any
+
+import schemathesis
+
+
+@schemathesis.hook
+def filter_case(_context: schemathesis.HookContext, case: schemathesis.Case[Any]) -> bool:
+    query = case.query or {}
+    groupings = [it.strip() for it in str(query.get("group_by", "")).split(",")]
+    return not (query.get("format") == "focus" and "tag" in groupings)
