@@ -121,13 +121,15 @@ pub(super) async fn list(
         return Err(bad_cursor().into());
     }
     let filter = KeyFilter { tenant, owner, name: NameSearch::new(search.as_deref()) };
-    store_latest_uses(&gateway).await;
+    // `last_used_at` is read from stored receipts.
+    gateway.flush_receipts().await;
     let keys = gateway.store.directory.keys(filter, after, limit.with_lookahead_row()).await?;
     Ok(Json(limit.page(keys, |key| key.id.to_string())))
 }
 
 pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(id): Path) -> JsonResult<Key> {
-    store_latest_uses(&gateway).await;
+    // `last_used_at` is read from stored receipts.
+    gateway.flush_receipts().await;
     Ok(Json(live_key(&gateway, id).await?))
 }
 
@@ -188,11 +190,6 @@ pub(super) async fn rotate(
 ) -> JsonResult<NewKey> {
     let overlap = Duration::from_secs(rotation.overlap_seconds.size());
     Ok(Json(gateway.store.directory.rotate_key(actor, id, overlap).await?))
-}
-
-/// `last_used_at` is read from stored receipts, and must not call a key unused that has just been used.
-async fn store_latest_uses(gateway: &Gateway) {
-    tokio::join!(gateway.gather_receipts(), gateway.store.ledger.catch_up());
 }
 
 /// A revoked key is gone, but for its place in the list.

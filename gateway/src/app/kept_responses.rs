@@ -21,10 +21,11 @@ use crate::clock;
 /// Valkey drops a subscriber that falls 8 MiB behind, and base64 adds a third.
 const MAX_ANSWER_BYTES: usize = 6 << 20;
 
-/// Why what a request refers to cannot be had.
-pub enum Unfound {
+/// Why the responses and items that a request refers to cannot be fetched.
+pub enum LookupError {
     /// The first reference that no replica has.
     Missing(Reference),
+    /// Together they are larger than the caller allows.
     TooLarge,
 }
 
@@ -115,7 +116,7 @@ impl Gateway {
         owner: &Owner,
         references: &[Reference],
         max_bytes: usize,
-    ) -> Result<Vec<Bytes>, Unfound> {
+    ) -> Result<Vec<Bytes>, LookupError> {
         let names: Vec<Name> = references.iter().map(|reference| owner.name(reference)).collect();
         let mut found: HashMap<Name, Bytes> = {
             let (mut kept, now) = (self.kept_responses.lock(), clock::now());
@@ -127,7 +128,7 @@ impl Gateway {
             let bytes: usize =
                 names.iter().filter_map(|name| found.get(name)).map(Bytes::len).sum();
             if bytes > max_bytes {
-                return Err(Unfound::TooLarge);
+                return Err(LookupError::TooLarge);
             }
             let all = names.iter().copied().zip(references);
             let mut missing: Vec<_> = all.filter(|(name, _)| !found.contains_key(name)).collect();
@@ -135,7 +136,7 @@ impl Gateway {
                 return Ok(names.iter().map(|name| found[name].clone()).collect());
             };
             if !std::mem::take(&mut may_have_more) {
-                return Err(Unfound::Missing(first.clone()));
+                return Err(LookupError::Missing(first.clone()));
             }
             missing.sort_unstable_by_key(|&(name, _)| name);
             missing.dedup_by_key(|&mut (name, _)| name);

@@ -13,7 +13,7 @@ pub mod warnings;
 mod workers;
 
 pub use self::gateway::{Gateway, Setup, ledger_unavailable, shutting_down};
-pub use self::kept_responses::{Owner, Unfound};
+pub use self::kept_responses::{LookupError, Owner};
 pub use self::peers::Load;
 pub use self::reload::Reload;
 pub use self::running::{Cancel, RequestSlot};

@@ -68,6 +68,11 @@ impl Gateway {
         Ok(listed.into_iter().map(|replica| replica.name).collect())
     }
 
+    /// Waits, though not for long, until every replica has stored the receipts of the requests that have ended.
+    pub async fn flush_receipts(&self) {
+        tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
+    }
+
     pub async fn receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
         let Ok(id) = id.parse() else { return Ok(None) };
         match self.store.ledger.get(id).await {

@@ -46,7 +46,7 @@ impl Gateway {
             {
                 // Valkey has not heard of what was spent while there was no budget.
                 if !std::mem::replace(&mut is_gathered, true) {
-                    tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
+                    self.flush_receipts().await;
                 }
                 let Tenant { name, settings, .. } = &*whole.tenant;
                 cluster

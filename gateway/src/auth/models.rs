@@ -33,7 +33,7 @@ pub fn allowed_targets(caller: &Caller, model: &Model) -> Result<SmallVec<[usize
         Err(ApiError { param: Some("model".into()), ..ApiError::new(code, message) })
     };
     // A list may name a pattern, or only some of the names that it matches.
-    if !caller.may_use(&[name, model.config.matched_name.as_ref().unwrap_or(name)]) {
+    if !caller.may_use(&[name, model.config.requested_name()]) {
         return refuse(Code::ModelNotAllowed, format!("This key may not use the model '{name}'."));
     }
     let is_allowed = |&target: &usize| {

@@ -69,6 +69,11 @@ impl ModelConfig {
         self.name.split_once('*')
     }
 
+    /// The name that clients ask for: the one that matched, if `name` is a pattern.
+    pub fn requested_name(&self) -> &Arc<str> {
+        self.matched_name.as_ref().unwrap_or(&self.name)
+    }
+
     /// A model that an upstream lists, with no targets yet.
     pub fn listed(name: Arc<str>) -> ModelConfig {
         ModelConfig {

@@ -14,7 +14,7 @@ use super::exchange::Exchange;
 use super::rebuild::rebuild_on_worker;
 use super::relay::LastBytes;
 use super::{Body, Response};
-use crate::app::{Gateway, Owner, Unfound, Work};
+use crate::app::{Gateway, LookupError, Owner, Work};
 use crate::config::Config;
 use crate::response;
 use crate::upstream::Model;
@@ -43,7 +43,7 @@ pub(super) async fn resolve(
         let room = config.limits.request_body.saturating_sub(request.body.len());
         let found = match gateway.find_kept(&owner, &references, room).await {
             Ok(found) => found,
-            Err(Unfound::TooLarge) => {
+            Err(LookupError::TooLarge) => {
                 let message =
                     "With what it refers to, the request is larger than limits.request_body.";
                 return Err(ApiError::new(Code::RequestTooLarge, message));
@@ -52,7 +52,7 @@ pub(super) async fn resolve(
             Err(_) if (0..model.upstreams.len()).any(|target| model.may_have_stored(target)) => {
                 return Ok(request);
             }
-            Err(Unfound::Missing(missing)) => return Err(missing.not_found()),
+            Err(LookupError::Missing(missing)) => return Err(missing.not_found()),
         };
         let bytes = found.iter().map(Bytes::len).sum::<usize>() + request.body.len();
         let expand = move || {

@@ -65,7 +65,7 @@ impl ProxyError {
 
     /// `problem` is for the operator alone.
     pub fn without_credentials(upstream: &Upstream, problem: &str) -> ProxyError {
-        let error = upstream.lack_of_credentials();
+        let error = upstream.redacted_credentials_error();
         let for_operator = upstream.error(Code::UpstreamAccountError, problem).message;
         ProxyError { for_operator: Some(for_operator.into()), ..error.into() }
     }

@@ -66,6 +66,7 @@ impl Exchange {
             });
         }
         // The present hold is enough for a lower cap, which serves where no new hold can be taken, as in an upgrade.
+        // A request whose output cannot be capped has no lower cap.
         Ok(is_held || (is_covered && !wanted.is_uncapped))
     }
 }

@@ -119,7 +119,7 @@ pub(super) async fn listed_models(gateway: &Gateway, caller: &Caller) -> Vec<Arc
 }
 
 fn view(gateway: &Gateway, model: &Model, protocol: Protocol) -> Value {
-    let name = model.config.matched_name.as_ref().unwrap_or(&model.config.name);
+    let name = model.config.requested_name();
     let context = model.context();
     let created = gateway.started_at;
     if protocol == Protocol::Messages {

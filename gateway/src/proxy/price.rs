@@ -56,7 +56,7 @@ impl Exchange {
     pub(super) fn bill(&self, attempt: &Attempt, reading: &Reading) -> Bill {
         let target = attempt.target();
         if let Some(usage) = &reading.quantities {
-            // Of these routes only a compaction takes a tier, and its reply does not name it.
+            // Of the opaque routes only compaction takes a service tier, and its reply does not name it.
             let asked = attempt.paid_options.service_tier.as_deref();
             let terms = Terms {
                 at: self.started_at.into(),

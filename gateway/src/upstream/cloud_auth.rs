@@ -167,8 +167,8 @@ impl Upstream {
         waited.map_err(|problem| self.error(Code::UpstreamAccountError, problem))
     }
 
-    /// What a client is told in place of the cause, which may name the operator's files and roles.
-    pub fn lack_of_credentials(&self) -> ApiError {
+    /// The error that a client gets for missing credentials. It omits the cause, which may name the operator's files.
+    pub fn redacted_credentials_error(&self) -> ApiError {
         let problem = "has no usable credentials. Its operator can see why";
         self.error(Code::UpstreamAccountError, problem)
     }

@@ -37,8 +37,8 @@ impl Upstream {
         &self,
         target: Uri,
     ) -> Result<Option<Fetched<Vec<u8>>>, ApiError> {
-        // Clients are shown why a health check or a listing failed.
-        self.require_credentials().await.map_err(|_| self.lack_of_credentials())?;
+        // The error is redacted, since clients are shown why a health check or a listing failed.
+        self.require_credentials().await.map_err(|_| self.redacted_credentials_error())?;
         let request = self.request_to(Method::GET, target, HeaderMap::new(), Vec::new())?;
         self.exchange_briefly(request).await
     }

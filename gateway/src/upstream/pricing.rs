@@ -141,8 +141,8 @@ impl ModelRegistry {
 }
 
 impl Target {
-    /// Itself, and if it is a pattern's, the target of each name that it matches and `catalog` has.
-    pub fn with_names_in(&self, catalog: &Catalog) -> Vec<Target> {
+    /// This target and, if its model is a pattern, one for each entry of `catalog` that the pattern can reach.
+    pub fn expand_pattern(&self, catalog: &Catalog) -> Vec<Target> {
         let mut targets = vec![self.clone()];
         if self.model.is_pattern() {
             targets.extend(pattern::targets_in(self, catalog));

@@ -20,7 +20,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-pub use self::opaque::{OpaqueMeter, sound_in};
+pub use self::opaque::{AUDIO_FIELDS, OpaqueMeter};
 use self::pace::{Span, TokenTiming};
 pub use self::reading::{Clock, Reading};
 use self::report::{OutputSeen, ReportedCounts};

@@ -16,6 +16,9 @@ use crate::api::request::Request;
 use crate::pricing::{Quantities, Quantity, RateCard, Unit};
 use crate::wire::json::{Kind, Value};
 
+/// The field that holds encoded speech in a reply or an event: OpenAI's, and Mistral's.
+pub const AUDIO_FIELDS: [&str; 2] = ["audio", "audio_data"];
+
 pub struct OpaqueMeter {
     billing: Billing,
     /// What the request itself shows of its unit.
@@ -85,10 +88,12 @@ impl OpaqueMeter {
 
     /// Notes a whole reply or an event, and tells whether it has output.
     pub fn observe(&mut self, reply: Value<'_>, at: Instant) -> bool {
-        let [kind, usage, duration, text, delta, choices, image, data, results] = reply.pick([
-            "type", "usage", "duration", "text", "delta", "choices", "b64_json", "data", "results",
-        ]);
-        let audio = sound_in(reply).map_or(Value::NULL, |(_, sound)| sound);
+        let [openai, mistral] = AUDIO_FIELDS;
+        let [kind, usage, duration, text, delta, choices, audio, audio_data, image, data, results] =
+            reply.pick([
+                "type", "usage", "duration", "text", "delta", "choices", openai, mistral,
+                "b64_json", "data", "results",
+            ]);
         // vLLM streams a transcript as a chat.
         let of_choice =
             choices.items().next().map_or(Value::NULL, |choice| choice.get("delta").get("content"));
@@ -109,8 +114,9 @@ impl OpaqueMeter {
         let is_plausible = |seconds: &f64| *seconds > 0.0 && *seconds <= f64::from(u32::MAX);
         self.seconds = seconds.filter(is_plausible).map(Quantity::nearest).or(self.seconds);
 
-        let has_output =
-            [text, delta, of_choice, audio, image, data, results].into_iter().any(Value::is_truthy);
+        let has_output = [text, delta, of_choice, audio, audio_data, image, data, results]
+            .into_iter()
+            .any(Value::is_truthy);
         if has_output {
             self.first_output.get_or_insert(at);
         }
@@ -256,10 +262,4 @@ impl OpaqueMeter {
             earlier => *earlier = Some(tokens),
         }
     }
-}
-
-/// The encoded sound in a reply or an event, with its field's name: OpenAI's, or Mistral's.
-pub fn sound_in(reply: Value<'_>) -> Option<(&'static str, Value<'_>)> {
-    let names = ["audio", "audio_data"];
-    names.into_iter().zip(reply.pick(names)).find(|(_, sound)| sound.is_truthy())
 }

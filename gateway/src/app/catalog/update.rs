@@ -133,12 +133,7 @@ impl Update {
 impl CatalogChanges {
     fn between(before: &Catalog, after: &Catalog, targets: &[Target]) -> CatalogChanges {
         let model_change = |target: Target| ModelChange {
-            model: target
-                .model
-                .config
-                .matched_name
-                .clone()
-                .unwrap_or(target.model.config.name.clone()),
+            model: target.model.config.requested_name().clone(),
             upstream: target.upstream().name().clone(),
             changes: ValueChange::between(
                 &terms(target.pricing()),
@@ -153,7 +148,7 @@ impl CatalogChanges {
             changed: before.keys().filter(has_changed).count(),
             models: targets
                 .iter()
-                .flat_map(|target| target.with_names_in(before))
+                .flat_map(|target| target.expand_pattern(before))
                 .map(model_change)
                 .filter(|model| !model.changes.is_empty())
                 .collect(),
@@ -174,7 +169,7 @@ impl CatalogContents {
 
 /// The keys of the entries that price one of `targets` in `before`, and lack a price or a rate of plain tokens in `after`.
 fn lost_prices(targets: &[Target], before: &Catalog, after: &Catalog) -> Vec<String> {
-    let targets = targets.iter().flat_map(|target| target.with_names_in(before));
+    let targets = targets.iter().flat_map(|target| target.expand_pattern(before));
     let in_use = targets.filter_map(|target| target.pricing_with(Some(before)).entry);
     let prices = |entry: Option<&Entry>| {
         let card = entry.and_then(|entry| entry.card.as_ref());

@@ -5,7 +5,7 @@ use serde_json::json;
 use tacho_core::api::endpoint::{Billing, Route};
 use tacho_core::api::error::ApiError;
 use tacho_core::api::reader::BodyForm;
-use tacho_core::meter::{OpaqueMeter, sound_in};
+use tacho_core::meter::{AUDIO_FIELDS, OpaqueMeter};
 use tacho_core::pricing::Unit;
 use tacho_core::wire::json::{Scanner, Value};
 use tacho_core::wire::sse::{self, EventTooLarge, Framer};
@@ -204,7 +204,9 @@ fn write_transcript_events(text: &str, usage: serde_json::Value, out: &mut Vec<u
 }
 
 fn write_speech_events(reply: Value<'_>, usage: serde_json::Value, out: &mut Vec<u8>) {
-    let delta = sound_in(reply)
+    let mut fields = AUDIO_FIELDS.into_iter().zip(reply.pick(AUDIO_FIELDS));
+    let delta = fields
+        .find(|(_, sound)| sound.is_truthy())
         .map(|(name, sound)| json!({"type": "speech.audio.delta", name: sound.as_str()}));
     let done = json!({"type": "speech.audio.done", "usage": usage});
     for event in delta.into_iter().chain([done]) {
