@@ -23,7 +23,7 @@ const FOR_TENANT_ADMINS: [&str; 13] = [
 ];
 
 /// What a member may do too, with what is their own.
-const FOR_MEMBERS: [&str; 12] = [
+const FOR_MEMBERS: [&str; 14] = [
     "people_read",
     "people_quota",
     "keys_create",
@@ -35,6 +35,8 @@ const FOR_MEMBERS: [&str; 12] = [
     "requests_list",
     "requests_read",
     "requests_feed",
+    "requests_explain",
+    "performance_cache_misses",
     "usage_report",
 ];
 

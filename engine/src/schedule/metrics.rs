@@ -1,7 +1,7 @@
 //! Prometheus metrics: vLLM's family, so that its dashboards work, and the engine's own.
 
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -60,6 +60,7 @@ macro_rules! series {
         impl Default for Metrics {
             fn default() -> Metrics {
                 let mut registry = Registry::default();
+                register_start_time(&mut registry);
                 $(
                     let $field = MetricFamily::<$type>::new_with_constructor($new);
                     registry.register($name, $help, $field.clone());
@@ -113,6 +114,7 @@ series! {
     caps: Histogram = "vllm:request_params_max_tokens", "Each request's cap, within the context", || histogram(TOKENS);
     kv_tokens: Gauge = "tacho_engine_kv_capacity_tokens", "The tokens that the pages hold", Default::default;
     kv_bytes: Gauge = "tacho_engine_kv_capacity_bytes", "Their size", Default::default;
+    cache_expiry: Ratio = "tacho_engine_cache_expiry_seconds", "How long an unused prefix stays cached", Default::default;
     cached_pages: Gauge = "tacho_engine_cached_pages", "Unused pages that still hold a prefix", Default::default;
     computed_tokens: Counter = "tacho_engine_prompt_tokens_computed", "Tokens computed as a prompt, or again after a preemption", Default::default;
     cached_tokens: Counter = "tacho_engine_prompt_tokens_cached", "Prompt tokens that were found in the cache", Default::default;
@@ -128,6 +130,17 @@ series! {
     drafted: Counter = "tacho_engine_draft_tokens", "Tokens drafted, by their place in the draft", "position";
     reached: Counter = "tacho_engine_draft_reached", "Those that followed only right ones", "position";
     accepted: Counter = "tacho_engine_draft_accepted", "Those that were right", "position";
+}
+
+/// A gateway tells a restart by it.
+fn register_start_time(registry: &mut Registry) {
+    let start_time = Ratio::default();
+    start_time.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+    registry.register(
+        "process_start_time_seconds",
+        "When the process started, in Unix time",
+        start_time,
+    );
 }
 
 fn histogram(buckets: &[f64]) -> Histogram {

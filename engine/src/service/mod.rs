@@ -79,6 +79,7 @@ impl Engine {
         metrics: &Arc<Metrics>,
     ) -> std::result::Result<Arc<Engine>, LoadError> {
         let (number, meters) = metrics.add_engine(&summary, settings.draft_tokens);
+        meters.cache_expiry.set(settings.cache_expiry.as_secs_f64());
         let vocabulary = Arc::new(vocabulary);
         let meters = Arc::new(meters);
         let scheduler = Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());

@@ -8,6 +8,7 @@
 )]
 
 pub mod api;
+pub mod explain;
 pub mod meter;
 pub mod observe;
 pub mod pricing;

@@ -12,6 +12,7 @@ mod csv;
 mod dashboard;
 mod end_users;
 mod error;
+mod explain;
 mod extract;
 mod fields;
 mod keys;

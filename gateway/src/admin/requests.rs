@@ -25,6 +25,7 @@ pub(super) struct Search<After> {
     tenant: Option<String>,
     key_id: Option<String>,
     end_user: Option<String>,
+    session: Option<String>,
     model: Option<String>,
     upstream: Option<String>,
     outcome: Option<Outcome>,
@@ -55,7 +56,7 @@ pub(super) async fn list(
     gateway.gather_receipts().await;
     let page = gateway.store.ledger.list(search.into_filter()?, after, limit).await?;
     let next = page.next.map(|Cursor { started_at, seq }| format!("{started_at}_{seq}"));
-    Ok(Json(List { data: page.receipts, next }))
+    Ok(Json(List { data: published(page.receipts), next }))
 }
 
 pub(super) async fn feed(
@@ -66,19 +67,25 @@ pub(super) async fn feed(
     let limit = search.limit.get();
     gateway.gather_receipts().await;
     let page = gateway.store.ledger.feed(search.into_filter()?, after, limit).await?;
-    Ok(Json(List { data: page.receipts, next: Some(page.next.to_string()) }))
+    Ok(Json(List { data: published(page.receipts), next: Some(page.next.to_string()) }))
 }
 
 pub(super) async fn read(
     State(gateway): State<Arc<Gateway>>,
     Path(id): Path,
-) -> JsonResult<Arc<Receipt>> {
+) -> JsonResult<Receipt> {
     gateway.receipt(&id).await?.map(Json).ok_or_else(|| no_such("receipt"))
+}
+
+fn published(receipts: Vec<Receipt>) -> Vec<Receipt> {
+    receipts.into_iter().map(Receipt::published).collect()
 }
 
 impl<After> Search<After> {
     fn into_filter(self) -> Result<Filter, ApiError> {
-        let Search { tenant, key_id, end_user, model, upstream, outcome, min_ttft_ms, .. } = self;
+        let Search {
+            tenant, key_id, end_user, session, model, upstream, outcome, min_ttft_ms, ..
+        } = self;
         if min_ttft_ms.is_some_and(|ms| !ms.is_finite()) {
             return Err(ApiError::in_field(Code::InvalidValue, "min_ttft_ms", "must be a number"));
         }
@@ -87,6 +94,7 @@ impl<After> Search<After> {
             tenant,
             key_id,
             end_user,
+            session,
             model,
             served_model: None,
             upstream,

@@ -5,12 +5,12 @@
 
 use super::access::Access::{Everyone, Members, Operators, TenantAdmins};
 use super::access::Subject::{
-    AdjustmentInPath, EndUserInPath, KeyInBody, KeyInPath, KeysInQuery, ReceiptInPath,
-    RunningRequestInPath, TenantInPath, TenantList, UsageInQuery,
+    AdjustmentInPath, AnyRequestInPath, EndUserInPath, KeyInBody, KeyInPath, KeysInQuery,
+    ReceiptInPath, RunningRequestInPath, TenantInPath, TenantList, UsageInQuery,
 };
 use super::openapi::Api;
 use super::{
-    activity, adjustments, apply, benchmarks, catalog, cluster, end_users, keys, metrics,
+    activity, adjustments, apply, benchmarks, catalog, cluster, end_users, explain, keys, metrics,
     performance, requests, sign_in, statements, tenants, upstreams, usage,
 };
 
@@ -38,6 +38,7 @@ pub(super) fn all() -> Api {
         .route("GET /admin/v1/keys/{id}/quota", "keys_quota", Members(KeyInPath), keys::quota, "What a key has spent and holds")
         .route("GET /admin/v1/requests", "requests_list", Members(UsageInQuery), requests::list, "List receipts, newest first")
         .route("GET /admin/v1/requests/{id}", "requests_read", Members(ReceiptInPath), requests::read, "Read a receipt")
+        .route("GET /admin/v1/requests/{id}/explanation", "requests_explain", Members(AnyRequestInPath), explain::request::explanation, "Where a request's time and money went, in sentences")
         .route("GET /admin/v1/feed", "requests_feed", Members(UsageInQuery), requests::feed, "Follow receipts as requests end")
         .route("GET /admin/v1/usage", "usage_report", Members(UsageInQuery), usage::report, "Totals by group")
         .route("POST /admin/v1/adjustments", "adjustments_create", Operators, adjustments::create, "Correct tokens or cost")
@@ -56,6 +57,9 @@ pub(super) fn all() -> Api {
         .route("POST /admin/v1/upstreams/{name}/resume", "upstreams_resume", Operators, upstreams::resume, "End an upstream's drain")
         .route("GET /admin/v1/envelope", "performance_envelope", Operators, performance::envelope, "How each model has performed on each upstream")
         .route("GET /admin/v1/traffic", "performance_traffic", Operators, performance::traffic, "Requests, errors and latencies over time")
+        .route("GET /admin/v1/cache-misses", "performance_cache_misses", Members(UsageInQuery), explain::cache_misses::report, "The causes of cache misses, ranked by what they lost")
+        .route("GET /admin/v1/costs", "performance_costs", Operators, explain::costs::report, "Each upstream's hourly cost, shared by measured time")
+        .route("GET /admin/v1/capacity", "performance_capacity", Operators, explain::capacity::report, "Goodput at each concurrency, and the concurrency to set")
         .route("POST /admin/v1/benchmarks", "benchmarks_run", Operators, benchmarks::run, "Measure one request, and store the result")
         .route("GET /admin/v1/benchmarks", "benchmarks_list", Operators, benchmarks::list, "List benchmarks, newest first")
         .route("GET /admin/v1/cluster", "cluster_read", Operators, cluster::read, "The replicas, and whether the two stores can be reached")

@@ -40,8 +40,8 @@ const MAX_DIMENSIONS: usize = 16;
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Search {
-    /// With commas between: tenant, key, end_user, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month.
-    /// The format `focus` does not take `tag`.
+    /// With commas between: tenant, key, end_user, session, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month.
+    /// The format `focus` takes neither `tag` nor `session`.
     #[serde(default)]
     group_by: GroupBy,
     /// The zone of hours, days and months, and of `from` and `to` where they are dates.
@@ -54,6 +54,7 @@ pub(super) struct Search {
     tenant: Option<String>,
     key_id: Option<String>,
     end_user: Option<String>,
+    session: Option<String>,
     /// NAME=VALUE.
     tag: Option<String>,
     model: Option<String>,
@@ -124,7 +125,7 @@ pub(super) async fn report(
 
 impl Search {
     fn into_query(self) -> Result<UsageQuery, ApiError> {
-        let Search { tenant, key_id, end_user, model, upstream, tz: zone, .. } = self;
+        let Search { tenant, key_id, end_user, session, model, upstream, tz: zone, .. } = self;
         let tag = self.tag.map(|tag| match tag.split_once('=') {
             Some((name, value)) => (name.into(), value.into()),
             None => (tag, String::new()),
@@ -141,7 +142,7 @@ impl Search {
             focus::complete(&mut group_by)?;
         }
         Ok(UsageQuery {
-            scope: Scope { tenant, key_id, end_user, tag, model, upstream },
+            scope: Scope { tenant, key_id, end_user, session, tag, model, upstream },
             window: Window { start: start.unwrap_or(Timestamp::default()), end },
             zone,
             group_by,
@@ -166,7 +167,7 @@ impl TryFrom<String> for GroupBy {
         for name in names.split(',').filter(|_| !names.is_empty()) {
             let dimension = name.parse().map_err(|()| {
                 format!(
-                    "`{}` is none of tenant, key, end_user, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month",
+                    "`{}` is none of tenant, key, end_user, session, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month",
                     excerpt(name, 64)
                 )
             })?;
@@ -179,7 +180,7 @@ impl TryFrom<String> for GroupBy {
 }
 
 schema!(GroupBy, |_| {
-    let one = "(tenant|key|key_id|end_user|tag|tag:[^,]+|model|served_model|upstream|unit|hour|day|month)";
+    let one = "(tenant|key|key_id|end_user|session|tag|tag:[^,]+|model|served_model|upstream|unit|hour|day|month)";
     json_schema!({"type": "string", "pattern": format!("^({one}(,{one}){{0,{}}})?$", MAX_DIMENSIONS - 1)})
 });
 

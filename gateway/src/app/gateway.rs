@@ -22,6 +22,7 @@ use super::Reload;
 use super::catalog::PriceChanges;
 use super::handover::Handover;
 use super::running::{RequestSlot, RunningRequests};
+use super::turns::Turns;
 use super::workers::Workers;
 use crate::cluster::Cluster;
 use crate::config::{Config, Limits};
@@ -38,6 +39,7 @@ const COUNTS_AT_ONCE: usize = 16;
 const OWN_REPORTS_AT_ONCE: usize = 1;
 
 const ISSUERS_INTERVAL: Duration = Duration::from_secs(1);
+const QUEUE_REFUSALS_INTERVAL: Duration = Duration::from_secs(1);
 const FORGET_METRICS_INTERVAL: Duration = Duration::from_secs(1);
 const FORGET_COUNTERS_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -64,6 +66,7 @@ pub struct Gateway {
     pub own_reports: Arc<Semaphore>,
     pub started_at: Timestamp,
     pub running: RunningRequests,
+    pub turns: Turns,
     draining: AtomicBool,
     stopped: AtomicBool,
 }
@@ -99,6 +102,7 @@ impl Gateway {
         let gateway = Gateway {
             limiter: Limiter::new(store.ledger.clone(), cluster.clone()),
             issuers: Issuers::new(data_dir),
+            turns: Turns::new(cluster.clone()),
             store,
             cluster,
             reloads,
@@ -141,6 +145,7 @@ impl Gateway {
         self.memory.set_limit(config.limits.bodies_in_memory);
         crate::telemetry::log::set_levels(&config.log.level);
         self.telemetry.set_log_requests(config.log.requests);
+        self.telemetry.set_objectives(config.objectives());
     }
 
     /// Brings routing in line with what the store says is drained.
@@ -178,6 +183,14 @@ impl Gateway {
             }
         };
         tokio::join!(metrics, counters);
+    }
+
+    /// Stores the counts of requests that upstreams had no room for. It never returns.
+    pub async fn store_queue_refusals(&self) {
+        loop {
+            tokio::time::sleep(QUEUE_REFUSALS_INTERVAL).await;
+            let _ = self.store.queue_refusals.store().await;
+        }
     }
 
     /// Keeps the identity providers' keys fresh. It never returns.

@@ -32,12 +32,35 @@ enum PeerRequest {
     Ship,
     Receipt(RequestId),
     Running { tenant: Option<String>, after: Option<RequestId>, most: usize },
+    WithoutReceipt(RequestId),
     Stop(RequestId),
     Refusals { tenant: Option<String>, before: u64, most: u32 },
     ForgetName { tenant: String, end_user: String },
     Load,
     KeptResponses(Vec<Name>),
     ForgetResponses(Vec<Name>),
+}
+
+/// What is known of a request.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KnownRequest {
+    Ended(Arc<Receipt>),
+    Running(Running),
+    Refused(Refused),
+}
+
+impl KnownRequest {
+    /// Its tenant and its end user. `None` for a refusal of a caller who had no valid key.
+    pub fn owner(&self) -> Option<(&str, Option<&str>)> {
+        match self {
+            KnownRequest::Ended(receipt) => Some((&receipt.tenant, receipt.end_user.as_deref())),
+            KnownRequest::Running(running) => Some((&running.tenant, running.end_user.as_deref())),
+            KnownRequest::Refused(refused) => {
+                Some((refused.tenant.as_deref()?, refused.end_user.as_deref()))
+            }
+        }
+    }
 }
 
 /// The load of one upstream.
@@ -73,7 +96,13 @@ impl Gateway {
         tokio::join!(self.gather_receipts(), self.store.ledger.catch_up());
     }
 
-    pub async fn receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
+    /// As a tenant may see it.
+    pub async fn receipt(&self, id: &str) -> Result<Option<Receipt>, ApiError> {
+        let stored = self.stored_receipt(id).await?;
+        Ok(stored.map(|receipt| Arc::unwrap_or_clone(receipt).published()))
+    }
+
+    async fn stored_receipt(&self, id: &str) -> Result<Option<Arc<Receipt>>, ApiError> {
         let Ok(id) = id.parse() else { return Ok(None) };
         match self.store.ledger.get(id).await {
             Ok(None) | Err(_) if self.cluster.is_some() => {}
@@ -83,6 +112,19 @@ impl Gateway {
             Some(receipt) => Ok(Some(receipt.into())),
             // The receipt may have been shipped meanwhile.
             None => Ok(self.store.ledger.get(id).await?),
+        }
+    }
+
+    /// A request may end meanwhile, so its receipt is looked for last.
+    pub async fn find_request(&self, id: &str) -> Result<Option<KnownRequest>, ApiError> {
+        let Ok(parsed) = id.parse() else { return Ok(None) };
+        let found = match self.without_receipt_here(parsed) {
+            None => self.ask_others(&PeerRequest::WithoutReceipt(parsed)).await.pop(),
+            here => here,
+        };
+        match found {
+            None => Ok(self.stored_receipt(id).await?.map(KnownRequest::Ended)),
+            found => Ok(found),
         }
     }
 
@@ -148,6 +190,14 @@ impl Gateway {
         while let Some(event) = cluster.next_event().await {
             match (event, room.clone().try_acquire_owned()) {
                 (ClusterEvent::Released(tenant), _) => self.limiter.wake(&tenant),
+                (ClusterEvent::Timelines(updates), _) => {
+                    let setup = self.setup();
+                    for (name, update) in updates {
+                        if let Some(upstream) = setup.registry.upstream(&name) {
+                            upstream.timeline.merge(update);
+                        }
+                    }
+                }
                 (ClusterEvent::PeerRequest(message), Ok(place)) => {
                     let gateway = self.clone();
                     let cluster = cluster.clone();
@@ -167,12 +217,15 @@ impl Gateway {
         match query {
             PeerRequest::Ship => {
                 let id = self.store.membership.as_ref().map(|membership| &membership.replica_id);
-                json!((id, self.store.ledger.catch_up().await))
+                let (has_shipped, _) =
+                    tokio::join!(self.store.ledger.catch_up(), self.store.queue_refusals.store());
+                json!((id, has_shipped))
             }
             PeerRequest::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),
             PeerRequest::Running { tenant, after, most } => {
                 json!(self.running_here(tenant.as_deref(), after, most))
             }
+            PeerRequest::WithoutReceipt(id) => json!(self.without_receipt_here(id)),
             PeerRequest::Stop(id) => json!(self.stop(id)),
             PeerRequest::Refusals { tenant, before, most } => {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
@@ -213,6 +266,13 @@ impl Gateway {
         let Some(cluster) = &self.cluster else { return Vec::new() };
         let max_wait = if matches!(query, PeerRequest::Ship) { SHIP_TIMEOUT } else { TIMEOUT };
         cluster.peers.ask(json!(query), max_wait).await
+    }
+
+    fn without_receipt_here(&self, id: RequestId) -> Option<KnownRequest> {
+        let running = self.store.ledger.running(|receipt| receipt.id == id).pop();
+        running
+            .map(KnownRequest::Running)
+            .or_else(|| self.telemetry.refusals.get(id).map(KnownRequest::Refused))
     }
 
     fn forget_name_here(&self, tenant: &str, end_user: &str) {

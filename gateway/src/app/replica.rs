@@ -11,6 +11,9 @@ use super::Gateway;
 
 const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
 
+/// No longer than the shortest stall, so that the other replicas hear of a prefill while it runs.
+const TIMELINE_INTERVAL: Duration = Duration::from_millis(50);
+
 /// How often budgets that go on locally are read from the ledger, to count what other replicas have spent.
 const LOCAL_RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -77,6 +80,22 @@ impl Gateway {
                 }
             }
         };
-        tokio::join!(self.answer_peers(cluster), follow_drains, follow_spend);
+        let share_timelines = async {
+            loop {
+                tokio::time::sleep(TIMELINE_INTERVAL).await;
+                let setup = self.setup();
+                let shared =
+                    setup.registry.upstreams.iter().filter(|upstream| !upstream.is_in_process());
+                let updates: Vec<_> = shared
+                    .filter_map(|upstream| {
+                        Some((upstream.name().clone(), upstream.timeline.take_update()?))
+                    })
+                    .collect();
+                if !updates.is_empty() {
+                    cluster.publish_timelines(updates).await;
+                }
+            }
+        };
+        tokio::join!(self.answer_peers(cluster), follow_drains, follow_spend, share_timelines);
     }
 }

@@ -60,6 +60,14 @@ enum Command {
     Catalog(manage::catalog::Options),
     /// List receipts, follow them live, and see or stop running requests
     Requests(manage::requests::Options),
+    /// Say where one request's time and money went
+    Explain(manage::explain::Options),
+    /// Rank the causes of cache misses by what they lost
+    CacheMisses(manage::explain::cache_misses::Options),
+    /// Share each upstream's hourly cost by measured time, and price its tokens
+    Costs(manage::explain::costs::Options),
+    /// See goodput at each concurrency, the headroom, and the concurrency to set
+    Capacity(manage::explain::capacity::Options),
     /// See each upstream's health and load, and drain or resume one
     Upstreams(manage::upstreams::Options),
     /// See how each model has performed under real traffic, from the ledger
@@ -108,6 +116,10 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Usage(options) => manage::usage::run(options),
         Command::Catalog(options) => manage::catalog::run(options),
         Command::Requests(options) => manage::requests::run(options),
+        Command::Explain(options) => manage::explain::run(options),
+        Command::CacheMisses(options) => manage::explain::cache_misses::run(options),
+        Command::Costs(options) => manage::explain::costs::run(options),
+        Command::Capacity(options) => manage::explain::capacity::run(options),
         Command::Upstreams(options) => manage::upstreams::run(options),
         Command::Envelope(options) => manage::envelope::run(options),
         Command::Bench(options) => manage::bench::run(options),

@@ -1,8 +1,6 @@
 //! Which upstream last had each conversation, on any replica.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
 use redis::Script;
 
@@ -58,20 +56,9 @@ impl AffinityTable {
                 valkey.run::<()>(&link, call.arg(generation).arg(&*upstream).arg(digests)).await;
         });
     }
-
-    /// Affinities are only hints, so on a server that is full they are dropped to make room for the counters. It never
-    /// returns.
-    pub(super) async fn drop_when_full(&self) {
-        loop {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-            if self.0.was_full.swap(false, Ordering::Relaxed) {
-                let _ = self.0.call::<()>(redis::cmd("UNLINK").arg(&keys(&self.0))).await;
-            }
-        }
-    }
 }
 
 /// Replicas of different releases share these keys, so their names cannot change.
-fn keys(valkey: &Valkey) -> [String; 2] {
+pub(super) fn keys(valkey: &Valkey) -> [String; 2] {
     ["{homes}:newer", "{homes}:older"].map(|key| valkey.name(key))
 }

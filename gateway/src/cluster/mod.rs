@@ -1,15 +1,19 @@
-//! What replicas share through Valkey: limits, conversations' affinities, and questions to each other.
+//! What replicas share through Valkey: limits, conversations' affinities and turns, upstreams' timelines, and questions to each other.
 
 mod affinities;
 mod counters;
 mod peers;
+mod turns;
 mod valkey;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use redis::InfoDict;
+use serde::{Deserialize, Serialize};
+use tacho_core::explain::timeline::Update;
 use tacho_core::meter::time::Timestamp;
 use tacho_store::Store;
 use tacho_store::cluster::Membership;
@@ -20,12 +24,14 @@ use self::affinities::AffinityTable;
 pub use self::counters::{CounterReply, Counters, Query, SharedHold, Unavailable};
 use self::peers::Peers;
 pub use self::peers::RpcMessage;
+use self::turns::SharedTurns;
 use self::valkey::{Message, Session, Valkey, ValkeyUnavailable};
 use crate::config::{ClusterSettings, ValkeySettings, WithoutValkey};
 
 /// Channels.
 const PEER_REQUESTS: &str = "questions";
 const RELEASED: &str = "released";
+const TIMELINES: &str = "timelines";
 
 const INBOX: usize = 4_096;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
@@ -36,6 +42,7 @@ const MARGIN: Duration = Duration::from_secs(1);
 pub struct Cluster {
     pub counters: Arc<Counters>,
     pub affinities: AffinityTable,
+    pub turns: SharedTurns,
     pub peers: Peers,
     pub membership: Arc<Membership>,
     pub budgets_without_valkey: WithoutValkey,
@@ -47,6 +54,16 @@ pub enum ClusterEvent {
     /// Holds of this tenant have ended.
     Released(String),
     PeerRequest(RpcMessage),
+    Timelines(TimelineUpdates),
+}
+
+/// By the name of the upstream.
+pub type TimelineUpdates = Vec<(Arc<str>, Update)>;
+
+#[derive(Serialize, Deserialize)]
+struct TimelineMessage {
+    from: String,
+    updates: TimelineUpdates,
 }
 
 impl Cluster {
@@ -71,6 +88,7 @@ impl Cluster {
                 settings.hold_lease,
             ),
             affinities: AffinityTable(valkey.clone()),
+            turns: SharedTurns(valkey.clone()),
             peers: Peers::new(valkey.clone()),
             membership,
             budgets_without_valkey: settings.budgets_without_valkey,
@@ -90,7 +108,7 @@ impl Cluster {
             let counters = &shared.counters;
             tokio::join!(
                 shared.stay_connected(first, &post),
-                shared.affinities.drop_when_full(),
+                shared.drop_hints_when_full(),
                 counters.keep_holds_alive(),
                 counters.follow_shipments(shipments),
                 counters.reload_uncertain(),
@@ -113,8 +131,39 @@ impl Cluster {
                 self.peers.take_answer(&payload);
             } else if channel.ends_with(RELEASED) {
                 return Some(ClusterEvent::Released(String::from_utf8_lossy(&payload).into()));
+            } else if channel.ends_with(TIMELINES) {
+                let message = serde_json::from_slice::<TimelineMessage>(&payload).ok();
+                if let Some(message) = message.filter(|message| message.from != self.peers.address)
+                {
+                    return Some(ClusterEvent::Timelines(message.updates));
+                }
             } else if let Some(query) = self.peers.read_question(&payload) {
                 return Some(ClusterEvent::PeerRequest(query));
+            }
+        }
+    }
+
+    /// Tells the other replicas. Without Valkey the updates are lost, and the gaps that they would explain stay unexplained.
+    pub async fn publish_timelines(&self, updates: TimelineUpdates) {
+        if let Ok(json) =
+            serde_json::to_vec(&TimelineMessage { from: self.peers.address.clone(), updates })
+        {
+            let _ = self
+                .valkey
+                .call::<()>(redis::cmd("PUBLISH").arg(self.valkey.name(TIMELINES)).arg(json))
+                .await;
+        }
+    }
+
+    /// Affinities and turns are only hints, so on a server that is full they are dropped to make room for the counters.
+    /// It never returns.
+    async fn drop_hints_when_full(&self) {
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            if self.valkey.was_full.swap(false, Ordering::Relaxed) {
+                for keys in [affinities::keys(&self.valkey), turns::keys(&self.valkey)] {
+                    let _ = self.valkey.call::<()>(redis::cmd("UNLINK").arg(&keys)).await;
+                }
             }
         }
     }
@@ -123,6 +172,7 @@ impl Cluster {
         let channels = [
             self.valkey.name(PEER_REQUESTS),
             self.valkey.name(RELEASED),
+            self.valkey.name(TIMELINES),
             self.peers.address.clone(),
         ];
         let session = self.valkey.open(&channels, post.clone()).await?;

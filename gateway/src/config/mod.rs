@@ -14,6 +14,7 @@ mod price;
 mod routing;
 mod secret;
 mod settings;
+mod slo;
 mod store;
 mod telemetry;
 mod units;
@@ -27,6 +28,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 use tacho_core::api::dialect::BUILTIN;
+use tacho_core::explain::slo::Objectives;
 
 use self::auth::AuthEntry;
 pub use self::auth::{
@@ -155,6 +157,10 @@ impl Default for File {
 }
 
 impl Config {
+    pub fn objectives(&self) -> Objectives {
+        self.models.iter().filter_map(|model| Some((model.name.clone(), model.slo?))).collect()
+    }
+
     pub fn parse(bytes: &[u8], environment: Environment<'_>) -> Result<Config, ConfigError> {
         Config::parse_with(bytes, |file| file.resolve(environment))
     }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer};
 use tacho_core::api::capability::Capabilities;
 use tacho_core::api::native::FimTemplate;
 use tacho_core::api::presets::Presets;
+use tacho_core::explain::slo::Slo;
 use tacho_core::pricing::RateCard;
 use tacho_core::routing::{Policy, Trigger};
 use toml::Spanned;
@@ -18,6 +19,7 @@ use toml::Spanned;
 use super::UpstreamConfig;
 use super::error::{Problem, check_name, did_you_mean};
 use super::price::PriceTable;
+use super::slo::SloEntry;
 
 const DEFAULT_TRIGGERS: [Trigger; 3] = [Trigger::Unavailable, Trigger::Error, Trigger::RateLimited];
 
@@ -39,6 +41,7 @@ pub struct ModelConfig {
     pub fim_template: Option<FimTemplate>,
     /// `None` leaves it to the engines and the catalogue.
     pub capabilities: Option<Capabilities>,
+    pub slo: Option<Slo>,
 }
 
 /// One upstream's way of serving a model.
@@ -87,6 +90,7 @@ impl ModelConfig {
             presets: Arc::default(),
             fim_template: None,
             capabilities: None,
+            slo: None,
         }
     }
 }
@@ -111,6 +115,7 @@ pub(super) struct ModelEntry {
     drop: Vec<Spanned<String>>,
     fim_template: Option<FimTemplate>,
     capabilities: Option<Capabilities>,
+    slo: Option<Spanned<SloEntry>>,
 }
 
 #[derive(Deserialize)]
@@ -191,12 +196,20 @@ pub(super) fn resolve(
             presets: entry.presets()?.into(),
             fim_template: entry.fim_template.clone(),
             capabilities: entry.capabilities.clone(),
+            slo: entry.slo()?,
         });
     }
     Ok(models)
 }
 
 impl ModelEntry {
+    fn slo(&self) -> Result<Option<Slo>, Problem> {
+        let check = |slo: &Spanned<SloEntry>| {
+            slo.get_ref().checked().map_err(|why| Problem::new(slo.span(), why))
+        };
+        self.slo.as_ref().map(check).transpose()
+    }
+
     fn presets(&self) -> Result<Presets, Problem> {
         let fields = |key: &str, table: &Option<toml::Table>| {
             let field = |(name, value): (&String, &toml::Value)| {

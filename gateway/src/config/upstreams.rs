@@ -10,6 +10,7 @@ use tacho_cloud::{Cloud, bedrock};
 use tacho_core::api::dialect::{self, Dialect};
 use tacho_core::api::endpoint::Protocol;
 use tacho_core::api::extras::Extra;
+use tacho_core::pricing::Money;
 use tacho_core::pricing::catalog::Provider;
 use toml::Spanned;
 
@@ -63,6 +64,8 @@ pub struct UpstreamConfig {
     pub health_check: Option<bool>,
     pub scrape: Option<bool>,
     pub allow_benchmark: bool,
+    /// What an hour of it costs, busy or not.
+    pub hourly_cost: Option<Money>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,6 +144,7 @@ impl UpstreamConfig {
             health_check: None,
             scrape: None,
             allow_benchmark: true,
+            hourly_cost: None,
         }
     }
 }
@@ -177,6 +181,7 @@ pub(super) struct UpstreamEntry {
     health_check: Option<bool>,
     scrape: Option<bool>,
     allow_benchmark: Option<bool>,
+    hourly_cost: Option<Money>,
     #[serde(default)]
     on_missing_usage: OnMissingUsage,
     #[serde(default)]
@@ -281,6 +286,7 @@ pub(super) fn resolve(
             health_check: entry.health_check,
             scrape: entry.scrape,
             allow_benchmark: entry.allow_benchmark.unwrap_or(defaults.allow_benchmark),
+            hourly_cost: entry.hourly_cost,
             ..defaults
         });
     }

@@ -27,10 +27,11 @@ use super::deadlines::Deadlines;
 use super::downstream::{self, Downstream};
 use super::failover::NextAttempt;
 use super::guard::ReceiptGuard;
+use super::inference::PendingTurn;
 use super::inspect::{FallbackRequests, Inspected};
 use crate::app::{Gateway, Setup};
 use crate::limits::Permit;
-use crate::upstream::Model;
+use crate::upstream::{Model, TimelineEntry};
 use crate::{clock, response};
 
 pub(super) struct Exchange {
@@ -56,6 +57,9 @@ pub(super) struct Exchange {
     /// Freed at the client's first output, since nothing is tried again after that.
     pub replayable: Option<Arc<ReplayableRequest>>,
     pub to_keep: Option<Box<ToKeep>>,
+    pub pending_turn: Option<Box<PendingTurn>>,
+    /// The attempt that is under way, in its upstream's timeline.
+    pub timeline_entry: Option<Box<TimelineEntry>>,
     pub output: OutputLimits,
     pub plan: RoutePlan<Model>,
     pub next_attempt: NextAttempt,
@@ -127,6 +131,7 @@ impl Exchange {
         }
         let generations = request.generations();
         let started_at = receipt.started_at;
+        let pending_turn = PendingTurn::begin(&gateway, &request, &receipt);
         let (sender, receiver) = reply_channel(gateway.memory.reservation());
         let first_upstream = plan.requested().upstreams[plan.current().eligible[0]].clone();
         // An opaque reply may prove to be no event stream, so its status and its type wait for it.
@@ -153,6 +158,8 @@ impl Exchange {
             route: request.route,
             client_route: request.client_route(),
             to_keep: ToKeep::of(&request, &caller),
+            pending_turn,
+            timeline_entry: None,
             shape: Shape::of(&request),
             prompt_size: request.prompt_size(),
             started,
@@ -211,6 +218,12 @@ impl Exchange {
             error: None,
         });
         self.attempt_began = Some(now);
+        self.timeline_entry = None;
+        self.gateway.store.ledger.note_progress(self.id, |progress| {
+            progress.attempts += 1;
+            progress.sent_ms = Some(milliseconds(now.saturating_duration_since(self.started)));
+            progress.queue_ms = milliseconds(self.queued);
+        });
         self.guard.begin_attempt(target, now);
         self.deadlines.begin_attempt(upstream.clone(), now);
     }
@@ -268,6 +281,8 @@ fn receipt_if_interrupted(
         cost: None,
         provider_cost: None,
         flags: Vec::new(),
+        cache: None,
+        stalls: None,
     };
     receipt.charge(Bill::of_tokens(
         Tokens::default(),

@@ -171,6 +171,8 @@ impl Exchange {
     fn abandon_attempt(&mut self, status: Option<StatusCode>, code: Code) -> HeaderMap {
         self.end_attempt(clock::now(), status, Some(code));
         self.deadlines.end_attempt();
+        self.timeline_entry = None;
+        self.gateway.store.ledger.note_progress(self.id, |progress| progress.sent_ms = None);
         self.downstream.reset_for_retry()
     }
 

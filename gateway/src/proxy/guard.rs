@@ -125,12 +125,13 @@ impl ReceiptGuard {
         })
     }
 
-    /// Ends a request that is refused after all, before any upstream has had it. It gets no receipt.
-    pub async fn withdraw(&mut self) {
-        self.gateway.store.ledger.withdraw(self.id);
+    /// Ends a request that is refused after all, before any upstream has had it. Its receipt is returned, and not recorded.
+    pub async fn withdraw(&mut self) -> Option<Receipt> {
+        let receipt = self.gateway.store.ledger.withdraw(self.id);
         if let Some(permit) = self.permit.take() {
             permit.release().await;
         }
+        receipt
     }
 }
 

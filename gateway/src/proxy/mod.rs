@@ -18,6 +18,7 @@ mod exchange;
 mod failover;
 mod fallback;
 mod guard;
+mod inference;
 mod inspect;
 mod lookups;
 mod ollama;

@@ -15,6 +15,7 @@ use super::attempt::{Attempt, Conversion};
 use super::deadlines::cancelled;
 use super::error::ProxyError;
 use super::exchange::Exchange;
+use super::inference::Inferences;
 use super::relay::{LastBytes, Unsent, counts};
 use crate::app::ledger_unavailable;
 use crate::clock;
@@ -45,6 +46,8 @@ struct Settlement {
     bill: Option<Bill>,
     attempts: Vec<AttemptRecord>,
     queued: Duration,
+    total: Duration,
+    inferences: Inferences,
 }
 
 impl From<ApiError> for Ending {
@@ -81,7 +84,7 @@ impl Exchange {
                 );
                 let reading =
                     attempt.map(|attempt| self.reading_of_failure(attempt, error.outcome(), ended));
-                self.fail(attempt, error, reading.unwrap_or_default()).await;
+                self.fail(attempt, error, reading.unwrap_or_default(), ended).await;
             }
         }
     }
@@ -92,7 +95,13 @@ impl Exchange {
         if self.guard.progress_noted.is_some_and(|noted| now < noted + PROGRESS_INTERVAL) {
             return;
         }
-        self.guard.progress_noted = Some(now);
+        if self.guard.progress_noted.replace(now).is_none() {
+            let ttft_ms = milliseconds(now.saturating_duration_since(self.started));
+            self.gateway
+                .store
+                .ledger
+                .note_progress(self.id, |progress| progress.ttft_ms = Some(ttft_ms));
+        }
         let mut reading = attempt.meter.partial(attempt.clock(self.started, now));
         let tokens = &mut reading.tokens;
         tokens.source = tokens.source.map(|_| TokenSource::Estimated);
@@ -117,7 +126,7 @@ impl Exchange {
                 None => self.reading_of_failure(attempt, Outcome::Cancelled, ended),
             };
             return self
-                .fail(Some(attempt), cancelled(Code::ClientDisconnected).into(), reading)
+                .fail(Some(attempt), cancelled(Code::ClientDisconnected).into(), reading, ended)
                 .await;
         }
         let finished = reading
@@ -138,7 +147,7 @@ impl Exchange {
                 let error = ProxyError::from(error);
                 self.report_failure(attempt.target(), attempt.status, &error);
                 let reading = self.reading_of_failure(attempt, error.outcome(), ended);
-                self.fail(Some(attempt), error, reading).await;
+                self.fail(Some(attempt), error, reading, ended).await;
             }
         }
     }
@@ -169,7 +178,8 @@ impl Exchange {
             .dispatcher
             .learn_of_success(upstream.backend, self.prefill(attempt, &reading));
 
-        let settlement = self.settlement(Some(attempt), Outcome::Ok, StatusCode::OK, None, reading);
+        let settlement =
+            self.settlement(Some(attempt), Outcome::Ok, StatusCode::OK, None, reading, ended).await;
         // A reply whose receipt cannot be made safe fails, and is charged only for the output that the client had.
         let (status, upstream_status) =
             (self.downstream.status_with(Code::LedgerUnavailable.status()), attempt.status);
@@ -207,11 +217,13 @@ impl Exchange {
         attempt: Option<&Attempt>,
         error: ProxyError,
         reading: Reading,
+        ended: Instant,
     ) {
         let status = self.downstream.status_with(error.error.status);
         let upstream_status = attempt.and_then(|attempt| attempt.status).map(u16::from);
         let failure = Failure::new(error.error.code, upstream_status);
-        let settlement = self.settlement(attempt, error.outcome(), status, Some(failure), reading);
+        let settlement =
+            self.settlement(attempt, error.outcome(), status, Some(failure), reading, ended).await;
         self.guard.settle(|receipt| settlement.write_into(receipt), Box::new(|_| {})).await;
         self.downstream.fail(error);
     }
@@ -227,17 +239,16 @@ impl Exchange {
     }
 
     async fn refuse(mut self: Box<Self>, error: ProxyError) {
-        let labels = self.replayable.as_ref().map(|replayable| &replayable.labels);
+        let receipt = self.guard.withdraw().await;
         let refusal = Refusal {
-            end_user: labels.and_then(|labels| labels.end_user.as_deref()),
-            model: labels.and_then(|labels| labels.model.as_ref()),
+            end_user: receipt.as_ref().and_then(|receipt| receipt.end_user.as_deref()),
+            model: Some(&self.plan.requested().config.name),
             id: self.id,
             route: Some(self.client_route.path()),
             key: Some(&self.key),
             error: &error.error,
         };
         self.gateway.telemetry.refuse(&refusal, &self.gateway.store.directory);
-        self.guard.withdraw().await;
         self.downstream.fail(error);
     }
 
@@ -282,17 +293,18 @@ impl Exchange {
         let is_all_prefill = !attempt.placement.is_cold && attempt.meter.opaque.is_none();
         let by_gateway = reading.ttft.map(|(ms, _)| ms - waited_ms).filter(|_| is_all_prefill);
         let ms = reading.engine.prefill_ms.or(by_gateway)?;
-        let computed = reading.tokens.input?.saturating_sub(reading.tokens.cached_input?);
+        let computed = reading.tokens.computed_input()?;
         Some((computed, Duration::try_from_secs_f64(ms / 1000.0).ok()?))
     }
 
-    fn settlement(
+    async fn settlement(
         &mut self,
         attempt: Option<&Attempt>,
         outcome: Outcome,
         status: StatusCode,
         error: Option<Failure>,
         mut reading: Reading,
+        ended: Instant,
     ) -> Settlement {
         // Output is capped at the budget hold, since an estimate errs high and a cut stream has overshot by one event.
         if let Some(held) =
@@ -300,6 +312,10 @@ impl Exchange {
         {
             reading.tokens.output = reading.tokens.output.map(|output| output.min(held));
         }
+        let inferences = match attempt {
+            Some(attempt) => Box::pin(self.infer(attempt, &reading, ended)).await,
+            None => Inferences::default(),
+        };
         let charged = attempt.filter(|_| reading.is_charged());
         Settlement {
             bill: charged.map(|attempt| self.bill(attempt, &reading)),
@@ -309,6 +325,8 @@ impl Exchange {
             reading,
             attempts: std::mem::take(&mut self.attempt_records),
             queued: self.queued,
+            total: ended.saturating_duration_since(self.started),
+            inferences,
         }
     }
 }
@@ -320,11 +338,13 @@ impl Settlement {
         receipt.error = self.error;
         receipt.attempts = self.attempts;
         receipt.latency.queue_ms = Some(milliseconds(self.queued));
+        receipt.latency.total_ms = Some(milliseconds(self.total));
         self.reading.write_into(receipt);
         match self.bill {
             Some(bill) => receipt.charge(bill),
             None => receipt.waive(),
         }
+        self.inferences.write_into(receipt);
     }
 }
 

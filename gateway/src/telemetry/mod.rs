@@ -1,6 +1,7 @@
 //! What the gateway tells about itself: Prometheus metrics, OTLP, the rings of `/metrics/cache`, and the log.
 
 mod cluster;
+mod inferences;
 mod labels;
 pub mod log;
 mod otlp;
@@ -14,7 +15,9 @@ mod webhook;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use arc_swap::ArcSwap;
 use tacho_core::api::error::{ApiError, Code};
+use tacho_core::explain::slo::{Objectives, Verdict};
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_store::{Directory, Key, Warning};
@@ -38,6 +41,7 @@ pub struct Telemetry {
     pub refusals: Refusals,
     pub otlp: Option<Exporter>,
     rings: Rings,
+    objectives: ArcSwap<Objectives>,
     log_requests: AtomicBool,
 }
 
@@ -65,6 +69,7 @@ impl Telemetry {
             metrics,
             refusals: Refusals::default(),
             rings: Rings::default(),
+            objectives: ArcSwap::default(),
             log_requests: true.into(),
         })
     }
@@ -73,8 +78,19 @@ impl Telemetry {
         self.log_requests.store(is_on, Ordering::Relaxed);
     }
 
+    pub fn set_objectives(&self, objectives: Objectives) {
+        self.metrics.inferences.set_objectives(&objectives);
+        self.objectives.store(objectives.into());
+    }
+
     pub fn record(&self, receipt: &Arc<Receipt>, trace: Option<Box<Trace>>) {
         self.metrics.record(receipt);
+        self.metrics.inferences.record(receipt);
+        if let Some(verdict) =
+            self.objectives.load().get(&receipt.model).and_then(|slo| slo.judge(receipt))
+        {
+            self.count_verdict(&receipt.model, verdict);
+        }
         if let Some((exporter, trace)) = self.otlp.as_ref().zip(trace) {
             exporter.record(receipt, trace);
         }
@@ -91,6 +107,12 @@ impl Telemetry {
         self.metrics.refuse(tenant, code);
         if let Some(exporter) = &self.otlp {
             exporter.refuse(tenant, code);
+        }
+        if let Some(model) =
+            refusal.model.filter(|_| Verdict::is_refusal_for_load(refusal.error.code))
+            && self.objectives.load().contains_key(model)
+        {
+            self.count_verdict(model, Verdict::Refused);
         }
         self.rings.count_error(code);
         self.refusals.record(refusal, |word| directory.identify(word.as_bytes()).is_some());
@@ -152,6 +174,13 @@ impl Telemetry {
 
     pub fn snapshot(&self) -> Snapshot {
         self.rings.snapshot()
+    }
+
+    fn count_verdict(&self, model: &Arc<str>, verdict: Verdict) {
+        self.metrics.inferences.count_verdict(model, verdict);
+        if let Some(exporter) = &self.otlp {
+            exporter.count_verdict(model, verdict);
+        }
     }
 }
 

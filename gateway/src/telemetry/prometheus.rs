@@ -15,6 +15,7 @@ use tacho_core::quota::limits::{Amount, Budget};
 use tacho_core::routing::BackendView;
 use tacho_store::Warning;
 
+use super::inferences::InferenceMetrics;
 use super::labels::{Name, add};
 use super::tenant_family::TenantFamily;
 use super::upstreams::UpstreamMetrics;
@@ -49,6 +50,7 @@ pub struct Metrics {
     warnings: TenantFamily<WarningLabels, Counter>,
     webhook_calls: Family<[(&'static str, &'static str); 1], Counter>,
     upstreams: UpstreamMetrics,
+    pub(super) inferences: InferenceMetrics,
     reloads: Family<[(&'static str, &'static str); 1], Counter>,
     in_flight: Gauge,
     ledger_available: Gauge,
@@ -214,6 +216,7 @@ impl Metrics {
             )),
             webhook_calls: add(all, "webhook_calls", "Calls of the webhook", Family::default()),
             upstreams: UpstreamMetrics::new(all),
+            inferences: InferenceMetrics::new(all),
             reloads: add(all, "reloads", "Reloads of the configuration", Family::default()),
             in_flight: add(all, "requests_in_flight", "Requests running now", Gauge::default()),
             ledger_available: add(

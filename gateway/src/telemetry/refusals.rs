@@ -27,17 +27,17 @@ pub struct Refusals(Mutex<VecDeque<(u64, Refused)>>);
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Refused {
-    id: RequestId,
-    at: Timestamp,
-    tenant: Option<Arc<str>>,
+    pub id: RequestId,
+    pub at: Timestamp,
+    pub tenant: Option<Arc<str>>,
     key_id: Option<Arc<str>>,
-    end_user: Option<String>,
-    model: Option<Arc<str>>,
+    pub end_user: Option<String>,
+    pub model: Option<Arc<str>>,
     route: Option<Word>,
-    status: u16,
-    code: Word,
+    pub status: u16,
+    pub code: Word,
     /// Left out for a path that is not a route, since it quotes the path and that may hold a key.
-    message: Option<String>,
+    pub message: Option<String>,
 }
 
 impl Refusals {
@@ -76,6 +76,14 @@ impl Refusals {
 
     pub fn forget_end_users_before(&self, horizon: Timestamp) {
         self.0.lock().retain(|(_, refused)| refused.end_user.is_none() || refused.at >= horizon);
+    }
+
+    pub fn get(&self, id: RequestId) -> Option<Refused> {
+        self.0
+            .lock()
+            .iter()
+            .rfind(|(_, refused)| refused.id == id)
+            .map(|(_, refused)| refused.clone())
     }
 
     /// Newest first.

@@ -272,6 +272,7 @@ impl Upstream {
         // In front of several models, llama.cpp gives zeros.
         let positive = |value: &Value| value.as_u64().filter(|&number| number > 0);
         if let Some(json) = json {
+            self.restarts.note_props(&json);
             let process = json!([json["model_path"], json["media_marker"]]);
             let known =
                 Some(self.discovery.props.lock().clone()).filter(|known| known.process == process);

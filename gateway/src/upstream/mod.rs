@@ -24,7 +24,9 @@ mod redact;
 mod registry;
 mod residency;
 mod response;
+mod restarts;
 mod scrape;
+mod timeline;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -53,8 +55,11 @@ pub use self::profile::{Quirks, TargetProfile};
 pub use self::registry::ModelRegistry;
 use self::residency::LastLoaded;
 pub use self::response::{ReadError, UpstreamBody, UpstreamResponse};
+use self::restarts::Restarts;
 use self::scrape::Scraper;
 pub use self::scrape::{EngineTelemetry, TokenTally};
+use self::timeline::SharedTimeline;
+pub use self::timeline::TimelineEntry;
 use crate::config::{Routing, UpstreamConfig};
 use crate::net::{self, Client, Connection, Connector, ProxyChoice, RequestBody};
 
@@ -74,6 +79,8 @@ pub struct Upstream {
     discovery: Arc<Discovery>,
     scraper: Arc<Scraper>,
     lookup: Arc<Lookup>,
+    restarts: Arc<Restarts>,
+    pub timeline: Arc<SharedTimeline>,
     checker: Checker,
     last_loaded: LastLoaded,
     last_error: Mutex<Option<LastError>>,
@@ -134,6 +141,13 @@ impl Upstream {
             }),
             None => (context.connector_for)(&config).map_err(setup_error)?,
         };
+        let is_new_server =
+            engine.is_some() || context.former.iter().any(|earlier| *earlier.name() == config.name);
+        let restarts = match former {
+            Some(former) => former.restarts.clone(),
+            None if is_new_server => Restarts::just_started().into(),
+            None => Arc::default(),
+        };
         Ok(Upstream {
             credentials: ArcSwap::from_pointee(credentials),
             cloud_auth,
@@ -149,6 +163,8 @@ impl Upstream {
                 .map(|earlier| earlier.scraper.clone())
                 .unwrap_or_default(),
             lookup: former.map(|earlier| earlier.lookup.clone()).unwrap_or_default(),
+            restarts,
+            timeline: former.map(|earlier| earlier.timeline.clone()).unwrap_or_default(),
             checker: Checker::default(),
             last_error: Mutex::default(),
             warned_of_cached_count: AtomicBool::new(false),
@@ -163,6 +179,11 @@ impl Upstream {
 
     pub fn name(&self) -> &Arc<str> {
         &self.config.name
+    }
+
+    /// Whether its engine runs in this process, so that each replica of a cluster has one of its own.
+    pub fn is_in_process(&self) -> bool {
+        self.engine.is_some()
     }
 
     /// What its engine has loaded, if that runs in this process.
@@ -265,6 +286,9 @@ impl Upstream {
         };
         // What comes back up at this address may be another engine.
         self.discovery.invalidate();
+        if !self.is_hosted() {
+            self.restarts.suspect();
+        }
         Err(error)
     }
 

@@ -1,5 +1,6 @@
 //! Reads an engine's `/metrics`, which takes nothing from its GPU.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,9 +10,11 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::Serialize;
-use tacho_core::api::dialect::ContextSource;
+use tacho_core::api::dialect::{CacheBlocks, ContextSource, Dialect};
 use tacho_core::meter::time::Timestamp;
-use tacho_core::observe::counters::{Comparison, Figures, Trend, TrendPoint};
+use tacho_core::observe::counters::{
+    Comparison, Figures, OutputCheck, OutputHistory, ProcessFacts, Trend, TrendPoint,
+};
 use tacho_store::wall_clock;
 
 use super::Upstream;
@@ -48,6 +51,8 @@ pub struct TokenTally {
 #[derive(Default)]
 struct State {
     trend: Trend,
+    process: ProcessFacts,
+    output_history: OutputHistory,
     error: Option<String>,
     /// The models behind a router whose figures were last asked for.
     routed: Vec<String>,
@@ -84,10 +89,13 @@ impl Scraper {
         self.token_tally.load().metered.load(Ordering::Acquire)
     }
 
-    fn add_reading(&self, figures: Figures, metered_before: u64) {
+    /// Tells whether a counter has started again.
+    fn add_reading(&self, figures: Figures, process: ProcessFacts, metered_before: u64) -> bool {
         let mut state = self.state.lock();
         let at = wall_clock::now();
         state.error = None;
+        state.process = process;
+        let restarts_before = state.trend.restarts;
         state.trend.add(figures, metered_before, at, clock::now());
         self.compare_if_due(&mut state);
         if state.pending.is_none() {
@@ -99,6 +107,7 @@ impl Scraper {
                 state.trend.note_quiet(self.metered());
             }
         }
+        state.trend.restarts > restarts_before
     }
 
     fn note_routed(&self, models: &[String]) {
@@ -112,6 +121,7 @@ impl Scraper {
             state.pending.take_if(|(_, _, running)| running.strong_count() == 0)
         {
             state.trend.compare(generated, at, self.metered());
+            state.output_history.add(at, generated);
         }
     }
 }
@@ -120,6 +130,18 @@ impl Upstream {
     pub fn token_tally(&self) -> Arc<TokenTally> {
         self.scraper.requests.fetch_add(1, Ordering::Relaxed);
         self.scraper.token_tally.load_full()
+    }
+
+    /// As the engine tells them, or else as its kind has them. `None` if its prefix cache is off.
+    pub fn cache_blocks(&self, dialect: &Dialect) -> Option<CacheBlocks> {
+        let process = self.scraper.state.lock().process;
+        let tokens = process.cache_block_tokens.unwrap_or(dialect.cache_blocks.tokens);
+        (!process.is_cache_off).then_some(CacheBlocks { tokens, ..dialect.cache_blocks })
+    }
+
+    /// What its engine counted within `period`, to be set against receipts. `None` if it was not read then.
+    pub fn output_check(&self, period: &Range<Timestamp>) -> Option<OutputCheck> {
+        self.scraper.state.lock().output_history.check(period)
     }
 
     /// `None` if it has told nothing.
@@ -239,7 +261,11 @@ impl Upstream {
             ));
             return false;
         };
-        self.scraper.add_reading(figures, metered_before);
+        let process = ProcessFacts::read(&text, own.as_deref());
+        self.restarts.note_metrics(&process);
+        if self.scraper.add_reading(figures, process, metered_before) {
+            self.restarts.suspect();
+        }
         true
     }
 }

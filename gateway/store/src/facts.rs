@@ -15,6 +15,8 @@ pub(super) enum Fact {
     PrunedBefore,
     /// The id of the cluster that this is, or belongs to.
     Cluster,
+    /// The key of the digests of prompts that a cluster's replicas share, in hex.
+    DigestKey,
     /// The id of a replica's data folder.
     Replica,
     /// How far a replica's copy of the tenants and keys has come.

@@ -15,6 +15,7 @@ pub mod ledger;
 mod migrations;
 mod name_search;
 mod prices;
+mod queue_refusals;
 mod replicas;
 mod secrets;
 mod sessions;
@@ -42,6 +43,7 @@ pub use self::foreign::query_foreign_database;
 use self::ledger::Ledger;
 pub use self::name_search::NameSearch;
 pub use self::prices::{CatalogVersion, Prices, StoredCatalog, TargetPrice, ValueChange};
+pub use self::queue_refusals::{QueueRefusal, QueueRefusals};
 pub use self::replicas::Replica;
 pub use self::secrets::Digest;
 pub use self::sessions::{Person, Sessions};
@@ -55,6 +57,7 @@ pub struct Store {
     pub directory: Directory,
     pub warnings: Warnings,
     pub benchmarks: Benchmarks,
+    pub queue_refusals: QueueRefusals,
     pub sessions: Sessions,
     pub prices: Prices,
     /// `None` on a single node.
@@ -96,6 +99,7 @@ impl Store {
             directory,
             warnings,
             benchmarks,
+            queue_refusals: QueueRefusals::new(database.clone()),
             sessions: Sessions(database.clone()),
             prices: Prices { database, local },
             membership,

@@ -21,6 +21,7 @@ pub(super) const SINGLE: Schema = Schema {
         include_str!("migrations/single/0004_benchmarks.sql"),
         include_str!("migrations/single/0005_prices.sql"),
         include_str!("migrations/single/0006_people.sql"),
+        include_str!("migrations/single/0007_explanations.sql"),
     ],
 };
 
@@ -40,6 +41,7 @@ pub(super) const CLUSTER: Schema = Schema {
         include_str!("migrations/cluster/0001_cluster.sql"),
         include_str!("migrations/cluster/0002_prices.sql"),
         include_str!("migrations/cluster/0003_people.sql"),
+        include_str!("migrations/cluster/0004_explanations.sql"),
     ],
 };
 

@@ -17,7 +17,7 @@ pub fn write_config(file: &Path, config: &str) {
         return std::fs::write(file, config).unwrap();
     };
     let schema =
-        format!("test_{:x}", xxhash_rust::xxh3::xxh3_64(file.as_os_str().as_encoded_bytes()));
+        format!("test_{:x}", twox_hash::XxHash3_64::oneshot(file.as_os_str().as_encoded_bytes()));
     let create = format!("CREATE SCHEMA IF NOT EXISTS {schema}");
     let created = Command::new("psql").args(["-X", "-c", &create, &postgres]).output().unwrap();
     assert!(created.status.success(), "{created:?}");

@@ -56,8 +56,10 @@ class Builtin(Engine):
     kind = "builtin"
     model = "any"
 
-    def __init__(self, folder: Path, model: str | Path, *flags: str) -> None:
-        port = free_port()
+    def __init__(
+        self, folder: Path, model: str | Path, *flags: str, port: int | None = None
+    ) -> None:
+        port = port or free_port()
         command: list[str | Path] = [
             TACHO,
             "engine",

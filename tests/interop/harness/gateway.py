@@ -50,6 +50,12 @@ class Gateway(Process):
         headers = {"authorization": f"Bearer {self.admin_token}"}
         return httpx2.post(f"{self.admin_url}/admin/v1/reload", headers=headers)
 
+    def admin(self, path: str, method: str = "GET") -> Json:
+        headers = {"authorization": f"Bearer {self.admin_token}"}
+        response = httpx2.request(method, f"{self.admin_url}/admin/v1/{path}", headers=headers)
+        body: Json = response.raise_for_status().json()
+        return body
+
     def upstreams(self) -> dict[str, Json]:
         page = get(f"{self.admin_url}/admin/v1/upstreams", self.admin_token)
         return {upstream["name"]: upstream for upstream in page["data"]}

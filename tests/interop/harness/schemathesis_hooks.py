@@ -9,4 +9,4 @@ import schemathesis
 def filter_case(_context: schemathesis.HookContext, case: schemathesis.Case[Any]) -> bool:
     query = case.query or {}
     groupings = [it.strip() for it in str(query.get("group_by", "")).split(",")]
-    return not (query.get("format") == "focus" and "tag" in groupings)
+    return not (query.get("format") == "focus" and {"tag", "session"} & set(groupings))

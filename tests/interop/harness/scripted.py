@@ -18,6 +18,7 @@ class Scripted(ThreadingHTTPServer):
     """A request may have `pause_ms` before its end, or `gated`, to wait for `gate`.
 
     One with `ticks` gets that many more tokens, ten a second.
+    One with `prefill_ms` has a long prompt, which holds up every tick for so long.
     One that has `events` is answered with those, and one that has `reply` with that document.
     """
 
@@ -27,6 +28,7 @@ class Scripted(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.gate = threading.Event()
+        self.step = threading.Lock()
         self.received: list[Json] = []
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -60,6 +62,10 @@ class Handler(BaseHTTPRequestHandler):
         output = min(request.get("max_tokens", OUTPUT_TOKENS), OUTPUT_TOKENS)
         usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": output}
         first = event({"choices": [{"index": 0, "delta": {"content": "a"}}]})
+        if "prefill_ms" in request:
+            usage["prompt_tokens"] = 4000
+            with self.server.step:
+                time.sleep(request["prefill_ms"] / 1000)
         finish = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": usage}
         rest = event(finish) + b"data: [DONE]\n\n"
         with contextlib.suppress(ConnectionError):
@@ -67,7 +73,8 @@ class Handler(BaseHTTPRequestHandler):
             self._begin("text/event-stream", first, len(first) * ticks + len(rest))
             for _ in range(ticks):
                 time.sleep(0.1)
-                self.wfile.write(first)
+                with self.server.step:
+                    self.wfile.write(first)
             time.sleep(request.get("pause_ms", 0) / 1000)
             if request.get("gated"):
                 self.server.gate.wait(120)

@@ -33,8 +33,8 @@ class TorchEngine(Engine):
 class Vllm(TorchEngine):
     kind = "vllm"
 
-    def __init__(self, folder: Path) -> None:
-        port = free_port()
+    def __init__(self, folder: Path, *flags: str | Path, port: int | None = None) -> None:
+        port = port or free_port()
         command: list[str | Path] = [
             *(CACHE / "vllm/bin/vllm", "serve", CHECKPOINT, "--served-model-name", self.model),
             *("--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"),
@@ -44,6 +44,7 @@ class Vllm(TorchEngine):
             *("--chat-template", SUPPORT / "tools.jinja"),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *("--enable-prompt-tokens-details", "--enable-per-request-metrics"),
+            *flags,
         ]
         env = {
             **LOCAL_AND_QUIET,

@@ -3,8 +3,10 @@
 //! A request is known by digests of its prompt up to the end of each message. It leaves only those of its
 //! whole prompt and of its last answers, so two that share no more than a system prompt never match.
 
+use std::hash::Hasher;
+
 use smallvec::SmallVec;
-use xxhash_rust::xxh3::Xxh3;
+use twox_hash::XxHash3_64;
 
 /// How many messages a turn may add and still be recognised.
 const MAX_ENDS: usize = 128;
@@ -64,18 +66,18 @@ impl MessageBoundaries {
 
     /// `scope` keeps apart what no engine would share. `tokens` is the estimate for the whole body.
     pub fn prefix_hashes(&self, body: &[u8], scope: &[&str], tokens: u64) -> PrefixHashes {
-        let mut hasher = Xxh3::new();
+        let mut hasher = XxHash3_64::new();
         let mut from = self.start;
         for part in scope.iter() {
             for bytes in [part.as_bytes(), b"\0"].iter() {
-                hasher.update(bytes);
+                hasher.write(bytes);
             }
         }
         let mark = |&end: &usize| {
-            hasher.update(&body[std::mem::replace(&mut from, end)..end]);
+            hasher.write(&body[std::mem::replace(&mut from, end)..end]);
             let new_bytes = self.ends[self.ends.len() - 1] - end;
             PrefixHash {
-                digest: hasher.digest(),
+                digest: hasher.finish(),
                 // Everything before the new bytes has been seen, including the tools, wherever they stand.
                 tokens: (tokens as f64 * (1.0 - new_bytes as f64 / body.len() as f64)) as u64,
                 is_remembered: self.answer_ends.contains(&end) || Some(&end) == self.ends.last(),

@@ -20,6 +20,7 @@ mod messages;
 pub mod native;
 mod node;
 pub mod origin;
+pub mod outline;
 mod paid_options;
 pub mod pattern;
 pub mod presets;

@@ -1,9 +1,13 @@
-//! Weighs the parts of a request that become its prompt, as the scanner passes over them.
+//! Weighs and digests the parts of a request that become its prompt, as the scanner passes over them.
 
 use super::conversation::MessageBoundaries;
 use super::estimate::{TOKENS_PER_ATTACHMENT, TokenEstimate};
+use super::outline::{self, Digest, MessageKind, Part};
 use super::tools::ToolKinds;
 use crate::wire::json::{JsonError, Kind, Scanner, Value};
+
+/// About how many bytes of text make a token.
+const BYTES_PER_TOKEN: u64 = 4;
 
 /// Passes over any value and weighs it as written.
 ///
@@ -20,6 +24,7 @@ pub(super) fn estimate_tokens<'a>(
 pub(super) struct Messages {
     pub weight: TokenEstimate,
     pub message_boundaries: MessageBoundaries,
+    pub outline: outline::Messages,
     pub attachments: Attachments,
     /// Whether one stands for an item that the provider has stored.
     pub has_item_reference: bool,
@@ -44,6 +49,9 @@ struct Parts {
     attachment_escapes: usize,
     has_stored_file: bool,
     tools: ToolKinds,
+    /// What the message that is being read has among its parts.
+    has_reasoning: bool,
+    has_tool_result: bool,
 }
 
 /// Passes over the messages of any protocol, giving each attachment a fixed allowance in place of its bytes.
@@ -54,25 +62,10 @@ pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, J
         message_boundaries: MessageBoundaries::starting_at(scanner.position()),
         ..Messages::default()
     };
-    let messages = scanner.capture(|scanner| {
-        scanner.if_array(|scanner| {
-            let mut role = Value::NULL;
-            let mut kind = Value::NULL;
-            scanner.if_object(|scanner, member| match &*member.name {
-                b"content" | b"output" => parts.read(scanner),
-                b"tools" => parts.tools.read_list(scanner),
-                b"role" => scanner.value().map(|value| role = value),
-                b"type" => scanner.value().map(|value| kind = value),
-                _ => scanner.skip(),
-            })?;
-            let is_call = kind.inner().ends_with(b"_call");
-            found
-                .message_boundaries
-                .add_message(scanner.position(), if is_call { b"assistant" } else { role.inner() });
-            found.has_item_reference |=
-                role.is_null() && kind.as_str().is_none_or(|name| name == "item_reference");
-            Ok::<_, JsonError>(())
-        })
+    let messages = scanner.capture(|scanner| match scanner.peek()? {
+        Kind::Array => scanner.array(|scanner| parts.read_message(scanner, &mut found)),
+        // The `input` of Responses may be one text.
+        _ => parts.read_sized(scanner).map(|text| found.outline.add(text, MessageKind::Question)),
     })?;
     Ok(parts.weigh(messages, scanner.unicode_escapes() - escapes_before, found))
 }
@@ -81,8 +74,13 @@ pub(super) fn estimate_messages(scanner: &mut Scanner<'_>) -> Result<Messages, J
 pub(super) fn estimate_parts(scanner: &mut Scanner<'_>) -> Result<Messages, JsonError> {
     let escapes_before = scanner.unicode_escapes();
     let mut parts = Parts::default();
-    let all = scanner.capture(|scanner| parts.read(scanner))?;
+    let all = scanner.capture(|scanner| parts.read(scanner).map(drop))?;
     Ok(parts.weigh(all, scanner.unicode_escapes() - escapes_before, Messages::default()))
+}
+
+/// Passes over a system prompt, which is a text or a list of parts.
+pub(super) fn digest_system(scanner: &mut Scanner<'_>) -> Result<Part, JsonError> {
+    Parts::default().read_sized(scanner)
 }
 
 impl Parts {
@@ -99,36 +97,118 @@ impl Parts {
         }
     }
 
-    fn read(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
-        match scanner.peek()? {
-            Kind::Object => self.read_part(scanner),
-            _ => scanner.if_array(|scanner| self.read_part(scanner)),
-        }
-    }
-
-    fn read_part(&mut self, scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
+    fn read_message(
+        &mut self,
+        scanner: &mut Scanner<'_>,
+        found: &mut Messages,
+    ) -> Result<(), JsonError> {
+        let attachments_before = self.attachments;
+        let mut role = Value::NULL;
         let mut kind = Value::NULL;
-        let mut has_attached_source = false;
-        scanner.if_object(|scanner, member| match &*member.name {
-            // A tool's result has parts of its own.
-            b"content" => self.read(scanner),
-            // The tool of Anthropic's `tool_addition`.
-            b"tool" => self.tools.read_tool(scanner),
-            b"type" => scanner.value().map(|value| kind = value),
-            name => {
-                let count_before = self.attachments.count;
-                self.read_member(name, scanner)?;
-                has_attached_source |= name == b"source" && self.attachments.count > count_before;
+        let mut digest = Digest::default();
+        let message = scanner.capture(|scanner| {
+            scanner.if_object(|scanner, member| {
+                let name = &*member.name;
+                let value = match name {
+                    b"content" | b"output" => {
+                        return self.read(scanner).map(|content| digest.add_named(name, content));
+                    }
+                    b"tools" => scanner.capture(|scanner| self.tools.read_list(scanner))?,
+                    _ => scanner.value()?,
+                };
+                match name {
+                    b"role" => role = value,
+                    b"type" => kind = value,
+                    b"reasoning" | b"reasoning_content" => self.has_reasoning |= value.is_truthy(),
+                    _ => {}
+                }
+                digest.add_member(name, value);
                 Ok(())
-            }
+            })
         })?;
-        self.attachments.images += u64::from(has_attached_source && kind.inner() == b"image");
+        let speaker = if kind.inner().ends_with(b"_call") { b"assistant" } else { role.inner() };
+        found.message_boundaries.add_message(scanner.position(), speaker);
+        found.has_item_reference |=
+            role.is_null() && kind.as_str().is_none_or(|name| name == "item_reference");
+
+        let has_reasoning = std::mem::take(&mut self.has_reasoning);
+        let has_tool_result = std::mem::take(&mut self.has_tool_result);
+        let message_kind = match speaker {
+            b"system" | b"developer" => MessageKind::System,
+            b"user" if !has_tool_result => MessageKind::Question,
+            b"assistant" => MessageKind::Answer { has_reasoning },
+            _ if kind.inner() == b"reasoning" => MessageKind::Answer { has_reasoning: true },
+            _ => MessageKind::Other,
+        };
+        let bytes = self.size_as_text(message, attachments_before);
+        found.outline.add(Part { digest, bytes }, message_kind);
         Ok(())
     }
 
-    fn read_member(&mut self, name: &[u8], scanner: &mut Scanner<'_>) -> Result<(), JsonError> {
-        let escapes_before = scanner.unicode_escapes();
-        let value = scanner.value()?;
+    fn read_sized(&mut self, scanner: &mut Scanner<'_>) -> Result<Part, JsonError> {
+        let attachments_before = self.attachments;
+        let mut digest = Digest::default();
+        let value = scanner.capture(|scanner| self.read(scanner).map(|read| digest = read))?;
+        let bytes = if value.is_null() { 0 } else { self.size_as_text(value, attachments_before) };
+        Ok(Part { digest, bytes })
+    }
+
+    /// The size of a value that has just been read, with an allowance in place of each attachment.
+    fn size_as_text(&self, value: Value<'_>, before: Attachments) -> u64 {
+        let allowance =
+            (self.attachments.count - before.count) * TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN;
+        value.raw().len() as u64 - (self.attachments.bytes - before.bytes) + allowance
+    }
+
+    fn read(&mut self, scanner: &mut Scanner<'_>) -> Result<Digest, JsonError> {
+        if scanner.peek()? != Kind::Array {
+            return self.read_part(scanner);
+        }
+        let mut digest = Digest::default();
+        scanner.array(|scanner| {
+            self.read_part(scanner).map(|part| digest = digest.followed_by(part))
+        })?;
+        Ok(digest)
+    }
+
+    /// A part of text has the digest that its text has alone.
+    fn read_part(&mut self, scanner: &mut Scanner<'_>) -> Result<Digest, JsonError> {
+        let mut digest = Digest::default();
+        if scanner.peek()? != Kind::Object {
+            let value = scanner.value()?;
+            return Ok(if value.is_null() { digest } else { Digest::of(value.raw()) });
+        }
+        let mut kind = Value::NULL;
+        let mut has_attached_source = false;
+        scanner.object(|scanner, member| {
+            match &*member.name {
+                // A tool's result has parts of its own.
+                b"content" => digest.add_named(b"content", self.read(scanner)?),
+                // The tool of Anthropic's `tool_addition`.
+                b"tool" => digest
+                    .add_member(b"tool", scanner.capture(|scanner| self.tools.read_tool(scanner))?),
+                b"type" => kind = scanner.value()?,
+                b"text" => digest.add(Digest::of(scanner.value()?.raw())),
+                name => {
+                    let count_before = self.attachments.count;
+                    let escapes_before = scanner.unicode_escapes();
+                    let value = scanner.value()?;
+                    self.note_member(name, value, scanner.unicode_escapes() - escapes_before);
+                    digest.add_member(name, value);
+                    has_attached_source |=
+                        name == b"source" && self.attachments.count > count_before;
+                }
+            }
+            Ok::<_, JsonError>(())
+        })?;
+        self.attachments.images += u64::from(has_attached_source && kind.inner() == b"image");
+        self.has_reasoning |= kind.inner().ends_with(b"thinking");
+        self.has_tool_result |= kind.inner() == b"tool_result";
+        Ok(digest)
+    }
+
+    /// Notes a part's member that has so many Unicode escapes, if it is an attachment.
+    fn note_member(&mut self, name: &[u8], value: Value<'_>, escapes: usize) {
         let (is_attachment, file_id) = match name {
             b"image_url" | b"input_audio" | b"audio_url" | b"video_url" => (true, Value::NULL),
             b"file_data" | b"file_url" => (true, Value::NULL),
@@ -141,7 +221,7 @@ impl Parts {
                 self.has_stored_file |= content.items().any(is_stored);
                 (matches!(kind.inner(), b"base64" | b"url" | b"file"), file_id)
             }
-            _ => return Ok(()),
+            _ => return,
         };
         self.has_stored_file |= file_id.is_truthy();
         if is_attachment && value.is_truthy() {
@@ -149,9 +229,8 @@ impl Parts {
             self.attachments.images += u64::from(name == b"image_url" && is_image_url(value));
             self.attachments.bytes += value.raw().len() as u64;
             self.attachment_weight += TokenEstimate::of_text(value.raw());
-            self.attachment_escapes += scanner.unicode_escapes() - escapes_before;
+            self.attachment_escapes += escapes;
         }
-        Ok(())
     }
 }
 

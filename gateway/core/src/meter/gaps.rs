@@ -12,10 +12,17 @@ const BUCKETS: usize = ((u32::BITS - PRECISION_BITS + 1) << PRECISION_BITS) as u
 /// one seldom misses the cache.
 const MAX_RECENT: usize = 16;
 
+/// Events that are closer than this came from one step of the engine, as accepted draft tokens do.
+const BURST_US: u32 = 1_000;
+const MIN_STEPS: u64 = 4;
+/// If fewer than one gap in so many is longer than a burst's, the engine is simply that fast.
+const MAX_EVENTS_PER_STEP: u64 = 8;
+
 pub(super) struct Gaps {
     recent: SmallVec<[u16; MAX_RECENT]>,
     buckets: Vec<u32>,
     count: u64,
+    in_bursts: u64,
     min_us: u32,
     max_us: u32,
 }
@@ -23,7 +30,7 @@ pub(super) struct Gaps {
 impl Default for Gaps {
     fn default() -> Self {
         let (recent, buckets) = Default::default();
-        Gaps { recent, buckets, count: 0, min_us: u32::MAX, max_us: 0 }
+        Gaps { recent, buckets, count: 0, in_bursts: 0, min_us: u32::MAX, max_us: 0 }
     }
 }
 
@@ -39,13 +46,28 @@ impl Gaps {
         }
         self.recent.push(bucket_of(us) as u16);
         self.count += 1;
+        self.in_bursts += u64::from(us < BURST_US);
         self.min_us = self.min_us.min(us);
         self.max_us = self.max_us.max(us);
     }
 
     /// The smallest gap that `percent` of all gaps do not exceed.
     pub fn percentile_ms(&self, percent: u64) -> f64 {
-        let rank = (self.count * percent).div_ceil(100);
+        f64::from(self.at_rank_us((self.count * percent).div_ceil(100))) / 1000.0
+    }
+
+    /// The time of one step when nothing holds the engine up. It is the lower quartile, since a long prefill that is
+    /// done in chunks may lengthen most of a stream's gaps.
+    pub fn usual_us(&self) -> Option<u32> {
+        let steps = self.count - self.in_bursts;
+        if steps >= MIN_STEPS.max(self.count / MAX_EVENTS_PER_STEP) {
+            Some(self.at_rank_us(self.in_bursts + steps.div_ceil(4)))
+        } else {
+            (self.count > 1).then_some(self.min_us)
+        }
+    }
+
+    fn at_rank_us(&self, rank: u64) -> u32 {
         let mut recent = self.recent.clone();
         recent.sort_unstable();
         let mut recent = recent.iter().map(|&bucket| usize::from(bucket)).peekable();
@@ -56,11 +78,10 @@ impl Gaps {
             below >= rank
         };
         let candidates = bucket_of(self.min_us)..if rank < self.count { BUCKETS } else { 0 };
-        let us = candidates
+        candidates
             .into_iter()
             .find(holds_rank)
-            .map_or(self.max_us, |bucket| middle_of(bucket).clamp(self.min_us, self.max_us));
-        f64::from(us) / 1000.0
+            .map_or(self.max_us, |bucket| middle_of(bucket).clamp(self.min_us, self.max_us))
     }
 }
 

@@ -6,6 +6,7 @@ pub mod bill;
 pub mod envelope;
 mod gaps;
 pub mod id;
+pub mod inference;
 mod opaque;
 mod pace;
 mod reading;
@@ -172,6 +173,11 @@ impl Meter {
     /// Stops timing events. From here on they wait for a slow client, so their arrival times are not the engine's.
     pub fn stop_timing(&mut self) {
         self.pace.stop();
+    }
+
+    /// The gap between output events while nothing holds the engine up. `None` until there have been two.
+    pub fn usual_gap_us(&self) -> Option<u32> {
+        self.pace.usual_gap_us()
     }
 
     /// The stream had no proper end, and the wait for one is not the engine's time.

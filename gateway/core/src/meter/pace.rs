@@ -47,6 +47,10 @@ impl TokenTiming {
         }
     }
 
+    pub fn usual_gap_us(&self) -> Option<u32> {
+        self.gaps.as_ref()?.usual_us()
+    }
+
     pub fn stop(&mut self) {
         self.stopped = true;
     }

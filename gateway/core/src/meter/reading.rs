@@ -191,6 +191,11 @@ impl Meter {
         reading.counted_input().map(|_| reading.tokens)
     }
 
+    /// The time of the prefill as the engine has given it so far, if it has.
+    pub fn engine_prefill_ms(&self) -> Option<f64> {
+        self.engine_times(&self.parts(), 0).prefill_ms
+    }
+
     /// Whether a finished request was billed for reasoning that it did not stream, or streamed only a summary of.
     pub fn hid_reasoning(&self, tokens: &Tokens) -> bool {
         let output = tokens.output.unwrap_or(0);

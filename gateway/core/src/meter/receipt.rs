@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,6 +11,7 @@ use strum::{EnumString, IntoStaticStr};
 
 use super::bill::Bill;
 use super::id::RequestId;
+use super::inference::{Cache, Stalls};
 use super::time::{Timestamp, rounded};
 use crate::api::endpoint::Route;
 use crate::api::error::Code;
@@ -53,6 +55,12 @@ pub struct Receipt {
     #[serde(default)]
     pub provider_cost: Option<Money>,
     pub flags: Vec<Word>,
+    /// Null if the upstream gave no count of cached tokens.
+    #[serde(default)]
+    pub cache: Option<Cache>,
+    /// Null for a hosted upstream, whose other traffic Tacho does not see.
+    #[serde(default)]
+    pub stalls: Option<Stalls>,
 }
 
 /// A string enum value, such as a flag or an error code. Unknown values are accepted, since releases add more.
@@ -224,6 +232,11 @@ impl Receipt {
             && !self.has_flag(Flag::ColdLoad)
     }
 
+    pub fn ended_at(&self) -> Timestamp {
+        let total = Duration::try_from_secs_f64(self.latency.total_ms.unwrap_or(0.0) / 1000.0);
+        self.started_at.after(total.unwrap_or_default())
+    }
+
     /// From sending the request to its first output.
     pub fn first_output_ms(&self) -> Option<f64> {
         let Latency { ttft_ms, ttft_source, total_ms, .. } = self.latency;
@@ -231,6 +244,15 @@ impl Receipt {
         match ttft_source? {
             TtftSource::Gateway => Some((ttft_ms? - (total_ms? - attempt_ms)).max(0.0)),
             TtftSource::Engine => ttft_ms,
+        }
+    }
+
+    /// From the request's start to its first output, with all its waits and attempts.
+    pub fn until_first_output_ms(&self) -> Option<f64> {
+        let Latency { ttft_ms, ttft_source, total_ms, .. } = self.latency;
+        match ttft_source? {
+            TtftSource::Gateway => ttft_ms,
+            TtftSource::Engine => Some(total_ms? - self.attempts.last()?.ms + ttft_ms?),
         }
     }
 
@@ -245,6 +267,14 @@ impl Receipt {
         let measured =
             || Some((self.attempts.last()?.ms - self.first_output_ms().unwrap_or(0.0)).max(0.001));
         self.engine.decode_ms.or_else(measured)
+    }
+
+    /// The receipt as the API shows it, which names no request of another tenant.
+    pub fn published(mut self) -> Receipt {
+        if let Some(stalls) = &mut self.stalls {
+            stalls.by.clear();
+        }
+        self
     }
 
     pub fn raise(&mut self, flag: Flag) {
@@ -332,6 +362,13 @@ impl Receipt {
         if is_raised {
             self.raise(flag);
         }
+    }
+}
+
+impl Tokens {
+    /// The input tokens that were not cached, if both are known.
+    pub fn computed_input(&self) -> Option<u64> {
+        Some(self.input?.saturating_sub(self.cached_input?))
     }
 }
 

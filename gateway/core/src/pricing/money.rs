@@ -45,6 +45,17 @@ impl Money {
         self.0 as f64 / 1e9
     }
 
+    /// What so many milliseconds cost, if this is the cost of an hour.
+    pub fn per_hour_for(self, ms: f64) -> Money {
+        let ms = Decimal::from_f64_retain(ms).unwrap_or_default();
+        Money::nearest(self.as_decimal().saturating_mul(ms) / Decimal::from(3_600_000))
+    }
+
+    /// To the nearest billionth that a float can tell, for amounts that are inferred.
+    pub fn times(self, factor: f64) -> Money {
+        Money(((self.0 as f64 * factor).round() as i64).clamp(-MOST, MOST))
+    }
+
     /// The nearest billionth, or the most that can be kept.
     pub fn nearest(amount: Decimal) -> Money {
         Money::rounded(amount, RoundingStrategy::MidpointAwayFromZero)

@@ -35,7 +35,7 @@ impl Rate {
     }
 
     /// Not rounded.
-    pub(super) fn cost_of(self, quantity: Quantity, unit: Unit) -> Decimal {
+    pub(crate) fn cost_of(self, quantity: Quantity, unit: Unit) -> Decimal {
         let share = Decimal::new(1, unit.row().per.ilog10());
         quantity.as_decimal().saturating_mul(self.0).saturating_mul(share)
     }

@@ -15,7 +15,7 @@ use tacho_store::DirectoryError;
 use super::Principal;
 use crate::admin::error::{AdminError, no_such};
 use crate::admin::extract::Input;
-use crate::app::Gateway;
+use crate::app::{Gateway, KnownRequest};
 use crate::config::Role;
 
 /// What a member may set on a key of their own. Each can only narrow what the tenant allows them.
@@ -47,6 +47,8 @@ pub enum Subject {
     KeyInPath,
     ReceiptInPath,
     RunningRequestInPath,
+    /// One that has ended, runs or was refused. The handler is given [`VisibleTenants`].
+    AnyRequestInPath,
     AdjustmentInPath,
     /// `tenant`, and for a member `end_user`. They are filled in if they are left out.
     UsageInQuery,
@@ -120,9 +122,7 @@ impl Reach<'_> {
         let (directory, ledger) = (&gateway.store.directory, &gateway.store.ledger);
         let refusal: Option<AdminError> = match subject {
             Subject::TenantList => {
-                request.extensions_mut().insert(VisibleTenants(
-                    self.roles.keys().map(|name| name.to_string()).collect(),
-                ));
+                request.extensions_mut().insert(self.visible_tenants());
                 None
             }
             Subject::TenantInPath | Subject::EndUserInPath => {
@@ -146,6 +146,13 @@ impl Reach<'_> {
                     .filter(|receipt| self.covers(&receipt.tenant, receipt.end_user.as_deref()));
                 receipt.is_none().then(|| no_such("receipt"))
             }
+            Subject::AnyRequestInPath => {
+                let found = gateway.find_request(first).await?;
+                let owner = found.as_ref().and_then(KnownRequest::owner);
+                request.extensions_mut().insert(self.visible_tenants());
+                (!owner.is_some_and(|(tenant, person)| self.covers(tenant, person)))
+                    .then(|| no_such("request"))
+            }
             Subject::AdjustmentInPath => {
                 let adjustment = ledger
                     .adjustment(first.into())
@@ -161,6 +168,10 @@ impl Reach<'_> {
             Subject::KeyInBody => return self.narrow_new_key(gateway, request).await,
         };
         refusal.map_or(Ok(request), Err)
+    }
+
+    fn visible_tenants(&self) -> VisibleTenants {
+        VisibleTenants(self.roles.keys().map(|name| name.to_string()).collect())
     }
 
     /// Whether the caller may reach something of `tenant` that is `person`'s.

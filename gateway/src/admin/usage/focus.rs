@@ -55,6 +55,10 @@ pub(super) fn complete(group_by: &mut Vec<Dimension>) -> Result<(), ApiError> {
         let problem = "may not have `tag` in FOCUS, since usage with two tags would be billed twice; use tag:NAME";
         return Err(ApiError::in_field(Code::InvalidValue, "group_by", problem));
     }
+    if group_by.contains(&Dimension::Session) {
+        let problem = "may not have `session` in FOCUS, which has no column for it";
+        return Err(ApiError::in_field(Code::InvalidValue, "group_by", problem));
+    }
     if !group_by.iter().any(|dimension| matches!(dimension, Dimension::Time(_))) {
         group_by.push(Dimension::Time(Step::Day));
     }

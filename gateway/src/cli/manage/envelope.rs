@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::Common;
 use super::client::Target;
 use super::table::{Column, Table, cell, items, plain};
+use super::{Common, Period};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -18,19 +18,15 @@ pub struct Options {
     /// Only the upstream of this name
     #[arg(long, value_name = "NAME")]
     upstream: Option<String>,
-    /// A date or an RFC 3339 time [default: a day before the end]
-    #[arg(long, value_name = "TIME")]
-    from: Option<String>,
-    /// The end, which is left out [default: now]
-    #[arg(long, value_name = "TIME")]
-    to: Option<String>,
+    #[command(flatten)]
+    period: Period,
     #[command(flatten)]
     common: Common,
 }
 
-pub fn run(Options { model, upstream, from, to, common }: Options) -> anyhow::Result<()> {
+pub fn run(Options { model, upstream, period, common }: Options) -> anyhow::Result<()> {
     let target = Target::new(&["envelope"]).with("model", model).with("upstream", upstream);
-    let all = common.connect()?.get(&target.with("from", from).with("to", to))?;
+    let all = common.connect()?.get(&period.narrowing(target))?;
     common.show(&all, |all| {
         let mut parts = items(&all["data"]).iter().map(describe).collect::<Vec<_>>();
         if parts.is_empty() {

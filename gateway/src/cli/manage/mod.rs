@@ -7,6 +7,7 @@ mod client;
 pub(super) mod cluster;
 pub(super) mod end_users;
 pub(super) mod envelope;
+pub(super) mod explain;
 pub(super) mod keys;
 mod limits;
 pub(super) mod requests;
@@ -46,6 +47,9 @@ struct Filters {
     /// Only this end user's
     #[arg(long, value_name = "NAME")]
     end_user: Option<String>,
+    /// Only this session's
+    #[arg(long, value_name = "ID")]
+    session: Option<String>,
     /// Only this model's
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -54,11 +58,28 @@ struct Filters {
     upstream: Option<String>,
 }
 
+#[derive(clap::Args)]
+struct Period {
+    /// A date or an RFC 3339 time [default: a day before the end]
+    #[arg(long, value_name = "TIME")]
+    from: Option<String>,
+    /// The end, which is left out [default: now]
+    #[arg(long, value_name = "TIME")]
+    to: Option<String>,
+}
+
+impl Period {
+    fn narrowing(self, target: Target) -> Target {
+        target.with("from", self.from).with("to", self.to)
+    }
+}
+
 impl Filters {
     fn narrowing(&self, target: Target) -> Target {
         (target.with("tenant", self.tenant.as_ref()))
             .with("key_id", self.key.as_ref())
             .with("end_user", self.end_user.as_ref())
+            .with("session", self.session.as_ref())
             .with("model", self.model.as_ref())
             .with("upstream", self.upstream.as_ref())
     }

@@ -112,6 +112,10 @@ pub(super) fn cell(value: &Value) -> String {
     }
 }
 
+pub(super) fn percent(share: &Value) -> String {
+    share.as_f64().map_or("-".into(), |share| format!("{:.1}%", share * 100.0))
+}
+
 /// Others choose these texts, and a terminal obeys control characters and changes of direction.
 pub(in crate::cli) fn plain(text: &str) -> String {
     let mut plain = String::new();

@@ -28,7 +28,7 @@ pub struct Options {
 
 #[derive(Default, PartialEq, clap::Args)]
 struct ReportOptions {
-    /// With commas between: tenant, key, end_user, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month.
+    /// With commas between: tenant, key, end_user, session, tag, tag:NAME, model, served_model, upstream, unit, hour, day, month.
     /// An empty value gives one total [default: tenant]
     #[arg(long, short, value_name = "NAMES")]
     group_by: Option<String>,

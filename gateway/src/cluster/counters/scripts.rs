@@ -309,7 +309,7 @@ fn name_of(scope: &Scope) -> Cow<'_, str> {
 
 /// A number that stands for the zone, the start of each period, and the latest that a day can have started by now.
 fn calendar(windows: &Windows, now: Timestamp) -> impl Iterator<Item = f64> {
-    let zone = xxhash_rust::xxh3::xxh3_64(String::from(windows.zone.clone()).as_bytes()) >> 16;
+    let zone = twox_hash::XxHash3_64::oneshot(String::from(windows.zone.clone()).as_bytes()) >> 16;
     let times =
         windows.each.map(|window| window.start).into_iter().chain([now.after(MAX_CLOCK_SKEW)]);
     [zone as f64].into_iter().chain(times.map(|time| time.unix_us() as f64))

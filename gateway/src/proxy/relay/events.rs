@@ -182,6 +182,9 @@ impl Relay<'_> {
     ) -> Result<(), ApiError> {
         stream.has_events = true;
         self.attempt.meter.observe_chunk(chunk, self.body.arrived);
+        if let Some(entry) = self.exchange.timeline_entry.as_mut().filter(|_| chunk.has_output()) {
+            entry.output(self.body.arrived, &self.attempt.meter);
+        }
         if let Some(held) = self
             .exchange
             .output
@@ -277,6 +280,9 @@ impl Relay<'_> {
             .await?;
             if clock::since(waiting_since) > SLOW_CLIENT_WAIT {
                 self.attempt.meter.stop_timing();
+                if let Some(entry) = &mut self.exchange.timeline_entry {
+                    entry.stop_timing();
+                }
             }
         }
         Ok(())

@@ -52,6 +52,7 @@ impl Exchange {
     pub(super) async fn relay(&mut self, routed: Box<Routed>) -> Option<Ending> {
         let Routed { mut attempt, request, connection } = *routed;
         self.deadlines.may_be_reasoning = attempt.may_hide_reasoning(self.shape);
+        self.enter_timeline(&attempt);
         let send = Box::pin(UpstreamResponse::to(request, connection));
         let UpstreamResponse { status, headers, mut body } =
             match self.deadlines.run_within(&mut self.downstream, send).await {

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::receipt::AttemptRecord;
 use tacho_core::meter::time::milliseconds;
-use tacho_core::routing::{State, Trigger};
+use tacho_core::routing::{ModelTargets, State, Trigger};
 
 use self::slot::SlotOutcome;
 use super::attempt::{Attempt, Placement};
@@ -91,7 +91,12 @@ impl Exchange {
                         self.begin_attempt(&placement, reason.unwrap_or(chosen_for.into()));
                         return Ok(placement);
                     }
-                    SlotOutcome::Blocked(trigger) => Some(trigger),
+                    SlotOutcome::Blocked(trigger) => {
+                        if trigger == Trigger::QueueFull {
+                            self.count_queue_refusal();
+                        }
+                        Some(trigger)
+                    }
                 }
             };
             if let Some(fallback) = self.plan.next_fallback(blocked_by) {
@@ -117,6 +122,16 @@ impl Exchange {
                 Box::pin(self.recheck_health()).await?;
             } else {
                 return Err(self.give_up(failed, blocked_by));
+            }
+        }
+    }
+
+    /// It counts against each upstream that had no room, even if a fallback then serves the request.
+    fn count_queue_refusal(&self) {
+        let ModelTargets { model, eligible, .. } = self.plan.current();
+        for upstream in eligible.iter().map(|&target| &model.upstreams[target]) {
+            if upstream.view().state.is_usable() {
+                self.gateway.store.queue_refusals.note(&model.config.name, upstream.name());
             }
         }
     }

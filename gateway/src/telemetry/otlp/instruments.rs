@@ -7,6 +7,7 @@ use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Histogram, MeterProvider};
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
+use tacho_core::explain::slo::Verdict;
 use tacho_core::meter::receipt::{Receipt, TokenSource};
 
 use super::Trace;
@@ -53,6 +54,7 @@ struct Provider {
     sdk: SdkMeterProvider,
     requests: Counter<u64>,
     refusals: Counter<u64>,
+    verdicts: Counter<u64>,
     tokens: Counter<u64>,
     cost: Counter<f64>,
     units: Counter<f64>,
@@ -79,6 +81,16 @@ impl Instruments {
         let group = Group { tenant: tenant.cloned(), model_and_upstream: None };
         let (provider, attributes) = self.provider_of(group);
         provider.refusals.add(1, &attributes.with(names::ERROR, code).0);
+    }
+
+    /// Goodput is of the whole service, so it has no tenant.
+    pub fn count_verdict(&self, model: &Arc<str>, verdict: Verdict) {
+        let (provider, attributes) =
+            self.provider_of(Group { tenant: None, model_and_upstream: None });
+        let attributes = attributes
+            .with(names::MODEL, model.clone())
+            .with("tacho.slo.result", <&str>::from(verdict));
+        provider.verdicts.add(1, &attributes.0);
     }
 
     pub fn record(&self, receipt: &Receipt, trace: &Trace) {
@@ -186,6 +198,7 @@ impl Provider {
         Provider {
             requests: counter("tacho.requests", "{request}"),
             refusals: counter("tacho.refusals", "{request}"),
+            verdicts: counter("tacho.slo.requests", "{request}"),
             tokens: counter("tacho.tokens", "{token}"),
             cost: meter.f64_counter("tacho.cost").with_unit("{currency}").build(),
             units: meter.f64_counter("tacho.billed_units").with_unit("{unit}").build(),

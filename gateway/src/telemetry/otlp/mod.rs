@@ -20,6 +20,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{Sampler, SpanExporter};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
+use tacho_core::explain::slo::Verdict;
 use tacho_core::meter::receipt::Receipt;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
@@ -109,6 +110,12 @@ impl Exporter {
     pub fn refuse(&self, tenant: Option<&Arc<str>>, code: &'static str) {
         if let Some(instruments) = &self.instruments {
             instruments.refuse(tenant, code);
+        }
+    }
+
+    pub fn count_verdict(&self, model: &Arc<str>, verdict: Verdict) {
+        if let Some(instruments) = &self.instruments {
+            instruments.count_verdict(model, verdict);
         }
     }
 

@@ -98,6 +98,14 @@ fn of_the_server(receipt: &Receipt) -> Attributes {
         .with("tacho.outcome", <&str>::from(receipt.outcome))
         .with_some("tacho.queue_ms", receipt.latency.queue_ms)
         .with_some("tacho.budget_wait_ms", receipt.latency.budget_wait_ms)
+        .with_some(
+            "tacho.inferred.cache_cause",
+            receipt.cache.as_ref().map(|cache| cache.cause.clone()),
+        )
+        .with_some(
+            "tacho.inferred.stalled_ms",
+            receipt.stalls.as_ref().and_then(|stalls| stalls.ms),
+        )
         .with_some("tacho.cost", receipt.cost.map(|cost| cost.to_string()))
         .with_some("tacho.provider_cost", receipt.provider_cost.map(|cost| cost.to_string()))
         .with_some("tacho.price_source", receipt.price_source.map(<&str>::from))

@@ -107,6 +107,7 @@ impl Heartbeat {
         let Membership { server, database, cluster_id, .. } = &*self.membership;
         let connection = server.connect(TIMEOUT)?;
         prepare(server, &connection, Some(cluster_id), &self.currency)?;
+        self.membership.read_digest_key(&connection)?;
         database.close_idle();
         Ok(connection)
     }

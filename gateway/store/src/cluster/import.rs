@@ -12,7 +12,7 @@ use crate::sql::{AdvisoryLock, Connection, Result, Value, values};
 use crate::{Currency, LedgerSettings, PostgresSettings, StoreError, at};
 
 /// The tables, each after those that it refers to, with the column that numbers its rows.
-const TABLES: [(&str, Option<&str>); 18] = [
+const TABLES: [(&str, Option<&str>); 19] = [
     ("tenants", None),
     ("keys", Some("seq")),
     ("secrets", None),
@@ -31,6 +31,7 @@ const TABLES: [(&str, Option<&str>); 18] = [
     ("end_users", None),
     ("statements", Some("seq")),
     ("statement_tenants", None),
+    ("queue_refusals", None),
 ];
 
 /// A file in the data folder of a node that has been moved.

@@ -4,9 +4,9 @@ mod heartbeat;
 mod import;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -57,6 +57,7 @@ pub struct Membership {
     has_left: Mutex<bool>,
     /// Whether PostgreSQL answers, but without this cluster's data.
     has_lost_database: AtomicBool,
+    digest_key: OnceLock<u128>,
 }
 
 impl Membership {
@@ -88,6 +89,18 @@ impl Membership {
             let _ =
                 tokio::time::timeout(REFRESH_TIMEOUT, beaten.wait_for(|beat| *beat > asked)).await;
         }
+    }
+
+    /// The key of the digests of prompts. `None` until PostgreSQL has once been reached.
+    pub fn digest_key(&self) -> Option<u128> {
+        self.digest_key.get().copied()
+    }
+
+    fn read_digest_key(&self, connection: &Connection) -> Result<()> {
+        let hex: Option<String> = facts::get(connection, Fact::DigestKey)?;
+        let key = hex.and_then(|hex| u128::from_str_radix(&hex, 16).ok());
+        let _ = self.digest_key.set(key.ok_or(StoreError::Unreadable(0))?);
+        Ok(())
     }
 
     /// Only the first caller gets the receiver.
@@ -171,7 +184,11 @@ pub(super) fn join(
         beaten: watch::Sender::new(Instant::now()),
         has_left: false.into(),
         has_lost_database: false.into(),
+        digest_key: OnceLock::new(),
     });
+    if membership.server.is_up() {
+        database.with(|connection| membership.read_digest_key(connection))?;
+    }
     let heartbeat =
         Heartbeat::new(membership.clone(), directory.clone(), mirror, local.clone(), currency);
     let thread = std::thread::Builder::new().name("heartbeat".into());

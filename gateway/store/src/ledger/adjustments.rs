@@ -120,6 +120,7 @@ impl Adjustment {
             model,
             upstream: "",
             served_model: model,
+            session: "",
             sums,
         }
     }

@@ -46,6 +46,8 @@ pub(super) fn receipts(random: &mut Rng, count: usize, has_other_units: bool) ->
         receipt.model = pick(random, &["m", "m2"]).into();
         receipt.served_model = pick(random, &[&receipt.model, &receipt.model, "m", "spare"]).into();
         receipt.upstream = pick(random, &["u", "v"]).into();
+        receipt.session = Some(format!("s{}", receipt.started_at.unix_us() / 1000 % 7))
+            .filter(|name| name != "s2");
         receipt.end_user =
             Some(pick(random, &["", "x", "x\0y", "日本"])).filter(|text| !text.is_empty());
         let tags =

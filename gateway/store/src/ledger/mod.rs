@@ -6,6 +6,7 @@
 
 pub(crate) mod adjustments;
 mod append;
+mod cache_misses;
 mod end_users;
 mod erasure;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod queries;
 mod recovery;
 mod retention;
 mod rows;
+mod running;
 mod search;
 mod shipper;
 mod spend;
@@ -36,12 +38,12 @@ use std::time::{Duration, Instant};
 use dashmap::DashMap;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tacho_core::meter::id::RequestId;
-use tacho_core::meter::receipt::{Receipt, Word};
-use tacho_core::meter::time::{Timestamp, milliseconds};
+use tacho_core::meter::receipt::Receipt;
 use tokio::sync::watch;
 
 pub use self::adjustments::{Adjustment, AdjustmentError, Correction};
 use self::append::Appends;
+pub use self::cache_misses::{CacheMisses, Grouping};
 pub use self::end_users::{EndUserUse, Spent};
 use self::journal::{Journal, Segment};
 pub(super) use self::journal::{copy_journals, has_journal_folder, has_journals, has_live_journal};
@@ -50,6 +52,7 @@ use self::outbox::Outbox;
 pub use self::outbox::{Shipped, Waiting};
 pub use self::retention::CautiousClock;
 use self::retention::Retention;
+pub use self::running::{RequestProgress, Running};
 pub use self::search::{Cursor, Filter, Page};
 use self::shipper::Shipper;
 use self::writer::Writer;
@@ -107,6 +110,7 @@ struct OpenRequest {
     receipt: Receipt,
     /// How often the receipt has been changed.
     version: u32,
+    progress: RequestProgress,
 }
 
 /// Receipts that are not yet in the database.
@@ -118,21 +122,6 @@ struct Backlog {
     journal_failed: bool,
     urgent: bool,
     closing: bool,
-}
-
-/// A request that has not ended.
-#[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
-pub struct Running {
-    pub id: RequestId,
-    started_at: Timestamp,
-    elapsed_ms: f64,
-    tenant: Arc<str>,
-    key_id: Arc<str>,
-    end_user: Option<String>,
-    model: Arc<str>,
-    upstream: Arc<str>,
-    route: Word,
-    stream: bool,
 }
 
 /// A receipt that the ledger has taken.
@@ -243,7 +232,15 @@ impl Ledger {
 
     /// Notes a running request, with the receipt that it gets if this process dies.
     pub fn begin(&self, receipt: Receipt, since: Instant) {
-        self.open.insert(receipt.id, Box::new(OpenRequest { since, receipt, version: 0 }));
+        self.open.insert(
+            receipt.id,
+            Box::new(OpenRequest {
+                since,
+                receipt,
+                version: 0,
+                progress: RequestProgress::default(),
+            }),
+        );
     }
 
     /// Changes the receipt that a running request gets if this process dies.
@@ -254,27 +251,6 @@ impl Ledger {
         }
     }
 
-    /// This process's running requests, in no order.
-    pub fn running(&self, is_wanted: impl Fn(&Receipt) -> bool) -> Vec<Running> {
-        let describe = |OpenRequest { since, receipt, .. }: &OpenRequest| Running {
-            id: receipt.id,
-            started_at: receipt.started_at,
-            elapsed_ms: milliseconds(since.elapsed()),
-            tenant: receipt.tenant.clone(),
-            key_id: receipt.key_id.clone(),
-            end_user: receipt.end_user.clone(),
-            model: receipt.model.clone(),
-            upstream: receipt.upstream.clone(),
-            route: receipt.route.clone(),
-            stream: receipt.stream,
-        };
-        self.open
-            .iter()
-            .filter(|open| is_wanted(&open.receipt))
-            .map(|open| describe(&open))
-            .collect()
-    }
-
     /// Takes an open request's receipt. This comes before [`Ledger::record`], so the writer never notes as open a
     /// request whose receipt it has already stored.
     pub fn end(&self, id: RequestId) -> Option<Receipt> {
@@ -282,9 +258,10 @@ impl Ledger {
     }
 
     /// Ends a request that will have no receipt.
-    pub fn withdraw(&self, id: RequestId) {
-        self.end(id);
+    pub fn withdraw(&self, id: RequestId) -> Option<Receipt> {
+        let receipt = self.end(id);
         self.backlog.lock().withdrawn.push(id);
+        receipt
     }
 
     /// Waits until a receipt is as safe as the configuration demands, and tells whether it is.

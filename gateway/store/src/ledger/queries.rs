@@ -1,5 +1,6 @@
 //! Reading the ledger, up to the last receipt that was recorded.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
 
 use super::usage::{self, Report, ReportError, UsageQuery};
-use super::{Cursor, Filter, Ledger, Page, Waiting, outbox, search};
+use super::{Cursor, Filter, Ledger, Page, Waiting, outbox, retention, search};
 use crate::StoreError;
 use crate::sql::Connection;
 
@@ -96,6 +97,45 @@ impl Ledger {
             Ok((gathered, after.map(|position| Timestamp::from_unix_us(position.started_at))))
         };
         self.primary_database.run(read).await
+    }
+
+    /// Gathers, in order of their start, the receipts that began within `times` and may have been at one of `upstreams`.
+    pub async fn fold_at_upstreams<T: Send + 'static>(
+        &self,
+        upstreams: Vec<String>,
+        times: Range<Timestamp>,
+        mut gathered: T,
+        gather: impl Fn(&mut T, &Receipt) + Send + 'static,
+    ) -> Result<T, StoreError> {
+        if !self.catch_up().await {
+            return Err(StoreError::Behind);
+        }
+        let read = move |connection: &Connection| {
+            let start = Cursor { started_at: times.start.unix_us(), seq: 0 };
+            let mut next = (!upstreams.is_empty()).then_some(start);
+            while let Some(after) = next {
+                let page = search::page_at_upstreams(connection, &upstreams, after, times.end)?;
+                for receipt in &page.receipts {
+                    gather(&mut gathered, receipt);
+                }
+                next = page.next;
+            }
+            Ok(gathered)
+        };
+        self.primary_database.run(read).await
+    }
+
+    /// The time from which every receipt is still there, if any was ever deleted.
+    pub async fn pruned_before(&self) -> Result<Option<Timestamp>, StoreError> {
+        self.primary_database.run(retention::pruned_before).await
+    }
+
+    /// When the oldest receipt began.
+    pub async fn first_start(&self) -> Result<Option<Timestamp>, StoreError> {
+        self.catch_up().await;
+        self.primary_database
+            .run(|connection| connection.value("SELECT min(started_at) FROM receipts", &[]))
+            .await
     }
 
     /// Receipts in the order in which they were stored, from after the one numbered `after`.

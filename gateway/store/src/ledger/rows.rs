@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use serde::de::DeserializeOwned;
 use tacho_core::meter::id::RequestId;
+use tacho_core::meter::inference::Cache;
 use tacho_core::meter::receipt::{
     EngineTimes, Failure, InterToken, Latency, Receipt, Speed, Tokens,
 };
@@ -24,9 +25,10 @@ pub(super) const COLUMNS: &str = "id, started_at, trace_id, tenant, key_id, end_
     speed_method, speed_tokens, speed_ms, tokens_per_second, \
     engine_prefill_ms, engine_decode_ms, engine_itl_ms, draft_tokens, draft_accepted, \
     price_input, price_cached_input, price_cache_write, price_output, cost, flags, \
-    service_tier, price_source, lines, provider_cost";
+    service_tier, price_source, lines, provider_cost, \
+    cache_cause, cache_message, cache_lost_tokens, cache_lost_ms, cache_lost_cost, cache_previous, cache_reason, stalls";
 
-pub(super) const WIDTH: usize = 52;
+pub(super) const WIDTH: usize = 60;
 
 static INSERT: LazyLock<String> = LazyLock::new(|| {
     let places = places(WIDTH + 2);
@@ -61,6 +63,7 @@ pub(super) fn insert(connection: &Connection, receipts: &[&Receipt]) -> Result<u
 
 pub(super) fn values_of(receipt: &Receipt) -> [Value<'_>; WIDTH] {
     let Receipt { tokens, latency, speed, engine, price, error, .. } = receipt;
+    let cache = receipt.cache.as_ref();
     let count = |tokens: Option<u64>| tokens.map(u64::cast_signed);
     values![
         receipt.id.as_str(),
@@ -115,6 +118,14 @@ pub(super) fn values_of(receipt: &Receipt) -> [Value<'_>; WIDTH] {
         receipt.price_source.map(<&str>::from),
         Json(&receipt.lines),
         receipt.provider_cost.map(Money::billionths),
+        cache.map(|cache| &*cache.cause),
+        cache.and_then(|cache| cache.message),
+        count(cache.and_then(|cache| cache.lost_tokens)),
+        cache.and_then(|cache| cache.lost_ms),
+        cache.and_then(|cache| cache.lost_cost).map(Money::billionths),
+        cache.and_then(|cache| cache.previous.as_ref()).map(RequestId::as_str),
+        cache.and_then(|cache| cache.reason.as_deref()),
+        receipt.stalls.as_ref().map(Json),
     ]
 }
 
@@ -180,6 +191,8 @@ pub(super) fn read(row: &dyn Row) -> Result<Receipt> {
         price_source: row.word()?,
         lines: row.json()?,
         provider_cost: row.money()?,
+        cache: row.cache()?,
+        stalls: row.json()?,
     };
     Ok(receipt.with_lines())
 }
@@ -243,6 +256,20 @@ impl Columns<'_> {
         let code = self.get::<Option<String>>()?;
         let upstream_status = self.get()?;
         Ok(code.map(|code| Failure { code: code.into(), upstream_status }))
+    }
+
+    fn cache(&mut self) -> Result<Option<Cache>> {
+        let cause = self.get::<Option<String>>()?;
+        let cache = Cache {
+            cause: Default::default(),
+            message: self.get()?,
+            lost_tokens: self.count()?,
+            lost_ms: self.get()?,
+            lost_cost: self.money()?,
+            previous: self.word()?,
+            reason: self.get::<Option<String>>()?.map(Into::into),
+        };
+        Ok(cause.map(|cause| Cache { cause: cause.into(), ..cache }))
     }
 
     fn price(&mut self) -> Result<Option<Price>> {

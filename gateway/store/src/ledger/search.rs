@@ -22,6 +22,7 @@ pub struct Filter {
     pub tenant: Option<String>,
     pub key_id: Option<String>,
     pub end_user: Option<String>,
+    pub session: Option<String>,
     pub model: Option<String>,
     pub served_model: Option<String>,
     pub upstream: Option<String>,
@@ -76,13 +77,11 @@ pub(super) fn page(
         &format!(
             "{its_test} AND (started_at, seq) < (?, ?) ORDER BY started_at DESC, seq DESC LIMIT ?"
         ),
-        [after.started_at, after.seq, i64::from(limit) + 1],
+        values![after.started_at, after.seq, i64::from(limit) + 1],
     )?;
     let has_more = found.len() > limit as usize;
     found.truncate(limit as usize);
-    let last = found.last().filter(|_| has_more);
-    let next =
-        last.map(|(receipt, seq)| Cursor { started_at: receipt.started_at.unix_us(), seq: *seq });
+    let next = found.last().filter(|_| has_more).map(Cursor::at);
     Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
 }
 
@@ -98,7 +97,7 @@ pub(super) fn feed(
     let first: i64 = first.unwrap_or(last);
     let end = last.min(first + FEED_REACH);
     let tests = "seq > ? AND seq <= ? ORDER BY seq LIMIT ?";
-    let found = filter.select(connection, "NOT INDEXED", tests, [after, end, limit.into()])?;
+    let found = filter.select(connection, "NOT INDEXED", tests, values![after, end, limit])?;
     let next = found.last().filter(|_| found.len() == limit as usize).map_or(end, |(_, seq)| *seq);
     Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
 }
@@ -115,20 +114,48 @@ pub(super) fn last_number(connection: &Connection) -> Result<i64> {
     Ok(connection.value(sql, &[])?.unwrap_or(0))
 }
 
-pub(super) fn each_within<E: From<StoreError>>(
+pub(super) fn each<E: From<StoreError>>(
     connection: &Connection,
-    times: Range<i64>,
+    filter: &Filter,
     mut visit: impl FnMut(&Receipt, &Folded) -> Result<(), E>,
 ) -> Result<(), E> {
-    let sql = format!(
-        "SELECT {COLUMNS}, folded_end_user, folded_tags FROM receipts WHERE started_at >= ? AND started_at < ?"
-    );
-    connection.each(&sql, &values![times.start, times.end], |row| {
+    let (source, values) = filter.source(connection);
+    let sql = format!("SELECT {COLUMNS}, folded_end_user, folded_tags {source}");
+    connection.each(&sql, &values, |row| {
         visit(
             &rows::read(row)?,
             &Folded { end_user: row.get(rows::WIDTH)?, tags: row.get(rows::WIDTH + 1)? },
         )
     })
+}
+
+/// The next receipts in order of their start, of those that `upstreams` had an attempt of or may have had.
+pub(super) fn page_at_upstreams(
+    connection: &Connection,
+    upstreams: &[String],
+    after: Cursor,
+    until: Timestamp,
+) -> Result<Page<Option<Cursor>>> {
+    const PAGE: usize = 2_000;
+    // A receipt's `upstream` is that of its last attempt. Only one with a failed attempt can have had another.
+    let rest = format!(
+        "(upstream IN ({}) OR attempts LIKE '%\"error\"%') AND (started_at, seq) > (?, ?) ORDER BY started_at, seq LIMIT {PAGE}",
+        places(upstreams.len())
+    );
+    let values = upstreams.iter().map(Value::from).chain(values![after.started_at, after.seq]);
+    let filter = Filter { to: Some(until), ..Filter::default() };
+    let found = filter.select(connection, "INDEXED BY receipts_by_time", &rest, values)?;
+    let last = found.last().filter(|_| found.len() == PAGE);
+    Ok(Page {
+        next: last.map(Cursor::at),
+        receipts: found.into_iter().map(|(receipt, _)| receipt).collect(),
+    })
+}
+
+impl Cursor {
+    fn at((receipt, seq): &(Receipt, i64)) -> Cursor {
+        Cursor { started_at: receipt.started_at.unix_us(), seq: *seq }
+    }
 }
 
 impl Filter {
@@ -138,6 +165,7 @@ impl Filter {
         let by = |column| (format!("receipts_by_{column}"), "TRUE".into());
         let slow = SLOW.into_iter().find(|&ms| self.min_ttft_ms >= Some(ms.into()));
         match (self, slow) {
+            (Filter { session: Some(_), .. }, _) => by("session"),
             (Filter { key_id: Some(_), .. }, _) => by("key"),
             (Filter { end_user: Some(_), .. }, _) => by("end_user"),
             (Filter { outcome: Some(outcome), .. }, _) if *outcome != Outcome::Ok => {
@@ -151,20 +179,39 @@ impl Filter {
         }
     }
 
+    /// The `FROM` and `WHERE` of a query for these receipts, and its values.
+    pub(super) fn source(&self, connection: &Connection) -> (String, Vec<Value<'static>>) {
+        let (index, its_test) = self.best_index();
+        self.source_by(connection, &format!("INDEXED BY {index}"), &its_test)
+    }
+
     /// Gives each receipt with its `seq`.
-    fn select(
+    fn select<'a>(
         &self,
         connection: &Connection,
         index: &str,
         rest: &str,
-        its_values: [i64; 3],
+        its_values: impl IntoIterator<Item = Value<'a>>,
     ) -> Result<Vec<(Receipt, i64)>> {
+        let (source, values) = self.source_by(connection, index, rest);
+        let values: Vec<Value<'a>> = values.into_iter().chain(its_values).collect();
+        let read = |row: &dyn Row| Ok((rows::read(row)?, row.get(rows::WIDTH)?));
+        connection.all(&format!("SELECT {COLUMNS}, seq {source}"), &values, read)
+    }
+
+    fn source_by(
+        &self,
+        connection: &Connection,
+        index: &str,
+        rest: &str,
+    ) -> (String, Vec<Value<'static>>) {
         let text = |text: &Option<String>| text.clone().map(Value::from);
         let time = |time: Option<Timestamp>| time.map(Value::from);
         let conditions = [
             ("tenant = ?", text(&self.tenant)),
             ("key_id = ?", text(&self.key_id)),
             ("end_user = ?", text(&self.end_user)),
+            ("session = ?", text(&self.session)),
             ("model = ?", text(&self.model)),
             ("served_model = ?", text(&self.served_model)),
             ("upstream = ?", text(&self.upstream)),
@@ -173,15 +220,11 @@ impl Filter {
             ("started_at >= ?", time(self.from)),
             ("started_at < ?", time(self.to)),
         ];
-        let (mut tests, mut values): (Vec<_>, Vec<_>) =
+        let (mut tests, values): (Vec<_>, Vec<_>) =
             conditions.into_iter().filter_map(|(test, value)| Some((test, value?))).unzip();
         tests.push(rest);
-        values.extend(its_values.map(Value::Integer));
         let index = connection.either(index, "");
-        let tests = tests.join(" AND ");
-        let sql = format!("SELECT {COLUMNS}, seq FROM receipts {index} WHERE {tests}");
-        let read = |row: &dyn Row| Ok((rows::read(row)?, row.get(rows::WIDTH)?));
-        connection.all(&sql, &values, read)
+        (format!("FROM receipts {index} WHERE {}", tests.join(" AND ")), values)
     }
 }
 

@@ -25,6 +25,9 @@ pub(super) fn receipt(started_at_ms: i64) -> Receipt {
         "service_tier": "flex", "price_source": "catalog", "provider_cost": "0.000000002",
         "lines": [{"unit": "from_a_later_release", "quantity": 1.5, "rate": "0.25", "cost": "0.000000001", "unpriced": true, "model": "o"}],
         "cost": "0.000000001", "flags": ["count_mismatch"],
+        "cache": {"cause": "from_a_later_release", "message": 2, "lost_tokens": 9, "lost_ms": 4.1, "lost_cost": "0.25",
+                  "previous": RequestId::new(started_at, 1), "reason": "another"},
+        "stalls": {"ms": 5.1, "caused_ms": null, "unexplained_ms": 5.2, "by": [{"request": RequestId::new(started_at, 2), "ms": 5.1}]},
     }))
     .unwrap()
 }

@@ -81,6 +81,7 @@ pub struct Dialect {
     /// How its 500 and 501 replies to bad input read, in lower case.
     pub input_errors: &'static [&'static str],
     pub cache_scope: Option<CacheScope>,
+    pub cache_blocks: CacheBlocks,
 
     // What a translated request must look like.
     /// The ways to switch reasoning in chat. The next is tried when one is refused or does not apply.
@@ -188,6 +189,15 @@ pub enum CallIds {
     /// Letters, digits, `_` and `-`.
     Word,
     NineAlphanumerics,
+}
+
+/// How much of a prompt a cache can hold. Where models differ these are the largest, so that no hit is taken for a miss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheBlocks {
+    /// Only whole blocks of so many tokens are cached.
+    pub tokens: u64,
+    /// A shorter prefix is not cached at all.
+    pub min_tokens: u64,
 }
 
 /// How an engine is told whose cached prompts a request may reuse.

@@ -1,8 +1,8 @@
 //! A row for each kind of upstream.
 
 use super::{
-    CacheScope, CallIds, ClaudeHost, ContextSource, Counter, Dialect, Fim, KeyHeader, Reasoning,
-    ReasoningField, Residency, RunningCount, Tokenizer, Totals, Unstreamable,
+    CacheBlocks, CacheScope, CallIds, ClaudeHost, ContextSource, Counter, Dialect, Fim, KeyHeader,
+    Reasoning, ReasoningField, Residency, RunningCount, Tokenizer, Totals, Unstreamable,
 };
 use crate::api::adapt::ENGINE_OPTIONS;
 use crate::api::capability::Capability;
@@ -118,6 +118,7 @@ const PLAIN: Dialect = Dialect {
     cuts_prompts_from: None,
     input_errors: &[],
     cache_scope: None,
+    cache_blocks: CacheBlocks { tokens: 64, min_tokens: 0 },
     reasoning: &[Reasoning::Effort],
     reasoning_field: ReasoningField::Named("reasoning_content"),
     needs_reasoning_history: false,
@@ -140,6 +141,7 @@ const VLLM_FIELDS: Option<&[&str]> =
 const HOSTED: Dialect = Dialect {
     engine_fields: Some(&[]),
     hosted: true,
+    cache_blocks: CacheBlocks { tokens: 128, min_tokens: 1_024 },
     may_hide_reasoning: true,
     default_completions_cap: COMPLETIONS_CAP,
     reasoning_field: ReasoningField::Nowhere,
@@ -174,6 +176,7 @@ pub static LLAMA_SWAP: Dialect = Dialect {
 
 pub static LLAMA_CPP: Dialect = Dialect {
     name: "llama.cpp",
+    cache_blocks: CacheBlocks { tokens: 1, min_tokens: 0 },
     fim: Fim::Infill,
     tokenizer: Tokenizer::Content,
     residency: Some(Residency::Props),
@@ -200,6 +203,7 @@ pub static LLAMA_CPP: Dialect = Dialect {
 
 pub static VLLM: Dialect = Dialect {
     name: "vllm",
+    cache_blocks: CacheBlocks { tokens: 16, min_tokens: 0 },
     engine_fields: VLLM_FIELDS,
     fim: Fim::Template,
     tokenizer: Tokenizer::Prompt,
@@ -244,6 +248,7 @@ pub static SGLANG: Dialect = Dialect {
 
 pub static BUILTIN: Dialect = Dialect {
     name: "builtin",
+    cache_blocks: CacheBlocks { tokens: 16, min_tokens: 0 },
     engine_fields: Some(&["top_k", "min_p", "repetition_penalty"]),
     fim: Fim::Template,
     capabilities: &[Capability::Chat, Capability::Tools],
@@ -324,6 +329,7 @@ pub static AZURE: Dialect = Dialect {
 
 pub static ANTHROPIC: Dialect = Dialect {
     name: "anthropic",
+    cache_blocks: CacheBlocks { tokens: 1, min_tokens: 4_096 },
     serves_only_claude: true,
     key_header: KeyHeader::XApiKey,
     protocols: &[Protocol::Messages],
@@ -343,6 +349,7 @@ pub static BEDROCK: Dialect = Dialect {
 
 pub static VERTEX: Dialect = Dialect {
     name: "vertex",
+    cache_blocks: CacheBlocks { tokens: 4_096, min_tokens: 4_096 },
     claude: Some(ClaudeHost::Vertex),
     takes_provider_state: true,
     needs_call_signatures: true,
@@ -352,6 +359,7 @@ pub static VERTEX: Dialect = Dialect {
 /// Gemini, on its OpenAI-compatible routes.
 pub static GEMINI: Dialect = Dialect {
     name: "gemini",
+    cache_blocks: CacheBlocks { tokens: 4_096, min_tokens: 4_096 },
     takes_provider_state: true,
     needs_call_signatures: true,
     host_suffixes: &["generativelanguage.googleapis.com"],
@@ -360,6 +368,7 @@ pub static GEMINI: Dialect = Dialect {
 
 pub static OPENROUTER: Dialect = Dialect {
     name: "openrouter",
+    cache_blocks: CacheBlocks { tokens: 128, min_tokens: 4_096 },
     unstreamable: &[Unstreamable::LogprobsWithTools],
     // The default is that of the provider behind it.
     default_completions_cap: None,
@@ -389,6 +398,7 @@ pub static GROQ: Dialect = Dialect {
 
 pub static DEEPSEEK: Dialect = Dialect {
     name: "deepseek",
+    cache_blocks: CacheBlocks { tokens: 64, min_tokens: 64 },
     may_hide_reasoning: false,
     chat_caps: &[Field::MaxTokens],
     default_completions_cap: None,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::tool_names::is_word_letter;
 use crate::api::dialect::CallIds;
@@ -80,7 +80,7 @@ impl HistoryIds {
     }
 
     fn digest(&self, id: &str, seed: u64) -> String {
-        let digits = format!("{:016x}", xxh3_64_with_seed(id.as_bytes(), seed));
+        let digits = format!("{:016x}", XxHash3_64::oneshot_with_seed(seed, id.as_bytes()));
         if self.rule == CallIds::NineAlphanumerics {
             digits[..9].into()
         } else {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 /// OpenAI's limit, which is the lowest.
 const MAX_NAME_BYTES: usize = 64;
@@ -108,8 +108,10 @@ impl ToolNames {
             if is_valid && self.by_function.get(&joined).is_none_or(|known| known.is(&tool)) {
                 joined
             } else {
-                let digest =
-                    format!("_{:08x}", xxh3_64(format!("{namespace}\"{name}").as_bytes()) as u32);
+                let digest = format!(
+                    "_{:08x}",
+                    XxHash3_64::oneshot(format!("{namespace}\"{name}").as_bytes()) as u32
+                );
                 let letters = joined.replace(|letter| !is_word_letter(letter), "_");
                 // The end is kept, since that is where a namespaced name says what the tool does.
                 let kept = &letters[letters.len().saturating_sub(MAX_NAME_BYTES - digest.len())..];

@@ -17,7 +17,9 @@ pub(super) struct Series<'a> {
 }
 
 impl<'a> Exposition<'a> {
-    pub fn read(text: &'a str, is_wanted: impl Fn(&Series<'a>) -> bool) -> Exposition<'a> {
+    /// With no `engine`, it has every series.
+    pub fn of_engine(text: &'a str, engine: Option<&str>) -> Exposition<'a> {
+        let is_wanted = |series: &Series<'a>| engine.is_none() || series.label("engine") == engine;
         let lines = text.lines().map(crate::wire::text::trim);
         Exposition(lines.filter_map(Series::read).filter(is_wanted).take(MAX_SERIES).collect())
     }

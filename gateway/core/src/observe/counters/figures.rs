@@ -51,8 +51,7 @@ pub struct Draft {
 impl Figures {
     /// `None` if it has none of them. `engine` picks one of several that share the text.
     pub fn read(text: &str, engine: Option<&str>) -> Option<Figures> {
-        let all =
-            Exposition::read(text, |series| engine.is_none() || series.label("engine") == engine);
+        let all = Exposition::of_engine(text, engine);
         let count = |names: &[&str]| all.sum(names).map(|value| value as u64);
         let level = |names: &[&str]| all.level(names).map(|value| value as u64);
         // llama.cpp's count leaves out the cached ones, which older builds do not count at all.

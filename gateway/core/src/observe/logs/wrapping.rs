@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 const MAX_PREFIX_BYTES: usize = 256;
 
@@ -68,7 +68,7 @@ pub(super) fn writer(text: &str, process: Option<u32>) -> Writer {
     let port = bracketed.split_once(']').and_then(|(port, _)| port.trim().parse().ok());
     let port = port.filter(|_| before.split_whitespace().all(is_stamp));
     Writer {
-        container: container.map(|name| xxh3_64(name.as_bytes())),
+        container: container.map(|name| XxHash3_64::oneshot(name.as_bytes())),
         process: journald_pid.or(process),
         router_port: port,
     }

@@ -7,12 +7,13 @@ use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 use tacho_core::api::error::ApiError;
+use tacho_core::explain::slo::Slo;
 use tacho_core::meter::receipt::Method;
-use tacho_core::meter::spread::Samples;
+use tacho_core::meter::spread::{Samples, share};
 use tacho_core::meter::time::{milliseconds, rounded};
 
 use crate::cli::manage::Common;
-use crate::cli::manage::table::{Column, cell, items, plain, table};
+use crate::cli::manage::table::{Column, cell, items, percent, plain, table};
 use crate::cli::source::environment;
 use crate::config::{Config, Secret};
 use crate::upstream::{Measured, ModelRegistry, Upstream, Workload};
@@ -45,6 +46,12 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 128, requires = "url")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=200_000))]
     prompt_words: u32,
+    /// Find the highest level at which 95% of requests have their first token within this time
+    #[arg(long, value_name = "MS", requires = "url")]
+    ttft_ms: Option<f64>,
+    /// The same for the mean time between tokens. With both, a request must meet both
+    #[arg(long, value_name = "MS", requires = "url")]
+    itl_ms: Option<f64>,
 }
 
 pub(super) async fn run(
@@ -53,6 +60,9 @@ pub(super) async fn run(
     max_tokens: u32,
     common: &Common,
 ) -> anyhow::Result<()> {
+    let has_slo = options.ttft_ms.or(options.itl_ms).is_some();
+    let slo = has_slo.then(|| Slo::new(options.ttft_ms, options.itl_ms, None)).transpose();
+    let slo = slo.map_err(|_| anyhow!("--ttft-ms and --itl-ms must be above zero"))?;
     let upstream = &*connect(&options).await?.upstreams[0].clone();
     let listed = || {
         super::only_model(upstream.listed_models().iter().map(|model| model.id.clone()).collect())
@@ -77,13 +87,27 @@ pub(super) async fn run(
         let calls =
             calls.map(|_| upstream.measure(&model, workload)).buffer_unordered(at_once as usize);
         let results: Vec<_> = calls.inspect(|_| bar.inc(1)).collect().await;
-        levels.push(level(at_once, &results, began.elapsed()));
+        levels.push(level(at_once, &results, began.elapsed(), slo));
     }
     bar.finish_and_clear();
 
     let first_error = levels.iter().find_map(|level| level["first_error"].as_str().map(plain));
-    common.show(&json!({"model": model, "data": levels}), |report| table(columns(), report));
-    first_error.map_or(Ok(()), |error| bail!("some requests failed, and are in no figure. {error}"))
+    let holds =
+        |level: &&Value| slo.is_some_and(|slo| level["goodput"].as_f64() >= Some(slo.target));
+    let holds_at =
+        levels.iter().filter(holds).filter_map(|level| level["concurrency"].as_u64()).max();
+    common.show(&json!({"model": model, "data": levels, "holds_at": holds_at}), |report| {
+        let goodput = Column::of("GOODPUT", |level| percent(&level["goodput"])).aligned_right();
+        let verdict = match holds_at {
+            Some(level) => format!("\nThe highest level that meets the objective is {level}."),
+            None if has_slo => "\nNo level meets the objective.".into(),
+            None => String::new(),
+        };
+        table(columns().into_iter().chain(has_slo.then_some(goodput)), report) + &verdict
+    });
+    first_error.map_or(Ok(()), |error| {
+        bail!("some requests failed, and are in no figure but goodput. {error}")
+    })
 }
 
 async fn connect(options: &Options) -> anyhow::Result<ModelRegistry> {
@@ -108,7 +132,12 @@ async fn connect(options: &Options) -> anyhow::Result<ModelRegistry> {
     Ok(registry)
 }
 
-fn level(concurrency: u32, results: &[Result<Measured, ApiError>], wall: Duration) -> Value {
+fn level(
+    concurrency: u32,
+    results: &[Result<Measured, ApiError>],
+    wall: Duration,
+    slo: Option<Slo>,
+) -> Value {
     let measured = || results.iter().flatten();
     let spread = |figure: &dyn Fn(&Measured) -> Option<f64>| {
         measured().filter_map(figure).collect::<Samples>().spread()
@@ -125,11 +154,20 @@ fn level(concurrency: u32, results: &[Result<Measured, ApiError>], wall: Duratio
     };
     let output: u64 = measured().filter_map(|measured| measured.reading.tokens.output).sum();
     let errors = || results.iter().filter_map(|result| result.as_ref().err());
+    let goodput = |slo: Slo| {
+        let meets = |Measured { reading, .. }: &&Measured| {
+            reading.ttft.is_some_and(|(ttft_ms, _)| {
+                slo.is_met_by(ttft_ms, reading.itl_ms.mean.unwrap_or(0.0))
+            })
+        };
+        share(measured().filter(meets).count() as f64, results.len() as f64)
+    };
     json!({
         "concurrency": concurrency,
         "requests": results.len(),
         "errors": errors().count(),
         "first_error": errors().next().map(|error| &error.message),
+        "goodput": slo.and_then(goodput),
         "output_tokens": output,
         "ms": milliseconds(wall),
         "total_tokens_per_second": (output > 0).then(|| rounded(output as f64 / wall.as_secs_f64())),

@@ -13,6 +13,7 @@ pub enum Dimension {
     Tenant,
     Key,
     EndUser,
+    Session,
     /// Usage with several tags is in the group of each.
     EachTag,
     /// The value of the tag of this name.
@@ -49,6 +50,7 @@ impl Dimension {
             | Dimension::Upstream
             | Dimension::Unit
             | Dimension::Time(_) => Detail::Model,
+            Dimension::Session => Detail::Session,
             Dimension::Tenant => Detail::Tenant,
             Dimension::Key => Detail::Key,
             Dimension::EndUser | Dimension::EachTag | Dimension::Tag(_) => Detail::EndUser,
@@ -79,6 +81,7 @@ impl Group {
                     Dimension::Tenant => given(labels.tenant),
                     Dimension::Key => given(labels.key_id),
                     Dimension::EndUser => given(labels.end_user),
+                    Dimension::Session => given(labels.session),
                     Dimension::EachTag => tag,
                     Dimension::Tag(name) => tags.get(name).map(String::as_str),
                     Dimension::Model => given(labels.model),
@@ -136,6 +139,7 @@ impl fmt::Display for Dimension {
             Dimension::Tenant => "tenant",
             Dimension::Key => "key_id",
             Dimension::EndUser => "end_user",
+            Dimension::Session => "session",
             Dimension::EachTag => "tag",
             Dimension::Tag(name) => return write!(formatter, "tag:{name}"),
             Dimension::Model => "model",
@@ -155,6 +159,7 @@ impl FromStr for Dimension {
             "tenant" => Dimension::Tenant,
             "key" | "key_id" => Dimension::Key,
             "end_user" => Dimension::EndUser,
+            "session" => Dimension::Session,
             "tag" => Dimension::EachTag,
             "model" => Dimension::Model,
             "served_model" => Dimension::ServedModel,

@@ -94,8 +94,11 @@ pub(in crate::ledger) fn answer(
             .filter(|id| id.starts_with("key_"))
             .map(|_| String::new()));
     }
-    let UsageQuery { window, zone, group_by, after, size, .. } = &query;
     let needs = Needs::of(&query);
+    if needs.detail == Detail::Session && query.window.start == Timestamp::default() {
+        query.window.start = retention::pruned_before(connection)?.unwrap_or_default();
+    }
+    let UsageQuery { window, zone, group_by, after, size, .. } = &query;
     if (needs.units || needs.served_model)
         && let Some(percent) = backfill::unfinished(connection)?
     {
@@ -261,7 +264,7 @@ fn scan<E: From<StoreError>>(
         );
     }
     let mut visit = |entry: Entry<'_>| visit(entry.labels(), entry.sums.clone());
-    search::each_within(connection, times.clone(), |receipt, folded| {
+    search::each(connection, &scope.receipts_within(times.clone()), |receipt, folded| {
         visit(Entry::of(receipt).folded(folded))
     })?;
     adjustments::within(connection, times)?

@@ -67,6 +67,7 @@ impl Table {
             model: &row.text(4)?,
             upstream: &row.text(5)?,
             served_model: &row.text(if self == Table::Fallbacks { 6 } else { 4 })?,
+            session: "",
         };
         let mut sums = Sums::default();
         for (sum, column) in sums.totals.0.iter_mut().zip(MEASURES_AT..) {
@@ -128,6 +129,7 @@ impl Detail {
             Detail::Model => &[Span::Quarter],
             Detail::Tenant => &[Span::Month, Span::Day, Span::Hour, Span::Quarter],
             Detail::Key | Detail::EndUser => &[Span::Month, Span::Quarter],
+            Detail::Session => &[],
         }
     }
 }
@@ -168,7 +170,7 @@ fn add_to<'a>(
     for (entry, sums) in entries {
         let start = Span::Quarter.around(entry.at.unix_us()).start;
         let labels = if table == Table::Usage { entry.labels().as_asked() } else { entry.labels() };
-        quarters.entry((start, labels)).or_default().add(sums);
+        quarters.entry((start, labels.at(Detail::EndUser))).or_default().add(sums);
     }
     if quarters.is_empty() {
         return Ok(());
@@ -194,7 +196,7 @@ fn upsert<'a>(
     rows: impl Iterator<Item = (Rollup, i64, Labels<'a>, Sums)>,
 ) -> Result<()> {
     let rows = rows.map(|(Rollup { detail, span, .. }, start, labels, sums)| {
-        let Labels { tenant, key_id, end_user, tags, model, upstream, served_model } = labels;
+        let Labels { tenant, key_id, end_user, tags, model, upstream, served_model, .. } = labels;
         let key = values![
             detail as i64,
             span as i64,
@@ -305,7 +307,16 @@ pub(super) fn rename_end_user(
         (
             rollup,
             start,
-            Labels { tenant, key_id, end_user: new_name, tags, model, upstream, served_model },
+            Labels {
+                tenant,
+                key_id,
+                end_user: new_name,
+                tags,
+                model,
+                upstream,
+                served_model,
+                session: "",
+            },
             sums.clone(),
         )
     });

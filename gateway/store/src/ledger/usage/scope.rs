@@ -1,12 +1,14 @@
 //! The labels that usage is attributed to, and filters on them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::totals::Totals;
 use tacho_core::meter::unit_totals::UnitTotals;
 
+use crate::ledger::Filter;
 use crate::ledger::labels::Folded;
 
 /// Each level keeps the labels of those before it. The numbers are stored.
@@ -18,6 +20,8 @@ pub(super) enum Detail {
     Key = 2,
     /// And the tags.
     EndUser = 3,
+    /// Sessions are too many to have totals, so they are added up from the receipts.
+    Session = 4,
 }
 
 /// An empty one is absent. They are in the order of the table's key.
@@ -31,6 +35,7 @@ pub(super) struct Labels<'a> {
     pub model: &'a str,
     pub upstream: &'a str,
     pub served_model: &'a str,
+    pub session: &'a str,
 }
 
 /// What a row of totals adds up.
@@ -50,6 +55,7 @@ pub(in crate::ledger) struct Entry<'a> {
     pub model: &'a str,
     pub upstream: &'a str,
     pub served_model: &'a str,
+    pub session: &'a str,
     pub sums: Sums,
 }
 
@@ -59,6 +65,7 @@ pub struct Scope {
     pub tenant: Option<String>,
     pub key_id: Option<String>,
     pub end_user: Option<String>,
+    pub session: Option<String>,
     /// A name and a value.
     pub tag: Option<(String, String)>,
     pub model: Option<String>,
@@ -77,6 +84,7 @@ impl<'a> Entry<'a> {
             model: &receipt.model,
             upstream: &receipt.upstream,
             served_model: &receipt.served_model,
+            session: receipt.session.as_deref().unwrap_or_default(),
             sums: Sums { totals: Totals::of(receipt), units: UnitTotals::of(receipt) },
         }
     }
@@ -91,8 +99,17 @@ impl<'a> Entry<'a> {
     }
 
     pub(super) fn labels(&self) -> Labels<'_> {
-        let Entry { tenant, key_id, end_user, model, upstream, served_model, .. } = *self;
-        Labels { tenant, key_id, end_user, tags: &self.tags, model, upstream, served_model }
+        let Entry { tenant, key_id, end_user, model, upstream, served_model, session, .. } = *self;
+        Labels {
+            tenant,
+            key_id,
+            end_user,
+            tags: &self.tags,
+            model,
+            upstream,
+            served_model,
+            session,
+        }
     }
 
     #[cfg(test)]
@@ -125,6 +142,7 @@ impl Labels<'_> {
             tenant: kept(self.tenant, Detail::Tenant),
             key_id: kept(self.key_id, Detail::Key),
             end_user: kept(self.end_user, Detail::EndUser),
+            session: kept(self.session, Detail::Session),
             tags: kept(self.tags, Detail::EndUser),
             ..self
         }
@@ -142,11 +160,19 @@ impl Scope {
     /// The least that has the labels that it chooses by.
     pub(super) fn detail(&self) -> Detail {
         match self {
+            Scope { session: Some(_), .. } => Detail::Session,
             Scope { end_user: Some(_), .. } | Scope { tag: Some(_), .. } => Detail::EndUser,
             Scope { key_id: Some(_), .. } => Detail::Key,
             Scope { tenant: Some(_), .. } => Detail::Tenant,
             _ => Detail::Model,
         }
+    }
+
+    /// It leaves out the end user and the tag, which a receipt may have otherwise than the totals do.
+    pub(super) fn receipts_within(&self, times: Range<i64>) -> Filter {
+        let Scope { tenant, key_id, session, model, upstream, .. } = self.clone();
+        let [from, to] = [times.start, times.end].map(|us| Some(Timestamp::from_unix_us(us)));
+        Filter { tenant, key_id, session, model, upstream, from, to, ..Filter::default() }
     }
 
     /// The columns that must have given values.
@@ -167,6 +193,7 @@ impl Scope {
         is(&self.tenant, labels.tenant)
             && is(&self.key_id, labels.key_id)
             && is(&self.end_user, labels.end_user)
+            && is(&self.session, labels.session)
             && is(&self.model, labels.model)
             && is(&self.upstream, labels.upstream)
             && self.tag.as_ref().is_none_or(|(name, value)| labels.tags().get(name) == Some(value))

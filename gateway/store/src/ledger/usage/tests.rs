@@ -41,6 +41,7 @@ fn query(random: &mut Rng, grain_ms: i64) -> UsageQuery {
         key_id: some(&["a1", "none"]),
         end_user: some(&["x", "x\0y"]),
         tag: some(&["a", ""]).map(|value| ("team".into(), value)),
+        session: None,
         model: some(&["m"]),
         upstream: some(&["v"]),
     };
@@ -74,6 +75,7 @@ fn by_hand(entries: &[Entry<'_>], query: &UsageQuery) -> BTreeMap<Vec<Option<Str
                 Dimension::Tenant => given(entry.tenant),
                 Dimension::Key => given(entry.key_id),
                 Dimension::EndUser => given(entry.end_user),
+                Dimension::Session => given(entry.session),
                 Dimension::EachTag => tag.clone(),
                 Dimension::Tag(name) => tags.get(name).cloned(),
                 Dimension::Model => given(entry.model),
@@ -121,6 +123,16 @@ fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pr
 
     let rows: usize = (0..150).map(|_| check(&connection, &entries, query(&mut random, 1))).sum();
     assert!(rows > 2_000, "{rows}");
+    let mut by_session = |round: usize| {
+        let mut query = query(&mut random, 1);
+        match round % 2 {
+            0 => query.group_by.push(Dimension::Session),
+            _ => query.scope.session = Some("s1".into()),
+        }
+        check(&connection, &entries, query)
+    };
+    let rows: usize = (0..30).map(&mut by_session).sum();
+    assert!(rows > 200, "{rows}");
 
     retention::prune(&connection, Timestamp::from_unix_us(i64::MAX / 1_000), 1_000).unwrap();
     assert!(!connection.exists("SELECT 1 FROM receipts", &[]).unwrap());

@@ -1,0 +1,8 @@
+//! The routes that say why requests were slow or costly.
+
+pub(super) mod cache_misses;
+pub(super) mod capacity;
+pub(super) mod costs;
+mod period;
+pub(super) mod request;
+mod traffic;
