@@ -229,3 +229,23 @@ tests:
         eval_time: 17m
         exp_samples:
           - { labels: '{alertname="TachoAdmittingLocally", severity="warning", instance="a"}', value: 1 }
+
+  - name: one model misses its objective, one meets it, and one has too few requests to tell
+    interval: 1m
+    input_series:
+      - { series: 'up{job="tacho", instance="a"}', values: 1x30 }
+      - { series: 'tacho_slo_target_ratio{model="busy"}', values: 0.95x30 }
+      - { series: 'tacho_slo_requests_total{model="busy", result="met"}', values: 0+90x30 }
+      - { series: 'tacho_slo_requests_total{model="busy", result="refused"}', values: 0+10x30 }
+      - { series: 'tacho_slo_target_ratio{model="lenient"}', values: 0.8x30 }
+      - { series: 'tacho_slo_requests_total{model="lenient", result="met"}', values: 0+90x30 }
+      - { series: 'tacho_slo_requests_total{model="lenient", result="slow"}', values: 0+10x30 }
+      - { series: 'tacho_slo_target_ratio{model="quiet"}', values: 0.95x30 }
+      - { series: 'tacho_slo_requests_total{model="quiet", result="met"}', values: 0x30 }
+      - { series: 'tacho_slo_requests_total{model="quiet", result="slow"}', values: 0+1x30 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 14m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="TachoGoodputLow", severity="warning", model="busy"}', value: 1 }

@@ -68,6 +68,20 @@ groups:
         annotations:
           summary: One in twenty requests for {{ $labels.model }} waits over 10 s for its first token.
 
+      # Only for models that have an `slo`, and with at least 20 requests in the window.
+      - alert: TachoGoodputLow
+        expr: >-
+          sum by (namespace, model) (rate(tacho_slo_requests_total{result="met"}[10m]))
+          / sum by (namespace, model) (rate(tacho_slo_requests_total[10m]))
+          < max by (namespace, model) (tacho_slo_target_ratio)
+          and sum by (namespace, model) (increase(tacho_slo_requests_total[10m])) >= 20
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the requests for {{ $labels.model }} meet its objective.
+            `tacho capacity` says at which load it breaks.
+
       - alert: TachoUpstreamDown
         expr: max by (namespace, upstream) (tacho_upstream_state{state=~"down|ejected"}) == 1
         for: 5m

@@ -64,7 +64,10 @@ fn the_documented_metrics_are_the_real_ones() {
         "[warnings]\nwebhook_url = {:?}\nwebhook_secret_env = \"ENGINE_KEY\"",
         receiver.url()
     );
-    let (upstream, tacho) = rig("compatible", &webhook);
+    let with_slo = "[[models]]\nname = 'other'\nupstreams = ['engine']\nslo = { ttft_ms = 1 }";
+    let (upstream, tacho) = rig("compatible", &format!("{webhook}\n{with_slo}"));
+    crate::explanations::stall_a_stream(&upstream, &tacho.client, &tacho.client);
+    tacho.chat(crate::explanations::turn("", 2, 0));
     let budget = json!({"tokens": 1, "per": "total", "enforce": false});
     tacho.admin.patch("/admin/v1/tenants/default", json!({"limits": {"budgets": [budget]}}));
     upstream.answer(|wire| {

@@ -19,7 +19,7 @@ fn count_by_request(upstream: &Upstream) {
 }
 
 /// Turn 1 has two messages, and each later one two more.
-fn turn(time: &str, number: usize, cached: impl Into<Value>) -> Value {
+pub fn turn(time: &str, number: usize, cached: impl Into<Value>) -> Value {
     let mut messages =
         vec![json!({"role": "system", "content": format!("{time} {}", SYSTEM.repeat(100))})];
     for position in 1..2 * number {
@@ -177,8 +177,13 @@ fn the_built_in_engine_hits_unless_its_cache_is_off() {
     }
 }
 
-/// An engine with one step at a time: a token every 10 ms for 1.5 s, or a prefill of 600 ms for a request with a `seed`.
-fn stalling(upstream: &Upstream) {
+/// Gives the replies of a stream and of a long prompt that holds it up. The upstream takes one step at a time: a token
+/// every 10 ms, or a prefill of 600 ms for a request with a `seed`.
+pub fn stall_a_stream(
+    upstream: &Upstream,
+    streaming: &Client,
+    prompting: &Client,
+) -> (Reply, Reply) {
     let step = Arc::new(Mutex::new(()));
     upstream.answer_each(move |received, wire| {
         if received.json()["seed"].is_null() {
@@ -194,6 +199,11 @@ fn stalling(upstream: &Upstream) {
             wire.events([finish(), usage(9_000, 1)]).done();
         }
     });
+    let mut call = streaming.send("POST", CHAT, request(true));
+    call.head();
+    sleep_ms(100);
+    let cold = prompting.post(CHAT, turn("", 1, 0));
+    (call.finish(), cold)
 }
 
 #[test]
@@ -201,14 +211,9 @@ fn a_tenant_sees_how_long_it_stalled_and_only_the_operator_whose_prefill_it_was(
     let issuer = Issuer::start();
     let (upstream, tacho) =
         rig("llama.cpp", &format!("hourly_cost = 2\n{}", issuer.admin_settings()));
-    stalling(&upstream);
     let acme = tacho.client_of(json!({"name": "acme"}), json!({})).header("x-tacho-user", "ann");
     let rival = tacho.client_of(json!({"name": "rival-marker"}), json!({}));
-    let mut call = acme.send("POST", CHAT, request(true));
-    call.head();
-    sleep_ms(100);
-    let cold = rival.post(CHAT, turn("", 1, 0));
-    let victim = call.finish();
+    let (victim, cold) = stall_a_stream(&upstream, &acme, &rival);
 
     let receipt = |id: &str| tacho.admin.get(&format!("/admin/v1/requests/{id}")).json();
     assert_between(&receipt(victim.id())["stalls"]["ms"], 500.0, 1_200.0);
@@ -323,7 +328,9 @@ fn a_running_a_waiting_and_a_refused_request_are_explained() {
             .text()
             .contains("for a slot at an upstream")
     );
-    assert!(failure(&mut tacho.cli(&["explain", "req_0"])).contains("no such request"));
+    assert!(
+        failure(&mut tacho.cli(&["explain", "req_0"])).contains("There is no request with that id")
+    );
 }
 
 #[test]

@@ -66,6 +66,7 @@ def test_a_stall_is_traced_to_a_prefill_on_another_replica(cluster, scripted):
         assert second.get(path)["state"] == "running"
         long = [{"role": "user", "content": SYSTEM}]
         culprit = request_id(second.chat(rivals_key, messages=long, prefill_ms=1500))
+        scripted.gate.set()
         read.result()
     (cause,) = second.get(path)["stalled_by"]
     assert (cause["request"], cause["tenant"]) == (culprit, "rival")

@@ -39,6 +39,7 @@ def test_every_curl_in_the_manual_succeeds(llama_gateway):
 def test_every_management_command_in_the_manual_succeeds(llama_gateway):
     pages = README.read_text() + (ROOT / "docs" / "cli.md").read_text()
     commands = "tenants|keys|end-users|usage|requests|upstreams|cluster|envelope|bench|reload"
+    commands += "|cache-misses|costs|capacity"
     examples = re.findall(rf"^tacho (?:{commands}).*$", pages, re.MULTILINE)
     llama_gateway.client.generate(messages=[{"role": "user", "content": "Hi"}], max_tokens=2)
     script = "\n".join([f'tacho() {{ "{TACHO}" "$@"; }}', *examples])

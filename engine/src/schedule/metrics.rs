@@ -32,7 +32,7 @@ const SHAPES: [&str; 3] = ["decode", "prefill", "mixed"];
 
 type Labels = Vec<(&'static str, String)>;
 type MetricFamily<M> = Family<Labels, M, fn() -> M>;
-type Ratio = Gauge<f64, AtomicU64>;
+type FloatGauge = Gauge<f64, AtomicU64>;
 
 /// Declares each series once: its field, type, name, help, maker, and any label of its own.
 macro_rules! series {
@@ -60,7 +60,6 @@ macro_rules! series {
         impl Default for Metrics {
             fn default() -> Metrics {
                 let mut registry = Registry::default();
-                register_start_time(&mut registry);
                 $(
                     let $field = MetricFamily::<$type>::new_with_constructor($new);
                     registry.register($name, $help, $field.clone());
@@ -97,9 +96,9 @@ macro_rules! series {
 series! {
     running: Gauge = "vllm:num_requests_running", "Sequences that are running", Default::default;
     waiting: Gauge = "vllm:num_requests_waiting", "Sequences that wait to run", Default::default;
-    usage: Ratio = "vllm:kv_cache_usage_perc", "The share of pages that sequences use, from 0 to 1", Default::default;
-    usage_by_old_name: Ratio = "vllm:gpu_cache_usage_perc", "The same, by its older name", Default::default;
-    hit_rate: Ratio = "vllm:gpu_prefix_cache_hit_rate", "The share of prompt tokens that were cached", Default::default;
+    usage: FloatGauge = "vllm:kv_cache_usage_perc", "The share of pages that sequences use, from 0 to 1", Default::default;
+    usage_by_old_name: FloatGauge = "vllm:gpu_cache_usage_perc", "The same, by its older name", Default::default;
+    hit_rate: FloatGauge = "vllm:gpu_prefix_cache_hit_rate", "The share of prompt tokens that were cached", Default::default;
     prompt_tokens: Counter = "vllm:prompt_tokens", "Prompt tokens, cached or not", Default::default;
     generated_tokens: Counter = "vllm:generation_tokens", "Tokens generated", Default::default;
     preemptions: Counter = "vllm:num_preemptions", "Sequences that gave up their pages", Default::default;
@@ -114,7 +113,8 @@ series! {
     caps: Histogram = "vllm:request_params_max_tokens", "Each request's cap, within the context", || histogram(TOKENS);
     kv_tokens: Gauge = "tacho_engine_kv_capacity_tokens", "The tokens that the pages hold", Default::default;
     kv_bytes: Gauge = "tacho_engine_kv_capacity_bytes", "Their size", Default::default;
-    cache_expiry: Ratio = "tacho_engine_cache_expiry_seconds", "How long an unused prefix stays cached", Default::default;
+    start_time: FloatGauge = "tacho_engine_start_time_seconds", "When the engine started, in Unix time", Default::default;
+    cache_expiry: FloatGauge = "tacho_engine_cache_expiry_seconds", "How long an unused prefix stays cached", Default::default;
     cached_pages: Gauge = "tacho_engine_cached_pages", "Unused pages that still hold a prefix", Default::default;
     computed_tokens: Counter = "tacho_engine_prompt_tokens_computed", "Tokens computed as a prompt, or again after a preemption", Default::default;
     cached_tokens: Counter = "tacho_engine_prompt_tokens_cached", "Prompt tokens that were found in the cache", Default::default;
@@ -130,17 +130,6 @@ series! {
     drafted: Counter = "tacho_engine_draft_tokens", "Tokens drafted, by their place in the draft", "position";
     reached: Counter = "tacho_engine_draft_reached", "Those that followed only right ones", "position";
     accepted: Counter = "tacho_engine_draft_accepted", "Those that were right", "position";
-}
-
-/// A gateway tells a restart by it.
-fn register_start_time(registry: &mut Registry) {
-    let start_time = Ratio::default();
-    start_time.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
-    registry.register(
-        "process_start_time_seconds",
-        "When the process started, in Unix time",
-        start_time,
-    );
 }
 
 fn histogram(buckets: &[f64]) -> Histogram {
@@ -168,6 +157,7 @@ impl Metrics {
                 .map(|ending| <&str>::from(ending).into())
                 .collect(),
         });
+        meters.start_time.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
         meters.kv_tokens.set(summary.kv_tokens as i64);
         meters.kv_bytes.set((summary.kv_tokens * summary.kv_bytes_per_token) as i64);
         (number, meters)

@@ -102,7 +102,8 @@ impl Upstream {
             let _asking = self.restarts.asking.lock().await;
             {
                 let mut state = self.restarts.state.lock();
-                if state.identity.is_none() || state.asked_at > Some(since) {
+                if self.is_in_process() || state.identity.is_none() || state.asked_at > Some(since)
+                {
                     return;
                 }
                 state.asked_at = Some(wall_clock::now());

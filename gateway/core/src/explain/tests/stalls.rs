@@ -68,15 +68,15 @@ fn prefill(
     request.finish(timeline, times_ms.end, computed_tokens)
 }
 
-/// It tells the stalled time, the unexplained time, and the number and time of each cause.
+/// It tells the stalled time, the unexplained time, and the number and time of each cause, in whole milliseconds.
 fn resume(timeline: &mut Timeline, mut stream: Stream, at_ms: i64) -> (f64, f64, Vec<(u32, f64)>) {
     stream.outputs(timeline, [at_ms, at_ms + 20]);
     let stalls = stream.finish(timeline, at_ms + 20, 10);
     let number = |request| (0..10).find(|&number| id(number) == request).unwrap();
     (
-        stalls.ms.unwrap(),
-        stalls.unexplained_ms.unwrap(),
-        stalls.by.iter().map(|cause| (number(cause.request), cause.ms)).collect(),
+        stalls.ms.unwrap().round(),
+        stalls.unexplained_ms.unwrap().round(),
+        stalls.by.iter().map(|cause| (number(cause.request), cause.ms.round())).collect(),
     )
 }
 
@@ -125,7 +125,10 @@ fn a_prefill_in_many_chunks_is_counted_whole_and_a_slow_engine_has_no_stalls() {
     victim.outputs(timeline, (0..=4_000).step_by(20));
     let _cold = Stream::send(timeline, 2, 4_000, 90_000);
     victim.outputs(timeline, (4_200..=64_000).step_by(200));
-    assert_eq!(resume(timeline, victim, 64_020), (54_000.0, 0.0, vec![(2, 54_000.0)]));
+    // The usual gap is known to within 1.6%.
+    let (stalled_ms, unexplained_ms, causes) = resume(timeline, victim, 64_020);
+    assert!((stalled_ms - 54_000.0).abs() <= 300.0 * 20.0 * 0.016, "{stalled_ms}");
+    assert_eq!((unexplained_ms, causes), (0.0, vec![(2, stalled_ms)]));
 
     // Draft tokens come three at once, every half second.
     let mut slow = Stream::send(timeline, 3, 70_000, 10);

@@ -19,7 +19,8 @@ impl ProcessFacts {
         let sizes =
             caches.iter().flat_map(|cache| labels.map(|name| cache.label(name)?.parse().ok()));
         ProcessFacts {
-            start_time: all.mean(&["process_start_time_seconds"]),
+            start_time: all
+                .mean(&["tacho_engine_start_time_seconds", "process_start_time_seconds"]),
             cache_block_tokens: sizes
                 .flatten()
                 .max()
