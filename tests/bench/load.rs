@@ -25,6 +25,8 @@ pub struct Load {
     pub clients: u32,
     pub stream: bool,
     pub prompt_bytes: usize,
+    /// How many messages those are spread over.
+    pub messages: usize,
     pub script: Script,
 }
 
@@ -62,6 +64,7 @@ impl Load {
         clients: 32,
         stream: false,
         prompt_bytes: 200,
+        messages: 1,
         script: Script::QUICK,
     };
     pub const LARGE: Load = Load { clients: 8, prompt_bytes: 420_000, ..Load::SMALL };
@@ -106,10 +109,13 @@ impl Load {
 
     pub fn body(self) -> String {
         let Load { model, stream, .. } = self;
-        let prompt = self.prompt();
-        format!(
-            r#"{{"model":"{model}","messages":[{{"role":"user","content":"{prompt}"}}],"stream":{stream}}}"#
-        )
+        let text = Load { prompt_bytes: self.prompt_bytes / self.messages, ..self }.prompt();
+        let message = |position: usize| {
+            let role = ["user", "assistant"][position % 2];
+            format!(r#"{{"role":"{role}","content":"{text}{position}"}}"#)
+        };
+        let messages = (0..self.messages).map(message).collect::<Vec<_>>().join(",");
+        format!(r#"{{"model":"{model}","messages":[{messages}],"stream":{stream}}}"#)
     }
 
     /// As it stands in JSON.

@@ -27,10 +27,11 @@ pub struct Options {
 
 type Unit = fn(&Cost) -> f64;
 
-const CASES: [(&str, Load, Unit); 5] = [
+const CASES: [(&str, Load, Unit); 6] = [
     ("Small request, blocking", Load::SMALL, Cost::per_request),
     ("Small request, streaming", Load { stream: true, ..Load::SMALL }, Cost::per_request),
     ("420 KB prompt", Load::LARGE, Cost::per_request),
+    ("420 KB in 299 messages", Load { messages: 299, ..Load::LARGE }, Cost::per_request),
     ("Streamed event", Load::PACED, Cost::per_token),
     ("Streamed event, llama.cpp", Load { model: "llama", ..Load::PACED }, Cost::per_token),
 ];

@@ -152,6 +152,10 @@ fn an_engines_metrics_tell_a_restart_between_two_readings_and_its_block_size() {
     assert_eq!(cause(&tacho, &tacho.client, turn("", 4, 0)), "engine_restarted");
     assert_eq!(cause(&tacho, &tacho.client, turn("", 5, 0)), "evicted");
 
+    // A process that comes back shows several engines behind the URL.
+    started.store(1_000, Ordering::SeqCst);
+    assert_eq!(cause(&tacho, &tacho.client, turn("", 6, 0)), "evicted");
+
     started.store(0, Ordering::SeqCst);
     tacho.restart();
     wait_for_reading(&tacho);
@@ -276,7 +280,7 @@ fn a_hosted_upstream_has_no_stalls() {
 }
 
 #[test]
-fn nobody_is_told_of_a_turn_that_another_tenant_or_person_sent() {
+fn nobody_is_told_of_a_turn_that_another_tenant_key_or_person_sent() {
     let (upstream, tacho) = rig("llama.cpp", "");
     count_by_request(&upstream);
     let in_session = |client: &Client| client.header("x-tacho-session", "shared");
@@ -284,8 +288,11 @@ fn nobody_is_told_of_a_turn_that_another_tenant_or_person_sent() {
     let bob = in_session(&tacho.client).header("x-tacho-user", "bob");
     let other_ann = in_session(&tacho.client_of(json!({"name": "rival"}), json!({})))
         .header("x-tacho-user", "ann");
-    let causes = [&ann, &bob, &other_ann, &ann].map(|client| cause(&tacho, client, turn("", 2, 0)));
-    assert_eq!(causes, ["first_turn", "first_turn", "first_turn", "evicted"]);
+    let key = tacho.new_key("default")["key"].take();
+    let claiming_ann = ann.bearer(key.as_str().unwrap());
+    let causes = [&ann, &bob, &other_ann, &claiming_ann, &ann]
+        .map(|client| cause(&tacho, client, turn("", 2, 0)));
+    assert_eq!(causes, ["first_turn", "first_turn", "first_turn", "first_turn", "evicted"]);
 }
 
 #[test]

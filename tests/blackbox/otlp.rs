@@ -334,3 +334,23 @@ fn a_deleted_tenant_s_metrics_are_exported_once_more_and_then_no_longer() {
         (has_gone && names(latest, "default")).then_some(())
     });
 }
+
+#[test]
+fn goodput_is_exported_by_model_and_result() {
+    let (upstream, collector) = (Upstream::start(), collector());
+    let config = fleet_config([upstream.url()], ["kind = 'vllm'"], "slo = { ttft_ms = 20000 }");
+    let mut tacho = exporting(&config, &collector, &[]);
+    upstream.answer(hello);
+    tacho.chat(request(true));
+    tacho.terminate();
+    let [body] = bodies(&collector, "/v1/metrics").try_into().unwrap();
+    let all = ExportMetricsServiceRequest::decode(&body[..]).unwrap().resource_metrics.remove(0);
+    let metric =
+        all.scope_metrics[0].metrics.iter().find(|metric| metric.name == "tacho.slo.requests");
+    let Some(Data::Sum(sum)) = &metric.unwrap().data else { panic!("{metric:?}") };
+    assert_eq!(sum.data_points[0].value, Some(1_i64.into()));
+    assert_eq!(
+        object(&sum.data_points[0].attributes),
+        json!({"gen_ai.request.model": "chat", "tacho.slo.result": "met"})
+    );
+}

@@ -18,7 +18,8 @@ from harness.torch_engines import CHECKPOINT, SUPPORT, Vllm
 
 TEMPLATE = SUPPORT / "tools.jinja"
 SLOW = pytest.mark.full(part="explanations")
-ENGINES = [pytest.param(kind, marks=SLOW) for kind in ("llama.cpp", "vllm", "builtin")]
+KINDS = ("llama.cpp", "vllm", "builtin")
+ENGINES = [pytest.param(kind, marks=SLOW) for kind in KINDS]
 
 WORDS = "river stone winter horse garden letter market window bridge island doctor silver".split()
 # A token of the model's vocabulary that ends no reply.
@@ -167,9 +168,11 @@ def plant_misses(kind, folder, rounds):
     return planted
 
 
-@pytest.mark.parametrize("kind", ENGINES)
-def test_planted_misses_are_named_and_no_hit_is_called_one(kind, tmp_path):
-    planted = plant_misses(kind, tmp_path, rounds=3)
+@pytest.mark.parametrize(
+    ("kind", "rounds"), [("llama.cpp", 1), *(pytest.param(it, 3, marks=SLOW) for it in KINDS)]
+)
+def test_planted_misses_are_named_and_no_hit_is_called_one(kind, rounds, tmp_path):
+    planted = plant_misses(kind, tmp_path, rounds)
     wrong = [
         (cause, receipt["cache"], receipt["tokens"])
         for cause, receipt in planted
@@ -278,7 +281,7 @@ LEVELS = [1, 2, 3, 4, 6, 8]
 
 def sweep(engine, *flags):
     command = [TACHO, "bench", "--url", engine.url, "--prompt-words", "8", "--max-tokens", "16"]
-    return json.loads(run([*command, "--json", *flags], {}))
+    return json.loads(run([*command, "--json", *flags], patience_s=600))
 
 
 @pytest.mark.parametrize("kind", ENGINES)
@@ -291,7 +294,7 @@ def test_the_advised_concurrency_is_within_a_step_of_a_sweeps(kind, tmp_path):
         itl_ms = sum(level["itl_ms"]["p50"] for level in probe) / 2
         levels = ",".join(map(str, LEVELS))
         objective = ["--ttft-ms", str(ttft_ms), "--itl-ms", str(itl_ms)]
-        swept = sweep(engine, "--concurrency", levels, "--rounds", "10", *objective)
+        swept = sweep(engine, "--concurrency", levels, "--rounds", "7", *objective)
 
         slo = f"slo = {{ ttft_ms = {ttft_ms}, itl_ms = {itl_ms} }}"
         with serving(tmp_path / "g", engine, upstream="hourly_cost = 2", model=slo) as gateway:

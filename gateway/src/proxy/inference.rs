@@ -34,7 +34,7 @@ pub(super) struct Inferences {
 }
 
 impl PendingTurn {
-    /// A previous turn is only ever one of the same tenant and end user, so nobody learns what another has sent.
+    /// A previous turn is only ever one of the same key and end user, so nobody learns what another has sent.
     pub fn begin(
         gateway: &Gateway,
         request: &Request,
@@ -45,7 +45,7 @@ impl PendingTurn {
             let search = TurnSearch::Done(PreviousTurn::Unavailable);
             return Some(Box::new(PendingTurn { prompt, keys: SmallVec::new(), search }));
         };
-        let key = key.within((&receipt.tenant, &receipt.end_user, &request.model));
+        let key = key.within((&receipt.tenant, &receipt.key_id, &receipt.end_user, &request.model));
         let prompt = Prompt::of(request, key)?;
         let keys = TurnKeys::of(request, receipt.session.as_deref(), key);
         let search = gateway.turns.search(&prompt, keys.searched);

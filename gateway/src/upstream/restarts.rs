@@ -17,6 +17,7 @@ use super::Upstream;
 const TIMEOUT: Duration = Duration::from_millis(250);
 
 const MAX_LOADS: usize = 64;
+const MAX_FORMER_IDENTITIES: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Restarts {
@@ -29,6 +30,9 @@ pub(super) struct Restarts {
 struct State {
     /// What tells the engine's process from any other, and when that was last read.
     identity: Option<(String, Timestamp)>,
+    former_identities: Vec<String>,
+    /// Set once an identity has come back. Several engines then stand behind the URL, and a change is no restart.
+    is_several_engines: bool,
     restarted_at: Option<Timestamp>,
     /// When it last refused a connection, or a counter of its fell. That counts only for an engine with no identity.
     suspected_at: Option<Timestamp>,
@@ -59,19 +63,27 @@ impl Restarts {
     /// llama.cpp draws its `media_marker` at random when it starts.
     pub fn note_props(&self, props: &Value) {
         if let Some(marker) = props["media_marker"].as_str() {
-            self.note_identity(marker.into(), None);
+            self.note_identity(marker.chars().take(64).collect(), None);
         }
     }
 
     fn note_identity(&self, identity: String, claimed_start: Option<Timestamp>) {
         let now = wall_clock::now();
         let mut state = self.state.lock();
-        if let Some((earlier, read_at)) = state.identity.replace((identity.clone(), now))
-            && earlier != identity
-        {
-            // The restart lies between the two readings. A late time would blame it for the evictions that followed.
-            let mut hints = [claimed_start, state.suspected_at].into_iter().flatten();
-            state.restarted_at = hints.find(|at| (read_at..now).contains(at)).or(Some(now));
+        match state.identity.replace((identity.clone(), now)) {
+            // Turns in Valkey may be older than this replica.
+            None => {
+                state.restarted_at = state.restarted_at.max(claimed_start.filter(|at| *at < now))
+            }
+            Some((earlier, _)) if earlier == identity => {}
+            Some((earlier, read_at)) => {
+                // The restart lies between the two readings. A late time would blame it for the evictions that followed.
+                let mut hints = [claimed_start, state.suspected_at].into_iter().flatten();
+                state.restarted_at = hints.find(|at| (read_at..now).contains(at)).or(Some(now));
+                state.is_several_engines |= state.former_identities.contains(&identity);
+                state.former_identities.truncate(MAX_FORMER_IDENTITIES - 1);
+                state.former_identities.insert(0, earlier);
+            }
         }
     }
 }
@@ -92,7 +104,10 @@ impl Upstream {
         let suspected_at = state.suspected_at.filter(|_| state.identity.is_none());
         let loaded_at =
             state.loads.iter().rfind(|(loaded, _)| **loaded == *model).map(|(_, at)| *at);
-        [state.restarted_at, suspected_at, loaded_at].into_iter().flatten().any(|at| at > since)
+        [state.restarted_at.filter(|_| !state.is_several_engines), suspected_at, loaded_at]
+            .into_iter()
+            .flatten()
+            .any(|at| at > since)
     }
 
     /// Reads the engine's identity again, unless that has been tried since `since`. A quick restart falls between two

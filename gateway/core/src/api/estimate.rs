@@ -12,6 +12,9 @@ use crate::wire::json::Value;
 /// What an image, a sound or a file stands for, whatever its size in bytes.
 pub const TOKENS_PER_ATTACHMENT: u64 = 2_000;
 
+/// About how many bytes of prose make a token.
+pub const BYTES_PER_TOKEN: u64 = 4;
+
 const TOKEN: u64 = 16;
 const LETTER: u64 = 4;
 const SPACE: u64 = 2;

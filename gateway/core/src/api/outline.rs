@@ -138,10 +138,10 @@ impl Digest {
         Digest(XxHash3_64::oneshot(bytes))
     }
 
-    /// The digest of a list that has one more item. That of a list of one is its item's.
+    /// The digest of a list that has one more item. That of a list of one is its item's, and an empty item adds nothing.
     pub(super) fn followed_by(self, next: Digest) -> Digest {
-        if self == Digest::default() {
-            return next;
+        if self == Digest::default() || next == Digest::default() {
+            return Digest(self.0 | next.0);
         }
         Digest::of(&(u128::from(self.0) << 64 | u128::from(next.0)).to_le_bytes())
     }

@@ -1,13 +1,13 @@
 //! Weighs and digests the parts of a request that become its prompt, as the scanner passes over them.
 
 use super::conversation::MessageBoundaries;
-use super::estimate::{TOKENS_PER_ATTACHMENT, TokenEstimate};
+use super::estimate::{BYTES_PER_TOKEN, TOKENS_PER_ATTACHMENT, TokenEstimate};
 use super::outline::{self, Digest, MessageKind, Part};
 use super::tools::ToolKinds;
 use crate::wire::json::{JsonError, Kind, Scanner, Value};
 
-/// About how many bytes of text make a token.
-const BYTES_PER_TOKEN: u64 = 4;
+/// Claude Code starts its system prompt with a block that differs in every request, and is no part of the prompt.
+pub(super) const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
 
 /// Passes over any value and weighs it as written.
 ///
@@ -188,7 +188,12 @@ impl Parts {
                 b"tool" => digest
                     .add_member(b"tool", scanner.capture(|scanner| self.tools.read_tool(scanner))?),
                 b"type" => kind = scanner.value()?,
-                b"text" => digest.add(Digest::of(scanner.value()?.raw())),
+                b"text" => {
+                    let text = scanner.value()?;
+                    if !text.inner().starts_with(BILLING_BLOCK.as_bytes()) {
+                        digest.add(Digest::of(text.raw()));
+                    }
+                }
                 name => {
                     let count_before = self.attachments.count;
                     let escapes_before = scanner.unicode_escapes();

@@ -16,6 +16,9 @@ use crate::pricing::{Money, Quantity, Rate, Unit};
 /// A prompt ends with the start of the answer, which a template writes in another way once that answer is history.
 const TEMPLATE_TOKENS: u64 = 32;
 
+/// Nothing shows an eviction but the count, so beside a changed message it is named only if it lost so many times as much.
+const EVICTION_FACTOR: u64 = 9;
+
 /// The units that a token which was not cached is billed in, the first to be charged for a miss first.
 const UNCACHED_UNITS: [Unit; 4] =
     [Unit::CacheWrite12h, Unit::CacheWrite1h, Unit::CacheWrite, Unit::Input];
@@ -87,9 +90,7 @@ impl Diagnosis {
         // Every engine computes the last token of a prompt again.
         let reusable = comparison.reusable_tokens().min(input_tokens.saturating_sub(1));
         let stored = comparison.previous.stored_tokens.unwrap_or(u64::MAX);
-        // Where a conversation branches, what the two share is only known by its size, and that may be far off.
-        let is_branch = comparison.change.is_none() && comparison.continued().is_none();
-        let least = if is_branch { reusable / 2 } else { reusable };
+        let least = comparison.least_reusable_tokens().min(reusable);
         let is_hit_within =
             |most: u64| cached_tokens >= cacheable(least.min(most).saturating_sub(TEMPLATE_TOKENS));
         if is_hit_within(u64::MAX) || (stored > 0 && is_hit_within(stored)) {
@@ -161,15 +162,21 @@ fn cause_of_miss(
     };
     // A change near the end of a long prompt is not what lost all that stands before it.
     let unchanged = comparison.tokens_before(comparison.same_messages);
-    let is_mostly_lost_before = unchanged.saturating_sub(served.cached_tokens)
-        > comparison.reusable_tokens().saturating_sub(unchanged);
+    let lost_before = unchanged.saturating_sub(served.cached_tokens);
+    let lost_after = comparison.reusable_tokens().saturating_sub(unchanged);
+    let factor = if of_engine.is_some() { 1 } else { EVICTION_FACTOR };
+    let is_lost_before = lost_before > factor * lost_after && served.cached_tokens < unchanged / 2;
+    let change =
+        comparison.change.filter(|&cause| cause != CacheCause::MessageChanged || !is_lost_before);
     let follows_reasoning = |position: usize| {
         prompt.last_question >= previous.prompt.messages.len()
             && served.cached_tokens > comparison.tokens_before(position) / 2
     };
-    match (comparison.change, of_engine) {
-        (Some(CacheCause::MessageChanged), Some(cause)) if is_mostly_lost_before => Ok(cause),
-        (Some(cause), _) | (None, Some(cause)) => Ok(cause),
+    match change.or(of_engine) {
+        Some(cause) => Ok(cause),
+        _ if previous.stored_tokens.is_some() && comparison.continued().is_none() => {
+            Err(UnknownReason::NoBreakpoint)
+        }
         _ if previous.prompt.undigested_bytes > 0 && !prompt.is_plain => {
             Err(UnknownReason::TooManyMessages)
         }

@@ -31,6 +31,7 @@ pub struct Prompt {
     pub(super) last_question: usize,
     pub(super) first_reasoning: Option<usize>,
     pub(super) is_plain: bool,
+    pub(super) has_attachments: bool,
     /// Whether the request shows that it is not its conversation's first.
     pub(super) has_history: bool,
 }
@@ -90,6 +91,7 @@ impl Prompt {
             last_question: messages.last_question,
             first_reasoning: messages.first_reasoning,
             is_plain: messages.is_plain,
+            has_attachments: request.has_attachments(),
             has_history: messages.has_answer || request.continues_a_response(),
         })
     }

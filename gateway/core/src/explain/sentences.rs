@@ -211,7 +211,9 @@ fn loss(cache: &Cache, currency: &str) -> String {
 fn stalls(stalls: &Stalls) -> String {
     let positive = |ms: Option<f64>| ms.filter(|ms| *ms > 0.0).map(duration);
     let mut text = match (stalls.ms, positive(stalls.ms)) {
-        (None, _) => "Whether it stalled is unknown, since its tokens were not timed.".into(),
+        (None, _) => {
+            "Whether it stalled is unknown, since too few of its tokens were timed.".into()
+        }
         (_, Some(time)) => {
             format!("Its stream stood still for {time} during other requests' prefills.")
         }

@@ -142,10 +142,12 @@ impl StallMeter {
             }
         }
         let caused_us = is_prefill_known.then(|| timeline.caused_us(self.prefill, now)).flatten();
+        // With only one gap, nothing tells a stall from a slow engine.
+        let is_timed =
+            self.pace.is_some() && (self.unmatched.is_empty() || meter.usual_gap_us().is_some());
         self.match_gaps(timeline, meter, now);
         self.keep_largest_causes(MAX_KEPT_CAUSES);
         let ms = |us: f64| rounded(us / 1000.0);
-        let is_timed = self.pace.is_some();
         let causes = self.causes.iter().filter(|_| is_timed);
         Stalls {
             ms: is_timed.then(|| ms(self.stalled_us)),

@@ -51,13 +51,14 @@ pub enum UnknownReason {
     TooManyMessages,
     CacheOff,
     CachingNotRequested,
+    NoBreakpoint,
     ReasoningMayBeDropped,
 }
 
 /// An inference: how this request and others on the same engine held each other up.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Stalls {
-    /// How long its stream stood still during other requests' prefills. Null if its events were not timed.
+    /// How long its stream stood still during other requests' prefills. Null if too few events were timed.
     pub ms: Option<f64>,
     /// How long other streams stood still during its prefill, added up.
     pub caused_ms: Option<f64>,
@@ -86,6 +87,9 @@ impl UnknownReason {
             UnknownReason::CacheOff => "the engine says that its prefix cache is off",
             UnknownReason::CachingNotRequested => {
                 "the previous turn wrote nothing to the cache, which this provider does only for `cache_control`"
+            }
+            UnknownReason::NoBreakpoint => {
+                "this provider reuses a prompt only up to a `cache_control`, and the previous turn may have had none where the two part"
             }
             UnknownReason::ReasoningMayBeDropped => {
                 "the messages are the same, but many chat templates drop earlier reasoning at a new question"

@@ -76,7 +76,7 @@ pub(in crate::admin) async fn report(
         upstream,
         limit,
     } = search;
-    let period = period::resolve(&gateway, from, to).await?;
+    let period = period::resolve(&gateway, tenant.clone(), from, to).await?;
     let (from, to) = (Some(period.start), Some(period.end));
     let filter = Filter {
         tenant,

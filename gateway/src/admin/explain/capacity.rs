@@ -44,7 +44,7 @@ pub(in crate::admin) async fn report(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<CapacitySearch>,
 ) -> JsonResult<CapacityReport> {
-    let period = period::resolve(&gateway, search.from, search.to).await?;
+    let period = period::resolve(&gateway, None, search.from, search.to).await?;
     let setup = gateway.setup();
     let objectives = Arc::new(setup.config.objectives());
 

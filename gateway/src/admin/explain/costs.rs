@@ -52,7 +52,7 @@ pub(in crate::admin) async fn report(
     Query(search): Query<CostSearch>,
 ) -> JsonResult<CostReport> {
     let CostSearch { group_by, from, to, upstream: wanted, compare } = search;
-    let period = period::resolve(&gateway, from, to).await?;
+    let period = period::resolve(&gateway, None, from, to).await?;
     let registry = &gateway.setup().registry;
     let named = compare
         .map(|name| priced(registry, &name).ok_or_else(|| no_such("priced model to compare with")))

@@ -14,9 +14,10 @@ use crate::app::Gateway;
 pub(super) const DAY: Duration = Duration::from_secs(24 * 3_600);
 
 /// It ends by now and begins where receipts are still kept, since any other time would look idle. Without `from`, it is
-/// a day, or as much of that as the ledger is old.
+/// a day, or as much of that as `tenant`, or any, has had receipts.
 pub(super) async fn resolve(
     gateway: &Gateway,
+    tenant: Option<String>,
     from: Option<Time>,
     to: Option<Time>,
 ) -> Result<Range<Timestamp>, ApiError> {
@@ -28,8 +29,9 @@ pub(super) async fn resolve(
         Some(from) => from,
         None => {
             gateway.gather_receipts().await;
-            end.before(DAY)
-                .max(ledger.first_start().await?.unwrap_or(gateway.started_at).to_millisecond())
+            end.before(DAY).max(
+                ledger.first_start(tenant).await?.unwrap_or(gateway.started_at).to_millisecond(),
+            )
         }
     };
     Ok(start.max(ledger.pruned_before().await?.unwrap_or_default()).min(end)..end)

@@ -130,12 +130,17 @@ impl Ledger {
         self.primary_database.run(retention::pruned_before).await
     }
 
-    /// When the oldest receipt began.
-    pub async fn first_start(&self) -> Result<Option<Timestamp>, StoreError> {
+    /// When the oldest receipt of `tenant`, or of any, began.
+    pub async fn first_start(
+        &self,
+        tenant: Option<String>,
+    ) -> Result<Option<Timestamp>, StoreError> {
         self.catch_up().await;
-        self.primary_database
-            .run(|connection| connection.value("SELECT min(started_at) FROM receipts", &[]))
-            .await
+        let read = move |connection: &Connection| {
+            let (source, values) = Filter { tenant, ..Filter::default() }.source(connection);
+            connection.value(&format!("SELECT min(started_at) {source}"), &values)
+        };
+        self.primary_database.run(read).await
     }
 
     /// Receipts in the order in which they were stored, from after the one numbered `after`.

@@ -26,7 +26,7 @@ pub struct Running {
     stream: bool,
     #[serde(default)]
     pub budget_wait_ms: Option<f64>,
-    #[serde(default)]
+    #[serde(default = "RequestProgress::sent_at_once")]
     pub progress: RequestProgress,
     /// An estimate of what its client has had so far, and of its cost.
     #[serde(default)]
@@ -44,6 +44,12 @@ pub struct RequestProgress {
     pub sent_ms: Option<f64>,
     pub queue_ms: f64,
     pub ttft_ms: Option<f64>,
+}
+
+impl RequestProgress {
+    fn sent_at_once() -> RequestProgress {
+        RequestProgress { attempts: 1, sent_ms: Some(0.0), ..RequestProgress::default() }
+    }
 }
 
 impl Ledger {

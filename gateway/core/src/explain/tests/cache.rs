@@ -300,6 +300,71 @@ fn a_loss_is_priced_at_what_its_tokens_were_charged_and_timed_by_its_own_prefill
 }
 
 #[test]
+fn claude_codes_billing_block_is_no_part_of_the_system_prompt() {
+    let request = |billing: &str| {
+        let texts = [format!("x-anthropic-billing-header: cch={billing};"), "S".into()];
+        with(
+            chat(&["S", "a"]),
+            "system",
+            texts.map(|text| json!({"type": "text", "text": text})).into(),
+        )
+    };
+    let [first, second] = ["1", "2"].map(|billing| with(request(billing), "max_tokens", 9.into()));
+    assert_eq!(after(&first, &second, 0).cause, "evicted");
+}
+
+#[test]
+fn what_is_new_after_a_shared_prefix_is_not_lost() {
+    let closing = |document: &str| {
+        let mut body = chat(&["S", "a", "b", document]);
+        body["messages"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"role": "user", "content": "Answer in JSON."}));
+        body
+    };
+    let attached = |part: Value| {
+        let mut body = chat(&["S", "a"]);
+        body["messages"][1]["content"] = json!([part]);
+        body
+    };
+    let image = |name: &str| attached(json!({"type": "image_url", "image_url": {"url": name}}));
+    let schema = json!({"type": "json_object"});
+    for (first, input, second, cached) in [
+        (chat(&["S", "a", "b", "c"]), 2_000, chat(&["S", "a", "b", "C"]), 1_488),
+        (closing("c"), 2_000, closing("C"), 1_488),
+        (image("a.png"), 2_000, image("b.png"), 400),
+        (
+            attached(json!({"type": "file", "file": {"file_data": "…"}})),
+            40_000,
+            chat(&["S", "a"]),
+            400,
+        ),
+        // Digits have far more tokens than the prose before them.
+        (chat(&["S", "1"]), 2_400, with(chat(&["S", "b"]), "response_format", schema), 400),
+    ] {
+        let mut gateway = Gateway { session: Some("s"), ..Gateway::default() };
+        gateway.send(&first, input, 0);
+        assert_eq!(gateway.send(&second, 2_400, cached).cause, "hit", "{input} {cached}");
+    }
+    let mut gateway = Gateway { stored_tokens: Some(2_000), ..Gateway::default() };
+    gateway.send(&chat(&["S", "a", "b", "c"]), 2_000, 0);
+    assert_eq!(
+        gateway.send(&chat(&["S", "a", "b", "C"]), 2_000, 0).reason.unwrap(),
+        "no_breakpoint"
+    );
+}
+
+#[test]
+fn a_small_late_edit_is_not_blamed_for_an_eviction() {
+    let mut first = chat(&["S", "a", "b", "c"]);
+    first["messages"][3]["content"] = "Context: none. Why?".into();
+    let mut second = chat(&["S", "a", "b", "c", "d", "e"]);
+    second["messages"][3]["content"] = "Why?".into();
+    assert_eq!(after(&first, &second, 0).cause, "evicted");
+}
+
+#[test]
 fn digests_differ_by_key_and_by_scope() {
     let request = Request::inspect(Route::Chat, chat(&["S", "a"]).to_string().into(), 16).unwrap();
     let keys = [

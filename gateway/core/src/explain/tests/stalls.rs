@@ -169,3 +169,12 @@ fn what_a_prefill_cost_is_unknown_once_the_timeline_has_dropped_its_gaps() {
     );
     assert_eq!(cold.finish(timeline, 7_000_000, 9_000).caused_ms, None);
 }
+
+#[test]
+fn one_long_gap_is_too_few_to_judge() {
+    let timeline = &mut Timeline::default();
+    let mut stream = Stream::send(timeline, 1, 0, 10);
+    stream.outputs(timeline, [20, 1_300]);
+    let stalls = stream.finish(timeline, 1_300, 10);
+    assert_eq!((stalls.ms, stalls.unexplained_ms), (None, None));
+}

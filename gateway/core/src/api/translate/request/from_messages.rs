@@ -7,15 +7,13 @@ use super::{Destination, Draft};
 use crate::api::endpoint::Route;
 use crate::api::error::Code;
 use crate::api::node::{Members, Node, Result};
+use crate::api::prompt::BILLING_BLOCK;
 use crate::api::tools::Runner;
 use crate::api::translate::call_ids::from_messages_client;
 use crate::api::translate::reply::Form;
 use crate::api::translate::tool_names::ToolName;
 use crate::api::write::{Object, string};
 use crate::wire::json::quoted;
-
-/// Claude Code starts its system prompt with a block that differs in every request.
-const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
 
 const UNMATCHED: [&str; 5] = ["mcp_servers", "container", "inference_geo", "thread", "compaction"];
 const ADVICE: [&str; 10] = [
