@@ -18,10 +18,11 @@ from harness.torch_engines import CHECKPOINT, SUPPORT, Vllm
 
 TEMPLATE = SUPPORT / "tools.jinja"
 SLOW = pytest.mark.full(part="explanations")
-KINDS = ("llama.cpp", "vllm", "builtin")
+# These start engines of their own, and their times hold only if one worker runs them in turn.
+KINDS = ("llama.cpp", "vLLM", "builtin")
 ENGINES = [pytest.param(kind, marks=SLOW) for kind in KINDS]
 
-WORDS = "river stone winter horse garden letter market window bridge island doctor silver".split()
+WORDS = ["river", "stone", "winter", "horse", "garden", "letter", "market", "window", "bridge"]
 # A token of the model's vocabulary that ends no reply.
 ENDLESS = {"logit_bias": {"1000": 100}}
 
@@ -31,7 +32,7 @@ def start(kind, folder, port=None, slots=4):
     if kind == "llama.cpp":
         flags = ("--chat-template-file", TEMPLATE, "--metrics")
         return LlamaCpp(folder, *flags, port=port, slots=slots)
-    if kind == "vllm":
+    if kind == "vLLM":
         return Vllm(folder, "--kv-cache-memory-bytes", "110000000", port=port)
     model = folder.with_suffix(".model")
     model.mkdir()
@@ -237,7 +238,7 @@ def test_planted_stalls_are_traced_to_their_prefills(kind, tmp_path):
             stalled_ms = 0
             for stream in streams:
                 stalls, causes = stream.finish(gateway)
-                # By the client's own clock: the time beyond its usual gap, while the prompt was there.
+                # By the client's clock: the time beyond its usual gap, while the prompt was there.
                 pairs = list(zip(stream.times, stream.times[1:], strict=False))
                 gaps = sorted(end - start for start, end in pairs)
                 usual = gaps[len(gaps) // 2]

@@ -28,9 +28,14 @@ pub(super) struct PendingTurn {
 
 #[derive(Default)]
 pub(super) struct Inferences {
-    /// With the upstream's hourly cost.
-    cache: Option<(Diagnosis, PreviousTurn, Option<Money>)>,
+    cache: Option<DiagnosedCache>,
     stalls: Option<Stalls>,
+}
+
+struct DiagnosedCache {
+    diagnosis: Diagnosis,
+    previous: PreviousTurn,
+    hourly_cost: Option<Money>,
 }
 
 impl PendingTurn {
@@ -57,7 +62,7 @@ impl Inferences {
     /// `receipt` must have its counts, times and lines.
     pub fn write_into(self, receipt: &mut Receipt) {
         receipt.stalls = self.stalls;
-        receipt.cache = self.cache.map(|(diagnosis, previous, hourly_cost)| {
+        receipt.cache = self.cache.map(|DiagnosedCache { diagnosis, previous, hourly_cost }| {
             diagnosis.into_cache(&previous, receipt, hourly_cost)
         });
     }
@@ -104,7 +109,7 @@ impl Exchange {
         &mut self,
         attempt: &Attempt,
         reading: &Reading,
-    ) -> Option<(Diagnosis, PreviousTurn, Option<Money>)> {
+    ) -> Option<DiagnosedCache> {
         let PendingTurn { prompt, keys, search } = *self.pending_turn.take()?;
         let input_tokens = reading.counted_input()?;
         let upstream = attempt.upstream();
@@ -156,7 +161,11 @@ impl Exchange {
             let continued = previous.comparison().and_then(|comparison| comparison.continued());
             self.gateway.turns.remember(turn, &keys, continued);
         }
-        Some((diagnosis?, previous, upstream.config.hourly_cost))
+        Some(DiagnosedCache {
+            diagnosis: diagnosis?,
+            previous,
+            hourly_cost: upstream.config.hourly_cost,
+        })
     }
 
     fn engine_name(&self, attempt: &Attempt) -> Arc<str> {

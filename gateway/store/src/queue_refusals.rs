@@ -20,9 +20,11 @@ const MAX_READ: u32 = 500_000;
 
 pub struct QueueRefusals {
     database: Arc<Database>,
-    /// By model, upstream and second.
-    unstored: Mutex<HashMap<(Arc<str>, Arc<str>, i64), QueueRefusal>>,
+    unstored: Mutex<HashMap<Key, QueueRefusal>>,
 }
+
+/// A model, an upstream and a second.
+type Key = (Arc<str>, Arc<str>, i64);
 
 /// Those of one second.
 #[derive(Clone)]

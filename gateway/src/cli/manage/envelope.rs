@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::client::Target;
 use super::table::{Column, Table, cell, items, plain};
-use super::{Common, Period};
+use super::{Common, ModelAndUpstream, Period};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -12,20 +12,16 @@ Examples:
   tacho envelope
   tacho envelope --upstream gpu-1 --from 2026-12-01")]
 pub struct Options {
-    /// Only the model of this name
-    #[arg(long, value_name = "NAME")]
-    model: Option<String>,
-    /// Only the upstream of this name
-    #[arg(long, value_name = "NAME")]
-    upstream: Option<String>,
+    #[command(flatten)]
+    of: ModelAndUpstream,
     #[command(flatten)]
     period: Period,
     #[command(flatten)]
     common: Common,
 }
 
-pub fn run(Options { model, upstream, period, common }: Options) -> anyhow::Result<()> {
-    let target = Target::new(&["envelope"]).with("model", model).with("upstream", upstream);
+pub fn run(Options { of, period, common }: Options) -> anyhow::Result<()> {
+    let target = of.narrowing(Target::new(&["envelope"]));
     let all = common.connect()?.get(&period.narrowing(target))?;
     common.show(&all, |all| {
         let mut parts = items(&all["data"]).iter().map(describe).collect::<Vec<_>>();

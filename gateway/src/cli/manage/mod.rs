@@ -68,6 +68,22 @@ struct Period {
     to: Option<String>,
 }
 
+#[derive(clap::Args)]
+struct ModelAndUpstream {
+    /// Only the model of this name
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Only the upstream of this name
+    #[arg(long, value_name = "NAME")]
+    upstream: Option<String>,
+}
+
+impl ModelAndUpstream {
+    fn narrowing(self, target: Target) -> Target {
+        target.with("model", self.model).with("upstream", self.upstream)
+    }
+}
+
 impl Period {
     fn narrowing(self, target: Target) -> Target {
         target.with("from", self.from).with("to", self.to)

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{paragraphs, text};
 use crate::cli::manage::client::Target;
 use crate::cli::manage::table::{Column, Table, items, percent};
-use crate::cli::manage::{Common, Period};
+use crate::cli::manage::{Common, ModelAndUpstream, Period};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -13,20 +13,16 @@ Examples:
   tacho capacity
   tacho capacity --model chat --upstream gpu-1 --from 2026-12-01")]
 pub struct Options {
-    /// Only the model of this name
-    #[arg(long, value_name = "NAME")]
-    model: Option<String>,
-    /// Only the upstream of this name
-    #[arg(long, value_name = "NAME")]
-    upstream: Option<String>,
+    #[command(flatten)]
+    of: ModelAndUpstream,
     #[command(flatten)]
     period: Period,
     #[command(flatten)]
     common: Common,
 }
 
-pub fn run(Options { model, upstream, period, common }: Options) -> anyhow::Result<()> {
-    let target = Target::new(&["capacity"]).with("model", model).with("upstream", upstream);
+pub fn run(Options { of, period, common }: Options) -> anyhow::Result<()> {
+    let target = of.narrowing(Target::new(&["capacity"]));
     let report = common.connect()?.get(&period.narrowing(target))?;
     common.show(&report, |report| paragraphs(report, "No such model has an `slo`.", describe));
     Ok(())
