@@ -100,7 +100,11 @@ def test_a_request_costs_one_call_to_admit_and_one_to_settle(cluster, tmp_path):
         eventually(lambda: cluster.valkey.call("keys", "*{acme}:entries") == "")
         calls = [line for line in monitor.output().splitlines() if " lua] " not in line]
     assert int(lowered.headers["x-tacho-max-tokens"]) < 1_000
-    own = [line for line in calls if lowered.headers["x-tacho-request-id"] in line]
+    # Each request also looks up its previous turn and stores its own, beside its other work.
+    for_turns = [line for line in calls if "{turns}" in line]
+    assert len(for_turns) == 2 * 2
+    for_limits = [line for line in calls if line not in for_turns]
+    own = [line for line in for_limits if lowered.headers["x-tacho-request-id"] in line]
     # The last is for the batch in which its receipt was shipped.
     assert len(own) == 3
     assert free.is_success

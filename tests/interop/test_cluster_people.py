@@ -80,8 +80,8 @@ def test_every_scope_is_checked_in_one_round_trip(cluster):
     before = script_calls(cluster.valkey)
     for _ in range(50):
         replica.chat(key, user="ann").raise_for_status()
-    # One call admits and one settles. The replica's own upkeep makes a few more.
-    assert 100 <= script_calls(cluster.valkey) - before < 125
+    # One call admits, one settles, and two are for turns. The replica's upkeep makes a few more.
+    assert 200 <= script_calls(cluster.valkey) - before < 225
     cluster.postgres.thaw()
 
 

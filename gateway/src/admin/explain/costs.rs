@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tacho_core::api::error::ApiError;
+use tacho_core::api::error::{ApiError, Code};
 use tacho_core::explain::costs::{Alternative, CostBuilder, UpstreamCost};
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
@@ -15,10 +16,10 @@ use tacho_store::ledger::{Grouping, Running};
 
 use super::period::{self, microseconds};
 use super::traffic::gather;
-use crate::admin::error::no_such;
+use crate::admin::error::AdminError;
 use crate::admin::extract::Query;
 use crate::admin::fields::Time;
-use crate::admin::reply::JsonResult;
+use crate::admin::openapi::{Describe, Operation};
 use crate::app::Gateway;
 use crate::upstream::{Model, ModelRegistry, Upstream};
 
@@ -50,12 +51,20 @@ pub(in crate::admin) struct CostReport {
 pub(in crate::admin) async fn report(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<CostSearch>,
-) -> JsonResult<CostReport> {
+) -> Result<CostReport, AdminError> {
     let CostSearch { group_by, from, to, upstream: wanted, compare } = search;
     let period = period::resolve(&gateway, None, from, to).await?;
     let registry = &gateway.setup().registry;
     let named = compare
-        .map(|name| priced(registry, &name).ok_or_else(|| no_such("priced model to compare with")))
+        .map(|name| {
+            priced(registry, &name).ok_or_else(|| {
+                ApiError::in_field(
+                    Code::NotFound,
+                    "compare",
+                    "names no priced model, and no key of the catalogue",
+                )
+            })
+        })
         .transpose()?;
     let upstreams = registry
         .upstreams
@@ -71,13 +80,26 @@ pub(in crate::admin) async fn report(
         group_by.choose(&request.tenant, &request.key_id, &request.model).clone()
     };
     let data = share(&gateway, &period, upstreams.collect(), of_running, of_receipt).await?;
-    Ok(Json(CostReport {
+    Ok(CostReport {
         from: period.start,
         to: period.end,
         currency: gateway.currency.clone(),
         group_by,
         data,
-    }))
+    })
+}
+
+impl IntoResponse for CostReport {
+    fn into_response(self) -> Response {
+        Json(self).into_response()
+    }
+}
+
+impl Describe for CostReport {
+    fn describe(operation: &mut Operation<'_>) {
+        operation.answers::<CostReport>(200, "application/json", "Done");
+        operation.fails(404, "There is no priced model of the name in `compare`");
+    }
 }
 
 /// Shares the cost of those of `upstreams` that have one. The two functions name a request's row.
