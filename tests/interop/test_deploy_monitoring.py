@@ -49,6 +49,7 @@ url = "{engine}"
 name = "chat"
 upstreams = ["tiny"]
 price = {{ input = 1, output = 4 }}
+slo = {{ ttft_ms = 2000 }}
 """
 
 
