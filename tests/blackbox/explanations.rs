@@ -235,6 +235,12 @@ fn a_tenant_sees_how_long_it_stalled_and_only_the_operator_whose_prefill_it_was(
         "{sentences}"
     );
 
+    let ranking = tacho.admin.get("/admin/v1/stalls").json();
+    assert_has(&ranking, json!({"timed_requests": 1, "stalled_requests": 1}));
+    assert_eq!(ranking["stalled_ms"], receipt(victim.id())["stalls"]["ms"]);
+    let first_ids = ["stalled", "causes"].map(|list| ranking[list][0]["id"].as_str().unwrap());
+    assert_eq!(first_ids, [victim.id(), cold.id()]);
+
     let own_receipt = acme.get(&format!("/v1/receipts/{}", victim.id()));
     let mut seen = vec![victim.text(), own_receipt.text()];
     assert!(own_receipt.json()["stalls"]["ms"].is_number());
@@ -253,6 +259,7 @@ fn a_tenant_sees_how_long_it_stalled_and_only_the_operator_whose_prefill_it_was(
             &format!("requests/{}", victim.id()),
             "feed",
             "cache-misses",
+            "stalls",
             "usage?group_by=session",
         ] {
             let reply = person.get(&format!("/admin/v1/{path}"));

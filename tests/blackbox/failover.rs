@@ -268,3 +268,36 @@ fn under_a_budget_a_fallback_is_held_to_its_own_cap() {
         [32_768, 99]
     );
 }
+
+#[test]
+fn each_attempt_has_its_start_and_its_own_wait_and_the_last_its_long_gaps() {
+    let ([a, b], tacho) = fleet(["", "concurrency = 1"], "");
+    tacho.admin.post("/admin/v1/upstreams/a/drain", "");
+    let gate = Gate::before_output(&b);
+    let occupant = tacho.client.send("POST", CHAT, request(true));
+    b.wait_for_posts(1);
+    tacho.admin.post("/admin/v1/upstreams/a/resume", "");
+    a.answer(|wire| broken(wire.pause(100)));
+    b.answer(|wire| {
+        wire.events(["a", "b", "c"].map(text)).pause(400);
+        wire.events([text("d"), finish(), usage(5, 4)]).done();
+    });
+    let call = tacho.client.send("POST", CHAT, request(true));
+    tacho.wait_until_upstream("b", "queued", 1);
+    sleep_ms(200);
+    drop(gate);
+    occupant.finish();
+
+    let receipt = tacho.receipt(&call.finish());
+    let ms = |pointer: &str| receipt.pointer(pointer).and_then(Value::as_f64).unwrap();
+    let [first_ended, queue] =
+        [ms("/attempts/0/start_ms") + ms("/attempts/0/ms"), ms("/attempts/1/queue_ms")];
+    assert!(first_ended >= 100.0 && queue >= 200.0, "{receipt}");
+    assert!(ms("/attempts/1/start_ms") >= first_ended + queue - 0.01, "{receipt}");
+    assert!(
+        (ms("/attempts/0/queue_ms") + queue - ms("/latency/queue_ms")).abs() < 0.01,
+        "{receipt}"
+    );
+    assert_eq!(ms("/attempts/1/long_gaps/0/ms"), ms("/latency/itl_ms/max"), "{receipt}");
+    assert!(ms("/attempts/1/long_gaps/0/start_ms") >= ms("/latency/ttft_ms"), "{receipt}");
+}

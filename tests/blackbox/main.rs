@@ -40,6 +40,7 @@ mod key_files;
 mod keyless;
 #[cfg(target_os = "linux")]
 mod limits;
+mod listing;
 mod log_levels;
 mod management;
 mod media;

@@ -6,7 +6,8 @@ use crate::end_user_limits::FOR_ONE_REQUEST;
 use crate::support::*;
 
 /// What a tenant's admin may do in their tenant. The document must say the same, and any other route is refused.
-const FOR_TENANT_ADMINS: [&str; 13] = [
+const FOR_TENANT_ADMINS: [&str; 14] = [
+    "tenants_status",
     "tenants_list",
     "tenants_read",
     "tenants_quota",
@@ -23,7 +24,12 @@ const FOR_TENANT_ADMINS: [&str; 13] = [
 ];
 
 /// What a member may do too, with what is their own.
-const FOR_MEMBERS: [&str; 14] = [
+const FOR_MEMBERS: [&str; 19] = [
+    "people_status",
+    "keys_models",
+    "keys_chat",
+    "upstreams_models",
+    "performance_stalls",
     "people_read",
     "people_quota",
     "keys_create",
@@ -109,6 +115,9 @@ impl Objects {
             .collect();
         let body = match operation["operationId"].as_str().unwrap() {
             "keys_create" => json!({"tenant": self.tenant, "owner": self.person}),
+            "keys_chat" => {
+                json!({"model": request(true)["model"], "messages": request(true)["messages"]})
+            }
             _ => json!({}),
         };
         let path = template.replace("{name}", name).replace("{id}", id);
@@ -184,7 +193,8 @@ fn every_route_as_every_role_against_its_own_and_others_objects() {
                 "{role}: {id}"
             );
             let is_of_a_tenant = matches!(role, "member" | "tenant_admin");
-            let is_about_objects = !FOR_EVERY_ROLE.contains(&id) && id != "tenants_list";
+            let is_about_objects = !FOR_EVERY_ROLE.contains(&id)
+                && !["tenants_list", "upstreams_models"].contains(&id);
             for (objects, is_in_reach) in
                 [(&foreign, !is_of_a_tenant), (&colleague_s, role != "member"), (&own, true)]
             {

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tacho_core::meter::id::RequestId;
 use tacho_store::ledger::Running;
-use tacho_store::{AuditEntry, StoredWarning};
+use tacho_store::{AuditEntry, AuditFilter, StoredWarning};
 
 use super::error::{AdminError, no_such};
 use super::extract::{Operator, Path, Query};
@@ -30,6 +30,18 @@ pub(super) struct ActiveSearch {
 #[serde(deny_unknown_fields)]
 pub(super) struct AuditSearch {
     target: Option<String>,
+    actor: Option<String>,
+    action: Option<String>,
+    #[serde(default)]
+    limit: Limit,
+    after: Option<Number>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RefusalSearch {
+    tenant: Option<String>,
+    code: Option<String>,
     #[serde(default)]
     limit: Limit,
     after: Option<Number>,
@@ -64,11 +76,11 @@ pub(super) async fn stop(
 
 pub(super) async fn refusals(
     State(gateway): State<Arc<Gateway>>,
-    Query(latest): Query<Latest>,
+    Query(RefusalSearch { tenant, code, limit, after }): Query<RefusalSearch>,
 ) -> Json<List<Refused>> {
-    let before = latest.before().cast_unsigned();
-    let limit = latest.limit;
-    let found = gateway.refusals(latest.tenant, before, limit.with_lookahead_row()).await;
+    let most = if code.is_some() { u32::MAX } else { limit.with_lookahead_row() };
+    let mut found = gateway.refusals(tenant, Number::or_last(after).cast_unsigned(), most).await;
+    found.retain(|(_, refused)| code.as_deref().is_none_or(|code| refused.code == code));
     let List { data, next } = limit.page(found, |(number, _)| number.to_string());
     Json(List { data: data.into_iter().map(|(_, refused)| refused).collect(), next })
 }
@@ -88,11 +100,15 @@ pub(super) async fn audit(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<AuditSearch>,
 ) -> JsonResult<List<AuditEntry>> {
-    let AuditSearch { target, limit, after } = search;
+    let AuditSearch { target, actor, action, limit, after } = search;
     let entries = gateway
         .store
         .directory
-        .audit_trail(target, Number::or_last(after), limit.with_lookahead_row())
+        .audit_trail(
+            AuditFilter { target, actor, action },
+            Number::or_last(after),
+            limit.with_lookahead_row(),
+        )
         .await?;
     Ok(Json(limit.page(entries, |entry| entry.id.to_string())))
 }

@@ -18,18 +18,16 @@ use tacho_store::apply::{
     self, AdjustmentEntry, ApplyError, Difference, EndUserEntry, KeyEntry, Kind, Options,
 };
 use tacho_store::ledger::Correction;
-use tacho_store::{Directory, EndUserSettings, KeySettings, TenantSettings};
+use tacho_store::{Actor, Directory, EndUserSettings, KeySettings, TenantSettings};
 
 use super::adjustments::{OUT_OF_RANGE, time_of_adjustment};
-use super::extract::{Input, Operator, Query};
+use super::extract::{Operator, Query};
 use super::fields::{Name, TenantName, Time};
+use super::json_or_toml::{JsonOrToml, with_line};
 use super::patch::narrowed;
 use super::reply::{JsonResult, run_to_completion};
 use super::{keys, tenants};
 use crate::app::Gateway;
-
-/// Room for some hundred thousand keys.
-const MAX_BODY_MIB: usize = 64;
 
 /// Each entry has all its settings: what it leaves out is at its default.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -116,7 +114,17 @@ pub(super) async fn apply(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
     Query(Mode { prune, dry_run }): Query<Mode>,
-    Input(manifest): Input<Manifest, MAX_BODY_MIB>,
+    JsonOrToml { value: manifest, source }: JsonOrToml<Manifest>,
+) -> JsonResult<Applied> {
+    let applied = apply_manifest(gateway, actor, manifest, Options { prune, dry_run }).await;
+    applied.map_err(|error| with_line(error, source.as_ref()))
+}
+
+async fn apply_manifest(
+    gateway: Arc<Gateway>,
+    actor: Actor,
+    manifest: Manifest,
+    Options { prune, dry_run }: Options,
 ) -> JsonResult<Applied> {
     // A file that an editor or a pipeline has emptied is valid.
     if prune && manifest.tenants.is_empty() {

@@ -14,8 +14,9 @@ use tacho_store::{DirectoryError, EndUserSettings, Holder, Tenant};
 use super::error::{AdminError, no_such};
 use super::extract::{EndUserPath, Input, Operator, Query, TenantPath};
 use super::fields::MAX_NAME_LENGTH;
-use super::paging::{List, NameQuery, hex};
+use super::paging::{NameQuery, hex};
 use super::reply::{JsonResult, NoContent, run_to_completion};
+use super::status::{ListWithStatus, Status};
 use crate::app::Gateway;
 
 #[derive(Serialize, JsonSchema)]
@@ -39,8 +40,9 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     TenantPath(name): TenantPath,
     Query(page): Query<NameQuery>,
-) -> JsonResult<List<EndUser>> {
-    let tenant = holder(&gateway, &name)?.tenant;
+) -> JsonResult<ListWithStatus<EndUser>> {
+    let owner = holder(&gateway, &name)?;
+    let tenant = &owner.tenant;
     gateway.gather_receipts().await;
     let (name, zone) = (tenant.name.clone(), tenant.settings.timezone.clone());
     let found = gateway
@@ -48,8 +50,25 @@ pub(super) async fn list(
         .ledger
         .end_users(name, zone, page.wanted(), page.after()?, page.limit.with_lookahead_row())
         .await?;
-    let found = found.into_iter().map(|usage| EndUser::new(&tenant, usage)).collect();
-    Ok(Json(page.limit.page(found, |person| hex(person.usage.id.as_bytes()))))
+    let found = found.into_iter().map(|usage| EndUser::new(tenant, usage)).collect();
+    let total = gateway.store.ledger.count_end_users(tenant.name.clone(), page.wanted()).await?;
+    let found = page.limit.page(found, |person: &EndUser| hex(person.usage.id.as_bytes()));
+    let mut list = ListWithStatus::new(found, total);
+    if page.with_status {
+        let holder_of = |EndUser { usage, .. }: &EndUser| {
+            Some((usage.id.clone(), owner.with(Part::EndUser(&usage.id))))
+        };
+        list.add_status(&gateway, Some(tenant.name.to_string()), holder_of).await?;
+    }
+    Ok(Json(list))
+}
+
+pub(super) async fn status(
+    State(gateway): State<Arc<Gateway>>,
+    EndUserPath { tenant, id }: EndUserPath,
+) -> JsonResult<Status> {
+    let person = holder(&gateway, &tenant)?.with(Part::EndUser(&id));
+    Ok(Json(Status::of(&gateway, &person).await?))
 }
 
 pub(super) async fn read(

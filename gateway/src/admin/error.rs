@@ -52,6 +52,10 @@ impl From<DirectoryError> for AdminError {
             DirectoryError::NoSuchKey => {
                 ApiError::new(Code::NotFound, "There is no key with that id.")
             }
+            DirectoryError::MadeWithOtherSettings(id) => ApiError::new(
+                Code::AlreadyExists,
+                format!("An earlier try has made the key {id} already, with other settings."),
+            ),
             DirectoryError::Revoked => {
                 ApiError::new(Code::KeyRevoked, "The key is revoked, which is final.")
             }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
+use bytes::Bytes;
+use http::HeaderValue;
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 use tacho_core::api::error::{ApiError, Code, excerpt};
@@ -30,17 +32,27 @@ pub(super) struct EndUserPath {
 /// Who the audit trail says made the call.
 pub(super) struct Operator(pub Actor);
 
+/// The header by which a client says that a call repeats one whose reply it may have missed.
+pub(super) struct IdempotencyKey(pub Option<HeaderValue>);
+
+impl IdempotencyKey {
+    pub const HEADER: &str = "idempotency-key";
+}
+
+impl<S: Sync> FromRequestParts<S> for IdempotencyKey {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Self::Rejection> {
+        let given = parts.headers.get(IdempotencyKey::HEADER).filter(|value| !value.is_empty());
+        Ok(IdempotencyKey(given.cloned()))
+    }
+}
+
 impl<S: Sync, T: DeserializeOwned, const MAX_MIB: usize> FromRequest<S> for Input<T, MAX_MIB> {
     type Rejection = AdminError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, AdminError> {
-        let body = axum::body::to_bytes(request.into_body(), MAX_MIB << 20).await;
-        let body = body.map_err(|_| {
-            ApiError::new(
-                Code::RequestTooLarge,
-                format!("The request body is over {MAX_MIB} MiB, or was cut short."),
-            )
-        })?;
+        let body = read_body(request, MAX_MIB).await?;
         let body = if body.is_empty() { "{}".into() } else { body };
         // serde would take a list for the struct, field by field.
         if !body.trim_ascii_start().starts_with(b"{") {
@@ -108,6 +120,13 @@ impl FromRequestParts<Arc<Gateway>> for EndUserPath {
         let (name, id): (String, String) = path_parameters(parts).await?;
         Ok(EndUserPath { tenant: gateway.store.directory.tenant_name(&name), id })
     }
+}
+
+pub(super) async fn read_body(request: Request, max_mib: usize) -> Result<Bytes, ApiError> {
+    axum::body::to_bytes(request.into_body(), max_mib << 20).await.map_err(|_| {
+        let message = format!("The request body is over {max_mib} MiB, or was cut short.");
+        ApiError::new(Code::RequestTooLarge, message)
+    })
 }
 
 async fn path_parameters<T: DeserializeOwned + Send>(parts: &mut Parts) -> Result<T, AdminError> {

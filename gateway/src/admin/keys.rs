@@ -13,14 +13,17 @@ use tacho_core::quota::limits::Limits;
 use tacho_core::quota::{Labels, QuotaStatus, Scope};
 use tacho_core::schema;
 use tacho_core::wire::strict::{Object, Whole};
-use tacho_store::{DirectoryError, Key, KeyFilter, KeySettings, NameSearch, NewKey, Priority};
+use tacho_store::{
+    DirectoryError, Key, KeyFilter, KeyOrder, KeySettings, KeyState, NameSearch, NewKey, Priority,
+};
 
 use super::error::AdminError;
-use super::extract::{Input, Operator, Path, Query};
+use super::extract::{IdempotencyKey, Input, Operator, Path, Query};
 use super::fields::{Models, Name, Notes, Sha256, TenantName, Time};
-use super::paging::{Limit, List, bad_cursor};
+use super::paging::{Limit, bad_cursor};
 use super::patch::{Given, narrowed};
 use super::reply::{Created, JsonResult, run_to_completion};
+use super::status::ListWithStatus;
 use crate::app::Gateway;
 
 const MAX_OVERLAP_SECONDS: i64 = 366 * 24 * 3600;
@@ -65,10 +68,18 @@ pub(super) struct Rotation {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Search {
+    /// Finds a revoked key too.
+    id: Option<String>,
     tenant: Option<String>,
     owner: Option<String>,
-    /// Only those whose names have this text, in any case.
+    state: Option<KeyState>,
+    /// Only those whose names or owners have this text, in any case, or whose ids begin with it.
     search: Option<String>,
+    /// Which come first. The default is `oldest`.
+    order: Option<KeyOrder>,
+    /// Adds how each stands against its limits.
+    #[serde(default)]
+    with_status: bool,
     #[serde(default)]
     limit: Limit,
     #[serde(default)]
@@ -93,6 +104,7 @@ impl Fields {
 pub(super) async fn create(
     State(gateway): State<Arc<Gateway>>,
     Operator(actor): Operator,
+    IdempotencyKey(idempotency_key): IdempotencyKey,
     Input(Creation(mut fields)): Input<Creation>,
 ) -> Result<Created<NewKey>, AdminError> {
     let missing = || ApiError::in_field(Code::MissingField, "tenant", "is required");
@@ -100,7 +112,14 @@ pub(super) async fn create(
     let adopted = fields.key_sha256.0.take().flatten().map(|digest| digest.0);
     let mut settings = KeySettings::default();
     fields.apply(&mut settings);
-    let key = match gateway.store.directory.create_key(actor, tenant, settings, adopted).await {
+    let directory = &gateway.store.directory;
+    let created = match &idempotency_key {
+        Some(call) => {
+            directory.create_key_once(actor, call.as_bytes(), tenant, settings, adopted).await
+        }
+        None => directory.create_key(actor, tenant, settings, adopted).await,
+    };
+    let key = match created {
         Err(DirectoryError::NoSuchTenant) => {
             return Err(ApiError::in_field(Code::NotFound, "tenant", "names no tenant").into());
         }
@@ -115,16 +134,27 @@ pub(super) async fn create(
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(search): Query<Search>,
-) -> JsonResult<List<Key>> {
-    let Search { tenant, owner, search, limit, after } = search;
+) -> JsonResult<ListWithStatus<Key>> {
+    let Search { id, tenant, owner, state, search, order, with_status, limit, after } = search;
     if !after.is_empty() && !after.starts_with("key_") {
         return Err(bad_cursor().into());
     }
-    let filter = KeyFilter { tenant, owner, name: NameSearch::new(search.as_deref()) };
+    let filter = KeyFilter { id, tenant, owner, state, search: NameSearch::new(search.as_deref()) };
     // `last_used_at` is read from stored receipts.
     gateway.flush_receipts().await;
-    let keys = gateway.store.directory.keys(filter, after, limit.with_lookahead_row()).await?;
-    Ok(Json(limit.page(keys, |key| key.id.to_string())))
+    let directory = &gateway.store.directory;
+    let (total, tenant) = (directory.count_keys(&filter), filter.tenant.clone());
+    let found = directory
+        .keys(filter, order.unwrap_or_default(), after, limit.with_lookahead_row())
+        .await?;
+    let mut list = ListWithStatus::new(limit.page(found, |key| key.id.to_string()), total);
+    if with_status {
+        let holder_of = |key: &Key| {
+            Some((key.id.to_string(), directory.holder(&key.tenant, Scope::key(&key.id))?))
+        };
+        list.add_status(&gateway, tenant, holder_of).await?;
+    }
+    Ok(Json(list))
 }
 
 pub(super) async fn read(State(gateway): State<Arc<Gateway>>, Path(id): Path) -> JsonResult<Key> {

@@ -81,7 +81,3 @@ impl Describe for Exposition {
         operation.answers::<String>(200, "text/plain", "Done");
     }
 }
-
-impl Describe for HeaderMap {
-    fn describe(_: &mut Operation<'_>) {}
-}

@@ -15,29 +15,35 @@ mod error;
 mod explain;
 mod extract;
 mod fields;
+mod json_or_toml;
 mod keys;
+mod me;
 mod metrics;
+mod models;
 mod openapi;
 mod paging;
 mod patch;
 mod performance;
+mod playground;
 mod reply;
 mod requests;
 mod routes;
 mod sign_in;
 mod statements;
+mod status;
 mod tenants;
 mod upstreams;
 mod usage;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
+use axum::{Extension, Router};
 use http::header::CACHE_CONTROL;
 use http::{HeaderValue, Method, Uri};
 use tacho_core::api::error::{ApiError, Code};
@@ -58,7 +64,7 @@ pub const SILENT_REPLICAS_HEADER: &str = "x-tacho-silent-replicas";
 
 const OPENAPI_PATH: &str = "/admin/v1/openapi.json";
 
-pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
+pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens, proxy: SocketAddr) -> Router {
     let wrong_method = async || {
         AdminError(ApiError::new(Code::MethodNotAllowed, "This route does not take that method."))
     };
@@ -73,6 +79,7 @@ pub fn router(gateway: Arc<Gateway>, tokens: AdminTokens) -> Router {
         })
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(Arc::new(policy), access::guard))
+        .layer(Extension(me::ProxyAddress(proxy)))
         .merge(sign_in::browser_routes())
         .layer(from_fn_with_state(gateway.clone(), serve_public_paths))
         .with_state(gateway)

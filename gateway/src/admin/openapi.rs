@@ -6,7 +6,7 @@ use axum::extract::State;
 use axum::handler::Handler;
 use axum::routing::{MethodFilter, on};
 use axum::{Extension, Json, Router};
-use http::Method;
+use http::{HeaderMap, Method, Uri};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use tacho_core::api::error::Envelope;
 
 use super::access::{Access, CSRF_HEADER};
 use super::error::AdminError;
-use super::extract::{EndUserPath, Input, Operator, Path, Query, TenantPath};
+use super::extract::{EndUserPath, IdempotencyKey, Input, Operator, Path, Query, TenantPath};
 use super::reply::{Created, NoContent};
 use crate::app::Gateway;
 
@@ -158,8 +158,17 @@ signature!(A);
 signature!(A, B);
 signature!(A, B, C);
 signature!(A, B, C, D);
+signature!(A, B, C, D, E);
 
 impl<T> Describe for State<T> {
+    fn describe(_: &mut Operation<'_>) {}
+}
+
+impl Describe for Uri {
+    fn describe(_: &mut Operation<'_>) {}
+}
+
+impl Describe for HeaderMap {
     fn describe(_: &mut Operation<'_>) {}
 }
 
@@ -176,6 +185,15 @@ impl Describe for Operator {
         operation.parameters.push(json!({
             "name": super::ACTOR_HEADER, "in": "header", "schema": {"type": "string"},
             "description": "Who makes the change, for the audit trail",
+        }));
+    }
+}
+
+impl Describe for IdempotencyKey {
+    fn describe(operation: &mut Operation<'_>) {
+        operation.parameters.push(json!({
+            "name": IdempotencyKey::HEADER, "in": "header", "schema": {"type": "string"},
+            "description": "A second call with the same value makes nothing, and gives what the first made",
         }));
     }
 }

@@ -56,6 +56,9 @@ pub(super) struct ByName {
 pub(super) struct NameQuery {
     /// Only those whose names have this text, in any case.
     search: Option<String>,
+    /// Adds how each stands against its limits.
+    #[serde(default)]
+    pub with_status: bool,
     #[serde(default)]
     pub limit: Limit,
     #[serde(default)]

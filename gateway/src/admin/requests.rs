@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use schemars::{JsonSchema, json_schema};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_core::quota::calendar::Zone;
@@ -15,9 +15,12 @@ use tacho_store::ledger::{Cursor, Filter};
 use super::error::no_such;
 use super::extract::{Path, Query};
 use super::fields::Time;
-use super::paging::{Limit, List, Number};
+use super::paging::{Limit, Number};
 use super::reply::JsonResult;
 use crate::app::Gateway;
+
+/// Counting reads each receipt, so it stops here. Reports have whole totals.
+const MAX_COUNTED: u32 = 10_000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -29,14 +32,36 @@ pub(super) struct Search<After> {
     model: Option<String>,
     upstream: Option<String>,
     outcome: Option<Outcome>,
+    error_code: Option<String>,
     min_ttft_ms: Option<f64>,
     /// Inclusive. A date is its start in UTC.
     from: Option<Time>,
     /// Exclusive.
     to: Option<Time>,
+    /// Adds `total` to a list. The feed has none.
+    #[serde(default)]
+    with_total: bool,
     #[serde(default)]
     limit: Limit,
     after: Option<After>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ReceiptList")]
+pub(super) struct Receipts {
+    data: Vec<Receipt>,
+    /// What to pass as `after` for the next page.
+    next: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    total: Option<Total>,
+}
+
+/// How many receipts pass the filters, on all pages.
+#[derive(Serialize, JsonSchema)]
+struct Total {
+    /// At most 10,000.
+    count: u32,
+    has_more: bool,
 }
 
 #[derive(Deserialize)]
@@ -50,24 +75,35 @@ pub(super) struct FeedCursor(i64);
 pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     Query(mut search): Query<Search<ListCursor>>,
-) -> JsonResult<List<Receipt>> {
+) -> JsonResult<Receipts> {
     let after = search.after.take().map(|place| place.0);
-    let limit = search.limit.get();
+    let (limit, with_total) = (search.limit.get(), search.with_total);
+    let (ledger, filter) = (&gateway.store.ledger, search.into_filter()?);
     gateway.gather_receipts().await;
-    let page = gateway.store.ledger.list(search.into_filter()?, after, limit).await?;
+    let page = ledger.list(filter.clone(), after, limit).await?;
     let next = page.next.map(|Cursor { started_at, seq }| format!("{started_at}_{seq}"));
-    Ok(Json(List { data: published(page.receipts), next }))
+    let mut receipts = Receipts { data: published(page.receipts), next, total: None };
+    if with_total {
+        let counted = ledger.count(filter, MAX_COUNTED + 1).await?;
+        receipts.total =
+            Some(Total { count: counted.min(MAX_COUNTED), has_more: counted > MAX_COUNTED });
+    }
+    Ok(Json(receipts))
 }
 
 pub(super) async fn feed(
     State(gateway): State<Arc<Gateway>>,
     Query(mut search): Query<Search<FeedCursor>>,
-) -> JsonResult<List<Receipt>> {
+) -> JsonResult<Receipts> {
     let after = search.after.take().map_or(0, |place| place.0);
     let limit = search.limit.get();
     gateway.gather_receipts().await;
     let page = gateway.store.ledger.feed(search.into_filter()?, after, limit).await?;
-    Ok(Json(List { data: published(page.receipts), next: Some(page.next.to_string()) }))
+    Ok(Json(Receipts {
+        data: published(page.receipts),
+        next: Some(page.next.to_string()),
+        total: None,
+    }))
 }
 
 pub(super) async fn read(
@@ -84,7 +120,16 @@ fn published(receipts: Vec<Receipt>) -> Vec<Receipt> {
 impl<After> Search<After> {
     fn into_filter(self) -> Result<Filter, ApiError> {
         let Search {
-            tenant, key_id, end_user, session, model, upstream, outcome, min_ttft_ms, ..
+            tenant,
+            key_id,
+            end_user,
+            session,
+            model,
+            upstream,
+            outcome,
+            error_code,
+            min_ttft_ms,
+            ..
         } = self;
         if min_ttft_ms.is_some_and(|ms| !ms.is_finite()) {
             return Err(ApiError::in_field(Code::InvalidValue, "min_ttft_ms", "must be a number"));
@@ -99,6 +144,7 @@ impl<After> Search<After> {
             served_model: None,
             upstream,
             outcome,
+            error_code,
             min_ttft_ms,
             from,
             to,

@@ -10,8 +10,9 @@ use super::access::Subject::{
 };
 use super::openapi::Api;
 use super::{
-    activity, adjustments, apply, benchmarks, catalog, cluster, end_users, explain, keys, metrics,
-    performance, requests, sign_in, statements, tenants, upstreams, usage,
+    activity, adjustments, apply, benchmarks, catalog, cluster, end_users, explain, keys, me,
+    metrics, models, performance, playground, requests, sign_in, statements, tenants, upstreams,
+    usage,
 };
 
 #[rustfmt::skip]
@@ -23,19 +24,24 @@ pub(super) fn all() -> Api {
         .route("PATCH /admin/v1/tenants/{name}", "tenants_update", Operators, tenants::update, "Change a tenant")
         .route("DELETE /admin/v1/tenants/{name}", "tenants_delete", Operators, tenants::delete, "Delete a tenant and revoke its keys")
         .route("GET /admin/v1/tenants/{name}/quota", "tenants_quota", TenantAdmins(TenantInPath), tenants::quota, "What a tenant has spent and holds")
+        .route("GET /admin/v1/tenants/{name}/status", "tenants_status", TenantAdmins(TenantInPath), tenants::status, "A tenant's quota, its month, and whether it is being refused")
         .route("GET /admin/v1/tenants/{name}/end-users", "people_list", TenantAdmins(TenantInPath), end_users::list, "List a tenant's end users with what each has spent, in order of id")
         .route("GET /admin/v1/tenants/{name}/end-users/{id}", "people_read", Members(EndUserInPath), end_users::read, "Read an end user")
         .route("PUT /admin/v1/tenants/{name}/end-users/{id}", "people_set", TenantAdmins(EndUserInPath), end_users::set, "Give an end user limits of their own, or disable them")
         .route("DELETE /admin/v1/tenants/{name}/end-users/{id}", "people_erase", TenantAdmins(EndUserInPath), end_users::erase, "Erase an end user's name, and keep the totals")
         .route("GET /admin/v1/tenants/{name}/end-users/{id}/quota", "people_quota", Members(EndUserInPath), end_users::quota, "What an end user has spent and holds")
+        .route("GET /admin/v1/tenants/{name}/end-users/{id}/status", "people_status", Members(EndUserInPath), end_users::status, "An end user's quota, and whether they are being refused")
         .route("POST /admin/v1/apply", "tenants_apply", Operators, apply::apply, "Bring tenants, keys and end users in line with a manifest")
         .route("POST /admin/v1/keys", "keys_create", Members(KeyInBody), keys::create, "Create or adopt a key")
-        .route("GET /admin/v1/keys", "keys_list", Members(KeysInQuery), keys::list, "List keys, oldest first")
+        .route("GET /admin/v1/keys", "keys_list", Members(KeysInQuery), keys::list, "List keys, oldest first unless `order` says otherwise")
         .route("GET /admin/v1/keys/{id}", "keys_read", Members(KeyInPath), keys::read, "Read a key")
         .route("PATCH /admin/v1/keys/{id}", "keys_update", TenantAdmins(KeyInPath), keys::update, "Change a key")
         .route("DELETE /admin/v1/keys/{id}", "keys_revoke", Members(KeyInPath), keys::revoke, "Revoke a key, which stays in the list")
         .route("POST /admin/v1/keys/{id}/rotate", "keys_rotate", Members(KeyInPath), keys::rotate, "Give a key a new secret")
         .route("GET /admin/v1/keys/{id}/quota", "keys_quota", Members(KeyInPath), keys::quota, "What a key has spent and holds")
+        .route("GET /admin/v1/keys/{id}/models", "keys_models", Members(KeyInPath), models::of_key, "The models that a key may use")
+        .route("POST /admin/v1/keys/{id}/chat", "keys_chat", Members(KeyInPath), playground::chat, "Stream a chat that is charged to a key")
+        .route("GET /admin/v1/models", "upstreams_models", Members(TenantList), models::list, "List models, and whether each is in service")
         .route("GET /admin/v1/requests", "requests_list", Members(UsageInQuery), requests::list, "List receipts, newest first")
         .route("GET /admin/v1/requests/{id}", "requests_read", Members(ReceiptInPath), requests::read, "Read a receipt")
         .route("GET /admin/v1/requests/{id}/explanation", "requests_explain", Members(AnyRequestInPath), explain::request::explanation, "Where a request's time and money went, in sentences")
@@ -58,6 +64,7 @@ pub(super) fn all() -> Api {
         .route("GET /admin/v1/envelope", "performance_envelope", Operators, performance::envelope, "How each model has performed on each upstream")
         .route("GET /admin/v1/traffic", "performance_traffic", Operators, performance::traffic, "Requests, errors and latencies over time")
         .route("GET /admin/v1/cache-misses", "performance_cache_misses", Members(UsageInQuery), explain::cache_misses::report, "The causes of cache misses, ranked by what they lost")
+        .route("GET /admin/v1/stalls", "performance_stalls", Members(UsageInQuery), explain::stalls::report, "The streams that stood still longest, and the prompts that held up the most")
         .route("GET /admin/v1/costs", "performance_costs", Operators, explain::costs::report, "Each upstream's hourly cost, shared by measured time")
         .route("GET /admin/v1/capacity", "performance_capacity", Operators, explain::capacity::report, "Goodput at each concurrency, and the concurrency to set")
         .route("POST /admin/v1/benchmarks", "benchmarks_run", Operators, benchmarks::run, "Measure one request, and store the result")
@@ -67,7 +74,7 @@ pub(super) fn all() -> Api {
         .route("GET /admin/v1/refusals", "activity_refusals", TenantAdmins(UsageInQuery), activity::refusals, "List the latest refusals, newest first")
         .route("GET /admin/v1/warnings", "activity_warnings", TenantAdmins(UsageInQuery), activity::warnings, "List warnings of budgets, newest first")
         .route("GET /admin/v1/audit", "activity_audit", Operators, activity::audit, "List changes, newest first")
-        .route("GET /admin/v1/me", "session_read", Everyone, sign_in::me, "Who is calling, and in which roles")
+        .route("GET /admin/v1/me", "session_read", Everyone, me::read, "Who is calling, and in which roles")
         .route("POST /admin/v1/sign-out", "session_end", Everyone, sign_in::sign_out, "End the caller's session")
         .route("GET /metrics", "metrics_exposition", Operators, metrics::exposition, "Prometheus metrics")
         .route("GET /metrics/cache", "metrics_cache", Operators, metrics::cache, "Cache hits and the latest latencies")

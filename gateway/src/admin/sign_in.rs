@@ -1,4 +1,4 @@
-//! Signing in and out: the browser's routes below `/auth`, and `/admin/v1/me`.
+//! Signing in and out: the browser's routes below `/auth`, and `/admin/v1/sign-out`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,11 +7,10 @@ use anyhow::{Context, ensure};
 use axum::extract::State;
 use axum::response::{AppendHeaders, IntoResponse, Redirect, Response};
 use axum::routing::get;
-use axum::{Extension, Json, Router};
+use axum::{Json, Router};
 use http::header::{REFERRER_POLICY, SET_COOKIE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderMap, StatusCode};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tacho_core::api::error::{ApiError, Code, excerpt};
 
@@ -26,13 +25,6 @@ use crate::config::{CALLBACK_PATH, OidcSettings};
 use crate::oidc::{PendingSignIn, SignIn};
 
 const TIME_TO_SIGN_IN: Duration = Duration::from_secs(600);
-
-#[derive(Serialize, JsonSchema)]
-pub(super) struct Me {
-    #[serde(flatten)]
-    principal: Principal,
-    currency: String,
-}
 
 /// What the provider sends the browser back with.
 #[derive(Deserialize)]
@@ -51,13 +43,6 @@ pub(super) fn browser_routes() -> Router<Arc<Gateway>> {
         .route("/auth/status", get(status))
         .route("/auth/sign-in", get(begin))
         .route(CALLBACK_PATH, get(finish))
-}
-
-pub(super) async fn me(
-    State(gateway): State<Arc<Gateway>>,
-    Extension(principal): Extension<Principal>,
-) -> Json<Me> {
-    Json(Me { principal, currency: gateway.currency.clone() })
 }
 
 pub(super) async fn sign_out(

@@ -19,9 +19,10 @@ use super::access::VisibleTenants;
 use super::error::AdminError;
 use super::extract::{Input, Operator, Query, TenantPath};
 use super::fields::{Models, Notes, TenantName};
-use super::paging::{List, NameQuery, hex};
+use super::paging::{NameQuery, hex};
 use super::patch::{Given, narrowed};
 use super::reply::{Created, JsonResult, NoContent, run_to_completion};
+use super::status::{ListWithStatus, Status};
 use crate::app::Gateway;
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -78,15 +79,21 @@ pub(super) async fn list(
     State(gateway): State<Arc<Gateway>>,
     visible: Option<Extension<VisibleTenants>>,
     Query(page): Query<NameQuery>,
-) -> JsonResult<List<Tenant>> {
+) -> JsonResult<ListWithStatus<Tenant>> {
     let (limit, after) = (page.limit, page.after()?);
     let among = visible.map(|Extension(VisibleTenants(names))| names);
-    let tenants = gateway
-        .store
-        .directory
-        .tenants(among, page.wanted(), after, limit.with_lookahead_row())
-        .await?;
-    Ok(Json(limit.page(tenants, |tenant| hex(tenant.name.as_bytes()))))
+    let directory = &gateway.store.directory;
+    let total = directory.count_tenants(among.as_deref(), &page.wanted());
+    let found = directory.tenants(among, page.wanted(), after, limit.with_lookahead_row()).await?;
+    let mut list =
+        ListWithStatus::new(limit.page(found, |tenant| hex(tenant.name.as_bytes())), total);
+    if page.with_status {
+        let holder_of = |tenant: &Tenant| {
+            Some((tenant.name.to_string(), directory.holder(&tenant.name, Scope::tenant())?))
+        };
+        list.add_status(&gateway, None, holder_of).await?;
+    }
+    Ok(Json(list))
 }
 
 pub(super) async fn quota(
@@ -99,6 +106,14 @@ pub(super) async fn quota(
         .holder(&name, Scope::tenant())
         .ok_or(DirectoryError::NoSuchTenant)?;
     Ok(Json(gateway.limiter.quota_status_with_parts(&holder, None).await?))
+}
+
+pub(super) async fn status(
+    State(gateway): State<Arc<Gateway>>,
+    TenantPath(name): TenantPath,
+) -> JsonResult<Status> {
+    let holder = gateway.store.directory.holder(&name, Scope::tenant());
+    Ok(Json(Status::of(&gateway, &holder.ok_or(DirectoryError::NoSuchTenant)?).await?))
 }
 
 pub(super) async fn read(

@@ -8,6 +8,7 @@ use axum::extract::State;
 use schemars::JsonSchema;
 use serde::Serialize;
 use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::time::Timestamp;
 use tacho_core::routing::BackendView;
 use tacho_store::Actor;
 use tokio::sync::oneshot;
@@ -22,6 +23,8 @@ use crate::upstream::{self, EngineTelemetry, LastError, ModelRegistry};
 pub(super) struct Upstream {
     #[serde(flatten)]
     backend: BackendView,
+    /// When this process saw it come into its state.
+    since: Timestamp,
     /// Null until it has been detected.
     kind: Option<&'static str>,
     /// Null for an engine in this process.
@@ -152,6 +155,7 @@ fn describe(
     }
     Upstream {
         backend,
+        since: upstream.state_since(),
         kind: upstream.known_dialect().map(|dialect| dialect.name),
         url: config.engine.is_none().then(|| config.endpoint.to_string()),
         external: upstream.is_external(),

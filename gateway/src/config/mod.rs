@@ -66,6 +66,8 @@ pub use self::warnings::{WarningSettings, WebhookSettings};
 #[derive(Debug)]
 pub struct Config {
     pub listen: SocketAddr,
+    /// The base URL that clients use, where that is not the listener's own address.
+    pub public_url: Option<BaseUrl>,
     pub admin_listen: SocketAddr,
     pub tls: Option<Tls>,
     pub admin_tls: Option<Tls>,
@@ -104,6 +106,7 @@ const ANY_SECRET: Environment<'_> = &|name| (name != log::VARIABLE).then(|| "unu
 struct File {
     #[serde(deserialize_with = "units::address")]
     listen: SocketAddr,
+    public_url: Option<toml::Spanned<String>>,
     data_dir: Option<PathBuf>,
     currency: Currency,
     threads: Option<NonZeroU16>,
@@ -131,6 +134,7 @@ impl Default for File {
     fn default() -> Self {
         File {
             listen: ([127, 0, 0, 1], 4100).into(),
+            public_url: None,
             data_dir: None,
             currency: Currency("USD".into()),
             threads: None,
@@ -270,8 +274,14 @@ impl File {
     fn resolve(self, environment: Environment<'_>) -> Result<Config, Problem> {
         let discover = self.models.is_empty();
         let upstreams = upstreams::resolve(self.upstreams, &self.timeouts, discover, environment)?;
+        let public_url = self.public_url.map(|url| {
+            url.get_ref()
+                .parse()
+                .map_err(|why| Problem::new(url.span(), format!("`public_url`: {why}")))
+        });
         Ok(Config {
             listen: self.listen,
+            public_url: public_url.transpose()?,
             admin_listen: self.admin.listen,
             tls: self.tls,
             admin_tls: self.admin.tls,

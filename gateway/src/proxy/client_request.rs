@@ -69,8 +69,7 @@ impl ClientRequest {
         }
     }
 
-    #[cfg(test)]
-    pub(super) fn already_read(request: http::Request<Bytes>) -> ClientRequest {
+    pub fn already_read(request: http::Request<Bytes>) -> ClientRequest {
         let (head, body) = request.into_parts();
         ClientRequest {
             head,

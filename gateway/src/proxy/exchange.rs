@@ -13,7 +13,7 @@ use tacho_core::api::workarounds::Shape;
 use tacho_core::meter::bill::Bill;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{AttemptRecord, Failure, Flag, Latency, Outcome, Receipt, Tokens};
-use tacho_core::meter::time::{Timestamp, milliseconds};
+use tacho_core::meter::time::{Timestamp, milliseconds, rounded};
 use tacho_core::routing::RoutePlan;
 use tacho_store::{Caller, Key};
 
@@ -209,19 +209,25 @@ impl Exchange {
             queue_ms = milliseconds(self.queued),
             "routed"
         );
+        let start_ms = milliseconds(now.saturating_duration_since(self.started));
+        let queued_before: f64 =
+            self.attempt_records.iter().filter_map(|record| record.queue_ms).sum();
         self.attempt_records.push(AttemptRecord {
             upstream: upstream.name().clone(),
             reason: reason.into(),
             in_flight: in_flight.into(),
             status: None,
+            start_ms: Some(start_ms),
+            queue_ms: Some(rounded((milliseconds(self.queued) - queued_before).max(0.0))),
             ms: 0.0,
             error: None,
+            long_gaps: Vec::new(),
         });
         self.attempt_began = Some(now);
         self.timeline_entry = None;
         self.gateway.store.ledger.note_progress(self.id, |progress| {
             progress.attempts += 1;
-            progress.sent_ms = Some(milliseconds(now.saturating_duration_since(self.started)));
+            progress.sent_ms = Some(start_ms);
             progress.queue_ms = milliseconds(self.queued);
         });
         self.guard.begin_attempt(target, now);

@@ -152,7 +152,11 @@ pub async fn authenticate(
     method: Method,
     client: &mut ClientRequest,
 ) -> Result<Caller, ApiError> {
-    let identified = auth::identify(gateway, &client.head.headers).await;
+    // The admin API names the caller of a request that it makes. No client can set an extension.
+    let identified = match client.head.extensions.get::<Caller>() {
+        Some(caller) => Ok(caller.clone()),
+        None => auth::identify(gateway, &client.head.headers).await,
+    };
     client.caller = identified.as_ref().ok().cloned();
     if client.head.method != method {
         return Err(ApiError::new(

@@ -316,6 +316,9 @@ impl Exchange {
             Some(attempt) => Box::pin(self.infer(attempt, &reading, ended)).await,
             None => Inferences::default(),
         };
+        if let (Some(attempt), Some(record)) = (attempt, self.attempt_records.last_mut()) {
+            record.long_gaps = attempt.meter.long_gaps(attempt.clock(self.started, ended));
+        }
         let charged = attempt.filter(|_| reading.is_charged());
         Settlement {
             bill: charged.map(|attempt| self.bill(attempt, &reading)),

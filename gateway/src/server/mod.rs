@@ -74,7 +74,8 @@ impl Server {
         let limiters = Limiters::new(&gateway, parts.certificates);
         let proxy =
             HttpApp { service: limiters.proxy_app(&gateway), limiter: limiters.proxy.clone() };
-        let admin = crate::admin::router(gateway.clone(), parts.tokens);
+        let (proxy_address, _) = parts.listeners.addresses();
+        let admin = crate::admin::router(gateway.clone(), parts.tokens, proxy_address);
         let admin = HttpApp { service: admin, limiter: limiters.admin.clone() };
         let mut services = host::services(parts.listeners.proxy, proxy);
         let admin = host::services(parts.listeners.admin, admin);

@@ -30,7 +30,7 @@ pub struct Refused {
     pub id: RequestId,
     pub at: Timestamp,
     pub tenant: Option<Arc<str>>,
-    key_id: Option<Arc<str>>,
+    pub key_id: Option<Arc<str>>,
     pub end_user: Option<String>,
     pub model: Option<Arc<str>>,
     route: Option<Word>,

@@ -1,15 +1,18 @@
 //! The one balancer that all requests share, and the waiting that its pure arithmetic leaves out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tacho_core::api::conversation::PrefixHashes;
+use tacho_core::meter::time::Timestamp;
 use tacho_core::routing::{
     Affinity, AffinityTable, Assignment, BackendId, BackendSettings, BackendView, Balancer,
     HealthEvent, Reason, Replan, RouteRequest, Selection, Ticket, Trigger, Wake,
 };
+use tacho_store::wall_clock;
 use tokio::sync::oneshot;
 
 use crate::clock;
@@ -19,6 +22,8 @@ use crate::clock;
 pub struct Dispatcher {
     balancer: Mutex<Balancer<oneshot::Sender<QueueEvent>>>,
     affinities: Mutex<AffinityTable>,
+    /// When each backend came into its state, by name.
+    states_since: Mutex<HashMap<Arc<str>, Timestamp>>,
 }
 
 /// A request's share of an upstream's concurrency. Releasing or dropping it lets the next request in.
@@ -109,7 +114,12 @@ impl Dispatcher {
     }
 
     pub fn backend(&self, name: &Arc<str>) -> BackendId {
+        self.states_since.lock().entry(name.clone()).or_insert_with(wall_clock::now);
         self.balancer.lock().backend(name)
+    }
+
+    pub fn state_since(&self, name: &str) -> Timestamp {
+        self.states_since.lock().get(name).copied().unwrap_or_default()
     }
 
     pub fn view(&self, backend: BackendId) -> BackendView {
@@ -121,7 +131,7 @@ impl Dispatcher {
     }
 
     pub fn learn(self: &Arc<Self>, backend: BackendId, event: HealthEvent) {
-        log_change(
+        self.note_change(
             self.with(|balancer, now| {
                 balancer.change(backend, now, |state| state.learn(event, now))
             }),
@@ -152,20 +162,28 @@ impl Dispatcher {
         is_paid
     }
 
-    pub fn configure(self: &Arc<Self>, backend: BackendId, settings: BackendSettings) {
+    /// `are_outdated` is read under the balancer's lock, so that old settings never follow those of a reload.
+    pub fn configure(
+        self: &Arc<Self>,
+        backend: BackendId,
+        settings: BackendSettings,
+        are_outdated: &AtomicBool,
+    ) {
         self.with(|balancer, now| {
-            balancer.change(backend, now, |backend| backend.settings = settings)
+            if !are_outdated.load(Ordering::Relaxed) {
+                balancer.change(backend, now, |backend| backend.settings = settings);
+            }
         });
     }
 
     pub fn forget_server(self: &Arc<Self>, backend: BackendId) {
-        log_change(self.with(|balancer, now| {
+        self.note_change(self.with(|balancer, now| {
             balancer.change(backend, now, |backend| backend.forget_server())
         }));
     }
 
     pub fn set_drained(self: &Arc<Self>, backend: BackendId, is_drained: bool) {
-        log_change(self.with(|balancer, now| {
+        self.note_change(self.with(|balancer, now| {
             balancer.change(backend, now, |state| state.is_drained = is_drained)
         }));
     }
@@ -174,6 +192,16 @@ impl Dispatcher {
         self.with(|balancer, now| {
             balancer.change(backend, now, |backend| backend.inherited = requests)
         });
+    }
+
+    fn note_change(&self, changed: Option<BackendView>) {
+        let Some(BackendView { name, state, cause, .. }) = changed else { return };
+        let state = <&str>::from(state);
+        match cause {
+            Some(cause) => tracing::warn!("upstream '{name}' is {state}: {cause}"),
+            None => tracing::info!("upstream '{name}' is {state}"),
+        }
+        self.states_since.lock().insert(name, wall_clock::now());
     }
 
     fn slot(self: &Arc<Self>, assignment: Assignment) -> Slot {
@@ -239,14 +267,5 @@ impl Drop for Waiting {
 impl Drop for Replanning {
     fn drop(&mut self) {
         self.dispatcher.balancer.lock().end_replan(&self.replan);
-    }
-}
-
-fn log_change(changed: Option<BackendView>) {
-    let Some(BackendView { name, state, cause, .. }) = changed else { return };
-    let state = <&str>::from(state);
-    match cause {
-        Some(cause) => tracing::warn!("upstream '{name}' is {state}: {cause}"),
-        None => tracing::info!("upstream '{name}' is {state}"),
     }
 }

@@ -37,6 +37,7 @@ use parking_lot::Mutex;
 use tacho_core::api::dialect::{CacheScope, Dialect};
 use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::time::Timestamp;
 use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
 use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, TENANT};
 
@@ -87,6 +88,8 @@ pub struct Upstream {
     warned_of_cached_count: AtomicBool,
     /// Set once a reload has given its name to another server, whose health its last requests say nothing of.
     is_replaced: AtomicBool,
+    /// Set once a reload has given its name new settings, which its last maintenance must not overwrite.
+    has_outdated_settings: AtomicBool,
     /// The request target of each of [`Route::ALL`].
     targets: Vec<Uri>,
 }
@@ -169,6 +172,7 @@ impl Upstream {
             last_error: Mutex::default(),
             warned_of_cached_count: AtomicBool::new(false),
             is_replaced: AtomicBool::new(false),
+            has_outdated_settings: AtomicBool::new(false),
             targets: Route::ALL
                 .iter()
                 .map(|route| config.endpoint.target(route.suffix()))
@@ -213,6 +217,11 @@ impl Upstream {
         }
     }
 
+    /// When this process saw it come into its state.
+    pub fn state_since(&self) -> Timestamp {
+        self.dispatcher.state_since(self.name())
+    }
+
     pub fn view(&self) -> BackendView {
         self.dispatcher.view(self.backend)
     }
@@ -226,6 +235,9 @@ impl Upstream {
     /// Starts with a clean record of health, unless one of the `former` upstreams was this server with this key.
     fn take_over_from(&self, former: &[Arc<Upstream>]) {
         let namesake = former.iter().find(|former| former.name() == self.name());
+        if let Some(former) = namesake {
+            former.has_outdated_settings.store(true, Ordering::Relaxed);
+        }
         let is_same = |former: &&Arc<Upstream>| {
             Arc::ptr_eq(&former.discovery, &self.discovery)
                 && former.credentials.load().headers == self.credentials.load().headers
@@ -252,7 +264,7 @@ impl Upstream {
         let concurrency = concurrency.filter(|&most| most > 0);
         let queue = self.config.queue;
         let settings = BackendSettings { concurrency, queue, retry_budget, eject_after, eject_for };
-        self.dispatcher.configure(self.backend, settings);
+        self.dispatcher.configure(self.backend, settings, &self.has_outdated_settings);
     }
 
     /// A new connection, which other requests may share if it speaks HTTP/2.

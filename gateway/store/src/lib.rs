@@ -33,9 +33,9 @@ pub use self::benchmarks::{Benchmark, Benchmarks};
 use self::cluster::Membership;
 use self::database::Database;
 pub use self::directory::{
-    ANONYMOUS_KEY_ID, Actor, AuditEntry, Caller, Directory, DirectoryError, EndUserSettings,
-    Holder, JWT_KEY_ID, Key, KeyFilter, KeySettings, Metadata, NewKey, Priority, Tenant,
-    TenantSettings, Weight, apply, trimmed_name,
+    ANONYMOUS_KEY_ID, Actor, AuditEntry, AuditFilter, Caller, Directory, DirectoryError,
+    EndUserSettings, Holder, JWT_KEY_ID, Key, KeyFilter, KeyOrder, KeySettings, KeyState, Metadata,
+    NewKey, Priority, Tenant, TenantSettings, Weight, apply, trimmed_name,
 };
 pub use self::error::StoreError;
 pub use self::folder::make_private_folder;

@@ -18,6 +18,15 @@ impl NameSearch {
             .as_ref()
             .is_none_or(|wanted| name.is_some_and(|name| name.to_lowercase().contains(wanted)))
     }
+
+    /// A short text is a part of most ids, so an id is found only by `key_` and its first digits.
+    pub(crate) fn is_start_of_key_id(&self, id: &str) -> bool {
+        self.0.as_ref().is_some_and(|wanted| wanted.len() > "key_".len() && id.starts_with(wanted))
+    }
+
+    pub(crate) fn finds_everything(&self) -> bool {
+        self.0.is_none()
+    }
 }
 
 /// Reads pages, each from after the `cursor` of the last row before it, until `limit` rows are wanted. The first page

@@ -18,6 +18,10 @@ pub(super) fn sha256(secret: &[u8]) -> Digest {
 pub(super) fn random_name<const BYTES: usize>(prefix: &str) -> String {
     let mut bytes = [0; BYTES];
     OsRng.fill_bytes(&mut bytes);
+    hex_name(prefix, &bytes)
+}
+
+pub(super) fn hex_name(prefix: &str, bytes: &[u8]) -> String {
     bytes.iter().fold(prefix.to_owned(), |mut text, byte| {
         let _ = write!(text, "{byte:02x}");
         text

@@ -119,7 +119,7 @@ fn outcome(receipt: &Receipt) -> String {
 
 fn attempt(
     position: usize,
-    AttemptRecord { upstream, reason, in_flight, status, ms, error }: &AttemptRecord,
+    AttemptRecord { upstream, reason, in_flight, status, ms, error, .. }: &AttemptRecord,
 ) -> String {
     let result = match (error, status) {
         (Some(code), Some(status)) => format!("ended with {code} (status {status})"),

@@ -4,10 +4,11 @@ use std::ops::{DerefMut, Range};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::timeline::{MIN_GAP_US, Pace, Prefill, Timeline, stall_in};
+use super::timeline::{Pace, Prefill, Timeline, stall_in};
 use crate::meter::Meter;
 use crate::meter::id::RequestId;
 use crate::meter::inference::{StalledBy, Stalls};
+use crate::meter::long_gaps::MIN_GAP_US;
 use crate::meter::time::rounded;
 
 /// Gaps are matched as late as this allows, since some engines tell a prompt's cached tokens only at its reply's end.

@@ -10,16 +10,13 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use serde::{Deserialize, Serialize};
 
 use crate::meter::id::RequestId;
+use crate::meter::long_gaps::{MIN_GAP_US, MIN_USUAL_GAPS};
 
 const MAX_PREFILLS: usize = 1_024;
 const MAX_OPEN_PREFILLS: usize = 256;
 const MAX_GAPS: usize = 32_768;
 /// The most of each kind that waits to be sent to other replicas.
 const MAX_UNSENT: usize = 2_048;
-
-/// A shorter gap is never a stall, and neither is one of fewer of the stream's usual gaps.
-pub(super) const MIN_GAP_US: i64 = 50_000;
-const MIN_USUAL_GAPS: i64 = 3;
 
 /// A prefill that is shorter, or has fewer tokens, is no more than a step of decoding.
 const MIN_PREFILL_US: i64 = MIN_GAP_US / 2;

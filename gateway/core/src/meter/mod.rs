@@ -7,6 +7,7 @@ pub mod envelope;
 mod gaps;
 pub mod id;
 pub mod inference;
+pub(crate) mod long_gaps;
 mod opaque;
 mod pace;
 mod reading;

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::gaps::Gaps;
-use super::receipt::InterToken;
+use super::long_gaps::LongGaps;
+use super::receipt::{InterToken, LongGap};
 use super::time::{milliseconds, rounded};
 
 #[derive(Default)]
@@ -11,6 +12,7 @@ pub(super) struct TokenTiming {
     pub first_output: Option<Instant>,
     pub stopped: bool,
     gaps: Option<Gaps>,
+    long_gaps: LongGaps,
 }
 
 /// One choice's first and last output events.
@@ -34,9 +36,12 @@ impl TokenTiming {
         running_count: Option<u64>,
     ) {
         self.first_output.get_or_insert(at);
+        if self.stopped {
+            return;
+        }
+        self.long_gaps.note_output(at);
         let mark = TokenMark { at, running_count };
         match span {
-            _ if self.stopped => {}
             None => *span = Some(Span { first: mark, last: mark }),
             Some(span) => {
                 self.gaps
@@ -49,6 +54,10 @@ impl TokenTiming {
 
     pub fn usual_gap_us(&self) -> Option<u32> {
         self.gaps.as_ref()?.usual_us()
+    }
+
+    pub fn long_gaps(&self, started: Instant, ended: Instant) -> Vec<LongGap> {
+        self.long_gaps.finish(self.usual_gap_us(), started, (!self.stopped).then_some(ended))
     }
 
     pub fn stop(&mut self) {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Meter;
 use super::receipt::{
-    EngineTimes, Flag, InterToken, Method, Receipt, Speed, TokenSource, Tokens, TtftSource,
+    EngineTimes, Flag, InterToken, LongGap, Method, Receipt, Speed, TokenSource, Tokens, TtftSource,
 };
 use super::report::{OutputSeen, ReportedCounts};
 use super::time::{milliseconds, rounded};
@@ -318,6 +318,10 @@ impl Meter {
     fn engine_ttft(&self, engine: &EngineTimes) -> Option<(f64, TtftSource)> {
         let prefill_ms = engine.prefill_ms.filter(|&ms| ms > 0.0 && self.has_output())?;
         Some((rounded(self.whole.times.queue_ms.unwrap_or(0.0) + prefill_ms), TtftSource::Engine))
+    }
+
+    pub fn long_gaps(&self, clock: Clock) -> Vec<LongGap> {
+        self.pace.long_gaps(clock.started, clock.ended)
     }
 
     fn inter_token(&self, streamed_tokens: Option<u64>) -> InterToken {

@@ -104,10 +104,26 @@ pub struct AttemptRecord {
     /// How many other requests the upstream had from this gateway when it was chosen.
     pub in_flight: u64,
     pub status: Option<u16>,
+    /// When it began, from the request's start. Null in a receipt of release 0.1.
+    #[serde(default)]
+    pub start_ms: Option<f64>,
+    /// How long the request waited for a slot just before it.
+    #[serde(default)]
+    pub queue_ms: Option<f64>,
     pub ms: f64,
     /// The code of what went wrong, if anything did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<Word>,
+    /// The longest times in which its output stood still, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub long_gaps: Vec<LongGap>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LongGap {
+    /// When it began, from the request's start.
+    pub start_ms: f64,
+    pub ms: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -5,4 +5,5 @@ pub(super) mod capacity;
 pub(super) mod costs;
 mod period;
 pub(super) mod request;
+pub(super) mod stalls;
 mod traffic;

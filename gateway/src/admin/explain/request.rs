@@ -28,6 +28,9 @@ pub(in crate::admin) struct Explanation {
     sentences: Vec<Sentence>,
     /// The requests whose prefills stalled it the most. Only operators are told, so for others it is empty.
     stalled_by: Vec<StallCause>,
+    /// The request as it stands, while it runs.
+    running: Option<Running>,
+    refusal: Option<Refused>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -64,12 +67,18 @@ pub(in crate::admin) async fn explanation(
         }
         KnownRequest::Refused(refused) => (refused.id, RequestState::Refused, of_refusal(refused)),
     };
-    let mut explanation = Explanation { id, state, sentences, stalled_by: Vec::new() };
-    if let (KnownRequest::Ended(receipt), None) = (request, visible) {
-        for &cause in receipt.stalls.iter().flat_map(|stalls| &stalls.by) {
-            explanation.add_cause(StallCause::find(&gateway, cause).await?);
+    let mut explanation =
+        Explanation { id, state, sentences, stalled_by: Vec::new(), running: None, refusal: None };
+    match request {
+        KnownRequest::Ended(_) if visible.is_some() => {}
+        KnownRequest::Ended(receipt) => {
+            for &cause in receipt.stalls.iter().flat_map(|stalls| &stalls.by) {
+                explanation.add_cause(StallCause::find(&gateway, cause).await?);
+            }
+            explanation.sentences.extend(share_of_hourly_cost(&gateway, &receipt).await);
         }
-        explanation.sentences.extend(share_of_hourly_cost(&gateway, &receipt).await);
+        KnownRequest::Running(running) => explanation.running = Some(running),
+        KnownRequest::Refused(refused) => explanation.refusal = Some(refused),
     }
     Ok(Json(explanation))
 }

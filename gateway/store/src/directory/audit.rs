@@ -29,6 +29,13 @@ pub struct AuditEntry {
     pub details: Value,
 }
 
+/// The entries that have all of these.
+pub struct AuditFilter {
+    pub target: Option<String>,
+    pub actor: Option<String>,
+    pub action: Option<String>,
+}
+
 impl Actor {
     pub fn named(name: impl Into<String>) -> Actor {
         Actor { name: name.into(), is_verified: false }
@@ -68,13 +75,14 @@ impl Directory {
     /// Newest first.
     pub async fn audit_trail(
         &self,
-        target: Option<String>,
+        AuditFilter { target, actor, action }: AuditFilter,
         before_id: i64,
         limit: u32,
     ) -> Result<Vec<AuditEntry>, StoreError> {
         let of_target = optional_filter("target", &target);
         let sql = format!(
-            "SELECT id, at, actor, action, target, details, verified FROM audit WHERE {of_target} AND id < ?2 ORDER BY id DESC LIMIT ?3"
+            "SELECT id, at, actor, action, target, details, verified FROM audit WHERE {of_target} AND id < ?2
+             AND actor = coalesce(?4, actor) AND action = coalesce(?5, action) ORDER BY id DESC LIMIT ?3"
         );
         let read = |row: &dyn Row| {
             let (id, at, actor, action, target, Json(details)) = row.take()?;
@@ -82,7 +90,9 @@ impl Directory {
         };
         self.0
             .database
-            .run(move |connection| connection.all(&sql, &values![target, before_id, limit], read))
+            .run(move |connection| {
+                connection.all(&sql, &values![target, before_id, limit, actor, action], read)
+            })
             .await
     }
 }

@@ -9,6 +9,7 @@ use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::{EffectiveLimits, Labels, Scope};
 
 use super::holder::limited_parts;
+use super::keys::Secret;
 use super::{Directory, Holder, Key, KeySettings, Tenant};
 use crate::secrets::{Digest, sha256};
 
@@ -44,6 +45,13 @@ impl Directory {
         let key =
             Arc::new(Key::new(key_id.into(), tenant.name.clone(), settings, tenant.created_at));
         Some(Caller { key, tenant, secret: None, secret_expires_at: None })
+    }
+
+    /// The caller that the key's latest secret would be, for someone who may use the key without showing it.
+    pub fn caller_with_key(&self, key_id: &str) -> Option<Caller> {
+        let is_latest = |secret: &Secret| *secret.key_id == *key_id && secret.expires_at.is_none();
+        let digest = *self.0.secrets.iter().find(|entry| is_latest(entry.value()))?.key();
+        self.identify_by(digest)
     }
 
     /// The same caller, as the directory has it now.

@@ -31,6 +31,11 @@ impl Holder {
         }
     }
 
+    /// The person whose key it is, if it is a key of someone's.
+    pub fn key_owner(&self) -> Option<&str> {
+        self.key.as_ref()?.settings.owner.as_deref()
+    }
+
     /// A part of the same owner.
     pub fn with(&self, part: Part<'_>) -> Holder {
         Holder { scope: self.scope.with(part), ..self.clone() }

@@ -9,12 +9,13 @@ use serde_json::json;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::limits::Limits;
 
+use super::audit::differences;
 use super::{Actor, Change, Directory, DirectoryError, Metadata};
 use crate::ledger::labels;
-use crate::name_search::collect_wanted;
-use crate::secrets::{Digest, random_name, sha256};
-use crate::sql::{Connection, Json, Result, Row, Value, optional_filter, values};
-use crate::{NameSearch, StoreError};
+use crate::secrets::{Digest, hex_name, random_name, sha256};
+use crate::sql::{Connection, Json, Result, Row, Value, values};
+
+const KEY_ID_BYTES: usize = 10;
 
 /// People make their own keys, so the number that one of them has in a tenant is bounded.
 pub(super) const MAX_KEYS_OF_AN_OWNER: usize = 50;
@@ -64,7 +65,7 @@ pub enum Priority {
 pub struct NewKey {
     #[serde(flatten)]
     pub details: Arc<Key>,
-    /// Null for a key that was adopted by its digest.
+    /// Null for a key that was adopted by its digest, and in the answer to a repeated call.
     #[serde(rename = "key")]
     pub secret: Option<String>,
 }
@@ -74,14 +75,6 @@ pub(super) struct Secret {
     pub key_id: Arc<str>,
     /// The end of its overlap, once it has been replaced.
     pub expires_at: Option<Timestamp>,
-}
-
-/// Which keys are listed.
-#[derive(Default)]
-pub struct KeyFilter {
-    pub tenant: Option<String>,
-    pub owner: Option<String>,
-    pub name: NameSearch,
 }
 
 impl Key {
@@ -115,33 +108,31 @@ impl Directory {
         self.change(actor, move |change| change.create_key(&tenant, settings, adopted)).await
     }
 
-    pub async fn key(&self, id: String) -> Result<Key, DirectoryError> {
-        self.0.database.run(move |connection| find(connection, &id)).await
+    /// The same, but a repetition gives the key of the first call, without its secret. The key's id is derived from
+    /// `idempotency_key`, so nothing more is stored.
+    pub async fn create_key_once(
+        &self,
+        actor: Actor,
+        idempotency_key: &[u8],
+        tenant: String,
+        settings: KeySettings,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
+        let call = json!([actor.name, actor.is_verified, tenant, idempotency_key]).to_string();
+        let id = hex_name("key_", &sha256(call.as_bytes())[..KEY_ID_BYTES]);
+        self.change(actor, move |change| match change.live_key(&id) {
+            Err(DirectoryError::NoSuchKey) => change.insert_key(id, &tenant, settings, adopted),
+            Ok(first) if differences(&first.settings, &settings).is_empty() => {
+                Ok(NewKey { details: Arc::new(first), secret: None })
+            }
+            Ok(first) => Err(DirectoryError::MadeWithOtherSettings(first.id)),
+            Err(error) => Err(error),
+        })
+        .await
     }
 
-    /// Oldest first, revoked ones too. `after` is a key's id.
-    pub async fn keys(
-        &self,
-        filter: KeyFilter,
-        after: String,
-        limit: u32,
-    ) -> Result<Vec<Key>, StoreError> {
-        let KeyFilter { tenant, owner, name } = filter;
-        let of_tenant = optional_filter("tenant", &tenant);
-        let start =
-            "CASE CAST(?2 AS TEXT) WHEN '' THEN 0 ELSE (SELECT seq FROM keys WHERE id = ?2) END";
-        let tests = format!("{of_tenant} AND seq > {start} ORDER BY seq LIMIT ?3");
-        let read = move |connection: &Connection| {
-            let page =
-                |after: &str, size: u32| select(connection, &tests, &values![&tenant, after, size]);
-            let is_wanted = |key: &Key| {
-                name.finds(key.settings.name.as_deref())
-                    && (owner.is_none() || key.settings.owner == owner)
-            };
-            let found = collect_wanted(after, limit, page, |key| &key.id, is_wanted)?;
-            found.into_iter().map(|key| with_history(connection, key)).collect()
-        };
-        self.0.database.run(read).await
+    pub async fn key(&self, id: String) -> Result<Key, DirectoryError> {
+        self.0.database.run(move |connection| find(connection, &id)).await
     }
 
     pub async fn update_key(
@@ -213,7 +204,16 @@ impl Change<'_> {
         settings: KeySettings,
         adopted: Option<Digest>,
     ) -> Result<NewKey, DirectoryError> {
-        let id = random_name::<10>("key_").into();
+        self.insert_key(random_name::<KEY_ID_BYTES>("key_"), tenant, settings, adopted)
+    }
+
+    fn insert_key(
+        &self,
+        id: String,
+        tenant: &str,
+        settings: KeySettings,
+        adopted: Option<Digest>,
+    ) -> Result<NewKey, DirectoryError> {
         let tenant = self.tenant(tenant)?.name;
         if settings.owner.is_some() {
             let live =
@@ -224,7 +224,7 @@ impl Change<'_> {
                 return Err(DirectoryError::TooManyKeys);
             }
         }
-        let key = self.save_key(Key::new(id, tenant, settings, self.now))?;
+        let key = self.save_key(Key::new(id.into(), tenant, settings, self.now))?;
         self.audit(if adopted.is_some() { "key.adopt" } else { "key.create" }, &key.id, &key)?;
         self.add_secret(key, adopted)
     }
@@ -324,7 +324,7 @@ fn find(connection: &Connection, id: &str) -> Result<Key, DirectoryError> {
     Ok(with_history(connection, key)?)
 }
 
-fn with_history(connection: &Connection, key: Key) -> Result<Key> {
+pub(super) fn with_history(connection: &Connection, key: Key) -> Result<Key> {
     let sql = "SELECT coalesce((SELECT max(started_at) FROM receipts WHERE key_id = ?1), (SELECT last_pruned_use FROM keys WHERE id = ?1)),
                       (SELECT max(at) FROM audit WHERE target = ?1 AND action = 'key.rotate')";
     let (last_used_at, rotated_at) =

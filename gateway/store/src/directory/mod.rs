@@ -10,6 +10,7 @@ mod changes;
 mod drains;
 mod end_users;
 mod holder;
+mod key_list;
 mod keys;
 mod mirror;
 pub(crate) mod owners;
@@ -24,14 +25,15 @@ use parking_lot::Mutex;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::quota::calendar::Zone;
 
-pub use self::audit::{Actor, AuditEntry};
+pub use self::audit::{Actor, AuditEntry, AuditFilter};
 pub use self::caller::{ANONYMOUS_KEY_ID, Caller, JWT_KEY_ID};
 use self::changes::{ChangeMark, Changes};
 pub(crate) use self::end_users::has_total_budget_for_end_users;
 pub use self::end_users::{EndUserSettings, EndUsers};
 pub use self::holder::Holder;
+pub use self::key_list::{KeyFilter, KeyOrder, KeyState};
 use self::keys::Secret;
-pub use self::keys::{Key, KeyFilter, KeySettings, NewKey, Priority};
+pub use self::keys::{Key, KeySettings, NewKey, Priority};
 pub(super) use self::mirror::Mirror;
 pub use self::tenants::{Tenant, TenantSettings, Weight};
 use super::StoreError;
@@ -74,6 +76,8 @@ pub enum DirectoryError {
     NoSuchTenant,
     #[error("there is no such key")]
     NoSuchKey,
+    #[error("an earlier call made {0} with other settings")]
+    MadeWithOtherSettings(Arc<str>),
     #[error("the key is revoked")]
     Revoked,
     #[error("its owner has {} keys in the tenant already", keys::MAX_KEYS_OF_AN_OWNER)]

@@ -100,6 +100,16 @@ impl Directory {
         self.0.database.run(read).await
     }
 
+    /// How many the same list has on all its pages.
+    pub fn count_tenants(&self, among: Option<&[String]>, wanted: &NameSearch) -> usize {
+        let is_counted = |tenant: &Tenant| {
+            tenant.deleted_at.is_none()
+                && among.is_none_or(|names| names.iter().any(|name| **name == *tenant.name))
+                && wanted.finds(Some(&tenant.name))
+        };
+        self.0.tenants.iter().filter(|entry| is_counted(entry.value())).count()
+    }
+
     pub async fn update_tenant(
         &self,
         actor: Actor,

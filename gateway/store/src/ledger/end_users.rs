@@ -70,6 +70,29 @@ impl Ledger {
         self.primary_database.run(read).await
     }
 
+    /// How many the same list has on all its pages.
+    pub async fn count_end_users(
+        &self,
+        tenant: Arc<str>,
+        wanted: NameSearch,
+    ) -> Result<usize, StoreError> {
+        const LABELS: &str = "FROM labels WHERE tenant = ? AND kind = 'end_user'";
+        let count = move |connection: &Connection| {
+            if wanted.finds_everything() {
+                let sql = format!("SELECT count(*) {LABELS}");
+                let count: Option<i64> = connection.value(&sql, &values![&tenant])?;
+                return Ok(count.unwrap_or(0) as usize);
+            }
+            let mut count = 0;
+            connection.each(&format!("SELECT name {LABELS}"), &values![&tenant], |row| {
+                count += usize::from(wanted.finds(Some(&row.get::<String>(0)?)));
+                Ok::<_, StoreError>(())
+            })?;
+            Ok(count)
+        };
+        self.primary_database.run(count).await
+    }
+
     /// `None` if nothing is known of that name.
     pub async fn end_user(
         &self,

@@ -7,6 +7,8 @@ use std::time::Duration;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
+use tacho_core::meter::totals::Totals;
+use tacho_core::quota::calendar::Window;
 
 use super::usage::{self, Report, ReportError, UsageQuery};
 use super::{Cursor, Filter, Ledger, Page, Waiting, outbox, retention, search};
@@ -70,6 +72,18 @@ impl Ledger {
         self.primary_database
             .run(move |connection| search::page(connection, &filter, after, limit))
             .await
+    }
+
+    /// How many stored receipts pass the filter, up to `most`.
+    pub async fn count(&self, filter: Filter, most: u32) -> Result<u32, StoreError> {
+        self.primary_database.run(move |connection| search::count(connection, &filter, most)).await
+    }
+
+    /// The stored totals of a window of the calendar.
+    pub async fn total(&self, scope: usage::Scope, window: Window) -> Result<Totals, StoreError> {
+        let read =
+            move |connection: &Connection| usage::total(&*connection.snapshot()?, &scope, window);
+        self.primary_database.run(read).await
     }
 
     /// Gathers about the `most` latest receipts. If there are more, it tells when the oldest of those began.

@@ -17,7 +17,7 @@ const SLOW: [u32; 3] = [10_000, 1_000, 100];
 /// How many receipts one page of the feed looks at, whether or not they pass its filter.
 const FEED_REACH: i64 = 100_000;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Filter {
     pub tenant: Option<String>,
     pub key_id: Option<String>,
@@ -27,6 +27,7 @@ pub struct Filter {
     pub served_model: Option<String>,
     pub upstream: Option<String>,
     pub outcome: Option<Outcome>,
+    pub error_code: Option<String>,
     pub min_ttft_ms: Option<f64>,
     /// Inclusive.
     pub from: Option<Timestamp>,
@@ -83,6 +84,13 @@ pub(super) fn page(
     found.truncate(limit as usize);
     let next = found.last().filter(|_| has_more).map(Cursor::at);
     Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
+}
+
+/// It stops at `most`, so that its cost has a bound.
+pub(super) fn count(connection: &Connection, filter: &Filter, most: u32) -> Result<u32> {
+    let (source, values) = filter.source(connection);
+    let sql = format!("SELECT count(*) FROM (SELECT 1 {source} LIMIT {most}) AS found");
+    Ok(connection.value::<i64>(&sql, &values)?.unwrap_or(0) as u32)
 }
 
 /// A place beyond the end stands for the end.
@@ -164,13 +172,13 @@ impl Filter {
     fn best_index(&self) -> (String, String) {
         let by = |column| (format!("receipts_by_{column}"), "TRUE".into());
         let slow = SLOW.into_iter().find(|&ms| self.min_ttft_ms >= Some(ms.into()));
+        let is_not_ok =
+            self.error_code.is_some() || self.outcome.is_some_and(|outcome| outcome != Outcome::Ok);
         match (self, slow) {
             (Filter { session: Some(_), .. }, _) => by("session"),
             (Filter { key_id: Some(_), .. }, _) => by("key"),
             (Filter { end_user: Some(_), .. }, _) => by("end_user"),
-            (Filter { outcome: Some(outcome), .. }, _) if *outcome != Outcome::Ok => {
-                ("receipts_not_ok".into(), "outcome <> 'ok'".into())
-            }
+            _ if is_not_ok => ("receipts_not_ok".into(), "outcome <> 'ok'".into()),
             (Filter { tenant: Some(_), .. }, None | Some(..1_000)) => by("tenant"),
             (_, Some(ms)) => (format!("receipts_past_{ms}_ms"), format!("ttft_ms >= {ms}")),
             (Filter { model: Some(_), .. }, _) => by("model"),
@@ -216,6 +224,7 @@ impl Filter {
             ("served_model = ?", text(&self.served_model)),
             ("upstream = ?", text(&self.upstream)),
             ("outcome = ?", self.outcome.map(|outcome| <&str>::from(outcome).into())),
+            ("error_code = ?", text(&self.error_code)),
             ("ttft_ms >= ?", self.min_ttft_ms.map(Value::Real)),
             ("started_at >= ?", time(self.from)),
             ("started_at < ?", time(self.to)),

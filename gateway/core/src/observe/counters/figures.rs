@@ -46,6 +46,8 @@ pub struct Draft {
     pub acceptance: f64,
     /// For each place in a draft, the share accepted of those drafts that were right up to it.
     pub positions: Vec<f64>,
+    /// Whether a draft that ended before a place counts there as rejected, since the engine does not tell the two apart.
+    pub counts_ended_as_rejected: bool,
 }
 
 impl Figures {
@@ -173,11 +175,13 @@ impl Draft {
             None => share(all.mean(&["sglang:spec_accept_rate"]).filter(|&rate| rate > 0.0)?, 1.0)?,
         };
         let [tokens, accepted] = [tokens, accepted].map(|total| total.map(|count| count as u64));
-        Some(Draft { tokens, accepted, acceptance, positions: positions(all) })
+        let (positions, counts_ended_as_rejected) = positions(all);
+        Some(Draft { tokens, accepted, acceptance, positions, counts_ended_as_rejected })
     }
 }
 
-fn positions(all: &Exposition<'_>) -> Vec<f64> {
+/// The curve, and whether it counts a draft that ended as rejected.
+fn positions(all: &Exposition<'_>) -> (Vec<f64>, bool) {
     let by_position = |names: &[&str]| {
         all.by("position", names).into_iter().map(|(_, value)| value).collect::<Vec<_>>()
     };
@@ -188,12 +192,11 @@ fn positions(all: &Exposition<'_>) -> Vec<f64> {
     ]);
     let mut reached =
         by_position(&["*:draft_position_reached_total", "tacho_engine_draft_reached_total"]);
-    if let Some(drafts) =
-        all.sum(&["*:spec_decode_num_drafts_total"]).filter(|_| reached.is_empty())
-    {
+    let drafts = all.sum(&["*:spec_decode_num_drafts_total"]).filter(|_| reached.is_empty());
+    if let Some(drafts) = drafts {
         // These engines do not tell a draft that ended from one that went wrong.
         reached = std::iter::once(drafts).chain(accepted.iter().copied()).collect();
     }
     let shares = accepted.into_iter().zip(reached).map_while(|(part, whole)| share(part, whole));
-    shares.take(MAX_POSITIONS).collect()
+    (shares.take(MAX_POSITIONS).collect(), drafts.is_some())
 }

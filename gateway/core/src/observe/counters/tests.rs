@@ -60,7 +60,7 @@ fn vllm_is_read_under_old_and_new_names_and_summed_over_its_engines() {
     let expected = json!({
         "running": 5, "kv_usage": 0.5, "kv_tokens": 16_000, "prefix_hit_rate": 0.25,
         "itl_ms": {"samples": 100, "mean": 31.0, "p50": 26.0, "p95": 48.5, "p99": null},
-        "draft": {"tokens": 20, "accepted": 10, "acceptance": 0.5, "positions": [0.8, 0.25]},
+        "draft": {"tokens": 20, "accepted": 10, "acceptance": 0.5, "positions": [0.8, 0.25], "counts_ended_as_rejected": true},
     });
     assert_eq!([read(new), read(&old)], [expected.clone(), expected]);
     assert_eq!(Figures::read(new, Some("1")).unwrap().running, Some(3));
@@ -77,7 +77,7 @@ fn sglang_and_native_names_are_read() {
     let native = "own:kv_cache_max_bytes 4096\nown:draft_tokens_total 14\nown:draft_accepted_total 7\n\
         own:draft_position_reached_total{position=\"0\"} 10\nown:draft_position_accepted_total{position=\"0\"} 5\n\
         own:draft_position_reached_total{position=\"1\"} 4\nown:draft_position_accepted_total{position=\"1\"} 2";
-    let draft = json!({"tokens": 14, "accepted": 7, "acceptance": 0.5, "positions": [0.5, 0.5]});
+    let draft = json!({"tokens": 14, "accepted": 7, "acceptance": 0.5, "positions": [0.5, 0.5], "counts_ended_as_rejected": false});
     assert_eq!(read(native), json!({"kv_bytes": 4096, "draft": draft}));
 }
 
