@@ -1,7 +1,7 @@
 import js from "@eslint/js";
 import globals from "globals";
 
-const DASHBOARD = ["**/admin/dashboard/*.js"];
+const DASHBOARD = ["**/admin/dashboard/**/*.js"];
 const MARKUP_SINKS = ["innerHTML", "outerHTML", "insertAdjacentHTML", "setHTMLUnsafe"];
 
 export default [

@@ -1,168 +1,176 @@
-// Shows the page that the URL names, and keeps it fresh while the tab is visible.
+// Draws the page that the URL names, whenever the URL or an answer of the gateway changes.
 
-import { account } from "./account.js";
-import { ApiError, call, identify, signInOptions, token } from "./api.js";
-import { h, patch } from "./dom.js";
-import { engines } from "./engines.js";
-import { when } from "./format.js";
-import { overview } from "./overview.js";
-import { empty } from "./parts.js";
-import { requests } from "./requests.js";
-import { current, href } from "./route.js";
-import { adoptToken, signIn } from "./sign-in.js";
-import { tenants } from "./tenants.js";
-
-const PAGES = new Map(Object.entries({ overview, engines, tenants, requests, account }));
-const LEAST_PAUSE_MS = 3000;
-const MOST_PAUSE_MS = 30_000;
-// A page that is slow to make is asked for less often, since the gateway has other work.
-const PAUSE_PER_LOAD = 10;
+import { closeDialogs } from "./forms/dialog.js";
+import { ApiError, call, signInOptions } from "./lib/api.js";
+import { caller, isAdmin, setCaller, token } from "./lib/caller.js";
+import { h, patch } from "./lib/dom.js";
+import { showTimesIn, when } from "./lib/format.js";
+import { zoneOf } from "./lib/period.js";
+import { forgetPlace, forgetPlaces, notePlace, restorePlace } from "./lib/places.js";
+import { forgetAll, hasFailures, isWaiting, read, track } from "./lib/resources.js";
+import { current, href, redraw } from "./lib/route.js";
+import { PAGES } from "./pages/index.js";
+import { adoptToken, signInForm } from "./pages/sign-in.js";
+import { closeMenu, sidebar } from "./ui/sidebar.js";
+import { empty, heading, loaded, notice } from "./ui/parts.js";
+import { forgetSuggestions, startSuggesting } from "./ui/suggestions.js";
+import { toast } from "./ui/toast.js";
 
 const element = (/** @type {string} */ id) =>
   /** @type {HTMLElement} */ (document.getElementById(id));
-const [bar, link, trouble, main] = ["bar", "link", "trouble", "page"].map(element);
+const [side, main] = ["sidebar", "page"].map(element);
 
-let latestLoad = 0;
-let timer = 0;
-/** @type {{hash: string, at: string} | null} */
-let shown = null;
-let hasFollowedLink = false;
-let hasSession = false;
 /** @type {SignInOptions | null} */
 let options = null;
+/** @type {string | null} Why the caller was last signed out, if it was not their wish. */
+let signInProblem = null;
+let hasFollowedLink = false;
 
-/** @type {() => Promise<void>} */
-async function load() {
-  clearTimeout(timer);
-  const thisLoad = ++latestLoad;
-  if (token.get() === null && !hasSession) {
-    options = await signInOptions();
-    if (thisLoad !== latestLoad) return;
-    hasSession = options.has_session;
-    if (!hasSession) return showSignIn(null);
+/** @type {() => void} */
+function draw() {
+  if (token.get() === null && !options?.has_session) return drawSignIn();
+  const me = read("session_read");
+  if (me.error?.status === 401) {
+    return signOut(
+      token.get() === null ? me.error.message : "The gateway did not accept that token.",
+    );
   }
-  const { name: asked, query } = current();
-  let name = PAGES.has(asked) ? asked : "overview";
-  const began = performance.now();
-  let pause = LEAST_PAUSE_MS;
-  try {
-    const offered = showTabs(await identify());
-    if (!offered.includes(name)) name = offered[0];
-    const content = await PAGES.get(name)?.(query);
-    if (thisLoad !== latestLoad) return;
-    showPage(name, content);
-    pause = Math.max(pause, (performance.now() - began) * PAUSE_PER_LOAD);
-  } catch (error) {
-    if (thisLoad !== latestLoad) return;
-    if (!(error instanceof ApiError)) reportError(error);
-    else if (error.status === 401) return showRefusal(error);
-    showFailure(name, error);
+  if (me.data === null) {
+    patch(
+      main,
+      me.error && [heading("Waiting for the gateway", null), notice("bad", me.error.message)],
+    );
+    return;
   }
-  timer = setTimeout(() => document.hidden || load(), Math.min(pause, MOST_PAUSE_MS));
+  setCaller(me.data);
+  const offered = PAGES.filter((page) => page.isOffered());
+  const { name, query } = current();
+  showTimesIn(zoneOf(query));
+  const page = name ? PAGES.find((known) => known.name === name) : homePage(offered);
+  const content =
+    page && offered.includes(page) ? page.draw(query) : withoutPage(name, page, offered);
+  const isOffline = me.error?.status === null;
+  const outage =
+    isOffline &&
+    `The gateway cannot be reached. This is as of ${when(me.loadedAt ?? "")}. Trying again…`;
+  const banner = h("div", { class: "notice bad outage", role: "alert", hidden: !outage }, outage);
+  patch(main, [
+    banner,
+    h("div", { class: "stack", "data-key": `${page?.name} ${query.has("id")}` }, content),
+  ]);
+  main.ariaBusy = String(isWaiting());
+  side.hidden = false;
+  patch(
+    side,
+    sidebar(offered, page, isOffline ? "offline" : hasFailures() ? "partly" : "live", leave),
+  );
+  document.title = `${page?.title ?? "Dashboard"} · Tacho`;
+  if (hasFollowedLink) {
+    for (const form of main.querySelectorAll("form")) form.reset();
+    restorePlace(main);
+  }
+  hasFollowedLink = false;
 }
 
 /**
- * Shows the tabs of the pages that the caller's roles allow, and returns those pages.
- * @type {(caller: Caller) => string[]}
+ * An admin of a gateway that has never served a request is led to the first one.
+ * @type {(offered: PageEntry[]) => PageEntry | undefined}
  */
-function showTabs({ name, role, tenants }) {
-  const roles = Object.values(tenants);
-  const offered = [
-    role && ["overview", "engines"],
-    name && "account",
-    (role || roles.includes("tenant_admin")) && "tenants",
-    (role || roles.length > 0) && "requests",
-  ].flatMap((pages) => pages || []);
-  for (const tab of bar.querySelectorAll("nav a")) {
-    tab.toggleAttribute("hidden", !offered.some((page) => tab.getAttribute("href") === href(page)));
-  }
-  return offered;
+function homePage(offered) {
+  if (!isAdmin())
+    return (
+      offered.find((page) => page.name === "overview") ??
+      offered.find((page) => page.name === "account")
+    );
+  const receipts = read("requests_list", { limit: 1 });
+  if (!receipts.data && !receipts.error) return undefined;
+  const name = receipts.data?.data.length === 0 ? "start" : "overview";
+  history.replaceState(null, "", href(name));
+  return offered.find((page) => page.name === name);
 }
 
-/** @type {(error: ApiError) => Promise<void>} */
-async function showRefusal(error) {
-  const problem = token.get() === null ? error.message : "The gateway did not accept that token.";
-  options ??= await signInOptions();
-  showSignIn(problem);
+/** @type {(name: string, page: PageEntry | undefined, offered: PageEntry[]) => Child} */
+function withoutPage(name, page, offered) {
+  if (offered.length === 0) {
+    return [
+      heading(caller.name, null),
+      empty("You have no role here", "None of your groups has one any more."),
+    ];
+  }
+  if (!name) return loaded({ data: null, error: null, loadedAt: null }, "The page", () => null);
+  const advice = page ? "None of your roles allows this page." : "There is no page of that name.";
+  return [heading(page?.title ?? "Not found", null), empty("This cannot be shown", advice)];
+}
+
+/** @type {() => void} */
+function drawSignIn() {
+  side.hidden = true;
+  main.ariaBusy = null;
+  document.title = "Sign in · Tacho";
+  patch(main, options && signInForm(signInProblem, options.single_sign_on));
+}
+
+/** @type {() => Promise<void>} */
+async function leave() {
+  try {
+    if (token.get() === null) await call("session_end");
+  } catch (error) {
+    // A session that could not be ended must not look as if it had.
+    if (!(error instanceof ApiError)) throw error;
+    if (error.status !== 401) return toast(`You are still signed in. ${error.message}`, "bad");
+  }
+  history.replaceState(null, "", location.pathname);
+  signOut(null);
 }
 
 /** @type {(problem: string | null) => void} */
-function showSignIn(problem) {
+function signOut(problem) {
   token.forget();
-  hasSession = false;
-  shown = null;
-  bar.hidden = trouble.hidden = true;
-  document.title = "Sign in · Tacho";
-  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
-  main.className = "";
-  patch(main, signIn(problem, options?.single_sign_on ?? false));
+  if (options) options.has_session = false;
+  signInProblem = problem;
+  forgetCaller();
+  drawSignIn();
 }
 
-/** @type {(name: string, content: Child) => void} */
-function showPage(name, content) {
-  showBar(name, "Live", "good");
-  trouble.hidden = true;
-  main.className = "";
-  patch(main, h("div", { class: "stack", "data-key": name }, content));
-  if (hasFollowedLink) {
-    for (const form of main.querySelectorAll("form")) form.reset();
-    scrollTo(0, 0);
-  }
-  hasFollowedLink = false;
-  shown = { hash: location.hash, at: new Date().toISOString() };
+/**
+ * Whoever signs in next must see nothing of the last person's.
+ * @type {() => void}
+ */
+function forgetCaller() {
+  setCaller(null);
+  forgetAll();
+  forgetPlaces();
+  forgetSuggestions();
+  closeDialogs();
+  for (const page of PAGES) page.forget?.();
 }
 
-/** @type {(name: string, error: unknown) => void} */
-function showFailure(name, error) {
-  const message = error instanceof Error ? error.message : String(error);
-  const isOffline = error instanceof ApiError && error.status === null;
-  showBar(name, isOffline ? "Offline" : "Error", "bad");
-  if (shown?.hash === location.hash) {
-    patch(trouble, `${message} This is how things stood at ${when(shown.at)}. Trying again…`);
-    trouble.hidden = false;
-    main.className = "stale";
-    return;
-  }
-  shown = null;
-  trouble.hidden = true;
-  main.className = "";
-  const way = isOffline ? null : h("a", { class: "button", href: href(name) }, `Back to ${name}`);
-  const title = isOffline ? "Waiting for the gateway" : "This cannot be shown";
-  patch(main, h("div", { role: "alert", "data-key": "failure" }, empty(title, message, way)));
-}
-
-/** @type {(name: string, state: string, tone: string) => void} */
-function showBar(name, state, tone) {
-  bar.hidden = false;
-  link.className = `badge ${tone}`;
-  patch(link, state);
-  for (const tab of bar.querySelectorAll("nav a")) {
-    const isCurrent = tab.getAttribute("href") === href(name);
-    tab.ariaCurrent = isCurrent ? "page" : null;
-    if (isCurrent) document.title = `${tab.textContent} · Tacho`;
-  }
-}
-
-element("sign-out").addEventListener("click", async () => {
-  try {
-    if (token.get() === null) await call("POST", "sign-out");
-  } catch (error) {
-    // A session that could not be ended must not look as if it had.
-    if (!(error instanceof ApiError && error.status === 401))
-      return showFailure(current().name, error);
-  }
-  token.forget();
-  hasSession = false;
-  load();
+let isDrawPlanned = false;
+addEventListener("redraw", () => {
+  // Answers often come together, and one drawing serves them all.
+  if (isDrawPlanned) return;
+  isDrawPlanned = true;
+  setTimeout(() => {
+    isDrawPlanned = false;
+    track(draw);
+  });
 });
-addEventListener("hashchange", () => {
-  adoptToken();
+addEventListener("hashchange", ({ oldURL }) => {
+  if (adoptToken()) forgetCaller();
+  notePlace(new URL(oldURL).hash);
   hasFollowedLink = true;
-  load();
+  closeMenu();
+  track(draw);
 });
-addEventListener("refresh", load);
-document.addEventListener("visibilitychange", () => {
-  if (!document.hidden && (token.get() !== null || hasSession)) load();
+// Only Back, and a page's own way back, return to an old place. Any other link leads to the top.
+document.addEventListener("click", ({ target }) => {
+  const link = target instanceof Element ? target.closest("a:not(.back)") : null;
+  if (link) forgetPlace(link.getAttribute("href") ?? "");
 });
+document.addEventListener("visibilitychange", redraw);
+history.scrollRestoration = "manual";
+startSuggesting();
 adoptToken();
-load();
+redraw();
+options = await signInOptions();
+redraw();

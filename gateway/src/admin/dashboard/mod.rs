@@ -17,28 +17,83 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files![
     "index.html",
     "icon.svg",
-    "style.css",
-    "account.js",
-    "api.js",
-    "budgets.js",
-    "charts.js",
-    "cluster.js",
-    "dialog.js",
-    "dom.js",
-    "end-users.js",
-    "engines.js",
-    "format.js",
-    "keys.js",
     "main.js",
-    "overview.js",
-    "parts.js",
-    "receipt.js",
-    "requests.js",
-    "route.js",
-    "sign-in.js",
-    "telemetry.js",
-    "tenants.js",
-    "timeline.js",
+    "forms/billing.js",
+    "forms/dialog.js",
+    "forms/end-users.js",
+    "forms/fields.js",
+    "forms/keys.js",
+    "forms/limits.js",
+    "forms/operating.js",
+    "forms/tenants.js",
+    "lib/api.js",
+    "lib/caller.js",
+    "lib/chat.js",
+    "lib/dom.js",
+    "lib/format.js",
+    "lib/numbers.js",
+    "lib/operations.js",
+    "lib/period.js",
+    "lib/phases.js",
+    "lib/places.js",
+    "lib/resources.js",
+    "lib/route.js",
+    "lib/zones.js",
+    "pages/account.js",
+    "pages/adjustments.js",
+    "pages/audit.js",
+    "pages/benchmarks.js",
+    "pages/cache-misses.js",
+    "pages/capacity.js",
+    "pages/end-users.js",
+    "pages/engine-costs.js",
+    "pages/engines.js",
+    "pages/index.js",
+    "pages/keys.js",
+    "pages/overview.js",
+    "pages/playground.js",
+    "pages/prices.js",
+    "pages/refusals.js",
+    "pages/request.js",
+    "pages/requests.js",
+    "pages/running.js",
+    "pages/sign-in.js",
+    "pages/stalls.js",
+    "pages/start.js",
+    "pages/statements.js",
+    "pages/system.js",
+    "pages/tenants.js",
+    "pages/usage.js",
+    "pages/warnings.js",
+    "style/base.css",
+    "style/charts.css",
+    "style/controls.css",
+    "style/dialogs.css",
+    "style/figures.css",
+    "style/layout.css",
+    "style/tables.css",
+    "ui/amounts.js",
+    "ui/changes.js",
+    "ui/charts.js",
+    "ui/download.js",
+    "ui/filters.js",
+    "ui/groupings.js",
+    "ui/health.js",
+    "ui/keys.js",
+    "ui/limits.js",
+    "ui/links.js",
+    "ui/pager.js",
+    "ui/parts.js",
+    "ui/receipts.js",
+    "ui/sidebar.js",
+    "ui/snippets.js",
+    "ui/spending.js",
+    "ui/suggestions.js",
+    "ui/table.js",
+    "ui/telemetry.js",
+    "ui/timeline.js",
+    "ui/toast.js",
+    "ui/waits.js",
 ];
 
 pub(super) fn file(method: &Method, path: &str) -> Option<Response> {
@@ -59,4 +114,22 @@ pub(super) fn file(method: &Method, path: &str) -> Option<Response> {
         (CACHE_CONTROL, "no-cache"),
     ];
     Some((headers, text).into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn every_script_and_style_sheet_is_served() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/admin/dashboard");
+        for folder in ["forms", "lib", "pages", "style", "ui"] {
+            for entry in std::fs::read_dir(root.join(folder)).unwrap() {
+                let path = format!("/dashboard/{folder}/{}", entry.unwrap().file_name().display());
+                assert!(file(&Method::GET, &path).is_some(), "{path}");
+            }
+        }
+    }
 }

@@ -1,0 +1,31 @@
+// What a change did or would do, as the audit trail, `apply` and the catalogue tell it.
+
+import { h } from "../lib/dom.js";
+import { spaced } from "../lib/format.js";
+
+/** @type {(value: unknown) => string} */
+function written(value) {
+  if (value === null || value === undefined) return "none";
+  if (typeof value !== "object") return String(value);
+  if (Array.isArray(value)) return value.length > 0 ? `[${value.map(written).join("; ")}]` : "[]";
+  const members = Object.entries(value).map(
+    ([key, member]) => `${spaced(key)}: ${written(member)}`,
+  );
+  return members.length > 0 ? `{${members.join(", ")}}` : "none";
+}
+
+/**
+ * A member is a value, or `{from, to}`. With `isNew`, there was nothing before.
+ * @type {(details: Record<string, any> | null, isNew?: boolean) => Child}
+ */
+export function changes(details, isNew = false) {
+  const lines = Object.entries(details ?? {}).flatMap(([key, value]) => {
+    const isChange =
+      typeof value === "object" && value !== null && "from" in value && "to" in value;
+    const now = written(isChange ? value.to : value);
+    if (now === "none" && (isNew || !isChange)) return [];
+    const text = isChange && !isNew ? `${written(value.from)} → ${now}` : now;
+    return h("li", {}, h("span", { class: "note" }, `${spaced(key)} `), h("bdi", {}, text));
+  });
+  return lines.length > 0 && h("ul", { class: "changes" }, lines);
+}
