@@ -6,7 +6,7 @@ use crate::end_user_limits::FOR_ONE_REQUEST;
 use crate::support::*;
 
 /// What a tenant's admin may do in their tenant. The document must say the same, and any other route is refused.
-const FOR_TENANT_ADMINS: [&str; 13] = [
+const FOR_TENANT_ADMINS: [&str; 14] = [
     "tenants_list",
     "tenants_read",
     "tenants_quota",
@@ -20,6 +20,7 @@ const FOR_TENANT_ADMINS: [&str; 13] = [
     "activity_stop",
     "activity_refusals",
     "activity_warnings",
+    "performance_traffic",
 ];
 
 /// What a member may do too, with what is their own.

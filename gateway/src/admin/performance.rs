@@ -1,6 +1,7 @@
-//! `GET /admin/v1/envelope` and `GET /admin/v1/traffic`: what the latest receipts show.
+//! `GET /admin/v1/envelope` and `GET /admin/v1/traffic`: how requests have fared.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,26 +9,30 @@ use axum::Json;
 use axum::extract::State;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tacho_core::meter::envelope::{Envelope, EnvelopeBuilder};
-use tacho_core::meter::receipt::{Outcome, Receipt};
-use tacho_core::meter::spread::{MAX_SAMPLES, Samples, Spread};
+use tacho_core::api::error::{ApiError, Code};
+use tacho_core::meter::envelope::Envelope;
+use tacho_core::meter::receipt::Word;
+use tacho_core::meter::spread::Spread;
+use tacho_core::meter::summary::Summary;
 use tacho_core::meter::time::Timestamp;
+use tacho_core::meter::traffic::TrafficSummary;
+use tacho_core::pricing::Sum;
 use tacho_core::quota::calendar::Zone;
 use tacho_core::wire::strict::Whole;
-use tacho_store::ledger::Filter;
+use tacho_store::ledger::traffic::{EnvelopeQuery, Period, TrafficQuery};
 use tacho_store::wall_clock;
 
+use super::explain::period::DAY;
 use super::extract::Query;
 use super::fields::Time;
 use super::reply::JsonResult;
 use crate::app::Gateway;
 
-const DAY: Duration = Duration::from_secs(24 * 3600);
-const STEPS: i64 = 60;
+const DEFAULT_MINUTES: i64 = 60;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Period {
+pub(super) struct EnvelopeSearch {
     /// The model that served.
     model: Option<String>,
     upstream: Option<String>,
@@ -39,132 +44,180 @@ pub(super) struct Period {
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Envelopes {
-    /// Whether the period has more receipts than the latest 100,000, which were read.
+    /// With `to`, what it covers: the period that was asked for, widened to the resolution that is kept.
+    from: Timestamp,
+    to: Timestamp,
+    /// Whether it begins later than was asked, since receipts from before an upgrade have not been added up.
     truncated: bool,
     data: Vec<Envelope>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Window {
-    /// How far back it reaches. The default is 60.
+pub(super) struct TrafficSearch {
+    /// How far back it reaches, in place of `from` and `to`. The default is 60.
     minutes: Option<Whole<1, 10_080>>,
+    /// Inclusive. The default is an hour before `to`.
+    from: Option<Time>,
+    /// Exclusive. The default, and the latest, is now.
+    to: Option<Time>,
+    /// The zone of `from` and `to` where they are dates, and of the midnight that their steps are counted from.
+    #[serde(default)]
+    tz: Zone,
     tenant: Option<String>,
+    /// The model that was asked for.
     model: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Traffic {
+    /// With `to`, what `total` covers: the period that was asked for, widened to the resolution that is kept.
     from: Timestamp,
     to: Timestamp,
+    /// The first and the last step may be shorter, and one with a change of clocks differs by that.
     step_seconds: i64,
-    /// Whether it begins later than was asked, at the oldest of the latest 100,000 receipts.
+    /// Whether it begins later than was asked, since receipts from before an upgrade have not been added up.
     truncated: bool,
+    currency: String,
     total: Point,
+    /// Why requests were refused, the most frequent cause first.
+    refusals: Vec<RefusalCount>,
     /// Oldest first.
     data: Vec<Point>,
 }
 
 /// The figures of the requests that began in one step and have ended. Tokens are those that were charged.
-#[derive(Clone, Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 struct Point {
     at: Timestamp,
+    /// The requests that have a receipt.
     requests: u64,
+    /// The requests that were refused, and have none.
+    refused: u64,
     /// The requests that failed, were rejected or were interrupted.
     errors: u64,
     cancelled: u64,
+    /// The requests that were cancelled, were interrupted or timed out before their first token, or were refused after
+    /// a wait in the queue.
+    unanswered: u64,
     input_tokens: u64,
     /// Null if no receipt says.
     cached_tokens: Option<u64>,
+    /// The input whose cached part is not known.
+    cached_unknown_tokens: u64,
     output_tokens: u64,
+    /// The input and output that are estimates.
+    estimated_tokens: u64,
+    /// That of the receipts, without adjustments. Null if there are only unpriced requests.
+    cost: Option<Sum>,
+    unpriced_requests: u64,
+    /// Of the requests that finished with the engine's counts, on a model that was loaded.
     ttft_ms: Option<Spread>,
+    /// Each request's time to first token, whatever its outcome. For the unanswered, how long they had waited.
+    wait_ms: Option<Spread>,
     itl_ms: Option<Spread>,
-    #[serde(skip)]
-    ttft_samples: Samples,
-    #[serde(skip)]
-    itl_samples: Samples,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct RefusalCount {
+    code: Word,
+    status: u16,
+    requests: u64,
 }
 
 pub(super) async fn envelope(
     State(gateway): State<Arc<Gateway>>,
-    Query(period): Query<Period>,
+    Query(EnvelopeSearch { model, upstream, from, to }): Query<EnvelopeSearch>,
 ) -> JsonResult<Envelopes> {
-    let [from, to] = [period.from, period.to].map(|time| Some(time?.in_zone(&Zone::default())));
-    let end = to.unwrap_or(wall_clock::now());
-    let from = from.unwrap_or(Timestamp::from_unix_us(end.unix_us() - DAY.as_micros() as i64));
-    let filter = Filter {
-        served_model: period.model,
-        upstream: period.upstream,
-        from: Some(from),
-        to,
-        ..Filter::default()
-    };
-    let gather = move |all: &mut BTreeMap<_, EnvelopeBuilder>, receipt: &Receipt| {
-        all.entry((receipt.served_model.clone(), receipt.upstream.clone()))
-            .or_default()
-            .add(receipt);
-    };
+    let times = between(from, to, &Zone::default(), DAY);
     gateway.gather_receipts().await;
-    let (all, cut_at) =
-        gateway.store.ledger.fold(filter, MAX_SAMPLES, BTreeMap::new(), gather).await?;
-    let data = all
-        .into_iter()
-        .map(|((model, upstream), gathered)| gathered.finish(model, upstream))
-        .collect();
-    Ok(Json(Envelopes { truncated: cut_at.is_some(), data }))
+    let query = EnvelopeQuery { served_model: model, upstream, times };
+    let report = gateway.store.ledger.envelopes(query).await?;
+    Ok(Json(Envelopes {
+        from: report.times.start,
+        to: report.times.end,
+        truncated: report.is_truncated,
+        data: report.envelopes,
+    }))
 }
 
 pub(super) async fn traffic(
     State(gateway): State<Arc<Gateway>>,
-    Query(Window { minutes, tenant, model }): Query<Window>,
+    Query(search): Query<TrafficSearch>,
 ) -> JsonResult<Traffic> {
-    let step_seconds = minutes.map_or(60, |count| count.0) * 60 / STEPS;
-    let step = step_seconds * 1_000_000;
-    let now = wall_clock::now();
-    // Steps lie on a fixed grid, so that a past one reads the same from one call to the next.
-    let start = (now.unix_us() / step + 1 - STEPS) * step;
-    let at = |index| Timestamp::from_unix_us(start + index * step);
-    let points =
-        (0..STEPS).map(|index| Point { at: at(index), ..Point::default() }).collect::<Vec<_>>();
-    let filter =
-        Filter { tenant, model, from: Some(at(0)), to: Some(at(STEPS)), ..Filter::default() };
-    let gather = move |(total, points): &mut (Point, Vec<Point>), receipt: &Receipt| {
-        let point = points.get_mut(((receipt.started_at.unix_us() - start) / step) as usize);
-        for point in point.into_iter().chain([total]) {
-            point.add(receipt);
-        }
-    };
-    gateway.gather_receipts().await;
-    let ((total, mut points), cut_at) =
-        gateway.store.ledger.fold(filter, MAX_SAMPLES, (Point::default(), points), gather).await?;
-    let from = cut_at.unwrap_or(at(0));
-    // A step that was read in part would look like a lull.
-    points.retain(|point| point.at >= from);
-    let total = Point { at: from, ..total }.finish();
-    let data = points.into_iter().map(Point::finish).collect();
-    Ok(Json(Traffic { from, to: now, step_seconds, truncated: cut_at.is_some(), total, data }))
+    let query = search.into_query()?;
+    tokio::join!(gateway.gather_receipts(), gateway.store_refusals());
+    let report = gateway.store.ledger.traffic(query).await?;
+    let mut total = TrafficSummary::default();
+    for (_, step) in &report.steps {
+        total.merge(step);
+    }
+    Ok(Json(Traffic {
+        from: report.times.start,
+        to: report.times.end,
+        step_seconds: report.step_seconds,
+        truncated: report.is_truncated,
+        currency: gateway.currency.clone(),
+        total: Point::new(report.times.start, &total),
+        refusals: most_frequent_first(total),
+        data: report.steps.iter().map(|(at, step)| Point::new(*at, step)).collect(),
+    }))
+}
+
+impl TrafficSearch {
+    fn into_query(self) -> Result<TrafficQuery, ApiError> {
+        let TrafficSearch { minutes, from, to, tz: zone, tenant, model } = self;
+        let period = if from.is_none() && to.is_none() {
+            Period::LastMinutes(minutes.map_or(DEFAULT_MINUTES, |count| count.0))
+        } else if minutes.is_none() {
+            let length = Duration::from_mins(DEFAULT_MINUTES.cast_unsigned());
+            Period::Between { times: between(from, to, &zone, length), zone }
+        } else {
+            let problem = "cannot be given together with 'from' or 'to'";
+            return Err(ApiError::in_field(Code::InvalidValue, "minutes", problem));
+        };
+        Ok(TrafficQuery { tenant, model, period })
+    }
 }
 
 impl Point {
-    fn add(&mut self, receipt: &Receipt) {
-        self.requests += 1;
-        match receipt.outcome {
-            Outcome::Ok => {}
-            Outcome::Cancelled => self.cancelled += 1,
-            Outcome::Failed | Outcome::Rejected | Outcome::Interrupted => self.errors += 1,
-        }
-        self.input_tokens += receipt.tokens.input.unwrap_or(0);
-        if let Some(cached) = receipt.tokens.cached_input {
-            *self.cached_tokens.get_or_insert(0) += cached;
-        }
-        self.output_tokens += receipt.tokens.output.unwrap_or(0);
-        if receipt.is_performance_sample() {
-            self.ttft_samples.add(receipt.latency.ttft_ms);
-            self.itl_samples.add(receipt.latency.itl_ms.mean);
+    fn new(at: Timestamp, summary: &TrafficSummary) -> Point {
+        Point {
+            at,
+            requests: summary.requests,
+            refused: summary.refused(),
+            errors: summary.errors,
+            cancelled: summary.cancelled,
+            unanswered: summary.waits.unanswered,
+            input_tokens: summary.input_tokens,
+            cached_tokens: summary.cached_tokens(),
+            cached_unknown_tokens: summary.cached_unknown_tokens,
+            output_tokens: summary.output_tokens,
+            estimated_tokens: summary.estimated_tokens,
+            cost: summary.cost(),
+            unpriced_requests: summary.unpriced_requests,
+            ttft_ms: summary.ttft_ms.spread(),
+            wait_ms: summary.waits.ms.spread(),
+            itl_ms: summary.itl_ms.spread(),
         }
     }
+}
 
-    fn finish(self) -> Point {
-        Point { ttft_ms: self.ttft_samples.spread(), itl_ms: self.itl_samples.spread(), ..self }
-    }
+/// Without `to` it ends now, and without `from` it has the `default_length`.
+fn between(
+    from: Option<Time>,
+    to: Option<Time>,
+    zone: &Zone,
+    default_length: Duration,
+) -> Range<Timestamp> {
+    let end = to.map_or_else(wall_clock::now, |to| to.in_zone(zone));
+    from.map_or(end.before(default_length), |from| from.in_zone(zone))..end
+}
+
+fn most_frequent_first(total: TrafficSummary) -> Vec<RefusalCount> {
+    let counts = total.refusals.into_iter();
+    let mut counts: Vec<_> =
+        counts.map(|((code, status), requests)| RefusalCount { code, status, requests }).collect();
+    counts.sort_by_key(|count| Reverse(count.requests));
+    counts
 }

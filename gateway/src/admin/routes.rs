@@ -56,7 +56,7 @@ pub(super) fn all() -> Api {
         .route("POST /admin/v1/upstreams/{name}/drain", "upstreams_drain", Operators, upstreams::drain, "Send an upstream no new requests")
         .route("POST /admin/v1/upstreams/{name}/resume", "upstreams_resume", Operators, upstreams::resume, "End an upstream's drain")
         .route("GET /admin/v1/envelope", "performance_envelope", Operators, performance::envelope, "How each model has performed on each upstream")
-        .route("GET /admin/v1/traffic", "performance_traffic", Operators, performance::traffic, "Requests, errors and latencies over time")
+        .route("GET /admin/v1/traffic", "performance_traffic", TenantAdmins(UsageInQuery), performance::traffic, "Requests, errors and latencies over time")
         .route("GET /admin/v1/cache-misses", "performance_cache_misses", Members(UsageInQuery), explain::cache_misses::report, "The causes of cache misses, ranked by what they lost")
         .route("GET /admin/v1/costs", "performance_costs", Operators, explain::costs::report, "Each upstream's hourly cost, shared by measured time")
         .route("GET /admin/v1/capacity", "performance_capacity", Operators, explain::capacity::report, "Goodput at each concurrency, and the concurrency to set")

@@ -39,7 +39,8 @@ const COUNTS_AT_ONCE: usize = 16;
 const OWN_REPORTS_AT_ONCE: usize = 1;
 
 const ISSUERS_INTERVAL: Duration = Duration::from_secs(1);
-const QUEUE_REFUSALS_INTERVAL: Duration = Duration::from_secs(1);
+const REFUSALS_INTERVAL: Duration = Duration::from_secs(1);
+const REFUSALS_TIMEOUT: Duration = Duration::from_secs(2);
 const FORGET_METRICS_INTERVAL: Duration = Duration::from_secs(1);
 const FORGET_COUNTERS_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -185,12 +186,20 @@ impl Gateway {
         tokio::join!(metrics, counters);
     }
 
-    /// Stores the counts of requests that upstreams had no room for. It never returns.
-    pub async fn store_queue_refusals(&self) {
+    /// Stores the counts of refusals as they come. It never returns.
+    pub async fn keep_storing_refusals(&self) {
         loop {
-            tokio::time::sleep(QUEUE_REFUSALS_INTERVAL).await;
+            tokio::time::sleep(REFUSALS_INTERVAL).await;
             let _ = self.store.queue_refusals.store().await;
+            let _ = self.store.refusal_counts.store().await;
         }
+    }
+
+    /// Waits, though not for long, until the refusals that this process has counted are stored.
+    pub async fn store_refusals(&self) {
+        let counts = tokio::time::timeout(REFUSALS_TIMEOUT, self.store.refusal_counts.store());
+        let of_queues = tokio::time::timeout(REFUSALS_TIMEOUT, self.store.queue_refusals.store());
+        let _ = tokio::join!(counts, of_queues);
     }
 
     /// Keeps the identity providers' keys fresh. It never returns.

@@ -218,7 +218,7 @@ impl Gateway {
             PeerRequest::Ship => {
                 let id = self.store.membership.as_ref().map(|membership| &membership.replica_id);
                 let (has_shipped, _) =
-                    tokio::join!(self.store.ledger.catch_up(), self.store.queue_refusals.store());
+                    tokio::join!(self.store.ledger.catch_up(), self.store_refusals());
                 json!((id, has_shipped))
             }
             PeerRequest::Receipt(id) => json!(self.store.ledger.get_unshipped(id).await.ok()),

@@ -146,7 +146,7 @@ pub(super) async fn run(options: Options) -> anyhow::Result<()> {
     });
 
     server.run().await;
-    let _ = tokio::time::timeout(LEAVE_TIMEOUT, gateway.store.queue_refusals.store()).await;
+    gateway.store_refusals().await;
     let closed = gateway.store.ledger.close();
     leave_cluster(&gateway, closed.is_ok()).await;
     if let Some(otlp) = &gateway.telemetry.otlp {

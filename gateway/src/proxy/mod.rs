@@ -133,8 +133,9 @@ pub fn refuse(gateway: &Gateway, client: ClientRequest, error: &ApiError) -> Res
     let key = client.caller.as_ref().map(|caller| &*caller.key);
     let end_user = client.labels.end_user.as_deref().or_else(|| key?.settings.owner.as_deref());
     let model = client.labels.model.as_ref();
-    let refusal = Refusal { id, route: route.map(Route::path), key, end_user, model, error };
-    gateway.telemetry.refuse(&refusal, &gateway.store.directory);
+    let refusal =
+        Refusal { id, route: route.map(Route::path), key, end_user, model, error, waited: None };
+    gateway.telemetry.refuse(&refusal, &gateway.store);
 
     let protocol = response::protocol_of(&client.head);
     let mut response = response::error_for(&client.head, error, id.as_str()).map(Body::from);

@@ -239,6 +239,10 @@ impl Exchange {
     }
 
     async fn refuse(mut self: Box<Self>, error: ProxyError) {
+        let has_waited = error.error.code == Code::QueueFull
+            && !self.queued.is_zero()
+            && self.client_route.generates();
+        let waited = has_waited.then(|| clock::since(self.started));
         let receipt = self.guard.withdraw().await;
         let refusal = Refusal {
             end_user: receipt.as_ref().and_then(|receipt| receipt.end_user.as_deref()),
@@ -247,8 +251,9 @@ impl Exchange {
             route: Some(self.client_route.path()),
             key: Some(&self.key),
             error: &error.error,
+            waited,
         };
-        self.gateway.telemetry.refuse(&refusal, &self.gateway.store.directory);
+        self.gateway.telemetry.refuse(&refusal, &self.gateway.store);
         self.downstream.fail(error);
     }
 

@@ -37,8 +37,16 @@ impl Limiters {
         let note_refusal = move |error: &ApiError| {
             let id = RequestId::new(wall_clock::now(), rand::random());
             shared.telemetry.refuse(
-                &Refusal { id, route: None, key: None, end_user: None, model: None, error },
-                &shared.store.directory,
+                &Refusal {
+                    id,
+                    route: None,
+                    key: None,
+                    end_user: None,
+                    model: None,
+                    error,
+                    waited: None,
+                },
+                &shared.store,
             );
         };
         Limiters {

@@ -83,7 +83,7 @@ impl Server {
             tokio::join!(
                 crate::app::warnings::watch(shared.clone()),
                 shared.forget_unused(),
-                shared.store_queue_refusals(),
+                shared.keep_storing_refusals(),
                 shared.maintain_end_users(),
                 shared.maintain_issuers()
             );

@@ -14,13 +14,15 @@ mod webhook;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::explain::slo::{Objectives, Verdict};
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::{Outcome, Receipt};
-use tacho_store::{Directory, Key, Warning};
+use tacho_store::ledger::traffic::CountedRefusal;
+use tacho_store::{Key, Store, Warning};
 
 pub use self::cluster::ReplicaFigures;
 use self::otlp::Exporter;
@@ -55,6 +57,8 @@ pub struct Refusal<'a> {
     /// Only one that exists, since a client may have sent anything as the model.
     pub model: Option<&'a Arc<str>>,
     pub error: &'a ApiError,
+    /// How long it had waited for its first token, if it was refused after some time in a queue.
+    pub waited: Option<Duration>,
 }
 
 impl Telemetry {
@@ -100,7 +104,8 @@ impl Telemetry {
         }
     }
 
-    pub fn refuse(&self, refusal: &Refusal<'_>, directory: &Directory) {
+    pub fn refuse(&self, refusal: &Refusal<'_>, store: &Store) {
+        let directory = &store.directory;
         let code = refusal.error.code.as_str();
         let tenant =
             refusal.key.map(|key| &key.tenant).filter(|tenant| !directory.is_deleted(tenant));
@@ -115,6 +120,13 @@ impl Telemetry {
             self.count_verdict(model, Verdict::Refused);
         }
         self.rings.count_error(code);
+        store.refusal_counts.count(CountedRefusal {
+            tenant: refusal.key.map(|key| &key.tenant),
+            model: refusal.model,
+            code: refusal.error.code,
+            status: refusal.error.status.as_u16(),
+            waited: refusal.waited,
+        });
         self.refusals.record(refusal, |word| directory.identify(word.as_bytes()).is_some());
         if self.log_requests.load(Ordering::Relaxed) {
             tracing::info!(

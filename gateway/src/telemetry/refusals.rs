@@ -43,7 +43,7 @@ pub struct Refused {
 impl Refusals {
     pub(super) fn record(
         &self,
-        Refusal { id, route, key, end_user, model, error }: &Refusal<'_>,
+        Refusal { id, route, key, end_user, model, error, .. }: &Refusal<'_>,
         is_key: impl Fn(&str) -> bool,
     ) {
         let refused = Refused {

@@ -25,6 +25,8 @@ pub(super) enum Fact {
     Moved,
     /// How far the receipts of earlier formats have been added to the totals by unit and by served model.
     Backfill,
+    /// What the rollups of traffic hold.
+    Traffic,
     /// Where the catalogue of prices came from, and its text. A replica keeps a copy of both.
     Catalog,
     CatalogDocument,

@@ -41,6 +41,7 @@ pub use self::error::StoreError;
 pub use self::folder::make_private_folder;
 pub use self::foreign::query_foreign_database;
 use self::ledger::Ledger;
+use self::ledger::traffic::RefusalCounts;
 pub use self::name_search::NameSearch;
 pub use self::prices::{CatalogVersion, Prices, StoredCatalog, TargetPrice, ValueChange};
 pub use self::queue_refusals::{QueueRefusal, QueueRefusals};
@@ -58,6 +59,7 @@ pub struct Store {
     pub warnings: Warnings,
     pub benchmarks: Benchmarks,
     pub queue_refusals: QueueRefusals,
+    pub refusal_counts: RefusalCounts,
     pub sessions: Sessions,
     pub prices: Prices,
     /// `None` on a single node.
@@ -100,6 +102,7 @@ impl Store {
             warnings,
             benchmarks,
             queue_refusals: QueueRefusals::new(database.clone()),
+            refusal_counts: RefusalCounts::new(database.clone()),
             sessions: Sessions(database.clone()),
             prices: Prices { database, local },
             membership,

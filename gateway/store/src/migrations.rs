@@ -22,6 +22,7 @@ pub(super) const SINGLE: Schema = Schema {
         include_str!("migrations/single/0005_prices.sql"),
         include_str!("migrations/single/0006_people.sql"),
         include_str!("migrations/single/0007_explanations.sql"),
+        include_str!("migrations/single/0008_traffic.sql"),
     ],
 };
 
@@ -42,6 +43,7 @@ pub(super) const CLUSTER: Schema = Schema {
         include_str!("migrations/cluster/0002_prices.sql"),
         include_str!("migrations/cluster/0003_people.sql"),
         include_str!("migrations/cluster/0004_explanations.sql"),
+        include_str!("migrations/cluster/0005_traffic.sql"),
     ],
 };
 

@@ -5,6 +5,7 @@
 pub mod bill;
 pub mod envelope;
 mod gaps;
+pub mod histogram;
 pub mod id;
 pub mod inference;
 mod opaque;
@@ -13,8 +14,11 @@ mod reading;
 pub mod receipt;
 mod report;
 pub mod spread;
+pub mod steps;
+pub mod summary;
 pub mod time;
 pub mod totals;
+pub mod traffic;
 pub mod unit_totals;
 
 use std::time::Instant;

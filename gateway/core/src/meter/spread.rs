@@ -5,16 +5,17 @@ use std::collections::VecDeque;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::summary::{Decoder, Encoder, Summary};
 use super::time::rounded;
 
-pub const MAX_SAMPLES: usize = 100_000;
+const MAX_SAMPLES: usize = 100_000;
 const LONGEST_PROMPTS: usize = 20;
 
 /// The last [`MAX_SAMPLES`] that were added.
 #[derive(Clone, Debug, Default)]
 pub struct Samples(VecDeque<f64>);
 
-/// Each quantile is one of the samples, by nearest rank.
+/// Quantiles are by nearest rank. In traffic and envelopes, those of more than 100 samples are within 0.8%.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Spread {
     pub samples: usize,
@@ -38,6 +39,17 @@ pub struct Prefill {
     pub max_tokens: u64,
 }
 
+impl Spread {
+    /// `at_rank` gives a sample by its place in order, from 1.
+    pub(super) fn by_rank(samples: usize, at_rank: impl Fn(usize) -> f64) -> Option<Spread> {
+        let at = |percent: usize| at_rank(samples.saturating_mul(percent).div_ceil(100).max(1));
+        (samples > 0).then(|| {
+            let [min, p5, p50, p95, p99, max] = [0, 5, 50, 95, 99, 100].map(at);
+            Spread { samples, min, p5, p50, p95, p99, max }
+        })
+    }
+}
+
 impl Samples {
     pub fn add(&mut self, sample: impl Into<Option<f64>>) {
         let Some(sample) = sample.into().filter(|value| value.is_finite()) else { return };
@@ -50,10 +62,7 @@ impl Samples {
     pub fn spread(&self) -> Option<Spread> {
         let mut sorted = Vec::from(self.0.clone());
         sorted.sort_unstable_by(f64::total_cmp);
-        let samples = Some(sorted.len()).filter(|&count| count > 0)?;
-        let at = |percent: usize| rounded(sorted[(samples * percent).div_ceil(100).max(1) - 1]);
-        let [min, p5, p50, p95, p99, max] = [0, 5, 50, 95, 99, 100].map(at);
-        Some(Spread { samples, min, p5, p50, p95, p99, max })
+        Spread::by_rank(sorted.len(), |rank| rounded(sorted[rank - 1]))
     }
 }
 
@@ -69,7 +78,10 @@ impl FromIterator<f64> for Samples {
 
 impl LongestPrompts {
     pub fn add(&mut self, uncached_tokens: u64, ms: f64) {
-        let rate = uncached_tokens as f64 * 1000.0 / ms;
+        self.add_rate(uncached_tokens, uncached_tokens as f64 * 1000.0 / ms);
+    }
+
+    fn add_rate(&mut self, uncached_tokens: u64, rate: f64) {
         if rate.is_finite() && rate > 0.0 {
             let place = self.0.partition_point(|&(tokens, _)| tokens > uncached_tokens);
             self.0.insert(place, (uncached_tokens, rate));
@@ -83,6 +95,29 @@ impl LongestPrompts {
             &self.0[..self.0.partition_point(|&(tokens, _)| tokens >= max_tokens.div_ceil(2))];
         let tokens_per_second = long.iter().map(|&(_, rate)| rate).collect::<Samples>().spread()?;
         Some(Prefill { tokens_per_second, min_tokens: long.last()?.0, max_tokens })
+    }
+}
+
+impl Summary for LongestPrompts {
+    fn merge(&mut self, other: &LongestPrompts) {
+        for &(tokens, rate) in other.0.iter().rev() {
+            self.add_rate(tokens, rate);
+        }
+    }
+
+    fn encode(&self, encoder: &mut Encoder) {
+        encoder.number(self.0.len() as u64);
+        for &(tokens, rate) in &self.0 {
+            encoder.number(tokens);
+            encoder.number(rate.to_bits());
+        }
+    }
+
+    fn decode(decoder: &mut Decoder<'_>) -> Option<LongestPrompts> {
+        let length = decoder.number()?;
+        let prompts =
+            (0..length).map(|_| Some((decoder.number()?, f64::from_bits(decoder.number()?))));
+        prompts.collect::<Option<_>>().map(LongestPrompts)
     }
 }
 

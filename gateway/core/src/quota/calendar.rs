@@ -72,6 +72,13 @@ impl Zone {
         self.0.to_timestamp(date.into()).ok().map(Timestamp::from)
     }
 
+    /// When the zone's clock shows so many seconds after the midnight that began the day of `instant`.
+    pub fn clock_time(&self, instant: Timestamp, seconds: i64) -> Option<Timestamp> {
+        let midnight = self.0.to_datetime(instant.into()).start_of_day();
+        let shown = midnight.checked_add(jiff::SignedDuration::from_secs(seconds)).ok()?;
+        self.0.to_timestamp(shown).ok().map(Timestamp::from)
+    }
+
     /// A change of clocks ends an hour, so the hour that is lived twice is two.
     pub fn step_at(&self, step: Step, instant: Timestamp) -> Window {
         const HOUR_US: i64 = 3_600_000_000;

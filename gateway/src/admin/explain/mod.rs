@@ -3,6 +3,6 @@
 pub(super) mod cache_misses;
 pub(super) mod capacity;
 pub(super) mod costs;
-mod period;
+pub(super) mod period;
 pub(super) mod request;
 mod traffic;

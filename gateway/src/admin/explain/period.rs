@@ -11,7 +11,7 @@ use tacho_store::wall_clock;
 use crate::admin::fields::Time;
 use crate::app::Gateway;
 
-pub(super) const DAY: Duration = Duration::from_secs(24 * 3_600);
+pub(in crate::admin) const DAY: Duration = Duration::from_secs(24 * 3_600);
 
 /// It ends by now and begins where receipts are still kept, since any other time would look idle. Without `from`, it is
 /// a day, or as much of that as `tenant`, or any, has had receipts.

@@ -25,10 +25,11 @@ pub fn run(Options { of, period, common }: Options) -> anyhow::Result<()> {
     let all = common.connect()?.get(&period.narrowing(target))?;
     common.show(&all, |all| {
         let mut parts = items(&all["data"]).iter().map(describe).collect::<Vec<_>>();
-        if parts.is_empty() {
+        if all["truncated"] == true {
+            let from = cell(&all["from"]);
+            parts.push(format!("Requests from before {from} are left out: they are older than the upgrade, and have not been added up."));
+        } else if parts.is_empty() {
             parts.push("No request matches in that time.".into());
-        } else if all["truncated"] == true {
-            parts.push("Only the latest 100,000 receipts were read.".into());
         }
         parts.join("\n\n")
     });
@@ -58,16 +59,18 @@ fn describe(envelope: &Value) -> String {
     };
     add(format!("Prefill tokens/s, {lengths} uncached"), &prefill["tokens_per_second"], 1.0);
     add("TTFT ms".into(), &envelope["ttft_ms"], 1.0);
+    add("Wait ms, all outcomes".into(), &envelope["wait_ms"], 1.0);
     add("ITL ms".into(), &envelope["itl_ms"], 1.0);
     add("Draft acceptance %".into(), &envelope["draft_acceptance"], 100.0);
 
-    let [model, upstream, requests, cancelled] =
-        ["model", "upstream", "requests", "cancelled"].map(|field| plain(&cell(&envelope[field])));
+    let [model, upstream, requests, cancelled, unanswered] =
+        ["model", "upstream", "requests", "cancelled", "unanswered"]
+            .map(|field| plain(&cell(&envelope[field])));
     let reuse = envelope["prefix_reuse"]
         .as_f64()
         .map(|share| format!(" Prefix reuse: {:.1}%.", share * 100.0));
     let heading = format!(
-        "{model} on {upstream}. Requests: {requests}. Cancelled: {cancelled}.{}",
+        "{model} on {upstream}. Requests: {requests}. Cancelled: {cancelled}. Unanswered: {unanswered}.{}",
         reuse.unwrap_or_default()
     );
     let figures = ["samples", "min", "p5", "p50", "p95", "max"]

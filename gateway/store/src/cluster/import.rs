@@ -12,7 +12,7 @@ use crate::sql::{AdvisoryLock, Connection, Result, Value, values};
 use crate::{Currency, LedgerSettings, PostgresSettings, StoreError, at};
 
 /// The tables, each after those that it refers to, with the column that numbers its rows.
-const TABLES: [(&str, Option<&str>); 19] = [
+const TABLES: [(&str, Option<&str>); 20] = [
     ("tenants", None),
     ("keys", Some("seq")),
     ("secrets", None),
@@ -32,6 +32,7 @@ const TABLES: [(&str, Option<&str>); 19] = [
     ("statements", Some("seq")),
     ("statement_tenants", None),
     ("queue_refusals", None),
+    ("traffic", None),
 ];
 
 /// A file in the data folder of a node that has been moved.
@@ -118,6 +119,7 @@ fn copy_all(source: &Connection, target: &Connection) -> Result<Vec<(&'static st
     for fact in [
         Fact::PrunedBefore,
         Fact::Backfill,
+        Fact::Traffic,
         Fact::Catalog,
         Fact::CatalogDocument,
         Fact::PricesRecorded,

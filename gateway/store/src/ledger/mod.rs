@@ -24,6 +24,7 @@ mod search;
 mod shipper;
 mod spend;
 pub mod statements;
+pub mod traffic;
 pub mod usage;
 mod writer;
 
@@ -176,6 +177,7 @@ impl Ledger {
                 woken,
                 retention,
                 backfill: Default::default(),
+                traffic: Default::default(),
             };
             let thread = std::thread::Builder::new().name("outbox".into());
             thread.spawn(|| shipper.run()).map_err(at(folder))?;

@@ -8,10 +8,11 @@ use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
 use tacho_core::meter::time::Timestamp;
 
+use super::traffic::{self, EnvelopeQuery, EnvelopeReport, TrafficQuery, TrafficReport};
 use super::usage::{self, Report, ReportError, UsageQuery};
 use super::{Cursor, Filter, Ledger, Page, Waiting, outbox, retention, search};
-use crate::StoreError;
 use crate::sql::Connection;
+use crate::{StoreError, wall_clock};
 
 /// How long a listing waits for the latest receipts before it shows what the database has.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -164,6 +165,24 @@ impl Ledger {
             if is_whole { usage::answer(&snapshot, query) } else { Err(StoreError::Behind.into()) }
         };
         self.primary_database.run(answer).await
+    }
+
+    pub async fn traffic(&self, query: TrafficQuery) -> Result<TrafficReport, StoreError> {
+        self.catch_up().await;
+        let read = move |connection: &Connection| {
+            let snapshot = connection.snapshot()?;
+            traffic::traffic(&snapshot, query, wall_clock::now())
+        };
+        self.primary_database.run(read).await
+    }
+
+    pub async fn envelopes(&self, query: EnvelopeQuery) -> Result<EnvelopeReport, StoreError> {
+        self.catch_up().await;
+        let read = move |connection: &Connection| {
+            let snapshot = connection.snapshot()?;
+            traffic::envelopes(&snapshot, query, wall_clock::now())
+        };
+        self.primary_database.run(read).await
     }
 
     /// Waits, though not for long, until all that has been recorded can be listed, and tells if it can.

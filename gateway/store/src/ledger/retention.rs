@@ -37,12 +37,13 @@ impl Retention {
         Retention { kept_for, is_failing: false, clock: CautiousClock::default() }
     }
 
-    /// Deletes more than was just `stored`, so that pruning never falls behind.
-    pub fn prune_some(&mut self, connection: &Connection, stored: usize) {
+    /// Deletes more than was just `stored`, so that pruning never falls behind. None is numbered above `last`.
+    pub fn prune_some(&mut self, connection: &Connection, stored: usize, last: i64) {
         let (now, most) = (self.clock.now(), PRUNED_IN_A_ROUND + stored);
         let result = label_spend::merge_old_quarters(connection, now, most).and_then(|()| {
-            let Some(kept_for) = self.kept_for else { return Ok(()) };
-            prune(connection, cutoff_before_unshipped(connection, now.before(kept_for))?, most)
+            let Some(kept_for) = self.kept_for.filter(|_| last > 0) else { return Ok(()) };
+            let horizon = cutoff_before_unshipped(connection, now.before(kept_for))?;
+            prune(connection, horizon, last, most)
         });
         if let (Err(error), false) = (&result, self.is_failing) {
             tracing::warn!("old receipts cannot be deleted yet: {error}");
@@ -86,11 +87,16 @@ fn cutoff_before_unshipped(connection: &Connection, horizon: Timestamp) -> Resul
         .map_or(horizon, |since| horizon.min(Timestamp::from_unix_us(since - LONGEST_REQUEST_US))))
 }
 
-/// Deletes the oldest receipts that started before `horizon`, up to `most` of them.
-pub(super) fn prune(connection: &Connection, horizon: Timestamp, most: usize) -> Result<()> {
-    const OLDEST: &str =
-        "SELECT seq FROM receipts WHERE started_at < ?1 ORDER BY started_at LIMIT ?2";
-    let values = values![horizon, most as i64];
+/// Deletes the oldest receipts that started before `horizon` and are numbered up to `last`, up to `most` of them.
+pub(super) fn prune(
+    connection: &Connection,
+    horizon: Timestamp,
+    last: i64,
+    most: usize,
+) -> Result<()> {
+    // `+ 0` keeps both databases to the index of times.
+    const OLDEST: &str = "SELECT seq FROM receipts WHERE started_at < ?1 AND seq + 0 <= ?2 ORDER BY started_at LIMIT ?3";
+    let values = values![horizon, last, most as i64];
     // Asked first, so that a round with nothing to do takes no lock.
     if !connection.exists(OLDEST, &values)? {
         return Ok(());

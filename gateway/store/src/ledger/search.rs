@@ -102,6 +102,38 @@ pub(super) fn feed(
     Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
 }
 
+/// The first receipts that are numbered above `after` and up to `last`. `next` is for `after`, if there may be more.
+pub(super) fn numbered(
+    connection: &Connection,
+    filter: &Filter,
+    after: i64,
+    last: i64,
+    limit: usize,
+) -> Result<Page<Option<i64>>> {
+    let tests = "seq > ? AND seq <= ? ORDER BY seq LIMIT ?";
+    let found =
+        filter.select(connection, "NOT INDEXED", tests, values![after, last, limit as i64])?;
+    let next = found.last().filter(|_| found.len() == limit).map(|(_, seq)| *seq);
+    Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
+}
+
+/// As [`page`], of all the receipts that are numbered up to `last`.
+pub(super) fn page_through(
+    connection: &Connection,
+    last: i64,
+    after: Cursor,
+    limit: usize,
+) -> Result<Page<Option<Cursor>>> {
+    let found = Filter::default().select(
+        connection,
+        "INDEXED BY receipts_by_time",
+        "seq <= ? AND (started_at, seq) < (?, ?) ORDER BY started_at DESC, seq DESC LIMIT ?",
+        values![last, after.started_at, after.seq, limit as i64],
+    )?;
+    let next = found.last().filter(|_| found.len() == limit).map(Cursor::at);
+    Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
+}
+
 /// No receipt is yet to be stored under this number or a lower one.
 pub(super) fn last_number(connection: &Connection) -> Result<i64> {
     let (_turn, sql) = match connection {

@@ -11,6 +11,7 @@ use tacho_core::quota::Spend;
 
 use super::outbox::{self, Outbox, Shipped};
 use super::retention::Retention;
+use super::traffic::Follower;
 use super::usage::Backfill;
 use super::{Ledger, rows};
 use crate::StoreError;
@@ -28,6 +29,7 @@ pub(super) struct Shipper {
     pub woken: Receiver<()>,
     pub retention: Retention,
     pub backfill: Backfill,
+    pub traffic: Follower,
 }
 
 impl Shipper {
@@ -57,8 +59,9 @@ impl Shipper {
                 self.ledger.progress.send_modify(|progress| progress.shipped = Some(stored));
             }
             self.ledger.primary_database.with(|connection| {
+                self.traffic.advance(connection, count);
                 if self.backfill.advance(connection) {
-                    self.retention.prune_some(connection, count);
+                    self.retention.prune_some(connection, count, self.traffic.deletable_through());
                 }
                 Ok::<_, StoreError>(())
             })?;

@@ -10,6 +10,7 @@ use tacho_core::meter::receipt::Receipt;
 
 use super::journal::Journal;
 use super::retention::Retention;
+use super::traffic::Follower;
 use super::usage::Backfill;
 use super::{Ledger, recovery, rows};
 use crate::sql::{AdvisoryLock, Connection, sqlite};
@@ -46,6 +47,8 @@ pub(super) struct Writer {
     retention: Retention,
     /// `None` on a replica, whose shipper does it.
     backfill: Option<Backfill>,
+    /// `None` on a replica, likewise.
+    traffic: Option<Follower>,
 }
 
 /// Which version of an open receipt was written, and when.
@@ -67,6 +70,10 @@ impl Writer {
         if let Some(backfill) = &mut backfill {
             backfill.advance(&connection);
         }
+        let mut traffic = ledger.outbox.is_none().then(Follower::default);
+        if let Some(traffic) = &mut traffic {
+            traffic.advance(&connection, 0);
+        }
         sqlite::wait_at_most(&connection, BUSY_TIMEOUT)?;
         let numbered = numbered(&connection)?;
         let noted = HashMap::new();
@@ -83,6 +90,7 @@ impl Writer {
             recovery_failing: false,
             retention,
             backfill,
+            traffic,
         })
     }
 
@@ -92,7 +100,9 @@ impl Writer {
                 self.ledger.append_waiting();
             }
             let stored_before = self.ledger.progress.borrow().in_database;
-            let result = self.store_backlog().or_else(|error| self.fall_back_on_journal(error));
+            let result = self.store_backlog();
+            let is_writable = result.is_ok();
+            let result = result.or_else(|error| self.fall_back_on_journal(error));
             self.update_availability(result.and_then(|()| self.journal.require_in_place()));
             if !self.failing && self.last_recovery.elapsed() >= RECOVERY_INTERVAL {
                 self.recover_other_journals();
@@ -101,6 +111,9 @@ impl Writer {
                 self.ledger.advance_revision();
             }
             let stored = self.ledger.progress.borrow().in_database - stored_before;
+            if let Some(traffic) = self.traffic.as_mut().filter(|_| is_writable) {
+                traffic.advance(&self.connection, stored as usize);
+            }
             let was_behind = self.backfill.as_ref().is_some_and(Backfill::is_behind);
             let may_prune = !self.failing
                 && self.backfill.as_mut().is_none_or(|backfill| backfill.advance(&self.connection));
@@ -109,11 +122,15 @@ impl Writer {
             }
             // Pruning waits while a journal may yet be replayed, which would count a deleted receipt again.
             if may_prune
-                && self.ledger.outbox.is_none()
+                && let Some(traffic) = &self.traffic
                 && !self.recovery_failing
                 && self.journal.spare.is_empty
             {
-                self.retention.prune_some(&self.connection, stored as usize);
+                self.retention.prune_some(
+                    &self.connection,
+                    stored as usize,
+                    traffic.deletable_through(),
+                );
             }
             if let Some(outbox) = &self.ledger.outbox {
                 outbox.wake_shipper();

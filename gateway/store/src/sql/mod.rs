@@ -37,6 +37,8 @@ pub enum AdvisoryLock {
     /// Shared by all who store receipts, so whoever has it alone knows that no earlier number is yet to come.
     Numbering = 3,
     Tidying = 4,
+    /// Whoever changes the rollups of traffic, which are read, merged and written back.
+    Traffic = 5,
 }
 
 impl Connection {
@@ -119,6 +121,14 @@ impl Connection {
     /// The same, but beside any others that share the turn.
     pub fn write_with_shared_lock(&self, turn: AdvisoryLock) -> Result<Transaction<'_>> {
         self.write_with("pg_advisory_xact_lock_shared", turn)
+    }
+
+    /// As [`Connection::write`], but `None` if another replica has the turn.
+    pub fn try_write(&self, turn: AdvisoryLock) -> Result<Option<Transaction<'_>>> {
+        let Connection::Postgres(_) = self else { return self.write(turn).map(Some) };
+        let transaction = self.begin("BEGIN ISOLATION LEVEL READ COMMITTED")?;
+        let sql = format!("SELECT pg_try_advisory_xact_lock({LOCK_OWNER}, {})", turn as u8);
+        Ok((self.value(&sql, &[])? == Some(true)).then_some(transaction))
     }
 
     /// Whether it can be used again.

@@ -134,7 +134,8 @@ fn any_report_equals_the_sum_of_its_receipts_and_adjustments_before_and_after_pr
     let rows: usize = (0..30).map(&mut by_session).sum();
     assert!(rows > 200, "{rows}");
 
-    retention::prune(&connection, Timestamp::from_unix_us(i64::MAX / 1_000), 1_000).unwrap();
+    retention::prune(&connection, Timestamp::from_unix_us(i64::MAX / 1_000), i64::MAX, 1_000)
+        .unwrap();
     assert!(!connection.exists("SELECT 1 FROM receipts", &[]).unwrap());
     let rows: usize =
         (0..100).map(|_| check(&connection, &entries, query(&mut random, 900_000))).sum();
@@ -258,7 +259,7 @@ fn older_receipts_are_added_by_unit_in_batches_and_so_are_those_that_an_older_pr
 {
     let receipts = receipts(&mut Rng::with_seed(6), 120, false);
     let (before, after) = receipts.split_at(60);
-    let (connection, schema) = database_missing(3);
+    let (connection, schema) = database_missing(4);
     insert_without_lines(&connection, before);
     // Numbers far apart stand in for a ledger of several batches.
     connection.script("UPDATE receipts SET seq = -seq WHERE seq > 20; UPDATE receipts SET seq = 5000 - seq WHERE seq < 0").unwrap();

@@ -1,0 +1,117 @@
+//! Adds stored receipts to the rollups of traffic, in batches.
+
+use std::time::{Duration, Instant};
+
+use super::progress::{Backfill, Progress};
+use super::rows::Batch;
+use crate::ledger::{Cursor, Filter, retention, search};
+use crate::sql::{AdvisoryLock, Connection, Result, sqlite, values};
+use crate::wall_clock;
+
+/// Few enough that new receipts do not wait long for the database.
+const BATCH: usize = 4_000;
+
+/// Enough to keep up with the replay of a journal, or with many replicas.
+const MAX_BATCHES_AT_ONCE: usize = 50;
+
+/// Receipts are added this often, or once this process has stored so many. Reports read the rest one by one.
+const INTERVAL: Duration = Duration::from_secs(1);
+const DUE_AFTER_RECEIPTS: usize = BATCH / 2;
+
+#[derive(Default)]
+pub(in crate::ledger) struct Follower {
+    last_run: Option<Instant>,
+    stored_since: usize,
+    is_backfilling: bool,
+    is_failing: bool,
+    deletable_through: i64,
+}
+
+impl Follower {
+    /// Adds what is due, after this process has `stored` some more.
+    pub fn advance(&mut self, connection: &Connection, stored: usize) {
+        self.stored_since += stored;
+        let is_due = self.last_run.is_none_or(|last_run| last_run.elapsed() >= INTERVAL)
+            || (!self.is_failing
+                && (self.is_backfilling || self.stored_since >= DUE_AFTER_RECEIPTS));
+        if !is_due {
+            return;
+        }
+        let result = catch_up(connection, wall_clock::now().unix_us());
+        match &result {
+            Ok(Progress { backfill: Some(_), .. }) => self.is_backfilling = true,
+            Ok(Progress { added, .. }) => {
+                self.is_backfilling = false;
+                self.deletable_through = *added;
+            }
+            Err(error) if self.is_failing || sqlite::is_busy(error) => {}
+            Err(error) => tracing::warn!("receipts cannot be added to the traffic yet: {error}"),
+        }
+        self.is_failing = result.is_err();
+        self.last_run = Some(Instant::now());
+        self.stored_since = 0;
+    }
+
+    /// The `seq` up to which every receipt is in the rollups, so that retention may delete it.
+    pub fn deletable_through(&self) -> i64 {
+        self.deletable_through
+    }
+}
+
+/// Adds the new receipts, and one batch of those from before the migration, unless another process is doing so.
+pub(super) fn catch_up(connection: &Connection, now: i64) -> Result<Progress> {
+    let mut progress = Progress::read(connection)?;
+    // Asked first, so that a round with nothing to do takes no lock.
+    let has_new = connection
+        .exists("SELECT max(seq) FROM receipts HAVING max(seq) > ?", &values![progress.added])?;
+    if !has_new && progress.backfill.is_none() {
+        return Ok(progress);
+    }
+    let last = search::last_number(connection)?;
+    for round in 0..MAX_BATCHES_AT_ONCE {
+        let Some(transaction) = connection.try_write(AdvisoryLock::Traffic)? else { break };
+        // Read again under the lock, since another process may have moved it.
+        progress = Progress::read(&transaction)?;
+        progress.horizons = progress.horizons.at(now);
+        let mut batch = Batch::default();
+        add_new(&transaction, &mut progress, last, &mut batch)?;
+        if round == 0 {
+            add_older(&transaction, &mut progress, &mut batch)?;
+        }
+        batch.store(&transaction, progress.horizons)?;
+        progress.write(&transaction)?;
+        transaction.commit()?;
+        if progress.added >= last {
+            break;
+        }
+    }
+    Ok(progress)
+}
+
+fn add_new(
+    connection: &Connection,
+    progress: &mut Progress,
+    last: i64,
+    batch: &mut Batch,
+) -> Result<()> {
+    let page = search::numbered(connection, &Filter::default(), progress.added, last, BATCH)?;
+    for receipt in &page.receipts {
+        batch.add(receipt);
+    }
+    progress.added = progress.added.max(page.next.unwrap_or(last));
+    Ok(())
+}
+
+fn add_older(connection: &Connection, progress: &mut Progress, batch: &mut Batch) -> Result<()> {
+    let Some(Backfill { last, started_at, seq }) = progress.backfill else { return Ok(()) };
+    let page = search::page_through(connection, last, Cursor { started_at, seq }, BATCH)?;
+    for receipt in &page.receipts {
+        batch.add(receipt);
+    }
+    progress.backfill =
+        page.next.map(|Cursor { started_at, seq }| Backfill { last, started_at, seq });
+    if progress.backfill.is_none() {
+        progress.lost_before = retention::pruned_before(connection)?.unwrap_or_default().unix_us();
+    }
+    Ok(())
+}
