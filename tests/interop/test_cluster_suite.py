@@ -14,6 +14,7 @@ BLACK_BOX = [
     *("quotas::", "routing::", "shutdown::", "upgrade::", "usage::", "warnings::"),
     *("data_folder::", "isolation::", "quota_holds::", "prices::", "catalog::", "statements::"),
     *("end_user_limits::", "end_user_records::", "keyless::", "roles::", "sign_in::", "apply::"),
+    "traffic::",
 ]
 
 # These read the receipts from a single node's file, or expect it to have its folder to itself.
@@ -43,6 +44,7 @@ def test_reports_and_counters_agree_with_their_models(postgres, valkey):
         "--include-ignored",
         "ledger::usage::",
         "ledger::statements::",
+        "ledger::traffic::",
         "cluster::counters::",
     ]
     assert passed(postgres, valkey, ["--lib"], *filters) >= 9

@@ -1,6 +1,7 @@
 //! How soon a gateway with a large ledger starts and answers its operator, while requests flow.
 
 mod history;
+mod traffic;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use crate::tacho::{Admin, Tacho};
 pub struct Options {
     #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1..))]
     keys: u32,
+    /// In the month. The last week has as many a day
     #[arg(long, default_value_t = 10_000_000, value_parser = clap::value_parser!(u32).range(1..))]
     receipts: u32,
     /// Keep the ledger in this folder, and use it again if it is there
@@ -77,7 +79,8 @@ pub async fn run(options: Options, stage: Arc<Stage>) -> anyhow::Result<()> {
         std::fs::create_dir_all(folder)?;
         let (tacho, started) = (start(&stage, folder).await?, Instant::now());
         history::add_keys(&data, options.keys as usize)?;
-        history::add_receipts(&data, options.receipts as usize, options.keys as usize).await?;
+        history::add_month(&data, options.receipts as usize, options.keys as usize).await?;
+        history::add_last_week(&data, options.receipts as usize, options.keys as usize).await?;
         std::fs::write(folder.join("key"), &tacho.proxy.key)?;
         println!("Storing the history took {:.0?}.", started.elapsed());
     }
@@ -134,15 +137,9 @@ fn wait_for_backfill(admin: &Admin) {
 
 fn ask_all(admin: &Admin, rounds: u8) -> anyhow::Result<()> {
     wait_for_backfill(admin);
+    traffic::wait_for_backfill(admin)?;
     for (name, target) in questions() {
-        let (mut times, mut body) = (Vec::new(), String::new());
-        for _ in 0..rounds {
-            // So that each question finds receipts waiting to be stored, as a lone one would.
-            std::thread::sleep(Duration::from_millis(120));
-            let started = Instant::now();
-            body = admin.text("GET", &format!("admin/v1/{target}"), Value::Null)?;
-            times.push(started.elapsed().as_secs_f64() * 1e3);
-        }
+        let (times, body) = ask(admin, &target, rounds)?;
         let as_json = serde_json::from_str::<Value>(&body).ok();
         let rows = as_json
             .and_then(|page| Some(page["data"].as_array()?.len()))
@@ -153,5 +150,18 @@ fn ask_all(admin: &Admin, rounds: u8) -> anyhow::Result<()> {
         );
         println!("| {name} | {rows} | {:.0} |", median(times));
     }
-    Ok(())
+    traffic::ask_all(admin, rounds)
+}
+
+/// Gives the time of each round in milliseconds, and the last answer.
+fn ask(admin: &Admin, target: &str, rounds: u8) -> anyhow::Result<(Vec<f64>, String)> {
+    let (mut times, mut body) = (Vec::new(), String::new());
+    for _ in 0..rounds {
+        // So that each question finds receipts waiting to be stored, as a lone one would.
+        std::thread::sleep(Duration::from_millis(120));
+        let started = Instant::now();
+        body = admin.text("GET", &format!("admin/v1/{target}"), Value::Null)?;
+        times.push(started.elapsed().as_secs_f64() * 1e3);
+    }
+    Ok((times, body))
 }

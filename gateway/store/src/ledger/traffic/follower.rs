@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::progress::{Backfill, Progress};
 use super::rows::Batch;
 use crate::ledger::{Cursor, Filter, retention, search};
-use crate::sql::{AdvisoryLock, Connection, Result, sqlite, values};
+use crate::sql::{AdvisoryLock, Connection, Result, sqlite};
 use crate::wall_clock;
 
 /// Few enough that new receipts do not wait long for the database.
@@ -37,7 +37,7 @@ impl Follower {
         if !is_due {
             return;
         }
-        let result = catch_up(connection, wall_clock::now().unix_us());
+        let result = catch_up(connection, wall_clock::now().unix_us(), BATCH);
         match &result {
             Ok(Progress { backfill: Some(_), .. }) => self.is_backfilling = true,
             Ok(Progress { added, .. }) => {
@@ -59,12 +59,11 @@ impl Follower {
 }
 
 /// Adds the new receipts, and one batch of those from before the migration, unless another process is doing so.
-pub(super) fn catch_up(connection: &Connection, now: i64) -> Result<Progress> {
+pub(super) fn catch_up(connection: &Connection, now: i64, batch_size: usize) -> Result<Progress> {
     let mut progress = Progress::read(connection)?;
     // Asked first, so that a round with nothing to do takes no lock.
-    let has_new = connection
-        .exists("SELECT max(seq) FROM receipts HAVING max(seq) > ?", &values![progress.added])?;
-    if !has_new && progress.backfill.is_none() {
+    let highest = connection.value("SELECT max(seq) FROM receipts", &[])?;
+    if highest <= Some(progress.added) && progress.backfill.is_none() {
         return Ok(progress);
     }
     let last = search::last_number(connection)?;
@@ -74,9 +73,9 @@ pub(super) fn catch_up(connection: &Connection, now: i64) -> Result<Progress> {
         progress = Progress::read(&transaction)?;
         progress.horizons = progress.horizons.at(now);
         let mut batch = Batch::default();
-        add_new(&transaction, &mut progress, last, &mut batch)?;
+        add_new(&transaction, &mut progress, last, batch_size, &mut batch)?;
         if round == 0 {
-            add_older(&transaction, &mut progress, &mut batch)?;
+            add_older(&transaction, &mut progress, batch_size, &mut batch)?;
         }
         batch.store(&transaction, progress.horizons)?;
         progress.write(&transaction)?;
@@ -92,9 +91,10 @@ fn add_new(
     connection: &Connection,
     progress: &mut Progress,
     last: i64,
+    most: usize,
     batch: &mut Batch,
 ) -> Result<()> {
-    let page = search::numbered(connection, &Filter::default(), progress.added, last, BATCH)?;
+    let page = search::numbered(connection, &Filter::default(), progress.added, last, most)?;
     for receipt in &page.receipts {
         batch.add(receipt);
     }
@@ -102,9 +102,14 @@ fn add_new(
     Ok(())
 }
 
-fn add_older(connection: &Connection, progress: &mut Progress, batch: &mut Batch) -> Result<()> {
+fn add_older(
+    connection: &Connection,
+    progress: &mut Progress,
+    most: usize,
+    batch: &mut Batch,
+) -> Result<()> {
     let Some(Backfill { last, started_at, seq }) = progress.backfill else { return Ok(()) };
-    let page = search::page_through(connection, last, Cursor { started_at, seq }, BATCH)?;
+    let page = search::page_through(connection, last, Cursor { started_at, seq }, most)?;
     for receipt in &page.receipts {
         batch.add(receipt);
     }
