@@ -71,6 +71,7 @@ mod statements;
 mod support;
 mod telemetry;
 mod timing;
+mod traffic;
 mod truncation;
 #[cfg(target_os = "linux")]
 mod upgrade;

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use tacho_core::pricing::Sum;
 
 use crate::support::*;
+use crate::traffic::assert_agrees_with_usage;
 
 fn releases() -> Vec<PathBuf> {
     let entries = fs::read_dir(repository("tests/released")).unwrap();
@@ -95,6 +96,8 @@ fn a_released_data_folder_opens_whole() {
             assert_has(&tacho.admin.get(route).json(), answer.clone());
         }
         assert_lines_add_up(&tacho);
+        let requests = &assert_agrees_with_usage(&tacho, "from=2020-01-01")["requests"];
+        assert_eq!(*requests, expected["/admin/v1/usage"]["data"][0]["requests"]);
         let status_of =
             |number| tacho.client.bearer(&format!("example-key-{number}")).get("/v1/quota").status;
         assert_eq!([0, 1, 2, 3].map(status_of), [200, 401, 200, 401]);

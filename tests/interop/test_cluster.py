@@ -111,6 +111,30 @@ def test_a_request_costs_one_call_to_admit_and_one_to_settle(cluster, tmp_path):
     assert not any("unlimited" in line for line in calls)
 
 
+def test_traffic_has_each_replicas_requests_and_refusals_once(cluster):
+    replicas = a, b, c = cluster.start(3)
+    key = a.new_key("acme")
+    # Long enough for every replica to add to the rollups while the others store receipts.
+    with Load(replicas, [key], clients=6) as load:
+        for _ in range(10):
+            for replica in replicas:
+                assert replica.chat(key, model="none").status_code == 404
+            load.wait_for_more(20)
+            time.sleep(0.2)
+    assert a.chat({"key": "wrong"}).status_code == 401
+    (usage,) = b.get("usage")["data"]
+    before = b.get("traffic?tenant=acme")
+    assert before["refusals"] == [{"code": "model_not_found", "status": 404, "requests": 30}]
+    assert all(before["total"][it] == usage[it] for it in ("requests", "output_tokens", "cost"))
+    assert before["total"]["wait_ms"]["samples"] == usage["requests"] >= 200
+
+    a.process.kill()
+    b.process.kill()
+    total = a.start().get("traffic?from=2020-01-01")["total"]
+    assert total == before["total"] | {"at": total["at"], "refused": 31}
+    assert c.get("envelope")["data"][0]["requests"] == usage["requests"]
+
+
 def test_the_admin_api_of_any_replica_shows_the_whole_cluster(cluster, scripted):
     replicas = a, b, c = cluster.start(3)
     key = a.new_key("acme")

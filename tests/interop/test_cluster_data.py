@@ -15,7 +15,11 @@ LISTINGS = [
 
 
 def everything(replica):
-    return {listing: replica.get(listing) for listing in LISTINGS}
+    traffic = replica.get("traffic?from=2020-01-01")
+    return {listing: replica.get(listing) for listing in LISTINGS} | {
+        "traffic": [traffic[it] for it in ("truncated", "total", "refusals")],
+        "envelope": replica.get("envelope")["data"],
+    }
 
 
 def test_a_single_node_moves_into_a_cluster_whole(cluster):
@@ -27,6 +31,7 @@ def test_a_single_node_moves_into_a_cluster_whole(cluster):
         body = {**QUESTION, "user": f"user\0{number % 3}", "stream": number % 2 == 0}
         HTTP.post(f"{node.base_url}/chat/completions", json=body, headers=headers)
     node.chat(gone).raise_for_status()
+    assert node.chat(gone, model="none").status_code == 404
     node.admin("DELETE", "tenants/Old").raise_for_status()
     credit = {"tenant": "acme", "tokens": -3, "cost": "-0.25", "reason": "goodwill"}
     eventually(lambda: node.get("warnings")["data"])

@@ -20,7 +20,7 @@ BLACK_BOX = [
 # These read the receipts from a single node's file, or expect it to have its folder to itself.
 OF_SQLITE_ALONE = [
     *("with_full_durability", "running_requests_finish_and_every_receipt"),
-    "a_second_gateway_is_refused",
+    *("a_second_gateway_is_refused", "a_period_of_150_000_receipts"),
 ]
 
 

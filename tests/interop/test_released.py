@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.cluster import HTTP, bearer
+from harness.cluster import HTTP, bearer, eventually
 from harness.process import run
 from harness.stores import PASSWORD
 
@@ -38,6 +38,9 @@ def test_a_released_cluster_opens_whole(cluster, sample):
     by_unit = replica.get("usage?group_by=served_model,unit")["data"]
     assert sum(Decimal(row["cost"] or 0) for row in by_unit) == Decimal(total["cost"])
     assert all(row["cost"] == row["adjusted_cost"] for row in by_unit if row["unit"] is None)
+    eventually(lambda: not replica.get("traffic?from=2020-01-01")["truncated"])
+    traffic = replica.get("traffic?from=2020-01-01")["total"]
+    assert all(traffic[it] == total[it] for it in ("requests", "input_tokens", "output_tokens"))
     keys = (bearer(f"example-key-{number}") for number in range(4))
     statuses = [HTTP.get(f"{replica.base_url}/quota", headers=key).status_code for key in keys]
     assert statuses == [200, 401, 200, 401]

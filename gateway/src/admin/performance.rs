@@ -97,8 +97,7 @@ struct Point {
     /// The requests that failed, were rejected or were interrupted.
     errors: u64,
     cancelled: u64,
-    /// The requests that were cancelled, were interrupted or timed out before their first token, or were refused after
-    /// a wait in the queue.
+    /// The requests that were cancelled, were interrupted or timed out before their first token, in the queue too.
     unanswered: u64,
     input_tokens: u64,
     /// Null if no receipt says.

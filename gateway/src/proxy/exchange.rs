@@ -70,6 +70,7 @@ pub(super) struct Exchange {
     pub has_failed_attempt: bool,
     /// How long the request has waited for upstream slots and for dialect detection.
     pub queued: Duration,
+    pub has_timed_out_in_queue: bool,
 }
 
 /// A request as it came, which is kept for as long as it may be tried again.
@@ -183,6 +184,7 @@ impl Exchange {
             attempt_began: None,
             has_failed_attempt: false,
             queued: Duration::ZERO,
+            has_timed_out_in_queue: false,
         });
         let response = async move {
             let mut response = downstream::response(receiver).await;

@@ -240,7 +240,7 @@ impl Exchange {
 
     async fn refuse(mut self: Box<Self>, error: ProxyError) {
         let has_waited = error.error.code == Code::QueueFull
-            && !self.queued.is_zero()
+            && self.has_timed_out_in_queue
             && self.client_route.generates();
         let waited = has_waited.then(|| clock::since(self.started));
         let receipt = self.guard.withdraw().await;

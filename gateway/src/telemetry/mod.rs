@@ -57,7 +57,7 @@ pub struct Refusal<'a> {
     /// Only one that exists, since a client may have sent anything as the model.
     pub model: Option<&'a Arc<str>>,
     pub error: &'a ApiError,
-    /// How long it had waited for its first token, if it was refused after some time in a queue.
+    /// How long it had waited for its first token, if it timed out in a queue.
     pub waited: Option<Duration>,
 }
 

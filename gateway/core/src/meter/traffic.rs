@@ -78,7 +78,7 @@ impl TrafficSummary {
         summary
     }
 
-    /// `waited` is for a request that waited in a queue for its first token.
+    /// `waited` is for a request that timed out in a queue, waiting for its first token.
     pub fn add_refusal(&mut self, code: Code, status: u16, waited: Option<Duration>) {
         *self.refusals.entry((code.as_str().into(), status)).or_default() += 1;
         self.waits.unanswered += u64::from(waited.is_some());

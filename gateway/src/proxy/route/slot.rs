@@ -87,7 +87,9 @@ impl Exchange {
                     route_request.affinity = None;
                     has_left_affinity = true;
                 }
-                None | Some(QueueEvent::Evicted) => {
+                Some(QueueEvent::Evicted) => return Ok(SlotOutcome::Blocked(Trigger::QueueFull)),
+                None => {
+                    self.has_timed_out_in_queue = true;
                     return Ok(SlotOutcome::Blocked(Trigger::QueueFull));
                 }
             }

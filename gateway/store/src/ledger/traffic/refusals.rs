@@ -35,7 +35,7 @@ pub struct CountedRefusal<'a> {
     pub model: Option<&'a Arc<str>>,
     pub code: Code,
     pub status: u16,
-    /// How long it had waited for its first token, if it was refused after some time in a queue.
+    /// How long it had waited for its first token, if it timed out in a queue.
     pub waited: Option<Duration>,
 }
 
