@@ -3,7 +3,7 @@
 pub(super) mod cache_misses;
 pub(super) mod capacity;
 pub(super) mod costs;
-mod period;
+pub(super) mod period;
 pub(super) mod request;
 pub(super) mod stalls;
 mod traffic;

@@ -25,6 +25,7 @@ mod shipper;
 mod spend;
 mod stalls;
 pub mod statements;
+pub mod traffic;
 pub mod usage;
 mod writer;
 
@@ -178,6 +179,7 @@ impl Ledger {
                 woken,
                 retention,
                 backfill: Default::default(),
+                traffic: Default::default(),
             };
             let thread = std::thread::Builder::new().name("outbox".into());
             thread.spawn(|| shipper.run()).map_err(at(folder))?;
