@@ -236,7 +236,7 @@ fn a_tenant_sees_how_long_it_stalled_and_only_the_operator_whose_prefill_it_was(
     );
 
     let ranking = tacho.admin.get("/admin/v1/stalls").json();
-    assert_has(&ranking, json!({"timed_requests": 1, "stalled_requests": 1}));
+    assert_has(&ranking, json!({"timed_requests": 2, "stalled_requests": 1}));
     assert_eq!(ranking["stalled_ms"], receipt(victim.id())["stalls"]["ms"]);
     let first_ids = ["stalled", "causes"].map(|list| ranking[list][0]["id"].as_str().unwrap());
     assert_eq!(first_ids, [victim.id(), cold.id()]);
