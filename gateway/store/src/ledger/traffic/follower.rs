@@ -11,8 +11,11 @@ use crate::wall_clock;
 /// Few enough that new receipts do not wait long for the database.
 const BATCH: usize = 4_000;
 
-/// Enough to keep up with the replay of a journal, or with many replicas.
-const MAX_BATCHES_AT_ONCE: usize = 50;
+/// A single node keeps up even with the replay of a long journal, which took longer to store than it takes to add.
+const BATCHES_OF_A_NODE: usize = 50;
+
+/// A replica soon returns to its own outbox, since what it adds may be every other replica's.
+const BATCHES_OF_A_REPLICA: usize = 2;
 
 /// Receipts are added this often, or once this process has stored so many. Reports read the rest one by one.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -22,9 +25,23 @@ const DUE_AFTER_RECEIPTS: usize = BATCH / 2;
 pub(in crate::ledger) struct Follower {
     last_run: Option<Instant>,
     stored_since: usize,
-    is_backfilling: bool,
+    has_more: bool,
     is_failing: bool,
     deletable_through: i64,
+}
+
+/// The most that one run adds.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub batch: usize,
+    pub batches: usize,
+}
+
+/// How a run ended.
+pub(super) struct Run {
+    pub progress: Progress,
+    /// Whether its limits left it more to do.
+    pub has_more: bool,
 }
 
 impl Follower {
@@ -32,17 +49,18 @@ impl Follower {
     pub fn advance(&mut self, connection: &Connection, stored: usize) {
         self.stored_since += stored;
         let is_due = self.last_run.is_none_or(|last_run| last_run.elapsed() >= INTERVAL)
-            || (!self.is_failing
-                && (self.is_backfilling || self.stored_since >= DUE_AFTER_RECEIPTS));
+            || (!self.is_failing && (self.has_more || self.stored_since >= DUE_AFTER_RECEIPTS));
         if !is_due {
             return;
         }
-        let result = catch_up(connection, wall_clock::now().unix_us(), BATCH);
+        let batches = connection.either(BATCHES_OF_A_NODE, BATCHES_OF_A_REPLICA);
+        let result = run(connection, wall_clock::now().unix_us(), Limits { batch: BATCH, batches });
         match &result {
-            Ok(Progress { backfill: Some(_), .. }) => self.is_backfilling = true,
-            Ok(Progress { added, .. }) => {
-                self.is_backfilling = false;
-                self.deletable_through = *added;
+            Ok(Run { progress, has_more }) => {
+                self.has_more = *has_more;
+                if progress.backfill.is_none() {
+                    self.deletable_through = progress.added;
+                }
             }
             Err(error) if self.is_failing || sqlite::is_busy(error) => {}
             Err(error) => tracing::warn!("receipts cannot be added to the traffic yet: {error}"),
@@ -59,23 +77,25 @@ impl Follower {
 }
 
 /// Adds the new receipts, and one batch of those from before the migration, unless another process is doing so.
-pub(super) fn catch_up(connection: &Connection, now: i64, batch_size: usize) -> Result<Progress> {
+pub(super) fn run(connection: &Connection, now: i64, limits: Limits) -> Result<Run> {
     let mut progress = Progress::read(connection)?;
     // Asked first, so that a round with nothing to do takes no lock.
     let highest = connection.value("SELECT max(seq) FROM receipts", &[])?;
     if highest <= Some(progress.added) && progress.backfill.is_none() {
-        return Ok(progress);
+        return Ok(Run { progress, has_more: false });
     }
     let last = search::last_number(connection)?;
-    for round in 0..MAX_BATCHES_AT_ONCE {
-        let Some(transaction) = connection.try_write(AdvisoryLock::Traffic)? else { break };
+    for round in 0..limits.batches {
+        let Some(transaction) = connection.try_write(AdvisoryLock::Traffic)? else {
+            return Ok(Run { progress, has_more: false });
+        };
         // Read again under the lock, since another process may have moved it.
         progress = Progress::read(&transaction)?;
         progress.horizons = progress.horizons.at(now);
         let mut batch = Batch::default();
-        add_new(&transaction, &mut progress, last, batch_size, &mut batch)?;
+        add_new(&transaction, &mut progress, last, limits.batch, &mut batch)?;
         if round == 0 {
-            add_older(&transaction, &mut progress, batch_size, &mut batch)?;
+            add_older(&transaction, &mut progress, limits.batch, &mut batch)?;
         }
         batch.store(&transaction, progress.horizons)?;
         progress.write(&transaction)?;
@@ -84,7 +104,7 @@ pub(super) fn catch_up(connection: &Connection, now: i64, batch_size: usize) -> 
             break;
         }
     }
-    Ok(progress)
+    Ok(Run { has_more: progress.added < last || progress.backfill.is_some(), progress })
 }
 
 fn add_new(

@@ -8,7 +8,8 @@ use tacho_core::meter::summary::Summary;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::traffic::TrafficSummary;
 
-use super::follower::catch_up;
+use super::follower::{self, Limits};
+use super::progress::Progress;
 use super::spans::Span;
 use super::*;
 use crate::ledger::fixtures::{self, FIRST_MS, ZONES, database, database_missing, pick};
@@ -21,8 +22,10 @@ const DAY_US: i64 = Span::Day.us();
 /// In the weeks before it, clocks change in several of the zones.
 const NOW: i64 = FIRST_MS * 1_000 + 50 * DAY_US + 1_234_567_890;
 
-/// Few enough that the receipts of a test take several batches.
-const BATCH: usize = 70;
+/// In batches so small that the receipts of a test take several.
+fn catch_up(connection: &Connection, now: i64) -> Progress {
+    follower::run(connection, now, Limits { batch: 70, batches: 100 }).unwrap().progress
+}
 
 /// As likely to be where seconds are kept as where only quarters of an hour are.
 fn time_before(random: &mut Rng, now: i64) -> Timestamp {
@@ -227,13 +230,13 @@ fn any_report_agrees_with_its_receipts_as_time_passes_and_after_they_are_deleted
         now += pause;
         let receipts = receipts_before(&mut random, 250, now);
         insert(&connection, &receipts[..200]);
-        catch_up(&connection, now, BATCH).unwrap();
+        catch_up(&connection, now);
         // Some come again, as when a journal is replayed, and the last are not yet in the rollups.
         insert(&connection, &receipts[150..]);
         all.extend(receipts);
         assert!(check(&mut random, &connection, &all, now) > 300);
     }
-    let added = catch_up(&connection, now, BATCH).unwrap().added;
+    let added = catch_up(&connection, now).added;
     retention::prune(&connection, Timestamp::from_unix_us(now + 1), added, all.len()).unwrap();
     assert!(!connection.exists("SELECT 1 FROM receipts", &[]).unwrap());
     assert!(check(&mut random, &connection, &all, now) > 300);
@@ -249,10 +252,10 @@ fn any_report_agrees_with_its_receipts_as_time_passes_and_after_they_are_deleted
 fn a_receipt_is_not_deleted_before_it_has_been_added() {
     let (mut random, connection) = (Rng::with_seed(2), database());
     insert(&connection, &receipts_before(&mut random, 20, NOW));
-    let added = catch_up(&connection, NOW, BATCH).unwrap().added;
-    insert(&connection, &receipts_before(&mut random, 10, NOW));
-    retention::prune(&connection, Timestamp::from_unix_us(NOW + 1), added, 100).unwrap();
-    assert_eq!(requests_in(&all_time(&connection)), 30);
+    let run = follower::run(&connection, NOW, Limits { batch: 7, batches: 2 }).unwrap();
+    assert_eq!((run.progress.added, run.has_more), (14, true));
+    retention::prune(&connection, Timestamp::from_unix_us(NOW + 1), 14, 100).unwrap();
+    assert_eq!(requests_in(&all_time(&connection)), 20);
 }
 
 #[test]
@@ -267,7 +270,7 @@ fn older_receipts_are_added_from_the_latest_back_and_a_report_says_what_it_lacks
 
     let mut follower = Follower::default();
     let mut starts = Vec::new();
-    while catch_up(&connection, NOW, BATCH).unwrap().backfill.is_some() {
+    while catch_up(&connection, NOW).backfill.is_some() {
         let more = receipts_before(&mut random, 10, NOW);
         insert(&connection, &more);
         all.extend(more);
@@ -290,7 +293,7 @@ fn a_clock_that_was_ahead_costs_resolution_and_no_request() {
     let all = receipts_before(&mut random, 300, NOW);
     for (receipts, clock) in all.chunks(100).zip([NOW, NOW + 400 * DAY_US, NOW]) {
         insert(&connection, receipts);
-        catch_up(&connection, clock, BATCH).unwrap();
+        catch_up(&connection, clock);
     }
     assert_eq!(requests_in(&all_time(&connection)), 300);
     let later = Timestamp::from_unix_us(NOW + HOUR_US);
