@@ -1,12 +1,16 @@
 """Engines last for the whole run. Each test gets its own gateway, and so an empty ledger."""
 
+import contextlib
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
+from playwright.sync_api import Browser
 
-from harness.cluster import Cluster
+from harness.browser import Dashboard, chromium
+from harness.cluster import TOKEN, Cluster, Replica
 from harness.engines import BUILTIN_MODEL, Engine, LlamaCpp, Ollama
 from harness.gateway import Gateway
 from harness.scripted import Scripted
@@ -123,3 +127,58 @@ def cluster(
     """With no replica yet."""
     with Cluster(tmp_path / "replicas", postgres, valkey, scripted.url) as it:
         yield it
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    with chromium() as it:
+        yield it
+
+
+@pytest.fixture
+def open_tab(browser: Browser) -> Iterator[Callable[..., Dashboard]]:
+    """Opens a gateway's dashboard. A test fails if a page logs, throws or calls elsewhere."""
+    tabs: list[Dashboard] = []
+
+    def open_one(gateway: Gateway | Replica, **options: Any) -> Dashboard:
+        tabs.append(Dashboard(browser, gateway.admin_url, **options))
+        return tabs[-1]
+
+    yield open_one
+    for tab in tabs:
+        tab.page.close()
+    assert [fault for tab in tabs for fault in tab.faults] == []
+
+
+@pytest.fixture
+def start_node(
+    scripted: Scripted, tmp_path: Path, request: pytest.FixtureRequest
+) -> Iterator[Callable[..., tuple[Replica, Dashboard]]]:
+    """Starts a single node on the scripted engine, and opens its dashboard as an admin.
+
+    `upstream` and `model` add keys to those tables, and `model` may go on with other tables.
+    """
+    with contextlib.ExitStack() as running:
+
+        def start(upstream: str = "", model: str = "", **options: Any) -> tuple[Replica, Dashboard]:
+            config = f"""
+                [[upstreams]]
+                name = "engine"
+                url = "{scripted.url}"
+                kind = "compatible"
+                {upstream}
+                [[models]]
+                name = "chat"
+                upstreams = ["engine"]
+                price = {{ input = 1000, output = 2000 }}
+                {model}
+            """
+            node = Replica(tmp_path / "node", config).start()
+            running.enter_context(node.process)
+            tab = request.getfixturevalue("open_tab")(node, **options)
+            # The page must be gone before its gateway is.
+            running.callback(tab.page.close)
+            tab.sign_in(TOKEN)
+            return node, tab
+
+        yield start

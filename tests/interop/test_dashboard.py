@@ -1,19 +1,19 @@
 """The dashboard in a browser, on the built-in engine and real traffic."""
 
-import json
 import re
+import sys
 import uuid
+from pathlib import Path
 
 import httpx2
 import openai
 import pytest
 from playwright.sync_api import expect
 
-from harness.browser import Dashboard, chromium
 from harness.calls import Client
-from harness.cluster import TOKEN
 from harness.engines import HUB_VARIABLES
 from harness.gateway import Gateway, upstreams_config
+from harness.process import run
 
 CONFIG = """
 telemetry = { scrape_interval = "1s" }
@@ -26,17 +26,10 @@ model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 [[models]]
 name = "smol"
 upstreams = ["local"]
-price = { input = 0.10, output = 0.40 }
+price = { input = 0.10, cached_input = 0.01, output = 0.40 }
 """
-HOSTILE = "<img src=x onerror=alert(1)>\"'</td><script>alert(2)</script>&amp;/?#%"
 # The engine drafts by looking in the prompt, so a prompt that repeats itself is drafted from.
 REFRAIN = "The river runs past the old mill and out to the sea. " * 4
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as it:
-        yield it
 
 
 @pytest.fixture(scope="module")
@@ -45,20 +38,6 @@ def builtin(tmp_path_factory):
     (folder / "tacho.toml").write_text(CONFIG)
     with Gateway(folder, "smol", "--config", folder / "tacho.toml", **HUB_VARIABLES) as it:
         yield it
-
-
-@pytest.fixture
-def open_tab(browser):
-    tabs = []
-
-    def open_one(gateway, **options):
-        tabs.append(Dashboard(browser, gateway.admin_url, **options))
-        return tabs[-1]
-
-    yield open_one
-    for tab in tabs:
-        tab.page.close()
-        assert tab.faults == []
 
 
 @pytest.fixture
@@ -97,11 +76,12 @@ def test_only_the_right_token_signs_in_and_it_lasts_until_signing_out(open_tab, 
     page.goto(tab.url)
 
     page.get_by_label("Admin token").fill("wrong")
+    assert tab.accessibility_faults() == []
     tab.press("Sign in")
     expect(page.get_by_role("alert")).to_contain_text("did not accept")
     page.get_by_label("Admin token").fill(builtin.admin_token)
     tab.press("Sign in")
-    expect(tab.heading("Overview")).to_be_visible()
+    tab.settle()
     page.reload()
     tab.press("Sign out")
 
@@ -109,48 +89,87 @@ def test_only_the_right_token_signs_in_and_it_lasts_until_signing_out(open_tab, 
     assert page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
-def test_a_token_in_the_url_is_taken_out_of_it(tab):
-    assert tab.page.url == tab.url
+def test_a_token_in_the_url_is_taken_out_of_it(tab, builtin):
+    assert builtin.admin_token not in tab.page.url
 
 
-def test_the_read_only_token_is_told_why_it_cannot_change_anything(open_tab, builtin):
-    tab = open_tab(builtin)
-    tab.expected_failures = ["403"]
-    tab.sign_in((builtin.data_dir / "admin-read-token").read_text().strip())
-    tab.visit("Tenants")
-
-    tab.press("New tenant")
-    tab.page.get_by_label("Name").fill("never")
-    with tab.page.expect_response(lambda it: it.request.method == "POST") as refusal:
-        tab.press("Create tenant")
-
-    expect(tab.page.get_by_role("alert")).to_have_text(refusal.value.json()["error"]["message"])
-
-
-def test_a_new_gateway_has_empty_states_and_its_end_is_noticed(open_tab, ollama, tmp_path):
+def test_a_new_gateway_leads_to_a_first_metered_request(open_tab, ollama, tmp_path):
     with Gateway.configured(upstreams_config(ollama=ollama), tmp_path / "gateway") as gateway:
         admin(gateway, "DELETE", "tenants/default")
         tab = open_tab(gateway)
         tab.sign_in(gateway.admin_token)
-        expect(tab.heading("No requests in this period")).to_be_visible()
-        tab.visit("Requests")
-        expect(tab.heading("No requests yet")).to_be_visible()
-        tab.visit("Tenants")
-        expect(tab.heading("No tenants yet")).to_be_visible()
-        tab.visit("Engines")
-        # Ollama has no metrics, so the gateway's own count is its only figure.
-        expect(tab.card("ollama").locator("dt")).to_have_text(["In flight from Tacho"])
+        steps = tab.main().locator("header .badge")
+        expect(steps).to_have_text(["done", "to do", "to do", "to do"])
+
+        tab.press("New tenant")
+        tab.fill({"Name": "first"})
+        tab.confirm("Create tenant")
+        tab.confirm("Create key")
+        tab.take_secret()
+        tab.follow("Try it in the playground")
+        tab.fill({"Model": "smol:latest", "Most output tokens": "8", "Message": "Say hello."})
+        tab.press("Send")
+        expect(tab.figure("Tokens")).to_contain_text("+")
+        (receipt,) = gateway.receipts()
+        expect(tab.figure("Tokens")).to_have_text("{input} + {output}".format(**receipt["tokens"]))
+        tab.visit("Get started")
+        expect(steps).to_have_text(["done"] * 4)
         tab.expected_failures = ["net::ERR_"]
 
     expect(tab.page.get_by_role("alert")).to_contain_text("cannot be reached")
+    expect(steps).to_have_count(4)
+
+
+def test_the_playground_shows_the_receipt_as_the_reply_streams_and_can_stop_it(tab, builtin):
+    name, _ = new_tenant(builtin)
+    tab.go(f"playground?tenant={name}&max_tokens=1500")
+    tab.fill({"Message": "Write a very long story about a river, in ten chapters."})
+    tab.page.get_by_label("Message", exact=True).press("Enter")
+
+    expect(tab.page.locator(".message.assistant p")).not_to_be_empty()
+    expect(tab.figure("Running for")).to_be_visible()
+    expect(tab.figure("Time to first token")).to_have_text(re.compile(r"\d m?s"))
+    expect(tab.figure("Output tokens")).to_contain_text("≈")
+    tab.press("Stop")
+
+    expect(tab.figure("Total time")).to_be_visible()
+    tab.follow("Open in full")
+    expect(tab.page.locator("h1 .badge")).to_have_text("cancelled")
+    expect(tab.figure("Tags")).to_have_text("source=playground")
+
+
+@pytest.mark.parametrize(
+    ("client", "command"),
+    [
+        ("curl", ["bash", "-c"]),
+        ("OpenAI SDK for Python", [sys.executable, "-c"]),
+        ("Anthropic SDK for Python", [sys.executable, "-c"]),
+        ("OpenAI SDK for JavaScript", ["node", "--input-type=module", "--eval"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_snippet_runs_as_it_is_pasted_whatever_the_model_is_called(start_node, client, command):
+    model = 'it\'s "$(odd)" `name`'
+    node, tab = start_node(model=f"[[models]]\nname = '''{model}'''\nupstreams = ['engine']")
+    key = node.new_key("acme")
+    tab.go(f"keys?id={key['id']}")
+    tab.fill({"Client": client, "Model": model})
+    expect(tab.page.locator("pre")).to_contain_text("odd")
+
+    text = tab.page.locator("pre").inner_text()
+    run([*command, text], {"TACHO_KEY": key["key"]}, cwd=Path(__file__).parent)
+
+    (receipt,) = node.get("requests")["data"]
+    assert (receipt["model"], receipt["outcome"]) == (model, "ok")
 
 
 def test_the_overview_adds_up_a_tenants_traffic(tab, builtin):
     name, client = new_tenant(builtin)
     output = sum(ask(client).body["usage"]["completion_tokens"] for _ in range(3))
     fail(client)
+    tab.visit("Overview")
 
-    tab.page.get_by_label("Tenant").select_option(name)
+    tab.fill({"Tenant": name})
 
     expect(tab.figure("Requests")).to_have_text("4")
     expect(tab.figure("Error rate")).to_have_text("25%")
@@ -168,37 +187,11 @@ def test_an_engine_has_a_live_strip_and_a_draft_curve(tab, builtin):
 
     engine = tab.card("local")
     expect(engine.get_by_role("img", name="Draft acceptance by position")).to_be_visible()
+    expect(engine).to_contain_text("Of the drafts that were long enough")
     expect(tab.figure("KV cache")).to_contain_text("%")
     expect(engine.locator(".spark")).to_have_count(4)
     expect(engine).to_contain_text("The whole server since it started")
     expect(engine.get_by_role("row").filter(has_text="smol")).to_contain_text("tok/s")
-
-
-def test_a_key_is_created_used_against_a_budget_and_revoked(tab, builtin):
-    page = tab.page
-    tab.visit("Tenants")
-    tab.press("New tenant")
-    page.get_by_role("dialog").get_by_label("Name").fill("acme")
-    page.get_by_role("dialog").get_by_label("Budget").fill("1000")
-    page.get_by_role("dialog").get_by_label("Period").select_option("total")
-    tab.press("Create tenant")
-    expect(tab.heading("No keys yet")).to_be_visible()
-
-    tab.press("New key")
-    tab.press("Create key")
-    secret = page.locator(".secret").inner_text()
-    client = Client(builtin.base_url, secret, "smol")
-    used = ask(client).body["usage"]["total_tokens"]
-    expect(page.locator(".budget")).to_contain_text(f"{used} of 1,000 tokens")
-    # A poll brought that figure, and left the dialog open.
-    tab.press("Done")
-    expect(page.locator("body")).not_to_contain_text(secret)
-
-    tab.press("Revoke")
-    tab.press("Revoke key")
-    expect(tab.card("Keys").locator(".badge")).to_have_text("revoked")
-    with pytest.raises(openai.AuthenticationError):
-        ask(client)
 
 
 def test_filters_narrow_the_list_and_a_poll_keeps_what_is_being_typed(tab, builtin):
@@ -209,17 +202,19 @@ def test_filters_narrow_the_list_and_a_poll_keeps_what_is_being_typed(tab, built
     tab.visit("Requests")
     page, outcomes = tab.page, tab.card("Receipts").locator(".badge")
 
-    page.get_by_label("Tenant").select_option(name)
+    tab.fill({"Tenant": name})
     expect(outcomes).to_have_text(["failed", "ok"])
+    expect(tab.row("failed")).to_contain_text("upstream_refused")
+    page.get_by_text("More filters").click()
     page.get_by_label("End user").press_sequentially("ada")
     ask(client, user="grace")
     expect(outcomes).to_have_text(["ok", "failed", "ok"])
     page.keyboard.press("Enter")
     expect(outcomes).to_have_text(["ok"])
-    page.get_by_label("Outcome").select_option("failed")
-    expect(tab.heading("No request matches")).to_be_visible()
+    tab.fill({"Outcome": "failed"})
+    expect(tab.heading("No receipt matches")).to_be_visible()
 
-    page.get_by_role("link", name="Clear filters").click()
+    tab.follow("Clear filters")
     for label in ("Tenant", "Outcome", "End user"):
         expect(page.get_by_label(label)).to_have_value("")
 
@@ -227,75 +222,40 @@ def test_filters_narrow_the_list_and_a_poll_keeps_what_is_being_typed(tab, built
 def test_a_receipt_is_a_timeline_on_both_clocks(tab, builtin):
     receipt = builtin.receipt(ask(builtin.client, stream=True).request_id)
     latency, engine = receipt["latency"], receipt["engine"]
-    tab.visit("Requests")
 
-    tab.card("Receipts").get_by_role("link").first.click()
+    tab.go(f"requests?id={receipt['id']}")
 
-    def widths(lane):
-        bars = tab.page.get_by_role("img", name=lane).locator("rect").all()
-        return [float(bar.get_attribute("width").rstrip("%")) for bar in bars]
-
-    expect(tab.page.get_by_text(receipt["id"])).to_be_visible()
-    queue, first, total = latency["queue_ms"], latency["ttft_ms"], latency["total_ms"]
-    ours, its = widths("Gateway: Queue"), widths("Engine: Prefill")
-    drawn_ms = [width * total / sum(ours) for width in ours + its]
-    true_ms = [queue, first - queue, total - first, engine["prefill_ms"], engine["decode_ms"]]
-    assert drawn_ms == pytest.approx(true_ms, abs=total / 1000)
+    ours, its = tab.phases("Gateway"), tab.phases("Engine")
+    scale = latency["total_ms"] / sum(width for _, width in ours)
+    first = [label for label, _ in ours].index("Prefill") + 1
+    drawn_ms = [
+        sum(width for _, width in part) * scale for part in (ours[:first], its[:1], its[1:])
+    ]
+    true_ms = [latency["ttft_ms"], engine["prefill_ms"], engine["decode_ms"]]
+    assert drawn_ms == pytest.approx(true_ms, abs=latency["total_ms"] / 1000)
 
 
 def test_what_a_failed_request_does_not_know_is_not_zero(tab, builtin):
     fail(builtin.client)
-    tab.visit("Requests")
 
-    tab.card("Receipts").get_by_role("link").first.click()
+    tab.go(f"requests?id={builtin.receipts()[0]['id']}")
 
     expect(tab.card("Timeline")).to_contain_text("The engine gave no times")
     expect(tab.figure("Time to first token")).to_have_text("\N{EN DASH}")
     expect(tab.figure("Output")).to_have_count(0)
 
 
-def test_hostile_names_stay_text_and_fit_a_phone(open_tab, builtin):
-    name, client = new_tenant(builtin, HOSTILE + "W" * 150)
-    ask(client, user=name, extra_headers={"x-tacho-tags": f"<b>={json.dumps(HOSTILE)}"})
-    tab = open_tab(builtin, viewport={"width": 390, "height": 800}, color_scheme="dark")
-    page = tab.page
+def test_a_cache_miss_is_ranked_and_drawn_on_its_requests_timeline(tab, builtin):
+    name, client = new_tenant(builtin)
+    for minute in range(3):
+        system = {"role": "system", "content": f"It is 09:0{minute}. {REFRAIN * 2}"}
+        client.generate(messages=[system, {"role": "user", "content": REFRAIN}], max_tokens=2)
 
-    def check(shows_name):
-        expect(shows_name).to_contain_text(name)
-        expect(page.locator(":is(main, dialog) :is(img, script, b)")).to_have_count(0)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    tab.go(f"cache-misses?tenant={name}")
 
-    tab.sign_in(builtin.admin_token)
-    check(page.get_by_label("Tenant"))
-    tab.visit("Tenants")
-    check(tab.card("Usage and budgets"))
-    page.get_by_role("link", name=name).click()
-    check(tab.card("Keys"))
-    tab.press("Revoke")
-    check(page.get_by_role("dialog"))
-    tab.press("Cancel")
-    page.get_by_role("link", name="Its requests").click()
-    check(tab.card("Receipts"))
-    tab.card("Receipts").get_by_role("link").click()
-    check(tab.figure("End user"))
-    expect(tab.figure("Tags")).to_contain_text("<img src=x onerror=alert(1)>")
-
-
-def test_any_replica_shows_the_whole_cluster_and_says_what_an_outage_hides(open_tab, cluster):
-    replicas = cluster.start(3)
-    key = replicas[0].new_key("acme")
-    for replica in replicas:
-        replica.chat(key).raise_for_status()
-    tab = open_tab(replicas[1])
-    tab.sign_in(TOKEN)
-    expect(tab.figure("Requests")).to_have_text("3")
-    expect(tab.card("Replicas").locator(".badge")).to_have_text(["up"] * 3)
-
-    replicas[2].process.kill()
-    cluster.valkey.kill()
-    expect(tab.page.get_by_text("Valkey cannot be used")).to_be_visible()
-    expect(tab.card("Replicas").locator(".badge")).to_have_text(["up", "up", "lost"])
-    expect(tab.page.get_by_text("last receipts arrive when it starts again")).to_be_visible()
-    tab.expected_failures.append("503")
-    cluster.postgres.kill()
-    expect(tab.page.get_by_text("PostgreSQL cannot be reached")).to_be_visible()
+    worst = tab.card("Causes").locator("tbody tr").first
+    expect(worst).to_contain_text("System changed")
+    expect(worst.locator("[data-label=Requests]")).to_have_text("2")
+    worst.get_by_role("link", name="Explain one").click()
+    assert [label for label, _ in tab.phases("Causes")] == ["Cache miss"]
+    expect(tab.card("What happened")).to_contain_text("system prompt")

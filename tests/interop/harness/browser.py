@@ -29,7 +29,8 @@ RUN_AXE = """async () => (await axe.run({ preload: false })).violations.map(
 FIND_OVERFLOWS = """() => {
     const isOut = (box) => box.width > 1 && (box.left < 0 || box.right > innerWidth + 0.5);
     const all = document.querySelectorAll("main, dialog, td, button, a, input, select, dd, p");
-    return [...all].filter((each) => isOut(each.getBoundingClientRect())).map((each) => each.outerHTML.slice(0, 200));
+    const found = [...all].filter((each) => isOut(each.getBoundingClientRect()));
+    return found.map((each) => each.outerHTML.slice(0, 200));
 }"""
 
 
@@ -156,6 +157,18 @@ class Dashboard:
     def remark(self, label: str) -> Locator:
         """The line below the value of the first tile that has this label."""
         return self.page.locator(f'dt:text-is("{label}") + dd + dd').first
+
+    def phases(self, lane: str) -> list[tuple[str, float]]:
+        """The bars of one lane of a timeline, each with its width in percent."""
+        bars = self.card("Timeline").get_by_role("img", name=f"{lane}: ").locator("rect")
+        expect(bars).not_to_have_count(0)
+        read = "(all) => all.map((bar) => [bar.textContent, parseFloat(bar.getAttribute('width'))])"
+        return [(text.rsplit(" ", 2)[0], width) for text, width in bars.evaluate_all(read)]
+
+    def download(self, label: str) -> str:
+        with self.page.expect_download() as started:
+            self.press(label)
+        return Path(started.value.path()).read_text()
 
     def accessibility_faults(self) -> list[str]:
         """What axe finds with all the rules that it has on by default."""

@@ -20,6 +20,7 @@ class Scripted(ThreadingHTTPServer):
     One with `ticks` gets that many more tokens, ten a second.
     One with `prefill_ms` has a long prompt, which holds up every tick for so long.
     One that has `events` is answered with those, and one that has `reply` with that document.
+    One with `wait_ms` is silent for so long first. While `is_failing`, the answer is 500.
     """
 
     request_queue_size = 512
@@ -30,6 +31,8 @@ class Scripted(ThreadingHTTPServer):
         self.gate = threading.Event()
         self.step = threading.Lock()
         self.received: list[Json] = []
+        self.is_failing = False
+        self.metrics = b""
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -50,11 +53,16 @@ class Handler(BaseHTTPRequestHandler):
     server: Scripted
 
     def do_GET(self) -> None:
+        if self.path == "/metrics" and self.server.metrics:
+            return self._begin("text/plain", self.server.metrics)
         self._begin("application/json", b"{}")
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.received.append(request)
+        time.sleep(request.get("wait_ms", 0) / 1000)
+        if self.server.is_failing:
+            return self.send_error(500)
         if "events" in request:
             return self._begin("text/event-stream", b"".join(map(event, request["events"])))
         if "reply" in request:

@@ -36,6 +36,7 @@ const FILES: &[(&str, &str)] = files![
     "lib/period.js",
     "lib/phases.js",
     "lib/places.js",
+    "lib/reports.js",
     "lib/resources.js",
     "lib/route.js",
     "lib/zones.js",

@@ -79,6 +79,8 @@ let zone = BROWSER_ZONE;
 /** @type {Map<string, Intl.DateTimeFormat>} Making one takes far longer than using it. */
 const styles = new Map();
 
+export const shownZone = () => zone;
+
 /**
  * Sets the zone in which all times are shown.
  * @type {(name: string) => void}

@@ -46,7 +46,7 @@ export function audit(query) {
   return [
     heading(
       "Audit trail",
-      "Every change, written together with the change itself.",
+      "Who changed what. Only the name of someone who had signed in is verified.",
       clearFilters(),
     ),
     filters(
@@ -66,19 +66,26 @@ function target({ action, target }) {
   return ["tenant", "end_user", "adjustment"].includes(kind) ? tenantLink(target) : name(target);
 }
 
+/**
+ * The details that the entry's other columns do not already tell.
+ * @type {(entry: AuditEntry) => Record<string, unknown>}
+ */
+function news({ details, target }) {
+  const isNew = (/** @type {[string, unknown]} */ [key, value]) =>
+    value !== target && !["actor", "created_at", "closed_at"].includes(key);
+  return Object.fromEntries(Object.entries(details ?? {}).filter(isNew));
+}
+
 /** @type {(entries: AuditEntry[]) => Child} */
 function rows(entries) {
   return table(
     entries,
     [
       ["Time", (entry) => when(entry.at)],
-      [
-        "Actor",
-        (entry) => remarked(name(entry.actor), entry.verified ? "signed in" : "not verified"),
-      ],
+      ["Actor", (entry) => remarked(name(entry.actor), entry.verified && "signed in")],
       ["Action", (entry) => ACTIONS.get(entry.action) ?? entry.action],
       ["Target", target],
-      ["Details", (entry) => changes(entry.details), "prose"],
+      ["Details", (entry) => changes(news(entry)), "prose"],
     ],
     (entry) => String(entry.id),
   );

@@ -3,7 +3,7 @@
 import { chosenTenant, isOperator, ownTenants } from "../lib/caller.js";
 import { capitalised, count, duration, spaced } from "../lib/format.js";
 import { periodOf } from "../lib/period.js";
-import { SLOW_INTERVAL_MS, read } from "../lib/resources.js";
+import { LAST_DAY, readReport } from "../lib/reports.js";
 import { pick } from "../lib/route.js";
 import { amount } from "../ui/amounts.js";
 import {
@@ -43,7 +43,7 @@ const MEANINGS = {
 /** @type {Page} */
 export function cacheMisses(query) {
   const tenant = chosenTenant(query);
-  const period = periodOf(query, "1440");
+  const period = periodOf(query, LAST_DAY);
   const groupBy = query.get("group_by") ?? (isOperator() ? "tenant" : "key");
   const parameters = {
     tenant,
@@ -51,9 +51,7 @@ export function cacheMisses(query) {
     ...pick(query, ["model", ...RARE_FILTERS]),
     limit: MAX_ROWS,
   };
-  const report = period.problem
-    ? null
-    : read("performance_cache_misses", parameters, { period, intervalMs: SLOW_INTERVAL_MS });
+  const report = readReport("performance_cache_misses", parameters, period);
   return [
     heading("Cache misses", [
       "Why prompts were computed again. Causes and losses are inferences. ",

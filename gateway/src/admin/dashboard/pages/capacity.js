@@ -2,7 +2,7 @@
 
 import { count, duration, percent, roughly } from "../lib/format.js";
 import { periodOf } from "../lib/period.js";
-import { SLOW_INTERVAL_MS, read } from "../lib/resources.js";
+import { LAST_DAY, readReport } from "../lib/reports.js";
 import { pick } from "../lib/route.js";
 import { meter } from "../ui/charts.js";
 import {
@@ -18,11 +18,8 @@ import { table } from "../ui/table.js";
 
 /** @type {Page} */
 export function capacity(query) {
-  const period = periodOf(query, "1440");
-  const options = { period, intervalMs: SLOW_INTERVAL_MS };
-  const report = period.problem
-    ? null
-    : read("performance_capacity", pick(query, ["model", "upstream"]), options);
+  const period = periodOf(query, LAST_DAY);
+  const report = readReport("performance_capacity", pick(query, ["model", "upstream"]), period);
   const advice = [
     "A model needs an objective in the configuration, such as ",
     code("slo = { ttft_ms = 2000, itl_ms = 50 }"),
@@ -69,14 +66,18 @@ function capacityCard(found) {
         [
           "Holds at",
           count(found.holds_at),
-          found.breaks_at !== null && `at once, and breaks at ${found.breaks_at}`,
+          found.breaks_at !== null && `It breaks at ${found.breaks_at} at once`,
         ],
         [
           "Headroom",
           roughly(found.headroom),
-          `above the ${roughly(found.recent_concurrency)} of the last 15 minutes`,
+          `${roughly(found.recent_concurrency)} at once in the last 15 minutes`,
         ],
-        ["Concurrency to set", count(found.concurrency), "for this mix of prompts"],
+        [
+          "Concurrency to set",
+          count(found.concurrency),
+          found.concurrency !== null && "for this mix of prompts",
+        ],
       ]),
     levels.length > 0 &&
       table(levels, [

@@ -1,8 +1,9 @@
 // What one's own engines cost, who used them, and when a hosted model would be cheaper.
 
+import { h } from "../lib/dom.js";
 import { count, duration, percent, roughly } from "../lib/format.js";
 import { periodOf } from "../lib/period.js";
-import { SLOW_INTERVAL_MS, read } from "../lib/resources.js";
+import { LAST_DAY, readReport } from "../lib/reports.js";
 import { pick } from "../lib/route.js";
 import { amount } from "../ui/amounts.js";
 import {
@@ -33,12 +34,10 @@ const MAX_ROWS_SHOWN = 50;
 
 /** @type {Page} */
 export function engineCosts(query) {
-  const period = periodOf(query, "1440");
+  const period = periodOf(query, LAST_DAY);
   const groupBy = query.get("group_by") ?? "tenant";
   const parameters = { group_by: groupBy, ...pick(query, ["upstream", "compare"]) };
-  const report = period.problem
-    ? null
-    : read("performance_costs", parameters, { period, intervalMs: SLOW_INTERVAL_MS });
+  const report = readReport("performance_costs", parameters, period);
   const advice = [
     "Give an upstream what it costs to run, such as ",
     code("hourly_cost = 2.50"),
@@ -80,8 +79,9 @@ function costCard(engine, groupBy) {
   const ofRequests = (figure) => (row) => row.kind === "requests" && count(row[figure]);
   return card(
     engine.upstream,
-    [amount(engine.hourly_cost), "an hour"],
-    engine.unknown.length > 0 && notice("idle", engine.unknown.join(" ")),
+    h("span", {}, amount(engine.hourly_cost), " an hour"),
+    engine.unknown.length > 0 &&
+      notice("idle", engine.unknown.join(" ").replace("as `compare`", "under Compare with")),
     tiles([
       ["Bill", amount(engine.cost), "for the period"],
       ["In use", percent(engine.utilization), "of the time"],

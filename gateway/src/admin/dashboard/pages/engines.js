@@ -5,7 +5,8 @@ import { isAdmin } from "../lib/caller.js";
 import { h } from "../lib/dom.js";
 import { capitalised, count, duration, percent, spaced, speed, when } from "../lib/format.js";
 import { periodOf } from "../lib/period.js";
-import { SLOW_INTERVAL_MS, read } from "../lib/resources.js";
+import { LAST_DAY, readReport } from "../lib/reports.js";
+import { read } from "../lib/resources.js";
 import { href } from "../lib/route.js";
 import { filters, periodFilter, searchFilter, within } from "../ui/filters.js";
 import { modelNotices } from "../ui/health.js";
@@ -43,13 +44,11 @@ const STATES = {
 
 /** @type {Page} */
 export function engines(query) {
-  const period = periodOf(query, "1440");
+  const period = periodOf(query, LAST_DAY);
   const search = query.get("search")?.toLowerCase() ?? "";
   const upstreams = read("upstreams_list", { limit: 1000 });
   const models = read("upstreams_models");
-  const envelope = period.problem
-    ? null
-    : read("performance_envelope", {}, { period, intervalMs: SLOW_INTERVAL_MS });
+  const envelope = readReport("performance_envelope", {}, period);
   const replica = isAdmin() ? read("cluster_read").data?.replica : null;
   const matches = (/** @type {string} */ text) => text.toLowerCase().includes(search);
   const cards = (/** @type {List<Upstream>} */ { data: all }) => {
@@ -191,8 +190,9 @@ function lastError({ last_error: error }) {
   const answer = code(error.status ? `${error.code}, HTTP ${error.status}` : error.code);
   const text = [
     h("strong", {}, `Its last error, at ${when(error.at)}: `),
+    `${error.message} `,
     answer,
-    ` ${error.message} `,
+    " ",
     requestLink(error.request_id, "See the request"),
   ];
   return h("p", { class: "notice idle", "data-key": "last error" }, text);

@@ -3,9 +3,9 @@
 import { chosenTenant, isOperator, ownTenants } from "../lib/caller.js";
 import { count, duration, percent } from "../lib/format.js";
 import { periodOf } from "../lib/period.js";
-import { SLOW_INTERVAL_MS, read } from "../lib/resources.js";
+import { LAST_DAY, readReport } from "../lib/reports.js";
 import { pick } from "../lib/route.js";
-import { receiptTokens } from "../ui/amounts.js";
+import { receiptCost, receiptTokens } from "../ui/amounts.js";
 import {
   covered,
   engineFilter,
@@ -22,11 +22,9 @@ import { remarked, table } from "../ui/table.js";
 /** @type {Page} */
 export function stalls(query) {
   const tenant = chosenTenant(query);
-  const period = periodOf(query, "1440");
+  const period = periodOf(query, LAST_DAY);
   const parameters = { tenant, ...pick(query, ["model", "upstream"]) };
-  const report = period.problem
-    ? null
-    : read("performance_stalls", parameters, { period, intervalMs: SLOW_INTERVAL_MS });
+  const report = readReport("performance_stalls", parameters, period);
   const about =
     "While an engine computes a long prompt, its other streams stand still. These are inferences. ";
   return [
@@ -67,6 +65,7 @@ function ranking(report) {
         ),
       "number",
     ],
+    ["Cost", receiptCost, "number"],
     ["Held others up", (receipt) => duration(receipt.stalls?.caused_ms), "number"],
   ]);
   const victims = table(report.stalled, [

@@ -1,7 +1,16 @@
 // Tokens and cost, for any period and grouped by anything.
 
 import { caller, chosenTenant, ownTenants, seesAllOf } from "../lib/caller.js";
-import { compact, count, counted, money, plainMoney, quantity, spaced } from "../lib/format.js";
+import {
+  compact,
+  count,
+  counted,
+  dayAndClock,
+  money,
+  plainMoney,
+  quantity,
+  spaced,
+} from "../lib/format.js";
 import { periodOf } from "../lib/period.js";
 import { SLOW_INTERVAL_MS, read } from "../lib/resources.js";
 import { pick } from "../lib/route.js";
@@ -209,6 +218,7 @@ function labelColumn(group, tenant) {
     key: (row) => keyLink(row.tenant ?? tenant, row.key_id, row.key_name),
     end_user: (row) => endUserLink(row.tenant ?? tenant, row.end_user),
     unit: (row) => row.unit && spaced(row.unit),
+    hour: (row) => dayAndClock(row.hour),
   };
   const cell = special[group] ?? ((row) => name(row[group]));
   return [
@@ -280,12 +290,13 @@ function breakdown({ data, next }, groups, tenant, order) {
 /** @type {(rows: Usage[], time: string) => Child} */
 function chart(rows, time) {
   const steps = Map.groupBy(rows, (row) => String(row[time]));
+  if (steps.size < 2) return null;
   const hasCost = rows.some((row) => Number(row.cost) > 0);
   const figure = (/** @type {Usage} */ row) => (hasCost ? Number(row.cost) : row.total_tokens);
   const values = [...steps.values()].map((own) => own.reduce((sum, row) => sum + figure(row), 0));
   return chartCard(bars, {
     title: `${hasCost ? `Cost, ${caller.currency},` : "Tokens"} of each ${time} with usage`,
-    labels: [...steps.keys()].map((label) => label.slice(0, 16).replace("T", " ")),
+    labels: [...steps.keys()].map((label) => (time === "hour" ? dayAndClock(label) : label)),
     series: [{ label: hasCost ? "Cost" : "Tokens", tone: "first", values }],
     format: hasCost ? plainMoney : count,
     scaleFormat: hasCost ? plainMoney : compact,

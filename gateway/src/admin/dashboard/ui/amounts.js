@@ -54,7 +54,7 @@ export function cachedRemark(input, cached, unknown) {
   if (input === 0) return null;
   if (known <= 0 || cached === null) return "Cached part unknown";
   const share = `${percent(cached / known)} cached`;
-  return unknown > 0 ? `${share}, of the ${count(known)} where that is known` : share;
+  return unknown > 0 ? `${share}, of ${count(known)} known` : share;
 }
 
 /**

@@ -2,6 +2,7 @@
 
 import { caller } from "../lib/caller.js";
 import { h } from "../lib/dom.js";
+import { shownZone } from "../lib/format.js";
 import { polling } from "../lib/resources.js";
 import { href, redraw } from "../lib/route.js";
 import { button, name } from "./parts.js";
@@ -70,7 +71,7 @@ export function sidebar(pages, shown, state, signOut) {
     h(
       "div",
       { class: isMenuOpen ? "session open" : "session" },
-      h("p", { class: "note" }, who),
+      h("p", { class: "note" }, who, ` · ${shownZone()}`),
       h(
         "button",
         { class: "small", onclick: togglePause },

@@ -29,7 +29,12 @@ export function strip({ in_flight: inFlight, queued, concurrency, telemetry }) {
     ["KV cache", live(percent(telemetry?.kv_usage)), trend("kv_usage", 1)],
     ["Output", live(speed(rate)), trend("output_tokens_per_second")],
   ];
-  return tiles(figures.filter(([, value]) => value));
+  const known = figures.filter(([, value]) => value);
+  if (known.length > 1) return tiles(known);
+  return tiles([
+    ["In flight from Tacho", [count(inFlight), places]],
+    ["In Tacho's queue", count(queued)],
+  ]);
 }
 
 /** @type {(telemetry: Telemetry) => Child} */
