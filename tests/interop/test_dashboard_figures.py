@@ -235,7 +235,7 @@ def test_a_period_in_a_link_is_kept_in_its_zone_on_the_page_and_in_its_download(
 
     tab.go(f"requests?from={new['started_at']}")
     expect(tab.card("Receipts").locator("tbody tr")).to_have_text([re.compile("later")])
-    tab.go(f"overview?from={old['started_at']}&to={new['started_at']}")
+    tab.go(f"overview?from={old['started_at']}&to={new['started_at'][:19]}Z")
     expect(tab.figure("Requests")).to_have_text("1")
     tab.go("usage?from=2025-03-02&to=2025-03-03&tz=Asia/Tokyo")
     expect(tab.figure("Cost")).to_have_text("20.00 USD")

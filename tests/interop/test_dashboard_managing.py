@@ -389,7 +389,9 @@ def test_a_tenant_and_its_key_are_made_used_and_revoked_by_keyboard_alone(start_
     activate("New tenant")
     keyboard.type("acme")
     activate("Add a budget")
-    keyboard.type("12,50\tU\tD")
+    keyboard.type("12,50")
+    for key in ("Tab", "ArrowDown", "Tab", "Home"):
+        keyboard.press(key)
     activate("Create tenant")
     expect(tab.page.locator(".budget")).to_contain_text(re.compile("of 12.50 USD.*Daily"))
     activate("New key")

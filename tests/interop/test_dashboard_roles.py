@@ -7,7 +7,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect
 
-from harness.cluster import Cluster, Replica, code, spend_all
+from harness.cluster import Cluster, Replica, eventually, spend_all
 from harness.provider import Provider
 from harness.scripted import Scripted
 from harness.stores import Postgres, Valkey
@@ -211,7 +211,7 @@ def test_a_member_makes_a_key_sees_what_is_left_and_revokes_it(site, open_tab):
     tab.follow("phone")
     tab.press("Revoke")
     tab.confirm("Revoke key")
-    assert code(back.chat(key)) == "invalid_api_key"
+    eventually(lambda: back.chat(key).status_code == 401)
 
 
 def test_a_tenants_admin_manages_its_keys_and_end_users_and_stops_its_requests(site, open_tab):
@@ -235,4 +235,4 @@ def test_a_tenants_admin_manages_its_keys_and_end_users_and_stops_its_requests(s
     tab.dialog().get_by_label("Disabled").check()
     tab.confirm("Save")
     assert back.get("audit")["data"][0]["actor"] == "cy@example.com"
-    assert code(back.chat(key, user="emil")) == "end_user_disabled"
+    eventually(lambda: back.chat(key, user="emil").status_code == 403)

@@ -2,8 +2,6 @@
 
 import { BROWSER_ZONE, dateIn, instantOf, isZone, monthIn } from "./zones.js";
 
-export const PERIOD_PARAMETERS = ["minutes", "period", "from", "to", "tz"];
-
 const MINUTE_MS = 60_000;
 const DAY_MINUTES = 1440;
 // Where receipts have been deleted, the gateway has totals only for whole quarters of an hour.

@@ -13,9 +13,9 @@ import {
   percent,
   plainMoney,
 } from "../lib/format.js";
-import { PERIOD_PARAMETERS, periodOf } from "../lib/period.js";
+import { periodOf } from "../lib/period.js";
 import { read } from "../lib/resources.js";
-import { href, pick } from "../lib/route.js";
+import { href } from "../lib/route.js";
 import { cachedRemark, cost, estimatedRemark, unpricedRemark } from "../ui/amounts.js";
 import { bars, chartCard, lines } from "../ui/charts.js";
 import {
@@ -57,10 +57,13 @@ export function overview(query) {
   const period = periodOf(query, USUAL_MINUTES);
   const scope = { tenant, model: query.get("model") };
   const traffic = period.problem ? null : readTraffic(scope, period);
-  const minutes = PERIOD_PARAMETERS.some((key) => key !== "tz" && query.has(key))
-    ? {}
-    : { minutes: USUAL_MINUTES };
-  const view = { ...scope, ...pick(query, PERIOD_PARAMETERS), ...minutes };
+  // The answer's own ends, so that the list has exactly the receipts that are counted here.
+  const view = {
+    ...scope,
+    tz: query.get("tz"),
+    from: traffic?.data?.from,
+    to: period.range()[1] && traffic?.data?.to,
+  };
   return [
     heading(
       "Overview",

@@ -3,11 +3,19 @@
 import { h } from "../lib/dom.js";
 import { spaced } from "../lib/format.js";
 
+/** @type {(value: unknown) => value is {from: unknown, to: unknown}} */
+const isChange = (value) =>
+  typeof value === "object" &&
+  Object.keys(value ?? {})
+    .sort()
+    .join() === "from,to";
+
 /** @type {(value: unknown) => string} */
 function written(value) {
   if (value === null || value === undefined) return "none";
   if (typeof value !== "object") return String(value);
   if (Array.isArray(value)) return value.length > 0 ? `[${value.map(written).join("; ")}]` : "[]";
+  if (isChange(value)) return `${written(value.from)} → ${written(value.to)}`;
   const members = Object.entries(value).map(
     ([key, member]) => `${spaced(key)}: ${written(member)}`,
   );
@@ -20,11 +28,8 @@ function written(value) {
  */
 export function changes(details, isNew = false) {
   const lines = Object.entries(details ?? {}).flatMap(([key, value]) => {
-    const isChange =
-      typeof value === "object" && value !== null && "from" in value && "to" in value;
-    const now = written(isChange ? value.to : value);
-    if (now === "none" && (isNew || !isChange)) return [];
-    const text = isChange && !isNew ? `${written(value.from)} → ${now}` : now;
+    const text = written(isNew && isChange(value) ? value.to : value);
+    if (text === "none") return [];
     return h("li", {}, h("span", { class: "note" }, `${spaced(key)} `), h("bdi", {}, text));
   });
   return lines.length > 0 && h("ul", { class: "changes" }, lines);
