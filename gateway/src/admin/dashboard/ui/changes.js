@@ -3,12 +3,14 @@
 import { h } from "../lib/dom.js";
 import { spaced } from "../lib/format.js";
 
-/** @type {(value: unknown) => value is {from: unknown, to: unknown}} */
-const isChange = (value) =>
-  typeof value === "object" &&
-  Object.keys(value ?? {})
-    .sort()
-    .join() === "from,to";
+/**
+ * @param {unknown} value
+ * @returns {value is {from: unknown, to: unknown}}
+ */
+function isChange(value) {
+  const keys = typeof value === "object" ? Object.keys(value ?? {}) : [];
+  return keys.length === 2 && keys.includes("from") && keys.includes("to");
+}
 
 /** @type {(value: unknown) => string} */
 function written(value) {
