@@ -5,7 +5,7 @@
 interop=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 root=$(cd "$interop/../.." && pwd)
 mkdir -p "${TACHO_INTEROP_CACHE:=$root/target/interop}"
-cache=$(cd "$TACHO_INTEROP_CACHE" && pwd)
+cache=$(cd "$TACHO_INTEROP_CACHE" && pwd -P)
 export TACHO_INTEROP_CACHE=$cache
 export PATH=$cache/venv/bin:$cache/conda/bin:$cache/ollama/bin:$PATH
 
