@@ -52,7 +52,7 @@ fn keys_are_found_by_state_owner_and_id_in_either_order_with_their_total() {
 }
 
 #[test]
-fn a_status_has_the_quota_the_month_and_a_refusal_until_a_request_is_admitted_again() {
+fn a_status_has_the_quota_the_month_and_a_refusal_until_its_budget_has_more_room() {
     let (upstream, tacho) = rig("compatible", "");
     upstream.answer(hello);
     let limits = json!({"budgets": [{"tokens": FOR_ONE_REQUEST, "per": "month"}]});
@@ -63,9 +63,14 @@ fn a_status_has_the_quota_the_month_and_a_refusal_until_a_request_is_admitted_ag
     let refused = client.post(CHAT, capped(true, 2));
     refused.assert_error(429, "insufficient_quota");
 
+    // These push it out of the list of all refusals.
+    for _ in 0..1_000 {
+        tacho.client.bearer("wrong").get("/v1/models");
+    }
+
     let get = |path: &str| tacho.admin.get(&format!("/admin/v1/{path}")).json();
     let status = get("tenants/acme/status");
-    assert_has(&status["quota"]["budgets"][0], json!({"spent": 7}));
+    assert_has(&status["quota"]["budgets"][0], json!({"spent": 7, "is_refusing": true}));
     assert_has(&status["month"], json!({"requests": 1, "total_tokens": 7, "estimated_tokens": 0}));
     assert!(status["month"]["from"].as_str().unwrap().ends_with("T15:00:00.000Z"));
     assert_eq!(status["budget_refusal"]["id"], refused.id());
@@ -74,21 +79,51 @@ fn a_status_has_the_quota_the_month_and_a_refusal_until_a_request_is_admitted_ag
     assert_eq!(tenants["status"]["default"]["budget_refusal"], Value::Null);
     let keys = get("keys?tenant=acme&with_status=true");
     let of_key = |position: usize| &keys["status"][keys["data"][position]["id"].as_str().unwrap()];
-    assert_has(
-        of_key(0),
-        json!({"month": {"total_tokens": 7}, "budget_refusal": {"id": refused.id()}}),
-    );
-    assert_has(of_key(1), json!({"month": {"total_tokens": 0}, "budget_refusal": null}));
-    let people = get("tenants/acme/end-users?with_status=true");
-    assert_has(
-        &people,
-        json!({"total": 1, "status": {"ann": {"budget_refusal": {"id": refused.id()}}}}),
-    );
+    assert_has(of_key(0), json!({"month": {"total_tokens": 7}, "budget_refusal": null}));
+    assert_has(of_key(1), json!({"month": {"total_tokens": 0}}));
+    assert_eq!(get("tenants/acme/end-users?search=AN")["total"], 1);
     assert_eq!(get("tenants/acme/end-users?search=bob")["total"], 0);
 
-    tacho.admin.patch("/admin/v1/tenants/acme", json!({"limits": null}));
-    assert_eq!(client.post(CHAT, capped(true, 2)).status, 200);
+    tacho
+        .admin
+        .post("/admin/v1/adjustments", json!({"tenant": "acme", "tokens": -7, "reason": "credit"}));
     assert_eq!(get("tenants/acme/status")["budget_refusal"], Value::Null);
+}
+
+#[test]
+fn a_refusal_is_put_down_only_to_the_key_person_or_model_whose_budget_it_was() {
+    let (_upstream, tacho) = rig("compatible", "");
+    let budget = |tokens: u64| json!({"budgets": [{"tokens": tokens, "per": "day"}]});
+    let tenant = json!({"name": "acme", "limits": budget(1_000_000)});
+    let poor = tacho.client_of(tenant.clone(), json!({"name": "poor", "limits": budget(0)}));
+    tacho.admin.put("/admin/v1/tenants/acme/end-users/ann", json!({"limits": budget(0)}));
+    let ann = tacho.client_of(tenant, json!({"name": "shared"})).header("x-tacho-user", "ann");
+    let [of_key, of_person] = [poor, ann].map(|client| client.post(CHAT, capped(true, 2)));
+
+    let get = |path: &str| tacho.admin.get(&format!("/admin/v1/{path}")).json();
+    let refusals = |path: &str| -> Vec<Value> {
+        let statuses = get(path)["status"].as_object().unwrap().clone();
+        statuses
+            .values()
+            .map(|status| status["budget_refusal"]["id"].clone())
+            .filter(Value::is_string)
+            .collect()
+    };
+    assert_eq!(refusals("tenants?with_status=true"), [""; 0]);
+    assert_eq!(refusals("keys?with_status=true"), [of_key.id()]);
+    assert_eq!(refusals("tenants/acme/end-users?with_status=true"), [of_person.id()]);
+
+    tacho
+        .admin
+        .patch("/admin/v1/tenants/default", json!({"limits": {"per_model": {"chat": budget(0)}}}));
+    tacho.chat(capped(true, 2));
+    assert_eq!(
+        get("tenants/default/status")["quota"]["per_model"]["chat"]["budgets"][0]["is_refusing"],
+        true
+    );
+    tacho.admin.delete("/admin/v1/tenants/acme/end-users/ann");
+    tacho.admin.put("/admin/v1/tenants/acme/end-users/ann", json!({"limits": budget(0)}));
+    assert_eq!(get("tenants/acme/end-users/ann/status")["budget_refusal"], Value::Null);
 }
 
 #[test]
@@ -135,6 +170,11 @@ fn a_repeated_creation_makes_one_key_and_never_tells_its_secret_again() {
     assert!(message.contains(first["id"].as_str().unwrap()), "{message}");
     assert_ne!(create("two", "laptop").json()["id"], first["id"]);
     assert_eq!(tacho.every("keys?search=laptop").len(), 2);
+    let adopt = |secret: &str| {
+        let body = json!({"tenant": "default", "key_sha256": sha256_hex(secret)});
+        tacho.admin.header("idempotency-key", "three").post("/admin/v1/keys", body).status
+    };
+    assert_eq!(["one secret", "one secret", "another"].map(adopt), [201, 201, 409]);
     assert_eq!(tacho.client.bearer(first["key"].as_str().unwrap()).get("/v1/models").status, 200);
 }
 
@@ -198,6 +238,7 @@ fn a_chat_through_the_admin_api_is_limited_charged_and_audited_as_its_key_s() {
     chat().assert_error(429, "rate_limit_exceeded");
     tacho.admin.delete(&format!("/admin/v1/keys/{id}"));
     chat().assert_error(401, "invalid_api_key");
+    assert_eq!(tacho.every("audit?action=key.chat").len(), 2);
     assert!(!String::from_utf8_lossy(&tacho.stored_bytes()).contains("prompt-marker"));
 }
 

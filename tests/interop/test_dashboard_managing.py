@@ -17,6 +17,10 @@ NUMBERS = [
     ("25.00", "25.00", None),
     ("25,50", "25.50", None),
     (" $25.5 ", "25.5", None),
+    ("25,50 USD", "25.50", None),
+    ("50¢", None, None),
+    ("€25", None, None),
+    ("1.125M", None, None),
     (".5", "0.5", None),
     ("0,005", "0.005", None),
     ("2,550", None, 2550),
@@ -148,6 +152,49 @@ def test_every_field_of_a_tenant_is_set_and_an_edit_sends_only_what_it_changes(s
     tab.fill({"Name": "acme"})
     tab.press("Create tenant")
     expect(alert(tab)).to_have_text("Name is or was another tenant's, and a name is never reused.")
+
+
+def test_an_edit_keeps_what_another_has_changed_meanwhile_or_is_refused(start_node):
+    node, tab = start_node(timezone_id="Asia/Kolkata")
+    long_id = {"crm": 1234567890123456789}
+    node.admin("POST", "tenants", {"name": "acme", "metadata": long_id})
+    own_limits = "dialog fieldset > .fields"
+    budgets = [{"cost": "500.00", "per": "month"}]
+    tab.go("tenants?name=acme")
+    tab.press("Edit")
+    node.admin("PATCH", "tenants/acme", {"limits": {"budgets": budgets, "concurrency": 2}})
+    tab.fill({"Requests a minute": "7", "Requests at once": "3"}, tab.page.locator(own_limits))
+    tab.fill({"Time zone": "Asia/Kolkata"})
+    tab.press("Save")
+    expect(alert(tab)).to_contain_text('"concurrency" has been changed since you opened this')
+    tab.fill({"Requests at once": ""}, tab.page.locator(own_limits))
+    tab.confirm("Save")
+    stored = node.get("tenants/acme")
+    assert stored["limits"] == {"requests_per_minute": 7, "concurrency": 2, "budgets": budgets}
+    assert (stored["timezone"], stored["metadata"]) == ("Asia/Kolkata", long_id)
+
+    node.admin("PUT", "tenants/acme/end-users/ann", {"limits": {"concurrency": 1}})
+    tab.go("end-users?tenant=acme&id=ann")
+    tab.press("Edit")
+    node.admin(
+        "PUT", "tenants/acme/end-users/ann", {"limits": {"concurrency": 1}, "disabled": True}
+    )
+    tab.fill({"Requests at once": "5"})
+    tab.confirm("Save")
+    wanted = {"limits": {"concurrency": 5}, "disabled": True}
+    assert node.get("tenants/acme/end-users/ann").items() >= wanted.items()
+
+
+def test_the_playground_never_spends_from_a_key_of_another_tenant_than_it_shows(start_node):
+    node, tab = start_node()
+    of_acme, of_beta = node.new_key("acme"), node.new_key("beta")
+    tab.go(f"playground?tenant=acme&key={of_acme['id']}")
+    expect(tab.card("Chat")).to_be_visible()
+
+    tab.fill({"Tenant": "beta"})
+
+    expect(tab.heading("Choose a key")).to_be_visible()
+    expect(tab.page.get_by_label("Key", exact=True)).to_contain_text(of_beta["id"])
 
 
 def test_the_whole_life_of_a_key(start_node):
@@ -428,7 +475,7 @@ def test_every_operation_of_the_admin_api_has_a_place(start_node):
     del called["openapi"]
     # Each of these gives a part of what a list or a status gives, which a page does show.
     covered = {
-        *("tenants_quota", "people_quota", "keys_quota", "keys_read"),
+        *("tenants_quota", "people_quota", "keys_quota"),
         *("adjustments_read", "upstreams_read", "requests_feed"),
     }
     assert called == {name: route for name, route in documented.items() if name not in covered}

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from harness.cluster import TOKEN, code
+from harness.cluster import TOKEN, code, tokens
 from harness.engines import LlamaCpp
 from harness.gateway import Gateway, upstreams_config
 
@@ -79,6 +79,9 @@ def test_any_replica_shows_the_whole_cluster_and_says_what_an_outage_hides(open_
     tab.expected_failures.append("503")
     tab.sign_in(TOKEN)
     expect(tab.figure("Requests")).to_have_text("3")
+    replicas[0].chat(replicas[0].new_key("spent", tokens(0)))
+    tab.visit("Tenants")
+    expect(tab.row("spent")).to_contain_text("Refused for budget")
     tab.visit("System")
     expect(tab.card("Replicas").locator(".badge")).to_have_text(["up"] * 3)
 

@@ -236,3 +236,22 @@ def test_a_tenants_admin_manages_its_keys_and_end_users_and_stops_its_requests(s
     tab.confirm("Save")
     assert back.get("audit")["data"][0]["actor"] == "cy@example.com"
     eventually(lambda: back.chat(key, user="emil").status_code == 403)
+
+
+@pytest.mark.parametrize("site", ["node"], indirect=True)
+def test_a_tab_that_finds_someone_else_signed_in_drops_all_that_it_had(site, open_tab):
+    _, back, _, (_, key) = site
+    receipt = back.chat(key, user="colleague-marker").headers["x-tacho-request-id"]
+    of_admin, of_member = (sign_in(site, open_tab, role) for role in ("admin", "member"))
+    of_admin.go(f"playground?key={key['id']}")
+    of_admin.fill({"Message": "prompt-marker"})
+    of_admin.press("Send")
+    expect(of_admin.figure("Tokens")).to_be_visible()
+    of_admin.go(f"requests?id={receipt}")
+    expect(of_admin.main()).to_contain_text("colleague-marker")
+
+    of_admin.page.context.add_cookies(of_member.page.context.cookies(of_member.url))
+
+    expect(of_admin.heading("No request with this id is known")).to_be_visible()
+    of_admin.visit("Playground")
+    expect(of_admin.card("Chat")).not_to_contain_text("prompt-marker")

@@ -58,7 +58,7 @@ pub(super) async fn list(
         let holder_of = |EndUser { usage, .. }: &EndUser| {
             Some((usage.id.clone(), owner.with(Part::EndUser(&usage.id))))
         };
-        list.add_status(&gateway, Some(tenant.name.to_string()), holder_of).await?;
+        list.add_status(&gateway, holder_of).await?;
     }
     Ok(Json(list))
 }
@@ -68,7 +68,7 @@ pub(super) async fn status(
     EndUserPath { tenant, id }: EndUserPath,
 ) -> JsonResult<Status> {
     let person = holder(&gateway, &tenant)?.with(Part::EndUser(&id));
-    Ok(Json(Status::of(&gateway, &person).await?))
+    Ok(Json(Status::of(&gateway, person).await?))
 }
 
 pub(super) async fn read(

@@ -143,7 +143,7 @@ pub(super) async fn list(
     // `last_used_at` is read from stored receipts.
     gateway.flush_receipts().await;
     let directory = &gateway.store.directory;
-    let (total, tenant) = (directory.count_keys(&filter), filter.tenant.clone());
+    let total = directory.count_keys(&filter);
     let found = directory
         .keys(filter, order.unwrap_or_default(), after, limit.with_lookahead_row())
         .await?;
@@ -152,7 +152,7 @@ pub(super) async fn list(
         let holder_of = |key: &Key| {
             Some((key.id.to_string(), directory.holder(&key.tenant, Scope::key(&key.id))?))
         };
-        list.add_status(&gateway, tenant, holder_of).await?;
+        list.add_status(&gateway, holder_of).await?;
     }
     Ok(Json(list))
 }

@@ -20,6 +20,7 @@ use super::error::AdminError;
 use super::extract::{Input, Operator, Path};
 use super::openapi::{Describe, Operation};
 use crate::app::Gateway;
+use crate::auth;
 use crate::proxy::{self, ClientRequest};
 
 /// Tells these requests from the key's others in receipts and reports.
@@ -53,7 +54,8 @@ pub(super) async fn chat(
     let directory = &gateway.store.directory;
     let caller = directory.caller_with_key(&id).ok_or(DirectoryError::NoSuchKey)?;
     // The receipt names only the key and its owner, so anyone else who spends from it is recorded.
-    if !(actor.is_verified && caller.key.settings.owner.as_ref() == Some(&actor.name)) {
+    let is_owner = actor.is_verified && caller.key.settings.owner.as_ref() == Some(&actor.name);
+    if !is_owner && auth::require_valid(&caller).is_ok() {
         directory.record_action(actor, "key.chat", id).await?;
     }
     let mut request = http::Request::new(chat.into_body().into());

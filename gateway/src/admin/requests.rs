@@ -82,9 +82,15 @@ pub(super) async fn list(
     gateway.gather_receipts().await;
     let page = ledger.list(filter.clone(), after, limit).await?;
     let next = page.next.map(|Cursor { started_at, seq }| format!("{started_at}_{seq}"));
+    let is_whole = after.is_none() && next.is_none();
     let mut receipts = Receipts { data: published(page.receipts), next, total: None };
     if with_total {
-        let counted = ledger.count(filter, MAX_COUNTED + 1).await?;
+        // Filters that few receipts pass read the most, and the page has counted those already.
+        let counted = if is_whole {
+            receipts.data.len() as u32
+        } else {
+            ledger.count(filter, MAX_COUNTED + 1).await?
+        };
         receipts.total =
             Some(Total { count: counted.min(MAX_COUNTED), has_more: counted > MAX_COUNTED });
     }

@@ -1,25 +1,20 @@
 //! How a tenant, a key or an end user stands. `with_status` adds it to a list, so that showing a page takes one call.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use tacho_core::api::error::Code;
 use tacho_core::meter::time::Timestamp;
 use tacho_core::meter::totals::{Measure, Totals};
 use tacho_core::pricing::Sum;
-use tacho_core::quota::QuotaStatus;
 use tacho_core::quota::calendar::{Period, Window};
-use tacho_store::ledger::{Filter, usage};
+use tacho_core::quota::{BudgetStatus, QuotaStatus};
+use tacho_store::ledger::usage;
 use tacho_store::{Holder, StoreError, wall_clock};
 
 use super::paging::List;
 use crate::app::Gateway;
-use crate::telemetry::Refused;
-
-/// An older refusal says little of how a budget stands now.
-const MAX_REFUSAL_AGE: Duration = Duration::from_secs(3_600);
+use crate::telemetry::{BudgetRefusal, Refused, TenantScope};
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "{T}List")]
@@ -34,13 +29,13 @@ pub(super) struct ListWithStatus<T> {
     pub status: Option<BTreeMap<String, Status>>,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Default, Serialize, JsonSchema)]
 pub(super) struct Status {
     /// Null if the counters cannot be reached.
     quota: Option<QuotaStatus>,
     /// Null for an end user, whose entry has `spent`.
     month: Option<MonthUsage>,
-    /// Its latest refusal for a budget within the last hour, unless that caller has been admitted since.
+    /// The latest request that one of the budgets with `is_refusing` refused.
     budget_refusal: Option<Refused>,
 }
 
@@ -63,46 +58,67 @@ impl<T> ListWithStatus<T> {
     }
 
     /// `holder_of` gives an entry's name and its limits. An entry of a deleted tenant has neither, and gets no status.
-    /// `tenant` is that of all entries, if they have the same.
     pub async fn add_status(
         &mut self,
         gateway: &Gateway,
-        tenant: Option<String>,
         holder_of: impl Fn(&T) -> Option<(String, Holder)>,
     ) -> Result<(), StoreError> {
-        let holders: Vec<_> = self.data.iter().filter_map(holder_of).collect();
-        gateway.flush_receipts().await;
-        let refusals = recent_budget_refusals(gateway, tenant).await;
-        let mut has_counters = true;
-        let mut all = BTreeMap::new();
-        for (name, holder) in holders {
-            // Each try during an outage would wait for its own time-out.
-            let quota = if has_counters { quota_of(gateway, &holder).await } else { None };
-            has_counters = quota.is_some();
-            all.insert(name, Status::new(gateway, &holder, quota, &refusals).await?);
-        }
-        self.status = Some(all);
+        let (names, holders): (Vec<_>, Vec<_>) = self.data.iter().filter_map(holder_of).unzip();
+        self.status = Some(names.into_iter().zip(statuses(gateway, &holders).await?).collect());
         Ok(())
     }
 }
 
 impl Status {
-    pub async fn of(gateway: &Gateway, holder: &Holder) -> Result<Status, StoreError> {
-        gateway.flush_receipts().await;
-        let refusals = recent_budget_refusals(gateway, Some(holder.tenant.name.to_string())).await;
-        Status::new(gateway, holder, quota_of(gateway, holder).await, &refusals).await
+    pub async fn of(gateway: &Gateway, holder: Holder) -> Result<Status, StoreError> {
+        Ok(statuses(gateway, &[holder]).await?.pop().unwrap_or_default())
     }
 
-    async fn new(
-        gateway: &Gateway,
-        holder: &Holder,
-        quota: Option<QuotaStatus>,
-        refusals: &[Refused],
-    ) -> Result<Status, StoreError> {
-        let month = month_of(gateway, holder).await?;
-        let budget_refusal = unresolved_refusal(gateway, holder, refusals).await?;
-        Ok(Status { quota, month, budget_refusal })
+    fn budgets(&mut self, holder: &Holder) -> Vec<(TenantScope, &mut BudgetStatus)> {
+        let all = self
+            .quota
+            .iter_mut()
+            .flat_map(|quota| quota.budgets_mut(&holder.scope, holder.key_owner()));
+        all.map(|(scope, budget)| ((holder.tenant.name.clone(), scope.as_str().into()), budget))
+            .collect()
     }
+
+    /// `refusals` come oldest first.
+    fn note_refusals(&mut self, holder: &Holder, refusals: &[BudgetRefusal]) {
+        let mut latest: Option<&Refused> = None;
+        for ((tenant, scope), budget) in self.budgets(holder) {
+            let is_its = |BudgetRefusal { refused, by }: &&BudgetRefusal| {
+                refused.tenant.as_ref() == Some(&tenant)
+                    && by.scope == scope
+                    && budget.would_refuse_again(by)
+            };
+            let found = refusals.iter().rfind(is_its).map(|refusal| &refusal.refused);
+            budget.is_refusing = found.is_some();
+            latest = latest.into_iter().chain(found).max_by_key(|refused| refused.at);
+        }
+        self.budget_refusal = latest.cloned();
+    }
+}
+
+async fn statuses(gateway: &Gateway, holders: &[Holder]) -> Result<Vec<Status>, StoreError> {
+    gateway.flush_receipts().await;
+    let (mut all, mut scopes) = (Vec::new(), Vec::new());
+    let mut has_counters = true;
+    for holder in holders {
+        // Each try during an outage would wait for its own time-out.
+        let quota = if has_counters { quota_of(gateway, holder).await } else { None };
+        has_counters = quota.is_some();
+        let mut status =
+            Status { quota, month: month_of(gateway, holder).await?, budget_refusal: None };
+        scopes.extend(status.budgets(holder).into_iter().map(|(scope, _)| scope));
+        all.push(status);
+    }
+    let mut refusals = gateway.budget_refusals(scopes).await;
+    refusals.sort_unstable_by_key(|refusal| refusal.refused.at);
+    for (status, holder) in all.iter_mut().zip(holders) {
+        status.note_refusals(holder, &refusals);
+    }
+    Ok(all)
 }
 
 async fn quota_of(gateway: &Gateway, holder: &Holder) -> Option<QuotaStatus> {
@@ -124,37 +140,6 @@ async fn month_of(gateway: &Gateway, holder: &Holder) -> Result<Option<MonthUsag
         ..usage::Scope::default()
     };
     Ok(Some(MonthUsage::new(window, &gateway.store.ledger.total(scope, window).await?)))
-}
-
-/// Newest first.
-async fn recent_budget_refusals(gateway: &Gateway, tenant: Option<String>) -> Vec<Refused> {
-    let horizon = wall_clock::now().before(MAX_REFUSAL_AGE);
-    let all = gateway.refusals(tenant, u64::MAX, u32::MAX).await.into_iter();
-    all.map(|(_, refused)| refused)
-        .filter(|refused| refused.code == Code::InsufficientQuota.as_str() && refused.at > horizon)
-        .collect()
-}
-
-async fn unresolved_refusal(
-    gateway: &Gateway,
-    holder: &Holder,
-    refusals: &[Refused],
-) -> Result<Option<Refused>, StoreError> {
-    let is_its = |refused: &&Refused| {
-        refused.tenant.as_ref() == Some(&holder.tenant.name)
-            && holder.scope.key_id().is_none_or(|id| refused.key_id.as_deref() == Some(id))
-            && holder.scope.end_user().is_none_or(|name| refused.end_user.as_deref() == Some(name))
-    };
-    let Some(latest) = refusals.iter().find(is_its) else { return Ok(None) };
-    let admitted_since = Filter {
-        key_id: latest.key_id.as_deref().map(Into::into),
-        tenant: Some(holder.tenant.name.to_string()),
-        end_user: latest.end_user.clone(),
-        model: latest.model.as_deref().map(Into::into),
-        from: Some(latest.at),
-        ..Filter::default()
-    };
-    Ok((gateway.store.ledger.count(admitted_since, 1).await? == 0).then(|| latest.clone()))
 }
 
 impl MonthUsage {

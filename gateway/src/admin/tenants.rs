@@ -91,7 +91,7 @@ pub(super) async fn list(
         let holder_of = |tenant: &Tenant| {
             Some((tenant.name.to_string(), directory.holder(&tenant.name, Scope::tenant())?))
         };
-        list.add_status(&gateway, None, holder_of).await?;
+        list.add_status(&gateway, holder_of).await?;
     }
     Ok(Json(list))
 }
@@ -113,7 +113,7 @@ pub(super) async fn status(
     TenantPath(name): TenantPath,
 ) -> JsonResult<Status> {
     let holder = gateway.store.directory.holder(&name, Scope::tenant());
-    Ok(Json(Status::of(&gateway, &holder.ok_or(DirectoryError::NoSuchTenant)?).await?))
+    Ok(Json(Status::of(&gateway, holder.ok_or(DirectoryError::NoSuchTenant)?).await?))
 }
 
 pub(super) async fn read(

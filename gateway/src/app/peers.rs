@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 
 use super::Gateway;
 use crate::cluster::{Cluster, ClusterEvent};
-use crate::telemetry::Refused;
+use crate::telemetry::{BudgetRefusal, Refused, TenantScope};
 
 /// A replica that has frozen is waited for so long. One that has died is not.
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -35,6 +35,7 @@ enum PeerRequest {
     WithoutReceipt(RequestId),
     Stop(RequestId),
     Refusals { tenant: Option<String>, before: u64, most: u32 },
+    BudgetRefusals(Vec<TenantScope>),
     ForgetName { tenant: String, end_user: String },
     Load,
     KeptResponses(Vec<Name>),
@@ -163,6 +164,16 @@ impl Gateway {
         all
     }
 
+    /// Each replica's latest refusal by the budgets of each of these scopes.
+    pub async fn budget_refusals(&self, scopes: Vec<TenantScope>) -> Vec<BudgetRefusal> {
+        let mut all = self.telemetry.refusals.by_budgets.of(&scopes);
+        if !scopes.is_empty() {
+            let others = self.ask_others::<Vec<_>>(&PeerRequest::BudgetRefusals(scopes)).await;
+            all.extend(others.into_iter().flatten());
+        }
+        all
+    }
+
     /// Takes an end user's name out of the refusals, and out of the receipts of running requests.
     pub(super) async fn forget_name_anywhere(&self, tenant: String, end_user: String) {
         self.forget_name_here(&tenant, &end_user);
@@ -229,6 +240,9 @@ impl Gateway {
             PeerRequest::Stop(id) => json!(self.stop(id)),
             PeerRequest::Refusals { tenant, before, most } => {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
+            }
+            PeerRequest::BudgetRefusals(scopes) => {
+                json!(self.telemetry.refusals.by_budgets.of(&scopes))
             }
             PeerRequest::ForgetName { tenant, end_user } => {
                 self.forget_name_here(&tenant, &end_user);

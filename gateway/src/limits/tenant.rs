@@ -149,7 +149,9 @@ fn denial_error(denial: Denial) -> ApiError {
     match denial {
         Denial::Rate { message, retry_after } => limited(message, retry_after),
         Denial::Held(_, message) => limited(message, RECHECK_INTERVAL),
-        Denial::Spent(message) => ApiError::new(Code::InsufficientQuota, message),
+        Denial::Spent(message, budget) => {
+            ApiError { budget: Some(budget), ..ApiError::new(Code::InsufficientQuota, message) }
+        }
         Denial::Unpriced(message) => ApiError::new(Code::ModelNotPriced, message),
         Denial::Unloaded(_) => ApiError::new(Code::InternalError, "The budget could not be read."),
     }

@@ -1,5 +1,6 @@
 //! What the gateway tells about itself: Prometheus metrics, OTLP, the rings of `/metrics/cache`, and the log.
 
+mod budget_refusals;
 mod cluster;
 mod inferences;
 mod labels;
@@ -7,6 +8,7 @@ pub mod log;
 mod otlp;
 mod prometheus;
 mod refusals;
+mod refused;
 mod rings;
 mod tenant_family;
 mod upstreams;
@@ -24,12 +26,13 @@ use tacho_core::meter::receipt::{Outcome, Receipt};
 use tacho_store::ledger::traffic::CountedRefusal;
 use tacho_store::{Key, Store, Warning};
 
+pub use self::budget_refusals::{BudgetRefusal, TenantScope};
 pub use self::cluster::ReplicaFigures;
 use self::otlp::Exporter;
 pub use self::otlp::Trace;
 pub use self::prometheus::{Metrics, classic};
 use self::refusals::Refusals;
-pub use self::refusals::Refused;
+pub use self::refused::Refused;
 use self::rings::Rings;
 pub use self::rings::Snapshot;
 pub use self::webhook::Webhook;

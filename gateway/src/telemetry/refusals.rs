@@ -1,18 +1,16 @@
 //! The latest requests that were refused, which have no receipts to tell of them.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use tacho_core::api::error::excerpt;
 use tacho_core::meter::id::RequestId;
-use tacho_core::meter::receipt::Word;
 use tacho_core::meter::time::Timestamp;
 use tacho_store::wall_clock;
 
 use super::Refusal;
+use super::budget_refusals::BudgetRefusals;
+use super::refused::Refused;
 
 const CAPACITY: usize = 1_000;
 const MAX_MESSAGE_BYTES: usize = 1_000;
@@ -23,21 +21,9 @@ const SECRET_RUN: usize = 20;
 /// The latest refusals. Each is numbered by its time in microseconds, so that those of several replicas fall into one
 /// order.
 #[derive(Default)]
-pub struct Refusals(Mutex<VecDeque<(u64, Refused)>>);
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Refused {
-    pub id: RequestId,
-    pub at: Timestamp,
-    pub tenant: Option<Arc<str>>,
-    pub key_id: Option<Arc<str>>,
-    pub end_user: Option<String>,
-    pub model: Option<Arc<str>>,
-    route: Option<Word>,
-    pub status: u16,
-    pub code: Word,
-    /// Left out for a path that is not a route, since it quotes the path and that may hold a key.
-    pub message: Option<String>,
+pub struct Refusals {
+    ring: Mutex<VecDeque<(u64, Refused)>>,
+    pub by_budgets: BudgetRefusals,
 }
 
 impl Refusals {
@@ -59,7 +45,10 @@ impl Refusals {
             message: route
                 .map(|_| without_secrets(&excerpt(&error.message, MAX_MESSAGE_BYTES), is_key)),
         };
-        let mut latest = self.0.lock();
+        if let Some(budget) = &error.budget {
+            self.by_budgets.record(&refused, budget);
+        }
+        let mut latest = self.ring.lock();
         let number =
             latest.back().map_or(0, |last| last.0 + 1).max(refused.at.unix_us().cast_unsigned());
         if latest.len() == CAPACITY {
@@ -69,17 +58,22 @@ impl Refusals {
     }
 
     pub fn forget_end_user(&self, tenant: &str, name: &str) {
-        self.0.lock().retain(|(_, refused)| {
+        self.retain(|refused| {
             refused.tenant.as_deref() != Some(tenant) || refused.end_user.as_deref() != Some(name)
         });
     }
 
     pub fn forget_end_users_before(&self, horizon: Timestamp) {
-        self.0.lock().retain(|(_, refused)| refused.end_user.is_none() || refused.at >= horizon);
+        self.retain(|refused| refused.end_user.is_none() || refused.at >= horizon);
+    }
+
+    fn retain(&self, is_kept: impl Fn(&Refused) -> bool) {
+        self.ring.lock().retain(|(_, refused)| is_kept(refused));
+        self.by_budgets.retain(is_kept);
     }
 
     pub fn get(&self, id: RequestId) -> Option<Refused> {
-        self.0
+        self.ring
             .lock()
             .iter()
             .rfind(|(_, refused)| refused.id == id)
@@ -96,7 +90,7 @@ impl Refusals {
         let is_wanted = |(number, refused): &&(u64, Refused)| {
             *number < before_number && (tenant.is_none() || refused.tenant.as_deref() == tenant)
         };
-        self.0.lock().iter().rev().filter(is_wanted).take(limit as usize).cloned().collect()
+        self.ring.lock().iter().rev().filter(is_wanted).take(limit as usize).cloned().collect()
     }
 }
 

@@ -142,6 +142,19 @@ pub struct ApiError {
     pub message: String,
     pub param: Option<Box<str>>,
     pub retry_after: Option<std::time::Duration>,
+    pub budget: Option<Box<RefusingBudget>>,
+}
+
+/// The budget that had no room for a request. It is for the operator, and is no part of a reply.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub struct RefusingBudget {
+    /// Whose it is, within the tenant.
+    pub scope: String,
+    pub is_of_an_end_user: bool,
+    /// As limits have it.
+    pub budget: serde_json::Value,
+    /// In tokens, or in billionths.
+    pub unspent: u64,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -167,6 +180,7 @@ impl ApiError {
             message: message.into(),
             param: None,
             retry_after: None,
+            budget: None,
         }
     }
 

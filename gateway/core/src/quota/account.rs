@@ -8,6 +8,7 @@ use super::holds::Holds;
 use super::limits::{Amount, Budget, Limits};
 use super::view::View;
 use super::{Denial, Now, Purpose, QuotaRequest, RateUse, Scope};
+use crate::api::error::RefusingBudget;
 use crate::meter::id::RequestId;
 use crate::meter::receipt::Receipt;
 use crate::meter::time::Timestamp;
@@ -155,15 +156,22 @@ impl Account {
         let input = request.estimated_input;
         let held_as = if budget.count_cached { "" } else { ", none of them known to be cached," };
         let described = self.describe(scope, budget);
+        let refusing = Box::new(RefusingBudget {
+            scope: scope.as_str().into(),
+            is_of_an_end_user: scope.is_of_an_end_user(),
+            budget: serde_json::json!(budget),
+            unspent: self.unspent(budget).try_into().unwrap_or(u64::MAX),
+        });
         if request.is_uncapped {
             let most = request.expected_spend(request.cap);
             let most = match budget.amount {
                 Amount::Cost(_) => format!("cost up to {}", Sum(most.cost)),
                 _ => format!("use up to {} tokens", most.tokens),
             };
-            return Err(Denial::Spent(format!(
-                "This request may {most}, which does not fit. {described}"
-            )));
+            return Err(Denial::Spent(
+                format!("This request may {most}, which does not fit. {described}"),
+                refusing,
+            ));
         }
         let for_tools = request
             .price
@@ -172,9 +180,10 @@ impl Account {
         let tools = for_tools.map_or(String::new(), |cost| {
             format!(" beside the {cost} that its searches and tools may cost, which `max_uses` or `max_tool_calls` lowers")
         });
-        Err(Denial::Spent(format!(
-            "A prompt of about {input} tokens{held_as} does not fit{tools}. {described}"
-        )))
+        Err(Denial::Spent(
+            format!("A prompt of about {input} tokens{held_as} does not fit{tools}. {described}"),
+            refusing,
+        ))
     }
 
     /// Refuses what the end of the running requests would not help.

@@ -29,10 +29,11 @@ use self::calendar::{Windows, Zone};
 pub use self::forecast::{InputExcess, TemplateBound, UsualUse};
 use self::holds::Hold;
 use self::limits::{Budget, Fraction, Limits};
-pub use self::quota_status::{Passed, QuotaStatus};
+pub use self::quota_status::{BudgetStatus, Passed, QuotaStatus};
 pub use self::request::{Purpose, QuotaRequest, WaitersAhead};
 pub use self::scope::{Labels, Part, Scope};
 pub use self::view::{Counted, RateUse, View};
+use crate::api::error::RefusingBudget;
 use crate::meter::id::RequestId;
 use crate::meter::time::Timestamp;
 
@@ -108,7 +109,7 @@ pub enum Denial {
     },
     /// Only other requests are in the way, under this scope's limits, so it may wait for them.
     Held(Scope, String),
-    Spent(String),
+    Spent(String, Box<RefusingBudget>),
     /// There is a cost budget, and the request has no price.
     Unpriced(String),
 }

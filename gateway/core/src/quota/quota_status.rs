@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::account::Account;
 use super::calendar::Period;
 use super::limits::{Budget, Fraction, Limits};
-use super::{RateStatus, Scope};
+use super::{Part, RateStatus, Scope};
+use crate::api::error::RefusingBudget;
 use crate::meter::time::Timestamp;
 
 #[derive(Serialize, JsonSchema)]
@@ -42,6 +43,11 @@ pub struct BudgetStatus {
     pub budget: Budget,
     #[serde(skip)]
     pub spent_share: f64,
+    #[serde(skip)]
+    unspent: u128,
+    /// Set in a status, if it has refused a request within the hour and has had no more room since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_refusing: bool,
     spent: Value,
     held: Value,
     remaining: Value,
@@ -90,11 +96,40 @@ impl Passed {
     }
 }
 
+impl BudgetStatus {
+    /// Whether this is the budget of a refusal, with no credit, higher limit or new period since.
+    pub fn would_refuse_again(&self, refusing: &RefusingBudget) -> bool {
+        self.unspent <= refusing.unspent.into() && serde_json::json!(self.budget) == refusing.budget
+    }
+}
+
 impl QuotaStatus {
+    /// Its budgets and those of its parts, each with its scope. `end_user` is the one that `per_end_user` is of.
+    pub fn budgets_mut(
+        &mut self,
+        own: &Scope,
+        end_user: Option<&str>,
+    ) -> Vec<(Scope, &mut BudgetStatus)> {
+        let of_person = end_user.map(Part::EndUser).zip(self.per_end_user.as_deref_mut());
+        let models = self.per_model.iter_mut().map(|(name, status)| (Part::Model(name), status));
+        let tags = self.per_tag.iter_mut().map(|(pair, status)| (Part::Tag(pair), status));
+        let parts = of_person.into_iter().chain(models).chain(tags);
+        let scopes = parts.map(|(part, status)| (own.with(part), &mut status.budgets));
+        [(own.clone(), &mut self.budgets)]
+            .into_iter()
+            .chain(scopes)
+            .flat_map(|(scope, budgets)| {
+                budgets.iter_mut().map(move |budget| (scope.clone(), budget))
+            })
+            .collect()
+    }
+
     pub(super) fn of(account: &Account, limits: &Limits) -> QuotaStatus {
         let budget = |budget: &Budget| BudgetStatus {
             budget: *budget,
             spent_share: account.spent(budget) as f64 / budget.limit().max(1) as f64,
+            unspent: account.unspent(budget),
+            is_refusing: false,
             spent: budget.written(account.spent(budget)),
             held: budget.written(account.held(budget)),
             remaining: budget.written(account.unspent(budget).saturating_sub(account.held(budget))),

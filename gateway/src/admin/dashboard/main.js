@@ -2,7 +2,7 @@
 
 import { closeDialogs } from "./forms/dialog.js";
 import { ApiError, call, signInOptions } from "./lib/api.js";
-import { caller, isAdmin, setCaller, token } from "./lib/caller.js";
+import { caller, isAdmin, isAnotherCaller, setCaller, token } from "./lib/caller.js";
 import { h, patch } from "./lib/dom.js";
 import { showTimesIn, when } from "./lib/format.js";
 import { zoneOf } from "./lib/period.js";
@@ -41,6 +41,11 @@ function draw() {
       me.error && [heading("Waiting for the gateway", null), notice("bad", me.error.message)],
     );
     return;
+  }
+  // Tabs share a session's cookie, so one that was hidden may find someone else signed in.
+  if (isAnotherCaller(me.data)) {
+    forgetCaller();
+    return draw();
   }
   setCaller(me.data);
   const offered = PAGES.filter((page) => page.isOffered());

@@ -20,6 +20,7 @@ const FILES: &[(&str, &str)] = files![
     "main.js",
     "forms/billing.js",
     "forms/dialog.js",
+    "forms/edits.js",
     "forms/end-users.js",
     "forms/fields.js",
     "forms/keys.js",

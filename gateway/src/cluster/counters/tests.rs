@@ -322,7 +322,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                         };
                         let answer = pair.admit(key, request).await;
                         fallen_back += usize::from(answer.is_ok());
-                        if matches!(answer, Err(Denial::Spent(_))) {
+                        if matches!(answer, Err(Denial::Spent(..))) {
                             running.push((hold_record, input, 1));
                         }
                         running.extend(answer.map(|(hold_record, _)| (hold_record, input, 1)));
@@ -334,7 +334,7 @@ async fn the_scripts_agree_with_the_local_state_whatever_is_repeated_lost_or_rel
                             running.push((hold_record, input, grant.cap.unwrap() * generations));
                         }
                         Err(Denial::Held(..)) => held += 1,
-                        Err(Denial::Spent(_)) => spent += 1,
+                        Err(Denial::Spent(..)) => spent += 1,
                         Err(other) => assert_eq!(running.len(), 6, "{other:?}"),
                     }
                 }
@@ -382,7 +382,7 @@ async fn the_last_billionth_counts_in_a_sum_beyond_what_a_double_holds() {
         true,
     ));
     pair.reload(0).await;
-    assert!(matches!(pair.ask("a", 1, 1, 1).await, Err(Denial::Spent(_))));
+    assert!(matches!(pair.ask("a", 1, 1, 1).await, Err(Denial::Spent(..))));
     pair.ledger[0].0.amount.cost -= 1;
     pair.reload(0).await;
     assert_eq!(pair.ask("a", 1, u64::MAX, 1).await.unwrap().1.cap, Some(1));

@@ -122,7 +122,10 @@ impl Directory {
         let id = hex_name("key_", &sha256(call.as_bytes())[..KEY_ID_BYTES]);
         self.change(actor, move |change| match change.live_key(&id) {
             Err(DirectoryError::NoSuchKey) => change.insert_key(id, &tenant, settings, adopted),
-            Ok(first) if differences(&first.settings, &settings).is_empty() => {
+            Ok(first)
+                if differences(&first.settings, &settings).is_empty()
+                    && change.has_secret(&id, adopted)? =>
+            {
                 Ok(NewKey { details: Arc::new(first), secret: None })
             }
             Ok(first) => Err(DirectoryError::MadeWithOtherSettings(first.id)),
@@ -237,6 +240,12 @@ impl Change<'_> {
             self.save_key(Key { revoked_at: Some(self.now), ..key })?;
         }
         Ok(count)
+    }
+
+    /// It is true of no digest at all.
+    fn has_secret(&self, id: &str, digest: Option<Digest>) -> Result<bool> {
+        let sql = "SELECT 1 FROM secrets WHERE sha256 = ? AND key_id = ?";
+        digest.map_or(Ok(true), |digest| self.connection.exists(sql, &values![&digest, id]))
     }
 
     fn live_key(&self, id: &str) -> Result<Key, DirectoryError> {

@@ -86,7 +86,7 @@ pub(super) fn page(
     Ok(Page { receipts: found.into_iter().map(|(receipt, _)| receipt).collect(), next })
 }
 
-/// It stops at `most`, so that its cost has a bound.
+/// It reads what a page of `most` receipts would, and no further.
 pub(super) fn count(connection: &Connection, filter: &Filter, most: u32) -> Result<u32> {
     let (source, values) = filter.source(connection);
     let sql = format!("SELECT count(*) FROM (SELECT 1 {source} LIMIT {most}) AS found");

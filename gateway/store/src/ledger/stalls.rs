@@ -37,24 +37,29 @@ fn rank(connection: &Connection, filter: &Filter) -> Result<StallRanking> {
     let json = connection.either("stalls", "CAST(stalls AS JSON)");
     let [ms, caused, unexplained] = ["ms", "caused_ms", "unexplained_ms"]
         .map(|member| format!("CAST({json} ->> '{member}' AS DOUBLE PRECISION)"));
-    let worst = |figure: &str| -> Result<Vec<Receipt>> {
+    let worst = |figure: &str, found: i64| -> Result<Vec<Receipt>> {
+        // Each ranking reads the whole period again.
+        if found == 0 {
+            return Ok(Vec::new());
+        }
         let sql = format!(
             "SELECT {COLUMNS} {source} AND {figure} > 0 ORDER BY {figure} DESC, seq LIMIT {MAX_RANKED}"
         );
         connection.all(&sql, &values, |row| rows::read(row).map(Receipt::published))
     };
     let sql = format!(
-        "SELECT count({ms}), count(CASE WHEN {ms} > 0 THEN 1 END), sum({ms}), sum({unexplained}) {source} AND stalls IS NOT NULL"
+        "SELECT count({ms}), count(CASE WHEN {ms} > 0 THEN 1 END), count(CASE WHEN {caused} > 0 THEN 1 END),
+                sum({ms}), sum({unexplained}) {source} AND stalls IS NOT NULL"
     );
-    let sums: (i64, i64, Option<f64>, Option<f64>) =
+    let sums: (i64, i64, i64, Option<f64>, Option<f64>) =
         connection.all(&sql, &values, |row: &dyn Row| row.take())?.pop().unwrap_or_default();
-    let (timed_requests, stalled_requests, stalled_ms, unexplained_ms) = sums;
+    let (timed_requests, stalled_requests, causing_requests, stalled_ms, unexplained_ms) = sums;
     Ok(StallRanking {
         timed_requests,
         stalled_requests,
         stalled_ms: rounded(stalled_ms.unwrap_or(0.0)),
         unexplained_ms: rounded(unexplained_ms.unwrap_or(0.0)),
-        stalled: worst(&ms)?,
-        causes: worst(&caused)?,
+        stalled: worst(&ms, stalled_requests)?,
+        causes: worst(&caused, causing_requests)?,
     })
 }

@@ -247,7 +247,7 @@ fn a_spent_month_opens_again_at_local_midnight() {
     limiter.settle("k", request, 10, 90);
     let told = "The tenant's month budget of 100 tokens has 100 spent and 0 held, and resets at 2027-01-31T15:00:00.000Z.";
     assert!(
-        matches!(limiter.request("k", 1, 1, 1), Err(Denial::Spent(message)) if message.ends_with(told))
+        matches!(limiter.request("k", 1, 1, 1), Err(Denial::Spent(message, _)) if message.ends_with(told))
     );
     limiter.wait(Duration::from_secs(61));
     assert_eq!(limiter.request("k", 10, 20, 2).unwrap().1.cap, Some(20));
@@ -421,7 +421,7 @@ fn a_request_must_fit_its_end_user_s_its_model_s_and_its_tag_s_limits() {
     limiter.settle("k ann big search", request, 10, 60);
 
     let mut refusal = |caller| match limiter.request(caller, 40, 1, 1) {
-        Err(Denial::Spent(message) | Denial::Rate { message, .. }) => message,
+        Err(Denial::Spent(message, _) | Denial::Rate { message, .. }) => message,
         other => format!("{:?}", other.map(|(_, grant)| grant.cap)),
     };
     let of_ann = "The tenant's day budget of 100 tokens for the end user 'ann' has 70 spent and 0 held, and resets at 2027-01-02T00:00:00.000Z.";

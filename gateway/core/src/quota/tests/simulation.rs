@@ -86,7 +86,7 @@ impl Simulation<'_> {
                 self.running.push(Running { key, request, grant });
             }
             Err(Denial::Held(..)) => self.seen.held += 1,
-            Err(Denial::Spent(_)) => self.seen.spent += 1,
+            Err(Denial::Spent(..)) => self.seen.spent += 1,
             Err(other) => assert!(self.running.len() == 6, "{other:?}"),
         }
     }
@@ -108,7 +108,7 @@ impl Simulation<'_> {
                 self.seen.fallen_back += 1;
                 self.running.push(Running { key, request: dearer, grant });
             }
-            Err(Denial::Spent(_)) => {
+            Err(Denial::Spent(..)) => {
                 self.seen.fallbacks_dropped += 1;
                 self.running.push(Running { key, request, grant });
             }

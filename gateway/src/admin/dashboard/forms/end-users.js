@@ -5,6 +5,7 @@ import { h } from "../lib/dom.js";
 import { href } from "../lib/route.js";
 import { name } from "../ui/parts.js";
 import { ask } from "./dialog.js";
+import { editsTo } from "./edits.js";
 import { FieldError, checkField, choiceField, textField } from "./fields.js";
 import { plainLimitsField } from "./limits.js";
 import { confirmationField } from "./tenants.js";
@@ -14,23 +15,30 @@ const SOURCES = [
   ["own", "Their own, in place of those"],
 ];
 
+const NO_SETTINGS = { limits: null, disabled: false };
+
 /**
  * With no `person`, it asks for the name of someone who has made no request yet.
  * @type {(tenant: string, person?: EndUser) => void}
  */
 export function editEndUser(tenant, person) {
+  const opened = person ?? NO_SETTINGS;
   const named = textField("Name", person?.id, {
     isRequired: true,
     hint: "As their requests will give it.",
   });
-  const source = choiceField("Limits", SOURCES, person?.limits && "own");
-  const limits = plainLimitsField(person?.limits ?? {});
-  const disabled = checkField("Disabled: refuse their requests", person?.disabled ?? false);
+  const source = choiceField("Limits", SOURCES, opened.limits && "own");
+  const limits = plainLimitsField(opened.limits ?? {});
+  const disabled = checkField("Disabled: refuse their requests", opened.disabled);
   const showLimits = () => (limits.element.hidden = !source.read());
   source.control.addEventListener("change", showLimits);
   showLimits();
+  const edits = editsTo(opened, () => ({
+    limits: source.read() && limits.read(),
+    disabled: disabled.read(),
+  }));
   /** @type {string | null} A second try must not stumble on what the first has saved. */
-  let checkedName = null;
+  let triedName = null;
   ask({
     title: person ? "Edit end user" : "New end user",
     action: "Save",
@@ -38,15 +46,15 @@ export function editEndUser(tenant, person) {
     content: [!person && named.element, source.element, limits.element, disabled.element],
     async run() {
       const id = person?.id ?? named.read();
-      const body = { limits: source.read() && limits.read(), disabled: disabled.read() };
-      // Saving replaces all of someone's settings, so it must not pass for adding them.
-      if (!person && id !== checkedName && (await hasSettings(tenant, id))) {
+      const current = await settingsOf(tenant, id);
+      if (!person && id !== triedName && (current.disabled || current.limits)) {
         throw new FieldError(
           named.control,
           "is that of someone who has settings. Edit them on their page",
         );
       }
-      checkedName = id;
+      const body = { ...current, ...edits(current) };
+      triedName = id;
       await call("people_set", { name: tenant, id }, { body });
       if (!person) location.assign(href("end-users", { tenant, id }));
       return "The end user is saved.";
@@ -54,13 +62,13 @@ export function editEndUser(tenant, person) {
   });
 }
 
-/** @type {(tenant: string, id: string | null) => Promise<boolean>} */
-async function hasSettings(tenant, id) {
+/** @type {(tenant: string, id: string | null) => Promise<Pick<EndUser, "limits" | "disabled">>} */
+async function settingsOf(tenant, id) {
   try {
-    const known = await call("people_read", { name: tenant, id });
-    return known.disabled || known.limits !== null;
+    const { limits, disabled } = await call("people_read", { name: tenant, id });
+    return { limits, disabled };
   } catch (error) {
-    if (error instanceof ApiError && error.status === 404) return false;
+    if (error instanceof ApiError && error.status === 404) return NO_SETTINGS;
     throw error;
   }
 }

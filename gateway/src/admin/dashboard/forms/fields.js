@@ -150,17 +150,42 @@ export function modelsField(models, all) {
   };
 }
 
+/**
+ * A browser rounds a whole number of more than 15 digits or so, such as an id from another system.
+ * @type {(value: unknown) => boolean}
+ */
+function hasLongNumber(value) {
+  if (typeof value === "number") return Math.abs(value) > Number.MAX_SAFE_INTEGER;
+  return typeof value === "object" && Object.values(value ?? {}).some(hasLongNumber);
+}
+
 /** @type {(metadata: object) => Field<object | null>} */
 export function metadataField(metadata) {
+  if (hasLongNumber(metadata)) {
+    const element = h(
+      "p",
+      { class: "note" },
+      "Its metadata has a number too long for a browser to keep, so only the API can change it.",
+    );
+    return { element, read: () => metadata };
+  }
   const written = Object.keys(metadata).length > 0 && JSON.stringify(metadata, null, 2);
   const control = h("textarea", { rows: 3, spellcheck: "false" }, written);
   const parse = (/** @type {string} */ text) => {
+    let value;
     try {
-      if (text.startsWith("{")) return JSON.parse(text);
+      value = JSON.parse(text);
     } catch {
-      // The one message below serves for both faults.
+      // The message below serves for this fault too.
     }
-    throw new FieldError(control, 'must be a JSON object, such as {"team": "search"}');
+    if (!value || !text.startsWith("{"))
+      throw new FieldError(control, 'must be a JSON object, such as {"team": "search"}');
+    if (hasLongNumber(value))
+      throw new FieldError(
+        control,
+        "has a number too long for a browser to keep. Put it in quotes",
+      );
+    return value;
   };
   return field("Metadata", control, parse, {
     hint: "Your own notes, as a JSON object of up to 4 KiB.",
@@ -183,18 +208,5 @@ export function form(all) {
         .filter(({ name }) => names.length === 0 || names.includes(name))
         .map(({ element }) => element),
     read,
-  };
-}
-
-/**
- * Gives a function that reads only what the user has changed, so that an edit does not undo another's.
- * @type {(fields: {read: () => Record<string, unknown>}) => () => Record<string, unknown>}
- */
-export function changesTo({ read }) {
-  const before = read();
-  return () => {
-    const differs = (/** @type {[string, unknown]} */ [name, value]) =>
-      JSON.stringify(value) !== JSON.stringify(before[name]);
-    return Object.fromEntries(Object.entries(read()).filter(differs));
   };
 }

@@ -6,9 +6,9 @@ import { h } from "../lib/dom.js";
 import { code, disclosure, name } from "../ui/parts.js";
 import { copy } from "../ui/snippets.js";
 import { ask, tell } from "./dialog.js";
+import { editsTo } from "./edits.js";
 import {
   FieldError,
-  changesTo,
   choiceField,
   field,
   form,
@@ -65,9 +65,9 @@ function digestField() {
 
 /**
  * With no `tenant`, it asks for one. With `isOwn`, the key is the caller's.
- * @type {(tenant: string | null, options?: {isOwn?: boolean, then?: (key: Key) => void}) => void}
+ * @type {(tenant: string | null, options?: {isOwn?: boolean}) => void}
  */
-export function createKey(tenant, { isOwn = false, then } = {}) {
+export function createKey(tenant, { isOwn = false } = {}) {
   const fields = form({
     tenant:
       tenant === null &&
@@ -91,7 +91,7 @@ export function createKey(tenant, { isOwn = false, then } = {}) {
       let made = await call("keys_create", {}, { body, headers });
       // A try whose answer was lost made this key, and nobody has seen its secret.
       if (made.key === null && !body.key_sha256) made = await call("keys_rotate", { id: made.id });
-      then?.(made);
+
       const secret = made.key;
       return secret === null ? "The key is adopted." : () => showSecret(secret);
     },
@@ -116,14 +116,15 @@ function showSecret(secret) {
 /** @type {(key: Key) => void} */
 export function editKey(key) {
   const fields = form(settingsFields(key, administers(key.tenant)));
-  const changed = changesTo(fields);
+  const edits = editsTo(key, fields.read);
   ask({
     title: "Edit key",
     action: "Save",
     isWide: true,
     content: layout(fields),
     async run() {
-      await call("keys_update", { id: key.id }, { body: changed() });
+      const body = edits(await call("keys_read", { id: key.id }));
+      await call("keys_update", { id: key.id }, { body });
       return "The key is saved.";
     },
   });

@@ -9,9 +9,9 @@ import { changes } from "../ui/changes.js";
 import { code, disclosure, name, note, notice } from "../ui/parts.js";
 import { table } from "../ui/table.js";
 import { ask } from "./dialog.js";
+import { editsTo } from "./edits.js";
 import {
   FieldError,
-  changesTo,
   checkField,
   field,
   form,
@@ -89,14 +89,15 @@ export function createTenant(then = openTenant) {
 /** @type {(tenant: Tenant) => void} */
 export function editTenant(tenant) {
   const fields = tenantForm(tenant, false);
-  const changed = changesTo(fields);
+  const edits = editsTo(tenant, fields.read);
   ask({
     title: "Edit tenant",
     action: "Save",
     isWide: true,
     content: fields.content,
     async run() {
-      await call("tenants_update", { name: tenant.name }, { body: changed() });
+      const body = edits(await call("tenants_read", { name: tenant.name }));
+      await call("tenants_update", { name: tenant.name }, { body });
       return "The tenant is saved.";
     },
   });

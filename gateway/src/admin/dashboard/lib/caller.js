@@ -20,6 +20,16 @@ export function setCaller(known) {
   caller = known ?? NOBODY;
 }
 
+/**
+ * Whether someone was known, and this is another person, session or set of roles.
+ * @type {(known: Caller) => boolean}
+ */
+export function isAnotherCaller(known) {
+  const identity = (/** @type {Caller} */ { name, role, tenants, csrf_token }) =>
+    JSON.stringify([name, role, tenants, csrf_token]);
+  return caller !== NOBODY && identity(known) !== identity(caller);
+}
+
 export const token = {
   get: () => sessionStorage.getItem(TOKEN),
   set: (/** @type {string} */ value) => sessionStorage.setItem(TOKEN, value.trim()),

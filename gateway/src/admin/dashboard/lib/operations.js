@@ -16,6 +16,7 @@ export const OPERATIONS = {
   people_status: "GET /admin/v1/tenants/{name}/end-users/{id}/status",
   keys_create: "POST /admin/v1/keys",
   keys_list: "GET /admin/v1/keys",
+  keys_read: "GET /admin/v1/keys/{id}",
   keys_update: "PATCH /admin/v1/keys/{id}",
   keys_revoke: "DELETE /admin/v1/keys/{id}",
   keys_rotate: "POST /admin/v1/keys/{id}/rotate",

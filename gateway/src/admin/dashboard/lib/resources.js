@@ -67,16 +67,16 @@ async function load(entry, ask, intervalMs) {
   const began = performance.now();
   entry.isLoading = true;
   entry.isOutdated = false;
-  let waitMs = USUAL_INTERVAL_MS;
+  // After a failure, even what seldom changes is soon asked for again.
+  let waitMs = Math.min(
+    typeof intervalMs === "number" ? intervalMs : USUAL_INTERVAL_MS,
+    SLOW_INTERVAL_MS,
+  );
   try {
     entry.data = await ask();
     entry.error = null;
     entry.loadedAt = new Date().toISOString();
-    const bySpeed = Math.min((performance.now() - began) * WAIT_PER_LOAD_TIME, MAX_WAIT_MS);
-    waitMs = Math.max(
-      typeof intervalMs === "number" ? intervalMs : intervalMs(entry.data),
-      bySpeed,
-    );
+    waitMs = typeof intervalMs === "number" ? intervalMs : intervalMs(entry.data);
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
     entry.error = error;
@@ -84,7 +84,8 @@ async function load(entry, ask, intervalMs) {
     if (error.status !== null && error.status < 500) entry.data = null;
   } finally {
     entry.isLoading = false;
-    entry.dueAt = performance.now() + waitMs;
+    const bySpeed = Math.min((performance.now() - began) * WAIT_PER_LOAD_TIME, MAX_WAIT_MS);
+    entry.dueAt = performance.now() + Math.max(waitMs, bySpeed);
     if (onScreen.has(entry)) redraw();
   }
 }

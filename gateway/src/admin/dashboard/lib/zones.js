@@ -1,8 +1,39 @@
 // Converts between instants and the wall clock of a time zone.
 
-export const BROWSER_ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
+/**
+ * Chromium still gives these zones their former names. People look for the present ones, and a server's
+ * database of zones may have only those.
+ * @type {Record<string, string>}
+ */
+const RENAMED = {
+  "Africa/Asmera": "Africa/Asmara",
+  "America/Buenos_Aires": "America/Argentina/Buenos_Aires",
+  "America/Catamarca": "America/Argentina/Catamarca",
+  "America/Cordoba": "America/Argentina/Cordoba",
+  "America/Jujuy": "America/Argentina/Jujuy",
+  "America/Mendoza": "America/Argentina/Mendoza",
+  "America/Coral_Harbour": "America/Atikokan",
+  "America/Godthab": "America/Nuuk",
+  "America/Indianapolis": "America/Indiana/Indianapolis",
+  "America/Louisville": "America/Kentucky/Louisville",
+  "Asia/Calcutta": "Asia/Kolkata",
+  "Asia/Katmandu": "Asia/Kathmandu",
+  "Asia/Rangoon": "Asia/Yangon",
+  "Asia/Saigon": "Asia/Ho_Chi_Minh",
+  "Atlantic/Faeroe": "Atlantic/Faroe",
+  "Europe/Kiev": "Europe/Kyiv",
+  "Pacific/Enderbury": "Pacific/Kanton",
+  "Pacific/Ponape": "Pacific/Pohnpei",
+  "Pacific/Truk": "Pacific/Chuuk",
+};
 
-export const ZONES = [...new Set(["UTC", BROWSER_ZONE, ...Intl.supportedValuesOf("timeZone")])];
+const presentName = (/** @type {string} */ zone) => RENAMED[zone] ?? zone;
+
+export const BROWSER_ZONE = presentName(Intl.DateTimeFormat().resolvedOptions().timeZone);
+
+export const ZONES = [
+  ...new Set(["UTC", BROWSER_ZONE, ...Intl.supportedValuesOf("timeZone").map(presentName).sort()]),
+];
 
 const DAY_MS = 86_400_000;
 

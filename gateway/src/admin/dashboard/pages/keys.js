@@ -144,7 +144,7 @@ function body(key, status) {
       ],
       isOperator() && ["History", href("audit", { target: key.id })],
     ),
-    refusalNotice(status),
+    !key.revoked_at && refusalNotice(status),
     monthTiles(status),
     pair("limits", card("Limits", null, limits), card("Settings", null, settings(key))),
     isUsable &&

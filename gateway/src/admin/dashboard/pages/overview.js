@@ -120,7 +120,7 @@ function report(traffic, tenant) {
     truncated &&
     notice(
       "warn",
-      "Older receipts are still being added up, so these figures cover only a part of the period.",
+      "These figures begin later than the period. Receipts from before the last upgrade are still being added up, or had been deleted by then.",
     );
   if (total.requests + total.refused === 0) {
     const advice = "Requests appear here when they end or are refused.";
@@ -161,7 +161,11 @@ function totals(total) {
       firstTokenText(total, "p50"),
       joined([tail && `median · p95 ${tail}`, unansweredRemark(total)]),
     ],
-    ["Inter-token latency", duration(itl?.p50), itl && `median · p95 ${duration(itl.p95)}`],
+    [
+      "Inter-token latency",
+      duration(itl?.p50),
+      itl && `median · p95 ${duration(itl.p95)}, of each request's mean`,
+    ],
     [
       "Input tokens",
       count(total.input_tokens),

@@ -6,7 +6,14 @@ import { streamChat } from "../lib/chat.js";
 import { h } from "../lib/dom.js";
 import { SETTLED_INTERVAL_MS, read, refreshAll } from "../lib/resources.js";
 import { href, redraw } from "../lib/route.js";
-import { choiceFilter, filters, labelled, tenantFilter, textFilter } from "../ui/filters.js";
+import {
+  choiceFilter,
+  filters,
+  labelled,
+  searchFilter,
+  tenantFilter,
+  textFilter,
+} from "../ui/filters.js";
 import { modelNotices } from "../ui/health.js";
 import {
   blank,
@@ -53,19 +60,23 @@ export function forgetChat() {
 export function playground(query) {
   const tenant = chosenTenant(query);
   const owner = tenant && !administers(tenant) ? caller.name : null;
+  const usable = { tenant, owner, state: "active" };
   const offered = read("keys_list", {
-    tenant,
-    owner,
-    state: "active",
+    ...usable,
+    search: query.get("search"),
     order: "newest",
     limit: KEYS_OFFERED,
   });
-  const keys = offered.data?.data.filter(controls) ?? [];
+  // A key that a link names counts only if it is of the tenant that the page shows.
+  const named = query.has("key") ? read("keys_list", { ...usable, id: query.get("key") }) : null;
+  const [chosen] = named?.data?.data.filter(controls) ?? [];
+  const listed = offered.data?.data.filter((key) => controls(key) && key.id !== chosen?.id) ?? [];
+  const keys = chosen ? [chosen, ...listed] : listed;
   // Nobody's key is spent from unless it was chosen, or is the caller's own or the only one.
   const usual =
     keys.find((key) => key.owner !== null && key.owner === caller.name) ??
     (keys.length === 1 ? keys[0] : null);
-  const keyId = query.get("key") ?? usual?.id;
+  const keyId = named ? chosen?.id : usual?.id;
   const models = keyId ? read("keys_models", { id: keyId }) : null;
   const model = query.get("model") ?? askableModels(models?.data?.data ?? [])[0];
   const keyOptions = keys.map((key) => [
@@ -99,7 +110,9 @@ export function playground(query) {
     ),
     filters(
       tenantFilter(tenant, ownTenants()),
-      choiceFilter("Key", "key", [...(keyId ? [] : [["", "Choose…"]]), ...keyOptions], keyId),
+      (offered.data?.next || query.has("search")) &&
+        searchFilter("Find a key", `Among more than ${KEYS_OFFERED}`),
+      choiceFilter("Key", "key", [...(keyId ? [] : [["", "Choose…"]]), ...keyOptions], keyId ?? ""),
       hasPatterns
         ? textFilter("Model", "model", { list: "models", placeholder: model })
         : choiceFilter("Model", "model", names, model),
@@ -109,7 +122,7 @@ export function playground(query) {
         placeholder: USUAL_MAX_TOKENS,
       }),
     ),
-    loaded(offered, "The keys", content),
+    loaded(named ?? offered, "The keys", content),
   ];
 }
 

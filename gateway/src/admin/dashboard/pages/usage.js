@@ -113,7 +113,10 @@ export function usage(query) {
       covered(total?.data ?? null, period),
       !period.problem && [
         button("Download CSV", save("csv", "usage.csv")),
-        button("Download FOCUS", save("focus", "usage-focus.csv")),
+        // FOCUS has no column for a session, and would bill usage with two tags twice.
+        !groups.includes("session") &&
+          !groups.includes("tag") &&
+          button("Download FOCUS", save("focus", "usage-focus.csv")),
       ],
     ),
     filters(

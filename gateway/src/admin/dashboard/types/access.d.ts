@@ -33,6 +33,7 @@ interface BudgetStanding extends Budget {
   spent: number | string;
   held: number | string;
   remaining: number | string;
+  is_refusing?: boolean;
   resets_at: string | null;
 }
 

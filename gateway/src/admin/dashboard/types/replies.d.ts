@@ -36,6 +36,7 @@ interface Replies {
   people_status: Status;
   keys_create: NewKey;
   keys_list: ListWithStatus<Key>;
+  keys_read: Key;
   keys_update: Key;
   keys_revoke: Key;
   keys_rotate: NewKey;

@@ -9,6 +9,8 @@ import { ZONES, wallClock } from "../lib/zones.js";
 import { disclosure, linkButton, notice } from "./parts.js";
 
 const TYPING_PAUSE_MS = 250;
+// A report that ends "now" is this old at most when it is asked for again.
+const NEARLY_NOW_MS = 120_000;
 const DAY_MS = 86_400_000;
 
 let typingTimer = 0;
@@ -148,8 +150,10 @@ export function within({ problem }, draw) {
 export function covered(report, { zone }) {
   if (!report) return null;
   const from = report.from ? `From ${dateAndClock(report.from)}` : "From the start";
-  const hasEnded = report.to !== null && Date.parse(report.to) < Date.now() - 60_000;
-  return `${from} until ${report.to && hasEnded ? dateAndClock(report.to) : "now"}, ${zone}.`;
+  const isNow = report.to === null || Math.abs(Date.parse(report.to) - Date.now()) < NEARLY_NOW_MS;
+  if (isNow && Date.parse(report.from ?? "") > Date.now())
+    return `${from}, which is still to come.`;
+  return `${from} until ${isNow ? "now" : dateAndClock(report.to ?? "")}, ${zone}.`;
 }
 
 /** @type {() => Child} */

@@ -52,7 +52,7 @@ export function limitsInBrief(limits, status) {
         { class: "bad alarm" },
         requestLink(refusal.id, `Refused for budget at ${when(refusal.at)}`),
       ),
-    quota && quota.budgets.length > 0 && budgets(quota.budgets, Boolean(refusal)),
+    quota && quota.budgets.length > 0 && budgets(quota.budgets),
     rest && note(rest),
   ];
   return content.some(Boolean) ? content : note("No limits of its own");
@@ -70,10 +70,10 @@ export function refusalNotice(status) {
  * Every limit, with what is left of it. `limits` is null where the caller may not read them.
  * @type {(limits: Limits | null, status: Status) => Child}
  */
-export function limitsInFull(limits, { quota, budget_refusal: refusal }) {
+export function limitsInFull(limits, { quota }) {
   /** @type {(title: Child, own: Limits | null | undefined, standing: Standing | null | undefined) => Child} */
   const part = (title, own, standing) => {
-    const content = standing ? remaining(standing, Boolean(refusal)) : own && limitsInWords(own);
+    const content = standing ? remaining(standing) : own && limitsInWords(own);
     return content && h("div", { class: "part" }, title && h("h3", {}, title), content);
   };
   /** @type {(kind: "per_model" | "per_tag", noun: string) => Child[]} */
@@ -91,36 +91,32 @@ export function limitsInFull(limits, { quota, budget_refusal: refusal }) {
   return parts.some(Boolean) ? parts : note("No limits of its own.");
 }
 
-/** @type {(standing: Standing, isRefused: boolean) => Child} */
-function remaining(standing, isRefused) {
+/** @type {(standing: Standing) => Child} */
+function remaining(standing) {
   const { requests_per_minute: requests, tokens_per_minute: tokens, concurrency } = standing;
   const rates = facts([
     ["Requests a minute", count(requests?.limit), `${count(requests?.remaining)} left`],
     ["Tokens a minute", count(tokens?.limit), `${count(tokens?.remaining)} left`],
     ["Requests at once", count(concurrency?.limit), `${count(concurrency?.running)} running`],
   ]);
-  const meters = standing.budgets.length > 0 && budgets(standing.budgets, isRefused);
+  const meters = standing.budgets.length > 0 && budgets(standing.budgets);
   return (meters || rates) && [meters, rates];
 }
 
-/** @type {(standings: BudgetStanding[], isRefused: boolean) => Child} */
-function budgets(standings, isRefused) {
-  return h(
-    "div",
-    { class: "budgets" },
-    standings.map((standing) => budget(standing, isRefused)),
-  );
+/** @type {(standings: BudgetStanding[]) => Child} */
+function budgets(standings) {
+  return h("div", { class: "budgets" }, standings.map(budget));
 }
 
-/** @type {(standing: BudgetStanding, isRefused: boolean) => Child} */
-function budget(standing, isRefused) {
+/** @type {(standing: BudgetStanding) => Child} */
+function budget(standing) {
   const { tokens, cost, per, spent, held, remaining, enforce, resets_at: resetsAt } = standing;
   const isMoney = typeof cost === "string";
   const limit = Number(cost ?? tokens);
   const share = limit > 0 ? Number(spent) / limit : 1;
   const hasWarned = share >= (standing.warn_at ?? caller.warn_at);
   // An enforced budget stops a little short of its end, since the next prompt no longer fits.
-  const isSpent = share >= 1 || (isRefused && hasWarned && enforce !== false);
+  const isSpent = share >= 1 || (standing.is_refusing && hasWarned);
   /** @type {(value: string | number) => string | null} */
   const size = (value) => (isMoney ? money(String(value), "") : count(Number(value)));
   const amounts = `${size(spent)} of ${isMoney ? exactMoney(cost) : `${count(limit)} tokens`}`;
