@@ -130,12 +130,13 @@ def test_a_freeze_is_drawn_where_it_was_and_traced_to_the_prompt_that_caused_it(
     freeze = max(range(len(phases)), key=lambda index: phases[index][1])
     assert [label for label, _ in phases[freeze - 1 : freeze + 2]] == [
         "Decode",
-        "Stood still",
+        "Long gap",
         "Decode",
     ]
     total_ms = node.get(f"requests/{request_id(stream)}")["latency"]["total_ms"]
     assert phases[freeze][1] / 100 * total_ms == pytest.approx(3000, abs=400)
     assert "Another prompt's prefill" in dict(tab.phases("Causes"))
+    expect(tab.card("What happened")).to_contain_text("on average, and its longest gap was")
     tab.card("What happened").get_by_role("link", name=request_id(culprit)).click()
     expect(tab.figure("Tenant")).to_have_text("rival")
 

@@ -187,9 +187,10 @@ def test_an_edit_keeps_what_another_has_changed_meanwhile_or_is_refused(start_no
 
 def test_the_playground_never_spends_from_a_key_of_another_tenant_than_it_shows(start_node):
     node, tab = start_node()
-    of_acme, of_beta = node.new_key("acme"), node.new_key("beta")
-    tab.go(f"playground?tenant=acme&key={of_acme['id']}")
+    of_acme, _, of_beta = (node.new_key(tenant) for tenant in ("acme", "acme", "beta"))
+    tab.go(f"playground?key={of_acme['id']}")
     expect(tab.card("Chat")).to_be_visible()
+    expect(tab.page.get_by_label("Key", exact=True)).to_have_value(of_acme["id"])
 
     tab.fill({"Tenant": "beta"})
 

@@ -142,7 +142,11 @@ fn time(receipt: &Receipt) -> Option<String> {
         text += &format!(", of which the engine spent {} on the prompt", duration(ms));
     }
     if let Some(mean) = receipt.latency.itl_ms.mean {
-        text += &format!(". Then a token came every {mean:.1} ms");
+        text += &format!(". Then a token came every {mean:.1} ms on average");
+    }
+    let gaps = receipt.attempts.iter().flat_map(|attempt| &attempt.long_gaps);
+    if let Some(longest) = gaps.map(|gap| gap.ms).max_by(f64::total_cmp) {
+        text += &format!(", and its longest gap was {}", duration(longest));
     }
     if receipt.has_flag(Flag::SlowClient) {
         text += ". The client read too slowly, and held the stream back";

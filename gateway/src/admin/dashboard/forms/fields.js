@@ -1,6 +1,7 @@
 // The fields of dialogs. Each reads itself as the API takes it, or says what is wrong beside itself.
 
 import { h } from "../lib/dom.js";
+import { count } from "../lib/format.js";
 import { NumberError, parseDecimal, parseWhole } from "../lib/numbers.js";
 import { BROWSER_ZONE, ZONES, instantOf, wallClock } from "../lib/zones.js";
 import { dropdown } from "../ui/filters.js";
@@ -74,7 +75,7 @@ export function textField(label, value, options) {
 
 /** @type {(label: string, value?: Figure, options?: Options & {min?: number, max?: number}) => Field<Figure>} */
 export function wholeField(label, value, options) {
-  return field(label, input(value, options), (text) => parseWhole(text, options), options);
+  return field(label, input(count(value), options), (text) => parseWhole(text, options), options);
 }
 
 /** @type {(label: string, value?: string | null, options?: Options & {isSigned?: boolean}) => Field<string | null>} */

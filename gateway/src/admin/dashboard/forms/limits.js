@@ -2,6 +2,7 @@
 
 import { caller } from "../lib/caller.js";
 import { h } from "../lib/dom.js";
+import { count } from "../lib/format.js";
 import { NumberError, parseDecimal, parseWhole } from "../lib/numbers.js";
 import { BUDGET_PERIODS } from "../ui/limits.js";
 import { button, disclosure, note } from "../ui/parts.js";
@@ -74,7 +75,7 @@ export function plainLimitsField(limits) {
 
 /** @type {(budget?: Budget) => Field<Budget>} */
 function budgetField(budget) {
-  const stored = budget?.cost ?? budget?.tokens;
+  const stored = budget?.cost ?? count(budget?.tokens);
   // There is no default, since 25 tokens and a million dollars are both easy to set by mistake.
   const units = [
     ["", "Choose…"],

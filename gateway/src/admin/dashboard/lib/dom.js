@@ -79,7 +79,11 @@ function update(old, fresh) {
     if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   for (const name of HANDLERS) Reflect.set(old, name, Reflect.get(fresh, name));
+  const wanted = fresh instanceof HTMLSelectElement ? fresh.value : null;
   patch(old, [...fresh.childNodes]);
+  // A browser chooses an option by itself when options come, go or move.
+  if (old instanceof HTMLSelectElement && wanted !== null && old.value !== wanted)
+    old.value = wanted;
 }
 
 /**

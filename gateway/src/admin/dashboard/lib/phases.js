@@ -61,7 +61,7 @@ function ofLastAttempt({ error, long_gaps: gaps = [] }, latency, end) {
   /** @type {(gap: LongGap) => Phase[]} */
   const untilItsEnd = (gap) => [
     ["Decode", "first", gap.start_ms],
-    ["Stood still", "still", gap.start_ms + gap.ms],
+    ["Long gap", "still", gap.start_ms + gap.ms],
   ];
   return [["Prefill", "second", first], ...gaps.flatMap(untilItsEnd), ["Decode", "first", end]];
 }
@@ -110,7 +110,7 @@ export function causes({ cache, stalls, flags }, gateway) {
   }
   // A receipt has the sum of the stalls, so they get a place only if other prompts explain nearly all.
   if (stalls?.ms && stalls.ms >= 9 * (stalls.unexplained_ms ?? 0)) {
-    const gaps = gateway.filter(({ label }) => label === "Stood still");
+    const gaps = gateway.filter(({ label }) => label === "Long gap");
     spans.push(
       ...gaps.map((gap) => ({ ...gap, label: "Another prompt's prefill", tone: "cause" })),
     );

@@ -78,9 +78,9 @@ function comparison(receipt, gateway, engine) {
     return own.length > 0 ? own.reduce((sum, span) => sum + span.ms, 0) : null;
   };
   const phase = (/** @type {string} */ label) => ({
-    label: label === "Stood still" ? "Of that, stood still" : label,
-    // The engine's decode includes the time in which it stood still, so the gateway's must too.
-    ours: length(gateway, label === "Decode" ? [label, "Stood still"] : [label]),
+    label: label === "Long gap" ? "Of that, long gaps" : label,
+    // The engine's decode includes the long gaps, so the gateway's must too.
+    ours: length(gateway, label === "Decode" ? [label, "Long gap"] : [label]),
     its: length(engine, [label]),
   });
   const rows = [
