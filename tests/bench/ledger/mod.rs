@@ -67,6 +67,10 @@ fn questions() -> Vec<(&'static str, String)> {
         ("Receipts with a TTFT over 5 s", page("min_ttft_ms=5000")),
         ("Receipts of a model, in the first week", page("model=model-1&to=2026-10-08")),
         ("Receipts of a model that has none", page("model=none")),
+        ("Receipts of a tenant, with their total", page("tenant=tenant-7&with_total=true")),
+        ("Tenants with their status", "tenants?with_status=true&limit=25".into()),
+        ("The newest keys with their status", "keys?order=newest&with_status=true&limit=25".into()),
+        ("A search of all keys", format!("keys?order=newest&search={}", key_id(7))),
     ]
 }
 
