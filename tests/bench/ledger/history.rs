@@ -55,15 +55,6 @@ pub async fn add_last_week(data: &Path, count: usize, keys: usize) -> anyhow::Re
     add_receipts(data, now - 7 * DAY_US..now, (count * 7).div_ceil(32), keys).await
 }
 
-/// A gateway merges what end users and tags spent as that grows 40 days old. One that is handed a whole old month
-/// would be at it for hours, and every question would wait for a round of that work.
-pub fn forget_old_spend(data: &Path) -> anyhow::Result<()> {
-    let horizon = jiff::Timestamp::now().as_microsecond() - 39 * DAY_US;
-    let database = Connection::open(data.join("tacho.db"))?;
-    database.execute("DELETE FROM label_spend WHERE start > 0 AND start < ?", [horizon])?;
-    Ok(())
-}
-
 /// Hands a running gateway the receipts as dead processes' journals, so that its own code stores them.
 async fn add_receipts(
     data: &Path,

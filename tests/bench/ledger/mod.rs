@@ -88,7 +88,6 @@ pub async fn run(options: Options, stage: Arc<Stage>) -> anyhow::Result<()> {
         std::fs::write(folder.join("key"), &tacho.proxy.key)?;
         println!("Storing the history took {:.0?}.", started.elapsed());
     }
-    history::forget_old_spend(&data)?;
     let size = bytesize::ByteSize(std::fs::metadata(data.join("tacho.db"))?.len());
     println!("The database is {size}.\n\n| Case | Rows | Median, ms |\n|---|--:|--:|");
 

@@ -13,6 +13,9 @@ use crate::{replicas, wall_clock};
 /// Few enough that a round stays short.
 const PRUNED_IN_A_ROUND: usize = 2_000;
 
+/// Old spend lies scattered, and every report waits for the round that merges it. Falling behind costs only space.
+const MERGED_IN_A_ROUND: usize = 250;
+
 /// How long before it is stored a receipt may have started.
 const LONGEST_REQUEST_US: i64 = 24 * 3_600_000_000;
 
@@ -40,11 +43,12 @@ impl Retention {
     /// Deletes more than was just `stored`, so that pruning never falls behind. None is numbered above `last`.
     pub fn prune_some(&mut self, connection: &Connection, stored: usize, last: i64) {
         let (now, most) = (self.clock.now(), PRUNED_IN_A_ROUND + stored);
-        let result = label_spend::merge_old_quarters(connection, now, most).and_then(|()| {
-            let Some(kept_for) = self.kept_for.filter(|_| last > 0) else { return Ok(()) };
-            let horizon = cutoff_before_unshipped(connection, now.before(kept_for))?;
-            prune(connection, horizon, last, most)
-        });
+        let result =
+            label_spend::merge_old_quarters(connection, now, MERGED_IN_A_ROUND).and_then(|()| {
+                let Some(kept_for) = self.kept_for.filter(|_| last > 0) else { return Ok(()) };
+                let horizon = cutoff_before_unshipped(connection, now.before(kept_for))?;
+                prune(connection, horizon, last, most)
+            });
         if let (Err(error), false) = (&result, self.is_failing) {
             tracing::warn!("old receipts cannot be deleted yet: {error}");
         }
