@@ -44,7 +44,7 @@ PHONE = {"viewport": {"width": 360, "height": 740}}
 slow = pytest.mark.full(part="dashboard")
 
 
-@pytest.fixture(scope="module", params=["node", "cluster"])
+@pytest.fixture(scope="module", params=["node", pytest.param("cluster", marks=slow)])
 def site(request, tmp_path_factory):
     """A gateway with a little of everything. In a cluster, another replica has the traffic."""
     folder = tmp_path_factory.mktemp("roles")
