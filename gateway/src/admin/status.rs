@@ -58,6 +58,7 @@ impl<T> ListWithStatus<T> {
     }
 
     /// `holder_of` gives an entry's name and its limits. An entry of a deleted tenant has neither, and gets no status.
+    /// The receipts must have been flushed, which most lists have done for themselves.
     pub async fn add_status(
         &mut self,
         gateway: &Gateway,
@@ -71,6 +72,7 @@ impl<T> ListWithStatus<T> {
 
 impl Status {
     pub async fn of(gateway: &Gateway, holder: Holder) -> Result<Status, StoreError> {
+        gateway.flush_receipts().await;
         Ok(statuses(gateway, &[holder]).await?.pop().unwrap_or_default())
     }
 
@@ -101,7 +103,6 @@ impl Status {
 }
 
 async fn statuses(gateway: &Gateway, holders: &[Holder]) -> Result<Vec<Status>, StoreError> {
-    gateway.flush_receipts().await;
     let (mut all, mut scopes) = (Vec::new(), Vec::new());
     let mut has_counters = true;
     for holder in holders {

@@ -91,6 +91,7 @@ pub(super) async fn list(
         let holder_of = |tenant: &Tenant| {
             Some((tenant.name.to_string(), directory.holder(&tenant.name, Scope::tenant())?))
         };
+        gateway.flush_receipts().await;
         list.add_status(&gateway, holder_of).await?;
     }
     Ok(Json(list))

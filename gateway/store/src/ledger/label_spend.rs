@@ -127,8 +127,9 @@ pub(super) fn merge_old_quarters(
         return Ok(());
     }
     let transaction = connection.write(AdvisoryLock::Tidying)?;
+    // The rows are deleted one by one, since for a key that is `IN` a subquery SQLite would scan the whole table.
     let sql = format!(
-        "DELETE FROM label_spend WHERE ({KEY}) IN ({oldest}) RETURNING tokens, cached_tokens, cost, tenant, kind, name, key_id,
+        "DELETE FROM label_spend WHERE ({KEY}) = (?, ?, ?, ?, ?) RETURNING tokens, cached_tokens, cost, tenant, kind, name, key_id,
          name = '' OR EXISTS (
              SELECT 1 FROM labels WHERE (labels.tenant, labels.kind, labels.name) = (label_spend.tenant, label_spend.kind, label_spend.name)
          )"
@@ -136,7 +137,12 @@ pub(super) fn merge_old_quarters(
     let read = |row: &dyn Row| {
         Ok((spend_in(row)?, [row.get(3)?, row.get(4)?, row.get(5)?, row.get(6)?], row.get(7)?))
     };
-    let deleted: Vec<(Spend, [String; 4], bool)> = transaction.all(&sql, &values, read)?;
+    let keys: Vec<(String, String, String, String, i64)> =
+        transaction.all(&oldest, &values, |row| row.take())?;
+    let mut deleted: Vec<(Spend, [String; 4], bool)> = Vec::new();
+    for (tenant, kind, name, key_id, start) in keys {
+        deleted.extend(transaction.all(&sql, &values![tenant, kind, name, key_id, start], read)?);
+    }
     let mut sums = BTreeMap::<_, Spend>::new();
     let mut keeps_all = BTreeMap::new();
     for (_, [tenant, ..], _) in deleted.iter().filter(|(.., is_unfolded)| !is_unfolded) {

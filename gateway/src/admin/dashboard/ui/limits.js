@@ -27,7 +27,7 @@ function ratesInWords({ requests_per_minute: requests, tokens_per_minute: tokens
 }
 
 /** @type {(limits: Limits) => string} */
-export function limitsInWords(limits) {
+function limitsInWords(limits) {
   return [...(limits.budgets ?? []).map(budgetInWords), ...ratesInWords(limits)].join(", ");
 }
 

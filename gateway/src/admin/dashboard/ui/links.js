@@ -11,7 +11,7 @@ export function tenantLink(tenant) {
 }
 
 /** @type {(tenant: string | null | undefined, id: string) => string} */
-export const keyHref = (tenant, id) => href("keys", { tenant: isOperator() ? null : tenant, id });
+const keyHref = (tenant, id) => href("keys", { tenant: isOperator() ? null : tenant, id });
 
 /**
  * Receipts also have `jwt` and `anonymous` as the ids of keys, and those have no page.
