@@ -163,3 +163,28 @@ fn spend_in(row: &dyn Row) -> Result<Spend> {
     let (tokens, cached, cost): (i64, i64, i64) = row.take()?;
     Ok(Spend { tokens: tokens.into(), cached: cached.into(), cost: cost.into() })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ledger::fixtures::{DAY_MS, FIRST_MS, database};
+
+    #[test]
+    fn old_quarters_are_merged_a_few_at_a_time_and_the_total_stays() {
+        let connection = database();
+        let day = |number: i64| Timestamp::from_unix_us((FIRST_MS + number * DAY_MS) * 1000);
+        for (number, tokens) in [(0, 1), (1, 20), (2, 300), (50, 4_000)] {
+            let sql =
+                "INSERT INTO label_spend VALUES ('acme', 'end_user', '', 'key_1', ?, ?, 0, 0)";
+            connection.execute(sql, &values![day(number), i64::from(tokens)]).unwrap();
+        }
+        let after_a_round = || -> Vec<i64> {
+            merge_old_quarters(&connection, day(60), 2).unwrap();
+            let sql = "SELECT tokens FROM label_spend ORDER BY start";
+            connection.all(sql, &[], |row| row.get(0)).unwrap()
+        };
+        assert_eq!(after_a_round(), [21, 300, 4_000]);
+        assert_eq!(after_a_round(), [321, 4_000]);
+        assert_eq!(after_a_round(), [321, 4_000]);
+    }
+}
