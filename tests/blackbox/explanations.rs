@@ -378,3 +378,19 @@ fn receipts_are_filtered_and_grouped_by_session() {
         .get("/admin/v1/usage?group_by=session&format=focus")
         .assert_error(400, "invalid_value");
 }
+
+#[test]
+fn a_request_is_known_at_every_moment_of_its_ending() {
+    let (upstream, tacho) = rig("compatible", "");
+    upstream.answer(|wire| wire.events([role(), text("Hel")]).stall());
+    for _ in 0..30 {
+        let mut call = tacho.client.send("POST", CHAT, request(true));
+        let id = call.head().id().to_owned();
+        drop(call);
+        eventually(|| {
+            let reply = explanation(&tacho.admin, &id);
+            assert_eq!(reply.status, 200, "{}", reply.text());
+            (reply.json()["state"] == "ended").then_some(())
+        });
+    }
+}

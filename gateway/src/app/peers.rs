@@ -16,12 +16,16 @@ use tacho_store::ledger::Running;
 use tokio::sync::Semaphore;
 
 use super::Gateway;
+use crate::clock::until;
 use crate::cluster::{Cluster, ClusterEvent};
 use crate::telemetry::{BudgetRefusal, Refused, TenantScope};
 
 /// A replica that has frozen is waited for so long. One that has died is not.
 const TIMEOUT: Duration = Duration::from_secs(1);
 const SHIP_TIMEOUT: Duration = Duration::from_millis(2_500);
+
+/// Shorter than `TIMEOUT`, since a replica may wait so long before it answers.
+const SETTLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 const ANSWERS_AT_ONCE: usize = 256;
 
@@ -119,7 +123,7 @@ impl Gateway {
     /// A request may end meanwhile, so its receipt is looked for last.
     pub async fn find_request(&self, id: &str) -> Result<Option<KnownRequest>, ApiError> {
         let Ok(parsed) = id.parse() else { return Ok(None) };
-        let found = match self.without_receipt_here(parsed) {
+        let found = match self.without_receipt_here(parsed).await {
             None => self.ask_others(&PeerRequest::WithoutReceipt(parsed)).await.pop(),
             here => here,
         };
@@ -236,7 +240,7 @@ impl Gateway {
             PeerRequest::Running { tenant, after, most } => {
                 json!(self.running_here(tenant.as_deref(), after, most))
             }
-            PeerRequest::WithoutReceipt(id) => json!(self.without_receipt_here(id)),
+            PeerRequest::WithoutReceipt(id) => json!(self.without_receipt_here(id).await),
             PeerRequest::Stop(id) => json!(self.stop(id)),
             PeerRequest::Refusals { tenant, before, most } => {
                 json!(self.telemetry.refusals.latest(tenant.as_deref(), before, most))
@@ -282,11 +286,16 @@ impl Gateway {
         cluster.peers.ask(json!(query), max_wait).await
     }
 
-    fn without_receipt_here(&self, id: RequestId) -> Option<KnownRequest> {
-        let running = self.store.ledger.running(|receipt| receipt.id == id).pop();
-        running
-            .map(KnownRequest::Running)
-            .or_else(|| self.telemetry.refusals.get(id).map(KnownRequest::Refused))
+    async fn without_receipt_here(&self, id: RequestId) -> Option<KnownRequest> {
+        if self.running.contains(id) {
+            if let Some(running) = self.store.ledger.running(|receipt| receipt.id == id).pop() {
+                return Some(KnownRequest::Running(running));
+            }
+            // It has just ended, and its receipt cannot be found until the journal has it.
+            let _ =
+                tokio::time::timeout(SETTLE_TIMEOUT, until(|| !self.running.contains(id))).await;
+        }
+        self.telemetry.refusals.get(id).map(KnownRequest::Refused)
     }
 
     fn forget_name_here(&self, tenant: &str, end_user: &str) {

@@ -47,6 +47,10 @@ impl RunningRequests {
         self.count.fetch_sub(1, Ordering::AcqRel);
     }
 
+    pub(super) fn contains(&self, id: RequestId) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
     pub fn count(&self) -> usize {
         self.count.load(Ordering::Acquire)
     }
