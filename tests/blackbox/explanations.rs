@@ -381,16 +381,18 @@ fn receipts_are_filtered_and_grouped_by_session() {
 
 #[test]
 fn a_request_is_known_at_every_moment_of_its_ending() {
-    let (upstream, tacho) = rig("compatible", "");
+    let (upstream, tacho) = rig("llama.cpp", "");
     upstream.answer(|wire| wire.events([role(), text("Hel")]).stall());
     for _ in 0..30 {
         let mut call = tacho.client.send("POST", CHAT, request(true));
         let id = call.head().id().to_owned();
         drop(call);
-        eventually(|| {
+        // It asks with no pause, since the moment is short.
+        let has_ended = |_| {
             let reply = explanation(&tacho.admin, &id);
             assert_eq!(reply.status, 200, "{}", reply.text());
-            (reply.json()["state"] == "ended").then_some(())
-        });
+            reply.json()["state"] == "ended"
+        };
+        assert!((0..100_000).any(has_ended));
     }
 }

@@ -13,11 +13,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tacho_core::api::endpoint::Route;
-use tacho_core::wire::strict::Object;
+use tacho_core::wire::strict::{Object, Whole};
 use tacho_store::DirectoryError;
 
 use super::error::AdminError;
 use super::extract::{Input, Operator, Path};
+use super::fields::Name;
 use super::openapi::{Describe, Operation};
 use crate::app::Gateway;
 use crate::auth;
@@ -29,11 +30,11 @@ const TAGS: &str = "source=playground";
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Chat {
-    model: String,
+    model: Name,
     #[schemars(with = "Vec<Message>")]
     messages: Vec<Object<Message>>,
     /// The most output tokens.
-    max_tokens: Option<u32>,
+    max_tokens: Option<Whole<1, { u32::MAX as i64 }>>,
 }
 
 #[derive(Deserialize, Serialize, JsonSchema)]
@@ -75,9 +76,9 @@ pub(super) async fn chat(
 impl Chat {
     fn into_body(self) -> String {
         let messages: Vec<_> = self.messages.into_iter().map(|message| message.0).collect();
-        let mut body = json!({"model": self.model, "messages": messages, "stream": true});
+        let mut body = json!({"model": self.model.0, "messages": messages, "stream": true});
         if let Some(cap) = self.max_tokens {
-            body["max_tokens"] = cap.into();
+            body["max_tokens"] = cap.0.into();
         }
         body.to_string()
     }
