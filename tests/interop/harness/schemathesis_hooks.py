@@ -1,4 +1,4 @@
-"""Tells schemathesis of the rules between two query parameters, which OpenAPI has no way to state."""
+"""Tells schemathesis of the rules between query parameters, which OpenAPI has no way to state."""
 
 from typing import Any
 
