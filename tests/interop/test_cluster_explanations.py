@@ -6,13 +6,9 @@ from decimal import Decimal
 
 import pytest
 
-from harness.cluster import HTTP, QUESTION, bearer, eventually, wait_until
+from harness.cluster import HTTP, QUESTION, bearer, eventually, request_id, wait_until
 
 SYSTEM = "prompt-marker " * 200
-
-
-def request_id(reply):
-    return reply.headers["x-tacho-request-id"]
 
 
 def turn(replica, key, system, turns, input_tokens, cached):

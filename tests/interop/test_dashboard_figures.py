@@ -12,15 +12,11 @@ import httpx2
 import pytest
 from playwright.sync_api import expect
 
-from harness.cluster import HTTP, QUESTION, bearer, code, eventually, spend_all
+from harness.cluster import HTTP, QUESTION, bearer, code, eventually, request_id, spend_all
 from harness.scripted import Scripted
 
 RECORDINGS = Path(__file__).parents[1] / "recordings"
 LONG_PROMPT = [{"role": "user", "content": "word " * 2000}]
-
-
-def request_id(reply):
-    return reply.headers["x-tacho-request-id"]
 
 
 def counted_as(**usage):

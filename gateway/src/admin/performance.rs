@@ -47,7 +47,8 @@ pub(super) struct Envelopes {
     /// With `to`, what it covers: the period that was asked for, widened to the resolution that is kept.
     from: Timestamp,
     to: Timestamp,
-    /// Whether it begins later than was asked, since receipts from before an upgrade have not been added up.
+    /// Whether it begins later than was asked, since receipts from before an upgrade
+    /// have not been added up yet, or were deleted before they could be.
     truncated: bool,
     data: Vec<Envelope>,
 }
@@ -76,7 +77,8 @@ pub(super) struct Traffic {
     to: Timestamp,
     /// The first and the last step may be shorter, and one with a change of clocks differs by that.
     step_seconds: i64,
-    /// Whether it begins later than was asked, since receipts from before an upgrade have not been added up.
+    /// Whether it begins later than was asked, since receipts from before an upgrade
+    /// have not been added up yet, or were deleted before they could be.
     truncated: bool,
     currency: String,
     total: Point,

@@ -197,6 +197,10 @@ def bearer(secret: str) -> dict[str, str]:
     return {"authorization": f"Bearer {secret}"}
 
 
+def request_id(reply: httpx2.Response) -> str:
+    return reply.headers["x-tacho-request-id"]
+
+
 def code(reply: httpx2.Response) -> str:
     found: str = reply.json()["error"]["code"]
     return found

@@ -35,7 +35,7 @@ export const ZONES = [
   ...new Set(["UTC", BROWSER_ZONE, ...Intl.supportedValuesOf("timeZone").map(presentName).sort()]),
 ];
 
-const DAY_MS = 86_400_000;
+export const DAY_MS = 86_400_000;
 
 /** @type {(zone: string) => boolean} */
 export function isZone(zone) {

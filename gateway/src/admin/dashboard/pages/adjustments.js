@@ -6,7 +6,7 @@ import { count, exactMoney, when } from "../lib/format.js";
 import { read } from "../lib/resources.js";
 import { filters, tenantFilter } from "../ui/filters.js";
 import { endUserLink, keyLink, tenantLink } from "../ui/links.js";
-import { pager, paging } from "../ui/pager.js";
+import { isEmptyList, pager, paging } from "../ui/pager.js";
 import { button, card, empty, heading, joined, loaded, name } from "../ui/parts.js";
 import { remarked, table } from "../ui/table.js";
 
@@ -17,7 +17,7 @@ export function adjustments(query) {
     isAdmin() &&
     button("New adjustment", () => createAdjustment({ tenant: tenant ?? undefined }), "primary");
   const list = (/** @type {List<Adjustment>} */ page) =>
-    page.data.length === 0 && !query.has("after")
+    isEmptyList(page)
       ? empty("No adjustments", "One gives a credit, or brings in a balance from elsewhere.")
       : card("Credits and charges", "Newest first", rows(page.data), pager(page));
   return [

@@ -6,7 +6,7 @@ import { pick } from "../lib/route.js";
 import { changes } from "../ui/changes.js";
 import { choiceFilter, clearFilters, filters, textFilter } from "../ui/filters.js";
 import { keyLink, requestLink, tenantLink } from "../ui/links.js";
-import { pager, paging } from "../ui/pager.js";
+import { isEmptyList, pager, paging } from "../ui/pager.js";
 import { card, empty, heading, loaded, name } from "../ui/parts.js";
 import { remarked, table } from "../ui/table.js";
 
@@ -40,7 +40,7 @@ export function audit(query) {
     ...paging(query),
   });
   const list = (/** @type {List<AuditEntry>} */ found) =>
-    found.data.length === 0 && !query.has("after")
+    isEmptyList(found)
       ? empty("No entry matches", "A filter must be the whole name or id.")
       : card("Changes", "Newest first", rows(found.data), pager(found));
   return [

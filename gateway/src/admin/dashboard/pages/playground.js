@@ -78,12 +78,13 @@ export function playground(query) {
     (keys.length === 1 ? keys[0] : null);
   const keyId = named ? chosen?.id : usual?.id;
   const models = keyId ? read("keys_models", { id: keyId }) : null;
-  const model = query.get("model") ?? askableModels(models?.data?.data ?? [])[0];
+  const askable = askableModels(models?.data?.data ?? []);
+  const model = query.get("model") ?? askable[0];
   const keyOptions = keys.map((key) => [
     key.id,
     [!tenant && key.tenant, key.name ?? key.id].filter(Boolean).join(" · "),
   ]);
-  const names = askableModels(models?.data?.data ?? []).map((name) => [name]);
+  const names = askable.map((name) => [name]);
   const hasPatterns = models?.data?.data.some((each) => each.is_pattern);
   const maxTokens = Number(query.get("max_tokens") ?? USUAL_MAX_TOKENS);
   const content = () => {

@@ -4,7 +4,7 @@ import { administeredTenants, chosenTenant } from "../lib/caller.js";
 import { noteList } from "../lib/places.js";
 import { read } from "../lib/resources.js";
 import { clearFilters, filters, tenantFilter, textFilter } from "../ui/filters.js";
-import { pager, paging } from "../ui/pager.js";
+import { isEmptyList, pager, paging } from "../ui/pager.js";
 import { card, code, empty, heading, loaded, name } from "../ui/parts.js";
 import { rowLink } from "../ui/receipts.js";
 import { remarked, table } from "../ui/table.js";
@@ -15,7 +15,7 @@ export function refusals(query) {
   const tenant = chosenTenant(query, administeredTenants());
   const page = read("activity_refusals", { tenant, code: query.get("code"), ...paging(query) });
   const list = (/** @type {List<Refusal>} */ found) =>
-    found.data.length === 0 && !query.has("after")
+    isEmptyList(found)
       ? empty("No recent refusal", "The overview counts older ones too.")
       : card("Refused requests", "Newest first", rows(found.data), pager(found));
   return [

@@ -19,7 +19,7 @@ import {
   textFilter,
   within,
 } from "../ui/filters.js";
-import { pager, paging } from "../ui/pager.js";
+import { isEmptyList, pager, paging } from "../ui/pager.js";
 import { card, empty, heading, linkButton, loaded } from "../ui/parts.js";
 import { receiptsTable } from "../ui/receipts.js";
 import { request } from "./request.js";
@@ -42,8 +42,7 @@ export function requests(query) {
   };
   const seesOthers = tenant === null || seesAllOf(tenant);
   const list = (/** @type {Replies["requests_list"]} */ page) => {
-    if (page.data.length === 0 && !query.has("after"))
-      return nothing(query.size > 0, seesOthers, tenant);
+    if (isEmptyList(page)) return nothing(query.size > 0, seesOthers, tenant);
     const total = `${page.total.has_more ? "more than " : ""}${count(page.total.count)}`;
     return card("Receipts", "Newest first", receiptsTable(page.data), pager(page, total));
   };

@@ -7,7 +7,7 @@ import { read } from "../lib/resources.js";
 import { amount } from "../ui/amounts.js";
 import { filters, tenantFilter } from "../ui/filters.js";
 import { requestLink } from "../ui/links.js";
-import { pager, paging } from "../ui/pager.js";
+import { isEmptyList, pager, paging } from "../ui/pager.js";
 import { button, card, empty, heading, loaded, name } from "../ui/parts.js";
 import { remarked, table } from "../ui/table.js";
 
@@ -15,7 +15,7 @@ import { remarked, table } from "../ui/table.js";
 export function running(query) {
   const tenant = chosenTenant(query, administeredTenants());
   const list = (/** @type {List<Running>} */ page) =>
-    page.data.length === 0 && !query.has("after")
+    isEmptyList(page)
       ? empty(
           "Nothing is running",
           "A request is here from when its limits admit it until it ends.",

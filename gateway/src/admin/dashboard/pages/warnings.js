@@ -7,7 +7,7 @@ import { read } from "../lib/resources.js";
 import { filters, tenantFilter } from "../ui/filters.js";
 import { budgetInWords } from "../ui/limits.js";
 import { endUserLink, keyLink, tenantLink } from "../ui/links.js";
-import { pager, paging } from "../ui/pager.js";
+import { isEmptyList, pager, paging } from "../ui/pager.js";
 import { card, empty, heading, loaded, name } from "../ui/parts.js";
 import { remarked, table } from "../ui/table.js";
 
@@ -15,7 +15,7 @@ import { remarked, table } from "../ui/table.js";
 export function warnings(query) {
   const tenant = chosenTenant(query, administeredTenants());
   const list = (/** @type {List<Warning>} */ page) =>
-    page.data.length === 0 && !query.has("after")
+    isEmptyList(page)
       ? empty(
           "No budget has warned",
           "Each does so once a period at its share, and again when all is spent.",

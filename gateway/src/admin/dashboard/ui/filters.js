@@ -5,13 +5,12 @@ import { h } from "../lib/dom.js";
 import { dateAndClock } from "../lib/format.js";
 import { CALENDAR, RECENT } from "../lib/period.js";
 import { current, href, setFilters } from "../lib/route.js";
-import { ZONES, wallClock } from "../lib/zones.js";
+import { DAY_MS, ZONES, wallClock } from "../lib/zones.js";
 import { disclosure, linkButton, notice } from "./parts.js";
 
 const TYPING_PAUSE_MS = 250;
 // A report that ends "now" is this old at most when it is asked for again.
 const NEARLY_NOW_MS = 120_000;
-const DAY_MS = 86_400_000;
 
 let typingTimer = 0;
 

@@ -24,6 +24,12 @@ export function paging(query, size = PAGE_SIZE) {
   return { after: query.get("after"), limit: size };
 }
 
+/**
+ * A later page without rows is not an empty list: it still needs its link to the first page.
+ * @type {(list: List<unknown>) => boolean}
+ */
+export const isEmptyList = ({ data }) => data.length === 0 && !current().query.has("after");
+
 /** @type {(list: List<unknown>, total?: string | null) => Child} */
 export function pager({ data, next }, total) {
   const { query } = current();
