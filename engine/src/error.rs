@@ -37,3 +37,9 @@ impl From<tacho_kernels::Error> for LoadError {
         LoadError(error.to_string())
     }
 }
+
+impl From<tacho_text::Error> for LoadError {
+    fn from(error: tacho_text::Error) -> Self {
+        LoadError(error.to_string())
+    }
+}

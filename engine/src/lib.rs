@@ -14,9 +14,9 @@ mod self_test;
 mod service;
 mod settings;
 mod source;
-mod text;
 
 pub use tacho_kernels as kernels;
+use tacho_text as text;
 
 pub use self::checkpoint::RandomShape;
 pub use self::devices::{AnyDevice, device, unchecked_device};

@@ -8,7 +8,7 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, ObjectRepr, ValueKind};
 use serde_json::Value as Json;
 
-use crate::text::vocabulary::is_escape_mark;
+use crate::vocabulary::is_escape_mark;
 
 /// A list or a map that prints as Python's do, also where MiniJinja prints it by itself, as for `~`.
 #[derive(Debug)]
@@ -38,7 +38,7 @@ pub(super) fn list(items: &[Json]) -> Value {
 }
 
 /// `json.dumps`, with keys in their order, a space after commas and colons, and any letter as it is.
-pub(crate) fn spaced_json(json: &Json) -> String {
+pub fn spaced_json(json: &Json) -> String {
     let style = JsonStyle {
         indent: None,
         item_separator: ", ",

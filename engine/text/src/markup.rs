@@ -8,7 +8,7 @@ pub(super) const THINK: [&str; 2] = ["<think>", "</think>"];
 pub(super) const CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CallStyle {
+pub enum CallStyle {
     /// `{"name", "arguments"}` between tags, anywhere in the reply.
     Tagged,
     /// Objects with a name and arguments as the reply itself, with a semicolon or a comma between them.
@@ -17,13 +17,13 @@ pub(crate) enum CallStyle {
 
 /// What a model writes before and after its reasoning.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct ReasoningTags {
+pub struct ReasoningTags {
     pub open: String,
     pub close: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Piece {
+pub enum Piece {
     Reasoning(String),
     Content(String),
     /// The start of a call of this tool.
@@ -33,7 +33,7 @@ pub(crate) enum Piece {
 }
 
 #[derive(Clone)]
-pub(crate) struct OutputParser {
+pub struct OutputParser {
     /// With the tools' names.
     calls: Option<(CallStyle, Vec<String>)>,
     pub tags: ReasoningTags,

@@ -9,17 +9,17 @@ use std::collections::BTreeMap;
 use minijinja::{Environment, Value as Jinja};
 use serde_json::{Map, Value};
 
-pub(crate) use self::probe::{CallHistory, Reasoning, ToolSupport};
-pub(crate) use self::python::spaced_json;
+pub use self::probe::{CallHistory, Reasoning, ToolSupport};
+pub use self::python::spaced_json;
 use super::Vocabulary;
 use super::markup::CALL;
-use crate::error::{LoadError, Result};
+use crate::error::{Error, Result};
 
 const NAME: &str = "chat template";
 
 /// What a model's files say of its chat templates.
 #[derive(Default)]
-pub(crate) struct TemplateSources {
+pub struct TemplateSources {
     pub default: Option<String>,
     /// The template named `tool_use`, for a chat that has tools.
     pub tool_use: Option<String>,
@@ -27,12 +27,12 @@ pub(crate) struct TemplateSources {
     pub special_tokens: BTreeMap<String, String>,
 }
 
-pub(crate) struct Templates {
+pub struct Templates {
     default: Option<Template>,
     tool_use: Option<Template>,
 }
 
-pub(crate) struct Template {
+pub struct Template {
     renderer: Renderer,
     pub tools: ToolSupport,
     pub reasoning: Reasoning,
@@ -95,9 +95,9 @@ impl Renderer {
             environment.add_global(name.clone(), spelling.clone());
         }
         environment.add_global("documents", ());
-        environment.add_template_owned(NAME, jinja::prepared(source)).map_err(|cause| {
-            LoadError(format!("the model's chat template cannot be read: {cause}"))
-        })?;
+        environment
+            .add_template_owned(NAME, jinja::prepared(source))
+            .map_err(|cause| Error(format!("the model's chat template cannot be read: {cause}")))?;
         Ok(Renderer(environment))
     }
 

@@ -7,7 +7,7 @@ use tokenizers::{
     PreTokenizerWrapper, TokenizerImpl,
 };
 
-use crate::error::{LoadError, Result, refuse};
+use crate::error::{Error, Result, refuse};
 
 /// Models end a turn or a text with these, and their files often name only some of them.
 const EOS_TOKEN_TEXTS: [&str; 5] =
@@ -33,7 +33,7 @@ type Tokenizer = TokenizerImpl<
     DecoderWrapper,
 >;
 
-pub(crate) struct Vocabulary {
+pub struct Vocabulary {
     /// This tokeniser takes a control token's spelling for plain text.
     tokenizer: Tokenizer,
     controls: AhoCorasick,
@@ -53,13 +53,13 @@ pub(crate) struct Vocabulary {
 
 /// A text has at least this many tokens, which is too many.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct TooLong(pub usize);
+pub struct TooLong(pub usize);
 
 impl Vocabulary {
     /// `size` is the number of logits that the model gives.
     pub fn new(json: &[u8], size: usize, end_ids: &[u32], end: Option<&str>) -> Result<Vocabulary> {
         let unreadable = |cause: &dyn std::fmt::Display| {
-            LoadError(format!("the tokeniser cannot be read as BPE: {cause}"))
+            Error(format!("the tokeniser cannot be read as BPE: {cause}"))
         };
         // The library's builder takes a merge apart without checking that it can be.
         let read = std::panic::catch_unwind(|| serde_json::from_slice::<Tokenizer>(json));

@@ -3,8 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::Renderer;
-use crate::text::markup::{CALL, THINK};
-use crate::text::{CallStyle, OutputParser, Piece, ReasoningTags, Vocabulary};
+use crate::markup::{CALL, THINK};
+use crate::{CallStyle, OutputParser, Piece, ReasoningTags, Vocabulary};
 
 /// Texts that no template has of its own.
 const ANSWER: &str = "Answer4f1";
@@ -13,7 +13,7 @@ const TOOLS: [&str; 2] = ["first_4f1", "second_4f1"];
 const VALUES: [&str; 2] = ["One4f1", "Two4f1"];
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Reasoning {
+pub enum Reasoning {
     None,
     Tagged(ReasoningTags),
     /// The template sets reasoning apart in a way that the output parser does not know.
@@ -21,7 +21,7 @@ pub(crate) enum Reasoning {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ToolSupport {
+pub enum ToolSupport {
     /// The template takes no notice of tools.
     None,
     Native {
@@ -34,7 +34,7 @@ pub(crate) enum ToolSupport {
 
 /// What a template does with the calls of an earlier turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CallHistory {
+pub enum CallHistory {
     Rendered,
     /// It refuses a turn with several calls, or drops all but one.
     OnePerTurn,

@@ -1,12 +1,11 @@
 use serde_json::json;
 
 use super::*;
-use crate::load::load;
-use crate::testing::settings;
-use crate::text::{CallStyle, ReasoningTags};
+use crate::{CallStyle, ReasoningTags};
 
 fn template(source: &str) -> Template {
-    let mut vocabulary = load(&settings("llama3")).unwrap().vocabulary;
+    let json = include_bytes!("../../../../tests/checkpoints/llama3/tokenizer.json");
+    let mut vocabulary = Vocabulary::new(json, 1_024, &[], None).unwrap();
     Template::new(source, &BTreeMap::new(), &mut vocabulary).unwrap()
 }
 

@@ -12,20 +12,20 @@ use super::{CallStyle, OutputParser, Vocabulary};
 
 /// llguidance recurses over a schema, along its references and its lists of properties too. With
 /// these limits on what it is given, a stack of this size is many times what it can use.
-pub(crate) const GRAMMAR_STACK_BYTES: usize = 512 << 20;
+pub const GRAMMAR_STACK_BYTES: usize = 512 << 20;
 const MAX_SCHEMA_VALUES: usize = 10_000;
 /// The time that it takes grows faster than the number of an object's properties.
 const MAX_MEMBERS: usize = 1_000;
 const MAX_GRAMMAR_BYTES: usize = 512 << 10;
 
-pub(crate) struct Grammars {
+pub struct Grammars {
     vocabulary: Arc<Vocabulary>,
     /// The factory takes time and memory, so it is built by the first request that needs it.
     factory: OnceLock<Result<ParserFactory, String>>,
 }
 
 /// What a reply may be, after any reasoning.
-pub(crate) struct OutputFormat<'a> {
+pub struct OutputFormat<'a> {
     /// The schema of an answer, which like a tool's is an object. `None` allows any text.
     pub answer: Option<&'a Value>,
     pub tools: &'a [Tool],
@@ -34,7 +34,7 @@ pub(crate) struct OutputFormat<'a> {
     pub may_call_several: bool,
 }
 
-pub(crate) struct Tool {
+pub struct Tool {
     pub name: String,
     pub parameters: Value,
     pub is_strict: bool,
@@ -49,7 +49,7 @@ enum Strictness {
 }
 
 /// One sequence's place in its grammar.
-pub(crate) struct Constraint(Matcher);
+pub struct Constraint(Matcher);
 
 struct Tokens {
     vocabulary: Arc<Vocabulary>,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-pub(crate) struct Detokenizer {
+pub struct Detokenizer {
     stops: Arc<[String]>,
     /// The start of a character whose other bytes are in tokens yet to come.
     unfinished: Vec<u8>,

@@ -1,0 +1,16 @@
+//! Why a model's tokeniser or chat template cannot be used.
+
+/// One message for the operator, which names the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub(crate) String);
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::error::Error(format!($($message)*)))
+    };
+}
+
+pub(crate) use refuse;
