@@ -226,12 +226,15 @@ mod tests {
     fn overflows_no_sum(instructions: Instructions) {
         for &format in Format::VARIANTS.iter().filter(|format| format.is_quantised()) {
             for (byte, activation) in
-                [(0xff, 1.0), (0xff, -1.0), (0x00, 1.0), (0x80, -1.0), (0x7f, 1.0)]
+                [(0xff, 1.0), (0xff, -1.0), (0x00, 1.0), (0x80, -1.0), (0x7f, 1.0), (0x77, 1.0)]
             {
                 let Stored(layout, mut bytes) =
                     random_matrix(&mut Rng::with_seed(1), format, 16, 256);
                 let levels = match format {
                     Format::Q6_K => 0..192,
+                    Format::Q2_K => 0..80,
+                    Format::Q3_K => 0..108,
+                    Format::MXFP4 => 1..17,
                     Format::Q4_K | Format::Q5_K => 16..format.unit().1,
                     Format::Q4_1 | Format::Q5_1 => 4..format.unit().1,
                     _ => 2..format.unit().1,

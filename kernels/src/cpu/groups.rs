@@ -38,6 +38,7 @@ impl<const N: usize> Groups<'_, N> {
         bits -> Bits = join_bits(Simd::load_bits);
         i8_twice -> Bits = join_bits(Simd::load_i8_twice);
         u8 -> Floats = join_floats(Simd::load_u8);
+        mxfp4_scales -> Floats = join_floats(Simd::load_mxfp4_scales);
         f16 -> Floats = join_floats(Simd::load_f16);
         bf16 -> Floats = join_floats(Simd::load_bf16);
         f32 -> Floats = join_floats(load_f32);

@@ -43,7 +43,7 @@ pub(super) struct Bytes {
     /// Minus eight times the sum of the values: what makes up for weights that are stored 8 too high.
     pub offset: f32,
     /// The like for Q6_K, whose weights are 32 too high, for each half of the block. It is in levels,
-    /// as two 16-bit sums that may have wrapped: of each four's first two, and of its last two.
+    /// as two 16-bit sums, which never wrap: of each four's first two, and of its last two.
     pub half_offsets: [[u8; 4]; 2],
 }
 

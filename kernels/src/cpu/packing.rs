@@ -11,6 +11,11 @@
 //! | Q4_1, Q5_1 | scales, floors | the same |
 //! | Q4_K, Q5_K | scales, floors | factors; and the same |
 //! | Q6_K | scales | factors; 4 × 32 pairs of nibbles; 2 × 32 bytes of top bits |
+//! | Q2_K | scales, floors | factors; 2 × 32 bytes of four levels |
+//! | Q3_K | scales | the same; then 32 bytes of third bits |
+//! | IQ4_NL | scales | 4 × 32 pairs of nibbles |
+//! | IQ4_XS | scales | one factor of each row; and the same |
+//! | MXFP4 | | exponents; and the same |
 
 use super::simd::LANES;
 use crate::formats::{self, BLOCK, Block, Format, Layout};
@@ -30,13 +35,17 @@ impl Unit {
             Format::F32 => (0, 1, 256, LANES),
             Format::F16 | Format::BF16 => (0, 1, 128, LANES),
             Format::Q8_0 => (16, 1, 256, BLOCK),
-            Format::Q4_0 => (16, 1, 128, BLOCK),
+            Format::Q4_0 | Format::IQ4_NL => (16, 1, 128, BLOCK),
             Format::Q5_0 => (16, 1, 160, BLOCK),
             Format::Q4_1 => (32, 1, 128, BLOCK),
             Format::Q5_1 => (32, 1, 160, BLOCK),
             Format::Q4_K => (32, 8, 144, 8 * BLOCK),
             Format::Q5_K => (32, 8, 176, 8 * BLOCK),
             Format::Q6_K => (16, 8, 208, 8 * BLOCK),
+            Format::Q2_K => (32, 8, 80, 8 * BLOCK),
+            Format::Q3_K => (16, 8, 112, 8 * BLOCK),
+            Format::IQ4_XS => (16, 8, 136, 8 * BLOCK),
+            Format::MXFP4 => (0, 1, 136, BLOCK),
         };
         Unit { head_bytes, blocks, block_bytes, weights }
     }
@@ -75,10 +84,11 @@ pub(super) fn pack(format: Format, row: &[u8], lane: usize, group: &mut [u8]) {
     }
 }
 
-fn pack_block(format: Format, block: &Block, lane: usize, mut bytes: &mut [u8]) {
-    if Unit::of(format).blocks > 1 {
-        [bytes[lane], bytes[LANES + lane]] = block.factors;
-        bytes = &mut bytes[2 * LANES..];
+fn pack_block(format: Format, block: &Block, lane: usize, bytes: &mut [u8]) {
+    // The levels come in whole vectors, so what is left over is the factors.
+    let (factors, bytes) = bytes.split_at_mut(bytes.len() % (4 * LANES));
+    for (all, factor) in factors.chunks_exact_mut(LANES).zip(block.factors) {
+        all[lane] = factor;
     }
     let fours: [u32; 8] =
         std::array::from_fn(|at| u32::from_le_bytes(block.levels.as_chunks().0[at]));
@@ -92,6 +102,10 @@ fn pack_block(format: Format, block: &Block, lane: usize, mut bytes: &mut [u8]) 
                 let [a, b, c, d] = fours[number].to_le_bytes();
                 u32::from_le_bytes([a, c, b, d])
             }
+            (Format::Q2_K | Format::Q3_K, 0..2) => {
+                (0..4).map(|at| field(number * 4 + at, 0, 3, 2 * at)).sum()
+            }
+            (Format::Q3_K, _) => (0..8).map(|at| field(at, 2, 1, at)).sum(),
             (_, 0..4) => field(number, 0, 15, 0) | field(number + 4, 0, 15, 4),
             (Format::Q6_K, _) => (0..4).map(|at| field((number - 4) * 4 + at, 4, 3, 2 * at)).sum(),
             _ => (0..8).map(|at| field(at, 4, 1, at)).sum(),

@@ -5,7 +5,11 @@ use std::array::from_fn;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{BLOCK, Format};
+use super::{BLOCK, Format, MXFP4_VALUES, mxfp4_scale};
+
+/// The value of each level of IQ4_NL and IQ4_XS.
+pub(crate) const IQ4_VALUES: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
 /// One block of any quantised format, with a byte for each weight.
 #[derive(Clone, Copy, Default)]
@@ -13,9 +17,15 @@ pub(crate) struct Block {
     /// Signed in Q8_0, and unsigned in the others.
     pub levels: [u8; BLOCK],
     pub scale: f16,
-    /// In Q4_1, Q5_1, Q4_K and Q5_K, what `factors[1]` is multiplied by to give the amount taken off each weight.
+    /// Times its factor, this is taken off each weight.
     pub floor: f16,
-    /// In those formats, the first factor multiplies the scale. In Q6_K each does, signed, for half the block.
+    /// | Format | Factors |
+    /// |---|---|
+    /// | Q4_1, Q5_1, Q4_K, Q5_K | The scale's, then the floor's |
+    /// | Q3_K, Q6_K | The scale's for each half of the block, signed |
+    /// | Q2_K | For each half, the scale's in the low nibble and the floor's in the high one |
+    /// | IQ4_XS | The scale's, 32 too high |
+    /// | MXFP4 | The exponent, which takes the place of the scale |
     pub factors: [u8; 2],
 }
 
@@ -58,9 +68,11 @@ pub(crate) fn block(format: Format, row: &[u8], number: usize) -> Block {
     };
     let low_bits =
         |at: usize| bytes_at(at + part / 2 * 32).map(|byte| (byte >> (part % 2 * 4)) & 15);
+    let two_bits =
+        |at: usize| bytes_at(at + part / 4 * 32).map(|byte| (byte >> (part % 4 * 2)) & 3);
     match format {
         Format::Q8_0 => plain(bytes_at(2)),
-        Format::Q4_0 => plain(nibbles_at(2)),
+        Format::Q4_0 | Format::IQ4_NL => plain(nibbles_at(2)),
         Format::Q5_0 => plain(five_bits_at(2)),
         Format::Q4_1 => Block { floor: -half_at(2), factors: [1, 1], ..plain(nibbles_at(4)) },
         Format::Q5_1 => Block { floor: -half_at(2), factors: [1, 1], ..plain(five_bits_at(4)) },
@@ -84,6 +96,28 @@ pub(crate) fn block(format: Format, row: &[u8], number: usize) -> Block {
                 ..Block::default()
             }
         }
+        Format::Q2_K => Block {
+            levels: two_bits(16),
+            scale: half_at(80),
+            floor: half_at(82),
+            factors: [unit[part * 2], unit[part * 2 + 1]],
+        },
+        Format::Q3_K => {
+            let low = two_bits(32);
+            let high = bytes_at(0);
+            Block {
+                levels: from_fn(|i| low[i] | ((high[i] >> part) & 1) << 2),
+                scale: half_at(108),
+                factors: from_fn(|half| q3_k_factor(&unit[96..108], part * 2 + half)),
+                ..Block::default()
+            }
+        }
+        Format::IQ4_XS => {
+            let low = (unit[4 + part / 2] >> (part % 2 * 4)) & 15;
+            let high = (unit[2 + part / 4] >> (part % 4 * 2)) & 3;
+            Block { factors: [low | high << 4, 0], ..plain(nibbles_at(8 + part * 16)) }
+        }
+        Format::MXFP4 => Block { levels: nibbles_at(1), factors: [unit[0], 0], ..Block::default() },
         Format::F32 | Format::F16 | Format::BF16 => unreachable!("{format} has no blocks"),
     }
 }
@@ -96,19 +130,33 @@ fn six_bit_factors(packed: &[u8], part: usize) -> [u8; 2] {
     })
 }
 
+/// Sixteen numbers of six bits, each 32 too high: eight bytes of their low nibbles, then four of their top bits.
+fn q3_k_factor(packed: &[u8], number: usize) -> u8 {
+    let low = (packed[number % 8] >> (number / 8 * 4)) & 15;
+    let high = (packed[8 + number % 4] >> (number / 4 * 2)) & 3;
+    (low | high << 4).wrapping_sub(32)
+}
+
 impl Block {
     fn values(&self, format: Format) -> [f32; BLOCK] {
         let scale = self.scale.to_f32();
         let floor = self.floor.to_f32();
         from_fn(|i| {
             let level = f32::from(self.levels[i]);
+            let among = |values: &[i8; 16]| f32::from(values[usize::from(self.levels[i])]);
+            let of_half = self.factors[i / 16];
             match format {
                 Format::Q8_0 => scale * f32::from(self.levels[i].cast_signed()),
                 Format::Q4_0 => scale * (level - 8.0),
                 Format::Q5_0 => scale * (level - 16.0),
-                Format::Q6_K => {
-                    scale * f32::from(self.factors[i / 16].cast_signed()) * (level - 32.0)
+                Format::Q6_K => scale * f32::from(of_half.cast_signed()) * (level - 32.0),
+                Format::Q3_K => scale * f32::from(of_half.cast_signed()) * (level - 4.0),
+                Format::Q2_K => {
+                    scale * f32::from(of_half & 15) * level - floor * f32::from(of_half >> 4)
                 }
+                Format::IQ4_NL => scale * among(&IQ4_VALUES),
+                Format::IQ4_XS => scale * (f32::from(self.factors[0]) - 32.0) * among(&IQ4_VALUES),
+                Format::MXFP4 => mxfp4_scale(self.factors[0]) * among(&MXFP4_VALUES),
                 _ => {
                     scale * f32::from(self.factors[0]) * level - floor * f32::from(self.factors[1])
                 }

@@ -2,13 +2,18 @@
 
 mod decode;
 mod encode;
+mod mxfp4;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::ops::Range;
 
 pub use self::decode::decode;
-pub(crate) use self::decode::{Block, block};
+pub(crate) use self::decode::{Block, IQ4_VALUES, block};
 pub use self::encode::{Quantised, encode};
+pub use self::mxfp4::mxfp4_from_safetensors;
+pub(crate) use self::mxfp4::{MXFP4_VALUES, mxfp4_scale};
 
 /// The weights that share a scale.
 pub const BLOCK: usize = 32;
@@ -28,6 +33,11 @@ pub enum Format {
     Q4_K,
     Q5_K,
     Q6_K,
+    Q2_K,
+    Q3_K,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
 }
 
 /// A matrix that is read piece by piece, so that it need never be in memory twice.
@@ -63,6 +73,11 @@ impl Format {
             Format::Q4_K => (256, 144),
             Format::Q5_K => (256, 176),
             Format::Q6_K => (256, 210),
+            Format::Q2_K => (256, 84),
+            Format::Q3_K => (256, 110),
+            Format::IQ4_NL => (32, 18),
+            Format::IQ4_XS => (256, 136),
+            Format::MXFP4 => (32, 17),
         }
     }
 

@@ -50,6 +50,8 @@ impl<const VNNI: bool> LaneWise for Avx2<VNNI> {
     type Floats = __m256;
     type Bits = __m256i;
 
+    const I8_OFFSET: u8 = if VNNI { 128 } else { 0 };
+
     operations! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
@@ -63,12 +65,23 @@ impl<const VNNI: bool> LaneWise for Avx2<VNNI> {
             _mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed()))
         }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn look_up_u8(table: &[u8; 16], indices: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
         fn spread_i8(bits: __m256i) -> [__m256i; 2] {
             [_mm256_slli_epi16::<8>(bits), _mm256_and_si256(bits, _mm256_set1_epi16(-256))]
         }
         fn dot_u8(unsigned: __m256i, signed: __m256i) -> __m256i { _mm256_maddubs_epi16(unsigned, signed) }
         fn add_dot_i16(sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
             if VNNI { _mm256_dpwssd_epi32(sums, a, b) } else { _mm256_add_epi32(sums, _mm256_madd_epi16(a, b)) }
+        }
+        fn add_dot_i8(sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
+            if VNNI {
+                return _mm256_dpbusd_epi32(sums, weights, inputs);
+            }
+            // With an offset, two products would overflow 16 bits. So the weights' signs move to the inputs.
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
         }
         fn add_i16(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
         fn add_dot_u8(sums: __m256i, unsigned: __m256i, signed: __m256i) -> Option<__m256i> {
@@ -88,6 +101,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn load_u8(bytes: &[u8; 8]) -> __m256 {
             _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*bytes))))
+        }
+        fn load_mxfp4_scales(exponents: &[u8; 8]) -> __m256 {
+            let exponents = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*exponents)));
+            let normal = _mm256_slli_epi32::<23>(_mm256_sub_epi32(exponents, _mm256_set1_epi32(1)));
+            let subnormal = _mm256_slli_epi32::<21>(_mm256_add_epi32(exponents, _mm256_set1_epi32(1)));
+            _mm256_castsi256_ps(_mm256_max_epi32(normal, subnormal))
         }
         fn narrow_f16(floats: __m256) -> [u8; 16] {
             transmute::<__m128i, [u8; 16]>(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(floats))

@@ -29,6 +29,8 @@ impl LaneWise for Avx512 {
     type Floats = __m512;
     type Bits = __m512i;
 
+    const I8_OFFSET: u8 = 128;
+
     operations! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
@@ -42,11 +44,17 @@ impl LaneWise for Avx512 {
             _mm512_and_si512(shifted, _mm512_set1_epi8(mask.cast_signed()))
         }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn look_up_u8(table: &[u8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
         fn spread_i8(bits: __m512i) -> [__m512i; 2] {
             [_mm512_slli_epi16::<8>(bits), _mm512_and_si512(bits, _mm512_set1_epi16(-256))]
         }
         fn dot_u8(unsigned: __m512i, signed: __m512i) -> __m512i { _mm512_maddubs_epi16(unsigned, signed) }
         fn add_dot_i16(sums: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sums, a, b) }
+        fn add_dot_i8(sums: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sums, weights, inputs)
+        }
         fn add_i16(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi16(a, b) }
         fn add_dot_u8(sums: __m512i, unsigned: __m512i, signed: __m512i) -> Option<__m512i> {
             Some(_mm512_dpbusd_epi32(sums, unsigned, signed))

@@ -23,6 +23,8 @@ impl LaneWise for Doubled {
     type Floats = Floats;
     type Bits = Bits;
 
+    const I8_OFFSET: u8 = 128;
+
     on_each_half! {
         fn add(a: Floats, b: Floats) -> Floats;
         fn mul(a: Floats, b: Floats) -> Floats;
@@ -46,8 +48,16 @@ impl LaneWise for Doubled {
         bits.map(|half| Portable.field_u8(half, right, mask))
     }
 
+    fn look_up_u8(self, table: &[u8; 16], indices: Bits) -> Bits {
+        indices.map(|half| Portable.look_up_u8(table, half))
+    }
+
     fn spread_i8(self, bits: Bits) -> [Bits; 2] {
         from_fn(|byte| bits.map(|half| Portable.spread_i8(half)[byte]))
+    }
+
+    fn add_dot_i8(self, sums: Bits, weights: Bits, inputs: Bits) -> Bits {
+        self.add_dot_u8(sums, weights, inputs).unwrap()
     }
 
     fn add_dot_u8(self, sums: Bits, unsigned: Bits, signed: Bits) -> Option<Bits> {

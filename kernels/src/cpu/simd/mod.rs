@@ -49,6 +49,9 @@ pub(super) trait LaneWise: Copy {
     type Floats: Copy;
     type Bits: Copy;
 
+    /// How much too high `add_dot_i8` takes its weights: 128 where the instruction needs them unsigned, or else 0.
+    const I8_OFFSET: u8 = 0;
+
     fn splat(self, value: f32) -> Self::Floats;
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -59,6 +62,8 @@ pub(super) trait LaneWise: Copy {
     /// not be bits that were shifted in.
     fn field_u8(self, bits: Self::Bits, right: i32, mask: u8) -> Self::Bits;
     fn or(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Replaces each byte, which must be below 16, with that entry of the table.
+    fn look_up_u8(self, table: &[u8; 16], indices: Self::Bits) -> Self::Bits;
     /// The low byte of each 16 bits, and then the high one, each as the high byte of 16.
     fn spread_i8(self, bits: Self::Bits) -> [Self::Bits; 2];
     /// Multiplies unsigned by signed bytes, and adds neighbours into 16 bits, which must hold them.
@@ -75,6 +80,8 @@ pub(super) trait LaneWise: Copy {
     ) -> Self::Bits {
         self.add_dot_i16(sums, a, self.splat_4(pairs[AT]))
     }
+    /// Multiplies signed bytes, and adds each four to their 32-bit sum. No input may be -128.
+    fn add_dot_i8(self, sums: Self::Bits, weights: Self::Bits, inputs: Self::Bits) -> Self::Bits;
     /// The sum wraps.
     fn add_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
     /// Multiplies unsigned by signed bytes, and adds each four to their 32-bit sum, if one instruction does that.
@@ -102,6 +109,8 @@ pub(super) trait Simd: LaneWise {
     fn load_f16(self, bytes: &[u8; 16]) -> Self::Floats;
     fn load_bf16(self, bytes: &[u8; 16]) -> Self::Floats;
     fn load_u8(self, bytes: &[u8; 8]) -> Self::Floats;
+    /// As [`mxfp4_scale`](crate::formats::mxfp4_scale) gives them.
+    fn load_mxfp4_scales(self, exponents: &[u8; 8]) -> Self::Floats;
     fn narrow_f16(self, floats: Self::Floats) -> [u8; 16];
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{LaneWise, Lanes, Simd};
+use crate::formats::mxfp4_scale;
 
 #[derive(Clone, Copy)]
 pub(super) struct Portable;
@@ -33,6 +34,7 @@ impl LaneWise for Portable {
             bits.map(|byte| (if right < 0 { byte << -right } else { byte >> right }) & mask)
         }
         fn or(a: Bits, b: Bits) -> Bits { from_fn(|i| a[i] | b[i]) }
+        fn look_up_u8(table: &[u8; 16], indices: Bits) -> Bits { indices.map(|index| table[usize::from(index & 15)]) }
         fn spread_i8(bits: Bits) -> [Bits; 2] {
             [joined(|i| (short(&bits, i) << 8).to_le_bytes()), joined(|i| (short(&bits, i) & -256).to_le_bytes())]
         }
@@ -51,6 +53,13 @@ impl LaneWise for Portable {
                 long(&sums, i).wrapping_add(dot).to_le_bytes()
             })
         }
+        fn add_dot_i8(sums: Bits, weights: Bits, inputs: Bits) -> Bits {
+            let pairs = joined(|i| {
+                let a = short(&weights, i); let b = short(&inputs, i);
+                ((a << 8 >> 8) * (b << 8 >> 8)).wrapping_add((a >> 8) * (b >> 8)).to_le_bytes()
+            });
+            Portable.add_dot_i16(sums, pairs, Portable.splat_4([1, 0, 1, 0]))
+        }
         fn add_i16(a: Bits, b: Bits) -> Bits { joined(|i| short(&a, i).wrapping_add(short(&b, i)).to_le_bytes()) }
     }
 }
@@ -64,6 +73,7 @@ impl Simd for Portable {
             from_fn(|i| f32::from_bits(u32::from(short(bytes, i).cast_unsigned()) << 16))
         }
         fn load_u8(bytes: &[u8; 8]) -> Lanes { bytes.map(f32::from) }
+        fn load_mxfp4_scales(exponents: &[u8; 8]) -> Lanes { exponents.map(mxfp4_scale) }
         fn narrow_f16(floats: Lanes) -> [u8; 16] { joined(|i| f16::from_f32(floats[i]).to_le_bytes()) }
         fn sub(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] - b[i]) }
         fn div(a: Lanes, b: Lanes) -> Lanes { from_fn(|i| a[i] / b[i]) }
