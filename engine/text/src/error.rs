@@ -6,11 +6,3 @@
 pub struct Error(pub(crate) String);
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
-
-macro_rules! refuse {
-    ($($message:tt)*) => {
-        return Err($crate::error::Error(format!($($message)*)))
-    };
-}
-
-pub(crate) use refuse;

@@ -5,6 +5,7 @@ mod error;
 mod grammar;
 mod markup;
 mod template;
+mod tokenizer;
 mod vocabulary;
 
 pub use self::detokenizer::Detokenizer;
@@ -14,4 +15,8 @@ pub use self::markup::{CallStyle, OutputParser, Piece, ReasoningTags};
 pub use self::template::{
     CallHistory, Reasoning, Template, TemplateSources, Templates, ToolSupport, spaced_json,
 };
+pub use self::tokenizer::gguf::GgufMetadata;
 pub use self::vocabulary::{TooLong, Vocabulary};
+
+#[cfg(test)]
+mod testing;

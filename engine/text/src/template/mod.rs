@@ -65,9 +65,9 @@ impl Template {
     ) -> Result<Template> {
         let renderer = Renderer::new(source, special_tokens)?;
         let reasoning = probe::reasoning(&renderer, source, vocabulary);
-        vocabulary.add_markers(&CALL);
+        vocabulary.add_history_markers(&CALL);
         if let Some(tags) = reasoning.tags() {
-            vocabulary.add_markers(&[&tags.open, &tags.close]);
+            vocabulary.add_history_markers(&[&tags.open, &tags.close]);
         }
         let tools = probe::tool_support(&renderer, &reasoning, vocabulary);
         Ok(Template { renderer, tools, reasoning })

@@ -64,7 +64,7 @@ pub(super) fn reasoning(renderer: &Renderer, source: &str, vocabulary: &Vocabula
             }
         }
         // Many templates leave earlier reasoning out, and some never mention it.
-        _ if THINK.iter().any(|tag| source.contains(tag) || vocabulary.is_one_token(tag)) => {
+        _ if THINK.iter().any(|tag| source.contains(tag) || vocabulary.is_added_token(tag)) => {
             Reasoning::Tagged(ReasoningTags::think())
         }
         _ => Reasoning::None,
