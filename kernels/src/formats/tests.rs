@@ -6,7 +6,7 @@ use strum::VariantArray;
 
 use super::*;
 
-/// The weights in each file that `fixtures/formats/make.py` writes.
+/// The weights in each file that `fixtures/formats/dequantise.py` writes.
 const FIXTURE_WEIGHTS: usize = 512;
 
 #[test]
