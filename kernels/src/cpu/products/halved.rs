@@ -40,7 +40,6 @@ impl<const BITS: u8> Packed for Halved<BITS> {
         (levels::<S, N, BITS>(simd, block.after(16)), factors, scale)
     }
 
-    /// A half's sums may wrap on the way, but once its offset is in they fit 16 bits.
     #[inline(always)]
     fn add_product<S: LaneWise>(
         simd: S,
@@ -48,15 +47,8 @@ impl<const BITS: u8> Packed for Halved<BITS> {
         input: &Bytes,
         sum: S::Floats,
     ) -> S::Floats {
-        let mut total = simd.splat_4([0; 4]);
-        for (half, factor) in factors.iter().enumerate() {
-            let pairs = simd.add_i16(
-                pairs(simd, levels, input, half * 4..half * 4 + 4),
-                simd.splat_4(input.half_offsets[half]),
-            );
-            total = simd.add_dot_i16(total, pairs, *factor);
-        }
-        simd.mul_add(simd.float_i32(total), simd.mul(*scale, simd.splat(input.scale)), sum)
+        let total = dot_with_factors(simd, levels, factors, input, &input.half_offsets);
+        simd.mul_add(total, simd.mul(*scale, simd.splat(input.scale)), sum)
     }
 }
 
@@ -90,18 +82,50 @@ impl Packed for HalvedWithFloors {
         input: &Bytes,
         sum: S::Floats,
     ) -> S::Floats {
-        let mut total = simd.splat_4([0; 4]);
+        let total =
+            dot_with_factors(simd, &weights.levels, &weights.scale_factors, input, &[[0; 4]; 2]);
         let mut floors = simd.splat_4([0; 4]);
         for half in 0..2 {
-            let pairs = pairs(simd, &weights.levels, input, half * 4..half * 4 + 4);
-            total = simd.add_dot_i16(total, pairs, weights.scale_factors[half]);
             let offsets = simd.splat_4(input.half_offsets[half]);
             floors = simd.add_dot_i16(floors, offsets, weights.floor_factors[half]);
         }
         let floors = simd.mul(simd.float_i32(floors), weights.floor);
-        let product = simd.mul_add(simd.float_i32(total), weights.scale, floors);
+        let product = simd.mul_add(total, weights.scale, floors);
         simd.mul_add(product, simd.splat(input.scale), sum)
     }
+}
+
+/// The sum over both halves of the half's factor times its dot product, to which its two offsets are added first.
+#[inline(always)]
+fn dot_with_factors<S: LaneWise>(
+    simd: S,
+    levels: &Levels<S>,
+    factors: &[S::Bits; 2],
+    input: &Bytes,
+    offsets: &[[u8; 4]; 2],
+) -> S::Floats {
+    let zero = simd.splat_4([0; 4]);
+    if S::HAS_SIGNED_DOT {
+        let mut total = simd.splat(0.0);
+        for (half, &[a, b, c, d]) in offsets.iter().enumerate() {
+            let offset =
+                i32::from(i16::from_le_bytes([a, b])) + i32::from(i16::from_le_bytes([c, d]));
+            let mut dot = simd.splat_4(offset.to_le_bytes());
+            for (levels, four) in levels.iter().zip(&input.levels).skip(half * 4).take(4) {
+                dot = simd.add_dot_i8(dot, *levels, simd.splat_4(*four));
+            }
+            let factor = simd.add_dot_i16(zero, factors[half], simd.splat_4([1, 0, 0, 0]));
+            total = simd.mul_add(simd.float_i32(dot), simd.float_i32(factor), total);
+        }
+        return total;
+    }
+    let mut total = zero;
+    for (half, factor) in factors.iter().enumerate() {
+        // A half's sums may wrap on the way, but once its offsets are in they fit 16 bits.
+        let pairs = pairs(simd, levels, input, half * 4..half * 4 + 4);
+        total = simd.add_dot_i16(total, simd.add_i16(pairs, simd.splat_4(offsets[half])), *factor);
+    }
+    simd.float_i32(total)
 }
 
 /// The four bits from `first_bit` on of each 16, times 256.

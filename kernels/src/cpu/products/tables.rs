@@ -47,8 +47,8 @@ impl<const HAS_FACTORS: bool> Packed for NonLinear<HAS_FACTORS> {
         // The offset is made up for in integers, so that the results are the same with one and without.
         if S::I8_OFFSET != 0 {
             let times = simd.splat_4([S::I8_OFFSET / 32, 0, S::I8_OFFSET / 32, 0]);
-            for offsets in input.half_offsets {
-                total = simd.add_dot_i16(total, simd.splat_4(offsets), times);
+            for offsets in &input.half_offsets {
+                total = simd.add_dot_i16(total, simd.splat_4(*offsets), times);
             }
         }
         for (values, four) in values.iter().zip(&input.levels) {

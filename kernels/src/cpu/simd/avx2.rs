@@ -4,7 +4,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Kernel, LaneWise, Lanes, Simd};
+use super::{Kernel, LaneWise, Lanes, Simd, operations};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Avx2<const VNNI: bool>(());
@@ -32,19 +32,6 @@ impl Avx2<false> {
         unsafe { enabled(self, kernel) }
     }
 }
-
-macro_rules! operations {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($argument: $type),*) -> $output {
-            // SAFETY: `self` exists only where the instructions do, and each load is of an array
-            // of just its size.
-            unsafe { $body }
-        }
-    )*};
-}
-
-pub(super) use operations;
 
 impl<const VNNI: bool> LaneWise for Avx2<VNNI> {
     type Floats = __m256;

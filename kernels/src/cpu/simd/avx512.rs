@@ -4,8 +4,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::avx2::{Avx2, operations};
-use super::{Joined, Kernel, LaneWise, Lanes, Pairs};
+use super::avx2::Avx2;
+use super::{Joined, Kernel, LaneWise, Lanes, Pairs, operations};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Avx512(Avx2<true>);

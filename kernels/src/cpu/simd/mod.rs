@@ -9,7 +9,14 @@ mod avx2;
 mod avx512;
 #[cfg(test)]
 mod doubled;
+mod instructions;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+#[cfg(test)]
+mod tests;
+
+pub use self::instructions::Instructions;
 
 pub(super) const LANES: usize = 8;
 
@@ -18,16 +25,21 @@ pub(super) type Lanes = [f32; LANES];
 /// 32 integers of 16 bits.
 pub(super) type Pairs = [[u8; 4]; 16];
 
-/// A set of instructions that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub struct Instructions {
-    #[cfg(target_arch = "x86_64")]
-    avx2: Option<avx2::Avx2<false>>,
-    #[cfg(target_arch = "x86_64")]
-    avx512: Option<avx512::Avx512>,
-    #[cfg(test)]
-    is_doubled: bool,
+/// Defines operations whose bodies are intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! operations {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $output {
+            // SAFETY: `self` exists only where the instructions do, and each load is of an array
+            // of just its size.
+            unsafe { $body }
+        }
+    )*};
 }
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use operations;
 
 pub(super) trait Kernel: Sized {
     type Output;
@@ -36,6 +48,7 @@ pub(super) trait Kernel: Sized {
 
     /// Where there are vectors of 16 lanes as well.
     #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only AVX-512 has them"))]
     fn run_wide<W: Joined<2>>(self, wide: W) -> Self::Output {
         self.run(wide.part())
     }
@@ -51,6 +64,8 @@ pub(super) trait LaneWise: Copy {
 
     /// How much too high `add_dot_i8` takes its weights: 128 where the instruction needs them unsigned, or else 0.
     const I8_OFFSET: u8 = 0;
+    /// Whether `add_dot_i8` is one instruction, which takes any signed bytes, and so the best way to multiply.
+    const HAS_SIGNED_DOT: bool = false;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -66,7 +81,7 @@ pub(super) trait LaneWise: Copy {
     fn look_up_u8(self, table: &[u8; 16], indices: Self::Bits) -> Self::Bits;
     /// The low byte of each 16 bits, and then the high one, each as the high byte of 16.
     fn spread_i8(self, bits: Self::Bits) -> [Self::Bits; 2];
-    /// Multiplies unsigned by signed bytes, and adds neighbours into 16 bits, which must hold them.
+    /// Multiplies bytes from 0 to 127 by signed ones, and adds neighbours into 16 bits, which must hold them.
     fn dot_u8(self, unsigned: Self::Bits, signed: Self::Bits) -> Self::Bits;
     /// Multiplies, and adds each two neighbours to their 32-bit sum.
     fn add_dot_i16(self, sums: Self::Bits, a: Self::Bits, b: Self::Bits) -> Self::Bits;
@@ -80,11 +95,12 @@ pub(super) trait LaneWise: Copy {
     ) -> Self::Bits {
         self.add_dot_i16(sums, a, self.splat_4(pairs[AT]))
     }
-    /// Multiplies signed bytes, and adds each four to their 32-bit sum. No input may be -128.
+    /// Multiplies signed bytes, and adds each four to their 32-bit sum. No input may be -128, unless
+    /// `HAS_SIGNED_DOT`.
     fn add_dot_i8(self, sums: Self::Bits, weights: Self::Bits, inputs: Self::Bits) -> Self::Bits;
     /// The sum wraps.
     fn add_i16(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
-    /// Multiplies unsigned by signed bytes, and adds each four to their 32-bit sum, if one instruction does that.
+    /// Multiplies as `dot_u8` does, and adds each four to their 32-bit sum, if one instruction does that.
     #[inline(always)]
     fn add_dot_u8(self, _sums: Self::Bits, _: Self::Bits, _: Self::Bits) -> Option<Self::Bits> {
         None
@@ -192,62 +208,5 @@ impl<S: Simd> Joined<1> for S {
     #[inline(always)]
     fn all_lanes(self, floats: S::Floats) -> [Lanes; 1] {
         [self.lanes(floats)]
-    }
-}
-
-impl Instructions {
-    /// What the compiler makes of plain loops, for any processor.
-    pub const PORTABLE: Instructions = Instructions {
-        #[cfg(target_arch = "x86_64")]
-        avx2: None,
-        #[cfg(target_arch = "x86_64")]
-        avx512: None,
-        #[cfg(test)]
-        is_doubled: false,
-    };
-
-    #[cfg(test)]
-    pub(crate) const DOUBLED: Instructions = Instructions { is_doubled: true, ..Self::PORTABLE };
-
-    pub fn best() -> Instructions {
-        Instructions {
-            #[cfg(target_arch = "x86_64")]
-            avx2: avx2::Avx2::detect(),
-            #[cfg(target_arch = "x86_64")]
-            avx512: avx512::Avx512::detect(),
-            #[cfg(test)]
-            is_doubled: false,
-        }
-    }
-
-    /// Leaves out AVX-512, so that one processor can test what an older one runs.
-    #[cfg(test)]
-    pub(crate) fn without_avx512(self) -> Instructions {
-        #[cfg(target_arch = "x86_64")]
-        return Instructions { avx512: None, ..self };
-        #[cfg(not(target_arch = "x86_64"))]
-        self
-    }
-
-    pub fn name(self) -> &'static str {
-        #[cfg(target_arch = "x86_64")]
-        if self.avx2.is_some() {
-            return if self.avx512.is_some() { "AVX-512" } else { "AVX2" };
-        }
-        "portable"
-    }
-
-    pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx512) = self.avx512 {
-            return avx512.run(kernel);
-        } else if let Some(avx2) = self.avx2 {
-            return avx2.run(kernel);
-        }
-        #[cfg(test)]
-        if self.is_doubled {
-            return kernel.run_wide(doubled::Doubled);
-        }
-        kernel.run(portable::Portable)
     }
 }
