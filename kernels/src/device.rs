@@ -1,11 +1,9 @@
 //! What a model needs of the hardware that runs it.
 
-use std::sync::Arc;
-
 use crate::formats::{Format, Layout, Rows};
-
-/// The tokens in one page of keys and values.
-pub const PAGE_TOKENS: usize = 16;
+use crate::{
+    Attention, Batch, DeltaRule, Epilogue, Experts, Heads, Norm, Recurrence, RowIndex, StateCopy,
+};
 
 /// On the CPU, no operation lets one token's result depend on which others are in the batch, not even
 /// in its last bit. That is what makes output the same alone or batched, cached or cold. A GPU chooses
@@ -18,12 +16,16 @@ pub trait Device: Send + 'static {
     type Vector: Send;
     /// A row of activations for each token.
     type Buffer: Send;
-    /// The pages of keys and values, for every layer.
+    /// The pages of keys and values, for the layers of one shape.
     type Cache: Send;
+    /// Slots that each hold a sequence's state in every recurrent layer.
+    type States: Send;
 
     /// Whether it has memory of its own, which nothing else on the machine is likely to want.
     const IS_DEDICATED: bool = false;
     const MAX_HEAD_SIZE: usize = Attention::MAX_HEAD_SIZE;
+    /// Whether it runs more than Llama's layers. If not, any other fails with [`Error::Unsupported`].
+    const RUNS_EVERY_LAYER: bool = true;
 
     fn name(&self) -> String;
 
@@ -44,8 +46,31 @@ pub trait Device: Send + 'static {
 
     fn cache(&mut self, attention: &Attention, pages: usize) -> Result<Self::Cache, Error>;
 
+    fn states(&mut self, recurrence: &Recurrence, slots: usize) -> Result<Self::States, Error>;
+
+    fn copy_state(&mut self, states: &mut Self::States, copy: StateCopy);
+
     /// Starts a step, all of which must have this batch: `output` becomes the table's rows for its tokens.
     fn embed(&mut self, table: &Self::Matrix, batch: &Batch, output: &mut Self::Buffer);
+
+    /// Adds `scale` times a row of the table to each token's row.
+    fn add_rows(
+        &mut self,
+        table: &Self::Matrix,
+        rows: (RowIndex, &Batch),
+        scale: f32,
+        output: &mut Self::Buffer,
+    );
+
+    /// Adds `scale` times the input to the output.
+    fn add(&mut self, input: &Self::Buffer, scale: f32, output: &mut Self::Buffer);
+
+    fn copy(&mut self, input: &Self::Buffer, output: &mut Self::Buffer);
+
+    fn scale(&mut self, buffer: &mut Self::Buffer, factor: f32);
+
+    /// The only operation that takes a LayerNorm.
+    fn normalise(&mut self, buffer: &mut Self::Buffer, norm: &Norm<Self::Vector>);
 
     /// Multiplies each row of `input`, normalised first if there is a `norm`, by the matrix's rows.
     fn matmul(
@@ -57,16 +82,38 @@ pub trait Device: Send + 'static {
         output: &mut Self::Buffer,
     );
 
-    /// Takes each token's queries, keys and values, side by side. It normalises the heads of the first
-    /// two if there are `norms`, applies RoPE, stores the keys and values, and attends.
+    /// Takes each token's queries, keys and values, side by side. It normalises their heads, applies
+    /// RoPE, stores the keys and values, and attends.
     ///
     /// Everything is stored before anything is read, so a run may read pages that another one fills.
     fn attend(
         &mut self,
         qkv: &mut Self::Buffer,
-        norms: Option<&[Norm<Self::Vector>; 2]>,
+        heads: &Heads<Self::Vector>,
         cache: (&mut Self::Cache, usize),
         batch: &Batch,
+        output: &mut Self::Buffer,
+    );
+
+    /// A gated delta net, on inputs that are laid out as [`Recurrence::input_width`] says: the convolution,
+    /// the delta rule on each run's state, and the output's norm and gate.
+    fn recur(
+        &mut self,
+        input: &Self::Buffer,
+        rule: &DeltaRule<Self::Vector>,
+        states: (&mut Self::States, usize),
+        batch: &Batch,
+        output: &mut Self::Buffer,
+    );
+
+    /// Routes each token by its row of `router_logits`, and stores the weighted sum of its experts' outputs.
+    /// It is one operation, so that a GPU need not bring the choice of experts back.
+    fn experts(
+        &mut self,
+        input: &Self::Buffer,
+        norm: Option<&Norm<Self::Vector>>,
+        router_logits: &Self::Buffer,
+        experts: &Experts<Self::Matrix, Self::Vector>,
         output: &mut Self::Buffer,
     );
 
@@ -92,69 +139,6 @@ pub enum Output<'a> {
     Token(Option<u32>),
 }
 
-/// How to choose a token: weigh the logits, filter by min-p, top-k and top-p in that order, lay what is
-/// left end to end in the order of its tokens, and take the one that is `uniform` of the way along.
-#[derive(Clone, Debug)]
-pub struct SamplingParams {
-    /// Zero takes the likeliest. Among equals, the first token always counts as the likelier.
-    pub temperature: f32,
-    /// Zero keeps all.
-    pub top_k: usize,
-    pub top_p: f32,
-    pub min_p: f32,
-    pub uniform: f64,
-    pub banned: Arc<[u32]>,
-}
-
-/// RMS normalisation.
-pub struct Norm<V> {
-    pub weight: V,
-    pub epsilon: f32,
-}
-
-/// What is done with the products.
-pub enum Epilogue<'a, V> {
-    Store {
-        bias: Option<&'a V>,
-    },
-    /// Adds them to the output.
-    Add,
-    /// The matrix has two parts. The SiLU of the first's products is multiplied by the second's.
-    Gate,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Attention {
-    pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    /// Radians for each position. Value `i` of a head rotates with value `i + head_size / 2`.
-    pub frequencies: Vec<f32>,
-}
-
-/// The tokens of one step.
-#[derive(Clone, Debug, Default)]
-pub struct Batch {
-    pub tokens: Vec<u32>,
-    /// The runs cover the tokens, in order.
-    pub runs: Vec<Run>,
-    /// The rows whose logits are wanted, in rising order.
-    pub outputs: Vec<usize>,
-    /// For the first outputs, the sampling parameters, if a token is all that their logits are wanted for.
-    pub samples: Vec<Option<SamplingParams>>,
-}
-
-/// Consecutive tokens of one sequence.
-#[derive(Clone, Debug)]
-pub struct Run {
-    pub tokens: usize,
-    /// The position of its first token.
-    pub position: usize,
-    /// The sequence's pages, up to that of its last token.
-    pub pages: Vec<u32>,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0} bytes of memory cannot be had")]
@@ -162,53 +146,14 @@ pub enum Error {
     /// The device is of no more use to this process.
     #[error("{0}")]
     Device(String),
+    #[error("this device has no kernel for {0}")]
+    Unsupported(&'static str),
     #[error(transparent)]
     Io(#[from] std::io::Error),
-}
-
-impl Attention {
-    pub const MAX_HEAD_SIZE: usize = 256;
-
-    pub fn is_supported(&self) -> bool {
-        let Attention { heads, kv_heads, head_size, .. } = *self;
-        (8..=Self::MAX_HEAD_SIZE).contains(&head_size)
-            && head_size.is_multiple_of(8)
-            && heads > 0
-            && heads.is_multiple_of(kv_heads)
-    }
-
-    /// Keys and values are kept as 16-bit floats.
-    pub fn bytes_per_token(&self) -> usize {
-        self.layers * self.kv_heads * self.head_size * 2 * 2
-    }
-
-    pub fn qkv_width(&self) -> usize {
-        (self.heads + 2 * self.kv_heads) * self.head_size
-    }
-}
-
-impl SamplingParams {
-    pub fn greedy() -> SamplingParams {
-        SamplingParams {
-            temperature: 0.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            uniform: 0.0,
-            banned: [].into(),
-        }
-    }
 }
 
 impl<'a> Output<'a> {
     pub fn logits(self) -> Option<&'a mut [f32]> {
         if let Output::Logits(logits) = self { Some(logits) } else { None }
-    }
-}
-
-impl Batch {
-    /// The run and the position of each token.
-    pub fn places(&self) -> impl Iterator<Item = (&Run, usize)> {
-        self.runs.iter().flat_map(|run| (0..run.tokens).map(move |at| (run, run.position + at)))
     }
 }

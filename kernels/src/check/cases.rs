@@ -6,7 +6,9 @@ use fastrand::Rng;
 
 use super::random_matrix;
 use crate::formats::{Format, Layout, Rows, Stored};
-use crate::{Attention, Batch, Device, Epilogue, Error, Norm, PAGE_TOKENS, Run};
+use crate::{
+    Activation, Batch, Device, Epilogue, Error, Experts, Gate, Norm, Routing, RowIndex, Run,
+};
 
 pub type Table = Vec<Vec<f32>>;
 
@@ -31,13 +33,23 @@ pub(super) enum EpilogueKind {
     Gate,
 }
 
-pub(super) struct Attending {
-    shape: Attention,
-    inputs: Stored,
-    has_norms: bool,
-    /// The length of each sequence.
-    lengths: [usize; 2],
+/// Applies every epilogue with this activation.
+pub(super) struct Activating {
+    pub product: Product,
+    pub activation: Activation,
 }
+
+pub(super) struct Mixing {
+    inputs: Stored,
+    router: Stored,
+    /// The gates, the ups and the downs.
+    matrices: [Stored; 3],
+    routing: Routing,
+    gate: Gate,
+}
+
+/// Every operation on rows by themselves, one after another.
+pub(super) struct RowByRow(pub Stored);
 
 impl EpilogueKind {
     /// A gate multiplies two errors, and bends one of them.
@@ -64,41 +76,32 @@ impl Product {
     }
 }
 
-impl Attending {
-    pub fn new(
-        random: &mut Rng,
-        [heads, kv_heads, head_size]: [usize; 3],
-        has_norms: bool,
-        lengths: [usize; 2],
-    ) -> Attending {
-        let frequencies = (0..head_size / 2)
-            .map(|at| 1e4_f32.powf(-2.0 * at as f32 / head_size as f32))
-            .collect();
-        let shape = Attention { layers: 2, heads, kv_heads, head_size, frequencies };
-        Attending {
-            inputs: inputs(random, lengths.iter().sum(), shape.qkv_width()),
-            shape,
-            has_norms,
-            lengths,
-        }
-    }
+impl Mixing {
+    const HIDDEN: usize = 64;
+    const INNER: usize = 96;
 
-    pub fn name(&self) -> String {
-        let Attention { heads, kv_heads, head_size, .. } = self.shape;
-        format!("attention, {heads} heads of {head_size} on {kv_heads}")
+    pub fn new(random: &mut Rng, format: Format, routing: Routing, gate: Gate) -> Mixing {
+        let mut matrix = |rows, width| random_matrix(random, format, routing.experts * rows, width);
+        let matrices = [
+            matrix(Self::INNER, Self::HIDDEN),
+            matrix(Self::INNER, Self::HIDDEN),
+            matrix(Self::HIDDEN, Self::INNER),
+        ];
+        let router = random_matrix(random, Format::F32, routing.experts, Self::HIDDEN);
+        Mixing { inputs: inputs(random, 150, Self::HIDDEN), router, matrices, routing, gate }
     }
 }
 
 /// Inputs reach a device as a table, and every device keeps one in F16 exactly.
-fn inputs(random: &mut Rng, tokens: usize, width: usize) -> Stored {
+pub(super) fn inputs(random: &mut Rng, tokens: usize, width: usize) -> Stored {
     random_matrix(random, Format::F16, tokens, width)
 }
 
 /// Looks up the table's rows in steps. `work` makes each step's output of them, or leaves it in their place.
-fn in_steps<D: Device>(
+pub(super) fn in_steps<D: Device>(
     device: &mut D,
     (table, steps): (&Stored, &[usize]),
-    complete: impl Fn(&mut Batch, Range<usize>),
+    mut complete: impl FnMut(&mut Batch, Range<usize>),
     mut output: Option<D::Buffer>,
     mut work: impl FnMut(&mut D, &Batch, &mut D::Buffer, Option<&mut D::Buffer>),
 ) -> Result<Table, Error> {
@@ -122,9 +125,13 @@ fn in_steps<D: Device>(
     Ok(results)
 }
 
-fn norm<D: Device>(device: &mut D, width: usize, slope: f32) -> Result<Norm<D::Vector>, Error> {
+pub(super) fn norm<D: Device>(
+    device: &mut D,
+    width: usize,
+    slope: f32,
+) -> Result<Norm<D::Vector>, Error> {
     let weight = (0..width).map(|at| 1.0 + slope * at as f32 / width as f32).collect::<Vec<_>>();
-    Ok(Norm { weight: device.vector(&weight)?, epsilon: 0.01 })
+    Ok(Norm::rms(device.vector(&weight)?, 0.01))
 }
 
 impl Case for LookUp {
@@ -154,8 +161,11 @@ impl Case for Product {
             Some(output),
             |device, _, input, output| {
                 let Some(output) = output else { return };
-                let epilogue =
-                    if is_gate { Epilogue::Gate } else { Epilogue::Store { bias: Some(&bias) } };
+                let epilogue = if is_gate {
+                    Epilogue::Gate(Gate::SILU)
+                } else {
+                    Epilogue::Store { bias: Some(&bias) }
+                };
                 device.matmul(input, Some(&normalising), &matrix, epilogue, output);
                 if self.epilogue == EpilogueKind::Add {
                     device.matmul(input, None, &matrix, Epilogue::Add, output);
@@ -165,39 +175,111 @@ impl Case for Product {
     }
 }
 
-impl Case for Attending {
+impl Case for Activating {
     fn run<D: Device>(&self, device: &mut D, steps: &[usize]) -> Result<Table, Error> {
-        let size = self.shape.head_size;
-        let norms = [norm(device, size, 0.5)?, norm(device, size, -0.5)?];
-        // Each sequence has every other page, from the last to the first.
-        let pages = self.lengths[1].div_ceil(PAGE_TOKENS) as u32;
-        let mut cache = device.cache(&self.shape, 2 * pages as usize)?;
-        let complete = |batch: &mut Batch, step: Range<usize>| {
-            for ((sequence, start), length) in (0..).zip([0, self.lengths[0]]).zip(self.lengths) {
-                let rows = step.start.max(start)..step.end.min(start + length);
-                let pages = (0..pages).rev().map(|page| 2 * page + sequence).collect();
-                batch.runs.extend((!rows.is_empty()).then(|| Run {
-                    tokens: rows.len(),
-                    position: rows.start - start,
-                    pages,
-                }));
-            }
+        let Activating { product: Product { inputs, parts, .. }, activation } = self;
+        let activation = *activation;
+        let rows = parts[0].0.rows;
+        let both = device.matrix(&[&parts[0], &parts[1]])?;
+        let first = device.matrix(&[&parts[0]])?;
+        let bias = norm(device, rows, -2.0)?.weight;
+        let mut gated = device.buffer(inputs.0.rows, rows)?;
+        let output = device.buffer(inputs.0.rows, rows)?;
+        in_steps(
+            device,
+            (inputs, steps),
+            |_, _| {},
+            Some(output),
+            |device, _, input, output| {
+                let Some(output) = output else { return };
+                // Most sums are then where the activations bend.
+                device.scale(input, 0.2);
+                device.matmul(
+                    input,
+                    None,
+                    &first,
+                    Epilogue::Activate { bias: Some(&bias), activation },
+                    output,
+                );
+                device.matmul(input, None, &first, Epilogue::Multiply(activation), output);
+                device.matmul(
+                    input,
+                    None,
+                    &both,
+                    Epilogue::Gate(Gate::Plain(activation)),
+                    &mut gated,
+                );
+                device.add(&gated, 1.0, output);
+            },
+        )
+    }
+}
+
+impl Case for Mixing {
+    fn run<D: Device>(&self, device: &mut D, steps: &[usize]) -> Result<Table, Error> {
+        let [gates, ups, downs] = &self.matrices;
+        let count = self.routing.experts;
+        let mut vector = |length, slope| norm(device, length, slope).map(|norm| norm.weight);
+        let biases =
+            [vector(gates.0.rows, -2.0)?, vector(ups.0.rows, 1.0)?, vector(downs.0.rows, -3.0)?];
+        let experts = Experts {
+            routing: self.routing,
+            gate: self.gate,
+            scales: Some(vector(count, 1.0)?),
+            biases: (self.gate != Gate::SILU).then_some(biases),
+            gate_and_up: device.matrix(&[gates, ups])?,
+            down: device.matrix(&[downs])?,
         };
-        let output = device.buffer(self.inputs.0.rows, self.shape.heads * size)?;
+        let router = device.matrix(&[&self.router])?;
+        let normalising = norm(device, Self::HIDDEN, 0.5)?;
+        let mut logits = device.buffer(self.inputs.0.rows, count)?;
+        let output = device.buffer(self.inputs.0.rows, Self::HIDDEN)?;
         in_steps(
             device,
             (&self.inputs, steps),
+            |_, _| {},
+            Some(output),
+            |device, _, input, output| {
+                let Some(output) = output else { return };
+                device.matmul(input, None, &router, Epilogue::Store { bias: None }, &mut logits);
+                device.scale(&mut logits, 0.1);
+                device.experts(input, Some(&normalising), &logits, &experts, output);
+            },
+        )
+    }
+}
+
+impl Case for RowByRow {
+    fn run<D: Device>(&self, device: &mut D, steps: &[usize]) -> Result<Table, Error> {
+        let Layout { rows, width, .. } = self.0.0;
+        let table = device.matrix(&[&self.0])?;
+        let rms = norm(device, width, 0.5)?;
+        let layer_norm =
+            Norm { bias: Some(norm(device, width, -2.0)?.weight), ..norm(device, width, 1.0)? };
+        let complete = |batch: &mut Batch, step: Range<usize>| {
+            let second_segment = Some(5);
+            batch.runs.push(Run {
+                tokens: step.len(),
+                position: step.start,
+                second_segment,
+                ..Run::default()
+            });
+        };
+        let output = device.buffer(rows, width)?;
+        in_steps(
+            device,
+            (&self.0, steps),
             complete,
             Some(output),
-            |device, batch, qkv, output| {
+            |device, batch, input, output| {
                 let Some(output) = output else { return };
-                device.attend(
-                    qkv,
-                    self.has_norms.then_some(&norms),
-                    (&mut cache, 1),
-                    batch,
-                    output,
-                );
+                device.copy(input, output);
+                device.add_rows(&table, (RowIndex::Segment, batch), 0.7, output);
+                device.normalise(output, &rms);
+                device.add_rows(&table, (RowIndex::Position, batch), -0.4, output);
+                device.scale(input, 3.0);
+                device.add(input, 0.3, output);
+                device.normalise(output, &layer_norm);
             },
         )
     }

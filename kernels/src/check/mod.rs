@@ -3,14 +3,19 @@
 mod cases;
 mod random;
 mod samples;
+mod sequences;
 
 use fastrand::Rng;
 use strum::VariantArray;
 
-use self::cases::{Attending, Case, EpilogueKind, LookUp, Product, Table};
+use self::cases::{Activating, Case, EpilogueKind, LookUp, Mixing, Product, RowByRow, Table};
 pub use self::random::random_matrix;
+use self::sequences::{Attending, Extras, Recurring, plain_attention};
 use crate::formats::Format;
-use crate::{Cpu, Cuda, Device, Error, Reference};
+use crate::{
+    Activation, Attention, Cpu, Cuda, Device, Error, Gate, Mask, QueryGrowth, Recurrence,
+    Reference, Rope, Routing, Weighting,
+};
 
 /// On the CPU, activations are rounded to twelve bits before they meet Q8_0, and to eight for other quantised weights.
 const ROUNDED_TO_SHORTS: f32 = 0.001;
@@ -83,11 +88,73 @@ pub fn cpu(device: &mut Cpu) -> Result<Vec<Outcome>, Error> {
             )?);
         }
     }
-    for (heads, has_norms) in
-        [([9, 3, 64], false), ([7, 1, 24], false), ([4, 2, 128], true), ([2, 2, 8], true)]
-    {
-        let case = Attending::new(random, heads, has_norms, [21, 530]);
+    outcomes.extend(activations_and_experts(device, random)?);
+    outcomes.extend(attention_and_recurrence(device, random)?);
+    Ok(outcomes)
+}
+
+fn activations_and_experts(device: &mut Cpu, random: &mut Rng) -> Result<Vec<Outcome>, Error> {
+    use Activation::*;
+    let rows = RowByRow(random_matrix(random, Format::F16, 21, 72));
+    let mut outcomes = vec![exact(device, "norms and sums of rows".into(), UNROUNDED, rows)?];
+    for activation in [Silu, Gelu, GeluTanh, Sigmoid, Tanh { cap: 2.0 }] {
+        let product = Product::new(random, [Format::F16; 2], [43; 2], 100, 35, EpilogueKind::Gate);
+        let case = Activating { product, activation };
+        outcomes.push(exact(device, format!("activation {activation:?}"), UNROUNDED, case)?);
+    }
+    let clamped = Gate::Clamped { limit: 7.0, alpha: 1.702 };
+    for (format, [experts, used], weighting, gate, tolerance) in [
+        (Format::Q8_0, [5, 2], Weighting::SoftmaxOfChosen, Gate::SILU, ROUNDED_TO_SHORTS),
+        (Format::F16, [33, 8], Weighting::SoftmaxOfAll, clamped, UNROUNDED),
+        (Format::Q4_0, [1, 1], Weighting::Sigmoid, Gate::SILU, ROUNDED_TO_BYTES),
+    ] {
+        let case = Mixing::new(random, format, Routing { experts, used, weighting }, gate);
+        let name = format!("{format} experts, {used} of {experts}");
+        outcomes.push(exact(device, name, EpilogueKind::Gate.widen(tolerance), case)?);
+    }
+    Ok(outcomes)
+}
+
+fn attention_and_recurrence(device: &mut Cpu, random: &mut Rng) -> Result<Vec<Outcome>, Error> {
+    let masked = |heads, mask| Attention { mask, ..plain_attention(heads) };
+    let query_growth = Some(QueryGrowth { beta: 0.1, period: 100 });
+    let partial = Rope { magnitude: 1.1, query_growth, ..Rope::plain(1e4, 12) };
+    let mut outcomes = Vec::new();
+    for (shape, extras, length) in [
+        (plain_attention([9, 3, 64]), Extras::None, 530),
+        (plain_attention([7, 1, 24]), Extras::None, 530),
+        (plain_attention([4, 2, 128]), Extras::Norms, 530),
+        (plain_attention([2, 2, 8]), Extras::Norms, 530),
+        (plain_attention([2, 1, 512]), Extras::All, 270),
+        (masked([4, 2, 16], Mask::Window(40)), Extras::All, 530),
+        (
+            Attention { rope: partial, scale: 0.1, ..masked([3, 1, 32], Mask::Window(300)) },
+            Extras::None,
+            600,
+        ),
+        (
+            Attention { rope: Rope::NONE, ..masked([3, 3, 32], Mask::Bidirectional) },
+            Extras::None,
+            300,
+        ),
+    ] {
+        let case = Attending::new(random, shape, extras, [21, length]);
         outcomes.push(exact(device, case.name(), ROUNDED_TO_HALVES, case)?);
+    }
+    for ([key_heads, value_heads, key_size, value_size], is_tiled) in
+        [([2, 6, 24, 32], false), ([2, 4, 128, 128], true)]
+    {
+        let shape = Recurrence {
+            layers: 2,
+            key_heads,
+            value_heads,
+            key_size,
+            value_size,
+            taps: 4,
+            is_tiled,
+        };
+        let case = Recurring::new(random, shape, [10, 50]);
+        outcomes.push(exact(device, case.name(), UNROUNDED, case)?);
     }
     Ok(outcomes)
 }
@@ -141,14 +208,14 @@ pub fn cuda(device: &mut Cuda) -> Result<Vec<Outcome>, Error> {
         )?);
     }
     let shapes = [
-        ([9, 3, 64], false, 555),
-        ([8, 4, 128], true, 555),
-        ([7, 1, 128], false, 135),
-        ([14, 2, 24], true, 135),
-        ([20, 1, 8], false, 65),
+        ([9, 3, 64], Extras::None, 555),
+        ([8, 4, 128], Extras::Norms, 555),
+        ([7, 1, 128], Extras::None, 135),
+        ([14, 2, 24], Extras::Norms, 135),
+        ([20, 1, 8], Extras::None, 65),
     ];
-    for (heads, has_norms, length) in shapes {
-        let case = Attending::new(random, heads, has_norms, [21, length]);
+    for (heads, extras, length) in shapes {
+        let case = Attending::new(random, plain_attention(heads), extras, [21, length]);
         outcomes.push(uneven(device, case.name(), ROUNDED_TO_HALVES, case, &UNEVEN_RUNS)?);
     }
     outcomes.extend(samples::check(device, random)?);

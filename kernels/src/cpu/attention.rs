@@ -7,13 +7,13 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::buffer::Buffer;
+use super::buffer::{Buffer, Vector};
 use super::cache::Cache;
 use super::memory::DisjointSlices;
 use super::pool::Pool;
 use super::segment::{MOST_QUERIES, Partial, Query, SEGMENT, Segment};
 use super::simd::{Instructions, LANES, Lanes};
-use crate::{Batch, Run};
+use crate::{Batch, Mask, PAGE_TOKENS, Run};
 
 /// A task's tokens share each segment while it is in the core's cache.
 const TOKENS_IN_A_TASK: usize = 16;
@@ -27,6 +27,8 @@ struct QueryTile<'a> {
     rows: Range<usize>,
     position: usize,
     kv_head: usize,
+    /// The positions that any of its tokens sees.
+    visible: Range<usize>,
 }
 
 struct Job<'a> {
@@ -34,6 +36,7 @@ struct Job<'a> {
     cache: &'a Cache,
     layer: usize,
     qkv: &'a Buffer,
+    sinks: Option<&'a Vector>,
     output: DisjointSlices<'a, Lanes>,
     stride: usize,
 }
@@ -46,7 +49,7 @@ thread_local! {
 /// `apart` is room for the results of segments that have tasks of their own.
 pub(super) fn attend(
     (instructions, pool): (Instructions, &mut Pool),
-    qkv: &Buffer,
+    (qkv, sinks): (&Buffer, Option<&Vector>),
     (cache, layer): (&Cache, usize),
     batch: &Batch,
     (output, apart): (&mut Buffer, &mut Vec<Partial>),
@@ -57,19 +60,20 @@ pub(super) fn attend(
         cache,
         layer,
         qkv,
+        sinks,
         stride: output.stride,
         output: DisjointSlices::new(&mut output.lanes),
     };
-    let tiles = tiles(batch, cache.shape.kv_heads);
+    let tiles = tiles(batch, cache.shape.kv_heads, cache.shape.mask);
     let is_enough = tiles.len() >= ENOUGH_TASKS * pool.threads() || pool.threads() == 1;
-    if is_enough || tiles.iter().all(|tile| tile.segments() == 1) {
+    if is_enough || tiles.iter().all(|tile| tile.segments().len() == 1) {
         return pool.run(tiles.len(), |task| job.whole(&tiles[task]));
     }
 
     let mut tasks = Vec::new();
     let mut end = 0;
     for tile in &tiles {
-        for segment in 0..tile.segments() {
+        for segment in tile.segments() {
             let start = end;
             end += job.queries_in(tile);
             tasks.push((tile, segment, start..end));
@@ -84,7 +88,7 @@ pub(super) fn attend(
     });
     let mut rest = &mut apart[..];
     for tile in &tiles {
-        let (own, others) = rest.split_at_mut(tile.segments() * job.queries_in(tile));
+        let (own, others) = rest.split_at_mut(tile.segments().len() * job.queries_in(tile));
         let (merged, later) = own.split_at_mut(job.queries_in(tile));
         later.chunks(merged.len()).for_each(|partials| job.merge(merged, partials));
         job.write(tile, merged);
@@ -93,14 +97,17 @@ pub(super) fn attend(
 }
 
 /// Tiles are ordered by head first, so that each thread gets both early and late tokens, which cost less and more.
-fn tiles(batch: &Batch, kv_heads: usize) -> Vec<QueryTile<'_>> {
+fn tiles(batch: &Batch, kv_heads: usize, mask: Mask) -> Vec<QueryTile<'_>> {
     let mut tiles = Vec::new();
     for kv_head in 0..kv_heads {
         let mut row = 0;
         for run in &batch.runs {
             for start in (0..run.tokens).step_by(TOKENS_IN_A_TASK) {
                 let rows = row + start..row + run.tokens.min(start + TOKENS_IN_A_TASK);
-                tiles.push(QueryTile { run, rows, position: run.position + start, kv_head });
+                let position = run.position + start;
+                let last = position + rows.len() - 1;
+                let visible = mask.visible(run, position).start..mask.visible(run, last).end;
+                tiles.push(QueryTile { run, rows, position, kv_head, visible });
             }
             row += run.tokens;
         }
@@ -109,8 +116,8 @@ fn tiles(batch: &Batch, kv_heads: usize) -> Vec<QueryTile<'_>> {
 }
 
 impl QueryTile<'_> {
-    fn segments(&self) -> usize {
-        (self.position + self.rows.len()).div_ceil(SEGMENT)
+    fn segments(&self) -> Range<usize> {
+        self.visible.start / SEGMENT..self.visible.end.div_ceil(SEGMENT)
     }
 }
 
@@ -138,8 +145,8 @@ impl Job<'_> {
                 partials.resize(count.max(partials.len()), Partial::default());
                 &mut partials[..count]
             });
-            self.segment(tile, 0, merged);
-            for segment in 1..tile.segments() {
+            self.segment(tile, tile.segments().start, merged);
+            for segment in tile.segments().skip(1) {
                 self.segment(tile, segment, latest);
                 self.merge(merged, latest);
             }
@@ -148,20 +155,26 @@ impl Job<'_> {
     }
 
     fn segment(&self, tile: &QueryTile<'_>, segment: usize, partials: &mut [Partial]) {
+        let mask = self.cache.shape.mask;
+        // Pages that the window has passed may have been freed. Leaving them out changes no sum.
+        let first_page = tile.visible.start.max(segment * SEGMENT) / PAGE_TOKENS;
+        let positions = first_page * PAGE_TOKENS..(segment + 1) * SEGMENT;
+        let within =
+            |position: usize| position.clamp(positions.start, positions.end) - positions.start;
         // Evenly, since a kernel for one or two queries leaves most of the core idle.
         let each = partials.len().div_ceil(partials.len().div_ceil(MOST_QUERIES));
         for (number, partials) in partials.chunks_mut(each).enumerate() {
             let mut queries = [Query::default(); MOST_QUERIES];
             for (query, at) in queries.iter_mut().zip(number * each..).take(partials.len()) {
                 let (row, place) = self.place(tile, at);
-                let visible_positions =
-                    (tile.position + row - tile.rows.start + 1).saturating_sub(segment * SEGMENT);
+                let visible = mask.visible(tile.run, tile.position + row - tile.rows.start);
                 *query = Query {
                     values: self.qkv.row(row)[place].as_flattened(),
-                    visible_positions: visible_positions.min(SEGMENT),
+                    first_visible: within(visible.start),
+                    end_of_visible: within(visible.end),
                 };
             }
-            let pages = &tile.run.pages[segment * SEGMENT / crate::PAGE_TOKENS..];
+            let pages = tile.run.pages_from(first_page, mask);
             let cache = self.cache;
             let layer = self.layer;
             let kv_head = tile.kv_head;
@@ -186,7 +199,8 @@ impl Job<'_> {
             let head = unsafe {
                 self.output.part(row * self.stride + place.start..row * self.stride + place.end)
             };
-            partial.write(head.as_flattened_mut());
+            let sink = self.sinks.map(|sinks| sinks.value(place.start / place.len()));
+            partial.write(head.as_flattened_mut(), sink);
         }
     }
 }

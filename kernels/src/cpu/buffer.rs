@@ -5,6 +5,7 @@ use crate::Norm;
 use crate::formats::BLOCK;
 
 /// Each row is filled out with zeros to a whole number of blocks.
+#[derive(Default)]
 pub struct Buffer {
     pub(super) lanes: Vec<Lanes>,
     pub(super) rows: usize,
@@ -29,6 +30,16 @@ impl Buffer {
         self.rows = rows;
     }
 
+    /// For a buffer that serves several widths. What was there no longer fills out a row with zeros.
+    pub(super) fn set_shape(&mut self, rows: usize, width: usize) {
+        if width != self.width {
+            self.lanes.clear();
+            self.width = width;
+            self.stride = stride(width);
+        }
+        self.set_rows(rows);
+    }
+
     #[inline(always)]
     pub(super) fn row(&self, row: usize) -> &[Lanes] {
         &self.lanes[row * self.stride..][..self.stride]
@@ -40,6 +51,11 @@ impl Vector {
         let mut lanes = vec![Lanes::default(); stride(values.len())];
         lanes.as_flattened_mut()[..values.len()].copy_from_slice(values);
         Vector(lanes)
+    }
+
+    #[inline(always)]
+    pub(super) fn value(&self, at: usize) -> f32 {
+        self.0.as_flattened()[at]
     }
 }
 

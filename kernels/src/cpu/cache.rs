@@ -3,11 +3,12 @@
 //! A page has a slab for each layer and head. A slab has its keys with the tokens side by side, so
 //! that scores need no sum across lanes, and then its values token by token. All are 16-bit floats.
 
-use super::buffer::{Buffer, Vector, norm_scale};
+use super::buffer::{Buffer, Vector};
 use super::memory::{DisjointSlices, Piece};
 use super::pool::Pool;
+use super::rows::normalise;
 use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
-use crate::{Attention, Batch, Norm, PAGE_TOKENS};
+use crate::{Attention, Batch, Heads, Norm, PAGE_TOKENS};
 
 /// Eight 16-bit floats.
 pub(super) type Halves = [u8; 16];
@@ -30,7 +31,7 @@ struct Store<'a> {
     rope_table: &'a [f32],
     qkv: &'a DisjointSlices<'a, Lanes>,
     stride: usize,
-    norms: Option<&'a [Norm<Vector>; 2]>,
+    heads: &'a Heads<Vector>,
     batch: &'a Batch,
     layer: usize,
     kv_head: usize,
@@ -55,11 +56,13 @@ impl Cache {
         &mut self,
         (instructions, pool): (Instructions, &mut Pool),
         qkv: &mut Buffer,
-        norms: Option<&[Norm<Vector>; 2]>,
+        heads: &Heads<Vector>,
         batch: &Batch,
         layer: usize,
     ) {
-        assert!(layer < self.shape.layers && qkv.width == self.shape.qkv_width());
+        let width =
+            if heads.shares_keys { self.shape.query_width() } else { self.shape.qkv_width() };
+        assert!(layer < self.shape.layers && qkv.width == width);
         self.compute_rope_table(batch);
         assert_eq!(self.rope_table.0.len(), qkv.rows);
         let shape = &self.shape;
@@ -75,7 +78,7 @@ impl Cache {
                 rope_table,
                 qkv,
                 stride,
-                norms,
+                heads,
                 batch,
                 layer,
                 kv_head,
@@ -95,9 +98,10 @@ impl Cache {
             *positions = wanted().collect();
             rope_table.clear();
             for position in wanted() {
-                let angles =
-                    self.shape.frequencies.iter().map(|frequency| position as f32 * frequency);
-                rope_table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+                let rope = &self.shape.rope;
+                let angles = rope.frequencies.iter().map(|frequency| position as f32 * frequency);
+                let both = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
+                rope_table.extend(both.map(|value| value * rope.magnitude));
             }
         }
     }
@@ -110,24 +114,26 @@ impl Kernel for Store<'_> {
     fn run<S: Simd>(self, simd: S) {
         let Attention { heads, kv_heads, head_size, .. } = *self.shape;
         let group = heads / kv_heads;
+        let pairs = self.shape.rope.frequencies.len();
         for (token, (run, position)) in self.batch.places().enumerate() {
-            let rope_table =
-                self.rope_table[token * head_size..][..head_size].split_at(head_size / 2);
+            let rope_table = self.rope_table[2 * pairs * token..][..2 * pairs].split_at(pairs);
+            let scale = simd.splat(self.shape.query_scale(position));
             for query in self.kv_head * group..(self.kv_head + 1) * group {
-                self.apply_rope(
-                    simd,
-                    self.head(token, query),
-                    0,
-                    rope_table,
-                    (head_size as f32).sqrt().recip(),
-                );
+                let query = self.normalised(simd, token, query, &self.heads.query_norm);
+                rotate(query, rope_table);
+                for lanes in query {
+                    *lanes = simd.lanes(simd.mul(simd.load(lanes), scale));
+                }
             }
-            let key = self.head(token, heads + self.kv_head);
-            self.apply_rope(simd, key, 1, rope_table, 1.0);
+            if self.heads.shares_keys {
+                continue;
+            }
+            let key = self.normalised(simd, token, heads + self.kv_head, &self.heads.key_norm);
+            rotate(key, rope_table);
 
             let place = position % PAGE_TOKENS;
-            let range =
-                slab(self.shape, run.pages[position / PAGE_TOKENS], self.layer, self.kv_head);
+            let page = run.pages_from(position / PAGE_TOKENS, self.shape.mask)[0];
+            let range = slab(self.shape, page, self.layer, self.kv_head);
             // SAFETY: a slab belongs to one head of keys, and that to one task.
             let (keys, values) =
                 unsafe { self.slabs.part(range) }.split_at_mut(PAGE_TOKENS * head_size * 2);
@@ -139,9 +145,9 @@ impl Kernel for Store<'_> {
                 }
             }
             let values = &mut values.as_chunks_mut().0[place * head_size / LANES..];
-            for (lanes, halves) in
-                self.head(token, heads + kv_heads + self.kv_head).iter().zip(values)
-            {
+            let value = heads + kv_heads + self.kv_head;
+            let value = self.normalised(simd, token, value, &self.heads.value_norm);
+            for (lanes, halves) in value.iter().zip(values) {
                 *halves = narrowed(simd, lanes);
             }
         }
@@ -149,33 +155,31 @@ impl Kernel for Store<'_> {
 }
 
 impl<'a> Store<'a> {
+    /// One head of a token's row, normalised in its place.
     #[inline(always)]
-    fn head(&self, token: usize, number: usize) -> &'a mut [Lanes] {
+    fn normalised<S: Simd>(
+        &self,
+        simd: S,
+        token: usize,
+        number: usize,
+        norm: &Option<Norm<Vector>>,
+    ) -> &'a mut [Lanes] {
         let length = self.shape.head_size / LANES;
         let start = token * self.stride + number * length;
         // SAFETY: a task takes only the heads that go with its own head of keys, each once.
-        unsafe { self.qkv.part(start..start + length) }
+        let head = unsafe { self.qkv.part(start..start + length) };
+        if let Some(norm) = norm {
+            normalise(simd, head, self.shape.head_size, norm);
+        }
+        head
     }
+}
 
-    #[inline(always)]
-    fn apply_rope<S: Simd>(
-        &self,
-        simd: S,
-        head: &mut [Lanes],
-        norm: usize,
-        (cosines, sines): (&[f32], &[f32]),
-        scale: f32,
-    ) {
-        if let Some(norms) = self.norms {
-            let scale = norm_scale(simd, head, self.shape.head_size, &norms[norm]);
-            for (lanes, weight) in head.iter_mut().zip(&norms[norm].weight.0) {
-                *lanes = simd.lanes(simd.mul(simd.mul(simd.load(lanes), scale), simd.load(weight)));
-            }
-        }
-        let (first, second) = head.as_flattened_mut().split_at_mut(cosines.len());
-        for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
-            (*a, *b) = ((*a * cos - *b * sin) * scale, (*b * cos + *a * sin) * scale);
-        }
+#[inline(always)]
+fn rotate(head: &mut [Lanes], (cosines, sines): (&[f32], &[f32])) {
+    let (first, second) = head.as_flattened_mut().split_at_mut(cosines.len());
+    for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     }
 }
 

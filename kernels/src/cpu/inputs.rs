@@ -1,5 +1,7 @@
 //! Activations as products take them: in tiles of tokens, each with its blocks in the order of use.
 
+use std::ops::Range;
+
 use super::buffer::{Buffer, Vector, norm_scale};
 use super::memory::DisjointSlices;
 use super::pool::Pool;
@@ -54,10 +56,20 @@ pub(super) struct Inputs {
     floats: Vec<Lanes>,
 }
 
+/// The rows to prepare, and how they are divided into tiles.
+pub(super) struct Tiling<'a> {
+    pub input: &'a Buffer,
+    pub norm: Option<&'a Norm<Vector>>,
+    /// Each of these starts a tile, since its tokens go to an expert of their own.
+    pub groups: &'a [Range<usize>],
+    /// For each token, its row of the input, if they are not simply in order.
+    pub rows: Option<&'a [usize]>,
+}
+
 struct Prepare<'a, I> {
-    input: &'a Buffer,
-    norm: Option<&'a Norm<Vector>>,
-    task: usize,
+    tiling: &'a Tiling<'a>,
+    tile: Range<usize>,
+    tokens: Range<usize>,
     prepared: &'a DisjointSlices<'a, I>,
 }
 
@@ -145,39 +157,45 @@ impl Inputs {
     pub fn prepare(
         &mut self,
         (instructions, pool): (Instructions, &mut Pool),
-        input: &Buffer,
-        norm: Option<&Norm<Vector>>,
+        tiling: &Tiling<'_>,
         formats: impl Iterator<Item = Format> + Clone,
     ) {
         if formats.clone().any(|format| !format.is_quantised()) {
-            prepare((instructions, pool), input, norm, &mut self.floats);
+            prepare((instructions, pool), tiling, &mut self.floats);
         }
         if formats.clone().any(|format| format == Format::Q8_0) {
-            prepare((instructions, pool), input, norm, &mut self.shorts);
+            prepare((instructions, pool), tiling, &mut self.shorts);
         }
         if formats.clone().any(|format| format.is_quantised() && format != Format::Q8_0) {
-            prepare((instructions, pool), input, norm, &mut self.bytes);
+            prepare((instructions, pool), tiling, &mut self.bytes);
         }
     }
 }
 
 fn prepare<I: Input>(
     (instructions, pool): (Instructions, &mut Pool),
-    input: &Buffer,
-    norm: Option<&Norm<Vector>>,
+    tiling: &Tiling<'_>,
     prepared: &mut Vec<I>,
 ) {
-    let blocks = input.rows * input.stride / I::LANES;
+    let count = tiling.groups.last().map_or(0, |group| group.end);
+    let blocks = count * tiling.input.stride / I::LANES;
     prepared.resize(blocks.max(prepared.len()), I::default());
     let prepared = &DisjointSlices::new(prepared);
     // Neighbouring tokens share cache lines, so a task takes whole tiles where there are enough.
-    pool.run(input.rows.div_ceil(tokens_in_a_task(input)), |task| {
-        instructions.run(Prepare { input, norm, task, prepared })
+    let in_a_task = if count >= 2 * TILE { TILE } else { TOKENS_IN_A_TASK };
+    let tiles = tiling.groups.iter().flat_map(|group| pieces(group.clone(), TILE));
+    let tasks = tiles
+        .flat_map(|tile| pieces(tile.clone(), in_a_task).map(move |tokens| (tile.clone(), tokens)))
+        .collect::<Vec<_>>();
+    pool.run(tasks.len(), |task| {
+        let (tile, tokens) = tasks[task].clone();
+        instructions.run(Prepare { tiling, tile, tokens, prepared })
     });
 }
 
-fn tokens_in_a_task(input: &Buffer) -> usize {
-    if input.rows >= 2 * TILE { TILE } else { TOKENS_IN_A_TASK }
+/// The range in pieces of `size`, and what is left.
+pub(super) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
 impl<I: Input> Kernel for Prepare<'_, I> {
@@ -185,13 +203,10 @@ impl<I: Input> Kernel for Prepare<'_, I> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Prepare { input, norm, task, prepared } = self;
+        let Prepare { tiling: &Tiling { input, norm, rows, .. }, tile, tokens, prepared } = self;
         let blocks = input.stride / I::LANES;
-        let count = tokens_in_a_task(input);
-        for token in task * count..input.rows.min((task + 1) * count) {
-            let row = input.row(token);
-            let tile_start = token / TILE * TILE;
-            let tile_tokens = TILE.min(input.rows - tile_start);
+        for token in tokens {
+            let row = input.row(if let Some(rows) = rows { rows[token] } else { token });
             let scale = match norm {
                 Some(norm) => norm_scale(simd, row, input.width, norm),
                 None => simd.splat(1.0),
@@ -204,7 +219,7 @@ impl<I: Input> Kernel for Prepare<'_, I> {
                         *value = simd.mul(simd.mul(*value, scale), simd.load(&norm.weight.0[at]));
                     }
                 }
-                let place = tile_start * blocks + block * tile_tokens + token % TILE;
+                let place = tile.start * blocks + block * tile.len() + token - tile.start;
                 // SAFETY: a place belongs to one token, and a token to one task.
                 let place = unsafe { prepared.part(place..place + 1) };
                 place[0] = I::new(simd, &values[..I::LANES]);

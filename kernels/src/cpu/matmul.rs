@@ -1,250 +1,126 @@
-//! Products of a batch with a matrix.
-//!
-//! Each sum takes its row's blocks in order, whichever kernel and thread it falls to.
+//! Products of a batch with a matrix: how they are divided into tasks, and what is done with the sums.
 
-use std::marker::PhantomData;
+use std::cell::RefCell;
 use std::ops::Range;
 
+use super::activation::{activate, gated};
 use super::buffer::{Buffer, Vector};
-use super::groups::Groups;
-use super::inputs::{Input, Inputs, TILE};
+use super::inputs::{Inputs, TILE, pieces};
 use super::matrix::{Matrix, Part};
 use super::memory::DisjointSlices;
 use super::pool::Pool;
-use super::products::{Packed, with_packed};
-use super::simd::{Instructions, Joined, Kernel, Lanes, Simd};
+use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
+use super::tile::{GROUPS, Sums, multiply};
 use crate::Epilogue;
 
-/// The groups of rows in a task. They stay in the core's cache from one tile of tokens to the next.
-const GROUPS: usize = 4;
-
-/// How far ahead of its place a thread asks for weights. Several streams at once were no faster.
-const READ_AHEAD: usize = 2048;
-
-/// The tokens whose sums are worked on at once, where there are registers enough.
-const TOGETHER: usize = 4;
-
-type Sums = [[Lanes; GROUPS]; TILE];
-
-struct Job<'a> {
-    instructions: Instructions,
-    inputs: &'a Inputs,
-    tokens: usize,
-    output: DisjointSlices<'a, Lanes>,
-    stride: usize,
-}
-
-/// The products of some groups of rows with one tile of tokens.
-struct Products<'a, P: Packed> {
-    part: &'a Part,
-    groups: Range<usize>,
-    inputs: &'a [P::Input],
-    tokens: usize,
-    sums: &'a mut Sums,
-    packed: PhantomData<P>,
+/// Some rows of a matrix, and the tokens that they multiply: a whole part and the whole batch, or one expert's.
+pub(super) struct Product<'a> {
+    pub part: &'a Part,
+    /// The second part, where the first is a gate.
+    pub up: Option<&'a Part>,
+    pub groups: Range<usize>,
+    pub tokens: Range<usize>,
+    /// Where in a token's output the first group goes.
+    pub first_column: usize,
+    /// For the part and for `up`, from the first group's on.
+    pub biases: [Option<&'a [Lanes]>; 2],
 }
 
 struct EpilogueJob<'a> {
-    job: &'a Job<'a>,
     epilogue: &'a Epilogue<'a, Vector>,
-    /// Those of the second part, where the first is a gate.
+    product: &'a Product<'a>,
+    /// The second are those of `up`.
     sums: [&'a Sums; 2],
+    /// Counted from the product's first.
+    groups: Range<usize>,
     tokens: Range<usize>,
-    columns: Range<usize>,
-}
-
-pub(super) fn matmul(
-    (instructions, pool): (Instructions, &mut Pool),
-    inputs: &Inputs,
-    Matrix(parts): &Matrix,
-    epilogue: Epilogue<'_, Vector>,
-    output: &mut Buffer,
-) {
-    let tokens = output.rows;
-    let stride = output.stride;
-    let job = Job {
-        instructions,
-        inputs,
-        tokens,
-        output: DisjointSlices::new(&mut output.lanes),
-        stride,
-    };
-    let (parts, up) = match epilogue {
-        Epilogue::Gate => (&parts[..1], Some(&parts[1])),
-        _ => (&parts[..], None),
-    };
-    assert_eq!(parts.iter().map(|part| part.layout.rows).sum::<usize>(), output.width);
-    assert!(parts.iter().map(|part| part.groups).sum::<usize>() == output.width.div_ceil(8));
-    let tasks_of = |part: &Part| part.groups.div_ceil(GROUPS);
-    pool.run(parts.iter().map(tasks_of).sum(), |mut task| {
-        let mut first_column = 0;
-        for part in parts {
-            if task < tasks_of(part) {
-                let groups = task * GROUPS..part.groups.min((task + 1) * GROUPS);
-                return job.run(part, up, groups, first_column, &epilogue);
-            }
-            task -= tasks_of(part);
-            first_column += part.groups;
-        }
-    });
-}
-
-impl Job<'_> {
-    fn run(
-        &self,
-        part: &Part,
-        up: Option<&Part>,
-        groups: Range<usize>,
-        first_column: usize,
-        epilogue: &Epilogue<'_, Vector>,
-    ) {
-        SUMS.with_borrow_mut(|Aligned([sums, up_sums])| {
-            for start in (0..self.tokens).step_by(TILE) {
-                let tokens = start..self.tokens.min(start + TILE);
-                self.products(part, &groups, &tokens, sums);
-                if let Some(up) = up {
-                    self.products(up, &groups, &tokens, up_sums);
-                }
-                let columns = first_column + groups.start..first_column + groups.end;
-                self.instructions.run(EpilogueJob {
-                    job: self,
-                    epilogue,
-                    sums: [sums, up_sums],
-                    tokens,
-                    columns,
-                });
-            }
-        })
-    }
-
-    fn products(&self, part: &Part, groups: &Range<usize>, tokens: &Range<usize>, sums: &mut Sums) {
-        with_packed!(part.layout.format, P => {
-            let blocks = part.group_bytes / P::UNIT.bytes() * P::UNIT.blocks;
-            let inputs = &Input::among(self.inputs)[tokens.start * blocks..tokens.end * blocks];
-            let groups = groups.clone(); let tokens = tokens.len();
-            self.instructions.run(Products { part, groups, inputs, tokens, sums, packed: PhantomData::<P> })
-        })
-    }
-}
-
-thread_local! {
-    /// Clearing this much for every task would cost more than a small task does.
-    static SUMS: std::cell::RefCell<Aligned> = const { std::cell::RefCell::new(Aligned([[[[0.0; 8]; GROUPS]; TILE]; 2])) };
+    output: &'a DisjointSlices<'a, Lanes>,
+    stride: usize,
 }
 
 #[repr(align(64))]
 struct Aligned([Sums; 2]);
 
-impl<P: Packed> Kernel for Products<'_, P> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(mut self, simd: S) {
-        if self.tokens == 1 {
-            return self.for_one_token(simd);
-        }
-        for group in 0..self.groups.len() {
-            self.for_tile::<S, 1>(simd, group);
-        }
-    }
-
-    /// One token waits for memory, however wide its vectors.
-    #[inline(always)]
-    fn run_wide<W: Joined<2>>(mut self, wide: W) {
-        if self.tokens == 1 || !self.groups.len().is_multiple_of(2) {
-            return self.run(wide.part());
-        }
-        for pair in 0..self.groups.len() / 2 {
-            self.for_tile::<W, 2>(wide, pair);
-        }
-    }
+thread_local! {
+    /// Clearing this much for every task would cost more than a small task does.
+    static SUMS: RefCell<Aligned> = const { RefCell::new(Aligned([[[[0.0; 8]; GROUPS]; TILE]; 2])) };
 }
 
-impl<P: Packed> Products<'_, P> {
-    /// Does the `place`th `N` of the task's groups.
-    #[inline(always)]
-    fn for_tile<S: Joined<N>, const N: usize>(&mut self, simd: S, place: usize) {
-        let mut groups = Groups([&[][..]; N]);
-        for (bytes, group) in groups.0.iter_mut().zip(self.groups.start + place * N..) {
-            *bytes = self.part.group(group);
-        }
-        let sums = &mut self.sums[..self.tokens];
-        let mut inputs = self.inputs;
-        for sums in &mut *sums {
-            sums.as_chunks_mut().0[place] = [Lanes::default(); N];
-        }
-        let group_bytes = self.part.group_bytes;
-        // Groups that are read side by side are still asked for as one stream, and so a whole turn early.
-        let mut ahead =
-            groups.0[0].as_ptr().wrapping_add(if N == 1 { READ_AHEAD } else { N * group_bytes });
-        for start in (0..group_bytes).step_by(P::UNIT.bytes()) {
-            let unit = groups.piece(start, P::UNIT.bytes());
-            let head = unit.piece(0, P::UNIT.head_bytes);
-            let blocks = unit.after(P::UNIT.head_bytes);
-            for block in 0..P::UNIT.blocks {
-                let block = blocks.piece(block * P::UNIT.block_bytes, P::UNIT.block_bytes);
-                for _ in 0..N {
-                    read_ahead::<_, P>(simd.part(), ahead);
-                    ahead = ahead.wrapping_add(P::UNIT.bytes() / P::UNIT.blocks);
-                }
-                let weights = P::unpack(simd, head, block);
-                let these = &inputs[..self.tokens];
-                let together = if N == 1 { 0 } else { self.tokens / TOGETHER * TOGETHER };
-                let (first, rest) = sums.split_at_mut(together);
-                add_block::<S, P, N, TOGETHER>(simd, &weights, &these[..together], first, place);
-                add_block::<S, P, N, 1>(simd, &weights, &these[together..], rest, place);
-                inputs = &inputs[self.tokens..];
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn for_one_token<S: Simd>(self, simd: S) {
-        for (group, total) in self.groups.zip(&mut self.sums[0]) {
-            let mut sum = simd.splat(0.0);
-            for (unit, inputs) in self
-                .part
-                .group(group)
-                .chunks_exact(P::UNIT.bytes())
-                .zip(self.inputs.chunks_exact(P::UNIT.blocks))
-            {
-                let (head, blocks) = unit.split_at(P::UNIT.head_bytes);
-                for (block, input) in blocks.chunks_exact(P::UNIT.block_bytes).zip(inputs) {
-                    read_ahead::<S, P>(simd, block.as_ptr().wrapping_add(READ_AHEAD));
-                    let weights = P::unpack(simd, Groups([head]), Groups([block]));
-                    sum = P::add_product(simd, &weights, input, sum);
-                }
-            }
-            *total = simd.lanes(sum);
-        }
-    }
-}
-
-#[inline(always)]
-fn add_block<S: Joined<N>, P: Packed, const N: usize, const TOKENS: usize>(
-    simd: S,
-    weights: &P::Weights<S>,
-    inputs: &[P::Input],
-    sums: &mut [[Lanes; GROUPS]],
-    place: usize,
+pub(super) fn matmul(
+    threads: (Instructions, &mut Pool),
+    inputs: &Inputs,
+    Matrix(parts): &Matrix,
+    epilogue: Epilogue<'_, Vector>,
+    output: &mut Buffer,
 ) {
-    for (sums, inputs) in sums.as_chunks_mut::<TOKENS>().0.iter_mut().zip(inputs.as_chunks().0) {
-        let mut held = [simd.splat(0.0); TOKENS];
-        for (held, sums) in held.iter_mut().zip(&*sums) {
-            *held = simd.load_all(&sums.as_chunks().0[place]);
-        }
-        P::add_products(simd, weights, inputs, &mut held);
-        for (held, sums) in held.into_iter().zip(sums) {
-            sums.as_chunks_mut().0[place] = simd.all_lanes(held);
-        }
+    let (parts, up, bias) = match epilogue {
+        Epilogue::Gate(_) => (&parts[..1], Some(&parts[1]), None),
+        Epilogue::Store { bias } | Epilogue::Activate { bias, .. } => (&parts[..], None, bias),
+        Epilogue::Add | Epilogue::Multiply(_) => (&parts[..], None, None),
+    };
+    assert_eq!(parts.iter().map(|part| part.layout.rows).sum::<usize>(), output.width);
+    let mut products = Vec::new();
+    let mut first_column = 0;
+    for part in parts {
+        let biases = [bias.map(|bias| &bias.0[first_column..]), None];
+        let tokens = 0..output.rows;
+        products.push(Product { part, up, groups: 0..part.groups, tokens, first_column, biases });
+        first_column += part.groups;
     }
+    assert_eq!(first_column, output.width.div_ceil(LANES));
+    run_products(threads, inputs, &products, &epilogue, output);
 }
 
-#[inline(always)]
-fn read_ahead<S: Simd, P: Packed>(simd: S, block: *const u8) {
-    for line in 0..(P::UNIT.bytes() / P::UNIT.blocks).div_ceil(64) {
-        simd.prefetch(block.wrapping_add(line * 64));
+/// No two products may write the same column of the same token. The biases are theirs, not the epilogue's.
+pub(super) fn run_products(
+    (instructions, pool): (Instructions, &mut Pool),
+    inputs: &Inputs,
+    products: &[Product<'_>],
+    epilogue: &Epilogue<'_, Vector>,
+    output: &mut Buffer,
+) {
+    let stride = output.stride;
+    let output = &DisjointSlices::new(&mut output.lanes);
+    let mut first_tasks = vec![0];
+    for (number, product) in products.iter().enumerate() {
+        first_tasks.push(first_tasks[number] + product.groups.len().div_ceil(GROUPS));
     }
+    pool.run(first_tasks[products.len()], |task| {
+        let number = first_tasks.partition_point(|first| *first <= task) - 1;
+        let product = &products[number];
+        let start = (task - first_tasks[number]) * GROUPS;
+        let groups = start..product.groups.len().min(start + GROUPS);
+        let in_part = product.groups.start + groups.start..product.groups.start + groups.end;
+        SUMS.with_borrow_mut(|Aligned([sums, up_sums])| {
+            for tokens in pieces(product.tokens.clone(), TILE) {
+                multiply(
+                    instructions,
+                    (product.part, in_part.clone()),
+                    (inputs, tokens.clone()),
+                    sums,
+                );
+                if let Some(up) = product.up {
+                    multiply(
+                        instructions,
+                        (up, in_part.clone()),
+                        (inputs, tokens.clone()),
+                        up_sums,
+                    );
+                }
+                let sums = [&*sums, up_sums];
+                let groups = groups.clone();
+                instructions.run(EpilogueJob {
+                    epilogue,
+                    product,
+                    sums,
+                    groups,
+                    tokens,
+                    output,
+                    stride,
+                });
+            }
+        })
+    });
 }
 
 impl Kernel for EpilogueJob<'_> {
@@ -252,26 +128,36 @@ impl Kernel for EpilogueJob<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let EpilogueJob { job, epilogue, sums: [sums, up_sums], tokens, columns } = self;
-        for (in_tile, token) in tokens.enumerate() {
-            let start = token * job.stride;
-            // SAFETY: each column belongs to one task.
-            let outputs = unsafe { job.output.part(start + columns.start..start + columns.end) };
+        for (in_tile, token) in self.tokens.clone().enumerate() {
+            let start = token * self.stride + self.product.first_column;
+            // SAFETY: each column of a token belongs to one task.
+            let outputs =
+                unsafe { self.output.part(start + self.groups.start..start + self.groups.end) };
             for (group, output) in outputs.iter_mut().enumerate() {
-                let sum = simd.load(&sums[in_tile][group]);
-                *output = simd.lanes(match epilogue {
-                    Epilogue::Store { bias: None } => sum,
-                    Epilogue::Store { bias: Some(bias) } => {
-                        simd.add(sum, simd.load(&bias.0[columns.start + group]))
-                    }
+                let sum = self.sum(simd, 0, in_tile, group);
+                *output = simd.lanes(match *self.epilogue {
+                    Epilogue::Store { .. } => sum,
                     Epilogue::Add => simd.add(sum, simd.load(output)),
-                    Epilogue::Gate => {
-                        let divisor =
-                            simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), sum)));
-                        simd.mul(simd.div(sum, divisor), simd.load(&up_sums[in_tile][group]))
+                    Epilogue::Gate(gate) => {
+                        gated(simd, gate, sum, self.sum(simd, 1, in_tile, group))
+                    }
+                    Epilogue::Activate { activation, .. } => activate(simd, activation, sum),
+                    Epilogue::Multiply(activation) => {
+                        simd.mul(activate(simd, activation, sum), simd.load(output))
                     }
                 });
             }
+        }
+    }
+}
+
+impl EpilogueJob<'_> {
+    #[inline(always)]
+    fn sum<S: Simd>(&self, simd: S, part: usize, in_tile: usize, group: usize) -> S::Floats {
+        let sum = simd.load(&self.sums[part][in_tile][group]);
+        match self.product.biases[part] {
+            Some(bias) => simd.add(sum, simd.load(&bias[self.groups.start + group])),
+            None => sum,
         }
     }
 }

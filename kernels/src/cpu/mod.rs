@@ -1,9 +1,11 @@
 //! The processor as a device: AVX-512 or AVX2 where it has them, and plain loops where it has not.
 
+mod activation;
 mod attention;
 mod bandwidth;
 mod buffer;
 mod cache;
+mod experts;
 mod groups;
 mod inputs;
 pub mod logits;
@@ -13,19 +15,27 @@ mod memory;
 mod packing;
 mod pool;
 mod products;
+mod recurrence;
+mod rows;
 mod segment;
 mod simd;
+mod tile;
 
 use self::buffer::{Buffer, Vector};
 use self::cache::Cache;
-use self::inputs::Inputs;
+use self::inputs::{Inputs, Tiling};
 use self::matrix::{Matrix, Part};
 use self::memory::{Arena, DisjointSlices};
 use self::pool::Pool;
+use self::recurrence::States;
+use self::rows::RowOperation;
 use self::segment::Partial;
 pub use self::simd::Instructions;
 use crate::formats::Rows;
-use crate::{Attention, Batch, Device, Epilogue, Error, Norm, PAGE_TOKENS};
+use crate::{
+    Attention, Batch, DeltaRule, Device, Epilogue, Error, Experts, Heads, Norm, PAGE_TOKENS,
+    Recurrence, RowIndex, StateCopy,
+};
 
 pub struct Cpu {
     instructions: Instructions,
@@ -33,12 +43,13 @@ pub struct Cpu {
     arena: Arena,
     inputs: Inputs,
     partials: Vec<Partial>,
+    experts: experts::Workspace,
 }
 
 impl Cpu {
     pub fn new(instructions: Instructions, threads: usize) -> Result<Cpu, Error> {
-        let (arena, inputs, partials) = Default::default();
-        Ok(Cpu { instructions, pool: Pool::new(threads)?, arena, inputs, partials })
+        let (arena, inputs, partials, experts) = Default::default();
+        Ok(Cpu { instructions, pool: Pool::new(threads)?, arena, inputs, partials, experts })
     }
 }
 
@@ -47,6 +58,7 @@ impl Device for Cpu {
     type Vector = Vector;
     type Buffer = Buffer;
     type Cache = Cache;
+    type States = States;
 
     fn name(&self) -> String {
         let instructions = self.instructions.name();
@@ -72,10 +84,19 @@ impl Device for Cpu {
     }
 
     fn cache(&mut self, attention: &Attention, pages: usize) -> Result<Cache, Error> {
-        assert!(attention.is_supported() && attention.frequencies.len() == attention.head_size / 2);
+        assert!(attention.is_supported());
         let bytes =
             self.arena.take(pages.saturating_mul(PAGE_TOKENS * attention.bytes_per_token()))?;
         Ok(Cache { shape: attention.clone(), bytes, rope_table: Default::default() })
+    }
+
+    fn states(&mut self, recurrence: &Recurrence, slots: usize) -> Result<States, Error> {
+        let bytes = self.arena.take(slots.saturating_mul(recurrence.bytes_per_state()))?;
+        Ok(States::new(recurrence, bytes))
+    }
+
+    fn copy_state(&mut self, states: &mut States, copy: StateCopy) {
+        states.copy(copy);
     }
 
     fn embed(&mut self, Matrix(table): &Matrix, batch: &Batch, output: &mut Buffer) {
@@ -89,6 +110,39 @@ impl Device for Cpu {
             let values = unsafe { rows.part(row * stride..(row + 1) * stride) };
             table[0].look_up(instructions, batch.tokens[row] as usize, values)
         });
+    }
+
+    fn add_rows(
+        &mut self,
+        Matrix(table): &Matrix,
+        (index, batch): (RowIndex, &Batch),
+        scale: f32,
+        output: &mut Buffer,
+    ) {
+        let rows = &batch.table_rows(index);
+        assert_eq!((rows.len(), table[0].layout.width), (output.rows, output.width));
+        RowOperation::AddRows { table: &table[0], rows, scale }
+            .apply((self.instructions, &mut self.pool), output);
+    }
+
+    fn add(&mut self, input: &Buffer, scale: f32, output: &mut Buffer) {
+        assert_eq!((input.rows, input.width), (output.rows, output.width));
+        RowOperation::Add { input, scale }.apply((self.instructions, &mut self.pool), output);
+    }
+
+    fn copy(&mut self, input: &Buffer, output: &mut Buffer) {
+        assert_eq!(input.width, output.width);
+        output.set_rows(input.rows);
+        let length = input.rows * input.stride;
+        output.lanes[..length].copy_from_slice(&input.lanes[..length]);
+    }
+
+    fn scale(&mut self, buffer: &mut Buffer, factor: f32) {
+        RowOperation::Scale(factor).apply((self.instructions, &mut self.pool), buffer);
+    }
+
+    fn normalise(&mut self, buffer: &mut Buffer, norm: &Norm<Vector>) {
+        RowOperation::Normalise(norm).apply((self.instructions, &mut self.pool), buffer);
     }
 
     fn matmul(
@@ -105,27 +159,54 @@ impl Device for Cpu {
             return;
         }
         let formats = matrix.0.iter().map(|part| part.layout.format);
-        self.inputs.prepare((self.instructions, &mut self.pool), input, norm, formats);
+        let all = 0..input.rows;
+        let tiling = Tiling { input, norm, groups: std::slice::from_ref(&all), rows: None };
+        self.inputs.prepare((self.instructions, &mut self.pool), &tiling, formats);
         matmul::matmul((self.instructions, &mut self.pool), &self.inputs, matrix, epilogue, output);
     }
 
     fn attend(
         &mut self,
         qkv: &mut Buffer,
-        norms: Option<&[Norm<Vector>; 2]>,
+        heads: &Heads<Vector>,
         (cache, layer): (&mut Cache, usize),
         batch: &Batch,
         output: &mut Buffer,
     ) {
-        cache.store((self.instructions, &mut self.pool), qkv, norms, batch, layer);
+        cache.store((self.instructions, &mut self.pool), qkv, heads, batch, layer);
         output.set_rows(qkv.rows);
         attention::attend(
             (self.instructions, &mut self.pool),
-            qkv,
+            (qkv, heads.sinks.as_ref()),
             (cache, layer),
             batch,
             (output, &mut self.partials),
         );
+    }
+
+    fn recur(
+        &mut self,
+        input: &Buffer,
+        rule: &DeltaRule<Vector>,
+        (states, layer): (&mut States, usize),
+        batch: &Batch,
+        output: &mut Buffer,
+    ) {
+        output.set_rows(input.rows);
+        states.recur((self.instructions, &mut self.pool), input, (rule, layer), batch, output);
+    }
+
+    fn experts(
+        &mut self,
+        input: &Buffer,
+        norm: Option<&Norm<Vector>>,
+        router_logits: &Buffer,
+        experts: &Experts<Matrix, Vector>,
+        output: &mut Buffer,
+    ) {
+        output.set_rows(input.rows);
+        let threads = (self.instructions, &mut self.pool, &mut self.inputs);
+        self.experts.run(threads, (input, norm), router_logits, experts, output);
     }
 
     fn keep_outputs(&mut self, buffer: &mut Buffer, batch: &Batch) {

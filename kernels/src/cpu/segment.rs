@@ -16,7 +16,7 @@ pub(super) struct Segment<'a> {
     pub cache: &'a Cache,
     pub layer: usize,
     pub kv_head: usize,
-    /// The sequence's pages from the segment's first on.
+    /// The sequence's pages, from the segment's first that any query sees.
     pub pages: &'a [u32],
     /// Whether they have yet to come from memory.
     pub is_cold: bool,
@@ -25,12 +25,13 @@ pub(super) struct Segment<'a> {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Query<'a> {
     pub values: &'a [f32],
-    /// How many of the segment's positions. It never falls from one query to the next.
-    pub visible_positions: usize,
+    /// Both count from the first page. Neither falls from one query to the next.
+    pub first_visible: usize,
+    pub end_of_visible: usize,
 }
 
 /// A query's result for some positions, with weights that are relative to their highest score.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 #[repr(align(64))]
 pub(super) struct Partial {
     weighted: [Lanes; Attention::MAX_HEAD_SIZE / LANES],
@@ -47,6 +48,12 @@ struct Attend<'a, const QUERIES: usize> {
 #[repr(align(64))]
 struct Scores<const QUERIES: usize>([[Lanes; SEGMENT / LANES]; QUERIES]);
 
+impl Default for Partial {
+    fn default() -> Partial {
+        Partial { weighted: [Lanes::default(); _], highest: 0.0, weight: 0.0 }
+    }
+}
+
 impl Partial {
     pub fn merge(&mut self, later: &Partial, head_size: usize) {
         if later.weight == 0.0 {
@@ -62,8 +69,8 @@ impl Partial {
         self.weight = self.weight * own + later.weight * other;
     }
 
-    pub fn write(&self, head: &mut [f32]) {
-        let scale = self.weight.recip();
+    pub fn write(&self, head: &mut [f32], sink: Option<f32>) {
+        let scale = (self.weight + sink.map_or(0.0, |sink| (sink - self.highest).exp())).recip();
         head.iter_mut()
             .zip(self.weighted.as_flattened())
             .for_each(|(value, sum)| *value = sum * scale);
@@ -117,7 +124,7 @@ impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
-        let seen = self.queries[QUERIES - 1].visible_positions;
+        let seen = self.queries[QUERIES - 1].end_of_visible;
         let mut scores = Scores([[Lanes::default(); SEGMENT / LANES]; QUERIES]);
         if self.segment.is_cold {
             self.score::<S, true>(simd, seen, &mut scores)
@@ -128,7 +135,7 @@ impl<const QUERIES: usize> Kernel for Attend<'_, QUERIES> {
             scores.0.iter_mut().zip(self.queries).zip(&mut *self.partials)
         {
             (partial.highest, partial.weight) =
-                softmax_weights(simd, &mut scores[..seen.div_ceil(LANES)], query.visible_positions);
+                softmax_weights(simd, &mut scores[..seen.div_ceil(LANES)], query);
         }
         let mut done = 0;
         let all = self.segment.cache.shape.head_size / LANES;
@@ -225,11 +232,12 @@ impl<const QUERIES: usize> Attend<'_, QUERIES> {
     }
 }
 
-/// Turns scores into weights, which are exactly zero beyond what the query sees. Gives the highest
+/// Turns scores into weights, which are exactly zero outside what the query sees. Gives the highest
 /// score and the sum of the weights.
 #[inline(always)]
-fn softmax_weights<S: Simd>(simd: S, scores: &mut [Lanes], visible_positions: usize) -> (f32, f32) {
-    scores.as_flattened_mut()[visible_positions..].fill(f32::NEG_INFINITY);
+fn softmax_weights<S: Simd>(simd: S, scores: &mut [Lanes], query: &Query<'_>) -> (f32, f32) {
+    scores.as_flattened_mut()[..query.first_visible].fill(f32::NEG_INFINITY);
+    scores.as_flattened_mut()[query.end_of_visible..].fill(f32::NEG_INFINITY);
     let mut highest = simd.splat(f32::MIN);
     for lanes in &*scores {
         highest = simd.max(simd.load(lanes), highest);

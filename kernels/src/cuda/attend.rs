@@ -9,7 +9,7 @@ use super::gpu::Gpu;
 use super::kernels::Launch;
 use super::memory::Allocation;
 use super::sources::{HEAD_SIZES, Kernel};
-use crate::{Attention, Error, Norm, PAGE_TOKENS};
+use crate::{Attention, Error, Heads, PAGE_TOKENS};
 
 /// A token's keys are split among enough blocks to give each multiprocessor about so many.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
@@ -33,6 +33,9 @@ pub struct Cache {
 impl Cache {
     pub(super) fn new(gpu: &Arc<Gpu>, shape: &Attention, pages: usize) -> Result<Cache, Error> {
         assert!(shape.is_supported());
+        if !shape.is_plain() {
+            return Err(Error::Unsupported("this kind of attention"));
+        }
         let padded_size = HEAD_SIZES
             .into_iter()
             .find(|&size| size >= shape.head_size)
@@ -43,7 +46,7 @@ impl Cache {
             shape: shape.clone(),
             pages,
             memory,
-            frequencies: Vector::new(gpu, &shape.frequencies)?,
+            frequencies: Vector::new(gpu, &shape.rope.frequencies)?,
             padded_size,
         })
     }
@@ -53,10 +56,13 @@ impl Cuda {
     pub(super) fn enqueue_attention(
         &mut self,
         qkv: &Buffer,
-        norms: Option<&[Norm<Vector>; 2]>,
+        Heads { query_norm, key_norm, value_norm, sinks, shares_keys }: &Heads<Vector>,
         (cache, layer): (&Cache, usize),
         output: &mut Buffer,
     ) -> Result<(), Error> {
+        if value_norm.is_some() || sinks.is_some() || *shares_keys {
+            return Err(Error::Unsupported("this kind of attention"));
+        }
         let Attention { layers, heads, kv_heads, head_size, .. } = &cache.shape;
         let step = &self.step;
         let size = cache.padded_size;
@@ -77,11 +83,11 @@ impl Cuda {
             head_size: head_size as i32,
             spare: 0,
         };
-        let [(query_norm, query_epsilon), (key_norm, key_epsilon)] = [0, 1].map(|at| {
-            norms.map_or((0, 0.0), |norms| {
-                (norms[at].weight.address_for(head_size), norms[at].epsilon)
-            })
-        });
+        let [(query_norm, query_epsilon), (key_norm, key_epsilon)] =
+            [query_norm, key_norm].map(|norm| {
+                norm.as_ref()
+                    .map_or((0, 0.0), |norm| (norm.weight.address_for(head_size), norm.epsilon))
+            });
         let rope = Rope {
             cache: pages,
             qkv: qkv.address(),

@@ -9,7 +9,7 @@ use super::matrix::{Matrix, Plan};
 use super::memory::Scratch;
 use super::sources::{BATCH_TOKENS, Kernel, Native};
 use super::step::LARGEST_BUCKET;
-use crate::{Epilogue, Error, Norm};
+use crate::{Epilogue, Error, Gate, Norm};
 
 /// Quantised weights must be made F16 for cuBLAS, which moves five times their bytes. Up to here,
 /// reading them once for every 32 tokens is less.
@@ -50,7 +50,8 @@ impl Cuda {
         let (code, bias, outputs) = match epilogue {
             Epilogue::Store { bias } => (0, bias.map_or(0, |bias| bias.address_for(rows)), rows),
             Epilogue::Add => (1, 0, rows),
-            Epilogue::Gate => (2, 0, rows / 2),
+            Epilogue::Gate(Gate::SILU) => (2, 0, rows / 2),
+            _ => return Err(Error::Unsupported("this activation")),
         };
         assert!(input.width == width && (outputs == rows || rows.is_multiple_of(2)));
         output.set_shape(input.rows, outputs);

@@ -19,6 +19,7 @@ mod sources;
 mod step;
 mod unusable;
 
+use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +38,10 @@ use self::sources::{HEAD_SIZES, Kernel, MODULES};
 use self::step::Step;
 pub use self::unusable::{Unusable, Version};
 use crate::formats::{Format, Layout, Rows};
-use crate::{Attention, Batch, Device, Epilogue, Error, Norm, Output};
+use crate::{
+    Attention, Batch, DeltaRule, Device, Epilogue, Error, Experts, Heads, Norm, Output, Recurrence,
+    RowIndex, StateCopy,
+};
 
 /// Far longer than any step takes.
 const GPU_TIMEOUT: Duration = Duration::from_secs(120);
@@ -98,9 +102,11 @@ impl Device for Cuda {
     type Vector = Vector;
     type Buffer = Buffer;
     type Cache = Cache;
+    type States = Infallible;
 
     const IS_DEDICATED: bool = true;
     const MAX_HEAD_SIZE: usize = HEAD_SIZES[1];
+    const RUNS_EVERY_LAYER: bool = false;
 
     fn name(&self) -> String {
         let gpu::DeviceProperties { name, capability: Version(major, minor), .. } = &self.gpu.facts;
@@ -141,6 +147,14 @@ impl Device for Cuda {
         Cache::new(&self.gpu, attention, pages)
     }
 
+    fn states(&mut self, _: &Recurrence, _: usize) -> Result<Infallible, Error> {
+        Err(Error::Unsupported("recurrent layers"))
+    }
+
+    fn copy_state(&mut self, states: &mut Infallible, _: StateCopy) {
+        match *states {}
+    }
+
     fn embed(&mut self, table: &Matrix, batch: &Batch, output: &mut Buffer) {
         // What a step that panicked has left was for another batch.
         _ = self.queue.take();
@@ -170,6 +184,26 @@ impl Device for Cuda {
         ));
     }
 
+    fn add_rows(&mut self, _: &Matrix, _: (RowIndex, &Batch), _: f32, _: &mut Buffer) {
+        self.keep_failure(Err(Error::Unsupported("a second embedding")));
+    }
+
+    fn add(&mut self, _: &Buffer, _: f32, _: &mut Buffer) {
+        self.keep_failure(Err(Error::Unsupported("adding rows")));
+    }
+
+    fn copy(&mut self, _: &Buffer, _: &mut Buffer) {
+        self.keep_failure(Err(Error::Unsupported("copying rows")));
+    }
+
+    fn scale(&mut self, _: &mut Buffer, _: f32) {
+        self.keep_failure(Err(Error::Unsupported("scaling rows")));
+    }
+
+    fn normalise(&mut self, _: &mut Buffer, _: &Norm<Vector>) {
+        self.keep_failure(Err(Error::Unsupported("a norm with no product after it")));
+    }
+
     fn matmul(
         &mut self,
         input: &Buffer,
@@ -185,13 +219,35 @@ impl Device for Cuda {
     fn attend(
         &mut self,
         qkv: &mut Buffer,
-        norms: Option<&[Norm<Vector>; 2]>,
+        heads: &Heads<Vector>,
         (cache, layer): (&mut Cache, usize),
         _: &Batch,
         output: &mut Buffer,
     ) {
-        let noted = self.enqueue_attention(qkv, norms, (cache, layer), output);
+        let noted = self.enqueue_attention(qkv, heads, (cache, layer), output);
         self.keep_failure(noted);
+    }
+
+    fn recur(
+        &mut self,
+        _: &Buffer,
+        _: &DeltaRule<Vector>,
+        (states, _): (&mut Infallible, usize),
+        _: &Batch,
+        _: &mut Buffer,
+    ) {
+        match *states {}
+    }
+
+    fn experts(
+        &mut self,
+        _: &Buffer,
+        _: Option<&Norm<Vector>>,
+        _: &Buffer,
+        _: &Experts<Matrix, Vector>,
+        _: &mut Buffer,
+    ) {
+        self.keep_failure(Err(Error::Unsupported("experts")));
     }
 
     fn keep_outputs(&mut self, buffer: &mut Buffer, batch: &Batch) {
