@@ -4,13 +4,13 @@ use std::num::NonZeroU32;
 use std::time::Instant;
 
 use tacho_kernels::formats::Format;
-use tacho_kernels::{Batch, PAGE_TOKENS, Run, SamplingParams};
+use tacho_kernels::{Batch, PAGE_TOKENS, Run, SamplingParams, StateUse, WindowPages};
 
-use crate::error::Result;
-use crate::load::load_with;
+use crate::error::{Result, refuse};
+use crate::load::load_on;
 use crate::model::Formats;
 use crate::place::{ModelSpec, Placed};
-use crate::{AnyDevice, Quant, RandomShape, Settings, Summary};
+use crate::{AnyDevice, Quant, RandomShape, Settings, Summary, Task};
 
 const PROMPT: usize = 512;
 const OUTPUT: usize = 64;
@@ -49,21 +49,19 @@ pub fn run(
     let mut loaded = match shape {
         Some(size) => {
             let formats = Formats::of(settings.quant.unwrap_or(Quant::Q8_0));
-            let (shape, weights) = size.build(
+            let tensors = size.build(
                 formats.outer.unwrap_or(Format::BF16),
                 formats.inner.unwrap_or(Format::BF16),
             );
-            ModelSpec {
-                name: format!("Random weights, {size}"),
-                shape: &shape,
-                weights: &weights,
-                formats,
-            }
-            .place(device, settings)?
+            ModelSpec { name: format!("Random weights, {size}"), tensors, formats }
+                .place(device, settings)?
         }
-        None => load_with(settings, |spec| spec.place(device, settings))?.placed,
+        None => load_on(device, settings)?.placed,
     };
     let summary = loaded.summary.clone();
+    if summary.task != Task::Generate {
+        refuse!("{} does not generate text, which is what this measures", summary.name);
+    }
     let median = |loaded: &mut Placed, sequences, positions: std::ops::Range<usize>, step| {
         let mut rates = (0..rounds)
             .map(|_| time(loaded, sequences, positions.clone(), step))
@@ -78,18 +76,20 @@ pub fn run(
         tokens_per_second,
         share_of_bandwidth: None,
     }];
+    let slots = loaded.capacity.state_slots;
+    let most = if slots == 0 { chunk } else { chunk.min(slots) };
     let decodes = [
         ("Decode".into(), 1, 0),
         (format!("Decode, {SEQUENCES} sequences"), SEQUENCES, 0),
         (format!("Decode at depth {DEPTH}"), 1, DEPTH),
     ];
     for (name, sequences, depth) in
-        decodes.into_iter().filter(|(_, sequences, _)| *sequences <= chunk)
+        decodes.into_iter().filter(|(_, sequences, _)| *sequences <= most)
     {
         time(&mut loaded, sequences, 0..depth, chunk)?;
         let tokens_per_second = median(&mut loaded, sequences, depth..depth + OUTPUT, 1)?;
-        let bytes_per_token =
-            summary.bytes_per_step / sequences + summary.kv_bytes_per_token * (depth + OUTPUT / 2);
+        let bytes_per_token = summary.bytes_per_step / sequences
+            + summary.cache_costs.read_at(depth + OUTPUT / 2) as usize;
         let share_of_bandwidth =
             Some(tokens_per_second * bytes_per_token as f64 / bytes_per_second);
         cases.push(Measured { name, tokens_per_second, share_of_bandwidth });
@@ -114,8 +114,15 @@ fn time(
             batch.tokens.extend((0..tokens).map(|_| random.u32(..TOKENS)));
             let pages = (sequence * pages_each..(sequence + 1) * pages_each)
                 .map(|page| page as u32)
-                .collect();
-            batch.runs.push(Run { tokens, position, pages });
+                .collect::<Vec<_>>();
+            // Positions that a window has passed give their pages to later ones.
+            let window_pages = loaded.capacity.window.map_or(1, |window| window.pages as u32);
+            let window = WindowPages {
+                freed: 0,
+                pages: pages.iter().map(|page| page % window_pages).collect(),
+            };
+            let state = StateUse { slot: sequence as u32, ..StateUse::default() };
+            batch.runs.push(Run { tokens, position, pages, window, state, second_segment: None });
             batch.outputs.extend(
                 (step == 1 || position + tokens == positions.end).then_some(batch.tokens.len() - 1),
             );

@@ -6,7 +6,7 @@ use tacho_kernels::check::{self, Outcome};
 use tacho_kernels::cpu::Instructions;
 use tacho_kernels::{Cpu, Cuda, Device};
 
-use crate::error::{LoadError, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::self_test::self_test;
 use crate::settings::DeviceChoice;
 
@@ -48,7 +48,7 @@ pub fn unchecked_device(choice: DeviceChoice, threads: Option<NonZeroU16>) -> Re
     }
 }
 
-fn fall_back(
+pub(crate) fn fall_back(
     choice: DeviceChoice,
     threads: Option<NonZeroU16>,
     cause: String,
@@ -87,16 +87,11 @@ impl AnyDevice {
 
     /// Checks each kernel by itself, and then a small model.
     pub fn check(&mut self) -> Result<Vec<Outcome>> {
-        let outcomes = match self {
-            AnyDevice::Cpu(device) => {
-                check::cpu(device).and_then(|all| Ok((all, self_test(device)?)))
-            }
-            AnyDevice::Cuda(device) => {
-                check::cuda(device).and_then(|all| Ok((all, self_test(device)?)))
-            }
+        let (mut outcomes, whole) = match self {
+            AnyDevice::Cpu(device) => (check::cpu(device)?, self_test(device)?),
+            AnyDevice::Cuda(device) => (check::cuda(device)?, self_test(device)?),
         };
-        outcomes
-            .map(|(all, whole)| all.into_iter().chain([whole]).collect())
-            .map_err(LoadError::from)
+        outcomes.push(whole);
+        Ok(outcomes)
     }
 }

@@ -11,6 +11,8 @@ pub struct LoadError(pub(crate) String);
 /// How every message of that kind starts.
 pub(crate) const LACK_OF_MEMORY: &str = "there is too little memory";
 
+pub(crate) const LESS_MEMORY: &str = "choose a smaller model, quant, context or kv_tokens";
+
 impl LoadError {
     pub fn is_lack_of_memory(&self) -> bool {
         self.0.starts_with(LACK_OF_MEMORY)
@@ -34,12 +36,23 @@ pub(crate) fn in_file<E: Display>(path: &Path) -> impl Fn(E) -> LoadError {
 
 impl From<tacho_kernels::Error> for LoadError {
     fn from(error: tacho_kernels::Error) -> Self {
-        LoadError(error.to_string())
+        LoadError(match error {
+            tacho_kernels::Error::OutOfMemory(_) => {
+                format!("{LACK_OF_MEMORY}: {error}; {LESS_MEMORY}")
+            }
+            _ => error.to_string(),
+        })
     }
 }
 
 impl From<tacho_text::Error> for LoadError {
     fn from(error: tacho_text::Error) -> Self {
+        LoadError(error.to_string())
+    }
+}
+
+impl From<std::io::Error> for LoadError {
+    fn from(error: std::io::Error) -> Self {
         LoadError(error.to_string())
     }
 }

@@ -18,13 +18,14 @@ mod source;
 pub use tacho_kernels as kernels;
 use tacho_text as text;
 
-pub use self::checkpoint::RandomShape;
+pub use self::checkpoint::{Pooling, RandomShape, Task};
 pub use self::devices::{AnyDevice, device, unchecked_device};
 pub use self::error::LoadError;
 pub use self::place::Summary;
 pub use self::schedule::Metrics;
 pub use self::service::{CACHE_SCOPE, Engine, OWNER, TENANT};
 pub use self::settings::{DEFAULT_MODEL, DeviceChoice, Quant, Settings};
+pub use self::source::served_name;
 
 #[cfg(test)]
 mod testing;

@@ -1,15 +1,14 @@
 //! From settings to a model that is ready to serve.
 
-use tacho_kernels::formats::Rows;
-
 use crate::checkpoint::{Checkpoint, Defaults};
 use crate::devices::device;
 use crate::error::{Result, refuse};
 use crate::model::Formats;
 use crate::place::{ModelSpec, Placed, commonest};
 use crate::settings::{Quant, Settings};
-use crate::source::Source;
+use crate::source::{Fetch, Source, served_name};
 use crate::text::{Templates, Vocabulary};
+use crate::{AnyDevice, Task};
 
 pub(crate) struct Loaded {
     pub placed: Placed,
@@ -18,35 +17,58 @@ pub(crate) struct Loaded {
     pub defaults: Defaults,
 }
 
+/// A model whose files have been checked, before it is on a device.
+pub(crate) struct Opened {
+    pub spec: ModelSpec,
+    vocabulary: Vocabulary,
+    templates: Templates,
+    defaults: Defaults,
+}
+
 pub(crate) fn load(settings: &Settings) -> Result<Loaded> {
     // A GPU that will not do is told of before a download, not after it.
     let device = device(settings.device, settings.threads)?;
-    let load = || load_with(settings, |spec| spec.place(device, settings));
     // Reading a tokeniser leaves much freed memory, which other threads can use only once this one ends.
-    let loaded = std::thread::scope(|scope| scope.spawn(load).join());
+    let loaded = std::thread::scope(|scope| scope.spawn(|| load_on(device, settings)).join());
     loaded.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-pub(crate) fn load_with(
-    settings: &Settings,
-    place: impl FnOnce(ModelSpec) -> Result<Placed>,
-) -> Result<Loaded> {
-    let (source, name) = Source::find(&settings.model)?;
-    let usual = if matches!(source, Source::Gguf(_)) { Quant::None } else { Quant::Q8_0 };
-    let Checkpoint { shape, weights, mut vocabulary, templates, defaults } =
-        Checkpoint::open(source)?;
-    let templates = Templates::new(templates, &mut vocabulary)?;
-    if templates.for_chat(false).is_none() {
-        tracing::warn!("{name} has no chat template, so it serves only completions");
+/// Whatever the headers can tell against a model is told before its weights are downloaded.
+pub(crate) fn load_on(mut device: AnyDevice, settings: &Settings) -> Result<Loaded> {
+    let mut source = Source::find(&settings.model)?;
+    let mut opened = open(&mut source, settings, Fetch::Header)?;
+    if !opened.spec.tensors.is_at_hand() {
+        device = opened.spec.choose_device(device, settings)?;
+        drop(opened);
+        opened = open(&mut source, settings, Fetch::Whole)?;
     }
-    let formats = Formats::of(settings.quant.unwrap_or(usual));
-    let layouts = weights.matrices().1.flatten().map(Rows::layout);
-    let stored = commonest(layouts.map(|layout| (layout.format, layout.rows * layout.width)));
-    if let Some(asked) = formats.inner.filter(|asked| stored.is_quantised() && stored != *asked) {
+    let Opened { spec, vocabulary, templates, defaults } = opened;
+    if spec.tensors.shape.task == Task::Generate && templates.for_chat(false).is_none() {
+        tracing::warn!("{} has no chat template, so it serves only completions", spec.name);
+    }
+    Ok(Loaded { placed: spec.place(device, settings)?, vocabulary, templates, defaults })
+}
+
+pub(crate) fn open(source: &mut Source, settings: &Settings, fetch: Fetch) -> Result<Opened> {
+    let name = served_name(&settings.model)?;
+    let is_gguf = matches!(source, Source::Gguf(_));
+    let usual = if is_gguf { Quant::None } else { Quant::Q8_0 };
+    let Checkpoint { tensors, mut vocabulary, templates, defaults } =
+        Checkpoint::open(source, fetch)?;
+    let templates = Templates::new(templates, &mut vocabulary)?;
+    let layouts = tensors.layouts()?.0.into_iter().filter(|(role, _)| role.is_inner());
+    let stored = commonest(
+        layouts.flat_map(|(_, parts)| parts).map(|part| (part.format, part.rows * part.width)),
+    );
+    if let Some(asked) = settings.quant.and_then(|quant| Formats::of(quant).inner)
+        && is_gguf
+        && stored.is_quantised()
+        && stored != asked
+    {
         refuse!(
             "{name} is already in {stored}, and is not quantised again to {asked}; leave out the quant"
         );
     }
-    let placed = place(ModelSpec { name, shape: &shape, weights: &weights, formats })?;
-    Ok(Loaded { placed, vocabulary, templates, defaults })
+    let formats = Formats::of(settings.quant.unwrap_or(usual));
+    Ok(Opened { spec: ModelSpec { name, tensors, formats }, vocabulary, templates, defaults })
 }

@@ -31,11 +31,26 @@ pub fn settings(path: &str) -> Settings {
 /// A checkpoint that a test may change.
 pub fn copy_of(model: &str) -> (tempfile::TempDir, Settings) {
     let folder = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(checkpoint(model)).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-    }
+    copy_folder(Path::new(&checkpoint(model)), folder.path());
     let settings = Settings { model: folder.path().to_str().unwrap().into(), ..settings(model) };
     (folder, settings)
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &to.join(entry.file_name()));
+        } else {
+            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
+/// What Transformers computes from a checkpoint.
+pub fn expected<T: serde::de::DeserializeOwned>(model: &str) -> T {
+    serde_json::from_slice(&fs::read(checkpoint(&format!("{model}/expected.json"))).unwrap())
+        .unwrap()
 }
 
 pub fn edit_json(path: &Path, edit: impl FnOnce(&mut Value)) {

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tacho_kernels::Attention;
 use tacho_kernels::formats::{Format, Layout, encode};
+use tacho_kernels::{Attention, Rope};
 
-use super::tensors::Layer;
-use super::{Architecture, Shape, Tensor, Weights};
+use super::family::LLAMA;
+use super::index::Index;
+use super::{Naming, Shape, Tensor, Tensors};
 
 /// A matrix goes round so many different rows. A device cannot tell, since it stores every one.
 const DIFFERENT_ROWS: usize = 509;
@@ -23,56 +24,73 @@ pub enum RandomShape {
     EightBillion,
 }
 
-impl RandomShape {
-    pub(crate) fn build(self, outer: Format, inner: Format) -> (Shape, Weights) {
-        let shape = match self {
-            RandomShape::OneBillion => llama([16, 32, 8, 64], 2_048, 8_192, 128_256),
-            RandomShape::EightBillion => llama([32, 32, 8, 128], 4_096, 14_336, 128_256),
-        };
-        let weights = Weights::random(&shape, self == RandomShape::OneBillion, outer, inner);
-        (shape, weights)
-    }
-}
-
-impl Shape {
-    pub fn for_self_tests() -> Shape {
-        llama([2, 3, 1, 64], 160, 288, 301)
-    }
-}
-
-fn llama(
-    [layers, heads, kv_heads, head_size]: [usize; 4],
+struct Llama {
+    layers: usize,
+    /// The heads, those for keys and values, and their size.
+    heads: [usize; 3],
     hidden: usize,
     feed_forward: usize,
     vocabulary: usize,
-) -> Shape {
-    let attention = Attention { layers, heads, kv_heads, head_size, frequencies: Vec::new() };
-    let shape = Shape {
-        architecture: Architecture::Llama,
-        attention,
-        hidden,
-        feed_forward,
-        vocabulary,
-        context: 1 << 17,
-        epsilon: 1e-5,
-    };
-    shape.with_rope_base(5e5).expect("these shapes are sound")
+    is_tied: bool,
 }
 
-impl Weights {
+impl RandomShape {
+    pub(crate) fn build(self, outer: Format, inner: Format) -> Tensors {
+        let vocabulary = 128_256;
+        let llama = match self {
+            RandomShape::OneBillion => Llama {
+                layers: 16,
+                heads: [32, 8, 64],
+                hidden: 2_048,
+                feed_forward: 8_192,
+                vocabulary,
+                is_tied: true,
+            },
+            RandomShape::EightBillion => Llama {
+                layers: 32,
+                heads: [32, 8, 128],
+                hidden: 4_096,
+                feed_forward: 14_336,
+                vocabulary,
+                is_tied: false,
+            },
+        };
+        llama.build(outer, inner)
+    }
+}
+
+impl Tensors {
+    pub fn for_self_tests() -> Tensors {
+        let llama = Llama {
+            layers: 2,
+            heads: [3, 1, 64],
+            hidden: 160,
+            feed_forward: 288,
+            vocabulary: 301,
+            is_tied: false,
+        };
+        llama.build(Format::BF16, Format::Q8_0)
+    }
+}
+
+impl Llama {
     /// Each matrix leaves activations about as large as it finds them.
-    pub fn random(shape: &Shape, is_tied: bool, outer: Format, inner: Format) -> Weights {
-        let (mut random, mut pools) = (fastrand::Rng::with_seed(1), HashMap::<_, Arc<[u8]>>::new());
+    fn build(self, outer: Format, inner: Format) -> Tensors {
+        let Llama {
+            layers,
+            heads: [heads, kv_heads, head_size],
+            hidden,
+            feed_forward,
+            vocabulary,
+            is_tied,
+        } = self;
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut pools = HashMap::<_, Arc<[u8]>>::new();
         let mut matrix = |format: Format, rows, width: usize| {
             let pool = pools.entry((format as u8, width)).or_insert_with(|| {
                 let most = (3.0 / width as f32).sqrt();
-                encode(
-                    format,
-                    &(0..DIFFERENT_ROWS * width)
-                        .map(|_| (2.0 * random.f32() - 1.0) * most)
-                        .collect::<Vec<_>>(),
-                )
-                .into()
+                let values = (0..DIFFERENT_ROWS * width).map(|_| (2.0 * random.f32() - 1.0) * most);
+                encode(format, &values.collect::<Vec<_>>()).into()
             });
             Tensor::repeating(
                 Layout { format, rows, width },
@@ -80,31 +98,34 @@ impl Weights {
                 random.usize(..DIFFERENT_ROWS),
             )
         };
-        let Shape {
-            hidden,
-            feed_forward,
-            vocabulary,
-            attention: Attention { layers, heads, kv_heads, head_size, .. },
-            ..
-        } = *shape;
         let ones = encode(Format::F32, &vec![1.0; hidden]).into();
         let norm =
             Tensor::repeating(Layout { format: Format::F32, rows: 1, width: hidden }, ones, 0);
-        let layer = |_| Layer {
-            attention_norm: norm.clone(),
-            qkv: [heads, kv_heads, kv_heads].map(|heads| matrix(inner, heads * head_size, hidden)),
-            qkv_bias: None,
-            head_norms: None,
-            attention_out: matrix(inner, hidden, heads * head_size),
-            feed_forward_norm: norm.clone(),
-            gate_and_up: [(); 2].map(|()| matrix(inner, feed_forward, hidden)),
-            down: matrix(inner, hidden, feed_forward),
-        };
-        Weights {
-            layers: (0..layers).map(layer).collect(),
-            embedding: matrix(outer, vocabulary, hidden),
-            norm,
-            head: (!is_tied).then(|| matrix(outer, vocabulary, hidden)),
+
+        let mut shape = Shape::new(&LLAMA, hidden, vocabulary, 1 << 17, 1e-5);
+        let mut index = Index::default();
+        for number in 0..layers {
+            let attention = Attention::new(heads, kv_heads, head_size, Rope::plain(5e5, head_size));
+            shape.add_attention(attention, false, feed_forward).expect("no layer shares keys");
+            for (name, tensor) in [
+                ("attn_norm", norm.clone()),
+                ("attn_q", matrix(inner, heads * head_size, hidden)),
+                ("attn_k", matrix(inner, kv_heads * head_size, hidden)),
+                ("attn_v", matrix(inner, kv_heads * head_size, hidden)),
+                ("attn_output", matrix(inner, hidden, heads * head_size)),
+                ("ffn_norm", norm.clone()),
+                ("ffn_gate", matrix(inner, feed_forward, hidden)),
+                ("ffn_up", matrix(inner, feed_forward, hidden)),
+                ("ffn_down", matrix(inner, hidden, feed_forward)),
+            ] {
+                index.insert(format!("blk.{number}.{name}.weight"), tensor);
+            }
         }
+        index.insert("token_embd.weight".into(), matrix(outer, vocabulary, hidden));
+        index.insert("output_norm.weight".into(), norm);
+        if !is_tied {
+            index.insert("output.weight".into(), matrix(outer, vocabulary, hidden));
+        }
+        Tensors { shape, index, naming: Naming::Gguf }
     }
 }

@@ -1,31 +1,35 @@
+mod families;
+
 use std::fs;
 use std::num::NonZeroU32;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tacho_kernels::{Batch, Reference, Run};
+use tacho_kernels::{Batch, PAGE_TOKENS, Reference, Run, WindowPages};
 
-use super::Checkpoint;
-use crate::load::{load, load_with};
-use crate::source::Source;
+use super::Role;
+use crate::load::{load, open};
+use crate::place::{ModelSpec, Placed};
+use crate::source::{Fetch, Source};
 use crate::testing::*;
 use crate::{Quant, Settings};
 
 const MODELS: [&str; 3] = ["llama3", "qwen2", "qwen3"];
 
 fn cases(model: &str) -> Vec<Value> {
-    let expected: Value =
-        serde_json::from_slice(&fs::read(checkpoint(&format!("{model}/expected.json"))).unwrap())
-            .unwrap();
-    expected["cases"].as_array().unwrap().clone()
+    expected::<Value>(model)["cases"].as_array().unwrap().clone()
 }
 
 fn refusal(settings: &Settings) -> String {
     load(settings).err().expect("it was loaded").to_string()
 }
 
-fn opened(settings: &Settings) -> Checkpoint {
-    Checkpoint::open(Source::find(&settings.model).unwrap().0).unwrap()
+fn opened(settings: &Settings) -> ModelSpec {
+    open(&mut Source::find(&settings.model).unwrap(), settings, Fetch::Whole).unwrap().spec
+}
+
+fn on_reference(settings: &Settings) -> Placed {
+    opened(settings).place_on(Reference, settings).unwrap()
 }
 
 fn with_config(model: &str, change: Value) -> (tempfile::TempDir, Settings) {
@@ -103,12 +107,12 @@ fn prompts_are_tokenised_as_transformers_does() {
 
 /// Checks the log-probabilities that follow the model's first prompt, on the reference device.
 fn assert_matches_transformers(model: &str, settings: &Settings) {
-    let mut loaded = load_with(settings, |spec| spec.place_on(Reference, settings)).unwrap();
+    let mut placed = on_reference(settings);
     let case = cases(model).remove(0);
     let tokens: Vec<u32> = serde_json::from_value(case["prompt_ids"].clone()).unwrap();
-    let runs = vec![Run { tokens: tokens.len(), position: 0, pages: (0..64).collect() }];
-    let batch = Batch { outputs: vec![tokens.len() - 1], tokens, runs, samples: Vec::new() };
-    let logits = loaded.placed.model.step(&batch).unwrap().remove(0).logits().unwrap();
+    let runs = vec![Run { tokens: tokens.len(), pages: (0..64).collect(), ..Run::default() }];
+    let batch = Batch { outputs: vec![tokens.len() - 1], tokens, runs, ..Batch::default() };
+    let logits = placed.model.step(&batch).unwrap().remove(0).logits().unwrap();
     let shift = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
     let top5: Vec<(usize, f32)> = serde_json::from_value(case["top5"][0].clone()).unwrap();
     for (id, expected) in top5 {
@@ -145,7 +149,8 @@ fn a_tied_matrix_is_loaded_once_under_either_name_or_both() {
         let header = header.to_string();
         let parts = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &bytes[8 + length..]];
         fs::write(&path, parts.concat()).unwrap();
-        assert!(opened(&settings).weights.head.is_none());
+        let matrices = opened(&settings).tensors.layouts().unwrap().0;
+        assert!(!matrices.iter().any(|(role, _)| *role == Role::Table));
         assert_matches_transformers("qwen3", &settings);
     }
 }
@@ -161,7 +166,8 @@ fn rope_scaling_replaces_rope_parameters() {
 
 #[test]
 fn linear_rope_scaling_is_read_in_each_of_its_spellings() {
-    let frequencies = |settings: &Settings| opened(settings).shape.attention.frequencies;
+    let frequencies =
+        |settings: &Settings| opened(settings).tensors.shape.attention.remove(0).rope.frequencies;
     let plain = frequencies(&settings("qwen2"));
     let slowed = plain.iter().map(|frequency| frequency / 4.0).collect::<Vec<_>>();
     let linear = json!({"rope_scaling": {"type": "linear", "factor": 4}});
@@ -178,19 +184,17 @@ fn linear_rope_scaling_is_read_in_each_of_its_spellings() {
 }
 
 #[test]
-fn an_embedding_model_is_not_served_as_a_generator() {
-    let (folder, settings) = copy_of("qwen3");
-    let modules = ["Transformer", "Pooling"]
-        .map(|kind| json!({"type": format!("sentence_transformers.models.{kind}")}));
-    fs::write(folder.path().join("modules.json"), json!(modules).to_string()).unwrap();
-    assert!(refusal(&settings).contains("it is an embedding model"));
+fn a_model_that_does_not_generate_is_not_served_as_if_it_did() {
     for class in ["Qwen3Model", "Qwen3ForSequenceClassification"] {
         assert!(
             refusal(&with_config("qwen3", json!({"architectures": [class]})).1).contains(class)
         );
     }
-    for metadata in [json!({"pooling_type": 3}), json!({"attention.causal": 0})] {
-        assert!(refusal(&with_metadata("qwen3", &metadata).1).contains("it is an embedding"));
+    for (metadata, expected) in [
+        (json!({"pooling_type": 4}), "`pooling_type` of 4"),
+        (json!({"attention.causal": 0}), "`attention.causal`"),
+    ] {
+        assert!(refusal(&with_metadata("qwen3", &metadata).1).contains(expected));
     }
 }
 
@@ -246,12 +250,15 @@ async fn no_corruption_of_a_header_panics() {
 #[test]
 fn what_is_not_supported_is_named() {
     let changes = [
-        (json!({"model_type": "gemma3"}), "architecture \"gemma3\" is not supported"),
+        (json!({"model_type": "mamba"}), "architecture \"mamba\" is not supported"),
         (json!({"rope_theta": null}), "gives no `rope_theta`"),
-        (json!({"rope_scaling": {"type": "yarn", "factor": 4}}), "RoPE scaling of type \"yarn\""),
-        (json!({"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": {"type": "yarn"}}), "yarn"),
+        (
+            json!({"rope_scaling": {"type": "dynamic", "factor": 4}}),
+            "RoPE scaling of type \"dynamic\"",
+        ),
+        (json!({"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": {"type": "ntk"}}), "ntk"),
         (json!({"rope_parameters": {"rope_theta": 1e4}, "rope_theta": null}), "merge the two"),
-        (json!({"rope_scaling": {"partial_rotary_factor": 0.5}}), "`partial_rotary_factor`"),
+        (json!({"rope_scaling": {"partial_rotary_factor": 1.5}}), "on 24 values of a head"),
         (json!({"rope_scaling": {"full_attention": {"factor": 2}}}), "each type of layer"),
         (json!({"layer_types": ["full_attention", "sliding_attention"]}), "sliding_attention"),
         (json!({"is_causal": false}), "`is_causal`"),
@@ -267,8 +274,8 @@ fn what_is_not_supported_is_named() {
         assert!(refusal(&settings).contains(expected), "{}", refusal(&settings));
     }
     for (metadata, expected) in [
-        (json!({"rope.scaling.type": "yarn"}), "RoPE scaling of type \"yarn\""),
-        (json!({"rope.scaling.attn_factor": 1.2}), "`rope.scaling.attn_factor`"),
+        (json!({"rope.scaling.type": "ntk"}), "RoPE scaling of type \"ntk\""),
+        (json!({"attention.clamp_kqv": 8}), "`attention.clamp_kqv`"),
         (json!({"rope.scale_linear": -1}), "factor is absurd"),
     ] {
         assert!(refusal(&with_metadata("qwen2", &metadata).1).contains(expected), "{metadata}");
@@ -281,9 +288,9 @@ fn what_is_not_supported_is_named() {
     replace_in(
         Path::new(&gguf.model),
         &[&described[..], &[0]].concat(),
-        &[&described[..], &[10]].concat(),
+        &[&described[..], &[21]].concat(),
     );
-    assert!(refusal(&gguf).contains("is Q2_K, which is not supported"), "{}", refusal(&gguf));
+    assert!(refusal(&gguf).contains("is IQ3_S, which is not supported"), "{}", refusal(&gguf));
     fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
     assert!(refusal(&in_folder).ends_with("has no tokenizer.json"));
     assert!(refusal(&Settings::new("./nothing here")).contains("is not a file or a folder"));

@@ -25,8 +25,16 @@ pub(super) struct TimeSlice {
     recomputed_tokens: usize,
 }
 
-/// An amount of the two things that a running sequence holds.
+/// What is missing to start a sequence.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Shortfall {
+    slots: usize,
+    pages: usize,
+    window_pages: usize,
+}
+
+/// An amount of the two things that tenants share equally.
+#[derive(Clone, Copy, Default)]
 struct Resources {
     slots: usize,
     pages: usize,
@@ -71,13 +79,28 @@ impl Scheduler {
 
     /// Gives a running sequence pages for its tokens and so many more, and tells whether there were enough.
     pub(super) fn grow(&mut self, position: usize, more: usize) -> bool {
-        let sequence = &mut self.running[position];
-        let missing = (sequence.tokens.len() + more)
-            .div_ceil(PAGE_TOKENS)
-            .saturating_sub(sequence.pages.len());
-        let is_enough = missing <= self.pages.available();
-        sequence.pages.extend((0..missing).filter(|_| is_enough).filter_map(|_| self.pages.take()));
+        let sequence = &self.running[position];
+        let held = sequence.holding.pages.len();
+        let missing @ 1.. =
+            (sequence.tokens.len() + more).div_ceil(PAGE_TOKENS).saturating_sub(held)
+        else {
+            return true;
+        };
+        let more_reserved =
+            self.caches.window_reservation(held + missing) - self.caches.window_reservation(held);
+        let is_enough = missing <= self.caches.pages.available()
+            && more_reserved <= self.unreserved_window_pages();
+        let taken = (0..missing).filter(|_| is_enough).filter_map(|_| self.caches.pages.take());
+        self.running[position].holding.pages.extend(taken);
         is_enough
+    }
+
+    fn unreserved_window_pages(&self) -> usize {
+        let reserved = self
+            .running
+            .iter()
+            .map(|sequence| self.caches.window_reservation(sequence.holding.pages.len()));
+        self.caches.window_budget().saturating_sub(reserved.sum())
     }
 
     /// Admits a sequence for each tenant that is owed one, preempting others' if need be. Tells whether
@@ -105,13 +128,11 @@ impl Scheduler {
 
     /// Starts the tenant's first waiting sequence, if there is room for all that it has so far.
     pub(super) fn admit(&mut self, tenant: TenantId, is_backfill: bool, now: Instant) -> bool {
-        if self.shortfall(tenant) != Some(Resources::default()) {
+        if self.shortfall(tenant) != Some(Shortfall::default()) || self.awaits_snapshot(tenant) {
             return false;
         }
         let Some(mut next) = self.waiting.pop(tenant) else { return false };
-        let prefixes = next.reusable_prefixes();
-        next.pages = prefixes.iter().map_while(|prefix| self.pages.share(prefix)).collect();
-        next.computed = next.pages.len() * PAGE_TOKENS;
+        next.start(&mut self.caches, &self.vocabulary, now);
         next.time_slice = TimeSlice { is_backfill, ..TimeSlice::default() };
         if !std::mem::replace(&mut next.has_run, true) {
             next.stats.cached = next.computed;
@@ -119,6 +140,15 @@ impl Scheduler {
         }
         self.running.push(next);
         self.grow(self.running.len() - 1, 0)
+    }
+
+    /// Whether one of the tenant's prompts is about to keep a recurrent state that its next one can start from.
+    fn awaits_snapshot(&mut self, tenant: TenantId) -> bool {
+        let Some(next) = self.waiting.first(tenant) else { return false };
+        let prefixes = next.reusable_prefixes();
+        let own = self.running.iter_mut().filter(|sequence| sequence.tenant() == tenant);
+        own.filter_map(|sequence| sequence.next_snapshot(&self.caches))
+            .any(|(pages, prefix)| prefixes.get(pages - 1) == Some(&prefix))
     }
 
     /// Every tenant that is running or waiting, from the one with the fewest sequences running on.
@@ -150,11 +180,11 @@ impl Scheduler {
         }
 
         let mut shortfall = self.shortfall(tenant)?;
-        let prefixes = self.waiting.first(tenant)?.reusable_prefixes();
+        let prefixes = self.caches.hit(self.waiting.first(tenant)?.reusable_prefixes());
         let mut holdings = holdings.clone();
         let mut dry_run = None;
         let mut victims = Vec::new();
-        while shortfall != Resources::default() {
+        while shortfall != Shortfall::default() {
             let may_preempt = |(position, sequence): &(usize, &Sequence)| {
                 let held = holdings.of(sequence.tenant());
                 match held.slots {
@@ -169,10 +199,16 @@ impl Scheduler {
             };
             let (position, victim) =
                 self.running.iter().enumerate().filter(may_preempt).max_by_key(rank)?;
-            let freed =
-                dry_run.get_or_insert_with(|| self.pages.dry_run(prefixes)).release(&victim.pages);
+            let freed = dry_run
+                .get_or_insert_with(|| self.caches.pages.dry_run(prefixes))
+                .release(&victim.holding.pages);
             // The victim's spare page is no longer needed either.
-            shortfall = Resources { slots: 0, pages: shortfall.pages.saturating_sub(freed + 1) };
+            let reserved = self.caches.window_reservation(victim.holding.pages.len());
+            shortfall = Shortfall {
+                slots: 0,
+                pages: shortfall.pages.saturating_sub(freed + 1),
+                window_pages: shortfall.window_pages.saturating_sub(reserved),
+            };
             holdings.remove(victim);
             victims.push(position);
         }
@@ -181,20 +217,23 @@ impl Scheduler {
     }
 
     /// What is missing to start the tenant's first waiting sequence, if it has one.
-    fn shortfall(&mut self, tenant: TenantId) -> Option<Resources> {
+    fn shortfall(&mut self, tenant: TenantId) -> Option<Shortfall> {
+        let unreserved = self.unreserved_window_pages();
         let next = self.waiting.first(tenant)?;
-        let (cached, idle) = self.pages.look_up(next.reusable_prefixes());
-        let needed = next.tokens.len().div_ceil(PAGE_TOKENS) - cached + idle;
-        Some(Resources {
+        let pages = next.tokens.len().div_ceil(PAGE_TOKENS);
+        let hit = self.caches.hit(next.reusable_prefixes());
+        let needed = pages - hit.len() + self.caches.pages.idle_among(hit);
+        Some(Shortfall {
             slots: usize::from(self.running.len() >= self.max_sequences),
             // A page to spare for each that is running, or it would be preempted as soon as it began.
-            pages: (needed + self.running.len()).saturating_sub(self.pages.available()),
+            pages: (needed + self.running.len()).saturating_sub(self.caches.pages.available()),
+            window_pages: self.caches.window_reservation(pages).saturating_sub(unreserved),
         })
     }
 
-    fn preempt(&mut self, position: usize, now: Instant) {
+    pub(super) fn preempt(&mut self, position: usize, now: Instant) {
         let mut victim = self.running.remove(position);
-        victim.release(&mut self.pages, now);
+        victim.release(&mut self.caches, now);
         self.waiting.push_preempted(victim);
         self.meters.preemptions.inc();
     }
@@ -223,12 +262,12 @@ impl Holdings {
     fn add(&mut self, sequence: &Sequence) {
         let held = self.0.entry(sequence.tenant()).or_default();
         held.slots += 1;
-        held.pages += sequence.pages.len();
+        held.pages += sequence.holding.pages.len();
     }
 
     fn remove(&mut self, sequence: &Sequence) {
         let held = self.0.entry(sequence.tenant()).or_default();
         held.slots -= 1;
-        held.pages -= sequence.pages.len();
+        held.pages -= sequence.holding.pages.len();
     }
 }

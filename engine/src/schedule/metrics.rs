@@ -159,7 +159,7 @@ impl Metrics {
         });
         meters.start_time.set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
         meters.kv_tokens.set(summary.kv_tokens as i64);
-        meters.kv_bytes.set((summary.kv_tokens * summary.kv_bytes_per_token) as i64);
+        meters.kv_bytes.set(summary.cache_bytes as i64);
         (number, meters)
     }
 }

@@ -1,26 +1,29 @@
-//! Decides what each step computes. It touches no tensors, and is handed the time.
+//! Decides what each step computes, for a model that generates. [`InputBatcher`] does so for one that does not.
 //!
 //! A step has one token of each sequence that is decoding. The rest of it is divided equally between the
 //! tenants that have prompts to compute. A tenant's own sequences run in the order in which they came.
 
 mod admission;
+mod cache;
 mod draft;
+mod inputs;
 mod metrics;
-mod pages;
 mod runner;
 mod sampler;
 mod sequence;
 mod waiting;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
-use tacho_kernels::{Batch, Output, Run};
+use tacho_kernels::{Batch, Output};
 
+use self::cache::Caches;
+pub(crate) use self::cache::scope;
+pub(crate) use self::inputs::{Input, InputBatcher, InputJob};
 pub(crate) use self::metrics::EngineMetrics;
 pub use self::metrics::Metrics;
-use self::pages::PageAllocator;
-pub(crate) use self::pages::scope;
+use self::runner::Planner;
 pub(crate) use self::runner::{EngineFailure, Runner};
 pub(crate) use self::sampler::Sampling;
 use self::sampler::Scratch;
@@ -38,14 +41,13 @@ pub(crate) struct Scheduler {
     running: Vec<Sequence>,
     /// The tokens that each running sequence has in the current step, which may be none.
     shares: Vec<StepTokens>,
-    pages: PageAllocator,
+    caches: Caches,
     capacity: Capacity,
     max_sequences: usize,
     draft_tokens: usize,
     vocabulary: Arc<Vocabulary>,
     scratch: Scratch,
     meters: Arc<EngineMetrics>,
-    failure: Arc<OnceLock<EngineFailure>>,
 }
 
 #[derive(Default)]
@@ -56,41 +58,21 @@ struct StepTokens {
     is_decode: bool,
 }
 
-impl Scheduler {
-    pub fn new(
-        settings: &Settings,
-        capacity: Capacity,
-        vocabulary: Arc<Vocabulary>,
-        meters: Arc<EngineMetrics>,
-    ) -> Scheduler {
-        Scheduler {
-            waiting: WaitQueue::default(),
-            running: Vec::new(),
-            shares: Vec::new(),
-            pages: PageAllocator::new(capacity.pages, settings.cache_expiry),
-            capacity,
-            max_sequences: settings.max_sequences.get().into(),
-            draft_tokens: settings.draft_tokens.into(),
-            vocabulary,
-            scratch: Scratch::default(),
-            meters,
-            failure: Arc::default(),
-        }
-    }
+impl Planner for Scheduler {
+    type Work = Vec<Sequence>;
 
-    pub fn add(&mut self, sequences: Vec<Sequence>) {
+    fn add(&mut self, sequences: Vec<Sequence>) {
         for sequence in sequences {
             self.waiting.push(sequence);
         }
     }
 
-    /// The next step. With nothing to do, it gives the time when it next has to be asked, if there is one.
-    pub fn plan(&mut self, now: Instant) -> Result<Batch, Option<Instant>> {
+    fn plan(&mut self, now: Instant) -> Result<Batch, Option<Instant>> {
         self.waiting.drop_abandoned();
         for mut sequence in self.running.extract_if(.., |sequence| sequence.is_abandoned()) {
-            sequence.release(&mut self.pages, now);
+            sequence.release(&mut self.caches, now);
         }
-        let next_expiry = self.pages.expire(now);
+        let next_expiry = self.caches.expire(now);
 
         // Every preemption comes before any token is scheduled, since others may read a scheduled token's page.
         self.shares.clear();
@@ -101,11 +83,13 @@ impl Scheduler {
         self.schedule_drafts(room);
         let batch = self.batch();
         self.report();
-        if batch.tokens.is_empty() { Err(next_expiry) } else { Ok(batch) }
+        if batch.tokens.is_empty() {
+            return Err(next_expiry);
+        }
+        Ok(Batch { state_copies: std::mem::take(&mut self.caches.state_copies), ..batch })
     }
 
-    /// Takes the outputs of the step that was planned last.
-    pub fn complete(&mut self, outputs: Vec<Output>, started: Instant, now: Instant) {
+    fn complete(&mut self, outputs: Vec<Output>, started: Instant, now: Instant) {
         let decoding = self.shares.iter().filter(|share| share.is_decode).count();
         let scheduled = self.shares.iter().filter(|share| share.known > 0).count();
         self.meters.step(decoding, scheduled - decoding, now - started);
@@ -113,9 +97,11 @@ impl Scheduler {
         let mut shares = self.shares.iter();
         self.running.retain_mut(|sequence| {
             let Some(StepTokens { known, drafts, is_decode }) = shares.next() else { return true };
+            let from = sequence.computed;
             sequence.advance(*known);
             self.meters.computed_tokens.inc_by(if *is_decode { 0 } else { *known as u64 });
             if sequence.computed < sequence.tokens.len() {
+                sequence.end_step(from, &mut self.caches, now);
                 return true;
             }
             // Each token is sampled just as it would have been. A draft token only tells whether the next
@@ -135,6 +121,8 @@ impl Scheduler {
                 sequence.stats.accepted += 1;
             }
             let accepted = sequence.stats.accepted - before.accepted;
+            sequence.holding.accepted = accepted;
+            sequence.end_step(from, &mut self.caches, now);
             if !drafts.is_empty() {
                 sequence.next_draft_len =
                     if accepted == drafts.len() { 2 * accepted } else { accepted.max(1) };
@@ -142,20 +130,46 @@ impl Scheduler {
             }
             self.meters.tokens(&before, &sequence.stats);
             if !is_running {
-                sequence.release(&mut self.pages, now);
+                sequence.release(&mut self.caches, now);
             }
             is_running
         });
         self.report();
     }
 
-    /// After a step that failed, nothing in any page can be trusted.
-    pub fn abandon_running(&mut self, cause: &str, now: Instant) {
+    fn abandon_running(&mut self, cause: &str, now: Instant) {
         for mut sequence in self.running.drain(..) {
             sequence.group().fail(Failure::Broken(cause.into()));
-            sequence.release(&mut self.pages, now);
+            sequence.release(&mut self.caches, now);
         }
-        self.pages.forget_all();
+        self.caches.forget_all();
+    }
+}
+
+impl Scheduler {
+    pub fn new(
+        settings: &Settings,
+        capacity: Capacity,
+        vocabulary: Arc<Vocabulary>,
+        meters: Arc<EngineMetrics>,
+    ) -> Scheduler {
+        let max_sequences = usize::from(settings.max_sequences.get());
+        Scheduler {
+            waiting: WaitQueue::default(),
+            running: Vec::new(),
+            shares: Vec::new(),
+            caches: Caches::new(capacity, settings.cache_expiry),
+            capacity,
+            max_sequences: if capacity.state_slots > 0 {
+                max_sequences.min(capacity.state_slots)
+            } else {
+                max_sequences
+            },
+            draft_tokens: settings.draft_tokens.into(),
+            vocabulary,
+            scratch: Scratch::default(),
+            meters,
+        }
     }
 
     /// Gives a token to each sequence that is decoding, and tells how many those are.
@@ -218,10 +232,13 @@ impl Scheduler {
     fn schedule(&mut self, position: usize, most: usize) -> usize {
         let sequence = &mut self.running[position];
         let share = &mut self.shares[position];
-        let added = most.min(sequence.tokens.len() - sequence.computed - share.known);
+        let snapshot = self.caches.next_snapshot(&sequence.holding, sequence.computed);
+        let end = sequence.tokens.len().min(snapshot.unwrap_or(usize::MAX));
+        let added = most.min(end - sequence.computed - share.known);
         share.known += added;
+        self.caches.extend_window(&mut sequence.holding, sequence.computed + share.known);
         // A step stores before it reads, so the next sequence may share these pages in this very one.
-        sequence.publish(sequence.computed + share.known, &mut self.pages);
+        sequence.publish(sequence.computed + share.known, &mut self.caches);
         added
     }
 
@@ -235,8 +252,15 @@ impl Scheduler {
             if !self.shares[position].is_decode {
                 continue;
             }
+            // A snapshot is of a state that has taken in all its tokens, so no draft may reach one.
+            let snapshot = self.caches.next_snapshot(&sequence.holding, sequence.computed);
+            let most = snapshot
+                .map_or(most, |end| most.min(end.saturating_sub(sequence.tokens.len() + 1)));
             let drafts = draft::propose(&sequence.tokens, most);
             if self.grow(position, drafts.len()) {
+                let sequence = &mut self.running[position];
+                self.caches
+                    .extend_window(&mut sequence.holding, sequence.tokens.len() + drafts.len());
                 room -= drafts.len();
                 self.shares[position].drafts = drafts;
             }
@@ -250,11 +274,7 @@ impl Scheduler {
             let start = sequence.computed;
             let end = start + known;
             batch.tokens.extend(sequence.tokens[start..end].iter().chain(drafts));
-            batch.runs.push(Run {
-                tokens: known + drafts.len(),
-                position: start,
-                pages: sequence.pages.clone(),
-            });
+            batch.runs.push(sequence.holding.run(start, known + drafts.len(), drafts.len()));
             if end == sequence.tokens.len() {
                 batch.outputs.extend(batch.tokens.len() - 1 - drafts.len()..batch.tokens.len());
                 batch.samples.extend(sequence.samples(&self.vocabulary).take(1 + drafts.len()));
@@ -264,7 +284,7 @@ impl Scheduler {
     }
 
     fn report(&mut self) {
-        let pages = &mut self.pages;
+        let pages = &mut self.caches.pages;
         let meters = &self.meters;
         meters.load(
             self.running.len(),

@@ -5,16 +5,32 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use tacho_kernels::{Batch, Error, Run};
+use tacho_kernels::{Batch, Error, Output, Run, WindowPages};
 
-use super::{Scheduler, Sequence};
+use super::EngineMetrics;
 use crate::model::Forward;
 use crate::text::GRAMMAR_STACK_BYTES;
 
-/// The thread ends once this is dropped. What is sent to it is bounded by the places that sequences hold.
-pub(crate) struct Runner {
-    arrivals: Sender<Vec<Sequence>>,
+/// The thread ends once this is dropped. What is sent to it is bounded by the places that the work holds.
+pub(crate) struct Runner<Work> {
+    arrivals: Sender<Work>,
     failure: Arc<OnceLock<EngineFailure>>,
+}
+
+/// Decides what each step computes. It touches no tensors, and is handed the time.
+pub(crate) trait Planner: Send + 'static {
+    type Work: Send;
+
+    fn add(&mut self, work: Self::Work);
+
+    /// The next step. With nothing to do, it gives the time when it next has to be asked, if there is one.
+    fn plan(&mut self, now: Instant) -> Result<Batch, Option<Instant>>;
+
+    /// Takes the outputs of the step that was planned last.
+    fn complete(&mut self, outputs: Vec<Output>, started: Instant, now: Instant);
+
+    /// After a step that failed, nothing in any page can be trusted.
+    fn abandon_running(&mut self, cause: &str, now: Instant);
 }
 
 /// Why the engine can serve no more.
@@ -33,49 +49,59 @@ impl EngineFailure {
     }
 }
 
-impl Runner {
-    pub fn start(mut scheduler: Scheduler, mut model: Box<dyn Forward>) -> std::io::Result<Runner> {
+impl<Work: Send + 'static> Runner<Work> {
+    pub fn start(
+        mut planner: impl Planner<Work = Work>,
+        mut model: Box<dyn Forward>,
+        meters: Arc<EngineMetrics>,
+    ) -> std::io::Result<Runner<Work>> {
         let (sender, arrivals) = channel();
-        let failure = scheduler.failure.clone();
-        // The scheduler outlives a panic, so that the failure is known before any request ends by it.
+        let runner = Runner { arrivals: sender, failure: Arc::default() };
+        let failure = runner.failure.clone();
+        // The planner outlives a panic, so that the failure is known before any request ends by it.
         let run_to_the_end = move || {
-            let run = AssertUnwindSafe(|| run(&mut scheduler, &mut *model, &arrivals));
+            let run = AssertUnwindSafe(|| run(&mut planner, &mut *model, &failure, &arrivals));
             if catch_unwind(run).is_err() {
                 tracing::error!("the engine's scheduler panicked, and it must be restarted");
-                scheduler.fail(EngineFailure::Internal("its scheduler panicked".into()));
-                scheduler.meters.load(0, 0, 0.0);
+                let _ = failure.set(EngineFailure::Internal("its scheduler panicked".into()));
+                meters.load(0, 0, 0.0);
             }
         };
         std::thread::Builder::new()
             .name("engine".into())
             .stack_size(GRAMMAR_STACK_BYTES)
             .spawn(run_to_the_end)?;
-        Ok(Runner { arrivals: sender, failure })
+        Ok(runner)
     }
 
     pub fn failure(&self) -> Option<&EngineFailure> {
         self.failure.get()
     }
 
-    /// If the thread has gone, their events end at once, which their reader reports.
-    pub fn submit(&self, sequences: Vec<Sequence>) {
-        let _ = self.arrivals.send(sequences);
+    /// If the thread has gone, the work is dropped, which its reader reports.
+    pub fn submit(&self, work: Work) {
+        let _ = self.arrivals.send(work);
     }
 }
 
-fn run(scheduler: &mut Scheduler, model: &mut dyn Forward, arrivals: &Receiver<Vec<Sequence>>) {
-    let mut patience = Duration::MAX;
+fn run<P: Planner>(
+    planner: &mut P,
+    model: &mut dyn Forward,
+    failure: &OnceLock<EngineFailure>,
+    arrivals: &Receiver<P::Work>,
+) {
+    let mut timeout = Duration::MAX;
     loop {
-        match arrivals.recv_timeout(patience) {
-            Ok(sequences) => {
-                for sequence in [sequences].into_iter().chain(arrivals.try_iter()) {
-                    scheduler.add(sequence);
+        match arrivals.recv_timeout(timeout) {
+            Ok(first) => {
+                for work in [first].into_iter().chain(arrivals.try_iter()) {
+                    planner.add(work);
                 }
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        patience = match scheduler.step(model, Instant::now()) {
+        timeout = match step(planner, model, failure, Instant::now()) {
             Ok(()) => Duration::ZERO,
             Err(next) => {
                 next.map_or(Duration::MAX, |next| next.saturating_duration_since(Instant::now()))
@@ -84,49 +110,46 @@ fn run(scheduler: &mut Scheduler, model: &mut dyn Forward, arrivals: &Receiver<V
     }
 }
 
-impl Scheduler {
-    /// The error is that of [`Scheduler::plan`]. A step that fails ends its own sequences. Once the
-    /// device has failed every step does, so those that wait end at once too.
-    pub fn step(
-        &mut self,
-        model: &mut dyn Forward,
-        started: Instant,
-    ) -> Result<(), Option<Instant>> {
-        let batch = self.plan(started)?;
-        let compute = || {
-            let outputs = model.step(&batch).map_err(|error| match error {
-                Error::Device(cause) => self.fail(EngineFailure::Device(cause)).cause().into(),
-                error => error.to_string(),
-            })?;
-            self.complete(outputs, started, Instant::now().max(started));
-            Ok::<_, String>(())
-        };
-        if let Err(cause) = catch_unwind(AssertUnwindSafe(compute))
-            .unwrap_or_else(|_| Err("a step panicked".into()))
-        {
-            tracing::error!("the engine failed: {cause}");
-            if self.failure.get().is_none() && !can_step(model) {
-                self.fail(EngineFailure::Internal(format!("no step succeeds ({cause})")));
+/// The error is that of [`Planner::plan`]. A step that fails ends its own work. Once the device has failed
+/// every step does, so what waits ends at once too. The first failure is the one that is kept.
+pub(super) fn step(
+    planner: &mut impl Planner,
+    model: &mut dyn Forward,
+    failure: &OnceLock<EngineFailure>,
+    started: Instant,
+) -> Result<(), Option<Instant>> {
+    let batch = planner.plan(started)?;
+    let compute = || {
+        let outputs = model.step(&batch).map_err(|error| match error {
+            Error::Device(cause) => {
+                failure.get_or_init(|| EngineFailure::Device(cause)).cause().into()
             }
-            self.abandon_running(&cause, started);
+            error => error.to_string(),
+        })?;
+        planner.complete(outputs, started, Instant::now().max(started));
+        Ok::<_, String>(())
+    };
+    if let Err(cause) =
+        catch_unwind(AssertUnwindSafe(compute)).unwrap_or_else(|_| Err("a step panicked".into()))
+    {
+        tracing::error!("the engine failed: {cause}");
+        if failure.get().is_none() && !can_step(model) {
+            let _ = failure.set(EngineFailure::Internal(format!("no step succeeds ({cause})")));
         }
-        Ok(())
+        planner.abandon_running(&cause, started);
     }
-
-    /// The first failure is the one that is kept.
-    fn fail(&self, failure: EngineFailure) -> &EngineFailure {
-        self.failure.get_or_init(|| failure)
-    }
+    Ok(())
 }
 
 /// Tells a broken model from a step that only its own batch made fail. It overwrites a page, so it is
 /// only for when every page is about to be forgotten.
 fn can_step(model: &mut dyn Forward) -> bool {
+    let window = WindowPages { freed: 0, pages: vec![0] };
     let batch = Batch {
         tokens: vec![0],
-        runs: vec![Run { tokens: 1, position: 0, pages: vec![0] }],
+        runs: vec![Run { tokens: 1, position: 0, pages: vec![0], window, ..Run::default() }],
         outputs: vec![0],
-        samples: Vec::new(),
+        ..Batch::default()
     };
     catch_unwind(AssertUnwindSafe(|| model.step(&batch).is_ok())).unwrap_or(false)
 }

@@ -8,7 +8,7 @@ use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
 
 use super::admission::TimeSlice;
-use super::pages::{Digest, PageAllocator, extended, scope};
+use super::cache::{Caches, Digest, Holding, extended, scope};
 use super::sampler::{Sampler, Sampling, Scratch};
 use crate::text::{Constraint, Detokenizer, Vocabulary};
 
@@ -89,15 +89,14 @@ pub(crate) struct Sequence {
     choice: usize,
     /// The prompt and the output.
     pub(super) tokens: Vec<u32>,
-    /// How many of them have their keys and values in `pages`.
+    /// How many of them have their keys and values, or their state, in `holding`.
     pub(super) computed: usize,
     /// The most that `computed` has been. Tokens below it are being computed again after a preemption.
     high_water_mark: usize,
     pub(super) time_slice: TimeSlice,
-    pub(super) pages: Vec<u32>,
+    pub(super) holding: Holding,
     /// The digest of the prefix that ends with each full page.
     prefixes: Vec<Digest>,
-    published: usize,
     pub(super) max_tokens: usize,
     /// How many tokens are worth drafting, by how much of the last draft was accepted.
     pub(super) next_draft_len: usize,
@@ -139,9 +138,8 @@ impl Sequence {
             computed: 0,
             high_water_mark: 0,
             time_slice: TimeSlice::default(),
-            pages: Vec::new(),
+            holding: Holding::default(),
             prefixes: Vec::new(),
-            published: 0,
             max_tokens,
             next_draft_len: 2,
             has_run: false,
@@ -202,19 +200,36 @@ impl Sequence {
         &self.prefixes[..tokens / PAGE_TOKENS]
     }
 
-    /// Lets others use the pages that its first `tokens` fill.
-    pub(super) fn publish(&mut self, tokens: usize, pages: &mut PageAllocator) {
-        for page in self.published..self.prefixes(tokens).len() {
-            pages.publish(self.pages[page], self.prefixes[page]);
-            self.published = page + 1;
-        }
+    /// Takes what the cache has of its tokens.
+    pub(super) fn start(&mut self, caches: &mut Caches, vocabulary: &Vocabulary, now: Instant) {
+        let reusable = self.reusable_prefixes().len();
+        let prompt = &self.tokens[..self.stats.prompt];
+        self.holding = caches.start(&self.prefixes[..reusable], (prompt, &vocabulary.ends), now);
+        self.computed = self.holding.pages.len() * PAGE_TOKENS;
     }
 
-    pub(super) fn release(&mut self, pages: &mut PageAllocator, now: Instant) {
-        self.publish(self.computed, pages);
-        pages.release(self.pages.drain(..), now);
+    /// The prefix whose recurrent state it keeps next, with its number of pages, if it has those tokens already.
+    pub(super) fn next_snapshot(&mut self, caches: &Caches) -> Option<(usize, Digest)> {
+        let position = caches.next_snapshot(&self.holding, self.computed)?;
+        let prefixes = (position <= self.tokens.len()).then(|| self.prefixes(position))?;
+        Some((prefixes.len(), *prefixes.last()?))
+    }
+
+    /// Lets others use the pages that its first `tokens` fill.
+    pub(super) fn publish(&mut self, tokens: usize, caches: &mut Caches) {
+        let pages = self.prefixes(tokens).len();
+        caches.publish(&mut self.holding, &self.prefixes[..pages]);
+    }
+
+    /// Tells the caches of a step that began at position `from`.
+    pub(super) fn end_step(&mut self, from: usize, caches: &mut Caches, now: Instant) {
+        let pages = self.prefixes(self.computed).len();
+        caches.advance(&mut self.holding, (from, self.computed), &self.prefixes[..pages], now);
+    }
+
+    pub(super) fn release(&mut self, caches: &mut Caches, now: Instant) {
+        caches.release(std::mem::take(&mut self.holding), now);
         self.computed = 0;
-        self.published = 0;
     }
 
     /// The sampling parameters of each of its next tokens, if a device may sample in place of giving the logits.

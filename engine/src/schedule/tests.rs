@@ -1,3 +1,5 @@
+mod layer_kinds;
+
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
 
@@ -32,6 +34,16 @@ type Output = (Vec<(u32, f32)>, usize);
 
 impl Rig {
     fn new(kv_tokens: u32, step_tokens: u16, cache_seconds: u64, draft_tokens: u8) -> Rig {
+        Rig::of("llama3", kv_tokens, step_tokens, cache_seconds, draft_tokens)
+    }
+
+    fn of(
+        model: &str,
+        kv_tokens: u32,
+        step_tokens: u16,
+        cache_seconds: u64,
+        draft_tokens: u8,
+    ) -> Rig {
         let settings = Settings {
             quant: Some(Quant::Q8_0),
             kv_tokens: NonZeroU32::new(kv_tokens),
@@ -39,7 +51,7 @@ impl Rig {
             max_sequences: NonZeroU16::new(8).unwrap(),
             cache_expiry: Duration::from_secs(cache_seconds),
             draft_tokens,
-            ..settings("llama3")
+            ..settings(model)
         };
         let (Loaded { placed: Placed { model, capacity, summary }, vocabulary, .. }, metrics) =
             (load(&settings).unwrap(), Metrics::default());
@@ -72,7 +84,7 @@ impl Rig {
     }
 
     fn step(&mut self) -> bool {
-        self.scheduler.step(&mut *self.model, self.now).is_ok()
+        runner::step(&mut self.scheduler, &mut *self.model, &Default::default(), self.now).is_ok()
     }
 
     fn add_copies(&mut self, job: &Job, count: usize) -> Vec<mpsc::Receiver<Event>> {
@@ -88,7 +100,8 @@ impl Rig {
     fn run(&mut self, jobs: &[Job]) -> Vec<Output> {
         let receivers = jobs.iter().map(|job| self.add(job, 1_000).0).collect::<Vec<_>>();
         assert!((0..20_000).any(|_| !self.step()), "it never ended");
-        assert_eq!((self.scheduler.pages.in_use(), self.scheduler.waiting.len()), (0, 0));
+        let in_use = self.scheduler.caches.allocators().map(|allocator| allocator.in_use()).sum();
+        assert_eq!((in_use, self.scheduler.waiting.len()), (0, 0));
         let output = |(mut receiver, job): (mpsc::Receiver<Event>, &Job)| {
             let events = std::iter::from_fn(|| receiver.try_recv().ok()).collect::<Vec<_>>();
             assert_eq!(
@@ -116,68 +129,11 @@ fn job(prompt: std::ops::Range<u32>, max_tokens: usize) -> Job {
 }
 
 fn job_of(tenant: &'static str, prompt_tokens: usize, max_tokens: usize) -> Job {
-    Job { prompt: (0..390).cycle().take(prompt_tokens).collect(), max_tokens, seed: 1, tenant }
+    Job { prompt: (0..256).cycle().take(prompt_tokens).collect(), max_tokens, seed: 1, tenant }
 }
 
 fn tokens(outputs: Vec<Output>) -> Vec<Vec<(u32, f32)>> {
     outputs.into_iter().map(|output| output.0).collect()
-}
-
-#[test]
-fn output_is_the_same_alone_or_batched_cached_or_cold_preempted_or_not_and_with_drafts() {
-    let mut random = fastrand::Rng::with_seed(7);
-    let mut new_job = |seed| {
-        let own = (0..random.usize(1..40)).map(|_| random.u32(..390)).collect::<Vec<_>>();
-        Job {
-            prompt: (0..random.u32(0..280)).chain(own).collect(),
-            max_tokens: random.usize(1..70),
-            seed,
-            tenant: "a",
-        }
-    };
-    let jobs = (0..24).map(&mut new_job).collect::<Vec<_>>();
-    let mut plain = Rig::new(1_024, 512, 0, 0);
-    let alone = tokens(jobs.iter().flat_map(|job| plain.run(std::slice::from_ref(job))).collect());
-
-    assert_eq!(tokens(Rig::new(8_192, 37, 0, 0).run(&jobs)), alone, "batched, in chunks");
-
-    let mut cached = Rig::new(8_192, 256, 60, 0);
-    assert_eq!(tokens(cached.run(&jobs)), alone, "sharing prefixes as they are computed");
-    let again = cached.run(&jobs);
-    assert!(
-        again.iter().zip(&jobs).all(|(output, job)| output.1 == (job.prompt.len() - 1) / 16 * 16)
-    );
-    assert_eq!(tokens(again), alone, "cached");
-
-    let mut drafting = Rig::new(1_024, 256, 0, 4);
-    assert_eq!(
-        tokens(jobs.chunks(2).flat_map(|pair| drafting.run(pair)).collect()),
-        alone,
-        "with drafts"
-    );
-    let [drafted, right] = ["tokens", "accepted"]
-        .map(|kind| drafting.metric(&format!("tacho_engine_draft_{kind}_total"), ""));
-    assert!(right > 30.0 && drafted > right + 30.0, "{right} of {drafted}");
-
-    // The burst is twelve times what the pages hold.
-    for cache_seconds in [0, 60] {
-        let mut tight = Rig::new(400, 64, cache_seconds, 4);
-        assert_eq!(tokens(tight.run(&jobs)), alone, "preempted");
-        assert!(tight.metric("vllm:num_preemptions_total", "") > 0.0);
-        assert_eq!(tight.metric("vllm:kv_cache_usage_perc", ""), 0.0);
-    }
-
-    // With twelve tenants there are more than there are slots.
-    let names = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l"];
-    for (tenants, kv_tokens, step_tokens, cache_seconds) in
-        [(3, 400, 64, 0), (3, 400, 64, 60), (2, 512, 37, 60), (12, 8_192, 8, 60), (12, 640, 64, 0)]
-    {
-        let owned = jobs.iter().zip(names[..tenants].iter().cycle());
-        let jobs = owned.map(|(job, tenant)| Job { tenant, ..job.clone() }).collect::<Vec<_>>();
-        let mut shared = Rig::new(kv_tokens, step_tokens, cache_seconds, 4);
-        assert_eq!(tokens(shared.run(&jobs)), alone, "between {tenants} tenants");
-        assert!(shared.metric("vllm:num_preemptions_total", "") > 0.0);
-    }
 }
 
 #[test]
@@ -242,7 +198,7 @@ fn work_stops_at_the_next_step_for_a_client_that_left_or_does_not_read() {
     let (unread, group) = rig.add(&job(0..5, 100), 3);
     assert_eq!((0..).take_while(|_| rig.step()).count(), 4);
     assert_eq!(
-        (unread.len(), group.failure.get(), rig.scheduler.pages.in_use()),
+        (unread.len(), group.failure.get(), rig.scheduler.caches.pages.in_use()),
         (3, Some(&Failure::Unread), 0)
     );
 }
@@ -260,7 +216,7 @@ fn a_step_that_fails_ends_its_own_sequences_and_poisons_no_cache() {
     }
     let mut rig = Rig::new(1_024, 256, 60, 0);
     let (_events, group) = rig.add(&job(0..50, 5), 9);
-    rig.scheduler.step(&mut Broken, rig.now).unwrap();
+    runner::step(&mut rig.scheduler, &mut Broken, &Default::default(), rig.now).unwrap();
     assert!(matches!(group.failure.get(), Some(Failure::Broken(_))));
     assert_eq!(rig.run(&[job(0..50, 5)]), Rig::new(1_024, 256, 60, 0).run(&[job(0..50, 5)]));
 }
@@ -332,37 +288,4 @@ fn the_choices_of_a_request_compute_its_prompt_once_beside_another_tenant() {
     let jobs = [vec![job_of("a", 161, 3); 4], vec![job_of("b", 161, 3); 4]].concat();
     rig.run(&jobs);
     assert_eq!(rig.metric("tacho_engine_prompt_tokens_computed_total", ""), 2.0 * (161.0 + 3.0));
-}
-
-#[test]
-fn tenants_that_come_and_go_over_a_shared_cache_get_their_own_output() {
-    let mut random = fastrand::Rng::with_seed(11);
-    let mut new_job = |_| {
-        let tenant = ["a", "a", "a", "b", "c", "d"][random.usize(..6)];
-        job_of(tenant, random.usize(1..330), random.usize(1..60))
-    };
-    let jobs = (0..40).map(&mut new_job).collect::<Vec<_>>();
-    let alone = tokens(Rig::new(8_192, 256, 60, 0).run(&jobs));
-    for (kv_tokens, step_tokens) in [(400, 8), (400, 100), (512, 33), (4_096, 16)] {
-        let mut rig = Rig { shares_cache: true, ..Rig::new(kv_tokens, step_tokens, 60, 4) };
-        let mut clients = Vec::new();
-        for job in &jobs {
-            clients.push(Some(rig.add(job, 1_000).0));
-            for _ in 0..random.usize(..6) {
-                rig.step();
-            }
-            if random.usize(..5) == 0 {
-                let leaving = random.usize(..clients.len());
-                clients[leaving] = None;
-            }
-        }
-        rig.run(&[]);
-        assert!(rig.metric("vllm:num_preemptions_total", "") > 0.0);
-        for (client, expected) in clients.into_iter().zip(&alone) {
-            let Some(mut client) = client else { continue };
-            let events = std::iter::from_fn(|| client.try_recv().ok());
-            let output = events.map(|event| (event.token, event.logprobs.unwrap().0));
-            assert_eq!(&output.collect::<Vec<_>>(), expected);
-        }
-    }
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod counts;
+mod embeddings;
 mod error;
 mod fields;
 mod generation;
@@ -31,9 +32,11 @@ use self::reply::Reply;
 use crate::checkpoint::Defaults;
 use crate::load::{Loaded, load};
 use crate::place::Placed;
-use crate::schedule::{EngineFailure, EngineMetrics, Runner, Scheduler, TenantId};
+use crate::schedule::{
+    EngineFailure, EngineMetrics, InputBatcher, InputJob, Runner, Scheduler, Sequence, TenantId,
+};
 use crate::text::{Grammars, Templates, Vocabulary};
-use crate::{LoadError, Metrics, Settings, Summary};
+use crate::{LoadError, Metrics, Pooling, Settings, Summary, Task};
 
 /// Requests share cached prefixes only if this header is the same in both. A gateway names the tenant in it.
 pub const CACHE_SCOPE: HeaderName = HeaderName::from_static("x-tacho-cache-scope");
@@ -46,6 +49,15 @@ pub const OWNER: &str = "tacho-engine";
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 
+/// The routes that some model serves.
+const POSTED: [&str; 5] = [
+    "/v1/chat/completions",
+    "/v1/chat/completions/input_tokens",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/rerank",
+];
+
 type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -57,11 +69,16 @@ pub struct Engine {
     templates: Templates,
     grammars: Grammars,
     defaults: Defaults,
-    runner: Runner,
+    worker: Worker,
     places: Arc<Places>,
     max_unread: usize,
     metrics: Arc<Metrics>,
     meters: Arc<EngineMetrics>,
+}
+
+enum Worker {
+    Sequences(Runner<Vec<Sequence>>),
+    Inputs(Runner<InputJob>),
 }
 
 impl Engine {
@@ -82,7 +99,22 @@ impl Engine {
         meters.cache_expiry.set(settings.cache_expiry.as_secs_f64());
         let vocabulary = Arc::new(vocabulary);
         let meters = Arc::new(meters);
-        let scheduler = Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());
+        let pooling = match summary.task {
+            Task::Generate => None,
+            Task::Embed(pooling) => Some(pooling),
+            Task::Rerank { .. } => Some(Pooling::First),
+        };
+        let worker = match pooling {
+            None => {
+                let scheduler =
+                    Scheduler::new(settings, capacity, vocabulary.clone(), meters.clone());
+                Runner::start(scheduler, model, meters.clone()).map(Worker::Sequences)
+            }
+            Some(pooling) => {
+                let batcher = InputBatcher::new(pooling, capacity, meters.clone());
+                Runner::start(batcher, model, meters.clone()).map(Worker::Inputs)
+            }
+        };
         let queue_capacity =
             usize::from(settings.max_sequences.get()) + usize::from(settings.queue);
         Ok(Arc::new(Engine {
@@ -92,7 +124,7 @@ impl Engine {
             vocabulary,
             templates,
             defaults,
-            runner: Runner::start(scheduler, model)
+            worker: worker
                 .map_err(|cause| LoadError(format!("no thread can be started: {cause}")))?,
             places: Places::new(queue_capacity),
             max_unread: settings.max_unread.get() as usize,
@@ -103,11 +135,11 @@ impl Engine {
 
     /// Why it can serve no more, until its process starts again.
     pub fn failure(&self) -> Option<&str> {
-        self.runner.failure().map(EngineFailure::cause)
+        self.worker.failure().map(EngineFailure::cause)
     }
 
     fn require_health(&self) -> Result<()> {
-        let Some(failure) = self.runner.failure() else { return Ok(()) };
+        let Some(failure) = self.worker.failure() else { return Ok(()) };
         let code = match failure {
             EngineFailure::Device(_) => "device_failed",
             EngineFailure::Internal(_) => "engine_failed",
@@ -135,8 +167,9 @@ impl Engine {
         self: Arc<Self>,
         request: Request<B>,
     ) -> Result<Response> {
-        let Summary { name, context, .. } = &self.summary;
-        let model = || json!({"id": name, "object": "model", "created": 0, "owned_by": OWNER, "max_model_len": context});
+        let Summary { name, context, task, .. } = &self.summary;
+        let (capabilities, routes) = abilities(*task);
+        let model = || json!({"id": name, "object": "model", "created": 0, "owned_by": OWNER, "max_model_len": context, "capabilities": capabilities});
         let json = |value: serde_json::Value| Ok(whole("application/json", value.to_string()));
         let method = request.method().clone();
         let takes = |methods: &[Method]| {
@@ -154,6 +187,29 @@ impl Engine {
         let read = || takes(&[Method::GET, Method::HEAD]);
         let is_own = |id: &str| id.replace("%2F", "/") == *name;
         match request.uri().path() {
+            path if POSTED.contains(&path)
+                && !routes.iter().any(|route| path.starts_with(route)) =>
+            {
+                post()?;
+                let problem = format!(
+                    "cannot serve this route, since {name} is for {}",
+                    routes.join(" and ")
+                );
+                Err(Refusal::unsupported("model", problem))
+            }
+            path @ ("/v1/embeddings" | "/v1/rerank") => {
+                post().and(self.require_health())?;
+                let submit = if path == "/v1/rerank" {
+                    Engine::submit_ranking
+                } else {
+                    Engine::submit_embeddings
+                };
+                let submitted =
+                    self.clone().prepare(request, move |engine, _, body, (place, _)| {
+                        submit(engine, body, place)
+                    });
+                Ok(whole("application/json", submitted.await?.reply(self.clone()).await?))
+            }
             path @ ("/v1/chat/completions" | "/v1/completions") => {
                 let is_chat = post().map(|()| path.contains("chat"))?;
                 self.generate(request, is_chat).await
@@ -172,7 +228,7 @@ impl Engine {
             _ => Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 "not_found",
-                "This engine has no such route. It serves /v1/chat/completions and /v1/completions.",
+                format!("This engine has no such route. It serves {}.", routes.join(" and ")),
             )),
         }
     }
@@ -233,6 +289,24 @@ impl Engine {
             work(&self, scope.unwrap_or_default(), &body, (place, arrived))
         });
         prepared.await.map_err(|_| Refusal::internal("the request could not be prepared"))?
+    }
+}
+
+impl Worker {
+    fn failure(&self) -> Option<&EngineFailure> {
+        match self {
+            Worker::Sequences(runner) => runner.failure(),
+            Worker::Inputs(runner) => runner.failure(),
+        }
+    }
+}
+
+/// What `/v1/models` says that a model can do, and the routes that it serves.
+fn abilities(task: Task) -> (&'static [&'static str], &'static [&'static str]) {
+    match task {
+        Task::Generate => (&["chat", "tools"], &["/v1/chat/completions", "/v1/completions"]),
+        Task::Embed(_) => (&["embeddings"], &["/v1/embeddings"]),
+        Task::Rerank { .. } => (&["rerank"], &["/v1/rerank"]),
     }
 }
 

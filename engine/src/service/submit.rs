@@ -11,7 +11,7 @@ use super::fields::Fields;
 use super::generation::{Choice, Generation};
 use super::options::{MAX_CHOICES, Options, StreamOptions};
 use super::places::Reservation;
-use super::{Engine, chat, prompts};
+use super::{Engine, Worker, chat, prompts};
 use crate::schedule::{Sequence, SequenceGroup, TenantId, scope};
 use crate::text::Constraint;
 
@@ -107,7 +107,9 @@ impl Engine {
                 Box::new(place),
             )
         });
-        self.runner.submit(sequences.collect());
+        if let Worker::Sequences(runner) = &self.worker {
+            runner.submit(sequences.collect());
+        }
         self.meters.choices.observe(options.choices as f64);
         self.meters.caps.observe(cap as f64);
 

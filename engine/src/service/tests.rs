@@ -525,7 +525,8 @@ async fn a_panic_in_the_scheduler_fails_the_health_check_and_every_request() {
     // The service never submits an empty prompt, so planning a step for one panics.
     let (group, mut events) = sequence_group("a", "a", Default::default(), 1);
     let empty = crate::schedule::Sequence::new((group, 0), Vec::new(), 1, 0, None, Box::new(()));
-    engine.runner.submit(vec![empty]);
+    let super::Worker::Sequences(runner) = &engine.worker else { unreachable!() };
+    runner.submit(vec![empty]);
     assert!(events.recv().await.is_none());
     assert_eq!(health(&engine).await, (503, json!("engine_failed")));
     assert_eq!(send(&engine, CHAT, &chat(json!({}))).await.0, 503);

@@ -65,6 +65,40 @@ pub(super) fn save(blob: &Blob<'_>, path: &Path) -> Result<()> {
     file.sync_all().and_then(|()| fs::rename(&draft, path)).map_err(in_file(path))
 }
 
+pub(super) fn stream(blob: &Blob<'_>) -> io::Result<impl Read + use<>> {
+    Ok(get(&blob.url, blob.token, 0)?.into_body().into_reader())
+}
+
+/// The body, within the client's own limit of 10 MB.
+pub(super) fn read_small(url: &str, token: Option<&str>) -> io::Result<Vec<u8>> {
+    get(url, token, 0)?.into_body().read_to_vec().map_err(ureq::Error::into_io)
+}
+
+pub(super) fn refusal(status: u16) -> io::Error {
+    let advice = match status {
+        401 | 403 => {
+            ". Check the id; a private or gated model also needs an HF_TOKEN that may read it"
+        }
+        _ => "",
+    };
+    io::Error::other(format!("the hub answered {status}{advice}"))
+}
+
+/// Asks for the bytes from `start` on. A server may give all of them, with 200.
+fn get(url: &str, token: Option<&str>, start: u64) -> io::Result<http::Response<ureq::Body>> {
+    let request = authorised(web::redirecting_agent(url, IDLE_TIMEOUT).get(url), token);
+    let request =
+        if start > 0 { request.header("range", format!("bytes={start}-")) } else { request };
+    let settings =
+        request.config().timeout_global(None).timeout_per_read(Some(IDLE_TIMEOUT)).max_redirects(5);
+    let answer = settings.redirect_auth_headers(RedirectAuthHeaders::SameHost).build().call();
+    let answer = answer.map_err(ureq::Error::into_io)?;
+    match answer.status().as_u16() {
+        200 | 206 => Ok(answer),
+        status => Err(refusal(status)),
+    }
+}
+
 fn fill(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
     let mut furthest = file.metadata()?.len();
     let mut tries = 0;
@@ -88,21 +122,10 @@ fn fill(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
 
 fn fetch_rest(blob: &Blob<'_>, file: &mut File, bar: &ProgressBar) -> io::Result<()> {
     let mut start = file.metadata()?.len();
-    let request =
-        authorised(web::redirecting_agent(&blob.url, IDLE_TIMEOUT).get(&blob.url), blob.token);
-    let request =
-        if start > 0 { request.header("range", format!("bytes={start}-")) } else { request };
-    let settings =
-        request.config().timeout_global(None).timeout_per_read(Some(IDLE_TIMEOUT)).max_redirects(5);
-    let answer = settings.redirect_auth_headers(RedirectAuthHeaders::SameHost).build().call();
-    let answer = answer.map_err(ureq::Error::into_io)?;
-    match answer.status().as_u16() {
-        206 => {}
-        200 => {
-            file.set_len(0)?;
-            start = 0;
-        }
-        status => return Err(io::Error::other(format!("the hub answered {status}"))),
+    let answer = get(&blob.url, blob.token, start)?;
+    if answer.status() == 200 {
+        file.set_len(0)?;
+        start = 0;
     }
     bar.set_position(start);
     bar.reset_eta();

@@ -1,8 +1,11 @@
 //! A repository on Hugging Face, through the cache that its own tools use.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use serde::Deserialize;
 
 use super::download::{self, Blob};
 use super::web;
@@ -20,6 +23,24 @@ pub(crate) struct Repository {
     token: Option<String>,
     /// Why the hub is not asked again.
     failure: Option<String>,
+}
+
+/// A file that the hub has.
+pub(super) struct Remote {
+    name: String,
+    commit: String,
+    etag: String,
+    pub size: u64,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    siblings: Vec<Listed>,
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    rfilename: String,
 }
 
 /// Whether it can be joined to a folder or a URL without leading out of it.
@@ -65,25 +86,61 @@ impl Repository {
         })
     }
 
-    pub(super) fn download_first_of(&mut self, names: &[&str]) -> Result<Option<PathBuf>> {
-        for name in names.iter().filter(|name| is_plain_path(name)) {
-            if self.known(".no_exist", name).is_some() {
-                continue;
-            }
-            match self
-                .failure
-                .clone()
-                .map_or_else(|| self.fetch(name), |cause| Err(LoadError(cause)))
-            {
-                Ok(None) => {}
-                Ok(found) => return Ok(found),
-                Err(LoadError(cause)) => {
-                    let cause = self.failure.insert(cause);
-                    refuse!("{} is not in the cache, and cannot be downloaded: {cause}", self.id)
-                }
-            }
+    /// `None` if the repository has no such file.
+    pub(super) fn describe(&mut self, name: &str) -> Result<Option<Remote>> {
+        if !is_plain_path(name) || self.known(".no_exist", name).is_some() {
+            return Ok(None);
         }
-        Ok(None)
+        self.online(|repository| repository.ask_about(name))
+    }
+
+    pub(super) fn download(&mut self, remote: &Remote) -> Result<PathBuf> {
+        self.online(|repository| repository.save(remote))
+    }
+
+    /// Reads a file from its start, and keeps none of it.
+    pub(super) fn stream(&mut self, remote: &Remote) -> Result<Box<dyn Read>> {
+        self.online(|repository| {
+            Ok(Box::new(download::stream(&repository.blob(remote))?) as Box<dyn Read>)
+        })
+    }
+
+    /// The names of all its files.
+    pub(super) fn list(&mut self) -> Result<Vec<String>> {
+        self.online(|Repository { endpoint, id, commit, token, .. }| {
+            let url = format!(
+                "{endpoint}/api/models/{id}/revision/{}",
+                commit.as_deref().unwrap_or("main")
+            );
+            let listing = download::read_small(&url, token.as_deref())?;
+            let listing: Listing = serde_json::from_slice(&listing).map_err(|cause| {
+                LoadError(format!("{endpoint} did not list its files as a hub does: {cause}"))
+            })?;
+            Ok(listing.siblings.into_iter().map(|file| file.rfilename).collect())
+        })
+    }
+
+    /// The names of its files that are on this machine. Large ones are published at most one folder down.
+    pub(super) fn cached_files(&self) -> Vec<String> {
+        let Some(snapshot) = self.known("snapshots", "") else { return Vec::new() };
+        let within = |folder: &Path| {
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+        };
+        let paths = within(&snapshot).flat_map(|path| within(&path).chain([path]));
+        paths
+            .filter(|path| path.is_file())
+            .filter_map(|path| Some(path.strip_prefix(&snapshot).ok()?.to_str()?.into()))
+            .collect()
+    }
+
+    /// After one failure the hub is not asked again, since each try may take long.
+    fn online<T>(&mut self, call: impl FnOnce(&mut Repository) -> Result<T>) -> Result<T> {
+        let outcome =
+            self.failure.clone().map_or_else(|| call(self), |cause| Err(LoadError(cause)));
+        outcome.or_else(|LoadError(cause)| {
+            let cause = self.failure.insert(cause);
+            refuse!("{} is not in the cache, and cannot be downloaded: {cause}", self.id)
+        })
     }
 
     pub(super) fn known(&self, kind: &str, name: &str) -> Option<PathBuf> {
@@ -91,10 +148,16 @@ impl Repository {
             .filter(|path| path.exists())
     }
 
-    fn fetch(&mut self, name: &str) -> Result<Option<PathBuf>> {
-        let url =
-            |revision: &str| format!("{}/{}/resolve/{revision}/{name}", self.endpoint, self.id);
-        let answer = self.ask(url(self.commit.as_deref().unwrap_or("main")))?;
+    fn url(&self, revision: &str, name: &str) -> String {
+        format!("{}/{}/resolve/{revision}/{name}", self.endpoint, self.id)
+    }
+
+    fn blob<'a>(&'a self, Remote { name, commit, etag, size }: &'a Remote) -> Blob<'a> {
+        Blob { name, url: self.url(commit, name), token: self.token.as_deref(), etag, size: *size }
+    }
+
+    fn ask_about(&self, name: &str) -> Result<Option<Remote>> {
+        let answer = self.ask(self.url(self.commit.as_deref().unwrap_or("main"), name))?;
         let header = |names: &[&str]| {
             let value = names.iter().find_map(|name| answer.headers().get(*name)?.to_str().ok())?;
             Some(value.trim_start_matches("W/").trim_matches('"'))
@@ -109,10 +172,7 @@ impl Repository {
                 return Ok(None);
             }
             (404, _) => return Ok(None),
-            (status @ (401 | 403), _) => refuse!(
-                "the hub answered {status}. Check the id; a private or gated model also needs an HF_TOKEN that may read it"
-            ),
-            (status, _) => refuse!("the hub answered {status}"),
+            (status, _) => return Err(download::refusal(status).into()),
         }
         let size = header(&["x-linked-size", "content-length"]).and_then(|size| size.parse().ok());
         let commit = self.commit.as_deref().or(header(&["x-repo-commit"])).map(str::to_owned);
@@ -124,10 +184,14 @@ impl Repository {
                 self.endpoint
             )
         };
-        let blob = Blob { name, url: url(&commit), token: self.token.as_deref(), etag, size };
-        download::save(&blob, &self.folder.join("blobs").join(etag))?;
+        Ok(Some(Remote { name: name.into(), commit, etag: etag.into(), size }))
+    }
 
-        let link = self.folder.join("snapshots").join(&commit).join(name);
+    fn save(&mut self, remote: &Remote) -> Result<PathBuf> {
+        let Remote { name, commit, etag, .. } = remote;
+        download::save(&self.blob(remote), &self.folder.join("blobs").join(etag))?;
+
+        let link = self.folder.join("snapshots").join(commit).join(name);
         let target = format!("{}blobs/{etag}", "../".repeat(name.split('/').count() + 1));
         fs::create_dir_all(link.parent().unwrap_or(&link)).map_err(in_file(&link))?;
         // The link may be there already, from another process or from before its blob was deleted.
@@ -137,10 +201,10 @@ impl Repository {
             return Err(in_file(&link)(error));
         }
         if self.commit.is_none() {
-            write(&self.folder.join("refs/main"), &commit)?;
+            write(&self.folder.join("refs/main"), commit)?;
         }
-        self.commit = Some(commit);
-        Ok(Some(link))
+        self.commit = Some(commit.clone());
+        Ok(link)
     }
 
     /// Follows redirects only within the hub, since the one that leaves it describes the file.

@@ -1,50 +1,98 @@
 //! Finds a model's files, on this machine or on Hugging Face.
 
 mod download;
+mod folder;
+mod gguf;
 mod hub;
 mod web;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use self::folder::{Fetch, Folder, WeightFile};
+pub(crate) use self::gguf::GgufFile;
 use self::hub::Repository;
-use crate::error::{LoadError, Result, refuse};
+use crate::error::{Result, refuse};
+
+/// What Ollama's and a browser's names for a repository start with.
+const HUB_PREFIXES: [&str; 4] =
+    ["hf.co/", "huggingface.co/", "https://hf.co/", "https://huggingface.co/"];
 
 pub(crate) enum Source {
-    Gguf(PathBuf),
+    Gguf(GgufFile),
     Folder(Folder),
 }
 
-/// The files that Transformers saves.
-pub(crate) enum Folder {
-    Local(PathBuf),
-    Hub(Box<Repository>),
+/// What a model's setting names.
+#[derive(Debug, PartialEq, Eq)]
+enum Location<'a> {
+    Folder(&'a Path),
+    File(&'a Path),
+    Repository(&'a str),
+    FileInRepository {
+        id: &'a str,
+        file: &'a str,
+    },
+    /// A repository of GGUF files, and the quantisation to take.
+    Quantised {
+        id: &'a str,
+        tag: Option<&'a str>,
+    },
+}
+
+/// The name that a model is served under. It needs no network.
+pub fn served_name(model: &str) -> Result<String> {
+    let path = match Location::of(model)? {
+        Location::Folder(path) => std::path::absolute(path).unwrap_or_default(),
+        Location::File(_) | Location::FileInRepository { .. } => {
+            PathBuf::from(model).with_extension("")
+        }
+        Location::Repository(_) | Location::Quantised { .. } => return Ok(model.into()),
+    };
+    let name = path.file_name().map_or("model".into(), |name| name.to_string_lossy());
+    Ok(gguf::without_part_number(&name).into())
 }
 
 impl Source {
-    /// Also gives the name that the model is served under.
-    pub fn find(model: &str) -> Result<(Source, String)> {
-        let path = Path::new(model);
-        let named = |name: Option<&std::ffi::OsStr>| {
-            name.map_or("model".into(), |name| name.to_string_lossy().into_owned())
-        };
-        if path.is_dir() {
-            let name = named(std::path::absolute(path).unwrap_or_default().file_name());
-            return Ok((Source::Folder(Folder::Local(path.into())), name));
-        } else if path.exists() {
-            return Ok((Source::Gguf(path.into()), named(path.file_stem())));
-        }
-        match model.splitn(3, '/').collect::<Vec<_>>()[..] {
-            _ if !hub::is_plain_path(model) => {}
-            [_, name] if !name.ends_with(".gguf") => {
-                return Ok((
-                    Source::Folder(Folder::Hub(Box::new(Repository::new(model)?))),
-                    model.into(),
-                ));
+    pub fn find(model: &str) -> Result<Source> {
+        let on_hub = |id| Repository::new(id).map(Box::new);
+        Ok(match Location::of(model)? {
+            Location::Folder(path) => Source::Folder(Folder::Local(path.into())),
+            Location::File(path) => Source::Gguf(GgufFile::Local(path.into())),
+            Location::Repository(id) => Source::Folder(Folder::Hub(on_hub(id)?)),
+            Location::FileInRepository { id, file } => {
+                Source::Gguf(GgufFile::Hub(Folder::Hub(on_hub(id)?), file.into()))
             }
-            [owner, name, file] if file.ends_with(".gguf") => {
-                let file = Folder::Hub(Box::new(Repository::new(&format!("{owner}/{name}"))?))
-                    .file(file)?;
-                return Ok((Source::Gguf(file), named(path.file_stem())));
+            Location::Quantised { id, tag } => Source::Gguf(GgufFile::by_tag(on_hub(id)?, tag)?),
+        })
+    }
+}
+
+impl Location<'_> {
+    fn of(model: &str) -> Result<Location<'_>> {
+        let path = Path::new(model);
+        if path.exists() {
+            return Ok(if path.is_dir() { Location::Folder(path) } else { Location::File(path) });
+        }
+        let name =
+            HUB_PREFIXES.iter().find_map(|prefix| model.strip_prefix(prefix)).unwrap_or(model);
+        let (name, tag) =
+            name.split_once(':').map_or((name, None), |(name, tag)| (name, Some(tag)));
+        match name.splitn(3, '/').collect::<Vec<_>>()[..] {
+            _ if !hub::is_plain_path(name) || !tag.is_none_or(hub::is_plain_path) => {}
+            [_, last] if last.ends_with(".gguf") => {}
+            [_, last] if tag.is_some() || last.to_lowercase().contains("gguf") => {
+                return Ok(Location::Quantised {
+                    id: name,
+                    tag: tag.filter(|tag| *tag != "latest"),
+                });
+            }
+            [_, _] => return Ok(Location::Repository(name)),
+            [owner, repository, file] if file.ends_with(".gguf") && tag.is_none() => {
+                let in_browser = ["blob/main/", "resolve/main/"]
+                    .iter()
+                    .find_map(|prefix| file.strip_prefix(prefix));
+                let id = &name[..owner.len() + 1 + repository.len()];
+                return Ok(Location::FileInRepository { id, file: in_browser.unwrap_or(file) });
             }
             _ => {}
         }
@@ -55,43 +103,37 @@ impl Source {
     }
 }
 
-impl Folder {
-    pub fn file(&mut self, name: &str) -> Result<PathBuf> {
-        self.first_of(&[name])
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// Looks for all the names on this machine before it downloads any.
-    pub fn first_of(&mut self, names: &[&str]) -> Result<PathBuf> {
-        let place = match self {
-            Folder::Local(folder) => folder.display().to_string(),
-            Folder::Hub(repository) => format!("{} on Hugging Face", repository.id),
-        };
-        self.find(names)?.ok_or_else(|| LoadError(format!("{place} has no {}", names.join(" or "))))
-    }
-
-    /// With no network, a file that is not in the cache is taken not to exist. So ask for these before
-    /// the weights: a download that broke off then fails, and is not served without them.
-    pub fn optional(&mut self, name: &str) -> Option<PathBuf> {
-        self.find(&[name])
-            .inspect_err(|_| {
-                tracing::warn!("the model may have a {name}, but the hub could not be asked")
-            })
-            .ok()?
-    }
-
-    /// The file, if it is on this machine. The hub is not asked.
-    pub fn local_file(&self, name: &str) -> Option<PathBuf> {
-        match self {
-            _ if !hub::is_plain_path(name) => None,
-            Folder::Local(folder) => Some(folder.join(name)).filter(|path| path.exists()),
-            Folder::Hub(repository) => repository.known("snapshots", name),
+    #[test]
+    fn names_are_read_as_llama_cpp_ollama_and_browsers_write_them() {
+        let quantised = |id, tag| Location::Quantised { id, tag };
+        let file = |file| Location::FileInRepository { id: "o/r", file };
+        for (model, location, name) in [
+            ("o/r", Location::Repository("o/r"), "o/r"),
+            ("hf.co/o/r", Location::Repository("o/r"), "hf.co/o/r"),
+            ("o/r:Q4_K_M", quantised("o/r", Some("Q4_K_M")), "o/r:Q4_K_M"),
+            ("hf.co/o/r-GGUF", quantised("o/r-GGUF", None), "hf.co/o/r-GGUF"),
+            ("hf.co/o/r:latest", quantised("o/r", None), "hf.co/o/r:latest"),
+            ("o/r/Q8/m-1.5-00001-of-00003.gguf", file("Q8/m-1.5-00001-of-00003.gguf"), "m-1.5"),
+            ("https://huggingface.co/o/r/blob/main/m.gguf", file("m.gguf"), "m"),
+        ] {
+            assert_eq!(
+                (Location::of(model).unwrap(), &*served_name(model).unwrap()),
+                (location, name)
+            );
         }
-    }
-
-    fn find(&mut self, names: &[&str]) -> Result<Option<PathBuf>> {
-        match (names.iter().find_map(|name| self.local_file(name)), self) {
-            (None, Folder::Hub(repository)) => repository.download_first_of(names),
-            (found, _) => Ok(found),
+        for model in [
+            "qwen3:8b",
+            "o/r:",
+            "o/r:../x",
+            "models/m.gguf",
+            "o/r/m.gguf:Q4_0",
+            "https://example.com/o/r",
+        ] {
+            assert!(Location::of(model).is_err(), "{model}");
         }
     }
 }

@@ -1,18 +1,51 @@
 //! The header of a GGUF file: named values, and then where each tensor lies.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io::{BufReader, Read};
-use std::sync::Arc;
 
 use tacho_kernels::formats::Format;
 
-use crate::checkpoint::tensors::Index;
+use crate::checkpoint::Family;
+use crate::checkpoint::index::Index;
+use crate::checkpoint::tensor::Place;
 use crate::error::{LoadError, Result, refuse};
+use crate::source::WeightFile;
 
 /// The largest vocabularies take a tenth of this. A corrupt count is stopped by it.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
 const MAX_ITEMS: u64 = 1 << 22;
+
+/// By their numbers in a file.
+const FORMATS: [(u32, Format); 16] = [
+    (0, Format::F32),
+    (1, Format::F16),
+    (30, Format::BF16),
+    (8, Format::Q8_0),
+    (2, Format::Q4_0),
+    (3, Format::Q4_1),
+    (6, Format::Q5_0),
+    (7, Format::Q5_1),
+    (10, Format::Q2_K),
+    (11, Format::Q3_K),
+    (12, Format::Q4_K),
+    (13, Format::Q5_K),
+    (14, Format::Q6_K),
+    (20, Format::IQ4_NL),
+    (23, Format::IQ4_XS),
+    (39, Format::MXFP4),
+];
+const OTHER_FORMATS: [(u32, &str); 10] = [
+    (16, "IQ2_XXS"),
+    (17, "IQ2_XS"),
+    (18, "IQ3_XXS"),
+    (19, "IQ1_S"),
+    (21, "IQ3_S"),
+    (22, "IQ2_S"),
+    (29, "IQ1_M"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (40, "NVFP4"),
+];
 
 const ARRAY: u32 = 9;
 const TEXT: u32 = 8;
@@ -28,14 +61,18 @@ pub(super) enum Item {
 pub(super) struct Metadata(HashMap<String, Item>);
 
 struct Reader<'a> {
-    bytes: BufReader<&'a File>,
+    bytes: BufReader<&'a mut dyn Read>,
     position: u64,
     size: u64,
 }
 
-pub(super) fn read(file: File, size: u64) -> Result<(Metadata, Index)> {
-    let file = Arc::new(file);
-    let mut reader = Reader { bytes: BufReader::with_capacity(1 << 16, &file), position: 0, size };
+/// Adds the file's tensors to the index.
+pub(super) fn read(
+    WeightFile { start, file, size, .. }: &mut WeightFile,
+    index: &mut Index,
+) -> Result<Metadata> {
+    let size = *size;
+    let mut reader = Reader { bytes: BufReader::with_capacity(1 << 16, start), position: 0, size };
     if reader.array().ok() != Some(*b"GGUF") {
         refuse!("it is not a GGUF file; for safetensors, name their folder");
     }
@@ -60,37 +97,27 @@ pub(super) fn read(file: File, size: u64) -> Result<(Metadata, Index)> {
         .optional_number("general.alignment")
         .map_or(32, |alignment| (alignment as u64).clamp(1, 1 << 30));
     let start = reader.position.next_multiple_of(alignment);
-    let mut index = Index::default();
     // What it is matters more to its owner than which of its tensors is the first that cannot be read.
-    crate::checkpoint::Architecture::named(metadata.text("general.architecture")?)?;
+    // The later parts of a split file do not say.
+    if let Ok(architecture) = metadata.text("general.architecture") {
+        Family::of_architecture(architecture)?;
+    }
     for (name, dimensions, kind, offset) in tensors {
         let format = format(kind, &name)?;
-        index.add(name, (&file, size), offset.saturating_add(start), format, &dimensions)?;
+        let place = Place { file: file.clone(), offset: offset.saturating_add(start) };
+        index.add(name, (place, size), format, &dimensions)?;
     }
-    Ok((metadata, index))
+    Ok(metadata)
 }
 
 fn format(kind: u32, tensor: &str) -> Result<Format> {
-    let name = match kind {
-        0 => return Ok(Format::F32),
-        1 => return Ok(Format::F16),
-        2 => return Ok(Format::Q4_0),
-        6 => return Ok(Format::Q5_0),
-        8 => return Ok(Format::Q8_0),
-        12 => return Ok(Format::Q4_K),
-        13 => return Ok(Format::Q5_K),
-        14 => return Ok(Format::Q6_K),
-        30 => return Ok(Format::BF16),
-        3 => return Ok(Format::Q4_1),
-        7 => return Ok(Format::Q5_1),
-        10 => "Q2_K".into(),
-        11 => "Q3_K".into(),
-        16..=23 | 29 => "one of the IQ formats".into(),
-        _ => format!("of type {kind}"),
-    };
-    refuse!(
-        "the tensor {tensor:?} is {name}, which is not supported; F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K and Q6_K are"
-    )
+    if let Some((_, format)) = FORMATS.iter().find(|(number, _)| *number == kind) {
+        return Ok(*format);
+    }
+    let known = OTHER_FORMATS.iter().find(|(number, _)| *number == kind);
+    let name = known.map_or_else(|| format!("of type {kind}"), |(_, name)| name.to_string());
+    let supported = FORMATS.map(|(_, format)| format.to_string()).join(", ");
+    refuse!("the tensor {tensor:?} is {name}, which is not supported; these are: {supported}")
 }
 
 impl Metadata {

@@ -1,0 +1,156 @@
+//! Each family against what Transformers computes from the same tiny checkpoint.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::*;
+
+const FAMILIES: [&str; 14] = [
+    "qwen3moe",
+    "qwen35",
+    "qwen35moe",
+    "gemma3",
+    "gemma4",
+    "gemma4moe",
+    "gptoss",
+    "granite",
+    "granitemoe",
+    "granite4",
+    "mistral",
+    "ministral3",
+    "phi4",
+    "smollm3",
+];
+
+#[derive(Deserialize)]
+struct Expected {
+    prompt: Vec<u32>,
+    cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+struct Case {
+    config: Option<Value>,
+    context: Option<NonZeroU32>,
+    /// By position in the prompt.
+    top5: BTreeMap<usize, Vec<(usize, f32)>>,
+}
+
+/// The largest difference of a log-probability from Transformers'.
+fn error(mut placed: Placed, prompt: &[u32], case: &Case) -> f32 {
+    let outputs = case.top5.keys().copied().collect::<Vec<_>>();
+    let tokens = prompt[..=outputs[outputs.len() - 1]].to_vec();
+    let pages = (0..tokens.len().div_ceil(PAGE_TOKENS) as u32).collect::<Vec<_>>();
+    let window = WindowPages { freed: 0, pages: pages.clone() };
+    let runs = vec![Run { tokens: tokens.len(), pages, window, ..Run::default() }];
+    let rows = placed.model.step(&Batch { tokens, runs, outputs, ..Batch::default() }).unwrap();
+    assert_eq!(rows.len(), case.top5.len());
+    let errors = rows.into_iter().zip(case.top5.values()).flat_map(|(row, top5)| {
+        let logits = row.logits().unwrap();
+        let shift = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        top5.iter().map(move |&(id, expected)| (logits[id] - shift - expected).abs())
+    });
+    errors.max_by(f32::total_cmp).unwrap()
+}
+
+#[test]
+fn each_family_matches_transformers_from_safetensors_and_from_gguf() {
+    let mut faults = Vec::new();
+    for family in FAMILIES.map(|name| format!("families/{name}")) {
+        let Expected { prompt, cases } = expected(&family);
+        for case in cases {
+            let (_folder, in_folder) =
+                with_config(&family, case.config.clone().unwrap_or(json!({})));
+            let in_gguf = case.config.is_none().then(|| settings(&format!("{family}/model.gguf")));
+            for settings in [in_folder].into_iter().chain(in_gguf) {
+                let settings = Settings { context: case.context, ..settings };
+                // The CPU keeps keys and values in F16, and rounds activations to eight bits for MXFP4.
+                let on_cpu = if family.ends_with("gptoss") { 0.08 } else { 0.02 };
+                let errors = [on_reference(&settings), load(&settings).unwrap().placed]
+                    .map(|placed| error(placed, &prompt, &case));
+                if !(errors[0] < 0.000_2 && errors[1] < on_cpu) {
+                    faults.push(format!(
+                        "{family}, {}, {:?}: {errors:?}",
+                        settings.model, case.config
+                    ));
+                }
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn a_published_gemma_config_is_read_as_the_one_that_transformers_saves() {
+    let gemma_3 = |config: &mut Value| {
+        let text = config["text_config"].as_object_mut().unwrap();
+        text.retain(|key, _| !["layer_types", "rope_parameters", "rms_norm_eps"].contains(&&**key));
+        text.insert("rope_scaling".into(), json!({"rope_type": "linear", "factor": 8.0}));
+    };
+    let gemma_4 = |config: &mut Value| {
+        config.as_object_mut().unwrap().shift_remove("per_layer_config");
+        let text =
+            with(config.take(), json!({"global_head_dim": 64, "num_global_key_value_heads": 1}));
+        let classes = ["Gemma4ForConditionalGeneration"];
+        *config = json!({"model_type": "gemma4", "architectures": classes, "text_config": text});
+    };
+    for (family, change) in
+        [("families/gemma3", gemma_3 as fn(&mut Value)), ("families/gemma4moe", gemma_4)]
+    {
+        let (folder, settings) = copy_of(family);
+        edit_json(&folder.path().join("config.json"), change);
+        let Expected { prompt, cases } = expected(family);
+        assert!(error(on_reference(&settings), &prompt, &cases[0]) < 0.000_2, "{family}");
+    }
+}
+
+#[test]
+fn what_a_family_has_beyond_the_kernels_is_named() {
+    for (family, change, expected) in [
+        ("granite4", json!({"layer_types": ["mamba", "attention"]}), "type \"mamba\""),
+        ("granite4", json!({"num_local_experts": 4}), "experts are not supported"),
+        ("gptoss", json!({"quantization_config": null}), "experts in MXFP4"),
+        ("qwen3moe", json!({"mlp_only_layers": [0]}), "`mlp_only_layers`"),
+        ("qwen3moe", json!({"num_experts_per_tok": 6}), "6 of 5 experts"),
+        ("qwen35moe", json!({"linear_value_head_dim": 24}), "value heads of size 24"),
+        ("gemma4", json!({"attn_logit_softcapping": 50}), "`attn_logit_softcapping`"),
+        ("gemma4", json!({"use_bidirectional_attention": "all"}), "`use_bidirectional_attention`"),
+        ("gemma4", json!({"num_kv_shared_layers": 5}), "none of its kind"),
+        ("mistral", json!({"hidden_act": "relu2"}), "\"relu2\""),
+        ("bert", json!({"position_embedding_type": "alibi"}), "`position_embedding_type`"),
+        ("bert-reranker", json!({"id2label": {"0": "no", "1": "yes"}}), "2 labels"),
+        ("bert-reranker", json!({"architectures": ["BertForMaskedLM"]}), "BertForMaskedLM"),
+    ] {
+        let told = refusal(&with_config(&format!("families/{family}"), change).1);
+        assert!(told.contains(expected), "{told}");
+    }
+    // llama.cpp's converter leaves the pooler out.
+    assert!(refusal(&settings("families/bert-reranker/model.gguf")).contains("lacks its pooler"));
+}
+
+#[test]
+fn no_absurd_setting_panics() {
+    for family in
+        ["qwen35moe", "gemma4", "gptoss", "phi4", "xlmr"].map(|name| format!("families/{name}"))
+    {
+        let (folder, settings) = copy_of(&family);
+        let path = folder.path().join("config.json");
+        let config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let mut refused = 0;
+        for (key, _) in config.as_object().unwrap().iter().filter(|(_, value)| value.is_number()) {
+            for value in [json!(0), json!(1), json!(1 << 20), json!(u64::MAX), json!(-1.5)] {
+                fs::write(&path, with(config.clone(), json!({key: value})).to_string()).unwrap();
+                let Ok(mut loaded) = load(&settings) else {
+                    refused += 1;
+                    continue;
+                };
+                let window = WindowPages { freed: 0, pages: vec![0] };
+                let runs = vec![Run { tokens: 1, pages: vec![0], window, ..Run::default() }];
+                let batch = Batch { tokens: vec![0], runs, outputs: vec![0], ..Batch::default() };
+                assert!(loaded.placed.model.step(&batch).is_ok(), "{family} {key} {value}");
+            }
+        }
+        assert!(refused > 20, "{family}");
+    }
+}

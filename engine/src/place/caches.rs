@@ -1,0 +1,137 @@
+//! Divides the memory that the weights leave between keys and values, windows and recurrent states.
+
+use bytesize::ByteSize;
+use tacho_kernels::{Attention, Device, Mask, PAGE_TOKENS, Recurrence};
+
+use crate::checkpoint::Shape;
+use crate::error::{LACK_OF_MEMORY, LESS_MEMORY, Result, refuse};
+use crate::model::{Capacity, WindowCapacity};
+use crate::{Settings, Task};
+
+/// Unless told otherwise, the caches in the machine's own memory get room for so many full contexts,
+/// within both limits below.
+const DEFAULT_CONTEXTS: usize = 4;
+const MAX_DEFAULT_BYTES: u64 = 8 << 30;
+const SHARE_OF_FREE_MEMORY: u64 = 2;
+
+/// On a GPU they get a full context for each sequence, within this share of what is left.
+const TENTHS_OF_GPU_MEMORY: u64 = 9;
+
+/// Windowed layers get one page for so many of the other layers', and enough for some whole windows.
+const PAGES_FOR_A_WINDOW_PAGE: usize = 8;
+const FEWEST_WINDOWS: usize = 4;
+
+/// Slots for snapshots of recurrent states, beyond one for each sequence. A slot that no sequence uses holds one too.
+const SNAPSHOTS: usize = 32;
+
+/// Bytes for each token in the layers that see all tokens, for each in those with a window, and for a recurrent state.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CacheCosts {
+    full: u64,
+    windowed: u64,
+    window: Option<usize>,
+    state: u64,
+}
+
+/// Memory that the caches cannot have.
+pub(super) struct Taken {
+    pub weights: u64,
+    pub working: u64,
+}
+
+impl CacheCosts {
+    pub(super) fn of(shape: &Shape) -> CacheCosts {
+        let bytes = |is_windowed| {
+            let shapes = shape
+                .attention
+                .iter()
+                .filter(|one| matches!(one.mask, Mask::Window(_)) == is_windowed);
+            shapes.map(Attention::bytes_per_token).sum::<usize>() as u64
+        };
+        let state = shape.recurrence.as_ref().map_or(0, Recurrence::bytes_per_state) as u64;
+        CacheCosts { full: bytes(false), windowed: bytes(true), window: shape.window(), state }
+    }
+
+    /// What decoding a token at this position reads.
+    pub fn read_at(&self, position: usize) -> u64 {
+        self.full * position as u64
+            + self.windowed * position.min(self.window.unwrap_or(0)) as u64
+            + self.state
+    }
+
+    pub(super) fn bytes(&self, capacity: &Capacity) -> u64 {
+        let window_pages = capacity.window.map_or(0, |window| window.pages);
+        let parts = [
+            (self.full, capacity.pages * PAGE_TOKENS),
+            (self.windowed, window_pages * PAGE_TOKENS),
+            (self.state, capacity.state_slots),
+        ];
+        parts.into_iter().fold(0, |sum: u64, (each, count)| {
+            sum.saturating_add(each.saturating_mul(count as u64))
+        })
+    }
+
+    /// Gives the context, and fills in the caches of a capacity that has its steps already.
+    pub(super) fn divide<D: Device>(
+        &self,
+        device: &D,
+        (shape, settings): (&Shape, &Settings),
+        Taken { weights, working }: Taken,
+        capacity: &mut Capacity,
+    ) -> Result<usize> {
+        let [context, kv_tokens] = [settings.context, settings.kv_tokens]
+            .map(|setting| setting.map(|tokens| tokens.get() as usize));
+        let max_sequences = usize::from(settings.max_sequences.get());
+        let free = device.free_memory();
+        let left = free.map_or(u64::MAX, |free| free.saturating_sub(weights + working));
+        let (contexts, mut affordable) = if D::IS_DEDICATED {
+            (max_sequences, left / 10 * TENTHS_OF_GPU_MEMORY)
+        } else {
+            (DEFAULT_CONTEXTS, (left / SHARE_OF_FREE_MEMORY).min(MAX_DEFAULT_BYTES))
+        };
+        if let Some(slots) = (affordable / 2).checked_div(self.state) {
+            capacity.state_slots = (slots as usize).clamp(2, max_sequences + SNAPSHOTS);
+            affordable = affordable.saturating_sub(capacity.state_slots as u64 * self.state);
+        }
+        let longest = context.unwrap_or(shape.context);
+        // Without generation, the pages hold one step's inputs, or one long input.
+        let wanted = if shape.task == Task::Generate {
+            longest * contexts
+        } else {
+            longest.max(2 * capacity.step_tokens)
+        };
+        let per_token = self.full + self.windowed / PAGES_FOR_A_WINDOW_PAGE as u64;
+        let usual =
+            wanted.min((affordable / per_token.max(1)) as usize).max(context.unwrap_or(256));
+        let kv_tokens = kv_tokens.unwrap_or(usual).next_multiple_of(PAGE_TOKENS);
+        let context = context.unwrap_or(shape.context.min(kv_tokens));
+        capacity.pages = kv_tokens / PAGE_TOKENS;
+        capacity.window = self.window.map(|tokens| window_capacity(tokens, capacity));
+
+        if context > shape.context {
+            refuse!(
+                "a context of {context} is more than the {} tokens that the model was made for",
+                shape.context
+            );
+        } else if context > kv_tokens {
+            refuse!("a context of {context} does not fit in kv_tokens of {kv_tokens}");
+        } else if self.bytes(capacity) > left {
+            let [weights, working, caches, free] =
+                [weights, working, self.bytes(capacity), free.unwrap_or(0)].map(ByteSize);
+            refuse!(
+                "{LACK_OF_MEMORY} on {}: the weights need {weights}, working on them {working}, and {kv_tokens} tokens \
+                 of keys and values {caches}, but {free} is free; {LESS_MEMORY}{}",
+                device.name(),
+                if D::IS_DEDICATED { ", or the device cpu" } else { "" }
+            );
+        }
+        Ok(context)
+    }
+}
+
+/// A step's new tokens need pages beyond those of the windows.
+fn window_capacity(tokens: usize, capacity: &Capacity) -> WindowCapacity {
+    let fewest = FEWEST_WINDOWS * WindowCapacity { tokens, pages: 0 }.pages_per_sequence();
+    let for_windows = (capacity.pages / PAGES_FOR_A_WINDOW_PAGE).max(fewest).min(capacity.pages);
+    WindowCapacity { tokens, pages: for_windows + capacity.step_tokens / PAGE_TOKENS }
+}
