@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::buffer::{Buffer, Vector, norm_scale};
 use super::memory::DisjointSlices;
 use super::pool::Pool;
+use super::products::split_into_bytes;
 use super::simd::{Instructions, Kernel, LANES, Lanes, Pairs, Simd};
 use crate::Norm;
 use crate::formats::{BLOCK, Format};
@@ -32,6 +33,7 @@ pub(super) trait Input: Copy + Default + Send + Sync {
 /// whole.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Shorts {
+    /// Split into bytes, where the processor has a signed dot product of those.
     pub pairs: Pairs,
     pub scale: f32,
 }
@@ -98,6 +100,9 @@ impl Input for Shorts {
         let mut block = Shorts { scale, ..Shorts::default() };
         let halves = [simd.bytes(simd.halve_i32([a, b])), simd.bytes(simd.halve_i32([c, d]))];
         block.pairs.as_flattened_mut().copy_from_slice(halves.as_flattened());
+        if S::HAS_SIGNED_DOT {
+            block.pairs = split_into_bytes(&block.pairs);
+        }
         block
     }
 

@@ -1,4 +1,4 @@
-//! The processor as a device: AVX-512 or AVX2 where it has them, and plain loops where it has not.
+//! The processor as a device: AVX-512, AVX2 or NEON where it has them, and plain loops where it has not.
 
 mod activation;
 mod attention;

@@ -14,7 +14,7 @@ mod tests;
 pub(super) use self::floats::Floats;
 pub(super) use self::halved::{Halved, HalvedWithFloors};
 pub(super) use self::linear::{Asymmetric, Symmetric};
-pub(super) use self::signed::Signed;
+pub(super) use self::signed::{Signed, split_into_bytes};
 pub(super) use self::tables::{Mxfp4, NonLinear};
 use super::groups::Groups;
 use super::inputs::Input;
