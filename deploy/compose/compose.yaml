@@ -71,7 +71,7 @@ services:
   engine:
     <<: *tacho
     entrypoint: [tacho, engine, serve, --listen, "0.0.0.0:4102"]
-    command: [--model, HuggingFaceTB/SmolLM2-360M-Instruct]
+    command: [--model, ibm-granite/granite-4.0-350m]
     volumes: ["models:/var/lib/tacho"]
     # The image's check is for a gateway. The replicas check the engine themselves.
     healthcheck: { disable: true }

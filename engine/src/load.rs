@@ -5,10 +5,19 @@ use crate::devices::device;
 use crate::error::{Result, refuse};
 use crate::model::Formats;
 use crate::place::{ModelSpec, Placed, commonest};
-use crate::settings::{Quant, Settings};
+use crate::settings::{DEFAULT_MODEL, Quant, Settings};
 use crate::source::{Fetch, Source, served_name};
 use crate::text::{Templates, Vocabulary};
 use crate::{AnyDevice, Task};
+
+/// The default model's makers advise nothing. At a temperature of 1, a model so small often strays from the question.
+const DEFAULT_MODEL_SAMPLING: Defaults = Defaults {
+    temperature: Some(0.3),
+    min_p: Some(0.05),
+    top_p: None,
+    top_k: None,
+    repetition_penalty: None,
+};
 
 pub(crate) struct Loaded {
     pub placed: Placed,
@@ -55,6 +64,7 @@ pub(crate) fn open(source: &mut Source, settings: &Settings, fetch: Fetch) -> Re
     let usual = if is_gguf { Quant::None } else { Quant::Q8_0 };
     let Checkpoint { tensors, mut vocabulary, templates, defaults } =
         Checkpoint::open(source, fetch)?;
+    let defaults = if settings.model == DEFAULT_MODEL { DEFAULT_MODEL_SAMPLING } else { defaults };
     let templates = Templates::new(templates, &mut vocabulary)?;
     let layouts = tensors.layouts()?.0.into_iter().filter(|(role, _)| role.is_inner());
     let stored = commonest(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-4.0-350m";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {

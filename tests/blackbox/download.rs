@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use crate::support::*;
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+const DEFAULT_MODEL: &str = "ibm-granite/granite-4.0-350m";
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 /// Serves a tiny checkpoint under any id, with its weights on another host as the real hub has them.
@@ -115,7 +115,7 @@ fn with_no_arguments_it_downloads_the_default_model_and_prints_a_request_that_wo
         json!({"model": DEFAULT_MODEL, "outcome": "ok"}),
     );
 
-    let folder = cache.path().join("models--HuggingFaceTB--SmolLM2-360M-Instruct");
+    let folder = cache.path().join("models--ibm-granite--granite-4.0-350m");
     assert_eq!(std::fs::read_to_string(folder.join("refs/main")).unwrap(), COMMIT);
     assert!(
         std::fs::read_link(folder.join("snapshots").join(COMMIT).join("config.json"))

@@ -15,7 +15,7 @@ config: |
   [[upstreams]]
   name = "builtin"
   kind = "builtin"
-  model = "HuggingFaceTB/SmolLM2-360M-Instruct"
+  model = "ibm-granite/granite-4.0-350m"
 
 # A Secret whose keys become environment variables: those that `config` names, and TACHO_ADMIN_TOKEN and
 # TACHO_ADMIN_READ_TOKEN, which a cluster must have. A lone replica with no Secret makes its own tokens.

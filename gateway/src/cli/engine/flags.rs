@@ -14,7 +14,7 @@ use crate::config::{EngineEntry, duration_or_zero};
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Built-in engine")]
 pub(in crate::cli) struct ModelFlags {
-    /// A Hugging Face id, a folder of safetensors or a GGUF file [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    /// A Hugging Face id, a folder of safetensors or a GGUF file [default: ibm-granite/granite-4.0-350m]
     #[arg(long, short, value_name = "ID_OR_PATH")]
     pub model: Option<String>,
     /// Where it runs; auto takes a GPU if there is one that passes its check [default: auto]
