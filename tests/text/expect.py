@@ -1,4 +1,4 @@
-"""Fetches real tokenisers, and records what Transformers makes of texts with them.
+"""Fetches real tokenisers, and records the ids and the prompts that Transformers makes.
 
 Usage: expect.py FOLDER, where FOLDER/llama.cpp has llama.cpp's `models`.
 """
@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
+from jinja2 import TemplateError
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 # Each encoder, with the vocabulary of llama.cpp's that has the same tokens.
 ENCODERS = {
@@ -75,7 +77,7 @@ def record_ids(folder: Path) -> None:
         if repository in GENERATORS:
             if pre_tokenizer := GENERATORS[repository]:
                 model["gguf"] = as_gguf(path, pre_tokenizer)
-            (path.parent / "chat_template.jinja").write_text(tokenizer.chat_template)
+            (folder / f"templates/{name}.jinja").write_text(tokenizer.chat_template)
         else:
             model["llama.cpp"] = ENCODERS[repository]
             for query, document in [("Who's there?", "Nobody, 日本."), ("a", texts[-5])]:
@@ -87,5 +89,75 @@ def record_ids(folder: Path) -> None:
     (folder / "ids.json").write_text(json.dumps(models))
 
 
+def chats() -> list[dict[str, Any]]:
+    properties = {
+        "city": {"type": "string", "description": "Its name"},
+        "unit": {"type": "string", "enum": ["C", "F"], "default": "C"},
+        "days": {"type": "array", "items": {"type": "integer"}},
+        "place": {"type": "object", "properties": {"lat": {"type": "number"}}},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    }
+    parameters = {"type": "object", "properties": properties, "required": ["city"]}
+    function = {"name": "weather", "description": "It's <b>日本</b>", "parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+    arguments = {
+        "city": '"Ōsaka"\n',
+        "days": [1, 2],
+        "place": {"lat": 0.5},
+        "note": None,
+        "ok": True,
+    }
+    call = {
+        "id": "abcdefgh0",
+        "type": "function",
+        "function": {"name": "weather", "arguments": arguments},
+    }
+    system = {"role": "system", "content": "Be brief."}
+    user = {"role": "user", "content": " Hi\n"}
+    thought = {"reasoning_content": "Hm.", "thinking": "Hm."}
+    answer = {"role": "assistant", "content": "Hello.", **thought}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call], **thought}
+    result = {"role": "tool", "tool_call_id": "abcdefgh0", "content": '{"snow": true}'}
+    reasons = {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}
+    return [
+        {"messages": [user], "tools": None, "variables": reasons},
+        {
+            "messages": [system, user, answer, user],
+            "tools": None,
+            "variables": {"enable_thinking": False},
+        },
+        {"messages": [system, user, calling, result], "tools": tools, "variables": {}},
+        {"messages": [user, calling, result, answer, user], "tools": tools, "variables": reasons},
+    ]
+
+
+def prompt(template: str, chat: dict[str, Any]) -> str | None:
+    """What `apply_chat_template` gives, but on a fixed day. `None` if the template refuses."""
+    try:
+        return _compile_jinja_template(template).render(
+            messages=chat["messages"],
+            tools=chat["tools"],
+            documents=None,
+            add_generation_prompt=True,
+            bos_token="",
+            eos_token="</s>",
+            strftime_now=lambda _: "2026-01-02",
+            **chat["variables"],
+        )
+    except (TemplateError, TypeError, ValueError):
+        return None
+
+
+def record_prompts(folder: Path) -> None:
+    prompts = {
+        path.stem: [chat | {"prompt": prompt(path.read_text(), chat)} for chat in chats()]
+        for path in (folder / "templates").glob("*.jinja")
+    }
+    (folder / "prompts.json").write_text(json.dumps(prompts))
+
+
 if __name__ == "__main__":
-    record_ids(Path(sys.argv[1]))
+    files = Path(sys.argv[1])
+    shutil.copytree(files / "llama.cpp/templates", files / "templates", dirs_exist_ok=True)
+    record_ids(files)
+    record_prompts(files)

@@ -312,7 +312,7 @@ async fn what_cannot_be_done_is_refused_by_name() {
         (json!({"typical_p": 0.5}), "typical_p"),
         (json!({"store": true}), "store"),
         (json!({"best_of": 2}), "best_of"),
-        (json!({"reasoning_effort": "high"}), "reasoning_effort"),
+        (json!({"reasoning_effort": "great"}), "reasoning_effort"),
         (json!({"temperature": -1}), "temperature"),
         (json!({"top_p": "high"}), "top_p"),
         (json!({"max_tokens": 0}), "max_tokens"),

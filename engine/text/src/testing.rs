@@ -102,9 +102,9 @@ impl GgufMetadata for Metadata {
 pub fn sentence_piece(controls: &[&str], pieces: &[&str]) -> Value {
     let controls = [&["<unk>", "<s>", "</s>"], controls].concat();
     let tokens = controls.iter().chain(pieces).map(|token| token.to_string());
-    let tokens = Vec::from_iter(tokens.chain((0..=255).map(|byte| format!("<0x{byte:02X}>"))));
+    let tokens = tokens.chain((0..=255).map(|byte| format!("<0x{byte:02X}>"))).collect::<Vec<_>>();
     let kinds = [vec![3; controls.len()], vec![1; pieces.len()], vec![6; 256]].concat();
-    let scores = Vec::from_iter((0..tokens.len()).map(|id| -(id as f64)));
+    let scores = (0..tokens.len()).map(|id| -(id as f64)).collect::<Vec<_>>();
     json!({"model": "llama", "tokens": tokens, "token_type": kinds, "scores": scores, "bos_token_id": 1, "eos_token_id": 2})
 }
 

@@ -1,19 +1,25 @@
 //! A model's chat templates, run as Transformers runs them.
 
+mod chat;
+mod effort;
+mod history;
 mod jinja;
 mod probe;
 mod python;
+mod repair;
 
 use std::collections::BTreeMap;
 
 use minijinja::{Environment, Value as Jinja};
 use serde_json::{Map, Value};
 
-pub use self::probe::{CallHistory, Reasoning, ToolSupport};
-pub use self::python::spaced_json;
-use super::Vocabulary;
-use super::markup::CALL;
+pub use self::chat::{Chat, Prompt, PromptError};
+pub use self::effort::Effort;
+use self::probe::{Reasoning, ToolSupport};
+pub(crate) use self::python::spaced_json;
+use crate::Vocabulary;
 use crate::error::{Error, Result};
+use crate::formats::CallBody;
 
 const NAME: &str = "chat template";
 
@@ -34,8 +40,11 @@ pub struct Templates {
 
 pub struct Template {
     renderer: Renderer,
-    pub tools: ToolSupport,
-    pub reasoning: Reasoning,
+    tools: ToolSupport,
+    reasoning: Reasoning,
+    /// Whether it asks the model to reason, and has no switch for that.
+    always_reasons: bool,
+    loses_later_system_messages: bool,
 }
 
 struct Renderer(Environment<'static>);
@@ -65,23 +74,26 @@ impl Template {
     ) -> Result<Template> {
         let renderer = Renderer::new(source, special_tokens)?;
         let reasoning = probe::reasoning(&renderer, source, vocabulary);
-        vocabulary.add_history_markers(&CALL);
         if let Some(tags) = reasoning.tags() {
             vocabulary.add_history_markers(&[&tags.open, &tags.close]);
+            vocabulary.add_markers(tags.answer_tags);
         }
-        let tools = probe::tool_support(&renderer, &reasoning, vocabulary);
-        Ok(Template { renderer, tools, reasoning })
-    }
-
-    /// The prompt for the assistant's next turn. The error is for the client, whose messages the template
-    /// may have refused.
-    pub fn render(
-        &self,
-        messages: &[Value],
-        tools: &[Value],
-        variables: &Map<String, Value>,
-    ) -> std::result::Result<String, String> {
-        self.renderer.render(messages, tools, variables, true)
+        let template = Template {
+            tools: probe::tool_support(&renderer, &reasoning, vocabulary),
+            always_reasons: reasoning
+                .tags()
+                .is_some_and(|tags| probe::always_asks_for(tags, &renderer)),
+            loses_later_system_messages: probe::loses_later_system_messages(&renderer),
+            renderer,
+            reasoning,
+        };
+        let format = template.call_format();
+        vocabulary.add_markers(&format.markers());
+        // A client may have kept a call as the assistant's text. gpt-oss's markers could forge a turn there.
+        if format.body != CallBody::Harmony {
+            vocabulary.add_history_markers(&format.markers());
+        }
+        Ok(template)
     }
 }
 
@@ -122,4 +134,4 @@ impl Renderer {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -38,7 +38,7 @@ pub(super) fn list(items: &[Json]) -> Value {
 }
 
 /// `json.dumps`, with keys in their order, a space after commas and colons, and any letter as it is.
-pub fn spaced_json(json: &Json) -> String {
+pub(crate) fn spaced_json(json: &Json) -> String {
     let style = JsonStyle {
         indent: None,
         item_separator: ", ",

@@ -1,12 +1,18 @@
 use serde_json::json;
 
+use self::model::Model;
+use super::history::ToolPlacement;
+use super::probe::CallHistory;
 use super::*;
-use crate::{CallStyle, ReasoningTags};
+use crate::formats::{BARE_JSON, HERMES, ReasoningTags, THINK};
+
+mod families;
+pub(crate) mod model;
+mod real;
 
 fn template(source: &str) -> Template {
     let json = include_bytes!("../../../../tests/checkpoints/llama3/tokenizer.json");
-    let mut vocabulary = Vocabulary::new(json, 1_024, &[], None).unwrap();
-    Template::new(source, &BTreeMap::new(), &mut vocabulary).unwrap()
+    Model::with_vocabulary(source, Vocabulary::new(json, 1_024, &[], None).unwrap()).template
 }
 
 #[test]
@@ -32,11 +38,12 @@ fn the_format_of_calls_is_what_the_template_renders() {
         template(&source).tools
     };
     let each = |call: &str| format!("{{% for call in calls %}}{call}{{% endfor %}}");
-    let native = |style, history| ToolSupport::Native { style, history };
-    let bare = CallStyle::Bare { arguments_key: "arguments" };
+    let native =
+        |format, history| ToolSupport::Native { format, placement: ToolPlacement::Usual, history };
+    let bare = &BARE_JSON;
 
     let spelt_in_parts = each("{{ '<tool' ~ '_call>' ~ call | tojson }}</tool_call>");
-    assert_eq!(support("", &spelt_in_parts), native(CallStyle::Tagged, CallHistory::Rendered));
+    assert_eq!(support("", &spelt_in_parts), native(&HERMES, CallHistory::Rendered));
     assert_eq!(
         support("Never write <tool_call>.", &each("<|python_tag|>{{ call | tojson }}")),
         native(bare, CallHistory::Rendered)
@@ -44,7 +51,7 @@ fn the_format_of_calls_is_what_the_template_renders() {
     assert_eq!(support("", "{{ calls[0] | tojson }}"), native(bare, CallHistory::OnePerTurn));
     assert_eq!(
         support("Write <tool_call>\n{\"name\": ...}", ""),
-        native(CallStyle::Tagged, CallHistory::Dropped)
+        native(&HERMES, CallHistory::Dropped)
     );
     for calls in [
         each("<tool_call><function={{ call.name }}>{{ call.arguments.text }}</tool_call>"),
@@ -67,13 +74,10 @@ fn the_tags_of_reasoning_are_what_the_template_renders() {
     let between = |open: &str, close: &str| {
         reasoning(&format!("{open}{{{{ turn.reasoning_content }}}}{close}{{{{ turn.content }}}}"))
     };
-    let tags = ReasoningTags { open: "[HM]".into(), close: "[/HM]".into() };
+    let tags = ReasoningTags { open: "[HM]".into(), close: "[/HM]".into(), ..THINK };
     assert_eq!(between("[HM]\n", "\n[/HM]\n"), Reasoning::Tagged(tags));
     assert_eq!(between("Thinking: ", " Answer: "), Reasoning::Unreadable);
-    assert_eq!(
-        reasoning("{{ turn.content.split('</think>')[-1] }}"),
-        Reasoning::Tagged(ReasoningTags::think())
-    );
+    assert_eq!(reasoning("{{ turn.content.split('</think>')[-1] }}"), Reasoning::Tagged(THINK));
     assert_eq!(reasoning("{{ turn.content }}"), Reasoning::None);
 }
 

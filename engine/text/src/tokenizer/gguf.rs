@@ -71,7 +71,7 @@ fn sentence_piece(keys: Keys) -> Result<TokenizerSpec> {
     }
     let has_prefix = keys.flag("add_space_prefix").unwrap_or(true);
     let prefix = has_prefix.then(|| json!({"type": "Prepend", "prepend": SPACE_MARK}));
-    let normalizers = Vec::from_iter(prefix.into_iter().chain([mark_spaces()]));
+    let normalizers = prefix.into_iter().chain([mark_spaces()]).collect::<Vec<_>>();
     Ok(TokenizerSpec {
         pieces: keys.used_pieces()?,
         added,
@@ -142,7 +142,7 @@ fn unigram(keys: Keys) -> Result<TokenizerSpec> {
     let scheme = if has_prefix || drops_spaces { "always" } else { "never" };
     let marks = json!({"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": scheme});
     let words = drops_spaces.then(|| json!({"type": "WhitespaceSplit"}));
-    let splits = Vec::from_iter(words.into_iter().chain([marks]));
+    let splits = words.into_iter().chain([marks]).collect::<Vec<_>>();
     Ok(TokenizerSpec {
         pieces: keys.used_pieces()?,
         added: keys.added()?,

@@ -111,15 +111,16 @@ impl ScoredPieces {
         for (start, letter) in text.char_indices() {
             let so_far = best[start].map_or(0.0, |path| path.score);
             let letter_end = start + letter.len_utf8();
-            for end in letter_end..=(start + self.longest).clamp(letter_end, text.len()) {
+            let last_end = (start + self.longest).clamp(letter_end, text.len());
+            for (end, best) in (letter_end..).zip(&mut best[letter_end..=last_end]) {
                 let id = text.get(start..end).and_then(|piece| self.ids.get(piece)).copied();
                 let score = match id {
                     Some(id) => so_far + self.scores[id as usize],
                     None if end == letter_end => so_far + self.unknown_score,
                     None => continue,
                 };
-                if best[end].is_none_or(|path| score > path.score) {
-                    best[end] = Some(PathEnd { score, start, id });
+                if best.is_none_or(|path| score > path.score) {
+                    *best = Some(PathEnd { score, start, id });
                 }
             }
         }

@@ -112,7 +112,7 @@ fn unigram_takes_the_best_path_from_either_file() {
     let document = json!({
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, marks]},
         "post_processor": {"type": "RobertaProcessing", "cls": ["<s>", 0], "sep": ["</s>", 1], "trim_offsets": true, "add_prefix_space": true},
-        "model": {"unk_id": 2, "vocab": Vec::from_iter(tokens.iter().zip(scores))},
+        "model": {"unk_id": 2, "vocab": tokens.iter().zip(scores).collect::<Vec<_>>()},
     });
     let gguf = json!({
         "model": "t5", "tokens": tokens, "scores": scores, "token_type": [3, 3, 2, 1, 1, 1, 1, 1],

@@ -62,7 +62,7 @@ pub(super) fn ends(added: &Added, named_ids: &[u32], named_text: Option<&str>) -
         token.special && (ENDS.contains(&&*token.content) || Some(&*token.content) == named_text)
     };
     let mut ends =
-        Vec::from_iter(added.iter().filter(|(_, token)| is_end(token)).map(|(id, _)| *id));
+        added.iter().filter(|(_, token)| is_end(token)).map(|(id, _)| *id).collect::<Vec<_>>();
     ends.extend(named_ids);
     if id_of(added, "<|return|>").and(id_of(added, "<|call|>")).is_some() {
         ends.retain(|id| Some(*id) != id_of(added, "<|end|>"));

@@ -48,7 +48,7 @@ impl Vocabulary {
         let keys = Keys(metadata);
         let ends = ["eos", "eot", "eom"].into_iter().filter_map(|name| keys.id(name));
         let mut vocabulary =
-            reading(|| Vocabulary::of(gguf::read(keys)?, &Vec::from_iter(ends), None))?;
+            reading(|| Vocabulary::of(gguf::read(keys)?, &ends.collect::<Vec<_>>(), None))?;
         let id = |name| keys.id(name).filter(|id| (*id as usize) < vocabulary.size());
         if let [Some(prefix), Some(suffix), Some(middle)] =
             ["fim_pre", "fim_suf", "fim_mid"].map(id)
@@ -73,7 +73,7 @@ impl Vocabulary {
         spec.added.retain(|_, token| !token.content.is_empty());
         controls::mark_by_shape(&mut spec.added);
         let added = spec.added.clone();
-        let control_ids = Vec::from_iter(added.keys().copied().filter(|id| added[id].special));
+        let control_ids = added.keys().copied().filter(|id| added[id].special).collect::<Vec<_>>();
         let patterns = control_ids.iter().map(|id| &added[id].content);
         let mut ends = controls::ends(&added, end_ids, end);
         ends.retain(|id| (*id as usize) < size);
@@ -99,18 +99,23 @@ impl Vocabulary {
         Ok(vocabulary)
     }
 
-    /// Makes markers of the control tokens that are spelt so.
-    pub(crate) fn add_markers(&mut self, spellings: &[&str]) {
-        let ids = spellings.iter().filter_map(|spelling| controls::id_of(&self.added, spelling));
-        let ids = Vec::from_iter(ids.filter(|id| self.is_hidden(*id) && !self.ends.contains(id)));
+    /// Makes markers of the control tokens in these texts.
+    pub(crate) fn add_markers(&mut self, texts: &[&str]) {
+        let ids = self.controls_in(texts);
         self.markers.extend(ids);
     }
 
-    /// As [`Self::add_markers`], for markers that templates look for in an assistant's earlier text.
-    pub(crate) fn add_history_markers(&mut self, spellings: &[&str]) {
-        self.add_markers(spellings);
-        let ids = spellings.iter().filter_map(|spelling| controls::id_of(&self.added, spelling));
-        self.history_markers.extend(ids.filter(|id| self.markers.contains(id)));
+    /// As [`Self::add_markers`], for markers that an assistant's earlier text may spell too.
+    pub(crate) fn add_history_markers(&mut self, texts: &[&str]) {
+        self.add_markers(texts);
+        let ids = self.controls_in(texts);
+        self.history_markers.extend(ids);
+    }
+
+    /// The control tokens that the texts spell, but for those that end a reply.
+    fn controls_in(&self, texts: &[&str]) -> Vec<u32> {
+        let found = texts.iter().flat_map(|text| self.controls.find_iter(text));
+        found.map(|found| self.control_id(&found)).filter(|id| !self.ends.contains(id)).collect()
     }
 
     pub fn size(&self) -> usize {
@@ -125,7 +130,7 @@ impl Vocabulary {
     /// The spellings of the tokens, control tokens too.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes = ids.iter().flat_map(|id| self.spelling(*id)).copied();
-        String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned()
+        String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
     }
 
     pub fn is_control(&self, id: u32) -> bool {
@@ -171,13 +176,16 @@ impl Vocabulary {
         safe + rest
     }
 
-    /// The text of a reply in which the model generates what a template has rendered.
-    pub(crate) fn as_generated(&self, rendered: &str) -> String {
+    /// The text of a reply in which the model generates what a template has rendered, if the
+    /// control tokens in `markers` were markers too.
+    pub(crate) fn as_generated(&self, rendered: &str, markers: &[&str]) -> String {
+        let markers = self.controls_in(markers);
         let mut text = String::new();
         let mut done = 0;
         for found in self.controls.find_iter(rendered) {
             let id = self.control_id(&found);
-            text += &rendered[done..if self.is_hidden(id) { found.start() } else { found.end() }];
+            let is_hidden = self.is_hidden(id) && !markers.contains(&id);
+            text += &rendered[done..if is_hidden { found.start() } else { found.end() }];
             if self.ends.contains(&id) {
                 return text;
             }

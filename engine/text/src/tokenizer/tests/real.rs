@@ -26,11 +26,13 @@ fn gguf_vocabularies_pass_llama_cpp_s_tests() {
             )
         };
         let (texts, expected) = (read("inp").unwrap(), read("out").unwrap());
-        let texts = Vec::from_iter(texts.split_terminator("\n__ggml_vocab_test__\n"));
+        let texts = texts.split_terminator("\n__ggml_vocab_test__\n").collect::<Vec<_>>();
         assert!(texts.len() > 40 && texts.len() == expected.lines().count(), "{name}");
         for (text, expected) in texts.into_iter().zip(expected.lines()) {
-            let expected =
-                Vec::from_iter(expected.split_whitespace().map(|id| id.parse::<u32>().unwrap()));
+            let expected = expected
+                .split_whitespace()
+                .map(|id| id.parse::<u32>().unwrap())
+                .collect::<Vec<_>>();
             if vocabulary.encode_unframed(text, 9_999).unwrap() != expected {
                 wrong.push((name, text.to_owned()));
             }

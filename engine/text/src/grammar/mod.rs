@@ -1,14 +1,20 @@
 //! Constrained decoding: which tokens may come next, if a reply is to have a given form.
 
+mod collections;
+mod reply;
+mod rules;
+mod strings;
+mod values;
+
 use std::sync::{Arc, OnceLock};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::markup::CALL;
-use super::{CallStyle, OutputParser, Vocabulary};
+use self::rules::Strictness;
+use crate::{OutputParser, Vocabulary};
 
 /// llguidance recurses over a schema, along its references and its lists of properties too. With
 /// these limits on what it is given, a stack of this size is many times what it can use.
@@ -26,10 +32,9 @@ pub struct Grammars {
 
 /// What a reply may be, after any reasoning.
 pub struct OutputFormat<'a> {
-    /// The schema of an answer, which like a tool's is an object. `None` allows any text.
+    /// The schema of an answer. `None` allows any text.
     pub answer: Option<&'a Value>,
     pub tools: &'a [Tool],
-    pub style: CallStyle,
     pub must_call: bool,
     pub may_call_several: bool,
 }
@@ -38,14 +43,6 @@ pub struct Tool {
     pub name: String,
     pub parameters: Value,
     pub is_strict: bool,
-}
-
-/// How closely a tool that is not strict is held to its schema. Each is tried if the one before fails.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Strictness {
-    Exact,
-    BestEffort,
-    AnyObject,
 }
 
 /// One sequence's place in its grammar.
@@ -61,19 +58,20 @@ impl Grammars {
         Grammars { vocabulary, factory: OnceLock::new() }
     }
 
-    /// The error says what of a schema cannot be enforced.
+    /// The error says what of a schema cannot be enforced. The parser is told that a grammar applies.
     pub fn compile(
         &self,
         form: &OutputFormat<'_>,
-        markup: &OutputParser,
+        parser: &mut OutputParser,
     ) -> Result<Constraint, String> {
+        parser.constrain();
         let compile = || {
             let loose = form.tools.iter().any(|tool| !tool.is_strict);
             let fallbacks =
                 [Strictness::BestEffort, Strictness::AnyObject].into_iter().filter(|_| loose);
-            let exact = self.compile_with(form, markup, Strictness::Exact);
-            fallbacks.fold(exact, |so_far, rigour| {
-                so_far.or_else(|_| self.compile_with(form, markup, rigour))
+            let exact = self.compile_with(form, parser, Strictness::Exact);
+            fallbacks.fold(exact, |so_far, strictness| {
+                so_far.or_else(|_| self.compile_with(form, parser, strictness))
             })
         };
         std::thread::scope(|scope| {
@@ -87,26 +85,27 @@ impl Grammars {
     fn compile_with(
         &self,
         form: &OutputFormat<'_>,
-        markup: &OutputParser,
-        rigour: Strictness,
+        parser: &OutputParser,
+        strictness: Strictness,
     ) -> Result<Constraint, String> {
         let counted =
-            form.tools.iter().filter(|tool| tool.is_strict || rigour != Strictness::AnyObject);
+            form.tools.iter().filter(|tool| tool.is_strict || strictness != Strictness::AnyObject);
         let values: usize =
             counted.map(|tool| &tool.parameters).chain(form.answer).map(values_in).sum();
-        let lark = form.lark(markup, rigour);
-        if values > MAX_SCHEMA_VALUES || lark.len() > MAX_GRAMMAR_BYTES {
+        if values > MAX_SCHEMA_VALUES {
             return Err(format!(
-                "it has more than {MAX_SCHEMA_VALUES} values, {MAX_MEMBERS} in one object, or {MAX_GRAMMAR_BYTES} bytes"
+                "it has more than {MAX_SCHEMA_VALUES} values, or {MAX_MEMBERS} in one object"
             ));
         }
+        let lark = reply::lark(form, parser, strictness)?;
         let factory = self.factory.get_or_init(|| self.make_factory()).as_ref()?;
         // After its first line, the message quotes the grammar that was made here.
         let first_line = |error: String| {
             error.lines().next().unwrap_or_default().trim_end_matches(':').to_owned()
         };
-        let parser = factory.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(Ok(parser.map_err(|error| first_line(error.to_string()))?));
+        let compiled = factory.create_parser(TopLevelGrammar::from_lark(lark));
+        let mut matcher =
+            Matcher::new(Ok(compiled.map_err(|error| first_line(error.to_string()))?));
         matcher.compute_mask_or_eos().map_err(|_| TOO_COMPLEX)?;
         Ok(Constraint(matcher))
     }
@@ -131,84 +130,6 @@ impl Grammars {
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(factory)
     }
-}
-
-impl OutputFormat<'_> {
-    fn lark(&self, markup: &OutputParser, rigour: Strictness) -> String {
-        let [open, close] = CALL.map(Value::from);
-        let [think, thought] = [&markup.tags.open, &markup.tags.close].map(|tag| json!(tag));
-        let more =
-            |next: &str| if self.may_call_several { format!("({next})*") } else { String::new() };
-        let (calls, free) = match self.style {
-            CallStyle::Tagged => (
-                format!(r#"{open} tagged {}"#, more(&format!(r#""\n" {open} tagged"#))),
-                format!("TEXT | opening tagged {}", more("opening tagged")),
-            ),
-            CallStyle::Bare { .. } => {
-                let calls = format!("call {}", more(r#""; " call"#));
-                (calls.clone(), format!(r"{calls} | /[^{{\s](?s:.*)/"))
-            }
-        };
-        let body = match (self.must_call, self.answer) {
-            (true, _) => calls,
-            (false, Some(_)) if self.tools.is_empty() => "answer".into(),
-            (false, Some(_)) => format!("answer | {calls}"),
-            (false, None) => free,
-        };
-        // Free text has room for reasoning already.
-        let reasoning =
-            match self.must_call || self.answer.is_some() || self.style != CallStyle::Tagged {
-                true if markup.may_reason() => format!("({think} reasoning)?"),
-                true if markup.is_reasoning() => "reasoning".into(),
-                _ => String::new(),
-            };
-        let mut rules = vec![
-            format!("start: {reasoning} ({body})"),
-            "TEXT: /(?s:.*)/".into(),
-            format!("opening[lazy]: TEXT {open}"),
-        ];
-        if !reasoning.is_empty() {
-            rules.push(r#"reasoning: thinking "\n\n""#.into());
-            rules.push(format!("thinking[lazy]: TEXT {thought}"));
-        }
-        rules.extend(
-            self.answer.map(|schema| format!("answer: {}", json_rule(schema, Strictness::Exact))),
-        );
-        if !self.tools.is_empty() {
-            let key = match self.style {
-                CallStyle::Tagged => "arguments",
-                CallStyle::Bare { arguments_key } => arguments_key,
-            };
-            let call = |(number, Tool { name, parameters, is_strict }): (usize, &Tool)| {
-                rules.push(format!(
-                    "arguments_{number}: {}",
-                    json_rule(parameters, if *is_strict { Strictness::Exact } else { rigour })
-                ));
-                format!(
-                    r#"{} arguments_{number} "}}""#,
-                    json!(format!(r#"{{"name": {}, "{key}": "#, json!(name)))
-                )
-            };
-            let each = self.tools.iter().enumerate().map(call).collect::<Vec<_>>();
-            rules.extend([
-                format!("call: {}", each.join(" | ")),
-                format!(r#"tagged: "\n" call "\n" {close}"#),
-            ]);
-        }
-        rules.join("\n")
-    }
-}
-
-/// White space is fixed, since a small model that may write any amount of it often does.
-fn json_rule(schema: &Value, rigour: Strictness) -> String {
-    let mut schema =
-        if rigour == Strictness::AnyObject { json!({"type": "object"}) } else { schema.clone() };
-    let is_lenient = rigour != Strictness::Exact;
-    schema["x-guidance"] = json!({
-        "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ",
-        "lenient": is_lenient, "coerce_one_of": is_lenient,
-    });
-    format!("%json {schema}")
 }
 
 /// An object with too many members counts as too many values.
@@ -254,3 +175,6 @@ impl TokenizerEnv for Tokens {
         self.trie.tokenize_with_greedy_fallback(bytes, |text| self.vocabulary.encode_reply(text))
     }
 }
+
+#[cfg(test)]
+mod tests;
