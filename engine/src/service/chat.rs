@@ -1,5 +1,6 @@
 //! Makes a prompt of a chat request.
 
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::Engine;
@@ -7,9 +8,9 @@ use super::error::{Refusal, Result};
 use super::fields::Fields;
 use super::messages::Message;
 use super::options::MAX_LOGPROBS;
-use super::prompts::{Prompts, fitting};
+use super::prompts::{Prompts, fitting, n_probs, unenforceable};
 use super::tools::{Tools, answer_schema};
-use crate::text::{Chat, OutputFormat, Prompt, PromptError};
+use crate::text::{Chat, Effort, OutputFormat, Prompt, PromptError};
 
 /// Set by the engine. Through these, a client could write control tokens or leave the prompt open.
 const OWN_VARIABLES: [&str; 5] =
@@ -26,9 +27,9 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
     let mut tools = Tools::take(&mut fields)?;
     let answer = answer_schema(&mut fields)?;
     let variables = variables(&mut fields)?;
-    let effort = fields.take("reasoning_effort")?;
+    let effort = effort(&mut fields)?;
     let logprobs = logprobs(&mut fields)?;
-    fields.allow("modalities", &[["text"].into()]);
+    fields.allow("echo", &[false.into()]);
     fields.finish()?;
 
     let template = engine.templates.for_chat(!tools.described.is_empty());
@@ -50,7 +51,7 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
         .then(|| engine.grammars.compile(&form, &mut parser));
     let constraint = constraint.transpose().map_err(|cause| {
         let field = if answer.is_some() && !must_call { "response_format" } else { "tools" };
-        Refusal::unsupported(field, format_args!("has a schema that cannot be enforced: {cause}"))
+        unenforceable(field, &cause)
     })?;
     Ok(Prompts {
         each: vec![tokens],
@@ -58,6 +59,7 @@ pub(super) fn prompts(mut fields: Fields, engine: &Engine) -> Result<Prompts> {
         max_tokens: context,
         constraint,
         markup: Some(parser),
+        echoes: Vec::new(),
     })
 }
 
@@ -96,10 +98,39 @@ fn variables(fields: &mut Fields) -> Result<Map<String, Value>> {
     Ok(variables)
 }
 
+/// `reasoning_effort`, or else Ollama's `think`, or the `enable_thinking` of Qwen's API.
+fn effort(fields: &mut Fields) -> Result<Option<Effort>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected true, false, or an effort such as low or high")]
+    enum Thinking {
+        Switch(bool),
+        Level(Effort),
+    }
+    let mut effort = fields.take("reasoning_effort")?;
+    for name in ["think", "enable_thinking"] {
+        let asked = match fields.take(name)? {
+            None => continue,
+            Some(Thinking::Level(level)) => level,
+            Some(Thinking::Switch(false)) => Effort::None,
+            Some(Thinking::Switch(true)) => {
+                effort.filter(|level| *level != Effort::None).unwrap_or(Effort::Medium)
+            }
+        };
+        if *effort.get_or_insert(asked) != asked {
+            return Err(Refusal::invalid(
+                name,
+                "differs from 'reasoning_effort', which means the same",
+            ));
+        }
+    }
+    Ok(effort)
+}
+
 fn logprobs(fields: &mut Fields) -> Result<Option<usize>> {
+    let of_llama_cpp = n_probs(fields)?;
     match (fields.take("logprobs")?, fields.within("top_logprobs", 0..=MAX_LOGPROBS)?) {
-        (Some(true), count) => Ok(Some(count.unwrap_or(0))),
-        (_, None | Some(0)) => Ok(None),
+        (Some(true), count) => Ok(count.or(of_llama_cpp).or(Some(0))),
+        (_, None | Some(0)) => Ok(of_llama_cpp),
         _ => Err(Refusal::invalid("top_logprobs", "needs 'logprobs' to be true")),
     }
 }

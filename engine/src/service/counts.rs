@@ -75,7 +75,7 @@ impl Counts<'_> {
             .map(|time: Duration| time.as_micros().max(1) as f64 / 1e3);
         let prompt_n = self.of_prompts(|stats| stats.prompt - stats.cached);
         let predicted_n = self.of_choices(|stats| stats.generated);
-        let gaps = if last > first { predicted_n - tallies().count() } else { 0 };
+        let gaps = if last > first { predicted_n.saturating_sub(tallies().count()) } else { 0 };
         let each = |ms: f64, tokens: usize| (tokens > 0).then(|| ms / tokens as f64);
         let rounded = |figure: f64| (figure * 1e3).round() / 1e3;
         Some(Timings {

@@ -9,6 +9,7 @@ use http::StatusCode;
 use tokio::sync::mpsc::Receiver;
 
 use super::error::{Refusal, Result};
+use super::prompts::Prompts;
 use crate::schedule::{Ending, EngineMetrics, Event, Failure, FinishReason, SequenceStats};
 use crate::text::{OutputParser, Piece};
 
@@ -25,6 +26,10 @@ pub(super) struct Generation {
 #[derive(Clone, Default)]
 pub(super) struct Choice {
     markup: Option<OutputParser>,
+    /// The prompt's text, until it has been sent.
+    echo: Option<Arc<str>>,
+    /// Whether the request allows no output. The scheduler still makes one token, which is dropped.
+    only_echoes: bool,
     pub stats: Option<SequenceStats>,
     pub reasoning_tokens: usize,
     pub calls: usize,
@@ -39,8 +44,15 @@ pub(super) struct Update {
 }
 
 impl Choice {
-    pub fn new(markup: Option<OutputParser>) -> Choice {
-        Choice { markup, ..Choice::default() }
+    /// One for each of a prompt's `per_prompt` choices, prompt after prompt.
+    pub fn each(prompts: &Prompts, per_prompt: usize, max_tokens: usize) -> Vec<Choice> {
+        let choice = |number: usize| Choice {
+            markup: prompts.markup.clone(),
+            echo: prompts.echoes.get(number / per_prompt).cloned(),
+            only_echoes: max_tokens == 0,
+            ..Choice::default()
+        };
+        (0..prompts.each.len() * per_prompt).map(choice).collect()
     }
 }
 
@@ -50,7 +62,7 @@ impl Generation {
         if self.choices.iter().all(|choice| choice.ending.is_some()) {
             return Ok(None);
         }
-        let Some(Event { choice: number, token, text, logprobs, finish, mut stats }) =
+        let Some(Event { choice: number, token, mut text, logprobs, mut finish, mut stats }) =
             self.events.recv().await
         else {
             return Err(
@@ -78,6 +90,14 @@ impl Generation {
             None => self.meters.prompt(&stats),
         }
         let choice = &mut self.choices[number];
+        if choice.only_echoes {
+            text.clear();
+            finish = Some(FinishReason::Length);
+            stats.generated = 0;
+        }
+        if let Some(echo) = choice.echo.take() {
+            text.insert_str(0, &echo);
+        }
         if choice.stats.replace(stats).is_none() {
             self.meters.ttft.observe((stats.first_token - self.arrived).as_secs_f64());
         }

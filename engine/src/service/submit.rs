@@ -33,7 +33,7 @@ impl Engine {
     /// The tokens of a chat's prompt.
     pub(super) fn count(&self, body: &[u8]) -> Result<usize> {
         let mut fields = Fields::parse(body)?;
-        Options::take(&mut fields, &self.defaults, self.vocabulary.size())?;
+        Options::take(&mut fields, &self.defaults, &self.vocabulary)?;
         Ok(chat::prompts(fields, self)?.each[0].len())
     }
 
@@ -47,11 +47,11 @@ impl Engine {
     ) -> Result<(Generation, Option<StreamOptions>)> {
         let mut fields = Fields::parse(body)?;
         let context = self.summary.context;
-        let options = Options::take(&mut fields, &self.defaults, self.vocabulary.size())?;
+        let options = Options::take(&mut fields, &self.defaults, &self.vocabulary)?;
         let prompts = if is_chat {
             chat::prompts(fields, self)?
         } else {
-            prompts::raw(fields, &self.vocabulary, context, MAX_CHOICES / options.choices)?
+            prompts::raw(fields, self, MAX_CHOICES / options.choices)?
         };
         let count = prompts.each.len() * options.choices;
         let cap = options.max_tokens.unwrap_or(prompts.max_tokens).min(context);
@@ -96,7 +96,7 @@ impl Engine {
         let each_choice =
             prompts.each.iter().flat_map(|prompt| std::iter::repeat_n(prompt, options.choices));
         let sequences = each_choice.zip(places).enumerate().map(|(number, (prompt, place))| {
-            let max_tokens = cap.min(context - prompt.len());
+            let max_tokens = cap.clamp(1, context - prompt.len());
             let constraint = prompts.constraint.as_ref().map(Constraint::copy);
             Sequence::new(
                 (group.clone(), number),
@@ -116,7 +116,7 @@ impl Engine {
         let generation = Generation {
             events,
             failure: group.failure.clone(),
-            choices: vec![Choice::new(prompts.markup); count],
+            choices: Choice::each(&prompts, options.choices, cap),
             choices_per_prompt: options.choices,
             arrived,
             meters: self.meters.clone(),

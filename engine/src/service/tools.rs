@@ -1,5 +1,7 @@
 //! The tools of a chat request, and the form that its reply must have.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use super::error::{Refusal, Result};
@@ -15,6 +17,8 @@ pub(super) struct Tools {
     pub callable: Vec<Tool>,
     pub must_call: bool,
     pub may_call_several: bool,
+    /// Whether the prompt may describe tools that are not to be called.
+    is_narrowed: bool,
 }
 
 impl Tools {
@@ -26,18 +30,28 @@ impl Tools {
         let mut callable =
             described.iter().enumerate().map(read_tool).collect::<Result<Vec<_>>>()?;
         let choice = fields.take::<Value>("tool_choice")?.unwrap_or("auto".into());
-        match (choice.as_str(), choice["function"]["name"].as_str()) {
-            (Some("auto" | "required"), _) => {}
-            (Some("none"), _) => callable.clear(),
-            (None, Some(name)) => callable.retain(|tool| tool.name == name),
+        let allowed = &choice["allowed_tools"];
+        let name_of = |tool: &Value| tool["function"]["name"].as_str().map(str::to_owned);
+        let (mode, names) =
+            match (choice.as_str(), allowed["mode"].as_str(), allowed["tools"].as_array()) {
+                (Some(mode), ..) => (mode, None),
+                (None, Some(mode), Some(tools)) => {
+                    (mode, Some(tools.iter().filter_map(name_of).collect::<HashSet<_>>()))
+                }
+                _ => name_of(&choice).map_or(("", None), |name| ("required", Some([name].into()))),
+            };
+        let must_call = match mode {
+            "auto" | "none" => false,
+            // The second is Mistral's word for it.
+            "required" | "any" => true,
             _ => {
-                return Err(Refusal::unsupported(
-                    "tool_choice",
-                    "must be auto, none, required or one function",
-                ));
+                let problem = "must be auto, none, required, one function or allowed_tools";
+                return Err(Refusal::unsupported("tool_choice", problem));
             }
-        }
-        let must_call = choice != "auto" && choice != "none";
+        };
+        callable.retain(|tool| {
+            mode != "none" && names.as_ref().is_none_or(|names| names.contains(&tool.name))
+        });
         if must_call && callable.is_empty() {
             return Err(Refusal::invalid("tool_choice", "asks for a tool that is not in 'tools'"));
         }
@@ -45,7 +59,8 @@ impl Tools {
             callable,
             must_call,
             may_call_several: fields.take("parallel_tool_calls")?.unwrap_or(true)
-                && choice.is_string(),
+                && name_of(&choice).is_none(),
+            is_narrowed: names.is_some(),
             described,
         })
     }
@@ -53,6 +68,7 @@ impl Tools {
     pub fn need_a_grammar(&self) -> bool {
         !self.callable.is_empty()
             && (self.must_call
+                || self.is_narrowed
                 || self.callable.iter().any(|tool| tool.is_strict)
                 || !self.may_call_several)
     }
@@ -90,11 +106,12 @@ fn read_tool((position, tool): (usize, &Value)) -> Result<Tool> {
 /// The schema that `response_format` asks for, if it asks for one.
 pub(super) fn answer_schema(fields: &mut Fields) -> Result<Option<Value>> {
     let Some(format) = fields.take::<Value>("response_format")? else { return Ok(None) };
-    match (format["type"].as_str(), &format["json_schema"]["schema"], format.get("schema")) {
-        (Some("text"), ..) => Ok(None),
-        (Some("json_object"), _, None) => Ok(Some(json!({"type": "object"}))),
-        (Some("json_schema"), schema, _) | (Some("json_object"), _, Some(schema))
-            if schema.is_object() =>
+    // llama.cpp also takes the schema beside the type.
+    match (format["type"].as_str(), format["json_schema"].get("schema").or(format.get("schema"))) {
+        (Some("text"), _) => Ok(None),
+        (Some("json_object"), None) => Ok(Some(json!({"type": "object"}))),
+        (Some("json_schema" | "json_object"), Some(schema))
+            if schema.is_object() || *schema == true =>
         {
             Ok(Some(schema.clone()))
         }

@@ -268,3 +268,39 @@ async fn what_a_template_leaves_out_of_a_tool_round_trip_is_written_as_text() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_suffix_is_put_between_the_model_s_own_tokens() {
+    let (folder, settings) = copy_of("qwen3");
+    let path = folder.path().join("tokenizer.json");
+    let renamed = [
+        ("<think>", "<|fim_prefix|>"),
+        ("</think>", "<|fim_suffix|>"),
+        ("<tool_call>", "<|fim_middle|>"),
+    ];
+    let tokenizer = renamed
+        .iter()
+        .fold(fs::read_to_string(&path).unwrap(), |json, (old, new)| json.replace(old, new));
+    fs::write(path, tokenizer).unwrap();
+    let (engine, last_prompt) = scripted(&settings, "b");
+    let filled = reply(&engine, COMPLETIONS, &json!({"prompt": "a", "suffix": "c"})).await;
+    assert_eq!(last_prompt(), "<|fim_prefix|>a<|fim_suffix|>c<|fim_middle|>");
+    assert_eq!(
+        json!([filled["choices"][0]["text"], filled["usage"]["prompt_tokens"]]),
+        json!(["b", 5])
+    );
+}
+
+#[tokio::test]
+async fn a_call_in_xml_is_streamed_as_json() {
+    let (_folder, settings) =
+        with_template(include_str!("../../../../tests/text/templates/xml.jinja"));
+    let call = "<tool_call>\n<function=add>\n<parameter=b>\n7\n</parameter>\n<parameter=a>\nx\"y\n</parameter>\n</function>\n</tool_call>";
+    let (engine, _) = scripted(&settings, &format!("Hm.</think>\n\n{call}"));
+    for choice in ["auto", "required"] {
+        assert_eq!(
+            said(&engine, json!({"tools": tools(), "tool_choice": choice})).await,
+            json!(["Hm.", null, [["add", r#"{"b": 7, "a": "x\"y"}"#]], "tool_calls"])
+        );
+    }
+}

@@ -14,6 +14,7 @@ use llguidance::{Matcher, ParserFactory};
 use serde_json::Value;
 
 use self::rules::Strictness;
+use crate::formats::HERMES;
 use crate::{OutputParser, Vocabulary};
 
 /// llguidance recurses over a schema, along its references and its lists of properties too. With
@@ -80,6 +81,17 @@ impl Grammars {
                 .spawn_scoped(scope, compile);
             thread.map_err(|cause| cause.to_string())?.join().map_err(|_| TOO_COMPLEX)?
         })
+    }
+
+    /// As [`Self::compile`], for a reply that is JSON and nothing else.
+    pub fn compile_json(&self, schema: &Value) -> Result<Constraint, String> {
+        let form = OutputFormat {
+            answer: Some(schema),
+            tools: &[],
+            must_call: false,
+            may_call_several: false,
+        };
+        self.compile(&form, &mut OutputParser::new(&HERMES, &[], None, ""))
     }
 
     fn compile_with(

@@ -100,7 +100,7 @@ pub(super) fn literal(text: &str) -> String {
 
 /// In a schema, `\d` and `\w` are ASCII's.
 pub(super) fn regex(expression: &str) -> String {
-    format!("/(?:{})/", llguidance::regex_to_lark(&expression.replace(r"\/", "/"), "dw"))
+    format!("/(?:{})/", llguidance::regex_to_lark(expression, "dw"))
 }
 
 fn too_large() -> String {

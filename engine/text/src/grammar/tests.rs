@@ -111,11 +111,9 @@ fn what_cannot_be_enforced_is_refused_only_for_a_strict_tool() {
 }
 
 #[test]
-fn a_schema_that_multiplies_or_goes_in_circles_is_refused() {
-    let multiplying = (0..40).fold(
-        json!({}),
-        |inner, _| json!({"properties": {"a": inner}, "anyOf": [{}, {}, {}, {}, {}, {}]}),
-    );
+fn a_schema_that_multiplies_or_goes_in_circles_allows_nothing() {
+    let multiplying = (0..12)
+        .fold(json!({}), |inner, _| json!({"properties": {"a": inner}, "anyOf": vec![true; 6]}));
     for family in ["xml", "gemma-4"] {
         for schema in [&multiplying, &json!({"$ref": "#/properties/value"})] {
             let allowed = allows(&Model::of_family(family), taking(schema), &[&json!(1)]);

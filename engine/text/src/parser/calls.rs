@@ -61,8 +61,8 @@ impl OutputParser {
         pieces.push(Piece::Call(name.into()));
         let (reader, start) = match self.format.body {
             CallBody::Xml => {
-                let types = self.tools.get(name).cloned().unwrap_or_default();
-                (ArgumentsReader::Xml(XmlArguments::new(types)), end + 1)
+                let parameters = self.tools.get(name).cloned().unwrap_or_default();
+                (ArgumentsReader::Xml(XmlArguments::new(parameters)), end + 1)
             }
             CallBody::Gemma => (ArgumentsReader::Gemma(GemmaArguments::default()), end),
             _ => (ArgumentsReader::Json(Nesting::default()), end),

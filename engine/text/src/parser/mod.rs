@@ -12,6 +12,8 @@ mod xml;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use self::arguments::ArgumentsReader;
 use self::json::ObjectCall;
 use crate::detokenizer::partial_match_start;
@@ -33,8 +35,8 @@ pub struct OutputParser {
     pub(crate) format: &'static CallFormat,
     /// For a model that reasons between tags.
     pub(crate) tags: Option<ReasoningTags>,
-    /// The tools that the reply may call, by name.
-    tools: Arc<HashMap<String, xml::ParameterTypes>>,
+    /// The tools that the reply may call, by name. Each has its schema, if the format needs that to be read.
+    tools: Arc<HashMap<String, Arc<Value>>>,
     /// Under a grammar, only what the grammar has checked counts as a call.
     is_constrained: bool,
     /// Whether a space that opens the reply is the tokeniser's, and no part of the text.
@@ -81,14 +83,17 @@ impl OutputParser {
             Some(tags) if !prompt.ends_with(&*tags.close) => State::MayReason,
             _ => State::Content,
         };
-        let types = |tool: &Tool| match format.body {
-            CallBody::Xml => xml::parameter_types(&tool.parameters),
-            _ => xml::ParameterTypes::default(),
+        let schema = |tool: &Tool| {
+            Arc::new(if format.body == CallBody::Xml {
+                tool.parameters.clone()
+            } else {
+                Value::Null
+            })
         };
         OutputParser {
             format,
             tags: tags.cloned(),
-            tools: Arc::new(tools.iter().map(|tool| (tool.name.clone(), types(tool))).collect()),
+            tools: Arc::new(tools.iter().map(|tool| (tool.name.clone(), schema(tool))).collect()),
             is_constrained: false,
             drops_prefix_space: false,
             state,

@@ -1,6 +1,5 @@
 //! Qwen's XML arguments. Strings have no quotes there, so only the tool's schema tells `7` from `"7"`.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -11,12 +10,10 @@ use crate::formats::xml::{FUNCTION_END, PARAMETER, PARAMETER_END};
 use crate::schema::{Types, resolved};
 use crate::template::spaced_json;
 
-/// What each parameter of a tool may be.
-pub(super) type ParameterTypes = Arc<HashMap<String, Types>>;
-
 #[derive(Clone)]
 pub(super) struct XmlArguments {
-    types: ParameterTypes,
+    /// The tool's schema.
+    parameters: Arc<Value>,
     count: usize,
     place: Place,
 }
@@ -30,14 +27,9 @@ enum Place {
     InValue(Types),
 }
 
-pub(super) fn parameter_types(root: &Value) -> ParameterTypes {
-    let properties = resolved(root, root)["properties"].as_object().into_iter().flatten();
-    Arc::new(properties.map(|(name, schema)| (name.clone(), Types::of(schema, root))).collect())
-}
-
 impl XmlArguments {
-    pub fn new(types: ParameterTypes) -> XmlArguments {
-        XmlArguments { types, count: 0, place: Place::BetweenParameters }
+    pub fn new(parameters: Arc<Value>) -> XmlArguments {
+        XmlArguments { parameters, count: 0, place: Place::BetweenParameters }
     }
 
     pub fn read(&mut self, held: &mut String, json: &mut String) -> bool {
@@ -53,7 +45,8 @@ impl XmlArguments {
                             Value::from(name)
                         );
                         self.count += 1;
-                        let types = self.types.get(name).copied().unwrap_or(Types::ANY);
+                        let root = &*self.parameters;
+                        let types = Types::of(&resolved(root, root)["properties"][name], root);
                         *held = rest.into();
                         Place::BeforeValue(types)
                     } else if [PARAMETER, FUNCTION_END]

@@ -9,7 +9,12 @@ pub(crate) use self::normalise::normalised;
 pub(crate) use self::pattern::{Pattern, format_regex, has_look_around};
 
 /// References may form a circle, so following them stops after this many schemas.
-const MAX_VISITS: usize = 256;
+const MAX_VISITS: usize = 64;
+
+/// Longer lists of constants, branches or properties are not examined, which bounds the work on any schema.
+const MAX_COMPARED: usize = 64;
+
+const MAX_REFERENCE_BYTES: usize = 1 << 10;
 
 /// A set of JSON's types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,14 +33,17 @@ impl Types {
             let Some(schema) = pending.pop() else { return Types(types) };
             let branches =
                 ["anyOf", "oneOf", "allOf"].iter().find_map(|key| schema[key].as_array());
-            if let Some(values) = constants(schema) {
-                types = values.iter().fold(types, |types, value| types | Types::of_value(value).0);
-            } else if let Some(names) = schema.get("type") {
-                let names = one_or_many(names).iter().filter_map(Value::as_str);
+            let is_short = |list: &&[Value]| list.len() <= MAX_COMPARED;
+            if let Some(names) = schema.get("type").map(one_or_many).filter(is_short) {
+                let names = names.iter().filter_map(Value::as_str);
                 types = names.fold(types, |types, name| types | Types::named(name).0);
+            } else if let Some(values) = constants(schema).filter(is_short) {
+                types = values.iter().fold(types, |types, value| types | Types::of_value(value).0);
             } else if let Some(target) = target(schema, root) {
                 pending.push(target);
-            } else if let Some(branches) = branches.filter(|branches| branches.len() < MAX_VISITS) {
+            } else if let Some(branches) =
+                branches.filter(|branches| branches.len() <= MAX_COMPARED)
+            {
                 pending.extend(branches);
             } else if *schema != false {
                 break;
@@ -79,7 +87,9 @@ pub(crate) fn one_or_many(value: &Value) -> &[Value] {
 
 /// What the schema's `$ref` points at, if that is within `root`.
 pub(crate) fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+    let reference =
+        schema["$ref"].as_str().filter(|reference| reference.len() <= MAX_REFERENCE_BYTES)?;
+    root.pointer(reference.strip_prefix('#')?)
 }
 
 /// The schema at the end of a chain of references.

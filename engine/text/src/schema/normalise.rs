@@ -2,13 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Pattern, Types, constants, format_regex, has_look_around, is_required, resolved};
+use super::{
+    MAX_COMPARED, Pattern, Types, constants, format_regex, has_look_around, is_required, resolved,
+};
 
 /// The largest integer that a float holds exactly. Bounds beyond it are narrowed to it.
 const MAX_BOUND: i64 = (1 << 53) - 1;
-
-/// Branches are compared in pairs, so a longer `oneOf` is left as it is.
-const MAX_BRANCHES: usize = 64;
 
 const SUBSCHEMAS: [&str; 7] =
     ["items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"];
@@ -84,7 +83,7 @@ fn rewrite_one_of(keywords: &mut Map<String, Value>, root: &Value) {
     let are_exclusive = || {
         let differs =
             |(at, branch)| branches[..at].iter().all(|other| are_disjoint(branch, other, root));
-        branches.len() <= MAX_BRANCHES && branches.iter().enumerate().all(differs)
+        branches.len() <= MAX_COMPARED && branches.iter().enumerate().all(differs)
     };
     if !keywords.contains_key("anyOf")
         && (keywords.contains_key("discriminator") || are_exclusive())
@@ -97,10 +96,11 @@ fn rewrite_one_of(keywords: &mut Map<String, Value>, root: &Value) {
 fn are_disjoint(first: &Value, second: &Value, root: &Value) -> bool {
     let constants_differ = |first: &Value, second: &Value| {
         let both = constants(first).zip(constants(second));
+        let both = both.filter(|(first, second)| first.len() * second.len() <= MAX_COMPARED);
         both.is_some_and(|(first, second)| !first.iter().any(|value| second.contains(value)))
     };
     let (first, second) = (resolved(first, root), resolved(second, root));
-    let mut properties = first["properties"].as_object().into_iter().flatten();
+    let mut properties = first["properties"].as_object().into_iter().flatten().take(MAX_COMPARED);
     !Types::of(first, root).overlaps(Types::of(second, root))
         || constants_differ(first, second)
         || properties.any(|(name, property)| {

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::probe::{CallHistory, Reasoning, ToolSupport};
 use super::{Effort, Template, history, repair};
-use crate::formats::{CallFormat, GPT_OSS, HERMES};
+use crate::formats::{CallFormat, GEMMA_4, GPT_OSS, HERMES};
 use crate::{OutputParser, Tool, Vocabulary};
 
 /// A chat as the client gave it. Each message's content is one text, and each call's arguments are parsed.
@@ -61,6 +61,10 @@ impl Template {
             repair::repair(&mut chat);
             self.render(&chat).map_err(|_| PromptError::Refused(refusal))
         })?;
+        // Gemma 4's template closes a turn that had both text and calls, and then opens no other.
+        if format == &GEMMA_4 && text.ends_with("<turn|>\n") {
+            text += "<|turn>model\n";
+        }
         if chat.variables.get("enable_thinking") == Some(&Value::Bool(false)) {
             self.skip_reasoning(&mut text);
         }

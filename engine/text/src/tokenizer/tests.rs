@@ -1,5 +1,9 @@
+use serde::Deserialize;
 use serde_json::{Value, json};
+use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer as _};
 
+use super::Steps;
+use super::pre_tokenizers::PreTokenizer;
 use crate::testing::{Metadata, from_gguf, sentence_piece};
 use crate::{TooLong, Vocabulary};
 
@@ -124,6 +128,22 @@ fn unigram_takes_the_best_path_from_either_file() {
     {
         assert_eq!(vocabulary.encode_input(" abc  ab 日本c", 99), Ok(vec![0, 5, 6, 4, 3, 2, 7, 1]));
         assert_eq!(vocabulary.encode_pair("a", "ab", 99), Ok((vec![0, 5, 1, 1, 4, 1], 6)));
+    }
+}
+
+#[test]
+fn the_named_pre_tokenisers_split_as_their_families_do() {
+    for (name, expected) in [
+        ("gpt-4o", "It's|Camel|Case| |123|45|./"),
+        ("tekken", "It|'s|Camel|Case| |1|2|3|4|5|./"),
+        ("minicpm5", "It|'s|CamelCase| |123|45|./"),
+    ] {
+        let steps = Steps::deserialize(PreTokenizer::named(name).unwrap().steps(None)).unwrap();
+        let mut words = PreTokenizedString::from("It'sCamelCase 12345./");
+        steps.pre_tokenizer.unwrap().pre_tokenize(&mut words).unwrap();
+        let words = words.get_splits(OffsetReferential::Normalized, OffsetType::None);
+        let words = words.into_iter().map(|(word, ..)| word.replace('Ġ', " "));
+        assert_eq!(words.collect::<Vec<_>>().join("|"), expected);
     }
 }
 

@@ -94,11 +94,10 @@ impl Model {
         let mut constraint = constraint.copy();
         let is_allowed = |constraint: &mut Constraint, id: u32| {
             let mut logits = vec![0.0; self.vocabulary.size()];
-            constraint.restrict(&mut logits).unwrap();
-            logits[id as usize] == 0.0
+            constraint.restrict(&mut logits).is_ok() && logits[id as usize] == 0.0
         };
         for id in self.vocabulary.encode_reply(reply) {
-            constraint.advance(id).ok()?;
+            is_allowed(&mut constraint, id).then(|| constraint.advance(id).unwrap())?;
         }
         is_allowed(&mut constraint, self.vocabulary.ends[0])
             .then(|| read_in_any_steps(parser, reply))
@@ -177,6 +176,7 @@ impl Model {
             ["note", "Noted", "Result0", "Result1"].iter().all(|part| prompt.contains(part)),
             "{name}: {prompt}"
         );
+        assert!(!prompt.trim_end().ends_with("<turn|>"), "{name}: {prompt}");
         assert_eq!(round_trip(&hostile).1, controls, "{name}");
     }
 }

@@ -1,5 +1,8 @@
 //! A request's fields, taken one by one. Whatever nobody takes is refused.
 
+mod aliases;
+mod hints;
+
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
@@ -61,9 +64,17 @@ impl Fields {
         }
     }
 
+    pub fn is_true(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|value| *value == true)
+    }
+
     /// Takes a field that is not implemented, if its value asks for nothing.
     pub fn allow(&mut self, name: &str, harmless: &[Value]) {
-        if self.0.get(name).is_some_and(|value| harmless.contains(value)) {
+        if self
+            .0
+            .get(name)
+            .is_some_and(|value| harmless.iter().any(|harmless| is_same(harmless, value)))
+        {
             self.0.shift_remove(name);
         }
     }
@@ -73,4 +84,12 @@ impl Fields {
             Err(Refusal::unsupported(name, "is not implemented by this engine"))
         })
     }
+}
+
+/// JSON does not tell 1 from 1.0.
+fn is_same(first: &Value, second: &Value) -> bool {
+    first == second
+        || (first.is_f64() != second.is_f64()
+            && first.is_number()
+            && first.as_f64() == second.as_f64())
 }
