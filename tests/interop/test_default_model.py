@@ -1,4 +1,4 @@
-"""The model that `tacho` serves when none is named chats sensibly and calls tools, as it is sampled."""
+"""The default model, with its default sampling, chats sensibly and calls tools."""
 
 import json
 

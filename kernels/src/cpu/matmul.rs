@@ -5,13 +5,16 @@ use std::ops::Range;
 
 use super::activation::{activate, gated};
 use super::buffer::{Buffer, Vector};
+use super::float_tile::FloatProducts;
 use super::inputs::{Inputs, TILE, pieces};
 use super::matrix::{Matrix, Part};
 use super::memory::DisjointSlices;
 use super::pool::Pool;
+use super::products::with_packed;
 use super::simd::{Instructions, Kernel, LANES, Lanes, Simd};
-use super::tile::{GROUPS, Sums, multiply};
+use super::tile::{GROUPS, Products, Sums};
 use crate::Epilogue;
+use crate::formats::Format;
 
 /// Some rows of a matrix, and the tokens that they multiply: a whole part and the whole batch, or one expert's.
 pub(super) struct Product<'a> {
@@ -123,41 +126,66 @@ pub(super) fn run_products(
     });
 }
 
+fn multiply(
+    instructions: Instructions,
+    rows: (&Part, Range<usize>),
+    inputs: (&Inputs, Range<usize>),
+    sums: &mut Sums,
+) {
+    match rows.0.layout.format {
+        Format::F32 => instructions
+            .run(FloatProducts::<{ Format::F32 as u8 }>(Products::new(rows, inputs, sums))),
+        Format::F16 => instructions
+            .run(FloatProducts::<{ Format::F16 as u8 }>(Products::new(rows, inputs, sums))),
+        Format::BF16 => instructions
+            .run(FloatProducts::<{ Format::BF16 as u8 }>(Products::new(rows, inputs, sums))),
+        format => {
+            with_packed!(format, P => instructions.run(Products::<P>::new(rows, inputs, sums)))
+        }
+    }
+}
+
 impl Kernel for EpilogueJob<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for (in_tile, token) in self.tokens.clone().enumerate() {
-            let start = token * self.stride + self.product.first_column;
+        let EpilogueJob {
+            epilogue,
+            product,
+            sums: [sums, up_sums],
+            groups,
+            tokens,
+            output,
+            stride,
+        } = self;
+        let mut biases = [[Lanes::default(); GROUPS]; 2];
+        for (own, all) in biases.iter_mut().zip(product.biases) {
+            if let Some(all) = all {
+                own[..groups.len()].copy_from_slice(&all[groups.clone()]);
+            }
+        }
+        for ((token, sums), up_sums) in tokens.zip(sums).zip(up_sums) {
+            let start = token * stride + product.first_column + groups.start;
             // SAFETY: each column of a token belongs to one task.
-            let outputs =
-                unsafe { self.output.part(start + self.groups.start..start + self.groups.end) };
-            for (group, output) in outputs.iter_mut().enumerate() {
-                let sum = self.sum(simd, 0, in_tile, group);
-                *output = simd.lanes(match *self.epilogue {
+            let outputs = unsafe { output.part(start..start + groups.len()) };
+            for (group, output) in (0..GROUPS).zip(outputs) {
+                let sum = simd.add(simd.load(&sums[group]), simd.load(&biases[0][group]));
+                *output = simd.lanes(match *epilogue {
                     Epilogue::Store { .. } => sum,
                     Epilogue::Add => simd.add(sum, simd.load(output)),
-                    Epilogue::Gate(gate) => {
-                        gated(simd, gate, sum, self.sum(simd, 1, in_tile, group))
-                    }
+                    Epilogue::Gate(gate) => gated(
+                        simd,
+                        gate,
+                        sum,
+                        simd.add(simd.load(&up_sums[group]), simd.load(&biases[1][group])),
+                    ),
                     Epilogue::Activate { activation, .. } => activate(simd, activation, sum),
                     Epilogue::Multiply(activation) => {
                         simd.mul(activate(simd, activation, sum), simd.load(output))
                     }
                 });
             }
-        }
-    }
-}
-
-impl EpilogueJob<'_> {
-    #[inline(always)]
-    fn sum<S: Simd>(&self, simd: S, part: usize, in_tile: usize, group: usize) -> S::Floats {
-        let sum = simd.load(&self.sums[part][in_tile][group]);
-        match self.product.biases[part] {
-            Some(bias) => simd.add(sum, simd.load(&bias[self.groups.start + group])),
-            None => sum,
         }
     }
 }

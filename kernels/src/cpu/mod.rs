@@ -6,6 +6,7 @@ mod bandwidth;
 mod buffer;
 mod cache;
 mod experts;
+mod float_tile;
 mod groups;
 mod inputs;
 pub mod logits;

@@ -1,15 +1,14 @@
-//! The products of a few groups of rows with one tile of tokens.
+//! The products of a few groups of quantised rows with one tile of tokens.
 //!
 //! Each sum takes its row's blocks in order, whichever kernel and thread it falls to.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::groups::Groups;
 use super::inputs::{Input, Inputs, TILE};
 use super::matrix::Part;
-use super::products::{Packed, with_packed};
-use super::simd::{Instructions, Joined, Kernel, Lanes, Simd};
+use super::products::Packed;
+use super::simd::{Joined, Kernel, Lanes, Simd};
 
 /// The groups of rows in a task. They stay in the core's cache from one tile of tokens to the next.
 pub(super) const GROUPS: usize = 4;
@@ -22,27 +21,24 @@ const TOGETHER: usize = 4;
 
 pub(super) type Sums = [[Lanes; GROUPS]; TILE];
 
-struct Products<'a, P: Packed> {
-    part: &'a Part,
-    groups: Range<usize>,
-    inputs: &'a [P::Input],
-    tokens: usize,
-    sums: &'a mut Sums,
-    packed: PhantomData<P>,
+pub(super) struct Products<'a, P: Packed> {
+    pub part: &'a Part,
+    pub groups: Range<usize>,
+    pub inputs: &'a [P::Input],
+    pub tokens: usize,
+    pub sums: &'a mut Sums,
 }
 
-pub(super) fn multiply(
-    instructions: Instructions,
-    (part, groups): (&Part, Range<usize>),
-    (inputs, tokens): (&Inputs, Range<usize>),
-    sums: &mut Sums,
-) {
-    with_packed!(part.layout.format, P => {
+impl<'a, P: Packed> Products<'a, P> {
+    pub fn new(
+        (part, groups): (&'a Part, Range<usize>),
+        (inputs, tokens): (&'a Inputs, Range<usize>),
+        sums: &'a mut Sums,
+    ) -> Self {
         let blocks = part.group_bytes / P::UNIT.bytes() * P::UNIT.blocks;
         let inputs = &Input::among(inputs)[tokens.start * blocks..tokens.end * blocks];
-        let tokens = tokens.len();
-        instructions.run(Products { part, groups, inputs, tokens, sums, packed: PhantomData::<P> })
-    })
+        Products { part, groups, inputs, tokens: tokens.len(), sums }
+    }
 }
 
 impl<P: Packed> Kernel for Products<'_, P> {

@@ -237,7 +237,7 @@ def put_experts_in_mxfp4(model: Any, folder: Path) -> None:
 
 
 def add_draft_head(folder: Path) -> None:
-    """Add the multi-token-prediction layer that Qwen3.5 is published with, which changes no logit."""
+    """Add the multi-token-prediction layer that Qwen3.5 is published with. It changes no logit."""
     path = folder / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
     last = "model.language_model.layers.3."
