@@ -10,6 +10,8 @@ use crate::template::spaced_json;
 pub(crate) struct CallFormat {
     /// What starts a call, or a list of calls. Without it, a call must open the reply.
     pub open: &'static str,
+    /// What the model also writes for `open`, whatever its template says.
+    pub other_open: Option<&'static str>,
     pub close: &'static str,
     /// What is just inside both of those.
     pub padding: &'static str,
@@ -41,6 +43,7 @@ pub(crate) enum CallBody {
 const OBJECT: CallBody = CallBody::Object { arguments_key: "arguments" };
 const UNTAGGED: CallFormat = CallFormat {
     open: "",
+    other_open: None,
     close: "",
     padding: "",
     separator: "",
@@ -71,6 +74,7 @@ pub(crate) const MISTRAL_NEMO: CallFormat =
     CallFormat { body: CallBody::List, separator: ", ", ..MISTRAL_SMALL };
 pub(crate) const GRANITE_3: CallFormat = CallFormat {
     open: "<|tool_call|>",
+    other_open: Some("<tool_call>"),
     separator: ", ",
     body: CallBody::List,
     hint: Some("<|tool_call|> followed by a JSON list"),
@@ -127,6 +131,11 @@ pub(crate) mod harmony {
 }
 
 impl CallFormat {
+    /// The tags that start a call.
+    pub fn opening_tags<'a>(&self) -> impl Iterator<Item = &'a str> + Clone + use<'a> {
+        [self.open].into_iter().chain(self.other_open).filter(|tag| !tag.is_empty())
+    }
+
     /// Texts whose control tokens the parser must see.
     pub fn markers(&self) -> Vec<&'static str> {
         let inner: &[&str] = match self.body {

@@ -66,7 +66,10 @@ impl Reply<'_> {
                 (after_tag, further)
             };
             if is_free && !open.is_empty() {
-                let tagged = format!("{} {after_tag}", rules.text_through(open)?);
+                let tagged = format!(
+                    "{} {after_tag}",
+                    rules.text_through(self.parser.format.opening_tags())?
+                );
                 let further = if body == CallBody::List { further } else { more(tagged.clone()) };
                 // Free text has room for reasoning already.
                 return Ok(format!("{ANY_TEXT} | {tagged} {further}"));
@@ -77,7 +80,7 @@ impl Reply<'_> {
         let mut before =
             if self.parser.drops_prefix_space { r#"" "? "#.to_owned() } else { String::new() };
         if let Some(tags) = &self.parser.tags {
-            let rest = format!(r"{} /\n{{1,2}}/?", rules.text_through(&tags.close)?);
+            let rest = format!(r"{} /\n{{1,2}}/?", rules.text_through([&*tags.close])?);
             if self.parser.may_reason() {
                 before += &format!("({} {rest})?", literal(&tags.open));
             } else if self.parser.is_reasoning() {
@@ -91,7 +94,7 @@ impl Reply<'_> {
     fn in_messages(self, rules: &mut Rules) -> Result<String> {
         let header =
             |channel| literal(&format!("{}{channel}{}", harmony::CHANNEL, harmony::MESSAGE));
-        let rest = format!("{} {}", rules.text_through(harmony::END)?, literal(harmony::START));
+        let rest = format!("{} {}", rules.text_through([harmony::END])?, literal(harmony::START));
         let mut before = format!("({} {rest})?", header("analysis"));
         if self.answer.is_none() {
             before += &format!(" ({} {rest})?", header("commentary"));

@@ -37,10 +37,11 @@ impl Rules {
         self.named("TERMINAL", body)
     }
 
-    /// Any text, up to and with the first `end`.
-    pub fn text_through(&mut self, end: &str) -> Result<String> {
+    /// Any text, up to and with the first of the `ends`.
+    pub fn text_through<'a>(&mut self, ends: impl IntoIterator<Item = &'a str>) -> Result<String> {
+        let ends = ends.into_iter().map(literal).collect::<Vec<_>>().join(" | ");
         let name = self.new_name("through");
-        self.define(&format!("{name}[lazy]"), &format!("{ANY_TEXT} {}", literal(end)))?;
+        self.define(&format!("{name}[lazy]"), &format!("{ANY_TEXT} ({ends})"))?;
         Ok(name)
     }
 

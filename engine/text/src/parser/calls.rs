@@ -11,9 +11,10 @@ use crate::formats::{CallBody, MAX_NAME_BYTES, is_plain_name, xml};
 const MAX_HEAD_BYTES: usize = 2 * MAX_NAME_BYTES;
 
 impl OutputParser {
-    /// The tag that starts a call, if calls are looked for.
-    pub(super) fn call_tag(&self) -> Option<&'static str> {
-        Some(self.format.open).filter(|open| !open.is_empty() && !self.tools.is_empty())
+    /// The tags that start a call, if calls are looked for.
+    pub(super) fn call_tags<'a>(&self) -> impl Iterator<Item = &'a str> + Clone + use<'a> {
+        let has_tools = !self.tools.is_empty();
+        self.format.opening_tags().filter(move |_| has_tools)
     }
 
     /// The first character of a call that opens the reply with no tag. Models that write lists often
@@ -28,10 +29,10 @@ impl OutputParser {
     }
 
     /// The state in which `held` starts with the opening tag.
-    pub(super) fn start_of_call(&self) -> State {
+    pub(super) fn start_of_call(&self, tag: &str) -> State {
         match self.format.body {
             CallBody::Object { .. } | CallBody::List => {
-                State::Object(ObjectCall::tagged(self.format.open.len()))
+                State::Object(ObjectCall::tagged(tag.len()))
             }
             _ => State::Name,
         }

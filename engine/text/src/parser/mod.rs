@@ -188,8 +188,8 @@ impl OutputParser {
 
     fn read_reasoning(&mut self, pieces: &mut Vec<Piece>) -> Option<State> {
         let tags = self.tags.as_ref()?;
-        let call = self.call_tag().filter(|_| tags.is_interleaved && !self.is_constrained);
-        let (text, found) = take_before(&mut self.held, [&*tags.close].into_iter().chain(call));
+        let calls = self.call_tags().filter(|_| tags.is_interleaved && !self.is_constrained);
+        let (text, found) = take_before(&mut self.held, [&*tags.close].into_iter().chain(calls));
         pieces.push(Piece::Reasoning(text));
         if found? == tags.close {
             self.held.drain(..tags.close.len());
@@ -204,18 +204,17 @@ impl OutputParser {
             }
             self.is_past_opening = true;
         }
-        let call = self.call_tag();
         // A constrained answer is JSON, in whose strings these tags are text.
         let tags = self.tags.as_ref().filter(|_| !self.is_constrained);
         let reasoning =
             tags.filter(|tags| tags.is_interleaved).map(|tags| [&*tags.open, &*tags.close]);
         let answer_tags = tags.map_or(&[][..], |tags| tags.answer_tags).iter().copied();
-        let watched = call.into_iter().chain(reasoning.into_iter().flatten()).chain(answer_tags);
+        let watched = self.call_tags().chain(reasoning.into_iter().flatten()).chain(answer_tags);
         let (text, found) = take_before(&mut self.held, watched);
         pieces.push(Piece::Content(text));
         let found = found?;
-        if Some(found) == call {
-            return Some(self.start_of_call());
+        if self.call_tags().any(|tag| tag == found) {
+            return Some(self.start_of_call(found));
         }
         self.held.drain(..found.len());
         let opens_reasoning = tags.is_some_and(|tags| found == tags.open);

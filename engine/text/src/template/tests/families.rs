@@ -137,3 +137,21 @@ fn the_space_that_sentence_piece_puts_first_is_no_part_of_a_reply() {
     let grammar = model.constrained(&form, Effort::None).unwrap();
     assert_eq!(model.read_if_allowed(&grammar, " 7").unwrap().content, "7");
 }
+
+#[test]
+fn granite_3_may_spell_its_tag_without_bars() {
+    let model = Model::of_family("granite-3");
+    let form = OutputFormat {
+        answer: None,
+        tools: &[note_tool()],
+        must_call: false,
+        may_call_several: true,
+    };
+    let grammar = model.constrained(&form, Effort::None).unwrap();
+    let reply = r#"<tool_call>[{"name": "note", "arguments": {"text": "a"}}]"#;
+    assert_eq!(
+        model.read_if_allowed(&grammar, reply).unwrap().calls,
+        [("note".into(), json!({"text": "a"}))]
+    );
+    assert_eq!(model.read_if_allowed(&grammar, &reply.replace("text", "other")), None);
+}
