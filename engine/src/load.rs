@@ -37,9 +37,13 @@ pub(crate) struct Opened {
 pub(crate) fn load(settings: &Settings) -> Result<Loaded> {
     // A GPU that will not do is told of before a download, not after it.
     let device = device(settings.device, settings.threads)?;
-    // Reading a tokeniser leaves much freed memory, which other threads can use only once this one ends.
-    let loaded = std::thread::scope(|scope| scope.spawn(|| load_on(device, settings)).join());
-    loaded.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    on_own_thread(|| load_on(device, settings))
+}
+
+/// Reading a tokeniser leaves much freed memory, which other threads can use only once its thread ends.
+pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let result = std::thread::scope(|scope| scope.spawn(work).join());
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 /// Whatever the headers can tell against a model is told before its weights are downloaded.

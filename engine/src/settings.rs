@@ -31,6 +31,10 @@ pub struct Settings {
     pub draft_tokens: u8,
     /// How many tokens a client may leave unread before its request is ended.
     pub max_unread: NonZeroU32,
+    /// The machine's memory that looks free, but that other engines' caches are still to take.
+    pub reserved_bytes: u64,
+    /// A default context shrinks to this many tokens where memory is short. With less room, the load fails.
+    pub least_context: usize,
 }
 
 #[derive(
@@ -70,6 +74,8 @@ impl Settings {
             cache_expiry: Duration::from_secs(30 * 60),
             draft_tokens: 4,
             max_unread: const { NonZeroU32::new(8_192).unwrap() },
+            reserved_bytes: 0,
+            least_context: 256,
         }
     }
 }

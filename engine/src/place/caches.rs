@@ -82,7 +82,8 @@ impl CacheCosts {
         let [context, kv_tokens] = [settings.context, settings.kv_tokens]
             .map(|setting| setting.map(|tokens| tokens.get() as usize));
         let max_sequences = usize::from(settings.max_sequences.get());
-        let free = device.free_memory();
+        let reserved = if D::IS_DEDICATED { 0 } else { settings.reserved_bytes };
+        let free = device.free_memory().map(|free| free.saturating_sub(reserved));
         let left = free.map_or(u64::MAX, |free| free.saturating_sub(weights + working));
         let (contexts, mut affordable) = if D::IS_DEDICATED {
             (max_sequences, left / 10 * TENTHS_OF_GPU_MEMORY)
@@ -101,8 +102,8 @@ impl CacheCosts {
             longest.max(2 * capacity.step_tokens)
         };
         let per_token = self.full + self.windowed / PAGES_FOR_A_WINDOW_PAGE as u64;
-        let usual =
-            wanted.min((affordable / per_token.max(1)) as usize).max(context.unwrap_or(256));
+        let least = context.unwrap_or(settings.least_context.min(shape.context));
+        let usual = wanted.min((affordable / per_token.max(1)) as usize).max(least);
         let kv_tokens = kv_tokens.unwrap_or(usual).next_multiple_of(PAGE_TOKENS);
         let context = context.unwrap_or(shape.context.min(kv_tokens));
         capacity.pages = kv_tokens / PAGE_TOKENS;

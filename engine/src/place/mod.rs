@@ -55,6 +55,15 @@ impl ModelSpec {
         Ok(device)
     }
 
+    /// What [`ModelSpec::place`] would load with the memory that is free now.
+    pub fn preview(&self, device: AnyDevice, settings: &Settings) -> Result<Summary> {
+        let (_, summary) = match self.choose_device(device, settings)? {
+            AnyDevice::Cpu(cpu) => self.plan(&cpu, settings)?,
+            AnyDevice::Cuda(gpu) => self.plan(&gpu, settings)?,
+        };
+        Ok(summary)
+    }
+
     pub fn place(self, device: AnyDevice, settings: &Settings) -> Result<Placed> {
         match self.choose_device(device, settings)? {
             AnyDevice::Cpu(device) => self.place_on(device, settings),
@@ -111,6 +120,7 @@ impl ModelSpec {
             kv_tokens: capacity.pages * PAGE_TOKENS,
             cache_bytes: cache_costs.bytes(&capacity),
             bytes_per_step: sizes.bytes_per_step,
+            is_dedicated: D::IS_DEDICATED,
             cache_costs,
         };
         Ok((capacity, summary))

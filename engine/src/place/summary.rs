@@ -24,6 +24,8 @@ pub struct Summary {
     pub cache_bytes: u64,
     /// What decoding one token reads of the weights.
     pub bytes_per_step: usize,
+    /// Whether the device has memory of its own, of which the caches take theirs at the load.
+    pub(crate) is_dedicated: bool,
     pub(crate) cache_costs: CacheCosts,
 }
 

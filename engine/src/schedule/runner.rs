@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use tacho_kernels::{Batch, Error, Output, Run, WindowPages};
@@ -15,6 +16,7 @@ use crate::text::GRAMMAR_STACK_BYTES;
 pub(crate) struct Runner<Work> {
     arrivals: Sender<Work>,
     failure: Arc<OnceLock<EngineFailure>>,
+    thread: JoinHandle<()>,
 }
 
 /// Decides what each step computes. It touches no tensors, and is handed the time.
@@ -56,8 +58,8 @@ impl<Work: Send + 'static> Runner<Work> {
         meters: Arc<EngineMetrics>,
     ) -> std::io::Result<Runner<Work>> {
         let (sender, arrivals) = channel();
-        let runner = Runner { arrivals: sender, failure: Arc::default() };
-        let failure = runner.failure.clone();
+        let shared_failure = Arc::new(OnceLock::new());
+        let failure = shared_failure.clone();
         // The planner outlives a panic, so that the failure is known before any request ends by it.
         let run_to_the_end = move || {
             let run = AssertUnwindSafe(|| run(&mut planner, &mut *model, &failure, &arrivals));
@@ -67,11 +69,17 @@ impl<Work: Send + 'static> Runner<Work> {
                 meters.load(0, 0, 0.0);
             }
         };
-        std::thread::Builder::new()
+        let thread = std::thread::Builder::new()
             .name("engine".into())
             .stack_size(GRAMMAR_STACK_BYTES)
             .spawn(run_to_the_end)?;
-        Ok(runner)
+        Ok(Runner { arrivals: sender, failure: shared_failure, thread })
+    }
+
+    /// Blocks until the thread has ended, and so has freed the model.
+    pub fn stop(self) {
+        drop(self.arrivals);
+        let _ = self.thread.join();
     }
 
     pub fn failure(&self) -> Option<&EngineFailure> {

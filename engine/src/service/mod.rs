@@ -25,6 +25,7 @@ use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
 use serde_json::json;
+use tacho_kernels::PAGE_TOKENS;
 
 use self::error::{Refusal, Result};
 use self::places::{Places, Reservation};
@@ -138,6 +139,28 @@ impl Engine {
         self.worker.failure().map(EngineFailure::cause)
     }
 
+    /// Its entry in `/v1/models`.
+    pub fn entry(&self) -> serde_json::Value {
+        model_entry(&self.summary.name, self.summary.task, Some(self.summary.context))
+    }
+
+    /// The most of the machine's memory that its caches are still to take. Pages that hold nothing count in it,
+    /// though they may have been used before.
+    pub fn untouched_bytes(&self) -> u64 {
+        let Summary { cache_bytes, kv_tokens, is_dedicated, .. } = self.summary;
+        let cached = self.meters.cached_pages.get() as f64 * PAGE_TOKENS as f64 / kv_tokens as f64;
+        let empty = 1.0 - self.meters.usage.get() - cached;
+        if is_dedicated { 0 } else { (cache_bytes as f64 * empty) as u64 }
+    }
+
+    /// Blocks until its threads have ended and its memory is free. Dropping it does the same without the wait.
+    pub fn stop(self) {
+        match self.worker {
+            Worker::Sequences(runner) => runner.stop(),
+            Worker::Inputs(runner) => runner.stop(),
+        }
+    }
+
     fn require_health(&self) -> Result<()> {
         let Some(failure) = self.worker.failure() else { return Ok(()) };
         let code = match failure {
@@ -167,9 +190,9 @@ impl Engine {
         self: Arc<Self>,
         request: Request<B>,
     ) -> Result<Response> {
-        let Summary { name, context, task, .. } = &self.summary;
-        let (capabilities, routes) = abilities(*task);
-        let model = || json!({"id": name, "object": "model", "created": 0, "owned_by": OWNER, "max_model_len": context, "capabilities": capabilities});
+        let Summary { name, task, .. } = &self.summary;
+        let (_, routes) = abilities(*task);
+        let model = || self.entry();
         let json = |value: serde_json::Value| Ok(whole("application/json", value.to_string()));
         let method = request.method().clone();
         let takes = |methods: &[Method]| {
@@ -299,6 +322,11 @@ impl Worker {
             Worker::Inputs(runner) => runner.failure(),
         }
     }
+}
+
+pub(crate) fn model_entry(name: &str, task: Task, context: Option<usize>) -> serde_json::Value {
+    let (capabilities, _) = abilities(task);
+    json!({"id": name, "object": "model", "created": 0, "owned_by": OWNER, "max_model_len": context, "capabilities": capabilities})
 }
 
 /// What `/v1/models` says that a model can do, and the routes that it serves.
