@@ -4,7 +4,7 @@
 
 use crate::support::*;
 
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 fn asking(model: &str, text: &str, more: Value) -> Value {
     with(
@@ -175,7 +175,8 @@ fn by_itself_it_has_health_models_and_the_documented_metrics() {
         &engine.client.get("/v1/models").json(),
         json!({"data": [{"id": "model", "max_model_len": 1_024}]}),
     );
-    engine.client.post("/v1/embeddings", "{}").assert_error(404, "not_found");
+    engine.client.post("/v1/embeddings", "{}").assert_error(400, "unsupported_parameter");
+    engine.client.post("/v1/moderations", "{}").assert_error(404, "not_found");
     for path in [CHAT, "/v1/chat/completions/input_tokens"] {
         engine.client.get(path).assert_error(405, "method_not_allowed");
     }

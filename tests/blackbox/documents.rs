@@ -65,7 +65,8 @@ fn the_documented_metrics_are_the_real_ones() {
         receiver.url()
     );
     let with_slo = "[[models]]\nname = 'other'\nupstreams = ['engine']\nslo = { ttft_ms = 1 }";
-    let (upstream, tacho) = rig("compatible", &format!("{webhook}\n{with_slo}"));
+    let unloaded = builtin_upstream("own", &tiny("qwen2"), "unload_after = '1m'");
+    let (upstream, tacho) = rig("compatible", &format!("{webhook}\n{with_slo}\n{unloaded}"));
     crate::explanations::stall_a_stream(&upstream, &tacho.client, &tacho.client);
     tacho.chat(crate::explanations::turn("", 2, 0));
     let budget = json!({"tokens": 1, "per": "total", "enforce": false});

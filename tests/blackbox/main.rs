@@ -10,6 +10,10 @@ mod backup;
 mod bad_requests;
 mod blame;
 mod builtin;
+mod builtin_loading;
+#[cfg(target_os = "linux")]
+mod builtin_memory;
+mod builtin_retrieval;
 mod cancellation;
 mod capacity;
 mod catalog;

@@ -41,11 +41,14 @@ pub(super) async fn exposition(
     let is_available = gateway.store.ledger.is_available();
     let registry = &gateway.setup().registry;
     let upstreams = registry.upstreams.iter().map(|upstream| upstream.view()).collect::<Vec<_>>();
+    let builtins = registry.upstreams.iter().filter(|upstream| upstream.is_in_process());
+    let loaded = builtins.map(|upstream| (upstream.name().clone(), upstream.has_model_loaded()));
+    gateway.telemetry.metrics.set_loaded_models(loaded);
     let own = gateway.telemetry.metrics.render(in_flight, is_available, &budgets, &upstreams);
     let replica =
         replica_figures(&gateway).await.map(|figures| figures.render()).unwrap_or_default();
     let text =
-        [own.trim_end_matches("# EOF\n"), &replica, &registry.engine_metrics.render()].concat();
+        [own.trim_end_matches("# EOF\n"), &replica, &registry.loader.metrics.render()].concat();
     let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
     if accepted.any(|value| value.contains("application/openmetrics-text")) {
         Exposition { media_type: tacho_engine::Metrics::CONTENT_TYPE, text }

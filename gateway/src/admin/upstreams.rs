@@ -17,7 +17,7 @@ use super::extract::{Operator, Path, Query};
 use super::paging::{ByName, List, hex};
 use super::reply::{JsonResult, run_to_completion};
 use crate::app::{Gateway, Load, Reload, shutting_down};
-use crate::upstream::{self, EngineTelemetry, LastError, ModelRegistry};
+use crate::upstream::{self, EngineTelemetry, LastError, ModelRegistry, ModelState};
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Upstream {
@@ -29,6 +29,8 @@ pub(super) struct Upstream {
     kind: Option<&'static str>,
     /// Null for an engine in this process.
     url: Option<String>,
+    /// Whether the model of an engine in this process is in memory. Null for any other.
+    model_state: Option<ModelState>,
     external: bool,
     /// The latest failure that it was to blame for, since the configuration was read. A replica has its own.
     last_error: Option<LastError>,
@@ -158,6 +160,7 @@ fn describe(
         since: upstream.state_since(),
         kind: upstream.known_dialect().map(|dialect| dialect.name),
         url: config.engine.is_none().then(|| config.endpoint.to_string()),
+        model_state: upstream.model_state(),
         external: upstream.is_external(),
         last_error: upstream.last_error(),
         telemetry,

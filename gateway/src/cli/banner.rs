@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use tacho_core::api::capability::Capability;
 use tacho_core::wire::json::quoted;
 use tacho_store::AdminTokens;
 
 use super::location;
-use crate::upstream::{ModelRegistry, Upstream};
+use crate::upstream::{Model, ModelRegistry, Upstream};
 
 const MODELS_SHOWN: usize = 8;
 
@@ -64,11 +66,8 @@ impl fmt::Display for Banner<'_> {
                 "\nThere is no engine behind it. Start it with --model, --upstream or --config."
             );
         }
-        let model = quoted(models.first().map_or("MODEL", |model| &model.config.name));
-        let body = format!(
-            r#"{{"model":{model},"messages":[{{"role":"user","content":"Hello"}}],"max_tokens":64}}"#
-        );
-        writeln!(out, "\nTo try it:\n\n  curl -i {base_url}/chat/completions \\")?;
+        let (path, body) = first_request(&models);
+        writeln!(out, "\nTo try it:\n\n  curl -i {base_url}{path} \\")?;
         writeln!(
             out,
             "    -H \"Authorization: Bearer {}\" \\",
@@ -78,9 +77,27 @@ impl fmt::Display for Banner<'_> {
     }
 }
 
+/// The path and the body of a request that one of the models serves: a chat, if any of them can.
+fn first_request(models: &[Arc<Model>]) -> (&'static str, String) {
+    let chat = r#""messages":[{"role":"user","content":"Hello"}],"max_tokens":64"#;
+    let examples = [
+        (Capability::Chat, "/chat/completions", chat),
+        (Capability::Embeddings, "/embeddings", r#""input":"Hello""#),
+        (Capability::Rerank, "/rerank", r#""query":"Hello","documents":["Goodbye","Hi"]"#),
+    ];
+    let served = examples.into_iter().find_map(|(capability, path, fields)| {
+        let can =
+            |model: &&Arc<Model>| model.capabilities().is_none_or(|all| all.contains(&capability));
+        Some((&*models.iter().find(can)?.config.name, path, fields))
+    });
+    let any_name = models.first().map_or("MODEL", |model| &model.config.name);
+    let (name, path, fields) = served.unwrap_or((any_name, "/chat/completions", chat));
+    (path, format!(r#"{{"model":{},{fields}}}"#, quoted(name)))
+}
+
 fn describe(upstream: &Upstream) -> String {
-    if let Some(loaded) = upstream.loaded() {
-        return format!("built in: {loaded}");
+    if let Some(model) = upstream.describe_model() {
+        return format!("built in: {model}");
     }
     let endpoint = &upstream.config.endpoint;
     let kind = upstream.known_dialect().map_or("kind not known yet", |dialect| dialect.name);

@@ -1,12 +1,16 @@
 //! Where a command's configuration comes from: a file, flags, or both.
 
+use std::collections::HashMap;
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail, ensure};
 
 use super::engine::flags::{ModelFlags, ServingFlags};
-use crate::config::{BaseUrl, CatalogSource, Config, ConfigError, EngineEntry, Secret};
+use crate::config::{
+    BaseUrl, CatalogSource, Config, ConfigError, EngineEntry, Secret, duration_or_zero,
+};
 
 #[derive(clap::Args)]
 pub(super) struct Source {
@@ -26,11 +30,14 @@ pub(super) struct Source {
     engine_threads: Option<NonZeroU16>,
     #[command(flatten)]
     serving: ServingFlags,
+    /// Load a model on first use, and unload it once it has been idle for this long [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = duration_or_zero)]
+    unload_after: Option<Duration>,
 }
 
 impl Source {
     pub fn names_nothing(&self) -> bool {
-        self.config.is_none() && self.upstream.is_empty() && self.model.model.is_none()
+        self.config.is_none() && self.upstream.is_empty() && self.model.model.is_empty()
     }
 
     /// Only the file, without the secrets that it names.
@@ -48,15 +55,38 @@ impl Source {
             let endpoint: BaseUrl = url.parse().map_err(|why| anyhow!("--upstream: {why}"))?;
             config.add_upstream(endpoint, key.clone());
         }
-        let engine = self.model.clone().entry(self.engine_threads, self.serving.clone());
-        if engine.model.is_some() || self.names_nothing() {
+        for engine in self.engines()? {
             config.add_engine(engine);
-        } else if engine != EngineEntry::default() {
-            anyhow::bail!(
-                "the built-in engine's flags need --model; in a file, they go in the upstream's `engine` table"
-            );
         }
         Ok(config)
+    }
+
+    /// One for each `--model`, or the default model if nothing at all is named.
+    fn engines(&self) -> anyhow::Result<Vec<EngineEntry>> {
+        let shared = EngineEntry {
+            unload_after: self.unload_after,
+            ..self.model.shared_entry(self.engine_threads, self.serving.clone())
+        };
+        let models = &self.model.model;
+        if self.names_nothing() {
+            return Ok(vec![shared]);
+        }
+        ensure!(
+            !models.is_empty() || shared == EngineEntry::default(),
+            "the built-in engine's flags need --model; in a file, they go in the upstream's `engine` table"
+        );
+        // Models of one name are pooled, so two different files would answer in turn.
+        let mut by_name = HashMap::new();
+        for model in models {
+            let Ok(name) = tacho_engine::served_name(model) else { continue };
+            if let Some(other) = by_name.insert(name.clone(), model) {
+                bail!(
+                    "{other} and {model} would both be served as {name}; name them in a file's [[models]]"
+                );
+            }
+        }
+        let entry = |model: &String| EngineEntry { model: Some(model.clone()), ..shared.clone() };
+        Ok(models.iter().map(entry).collect())
     }
 }
 

@@ -27,6 +27,9 @@ pub struct EngineEntry {
     pub cache_expiry: Option<Duration>,
     pub draft_tokens: Option<u8>,
     pub max_unread: Option<NonZeroU32>,
+    /// The gateway unloads the model, so this is not among the engine's own settings.
+    #[serde(deserialize_with = "units::some_duration_or_zero")]
+    pub unload_after: Option<Duration>,
 }
 
 impl From<EngineEntry> for Settings {

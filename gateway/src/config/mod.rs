@@ -241,7 +241,11 @@ impl Config {
             (Some(&BUILTIN), Some(false)),
             &self.timeouts,
         );
-        self.upstreams.push(UpstreamConfig { engine: Some(entry.into()), ..upstream });
+        self.upstreams.push(UpstreamConfig {
+            unload_after: entry.unload_after,
+            engine: Some(entry.into()),
+            ..upstream
+        });
     }
 
     /// The first key that differs and that a running process cannot change.

@@ -26,6 +26,8 @@ pub struct UpstreamConfig {
     pub endpoint: BaseUrl,
     /// The settings of an engine that runs in this process, in place of one at `endpoint`.
     pub engine: Option<tacho_engine::Settings>,
+    /// How long that engine may be idle before its model is unloaded.
+    pub unload_after: Option<Duration>,
     /// Whether tenants may reuse one another's cached prompts, in an engine that can keep them apart.
     pub share_cache: bool,
     /// `None` for `kind = "auto"`. What is found out then is `Upstream::known_dialect`.
@@ -121,6 +123,7 @@ impl UpstreamConfig {
             auth: None,
             sends_claude_messages: dialect.is_some_and(|dialect| dialect.claude.is_some()),
             engine: None,
+            unload_after: None,
             share_cache: false,
             dialect,
             api_key: None,
@@ -266,6 +269,7 @@ pub(super) fn resolve(
             auth: entry.auth.map(Spanned::into_inner),
             region: entry.region.map(|region| region.trim().to_owned()).or(defaults.region),
             engine,
+            unload_after: entry.engine.and_then(|engine| engine.unload_after),
             share_cache: entry.share_cache,
             api_key: entry.api_key_env.map(read_key).transpose()?,
             api_key_file: entry.api_key_file,

@@ -15,7 +15,7 @@ use tacho_core::api::workarounds::AppliedEdits;
 use tacho_core::meter::{Clock, Meter};
 use tacho_core::pricing::PaidOptions;
 
-use crate::upstream::{Quirks, Slot, Target, Upstream};
+use crate::upstream::{Lease, Quirks, Slot, Target, Upstream};
 
 /// An attempt exists once its request is written and has a connection, so the upstream may have seen it.
 pub(super) struct Attempt {
@@ -42,6 +42,8 @@ pub(super) struct Attempt {
 pub(super) struct Placement {
     pub target: Target,
     pub slot: Slot,
+    /// Keeps the model in memory, if its engine runs in this process.
+    pub lease: Option<Lease>,
     /// The target's known quirks, from earlier requests and from this request's earlier attempts.
     pub quirks: Quirks,
     /// Whether the prompt fits the target's context. `None` unless the engine truncates prompts silently and was checked.
@@ -55,6 +57,14 @@ pub(super) enum Conversion {
     /// The client and the upstream speak the same protocol. Only the fields that the gateway asked for are taken out.
     Passthrough(InjectedFields),
     Translated(Box<Translation>),
+}
+
+impl Placement {
+    /// Lets the next request in. The model may then be unloaded too, as this request's fallback may need.
+    pub fn release(&mut self) {
+        self.slot.release();
+        self.lease = None;
+    }
 }
 
 impl Attempt {

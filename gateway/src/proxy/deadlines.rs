@@ -47,7 +47,7 @@ pub(super) struct Deadlines {
 
 #[derive(Clone, Copy)]
 enum Phase {
-    /// Between attempts. The wait for a slot has a time-out of its own.
+    /// Between attempts. The waits for a slot and for a model's load have time-outs of their own.
     Queued,
     BeforeOutput {
         since: Instant,
@@ -91,7 +91,7 @@ impl Deadlines {
         self.phase = Phase::BeforeOutput { since: now };
     }
 
-    /// Stops the time-outs of an attempt that has failed.
+    /// Stops the time-outs of an attempt that has failed, or that must first wait for its model.
     pub fn end_attempt(&mut self) {
         self.phase = Phase::Queued;
         self.ignores_disconnect = false;

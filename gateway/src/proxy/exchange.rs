@@ -31,7 +31,7 @@ use super::inference::PendingTurn;
 use super::inspect::{FallbackRequests, Inspected};
 use crate::app::{Gateway, Setup};
 use crate::limits::Permit;
-use crate::upstream::{Model, TimelineEntry};
+use crate::upstream::{Model, TimelineEntry, Upstream};
 use crate::{clock, response};
 
 pub(super) struct Exchange {
@@ -221,6 +221,7 @@ impl Exchange {
             status: None,
             start_ms: Some(start_ms),
             queue_ms: Some(rounded((milliseconds(self.queued) - queued_before).max(0.0))),
+            load_ms: None,
             ms: 0.0,
             error: None,
             long_gaps: Vec::new(),
@@ -234,6 +235,23 @@ impl Exchange {
         });
         self.guard.begin_attempt(target, now);
         self.deadlines.begin_attempt(upstream.clone(), now);
+    }
+
+    /// Moves the start of the attempt that is under way to now, and records the time since as the model's load.
+    pub fn restart_attempt_after_load(&mut self, upstream: Arc<Upstream>) {
+        let now = clock::now();
+        let start_ms = milliseconds(now.saturating_duration_since(self.started));
+        if let (Some(began), Some(record)) =
+            (self.attempt_began.replace(now), self.attempt_records.last_mut())
+        {
+            record.load_ms = Some(milliseconds(now.saturating_duration_since(began)));
+            record.start_ms = Some(start_ms);
+        }
+        self.gateway.store.ledger.note_progress(self.id, |progress| {
+            progress.sent_ms = Some(start_ms);
+            progress.waits_for_load = false;
+        });
+        self.deadlines.begin_attempt(upstream, now);
     }
 
     /// Completes the record of the attempt that is under way, if one is.

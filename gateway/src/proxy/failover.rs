@@ -111,12 +111,12 @@ impl Exchange {
         self.report_failure(&placement.target, status, error);
         // Another upstream of a pattern may have the name that the client chose.
         if error.error.code == Code::ModelNotFound && self.may_try_again() {
-            placement.slot.release();
+            placement.release();
             self.plan.close_target(placement.target.index);
             return Some(self.abandon_attempt(status, Code::ModelNotFound));
         }
         let trigger = error.trigger().filter(|_| self.may_try_again())?;
-        placement.slot.release();
+        placement.release();
         let failure =
             retry::Failure { code: error.error.code, trigger, retry_after: self.retry_after() };
         self.apply_retry_decision(&placement.target, failure);
@@ -229,6 +229,8 @@ impl Exchange {
             .any(|record| record.status.is_some() && record.upstream == *target.upstream().name());
         match error.trigger() {
             _ if may_lack_the_route => None,
+            // Its health check would pass at once, and a failed load has a backoff of its own.
+            _ if code == Code::ModelNotLoaded => None,
             Some(Trigger::Unavailable) => {
                 Some(HealthEvent::Unreachable(error.error.message.clone()))
             }

@@ -75,10 +75,14 @@ impl OllamaRoute {
                 models.retain(|model| !capabilities(model).is_empty());
                 json!({"models": models.iter().map(|model| tag(gateway, model)).collect::<Vec<_>>()})
             }
-            // Which models are in memory is each engine's own affair, and may differ between them.
+            // Which models other engines have in memory is their own affair, and may differ between them.
             OllamaRoute::Running => {
-                authenticate(gateway, Method::GET, client).await?;
-                json!({"models": []})
+                let caller = authenticate(gateway, Method::GET, client).await?;
+                let mut models = listed_models(gateway, &caller).await;
+                models.retain(|model| {
+                    model.upstreams.iter().any(|upstream| upstream.has_model_loaded())
+                });
+                json!({"models": models.iter().map(|model| tag(gateway, model)).collect::<Vec<_>>()})
             }
             OllamaRoute::Show => {
                 let caller = authenticate(gateway, Method::POST, client).await?;

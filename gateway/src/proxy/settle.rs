@@ -63,7 +63,7 @@ impl Exchange {
         self.replayable = None;
         match ending {
             Ending::Finished { mut attempt, unsent, mut body } => {
-                attempt.placement.slot.release();
+                attempt.placement.release();
                 self.end_attempt(ended, attempt.status, None);
                 self.settle_finished(&mut attempt, unsent, ended).await;
                 let _ = tokio::time::timeout(BODY_END_TIMEOUT, body.collect(1024)).await;
@@ -74,7 +74,7 @@ impl Exchange {
             }
             Ending::Failed { mut attempt, error } => {
                 if let Some(attempt) = &mut attempt {
-                    attempt.placement.slot.release();
+                    attempt.placement.release();
                 }
                 let attempt = attempt.as_deref();
                 self.end_attempt(

@@ -247,6 +247,10 @@ impl Metrics {
         }
     }
 
+    pub fn set_loaded_models(&self, upstreams: impl Iterator<Item = (Arc<str>, bool)>) {
+        self.upstreams.set_loaded_models(upstreams);
+    }
+
     pub fn render(
         &self,
         in_flight: usize,

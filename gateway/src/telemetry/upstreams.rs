@@ -1,5 +1,7 @@
 //! The metrics of routing.
 
+use std::sync::Arc;
+
 use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -17,6 +19,7 @@ pub(super) struct UpstreamMetrics {
     states: Family<StateLabels, Gauge>,
     in_flight: ByUpstream<Gauge>,
     queued: ByUpstream<Gauge>,
+    model_loaded: ByUpstream<Gauge>,
     waited: ByUpstream<Counter<f64, std::sync::atomic::AtomicU64>>,
     attempts: Family<AttemptLabels, Counter>,
 }
@@ -39,6 +42,12 @@ impl UpstreamMetrics {
             states: add(all, "upstream_state", "1 for the state that it is in", Family::default()),
             in_flight: add(all, "upstream_in_flight", "Requests that it has", Family::default()),
             queued: add(all, "upstream_queued", "Requests that wait for it", Family::default()),
+            model_loaded: add(
+                all,
+                "upstream_model_loaded",
+                "1 if its built-in model is in memory",
+                Family::default(),
+            ),
             waited: add(all, "queue_seconds", "Time that requests waited", Family::default()),
             attempts: add(all, "attempts", "Attempts, by why they went there", Family::default()),
         }
@@ -58,6 +67,14 @@ impl UpstreamMetrics {
             let labels = [("upstream", upstream)];
             self.in_flight.get_or_create(&labels).set(view.in_flight.into());
             self.queued.get_or_create(&labels).set(view.queued as i64);
+        }
+    }
+
+    /// Takes each built-in upstream's name, and whether its model is in memory.
+    pub fn set_loaded_models(&self, upstreams: impl Iterator<Item = (Arc<str>, bool)>) {
+        self.model_loaded.clear();
+        for (name, is_loaded) in upstreams {
+            self.model_loaded.get_or_create(&[("upstream", Name(name))]).set(is_loaded.into());
         }
     }
 

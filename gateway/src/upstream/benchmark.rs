@@ -38,6 +38,7 @@ impl Upstream {
         body["stream"] = true.into();
         let mut call = OwnCall::new(self, dialect, route, &body)?;
 
+        let _lease = self.load_model().await?;
         let connection = self.connect().await?;
         let token_tally = self.token_tally();
         let started = clock::now();

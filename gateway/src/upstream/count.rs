@@ -29,6 +29,7 @@ impl Upstream {
     }
 
     pub async fn count_chat(&self, counter: Counter, body: Vec<Bytes>) -> Option<u32> {
+        let _lease = self.load_model().await.ok()?;
         let endpoint = &self.config.endpoint;
         let ask = |target, body| self.ask_to_count(self.post_to(target, body));
         match counter {

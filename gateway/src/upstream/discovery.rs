@@ -144,7 +144,9 @@ impl Upstream {
 
     fn listed<T>(&self, model: &str, figure: impl Fn(&ListedModel) -> Option<T>) -> Option<T> {
         let models = self.discovery.models.load();
-        figure(models.as_ref()?.iter().find(|listed| is_name_of(model, &listed.id))?)
+        let takes_any_name = self.known_dialect().is_some_and(|dialect| dialect.ignores_model_name);
+        let is_it = |listed: &&ListedModel| takes_any_name || is_name_of(model, &listed.id);
+        figure(models.as_ref()?.iter().find(is_it)?)
     }
 
     /// Brings the next discovery forward, for something that the engine can tell only now.

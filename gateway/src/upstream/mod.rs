@@ -39,9 +39,11 @@ use tacho_core::api::endpoint::Route;
 use tacho_core::api::error::{ApiError, Code};
 use tacho_core::meter::time::Timestamp;
 use tacho_core::routing::{BackendId, BackendSettings, BackendView, HealthEvent};
-use tacho_engine::{CACHE_SCOPE, Engine, Metrics, Summary, TENANT};
+use tacho_engine::{CACHE_SCOPE, TENANT};
 
 pub use self::benchmark::{Measured, Workload};
+use self::builtin::Builtin;
+pub use self::builtin::{Lease, Loader, ModelState};
 pub use self::call::Call;
 use self::checks::Checker;
 use self::cloud_auth::CloudAuth;
@@ -73,7 +75,7 @@ pub struct Upstream {
     cloud_auth: Option<Arc<CloudAuth>>,
     client: Client,
     /// Set if the engine runs in this process.
-    engine: Option<Arc<Engine>>,
+    builtin: Option<Builtin>,
     pub backend: BackendId,
     dispatcher: Arc<Dispatcher>,
     routing: Routing,
@@ -109,13 +111,15 @@ struct BuildContext<'a> {
     connector_for: &'a ConnectorFor<'a>,
     routing: Routing,
     dispatcher: &'a Arc<Dispatcher>,
-    metrics: &'a Arc<Metrics>,
+    loader: &'a Arc<Loader>,
+    /// Whether more than one of them runs in this process.
+    has_several_builtins: bool,
     /// The upstreams of the configuration before.
     former: &'a [Arc<Upstream>],
 }
 
 impl Upstream {
-    /// For an engine in this process, it blocks until the model is loaded, unless it already is.
+    /// For an engine in this process, it blocks until the model is loaded or checked, unless it already is.
     fn new(config: UpstreamConfig, context: &BuildContext<'_>) -> Result<Upstream, SetupError> {
         let former = context.former.iter().find(|earlier| {
             let was = &earlier.config;
@@ -130,22 +134,18 @@ impl Upstream {
                 .and_then(|former| former.cloud_auth.clone())
                 .unwrap_or_else(|| CloudAuth::new(cloud))
         });
-        let engine = match (&config.engine, former.and_then(|former| former.engine.clone())) {
-            (_, Some(running)) => Some(running),
-            (Some(settings), None) => Some(
-                Engine::start(settings, context.metrics)
-                    .map_err(|error| setup_error(error.to_string()))?,
-            ),
-            (None, None) => None,
-        };
-        let connector = match engine.clone() {
-            Some(engine) => Connector::in_memory(config.endpoint.origin(), move || {
-                Ok(builtin::connect(engine.clone()))
-            }),
+        let builtin = config.engine.as_ref().map(|settings| {
+            let stays_loaded = !context.has_several_builtins && config.unload_after.is_none();
+            let former = former.and_then(|former| former.builtin.as_ref());
+            Builtin::new(settings, stays_loaded, former, context.loader)
+        });
+        let builtin = builtin.transpose().map_err(|error| setup_error(error.to_string()))?;
+        let connector = match &builtin {
+            Some(builtin) => builtin.connector(&config.endpoint),
             None => (context.connector_for)(&config).map_err(setup_error)?,
         };
-        let is_new_server =
-            engine.is_some() || context.former.iter().any(|earlier| *earlier.name() == config.name);
+        let is_new_server = builtin.is_some()
+            || context.former.iter().any(|earlier| *earlier.name() == config.name);
         let restarts = match former {
             Some(former) => former.restarts.clone(),
             None if is_new_server => Restarts::just_started().into(),
@@ -156,7 +156,7 @@ impl Upstream {
             cloud_auth,
             last_loaded: LastLoaded::default(),
             client: Client::new(connector, config.timeouts.pool_idle),
-            engine,
+            builtin,
             backend: context.dispatcher.backend(&config.name),
             dispatcher: context.dispatcher.clone(),
             routing: context.routing,
@@ -183,27 +183,6 @@ impl Upstream {
 
     pub fn name(&self) -> &Arc<str> {
         &self.config.name
-    }
-
-    /// Whether its engine runs in this process, so that each replica of a cluster has one of its own.
-    pub fn is_in_process(&self) -> bool {
-        self.engine.is_some()
-    }
-
-    /// What its engine has loaded, if that runs in this process.
-    pub fn loaded(&self) -> Option<&Summary> {
-        self.engine.as_ref().map(|engine| &engine.summary)
-    }
-
-    /// An engine in this process whose GPU or scheduler has failed is of no use again, so only a restart helps.
-    pub fn require_working_engine(&self) -> Result<(), ApiError> {
-        match &self.engine {
-            Some(engine) if engine.failure().is_some() => Err(self.error(
-                Code::DeviceFailed,
-                format_args!("has failed, as the log explains, and the gateway must be restarted"),
-            )),
-            _ => Ok(()),
-        }
     }
 
     /// Names the tenant to Tacho's own engine, which shares its steps between tenants and keeps their cached prompts

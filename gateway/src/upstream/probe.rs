@@ -37,6 +37,7 @@ pub async fn probe(
     dialect: &'static Dialect,
     model: &str,
 ) -> Result<Findings, ApiError> {
+    let _lease = upstream.load_model().await?;
     let chat = |cap| upstream.chat_of(dialect, model, "Say a word.", cap);
     let (route, body) = chat(1);
     let mut result = call(upstream, dialect, route, body).await;

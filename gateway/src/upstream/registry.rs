@@ -14,7 +14,8 @@ use tacho_core::routing::{HealthEvent, State};
 
 use super::pattern::{self, Instances};
 use super::{
-    BuildContext, ConnectorFor, Dispatcher, LoadedCatalog, Model, SetupError, Target, Upstream,
+    BuildContext, ConnectorFor, Dispatcher, LoadedCatalog, Loader, Model, SetupError, Target,
+    Upstream,
 };
 use crate::config::{Config, ModelConfig, TargetConfig};
 use crate::net::Connector;
@@ -37,8 +38,7 @@ const MODELS_NAMED_IN_AN_ERROR: usize = 10;
 
 pub struct ModelRegistry {
     pub upstreams: Vec<Arc<Upstream>>,
-    /// The metrics of the engines in this process.
-    pub engine_metrics: Arc<tacho_engine::Metrics>,
+    pub loader: Arc<Loader>,
     pub dispatcher: Arc<Dispatcher>,
     configured: ArcSwap<Vec<Arc<Model>>>,
     catalog: ArcSwapOption<LoadedCatalog>,
@@ -74,14 +74,15 @@ impl ModelRegistry {
         former: Option<&ModelRegistry>,
         connector_for: &ConnectorFor<'_>,
     ) -> Result<ModelRegistry, SetupError> {
-        let shared =
-            former.map(|registry| (registry.dispatcher.clone(), registry.engine_metrics.clone()));
-        let (dispatcher, engine_metrics) = shared.unwrap_or_default();
+        let shared = former.map(|registry| (registry.dispatcher.clone(), registry.loader.clone()));
+        let (dispatcher, loader) = shared.unwrap_or_default();
+        let builtins = config.upstreams.iter().filter(|upstream| upstream.engine.is_some());
         let context = BuildContext {
             connector_for,
             routing: config.routing,
             dispatcher: &dispatcher,
-            metrics: &engine_metrics,
+            loader: &loader,
+            has_several_builtins: builtins.count() > 1,
             former: former.map_or(&[], |registry| &registry.upstreams),
         };
         let upstream = |config: &_| Upstream::new(Clone::clone(config), &context).map(Arc::new);
@@ -100,7 +101,7 @@ impl ModelRegistry {
             listed_names: Mutex::default(),
             upstreams,
             dispatcher,
-            engine_metrics,
+            loader,
         };
         registry.rebuild(&mut registry.listed_names.lock());
         Ok(registry)
@@ -243,6 +244,7 @@ impl ModelRegistry {
         let lookups = self.upstreams.iter().map(|upstream| upstream.keep_looking_up());
         let key_files = self.upstreams.iter().map(|upstream| upstream.follow_key_file());
         let credentials = self.upstreams.iter().map(|upstream| upstream.keep_authorized());
+        let unloads = self.upstreams.iter().map(|upstream| upstream.keep_unloading());
         tokio::join!(
             pools,
             join_all(credentials),
@@ -250,7 +252,8 @@ impl ModelRegistry {
             join_all(lists),
             join_all(checks),
             join_all(scrapes),
-            join_all(lookups)
+            join_all(lookups),
+            join_all(unloads)
         );
     }
 

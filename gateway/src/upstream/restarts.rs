@@ -102,8 +102,10 @@ impl Upstream {
     pub fn has_restarted_since(&self, model: &str, since: Timestamp) -> bool {
         let state = self.restarts.state.lock();
         let suspected_at = state.suspected_at.filter(|_| state.identity.is_none());
-        let loaded_at =
-            state.loads.iter().rfind(|(loaded, _)| **loaded == *model).map(|(_, at)| *at);
+        let loaded_at = match &self.builtin {
+            Some(builtin) => builtin.loaded_at(),
+            None => state.loads.iter().rfind(|(loaded, _)| **loaded == *model).map(|(_, at)| *at),
+        };
         [state.restarted_at.filter(|_| !state.is_several_engines), suspected_at, loaded_at]
             .into_iter()
             .flatten()

@@ -18,6 +18,7 @@ use tacho_core::observe::counters::{
 use tacho_store::wall_clock;
 
 use super::Upstream;
+use super::builtin::Builtin;
 use super::fetch::{Fetched, query_value};
 use crate::clock;
 use crate::config::BaseUrl;
@@ -32,6 +33,8 @@ const LONGEST_IDLE_PAUSE: Duration = Duration::from_secs(4 * 3_600);
 
 /// The router keeps four loaded by default.
 const MAX_ROUTED_MODELS: usize = 16;
+
+const NO_MODEL: &str = "It has no model loaded.";
 
 #[derive(Default)]
 pub(super) struct Scraper {
@@ -54,7 +57,7 @@ struct State {
     process: ProcessFacts,
     output_history: OutputHistory,
     error: Option<String>,
-    /// The models behind a router whose figures were last asked for.
+    /// Whose figures were last asked for: the models behind a router, or one load of a built-in model.
     routed: Vec<String>,
     /// A reading that waits for the requests that ran when it was taken.
     pending: Option<(u64, Timestamp, Weak<TokenTally>)>,
@@ -239,16 +242,26 @@ impl Upstream {
             fail("It is asleep, and reading its metrics would wake it.".into());
             return true;
         }
+        // The exposition of an engine in this process has the figures of all of them, under a number for each load.
+        let own = match self.builtin.as_ref().map(Builtin::engine) {
+            Some(None) => {
+                fail(NO_MODEL.into());
+                return true;
+            }
+            engine => engine.flatten().map(|engine| engine.number.to_string()),
+        };
+        if own.is_some() {
+            self.scraper.note_routed(own.as_slice());
+        }
         let metered_before = self.scraper.metered();
         let Some(fetched) = self.fetch_metrics().await else {
             fail("It gave no answer at /metrics.".into());
             return true;
         };
         if fetched.body.is_empty() && fetched.status == StatusCode::NO_CONTENT {
-            fail("It has no model loaded.".into());
+            fail(NO_MODEL.into());
             return true;
         }
-        let own = self.engine.as_ref().map(|engine| engine.number.to_string());
         let text = String::from_utf8_lossy(&fetched.body);
         let Some(figures) =
             Figures::read(&text, own.as_deref()).filter(|_| fetched.status.is_success())

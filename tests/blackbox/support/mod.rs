@@ -52,6 +52,14 @@ pub fn tiny(name: &str) -> String {
     repository(&format!("tests/checkpoints/{name}")).to_str().unwrap().into()
 }
 
+/// The table of an upstream that runs `model` in the gateway's process. `engine` has more of its settings.
+pub fn builtin_upstream(name: &str, model: &str, engine: &str) -> String {
+    let comma = if engine.is_empty() { "" } else { "," };
+    format!(
+        "[[upstreams]]\nname = {name:?}\nkind = 'builtin'\nmodel = {model:?}\nengine = {{ threads = 1{comma} {engine} }}\n"
+    )
+}
+
 pub fn request(stream: bool) -> Value {
     json!({"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "stream": stream})
 }

@@ -57,6 +57,7 @@ pub enum Code {
     UpstreamReplyTooLarge,
     InvalidTokenCount,
     NoUpstreamAvailable,
+    ModelNotLoaded,
     QueueFull,
     InvalidConfiguration,
     Overloaded,
@@ -123,10 +124,9 @@ impl Code {
             | UpstreamReplyTooLarge
             | InvalidTokenCount
             | OutputOverCap => StatusCode::BAD_GATEWAY,
-            NoUpstreamAvailable | Overloaded | LedgerUnavailable | StoreUnavailable
-            | QuotaUnavailable | IssuerUnavailable | ShuttingDown | DeviceFailed | ClockSkew => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            NoUpstreamAvailable | ModelNotLoaded | Overloaded | LedgerUnavailable
+            | StoreUnavailable | QuotaUnavailable | IssuerUnavailable | ShuttingDown
+            | DeviceFailed | ClockSkew => StatusCode::SERVICE_UNAVAILABLE,
             ConnectTimeout | FirstTokenTimeout | IdleTimeout | TotalTimeout => {
                 StatusCode::GATEWAY_TIMEOUT
             }

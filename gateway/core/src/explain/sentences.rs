@@ -45,7 +45,7 @@ pub fn of_receipt(receipt: &Receipt, currency: &str) -> Vec<Sentence> {
     let mut all = vec![Sentence::measured(Topic::Outcome, outcome(receipt))];
     all.push(Sentence::measured(
         Topic::Waits,
-        waits(receipt.latency.budget_wait_ms, receipt.latency.queue_ms),
+        waits(receipt.latency.budget_wait_ms, receipt.latency.queue_ms, receipt.load_ms()),
     ));
     let attempts =
         receipt.attempts.iter().enumerate().map(|(position, record)| attempt(position, record));
@@ -68,12 +68,15 @@ pub fn of_receipt(receipt: &Receipt, currency: &str) -> Vec<Sentence> {
     all
 }
 
-pub fn waits(budget_wait_ms: Option<f64>, queue_ms: Option<f64>) -> String {
+pub fn waits(budget_wait_ms: Option<f64>, queue_ms: Option<f64>, load_ms: Option<f64>) -> String {
     let wait = |ms: Option<f64>, what: &str| {
         Some(format!("{} for {what}", duration(ms.filter(|ms| *ms >= MIN_WAIT_MS)?)))
     };
-    let waits =
-        [wait(budget_wait_ms, "room under its limits"), wait(queue_ms, "a slot at an upstream")];
+    let waits = [
+        wait(budget_wait_ms, "room under its limits"),
+        wait(queue_ms, "a slot at an upstream"),
+        wait(load_ms, "the model to load"),
+    ];
     match waits.into_iter().flatten().collect::<Vec<_>>() {
         none if none.is_empty() => "It did not wait in the gateway.".into(),
         some => format!("It waited {}.", some.join(", and ")),

@@ -110,6 +110,9 @@ pub struct AttemptRecord {
     /// How long the request waited for a slot just before it.
     #[serde(default)]
     pub queue_ms: Option<f64>,
+    /// How long it then waited for the built-in engine to load the model. That is no part of `ms`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load_ms: Option<f64>,
     pub ms: f64,
     /// The code of what went wrong, if anything did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -251,6 +254,11 @@ impl Receipt {
     pub fn ended_at(&self) -> Timestamp {
         let total = Duration::try_from_secs_f64(self.latency.total_ms.unwrap_or(0.0) / 1000.0);
         self.started_at.after(total.unwrap_or_default())
+    }
+
+    /// How long it waited for the built-in engine to load models. `None` if it did not.
+    pub fn load_ms(&self) -> Option<f64> {
+        self.attempts.iter().filter_map(|attempt| attempt.load_ms).reduce(|sum, ms| sum + ms)
     }
 
     /// From sending the request to its first output.

@@ -52,6 +52,7 @@ pub enum Next {
 pub fn trigger(code: Code, cause: Option<Cause>) -> Option<Trigger> {
     match (code, cause) {
         _ if code.is_lack_of_connection() => Some(Trigger::Unavailable),
+        (Code::ModelNotLoaded, _) => Some(Trigger::Unavailable),
         (_, Some(Cause::RateLimit)) => Some(Trigger::RateLimited),
         // A larger context has room for the cap too.
         (Code::ContextLengthExceeded, _) | (_, Some(Cause::Overflow | Cause::NoRoomForCap)) => {

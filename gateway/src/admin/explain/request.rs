@@ -156,11 +156,14 @@ fn of_running(running: &Running, currency: &str) -> Vec<Sentence> {
         format!("The request for '{model}' has been running for {}.", duration(*elapsed_ms)),
     )];
     match progress.sent_ms {
+        None if progress.waits_for_load => {
+            all.push((Topic::Waits, "It is waiting for the model to load.".into()))
+        }
         None => all.push((Topic::Waits, "It is waiting for a slot at an upstream.".into())),
         Some(sent_ms) => {
             all.push((
                 Topic::Waits,
-                sentences::waits(running.budget_wait_ms, Some(progress.queue_ms)),
+                sentences::waits(running.budget_wait_ms, Some(progress.queue_ms), None),
             ));
             let attempt = format!(
                 "Attempt {} has been at '{upstream}' for {}.",

@@ -26,9 +26,9 @@ pub(super) fn run(
     Options { shape, rounds, flags }: Options,
     threads: Option<NonZeroU16>,
 ) -> anyhow::Result<()> {
-    let is_random = flags.model.is_none();
+    let is_random = flags.model.is_empty();
     let rounds = rounds.get().into();
-    let settings = Settings::from(flags.entry(threads, ServingFlags::default()));
+    let settings = Settings::from(flags.entry(threads, ServingFlags::default())?);
     let device = tacho_engine::device(settings.device, threads)?;
     if !is_random || shape.is_some() || matches!(device, AnyDevice::Cpu(_)) {
         let shape = shape.or(is_random.then_some(RandomShape::OneBillion));

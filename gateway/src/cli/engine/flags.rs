@@ -4,6 +4,7 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::str::FromStr;
 use std::time::Duration;
 
+use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use strum::VariantNames;
 use tacho_engine::{DeviceChoice, Quant};
@@ -14,9 +15,9 @@ use crate::config::{EngineEntry, duration_or_zero};
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[command(next_help_heading = "Built-in engine")]
 pub(in crate::cli) struct ModelFlags {
-    /// A Hugging Face id, a folder of safetensors or a GGUF file [default: ibm-granite/granite-4.0-350m]
+    /// A Hugging Face id, a folder of safetensors or a GGUF file. `tacho serve` takes several [default: ibm-granite/granite-4.0-350m]
     #[arg(long, short, value_name = "ID_OR_PATH")]
-    pub model: Option<String>,
+    pub model: Vec<String>,
     /// Where it runs; auto takes a GPU if there is one that passes its check [default: auto]
     #[arg(long, value_parser = one_of::<DeviceChoice>())]
     device: Option<DeviceChoice>,
@@ -55,8 +56,21 @@ pub(in crate::cli) struct ServingFlags {
 }
 
 impl ModelFlags {
-    pub fn entry(self, threads: Option<NonZeroU16>, serving: ServingFlags) -> EngineEntry {
-        let ModelFlags { model, device, quant } = self;
+    /// For a command that runs one model.
+    pub fn entry(
+        mut self,
+        threads: Option<NonZeroU16>,
+        serving: ServingFlags,
+    ) -> anyhow::Result<EngineEntry> {
+        ensure!(
+            self.model.len() <= 1,
+            "the engine by itself runs one --model; `tacho serve` takes several"
+        );
+        Ok(EngineEntry { model: self.model.pop(), ..self.shared_entry(threads, serving) })
+    }
+
+    /// The settings that apply to every model.
+    pub fn shared_entry(&self, threads: Option<NonZeroU16>, serving: ServingFlags) -> EngineEntry {
         let ServingFlags {
             context,
             kv_tokens,
@@ -68,10 +82,9 @@ impl ModelFlags {
             max_unread,
         } = serving;
         EngineEntry {
-            model,
-            device,
+            device: self.device,
             threads,
-            quant,
+            quant: self.quant,
             context,
             kv_tokens,
             max_sequences,
@@ -80,6 +93,7 @@ impl ModelFlags {
             cache_expiry,
             draft_tokens,
             max_unread,
+            ..EngineEntry::default()
         }
     }
 }

@@ -58,7 +58,7 @@ pub(super) fn run(Options { action, threads }: Options) -> anyhow::Result<()> {
                 format!("cannot listen on {listen} (choose another address with --listen)")
             })?;
             let engine = Engine::start(
-                &model.entry(threads, serving).into(),
+                &model.entry(threads, serving)?.into(),
                 &Arc::new(Metrics::default()),
             )?;
             super::give_back_freed_memory();

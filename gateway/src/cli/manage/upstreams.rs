@@ -141,7 +141,7 @@ fn engine_figures(telemetry: &Value) -> String {
     }
 }
 
-fn columns() -> [Column<'static>; 8] {
+fn columns() -> [Column<'static>; 9] {
     [
         Column::text("NAME", "/name"),
         Column::text("STATE", "/state"),
@@ -149,6 +149,7 @@ fn columns() -> [Column<'static>; 8] {
         Column::figure("RUNNING", "/in_flight"),
         Column::figure("LIMIT", "/concurrency"),
         Column::figure("QUEUED", "/queued"),
+        Column::text("MODEL", "/model_state"),
         Column::text("URL", "/url"),
         Column::text("CAUSE", "/cause"),
     ]

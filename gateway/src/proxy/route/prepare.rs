@@ -76,6 +76,10 @@ impl Exchange {
         let dialect = dialect.when_called_on(upstream_route);
         let (rewritten, call) =
             self.rewrite(placement, replayable, upstream_route, dialect).await?;
+        if upstream.is_in_process() && !upstream.has_model_loaded() {
+            placement.is_cold = true;
+            Box::pin(self.wait_for_load(&upstream)).await?;
+        }
         // This comes first, since the check of the prompt loads the model.
         let upstream_model = placement.target.config().upstream_model.clone();
         if !placement.is_cold && upstream.may_have_to_load(&upstream_model) {
@@ -123,6 +127,19 @@ impl Exchange {
             upstream.request(call, headers)?
         };
         Ok(Prepared { dialect, rewritten, request, connection })
+    }
+
+    /// The attempt's clock and its time-outs start again after the load, which so enters no figure of the engine's.
+    async fn wait_for_load(&mut self, upstream: &Arc<Upstream>) -> Result<(), ApiError> {
+        self.deadlines.end_attempt();
+        self.gateway.store.ledger.note_progress(self.id, |progress| {
+            progress.sent_ms = None;
+            progress.waits_for_load = true;
+        });
+        let load = Box::pin(upstream.load_model());
+        let loaded = self.deadlines.run_within(&mut self.downstream, load).await;
+        self.restart_attempt_after_load(upstream.clone());
+        loaded?.map(drop)
     }
 
     async fn detect_dialect(&mut self, upstream: &Upstream) -> Result<&'static Dialect, ApiError> {

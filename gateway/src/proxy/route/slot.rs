@@ -111,7 +111,8 @@ impl Exchange {
         }
         affinity::remember(&self.gateway, &target, &prefix_hashes);
         let quirks = target.profile().of(self.shape, clock::now());
-        let placement = Placement { target, slot, quirks, prompt_fit: None, is_cold: false };
+        let lease = target.upstream().lease();
+        let placement = Placement { target, slot, lease, quirks, prompt_fit: None, is_cold: false };
         Ok(SlotOutcome::Acquired(placement, if has_left_affinity { Reason::Spill } else { reason }))
     }
 

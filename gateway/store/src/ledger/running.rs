@@ -40,8 +40,11 @@ pub struct Running {
 pub struct RequestProgress {
     /// How many attempts have begun.
     pub attempts: u32,
-    /// When the attempt that is under way began. Null while it waits for a slot.
+    /// When the attempt that is under way began. Null while it waits for a slot, or for its model.
     pub sent_ms: Option<f64>,
+    /// Whether it waits for the built-in engine to load its model.
+    #[serde(default)]
+    pub waits_for_load: bool,
     pub queue_ms: f64,
     pub ttft_ms: Option<f64>,
 }

@@ -278,7 +278,8 @@ pub(super) fn to_line(route: Route, turn: &Turn, receipt: Option<&Receipt>) -> J
 /// Adds what every one of Ollama's replies ends with.
 pub(super) fn add_counts(reply: &mut Json, receipt: &Receipt) {
     let wait_ms = receipt.first_output_ms().filter(|_| receipt.has_flag(Flag::ColdLoad));
-    let load_ms = wait_ms.map_or(0.0, |ms| ms - receipt.prefill_ms().unwrap_or(0.0));
+    let inferred_ms = wait_ms.map(|ms| ms - receipt.prefill_ms().unwrap_or(0.0));
+    let load_ms = receipt.load_ms().or(inferred_ms).unwrap_or(0.0);
     reply["total_duration"] = nanoseconds(receipt.latency.total_ms.unwrap_or(0.0));
     reply["load_duration"] = nanoseconds(load_ms);
     reply["prompt_eval_count"] = receipt.tokens.input.into();

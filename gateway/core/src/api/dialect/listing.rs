@@ -1,8 +1,9 @@
 //! An entry of an upstream's list of models.
 
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{ALL, Dialect, TEI};
+use super::{ALL, BUILTIN, Dialect, TEI};
 use crate::api::capability::{Capabilities, Capability};
 
 /// Ollama lists `name:latest`, and its users leave the tag off.
@@ -80,7 +81,11 @@ impl ListedModel {
             default_cap: flag(status, "--n-predict"),
             is_loaded: status["value"].as_str().map(|state| state == "loaded"),
             created: entry["created"].as_i64(),
-            capabilities: capabilities_by_flags(entry),
+            capabilities: if is_owner(&&BUILTIN) {
+                named_capabilities(entry)
+            } else {
+                capabilities_by_flags(entry)
+            },
             is_described: false,
             engine: ALL.into_iter().find(is_owner),
         })
@@ -93,6 +98,12 @@ fn context_by_flags(status: &Value) -> Option<u64> {
     let is_shared = status["args"].as_array()?.iter().any(|argument| argument == "--kv-unified");
     let slots = flag(status, "--parallel").filter(|_| !is_shared).unwrap_or(1);
     Some(flag(status, "--ctx-size")? / slots)
+}
+
+/// Tacho's own engine names them as the gateway does. A name from a later release is left out.
+fn named_capabilities(entry: &Value) -> Option<Capabilities> {
+    let names = entry["capabilities"].as_array()?;
+    Some(names.iter().filter_map(|name| Capability::deserialize(name).ok()).collect())
 }
 
 /// What a model of llama.cpp's router can do, as far as its arguments and its inputs tell.

@@ -34,11 +34,13 @@ pub struct Dialect {
     pub tokenizer: Tokenizer,
     /// How it serves Claude's Messages beside its other models, if it does.
     pub claude: Option<ClaudeHost>,
-    /// What all its models can do, if it serves only one kind.
+    /// What its models can do, where its list of them does not say.
     pub capabilities: &'static [Capability],
 
     /// Whether a request names a deployment, which says nothing of the model that the reply names.
     pub names_deployments: bool,
+    /// Whether it serves its one model under whatever name a request has.
+    pub ignores_model_name: bool,
     /// Whether every model is a Claude, whatever it is called, and so has Claude's default rates.
     pub serves_only_claude: bool,
 

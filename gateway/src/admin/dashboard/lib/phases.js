@@ -35,9 +35,9 @@ export function byGateway({ latency, attempts }) {
 }
 
 /** @type {(attempt: Attempt, previous: Attempt | undefined, budget: number) => Phase[]} */
-function untilAttempt({ start_ms: start, queue_ms: queue }, previous, budget) {
+function untilAttempt({ start_ms: start, queue_ms: queue, load_ms: load = 0 }, previous, budget) {
   const sent = start ?? 0;
-  const queuedAt = sent - (queue ?? 0);
+  const queuedAt = sent - load - (queue ?? 0);
   const free = previous ? (previous.start_ms ?? 0) + previous.ms : budget;
   /** @type {(Phase | false | undefined)[]} */
   const phases = [
@@ -47,7 +47,8 @@ function untilAttempt({ start_ms: start, queue_ms: queue }, previous, budget) {
       "idle",
       queuedAt,
     ],
-    (queue ?? 0) >= MIN_WAIT_MS && ["Queue", "warn", sent],
+    (queue ?? 0) >= MIN_WAIT_MS && ["Queue", "warn", sent - load],
+    load > 0 && ["Loading the model", "idle", sent],
   ];
   return phases.filter((phase) => phase !== false && phase !== undefined);
 }
@@ -97,10 +98,11 @@ export function byEngine({ engine }, gateway) {
  * What the gateway infers of the phases above them.
  * @type {(receipt: Receipt, gateway: Span[]) => Span[]}
  */
-export function causes({ cache, stalls, flags }, gateway) {
+export function causes({ attempts, cache, stalls, flags }, gateway) {
   const prefill = gateway.find(({ label }) => label === "Prefill" || label === "Upstream call");
   const spans = [];
-  if (prefill && flags.includes("cold_load")) {
+  // The built-in engine's load is measured, and is a phase of its own.
+  if (prefill && flags.includes("cold_load") && attempts.at(-1)?.load_ms === undefined) {
     spans.push({ ...prefill, label: "Loading the model, and prefill", tone: "idle" });
   } else if (prefill && cache?.lost_ms) {
     const ms = Math.min(cache.lost_ms, prefill.ms);

@@ -122,6 +122,7 @@ function engine(upstream, all, fromLedger) {
   const about = joined([
     kind,
     url,
+    upstream.model_state && `model ${upstream.model_state}`,
     external && "external",
     state === "up" && `up since ${when(upstream.since)}`,
   ]);

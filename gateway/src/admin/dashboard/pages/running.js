@@ -35,6 +35,7 @@ export function running(query) {
 
 /** @type {(request: Running) => string} */
 function stage({ progress }) {
+  if (progress.waits_for_load) return "Loading the model";
   if (progress.sent_ms === null) return "In the queue";
   return progress.ttft_ms === null ? "No output yet" : "Generating";
 }

@@ -16,6 +16,7 @@ interface Upstream {
   concurrency: Figure;
   kind: string | null;
   url: string | null;
+  model_state: string | null;
   external: boolean;
   models: string[];
   telemetry: Telemetry | null;

@@ -63,6 +63,7 @@ interface Attempt {
   status: Figure;
   start_ms: Figure;
   queue_ms: Figure;
+  load_ms?: number;
   ms: number;
   error?: string;
   long_gaps?: LongGap[];
@@ -118,7 +119,7 @@ interface Running extends Record<
 > {
   elapsed_ms: number;
   end_user: string | null;
-  progress: { attempts: number; sent_ms: Figure; ttft_ms: Figure };
+  progress: { attempts: number; sent_ms: Figure; waits_for_load: boolean; ttft_ms: Figure };
   output_tokens: Figure;
   cost: string | null;
 }
