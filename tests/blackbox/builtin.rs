@@ -233,3 +233,18 @@ fn the_kernels_check_out_and_a_model_that_cannot_be_served_says_why() {
         );
     }
 }
+
+#[test]
+fn a_suffix_and_an_effort_reach_the_engine_as_they_came() {
+    let (upstream, tacho) = rig("builtin", "");
+    upstream.answer_each(hello_either_way);
+    tacho
+        .client
+        .post("/v1/fim/completions", json!({"model": "chat", "prompt": "a", "suffix": "c"}));
+    assert_has(&upstream.last_post().json(), json!({"prompt": "a", "suffix": "c"}));
+
+    tacho
+        .client
+        .post(RESPONSES, json!({"model": "chat", "input": "Hi", "reasoning": {"effort": "low"}}));
+    assert_eq!(upstream.last_post().json()["reasoning_effort"], "low");
+}

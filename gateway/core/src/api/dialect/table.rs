@@ -250,15 +250,14 @@ pub static SGLANG: Dialect = Dialect {
 pub static BUILTIN: Dialect = Dialect {
     name: "builtin",
     cache_blocks: CacheBlocks { tokens: 16, min_tokens: 0 },
-    engine_fields: Some(&["top_k", "min_p", "repetition_penalty"]),
-    fim: Fim::Template,
+    engine_fields: Some(&["top_k", "min_p", "repetition_penalty", "ignore_eos"]),
     capabilities: &[Capability::Chat, Capability::Tools],
     ignores_model_name: true,
     running_count: Some(RunningCount::ContinuousUsageStats),
     totals: Totals::ChoiceUntilUsageChunk,
     counter: Some(Counter::InputTokens),
     cache_scope: Some(CacheScope::Header),
-    reasoning: &[ENABLE_THINKING],
+    reasoning: &[Reasoning::Effort, ENABLE_THINKING],
     health_paths: &["/health"],
     owner: Some("tacho-engine"),
     ..PLAIN
