@@ -189,7 +189,7 @@ def test_a_template_lets_the_builtin_engine_fill(tmp_path):
     (reply,) = relayed.documents
     assert reply["content"] == direct.body["choices"][0]["text"]
     assert reply["tokens_evaluated"] == direct.body["usage"]["prompt_tokens"]
-    assert refused.status == 400 and "fim_template" in refused.error()["message"]
+    assert refused.status == 400 and "no tokens for fill" in refused.error()["message"]
 
 
 @pytest.mark.parametrize("server", ["llama", "vllm", "sglang"])
