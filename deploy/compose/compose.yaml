@@ -67,7 +67,7 @@ services:
     stop_grace_period: 11m
     depends_on: [tacho-1, tacho-2, tacho-3]
 
-  # It asks for no key, so its port is not published. The first start downloads 720 MB.
+  # It asks for no key, so its port is not published. The first start downloads 710 MB.
   engine:
     <<: *tacho
     entrypoint: [tacho, engine, serve, --listen, "0.0.0.0:4102"]

@@ -94,6 +94,7 @@ pub fn sequence_group(
         sampling: sampling.into(),
         stops: [].into(),
         logprobs: Some(0),
+        scores_prompt: false,
         ignore_eos: true,
         scope: scope(&[cache_scope.as_bytes()]),
         events,

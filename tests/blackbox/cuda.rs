@@ -211,6 +211,25 @@ fn a_gpu_that_cannot_be_used_says_why_and_what_to_do() {
 }
 
 #[test]
+fn a_model_that_a_gpu_lacks_kernels_for_is_refused_or_goes_to_the_cpu() {
+    for (family, lack) in
+        [("qwen3moe", "experts"), ("gemma4", "sliding windows"), ("bert", "embedding")]
+    {
+        let told = refusal(emulated(&LIBRARIES, ""), &tiny(&format!("families/{family}")));
+        assert!(told.contains(&format!("needs kernels for {lack}")), "{told}");
+    }
+    let tacho = Tacho::with_command(|command| {
+        emulate(command, &LIBRARIES, "");
+        command.args(["--model", &tiny("families/qwen35")]);
+    });
+    assert!(
+        tacho.banner.contains("on CPU") && tacho.log().contains("recurrent layers"),
+        "{}",
+        tacho.log()
+    );
+}
+
+#[test]
 fn auto_takes_a_sound_gpu_and_says_why_it_leaves_any_other() {
     let serve = |libraries: &'static [&str], settings: &'static str| {
         let tacho = Tacho::with_command(move |command| {

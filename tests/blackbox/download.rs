@@ -27,16 +27,24 @@ impl Hub {
     }
 
     fn with_storage(storage: Upstream, scheme: &str, spoil: fn(&mut Vec<u8>)) -> Hub {
-        let file = |target: &str| {
-            std::fs::read(
-                repository("tests/checkpoints/qwen3").join(target.rsplit('/').next().unwrap()),
-            )
-        };
+        Hub::serving(&repository("tests/checkpoints/qwen3"), storage, scheme, spoil)
+    }
+
+    fn serving(folder: &Path, storage: Upstream, scheme: &str, spoil: fn(&mut Vec<u8>)) -> Hub {
+        let names = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+        let names = names.map(|name| json!({"rfilename": name.to_str()})).collect::<Vec<_>>();
+        let folder = folder.to_owned();
+        let file =
+            move |target: &str| std::fs::read(folder.join(target.rsplit('/').next().unwrap()));
+        let stored = file.clone();
         let server = Upstream::start();
         let (breaks_at, starts) =
             (Arc::new(AtomicUsize::new(usize::MAX)), Arc::<Mutex<Vec<_>>>::default());
         let storage_url = format!("{scheme}://localhost:{}", storage.address.port());
         server.answer_gets(move |asked, wire| {
+            if asked.target.starts_with("/api/models/") {
+                return wire.whole(200, "", &json!({"siblings": names}).to_string());
+            }
             let Ok(bytes) = file(&asked.target) else { return wire.whole(404, "", "") };
             let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
             let digest =
@@ -61,7 +69,7 @@ impl Hub {
         });
         let (limit, seen) = (breaks_at.clone(), starts.clone());
         storage.answer_gets(move |asked, wire| {
-            let mut bytes = file(&asked.target).unwrap();
+            let mut bytes = stored(&asked.target).unwrap();
             spoil(&mut bytes);
             let start =
                 asked.header("range").map_or(0, |range| range[6..range.len() - 1].parse().unwrap());
@@ -178,4 +186,57 @@ fn a_wrong_token_or_checksum_is_told() {
         told.contains("401") && told.contains("HF_TOKEN") && !told.contains("marker"),
         "{told}"
     );
+}
+
+#[test]
+fn a_tag_chooses_a_split_file_which_then_needs_no_network() {
+    let [files, cache] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    for part in 1..=3 {
+        let from = repository(&format!(
+            "tests/checkpoints/families/granite/model-0000{part}-of-00003.gguf"
+        ));
+        std::fs::copy(from, files.path().join(format!("m-Q4_K_M-0000{part}-of-00003.gguf")))
+            .unwrap();
+    }
+    std::fs::write(files.path().join("m-Q8_0.gguf"), "not a model").unwrap();
+    let hub = Hub::serving(files.path(), Upstream::start(), "http", |_| {});
+    let online = environment(&hub.server.url(), cache.path());
+    let told = load("a/b:Q5_K_M", &online).unwrap_err();
+    assert!(told.contains("has no GGUF file in Q5_K_M") && told.contains("m-Q8_0.gguf"), "{told}");
+    assert_eq!(load("a/b:q4_k_m", &online), Ok(()));
+
+    let (_reserved, nobody) = reserved_port();
+    let offline = environment(&format!("http://{nobody}"), cache.path());
+    assert_eq!(load("hf.co/a/b:latest", &offline), Ok(()));
+    assert!(load("a/b:Q8_0", &offline).unwrap_err().contains("is not in the cache"));
+}
+
+#[test]
+fn a_large_file_is_downloaded_only_once_its_header_has_passed() {
+    let [files, cache] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    // Zeros after the last tensor make a file large, and change nothing else.
+    let add = |from: &str, name: &str| {
+        let path = files.path().join(name);
+        std::fs::copy(repository(&format!("tests/checkpoints/{from}")), &path).unwrap();
+        if !name.ends_with(".json") {
+            std::fs::File::options().write(true).open(path).unwrap().set_len(33 << 20).unwrap();
+        }
+    };
+    add("families/bert-reranker/model.gguf", "refused.gguf");
+    add("families/phi4/model.gguf", "sound.gguf");
+    add("qwen3/config.json", "config.json");
+    add("qwen3/tokenizer.json", "tokenizer.json");
+    add("llama3/model.safetensors", "model.safetensors");
+    let hub = Hub::serving(files.path(), Upstream::start(), "http", |_| {});
+    let online = environment(&hub.server.url(), cache.path());
+    let cached_bytes = || {
+        let blobs = std::fs::read_dir(cache.path().join("models--a--b/blobs")).unwrap();
+        blobs.map(|blob| blob.unwrap().metadata().unwrap().len()).sum::<u64>()
+    };
+
+    assert!(load("a/b/refused.gguf", &online).unwrap_err().contains("lacks its pooler"));
+    assert!(load("a/b", &online).unwrap_err().contains("the model's settings make it"));
+    assert!(cached_bytes() < 1 << 20);
+    assert_eq!(load("a/b/sound.gguf", &online), Ok(()));
+    assert!(cached_bytes() > 33 << 20);
 }

@@ -63,7 +63,8 @@ def root_mean_square(differences):
 
 
 @pytest.mark.parametrize(
-    ("file", "at_load"), [("smol", "q8_0"), ("smol-q4_0", "q4_0"), ("smol-mixed", None)]
+    ("file", "at_load"),
+    [("smol", "q8_0"), ("smol-q4_0", "q4_0"), ("smol-mixed", None), ("smol-low", None)],
 )
 def test_no_further_from_the_reference_than_llama_cpp(file, at_load, tmp_path):
     with LlamaCpp(tmp_path / "llama", model=file) as llama:

@@ -83,9 +83,12 @@ make_models() {
     # Only the rows of ffn_down are long enough for the K formats, so each gets a third of those.
     local mixed=(--tensor-type 'blk\.[0-9]\.ffn_down=q4_k' --tensor-type 'blk\.1[0-9]\.ffn_down=q5_k'
         --tensor-type 'blk\.2[0-9]\.ffn_down=q6_k' --tensor-type attn_q=q4_1 --tensor-type attn_v=q5_1)
+    local low=(--tensor-type 'blk\.[0-9]\.ffn_down=iq4_xs' --tensor-type 'blk\.1[0-9]\.ffn_down=q3_k'
+        --tensor-type 'blk\.2[0-4]\.ffn_down=q2_k' --tensor-type attn_q=iq4_nl --tensor-type attn_output=mxfp4)
     if ! {
         llama-quantize "$1/smol-f16.gguf" "$1/smol.gguf" Q8_0 &&
             llama-quantize "$1/smol-f16.gguf" "$1/smol-q4_0.gguf" Q4_0 &&
+            llama-quantize "${low[@]}" "$1/smol-f16.gguf" "$1/smol-low.gguf" Q5_0 &&
             llama-quantize "${mixed[@]}" "$1/smol-f16.gguf" "$1/smol-mixed.gguf" Q5_0
     } >"$1/quantize.log" 2>&1; then
         cat "$1/quantize.log" >&2

@@ -45,7 +45,6 @@ pub(crate) struct Branch<M, V> {
     pub output_norm: Option<Norm<V>>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "there are a few for each layer")]
 pub(crate) enum Body<M, V> {
     /// An operation, and the projection of its result back to the residual's width.
     Projected(Operation<M, V>, Linear<M, V>),

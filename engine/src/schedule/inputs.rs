@@ -183,3 +183,32 @@ impl Planner for InputBatcher {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Metrics;
+    use crate::load::load;
+    use crate::schedule::runner::step;
+    use crate::testing::settings;
+
+    #[test]
+    fn a_tenant_s_flood_does_not_hold_up_another_s_input_and_ends_when_its_client_leaves() {
+        let mut placed = load(&settings("families/bert")).unwrap().placed;
+        let meters = Metrics::default().add_engine(&placed.summary, 0).1;
+        let mut batcher = InputBatcher::new(Pooling::Mean, placed.capacity, meters.into());
+        let [mut flood, mut other] = [(b"a", 100), (b"b", 1)].map(|(tenant, count)| {
+            let inputs = (0..count).map(|_| Input { tokens: vec![5; 100], second_segment: None });
+            let (reply, rows) = oneshot::channel();
+            let tenant = TenantId::named(tenant);
+            batcher.add(InputJob { tenant, inputs: inputs.collect(), reply, _place: Box::new(()) });
+            rows
+        });
+        let mut has_stepped =
+            || step(&mut batcher, &mut *placed.model, &Default::default(), Instant::now()).is_ok();
+        assert!(has_stepped() && has_stepped());
+        assert!(other.try_recv().unwrap().is_ok() && flood.try_recv().is_err());
+        drop(flood);
+        assert!(!has_stepped());
+    }
+}

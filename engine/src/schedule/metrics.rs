@@ -9,7 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use super::sequence::{Ending, SequenceStats};
+use super::request::{Ending, SequenceStats};
 use crate::Summary;
 
 const TTFT: &[f64] = &[

@@ -8,9 +8,11 @@ mod cache;
 mod draft;
 mod inputs;
 mod metrics;
+mod request;
 mod runner;
 mod sampler;
 mod sequence;
+mod step;
 mod waiting;
 
 use std::sync::Arc;
@@ -23,16 +25,17 @@ pub(crate) use self::cache::scope;
 pub(crate) use self::inputs::{Input, InputBatcher, InputJob};
 pub(crate) use self::metrics::EngineMetrics;
 pub use self::metrics::Metrics;
+pub(crate) use self::request::{
+    Ending, Event, Failure, FinishReason, Logprobs, SequenceGroup, SequenceStats, TenantId,
+};
 use self::runner::Planner;
 pub(crate) use self::runner::{EngineFailure, Runner};
 pub(crate) use self::sampler::Sampling;
 use self::sampler::Scratch;
-pub(crate) use self::sequence::{
-    Ending, Event, Failure, FinishReason, Sequence, SequenceGroup, SequenceStats, TenantId,
-};
+pub(crate) use self::sequence::Sequence;
 use self::waiting::WaitQueue;
 use crate::Settings;
-use crate::model::{Capacity, DRAFT_ROWS};
+use crate::model::Capacity;
 use crate::text::Vocabulary;
 
 pub(crate) struct Scheduler {
@@ -100,6 +103,10 @@ impl Planner for Scheduler {
             let from = sequence.computed;
             sequence.advance(*known);
             self.meters.computed_tokens.inc_by(if *is_decode { 0 } else { *known as u64 });
+            let to_score = sequence.to_score(sequence.computed).len();
+            for logits in outputs.by_ref().take(to_score).filter_map(Output::logits) {
+                sequence.score_prompt(logits, &mut self.scratch);
+            }
             if sequence.computed < sequence.tokens.len() {
                 sequence.end_step(from, &mut self.caches, now);
                 return true;
@@ -170,117 +177,6 @@ impl Scheduler {
             scratch: Scratch::default(),
             meters,
         }
-    }
-
-    /// Gives a token to each sequence that is decoding, and tells how many those are.
-    fn schedule_decodes(&mut self) -> usize {
-        self.shares.resize_with(self.running.len(), StepTokens::default);
-        let mut scheduled = 0;
-        for position in 0..self.running.len() {
-            if self.running[position].is_decoding() {
-                self.shares[position].is_decode = true;
-                scheduled += self.schedule(position, 1);
-            }
-        }
-        scheduled
-    }
-
-    /// Divides `room` equally between the tenants, and then again what some had no use for. Tells how
-    /// much was used.
-    fn schedule_prefills(&mut self, room: usize, is_backfill: bool, now: Instant) -> usize {
-        let mut tenants = self.tenants_by_need();
-        let mut left = room;
-        while left > 0 && !tenants.is_empty() {
-            let quota = (left / tenants.len()).max(1);
-            tenants.retain(|&tenant| {
-                let scheduled = self.schedule_prefill(tenant, quota.min(left), is_backfill, now);
-                left -= scheduled;
-                scheduled == quota
-            });
-        }
-        room - left
-    }
-
-    /// Schedules up to `most` tokens of the tenant's prompts, admitting its waiting sequences while they fit.
-    fn schedule_prefill(
-        &mut self,
-        tenant: TenantId,
-        most: usize,
-        is_backfill: bool,
-        now: Instant,
-    ) -> usize {
-        let mut scheduled = 0;
-        for position in self.prefilling(tenant).collect::<Vec<_>>() {
-            scheduled += self.schedule(position, most - scheduled);
-        }
-        while scheduled < most && self.admit(tenant, is_backfill, now) {
-            self.shares.push(StepTokens::default());
-            scheduled += self.schedule(self.running.len() - 1, most - scheduled);
-        }
-        scheduled
-    }
-
-    /// The positions of the tenant's running sequences that are not yet decoding.
-    fn prefilling(&self, tenant: TenantId) -> impl Iterator<Item = usize> {
-        (0..self.running.len()).filter(move |&position| {
-            let sequence = &self.running[position];
-            sequence.tenant() == tenant && !sequence.is_decoding()
-        })
-    }
-
-    /// Adds up to `most` of a running sequence's own tokens to the step, and tells how many.
-    fn schedule(&mut self, position: usize, most: usize) -> usize {
-        let sequence = &mut self.running[position];
-        let share = &mut self.shares[position];
-        let snapshot = self.caches.next_snapshot(&sequence.holding, sequence.computed);
-        let end = sequence.tokens.len().min(snapshot.unwrap_or(usize::MAX));
-        let added = most.min(end - sequence.computed - share.known);
-        share.known += added;
-        self.caches.extend_window(&mut sequence.holding, sequence.computed + share.known);
-        // A step stores before it reads, so the next sequence may share these pages in this very one.
-        sequence.publish(sequence.computed + share.known, &mut self.caches);
-        added
-    }
-
-    fn schedule_drafts(&mut self, mut room: usize) {
-        for position in 0..self.running.len() {
-            let sequence = &self.running[position];
-            let rows = DRAFT_ROWS.min(self.capacity.step_tokens) / self.running.len();
-            let useful =
-                (sequence.max_tokens - sequence.stats.generated).min(rows).saturating_sub(1);
-            let most = useful.min(room).min(sequence.next_draft_len).min(self.draft_tokens);
-            if !self.shares[position].is_decode {
-                continue;
-            }
-            // A snapshot is of a state that has taken in all its tokens, so no draft may reach one.
-            let snapshot = self.caches.next_snapshot(&sequence.holding, sequence.computed);
-            let most = snapshot
-                .map_or(most, |end| most.min(end.saturating_sub(sequence.tokens.len() + 1)));
-            let drafts = draft::propose(&sequence.tokens, most);
-            if self.grow(position, drafts.len()) {
-                let sequence = &mut self.running[position];
-                self.caches
-                    .extend_window(&mut sequence.holding, sequence.tokens.len() + drafts.len());
-                room -= drafts.len();
-                self.shares[position].drafts = drafts;
-            }
-        }
-    }
-
-    fn batch(&self) -> Batch {
-        let mut batch = Batch::default();
-        let scheduled = self.running.iter().zip(&self.shares).filter(|(_, share)| share.known > 0);
-        for (sequence, StepTokens { known, drafts, .. }) in scheduled {
-            let start = sequence.computed;
-            let end = start + known;
-            batch.tokens.extend(sequence.tokens[start..end].iter().chain(drafts));
-            batch.runs.push(sequence.holding.run(start, known + drafts.len(), drafts.len()));
-            if end == sequence.tokens.len() {
-                batch.outputs.extend(batch.tokens.len() - 1 - drafts.len()..batch.tokens.len());
-                batch.samples.extend(sequence.samples(&self.vocabulary).take(1 + drafts.len()));
-            }
-        }
-        batch
     }
 
     fn report(&mut self) {

@@ -1,88 +1,19 @@
 //! One choice of one request, from its prompt to its last token.
 
-use std::sync::{Arc, OnceLock};
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use tacho_kernels::{Output, PAGE_TOKENS, SamplingParams};
-use tokio::sync::mpsc::Sender;
 use tokio::sync::mpsc::error::TrySendError;
 
 use super::admission::TimeSlice;
-use super::cache::{Caches, Digest, Holding, extended, scope};
-use super::sampler::{Sampler, Sampling, Scratch};
+use super::cache::{Caches, Digest, Holding, extended};
+use super::request::{
+    Event, Failure, FinishReason, Logprobs, SequenceGroup, SequenceStats, TenantId,
+};
+use super::sampler::{Sampler, Scratch};
 use crate::text::{Constraint, Detokenizer, Vocabulary};
-
-/// Whom a request is for. The engine is shared equally between tenants.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct TenantId(Digest);
-
-/// What the choices of a request share.
-pub(crate) struct SequenceGroup {
-    pub tenant: TenantId,
-    pub sampling: Arc<Sampling>,
-    pub stops: Arc<[String]>,
-    /// How many of the likeliest tokens to tell of, if log-probabilities are wanted.
-    pub logprobs: Option<usize>,
-    pub ignore_eos: bool,
-    pub scope: Digest,
-    pub events: Sender<Event>,
-    /// Why the events ended early. It is apart from them, since a slow reader leaves them no room.
-    pub failure: Arc<OnceLock<Failure>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Failure {
-    Unread,
-    /// Why the grammar cannot be followed.
-    Schema(String),
-    Broken(String),
-}
-
-/// A token's own, and the likeliest tokens'. They are the model's, before any setting is applied.
-type Logprobs = (f32, Vec<(u32, f32)>);
-
-/// One generated token.
-#[derive(Debug)]
-pub(crate) struct Event {
-    pub choice: usize,
-    pub token: u32,
-    /// What has become certain with it.
-    pub text: String,
-    pub logprobs: Option<Logprobs>,
-    pub finish: Option<FinishReason>,
-    pub stats: SequenceStats,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FinishReason {
-    Stop,
-    Length,
-}
-
-/// How a choice ended, as its `finish_reason` and the metrics name it.
-#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantArray)]
-#[strum(serialize_all = "snake_case")]
-pub(crate) enum Ending {
-    Stop,
-    Length,
-    ToolCalls,
-    Abort,
-    Error,
-}
-
-/// A sequence so far.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct SequenceStats {
-    pub prompt: usize,
-    /// How many tokens of the prompt were cached when it first ran.
-    pub cached: usize,
-    pub generated: usize,
-    pub drafted: usize,
-    pub accepted: usize,
-    pub started: Instant,
-    pub first_token: Instant,
-    pub last_token: Instant,
-}
 
 pub(crate) struct Sequence {
     group: Arc<SequenceGroup>,
@@ -102,24 +33,13 @@ pub(crate) struct Sequence {
     pub(super) next_draft_len: usize,
     pub(super) has_run: bool,
     pub(super) stats: SequenceStats,
+    /// Those so far, until the first token takes them along.
+    prompt_scores: Vec<(u32, Option<Logprobs>)>,
     sampler: Sampler,
     constraint: Option<Constraint>,
     detokenizer: Detokenizer,
     /// The sequence's place in the engine's queue, which is given back when it is dropped.
     _place: Box<dyn Send>,
-}
-
-impl TenantId {
-    pub fn named(name: &[u8]) -> TenantId {
-        TenantId(scope(&[name]))
-    }
-}
-
-impl SequenceGroup {
-    /// Ends every choice of the request, at the next step.
-    pub(super) fn fail(&self, failure: Failure) {
-        let _ = self.failure.set(failure);
-    }
 }
 
 impl Sequence {
@@ -153,6 +73,11 @@ impl Sequence {
                 first_token: now,
                 last_token: now,
             },
+            prompt_scores: prompt
+                .iter()
+                .take(group.scores_prompt.into())
+                .map(|&token| (token, None))
+                .collect(),
             sampler: Sampler::new(group.sampling.clone(), seed, &prompt),
             constraint,
             detokenizer: Detokenizer::new(group.stops.clone()),
@@ -189,7 +114,23 @@ impl Sequence {
     /// The prefixes that the cache may supply. The last token is always computed, since the logits that
     /// follow it are not kept.
     pub(super) fn reusable_prefixes(&mut self) -> &[Digest] {
-        self.prefixes(self.tokens.len() - 1)
+        self.prefixes(self.first_output())
+    }
+
+    /// The first position whose logits are still needed.
+    pub(super) fn first_output(&self) -> usize {
+        self.prompt_scores.len().checked_sub(1).unwrap_or(self.tokens.len() - 1)
+    }
+
+    /// Of the positions below `end`, those whose logits score the prompt's next token.
+    pub(super) fn to_score(&self, end: usize) -> Range<usize> {
+        self.first_output()..end.min(self.tokens.len() - 1)
+    }
+
+    pub(super) fn score_prompt(&mut self, logits: &[f32], scratch: &mut Scratch) {
+        let token = self.tokens[self.prompt_scores.len()];
+        let (likeliest, shift) = scratch.likeliest(logits, self.group.logprobs.unwrap_or(0));
+        self.prompt_scores.push((token, Some((logits[token as usize] - shift, likeliest))));
     }
 
     /// The digests of the prefixes that end within its first `tokens`.
@@ -302,7 +243,16 @@ impl Sequence {
             (stats.generated == self.max_tokens).then_some(FinishReason::Length)
         };
         text.extend(finish.map(|_| self.detokenizer.finish()));
-        Ok(Event { choice: self.choice, token, text, logprobs, finish, stats: *stats })
+        let prompt_scores = std::mem::take(&mut self.prompt_scores);
+        Ok(Event {
+            choice: self.choice,
+            token,
+            text,
+            logprobs,
+            prompt_scores,
+            finish,
+            stats: *stats,
+        })
     }
 
     fn choose(

@@ -10,7 +10,9 @@ use tokio::sync::mpsc::Receiver;
 
 use super::error::{Refusal, Result};
 use super::prompts::Prompts;
-use crate::schedule::{Ending, EngineMetrics, Event, Failure, FinishReason, SequenceStats};
+use crate::schedule::{
+    Ending, EngineMetrics, Event, Failure, FinishReason, Logprobs, SequenceStats,
+};
 use crate::text::{OutputParser, Piece};
 
 /// Dropping it ends the request at the engine's next step.
@@ -40,7 +42,10 @@ pub(super) struct Update {
     pub choice: usize,
     pub token: u32,
     pub pieces: Vec<Piece>,
-    pub logprobs: Option<(f32, Vec<(u32, f32)>)>,
+    pub logprobs: Option<Logprobs>,
+    /// The prompt's text, which goes before the pieces, and its tokens if they were scored.
+    pub echo: Option<Arc<str>>,
+    pub prompt_scores: Vec<(u32, Option<Logprobs>)>,
 }
 
 impl Choice {
@@ -62,8 +67,15 @@ impl Generation {
         if self.choices.iter().all(|choice| choice.ending.is_some()) {
             return Ok(None);
         }
-        let Some(Event { choice: number, token, mut text, logprobs, mut finish, mut stats }) =
-            self.events.recv().await
+        let Some(Event {
+            choice: number,
+            token,
+            mut text,
+            mut logprobs,
+            prompt_scores,
+            mut finish,
+            mut stats,
+        }) = self.events.recv().await
         else {
             return Err(
                 match self.failure.get_or_init(|| Failure::Broken("it has stopped".into())) {
@@ -92,11 +104,9 @@ impl Generation {
         let choice = &mut self.choices[number];
         if choice.only_echoes {
             text.clear();
+            logprobs = None;
             finish = Some(FinishReason::Length);
             stats.generated = 0;
-        }
-        if let Some(echo) = choice.echo.take() {
-            text.insert_str(0, &echo);
         }
         if choice.stats.replace(stats).is_none() {
             self.meters.ttft.observe((stats.first_token - self.arrived).as_secs_f64());
@@ -120,7 +130,14 @@ impl Generation {
             self.meters.finish(&stats, self.arrived);
             self.meters.end(ending);
         }
-        Ok(Some(Update { choice: number, token, pieces, logprobs }))
+        Ok(Some(Update {
+            choice: number,
+            token,
+            pieces,
+            logprobs,
+            echo: choice.echo.take(),
+            prompt_scores,
+        }))
     }
 }
 

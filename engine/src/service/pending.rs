@@ -5,6 +5,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, json};
 
 use super::generation::Update;
+use crate::schedule;
 use crate::text::{Piece, Vocabulary};
 
 /// JSON has no infinity. This is what OpenAI gives for a token that is out of the question.
@@ -42,8 +43,8 @@ struct Function {
 #[derive(Clone)]
 struct Scored {
     token: u32,
-    logprob: f32,
-    likeliest: Vec<(u32, f32)>,
+    /// A prompt's first token has none.
+    logprobs: Option<schedule::Logprobs>,
     offset: usize,
 }
 
@@ -68,7 +69,7 @@ enum Logprobs {
     },
     Text {
         tokens: Vec<String>,
-        token_logprobs: Vec<f64>,
+        token_logprobs: Vec<Option<f64>>,
         top_logprobs: Vec<Box<RawValue>>,
         text_offset: Vec<usize>,
     },
@@ -98,14 +99,14 @@ pub(super) enum Shape {
 }
 
 impl PendingOutput {
-    pub fn add(&mut self, Update { token, pieces, logprobs, .. }: Update) {
-        let offset = self.letters_so_far;
-        self.scored.extend(logprobs.map(|(logprob, likeliest)| Scored {
-            token,
-            logprob,
-            likeliest,
-            offset,
-        }));
+    pub fn add(&mut self, update: Update, vocabulary: &Vocabulary) {
+        let Update { token, pieces, logprobs, echo, prompt_scores, .. } = update;
+        if let Some(echo) = echo {
+            self.add_echo(&echo, prompt_scores, vocabulary);
+        }
+        if logprobs.is_some() {
+            self.scored.push(Scored { token, logprobs, offset: self.letters_so_far });
+        }
         for piece in pieces {
             match piece {
                 Piece::Content(text) => {
@@ -134,6 +135,30 @@ impl PendingOutput {
                 },
             }
         }
+    }
+
+    /// A token that the text does not spell, such as one that starts every prompt, takes no room in it.
+    fn add_echo(
+        &mut self,
+        text: &str,
+        scores: Vec<(u32, Option<schedule::Logprobs>)>,
+        vocabulary: &Vocabulary,
+    ) {
+        let mut rest = text.as_bytes();
+        let mut offset = 0;
+        for (token, logprobs) in scores {
+            self.scored.push(Scored { token, logprobs, offset });
+            let spelling = vocabulary.spelling(token);
+            let spelt = [spelling, spelling.trim_ascii_start()]
+                .into_iter()
+                .find(|bytes| rest.starts_with(bytes));
+            let spelt = spelt.unwrap_or_default();
+            let starts_a_letter = |byte: &&u8| !(0x80..0xc0).contains(*byte);
+            offset += spelt.iter().filter(starts_a_letter).count();
+            rest = &rest[spelt.len()..];
+        }
+        self.letters_so_far += text.chars().count();
+        self.content += text;
     }
 
     pub fn has_output(&self) -> bool {
@@ -181,14 +206,15 @@ fn chat_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Logprobs {
         json!({"id": id, "token": String::from_utf8_lossy(bytes), "logprob": written(logprob), "bytes": bytes})
     };
     let with_likeliest = |position: &Scored| {
-        let mut chosen = entry(&(position.token, position.logprob));
-        chosen["top_logprobs"] = position.likeliest.iter().map(entry).collect();
-        chosen
+        let (logprob, likeliest) = position.logprobs.as_ref()?;
+        let mut chosen = entry(&(position.token, *logprob));
+        chosen["top_logprobs"] = likeliest.iter().map(entry).collect();
+        Some(chosen)
     };
     Logprobs::Chat {
         content: scored
             .iter()
-            .filter_map(|position| to_raw_value(&with_likeliest(position)).ok())
+            .filter_map(|position| to_raw_value(&with_likeliest(position)?).ok())
             .collect(),
     }
 }
@@ -203,15 +229,20 @@ fn text_logprobs(scored: &[Scored], vocabulary: &Vocabulary) -> Logprobs {
             .fold("bytes:".into(), |name: String, byte| format!("{name}\\x{byte:02x}")),
     };
     let likeliest = |position: &Scored| {
-        position
-            .likeliest
-            .iter()
-            .map(|&(id, logprob)| (name(id), written(logprob).into()))
-            .collect::<Map<_, _>>()
+        let (_, likeliest) = position.logprobs.as_ref()?;
+        Some(
+            likeliest
+                .iter()
+                .map(|&(id, logprob)| (name(id), written(logprob).into()))
+                .collect::<Map<_, _>>(),
+        )
     };
     Logprobs::Text {
         tokens: scored.iter().map(|position| name(position.token)).collect(),
-        token_logprobs: scored.iter().map(|position| written(position.logprob)).collect(),
+        token_logprobs: scored
+            .iter()
+            .map(|position| Some(written(position.logprobs.as_ref()?.0)))
+            .collect(),
         top_logprobs: scored
             .iter()
             .filter_map(|position| to_raw_value(&likeliest(position)).ok())

@@ -57,8 +57,6 @@ pub(super) fn raw(mut fields: Fields, engine: &Engine, most: usize) -> Result<Pr
             "prompt",
             format_args!("may be a list of {most} at most, with this 'n'"),
         ));
-    } else if echo && logprobs.is_some() {
-        return Err(Refusal::unsupported("echo", "cannot be used with 'logprobs'"));
     }
     let vocabulary = &engine.vocabulary;
     let each = given

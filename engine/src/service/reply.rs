@@ -66,7 +66,7 @@ impl Reply {
 
     pub async fn whole(mut self) -> Result<Vec<u8>> {
         while let Some(update) = self.generation.next().await? {
-            self.pending[update.choice].0.add(update);
+            self.pending[update.choice].0.add(update, &self.engine.vocabulary);
         }
         let choices =
             (0..self.pending.len()).map(|index| self.take(index, Shape::Message, true)).collect();
@@ -123,7 +123,7 @@ impl Reply {
         let is_counted = options.continuous_usage_stats == Some(true);
         let has_ended = self.generation.choices[index].ending.is_some();
         let (pending, has_begun) = &mut self.pending[index];
-        pending.add(update);
+        pending.add(update, &self.engine.vocabulary);
         // A running count must follow every token, even one whose text is held back.
         if pending.has_output() || (is_counted && !has_ended) {
             let shape =

@@ -55,10 +55,13 @@ impl Engine {
         };
         let count = prompts.each.len() * options.choices;
         let cap = options.max_tokens.unwrap_or(prompts.max_tokens).min(context);
+        let scores_prompt = prompts.logprobs.is_some() && !prompts.echoes.is_empty();
+        // A prompt's are held until its first token, even in a stream.
+        let of_prompts = if scores_prompt { prompts.each.iter().map(Vec::len).sum() } else { 0 };
+        let of_replies = if options.stream.is_none() { count * cap } else { 0 };
         let held = prompts
             .logprobs
-            .filter(|_| options.stream.is_none())
-            .map_or(0, |top| count * cap * (top + 1));
+            .map_or(0, |top| (options.choices * of_prompts + of_replies) * (top + 1));
         if held > MAX_LOGPROBS_HELD {
             let problem = format!(
                 "could come to {held} figures, and {MAX_LOGPROBS_HELD} can be held; stream them, or lower 'max_tokens'"
@@ -87,6 +90,7 @@ impl Engine {
             sampling: options.sampling.into(),
             stops: options.stops.into(),
             logprobs: prompts.logprobs,
+            scores_prompt,
             ignore_eos: options.ignore_eos,
             scope: scope(&[cache_scope, options.cache_salt.as_bytes()]),
             events: sender,

@@ -172,7 +172,7 @@ FAMILIES: dict[str, tuple[str, Config]] = {
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
 }
 
-# These are published beside a vision model, with the text model's settings and tensors a level down.
+# These are published beside a vision model, with the text model a level down.
 WITH_VISION: dict[str, tuple[str, Config]] = {
     "qwen35": ("qwen3_5", {**VISION, "depth": 1, "num_heads": 1, "out_hidden_size": 32}),
     "gemma3": ("gemma3", {**VISION, "num_hidden_layers": 1, "num_attention_heads": 1}),
@@ -285,6 +285,8 @@ def write(name: str) -> None:
         # Transformers renames them as it saves. This is the published spelling.
         change_config(folder, {"layer_types": ["attention"] * 2})
     convert(folder)
+    if name == "granite":
+        convert(folder, tensors_in_a_part=8)
 
     cases = [{"top5": likeliest(model, len(PROMPT))}]
     if name == "phi4":

@@ -36,7 +36,7 @@ def randomise(model: torch.nn.Module, norm_centre: float) -> None:
         weight.copy_(value.bfloat16().half())
 
 
-def convert(folder: Path, keeps_vocabulary: bool = False) -> None:
+def convert(folder: Path, keeps_vocabulary: bool = False, tensors_in_a_part: int = 0) -> None:
     """Write the folder's model.gguf with the converter of the llama.cpp in $LLAMA_CPP."""
     source = os.environ["LLAMA_CPP"]
     sys.path[:0] = [f"{source}/gguf-py", source]
@@ -50,7 +50,11 @@ def convert(folder: Path, keeps_vocabulary: bool = False) -> None:
     # The converter knows tokenizers by their hash, and only the published ones.
     conversion.TextModel.get_vocab_base_pre = lambda *_: "qwen2"
     converter = converter_class(
-        folder, gguf.LlamaFileType.MOSTLY_F16, folder / "model.gguf", eager=True
+        folder,
+        gguf.LlamaFileType.MOSTLY_F16,
+        folder / "model.gguf",
+        eager=True,
+        split_max_tensors=tensors_in_a_part,
     )
     if not keeps_vocabulary:
         converter.set_vocab = converter._set_vocab_gpt2

@@ -82,6 +82,24 @@ fn each_family_matches_transformers_from_safetensors_and_from_gguf() {
 }
 
 #[test]
+fn a_split_file_is_loaded_by_the_name_of_any_part_and_only_whole() {
+    let Expected { prompt, cases } = expected("families/granite");
+    let (folder, in_folder) = copy_of("families/granite");
+    let named =
+        |name: &str| Settings { model: format!("{}/{name}", in_folder.model), ..in_folder.clone() };
+    let parts = [1, 2, 3].map(|number| format!("model-0000{number}-of-00003.gguf"));
+    for part in &parts {
+        let placed = on_reference(&named(part));
+        assert_eq!(placed.summary.name, "model");
+        assert!(error(placed, &prompt, &cases[0]) < 0.000_2);
+    }
+    fs::remove_file(folder.path().join(&parts[2])).unwrap();
+    assert!(refusal(&named(&parts[0])).contains(&parts[2]));
+    fs::rename(folder.path().join(&parts[0]), folder.path().join("renamed.gguf")).unwrap();
+    assert!(refusal(&named("renamed.gguf")).contains("is one of 3 parts"));
+}
+
+#[test]
 fn a_published_gemma_config_is_read_as_the_one_that_transformers_saves() {
     let gemma_3 = |config: &mut Value| {
         let text = config["text_config"].as_object_mut().unwrap();

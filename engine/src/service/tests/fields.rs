@@ -81,7 +81,6 @@ async fn what_cannot_be_done_is_refused_by_name() {
         );
     }
     for wrong in [
-        json!({"prompt": "a", "echo": true, "logprobs": 1}),
         json!({"prompt": "a", "max_tokens": 0}),
         json!({"prompt": "a", "suffix": "b"}),
         json!({"prompt": [99_999]}),

@@ -124,6 +124,54 @@ async fn a_running_count_follows_every_token() {
 }
 
 #[tokio::test]
+async fn an_echo_scores_each_token_of_the_prompt_as_transformers_does() {
+    for model in ["families/mistral", "families/qwen35"] {
+        let expected: Value = expected(model);
+        // A step then has outputs for ten rows, which the prompts must share.
+        let few = crate::Settings { max_sequences: 2.try_into().unwrap(), ..settings(model) };
+        let engine = crate::Engine::start(&few, &Default::default()).unwrap();
+        let asked = json!({"prompt": expected["prompt"], "n": 3, "max_tokens": 1, "logprobs": 1, "temperature": 0});
+        // This leaves the prompt in the cache, which holds no logits.
+        let plain = reply(&engine, COMPLETIONS, &asked).await;
+        let echoed = reply(&engine, COMPLETIONS, &with(asked, json!({"echo": true}))).await;
+        for choice in echoed["choices"].as_array().unwrap() {
+            let [own, top] = ["token_logprobs", "top_logprobs"]
+                .map(|name| choice["logprobs"][name].as_array().unwrap());
+            assert_eq!((own.len(), &own[0], &top[0]), (91, &Value::Null, &Value::Null));
+            assert_eq!(own[90], plain["choices"][0]["logprobs"]["token_logprobs"][0]);
+            for (position, top5) in expected["cases"][0]["top5"].as_object().unwrap() {
+                let next = position.parse::<usize>().unwrap() + 1;
+                let best =
+                    top[next].as_object().unwrap().values().next().unwrap().as_f64().unwrap();
+                assert!(
+                    (best - top5[0][1].as_f64().unwrap()).abs() < 0.02,
+                    "{model} at {position}"
+                );
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_scored_echo_gives_a_reply_s_own_figures_and_each_token_s_place() {
+    let engine = engine("llama3");
+    let start = engine.vocabulary.encode_raw("the café", 99).unwrap();
+    let chosen = engine.vocabulary.encode_plain("s")[0];
+    let asked =
+        json!({"prompt": start, "max_tokens": 1, "logprobs": 0, "logit_bias": [[chosen, 100]]});
+    let generated = reply(&engine, COMPLETIONS, &asked).await["choices"][0]["logprobs"].take();
+    let asked = json!({"prompt": ([start, vec![chosen]].concat()), "max_tokens": 0, "logprobs": 0, "echo": true});
+    let choice = reply(&engine, COMPLETIONS, &asked).await["choices"][0].take();
+    let last = |name: &str| choice["logprobs"][name].as_array().unwrap().last().unwrap();
+    assert_eq!(last("token_logprobs"), &generated["token_logprobs"][0]);
+    let text = choice["text"].as_str().unwrap();
+    assert!(
+        text.ends_with("the cafés") && *last("text_offset") == text.chars().count() - 1,
+        "{choice}"
+    );
+}
+
+#[tokio::test]
 async fn an_echo_comes_before_each_choice_and_may_be_all_of_it() {
     let engine = engine("qwen2");
     let asked = json!({"prompt": ["a b", engine.vocabulary.encode_plain("c")], "n": 2, "seed": 1, "max_tokens": 4});
