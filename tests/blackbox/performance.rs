@@ -78,6 +78,12 @@ fn each_engine_in_the_process_has_figures_of_its_own() {
         format!("[[upstreams]]\nname = '{name}'\nkind = 'builtin'\nmodel = '{}'\n", tiny(name))
     };
     let tacho = Tacho::with_config(&(engine("qwen2") + &engine("qwen3") + OFTEN));
+    telemetry_with(&tacho, "qwen2", "/error", "It has no model loaded.");
+    // Counting tokens loads a model, and adds to none of its figures.
+    for model in ["qwen2", "qwen3"] {
+        let body = with(request(false), json!({"model": model}));
+        assert_eq!(tacho.client.post("/v1/messages/count_tokens", body).status, 200);
+    }
     telemetry_with(&tacho, "qwen2", "/output_tokens", 0);
     let repeating =
         json!({"model": "qwen2", "prompt": "a", "max_tokens": 40, "logit_bias": {"70": 100}});
