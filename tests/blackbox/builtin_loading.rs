@@ -158,7 +158,8 @@ fn a_load_that_outlasts_a_request_goes_on_for_the_next() {
     let checkpoint = Checkpoint::new();
     let tacho = checkpoint.serve("timeouts = { first_token = '1s' }");
     checkpoint.hold_up();
-    let told = tacho.chat(brief("chat")).assert_error(503, "model_not_loaded");
+    tacho.chat(brief("chat")).assert_error(503, "model_not_loaded");
+    let told = tacho.upstream("own")["last_error"].to_string();
     assert!(told.contains("did not load chat within 1s"), "{told}");
     assert_has(&tacho.upstream("own"), json!({"model_state": "loading", "state": "up"}));
 
@@ -168,7 +169,7 @@ fn a_load_that_outlasts_a_request_goes_on_for_the_next() {
 }
 
 #[test]
-fn a_failed_load_names_its_cause_lets_a_fallback_serve_and_is_tried_again_later() {
+fn a_failed_load_names_its_cause_to_the_operator_lets_a_fallback_serve_and_is_tried_again_later() {
     let checkpoint = Checkpoint::new();
     let models = "[[models]]\nname = 'chat'\nupstreams = ['own']\n\
                   [[models]]\nname = 'spare'\nupstreams = ['other']\n\
@@ -179,8 +180,9 @@ fn a_failed_load_names_its_cause_lets_a_fallback_serve_and_is_tried_again_later(
     for _ in 0..20 {
         let reply = tacho.chat(brief("chat"));
         let told = reply.assert_error(503, "model_not_loaded");
-        assert!(told.contains("has no config.json") && reply.header("retry-after").is_some());
+        assert!(!told.contains("config.json") && reply.header("retry-after").is_some(), "{told}");
     }
+    assert!(tacho.upstream("own")["last_error"].to_string().contains("has no config.json"));
     // Each failure doubles the pause, so a seventh would come only after a minute.
     assert!((1..7).contains(&tacho.log().matches("chat cannot be loaded").count()));
     assert_has(

@@ -48,7 +48,8 @@ fn the_least_recently_used_model_gives_up_its_memory() {
     let states = ["a", "b", "c"].map(|name| tacho.upstream(name)["model_state"].take());
     assert_eq!(states, ["loaded", "unloaded", "loaded"]);
 
-    let told = tacho.client.post(EMBEDDINGS, input("huge")).assert_error(503, "model_not_loaded");
+    tacho.client.post(EMBEDDINGS, input("huge")).assert_error(503, "model_not_loaded");
+    let told = tacho.upstream("huge")["last_error"].to_string();
     assert!(told.contains("too little memory"), "{told}");
 }
 

@@ -20,10 +20,9 @@ pub(crate) struct Family {
     pub has_qkv_bias: bool,
     /// Each head of the query projection is followed by a gate on that head's output.
     pub has_attention_gate: bool,
-    pub has_sinks: bool,
     pub gate: Gate,
     pub has_experts: bool,
-    pub is_gemma: bool,
+    pub quirks: Quirks,
     /// GGUF stores the two rows that RoPE rotates together side by side.
     pub pairs_rope_rows: bool,
 }
@@ -55,8 +54,23 @@ pub(crate) enum NormPlacement {
 pub(crate) enum HeadNorms {
     None,
     QueriesAndKeys,
-    /// Values too, with no weights. Scores then need no scale.
+    /// Values too, with no weights.
     All,
+}
+
+/// What only one maker's models have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Quirks {
+    None,
+    /// A scaled embedding, capped logits, and a RoPE base for each kind of layer.
+    Gemma3,
+    /// Those, and: unscaled scores, larger heads in full layers, a scale for each layer, and in some
+    /// sizes shared keys, an embedding for each layer, or experts beside the dense MLP.
+    Gemma4,
+    /// Attention sinks, and experts with biases that are published in MXFP4.
+    GptOss,
+    /// Scales on the embedding, the scores, the branches and the logits.
+    Granite,
 }
 
 pub(super) const LLAMA: Family = Family {
@@ -69,10 +83,9 @@ pub(super) const LLAMA: Family = Family {
     head_norms: HeadNorms::None,
     has_qkv_bias: false,
     has_attention_gate: false,
-    has_sinks: false,
     gate: Gate::SILU,
     has_experts: false,
-    is_gemma: false,
+    quirks: Quirks::None,
     pairs_rope_rows: true,
 };
 
@@ -106,8 +119,22 @@ const GEMMA_3: Family = Family {
     norms: NormPlacement::Around,
     adds_one_to_norms: true,
     gate: Gate::Plain(Activation::GeluTanh),
-    is_gemma: true,
+    quirks: Quirks::Gemma3,
     ..QWEN_3
+};
+
+const GEMMA_4: Family = Family {
+    name: "gemma4",
+    model_types: &["gemma4_text"],
+    config_defaults: r#"{
+        "head_dim": 256, "global_head_dim": 512, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+        "sliding_window": 512, "hidden_size_per_layer_input": 256, "enable_moe_block": false
+    }"#,
+    adds_one_to_norms: false,
+    head_norms: HeadNorms::All,
+    has_experts: true,
+    quirks: Quirks::Gemma4,
+    ..GEMMA_3
 };
 
 const FAMILIES: &[Family] = &[
@@ -130,24 +157,21 @@ const FAMILIES: &[Family] = &[
     QWEN_35,
     Family { name: "qwen35moe", model_types: &["qwen3_5_moe_text"], has_experts: true, ..QWEN_35 },
     GEMMA_3,
+    GEMMA_4,
     Family {
-        name: "gemma4",
-        model_types: &["gemma4_text"],
+        model_types: &["gemma4_unified_text"],
         config_defaults: r#"{
             "head_dim": 256, "global_head_dim": 512, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
-            "sliding_window": 512, "hidden_size_per_layer_input": 256, "enable_moe_block": false
+            "sliding_window": 1024, "enable_moe_block": false
         }"#,
-        adds_one_to_norms: false,
-        head_norms: HeadNorms::All,
-        has_experts: true,
-        ..GEMMA_3
+        ..GEMMA_4
     },
     Family {
         name: "gpt-oss",
         model_types: &["gpt_oss"],
         layers: LayerPattern::WindowedThenFull(2),
         has_qkv_bias: true,
-        has_sinks: true,
+        quirks: Quirks::GptOss,
         gate: Gate::Clamped { limit: 7.0, alpha: 1.702 },
         has_experts: true,
         pairs_rope_rows: false,
@@ -157,12 +181,14 @@ const FAMILIES: &[Family] = &[
         name: "granite",
         model_types: &["granite", "granitemoehybrid"],
         config_defaults: r#"{"attention_multiplier": 1}"#,
+        quirks: Quirks::Granite,
         ..LLAMA
     },
     Family {
         name: "granitemoe",
         model_types: &["granitemoe"],
         config_defaults: r#"{"attention_multiplier": 1}"#,
+        quirks: Quirks::Granite,
         has_experts: true,
         ..LLAMA
     },
@@ -215,13 +241,18 @@ impl Family {
         Family::find(name, |family| family.model_types)
     }
 
+    pub fn is_gemma(&self) -> bool {
+        matches!(self.quirks, Quirks::Gemma3 | Quirks::Gemma4)
+    }
+
     pub fn is_encoder(&self) -> bool {
         self.layers == LayerPattern::Bidirectional
     }
 
     fn find(name: &str, names: fn(&Family) -> &[&'static str]) -> Result<&'static Family> {
         let Some(family) = FAMILIES.iter().find(|family| names(family).contains(&name)) else {
-            let known = FAMILIES.iter().flat_map(names).copied().collect::<Vec<_>>();
+            let mut known = FAMILIES.iter().flat_map(names).copied().collect::<Vec<_>>();
+            known.dedup();
             refuse!("the architecture {name:?} is not supported; these are: {}", known.join(", "))
         };
         Ok(family)

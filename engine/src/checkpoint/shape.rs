@@ -2,7 +2,7 @@
 
 use tacho_kernels::{Attention, Gate, Mask, Recurrence, Rope, Routing};
 
-use super::family::{Family, LayerPattern};
+use super::family::{Family, LayerPattern, Quirks};
 use crate::error::{Result, refuse};
 
 /// Far beyond any real model's, and small enough that no product of three overflows.
@@ -138,7 +138,7 @@ impl Shape {
         context: usize,
         epsilon: f32,
     ) -> Shape {
-        let embedding = if family.is_gemma { (hidden as f32).sqrt() } else { 1.0 };
+        let embedding = if family.is_gemma() { (hidden as f32).sqrt() } else { 1.0 };
         Shape {
             family,
             task: Task::Generate,
@@ -236,7 +236,7 @@ impl Shape {
             (self.scales != Scales::NONE, "scaled embeddings and branches"),
             (self.gate != Gate::SILU, "its activation"),
             (
-                self.family.has_sinks || self.family.has_attention_gate || self.family.is_gemma,
+                self.family.quirks != Quirks::None || self.family.has_attention_gate,
                 "its kind of layer",
             ),
             (!self.attention.iter().all(Attention::is_plain), "its kind of RoPE"),

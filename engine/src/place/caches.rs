@@ -85,14 +85,13 @@ impl CacheCosts {
         let reserved = if D::IS_DEDICATED { 0 } else { settings.reserved_bytes };
         let free = device.free_memory().map(|free| free.saturating_sub(reserved));
         let left = free.map_or(u64::MAX, |free| free.saturating_sub(weights + working));
-        let (contexts, mut affordable) = if D::IS_DEDICATED {
+        let (contexts, affordable) = if D::IS_DEDICATED {
             (max_sequences, left / 10 * TENTHS_OF_GPU_MEMORY)
         } else {
             (DEFAULT_CONTEXTS, (left / SHARE_OF_FREE_MEMORY).min(MAX_DEFAULT_BYTES))
         };
         if let Some(slots) = (affordable / 2).checked_div(self.state) {
             capacity.state_slots = (slots as usize).clamp(2, max_sequences + SNAPSHOTS);
-            affordable = affordable.saturating_sub(capacity.state_slots as u64 * self.state);
         }
         let longest = context.unwrap_or(shape.context);
         // Without generation, the pages hold one step's inputs, or one long input.
@@ -101,13 +100,13 @@ impl CacheCosts {
         } else {
             longest.max(2 * capacity.step_tokens)
         };
-        let per_token = self.full + self.windowed / PAGES_FOR_A_WINDOW_PAGE as u64;
         let least = context.unwrap_or(settings.least_context.min(shape.context));
-        let usual = wanted.min((affordable / per_token.max(1)) as usize).max(least);
+        let usual = (self.most_pages(wanted.div_ceil(PAGE_TOKENS), affordable, *capacity)
+            * PAGE_TOKENS)
+            .max(least);
         let kv_tokens = kv_tokens.unwrap_or(usual).next_multiple_of(PAGE_TOKENS);
         let context = context.unwrap_or(shape.context.min(kv_tokens));
-        capacity.pages = kv_tokens / PAGE_TOKENS;
-        capacity.window = self.window.map(|tokens| window_capacity(tokens, capacity));
+        *capacity = self.with_pages(kv_tokens / PAGE_TOKENS, *capacity);
 
         if context > shape.context {
             refuse!(
@@ -128,11 +127,40 @@ impl CacheCosts {
         }
         Ok(context)
     }
+
+    /// The most pages, up to `wanted`, with which the caches stay within so many bytes.
+    fn most_pages(&self, wanted: usize, bytes: u64, capacity: Capacity) -> usize {
+        let mut pages = 0;
+        for bit in (0..=wanted.max(1).ilog2()).rev() {
+            let more = pages + (1 << bit);
+            if more <= wanted && self.bytes(&self.with_pages(more, capacity)) <= bytes {
+                pages = more;
+            }
+        }
+        pages
+    }
+
+    /// A step's new tokens need window pages beyond those of the windows.
+    fn with_pages(&self, pages: usize, capacity: Capacity) -> Capacity {
+        let window = self.window.map(|tokens| {
+            let fewest = FEWEST_WINDOWS * WindowCapacity { tokens, pages: 0 }.pages_per_sequence();
+            let for_windows = (pages / PAGES_FOR_A_WINDOW_PAGE).max(fewest).min(pages);
+            WindowCapacity { tokens, pages: for_windows + capacity.step_tokens / PAGE_TOKENS }
+        });
+        Capacity { pages, window, ..capacity }
+    }
 }
 
-/// A step's new tokens need pages beyond those of the windows.
-fn window_capacity(tokens: usize, capacity: &Capacity) -> WindowCapacity {
-    let fewest = FEWEST_WINDOWS * WindowCapacity { tokens, pages: 0 }.pages_per_sequence();
-    let for_windows = (capacity.pages / PAGES_FOR_A_WINDOW_PAGE).max(fewest).min(capacity.pages);
-    WindowCapacity { tokens, pages: for_windows + capacity.step_tokens / PAGE_TOKENS }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_caches_stay_within_their_memory_where_windows_take_most_of_it() {
+        let capacity = Capacity { step_tokens: 256, ..Capacity::default() };
+        let costs = CacheCosts { full: 0, windowed: 384 << 10, window: Some(2_047), state: 0 };
+        let pages = costs.most_pages(1_024, 1_536 << 20, capacity);
+        assert_eq!(pages * PAGE_TOKENS, 4_096 - 256);
+        assert_eq!(costs.most_pages(1_024, u64::MAX, capacity), 1_024);
+    }
 }

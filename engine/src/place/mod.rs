@@ -103,8 +103,12 @@ impl ModelSpec {
             _ => step_tokens,
         };
         let mut capacity = Capacity { step_tokens, outputs, ..Capacity::default() };
-        let working =
-            if D::IS_DEDICATED { working_bytes(shape, step_tokens, outputs) } else { SPARE_BYTES };
+        // Only an encoder's steps may be large enough to matter on the CPU.
+        let working = match (D::IS_DEDICATED, shape.family.is_encoder()) {
+            (true, _) => SPARE_GPU_BYTES + working_bytes(shape, step_tokens, outputs),
+            (false, true) => SPARE_BYTES + working_bytes(shape, step_tokens, 0),
+            (false, false) => SPARE_BYTES,
+        };
         let cache_costs = CacheCosts::of(shape);
         let taken = Taken { weights: sizes.bytes as u64, working };
         let context = cache_costs.divide(device, (shape, settings), taken, &mut capacity)?;
@@ -158,5 +162,5 @@ fn working_bytes(shape: &Shape, step_tokens: usize, outputs: usize) -> u64 {
     let qkv = shape.attention.iter().map(|attention| attention.qkv_width()).sum::<usize>();
     let feed_forward = shape.layers.iter().map(|layer| layer.feed_forward).max().unwrap_or(0);
     let floats = 2 * shape.hidden + 3 * qkv + 5 * feed_forward;
-    SPARE_GPU_BYTES + 4 * (step_tokens * floats + 7 * outputs * shape.vocabulary) as u64
+    4 * (step_tokens * floats + 7 * outputs * shape.vocabulary) as u64
 }

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use tacho_kernels::PAGE_TOKENS;
 
-use super::{Scheduler, Sequence, TenantId};
+use super::{Caches, Scheduler, Sequence, TenantId};
 
 /// The least length of a time slice, in steps that compute something new.
 const TIME_SLICE_STEPS: usize = 8;
@@ -25,19 +25,12 @@ pub(super) struct TimeSlice {
     recomputed_tokens: usize,
 }
 
-/// What is missing to start a sequence.
+/// An amount of the things that a running sequence holds.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Shortfall {
-    slots: usize,
-    pages: usize,
-    window_pages: usize,
-}
-
-/// An amount of the two things that tenants share equally.
-#[derive(Clone, Copy, Default)]
 struct Resources {
     slots: usize,
     pages: usize,
+    window_pages: usize,
 }
 
 /// What each tenant holds that is running or waiting. A shared page counts for each sequence that reads it.
@@ -128,7 +121,7 @@ impl Scheduler {
 
     /// Starts the tenant's first waiting sequence, if there is room for all that it has so far.
     pub(super) fn admit(&mut self, tenant: TenantId, is_backfill: bool, now: Instant) -> bool {
-        if self.shortfall(tenant) != Some(Shortfall::default()) || self.awaits_snapshot(tenant) {
+        if self.shortfall(tenant) != Some(Resources::default()) || self.awaits_snapshot(tenant) {
             return false;
         }
         let Some(mut next) = self.waiting.pop(tenant) else { return false };
@@ -170,11 +163,12 @@ impl Scheduler {
         let fair_share = Resources {
             slots: self.max_sequences / holdings.0.len(),
             pages: self.capacity.pages / holdings.0.len(),
+            window_pages: self.caches.window_budget() / holdings.0.len(),
         };
         let own = holdings.of(tenant);
         let is_starved = own.slots == 0;
         let pages = self.waiting.first(tenant)?.tokens.len().div_ceil(PAGE_TOKENS);
-        let with_next = Resources { slots: own.slots + 1, pages: own.pages + pages };
+        let with_next = own.plus(Resources::of(&self.caches, pages));
         if !is_starved && with_next.exceeds(fair_share) {
             return None;
         }
@@ -184,7 +178,7 @@ impl Scheduler {
         let mut holdings = holdings.clone();
         let mut dry_run = None;
         let mut victims = Vec::new();
-        while shortfall != Shortfall::default() {
+        while shortfall != Resources::default() {
             let may_preempt = |(position, sequence): &(usize, &Sequence)| {
                 let held = holdings.of(sequence.tenant());
                 match held.slots {
@@ -195,7 +189,12 @@ impl Scheduler {
             };
             let rank = |(position, sequence): &(usize, &Sequence)| {
                 let held = holdings.of(sequence.tenant());
-                (if shortfall.slots > 0 { held.slots } else { held.pages }, *position)
+                let most_wanted = match shortfall {
+                    Resources { slots: 1.., .. } => held.slots,
+                    Resources { pages: 1.., .. } => held.pages,
+                    _ => held.window_pages,
+                };
+                (most_wanted, *position)
             };
             let (position, victim) =
                 self.running.iter().enumerate().filter(may_preempt).max_by_key(rank)?;
@@ -203,13 +202,13 @@ impl Scheduler {
                 .get_or_insert_with(|| self.caches.pages.dry_run(prefixes))
                 .release(&victim.holding.pages);
             // The victim's spare page is no longer needed either.
-            let reserved = self.caches.window_reservation(victim.holding.pages.len());
-            shortfall = Shortfall {
+            let held = Resources::of(&self.caches, victim.holding.pages.len());
+            shortfall = Resources {
                 slots: 0,
                 pages: shortfall.pages.saturating_sub(freed + 1),
-                window_pages: shortfall.window_pages.saturating_sub(reserved),
+                window_pages: shortfall.window_pages.saturating_sub(held.window_pages),
             };
-            holdings.remove(victim);
+            holdings.remove(victim.tenant(), held);
             victims.push(position);
         }
         victims.sort_unstable();
@@ -217,13 +216,13 @@ impl Scheduler {
     }
 
     /// What is missing to start the tenant's first waiting sequence, if it has one.
-    fn shortfall(&mut self, tenant: TenantId) -> Option<Shortfall> {
+    fn shortfall(&mut self, tenant: TenantId) -> Option<Resources> {
         let unreserved = self.unreserved_window_pages();
         let next = self.waiting.first(tenant)?;
         let pages = next.tokens.len().div_ceil(PAGE_TOKENS);
         let hit = self.caches.hit(next.reusable_prefixes());
         let needed = pages - hit.len() + self.caches.pages.idle_among(hit);
-        Some(Shortfall {
+        Some(Resources {
             slots: usize::from(self.running.len() >= self.max_sequences),
             // A page to spare for each that is running, or it would be preempted as soon as it began.
             pages: (needed + self.running.len()).saturating_sub(self.caches.pages.available()),
@@ -242,15 +241,31 @@ impl Scheduler {
         let mut holdings =
             Holdings(self.waiting.tenants().map(|tenant| (tenant, Resources::default())).collect());
         for sequence in &self.running {
-            holdings.add(sequence);
+            holdings
+                .add(sequence.tenant(), Resources::of(&self.caches, sequence.holding.pages.len()));
         }
         holdings
     }
 }
 
 impl Resources {
+    /// What a running sequence of so many pages holds.
+    fn of(caches: &Caches, pages: usize) -> Resources {
+        Resources { slots: 1, pages, window_pages: caches.window_reservation(pages) }
+    }
+
     fn exceeds(self, limit: Resources) -> bool {
-        self.slots > limit.slots || self.pages > limit.pages
+        self.slots > limit.slots
+            || self.pages > limit.pages
+            || self.window_pages > limit.window_pages
+    }
+
+    fn plus(self, more: Resources) -> Resources {
+        Resources {
+            slots: self.slots + more.slots,
+            pages: self.pages + more.pages,
+            window_pages: self.window_pages + more.window_pages,
+        }
     }
 }
 
@@ -259,15 +274,14 @@ impl Holdings {
         self.0.get(&tenant).copied().unwrap_or_default()
     }
 
-    fn add(&mut self, sequence: &Sequence) {
-        let held = self.0.entry(sequence.tenant()).or_default();
-        held.slots += 1;
-        held.pages += sequence.holding.pages.len();
+    fn add(&mut self, tenant: TenantId, more: Resources) {
+        self.0.insert(tenant, self.of(tenant).plus(more));
     }
 
-    fn remove(&mut self, sequence: &Sequence) {
-        let held = self.0.entry(sequence.tenant()).or_default();
-        held.slots -= 1;
-        held.pages -= sequence.holding.pages.len();
+    fn remove(&mut self, tenant: TenantId, freed: Resources) {
+        let held = self.0.entry(tenant).or_default();
+        held.slots -= freed.slots;
+        held.pages -= freed.pages;
+        held.window_pages -= freed.window_pages;
     }
 }

@@ -179,8 +179,7 @@ impl Sequence {
         vocabulary: &Vocabulary,
     ) -> impl Iterator<Item = Option<SamplingParams>> {
         let needs_logits = self.group.logprobs.is_some() || self.constraint.is_some();
-        let banned = if self.group.ignore_eos { &vocabulary.ends[..] } else { &[] };
-        let mut samples = self.sampler.samples(banned.into());
+        let mut samples = self.sampler.samples(vocabulary.banned(self.group.ignore_eos).collect());
         std::iter::repeat_with(move || samples.next().filter(|_| !needs_logits))
     }
 
@@ -265,10 +264,9 @@ impl Sequence {
             self.group.logprobs.map(|count| (scratch.likeliest(logits, count), logits.to_vec()));
         if let Some(constraint) = &mut self.constraint {
             constraint.restrict(logits).map_err(Failure::Schema)?;
-        } else if self.group.ignore_eos {
-            for &end in vocabulary.ends.iter() {
-                logits[end as usize] = f32::NEG_INFINITY;
-            }
+        }
+        for token in vocabulary.banned(self.group.ignore_eos) {
+            logits[token as usize] = f32::NEG_INFINITY;
         }
         let token = self.sampler.choose(logits, scratch);
         let logprobs = raw.zip(token).map(|(((likeliest, shift), logits), token)| {

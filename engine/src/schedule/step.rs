@@ -72,7 +72,7 @@ impl Scheduler {
     /// Adds up to `most` of a running sequence's own tokens to the step, and tells how many.
     fn schedule(&mut self, position: usize, most: usize) -> usize {
         let is_scoring = !self.running[position].to_score(usize::MAX).is_empty();
-        let spare_outputs = if is_scoring { self.spare_outputs() } else { 0 };
+        let spare_outputs = if is_scoring { self.share_of_spare_outputs(position) } else { 0 };
         let sequence = &mut self.running[position];
         let share = &mut self.shares[position];
         let start = sequence.computed + share.known;
@@ -94,6 +94,20 @@ impl Scheduler {
             (sequence.computed + share.known).saturating_sub(sequence.first_output()).max(1)
         };
         self.capacity.outputs.saturating_sub(self.running.iter().zip(&self.shares).map(rows).sum())
+    }
+
+    /// The tenants that score prompts and have had none of this step divide the spare rows between them.
+    fn share_of_spare_outputs(&self, position: usize) -> usize {
+        let mut tenants = vec![self.running[position].tenant()];
+        for (sequence, share) in self.running.iter().zip(&self.shares) {
+            if share.known == 0
+                && !sequence.to_score(usize::MAX).is_empty()
+                && !tenants.contains(&sequence.tenant())
+            {
+                tenants.push(sequence.tenant());
+            }
+        }
+        self.spare_outputs() / tenants.len()
     }
 
     pub(super) fn schedule_drafts(&mut self, room: usize) {

@@ -289,3 +289,25 @@ fn the_choices_of_a_request_compute_its_prompt_once_beside_another_tenant() {
     rig.run(&jobs);
     assert_eq!(rig.metric("tacho_engine_prompt_tokens_computed_total", ""), 2.0 * (161.0 + 3.0));
 }
+
+#[test]
+fn tenants_that_score_prompts_share_the_rows_of_outputs() {
+    let mut rig = Rig::new(8_192, 256, 60, 0);
+    let _clients = ["a", "b"].map(|tenant| {
+        let (group, events) = sequence_group(tenant, tenant, Sampling::default(), 9);
+        let group = SequenceGroup { scores_prompt: true, ..Arc::into_inner(group).unwrap() };
+        rig.scheduler.add(vec![Sequence::new(
+            (group.into(), 0),
+            vec![5; 900],
+            1,
+            0,
+            None,
+            Box::new(()),
+        )]);
+        events
+    });
+    assert!((0..10).all(|_| rig.step()));
+    let computed =
+        rig.scheduler.running.iter().map(|sequence| sequence.computed).collect::<Vec<_>>();
+    assert_eq!(computed, [80, 80]);
+}

@@ -140,6 +140,8 @@ impl Engine {
         let returns_documents = fields.take("return_documents")?.unwrap_or(false);
         fields.allow("truncate", &[false.into()]);
         fields.finish()?;
+        let query = self.vocabulary.encode_unframed(&query, self.summary.context);
+        let query = query.map_err(|TooLong(least)| self.too_long("query", least))?;
         let encode = |_: &str, document: String| {
             let pair = self.vocabulary.encode_pair(&query, &document, self.summary.context);
             Ok(pair.map(|(tokens, second)| Input { tokens, second_segment: Some(second) }))
@@ -189,17 +191,20 @@ impl Engine {
 
     /// An input is never cut.
     fn fitting(&self, name: &str, encoded: std::result::Result<Input, TooLong>) -> Result<Input> {
+        match encoded {
+            Ok(input) if input.tokens.is_empty() => Err(Refusal::invalid(name, "is empty")),
+            Ok(input) if input.tokens.len() <= self.summary.context => Ok(input),
+            Ok(input) => Err(self.too_long(name, input.tokens.len())),
+            Err(TooLong(least)) => Err(self.too_long(name, least)),
+        }
+    }
+
+    fn too_long(&self, name: &str, least: usize) -> Refusal {
         let context = self.summary.context;
-        let least = match encoded {
-            Ok(input) if input.tokens.is_empty() => return Err(Refusal::invalid(name, "is empty")),
-            Ok(input) if input.tokens.len() <= context => return Ok(input),
-            Ok(input) => input.tokens.len(),
-            Err(TooLong(least)) => least,
-        };
         let problem = format!(
             "comes to at least {least} tokens, but the model's context is {context} tokens"
         );
-        Err(Refusal::in_field("context_length_exceeded", name, problem))
+        Refusal::in_field("context_length_exceeded", name, problem)
     }
 }
 

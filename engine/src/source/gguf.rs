@@ -19,12 +19,17 @@ pub(crate) enum GgufFile {
 }
 
 impl GgufFile {
-    /// A cached file is taken without asking the hub.
+    /// The very file, if it is cached, is taken without asking the hub.
     pub(super) fn by_tag(mut repository: Box<Repository>, tag: Option<&str>) -> Result<GgufFile> {
-        let name = match choose(&repository.cached_files(), tag) {
+        let cached = repository.cached_files();
+        let name = match choose(&cached, tag.or(Some(USUAL_TAGS[0]))) {
             Some(name) => name,
             None => {
-                let files = repository.list()?;
+                // With no tag, what is cached may not be the usual file, but it serves where the hub is out of reach.
+                let files = match repository.list() {
+                    Err(_) if choose(&cached, tag).is_some() => cached,
+                    listed => listed?,
+                };
                 let Some(name) = choose(&files, tag) else {
                     let models = models(&files).collect::<Vec<_>>();
                     refuse!(

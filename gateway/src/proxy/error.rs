@@ -70,6 +70,14 @@ impl ProxyError {
         ProxyError { for_operator: Some(for_operator.into()), ..error.into() }
     }
 
+    /// Why a built-in model is not loaded may name the machine's files and its memory, so only the operator is told.
+    pub fn without_model(upstream: &Upstream, cause: ApiError) -> ProxyError {
+        let problem = "has not been able to load the model yet. Its operator can see why";
+        let error =
+            ApiError { retry_after: cause.retry_after, ..upstream.error(cause.code, problem) };
+        ProxyError { for_operator: Some(cause.message.into()), ..error.into() }
+    }
+
     /// An upstream's report of a failure: a reply with an error status, or an error under 200.
     pub fn reported(
         upstream: &Upstream,

@@ -110,6 +110,10 @@ FAMILIES: dict[str, tuple[str, Config]] = {
             "moe_intermediate_size": 32,
         },
     ),
+    "gemma4unified": (
+        "gemma4_unified_text",
+        {**GEMMA_4, "layer_types": [WINDOWED, FULL], "global_head_dim": 16},
+    ),
     "gptoss": (
         "gpt_oss",
         {
@@ -176,6 +180,10 @@ FAMILIES: dict[str, tuple[str, Config]] = {
 WITH_VISION: dict[str, tuple[str, Config]] = {
     "qwen35": ("qwen3_5", {**VISION, "depth": 1, "num_heads": 1, "out_hidden_size": 32}),
     "gemma3": ("gemma3", {**VISION, "num_hidden_layers": 1, "num_attention_heads": 1}),
+    "gemma4unified": (
+        "gemma4_unified",
+        {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+    ),
 }
 
 # Changes to config.json that a GGUF file cannot express.
@@ -281,6 +289,8 @@ def write(name: str) -> None:
         put_experts_in_mxfp4(model, folder)
     elif name == "qwen35":
         add_draft_head(folder)
+    elif name == "gemma4unified":
+        write_json(folder / "generation_config.json", {"suppress_tokens": [64]})
     elif name == "granite4":
         # Transformers renames them as it saves. This is the published spelling.
         change_config(folder, {"layer_types": ["attention"] * 2})

@@ -5,6 +5,7 @@ use tacho_kernels::{Experts, Norm, Routing, Weighting};
 use super::assembler::{Assembler, Loader, Role};
 use super::{BlockOf, BodyOf, names};
 use crate::checkpoint::Tensor;
+use crate::checkpoint::family::{NormPlacement, Quirks};
 use crate::checkpoint::shape::ExpertShape;
 use crate::checkpoint::weights::{Body, Branch, Operation};
 use crate::error::Result;
@@ -13,12 +14,17 @@ impl<L: Loader> Assembler<'_, L> {
     /// `width` is that of the dense MLP, if there is one.
     pub(super) fn feed_forward(&mut self, width: usize) -> Result<BlockOf<L>> {
         let hidden = self.shape.hidden;
-        let norm_weights = self.index.get(&self.weight_name(names::MLP_NORM)).cloned();
+        let norm = if self.shape.family.norms == NormPlacement::Around {
+            names::MLP_INPUT_NORM
+        } else {
+            names::MLP_NORM
+        };
+        let norm_weights = self.index.get(&self.weight_name(norm)).cloned();
         let first = match self.shape.experts {
             Some(experts) if width == 0 => self.experts(experts)?,
             _ => self.mlp(width)?,
         };
-        let mut block = self.block(first, names::MLP_NORM, names::MLP_OUTPUT_NORM)?;
+        let mut block = self.block(first, norm, names::MLP_OUTPUT_NORM)?;
         match self.shape.experts {
             // Gemma 4 has experts beside a dense MLP, and each has norms of its own.
             Some(experts) if width > 0 => {
@@ -32,9 +38,9 @@ impl<L: Loader> Assembler<'_, L> {
             // A shared expert takes the same norm as the others, so its weights are taken a second time.
             Some(ExpertShape { shared_width: width @ 1.., .. }) => {
                 if let Some(weights) = norm_weights {
-                    self.index.insert(self.weight_name(names::MLP_NORM), weights);
+                    self.index.insert(self.weight_name(norm), weights);
                 }
-                let input_norm = Some(self.norm(names::MLP_NORM, hidden)?);
+                let input_norm = Some(self.norm(norm, hidden)?);
                 block.branches.push(Branch {
                     input_norm,
                     body: self.shared_expert(width)?,
@@ -72,11 +78,11 @@ impl<L: Loader> Assembler<'_, L> {
         let count = routing.experts;
         let [gates, ups, downs] = self.expert_matrices(count, width)?;
         let mut experts = self.with_matrices(routing, [gates, ups, downs])?;
-        if self.shape.family.has_sinks {
+        if self.shape.family.quirks == Quirks::GptOss {
             experts.biases = Some(self.expert_biases(count, width)?);
         }
         let mut router_norm = None;
-        if self.shape.family.is_gemma {
+        if self.shape.family.is_gemma() {
             experts.scales = Some(self.named_vector(names::EXPERT_SCALES, count, |scale| scale)?);
             let weight = self.named_vector(names::ROUTER_NORM, hidden, |weight| {
                 weight / (hidden as f32).sqrt()
@@ -139,7 +145,7 @@ impl<L: Loader> Assembler<'_, L> {
                 stack("up_proj", width, hidden)?,
                 stack("down_proj", hidden, width)?,
             ]);
-        } else if self.shape.family.has_sinks && !self.is_gguf() {
+        } else if self.shape.family.quirks == Quirks::GptOss && !self.is_gguf() {
             let both = self.index.take_mxfp4(
                 &format!("{experts}.gate_up_proj"),
                 count * 2 * width,

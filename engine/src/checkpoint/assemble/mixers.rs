@@ -5,7 +5,7 @@ use tacho_kernels::{Attention, DeltaRule, Heads, Mask, Norm};
 use super::assembler::{Assembler, Loader, Role};
 use super::{BodyOf, names};
 use crate::checkpoint::Tensor;
-use crate::checkpoint::family::HeadNorms;
+use crate::checkpoint::family::{HeadNorms, Quirks};
 use crate::checkpoint::weights::{Body, Operation};
 use crate::error::Result;
 
@@ -71,7 +71,7 @@ impl<L: Loader> Assembler<'_, L> {
         }
         let key_part = self.weight(names::KEYS, keys, hidden)?;
         // Gemma 4's full layers may take their values from the keys' projection.
-        let may_share = family.head_norms == HeadNorms::All && attention.mask == Mask::Causal;
+        let may_share = family.quirks == Quirks::Gemma4 && attention.mask == Mask::Causal;
         let values = if may_share && !self.has(names::VALUES) {
             key_part.clone()
         } else {
@@ -119,7 +119,7 @@ impl<L: Loader> Assembler<'_, L> {
             heads.value_norm =
                 Some(Norm::rms(self.loader.vector(|| Ok(vec![1.0; size]))?, self.shape.epsilon));
         }
-        if family.has_sinks {
+        if family.quirks == Quirks::GptOss {
             heads.sinks = Some(self.named_vector(names::SINKS, attention.heads, |sink| sink)?);
         }
         Ok(heads)

@@ -11,7 +11,7 @@ use tacho_kernels::{Activation, Gate, RowIndex};
 use self::assembler::Assembler;
 pub(crate) use self::assembler::{Loader, Role};
 use self::names::Name;
-use super::family::{HeadNorms, NormPlacement};
+use super::family::{NormPlacement, Quirks};
 use super::shape::{LayerShape, Mixer};
 use super::weights::{Block, Body, Branch, Head, Layer, Operation, Weights};
 use super::{Naming, Task, Tensor, Tensors};
@@ -127,7 +127,7 @@ impl<L: Loader> Assembler<'_, L> {
         };
         let mixer = self.block(mixer, names::MIXER_NORM, names::MIXER_OUTPUT_NORM)?;
         let blocks = vec![mixer, self.feed_forward(feed_forward)?];
-        if self.shape.family.head_norms != HeadNorms::All {
+        if self.shape.family.quirks != Quirks::Gemma4 {
             return Ok(Layer { blocks, scale: None });
         }
         let scale = self.weight(names::LAYER_SCALE, 1, 1)?;

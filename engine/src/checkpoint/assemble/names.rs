@@ -27,10 +27,10 @@ pub(super) const MIXER_OUTPUT_NORM: Name = Name(
     &["post_attention_layernorm", "attention.output.LayerNorm"],
     &["post_attention_norm", "attn_output_norm"],
 );
-pub(super) const MLP_NORM: Name = Name(
-    &["post_attention_layernorm", "pre_feedforward_layernorm"],
-    &["ffn_norm", "post_attention_norm"],
-);
+/// Where a layer has no norm on its mixer's output, this name is free for the one on the MLP's input.
+pub(super) const MLP_NORM: Name =
+    Name(&["post_attention_layernorm"], &["ffn_norm", "post_attention_norm"]);
+pub(super) const MLP_INPUT_NORM: Name = Name(&["pre_feedforward_layernorm"], &["ffn_norm"]);
 pub(super) const MLP_OUTPUT_NORM: Name = Name(
     &["post_feedforward_layernorm", "output.LayerNorm"],
     &["post_ffw_norm", "layer_output_norm"],

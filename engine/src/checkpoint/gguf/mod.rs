@@ -59,5 +59,8 @@ fn checkpoint(metadata: &Metadata, mut index: Index) -> Result<Checkpoint> {
         min_p: advised("min_p"),
         repetition_penalty: advised("penalty_repeat"),
     };
-    Ok(Checkpoint { tensors, vocabulary: tokenizer::vocabulary(metadata)?, templates, defaults })
+    let mut vocabulary = tokenizer::vocabulary(metadata)?;
+    let suppressed = metadata.numbers("tokenizer.ggml.suppress_tokens").unwrap_or_default();
+    vocabulary.suppress(suppressed.iter().map(|id| *id as u32));
+    Ok(Checkpoint { tensors, vocabulary, templates, defaults })
 }

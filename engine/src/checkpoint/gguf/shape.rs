@@ -3,7 +3,7 @@
 use tacho_kernels::{Attention, QueryGrowth, Recurrence, Rope, Routing, Weighting};
 
 use super::header::Metadata;
-use crate::checkpoint::family::{HeadNorms, LayerPattern};
+use crate::checkpoint::family::{LayerPattern, Quirks};
 use crate::checkpoint::index::Index;
 use crate::checkpoint::rope::{self, Yarn};
 use crate::checkpoint::shape::{ExpertShape, LayerKind, MAX_DIMENSION, MAX_LAYERS};
@@ -28,6 +28,9 @@ const UNUSUAL: [(&str, f64); 12] = [
 
 /// Only Gemma 3 27B has so many layers. Its scores have a scale of their own, which files do not record.
 const LARGEST_GEMMA_3_LAYERS: usize = 62;
+
+/// Older files leave it out.
+const USUAL_ROPE_BASE: f64 = 1e4;
 
 /// The keys under the architecture's name.
 struct Keys<'a> {
@@ -86,13 +89,13 @@ pub(super) fn read(
     };
     let unshared = count.saturating_sub(keys.size_or("attention.shared_kv_layers", 0, 0)?);
     for number in 0..count {
-        let has_dense = shape.experts.is_none() || family.is_gemma;
+        let has_dense = shape.experts.is_none() || family.is_gemma();
         let feed_forward = if has_dense { keys.size("feed_forward_length", number)? } else { 0 };
         match keys.layer_kind(number) {
             LayerKind::Recurrent => shape.add_recurrent(keys.recurrence()?, feed_forward),
             kind => {
                 let mut attention = keys.attention(&mut shape, number, kind, &divisors)?;
-                if family.name == "gemma3" && count == LARGEST_GEMMA_3_LAYERS {
+                if family.quirks == Quirks::Gemma3 && count == LARGEST_GEMMA_3_LAYERS {
                     attention.scale = (attention.heads as f32 / shape.hidden as f32).sqrt();
                 }
                 shape.add_attention(attention, number >= unshared, feed_forward)?;
@@ -118,7 +121,7 @@ impl Keys<'_> {
         }
         let usual: &[&str] = match self.family {
             family if family.is_encoder() => &["gelu"],
-            family if family.is_gemma => &["gelu", "gelu_pytorch_tanh"],
+            family if family.is_gemma() => &["gelu", "gelu_pytorch_tanh"],
             _ => &["silu", "swish"],
         };
         match self.metadata.text(&self.key("hidden_activation")) {
@@ -167,7 +170,7 @@ impl Keys<'_> {
                 ("attention.rope_pattern", "", LayerKind::Full, LayerKind::WithoutRope)
             }
             // Granite's files say with this key that it has no RoPE.
-            _ if self.family.name.starts_with("granite")
+            _ if self.family.quirks == Quirks::Granite
                 && self.number("rope.scaling.finetuned", 0) == Some(0.0) =>
             {
                 return LayerKind::WithoutRope;
@@ -215,8 +218,8 @@ impl Keys<'_> {
         let rotated = size_or("rope.dimension_count", head_size)?;
         let rope = match kind {
             LayerKind::WithoutRope | LayerKind::Bidirectional => Rope::NONE,
-            LayerKind::Windowed if self.family.is_gemma => rope::plain(
-                self.number("rope.freq_base_swa", 0).unwrap_or(1e4),
+            LayerKind::Windowed if self.family.is_gemma() => rope::plain(
+                self.number("rope.freq_base_swa", 0).unwrap_or(USUAL_ROPE_BASE),
                 rotated,
                 head_size,
             )?,
@@ -225,7 +228,7 @@ impl Keys<'_> {
         let mut attention = Attention::new(heads, kv_heads, head_size, rope);
         attention.mask =
             shape.mask(kind, self.number("attention.sliding_window", 0).map(|size| size as usize));
-        let usual = if self.family.head_norms == HeadNorms::All { 1.0 } else { attention.scale };
+        let usual = if self.family.quirks == Quirks::Gemma4 { 1.0 } else { attention.scale };
         attention.scale = self.factor("attention.scale").unwrap_or(usual);
         Ok(attention)
     }
@@ -236,7 +239,7 @@ impl Keys<'_> {
         (rotated, head_size): (usize, usize),
         divisors: &Divisors,
     ) -> Result<Rope> {
-        let base = self.require("rope.freq_base", 0)?;
+        let base = self.number("rope.freq_base", 0).unwrap_or(USUAL_ROPE_BASE);
         let mut rope = rope::plain(base, rotated, head_size)?;
         let original_context =
             self.factor("rope.scaling.original_context_length").unwrap_or(shape.context as f32);
@@ -261,7 +264,7 @@ impl Keys<'_> {
                     fast_turns: self.factor("rope.scaling.yarn_beta_fast"),
                     slow_turns: self.factor("rope.scaling.yarn_beta_slow"),
                     // gpt-oss does not truncate, which its first files do not say.
-                    truncates: truncates.unwrap_or(!self.family.has_sinks),
+                    truncates: truncates.unwrap_or(self.family.quirks != Quirks::GptOss),
                 };
                 yarn.apply(&mut rope, base);
                 let below = self.factor("rope.scaling.yarn_log_multiplier").unwrap_or(0.0);

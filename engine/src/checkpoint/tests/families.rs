@@ -6,13 +6,14 @@ use serde::Deserialize;
 
 use super::*;
 
-const FAMILIES: [&str; 14] = [
+const FAMILIES: [&str; 15] = [
     "qwen3moe",
     "qwen35",
     "qwen35moe",
     "gemma3",
     "gemma4",
     "gemma4moe",
+    "gemma4unified",
     "gptoss",
     "granite",
     "granitemoe",
@@ -171,4 +172,28 @@ fn no_absurd_setting_panics() {
         }
         assert!(refused > 20, "{family}");
     }
+}
+
+#[tokio::test]
+async fn a_token_that_the_model_suppresses_is_never_chosen() {
+    let (folder, in_folder) = copy_of("families/gemma4unified");
+    let in_gguf = settings("families/gemma4unified/model.gguf");
+    for settings in [&in_folder, &in_gguf] {
+        let engine = crate::Engine::start(settings, &Default::default()).unwrap();
+        // Token 64 is suppressed, and spells "a".
+        let asked = json!({"prompt": [1], "max_tokens": 3, "logit_bias": {"64": 100, "65": 50}});
+        assert_eq!(reply(&engine, COMPLETIONS, &asked).await["choices"][0]["text"], "bbb");
+    }
+    fs::write(folder.path().join("generation_config.json"), r#"{"no_repeat_ngram_size": 3}"#)
+        .unwrap();
+    assert!(refusal(&in_folder).contains("`no_repeat_ngram_size`"));
+}
+
+#[test]
+fn a_gguf_file_with_no_rope_base_has_the_usual_one() {
+    let (_folder, mut settings) = copy_of("families/mistral");
+    settings.model += "/model.gguf";
+    replace_in(Path::new(&settings.model), b"rope.freq_base", b"rope.forgotten");
+    let Expected { prompt, cases } = expected("families/mistral");
+    assert!(error(on_reference(&settings), &prompt, &cases[0]) < 0.000_2);
 }

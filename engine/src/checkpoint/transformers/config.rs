@@ -5,13 +5,14 @@ use serde_json::{Map, Value, json};
 use tacho_kernels::{Activation, Attention, Gate, Recurrence, Routing, Weighting};
 
 use super::rope;
-use crate::checkpoint::family::{HeadNorms, LayerPattern};
+use crate::checkpoint::family::{LayerPattern, Quirks};
 use crate::checkpoint::shape::{ExpertShape, LayerKind, MAX_DIMENSION, MAX_LAYERS, Scales};
 use crate::checkpoint::{Family, Shape};
 use crate::error::{LoadError, Result, refuse};
 
 /// Models that also see or hear. The text model's settings are under `text_config`.
-const WITH_OTHER_SENSES: [&str; 5] = ["gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"];
+const WITH_OTHER_SENSES: [&str; 6] =
+    ["gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"];
 
 /// The text model's settings, over its family's defaults.
 pub(super) struct Config {
@@ -58,7 +59,7 @@ impl Config {
         shape.gate = self.gate()?;
         shape.experts = self.experts()?;
         shape.scales = self.scales(shape.scales)?;
-        if family.head_norms == HeadNorms::All {
+        if family.quirks == Quirks::Gemma4 {
             shape.per_layer_input =
                 self.optional_size(&["hidden_size_per_layer_input"])?.unwrap_or(0);
         }
@@ -68,7 +69,7 @@ impl Config {
         for (number, kind) in kinds.into_iter().enumerate() {
             let shares_keys = number >= unshared;
             let feed_forward = match shape.experts {
-                Some(_) if !family.is_gemma => 0,
+                Some(_) if !family.is_gemma() => 0,
                 _ => self.size(&["shared_intermediate_size", "intermediate_size"])?,
             };
             let is_doubled = shares_keys && self.json["use_double_wide_mlp"] == true;
@@ -85,13 +86,16 @@ impl Config {
 
     fn refuse_unusual_settings(&self) -> Result<()> {
         let is_mxfp4 = self.json["quantization_config"]["quant_method"] == "mxfp4";
-        if self.family.has_sinks && !is_mxfp4 {
+        if self.family.quirks == Quirks::GptOss && !is_mxfp4 {
             refuse!(
                 "gpt-oss is supported with its experts in MXFP4, as it is published, or as a GGUF file"
             );
         }
-        let quantisation =
-            if self.family.has_sinks { &self.json["quantization_config"] } else { &Value::Null };
+        let quantisation = if self.family.quirks == Quirks::GptOss {
+            &self.json["quantization_config"]
+        } else {
+            &Value::Null
+        };
         let positions = if self.family.is_encoder() { "absolute" } else { "rope" };
         let usual = [
             ("is_causal", json!([!self.family.is_encoder()])),
@@ -177,11 +181,11 @@ impl Config {
         shape.short_rope = short_rope;
         let mut attention = Attention::new(heads, kv_heads, head_size, rope);
         attention.mask = shape.mask(kind, self.get("sliding_window")?);
-        if self.family.head_norms == HeadNorms::All {
+        if self.family.quirks == Quirks::Gemma4 {
             attention.scale = 1.0;
-        } else if self.family.is_gemma {
+        } else if self.family.is_gemma() {
             attention.scale = self.require::<f32>("query_pre_attn_scalar")?.sqrt().recip();
-        } else if self.is_granite() {
+        } else if self.family.quirks == Quirks::Granite {
             attention.scale = self.require("attention_multiplier")?;
         }
         Ok(attention)
@@ -198,7 +202,7 @@ impl Config {
                 }
                 json[key] = value.clone();
             }
-        } else if self.family.head_norms == HeadNorms::All && kind == LayerKind::Full {
+        } else if self.family.quirks == Quirks::Gemma4 && kind == LayerKind::Full {
             json["head_dim"] = json["global_head_dim"].clone();
             if json["attention_k_eq_v"] == true && !json["num_global_key_value_heads"].is_null() {
                 json["num_key_value_heads"] = json["num_global_key_value_heads"].clone();
@@ -246,7 +250,7 @@ impl Config {
             let limit = self.get("swiglu_limit")?.unwrap_or(limit);
             return Ok(Gate::Clamped { limit, alpha: self.get("swiglu_alpha")?.unwrap_or(alpha) });
         }
-        let key = if self.family.is_gemma { "hidden_activation" } else { "hidden_act" };
+        let key = if self.family.is_gemma() { "hidden_activation" } else { "hidden_act" };
         Ok(match self.get::<String>(key)?.as_deref() {
             None => self.family.gate,
             Some("silu" | "swish") => Gate::SILU,
@@ -257,18 +261,14 @@ impl Config {
     }
 
     fn scales(&self, mut scales: Scales) -> Result<Scales> {
-        if self.family.is_gemma {
+        if self.family.is_gemma() {
             scales.logit_cap = self.get("final_logit_softcapping")?;
-        } else if self.is_granite() {
+        } else if self.family.quirks == Quirks::Granite {
             scales.embedding = self.get("embedding_multiplier")?.unwrap_or(1.0);
             scales.branch = self.get("residual_multiplier")?.unwrap_or(1.0);
             scales.logit_divisor = self.get("logits_scaling")?.unwrap_or(1.0);
         }
         Ok(scales)
-    }
-
-    fn is_granite(&self) -> bool {
-        self.family.name.starts_with("granite")
     }
 
     fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {

@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::config::Config;
 use self::task::Purpose;
 use super::index::Index;
-use super::{Checkpoint, Defaults, Naming, Tensors};
-use crate::error::{Result, in_file};
+use super::{Checkpoint, Defaults, Naming, Task, Tensors};
+use crate::error::{Result, in_file, refuse};
 use crate::source::{Fetch, Folder};
 use crate::text::{TemplateSources, Vocabulary};
 
@@ -25,9 +25,10 @@ const WEIGHTS: [&str; 2] = ["model.safetensors", SHARDS];
 
 /// Parts of the names of tensors that text does not need: those of other senses, those for drafting, and
 /// tables that follow from the config.
-const UNUSED: [&str; 9] = [
+const UNUSED: [&str; 10] = [
     "visual.",
     "vision_tower.",
+    "vision_embedder.",
     "audio_tower.",
     "embed_vision.",
     "embed_audio.",
@@ -36,6 +37,10 @@ const UNUSED: [&str; 9] = [
     "rotary_emb.inv_freq",
     "embeddings.position_ids",
 ];
+
+/// Ways of ruling tokens out that the sampler does not have.
+const UNSUPPORTED_ADVICE: [&str; 4] =
+    ["bad_words_ids", "begin_suppress_tokens", "no_repeat_ngram_size", "sequence_bias"];
 
 #[derive(Deserialize)]
 struct Shards {
@@ -47,7 +52,7 @@ pub(super) fn open(folder: &mut Folder, fetch: Fetch) -> Result<Checkpoint> {
     let file: Value = read_json(&config_path)?;
     let config = Config::new(&file).map_err(in_file(&config_path))?;
     let mut shape = config.shape().map_err(in_file(&config_path))?;
-    let Purpose { task, max_tokens } = task::purpose(folder, (&config, &config_path))?;
+    let Purpose { task, max_tokens, lower_cases } = task::purpose(folder, (&config, &config_path))?;
     shape.task = task;
     shape.context = shape.context.min(max_tokens.unwrap_or(usize::MAX));
     let shape = shape.checked().map_err(in_file(&config_path))?;
@@ -58,16 +63,21 @@ pub(super) fn open(folder: &mut Folder, fetch: Fetch) -> Result<Checkpoint> {
     let tokenizer_config = optional_json("tokenizer_config.json")?;
     let templates = templates(folder, &tokenizer_config)?;
     let ends = [&file, &config.json, &generation].map(|file| &file["eos_token_id"]);
-    let ends = ends
-        .into_iter()
-        .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-    let ends = ends.filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect::<Vec<_>>();
+    let ends = ends.into_iter().flat_map(ids_in).collect::<Vec<_>>();
     let path = folder.file("tokenizer.json")?;
     let json = std::fs::read(&path).map_err(in_file(&path))?;
     let end = templates.special_tokens.get("eos_token").map(String::as_str);
-    let vocabulary =
+    let mut vocabulary =
         Vocabulary::new(&json, shape.vocabulary, &ends, end).map_err(in_file(&path))?;
 
+    vocabulary.lower_cases_inputs = lower_cases;
+    vocabulary.suppress(ids_in(&generation["suppress_tokens"]));
+    let is_set = |key: &&&str| ![Value::Null, json!(0), json!([])].contains(&generation[key]);
+    if let Some(key) = UNSUPPORTED_ADVICE.iter().find(is_set).filter(|_| task == Task::Generate) {
+        refuse!(
+            "a model whose generation_config.json has `{key}` is not supported; serve a copy without it"
+        );
+    }
     let defaults = Defaults::deserialize(&generation).unwrap_or_default();
 
     let (index, path) = index(folder, fetch)?;
@@ -101,6 +111,12 @@ fn index(folder: &mut Folder, fetch: Fetch) -> Result<(Index, PathBuf)> {
         index.discard(part);
     }
     Ok((index, path))
+}
+
+/// One token id, or a list of them.
+fn ids_in(ids: &Value) -> impl Iterator<Item = u32> {
+    let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
+    ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok())
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -44,7 +44,8 @@ pub(super) fn of_layer(
     if matches!(kind, LayerKind::WithoutRope | LayerKind::Bidirectional) {
         return Ok((Rope::NONE, None));
     }
-    let given = if family.is_gemma { by_layer_kind(config, kind) } else { for_all_layers(config)? };
+    let given =
+        if family.is_gemma() { by_layer_kind(config, kind) } else { for_all_layers(config)? };
     let parameters: Parameters = serde_path_to_error::deserialize(given)
         .map_err(|cause| LoadError(format!("its RoPE settings: {cause}")))?;
     match parameters.rope_theta.or(config["rope_theta"].as_f64()) {

@@ -15,6 +15,7 @@ pub(super) struct Purpose {
     pub task: Task,
     /// The longest input that the model was trained on, if its makers say.
     pub max_tokens: Option<usize>,
+    pub lower_cases: bool,
 }
 
 #[derive(Deserialize)]
@@ -39,23 +40,16 @@ pub(super) fn purpose(
         None => None,
     };
     let task = task(config, pooling).map_err(in_file(config_path))?;
-    if pooling.is_none() {
-        return Ok(Purpose { task, max_tokens: None });
+    let mut read = |name| {
+        let path = pooling.and_then(|_| folder.optional(name));
+        path.map_or(Ok(Value::Null), |path| read_json(&path))
+    };
+    if !read("config_sentence_transformers.json")?["default_prompt_name"].is_null() {
+        refuse!("a model with a `default_prompt_name` is not supported");
     }
-    let mut max_tokens = None;
-    for (name, setting) in [
-        ("config_sentence_transformers.json", "default_prompt_name"),
-        ("sentence_bert_config.json", "do_lower_case"),
-    ] {
-        let Some(path) = folder.optional(name) else { continue };
-        let settings: Value = read_json(&path)?;
-        if !settings[setting].is_null() && settings[setting] != false {
-            refuse!("{}: a model with this `{setting}` is not supported", path.display());
-        }
-        max_tokens =
-            settings["max_seq_length"].as_u64().map(|tokens| tokens as usize).or(max_tokens);
-    }
-    Ok(Purpose { task, max_tokens })
+    let inputs = read("sentence_bert_config.json")?;
+    let max_tokens = inputs["max_seq_length"].as_u64().map(|tokens| tokens as usize);
+    Ok(Purpose { task, max_tokens, lower_cases: inputs["do_lower_case"] == true })
 }
 
 fn task(config: &Config, pooling: Option<Pooling>) -> Result<Task> {

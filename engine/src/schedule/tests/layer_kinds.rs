@@ -167,3 +167,19 @@ fn a_window_frees_its_pages_and_keeps_those_that_a_chat_goes_on_from() {
     assert_eq!(rig.run(&[chat(&[0..100, 0..120, 5..90], 3)])[0].1, 208);
     assert_eq!(rig.run(&[chat(&[0..100, 7..80], 3)])[0].1, 96);
 }
+
+#[test]
+fn tenants_share_the_pages_for_windows_equally() {
+    // There is room for four windows, and for eight sequences.
+    let mut rig = Rig::of(WINDOWED, 2_048, 64, 60, 0);
+    let _floods = ["a", "b"].map(|tenant| {
+        let flood = rig.add_copies(&job_of(tenant, 70, 100), 4);
+        assert!((0..12).all(|_| rig.step()));
+        flood
+    });
+    let is_first = |sequence: &&Sequence| sequence.tenant() == TenantId::named(b"a");
+    assert_eq!(
+        (rig.scheduler.running.iter().filter(is_first).count(), rig.scheduler.running.len()),
+        (2, 4)
+    );
+}

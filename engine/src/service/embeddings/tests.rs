@@ -191,3 +191,14 @@ async fn a_request_that_the_model_cannot_serve_names_its_field() {
         );
     }
 }
+
+#[tokio::test]
+async fn inputs_are_made_lower_case_if_the_model_asks() {
+    let (folder, settings) = copy_of("families/xlmr");
+    let both = json!({"input": ["The Café", "the café"]});
+    let cased = embed(&Engine::start(&settings, &Arc::default()).unwrap(), both.clone()).await;
+    std::fs::write(folder.path().join("sentence_bert_config.json"), r#"{"do_lower_case": true}"#)
+        .unwrap();
+    let lowered = embed(&Engine::start(&settings, &Arc::default()).unwrap(), both).await;
+    assert!(cased[0] != cased[1] && lowered == [cased[1].clone(), cased[1].clone()]);
+}

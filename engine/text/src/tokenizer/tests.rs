@@ -102,8 +102,14 @@ fn word_piece_frames_one_text_or_a_pair_from_either_file() {
     {
         assert_eq!(vocabulary.encode_input("Cafés! cafex", 6), Ok(vec![1, 3, 4, 5, 0, 2]));
         assert_eq!(vocabulary.encode_input("Cafés! cafex", 5), Err(TooLong(6)));
-        assert_eq!(vocabulary.encode_pair("cafes", "!", 9), Ok((vec![1, 3, 4, 2, 5, 2], 4)));
-        assert_eq!(vocabulary.encode_pair("cafes", "!", 5), Err(TooLong(6)));
+        assert_eq!(
+            vocabulary.encode_pair(&vocabulary.encode_unframed("cafes", 9).unwrap(), "!", 9),
+            Ok((vec![1, 3, 4, 2, 5, 2], 4))
+        );
+        assert_eq!(
+            vocabulary.encode_pair(&vocabulary.encode_unframed("cafes", 9).unwrap(), "!", 5),
+            Err(TooLong(6))
+        );
         assert!(vocabulary.encode_input(&" ".repeat(200_000), 8).is_err());
     }
 }
@@ -127,7 +133,10 @@ fn unigram_takes_the_best_path_from_either_file() {
         [from_json(document, &[("<s>", 0), ("</s>", 1), ("<unk>", 2)]), from_gguf(&gguf)]
     {
         assert_eq!(vocabulary.encode_input(" abc  ab 日本c", 99), Ok(vec![0, 5, 6, 4, 3, 2, 7, 1]));
-        assert_eq!(vocabulary.encode_pair("a", "ab", 99), Ok((vec![0, 5, 1, 1, 4, 1], 6)));
+        assert_eq!(
+            vocabulary.encode_pair(&vocabulary.encode_unframed("a", 9).unwrap(), "ab", 99),
+            Ok((vec![0, 5, 1, 1, 4, 1], 6))
+        );
     }
 }
 

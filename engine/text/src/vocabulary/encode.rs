@@ -57,23 +57,24 @@ impl Vocabulary {
     /// An encoder's input, within the tokeniser's own special tokens, and of `most` tokens at most.
     /// As in Transformers, the text may spell control tokens.
     pub fn encode_input(&self, text: &str, most: usize) -> Result<Vec<u32>, TooLong> {
-        let ids = self.encode_unframed(text, most)?;
+        let lowered = self.lower_cases_inputs.then(|| text.to_lowercase());
+        let ids = self.encode_unframed(lowered.as_deref().unwrap_or(text), most)?;
         within([&self.framing.start[..], &ids, &self.framing.end].concat(), most)
     }
 
     /// A cross-encoder's input, and the index at which its segment 1 starts. That is the input's
-    /// length if the tokeniser has only one segment.
+    /// length if the tokeniser has only one segment. The query is from [`Self::encode_unframed`], since it
+    /// serves many documents.
     pub fn encode_pair(
         &self,
-        query: &str,
+        query: &[u32],
         document: &str,
         most: usize,
     ) -> Result<(Vec<u32>, usize), TooLong> {
         let pair = &self.framing.pair;
-        let query = self.encode_unframed(query, most)?;
         let document = self.encode_unframed(document, most)?;
         let ids =
-            within([&pair.start[..], &query, &pair.between, &document, &pair.end].concat(), most)?;
+            within([&pair.start[..], query, &pair.between, &document, &pair.end].concat(), most)?;
         let second =
             pair.second_segment.map_or(ids.len(), |count| pair.start.len() + query.len() + count);
         Ok((ids, second))

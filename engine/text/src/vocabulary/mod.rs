@@ -36,6 +36,10 @@ pub struct Vocabulary {
     infill: Option<Infill>,
     adds_prefix_space: bool,
     pub ends: Vec<u32>,
+    /// The tokens that the model's makers say must never be generated.
+    suppressed: Vec<u32>,
+    /// Whether an encoder's inputs are made lower case before the tokeniser sees them.
+    pub lower_cases_inputs: bool,
 }
 
 impl Vocabulary {
@@ -89,6 +93,8 @@ impl Vocabulary {
             infill: controls::infill(&added),
             adds_prefix_space: false,
             ends,
+            suppressed: Vec::new(),
+            lower_cases_inputs: false,
             added,
             tokenizer: Tokenizer::new(spec)?,
         };
@@ -116,6 +122,15 @@ impl Vocabulary {
     fn controls_in(&self, texts: &[&str]) -> Vec<u32> {
         let found = texts.iter().flat_map(|text| self.controls.find_iter(text));
         found.map(|found| self.control_id(&found)).filter(|id| !self.ends.contains(id)).collect()
+    }
+
+    pub fn suppress(&mut self, ids: impl Iterator<Item = u32>) {
+        self.suppressed = ids.filter(|id| (*id as usize) < self.size()).collect();
+    }
+
+    /// The tokens that a reply may not have.
+    pub fn banned(&self, ignores_ends: bool) -> impl Iterator<Item = u32> {
+        self.suppressed.iter().chain(if ignores_ends { &self.ends[..] } else { &[] }).copied()
     }
 
     pub fn size(&self) -> usize {

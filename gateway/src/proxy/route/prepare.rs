@@ -130,7 +130,7 @@ impl Exchange {
     }
 
     /// The attempt's clock and its time-outs start again after the load, which so enters no figure of the engine's.
-    async fn wait_for_load(&mut self, upstream: &Arc<Upstream>) -> Result<(), ApiError> {
+    async fn wait_for_load(&mut self, upstream: &Arc<Upstream>) -> Result<(), ProxyError> {
         self.deadlines.end_attempt();
         self.gateway.store.ledger.note_progress(self.id, |progress| {
             progress.sent_ms = None;
@@ -139,7 +139,7 @@ impl Exchange {
         let load = Box::pin(upstream.load_model());
         let loaded = self.deadlines.run_within(&mut self.downstream, load).await;
         self.restart_attempt_after_load(upstream.clone());
-        loaded?.map(drop)
+        loaded?.map(drop).map_err(|error| ProxyError::without_model(upstream, error))
     }
 
     async fn detect_dialect(&mut self, upstream: &Upstream) -> Result<&'static Dialect, ApiError> {

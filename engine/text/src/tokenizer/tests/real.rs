@@ -72,7 +72,7 @@ fn real_tokenisers_give_the_ids_that_transformers_does() {
             }
             for case in model["pairs"].as_array().unwrap() {
                 let pair = vocabulary.encode_pair(
-                    case[0].as_str().unwrap(),
+                    &vocabulary.encode_unframed(case[0].as_str().unwrap(), 9_999).unwrap(),
                     case[1].as_str().unwrap(),
                     9_999,
                 );
