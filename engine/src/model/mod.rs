@@ -32,6 +32,8 @@ pub(crate) struct Capacity {
     pub window: Option<WindowCapacity>,
     /// Zero if no layer is recurrent.
     pub state_slots: usize,
+    /// How many of them may hold snapshots.
+    pub snapshots: usize,
     pub step_tokens: usize,
     pub outputs: usize,
 }

@@ -23,6 +23,8 @@ const FEWEST_WINDOWS: usize = 4;
 
 /// Slots for snapshots of recurrent states, beyond one for each sequence. A slot that no sequence uses holds one too.
 const SNAPSHOTS: usize = 32;
+/// One after the system prompt, and one before the reply.
+const FEWEST_SNAPSHOTS: usize = 2;
 
 /// Bytes for each token in the layers that see all tokens, for each in those with a window, and for a recurrent state.
 #[derive(Clone, Copy, Debug)]
@@ -147,7 +149,9 @@ impl CacheCosts {
             let for_windows = (pages / PAGES_FOR_A_WINDOW_PAGE).max(fewest).min(pages);
             WindowCapacity { tokens, pages: for_windows + capacity.step_tokens / PAGE_TOKENS }
         });
-        Capacity { pages, window, ..capacity }
+        // A snapshot is of no use without its pages, so snapshots get no more memory than pages have.
+        let snapshots = (self.full * (pages * PAGE_TOKENS) as u64 / self.state.max(1)) as usize;
+        Capacity { pages, window, snapshots: snapshots.max(FEWEST_SNAPSHOTS), ..capacity }
     }
 }
 

@@ -28,7 +28,7 @@ use tacho_core::quota::{
     Denial, HoldRecord, Labels, Now, OwnLimits, Part, Passed, QuotaState, QuotaStatus, Scope,
     Spend, TemplateBound,
 };
-use tacho_store::ledger::{Correction, Filter, Ledger};
+use tacho_store::ledger::{Correction, Ledger};
 use tacho_store::{Directory, Holder};
 
 pub use self::admission::AdmissionContext;
@@ -146,11 +146,8 @@ impl Limiter {
                 counts.push((receipt.served_model.clone(), route, input));
             }
         };
-        let latest =
-            self.ledger.fold(Filter::default(), RECEIPTS_RECALLED, Vec::new(), gather).await;
-        for (model, route, input) in
-            latest.map(|(counts, _)| counts).unwrap_or_default().into_iter().rev()
-        {
+        let latest = self.ledger.fold(RECEIPTS_RECALLED, Vec::new(), gather).await;
+        for (model, route, input) in latest.unwrap_or_default().into_iter().rev() {
             self.learn_template(&model, route, input);
         }
     }

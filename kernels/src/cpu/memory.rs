@@ -9,7 +9,8 @@ use memmap2::MmapMut;
 use crate::Error;
 
 const HUGE_PAGE: usize = 2 << 20;
-const CHUNK: usize = 128 << 20;
+/// Each chunk wastes part of its last huge page, so there should be few.
+const CHUNK: usize = 1 << 30;
 const CACHE_LINE: usize = 64;
 
 /// Hands out memory from huge pages, which spare a stream of weights most of its address look-ups.

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use fastrand::Rng;
-use tacho_engine::DeviceChoice;
+use tacho_engine::{DeviceChoice, Settings};
 
 use self::servers::Server;
 use crate::figures::median;
@@ -85,7 +85,9 @@ fn compare(options: &Options, model: &Path, stage: &Stage) -> anyhow::Result<()>
         );
         decode(server, &prompt(16))
     })?;
-    let (read, bandwidth) = (rate * std::fs::metadata(model)?.len() as f64, median(bandwidths));
+    let settings = Settings { device: DeviceChoice::Cpu, ..Settings::new(model.to_string_lossy()) };
+    let read = rate * tacho_engine::preview(&settings)?.summary?.bytes_per_step as f64;
+    let bandwidth = median(bandwidths);
     println!(
         "| {name} | Decode, share of {:.1} GB/s | | {:.0}% | |",
         bandwidth / 1e9,

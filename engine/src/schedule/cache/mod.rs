@@ -20,6 +20,7 @@ pub(super) struct Caches {
     pub pages: PageAllocator,
     windows: Option<Windows>,
     states: Option<PageAllocator>,
+    most_snapshots: usize,
     /// For the start of the next step. They run in order, so a slot may be given away once its copy is here.
     pub state_copies: Vec<StateCopy>,
     is_on: bool,
@@ -57,6 +58,7 @@ impl Caches {
             windows,
             states: (capacity.state_slots > 0)
                 .then(|| PageAllocator::new(capacity.state_slots, expiry)),
+            most_snapshots: capacity.snapshots,
             state_copies: Vec::new(),
             is_on: !expiry.is_zero(),
         }
@@ -168,7 +170,7 @@ impl Caches {
             && let Some((_, retention)) =
                 holding.checkpoints.after(from).filter(|(position, _)| *position == to)
             && !states.is_known(prefix)
-            && let Some(slot) = states.take()
+            && let Some(slot) = states.take_within(self.most_snapshots)
         {
             self.state_copies.push(StateCopy { from: own, to: slot });
             states.publish(slot, *prefix);

@@ -95,7 +95,12 @@ impl PageAllocator {
 
     /// A page to write in.
     pub fn take(&mut self) -> Option<u32> {
-        if self.free.is_empty() {
+        self.take_within(usize::MAX)
+    }
+
+    /// The same, but a cached page is evicted for it if there are so many of those already.
+    pub fn take_within(&mut self, most_cached: usize) -> Option<u32> {
+        if self.free.is_empty() || self.cached() >= most_cached {
             self.evictions += u64::from(
                 self.forget_oldest(Retention::Brief) || self.forget_oldest(Retention::Kept),
             );

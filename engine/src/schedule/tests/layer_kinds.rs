@@ -140,6 +140,16 @@ fn a_recurrent_state_is_kept_where_chats_go_on_from() {
 }
 
 #[test]
+fn snapshots_take_no_more_memory_than_the_pages() {
+    let mut rig = Rig::of(RECURRENT, 512, 256, 60, 0);
+    for first in 0..8 {
+        rig.run(&[job(first..first + 50, 1)]);
+    }
+    let cached = rig.scheduler.caches.allocators().map(|allocator| allocator.cached());
+    assert_eq!(cached.collect::<Vec<_>>(), [24, 2]);
+}
+
+#[test]
 fn the_choices_of_a_request_wait_for_its_recurrent_state() {
     let mut rig = Rig::of(RECURRENT, 8_192, 256, 60, 0);
     rig.run(&vec![job_of("a", 170, 3); 4]);

@@ -87,20 +87,19 @@ impl Ledger {
         self.primary_database.run(read).await
     }
 
-    /// Gathers about the `most` latest receipts. If there are more, it tells when the oldest of those began.
+    /// Gathers about the `most` latest receipts.
     pub async fn fold<T: Send + 'static>(
         &self,
-        filter: Filter,
         most: usize,
         mut gathered: T,
         gather: impl Fn(&mut T, &Receipt) + Send + 'static,
-    ) -> Result<(T, Option<Timestamp>), StoreError> {
+    ) -> Result<T, StoreError> {
         const PAGE: u32 = 1_000;
         self.catch_up().await;
         let read = move |connection: &Connection| {
             let mut after = None;
             for _ in 0..most.div_ceil(PAGE as usize) {
-                let page = search::page(connection, &filter, after, PAGE)?;
+                let page = search::page(connection, &Filter::default(), after, PAGE)?;
                 for receipt in page.receipts.iter() {
                     gather(&mut gathered, receipt);
                 }
@@ -109,7 +108,7 @@ impl Ledger {
                     break;
                 }
             }
-            Ok((gathered, after.map(|position| Timestamp::from_unix_us(position.started_at))))
+            Ok(gathered)
         };
         self.primary_database.run(read).await
     }

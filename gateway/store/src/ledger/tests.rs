@@ -63,18 +63,6 @@ async fn a_receipt_is_readable_at_once_and_comes_back_whole_after_a_restart() {
 }
 
 #[tokio::test]
-async fn a_busy_model_does_not_use_up_the_receipts_that_are_read_for_a_quiet_one() {
-    let folder = tempfile::tempdir().unwrap();
-    let ledger = open(folder.path());
-    record(&ledger, Receipt { served_model: "quiet".into(), ..receipt(0) }).await;
-    for at in 1..=1_001 {
-        record(&ledger, receipt(at)).await;
-    }
-    let quiet = Filter { served_model: Some("quiet".into()), ..Filter::default() };
-    assert_eq!(ledger.fold(quiet, 1_000, 0, |count, _| *count += 1).await.unwrap(), (1, None));
-}
-
-#[tokio::test]
 async fn a_dead_journal_is_replayed_once_and_past_a_torn_entry() {
     let folder = tempfile::tempdir().unwrap();
     let (stored, lost, torn) = (receipt(1), receipt(2), receipt(3));
