@@ -56,10 +56,14 @@ pub(crate) fn load_on(mut device: AnyDevice, settings: &Settings) -> Result<Load
         opened = open(&mut source, settings, Fetch::Whole)?;
     }
     let Opened { spec, vocabulary, templates, defaults } = opened;
-    if spec.tensors.shape.task == Task::Generate && templates.for_chat(false).is_none() {
-        tracing::warn!("{} has no chat template, so it serves only completions", spec.name);
+    let placed = spec.place(device, settings)?;
+    if placed.summary.task == Task::Generate && templates.for_chat(false).is_none() {
+        tracing::warn!(
+            "{} has no chat template, so it serves only completions",
+            placed.summary.name
+        );
     }
-    Ok(Loaded { placed: spec.place(device, settings)?, vocabulary, templates, defaults })
+    Ok(Loaded { placed, vocabulary, templates, defaults })
 }
 
 pub(crate) fn open(source: &mut Source, settings: &Settings, fetch: Fetch) -> Result<Opened> {
