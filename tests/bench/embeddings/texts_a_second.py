@@ -38,8 +38,8 @@ LLAMA_FLAGS = [
 
 def make_texts(tokenizer: Tokenizer) -> list[str]:
     """From 20 to 110 words of one token each."""
-    words = [tokenizer.id_to_token(number) for number in range(2000, 12_000)]
-    words = [word for word in words if word.isalpha()]
+    pieces = [tokenizer.id_to_token(number) or "" for number in range(2000, 12_000)]
+    words = [piece for piece in pieces if piece.isalpha()]
     chance = random.Random(1)
     return [" ".join(chance.choices(words, k=chance.randint(20, 110))) for _ in range(TEXTS)]
 
