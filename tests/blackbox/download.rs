@@ -43,7 +43,7 @@ impl Hub {
         let storage_url = format!("{scheme}://localhost:{}", storage.address.port());
         server.answer_gets(move |asked, wire| {
             if asked.target.starts_with("/api/models/") {
-                return wire.whole(200, "", &json!({"siblings": names}).to_string());
+                return wire.whole(200, "", json!({"siblings": names}).to_string());
             }
             let Ok(bytes) = file(&asked.target) else { return wire.whole(404, "", "") };
             let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
