@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use super::error::{Refusal, Result};
 use super::fields::Fields;
 use super::places::Reservation;
+use super::prompts::Prompt;
 use super::{Engine, Worker};
 use crate::Task;
 use crate::schedule::{Input, InputJob};
@@ -49,15 +50,8 @@ enum Encoding {
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
 enum Inputs {
-    Several(Vec<Given>),
-    One(Given),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Given {
-    Text(String),
-    Tokens(Vec<u32>),
+    Several(Vec<Prompt>),
+    One(Prompt),
 }
 
 #[derive(Deserialize)]
@@ -104,13 +98,13 @@ impl Engine {
         fields.finish()?;
         let encode = |name: &str, given| {
             let tokens = match given {
-                Given::Text(text) => self.vocabulary.encode_input(&text, self.summary.context),
-                Given::Tokens(ids)
+                Prompt::Text(text) => self.vocabulary.encode_input(&text, self.summary.context),
+                Prompt::Tokens(ids)
                     if ids.iter().all(|id| (*id as usize) < self.vocabulary.size()) =>
                 {
                     Ok(ids)
                 }
-                Given::Tokens(_) => {
+                Prompt::Tokens(_) => {
                     let size = self.vocabulary.size();
                     let problem = format!(
                         "may have token ids below {size} only, of this model's own tokeniser; send text"
