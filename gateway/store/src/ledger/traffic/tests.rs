@@ -1,5 +1,6 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
 use tacho_core::meter::receipt::{Method, Outcome, Receipt, TokenSource, TtftSource};
@@ -21,6 +22,12 @@ const DAY_US: i64 = Span::Day.us();
 
 /// In the weeks before it, clocks change in several of the zones.
 const NOW: i64 = FIRST_MS * 1_000 + 50 * DAY_US + 1_234_567_890;
+
+/// PostgreSQL's advisory locks span the tests' schemas, and a follower skips its run while another holds the lock.
+fn one_test_at_a_time() -> MutexGuard<'static, ()> {
+    static RUNNING: Mutex<()> = Mutex::new(());
+    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// In batches so small that the receipts of a test take several.
 fn catch_up(connection: &Connection, now: i64) -> Progress {
@@ -224,6 +231,7 @@ fn requests_in(report: &TrafficReport) -> u64 {
 
 #[test]
 fn any_report_agrees_with_its_receipts_as_time_passes_and_after_they_are_deleted() {
+    let _alone = one_test_at_a_time();
     let (mut random, connection) = (Rng::with_seed(1), database());
     let (mut all, mut now) = (Vec::new(), NOW);
     for pause in [0, HOUR_US / 60, 2 * HOUR_US, 8 * DAY_US] {
@@ -250,6 +258,7 @@ fn any_report_agrees_with_its_receipts_as_time_passes_and_after_they_are_deleted
 
 #[test]
 fn a_receipt_is_not_deleted_before_it_has_been_added() {
+    let _alone = one_test_at_a_time();
     let (mut random, connection) = (Rng::with_seed(2), database());
     insert(&connection, &receipts_before(&mut random, 20, NOW));
     let run = follower::run(&connection, NOW, Limits { batch: 7, batches: 2 }).unwrap();
@@ -260,6 +269,7 @@ fn a_receipt_is_not_deleted_before_it_has_been_added() {
 
 #[test]
 fn older_receipts_are_added_from_the_latest_back_and_a_report_says_what_it_lacks() {
+    let _alone = one_test_at_a_time();
     let mut random = Rng::with_seed(3);
     let (connection, schema) = database_missing(1);
     let mut all = receipts_before(&mut random, 300, NOW);
@@ -289,6 +299,7 @@ fn older_receipts_are_added_from_the_latest_back_and_a_report_says_what_it_lacks
 
 #[test]
 fn a_clock_that_was_ahead_costs_resolution_and_no_request() {
+    let _alone = one_test_at_a_time();
     let (mut random, connection) = (Rng::with_seed(4), database());
     let all = receipts_before(&mut random, 300, NOW);
     for (receipts, clock) in all.chunks(100).zip([NOW, NOW + 400 * DAY_US, NOW]) {
