@@ -62,7 +62,9 @@ impl Shipper {
             let began = Instant::now();
             self.check_database()?;
             let count = self.ship_batch()?;
-            self.erasure.follow(&self.ledger.primary_database, &self.outbox.database)?;
+            let is_erasing = self.ledger.primary_database.with(|primary| {
+                self.outbox.database.with(|local| self.erasure.advance(primary, local))
+            })?;
             if count < BATCH as usize {
                 self.ledger.progress.send_modify(|progress| {
                     progress.shipped = Some(stored);
@@ -76,7 +78,7 @@ impl Shipper {
                 }
                 Ok::<_, StoreError>(())
             })?;
-            if count < BATCH as usize {
+            if count < BATCH as usize && !is_erasing {
                 return Ok(());
             }
         }
