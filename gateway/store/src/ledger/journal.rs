@@ -128,6 +128,13 @@ impl Segment {
     }
 }
 
+#[cfg(test)]
+impl From<File> for Segment {
+    fn from(file: File) -> Segment {
+        Segment { file, length: 0 }
+    }
+}
+
 impl Write for Segment {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file.write(bytes).inspect(|written| self.length += written)

@@ -1,4 +1,7 @@
 use std::fs;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 
 use serde_json::json;
 use tacho_core::meter::receipt::Outcome;
@@ -82,6 +85,35 @@ async fn a_dead_journal_is_replayed_once_and_past_a_torn_entry() {
     }
     drop(journal);
     assert_eq!(all(&open(folder.path())).await, [lost, stored]);
+}
+
+#[tokio::test]
+async fn of_a_batch_that_is_cut_short_only_the_receipts_that_can_be_recovered_succeed() {
+    let folder = tempfile::tempdir().unwrap();
+    let ledger = open(folder.path());
+    // With no writer to swap it, the segment can be a socket, which takes a part of a write and then fails as a full disk does.
+    ledger.close().unwrap();
+    let (disk, mut contents) = UnixStream::pair().unwrap();
+    disk.set_nonblocking(true).unwrap();
+    *ledger.segment.lock() = fs::File::from(OwnedFd::from(disk)).into();
+
+    let fail = || Box::new(|receipt: &mut Receipt| receipt.outcome = Outcome::Cancelled);
+    let batch = (0..1_000).map(|time| ledger.record(receipt(time), fail(), Box::new(|_| {})));
+    let mut journaled = Vec::new();
+    for recorded in batch.collect::<Vec<_>>() {
+        let recorded = recorded.await.unwrap();
+        assert_eq!(recorded.journaled, recorded.receipt.outcome != Outcome::Cancelled);
+        journaled.extend(recorded.journaled.then(|| (*recorded.receipt).clone()));
+    }
+    assert!((1..1_000).contains(&journaled.len()), "{}", journaled.len());
+
+    let mut written = Vec::new();
+    contents.set_nonblocking(true).unwrap();
+    contents.read_to_end(&mut written).unwrap_err();
+    Journal::create(folder.path()).unwrap().1.append(&written).unwrap();
+    let recovered = open(folder.path()).list(Filter::default(), None, 1_000).await.unwrap();
+    journaled.reverse();
+    assert_eq!(recovered.receipts, journaled);
 }
 
 #[tokio::test]
