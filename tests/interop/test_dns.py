@@ -111,7 +111,7 @@ def test_engines_are_routed_to_and_measured_one_by_one_as_they_come_and_go(node,
 def test_a_service_with_no_engine_is_down_until_it_has_one(node, names):
     key = node.new_key("acme")
     names.resolve_to()
-    eventually(lambda: states(node) == {"gpu": "down"})
+    assert eventually(lambda: states(node).get("gpu")) == "down"
     refused = node.chat(key)
     assert (code(refused), "has no address" in refused.text) == ("no_upstream_available", True)
     assert node.get("upstreams/gpu")["external"] is False
@@ -133,6 +133,19 @@ def test_a_drain_of_all_covers_new_engines_and_that_of_one_ends_with_it(node, na
     node.process.send(signal.SIGHUP)
     eventually(lambda: "is reloaded" in node.process.output())
     assert states(node) == up(0, 1, 2)
+
+
+@pytest.mark.full(part="upgrade")
+def test_a_drain_ends_with_an_engine_that_went_while_the_gateway_was_stopped(node, names):
+    for name in up(0, 1):
+        node.admin("POST", f"upstreams/{name}/drain").raise_for_status()
+    stays = {f"gpu@{ADDRESSES[1]}": "drained"}
+    node.stop()
+    names.resolve_to(ADDRESSES[1])
+    with node.start().process:
+        assert states(node) == stays
+        names.resolve_to(*ADDRESSES[:2])
+        eventually(lambda: states(node) == up(0) | stays)
 
 
 @pytest.mark.full(part="upgrade")

@@ -53,20 +53,30 @@ impl Gateway {
         }
         for upstream in only_in(former, present) {
             tracing::info!("upstream '{}' has gone", upstream.name());
-            self.end_own_drain(upstream).await;
+            self.end_drains(|name| name == &**upstream.name()).await;
         }
     }
 
-    /// The next engine to get its address must not start drained.
-    async fn end_own_drain(&self, upstream: &Upstream) {
+    /// Ends the drains of engines that went while the gateway was stopped. A host with no address keeps its drains,
+    /// since the resolver may have failed.
+    pub(super) async fn end_drains_of_missing_engines(&self) {
+        let registry = &self.setup().registry;
+        self.end_drains(|name| {
+            registry.upstream(name).is_none()
+                && registry.upstreams.iter().any(|present| present.config.could_have_sibling(name))
+        })
+        .await;
+    }
+
+    /// The next engine to get the address of one that has gone must not start drained.
+    async fn end_drains(&self, has_gone: impl Fn(&str) -> bool) {
         let directory = &self.store.directory;
-        let name = upstream.name().to_string();
-        let mut is_drained = false;
-        directory.with_drained(|drained| is_drained = drained.contains(&*name));
-        if is_drained
-            && let Err(error) = directory.set_drained(Actor::named("discovery"), name, false).await
-        {
-            tracing::warn!("upstream '{}' stays drained: {error}", upstream.name());
+        let mut gone = Vec::new();
+        directory.with_drained(|all| gone.extend(all.iter().filter(|it| has_gone(it)).cloned()));
+        for name in gone {
+            let ended = directory.set_drained(Actor::named("discovery"), name.clone(), false).await;
+            ended
+                .unwrap_or_else(|error| tracing::warn!("upstream '{name}' stays drained: {error}"));
         }
     }
 }

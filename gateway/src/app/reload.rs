@@ -40,6 +40,7 @@ pub struct Reloader<L> {
 impl<L: Listeners> Reloader<L> {
     /// Carries out reloads and changes of addresses one at a time, until the channel closes.
     pub async fn serve(self, mut asked: mpsc::Receiver<Reload>) {
+        self.gateway.end_drains_of_missing_engines().await;
         loop {
             let Reload { actor, outcome } = match timeout(LOOKUP_INTERVAL, asked.recv()).await {
                 Ok(Some(reload)) => reload,

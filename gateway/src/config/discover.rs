@@ -38,6 +38,16 @@ impl UpstreamConfig {
         self.discovered.as_ref().map_or(&self.name, |discovered| &discovered.entry)
     }
 
+    /// Whether it stands in for the engines of a host that has no address at present.
+    pub fn has_no_address(&self) -> bool {
+        self.discover.is_some() && self.discovered.is_none()
+    }
+
+    /// Whether `name` could be that of an engine that is discovered for the same entry.
+    pub fn could_have_sibling(&self, name: &str) -> bool {
+        self.discovered.as_ref().is_some_and(|discovered| could_name(&discovered.entry, name))
+    }
+
     pub fn is_on_loopback(&self) -> bool {
         match &self.discovered {
             Some(discovered) => discovered.address.is_loopback(),

@@ -10,6 +10,8 @@ use crate::config::{Config, UpstreamConfig};
 /// Of one host. Each address has connections, checks and series of metrics of its own.
 const MAX_ADDRESSES: usize = 256;
 
+pub(super) const NO_ADDRESS: &str = "its host has no address";
+
 /// What each host's name last resolved to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Addresses(BTreeMap<String, BTreeSet<IpAddr>>);

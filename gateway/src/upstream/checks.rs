@@ -7,6 +7,7 @@ use tacho_core::api::error::{ApiError, Code};
 use tacho_core::routing::{HealthEvent, State};
 
 use super::Upstream;
+use super::addresses::NO_ADDRESS;
 use crate::clock;
 
 const INTERVAL_WHILE_DOWN: Duration = Duration::from_secs(1);
@@ -44,6 +45,15 @@ impl Upstream {
         }
         self.learn(event);
         *ended = Some(clock::now());
+    }
+
+    /// Otherwise it would be listed as up until its first check.
+    pub(super) fn mark_down_if_without_address(&self) {
+        if self.config.has_no_address() {
+            let cause = format_args!("cannot be reached: {NO_ADDRESS}");
+            let error = self.error(Code::UpstreamUnreachable, cause);
+            self.learn(HealthEvent::Unreachable(error.message));
+        }
     }
 
     /// A drained one may be down too.

@@ -13,6 +13,7 @@ use tacho_core::api::dialect::{with_default_tag, without_default_tag};
 use tacho_core::api::error::{ApiError, Code, excerpt};
 use tacho_core::routing::{HealthEvent, State};
 
+use super::addresses::NO_ADDRESS;
 use super::pattern::{self, Instances};
 use super::{
     Addresses, BuildContext, ConnectorFor, Dispatcher, LoadedCatalog, Loader, Model, SetupError,
@@ -152,6 +153,7 @@ impl ModelRegistry {
     pub fn install(&self) {
         for upstream in self.upstreams.iter() {
             upstream.configure_backend();
+            upstream.mark_down_if_without_address();
         }
         self.rebuild(&mut self.listed_names.lock());
     }
@@ -380,10 +382,8 @@ impl ModelRegistry {
 fn connector(upstream: &UpstreamConfig, roots: &SystemRoots) -> Result<Connector, String> {
     let alpn_protocols = if upstream.http2 { Connector::HTTP1_AND_2 } else { Connector::HTTP1 };
     let origin = upstream.endpoint.origin();
-    if upstream.discover.is_some() && upstream.discovered.is_none() {
-        return Ok(Connector::in_memory(origin, || {
-            Err(io::Error::other("its host has no address"))
-        }));
+    if upstream.has_no_address() {
+        return Ok(Connector::in_memory(origin, || Err(io::Error::other(NO_ADDRESS))));
     }
     let connector = Connector::new(
         origin,
