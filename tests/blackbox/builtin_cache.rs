@@ -72,6 +72,23 @@ fn deleting_a_session_loads_no_model_and_tells_of_an_engine_that_is_gone() {
 }
 
 #[test]
+fn only_so_many_sessions_are_deleted_at_once() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap();
+    let tacho = serving(&format!("kind = \"builtin\"\nurl = \"http://{address}\""));
+    let replies: Vec<_> = std::thread::scope(|scope| {
+        let calls = [(); 20].map(|()| scope.spawn(|| tacho.client.delete("/v1/sessions/one")));
+        calls.into_iter().map(|call| call.join().unwrap()).collect()
+    });
+    let (asked, refused): (Vec<_>, Vec<_>) = replies.iter().partition(|reply| reply.status == 200);
+    assert_eq!((asked.len(), refused.len()), (16, 4));
+    refused[0].assert_error(503, "overloaded");
+
+    drop(silent);
+    assert_eq!(tacho.client.delete("/v1/sessions/one").json()["deleted"], false);
+}
+
+#[test]
 fn a_turn_comes_back_from_the_host_tier_and_is_the_same_with_a_draft_model() {
     let plain = serving(&in_process("kv_tokens = 4096, draft_tokens = 0"));
     let settings = format!(

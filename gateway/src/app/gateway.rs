@@ -36,6 +36,9 @@ use crate::upstream::{ModelRegistry, Upstream};
 /// Upstreams are asked to count no more prompts at once, since those wait in no queue. Any others are estimated.
 const COUNTS_AT_ONCE: usize = 16;
 
+/// Any key may ask for one, and each is a call to every engine of Tacho's own and to every replica.
+const SESSION_DELETIONS_AT_ONCE: usize = 16;
+
 /// Any key may ask for one, and the store has other work.
 const OWN_REPORTS_AT_ONCE: usize = 1;
 
@@ -64,6 +67,8 @@ pub struct Gateway {
     pub(super) kept_responses: Mutex<KeptResponses>,
     /// A permit for each prompt that an upstream is being asked to count.
     pub token_counts: Semaphore,
+    /// A permit for each session that is being deleted.
+    pub(super) session_deletions: Semaphore,
     /// A permit for each report that a key's holder has asked for.
     pub own_reports: Arc<Semaphore>,
     pub started_at: Timestamp,
@@ -120,6 +125,7 @@ impl Gateway {
             workers: Workers::default(),
             kept_responses: Mutex::default(),
             token_counts: Semaphore::new(COUNTS_AT_ONCE),
+            session_deletions: Semaphore::new(SESSION_DELETIONS_AT_ONCE),
             own_reports: Arc::new(Semaphore::new(OWN_REPORTS_AT_ONCE)),
             started_at: wall_clock::now(),
             running: RunningRequests::default(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tacho_core::api::error::ApiError;
+use tacho_core::api::error::{ApiError, Code};
 use tacho_core::api::responses::kept::Name;
 use tacho_core::meter::id::RequestId;
 use tacho_core::meter::receipt::Receipt;
@@ -26,6 +26,8 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 const SHIP_TIMEOUT: Duration = Duration::from_millis(2_500);
 /// The wait for a replica to delete a session. Its engine answers between steps, and a prefill step may take seconds.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a deletion waits for its turn.
+const DELETION_WAIT: Duration = Duration::from_secs(2);
 
 /// Shorter than `TIMEOUT`, since a replica may wait so long before it answers.
 const SETTLE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -198,7 +200,14 @@ impl Gateway {
     }
 
     /// Frees what a session has cached in Tacho's own engines. Other replicas are asked only for those in their process.
-    pub async fn delete_session(&self, tenant: &str, session: SessionDigest) -> Released {
+    pub async fn delete_session(
+        &self,
+        tenant: &str,
+        session: SessionDigest,
+    ) -> Result<Released, ApiError> {
+        let busy = |_| ApiError::new(Code::Overloaded, "Too many sessions are being deleted.");
+        let turn = tokio::time::timeout(DELETION_WAIT, self.session_deletions.acquire());
+        let _permit = turn.await.map_err(busy)?;
         let registry = &self.setup().registry;
         let here = registry.delete_session(tenant, &session, |_| true);
         let elsewhere = async {
@@ -214,7 +223,7 @@ impl Gateway {
             )
         };
         let (here, elsewhere) = tokio::join!(here, elsewhere);
-        Released::sum([here, elsewhere])
+        Ok(Released::sum([here, elsewhere]))
     }
 
     /// Each other replica's load, by upstream.

@@ -88,7 +88,7 @@ impl Lookup {
             }
             Lookup::Session(id) => {
                 let Released { deleted, released_tokens } =
-                    gateway.delete_session(&caller.key.tenant, SessionDigest::of(&id)).await;
+                    gateway.delete_session(&caller.key.tenant, SessionDigest::of(&id)).await?;
                 let view = json!({"id": id, "object": "session", "deleted": deleted, "released_tokens": released_tokens});
                 response::json(StatusCode::OK, &view)
             }
