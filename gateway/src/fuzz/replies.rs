@@ -48,7 +48,11 @@ pub(super) fn reassembly(input: &[u8]) {
         meter.observe_whole(whole);
     }
     each_frame(stream, usize::MAX, |frame| {
-        let Some(json) = frame.data() else { return };
+        // As in the relay, a frame with no data reaches the client.
+        let Some(json) = frame.data() else {
+            filter.release(&mut passed);
+            return passed.extend(frame.raw);
+        };
         let read = reader.event(&json);
         if is_chat {
             let in_full = Reader::whole(Protocol::Chat, &json)
@@ -58,7 +62,11 @@ pub(super) fn reassembly(input: &[u8]) {
             });
             assert_eq!(quickly.ok(), in_full.ok(), "the short cut read it otherwise");
         }
-        let Ok(chunk) = read else { return accumulator = None };
+        let Ok(chunk) = read else {
+            // The relay would end here. What follows is read all the same, and must not pass for the start of a stream.
+            passed.push(b'\n');
+            return accumulator = None;
+        };
         now += Duration::from_millis(3);
         meter.observe_chunk(&chunk, now);
         filter.pass(frame, &json, &chunk, &mut passed);
