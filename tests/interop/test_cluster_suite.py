@@ -45,8 +45,9 @@ def test_reports_and_counters_agree_with_their_models(postgres, valkey):
         "ledger::usage::",
         "ledger::statements::",
         "ledger::traffic::",
+        "ledger::outbox_erasure::",
         "cluster::counters::",
         "cluster::slots::",
     ]
-    assert passed(postgres, valkey, ["--lib"], *filters) >= 14
+    assert passed(postgres, valkey, ["--lib"], *filters) >= 15
     assert postgres.query("SELECT 1 FROM pg_tables WHERE tablename = 'usage'")
