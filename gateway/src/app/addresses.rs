@@ -72,7 +72,8 @@ impl Gateway {
     async fn end_drains(&self, has_gone: impl Fn(&str) -> bool) {
         let directory = &self.store.directory;
         let mut gone = Vec::new();
-        directory.with_drained(|all| gone.extend(all.iter().filter(|it| has_gone(it)).cloned()));
+        directory
+            .with_drained(|all| gone.extend(all.iter().filter(|name| has_gone(name)).cloned()));
         for name in gone {
             let ended = directory.set_drained(Actor::named("discovery"), name.clone(), false).await;
             ended
