@@ -112,6 +112,7 @@ def test_a_service_with_no_engine_is_down_until_it_has_one(node, names):
     key = node.new_key("acme")
     names.resolve_to()
     assert eventually(lambda: states(node).get("gpu")) == "down"
+    assert states(node) == {"gpu": "down"}
     refused = node.chat(key)
     assert (code(refused), "has no address" in refused.text) == ("no_upstream_available", True)
     assert node.get("upstreams/gpu")["external"] is False

@@ -63,12 +63,12 @@ impl Gateway {
         let registry = &self.setup().registry;
         self.end_drains(|name| {
             registry.upstream(name).is_none()
-                && registry.upstreams.iter().any(|present| present.config.could_have_sibling(name))
+                && registry.upstreams.iter().any(|present| present.config.shares_entry_with(name))
         })
         .await;
     }
 
-    /// The next engine to get the address of one that has gone must not start drained.
+    /// Ends the drains of engines that have gone, so that the next engine at such an address does not start drained.
     async fn end_drains(&self, has_gone: impl Fn(&str) -> bool) {
         let directory = &self.store.directory;
         let mut gone = Vec::new();

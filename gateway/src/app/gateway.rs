@@ -36,7 +36,7 @@ use crate::upstream::{ModelRegistry, Upstream};
 /// Upstreams are asked to count no more prompts at once, since those wait in no queue. Any others are estimated.
 const COUNTS_AT_ONCE: usize = 16;
 
-/// Any key may ask for one, and each is a call to every engine of Tacho's own and to every replica.
+/// Deletions of sessions are bounded, since any key may ask for one, and each is a call to every built-in engine and replica.
 const SESSION_DELETIONS_AT_ONCE: usize = 16;
 
 /// Any key may ask for one, and the store has other work.

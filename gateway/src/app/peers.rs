@@ -26,7 +26,7 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 const SHIP_TIMEOUT: Duration = Duration::from_millis(2_500);
 /// The wait for a replica to delete a session. Its engine answers between steps, and a prefill step may take seconds.
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a deletion waits for its turn.
+/// How long the deletion of a session waits for a permit.
 const DELETION_WAIT: Duration = Duration::from_secs(2);
 
 /// Shorter than `TIMEOUT`, since a replica may wait so long before it answers.
@@ -206,8 +206,8 @@ impl Gateway {
         session: SessionDigest,
     ) -> Result<Released, ApiError> {
         let busy = |_| ApiError::new(Code::Overloaded, "Too many sessions are being deleted.");
-        let turn = tokio::time::timeout(DELETION_WAIT, self.session_deletions.acquire());
-        let _permit = turn.await.map_err(busy)?;
+        let acquired = tokio::time::timeout(DELETION_WAIT, self.session_deletions.acquire());
+        let _permit = acquired.await.map_err(busy)?;
         let registry = &self.setup().registry;
         let here = registry.delete_session(tenant, &session, |_| true);
         let elsewhere = async {

@@ -38,13 +38,13 @@ impl UpstreamConfig {
         self.discovered.as_ref().map_or(&self.name, |discovered| &discovered.entry)
     }
 
-    /// Whether it stands in for the engines of a host that has no address at present.
+    /// Whether this upstream is the placeholder for a DNS host that has no address at present.
     pub fn has_no_address(&self) -> bool {
         self.discover.is_some() && self.discovered.is_none()
     }
 
-    /// Whether `name` could be that of an engine that is discovered for the same entry.
-    pub fn could_have_sibling(&self, name: &str) -> bool {
+    /// Whether this engine is discovered, and `name` has the form of an engine of the same entry.
+    pub fn shares_entry_with(&self, name: &str) -> bool {
         self.discovered.as_ref().is_some_and(|discovered| could_name(&discovered.entry, name))
     }
 

@@ -47,7 +47,7 @@ impl Upstream {
         *ended = Some(clock::now());
     }
 
-    /// Otherwise it would be listed as up until its first check.
+    /// Marks the placeholder of a DNS host with no address as down, or it would be listed as up until its first check.
     pub(super) fn mark_down_if_without_address(&self) {
         if self.config.has_no_address() {
             let cause = format_args!("cannot be reached: {NO_ADDRESS}");

@@ -20,6 +20,7 @@ pub(super) struct OutboxErasure {
     followed: Option<i64>,
     /// Where the pass that is under way has got to.
     position: Option<Position>,
+    /// Whether that pass has erased a name, which the write-ahead log may still hold.
     has_erased: bool,
 }
 
